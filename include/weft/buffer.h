@@ -1,0 +1,55 @@
+/* Element types, reductions and buffers. */
+#ifndef WEFT_BUFFER_H
+#define WEFT_BUFFER_H
+
+#include <weft/status.h>
+
+typedef struct weft_stream weft_stream;
+
+typedef enum weft_dtype {
+    WEFT_BYTES = 1, /* anything else: it can be moved, but not reduced */
+    WEFT_BOOL,
+    WEFT_INT8,
+    WEFT_UINT8,
+    WEFT_INT16,
+    WEFT_UINT16,
+    WEFT_INT32,
+    WEFT_UINT32,
+    WEFT_INT64,
+    WEFT_UINT64,
+    WEFT_FLOAT16,
+    WEFT_BFLOAT16,
+    WEFT_FLOAT32,
+    WEFT_FLOAT64
+} weft_dtype;
+
+/* Contributions are combined in rank order, 16-bit floats in float32 and rounded once, so the
+ * bits of a result depend on the values alone. Integer sums and products wrap around. For bool,
+ * sum and max mean "any", product and min mean "all". */
+typedef enum weft_op {
+    WEFT_SUM = 0,
+    WEFT_PRODUCT,
+    WEFT_MIN,     /* NaN wins */
+    WEFT_MAX,     /* NaN wins */
+    WEFT_AVG,     /* divides before rounding; integers round toward zero; not for bool */
+    WEFT_BIT_AND, /* the bitwise three are for integers and bool */
+    WEFT_BIT_OR,
+    WEFT_BIT_XOR
+} weft_op;
+
+/* `data` is aligned to its type, and may be NULL if `count` is 0. */
+typedef struct weft_buffer {
+    void *data;
+    size_t count; /* elements */
+    weft_dtype dtype;
+    weft_stream *stream; /* the stream that fills and uses it; NULL: host memory, ready now */
+} weft_buffer;
+
+/* Bytes of one element, or 0 if `dtype` is no type. */
+WEFT_API size_t weft_dtype_size(weft_dtype dtype);
+
+/* Names such as "float32" and "sum", or NULL for a value outside the enumeration. */
+WEFT_API const char *weft_dtype_name(weft_dtype dtype);
+WEFT_API const char *weft_op_name(weft_op op);
+
+#endif

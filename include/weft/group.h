@@ -1,0 +1,78 @@
+/* Groups of ranks. */
+#ifndef WEFT_GROUP_H
+#define WEFT_GROUP_H
+
+#include <weft/stream.h>
+
+#define WEFT_MAX_RANKS 512
+
+/* Any thread may use a group. Its collectives run in the order of the calls.
+ *
+ * A lost peer, a timeout or an abort breaks it: pending and later calls then fail at once, on
+ * every rank, with the first cause. */
+typedef struct weft_group weft_group;
+
+/* A key-value store of the caller's, which all ranks reach and no other running job shares. */
+typedef struct weft_store {
+    /* In one atomic step, stores the text in `value` under `key` unless the key is taken. Either
+     * way it leaves what is stored in `value`, which has room for `capacity` bytes. */
+    weft_status (*agree)(void *context, const char *key, char *value, size_t capacity);
+    void *context;
+} weft_store;
+
+/* Append only, without padding: fields beyond the caller's `size` read as zero. */
+typedef struct weft_group_options {
+    size_t size;             /* sizeof(weft_group_options) */
+    const char *backend;     /* "shm"; NULL: WEFT_BACKEND, or the best that all ranks share */
+    uint64_t timeout_ms;     /* for start-up and each wait; 0: WEFT_TIMEOUT_MS, or ten minutes */
+    int32_t rank;            /* read if `ranks` is set */
+    int32_t ranks;           /* 0: as launched */
+    const weft_store *store; /* how the ranks meet; NULL: by `directory` */
+    const char *directory;   /* one that all ranks see; NULL: WEFT_STORE, or as launched */
+    uint64_t high_priority;  /* nonzero: for the group's streams; 0: WEFT_HIGH_PRIORITY */
+} weft_group_options;
+
+/* Joins all ranks of the job, and returns when they have arrived. With NULL options the launcher
+ * says who they are; a program started without one is a group of one. */
+WEFT_API weft_status weft_group_create(const weft_group_options *options, weft_group **group);
+
+/* Makes a group of the listed ranks of `parent`, numbered in the order given. Only they call, with
+ * equal lists. `parent` may be broken, which is how survivors go on. Of the options, the timeout
+ * and the priority count; both default to the parent's. */
+WEFT_API weft_status weft_group_subset(weft_group *parent, const int *ranks, size_t count,
+                                       const weft_group_options *options, weft_group **group);
+
+#define WEFT_NO_COLOR (-1)
+
+/* A collective of `parent`: ranks of equal `color` form a group, ordered by `key` and then by rank.
+ * With WEFT_NO_COLOR a rank joins none and gets NULL. */
+WEFT_API weft_status weft_group_split(weft_group *parent, int color, int key,
+                                      const weft_group_options *options, weft_group **group);
+
+/* Both give -1 for NULL. */
+WEFT_API int weft_group_rank(const weft_group *group);
+WEFT_API int weft_group_size(const weft_group *group);
+
+/* Whether `rank` has died, exited or destroyed the group. A stopped or busy one is not gone. */
+WEFT_API bool weft_group_is_gone(const weft_group *group, int rank);
+
+/* The stream that runs the group's collectives on `device`. It is made on first use, by this query
+ * or by a collective, and is the same until the group is destroyed. */
+WEFT_API weft_status weft_group_collective_stream(weft_group *group, int device,
+                                                  weft_stream **stream);
+
+/* Likewise, the stream that starts the group's sends and receives. It does not wait for them. */
+WEFT_API weft_status weft_group_p2p_stream(weft_group *group, int device, weft_stream **stream);
+
+/* Sets this rank's timeout for the calls that start from now on; 0 restores the default. */
+WEFT_API weft_status weft_group_set_timeout(weft_group *group, uint64_t timeout_ms);
+
+/* Breaks the group and so ends every wait in it, on every rank. `reason` may be NULL. */
+WEFT_API void weft_group_abort(weft_group *group, const char *reason);
+
+/* Leaves the group without waiting for any peer. Pending work fails, and its buffers are free on
+ * return. No other thread may be inside a call on the group (abort it first), and a function on one
+ * of the group's own streams must not destroy it. */
+WEFT_API void weft_group_destroy(weft_group *group);
+
+#endif

@@ -1,0 +1,60 @@
+/* Streams: ordered queues of communication and of the caller's own functions. */
+#ifndef WEFT_STREAM_H
+#define WEFT_STREAM_H
+
+#include <weft/buffer.h>
+#include <weft/work.h>
+
+/* The device number of host memory. */
+#define WEFT_HOST (-1)
+
+/* Entries that may wait on one stream. */
+#define WEFT_MAX_QUEUED 65536
+
+/* Different streams among the buffers of one call. */
+#define WEFT_MAX_CALL_STREAMS 32
+
+/* A normal stream's thread is two steps nicer than its creator, so it gives way when cores are
+ * short. A high-priority one is not, and from Linux 6.12 on it also gets the shortest time slice,
+ * which lets it preempt computation when it wakes. Neither needs privileges. */
+typedef enum weft_priority { WEFT_PRIORITY_NORMAL = 0, WEFT_PRIORITY_HIGH } weft_priority;
+
+/* Takes a stream from the pool of `device` and `priority`. Nobody else gets it until released. */
+WEFT_API weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream);
+
+/* Returns at once. The stream finishes what is queued, then goes back to its pool. A group's
+ * streams belong to the group: releasing one does nothing. */
+WEFT_API void weft_stream_release(weft_stream *stream);
+
+/* A positive number that no other stream of this process has had or will have. */
+WEFT_API int64_t weft_stream_id(const weft_stream *stream);
+
+/* Finds a stream by its id. Fails once the stream has been released. */
+WEFT_API weft_status weft_stream_from_id(int64_t id, weft_stream **stream);
+
+WEFT_API weft_priority weft_stream_priority(const weft_stream *stream);
+
+/* Returns WEFT_OK, or a failure: that of a weft call, or one made with weft_set_error. */
+typedef weft_status weft_function(void *context);
+
+/* Queues `function`. If `work` is not NULL it gets a handle, which ends after the function has run
+ * or been skipped.
+ *
+ * A failure sticks to the stream, whether it is that of a function, of a collective on it or of
+ * work it waited for. Until weft_stream_wait has returned that failure, the stream skips its
+ * functions and fails its records, so calls on its buffers are refused on every rank. */
+WEFT_API weft_status weft_stream_run(weft_stream *stream, weft_function *function, void *context,
+                                     weft_work **work);
+
+/* Gives a handle that ends when everything queued so far has. */
+WEFT_API weft_status weft_stream_record(weft_stream *stream, weft_work **work);
+
+/* Makes what is queued later wait for `work`. The caller does not wait, and keeps its handle. */
+WEFT_API weft_status weft_stream_wait_for(weft_stream *stream, weft_work *work);
+
+/* Waits for everything queued so far, then returns and clears the failure that stuck, if any.
+ * After `timeout_ms` (0: the default timeout) it returns WEFT_ERR_TIMEOUT and the stream goes on.
+ */
+WEFT_API weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms);
+
+#endif

@@ -1,0 +1,33 @@
+/* Work handles: an operation in flight, or a point in a stream. */
+#ifndef WEFT_WORK_H
+#define WEFT_WORK_H
+
+#include <weft/status.h>
+
+/* A handle may be used from any thread, and may outlive its group or stream. */
+typedef struct weft_work weft_work;
+
+/* Whether the work has ended, well or not. Work advances without being polled or waited for. */
+WEFT_API bool weft_work_done(const weft_work *work);
+
+/* Waits for the work, returns its status and, on failure, sets this thread's last error.
+ *
+ * After `timeout_ms` it returns WEFT_ERR_TIMEOUT and the work goes on. With 0, a group's work is
+ * bounded by the group's timeout, and a point in a stream by the default timeout. */
+WEFT_API weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms);
+
+/* The rank whose message the work's first receive got, or -1 if there is none yet. */
+WEFT_API int weft_work_sender(const weft_work *work);
+
+/* `message` is empty on success and valid during the call. */
+typedef void weft_callback(void *context, weft_status status, const char *message);
+
+/* Runs `callback` once the work has ended, on a thread of weft's, so it may make blocking calls.
+ * Callbacks run one at a time, in the order their work ended. Those attached from inside a
+ * callback get another thread, so the outer one may wait for them. */
+WEFT_API weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *context);
+
+/* Gives up the handle. It never cancels: buffers stay in use until the work ends. */
+WEFT_API void weft_work_release(weft_work *work);
+
+#endif

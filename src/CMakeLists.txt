@@ -1,0 +1,44 @@
+add_library(weft_internal INTERFACE)
+target_include_directories(weft_internal INTERFACE . ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(weft_internal INTERFACE Threads::Threads m)
+target_compile_options(weft_internal INTERFACE -fopenmp-simd)
+if(OpenMP_C_FOUND)
+  target_link_libraries(weft_internal INTERFACE OpenMP::OpenMP_C)
+endif()
+
+# Compiles the kernels once more, as the table weft_kernels_<name>, with the remaining arguments.
+function(weft_add_kernels name)
+  set(sources table.c reduce.c product.c attention_forward.c attention_backward.c)
+  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernel/)
+  add_library(weft_kernels_${name} OBJECT ${sources})
+  target_link_libraries(weft_kernels_${name} PRIVATE weft_internal)
+  target_compile_definitions(weft_kernels_${name} PRIVATE WEFT_ISA_NAME=${name})
+  target_compile_options(weft_kernels_${name} PRIVATE -fwrapv -ffp-contract=fast -fno-trapping-math
+                                                      ${ARGN})
+endfunction()
+
+weft_add_kernels(generic)
+set(objects $<TARGET_OBJECTS:weft_kernels_generic>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  weft_add_kernels(avx2 -mavx2 -mfma)
+  weft_add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  list(APPEND objects $<TARGET_OBJECTS:weft_kernels_avx2> $<TARGET_OBJECTS:weft_kernels_avx512>)
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/src/kernel/[^/]*$")
+add_library(weft_objects OBJECT ${sources} kernel/dispatch.c)
+target_link_libraries(weft_objects PRIVATE weft_internal)
+list(APPEND objects $<TARGET_OBJECTS:weft_objects>)
+
+add_library(weft SHARED ${objects})
+add_library(weft::weft ALIAS weft)
+target_include_directories(weft PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(weft PRIVATE weft_internal)
+# Its threads may outlive a dlclose.
+target_link_options(weft PRIVATE LINKER:-z,nodelete)
+set_target_properties(weft PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# For the command and the tests, which also use the library's inside.
+add_library(weft_static STATIC ${objects})
+target_link_libraries(weft_static PUBLIC weft_internal)

@@ -1,0 +1,138 @@
+#include "backend/header.h"
+
+#include "base/error.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static uint64_t hash_of_pair(int from, int to, int64_t count)
+{
+    return weft_hash(weft_hash(weft_hash(0, (uint64_t)from), (uint64_t)to), (uint64_t)count);
+}
+
+weft_header weft_header_of(const weft_call *call, int rank, int size)
+{
+    weft_header header = {.kind = (uint8_t)call->kind,
+                          .dtype = (uint8_t)call->dtype,
+                          .op = (uint8_t)call->op,
+                          .root = call->root,
+                          .count = call->count};
+
+    if (call->recv_counts) {
+        for (int peer = 0; peer < size; peer++)
+            header.digest += hash_of_pair(rank, peer, call->table[peer]) -
+                             hash_of_pair(peer, rank, call->recv_counts[peer]);
+    } else {
+        for (size_t i = 0; i < call->table_count; i++)
+            header.digest = weft_hash(header.digest, (uint64_t)call->table[i]);
+    }
+    return header;
+}
+
+static bool same_call(const weft_header *a, const weft_header *b)
+{
+    return memcmp(a, b, offsetof(weft_header, digest)) == 0;
+}
+
+weft_agreement weft_headers_compare(const weft_header *headers, int size)
+{
+    bool same_digests = true;
+    uint64_t sum = 0;
+
+    for (int rank = 0; rank < size; rank++) {
+        if (!same_call(&headers[rank], &headers[0]))
+            return WEFT_HEADERS_DIFFER;
+        same_digests &= headers[rank].digest == headers[0].digest;
+        sum += headers[rank].digest;
+    }
+    const bool agreed = headers[0].kind == WEFT_CALL_ALL_TO_ALL_V ? sum == 0 : same_digests;
+    return agreed ? WEFT_AGREED : WEFT_TABLES_DIFFER;
+}
+
+/* Describes the first respect in which `header` differs from `other`, and returns its name. */
+static const char *describe(weft_text *text, const weft_header *header, const weft_header *other)
+{
+    if (header->kind != other->kind) {
+        weft_text_add(text, "called %s", weft_call_shapes[header->kind].name);
+        return "operation";
+    }
+    if (header->dtype != other->dtype) {
+        weft_text_add(text, "has %s", weft_dtype_name(header->dtype));
+        return "type";
+    }
+    if (header->count != other->count) {
+        weft_text_add(text, "has %" PRIu64 " elements", header->count);
+        return "count";
+    }
+    if (header->root != other->root) {
+        weft_text_add(text, "has root %d", header->root);
+        return "root";
+    }
+    weft_text_add(text, "has %s", weft_op_name(header->op));
+    return "reduction";
+}
+
+static weft_status mismatch(const weft_call *call, const char *what, const char *values)
+{
+    return weft_fail(WEFT_ERR_MISMATCH, "%s #%" PRIu64 ": the ranks differ in %s: %s",
+                     weft_shape_of(call)->name, call->sequence, what, values);
+}
+
+weft_status weft_mismatch_of_headers(const weft_call *call, const weft_header *headers, int size)
+{
+    weft_text text = {"rank 0 "};
+    int other = 1, like_rank_0 = 0;
+
+    while (same_call(&headers[other], &headers[0]))
+        other++;
+    for (int rank = 0; rank < size; rank++)
+        like_rank_0 += same_call(&headers[rank], &headers[0]);
+
+    const char *what = describe(&text, &headers[0], &headers[other]);
+    weft_text_add(&text, ", rank %d ", other);
+    describe(&text, &headers[other], &headers[0]);
+    if (size > 2)
+        weft_text_add(&text, " (%d of %d ranks made rank 0's call)", like_rank_0, size);
+    return mismatch(call, what, text.chars);
+}
+
+static void add_value(weft_text *text, const weft_field *field, int64_t value)
+{
+    double real;
+
+    memcpy(&real, &value, sizeof real);
+    if (field && field->format == WEFT_FIELD_REAL)
+        weft_text_add(text, "%.17g", real);
+    else if (field && field->format == WEFT_FIELD_DIGEST)
+        weft_text_add(text, "digest %016" PRIx64, (uint64_t)value);
+    else
+        weft_text_add(text, "%" PRId64, value);
+}
+
+weft_status weft_mismatch_of_tables(const weft_call *call, int size, size_t index,
+                                    int64_t of_rank_0, int rank, int64_t of_rank)
+{
+    const weft_field *field = call->fields ? &call->fields[index] : NULL;
+    weft_text what = {""}, values = {"rank 0 has "};
+
+    if (field)
+        weft_text_add(&what, "%s", field->name);
+    else if (call->kind == WEFT_CALL_ALL_TO_ALL_VC)
+        weft_text_add(&what, "count[%zu][%zu]", index / (size_t)size, index % (size_t)size);
+    else
+        weft_text_add(&what, "counts[%zu]", index);
+    add_value(&values, field, of_rank_0);
+    weft_text_add(&values, ", rank %d has ", rank);
+    add_value(&values, field, of_rank);
+    return mismatch(call, what.chars, values.chars);
+}
+
+weft_status weft_mismatch_of_pair(const weft_call *call, int from, int to, int64_t sent,
+                                  int64_t expected)
+{
+    weft_text text = {""};
+
+    weft_text_add(&text, "rank %d sends %" PRId64 " elements to rank %d, which expects %" PRId64,
+                  from, sent, to, expected);
+    return mismatch(call, "counts", text.chars);
+}

@@ -1,0 +1,34 @@
+/* The header that ranks compare before any of them writes to its dst. */
+#ifndef WEFT_BACKEND_HEADER_H
+#define WEFT_BACKEND_HEADER_H
+
+#include "backend/call.h"
+
+typedef struct weft_header {
+    uint8_t kind, dtype, op, unused;
+    int32_t root;
+    uint64_t count;
+    /* Of the table. For all_to_all_v, a hash of each (from, to, count) that the rank sends, less
+     * one of each that it expects: over all ranks that adds up to zero if they agree. */
+    uint64_t digest;
+} weft_header;
+
+weft_header weft_header_of(const weft_call *call, int rank, int size);
+
+typedef enum weft_agreement {
+    WEFT_AGREED,
+    WEFT_HEADERS_DIFFER,
+    WEFT_TABLES_DIFFER /* only the tables themselves can say how */
+} weft_agreement;
+
+/* Every rank comes to the same result. No header may be a refusal. */
+weft_agreement weft_headers_compare(const weft_header *headers, int size);
+
+/* Each fails with WEFT_ERR_MISMATCH, naming the ranks and both values. */
+weft_status weft_mismatch_of_headers(const weft_call *call, const weft_header *headers, int size);
+weft_status weft_mismatch_of_tables(const weft_call *call, int size, size_t index,
+                                    int64_t of_rank_0, int rank, int64_t of_rank);
+weft_status weft_mismatch_of_pair(const weft_call *call, int from, int to, int64_t sent,
+                                  int64_t expected);
+
+#endif

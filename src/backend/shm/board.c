@@ -1,0 +1,117 @@
+#include "backend/shm/board.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static bool is_missing(const void *context, int rank)
+{
+    const weft_board *board = context;
+    weft_slot *slot = weft_segment_slot(board->peers->segment, rank, board->round);
+    return atomic_load_explicit(&slot->round, memory_order_acquire) < board->round;
+}
+
+bool weft_board_is_settled(weft_board *board)
+{
+    while (board->arrived < board->size &&
+           (board->arrived == board->rank || !is_missing(board, board->arrived)))
+        board->arrived++;
+    return board->arrived == board->size;
+}
+
+static weft_text name_call(const weft_board *board)
+{
+    weft_text text = {""};
+    weft_text_add(&text, "%s #%" PRIu64, weft_shape_of(board->call)->name, board->call->sequence);
+    return text;
+}
+
+static weft_poll poll_round(void *context)
+{
+    weft_board *board = context;
+    const bool over = weft_board_is_settled(board) || weft_peers_stopping(board->peers);
+    return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+/* The flag is read after the death is seen, so a rank may exit right after its last call. */
+static weft_status watch_round(void *context)
+{
+    const weft_board *board = context;
+
+    for (int rank = board->arrived; rank < board->size; rank++) {
+        if (is_missing(board, rank) && weft_peers_is_gone(board->peers, rank) &&
+            is_missing(board, rank)) {
+            const weft_text call = name_call(board);
+            return weft_peers_lose(board->peers, rank, call.chars);
+        }
+    }
+    return WEFT_OK;
+}
+
+static weft_status abandon_round(weft_board *board, weft_status status)
+{
+    const weft_text call = name_call(board);
+    weft_text self = {""};
+
+    if (status != WEFT_OK)
+        return weft_peers_give_up(board->peers, status, call.chars, board->call->timeout_ms,
+                                  is_missing, board);
+    weft_peers_name(board->peers, board->rank, &self);
+    /* The wait was stopped. Unless the group is broken already, this rank is leaving it. */
+    return weft_peers_break(
+        board->peers,
+        weft_fail(WEFT_ERR_PEER_LOST, "%s destroyed its group during %s", self.chars, call.chars));
+}
+
+static weft_status await_round(weft_board *board)
+{
+    if (weft_board_is_settled(board))
+        return WEFT_OK;
+    const weft_status status = weft_wait(&(weft_waiter){.poll = poll_round,
+                                                        .watch = watch_round,
+                                                        .context = board,
+                                                        .bell = &board->peers->commons->bell,
+                                                        .timeout_ms = board->call->timeout_ms,
+                                                        .for_peer = true});
+    return status == WEFT_OK && weft_board_is_settled(board) ? WEFT_OK
+                                                             : abandon_round(board, status);
+}
+
+static void publish(weft_board *board, const weft_header *header)
+{
+    weft_slot *slot = weft_segment_slot(board->peers->segment, board->rank, ++board->round);
+
+    if (header)
+        slot->header = *header;
+    atomic_store_explicit(&slot->round, board->round, memory_order_release);
+    board->arrived = 0;
+    weft_bell_ring(&board->peers->commons->bell);
+}
+
+weft_status weft_board_begin(weft_board *board, const weft_call *call)
+{
+    board->call = call;
+    board->compared = false;
+    WEFT_TRY(weft_peers_check(board->peers));
+    weft_peers_note_call(board->peers, call->kind, call->sequence);
+    return await_round(board);
+}
+
+void weft_board_refuse(weft_board *board, const char *refusal)
+{
+    snprintf(weft_board_outgoing(board, WEFT_MESSAGE_BYTES), WEFT_MESSAGE_BYTES, "%s", refusal);
+    publish(board, &(weft_header){.kind = WEFT_CALL_REFUSED});
+}
+
+weft_status weft_board_exchange(weft_board *board)
+{
+    if (board->compared) {
+        WEFT_TRY(weft_peers_check(board->peers));
+        publish(board, NULL);
+        return await_round(board);
+    }
+    board->compared = true;
+    board->headers[board->rank] = weft_header_of(board->call, board->rank, board->size);
+    publish(board, &board->headers[board->rank]);
+    WEFT_TRY(await_round(board));
+    return weft_board_compare(board);
+}

@@ -1,0 +1,282 @@
+#include "backend/shm/courier.h"
+
+#include "base/process.h"
+
+typedef struct errand {
+    weft_courier *courier;
+    weft_batch *batch; /* NULL: all of them */
+} errand;
+
+static weft_bell *doorbell(const weft_courier *courier)
+{
+    return &courier->peers->commons->members[courier->peers->rank].doorbell;
+}
+
+static weft_status check_usable(const weft_peers *peers)
+{
+    WEFT_TRY(weft_peers_check(peers));
+    if (atomic_load(&peers->leaving))
+        return weft_fail(WEFT_ERR_ABORTED,
+                         "the group was destroyed before a send or receive ended");
+    return WEFT_OK;
+}
+
+/* The functions from here to `watch` need the lock. */
+static bool advance(weft_courier *courier)
+{
+    if (!weft_peers_stopping(courier->peers))
+        return weft_mailbox_advance(&courier->box);
+    weft_mailbox_fail_all(&courier->box, check_usable(courier->peers));
+    return false;
+}
+
+static weft_text name_transfer(const weft_transfer *transfer)
+{
+    const weft_p2p_op *op = &transfer->op;
+    weft_text text = {""};
+
+    weft_text_add(&text, op->kind == WEFT_SEND ? "a send" : "a receive");
+    if (op->peer == WEFT_ANY_RANK)
+        weft_text_add(&text, " from any rank");
+    if (transfer->batch->channel == WEFT_CHANNEL_USER)
+        weft_text_add(&text, " with tag %d", op->tag);
+    else
+        weft_text_add(&text, " of %s", weft_call_shapes[transfer->batch->kind].name);
+    return text;
+}
+
+static const weft_transfer *first_unfinished(const weft_batch *batch)
+{
+    const weft_transfer *transfer = batch->transfers;
+    while (transfer->finished)
+        transfer++;
+    return transfer;
+}
+
+static bool is_awaited(const void *context, int rank)
+{
+    const errand *self = context;
+
+    for (size_t i = 0; i < self->batch->count; i++) {
+        const weft_transfer *transfer = &self->batch->transfers[i];
+        const bool from_any =
+            transfer->op.peer == WEFT_ANY_RANK && rank != self->courier->peers->rank;
+        if (!transfer->finished && (transfer->op.peer == rank || from_any))
+            return true;
+    }
+    return false;
+}
+
+static weft_status give_up(weft_courier *courier, weft_batch *batch, weft_status status)
+{
+    const weft_text during = name_transfer(first_unfinished(batch));
+    return weft_peers_give_up(courier->peers, status, during.chars, batch->timeout_ms, is_awaited,
+                              &(errand){courier, batch});
+}
+
+/* The rank whose loss leaves the transfer without hope, or -1. `gone` caches what is known. */
+static int lost_peer(const weft_peers *peers, const weft_transfer *transfer, signed char *gone)
+{
+    const bool any = transfer->op.peer == WEFT_ANY_RANK;
+    int lost = -1;
+
+    for (int rank = any ? 0 : transfer->op.peer; rank < (any ? peers->size : transfer->op.peer + 1);
+         rank++) {
+        if (rank == peers->rank)
+            continue;
+        if (gone[rank] == 0)
+            gone[rank] = weft_peers_is_gone(peers, rank) ? 1 : -1;
+        if (gone[rank] < 0)
+            return -1;
+        lost = rank;
+    }
+    return lost;
+}
+
+static const weft_transfer *find_hopeless(const weft_courier *courier, signed char *gone)
+{
+    for (const weft_batch *batch = courier->box.batches; batch; batch = batch->next)
+        for (size_t i = 0; i < batch->count; i++)
+            if (!batch->transfers[i].finished &&
+                lost_peer(courier->peers, &batch->transfers[i], gone) >= 0)
+                return &batch->transfers[i];
+    return NULL;
+}
+
+static void watch_peers(weft_courier *courier)
+{
+    signed char gone[WEFT_MAX_RANKS] = {0};
+
+    /* What a dead rank left in its queue still counts, so look again after its death is seen. */
+    while (find_hopeless(courier, gone) && advance(courier))
+        continue;
+    const weft_transfer *transfer = find_hopeless(courier, gone);
+    if (transfer) {
+        const weft_text during = name_transfer(transfer);
+        weft_peers_lose(courier->peers, lost_peer(courier->peers, transfer, gone), during.chars);
+    }
+}
+
+static void watch_deadlines(weft_courier *courier)
+{
+    const uint64_t now = weft_now();
+
+    for (weft_batch *batch = courier->box.batches; batch; batch = batch->next) {
+        if (batch->idle_since == 0)
+            batch->idle_since = now;
+        if (now >= weft_after(batch->idle_since, batch->timeout_ms)) {
+            give_up(courier, batch, WEFT_ERR_TIMEOUT);
+            return;
+        }
+    }
+}
+
+/* A failure only breaks the group here. Advancing then ends the batches, and with them the wait. */
+static weft_status watch(void *context)
+{
+    weft_courier *courier = ((errand *)context)->courier;
+
+    pthread_mutex_lock(&courier->lock);
+    watch_peers(courier);
+    watch_deadlines(courier);
+    advance(courier);
+    pthread_mutex_unlock(&courier->lock);
+    return WEFT_OK;
+}
+
+static weft_poll poll_errand(void *context)
+{
+    const errand *self = context;
+    weft_courier *courier = self->courier;
+
+    pthread_mutex_lock(&courier->lock);
+    const bool moved = advance(courier);
+    const bool done = self->batch ? atomic_load(&self->batch->done) : !courier->box.batches;
+    if (done && !self->batch)
+        atomic_store(&courier->wanted, false);
+    pthread_mutex_unlock(&courier->lock);
+    return done ? WEFT_POLL_DONE : moved ? WEFT_POLL_PROGRESS : WEFT_POLL_IDLE;
+}
+
+static weft_status run_errand(weft_courier *courier, weft_batch *batch)
+{
+    return weft_wait(&(weft_waiter){.poll = poll_errand,
+                                    .watch = watch,
+                                    .context = &(errand){courier, batch},
+                                    .bell = doorbell(courier),
+                                    .for_peer = true,
+                                    .uninterruptible = !batch});
+}
+
+static weft_poll poll_wanted(void *context)
+{
+    weft_courier *courier = context;
+    const bool awake = atomic_load(&courier->wanted) || atomic_load(&courier->peers->leaving);
+    return awake ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+static void *run_thread(void *context)
+{
+    weft_courier *courier = context;
+
+    while (!atomic_load(&courier->peers->leaving)) {
+        run_errand(courier, NULL);
+        weft_wait(&(weft_waiter){.poll = poll_wanted,
+                                 .context = courier,
+                                 .bell = &courier->wake,
+                                 .uninterruptible = true});
+    }
+    return NULL;
+}
+
+static weft_status admit(weft_courier *courier, const weft_batch *batch)
+{
+    const char *name = weft_call_shapes[batch->kind].name;
+
+    WEFT_TRY(check_usable(courier->peers));
+    if (courier->box.transfers + batch->count > WEFT_MAX_TRANSFERS)
+        return weft_fail(
+            WEFT_ERR_RESOURCE,
+            "%s: %zu sends and receives are unfinished, and %zu more pass the limit of %d", name,
+            courier->box.transfers, batch->count, WEFT_MAX_TRANSFERS);
+    if (batch->on_done && !courier->started) {
+        WEFT_TRY(weft_in(name,
+                         weft_thread_start(&courier->thread, "weft-courier", run_thread, courier)));
+        courier->started = true;
+    }
+    return WEFT_OK;
+}
+
+void weft_courier_post(weft_courier *courier, weft_batch *batch)
+{
+    const bool asynchronous = batch->on_done != NULL;
+
+    pthread_mutex_lock(&courier->lock);
+    const weft_status status = admit(courier, batch);
+    if (status != WEFT_OK) {
+        weft_error_keep(&batch->error, status);
+        weft_batch_finish(batch);
+    } else {
+        if (batch->channel == WEFT_CHANNEL_USER)
+            weft_peers_note_call(courier->peers, batch->kind, 0);
+        weft_mailbox_post(&courier->box, batch);
+        advance(courier);
+    }
+    const bool unfinished = courier->box.batches != NULL;
+    if (unfinished && asynchronous)
+        atomic_store(&courier->wanted, true);
+    pthread_mutex_unlock(&courier->lock);
+
+    /* One advance may have left work for a thread that is already asleep. */
+    if (unfinished)
+        weft_bell_ring(doorbell(courier));
+    if (unfinished && asynchronous)
+        weft_bell_ring(&courier->wake);
+}
+
+weft_status weft_courier_exchange(weft_courier *courier, weft_batch *batch, void (*started)(void *),
+                                  void *context)
+{
+    weft_courier_post(courier, batch);
+    started(context);
+    if (atomic_load(&batch->done))
+        return weft_error_raise(&batch->error);
+
+    const weft_status status = run_errand(courier, batch);
+    if (status != WEFT_OK) {
+        /* Interrupted. The buffers go back to the caller, so the batch cannot stay. */
+        weft_error interruption;
+        pthread_mutex_lock(&courier->lock);
+        weft_error_keep(&interruption,
+                        atomic_load(&batch->done) ? status : give_up(courier, batch, status));
+        advance(courier);
+        pthread_mutex_unlock(&courier->lock);
+        return weft_error_raise(&interruption);
+    }
+    return weft_error_raise(&batch->error);
+}
+
+weft_status weft_courier_open(weft_courier *courier, weft_peers *peers)
+{
+    *courier = (weft_courier){.peers = peers, .lock = PTHREAD_MUTEX_INITIALIZER};
+    return weft_mailbox_open(&courier->box, peers);
+}
+
+void weft_courier_stop(weft_courier *courier)
+{
+    pthread_mutex_lock(&courier->lock);
+    advance(courier);
+    const bool started = courier->started;
+    pthread_mutex_unlock(&courier->lock);
+
+    weft_bell_ring(&courier->wake);
+    weft_bell_ring(doorbell(courier));
+    if (started)
+        pthread_join(courier->thread, NULL);
+}
+
+void weft_courier_close(weft_courier *courier)
+{
+    weft_mailbox_close(&courier->box);
+    pthread_mutex_destroy(&courier->lock);
+}

@@ -1,0 +1,438 @@
+#include "backend/shm/mailbox.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum {
+    /* A payload takes at most this part of a queue, so that writing and reading overlap. */
+    PIECES_PER_QUEUE = 8,
+    /* A sender may be this many queues' worth of eager frames ahead of the receives. Then it offers
+     * even small messages, which bounds the receiver's heap without refusing anything. */
+    EAGER_QUEUES = 16,
+    /* How long a peer that has been seen alive is trusted with eager messages. */
+    TRUST_MS = 250,
+};
+
+typedef struct weft_early_message {
+    struct weft_early_message *next;
+    int sender;
+    weft_frame frame;
+    char payload[];
+} weft_early_message;
+
+static void list_append(weft_transfer_list *list, weft_transfer *transfer)
+{
+    transfer->next = NULL;
+    *(list->first ? &list->last->next : &list->first) = transfer;
+    list->last = transfer;
+}
+
+/* Removes the transfer after `previous`, or the first if that is NULL. */
+static weft_transfer *list_remove(weft_transfer_list *list, weft_transfer *previous)
+{
+    weft_transfer **link = previous ? &previous->next : &list->first;
+    weft_transfer *transfer = *link;
+
+    *link = transfer->next;
+    if (list->last == transfer)
+        list->last = previous;
+    return transfer;
+}
+
+static size_t bytes_of(const weft_transfer *transfer)
+{
+    return transfer->op.buffer.count * weft_dtype_size(transfer->op.buffer.dtype);
+}
+
+void weft_batch_finish(weft_batch *batch)
+{
+    if (batch->on_done)
+        batch->on_done(batch);
+    else
+        atomic_store_explicit(&batch->done, true, memory_order_release);
+}
+
+static void finish_batch(weft_mailbox *box, weft_batch *batch)
+{
+    const bool blocking = !batch->on_done;
+
+    *batch->link = batch->next;
+    if (batch->next)
+        batch->next->link = batch->link;
+    box->transfers -= batch->count;
+    weft_batch_finish(batch);
+    if (blocking) /* its caller may be asleep, if this is another thread */
+        weft_bell_ring(&box->peers->commons->members[box->peers->rank].doorbell);
+}
+
+static void finish(weft_mailbox *box, weft_transfer *transfer)
+{
+    transfer->finished = true;
+    transfer->batch->idle_since = 0;
+    if (--transfer->batch->unfinished == 0)
+        finish_batch(box, transfer->batch);
+}
+
+static void fail(weft_batch *batch, weft_status status)
+{
+    if (batch->error.status == WEFT_OK)
+        weft_error_keep(&batch->error, status);
+}
+
+/* ---- Receiving */
+
+static bool matches(const weft_transfer *receive, int sender, const weft_frame *frame)
+{
+    return (receive->op.peer == sender || receive->op.peer == WEFT_ANY_RANK) &&
+           receive->op.tag == frame->tag && receive->batch->channel == frame->channel;
+}
+
+/* Whether the message is what the receive expects. If not, the receive's batch fails. */
+static bool fits(weft_transfer *receive, const weft_frame *frame)
+{
+    const weft_p2p_op *op = &receive->op;
+
+    if (receive->batch->refusal)
+        return false;
+    if (frame->count == op->buffer.count && frame->dtype == op->buffer.dtype)
+        return true;
+    fail(receive->batch, weft_fail(WEFT_ERR_MISMATCH,
+                                   "%s: rank %d sent %" PRIu64
+                                   " elements of %s with tag %d, but the receive is for %zu of %s",
+                                   weft_call_shapes[receive->batch->kind].name, op->peer,
+                                   frame->count, weft_dtype_name(frame->dtype), op->tag,
+                                   op->buffer.count, weft_dtype_name(op->buffer.dtype)));
+    return false;
+}
+
+/* Takes a message's payload from the heap if it came `early`, and otherwise from the queue. */
+static void take_payload(weft_link *link, const weft_frame *frame, const char *early, char *to)
+{
+    if (!early)
+        weft_frame_pop(&link->in, frame, to);
+    else if (to && frame->bytes > 0)
+        memcpy(to, early, frame->bytes);
+}
+
+static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const weft_frame *frame,
+                 const char *early)
+{
+    weft_link *link = &box->links[sender];
+    char reason[WEFT_MESSAGE_BYTES] = "";
+
+    receive->op.peer = sender;
+    if (frame->kind == WEFT_FRAME_OFFER) {
+        take_payload(link, frame, early, NULL);
+        receive->ticket = frame->ticket;
+        receive->declined = !fits(receive, frame);
+        list_append(&link->unsent, receive);
+        return;
+    }
+    if (frame->kind == WEFT_FRAME_REFUSAL) {
+        take_payload(link, frame, early, reason);
+        fail(receive->batch, weft_fail(WEFT_ERR_REFUSED, "rank %d refused %s", sender, reason));
+    } else {
+        take_payload(link, frame, early, fits(receive, frame) ? receive->op.buffer.data : NULL);
+        atomic_fetch_add_explicit(&link->in.queue->matched, weft_frame_footprint(frame),
+                                  memory_order_relaxed);
+    }
+    finish(box, receive);
+}
+
+static void start_receive(weft_mailbox *box, weft_transfer *receive)
+{
+    for (weft_early_message **link = &box->early; *link; link = &(*link)->next) {
+        weft_early_message *message = *link;
+        if (!matches(receive, message->sender, &message->frame))
+            continue;
+        *link = message->next;
+        if (!message->next)
+            box->early_end = link;
+        meet(box, receive, message->sender, &message->frame, message->payload);
+        free(message);
+        return;
+    }
+    list_append(&box->posted, receive);
+}
+
+static bool take_message(weft_mailbox *box, int sender, const weft_frame *frame)
+{
+    weft_transfer *previous = NULL;
+
+    for (weft_transfer *each = box->posted.first; each; previous = each, each = each->next) {
+        if (matches(each, sender, frame)) {
+            meet(box, list_remove(&box->posted, previous), sender, frame, NULL);
+            return true;
+        }
+    }
+    weft_early_message *message =
+        weft_calloc(sizeof *message + frame->bytes, "a message that came before its receive");
+    if (!message) {
+        weft_peers_break(box->peers, weft_fail(WEFT_ERR_RESOURCE, "rank %d %s", box->peers->rank,
+                                               weft_last_error()));
+        return false;
+    }
+    message->sender = sender;
+    message->frame = *frame;
+    weft_frame_pop(&box->links[sender].in, frame, message->payload);
+    *box->early_end = message;
+    box->early_end = &message->next;
+    return true;
+}
+
+static void take_answer(weft_mailbox *box, weft_link *link, const weft_frame *frame)
+{
+    weft_transfer *previous = NULL;
+
+    for (weft_transfer *each = link->offered.first; each->ticket != frame->ticket;
+         each = each->next)
+        previous = each;
+    weft_transfer *send = list_remove(&link->offered, previous);
+    weft_frame_pop(&link->in, frame, NULL);
+    if (frame->kind == WEFT_FRAME_ACCEPT && bytes_of(send) > 0)
+        list_append(&link->streaming, send);
+    else
+        finish(box, send);
+}
+
+/* Counts a piece of the list's first transfer, which ends with its last. */
+static void count_piece(weft_mailbox *box, weft_transfer_list *list, size_t bytes)
+{
+    weft_transfer *transfer = list->first;
+
+    transfer->moved += bytes;
+    transfer->batch->idle_since = 0;
+    if (transfer->moved == bytes_of(transfer))
+        finish(box, list_remove(list, NULL));
+}
+
+static bool take_frame(weft_mailbox *box, int peer)
+{
+    weft_link *link = &box->links[peer];
+    weft_frame frame;
+
+    /* With nothing unfinished, frames are better left in the queue than put on the heap. */
+    if (!box->batches || !weft_frame_peek(&link->in, &frame))
+        return false;
+    if (frame.kind == WEFT_FRAME_DATA) {
+        const weft_transfer *receive = link->filling.first;
+        weft_frame_pop(&link->in, &frame, (char *)receive->op.buffer.data + receive->moved);
+        count_piece(box, &link->filling, frame.bytes);
+    } else if (frame.kind == WEFT_FRAME_ACCEPT || frame.kind == WEFT_FRAME_DECLINE) {
+        take_answer(box, link, &frame);
+    } else {
+        return take_message(box, peer, &frame);
+    }
+    return true;
+}
+
+/* ---- Sending */
+
+static bool may_send_eagerly(weft_link *link, const weft_frame *frame)
+{
+    const uint64_t after = link->eager_bytes + weft_frame_footprint(frame);
+
+    if (frame->bytes > link->out.capacity / PIECES_PER_QUEUE)
+        return false;
+    if (after > link->eager_limit)
+        link->eager_limit = atomic_load_explicit(&link->out.queue->matched, memory_order_relaxed) +
+                            EAGER_QUEUES * link->out.capacity;
+    return after <= link->eager_limit;
+}
+
+/* An eager send to the dead would succeed. An offer stays unanswered, and so finds the loss. */
+static bool seems_alive(const weft_mailbox *box, int peer)
+{
+    weft_link *link = &box->links[peer];
+    const uint64_t now = weft_now();
+
+    if (now < weft_after(link->seen_alive, TRUST_MS))
+        return atomic_load(&box->peers->commons->members[peer].presence) == WEFT_PRESENT;
+    if (weft_peers_is_gone(box->peers, peer))
+        return false;
+    link->seen_alive = now;
+    return true;
+}
+
+static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
+{
+    const char *refusal = send->batch->refusal;
+    weft_frame frame = {.kind = WEFT_FRAME_EAGER,
+                        .channel = (uint8_t)send->batch->channel,
+                        .dtype = (uint8_t)send->op.buffer.dtype,
+                        .tag = send->op.tag,
+                        .count = send->op.buffer.count,
+                        .bytes = bytes_of(send)};
+
+    if (refusal) {
+        frame.kind = WEFT_FRAME_REFUSAL;
+        frame.bytes = strnlen(refusal, WEFT_MESSAGE_BYTES - 1);
+    } else if (!may_send_eagerly(link, &frame) || !seems_alive(box, send->op.peer)) {
+        frame.kind = WEFT_FRAME_OFFER;
+        frame.bytes = 0;
+        frame.ticket = send->ticket = ++link->tickets;
+    }
+    if (!weft_frame_push(&link->out, &frame, refusal ? refusal : send->op.buffer.data))
+        return false;
+
+    list_remove(&link->unsent, NULL);
+    if (frame.kind == WEFT_FRAME_EAGER)
+        link->eager_bytes += weft_frame_footprint(&frame);
+    if (frame.kind == WEFT_FRAME_OFFER)
+        list_append(&link->offered, send);
+    else
+        finish(box, send);
+    return true;
+}
+
+static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
+{
+    const weft_frame frame = {.kind = receive->declined ? WEFT_FRAME_DECLINE : WEFT_FRAME_ACCEPT,
+                              .ticket = receive->ticket};
+
+    if (!weft_frame_push(&link->out, &frame, NULL))
+        return false;
+    list_remove(&link->unsent, NULL);
+    if (receive->declined || bytes_of(receive) == 0)
+        finish(box, receive);
+    else
+        list_append(&link->filling, receive);
+    return true;
+}
+
+static bool send_piece(weft_mailbox *box, weft_link *link, const weft_transfer *send)
+{
+    const weft_frame frame = {
+        .kind = WEFT_FRAME_DATA,
+        .bytes = weft_min(bytes_of(send) - send->moved, link->out.capacity / PIECES_PER_QUEUE)};
+
+    if (!weft_frame_push(&link->out, &frame, (const char *)send->op.buffer.data + send->moved))
+        return false;
+    count_piece(box, &link->streaming, frame.bytes);
+    return true;
+}
+
+static bool give_frame(weft_mailbox *box, int peer)
+{
+    weft_link *link = &box->links[peer];
+    weft_transfer *next = link->unsent.first;
+
+    if (next)
+        return next->op.kind == WEFT_SEND ? announce(box, link, next) : answer(box, link, next);
+    return link->streaming.first && send_piece(box, link, link->streaming.first);
+}
+
+/* ---- Both */
+
+/* Tells `peer` to look at the queue from this rank. Unused queues are never touched, and so take no
+ * memory. */
+static void use_link(weft_mailbox *box, int peer)
+{
+    const int rank = box->peers->rank;
+    const uint64_t bit = UINT64_C(1) << (peer % 64);
+
+    if (!(box->used[peer / 64] & bit))
+        atomic_fetch_or(&box->peers->commons->members[peer].senders[rank / 64], UINT64_C(1)
+                                                                                    << (rank % 64));
+    box->used[peer / 64] |= bit;
+}
+
+/* Gives and takes in turn, a bounded number of frames, so that no peer keeps the others waiting. */
+static bool advance_link(weft_mailbox *box, int peer)
+{
+    int steps = 0;
+
+    for (; steps < 2 * PIECES_PER_QUEUE; steps++) {
+        const bool gave = give_frame(box, peer), took = take_frame(box, peer);
+        if (!gave && !took)
+            break;
+        weft_bell_ring(&box->peers->commons->members[peer].doorbell);
+    }
+    return steps > 0;
+}
+
+bool weft_mailbox_advance(weft_mailbox *box)
+{
+    weft_member *self = &box->peers->commons->members[box->peers->rank];
+    bool moved = false;
+
+    for (int word = 0; word * 64 < box->peers->size; word++) {
+        uint64_t peers = box->used[word] | atomic_load(&self->senders[word]);
+        for (; peers != 0; peers &= peers - 1) {
+            const int peer = word * 64 + __builtin_ctzll(peers);
+            use_link(box, peer);
+            moved |= advance_link(box, peer);
+        }
+    }
+    return moved;
+}
+
+void weft_mailbox_post(weft_mailbox *box, weft_batch *batch)
+{
+    batch->next = box->batches;
+    batch->link = &box->batches;
+    if (batch->next)
+        batch->next->link = &batch->next;
+    box->batches = batch;
+    box->transfers += batch->count;
+
+    /* The extra one keeps the batch alive until all of it is posted. */
+    batch->unfinished = batch->count + 1;
+    for (size_t i = 0; i < batch->count; i++) {
+        weft_transfer *transfer = &batch->transfers[i];
+        transfer->batch = batch;
+        if (transfer->op.kind == WEFT_RECV) {
+            start_receive(box, transfer);
+        } else {
+            use_link(box, transfer->op.peer);
+            list_append(&box->links[transfer->op.peer].unsent, transfer);
+        }
+    }
+    if (--batch->unfinished == 0)
+        finish_batch(box, batch);
+}
+
+void weft_mailbox_fail_all(weft_mailbox *box, weft_status status)
+{
+    weft_error cause;
+
+    if (!box->batches)
+        return;
+    weft_error_keep(&cause, status);
+    box->posted = (weft_transfer_list){NULL, NULL};
+    for (int peer = 0; peer < box->peers->size; peer++) {
+        weft_link *link = &box->links[peer];
+        link->unsent = link->offered = link->streaming = link->filling = box->posted;
+    }
+    while (box->batches) {
+        box->batches->error = cause;
+        finish_batch(box, box->batches);
+    }
+}
+
+weft_status weft_mailbox_open(weft_mailbox *box, weft_peers *peers)
+{
+    const weft_segment *segment = peers->segment;
+
+    *box = (weft_mailbox){.peers = peers, .early_end = &box->early};
+    box->links = weft_calloc((size_t)peers->size * sizeof *box->links, "a group's queues");
+    if (!box->links)
+        return WEFT_ERR_RESOURCE;
+    for (int peer = 0; peer < peers->size; peer++) {
+        box->links[peer].out = (weft_queue_end){weft_segment_queue(segment, peers->rank, peer),
+                                                segment->queue_bytes, 0, 0};
+        box->links[peer].in = (weft_queue_end){weft_segment_queue(segment, peer, peers->rank),
+                                               segment->queue_bytes, 0, 0};
+    }
+    return WEFT_OK;
+}
+
+void weft_mailbox_close(weft_mailbox *box)
+{
+    while (box->early) {
+        weft_early_message *message = box->early;
+        box->early = message->next;
+        free(message);
+    }
+    free(box->links);
+}

@@ -1,0 +1,128 @@
+#include "backend/shm/shm.h"
+
+#include "backend/shm/alloc.h"
+#include "backend/shm/collectives.h"
+#include "backend/shm/courier.h"
+#include "backend/shm/meeting.h"
+
+#include <stdlib.h>
+
+typedef struct shm {
+    weft_peers peers;
+    weft_courier courier;
+    weft_board board;
+} shm;
+
+static void notice_crowding(const weft_peers *peers)
+{
+    cpu_set_t cores;
+
+    CPU_ZERO(&cores);
+    for (int rank = 0; rank < peers->size; rank++)
+        CPU_OR(&cores, &cores, &peers->commons->members[rank].cores);
+    if (CPU_COUNT(&cores) < peers->size)
+        weft_wait_set_crowded();
+}
+
+static weft_status shm_open_group(const weft_roster *roster, void **state, uint64_t *id)
+{
+    shm *self = weft_calloc(sizeof *self, "a group");
+    if (!self)
+        return WEFT_ERR_RESOURCE;
+
+    self->peers =
+        (weft_peers){.rank = roster->rank, .size = roster->size, .job_ranks = roster->job_ranks};
+    weft_status status = weft_meet(roster, &self->peers);
+    if (status == WEFT_OK)
+        status = weft_courier_open(&self->courier, &self->peers);
+    if (status != WEFT_OK) {
+        weft_peers_depart(&self->peers);
+        free(self);
+        return status;
+    }
+    self->board.peers = &self->peers;
+    self->board.kernels = roster->kernels;
+    self->board.rank = roster->rank;
+    self->board.size = roster->size;
+    notice_crowding(&self->peers);
+    *state = self;
+    *id = self->peers.segment->inode;
+    return WEFT_OK;
+}
+
+static weft_status shm_run(void *state, const weft_call *call)
+{
+    weft_board *board = &((shm *)state)->board;
+
+    WEFT_TRY(weft_board_begin(board, call));
+    if (call->kind == WEFT_CALL_REFUSED) {
+        weft_board_refuse(board, call->refusal);
+        return WEFT_OK;
+    }
+    return call->kind == WEFT_CALL_ALLOC ? weft_shm_alloc(board, call)
+                                         : weft_shm_collective(board, call);
+}
+
+static bool shm_try_refuse(void *state, const weft_call *call)
+{
+    return weft_board_is_settled(&((shm *)state)->board) && shm_run(state, call) == WEFT_OK;
+}
+
+static void shm_post(void *state, weft_batch *batch)
+{
+    weft_courier_post(&((shm *)state)->courier, batch);
+}
+
+static weft_status shm_exchange(void *state, weft_batch *batch, void (*started)(void *),
+                                void *context)
+{
+    return weft_courier_exchange(&((shm *)state)->courier, batch, started, context);
+}
+
+static weft_status shm_check(void *state)
+{
+    return weft_peers_check(&((shm *)state)->peers);
+}
+
+static weft_status shm_abort(void *state, weft_status status)
+{
+    return weft_peers_break(&((shm *)state)->peers, status);
+}
+
+static bool shm_is_gone(void *state, int rank)
+{
+    return weft_peers_is_gone(&((shm *)state)->peers, rank);
+}
+
+static void shm_leave(void *state)
+{
+    shm *self = state;
+
+    atomic_store(&self->peers.leaving, true);
+    weft_bell_ring(&self->peers.commons->bell);
+    weft_courier_stop(&self->courier);
+}
+
+static void shm_close(void *state)
+{
+    shm *self = state;
+
+    weft_alloc_disown(&self->board);
+    weft_courier_close(&self->courier);
+    weft_peers_depart(&self->peers);
+    free(self);
+}
+
+const weft_backend weft_backend_shm = {
+    .name = "shm",
+    .open = shm_open_group,
+    .run = shm_run,
+    .try_refuse = shm_try_refuse,
+    .post = shm_post,
+    .exchange = shm_exchange,
+    .check = shm_check,
+    .abort = shm_abort,
+    .is_gone = shm_is_gone,
+    .leave = shm_leave,
+    .close = shm_close,
+};

@@ -1,0 +1,9 @@
+/* The back end for ranks on one host. */
+#ifndef WEFT_SHM_SHM_H
+#define WEFT_SHM_SHM_H
+
+#include "backend/backend.h"
+
+extern const weft_backend weft_backend_shm;
+
+#endif

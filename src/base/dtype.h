@@ -1,0 +1,15 @@
+/* Element types and which reductions they allow. */
+#ifndef WEFT_BASE_DTYPE_H
+#define WEFT_BASE_DTYPE_H
+
+#include <weft/buffer.h>
+
+enum { WEFT_DTYPE_END = WEFT_FLOAT64 + 1, WEFT_OP_END = WEFT_BIT_XOR + 1 };
+
+/* Fails unless `op` is defined for `dtype`, which must be a type. */
+weft_status weft_check_op(weft_op op, weft_dtype dtype);
+
+/* Fails unless `buffer` could be real memory. `name` is what the message calls it. */
+weft_status weft_check_buffer(weft_buffer buffer, const char *name);
+
+#endif

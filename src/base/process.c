@@ -1,0 +1,106 @@
+#include "base/process.h"
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static unsigned current_generation;
+static bool *adopted; /* by descriptor */
+static size_t adopted_count;
+
+void weft_process_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+void weft_process_unlock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+static void enter_child(void)
+{
+    current_generation++;
+    for (size_t fd = 0; fd < adopted_count; fd++) {
+        if (adopted[fd])
+            close((int)fd);
+        adopted[fd] = false;
+    }
+    weft_process_unlock();
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(weft_process_lock, weft_process_unlock, enter_child);
+}
+
+unsigned weft_process_generation(void)
+{
+    return current_generation;
+}
+
+weft_status weft_process_check(unsigned generation, const char *thing)
+{
+    if (generation == current_generation)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_FORKED,
+                     "this %s belongs to the parent process: a forked child must make its own",
+                     thing);
+}
+
+int weft_fd_adopt(int fd)
+{
+    if (fd < 0)
+        return -1;
+    if ((size_t)fd >= adopted_count) {
+        const size_t count = 2 * (size_t)fd + 64;
+        bool *grown = realloc(adopted, count);
+        if (!grown) {
+            close(fd);
+            errno = ENOMEM;
+            return -1;
+        }
+        memset(grown + adopted_count, 0, count - adopted_count);
+        adopted = grown;
+        adopted_count = count;
+    }
+    adopted[fd] = true;
+    return fd;
+}
+
+void weft_fd_close(int fd)
+{
+    if (fd < 0)
+        return;
+    weft_process_lock();
+    adopted[fd] = false;
+    close(fd);
+    weft_process_unlock();
+}
+
+weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)(void *),
+                              void *context)
+{
+    sigset_t blocked, previous;
+
+    /* Faults stay open, so that crash handlers work. */
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    sigdelset(&blocked, SIGFPE);
+    sigdelset(&blocked, SIGILL);
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    const int code = pthread_create(thread, NULL, main, context);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (code != 0) {
+        errno = code;
+        return weft_fail_errno("cannot start the thread %s", name);
+    }
+    pthread_setname_np(*thread, name);
+    return WEFT_OK;
+}

@@ -1,0 +1,30 @@
+/* State of the whole process, and what happens to it in a fork. */
+#ifndef WEFT_BASE_PROCESS_H
+#define WEFT_BASE_PROCESS_H
+
+#include <weft/status.h>
+
+#include <pthread.h>
+
+/* Guards every process-wide list. It is held across a fork, so a child never finds it taken. */
+void weft_process_lock(void);
+void weft_process_unlock(void);
+
+/* Grows by one in each forked child. A handle remembers it, to know whose it is. */
+unsigned weft_process_generation(void);
+
+/* Fails if the `thing` was made in another generation. */
+weft_status weft_process_check(unsigned generation, const char *thing);
+
+/* Marks a new descriptor to be closed in forked children, where it would keep a dead rank's socket
+ * open. Hold the lock from before opening it. Passes on -1 and errno. */
+int weft_fd_adopt(int fd);
+
+/* Closes an adopted descriptor, or ignores -1. Call it without the lock. */
+void weft_fd_close(int fd);
+
+/* Starts a thread that takes no signals, so that they reach the caller's threads. */
+weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)(void *),
+                              void *context);
+
+#endif

@@ -1,0 +1,20 @@
+/* What the caller configures: WEFT_* variables and option structs. */
+#ifndef WEFT_BASE_SETTINGS_H
+#define WEFT_BASE_SETTINGS_H
+
+#include <weft/status.h>
+
+/* The value of a variable, or NULL if it is unset or empty. */
+const char *weft_setting(const char *name);
+
+/* These leave `*value` alone if the variable is unset. A bad value is an error that names it. */
+weft_status weft_setting_number(const char *name, int64_t least, int64_t most, int64_t *value);
+weft_status weft_setting_flag(const char *name, bool *value);
+
+/* `timeout_ms`, or if that is 0, WEFT_TIMEOUT_MS or ten minutes. */
+weft_status weft_setting_timeout(uint64_t timeout_ms, uint64_t *value);
+
+/* Copies a size-prefixed struct of the caller's, which may be older, newer or NULL. */
+weft_status weft_read_options(const void *given, void *options, size_t size, const char *name);
+
+#endif

@@ -1,0 +1,140 @@
+#include "base/wait.h"
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* About what a sleep and a wake-up cost together, so waiting awake wastes at most as much. */
+#define AWAKE_NS UINT64_C(100000)
+#define WATCH_NS (50 * WEFT_MILLISECOND)
+
+enum { SPINS_PER_CLOCK_READ = 32 };
+
+static bool (*_Atomic interrupt_check)(void);
+static atomic_bool crowded;
+
+void weft_set_interrupt_check(bool (*check)(void))
+{
+    atomic_store(&interrupt_check, check);
+}
+
+void weft_wait_set_crowded(void)
+{
+    atomic_store(&crowded, true);
+}
+
+static void pause_core(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* A ringer and a sleeper each write, fence and read, so at least one sees the other. */
+static void fence(void)
+{
+#ifdef __SANITIZE_THREAD__
+    /* The sanitizer rejects fences. A read-modify-write is one on the machines it runs on. */
+    static _Thread_local atomic_int unshared;
+    atomic_fetch_add(&unshared, 1);
+#else
+    atomic_thread_fence(memory_order_seq_cst);
+#endif
+}
+
+void weft_bell_ring(weft_bell *bell)
+{
+    fence();
+    if (atomic_load_explicit(&bell->sleepers, memory_order_relaxed) == 0)
+        return;
+    atomic_fetch_add(&bell->rings, 1);
+    syscall(SYS_futex, &bell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+static weft_poll spin(const weft_waiter *waiter)
+{
+    if (!waiter->for_peer || atomic_load_explicit(&crowded, memory_order_relaxed)) {
+        sched_yield();
+        return waiter->poll(waiter->context);
+    }
+    weft_poll state = WEFT_POLL_IDLE;
+    for (int i = 0; i < SPINS_PER_CLOCK_READ && state == WEFT_POLL_IDLE; i++) {
+        pause_core();
+        state = waiter->poll(waiter->context);
+    }
+    return state;
+}
+
+static weft_poll sleep_for(const weft_waiter *waiter, uint64_t nanoseconds)
+{
+    weft_bell *bell = waiter->bell;
+
+    if (!bell && !waiter->fds && nanoseconds > WEFT_MILLISECOND)
+        nanoseconds = WEFT_MILLISECOND;
+    const struct timespec time = {(time_t)(nanoseconds / 1000000000),
+                                  (long)(nanoseconds % 1000000000)};
+    if (!bell) {
+        /* It refuses more entries than the process may have descriptors. */
+        if (ppoll(waiter->fds, waiter->fd_count, &time, NULL) < 0 && errno != EINTR)
+            nanosleep(&(struct timespec){0, WEFT_MILLISECOND}, NULL);
+        return waiter->poll(waiter->context);
+    }
+    atomic_fetch_add(&bell->sleepers, 1);
+    const uint32_t rings = atomic_load(&bell->rings);
+    fence();
+    const weft_poll state = waiter->poll(waiter->context);
+    if (state == WEFT_POLL_IDLE)
+        syscall(SYS_futex, &bell->rings, FUTEX_WAIT, rings, &time, NULL, 0);
+    atomic_fetch_sub(&bell->sleepers, 1);
+    return state == WEFT_POLL_IDLE ? waiter->poll(waiter->context) : state;
+}
+
+static weft_status watch(const weft_waiter *waiter)
+{
+    bool (*const interrupted)(void) = atomic_load(&interrupt_check);
+
+    if (!waiter->uninterruptible && interrupted && interrupted())
+        return weft_fail(WEFT_ERR_INTERRUPTED, "the wait was interrupted");
+    return waiter->watch ? waiter->watch(waiter->context) : WEFT_OK;
+}
+
+weft_status weft_wait(const weft_waiter *waiter)
+{
+    weft_poll state = waiter->poll(waiter->context);
+    if (state == WEFT_POLL_DONE)
+        return WEFT_OK;
+
+    const bool watched = waiter->watch || !waiter->uninterruptible;
+    uint64_t now = weft_now();
+    const uint64_t deadline = waiter->timeout_ms ? weft_after(now, waiter->timeout_ms) : WEFT_NEVER;
+    uint64_t next_watch = watched ? now + WATCH_NS : WEFT_NEVER;
+    uint64_t awake_until = waiter->bell ? now + AWAKE_NS : 0;
+
+    for (;;) {
+        const uint64_t wake = next_watch < deadline ? next_watch : deadline;
+        state = now < awake_until ? spin(waiter) : sleep_for(waiter, wake - now);
+        if (state == WEFT_POLL_DONE)
+            return WEFT_OK;
+        now = weft_now();
+        if (state == WEFT_POLL_PROGRESS && waiter->bell)
+            awake_until = now + AWAKE_NS;
+        if (now >= next_watch) {
+            WEFT_TRY(watch(waiter));
+            next_watch = now + WATCH_NS;
+        }
+        if (now >= deadline) {
+            /* This process may have been stopped itself, and the others on time. */
+            if (waiter->poll(waiter->context) == WEFT_POLL_DONE)
+                return WEFT_OK;
+            return weft_fail(WEFT_ERR_TIMEOUT, "the wait timed out after %g s",
+                             (double)waiter->timeout_ms / 1000);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+#include "group/check.h"
+
+#include "base/dtype.h"
+
+#include <inttypes.h>
+
+static weft_status check_counts(const int64_t *counts, size_t count, const char *name, int size)
+{
+    int64_t sum = 0;
+
+    if (count != (size_t)size)
+        return weft_fail(WEFT_ERR_INVALID, "%s has %zu entries, but the group has %d ranks", name,
+                         count, size);
+    if (!counts)
+        return weft_fail(WEFT_ERR_INVALID, "%s is NULL", name);
+    for (size_t i = 0; i < count; i++) {
+        if (counts[i] < 0)
+            return weft_fail(WEFT_ERR_INVALID, "%s[%zu] is %" PRId64 ", but must not be negative",
+                             name, i, counts[i]);
+        if (__builtin_add_overflow(sum, counts[i], &sum))
+            return weft_fail(WEFT_ERR_INVALID,
+                             "%s[%zu] is %" PRId64 ", with which the sum overflows", name, i,
+                             counts[i]);
+    }
+    return WEFT_OK;
+}
+
+static weft_status check_matrix(const int64_t *matrix, size_t count, int ranks)
+{
+    const size_t size = (size_t)ranks;
+
+    if (count != size * size)
+        return weft_fail(WEFT_ERR_INVALID, "the matrix has %zu entries, but %zu ranks need %zu",
+                         count, size, size * size);
+    if (!matrix)
+        return weft_fail(WEFT_ERR_INVALID, "the matrix is NULL");
+    for (size_t i = 0; i < count; i++)
+        if (matrix[i] < 0)
+            return weft_fail(WEFT_ERR_INVALID,
+                             "count[%zu][%zu] is %" PRId64 ", but must not be negative", i / size,
+                             i % size, matrix[i]);
+    for (size_t i = 0; i < size; i++) {
+        int64_t row = 0, column = 0;
+        for (size_t j = 0; j < size; j++) {
+            if (__builtin_add_overflow(row, matrix[i * size + j], &row))
+                return weft_fail(WEFT_ERR_INVALID,
+                                 "count[%zu][%zu] is %" PRId64
+                                 ", with which the row's sum overflows",
+                                 i, j, matrix[i * size + j]);
+            if (__builtin_add_overflow(column, matrix[j * size + i], &column))
+                return weft_fail(WEFT_ERR_INVALID,
+                                 "count[%zu][%zu] is %" PRId64
+                                 ", with which the column's sum overflows",
+                                 j, i, matrix[j * size + i]);
+        }
+    }
+    return WEFT_OK;
+}
+
+static weft_status check_tables(const weft_call *call, int size)
+{
+    if (call->kind == WEFT_CALL_ALL_TO_ALL_VC)
+        return check_matrix(call->table, call->table_count, size);
+    if (call->kind != WEFT_CALL_ALL_TO_ALL_V)
+        return check_counts(call->table, call->table_count, "counts", size);
+    WEFT_TRY(check_counts(call->table, call->table_count, "send_counts", size));
+    return check_counts(call->recv_counts, call->table_count, "recv_counts", size);
+}
+
+/* Elements of src that belong to the ranks before `end`, and of dst. */
+static size_t sent_before(const weft_group *group, const weft_call *call, int end)
+{
+    size_t sum = 0;
+    for (int peer = 0; peer < end; peer++)
+        sum += weft_call_sends(call, group->rank, peer, group->size);
+    return sum;
+}
+
+static size_t received_before(const weft_group *group, const weft_call *call, int end)
+{
+    size_t sum = 0;
+    for (int peer = 0; peer < end; peer++)
+        sum += weft_call_receives(call, group->rank, peer, group->size);
+    return sum;
+}
+
+static weft_status check_uneven(const weft_group *group, const weft_call *call, weft_buffer src,
+                                weft_buffer dst)
+{
+    const weft_call_shape *shape = weft_shape_of(call);
+
+    WEFT_TRY(check_tables(call, group->size));
+    const size_t sent = sent_before(group, call, shape->scatters ? group->size : 1);
+    const size_t received = received_before(group, call, shape->gathers ? group->size : 1);
+    if (src.count < sent)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "src has %zu elements, but the counts make rank %d send %zu", src.count,
+                         group->rank, sent);
+    if (dst.count < received)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "dst has %zu elements, but the counts make rank %d receive %zu", dst.count,
+                         group->rank, received);
+    return WEFT_OK;
+}
+
+static weft_status check_even(const weft_group *group, weft_call *call, const weft_buffer *src,
+                              const weft_buffer *dst)
+{
+    const weft_call_shape *shape = weft_shape_of(call);
+    const size_t size = (size_t)group->size;
+    size_t needed;
+
+    if (!src) {
+        call->count = dst ? dst->count : 0;
+        return WEFT_OK;
+    }
+    if (shape->scatters && src->count % size != 0)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "src has %zu elements, which do not divide among %zu ranks", src->count,
+                         size);
+    call->count = shape->scatters ? src->count / size : src->count;
+    if (__builtin_mul_overflow(call->count, shape->gathers ? size : 1, &needed))
+        needed = SIZE_MAX;
+    if (dst && dst->count != needed)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "dst has %zu elements, but a src of %zu on %zu ranks needs %zu",
+                         dst->count, src->count, size, needed);
+    return WEFT_OK;
+}
+
+static weft_status check_overlap(const weft_group *group, const weft_call *call, weft_buffer src,
+                                 weft_buffer dst)
+{
+    const weft_call_shape *shape = weft_shape_of(call);
+    const size_t width = weft_dtype_size(call->dtype);
+    const uintptr_t from = (uintptr_t)src.data, to = (uintptr_t)dst.data;
+
+    if (src.count == 0 || dst.count == 0 || from + src.count * width <= to ||
+        to + dst.count * width <= from)
+        return WEFT_OK;
+
+    const size_t own_in_src = shape->scatters ? sent_before(group, call, group->rank) : 0;
+    const size_t own_in_dst = shape->gathers ? received_before(group, call, group->rank) : 0;
+    const bool has_in_place = !(shape->scatters && shape->gathers);
+    if (has_in_place && from + own_in_src * width == to + own_in_dst * width)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID,
+                     "src (%zu bytes at %p) and dst (%zu bytes at %p) overlap, but %s",
+                     src.count * width, src.data, dst.count * width, dst.data,
+                     !has_in_place     ? "the call cannot work in place"
+                     : shape->scatters ? "in place dst must be this rank's block of src"
+                     : shape->gathers  ? "in place src must be this rank's block of dst"
+                                       : "in place they must be the same");
+}
+
+weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffer src,
+                            weft_buffer dst, weft_uses *uses)
+{
+    const weft_call_shape *shape = weft_shape_of(call);
+    const bool sends = weft_party_has(shape->senders, call, group->rank);
+    const bool receives = weft_party_has(shape->receivers, call, group->rank);
+    const bool one_buffer = call->kind == WEFT_CALL_BROADCAST;
+
+    weft_uses_init(uses);
+    if (call->root < 0 || call->root >= group->size)
+        return weft_fail(WEFT_ERR_INVALID, "root is %d, but must be from 0 to %d", call->root,
+                         group->size - 1);
+    if (sends) {
+        WEFT_TRY(weft_check_buffer(src, one_buffer ? "data" : "src"));
+        WEFT_TRY(weft_uses_add(uses, src));
+        call->src = src.data;
+        call->dtype = src.dtype;
+    }
+    if (receives) {
+        WEFT_TRY(weft_check_buffer(dst, one_buffer ? "data" : "dst"));
+        WEFT_TRY(weft_uses_add(uses, dst));
+        call->dst = dst.data;
+        call->dtype = dst.dtype;
+    }
+    if (sends && receives && src.dtype != dst.dtype)
+        return weft_fail(WEFT_ERR_INVALID, "src is %s and dst is %s, but their types must match",
+                         weft_dtype_name(src.dtype), weft_dtype_name(dst.dtype));
+    if (shape->reduces)
+        WEFT_TRY(weft_check_op(call->op, call->dtype));
+    WEFT_TRY(shape->uneven ? check_uneven(group, call, src, dst)
+                           : check_even(group, call, sends ? &src : NULL, receives ? &dst : NULL));
+    return sends && receives ? check_overlap(group, call, src, dst) : WEFT_OK;
+}

@@ -1,0 +1,11 @@
+/* Checking a collective's arguments on one rank. */
+#ifndef WEFT_GROUP_CHECK_H
+#define WEFT_GROUP_CHECK_H
+
+#include "group/order.h"
+
+/* `call` has its kind, root, reduction and tables. This fills in the rest, and `uses`. */
+weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffer src,
+                            weft_buffer dst, weft_uses *uses);
+
+#endif

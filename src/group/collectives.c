@@ -1,0 +1,124 @@
+#include "group/check.h"
+#include "group/submit.h"
+
+#include <weft/collectives.h>
+#include <weft/memory.h>
+
+static weft_status collective(weft_group *group, weft_call *call, weft_buffer src, weft_buffer dst,
+                              weft_work **work)
+{
+    const char *name = weft_shape_of(call)->name;
+    weft_uses uses;
+
+    if (work)
+        *work = NULL;
+    WEFT_TRY(weft_group_check(group, name));
+    const weft_status status = weft_check_call(group, call, src, dst, &uses);
+    if (status != WEFT_OK)
+        return weft_group_refuse(group, name, status);
+    return weft_group_submit(group, call, &uses, work);
+}
+
+weft_status weft_barrier(weft_group *group, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_BARRIER};
+    return collective(group, &call, (weft_buffer){0}, (weft_buffer){0}, work);
+}
+
+weft_status weft_broadcast(weft_group *group, weft_buffer data, int root, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_BROADCAST, .root = root};
+    return collective(group, &call, data, data, work);
+}
+
+weft_status weft_all_reduce(weft_group *group, weft_buffer src, weft_buffer dst, weft_op op,
+                            weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_ALL_REDUCE, .op = op};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_reduce(weft_group *group, weft_buffer src, weft_buffer dst, weft_op op, int root,
+                        weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_REDUCE, .op = op, .root = root};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_all_gather(weft_group *group, weft_buffer src, weft_buffer dst, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_ALL_GATHER};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_gather(weft_group *group, weft_buffer src, weft_buffer dst, int root,
+                        weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_GATHER, .root = root};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_scatter(weft_group *group, weft_buffer src, weft_buffer dst, int root,
+                         weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_SCATTER, .root = root};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_reduce_scatter(weft_group *group, weft_buffer src, weft_buffer dst, weft_op op,
+                                weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_REDUCE_SCATTER, .op = op};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_all_to_all(weft_group *group, weft_buffer src, weft_buffer dst, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_ALL_TO_ALL};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_all_gather_v(weft_group *group, weft_buffer src, weft_buffer dst,
+                              const int64_t *counts, size_t count, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_ALL_GATHER_V, .table = counts, .table_count = count};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_reduce_scatter_v(weft_group *group, weft_buffer src, weft_buffer dst,
+                                  const int64_t *counts, size_t count, weft_op op, weft_work **work)
+{
+    weft_call call = {
+        .kind = WEFT_CALL_REDUCE_SCATTER_V, .op = op, .table = counts, .table_count = count};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_all_to_all_v(weft_group *group, weft_buffer src, weft_buffer dst,
+                              const int64_t *send_counts, const int64_t *recv_counts, size_t count,
+                              weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_ALL_TO_ALL_V,
+                      .table = send_counts,
+                      .table_count = count,
+                      .recv_counts = recv_counts};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_all_to_all_vc(weft_group *group, weft_buffer src, weft_buffer dst,
+                               const int64_t *matrix, size_t matrix_count, weft_work **work)
+{
+    weft_call call = {
+        .kind = WEFT_CALL_ALL_TO_ALL_VC, .table = matrix, .table_count = matrix_count};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_alloc(weft_group *group, size_t bytes, void **memory)
+{
+    weft_call call = {.kind = WEFT_CALL_ALLOC, .alloc_bytes = bytes, .allocated = memory};
+
+    WEFT_TRY(weft_group_check(group, "alloc"));
+    if (!memory)
+        return weft_group_refuse(group, "alloc", weft_fail(WEFT_ERR_INVALID, "memory is NULL"));
+    *memory = NULL;
+    return weft_group_submit(group, &call, NULL, NULL);
+}

@@ -1,0 +1,170 @@
+/* A group's life: forming it, its streams, and leaving it. */
+#include "group/group.h"
+
+#include "base/process.h"
+#include "base/settings.h"
+#include "base/trace.h"
+#include "store/launch.h"
+
+#include <stdlib.h>
+
+weft_status weft_group_check(const weft_group *group, const char *operation)
+{
+    if (!group)
+        return weft_fail(WEFT_ERR_INVALID, "%s: group is NULL", operation);
+    return weft_in(operation, weft_process_check(group->generation, "group"));
+}
+
+static weft_status read_settings(weft_roster *roster, const weft_group_options *options,
+                                 const weft_backend **backend)
+{
+    const weft_status timeout = weft_setting_timeout(options->timeout_ms, &roster->timeout_ms);
+    bool high_priority;
+
+    WEFT_TRY(weft_backend_find(options->backend, backend));
+    WEFT_TRY(timeout);
+    WEFT_TRY(weft_kernels_select(&roster->kernels));
+    WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high_priority));
+    WEFT_TRY(weft_trace_check_setting());
+    return weft_error_raise(&roster->failure);
+}
+
+weft_status weft_group_open(weft_roster *roster, const weft_group_options *options,
+                            weft_group **group)
+{
+    const weft_backend *backend;
+    weft_group *self = weft_calloc(sizeof *self + (size_t)roster->size * sizeof(int), "a group");
+    uint64_t id;
+
+    if (!self)
+        return WEFT_ERR_RESOURCE;
+    weft_error_keep(&roster->failure, read_settings(roster, options, &backend));
+    *self = (weft_group){.rank = roster->rank,
+                         .size = roster->size,
+                         .generation = weft_process_generation(),
+                         .backend = backend,
+                         .kernels = roster->kernels,
+                         .high_priority = options->high_priority != 0,
+                         .timeout_ms = roster->timeout_ms};
+    for (int rank = 0; rank < roster->size; rank++)
+        self->job_ranks[rank] = roster->job_ranks ? roster->job_ranks[rank] : rank;
+    roster->job_ranks = self->job_ranks;
+
+    const weft_status status = backend->open(roster, &self->state, &id);
+    if (status != WEFT_OK) {
+        free(self);
+        return status;
+    }
+    self->key = weft_key_derive(roster->key, id);
+    weft_trace_identify(self->key.address[0], self->rank);
+    *group = self;
+    return WEFT_OK;
+}
+
+static weft_status create(const weft_group_options *given, weft_group **group)
+{
+    weft_group_options options;
+    weft_launch launch;
+
+    if (!group)
+        return weft_fail(WEFT_ERR_INVALID, "group is NULL");
+    *group = NULL;
+    WEFT_TRY(weft_read_options(given, &options, sizeof options, "options"));
+    WEFT_TRY(weft_launch_read(&options, &launch));
+    weft_roster roster = {.rank = launch.rank, .size = launch.size, .key = launch.key};
+    return weft_group_open(&roster, &options, group);
+}
+
+weft_status weft_group_create(const weft_group_options *options, weft_group **group)
+{
+    return weft_in("group_create", create(options, group));
+}
+
+int weft_group_rank(const weft_group *group)
+{
+    return group ? group->rank : -1;
+}
+
+int weft_group_size(const weft_group *group)
+{
+    return group ? group->size : -1;
+}
+
+bool weft_group_is_gone(const weft_group *group, int rank)
+{
+    return weft_group_check(group, "group_is_gone") == WEFT_OK && rank >= 0 && rank < group->size &&
+           group->backend->is_gone(group->state, rank);
+}
+
+weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream)
+{
+    weft_stream *none = NULL;
+    bool high = group->high_priority;
+
+    *stream = atomic_load_explicit(&group->streams[role], memory_order_acquire);
+    if (*stream)
+        return WEFT_OK;
+    if (!high)
+        WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high));
+    WEFT_TRY(weft_stream_open(WEFT_HOST, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, stream));
+    if (!atomic_compare_exchange_strong(&group->streams[role], &none, *stream)) {
+        weft_stream_close(*stream); /* another thread was first */
+        *stream = none;
+    }
+    return WEFT_OK;
+}
+
+static weft_status query_stream(weft_group *group, const char *operation, weft_stream_role role,
+                                int device, weft_stream **stream)
+{
+    WEFT_TRY(weft_group_check(group, operation));
+    WEFT_TRY(weft_in(operation, weft_stream_check_request(device, stream)));
+    return weft_in(operation, weft_group_stream(group, role, stream));
+}
+
+weft_status weft_group_collective_stream(weft_group *group, int device, weft_stream **stream)
+{
+    return query_stream(group, "group_collective_stream", WEFT_FOR_COLLECTIVES, device, stream);
+}
+
+weft_status weft_group_p2p_stream(weft_group *group, int device, weft_stream **stream)
+{
+    return query_stream(group, "group_p2p_stream", WEFT_FOR_P2P, device, stream);
+}
+
+weft_status weft_group_set_timeout(weft_group *group, uint64_t timeout_ms)
+{
+    WEFT_TRY(weft_group_check(group, "group_set_timeout"));
+    WEFT_TRY(weft_setting_timeout(timeout_ms, &timeout_ms));
+    atomic_store(&group->timeout_ms, timeout_ms);
+    return WEFT_OK;
+}
+
+weft_status weft_group_break(weft_group *group, const char *operation, weft_status status)
+{
+    weft_describe("rank %d could not go on with %s: %s", group->rank, operation, weft_last_error());
+    return group->backend->abort(group->state, status);
+}
+
+void weft_group_abort(weft_group *group, const char *reason)
+{
+    if (weft_group_check(group, "group_abort") != WEFT_OK)
+        return;
+    group->backend->abort(group->state,
+                          weft_fail(WEFT_ERR_ABORTED, "rank %d aborted the group%s%s", group->rank,
+                                    reason ? ": " : "", reason ? reason : ""));
+    weft_trace_failure();
+}
+
+void weft_group_destroy(weft_group *group)
+{
+    /* A forked child has neither the threads nor the memory, and must not speak for its parent. */
+    if (!group || group->generation != weft_process_generation())
+        return;
+    group->backend->leave(group->state);
+    for (int role = 0; role < WEFT_STREAM_ROLES; role++)
+        if (atomic_load(&group->streams[role]))
+            weft_stream_close(atomic_load(&group->streams[role]));
+    group->backend->close(group->state);
+    free(group);
+}

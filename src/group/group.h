@@ -1,0 +1,59 @@
+/* The inside of a group, and what it offers the algorithms built on it. */
+#ifndef WEFT_GROUP_GROUP_H
+#define WEFT_GROUP_GROUP_H
+
+#include "backend/backend.h"
+#include "stream/stream.h"
+
+typedef enum weft_stream_role {
+    WEFT_FOR_COLLECTIVES,
+    WEFT_FOR_P2P,
+    WEFT_STREAM_ROLES
+} weft_stream_role;
+
+struct weft_group {
+    int rank, size;
+    unsigned generation;
+    const weft_backend *backend;
+    void *state;
+    const weft_kernels *kernels;
+    weft_key key; /* its own, from which its subgroups' are derived */
+    bool high_priority;
+    _Atomic uint64_t timeout_ms;
+    _Atomic uint64_t sequence; /* of the last collective */
+    _Atomic(weft_stream *) streams[WEFT_STREAM_ROLES];
+    int job_ranks[];
+};
+
+/* Fails unless `group` is one that this process may use. The message names `operation`. */
+weft_status weft_group_check(const weft_group *group, const char *operation);
+
+/* Gets the stream for host memory, making it on first use. */
+weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);
+
+/* Forms the group that `roster` describes, and fills in the roster's settings from `options`.
+ * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */
+weft_status weft_group_open(weft_roster *roster, const weft_group_options *options,
+                            weft_group **group);
+
+/* Takes this rank's turn in a collective with this thread's last error as the reason, and fails
+ * with that error. */
+weft_status weft_group_refuse(weft_group *group, const char *operation, weft_status status);
+
+/* A blocking collective that opens a larger operation. It fails on all ranks unless they pass the
+ * same `values`; `fields` say what each means. */
+weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_field *fields,
+                             const int64_t *values, size_t count);
+
+/* Starts sends and receives of the operation `kind`, which no user's call can match. Their buffers
+ * are in host memory, ready, and not checked. */
+weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                            size_t count, weft_work **work);
+
+/* Waits for the group's `work` and releases it. Whatever it returns, the buffers are free. */
+weft_status weft_group_await(weft_group *group, const char *operation, weft_work *work);
+
+/* Breaks the group with this thread's last error, for a rank that cannot even take its turn. */
+weft_status weft_group_break(weft_group *group, const char *operation, weft_status status);
+
+#endif

@@ -1,0 +1,56 @@
+/* Ordering a call against its buffers' streams and against the caller. */
+#ifndef WEFT_GROUP_ORDER_H
+#define WEFT_GROUP_ORDER_H
+
+#include "group/group.h"
+
+/* Where a call's buffers come from. */
+typedef struct weft_uses {
+    bool caller; /* some buffer has no stream */
+    size_t count;
+    weft_stream *streams[WEFT_MAX_CALL_STREAMS];
+} weft_uses;
+
+static inline void weft_uses_init(weft_uses *uses)
+{
+    uses->caller = false;
+    uses->count = 0;
+}
+
+weft_status weft_uses_add(weft_uses *uses, weft_buffer buffer);
+
+/* Whether the caller of a call without `work` waits for it. */
+static inline bool weft_uses_block(const weft_uses *uses)
+{
+    return uses->caller || uses->count == 0;
+}
+
+/* The start of a call's entry on one of the group's streams. */
+typedef struct weft_job {
+    weft_task task;
+    weft_group *group;
+    const char *operation;
+    uint64_t timeout_ms;
+    size_t input_count;
+    weft_work *inputs[WEFT_MAX_CALL_STREAMS];
+} weft_job;
+
+/* Queues the job behind the work on the used streams. On failure it is still the caller's. */
+weft_status weft_job_push(weft_job *job, weft_stream *stream, const weft_uses *uses);
+
+/* Waits for those streams. If it fails, the call must refuse with this thread's last error. */
+weft_status weft_job_await_inputs(weft_job *job, weft_stream *stream);
+
+/* Words the failure, if it is one, of the work that `operation` was to start after. */
+weft_status weft_order_blame(weft_group *group, const char *operation, weft_status status);
+
+/* Gives `handle` to the caller if `work` is set. Otherwise makes the used streams wait for it, and
+ * the caller if it must. */
+weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *uses,
+                             weft_work *handle, weft_work **work);
+
+/* Fails if the caller would wait for `stream` while running on it. */
+weft_status weft_order_check(const weft_uses *uses, const weft_stream *stream,
+                             weft_work *const *work);
+
+#endif

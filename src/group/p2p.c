@@ -1,0 +1,203 @@
+#include "base/recorder.h"
+#include "base/trace.h"
+#include "group/p2p_check.h"
+
+#include <stdlib.h>
+
+/* A batch that outlives its call. */
+typedef struct held_batch {
+    weft_batch batch;
+    weft_work *work;
+    uint64_t record;
+    weft_error refusal;
+    weft_transfer transfers[];
+} held_batch;
+
+typedef struct queued_batch {
+    weft_job job;
+    held_batch *held;
+} queued_batch;
+
+/* Fills in `batch`, whose transfers have their room, and returns the number of its record. */
+static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op *ops)
+{
+    const bool is_private = batch->channel == WEFT_CHANNEL_PRIVATE;
+    size_t bytes = 0;
+
+    batch->timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
+    for (size_t i = 0; i < batch->count; i++) {
+        batch->transfers[i] = (weft_transfer){.op = ops[i]};
+        bytes += ops[i].buffer.count * weft_dtype_size(ops[i].buffer.dtype);
+    }
+    return weft_record_open(is_private ? "exchange" : weft_call_shapes[batch->kind].name,
+                            WEFT_TRACK_P2P, group->key.address[0], 0, bytes, false);
+}
+
+static void conclude(const weft_batch *batch, uint64_t record)
+{
+    weft_record_close(record, batch->error.status);
+    if (weft_error_raise(&batch->error) != WEFT_OK)
+        weft_trace_failure();
+}
+
+static void finish_held(weft_batch *batch)
+{
+    held_batch *held = (held_batch *)batch;
+
+    for (size_t i = batch->count; i-- > 0;)
+        if (held->transfers[i].op.kind == WEFT_RECV && held->transfers[i].finished)
+            held->work->sender = held->transfers[i].op.peer;
+    conclude(batch, held->record);
+    weft_work_finish(held->work, &batch->error);
+    free(held);
+}
+
+/* `*work` is a second reference to the batch's handle. */
+static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel channel,
+                        const weft_p2p_op *ops, size_t count, const weft_stream *stream,
+                        weft_work **work)
+{
+    held_batch *held = weft_calloc(sizeof *held + count * sizeof *held->transfers, "a batch");
+
+    if (!held || weft_work_create(stream, true, &held->work) != WEFT_OK) {
+        free(held);
+        return NULL;
+    }
+    held->batch = (weft_batch){.kind = kind,
+                               .channel = channel,
+                               .transfers = held->transfers,
+                               .count = count,
+                               .on_done = finish_held};
+    held->record = prepare(group, &held->batch, ops);
+    *work = weft_work_retain(held->work);
+    return held;
+}
+
+static void start(weft_group *group, held_batch *held)
+{
+    weft_record_start(held->record);
+    group->backend->post(group->state, &held->batch);
+}
+
+/* With failed inputs the batch still takes its place in the order of messages, as refused. */
+static weft_status run_batch(weft_task *task, weft_stream *stream)
+{
+    queued_batch *self = (queued_batch *)task;
+    held_batch *held = self->held;
+
+    weft_error_keep(&held->refusal, weft_job_await_inputs(&self->job, stream));
+    if (held->refusal.status != WEFT_OK) {
+        held->batch.refusal = held->refusal.message;
+        held->batch.error = held->refusal;
+    }
+    start(self->job.group, held);
+    return WEFT_OK;
+}
+
+static weft_status enqueue(weft_group *group, weft_stream *stream, held_batch *held,
+                           const weft_uses *uses)
+{
+    queued_batch *queued = weft_calloc(sizeof *queued, "a queued batch");
+    weft_status status = WEFT_ERR_RESOURCE;
+
+    if (queued) {
+        *queued = (queued_batch){{.task.run = run_batch,
+                                  .group = group,
+                                  .operation = weft_call_shapes[held->batch.kind].name,
+                                  .timeout_ms = held->batch.timeout_ms},
+                                 held};
+        status = weft_job_push(&queued->job, stream, uses);
+    }
+    if (status != WEFT_OK) {
+        free(queued);
+        weft_error_keep(&held->batch.error, status);
+        finish_held(&held->batch);
+    }
+    return status;
+}
+
+static void unclaim(void *stream)
+{
+    weft_stream_unclaim(stream);
+}
+
+/* For a short blocking batch on a claimed stream, which it gives back once the batch has started.
+ */
+static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_call_kind kind,
+                                 const weft_p2p_op *ops, size_t count)
+{
+    weft_transfer transfers[WEFT_SHORT_BATCH];
+    weft_batch batch = {.kind = kind, .transfers = transfers, .count = count};
+    const uint64_t record = prepare(group, &batch, ops);
+
+    weft_record_start(record);
+    weft_error_keep(&batch.error, group->backend->exchange(group->state, &batch, unclaim, stream));
+    conclude(&batch, record);
+    return batch.error.status;
+}
+
+static weft_status submit(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                          size_t count, weft_work **work)
+{
+    const char *name = weft_call_shapes[kind].name;
+    weft_stream *stream;
+    weft_work *handle;
+    weft_uses uses;
+
+    if (work)
+        *work = NULL;
+    WEFT_TRY(weft_group_check(group, name));
+    WEFT_TRY(weft_in(name, weft_check_ops(group, ops, count, &uses)));
+    WEFT_TRY(weft_in(name, weft_group_stream(group, WEFT_FOR_P2P, &stream)));
+    WEFT_TRY(weft_in(name, weft_order_check(&uses, stream, work)));
+    if (work || uses.count > 0)
+        WEFT_TRY(group->backend->check(group->state));
+
+    const bool ready = uses.count == 0 && weft_stream_check_input(stream) == WEFT_OK;
+    const bool claimed = ready && weft_stream_claim(stream);
+    if (claimed && !work && count <= WEFT_SHORT_BATCH)
+        return exchange_here(group, stream, kind, ops, count);
+
+    const bool starts_now = claimed || (uses.count == 0 && weft_stream_is_current(stream));
+    held_batch *held =
+        hold(group, kind, WEFT_CHANNEL_USER, ops, count, starts_now ? NULL : stream, &handle);
+    if (held && starts_now)
+        start(group, held);
+    if (claimed)
+        weft_stream_unclaim(stream);
+    if (!held)
+        return weft_in(name, WEFT_ERR_RESOURCE);
+
+    const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, held, &uses);
+    if (status == WEFT_OK)
+        return weft_order_after(group, name, &uses, handle, work);
+    weft_work_release(handle);
+    return weft_in(name, status);
+}
+
+weft_status weft_send(weft_group *group, weft_buffer data, int peer, int tag, weft_work **work)
+{
+    return submit(group, WEFT_CALL_SEND, &(weft_p2p_op){WEFT_SEND, data, peer, tag}, 1, work);
+}
+
+weft_status weft_recv(weft_group *group, weft_buffer data, int peer, int tag, weft_work **work)
+{
+    return submit(group, WEFT_CALL_RECV, &(weft_p2p_op){WEFT_RECV, data, peer, tag}, 1, work);
+}
+
+weft_status weft_batch_send_recv(weft_group *group, const weft_p2p_op *ops, size_t count,
+                                 weft_work **work)
+{
+    return submit(group, WEFT_CALL_BATCH, ops, count, work);
+}
+
+weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                            size_t count, weft_work **work)
+{
+    held_batch *held = hold(group, kind, WEFT_CHANNEL_PRIVATE, ops, count, NULL, work);
+
+    if (!held)
+        return weft_group_break(group, weft_call_shapes[kind].name, WEFT_ERR_RESOURCE);
+    start(group, held);
+    return WEFT_OK;
+}

@@ -1,0 +1,122 @@
+#include "base/settings.h"
+#include "group/submit.h"
+
+#include <stdlib.h>
+
+typedef struct lineage {
+    weft_group *parent;
+    const int *ranks;
+} lineage;
+
+static bool is_gone_from_parent(const void *context, int rank)
+{
+    const lineage *from = context;
+    return weft_group_is_gone(from->parent, from->ranks[rank]);
+}
+
+static weft_status check_members(const weft_group *parent, const int *ranks, size_t count)
+{
+    bool listed[WEFT_MAX_RANKS] = {false};
+
+    if (!ranks && count > 0)
+        return weft_fail(WEFT_ERR_INVALID, "ranks is NULL");
+    for (size_t i = 0; i < count; i++) {
+        if (ranks[i] < 0 || ranks[i] >= parent->size)
+            return weft_fail(WEFT_ERR_INVALID, "ranks[%zu] is %d, but must be from 0 to %d", i,
+                             ranks[i], parent->size - 1);
+        if (listed[ranks[i]])
+            return weft_fail(WEFT_ERR_INVALID, "rank %d is listed twice", ranks[i]);
+        listed[ranks[i]] = true;
+    }
+    if (!listed[parent->rank])
+        return weft_fail(WEFT_ERR_INVALID, "rank %d is not in the list, and only members call",
+                         parent->rank);
+    return WEFT_OK;
+}
+
+/* The address depends on the set of members alone, so those who order it differently still meet. */
+static weft_status subset(weft_group *parent, const int *ranks, size_t count,
+                          const weft_group_options *given, weft_group **group)
+{
+    const lineage from = {parent, ranks};
+    int job_ranks[WEFT_MAX_RANKS];
+    weft_roster roster = {.size = (int)count,
+                          .job_ranks = job_ranks,
+                          .is_gone = is_gone_from_parent,
+                          .context = &from};
+    weft_group_options options;
+    uint64_t set = 0;
+
+    if (!group)
+        return weft_fail(WEFT_ERR_INVALID, "group is NULL");
+    *group = NULL;
+    WEFT_TRY(check_members(parent, ranks, count));
+    for (size_t i = 0; i < count; i++) {
+        if (ranks[i] == parent->rank)
+            roster.rank = (int)i;
+        job_ranks[i] = parent->job_ranks[ranks[i]];
+        roster.order = weft_hash(roster.order, (uint64_t)ranks[i]);
+        set += weft_hash(0, (uint64_t)ranks[i]);
+    }
+    roster.key = weft_key_derive(parent->key, set);
+
+    weft_error_keep(&roster.failure, weft_read_options(given, &options, sizeof options, "options"));
+    options.backend = parent->backend->name;
+    options.high_priority |= parent->high_priority;
+    if (options.timeout_ms == 0)
+        options.timeout_ms = atomic_load(&parent->timeout_ms);
+    return weft_group_open(&roster, &options, group);
+}
+
+weft_status weft_group_subset(weft_group *parent, const int *ranks, size_t count,
+                              const weft_group_options *options, weft_group **group)
+{
+    WEFT_TRY(weft_group_check(parent, "group_subset"));
+    return weft_in("group_subset", subset(parent, ranks, count, options, group));
+}
+
+typedef struct choice {
+    int32_t color, key, rank;
+} choice;
+
+static int by_key_then_rank(const void *a, const void *b)
+{
+    const choice *left = a, *right = b;
+    return left->key != right->key ? (left->key > right->key) - (left->key < right->key)
+                                   : left->rank - right->rank;
+}
+
+weft_status weft_group_split(weft_group *parent, int color, int key,
+                             const weft_group_options *options, weft_group **group)
+{
+    const char *name = weft_call_shapes[WEFT_CALL_SPLIT].name;
+    choice choices[WEFT_MAX_RANKS];
+    int ranks[WEFT_MAX_RANKS];
+    size_t count = 0;
+
+    WEFT_TRY(weft_group_check(parent, name));
+    if (!group)
+        return weft_group_refuse(parent, name, weft_fail(WEFT_ERR_INVALID, "group is NULL"));
+    *group = NULL;
+    if (color < WEFT_NO_COLOR)
+        return weft_group_refuse(parent, name,
+                                 weft_fail(WEFT_ERR_INVALID,
+                                           "color is %d, but must be WEFT_NO_COLOR or at least 0",
+                                           color));
+
+    const choice mine = {color, key, parent->rank};
+    weft_call call = {.kind = WEFT_CALL_SPLIT,
+                      .dtype = WEFT_BYTES,
+                      .count = sizeof mine,
+                      .src = (const char *)&mine,
+                      .dst = (char *)choices};
+    WEFT_TRY(weft_group_submit(parent, &call, NULL, NULL));
+    if (color == WEFT_NO_COLOR)
+        return WEFT_OK;
+
+    qsort(choices, (size_t)parent->size, sizeof *choices, by_key_then_rank);
+    for (int i = 0; i < parent->size; i++)
+        if (choices[i].color == color)
+            ranks[count++] = choices[i].rank;
+    return weft_in(name, subset(parent, ranks, count, options, group));
+}

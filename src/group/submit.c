@@ -1,0 +1,212 @@
+#include "group/submit.h"
+
+#include "base/recorder.h"
+#include "base/trace.h"
+
+#include <weft/collectives.h>
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct queued_call {
+    weft_job job;
+    weft_call call;
+    uint64_t record;
+    bool caller_waits;
+    int64_t copies[]; /* of the tables, or of the refusal */
+} queued_call;
+
+static const weft_uses no_uses;
+
+static uint64_t take_number(weft_group *group, weft_call *call, const char *name, bool started)
+{
+    size_t count = call->count;
+
+    for (int peer = 0; weft_shape_of(call)->uneven && peer < group->size; peer++)
+        count += weft_call_receives(call, group->rank, peer, group->size);
+    call->sequence = atomic_fetch_add_explicit(&group->sequence, 1, memory_order_relaxed) + 1;
+    call->timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
+    return weft_record_open(name, WEFT_TRACK_COLLECTIVE, group->key.address[0], call->sequence,
+                            count * weft_dtype_size(call->dtype), started);
+}
+
+static weft_status conclude(uint64_t record, weft_status status)
+{
+    weft_record_close(record, status);
+    if (status != WEFT_OK)
+        weft_trace_failure();
+    return status;
+}
+
+static weft_status refuse_in_turn(weft_group *group, const weft_call *call, weft_status status)
+{
+    weft_error error;
+
+    weft_error_keep(&error, status);
+    group->backend->run(group->state, &(weft_call){.kind = WEFT_CALL_REFUSED,
+                                                   .refusal = error.message,
+                                                   .sequence = call->sequence,
+                                                   .timeout_ms = call->timeout_ms});
+    return weft_error_raise(&error);
+}
+
+static weft_status run_call(weft_task *task, weft_stream *stream)
+{
+    queued_call *self = (queued_call *)task;
+    weft_group *group = self->job.group;
+    weft_status status = weft_job_await_inputs(&self->job, stream);
+
+    weft_record_start(self->record);
+    if (status == WEFT_OK)
+        status = group->backend->run(group->state, &self->call);
+    else
+        status = refuse_in_turn(group, &self->call, status);
+    if (status != WEFT_OK && !self->caller_waits)
+        weft_stream_stick(stream, status, false);
+    return conclude(self->record, status);
+}
+
+static weft_status run_refusal(weft_task *task, weft_stream *stream)
+{
+    const queued_call *self = (queued_call *)task;
+
+    (void)stream;
+    return self->job.group->backend->run(self->job.group->state, &self->call);
+}
+
+static queued_call *copy_call(weft_group *group, const weft_call *call)
+{
+    const size_t table = call->table_count * sizeof *call->table;
+    const size_t text = call->refusal ? strlen(call->refusal) + 1 : 0;
+    queued_call *self =
+        weft_calloc(sizeof *self + (call->recv_counts ? 2 : 1) * table + text, "a queued call");
+
+    if (!self)
+        return NULL;
+    self->job = (weft_job){.task.run = call->refusal ? run_refusal : run_call,
+                           .group = group,
+                           .operation = weft_shape_of(call)->name,
+                           .timeout_ms = call->timeout_ms};
+    self->call = *call;
+    if (call->table)
+        self->call.table = memcpy(self->copies, call->table, table);
+    if (call->recv_counts)
+        self->call.recv_counts = memcpy(self->copies + call->table_count, call->recv_counts, table);
+    if (call->refusal)
+        self->call.refusal = memcpy(self->copies, call->refusal, text);
+    return self;
+}
+
+/* Takes the turn of `call`, which has its number, and fails with this thread's last error. */
+static weft_status refuse_numbered(weft_group *group, const char *operation, weft_call call,
+                                   uint64_t record, weft_status status)
+{
+    weft_stream *stream;
+    weft_error error;
+    bool published = false;
+
+    weft_error_keep(&error, weft_in(operation, status));
+    call = (weft_call){.kind = WEFT_CALL_REFUSED,
+                       .refusal = error.message,
+                       .sequence = call.sequence,
+                       .timeout_ms = call.timeout_ms};
+    status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
+    if (status == WEFT_OK && weft_stream_is_current(stream)) {
+        group->backend->run(group->state, &call);
+        published = true;
+    } else if (status == WEFT_OK && weft_stream_claim(stream)) {
+        published = group->backend->try_refuse(group->state, &call);
+        weft_stream_unclaim(stream);
+    }
+    if (status == WEFT_OK && !published && group->backend->check(group->state) == WEFT_OK) {
+        queued_call *queued = copy_call(group, &call);
+        status = queued ? weft_job_push(&queued->job, stream, &no_uses) : WEFT_ERR_RESOURCE;
+        if (status != WEFT_OK)
+            free(queued);
+    }
+    if (status != WEFT_OK)
+        weft_group_break(group, operation, status);
+    return conclude(record, weft_error_raise(&error));
+}
+
+weft_status weft_group_refuse(weft_group *group, const char *operation, weft_status status)
+{
+    weft_call call = {.kind = WEFT_CALL_REFUSED};
+    const uint64_t record = take_number(group, &call, operation, true);
+    return refuse_numbered(group, operation, call, record, status);
+}
+
+weft_status weft_refuse(weft_group *group, const char *operation, const char *reason)
+{
+    operation = operation ? operation : "a call";
+    WEFT_TRY(weft_group_check(group, operation));
+    return weft_group_refuse(group, operation, weft_set_error(WEFT_ERR_INVALID, reason));
+}
+
+static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *call,
+                           const weft_uses *uses, weft_work **work)
+{
+    const char *name = weft_shape_of(call)->name;
+    const uint64_t record = take_number(group, call, name, false);
+    queued_call *queued = NULL;
+    weft_work *handle = NULL;
+
+    weft_status status = weft_order_check(uses, stream, work);
+    if (status == WEFT_OK)
+        status = weft_work_create(stream, true, &handle);
+    if (status == WEFT_OK && !(queued = copy_call(group, call)))
+        status = WEFT_ERR_RESOURCE;
+    if (status == WEFT_OK) {
+        queued->job.task.work = weft_work_retain(handle);
+        queued->record = record;
+        queued->caller_waits = !work && weft_uses_block(uses);
+        status = weft_job_push(&queued->job, stream, uses);
+    }
+    if (status == WEFT_OK)
+        return weft_order_after(group, name, uses, handle, work);
+    free(queued);
+    free(handle);
+    return refuse_numbered(group, name, *call, record, status);
+}
+
+static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *call, bool claimed)
+{
+    const char *name = weft_shape_of(call)->name;
+    const uint64_t record = take_number(group, call, name, true);
+    weft_status status = weft_order_blame(group, name, weft_stream_check_input(stream));
+
+    status = status == WEFT_OK ? group->backend->run(group->state, call)
+                               : refuse_in_turn(group, call, status);
+    if (claimed)
+        weft_stream_unclaim(stream);
+    return conclude(record, status);
+}
+
+weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *uses,
+                              weft_work **work)
+{
+    weft_stream *stream;
+    const weft_status status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
+
+    if (status != WEFT_OK)
+        return weft_group_break(group, weft_shape_of(call)->name, status);
+    uses = uses ? uses : &no_uses;
+    if (!work && uses->count == 0) {
+        if (weft_stream_claim(stream))
+            return run_here(group, stream, call, true);
+        /* A function on the stream has the turn already. */
+        if (weft_stream_is_current(stream))
+            return run_here(group, stream, call, false);
+    }
+    if (group->backend->check(group->state) != WEFT_OK)
+        return conclude(take_number(group, call, weft_shape_of(call)->name, true),
+                        group->backend->check(group->state));
+    return enqueue(group, stream, call, uses, work);
+}
+
+weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_field *fields,
+                             const int64_t *values, size_t count)
+{
+    weft_call call = {.kind = kind, .table = values, .table_count = count, .fields = fields};
+    return weft_group_submit(group, &call, NULL, NULL);
+}

@@ -1,0 +1,91 @@
+#include "kernel/tile.h"
+
+#include <float.h>
+
+/* The online softmax of each query: the weights so far are 2^(score - max), and add up to `sum`. */
+typedef struct softmax {
+    float max[WEFT_TILE_QUERIES], sum[WEFT_TILE_QUERIES];
+    float rescale[WEFT_TILE_QUERIES]; /* what the last tile's new max did to older weights */
+} softmax;
+
+static vec column_max(const float *column, size_t rows, vec max)
+{
+    vec other = max; /* a second chain, to hide the instruction's latency */
+    size_t row = 0;
+
+    for (; row + 2 <= rows; row += 2) {
+        max = vec_max(vec_load(column + row * TILE_STRIDE), max);
+        other = vec_max(vec_load(column + (row + 1) * TILE_STRIDE), other);
+    }
+    if (row < rows)
+        max = vec_max(vec_load(column + row * TILE_STRIDE), max);
+    return vec_max(max, other);
+}
+
+/* Turns scores into weights. */
+static void softmax_add(softmax *state, float *scores, size_t rows, size_t width)
+{
+    for (size_t lane = 0; lane < width; lane += LANES) {
+        const vec old_max = vec_load(&state->max[lane]);
+        const vec max = column_max(scores + lane, rows, old_max);
+        const vec rescale = vec_exp2(old_max - max);
+        vec sum = {0};
+
+        for (size_t row = 0; row < rows; row++) {
+            float *score = scores + row * TILE_STRIDE + lane;
+            const vec weight = vec_exp2(vec_load(score) - max);
+            vec_store(score, weight);
+            sum += weight;
+        }
+        vec_store(&state->max[lane], max);
+        vec_store(&state->rescale[lane], rescale);
+        vec_store(&state->sum[lane], vec_load(&state->sum[lane]) * rescale + sum);
+    }
+}
+
+/* Weighs the earlier blocks' result and this block's by their shares of the whole softmax. */
+static void merge(const weft_head *head, weft_span queries, const softmax *state,
+                  const float *out_columns)
+{
+    for (size_t lane = 0; lane < queries.count; lane++) {
+        if (state->sum[lane] == 0)
+            continue;
+        float *lse = &head->lse[queries.start + lane];
+        float *out = weft_row(head->out, queries.start + lane);
+        const double before = *lse * M_LOG2E, max = fmax(before, state->max[lane]);
+        const double old_sum = exp2(before - max), unit = exp2(state->max[lane] - max);
+        const double sum = old_sum + unit * state->sum[lane];
+        const float old_factor = (float)(old_sum / sum), new_factor = (float)(unit / sum);
+
+        for (size_t d = 0; d < head->size; d++)
+            out[d] = out[d] * old_factor + out_columns[d * TILE_STRIDE + lane] * new_factor;
+        *lse = (float)((max + log2(sum)) * M_LN2);
+    }
+}
+
+void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queries, float *scratch)
+{
+    float *const scores = scratch;
+    float *const q_columns = scores + (size_t)WEFT_TILE_KEYS * TILE_STRIDE;
+    float *const out_columns = q_columns + head->size * TILE_STRIDE;
+    _Alignas(WEFT_CACHE_LINE) softmax state = {0};
+    key_cursor cursor = {0};
+    query_tile tile;
+    key_tile keys;
+
+    query_tile_init(&tile, head, queries);
+    if (!next_key_tile(head, &tile, &cursor, &keys))
+        return;
+    pack_columns(q_columns, head->q, &tile, head->size, head->scale * LOG2_E);
+    memset(out_columns, 0, head->size * TILE_STRIDE * sizeof(float));
+    /* Finite, so that a masked score minus the max is -infinity and not NaN. */
+    for (size_t lane = 0; lane < tile.width; lane++)
+        state.max[lane] = -FLT_MAX;
+
+    do {
+        compute_scores(scores, head, q_columns, &tile, &keys);
+        softmax_add(&state, scores, keys.count, tile.width);
+        add_weighted_keys(out_columns, state.rescale, head->v, scores, head->size, &tile, &keys);
+    } while (next_key_tile(head, &tile, &cursor, &keys));
+    merge(head, queries, &state, out_columns);
+}

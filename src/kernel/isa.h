@@ -1,0 +1,21 @@
+/* For the sources that are compiled once per instruction set, with -DWEFT_ISA_NAME=avx2 or the
+ * like. */
+#ifndef WEFT_KERNEL_ISA_H
+#define WEFT_KERNEL_ISA_H
+
+#include "kernel/kernels.h"
+
+#define WEFT_JOIN_NOW(a, b) a##_##b
+#define WEFT_JOIN(a, b) WEFT_JOIN_NOW(a, b)
+
+/* Suffixes a symbol, so that the builds link side by side. */
+#define WEFT_PER_ISA(name) WEFT_JOIN(name, WEFT_ISA_NAME)
+
+/* For helpers whose arguments must be constants in the caller's loop. */
+#define WEFT_INLINE static inline __attribute__((always_inline))
+
+weft_reduce_kernel WEFT_PER_ISA(weft_reduce);
+weft_forward_kernel WEFT_PER_ISA(weft_attention_forward);
+weft_backward_kernel WEFT_PER_ISA(weft_attention_backward);
+
+#endif

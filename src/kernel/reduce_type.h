@@ -1,0 +1,119 @@
+/* The reductions of one type. reduce.c includes this once for each, having defined:
+ *
+ *   NAME, ELEMENT         the suffix of the functions, and the type in memory
+ *   TOTAL                 for integers: a type that holds any sum, for averages
+ *   WIDE, WIDEN, NARROW   for floats: the type to compute in, and the conversions */
+
+#ifdef TOTAL
+#define WIDE ELEMENT
+#define WIDEN(x) (x)
+#define NARROW(x) (x)
+#define IS_NAN(x) false
+#else
+#define IS_NAN(x) isnan(x)
+#endif
+#define TYPED(function) WEFT_JOIN(function, NAME)
+
+WEFT_INLINE WIDE TYPED(combine)(weft_op op, WIDE a, WIDE b)
+{
+    switch (op) {
+    case WEFT_PRODUCT:
+        return (WIDE)(a * b);
+    case WEFT_MIN:
+        return (WIDE)(b < a || IS_NAN(b) ? b : a);
+    case WEFT_MAX:
+        return (WIDE)(b > a || IS_NAN(b) ? b : a);
+#ifdef TOTAL
+    case WEFT_BIT_AND:
+        return (WIDE)(a & b);
+    case WEFT_BIT_OR:
+        return (WIDE)(a | b);
+    case WEFT_BIT_XOR:
+        return (WIDE)(a ^ b);
+#endif
+    default:
+        return (WIDE)(a + b);
+    }
+}
+
+WEFT_INLINE ELEMENT TYPED(finish)(weft_op op, WIDE value, size_t term_count)
+{
+    return NARROW((WIDE)(op == WEFT_AVG ? value / (WIDE)term_count : value));
+}
+
+/* Needs two terms or more. Element i is read before it is written, so `dst` may be a term. */
+WEFT_INLINE void TYPED(fold)(weft_op op, ELEMENT *dst, const void *const *terms, size_t term_count,
+                             size_t count)
+{
+    const ELEMENT *first = terms[0], *second = terms[1], *last = terms[term_count - 1];
+
+    if (term_count == 2) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            dst[i] = TYPED(finish)(op, TYPED(combine)(op, WIDEN(first[i]), WIDEN(second[i])), 2);
+        return;
+    }
+    for (size_t start = 0; start < count; start += BLOCK) {
+        const size_t length = weft_min(BLOCK, count - start);
+        _Alignas(WEFT_CACHE_LINE) WIDE partial[BLOCK];
+
+        for (size_t i = 0; i < length; i++)
+            partial[i] = TYPED(combine)(op, WIDEN(first[start + i]), WIDEN(second[start + i]));
+        for (size_t t = 2; t < term_count - 1; t++) {
+            const ELEMENT *term = terms[t];
+            for (size_t i = 0; i < length; i++)
+                partial[i] = TYPED(combine)(op, partial[i], WIDEN(term[start + i]));
+        }
+#pragma omp simd
+        for (size_t i = 0; i < length; i++)
+            dst[start + i] = TYPED(finish)(
+                op, TYPED(combine)(op, partial[i], WIDEN(last[start + i])), term_count);
+    }
+}
+
+static void TYPED(average)(ELEMENT *dst, const void *const *terms, size_t term_count, size_t count)
+{
+#ifdef TOTAL
+    for (size_t i = 0; i < count; i++) {
+        TOTAL total = 0;
+        for (size_t t = 0; t < term_count; t++)
+            total += ((const ELEMENT *)terms[t])[i];
+        dst[i] = (ELEMENT)(total / (TOTAL)term_count);
+    }
+#else
+    TYPED(fold)(WEFT_AVG, dst, terms, term_count, count);
+#endif
+}
+
+static void TYPED(reduce)(weft_op op, void *dst, const void *const *terms, size_t term_count,
+                          size_t count)
+{
+    /* Each branch compiles to its own loops. */
+    if (op == WEFT_SUM)
+        TYPED(fold)(WEFT_SUM, dst, terms, term_count, count);
+    else if (op == WEFT_PRODUCT)
+        TYPED(fold)(WEFT_PRODUCT, dst, terms, term_count, count);
+    else if (op == WEFT_MIN)
+        TYPED(fold)(WEFT_MIN, dst, terms, term_count, count);
+    else if (op == WEFT_MAX)
+        TYPED(fold)(WEFT_MAX, dst, terms, term_count, count);
+#ifdef TOTAL
+    else if (op == WEFT_BIT_AND)
+        TYPED(fold)(WEFT_BIT_AND, dst, terms, term_count, count);
+    else if (op == WEFT_BIT_OR)
+        TYPED(fold)(WEFT_BIT_OR, dst, terms, term_count, count);
+    else if (op == WEFT_BIT_XOR)
+        TYPED(fold)(WEFT_BIT_XOR, dst, terms, term_count, count);
+#endif
+    else
+        TYPED(average)(dst, terms, term_count, count);
+}
+
+#undef NAME
+#undef ELEMENT
+#undef TOTAL
+#undef WIDE
+#undef WIDEN
+#undef NARROW
+#undef IS_NAN
+#undef TYPED

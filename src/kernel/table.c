@@ -1,0 +1,11 @@
+#include "kernel/isa.h"
+
+#define QUOTE_NOW(name) #name
+#define QUOTE(name) QUOTE_NOW(name)
+
+const weft_kernels WEFT_PER_ISA(weft_kernels) = {
+    .name = QUOTE(WEFT_ISA_NAME),
+    .reduce = WEFT_PER_ISA(weft_reduce),
+    .attention_forward = WEFT_PER_ISA(weft_attention_forward),
+    .attention_backward = WEFT_PER_ISA(weft_attention_backward),
+};

@@ -1,0 +1,178 @@
+/* A stream's queue and thread. */
+#include "stream/stream.h"
+
+#include "base/process.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { CLAIMED = 1, ONE_TASK = 2, NICER_BY = 2, SHORTEST_SLICE_NS = 100000 };
+
+static _Thread_local const weft_stream *current;
+
+/* Best effort: a sandbox may refuse either call, and the stream works all the same. */
+static void apply_priority(weft_priority priority)
+{
+    const id_t self = (id_t)syscall(SYS_gettid);
+    const int nice = getpriority(PRIO_PROCESS, self);
+
+    if (priority == WEFT_PRIORITY_NORMAL) {
+        setpriority(PRIO_PROCESS, self, nice + NICER_BY);
+        return;
+    }
+    /* The kernel's struct sched_attr, which older C libraries do not declare. */
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes = {.size = sizeof attributes, .nice = nice, .runtime = SHORTEST_SLICE_NS};
+    if (sched_getscheduler(0) == SCHED_OTHER)
+        syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+static weft_poll poll_queue(void *context)
+{
+    weft_stream *stream = context;
+    const bool released = atomic_load(&stream->id) == 0;
+    const uint64_t load = atomic_load(&stream->load);
+
+    return !(load & CLAIMED) && (load > 0 || released) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+/* NULL once the stream is released and empty. */
+static weft_task *take_task(weft_stream *stream)
+{
+    weft_wait(&(weft_waiter){
+        .poll = poll_queue, .context = stream, .bell = &stream->has_work, .uninterruptible = true});
+    pthread_mutex_lock(&stream->lock);
+    weft_task *task = stream->first;
+    if (task)
+        stream->first = task->next;
+    pthread_mutex_unlock(&stream->lock);
+    return task;
+}
+
+static void run_task(weft_stream *stream, weft_task *task)
+{
+    weft_work *work = task->work;
+    weft_error error;
+
+    weft_error_keep(&error, task->run(task, stream));
+    free(task);
+    /* In this order, whoever has waited for the work finds the stream idle, and whoever has waited
+     * for the stream finds the work ended. */
+    atomic_fetch_sub(&stream->load, ONE_TASK);
+    if (work)
+        weft_work_finish(work, &error);
+    atomic_fetch_add(&stream->finished, 1);
+    weft_bell_ring(&stream->has_finished);
+}
+
+static void *run_stream(void *context)
+{
+    weft_stream *stream = context;
+
+    current = stream;
+    apply_priority(stream->priority);
+    for (weft_task *task; (task = take_task(stream));)
+        run_task(stream, task);
+    weft_stream_recycle(stream);
+    return NULL;
+}
+
+static weft_status check_load(const weft_stream *stream, uint64_t limit)
+{
+    if (atomic_load(&stream->load) / ONE_TASK < limit)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_RESOURCE,
+                     "the stream already holds %d unfinished entries, which is the limit",
+                     WEFT_MAX_QUEUED);
+}
+
+weft_status weft_stream_check_room(const weft_stream *stream)
+{
+    return check_load(stream, WEFT_MAX_QUEUED);
+}
+
+weft_status weft_stream_push(weft_stream *stream, weft_task *task)
+{
+    weft_status status = check_load(stream, 2 * (uint64_t)WEFT_MAX_QUEUED);
+
+    task->next = NULL;
+    pthread_mutex_lock(&stream->lock);
+    if (status == WEFT_OK && !stream->started) {
+        status = weft_thread_start(&stream->thread, "weft-stream", run_stream, stream);
+        stream->started = status == WEFT_OK;
+    }
+    if (status == WEFT_OK) {
+        *(stream->first ? &stream->last->next : &stream->first) = task;
+        stream->last = task;
+        stream->queued++;
+        atomic_fetch_add(&stream->load, ONE_TASK);
+    }
+    pthread_mutex_unlock(&stream->lock);
+    weft_bell_ring(&stream->has_work);
+    return status;
+}
+
+bool weft_stream_claim(weft_stream *stream)
+{
+    uint64_t idle = 0;
+    return atomic_compare_exchange_strong(&stream->load, &idle, CLAIMED);
+}
+
+void weft_stream_unclaim(weft_stream *stream)
+{
+    if (atomic_fetch_sub(&stream->load, CLAIMED) != CLAIMED)
+        weft_bell_ring(&stream->has_work);
+}
+
+bool weft_stream_is_current(const weft_stream *stream)
+{
+    return stream == current;
+}
+
+void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input)
+{
+    pthread_mutex_lock(&stream->lock);
+    if (stream->failure.status == WEFT_OK)
+        weft_error_keep(&stream->failure, status);
+    if (is_input)
+        stream->failure_is_input = true;
+    pthread_mutex_unlock(&stream->lock);
+}
+
+weft_status weft_stream_check_input(weft_stream *stream)
+{
+    return stream->failure_is_input ? weft_stream_check_failure(stream) : WEFT_OK;
+}
+
+weft_status weft_stream_check_failure(weft_stream *stream)
+{
+    pthread_mutex_lock(&stream->lock);
+    const weft_status status = weft_error_raise(&stream->failure);
+    pthread_mutex_unlock(&stream->lock);
+    return status;
+}
+
+void weft_stream_retire(weft_stream *stream, bool join)
+{
+    /* The thread recycles the stream, and needs this lock to get that far. */
+    pthread_mutex_lock(&stream->lock);
+    const bool started = stream->started;
+    const pthread_t thread = stream->thread;
+    atomic_store(&stream->id, 0);
+    weft_bell_ring(&stream->has_work);
+    pthread_mutex_unlock(&stream->lock);
+
+    if (!started)
+        weft_stream_recycle(stream);
+    else if (join)
+        pthread_join(thread, NULL);
+    else
+        pthread_detach(thread);
+}

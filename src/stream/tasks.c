@@ -1,0 +1,165 @@
+/* What callers put on streams: functions, records and waits. */
+#include "stream/stream.h"
+
+#include "base/process.h"
+#include "base/settings.h"
+
+#include <weft/trace.h>
+
+#include <stdlib.h>
+
+typedef struct user_task {
+    weft_task task;
+    weft_function *function;
+    void *context;
+    weft_work *awaited;
+} user_task;
+
+static weft_status run_record(weft_task *task, weft_stream *stream)
+{
+    (void)task;
+    return weft_stream_check_failure(stream);
+}
+
+static weft_status check_open(void *stream)
+{
+    if (atomic_load(&((weft_stream *)stream)->closing))
+        return weft_fail(WEFT_ERR_ABORTED, "the stream's group was destroyed");
+    return WEFT_OK;
+}
+
+static weft_status run_function(weft_task *task, weft_stream *stream)
+{
+    const user_task *self = (user_task *)task;
+
+    WEFT_TRY(weft_stream_check_failure(stream));
+    WEFT_TRY(check_open(stream));
+    weft_describe("a function on the stream failed without a message");
+    const uint64_t span = weft_trace_begin("stream function");
+    const weft_status status = self->function(self->context);
+    weft_trace_end(span);
+    if (status != WEFT_OK)
+        weft_stream_stick(stream, status, true);
+    return status;
+}
+
+typedef struct stream_wait {
+    weft_stream *stream;
+    weft_work *work;
+    uint64_t finished;
+} stream_wait;
+
+static weft_poll poll_work(void *context)
+{
+    return weft_work_poll(((stream_wait *)context)->work);
+}
+
+static weft_status watch_stream(void *context)
+{
+    return check_open(((stream_wait *)context)->stream);
+}
+
+static weft_status run_wait(weft_task *task, weft_stream *stream)
+{
+    weft_work *work = ((user_task *)task)->awaited;
+    weft_status status = weft_wait(&(weft_waiter){.poll = poll_work,
+                                                  .watch = watch_stream,
+                                                  .context = &(stream_wait){stream, work, 0},
+                                                  .bell = &work->bell,
+                                                  .uninterruptible = true});
+
+    if (status == WEFT_OK)
+        status = weft_error_raise(&work->error);
+    if (status != WEFT_OK)
+        weft_stream_stick(stream, status, true);
+    weft_work_release(work);
+    return status;
+}
+
+static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **work)
+{
+    weft_work *handle = NULL;
+
+    if (work)
+        *work = NULL;
+    WEFT_TRY(weft_stream_check(stream));
+    WEFT_TRY(weft_stream_check_room(stream));
+    user_task *task = weft_calloc(sizeof *task, "a stream's entry");
+    if (!task)
+        return WEFT_ERR_RESOURCE;
+
+    *task = entry;
+    weft_status status = work ? weft_work_create(stream, false, &handle) : WEFT_OK;
+    task->task.work = handle ? weft_work_retain(handle) : NULL;
+    if (status == WEFT_OK)
+        status = weft_stream_push(stream, &task->task);
+    if (status != WEFT_OK) {
+        free(handle);
+        free(task);
+    } else if (work) {
+        *work = handle;
+    }
+    return status;
+}
+
+weft_status weft_stream_run(weft_stream *stream, weft_function *function, void *context,
+                            weft_work **work)
+{
+    const user_task task = {.task.run = run_function, .function = function, .context = context};
+
+    if (!function)
+        return weft_fail(WEFT_ERR_INVALID, "stream_run: function is NULL");
+    return weft_in("stream_run", enqueue(stream, task, work));
+}
+
+weft_status weft_stream_record(weft_stream *stream, weft_work **work)
+{
+    if (!work)
+        return weft_fail(WEFT_ERR_INVALID, "stream_record: work is NULL");
+    return weft_in("stream_record", enqueue(stream, (user_task){.task.run = run_record}, work));
+}
+
+weft_status weft_stream_wait_for(weft_stream *stream, weft_work *work)
+{
+    if (!work)
+        return weft_fail(WEFT_ERR_INVALID, "stream_wait_for: work is NULL");
+    WEFT_TRY(weft_in("stream_wait_for", weft_process_check(work->generation, "work handle")));
+
+    const user_task task = {.task.run = run_wait, .awaited = weft_work_retain(work)};
+    const weft_status status = enqueue(stream, task, NULL);
+    if (status != WEFT_OK)
+        weft_work_release(work);
+    return weft_in("stream_wait_for", status);
+}
+
+static weft_poll poll_finished(void *context)
+{
+    const stream_wait *wait = context;
+    return atomic_load(&wait->stream->finished) >= wait->finished ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
+{
+    WEFT_TRY(weft_in("stream_wait", weft_stream_check(stream)));
+    if (weft_stream_is_current(stream))
+        return weft_fail(WEFT_ERR_INVALID,
+                         "stream_wait: a function cannot wait for its own stream");
+    WEFT_TRY(weft_setting_timeout(timeout_ms, &timeout_ms));
+
+    pthread_mutex_lock(&stream->lock);
+    stream_wait wait = {.stream = stream, .finished = stream->queued};
+    pthread_mutex_unlock(&stream->lock);
+    weft_status status = weft_wait(&(weft_waiter){.poll = poll_finished,
+                                                  .context = &wait,
+                                                  .bell = &stream->has_finished,
+                                                  .timeout_ms = timeout_ms});
+    if (status != WEFT_OK)
+        return weft_fail(status, "stream_wait: %s; the stream goes on", weft_last_error());
+
+    pthread_mutex_lock(&stream->lock);
+    status = weft_error_raise(&stream->failure);
+    stream->failure.status = WEFT_OK;
+    stream->failure_is_input = false;
+    pthread_mutex_unlock(&stream->lock);
+    return status;
+}

@@ -1,0 +1,128 @@
+#include "stream/work.h"
+
+#include "base/process.h"
+#include "base/settings.h"
+#include "stream/callbacks.h"
+#include "stream/stream.h"
+
+#include <stdlib.h>
+
+/* Stands in the list of a work that has ended and notified all before it. */
+static weft_listener closed;
+
+weft_status weft_work_create(const weft_stream *stream, bool self_timed, weft_work **work)
+{
+    *work = weft_calloc(sizeof **work, "a work handle");
+    if (!*work)
+        return WEFT_ERR_RESOURCE;
+    atomic_init(&(*work)->references, 1);
+    (*work)->generation = weft_process_generation();
+    (*work)->self_timed = self_timed;
+    (*work)->stream = stream;
+    (*work)->sender = -1;
+    return WEFT_OK;
+}
+
+weft_work *weft_work_retain(weft_work *work)
+{
+    atomic_fetch_add_explicit(&work->references, 1, memory_order_relaxed);
+    return work;
+}
+
+void weft_work_release(weft_work *work)
+{
+    if (work && atomic_fetch_sub(&work->references, 1) == 1)
+        free(work);
+}
+
+static void notify_oldest_first(weft_listener *newest)
+{
+    weft_listener *oldest = NULL, *next;
+
+    for (; newest; newest = next) {
+        next = newest->next;
+        newest->next = oldest;
+        oldest = newest;
+    }
+    for (; oldest; oldest = next) {
+        next = oldest->next;
+        weft_listener_notify(oldest);
+    }
+}
+
+void weft_work_finish(weft_work *work, const weft_error *error)
+{
+    if (error->status != WEFT_OK)
+        work->error = *error;
+    atomic_store_explicit(&work->done, true, memory_order_release);
+    /* The list closes only when empty, so a late callback cannot overtake an earlier one. */
+    for (weft_listener *none = NULL;
+         !atomic_compare_exchange_strong(&work->listeners, &none, &closed); none = NULL)
+        notify_oldest_first(atomic_exchange(&work->listeners, NULL));
+    weft_bell_ring(&work->bell);
+    weft_work_release(work);
+}
+
+weft_poll weft_work_poll(void *work)
+{
+    const bool done = atomic_load_explicit(&((weft_work *)work)->done, memory_order_acquire);
+    return done ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+bool weft_work_done(const weft_work *work)
+{
+    /* In a forked child it never would be, and waiting says why. */
+    return !work || work->generation != weft_process_generation() || atomic_load(&work->done);
+}
+
+void weft_work_join(weft_work *work)
+{
+    weft_wait(&(weft_waiter){
+        .poll = weft_work_poll, .context = work, .bell = &work->bell, .uninterruptible = true});
+}
+
+static weft_status check_work(const weft_work *work)
+{
+    if (!work)
+        return weft_fail(WEFT_ERR_INVALID, "work is NULL");
+    return weft_process_check(work->generation, "work handle");
+}
+
+weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms)
+{
+    WEFT_TRY(weft_in("work_wait", check_work(work)));
+    if (work->stream && weft_stream_is_current(work->stream) && !weft_work_done(work))
+        return weft_fail(WEFT_ERR_INVALID,
+                         "work_wait: a function cannot wait for later work on its own stream");
+    if (!work->self_timed)
+        WEFT_TRY(weft_setting_timeout(timeout_ms, &timeout_ms));
+
+    const weft_waiter waiter = {
+        .poll = weft_work_poll, .context = work, .bell = &work->bell, .timeout_ms = timeout_ms};
+    const weft_status status = weft_wait(&waiter);
+    if (status != WEFT_OK)
+        return weft_fail(status, "work_wait: %s; the work goes on", weft_last_error());
+    return weft_error_raise(&work->error);
+}
+
+int weft_work_sender(const weft_work *work)
+{
+    return work && atomic_load(&work->done) ? work->sender : -1;
+}
+
+weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *context)
+{
+    weft_listener *listener;
+
+    WEFT_TRY(weft_in("work_on_done", check_work(work)));
+    if (!callback)
+        return weft_fail(WEFT_ERR_INVALID, "work_on_done: callback is NULL");
+    WEFT_TRY(weft_in("work_on_done", weft_listener_create(work, callback, context, &listener)));
+
+    listener->next = atomic_load(&work->listeners);
+    while (listener->next != &closed)
+        if (atomic_compare_exchange_weak(&work->listeners, &listener->next, listener))
+            return WEFT_OK;
+    weft_listener_notify(listener);
+    return WEFT_OK;
+}
