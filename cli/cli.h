@@ -1,0 +1,23 @@
+/* The commands, and what they share. */
+#ifndef WEFT_CLI_CLI_H
+#define WEFT_CLI_CLI_H
+
+#include "base/error.h"
+
+enum { EXIT_USAGE = 2 };
+
+/* Each gets the arguments from its own name on, and returns the exit status. */
+int cli_run(int argc, char **argv);
+int cli_bench(int argc, char **argv);
+int cli_doctor(int argc, char **argv);
+
+/* Prints "weft: ..." as one line of the standard error. */
+WEFT_PRINTF(1) void cli_say(const char *format, ...);
+
+/* Reads a whole number, which may end in K, M or G for powers of 1024, or says why it cannot. */
+bool cli_number(const char *flag, const char *text, int64_t least, int64_t most, int64_t *value);
+
+/* Says what getopt_long did not like, given its result. Returns EXIT_USAGE. */
+int cli_bad_option(int result, char **argv);
+
+#endif

@@ -1,0 +1,174 @@
+#include "cli.h"
+#include "cores.h"
+#include "job.h"
+
+#include "backend/backend.h"
+#include "base/settings.h"
+#include "base/trace.h"
+
+#include <weft/weft.h>
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+static const char usage[] =
+    "usage: weft doctor\n"
+    "\n"
+    "Shows what weft finds here, tests it on 2 ranks, and says how to mend what is wrong.\n";
+
+/* A host at start-up holds this many beside the program's own. */
+enum { ENOUGH_DESCRIPTORS = 128, SELF_TEST_TIMEOUT_MS = 10000 };
+
+static void show(const char *topic, const char *finding)
+{
+    printf("%-17s %s\n", topic, finding);
+}
+
+static bool problem(const char *topic, const char *finding, const char *remedy)
+{
+    printf("%-17s PROBLEM: %s\n%-17s To mend it: %s.\n", topic, finding, "", remedy);
+    return false;
+}
+
+static bool check_isa(void)
+{
+    weft_text text = {""};
+    const char *name;
+
+    if (weft_isa(&name) != WEFT_OK)
+        return problem("instruction set", weft_last_error(), "unset WEFT_ISA");
+    weft_text_add(&text, "%s (this CPU runs", name);
+    for (size_t i = 0; weft_isa_available(i); i++)
+        weft_text_add(&text, "%s %s", i > 0 ? "," : "", weft_isa_available(i));
+    weft_text_add(&text, ")");
+    show("instruction set", text.chars);
+    return true;
+}
+
+static bool check_backend(void)
+{
+    const weft_backend *backend;
+
+    if (weft_backend_find(NULL, &backend) != WEFT_OK)
+        return problem("back ends", weft_last_error(), "unset WEFT_BACKEND");
+    show("back ends", "shm, for the ranks of one host; none between hosts or for GPUs");
+    return true;
+}
+
+static void show_machine(void)
+{
+    struct sysinfo machine = {0};
+    weft_text cpus = {""}, memory = {""};
+    cli_cores cores;
+
+    cli_cores_find(&cores);
+    weft_text_add(&cpus,
+                  "%d, with %d hardware threads; more ranks than that will work, more slowly",
+                  cores.core_count, cores.cpu_count);
+    show("cores", cpus.chars);
+#ifdef _OPENMP
+    show("threads", "OpenMP");
+#else
+    show("threads", "one a rank; for more, install OpenMP (Debian: libomp-dev) and build again");
+#endif
+    sysinfo(&machine);
+    weft_text_add(&memory, "%.1f GiB; the size of /dev/shm does not matter",
+                  (double)machine.totalram * machine.mem_unit / 0x1p30);
+    show("memory", memory.chars);
+}
+
+static bool check_limit(const char *topic, int resource, uint64_t enough, const char *remedy)
+{
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    weft_text text = {""};
+
+    getrlimit(resource, &limit);
+    if (limit.rlim_cur == RLIM_INFINITY)
+        weft_text_add(&text, "unlimited");
+    else
+        weft_text_add(&text, "%" PRIu64, (uint64_t)limit.rlim_cur);
+    if (limit.rlim_cur >= enough) {
+        show(topic, text.chars);
+        return true;
+    }
+    weft_text_add(&text, ", but weft may need %" PRIu64, enough);
+    return problem(topic, text.chars, remedy);
+}
+
+static bool check_limits(void)
+{
+    const uint64_t enough_bytes = UINT64_C(1) << 30;
+    weft_text text = {""};
+    bool well =
+        check_limit("descriptors", RLIMIT_NOFILE, ENOUGH_DESCRIPTORS, "run `ulimit -n 1024`");
+
+    well &= check_limit("address space", RLIMIT_AS, enough_bytes, "run `ulimit -v unlimited`");
+    well &= check_limit("file size", RLIMIT_FSIZE, enough_bytes, "run `ulimit -f unlimited`");
+    weft_text_add(&text, "%d ranks a group, %d entries a stream, %d unfinished sends and receives",
+                  WEFT_MAX_RANKS, WEFT_MAX_QUEUED, WEFT_MAX_TRANSFERS);
+    show("weft's limits", text.chars);
+    return well;
+}
+
+static bool check_settings(void)
+{
+    uint64_t timeout_ms;
+    weft_text text = {""};
+    bool high;
+
+    if (weft_setting_timeout(0, &timeout_ms) != WEFT_OK ||
+        weft_setting_flag("WEFT_HIGH_PRIORITY", &high) != WEFT_OK ||
+        weft_trace_check_setting() != WEFT_OK)
+        return problem("settings", weft_last_error(), "correct that variable, or unset it");
+    weft_text_add(&text, "timeout %g s; %s", (double)timeout_ms / 1000,
+                  weft_setting("WEFT_TRACE") ? "a failure writes a trace to WEFT_TRACE"
+                                             : "set WEFT_TRACE to get a trace of a failure");
+    show("settings", text.chars);
+    return true;
+}
+
+/* The benchmark checks every result, so a small one is the test. */
+static bool self_test(void)
+{
+    char *arguments[] = {"bench", "--max-bytes=1M", "--factor=256", "--length=200", "--repeats=1"};
+    weft_text timeout = {""};
+
+    weft_text_add(&timeout, "%d", SELF_TEST_TIMEOUT_MS);
+    setenv("WEFT_TIMEOUT_MS", timeout.chars, true);
+    fflush(stdout);
+    const int output = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0),
+              nothing = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    const bool quiet = output >= 0 && nothing >= 0 && dup2(nothing, STDOUT_FILENO) >= 0;
+    const int status = cli_job_run_self(2, WEFT_COUNT_OF(arguments), arguments);
+    if (quiet)
+        dup2(output, STDOUT_FILENO);
+    if (status != 0)
+        return problem(
+            "self-test", "it failed, for the reason printed above",
+            "see to the problems above; in a sandbox, allow memfd_create, futex and Unix sockets");
+    show("self-test", "passed: six collectives and attention on 2 ranks");
+    return true;
+}
+
+int cli_doctor(int argc, char **argv)
+{
+    if (argc > 1) {
+        const bool asked = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;
+        fputs(usage, asked ? stdout : stderr);
+        return asked ? EXIT_SUCCESS : EXIT_USAGE;
+    }
+    show("version", weft_version());
+    bool well = check_isa();
+    well &= check_backend();
+    show_machine();
+    well &= check_limits();
+    well &= check_settings();
+    well &= self_test();
+    return well ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,26 @@
+/* Running a program as the ranks of a job on this host. */
+#ifndef WEFT_CLI_JOB_H
+#define WEFT_CLI_JOB_H
+
+#include <signal.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+typedef struct cli_job {
+    int ranks;
+    bool unbound;    /* leave the ranks on all cores */
+    bool keep_going; /* when a rank fails, let the others run */
+    char **command;
+} cli_job;
+
+/* Returns when no process of the job is left, with the status of the rank that failed first. */
+int cli_job_run(const cli_job *job);
+
+/* The same for this very program, with `argv` after its name. */
+int cli_job_run_self(int ranks, int argc, char **argv);
+
+/* In ranks.c, for job.c: starts the ranks, each in a process group of its own and with `mask` as
+ * its signal mask. Returns 0, or the exit status after saying what went wrong. */
+int cli_start_ranks(const cli_job *job, const sigset_t *mask, pid_t *pids);
+
+#endif
