@@ -17,6 +17,7 @@ enum { SPINS_PER_CLOCK_READ = 32 };
 
 static bool (*_Atomic interrupt_check)(void);
 static atomic_bool crowded;
+static _Thread_local bool in_background;
 
 void weft_set_interrupt_check(bool (*check)(void))
 {
@@ -26,6 +27,16 @@ void weft_set_interrupt_check(bool (*check)(void))
 void weft_wait_set_crowded(void)
 {
     atomic_store(&crowded, true);
+}
+
+void weft_wait_set_background(void)
+{
+    in_background = true;
+}
+
+static bool is_interruptible(const weft_waiter *waiter)
+{
+    return !waiter->uninterruptible && !in_background;
 }
 
 static void pause_core(void)
@@ -100,7 +111,7 @@ static weft_status watch(const weft_waiter *waiter)
 {
     bool (*const interrupted)(void) = atomic_load(&interrupt_check);
 
-    if (!waiter->uninterruptible && interrupted && interrupted())
+    if (is_interruptible(waiter) && interrupted && interrupted())
         return weft_fail(WEFT_ERR_INTERRUPTED, "the wait was interrupted");
     return waiter->watch ? waiter->watch(waiter->context) : WEFT_OK;
 }
@@ -111,7 +122,7 @@ weft_status weft_wait(const weft_waiter *waiter)
     if (state == WEFT_POLL_DONE)
         return WEFT_OK;
 
-    const bool watched = waiter->watch || !waiter->uninterruptible;
+    const bool watched = waiter->watch || is_interruptible(waiter);
     uint64_t now = weft_now();
     const uint64_t deadline = waiter->timeout_ms ? weft_after(now, waiter->timeout_ms) : WEFT_NEVER;
     uint64_t next_watch = watched ? now + WATCH_NS : WEFT_NEVER;

@@ -58,4 +58,7 @@ weft_status weft_wait(const weft_waiter *waiter);
 /* Says that ranks outnumber cores. From then on this process yields instead of spinning. */
 void weft_wait_set_crowded(void);
 
+/* Says that the calling thread is weft's own, so no interrupt is meant for its waits. */
+void weft_wait_set_background(void);
+
 #endif

@@ -77,8 +77,7 @@ static weft_status await_input(const weft_job *job, weft_stream *stream, weft_wo
                                  .watch = keep_polling,
                                  .context = &(input_wait){job->group, stream, input},
                                  .bell = &input->bell,
-                                 .timeout_ms = job->timeout_ms,
-                                 .uninterruptible = true});
+                                 .timeout_ms = job->timeout_ms});
 
     if (status != WEFT_OK)
         return weft_group_break(job->group, job->operation,

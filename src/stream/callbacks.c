@@ -31,11 +31,8 @@ static weft_poll poll_lane(void *context)
 static weft_listener *take_listener(callback_lane *lane)
 {
     for (;;) {
-        weft_wait(&(weft_waiter){.poll = poll_lane,
-                                 .context = lane,
-                                 .bell = &lane->bell,
-                                 .timeout_ms = LINGER_MS,
-                                 .uninterruptible = true});
+        weft_wait(&(weft_waiter){
+            .poll = poll_lane, .context = lane, .bell = &lane->bell, .timeout_ms = LINGER_MS});
         weft_process_lock();
         weft_listener *listener = lane->first;
         const bool running = lane->running = lane->listeners > 0;
@@ -54,6 +51,7 @@ static void *run_lane(void *context)
 {
     callback_lane *lane = context;
 
+    weft_wait_set_background();
     next_lane = (size_t)(lane - lanes + 1) % LANE_COUNT;
     for (weft_listener *listener; (listener = take_listener(lane));) {
         const weft_error *error = &listener->work->error;

@@ -46,8 +46,7 @@ static weft_poll poll_queue(void *context)
 /* NULL once the stream is released and empty. */
 static weft_task *take_task(weft_stream *stream)
 {
-    weft_wait(&(weft_waiter){
-        .poll = poll_queue, .context = stream, .bell = &stream->has_work, .uninterruptible = true});
+    weft_wait(&(weft_waiter){.poll = poll_queue, .context = stream, .bell = &stream->has_work});
     pthread_mutex_lock(&stream->lock);
     weft_task *task = stream->first;
     if (task)
@@ -77,6 +76,7 @@ static void *run_stream(void *context)
     weft_stream *stream = context;
 
     current = stream;
+    weft_wait_set_background();
     apply_priority(stream->priority);
     for (weft_task *task; (task = take_task(stream));)
         run_task(stream, task);

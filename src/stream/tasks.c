@@ -65,8 +65,7 @@ static weft_status run_wait(weft_task *task, weft_stream *stream)
     weft_status status = weft_wait(&(weft_waiter){.poll = poll_work,
                                                   .watch = watch_stream,
                                                   .context = &(stream_wait){stream, work, 0},
-                                                  .bell = &work->bell,
-                                                  .uninterruptible = true});
+                                                  .bell = &work->bell});
 
     if (status == WEFT_OK)
         status = weft_error_raise(&work->error);

@@ -24,6 +24,8 @@ static weft_status check_usable(const weft_peers *peers)
 /* The functions from here to `watch` need the lock. */
 static bool advance(weft_courier *courier)
 {
+    if (!courier->box.batches)
+        return false;
     if (!weft_peers_stopping(courier->peers))
         return weft_mailbox_advance(&courier->box);
     weft_mailbox_fail_all(&courier->box, check_usable(courier->peers));
@@ -164,8 +166,7 @@ static weft_status run_errand(weft_courier *courier, weft_batch *batch)
                                     .watch = watch,
                                     .context = &(errand){courier, batch},
                                     .bell = doorbell(courier),
-                                    .for_peer = true,
-                                    .uninterruptible = !batch});
+                                    .for_peer = true});
 }
 
 static weft_poll poll_wanted(void *context)
@@ -179,12 +180,10 @@ static void *run_thread(void *context)
 {
     weft_courier *courier = context;
 
+    weft_wait_set_background();
     while (!atomic_load(&courier->peers->leaving)) {
         run_errand(courier, NULL);
-        weft_wait(&(weft_waiter){.poll = poll_wanted,
-                                 .context = courier,
-                                 .bell = &courier->wake,
-                                 .uninterruptible = true});
+        weft_wait(&(weft_waiter){.poll = poll_wanted, .context = courier, .bell = &courier->wake});
     }
     return NULL;
 }

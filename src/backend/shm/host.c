@@ -21,7 +21,8 @@ typedef struct host {
     struct pollfd fds[1 + MAX_VISITORS]; /* the listener, then the visitors; -1: free */
     int admitted[1 + MAX_VISITORS];      /* the rank that a visitor was let in as, or -1 */
     pid_t claims[WEFT_MAX_RANKS];        /* who has come as each rank; 0: nobody */
-    int greetings;
+    uint64_t callers[WEFT_MAX_RANKS];    /* each thread that has greeted */
+    int caller_count;
     uint64_t linger_until;
 } host;
 
@@ -51,6 +52,17 @@ static weft_status judge(const host *self, const weft_greeting *greeting, pid_t 
     return WEFT_OK;
 }
 
+/* Notes the caller, and says whether it has greeted before. */
+static bool is_back(host *self, uint64_t caller)
+{
+    for (int i = 0; i < self->caller_count; i++)
+        if (self->callers[i] == caller)
+            return true;
+    if (self->caller_count < WEFT_MAX_RANKS)
+        self->callers[self->caller_count++] = caller;
+    return false;
+}
+
 /* Returns the rank that the visitor is let in as, or -1. */
 static int answer(host *self, int fd, weft_greeting *greeting)
 {
@@ -66,7 +78,8 @@ static int answer(host *self, int fd, weft_greeting *greeting)
         return -1;
     }
     /* One that has heard of this meeting's failure is back for the next. */
-    if (weft_peers_broken(self->peers) && in_range && self->claims[rank] == process)
+    if (is_back(self, weft_hash((uint64_t)process, greeting->thread)) &&
+        weft_peers_broken(self->peers))
         return -1;
 
     greeting->version[sizeof greeting->version - 1] = '\0';
@@ -76,7 +89,6 @@ static int answer(host *self, int fd, weft_greeting *greeting)
         weft_peers_break(self->peers, status);
     if (in_range && self->claims[rank] == 0)
         self->claims[rank] = process;
-    self->greetings++;
 
     weft_error_keep(&reply, weft_peers_check(self->peers));
     const bool admitted = reply.status == WEFT_OK;
@@ -123,7 +135,7 @@ static bool has_lingered(host *self)
 
     if (self->linger_until == 0)
         self->linger_until = weft_after(weft_now(), urgent ? URGENT_LINGER_MS : LINGER_MS);
-    return self->greetings >= self->roster->size - 1 || weft_now() >= self->linger_until;
+    return self->caller_count >= self->roster->size - 1 || weft_now() >= self->linger_until;
 }
 
 static weft_poll poll_meeting(void *context)

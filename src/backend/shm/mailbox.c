@@ -396,8 +396,6 @@ void weft_mailbox_fail_all(weft_mailbox *box, weft_status status)
 {
     weft_error cause;
 
-    if (!box->batches)
-        return;
     weft_error_keep(&cause, status);
     box->posted = (weft_transfer_list){NULL, NULL};
     for (int peer = 0; peer < box->peers->size; peer++) {

@@ -5,6 +5,8 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* How long a rank that cannot join looks for a host to tell. */
 enum { COURTESY_MS = 500 };
@@ -166,6 +168,7 @@ weft_status weft_meet(const weft_roster *roster, weft_peers *peers)
 
     if (roster->size == 1)
         return meet_alone(roster, peers);
+    self.greeting.thread = (uint64_t)syscall(SYS_gettid);
     memcpy(self.greeting.secret, roster->key.secret, sizeof self.greeting.secret);
     snprintf(self.greeting.version, sizeof self.greeting.version, "%s", weft_version());
     if (roster->failure.status != WEFT_OK)

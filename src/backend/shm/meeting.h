@@ -18,6 +18,7 @@ typedef struct weft_greeting {
     char version[32];
     int32_t rank, size;
     uint64_t order;
+    uint64_t thread;
     weft_error failure;
 } weft_greeting;
 

@@ -1,0 +1,237 @@
+/* What can go wrong at start-up. Each case runs with either rank first, and so as the host. */
+#include "backend/shm/socket.h"
+#include "base/process.h"
+#include "support/harness.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { NOBODY = 65534 };
+
+static const char *version = WEFT_VERSION;
+
+/* Takes the place of the library's, so that a rank can pose as another release. */
+const char *weft_version(void)
+{
+    return version;
+}
+
+static weft_key key_of(const weft_test *t)
+{
+    weft_key key;
+    CHECK_OK(weft_key_agree(t->options.store, &key));
+    return key;
+}
+
+/* Returns a connection, once the host listens. */
+static int await_host(const weft_test *t)
+{
+    const weft_key key = key_of(t);
+    int fd = -1;
+
+    for (; fd < 0; test_sleep(0.001))
+        CHECK_OK(weft_socket_connect(&key, &fd));
+    return fd;
+}
+
+/* Lets the rank that the parameter names arrive first. */
+static weft_status create(weft_test *t)
+{
+    if (t->rank != (int)t->parameter)
+        weft_fd_close(await_host(t));
+    return weft_group_create(&t->options, &t->group);
+}
+
+static void a_rank_never_starts(weft_test *t)
+{
+    t->options.ranks = 4;
+    t->options.timeout_ms = t->rank == 0 ? 700 : TEST_TIMEOUT_MS;
+    CHECK_FAILS(create(t), WEFT_ERR_TIMEOUT,
+                "rank 0 timed out after 0.7 s in start-up, waiting for rank 2 (never arrived), "
+                "rank 3 (never arrived)");
+    CHECK(t->group == NULL);
+}
+
+static void two_claim_one_rank(weft_test *t)
+{
+    t->options.rank = t->rank > 0;
+    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "both claim rank 1");
+
+    t->options.rank = t->rank; /* and the next try works */
+    CHECK_OK(weft_group_create(&t->options, &t->group));
+    test_group_works(t->group);
+}
+
+static void sizes_differ(weft_test *t)
+{
+    t->options.ranks = t->rank == 2 ? 4 : 3;
+    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "the group's size");
+    CHECK_CONTAINS(weft_last_error(), "rank 2 has 4");
+}
+
+static void versions_differ(weft_test *t)
+{
+    version = t->rank == 1 ? "9.9.9" : version;
+    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "rank 1 has 9.9.9");
+    CHECK_CONTAINS(weft_last_error(), "rank 0 has " WEFT_VERSION);
+}
+
+static void one_rank_has_a_bad_setting(weft_test *t)
+{
+    if (t->rank == 1)
+        setenv("WEFT_ISA", "mmx", true);
+    CHECK_FAILS(create(t), t->rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED,
+                "WEFT_ISA is \"mmx\"");
+}
+
+static void *die_soon(void *t)
+{
+    test_sleep(0.3);
+    if (fork() == 0) { /* a child that lives on must not hide the death */
+        test_await(&((weft_test *)t)->common->finished, 1);
+        _exit(EXIT_SUCCESS);
+    }
+    test_die(t);
+}
+
+static void a_rank_dies_while_others_are_to_come(weft_test *t)
+{
+    pthread_t thread;
+
+    t->options.ranks = 3;
+    if (t->rank != (int)t->parameter)
+        weft_fd_close(await_host(t));
+    if (t->rank == 1)
+        CHECK_EQ(pthread_create(&thread, NULL, die_soon, t), 0);
+    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_PEER_LOST,
+                "rank 1 died or exited, but rank 0 needed it in start-up");
+    CHECK(test_seconds() - t->common->when < 1);
+}
+
+static void a_subgroups_member_is_already_dead(weft_test *t)
+{
+    weft_group *group;
+
+    if (t->rank == 1)
+        test_die(t);
+    CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,
+                "rank 1 died");
+}
+
+/* Rank 1 has as many descriptors left as the parameter says, and a guest needs two. */
+static void descriptors_run_out(weft_test *t)
+{
+    struct rlimit limit;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    t->options.timeout_ms = t->parameter == 0 ? 1000 : TEST_TIMEOUT_MS;
+    if (t->rank == 1) {
+        weft_fd_close(await_host(t));
+        const int lowest_free = dup(STDERR_FILENO);
+        CHECK(lowest_free >= 0 && close(lowest_free) == 0);
+        setrlimit(RLIMIT_NOFILE,
+                  &(struct rlimit){(rlim_t)lowest_free + t->parameter, limit.rlim_max});
+    }
+    const weft_status status = weft_group_create(&t->options, &t->group);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    if (t->rank == 0 && t->parameter == 0)
+        CHECK_FAILS(status, WEFT_ERR_TIMEOUT, "rank 1 (never arrived)");
+    else
+        CHECK_FAILS(status, t->rank == 1 ? WEFT_ERR_RESOURCE : WEFT_ERR_REFUSED,
+                    "a file descriptor is needed");
+}
+
+static bool always(void)
+{
+    return true;
+}
+
+static void start_up_can_be_interrupted(weft_test *t)
+{
+    t->options.ranks = 2;
+    weft_set_interrupt_check(always);
+    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INTERRUPTED,
+                "interrupted in start-up");
+}
+
+static weft_status give_wrong_secret(void *context, const char *name, char *value, size_t capacity)
+{
+    const weft_store *real = context;
+    const weft_status status = real->agree(real->context, name, value, capacity);
+
+    value[WEFT_KEY_TEXT_BYTES - 2] = value[WEFT_KEY_TEXT_BYTES - 2] == '0' ? '1' : '0';
+    return status;
+}
+
+/* Process 2 poses as rank 1 before the real one comes: as another job, then as another user. */
+static void strangers_cannot_join(weft_test *t)
+{
+    const weft_store *real = t->options.store, wrong = {give_wrong_secret, (void *)real};
+
+    t->options.ranks = 2;
+    if (t->rank < 2) {
+        test_await(&t->common->flags[0], t->rank);
+        CHECK_OK(weft_group_create(&t->options, &t->group));
+        test_group_works(t->group);
+        return;
+    }
+    const int silent = await_host(t), babbling = await_host(t);
+    CHECK(write(babbling, "hello", 5) == 5);
+    t->options.rank = 1;
+    t->options.store = &wrong;
+    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INVALID, "has another key");
+    t->options.store = real;
+    if (seteuid(NOBODY) == 0) {
+        CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INVALID,
+                    "the group is user 0's");
+        CHECK(seteuid(0) == 0);
+    } else {
+        puts("not root, so another user was not tried");
+    }
+    t->common->flags[0] = 1;
+    test_await(&t->common->finished, 2);
+    weft_fd_close(silent);
+    weft_fd_close(babbling);
+}
+
+/* The host's own guard, which a guest that skips its check would meet. */
+static void the_host_turns_other_users_away(weft_test *t)
+{
+    const weft_key key = key_of(t);
+    int listener, fd;
+    char byte;
+
+    CHECK_OK(weft_socket_listen(&key, &listener));
+    CHECK_OK(weft_socket_connect(&key, &fd));
+    CHECK(seteuid(NOBODY) == 0);
+    CHECK_EQ(weft_socket_accept(listener), -1);
+    CHECK_EQ(weft_socket_receive(fd, &byte, 1, NULL), WEFT_HUNG_UP);
+    CHECK(seteuid(0) == 0);
+}
+
+#define MEET(test, ranks, value) \
+    RUN(test, ranks, .parameter = (value), .processes = true, .no_group = true)
+
+int main(void)
+{
+    for (uint64_t i = 0; i < 2; i++) {
+        MEET(a_rank_never_starts, 2, i);
+        MEET(two_claim_one_rank, 3, i);
+        MEET(sizes_differ, 3, 2 * i);
+        MEET(versions_differ, 2, i);
+        MEET(a_rank_dies_while_others_are_to_come, 2, i);
+        MEET(descriptors_run_out, 2, i);
+    }
+    MEET(one_rank_has_a_bad_setting, 3, 0);
+    MEET(start_up_can_be_interrupted, 1, 0);
+    MEET(strangers_cannot_join, 3, 0);
+    if (geteuid() == 0)
+        MEET(the_host_turns_other_users_away, 1, 0);
+    RUN(a_subgroups_member_is_already_dead, 3, .processes = true);
+    return test_finish();
+}

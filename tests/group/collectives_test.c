@@ -1,0 +1,148 @@
+#include "support/reference.h"
+#include "support/trial.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { SLOT_BYTES = 128 << 10, MOST_COUNT = SLOT_BYTES / 4 + 1 };
+
+/* The back end changes its ways at powers of two, and where n blocks fill a cache line or a slot.
+ */
+static size_t list_thresholds(int ranks, size_t *counts)
+{
+    static const size_t bytes[] = {4, 32, 64, 2 << 10, 4 << 10, SLOT_BYTES};
+    const size_t lane = SLOT_BYTES / (size_t)ranks / 64 * 64 / 4;
+    size_t count = 0;
+
+    for (; count < WEFT_COUNT_OF(bytes); count++)
+        counts[count] = bytes[count] / 4;
+    counts[count++] = 8 / (size_t)ranks;
+    counts[count++] = lane;
+    if (lane * (size_t)ranks != SLOT_BYTES / 4)
+        counts[count++] = lane * (size_t)ranks;
+    return count;
+}
+
+static void sweep_thresholds(weft_test *t, char *arena)
+{
+    size_t thresholds[16];
+    const size_t threshold_count = list_thresholds(t->size, thresholds);
+    uint64_t seed = 0;
+
+    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
+        for (size_t i = 0; i < 3 * threshold_count; i++) {
+            trial each = {
+                t->group,      kind, WEFT_FLOAT32, WEFT_SUM, thresholds[i / 3] + i % 3 - 1,
+                .arena = arena};
+            /* Sanitizers are slow, so there the two manners take turns. */
+            for (size_t manner = TEST_SANITIZED ? i % 2 : 0; manner < 2;
+                 manner += 1 + TEST_SANITIZED) {
+                each.in_place = test_random(&seed, 2) == 1;
+                each.seed = seed;
+                trial_run(each, manner == 1);
+            }
+        }
+    }
+}
+
+static void sizes_around_every_threshold(weft_test *t)
+{
+    sweep_thresholds(t, NULL);
+}
+
+static void the_same_in_shared_buffers(weft_test *t)
+{
+    void *arena;
+
+    CHECK_OK(weft_alloc(t->group, trial_bytes(MOST_COUNT, WEFT_FLOAT32, t->size), &arena));
+    sweep_thresholds(t, arena);
+    CHECK_OK(weft_free(arena));
+}
+
+static void many_rounds(weft_test *t)
+{
+    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++)
+        trial_run((trial){t->group, kind, WEFT_INT64, WEFT_SUM, 3 * SLOT_BYTES / 8 + 5, kind,
+                          kind % 2 == 0},
+                  false);
+}
+
+static void every_type_and_reduction(weft_test *t)
+{
+    uint64_t seed = 0;
+
+    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
+        const bool reduces = kind == TRIAL_ALL_REDUCE || kind == TRIAL_REDUCE ||
+                             kind == TRIAL_REDUCE_SCATTER || kind == TRIAL_REDUCE_SCATTER_V;
+        for (weft_dtype dtype = WEFT_BYTES; dtype <= WEFT_FLOAT64; dtype++)
+            for (weft_op op = WEFT_SUM; op <= (reduces ? WEFT_BIT_XOR : WEFT_SUM); op++, seed++)
+                if (!reduces || reference_allows(dtype, op))
+                    trial_run((trial){t->group, kind, dtype, op, seed % 4 == 0 ? 2111 : 3, seed,
+                                      seed % 3 == 0},
+                              seed % 5 < 2);
+    }
+}
+
+static void barrier_waits_for_the_last(weft_test *t)
+{
+    for (int round = 1; round <= 4; round++) {
+        weft_work *work = NULL;
+        if (t->rank == round % t->size)
+            test_sleep(0.02);
+        t->common->flags[0]++;
+        CHECK_OK(weft_barrier(t->group, round % 2 == 0 ? &work : NULL));
+        if (work)
+            test_complete(work);
+        CHECK(t->common->flags[0] >= round * t->size);
+    }
+}
+
+static uint64_t encode(weft_dtype dtype, int value)
+{
+    return dtype == WEFT_INT32 ? (uint64_t)value : reference_encode(dtype, value);
+}
+
+/* torch_npu's cases: rank i sends the value 10i+j to rank j. */
+static void upstream_count_matrices(weft_test *t)
+{
+    static const int64_t two[] = {1, 3, 2, 1},
+                         four[] = {1, 2, 0, 3, 2, 1, 4, 0, 0, 3, 1, 2, 4, 0, 2, 1};
+    static const weft_dtype dtypes[] = {WEFT_FLOAT32, WEFT_INT32, WEFT_FLOAT16};
+    const int64_t *matrix = t->size == 2 ? two : four;
+
+    for (size_t i = 0; i < 2 * WEFT_COUNT_OF(dtypes); i++) {
+        const weft_dtype dtype = dtypes[i / 2];
+        uint32_t src[8] = {0}, dst[8] = {0}, want[8] = {0};
+        size_t sent = 0, received = 0;
+        weft_work *work = NULL;
+
+        for (int peer = 0; peer < t->size; peer++) {
+            for (int64_t n = 0; n < matrix[t->rank * t->size + peer]; n++)
+                reference_store(dtype, src, sent++, encode(dtype, 10 * t->rank + peer));
+            for (int64_t n = 0; n < matrix[peer * t->size + t->rank]; n++)
+                reference_store(dtype, want, received++, encode(dtype, 10 * peer + t->rank));
+        }
+        CHECK_OK(weft_all_to_all_vc(t->group, (weft_buffer){src, sent, dtype, NULL},
+                                    (weft_buffer){dst, received, dtype, NULL}, matrix,
+                                    (size_t)t->size * (size_t)t->size, i % 2 == 1 ? &work : NULL));
+        if (work)
+            test_complete(work);
+        CHECK(memcmp(dst, want, sizeof dst) == 0);
+    }
+}
+
+int main(void)
+{
+    static const int sizes[] = {1, 2, 3, 4, 5, 8};
+
+    for (size_t i = 0; i < (TEST_SANITIZED ? 4 : WEFT_COUNT_OF(sizes)); i++) {
+        RUN(sizes_around_every_threshold, sizes[i]);
+        RUN(the_same_in_shared_buffers, sizes[i]);
+        RUN(many_rounds, sizes[i]);
+        RUN(every_type_and_reduction, sizes[i]);
+        RUN(barrier_waits_for_the_last, sizes[i]);
+    }
+    RUN(upstream_count_matrices, 2);
+    RUN(upstream_count_matrices, 4);
+    return test_finish();
+}

@@ -1,0 +1,102 @@
+#include "kernel/kernels.h"
+#include "support/harness.h"
+#include "support/reference.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { MOST_TERMS = 5, MOST_COUNT = 1 << 16 };
+
+static const weft_kernels *kernels_of(const weft_test *t)
+{
+    const weft_kernels *kernels;
+
+    setenv("WEFT_ISA", weft_isa_available(t->parameter), true);
+    CHECK_OK(weft_kernels_select(&kernels));
+    CHECK_CONTAINS(kernels->name, weft_isa_available(t->parameter));
+    return kernels;
+}
+
+/* Reduces into the last term, which also shows that `dst` may be one. */
+static void compare(const weft_kernels *kernels, weft_dtype dtype, weft_op op, size_t terms,
+                    size_t count, uint64_t (*element)(weft_dtype, size_t term, size_t index))
+{
+    void *arrays[MOST_TERMS];
+    uint64_t column[MOST_TERMS];
+
+    for (size_t term = 0; term < terms; term++) {
+        arrays[term] = test_alloc(count * weft_dtype_size(dtype));
+        for (size_t i = 0; i < count; i++)
+            reference_store(dtype, arrays[term], i, element(dtype, term, i));
+    }
+    kernels->reduce(dtype, op, arrays[terms - 1], (const void *const *)arrays, terms, count);
+    for (size_t i = 0; i < count; i++) {
+        for (size_t term = 0; term < terms; term++)
+            column[term] = element(dtype, term, i);
+        CHECK_EQ(reference_load(dtype, arrays[terms - 1], i),
+                 reference_reduce(dtype, op, column, terms));
+    }
+    for (size_t term = 0; term < terms; term++)
+        free(arrays[term]);
+}
+
+static uint64_t ordinary(weft_dtype dtype, size_t term, size_t index)
+{
+    return reference_element(dtype, weft_hash(term, index));
+}
+
+static void every_type_and_reduction(weft_test *t)
+{
+    static const size_t counts[] = {0, 1, 15, 67, 511, 512, 513, 1100};
+    const weft_kernels *kernels = kernels_of(t);
+
+    for (weft_dtype dtype = WEFT_BOOL; dtype <= WEFT_FLOAT64; dtype++)
+        for (weft_op op = WEFT_SUM; op <= WEFT_BIT_XOR; op++)
+            for (size_t terms = 1; terms <= MOST_TERMS && reference_allows(dtype, op); terms++)
+                for (size_t i = 0; i < WEFT_COUNT_OF(counts); i++)
+                    compare(kernels, dtype, op, terms, counts[i], ordinary);
+}
+
+static uint64_t special(weft_dtype dtype, size_t term, size_t index)
+{
+    static const double values[] = {0, -0.0, INFINITY, -INFINITY, NAN, 1, 65504, 3e38, 6e-8, 1e-40};
+    const uint64_t random = weft_hash(term, index),
+                   bits = reference_encode(dtype, values[random % WEFT_COUNT_OF(values)]);
+
+    /* NaNs with payloads and either sign, which an addition may pass on in either order. */
+    return isnan(reference_decode(dtype, bits))
+               ? bits | (random >> 59) | (random >> 8 & 1) << (8 * weft_dtype_size(dtype) - 1)
+               : bits;
+}
+
+static void special_floats(weft_test *t)
+{
+    for (weft_dtype dtype = WEFT_FLOAT16; dtype <= WEFT_FLOAT64; dtype++)
+        for (weft_op op = WEFT_SUM; op <= WEFT_AVG; op++)
+            for (size_t terms = 2; terms <= 4; terms++)
+                compare(kernels_of(t), dtype, op, terms, 3001, special);
+}
+
+static uint64_t every_pattern(weft_dtype dtype, size_t term, size_t index)
+{
+    (void)dtype;
+    /* A partner a few binades away, so that many sums are ties. */
+    return term == 0 ? index : (index + weft_hash(term, index) % 4096) & 0xffff;
+}
+
+static void every_16_bit_float(weft_test *t)
+{
+    for (weft_dtype dtype = WEFT_FLOAT16; dtype <= WEFT_BFLOAT16; dtype++)
+        for (weft_op op = WEFT_SUM; op <= WEFT_AVG; op++)
+            compare(kernels_of(t), dtype, op, 2, MOST_COUNT, every_pattern);
+}
+
+int main(void)
+{
+    for (size_t isa = 0; weft_isa_available(isa); isa++) {
+        RUN(every_type_and_reduction, 1, .parameter = isa, .no_group = true);
+        RUN(special_floats, 1, .parameter = isa, .no_group = true);
+        RUN(every_16_bit_float, 1, .parameter = isa, .no_group = true);
+    }
+    return test_finish();
+}

@@ -1,0 +1,264 @@
+#include "support/harness.h"
+
+#include "store/key.h"
+
+#include <dirent.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { DEADLINE_SECONDS = 240 };
+
+#ifdef __SANITIZE_THREAD__
+enum { RANKS_ARE_THREADS = 1 };
+#else
+enum { RANKS_ARE_THREADS = 0 };
+#endif
+
+typedef struct launch {
+    void (*test)(weft_test *);
+    test_setup setup;
+    weft_test state;
+} launch;
+
+static int passed, failed;
+static _Thread_local int own_rank = -1;
+
+void test_fail(const char *file, int line, const char *format, ...)
+{
+    char message[2048];
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "%s:%d: rank %d: %s\n  last error: %s\n", file, line, own_rank, message,
+            weft_last_error());
+    _exit(EXIT_FAILURE);
+}
+
+void test_check_equal(const char *file, int line, const char *what, long long got, long long want)
+{
+    if (got != want)
+        test_fail(file, line, "%s is %lld, not %lld", what, got, want);
+}
+
+void test_check_contains(const char *file, int line, const char *text, const char *part)
+{
+    if (!strstr(text, part))
+        test_fail(file, line, "\"%s\" lacks \"%s\"", text, part);
+}
+
+static weft_status give_key(void *key, const char *name, char *value, size_t capacity)
+{
+    (void)name;
+    snprintf(value, capacity, "%s", (const char *)key);
+    return WEFT_OK;
+}
+
+static void *run_rank(void *context)
+{
+    launch *self = context;
+    weft_test *t = &self->state;
+
+    own_rank = t->rank;
+    t->common->pids[t->rank] = getpid();
+    if (!self->setup.no_group)
+        CHECK_OK(weft_group_create(&t->options, &t->group));
+    self->test(t);
+    weft_group_destroy(t->group);
+    t->common->finished++;
+    return NULL;
+}
+
+static pid_t start_process(launch *ranks, int count)
+{
+    pthread_t threads[TEST_MAX_RANKS];
+    const pid_t pid = fork();
+
+    CHECK(pid >= 0);
+    if (pid > 0)
+        return pid;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (int i = 1; i < count; i++)
+        CHECK_EQ(pthread_create(&threads[i], NULL, run_rank, &ranks[i]), 0);
+    run_rank(&ranks[0]);
+    for (int i = 1; i < count; i++)
+        pthread_join(threads[i], NULL);
+    exit(EXIT_SUCCESS);
+}
+
+static bool await_processes(pid_t *pids, int count, const test_common *common)
+{
+    const double deadline = test_seconds() + DEADLINE_SECONDS;
+    bool well = true;
+
+    for (int running = count; running > 0; test_sleep(0.001)) {
+        well &= test_seconds() < deadline;
+        for (int rank = 0, status; rank < count; rank++) {
+            if (pids[rank] != 0 && !well)
+                kill(pids[rank], SIGKILL);
+            if (pids[rank] == 0 || waitpid(pids[rank], &status, WNOHANG) != pids[rank])
+                continue;
+            if (well && status != 0 && !(WIFSIGNALED(status) && common->may_die[rank])) {
+                fprintf(stderr, "process %d ended with wait status %#x\n", rank, (unsigned)status);
+                well = false;
+            }
+            pids[rank] = 0;
+            running--;
+        }
+    }
+    return well;
+}
+
+void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
+{
+    const char *only = getenv("WEFT_TEST_ONLY");
+    const int processes = RANKS_ARE_THREADS && !setup.processes ? 1 : setup.ranks;
+    char key[WEFT_KEY_TEXT_BYTES];
+    const weft_store store = {give_key, key};
+    launch ranks[TEST_MAX_RANKS];
+    pid_t pids[TEST_MAX_RANKS];
+
+    if (only && !strstr(name, only))
+        return;
+    test_common *common =
+        mmap(NULL, sizeof *common, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(common != MAP_FAILED && setup.ranks >= 1 && setup.ranks <= TEST_MAX_RANKS);
+    CHECK_OK(weft_key_generate(key));
+    for (int rank = 0; rank < setup.ranks; rank++) {
+        const weft_group_options options = {.size = sizeof options,
+                                            .timeout_ms = TEST_TIMEOUT_MS,
+                                            .rank = rank,
+                                            .ranks = setup.ranks,
+                                            .store = &store};
+        ranks[rank] =
+            (launch){test, setup, {rank, setup.ranks, NULL, options, common, setup.parameter}};
+    }
+    fflush(NULL);
+    for (int i = 0; i < processes; i++)
+        pids[i] = start_process(&ranks[i], setup.ranks / processes);
+    if (await_processes(pids, processes, common)) {
+        passed++;
+    } else {
+        failed++;
+        printf("FAILED: %s on %d ranks, parameter %llu\n", name, setup.ranks,
+               (unsigned long long)setup.parameter);
+    }
+    munmap(common, sizeof *common);
+}
+
+int test_finish(void)
+{
+    printf("%d passed, %d failed\n", passed, failed);
+    return failed > 0 || passed == 0;
+}
+
+uint64_t test_setting(const char *name, uint64_t fallback)
+{
+    const char *text = getenv(name);
+    return text ? strtoull(text, NULL, 10) : fallback;
+}
+
+void *test_alloc(size_t bytes)
+{
+    void *memory = calloc(1, bytes > 0 ? bytes : 1);
+    CHECK(memory);
+    return memory;
+}
+
+uint64_t test_random(uint64_t *state, uint64_t bound)
+{
+    *state = weft_hash(*state, 1);
+    return *state % bound;
+}
+
+double test_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+void test_sleep(double seconds)
+{
+    usleep((useconds_t)(seconds * 1e6));
+}
+
+void test_await(atomic_int *counter, int value)
+{
+    while (*counter < value)
+        test_sleep(0.001);
+}
+
+void test_die(weft_test *t)
+{
+    t->common->may_die[t->rank] = true;
+    t->common->when = test_seconds();
+    raise(SIGKILL);
+    abort();
+}
+
+void test_complete(weft_work *work)
+{
+    CHECK_OK(weft_work_wait(work, 0));
+    weft_work_release(work);
+}
+
+void test_group_works(weft_group *group)
+{
+    int32_t bits = 1 << weft_group_rank(group);
+
+    CHECK_OK(weft_all_reduce(group, INT32(bits), INT32(bits), WEFT_SUM, NULL));
+    CHECK_EQ(bits, (1 << weft_group_size(group)) - 1);
+}
+
+int test_count_entries(const char *folder)
+{
+    DIR *entries = opendir(folder);
+    int count = 0;
+
+    CHECK(entries);
+    for (const struct dirent *entry; (entry = readdir(entries));)
+        count += entry->d_name[0] != '.';
+    closedir(entries);
+    return count;
+}
+
+static bool has_weft_thread(void)
+{
+    DIR *tasks = opendir("/proc/self/task");
+    bool found = false;
+
+    CHECK(tasks);
+    for (const struct dirent *task; (task = readdir(tasks));) {
+        char path[300], name[32] = "";
+        snprintf(path, sizeof path, "/proc/self/task/%s/comm", task->d_name);
+        FILE *file = fopen(path, "r");
+        found |= file && fgets(name, sizeof name, file) && strncmp(name, "weft-", 5) == 0;
+        if (file)
+            fclose(file);
+    }
+    closedir(tasks);
+    return found;
+}
+
+void test_await_no_threads(void)
+{
+    for (const double deadline = test_seconds() + 10; has_weft_thread(); test_sleep(0.001))
+        CHECK(test_seconds() < deadline);
+}
+
+weft_status test_hold(void *flag)
+{
+    test_await(flag, 1);
+    return WEFT_OK;
+}

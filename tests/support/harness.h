@@ -1,0 +1,100 @@
+/* Runs a test on real ranks, under a deadline, so that a hang fails. */
+#ifndef WEFT_SUPPORT_HARNESS_H
+#define WEFT_SUPPORT_HARNESS_H
+
+#include "base/numbers.h"
+
+#include <weft/weft.h>
+
+#include <stdatomic.h>
+#include <sys/types.h>
+
+enum { TEST_MAX_RANKS = 8, TEST_TIMEOUT_MS = 60000 };
+
+/* Memory that all ranks of a test see, to signal each other without weft. */
+typedef struct test_common {
+    _Atomic pid_t pids[TEST_MAX_RANKS];
+    atomic_bool may_die[TEST_MAX_RANKS];
+    atomic_int finished;
+    atomic_int flags[4];
+    _Atomic double when;
+} test_common;
+
+typedef struct weft_test {
+    int rank, size;
+    weft_group *group;          /* destroyed after the test, unless that sets it to NULL */
+    weft_group_options options; /* with which it is made */
+    test_common *common;
+    uint64_t parameter;
+} weft_test;
+
+typedef struct test_setup {
+    int ranks;
+    uint64_t parameter;
+    bool processes; /* even under the thread sanitizer, where ranks are otherwise threads */
+    bool no_group;  /* the test makes its own */
+} test_setup;
+
+void test_run(const char *name, void (*test)(weft_test *), test_setup setup);
+
+#define RUN(test, ...) test_run(#test, test, (test_setup){.ranks = __VA_ARGS__})
+
+/* Prints the totals and returns the program's exit status. */
+int test_finish(void);
+
+/* A number from the environment, for longer runs by hand. */
+uint64_t test_setting(const char *name, uint64_t fallback);
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+enum { TEST_SANITIZED = 1 };
+#else
+enum { TEST_SANITIZED = 0 };
+#endif
+
+_Noreturn __attribute__((format(printf, 3, 4))) void test_fail(const char *file, int line,
+                                                               const char *format, ...);
+void test_check_equal(const char *file, int line, const char *what, long long got, long long want);
+void test_check_contains(const char *file, int line, const char *text, const char *part);
+
+#define CHECK(condition) ((condition) ? (void)0 : test_fail(__FILE__, __LINE__, "%s", #condition))
+#define CHECK_EQ(got, want) \
+    test_check_equal(__FILE__, __LINE__, #got, (long long)(got), (long long)(want))
+#define CHECK_OK(call) CHECK((call) == WEFT_OK)
+#define CHECK_CONTAINS(text, part) test_check_contains(__FILE__, __LINE__, text, part)
+#define CHECK_FAILS(call, status, part) \
+    (CHECK_EQ(call, status), CHECK_CONTAINS(weft_last_error(), part))
+
+#define BUFFER(array, dtype) ((weft_buffer){array, WEFT_COUNT_OF(array), dtype, NULL})
+#define INT32(variable) ((weft_buffer){&(variable), 1, WEFT_INT32, NULL})
+
+/* Zeroed, and never NULL. */
+void *test_alloc(size_t bytes);
+
+/* A seeded generator: a number below `bound`. */
+uint64_t test_random(uint64_t *state, uint64_t bound);
+
+double test_seconds(void);
+void test_sleep(double seconds);
+
+/* Sleeps until `*counter` has reached `value`. */
+void test_await(atomic_int *counter, int value);
+
+/* By SIGKILL, so that no orderly shutdown warns the others. */
+_Noreturn void test_die(weft_test *t);
+
+/* Waits, checks that the work succeeded, and releases it. */
+void test_complete(weft_work *work);
+
+/* Checks that an all-reduce on `group` gives the right sum. */
+void test_group_works(weft_group *group);
+
+/* Entries in a folder such as /proc/self/fd. */
+int test_count_entries(const char *folder);
+
+/* Fails unless all of weft's threads end soon. Those of released streams do so by themselves. */
+void test_await_no_threads(void);
+
+/* A stream function that holds its stream until the atomic_int at `flag` is nonzero. */
+weft_status test_hold(void *flag);
+
+#endif

@@ -1,0 +1,211 @@
+#include "support/trial.h"
+
+#include "support/reference.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { GUARD_BYTES = 64, TAIL = 3, POISON = 0xa5 };
+
+static bool is_one_of(const trial *self, unsigned kinds)
+{
+    return (kinds >> self->kind & 1) != 0;
+}
+
+#define KIND(name) (1U << TRIAL_##name)
+#define EXCHANGES (KIND(ALL_TO_ALL) | KIND(ALL_TO_ALL_V) | KIND(ALL_TO_ALL_VC))
+#define SCATTERS (EXCHANGES | KIND(SCATTER) | KIND(REDUCE_SCATTER) | KIND(REDUCE_SCATTER_V))
+#define GATHERS (EXCHANGES | KIND(ALL_GATHER) | KIND(GATHER) | KIND(ALL_GATHER_V))
+#define REDUCES (KIND(ALL_REDUCE) | KIND(REDUCE) | KIND(REDUCE_SCATTER) | KIND(REDUCE_SCATTER_V))
+
+trial trial_random(weft_group *group, uint64_t *state, size_t most_count)
+{
+    trial self = {.group = group};
+
+    self.kind = test_random(state, TRIAL_KINDS);
+    do {
+        self.dtype = WEFT_BYTES + test_random(state, WEFT_FLOAT64);
+        self.op = test_random(state, WEFT_BIT_XOR + 1);
+    } while (is_one_of(&self, REDUCES) && !reference_allows(self.dtype, self.op));
+    self.count = test_random(state, (most_count >> test_random(state, 12)) + 1);
+    self.seed = test_random(state, UINT64_MAX);
+    self.in_place = test_random(state, 2) == 1;
+    return self;
+}
+
+size_t trial_bytes(size_t count, weft_dtype dtype, int ranks)
+{
+    return 2 * (count * (size_t)ranks + TAIL) * weft_dtype_size(dtype) + 3 * (size_t)GUARD_BYTES;
+}
+
+static size_t count_between(const trial *self, int from, int to)
+{
+    if (is_one_of(self, KIND(BROADCAST) | KIND(SCATTER)) && from != self->root)
+        return 0;
+    if (is_one_of(self, KIND(REDUCE) | KIND(GATHER)) && to != self->root)
+        return 0;
+    if (self->kind < TRIAL_ALL_GATHER_V)
+        return self->count;
+
+    const int row = is_one_of(self, GATHERS) ? from : 0,
+              column = is_one_of(self, SCATTERS) ? to : 0;
+    const uint64_t random =
+        weft_hash(self->seed, (uint64_t)row * TEST_MAX_RANKS + (uint64_t)column);
+    return random % 4 == 0 ? 0 : random % 4 == 1 ? self->count : random / 4 % (self->count + 1);
+}
+
+/* Where the block for `to` starts in the src of `from`; for `size`, where the last one ends. */
+static size_t src_start(const trial *self, int from, int to)
+{
+    size_t start = 0;
+    for (int peer = 0; peer < to && is_one_of(self, SCATTERS); peer++)
+        start += (size_t)self->matrix[from][peer];
+    return start;
+}
+
+static size_t dst_start(const trial *self, int from)
+{
+    size_t start = 0;
+    for (int peer = 0; peer < from && is_one_of(self, GATHERS); peer++)
+        start += (size_t)self->matrix[peer][self->rank];
+    return start;
+}
+
+static uint64_t input(const trial *self, int rank, size_t index)
+{
+    return reference_element(self->dtype, weft_hash(self->seed + (uint64_t)rank, index));
+}
+
+void trial_prepare(trial *self)
+{
+    const size_t width = weft_dtype_size(self->dtype),
+                 tail = self->kind >= TRIAL_ALL_GATHER_V ? TAIL : 0;
+    const int rank = self->rank = weft_group_rank(self->group),
+              size = self->size = weft_group_size(self->group);
+    size_t sent = 0, received = 0;
+
+    self->root = (int)(self->seed % (uint64_t)size);
+    for (int from = 0; from < size; from++)
+        for (int to = 0; to < size; to++)
+            self->matrix[from][to] = (int64_t)count_between(self, from, to);
+    for (int peer = 0; peer < size; peer++) {
+        sent = weft_max(sent, src_start(self, rank, peer) + (size_t)self->matrix[rank][peer]);
+        received = weft_max(received, dst_start(self, peer) + (size_t)self->matrix[peer][rank]);
+    }
+
+    self->bytes = (sent + received + 2 * tail) * width + 3 * (size_t)GUARD_BYTES;
+    self->memory = self->arena ? self->arena : test_alloc(self->bytes);
+    memset(self->memory, POISON, self->bytes);
+    char *src = self->memory + GUARD_BYTES, *dst = src + (sent + tail) * width + GUARD_BYTES;
+    if (self->kind == TRIAL_BROADCAST ||
+        (self->in_place && !is_one_of(self, EXCHANGES) && received > 0)) {
+        if (!is_one_of(self, SCATTERS))
+            src = dst + dst_start(self, rank) * width;
+        else if (sent > 0)
+            dst = src + src_start(self, rank, rank) * width;
+    }
+    self->src = (weft_buffer){src, sent + tail, self->dtype, self->stream};
+    self->dst = (weft_buffer){dst, received + tail, self->dtype, self->stream};
+    for (size_t i = 0; i < sent; i++)
+        reference_store(self->dtype, src, i, input(self, rank, i));
+    self->before = memcpy(test_alloc(self->bytes), self->memory, self->bytes);
+}
+
+static weft_status start_uneven(const trial *self, weft_work **work)
+{
+    const size_t size = (size_t)self->size;
+    int64_t row[TEST_MAX_RANKS], column[TEST_MAX_RANKS], matrix[TEST_MAX_RANKS * TEST_MAX_RANKS];
+
+    /* On the stack, so that a queued call which did not copy them would read garbage. */
+    for (size_t i = 0; i < size; i++) {
+        row[i] = self->matrix[self->rank][i];
+        column[i] = self->matrix[i][self->rank];
+        memcpy(matrix + i * size, self->matrix[i], size * sizeof *matrix);
+    }
+    if (self->kind == TRIAL_ALL_GATHER_V)
+        return weft_all_gather_v(self->group, self->src, self->dst, column, size, work);
+    if (self->kind == TRIAL_REDUCE_SCATTER_V)
+        return weft_reduce_scatter_v(self->group, self->src, self->dst, row, size, self->op, work);
+    if (self->kind == TRIAL_ALL_TO_ALL_V)
+        return weft_all_to_all_v(self->group, self->src, self->dst, row, column, size, work);
+    return weft_all_to_all_vc(self->group, self->src, self->dst, matrix, size * size, work);
+}
+
+weft_status trial_start(trial *self, weft_work **work)
+{
+    switch (self->kind) {
+    case TRIAL_BROADCAST:
+        return weft_broadcast(self->group, self->dst, self->root, work);
+    case TRIAL_ALL_REDUCE:
+        return weft_all_reduce(self->group, self->src, self->dst, self->op, work);
+    case TRIAL_REDUCE:
+        return weft_reduce(self->group, self->src, self->dst, self->op, self->root, work);
+    case TRIAL_ALL_GATHER:
+        return weft_all_gather(self->group, self->src, self->dst, work);
+    case TRIAL_GATHER:
+        return weft_gather(self->group, self->src, self->dst, self->root, work);
+    case TRIAL_SCATTER:
+        return weft_scatter(self->group, self->src, self->dst, self->root, work);
+    case TRIAL_REDUCE_SCATTER:
+        return weft_reduce_scatter(self->group, self->src, self->dst, self->op, work);
+    case TRIAL_ALL_TO_ALL:
+        return weft_all_to_all(self->group, self->src, self->dst, work);
+    default:
+        return start_uneven(self, work);
+    }
+}
+
+static void expect_reduction(const trial *self, char *dst)
+{
+    const size_t start = src_start(self, 0, self->rank);
+    uint64_t terms[TEST_MAX_RANKS];
+
+    for (size_t i = 0; i < (size_t)self->matrix[0][self->rank]; i++) {
+        for (int from = 0; from < self->size; from++)
+            terms[from] = input(self, from, start + i);
+        reference_store(self->dtype, dst, i,
+                        reference_reduce(self->dtype, self->op, terms, (size_t)self->size));
+    }
+}
+
+static void expect_blocks(const trial *self, char *dst)
+{
+    for (int from = 0; from < self->size; from++) {
+        const size_t there = src_start(self, from, self->rank), here = dst_start(self, from);
+        for (size_t i = 0; i < (size_t)self->matrix[from][self->rank]; i++)
+            reference_store(self->dtype, dst, here + i, input(self, from, there + i));
+    }
+}
+
+void trial_verify(trial *self)
+{
+    char *dst = self->before + ((char *)self->dst.data - self->memory);
+
+    if (is_one_of(self, REDUCES))
+        expect_reduction(self, dst);
+    else
+        expect_blocks(self, dst);
+    if (memcmp(self->memory, self->before, self->bytes) != 0)
+        test_fail(__FILE__, __LINE__, "wrong bytes: kind %d, %zu of %s, %s, in place %d, arena %d",
+                  (int)self->kind, self->count, weft_dtype_name(self->dtype),
+                  weft_op_name(self->op), self->in_place, self->arena != NULL);
+    trial_free(self);
+}
+
+void trial_free(trial *self)
+{
+    if (!self->arena)
+        free(self->memory);
+    free(self->before);
+}
+
+void trial_run(trial self, bool asynchronous)
+{
+    weft_work *work = NULL;
+
+    trial_prepare(&self);
+    CHECK_OK(trial_start(&self, asynchronous ? &work : NULL));
+    if (asynchronous)
+        test_complete(work);
+    trial_verify(&self);
+}
