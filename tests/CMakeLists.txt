@@ -12,7 +12,8 @@ foreach(source ${tests})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE weft_test_support)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+  # By default the thread sanitizer delays each exit by a second.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT TSAN_OPTIONS=atexit_sleep_ms=0)
 endforeach()
 
 function(weft_add_example name output)

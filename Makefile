@@ -1,0 +1,78 @@
+# The front door. It needs a C compiler and Python 3.10 or later, and sets up the rest in VENV.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+RANKS ?= 2
+WERROR ?= OFF
+# More arguments for the example, the tests or a benchmark.
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+C_FILES := $(shell find include src cli python examples tests -name '*.[ch]')
+COMMA := ,
+# Builds the C tests in the folder $(1), with the options $(2), and runs them.
+c_tests = "$(BIN)/cmake" -B $(1) -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) $(2) && \
+	"$(BIN)/cmake" --build $(1) && "$(BIN)/ctest" --test-dir $(1) --output-on-failure
+
+.PHONY: train install test test-c test-python test-address test-thread test-pytorch-suite bench lint format clean
+.NOTPARALLEL:
+
+train: install
+	"$(BIN)/weft" run -n $(RANKS) "$(BIN)/python" examples/train.py $(ARGS)
+
+test: test-c test-python
+
+test-c: $(VENV)/.weft-requirements
+	$(call c_tests,$(BUILD)/tests)
+
+test-address: $(VENV)/.weft-requirements
+	$(call c_tests,$(BUILD)/address,-DCMAKE_BUILD_TYPE=RelWithDebInfo '-DWEFT_SANITIZE=address$(COMMA)undefined')
+
+test-thread: $(VENV)/.weft-requirements
+	$(call c_tests,$(BUILD)/thread,-DCMAKE_BUILD_TYPE=RelWithDebInfo -DWEFT_SANITIZE=thread)
+
+test-python: install $(VENV)/.weft-requirements-dev
+	"$(BIN)/python" -m pytest $(ARGS)
+
+test-pytorch-suite: install $(VENV)/.weft-requirements-dev
+	"$(BIN)/python" tests/python/pytorch_suite.py $(ARGS)
+
+bench: install
+	"$(BIN)/weft" bench
+	"$(BIN)/weft" run -n 1 "$(BIN)/python" bench/attention.py
+	"$(BIN)/weft" run -n 2 "$(BIN)/python" bench/collectives.py
+	"$(BIN)/weft" run -n 2 "$(BIN)/python" bench/models.py
+
+lint: install $(VENV)/.weft-requirements-dev
+	"$(BIN)/clang-format" --dry-run --Werror $(C_FILES)
+	"$(BIN)/ruff" format --check
+	"$(BIN)/ruff" check
+	"$(BIN)/mypy"
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $$(nproc) -I {} "$(BIN)/clang-tidy" --quiet {} -- \
+		-std=c11 -D_GNU_SOURCE -DWEFT_ISA_NAME=generic -DPy_LIMITED_API=0x030a0000 -Iinclude -Isrc -Itests \
+		-isystem "$$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+format: $(VENV)/.weft-requirements-dev
+	"$(BIN)/clang-format" -i $(C_FILES)
+	"$(BIN)/ruff" check --fix-only
+	"$(BIN)/ruff" format
+
+# Every time, since one VENV may serve several checkouts. The build is incremental.
+install: $(VENV)/.weft-requirements
+	"$(BIN)/python" -m pip install --quiet --no-build-isolation --no-deps --force-reinstall . \
+		--config-settings=build-dir=$(BUILD)/wheel --config-settings=cmake.define.WEFT_WERROR=$(WERROR)
+
+$(VENV)/.weft-%: %.txt | $(VENV)/bin/python
+	"$(BIN)/python" -m pip install -r $<
+	touch $@
+
+$(VENV)/bin/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "weft needs Python 3.10 or later: name one with PYTHON="; exit 1; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+clean:
+	rm -rf $(BUILD)

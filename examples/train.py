@@ -1,0 +1,273 @@
+"""Fine-tunes an unmodified Hugging Face language model, with each sequence split across the ranks.
+
+weft run -n 2 python examples/train.py --check
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+
+import weft.torch
+
+DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+PROJECT = Path(__file__).resolve().parent.parent
+PROJECT_TEXTS = ("README.md", "docs/*.md", "include/weft/*.h", "src/**/*.[ch]")
+LOSS_TOLERANCE = 1e-4
+GRADIENT_TOLERANCE = 1e-3
+
+
+class UsageError(Exception):
+    """Something that the user can mend, told without a traceback."""
+
+
+class Run(NamedTuple):
+    losses: list[float]
+    first_gradients: dict[str, Tensor]
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--model", help=f"a name on the Hugging Face hub, or a folder ({DEFAULT_MODELS[0]})"
+    )
+    parser.add_argument("--text", type=Path, help="a UTF-8 file (this project's docs and sources)")
+    parser.add_argument("--length", type=positive, default=1024, help="tokens a sequence (1024)")
+    parser.add_argument("--steps", type=positive, default=5, help="of one sequence each (5)")
+    parser.add_argument("--lr", type=float, default=5e-5, help="AdamW's learning rate (5e-5)")
+    parser.add_argument("--output", type=Path, help="a folder to save the trained model in")
+    parser.add_argument(
+        "--check", action="store_true", help="also train in plain one-process PyTorch, and compare"
+    )
+    return parser.parse_args()
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        return "\n".join(
+            read_text(file) for pattern in PROJECT_TEXTS for file in sorted(PROJECT.glob(pattern))
+        )
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{path} is not UTF-8: line {line} has the byte {error.object[error.start]:#04x}; convert it with iconv"
+        ) from None
+    if "\0" in text:
+        raise UsageError(
+            f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 and binary files do"
+        )
+    if not text.strip():
+        raise UsageError(f"{path} is empty")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def load_model(name: str) -> tuple[Any, Any]:
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+        # Ranks cannot share a dropout mask with one process, and weft's attention has no dropout.
+        for key, value in config.to_dict().items():
+            if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
+                setattr(config, key, 0.0)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=torch.float32, attn_implementation="sdpa"
+        )
+        return model.train(), transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot load the model {name}: {str(error).splitlines()[0]}") from None
+
+
+def load_on_every_rank(names: tuple[str, ...]) -> tuple[Any, Any]:
+    """Rank 0 goes first, so that the model is downloaded once and all ranks get the same one."""
+    loaded, outcome = None, [""]
+    failures = []
+    for name in names if dist.get_rank() == 0 else ():
+        try:
+            loaded, outcome = load_model(name), [name]
+            break
+        except UsageError as error:
+            failures.append(str(error))
+    dist.broadcast_object_list(outcome)
+    if not outcome[0]:
+        raise UsageError("; ".join(failures))
+    for failure in failures:
+        print(f"{failure}; using {outcome[0]} instead", file=sys.stderr)
+    return loaded or load_model(outcome[0])
+
+
+def make_batches(tokenizer: Any, text: str, arguments: argparse.Namespace) -> list[Tensor]:
+    """A sequence for each step. A short text is gone through again."""
+    length = arguments.length
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    if len(tokens) < length:
+        raise UsageError(
+            f"{arguments.text or 'the text'} is too short: it has {len(tokens)} tokens, and --length is {length}"
+        )
+    sequences = tokens[: len(tokens) // length * length].view(-1, 1, length)
+    return [sequences[step % len(sequences)] for step in range(arguments.steps)]
+
+
+def check_length(config: Any, length: int) -> None:
+    if length < (least := max(2, dist.get_world_size())):
+        raise UsageError(f"--length is {length}, but must be at least {least}")
+    for limit in ("max_position_embeddings", "sliding_window"):
+        if length > (getattr(config, limit, None) or length):
+            raise UsageError(
+                f"--length is {length}, but the model's {limit} is {getattr(config, limit)}"
+            )
+
+
+def train(
+    model: Any,
+    batches: list[Tensor],
+    arguments: argparse.Namespace,
+    title: str,
+    backward: Callable[[Tensor], float],
+) -> Run:
+    """`backward` leaves the batch's gradients in the model, and returns its loss."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, fused=True)
+    run = Run([], {})
+    with tqdm(batches, desc=title, unit="step", disable=dist.get_rank() != 0) as progress:
+        for batch in progress:
+            start = time.perf_counter()
+            run.losses.append(backward(batch))
+            if arguments.check and dist.get_rank() == 0 and not run.first_gradients:
+                run.first_gradients.update(
+                    (name, each.grad.clone())
+                    for name, each in model.named_parameters()
+                    if each.grad is not None
+                )
+            optimizer.step()
+            optimizer.zero_grad()
+            speed = batch.numel() / (time.perf_counter() - start)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+            progress.set_postfix_str(
+                f"loss {run.losses[-1]:.4f}, {speed:.0f} tokens/s, peak memory {peak:.1f} GiB",
+                refresh=False,
+            )
+    return run
+
+
+def train_across_ranks(model: Any, batches: list[Tensor], arguments: argparse.Namespace) -> Run:
+    cp = weft.torch.ContextParallel(arguments.length)
+
+    def backward(batch: Tensor) -> float:
+        with cp:
+            loss = model(**cp.prepare_batch(batch)).loss
+            loss.backward()
+        cp.reduce_gradients(model)
+        dist.all_reduce(loss := loss.detach())
+        return float(loss)
+
+    return train(model, batches, arguments, f"weft on {cp.group.size} ranks", backward)
+
+
+def train_alone(model: Any, batches: list[Tensor], arguments: argparse.Namespace) -> Run:
+    def backward(batch: Tensor) -> float:
+        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        return float(loss.detach())
+
+    return train(model, batches, arguments, "plain PyTorch", backward)
+
+
+def compare(split: Run, plain: Run) -> bool:
+    print(f"{'step':>4} {'weft':>10} {'PyTorch':>10} {'difference':>11}")
+    agree = split.first_gradients.keys() == plain.first_gradients.keys()
+    for step, (got, want) in enumerate(zip(split.losses, plain.losses, strict=True), 1):
+        print(f"{step:4} {got:10.6f} {want:10.6f} {abs(got - want) / want:11.1e}")
+        agree &= abs(got - want) <= LOSS_TOLERANCE * want
+
+    # A gradient that is zero but for rounding, as a key bias's is, is measured against the largest.
+    floor = 1e-4 * max(float(want.norm()) for want in plain.first_gradients.values())
+    errors = {
+        name: float(
+            (got - plain.first_gradients[name]).norm()
+            / plain.first_gradients[name].norm().clamp(min=floor)
+        )
+        for name, got in split.first_gradients.items()
+        if name in plain.first_gradients
+    }
+    worst = max(errors, key=errors.__getitem__)
+    print(f"The first step's gradients differ by at most {errors[worst]:.1e}, in {worst}.")
+    agree &= all(error <= GRADIENT_TOLERANCE for error in errors.values())
+    print(
+        f"Check {'passed' if agree else 'FAILED'}: losses may differ by {LOSS_TOLERANCE:.0e} and gradients by {GRADIENT_TOLERANCE:.0e}, relative."
+    )
+    return agree
+
+
+def use_all_cores() -> None:
+    """Takes over the cores of the ranks that have finished."""
+    cores = os.sched_getaffinity(os.getppid())
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
+    torch.set_num_threads(len(cores))
+
+
+def fine_tune(arguments: argparse.Namespace) -> bool:
+    text = read_text(arguments.text)
+    model, tokenizer = load_on_every_rank((arguments.model,) if arguments.model else DEFAULT_MODELS)
+    check_length(model.config, arguments.length)
+    batches = make_batches(tokenizer, text, arguments)
+    untrained = copy.deepcopy(model) if arguments.check and dist.get_rank() == 0 else None
+
+    run = train_across_ranks(model, batches, arguments)
+    if arguments.output and dist.get_rank() == 0:
+        model.save_pretrained(arguments.output)
+        tokenizer.save_pretrained(arguments.output)
+    if untrained is None:
+        return True
+    del model
+    use_all_cores()
+    return compare(run, train_alone(untrained, batches, arguments))
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)  # for weights that a checkpoint lacks, which all ranks must share
+    if "RANK" in os.environ:
+        dist.init_process_group("weft")
+    else:
+        dist.init_process_group("weft", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        return 0 if fine_tune(arguments) else 1
+    except UsageError as error:
+        if dist.get_rank() == 0:
+            print(f"train.py: {error}", file=sys.stderr)
+        # Ranks that left first would have rank 0 stopped before it has said why.
+        with contextlib.suppress(weft.Error):
+            dist.barrier()
+        return 2
+    finally:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+/* The extension weft._core: the C API function for function, on Python's limited API.
+ *
+ * Buffers cross as (address, count, dtype), and streams as their ids. */
+#ifndef WEFT_BINDING_BINDING_H
+#define WEFT_BINDING_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <weft/weft.h>
+
+/* Owns one object of the library's. */
+typedef struct handle {
+    PyObject base;
+    void *pointer; /* NULL once destroyed */
+    void (*destroy)(struct handle *self);
+    PyObject *keep; /* what the object uses, such as a work's buffers */
+    int calls; /* in progress without the GIL; the last one out of a closed handle destroys it */
+    bool closed;
+} handle;
+
+bool handle_type_init(void);
+
+/* Takes over `pointer`, even on failure. */
+PyObject *handle_new(void *pointer, void (*destroy)(handle *self), PyObject *keep);
+
+/* For PyArg_ParseTuple's O&, to a `handle *`. It refuses a closed one. */
+int to_handle(PyObject *object, void *out);
+
+void handle_close(handle *self);
+
+/* A library call goes between these two, without the GIL and with `used` (optional) kept alive.
+ * Ending returns false with an exception set if the call failed. */
+void call_begin(handle *used);
+bool call_end(handle *used, weft_status status);
+
+/* The same verdict, for a call that kept the GIL. */
+bool succeeded(weft_status status);
+
+/* An instance of the exception for `status`. */
+PyObject *error_new(weft_status status, const char *message);
+
+/* For the library's threads. Entering takes the GIL, unless the interpreter is going away. */
+bool python_enter(PyGILState_STATE *state);
+void python_leave(PyGILState_STATE state);
+bool python_is_exiting(void);
+
+/* Makes the pending exception this thread's last error, and clears it. */
+weft_status error_from_exception(weft_status status);
+
+/* None for NULL. The handle keeps `keep` alive until the work ends, even if it is dropped. */
+PyObject *work_new(weft_work *work, PyObject *keep);
+
+/* For O&, from an id or None to a `weft_stream *`. */
+int to_stream(PyObject *object, void *out);
+
+extern PyMethodDef group_methods[], call_methods[], stream_methods[], attention_methods[];
+
+#endif

@@ -1,0 +1,267 @@
+/* Groups, meshes and shared buffers. */
+#include "binding.h"
+
+static void destroy_group(handle *self)
+{
+    /* Its streams may be running Python. Not call_begin: this may be inside another call. */
+    PyThreadState *state = PyEval_SaveThread();
+    weft_group_destroy(self->pointer);
+    PyEval_RestoreThread(state);
+}
+
+static PyObject *group_result(handle *used, weft_status status, weft_group *group)
+{
+    if (!call_end(used, status)) {
+        weft_group_destroy(group);
+        return NULL;
+    }
+    return group ? handle_new(group, destroy_group, NULL) : Py_NewRef(Py_None);
+}
+
+static weft_status agree(void *function, const char *key, char *value, size_t capacity)
+{
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *stored = PyObject_CallFunction(function, "ss", key, value);
+    const char *text = stored ? PyUnicode_AsUTF8AndSize(stored, NULL) : NULL;
+
+    if (text)
+        snprintf(value, capacity, "%s", text);
+    Py_XDECREF(stored);
+    PyGILState_Release(state);
+    return text ? WEFT_OK : WEFT_ERR_SYSTEM; /* the exception stays, and reaches the caller */
+}
+
+/* For O&, from (timeout in milliseconds, high priority). */
+static int to_options(PyObject *object, void *out)
+{
+    unsigned long long timeout_ms;
+    int high_priority;
+
+    if (!PyArg_ParseTuple(object, "Kp", &timeout_ms, &high_priority))
+        return 0;
+    *(weft_group_options *)out = (weft_group_options){.size = sizeof(weft_group_options),
+                                                      .timeout_ms = timeout_ms,
+                                                      .high_priority = (uint64_t)high_priority};
+    return 1;
+}
+
+static PyObject *group_create(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_store store = {agree, NULL};
+    weft_group_options options;
+    weft_group *group = NULL;
+    Py_ssize_t length;
+
+    if (!PyArg_ParseTuple(args, "O&iiOz#", to_options, &options, &options.rank, &options.ranks,
+                          &store.context, &options.directory, &length))
+        return NULL;
+    options.store = store.context != Py_None ? &store : NULL;
+    call_begin(NULL);
+    const weft_status status = weft_group_create(&options, &group);
+    return group_result(NULL, status, group);
+}
+
+static PyObject *group_subset(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_group_options options;
+    weft_group *group = NULL;
+    const int *ranks;
+    Py_ssize_t bytes;
+    handle *parent;
+
+    if (!PyArg_ParseTuple(args, "O&y#O&", to_handle, &parent, &ranks, &bytes, to_options, &options))
+        return NULL;
+    call_begin(parent);
+    const weft_status status =
+        weft_group_subset(parent->pointer, ranks, (size_t)bytes / sizeof *ranks, &options, &group);
+    return group_result(parent, status, group);
+}
+
+static PyObject *group_split(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_group_options options;
+    weft_group *group = NULL;
+    handle *parent;
+    int color, key;
+
+    if (!PyArg_ParseTuple(args, "O&iiO&", to_handle, &parent, &color, &key, to_options, &options))
+        return NULL;
+    call_begin(parent);
+    const weft_status status = weft_group_split(parent->pointer, color, key, &options, &group);
+    return group_result(parent, status, group);
+}
+
+static PyObject *group_place(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    handle *group;
+    return to_handle(object, (void *)&group) ? Py_BuildValue("ii", weft_group_rank(group->pointer),
+                                                             weft_group_size(group->pointer))
+                                             : NULL;
+}
+
+static PyObject *group_is_gone(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    handle *group;
+    int rank;
+    return PyArg_ParseTuple(args, "O&i", to_handle, &group, &rank)
+               ? PyBool_FromLong(weft_group_is_gone(group->pointer, rank))
+               : NULL;
+}
+
+static PyObject *group_stream(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_stream *stream;
+    handle *group;
+    int p2p;
+
+    if (!PyArg_ParseTuple(args, "O&p", to_handle, &group, &p2p) ||
+        !succeeded((p2p ? weft_group_p2p_stream
+                        : weft_group_collective_stream)(group->pointer, WEFT_HOST, &stream)))
+        return NULL;
+    return PyLong_FromLongLong(weft_stream_id(stream));
+}
+
+static PyObject *group_set_timeout(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long timeout_ms;
+    handle *group;
+
+    if (!PyArg_ParseTuple(args, "O&K", to_handle, &group, &timeout_ms) ||
+        !succeeded(weft_group_set_timeout(group->pointer, timeout_ms)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *group_abort(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *reason;
+    handle *group;
+
+    if (!PyArg_ParseTuple(args, "O&z", to_handle, &group, &reason))
+        return NULL;
+    call_begin(group);
+    weft_group_abort(group->pointer, reason);
+    return call_end(group, WEFT_OK) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *group_close(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    handle *group;
+
+    if (!to_handle(object, (void *)&group))
+        return NULL;
+    if (group->calls > 0)
+        weft_group_abort(group->pointer, "it was closed during another thread's call");
+    handle_close(group);
+    Py_RETURN_NONE;
+}
+
+static void destroy_memory(handle *self)
+{
+    weft_free(self->pointer);
+}
+
+static PyObject *alloc(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long bytes;
+    void *memory = NULL;
+    handle *group;
+
+    if (!PyArg_ParseTuple(args, "O&K", to_handle, &group, &bytes))
+        return NULL;
+    call_begin(group);
+    if (!call_end(group, weft_alloc(group->pointer, bytes, &memory))) {
+        weft_free(memory);
+        return NULL;
+    }
+    return Py_BuildValue("NK", handle_new(memory, destroy_memory, NULL),
+                         (unsigned long long)(uintptr_t)memory);
+}
+
+static void destroy_mesh(handle *self)
+{
+    weft_mesh_destroy(self->pointer);
+}
+
+/* Reads a tuple of (name, size), or of names if `axes` is NULL. One entry more than a mesh may have
+ * is enough for the library to refuse it. Returns the count, or -1. */
+static Py_ssize_t read_axes(PyObject *tuple, weft_axis *axes, const char **names)
+{
+    const Py_ssize_t count = Py_MIN(PyTuple_Size(tuple), WEFT_MAX_AXES + 1);
+
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *item = PyTuple_GetItem(tuple, i);
+        if (!(axes ? PyArg_ParseTuple(item, "si", &axes[i].name, &axes[i].size)
+                   : PyArg_Parse(item, "s", &names[i])))
+            return -1;
+    }
+    return count;
+}
+
+static PyObject *mesh_create(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_axis axes[WEFT_MAX_AXES + 1];
+    weft_mesh *mesh = NULL;
+    PyObject *tuple;
+    handle *group;
+
+    const Py_ssize_t count = PyArg_ParseTuple(args, "O&O", to_handle, &group, &tuple)
+                                 ? read_axes(tuple, axes, NULL)
+                                 : -1;
+    if (count < 0)
+        return NULL;
+    call_begin(group);
+    if (!call_end(group, weft_mesh_create(group->pointer, axes, (size_t)count, &mesh))) {
+        weft_mesh_destroy(mesh);
+        return NULL;
+    }
+    return handle_new(mesh, destroy_mesh, NULL);
+}
+
+/* These take the mesh's group too, to be sure that it is open. */
+static PyObject *mesh_coordinate(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    handle *group, *mesh;
+    const char *axis;
+    int index;
+
+    if (!PyArg_ParseTuple(args, "O&O&s", to_handle, &group, to_handle, &mesh, &axis) ||
+        !succeeded(weft_mesh_coordinate(mesh->pointer, axis, &index)))
+        return NULL;
+    return PyLong_FromLong(index);
+}
+
+static PyObject *mesh_group(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *names[WEFT_MAX_AXES + 1];
+    weft_group *group = NULL;
+    handle *parent, *mesh;
+    PyObject *tuple;
+
+    const Py_ssize_t count =
+        PyArg_ParseTuple(args, "O&O&O", to_handle, &parent, to_handle, &mesh, &tuple)
+            ? read_axes(tuple, NULL, names)
+            : -1;
+    if (count < 0)
+        return NULL;
+    call_begin(parent);
+    const weft_status status = weft_mesh_group(mesh->pointer, names, (size_t)count, &group);
+    return group_result(parent, status, group);
+}
+
+PyMethodDef group_methods[] = {
+    {"group_create", group_create, METH_VARARGS},
+    {"group_subset", group_subset, METH_VARARGS},
+    {"group_split", group_split, METH_VARARGS},
+    {"group_place", group_place, METH_O},
+    {"group_is_gone", group_is_gone, METH_VARARGS},
+    {"group_stream", group_stream, METH_VARARGS},
+    {"group_set_timeout", group_set_timeout, METH_VARARGS},
+    {"group_abort", group_abort, METH_VARARGS},
+    {"group_close", group_close, METH_O},
+    {"alloc", alloc, METH_VARARGS},
+    {"mesh_create", mesh_create, METH_VARARGS},
+    {"mesh_coordinate", mesh_coordinate, METH_VARARGS},
+    {"mesh_group", mesh_group, METH_VARARGS},
+    {NULL},
+};

@@ -1,0 +1,207 @@
+/* The module, and how the library's threads, waits and errors meet the interpreter. */
+#include "binding.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+enum { EXIT_PATIENCE_MS = 2000 };
+
+static PyObject *make_error;
+static _Thread_local PyThreadState *released; /* while this thread is in the library */
+static atomic_bool exiting;
+static atomic_int visitors; /* the library's threads that are running Python */
+
+PyObject *error_new(weft_status status, const char *message)
+{
+    /* A message may have been cut inside a character. */
+    return PyObject_CallFunction(
+        make_error, "sN", weft_status_name(status),
+        PyUnicode_DecodeUTF8(message, (Py_ssize_t)strlen(message), "replace"));
+}
+
+bool succeeded(weft_status status)
+{
+    if (status == WEFT_OK)
+        return true;
+    /* A Ctrl-C that reached all ranks is the cause, even if a peer's abort came first. */
+    PyObject *error = PyErr_Occurred() ? NULL : error_new(status, weft_last_error());
+    if (error && PyErr_CheckSignals() == 0)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return false;
+}
+
+void call_begin(handle *used)
+{
+    if (used)
+        used->calls++;
+    released = PyEval_SaveThread();
+}
+
+bool call_end(handle *used, weft_status status)
+{
+    PyEval_RestoreThread(released);
+    released = NULL;
+    const bool well = succeeded(status) && !PyErr_Occurred();
+    if (used && --used->calls == 0 && used->closed)
+        handle_close(used);
+    return well;
+}
+
+static bool check_signals(void)
+{
+    PyThreadState *state = released;
+
+    if (!state || atomic_load(&exiting))
+        return false;
+    PyEval_RestoreThread(state);
+    const bool raised = PyErr_Occurred() || PyErr_CheckSignals() != 0;
+    released = PyEval_SaveThread(); /* a handler's own calls have cleared it */
+    return raised;
+}
+
+bool python_enter(PyGILState_STATE *state)
+{
+    atomic_fetch_add(&visitors, 1);
+    if (atomic_load(&exiting)) {
+        atomic_fetch_sub(&visitors, 1);
+        return false;
+    }
+    *state = PyGILState_Ensure();
+    return true;
+}
+
+void python_leave(PyGILState_STATE state)
+{
+    PyGILState_Release(state);
+    atomic_fetch_sub(&visitors, 1);
+}
+
+bool python_is_exiting(void)
+{
+    return atomic_load(&exiting);
+}
+
+weft_status error_from_exception(weft_status status)
+{
+    PyObject *type, *value, *traceback;
+
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    PyObject *text = PyObject_Repr(value);
+    const char *message = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
+    weft_set_error(status, message ? message : "an exception that cannot be printed");
+    PyErr_Clear();
+    Py_XDECREF(text);
+    Py_XDECREF(type);
+    Py_XDECREF(value);
+    Py_XDECREF(traceback);
+    return status;
+}
+
+static PyObject *prepare_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    atomic_store(&exiting, true);
+    call_begin(NULL);
+    for (int waited = 0; atomic_load(&visitors) > 0 && waited < EXIT_PATIENCE_MS; waited++)
+        usleep(1000);
+    return call_end(NULL, WEFT_OK) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyUnicode_FromString(weft_version());
+}
+
+static PyObject *isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    const char *name;
+    return succeeded(weft_isa(&name)) ? PyUnicode_FromString(name) : NULL;
+}
+
+static PyObject *trace_write(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *folder;
+    Py_ssize_t length;
+
+    if (!PyArg_ParseTuple(args, "z#", &folder, &length))
+        return NULL;
+    call_begin(NULL);
+    return call_end(NULL, weft_trace_write(folder)) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *trace_begin(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *name;
+    return PyArg_ParseTuple(args, "s", &name) ? PyLong_FromUnsignedLongLong(weft_trace_begin(name))
+                                              : NULL;
+}
+
+static PyObject *trace_end(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long span;
+
+    if (!PyArg_ParseTuple(args, "K", &span))
+        return NULL;
+    weft_trace_end(span);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef runtime_methods[] = {
+    {"prepare_exit", prepare_exit, METH_NOARGS},
+    {"version", version, METH_NOARGS},
+    {"isa", isa, METH_NOARGS},
+    {"trace_write", trace_write, METH_VARARGS},
+    {"trace_begin", trace_begin, METH_VARARGS},
+    {"trace_end", trace_end, METH_VARARGS},
+    {NULL},
+};
+
+static void forget_visitors(void)
+{
+    atomic_store(&visitors, 0);
+}
+
+static bool add_enumerations(PyObject *module)
+{
+    PyObject *dtypes = PyDict_New(), *ops = PyDict_New();
+    bool well = dtypes && ops;
+
+    for (int value = 0; well && value <= WEFT_FLOAT64; value++) {
+        PyObject *number = PyLong_FromLong(value);
+        const char *dtype = weft_dtype_name(value), *op = weft_op_name(value);
+        well = number && (!dtype || PyDict_SetItemString(dtypes, dtype, number) == 0) &&
+               (!op || PyDict_SetItemString(ops, op, number) == 0);
+        Py_XDECREF(number);
+    }
+    well = well && PyModule_AddObjectRef(module, "DTYPES", dtypes) == 0 &&
+           PyModule_AddObjectRef(module, "OPS", ops) == 0 &&
+           PyModule_AddIntConstant(module, "ANY_RANK", WEFT_ANY_RANK) == 0;
+    Py_XDECREF(dtypes);
+    Py_XDECREF(ops);
+    return well;
+}
+
+PyMODINIT_FUNC PyInit__core(void); /* NOLINT(bugprone-reserved-identifier) */
+
+PyMODINIT_FUNC PyInit__core(void) /* NOLINT(bugprone-reserved-identifier) */
+{
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "weft._core", .m_size = -1,
+                                     .m_methods = runtime_methods};
+    PyObject *errors = PyImport_ImportModule("weft._errors");
+
+    make_error = errors ? PyObject_GetAttrString(errors, "make_error") : NULL;
+    Py_XDECREF(errors);
+    PyObject *module = make_error && handle_type_init() ? PyModule_Create(&definition) : NULL;
+    if (!module || PyModule_AddFunctions(module, group_methods) != 0 ||
+        PyModule_AddFunctions(module, call_methods) != 0 ||
+        PyModule_AddFunctions(module, stream_methods) != 0 ||
+        PyModule_AddFunctions(module, attention_methods) != 0 || !add_enumerations(module)) {
+        Py_XDECREF(module);
+        return NULL;
+    }
+    weft_set_interrupt_check(check_signals);
+    pthread_atfork(NULL, NULL, forget_visitors);
+    return module;
+}

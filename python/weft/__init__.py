@@ -1,0 +1,49 @@
+"""Collectives, sends and streams on NumPy arrays. `weft.torch` adds PyTorch."""
+
+import atexit
+
+from weft import _core
+from weft._calls import Recv, Send
+from weft._core import isa
+from weft._errors import (
+    AbortedError,
+    Error,
+    ForkedError,
+    FunctionError,
+    InvalidArgumentError,
+    MismatchError,
+    OperatingSystemError,
+    PeerLostError,
+    RefusedError,
+    ResourceError,
+    TimedOutError,
+)
+from weft._groups import Group, Mesh
+from weft._streams import Stream, Work
+from weft._trace import trace_span, write_trace
+
+__all__ = [
+    "AbortedError",
+    "Error",
+    "ForkedError",
+    "FunctionError",
+    "Group",
+    "InvalidArgumentError",
+    "Mesh",
+    "MismatchError",
+    "OperatingSystemError",
+    "PeerLostError",
+    "Recv",
+    "RefusedError",
+    "ResourceError",
+    "Send",
+    "Stream",
+    "TimedOutError",
+    "Work",
+    "isa",
+    "trace_span",
+    "write_trace",
+]
+__version__ = _core.version()
+
+atexit.register(_core.prepare_exit)

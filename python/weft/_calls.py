@@ -1,0 +1,287 @@
+"""A group's collectives, sends and receives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
+
+from weft import _core
+from weft._arguments import (
+    NO_BUFFER,
+    Array,
+    Buffer,
+    count_matrix,
+    counts,
+    describe,
+    integer,
+    reduction,
+)
+from weft._errors import InvalidArgumentError
+from weft._streams import Stream, Work
+
+
+class Send(NamedTuple):
+    data: Array
+    peer: int
+    tag: int = 0
+
+
+class Recv(NamedTuple):
+    data: Array
+    peer: int | None = None  # None: any rank
+    tag: int = 0
+
+
+def _stream_id(stream: Stream | None) -> int | None:
+    if stream is None:
+        return None
+    if not isinstance(stream, Stream):
+        raise InvalidArgumentError(f"stream is {stream!r}, but must be a weft.Stream")
+    return Stream.from_id(stream.id).id
+
+
+def _result(handle: _core.Handle | None, async_op: bool, stream: Stream | None) -> Work | None:
+    if handle is None:
+        return None
+    if stream is not None and not async_op:
+        stream.wait_for(Work(handle))
+        return None
+    return Work(handle)
+
+
+class Calls:
+    """The communication of `weft.Group`; the C headers have the full contracts.
+
+    Arrays are contiguous, and count by elements whatever their shape. With `async_op` a call
+    returns a Work at once. With `stream` it starts after the work on that stream and, unless
+    `async_op`, the stream waits for it instead of the caller.
+    """
+
+    _handle: _core.Handle
+    rank: int
+    size: int
+
+    def refuse(self, operation: str, reason: object) -> NoReturn:
+        """Takes this rank's turn in a collective that it cannot make, and raises on every rank."""
+        text = str(reason).replace("\0", " ").encode(errors="replace").decode()
+        try:
+            _core.refuse(self._handle, operation, text)
+        except InvalidArgumentError as error:
+            raise error from None
+
+    def _count_table(self, name: str, table: Any, src: Array, dst: Array, parts: int) -> bytes:
+        if name == "all_to_all_v":
+            return counts(table[0], "send_counts", self.size, parts) + counts(
+                table[1], "recv_counts", self.size, parts
+            )
+        if name != "all_to_all_vc":
+            return counts(table, "counts", self.size, parts)
+        if src.ndim == 0 or dst.ndim == 0:
+            which = "src" if src.ndim == 0 else "dst"
+            raise InvalidArgumentError(f"{which} is a 0-dimensional scalar, but needs a dimension")
+        return count_matrix(table, self.size, parts)
+
+    def _collective(
+        self,
+        name: str,
+        src: Array,
+        dst: Array,
+        async_op: bool,
+        stream: Stream | None,
+        op: str = "sum",
+        root: int = 0,
+        table: Any = None,
+    ) -> Work | None:
+        try:
+            root = integer(root, "root")
+            reads = name != "broadcast" and (name != "scatter" or root == self.rank)
+            writes = name not in ("reduce", "gather") or root == self.rank
+            source = target = NO_BUFFER
+            parts = 1
+            if reads:
+                source, parts = describe(src, "src", False)
+            if writes:
+                target, parts = describe(dst, "dst", name != "broadcast" or root != self.rank)
+            if reads and writes and src.dtype != dst.dtype:
+                raise InvalidArgumentError(
+                    f"src is {src.dtype} and dst is {dst.dtype}, but their types must match"
+                )
+            op_code = reduction(op, parts, source[2])
+            uneven = name.endswith(("_v", "_vc"))
+            packed = self._count_table(name, table, src, dst, parts) if uneven else b""
+            stream_id = _stream_id(stream)
+        except Exception as error:
+            self.refuse(name, error)
+        keep = (src, dst) if async_op or stream else None
+        handle = _core.collective(
+            self._handle, name, source, target, op_code, root, packed, stream_id, keep
+        )
+        return _result(handle, async_op, stream)
+
+    def barrier(self, *, async_op: bool = False) -> Work | None:
+        keep = () if async_op else None
+        handle = _core.collective(
+            self._handle, "barrier", NO_BUFFER, NO_BUFFER, 0, 0, b"", None, keep
+        )
+        return _result(handle, async_op, None)
+
+    def broadcast(
+        self, data: Array, root: int = 0, *, async_op: bool = False, stream: Stream | None = None
+    ) -> Work | None:
+        return self._collective("broadcast", None, data, async_op, stream, root=root)
+
+    def all_reduce(
+        self,
+        src: Array,
+        dst: Array = None,
+        op: str = "sum",
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """In place without `dst`. `op`: sum, product, min, max, avg, bit_and, bit_or or bit_xor."""
+        return self._collective(
+            "all_reduce", src, src if dst is None else dst, async_op, stream, op
+        )
+
+    def reduce(
+        self,
+        src: Array,
+        dst: Array = None,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """In place on the root without `dst`."""
+        return self._collective(
+            "reduce", src, src if dst is None else dst, async_op, stream, op, root
+        )
+
+    def all_gather(
+        self,
+        src: Array,
+        dst: Array,
+        counts: Any = None,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """With `counts`, rank i gives `counts[i]` elements."""
+        name = "all_gather" if counts is None else "all_gather_v"
+        return self._collective(name, src, dst, async_op, stream, table=counts)
+
+    def gather(
+        self,
+        src: Array,
+        dst: Array = None,
+        root: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """Only the root needs `dst`."""
+        return self._collective("gather", src, dst, async_op, stream, root=root)
+
+    def scatter(
+        self,
+        src: Array,
+        dst: Array,
+        root: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """Only the root needs `src`."""
+        return self._collective("scatter", src, dst, async_op, stream, root=root)
+
+    def reduce_scatter(
+        self,
+        src: Array,
+        dst: Array,
+        op: str = "sum",
+        counts: Any = None,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """With `counts`, rank i gets `counts[i]` elements."""
+        name = "reduce_scatter" if counts is None else "reduce_scatter_v"
+        return self._collective(name, src, dst, async_op, stream, op, table=counts)
+
+    def all_to_all(
+        self,
+        src: Array,
+        dst: Array,
+        send_counts: Any = None,
+        recv_counts: Any = None,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """Equal blocks, or with both lists, that many elements to and from each rank."""
+        name = "all_to_all" if send_counts is None and recv_counts is None else "all_to_all_v"
+        return self._collective(name, src, dst, async_op, stream, table=(send_counts, recv_counts))
+
+    def all_to_all_vc(
+        self,
+        src: Array,
+        dst: Array,
+        matrix: Any,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """Rank i sends `matrix[i][j]` elements to rank j. All pass the same lists, array or tensor."""
+        return self._collective("all_to_all_vc", src, dst, async_op, stream, table=matrix)
+
+    def send(
+        self,
+        data: Array,
+        peer: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        return self.batch_send_recv([Send(data, peer, tag)], async_op=async_op, stream=stream)
+
+    def recv(
+        self,
+        data: Array,
+        peer: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Work | None:
+        """From any rank without `peer`; then `Work.sender` says which."""
+        return self.batch_send_recv([Recv(data, peer, tag)], async_op=async_op, stream=stream)
+
+    def batch_send_recv(
+        self, ops: Iterable[Send | Recv], *, async_op: bool = False, stream: Stream | None = None
+    ) -> Work | None:
+        """Starts all of `ops` together, so their order cannot deadlock."""
+        ops = list(ops)
+        described = []
+        for index, op in enumerate(ops):
+            try:
+                described.append(_describe_transfer(op))
+            except InvalidArgumentError as error:
+                where = (
+                    f"batch_send_recv: ops[{index}]" if len(ops) > 1 else type(op).__name__.lower()
+                )
+                raise InvalidArgumentError(f"{where}: {error}") from None
+        keep = ops if async_op or stream else None
+        return _result(
+            _core.transfer(self._handle, described, _stream_id(stream), keep), async_op, stream
+        )
+
+
+def _describe_transfer(op: Send | Recv) -> tuple[bool, Buffer, int, int]:
+    if not isinstance(op, Send | Recv):
+        raise InvalidArgumentError(f"{op!r} is no weft.Send or weft.Recv")
+    receives = isinstance(op, Recv)
+    peer = _core.ANY_RANK if op.peer is None else integer(op.peer, "peer")
+    return receives, describe(op.data, "data", receives)[0], peer, integer(op.tag, "tag")

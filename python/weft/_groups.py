@@ -1,0 +1,181 @@
+"""Groups of ranks, and meshes of them."""
+
+from __future__ import annotations
+
+import math
+import os
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from weft import _core
+from weft._arguments import dimensions, integer, milliseconds
+from weft._calls import Calls
+from weft._errors import InvalidArgumentError
+from weft._streams import Stream
+
+
+class _SharedBytes:
+    """The base of an array from `Group.alloc`: the memory goes when the last view does."""
+
+    def __init__(self, handle: _core.Handle, address: int, size: int) -> None:
+        self._handle = handle
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
+
+
+class Group(Calls):
+    """Ranks that communicate. Any thread may use it; collectives run in the order of the calls."""
+
+    def __init__(
+        self,
+        rank: int | None = None,
+        size: int | None = None,
+        *,
+        store: Callable[[str, str], str] | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+        high_priority: bool = False,
+    ) -> None:
+        """Joins all ranks of the job, as launched unless `rank` and `size` say otherwise.
+
+        Without `weft run` the ranks meet through a `directory`, or a `store(key, value)` that
+        atomically stores `value` unless `key` is taken, and returns what is stored.
+        """
+        if (rank is None) != (size is None) or size == 0:
+            raise InvalidArgumentError(
+                f"rank is {rank} and size is {size}, but give both, or neither"
+            )
+        self._adopt(
+            _core.group_create(
+                (milliseconds(timeout), high_priority),
+                integer(rank or 0, "rank"),
+                integer(size or 0, "size"),
+                store,
+                None if directory is None else os.fsencode(directory),
+            )
+        )
+
+    def _adopt(self, handle: _core.Handle) -> None:
+        self._handle = handle
+        self.closed = False
+        self.rank, self.size = _core.group_place(handle)
+
+    @classmethod
+    def _of(cls, handle: _core.Handle) -> Group:
+        group = cls.__new__(cls)
+        group._adopt(handle)
+        return group
+
+    def subset(
+        self, ranks: Iterable[int], *, timeout: float | None = None, high_priority: bool = False
+    ) -> Group:
+        """A group of these ranks, in this order. Only they call, even if this group is broken."""
+        members = array("i", [integer(rank, "a rank") for rank in ranks]).tobytes()
+        return self._of(
+            _core.group_subset(self._handle, members, (milliseconds(timeout), high_priority))
+        )
+
+    def split(
+        self,
+        color: int | None,
+        key: int = 0,
+        *,
+        timeout: float | None = None,
+        high_priority: bool = False,
+    ) -> Group | None:
+        """A collective: ranks of one `color` form a group, ordered by `key`. None joins none."""
+        try:
+            choice = (-1 if color is None else integer(color, "color"), integer(key, "key"))
+            options = (milliseconds(timeout), high_priority)
+        except InvalidArgumentError as error:
+            self.refuse("group_split", error)
+        handle = _core.group_split(self._handle, *choice, options)
+        return None if handle is None else self._of(handle)
+
+    def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """A collective: zeros that peers read directly, when every rank's source lies in its own."""
+        try:
+            element = np.dtype(dtype)
+            sizes = dimensions(shape)
+            if element.hasobject or element.itemsize == 0:
+                raise InvalidArgumentError(f"the type is {element}, which is not plain data")
+            size = integer(math.prod(sizes) * element.itemsize, "the size in bytes", 64)
+        except (InvalidArgumentError, TypeError) as error:
+            self.refuse("alloc", error)
+        return (
+            np.asarray(_SharedBytes(*_core.alloc(self._handle, size), size))
+            .view(element)
+            .reshape(sizes)
+        )
+
+    @property
+    def collective_stream(self) -> Stream:
+        """The stream that runs the collectives. It is made on first use, and never changes."""
+        return Stream.from_id(_core.group_stream(self._handle, False))
+
+    @property
+    def p2p_stream(self) -> Stream:
+        """Likewise, the stream that starts sends and receives."""
+        return Stream.from_id(_core.group_stream(self._handle, True))
+
+    def is_gone(self, rank: int) -> bool:
+        """Whether `rank` has died, exited or closed the group."""
+        return _core.group_is_gone(self._handle, integer(rank, "rank"))
+
+    def set_timeout(self, timeout: float | None) -> None:
+        """Seconds that this rank's later calls wait; None restores the default."""
+        _core.group_set_timeout(self._handle, milliseconds(timeout))
+
+    def abort(self, reason: str | None = None) -> None:
+        """Breaks the group, and so ends every wait in it on every rank."""
+        if not self.closed:
+            _core.group_abort(self._handle, reason)
+
+    def close(self) -> None:
+        """Leaves the group without waiting for any peer. Pending work fails."""
+        if not self.closed:
+            self.closed = True
+            _core.group_close(self._handle)
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<weft.Group: rank {self.rank} of {self.size}>"
+
+
+class Mesh:
+    """The ranks of a group on a grid with named axes: `Mesh(group, dp=2, cp=2, tp=2)`."""
+
+    def __init__(self, group: Group, /, **axes: int) -> None:
+        """A collective of `group`. The last axis varies fastest."""
+        try:
+            self.axes = {name: integer(size, f"axis {name}") for name, size in axes.items()}
+        except InvalidArgumentError as error:
+            group.refuse("mesh_create", error)
+        self._group = group
+        self._handle = _core.mesh_create(group._handle, tuple(self.axes.items()))
+        self._groups: dict[tuple[str, ...], Group] = {}
+
+    def coordinate(self, axis: str) -> int:
+        """This rank's index along `axis`."""
+        return _core.mesh_coordinate(self._group._handle, self._handle, axis)
+
+    def group(self, *axes: str) -> Group:
+        """The ranks that differ from this one along `axes` only. They make it on their first call."""
+        if axes not in self._groups or self._groups[axes].closed:
+            self._groups[axes] = Group._of(
+                _core.mesh_group(self._group._handle, self._handle, axes)
+            )
+        return self._groups[axes]

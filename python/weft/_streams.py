@@ -1,0 +1,97 @@
+"""Work handles and streams."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+from weft import _core
+from weft._arguments import integer, milliseconds
+from weft._errors import Error, InvalidArgumentError
+
+
+class Work:
+    """An operation in flight, or a point in a stream.
+
+    Its arrays stay alive until it ends, even if the handle is dropped.
+    """
+
+    __slots__ = ("_handle",)
+
+    def __init__(self, handle: _core.Handle) -> None:
+        self._handle = handle
+
+    def done(self) -> bool:
+        """Whether the work has ended, well or not."""
+        return _core.work_done(self._handle)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raises what the work failed with. After `timeout` seconds it raises too, but the work goes on."""
+        _core.work_wait(self._handle, milliseconds(timeout))
+
+    @property
+    def sender(self) -> int | None:
+        """The rank whose message the first receive got, once the work has ended."""
+        sender = _core.work_sender(self._handle)
+        return sender if sender >= 0 else None
+
+    def on_done(self, callback: Callable[[Error | None], object]) -> None:
+        """Calls `callback` with the failure or None, on another thread, once the work has ended."""
+        _core.work_on_done(self._handle, _checked(callback))
+
+
+def _checked(function: Callable[..., object]) -> Callable[..., object]:
+    if not callable(function):
+        raise InvalidArgumentError(f"{function!r} is not callable")
+    return function
+
+
+class Stream:
+    """An ordered queue of functions and communication, with a thread of its own.
+
+    A failure sticks: the stream skips its functions until `wait` has raised it.
+    """
+
+    def __init__(self, high_priority: bool = False) -> None:
+        """Takes a stream from the pool, until this object is closed or collected."""
+        self.id = _core.stream_acquire(high_priority)
+        self._release: Callable[[], object] = weakref.finalize(self, _core.stream_release, self.id)
+
+    @classmethod
+    def from_id(cls, stream_id: int) -> Stream:
+        """The stream with that id. The object borrows it, and does not keep it alive."""
+        stream = cls.__new__(cls)
+        stream.id = integer(stream_id, "the id", 64)
+        stream._release = lambda: None
+        _core.stream_is_high_priority(stream.id)  # raises if there is none
+        return stream
+
+    @property
+    def high_priority(self) -> bool:
+        return _core.stream_is_high_priority(self.id)
+
+    def run(self, function: Callable[[], object]) -> Work:
+        """Queues `function`. An exception in it becomes a FunctionError."""
+        return Work(_core.stream_run(self.id, _checked(function)))
+
+    def record(self) -> Work:
+        """A handle that ends when everything queued so far has."""
+        return Work(_core.stream_record(self.id))
+
+    def wait_for(self, work: Work) -> None:
+        """Makes what is queued later wait for `work`. The caller does not wait."""
+        _core.stream_wait_for(self.id, work._handle)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits for everything queued so far, then raises and clears the failure that stuck."""
+        _core.stream_wait(self.id, milliseconds(timeout))
+
+    def close(self) -> None:
+        """Gives the stream back. It first finishes what is queued."""
+        self._release()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

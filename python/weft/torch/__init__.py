@@ -1,0 +1,25 @@
+"""weft for PyTorch: the back end of `torch.distributed`, and context-parallel attention."""
+
+from weft.torch._support import check_torch_version
+
+# Before the imports that need a recent PyTorch, so that an old one gets a clear message.
+check_torch_version()
+
+from weft.torch._all_to_all import all_to_all, all_to_all_vc
+from weft.torch._context_parallel import ContextParallel
+from weft.torch._groups import alloc, get_coll_stream_id, get_p2p_stream_id, weft_group
+from weft.torch._process_group import Options, register_backend
+
+__all__ = [
+    "ContextParallel",
+    "Options",
+    "all_to_all",
+    "all_to_all_vc",
+    "alloc",
+    "get_coll_stream_id",
+    "get_p2p_stream_id",
+    "register_backend",
+    "weft_group",
+]
+
+register_backend()

@@ -1,0 +1,153 @@
+"""All-to-all as registered operators, with shapes and gradients, so that they compile."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+import weft
+from weft._arguments import count_matrix
+from weft.torch._groups import AnyGroup, process_group, weft_group
+from weft.torch._work import TorchWork
+
+
+def _named(group_name: Any) -> weft.Group:
+    return weft_group(_resolve_process_group(group_name))
+
+
+@torch.library.custom_op("weft::all_to_all", mutates_args=())
+def _all_to_all(
+    input: Tensor, output_splits: list[int], input_splits: list[int], group_name: str
+) -> Tensor:
+    group = _named(group_name)
+    if input.ndim == 0 or sum(input_splits) != len(input) or min(output_splits, default=0) < 0:
+        group.refuse(
+            "all_to_all",
+            f"the input's shape is {list(input.shape)}, which does not fit the splits {input_splits} and {output_splits}",
+        )
+    output = _all_to_all_shape(input, output_splits, input_splits, group_name)
+    row = math.prod(input.shape[1:])
+    group.all_to_all(
+        input.contiguous(),
+        output,
+        [n * row for n in input_splits],
+        [n * row for n in output_splits],
+    )
+    return output
+
+
+def _all_to_all_shape(
+    input: Tensor, output_splits: list[int], _input_splits: list[int], _group_name: str
+) -> Tensor:
+    return input.new_empty((sum(output_splits), *input.shape[1:]))
+
+
+def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.arguments = inputs[1:]
+
+
+def _all_to_all_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    output_splits, input_splits, group_name = ctx.arguments
+    return _all_to_all(grad, input_splits, output_splits, group_name), None, None, None
+
+
+_all_to_all.register_fake(_all_to_all_shape)
+_all_to_all.register_autograd(_all_to_all_backward, setup_context=_keep_arguments)
+
+
+def all_to_all(
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    group: AnyGroup = None,
+) -> Tensor:
+    """`all_to_all_single` that returns its output, and has a gradient. Splits count rows."""
+    ranks = process_group(group)
+    even = [(input.shape[0] if input.ndim else 0) // ranks.size()] * ranks.size()
+    output: Tensor = _all_to_all(
+        input,
+        list(even if output_split_sizes is None else output_split_sizes),
+        list(even if input_split_sizes is None else input_split_sizes),
+        ranks.group_name,
+    )
+    return output
+
+
+@torch.library.custom_op("weft::all_to_all_vc", mutates_args=())
+def _all_to_all_vc(
+    output: Tensor, input: Tensor, matrix: list[int], rank: int, group_name: str
+) -> Tensor:
+    """What `output` becomes. `matrix` is flat."""
+    size = math.isqrt(len(matrix))
+    result = output.clone(memory_format=torch.contiguous_format)
+    _named(group_name).all_to_all_vc(
+        input.contiguous(), result, [matrix[i * size : (i + 1) * size] for i in range(size)]
+    )
+    return result
+
+
+def _all_to_all_vc_shape(output: Tensor, *_: Any) -> Tensor:
+    return output.new_empty(output.shape)
+
+
+def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.input_shape, ctx.arguments = inputs[1].shape, inputs[2:]
+
+
+def _all_to_all_vc_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    matrix, rank, group_name = ctx.arguments
+    size = math.isqrt(len(matrix))
+    transposed = [count for column in range(size) for count in matrix[column::size]]
+    grad_input = _all_to_all_vc(grad.new_zeros(ctx.input_shape), grad, transposed, rank, group_name)
+    received = sum(matrix[rank::size])
+    grad_of_tail = torch.cat([grad.new_zeros(received), grad.reshape(-1)[received:]]).view(
+        grad.shape
+    )
+    return grad_of_tail, grad_input, None, None, None
+
+
+_all_to_all_vc.register_fake(_all_to_all_vc_shape)
+_all_to_all_vc.register_autograd(_all_to_all_vc_backward, setup_context=_keep_matrix)
+
+
+def _needs_operator(output: Any, input: Any) -> bool:
+    return torch.compiler.is_compiling() or (
+        torch.is_grad_enabled()
+        and isinstance(input, Tensor)
+        and isinstance(output, Tensor)
+        and input.requires_grad
+    )
+
+
+def all_to_all_vc(
+    output: Tensor, input: Tensor, matrix: Any, group: AnyGroup = None, async_op: bool = False
+) -> TorchWork | None:
+    """Rank i sends `matrix[i][j]` elements to rank j, packed by rank. All pass the same matrix.
+
+    If `input` requires a gradient, `output` gets one, and the call has ended when it returns.
+    Under `torch.compile` the matrix is nested lists.
+    """
+    if not _needs_operator(output, input):
+        work = weft_group(group).all_to_all_vc(input, output, matrix, async_op=async_op)
+        return None if work is None else TorchWork([work], [output])
+
+    ranks = process_group(group)
+    if torch.compiler.is_compiling():
+        flat = [count for row in matrix for count in row]
+    else:
+        flat = _flatten(weft_group(ranks), matrix)
+    output.copy_(_all_to_all_vc(output, input, flat, ranks.rank(), ranks.group_name))
+    return TorchWork([], [output]) if async_op else None
+
+
+def _flatten(group: weft.Group, matrix: Any) -> list[int]:
+    try:
+        return array("q", count_matrix(matrix, group.size, 1)).tolist()
+    except weft.InvalidArgumentError as error:
+        group.refuse("all_to_all_vc", error)

@@ -1,0 +1,98 @@
+"""From PyTorch's groups to weft's, and what they offer beyond `torch.distributed`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
+from torch.distributed.device_mesh import DeviceMesh
+
+import weft
+from weft._arguments import dimensions, integer
+from weft.torch._backend import WeftBackend
+from weft.torch._process_group import join
+
+AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | weft.Group | None
+Device: TypeAlias = torch.device | str
+
+_companions: WeakKeyDictionary[dist.ProcessGroup, weft.Group] = WeakKeyDictionary()
+
+
+def process_group(group: AnyGroup) -> dist.ProcessGroup:
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise weft.InvalidArgumentError(
+                f"the mesh has {group.ndim} dimensions: pass one, as in mesh['cp']"
+            )
+        return group.get_group()
+    if group is None:
+        group = dist.group.WORLD
+        if group is None:
+            raise weft.InvalidArgumentError(
+                'there is no default group: call init_process_group("weft") first'
+            )
+    if not isinstance(group, dist.ProcessGroup):
+        raise weft.InvalidArgumentError(
+            f"group is {group!r}, but must be a process group that this rank is in, or a mesh"
+        )
+    return group
+
+
+def weft_group(group: AnyGroup = None) -> weft.Group:
+    """The weft.Group of a process group or 1-D mesh. Its methods take tensors.
+
+    For a group on another back end, the first call is a collective that makes one beside it.
+    """
+    if isinstance(group, weft.Group):
+        return group
+    group = process_group(group)
+    cpu = torch.device("cpu")
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    if isinstance(backend, WeftBackend):
+        return backend.group
+    if group not in _companions:
+        _companions[group] = join(
+            group.get_group_store(), group.rank(), group.size(), default_pg_timeout
+        )
+    return _companions[group]
+
+
+def _on_host(device: Device, group: AnyGroup) -> weft.Group:
+    if str(device).partition(":")[0] != "cpu":
+        raise weft.InvalidArgumentError(
+            f"the device is {device}, but weft has streams only for the CPU"
+        )
+    return weft_group(group)
+
+
+def get_coll_stream_id(device: Device, group: AnyGroup = None) -> int:
+    """The id of the stream that runs the group's collectives, for `weft.Stream.from_id`."""
+    return _on_host(device, group).collective_stream.id
+
+
+def get_p2p_stream_id(device: Device, peer: int, group: AnyGroup = None) -> int:
+    """The id of the stream that starts sends and receives. One serves all peers."""
+    ranks = _on_host(device, group)
+    if not 0 <= integer(peer, "peer") < ranks.size:
+        raise weft.InvalidArgumentError(f"peer is {peer}, but must be from 0 to {ranks.size - 1}")
+    return ranks.p2p_stream.id
+
+
+def alloc(
+    shape: int | Sequence[int], dtype: torch.dtype = torch.float32, group: AnyGroup = None
+) -> torch.Tensor:
+    """A collective: zeros that peers read directly, when every rank's source lies in its own."""
+    ranks = weft_group(group)
+    try:
+        sizes = dimensions(shape)
+        size = math.prod(sizes) * dtype.itemsize
+    except (weft.InvalidArgumentError, AttributeError) as error:
+        ranks.refuse("alloc", error)
+    # PyTorch cannot view an empty array as another type.
+    memory = torch.from_numpy(ranks.alloc(size or dtype.itemsize, "uint8"))
+    return memory.view(dtype)[: math.prod(sizes)].view(sizes)

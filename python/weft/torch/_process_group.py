@@ -1,0 +1,120 @@
+"""Registering the back end, and the process group around it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import weft
+from weft.torch._backend import NAME, WeftBackend
+from weft.torch._work import made
+
+
+@dataclass
+class Options:
+    """For `pg_options` of `init_process_group` and `new_group`."""
+
+    is_high_priority_stream: bool = False
+
+
+class WeftProcessGroup(dist.ProcessGroup):
+    """Gives callers the back end's own Work. PyTorch's wrapper lacks its result and its sender."""
+
+    def __init__(self, store: dist.Store, backend: WeftBackend) -> None:
+        super().__init__(store, backend.rank(), backend.size())
+        self._backend = backend
+        self._set_default_backend(self.BackendType.CUSTOM)
+        self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, backend)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+
+def _returning_own_work(name: str) -> Callable[..., Any]:
+    inherited = getattr(dist.ProcessGroup, name)
+
+    def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        outer = made.works
+        works = made.works = []
+        try:
+            wrapped = inherited(self, *args, **kwargs)
+        finally:
+            made.works = outer
+        return works[-1] if works else wrapped
+
+    # pybind11 tells a call to the parent from a call to the override by the running code's name.
+    method.__code__ = method.__code__.replace(co_name=name)
+    return method
+
+
+for _name in (
+    "all_gather_single",
+    "all_gather_single_coalesced",
+    "all_to_all_single",
+    "allgather",
+    "allgather_coalesced",
+    "allreduce",
+    "allreduce_coalesced",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "gather",
+    "recv",
+    "recv_anysource",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_single_coalesced",
+    "scatter",
+    "send",
+):
+    setattr(WeftProcessGroup, _name, _returning_own_work(_name))
+
+
+def join(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, high_priority: bool = False
+) -> weft.Group:
+    """The weft.Group of the ranks that share `store`."""
+    return weft.Group(
+        rank,
+        size,
+        store=lambda key, value: store.compare_set(key, "", value).decode(),
+        timeout=timeout.total_seconds(),
+        high_priority=high_priority,
+    )
+
+
+def _serves_every_device() -> bool:
+    """Whether the group being made has no other back end. PyTorch tells a creator in no other way."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    config = frame.f_locals.get("backend_config") if frame else None
+    return config is not None and set(config.get_device_backend_map().values()) == {NAME}
+
+
+# A group that PyTorch wraps holds only the C++ half of its back end. These are the Python halves.
+_bare_backends: list[WeftBackend] = []
+
+
+def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
+    high_priority = getattr(options, "is_high_priority_stream", False)
+    group = join(given.store, given.group_rank, given.group_size, given.timeout, high_priority)
+    backend = WeftBackend(group, given.timeout)
+    if _serves_every_device():
+        return WeftProcessGroup(given.store, backend)
+    # A process group would take the place of the one that gets the other devices' back ends.
+    _bare_backends[:] = [each for each in _bare_backends if not each.group.closed] + [backend]
+    return backend
+
+
+def register_backend() -> None:
+    """Makes `init_process_group("weft")` work. PyTorch calls it by itself, as an entry point."""
+    if NAME.upper() not in dist.Backend._plugins:
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
