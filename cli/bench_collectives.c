@@ -93,19 +93,20 @@ static double bus_factor(const trial *self)
 
 static void report(bench *self, const trial *done, size_t bytes, double seconds, int64_t wrong)
 {
+    const char *name = bench_collective_name(done->operation);
     const double rate = (double)bytes / seconds / 1e9, bus = rate * bus_factor(done);
 
     if (self->json)
         bench_print_json(self,
                          "\"operation\": \"%s\", \"bytes\": %zu, \"time_us\": %.3f, "
                          "\"algorithm_gb_s\": %.4f, \"bus_gb_s\": %.4f, \"wrong\": %" PRId64,
-                         names[done->operation], bytes, seconds * 1e6, rate, bus, wrong);
+                         name, bytes, seconds * 1e6, rate, bus, wrong);
     else if (self->rows == 0)
         printf("\n%-16s %12s %12s %10s %10s %6s\n", "operation", "bytes", "time (us)", "alg GB/s",
                "bus GB/s", "wrong");
     if (!self->json)
-        printf("%-16s %12zu %12.2f %10.2f %10.2f %6" PRId64 "\n", names[done->operation], bytes,
-               seconds * 1e6, rate, bus, wrong);
+        printf("%-16s %12zu %12.2f %10.2f %10.2f %6" PRId64 "\n", name, bytes, seconds * 1e6, rate,
+               bus, wrong);
     self->rows++;
 }
 

@@ -36,6 +36,4 @@ with weft.Group() as group:
 
     expected = [expert(choice, token) for choice, token in zip(choices, tokens, strict=True)]
     np.testing.assert_allclose(output, expected)
-    print(
-        f"rank {group.rank}: {len(tokens)} tokens came back right, and its expert saw {len(arrived)}"
-    )
+    print(f"rank {group.rank}: {len(tokens)} tokens came back right; its expert saw {len(arrived)}")

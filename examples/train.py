@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore
 from tqdm import tqdm
 
 import weft.torch
@@ -75,7 +76,8 @@ def read_text(path: Path | None) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(
-            f"{path} is not UTF-8: line {line} has the byte {error.object[error.start]:#04x}; convert it with iconv"
+            f"{path} is not UTF-8: line {line} has the byte {error.object[error.start]:#04x}; "
+            "convert it with iconv"
         ) from None
     if "\0" in text:
         raise UsageError(
@@ -125,7 +127,8 @@ def make_batches(tokenizer: Any, text: str, arguments: argparse.Namespace) -> li
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < length:
         raise UsageError(
-            f"{arguments.text or 'the text'} is too short: it has {len(tokens)} tokens, and --length is {length}"
+            f"{arguments.text or 'the text'} is too short: it has {len(tokens)} tokens, and "
+            f"--length is {length}"
         )
     sequences = tokens[: len(tokens) // length * length].view(-1, 1, length)
     return [sequences[step % len(sequences)] for step in range(arguments.steps)]
@@ -216,7 +219,8 @@ def compare(split: Run, plain: Run) -> bool:
     print(f"The first step's gradients differ by at most {errors[worst]:.1e}, in {worst}.")
     agree &= all(error <= GRADIENT_TOLERANCE for error in errors.values())
     print(
-        f"Check {'passed' if agree else 'FAILED'}: losses may differ by {LOSS_TOLERANCE:.0e} and gradients by {GRADIENT_TOLERANCE:.0e}, relative."
+        f"Check {'passed' if agree else 'FAILED'}: losses may differ by {LOSS_TOLERANCE:.0e} and "
+        f"gradients by {GRADIENT_TOLERANCE:.0e}, relative."
     )
     return agree
 
@@ -255,7 +259,7 @@ def main() -> int:
     if "RANK" in os.environ:
         dist.init_process_group("weft")
     else:
-        dist.init_process_group("weft", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("weft", store=HashStore(), rank=0, world_size=1)
     try:
         return 0 if fine_tune(arguments) else 1
     except UsageError as error:

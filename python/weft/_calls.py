@@ -233,7 +233,7 @@ class Calls:
         async_op: bool = False,
         stream: Stream | None = None,
     ) -> Work | None:
-        """Rank i sends `matrix[i][j]` elements to rank j. All pass the same lists, array or tensor."""
+        """Rank i sends `matrix[i][j]` elements to rank j. All pass the same n x n counts."""
         return self._collective("all_to_all_vc", src, dst, async_op, stream, table=matrix)
 
     def send(

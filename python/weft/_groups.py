@@ -101,7 +101,7 @@ class Group(Calls):
         return None if handle is None else self._of(handle)
 
     def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-        """A collective: zeros that peers read directly, when every rank's source lies in its own."""
+        """A collective: zeros that peers read directly, if every rank's source is in its own."""
         try:
             element = np.dtype(dtype)
             sizes = dimensions(shape)
@@ -173,7 +173,7 @@ class Mesh:
         return _core.mesh_coordinate(self._group._handle, self._handle, axis)
 
     def group(self, *axes: str) -> Group:
-        """The ranks that differ from this one along `axes` only. They make it on their first call."""
+        """The ranks that differ from this one along `axes` only. Their first call makes it."""
         if axes not in self._groups or self._groups[axes].closed:
             self._groups[axes] = Group._of(
                 _core.mesh_group(self._group._handle, self._handle, axes)

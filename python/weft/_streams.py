@@ -26,7 +26,7 @@ class Work:
         return _core.work_done(self._handle)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Raises what the work failed with. After `timeout` seconds it raises too, but the work goes on."""
+        """Raises the work's failure, or after `timeout` seconds TimedOutError; it then goes on."""
         _core.work_wait(self._handle, milliseconds(timeout))
 
     @property

@@ -148,10 +148,10 @@ static void write_events(FILE *file, int rank, const char *failure)
     }
 }
 
-static FILE *open_in(DIR *folder, const char *name, bool writing)
+static FILE *open_in(int folder, const char *name, bool writing)
 {
     const int flags = writing ? O_WRONLY | O_CREAT | O_TRUNC : O_RDONLY;
-    const int fd = openat(dirfd(folder), name, flags | O_CLOEXEC | O_NOFOLLOW, 0666);
+    const int fd = openat(folder, name, flags | O_CLOEXEC | O_NOFOLLOW, 0666);
     FILE *file = fd < 0 ? NULL : fdopen(fd, writing ? "w" : "r");
 
     if (!file && fd >= 0)
@@ -159,7 +159,7 @@ static FILE *open_in(DIR *folder, const char *name, bool writing)
     return file;
 }
 
-static void merge_events(FILE *merged, DIR *folder, const char *prefix)
+static void merge_events(FILE *merged, DIR *folder, int fd, const char *prefix)
 {
     char *line = NULL;
     size_t capacity = 0;
@@ -168,7 +168,7 @@ static void merge_events(FILE *merged, DIR *folder, const char *prefix)
     for (const struct dirent *entry; (entry = readdir(folder));) {
         if (strncmp(entry->d_name, prefix, strlen(prefix)) != 0)
             continue;
-        FILE *file = open_in(folder, entry->d_name, false);
+        FILE *file = open_in(fd, entry->d_name, false);
         if (!file)
             continue;
         while (getline(&line, &capacity, file) > 1) {
@@ -194,21 +194,21 @@ static weft_status write_file(DIR *folder, identity who, bool merged, const char
     else
         snprintf(name, sizeof name, "%s%d.json", prefix, who.rank);
 
-    FILE *file = open_in(folder, draft, true);
+    const int fd = dirfd(folder);
+    FILE *file = fd < 0 ? NULL : open_in(fd, draft, true);
     if (!file)
         return weft_fail_errno("cannot write %s", name);
     fputs(OPENING, file);
     if (merged)
-        merge_events(file, folder, prefix);
+        merge_events(file, folder, fd, prefix);
     else
         write_events(file, who.rank, failure);
     fputs(CLOSING, file);
     const bool incomplete = ferror(file) != 0;
-    if (fclose(file) == 0 && !incomplete &&
-        renameat(dirfd(folder), draft, dirfd(folder), name) == 0)
+    if (fclose(file) == 0 && !incomplete && renameat(fd, draft, fd, name) == 0)
         return WEFT_OK;
     const weft_status status = weft_fail_errno("cannot write %s", name);
-    unlinkat(dirfd(folder), draft, 0);
+    unlinkat(fd, draft, 0);
     return status;
 }
 

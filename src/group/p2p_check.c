@@ -56,7 +56,8 @@ static weft_status find_overlap(const weft_p2p_op *ops, extent *extents, size_t 
                     "the buffers of ops[%zu] and ops[%zu] overlap, but a receive needs its own",
                     weft_min(other->index, each->index), weft_max(other->index, each->index));
         }
-        if (!furthest[kind] || each->end > furthest[kind]->end)
+        const extent *same = furthest[kind];
+        if (!same || each->end > same->end)
             furthest[kind] = each;
     }
     return WEFT_OK;

@@ -31,8 +31,7 @@ weft_status weft_kernels_select(const weft_kernels **kernels)
     const char *wanted = getenv("WEFT_ISA");
     weft_text names = {""};
 
-    for (size_t i = 0; available(i); i++) {
-        *kernels = available(i);
+    for (size_t i = 0; (*kernels = available(i)); i++) {
         if (!wanted || strcmp(wanted, (*kernels)->name) == 0)
             return WEFT_OK;
         weft_text_add(&names, "%s%s", i > 0 ? ", " : "", (*kernels)->name);

@@ -76,9 +76,11 @@ static void TYPED(average)(ELEMENT *dst, const void *const *terms, size_t term_c
 #ifdef TOTAL
     for (size_t i = 0; i < count; i++) {
         TOTAL total = 0;
-        for (size_t t = 0; t < term_count; t++)
+        size_t t = 0;
+        do
             total += ((const ELEMENT *)terms[t])[i];
-        dst[i] = (ELEMENT)(total / (TOTAL)term_count);
+        while (++t < term_count);
+        dst[i] = (ELEMENT)(total / (TOTAL)t);
     }
 #else
     TYPED(fold)(WEFT_AVG, dst, terms, term_count, count);

@@ -10,12 +10,12 @@ enum { LANE_COUNT = 8, LINGER_MS = 500 };
 
 /* Under the process lock, except for the atomics. */
 typedef struct callback_lane {
-    unsigned generation;
-    bool running;
     size_t listeners; /* made and not yet run */
     weft_listener *first, *last;
-    atomic_bool has_work;
+    unsigned generation;
     weft_bell bell;
+    bool running;
+    atomic_bool has_work;
 } callback_lane;
 
 static callback_lane lanes[LANE_COUNT];

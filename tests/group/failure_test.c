@@ -184,7 +184,8 @@ static void abort_ends_every_wait(weft_test *t)
     CHECK_OK(weft_broadcast(t->group, held, 1, &pending[1]));
     t->common->flags[1]++;
     test_await(&t->common->flags[1], t->size - 1);
-    if (t->rank == 0)
+    const bool aborts = t->rank == 0;
+    if (aborts)
         CHECK_EQ(pthread_create(&thread, NULL, abort_soon, t->group), 0);
     CHECK_FAILS(wait_in(t, t->parameter, large), WEFT_ERR_ABORTED,
                 "rank 0 aborted the group: enough");
@@ -192,7 +193,7 @@ static void abort_ends_every_wait(weft_test *t)
         CHECK_FAILS(weft_work_wait(pending[i], 0), WEFT_ERR_ABORTED, "enough");
         weft_work_release(pending[i]);
     }
-    if (t->rank == 0)
+    if (aborts)
         pthread_join(thread, NULL);
     t->common->flags[t->rank] = 1;
     CHECK_OK(weft_stream_wait(held.stream, 0));

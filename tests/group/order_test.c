@@ -68,7 +68,7 @@ static weft_status use_group(void *group)
 static void callers_order_work_against_the_groups_stream(weft_test *t)
 {
     weft_stream *stream, *again, *p2p;
-    weft_work *work;
+    weft_work *work = NULL;
     int32_t value = 0;
 
     if (t->rank == 0) /* one rank's stream is made by a collective, the other's by the query */

@@ -124,7 +124,8 @@ static wide combine_integers(weft_op op, wide a, wide b)
 {
     switch (op) {
     case WEFT_PRODUCT:
-        return (wide)((uint64_t)a * (uint64_t)b);
+        __builtin_mul_overflow(a, b, &a); /* wraps, and only the low bits count */
+        return a;
     case WEFT_MIN:
         return a < b ? a : b;
     case WEFT_MAX:
@@ -142,7 +143,7 @@ static wide combine_integers(weft_op op, wide a, wide b)
 
 uint64_t reference_reduce(weft_dtype dtype, weft_op op, const uint64_t *terms, size_t count)
 {
-    if (count == 1)
+    if (count < 2)
         return terms[0];
     if (dtype >= WEFT_FLOAT16)
         return reduce_floats(dtype, op, terms, count);

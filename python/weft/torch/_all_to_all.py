@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
+from torch._C._distributed_c10d import _resolve_process_group
 
 import weft
 from weft._arguments import count_matrix
 from weft.torch._groups import AnyGroup, process_group, weft_group
-from weft.torch._work import TorchWork
+from weft.torch._work import TorchWork, profiled
 
 
 def _named(group_name: Any) -> weft.Group:
@@ -29,7 +29,8 @@ def _all_to_all(
     if input.ndim == 0 or sum(input_splits) != len(input) or min(output_splits, default=0) < 0:
         group.refuse(
             "all_to_all",
-            f"the input's shape is {list(input.shape)}, which does not fit the splits {input_splits} and {output_splits}",
+            f"the input's shape is {list(input.shape)}, which does not fit the splits "
+            f"{input_splits} and {output_splits}",
         )
     output = _all_to_all_shape(input, output_splits, input_splits, group_name)
     row = math.prod(input.shape[1:])
@@ -134,7 +135,8 @@ def all_to_all_vc(
     Under `torch.compile` the matrix is nested lists.
     """
     if not _needs_operator(output, input):
-        work = weft_group(group).all_to_all_vc(input, output, matrix, async_op=async_op)
+        with profiled("all_to_all_vc"):
+            work = weft_group(group).all_to_all_vc(input, output, matrix, async_op=async_op)
         return None if work is None else TorchWork([work], [output])
 
     ranks = process_group(group)

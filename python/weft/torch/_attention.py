@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -28,6 +29,7 @@ class Plan:
         self.length = length
         self.handle = _core.plan_create(group._handle, length, causal, LAYOUTS.index(layout))
         self.positions = [self._positions(rank) for rank in range(group.size)]
+        self._workspace_in_use = threading.Lock()
         self.number = next(_numbers)
         _plans[self.number] = self
 
@@ -51,7 +53,8 @@ class Plan:
                 )
             if tensor.ndim != 4 or tensor.shape[2] != tokens:
                 raise ValueError(
-                    f"{name} has shape {list(tensor.shape)}, but must be [batch, heads, {tokens}, dim]: "
+                    f"{name} has shape {list(tensor.shape)}, but must be [batch, heads, {tokens}, "
+                    "dim]: "
                     f"this rank holds {tokens} of the {self.length} tokens, as cp.shard gives them"
                 )
         if (
@@ -60,21 +63,23 @@ class Plan:
             or k.shape[1] == 0
         ):
             raise ValueError(
-                f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}, but may differ only in q's heads"
+                f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}, "
+                "but may differ only in q's heads"
             )
 
     def attend(self, scale: float, lse: Tensor, *tensors: Tensor) -> None:
-        """Forward with q, k, v and the output; backward with their gradients too, the output's first."""
+        """Takes q, k, v and out; for the backward pass also the gradients of out, q, k and v."""
         batch, heads, _, head_size = tensors[0].shape
-        _core.attend(
-            self.group._handle,
-            self.handle,
-            (batch, heads, tensors[1].shape[1], head_size),
-            scale,
-            torch.get_num_threads(),
-            lse.data_ptr(),
-            *((t.data_ptr(), *t.stride()[:3]) for t in tensors),
-        )
+        with self._workspace_in_use:
+            _core.attend(
+                self.group._handle,
+                self.handle,
+                (batch, heads, tensors[1].shape[1], head_size),
+                scale,
+                torch.get_num_threads(),
+                lse.data_ptr(),
+                *((t.data_ptr(), *t.stride()[:3]) for t in tensors),
+            )
 
 
 def _plan(number: int) -> Plan:

@@ -74,7 +74,8 @@ class WeftBackend(Backend):
         sizes = self._one_each(tensors)
         if sizes[self.group.rank] != own.numel():
             raise ValueError(
-                f"this rank's tensor has {own.numel()} elements, but its place in the list has {sizes[self.group.rank]}"
+                f"this rank's tensor has {own.numel()} elements, but its place in the list has "
+                f"{sizes[self.group.rank]}"
             )
         return sizes if len(set(sizes)) > 1 else None
 
@@ -274,7 +275,7 @@ class WeftBackend(Backend):
     def _transfer(
         self, tensors: list[Tensor], kind: type[weft.Send | weft.Recv], peer: Any, tag: int
     ) -> TorchWork:
-        call = Call(self.group, "transfer", None)
+        call = Call(self.group, kind.__name__.lower(), None)
         stand_in = (call.read if kind is weft.Send else call.write)(_only(tensors))
         call.start(self.group.batch_send_recv, [kind(stand_in, peer, tag)])
         return call.work(tensors)

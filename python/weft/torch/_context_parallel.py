@@ -69,7 +69,8 @@ class ContextParallel:
         """This rank's part of a tensor that has all tokens along `dim`. It does not communicate."""
         if not -tensor.ndim <= dim < tensor.ndim or tensor.shape[dim] != self.length:
             raise weft.InvalidArgumentError(
-                f"shard: the shape is {list(tensor.shape)}, but dimension {dim} must have {self.length} tokens"
+                f"shard: the shape is {list(tensor.shape)}, but dimension {dim} must have "
+                f"{self.length} tokens"
             )
         return tensor.index_select(dim, self.positions)
 
@@ -78,7 +79,8 @@ class ContextParallel:
         if not -tensor.ndim <= dim < tensor.ndim or tensor.shape[dim] != len(self.positions):
             self.group.refuse(
                 "unshard",
-                f"the shape is {list(tensor.shape)}, but dimension {dim} must have this rank's {len(self.positions)} tokens",
+                f"the shape is {list(tensor.shape)}, but dimension {dim} must have this rank's "
+                f"{len(self.positions)} tokens",
             )
         whole: Tensor = _Unshard.apply(tensor, self._plan, dim)
         return whole
@@ -107,7 +109,8 @@ class ContextParallel:
         labels = input_ids if labels is None else labels
         if input_ids.ndim != 2 or labels.shape != input_ids.shape:
             raise weft.InvalidArgumentError(
-                f"prepare_batch: the shapes are {list(input_ids.shape)} and {list(labels.shape)}, but must both be [batch, {self.length}]"
+                f"prepare_batch: the shapes are {list(input_ids.shape)} and {list(labels.shape)}, "
+                f"but must both be [batch, {self.length}]"
             )
         # Shifted first, since a shard's next token may be another rank's.
         shifted = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
@@ -153,11 +156,14 @@ class ContextParallel:
         reason = None
         if attn_mask is not None:
             reason = (
-                "the model passed a mask, which cannot describe other ranks' keys: use cp.prepare_batch, "
+                "the model passed a mask, which cannot describe other ranks' keys: use "
+                "cp.prepare_batch, "
                 "or pass an attention_mask of ones, and no padding or sliding window"
             )
         elif dropout_p != 0:
-            reason = f"dropout is {dropout_p}, but must be 0: turn attention dropout off in the model's configuration"
+            reason = (
+                f"dropout is {dropout_p}, but must be 0: turn the model's attention dropout off"
+            )
         # Hugging Face models call a single token's attention not causal.
         elif is_causal != self.causal and not (self.causal and len(self.positions) == 1):
             reason = f"is_causal is {is_causal}, but the ContextParallel has causal={self.causal}"
@@ -173,6 +179,7 @@ class ContextParallel:
     def __exit__(self, error_type: object, *_: object) -> None:
         if _sdpa.leave() == 0 and error_type is None:
             raise weft.InvalidArgumentError(
-                "`with cp:` saw no call of scaled_dot_product_attention, so the model attended to this rank's tokens "
+                "`with cp:` saw no call of scaled_dot_product_attention, so the model attended "
+                "to this rank's tokens "
                 'alone: load it with attn_implementation="sdpa", or call cp.attention in it'
             )

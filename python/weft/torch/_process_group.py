@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 import weft
 from weft.torch._backend import NAME, WeftBackend
@@ -26,7 +27,7 @@ class Options:
 class WeftProcessGroup(dist.ProcessGroup):
     """Gives callers the back end's own Work. PyTorch's wrapper lacks its result and its sender."""
 
-    def __init__(self, store: dist.Store, backend: WeftBackend) -> None:
+    def __init__(self, store: Store, backend: WeftBackend) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
         self._set_default_backend(self.BackendType.CUSTOM)
@@ -78,7 +79,7 @@ for _name in (
 
 
 def join(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, high_priority: bool = False
+    store: Store, rank: int, size: int, timeout: timedelta, high_priority: bool = False
 ) -> weft.Group:
     """The weft.Group of the ranks that share `store`."""
     return weft.Group(
@@ -91,7 +92,7 @@ def join(
 
 
 def _serves_every_device() -> bool:
-    """Whether the group being made has no other back end. PyTorch tells a creator in no other way."""
+    """Whether the group being made has no other back end, which PyTorch does not tell a creator."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back

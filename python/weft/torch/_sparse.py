@@ -18,7 +18,8 @@ def all_reduce_sparse(group: weft.Group, tensor: Tensor, async_op: bool = False)
     for rank, (_, *layout) in enumerate(everyones.tolist()):
         if layout != (first := everyones[0, 1:].tolist()):
             raise weft.MismatchError(
-                f"all_reduce: the ranks differ in sparse dimensions and shape: rank 0 has {first}, rank {rank} has {layout}"
+                "all_reduce: the ranks differ in sparse dimensions and shape: rank 0 has "
+                f"{first}, rank {rank} has {layout}"
             )
 
     rows = everyones[:, 0].tolist()

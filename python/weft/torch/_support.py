@@ -13,7 +13,8 @@ def check_torch_version() -> None:
 
     if numbers(torch.__version__) < numbers(OLDEST):
         raise Error(
-            f"weft.torch needs PyTorch {OLDEST} or later, but this is {torch.__version__}: run `pip install --upgrade torch`"
+            f"weft.torch needs PyTorch {OLDEST} or later, but this is {torch.__version__}: run "
+            "`pip install --upgrade torch`"
         )
     if not torch.distributed.is_available():
         raise Error("weft.torch needs a PyTorch that was built with torch.distributed")

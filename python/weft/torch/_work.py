@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -116,6 +117,16 @@ class _Made(threading.local):
 made = _Made()
 
 
+_UNPROFILED = contextlib.nullcontext()
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    """Shows the block in PyTorch's profiler, and costs nearly nothing while that is off."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(f"weft:{name}")
+    return _UNPROFILED
+
+
 def _is_float8(tensor: Tensor) -> bool:
     return tensor.itemsize == 1 and tensor.is_floating_point()
 
@@ -196,7 +207,8 @@ class Call:
 
     def start(self, method: Callable[..., weft.Work | None], *args: Any) -> None:
         try:
-            work = method(*args, async_op=self._asynchronous)
+            with profiled(self._name):
+                work = method(*args, async_op=self._asynchronous)
         except weft.Error as error:
             self._failure = self._failure or error
         else:

@@ -57,12 +57,14 @@ static weft_status map(const weft_board *board, size_t start, size_t bytes, weft
     allocation *self = weft_calloc(sizeof *self, "an allocation's record");
     if (!self)
         return WEFT_ERR_RESOURCE;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.StdCLibraryFunctions): each rank's part has a page */
+    char *base = mmap(NULL, bytes, PROT_READ, MAP_SHARED, fd, (off_t)start);
     *self = (allocation){.board = board,
                          .number = board->allocations,
                          .generation = weft_process_generation(),
                          .bytes = bytes,
                          .mine = mine,
-                         .base = mmap(NULL, bytes, PROT_READ, MAP_SHARED, fd, (off_t)start)};
+                         .base = base};
 
     weft_status status;
     if (self->base == MAP_FAILED) {

@@ -1,0 +1,67 @@
+"""torch.distributed on weft and on Gloo:  weft run -n 2 python bench/collectives.py
+
+Each cell has microseconds for weft and for Gloo, and their ratio. Size is one rank's whole buffer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from timing import print_heading, print_row, race, start_with_gloo
+from torch import Tensor
+
+SIZES = {
+    "16 B": 16,
+    "1 KiB": 1 << 10,
+    "32 KiB": 32 << 10,
+    "1 MiB": 1 << 20,
+    "16 MiB": 16 << 20,
+    "64 MiB": 64 << 20,
+}
+REPEATS = 9
+SAMPLE_SECONDS = 0.03
+
+Calls = dict[str, tuple[Callable[..., object], Tensor]]
+
+
+def calls_for(size: int) -> Calls:
+    """Each call, with the tensor that it writes. It still needs its group."""
+    ranks = dist.get_world_size()
+    count = max(1, size // 4 // ranks)
+    random = torch.Generator().manual_seed(dist.get_rank())
+    src, dst = (torch.randint(100, (ranks * count,), generator=random).float() for _ in range(2))
+    return {
+        # Sums grow to infinity, which takes no longer.
+        "all_reduce": (partial(dist.all_reduce, dst), dst),
+        "all_gather_single": (partial(dist.all_gather_single, dst, src[:count]), dst),
+        "reduce_scatter_single": (partial(dist.reduce_scatter_single, dst[:count], src), dst),
+        "all_to_all_single": (partial(dist.all_to_all_single, dst, src), dst),
+        "broadcast": (partial(dist.broadcast, dst, 0), dst),
+    }
+
+
+def compare(name: str, size: int, groups: dict[str, dist.ProcessGroup]) -> str:
+    rivals, results = {}, []
+    for rival, group in groups.items():
+        call, written = calls_for(size)[name]
+        rivals[rival] = partial(call, group=group)
+        rivals[rival]()
+        results.append(written.clone())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    ours, gloos = race(rivals, REPEATS, SAMPLE_SECONDS).values()
+    return f"{ours * 1e6:.0f} / {gloos * 1e6:.0f}, **{gloos / ours:.1f}x**"
+
+
+def main() -> None:
+    groups = start_with_gloo()
+    print_heading("Call", *SIZES)
+    for name in calls_for(0):
+        print_row(name, *(compare(name, size, groups) for size in SIZES.values()))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

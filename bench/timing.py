@@ -1,0 +1,60 @@
+"""Timing rivals side by side."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import weft.torch
+
+
+def start_with_gloo() -> dict[str, Any]:
+    """The same ranks as a group of weft's and as one of Gloo's."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("weft")
+    return {"weft": dist.new_group(), "Gloo": dist.new_group(backend="gloo")}
+
+
+def _time_once(run: Callable[[], object], calls: int) -> float:
+    """Seconds a call, on the rank that took longest."""
+    group = weft.torch.weft_group() if dist.is_initialized() else None
+    if group:
+        group.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    seconds = torch.tensor((time.perf_counter() - start) / calls)
+    if group:
+        group.all_reduce(seconds, op="max")
+    return float(seconds)
+
+
+def race(
+    rivals: Mapping[str, Callable[[], object]], repeats: int, least_seconds: float = 0.0
+) -> dict[str, float]:
+    """Median seconds a call. The rivals take turns, so that a slow spell hits them alike."""
+    calls = dict.fromkeys(rivals, 1)
+    for name, run in rivals.items():
+        while _time_once(run, calls[name]) * calls[name] < least_seconds:
+            calls[name] *= 2
+    rounds = [
+        {name: _time_once(run, calls[name]) for name, run in rivals.items()} for _ in range(repeats)
+    ]
+    return {name: statistics.median(each[name] for each in rounds) for name in rivals}
+
+
+def print_row(*cells: object) -> None:
+    """Of a Markdown table, from one rank."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_heading(*cells: str) -> None:
+    print_row(*cells)
+    print_row("---", *["--:"] * (len(cells) - 1))

@@ -1,0 +1,148 @@
+"""examples/train.py, on small models."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from models import small_model
+from ranks import BIN, ROOT, run_ranks
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import weft.torch
+
+SCRIPT = ROOT / "examples/train.py"
+_spec = importlib.util.spec_from_file_location("train", SCRIPT)
+train = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(train)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A folder with two models, whose tokens are bytes."""
+    folder = tmp_path_factory.mktemp("models")
+
+    def save(_rank):
+        tokenizer = Tokenizer(
+            models.BPE(
+                {c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []
+            )
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        for kind in ("llama", "gpt2"):
+            model = small_model(kind)
+            model.config.attn_pdrop = 0.1  # as the real GPT-2 has
+            model.save_pretrained(folder / kind)
+            PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / kind)
+
+    run_ranks(1, save)
+    return folder
+
+
+def run_in_forks(size, tmp_path, status, *arguments):
+    def rank_main(rank):
+        torch.set_num_threads(1)
+        store = torch.distributed.FileStore(str(tmp_path / "store"), size)
+        init = torch.distributed.init_process_group
+        torch.distributed.init_process_group = lambda name: init(
+            name, store=store, rank=rank, world_size=size
+        )
+        os.environ["RANK"] = str(rank)
+        sys.argv = ["train.py", *map(str, arguments)]
+        assert train.main() == (status if rank == 0 or status == 2 else 0)
+
+    run_ranks(size, rank_main)
+
+
+def assert_losses_agree_and_fall(output):
+    rows = re.findall(r"^ +\d+ +([\d.]+) +([\d.]+) ", output, re.MULTILINE)
+    split, plain = ([float(row[column]) for row in rows] for column in (0, 1))
+    assert len(split) == 5 and split == pytest.approx(plain, rel=1e-4) and split[-1] < split[0]
+    assert "Check passed" in output
+
+
+def test_under_weft_run(saved):
+    command = [
+        BIN / "weft",
+        "run",
+        "-n",
+        "2",
+        sys.executable,
+        SCRIPT,
+        "--model",
+        saved / "llama",
+        "--length",
+        "201",
+        "--lr",
+        "3e-3",
+        "--check",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
+    assert_losses_agree_and_fall(result.stdout)
+    assert re.search(r"5/5 .*loss [\d.]+, \d+ tokens/s, peak memory", result.stderr)
+
+
+@pytest.mark.parametrize(("size", "kind"), [(3, "llama"), (2, "gpt2"), (3, "gpt2")])
+def test_the_check_passes(size, kind, saved, tmp_path, capfd):
+    run_in_forks(
+        size,
+        tmp_path,
+        0,
+        "--model",
+        saved / kind,
+        "--length",
+        101,
+        "--lr",
+        3e-3,
+        "--check",
+        "--output",
+        tmp_path / "out",
+    )
+    assert_losses_agree_and_fall(capfd.readouterr().out)
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_the_check_fails_when_gradients_are_not_summed(saved, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(weft.torch.ContextParallel, "reduce_gradients", lambda *_: None)
+    run_in_forks(
+        2, tmp_path, 1, "--model", saved / "llama", "--length", 50, "--steps", 1, "--check"
+    )
+    assert "Check FAILED" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (None, [], "cannot read .*text: No such file"),
+        (b"\xef\xbb\xbf \n", [], "text is empty"),
+        (b"a few words", [], "text is too short: it has 11 tokens, and --length is 64"),
+        (b"one\ncaf\xe9", [], "text is not UTF-8: line 2 has the byte 0xe9"),
+        ("words".encode("utf-16-le"), [], "not UTF-8 text: it has zero bytes"),
+        (
+            b"x" * 400,
+            ["--length", 300],
+            "--length is 300, but the model's max_position_embeddings is 256",
+        ),
+        (b"x" * 400, ["--model", ROOT / "docs"], "cannot load the model"),
+    ],
+)
+def test_bad_input_is_named_once(content, options, message, saved, tmp_path, capfd):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    run_in_forks(
+        2,
+        tmp_path,
+        2,
+        "--model",
+        saved / "gpt2",
+        "--text",
+        tmp_path / "text",
+        "--length",
+        64,
+        *options,
+    )
+    assert len(re.findall(f"train.py: .*{message}", capfd.readouterr().err)) == 1
