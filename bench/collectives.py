@@ -1,10 +1,12 @@
 """torch.distributed on weft and on Gloo:  weft run -n 2 python bench/collectives.py
 
 Each cell has microseconds for weft and for Gloo, and their ratio. Size is one rank's whole buffer.
+Arguments select the calls.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -33,6 +35,7 @@ def calls_for(size: int) -> Calls:
     count = max(1, size // 4 // ranks)
     random = torch.Generator().manual_seed(dist.get_rank())
     src, dst = (torch.randint(100, (ranks * count,), generator=random).float() for _ in range(2))
+    srcs, dsts, is_root = list(src.chunk(ranks)), list(dst.chunk(ranks)), dist.get_rank() == 0
     return {
         # Sums grow to infinity, which takes no longer.
         "all_reduce": (partial(dist.all_reduce, dst), dst),
@@ -40,6 +43,11 @@ def calls_for(size: int) -> Calls:
         "reduce_scatter_single": (partial(dist.reduce_scatter_single, dst[:count], src), dst),
         "all_to_all_single": (partial(dist.all_to_all_single, dst, src), dst),
         "broadcast": (partial(dist.broadcast, dst, 0), dst),
+        "reduce": (partial(dist.reduce, dst, 0), dst if is_root else src),
+        "all_gather": (partial(dist.all_gather, dsts, src[:count]), dst),
+        "reduce_scatter": (partial(dist.reduce_scatter, dst[:count], srcs), dst),
+        "gather": (partial(dist.gather, src[:count], dsts if is_root else None, 0), dst),
+        "scatter": (partial(dist.scatter, dst[:count], srcs if is_root else None, 0), dst),
     }
 
 
@@ -58,7 +66,7 @@ def compare(name: str, size: int, groups: dict[str, dist.ProcessGroup]) -> str:
 def main() -> None:
     groups = start_with_gloo()
     print_heading("Call", *SIZES)
-    for name in calls_for(0):
+    for name in sys.argv[1:] or calls_for(0):
         print_row(name, *(compare(name, size, groups) for size in SIZES.values()))
     dist.destroy_process_group()
 

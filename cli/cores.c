@@ -1,23 +1,10 @@
 #include "cores.h"
 
+#include "base/machine.h"
 #include "base/numbers.h"
 
 #include <stdbool.h>
-#include <stdio.h>
 #include <stdlib.h>
-
-static int read_topology(int cpu, const char *name, int fallback)
-{
-    char path[96], text[16];
-
-    snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/%s", cpu, name);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return fallback;
-    const int value = fgets(text, sizeof text, file) ? (int)strtol(text, NULL, 10) : fallback;
-    fclose(file);
-    return value;
-}
 
 static int by_place(const void *a, const void *b)
 {
@@ -43,8 +30,9 @@ void cli_cores_find(cli_cores *cores)
         return;
     for (int id = 0; id < CPU_SETSIZE; id++)
         if (CPU_ISSET(id, &allowed))
-            cores->cpus[cores->cpu_count++] = (cli_cpu){
-                id, read_topology(id, "physical_package_id", 0), read_topology(id, "core_id", id)};
+            cores->cpus[cores->cpu_count++] =
+                (cli_cpu){id, weft_machine_fact(id, "topology/physical_package_id", 0),
+                          weft_machine_fact(id, "topology/core_id", id)};
     qsort(cores->cpus, (size_t)cores->cpu_count, sizeof *cores->cpus, by_place);
     for (int i = 0; i < cores->cpu_count; i++)
         cores->core_count += starts_core(cores, i);

@@ -8,7 +8,7 @@ endif()
 
 # Compiles the kernels once more, as the table weft_kernels_<name>, with the remaining arguments.
 function(weft_add_kernels name)
-  set(sources table.c reduce.c product.c attention_forward.c attention_backward.c)
+  set(sources table.c copy.c reduce.c product.c attention_forward.c attention_backward.c)
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernel/)
   add_library(weft_kernels_${name} OBJECT ${sources})
   target_link_libraries(weft_kernels_${name} PRIVATE weft_internal)

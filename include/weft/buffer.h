@@ -20,7 +20,11 @@ typedef enum weft_dtype {
     WEFT_FLOAT16,
     WEFT_BFLOAT16,
     WEFT_FLOAT32,
-    WEFT_FLOAT64
+    WEFT_FLOAT64,
+    WEFT_FLOAT8_E4M3FN, /* these four can be moved, but not reduced */
+    WEFT_FLOAT8_E4M3FNUZ,
+    WEFT_FLOAT8_E5M2,
+    WEFT_FLOAT8_E5M2FNUZ
 } weft_dtype;
 
 /* Contributions are combined in rank order, 16-bit floats in float32 and rounded once, so the

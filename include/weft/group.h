@@ -71,8 +71,7 @@ WEFT_API weft_status weft_group_set_timeout(weft_group *group, uint64_t timeout_
 WEFT_API void weft_group_abort(weft_group *group, const char *reason);
 
 /* Leaves the group without waiting for any peer. Pending work fails, and its buffers are free on
- * return. No other thread may be inside a call on the group (abort it first), and a function on one
- * of the group's own streams must not destroy it. */
+ * return. No other thread may be inside a call on the group: abort it first. */
 WEFT_API void weft_group_destroy(weft_group *group);
 
 #endif

@@ -6,7 +6,10 @@
  *
  * A send ends when its buffer may be reused, which may or may not be before it is received.
  * A receive of another count or type than its message fails, drops the message and leaves the
- * buffer alone; the group still works. A call with a bad argument starts nothing. */
+ * buffer alone; the group still works. A call with a bad argument starts nothing.
+ *
+ * The group's timeout applies to a transfer that makes no progress. Until somebody waits for it,
+ * each other call of the rank on the group restarts that clock. */
 #ifndef WEFT_P2P_H
 #define WEFT_P2P_H
 

@@ -24,7 +24,8 @@ typedef void weft_callback(void *context, weft_status status, const char *messag
 
 /* Runs `callback` once the work has ended, on a thread of weft's, so it may make blocking calls.
  * Callbacks run one at a time, in the order their work ended. Those attached from inside a
- * callback get another thread, so the outer one may wait for them. */
+ * callback get another thread, so the outer one may wait for them; and one that takes longer than
+ * half a second holds up the others no more. */
 WEFT_API weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *context);
 
 /* Gives up the handle. It never cancels: buffers stay in use until the work ends. */

@@ -34,6 +34,10 @@ void handle_close(handle *self);
 void call_begin(handle *used);
 bool call_end(handle *used, weft_status status);
 
+/* Around Python that the library calls back on the calling thread, and that may call it again. */
+void call_pause(void);
+void call_resume(void);
+
 /* The same verdict, for a call that kept the GIL. */
 bool succeeded(weft_status status);
 

@@ -20,14 +20,14 @@ static PyObject *group_result(handle *used, weft_status status, weft_group *grou
 
 static weft_status agree(void *function, const char *key, char *value, size_t capacity)
 {
-    const PyGILState_STATE state = PyGILState_Ensure();
+    call_pause();
     PyObject *stored = PyObject_CallFunction(function, "ss", key, value);
     const char *text = stored ? PyUnicode_AsUTF8AndSize(stored, NULL) : NULL;
 
     if (text)
         snprintf(value, capacity, "%s", text);
     Py_XDECREF(stored);
-    PyGILState_Release(state);
+    call_resume();
     return text ? WEFT_OK : WEFT_ERR_SYSTEM; /* the exception stays, and reaches the caller */
 }
 

@@ -32,17 +32,27 @@ bool succeeded(weft_status status)
     return false;
 }
 
+void call_pause(void)
+{
+    PyEval_RestoreThread(released);
+    released = NULL;
+}
+
+void call_resume(void)
+{
+    released = PyEval_SaveThread();
+}
+
 void call_begin(handle *used)
 {
     if (used)
         used->calls++;
-    released = PyEval_SaveThread();
+    call_resume();
 }
 
 bool call_end(handle *used, weft_status status)
 {
-    PyEval_RestoreThread(released);
-    released = NULL;
+    call_pause();
     const bool well = succeeded(status) && !PyErr_Occurred();
     if (used && --used->calls == 0 && used->closed)
         handle_close(used);
@@ -51,13 +61,11 @@ bool call_end(handle *used, weft_status status)
 
 static bool check_signals(void)
 {
-    PyThreadState *state = released;
-
-    if (!state || atomic_load(&exiting))
+    if (!released || atomic_load(&exiting))
         return false;
-    PyEval_RestoreThread(state);
+    call_pause();
     const bool raised = PyErr_Occurred() || PyErr_CheckSignals() != 0;
-    released = PyEval_SaveThread(); /* a handler's own calls have cleared it */
+    call_resume();
     return raised;
 }
 
@@ -168,7 +176,7 @@ static bool add_enumerations(PyObject *module)
     PyObject *dtypes = PyDict_New(), *ops = PyDict_New();
     bool well = dtypes && ops;
 
-    for (int value = 0; well && value <= WEFT_FLOAT64; value++) {
+    for (int value = 0; well && (weft_dtype_name(value) || weft_op_name(value)); value++) {
         PyObject *number = PyLong_FromLong(value);
         const char *dtype = weft_dtype_name(value), *op = weft_op_name(value);
         well = number && (!dtype || PyDict_SetItemString(dtypes, dtype, number) == 0) &&

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 from weft import _core
@@ -68,6 +69,14 @@ class Calls:
             _core.refuse(self._handle, operation, text)
         except InvalidArgumentError as error:
             raise error from None
+
+    @contextmanager
+    def _refusing(self, operation: str) -> Generator[None]:
+        """Turns an exception in the block into this rank's refusal."""
+        try:
+            yield
+        except Exception as error:
+            self.refuse(operation, error)
 
     def _count_table(self, name: str, table: Any, src: Array, dst: Array, parts: int) -> bytes:
         if name == "all_to_all_v":

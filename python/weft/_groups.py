@@ -92,24 +92,20 @@ class Group(Calls):
         high_priority: bool = False,
     ) -> Group | None:
         """A collective: ranks of one `color` form a group, ordered by `key`. None joins none."""
-        try:
+        with self._refusing("group_split"):
             choice = (-1 if color is None else integer(color, "color"), integer(key, "key"))
             options = (milliseconds(timeout), high_priority)
-        except InvalidArgumentError as error:
-            self.refuse("group_split", error)
         handle = _core.group_split(self._handle, *choice, options)
         return None if handle is None else self._of(handle)
 
     def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """A collective: zeros that peers read directly, if every rank's source is in its own."""
-        try:
+        with self._refusing("alloc"):
             element = np.dtype(dtype)
             sizes = dimensions(shape)
             if element.hasobject or element.itemsize == 0:
                 raise InvalidArgumentError(f"the type is {element}, which is not plain data")
             size = integer(math.prod(sizes) * element.itemsize, "the size in bytes", 64)
-        except (InvalidArgumentError, TypeError) as error:
-            self.refuse("alloc", error)
         return (
             np.asarray(_SharedBytes(*_core.alloc(self._handle, size), size))
             .view(element)
@@ -160,10 +156,8 @@ class Mesh:
 
     def __init__(self, group: Group, /, **axes: int) -> None:
         """A collective of `group`. The last axis varies fastest."""
-        try:
+        with group._refusing("mesh_create"):
             self.axes = {name: integer(size, f"axis {name}") for name, size in axes.items()}
-        except InvalidArgumentError as error:
-            group.refuse("mesh_create", error)
         self._group = group
         self._handle = _core.mesh_create(group._handle, tuple(self.axes.items()))
         self._groups: dict[tuple[str, ...], Group] = {}

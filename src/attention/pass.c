@@ -156,7 +156,7 @@ static weft_status prepare(weft_pass *pass, const weft_attention_args *args)
 }
 
 /* The plan's options are among the values, because ranks may come with different plans. */
-static weft_status agree(const weft_pass *pass)
+static weft_status agree(weft_pass *pass)
 {
     static const weft_field fields[] = {{.name = "length"},    {.name = "causal"},
                                         {.name = "layout"},    {.name = "batch"},
@@ -169,7 +169,8 @@ static weft_status agree(const weft_pass *pass)
     memcpy(&scale, &args->scale, sizeof scale);
     const int64_t values[] = {options->length, options->causal, options->layout, args->batch,
                               args->heads,     args->kv_heads,  args->head_size, scale};
-    return weft_group_agree(pass->plan->group, pass->kind, fields, values, WEFT_COUNT_OF(fields));
+    return weft_group_agree(pass->plan->group, pass->kind, fields, values, WEFT_COUNT_OF(fields),
+                            &pass->sequence);
 }
 
 weft_status weft_pass_open(weft_pass *pass, weft_attention_plan *plan, weft_call_kind kind,

@@ -7,6 +7,7 @@
 typedef struct weft_pass {
     weft_attention_plan *plan;
     weft_call_kind kind;
+    uint64_t sequence;        /* among the group's collectives */
     weft_attention_args args; /* with defaults and strides filled in */
     size_t batch, heads, kv_heads, head_size, tokens, threads;
 

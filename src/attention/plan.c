@@ -67,7 +67,7 @@ static weft_status agree(const weft_attention_plan *plan)
     static const weft_field fields[] = {{.name = "length"}, {.name = "causal"}, {.name = "layout"}};
     const int64_t values[] = {plan->options.length, plan->options.causal, plan->options.layout};
     return weft_group_agree(plan->group, WEFT_CALL_ATTENTION_PLAN, fields, values,
-                            WEFT_COUNT_OF(fields));
+                            WEFT_COUNT_OF(fields), NULL);
 }
 
 weft_status weft_attention_plan_create(weft_group *group, const weft_attention_options *options,

@@ -1,7 +1,7 @@
 /* In step i a rank holds the keys and values of the rank i places before it. */
 #include "attention/local.h"
 
-enum { TAG_BLOCK, TAG_GRADS };
+typedef enum cargo_kind { BLOCK, GRADS } cargo_kind;
 
 static int owner_in(const weft_pass *pass, int step)
 {
@@ -9,24 +9,26 @@ static int owner_in(const weft_pass *pass, int step)
     return (group->rank - step + group->size) % group->size;
 }
 
-static size_t floats_in(const weft_pass *pass, int step, int tag)
+static size_t floats_in(const weft_pass *pass, int step, cargo_kind cargo)
 {
     const size_t tokens = pass->plan->shards[owner_in(pass, step)].tokens;
-    return tag == TAG_BLOCK ? weft_block_floats(pass, tokens) : weft_grad_floats(pass, tokens);
+    return cargo == BLOCK ? weft_block_floats(pass, tokens) : weft_grad_floats(pass, tokens);
 }
 
 /* Starts passing what this rank holds in `step` to the next rank, and getting the next step's. */
-static weft_status shift(const weft_pass *pass, int step, int tag, float *held, float *next,
-                         weft_work **work)
+static weft_status shift(const weft_pass *pass, int step, cargo_kind cargo, float *held,
+                         float *next, weft_work **work)
 {
     weft_group *group = pass->plan->group;
+    /* Another thread's pass may be under way in the same group. */
+    const int tag = (int)((2 * pass->sequence + cargo) & INT32_MAX);
     const weft_p2p_op ops[] = {
         {WEFT_RECV,
-         {next, floats_in(pass, step + 1, tag), WEFT_FLOAT32, NULL},
+         {next, floats_in(pass, step + 1, cargo), WEFT_FLOAT32, NULL},
          owner_in(pass, 1),
          tag},
         {WEFT_SEND,
-         {held, floats_in(pass, step, tag), WEFT_FLOAT32, NULL},
+         {held, floats_in(pass, step, cargo), WEFT_FLOAT32, NULL},
          (group->rank + 1) % group->size,
          tag},
     };
@@ -60,7 +62,7 @@ weft_status weft_attention_forward(weft_attention_plan *plan, const weft_attenti
         weft_work *block_shift = NULL;
 
         if (step + 1 < plan->group->size)
-            WEFT_TRY(shift(&pass, step, TAG_BLOCK, held, next, &block_shift));
+            WEFT_TRY(shift(&pass, step, BLOCK, held, next, &block_shift));
         weft_local_forward(&pass, owner_in(&pass, step), held);
         WEFT_TRY(land(&pass, block_shift, WEFT_OK));
     }
@@ -85,15 +87,15 @@ weft_status weft_attention_backward(weft_attention_plan *plan, const weft_attent
               *grads = pass.grads[step % 2];
         weft_work *block_shift = NULL;
         weft_status status =
-            step + 1 < ranks ? shift(&pass, step, TAG_BLOCK, held, next, &block_shift) : WEFT_OK;
+            step + 1 < ranks ? shift(&pass, step, BLOCK, held, next, &block_shift) : WEFT_OK;
 
         if (status == WEFT_OK)
             weft_local_backward(&pass, owner_in(&pass, step), held, grads);
         WEFT_TRY(land(&pass, block_shift, land(&pass, grads_shift, status)));
         if (step > 0)
-            weft_local_add(&pass, grads, arriving, floats_in(&pass, step, TAG_GRADS));
+            weft_local_add(&pass, grads, arriving, floats_in(&pass, step, GRADS));
         if (ranks > 1)
-            WEFT_TRY(shift(&pass, step, TAG_GRADS, grads, arriving, &grads_shift));
+            WEFT_TRY(shift(&pass, step, GRADS, grads, arriving, &grads_shift));
     }
     WEFT_TRY(land(&pass, grads_shift, WEFT_OK));
     weft_local_unpack(&pass, ranks > 1 ? arriving : pass.grads[0]);

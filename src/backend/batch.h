@@ -33,6 +33,8 @@ typedef struct weft_batch {
     const char *refusal;
     /* Called once, from any thread; it may free the batch. NULL for a blocking one. */
     void (*on_done)(struct weft_batch *batch);
+    /* For an asynchronous one: until this is true, the rank's other calls restart its clock. */
+    const atomic_bool *awaited;
     weft_error error; /* the first failure */
 
     /* The back end's; they start as zero. */

@@ -6,13 +6,25 @@ static const struct {
     const char *name;
     size_t size;
 } dtypes[WEFT_DTYPE_END] = {
-    [WEFT_BYTES] = {"bytes", 1},     [WEFT_BOOL] = {"bool", 1},
-    [WEFT_INT8] = {"int8", 1},       [WEFT_UINT8] = {"uint8", 1},
-    [WEFT_INT16] = {"int16", 2},     [WEFT_UINT16] = {"uint16", 2},
-    [WEFT_INT32] = {"int32", 4},     [WEFT_UINT32] = {"uint32", 4},
-    [WEFT_INT64] = {"int64", 8},     [WEFT_UINT64] = {"uint64", 8},
-    [WEFT_FLOAT16] = {"float16", 2}, [WEFT_BFLOAT16] = {"bfloat16", 2},
-    [WEFT_FLOAT32] = {"float32", 4}, [WEFT_FLOAT64] = {"float64", 8},
+    [WEFT_BYTES] = {"bytes", 1},
+    [WEFT_BOOL] = {"bool", 1},
+    [WEFT_INT8] = {"int8", 1},
+    [WEFT_UINT8] = {"uint8", 1},
+    [WEFT_INT16] = {"int16", 2},
+    [WEFT_UINT16] = {"uint16", 2},
+    [WEFT_INT32] = {"int32", 4},
+    [WEFT_UINT32] = {"uint32", 4},
+    [WEFT_INT64] = {"int64", 8},
+    [WEFT_UINT64] = {"uint64", 8},
+    [WEFT_FLOAT16] = {"float16", 2},
+    [WEFT_BFLOAT16] = {"bfloat16", 2},
+    [WEFT_FLOAT32] = {"float32", 4},
+    [WEFT_FLOAT64] = {"float64", 8},
+    [WEFT_FLOAT8_E4M3FN] = {"float8_e4m3fn", 1},
+    [WEFT_FLOAT8_E4M3FNUZ] = {"float8_e4m3fnuz", 1},
+    [WEFT_FLOAT8_E5M2] = {"float8_e5m2", 1},
+    [WEFT_FLOAT8_E5M2FNUZ] = {"float8_e5m2fnuz", 1},
+
 };
 
 size_t weft_dtype_size(weft_dtype dtype)
@@ -36,8 +48,9 @@ weft_status weft_check_op(weft_op op, weft_dtype dtype)
 {
     if (!weft_op_name(op))
         return weft_fail(WEFT_ERR_INVALID, "op is %d, which is no weft_op", (int)op);
-    if (dtype == WEFT_BYTES)
-        return weft_fail(WEFT_ERR_INVALID, "the type is bytes, which can be moved but not reduced");
+    if (dtype == WEFT_BYTES || dtype > WEFT_FLOAT64)
+        return weft_fail(WEFT_ERR_INVALID, "the type is %s, which can be moved but not reduced",
+                         weft_dtype_name(dtype));
     if (op >= WEFT_BIT_AND && dtype >= WEFT_FLOAT16)
         return weft_fail(WEFT_ERR_INVALID, "%s needs integers or bool, but the type is %s",
                          weft_op_name(op), weft_dtype_name(dtype));

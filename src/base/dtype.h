@@ -4,7 +4,7 @@
 
 #include <weft/buffer.h>
 
-enum { WEFT_DTYPE_END = WEFT_FLOAT64 + 1, WEFT_OP_END = WEFT_BIT_XOR + 1 };
+enum { WEFT_DTYPE_END = WEFT_FLOAT8_E5M2FNUZ + 1, WEFT_OP_END = WEFT_BIT_XOR + 1 };
 
 /* Fails unless `op` is defined for `dtype`, which must be a type. */
 weft_status weft_check_op(weft_op op, weft_dtype dtype);

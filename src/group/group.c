@@ -37,8 +37,10 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
     uint64_t id;
 
     if (!self)
-        return WEFT_ERR_RESOURCE;
+        weft_error_keep(&roster->failure, WEFT_ERR_RESOURCE);
     weft_error_keep(&roster->failure, read_settings(roster, options, &backend));
+    if (!self)
+        return backend->open(roster, NULL, NULL);
     *self = (weft_group){.rank = roster->rank,
                          .size = roster->size,
                          .generation = weft_process_generation(),
@@ -96,6 +98,22 @@ bool weft_group_is_gone(const weft_group *group, int rank)
            group->backend->is_gone(group->state, rank);
 }
 
+/* A wait that the caller has put on one of the group's streams holds up its calls, so it is bound
+ * by the same rules as they are. */
+static weft_status watch_stream(void *context, uint64_t waiting_since)
+{
+    weft_group *group = context;
+    const uint64_t timeout_ms = atomic_load(&group->timeout_ms);
+
+    if (weft_now() < weft_after(waiting_since, timeout_ms))
+        return group->backend->check(group->state);
+    return weft_group_break(
+        group, "its calls",
+        weft_fail(WEFT_ERR_TIMEOUT,
+                  "the group's stream timed out after %g s, waiting for other work",
+                  (double)timeout_ms / 1000));
+}
+
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream)
 {
     weft_stream *none = NULL;
@@ -106,7 +124,8 @@ weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_str
         return WEFT_OK;
     if (!high)
         WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high));
-    WEFT_TRY(weft_stream_open(WEFT_HOST, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, stream));
+    WEFT_TRY(weft_stream_open(high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL,
+                              (weft_stream_owner){watch_stream, group}, stream));
     if (!atomic_compare_exchange_strong(&group->streams[role], &none, *stream)) {
         weft_stream_close(*stream); /* another thread was first */
         *stream = none;
@@ -156,15 +175,38 @@ void weft_group_abort(weft_group *group, const char *reason)
     weft_trace_failure();
 }
 
-void weft_group_destroy(weft_group *group)
+static void *dismantle(void *context)
 {
-    /* A forked child has neither the threads nor the memory, and must not speak for its parent. */
-    if (!group || group->generation != weft_process_generation())
-        return;
-    group->backend->leave(group->state);
+    weft_group *group = context;
+
     for (int role = 0; role < WEFT_STREAM_ROLES; role++)
         if (atomic_load(&group->streams[role]))
             weft_stream_close(atomic_load(&group->streams[role]));
     group->backend->close(group->state);
     free(group);
+    return NULL;
+}
+
+static bool runs_on_own_stream(weft_group *group)
+{
+    for (int role = 0; role < WEFT_STREAM_ROLES; role++)
+        if (atomic_load(&group->streams[role]) &&
+            weft_stream_is_current(atomic_load(&group->streams[role])))
+            return true;
+    return false;
+}
+
+void weft_group_destroy(weft_group *group)
+{
+    pthread_t thread;
+
+    /* A forked child has neither the threads nor the memory, and must not speak for its parent. */
+    if (!group || group->generation != weft_process_generation())
+        return;
+    group->backend->leave(group->state);
+    /* A stream's thread cannot wait for its own end. */
+    if (!runs_on_own_stream(group))
+        dismantle(group);
+    else if (weft_thread_start(&thread, "weft-destroy", dismantle, group) == WEFT_OK)
+        pthread_detach(thread);
 }

@@ -41,9 +41,9 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
 weft_status weft_group_refuse(weft_group *group, const char *operation, weft_status status);
 
 /* A blocking collective that opens a larger operation. It fails on all ranks unless they pass the
- * same `values`; `fields` say what each means. */
+ * same `values`; `fields` say what each means. `sequence` (optional) gets the call's number. */
 weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_field *fields,
-                             const int64_t *values, size_t count);
+                             const int64_t *values, size_t count, uint64_t *sequence);
 
 /* Starts sends and receives of the operation `kind`, which no user's call can match. Their buffers
  * are in host memory, ready, and not checked. */

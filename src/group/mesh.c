@@ -80,7 +80,8 @@ static weft_status agree(const weft_mesh *mesh)
         values[1] = (int64_t)weft_hash_text((uint64_t)values[1], mesh->axes[i].name);
         values[2 + i] = mesh->axes[i].size;
     }
-    return weft_group_agree(mesh->group, WEFT_CALL_MESH, fields, values, WEFT_COUNT_OF(fields));
+    return weft_group_agree(mesh->group, WEFT_CALL_MESH, fields, values, WEFT_COUNT_OF(fields),
+                            NULL);
 }
 
 weft_status weft_mesh_create(weft_group *group, const weft_axis *axes, size_t count,

@@ -106,7 +106,8 @@ weft_status weft_job_await_inputs(weft_job *job, weft_stream *stream)
     return weft_order_blame(job->group, job->operation, status);
 }
 
-/* A broken group ends all its work, which is the only way to get the buffers back early. */
+/* Breaking the group is the only way to get the buffers back early. Work that has begun then ends,
+ * and work that has not never touches them. */
 static weft_status abandon(weft_group *group, weft_work *work, weft_status cause,
                            weft_status status)
 {
@@ -114,19 +115,39 @@ static weft_status abandon(weft_group *group, weft_work *work, weft_status cause
 
     weft_error_keep(&error, status);
     group->backend->abort(group->state, cause);
-    weft_work_join(work);
+    if (atomic_load(&work->begun))
+        weft_work_join(work);
     weft_work_release(work);
     return weft_error_raise(&error);
 }
 
+static weft_poll poll_awaited(void *context)
+{
+    return weft_work_poll(((input_wait *)context)->input);
+}
+
+/* A function of the caller's may be holding up the stream, with the work still behind it. */
+static weft_status watch_awaited(void *context)
+{
+    const weft_group *group = ((input_wait *)context)->group;
+    return atomic_load(&((input_wait *)context)->input->begun)
+               ? WEFT_OK
+               : group->backend->check(group->state);
+}
+
 weft_status weft_group_await(weft_group *group, const char *operation, weft_work *work)
 {
+    atomic_store(&work->awaited, true);
     weft_status status =
-        weft_wait(&(weft_waiter){.poll = weft_work_poll, .context = work, .bell = &work->bell});
+        weft_wait(&(weft_waiter){.poll = poll_awaited,
+                                 .watch = watch_awaited,
+                                 .context = &(input_wait){.group = group, .input = work},
+                                 .bell = &work->bell});
 
+    if (status == WEFT_ERR_INTERRUPTED)
+        weft_describe("rank %d was interrupted in %s", group->rank, operation);
     if (status != WEFT_OK)
-        return abandon(group, work, WEFT_ERR_ABORTED,
-                       weft_fail(status, "rank %d was interrupted in %s", group->rank, operation));
+        return abandon(group, work, WEFT_ERR_ABORTED, status);
     status = weft_error_raise(&work->error);
     weft_work_release(work);
     return status;

@@ -67,7 +67,8 @@ static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel cha
                                .channel = channel,
                                .transfers = held->transfers,
                                .count = count,
-                               .on_done = finish_held};
+                               .on_done = finish_held,
+                               .awaited = &held->work->awaited};
     held->record = prepare(group, &held->batch, ops);
     *work = weft_work_retain(held->work);
     return held;
@@ -76,6 +77,7 @@ static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel cha
 static void start(weft_group *group, held_batch *held)
 {
     weft_record_start(held->record);
+    atomic_store(&held->work->begun, true);
     group->backend->post(group->state, &held->batch);
 }
 

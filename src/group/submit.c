@@ -57,6 +57,7 @@ static weft_status run_call(weft_task *task, weft_stream *stream)
     weft_status status = weft_job_await_inputs(&self->job, stream);
 
     weft_record_start(self->record);
+    atomic_store(&task->work->begun, true);
     if (status == WEFT_OK)
         status = group->backend->run(group->state, &self->call);
     else
@@ -198,6 +199,13 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
         if (weft_stream_is_current(stream))
             return run_here(group, stream, call, false);
     }
+    /* The interrupted call cannot end before this one, nor can the other ranks know their order. */
+    if (weft_stream_is_claimed_here(stream))
+        weft_group_break(
+            group, weft_shape_of(call)->name,
+            weft_fail(
+                WEFT_ERR_ABORTED,
+                "a signal handler called it in the middle of another collective of the group"));
     if (group->backend->check(group->state) != WEFT_OK)
         return conclude(take_number(group, call, weft_shape_of(call)->name, true),
                         group->backend->check(group->state));
@@ -205,8 +213,12 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
 }
 
 weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_field *fields,
-                             const int64_t *values, size_t count)
+                             const int64_t *values, size_t count, uint64_t *sequence)
 {
     weft_call call = {.kind = kind, .table = values, .table_count = count, .fields = fields};
-    return weft_group_submit(group, &call, NULL, NULL);
+
+    WEFT_TRY(weft_group_submit(group, &call, NULL, NULL));
+    if (sequence)
+        *sequence = call.sequence;
+    return WEFT_OK;
 }

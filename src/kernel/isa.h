@@ -15,6 +15,7 @@
 #define WEFT_INLINE static inline __attribute__((always_inline))
 
 weft_reduce_kernel WEFT_PER_ISA(weft_reduce);
+weft_copy_kernel WEFT_PER_ISA(weft_copy_past_caches);
 weft_forward_kernel WEFT_PER_ISA(weft_attention_forward);
 weft_backward_kernel WEFT_PER_ISA(weft_attention_backward);
 

@@ -10,6 +10,9 @@
 typedef void weft_reduce_kernel(weft_dtype dtype, weft_op op, void *dst, const void *const *terms,
                                 size_t term_count, size_t count);
 
+/* memcpy for an output that no cache will hold: it saves reading each line before writing it. */
+typedef void weft_copy_kernel(char *dst, const char *src, size_t bytes);
+
 enum {
     WEFT_TILE_QUERIES = 64,
     WEFT_TILE_KEYS = 96,
@@ -68,6 +71,7 @@ typedef void weft_backward_kernel(const weft_head *head, weft_span queries, size
 typedef struct weft_kernels {
     const char *name;
     weft_reduce_kernel *reduce;
+    weft_copy_kernel *copy_past_caches;
     weft_forward_kernel *attention_forward;
     weft_backward_kernel *attention_backward;
 } weft_kernels;

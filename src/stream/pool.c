@@ -20,7 +20,8 @@ weft_status weft_stream_check_request(int device, weft_stream *const *stream)
     return WEFT_OK;
 }
 
-static weft_status acquire(int device, weft_priority priority, bool of_group, weft_stream **out)
+static weft_status acquire(int device, weft_priority priority, weft_stream_owner owner,
+                           weft_stream **out)
 {
     WEFT_TRY(weft_stream_check_request(device, out));
     if ((unsigned)priority > WEFT_PRIORITY_HIGH)
@@ -37,7 +38,7 @@ static weft_status acquire(int device, weft_priority priority, bool of_group, we
         *stream = (weft_stream){.id = ++last_id,
                                 .priority = priority,
                                 .generation = weft_process_generation(),
-                                .of_group = of_group,
+                                .owner = owner,
                                 .lock = PTHREAD_MUTEX_INITIALIZER,
                                 .next = in_use};
         in_use = stream;
@@ -72,19 +73,20 @@ weft_status weft_stream_check(const weft_stream *stream)
 
 weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream)
 {
-    return weft_in("stream_acquire", acquire(device, priority, false, stream));
+    return weft_in("stream_acquire",
+                   acquire(device, priority, (weft_stream_owner){NULL, NULL}, stream));
 }
 
 void weft_stream_release(weft_stream *stream)
 {
-    if (weft_stream_id(stream) != 0 && !stream->of_group &&
+    if (weft_stream_id(stream) != 0 && !stream->owner.group &&
         stream->generation == weft_process_generation())
         weft_stream_retire(stream, false);
 }
 
-weft_status weft_stream_open(int device, weft_priority priority, weft_stream **stream)
+weft_status weft_stream_open(weft_priority priority, weft_stream_owner owner, weft_stream **stream)
 {
-    return acquire(device, priority, true, stream);
+    return acquire(WEFT_HOST, priority, owner, stream);
 }
 
 void weft_stream_close(weft_stream *stream)

@@ -122,11 +122,21 @@ weft_status weft_stream_push(weft_stream *stream, weft_task *task)
 bool weft_stream_claim(weft_stream *stream)
 {
     uint64_t idle = 0;
-    return atomic_compare_exchange_strong(&stream->load, &idle, CLAIMED);
+
+    if (!atomic_compare_exchange_strong(&stream->load, &idle, CLAIMED))
+        return false;
+    atomic_store_explicit(&stream->claimer, (const void *)&current, memory_order_relaxed);
+    return true;
+}
+
+bool weft_stream_is_claimed_here(const weft_stream *stream)
+{
+    return atomic_load_explicit(&stream->claimer, memory_order_relaxed) == (const void *)&current;
 }
 
 void weft_stream_unclaim(weft_stream *stream)
 {
+    atomic_store_explicit(&stream->claimer, NULL, memory_order_relaxed);
     if (atomic_fetch_sub(&stream->load, CLAIMED) != CLAIMED)
         weft_bell_ring(&stream->has_work);
 }

@@ -16,16 +16,23 @@ typedef struct weft_task {
     weft_work *work;
 } weft_task;
 
+/* A group, as its streams know it. A failure of `watch` ends their wait for other work. */
+typedef struct weft_stream_owner {
+    weft_status (*watch)(void *group, uint64_t waiting_since);
+    void *group;
+} weft_stream_owner;
+
 struct weft_stream {
     /* Twice the unfinished tasks, plus one while a caller has claimed the stream. */
     _Atomic uint64_t load;
-    _Atomic uint64_t finished; /* tasks, ever */
-    _Atomic int64_t id;        /* 0 once released */
-    atomic_bool closing;       /* its group is being destroyed: wait for nothing more */
+    _Atomic uint64_t finished;     /* tasks, ever */
+    _Atomic int64_t id;            /* 0 once released */
+    atomic_bool closing;           /* its group is being destroyed: wait for nothing more */
+    _Atomic(const void *) claimer; /* tells its thread from any other */
     weft_bell has_work, has_finished;
     weft_priority priority;
     unsigned generation;
-    bool of_group;
+    weft_stream_owner owner; /* zero for the caller's own */
 
     pthread_mutex_t lock; /* guards the rest */
     weft_task *first, *last;
@@ -54,6 +61,9 @@ weft_status weft_stream_push(weft_stream *stream, weft_task *task);
 bool weft_stream_claim(weft_stream *stream);
 void weft_stream_unclaim(weft_stream *stream);
 
+/* Whether this thread has the claim, and has come back in through the interrupt check. */
+bool weft_stream_is_claimed_here(const weft_stream *stream);
+
 /* Whether the caller is a function running on `stream`. */
 bool weft_stream_is_current(const weft_stream *stream);
 
@@ -68,7 +78,7 @@ weft_status weft_stream_check_input(weft_stream *stream);
 void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input);
 
 /* For a group: a stream that only weft_stream_close releases. */
-weft_status weft_stream_open(int device, weft_priority priority, weft_stream **stream);
+weft_status weft_stream_open(weft_priority priority, weft_stream_owner owner, weft_stream **stream);
 
 /* Ends the stream's waits, skips its functions and returns when its tasks are through. */
 void weft_stream_close(weft_stream *stream);

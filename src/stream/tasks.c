@@ -46,7 +46,7 @@ static weft_status run_function(weft_task *task, weft_stream *stream)
 typedef struct stream_wait {
     weft_stream *stream;
     weft_work *work;
-    uint64_t finished;
+    uint64_t mark; /* since when it waits for the work, or for how many tasks it waits */
 } stream_wait;
 
 static weft_poll poll_work(void *context)
@@ -56,16 +56,23 @@ static weft_poll poll_work(void *context)
 
 static weft_status watch_stream(void *context)
 {
-    return check_open(((stream_wait *)context)->stream);
+    const stream_wait *wait = context;
+    const weft_stream_owner owner = wait->stream->owner;
+
+    WEFT_TRY(check_open(wait->stream));
+    return owner.group ? owner.watch(owner.group, wait->mark) : WEFT_OK;
 }
 
 static weft_status run_wait(weft_task *task, weft_stream *stream)
 {
     weft_work *work = ((user_task *)task)->awaited;
-    weft_status status = weft_wait(&(weft_waiter){.poll = poll_work,
-                                                  .watch = watch_stream,
-                                                  .context = &(stream_wait){stream, work, 0},
-                                                  .bell = &work->bell});
+
+    atomic_store(&work->awaited, true);
+    weft_status status =
+        weft_wait(&(weft_waiter){.poll = poll_work,
+                                 .watch = watch_stream,
+                                 .context = &(stream_wait){stream, work, weft_now()},
+                                 .bell = &work->bell});
 
     if (status == WEFT_OK)
         status = weft_error_raise(&work->error);
@@ -134,7 +141,7 @@ weft_status weft_stream_wait_for(weft_stream *stream, weft_work *work)
 static weft_poll poll_finished(void *context)
 {
     const stream_wait *wait = context;
-    return atomic_load(&wait->stream->finished) >= wait->finished ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    return atomic_load(&wait->stream->finished) >= wait->mark ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
 weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
@@ -146,7 +153,7 @@ weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
     WEFT_TRY(weft_setting_timeout(timeout_ms, &timeout_ms));
 
     pthread_mutex_lock(&stream->lock);
-    stream_wait wait = {.stream = stream, .finished = stream->queued};
+    stream_wait wait = {.stream = stream, .mark = stream->queued};
     pthread_mutex_unlock(&stream->lock);
     weft_status status = weft_wait(&(weft_waiter){.poll = poll_finished,
                                                   .context = &wait,

@@ -97,6 +97,7 @@ weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms)
     if (!work->self_timed)
         WEFT_TRY(weft_setting_timeout(timeout_ms, &timeout_ms));
 
+    atomic_store(&work->awaited, true);
     const weft_waiter waiter = {
         .poll = weft_work_poll, .context = work, .bell = &work->bell, .timeout_ms = timeout_ms};
     const weft_status status = weft_wait(&waiter);

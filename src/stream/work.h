@@ -11,7 +11,9 @@ typedef struct weft_listener weft_listener;
 
 struct weft_work {
     atomic_int references;
-    atomic_bool done; /* publishes `error` and `sender` */
+    atomic_bool done;    /* publishes `error` and `sender` */
+    atomic_bool begun;   /* a group's work may have touched its buffers */
+    atomic_bool awaited; /* somebody has waited for it */
     unsigned generation;
     bool self_timed;           /* it has a deadline of its own, as a group's work has */
     const weft_stream *stream; /* the one that must get to it, if any */

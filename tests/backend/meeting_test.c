@@ -51,9 +51,10 @@ static void a_rank_never_starts(weft_test *t)
 {
     t->options.ranks = 4;
     t->options.timeout_ms = t->rank == 0 ? 700 : TEST_TIMEOUT_MS;
-    CHECK_FAILS(create(t), WEFT_ERR_TIMEOUT,
-                "rank 0 timed out after 0.7 s in start-up, waiting for rank 2 (never arrived), "
-                "rank 3 (never arrived)");
+    CHECK_FAILS(
+        create(t), WEFT_ERR_TIMEOUT,
+        "rank 0 timed out in start-up (its timeout is 0.7 s), waiting for rank 2 (never arrived), "
+        "rank 3 (never arrived)");
     CHECK(t->group == NULL);
 }
 

@@ -144,11 +144,13 @@ static void a_timeout_names_the_late_ranks(weft_test *t)
     if (t->rank == 0) {
         CHECK_OK(weft_group_set_timeout(t->group, 1500));
         const double start = test_seconds(), cpu_start = cpu_seconds();
-        CHECK_FAILS(wait_in(t, where, large), WEFT_ERR_TIMEOUT,
-                    where <= IN_HANDLE
-                        ? "rank 0 timed out after 1.5 s in barrier #3, waiting for rank 1 (last "
-                          "call: all_reduce #2), rank 2 (last call: all_reduce #2)"
-                        : "with tag 9, waiting for rank 1 (last call: all_reduce #2)");
+        CHECK_FAILS(
+            wait_in(t, where, large), WEFT_ERR_TIMEOUT,
+            where <= IN_HANDLE
+                ? "rank 0 timed out in barrier #3 (its timeout is 1.5 s), waiting for rank 1 (last "
+                  "call: all_reduce #2), rank 2 (last call: all_reduce #2)"
+                : "with tag 9 (its timeout is 1.5 s), waiting for rank 1 (last call: all_reduce "
+                  "#2)");
         CHECK(test_seconds() - start >= 1.5);
         CHECK(cpu_seconds() - cpu_start < 0.02 * (test_seconds() - start) || TEST_SANITIZED);
         CHECK_OK(weft_send(other, INT32(value), 2, 0, NULL));
@@ -245,6 +247,93 @@ static void an_interrupt_ends_the_wait(weft_test *t)
     test_await(&t->common->finished, 1);
 }
 
+static weft_group *interrupted_group;
+
+static bool call_again(void)
+{
+    CHECK_FAILS(weft_barrier(interrupted_group, NULL), WEFT_ERR_ABORTED,
+                "in the middle of another");
+    return false;
+}
+
+static void a_collective_inside_a_collective_is_an_error(weft_test *t)
+{
+    if (t->rank == 1)
+        test_await(&t->common->finished, 1);
+    interrupted_group = t->group;
+    weft_set_interrupt_check(call_again);
+    CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_ABORTED, "a signal handler called it");
+}
+
+/* The parameter says what holds the stream: 0 a wait for other work, 1 a function. */
+static void a_held_stream_does_not_hold_the_caller(weft_test *t)
+{
+    weft_stream *own, *other;
+    weft_work *held;
+    pthread_t thread;
+
+    CHECK_OK(weft_group_collective_stream(t->group, WEFT_HOST, &own));
+    CHECK_OK(weft_stream_acquire(WEFT_HOST, WEFT_PRIORITY_NORMAL, &other));
+    CHECK_OK(weft_group_set_timeout(t->group, 200));
+    CHECK_OK(
+        weft_stream_run(t->parameter == 0 ? other : own, test_hold, &t->common->flags[0], &held));
+    if (t->parameter == 0) {
+        CHECK_OK(weft_stream_wait_for(own, held));
+        CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT, "waiting for other work");
+    } else {
+        CHECK_EQ(pthread_create(&thread, NULL, abort_soon, t->group), 0);
+        CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_ABORTED, "enough");
+        pthread_join(thread, NULL);
+    }
+    t->common->flags[0] = 1;
+    test_complete(held);
+    weft_stream_release(other);
+}
+
+static weft_status destroy(void *group)
+{
+    weft_group_destroy(group);
+    return WEFT_OK;
+}
+
+static void a_group_may_be_destroyed_on_its_own_stream(weft_test *t)
+{
+    weft_stream *own;
+    weft_work *queued;
+
+    CHECK_OK(weft_group_collective_stream(t->group, WEFT_HOST, &own));
+    CHECK_OK(weft_stream_run(own, test_hold, &t->common->flags[0], NULL));
+    CHECK_OK(weft_stream_run(own, destroy, t->group, NULL));
+    CHECK_OK(weft_recv(t->group, (weft_buffer){NULL, 0, WEFT_BYTES, own}, 0, 0, &queued));
+    t->group = NULL;
+    t->common->flags[0] = 1;
+    CHECK_FAILS(weft_work_wait(queued, 0), WEFT_ERR_ABORTED, "destroyed");
+    weft_work_release(queued);
+    test_await_no_threads();
+}
+
+static void a_standing_receive_is_not_late(weft_test *t)
+{
+    int32_t value = t->rank;
+    weft_work *work;
+
+    if (t->rank == 0) {
+        CHECK_OK(weft_group_set_timeout(t->group, 500));
+        CHECK_OK(weft_recv(t->group, INT32(value), 1, 0, &work));
+        CHECK_OK(weft_group_set_timeout(t->group, TEST_TIMEOUT_MS));
+        for (int i = 0; i < 100; i++, test_sleep(0.01))
+            test_group_works(t->group);
+        while (!weft_work_done(work)) /* but it is once the rank does nothing else */
+            test_sleep(0.01);
+        CHECK_FAILS(weft_work_wait(work, 0), WEFT_ERR_TIMEOUT, "a receive with tag 0");
+        weft_work_release(work);
+    } else {
+        for (int i = 0; i < 100; i++)
+            test_group_works(t->group);
+        test_await(&t->common->finished, 1);
+    }
+}
+
 static void use_parents_handles(weft_test *t, weft_stream *stream, weft_work *work, int32_t *shared)
 {
     weft_group *own;
@@ -326,6 +415,11 @@ int main(void)
     RUN(a_rank_may_exit_after_its_last_call, 2, .processes = true);
     RUN(messages_use_the_jobs_ranks_too, 3);
     RUN(destroy_waits_for_no_peer, 2);
+    RUN(a_collective_inside_a_collective_is_an_error, 2, .processes = true);
+    RUN(a_held_stream_does_not_hold_the_caller, 1, .parameter = 0);
+    RUN(a_held_stream_does_not_hold_the_caller, 1, .parameter = 1);
+    RUN(a_group_may_be_destroyed_on_its_own_stream, 1);
+    RUN(a_standing_receive_is_not_late, 2);
     RUN(a_forked_child_cannot_harm_its_parent, 2, .processes = true);
     RUN(memory_runs_out, 2, .processes = true);
     return test_finish();

@@ -91,10 +91,28 @@ static void every_16_bit_float(weft_test *t)
             compare(kernels_of(t), dtype, op, 2, MOST_COUNT, every_pattern);
 }
 
+static void copies_at_any_alignment(weft_test *t)
+{
+    const weft_kernels *kernels = kernels_of(t);
+    char src[300];
+
+    for (size_t i = 0; i < sizeof src; i++)
+        src[i] = (char)(1 + i % 127);
+    for (size_t start = 0; start < 65; start++) {
+        for (size_t bytes = 0; bytes < 200; bytes++) {
+            char dst[300] = {0};
+            kernels->copy_past_caches(dst + start, src + 3, bytes);
+            for (size_t i = 0; i < sizeof dst; i++)
+                CHECK(dst[i] == (i >= start && i < start + bytes ? src[i - start + 3] : 0));
+        }
+    }
+}
+
 int main(void)
 {
     for (size_t isa = 0; weft_isa_available(isa); isa++) {
         RUN(every_type_and_reduction, 1, .parameter = isa, .no_group = true);
+        RUN(copies_at_any_alignment, 1, .parameter = isa, .no_group = true);
         RUN(special_floats, 1, .parameter = isa, .no_group = true);
         RUN(every_16_bit_float, 1, .parameter = isa, .no_group = true);
     }

@@ -85,7 +85,8 @@ def test_collectives_match_gloo(rank, async_op):
     size, gloo = dist.get_world_size(), dist.new_group(backend="gloo")
     for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.complex64):
         want = run_every_call(rank, size, maker(rank, dtype), group=gloo)
-        for strided in (False, True):
+        # In the last pass one rank takes the shortcuts, and the others the back end's path.
+        for strided in (False, True, rank > 0):
             assert_close(
                 run_every_call(rank, size, maker(rank, dtype, strided), async_op=async_op),
                 want,
@@ -116,10 +117,35 @@ def test_what_gloo_lacks(rank):
     dist.all_reduce(matrix.detach()[:, 1])
     dist.all_reduce(matrix.T)
     assert matrix.tolist() == [[2, 4, 2]] * 3
-    dist.broadcast(lazy := torch.tensor([1 + 2j * (1 - rank)]).conj().imag, 0)
+    dist.broadcast(lazy := torch.zeros(1) if rank else torch.tensor([2j]).conj().imag, 0)
     assert lazy == -2
     dist.all_to_all_single(same := torch.tensor([rank, rank]), same)
     assert same.tolist() == [0, 1]
+
+
+@on_torch_ranks(2)
+def test_coalesced_calls_on_several_tensors(rank):
+    def parts(peer, scale=1):
+        return [
+            data_of(peer, 3 * scale, dtype=torch.int8),
+            data_of(peer, 0),
+            data_of(peer, 2 * scale, 3, dtype=torch.float64),
+        ]
+
+    with dist._coalescing_manager():
+        for whole, own in zip(wholes := parts(9, 2), parts(rank), strict=True):
+            dist.all_gather_single(whole, own)
+    assert_close(wholes, [torch.cat(pair) for pair in zip(parts(0), parts(1), strict=True)])
+
+    wholes, blocks = [data_of(rank, 4), data_of(rank, 2, 3)], [torch.empty(2), torch.empty(1, 3)]
+    with dist._coalescing_manager(async_ops=True) as manager:
+        for block, whole in zip(blocks, wholes, strict=True):
+            dist.reduce_scatter_single(block, whole)
+    manager.wait()
+    assert_close(
+        blocks,
+        [(data_of(0, *shape) + data_of(1, *shape)).chunk(2)[rank] for shape in ((4,), (2, 3))],
+    )
 
 
 @on_torch_ranks(3)

@@ -1,6 +1,8 @@
 import copy
 import gc
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -149,6 +151,31 @@ def test_nested_checkpoints_beside_local_attention(_rank, reentrant):
     gc.collect()
     with pytest.raises(weft.Error, match="keep the ContextParallel"):
         orphan.sum().backward()
+
+
+@on_torch_ranks(2)
+def test_another_threads_attention_stays_local(_rank):
+    def gradient(run):
+        x = torch.linspace(0, 3, 20).view(1, 1, 5, 4).requires_grad_()
+        run(
+            lambda y: scaled_dot_product_attention(y, y, y, is_causal=True), x
+        ).square().sum().backward()
+        return x.grad
+
+    def in_new_thread(function):  # whose nodes are numbered from 0
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function).result()
+
+    def across_ranks():
+        with cp:
+            return gradient(lambda function, x: function(x))
+
+    cp = ContextParallel(10)
+    in_new_thread(across_ranks)
+    assert_close(
+        in_new_thread(lambda: gradient(partial(checkpoint, use_reentrant=True))),
+        gradient(lambda function, x: function(x)),
+    )
 
 
 @on_torch_ranks(4)

@@ -65,7 +65,7 @@ def test_one_rank_passes_bad_arguments(rank):
             data, dist.ReduceOp.BOR if rank else dist.ReduceOp.SUM
         ),
         "the type is bool": lambda: dist.group.WORLD.allreduce_coalesced(
-            [data.bool() if rank else data.clone(), data.clone()], average()
+            [data.bool() if rank else data.clone()] * 2, average()
         ).wait(),
         "is on meta": lambda: weft.torch.all_to_all_vc(
             data, torch.ones(4, device="meta" if rank else "cpu"), [[2, 2]] * 2
@@ -75,6 +75,23 @@ def test_one_rank_passes_bad_arguments(rank):
         with pytest.raises(weft.InvalidArgumentError if rank else weft.RefusedError, match=message):
             call()
         assert_group_works()
+
+
+@on_torch_ranks(2)
+def test_lists_that_differ_keep_the_ranks_in_step(rank):
+    data, world = [torch.ones(2), torch.ones(2)], dist.group.WORLD
+    with pytest.raises(weft.MismatchError, match="rank 0 has 4 elements, rank 1 has 2"):
+        world.allreduce_coalesced(data[rank:]).wait()
+    with pytest.raises(weft.Error, match="shorter"):
+        world.all_gather_single_coalesced([torch.ones(4), torch.ones(4)], data[rank:]).wait()
+    with pytest.raises(weft.Error, match="a split size is 1.0"):
+        weft.torch.all_to_all(data[0], [1.0 if rank else 1, 1], [1, 1])
+    with pytest.raises(
+        weft.MismatchError, match="rank 0 has float8_e4m3fn, rank 1 has float8_e5m2"
+    ):
+        dist.broadcast(data[0].to(torch.float8_e5m2 if rank else torch.float8_e4m3fn), 0)
+    assert torch.cat(data).tolist() == [1] * 4
+    assert_group_works()
 
 
 def average():
@@ -117,7 +134,7 @@ def test_a_timeout_names_the_late_ranks(rank):
     dist.all_reduce(torch.ones(1), group=group)
     if rank == 0:
         with pytest.raises(
-            weft.TimedOutError, match=r"0.2 s .* rank 1 \(last call: all_reduce #1\), rank 2"
+            weft.TimedOutError, match=r"0.2 s.* rank 1 \(last call: all_reduce #1\), rank 2"
         ):
             dist.monitored_barrier(group, timedelta(seconds=0.2))
     assert_group_works()
@@ -216,6 +233,19 @@ def test_a_call_in_a_forked_child_is_an_error(_rank):
             os._exit(int(not isinstance(sys.exc_info()[1], weft.ForkedError)))
     assert os.waitpid(child, 0)[1] == 0
     assert_group_works()
+
+
+@on_ranks(2)
+def test_closing_a_group_whose_stream_is_in_a_call(group):
+    if group.rank == 1:
+        wait_until(lambda: group.is_gone(0))
+        return
+    group.collective_stream.run(group.barrier)
+    queued = group.barrier(async_op=True)
+    time.sleep(0.2)
+    group.close()
+    with pytest.raises(weft.Error, match="aborted|destroyed"):
+        queued.wait()
 
 
 def test_python_exits_cleanly_with_work_in_flight():

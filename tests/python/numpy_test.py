@@ -256,6 +256,15 @@ def test_ranks_can_meet_in_a_directory(tmp_path):
     run_ranks(2, rank_main)
 
 
+@on_ranks(2)
+def test_a_store_may_use_another_group(group):
+    def rank_0s(_key, value):
+        group.broadcast(text := np.array(value))
+        return str(text)
+
+    assert members(weft.Group(1 - group.rank, 2, store=rank_0s), group) == [1, 0]
+
+
 def test_the_mixture_of_experts_example():
     output = subprocess.check_output(
         [BIN / "weft", "run", "-n", "4", sys.executable, ROOT / "examples/moe.py"],

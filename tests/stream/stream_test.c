@@ -198,6 +198,27 @@ static void callbacks_run_in_order_and_may_nest(weft_test *t)
     test_await_no_threads();
 }
 
+static void wait_for_the_next(void *stage, weft_status status, const char *message)
+{
+    (void)status, (void)message;
+    *(atomic_int *)stage += 1;
+    test_await(stage, 3);
+}
+
+static void a_callback_may_wait_for_a_later_one(weft_test *t)
+{
+    weft_stream *stream = new_stream(WEFT_PRIORITY_NORMAL);
+    weft_work *work;
+
+    CHECK_OK(weft_stream_record(stream, &work));
+    for (int i = 0; i < 3; i++)
+        CHECK_OK(weft_work_on_done(work, wait_for_the_next, &t->common->flags[0]));
+    test_await(&t->common->flags[0], 3);
+    weft_work_release(work);
+    weft_stream_release(stream);
+    test_await_no_threads();
+}
+
 int main(void)
 {
     RUN(handles_tie_streams_together, 1, .no_group = true);
@@ -208,5 +229,6 @@ int main(void)
     RUN(a_function_cannot_wait_for_itself, 1, .no_group = true);
     RUN(the_queue_has_a_limit, 1, .no_group = true);
     RUN(callbacks_run_in_order_and_may_nest, 1, .no_group = true);
+    RUN(a_callback_may_wait_for_a_later_one, 1, .no_group = true);
     return test_finish();
 }

@@ -12,9 +12,18 @@ from torch import Tensor
 from torch._C._distributed_c10d import _resolve_process_group
 
 import weft
-from weft._arguments import count_matrix
+from weft._arguments import count_matrix, integer
 from weft.torch._groups import AnyGroup, process_group, weft_group
+from weft.torch._support import keep_in_order
+from weft.torch._tensors import check_dense
 from weft.torch._work import TorchWork, profiled
+
+
+def _check_tensors(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
+        check_dense(tensor, name)
 
 
 def _named(group_name: Any) -> weft.Group:
@@ -58,6 +67,7 @@ def _all_to_all_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _all_to_all(grad, input_splits, output_splits, group_name), None, None, None
 
 
+keep_in_order(_all_to_all)
 _all_to_all.register_fake(_all_to_all_shape)
 _all_to_all.register_autograd(_all_to_all_backward, setup_context=_keep_arguments)
 
@@ -70,6 +80,11 @@ def all_to_all(
 ) -> Tensor:
     """`all_to_all_single` that returns its output, and has a gradient. Splits count rows."""
     ranks = process_group(group)
+    if not torch.compiler.is_compiling():  # the operator's schema would refuse on this rank alone
+        with weft_group(ranks)._refusing("all_to_all"):
+            _check_tensors(input=input)
+            for split in (*(output_split_sizes or ()), *(input_split_sizes or ())):
+                integer(split, "a split size", 64)
     even = [(input.shape[0] if input.ndim else 0) // ranks.size()] * ranks.size()
     output: Tensor = _all_to_all(
         input,
@@ -113,6 +128,7 @@ def _all_to_all_vc_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]
     return grad_of_tail, grad_input, None, None, None
 
 
+keep_in_order(_all_to_all_vc)
 _all_to_all_vc.register_fake(_all_to_all_vc_shape)
 _all_to_all_vc.register_autograd(_all_to_all_vc_backward, setup_context=_keep_matrix)
 
@@ -137,19 +153,16 @@ def all_to_all_vc(
     if not _needs_operator(output, input):
         with profiled("all_to_all_vc"):
             work = weft_group(group).all_to_all_vc(input, output, matrix, async_op=async_op)
-        return None if work is None else TorchWork([work], [output])
+        return None if work is None else TorchWork(work, [output])
 
     ranks = process_group(group)
     if torch.compiler.is_compiling():
-        flat = [count for row in matrix for count in row]
+        # Of a jagged matrix nothing is left, and the operator refuses that on every rank.
+        square = all(len(row) == len(matrix) for row in matrix)
+        flat = [count for row in matrix for count in row if square]
     else:
-        flat = _flatten(weft_group(ranks), matrix)
+        with weft_group(ranks)._refusing("all_to_all_vc"):
+            _check_tensors(output=output, input=input)
+            flat = array("q", count_matrix(matrix, ranks.size(), 1)).tolist()
     output.copy_(_all_to_all_vc(output, input, flat, ranks.rank(), ranks.group_name))
-    return TorchWork([], [output]) if async_op else None
-
-
-def _flatten(group: weft.Group, matrix: Any) -> list[int]:
-    try:
-        return array("q", count_matrix(matrix, group.size, 1)).tolist()
-    except weft.InvalidArgumentError as error:
-        group.refuse("all_to_all_vc", error)
+    return TorchWork(None, [output]) if async_op else None

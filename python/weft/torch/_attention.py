@@ -12,6 +12,7 @@ from torch import Tensor
 
 import weft
 from weft import _core
+from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_dense
 
 LAYOUTS = ("auto", "contiguous", "head_tail")
@@ -109,12 +110,10 @@ def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("weft::attention", mutates_args=())
 def attention(q: Tensor, k: Tensor, v: Tensor, plan: int, scale: float) -> tuple[Tensor, Tensor]:
     """The output and the scores' log-sum-exp, both in float32. A scale of 0 is the default."""
-    try:
+    with _plan(plan).group._refusing("attention_forward"):
         _plan(plan).check(q, k, v)
         inputs = [_readable(tensor) for tensor in (q, k, v)]
         out, lse = _forward_shapes(q)
-    except Exception as error:
-        _plan(plan).group.refuse("attention_forward", error)
     _plan(plan).attend(scale, lse, *inputs, out)
     return out, lse
 
@@ -134,14 +133,12 @@ def _attention_backward(
     plan: int,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    try:
+    with _plan(plan).group._refusing("attention_backward"):
         _plan(plan).check(q, k, v)
         if not out.shape == grad_out.shape == q.shape or lse.shape != q.shape[:3]:
             raise ValueError("out, lse and grad_out must be those of the forward pass")
         inputs = [_readable(tensor) for tensor in (q, k, v, out, grad_out)]
         grads = _backward_shapes(q, k, v)
-    except Exception as error:
-        _plan(plan).group.refuse("attention_backward", error)
     _plan(plan).attend(scale, lse.float().contiguous(), *inputs, *grads)
     return grads
 
@@ -159,6 +156,8 @@ def _backward(ctx: Any, grad_out: Tensor, _grad_lse: Tensor) -> tuple[Tensor | N
     return *(grad.to(saved[0].dtype) for grad in grads), None, None
 
 
+keep_in_order(attention)
+keep_in_order(_attention_backward)
 attention.register_fake(_forward_shapes)
 attention.register_autograd(_backward, setup_context=_save)
 _attention_backward.register_fake(_backward_shapes)

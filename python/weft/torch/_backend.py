@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,7 +17,7 @@ from weft.torch._work import Call, TorchWork
 
 NAME = "weft"
 
-_OPS = {
+OPS = {
     ReduceOp.SUM: "sum",
     ReduceOp.AVG: "avg",
     ReduceOp.PRODUCT: "product",
@@ -30,9 +31,9 @@ _OPS = {
 
 def _op(opts: Any) -> str:
     op = ReduceOp.SUM if opts is None else opts.reduceOp.op
-    if op not in _OPS:
+    if op not in OPS:
         raise ValueError(f"the reduction is {op.name}, which weft does not have")
-    return _OPS[op]
+    return OPS[op]
 
 
 def _root(opts: Any) -> int:
@@ -43,6 +44,11 @@ def _only(items: Sequence[Any]) -> Any:
     if len(items) != 1:
         raise ValueError(f"{len(items)} tensors were given, but a rank passes one")
     return items[0]
+
+
+def _check_one_type(tensors: Sequence[Tensor]) -> None:
+    if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+        raise ValueError(f"the tensors' types are {sorted(map(str, dtypes))}, but must match")
 
 
 def _elements(tensor: Tensor, splits: Sequence[int], ranks: int, name: str) -> list[int]:
@@ -72,6 +78,7 @@ class WeftBackend(Backend):
     def _uneven(self, tensors: Sequence[Tensor], own: Tensor) -> list[int] | None:
         """The tensors' sizes, unless they are all the same."""
         sizes = self._one_each(tensors)
+        _check_one_type([own, *tensors])
         if sizes[self.group.rank] != own.numel():
             raise ValueError(
                 f"this rank's tensor has {own.numel()} elements, but its place in the list has "
@@ -84,15 +91,16 @@ class WeftBackend(Backend):
             raise ValueError(f"the list's tensors have {sizes} elements, but must be of one size")
         return tensors
 
-    def _rows(self, *lists: list[Tensor]) -> list[tuple[Tensor, ...]]:
-        if len({len(each) for each in lists}) > 1:
-            self.group.refuse(
-                "a coalesced call",
-                f"its lists have {[len(each) for each in lists]} tensors, but must match",
-            )
-        return list(zip(*lists, strict=True))
+    def _check_wholes(self, wholes: list[Tensor], blocks: list[Tensor]) -> None:
+        for whole, block in zip(wholes, blocks, strict=True):
+            if (whole.dtype, whole.numel()) != (block.dtype, block.numel() * self.group.size):
+                raise ValueError(
+                    f"{whole.numel()} elements of {whole.dtype} are not {self.group.size} blocks "
+                    f"of {block.numel()} of {block.dtype}"
+                )
 
-    # ---- Collectives
+    # ---- Collectives. Each is one turn in the group, a coalesced one too, whatever its lists hold:
+    # otherwise ranks whose lists differ would fall out of step.
 
     def barrier(self, opts: Any = None) -> TorchWork:
         call = Call(self.group, "barrier", opts)
@@ -106,9 +114,17 @@ class WeftBackend(Backend):
             self.group.set_timeout(self._options._timeout.total_seconds())
         return call.work([])
 
-    def monitored_barrier(self, opts: Any = None, _wait_all_ranks: bool = False) -> None:
-        """Every barrier of weft's names all the late ranks, on every rank."""
-        self.barrier(opts).wait()
+    def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
+        """Every barrier of weft's names the late ranks. This one also does so in Gloo's words."""
+        try:
+            self.barrier(opts).wait()
+        except weft.TimedOutError as error:
+            late = re.findall(r"(?:for|,) rank (\d+)", str(error))
+            who = f"Ranks {', '.join(late)}" if wait_all_ranks else f"Rank {''.join(late[:1])}"
+            raise weft.TimedOutError(
+                f"Rank {self.group.rank} timed out in monitoredBarrier. {who} failed to pass "
+                f"monitoredBarrier: {error}"
+            ) from None
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
         with Call(self.group, "broadcast", opts) as call:
@@ -131,10 +147,10 @@ class WeftBackend(Backend):
         return call.work(tensors)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
-        call = Call(self.group, "all_reduce", opts)
-        for tensor in tensors:
-            with call:
-                call.start(self.group.all_reduce, call.update(tensor), None, _op(opts))
+        with Call(self.group, "all_reduce", opts) as call:
+            call.start(
+                self.group.all_reduce, call.read_all(tensors), call.write_all(tensors), _op(opts)
+            )
         return call.work(tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
@@ -160,24 +176,30 @@ class WeftBackend(Backend):
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
         """`outputs` has a list like `inputs` for each rank."""
-        call = Call(self.group, "all_gather", opts)
-        for own, *parts in self._rows(inputs, *outputs):
-            with call:
-                call.start(
-                    self.group.all_gather, call.read(own), call.write_all(self._even(parts, own))
-                )
-        return call.work([tensor for parts in outputs for tensor in parts])
+        results = [tensor for parts in outputs for tensor in parts]
+        with Call(self.group, "all_gather", opts) as call:
+            for own, *parts in zip(inputs, *outputs, strict=True):
+                self._even(parts, own)
+            call.start(self.group.all_gather, call.read_all(inputs), call.write_all(results))
+        return call.work(results)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        return self.all_gather_single_coalesced([output], [input], opts)
+        with Call(self.group, "all_gather", opts) as call:
+            call.start(self.group.all_gather, call.read(input), call.write(output))
+        return call.work([output])
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
-        call = Call(self.group, "all_gather", opts)
-        for output, own in self._rows(outputs, inputs):
-            with call:
-                call.start(self.group.all_gather, call.read(own), call.write(output))
+        if len(outputs) == len(inputs) == 1:
+            return self.all_gather_single(outputs[0], inputs[0], opts)
+        with Call(self.group, "all_gather", opts) as call:
+            self._check_wholes(outputs, inputs)
+            call.start(
+                self.group.all_gather,
+                call.read_all(inputs),
+                call.write_all(outputs, self.group.size),
+            )
         return call.work(outputs)
 
     def gather(
@@ -229,22 +251,29 @@ class WeftBackend(Backend):
         return call.work(outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+        with Call(self.group, "reduce_scatter", opts) as call:
+            call.start(self.group.reduce_scatter, call.read(input), call.write(output), _op(opts))
+        return call.work([output])
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
-        call = Call(self.group, "reduce_scatter", opts)
-        for output, whole in self._rows(outputs, inputs):
-            with call:
-                call.start(
-                    self.group.reduce_scatter, call.read(whole), call.write(output), _op(opts)
-                )
+        if len(outputs) == len(inputs) == 1:
+            return self.reduce_scatter_single(outputs[0], inputs[0], opts)
+        with Call(self.group, "reduce_scatter", opts) as call:
+            self._check_wholes(inputs, outputs)
+            call.start(
+                self.group.reduce_scatter,
+                call.read_all(inputs, self.group.size),
+                call.write_all(outputs),
+                _op(opts),
+            )
         return call.work(outputs)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> TorchWork:
         with Call(self.group, "all_to_all", opts) as call:
             sent, received = self._one_each(inputs), self._one_each(outputs)
+            _check_one_type([*inputs, *outputs])
             call.start(
                 self.group.all_to_all,
                 call.read_all(inputs),

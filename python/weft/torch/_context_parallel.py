@@ -49,7 +49,7 @@ class ContextParallel:
         layout: str = "auto",
     ) -> None:
         self.group = weft_group(group)
-        try:
+        with self.group._refusing("attention_plan_create"):
             self.length = integer(length, "length")
             if documents is not None or window is not None:
                 raise ValueError("documents and window must be None: the masks are causal and full")
@@ -57,8 +57,6 @@ class ContextParallel:
                 raise ValueError(f"method is {method!r}, but must be auto or ring")
             if layout not in LAYOUTS:
                 raise ValueError(f"layout is {layout!r}, but must be one of {', '.join(LAYOUTS)}")
-        except ValueError as error:
-            self.group.refuse("attention_plan_create", error)
         self.causal = bool(causal)
         self._plan = Plan(self.group, self.length, self.causal, layout)
         self._plan_number = self._plan.number
@@ -76,12 +74,12 @@ class ContextParallel:
 
     def unshard(self, tensor: Tensor, dim: int) -> Tensor:
         """A collective that gives every rank all tokens. Its gradient is this rank's part."""
-        if not -tensor.ndim <= dim < tensor.ndim or tensor.shape[dim] != len(self.positions):
-            self.group.refuse(
-                "unshard",
-                f"the shape is {list(tensor.shape)}, but dimension {dim} must have this rank's "
-                f"{len(self.positions)} tokens",
-            )
+        with self.group._refusing("unshard"):
+            if tensor.size(dim) != len(self.positions):
+                raise ValueError(
+                    f"the shape is {list(tensor.shape)}, but dimension {dim} must have this "
+                    f"rank's {len(self.positions)} tokens"
+                )
         whole: Tensor = _Unshard.apply(tensor, self._plan, dim)
         return whole
 

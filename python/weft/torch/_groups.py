@@ -88,11 +88,9 @@ def alloc(
 ) -> torch.Tensor:
     """A collective: zeros that peers read directly, when every rank's source lies in its own."""
     ranks = weft_group(group)
-    try:
+    with ranks._refusing("alloc"):
         sizes = dimensions(shape)
         size = math.prod(sizes) * dtype.itemsize
-    except (weft.InvalidArgumentError, AttributeError) as error:
-        ranks.refuse("alloc", error)
     # PyTorch cannot view an empty array as another type.
     memory = torch.from_numpy(ranks.alloc(size or dtype.itemsize, "uint8"))
     return memory.view(dtype)[: math.prod(sizes)].view(sizes)

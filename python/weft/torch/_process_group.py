@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +15,7 @@ from torch._C._distributed_c10d import Store
 
 import weft
 from weft.torch._backend import NAME, WeftBackend
+from weft.torch._shortcuts import SHORTCUTS
 from weft.torch._work import made
 
 
@@ -30,17 +32,39 @@ class WeftProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Store, backend: WeftBackend) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
+        # Hooks run in the dispatcher, which a shortcut passes by.
+        self._has_call_hooks = os.environ.get("TORCH_DIST_NAN_CHECK", "0") != "0"
         self._set_default_backend(self.BackendType.CUSTOM)
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, backend)
 
     def getBackendName(self) -> str:
         return NAME
 
+    def register_pre_hook(self, hook_id: int, hook: Any) -> None:
+        self._has_call_hooks = True
+        super().register_pre_hook(hook_id, hook)
 
-def _returning_own_work(name: str) -> Callable[..., Any]:
-    inherited = getattr(dist.ProcessGroup, name)
+    def register_post_hook(self, hook_id: int, hook: Any) -> None:
+        self._has_call_hooks = True
+        super().register_post_hook(hook_id, hook)
+
+
+def _override(name: str) -> Callable[..., Any]:
+    inherited, shortcut = getattr(dist.ProcessGroup, name), SHORTCUTS.get(name)
+    modes, profiling = torch._C._len_torch_dispatch_stack, torch.autograd._profiler_enabled
 
     def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values()) if kwargs else args
+        blocking = given and getattr(given[-1], "asyncOp", True) is False
+        unobserved = not (self._has_call_hooks or modes() or profiling())
+        if (
+            shortcut
+            and blocking
+            and unobserved
+            and kwargs.keys() <= {"opts"}
+            and shortcut(self._backend.group, *given)
+        ):
+            return None
         outer = made.works
         works = made.works = []
         try:
@@ -75,7 +99,7 @@ for _name in (
     "scatter",
     "send",
 ):
-    setattr(WeftProcessGroup, _name, _returning_own_work(_name))
+    setattr(WeftProcessGroup, _name, _override(_name))
 
 
 def join(

@@ -32,6 +32,7 @@ class Attends(Protocol):
 class _Block:
     owner: weakref.ref[Attends]
     graph_task: int  # the backward pass in which it was entered, or -1
+    thread: object
     first_node: int
     end_node: float = float("inf")
     calls: int = 0
@@ -39,6 +40,8 @@ class _Block:
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
+        self.identity = object()
+        self.has_attended_locally = False
         self.open: list[_Block] = []
         # Blocks whose nodes are running now. A nested checkpoint's nodes were made inside those.
         self.replaying: list[_Block] = []
@@ -51,7 +54,10 @@ _blocks: deque[_Block] = deque(maxlen=_REMEMBERED_BLOCKS)
 def _block_being_replayed() -> _Block | None:
     node = torch._C._current_autograd_node()
     number = -1 if node is None else node._sequence_nr()
-    block = next((b for b in reversed(list(_blocks)) if b.first_node <= number < b.end_node), None)
+    blocks = [each for each in reversed(list(_blocks)) if each.first_node <= number < each.end_node]
+    # Each thread numbers its own nodes. One that ran no attention itself is replaying another's.
+    own = [each for each in blocks if each.thread is _thread.identity]
+    block = next(iter(own if own or _thread.has_attended_locally else blocks), None)
     replaying = _thread.replaying
     if node is None or block is None:
         return replaying[-1] if replaying else None
@@ -77,6 +83,7 @@ def _current_block() -> _Block | None:
 def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     block = _current_block()
     if block is None:
+        _thread.has_attended_locally = True
         local: Tensor = torch.ops.aten.scaled_dot_product_attention.default.decompose(
             *args, **kwargs
         )
@@ -106,7 +113,10 @@ def _install() -> torch.library.Library:
 def enter(owner: Attends) -> None:
     _install()
     block = _Block(
-        weakref.ref(owner), torch._C._current_graph_task_id(), torch._C._autograd._get_sequence_nr()
+        weakref.ref(owner),
+        torch._C._current_graph_task_id(),
+        _thread.identity,
+        torch._C._autograd._get_sequence_nr(),
     )
     _thread.open.append(block)
     _blocks.append(block)

@@ -1,4 +1,6 @@
-"""Which releases of PyTorch work."""
+"""What weft needs of PyTorch's release."""
+
+from typing import Any
 
 import torch
 
@@ -18,3 +20,10 @@ def check_torch_version() -> None:
         )
     if not torch.distributed.is_available():
         raise Error("weft.torch needs a PyTorch that was built with torch.distributed")
+
+
+def keep_in_order(operator: Any) -> None:
+    """Tells the compiler not to drop or reorder an operator, since other ranks take part in it."""
+    from torch._library.effects import EffectType
+
+    operator.register_effect(EffectType.ORDERED)

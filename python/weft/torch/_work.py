@@ -1,4 +1,4 @@
-"""One call of the back end: its stand-in tensors, its turns in the group, and its Work."""
+"""One call of the back end: its stand-in tensors, its turn in the group, and its Work."""
 
 from __future__ import annotations
 
@@ -17,49 +17,52 @@ from weft.torch._tensors import check_dense, is_plain
 
 
 class TorchWork(dist.Work):
-    """Ends when all `works` have, and the stand-ins have been copied to the caller's tensors."""
+    """Ends when `work`, if any, has, and the stand-ins have been copied to the caller's tensors."""
 
     def __init__(
         self,
-        works: Sequence[weft.Work],
+        work: weft.Work | None,
         result: Sequence[Tensor],
         copies: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> None:
         super().__init__()
-        self._works = works
+        self._work = work
         self._result = list(result)
         self._copies = copies
         self._copying = threading.Lock()
         self._future: torch.futures.Future[list[Tensor]] | None = None
-        if copies and works:
+        if copies and work:
             self.get_future()  # so that the results arrive even if nobody waits
         elif copies:
             self._copy_back()
+
+    def _ended(self) -> bool:
+        return self._work is None or self._work.done()
 
     def _copy_back(self) -> None:
         # Inference mode, because only it may write both to leaves and to inference tensors.
         with self._copying, torch.inference_mode():
             for tensor, stand_in in self._copies:
-                tensor.copy_(stand_in.view(tensor.shape))
+                tensor.copy_(stand_in.reshape(tensor.shape))
             self._copies = ()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for work in self._works:
-            work.wait(timeout.total_seconds() if timeout else None)
+        if self._work:
+            self._work.wait(timeout.total_seconds() if timeout else None)
         if self._copies:
             self._copy_back()
         return True
 
     def exception(self) -> Any:
         try:
-            if all(work.done() for work in self._works):
+            if self._ended():
                 self.wait()
         except weft.Error as error:
             return error
         return None
 
     def is_completed(self) -> bool:
-        done = all(work.done() for work in self._works)
+        done = self._ended()
         if done:
             self.exception()  # copies the results back, without raising
         return done
@@ -75,7 +78,7 @@ class TorchWork(dist.Work):
         return self._result
 
     def _source_rank(self) -> int:
-        sender = self._works[0].sender if self._works else None
+        sender = self._work.sender if self._work else None
         if sender is None:
             raise weft.InvalidArgumentError("only a receive that has ended has a source rank")
         return sender
@@ -87,7 +90,10 @@ class TorchWork(dist.Work):
             ended: torch.futures.Future[None] = torch.futures.Future()
             # Raising inside `then` is the only way to fail a future so that C++ sees it fail.
             self._future = ended.then(_Outcome(self))
-            _when_all_done(list(self._works), lambda: ended.set_result(None))
+            if self._work and not self._ended():
+                self._work.on_done(lambda _: ended.set_result(None))
+            else:
+                ended.set_result(None)
         return self._future
 
 
@@ -99,14 +105,6 @@ class _Outcome:
 
     def __call__(self, _: object) -> list[Tensor]:
         return self._work.pop().result()
-
-
-def _when_all_done(works: list[weft.Work], then: Callable[[], None]) -> None:
-    pending = [work for work in works if not work.done()]
-    if pending:
-        pending[-1].on_done(lambda _: _when_all_done(pending, then))
-    else:
-        then()
 
 
 class _Made(threading.local):
@@ -132,30 +130,25 @@ def _is_float8(tensor: Tensor) -> bool:
 
 
 class Call:
-    """Each `with` block is one turn in the group: by `start`, or by a refusal if the block raises.
+    """One turn in the group. As a context, it turns an exception before `start` into a refusal."""
 
-    Failures wait for `work`, so that all ranks take as many turns in a coalesced call.
-    """
-
-    __slots__ = ("_asynchronous", "_copies", "_failure", "_group", "_name", "_reduces", "_works")
+    __slots__ = ("_asynchronous", "_copies", "_group", "_name", "_reduces", "_started", "_work")
 
     def __init__(self, group: weft.Group, name: str, opts: Any) -> None:
         self._group = group
         self._name = name
         self._reduces = "reduce" in name
         self._asynchronous = getattr(opts, "asyncOp", True)
-        self._works: list[weft.Work] = []
+        self._work: weft.Work | None = None
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._failure: weft.Error | None = None
+        self._started = False
 
     def __enter__(self) -> Call:
         return self
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        self.start(lambda async_op: self._group.refuse(self._name, error))
-        return True
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception) and not self._started:
+            self._group.refuse(self._name, error)
 
     def _dtype_for(self, tensor: Tensor) -> torch.dtype:
         return torch.float32 if self._reduces and _is_float8(tensor) else tensor.dtype
@@ -182,43 +175,47 @@ class Call:
             self._copies.append((tensor, stand_in))
         return stand_in
 
-    def _joined(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    def _joined(
+        self, tensors: Sequence[Tensor], rows: int
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """Room for the tensors, and each one's part of it. Row i has block i of every tensor."""
         for tensor in tensors:
             check_dense(tensor, "a tensor")
-            if tensor.dtype != tensors[0].dtype:
-                raise ValueError(
-                    f"a list holds {tensors[0].dtype} and {tensor.dtype}, but needs one type"
-                )
-        sizes = [tensor.numel() for tensor in tensors]
-        joined = torch.empty(sum(sizes), dtype=self._dtype_for(tensors[0]), device="cpu")
-        return joined, list(zip(tensors, joined.split_with_sizes(sizes), strict=True))
+        dtypes = [self._dtype_for(tensor) for tensor in tensors]
+        mixed = len(set(dtypes)) > 1
+        if mixed and self._reduces:
+            raise ValueError(f"the tensors' types are {dtypes}, but a reduction needs one")
+        # Mixed types travel as bytes, each part aligned for any type.
+        widths = [tensor.numel() // rows * (tensor.itemsize if mixed else 1) for tensor in tensors]
+        places = [-(-width // 16) * 16 for width in widths] if mixed else widths
+        dtype = torch.uint8 if mixed or not dtypes else dtypes[0]
+        joined = torch.empty((rows, sum(places)), dtype=dtype, device="cpu")
+        parts = joined.split_with_sizes(places, 1)
+        return joined, [
+            (tensor, part[:, :width].view(each))
+            for tensor, part, width, each in zip(tensors, parts, widths, dtypes, strict=True)
+            if width
+        ]
 
-    def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The tensors' elements, one after the other."""
-        joined, parts = self._joined(tensors)
+    def read_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
+        """The tensors' elements, one tensor after the other in each of `rows`."""
+        joined, parts = self._joined(tensors, rows)
         for tensor, part in parts:
-            part.view(tensor.shape).copy_(tensor.detach())
+            part.copy_(tensor.detach().reshape(part.shape))
         return joined
 
-    def write_all(self, tensors: Sequence[Tensor]) -> Tensor:
-        joined, parts = self._joined(tensors)
+    def write_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
+        joined, parts = self._joined(tensors, rows)
         self._copies += parts
         return joined
 
     def start(self, method: Callable[..., weft.Work | None], *args: Any) -> None:
-        try:
-            with profiled(self._name):
-                work = method(*args, async_op=self._asynchronous)
-        except weft.Error as error:
-            self._failure = self._failure or error
-        else:
-            if work is not None:
-                self._works.append(work)
+        self._started = True
+        with profiled(self._name):
+            self._work = method(*args, async_op=self._asynchronous)
 
     def work(self, result: Sequence[Tensor]) -> TorchWork:
-        if self._failure is not None:
-            raise self._failure
-        work = TorchWork(self._works, result, self._copies)
+        work = TorchWork(self._work, result, self._copies)
         if made.works is not None:
             made.works.append(work)
         return work

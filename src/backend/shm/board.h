@@ -10,8 +10,9 @@ typedef struct weft_board {
     weft_peers *peers;
     const weft_kernels *kernels;
     int rank, size;
-    uint64_t round; /* the last that this rank has published */
-    int arrived;    /* the ranks below this are known to have published it too */
+    size_t cache_bytes; /* this rank's share of the last-level cache */
+    uint64_t round;     /* the last that this rank has published */
+    int arrived;        /* the ranks below this are known to have published it too */
     const weft_call *call;
     bool compared;          /* the call's first round, with the headers, is over */
     uint64_t allocations;   /* the calls of weft_alloc so far; the same on all ranks */

@@ -131,6 +131,7 @@ weft_status weft_shm_collective(weft_board *board, const weft_call *call)
     if (shape->senders == WEFT_NOBODY)
         return weft_board_exchange(board);
     weft_call_spans(call, board->rank, board->size, board->sent, board->received);
+    route.uncached = extent(board->received, board->size) > board->cache_bytes;
     /* Ranks that decide this differently have different headers, and go no further. */
     if (shape->uneven || (board->allocations > 0 && route.longest >= LEAST_DIRECT_BYTES))
         WEFT_TRY(open_route(board, &route, &shared));

@@ -122,9 +122,12 @@ static void watch_peers(weft_courier *courier)
 static void watch_deadlines(weft_courier *courier)
 {
     const uint64_t now = weft_now();
+    const bool busy = atomic_exchange(&courier->peers->has_called, false);
 
     for (weft_batch *batch = courier->box.batches; batch; batch = batch->next) {
-        if (batch->idle_since == 0)
+        /* A standing receive, such as that of a request to stop, is not late while the rank works.
+         */
+        if (batch->idle_since == 0 || (busy && batch->awaited && !atomic_load(batch->awaited)))
             batch->idle_since = now;
         if (now >= weft_after(batch->idle_since, batch->timeout_ms)) {
             give_up(courier, batch, WEFT_ERR_TIMEOUT);

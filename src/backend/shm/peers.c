@@ -31,7 +31,7 @@ void weft_peers_depart(weft_peers *peers)
 
 weft_status weft_peers_check(const weft_peers *peers)
 {
-    const int breaker = atomic_load_explicit(&peers->commons->breaker, memory_order_acquire);
+    const int breaker = atomic_load(&peers->commons->breaker);
     return breaker == 0 ? WEFT_OK : weft_error_raise(&peers->commons->members[breaker - 1].cause);
 }
 
@@ -105,8 +105,8 @@ weft_status weft_peers_give_up(weft_peers *peers, weft_status status, const char
         weft_peers_break(peers, weft_fail(WEFT_ERR_ABORTED, "%s", text.chars));
         return weft_fail(status, "%s", text.chars);
     }
-    weft_text_add(&text, " timed out after %g s in %s, waiting for", (double)timeout_ms / 1000,
-                  during);
+    weft_text_add(&text, " timed out in %s (its timeout is %g s), waiting for", during,
+                  (double)timeout_ms / 1000);
     for (int rank = 0; rank < peers->size; rank++) {
         if (!is_late(context, rank))
             continue;

@@ -11,7 +11,8 @@ typedef struct weft_peers {
     weft_segment *segment;
     weft_commons *commons;
     atomic_bool leaving;
-    bool has_cause; /* under the process lock */
+    atomic_bool has_called; /* since the courier last looked */
+    bool has_cause;         /* under the process lock */
 } weft_peers;
 
 /* Takes this rank's place in `segment`, and gives it up. */
@@ -31,6 +32,7 @@ static inline bool weft_peers_stopping(const weft_peers *peers)
 
 static inline void weft_peers_note_call(weft_peers *peers, weft_call_kind kind, uint64_t sequence)
 {
+    atomic_store_explicit(&peers->has_called, true, memory_order_relaxed);
     atomic_store_explicit(&peers->commons->members[peers->rank].last_call, sequence << 8 | kind,
                           memory_order_relaxed);
 }

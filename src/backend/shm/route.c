@@ -22,6 +22,15 @@ static void stage(const weft_board *board, const weft_route *route, char *slot, 
     }
 }
 
+static void copy(const weft_board *board, const weft_route *route, weft_span piece,
+                 const char *from)
+{
+    if (route->uncached)
+        board->kernels->copy_past_caches(route->dst + piece.start, from, piece.count);
+    else
+        memcpy(route->dst + piece.start, from, piece.count);
+}
+
 /* Copies or reduces `board->pieces` into dst. This rank's own comes straight from src. */
 static void deliver(weft_board *board, const weft_route *route, size_t skip, size_t most)
 {
@@ -41,7 +50,7 @@ static void deliver(weft_board *board, const weft_route *route, size_t skip, siz
     for (int step = 0, peer = board->rank; step < board->size; step++) {
         const weft_span piece = weft_span_window(board->received[peer], skip, most);
         if (piece.count > 0 && route->dst + piece.start != board->pieces[peer])
-            memcpy(route->dst + piece.start, board->pieces[peer], piece.count);
+            copy(board, route, piece, board->pieces[peer]);
         peer = peer + 1 < board->size ? peer + 1 : 0;
     }
 }

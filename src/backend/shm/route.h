@@ -10,6 +10,7 @@ typedef struct weft_route {
     char *dst;
     bool scatters;  /* each peer gets a block of its own */
     bool reduces;   /* the blocks are combined, instead of laid side by side */
+    bool uncached;  /* dst is too large to stay in the caches */
     size_t longest; /* bytes of the longest block that any rank sends */
 } weft_route;
 

@@ -4,6 +4,7 @@
 #include "backend/shm/collectives.h"
 #include "backend/shm/courier.h"
 #include "backend/shm/meeting.h"
+#include "base/machine.h"
 
 #include <stdlib.h>
 
@@ -26,9 +27,13 @@ static void notice_crowding(const weft_peers *peers)
 
 static weft_status shm_open_group(const weft_roster *roster, void **state, uint64_t *id)
 {
-    shm *self = weft_calloc(sizeof *self, "a group");
-    if (!self)
-        return WEFT_ERR_RESOURCE;
+    shm *self = roster->failure.status == WEFT_OK ? weft_calloc(sizeof *self, "a group") : NULL;
+    if (!self) {
+        weft_roster failed = *roster;
+        if (failed.failure.status == WEFT_OK)
+            weft_error_keep(&failed.failure, WEFT_ERR_RESOURCE);
+        return weft_meet(&failed, &(weft_peers){.rank = roster->rank, .size = roster->size});
+    }
 
     self->peers =
         (weft_peers){.rank = roster->rank, .size = roster->size, .job_ranks = roster->job_ranks};
@@ -42,6 +47,7 @@ static weft_status shm_open_group(const weft_roster *roster, void **state, uint6
     }
     self->board.peers = &self->peers;
     self->board.kernels = roster->kernels;
+    self->board.cache_bytes = weft_machine_cache_bytes() / (size_t)roster->size;
     self->board.rank = roster->rank;
     self->board.size = roster->size;
     notice_crowding(&self->peers);

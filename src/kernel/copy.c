@@ -1,0 +1,33 @@
+#include "kernel/isa.h"
+
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+WEFT_INLINE void stream_line(char *dst, const char *src)
+{
+#if defined(__AVX2__)
+    for (size_t at = 0; at < WEFT_CACHE_LINE; at += sizeof(__m256i))
+        _mm256_stream_si256((__m256i *)(dst + at),
+                            _mm256_loadu_si256((const __m256i_u *)(src + at)));
+#else
+    for (size_t at = 0; at < WEFT_CACHE_LINE; at += sizeof(__m128i))
+        _mm_stream_si128((__m128i *)(dst + at), _mm_loadu_si128((const __m128i_u *)(src + at)));
+#endif
+}
+#endif
+
+void WEFT_PER_ISA(weft_copy_past_caches)(char *dst, const char *src, size_t bytes)
+{
+    size_t done = 0;
+
+#if defined(__x86_64__)
+    done = weft_min(bytes, -(uintptr_t)dst % WEFT_CACHE_LINE);
+    memcpy(dst, src, done);
+    for (; done + WEFT_CACHE_LINE <= bytes; done += WEFT_CACHE_LINE)
+        stream_line(dst + done, src + done);
+    _mm_sfence(); /* C11's release does not order these stores */
+#endif
+    memcpy(dst + done, src + done, bytes - done);
+}
