@@ -5,7 +5,7 @@
  * streams wait for the call, and so does the caller unless every buffer has a stream.
  *
  * Buffers. `src` and `dst` have one type, and overlap only where "in place" is described. A
- * separate `src` is never written. Count tables are copied.
+ * separate `src` is never written. Count tables and lists are copied.
  *
  * Failure. A bad argument or a mismatch fails the call on every rank, changes no buffer and leaves
  * the group usable. A lost peer or a timeout breaks the group and leaves `dst` unspecified. A call
@@ -53,6 +53,18 @@ WEFT_API weft_status weft_reduce_scatter(weft_group *group, weft_buffer src, wef
 /* Block j of rank i's `src` becomes block i of rank j's `dst`. */
 WEFT_API weft_status weft_all_to_all(weft_group *group, weft_buffer src, weft_buffer dst,
                                      weft_work **work);
+
+/* Four of the calls above, for n blocks that lie anywhere, such as PyTorch's lists of tensors.
+ * Each block has the count and type of the other buffer. Ranks may mix the two forms. */
+WEFT_API weft_status weft_all_gather_list(weft_group *group, weft_buffer src,
+                                          const weft_buffer *dst, size_t count, weft_work **work);
+WEFT_API weft_status weft_gather_list(weft_group *group, weft_buffer src, const weft_buffer *dst,
+                                      size_t count, int root, weft_work **work);
+WEFT_API weft_status weft_scatter_list(weft_group *group, const weft_buffer *src, size_t count,
+                                       weft_buffer dst, int root, weft_work **work);
+WEFT_API weft_status weft_reduce_scatter_list(weft_group *group, const weft_buffer *src,
+                                              size_t count, weft_buffer dst, weft_op op,
+                                              weft_work **work);
 
 /* In the uneven forms below, blocks are packed by rank and measured in elements. A buffer may be
  * longer than its blocks; its tail stays untouched. */

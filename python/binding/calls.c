@@ -79,6 +79,38 @@ static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *args)
     return finish(group, status, work, keep);
 }
 
+/* Always blocks. The list holds the addresses of blocks like `single`. */
+static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_buffer single, blocks[WEFT_MAX_RANKS];
+    weft_status status;
+    const char *name;
+    int op, root;
+    PyObject *list;
+    handle *group;
+
+    if (!PyArg_ParseTuple(args, "O&sO&O!ii", to_handle, &group, &name, to_buffer, &single,
+                          &PyList_Type, &list, &op, &root))
+        return NULL;
+    const size_t count = (size_t)Py_MIN(PyList_Size(list), WEFT_MAX_RANKS);
+    for (size_t i = 0; i < count; i++) {
+        blocks[i] = single;
+        blocks[i].data = PyLong_AsVoidPtr(PyList_GetItem(list, (Py_ssize_t)i));
+    }
+    if (PyErr_Occurred())
+        return NULL;
+    call_begin(group);
+    if (strcmp(name, "all_gather") == 0)
+        status = weft_all_gather_list(group->pointer, single, blocks, count, NULL);
+    else if (strcmp(name, "gather") == 0)
+        status = weft_gather_list(group->pointer, single, blocks, count, root, NULL);
+    else if (strcmp(name, "scatter") == 0)
+        status = weft_scatter_list(group->pointer, blocks, count, single, root, NULL);
+    else
+        status = weft_reduce_scatter_list(group->pointer, blocks, count, single, op, NULL);
+    return finish(group, status, NULL, NULL);
+}
+
 static bool read_ops(PyObject *list, weft_stream *stream, weft_p2p_op *ops, Py_ssize_t count)
 {
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -131,6 +163,7 @@ static PyObject *refuse(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 PyMethodDef call_methods[] = {{"collective", collective, METH_VARARGS},
+                              {"list_collective", list_collective, METH_VARARGS},
                               {"transfer", transfer, METH_VARARGS},
                               {"refuse", refuse, METH_VARARGS},
                               {NULL}};

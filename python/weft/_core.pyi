@@ -52,6 +52,9 @@ def collective(
     keep: object,
     /,
 ) -> Handle | None: ...
+def list_collective(
+    group: Handle, name: str, single: _Buffer, addresses: list[int], op: int, root: int, /
+) -> None: ...
 def transfer(
     group: Handle, ops: list[tuple[bool, _Buffer, int, int]], stream: int | None, keep: object, /
 ) -> Handle | None: ...

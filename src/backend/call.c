@@ -65,6 +65,10 @@ void weft_call_spans(const weft_call *call, int rank, int size, weft_span *sent,
     size_t src_at = 0, dst_at = 0;
 
     for (int peer = 0; peer < size; peer++) {
+        if (call->blocks && shape->scatters)
+            src_at = (uintptr_t)call->blocks[peer].data - (uintptr_t)call->src;
+        else if (call->blocks)
+            dst_at = (uintptr_t)call->blocks[peer].data - (uintptr_t)call->dst;
         sent[peer] = (weft_span){src_at, width * weft_call_sends(call, rank, peer, size)};
         received[peer] = (weft_span){dst_at, width * weft_call_receives(call, rank, peer, size)};
         src_at += shape->scatters ? sent[peer].count : 0;

@@ -65,6 +65,9 @@ typedef struct weft_call {
     const char *src;
     char *dst;
     size_t count; /* elements of a block, unless uneven */
+    /* Optional: where each rank's block lies, in whichever of src and dst has blocks. That one is
+     * then the lowest of their addresses. */
+    const weft_buffer *blocks;
 
     /* The same on all ranks, except for all_to_all_v, where it holds the send counts. */
     const int64_t *table;

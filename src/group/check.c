@@ -128,6 +128,13 @@ static weft_status check_even(const weft_group *group, weft_call *call, const we
     return WEFT_OK;
 }
 
+static bool overlap(weft_buffer a, weft_buffer b)
+{
+    const size_t width = weft_dtype_size(a.dtype);
+    const uintptr_t from = (uintptr_t)a.data, to = (uintptr_t)b.data;
+    return a.count > 0 && b.count > 0 && from + a.count * width > to && to + b.count * width > from;
+}
+
 static weft_status check_overlap(const weft_group *group, const weft_call *call, weft_buffer src,
                                  weft_buffer dst)
 {
@@ -135,8 +142,7 @@ static weft_status check_overlap(const weft_group *group, const weft_call *call,
     const size_t width = weft_dtype_size(call->dtype);
     const uintptr_t from = (uintptr_t)src.data, to = (uintptr_t)dst.data;
 
-    if (src.count == 0 || dst.count == 0 || from + src.count * width <= to ||
-        to + dst.count * width <= from)
+    if (!overlap(src, dst))
         return WEFT_OK;
 
     const size_t own_in_src = shape->scatters ? sent_before(group, call, group->rank) : 0;
@@ -185,4 +191,54 @@ weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffe
     WEFT_TRY(shape->uneven ? check_uneven(group, call, src, dst)
                            : check_even(group, call, sends ? &src : NULL, receives ? &dst : NULL));
     return sends && receives ? check_overlap(group, call, src, dst) : WEFT_OK;
+}
+
+static weft_status check_block(const weft_group *group, const weft_call *call, weft_buffer single,
+                               const weft_buffer *blocks, int index)
+{
+    const weft_buffer block = blocks[index];
+
+    WEFT_TRY(weft_check_buffer(block, "it"));
+    if (block.count != single.count || block.dtype != single.dtype)
+        return weft_fail(WEFT_ERR_INVALID, "it has %zu elements of %s, but must have %zu of %s",
+                         block.count, weft_dtype_name(block.dtype), single.count,
+                         weft_dtype_name(single.dtype));
+    if (overlap(block, single) && (index != group->rank || block.data != single.data))
+        return weft_fail(WEFT_ERR_INVALID,
+                         "it overlaps the other buffer, which only this rank's block may be");
+    for (int earlier = 0; weft_shape_of(call)->gathers && earlier < index; earlier++)
+        if (overlap(block, blocks[earlier]))
+            return weft_fail(WEFT_ERR_INVALID, "it overlaps block %d, but both are written",
+                             earlier);
+    return WEFT_OK;
+}
+
+weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_buffer single,
+                                 const weft_buffer *blocks, size_t count, weft_uses *uses)
+{
+    const weft_call_shape *shape = weft_shape_of(call);
+
+    if (!weft_party_has(shape->scatters ? shape->senders : shape->receivers, call, group->rank))
+        return weft_check_call(group, call, single, single, uses);
+    if (!blocks || count != (size_t)group->size)
+        return weft_fail(WEFT_ERR_INVALID, "the list has %zu blocks, but the group has %d ranks",
+                         blocks ? count : 0, group->size);
+    weft_uses_init(uses);
+    WEFT_TRY(weft_check_buffer(single, shape->scatters ? "dst" : "src"));
+    WEFT_TRY(weft_uses_add(uses, single));
+
+    char *lowest = blocks[0].data;
+    for (int i = 0; i < group->size; i++) {
+        const weft_status status = check_block(group, call, single, blocks, i);
+        if (status != WEFT_OK)
+            return weft_fail(status, "block %d: %s", i, weft_last_error());
+        WEFT_TRY(weft_uses_add(uses, blocks[i]));
+        lowest = (uintptr_t)blocks[i].data < (uintptr_t)lowest ? blocks[i].data : lowest;
+    }
+    call->src = shape->scatters ? lowest : single.data;
+    call->dst = shape->scatters ? single.data : lowest;
+    call->blocks = blocks;
+    call->count = single.count;
+    call->dtype = single.dtype;
+    return shape->reduces ? weft_check_op(call->op, call->dtype) : WEFT_OK;
 }

@@ -8,4 +8,8 @@
 weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffer src,
                             weft_buffer dst, weft_uses *uses);
 
+/* The same for a call with `count` `blocks` on one side, and `single` on the other. */
+weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_buffer single,
+                                 const weft_buffer *blocks, size_t count, weft_uses *uses);
+
 #endif

@@ -4,19 +4,38 @@
 #include <weft/collectives.h>
 #include <weft/memory.h>
 
+static weft_status begin(const weft_group *group, const weft_call *call, weft_work **work)
+{
+    if (work)
+        *work = NULL;
+    return weft_group_check(group, weft_shape_of(call)->name);
+}
+
+static weft_status take_turn(weft_group *group, weft_call *call, weft_status checked,
+                             const weft_uses *uses, weft_work **work)
+{
+    if (checked != WEFT_OK)
+        return weft_group_refuse(group, weft_shape_of(call)->name, checked);
+    return weft_group_submit(group, call, uses, work);
+}
+
 static weft_status collective(weft_group *group, weft_call *call, weft_buffer src, weft_buffer dst,
                               weft_work **work)
 {
-    const char *name = weft_shape_of(call)->name;
     weft_uses uses;
 
-    if (work)
-        *work = NULL;
-    WEFT_TRY(weft_group_check(group, name));
-    const weft_status status = weft_check_call(group, call, src, dst, &uses);
-    if (status != WEFT_OK)
-        return weft_group_refuse(group, name, status);
-    return weft_group_submit(group, call, &uses, work);
+    WEFT_TRY(begin(group, call, work));
+    return take_turn(group, call, weft_check_call(group, call, src, dst, &uses), &uses, work);
+}
+
+static weft_status list_collective(weft_group *group, weft_call *call, weft_buffer single,
+                                   const weft_buffer *blocks, size_t count, weft_work **work)
+{
+    weft_uses uses;
+
+    WEFT_TRY(begin(group, call, work));
+    return take_turn(group, call, weft_check_list_call(group, call, single, blocks, count, &uses),
+                     &uses, work);
 }
 
 weft_status weft_barrier(weft_group *group, weft_work **work)
@@ -76,6 +95,34 @@ weft_status weft_all_to_all(weft_group *group, weft_buffer src, weft_buffer dst,
 {
     weft_call call = {.kind = WEFT_CALL_ALL_TO_ALL};
     return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_all_gather_list(weft_group *group, weft_buffer src, const weft_buffer *dst,
+                                 size_t count, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_ALL_GATHER};
+    return list_collective(group, &call, src, dst, count, work);
+}
+
+weft_status weft_gather_list(weft_group *group, weft_buffer src, const weft_buffer *dst,
+                             size_t count, int root, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_GATHER, .root = root};
+    return list_collective(group, &call, src, dst, count, work);
+}
+
+weft_status weft_scatter_list(weft_group *group, const weft_buffer *src, size_t count,
+                              weft_buffer dst, int root, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_SCATTER, .root = root};
+    return list_collective(group, &call, dst, src, count, work);
+}
+
+weft_status weft_reduce_scatter_list(weft_group *group, const weft_buffer *src, size_t count,
+                                     weft_buffer dst, weft_op op, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_REDUCE_SCATTER, .op = op};
+    return list_collective(group, &call, dst, src, count, work);
 }
 
 weft_status weft_all_gather_v(weft_group *group, weft_buffer src, weft_buffer dst,

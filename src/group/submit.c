@@ -13,7 +13,7 @@ typedef struct queued_call {
     weft_call call;
     uint64_t record;
     bool caller_waits;
-    int64_t copies[]; /* of the tables, or of the refusal */
+    int64_t copies[]; /* of the tables, the blocks or the refusal */
 } queued_call;
 
 static const weft_uses no_uses;
@@ -79,8 +79,9 @@ static queued_call *copy_call(weft_group *group, const weft_call *call)
 {
     const size_t table = call->table_count * sizeof *call->table;
     const size_t text = call->refusal ? strlen(call->refusal) + 1 : 0;
-    queued_call *self =
-        weft_calloc(sizeof *self + (call->recv_counts ? 2 : 1) * table + text, "a queued call");
+    const size_t blocks = call->blocks ? (size_t)group->size * sizeof *call->blocks : 0;
+    queued_call *self = weft_calloc(
+        sizeof *self + (call->recv_counts ? 2 : 1) * table + blocks + text, "a queued call");
 
     if (!self)
         return NULL;
@@ -93,6 +94,8 @@ static queued_call *copy_call(weft_group *group, const weft_call *call)
         self->call.table = memcpy(self->copies, call->table, table);
     if (call->recv_counts)
         self->call.recv_counts = memcpy(self->copies + call->table_count, call->recv_counts, table);
+    if (call->blocks)
+        self->call.blocks = memcpy(self->copies, call->blocks, blocks);
     if (call->refusal)
         self->call.refusal = memcpy(self->copies, call->refusal, text);
     return self;

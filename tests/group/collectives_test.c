@@ -97,6 +97,21 @@ static void barrier_waits_for_the_last(weft_test *t)
     }
 }
 
+static void listed_blocks_may_lie_anywhere(weft_test *t)
+{
+    int32_t mine = 10 + t->rank, backwards[2 * TEST_MAX_RANKS] = {0};
+    weft_buffer blocks[TEST_MAX_RANKS];
+
+    for (size_t i = 0; i < (size_t)t->size; i++)
+        blocks[i] = INT32(backwards[2 * ((size_t)t->size - 1 - i)]);
+    CHECK_OK(weft_all_gather_list(t->group, INT32(mine), blocks, (size_t)t->size, NULL));
+    for (int i = 0; i < 2 * t->size; i++)
+        CHECK_EQ(backwards[i], i % 2 == 1 ? 0 : 10 + t->size - 1 - i / 2);
+    CHECK_OK(
+        weft_reduce_scatter_list(t->group, blocks, (size_t)t->size, INT32(mine), WEFT_SUM, NULL));
+    CHECK_EQ(mine, t->size * (10 + t->rank));
+}
+
 static uint64_t encode(weft_dtype dtype, int value)
 {
     return dtype == WEFT_INT32 ? (uint64_t)value : reference_encode(dtype, value);
@@ -142,6 +157,7 @@ int main(void)
         RUN(every_type_and_reduction, sizes[i]);
         RUN(barrier_waits_for_the_last, sizes[i]);
     }
+    RUN(listed_blocks_may_lie_anywhere, 3);
     RUN(upstream_count_matrices, 2);
     RUN(upstream_count_matrices, 4);
     return test_finish();

@@ -154,6 +154,12 @@ static void one_rank_passes_bad_buffers(weft_test *t)
     REFUSED(weft_reduce_scatter(g, src(7), dst(2), WEFT_SUM, w),
             "7 elements, which do not divide among 3 ranks");
     REFUSED(weft_all_to_all(g, src(3), src(3), w), "cannot work in place");
+    REFUSED(weft_all_gather_list(g, src(1), (weft_buffer[]){dst(1)}, 1, w),
+            "the list has 1 blocks");
+    REFUSED(weft_all_gather_list(g, src(1), (weft_buffer[]){dst(1), dst(1), dst(1)}, 3, w),
+            "block 1: it overlaps block 0");
+    REFUSED(weft_scatter_list(g, (weft_buffer[]){src(1), src(2), src(1)}, 3, dst(1), 2, w),
+            "block 1: it has 2 elements of int32, but must have 1");
     b->handle = NULL;
     REFUSED(weft_refuse(g, "my_call", "100% \"wrong\""), "my_call: 100% \"wrong\"");
     end(t);

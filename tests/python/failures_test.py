@@ -89,7 +89,7 @@ def test_lists_that_differ_keep_the_ranks_in_step(rank):
     with pytest.raises(
         weft.MismatchError, match="rank 0 has float8_e4m3fn, rank 1 has float8_e5m2"
     ):
-        dist.broadcast(data[0].to(torch.float8_e5m2 if rank else torch.float8_e4m3fn), 0)
+        world.broadcast(data[0].to(torch.float8_e5m2 if rank else torch.float8_e4m3fn), 0).wait()
     assert torch.cat(data).tolist() == [1] * 4
     assert_group_works()
 

@@ -131,8 +131,33 @@ static weft_status start_uneven(const trial *self, weft_work **work)
     return weft_all_to_all_vc(self->group, self->src, self->dst, matrix, size * size, work);
 }
 
+static weft_status start_listed(const trial *self, weft_work **work)
+{
+    const size_t size = (size_t)self->size;
+    weft_buffer blocks[TEST_MAX_RANKS];
+
+    for (size_t i = 0; i < size; i++) {
+        blocks[i] = is_one_of(self, SCATTERS) ? self->src : self->dst;
+        blocks[i].count /= size;
+        blocks[i].data =
+            (char *)blocks[i].data + i * blocks[i].count * weft_dtype_size(self->dtype);
+    }
+    if (self->kind == TRIAL_ALL_GATHER)
+        return weft_all_gather_list(self->group, self->src, blocks, size, work);
+    if (self->kind == TRIAL_GATHER)
+        return weft_gather_list(self->group, self->src, blocks, size, self->root, work);
+    if (self->kind == TRIAL_SCATTER)
+        return weft_scatter_list(self->group, blocks, size, self->dst, self->root, work);
+    return weft_reduce_scatter_list(self->group, blocks, size, self->dst, self->op, work);
+}
+
 weft_status trial_start(trial *self, weft_work **work)
 {
+    const bool lists = weft_hash(self->seed, (uint64_t)self->rank) % 3 == 0;
+
+    if (lists &&
+        is_one_of(self, KIND(ALL_GATHER) | KIND(GATHER) | KIND(SCATTER) | KIND(REDUCE_SCATTER)))
+        return start_listed(self, work);
     switch (self->kind) {
     case TRIAL_BROADCAST:
         return weft_broadcast(self->group, self->dst, self->root, work);

@@ -56,45 +56,28 @@ def _op(opts: Any) -> int | None:
     return _OPS.get(opts.reduceOp.op.value)
 
 
-def _are_like(group: weft.Group, parts: list[Tensor], own: Tensor) -> bool:
-    """Whether there is a tensor like `own` for each rank."""
-    shape, dtype = own.shape, own.dtype
-    return len(parts) == group.size and all(
-        type(part) is Tensor
-        and part.shape == shape
-        and part.dtype is dtype
-        and part.is_cpu
-        and not part.requires_grad
-        for part in parts
-    )
-
-
-def _gather_parts(
-    group: weft.Group, name: str, own: Tensor, parts: list[Tensor], root: int = 0
-) -> bool:
-    src = _buffer(own)
-    if src is None or not _are_like(group, parts, own):
-        return False
-    if parts[0].is_inference() and not torch.is_inference_mode_enabled():
-        return False
-    stack = own.new_empty((group.size, *own.shape))
-    _run(group, name, src, (stack.data_ptr(), src[1] * group.size, src[2]), 0, root)
-    torch.unbind_copy(stack, out=parts)
-    return True
-
-
-def _scatter_parts(
+def _run_list(
     group: weft.Group,
     name: str,
-    parts: list[Tensor],
-    own: Tensor,
+    own: list[Tensor],
+    lists: list[list[Tensor]],
     op: int | None = 0,
     root: int = 0,
 ) -> bool:
-    if not _are_like(group, parts, own):
+    single = _buffer(own[0]) if len(own) == len(lists) == 1 else None
+    if single is None or op is None:
         return False
-    stack = torch.stack(parts)
-    return _run(group, name, _buffer(stack), _buffer(own), op, root)
+    addresses = []
+    for part in lists[0]:
+        block = _buffer(part)
+        if block is None or block[1:] != single[1:]:
+            return False
+        addresses.append(block[0])
+    # Gloo lets one tensor stand in several places.
+    if len({single[0], *addresses}) != group.size + 1:
+        return False
+    _core.list_collective(group._handle, name, single, addresses, op, root)
+    return True
 
 
 def barrier(group: weft.Group, opts: Any) -> bool:
@@ -128,18 +111,14 @@ def reduce_scatter_single(group: weft.Group, output: Tensor, input: Tensor, opts
 def allgather(
     group: weft.Group, outputs: list[list[Tensor]], inputs: list[Tensor], _opts: Any
 ) -> bool:
-    return len(outputs) == len(inputs) == 1 and _gather_parts(
-        group, "all_gather", inputs[0], outputs[0]
-    )
+    return _run_list(group, "all_gather", inputs, outputs)
 
 
 def gather(group: weft.Group, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> bool:
     root = opts.rootRank
     if root != group.rank:
         return len(inputs) == 1 and _run(group, "gather", _buffer(inputs[0]), NO_BUFFER, 0, root)
-    return len(outputs) == len(inputs) == 1 and _gather_parts(
-        group, "gather", inputs[0], outputs[0], root
-    )
+    return _run_list(group, "gather", inputs, outputs, 0, root)
 
 
 def scatter(
@@ -148,17 +127,13 @@ def scatter(
     root = opts.rootRank
     if root != group.rank:
         return len(outputs) == 1 and _run(group, "scatter", NO_BUFFER, _buffer(outputs[0]), 0, root)
-    return len(outputs) == len(inputs) == 1 and _scatter_parts(
-        group, "scatter", inputs[0], outputs[0], 0, root
-    )
+    return _run_list(group, "scatter", outputs, inputs, 0, root)
 
 
 def reduce_scatter(
     group: weft.Group, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
 ) -> bool:
-    return len(outputs) == len(inputs) == 1 and _scatter_parts(
-        group, "reduce_scatter", inputs[0], outputs[0], _op(opts)
-    )
+    return _run_list(group, "reduce_scatter", outputs, inputs, _op(opts))
 
 
 def all_to_all_single(

@@ -33,6 +33,14 @@ static size_t extent(const weft_span *spans, int count)
     return end;
 }
 
+static size_t total(const weft_span *spans, int count)
+{
+    size_t sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += spans[i].count;
+    return sum;
+}
+
 /* A round without data, in which the ranks learn the longest block and whose buffers are shared. */
 static weft_status open_route(weft_board *board, weft_route *route, sharing *shared)
 {
@@ -131,7 +139,7 @@ weft_status weft_shm_collective(weft_board *board, const weft_call *call)
     if (shape->senders == WEFT_NOBODY)
         return weft_board_exchange(board);
     weft_call_spans(call, board->rank, board->size, board->sent, board->received);
-    route.uncached = extent(board->received, board->size) > board->cache_bytes;
+    route.uncached = total(board->received, board->size) > board->cache_bytes;
     /* Ranks that decide this differently have different headers, and go no further. */
     if (shape->uneven || (board->allocations > 0 && route.longest >= LEAST_DIRECT_BYTES))
         WEFT_TRY(open_route(board, &route, &shared));
