@@ -13,7 +13,7 @@ import weft.torch
 
 LENGTH = 4096
 HEADS = 4
-REPEATS = 7
+REPEATS = 9
 
 
 def compare(group: weft.Group, head_size: int, causal: bool) -> None:

@@ -22,9 +22,13 @@ static vec column_max(const float *column, size_t rows, vec max)
     return vec_max(max, other);
 }
 
-/* Turns scores into weights. */
-static void softmax_add(softmax *state, float *scores, size_t rows, size_t width)
+/* Turns scores into weights. Meanwhile it fetches the values, which the next product reads down
+ * their columns, where the CPU would not foresee it. */
+static void softmax_add(softmax *state, float *scores, size_t rows, size_t width,
+                        const float *values, size_t size)
 {
+    const float *const values_end = values + rows * size;
+
     for (size_t lane = 0; lane < width; lane += LANES) {
         const vec old_max = vec_load(&state->max[lane]);
         const vec max = column_max(scores + lane, rows, old_max);
@@ -34,6 +38,9 @@ static void softmax_add(softmax *state, float *scores, size_t rows, size_t width
         for (size_t row = 0; row < rows; row++) {
             float *score = scores + row * TILE_STRIDE + lane;
             const vec weight = vec_exp2(vec_load(score) - max);
+            for (int line = 0; line < LANES / 4 && values < values_end;
+                 line++, values += WEFT_WIDEST_VECTOR)
+                __builtin_prefetch(values, 0, 2);
             vec_store(score, weight);
             sum += weight;
         }
@@ -84,7 +91,8 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
 
     do {
         compute_scores(scores, head, q_columns, &tile, &keys);
-        softmax_add(&state, scores, keys.count, tile.width);
+        softmax_add(&state, scores, keys.count, tile.width, head->v + keys.row * head->size,
+                    head->size);
         add_weighted_keys(out_columns, state.rescale, head->v, scores, head->size, &tile, &keys);
     } while (next_key_tile(head, &tile, &cursor, &keys));
     merge(head, queries, &state, out_columns);

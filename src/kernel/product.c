@@ -12,7 +12,7 @@ WEFT_INLINE void multiply_block(const weft_product *p, size_t row, size_t column
     float *c = p->c + row * c_stride + column;
     vec sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
 
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (size_t k = p->depth; k > 0; k--, a += depth_stride, b += b_stride) {
 #pragma GCC unroll 6
         for (size_t i = 0; i < rows; i++) {
