@@ -51,7 +51,7 @@ class WeftProcessGroup(dist.ProcessGroup):
 
 def _override(name: str) -> Callable[..., Any]:
     inherited, shortcut = getattr(dist.ProcessGroup, name), SHORTCUTS.get(name)
-    modes, profiling = torch._C._len_torch_dispatch_stack, torch.autograd._profiler_enabled
+    modes, profiling = torch._C._len_torch_dispatch_stack, torch._C._autograd._profiler_enabled
 
     def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args

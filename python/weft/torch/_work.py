@@ -120,7 +120,7 @@ _UNPROFILED = contextlib.nullcontext()
 
 def profiled(name: str) -> contextlib.AbstractContextManager[object]:
     """Shows the block in PyTorch's profiler, and costs nearly nothing while that is off."""
-    if torch.autograd._profiler_enabled():
+    if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function(f"weft:{name}")
     return _UNPROFILED
 
