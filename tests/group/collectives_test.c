@@ -1,3 +1,4 @@
+#include "base/machine.h"
 #include "support/reference.h"
 #include "support/trial.h"
 
@@ -6,8 +7,16 @@
 
 enum { SLOT_BYTES = 128 << 10, MOST_COUNT = SLOT_BYTES / 4 + 1 };
 
-/* The back end changes its ways at powers of two, and where n blocks fill a cache line or a slot.
- */
+enum { CACHE_BYTES = 96 << 10 };
+
+/* Takes the place of the library's, so that small outputs are already too large for the cache. */
+size_t weft_machine_cache_bytes(void)
+{
+    return CACHE_BYTES;
+}
+
+/* The back end changes its ways at powers of two, where n blocks fill a cache line or a slot, and
+ * where one block or n fill a rank's share of the cache. */
 static size_t list_thresholds(int ranks, size_t *counts)
 {
     static const size_t bytes[] = {4, 32, 64, 2 << 10, 4 << 10, SLOT_BYTES};
@@ -18,6 +27,8 @@ static size_t list_thresholds(int ranks, size_t *counts)
         counts[count] = bytes[count] / 4;
     counts[count++] = 8 / (size_t)ranks;
     counts[count++] = lane;
+    counts[count++] = CACHE_BYTES / 4 / (size_t)ranks;
+    counts[count++] = CACHE_BYTES / 4 / (size_t)ranks / (size_t)ranks;
     if (lane * (size_t)ranks != SLOT_BYTES / 4)
         counts[count++] = lane * (size_t)ranks;
     return count;
