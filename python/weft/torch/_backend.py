@@ -320,6 +320,10 @@ class WeftBackend(Backend):
 
     # ---- The rest
 
+    # In PyTorch 2.14 the inherited properties call themselves without end.
+    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_reconfigure = supports_window = False
+
     @property
     def options(self) -> Backend.Options:
         return self._options
