@@ -16,6 +16,12 @@ foreach(source ${tests})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT TSAN_OPTIONS=atexit_sleep_ms=0)
 endforeach()
 
+# A folder's own additions, such as the same tests over another back end.
+file(GLOB_RECURSE additions CONFIGURE_DEPENDS tests.cmake)
+foreach(addition ${additions})
+  include(${addition})
+endforeach()
+
 function(weft_add_example name output)
   add_test(NAME example_${name} COMMAND weft_cli run ${ARGN} $<TARGET_FILE:${name}>)
   set_tests_properties(example_${name} PROPERTIES TIMEOUT 60 PASS_REGULAR_EXPRESSION "${output}")

@@ -20,6 +20,8 @@ LEVELS = {
     "backend": 5,
     "group": 6,
     "attention": 7,
+    "matmul": 7,
+    "recompute": 7,
 }
 SOURCES = sorted([*ROOT.glob("include/weft/*.h"), *ROOT.glob("src/**/*.[ch]")])
 PACKAGE = Path(weft.__file__).parent

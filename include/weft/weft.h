@@ -5,6 +5,7 @@
 #include <weft/attention.h>
 #include <weft/buffer.h>
 #include <weft/collectives.h>
+#include <weft/counters.h>
 #include <weft/group.h>
 #include <weft/memory.h>
 #include <weft/mesh.h>

@@ -39,6 +39,8 @@ typedef struct weft_backend {
     /* Breaks the group with this thread's last error, and returns the first cause. */
     weft_status (*abort)(void *state, weft_status status);
     bool (*is_gone)(void *state, int rank);
+    /* Optional: what this rank has sent to other hosts so far. */
+    void (*count_network)(void *state, uint64_t *messages, uint64_t *bytes);
     /* Ends this rank's waits, now and from now on. `close` follows when its threads are out. */
     void (*leave)(void *state);
     void (*close)(void *state);

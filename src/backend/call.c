@@ -29,6 +29,7 @@ const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
     [WEFT_CALL_ATTENTION_PLAN] = {.name = "attention_plan_create"},
     [WEFT_CALL_ATTENTION_FORWARD] = {.name = "attention_forward"},
     [WEFT_CALL_ATTENTION_BACKWARD] = {.name = "attention_backward"},
+    [WEFT_CALL_RECOMPUTE] = {.name = "recompute_agree"},
     [WEFT_CALL_SEND] = {.name = "send"},
     [WEFT_CALL_RECV] = {.name = "recv"},
     [WEFT_CALL_BATCH] = {.name = "batch_send_recv"},

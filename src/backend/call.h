@@ -29,6 +29,7 @@ typedef enum weft_call_kind {
     WEFT_CALL_ATTENTION_PLAN,
     WEFT_CALL_ATTENTION_FORWARD,
     WEFT_CALL_ATTENTION_BACKWARD,
+    WEFT_CALL_RECOMPUTE,
     /* No collectives, but they too can be a rank's last call. */
     WEFT_CALL_SEND,
     WEFT_CALL_RECV,

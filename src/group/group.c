@@ -1,10 +1,9 @@
-/* A group's life: forming it, its streams, and leaving it. */
+/* A formed group: its streams, its timeout, and leaving it. */
 #include "group/group.h"
 
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"
-#include "store/launch.h"
 
 #include <stdlib.h>
 
@@ -13,73 +12,6 @@ weft_status weft_group_check(const weft_group *group, const char *operation)
     if (!group)
         return weft_fail(WEFT_ERR_INVALID, "%s: group is NULL", operation);
     return weft_in(operation, weft_process_check(group->generation, "group"));
-}
-
-static weft_status read_settings(weft_roster *roster, const weft_group_options *options,
-                                 const weft_backend **backend)
-{
-    const weft_status timeout = weft_setting_timeout(options->timeout_ms, &roster->timeout_ms);
-    bool high_priority;
-
-    WEFT_TRY(weft_backend_find(options->backend, backend));
-    WEFT_TRY(timeout);
-    WEFT_TRY(weft_kernels_select(&roster->kernels));
-    WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high_priority));
-    WEFT_TRY(weft_trace_check_setting());
-    return weft_error_raise(&roster->failure);
-}
-
-weft_status weft_group_open(weft_roster *roster, const weft_group_options *options,
-                            weft_group **group)
-{
-    const weft_backend *backend;
-    weft_group *self = weft_calloc(sizeof *self + (size_t)roster->size * sizeof(int), "a group");
-    uint64_t id;
-
-    if (!self)
-        weft_error_keep(&roster->failure, WEFT_ERR_RESOURCE);
-    weft_error_keep(&roster->failure, read_settings(roster, options, &backend));
-    if (!self)
-        return backend->open(roster, NULL, NULL);
-    *self = (weft_group){.rank = roster->rank,
-                         .size = roster->size,
-                         .generation = weft_process_generation(),
-                         .backend = backend,
-                         .kernels = roster->kernels,
-                         .high_priority = options->high_priority != 0,
-                         .timeout_ms = roster->timeout_ms};
-    for (int rank = 0; rank < roster->size; rank++)
-        self->job_ranks[rank] = roster->job_ranks ? roster->job_ranks[rank] : rank;
-    roster->job_ranks = self->job_ranks;
-
-    const weft_status status = backend->open(roster, &self->state, &id);
-    if (status != WEFT_OK) {
-        free(self);
-        return status;
-    }
-    self->key = weft_key_derive(roster->key, id);
-    weft_trace_identify(self->key.address[0], self->rank);
-    *group = self;
-    return WEFT_OK;
-}
-
-static weft_status create(const weft_group_options *given, weft_group **group)
-{
-    weft_group_options options;
-    weft_launch launch;
-
-    if (!group)
-        return weft_fail(WEFT_ERR_INVALID, "group is NULL");
-    *group = NULL;
-    WEFT_TRY(weft_read_options(given, &options, sizeof options, "options"));
-    WEFT_TRY(weft_launch_read(&options, &launch));
-    weft_roster roster = {.rank = launch.rank, .size = launch.size, .key = launch.key};
-    return weft_group_open(&roster, &options, group);
-}
-
-weft_status weft_group_create(const weft_group_options *options, weft_group **group)
-{
-    return weft_in("group_create", create(options, group));
 }
 
 int weft_group_rank(const weft_group *group)

@@ -21,6 +21,7 @@ struct weft_group {
     bool high_priority;
     _Atomic uint64_t timeout_ms;
     _Atomic uint64_t sequence; /* of the last collective */
+    _Atomic uint64_t exchanges, bytes_sent, bytes_received;
     _Atomic(weft_stream *) streams[WEFT_STREAM_ROLES];
     int job_ranks[];
 };

@@ -1,5 +1,6 @@
 #include "base/recorder.h"
 #include "base/trace.h"
+#include "group/counters.h"
 #include "group/p2p_check.h"
 
 #include <stdlib.h>
@@ -24,6 +25,7 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
     const bool is_private = batch->channel == WEFT_CHANNEL_PRIVATE;
     size_t bytes = 0;
 
+    weft_count_ops(group, ops, batch->count);
     batch->timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
     for (size_t i = 0; i < batch->count; i++) {
         batch->transfers[i] = (weft_transfer){.op = ops[i]};

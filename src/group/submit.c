@@ -2,6 +2,7 @@
 
 #include "base/recorder.h"
 #include "base/trace.h"
+#include "group/counters.h"
 
 #include <weft/collectives.h>
 
@@ -24,6 +25,7 @@ static uint64_t take_number(weft_group *group, weft_call *call, const char *name
 
     for (int peer = 0; weft_shape_of(call)->uneven && peer < group->size; peer++)
         count += weft_call_receives(call, group->rank, peer, group->size);
+    weft_count_call(group, call);
     call->sequence = atomic_fetch_add_explicit(&group->sequence, 1, memory_order_relaxed) + 1;
     call->timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
     return weft_record_open(name, WEFT_TRACK_COLLECTIVE, group->key.address[0], call->sequence,

@@ -1,5 +1,7 @@
 #include "backend/shm/board.h"
 
+#include "base/machine.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -114,4 +116,13 @@ weft_status weft_board_exchange(weft_board *board)
     publish(board, &board->headers[board->rank]);
     WEFT_TRY(await_round(board));
     return weft_board_compare(board);
+}
+
+void weft_board_open(weft_board *board, weft_peers *peers, const weft_kernels *kernels)
+{
+    board->peers = peers;
+    board->kernels = kernels;
+    board->cache_bytes = weft_machine_cache_bytes() / (size_t)peers->size;
+    board->rank = peers->rank;
+    board->size = peers->size;
 }

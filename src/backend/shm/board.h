@@ -25,6 +25,9 @@ typedef struct weft_board {
     const void *pieces[WEFT_MAX_RANKS];
 } weft_board;
 
+/* `board` is all zeros. */
+void weft_board_open(weft_board *board, weft_peers *peers, const weft_kernels *kernels);
+
 /* Starts `call`. After a refusal, which waits for nobody, this is where the rank catches up. */
 weft_status weft_board_begin(weft_board *board, const weft_call *call);
 

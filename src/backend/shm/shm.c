@@ -4,7 +4,6 @@
 #include "backend/shm/collectives.h"
 #include "backend/shm/courier.h"
 #include "backend/shm/meeting.h"
-#include "base/machine.h"
 
 #include <stdlib.h>
 
@@ -45,11 +44,7 @@ static weft_status shm_open_group(const weft_roster *roster, void **state, uint6
         free(self);
         return status;
     }
-    self->board.peers = &self->peers;
-    self->board.kernels = roster->kernels;
-    self->board.cache_bytes = weft_machine_cache_bytes() / (size_t)roster->size;
-    self->board.rank = roster->rank;
-    self->board.size = roster->size;
+    weft_board_open(&self->board, &self->peers, roster->kernels);
     notice_crowding(&self->peers);
     *state = self;
     *id = self->peers.segment->inode;

@@ -1,0 +1,55 @@
+#include "group/counters.h"
+
+#include <weft/counters.h>
+
+#include <string.h>
+
+static void add(_Atomic uint64_t *counter, uint64_t amount)
+{
+    if (amount > 0)
+        atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
+}
+
+void weft_count_call(weft_group *group, const weft_call *call)
+{
+    const size_t width = weft_dtype_size(call->dtype);
+    size_t sent = 0, received = 0;
+
+    for (int peer = 0; peer < group->size; peer++) {
+        if (peer == group->rank)
+            continue;
+        sent += weft_call_sends(call, group->rank, peer, group->size);
+        received += weft_call_receives(call, group->rank, peer, group->size);
+    }
+    add(&group->bytes_sent, sent * width);
+    add(&group->bytes_received, received * width);
+}
+
+void weft_count_ops(weft_group *group, const weft_p2p_op *ops, size_t count)
+{
+    add(&group->exchanges, 1);
+    for (const weft_p2p_op *op = ops; op < ops + count; op++)
+        if (op->peer != group->rank)
+            add(op->kind == WEFT_SEND ? &group->bytes_sent : &group->bytes_received,
+                op->buffer.count * weft_dtype_size(op->buffer.dtype));
+}
+
+weft_status weft_group_counters(const weft_group *group, weft_counters *counters)
+{
+    WEFT_TRY(weft_group_check(group, "group_counters"));
+    if (!counters || counters->size < sizeof counters->size)
+        return weft_fail(
+            WEFT_ERR_INVALID,
+            "group_counters: counters must be set, with sizeof(weft_counters) as size");
+
+    weft_counters now = {.size = counters->size,
+                         .collectives = atomic_load(&group->sequence),
+                         .exchanges = atomic_load(&group->exchanges),
+                         .bytes_sent = atomic_load(&group->bytes_sent),
+                         .bytes_received = atomic_load(&group->bytes_received)};
+    if (group->backend->count_network)
+        group->backend->count_network(group->state, &now.network_messages, &now.network_bytes);
+    memset(counters, 0, now.size);
+    memcpy(counters, &now, weft_min(now.size, sizeof now));
+    return WEFT_OK;
+}
