@@ -16,15 +16,6 @@ enum { MAX_THREADS = 1024 };
 /* Far beyond any memory, and small enough that no size derived from it overflows. */
 #define MAX_ELEMENTS 0x1p52
 
-static weft_status check_range(const char *name, int64_t value, int64_t least, int64_t most)
-{
-    if (value >= least && value <= most)
-        return WEFT_OK;
-    return weft_fail(WEFT_ERR_INVALID,
-                     "%s is %" PRId64 ", but must be from %" PRId64 " to %" PRId64, name, value,
-                     least, most);
-}
-
 static size_t default_threads(void)
 {
 #ifdef _OPENMP
@@ -39,11 +30,11 @@ static weft_status read_shape(weft_pass *pass)
     weft_attention_args *args = &pass->args;
 
     args->kv_heads = args->kv_heads != 0 ? args->kv_heads : args->heads;
-    WEFT_TRY(check_range("batch", args->batch, 0, INT32_MAX));
-    WEFT_TRY(check_range("heads", args->heads, 1, INT32_MAX));
-    WEFT_TRY(check_range("kv_heads", args->kv_heads, 1, args->heads));
-    WEFT_TRY(check_range("head_size", args->head_size, 1, WEFT_MAX_HEAD_SIZE));
-    WEFT_TRY(check_range("threads", args->threads, 0, MAX_THREADS));
+    WEFT_TRY(weft_check_range("batch", args->batch, 0, INT32_MAX));
+    WEFT_TRY(weft_check_range("heads", args->heads, 1, INT32_MAX));
+    WEFT_TRY(weft_check_range("kv_heads", args->kv_heads, 1, args->heads));
+    WEFT_TRY(weft_check_range("head_size", args->head_size, 1, WEFT_MAX_HEAD_SIZE));
+    WEFT_TRY(weft_check_range("threads", args->threads, 0, MAX_THREADS));
     if (args->heads % args->kv_heads != 0)
         return weft_fail(WEFT_ERR_INVALID,
                          "kv_heads is %" PRId64 ", but must divide the %" PRId64 " heads",

@@ -80,3 +80,12 @@ weft_status weft_read_options(const void *given, void *options, size_t size, con
     memcpy(options, given, weft_min(size, given_size));
     return WEFT_OK;
 }
+
+weft_status weft_check_range(const char *name, int64_t value, int64_t least, int64_t most)
+{
+    if (value >= least && value <= most)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID,
+                     "%s is %" PRId64 ", but must be from %" PRId64 " to %" PRId64, name, value,
+                     least, most);
+}

@@ -14,6 +14,9 @@ weft_status weft_setting_flag(const char *name, bool *value);
 /* `timeout_ms`, or if that is 0, WEFT_TIMEOUT_MS or ten minutes. */
 weft_status weft_setting_timeout(uint64_t timeout_ms, uint64_t *value);
 
+/* Fails with the name, the value and the range. */
+weft_status weft_check_range(const char *name, int64_t value, int64_t least, int64_t most);
+
 /* Copies a size-prefixed struct of the caller's, which may be older, newer or NULL. */
 weft_status weft_read_options(const void *given, void *options, size_t size, const char *name);
 

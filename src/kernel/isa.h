@@ -16,6 +16,8 @@
 
 weft_reduce_kernel WEFT_PER_ISA(weft_reduce);
 weft_copy_kernel WEFT_PER_ISA(weft_copy_past_caches);
+weft_widen_kernel WEFT_PER_ISA(weft_widen);
+weft_narrow_kernel WEFT_PER_ISA(weft_narrow);
 weft_forward_kernel WEFT_PER_ISA(weft_attention_forward);
 weft_backward_kernel WEFT_PER_ISA(weft_attention_backward);
 

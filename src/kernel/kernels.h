@@ -13,6 +13,10 @@ typedef void weft_reduce_kernel(weft_dtype dtype, weft_op op, void *dst, const v
 /* memcpy for an output that no cache will hold: it saves reading each line before writing it. */
 typedef void weft_copy_kernel(char *dst, const char *src, size_t bytes);
 
+/* Between float32 and `dtype`, which is float32, bfloat16 or float16. */
+typedef void weft_widen_kernel(weft_dtype dtype, float *to, const void *from, size_t count);
+typedef void weft_narrow_kernel(weft_dtype dtype, void *to, const float *from, size_t count);
+
 enum {
     WEFT_TILE_QUERIES = 64,
     WEFT_TILE_KEYS = 96,
@@ -72,6 +76,8 @@ typedef struct weft_kernels {
     const char *name;
     weft_reduce_kernel *reduce;
     weft_copy_kernel *copy_past_caches;
+    weft_widen_kernel *widen;
+    weft_narrow_kernel *narrow;
     weft_forward_kernel *attention_forward;
     weft_backward_kernel *attention_backward;
 } weft_kernels;

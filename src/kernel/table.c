@@ -7,6 +7,8 @@ const weft_kernels WEFT_PER_ISA(weft_kernels) = {
     .name = QUOTE(WEFT_ISA_NAME),
     .reduce = WEFT_PER_ISA(weft_reduce),
     .copy_past_caches = WEFT_PER_ISA(weft_copy_past_caches),
+    .widen = WEFT_PER_ISA(weft_widen),
+    .narrow = WEFT_PER_ISA(weft_narrow),
     .attention_forward = WEFT_PER_ISA(weft_attention_forward),
     .attention_backward = WEFT_PER_ISA(weft_attention_backward),
 };
