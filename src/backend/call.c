@@ -30,10 +30,26 @@ const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
     [WEFT_CALL_ATTENTION_FORWARD] = {.name = "attention_forward"},
     [WEFT_CALL_ATTENTION_BACKWARD] = {.name = "attention_backward"},
     [WEFT_CALL_RECOMPUTE] = {.name = "recompute_agree"},
+    [WEFT_CALL_MATMUL_ALL_REDUCE] = {"matmul_all_reduce", .item = "group"},
+    [WEFT_CALL_MATMUL_REDUCE_SCATTER] = {"matmul_reduce_scatter", .item = "group"},
+    [WEFT_CALL_MATMUL_AGREE] = {"matmul_agree", .item = "group"},
     [WEFT_CALL_SEND] = {.name = "send"},
     [WEFT_CALL_RECV] = {.name = "recv"},
     [WEFT_CALL_BATCH] = {.name = "batch_send_recv"},
 };
+
+const weft_field *weft_call_field(const weft_call *call, size_t index, weft_text *name)
+{
+    const char *item = weft_shape_of(call)->item;
+
+    if (!call->fields)
+        return NULL;
+    const weft_field *field = &call->fields[item ? index / call->count : index];
+    weft_text_add(name, "%s", field->name);
+    if (item)
+        weft_text_add(name, " of %s %zu", item, index % call->count);
+    return field;
+}
 
 static size_t elements(const weft_call *call, int from, int to, int size)
 {

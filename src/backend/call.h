@@ -2,6 +2,7 @@
 #ifndef WEFT_BACKEND_CALL_H
 #define WEFT_BACKEND_CALL_H
 
+#include "base/error.h"
 #include "base/numbers.h"
 
 #include <weft/buffer.h>
@@ -30,6 +31,9 @@ typedef enum weft_call_kind {
     WEFT_CALL_ATTENTION_FORWARD,
     WEFT_CALL_ATTENTION_BACKWARD,
     WEFT_CALL_RECOMPUTE,
+    WEFT_CALL_MATMUL_ALL_REDUCE,
+    WEFT_CALL_MATMUL_REDUCE_SCATTER,
+    WEFT_CALL_MATMUL_AGREE,
     /* No collectives, but they too can be a rank's last call. */
     WEFT_CALL_SEND,
     WEFT_CALL_RECV,
@@ -48,6 +52,9 @@ typedef struct weft_call_shape {
     bool gathers;  /* dst has a block from each rank, instead of one */
     bool reduces;
     bool uneven; /* the blocks' sizes come from the table */
+    /* Optional: what `count` counts, if not elements. The table then has `count` entries a field.
+     */
+    const char *item;
 } weft_call_shape;
 
 extern const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS];
@@ -58,7 +65,16 @@ typedef struct weft_field {
     enum { WEFT_FIELD_INTEGER, WEFT_FIELD_REAL, WEFT_FIELD_DIGEST } format;
 } weft_field;
 
-typedef struct weft_call {
+typedef struct weft_call weft_call;
+
+/* An operation that takes one turn of its group, and gives the back end its calls itself. It starts
+ * a block of `bytes`, which is copied if the call is queued. */
+typedef struct weft_routine {
+    size_t bytes;
+    weft_status (*run)(const weft_call *call);
+} weft_routine;
+
+struct weft_call {
     weft_call_kind kind;
     weft_dtype dtype;
     weft_op op;
@@ -73,8 +89,9 @@ typedef struct weft_call {
     /* The same on all ranks, except for all_to_all_v, where it holds the send counts. */
     const int64_t *table;
     size_t table_count;
-    const int64_t *recv_counts; /* of all_to_all_v */
-    const weft_field *fields;   /* of an operation's table */
+    const int64_t *recv_counts;  /* of all_to_all_v */
+    const weft_field *fields;    /* of an operation's table */
+    const weft_routine *routine; /* optional */
 
     size_t alloc_bytes;
     void **allocated;
@@ -82,7 +99,7 @@ typedef struct weft_call {
     const char *refusal; /* "<operation>: <reason>" */
     uint64_t sequence;   /* from 1 */
     uint64_t timeout_ms;
-} weft_call;
+};
 
 static inline const weft_call_shape *weft_shape_of(const weft_call *call)
 {
@@ -93,6 +110,9 @@ static inline bool weft_party_has(weft_party party, const weft_call *call, int r
 {
     return party == WEFT_EVERYONE || (party == WEFT_THE_ROOT && rank == call->root);
 }
+
+/* Adds to `name` what entry `index` of the table means. NULL if the call has no fields. */
+const weft_field *weft_call_field(const weft_call *call, size_t index, weft_text *name);
 
 /* Elements that `rank` sends to `peer`, and that it receives from it, in a group of `size`. */
 size_t weft_call_sends(const weft_call *call, int rank, int peer, int size);
