@@ -14,7 +14,7 @@ typedef struct queued_call {
     weft_call call;
     uint64_t record;
     bool caller_waits;
-    int64_t copies[]; /* of the tables, the blocks or the refusal */
+    int64_t copies[]; /* of the tables, the blocks, the routine or the refusal */
 } queued_call;
 
 static const weft_uses no_uses;
@@ -40,6 +40,11 @@ static weft_status conclude(uint64_t record, weft_status status)
     return status;
 }
 
+static weft_status run_in_turn(weft_group *group, const weft_call *call)
+{
+    return call->routine ? call->routine->run(call) : group->backend->run(group->state, call);
+}
+
 static weft_status refuse_in_turn(weft_group *group, const weft_call *call, weft_status status)
 {
     weft_error error;
@@ -61,7 +66,7 @@ static weft_status run_call(weft_task *task, weft_stream *stream)
     weft_record_start(self->record);
     atomic_store(&task->work->begun, true);
     if (status == WEFT_OK)
-        status = group->backend->run(group->state, &self->call);
+        status = run_in_turn(group, &self->call);
     else
         status = refuse_in_turn(group, &self->call, status);
     if (status != WEFT_OK && !self->caller_waits)
@@ -82,8 +87,10 @@ static queued_call *copy_call(weft_group *group, const weft_call *call)
     const size_t table = call->table_count * sizeof *call->table;
     const size_t text = call->refusal ? strlen(call->refusal) + 1 : 0;
     const size_t blocks = call->blocks ? (size_t)group->size * sizeof *call->blocks : 0;
-    queued_call *self = weft_calloc(
-        sizeof *self + (call->recv_counts ? 2 : 1) * table + blocks + text, "a queued call");
+    const size_t routine = call->routine ? call->routine->bytes : 0;
+    queued_call *self =
+        weft_calloc(sizeof *self + (call->recv_counts ? 2 : 1) * table + blocks + routine + text,
+                    "a queued call");
 
     if (!self)
         return NULL;
@@ -98,6 +105,8 @@ static queued_call *copy_call(weft_group *group, const weft_call *call)
         self->call.recv_counts = memcpy(self->copies + call->table_count, call->recv_counts, table);
     if (call->blocks)
         self->call.blocks = memcpy(self->copies, call->blocks, blocks);
+    if (call->routine)
+        self->call.routine = memcpy(self->copies + call->table_count, call->routine, routine);
     if (call->refusal)
         self->call.refusal = memcpy(self->copies, call->refusal, text);
     return self;
@@ -181,8 +190,7 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
     const uint64_t record = take_number(group, call, name, true);
     weft_status status = weft_order_blame(group, name, weft_stream_check_input(stream));
 
-    status = status == WEFT_OK ? group->backend->run(group->state, call)
-                               : refuse_in_turn(group, call, status);
+    status = status == WEFT_OK ? run_in_turn(group, call) : refuse_in_turn(group, call, status);
     if (claimed)
         weft_stream_unclaim(stream);
     return conclude(record, status);
@@ -211,9 +219,9 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
             weft_fail(
                 WEFT_ERR_ABORTED,
                 "a signal handler called it in the middle of another collective of the group"));
-    if (group->backend->check(group->state) != WEFT_OK)
-        return conclude(take_number(group, call, weft_shape_of(call)->name, true),
-                        group->backend->check(group->state));
+    const weft_status broken = group->backend->check(group->state);
+    if (broken != WEFT_OK)
+        return conclude(take_number(group, call, weft_shape_of(call)->name, true), broken);
     return enqueue(group, stream, call, uses, work);
 }
 
