@@ -108,6 +108,19 @@ static PyObject *group_is_gone(PyObject *Py_UNUSED(module), PyObject *args)
                : NULL;
 }
 
+static PyObject *group_counters(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    weft_counters c = {.size = sizeof c};
+    handle *group;
+
+    if (!to_handle(object, (void *)&group) || !succeeded(weft_group_counters(group->pointer, &c)))
+        return NULL;
+    return Py_BuildValue(
+        "KKKKKK", (unsigned long long)c.collectives, (unsigned long long)c.exchanges,
+        (unsigned long long)c.bytes_sent, (unsigned long long)c.bytes_received,
+        (unsigned long long)c.network_messages, (unsigned long long)c.network_bytes);
+}
+
 static PyObject *group_stream(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_stream *stream;
@@ -255,6 +268,7 @@ PyMethodDef group_methods[] = {
     {"group_split", group_split, METH_VARARGS},
     {"group_place", group_place, METH_O},
     {"group_is_gone", group_is_gone, METH_VARARGS},
+    {"group_counters", group_counters, METH_O},
     {"group_stream", group_stream, METH_VARARGS},
     {"group_set_timeout", group_set_timeout, METH_VARARGS},
     {"group_abort", group_abort, METH_VARARGS},

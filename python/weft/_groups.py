@@ -6,6 +6,7 @@ import math
 import os
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,18 @@ class _SharedBytes:
             "shape": (size,),
             "typestr": "|u1",
         }
+
+
+@dataclass(frozen=True)
+class Counters:
+    """What a rank has asked of a group since it was made, the algorithms' own calls included."""
+
+    collectives: int  # refused ones too
+    exchanges: int  # sends, receives and batches of them; a batch counts once
+    bytes_sent: int  # of the buffers, for other ranks
+    bytes_received: int
+    network_messages: int  # what has really left for other hosts, headers included
+    network_bytes: int
 
 
 class Group(Calls):
@@ -102,15 +115,17 @@ class Group(Calls):
         """A collective: zeros that peers read directly, if every rank's source is in its own."""
         with self._refusing("alloc"):
             element = np.dtype(dtype)
-            sizes = dimensions(shape)
             if element.hasobject or element.itemsize == 0:
                 raise InvalidArgumentError(f"the type is {element}, which is not plain data")
+            sizes = dimensions(shape)
             size = integer(math.prod(sizes) * element.itemsize, "the size in bytes", 64)
-        return (
-            np.asarray(_SharedBytes(*_core.alloc(self._handle, size), size))
-            .view(element)
-            .reshape(sizes)
-        )
+        memory = np.asarray(_SharedBytes(*_core.alloc(self._handle, size), size))
+        return memory.view(element).reshape(sizes)
+
+    @property
+    def counters(self) -> Counters:
+        """A call counts from the moment it is made; its network traffic, as that leaves."""
+        return Counters(*_core.group_counters(self._handle))
 
     @property
     def collective_stream(self) -> Stream:

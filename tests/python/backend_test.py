@@ -325,3 +325,12 @@ def test_launchers_need_no_import(launcher, tmp_path):
         "spawn": [sys.executable, script, f"file://{tmp_path}/store"],
     }[launcher]
     assert subprocess.check_output(command, text=True, timeout=200) == "weft 2.0\n" * 2
+
+
+@on_torch_ranks(2)
+def test_shared_tensors_of_any_type_and_shape(_rank):
+    for dtype in (torch.bool, torch.float8_e5m2, torch.bfloat16, torch.complex64, torch.complex128):
+        for shape in ((), (0,), (3, 0), (2, 3)):
+            tensor = weft.torch.alloc(shape, dtype)
+            assert (tensor.shape, tensor.dtype) == (shape, dtype)
+            assert tensor.tolist() == torch.zeros(shape).tolist()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
@@ -13,7 +12,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
 import weft
-from weft._arguments import dimensions, integer
+from weft._arguments import integer
 from weft.torch._backend import WeftBackend
 from weft.torch._process_group import join
 
@@ -89,8 +88,6 @@ def alloc(
     """A collective: zeros that peers read directly, when every rank's source lies in its own."""
     ranks = weft_group(group)
     with ranks._refusing("alloc"):
-        sizes = dimensions(shape)
-        size = math.prod(sizes) * dtype.itemsize
-    # PyTorch cannot view an empty array as another type.
-    memory = torch.from_numpy(ranks.alloc(size or dtype.itemsize, "uint8"))
-    return memory.view(dtype)[: math.prod(sizes)].view(sizes)
+        # NumPy lacks some of PyTorch's types, but has one of each size.
+        carrier = "complex128" if dtype.itemsize == 16 else f"i{dtype.itemsize}"
+    return torch.from_numpy(ranks.alloc(shape, carrier)).view(dtype)
