@@ -92,6 +92,9 @@ struct weft_call {
     const int64_t *recv_counts;  /* of all_to_all_v */
     const weft_field *fields;    /* of an operation's table */
     const weft_routine *routine; /* optional */
+    /* The buffers are on a GPU, where NCCL moves them. A host's back end only compares the headers
+     * and tables. */
+    bool on_gpu;
 
     size_t alloc_bytes;
     void **allocated;
