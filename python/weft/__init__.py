@@ -18,12 +18,13 @@ from weft._errors import (
     ResourceError,
     TimedOutError,
 )
-from weft._groups import Group, Mesh
+from weft._groups import Counters, Group, Mesh
 from weft._streams import Stream, Work
 from weft._trace import trace_span, write_trace
 
 __all__ = [
     "AbortedError",
+    "Counters",
     "Error",
     "ForkedError",
     "FunctionError",
