@@ -2,21 +2,37 @@
 #ifndef WEFT_CLI_BENCH_H
 #define WEFT_CLI_BENCH_H
 
+#include "rival.h"
+
 #include "base/error.h"
 
 #include <weft/weft.h>
 
+enum { BENCH_MAX_SIZES = 64, BENCH_MAX_REPEATS = 1000, BENCH_MAX_RUNNERS = 2 };
+
 typedef struct bench {
     weft_group *group;
     int rank, size;
-    bool json, shared, full;
-    int64_t min_bytes, max_bytes, factor, repeats;
+    bool json, shared, in_place, full;
+    int64_t sizes[BENCH_MAX_SIZES]; /* bytes; 0 after the last */
+    unsigned types;                 /* a bit for each weft_dtype */
+    int64_t repeats;
     int64_t length, heads, kv_heads, head_size, threads;
-    size_t rows;   /* printed so far */
-    int64_t wrong; /* elements, over all rows and ranks */
+    const bench_rival *rival; /* optional */
+    size_t rows;              /* printed so far */
+    int64_t wrong;            /* elements, over all rows and ranks */
 } bench;
 
-/* Median seconds of one call of `run`, on the rank that took longest. */
+typedef struct bench_runner {
+    weft_function *run;
+    void *context;
+    double seconds; /* the median for one call, on the rank that took longest */
+} bench_runner;
+
+/* Times the runners in turns, so that a slow spell hits them alike. */
+weft_status bench_race(const bench *self, bench_runner *runners, size_t count);
+
+/* The same for one alone. */
 weft_status bench_time(const bench *self, weft_function *run, void *context, double *seconds);
 
 /* Adds up the ranks' `*wrong`, and notes the total. */
@@ -25,10 +41,10 @@ weft_status bench_count_wrong(bench *self, int64_t *wrong);
 /* Prints an object of the JSON list, from the text of its members. */
 WEFT_PRINTF(2) void bench_print_json(bench *self, const char *format, ...);
 
-/* The collectives' names; NULL after the last. */
-const char *bench_collective_name(size_t index);
+const char *bench_operation_name(bench_operation operation);
 
-weft_status bench_collective(bench *self, size_t index);
+weft_status bench_collective(bench *self, bench_operation operation);
+weft_status bench_limits(bench *self);
 weft_status bench_attention(bench *self);
 
 #endif

@@ -1,160 +1,207 @@
 #include "bench.h"
+#include "bench_values.h"
 
-#include "base/numbers.h"
+#include "base/dtype.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
-typedef enum operation {
-    ALL_REDUCE,
-    ALL_GATHER,
-    REDUCE_SCATTER,
-    ALL_TO_ALL,
-    BROADCAST,
-    SEND_RECV
-} operation;
-
-static const char *const names[] = {"all_reduce", "all_gather", "reduce_scatter",
-                                    "all_to_all", "broadcast",  "send_recv"};
+/* A size is that of the larger buffer, which may have a block for each rank. */
+static const struct {
+    const char *name;
+    bool scatters, gathers, reduces, only_to_root;
+} shapes[BENCH_OPERATIONS] = {
+    [BENCH_ALL_REDUCE] = {"all_reduce", .reduces = true},
+    [BENCH_ALL_GATHER] = {"all_gather", .gathers = true},
+    [BENCH_REDUCE_SCATTER] = {"reduce_scatter", .scatters = true, .reduces = true},
+    [BENCH_ALL_TO_ALL] = {"all_to_all", .scatters = true, .gathers = true},
+    [BENCH_BROADCAST] = {"broadcast"},
+    [BENCH_SEND_RECV] = {"send_recv"},
+    [BENCH_REDUCE] = {"reduce", .reduces = true, .only_to_root = true},
+    [BENCH_GATHER] = {"gather", .gathers = true, .only_to_root = true},
+    [BENCH_SCATTER] = {"scatter", .scatters = true},
+};
 
 typedef struct trial {
     const bench *bench;
-    operation operation;
-    size_t block; /* elements for each rank */
-    weft_buffer src, dst;
+    bench_call call;
+    size_t block; /* elements */
 } trial;
 
-const char *bench_collective_name(size_t index)
+const char *bench_operation_name(bench_operation operation)
 {
-    return index < WEFT_COUNT_OF(names) ? names[index] : NULL;
+    return shapes[operation].name;
 }
 
-/* Whole and small, so that every sum is exact, and with a prime period, so that a shift shows. */
-static float value_of(int rank, size_t index)
-{
-    return (float)((index + 37 * (size_t)rank) % 1021);
-}
-
-static float expected(const trial *self, size_t index)
-{
-    const int rank = self->bench->rank, size = self->bench->size;
-    const size_t own_block = (size_t)rank * self->block;
-    float sum = 0;
-
-    switch (self->operation) {
-    case ALL_GATHER:
-        return value_of((int)(index / self->block), index % self->block);
-    case ALL_TO_ALL:
-        return value_of((int)(index / self->block), own_block + index % self->block);
-    case BROADCAST:
-        return value_of(0, index);
-    case SEND_RECV:
-        return value_of((rank + size - 1) % size, index);
-    default:
-        for (int peer = 0; peer < size; peer++)
-            sum += value_of(peer, self->operation == REDUCE_SCATTER ? own_block + index : index);
-        return sum;
-    }
-}
-
-static weft_status run(void *context)
+static weft_status run_weft(void *context)
 {
     const trial *self = context;
+    const bench_call *call = &self->call;
     weft_group *group = self->bench->group;
-    const int rank = self->bench->rank, size = self->bench->size;
 
-    switch (self->operation) {
-    case ALL_REDUCE:
-        return weft_all_reduce(group, self->src, self->dst, WEFT_SUM, NULL);
-    case ALL_GATHER:
-        return weft_all_gather(group, self->src, self->dst, NULL);
-    case REDUCE_SCATTER:
-        return weft_reduce_scatter(group, self->src, self->dst, WEFT_SUM, NULL);
-    case ALL_TO_ALL:
-        return weft_all_to_all(group, self->src, self->dst, NULL);
-    case BROADCAST:
-        return weft_broadcast(group, self->dst, 0, NULL);
+    switch (call->operation) {
+    case BENCH_ALL_REDUCE:
+        return weft_all_reduce(group, call->src, call->dst, WEFT_SUM, NULL);
+    case BENCH_ALL_GATHER:
+        return weft_all_gather(group, call->src, call->dst, NULL);
+    case BENCH_REDUCE_SCATTER:
+        return weft_reduce_scatter(group, call->src, call->dst, WEFT_SUM, NULL);
+    case BENCH_ALL_TO_ALL:
+        return weft_all_to_all(group, call->src, call->dst, NULL);
+    case BENCH_BROADCAST:
+        return weft_broadcast(group, call->dst, 0, NULL);
+    case BENCH_REDUCE:
+        return weft_reduce(group, call->src, call->dst, WEFT_SUM, 0, NULL);
+    case BENCH_GATHER:
+        return weft_gather(group, call->src, call->dst, 0, NULL);
+    case BENCH_SCATTER:
+        return weft_scatter(group, call->src, call->dst, 0, NULL);
     default:
         return weft_batch_send_recv(
             group,
-            (weft_p2p_op[]){{WEFT_SEND, self->src, (rank + 1) % size, 0},
-                            {WEFT_RECV, self->dst, (rank + size - 1) % size, 0}},
+            (weft_p2p_op[]){{WEFT_SEND, call->src, (call->rank + 1) % call->size, 0},
+                            {WEFT_RECV, call->dst, (call->rank + call->size - 1) % call->size, 0}},
             2, NULL);
     }
 }
 
-/* What turns algorithm bandwidth into bus bandwidth, as nccl-tests defines it. */
-static double bus_factor(const trial *self)
+static weft_status run_rival(void *context)
 {
-    const double others = (double)(self->bench->size - 1) / self->bench->size;
-    return self->operation == ALL_REDUCE ? 2 * others : self->operation >= BROADCAST ? 1 : others;
+    const trial *self = context;
+    const char *failure = self->bench->rival->run(&self->call);
+    return failure ? weft_fail(WEFT_ERR_SYSTEM, "the rival failed: %s", failure) : WEFT_OK;
 }
 
-static void report(bench *self, const trial *done, size_t bytes, double seconds, int64_t wrong)
+static void fill(const bench_call *call)
 {
-    const char *name = bench_collective_name(done->operation);
-    const double rate = (double)bytes / seconds / 1e9, bus = rate * bus_factor(done);
+    const bool keeps_dst = call->operation == BENCH_BROADCAST && call->rank == 0;
 
-    if (self->json)
+    bench_fill(call->dst, (bench_values){{0, keeps_dst}, 0});
+    bench_fill(call->src, (bench_values){{(size_t)call->rank, 1}, 0});
+}
+
+/* Whose inputs make up that block of dst. */
+static weft_span contributors(const bench_call *call, size_t block)
+{
+    const size_t rank = (size_t)call->rank, size = (size_t)call->size;
+
+    if (shapes[call->operation].reduces)
+        return (weft_span){0, size};
+    if (call->operation == BENCH_SEND_RECV)
+        return (weft_span){(rank + size - 1) % size, 1};
+    return (weft_span){block, 1};
+}
+
+/* On fresh inputs, because sums in place have grown with every timed call. */
+static weft_status check(bench *owner, trial *self, weft_function *run, int64_t *wrong)
+{
+    const bench_call *call = &self->call;
+    const size_t offset = shapes[call->operation].scatters ? (size_t)call->rank * self->block : 0;
+    const bool receives = !shapes[call->operation].only_to_root || call->rank == 0;
+    weft_buffer block = {call->dst.data, self->block, call->dst.dtype, NULL};
+
+    fill(call);
+    WEFT_TRY(run(self));
+    *wrong = 0;
+    for (size_t i = 0; receives && i * self->block < call->dst.count; i++) {
+        *wrong += bench_check(block, (bench_values){contributors(call, i), offset});
+        block.data = (char *)block.data + block.count * weft_dtype_size(block.dtype);
+    }
+    return bench_count_wrong(owner, wrong);
+}
+
+/* What turns algorithm bandwidth into bus bandwidth, as nccl-tests defines it. */
+static double bus_factor(const bench_call *call)
+{
+    const double others = (double)(call->size - 1) / call->size;
+
+    if (call->operation == BENCH_ALL_REDUCE)
+        return 2 * others;
+    return shapes[call->operation].scatters || shapes[call->operation].gathers ? others : 1;
+}
+
+static void report(bench *self, const bench_call *call, const bench_runner *runners,
+                   const int64_t *wrong)
+{
+    const char *name = shapes[call->operation].name, *type = weft_dtype_name(call->dst.dtype);
+    const size_t count = weft_max(call->src.count, call->dst.count);
+    const size_t bytes = count * weft_dtype_size(call->dst.dtype);
+    const double time = runners[0].seconds * 1e6, rival_time = runners[1].seconds * 1e6;
+    const double rate = (double)bytes / time / 1e3, bus = rate * bus_factor(call);
+    weft_text rival = {""};
+
+    if (self->json) {
+        if (self->rival)
+            weft_text_add(&rival, ", \"rival_time_us\": %.4f, \"rival_wrong\": %" PRId64,
+                          rival_time, wrong[1]);
         bench_print_json(self,
-                         "\"operation\": \"%s\", \"bytes\": %zu, \"time_us\": %.3f, "
-                         "\"algorithm_gb_s\": %.4f, \"bus_gb_s\": %.4f, \"wrong\": %" PRId64,
-                         name, bytes, seconds * 1e6, rate, bus, wrong);
-    else if (self->rows == 0)
-        printf("\n%-16s %12s %12s %10s %10s %6s\n", "operation", "bytes", "time (us)", "alg GB/s",
-               "bus GB/s", "wrong");
-    if (!self->json)
-        printf("%-16s %12zu %12.2f %10.2f %10.2f %6" PRId64 "\n", name, bytes, seconds * 1e6, rate,
-               bus, wrong);
+                         "\"operation\": \"%s\", \"bytes\": %zu, \"count\": %zu, \"type\": \"%s\", "
+                         "\"time_us\": %.4f, \"algorithm_gb_s\": %.4f, \"bus_gb_s\": %.4f, "
+                         "\"wrong\": %" PRId64 "%s",
+                         name, bytes, count, type, time, rate, bus, wrong[0], rival.chars);
+    } else {
+        if (self->rows == 0)
+            printf("\n%-14s %11s %10s %9s %11s %9s %9s %6s%s\n", "operation", "bytes", "count",
+                   "type", "time (us)", "alg GB/s", "bus GB/s", "wrong",
+                   self->rival ? "  rival (us)  wrong  ratio" : "");
+        if (self->rival)
+            weft_text_add(&rival, " %11.2f %6" PRId64 " %6.2f", rival_time, wrong[1],
+                          rival_time / time);
+        printf("%-14s %11zu %10zu %9s %11.2f %9.2f %9.2f %6" PRId64 "%s\n", name, bytes, count,
+               type, time, rate, bus, wrong[0], rival.chars);
+    }
     self->rows++;
 }
 
-static weft_status measure(bench *self, operation which, size_t count, float *src, float *dst)
+static weft_status measure(bench *self, trial *each)
 {
-    const size_t block = count / (size_t)self->size;
-    trial each = {self,
-                  which,
-                  block,
-                  {src, which == ALL_GATHER ? block : count, WEFT_FLOAT32, NULL},
-                  {dst, which == REDUCE_SCATTER ? block : count, WEFT_FLOAT32, NULL}};
-    int64_t wrong = 0;
-    double seconds;
+    bench_runner runners[BENCH_MAX_RUNNERS] = {{run_weft, each}, {run_rival, each}};
+    const size_t count = self->rival ? 2 : 1;
+    int64_t wrong[BENCH_MAX_RUNNERS] = {0};
 
-    for (size_t i = 0; i < count; i++) {
-        src[i] = value_of(self->rank, i);
-        dst[i] = which == BROADCAST && self->rank == 0 ? src[i] : -1;
-    }
-    WEFT_TRY(bench_time(self, run, &each, &seconds));
-    for (size_t i = 0; i < each.dst.count; i++)
-        wrong += dst[i] != expected(&each, i);
-    WEFT_TRY(bench_count_wrong(self, &wrong));
+    fill(&each->call);
+    WEFT_TRY(bench_race(self, runners, count));
+    for (size_t i = 0; i < count; i++)
+        WEFT_TRY(check(self, each, runners[i].run, &wrong[i]));
     if (self->rank == 0)
-        report(self, &each, count * sizeof(float), seconds, wrong);
+        report(self, &each->call, runners, wrong);
     return WEFT_OK;
 }
 
-weft_status bench_collective(bench *self, size_t index)
+static weft_status measure_size(bench *self, bench_operation operation, size_t bytes,
+                                weft_dtype dtype)
 {
-    const operation which = (operation)index;
-    const bool has_blocks = which == ALL_GATHER || which == REDUCE_SCATTER || which == ALL_TO_ALL;
-    weft_status status = WEFT_OK;
+    const bool scatters = shapes[operation].scatters, gathers = shapes[operation].gathers;
+    const size_t blocks = scatters || gathers ? (size_t)self->size : 1;
+    const size_t width = weft_dtype_size(dtype), block = weft_divide_up(bytes, width * blocks);
+    const size_t page = (size_t)getpagesize(), room = weft_round_up(blocks * block * width, page);
+    const bool in_place = self->in_place && shapes[operation].reduces && !scatters;
+    void *memory;
 
-    for (int64_t bytes = self->min_bytes; bytes <= self->max_bytes && status == WEFT_OK;
-         bytes *= self->factor) {
-        const size_t count = weft_round_up(weft_divide_up((size_t)bytes, sizeof(float)),
-                                           has_blocks ? (size_t)self->size : 1);
-        void *memory;
+    if (self->shared)
+        WEFT_TRY(weft_alloc(self->group, 2 * room, &memory));
+    else if (!(memory = aligned_alloc(page, 2 * room)))
+        return weft_fail_errno("cannot allocate two buffers of %zu bytes", room);
 
-        if (self->shared)
-            WEFT_TRY(weft_alloc(self->group, 2 * count * sizeof(float), &memory));
-        else if (!(memory = weft_calloc(2 * count * sizeof(float), "the benchmark's buffers")))
-            return WEFT_ERR_RESOURCE;
-        status = measure(self, which, count, memory, (float *)memory + count);
-        if (self->shared)
-            weft_free(memory);
-        else
-            free(memory);
-    }
+    const weft_buffer src = {memory, scatters ? blocks * block : block, dtype, NULL};
+    const weft_buffer dst = {(char *)memory + (in_place ? 0 : room),
+                             gathers ? blocks * block : block, dtype, NULL};
+    const weft_status status =
+        measure(self, &(trial){self, {operation, self->rank, self->size, src, dst}, block});
+    if (self->shared)
+        weft_free(memory);
+    else
+        free(memory);
     return status;
+}
+
+weft_status bench_collective(bench *self, bench_operation operation)
+{
+    for (const int64_t *bytes = self->sizes; *bytes != 0; bytes++)
+        for (weft_dtype dtype = WEFT_BYTES; (int)dtype < WEFT_DTYPE_END; dtype++)
+            if (self->types & 1U << dtype)
+                WEFT_TRY(measure_size(self, operation, (size_t)*bytes, dtype));
+    return WEFT_OK;
 }

@@ -1,25 +1,18 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from ranks import BIN
 
-COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
-SMALL = [
-    "-b",
-    "48",
-    "-e",
-    "48K",
-    "-f",
-    "1024",
-    "--length",
-    "101",
-    "--kv-heads",
-    "2",
-    "--repeats",
-    "1",
+ROOT = Path(__file__).parents[2]
+COLLECTIVES = [
+    *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"),
+    *("reduce", "gather", "scatter"),
 ]
+SMALL = ["--length", "101", "--kv-heads", "2", "--repeats", "1"]
+SMALL += ["-b", "48", "-e", "48K", "-f", "1024"]
 
 
 def weft(*arguments, **variables):
@@ -44,6 +37,40 @@ def test_bench_as_json(options):
     assert all(row["wrong"] == 0 and row["time_us"] > 0 for row in report["results"])
 
 
+def results(*arguments):
+    return json.loads(weft(*arguments, "--json", "--repeats", "1").stdout)["results"]
+
+
+def test_types_and_sizes_in_place():
+    types = {"int8": 1, "uint64": 8, "float16": 2, "bfloat16": 2, "float64": 8}
+    options = ["-n", "5", "--in-place", "--sizes", "8,40K", "-d", ",".join(types)]
+    rows = results("bench", "all_reduce", *options)
+    assert [(row["bytes"], row["type"], row["count"], row["wrong"]) for row in rows] == [
+        (size, name, size // width, 0) for size in (8, 40 << 10) for name, width in types.items()
+    ]
+    assert rows[-1]["bus_gb_s"] == pytest.approx(rows[-1]["algorithm_gb_s"] * 8 / 5, abs=1e-3)
+
+
+def test_limits():
+    rows = results("bench", "limits", "--sizes", "1M")
+    assert [row["operation"] for row in rows] == ["flag_exchange", "copy", "multiply_add"]
+    assert rows[1]["gb_s"] == pytest.approx(2**20 / rows[1]["time_us"] / 1e3, rel=1e-2)
+
+
+def test_a_rivals_wrong_results_and_failures_are_reported(tmp_path):
+    rival = tmp_path / "rival.so"
+    source = ROOT / "tests/cli/idle_rival.c"
+    subprocess.check_call(["cc", "-shared", "-fPIC", f"-I{ROOT}/include", source, "-o", rival])
+    command = ["run", "-n", "2", BIN / "weft", "bench", "--rival", rival, "--sizes", "8K"]
+
+    rows = results(*command, "all_to_all", "broadcast")
+    assert [(row["wrong"], row["rival_wrong"]) for row in rows] == [(0, 4096), (0, 2048)]
+    for name, message in (("gather", "2048 elements were wrong"), ("scatter", "has no scatter")):
+        result = weft(*command, name)
+        assert result.returncode == 1
+        assert message in result.stderr
+
+
 def test_bench_as_a_table_under_weft_run():
     lines = weft("run", "-n", "3", BIN / "weft", "bench", "broadcast", *SMALL).stdout.splitlines()
     assert "3 ranks" in lines[0]
@@ -61,6 +88,11 @@ def test_bench_as_a_table_under_weft_run():
         (["bench", "-b", "2K", "-e", "1K"], "must not pass --max-bytes"),
         (["bench", "-f", "1"], '--factor is "1"'),
         (["bench", "attention", "--kv-heads", "3"], "must divide the 4 heads"),
+        (["bench", "-d", "float32,bool"], '--type is "bool"'),
+        (["bench", "--sizes", "1K,,2K"], '--sizes is ""'),
+        (["bench", "--sizes", ",".join(["1"] * 64)], "more than 63 sizes"),
+        (["bench", "--sizes", "1K", "-e", "2K"], "cannot be combined"),
+        (["bench", "--rival", "./nothing.so"], "must define weft_rival"),
         (["dance"], 'no command "dance"'),
     ],
 )

@@ -1,0 +1,91 @@
+/* Timing and reporting, for all parts of weft bench. */
+#include "bench.h"
+
+#include "base/wait.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Long enough that the clock and the barrier before it do not count. */
+#define SAMPLE_SECONDS 0.004
+
+static int ascending(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static weft_status sample(const bench *self, const bench_runner *runner, int calls, double *seconds)
+{
+    const weft_buffer time = {seconds, 1, WEFT_FLOAT64, NULL};
+
+    /* A short call should not pay for what the runner before it left in the caches. */
+    if (calls > 1)
+        WEFT_TRY(runner->run(runner->context));
+    WEFT_TRY(weft_barrier(self->group, NULL));
+    const uint64_t start = weft_now();
+    for (int i = 0; i < calls; i++)
+        WEFT_TRY(runner->run(runner->context));
+    *seconds = (double)(weft_now() - start) * 1e-9 / calls;
+    return weft_all_reduce(self->group, time, time, WEFT_MAX, NULL);
+}
+
+/* Warms up, and finds how many calls fill a sample. */
+static weft_status calibrate(const bench *self, const bench_runner *runner, int *calls)
+{
+    double seconds;
+
+    for (*calls = 1;; *calls *= 4) {
+        WEFT_TRY(sample(self, runner, *calls, &seconds));
+        if (seconds * *calls >= SAMPLE_SECONDS / 4 && (*calls > 1 || seconds >= SAMPLE_SECONDS))
+            break;
+    }
+    *calls = 1 + (int)(SAMPLE_SECONDS / seconds);
+    return WEFT_OK;
+}
+
+weft_status bench_race(const bench *self, bench_runner *runners, size_t count)
+{
+    double samples[BENCH_MAX_RUNNERS][BENCH_MAX_REPEATS];
+    int calls[BENCH_MAX_RUNNERS];
+
+    for (size_t each = 0; each < count; each++)
+        WEFT_TRY(calibrate(self, &runners[each], &calls[each]));
+    for (int64_t repeat = 0; repeat < self->repeats; repeat++)
+        for (size_t each = 0; each < count; each++)
+            WEFT_TRY(sample(self, &runners[each], calls[each], &samples[each][repeat]));
+    for (size_t each = 0; each < count; each++) {
+        qsort(samples[each], (size_t)self->repeats, sizeof(double), ascending);
+        runners[each].seconds = samples[each][self->repeats / 2];
+    }
+    return WEFT_OK;
+}
+
+weft_status bench_time(const bench *self, weft_function *run, void *context, double *seconds)
+{
+    bench_runner runner = {run, context};
+
+    WEFT_TRY(bench_race(self, &runner, 1));
+    *seconds = runner.seconds;
+    return WEFT_OK;
+}
+
+weft_status bench_count_wrong(bench *self, int64_t *wrong)
+{
+    const weft_buffer count = {wrong, 1, WEFT_INT64, NULL};
+
+    WEFT_TRY(weft_all_reduce(self->group, count, count, WEFT_SUM, NULL));
+    self->wrong += *wrong;
+    return WEFT_OK;
+}
+
+void bench_print_json(bench *self, const char *format, ...)
+{
+    va_list arguments;
+
+    printf("%s\n  {", self->rows > 0 ? "," : "");
+    va_start(arguments, format);
+    vprintf(format, arguments);
+    va_end(arguments);
+    printf("}");
+}
