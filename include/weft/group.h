@@ -53,6 +53,14 @@ WEFT_API weft_status weft_group_split(weft_group *parent, int color, int key,
 WEFT_API int weft_group_rank(const weft_group *group);
 WEFT_API int weft_group_size(const weft_group *group);
 
+/* The back end that moves the group's host buffers: "shm", "ucx" or "hosts". NULL for NULL. */
+WEFT_API const char *weft_group_backend(const weft_group *group);
+
+/* The host of `rank`, or -1 if there is no such rank. Hosts are numbered from 0 in the order of
+ * their lowest ranks, which is the order in which a reduction adds their sums. Over the ucx back
+ * end every rank counts as a host. */
+WEFT_API int weft_group_host(const weft_group *group, int rank);
+
 /* Whether `rank` has died, exited or destroyed the group. A stopped or busy one is not gone. */
 WEFT_API bool weft_group_is_gone(const weft_group *group, int rank);
 

@@ -3,6 +3,7 @@
 #define WEFT_BACKEND_BACKEND_H
 
 #include "backend/batch.h"
+#include "backend/producer.h"
 #include "kernel/kernels.h"
 #include "store/key.h"
 
@@ -28,6 +29,9 @@ typedef struct weft_backend {
     /* `id` tells this group from any other with the same key, and is the same on all its ranks. */
     weft_status (*open)(const weft_roster *roster, void **state, uint64_t *id);
     weft_status (*run)(void *state, const weft_call *call);
+    /* Optional: compares the headers of `call` and sums what `producer` makes. Without it the group
+     * runs `call`, and then an ordinary reduction a piece, all under the call's sequence number. */
+    weft_status (*produce)(void *state, const weft_call *call, const weft_producer *producer);
     /* Runs a refusal if that takes no waiting. */
     bool (*try_refuse)(void *state, const weft_call *call);
     /* Starts a batch, which ends through `on_done` even if it cannot start. */
@@ -39,6 +43,8 @@ typedef struct weft_backend {
     /* Breaks the group with this thread's last error, and returns the first cause. */
     weft_status (*abort)(void *state, weft_status status);
     bool (*is_gone)(void *state, int rank);
+    /* Optional: the number of a rank's host. Without it all ranks are on host 0. */
+    int (*host_of)(void *state, int rank);
     /* Optional: what this rank has sent to other hosts so far. */
     void (*count_network)(void *state, uint64_t *messages, uint64_t *bytes);
     /* Ends this rank's waits, now and from now on. `close` follows when its threads are out. */

@@ -15,6 +15,7 @@ weft_header weft_header_of(const weft_call *call, int rank, int size)
     weft_header header = {.kind = (uint8_t)call->kind,
                           .dtype = (uint8_t)call->dtype,
                           .op = (uint8_t)call->op,
+                          .on_gpu = call->on_gpu,
                           .root = call->root,
                           .count = call->count};
 
@@ -56,12 +57,17 @@ static const char *describe(weft_text *text, const weft_header *header, const we
         weft_text_add(text, "called %s", weft_call_shapes[header->kind].name);
         return "operation";
     }
+    if (header->on_gpu != other->on_gpu) {
+        weft_text_add(text, "has its buffers on %s", header->on_gpu ? "a GPU" : "the host");
+        return "device";
+    }
     if (header->dtype != other->dtype) {
         weft_text_add(text, "has %s", weft_dtype_name(header->dtype));
         return "type";
     }
     if (header->count != other->count) {
-        weft_text_add(text, "has %" PRIu64 " elements", header->count);
+        const char *item = weft_call_shapes[header->kind].item;
+        weft_text_add(text, "has %" PRIu64 " %ss", header->count, item ? item : "element");
         return "count";
     }
     if (header->root != other->root) {
@@ -112,14 +118,12 @@ static void add_value(weft_text *text, const weft_field *field, int64_t value)
 weft_status weft_mismatch_of_tables(const weft_call *call, int size, size_t index,
                                     int64_t of_rank_0, int rank, int64_t of_rank)
 {
-    const weft_field *field = call->fields ? &call->fields[index] : NULL;
     weft_text what = {""}, values = {"rank 0 has "};
+    const weft_field *field = weft_call_field(call, index, &what);
 
-    if (field)
-        weft_text_add(&what, "%s", field->name);
-    else if (call->kind == WEFT_CALL_ALL_TO_ALL_VC)
+    if (!field && call->kind == WEFT_CALL_ALL_TO_ALL_VC)
         weft_text_add(&what, "count[%zu][%zu]", index / (size_t)size, index % (size_t)size);
-    else
+    else if (!field)
         weft_text_add(&what, "counts[%zu]", index);
     add_value(&values, field, of_rank_0);
     weft_text_add(&values, ", rank %d has ", rank);

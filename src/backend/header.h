@@ -5,7 +5,7 @@
 #include "backend/call.h"
 
 typedef struct weft_header {
-    uint8_t kind, dtype, op, unused;
+    uint8_t kind, dtype, op, on_gpu;
     int32_t root;
     uint64_t count;
     /* Of the table. For all_to_all_v, a hash of each (from, to, count) that the rank sends, less

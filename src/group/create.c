@@ -74,3 +74,15 @@ weft_status weft_group_create(const weft_group_options *options, weft_group **gr
 {
     return weft_in("group_create", create(options, group));
 }
+
+const char *weft_group_backend(const weft_group *group)
+{
+    return group ? group->backend->name : NULL;
+}
+
+int weft_group_host(const weft_group *group, int rank)
+{
+    if (!group || rank < 0 || rank >= group->size)
+        return -1;
+    return group->backend->host_of ? group->backend->host_of(group->state, rank) : 0;
+}

@@ -4,6 +4,7 @@
 #include "backend/shm/collectives.h"
 #include "backend/shm/courier.h"
 #include "backend/shm/meeting.h"
+#include "backend/shm/produce.h"
 
 #include <stdlib.h>
 
@@ -60,8 +61,15 @@ static weft_status shm_run(void *state, const weft_call *call)
         weft_board_refuse(board, call->refusal);
         return WEFT_OK;
     }
+    if (call->on_gpu)
+        return weft_board_exchange(board);
     return call->kind == WEFT_CALL_ALLOC ? weft_shm_alloc(board, call)
                                          : weft_shm_collective(board, call);
+}
+
+static weft_status shm_produce(void *state, const weft_call *call, const weft_producer *producer)
+{
+    return weft_shm_produce(&((shm *)state)->board, call, producer);
 }
 
 static bool shm_try_refuse(void *state, const weft_call *call)
@@ -118,6 +126,7 @@ const weft_backend weft_backend_shm = {
     .name = "shm",
     .open = shm_open_group,
     .run = shm_run,
+    .produce = shm_produce,
     .try_refuse = shm_try_refuse,
     .post = shm_post,
     .exchange = shm_exchange,
