@@ -6,7 +6,6 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +14,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 static void report(bench *self, const char *name, int64_t bytes, double seconds, double rate,
@@ -127,48 +128,59 @@ static weft_status time_copy(bench *self, int64_t bytes)
 
 enum { CHAINS = 12, STEPS = 10000 };
 
-/* Defines `name`, which takes the float that it also keeps its result in. */
-#define MULTIPLY_ADD(name, lanes, fused)                                        \
-    static weft_status name(void *context)                                      \
-    {                                                                           \
-        typedef float vector __attribute__((vector_size(4 * (lanes))));         \
-        const vector factor = (vector){0} + *(float *)context / 2;              \
-        vector sums[CHAINS];                                                    \
-        for (int i = 0; i < CHAINS; i++)                                        \
-            sums[i] = factor * (float)i;                                        \
-        for (int step = 0; step < STEPS; step++)                                \
-            _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) sums[i] = \
-                fused(sums[i], factor, factor);                                 \
-        for (int i = 1; i < CHAINS; i++)                                        \
-            sums[0] += sums[i];                                                 \
-        *(float *)context = sums[0][0] / CHAINS;                                \
-        return WEFT_OK;                                                         \
-    }
+/* The body of a weft_function whose context is a float, where it also keeps its result. */
+#define MULTIPLY_ADD(vector, fused)                            \
+    const vector factor = (vector){0} + *(float *)context / 2; \
+    vector sums[CHAINS];                                       \
+    for (int i = 0; i < CHAINS; i++)                           \
+        sums[i] = factor * (float)i;                           \
+    for (int step = 0; step < STEPS; step++)                   \
+        for (int i = 0; i < CHAINS; i++)                       \
+            sums[i] = fused(sums[i], factor, factor);          \
+    for (int i = 1; i < CHAINS; i++)                           \
+        sums[0] += sums[i];                                    \
+    *(float *)context = sums[0][0] / CHAINS;                   \
+    return WEFT_OK
+
+typedef float four_floats __attribute__((vector_size(4 * sizeof(float))));
 
 #if defined(__aarch64__)
-#include <arm_neon.h>
 #define BASELINE(a, b, c) vfmaq_f32(c, a, b)
 #else
 #define BASELINE(a, b, c) ((a) * (b) + (c))
 #endif
 
-MULTIPLY_ADD(multiply_add_4, 4, BASELINE)
+static weft_status multiply_add_4(void *context)
+{
+    MULTIPLY_ADD(four_floats, BASELINE);
+}
+
 #if defined(__x86_64__)
-__attribute__((target("avx2,fma"))) MULTIPLY_ADD(multiply_add_8, 8, _mm256_fmadd_ps)
-    __attribute__((target("avx512f"))) MULTIPLY_ADD(multiply_add_16, 16, _mm512_fmadd_ps)
+__attribute__((target("avx2,fma"))) static weft_status multiply_add_8(void *context)
+{
+    MULTIPLY_ADD(__m256, _mm256_fmadd_ps);
+}
+
+__attribute__((target("avx512f"))) static weft_status multiply_add_16(void *context)
+{
+    MULTIPLY_ADD(__m512, _mm512_fmadd_ps);
+}
 #endif
 
-        static weft_status time_multiply_add(bench *self)
+static weft_status time_multiply_add(bench *self)
 {
     weft_function *run = multiply_add_4;
     float value = 1; /* which the chains keep, so that they never leave the normal numbers */
     double seconds, lanes = 4;
 
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f"))
-        run = multiply_add_16, lanes = 16;
-    else if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        run = multiply_add_8, lanes = 8;
+    if (__builtin_cpu_supports("avx512f")) {
+        run = multiply_add_16;
+        lanes = 16;
+    } else if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        run = multiply_add_8;
+        lanes = 8;
+    }
 #endif
     WEFT_TRY(bench_time(self, run, &value, &seconds));
     report(self, "multiply_add", 0, seconds, 2 * lanes * CHAINS * STEPS / seconds / 1e9,

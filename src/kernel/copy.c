@@ -1,10 +1,23 @@
-#include "kernel/isa.h"
+#include "kernel/vector.h"
 
-#include <string.h>
+weft_copy_kernel WEFT_PER_ISA(weft_copy);
+
+/* The C library's memcpy changes its method with size and alignment. Copying backwards or with
+ * `rep movsb`, it takes half as long again on pieces that stream in from memory. */
+void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
+{
+    size_t done = 0;
+
+    for (; done + WEFT_CACHE_LINE <= bytes; done += WEFT_CACHE_LINE) {
+        for (size_t at = done; at < done + WEFT_CACHE_LINE; at += sizeof(vec))
+            memcpy(dst + at, src + at, sizeof(vec));
+        __asm__(""); /* or the compiler turns the loop back into memcpy */
+    }
+    if (done < bytes)
+        memcpy(dst + done, src + done, bytes - done);
+}
 
 #if defined(__x86_64__)
-#include <immintrin.h>
-
 WEFT_INLINE void stream_line(char *dst, const char *src)
 {
 #if defined(__AVX2__)
