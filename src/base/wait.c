@@ -34,6 +34,11 @@ void weft_wait_set_background(void)
     in_background = true;
 }
 
+bool weft_wait_is_background(void)
+{
+    return in_background;
+}
+
 static bool is_interruptible(const weft_waiter *waiter)
 {
     return !waiter->uninterruptible && !in_background;
@@ -119,6 +124,10 @@ static weft_status watch(const weft_waiter *waiter)
 weft_status weft_wait(const weft_waiter *waiter)
 {
     weft_poll state = waiter->poll(waiter->context);
+
+    /* Many waits end sooner than the clock is read. */
+    if (state == WEFT_POLL_IDLE && waiter->bell)
+        state = spin(waiter);
     if (state == WEFT_POLL_DONE)
         return WEFT_OK;
 

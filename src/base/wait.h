@@ -60,5 +60,6 @@ void weft_wait_set_crowded(void);
 
 /* Says that the calling thread is weft's own, so no interrupt is meant for its waits. */
 void weft_wait_set_background(void);
+bool weft_wait_is_background(void);
 
 #endif

@@ -97,11 +97,14 @@ static weft_status share_sizes(weft_board *board, size_t wanted, size_t *bytes, 
     *bytes = 0;
     for (int rank = 0; rank < board->size; rank++) {
         const size_t asked = *(const size_t *)weft_board_incoming(board, rank, sizeof wanted);
-        if (asked > memory || *bytes + asked > memory)
+        if (asked > memory || *bytes + asked > memory) {
+            weft_text who = {""};
+            weft_peers_name(board->peers, rank, &who);
             return weft_fail(WEFT_ERR_RESOURCE,
-                             "alloc: rank %d asks for %zu bytes and those before it for %zu, but "
-                             "the machine has %zu",
-                             rank, asked, *bytes, memory);
+                             "alloc: %s asks for %zu bytes and those before it for %zu, but the "
+                             "machine has %zu",
+                             who.chars, asked, *bytes, memory);
+        }
         const weft_span part = {*bytes, weft_round_up(weft_max(asked, 1), page)};
         if (rank == board->rank)
             *mine = part;
