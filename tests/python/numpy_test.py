@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import os
 import subprocess
@@ -245,6 +246,24 @@ def test_shared_arrays_live_as_long_as_their_views(group):
     assert (row == 3).all() and shared_mappings() > 0
     del row
     assert shared_mappings() == 0
+
+
+@on_ranks(3)
+def test_counters(group):
+    assert group.counters == weft.Counters(0, 0, 0, 0, 0, 0)
+    group.broadcast(np.zeros(10, np.int32), root=1)
+    with pytest.raises(weft.InvalidArgumentError):
+        group.broadcast(np.zeros(10), root=3)
+    after, before = (group.rank + 1) % 3, (group.rank - 1) % 3
+    group.batch_send_recv([weft.Send(np.zeros(3), after), weft.Recv(np.zeros(3), before)])
+    group.batch_send_recv([weft.Send(np.zeros(3), group.rank), weft.Recv(np.zeros(3), group.rank)])
+
+    counters = group.counters
+    assert (counters.collectives, counters.exchanges) == (2, 2)
+    assert counters.bytes_sent == 24 + (80 if group.rank == 1 else 0)
+    assert counters.bytes_received == 24 + (0 if group.rank == 1 else 40)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        counters.collectives = 0
 
 
 def test_ranks_can_meet_in_a_directory(tmp_path):
