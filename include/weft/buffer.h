@@ -27,9 +27,10 @@ typedef enum weft_dtype {
     WEFT_FLOAT8_E5M2FNUZ
 } weft_dtype;
 
-/* Contributions are combined in rank order, 16-bit floats in float32 and rounded once, so the
- * bits of a result depend on the values alone. Integer sums and products wrap around. For bool,
- * sum and max mean "any", product and min mean "all". */
+/* Contributions are combined in rank order, 16-bit floats in float32 and rounded once; across
+ * hosts, within each and then host by host. So the bits of a result depend only on the values and
+ * on which ranks share a host. Integer sums and products wrap around. For bool, sum and max mean
+ * "any", product and min mean "all". */
 typedef enum weft_op {
     WEFT_SUM = 0,
     WEFT_PRODUCT,

@@ -60,7 +60,8 @@ class Group(Calls):
         """Joins all ranks of the job, as launched unless `rank` and `size` say otherwise.
 
         Without `weft run` the ranks meet through a `directory`, or a `store(key, value)` that
-        atomically stores `value` unless `key` is taken, and returns what is stored.
+        atomically stores `value` unless `key` is taken, and returns what is stored. An empty
+        `value` only looks: it must not take the key, and gets "" if that is free.
         """
         if (rank is None) != (size is None) or size == 0:
             raise InvalidArgumentError(

@@ -278,6 +278,8 @@ def test_ranks_can_meet_in_a_directory(tmp_path):
 @on_ranks(2)
 def test_a_store_may_use_another_group(group):
     def rank_0s(_key, value):
+        if not value:  # only a look, which not every rank takes
+            return value
         group.broadcast(text := np.array(value))
         return str(text)
 

@@ -100,21 +100,34 @@ bool reference_allows(weft_dtype dtype, weft_op op)
            !(dtype >= WEFT_FLOAT16 && op >= WEFT_BIT_AND);
 }
 
-static uint64_t reduce_floats(weft_dtype dtype, weft_op op, const uint64_t *terms, size_t count)
+static double combine_floats(weft_dtype dtype, weft_op op, double a, double b)
 {
-    double result = reference_decode(dtype, terms[0]);
+    double result = op == WEFT_PRODUCT ? a * b : a + b;
 
-    for (size_t i = 1; i < count; i++) {
-        const double term = reference_decode(dtype, terms[i]);
-        if (isnan(result) || isnan(term))
-            result = NAN;
-        else if (op == WEFT_MIN || op == WEFT_MAX)
-            result = (op == WEFT_MIN ? term < result : term > result) ? term : result;
-        else
-            result = op == WEFT_PRODUCT ? result * term : result + term;
-        /* Rounding a double's sum, product or quotient of floats gives what float arithmetic does.
-         */
-        result = dtype == WEFT_FLOAT64 ? result : (float)result;
+    if (isnan(a) || isnan(b))
+        return NAN;
+    if (op == WEFT_MIN || op == WEFT_MAX)
+        result = (op == WEFT_MIN ? b < a : b > a) ? b : a;
+    /* Rounding a double's sum, product or quotient of floats gives what float arithmetic does. */
+    return dtype == WEFT_FLOAT64 ? result : (float)result;
+}
+
+/* Without `hosts` all terms lie on one. */
+static uint64_t reduce_floats(weft_dtype dtype, weft_op op, const uint64_t *terms, const int *hosts,
+                              size_t count)
+{
+    double result = 0;
+
+    for (size_t host = 0, used = 0; used < count; host++) {
+        const size_t before = used;
+        double partial = 0;
+        for (size_t i = 0; i < count; i++) {
+            if (hosts && hosts[i] != (int)host)
+                continue;
+            const double term = reference_decode(dtype, terms[i]);
+            partial = used++ == before ? term : combine_floats(dtype, op, partial, term);
+        }
+        result = host == 0 ? partial : combine_floats(dtype, op, result, partial);
     }
     result = op == WEFT_AVG ? result / (double)count : result;
     return reference_encode(dtype, dtype == WEFT_FLOAT64 ? result : (float)result);
@@ -146,7 +159,7 @@ uint64_t reference_reduce(weft_dtype dtype, weft_op op, const uint64_t *terms, s
     if (count < 2)
         return terms[0];
     if (dtype >= WEFT_FLOAT16)
-        return reduce_floats(dtype, op, terms, count);
+        return reduce_floats(dtype, op, terms, NULL, count);
 
     const wide range = (wide)1 << 8 * weft_dtype_size(dtype);
     const bool is_signed = weft_dtype_name(dtype)[0] == 'i';
@@ -157,6 +170,13 @@ uint64_t reference_reduce(weft_dtype dtype, weft_op op, const uint64_t *terms, s
     }
     result = op == WEFT_AVG ? result / (wide)count : result;
     return dtype == WEFT_BOOL ? result != 0 : (uint64_t)(result & (range - 1));
+}
+
+uint64_t reference_reduce_by_host(weft_dtype dtype, weft_op op, const uint64_t *terms,
+                                  const int *hosts, size_t count)
+{
+    return dtype >= WEFT_FLOAT16 && count > 1 ? reduce_floats(dtype, op, terms, hosts, count)
+                                              : reference_reduce(dtype, op, terms, count);
 }
 
 static double dot(const float *a, const float *b, size_t size)

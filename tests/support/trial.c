@@ -89,6 +89,7 @@ void trial_prepare(trial *self)
         for (int to = 0; to < size; to++)
             self->matrix[from][to] = (int64_t)count_between(self, from, to);
     for (int peer = 0; peer < size; peer++) {
+        self->hosts[peer] = weft_group_host(self->group, peer);
         sent = weft_max(sent, src_start(self, rank, peer) + (size_t)self->matrix[rank][peer]);
         received = weft_max(received, dst_start(self, peer) + (size_t)self->matrix[peer][rank]);
     }
@@ -189,7 +190,8 @@ static void expect_reduction(const trial *self, char *dst)
         for (int from = 0; from < self->size; from++)
             terms[from] = input(self, from, start + i);
         reference_store(self->dtype, dst, i,
-                        reference_reduce(self->dtype, self->op, terms, (size_t)self->size));
+                        reference_reduce_by_host(self->dtype, self->op, terms, self->hosts,
+                                                 (size_t)self->size));
     }
 }
 

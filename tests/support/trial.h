@@ -33,6 +33,7 @@ typedef struct trial {
 
     /* Set by trial_prepare. */
     int rank, size, root;
+    int hosts[TEST_MAX_RANKS];
     int64_t matrix[TEST_MAX_RANKS][TEST_MAX_RANKS]; /* elements from each rank to each */
     weft_buffer src, dst;
     char *memory, *before;
