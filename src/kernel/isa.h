@@ -15,6 +15,7 @@
 #define WEFT_INLINE static inline __attribute__((always_inline))
 
 weft_reduce_kernel WEFT_PER_ISA(weft_reduce);
+weft_copy_kernel WEFT_PER_ISA(weft_copy);
 weft_copy_kernel WEFT_PER_ISA(weft_copy_past_caches);
 weft_widen_kernel WEFT_PER_ISA(weft_widen);
 weft_narrow_kernel WEFT_PER_ISA(weft_narrow);

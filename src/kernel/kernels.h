@@ -10,7 +10,8 @@
 typedef void weft_reduce_kernel(weft_dtype dtype, weft_op op, void *dst, const void *const *terms,
                                 size_t term_count, size_t count);
 
-/* memcpy for an output that no cache will hold: it saves reading each line before writing it. */
+/* memcpy. Past the caches, it saves reading each line before writing it, but its stores are in no
+ * order with any others until weft_streaming_fence. */
 typedef void weft_copy_kernel(char *dst, const char *src, size_t bytes);
 
 /* Between float32 and `dtype`, which is float32, bfloat16 or float16. */
@@ -75,7 +76,7 @@ typedef void weft_backward_kernel(const weft_head *head, weft_span queries, size
 typedef struct weft_kernels {
     const char *name;
     weft_reduce_kernel *reduce;
-    weft_copy_kernel *copy_past_caches;
+    weft_copy_kernel *copy, *copy_past_caches;
     weft_widen_kernel *widen;
     weft_narrow_kernel *narrow;
     weft_forward_kernel *attention_forward;

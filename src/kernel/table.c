@@ -6,6 +6,7 @@
 const weft_kernels WEFT_PER_ISA(weft_kernels) = {
     .name = QUOTE(WEFT_ISA_NAME),
     .reduce = WEFT_PER_ISA(weft_reduce),
+    .copy = WEFT_PER_ISA(weft_copy),
     .copy_past_caches = WEFT_PER_ISA(weft_copy_past_caches),
     .widen = WEFT_PER_ISA(weft_widen),
     .narrow = WEFT_PER_ISA(weft_narrow),
