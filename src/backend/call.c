@@ -29,6 +29,7 @@ const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
     [WEFT_CALL_ATTENTION_PLAN] = {.name = "attention_plan_create"},
     [WEFT_CALL_ATTENTION_FORWARD] = {.name = "attention_forward"},
     [WEFT_CALL_ATTENTION_BACKWARD] = {.name = "attention_backward"},
+    [WEFT_CALL_ATTENTION_CHOOSE] = {.name = "attention_choose"},
     [WEFT_CALL_RECOMPUTE] = {.name = "recompute_agree"},
     [WEFT_CALL_MATMUL_ALL_REDUCE] = {"matmul_all_reduce", .item = "group"},
     [WEFT_CALL_MATMUL_REDUCE_SCATTER] = {"matmul_reduce_scatter", .item = "group"},

@@ -30,6 +30,7 @@ typedef enum weft_call_kind {
     WEFT_CALL_ATTENTION_PLAN,
     WEFT_CALL_ATTENTION_FORWARD,
     WEFT_CALL_ATTENTION_BACKWARD,
+    WEFT_CALL_ATTENTION_CHOOSE,
     WEFT_CALL_RECOMPUTE,
     WEFT_CALL_MATMUL_ALL_REDUCE,
     WEFT_CALL_MATMUL_REDUCE_SCATTER,
@@ -62,7 +63,7 @@ extern const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS];
 /* What an entry of an operation's table means, for the message when ranks differ in it. */
 typedef struct weft_field {
     const char *name;
-    enum { WEFT_FIELD_INTEGER, WEFT_FIELD_REAL, WEFT_FIELD_DIGEST } format;
+    enum { WEFT_FIELD_INTEGER, WEFT_FIELD_REAL, WEFT_FIELD_DIGEST, WEFT_FIELD_DTYPE } format;
 } weft_field;
 
 typedef struct weft_call weft_call;
