@@ -5,19 +5,42 @@
 #include <weft/group.h>
 
 #define WEFT_MAX_HEAD_SIZE 256
+#define WEFT_NO_WINDOW (-1)
 
+/* Which tokens a rank holds. Their number differs between ranks by at most one. */
 typedef enum weft_layout {
-    WEFT_LAYOUT_AUTO = 0,   /* head-tail if causal, otherwise contiguous */
+    WEFT_LAYOUT_AUTO = 0,   /* contiguous for a full mask, head-tail for causal, else balanced */
     WEFT_LAYOUT_CONTIGUOUS, /* rank r of n holds part r of n */
-    WEFT_LAYOUT_HEAD_TAIL   /* parts r and 2n-1-r of 2n, which evens out causal work */
+    WEFT_LAYOUT_HEAD_TAIL,  /* parts r and 2n-1-r of 2n, which evens out causal work */
+    WEFT_LAYOUT_BALANCED    /* as few parts as even out the work of the plan's mask */
 } weft_layout;
 
-/* Append only, without padding: fields beyond the caller's `size` read as zero. */
+typedef enum weft_method {
+    WEFT_METHOD_AUTO = 0,   /* the cheapest of the others for each call's shape */
+    WEFT_METHOD_RING,       /* one rank's keys after the other, the next on its way meanwhile */
+    WEFT_METHOD_ALL_GATHER, /* all keys at once */
+    WEFT_METHOD_ULYSSES,    /* a rank trades its tokens' heads for its heads' tokens, and back */
+    WEFT_METHOD_HYBRID      /* Ulysses within teams of neighbouring ranks, and a ring of teams */
+} weft_method;
+
+/* A query sees the keys that every given rule allows, which is one interval. If that is empty its
+ * output is zeros. A rule with several rows has one for each batch row.
+ *
+ * Append only, without padding: fields beyond the caller's `size` read as zero. */
 typedef struct weft_attention_options {
     size_t size;    /* sizeof(weft_attention_options) */
     int64_t length; /* tokens of the whole sequence; any number from 1 up */
-    int32_t causal; /* nonzero: a query sees the keys up to its own position; 0: all keys */
+    int32_t causal; /* nonzero: no key after the query */
     int32_t layout; /* a weft_layout */
+    int64_t window; /* only keys fewer than this many positions from the query; 0: any */
+    /* Only keys of the query's document. The lengths of each row add up to `length`. */
+    const int64_t *documents;
+    size_t document_count; /* over all rows */
+    /* Only the keys from first_key[row][query] to before end_key[row][query]. */
+    const int32_t *first_key, *end_key; /* [interval_rows][length], or both NULL */
+    int64_t interval_rows;              /* 0: one */
+    int32_t method;                     /* a weft_method */
+    int32_t team_size; /* of the hybrid method, and a divisor of the ranks; 0: the cheapest */
 } weft_attention_options;
 
 /* The layout, the mask and the workspace, for calls of any batch and heads, one at a time. */
@@ -30,7 +53,7 @@ typedef struct weft_tensor {
     int64_t batch_stride, head_stride, token_stride;
 } weft_tensor;
 
-/* Append only, like the options. The ranks must agree on the shape, the type and the scale. */
+/* Append only, like the options. The ranks must agree on all but the threads and the tensors. */
 typedef struct weft_attention_args {
     size_t size; /* sizeof(weft_attention_args) */
     int64_t batch;
@@ -38,16 +61,19 @@ typedef struct weft_attention_args {
     int64_t kv_heads; /* of k and v; divides `heads`; 0: as many */
     int64_t head_size;
     double scale;    /* of the scores; 0: 1 / sqrt(head_size) */
-    int32_t dtype;   /* WEFT_FLOAT32, which is the default */
+    int32_t dtype;   /* WEFT_FLOAT32 (or 0), WEFT_BFLOAT16 or WEFT_FLOAT16; sums are float32 */
     int32_t threads; /* 0: OpenMP's default. The result does not depend on it */
     weft_tensor q, k, v;
     weft_tensor out;      /* written by the forward pass, read by the backward pass */
     float *lse;           /* likewise: dense [batch, heads, tokens], the scores' log-sum-exp */
     weft_tensor grad_out; /* read by the backward pass */
     weft_tensor grad_q, grad_k, grad_v; /* written by it */
+    int64_t window;          /* instead of the plan's, or WEFT_NO_WINDOW; 0: the plan's */
+    int64_t float32_results; /* nonzero: what the passes write is float32, whatever `dtype` is */
 } weft_attention_args;
 
-/* A collective of `group`, which must outlive the plan. Options that differ are an error. */
+/* A collective of `group`, which must outlive the plan. Options that differ are an error. The plan
+ * copies their arrays. */
 WEFT_API weft_status weft_attention_plan_create(weft_group *group,
                                                 const weft_attention_options *options,
                                                 weft_attention_plan **plan);
@@ -56,15 +82,50 @@ WEFT_API void weft_attention_plan_destroy(weft_attention_plan *plan);
 /* How many tokens `rank` holds, which may be none; -1 if there is no such rank. */
 WEFT_API int64_t weft_attention_tokens(const weft_attention_plan *plan, int rank);
 
-/* Writes the global positions of those tokens, in their local order. */
+/* Writes the global positions of those tokens, in their local order, which is ascending. */
 WEFT_API weft_status weft_attention_positions(const weft_attention_plan *plan, int rank,
                                               int64_t *positions);
 
-/* Blocking collectives of the plan's group. Keys and values pass around a ring, and the next block
- * travels while this one is computed. What a pass writes must not overlap its other tensors. */
+/* 1 if one mask serves every batch row, or else the batch size that calls must have. */
+WEFT_API int64_t weft_attention_mask_rows(const weft_attention_plan *plan);
+
+/* Writes which keys those tokens see, each as [mask rows][tokens]. `window` is as in the args. */
+WEFT_API weft_status weft_attention_intervals(const weft_attention_plan *plan, int rank,
+                                              int64_t window, int32_t *first_key, int32_t *end_key);
+
+/* Blocking collectives of the plan's group. What a pass writes must not overlap its other tensors.
+ */
 WEFT_API weft_status weft_attention_forward(weft_attention_plan *plan,
                                             const weft_attention_args *args);
 WEFT_API weft_status weft_attention_backward(weft_attention_plan *plan,
                                              const weft_attention_args *args);
+
+/* A collective that checks and compares `args`, apart from the tensors, and says how a pass would
+ * run them. The ring and the all-gather have teams of one. */
+WEFT_API weft_status weft_attention_choose(weft_attention_plan *plan,
+                                           const weft_attention_args *args, weft_method *method,
+                                           int *team_size);
+
+/* For those who move the keys themselves: some queries against some keys, on one rank.
+ * Append only, like the options. */
+typedef struct weft_attention_block {
+    size_t size;           /* sizeof(weft_attention_block) */
+    int64_t queries, keys; /* the tokens of q and of k */
+    /* Query i sees the rows of k from first_key[row][i] to before end_key[row][i]. */
+    const int32_t *first_key, *end_key; /* [interval_rows][queries]; both NULL: all */
+    int64_t interval_rows;              /* the batch size, or 0 or 1 for one that serves all */
+} weft_attention_block;
+
+/* Given the merged `out` and `lse` of all blocks, the backward pass writes this block's share of
+ * the gradients. `args->window` must be 0. */
+WEFT_API weft_status weft_attention_block_forward(const weft_attention_block *block,
+                                                  const weft_attention_args *args);
+WEFT_API weft_status weft_attention_block_backward(const weft_attention_block *block,
+                                                   const weft_attention_args *args);
+
+/* Merges the result over other keys into `out` and `lse`. Each `out` is dense [rows][head_size].
+ * The result over no keys is zeros and -infinity. */
+WEFT_API weft_status weft_attention_merge(int64_t rows, int64_t head_size, float *out, float *lse,
+                                          const float *other_out, const float *other_lse);
 
 #endif

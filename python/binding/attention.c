@@ -13,7 +13,7 @@ static void destroy_plan(handle *self)
 
 static PyObject *plan_create(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    weft_attention_options options = {.size = sizeof options};
+    weft_attention_options options = {.size = sizeof options, .method = WEFT_METHOD_RING};
     weft_attention_plan *plan = NULL;
     long long length;
     handle *group;

@@ -1,196 +1,260 @@
 #include "attention/local.h"
 
+#include "base/threads.h"
+
 #include <weft/trace.h>
 
-#include <math.h>
 #include <string.h>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 enum {
     /* The backward pass cuts a head into shares until it has this many tasks, */
     ENOUGH_TASKS = 32,
     /* but no further than leaves each this many keys, over which to spread packing a query tile. */
-    LEAST_SHARE_KEYS = 1024,
-    ADD_FLOATS = 1 << 14,
+    LEAST_SHARE_KEYS = 1536,
 };
 
-static float *scratch_of_thread(const weft_pass *pass)
+weft_span weft_heads_of(const weft_shape *shape, size_t member, size_t team_size)
 {
-#ifdef _OPENMP
-    return pass->scratch + (size_t)omp_get_thread_num() * weft_tile_scratch(pass->head_size);
-#else
-    return pass->scratch;
-#endif
+    return weft_span_part((weft_span){0, shape->batch * shape->heads}, member, team_size);
 }
 
-/* `index` counts the heads of all batch rows, which have `heads` each. */
-static weft_rows rows_of(const weft_tensor *tensor, size_t index, size_t heads)
+weft_span weft_kv_heads_of(const weft_shape *shape, weft_span heads)
 {
-    const int64_t offset = (int64_t)(index / heads) * tensor->batch_stride +
-                           (int64_t)(index % heads) * tensor->head_stride;
-    return (weft_rows){(float *)tensor->data + offset, tensor->token_stride};
+    const size_t group = shape->heads / shape->kv_heads, first = heads.start / group;
+    return (weft_span){
+        first, heads.count > 0 ? weft_divide_up(heads.start + heads.count, group) - first : 0};
 }
 
-static void copy_rows(const weft_pass *pass, weft_rows to, weft_rows from)
+size_t weft_cut_tiles(weft_span tokens, weft_span *tiles)
 {
-    for (size_t token = 0; token < pass->tokens; token++)
-        memcpy(weft_row(to, token), weft_row(from, token), pass->head_size * sizeof(float));
+    const size_t count = weft_divide_up(tokens.count, WEFT_TILE_QUERIES);
+
+    for (size_t i = 0; tiles && i < count; i++)
+        tiles[i] = weft_span_window(tokens, i * WEFT_TILE_QUERIES, WEFT_TILE_QUERIES);
+    return count;
 }
 
-/* Head `index` of a block of `tokens`, where the values' heads follow the keys'. */
-static weft_rows block_rows(const float *block, size_t index, size_t tokens, size_t stride)
+static weft_roles results_of(const weft_local *local)
 {
-    return (weft_rows){(float *)block + index * tokens * stride, (ptrdiff_t)stride};
+    return local->backward ? WEFT_BACKWARD_RESULTS : WEFT_FORWARD_RESULTS;
 }
 
-void weft_local_pack(const weft_pass *pass, float *block)
+static size_t heads_in(const weft_local *local, weft_role role)
 {
-    const size_t heads = pass->tokens > 0 ? pass->batch * pass->kv_heads : 0;
-
-#pragma omp parallel for num_threads(pass->threads)
-    for (size_t i = 0; i < 2 * heads; i++)
-        copy_rows(pass, block_rows(block, i, pass->tokens, pass->head_size),
-                  rows_of(i < heads ? &pass->args.k : &pass->args.v, i % heads, pass->kv_heads));
+    return weft_roles_have(WEFT_KEY_ROLES, role) ? local->kv_heads.count : local->heads.count;
 }
 
-void weft_local_unpack(const weft_pass *pass, const float *grads)
+static size_t tokens_in(const weft_local *local, weft_role role)
 {
-    const size_t heads = pass->tokens > 0 ? pass->batch * pass->kv_heads : 0;
-
-#pragma omp parallel for num_threads(pass->threads)
-    for (size_t i = 0; i < 2 * heads; i++)
-        copy_rows(
-            pass,
-            rows_of(i < heads ? &pass->args.grad_k : &pass->args.grad_v, i % heads, pass->kv_heads),
-            block_rows(grads, i, pass->tokens, weft_padded_size(pass->head_size)));
+    return weft_roles_have(WEFT_KEY_ROLES, role) ? local->keys : local->queries.tokens;
 }
 
-static float dot(const float *a, const float *b, size_t count)
+static weft_view take_floats(const weft_local *local, weft_role role, size_t width,
+                             weft_arena *arena)
 {
-    float sum = 0;
-
-#pragma omp simd reduction(+ : sum)
-    for (size_t i = 0; i < count; i++)
-        sum += a[i] * b[i];
-    return sum;
+    const size_t tokens = tokens_in(local, role);
+    void *data = weft_arena_take(arena, heads_in(local, role) * tokens * width * sizeof(float));
+    return weft_view_by_head(data, WEFT_FLOAT32, tokens, width, width);
 }
 
-void weft_local_begin(const weft_pass *pass)
+void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *arena)
 {
-    const weft_attention_args *args = &pass->args;
-    const size_t heads = pass->tokens > 0 ? pass->batch * pass->heads : 0;
-    const size_t row_bytes = pass->head_size * sizeof(float);
+    const weft_shape *shape = &local->shape;
 
-#pragma omp parallel for num_threads(pass->threads)
-    for (size_t head = 0; head < heads; head++) {
-        const weft_rows out = rows_of(&args->out, head, pass->heads);
-        for (size_t token = 0, at = head * pass->tokens; token < pass->tokens; token++, at++) {
-            if (pass->kind == WEFT_CALL_ATTENTION_FORWARD) {
-                memset(weft_row(out, token), 0, row_bytes);
-                args->lse[at] = -INFINITY;
-            } else {
-                memset(weft_row(rows_of(&args->grad_q, head, pass->heads), token), 0, row_bytes);
-                pass->delta[at] = dot(weft_row(out, token),
-                                      weft_row(rows_of(&args->grad_out, head, pass->heads), token),
-                                      pass->head_size);
-            }
-        }
+    local->heads = weft_heads_of(shape, 0, 1);
+    local->kv_heads = weft_kv_heads_of(shape, local->heads);
+    local->scratch = weft_arena_take(
+        arena, shape->crew.threads * weft_tile_scratch(shape->head_size) * sizeof(float));
+    for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++) {
+        const bool rounded =
+            weft_roles_have(results_of(local), role) && given[role].dtype != WEFT_FLOAT32;
+        local->views[role] =
+            rounded ? take_floats(local, role, shape->head_size, arena) : given[role];
+    }
+    if (local->backward)
+        local->views[WEFT_DELTA] = take_floats(local, WEFT_DELTA, 1, arena);
+}
+
+void weft_local_find_delta(const weft_local *local, const weft_view *given)
+{
+    if (local->backward)
+        weft_view_dot(local->shape.crew, local->views[WEFT_DELTA], given[WEFT_OUT],
+                      given[WEFT_GRAD_OUT], local->heads.count, local->queries.tokens);
+}
+
+void weft_local_round_results(const weft_local *local, const weft_view *given)
+{
+    for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++)
+        if (weft_roles_have(results_of(local), role) && given[role].dtype != WEFT_FLOAT32)
+            weft_view_copy(local->shape.crew, given[role], local->views[role],
+                           heads_in(local, role), tokens_in(local, role));
+}
+
+void weft_local_begin(const weft_local *local)
+{
+    for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++)
+        if (weft_roles_have(results_of(local), role))
+            weft_view_fill(local->shape.crew, local->views[role], role == WEFT_LSE ? -INFINITY : 0,
+                           heads_in(local, role), tokens_in(local, role));
+}
+
+size_t weft_block_elements(const weft_local *local, size_t tokens)
+{
+    return 2 * local->kv_heads.count * tokens * local->shape.head_size;
+}
+
+size_t weft_grad_floats(const weft_local *local, size_t tokens)
+{
+    return 2 * local->kv_heads.count * tokens * weft_padded_size(local->shape.head_size);
+}
+
+/* The part of a block, or of its gradients, that holds `role`. */
+static weft_view block_view(const weft_local *local, weft_role role, void *block, size_t tokens)
+{
+    const size_t size = local->shape.head_size;
+    const weft_view both =
+        role >= WEFT_GRAD_K
+            ? weft_view_by_head(block, WEFT_FLOAT32, tokens, size, weft_padded_size(size))
+            : weft_view_by_head(block, local->shape.dtype, tokens, size, size);
+    return weft_view_after(both, role == WEFT_V || role == WEFT_GRAD_V ? local->kv_heads.count : 0,
+                           0);
+}
+
+/* Copies keys or values into a block, or adds gradients out of one. */
+static void move_runs(const weft_local *local, weft_role role, const weft_selection *keys,
+                      void *block)
+{
+    const size_t heads = local->kv_heads.count;
+
+    for (size_t run = 0, row = 0; heads > 0 && run < keys->run_count; run++) {
+        const weft_view own = weft_view_after(local->views[role], 0, keys->rows[run]);
+        const weft_view packed =
+            weft_view_after(block_view(local, role, block, keys->tokens), 0, row);
+
+        if (role >= WEFT_GRAD_K)
+            weft_view_add(local->shape.crew, own, packed, heads, keys->runs[run].count);
+        else
+            weft_view_copy(local->shape.crew, packed, own, heads, keys->runs[run].count);
+        row += keys->runs[run].count;
     }
 }
 
-static weft_head head_of(const weft_pass *pass, size_t index, int owner, const float *block,
-                         float *grads)
+void weft_local_pack(const weft_local *local, const weft_selection *keys, void *block)
 {
-    const weft_attention_args *args = &pass->args;
-    const weft_shard *keys = &pass->plan->shards[owner];
-    const size_t k_head = index / (pass->heads / pass->kv_heads),
-                 v_head = pass->batch * pass->kv_heads + k_head;
+    move_runs(local, WEFT_K, keys, block);
+    move_runs(local, WEFT_V, keys, block);
+}
+
+void weft_local_add_grads(const weft_local *local, const weft_selection *keys, float *grads)
+{
+    move_runs(local, WEFT_GRAD_K, keys, grads);
+    move_runs(local, WEFT_GRAD_V, keys, grads);
+}
+
+typedef struct step {
+    const weft_local *local;
+    const weft_selection *keys;
+    void *block;
+    float *grads;
+} step;
+
+static weft_rows key_rows(const step *self, weft_role role, size_t kv_head)
+{
+    const weft_view view = block_view(
+        self->local, role, role >= WEFT_GRAD_K ? self->grads : self->block, self->keys->tokens);
+    return weft_view_rows(&view, kv_head);
+}
+
+static weft_head head_of(const step *self, size_t index)
+{
+    const weft_local *local = self->local;
+    const weft_shape *shape = &local->shape;
+    const weft_queries *queries = &local->queries;
+    const size_t number = local->heads.start + index;
+    const size_t kv_head = number / (shape->heads / shape->kv_heads) - local->kv_heads.start;
+    const size_t mask_start = number / shape->heads % queries->mask_rows * queries->tokens;
     weft_head head = {
-        .size = pass->head_size,
-        .scale = (float)args->scale,
-        .first_key = pass->plan->first_key,
-        .end_key = pass->plan->end_key,
-        .q = rows_of(&args->q, index, pass->heads),
-        .out = rows_of(&args->out, index, pass->heads),
-        .lse = args->lse + index * pass->tokens,
-        .runs = keys->runs,
-        .run_count = keys->run_count,
-        .k = block_rows(block, k_head, keys->tokens, pass->head_size).data,
-        .v = block_rows(block, v_head, keys->tokens, pass->head_size).data,
+        .size = shape->head_size,
+        .scale = (float)shape->scale,
+        .dtype = shape->dtype,
+        .first_key = queries->first_key + mask_start,
+        .end_key = queries->end_key + mask_start,
+        .q = weft_view_rows(&local->views[WEFT_Q], index),
+        .lse = weft_view_rows(&local->views[WEFT_LSE], index),
+        .runs = self->keys->runs,
+        .run_count = self->keys->run_count,
+        .k = key_rows(self, WEFT_K, kv_head),
+        .v = key_rows(self, WEFT_V, kv_head),
     };
 
-    if (grads) {
-        head.grad_out = rows_of(&args->grad_out, index, pass->heads);
-        head.grad_q = rows_of(&args->grad_q, index, pass->heads);
-        head.delta = pass->delta + index * pass->tokens;
-        head.grad_k =
-            block_rows(grads, k_head, keys->tokens, weft_padded_size(pass->head_size)).data;
-        head.grad_v =
-            block_rows(grads, v_head, keys->tokens, weft_padded_size(pass->head_size)).data;
+    if (local->backward) {
+        head.grad_out = weft_view_rows(&local->views[WEFT_GRAD_OUT], index);
+        head.grad_q = weft_view_rows(&local->views[WEFT_GRAD_Q], index);
+        head.delta = weft_view_rows(&local->views[WEFT_DELTA], index);
+        head.grad_k = key_rows(self, WEFT_GRAD_K, kv_head);
+        head.grad_v = key_rows(self, WEFT_GRAD_V, kv_head);
+    } else {
+        head.out = weft_view_rows(&local->views[WEFT_OUT], index);
     }
     return head;
 }
 
-static weft_span query_tile(const weft_pass *pass, size_t tile)
+static float *scratch_of_thread(const weft_local *local)
 {
-    return weft_span_window((weft_span){0, pass->tokens}, tile * WEFT_TILE_QUERIES,
-                            WEFT_TILE_QUERIES);
+    return local->scratch + weft_thread_index() * weft_tile_scratch(local->shape.head_size);
 }
 
-void weft_local_forward(const weft_pass *pass, int owner, const float *block)
+static void run_forward(const step *self)
 {
-    const size_t tiles = weft_divide_up(pass->tokens, WEFT_TILE_QUERIES);
-    const uint64_t span = weft_trace_begin("attention block");
+    const weft_local *local = self->local;
+    const size_t tiles = local->queries.tile_count;
 
     /* Late queries first: under a causal mask they take longest. */
-#pragma omp parallel for num_threads(pass->threads) schedule(dynamic)
-    for (size_t task = 0; task < pass->batch * pass->heads * tiles; task++) {
-        const weft_head head = head_of(pass, task / tiles, owner, block, NULL);
-        pass->plan->group->kernels->attention_forward(
-            &head, query_tile(pass, tiles - 1 - task % tiles), scratch_of_thread(pass));
+#pragma omp parallel for num_threads(local->shape.crew.threads) schedule(dynamic)
+    for (size_t task = 0; task < local->heads.count * tiles; task++) {
+        const weft_head head = head_of(self, task / tiles);
+        local->shape.crew.kernels->attention_forward(
+            &head, local->queries.tiles[tiles - 1 - task % tiles], scratch_of_thread(local));
     }
-    weft_trace_end(span);
 }
 
 /* Query tiles and key tiles are dealt into shares. In each wave every query share meets another key
  * share, so no two tasks write the same row, and the order of the sums depends on the shape alone.
  */
-void weft_local_backward(const weft_pass *pass, int owner, const float *block, float *grads)
+static void run_backward(const step *self)
 {
-    const size_t keys = pass->plan->shards[owner].tokens, kv_heads = pass->batch * pass->kv_heads;
-    const size_t tiles = weft_divide_up(pass->tokens, WEFT_TILE_QUERIES),
-                 group = pass->heads / pass->kv_heads;
-    const size_t shares =
-        weft_max(1, weft_min(ENOUGH_TASKS / weft_max(kv_heads, 1), keys / LEAST_SHARE_KEYS));
-    const uint64_t span = weft_trace_begin("attention block grads");
+    const weft_local *local = self->local;
+    const size_t group = local->shape.heads / local->shape.kv_heads;
+    const size_t shares = weft_max(
+        1, weft_min(ENOUGH_TASKS / local->kv_heads.count, self->keys->tokens / LEAST_SHARE_KEYS));
 
-    memset(grads, 0, weft_grad_floats(pass, keys) * sizeof(float));
-#pragma omp parallel num_threads(pass->threads)
+#pragma omp parallel num_threads(local->shape.crew.threads)
     for (size_t wave = 0; wave < shares; wave++) {
 #pragma omp for schedule(dynamic)
-        for (size_t task = 0; task < (tiles > 0 ? kv_heads * shares : 0); task++) {
-            const size_t kv_head = task / shares, share = task % shares;
-            for (size_t index = kv_head * group; index < (kv_head + 1) * group; index++) {
-                const weft_head head = head_of(pass, index, owner, block, grads);
-                for (size_t tile = share; tile < tiles; tile += shares)
-                    pass->plan->group->kernels->attention_backward(&head, query_tile(pass, tile),
-                                                                   (share + wave) % shares, shares,
-                                                                   scratch_of_thread(pass));
+        for (size_t task = 0; task < local->kv_heads.count * shares; task++) {
+            const weft_span users = weft_span_overlap(
+                local->heads, (weft_span){(local->kv_heads.start + task / shares) * group, group});
+            for (size_t i = 0; i < users.count; i++) {
+                const weft_head head = head_of(self, users.start - local->heads.start + i);
+                for (size_t tile = task % shares; tile < local->queries.tile_count; tile += shares)
+                    local->shape.crew.kernels->attention_backward(&head, local->queries.tiles[tile],
+                                                                  (task + wave) % shares, shares,
+                                                                  scratch_of_thread(local));
             }
         }
     }
-    weft_trace_end(span);
 }
 
-void weft_local_add(const weft_pass *pass, float *sum, const float *term, size_t floats)
+void weft_local_attend(const weft_local *local, const weft_selection *keys, void *block,
+                       float *grads)
 {
-#pragma omp parallel for num_threads(pass->threads)
-    for (size_t start = 0; start < floats; start += ADD_FLOATS) {
-        const void *terms[] = {sum + start, term + start};
-        pass->plan->group->kernels->reduce(WEFT_FLOAT32, WEFT_SUM, sum + start, terms, 2,
-                                           weft_min(ADD_FLOATS, floats - start));
-    }
+    if (local->backward)
+        memset(grads, 0, weft_grad_floats(local, keys->tokens) * sizeof(float));
+    if (local->heads.count == 0 || local->queries.tokens == 0 || keys->tokens == 0)
+        return;
+
+    const uint64_t span =
+        weft_trace_begin(local->backward ? "attention block grads" : "attention block");
+    (local->backward ? run_backward : run_forward)(&(step){local, keys, block, grads});
+    weft_trace_end(span);
 }

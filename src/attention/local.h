@@ -1,24 +1,62 @@
-/* This rank's arithmetic in a pass, spread over its threads. */
+/* One rank's arithmetic: its queries against a block of keys, spread over its threads. */
 #ifndef WEFT_ATTENTION_LOCAL_H
 #define WEFT_ATTENTION_LOCAL_H
 
-#include "attention/pass.h"
+#include "attention/arena.h"
+#include "attention/shape.h"
 
-/* Copies this rank's keys and values into a block. */
-void weft_local_pack(const weft_pass *pass, float *block);
+typedef struct weft_queries {
+    size_t tokens, mask_rows;
+    const int32_t *first_key, *end_key; /* [mask_rows][tokens] */
+    const weft_span *tiles;             /* of the tokens */
+    size_t tile_count;
+} weft_queries;
 
-/* Clears what the blocks add to. For the backward pass it also computes `delta`. */
-void weft_local_begin(const weft_pass *pass);
+/* Some of a rank's keys. They travel as a block: [k, v][kv head][token][head size]. Their
+ * gradients are float32, in the same order with rows of weft_padded_size(). */
+typedef struct weft_selection {
+    size_t tokens, run_count;
+    const weft_span *runs; /* of positions */
+    const size_t *rows;    /* where each run starts among the owner's tokens */
+} weft_selection;
 
-/* Merges the attention over `owner`'s block into the output. */
-void weft_local_forward(const weft_pass *pass, int owner, const float *block);
+typedef struct weft_local {
+    weft_shape shape;
+    bool backward;
+    weft_span heads, kv_heads; /* which of the whole batch's this rank computes */
+    weft_queries queries;
+    size_t keys;                 /* this rank's own */
+    weft_view views[WEFT_ROLES]; /* of those heads; results are float32 */
+    float *scratch;
+} weft_local;
 
-/* Adds to the queries' gradient, and sets `grads` to what they contribute to the block's. */
-void weft_local_backward(const weft_pass *pass, int owner, const float *block, float *grads);
+/* The heads that one of a team computes, and the KV heads that they use. */
+weft_span weft_heads_of(const weft_shape *shape, size_t member, size_t team_size);
+weft_span weft_kv_heads_of(const weft_shape *shape, weft_span heads);
 
-void weft_local_add(const weft_pass *pass, float *sum, const float *term, size_t floats);
+/* Cuts `tokens` into tiles, and returns how many. */
+size_t weft_cut_tiles(weft_span tokens, weft_span *tiles);
 
-/* Copies the finished gradients of this rank's block out. */
-void weft_local_unpack(const weft_pass *pass, const float *grads);
+/* Makes the views of a rank that computes all heads of its own tokens. It writes to the `given`
+ * ones where they are float32, and otherwise to sums in the arena. */
+void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *arena);
+void weft_local_find_delta(const weft_local *local, const weft_view *given);
+void weft_local_round_results(const weft_local *local, const weft_view *given);
+
+size_t weft_block_elements(const weft_local *local, size_t tokens);
+size_t weft_grad_floats(const weft_local *local, size_t tokens);
+
+/* Clears what the blocks add to. */
+void weft_local_begin(const weft_local *local);
+
+void weft_local_pack(const weft_local *local, const weft_selection *keys, void *block);
+
+/* The forward pass merges the block's result into the output. The backward pass adds to the
+ * queries' gradient, and sets `grads` to what they contribute to the block's. */
+void weft_local_attend(const weft_local *local, const weft_selection *keys, void *block,
+                       float *grads);
+
+/* Adds a contribution to the gradients of this rank's own keys. */
+void weft_local_add_grads(const weft_local *local, const weft_selection *keys, float *grads);
 
 #endif

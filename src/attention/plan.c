@@ -2,72 +2,69 @@
 
 #include "base/settings.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
+#include <string.h>
 
-static weft_status read_options(const weft_attention_options *given,
-                                weft_attention_options *options)
+const weft_field weft_attention_fields[] = {
+    {.name = "length"},
+    {.name = "causal"},
+    {.name = "the plan's window"},
+    {"documents", WEFT_FIELD_DIGEST},
+    {"intervals", WEFT_FIELD_DIGEST},
+    {.name = "layout"},
+    {.name = "method"},
+    {.name = "team_size"},
+    [WEFT_PLAN_FIELDS] = {.name = "batch"},
+    {.name = "heads"},
+    {.name = "kv_heads"},
+    {.name = "head_size"},
+    {.name = "type"},
+    {"scale", WEFT_FIELD_REAL},
+    {.name = "window"},
+    {.name = "the chosen method"},
+    {.name = "the chosen team size"},
+};
+
+static weft_status check_options(const weft_attention_options *options, int ranks)
 {
-    WEFT_TRY(weft_read_options(given, options, sizeof *options, "options"));
-    if (options->length < 1 || options->length > INT32_MAX)
-        return weft_fail(WEFT_ERR_INVALID, "length is %" PRId64 ", but must be from 1 to %d",
-                         options->length, INT32_MAX);
-    if (options->layout < WEFT_LAYOUT_AUTO || options->layout > WEFT_LAYOUT_HEAD_TAIL)
+    if (options->layout < WEFT_LAYOUT_AUTO || options->layout > WEFT_LAYOUT_BALANCED)
         return weft_fail(WEFT_ERR_INVALID, "layout is %d, which is no weft_layout",
                          options->layout);
-    options->causal = options->causal != 0;
-    if (options->layout == WEFT_LAYOUT_AUTO)
-        options->layout = options->causal ? WEFT_LAYOUT_HEAD_TAIL : WEFT_LAYOUT_CONTIGUOUS;
+    if (options->method < WEFT_METHOD_AUTO || options->method > WEFT_METHOD_HYBRID)
+        return weft_fail(WEFT_ERR_INVALID, "method is %d, which is no weft_method",
+                         options->method);
+    if (options->team_size == 0)
+        return WEFT_OK;
+    if (options->method != WEFT_METHOD_HYBRID)
+        return weft_fail(WEFT_ERR_INVALID, "team_size is %d, but only the hybrid method takes one",
+                         options->team_size);
+    if (options->team_size < 0 || ranks % options->team_size != 0)
+        return weft_fail(WEFT_ERR_INVALID, "team_size is %d, but must divide the %d ranks",
+                         options->team_size, ranks);
     return WEFT_OK;
 }
 
-static weft_shard shard_of(const weft_attention_options *options, size_t rank, size_t ranks)
+static weft_status build(weft_attention_plan *plan, const weft_attention_options *given)
 {
-    const weft_span all = {0, (size_t)options->length};
+    const weft_mask *mask = &plan->mask;
+    weft_attention_options options;
 
-    if (options->layout == WEFT_LAYOUT_CONTIGUOUS || ranks == 1) {
-        const weft_span part = weft_span_part(all, rank, ranks);
-        return (weft_shard){part.count, 1, {part}};
-    }
-    const weft_span head = weft_span_part(all, rank, 2 * ranks);
-    const weft_span tail = weft_span_part(all, 2 * ranks - 1 - rank, 2 * ranks);
-    return (weft_shard){head.count + tail.count, 2, {head, tail}};
-}
+    WEFT_TRY(weft_read_options(given, &options, sizeof options, "options"));
+    WEFT_TRY(check_options(&options, plan->group->size));
+    WEFT_TRY(weft_mask_open(&plan->mask, &options));
 
-static weft_status make_mask(weft_attention_plan *plan)
-{
-    const weft_shard *shard = &plan->shards[plan->group->rank];
-    size_t query = 0;
-
-    plan->first_key = weft_calloc(2 * shard->tokens * sizeof *plan->first_key, "the mask");
-    if (!plan->first_key)
-        return WEFT_ERR_RESOURCE;
-    plan->end_key = plan->first_key + shard->tokens;
-    for (const weft_span *run = shard->runs; run < shard->runs + shard->run_count; run++)
-        for (size_t position = run->start; position < run->start + run->count; position++)
-            plan->end_key[query++] =
-                (int32_t)(plan->options.causal ? (int64_t)position + 1 : plan->options.length);
-    return WEFT_OK;
-}
-
-static weft_status build(weft_attention_plan *plan, const weft_attention_options *options)
-{
-    const size_t ranks = (size_t)plan->group->size;
-
-    WEFT_TRY(read_options(options, &plan->options));
-    for (size_t rank = 0; rank < ranks; rank++) {
-        plan->shards[rank] = shard_of(&plan->options, rank, ranks);
-        plan->most_tokens = weft_max(plan->most_tokens, plan->shards[rank].tokens);
-    }
-    return make_mask(plan);
-}
-
-static weft_status agree(const weft_attention_plan *plan)
-{
-    static const weft_field fields[] = {{.name = "length"}, {.name = "causal"}, {.name = "layout"}};
-    const int64_t values[] = {plan->options.length, plan->options.causal, plan->options.layout};
-    return weft_group_agree(plan->group, WEFT_CALL_ATTENTION_PLAN, fields, values,
-                            WEFT_COUNT_OF(fields), NULL);
+    const weft_layout layout =
+        options.layout != WEFT_LAYOUT_AUTO ? (weft_layout)options.layout : weft_layout_for(mask);
+    const int64_t values[WEFT_PLAN_FIELDS] = {options.length,
+                                              mask->causal,
+                                              (int64_t)mask->window,
+                                              (int64_t)weft_mask_digest_documents(mask),
+                                              (int64_t)weft_mask_digest_intervals(mask),
+                                              layout,
+                                              options.method,
+                                              options.team_size};
+    memcpy(plan->values, values, sizeof values);
+    plan->wanted = (weft_choice){(weft_method)options.method, (size_t)options.team_size};
+    return weft_shards_open(&plan->shards, layout, mask, (size_t)plan->group->size);
 }
 
 weft_status weft_attention_plan_create(weft_group *group, const weft_attention_options *options,
@@ -79,14 +76,16 @@ weft_status weft_attention_plan_create(weft_group *group, const weft_attention_o
     if (!plan)
         return weft_group_refuse(group, name, weft_fail(WEFT_ERR_INVALID, "plan is NULL"));
     *plan = NULL;
-    weft_attention_plan *self =
-        weft_calloc(sizeof *self + (size_t)group->size * sizeof *self->shards, "a plan");
+    weft_attention_plan *self = weft_calloc(sizeof *self, "a plan");
     if (!self)
         return weft_group_refuse(group, name, WEFT_ERR_RESOURCE);
 
     self->group = group;
     weft_status status = build(self, options);
-    status = status == WEFT_OK ? agree(self) : weft_group_refuse(group, name, status);
+    status = status == WEFT_OK
+                 ? weft_group_agree(group, WEFT_CALL_ATTENTION_PLAN, weft_attention_fields,
+                                    self->values, WEFT_PLAN_FIELDS, NULL)
+                 : weft_group_refuse(group, name, status);
     if (status == WEFT_OK)
         *plan = self;
     else
@@ -98,46 +97,72 @@ void weft_attention_plan_destroy(weft_attention_plan *plan)
 {
     if (!plan)
         return;
-    free(plan->first_key);
-    free(plan->workspace);
+    for (size_t i = 0; i < WEFT_PLAN_SCHEDULES; i++)
+        weft_schedule_close(&plan->schedules[i]);
+    weft_shards_close(&plan->shards);
+    weft_mask_close(&plan->mask);
+    free(plan->workspace.memory);
     free(plan);
+}
+
+weft_status weft_plan_schedule(weft_attention_plan *plan, int64_t window, weft_schedule **schedule)
+{
+    weft_mask mask;
+
+    WEFT_TRY(weft_mask_for_call(&plan->mask, window, &mask));
+    for (*schedule = plan->schedules; *schedule < plan->schedules + WEFT_PLAN_SCHEDULES;
+         ++*schedule)
+        if ((*schedule)->reaches && (*schedule)->mask.window == mask.window)
+            return WEFT_OK;
+    *schedule = &plan->schedules[plan->schedules_made++ % WEFT_PLAN_SCHEDULES];
+    return weft_schedule_set_mask(*schedule, &plan->shards, &mask);
 }
 
 int64_t weft_attention_tokens(const weft_attention_plan *plan, int rank)
 {
-    return plan && rank >= 0 && rank < plan->group->size ? (int64_t)plan->shards[rank].tokens : -1;
+    if (!plan || rank < 0 || (size_t)rank >= plan->shards.ranks)
+        return -1;
+    return (int64_t)weft_shard_of(&plan->shards, (size_t)rank, 1).tokens;
+}
+
+int64_t weft_attention_mask_rows(const weft_attention_plan *plan)
+{
+    return plan ? (int64_t)plan->mask.rows : -1;
+}
+
+static weft_status find_shard(const weft_attention_plan *plan, int rank, bool has_room,
+                              weft_shard *shard)
+{
+    if (!plan)
+        return weft_fail(WEFT_ERR_INVALID, "plan is NULL");
+    WEFT_TRY(weft_check_range("rank", rank, 0, (int64_t)plan->shards.ranks - 1));
+    *shard = weft_shard_of(&plan->shards, (size_t)rank, 1);
+    if (has_room || shard->tokens == 0)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID, "an array is NULL, but must have room for %zu tokens",
+                     shard->tokens);
 }
 
 weft_status weft_attention_positions(const weft_attention_plan *plan, int rank, int64_t *positions)
 {
-    if (!plan)
-        return weft_fail(WEFT_ERR_INVALID, "attention_positions: plan is NULL");
-    if (weft_attention_tokens(plan, rank) < 0)
-        return weft_fail(WEFT_ERR_INVALID,
-                         "attention_positions: rank is %d, but must be from 0 to %d", rank,
-                         plan->group->size - 1);
+    weft_shard shard;
 
-    const weft_shard *shard = &plan->shards[rank];
-    if (!positions)
-        return shard->tokens == 0
-                   ? WEFT_OK
-                   : weft_fail(WEFT_ERR_INVALID, "attention_positions: positions is NULL");
-    for (const weft_span *run = shard->runs; run < shard->runs + shard->run_count; run++)
-        for (size_t i = 0; i < run->count; i++)
-            *positions++ = (int64_t)(run->start + i);
+    WEFT_TRY(weft_in("attention_positions", find_shard(plan, rank, positions != NULL, &shard)));
+    for (size_t run = 0; positions && run < shard.run_count; run++)
+        for (size_t i = 0; i < shard.runs[run].count; i++)
+            *positions++ = (int64_t)(shard.runs[run].start + i);
     return WEFT_OK;
 }
 
-weft_status weft_plan_reserve(weft_attention_plan *plan, size_t floats)
+weft_status weft_attention_intervals(const weft_attention_plan *plan, int rank, int64_t window,
+                                     int32_t *first_key, int32_t *end_key)
 {
-    const size_t bytes = weft_round_up(floats * sizeof(float), WEFT_CACHE_LINE);
+    const char *name = "attention_intervals";
+    weft_shard shard;
+    weft_mask mask;
 
-    if (floats <= plan->workspace_floats)
-        return WEFT_OK;
-    free(plan->workspace);
-    plan->workspace = aligned_alloc(WEFT_CACHE_LINE, bytes);
-    plan->workspace_floats = plan->workspace ? floats : 0;
-    if (!plan->workspace)
-        return weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", bytes);
+    WEFT_TRY(weft_in(name, find_shard(plan, rank, first_key && end_key, &shard)));
+    WEFT_TRY(weft_in(name, weft_mask_for_call(&plan->mask, window, &mask)));
+    weft_mask_write(&mask, shard.runs, shard.tokens, first_key, end_key);
     return WEFT_OK;
 }

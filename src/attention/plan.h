@@ -1,29 +1,30 @@
-/* The inside of an attention plan: who holds which tokens, and which keys each query sees. */
+/* The inside of an attention plan. */
 #ifndef WEFT_ATTENTION_PLAN_H
 #define WEFT_ATTENTION_PLAN_H
 
+#include "attention/cost.h"
 #include "group/group.h"
 
-#include <weft/attention.h>
-
-/* A rank's tokens: runs of global positions, in its local order. */
-typedef struct weft_shard {
-    size_t tokens;
-    size_t run_count;
-    weft_span runs[2];
-} weft_shard;
+enum {
+    WEFT_PLAN_SCHEDULES = 4, /* windows that a model's layers may alternate between at no cost */
+    WEFT_PLAN_FIELDS = 8,
+};
 
 struct weft_attention_plan {
     weft_group *group;
-    weft_attention_options options; /* with the layout decided */
-    size_t most_tokens;             /* on any rank */
-    int32_t *first_key, *end_key;   /* for each of this rank's queries */
-    float *workspace;
-    size_t workspace_floats;
-    weft_shard shards[]; /* by rank */
+    weft_mask mask;
+    weft_shards shards;
+    weft_choice wanted;
+    int64_t values[WEFT_PLAN_FIELDS]; /* on which the ranks agree */
+    weft_schedule schedules[WEFT_PLAN_SCHEDULES];
+    size_t schedules_made;
+    weft_arena workspace;
 };
 
-/* Makes the workspace at least this large. What it held is lost. */
-weft_status weft_plan_reserve(weft_attention_plan *plan, size_t floats);
+/* What the plan's values mean, and after them a pass's. */
+extern const weft_field weft_attention_fields[];
+
+/* The schedule for a call's `window`, with its mask set. */
+weft_status weft_plan_schedule(weft_attention_plan *plan, int64_t window, weft_schedule **schedule);
 
 #endif

@@ -48,6 +48,23 @@ static inline weft_span weft_span_window(weft_span whole, size_t skip, size_t mo
     return (weft_span){whole.start + skip, weft_min(most, whole.count - skip)};
 }
 
+/* What lies in both; {0, 0} if nothing does. */
+static inline weft_span weft_span_overlap(weft_span a, weft_span b)
+{
+    const size_t start = weft_max(a.start, b.start);
+    const size_t end = weft_min(a.start + a.count, b.start + b.count);
+    return start < end ? (weft_span){start, end - start} : (weft_span){0, 0};
+}
+
+/* The shortest span that holds both. */
+static inline weft_span weft_span_hull(weft_span a, weft_span b)
+{
+    if (a.count == 0 || b.count == 0)
+        return a.count == 0 ? b : a;
+    const size_t start = weft_min(a.start, b.start);
+    return (weft_span){start, weft_max(a.start + a.count, b.start + b.count) - start};
+}
+
 /* Folds `value` into `hash` with SplitMix64's finaliser. It guards against accidents only. */
 static inline uint64_t weft_hash(uint64_t hash, uint64_t value)
 {

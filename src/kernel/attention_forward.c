@@ -1,11 +1,11 @@
-#include "kernel/tile.h"
+#include "kernel/operands.h"
 
-#include <float.h>
-
-/* The online softmax of each query: the weights so far are 2^(score - max), and add up to `sum`. */
+/* The online softmax of each query: the weights so far are 2^((score - max) * factor), and add up
+ * to `sum`. */
 typedef struct softmax {
     float max[WEFT_TILE_QUERIES], sum[WEFT_TILE_QUERIES];
     float rescale[WEFT_TILE_QUERIES]; /* what the last tile's new max did to older weights */
+    float factor;
 } softmax;
 
 static vec column_max(const float *column, size_t rows, vec max)
@@ -24,22 +24,24 @@ static vec column_max(const float *column, size_t rows, vec max)
 
 /* Turns scores into weights. Meanwhile it fetches the values, which the next product reads down
  * their columns, where the CPU would not foresee it. */
-static void softmax_add(softmax *state, float *scores, size_t rows, size_t width,
-                        const float *values, size_t size)
+static void softmax_add(softmax *state, float *scores, const key_tile *keys, size_t width,
+                        weft_rows v)
 {
-    const float *const values_end = values + rows * size;
+    const size_t rows = keys->count;
+    const char *values = weft_row(v, keys->row), *const values_end = weft_row(v, keys->row + rows);
+    const float factor = state->factor;
 
     for (size_t lane = 0; lane < width; lane += LANES) {
         const vec old_max = vec_load(&state->max[lane]);
         const vec max = column_max(scores + lane, rows, old_max);
-        const vec rescale = vec_exp2(old_max - max);
+        const vec rescale = vec_exp2(old_max - max, factor);
         vec sum = {0};
 
         for (size_t row = 0; row < rows; row++) {
             float *score = scores + row * TILE_STRIDE + lane;
-            const vec weight = vec_exp2(vec_load(score) - max);
+            const vec weight = vec_exp2(vec_load(score) - max, factor);
             for (int line = 0; line < LANES / 4 && values < values_end;
-                 line++, values += WEFT_WIDEST_VECTOR)
+                 line++, values += WEFT_CACHE_LINE)
                 __builtin_prefetch(values, 0, 2);
             vec_store(score, weight);
             sum += weight;
@@ -55,18 +57,16 @@ static void merge(const weft_head *head, weft_span queries, const softmax *state
                   const float *out_columns)
 {
     for (size_t lane = 0; lane < queries.count; lane++) {
+        float *out = weft_row(head->out, queries.start + lane);
+        float old_factor, new_factor;
+
         if (state->sum[lane] == 0)
             continue;
-        float *lse = &head->lse[queries.start + lane];
-        float *out = weft_row(head->out, queries.start + lane);
-        const double before = *lse * M_LOG2E, max = fmax(before, state->max[lane]);
-        const double old_sum = exp2(before - max), unit = exp2(state->max[lane] - max);
-        const double sum = old_sum + unit * state->sum[lane];
-        const float old_factor = (float)(old_sum / sum), new_factor = (float)(unit / sum);
-
+        weft_merge_factors(weft_row(head->lse, queries.start + lane),
+                           (double)state->max[lane] * state->factor, state->sum[lane], &old_factor,
+                           &new_factor);
         for (size_t d = 0; d < head->size; d++)
             out[d] = out[d] * old_factor + out_columns[d * TILE_STRIDE + lane] * new_factor;
-        *lse = (float)((max + log2(sum)) * M_LN2);
     }
 }
 
@@ -75,7 +75,8 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
     float *const scores = scratch;
     float *const q_columns = scores + (size_t)WEFT_TILE_KEYS * TILE_STRIDE;
     float *const out_columns = q_columns + head->size * TILE_STRIDE;
-    _Alignas(WEFT_CACHE_LINE) softmax state = {0};
+    float *const spare = out_columns + head->size * TILE_STRIDE;
+    _Alignas(WEFT_CACHE_LINE) softmax state = {.factor = score_factor(head)};
     key_cursor cursor = {0};
     query_tile tile;
     key_tile keys;
@@ -83,17 +84,18 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
     query_tile_init(&tile, head, queries);
     if (!next_key_tile(head, &tile, &cursor, &keys))
         return;
-    pack_columns(q_columns, head->q, &tile, head->size, head->scale * LOG2_E);
+    pack_columns(q_columns, head, head->q, &tile, score_sign(head));
     memset(out_columns, 0, head->size * TILE_STRIDE * sizeof(float));
     /* Finite, so that a masked score minus the max is -infinity and not NaN. */
     for (size_t lane = 0; lane < tile.width; lane++)
         state.max[lane] = -FLT_MAX;
 
     do {
-        compute_scores(scores, head, q_columns, &tile, &keys);
-        softmax_add(&state, scores, keys.count, tile.width, head->v + keys.row * head->size,
-                    head->size);
-        add_weighted_keys(out_columns, state.rescale, head->v, scores, head->size, &tile, &keys);
+        dot_keys(scores, head, keys_along(head, head->k, &keys, spare), q_columns, &tile, &keys);
+        mask_scores(scores, &tile, &keys);
+        softmax_add(&state, scores, &keys, tile.width, head->v);
+        const matrix v = keys_down(head, keys_along(head, head->v, &keys, spare), &keys, spare);
+        add_weighted_keys(out_columns, state.rescale, head, v, scores, &tile, &keys);
     } while (next_key_tile(head, &tile, &cursor, &keys));
     merge(head, queries, &state, out_columns);
 }

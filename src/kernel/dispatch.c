@@ -8,19 +8,25 @@
 #include <stdlib.h>
 #include <string.h>
 
-extern const weft_kernels weft_kernels_generic, weft_kernels_avx2, weft_kernels_avx512;
+extern const weft_kernels weft_kernels_generic, weft_kernels_avx2, weft_kernels_avx512,
+    weft_kernels_avx512_bf16, weft_kernels_neon;
 
 static const weft_kernels *available(size_t index)
 {
-    const weft_kernels *tables[3];
+    const weft_kernels *tables[4];
     size_t count = 0;
 
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    if (avx512 && __builtin_cpu_supports("avx512bf16"))
+        tables[count++] = &weft_kernels_avx512_bf16;
+    if (avx512)
         tables[count++] = &weft_kernels_avx512;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         tables[count++] = &weft_kernels_avx2;
+#elif defined(__aarch64__)
+    tables[count++] = &weft_kernels_neon;
 #endif
     tables[count++] = &weft_kernels_generic;
     return index < count ? tables[index] : NULL;

@@ -15,6 +15,8 @@ typedef struct weft_product {
     float *c;
     size_t c_stride;
     bool add;
+    bool pairs; /* if HAS_PAIRS: the elements of `a` and `b` are pairs, two steps of the depth each
+                 */
     const float *rescale; /* with `add`, optional: a factor for each column of the old c */
 } weft_product;
 

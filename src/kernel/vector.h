@@ -8,6 +8,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(WEFT_NEON)
+#include <arm_neon.h>
 #endif
 
 /* A product keeps BLOCK_ROWS by BLOCK_VECTORS sums in registers, and needs a few more beside.
@@ -16,12 +18,22 @@
 enum { LANES = 16, BLOCK_ROWS = 6, BLOCK_VECTORS = 4 };
 #elif defined(__AVX2__)
 enum { LANES = 8, BLOCK_ROWS = 6, BLOCK_VECTORS = 2 };
+#elif defined(WEFT_NEON)
+enum { LANES = 4, BLOCK_ROWS = 6, BLOCK_VECTORS = 4 };
 #else
 enum { LANES = 4, BLOCK_ROWS = 6, BLOCK_VECTORS = 2 };
 #endif
 
+/* Whether products can take "pairs": words that hold two bfloat16s, the earlier in the low half. */
+#if defined(__AVX512BF16__) || defined(WEFT_WIDE_VECTORS)
+enum { HAS_PAIRS = 1 };
+#else
+enum { HAS_PAIRS = 0 };
+#endif
+
 typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t ivec __attribute__((vector_size(LANES * sizeof(float))));
+typedef uint32_t uvec __attribute__((vector_size(LANES * sizeof(float))));
 
 WEFT_INLINE vec vec_load(const float *from)
 {
@@ -53,7 +65,7 @@ WEFT_INLINE vec vec_select(ivec mask, vec yes, vec no)
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
-/* Gives `b` if either is NaN. */
+/* If either is NaN, so is the result, or it is `b`. */
 WEFT_INLINE vec vec_max(vec a, vec b)
 {
 #if defined(__AVX512F__)
@@ -62,19 +74,46 @@ WEFT_INLINE vec vec_max(vec a, vec b)
     return _mm256_max_ps(a, b);
 #elif defined(__x86_64__) && !defined(WEFT_WIDE_VECTORS)
     return _mm_max_ps(a, b);
+#elif defined(WEFT_NEON)
+    return vmaxq_f32(a, b);
 #else
     return vec_select(a > b, a, b);
 #endif
 }
 
-/* 2^x for x up to 127, within 2e-7 relative. It keeps NaN, and gives 0 below -100: subnormal
- * weights would slow the products that follow. */
-WEFT_INLINE vec vec_exp2(vec x)
+/* Rounds to bfloat16, ties away from zero. */
+WEFT_INLINE vec vec_pair(vec low, vec high)
 {
-    /* Adding 1.5 * 2^23 rounds x and leaves it, with the exponent's bias, in the low bits. */
+    return (vec)(((uvec)low + 0x8000) >> 16 | (((uvec)high + 0x8000) & 0xffff0000));
+}
+
+WEFT_INLINE vec vec_splat_pair(const float *pair)
+{
+    uint32_t bits;
+    memcpy(&bits, pair, sizeof bits);
+    return (vec)(bits + (uvec){0});
+}
+
+/* `sum` plus the two products of each lane's pairs. */
+WEFT_INLINE vec vec_add_pair_products(vec sum, vec a, vec b)
+{
+#if defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    sum += (vec)((uvec)a & 0xffff0000) * (vec)((uvec)b & 0xffff0000);
+    return sum + (vec)((uvec)a << 16) * (vec)((uvec)b << 16);
+#endif
+}
+
+/* 2^(x * factor) up to 2^127, within 2e-7 relative. It keeps NaN, and gives 0 below 2^-100:
+ * subnormal weights would slow the products that follow. */
+WEFT_INLINE vec vec_exp2(vec x, float factor)
+{
+    /* Adding 1.5 * 2^23 rounds the power and leaves it, with the exponent's bias, in the low bits.
+     */
     const float shifter = 0x1.8p23F + 127;
-    const vec shifted = x + shifter;
-    const vec fraction = x - (shifted - shifter);
+    const vec shifted = x * factor + shifter;
+    const vec fraction = x * factor - (shifted - shifter);
     const vec power = (vec)((ivec)shifted << 23);
 
     /* A minimax fit of 2^f on [-1/2, 1/2] that is exact at 0. */
@@ -83,7 +122,7 @@ WEFT_INLINE vec vec_exp2(vec x)
     fit = fit * fraction + 0.240222421F;
     fit = fit * fraction + 0.693146978F;
     fit = fit * fraction + 1.0F;
-    return vec_select(x < -100.0F, (vec){0}, fit * power);
+    return vec_select(shifted < shifter - 100, (vec){0}, fit * power);
 }
 
 #endif

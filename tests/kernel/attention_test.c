@@ -16,17 +16,20 @@ typedef struct problem {
     int32_t first[MOST_TOKENS], end[MOST_TOKENS];
     float q[ELEMENTS], k[ELEMENTS], v[ELEMENTS], grad_out[ELEMENTS];
     float out[ELEMENTS], grad_q[ELEMENTS], grad_k[ELEMENTS], grad_v[ELEMENTS];
+    weft_dtype dtype;
+    uint32_t typed[4][ELEMENTS]; /* the four inputs in that type */
     float lse[MOST_TOKENS], delta[MOST_TOKENS];
     double want[4][ELEMENTS];
 } problem;
 
-static problem *make_problem(uint64_t seed)
+static problem *make_problem(uint64_t seed, weft_dtype dtype)
 {
     static const size_t sizes[] = {1, 7, 16, 24, 48, 64, 80, 112, 129, 256};
     problem *p = test_alloc(sizeof *p);
     float *inputs[] = {p->q, p->k, p->v, p->grad_out};
     const bool banded = seed % 3 != 0;
 
+    p->dtype = dtype;
     p->size = sizes[seed % WEFT_COUNT_OF(sizes)];
     p->queries = 1 + test_random(&seed, 150);
     p->keys = 1 + test_random(&seed, MOST_TOKENS);
@@ -40,16 +43,26 @@ static problem *make_problem(uint64_t seed)
         p->end[i] = (int32_t)(first + count);
         p->lse[i] = -INFINITY;
     }
-    for (size_t input = 0; input < WEFT_COUNT_OF(inputs); input++)
-        for (size_t i = 0; i < MOST_TOKENS * p->size; i++)
-            inputs[input][i] = (float)test_random(&seed, 2001) / 1000 - 1;
+    for (size_t input = 0; input < WEFT_COUNT_OF(inputs); input++) {
+        for (size_t i = 0; i < MOST_TOKENS * p->size; i++) {
+            const uint64_t bits =
+                reference_encode(dtype, (double)test_random(&seed, 2001) / 1000 - 1);
+            reference_store(dtype, p->typed[input], i, bits);
+            inputs[input][i] = (float)reference_decode(dtype, bits);
+        }
+    }
     return p;
+}
+
+static weft_rows rows_of(void *data, size_t row_bytes, size_t first_row)
+{
+    return (weft_rows){(char *)data + first_row * row_bytes, (ptrdiff_t)row_bytes};
 }
 
 static void run_pass(const weft_kernels *kernels, problem *p, float scale, bool backward)
 {
     const size_t size = p->size, cuts[] = {0, p->keys / 3, p->keys};
-    const ptrdiff_t stride = (ptrdiff_t)size;
+    const size_t width = weft_dtype_size(p->dtype), padded = weft_padded_size(size);
     float *scratch = aligned_alloc(WEFT_CACHE_LINE, weft_tile_scratch(size) * sizeof(float));
 
     CHECK(scratch);
@@ -57,22 +70,23 @@ static void run_pass(const weft_kernels *kernels, problem *p, float scale, bool 
     for (size_t block = 0; block < 2; block++) {
         const weft_span keys = {cuts[block], cuts[block + 1] - cuts[block]};
         const weft_span runs[] = {weft_span_part(keys, 0, 2), weft_span_part(keys, 1, 2)};
-        const weft_head head = {size,
-                                scale,
-                                p->first,
-                                p->end,
-                                {p->q, stride},
-                                {p->out, stride},
-                                {p->grad_out, stride},
-                                {p->grad_q, stride},
-                                p->lse,
-                                p->delta,
-                                runs,
-                                2,
-                                p->k + keys.start * size,
-                                p->v + keys.start * size,
-                                p->grad_k + keys.start * weft_padded_size(size),
-                                p->grad_v + keys.start * weft_padded_size(size)};
+        const weft_head head = {.size = size,
+                                .scale = scale,
+                                .dtype = p->dtype,
+                                .first_key = p->first,
+                                .end_key = p->end,
+                                .q = rows_of(p->typed[0], size * width, 0),
+                                .out = rows_of(p->out, size * sizeof(float), 0),
+                                .lse = rows_of(p->lse, sizeof(float), 0),
+                                .grad_out = rows_of(p->typed[3], size * width, 0),
+                                .grad_q = rows_of(p->grad_q, size * sizeof(float), 0),
+                                .delta = rows_of(p->delta, sizeof(float), 0),
+                                .runs = runs,
+                                .run_count = 2,
+                                .k = rows_of(p->typed[1], size * width, keys.start),
+                                .v = rows_of(p->typed[2], size * width, keys.start),
+                                .grad_k = rows_of(p->grad_k, padded * sizeof(float), keys.start),
+                                .grad_v = rows_of(p->grad_v, padded * sizeof(float), keys.start)};
 
         for (size_t skip = 0; skip < p->queries; skip += WEFT_TILE_QUERIES) {
             const weft_span queries =
@@ -86,11 +100,26 @@ static void run_pass(const weft_kernels *kernels, problem *p, float scale, bool 
     free(scratch);
 }
 
+/* A CPU that multiplies bfloat16 itself takes the weights in that type too. */
+static bool matches(const problem *p, const float *got, const double *want)
+{
+    double error = 0, largest = 0.25;
+
+    if (p->dtype != WEFT_BFLOAT16)
+        return reference_row_matches(got, want, p->size);
+    for (size_t d = 0; d < p->size; d++) {
+        error += fabs(got[d] - want[d]) / (double)p->size;
+        largest = fmax(largest, fabs(want[d]));
+    }
+    return error <= 0x1p-8 * largest;
+}
+
 static void check_problem(const weft_kernels *kernels, uint64_t seed)
 {
-    problem *p = make_problem(seed);
+    static const weft_dtype dtypes[] = {WEFT_FLOAT32, WEFT_BFLOAT16, WEFT_FLOAT16};
+    problem *p = make_problem(seed, dtypes[seed / 10 % 3]);
     const size_t size = p->size, padded = weft_padded_size(size);
-    const float scale = 1 / sqrtf((float)size);
+    const float scale = (seed % 4 == 0 ? -1 : 1) / sqrtf((float)size);
 
     reference_attention(&(reference_head){p->queries, size, scale, p->first, p->end, p->q, p->k,
                                           p->v, p->grad_out, p->want[0], p->want[1], p->want[2],
@@ -101,13 +130,13 @@ static void check_problem(const weft_kernels *kernels, uint64_t seed)
     run_pass(kernels, p, scale, true);
 
     for (size_t i = 0; i < p->queries; i++) {
-        CHECK(reference_row_matches(p->out + i * size, p->want[0] + i * size, size));
-        CHECK(reference_row_matches(p->grad_q + i * size, p->want[1] + i * size, size));
+        CHECK(matches(p, p->out + i * size, p->want[0] + i * size));
+        CHECK(matches(p, p->grad_q + i * size, p->want[1] + i * size));
         CHECK((p->lse[i] == -INFINITY) == (p->first[i] == p->end[i]));
     }
     for (size_t i = 0; i < p->keys; i++) {
-        CHECK(reference_row_matches(p->grad_k + i * padded, p->want[2] + i * size, size));
-        CHECK(reference_row_matches(p->grad_v + i * padded, p->want[3] + i * size, size));
+        CHECK(matches(p, p->grad_k + i * padded, p->want[2] + i * size));
+        CHECK(matches(p, p->grad_v + i * padded, p->want[3] + i * size));
     }
     free(p);
 }
@@ -120,7 +149,7 @@ static void tiles_match_float64(weft_test *t)
         setenv("WEFT_ISA", weft_isa_available(t->parameter), true);
         CHECK_OK(weft_kernels_select(&kernels));
     }
-    for (uint64_t seed = 0; seed < (TEST_SANITIZED ? 10 : 60); seed++)
+    for (uint64_t seed = 0; seed < 90; seed += TEST_SANITIZED ? 7 : 1)
         check_problem(kernels, seed);
 }
 

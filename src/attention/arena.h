@@ -1,0 +1,40 @@
+/* Many arrays in one allocation. Lay them out once to measure, reserve, and lay them out again. */
+#ifndef WEFT_ATTENTION_ARENA_H
+#define WEFT_ATTENTION_ARENA_H
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+#include <stdlib.h>
+
+typedef struct weft_arena {
+    char *memory;
+    size_t bytes, used;
+} weft_arena;
+
+/* Starts on a cache line. NULL where the arena is too small, as when measuring. */
+static inline void *weft_arena_take(weft_arena *arena, size_t bytes)
+{
+    const size_t start = arena->used;
+
+    arena->used += weft_round_up(bytes, WEFT_CACHE_LINE);
+    return arena->memory && arena->used <= arena->bytes ? arena->memory + start : NULL;
+}
+
+/* Makes room for what has been taken, and starts over. The contents are lost. */
+static inline weft_status weft_arena_reserve(weft_arena *arena)
+{
+    const size_t bytes = weft_max(arena->used, WEFT_CACHE_LINE);
+
+    arena->used = 0;
+    if (bytes <= arena->bytes)
+        return WEFT_OK;
+    free(arena->memory);
+    arena->memory = aligned_alloc(WEFT_CACHE_LINE, bytes);
+    arena->bytes = arena->memory ? bytes : 0;
+    return arena->memory
+               ? WEFT_OK
+               : weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", bytes);
+}
+
+#endif

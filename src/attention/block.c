@@ -1,0 +1,134 @@
+/* The one-rank kernel and the merge, for callers who move the keys themselves. */
+#include "attention/local.h"
+#include "attention/mask.h"
+#include "base/settings.h"
+
+#include <inttypes.h>
+
+typedef struct problem {
+    weft_attention_block block;
+    weft_local local;
+    weft_view given[WEFT_ROLES];
+    int32_t *all_keys; /* the intervals, if the caller gave none */
+    weft_span *tiles;
+    void *packed;
+    float *grads;
+} problem;
+
+static weft_status read_problem(problem *self, const weft_attention_block *given,
+                                const weft_attention_args *given_args)
+{
+    weft_attention_block *block = &self->block;
+    weft_local *local = &self->local;
+    weft_attention_args args;
+
+    if (!given)
+        return weft_fail(WEFT_ERR_INVALID, "block is NULL");
+    WEFT_TRY(weft_read_options(given, block, sizeof *block, "block"));
+    WEFT_TRY(weft_check_range("queries", block->queries, 0, INT32_MAX));
+    WEFT_TRY(weft_check_range("keys", block->keys, 0, INT32_MAX));
+    WEFT_TRY(weft_check_range("interval_rows", block->interval_rows, 0, INT32_MAX));
+    const bool masked = block->first_key || block->end_key;
+    const size_t queries = (size_t)block->queries, keys = (size_t)block->keys;
+    const size_t rows = masked ? weft_max((size_t)block->interval_rows, 1) : 1;
+
+    WEFT_TRY(weft_shape_read(&local->shape, given_args, &args, weft_max(queries, keys), rows));
+    WEFT_TRY(weft_kernels_select(&local->shape.crew.kernels));
+    if (args.window != 0)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "window is %" PRId64 ", but must be 0: the block's intervals are its mask",
+                         args.window);
+    if (masked)
+        WEFT_TRY(weft_check_intervals(block->first_key, block->end_key, rows, queries, keys));
+    local->queries = (weft_queries){queries, rows, block->first_key, block->end_key};
+    local->keys = keys;
+    return weft_shape_views(&local->shape, &args, local->backward, queries, keys, self->given);
+}
+
+static void lay_out(problem *self, weft_arena *arena)
+{
+    weft_local *local = &self->local;
+    const weft_span queries = {0, local->queries.tokens};
+
+    weft_local_lay_out(local, self->given, arena);
+    self->all_keys = weft_arena_take(arena, 2 * queries.count * sizeof(int32_t));
+    self->tiles = weft_arena_take(arena, weft_cut_tiles(queries, NULL) * sizeof(weft_span));
+    self->packed = weft_arena_take(arena, weft_block_elements(local, local->keys) *
+                                              weft_dtype_size(local->shape.dtype));
+    self->grads = weft_arena_take(
+        arena, local->backward ? weft_grad_floats(local, local->keys) * sizeof(float) : 0);
+}
+
+static void describe_queries(problem *self)
+{
+    weft_queries *queries = &self->local.queries;
+
+    queries->tiles = self->tiles;
+    queries->tile_count = weft_cut_tiles((weft_span){0, queries->tokens}, self->tiles);
+    if (queries->first_key)
+        return;
+    for (size_t i = 0; i < 2 * queries->tokens; i++)
+        self->all_keys[i] = i < queries->tokens ? 0 : (int32_t)self->local.keys;
+    queries->first_key = self->all_keys;
+    queries->end_key = self->all_keys + queries->tokens;
+}
+
+static weft_status attend(const weft_attention_block *block, const weft_attention_args *args,
+                          bool backward)
+{
+    problem self = {.local.backward = backward};
+    const weft_local *local = &self.local;
+    weft_arena arena = {0};
+
+    WEFT_TRY(read_problem(&self, block, args));
+    lay_out(&self, &arena);
+    WEFT_TRY(weft_arena_reserve(&arena));
+    lay_out(&self, &arena);
+    describe_queries(&self);
+
+    const weft_selection keys = {local->keys, 1, &(weft_span){0, local->keys}, &(size_t){0}};
+    weft_local_find_delta(local, self.given);
+    weft_local_begin(local);
+    weft_local_pack(local, &keys, self.packed);
+    weft_local_attend(local, &keys, self.packed, self.grads);
+    if (backward)
+        weft_local_add_grads(local, &keys, self.grads);
+    weft_local_round_results(local, self.given);
+    free(arena.memory);
+    return WEFT_OK;
+}
+
+weft_status weft_attention_block_forward(const weft_attention_block *block,
+                                         const weft_attention_args *args)
+{
+    return weft_in("attention_block_forward", attend(block, args, false));
+}
+
+weft_status weft_attention_block_backward(const weft_attention_block *block,
+                                          const weft_attention_args *args)
+{
+    return weft_in("attention_block_backward", attend(block, args, true));
+}
+
+weft_status weft_attention_merge(int64_t rows, int64_t head_size, float *out, float *lse,
+                                 const float *other_out, const float *other_lse)
+{
+    const char *name = "attention_merge";
+
+    WEFT_TRY(weft_in(name, weft_check_range("rows", rows, 0, INT64_MAX / WEFT_MAX_HEAD_SIZE)));
+    WEFT_TRY(weft_in(name, weft_check_range("head_size", head_size, 1, WEFT_MAX_HEAD_SIZE)));
+    if (rows > 0 && !(out && lse && other_out && other_lse))
+        return weft_fail(WEFT_ERR_INVALID, "%s: an array is NULL, but must hold %" PRId64 " rows",
+                         name, rows);
+
+    for (int64_t row = 0; row < rows; row++) {
+        float old_factor, other_factor;
+
+        if (other_lse[row] == -INFINITY)
+            continue;
+        weft_merge_factors(&lse[row], other_lse[row] * M_LOG2E, 1, &old_factor, &other_factor);
+        for (int64_t at = row * head_size; at < (row + 1) * head_size; at++)
+            out[at] = out[at] * old_factor + other_out[at] * other_factor;
+    }
+    return WEFT_OK;
+}

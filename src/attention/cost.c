@@ -1,0 +1,100 @@
+#include "attention/cost.h"
+
+/* In floating-point operations. They are constants, so that a choice never varies between ranks
+ * or runs: a core of 100 GFLOP/s, 3 GB/s for packing and moving, and 20 microseconds a wait. */
+#define BYTE_COST 32.0
+#define EXCHANGE_COST 2e6
+
+typedef struct load {
+    double pairs, foreign_keys, tokens;
+} load;
+
+/* The most of each that any team has. Keys that two runs both reach count twice. */
+static load heaviest(const weft_shards *shards, const weft_schedule *schedule, size_t team_size)
+{
+    load most = {0};
+
+    for (size_t first = 0; first < shards->ranks; first += team_size) {
+        const weft_shard team = weft_shard_of(shards, first, team_size);
+        size_t foreign_keys = 0;
+        double pairs = 0;
+
+        for (size_t run = 0; run < team.run_count; run++) {
+            const weft_reach reach = schedule->reaches[team.first_run + run];
+            pairs += reach.pairs / (double)schedule->mask.rows;
+            foreign_keys += reach.keys.count - weft_span_overlap(reach.keys, team.runs[run]).count;
+        }
+        foreign_keys = weft_min(foreign_keys, schedule->mask.length - team.tokens);
+        most = (load){fmax(most.pairs, pairs), fmax(most.foreign_keys, (double)foreign_keys),
+                      fmax(most.tokens, (double)team.tokens)};
+    }
+    return most;
+}
+
+/* Of the forward pass, on the busiest rank. */
+static double cost_of(weft_choice choice, const weft_shape *shape, const weft_shards *shards,
+                      const weft_schedule *schedule)
+{
+    const load team = heaviest(shards, schedule, choice.team_size);
+    const weft_span heads = weft_heads_of(shape, 0, choice.team_size);
+    const size_t teams = shards->ranks / choice.team_size;
+    const double size = (double)shape->head_size, width = (double)weft_dtype_size(shape->dtype);
+    const double key_cost =
+        BYTE_COST * 2 * (double)weft_kv_heads_of(shape, heads).count * size * width;
+    const double query_cost = BYTE_COST * (double)heads.count * size * (width + sizeof(float));
+    const double compute = 4 * team.pairs * size * (double)heads.count;
+
+    if (choice.method == WEFT_METHOD_ALL_GATHER)
+        return compute + ((double)schedule->mask.length - team.tokens) * key_cost + EXCHANGE_COST;
+
+    const double ring =
+        fmax(compute, team.foreign_keys * key_cost) + (double)(teams - 1) * EXCHANGE_COST;
+    const double traded = team.tokens * (1 - 1 / (double)choice.team_size);
+    return ring + traded * (query_cost + key_cost) + (choice.team_size > 1 ? 2 * EXCHANGE_COST : 0);
+}
+
+static weft_method method_of(size_t team_size, size_t ranks)
+{
+    if (team_size == 1)
+        return WEFT_METHOD_RING;
+    return team_size == ranks ? WEFT_METHOD_ULYSSES : WEFT_METHOD_HYBRID;
+}
+
+/* `only_hybrid` has no result, and gives a team size of 0, if the ranks are prime. */
+static weft_choice cheapest_teams(bool only_hybrid, const weft_shape *shape,
+                                  const weft_shards *shards, const weft_schedule *schedule)
+{
+    weft_choice best = {0};
+    double least = INFINITY;
+
+    for (size_t team_size = 1; team_size <= shards->ranks; team_size++) {
+        const weft_choice next = {method_of(team_size, shards->ranks), team_size};
+        if (shards->ranks % team_size != 0 || (only_hybrid && next.method != WEFT_METHOD_HYBRID))
+            continue;
+        const double cost = cost_of(next, shape, shards, schedule);
+        best = cost < least ? next : best;
+        least = fmin(cost, least);
+    }
+    return best;
+}
+
+weft_choice weft_choose(weft_choice wanted, const weft_shape *shape, const weft_shards *shards,
+                        const weft_schedule *schedule)
+{
+    const weft_choice gather = {WEFT_METHOD_ALL_GATHER, 1};
+
+    if (wanted.method == WEFT_METHOD_RING || wanted.method == WEFT_METHOD_ALL_GATHER)
+        return (weft_choice){wanted.method, 1};
+    if (wanted.method == WEFT_METHOD_ULYSSES)
+        return (weft_choice){wanted.method, shards->ranks};
+    if (wanted.team_size > 0)
+        return (weft_choice){method_of(wanted.team_size, shards->ranks), wanted.team_size};
+
+    weft_choice best = cheapest_teams(wanted.method == WEFT_METHOD_HYBRID, shape, shards, schedule);
+    if (best.team_size == 0)
+        best = cheapest_teams(false, shape, shards, schedule);
+    if (wanted.method == WEFT_METHOD_AUTO &&
+        cost_of(gather, shape, shards, schedule) < cost_of(best, shape, shards, schedule))
+        return gather;
+    return best;
+}

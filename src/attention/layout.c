@@ -1,0 +1,167 @@
+/* Every layout cuts the sequence into equal parts, and deals each rank the same number of them. */
+#include "attention/layout.h"
+
+#include "base/error.h"
+
+#include <stdlib.h>
+
+enum {
+    MOST_PARTS_A_RANK = 64,
+    LEAST_PART_TOKENS = 64, /* a tile's queries, of which fewer would slow the kernel */
+};
+
+/* The busiest rank's work over the mean. Finer parts would make more keys travel, for little. */
+#define EVEN_ENOUGH 1.02
+
+typedef struct part {
+    weft_span tokens;
+    double pairs;
+    size_t rank;
+} part;
+
+typedef struct hand {
+    double pairs;
+    size_t room[2]; /* for parts of the usual length, and for those with one token more */
+} hand;
+
+static int heaviest_first(const void *left, const void *right)
+{
+    const part *a = left, *b = right;
+
+    if (a->pairs != b->pairs)
+        return a->pairs > b->pairs ? -1 : 1;
+    return (a->tokens.start > b->tokens.start) - (a->tokens.start < b->tokens.start);
+}
+
+static int by_rank_and_position(const void *left, const void *right)
+{
+    const part *a = left, *b = right;
+
+    if (a->rank != b->rank)
+        return a->rank < b->rank ? -1 : 1;
+    return (a->tokens.start > b->tokens.start) - (a->tokens.start < b->tokens.start);
+}
+
+/* Deals them there and back again, which is contiguous for one a rank and head-tail for two. */
+static void cut(part *parts, size_t length, size_t ranks, size_t each)
+{
+    for (size_t i = 0; i < ranks * each; i++)
+        parts[i] = (part){.tokens = weft_span_part((weft_span){0, length}, i, ranks * each),
+                          .rank = i / ranks % 2 == 0 ? i % ranks : ranks - 1 - i % ranks};
+}
+
+/* Gives each part, heaviest first, to the rank with the least work that has room for its length. */
+static void deal_by_work(part *parts, hand *hands, size_t length, size_t ranks, size_t each)
+{
+    const size_t count = ranks * each;
+
+    for (size_t rank = 0; rank < ranks; rank++) {
+        const size_t longer = weft_span_part((weft_span){0, length % count}, rank, ranks).count;
+        hands[rank] = (hand){.room = {each - longer, longer}};
+    }
+    qsort(parts, count, sizeof *parts, heaviest_first);
+    for (part *next = parts; next < parts + count; next++) {
+        const size_t kind = next->tokens.count > length / count;
+        next->rank = 0;
+        for (size_t rank = 1; rank < ranks; rank++)
+            if (hands[next->rank].room[kind] == 0 ||
+                (hands[rank].room[kind] > 0 && hands[rank].pairs < hands[next->rank].pairs))
+                next->rank = rank;
+        hands[next->rank].room[kind]--;
+        hands[next->rank].pairs += next->pairs;
+    }
+}
+
+/* Returns the busiest rank's work over the mean. */
+static double deal(part *parts, const weft_mask *mask, size_t ranks, size_t each)
+{
+    hand hands[WEFT_MAX_RANKS] = {0};
+    double most = 0, total = 0;
+
+    cut(parts, mask->length, ranks, each);
+    for (size_t i = 0; i < ranks * each; i++) {
+        parts[i].pairs = weft_mask_reach(mask, parts[i].tokens).pairs;
+        hands[parts[i].rank].pairs += parts[i].pairs;
+    }
+    if (each > 1)
+        deal_by_work(parts, hands, mask->length, ranks, each);
+    for (size_t rank = 0; rank < ranks; rank++) {
+        most = hands[rank].pairs > most ? hands[rank].pairs : most;
+        total += hands[rank].pairs;
+    }
+    return total > 0 ? most * (double)ranks / total : 1;
+}
+
+/* Doubles the parts until the work is even, and returns how many a rank got. */
+static size_t balance(part *parts, const weft_mask *mask, size_t ranks)
+{
+    const size_t most =
+        weft_min(MOST_PARTS_A_RANK, weft_max(2, mask->length / ranks / LEAST_PART_TOKENS));
+    size_t best = 1;
+    double least = deal(parts, mask, ranks, 1);
+
+    for (size_t each = 2; each <= most && least > EVEN_ENOUGH; each *= 2) {
+        const double excess = deal(parts, mask, ranks, each);
+        best = excess < least ? each : best;
+        least = excess < least ? excess : least;
+    }
+    deal(parts, mask, ranks, best);
+    return best;
+}
+
+static void join_parts(weft_shards *shards, part *parts, size_t each)
+{
+    size_t runs = 0, tokens = 0;
+
+    qsort(parts, shards->ranks * each, sizeof *parts, by_rank_and_position);
+    for (size_t rank = 0; rank < shards->ranks; rank++) {
+        for (const part *next = parts + rank * each; next < parts + (rank + 1) * each; next++) {
+            weft_span *last = runs > shards->first_run[rank] ? &shards->runs[runs - 1] : NULL;
+            if (last && last->start + last->count == next->tokens.start)
+                last->count += next->tokens.count;
+            else if (next->tokens.count > 0)
+                shards->runs[runs++] = next->tokens;
+            tokens += next->tokens.count;
+        }
+        shards->first_run[rank + 1] = runs;
+        shards->first_token[rank + 1] = tokens;
+    }
+}
+
+weft_layout weft_layout_for(const weft_mask *mask)
+{
+    if (mask->window > 0 || mask->document_rows > 0 || mask->interval_rows > 0)
+        return WEFT_LAYOUT_BALANCED;
+    return mask->causal ? WEFT_LAYOUT_HEAD_TAIL : WEFT_LAYOUT_CONTIGUOUS;
+}
+
+weft_status weft_shards_open(weft_shards *shards, weft_layout layout, const weft_mask *mask,
+                             size_t ranks)
+{
+    part *parts = weft_calloc(ranks * MOST_PARTS_A_RANK * sizeof *parts, "the layout");
+    size_t each = layout == WEFT_LAYOUT_HEAD_TAIL ? 2 : 1;
+
+    *shards = (weft_shards){.ranks = ranks};
+    if (!parts)
+        return WEFT_ERR_RESOURCE;
+    if (layout == WEFT_LAYOUT_BALANCED)
+        each = balance(parts, mask, ranks);
+    else
+        cut(parts, mask->length, ranks, each);
+
+    shards->runs = weft_calloc(ranks * each * sizeof *shards->runs, "the layout");
+    shards->first_run = weft_calloc((ranks + 1) * sizeof(size_t), "the layout");
+    shards->first_token = weft_calloc((ranks + 1) * sizeof(size_t), "the layout");
+    const bool allocated = shards->runs && shards->first_run && shards->first_token;
+    if (allocated)
+        join_parts(shards, parts, each);
+    free(parts);
+    return allocated ? WEFT_OK : WEFT_ERR_RESOURCE;
+}
+
+void weft_shards_close(weft_shards *shards)
+{
+    free(shards->runs);
+    free(shards->first_run);
+    free(shards->first_token);
+}

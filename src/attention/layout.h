@@ -1,0 +1,35 @@
+/* Which tokens each rank holds. */
+#ifndef WEFT_ATTENTION_LAYOUT_H
+#define WEFT_ATTENTION_LAYOUT_H
+
+#include "attention/mask.h"
+
+/* Runs of global positions, none empty, rank after rank. So neighbours' tokens are one slice. */
+typedef struct weft_shards {
+    size_t ranks;
+    weft_span *runs;
+    size_t *first_run, *first_token; /* by rank, and one for the end */
+} weft_shards;
+
+/* The tokens of some neighbouring ranks. */
+typedef struct weft_shard {
+    const weft_span *runs;
+    size_t first_run, run_count, tokens;
+} weft_shard;
+
+/* What WEFT_LAYOUT_AUTO stands for. */
+weft_layout weft_layout_for(const weft_mask *mask);
+
+/* Close the shards even if this fails. */
+weft_status weft_shards_open(weft_shards *shards, weft_layout layout, const weft_mask *mask,
+                             size_t ranks);
+void weft_shards_close(weft_shards *shards);
+
+static inline weft_shard weft_shard_of(const weft_shards *shards, size_t first_rank, size_t ranks)
+{
+    const size_t first = shards->first_run[first_rank], end = first_rank + ranks;
+    return (weft_shard){shards->runs + first, first, shards->first_run[end] - first,
+                        shards->first_token[end] - shards->first_token[first_rank]};
+}
+
+#endif

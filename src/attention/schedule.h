@@ -1,0 +1,28 @@
+/* Who needs which keys, for one window and one size of team. Every rank works it out alone. */
+#ifndef WEFT_ATTENTION_SCHEDULE_H
+#define WEFT_ATTENTION_SCHEDULE_H
+
+#include "attention/layout.h"
+#include "attention/local.h"
+
+typedef struct weft_schedule {
+    weft_mask mask;      /* the plan's, with the window */
+    weft_reach *reaches; /* of each run of the layout; NULL: the schedule is unused */
+
+    size_t team_size;     /* 0: the rest is yet to be made */
+    weft_queries queries; /* the team's */
+    /* In step i the team takes keys from the team i places back, and gives to the one i ahead.
+     * Step 0 is its own. */
+    weft_selection *takes, *gives;
+    weft_arena arena;
+} weft_schedule;
+
+/* Each replaces what the schedule held, unless that is the same. */
+weft_status weft_schedule_set_mask(weft_schedule *schedule, const weft_shards *shards,
+                                   const weft_mask *mask);
+weft_status weft_schedule_set_team(weft_schedule *schedule, const weft_shards *shards, size_t rank,
+                                   size_t team_size);
+
+void weft_schedule_close(weft_schedule *schedule);
+
+#endif

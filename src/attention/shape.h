@@ -1,0 +1,56 @@
+/* A call's arguments, checked. */
+#ifndef WEFT_ATTENTION_SHAPE_H
+#define WEFT_ATTENTION_SHAPE_H
+
+#include "attention/view.h"
+
+#include <weft/attention.h>
+
+typedef struct weft_shape {
+    size_t batch, heads, kv_heads, head_size;
+    double scale;
+    weft_dtype dtype, result_dtype;
+    weft_crew crew;
+} weft_shape;
+
+/* The tensors of a pass. Each role is a bit of a weft_roles. */
+typedef enum weft_role {
+    WEFT_Q,
+    WEFT_K,
+    WEFT_V,
+    WEFT_OUT,
+    WEFT_LSE,
+    WEFT_GRAD_OUT,
+    WEFT_GRAD_Q,
+    WEFT_GRAD_K,
+    WEFT_GRAD_V,
+    WEFT_DELTA, /* out . grad_out, which is all that the backward pass needs of out */
+    WEFT_ROLES
+} weft_role;
+
+typedef unsigned weft_roles;
+
+enum {
+    WEFT_FORWARD_INPUTS = 1 << WEFT_Q | 1 << WEFT_K | 1 << WEFT_V,
+    WEFT_FORWARD_RESULTS = 1 << WEFT_OUT | 1 << WEFT_LSE,
+    WEFT_BACKWARD_INPUTS = WEFT_FORWARD_INPUTS | 1 << WEFT_LSE | 1 << WEFT_GRAD_OUT |
+        1 << WEFT_DELTA,
+    WEFT_BACKWARD_RESULTS = 1 << WEFT_GRAD_Q | 1 << WEFT_GRAD_K | 1 << WEFT_GRAD_V,
+    WEFT_KEY_ROLES = 1 << WEFT_K | 1 << WEFT_V | 1 << WEFT_GRAD_K | 1 << WEFT_GRAD_V,
+};
+
+static inline bool weft_roles_have(weft_roles roles, weft_role role)
+{
+    return (roles >> role & 1) != 0;
+}
+
+/* Fills in the defaults, and all of the crew but its kernels. No rank has more than `most_tokens`.
+ */
+weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
+                            weft_attention_args *args, size_t most_tokens, size_t mask_rows);
+
+/* Views of the caller's tensors, for all roles before WEFT_DELTA that the pass has. */
+weft_status weft_shape_views(const weft_shape *shape, const weft_attention_args *args,
+                             bool backward, size_t queries, size_t keys, weft_view *views);
+
+#endif

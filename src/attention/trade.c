@@ -1,0 +1,158 @@
+/* Ulysses: the members of a team trade all heads of their own tokens for some heads of all tokens.
+ *
+ * They share out the heads of the whole batch, evenly or not. A KV head goes to every member that
+ * has one of its query heads, and comes back as a part of its gradient from each. */
+#include "attention/pass.h"
+
+/* What one member and this rank exchange of one tensor. Each side is [token][head][width]. */
+typedef struct deal {
+    int rank;
+    weft_span heads;  /* the member's, */
+    weft_view theirs; /* and the message that has this rank's tokens of them */
+    size_t tokens;    /* the member's, */
+    weft_view mine;   /* and where the team's tensor has this rank's heads of them */
+    size_t my_heads;
+} deal;
+
+static weft_roles roles_of(const weft_pass *pass, bool results)
+{
+    if (pass->own.backward)
+        return results ? WEFT_BACKWARD_RESULTS : WEFT_BACKWARD_INPUTS;
+    return results ? WEFT_FORWARD_RESULTS : WEFT_FORWARD_INPUTS;
+}
+
+static weft_span heads_of(const weft_pass *pass, weft_role role, size_t member)
+{
+    const weft_span heads = weft_heads_of(&pass->own.shape, member, pass->choice.team_size);
+    return weft_roles_have(WEFT_KEY_ROLES, role) ? weft_kv_heads_of(&pass->own.shape, heads)
+                                                 : heads;
+}
+
+static size_t my_place(const weft_pass *pass)
+{
+    return (size_t)pass->plan->group->rank % pass->choice.team_size;
+}
+
+static weft_view take_view(const weft_view *like, size_t heads, size_t tokens, weft_arena *arena)
+{
+    void *data =
+        weft_arena_take(arena, tokens * heads * like->width * weft_dtype_size(like->dtype));
+    return weft_view_by_token(data, like->dtype, heads, like->width);
+}
+
+/* Calls come in the same order whenever `messages` starts over, and so give the same memory. */
+static deal deal_with(const weft_pass *pass, weft_role role, size_t member, weft_arena *messages)
+{
+    const weft_shards *shards = &pass->plan->shards;
+    const size_t first = (size_t)pass->plan->group->rank - my_place(pass);
+    const weft_span heads = heads_of(pass, role, member);
+    const weft_view mine = pass->team.views[role];
+
+    return (deal){
+        .rank = (int)(first + member),
+        .heads = heads,
+        .theirs = member == my_place(pass)
+                      ? (weft_view){0}
+                      : take_view(&pass->own.views[role], heads.count, pass->own.keys, messages),
+        .tokens = weft_shard_of(shards, first + member, 1).tokens,
+        .mine = weft_view_after(mine, 0, weft_shard_of(shards, first, member).tokens),
+        .my_heads = heads_of(pass, role, my_place(pass)).count,
+    };
+}
+
+static size_t message_bytes(const weft_pass *pass, bool results)
+{
+    weft_arena measure = {0};
+
+    for (weft_role role = WEFT_Q; role < WEFT_ROLES; role++)
+        for (size_t member = 0; member < pass->choice.team_size; member++)
+            if (weft_roles_have(roles_of(pass, results), role) && member != my_place(pass))
+                take_view(&pass->own.views[role], heads_of(pass, role, member).count,
+                          pass->own.keys, &measure);
+    return measure.used;
+}
+
+void weft_trade_lay_out(weft_pass *pass, weft_arena *arena)
+{
+    weft_local *team = &pass->team;
+
+    team->heads = heads_of(pass, WEFT_Q, my_place(pass));
+    team->kv_heads = heads_of(pass, WEFT_K, my_place(pass));
+    team->keys = team->queries.tokens;
+    for (weft_role role = WEFT_Q; role < WEFT_ROLES; role++)
+        if (weft_roles_have(roles_of(pass, false) | roles_of(pass, true), role))
+            team->views[role] =
+                take_view(&pass->own.views[role], heads_of(pass, role, my_place(pass)).count,
+                          team->keys, arena);
+    pass->messages =
+        weft_arena_take(arena, weft_max(message_bytes(pass, false), message_bytes(pass, true)));
+    pass->ops = weft_arena_take(arena, pass->choice.team_size * WEFT_ROLES * 2 * sizeof *pass->ops);
+}
+
+static weft_p2p_op op_of(bool sends, weft_view view, size_t heads, size_t tokens, int peer)
+{
+    return (weft_p2p_op){
+        sends ? WEFT_SEND : WEFT_RECV, {view.data, tokens * heads * view.width, view.dtype}, peer};
+}
+
+/* Packs this rank's inputs, or adds up its results in the order of the members. */
+static void visit_messages(const weft_pass *pass, bool results)
+{
+    weft_arena messages = {pass->messages, SIZE_MAX};
+    const weft_local *own = &pass->own;
+
+    for (weft_role role = WEFT_Q; role < WEFT_ROLES; role++) {
+        if (!weft_roles_have(roles_of(pass, results), role))
+            continue;
+        for (size_t member = 0; member < pass->choice.team_size; member++) {
+            const deal next = deal_with(pass, role, member, &messages);
+            const weft_view whole = weft_view_after(own->views[role], next.heads.start, 0);
+            const weft_view part = member == my_place(pass) ? next.mine : next.theirs;
+
+            if (!results)
+                weft_view_copy(own->shape.crew, part, whole, next.heads.count, own->keys);
+            else if (role == WEFT_LSE)
+                weft_view_copy(own->shape.crew, whole, part, next.heads.count, own->keys);
+            else
+                weft_view_add(own->shape.crew, whole, part, next.heads.count, own->keys);
+        }
+    }
+}
+
+static weft_status exchange(const weft_pass *pass, bool results)
+{
+    weft_arena messages = {pass->messages, SIZE_MAX};
+    size_t count = 0;
+    weft_work *work;
+
+    for (weft_role role = WEFT_Q; role < WEFT_ROLES; role++) {
+        for (size_t member = 0; member < pass->choice.team_size; member++) {
+            if (!weft_roles_have(roles_of(pass, results), role) || member == my_place(pass))
+                continue;
+            const deal next = deal_with(pass, role, member, &messages);
+            pass->ops[count++] = op_of(results, next.mine, next.my_heads, next.tokens, next.rank);
+            pass->ops[count++] =
+                op_of(!results, next.theirs, next.heads.count, pass->own.keys, next.rank);
+        }
+    }
+    WEFT_TRY(weft_pass_post(pass, WEFT_TRADE, pass->ops, count, &work));
+    return weft_pass_land(pass, work, WEFT_OK);
+}
+
+weft_status weft_trade_inputs(const weft_pass *pass)
+{
+    if (pass->choice.team_size == 1)
+        return WEFT_OK;
+    visit_messages(pass, false);
+    return exchange(pass, false);
+}
+
+weft_status weft_trade_results(const weft_pass *pass)
+{
+    if (pass->choice.team_size == 1)
+        return WEFT_OK;
+    WEFT_TRY(exchange(pass, true));
+    weft_local_begin(&pass->own);
+    visit_messages(pass, true);
+    return WEFT_OK;
+}

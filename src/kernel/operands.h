@@ -1,0 +1,151 @@
+/* The operands of a tile's products, and the two products that both passes make.
+ *
+ * Operands are floats, or pairs where the CPU multiplies bfloat16 itself. A pair holds two steps of
+ * the product's depth, so an operand is paired along its rows or down its columns as that runs. */
+#ifndef WEFT_KERNEL_OPERANDS_H
+#define WEFT_KERNEL_OPERANDS_H
+
+#include "kernel/convert.h"
+#include "kernel/product.h"
+#include "kernel/tile.h"
+
+#include <float.h>
+
+typedef struct matrix {
+    float *data;
+    size_t stride;
+} matrix;
+
+static inline bool uses_pairs(const weft_head *head)
+{
+    return HAS_PAIRS && head->dtype == WEFT_BFLOAT16 && head->size % 2 == 0;
+}
+
+static inline size_t depth_of(const weft_head *head, size_t steps)
+{
+    return uses_pairs(head) ? weft_divide_up(steps, 2) : steps;
+}
+
+/* Of the kernels' own rows of the head's size: odd, like TILE_STRIDE. */
+static inline size_t row_stride(const weft_head *head)
+{
+    return weft_padded_size(head->size) | WEFT_WIDEST_VECTOR;
+}
+
+/* The queries take the scale's sign, which is exact in any type. The exponential takes the rest,
+ * with the change to base 2. It is never 0, which would turn a masked score into NaN. */
+static inline float score_factor(const weft_head *head)
+{
+    return fmaxf(fabsf(head->scale) * (float)M_LOG2E, FLT_MIN);
+}
+
+static inline float score_sign(const weft_head *head)
+{
+    return copysignf(1, head->scale);
+}
+
+/* In place, if the head uses pairs: row i becomes rows 2i and 2i + 1. */
+static inline void pair_down(const weft_head *head, matrix m, size_t rows, size_t columns)
+{
+    for (size_t row = 0; uses_pairs(head) && row < rows; row += 2) {
+        const float *low = m.data + row * m.stride, *high = low + m.stride;
+        for (size_t i = 0; i < columns; i += LANES)
+            vec_store(m.data + row / 2 * m.stride + i,
+                      vec_pair(vec_load(low + i), row + 1 < rows ? vec_load(high + i) : (vec){0}));
+    }
+}
+
+/* Turns the queries' rows into columns, times `sign`. Spare lanes get zeros. */
+static inline void pack_columns(float *to, const weft_head *head, weft_rows from,
+                                const query_tile *tile, float sign)
+{
+    const size_t size = head->size;
+
+    for (size_t lane = 0; lane < tile->width; lane += 4) {
+        float rows[4][WEFT_LONGEST_ROW];
+        for (size_t i = 0; i < 4; i++) {
+            if (lane + i < tile->queries.count)
+                weft_widen(head->dtype, rows[i], weft_row(from, tile->queries.start + lane + i),
+                           size);
+            else
+                memset(rows[i], 0, size * sizeof(float));
+        }
+        for (size_t d = 0; d < size; d++)
+            for (size_t i = 0; i < 4; i++)
+                to[d * TILE_STRIDE + lane + i] = rows[i][d] * sign;
+    }
+    pair_down(head, (matrix){to, TILE_STRIDE}, size, tile->width);
+}
+
+/* A tile of keys or values for a product along their rows. It uses `spare` if it must widen. */
+static inline matrix keys_along(const weft_head *head, weft_rows block, const key_tile *keys,
+                                float *spare)
+{
+    const size_t stride = row_stride(head);
+
+    if (head->dtype == WEFT_FLOAT32 || uses_pairs(head))
+        return (matrix){weft_row(block, keys->row), (size_t)block.stride / sizeof(float)};
+    for (size_t key = 0; key < keys->count; key++)
+        weft_widen(head->dtype, spare + key * stride, weft_row(block, keys->row + key), head->size);
+    return (matrix){spare, stride};
+}
+
+/* The same tile for a product down its columns. Only pairs differ, and they leave `spare` free. */
+static inline matrix keys_down(const weft_head *head, matrix along, const key_tile *keys,
+                               float *spare)
+{
+    const size_t size = head->size, stride = row_stride(head);
+
+    if (!uses_pairs(head))
+        return along;
+    for (size_t key = 0; key < keys->count; key += 2) {
+        const bool last = key + 1 == keys->count;
+        const uint16_t *low = (const uint16_t *)(along.data + key * along.stride);
+        const uint16_t *high = last ? low : low + 2 * along.stride;
+        float *restrict to = spare + key / 2 * stride;
+        for (size_t d = 0; d < size; d++)
+            to[d] = weft_bits_float(low[d] | (last ? 0 : (uint32_t)high[d] << 16));
+    }
+    return (matrix){spare, stride};
+}
+
+/* to[key][query] = along[key] . columns[query]. */
+static inline void dot_keys(float *to, const weft_head *head, matrix along, const float *columns,
+                            const query_tile *tile, const key_tile *keys)
+{
+    WEFT_PER_ISA(weft_multiply)(&(weft_product){.rows = keys->count,
+                                                .columns = tile->width,
+                                                .depth = depth_of(head, head->size),
+                                                .a = along.data,
+                                                .a_row_stride = along.stride,
+                                                .a_depth_stride = 1,
+                                                .b = columns,
+                                                .b_stride = TILE_STRIDE,
+                                                .c = to,
+                                                .c_stride = TILE_STRIDE,
+                                                .pairs = uses_pairs(head)});
+}
+
+/* columns[query] = columns[query] * rescale[query] + the sum of weights[key][query] * down[key].
+ * The weights are lost. */
+static inline void add_weighted_keys(float *columns, const float *rescale, const weft_head *head,
+                                     matrix down, float *weights, const query_tile *tile,
+                                     const key_tile *keys)
+{
+    pair_down(head, (matrix){weights, TILE_STRIDE}, keys->count, tile->width);
+    WEFT_PER_ISA(weft_multiply)(&(weft_product){.rows = head->size,
+                                                .columns = tile->width,
+                                                .depth = depth_of(head, keys->count),
+                                                .a = down.data,
+                                                .a_row_stride = 1,
+                                                .a_depth_stride = down.stride,
+                                                .b = weights,
+                                                .b_stride = TILE_STRIDE,
+                                                .c = columns,
+                                                .c_stride = TILE_STRIDE,
+                                                .add = true,
+                                                .pairs = uses_pairs(head),
+                                                .rescale = rescale});
+}
+
+#endif

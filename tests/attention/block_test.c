@@ -1,0 +1,111 @@
+/* Attention put together from the public one-rank kernel and the merge. */
+#include "support/attention.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { LENGTH = 150, BATCH = 2, HEADS = 2, SIZE = 12, ROWS = BATCH * HEADS * LENGTH, CUT = 70 };
+
+typedef struct half {
+    weft_attention_block block;
+    weft_attention_args args;
+    int32_t first[BATCH][LENGTH], end[BATCH][LENGTH];
+    float out[ROWS * SIZE], lse[ROWS];
+} half;
+
+static weft_tensor from_token(weft_tensor tensor, size_t token, size_t bytes)
+{
+    tensor.data = (char *)tensor.data + token * (size_t)tensor.token_stride * bytes;
+    return tensor;
+}
+
+static half *attend_to(const problem *p, weft_span keys)
+{
+    half *self = test_alloc(sizeof *self);
+    const size_t bytes = weft_dtype_size(p->shape.dtype);
+
+    for (size_t i = 0; i < (size_t)BATCH * LENGTH * keys.count; i++) {
+        const size_t row = i / keys.count / LENGTH, query = i / keys.count % LENGTH;
+        const int32_t key = (int32_t)(i % keys.count);
+        if (!shape_sees(&p->shape, row, query, keys.start + (size_t)key))
+            continue;
+        self->first[row][query] = self->end[row][query] == 0 ? key : self->first[row][query];
+        self->end[row][query] = key + 1;
+    }
+    self->block = (weft_attention_block){sizeof self->block, LENGTH, (int64_t)keys.count};
+    if (p->shape.options.causal) {
+        self->block.first_key = self->first[0];
+        self->block.end_key = self->end[0];
+        self->block.interval_rows = BATCH;
+    }
+    self->args = p->args;
+    self->args.k = from_token(p->args.k, keys.start, bytes);
+    self->args.v = from_token(p->args.v, keys.start, bytes);
+    self->args.grad_k = from_token(p->args.grad_k, keys.start, sizeof(float));
+    self->args.grad_v = from_token(p->args.grad_v, keys.start, sizeof(float));
+    self->args.out = (weft_tensor){self->out};
+    self->args.lse = self->lse;
+    CHECK_OK(weft_attention_block_forward(&self->block, &self->args));
+    return self;
+}
+
+static void two_blocks_make_the_whole(weft_test *t)
+{
+    static const int64_t documents[] = {LENGTH, CUT + 10, LENGTH - CUT - 10};
+    const weft_attention_options masks[] = {
+        {.length = LENGTH},
+        {.length = LENGTH, .causal = true, .documents = documents, .document_count = 3}};
+    problem p = problem_make(t->group, (shape){BATCH, HEADS, 1, SIZE, masks[t->parameter],
+                                               WEFT_FLOAT16, .float32_results = true});
+    half *early = attend_to(&p, (weft_span){0, CUT});
+    half *late = attend_to(&p, (weft_span){CUT, LENGTH - CUT});
+    float *out = p.local[OUT], *grad_q = p.local[GRAD_Q];
+
+    CHECK_OK(weft_attention_merge(ROWS, SIZE, late->out, late->lse, early->out, early->lse));
+    early->args.out = late->args.out;
+    early->args.lse = late->args.lse;
+    early->args.grad_q.data = early->out;
+    CHECK_OK(weft_attention_block_backward(&early->block, &early->args));
+    CHECK_OK(weft_attention_block_backward(&late->block, &late->args));
+    for (size_t i = 0; i < (size_t)ROWS * SIZE; i++) {
+        const size_t head = i / SIZE / LENGTH, token = i / SIZE % LENGTH;
+        out[((head / HEADS * LENGTH + token) * HEADS + head % HEADS) * SIZE + i % SIZE] =
+            late->out[i];
+        grad_q[i] += early->out[i];
+    }
+    problem_check(&p);
+    problem_free(&p);
+    free(early);
+    free(late);
+}
+
+static void nothing_merges_to_nothing(weft_test *t)
+{
+    float out = 0, lse = -INFINITY;
+
+    (void)t;
+    CHECK_OK(weft_attention_merge(1, 1, &out, &lse, &(float){0}, &(float){-INFINITY}));
+    CHECK(out == 0 && lse == -INFINITY);
+    CHECK_FAILS(weft_attention_merge(1, 1, &out, NULL, &out, &lse), WEFT_ERR_INVALID, "NULL");
+}
+
+static void bad_blocks_are_refused(weft_test *t)
+{
+    problem p = problem_make(t->group, (shape){1, 1, 1, 1, {.length = 1}});
+    const weft_attention_block block = {sizeof block, 1, 1, &(int32_t){0}, &(int32_t){2}};
+
+    CHECK_FAILS(weft_attention_block_forward(&block, &p.args), WEFT_ERR_INVALID,
+                "attention_block_forward: query 0 of row 0 has first_key 0 and end_key 2");
+    p.args.window = 3;
+    CHECK_FAILS(weft_attention_block_backward(&block, &p.args), WEFT_ERR_INVALID, "window is 3");
+    problem_free(&p);
+}
+
+int main(void)
+{
+    RUN(two_blocks_make_the_whole, 1, .parameter = 0);
+    RUN(two_blocks_make_the_whole, 1, .parameter = 1);
+    RUN(nothing_merges_to_nothing, 1, .no_group = true);
+    RUN(bad_blocks_are_refused, 1);
+    return test_finish();
+}
