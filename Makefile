@@ -40,14 +40,20 @@ test-python: install $(VENV)/.weft-requirements-dev
 test-pytorch-suite: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" tests/python/pytorch_suite.py $(ARGS)
 
-bench: install
-	"$(BIN)/weft" bench
-	"$(BIN)/weft" run -n 1 "$(BIN)/python" bench/attention.py
-	"$(BIN)/weft" run -n 2 "$(BIN)/python" bench/collectives.py
-	"$(BIN)/weft" run -n 2 "$(BIN)/python" bench/models.py
+# Each is bench/NAME.py, and `make bench-NAME` runs it alone.
+BENCHES := versus_mpi collectives models training attention
+bench-collectives bench-models bench-matmul bench-attention: LAUNCH = "$(BIN)/weft" run -n 2
+
+bench: $(BENCHES:%=bench-%)
+
+# The tables, and any plots, are also kept in $(BUILD)/bench.
+bench-%: SHELL := bash -o pipefail
+bench-%: install $(VENV)/.weft-requirements-dev
+	mkdir -p $(BUILD)/bench
+	WEFT_BENCH_OUTPUT=$(BUILD)/bench $(LAUNCH) "$(BIN)/python" bench/$*.py $(ARGS) | tee $(BUILD)/bench/$*.md
 
 lint: install $(VENV)/.weft-requirements-dev
-	"$(BIN)/clang-format" --dry-run --Werror $(C_FILES)
+	"$(BIN)/clang-format" --dry-run --Werror $(C_FILES) $(wildcard bench/*.[ch])
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
@@ -56,7 +62,7 @@ lint: install $(VENV)/.weft-requirements-dev
 		-isystem "$$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 format: $(VENV)/.weft-requirements-dev
-	"$(BIN)/clang-format" -i $(C_FILES)
+	"$(BIN)/clang-format" -i $(C_FILES) $(wildcard bench/*.[ch])
 	"$(BIN)/ruff" check --fix-only
 	"$(BIN)/ruff" format
 
