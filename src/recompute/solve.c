@@ -1,0 +1,186 @@
+#include "recompute/solve.h"
+
+#include "base/numbers.h"
+#include "recompute/front.h"
+#include "recompute/smallest.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    FIRST_LIMIT = 16, /* of a front. A narrow sweep finds a cutoff that keeps wide ones short */
+    WIDENING = 8,
+    LEAST_DEFAULT_LIMIT = 256,
+    SWEEP_EFFORT = 1 << 23, /* partial plans, from which the default limit follows */
+    TOTAL_EFFORT = 1 << 25
+};
+
+/* Seconds closer than this ratio differ by rounding. */
+#define SAME (1 - 1e-10)
+
+typedef struct solver {
+    const weft_forest *forest;
+    int64_t budget;
+    size_t limit, effort;
+    weft_outlook outlook;
+    bool *trial, *best;
+    weft_cost best_cost;
+    double least_unexplored; /* no plan that the search passed over has fewer seconds */
+} solver;
+
+static double cutoff(const solver *self)
+{
+    return SAME * self->best_cost.seconds;
+}
+
+/* Sweeps with ever wider fronts, until one needs no thinning. Raises `*least` to the seconds that
+ * every walk within the outlook's limits takes. Stops if it finds one that is `over` the budget. */
+static weft_status widen(solver *self, double *least, bool *over)
+{
+    weft_sweep sweep = {.limit = weft_min(FIRST_LIMIT, self->limit), .choices = self->trial};
+
+    while (*least < cutoff(self)) {
+        sweep.cutoff = cutoff(self);
+        WEFT_TRY(weft_front_sweep(self->forest, &self->outlook, &sweep));
+        self->effort += sweep.effort;
+        if (sweep.found) {
+            const weft_cost cost = weft_forest_cost(self->forest, self->trial);
+            if ((*over = cost.peak > self->budget))
+                break;
+            self->best_cost = cost;
+            memcpy(self->best, self->trial, self->forest->count * sizeof *self->best);
+        }
+        *least = fmax(*least, sweep.least_dropped);
+        if (sweep.limit == self->limit)
+            break;
+        sweep.limit = weft_min(WIDENING * sweep.limit, self->limit);
+    }
+    return WEFT_OK;
+}
+
+/* Searches the plans that hold from `low` to `high` bytes, which take `least` seconds or more.
+ *
+ * The room in mid-walk depends on what the other micro-batches hold, which is known only at the
+ * end. So assume the least, and split the range if the best walk then breaks the budget. That takes
+ * both working memory and several micro-batches; otherwise one call does it. */
+static weft_status search(solver *self, int64_t low, int64_t high, double least)
+{
+    bool over = false;
+
+    if (least < cutoff(self) && self->effort < TOTAL_EFFORT) {
+        size_t price = 0;
+        self->outlook.room = self->budget - weft_forest_beside(self->forest, low);
+        self->outlook.most_held = high;
+        weft_outlook_survey(&self->outlook, self->forest);
+        self->effort += self->forest->count * WEFT_PRICES;
+        least = fmax(least, weft_outlook_seconds(&self->outlook, 0, 0, &price));
+        WEFT_TRY(widen(self, &least, &over));
+    }
+    if (!over) {
+        self->least_unexplored = fmin(self->least_unexplored, least);
+        return WEFT_OK;
+    }
+    const int64_t middle = low + (high - low) / 2;
+    WEFT_TRY(search(self, middle + 1, high, least));
+    return search(self, low, middle, least);
+}
+
+/* The most that each micro-batch can hold, given that `fits` does. */
+static int64_t most_held(const solver *self, int64_t fits)
+{
+    for (int64_t too_much = self->budget + 1; too_much - fits > 1;) {
+        const int64_t held = fits + (too_much - fits) / 2;
+        if (held + weft_forest_beside(self->forest, held) <= self->budget)
+            fits = held;
+        else
+            too_much = held;
+    }
+    return fits;
+}
+
+static weft_status optimise(solver *self, bool *recompute, weft_recompute_plan *plan)
+{
+    const weft_cost keeping_all = weft_forest_cost(self->forest, self->trial);
+    int64_t least_held;
+
+    WEFT_TRY(weft_smallest_plan(self->forest, self->best, &least_held));
+    self->best_cost = weft_forest_cost(self->forest, self->best);
+    const int64_t least_budget = self->best_cost.peak;
+    if (least_budget > self->budget) {
+        plan->least_budget_bytes = least_budget;
+        return WEFT_OK;
+    }
+    if (keeping_all.peak <= self->budget) {
+        self->best_cost = keeping_all;
+        memset(self->best, 0, self->forest->count * sizeof *self->best);
+    }
+    WEFT_TRY(search(self, least_held, most_held(self, least_held), 0));
+
+    const weft_cost cost = self->best_cost;
+    const double loss =
+        self->least_unexplored < cutoff(self) ? cost.seconds - self->least_unexplored : 0;
+    *plan = (weft_recompute_plan){cost.peak, cost.held, least_budget, cost.seconds, loss};
+    for (size_t i = 0; i < self->forest->count; i++)
+        recompute[i] = self->best[i];
+    return WEFT_OK;
+}
+
+weft_status weft_solve(const weft_forest *forest, bool *recompute, weft_recompute_plan *plan)
+{
+    const weft_recompute_problem *problem = &forest->problem;
+    const size_t count = forest->count;
+    solver self = {
+        .forest = forest,
+        .budget = problem->budget_bytes < WEFT_UNLIMITED_BYTES ? problem->budget_bytes
+                                                               : WEFT_UNLIMITED_BYTES - 1,
+        .limit = problem->front_limit ? (size_t)problem->front_limit
+                                      : weft_max(LEAST_DEFAULT_LIMIT, SWEEP_EFFORT / (count + 1)),
+        .outlook.prospects = weft_calloc((count + 1) * sizeof(weft_prospect), "the solver"),
+        .trial = weft_calloc(count * sizeof(bool), "the solver"),
+        .best = weft_calloc(count * sizeof(bool), "the solver"),
+        .least_unexplored = INFINITY};
+
+    const weft_status status = self.outlook.prospects && self.trial && self.best
+                                   ? optimise(&self, recompute, plan)
+                                   : WEFT_ERR_RESOURCE;
+    free(self.outlook.prospects);
+    free(self.trial);
+    free(self.best);
+    return status;
+}
+
+weft_status weft_solve_prepare(const weft_recompute_problem *problem, const bool *recompute,
+                               weft_recompute_plan *plan, weft_forest *forest)
+{
+    if (plan)
+        *plan = (weft_recompute_plan){.least_budget_bytes = -1};
+    WEFT_TRY(weft_forest_read(problem, forest));
+    if (!plan || (!recompute && forest->count > 0))
+        return weft_fail(WEFT_ERR_INVALID, "%s is NULL", plan ? "recompute" : "plan");
+    return WEFT_OK;
+}
+
+weft_status weft_solve_verdict(const weft_recompute_plan *plan, int64_t budget)
+{
+    if (plan->least_budget_bytes <= budget)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID,
+                     "the budget is %" PRId64 " bytes, but the smallest possible is %" PRId64,
+                     budget, plan->least_budget_bytes);
+}
+
+weft_status weft_recompute_solve(const weft_recompute_problem *problem, bool *recompute,
+                                 weft_recompute_plan *plan)
+{
+    weft_forest forest;
+    weft_status status = weft_solve_prepare(problem, recompute, plan, &forest);
+
+    if (status == WEFT_OK)
+        status = weft_solve(&forest, recompute, plan);
+    if (status == WEFT_OK)
+        status = weft_solve_verdict(plan, forest.problem.budget_bytes);
+    weft_forest_free(&forest);
+    return weft_in("recompute_solve", status);
+}
