@@ -1,0 +1,172 @@
+"""Profile, solve, agree, apply and measure."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import struct
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from weft.torch._groups import AnyGroup
+from weft.torch._recompute import files
+from weft.torch._recompute.accounting import make_profile
+from weft.torch._recompute.budget import parse_budget
+from weft.torch._recompute.checkpointing import Patch, attached, replacing_policy
+from weft.torch._recompute.layers import Part, check_model, find_parts
+from weft.torch._recompute.memory import Meter
+from weft.torch._recompute.policy import RecomputePolicy, device_of, patches_for, smallest_budget
+from weft.torch._recompute.profile import (
+    Plan,
+    Profile,
+    fastest_plan,
+    full_plan,
+    in_other_micro_batches,
+    too_small,
+    worst_profile,
+)
+from weft.torch._recompute.ranks import Ranks
+from weft.torch._recompute.snapshot import Snapshot
+from weft.torch._recompute.tracing import Trace
+
+# Plans to try, before falling back on full recompute.
+_ATTEMPTS = 4
+# A step that leaves this share of its peak behind is taken to be setting something up, as
+# DistributedDataParallel's first two do, and is run again.
+_UNSETTLED_SHARE, _MOST_RUNS = 0.01, 3
+# A saved profile whose prediction is off by this factor is of another batch.
+_STALE = 1.1
+
+
+@dataclass
+class _Trials:
+    """Runs steps that leave no trace. Every method is a collective."""
+
+    model: nn.Module
+    step: Callable[[], object]
+    device: torch.device
+    snapshot: Snapshot
+    ranks: Ranks
+
+    def _run(self, meter: Meter, patches: Iterable[Patch]) -> bool:
+        """Returns whether the step had settled on all ranks."""
+        with self.ranks.together():
+            try:
+                with attached(patches), meter.running():
+                    self.step()
+                    self.snapshot.drop_new_gradients()
+            finally:
+                self.snapshot.restore()
+        return all(self.ranks.gather(meter.live <= _UNSETTLED_SHARE * max(meter.peaks.values())))
+
+    def profile(self, parts: list[Part]) -> Profile:
+        for _ in range(_MOST_RUNS):
+            trace = Trace(parts, Meter(self.device))
+            if self._run(trace.meter, trace.patches):
+                break
+        with self.ranks.checking():
+            profile = make_profile(self.model, parts, trace, self.snapshot.changed_buffers)
+        return worst_profile(profile, self.ranks)
+
+    def peak(self, plan: Plan, profile: Profile) -> int:
+        """The highest among the ranks."""
+        others = in_other_micro_batches(plan.in_flight, plan.held_bytes)
+        for _ in range(_MOST_RUNS):
+            meter = Meter(self.device)
+            settled = self._run(meter, patches_for(self.model, plan, profile))
+            peak = max(self.ranks.gather(max(meter.peaks.values()))) + others
+            if settled or peak <= plan.budget_bytes:
+                break
+        return peak
+
+
+def _fit(
+    trials: _Trials, parts: list[Part], saved: Profile | None, budget: int, in_flight: float
+) -> RecomputePolicy:
+    profile = worst_profile(saved, trials.ranks) if saved else trials.profile(parts)
+    correction = 0
+    for attempt in range(_ATTEMPTS + 1):
+        full = full_plan(profile, budget, in_flight, correction)
+        plan = (
+            fastest_plan(profile, budget, in_flight, correction, trials.ranks)
+            if attempt < _ATTEMPTS
+            else full
+        )
+        peak = trials.peak(plan, profile)
+        if peak <= budget:
+            plan = replace(plan, predicted_peak_bytes=max(peak, plan.predicted_peak_bytes))
+            return RecomputePolicy(trials.model, plan, profile, peak)
+        if saved and peak > _STALE * plan.predicted_peak_bytes:
+            return _fit(trials, parts, None, budget, in_flight)
+        if plan.actions == full.actions:
+            break
+        # Ever more than it missed by, in case a tighter plan misses by more.
+        correction += (peak - plan.predicted_peak_bytes) << attempt
+    raise too_small(trials.ranks, budget, peak)
+
+
+def _saved_profile(source: RecomputePolicy | files.AnyPath, model: nn.Module) -> Profile:
+    if isinstance(source, RecomputePolicy):
+        profile, name = source._profile, "the policy"
+    else:
+        profile, name = files.read(source)[1], str(source)
+    files.check_is_for(model, profile, name)
+    return profile
+
+
+def _most_in_flight(own: float, ranks: Ranks) -> float:
+    """Positive doubles are in the order of their bits."""
+    (bits,) = struct.unpack("q", struct.pack("d", own))
+    return float(struct.unpack("d", struct.pack("q", max(ranks.gather(bits))))[0])
+
+
+def auto_recompute(
+    model: nn.Module,
+    step: Callable[[], object],
+    budget: float | str,
+    group: AnyGroup = None,
+    *,
+    profile: RecomputePolicy | files.AnyPath | None = None,
+    in_flight: float = 1,
+    layers: Iterable[nn.Module] | None = None,
+) -> RecomputePolicy:
+    """Makes `model` recompute what is cheapest to, so that `step` stays within `budget`.
+
+    `step` runs one forward and backward pass. The budget is its peak of tensor memory, above what
+    was allocated before it: bytes, text such as "2GiB", or "auto" for what is free. This calls
+    `step` twice or more, and then restores the weights, gradients, buffers and random state.
+
+    It is a collective of the ranks that share these layers: `group`, or a mesh of all their axes.
+    `profile` is an earlier policy or its file, and saves profiling. `in_flight` is how many
+    micro-batches like `step`'s are held at once. `layers` overrides which modules are layers.
+    """
+    ranks = Ranks("auto_recompute", group)
+    with ExitStack() as stack:
+        with ranks.checking():
+            check_model(model)
+            if not callable(step):
+                raise ValueError(f"step is a {type(step).__name__}, but must be a function")
+            if not isinstance(in_flight, numbers.Real) or not 1 <= float(in_flight) < math.inf:
+                raise ValueError(f"in_flight is {in_flight!r}, but must be a number from 1 up")
+            own_budget = parse_budget(budget)
+            device = device_of(model)
+            saved = None if profile is None else _saved_profile(profile, model)
+            if saved and layers is None:
+                names = (each.name for each in saved.modules if each.parent is None)
+                layers = map(model.get_submodule, names)
+            parts = find_parts(model, layers)
+            snapshot = Snapshot(model, device, stack.enter_context(tempfile.TemporaryFile()))
+        ranks.check_same("whether they pass a profile", saved is None)
+        stack.enter_context(replacing_policy(model))
+        return _fit(
+            _Trials(model, step, device, snapshot, ranks),
+            parts,
+            saved,
+            smallest_budget(own_budget, device, ranks),
+            _most_in_flight(in_flight, ranks),
+        )

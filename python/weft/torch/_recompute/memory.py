@@ -1,0 +1,140 @@
+"""Measuring tensor memory over a step."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+import weakref
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _autograd, _profiler
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+
+_PHASE = "weft.recompute phase "
+
+
+def plain_tensors(tree: object) -> Iterator[Tensor]:
+    """Those that have memory of their own, such as a DTensor's local part."""
+    for leaf in pytree.tree_leaves(tree):
+        if is_traceable_wrapper_subclass(leaf):
+            yield from plain_tensors([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+        elif isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
+            yield leaf
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+@contextmanager
+def _without_announcements() -> Generator[None]:
+    """The profiler reports each start and stop on standard error. All other text passes."""
+    with tempfile.TemporaryFile() as capture, open(os.dup(2), "wb") as stderr:
+        os.dup2(capture.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            capture.seek(0)
+            stderr.writelines(line for line in capture if not line.startswith(b"USDT:"))
+
+
+class Meter:
+    """The bytes that have been allocated on a device since it started, and not yet freed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.live = 0
+        self.peaks = {0: 0}
+        """The most in each phase. They are complete once `running` has ended."""
+        self._phase = 0
+        self._has_profiler = False
+
+    def begin_phase(self, phase: int) -> None:
+        if self._has_profiler:
+            with (
+                torch._C._DisableTorchDispatch(),
+                torch.profiler.record_function(f"{_PHASE}{phase}"),
+            ):
+                pass
+        else:
+            self._enter(phase)
+
+    def _enter(self, phase: int) -> None:
+        self._phase = phase
+        self._add(0)
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peaks[self._phase] = max(self.peaks.get(self._phase, 0), self.live)
+
+    @contextmanager
+    def running(self) -> Generator[None]:
+        """The profiler hears of every allocation, also of an operator's temporaries."""
+        if _autograd._profiler_enabled():
+            warnings.warn(
+                "auto_recompute: PyTorch's profiler is busy, so the measured peak lacks the "
+                "temporaries inside operators",
+                stacklevel=1,
+            )
+            with _ResultCounter(self):
+                yield
+            return
+        config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
+        activities = {_profiler.ProfilerActivity.CPU}
+        enable: Any = _autograd._enable_profiler
+        with _without_announcements():
+            _autograd._prepare_profiler(config, activities)
+            enable(config, activities, {_profiler.RecordScope.USER_SCOPE})
+        self._has_profiler = True
+        try:
+            yield
+        finally:
+            self._has_profiler = False
+            with _without_announcements():
+                result = _autograd._disable_profiler()
+        self._read(result.experimental_event_tree())
+
+    def _read(self, roots: Sequence[Any]) -> None:
+        events = list(roots)
+        for event in events:
+            events += event.children
+        sizes: dict[int, int] = {}
+        for event in sorted(events, key=lambda event: event.start_time_ns):
+            if event.tag == _profiler._EventType.Allocation:
+                block = event.extra_fields
+                if block.device == self.device and block.alloc_size > 0:
+                    sizes[block.ptr] = block.alloc_size
+                    self._add(block.alloc_size)
+                elif block.device == self.device:
+                    self._add(-sizes.pop(block.ptr, 0))
+            elif event.name.startswith(_PHASE):
+                self._enter(int(event.name.removeprefix(_PHASE)))
+
+
+class _ResultCounter(TorchDispatchMode):
+    """Tells a meter of the memory that operators return."""
+
+    def __init__(self, meter: Meter) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.meter = meter
+        self.known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.known.update(each.untyped_storage() for each in plain_tensors((args, kwargs)))
+        result = operator(*args, **(kwargs or {}))
+        for tensor in plain_tensors(result):
+            storage = tensor.untyped_storage()
+            if storage not in self.known and tensor.device == self.meter.device:
+                self.known.add(storage)
+                self.meter._add(storage.nbytes())
+                weakref.finalize(storage, self.meter._add, -storage.nbytes())
+        return result

@@ -1,0 +1,145 @@
+"""What a model's modules cost, and the plans that the solver makes of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from weft.torch._recompute.budget import format_bytes
+from weft.torch._recompute.checkpointing import ACTIONS, RECOMPUTE
+from weft.torch._recompute.ranks import Ranks
+from weft.torch._recompute.solver import NO_PARENT, Node, solve
+
+# These classes are also the format of saved files: see files.py before changing one.
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one way to recompute a module."""
+
+    held_bytes: int
+    nanoseconds: int
+    products: int  # how many matrix products a second run reaches
+
+
+@dataclass(frozen=True)
+class ModuleProfile:
+    name: str
+    type: str
+    parent: str | None
+    kept_bytes: int
+    working_bytes: int
+    costs: dict[str, Cost]  # of the actions that are possible
+
+
+@dataclass(frozen=True)
+class Profile:
+    parameters: dict[str, str]
+    changing_buffers: list[str]
+    full_peak_bytes: int  # as measured with every layer recomputed
+    head_bytes: int  # the most in use beyond what the layers hold, while all of them do
+    modules: list[ModuleProfile]  # parents first, and layers in the order in which they run
+
+
+@dataclass(frozen=True)
+class Plan:
+    budget_bytes: int
+    in_flight: float
+    correction_bytes: int  # by how much measurements have exceeded the profile's predictions
+    predicted_peak_bytes: int
+    held_bytes: int
+    actions: dict[str, str]  # of the modules that are not kept
+
+
+def describe_parameters(model: nn.Module) -> dict[str, str]:
+    return {
+        name: f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}"
+        for name, each in model.named_parameters()
+    }
+
+
+def _nodes(profile: Profile) -> list[Node]:
+    """A module's actions exclude each other, as nested nodes do. The last node is the head."""
+    nodes: list[Node] = []
+    innermost: dict[str | None, int] = {None: NO_PARENT}
+    for module in profile.modules:
+        parent = innermost[module.parent]
+        for action in ACTIONS:
+            cost = module.costs.get(action, Cost(0, 0, 0))
+            sizes = (module.kept_bytes, cost.held_bytes, module.working_bytes)
+            nodes.append(Node(parent, action not in module.costs, *sizes, cost.nanoseconds / 1e9))
+            parent = len(nodes) - 1
+        innermost[module.name] = parent
+    return [*nodes, Node(NO_PARENT, True, 0, 0, profile.head_bytes, 0)]
+
+
+def _with_nodes(module: ModuleProfile, nodes: list[Node]) -> ModuleProfile:
+    """Leaves out actions that save nothing, except the one that full recompute uses."""
+    costs: dict[str, Cost] = {}
+    for action, node in zip(ACTIONS, nodes, strict=True):
+        is_full = action == RECOMPUTE and module.parent is None
+        if not node.pinned and (node.boundary_bytes < node.kept_bytes or is_full):
+            nanoseconds = round(node.seconds * 1e9)
+            if all(nanoseconds < other.nanoseconds for other in costs.values()):
+                costs[action] = Cost(
+                    node.boundary_bytes, nanoseconds, module.costs[action].products
+                )
+    return replace(
+        module, kept_bytes=nodes[0].kept_bytes, working_bytes=nodes[0].working_bytes, costs=costs
+    )
+
+
+def worst_profile(profile: Profile, ranks: Ranks) -> Profile:
+    """A collective, so that any rank's saved file serves them all."""
+    ranks.check_same("their layers", [(each.name, each.parent) for each in profile.modules])
+    worst = solve(_nodes(profile), 2**63 - 1, group=ranks.group).worst
+    ways = len(ACTIONS)
+    return replace(
+        profile,
+        full_peak_bytes=max(ranks.gather(profile.full_peak_bytes)),
+        head_bytes=worst[-1].working_bytes,
+        modules=[
+            _with_nodes(module, worst[i * ways : (i + 1) * ways])
+            for i, module in enumerate(profile.modules)
+        ],
+    )
+
+
+def in_other_micro_batches(in_flight: float, held: int) -> int:
+    return math.ceil((in_flight - 1) * held)
+
+
+def too_small(ranks: Ranks, budget: int, least: int) -> Exception:
+    return ranks.error(
+        f"the budget is {budget} bytes ({format_bytes(budget)}), but the smallest possible is "
+        f"{least} ({format_bytes(least)})"
+    )
+
+
+def full_plan(profile: Profile, budget: int, in_flight: float, correction: int) -> Plan:
+    """Recomputes every layer, which is the one plan whose peak the profile has measured."""
+    layers = [each for each in profile.modules if each.parent is None]
+    costs = {each.name: each.costs[RECOMPUTE] for each in layers if RECOMPUTE in each.costs}
+    held = sum(
+        costs[each.name].held_bytes if each.name in costs else each.kept_bytes for each in layers
+    )
+    peak = profile.full_peak_bytes + in_other_micro_batches(in_flight, held)
+    return Plan(budget, in_flight, correction, peak, held, dict.fromkeys(costs, RECOMPUTE))
+
+
+def fastest_plan(
+    profile: Profile, budget: int, in_flight: float, correction: int, ranks: Ranks
+) -> Plan:
+    """A collective, whose arguments are the same on all ranks."""
+    found = solve(_nodes(profile), max(0, budget - correction), in_flight, group=ranks.group)
+    if found.recompute is None or found.peak + correction > budget:
+        full = full_plan(profile, budget, in_flight, correction)
+        if full.predicted_peak_bytes <= budget:
+            return full
+        least = min(full.predicted_peak_bytes, found.least_budget + correction)
+        raise too_small(ranks, budget, least)
+    choices = ((module.name, action) for module in profile.modules for action in ACTIONS)
+    actions = dict(choice for choice, flag in zip(choices, found.recompute, strict=False) if flag)
+    return Plan(budget, in_flight, correction, found.peak + correction, found.held, actions)

@@ -1,0 +1,136 @@
+"""Undoing what trial steps do to a model and to the random state."""
+
+from __future__ import annotations
+
+import random
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from weft.torch._recompute.memory import plain_tensors
+
+_CHUNK_BYTES = 1 << 22
+
+
+class _Gradient(NamedTuple):
+    """Held weakly, so that a step which begins with zero_grad() frees it as usual."""
+
+    tensor: weakref.ref[Tensor]
+    dtype: torch.dtype
+    start: int
+
+
+class Snapshot:
+    """The values wait in a file, since a copy in memory might not fit beside a step."""
+
+    def __init__(self, model: nn.Module, device: torch.device, file: IO[bytes]) -> None:
+        self._file = file
+        self._staging = bytearray(_CHUNK_BYTES)
+        self._parameters: list[Tensor] = list(model.parameters())
+        self._buffers = [
+            (f"{prefix}.{name}".lstrip("."), module, name, buffer)
+            for prefix, module in model.named_modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+        ]
+        self.changed_buffers: set[str] = set()
+        """The names of those that any step has changed."""
+
+        if any(map(nn.parameter.is_lazy, self._parameters)):
+            raise ValueError("the model has lazy parameters: run it once first")
+        tensors = [*self._parameters, *(buffer for *_, buffer in self._buffers)]
+        self._starts = {id(tensor): self._write(tensor) for tensor in tensors}
+        self._gradients: dict[Tensor, _Gradient] = {}
+        self._sparse_gradients: dict[Tensor, Tensor] = {}
+        for parameter in self._parameters:
+            if (grad := parameter.grad) is not None and grad.is_sparse:
+                self._sparse_gradients[parameter] = grad.clone()
+            elif grad is not None:
+                self._gradients[parameter] = _Gradient(
+                    weakref.ref(grad), grad.dtype, self._write(grad)
+                )
+
+        self._device = device
+        self._random = (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        self._device_random = (
+            None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        )
+
+    def _chunks(self, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor, memoryview]]:
+        """Pieces of the tensor, each with room of its size as a tensor and as bytes."""
+        staging = torch.frombuffer(self._staging, dtype=torch.uint8)
+        for plain in plain_tensors(tensor):
+            for piece in _pieces(plain.data):
+                room = staging[: piece.nbytes].view(piece.dtype).view(piece.shape)
+                yield piece, room, memoryview(self._staging)[: piece.nbytes]
+
+    def _write(self, tensor: Tensor) -> int:
+        start = self._file.tell()
+        try:
+            for piece, room, data in self._chunks(tensor):
+                room.copy_(piece)
+                self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(
+                f"cannot set the model's state aside in {tempfile.gettempdir()}: "
+                f"{error.strerror}; set TMPDIR to a folder with room for it"
+            ) from None
+        return start
+
+    def _read(self, tensor: Tensor, start: int) -> bool:
+        """Returns whether the tensor had changed. One that has not is not written."""
+        changed = False
+        self._file.seek(start)
+        for piece, room, data in self._chunks(tensor):
+            saved = self._file.read(len(data))
+            room.copy_(piece)
+            if not self._staging.startswith(saved):
+                data[:] = saved
+                piece.copy_(room)
+                changed = True
+        return changed
+
+    def drop_new_gradients(self) -> None:
+        for parameter in self._parameters:
+            saved = self._gradients.get(parameter)
+            parameter.grad = saved.tensor() if saved else None
+
+    def restore(self) -> None:
+        self.drop_new_gradients()
+        for parameter in self._parameters:
+            self._read(parameter, self._starts[id(parameter)])
+        for parameter, saved in self._gradients.items():
+            if (grad := parameter.grad) is None:
+                parameter.grad = grad = torch.empty_like(parameter, dtype=saved.dtype)
+                self._gradients[parameter] = saved._replace(tensor=weakref.ref(grad))
+            self._read(grad, saved.start)
+        for parameter, grad in self._sparse_gradients.items():
+            parameter.grad = grad.clone()
+        for full_name, module, name, buffer in self._buffers:
+            if self._read(buffer, self._starts[id(buffer)]) or module._buffers[name] is not buffer:
+                self.changed_buffers.add(full_name)
+            module._buffers[name] = buffer
+
+        random.setstate(self._random[0])
+        np.random.set_state(self._random[1])
+        torch.set_rng_state(self._random[2])
+        if self._device_random is not None:
+            torch.get_device_module(self._device).set_rng_state(self._device_random, self._device)
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Views of at most a chunk each, whatever the strides. An expanded element appears once."""
+    for dim, stride in enumerate(tensor.stride()):
+        tensor = tensor.narrow(dim, 0, min(1, tensor.shape[dim])) if stride == 0 else tensor
+    if tensor.nbytes <= _CHUNK_BYTES:
+        yield tensor
+        return
+    rows = _CHUNK_BYTES // (tensor.nbytes // len(tensor))
+    for part in tensor.split(rows) if rows else tensor.unbind():
+        yield from _pieces(part)
