@@ -10,6 +10,7 @@
 #include <weft/memory.h>
 #include <weft/mesh.h>
 #include <weft/p2p.h>
+#include <weft/recompute.h>
 #include <weft/status.h>
 #include <weft/stream.h>
 #include <weft/system.h>

@@ -9,15 +9,19 @@ from weft.torch._all_to_all import all_to_all, all_to_all_vc
 from weft.torch._context_parallel import ContextParallel
 from weft.torch._groups import alloc, get_coll_stream_id, get_p2p_stream_id, weft_group
 from weft.torch._process_group import Options, register_backend
+from weft.torch._recompute import RecomputePolicy, auto_recompute, micro_batches_in_flight
 
 __all__ = [
     "ContextParallel",
     "Options",
+    "RecomputePolicy",
     "all_to_all",
     "all_to_all_vc",
     "alloc",
+    "auto_recompute",
     "get_coll_stream_id",
     "get_p2p_stream_id",
+    "micro_batches_in_flight",
     "register_backend",
     "weft_group",
 ]
