@@ -1,6 +1,6 @@
 /* Built with -fwrapv, so that signed sums and products wrap like unsigned ones. */
 #include "kernel/half.h"
-#include "kernel/isa.h"
+#include "kernel/sum_halves.h"
 
 /* Elements whose partial results stay in the first-level cache while the terms pass. */
 enum { BLOCK = 512 };
@@ -52,6 +52,7 @@ __extension__ typedef __int128 int128;
 #include "kernel/reduce_type.h"
 
 #define NAME float16
+#define HALF WEFT_FLOAT16
 #define ELEMENT uint16_t
 #define WIDE float
 #define WIDEN weft_from_float16
@@ -59,6 +60,7 @@ __extension__ typedef __int128 int128;
 #include "kernel/reduce_type.h"
 
 #define NAME bfloat16
+#define HALF WEFT_BFLOAT16
 #define ELEMENT uint16_t
 #define WIDE float
 #define WIDEN weft_from_bfloat16

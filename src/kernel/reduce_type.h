@@ -2,7 +2,8 @@
  *
  *   NAME, ELEMENT         the suffix of the functions, and the type in memory
  *   TOTAL                 for integers: a type that holds any sum, for averages
- *   WIDE, WIDEN, NARROW   for floats: the type to compute in, and the conversions */
+ *   WIDE, WIDEN, NARROW   for floats: the type to compute in, and the conversions
+ *   HALF                  for 16-bit floats: their weft_dtype */
 
 #ifdef TOTAL
 #define WIDE ELEMENT
@@ -46,14 +47,19 @@ WEFT_INLINE void TYPED(fold)(weft_op op, ELEMENT *dst, const void *const *terms,
                              size_t count)
 {
     const ELEMENT *first = terms[0], *second = terms[1], *last = terms[term_count - 1];
+#ifdef HALF
+    const size_t done = sum_halves(HALF, op, dst, terms, term_count, count);
+#else
+    const size_t done = 0;
+#endif
 
     if (term_count == 2) {
 #pragma omp simd
-        for (size_t i = 0; i < count; i++)
+        for (size_t i = done; i < count; i++)
             dst[i] = TYPED(finish)(op, TYPED(combine)(op, WIDEN(first[i]), WIDEN(second[i])), 2);
         return;
     }
-    for (size_t start = 0; start < count; start += BLOCK) {
+    for (size_t start = done; start < count; start += BLOCK) {
         const size_t length = weft_min(BLOCK, count - start);
         _Alignas(WEFT_CACHE_LINE) WIDE partial[BLOCK];
 
@@ -114,6 +120,7 @@ static void TYPED(reduce)(weft_op op, void *dst, const void *const *terms, size_
 #undef NAME
 #undef ELEMENT
 #undef TOTAL
+#undef HALF
 #undef WIDE
 #undef WIDEN
 #undef NARROW
