@@ -1,6 +1,6 @@
 #include "base/recorder.h"
 
-#include "base/wait.h"
+#include "base/ticks.h"
 
 #include <string.h>
 
@@ -8,7 +8,8 @@ enum { WORDS = sizeof(weft_record) / sizeof(uint64_t) };
 
 #define WORD_OF(field) (offsetof(weft_record, field) / sizeof(uint64_t))
 
-/* Readers take no lock: they check `number` before and after copying the words. */
+/* Readers take no lock: they check `number` before and after copying the words. Times are ticks
+ * until they are read. */
 typedef struct entry {
     _Atomic uint64_t number;
     _Atomic uint64_t words[WORDS];
@@ -17,25 +18,46 @@ typedef struct entry {
 static entry ring[WEFT_RECORDS];
 static _Atomic uint64_t last_number;
 
+static void put(entry *slot, size_t word, uint64_t value)
+{
+    atomic_store_explicit(&slot->words[word], value, memory_order_release);
+}
+
+/* Gathered in a register: a word loaded from bytes that were just stored would wait for them. */
+static void put_name(entry *slot, const char *name)
+{
+    const char *end = name + strnlen(name, WEFT_RECORD_NAME_BYTES - 1);
+
+    for (size_t word = 0; word < WEFT_RECORD_NAME_BYTES / sizeof(uint64_t); word++) {
+        uint64_t letters = 0;
+        if (name + sizeof letters <= end) {
+            memcpy(&letters, name, sizeof letters);
+            name += sizeof letters;
+        } else {
+            for (unsigned shift = 0; name < end; shift += 8)
+                letters |= (uint64_t)(unsigned char)*name++ << shift;
+        }
+        put(slot, WORD_OF(name) + word, letters);
+    }
+}
+
 uint64_t weft_record_open(const char *name, weft_track track, uint64_t group, uint64_t sequence,
                           uint64_t bytes, bool started)
 {
-    const uint64_t now = weft_now();
+    const uint64_t now = weft_ticks();
     const uint64_t number = atomic_fetch_add_explicit(&last_number, 1, memory_order_relaxed) + 1;
-    weft_record record = {.track = track,
-                          .group = group,
-                          .sequence = sequence,
-                          .bytes = bytes,
-                          .queued = now,
-                          .started = started ? now : 0};
     entry *slot = &ring[number % WEFT_RECORDS];
-    uint64_t words[WORDS];
 
-    memcpy(record.name, name, strnlen(name, sizeof record.name - 1));
-    memcpy(words, &record, sizeof record);
     atomic_store_explicit(&slot->number, 0, memory_order_relaxed);
-    for (size_t i = 0; i < WORDS; i++)
-        atomic_store_explicit(&slot->words[i], words[i], memory_order_release);
+    put_name(slot, name);
+    put(slot, WORD_OF(track), track);
+    put(slot, WORD_OF(group), group);
+    put(slot, WORD_OF(sequence), sequence);
+    put(slot, WORD_OF(bytes), bytes);
+    put(slot, WORD_OF(queued), now);
+    put(slot, WORD_OF(started), started ? now : 0);
+    put(slot, WORD_OF(ended), 0);
+    put(slot, WORD_OF(status), WEFT_OK);
     atomic_store_explicit(&slot->number, number, memory_order_release);
     return number;
 }
@@ -44,18 +66,18 @@ static void update(uint64_t number, size_t word, uint64_t value)
 {
     entry *slot = &ring[number % WEFT_RECORDS];
     if (atomic_load_explicit(&slot->number, memory_order_relaxed) == number)
-        atomic_store_explicit(&slot->words[word], value, memory_order_release);
+        put(slot, word, value);
 }
 
 void weft_record_start(uint64_t number)
 {
-    update(number, WORD_OF(started), weft_now());
+    update(number, WORD_OF(started), weft_ticks());
 }
 
 void weft_record_close(uint64_t number, weft_status status)
 {
     update(number, WORD_OF(status), status);
-    update(number, WORD_OF(ended), weft_now());
+    update(number, WORD_OF(ended), weft_ticks());
 }
 
 uint64_t weft_record_next(void)
@@ -73,6 +95,9 @@ bool weft_record_read(uint64_t number, weft_record *record)
     for (size_t i = 0; i < WORDS; i++)
         words[i] = atomic_load(&slot->words[i]);
     memcpy(record, words, sizeof *record);
+    record->ended = weft_time_of(record->ended);
+    record->started = weft_time_of(record->started);
+    record->queued = weft_time_of(record->queued);
     return atomic_load(&slot->number) == number;
 }
 

@@ -1,0 +1,54 @@
+#include "base/ticks.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* One moment on both clocks. */
+typedef struct anchor {
+    uint64_t ticks, time;
+} anchor;
+
+bool weft_ticks_are_cycles;
+static anchor first;
+
+/* The tightest of a few tries, since an interrupt may fall between the readings. */
+static anchor drop_anchor(void)
+{
+    uint64_t tightest = UINT64_MAX;
+    anchor best = {0, 0};
+
+    for (int i = 0; i < 8; i++) {
+        const uint64_t before = weft_now(), ticks = weft_ticks(), gap = weft_now() - before;
+        if (gap < tightest) {
+            tightest = gap;
+            best = (anchor){ticks, before + gap / 2};
+        }
+    }
+    return best;
+}
+
+__attribute__((constructor)) static void choose_ticks(void)
+{
+    FILE *file = fopen("/sys/devices/system/clocksource/clocksource0/current_clocksource", "re");
+    char name[16];
+
+    if (!file)
+        return;
+    weft_ticks_are_cycles = fgets(name, sizeof name, file) && strcmp(name, "tsc\n") == 0;
+    fclose(file);
+    first = drop_anchor();
+}
+
+/* Back from a later anchor, so that recent stamps are the most exact. The anchor stays while it
+ * serves, which keeps stamps in their order. */
+uint64_t weft_time_of(uint64_t ticks)
+{
+    static _Thread_local anchor last;
+
+    if (!weft_ticks_are_cycles || ticks == 0)
+        return ticks;
+    if (ticks > last.ticks)
+        last = drop_anchor();
+    const double rate = (double)(last.time - first.time) / (double)(last.ticks - first.ticks);
+    return last.time - (uint64_t)(int64_t)(rate * (double)(int64_t)(last.ticks - ticks));
+}

@@ -1,0 +1,22 @@
+/* A cheaper clock than weft_now, for stamps that are seldom read: the CPU's own counter. */
+#ifndef WEFT_BASE_TICKS_H
+#define WEFT_BASE_TICKS_H
+
+#include "base/wait.h"
+
+/* Set when the library is loaded, if Linux trusts the counter for its own clock. */
+extern bool weft_ticks_are_cycles;
+
+static inline uint64_t weft_ticks(void)
+{
+#if defined(__x86_64__)
+    if (weft_ticks_are_cycles)
+        return __builtin_ia32_rdtsc();
+#endif
+    return weft_now();
+}
+
+/* What weft_now was at `ticks`. It keeps 0. */
+uint64_t weft_time_of(uint64_t ticks);
+
+#endif
