@@ -1,5 +1,6 @@
 #include "base/machine.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -20,5 +21,9 @@ int weft_machine_fact(int cpu, const char *name, int fallback)
 
 size_t weft_machine_cache_bytes(void)
 {
-    return (size_t)weft_machine_fact(0, "cache/index3/size", USUAL_CACHE_KIB) << 10;
+    static atomic_int kib; /* threads that race here store the same */
+
+    if (kib == 0)
+        kib = weft_machine_fact(0, "cache/index3/size", USUAL_CACHE_KIB);
+    return (size_t)kib << 10;
 }

@@ -11,12 +11,23 @@
 #define WEFT_MILLISECOND UINT64_C(1000000)
 #define WEFT_NEVER UINT64_MAX
 
+static inline uint64_t weft_read_clock(clockid_t clock)
+{
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
+
 /* Nanoseconds on a clock that all processes of a host share. */
 static inline uint64_t weft_now(void)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+    return weft_read_clock(CLOCK_MONOTONIC);
+}
+
+/* The same to within some milliseconds, at a fifth of the cost. */
+static inline uint64_t weft_now_roughly(void)
+{
+    return weft_read_clock(CLOCK_MONOTONIC_COARSE);
 }
 
 /* `ms` after `from`, or WEFT_NEVER if that overflows. */

@@ -1,6 +1,6 @@
 #include "kernel/vector.h"
 
-weft_copy_kernel WEFT_PER_ISA(weft_copy);
+#include <stdatomic.h>
 
 /* The C library's memcpy changes its method with size and alignment. Copying backwards or with
  * `rep movsb`, it takes half as long again on pieces that stream in from memory. */
@@ -11,7 +11,8 @@ void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
     for (; done + WEFT_CACHE_LINE <= bytes; done += WEFT_CACHE_LINE) {
         for (size_t at = done; at < done + WEFT_CACHE_LINE; at += sizeof(vec))
             memcpy(dst + at, src + at, sizeof(vec));
-        __asm__(""); /* or the compiler turns the loop back into memcpy */
+        /* Or the compiler turns the loop back into memcpy. */
+        atomic_signal_fence(memory_order_seq_cst);
     }
     if (done < bytes)
         memcpy(dst + done, src + done, bytes - done);
@@ -37,10 +38,11 @@ void WEFT_PER_ISA(weft_copy_past_caches)(char *dst, const char *src, size_t byte
 
 #if defined(__x86_64__)
     done = weft_min(bytes, -(uintptr_t)dst % WEFT_CACHE_LINE);
-    memcpy(dst, src, done);
+    if (done > 0)
+        memcpy(dst, src, done);
     for (; done + WEFT_CACHE_LINE <= bytes; done += WEFT_CACHE_LINE)
         stream_line(dst + done, src + done);
-    _mm_sfence(); /* C11's release does not order these stores */
 #endif
-    memcpy(dst + done, src + done, bytes - done);
+    if (done < bytes)
+        memcpy(dst + done, src + done, bytes - done);
 }

@@ -1,7 +1,5 @@
 #include "backend/shm/board.h"
 
-#include "base/machine.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -64,10 +62,8 @@ static weft_status abandon_round(weft_board *board, weft_status status)
         weft_fail(WEFT_ERR_PEER_LOST, "%s destroyed its group during %s", self.chars, call.chars));
 }
 
-static weft_status await_round(weft_board *board)
+__attribute__((noinline)) static weft_status await_stragglers(weft_board *board)
 {
-    if (weft_board_is_settled(board))
-        return WEFT_OK;
     const weft_status status = weft_wait(&(weft_waiter){.poll = poll_round,
                                                         .watch = watch_round,
                                                         .context = board,
@@ -78,6 +74,11 @@ static weft_status await_round(weft_board *board)
                                                              : abandon_round(board, status);
 }
 
+static weft_status await_round(weft_board *board)
+{
+    return weft_board_is_settled(board) ? WEFT_OK : await_stragglers(board);
+}
+
 static void publish(weft_board *board, const weft_header *header)
 {
     weft_slot *slot = weft_segment_slot(board->peers->segment, board->rank, ++board->round);
@@ -86,7 +87,16 @@ static void publish(weft_board *board, const weft_header *header)
         slot->header = *header;
     atomic_store_explicit(&slot->round, board->round, memory_order_release);
     board->arrived = 0;
+}
+
+/* Only a rank that sees the round complete rings the bell. Sleepers need no earlier call, and the
+ * fence in ringing would hold up the reading of the other flags. */
+static weft_status take_part(weft_board *board, const weft_header *header)
+{
+    publish(board, header);
+    WEFT_TRY(await_round(board));
     weft_bell_ring(&board->peers->commons->bell);
+    return WEFT_OK;
 }
 
 weft_status weft_board_begin(weft_board *board, const weft_call *call)
@@ -95,26 +105,39 @@ weft_status weft_board_begin(weft_board *board, const weft_call *call)
     board->compared = false;
     WEFT_TRY(weft_peers_check(board->peers));
     weft_peers_note_call(board->peers, call->kind, call->sequence);
-    return await_round(board);
+    return board->arrived == board->size ? WEFT_OK : await_stragglers(board);
 }
 
 void weft_board_refuse(weft_board *board, const char *refusal)
 {
     snprintf(weft_board_outgoing(board, WEFT_MESSAGE_BYTES), WEFT_MESSAGE_BYTES, "%s", refusal);
     publish(board, &(weft_header){.kind = WEFT_CALL_REFUSED});
+    weft_bell_ring(&board->peers->commons->bell);
+}
+
+/* The usual case, in few instructions. The digests of all_to_all_v must cancel instead. */
+static bool all_headers_are(const weft_board *board, const weft_header *header)
+{
+    for (int rank = 0; rank < board->size; rank++) {
+        const weft_slot *slot = weft_segment_slot(board->peers->segment, rank, board->round);
+        if (rank != board->rank && memcmp(&slot->header, header, sizeof *header) != 0)
+            return false;
+    }
+    return header->kind != WEFT_CALL_ALL_TO_ALL_V;
 }
 
 weft_status weft_board_exchange(weft_board *board)
 {
     if (board->compared) {
         WEFT_TRY(weft_peers_check(board->peers));
-        publish(board, NULL);
-        return await_round(board);
+        return take_part(board, NULL);
     }
     board->compared = true;
-    board->headers[board->rank] = weft_header_of(board->call, board->rank, board->size);
-    publish(board, &board->headers[board->rank]);
-    WEFT_TRY(await_round(board));
+    const weft_header header = weft_header_of(board->call, board->rank, board->size);
+    WEFT_TRY(take_part(board, &header));
+    if (all_headers_are(board, &header))
+        return WEFT_OK;
+    board->headers[board->rank] = header;
     return weft_board_compare(board);
 }
 
@@ -122,7 +145,7 @@ void weft_board_open(weft_board *board, weft_peers *peers, const weft_kernels *k
 {
     board->peers = peers;
     board->kernels = kernels;
-    board->cache_bytes = weft_machine_cache_bytes() / (size_t)peers->size;
+    board->copier = weft_copier_for(kernels, peers->size);
     board->rank = peers->rank;
     board->size = peers->size;
 }

@@ -4,15 +4,16 @@
 #ifndef WEFT_SHM_BOARD_H
 #define WEFT_SHM_BOARD_H
 
+#include "backend/shm/copier.h"
 #include "backend/shm/peers.h"
 
 typedef struct weft_board {
     weft_peers *peers;
     const weft_kernels *kernels;
+    weft_copier copier;
     int rank, size;
-    size_t cache_bytes; /* this rank's share of the last-level cache */
-    uint64_t round;     /* the last that this rank has published */
-    int arrived;        /* the ranks below this are known to have published it too */
+    uint64_t round; /* the last that this rank has published */
+    int arrived;    /* the ranks below this are known to have published it too */
     const weft_call *call;
     bool compared;          /* the call's first round, with the headers, is over */
     uint64_t allocations;   /* the calls of weft_alloc so far; the same on all ranks */
@@ -21,7 +22,7 @@ typedef struct weft_board {
     /* Working space, by rank, so that a call allocates nothing. */
     weft_header headers[WEFT_MAX_RANKS];
     weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
-    const char *sources[WEFT_MAX_RANKS], *results[WEFT_MAX_RANKS];
+    const char *sources[WEFT_MAX_RANKS];
     const void *pieces[WEFT_MAX_RANKS];
 } weft_board;
 
@@ -65,6 +66,19 @@ static inline void *weft_board_outgoing(const weft_board *board, size_t bytes)
 static inline const void *weft_board_incoming(const weft_board *board, int rank, size_t bytes)
 {
     return weft_slot_space(weft_segment_slot(board->peers->segment, rank, board->round), bytes);
+}
+
+/* Where `peer` wrote for this rank alone in the last round, and where this rank writes for it in
+ * the next. The lines are in this rank's cache by then, so each crosses over once and not twice. */
+static inline char *weft_board_lane(const weft_board *board, int peer)
+{
+    return weft_segment_lane(board->peers->segment, peer, board->rank, board->round);
+}
+
+/* How many of the call's elements have that many bytes. */
+static inline size_t weft_board_elements(const weft_board *board, size_t bytes)
+{
+    return bytes >> __builtin_ctzll(weft_dtype_size(board->call->dtype));
 }
 
 #endif

@@ -1,29 +1,34 @@
 #include "backend/shm/collectives.h"
 
 #include "backend/shm/alloc.h"
-#include "backend/shm/route.h"
+#include "backend/shm/brief.h"
+#include "backend/shm/parts.h"
 
 enum {
-    /* Below this, staging a block costs less than the two rounds that reading it directly adds. */
+    /* Below this, staging a block costs less than the round that reading it directly adds. */
     LEAST_DIRECT_BYTES = 4 << 10,
-    /* Up to this, one round in which every rank adds everything beats two that share the work. */
+    /* Up to these, one round in which every rank adds everything beats two that share the work. Two
+     * ranks move as many bytes either way, so only the adding counts. */
     MOST_UNSHARED_BYTES = 2 << 10,
+    MOST_UNSHARED_BYTES_OF_PAIR = 256 << 10,
+    MOST_UNSHARED_HALF_BYTES_OF_PAIR = 8 << 10,
 };
 
-#define NOWHERE UINT64_MAX
+_Static_assert(MOST_UNSHARED_BYTES < LEAST_DIRECT_BYTES,
+               "more than two ranks must not add everything directly");
 
-/* What a rank says of its buffers in an opening round. Places are offsets in the allocation. */
+/* What a rank says in an opening round. For two ranks it fits beside the flag. */
 typedef struct notice {
     uint64_t longest;
-    uint64_t allocation; /* 0: its src is private */
-    uint64_t dst;        /* or NOWHERE */
-    uint64_t blocks[];   /* of its src, for each peer */
+    uint32_t allocation; /* of its src; 0: that is private */
+    uint32_t wants_help; /* to add, if the buffers are read directly */
+    uint64_t blocks[];   /* for each peer, as offsets in the allocation */
 } notice;
 
-typedef struct sharing {
-    bool sources; /* board->sources hold each peer's block for this rank */
-    bool results; /* board->results hold each peer's dst */
-} sharing;
+static size_t notice_bytes(const weft_board *board)
+{
+    return sizeof(notice) + (size_t)board->size * sizeof(uint64_t);
+}
 
 static size_t extent(const weft_span *spans, int count)
 {
@@ -42,112 +47,87 @@ static size_t total(const weft_span *spans, int count)
 }
 
 /* A round without data, in which the ranks learn the longest block and whose buffers are shared. */
-static weft_status open_route(weft_board *board, weft_route *route, sharing *shared)
+static weft_status open_route(weft_board *board, weft_route *route, bool *help_wanted)
 {
     const size_t src_bytes = extent(board->sent, board->size);
-    const size_t dst_bytes = extent(board->received, board->size);
-    const weft_place src = weft_alloc_find(board, route->src, src_bytes);
-    const weft_place dst = weft_alloc_find(board, route->dst, dst_bytes);
-    /* To read the others' parts a rank must have the allocation mapped. Using it proves that. */
-    const weft_place used = src_bytes > 0 ? src : dst;
-    notice *mine = weft_board_outgoing(board, SIZE_MAX);
+    /* To read the others' blocks a rank must have the allocation mapped. Using it proves that. */
+    const weft_place used =
+        src_bytes > 0 ? weft_alloc_find(board, route->src, src_bytes)
+                      : weft_alloc_find(board, route->dst, extent(board->received, board->size));
+    const uint32_t allocation = used.allocation <= UINT32_MAX ? (uint32_t)used.allocation : 0;
+    notice *mine = weft_board_outgoing(board, notice_bytes(board));
 
-    *mine = (notice){.allocation = used.allocation,
-                     .dst = dst.allocation == used.allocation ? dst.offset : NOWHERE};
+    /* A rank that added everything in place would overwrite what its peers are reading. */
+    *mine = (notice){0, allocation, .wants_help = route->src == route->dst || route->uncached};
     for (int peer = 0; peer < board->size; peer++) {
         mine->longest = weft_max(mine->longest, board->sent[peer].count);
-        mine->blocks[peer] = src.offset + board->sent[peer].start;
+        mine->blocks[peer] = used.offset + board->sent[peer].start;
     }
     WEFT_TRY(weft_board_exchange(board));
 
-    *shared = (sharing){used.allocation != 0, true};
+    route->direct = allocation != 0;
     for (int peer = 0; peer < board->size; peer++) {
-        const notice *theirs = weft_board_incoming(board, peer, SIZE_MAX);
+        const notice *theirs = weft_board_incoming(board, peer, notice_bytes(board));
         route->longest = weft_max(route->longest, theirs->longest);
-        shared->sources &= theirs->allocation == used.allocation;
-        shared->results &= theirs->dst != NOWHERE;
-        if (shared->sources) {
+        route->direct &= theirs->allocation == allocation;
+        *help_wanted |= theirs->wants_help != 0;
+        if (route->direct)
             board->sources[peer] = used.base + theirs->blocks[board->rank];
-            board->results[peer] = shared->results ? used.base + theirs->dst : NULL;
-        }
     }
     return WEFT_OK;
 }
 
-/* Splits `whole` into a part for each rank, on cache lines, and returns the longest's bytes. */
-static size_t split(const weft_board *board, weft_span whole, weft_span *parts)
+static bool shares_the_work(const weft_board *board, const weft_route *route, bool help_wanted)
 {
-    const size_t each =
-        weft_round_up(weft_divide_up(whole.count, (size_t)board->size), WEFT_CACHE_LINE);
+    const weft_dtype dtype = board->call->dtype;
 
-    for (int rank = 0; rank < board->size; rank++)
-        parts[rank] = weft_span_window(whole, (size_t)rank * each, each);
-    return each;
+    if (!route->reduces || route->scatters)
+        return false;
+    if (board->size > 2)
+        return route->longest > MOST_UNSHARED_BYTES;
+    /* Helping the root of a pair would move half as many bytes again. */
+    if (board->size == 1 || !route->mutual)
+        return false;
+    if ((dtype == WEFT_BFLOAT16 || dtype == WEFT_FLOAT16) &&
+        route->longest > MOST_UNSHARED_HALF_BYTES_OF_PAIR)
+        return true;
+    return route->direct ? help_wanted : route->longest > MOST_UNSHARED_BYTES_OF_PAIR;
 }
 
-static void repeat(const weft_board *board, weft_span span, weft_span *spans)
-{
-    for (int rank = 0; rank < board->size; rank++)
-        spans[rank] = span;
-}
-
-/* Two steps, each moving (n-1)/n of the piece. A part is reduced on one rank and only copied
- * afterwards, so rounding cannot differ between ranks. */
-static weft_status all_reduce_piece(weft_board *board, const weft_call *call, weft_span piece,
-                                    sharing shared)
-{
-    const size_t longest = split(board, piece, board->sent);
-    const weft_span mine = board->sent[board->rank];
-    const weft_route reduce = {call->src, call->dst, .scatters = true, .reduces = true,
-                               .longest = longest};
-    const weft_route gather = {call->dst, call->dst, .longest = longest};
-
-    repeat(board, mine, board->received);
-    for (int peer = 0; shared.sources && peer < board->size; peer++)
-        board->sources[peer] += mine.start;
-    WEFT_TRY(shared.sources ? weft_route_direct(board, &reduce, board->sources)
-                            : weft_route_staged(board, &reduce));
-
-    repeat(board, mine, board->sent);
-    split(board, piece, board->received);
-    if (!shared.sources || !shared.results)
-        return weft_route_staged(board, &gather);
-    for (int peer = 0; peer < board->size; peer++)
-        board->results[peer] += board->received[peer].start;
-    return weft_route_direct(board, &gather, board->results);
-}
-
-/* Piece by piece, so that a reduced part is still in cache when it is passed on. */
-static weft_status all_reduce_in_parts(weft_board *board, const weft_call *call, size_t bytes,
-                                       sharing shared)
-{
-    const size_t most = shared.sources ? bytes : weft_route_lane(board, true) * (size_t)board->size;
-
-    for (size_t skip = 0; skip < bytes; skip += most)
-        WEFT_TRY(all_reduce_piece(board, call, weft_span_window((weft_span){0, bytes}, skip, most),
-                                  shared));
-    return WEFT_OK;
-}
-
-weft_status weft_shm_collective(weft_board *board, const weft_call *call)
+static weft_status route_call(weft_board *board, const weft_call *call, size_t bytes)
 {
     const weft_call_shape *shape = weft_shape_of(call);
-    weft_route route = {call->src, call->dst, shape->scatters, shape->reduces,
-                        .longest = call->count * weft_dtype_size(call->dtype)};
-    sharing shared = {false, false};
+    weft_route route = {call->src,
+                        call->dst,
+                        shape->scatters,
+                        shape->reduces,
+                        .mutual = shape->senders == shape->receivers,
+                        .longest = bytes};
+    bool help_wanted = false;
 
-    if (shape->senders == WEFT_NOBODY)
-        return weft_board_exchange(board);
     weft_call_spans(call, board->rank, board->size, board->sent, board->received);
-    route.uncached = total(board->received, board->size) > board->cache_bytes;
-    /* Ranks that decide this differently have different headers, and go no further. */
-    if (shape->uneven || (board->allocations > 0 && route.longest >= LEAST_DIRECT_BYTES))
-        WEFT_TRY(open_route(board, &route, &shared));
+    route.uncached = weft_copier_is_large(&board->copier,
+                                          total(board->received, shape->reduces ? 1 : board->size));
+    if (shape->uneven || (board->allocations > 0 && bytes >= LEAST_DIRECT_BYTES))
+        WEFT_TRY(open_route(board, &route, &help_wanted));
 
-    /* Two ranks move as many bytes either way, and one step has half the rounds. */
-    if (call->kind == WEFT_CALL_ALL_REDUCE &&
-        (shared.sources || (board->size > 2 && route.longest > MOST_UNSHARED_BYTES)))
-        return all_reduce_in_parts(board, call, route.longest, shared);
-    return shared.sources ? weft_route_direct(board, &route, board->sources)
-                          : weft_route_staged(board, &route);
+    const weft_status status = shares_the_work(board, &route, help_wanted)
+                                   ? weft_reduce_in_parts(board, &route)
+                                   : weft_route_run(board, &route);
+    if (route.uncached)
+        weft_streaming_fence();
+    /* A peer that gave up on a round has its buffer back, and may have changed it under us. */
+    return status == WEFT_OK && route.direct ? weft_peers_check(board->peers) : status;
+}
+
+/* Ranks that choose different ways have different headers, and go no further than one round. */
+weft_status weft_shm_collective(weft_board *board, const weft_call *call)
+{
+    const size_t bytes = call->count * weft_dtype_size(call->dtype);
+
+    if (weft_shape_of(call)->senders == WEFT_NOBODY)
+        return weft_board_exchange(board);
+    if (bytes <= WEFT_MOST_BRIEF_BYTES && !weft_shape_of(call)->uneven)
+        return weft_brief_run(board, call, bytes);
+    return route_call(board, call, bytes);
 }

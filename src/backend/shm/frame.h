@@ -1,14 +1,17 @@
-/* Frames in the queue from one rank to another.
+/* Frames in the queues between two ranks.
  *
  * A small message travels at once, and waits on the receiver's heap if it is early. A large one is
  * offered, and its data follows when a receive has answered. So whatever is in a queue can always
- * be taken out, and an unmatched message holds up nothing. */
+ * be taken out, and an unmatched message holds up nothing.
+ *
+ * A frame takes one cell, a cache line whose number is its flag. Its payload lies in the cell if it
+ * fits, and otherwise in the ring or in a parcel. Whoever receives a parcel keeps it for its own
+ * next send, so traffic that goes both ways writes lines that are already in the sender's cache. */
 #ifndef WEFT_SHM_FRAME_H
 #define WEFT_SHM_FRAME_H
 
+#include "backend/shm/copier.h"
 #include "backend/shm/segment.h"
-
-#include <string.h>
 
 typedef enum weft_frame_kind {
     WEFT_FRAME_EAGER,   /* a message with its data */
@@ -20,73 +23,83 @@ typedef enum weft_frame_kind {
 } weft_frame_kind;
 
 typedef struct weft_frame {
-    uint8_t kind, channel, dtype, unused;
+    uint8_t kind, channel, dtype;
+    uint8_t parcel; /* the wire's: that of the payload, from 1, or 0 */
     int32_t tag;
     uint64_t count;
     uint64_t ticket; /* names an offer */
-    uint64_t bytes;  /* of the payload that follows */
+    uint64_t bytes;  /* of the payload: at most weft_wire_piece */
 } weft_frame;
 
-/* Frames start on cache lines, so only a payload can wrap around. */
+typedef struct weft_cell {
+    _Atomic uint64_t number; /* of the frame in its queue, from 1 */
+    weft_frame frame;
+    char tiny[WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_frame)];
+} weft_cell;
+
+/* What a frame counts for, when a sender's lead is measured. */
 static inline size_t weft_frame_footprint(const weft_frame *frame)
 {
-    return weft_round_up(sizeof *frame + frame->bytes, WEFT_CACHE_LINE);
+    return sizeof(weft_cell) + frame->bytes;
 }
 
 /* Either end of a queue. */
 typedef struct weft_queue_end {
     weft_queue *queue;
-    size_t capacity;
-    uint64_t position; /* this end's counter */
-    uint64_t limit;    /* how far it may go, when it last looked at the other's */
+    uint64_t cells, bytes; /* that have passed it */
 } weft_queue_end;
 
-/* False if there is no room yet. */
-static inline bool weft_frame_push(weft_queue_end *end, const weft_frame *frame,
-                                   const char *payload)
+/* One rank's ends of both queues that join it to a peer. */
+typedef struct weft_wire {
+    weft_queue_end out, in;
+    size_t ring_bytes;
+    uint64_t cell_limit, byte_limit; /* how far `out` may go, when it last looked */
+    bool is_first;                   /* of the two ranks, so `out` has the first parcels */
+    size_t parcel_count;
+    uint8_t parcels[2 * WEFT_QUEUE_PARCELS]; /* that this rank holds, the freshest last */
+} weft_wire;
+
+weft_wire weft_wire_between(const weft_segment *segment, int rank, int peer);
+
+static inline size_t weft_wire_piece(const weft_wire *wire)
 {
-    const uint64_t next = end->position + weft_frame_footprint(frame);
-
-    if (next > end->limit)
-        end->limit = atomic_load_explicit(&end->queue->read, memory_order_acquire) + end->capacity;
-    if (next > end->limit)
-        return false;
-
-    const size_t at = end->position & (end->capacity - 1);
-    const size_t before_wrap = weft_min(frame->bytes, end->capacity - at - sizeof *frame);
-    memcpy(end->queue->bytes + at, frame, sizeof *frame);
-    if (payload && frame->bytes > 0) {
-        memcpy(end->queue->bytes + at + sizeof *frame, payload, before_wrap);
-        memcpy(end->queue->bytes, payload + before_wrap, frame->bytes - before_wrap);
-    }
-    end->position = next;
-    atomic_store_explicit(&end->queue->written, next, memory_order_release);
-    return true;
+    return wire->ring_bytes / WEFT_QUEUE_PIECES;
 }
+
+static inline weft_cell *weft_wire_cell(const weft_wire *wire, const weft_queue_end *end)
+{
+    const size_t cells = weft_queue_cells(wire->ring_bytes);
+    return (weft_cell *)end->queue->space + (end->cells & (cells - 1));
+}
+
+/* False if there is no room yet. */
+bool weft_frame_push(weft_wire *wire, weft_copier *copier, const weft_frame *frame,
+                     const char *payload);
 
 /* False if the queue is empty. */
-static inline bool weft_frame_peek(weft_queue_end *end, weft_frame *frame)
+static inline bool weft_frame_peek(const weft_wire *wire, weft_frame *frame)
 {
-    if (end->position == end->limit)
-        end->limit = atomic_load_explicit(&end->queue->written, memory_order_acquire);
-    if (end->position == end->limit)
+    const weft_cell *cell = weft_wire_cell(wire, &wire->in);
+
+    if (atomic_load_explicit(&cell->number, memory_order_acquire) != wire->in.cells + 1)
         return false;
-    memcpy(frame, end->queue->bytes + (end->position & (end->capacity - 1)), sizeof *frame);
+    *frame = cell->frame;
     return true;
 }
 
-/* Removes the frame that was peeked at, copying its payload unless `payload` is NULL. */
-static inline void weft_frame_pop(weft_queue_end *end, const weft_frame *frame, char *payload)
-{
-    const size_t at = (end->position & (end->capacity - 1)) + sizeof *frame;
-    const size_t before_wrap = weft_min(frame->bytes, end->capacity - at);
+/* Where a payload goes. */
+typedef struct weft_destination {
+    char *to; /* NULL: nowhere */
+    bool uncached;
+} weft_destination;
 
-    if (payload && frame->bytes > 0) {
-        memcpy(payload, end->queue->bytes + at, before_wrap);
-        memcpy(payload + before_wrap, end->queue->bytes, frame->bytes - before_wrap);
-    }
-    end->position += weft_frame_footprint(frame);
-    atomic_store_explicit(&end->queue->read, end->position, memory_order_release);
-}
+/* Removes the frame that was peeked at. */
+void weft_frame_pop(weft_wire *wire, const weft_copier *copier, const weft_frame *frame,
+                    weft_destination destination);
+
+/* Pops `frame` and pushes one like it with `payload` in the same parcel, stride by stride, which
+ * overlaps reading memory with writing it. False, with nothing done, if it cannot. */
+bool weft_frame_trade(weft_wire *wire, const weft_copier *copier, const weft_frame *frame,
+                      weft_destination destination, const char *payload);
 
 #endif

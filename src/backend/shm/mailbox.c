@@ -4,8 +4,6 @@
 #include <stdlib.h>
 
 enum {
-    /* A payload takes at most this part of a queue, so that writing and reading overlap. */
-    PIECES_PER_QUEUE = 8,
     /* A sender may be this many queues' worth of eager frames ahead of the receives. Then it offers
      * even small messages, which bounds the receiver's heap without refusing anything. */
     EAGER_QUEUES = 16,
@@ -106,10 +104,11 @@ static bool fits(weft_transfer *receive, const weft_frame *frame)
 }
 
 /* Takes a message's payload from the heap if it came `early`, and otherwise from the queue. */
-static void take_payload(weft_link *link, const weft_frame *frame, const char *early, char *to)
+static void take_payload(weft_mailbox *box, weft_link *link, const weft_frame *frame,
+                         const char *early, char *to)
 {
     if (!early)
-        weft_frame_pop(&link->in, frame, to);
+        weft_frame_pop(&link->wire, &box->copier, frame, (weft_destination){to, false});
     else if (to && frame->bytes > 0)
         memcpy(to, early, frame->bytes);
 }
@@ -118,23 +117,25 @@ static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const we
                  const char *early)
 {
     weft_link *link = &box->links[sender];
-    char reason[WEFT_MESSAGE_BYTES] = "";
 
     receive->op.peer = sender;
     if (frame->kind == WEFT_FRAME_OFFER) {
-        take_payload(link, frame, early, NULL);
+        take_payload(box, link, frame, early, NULL);
         receive->ticket = frame->ticket;
         receive->declined = !fits(receive, frame);
         list_append(&link->unsent, receive);
         return;
     }
     if (frame->kind == WEFT_FRAME_REFUSAL) {
-        take_payload(link, frame, early, reason);
+        char reason[WEFT_MESSAGE_BYTES] = "";
+        take_payload(box, link, frame, early, reason);
         fail(receive->batch, weft_fail(WEFT_ERR_REFUSED, "rank %d refused %s", sender, reason));
     } else {
-        take_payload(link, frame, early, fits(receive, frame) ? receive->op.buffer.data : NULL);
-        atomic_fetch_add_explicit(&link->in.queue->matched, weft_frame_footprint(frame),
-                                  memory_order_relaxed);
+        take_payload(box, link, frame, early,
+                     fits(receive, frame) ? receive->op.buffer.data : NULL);
+        link->matched_bytes += weft_frame_footprint(frame);
+        atomic_store_explicit(&link->wire.in.queue->matched, link->matched_bytes,
+                              memory_order_relaxed);
     }
     finish(box, receive);
 }
@@ -174,7 +175,7 @@ static bool take_message(weft_mailbox *box, int sender, const weft_frame *frame)
     }
     message->sender = sender;
     message->frame = *frame;
-    weft_frame_pop(&box->links[sender].in, frame, message->payload);
+    take_payload(box, &box->links[sender], frame, NULL, message->payload);
     *box->early_end = message;
     box->early_end = &message->next;
     return true;
@@ -188,7 +189,7 @@ static void take_answer(weft_mailbox *box, weft_link *link, const weft_frame *fr
          each = each->next)
         previous = each;
     weft_transfer *send = list_remove(&link->offered, previous);
-    weft_frame_pop(&link->in, frame, NULL);
+    take_payload(box, link, frame, NULL, NULL);
     if (frame->kind == WEFT_FRAME_ACCEPT && bytes_of(send) > 0)
         list_append(&link->streaming, send);
     else
@@ -206,18 +207,40 @@ static void count_piece(weft_mailbox *box, weft_transfer_list *list, size_t byte
         finish(box, list_remove(list, NULL));
 }
 
+static size_t next_piece(const weft_link *link, const weft_transfer *send)
+{
+    return weft_min(bytes_of(send) - send->moved, weft_wire_piece(&link->wire));
+}
+
+static char *rest_of(const weft_transfer *transfer)
+{
+    return (char *)transfer->op.buffer.data + transfer->moved;
+}
+
+static void take_piece(weft_mailbox *box, weft_link *link, const weft_frame *frame)
+{
+    const weft_transfer *receive = link->filling.first, *send = link->streaming.first;
+    const weft_destination destination = {rest_of(receive),
+                                          weft_copier_is_large(&box->copier, bytes_of(receive))};
+
+    if (send && next_piece(link, send) == frame->bytes &&
+        weft_frame_trade(&link->wire, &box->copier, frame, destination, rest_of(send)))
+        count_piece(box, &link->streaming, frame->bytes);
+    else
+        weft_frame_pop(&link->wire, &box->copier, frame, destination);
+    count_piece(box, &link->filling, frame->bytes);
+}
+
 static bool take_frame(weft_mailbox *box, int peer)
 {
     weft_link *link = &box->links[peer];
     weft_frame frame;
 
     /* With nothing unfinished, frames are better left in the queue than put on the heap. */
-    if (!box->batches || !weft_frame_peek(&link->in, &frame))
+    if (!box->batches || !weft_frame_peek(&link->wire, &frame))
         return false;
     if (frame.kind == WEFT_FRAME_DATA) {
-        const weft_transfer *receive = link->filling.first;
-        weft_frame_pop(&link->in, &frame, (char *)receive->op.buffer.data + receive->moved);
-        count_piece(box, &link->filling, frame.bytes);
+        take_piece(box, link, &frame);
     } else if (frame.kind == WEFT_FRAME_ACCEPT || frame.kind == WEFT_FRAME_DECLINE) {
         take_answer(box, link, &frame);
     } else {
@@ -232,11 +255,12 @@ static bool may_send_eagerly(weft_link *link, const weft_frame *frame)
 {
     const uint64_t after = link->eager_bytes + weft_frame_footprint(frame);
 
-    if (frame->bytes > link->out.capacity / PIECES_PER_QUEUE)
+    if (frame->bytes > weft_wire_piece(&link->wire))
         return false;
     if (after > link->eager_limit)
-        link->eager_limit = atomic_load_explicit(&link->out.queue->matched, memory_order_relaxed) +
-                            EAGER_QUEUES * link->out.capacity;
+        link->eager_limit =
+            atomic_load_explicit(&link->wire.out.queue->matched, memory_order_relaxed) +
+            EAGER_QUEUES * link->wire.ring_bytes;
     return after <= link->eager_limit;
 }
 
@@ -244,7 +268,7 @@ static bool may_send_eagerly(weft_link *link, const weft_frame *frame)
 static bool seems_alive(const weft_mailbox *box, int peer)
 {
     weft_link *link = &box->links[peer];
-    const uint64_t now = weft_now();
+    const uint64_t now = weft_now_roughly();
 
     if (now < weft_after(link->seen_alive, TRUST_MS))
         return atomic_load(&box->peers->commons->members[peer].presence) == WEFT_PRESENT;
@@ -272,7 +296,8 @@ static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
         frame.bytes = 0;
         frame.ticket = send->ticket = ++link->tickets;
     }
-    if (!weft_frame_push(&link->out, &frame, refusal ? refusal : send->op.buffer.data))
+    if (!weft_frame_push(&link->wire, &box->copier, &frame,
+                         refusal ? refusal : send->op.buffer.data))
         return false;
 
     list_remove(&link->unsent, NULL);
@@ -290,7 +315,7 @@ static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
     const weft_frame frame = {.kind = receive->declined ? WEFT_FRAME_DECLINE : WEFT_FRAME_ACCEPT,
                               .ticket = receive->ticket};
 
-    if (!weft_frame_push(&link->out, &frame, NULL))
+    if (!weft_frame_push(&link->wire, &box->copier, &frame, NULL))
         return false;
     list_remove(&link->unsent, NULL);
     if (receive->declined || bytes_of(receive) == 0)
@@ -302,11 +327,12 @@ static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
 
 static bool send_piece(weft_mailbox *box, weft_link *link, const weft_transfer *send)
 {
-    const weft_frame frame = {
-        .kind = WEFT_FRAME_DATA,
-        .bytes = weft_min(bytes_of(send) - send->moved, link->out.capacity / PIECES_PER_QUEUE)};
+    const weft_frame frame = {.kind = WEFT_FRAME_DATA, .bytes = next_piece(link, send)};
 
-    if (!weft_frame_push(&link->out, &frame, (const char *)send->op.buffer.data + send->moved))
+    /* While the peer streams too, its next piece brings a parcel, which beats the ring. */
+    if (link->wire.parcel_count == 0 && link->filling.first)
+        return false;
+    if (!weft_frame_push(&link->wire, &box->copier, &frame, rest_of(send)))
         return false;
     count_piece(box, &link->streaming, frame.bytes);
     return true;
@@ -342,7 +368,7 @@ static bool advance_link(weft_mailbox *box, int peer)
 {
     int steps = 0;
 
-    for (; steps < 2 * PIECES_PER_QUEUE; steps++) {
+    for (; steps < 2 * WEFT_QUEUE_PIECES; steps++) {
         const bool gave = give_frame(box, peer), took = take_frame(box, peer);
         if (!gave && !took)
             break;
@@ -410,18 +436,16 @@ void weft_mailbox_fail_all(weft_mailbox *box, weft_status status)
 
 weft_status weft_mailbox_open(weft_mailbox *box, weft_peers *peers)
 {
-    const weft_segment *segment = peers->segment;
+    const weft_kernels *kernels;
 
-    *box = (weft_mailbox){.peers = peers, .early_end = &box->early};
+    WEFT_TRY(weft_kernels_select(&kernels));
+    *box = (weft_mailbox){
+        .peers = peers, .copier = weft_copier_for(kernels, peers->size), .early_end = &box->early};
     box->links = weft_calloc((size_t)peers->size * sizeof *box->links, "a group's queues");
     if (!box->links)
         return WEFT_ERR_RESOURCE;
-    for (int peer = 0; peer < peers->size; peer++) {
-        box->links[peer].out = (weft_queue_end){weft_segment_queue(segment, peers->rank, peer),
-                                                segment->queue_bytes, 0, 0};
-        box->links[peer].in = (weft_queue_end){weft_segment_queue(segment, peer, peers->rank),
-                                               segment->queue_bytes, 0, 0};
-    }
+    for (int peer = 0; peer < peers->size; peer++)
+        box->links[peer].wire = weft_wire_between(peers->segment, peers->rank, peer);
     return WEFT_OK;
 }
 

@@ -12,18 +12,20 @@ typedef struct weft_transfer_list {
 
 /* The traffic with one peer. An unfinished transfer is in one of these lists, or in `posted`. */
 typedef struct weft_link {
-    weft_queue_end out, in;
-    weft_transfer_list unsent;    /* sends to announce, and receives that owe an answer */
-    weft_transfer_list offered;   /* sends that wait for an answer */
-    weft_transfer_list streaming; /* sends that were accepted */
-    weft_transfer_list filling;   /* receives that have accepted */
-    uint64_t tickets;             /* offers made */
-    uint64_t eager_bytes, eager_limit;
+    weft_wire wire;
+    weft_transfer_list unsent;         /* sends to announce, and receives that owe an answer */
+    weft_transfer_list offered;        /* sends that wait for an answer */
+    weft_transfer_list streaming;      /* sends that were accepted */
+    weft_transfer_list filling;        /* receives that have accepted */
+    uint64_t tickets;                  /* offers made */
+    uint64_t eager_bytes, eager_limit; /* sent, and allowed */
+    uint64_t matched_bytes;            /* received */
     uint64_t seen_alive;
 } weft_link;
 
 typedef struct weft_mailbox {
     weft_peers *peers;
+    weft_copier copier;
     weft_batch *batches;                           /* unfinished, newest first */
     size_t transfers;                              /* of those */
     weft_transfer_list posted;                     /* receives without a message */

@@ -1,84 +1,129 @@
 #include "backend/shm/route.h"
 
-#include <string.h>
+typedef struct journey {
+    weft_board *board;
+    const weft_route *route;
+    bool in_lanes; /* each piece has one reader; otherwise one in the slot serves all */
+    bool trades;   /* what a rank reads from a lane, it replaces */
+} journey;
 
-size_t weft_route_lane(const weft_board *board, bool scatters)
+static char *outgoing(const journey *self, int peer)
 {
-    const size_t slot = board->peers->segment->slot_bytes;
-    return scatters ? slot / (size_t)board->size / WEFT_CACHE_LINE * WEFT_CACHE_LINE : slot;
+    return self->in_lanes ? weft_board_lane(self->board, peer)
+                          : weft_board_outgoing(self->board, SIZE_MAX);
 }
 
-static void stage(const weft_board *board, const weft_route *route, char *slot, size_t skip,
-                  size_t lane)
+static const char *incoming(const journey *self, int peer)
 {
+    return self->in_lanes ? weft_board_lane(self->board, peer)
+                          : weft_board_incoming(self->board, peer, SIZE_MAX);
+}
+
+/* These two move the `part` of the piece that starts `skip` bytes into each block. */
+static void stage(const journey *self, size_t skip, weft_span part)
+{
+    weft_board *board = self->board;
+
     for (int peer = 0; peer < board->size; peer++) {
-        const weft_span piece = weft_span_window(board->sent[peer], skip, lane);
-        if (peer == board->rank || piece.count == 0)
+        const weft_span span = weft_span_window(board->sent[peer], skip + part.start, part.count);
+        if (peer == board->rank || span.count == 0)
             continue;
-        memcpy(slot + (route->scatters ? (size_t)peer * lane : 0), route->src + piece.start,
-               piece.count);
-        if (!route->scatters)
+        char *to = outgoing(self, peer) + part.start;
+        if (self->trades)
+            weft_copier_copy(&board->copier, false, to, self->route->src + span.start, span.count);
+        else
+            weft_copier_send(&board->copier, to, self->route->src + span.start, span.count);
+        if (!self->route->scatters)
             return;
     }
 }
 
-static void copy(const weft_board *board, const weft_route *route, weft_span piece,
-                 const char *from)
+/* This rank's own share comes straight from src. */
+static const char *source_of(const journey *self, int peer, size_t skip, size_t start)
 {
-    if (route->uncached)
-        board->kernels->copy_past_caches(route->dst + piece.start, from, piece.count);
-    else
-        memcpy(route->dst + piece.start, from, piece.count);
+    const weft_board *board = self->board;
+
+    if (peer == board->rank)
+        return self->route->src + board->sent[peer].start + skip + start;
+    return (self->route->direct ? board->sources[peer] + skip : incoming(self, peer)) + start;
 }
 
-/* Copies or reduces `board->pieces` into dst. This rank's own comes straight from src. */
-static void deliver(weft_board *board, const weft_route *route, size_t skip, size_t most)
+static void deliver_sum(const journey *self, size_t skip, weft_span part)
 {
+    weft_board *board = self->board;
     const weft_call *call = board->call;
-    const weft_span own = weft_span_window(board->sent[board->rank], skip, most);
+    const weft_span span =
+        weft_span_window(board->received[board->rank], skip + part.start, part.count);
+    const bool streams = weft_route_streams_sums(self->route);
+    _Alignas(WEFT_CACHE_LINE) char sum[WEFT_STRIDE_BYTES];
 
-    if (own.count > 0)
-        board->pieces[board->rank] = route->src + own.start;
-    if (route->reduces) {
-        const weft_span piece = weft_span_window(board->received[board->rank], skip, most);
-        if (piece.count > 0)
-            board->kernels->reduce(call->dtype, call->op, route->dst + piece.start, board->pieces,
-                                   (size_t)board->size, piece.count / weft_dtype_size(call->dtype));
+    if (span.count == 0)
         return;
-    }
+    for (int peer = 0; peer < board->size; peer++)
+        board->pieces[peer] = source_of(self, peer, skip, part.start);
+    char *to = self->route->dst + span.start;
+    board->kernels->reduce(call->dtype, call->op, streams ? sum : to, board->pieces,
+                           (size_t)board->size, weft_board_elements(board, span.count));
+    if (streams)
+        weft_copier_copy(&board->copier, true, to, sum, span.count);
+}
+
+static void deliver_copies(const journey *self, size_t skip, weft_span part)
+{
+    const weft_board *board = self->board;
+    const weft_route *route = self->route;
+
     /* Each rank starts with itself, so that they do not all read one peer at once. */
     for (int step = 0, peer = board->rank; step < board->size; step++) {
-        const weft_span piece = weft_span_window(board->received[peer], skip, most);
-        if (piece.count > 0 && route->dst + piece.start != board->pieces[peer])
-            copy(board, route, piece, board->pieces[peer]);
+        const weft_span span =
+            weft_span_window(board->received[peer], skip + part.start, part.count);
+        if (span.count > 0) {
+            const char *from = source_of(self, peer, skip, part.start);
+            if (route->dst + span.start != from)
+                weft_copier_copy(&board->copier, route->uncached, route->dst + span.start, from,
+                                 span.count);
+        }
         peer = peer + 1 < board->size ? peer + 1 : 0;
     }
 }
 
-weft_status weft_route_staged(weft_board *board, const weft_route *route)
+/* Delivers the piece of `bytes` at `skip`, and stages the next if there is one. Doing both stride
+ * by stride overlaps reading memory with writing it. */
+static void pass_on(const journey *self, size_t skip, size_t bytes)
 {
-    const size_t lane = weft_min(route->longest, weft_route_lane(board, route->scatters));
-    const size_t bytes = route->scatters ? lane * (size_t)board->size : lane;
-    const size_t my_lane = route->scatters ? lane * (size_t)board->rank : 0;
-    size_t skip = 0;
+    const weft_route *route = self->route;
+    const bool goes_on = skip + bytes < route->longest;
+    const bool interleaves = goes_on && self->trades;
+    const size_t stride = interleaves || route->uncached ? WEFT_STRIDE_BYTES : bytes;
 
-    do {
-        stage(board, route, weft_board_outgoing(board, bytes), skip, lane);
-        WEFT_TRY(weft_board_exchange(board));
-        for (int peer = 0; peer < board->size; peer++)
-            board->pieces[peer] = (const char *)weft_board_incoming(board, peer, bytes) + my_lane;
-        deliver(board, route, skip, lane);
-        skip += lane;
-    } while (skip < route->longest);
-    return WEFT_OK;
+    for (size_t start = 0; start < bytes; start += stride) {
+        const weft_span part = {start, weft_min(stride, bytes - start)};
+        (route->reduces ? deliver_sum : deliver_copies)(self, skip, part);
+        if (interleaves)
+            stage(self, skip + bytes, part);
+    }
+    if (goes_on && !interleaves)
+        stage(self, skip + bytes, (weft_span){0, bytes});
 }
 
-weft_status weft_route_direct(weft_board *board, const weft_route *route, const char *const *blocks)
+weft_status weft_route_run(weft_board *board, const weft_route *route)
 {
-    for (int peer = 0; peer < board->size; peer++)
-        board->pieces[peer] = blocks[peer];
-    deliver(board, route, 0, SIZE_MAX);
-    WEFT_TRY(weft_board_exchange(board));
-    /* A peer that gave up on this round has its buffer back, and may have changed it under us. */
-    return weft_peers_check(board->peers);
+    const bool in_lanes = route->scatters || board->size == 2;
+    const journey self = {board, route, in_lanes, .trades = in_lanes && route->mutual};
+    const weft_segment *segment = board->peers->segment;
+    const size_t piece =
+        weft_min(route->longest, in_lanes ? segment->lane_bytes : segment->slot_bytes);
+    size_t skip = 0;
+
+    if (route->direct) {
+        pass_on(&self, 0, route->longest);
+        return weft_board_exchange(board);
+    }
+    stage(&self, 0, (weft_span){0, piece});
+    do {
+        WEFT_TRY(weft_board_exchange(board));
+        pass_on(&self, skip, piece);
+        skip += piece;
+    } while (skip < route->longest);
+    return WEFT_OK;
 }

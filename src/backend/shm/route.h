@@ -1,4 +1,4 @@
-/* Moving blocks between ranks, through the slots or straight from shared buffers. */
+/* Moving blocks between ranks, through shared memory or straight from shared buffers. */
 #ifndef WEFT_SHM_ROUTE_H
 #define WEFT_SHM_ROUTE_H
 
@@ -10,19 +10,20 @@ typedef struct weft_route {
     char *dst;
     bool scatters;  /* each peer gets a block of its own */
     bool reduces;   /* the blocks are combined, instead of laid side by side */
-    bool uncached;  /* dst is too large to stay in the caches */
+    bool mutual;    /* every rank both sends and receives */
+    bool uncached;  /* the buffers are too large to stay in the caches */
+    bool direct;    /* `board->sources` has each peer's block for this rank, ready to be read */
     size_t longest; /* bytes of the longest block that any rank sends */
 } weft_route;
 
-/* The most bytes of a block that one round moves. */
-size_t weft_route_lane(const weft_board *board, bool scatters);
+/* Whether to write a rank's own sums past the caches. In place their lines have just been read. */
+static inline bool weft_route_streams_sums(const weft_route *route)
+{
+    return route->uncached && route->src != route->dst;
+}
 
-/* Takes a round for each lane's worth of the longest block, and at least one. */
-weft_status weft_route_staged(weft_board *board, const weft_route *route);
-
-/* Reads each peer's block at `blocks[peer]`, which must be ready, then takes one round to say so.
- */
-weft_status weft_route_direct(weft_board *board, const weft_route *route,
-                              const char *const *blocks);
+/* Takes a round for each piece of the longest block, and at least one. A direct route takes just
+ * one, at its end. */
+weft_status weft_route_run(weft_board *board, const weft_route *route);
 
 #endif

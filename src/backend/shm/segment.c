@@ -14,10 +14,9 @@
 
 enum {
     SLOT_BYTES = 128 << 10, /* what a rank writes and reads in a round fits a second-level cache */
-    LEAST_LANE_BYTES = 1 << 10, /* of a slot, for each peer */
-    QUEUE_BYTES = 256 << 10,
-    LEAST_QUEUE_BYTES = 16 << 10,
-    INBOUND_BYTES = 4 << 20, /* a rank's queues shrink to stay within this */
+    RING_BYTES = 256 << 10,
+    LEAST_RING_BYTES = 16 << 10,
+    INBOUND_BYTES = 4 << 20, /* a rank's rings shrink to stay within this */
 };
 
 static weft_segment *segments; /* under the process lock */
@@ -27,18 +26,23 @@ static void lay_out(weft_segment *segment, int size, char *base)
     const size_t ranks = (size_t)size;
 
     segment->size = size;
-    segment->slot_bytes = weft_max(SLOT_BYTES, ranks * LEAST_LANE_BYTES);
-    segment->queue_bytes = QUEUE_BYTES;
-    while (segment->queue_bytes > LEAST_QUEUE_BYTES && ranks * segment->queue_bytes > INBOUND_BYTES)
-        segment->queue_bytes /= 2;
+    segment->slot_bytes = weft_max(SLOT_BYTES, ranks * WEFT_LEAST_LANE_BYTES);
+    segment->lane_bytes =
+        segment->slot_bytes / weft_max(ranks - 1, 1) / WEFT_CACHE_LINE * WEFT_CACHE_LINE;
+    segment->ring_bytes = RING_BYTES;
+    while (segment->ring_bytes > LEAST_RING_BYTES && ranks * segment->ring_bytes > INBOUND_BYTES)
+        segment->ring_bytes /= 2;
 
     const size_t slots = sizeof(weft_commons) + ranks * sizeof(weft_member);
-    const size_t queues = slots + 2 * ranks * (sizeof(weft_slot) + segment->slot_bytes);
-    const size_t end = queues + ranks * ranks * (sizeof(weft_queue) + segment->queue_bytes);
+    const size_t lanes = slots + 2 * ranks * (sizeof(weft_slot) + segment->slot_bytes);
+    const size_t queues =
+        weft_round_up(lanes + ranks * ranks * segment->lane_bytes, _Alignof(weft_queue));
+    const size_t end = queues + ranks * ranks * weft_queue_bytes(segment->ring_bytes);
     segment->bytes = weft_round_up(end, (size_t)getpagesize());
     if (base) {
         segment->commons = (weft_commons *)base;
         segment->slots = base + slots;
+        segment->lanes = base + lanes;
         segment->queues = base + queues;
     }
 }

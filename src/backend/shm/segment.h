@@ -34,31 +34,54 @@ typedef struct weft_commons {
     weft_member members[];
 } weft_commons;
 
+enum {
+    WEFT_TINY_BYTES = WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_header),
+    WEFT_LEAST_LANE_BYTES = 1 << 10,
+};
+
 /* A rank has two and fills them in turn. The flag, the header and a tiny payload share a line. */
 typedef struct weft_slot {
     _Atomic uint64_t round;
     weft_header header;
-    char tiny[WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_header)];
+    char tiny[WEFT_TINY_BYTES];
     WEFT_APART char payload[];
 } weft_slot;
 
-/* A ring of bytes from one rank to another. The counters only grow. */
+/* From one rank to another; see frame.h. The counters are the reader's, and only grow. */
 typedef struct weft_queue {
-    WEFT_APART _Atomic uint64_t written;
-    WEFT_APART _Atomic uint64_t read;
-    _Atomic uint64_t matched; /* bytes of eager frames that have met their receive */
-    WEFT_APART char bytes[];
+    WEFT_APART _Atomic uint64_t cells_read;
+    _Atomic uint64_t bytes_read;
+    _Atomic uint64_t matched; /* the footprint of eager frames that have met their receive */
+    WEFT_APART char space[];  /* the cells, the ring and the parcels */
 } weft_queue;
 /* NOLINTEND(clang-analyzer-optin.performance.Padding) */
+
+enum {
+    /* A payload takes at most this part of a ring, so that writing and reading overlap. */
+    WEFT_QUEUE_PIECES = 8,
+    WEFT_QUEUE_PARCELS = 2, /* of one piece each */
+};
+
+static inline size_t weft_queue_cells(size_t ring_bytes)
+{
+    return ring_bytes / 4 / WEFT_CACHE_LINE;
+}
+
+static inline size_t weft_queue_bytes(size_t ring_bytes)
+{
+    return sizeof(weft_queue) + weft_queue_cells(ring_bytes) * WEFT_CACHE_LINE + ring_bytes +
+           WEFT_QUEUE_PARCELS * (ring_bytes / WEFT_QUEUE_PIECES);
+}
 
 /* Ranks that are threads of one process share one of these, and so one mapping. */
 typedef struct weft_segment {
     int size;
-    size_t slot_bytes;  /* of a payload */
-    size_t queue_bytes; /* a power of two */
-    size_t bytes;       /* of the mapping; weft_alloc's memory lies beyond */
+    size_t slot_bytes; /* of a payload */
+    size_t lane_bytes;
+    size_t ring_bytes; /* of a queue; a power of two */
+    size_t bytes;      /* of the mapping; weft_alloc's memory lies beyond */
     weft_commons *commons;
-    char *slots, *queues;
+    char *slots, *lanes, *queues;
     int fd;
     uint64_t inode;
 
@@ -87,10 +110,17 @@ static inline weft_slot *weft_segment_slot(const weft_segment *segment, int rank
     return (weft_slot *)(segment->slots + index * (sizeof(weft_slot) + segment->slot_bytes));
 }
 
+/* Two ranks share two lanes, and swap them every round. */
+static inline char *weft_segment_lane(const weft_segment *segment, int from, int to, uint64_t round)
+{
+    const size_t row = (size_t)(round & 1 ? to : from), column = (size_t)(round & 1 ? from : to);
+    return segment->lanes + (row * (size_t)segment->size + column) * segment->lane_bytes;
+}
+
 static inline weft_queue *weft_segment_queue(const weft_segment *segment, int from, int to)
 {
     const size_t index = (size_t)to * (size_t)segment->size + (size_t)from;
-    return (weft_queue *)(segment->queues + index * (sizeof(weft_queue) + segment->queue_bytes));
+    return (weft_queue *)(segment->queues + index * weft_queue_bytes(segment->ring_bytes));
 }
 
 #endif

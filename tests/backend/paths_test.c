@@ -1,0 +1,180 @@
+/* The ways that bytes take through shared memory, each pushed past its first piece and lap. */
+#include "backend/shm/copier.h"
+#include "base/machine.h"
+#include "base/ticks.h"
+#include "support/trial.h"
+
+#include <stdlib.h>
+
+enum { SLOT_BYTES = 128 << 10, PIECE_BYTES = 32 << 10, MOST_BYTES = 5 * SLOT_BYTES };
+
+static size_t cache_bytes;
+
+/* Takes the place of the library's, so that a test can say which outputs are too large for it. */
+size_t weft_machine_cache_bytes(void)
+{
+    return cache_bytes;
+}
+
+static void sweep_sums(weft_test *t, char *arena)
+{
+    static const size_t sizes[] = {1 << 10, 8 << 10, 2 * (size_t)SLOT_BYTES, MOST_BYTES - 4};
+    uint64_t seed = 0;
+
+    for (size_t i = 0; i < 2 * WEFT_COUNT_OF(sizes); i++) {
+        const size_t bytes = sizes[i / 2] + 4 * (i % 2);
+        const weft_op op = i % 3 == 0 ? WEFT_AVG : WEFT_SUM;
+        /* On some seeds one rank works in place and the next does not. */
+        for (int manner = 0; manner < 3; manner++, seed++) {
+            const bool in_place = manner < 2 ? manner : t->rank % 2;
+            const weft_dtype dtype = seed % 4 == 0 ? WEFT_BFLOAT16 : WEFT_FLOAT32;
+            const size_t count = bytes / weft_dtype_size(dtype);
+            trial_run((trial){t->group, TRIAL_ALL_REDUCE, dtype, op, count, seed, in_place, arena},
+                      false);
+            if (manner == (int)i % 3)
+                trial_run((trial){t->group, TRIAL_REDUCE, dtype, op, count, seed, in_place, arena},
+                          false);
+        }
+    }
+}
+
+static void sums_of_many_pieces(weft_test *t)
+{
+    void *arena;
+
+    sweep_sums(t, NULL);
+    CHECK_OK(weft_alloc(t->group, trial_bytes(MOST_BYTES, WEFT_UINT8, t->size), &arena));
+    sweep_sums(t, arena);
+    CHECK_OK(weft_free(arena));
+}
+
+static void blocks_around_a_lane(weft_test *t)
+{
+    const size_t lane = SLOT_BYTES / (size_t)(t->size - 1) / 64 * 64;
+    const size_t sizes[] = {1 << 10, lane, 2 * lane};
+
+    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++)
+        for (size_t i = 0; i < 2 * WEFT_COUNT_OF(sizes); i++)
+            trial_run((trial){t->group, kind, WEFT_INT64, WEFT_SUM, sizes[i / 2] / 8 + i % 2, i,
+                              (i + kind) % 3 == 0},
+                      false);
+}
+
+/* From within a cell to several rings, the same on both ranks. */
+static size_t random_size(uint64_t *state)
+{
+    static const size_t most[] = {30, 30, 3000, PIECE_BYTES + 2, PIECE_BYTES + 2, MOST_BYTES};
+    return test_random(state, most[test_random(state, WEFT_COUNT_OF(most))]);
+}
+
+/* Spells of traffic one way use up the sender's parcels and lap the ring; others trade parcels. */
+static void messages_of_mixed_sizes(weft_test *t)
+{
+    enum { MOST_OPS = 6 };
+    char *pattern = test_alloc(2 * (size_t)MOST_BYTES);
+    char *received = test_alloc(MOST_OPS * (size_t)MOST_BYTES);
+    uint64_t state = 1;
+
+    for (size_t i = 0; i < 2 * (size_t)MOST_BYTES; i++)
+        pattern[i] = (char)weft_hash(0, i);
+    for (int round = 0; round < (TEST_SANITIZED ? 200 : 1500); round++) {
+        const size_t count = 1 + test_random(&state, MOST_OPS), spell = (size_t)round / 50 % 3;
+        const char *sent[MOST_OPS];
+        weft_p2p_op ops[MOST_OPS];
+
+        for (size_t i = 0; i < count; i++) {
+            const bool sends = (spell < 2 ? spell : i % 2) == (size_t)t->rank;
+            char *data = pattern + test_random(&state, MOST_BYTES);
+            const weft_buffer buffer = {sends ? data : received + i * MOST_BYTES,
+                                        random_size(&state), WEFT_BYTES, NULL};
+            ops[i] = (weft_p2p_op){sends ? WEFT_SEND : WEFT_RECV, buffer, 1 - t->rank, 0};
+            sent[i] = data;
+        }
+        CHECK_OK(weft_batch_send_recv(t->group, ops, count, NULL));
+        for (size_t i = 0; i < count; i++)
+            CHECK(memcmp(ops[i].buffer.data, sent[i], ops[i].buffer.count) == 0);
+    }
+    free(pattern);
+    free(received);
+}
+
+static int slow_copies, fast_copies;
+
+static void copy_fast(char *dst, const char *src, size_t bytes)
+{
+    fast_copies++;
+    memcpy(dst, src, bytes);
+}
+
+static void copy_slowly(char *dst, const char *src, size_t bytes)
+{
+    slow_copies++;
+    test_sleep(0.001);
+    memcpy(dst, src, bytes);
+}
+
+static void a_sender_follows_the_faster_way(weft_test *t)
+{
+    static char from[PIECE_BYTES], to[PIECE_BYTES];
+    weft_kernels kernels = {.copy = copy_slowly, .copy_past_caches = copy_fast};
+    weft_copier copier = weft_copier_for(&kernels, t->size);
+
+    for (int turn = 0; turn < 2; turn++) {
+        for (int piece = 0; piece < 64; piece++)
+            weft_copier_send(&copier, to, from, sizeof from);
+        slow_copies = fast_copies = 0;
+        for (int piece = 64; piece < 512; piece++)
+            weft_copier_send(&copier, to, from, sizeof from);
+        CHECK_EQ(slow_copies, 0);
+        CHECK_EQ(fast_copies, 512 - 64);
+        kernels = (weft_kernels){.copy = copy_fast, .copy_past_caches = copy_slowly};
+    }
+}
+
+static void plain_copies_at_any_alignment(weft_test *t)
+{
+    const weft_kernels *kernels;
+    char src[300];
+
+    setenv("WEFT_ISA", weft_isa_available(t->parameter), true);
+    CHECK_OK(weft_kernels_select(&kernels));
+    for (size_t i = 0; i < sizeof src; i++)
+        src[i] = (char)(1 + i % 127);
+    for (size_t bytes = 0; bytes < 200; bytes++) {
+        const size_t start = bytes % 67;
+        char dst[300] = {0}, want[300] = {0};
+        kernels->copy(dst + start, src + 3, bytes);
+        CHECK(memcmp(dst, (char *)memcpy(want + start, src + 3, bytes) - start, sizeof dst) == 0);
+    }
+}
+
+static void ticks_tell_the_time(weft_test *t)
+{
+    const uint64_t slack = 20000;
+
+    (void)t;
+    test_sleep(0.02);
+    const uint64_t before = weft_now(), ticks = weft_ticks(), after = weft_now();
+    test_sleep(0.02);
+    CHECK(weft_time_of(ticks) + slack > before && weft_time_of(ticks) < after + slack);
+    CHECK_EQ(weft_time_of(0), 0);
+}
+
+int main(void)
+{
+    static const size_t caches[] = {64 << 10, 1 << 30};
+
+    for (size_t i = 0; i < WEFT_COUNT_OF(caches); i++) {
+        cache_bytes = caches[i];
+        RUN(sums_of_many_pieces, 2);
+        RUN(blocks_around_a_lane, 2 + (int)i);
+        RUN(messages_of_mixed_sizes, 2);
+        if (!TEST_SANITIZED || i == 0)
+            RUN(sums_of_many_pieces, 3 + (int)i);
+    }
+    RUN(a_sender_follows_the_faster_way, 1, .no_group = true);
+    RUN(ticks_tell_the_time, 1, .no_group = true);
+    for (size_t isa = 0; weft_isa_available(isa); isa++)
+        RUN(plain_copies_at_any_alignment, 1, .parameter = isa, .no_group = true);
+    return test_finish();
+}
