@@ -87,17 +87,45 @@ static weft_status search(solver *self, int64_t low, int64_t high, double least)
     return search(self, low, middle, least);
 }
 
-/* The most that each micro-batch can hold, given that `fits` does. */
-static int64_t most_held(const solver *self, int64_t fits)
+/* The most that each micro-batch can hold within `budget`, or -1. */
+static int64_t most_held(const weft_forest *forest, int64_t budget)
 {
-    for (int64_t too_much = self->budget + 1; too_much - fits > 1;) {
+    int64_t fits = -1;
+
+    for (int64_t too_much = budget + 1; too_much - fits > 1;) {
         const int64_t held = fits + (too_much - fits) / 2;
-        if (held + weft_forest_beside(self->forest, held) <= self->budget)
+        if (held + weft_forest_beside(forest, held) <= budget)
             fits = held;
         else
             too_much = held;
     }
     return fits;
+}
+
+static int64_t most_working(const weft_forest *forest)
+{
+    int64_t most = 0;
+
+    for (size_t at = 0; at < forest->count; at++)
+        for (int choice = 0; choice < WEFT_CHOICES; choice++) {
+            const int64_t working = forest->places[at].moves[choice].working;
+            most = working < WEFT_UNLIMITED_BYTES ? weft_more_bytes(most, working) : most;
+        }
+    return most;
+}
+
+/* Plans that leave room for the most working memory all fit. So they need no splitting, and leave a
+ * good cutoff and a narrow range for the rest. */
+static weft_status search_all(solver *self, int64_t low)
+{
+    const int64_t high = most_held(self->forest, self->budget);
+    const int64_t safe = most_held(self->forest, self->budget - most_working(self->forest));
+
+    if (self->forest->problem.in_flight > 1 && low <= safe && safe < high) {
+        WEFT_TRY(search(self, low, safe, 0));
+        low = safe + 1;
+    }
+    return search(self, low, high, 0);
 }
 
 static weft_status optimise(solver *self, bool *recompute, weft_recompute_plan *plan)
@@ -116,7 +144,7 @@ static weft_status optimise(solver *self, bool *recompute, weft_recompute_plan *
         self->best_cost = keeping_all;
         memset(self->best, 0, self->forest->count * sizeof *self->best);
     }
-    WEFT_TRY(search(self, least_held, most_held(self, least_held), 0));
+    WEFT_TRY(search_all(self, least_held));
 
     const weft_cost cost = self->best_cost;
     const double loss =
