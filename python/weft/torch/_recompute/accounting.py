@@ -16,8 +16,8 @@ from weft.torch._recompute.profile import Cost, ModuleProfile, Profile, describe
 from weft.torch._recompute.tracing import Call, Event, LayerCall, Storage, Trace, changes_input
 
 # Python's share: of setting up a checkpoint, and of each operator in a selective one.
-_CHECKPOINT_SECONDS = 300e-6
-_DISPATCH_SECONDS = 25e-6
+_CHECKPOINT_SECONDS = 400e-6
+_DISPATCH_SECONDS = 30e-6
 
 
 class _Use(NamedTuple):
@@ -154,6 +154,8 @@ def make_profile(
             "no backward pass went through the model's layers, but step must run the model "
             "with gradients enabled and call backward()"
         )
+    if not any(trace.meter.peaks.values()):
+        raise ValueError(f"PyTorch's profiler reports no allocations on {trace.meter.device}")
     _smooth(trace.layer_calls)
     uses = _uses_by_module(trace)
     kept: Counter[str | None] = Counter()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 import warnings
 import weakref
@@ -17,6 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 _PHASE = "weft.recompute phase "
+_PROFILER_LOG = re.compile(rb"[A-Z]+:\d{4}-[\d :-]+ \w+\.cpp:\d+\] ")
 
 
 def plain_tensors(tree: object) -> Iterator[Tensor]:
@@ -34,7 +36,7 @@ def bytes_of(storage: torch.UntypedStorage) -> Tensor:
 
 @contextmanager
 def _without_announcements() -> Generator[None]:
-    """The profiler reports each start and stop on standard error. All other text passes."""
+    """The profiler logs each start and stop, and a missing GPU. All other text passes."""
     with tempfile.TemporaryFile() as capture, open(os.dup(2), "wb") as stderr:
         os.dup2(capture.fileno(), 2)
         try:
@@ -42,7 +44,7 @@ def _without_announcements() -> Generator[None]:
         finally:
             os.dup2(stderr.fileno(), 2)
             capture.seek(0)
-            stderr.writelines(line for line in capture if not line.startswith(b"USDT:"))
+            stderr.writelines(line for line in capture if not _PROFILER_LOG.match(line))
 
 
 class Meter:

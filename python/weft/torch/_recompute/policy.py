@@ -14,7 +14,7 @@ from weft.torch._recompute import files
 from weft.torch._recompute.budget import AUTO_SHARE, format_bytes, free_bytes, parse_budget
 from weft.torch._recompute.checkpointing import Recomputed, replacing_policy
 from weft.torch._recompute.layers import check_model
-from weft.torch._recompute.profile import Plan, Profile, fastest_plan, worst_profile
+from weft.torch._recompute.profile import Plan, Profile, extra_seconds, fastest_plan, worst_profile
 from weft.torch._recompute.ranks import Ranks
 
 
@@ -67,11 +67,7 @@ class RecomputePolicy:
         """The highest among the ranks, or None if the policy was loaded."""
         self.actions = dict(plan.actions)
         """By the module's name. Modules outside these keep their activations."""
-        self.extra_seconds = 1e-9 * sum(
-            each.costs[plan.actions[each.name]].nanoseconds
-            for each in profile.modules
-            if each.name in plan.actions
-        )
+        self.extra_seconds = extra_seconds(plan, profile)
         """Predicted, for one step."""
         self._patches = list(patches_for(model, plan, profile))
         for patch in self._patches:

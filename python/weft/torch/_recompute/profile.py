@@ -76,16 +76,13 @@ def _nodes(profile: Profile) -> list[Node]:
 
 
 def _with_nodes(module: ModuleProfile, nodes: list[Node]) -> ModuleProfile:
-    """Leaves out actions that save nothing, except the one that full recompute uses."""
+    """Leaves out actions that save nothing or reuse nothing, but not what full recompute does."""
     costs: dict[str, Cost] = {}
     for action, node in zip(ACTIONS, nodes, strict=True):
-        is_full = action == RECOMPUTE and module.parent is None
-        if not node.pinned and (node.boundary_bytes < node.kept_bytes or is_full):
-            nanoseconds = round(node.seconds * 1e9)
-            if all(nanoseconds < other.nanoseconds for other in costs.values()):
-                costs[action] = Cost(
-                    node.boundary_bytes, nanoseconds, module.costs[action].products
-                )
+        held = node.boundary_bytes
+        helps = held < node.kept_bytes and all(held > each.held_bytes for each in costs.values())
+        if not node.pinned and (helps or (action == RECOMPUTE and module.parent is None)):
+            costs[action] = Cost(held, round(node.seconds * 1e9), module.costs[action].products)
     return replace(
         module, kept_bytes=nodes[0].kept_bytes, working_bytes=nodes[0].working_bytes, costs=costs
     )
@@ -105,6 +102,11 @@ def worst_profile(profile: Profile, ranks: Ranks) -> Profile:
             for i, module in enumerate(profile.modules)
         ],
     )
+
+
+def extra_seconds(plan: Plan, profile: Profile) -> float:
+    costs = {module.name: module.costs for module in profile.modules}
+    return sum(costs[name][action].nanoseconds for name, action in plan.actions.items()) / 1e9
 
 
 def in_other_micro_batches(in_flight: float, held: int) -> int:

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import noop_context_fn
 
+import weft
 from weft.torch._recompute.checkpointing import Patch, costly_kind, run_checkpointed
 from weft.torch._recompute.layers import Part
 from weft.torch._recompute.memory import Meter, bytes_of, plain_tensors
@@ -188,9 +189,9 @@ class Trace:
         result = run_checkpointed(run_either, (args, kwargs), noop_context_fn, [])
         if layer.calls[0].replay_end:
             if changes_input(layer, layer.calls[0]):
-                raise ValueError(
-                    f"the layer {name} changes its input in place, so it cannot run twice: "
-                    "make that operation out of place, or pass `layers` without it"
+                raise weft.InvalidArgumentError(
+                    f"auto_recompute: the layer {name} changes its input in place, so it cannot "
+                    "run twice: make that operation out of place, or pass `layers` without it"
                 )
             self._holding.append(layer)
         self._begin_phase(None)
