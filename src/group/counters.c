@@ -10,12 +10,26 @@ static void add(_Atomic uint64_t *counter, uint64_t amount)
         atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
 }
 
+static size_t others_in(weft_party party, const weft_group *group, const weft_call *call)
+{
+    if (party == WEFT_EVERYONE)
+        return (size_t)group->size - 1;
+    return party == WEFT_THE_ROOT && call->root != group->rank;
+}
+
 void weft_count_call(weft_group *group, const weft_call *call)
 {
     const size_t width = weft_dtype_size(call->dtype);
+    const weft_call_shape *shape = weft_shape_of(call);
     size_t sent = 0, received = 0;
 
-    for (int peer = 0; peer < group->size; peer++) {
+    if (!shape->uneven) {
+        if (weft_party_has(shape->senders, call, group->rank))
+            sent = call->count * others_in(shape->receivers, group, call);
+        if (weft_party_has(shape->receivers, call, group->rank))
+            received = call->count * others_in(shape->senders, group, call);
+    }
+    for (int peer = 0; shape->uneven && peer < group->size; peer++) {
         if (peer == group->rank)
             continue;
         sent += weft_call_sends(call, group->rank, peer, group->size);

@@ -29,6 +29,18 @@ static int by_start(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
+/* qsort would take a tenth of the time of a small exchange. */
+static void sort(extent *extents, size_t count)
+{
+    if (count != 2) {
+        qsort(extents, count, sizeof *extents, by_start);
+    } else if (extents[0].start > extents[1].start) {
+        const extent first = extents[1];
+        extents[1] = extents[0];
+        extents[0] = first;
+    }
+}
+
 static bool returns_to_itself(const weft_p2p_op *ops, const extent *a, const extent *b, int rank)
 {
     const weft_p2p_op *one = &ops[a->index], *other = &ops[b->index];
@@ -42,7 +54,7 @@ static weft_status find_overlap(const weft_p2p_op *ops, extent *extents, size_t 
 {
     const extent *furthest[2] = {NULL, NULL}; /* by kind */
 
-    qsort(extents, count, sizeof *extents, by_start);
+    sort(extents, count);
     for (const extent *each = extents; each < extents + count; each++) {
         const weft_p2p_kind kind = ops[each->index].kind;
         if (each->start == each->end)
