@@ -47,7 +47,8 @@ typedef struct weft_buffer {
     void *data;
     size_t count; /* elements */
     weft_dtype dtype;
-    weft_stream *stream; /* the stream that fills and uses it; NULL: host memory, ready now */
+    /* The stream that fills and uses it, and so its device. NULL: host memory, ready now. */
+    weft_stream *stream;
 } weft_buffer;
 
 /* Bytes of one element, or 0 if `dtype` is no type. */

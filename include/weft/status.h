@@ -24,7 +24,7 @@ typedef enum weft_status {
     WEFT_ERR_ABORTED,     /* a rank aborted the group */
     WEFT_ERR_INTERRUPTED, /* the interrupt check ended a wait */
     WEFT_ERR_RESOURCE,    /* memory, descriptors or threads ran out, or a limit was reached */
-    WEFT_ERR_SYSTEM,      /* any other failure of the operating system or of a store */
+    WEFT_ERR_SYSTEM,      /* any other failure of the system, a store, CUDA or NCCL */
     WEFT_ERR_FORKED,      /* the handle belongs to the parent of this process */
     WEFT_ERR_FUNCTION     /* one of the caller's own functions failed on a stream */
 } weft_status;

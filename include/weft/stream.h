@@ -5,7 +5,7 @@
 #include <weft/buffer.h>
 #include <weft/work.h>
 
-/* The device number of host memory. */
+/* The device number of host memory. CUDA's devices count from 0; see gpu.h. */
 #define WEFT_HOST (-1)
 
 /* Entries that may wait on one stream. */
@@ -16,7 +16,8 @@
 
 /* A normal stream's thread is two steps nicer than its creator, so it gives way when cores are
  * short. A high-priority one is not, and from Linux 6.12 on it also gets the shortest time slice,
- * which lets it preempt computation when it wakes. Neither needs privileges. */
+ * which lets it preempt computation when it wakes. Neither needs privileges. On a GPU they are
+ * CUDA's default priority and its greatest. */
 typedef enum weft_priority { WEFT_PRIORITY_NORMAL = 0, WEFT_PRIORITY_HIGH } weft_priority;
 
 /* Takes a stream from the pool of `device` and `priority`. Nobody else gets it until released. */
@@ -26,13 +27,17 @@ WEFT_API weft_status weft_stream_acquire(int device, weft_priority priority, wef
  * streams belong to the group: releasing one does nothing. */
 WEFT_API void weft_stream_release(weft_stream *stream);
 
-/* A positive number that no other stream of this process has had or will have. */
+/* A positive number that no other stream of this process has had or will have. But for a stream
+ * that weft made on a GPU it is the cudaStream_t, and so comes back with it from the pool. */
 WEFT_API int64_t weft_stream_id(const weft_stream *stream);
 
 /* Finds a stream by its id. Fails once the stream has been released. */
 WEFT_API weft_status weft_stream_from_id(int64_t id, weft_stream **stream);
 
 WEFT_API weft_priority weft_stream_priority(const weft_stream *stream);
+
+/* WEFT_HOST for NULL. */
+WEFT_API int weft_stream_device(const weft_stream *stream);
 
 /* Returns WEFT_OK, or a failure: that of a weft call, or one made with weft_set_error. */
 typedef weft_status weft_function(void *context);
@@ -42,7 +47,10 @@ typedef weft_status weft_function(void *context);
  *
  * A failure sticks to the stream, whether it is that of a function, of a collective on it or of
  * work it waited for. Until weft_stream_wait has returned that failure, the stream skips its
- * functions and fails its records, so calls on its buffers are refused on every rank. */
+ * functions and fails its records, so calls on its buffers are refused on every rank.
+ *
+ * On a GPU the function runs on the host while the CUDA stream waits, so it must not wait for that
+ * stream or for the whole device. */
 WEFT_API weft_status weft_stream_run(weft_stream *stream, weft_function *function, void *context,
                                      weft_work **work);
 

@@ -1,4 +1,5 @@
 #include "group/check.h"
+#include "group/gpu_calls.h"
 #include "group/submit.h"
 
 #include <weft/collectives.h>
@@ -16,7 +17,8 @@ static weft_status take_turn(weft_group *group, weft_call *call, weft_status che
 {
     if (checked != WEFT_OK)
         return weft_group_refuse(group, weft_shape_of(call)->name, checked);
-    return weft_group_submit(group, call, uses, work);
+    return weft_uses_gpu(uses) ? weft_gpu_collective(group, call, uses, work)
+                               : weft_group_submit(group, call, uses, work);
 }
 
 static weft_status collective(weft_group *group, weft_call *call, weft_buffer src, weft_buffer dst,

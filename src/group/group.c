@@ -4,6 +4,7 @@
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"
+#include "group/gpu.h"
 
 #include <stdlib.h>
 
@@ -46,23 +47,40 @@ static weft_status watch_stream(void *context, uint64_t waiting_since)
                   (double)timeout_ms / 1000));
 }
 
-weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream)
+static weft_status make_stream(weft_group *group, int device, _Atomic(weft_stream *) *place,
+                               weft_stream **stream)
 {
     weft_stream *none = NULL;
     bool high = group->high_priority;
 
-    *stream = atomic_load_explicit(&group->streams[role], memory_order_acquire);
-    if (*stream)
-        return WEFT_OK;
     if (!high)
         WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high));
-    WEFT_TRY(weft_stream_open(high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL,
+    WEFT_TRY(weft_stream_open(device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL,
                               (weft_stream_owner){watch_stream, group}, stream));
-    if (!atomic_compare_exchange_strong(&group->streams[role], &none, *stream)) {
+    if (!atomic_compare_exchange_strong(place, &none, *stream)) {
         weft_stream_close(*stream); /* another thread was first */
         *stream = none;
     }
     return WEFT_OK;
+}
+
+weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream)
+{
+    *stream = atomic_load_explicit(&group->streams[role], memory_order_acquire);
+    return *stream ? WEFT_OK : make_stream(group, WEFT_HOST, &group->streams[role], stream);
+}
+
+weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
+                                 weft_stream **stream)
+{
+    _Atomic(weft_stream *) *place = &group->streams[WEFT_STREAM_ROLES + role];
+    weft_gpu *gpu;
+
+    if (device == WEFT_HOST)
+        return weft_group_stream(group, role, stream);
+    WEFT_TRY(weft_gpu_bind(group, device, &gpu));
+    *stream = atomic_load(place);
+    return *stream ? WEFT_OK : make_stream(group, device, place, stream);
 }
 
 static weft_status query_stream(weft_group *group, const char *operation, weft_stream_role role,
@@ -70,7 +88,7 @@ static weft_status query_stream(weft_group *group, const char *operation, weft_s
 {
     WEFT_TRY(weft_group_check(group, operation));
     WEFT_TRY(weft_in(operation, weft_stream_check_request(device, stream)));
-    return weft_in(operation, weft_group_stream(group, role, stream));
+    return weft_in(operation, weft_group_stream_on(group, role, device, stream));
 }
 
 weft_status weft_group_collective_stream(weft_group *group, int device, weft_stream **stream)
@@ -111,9 +129,10 @@ static void *dismantle(void *context)
 {
     weft_group *group = context;
 
-    for (int role = 0; role < WEFT_STREAM_ROLES; role++)
-        if (atomic_load(&group->streams[role]))
-            weft_stream_close(atomic_load(&group->streams[role]));
+    for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++)
+        if (atomic_load(&group->streams[i]))
+            weft_stream_close(atomic_load(&group->streams[i]));
+    weft_gpu_close(group);
     group->backend->close(group->state);
     free(group);
     return NULL;
@@ -121,9 +140,9 @@ static void *dismantle(void *context)
 
 static bool runs_on_own_stream(weft_group *group)
 {
-    for (int role = 0; role < WEFT_STREAM_ROLES; role++)
-        if (atomic_load(&group->streams[role]) &&
-            weft_stream_is_current(atomic_load(&group->streams[role])))
+    for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++)
+        if (atomic_load(&group->streams[i]) &&
+            weft_stream_is_current(atomic_load(&group->streams[i])))
             return true;
     return false;
 }
@@ -135,6 +154,7 @@ void weft_group_destroy(weft_group *group)
     /* A forked child has neither the threads nor the memory, and must not speak for its parent. */
     if (!group || group->generation != weft_process_generation())
         return;
+    weft_gpu_leave(group);
     group->backend->leave(group->state);
     /* A stream's thread cannot wait for its own end. */
     if (!runs_on_own_stream(group))

@@ -11,6 +11,8 @@ typedef enum weft_stream_role {
     WEFT_STREAM_ROLES
 } weft_stream_role;
 
+typedef struct weft_gpu weft_gpu;
+
 struct weft_group {
     int rank, size;
     unsigned generation;
@@ -22,7 +24,8 @@ struct weft_group {
     _Atomic uint64_t timeout_ms;
     _Atomic uint64_t sequence; /* of the last collective */
     _Atomic uint64_t exchanges, bytes_sent, bytes_received;
-    _Atomic(weft_stream *) streams[WEFT_STREAM_ROLES];
+    _Atomic(weft_stream *) streams[2 * WEFT_STREAM_ROLES]; /* the host's, then the GPU's */
+    _Atomic(weft_gpu *) gpu;                               /* NULL until one is used */
     int job_ranks[];
 };
 
@@ -31,6 +34,10 @@ weft_status weft_group_check(const weft_group *group, const char *operation);
 
 /* Gets the stream for host memory, making it on first use. */
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);
+
+/* The same for any device that has been opened. */
+weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
+                                 weft_stream **stream);
 
 /* Forms the group that `roster` describes, and fills in the roster's settings from `options`.
  * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */
@@ -49,6 +56,10 @@ weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_
 /* Starts sends and receives of the operation `kind`, which no user's call can match. Their buffers
  * are in host memory, ready, and not checked. */
 weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                            size_t count, weft_work **work);
+
+/* The same for the group's own small messages, which the counters leave out. */
+weft_status weft_group_tell(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
                             size_t count, weft_work **work);
 
 /* Waits for the group's `work` and releases it. Whatever it returns, the buffers are free. */

@@ -1,22 +1,35 @@
 #include "group/order.h"
 
+static weft_status add_stream(weft_uses *uses, weft_stream *stream)
+{
+    for (size_t i = 0; i < uses->count; i++)
+        if (uses->streams[i] == stream)
+            return WEFT_OK;
+    WEFT_TRY(weft_stream_check(stream));
+    WEFT_TRY(weft_stream_check_room(stream));
+    if (uses->count > 0 && stream->cuda.device != uses->streams[0]->cuda.device)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "the buffers' streams are on devices %d and %d, but must be on one",
+                         uses->streams[0]->cuda.device, stream->cuda.device);
+    if (uses->count == WEFT_MAX_CALL_STREAMS)
+        return weft_fail(WEFT_ERR_RESOURCE,
+                         "the buffers have more than %d streams, which is the limit",
+                         WEFT_MAX_CALL_STREAMS);
+    uses->streams[uses->count++] = stream;
+    return WEFT_OK;
+}
+
 weft_status weft_uses_add(weft_uses *uses, weft_buffer buffer)
 {
     if (!buffer.stream) {
         uses->caller |= buffer.count > 0;
         return WEFT_OK;
     }
-    for (size_t i = 0; i < uses->count; i++)
-        if (uses->streams[i] == buffer.stream)
-            return WEFT_OK;
-    WEFT_TRY(weft_stream_check(buffer.stream));
-    WEFT_TRY(weft_stream_check_room(buffer.stream));
-    if (uses->count == WEFT_MAX_CALL_STREAMS)
-        return weft_fail(WEFT_ERR_RESOURCE,
-                         "the buffers have more than %d streams, which is the limit",
-                         WEFT_MAX_CALL_STREAMS);
-    uses->streams[uses->count++] = buffer.stream;
-    return WEFT_OK;
+    WEFT_TRY(add_stream(uses, buffer.stream));
+    /* A kernel that strayed would ruin the whole process's use of the GPU. */
+    return weft_stream_is_gpu(buffer.stream) && buffer.count > 0
+               ? weft_cuda.check_memory(buffer.stream->cuda, buffer.data)
+               : WEFT_OK;
 }
 
 weft_status weft_order_check(const weft_uses *uses, const weft_stream *stream,
@@ -41,6 +54,8 @@ weft_status weft_job_push(weft_job *job, weft_stream *stream, const weft_uses *u
 
     for (size_t i = 0; i < uses->count && status == WEFT_OK; i++)
         status = weft_stream_record(uses->streams[i], &job->inputs[job->input_count++]);
+    for (size_t i = 0; i < uses->count && status == WEFT_OK && weft_stream_is_gpu(stream); i++)
+        status = weft_cuda.wait_for(stream->cuda, job->inputs[i]->event);
     if (status == WEFT_OK)
         status = weft_stream_push(stream, &job->task);
     if (status != WEFT_OK)

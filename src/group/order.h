@@ -19,6 +19,12 @@ static inline void weft_uses_init(weft_uses *uses)
 
 weft_status weft_uses_add(weft_uses *uses, weft_buffer buffer);
 
+/* All the streams are on one device. */
+static inline bool weft_uses_gpu(const weft_uses *uses)
+{
+    return uses->count > 0 && weft_stream_is_gpu(uses->streams[0]);
+}
+
 /* Whether the caller of a call without `work` waits for it. */
 static inline bool weft_uses_block(const weft_uses *uses)
 {

@@ -1,6 +1,7 @@
 #include "base/recorder.h"
 #include "base/trace.h"
 #include "group/counters.h"
+#include "group/gpu_calls.h"
 #include "group/p2p_check.h"
 
 #include <stdlib.h>
@@ -25,7 +26,6 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
     const bool is_private = batch->channel == WEFT_CHANNEL_PRIVATE;
     size_t bytes = 0;
 
-    weft_count_ops(group, ops, batch->count);
     batch->timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
     for (size_t i = 0; i < batch->count; i++) {
         batch->transfers[i] = (weft_transfer){.op = ops[i]};
@@ -152,11 +152,14 @@ static weft_status submit(weft_group *group, weft_call_kind kind, const weft_p2p
         *work = NULL;
     WEFT_TRY(weft_group_check(group, name));
     WEFT_TRY(weft_in(name, weft_check_ops(group, ops, count, &uses)));
+    if (weft_uses_gpu(&uses))
+        return weft_gpu_batch(group, kind, ops, count, &uses, work);
     WEFT_TRY(weft_in(name, weft_group_stream(group, WEFT_FOR_P2P, &stream)));
     WEFT_TRY(weft_in(name, weft_order_check(&uses, stream, work)));
     if (work || uses.count > 0)
         WEFT_TRY(group->backend->check(group->state));
 
+    weft_count_ops(group, ops, count);
     const bool ready = uses.count == 0 && weft_stream_check_input(stream) == WEFT_OK;
     const bool claimed = ready && weft_stream_claim(stream);
     if (claimed && !work && count <= WEFT_SHORT_BATCH)
@@ -195,7 +198,7 @@ weft_status weft_batch_send_recv(weft_group *group, const weft_p2p_op *ops, size
     return submit(group, WEFT_CALL_BATCH, ops, count, work);
 }
 
-weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+weft_status weft_group_tell(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
                             size_t count, weft_work **work)
 {
     held_batch *held = hold(group, kind, WEFT_CHANNEL_PRIVATE, ops, count, NULL, work);
@@ -204,4 +207,11 @@ weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p
         return weft_group_break(group, weft_call_shapes[kind].name, WEFT_ERR_RESOURCE);
     start(group, held);
     return WEFT_OK;
+}
+
+weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                            size_t count, weft_work **work)
+{
+    weft_count_ops(group, ops, count);
+    return weft_group_tell(group, kind, ops, count, work);
 }

@@ -32,7 +32,7 @@ static uint64_t take_number(weft_group *group, weft_call *call, const char *name
                             count * weft_dtype_size(call->dtype), started);
 }
 
-static weft_status conclude(uint64_t record, weft_status status)
+weft_status weft_conclude(uint64_t record, weft_status status)
 {
     weft_record_close(record, status);
     if (status != WEFT_OK)
@@ -71,10 +71,11 @@ static weft_status run_call(weft_task *task, weft_stream *stream)
         status = refuse_in_turn(group, &self->call, status);
     if (status != WEFT_OK && !self->caller_waits)
         weft_stream_stick(stream, status, false);
-    return conclude(self->record, status);
+    return weft_conclude(self->record, status);
 }
 
-static weft_status run_refusal(weft_task *task, weft_stream *stream)
+/* For a refusal, and for a call on a GPU. */
+static weft_status run_header(weft_task *task, weft_stream *stream)
 {
     const queued_call *self = (queued_call *)task;
 
@@ -94,7 +95,7 @@ static queued_call *copy_call(weft_group *group, const weft_call *call)
 
     if (!self)
         return NULL;
-    self->job = (weft_job){.task.run = call->refusal ? run_refusal : run_call,
+    self->job = (weft_job){.task.run = call->refusal || call->on_gpu ? run_header : run_call,
                            .group = group,
                            .operation = weft_shape_of(call)->name,
                            .timeout_ms = call->timeout_ms};
@@ -141,7 +142,7 @@ static weft_status refuse_numbered(weft_group *group, const char *operation, wef
     }
     if (status != WEFT_OK)
         weft_group_break(group, operation, status);
-    return conclude(record, weft_error_raise(&error));
+    return weft_conclude(record, weft_error_raise(&error));
 }
 
 weft_status weft_group_refuse(weft_group *group, const char *operation, weft_status status)
@@ -158,11 +159,10 @@ weft_status weft_refuse(weft_group *group, const char *operation, const char *re
     return weft_group_refuse(group, operation, weft_set_error(WEFT_ERR_INVALID, reason));
 }
 
-static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *call,
-                           const weft_uses *uses, weft_work **work)
+static weft_status enqueue(weft_group *group, weft_stream *stream, const weft_call *call,
+                           uint64_t record, const weft_uses *uses, weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
-    const uint64_t record = take_number(group, call, name, false);
     queued_call *queued = NULL;
     weft_work *handle = NULL;
 
@@ -193,7 +193,25 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
     status = status == WEFT_OK ? run_in_turn(group, call) : refuse_in_turn(group, call, status);
     if (claimed)
         weft_stream_unclaim(stream);
-    return conclude(record, status);
+    return weft_conclude(record, status);
+}
+
+static weft_status submit_queued(weft_group *group, weft_stream *stream, weft_call *call,
+                                 const weft_uses *uses, uint64_t *record, weft_work **work)
+{
+    const char *name = weft_shape_of(call)->name;
+
+    /* The interrupted call cannot end before this one, nor can the other ranks know their order. */
+    if (weft_stream_is_claimed_here(stream))
+        weft_group_break(
+            group, name,
+            weft_fail(
+                WEFT_ERR_ABORTED,
+                "a signal handler called it in the middle of another collective of the group"));
+    const weft_status broken = group->backend->check(group->state);
+    *record = take_number(group, call, name, broken != WEFT_OK);
+    return broken != WEFT_OK ? weft_conclude(*record, broken)
+                             : enqueue(group, stream, call, *record, uses, work);
 }
 
 weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *uses,
@@ -212,17 +230,22 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
         if (weft_stream_is_current(stream))
             return run_here(group, stream, call, false);
     }
-    /* The interrupted call cannot end before this one, nor can the other ranks know their order. */
-    if (weft_stream_is_claimed_here(stream))
-        weft_group_break(
-            group, weft_shape_of(call)->name,
-            weft_fail(
-                WEFT_ERR_ABORTED,
-                "a signal handler called it in the middle of another collective of the group"));
-    const weft_status broken = group->backend->check(group->state);
-    if (broken != WEFT_OK)
-        return conclude(take_number(group, call, weft_shape_of(call)->name, true), broken);
-    return enqueue(group, stream, call, uses, work);
+    if (weft_uses_gpu(uses))
+        return weft_group_refuse(group, weft_shape_of(call)->name,
+                                 weft_fail(WEFT_ERR_INVALID, "the stream is on a GPU, but the "
+                                                             "operation works in host memory"));
+    return submit_queued(group, stream, call, uses, &(uint64_t){0}, work);
+}
+
+weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *record,
+                               weft_work **work)
+{
+    weft_stream *stream;
+    const weft_status status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
+
+    if (status != WEFT_OK)
+        return weft_group_break(group, weft_shape_of(call)->name, status);
+    return submit_queued(group, stream, call, &no_uses, record, work);
 }
 
 weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_field *fields,

@@ -8,4 +8,12 @@
 weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *uses,
                               weft_work **work);
 
+/* Gives a call on a GPU its turn on the host, where only its header travels; `work` ends with the
+ * verdict. Once this has succeeded, the call's `record` is the caller's to start and close. */
+weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *record,
+                               weft_work **work);
+
+/* Closes a call's record, and writes the trace if it failed. Passes on `status`. */
+weft_status weft_conclude(uint64_t record, weft_status status);
+
 #endif

@@ -4,6 +4,8 @@
 
 #include "base/process.h"
 
+#include <weft/gpu.h>
+
 #include <inttypes.h>
 
 /* Under the process lock. */
@@ -14,38 +16,81 @@ weft_status weft_stream_check_request(int device, weft_stream *const *stream)
 {
     if (!stream)
         return weft_fail(WEFT_ERR_INVALID, "stream is NULL");
-    if (device != WEFT_HOST)
-        return weft_fail(WEFT_ERR_INVALID, "device is %d, but only WEFT_HOST (%d) is supported",
+    if (device < WEFT_HOST)
+        return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be WEFT_HOST (%d) or a GPU's",
                          device, WEFT_HOST);
+    return device == WEFT_HOST ? WEFT_OK : weft_cuda.open(device);
+}
+
+static weft_stream *take_pooled(int device, weft_priority priority, bool wraps)
+{
+    weft_stream **link = &pools[priority];
+
+    weft_process_lock();
+    while (*link && ((*link)->cuda.device != device || (*link)->wraps != wraps))
+        link = &(*link)->next;
+    weft_stream *stream = *link;
+    if (stream)
+        *link = stream->next;
+    weft_process_unlock();
+    return stream;
+}
+
+/* `cuda` has a handle only if the stream `wraps` it. */
+static weft_status take(weft_cuda_stream cuda, bool wraps, weft_priority priority,
+                        weft_stream_owner owner, weft_stream **out)
+{
+    const bool owns_cuda = cuda.device != WEFT_HOST && !wraps;
+    weft_stream *stream = take_pooled(cuda.device, priority, wraps);
+
+    *out = NULL;
+    if (owns_cuda && stream)
+        cuda = stream->cuda;
+    else if (owns_cuda)
+        WEFT_TRY(weft_cuda.create_stream(&cuda, priority));
+    if (!stream && !(stream = weft_calloc(sizeof *stream, "a stream")))
+        return WEFT_ERR_RESOURCE;
+
+    weft_process_lock();
+    *stream = (weft_stream){.id = owns_cuda ? (int64_t)(uintptr_t)cuda.handle : ++last_id,
+                            .priority = priority,
+                            .generation = weft_process_generation(),
+                            .owner = owner,
+                            .cuda = cuda,
+                            .wraps = wraps,
+                            .gate = stream->gate,
+                            .tickets = atomic_load(&stream->tickets),
+                            .lock = PTHREAD_MUTEX_INITIALIZER,
+                            .next = in_use};
+    in_use = *out = stream;
+    weft_process_unlock();
     return WEFT_OK;
 }
 
-static weft_status acquire(int device, weft_priority priority, weft_stream_owner owner,
-                           weft_stream **out)
+weft_status weft_stream_open(int device, weft_priority priority, weft_stream_owner owner,
+                             weft_stream **stream)
 {
-    WEFT_TRY(weft_stream_check_request(device, out));
+    WEFT_TRY(weft_stream_check_request(device, stream));
     if ((unsigned)priority > WEFT_PRIORITY_HIGH)
         return weft_fail(WEFT_ERR_INVALID, "priority is %d, which is no weft_priority",
                          (int)priority);
+    return take((weft_cuda_stream){device, NULL}, false, priority, owner, stream);
+}
 
-    weft_process_lock();
-    weft_stream *stream = pools[priority];
-    if (stream)
-        pools[priority] = stream->next;
-    else
-        stream = weft_calloc(sizeof *stream, "a stream");
-    if (stream) {
-        *stream = (weft_stream){.id = ++last_id,
-                                .priority = priority,
-                                .generation = weft_process_generation(),
-                                .owner = owner,
-                                .lock = PTHREAD_MUTEX_INITIALIZER,
-                                .next = in_use};
-        in_use = stream;
-    }
-    weft_process_unlock();
-    *out = stream;
-    return stream ? WEFT_OK : WEFT_ERR_RESOURCE;
+static weft_status wrap(weft_cuda_stream cuda, weft_stream **stream)
+{
+    weft_priority priority;
+
+    if (cuda.device < 0)
+        return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", cuda.device);
+    WEFT_TRY(weft_stream_check_request(cuda.device, stream));
+    WEFT_TRY(weft_cuda.inspect_stream(cuda, &priority));
+    return take(cuda, true, priority, (weft_stream_owner){NULL, NULL}, stream);
+}
+
+weft_status weft_stream_wrap_cuda(int device, void *cuda_stream, weft_stream **stream)
+{
+    return weft_in("stream_wrap_cuda", wrap((weft_cuda_stream){device, cuda_stream}, stream));
 }
 
 void weft_stream_recycle(weft_stream *stream)
@@ -74,19 +119,20 @@ weft_status weft_stream_check(const weft_stream *stream)
 weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream)
 {
     return weft_in("stream_acquire",
-                   acquire(device, priority, (weft_stream_owner){NULL, NULL}, stream));
+                   weft_stream_open(device, priority, (weft_stream_owner){NULL, NULL}, stream));
 }
 
 void weft_stream_release(weft_stream *stream)
 {
-    if (weft_stream_id(stream) != 0 && !stream->owner.group &&
-        stream->generation == weft_process_generation())
-        weft_stream_retire(stream, false);
-}
+    weft_work *end;
 
-weft_status weft_stream_open(weft_priority priority, weft_stream_owner owner, weft_stream **stream)
-{
-    return acquire(WEFT_HOST, priority, owner, stream);
+    if (weft_stream_id(stream) == 0 || stream->owner.group ||
+        stream->generation != weft_process_generation())
+        return;
+    /* This keeps it out of the pool until the caller's kernels are through. */
+    if (weft_stream_is_gpu(stream) && !stream->wraps && weft_stream_record(stream, &end) == WEFT_OK)
+        weft_work_release(end);
+    weft_stream_retire(stream, false);
 }
 
 void weft_stream_close(weft_stream *stream)
@@ -103,6 +149,16 @@ int64_t weft_stream_id(const weft_stream *stream)
 weft_priority weft_stream_priority(const weft_stream *stream)
 {
     return stream ? stream->priority : WEFT_PRIORITY_NORMAL;
+}
+
+int weft_stream_device(const weft_stream *stream)
+{
+    return stream ? stream->cuda.device : WEFT_HOST;
+}
+
+void *weft_stream_cuda(const weft_stream *stream)
+{
+    return stream ? stream->cuda.handle : NULL;
 }
 
 weft_status weft_stream_from_id(int64_t id, weft_stream **stream)

@@ -34,6 +34,12 @@ struct weft_stream {
     unsigned generation;
     weft_stream_owner owner; /* zero for the caller's own */
 
+    /* These stay with it in the pool. On the host there is only the device. */
+    weft_cuda_stream cuda;
+    bool wraps;           /* the CUDA stream is the caller's */
+    weft_cuda_gate *gate; /* made on first use, under the lock */
+    _Atomic uint32_t tickets;
+
     pthread_mutex_t lock; /* guards the rest */
     weft_task *first, *last;
     uint64_t queued; /* tasks, ever */
@@ -44,6 +50,11 @@ struct weft_stream {
 
     weft_stream *next; /* in the pool's lists, under the process lock */
 };
+
+static inline bool weft_stream_is_gpu(const weft_stream *stream)
+{
+    return stream->cuda.device != WEFT_HOST;
+}
 
 /* Fails unless `stream` is one that this process may use. */
 weft_status weft_stream_check(const weft_stream *stream);
@@ -78,7 +89,8 @@ weft_status weft_stream_check_input(weft_stream *stream);
 void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input);
 
 /* For a group: a stream that only weft_stream_close releases. */
-weft_status weft_stream_open(weft_priority priority, weft_stream_owner owner, weft_stream **stream);
+weft_status weft_stream_open(int device, weft_priority priority, weft_stream_owner owner,
+                             weft_stream **stream);
 
 /* Ends the stream's waits, skips its functions and returns when its tasks are through. */
 void weft_stream_close(weft_stream *stream);

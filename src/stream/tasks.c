@@ -3,6 +3,7 @@
 
 #include "base/process.h"
 #include "base/settings.h"
+#include "stream/shadow.h"
 
 #include <weft/trace.h>
 
@@ -14,12 +15,6 @@ typedef struct user_task {
     void *context;
     weft_work *awaited;
 } user_task;
-
-static weft_status run_record(weft_task *task, weft_stream *stream)
-{
-    (void)task;
-    return weft_stream_check_failure(stream);
-}
 
 static weft_status check_open(void *stream)
 {
@@ -63,6 +58,18 @@ static weft_status watch_stream(void *context)
     return owner.group ? owner.watch(owner.group, wait->mark) : WEFT_OK;
 }
 
+static weft_status run_record(weft_task *task, weft_stream *stream)
+{
+    const weft_cuda_event *event = task->work->event;
+    const weft_status status =
+        event ? weft_shadow_await(event, watch_stream, &(stream_wait){stream, NULL, weft_now()}, 0)
+              : WEFT_OK;
+
+    if (status != WEFT_OK)
+        weft_stream_stick(stream, status, true);
+    return weft_stream_check_failure(stream);
+}
+
 static weft_status run_wait(weft_task *task, weft_stream *stream)
 {
     weft_work *work = ((user_task *)task)->awaited;
@@ -82,14 +89,23 @@ static weft_status run_wait(weft_task *task, weft_stream *stream)
     return status;
 }
 
-static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **work)
+static weft_status check_entry(const weft_stream *stream, weft_work **work)
 {
-    weft_work *handle = NULL;
-
     if (work)
         *work = NULL;
     WEFT_TRY(weft_stream_check(stream));
-    WEFT_TRY(weft_stream_check_room(stream));
+    return weft_stream_check_room(stream);
+}
+
+static weft_status mark_on_gpu(const weft_stream *stream, weft_work *work)
+{
+    WEFT_TRY(weft_cuda.take_event(stream->cuda.device, &work->event));
+    return weft_cuda.record(stream->cuda, work->event);
+}
+
+static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **work)
+{
+    weft_work *handle = NULL;
     user_task *task = weft_calloc(sizeof *task, "a stream's entry");
     if (!task)
         return WEFT_ERR_RESOURCE;
@@ -97,15 +113,39 @@ static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **wor
     *task = entry;
     weft_status status = work ? weft_work_create(stream, false, &handle) : WEFT_OK;
     task->task.work = handle ? weft_work_retain(handle) : NULL;
+    if (handle && entry.task.run == run_record && weft_stream_is_gpu(stream))
+        status = mark_on_gpu(stream, handle);
     if (status == WEFT_OK)
         status = weft_stream_push(stream, &task->task);
     if (status != WEFT_OK) {
-        free(handle);
+        weft_work_discard(handle);
         free(task);
     } else if (work) {
         *work = handle;
     }
     return status;
+}
+
+/* Makes the queue of a stream on a GPU wait for all that its CUDA stream now holds. */
+static weft_status catch_up(weft_stream *stream)
+{
+    weft_work *reached;
+
+    WEFT_TRY(enqueue(stream, (user_task){.task.run = run_record}, &reached));
+    weft_work_release(reached);
+    return WEFT_OK;
+}
+
+static weft_status queue_function(weft_stream *stream, user_task task, weft_work **work)
+{
+    WEFT_TRY(check_entry(stream, work));
+    if (!weft_stream_is_gpu(stream))
+        return enqueue(stream, task, work);
+    WEFT_TRY(weft_shadow_prepare_hold(stream));
+    WEFT_TRY(catch_up(stream));
+    WEFT_TRY(enqueue(stream, task, work));
+    weft_shadow_hold(stream);
+    return WEFT_OK;
 }
 
 weft_status weft_stream_run(weft_stream *stream, weft_function *function, void *context,
@@ -115,27 +155,42 @@ weft_status weft_stream_run(weft_stream *stream, weft_function *function, void *
 
     if (!function)
         return weft_fail(WEFT_ERR_INVALID, "stream_run: function is NULL");
-    return weft_in("stream_run", enqueue(stream, task, work));
+    return weft_in("stream_run", queue_function(stream, task, work));
 }
 
 weft_status weft_stream_record(weft_stream *stream, weft_work **work)
 {
     if (!work)
         return weft_fail(WEFT_ERR_INVALID, "stream_record: work is NULL");
+    WEFT_TRY(weft_in("stream_record", check_entry(stream, work)));
     return weft_in("stream_record", enqueue(stream, (user_task){.task.run = run_record}, work));
+}
+
+static weft_status queue_wait(weft_stream *stream, weft_work *work)
+{
+    WEFT_TRY(weft_process_check(work->generation, "work handle"));
+    WEFT_TRY(check_entry(stream, NULL));
+
+    const bool holds = weft_stream_is_gpu(stream) && !work->event && !weft_work_done(work);
+    if (holds)
+        WEFT_TRY(weft_shadow_prepare_hold(stream));
+    else if (weft_stream_is_gpu(stream) && work->event)
+        WEFT_TRY(weft_cuda.wait_for(stream->cuda, work->event));
+
+    const user_task task = {.task.run = run_wait, .awaited = weft_work_retain(work)};
+    const weft_status status = enqueue(stream, task, NULL);
+    if (status != WEFT_OK)
+        weft_work_release(work);
+    else if (holds)
+        weft_shadow_hold(stream);
+    return status;
 }
 
 weft_status weft_stream_wait_for(weft_stream *stream, weft_work *work)
 {
     if (!work)
         return weft_fail(WEFT_ERR_INVALID, "stream_wait_for: work is NULL");
-    WEFT_TRY(weft_in("stream_wait_for", weft_process_check(work->generation, "work handle")));
-
-    const user_task task = {.task.run = run_wait, .awaited = weft_work_retain(work)};
-    const weft_status status = enqueue(stream, task, NULL);
-    if (status != WEFT_OK)
-        weft_work_release(work);
-    return weft_in("stream_wait_for", status);
+    return weft_in("stream_wait_for", queue_wait(stream, work));
 }
 
 static weft_poll poll_finished(void *context)
@@ -151,6 +206,10 @@ weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
         return weft_fail(WEFT_ERR_INVALID,
                          "stream_wait: a function cannot wait for its own stream");
     WEFT_TRY(weft_setting_timeout(timeout_ms, &timeout_ms));
+    if (weft_stream_is_gpu(stream)) {
+        WEFT_TRY(weft_in("stream_wait", weft_shadow_check_live(stream)));
+        WEFT_TRY(weft_in("stream_wait", catch_up(stream)));
+    }
 
     pthread_mutex_lock(&stream->lock);
     stream_wait wait = {.stream = stream, .mark = stream->queued};

@@ -29,10 +29,17 @@ weft_work *weft_work_retain(weft_work *work)
     return work;
 }
 
+void weft_work_discard(weft_work *work)
+{
+    if (work && work->event)
+        weft_cuda.give_back(work->event);
+    free(work);
+}
+
 void weft_work_release(weft_work *work)
 {
     if (work && atomic_fetch_sub(&work->references, 1) == 1)
-        free(work);
+        weft_work_discard(work);
 }
 
 static void notify_oldest_first(weft_listener *newest)

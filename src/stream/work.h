@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/wait.h"
+#include "stream/cuda.h"
 
 #include <weft/stream.h>
 
@@ -17,6 +18,7 @@ struct weft_work {
     unsigned generation;
     bool self_timed;           /* it has a deadline of its own, as a group's work has */
     const weft_stream *stream; /* the one that must get to it, if any */
+    weft_cuda_event *event;    /* where it ends on a GPU, if it does */
     int sender;
     weft_bell bell;
     _Atomic(weft_listener *) listeners; /* newest first */
@@ -27,6 +29,9 @@ struct weft_work {
 weft_status weft_work_create(const weft_stream *stream, bool self_timed, weft_work **work);
 
 weft_work *weft_work_retain(weft_work *work);
+
+/* Frees a work, or NULL, that nobody else has seen, whatever references it counts. */
+void weft_work_discard(weft_work *work);
 
 /* Ends the work, once. It takes over the reference of whoever did the work. */
 void weft_work_finish(weft_work *work, const weft_error *error);

@@ -1,0 +1,237 @@
+/* weft's calls as NCCL's. Whatever is only moved travels as bytes. */
+#include "backend/nccl/communicator.h"
+#include "base/dtype.h"
+#include "stream/cuda/driver.h"
+
+#define NO_TYPE ncclNumTypes
+#define NO_OP ncclNumOps
+
+static ncclDataType_t type_of(weft_dtype dtype)
+{
+    static const struct {
+        weft_dtype dtype;
+        ncclDataType_t type;
+    } types[] = {
+        {WEFT_BOOL, ncclUint8},        {WEFT_INT8, ncclInt8},       {WEFT_UINT8, ncclUint8},
+        {WEFT_INT32, ncclInt32},       {WEFT_UINT32, ncclUint32},   {WEFT_INT64, ncclInt64},
+        {WEFT_UINT64, ncclUint64},     {WEFT_FLOAT16, ncclFloat16}, {WEFT_FLOAT32, ncclFloat32},
+        {WEFT_BFLOAT16, ncclBfloat16}, {WEFT_FLOAT64, ncclFloat64}};
+
+    for (size_t i = 0; i < WEFT_COUNT_OF(types); i++)
+        if (types[i].dtype == dtype)
+            return types[i].type;
+    return NO_TYPE;
+}
+
+static ncclRedOp_t op_of(weft_op op, weft_dtype dtype)
+{
+    /* For numbers, and for bool, where "any" is the maximum and "all" the minimum. */
+    static const ncclRedOp_t ops[WEFT_OP_END][2] = {
+        [WEFT_SUM] = {ncclSum, ncclMax},  [WEFT_PRODUCT] = {ncclProd, ncclMin},
+        [WEFT_MIN] = {ncclMin, ncclMin},  [WEFT_MAX] = {ncclMax, ncclMax},
+        [WEFT_AVG] = {ncclAvg, NO_OP},    [WEFT_BIT_AND] = {NO_OP, ncclMin},
+        [WEFT_BIT_OR] = {NO_OP, ncclMax}, [WEFT_BIT_XOR] = {NO_OP, NO_OP}};
+    return ops[op][dtype == WEFT_BOOL];
+}
+
+static weft_status check_op(weft_op op, weft_dtype dtype)
+{
+    if (type_of(dtype) != NO_TYPE && op_of(op, dtype) != NO_OP)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID, "op is %s for %s on a GPU, but NCCL has no %s",
+                     weft_op_name(op), weft_dtype_name(dtype),
+                     type_of(dtype) == NO_TYPE ? "reductions of that type" : "bitwise reductions");
+}
+
+typedef struct collective {
+    const weft_call *call;
+    int rank, size;
+    cudaStream_t stream;
+    const char *src; /* the call's, unless scratch memory stands in for a list */
+    char *dst;
+    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
+} collective;
+
+static weft_status send_bytes(const void *data, size_t bytes, int peer, ncclComm_t comm,
+                              cudaStream_t stream)
+{
+    return bytes > 0 ? WEFT_NCCL(ncclSend, data, bytes, ncclUint8, peer, comm, stream) : WEFT_OK;
+}
+
+static weft_status receive_bytes(void *data, size_t bytes, int peer, ncclComm_t comm,
+                                 cudaStream_t stream)
+{
+    return bytes > 0 ? WEFT_NCCL(ncclRecv, data, bytes, ncclUint8, peer, comm, stream) : WEFT_OK;
+}
+
+/* Computed as numbers, since the base may be NULL where a block is empty. */
+static char *at(const char *base, weft_span span)
+{
+    return (char *)((uintptr_t)base + span.start);
+}
+
+static weft_status exchange_blocks(ncclComm_t comm, const collective *c)
+{
+    for (int peer = 0; peer < c->size; peer++) {
+        const weft_span out = c->sent[peer], in = c->received[peer];
+        WEFT_TRY(send_bytes(at(c->src, out), out.count, peer, comm, c->stream));
+        WEFT_TRY(receive_bytes(at(c->dst, in), in.count, peer, comm, c->stream));
+    }
+    return WEFT_OK;
+}
+
+static weft_status broadcast_each_block(ncclComm_t comm, const collective *c)
+{
+    for (int root = 0; root < c->size; root++) {
+        const weft_span block = c->received[root];
+        char *dst = at(c->dst, block);
+        if (block.count > 0)
+            WEFT_TRY(WEFT_NCCL(ncclBroadcast, root == c->rank ? c->src : dst, dst, block.count,
+                               ncclUint8, root, comm, c->stream));
+    }
+    return WEFT_OK;
+}
+
+static weft_status reduce_each_block(ncclComm_t comm, const collective *c)
+{
+    const weft_call *call = c->call;
+
+    for (int root = 0; root < c->size; root++)
+        if (call->table[root] > 0)
+            WEFT_TRY(WEFT_NCCL(ncclReduce, at(c->src, c->sent[root]),
+                               root == c->rank ? c->dst : NULL, (size_t)call->table[root],
+                               type_of(call->dtype), op_of(call->op, call->dtype), root, comm,
+                               c->stream));
+    return WEFT_OK;
+}
+
+static weft_status issue_collective(ncclComm_t comm, const void *context)
+{
+    const collective *c = context;
+    const weft_call *call = c->call;
+    const size_t count = call->count, bytes = count * weft_dtype_size(call->dtype);
+    const ncclDataType_t type = type_of(call->dtype);
+    const ncclRedOp_t op = op_of(call->op, call->dtype);
+
+    switch (call->kind) {
+    case WEFT_CALL_BROADCAST:
+        return WEFT_NCCL(ncclBroadcast, c->dst, c->dst, bytes, ncclUint8, call->root, comm,
+                         c->stream);
+    case WEFT_CALL_ALL_REDUCE:
+        return WEFT_NCCL(ncclAllReduce, c->src, c->dst, count, type, op, comm, c->stream);
+    case WEFT_CALL_REDUCE:
+        return WEFT_NCCL(ncclReduce, c->src, c->dst, count, type, op, call->root, comm, c->stream);
+    case WEFT_CALL_REDUCE_SCATTER:
+        return WEFT_NCCL(ncclReduceScatter, c->src, c->dst, count, type, op, comm, c->stream);
+    case WEFT_CALL_ALL_GATHER:
+        return WEFT_NCCL(ncclAllGather, c->src, c->dst, bytes, ncclUint8, comm, c->stream);
+    case WEFT_CALL_ALL_GATHER_V:
+        return broadcast_each_block(comm, c);
+    case WEFT_CALL_REDUCE_SCATTER_V:
+        return reduce_each_block(comm, c);
+    default:
+        if (call->kind == WEFT_CALL_ALL_TO_ALL && weft_nccl_library.ncclAlltoAll)
+            return WEFT_NCCL(ncclAlltoAll, c->src, c->dst, bytes, ncclUint8, comm, c->stream);
+        return exchange_blocks(comm, c);
+    }
+}
+
+/* Copies a list's blocks to or from `packed`. */
+static weft_status copy_blocks(const collective *c, CUdeviceptr packed, size_t bytes, bool packs)
+{
+    for (int i = 0; i < c->size; i++, packed += bytes) {
+        const CUdeviceptr block = (uintptr_t)c->call->blocks[i].data;
+        WEFT_TRY(WEFT_CUDA(cuMemcpyDtoDAsync, packs ? packed : block, packs ? block : packed, bytes,
+                           c->stream));
+    }
+    return WEFT_OK;
+}
+
+/* Other ranks may have one buffer where this one has a list, and NCCL needs the same call of all.
+ */
+static weft_status launch_packed(weft_communicator *self, collective *c)
+{
+    const size_t bytes = c->call->count * weft_dtype_size(c->call->dtype);
+    const bool scatters = weft_shape_of(c->call)->scatters;
+    CUdeviceptr packed;
+
+    WEFT_TRY(WEFT_CUDA(cuMemAllocAsync, &packed, bytes * (size_t)c->size, c->stream));
+    if (scatters)
+        c->src = (const char *)(uintptr_t)packed;
+    else
+        c->dst = (char *)(uintptr_t)packed;
+
+    weft_status status = scatters ? copy_blocks(c, packed, bytes, true) : WEFT_OK;
+    if (status == WEFT_OK)
+        status = weft_communicator_launch(self, issue_collective, c, c->call->timeout_ms);
+    if (status == WEFT_OK && !scatters)
+        status = copy_blocks(c, packed, bytes, false);
+    weft_driver.cuMemFreeAsync(packed, c->stream);
+    return status;
+}
+
+static weft_status launch(weft_communicator *self, const weft_call *call, weft_cuda_stream stream)
+{
+    const bool packs = call->blocks && (call->kind == WEFT_CALL_ALL_GATHER ||
+                                        call->kind == WEFT_CALL_REDUCE_SCATTER);
+    CUstreamCaptureMode outer;
+    collective c; /* not zeroed, for its size */
+
+    if (call->count == 0 && !weft_shape_of(call)->uneven)
+        return WEFT_OK;
+    c.call = call;
+    c.rank = self->setup.rank;
+    c.size = self->setup.size;
+    c.stream = stream.handle;
+    c.src = call->src;
+    c.dst = call->dst;
+    weft_call_spans(call, c.rank, c.size, c.sent, c.received);
+
+    WEFT_TRY(weft_driver_enter(stream.device, &outer));
+    return weft_driver_leave(
+        outer, packs ? launch_packed(self, &c)
+                     : weft_communicator_launch(self, issue_collective, &c, call->timeout_ms));
+}
+
+typedef struct transfers {
+    const weft_p2p_op *ops;
+    size_t count;
+    cudaStream_t stream;
+} transfers;
+
+static weft_status issue_transfers(ncclComm_t comm, const void *context)
+{
+    const transfers *batch = context;
+
+    for (const weft_p2p_op *op = batch->ops; op < batch->ops + batch->count; op++) {
+        const size_t bytes = op->buffer.count * weft_dtype_size(op->buffer.dtype);
+        WEFT_TRY(op->kind == WEFT_SEND
+                     ? send_bytes(op->buffer.data, bytes, op->peer, comm, batch->stream)
+                     : receive_bytes(op->buffer.data, bytes, op->peer, comm, batch->stream));
+    }
+    return WEFT_OK;
+}
+
+static weft_status launch_batch(weft_communicator *self, const weft_p2p_op *ops, size_t count,
+                                weft_cuda_stream stream, uint64_t timeout_ms)
+{
+    const transfers batch = {ops, count, stream.handle};
+    CUstreamCaptureMode outer;
+
+    WEFT_TRY(weft_driver_enter(stream.device, &outer));
+    return weft_driver_leave(outer,
+                             weft_communicator_launch(self, issue_transfers, &batch, timeout_ms));
+}
+
+const weft_gpu_backend weft_nccl = {
+    .load = weft_nccl_load,
+    .check_op = check_op,
+    .make_id = weft_communicator_make_id,
+    .open = weft_communicator_open,
+    .launch = launch,
+    .launch_batch = launch_batch,
+    .check = weft_communicator_check,
+    .leave = weft_communicator_leave,
+    .await_end = weft_communicator_await_end,
+    .close = weft_communicator_close,
+};

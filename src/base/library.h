@@ -1,0 +1,23 @@
+/* Loading another library when it is first needed, so that weft runs where it is missing. */
+#ifndef WEFT_BASE_LIBRARY_H
+#define WEFT_BASE_LIBRARY_H
+
+#include <weft/status.h>
+
+typedef struct weft_symbol {
+    const char *name;
+    void *pointer; /* to the function pointer that gets its address */
+    bool optional;
+} weft_symbol;
+
+/* A table's member for the function `name`, typed by the library's own header, and its symbol. Both
+ * follow the header where it renames a function to a later version of it. */
+#define WEFT_SYMBOL_MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
+#define WEFT_SYMBOL(table, name) {WEFT_SYMBOL_TEXT(name), (void *)&(table).name},
+#define WEFT_SYMBOL_TEXT(name) #name
+
+/* Resolves the symbols from `file`, which stays loaded. A library of that name which the process
+ * has loaded already is used, wherever it came from. */
+weft_status weft_library_load(const char *file, const weft_symbol *symbols, size_t count);
+
+#endif

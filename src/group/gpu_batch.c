@@ -1,0 +1,171 @@
+/* NCCL pairs sends and receives by their order alone, and believes both ends. So for each, the two
+ * hosts exchange a note of what they expect, in that same order. */
+#include "base/recorder.h"
+#include "group/counters.h"
+#include "group/flight.h"
+#include "group/gpu_calls.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+typedef struct note {
+    uint64_t count;
+    int32_t dtype, tag;
+} note;
+
+typedef struct pairing {
+    note own, peers;
+    weft_p2p_kind kind;
+    int peer;
+} pairing;
+
+typedef struct batch_flight {
+    weft_flight flight;
+    size_t count;
+    pairing pairings[];
+} batch_flight;
+
+typedef struct batch_arguments {
+    const weft_p2p_op *ops;
+    size_t count;
+    uint64_t timeout_ms;
+} batch_arguments;
+
+static note note_of(const weft_p2p_op *op)
+{
+    return (note){op->buffer.count, (int32_t)op->buffer.dtype, op->tag};
+}
+
+static weft_status match(const char *operation, int sender, note sent, int receiver, note expected)
+{
+    if (sent.count == expected.count && sent.dtype == expected.dtype && sent.tag == expected.tag)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_MISMATCH,
+                     "%s: rank %d sent %" PRIu64
+                     " elements of %s with tag %d, but rank %d's receive "
+                     "is for %" PRIu64 " of %s with tag %d%s",
+                     operation, sender, sent.count, weft_dtype_name(sent.dtype), sent.tag, receiver,
+                     expected.count, weft_dtype_name(expected.dtype), expected.tag,
+                     sent.tag != expected.tag ? "; on a GPU they match in order, not by tag" : "");
+}
+
+static weft_status judge(const weft_flight *flight)
+{
+    const batch_flight *self = (const batch_flight *)flight;
+    const char *operation = flight->job.operation;
+    const int rank = flight->job.group->rank;
+
+    for (const pairing *each = self->pairings; each < self->pairings + self->count; each++)
+        WEFT_TRY(each->kind == WEFT_SEND
+                     ? match(operation, rank, each->own, each->peer, each->peers)
+                     : match(operation, each->peer, each->peers, rank, each->own));
+    return WEFT_OK;
+}
+
+static bool needs(const weft_flight *flight, int rank)
+{
+    const batch_flight *self = (const batch_flight *)flight;
+
+    for (size_t i = 0; i < self->count; i++)
+        if (self->pairings[i].peer == rank)
+            return true;
+    return false;
+}
+
+static weft_p2p_op carry(weft_p2p_kind kind, note *cargo, int peer, bool is_senders)
+{
+    return (weft_p2p_op){kind,
+                         {cargo, sizeof *cargo, WEFT_BYTES, NULL},
+                         peer,
+                         is_senders ? WEFT_TAG_SENDING : WEFT_TAG_RECEIVING};
+}
+
+static weft_status compare(weft_flight *flight, void *arguments)
+{
+    batch_flight *self = (batch_flight *)flight;
+    weft_group *group = flight->job.group;
+    const batch_arguments *batch = arguments;
+    weft_p2p_op *notes = weft_calloc(2 * batch->count * sizeof *notes, "comparing a batch");
+    size_t bytes = 0;
+
+    if (!notes)
+        return weft_in(flight->job.operation, WEFT_ERR_RESOURCE);
+    self->count = batch->count;
+    for (size_t i = 0; i < batch->count; i++) {
+        const weft_p2p_op *op = &batch->ops[i];
+        pairing *each = &self->pairings[i];
+        *each = (pairing){.own = note_of(op), .kind = op->kind, .peer = op->peer};
+        notes[2 * i] = carry(WEFT_SEND, &each->own, op->peer, op->kind == WEFT_SEND);
+        notes[2 * i + 1] = carry(WEFT_RECV, &each->peers, op->peer, op->kind != WEFT_SEND);
+        if (op->kind == WEFT_RECV && flight->job.task.work->sender < 0)
+            flight->job.task.work->sender = op->peer;
+        bytes += op->buffer.count * weft_dtype_size(op->buffer.dtype);
+    }
+    const weft_status status =
+        weft_group_tell(group, flight->kind, notes, 2 * batch->count, &flight->comparison);
+    free(notes);
+    WEFT_TRY(status);
+    weft_count_ops(group, batch->ops, batch->count);
+    flight->record = weft_record_open(flight->job.operation, WEFT_TRACK_P2P, group->key.address[0],
+                                      0, bytes, false);
+    return WEFT_OK;
+}
+
+static weft_status launch(weft_communicator *communicator, const void *arguments,
+                          weft_cuda_stream stream)
+{
+    const batch_arguments *batch = arguments;
+    return weft_nccl.launch_batch(communicator, batch->ops, batch->count, stream,
+                                  batch->timeout_ms);
+}
+
+static const weft_flight_rules rules = {WEFT_FOR_P2P, compare, judge, needs, launch};
+
+/* The first op from `start` on that is of `kind` and stays on this rank, or `count`. */
+static size_t next_own(const weft_p2p_op *ops, size_t count, size_t start, weft_p2p_kind kind,
+                       int rank)
+{
+    while (start < count && (ops[start].kind != kind || ops[start].peer != rank))
+        start++;
+    return start;
+}
+
+static weft_status check_own(const weft_p2p_op *ops, size_t count, int rank)
+{
+    for (size_t send = 0, receive = 0;; send++, receive++) {
+        send = next_own(ops, count, send, WEFT_SEND, rank);
+        receive = next_own(ops, count, receive, WEFT_RECV, rank);
+        if (send == count && receive == count)
+            return WEFT_OK;
+        if (send == count || receive == count)
+            return weft_fail(WEFT_ERR_INVALID,
+                             "on a GPU a send to this rank and its receive must be in one batch");
+        WEFT_TRY(match("to this rank", rank, note_of(&ops[send]), rank, note_of(&ops[receive])));
+    }
+}
+
+static weft_status check(const weft_group *group, const weft_p2p_op *ops, size_t count)
+{
+    if (count > WEFT_MAX_TRANSFERS / 2)
+        return weft_fail(WEFT_ERR_RESOURCE, "count is %zu, but on a GPU the limit is %d", count,
+                         WEFT_MAX_TRANSFERS / 2);
+    for (size_t i = 0; i < count; i++)
+        if (ops[i].peer == WEFT_ANY_RANK)
+            return weft_fail(WEFT_ERR_INVALID,
+                             "peer is WEFT_ANY_RANK, but NCCL cannot receive from any rank");
+    return check_own(ops, count, group->rank);
+}
+
+weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                           size_t count, const weft_uses *uses, weft_work **work)
+{
+    const char *name = weft_call_shapes[kind].name;
+    const size_t bytes = sizeof(batch_flight) + count * sizeof(pairing);
+    weft_flight *flight;
+
+    WEFT_TRY(group->backend->check(group->state));
+    WEFT_TRY(weft_in(name, check(group, ops, count)));
+    WEFT_TRY(weft_in(name, weft_flight_create(group, &rules, kind, uses, bytes, &flight)));
+    return weft_flight_launch(flight, &(batch_arguments){ops, count, flight->job.timeout_ms}, uses,
+                              work);
+}

@@ -1,0 +1,49 @@
+/* A collective on a GPU takes its turn on the host too, where only its header travels. */
+#include "group/flight.h"
+#include "group/gpu_calls.h"
+#include "group/submit.h"
+
+static weft_status compare(weft_flight *self, void *arguments)
+{
+    weft_call *call = arguments;
+
+    WEFT_TRY(weft_group_compare(self->job.group, call, &self->record, &self->comparison));
+    self->sequence = call->sequence;
+    return WEFT_OK;
+}
+
+static weft_status launch(weft_communicator *communicator, const void *call,
+                          weft_cuda_stream stream)
+{
+    return weft_nccl.launch(communicator, call, stream);
+}
+
+static const weft_flight_rules rules = {WEFT_FOR_COLLECTIVES, compare, .launch = launch};
+
+static weft_status check(weft_group *group, const weft_call *call, const weft_uses *uses)
+{
+    const weft_stream *on_host = atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]);
+    weft_gpu *gpu;
+
+    WEFT_TRY(weft_gpu_bind(group, uses->streams[0]->cuda.device, &gpu));
+    if (gpu->compare_first && on_host && weft_stream_is_current(on_host))
+        return weft_fail(WEFT_ERR_INVALID,
+                         "a function on the group's stream cannot wait for the comparison that "
+                         "WEFT_COMPARE_FIRST asks for");
+    return weft_shape_of(call)->reduces ? weft_nccl.check_op(call->op, call->dtype) : WEFT_OK;
+}
+
+weft_status weft_gpu_collective(weft_group *group, weft_call *call, const weft_uses *uses,
+                                weft_work **work)
+{
+    weft_flight *flight = NULL;
+
+    WEFT_TRY(group->backend->check(group->state));
+    weft_status status = check(group, call, uses);
+    if (status == WEFT_OK)
+        status = weft_flight_create(group, &rules, call->kind, uses, sizeof *flight, &flight);
+    if (status != WEFT_OK)
+        return weft_group_refuse(group, weft_shape_of(call)->name, status);
+    call->on_gpu = true;
+    return weft_flight_launch(flight, call, uses, work);
+}

@@ -1,0 +1,50 @@
+/* What streams need of CUDA. None of its types show, so that only cuda/ needs its headers. */
+#ifndef WEFT_STREAM_CUDA_H
+#define WEFT_STREAM_CUDA_H
+
+#include <weft/stream.h>
+
+#include <stdatomic.h>
+
+#define WEFT_WITHOUT_GPUS \
+    "this weft was built without GPU support: build it where cuda.h and nccl.h are found"
+
+typedef struct weft_cuda_stream {
+    int device;
+    void *handle;
+} weft_cuda_stream;
+
+typedef struct weft_cuda_event {
+    int device;
+    void *handle;
+    bool captured; /* into a graph, so it marks no point in time */
+    struct weft_cuda_event *next;
+} weft_cuda_event;
+
+/* A number in host memory for which a CUDA stream can wait. */
+typedef _Atomic uint32_t weft_cuda_gate;
+
+/* A device must have been opened before anything else is called for it. */
+typedef struct weft_cuda_calls {
+    weft_status (*open)(int device);
+    weft_status (*create_stream)(weft_cuda_stream *stream, weft_priority priority);
+    /* Fails unless the caller's stream belongs to its device. */
+    weft_status (*inspect_stream)(weft_cuda_stream stream, weft_priority *priority);
+    weft_status (*is_capturing)(weft_cuda_stream stream, bool *capturing);
+    /* Fails unless work on `stream` can use `data`. */
+    weft_status (*check_memory)(weft_cuda_stream stream, const void *data);
+
+    weft_status (*take_event)(int device, weft_cuda_event **event);
+    void (*give_back)(weft_cuda_event *event);
+    weft_status (*record)(weft_cuda_stream stream, weft_cuda_event *event);
+    weft_status (*wait_for)(weft_cuda_stream stream, const weft_cuda_event *event);
+    weft_status (*query)(const weft_cuda_event *event, bool *reached);
+
+    weft_status (*create_gate)(int device, weft_cuda_gate **gate);
+    /* Makes the stream wait until the gate has reached `ticket`, counting in a circle. */
+    weft_status (*hold)(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t ticket);
+} weft_cuda_calls;
+
+extern const weft_cuda_calls weft_cuda;
+
+#endif
