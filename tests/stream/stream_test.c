@@ -95,8 +95,8 @@ static void ids_lead_back_until_released(weft_test *t)
     CHECK(new_stream(WEFT_PRIORITY_NORMAL) != stream);
     CHECK(new_stream(WEFT_PRIORITY_HIGH) == stream && weft_stream_id(stream) > id);
     CHECK_FAILS(weft_stream_from_id(id, &found), WEFT_ERR_INVALID, "no stream has the id");
-    CHECK_FAILS(weft_stream_acquire(0, WEFT_PRIORITY_HIGH, &found), WEFT_ERR_INVALID,
-                "device is 0");
+    CHECK_FAILS(weft_stream_acquire(-2, WEFT_PRIORITY_HIGH, &found), WEFT_ERR_INVALID,
+                "device is -2");
 }
 
 static weft_status read_niceness(void *niceness)

@@ -73,7 +73,15 @@ static size_t dst_start(const trial *self, int from)
 
 static uint64_t input(const trial *self, int rank, size_t index)
 {
-    return reference_element(self->dtype, weft_hash(self->seed + (uint64_t)rank, index));
+    const uint64_t random = weft_hash(self->seed + (uint64_t)rank, index);
+    const int small = (int)(random % 4) + 1;
+
+    /* On up to 5 ranks even bfloat16 holds every product of these, and no sum of them wraps. */
+    if (self->any_order && is_one_of(self, REDUCES) && self->dtype >= WEFT_FLOAT16)
+        return reference_encode(self->dtype, random >> 63 ? -small : small);
+    if (self->any_order && is_one_of(self, REDUCES) && self->op == WEFT_AVG)
+        return (uint64_t)small;
+    return reference_element(self->dtype, random);
 }
 
 void trial_prepare(trial *self)

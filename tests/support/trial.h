@@ -30,6 +30,7 @@ typedef struct trial {
     bool in_place; /* if the kind allows it */
     char *arena;   /* optional: trial_bytes() of memory for the buffers */
     weft_stream *stream;
+    bool any_order; /* the data gives the same bits however a reduction adds and rounds */
 
     /* Set by trial_prepare. */
     int rank, size, root;

@@ -1,0 +1,180 @@
+/* weft beside plain NCCL, one rank a GPU: `weft run -n GPUS gpu_bench`.
+ *
+ * Plain NCCL is what its own benchmarks time: a blocking communicator, and calls back to back on
+ * one stream. weft gets the same calls with handles, and then blocking, which adds two events
+ * between streams to each. The three take turns, and a figure is the median of the slowest rank's
+ * times. */
+#include "backend/nccl/library.h"
+#include "gpu/rig.h"
+#include "stream/cuda/driver.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define TARGET 1.05
+
+enum { TARGET_FROM = 1 << 20, MOST_TURNS = 9 };
+
+typedef enum operation { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, OPERATIONS } operation;
+typedef enum contender { PLAIN, WITH_HANDLES, BLOCKING, CONTENDERS } contender;
+
+static const char *const names[OPERATIONS] = {"all_reduce", "all_gather", "reduce_scatter",
+                                              "all_to_all"};
+
+typedef struct bench {
+    weft_group *group;
+    int rank, size, turns, calls;
+    ncclComm_t comm;
+    weft_stream *stream;
+    float *src, *dst;
+} bench;
+
+static void all_to_all_by_hand(const bench *b, size_t block, cudaStream_t stream)
+{
+    weft_nccl_library.ncclGroupStart();
+    for (int peer = 0; peer < b->size; peer++) {
+        const size_t start = (size_t)peer * block;
+        CHECK_OK(WEFT_NCCL(ncclSend, b->src + start, block, ncclFloat, peer, b->comm, stream));
+        CHECK_OK(WEFT_NCCL(ncclRecv, b->dst + start, block, ncclFloat, peer, b->comm, stream));
+    }
+    CHECK_EQ(weft_nccl_library.ncclGroupEnd(), ncclSuccess);
+}
+
+static void call_nccl(const bench *b, operation which, size_t block)
+{
+    cudaStream_t stream = weft_stream_cuda(b->stream);
+
+    if (which == ALL_REDUCE)
+        CHECK_OK(WEFT_NCCL(ncclAllReduce, b->src, b->dst, block * (size_t)b->size, ncclFloat,
+                           ncclSum, b->comm, stream));
+    else if (which == ALL_GATHER)
+        CHECK_OK(WEFT_NCCL(ncclAllGather, b->src, b->dst, block, ncclFloat, b->comm, stream));
+    else if (which == REDUCE_SCATTER)
+        CHECK_OK(WEFT_NCCL(ncclReduceScatter, b->src, b->dst, block, ncclFloat, ncclSum, b->comm,
+                           stream));
+    else if (weft_nccl_library.ncclAlltoAll)
+        CHECK_OK(WEFT_NCCL(ncclAlltoAll, b->src, b->dst, block, ncclFloat, b->comm, stream));
+    else
+        all_to_all_by_hand(b, block, stream);
+}
+
+static weft_status call_weft(const bench *b, operation which, size_t block, weft_work **work)
+{
+    const size_t all = block * (size_t)b->size;
+    const weft_buffer src = {b->src, which == ALL_GATHER ? block : all, WEFT_FLOAT32, b->stream};
+    const weft_buffer dst = {b->dst, which == REDUCE_SCATTER ? block : all, WEFT_FLOAT32,
+                             b->stream};
+
+    if (which == ALL_REDUCE || which == REDUCE_SCATTER)
+        return (which == ALL_REDUCE ? weft_all_reduce : weft_reduce_scatter)(b->group, src, dst,
+                                                                             WEFT_SUM, work);
+    return (which == ALL_GATHER ? weft_all_gather : weft_all_to_all)(b->group, src, dst, work);
+}
+
+/* Seconds a call, until the GPU has finished the last. */
+static double time_turn(const bench *b, contender who, operation which, size_t block)
+{
+    weft_work *work = NULL;
+
+    CHECK_OK(weft_barrier(b->group, NULL));
+    const double start = test_seconds();
+    for (int i = 0; i < b->calls; i++) {
+        weft_work_release(work);
+        if (who == PLAIN)
+            call_nccl(b, which, block);
+        else
+            CHECK_OK(call_weft(b, which, block, who == WITH_HANDLES ? &work : NULL));
+    }
+    if (work)
+        CHECK_OK(weft_stream_wait_for(b->stream, work));
+    rig_synchronize(b->stream);
+    double seconds = (test_seconds() - start) / b->calls;
+
+    const weft_buffer slowest = {&seconds, 1, WEFT_FLOAT64, NULL};
+    weft_work_release(work);
+    CHECK_OK(weft_stream_wait(b->stream, 0));
+    CHECK_OK(weft_all_reduce(b->group, slowest, slowest, WEFT_MAX, NULL));
+    return seconds;
+}
+
+static int by_value(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Prints a row, and returns weft's time with handles over NCCL's. */
+static double compare(const bench *b, operation which, size_t bytes)
+{
+    const size_t block = bytes / sizeof(float) / (size_t)b->size;
+    double times[CONTENDERS][MOST_TURNS], medians[CONTENDERS];
+
+    for (int turn = -1; turn < b->turns; turn++) /* the first warms up */
+        for (contender who = 0; who < CONTENDERS; who++)
+            times[who][turn < 0 ? 0 : turn] = time_turn(b, who, which, block);
+    for (contender who = 0; who < CONTENDERS; who++) {
+        qsort(times[who], (size_t)b->turns, sizeof(double), by_value);
+        medians[who] = times[who][b->turns / 2];
+    }
+    if (b->rank == 0)
+        printf("%-15s %10zu %10.1f %10.1f %6.3f %10.1f %6.3f\n", names[which], bytes,
+               medians[PLAIN] * 1e6, medians[WITH_HANDLES] * 1e6,
+               medians[WITH_HANDLES] / medians[PLAIN], medians[BLOCKING] * 1e6,
+               medians[BLOCKING] / medians[PLAIN]);
+    return medians[WITH_HANDLES] / medians[PLAIN];
+}
+
+static void connect_plainly(bench *b)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclUniqueId id = {{0}};
+
+    config.blocking = 1;
+    if (b->rank == 0)
+        CHECK_OK(WEFT_NCCL(ncclGetUniqueId, &id));
+    CHECK_OK(weft_broadcast(b->group, (weft_buffer){&id, sizeof id, WEFT_BYTES, NULL}, 0, NULL));
+    CHECK_OK(WEFT_NCCL(ncclCommInitRankConfig, &b->comm, b->size, id, b->rank, &config));
+}
+
+int main(int count, char **arguments)
+{
+    const bool rehearsal = count > 1 && strcmp(arguments[1], "--stand-in") == 0;
+    const size_t most = rehearsal ? TARGET_FROM : 256 << 20;
+    bench b = {.turns = rehearsal ? 1 : MOST_TURNS, .calls = rehearsal ? 1 : 100};
+    CUdeviceptr memory;
+    double worst = 0;
+    int version;
+
+    if (rehearsal)
+        rig_pose(true);
+    CHECK_OK(weft_group_create(NULL, &b.group));
+    b.rank = weft_group_rank(b.group);
+    b.size = weft_group_size(b.group);
+    rig gpu = rig_open(b.rank);
+    b.stream = gpu.stream;
+    CHECK_OK(weft_group_connect_gpu(b.group, gpu.device));
+    CHECK_OK(weft_nccl_version(&version));
+    connect_plainly(&b);
+    CHECK_OK(WEFT_CUDA(cuMemAllocAsync, &memory, 2 * most, weft_stream_cuda(b.stream)));
+    b.src = (float *)(uintptr_t)memory;
+    b.dst = (float *)(uintptr_t)(memory + most);
+
+    if (b.rank == 0)
+        printf("%d GPUs, NCCL %d, microseconds a call%s\n%-15s %10s %10s %10s %6s %10s %6s\n",
+               b.size, version, rehearsal ? " on the stand-in, which mean nothing" : "", "",
+               "bytes", "NCCL", "weft", "ratio", "blocking", "ratio");
+    for (operation which = 0; which < OPERATIONS; which++) {
+        for (size_t bytes = rehearsal ? most : 4 << 10; bytes <= most; bytes *= 4) {
+            const double ratio = compare(&b, which, bytes);
+            worst = bytes >= TARGET_FROM && ratio > worst ? ratio : worst;
+        }
+    }
+    if (b.rank == 0)
+        printf("The worst ratio from 1 MiB up is %.3f, which %s the target of %.2f.\n", worst,
+               worst <= TARGET ? "meets" : "misses", TARGET);
+    CHECK_OK(WEFT_CUDA(cuMemFreeAsync, memory, weft_stream_cuda(b.stream)));
+    weft_nccl_library.ncclCommAbort(b.comm);
+    weft_group_destroy(b.group);
+    rig_close(&gpu);
+    return EXIT_SUCCESS;
+}

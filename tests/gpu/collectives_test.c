@@ -1,0 +1,244 @@
+/* Every collective on a GPU, against the same reference as on the host. */
+#include "gpu/rig.h"
+#include "support/reference.h"
+#include "support/trial.h"
+
+#include <weft/counters.h>
+
+typedef enum manner { BLOCKING, STREAM_WAITS, HOST_WAITS, MANNERS } manner;
+
+static weft_buffer moved(weft_buffer buffer, const char *from, char *to)
+{
+    buffer.data = to + ((char *)buffer.data - from);
+    return buffer;
+}
+
+/* Only events order the upload, the call and the download, so a missing one gives wrong bytes. */
+static void run_trial(rig *gpu, trial each, manner how)
+{
+    weft_work *work = NULL;
+
+    each.arena = gpu->host;
+    each.stream = gpu->stream;
+    each.any_order = true;
+    trial_prepare(&each);
+    const weft_buffer all = {gpu->memory, each.bytes, WEFT_BYTES, gpu->stream};
+    trial on_gpu = each;
+    on_gpu.src = moved(each.src, gpu->host, gpu->memory);
+    on_gpu.dst = moved(each.dst, gpu->host, gpu->memory);
+
+    if (each.seed % 4 == 0)
+        rig_delay(gpu->stream, 0.004);
+    rig_upload(gpu, all);
+    CHECK_OK(trial_start(&on_gpu, how == BLOCKING ? NULL : &work));
+    if (how != BLOCKING)
+        CHECK_OK(how == STREAM_WAITS ? weft_stream_wait_for(gpu->stream, work)
+                                     : weft_work_wait(work, 0));
+    weft_work_release(work);
+    rig_download(gpu, all);
+    rig_synchronize(gpu->stream);
+    trial_verify(&each);
+}
+
+static void finish(rig *gpu)
+{
+    CHECK_OK(weft_stream_wait(gpu->stream, 0));
+    rig_close(gpu);
+}
+
+static void every_collective_in_every_manner(weft_test *t)
+{
+    static const size_t counts[] = {0, 1, 1009, 70001};
+    rig gpu = rig_open(t->rank);
+    uint64_t seed = 0;
+
+    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
+        for (size_t i = 0; i < WEFT_COUNT_OF(counts) * MANNERS; i++) {
+            const size_t count = counts[i / MANNERS];
+            const bool in_place = test_random(&seed, 2) == 1;
+            if (count < 10000 || i % MANNERS == kind % MANNERS)
+                run_trial(&gpu,
+                          (trial){t->group, kind, WEFT_INT32, WEFT_SUM, count, seed, in_place},
+                          i % MANNERS);
+        }
+    }
+    finish(&gpu);
+}
+
+static bool nccl_has(weft_dtype dtype, weft_op op)
+{
+    return dtype != WEFT_INT16 && dtype != WEFT_UINT16 &&
+           (op < WEFT_BIT_AND || (dtype == WEFT_BOOL && op != WEFT_BIT_XOR));
+}
+
+static void every_type_and_reduction(weft_test *t)
+{
+    static const trial_kind reducing[] = {TRIAL_ALL_REDUCE, TRIAL_REDUCE, TRIAL_REDUCE_SCATTER,
+                                          TRIAL_REDUCE_SCATTER_V};
+    static const trial_kind moving[] = {TRIAL_BROADCAST, TRIAL_ALL_GATHER, TRIAL_ALL_GATHER_V,
+                                        TRIAL_ALL_TO_ALL, TRIAL_ALL_TO_ALL_VC};
+    rig gpu = rig_open(t->rank);
+    uint64_t seed = 0;
+
+    for (weft_dtype dtype = WEFT_BYTES; dtype <= WEFT_FLOAT64; dtype++) {
+        for (size_t i = 0; i < WEFT_COUNT_OF(moving); i++)
+            run_trial(&gpu, (trial){t->group, moving[i], dtype, WEFT_SUM, 37, seed++}, BLOCKING);
+        for (weft_op op = WEFT_SUM; op <= WEFT_BIT_XOR; op++) {
+            const weft_buffer data = {gpu.memory, 8, dtype, gpu.stream};
+            if (!reference_allows(dtype, op))
+                continue;
+            if (!nccl_has(dtype, op))
+                CHECK_FAILS(weft_all_reduce(t->group, data, data, op, NULL), WEFT_ERR_INVALID,
+                            "on a GPU, but NCCL has no");
+            for (size_t i = 0; i < WEFT_COUNT_OF(reducing) && nccl_has(dtype, op); i++, seed++)
+                run_trial(&gpu, (trial){t->group, reducing[i], dtype, op, 37, seed, seed % 3 == 0},
+                          BLOCKING);
+        }
+    }
+    finish(&gpu);
+}
+
+/* The parameter says whether the library poses as 2.28.3. */
+static void all_to_all_follows_the_loaded_version(weft_test *t)
+{
+    const stand_in_controls *controls = rig_controls();
+    rig gpu = rig_open(t->rank);
+    int version;
+
+    CHECK_OK(weft_nccl_version(&version));
+    CHECK_EQ(version >= 22803, t->parameter);
+    for (trial_kind kind = TRIAL_ALL_TO_ALL; kind < TRIAL_KINDS; kind++) {
+        const int launches = controls->launches;
+        run_trial(&gpu, (trial){t->group, kind, WEFT_FLOAT16, WEFT_SUM, 1009, 4}, BLOCKING);
+        CHECK(controls->launches - launches <= 1); /* one group, or none with nothing to move */
+    }
+    CHECK(controls->launches > 1);
+    CHECK_EQ(controls->native_all_to_alls, t->parameter);
+    finish(&gpu);
+}
+
+/* Many are queued at once, on two streams, with calls on the host among them. */
+static void calls_keep_their_order(weft_test *t)
+{
+    enum { ROUNDS = 12 };
+    rig gpu = rig_open(t->rank);
+    weft_buffer sums[2] = {rig_filled(&gpu, 100, 1), rig_filled(&gpu, 100, 0)};
+    weft_counters counters = {.size = sizeof counters};
+    int32_t expected = 1;
+
+    rig_synchronize(gpu.stream);
+    CHECK_OK(weft_stream_acquire(gpu.device, WEFT_PRIORITY_HIGH, &sums[1].stream));
+    for (int round = 0; round < ROUNDS; round++, expected *= t->size) {
+        CHECK_OK(weft_all_reduce(t->group, sums[round % 2], sums[1 - round % 2], WEFT_SUM, NULL));
+        test_group_works(t->group);
+    }
+    CHECK_EQ(rig_read(&gpu, sums[0]), expected);
+    CHECK_OK(weft_group_counters(t->group, &counters));
+    CHECK_EQ(counters.collectives, 2 * ROUNDS);
+    CHECK_EQ(counters.exchanges, 0);
+    CHECK_EQ(counters.bytes_sent, ROUNDS * 404 * (t->size - 1));
+    weft_stream_release(sums[1].stream);
+    finish(&gpu);
+}
+
+static void a_blocking_call_holds_the_stream_and_not_the_host(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+
+    rig_group_works(&gpu, t->group);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    CHECK_OK(weft_stream_run(gpu.stream, test_hold, &t->common->flags[t->rank], NULL));
+    if (t->rank == 1) /* so rank 0's call returns before this rank has made its own */
+        test_await(&t->common->flags[0], 1);
+    CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
+    t->common->flags[t->rank] = 1;
+    CHECK_EQ(rig_read(&gpu, data), t->size);
+    finish(&gpu);
+}
+
+/* The other tests would notice a missing event only if the stand-in makes this mistake show. */
+static void not_waiting_gives_a_wrong_answer(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    weft_work *work;
+
+    rig_group_works(&gpu, t->group);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    if (t->rank == 1)
+        test_await(&t->common->flags[0], 1);
+    CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, &work));
+    if (t->rank == 0)
+        CHECK(rig_read(&gpu, data) == 1 && !weft_work_done(work));
+    t->common->flags[0] = 1;
+    test_complete(work);
+    CHECK_EQ(rig_read(&gpu, data), 2);
+    finish(&gpu);
+}
+
+static void subgroups_have_their_own_communicators(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    weft_group *half;
+
+    CHECK_OK(weft_group_split(t->group, t->rank % 2, -t->rank, NULL, &half));
+    for (int round = 0; round < 2; round++) {
+        rig_group_works(&gpu, half);
+        rig_group_works(&gpu, t->group);
+    }
+    weft_group_destroy(half);
+    finish(&gpu);
+}
+
+static void a_graph_replays_its_calls(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer sum = rig_filled(&gpu, 5, 1), got = rig_filled(&gpu, 5, 0);
+    const weft_p2p_op shift[] = {{WEFT_SEND, sum, 1 - t->rank}, {WEFT_RECV, got, 1 - t->rank}};
+    weft_work *live, *captured;
+
+    rig_begin_capture(gpu.stream);
+    CHECK_FAILS(weft_all_reduce(t->group, sum, sum, WEFT_SUM, NULL), WEFT_ERR_INVALID,
+                "first call on a GPU cannot be captured");
+    rig_destroy_graph(rig_end_capture(gpu.stream));
+    CHECK_OK(weft_group_connect_gpu(t->group, gpu.device));
+
+    /* weft's threads are still asking CUDA about this one during the capture. */
+    rig_delay(gpu.stream, 0.05);
+    CHECK_OK(weft_all_reduce(t->group, got, got, WEFT_SUM, &live));
+    CHECK_OK(weft_stream_wait_for(gpu.stream, live));
+    rig_begin_capture(gpu.stream);
+    CHECK_OK(weft_all_reduce(t->group, sum, sum, WEFT_SUM, NULL));
+    CHECK_OK(weft_batch_send_recv(t->group, shift, 2, &captured));
+    CHECK_OK(weft_stream_wait_for(gpu.stream, captured));
+    CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_INVALID, "being captured");
+    CHECK_FAILS(weft_stream_run(gpu.stream, test_hold, NULL, NULL), WEFT_ERR_INVALID, "captured");
+    test_complete(live);
+    test_complete(captured);
+    const rig_graph graph = rig_end_capture(gpu.stream);
+
+    CHECK_EQ(rig_read(&gpu, sum), 1);
+    for (int replay = 0; replay < 3; replay++)
+        rig_replay(graph, gpu.stream);
+    CHECK_EQ(rig_read(&gpu, got), 8);
+    rig_destroy_graph(graph);
+    rig_group_works(&gpu, t->group);
+    finish(&gpu);
+}
+
+int main(void)
+{
+    for (int ranks = 1; ranks <= (TEST_SANITIZED ? 3 : 4); ranks++)
+        RUN_ON_GPUS(every_collective_in_every_manner, ranks);
+    /* NCCL averages by multiplying, which is exact for these. */
+    RUN_ON_GPUS(every_type_and_reduction, TEST_SANITIZED || rig_is_real() ? 2 : 4);
+    RUN_ON_GPUS(calls_keep_their_order, 2);
+    RUN_ON_GPUS(a_blocking_call_holds_the_stream_and_not_the_host, 2);
+    RUN_ON_GPUS(not_waiting_gives_a_wrong_answer, 2);
+    RUN_ON_GPUS(subgroups_have_their_own_communicators, 4);
+    RUN_ON_GPUS(a_graph_replays_its_calls, 2, .processes = true);
+    RUN_ON_STAND_IN(all_to_all_follows_the_loaded_version, 3, .parameter = true);
+    rig_pose(false);
+    RUN_ON_STAND_IN(all_to_all_follows_the_loaded_version, 3, .parameter = false);
+    RUN_ON_STAND_IN(every_collective_in_every_manner, 3);
+    return test_finish();
+}

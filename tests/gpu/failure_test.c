@@ -1,0 +1,419 @@
+/* Where plain NCCL would hang or give garbage. Each test ends with its CUDA stream running again.
+ */
+#include "gpu/rig.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { LARGE = 200003 };
+
+/* A failure is known when the call returns, or comes through the stream. */
+static weft_status outcome(rig *gpu, weft_status status)
+{
+    return status != WEFT_OK ? status : weft_stream_wait(gpu->stream, 0);
+}
+
+static weft_status sum(rig *gpu, weft_group *group, size_t count)
+{
+    const weft_buffer data = rig_filled(gpu, count, 1);
+    return outcome(gpu, weft_all_reduce(group, data, data, WEFT_SUM, NULL));
+}
+
+/* Kernels must be through before their memory goes. */
+static void finish(weft_test *t, rig *gpu)
+{
+    weft_stream *streams[2], *wrapped[2];
+
+    CHECK_OK(weft_group_collective_stream(t->group, gpu->device, &streams[0]));
+    CHECK_OK(weft_group_p2p_stream(t->group, gpu->device, &streams[1]));
+    for (int i = 0; i < 2; i++)
+        CHECK_OK(weft_stream_wrap_cuda(gpu->device, weft_stream_cuda(streams[i]), &wrapped[i]));
+    weft_group_destroy(t->group);
+    t->group = NULL;
+    for (int i = 0; i < 2; i++) {
+        rig_synchronize(wrapped[i]);
+        weft_stream_release(wrapped[i]);
+    }
+    rig_close(gpu);
+}
+
+typedef enum quarrel {
+    COUNT,
+    TYPE,
+    REDUCTION,
+    OPERATION,
+    DEVICE,
+    MATRIX,
+    SPLITS,
+    REFUSAL,
+    QUARRELS
+} quarrel;
+
+static const char *const verdicts[QUARRELS] = {
+    [COUNT] = "differ in count: rank 0 has 4 elements, rank 1 has 3 elements",
+    [TYPE] = "differ in type: rank 0 has int32, rank 1 has float32",
+    [REDUCTION] = "differ in reduction: rank 0 has sum, rank 1 has max",
+    [OPERATION] = "differ in operation: rank 0 called all_reduce, rank 1 called broadcast",
+    [DEVICE] = "rank 0 has its buffers on a GPU, rank 1 has its buffers on the host",
+    [MATRIX] = "differ in count[0][1]: rank 0 has 1, rank 1 has 2",
+    [SPLITS] = "rank 0 sends 1 elements to rank 1, which expects 2",
+    [REFUSAL] = "all_reduce: op is bit_xor for int32 on a GPU, but NCCL has no bitwise",
+};
+
+/* Rank 1 is the odd one. */
+static weft_status disagree(weft_test *t, quarrel how, weft_buffer src, weft_buffer dst)
+{
+    const int64_t odd = t->rank, matrix[] = {1, 1 + odd, 1, 1}, received[] = {1 + odd, 1};
+    int32_t on_host[4] = {0};
+
+    if (how == MATRIX)
+        return weft_all_to_all_vc(t->group, src, dst, matrix, 4, NULL);
+    if (how == SPLITS)
+        return weft_all_to_all_v(t->group, src, dst, (int64_t[]){1, 1}, received, 2, NULL);
+    if (odd && how == OPERATION)
+        return weft_broadcast(t->group, dst, 0, NULL);
+    if (odd && how == DEVICE)
+        src = dst = BUFFER(on_host, WEFT_INT32);
+    if (odd && how == COUNT)
+        src.count = dst.count = 3;
+    if (odd && how == TYPE)
+        src.dtype = dst.dtype = WEFT_FLOAT32;
+    const weft_op op = how == REDUCTION ? WEFT_MAX : how == REFUSAL ? WEFT_BIT_XOR : WEFT_SUM;
+    return weft_all_reduce(t->group, src, dst, odd ? op : WEFT_SUM, NULL);
+}
+
+static weft_status status_of(quarrel how, int rank)
+{
+    return how != REFUSAL ? WEFT_ERR_MISMATCH : rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED;
+}
+
+/* In the second half of the parameters it is the group's first call. */
+static void a_disagreement_is_named_and_breaks_the_group(weft_test *t)
+{
+    const quarrel how = t->parameter % QUARRELS;
+    rig gpu = rig_open(t->rank);
+    const weft_buffer src = rig_filled(&gpu, 4, 1), dst = rig_filled(&gpu, 4, 0);
+    weft_group *next;
+
+    if (t->parameter < QUARRELS)
+        rig_group_works(&gpu, t->group);
+    CHECK_FAILS(outcome(&gpu, disagree(t, how, src, dst)), status_of(how, t->rank), verdicts[how]);
+    t->common->flags[0]++;
+    test_await(&t->common->flags[0], 2);
+    CHECK_FAILS(sum(&gpu, t->group, 1), status_of(how, 0), verdicts[how]);
+    CHECK_FAILS(weft_barrier(t->group, NULL), status_of(how, 0), verdicts[how]);
+    rig_synchronize(gpu.stream);
+
+    CHECK_OK(weft_group_subset(t->group, (int[]){1, 0}, 2, NULL, &next));
+    rig_group_works(&gpu, next);
+    weft_group_destroy(next);
+    finish(t, &gpu);
+}
+
+static void comparing_first_changes_nothing(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer src = rig_filled(&gpu, 4, 1), dst = rig_filled(&gpu, 4, 7);
+
+    for (quarrel how = 0; how < 2 * QUARRELS; how++) {
+        CHECK_FAILS(disagree(t, how % QUARRELS, src, dst), status_of(how % QUARRELS, t->rank),
+                    verdicts[how % QUARRELS]);
+        if (how >= QUARRELS)
+            rig_group_works(&gpu, t->group);
+    }
+    CHECK_EQ(rig_read(&gpu, dst), 7);
+    CHECK_FAILS((t->rank == 0 ? weft_send : weft_recv)(t->group, dst, 1 - t->rank, t->rank, NULL),
+                WEFT_ERR_MISMATCH, "with tag 1");
+    finish(t, &gpu);
+}
+
+typedef enum moment { BEFORE_THE_CALL, ON_THE_GPU, IN_A_RECEIVE, DESTROYING, MOMENTS } moment;
+
+/* On the GPU, the hosts have agreed long before, and NCCL reports nothing. */
+static void a_lost_rank_is_named(weft_test *t)
+{
+    const moment when = t->parameter;
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, LARGE, 1);
+    weft_group *survivors;
+
+    rig_group_works(&gpu, t->group);
+    CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
+    if (when == IN_A_RECEIVE && t->rank < 2)
+        CHECK_OK((t->rank == 1 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL));
+    CHECK_OK(weft_stream_wait(gpu.stream, 0));
+    CHECK_OK(weft_barrier(t->group, NULL));
+    if (t->rank == 1 && when != BEFORE_THE_CALL)
+        CHECK_OK(weft_stream_run(gpu.stream, test_hold, &t->common->flags[0], NULL));
+
+    weft_status status = WEFT_OK;
+    if (when == IN_A_RECEIVE)
+        status = (t->rank == 1 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL);
+    else if (t->rank != 1 || when != BEFORE_THE_CALL)
+        status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
+    if (t->rank == 1) {
+        test_sleep(0.2);
+        if (when != DESTROYING)
+            test_die(t);
+        weft_group_destroy(t->group);
+        t->group = NULL;
+        t->common->flags[0] = 1;
+        CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_PEER_LOST, "rank 1 destroyed");
+        rig_close(&gpu);
+        return;
+    }
+    CHECK_FAILS(outcome(&gpu, status), WEFT_ERR_PEER_LOST,
+                when == DESTROYING ? "rank 1 destroyed its group during a call on its GPU"
+                                   : "rank 1 died");
+    CHECK(when == DESTROYING || test_seconds() - t->common->when < 5);
+    CHECK_OK(weft_group_subset(t->group, (int[]){0}, 1, NULL, &survivors));
+    rig_group_works(&gpu, survivors);
+    weft_group_destroy(survivors);
+    finish(t, &gpu);
+}
+
+static void a_rank_may_leave_after_its_last_call(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+
+    rig_group_works(&gpu, t->group);
+    if (t->rank == 1)
+        rig_delay(gpu.stream, 0.2);
+    const weft_buffer data = rig_filled(&gpu, 1, 42 + t->rank);
+    CHECK_OK(weft_broadcast(t->group, data, 0, NULL));
+    CHECK_EQ(rig_read(&gpu, data), 42);
+    /* Rank 0 has not asked weft, which may not know yet that the call has ended. */
+    if (t->rank == 1)
+        CHECK_OK(weft_stream_wait(gpu.stream, 0));
+    weft_group_destroy(t->group);
+    t->group = NULL;
+    CHECK_OK(weft_stream_wait(gpu.stream, 0));
+    rig_close(&gpu);
+    test_await_no_threads();
+    CHECK(rig_is_real() || rig_controls()->communicators == 0);
+}
+
+/* The parameter says whether the late rank has made the call, with its stream held. */
+static void a_timeout_frees_the_gpu(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const char *message = t->parameter
+                              ? "rank 0 timed out in all_reduce #3 (its timeout is 0.5 s), "
+                                "waiting for the GPUs: its peers have made the call"
+                              : "rank 0 timed out in all_reduce #3 (its timeout is 0.5 s), "
+                                "waiting for rank 1 (last call: all_reduce #2)";
+
+    rig_group_works(&gpu, t->group);
+    CHECK_OK(sum(&gpu, t->group, LARGE));
+    const weft_buffer data = rig_filled(&gpu, LARGE, 1);
+    if (t->rank == 1) {
+        CHECK_OK(weft_stream_run(gpu.stream, test_hold, &t->common->flags[0], NULL));
+        if (t->parameter)
+            CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
+        t->common->flags[1] = 1;
+        const weft_status status = weft_stream_wait(gpu.stream, 0);
+        CHECK_FAILS(t->parameter ? status : weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT,
+                    message);
+    } else {
+        test_await(&t->common->flags[1], 1);
+        CHECK_OK(weft_group_set_timeout(t->group, 500));
+        CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
+        rig_synchronize(gpu.stream); /* as a program that never asks weft */
+        t->common->flags[0] = 1;
+        CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_TIMEOUT, message);
+    }
+    finish(t, &gpu);
+}
+
+static void abort_ends_all_queued_calls(weft_test *t)
+{
+    enum { CALLS = 20 };
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    weft_work *works[CALLS];
+
+    rig_group_works(&gpu, t->group);
+    if (t->rank == 1) {
+        test_await(&t->common->flags[0], 1);
+        weft_group_abort(t->group, "enough");
+    }
+    for (int i = 0; t->rank == 0 && i < CALLS; i++)
+        CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, &works[i]));
+    t->common->flags[0] = 1;
+    for (int i = 0; t->rank == 0 && i < CALLS; i++) {
+        CHECK_FAILS(weft_work_wait(works[i], 0), WEFT_ERR_ABORTED, "aborted the group: enough");
+        weft_work_release(works[i]);
+    }
+    finish(t, &gpu);
+}
+
+static weft_status fail_when_told(void *flag)
+{
+    test_hold(flag);
+    return weft_set_error(WEFT_ERR_FUNCTION, "no data");
+}
+
+static void a_failed_input_reaches_the_peers(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+
+    rig_group_works(&gpu, t->group);
+    if (t->rank == 1)
+        CHECK_OK(weft_stream_run(gpu.stream, fail_when_told, &t->common->flags[0], NULL));
+    CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
+    if (t->rank == 1)
+        t->common->flags[0] = 1;
+    const weft_status status = weft_stream_wait(gpu.stream, 0);
+    CHECK_FAILS(status != WEFT_OK ? status : weft_barrier(t->group, NULL), WEFT_ERR_FUNCTION,
+                "no data");
+    finish(t, &gpu);
+}
+
+static bool always(void)
+{
+    return true;
+}
+
+static void an_interrupt_ends_the_first_call(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+
+    if (t->rank == 0) {
+        const weft_buffer data = rig_filled(&gpu, 1, 1);
+        weft_set_interrupt_check(always);
+        CHECK_FAILS(weft_broadcast(t->group, data, 0, NULL), WEFT_ERR_INTERRUPTED, "interrupted");
+        weft_set_interrupt_check(NULL);
+        t->common->flags[0] = 1;
+    }
+    test_await(&t->common->flags[0], 1);
+    CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_ABORTED, "rank 0 was interrupted in");
+    finish(t, &gpu);
+}
+
+static void two_ranks_cannot_share_a_gpu(weft_test *t)
+{
+    rig gpu = rig_open(0);
+
+    CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_SYSTEM, "Duplicate GPU");
+    finish(t, &gpu);
+}
+
+/* ---- Faults of NCCL's own */
+
+static void an_asynchronous_error_is_reported(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+
+    rig_group_works(&gpu, t->group);
+    rig_controls()->kernels_hang = true;
+    const weft_status status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
+    rig_controls()->network_is_down = t->rank == 1;
+    CHECK_FAILS(outcome(&gpu, status), WEFT_ERR_SYSTEM,
+                "on rank 1, the communicator failed with NCCL error 6: remote error: the network");
+    finish(t, &gpu);
+}
+
+/* Nothing follows a replay, but the group's end still frees the GPU. */
+static void a_hung_replay_can_be_aborted(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+
+    rig_group_works(&gpu, t->group);
+    rig_begin_capture(gpu.stream);
+    CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
+    const rig_graph graph = rig_end_capture(gpu.stream);
+    CHECK_OK(weft_stream_wait(gpu.stream, 0));
+    t->common->flags[0]++;
+    test_await(&t->common->flags[0], 2);
+    if (t->rank == 0)
+        rig_replay(graph, gpu.stream);
+    else
+        weft_group_abort(t->group, NULL);
+    rig_synchronize(gpu.stream);
+    rig_destroy_graph(graph);
+    CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_ABORTED, "rank 1 aborted");
+    finish(t, &gpu);
+}
+
+/* The parameter says which of the call's transfers fails. */
+static void a_failed_call_closes_its_nccl_group(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer src = rig_filled(&gpu, 2, 1), dst = rig_filled(&gpu, 2, 0);
+    const weft_p2p_op ops[] = {{WEFT_SEND, src, 1 - t->rank}, {WEFT_RECV, dst, 1 - t->rank}};
+
+    rig_group_works(&gpu, t->group);
+    CHECK_OK(weft_barrier(t->group, NULL));
+    rig_controls()->failing_transfer = t->rank == 1 ? (int)t->parameter : 0;
+    const weft_status status =
+        t->parameter < 3 ? weft_batch_send_recv(t->group, ops, 2, NULL)
+                         : weft_all_to_all_vc(t->group, src, dst, (int64_t[]){1, 1, 1, 1}, 4, NULL);
+    CHECK_FAILS(outcome(&gpu, status), WEFT_ERR_SYSTEM, "a transfer was told to fail");
+    CHECK_CONTAINS(weft_last_error(), "rank 1 could not go on with");
+    CHECK_EQ(rig_controls()->open_groups, 0);
+    finish(t, &gpu);
+}
+
+static void a_thread_that_is_stuck_in_nccl_comes_back(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+
+    rig_group_works(&gpu, t->group);
+    CHECK_OK(weft_group_set_timeout(t->group, 200));
+    rig_controls()->launches_block = true;
+    CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_TIMEOUT, "rank 0 timed out in all_reduce #2");
+    finish(t, &gpu);
+}
+
+static void ranks_need_one_version(weft_test *t)
+{
+    rig_pose(t->rank == 0);
+    rig gpu = rig_open(t->rank);
+
+    CHECK_FAILS(weft_group_connect_gpu(t->group, gpu.device), WEFT_ERR_MISMATCH,
+                "differ in NCCL's version: rank 0 has 2.28.3, rank 1 has 2.27.7");
+    finish(t, &gpu);
+}
+
+static void a_missing_nccl_is_a_refusal(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+
+    if (t->rank == 1)
+        setenv("WEFT_NCCL_LIBRARY", "libm.so.6", true);
+    CHECK_FAILS(sum(&gpu, t->group, 1), t->rank == 1 ? WEFT_ERR_SYSTEM : WEFT_ERR_REFUSED,
+                "NCCL 2.14 or later is needed: libm.so.6 lacks ncclGetVersion");
+    finish(t, &gpu);
+}
+
+int main(void)
+{
+    for (uint64_t i = 0; i < 2 * (uint64_t)QUARRELS; i++)
+        RUN_ON_GPUS(a_disagreement_is_named_and_breaks_the_group, 2, .parameter = i);
+    for (moment when = 0; when < MOMENTS; when++)
+        RUN_ON_GPUS(a_lost_rank_is_named, 2, .parameter = when, .processes = true);
+    RUN_ON_GPUS(a_rank_may_leave_after_its_last_call, 2, .processes = true);
+    RUN_ON_GPUS(a_timeout_frees_the_gpu, 2, .parameter = false);
+    RUN_ON_GPUS(a_timeout_frees_the_gpu, 2, .parameter = true);
+    RUN_ON_GPUS(abort_ends_all_queued_calls, 2);
+    RUN_ON_GPUS(a_failed_input_reaches_the_peers, 2);
+    RUN_ON_GPUS(an_interrupt_ends_the_first_call, 2, .processes = true);
+    RUN_ON_GPUS(two_ranks_cannot_share_a_gpu, 2, .processes = true);
+    RUN_ON_GPUS(a_hung_replay_can_be_aborted, 2, .processes = true);
+
+    RUN_ON_STAND_IN(an_asynchronous_error_is_reported, 2);
+    for (uint64_t transfer = 1; transfer <= 4; transfer++)
+        RUN_ON_STAND_IN(a_failed_call_closes_its_nccl_group, 2, .parameter = transfer);
+    RUN_ON_STAND_IN(a_thread_that_is_stuck_in_nccl_comes_back, 1);
+    RUN_ON_STAND_IN(ranks_need_one_version, 2);
+    RUN_ON_STAND_IN(a_missing_nccl_is_a_refusal, 2);
+
+    setenv("WEFT_COMPARE_FIRST", "1", true);
+    RUN_ON_GPUS(comparing_first_changes_nothing, 2);
+    return test_finish();
+}

@@ -1,0 +1,125 @@
+/* NCCL's collectives, sends and receives. */
+#include "communicator.h"
+
+enum { EVERYONE = -1 };
+
+/* Any collective: who gives, who takes, and which side has a block for each rank. */
+typedef struct pattern {
+    int giver, taker;
+    bool scatters, gathers, reduces;
+    ncclRedOp_t op;
+} pattern;
+
+static bool includes(int party, int rank)
+{
+    return party == EVERYONE || party == rank;
+}
+
+static ncclResult_t collective(pattern how, const void *sendbuff, void *recvbuff, size_t count,
+                               ncclDataType_t type, ncclComm_t comm, cudaStream_t stream)
+{
+    const size_t bytes = count * width_of(type);
+    kernel *job = begin_call(comm, stream);
+    const int rank = comm->rank;
+
+    if (width_of(type) == 0 || how.op >= ncclNumOps || how.giver >= comm->size ||
+        how.taker >= comm->size)
+        return end_call(warn(ncclInvalidArgument, "a bad type, reduction or root"));
+    if (count == 0)
+        return end_call(ncclSuccess);
+
+    char *src = includes(how.giver, rank) ? host_address(sendbuff, comm->device) : NULL;
+    char *dst = includes(how.taker, rank) ? host_address(recvbuff, comm->device) : NULL;
+    if (dst && how.reduces) {
+        char *terms = zeroed(bytes * (size_t)comm->size);
+        kernel_add_reduction(job, (reduction){dst, terms, count, comm->size, type, how.op});
+        dst = terms;
+    }
+    for (int peer = 0; peer < comm->size; peer++) {
+        const size_t block = (size_t)peer * bytes;
+        if (src && includes(how.taker, peer))
+            kernel_add_transfer(job, (transfer){&comm->fabric->pipes[rank][peer], .sends = true,
+                                                .data = src + (how.scatters ? block : 0), bytes});
+        if (dst && includes(how.giver, peer))
+            kernel_add_transfer(
+                job, (transfer){&comm->fabric->pipes[peer][rank],
+                                .data = dst + (how.gathers || how.reduces ? block : 0), bytes});
+    }
+    return end_call(ncclSuccess);
+}
+
+ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count,
+                           ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return collective((pattern){root, EVERYONE}, sendbuff, recvbuff, count, datatype, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    const pattern how = {EVERYONE, root, .reduces = true, op};
+    return collective(how, sendbuff, recvbuff, count, datatype, comm, stream);
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream)
+{
+    return ncclReduce(sendbuff, recvbuff, count, datatype, op, EVERYONE, comm, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream)
+{
+    const pattern how = {EVERYONE, EVERYONE, .scatters = true, .reduces = true, op};
+    return collective(how, sendbuff, recvbuff, recvcount, datatype, comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream)
+{
+    const pattern how = {EVERYONE, EVERYONE, .gathers = true};
+    return collective(how, sendbuff, recvbuff, sendcount, datatype, comm, stream);
+}
+
+#if STAND_IN_VERSION >= NCCL_VERSION(2, 28, 3)
+/* For a header that is older than this function. */
+__attribute__((visibility("default"))) __typeof__(ncclAllGather) ncclAlltoAll;
+
+ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count,
+                          ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream)
+{
+    const pattern how = {EVERYONE, EVERYONE, .scatters = true, .gathers = true};
+
+    stand_in.native_all_to_alls++;
+    return collective(how, sendbuff, recvbuff, count, datatype, comm, stream);
+}
+#endif
+
+static ncclResult_t point_to_point(bool sends, const void *data, size_t bytes, int peer,
+                                   ncclComm_t comm, cudaStream_t stream)
+{
+    kernel *job = begin_call(comm, stream);
+
+    if (peer < 0 || peer >= comm->size)
+        return end_call(warn(ncclInvalidArgument, "a bad peer"));
+    if (stand_in.failing_transfer > 0 && --stand_in.failing_transfer == 0)
+        return end_call(warn(ncclSystemError, "a transfer was told to fail"));
+    byte_pipe *pipe = &comm->fabric->pipes[sends ? comm->rank : peer][sends ? peer : comm->rank];
+    kernel_add_transfer(job,
+                        (transfer){pipe, sends, true, host_address(data, comm->device), bytes});
+    return end_call(ncclSuccess);
+}
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream)
+{
+    return point_to_point(true, sendbuff, count * width_of(datatype), peer, comm, stream);
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream)
+{
+    return point_to_point(false, recvbuff, count * width_of(datatype), peer, comm, stream);
+}

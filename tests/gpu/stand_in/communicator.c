@@ -1,0 +1,248 @@
+/* Communicators and groups. */
+#include "communicator.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { LATE_US = 100 };
+
+static _Atomic(ncclComm_t) communicators;
+static _Atomic(const char *) last_error = "";
+
+static _Thread_local struct {
+    int depth;
+    ncclResult_t result;
+    ncclComm_t comm;
+    CUstream stream;
+    kernel *kernel;
+} group;
+
+ncclResult_t warn(ncclResult_t result, const char *reason)
+{
+    last_error = reason;
+    return result;
+}
+
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = STAND_IN_VERSION;
+    return ncclSuccess;
+}
+
+const char *ncclGetErrorString(ncclResult_t result)
+{
+    return result == ncclRemoteError ? "remote error" : "an error of the stand-in's";
+}
+
+const char *ncclGetLastError(ncclComm_t comm)
+{
+    (void)comm;
+    return last_error;
+}
+
+static void take(ncclComm_t comm)
+{
+    if (comm->activity.aborted)
+        misuse("a communicator was used after its abort");
+    if (atomic_exchange(&comm->busy, true))
+        misuse("two threads are using one communicator");
+}
+
+/* Runs `job` now or, for a non-blocking communicator, in the background. */
+static ncclResult_t progress(ncclComm_t comm, void *(*job)(void *))
+{
+    comm->state = ncclInProgress;
+    comm->activity.running++;
+    if (comm->blocking)
+        job(comm);
+    else
+        run_detached(job, comm);
+    return comm->blocking ? comm->state : ncclInProgress;
+}
+
+static void *finish_job(ncclComm_t comm, ncclResult_t result)
+{
+    comm->state = result;
+    comm->activity.running--;
+    return NULL;
+}
+
+/* The id is the path of an open file, which so needs no name. */
+ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
+{
+    const int fd = memfd_create("stand-in", MFD_CLOEXEC);
+
+    if (fd < 0 || ftruncate(fd, sizeof(fabric)) != 0)
+        return ncclSystemError;
+    snprintf(uniqueId->internal, sizeof uniqueId->internal, "/proc/%d/fd/%d", getpid(), fd);
+    return ncclSuccess;
+}
+
+static void *meet(void *context)
+{
+    ncclComm_t comm = context;
+
+    comm->fabric->users[comm->device]++;
+    comm->fabric->arrived++;
+    while (comm->fabric->arrived < comm->size && !comm->activity.aborted)
+        usleep(LATE_US);
+    for (int device = 0; device < DEVICES; device++)
+        if (comm->fabric->users[device] > 1)
+            return finish_job(comm, warn(ncclInvalidUsage, "Duplicate GPU detected"));
+    return finish_job(comm, ncclSuccess);
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t *config)
+{
+    if (config->magic != 0xcafebeef || nranks > DEVICES || rank < 0 || rank >= nranks)
+        return warn(ncclInvalidArgument, "a bad configuration or rank");
+    const int fd = open(commId.internal, O_RDWR | O_CLOEXEC);
+    void *shared = mmap(NULL, sizeof(fabric), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (fd < 0 || close(fd) != 0 || shared == MAP_FAILED)
+        return warn(ncclRemoteError, "the id's maker is gone");
+
+    *comm = zeroed(sizeof **comm);
+    **comm = (struct ncclComm){rank, nranks, current_device(), config->blocking != 0, shared};
+    (*comm)->next = atomic_exchange(&communicators, *comm);
+    stand_in.communicators++;
+    return progress(*comm, meet);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
+{
+    take(comm);
+    *asyncError = stand_in.network_is_down ? warn(ncclRemoteError, "the network is down")
+                                           : atomic_load(&comm->state);
+    comm->busy = false;
+    return ncclSuccess;
+}
+
+static void *rest(void *comm)
+{
+    usleep(LATE_US);
+    return finish_job(comm, ncclSuccess);
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    take(comm);
+    const ncclResult_t result = progress(comm, rest);
+    comm->busy = false;
+    return result;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    if (!stand_in.launches_block)
+        take(comm);
+    comm->activity.aborted = true;
+    while (comm->activity.running > 0)
+        usleep(LATE_US);
+    stand_in.communicators--;
+    return ncclSuccess;
+}
+
+/* ---- Groups */
+
+static bool is_connected(const kernel *job)
+{
+    bool connected = true;
+
+    for (const transfer *each = job->transfers; each < job->transfers + job->transfer_count; each++)
+        if (each->connects) {
+            *(each->sends ? &each->pipe->has_sender : &each->pipe->has_receiver) = true;
+            connected &= each->pipe->has_sender && each->pipe->has_receiver;
+        }
+    return connected;
+}
+
+/* The first transfer from one rank to another waits on the host until both have made it. */
+static void *launch(void *context)
+{
+    ncclComm_t comm = context;
+
+    do
+        usleep(LATE_US);
+    while (!is_connected(comm->launching) && !comm->activity.aborted);
+    cuCtxPushCurrent(context_of(comm->device));
+    enqueue(comm->stream, &comm->launching->step);
+    cuCtxPopCurrent(&(CUcontext){NULL});
+    stand_in.launches++;
+    return finish_job(comm, ncclSuccess);
+}
+
+static bool own_transfers_pair_up(ncclComm_t comm, const kernel *job)
+{
+    size_t balance = 0;
+
+    for (const transfer *each = job->transfers; each < job->transfers + job->transfer_count; each++)
+        if (each->pipe == &comm->fabric->pipes[comm->rank][comm->rank])
+            balance += each->sends ? each->bytes : -each->bytes;
+    return balance == 0;
+}
+
+static ncclResult_t launch_group(ncclComm_t comm, kernel *job, ncclResult_t result)
+{
+    if (result == ncclSuccess && comm->state != ncclSuccess)
+        result = warn(ncclInvalidArgument, "the communicator's last call has not succeeded");
+    if (result == ncclSuccess && !own_transfers_pair_up(comm, job))
+        result = warn(ncclInvalidUsage, "a send to oneself lacks its receive");
+    while (stand_in.launches_block && !comm->activity.aborted)
+        usleep(LATE_US);
+    if (result != ncclSuccess || comm->activity.aborted) {
+        kernel_free(job);
+        return result;
+    }
+    comm->launching = job;
+    comm->stream = group.stream;
+    return progress(comm, launch);
+}
+
+/* nccl.h has these two without prototypes. */
+ncclResult_t ncclGroupStart(void), ncclGroupEnd(void);
+
+ncclResult_t ncclGroupStart(void)
+{
+    group.depth++;
+    stand_in.open_groups++;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd(void)
+{
+    if (group.depth == 0)
+        return warn(ncclInvalidUsage, "not in a group");
+    stand_in.open_groups--;
+    if (--group.depth > 0 || !group.comm)
+        return ncclSuccess;
+    const ncclResult_t result = launch_group(group.comm, group.kernel, group.result);
+    group.comm->busy = false;
+    group.comm = NULL;
+    return result;
+}
+
+kernel *begin_call(ncclComm_t comm, CUstream stream)
+{
+    ncclGroupStart();
+    if (!group.comm) {
+        take(comm);
+        group.comm = comm;
+        group.stream = stream;
+        group.kernel = kernel_create(&comm->activity);
+        group.result = ncclSuccess;
+    }
+    if (comm != group.comm || stream != group.stream || device_of(stream) != comm->device)
+        misuse("a group has two communicators or streams, or a stream of another device");
+    return group.kernel;
+}
+
+ncclResult_t end_call(ncclResult_t result)
+{
+    if (result != ncclSuccess)
+        group.result = result;
+    const ncclResult_t ended = ncclGroupEnd();
+    return result != ncclSuccess ? result : ended;
+}

@@ -1,0 +1,32 @@
+/* Between NCCL's communicators and groups, and the calls in them. */
+#ifndef WEFT_GPU_STAND_IN_COMMUNICATOR_H
+#define WEFT_GPU_STAND_IN_COMMUNICATOR_H
+
+#include "kernel.h"
+
+/* The version of NCCL that this build poses as. */
+#ifndef STAND_IN_VERSION
+#define STAND_IN_VERSION NCCL_VERSION(2, 28, 3)
+#endif
+
+/* Never freed, so that a use after the abort is seen. */
+struct ncclComm {
+    int rank, size, device;
+    bool blocking;
+    fabric *fabric;
+    _Atomic ncclResult_t state;
+    atomic_bool busy;
+    activity activity;
+    kernel *launching;
+    CUstream stream;
+    ncclComm_t next;
+};
+
+/* A call adds to the kernel that the first gives, and returns what the second makes of `result`. */
+kernel *begin_call(ncclComm_t comm, CUstream stream);
+ncclResult_t end_call(ncclResult_t result);
+
+/* Notes the reason for ncclGetLastError. */
+ncclResult_t warn(ncclResult_t result, const char *reason);
+
+#endif

@@ -1,0 +1,21 @@
+/* What tests can ask of the stand-in and tell it, through its variable `stand_in`. */
+#ifndef WEFT_GPU_STAND_IN_CONTROLS_H
+#define WEFT_GPU_STAND_IN_CONTROLS_H
+
+#include <stdatomic.h>
+
+typedef struct stand_in_controls {
+    atomic_int takes_host_memory; /* as the device's, so that CPU tensors can play CUDA ones */
+
+    atomic_int failing_transfer; /* which ncclSend or ncclRecv from now on fails, from 1 */
+    atomic_int network_is_down;  /* kernels hang, and communicators report an asynchronous error */
+    atomic_int kernels_hang;     /* and nothing reports it */
+    atomic_int launches_block;   /* ncclGroupEnd does, as when CUDA's queue is full */
+
+    atomic_int communicators; /* not yet aborted */
+    atomic_int open_groups;
+    atomic_int launches;
+    atomic_int native_all_to_alls;
+} stand_in_controls;
+
+#endif

@@ -1,0 +1,61 @@
+/* NCCL's kernels, as streams of bytes between processes. Like the real ones they check nothing:
+ * ranks that disagree get garbage, or hang until they are aborted. */
+#ifndef WEFT_GPU_STAND_IN_KERNEL_H
+#define WEFT_GPU_STAND_IN_KERNEL_H
+
+#include "device.h"
+
+enum { PIPE_BYTES = 256 << 10 };
+
+typedef struct byte_pipe {
+    _Atomic uint64_t written, read;
+    atomic_bool has_sender, has_receiver; /* of point-to-point calls */
+    char bytes[PIPE_BYTES];
+} byte_pipe;
+
+/* What the ranks of a communicator share. */
+typedef struct fabric {
+    atomic_int arrived;
+    atomic_int users[DEVICES];
+    byte_pipe pipes[DEVICES][DEVICES]; /* from, to */
+} fabric;
+
+typedef struct transfer {
+    byte_pipe *pipe;
+    bool sends, connects;
+    char *data;
+    size_t bytes, moved;
+} transfer;
+
+/* Of `ranks` arrays that lie in `terms`, one after the other. */
+typedef struct reduction {
+    char *dst, *terms;
+    size_t count;
+    int ranks;
+    ncclDataType_t type;
+    ncclRedOp_t op;
+} reduction;
+
+/* Of a communicator. Its abort waits for whatever is running. */
+typedef struct activity {
+    atomic_bool aborted;
+    atomic_int running;
+} activity;
+
+/* All its transfers advance together, in order per pipe. The reductions follow. */
+typedef struct kernel {
+    step step;
+    activity *activity;
+    transfer *transfers;
+    reduction *reductions;
+    size_t transfer_count, reduction_count;
+} kernel;
+
+size_t width_of(ncclDataType_t type);
+
+kernel *kernel_create(activity *owner);
+void kernel_add_transfer(kernel *self, transfer entry);
+void kernel_add_reduction(kernel *self, reduction entry);
+void kernel_free(kernel *self);
+
+#endif

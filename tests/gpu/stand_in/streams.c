@@ -1,0 +1,363 @@
+/* Streams, events and graphs. One lock guards them all. */
+#include "device.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { LATE_US = 50, GREATEST_PRIORITY = -5 };
+
+typedef struct step_list {
+    step *first, *last;
+} step_list;
+
+/* The steps of all its streams, in the order of the calls. */
+struct CUgraph_st {
+    step_list steps;
+    bool spoilt;
+};
+
+struct CUstream_st {
+    int device, priority;
+    step_list steps;
+    uint64_t queued, finished;
+    bool running;
+    CUgraph capture;
+    uint64_t captured, joined; /* calls in the capture, and of those, what others have waited for */
+    CUstream next;
+};
+
+/* A place in a stream, or in its capture. */
+struct CUevent_st {
+    int device;
+    CUstream stream;
+    uint64_t position;
+    CUgraph capture;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t advanced = PTHREAD_COND_INITIALIZER;
+static struct CUstream_st default_streams[DEVICES];
+static CUstream streams;
+static CUgraph global_capture;
+static _Thread_local CUstreamCaptureMode capture_mode;
+
+static CUresult unlock(CUresult result)
+{
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+static bool is_default(CUstream stream)
+{
+    return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+int device_of(CUstream stream)
+{
+    return is_default(stream) ? current_device() : stream->device;
+}
+
+/* Takes the lock too. */
+static CUstream enter(CUstream stream)
+{
+    pthread_mutex_lock(&lock);
+    if (!is_default(stream))
+        return stream;
+    default_streams[current_device()].device = current_device();
+    return &default_streams[current_device()];
+}
+
+static void discard(step *entry)
+{
+    if (entry->destroy)
+        entry->destroy(entry);
+    free(entry);
+}
+
+static void *run_stream(void *context)
+{
+    CUstream stream = enter(context);
+
+    for (step *entry; (entry = stream->steps.first);) {
+        stream->steps.first = entry->next;
+        pthread_mutex_unlock(&lock);
+        usleep(LATE_US);
+        entry->run(entry);
+        discard(entry);
+        pthread_mutex_lock(&lock);
+        stream->finished++;
+        pthread_cond_broadcast(&advanced);
+    }
+    stream->running = false;
+    pthread_mutex_unlock(&lock);
+    return NULL;
+}
+
+static void append(CUstream stream, step *entry)
+{
+    step_list *list = stream->capture ? &stream->capture->steps : &stream->steps;
+
+    entry->next = NULL;
+    *(list->first ? &list->last->next : &list->first) = entry;
+    list->last = entry;
+    if (stream->capture) {
+        stream->captured++;
+        return;
+    }
+    stream->queued++;
+    if (!stream->running)
+        run_detached(run_stream, stream);
+    stream->running = true;
+}
+
+void enqueue(CUstream stream, step *entry)
+{
+    append(enter(stream), entry);
+    pthread_mutex_unlock(&lock);
+}
+
+CUresult cuCtxGetStreamPriorityRange(int *leastPriority, int *greatestPriority)
+{
+    current_device();
+    *leastPriority = 0;
+    *greatestPriority = GREATEST_PRIORITY;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority)
+{
+    CUstream stream = zeroed(sizeof *stream);
+
+    if (flags != CU_STREAM_NON_BLOCKING)
+        misuse("a blocking stream would take turns with the default one");
+    pthread_mutex_lock(&lock);
+    *stream = (struct CUstream_st){current_device(), priority, .next = streams};
+    *phStream = streams = stream;
+    return unlock(CUDA_SUCCESS);
+}
+
+static CUresult spoil(CUgraph capture, CUresult result)
+{
+    capture->spoilt = true;
+    return unlock(result);
+}
+
+CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx)
+{
+    *pctx = context_of(device_of(hStream));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetPriority(CUstream hStream, int *priority)
+{
+    *priority = enter(hStream)->priority;
+    return unlock(CUDA_SUCCESS);
+}
+
+static void await_position(const struct CUevent_st *place)
+{
+    while (place->stream && place->stream->finished < place->position)
+        pthread_cond_wait(&advanced, &lock);
+}
+
+CUresult cuStreamSynchronize(CUstream hStream)
+{
+    CUstream stream = enter(hStream);
+
+    if (stream->capture)
+        return spoil(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    await_position(&(struct CUevent_st){.stream = stream, .position = stream->queued});
+    return unlock(CUDA_SUCCESS);
+}
+
+/* ---- Events */
+
+CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
+{
+    (void)Flags;
+    *phEvent = zeroed(sizeof **phEvent);
+    (*phEvent)->device = current_device();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
+{
+    CUstream stream = enter(hStream);
+
+    if (stream->device != hEvent->device)
+        return unlock(CUDA_ERROR_INVALID_HANDLE);
+    *hEvent =
+        (struct CUevent_st){stream->device, stream,
+                            stream->capture ? stream->captured : stream->queued, stream->capture};
+    return unlock(CUDA_SUCCESS);
+}
+
+CUresult cuEventQuery(CUevent hEvent)
+{
+    pthread_mutex_lock(&lock);
+    if (global_capture && (hEvent->capture || capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL))
+        return spoil(global_capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    if (hEvent->capture)
+        return unlock(CUDA_ERROR_CAPTURED_EVENT);
+    const bool reached = !hEvent->stream || hEvent->stream->finished >= hEvent->position;
+    return unlock(reached ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
+}
+
+typedef struct event_wait {
+    step step;
+    struct CUevent_st place;
+} event_wait;
+
+static void run_event_wait(step *self)
+{
+    pthread_mutex_lock(&lock);
+    await_position(&((event_wait *)self)->place);
+    pthread_mutex_unlock(&lock);
+}
+
+CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags)
+{
+    CUstream stream = enter(hStream);
+
+    if (Flags != 0 || (hEvent->capture && hEvent->capture != global_capture))
+        return unlock(CUDA_ERROR_INVALID_VALUE);
+    if (stream->capture && !hEvent->capture)
+        return spoil(stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    if (hEvent->capture) {
+        stream->capture = hEvent->capture;
+        if (hEvent->stream != stream && hEvent->position > hEvent->stream->joined)
+            hEvent->stream->joined = hEvent->position;
+        return unlock(CUDA_SUCCESS);
+    }
+    event_wait *wait = zeroed(sizeof *wait);
+    *wait = (event_wait){{.run = run_event_wait}, *hEvent};
+    append(stream, &wait->step);
+    return unlock(CUDA_SUCCESS);
+}
+
+/* ---- The host's part in a stream */
+
+typedef struct host_step {
+    step step;
+    CUhostFn function;
+    void *data;
+    uint32_t value;
+} host_step;
+
+static void run_function(step *self)
+{
+    ((host_step *)self)->function(((host_step *)self)->data);
+}
+
+CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData)
+{
+    host_step *job = zeroed(sizeof *job);
+
+    *job = (host_step){{.run = run_function}, fn, userData};
+    enqueue(hStream, &job->step);
+    return CUDA_SUCCESS;
+}
+
+static void run_value_wait(step *self)
+{
+    const host_step *job = (host_step *)self;
+
+    while ((int32_t)(atomic_load((_Atomic uint32_t *)job->data) - job->value) < 0)
+        usleep(LATE_US);
+}
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr addr, cuuint32_t value, unsigned flags)
+{
+    if (flags != CU_STREAM_WAIT_VALUE_GEQ)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    host_step *job = zeroed(sizeof *job);
+    *job = (host_step){{.run = run_value_wait},
+                       .data = host_address((void *)(uintptr_t)addr, device_of(stream)),
+                       .value = value};
+    enqueue(stream, &job->step);
+    return CUDA_SUCCESS;
+}
+
+/* ---- Graphs. A process captures one at a time, in the strictest mode. */
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    const CUstreamCaptureMode previous = capture_mode;
+
+    capture_mode = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
+}
+
+bool is_capturing(CUstream stream)
+{
+    const bool capturing = enter(stream)->capture != NULL;
+    pthread_mutex_unlock(&lock);
+    return capturing;
+}
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
+{
+    *captureStatus =
+        is_capturing(hStream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
+{
+    CUstream stream = enter(hStream);
+
+    if (global_capture || mode != CU_STREAM_CAPTURE_MODE_GLOBAL)
+        return unlock(CUDA_ERROR_NOT_SUPPORTED);
+    stream->capture = global_capture = zeroed(sizeof *global_capture);
+    return unlock(CUDA_SUCCESS);
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
+{
+    CUstream origin = enter(hStream);
+    bool unjoined = false;
+
+    *phGraph = origin->capture;
+    for (CUstream each = streams; each; each = each->next) {
+        unjoined |= each != origin && each->captured > each->joined;
+        each->capture = NULL;
+        each->captured = each->joined = 0;
+    }
+    global_capture = NULL;
+    return unlock(!*phGraph || (*phGraph)->spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+                  : unjoined                      ? CUDA_ERROR_STREAM_CAPTURE_UNJOINED
+                                                  : CUDA_SUCCESS);
+}
+
+CUresult cuGraphInstantiate(CUgraphExec *phGraphExec, CUgraph hGraph, unsigned long long flags)
+{
+    *phGraphExec = (CUgraphExec)hGraph;
+    return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+static void replay(void *graph)
+{
+    for (step *entry = ((CUgraph)graph)->steps.first; entry; entry = entry->next)
+        entry->run(entry);
+}
+
+CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
+{
+    return cuLaunchHostFunc(hStream, replay, hGraphExec);
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
+{
+    (void)hGraphExec;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph hGraph)
+{
+    for (step *entry; (entry = hGraph->steps.first); discard(entry))
+        hGraph->steps.first = entry->next;
+    free(hGraph);
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,199 @@
+/* The stream API on CUDA streams. */
+#include "gpu/rig.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void a_pool_has_real_priorities(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    weft_stream *normal, *high, *found, *again;
+
+    CHECK_OK(weft_stream_acquire(0, WEFT_PRIORITY_NORMAL, &normal));
+    CHECK_OK(weft_stream_acquire(0, WEFT_PRIORITY_HIGH, &high));
+    CHECK(rig_priority(weft_stream_cuda(normal)) == 0 && rig_priority(weft_stream_cuda(high)) < 0);
+    CHECK(weft_stream_device(high) == 0 && weft_stream_device(NULL) == WEFT_HOST);
+    CHECK_EQ(weft_stream_id(high), (uintptr_t)weft_stream_cuda(high));
+    CHECK(weft_stream_from_id(weft_stream_id(high), &found) == WEFT_OK && found == high);
+
+    CHECK_OK(weft_stream_wrap_cuda(0, weft_stream_cuda(high), &found));
+    CHECK(weft_stream_priority(found) == WEFT_PRIORITY_HIGH);
+    CHECK(weft_stream_id(found) != weft_stream_id(high));
+    weft_stream_release(found);
+
+    /* It is not handed out while its last user's work is running, but afterwards it is. */
+    void *const handle = weft_stream_cuda(normal);
+    CHECK_OK(weft_stream_run(normal, test_hold, &t->common->flags[0], NULL));
+    weft_stream_release(normal);
+    CHECK_OK(weft_stream_acquire(0, WEFT_PRIORITY_NORMAL, &again));
+    CHECK(weft_stream_cuda(again) != handle);
+    t->common->flags[0] = 1;
+    test_await_no_threads();
+    CHECK_OK(weft_stream_acquire(0, WEFT_PRIORITY_NORMAL, &normal));
+    CHECK(weft_stream_cuda(normal) == handle);
+    CHECK_OK(weft_stream_run(normal, test_hold, &t->common->flags[0], NULL));
+    rig_synchronize(normal);
+    weft_stream_release(normal);
+    weft_stream_release(again);
+    weft_stream_release(high);
+    rig_close(&gpu);
+}
+
+static void a_groups_stream_is_made_once(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    weft_stream *before, *after, *p2p;
+    weft_group *group;
+    weft_work *work;
+
+    t->options.high_priority = true;
+    CHECK_OK(weft_group_create(&t->options, &group));
+    CHECK_OK(weft_group_collective_stream(group, gpu.device, &before));
+    CHECK(rig_priority(weft_stream_cuda(before)) < 0);
+    rig_group_works(&gpu, group);
+    CHECK(weft_group_collective_stream(group, gpu.device, &after) == WEFT_OK && after == before);
+    CHECK(weft_group_p2p_stream(group, gpu.device, &p2p) == WEFT_OK && p2p != before);
+
+    /* The call runs on it, so work that a framework puts there by its id comes after. */
+    weft_buffer sum = rig_filled(&gpu, 1, 1);
+    CHECK_OK(weft_all_reduce(group, sum, sum, WEFT_SUM, &work));
+    CHECK_OK(
+        weft_stream_wrap_cuda(gpu.device, (void *)(uintptr_t)weft_stream_id(before), &sum.stream));
+    CHECK_EQ(rig_read(&gpu, sum), t->size);
+    weft_stream_release(sum.stream);
+    test_complete(work);
+
+    CHECK_FAILS(weft_group_p2p_stream(group, 1 - gpu.device, &p2p), WEFT_ERR_INVALID,
+                "but this rank already uses GPU");
+    weft_group_destroy(group);
+    rig_close(&gpu);
+}
+
+static weft_status double_slowly(void *value)
+{
+    test_sleep(0.01);
+    *(int32_t *)value *= 2;
+    return WEFT_OK;
+}
+
+static void functions_and_events_keep_the_order(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    weft_buffer value = rig_filled(&gpu, 1, 3);
+    int32_t *on_host = rig_on_host(&gpu, value);
+    weft_stream *host, *legacy;
+    weft_work *work;
+
+    /* A function between two of the GPU's steps. */
+    rig_synchronize(gpu.stream);
+    *on_host = 0;
+    rig_delay(gpu.stream, 0.01);
+    rig_download(&gpu, value);
+    CHECK_OK(weft_stream_run(gpu.stream, double_slowly, on_host, NULL));
+    rig_upload(&gpu, value);
+
+    /* From the GPU to a stream on the host, and back to the default stream. */
+    CHECK_OK(weft_stream_acquire(WEFT_HOST, WEFT_PRIORITY_NORMAL, &host));
+    CHECK_OK(weft_stream_wrap_cuda(gpu.device, NULL, &legacy));
+    CHECK_OK(weft_stream_record(gpu.stream, &work));
+    CHECK_OK(weft_stream_wait_for(host, work));
+    weft_work_release(work);
+    CHECK_OK(weft_stream_run(host, double_slowly, on_host, &work));
+    CHECK_OK(weft_stream_wait_for(legacy, work));
+    weft_work_release(work);
+    value.stream = legacy;
+    rig_delay(legacy, 0.01);
+    rig_upload(&gpu, value);
+
+    /* From one CUDA stream to another. */
+    CHECK_OK(weft_stream_record(legacy, &work));
+    CHECK_OK(weft_stream_wait_for(gpu.stream, work));
+    weft_work_release(work);
+    value.stream = gpu.stream;
+    rig_download(&gpu, value);
+    CHECK_OK(weft_stream_wait(gpu.stream, 0));
+    CHECK_EQ(*on_host, 12);
+    weft_stream_release(legacy);
+    weft_stream_release(host);
+    rig_close(&gpu);
+}
+
+static weft_status fail(void *context)
+{
+    (void)context;
+    return weft_set_error(WEFT_ERR_FUNCTION, "no data");
+}
+
+static void a_failure_sticks_and_the_gpu_goes_on(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    int32_t value = 1;
+
+    CHECK_OK(weft_stream_run(gpu.stream, test_hold, &t->common->flags[0], NULL));
+    CHECK_FAILS(weft_stream_wait(gpu.stream, 10), WEFT_ERR_TIMEOUT, "the stream goes on");
+    t->common->flags[0] = 1;
+    CHECK_OK(weft_stream_run(gpu.stream, fail, NULL, NULL));
+    CHECK_OK(weft_stream_run(gpu.stream, double_slowly, &value, NULL));
+    const weft_buffer data = rig_filled(&gpu, 1, 5);
+    CHECK_EQ(rig_read(&gpu, data), 5);
+    CHECK_FAILS(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL), WEFT_ERR_FUNCTION,
+                "all_reduce: earlier work on its stream failed: no data");
+    CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_FUNCTION, "no data");
+    CHECK_EQ(value, 1);
+    rig_group_works(&gpu, t->group);
+    rig_close(&gpu);
+}
+
+static void bad_devices_and_addresses_are_refused(weft_test *t)
+{
+    rig other = rig_open(1), gpu = rig_open(0);
+    weft_buffer data = rig_filled(&gpu, 1, 0), elsewhere = rig_buffer(&other, 1, WEFT_INT32);
+    weft_stream *stream;
+    int32_t on_host = 0;
+    int status;
+
+    CHECK_FAILS(weft_stream_acquire(99, WEFT_PRIORITY_NORMAL, &stream), WEFT_ERR_INVALID,
+                "device is 99, but this process sees");
+    CHECK_FAILS(weft_stream_wrap_cuda(WEFT_HOST, NULL, &stream), WEFT_ERR_INVALID, "device is -1");
+    CHECK_FAILS(weft_stream_wrap_cuda(0, weft_stream_cuda(other.stream), &stream), WEFT_ERR_INVALID,
+                "not in its primary context");
+    CHECK_FAILS(weft_all_reduce(t->group, data, elsewhere, WEFT_SUM, NULL), WEFT_ERR_INVALID,
+                "streams are on devices 0 and 1");
+    CHECK_FAILS(weft_all_reduce(t->group, data, INT32(on_host), WEFT_SUM, NULL), WEFT_ERR_INVALID,
+                "one buffer is on GPU 0 and another has no stream");
+    elsewhere.stream = gpu.stream;
+    CHECK_FAILS(weft_broadcast(t->group, elsewhere, 0, NULL), WEFT_ERR_INVALID,
+                "a buffer is on GPU 1, but its stream on GPU 0");
+    data.data = &on_host;
+    CHECK_FAILS(weft_broadcast(t->group, data, 0, NULL), WEFT_ERR_INVALID, "CUDA knows no memory");
+    rig_group_works(&gpu, t->group);
+
+    if (!TEST_SANITIZED) { /* a thread inside their allocator would leave the child's locked */
+        const pid_t child = fork();
+        if (child == 0)
+            _exit(weft_stream_acquire(0, WEFT_PRIORITY_NORMAL, &stream) != WEFT_ERR_FORKED);
+        CHECK(waitpid(child, &status, 0) == child && status == 0);
+    }
+    rig_close(&gpu);
+    rig_close(&other);
+}
+
+static void on_one_of_two_gpus(weft_test *t)
+{
+    weft_group *alone;
+
+    CHECK_OK(weft_group_split(t->group, t->rank, 0, NULL, &alone));
+    if (t->rank == 0)
+        bad_devices_and_addresses_are_refused(&(weft_test){.size = 1, .group = alone});
+    weft_group_destroy(alone);
+}
+
+int main(void)
+{
+    RUN_ON_GPUS(a_pool_has_real_priorities, 1, .no_group = true);
+    RUN_ON_GPUS(a_groups_stream_is_made_once, 2, .no_group = true);
+    RUN_ON_GPUS(functions_and_events_keep_the_order, 1);
+    RUN_ON_GPUS(a_failure_sticks_and_the_gpu_goes_on, 1);
+    RUN_ON_GPUS(on_one_of_two_gpus, 2, .processes = true);
+    return test_finish();
+}

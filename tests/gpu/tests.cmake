@@ -1,0 +1,44 @@
+set(gpu_tests gpu_collectives gpu_failure gpu_p2p gpu_streams gpu_symbols)
+if(NOT WEFT_GPU OR NOT WEFT_GPU_HEADERS_WORK)
+  set_target_properties(${gpu_tests} PROPERTIES EXCLUDE_FROM_ALL ON)
+  set_tests_properties(${gpu_tests} PROPERTIES DISABLED ON)
+  return()
+endif()
+
+# One library stands in for both CUDA's driver and NCCL, as that `version` of it.
+function(weft_add_stand_in name version)
+  file(GLOB sources CONFIGURE_DEPENDS gpu/stand_in/*.c)
+  add_library(${name} MODULE ${sources})
+  target_include_directories(${name} SYSTEM PRIVATE ${WEFT_NCCL_INCLUDE} ${WEFT_CUDA_INCLUDE})
+  target_compile_definitions(${name} PRIVATE STAND_IN_VERSION=${version})
+  target_link_libraries(${name} PRIVATE Threads::Threads m)
+  target_link_options(${name} PRIVATE LINKER:-Bsymbolic)
+endfunction()
+
+weft_add_stand_in(stand_in_recent 22803)
+weft_add_stand_in(stand_in_old 22707)
+
+add_library(weft_gpu_rig STATIC gpu/rig.c)
+target_link_libraries(weft_gpu_rig PUBLIC weft_test_support)
+add_dependencies(weft_gpu_rig stand_in_recent stand_in_old)
+
+add_executable(gpu_probe gpu/probe.c)
+add_executable(gpu_bench ${PROJECT_SOURCE_DIR}/bench/nccl.c)
+foreach(program ${gpu_tests} gpu_probe gpu_bench)
+  target_link_libraries(${program} PRIVATE weft_gpu_rig)
+endforeach()
+
+# On the stand-in the benchmark measures nothing, but it must run.
+add_test(NAME gpu_bench_runs COMMAND weft_cli run -n 2 $<TARGET_FILE:gpu_bench> --stand-in)
+set_tests_properties(gpu_bench_runs PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSION "worst ratio"
+                                               FAIL_REGULAR_EXPRESSION "last error")
+
+set(folders ${WEFT_CUDA_INCLUDE}/.. ${WEFT_NCCL_INCLUDE}/..)
+find_library(WEFT_REAL_DRIVER NAMES libcuda.so.1 cuda HINTS ${folders}
+             PATH_SUFFIXES lib64/stubs lib/stubs)
+find_library(WEFT_REAL_NCCL NAMES libnccl.so.2 HINTS ${folders} PATH_SUFFIXES lib64 lib)
+foreach(library REAL_DRIVER REAL_NCCL)
+  if(WEFT_${library})
+    target_compile_definitions(gpu_symbols PRIVATE ${library}="${WEFT_${library}}")
+  endif()
+endforeach()
