@@ -1,57 +1,236 @@
-"""float32 attention on one core, against PyTorch's:  weft run -n 1 python bench/attention.py"""
+"""Attention against the core's peak, against PyTorch and against itself.
+
+weft run -n 2 python bench/attention.py [kernel] [bfloat16] [ranks] [masks] [balance] [memory]
+"""
 
 from __future__ import annotations
 
+import json
 import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from timing import print_heading, print_row, race
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import weft.torch
+from weft.torch import ContextParallel
 
-LENGTH = 4096
-HEADS = 4
-REPEATS = 9
+WEFT = Path(sys.executable).parent / "weft"
+SHORT, LONG = 4096, 16384
+REPEATS = 7
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def compare(group: weft.Group, head_size: int, causal: bool) -> None:
-    cp = weft.torch.ContextParallel(LENGTH, group, causal)
-    q, k, v = (torch.randn(1, HEADS, LENGTH, head_size, requires_grad=True) for _ in range(3))
-    grad = torch.randn_like(q)
-    forward = {
-        "weft": partial(cp.attention, q, k, v),
-        "PyTorch": partial(scaled_dot_product_attention, q, k, v, is_causal=causal),
-    }
+def weft_bench(*arguments: object) -> list[dict[str, Any]]:
+    """As a job of its own."""
+    command = [str(word) for word in (WEFT, "bench", "--json", *arguments)]
+    rows: list[dict[str, Any]] = json.loads(subprocess.check_output(command))["results"]
+    return rows
+
+
+def inputs(*shape: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    return [torch.randn(1, *shape).to(dtype).requires_grad_() for _ in range(3)]
+
+
+def race_passes(rivals: dict[str, tuple[Attend, list[Tensor]]]) -> list[dict[str, float]]:
+    """Seconds forward, and backward. The rivals' results must agree."""
+    forward = {name: partial(attend, *qkv) for name, (attend, qkv) in rivals.items()}
     outputs = {name: run() for name, run in forward.items()}
     backward = {
-        name: partial(torch.autograd.grad, out, (q, k, v), grad, retain_graph=True)
+        name: partial(torch.autograd.grad, out, rivals[name][1], out.detach(), retain_graph=True)
         for name, out in outputs.items()
     }
-    torch.testing.assert_close(
-        *[(outputs[name], backward[name]()) for name in outputs], atol=2e-5, rtol=1e-4
-    )
+    first, *others = ((outputs[name], *backward[name]()) for name in rivals)
+    for other in others:
+        for got, want in zip(first, other, strict=True):
+            assert (got - want).norm() <= max(torch.finfo(got.dtype).eps * 2, 1e-5) * want.norm()
+    return [race(forward, REPEATS), race(backward, REPEATS)]
 
-    work = HEADS * LENGTH**2 * head_size * (0.5 if causal else 1) / 1e9
-    cells = []
-    for factor, seconds in ((4, race(forward, REPEATS)), (10, race(backward, REPEATS))):
-        cells += [f"{factor * work / each:.1f}" for each in seconds.values()]
-        cells.append(f"{seconds['PyTorch'] / seconds['weft']:.2f}x")
-    print_row(f"{head_size}, {'causal' if causal else 'full'}", *cells)
+
+def kernel(alone: weft.Group) -> None:
+    print(f"\nGFLOP/s on one core, float32, 4 heads of {SHORT} tokens\n")
+    cells = "weft", "Of the peak", "PyTorch", "Ratio"
+    print_heading(
+        "Head size, mask",
+        "Peak",
+        f"Forward: {cells[0]}",
+        *cells[1:],
+        f"Backward: {cells[0]}",
+        *cells[1:],
+    )
+    for head_size in (64, 128):
+        for causal in (False, True):
+            cp, qkv = ContextParallel(SHORT, alone, causal), inputs(4, SHORT, head_size)
+            pytorch = partial(scaled_dot_product_attention, is_causal=causal)
+            passes = race_passes({"weft": (cp.attention, qkv), "PyTorch": (pytorch, qkv)})
+            peak = weft_bench("limits", "-n", 1, "--sizes", 16)[-1]["gflop_s"]
+            work = 4 * SHORT**2 * head_size * (0.5 if causal else 1) / 1e9
+            row = [f"{head_size}, {'causal' if causal else 'full'}", f"{peak:.0f}"]
+            for factor, seconds in zip((4, 10), passes, strict=True):
+                ours, theirs = (factor * work / each for each in seconds.values())
+                row += [
+                    f"{ours:.1f}",
+                    f"{ours / peak:.0%}",
+                    f"{theirs:.1f}",
+                    f"{ours / theirs:.2f}x",
+                ]
+            print_row(*row)
+
+
+def bfloat16(alone: weft.Group) -> None:
+    print(f"\nThe speed of weft's bfloat16 on one core, 2 heads of {SHORT} tokens, causal\n")
+    names = "weft's float32", "PyTorch's bfloat16"
+    print_heading(
+        "Head size", *(f"{way}, over {name}" for way in ("Forward", "Backward") for name in names)
+    )
+    for head_size in (64, 128):
+        cp, halves = (
+            ContextParallel(SHORT, alone),
+            inputs(2, SHORT, head_size, dtype=torch.bfloat16),
+        )
+        passes = race_passes(
+            {
+                "weft": (cp.attention, halves),
+                names[0]: (
+                    cp.attention,
+                    [each.detach().float().requires_grad_() for each in halves],
+                ),
+                names[1]: (partial(scaled_dot_product_attention, is_causal=True), halves),
+            }
+        )
+        print_row(
+            head_size, *(f"{each[name] / each['weft']:.2f}x" for each in passes for name in names)
+        )
+
+
+def both_passes(cp: ContextParallel) -> Callable[[], object]:
+    qkv = inputs(2, len(cp.positions), 64)
+    grad = torch.randn_like(qkv[0])
+    return lambda: torch.autograd.grad(cp.attention(*qkv), qkv, grad)
+
+
+def ranks(alone: weft.Group) -> None:
+    """Runs on all ranks."""
+    world = weft.torch.weft_group()
+    rivals = {
+        "1 rank": both_passes(ContextParallel(LONG, alone)) if world.rank == 0 else lambda: None
+    }
+    for method in ("ring", "all_gather", "ulysses"):
+        rivals[method] = both_passes(ContextParallel(LONG, method=method))
+    seconds = race(rivals, REPEATS)
+    if world.rank == 0:
+        print(f"\n{world.size} ranks against 1, causal, 2 heads of {LONG} tokens, both passes\n")
+    print_heading("Method", "Seconds", "Speed")
+    for name, each in seconds.items():
+        print_row(name, f"{each:.3f}", f"{seconds['1 rank'] / each:.2f}x")
+
+
+def pairs_of(documents: list[int] | None, window: int | None, length: int) -> Tensor:
+    """How many keys each causal query sees."""
+    within = torch.cat([torch.arange(1, each + 1) for each in documents or [length]])
+    return within.clamp(max=window or length)
+
+
+def masks(alone: weft.Group) -> None:
+    print(f"\nMasks on one core, 2 heads of {LONG} tokens, both passes\n")
+    documents = [2900, 210, 1800, 2400, 700, 1500, 90, 1650, 1300, 480, 1204, 900, 1250]
+    cases: dict[str, dict[str, Any]] = {
+        "causal": {"documents": None, "window": None},
+        f"{len(documents)} uneven documents": {"documents": documents, "window": None},
+        "window of 841": {"documents": None, "window": 841},
+    }
+    rivals = {
+        name: both_passes(ContextParallel(LONG, alone, **mask)) for name, mask in cases.items()
+    }
+    seconds = race(rivals, REPEATS)
+    print_heading("Mask", "Of the causal work", "Seconds", "Speed")
+    for name, mask in cases.items():
+        share = pairs_of(**mask, length=LONG).sum() / pairs_of(None, None, LONG).sum()
+        print_row(
+            name,
+            f"{share:.1%}",
+            f"{seconds[name]:.3f}",
+            f"{seconds['causal'] / seconds[name]:.1f}x",
+        )
+
+
+def busiest(size: int, cases: list[dict[str, Any]]) -> list[float]:
+    """The ranks are threads, since they only plan."""
+    length = 2048 * size
+
+    def work(store: str, rank: int) -> list[int]:
+        with weft.Group(rank, size, directory=store) as group:
+            plans = [ContextParallel(length, group, **mask, layout="balanced") for mask in cases]
+            return [
+                int(pairs_of(**mask, length=length)[cp.positions].sum())
+                for mask, cp in zip(cases, plans, strict=True)
+            ]
+
+    with tempfile.TemporaryDirectory() as store, ThreadPoolExecutor(size) as pool:
+        by_rank = torch.tensor(list(pool.map(partial(work, store), range(size)))).double()
+    excess: list[float] = (by_rank.amax(0) / by_rank.mean(0) - 1).tolist()
+    return excess
+
+
+def balance(_alone: weft.Group) -> None:
+    print("\nThe busiest rank's work over the mean, balanced layout, 2,048 tokens a rank\n")
+    print_heading("Ranks", "Worst of 3 sets of documents", "Worst of 3 windows")
+    for size in (2, 3, 4, 8, 16, 32, 64):
+        length, cases = 2048 * size, []
+        for count in (2, size + 1, 4 * size):
+            ends = [0, *sorted(random.Random(count).sample(range(1, length), count)), length]
+            cases.append({"documents": torch.tensor(ends).diff().tolist(), "window": None})
+        cases += [{"documents": None, "window": each} for each in (128, 2048, length // 2)]
+        excess = busiest(size, cases)
+        print_row(size, f"{max(excess[:3]):.1%}", f"{max(excess[3:]):.1%}")
+
+
+def memory(_alone: weft.Group) -> None:
+    print("\nWhat the ring adds to a rank's resident memory, causal, 1 head of 32, both passes\n")
+    print_heading("Tokens", "Ranks", "MiB", "Bytes for each of a rank's tokens")
+    for length in (8192, 81920):
+        for size in (2, 4):
+            shape = "--length", length, "--heads", 1, "--head-size", 32
+            row = weft_bench("attention", "-n", size, *shape, "--method", "ring", "--repeats", 1)[
+                -1
+            ]
+            added = row["added_bytes"]
+            print_row(length, size, f"{added / 2**20:.1f}", f"{added * size / length:.0f}")
 
 
 def main() -> None:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    parts = {each.__name__: each for each in (ranks, kernel, bfloat16, masks, balance, memory)}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"{', '.join(unknown)}: the parts are {', '.join(parts)}")
+    wanted = [name for name in parts if name in sys.argv[1:] or len(sys.argv) == 1]
     torch.set_num_threads(1)
-    print(f"GFLOP/s, {HEADS} heads of {LENGTH} tokens, {weft.isa()}, PyTorch {torch.__version__}")
-    print_heading(
-        "Head size, mask", "Forward: weft", "PyTorch", "Ratio", "Backward: weft", "PyTorch", "Ratio"
-    )
-    with weft.Group(0, 1) as group:
-        for head_size in (64, 128):
-            for causal in (False, True):
-                compare(group, head_size, causal)
+    torch.distributed.init_process_group("weft")
+    rank = torch.distributed.get_rank()
+    with weft.Group(0, 1) as alone:
+        if rank == 0:
+            print(f"{weft.isa()}, PyTorch {torch.__version__}")
+        if "ranks" in wanted:
+            ranks(alone)
+        torch.distributed.destroy_process_group()
+        # The rest is rank 0's alone, and starts jobs of its own.
+        for name in ("RANK", "WORLD_SIZE", "WEFT_RANK", "WEFT_SIZE", "WEFT_KEY"):
+            os.environ.pop(name, None)
+        for name in wanted if rank == 0 else ():
+            if name == "memory":
+                os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+            if name != "ranks":
+                parts[name](alone)
 
 
 if __name__ == "__main__":

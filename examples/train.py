@@ -28,12 +28,17 @@ import weft.torch
 DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 PROJECT = Path(__file__).resolve().parent.parent
 PROJECT_TEXTS = ("README.md", "docs/*.md", "include/weft/*.h", "src/**/*.[ch]")
-LOSS_TOLERANCE = 1e-4
-GRADIENT_TOLERANCE = 1e-3
+# Relative, of the losses and of the gradients.
+TOLERANCES = {"float32": (1e-4, 1e-3), "bfloat16": (2e-2, 2e-1), "float16": (2e-3, 2e-2)}
 
 
 class UsageError(Exception):
     """Something that the user can mend, told without a traceback."""
+
+
+class Batch(NamedTuple):
+    ids: Tensor
+    documents: list[int] | None  # their lengths
 
 
 class Run(NamedTuple):
@@ -55,6 +60,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, help="a UTF-8 file (this project's docs and sources)")
     parser.add_argument("--length", type=positive, default=1024, help="tokens a sequence (1024)")
     parser.add_argument("--steps", type=positive, default=5, help="of one sequence each (5)")
+    parser.add_argument(
+        "--documents",
+        nargs="?",
+        const="\n\n",
+        metavar="SEPARATOR",
+        help="cut the text into documents that do not see each other (at blank lines)",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=TOLERANCES,
+        default="float32",
+        help="to compute in, by autocast (float32)",
+    )
     parser.add_argument("--lr", type=float, default=5e-5, help="AdamW's learning rate (5e-5)")
     parser.add_argument("--output", type=Path, help="a folder to save the trained model in")
     parser.add_argument(
@@ -121,52 +139,65 @@ def load_on_every_rank(names: tuple[str, ...]) -> tuple[Any, Any]:
     return loaded or load_model(outcome[0])
 
 
-def make_batches(tokenizer: Any, text: str, arguments: argparse.Namespace) -> list[Tensor]:
+def make_batches(tokenizer: Any, text: str, arguments: argparse.Namespace) -> list[Batch]:
     """A sequence for each step. A short text is gone through again."""
-    length = arguments.length
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    length, separator = arguments.length, arguments.documents
+    if separator == "":
+        raise UsageError("--documents has an empty separator")
+    texts = (
+        [each + separator for each in text.split(separator) if each.strip()]
+        if separator
+        else [text]
+    )
+    documents = tokenizer(texts or [""], verbose=False)["input_ids"]
+    tokens = torch.tensor([token for document in documents for token in document])
+    numbers = torch.tensor([number for number, each in enumerate(documents) for _ in each])
     if len(tokens) < length:
         raise UsageError(
             f"{arguments.text or 'the text'} is too short: it has {len(tokens)} tokens, and "
             f"--length is {length}"
         )
-    sequences = tokens[: len(tokens) // length * length].view(-1, 1, length)
-    return [sequences[step % len(sequences)] for step in range(arguments.steps)]
+    batches = []
+    for step in range(arguments.steps):
+        start = step % (len(tokens) // length) * length
+        lengths = numbers[start : start + length].unique_consecutive(return_counts=True)[1].tolist()
+        batches.append(Batch(tokens[None, start : start + length], lengths if separator else None))
+    return batches
 
 
 def check_length(config: Any, length: int) -> None:
     if length < (least := max(2, dist.get_world_size())):
         raise UsageError(f"--length is {length}, but must be at least {least}")
-    for limit in ("max_position_embeddings", "sliding_window"):
-        if length > (getattr(config, limit, None) or length):
-            raise UsageError(
-                f"--length is {length}, but the model's {limit} is {getattr(config, limit)}"
-            )
+    if length > (most := getattr(config, "max_position_embeddings", None) or length):
+        raise UsageError(f"--length is {length}, but the model's max_position_embeddings is {most}")
 
 
 def train(
     model: Any,
-    batches: list[Tensor],
+    batches: list[Batch],
     arguments: argparse.Namespace,
     title: str,
-    backward: Callable[[Tensor], float],
+    backward: Callable[[Batch, torch.GradScaler], float],
 ) -> Run:
-    """`backward` leaves the batch's gradients in the model, and returns its loss."""
+    """`backward` leaves the batch's scaled gradients in the model, and returns its loss."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, fused=True)
+    # Small gradients would be lost in float16.
+    scaler = torch.GradScaler("cpu", 1024, enabled=arguments.dtype == "float16")
     run = Run([], {})
     with tqdm(batches, desc=title, unit="step", disable=dist.get_rank() != 0) as progress:
         for batch in progress:
             start = time.perf_counter()
-            run.losses.append(backward(batch))
+            run.losses.append(backward(batch, scaler))
             if arguments.check and dist.get_rank() == 0 and not run.first_gradients:
                 run.first_gradients.update(
                     (name, each.grad.clone())
                     for name, each in model.named_parameters()
                     if each.grad is not None
                 )
-            optimizer.step()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
-            speed = batch.numel() / (time.perf_counter() - start)
+            speed = batch.ids.numel() / (time.perf_counter() - start)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
             progress.set_postfix_str(
                 f"loss {run.losses[-1]:.4f}, {speed:.0f} tokens/s, peak memory {peak:.1f} GiB",
@@ -175,35 +206,47 @@ def train(
     return run
 
 
-def train_across_ranks(model: Any, batches: list[Tensor], arguments: argparse.Namespace) -> Run:
-    cp = weft.torch.ContextParallel(arguments.length)
+def autocast(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
+    if arguments.dtype == "float32":
+        return contextlib.nullcontext()
+    return torch.autocast("cpu", getattr(torch, arguments.dtype))
 
-    def backward(batch: Tensor) -> float:
-        with cp:
-            loss = model(**cp.prepare_batch(batch)).loss
-            loss.backward()
+
+def train_across_ranks(model: Any, batches: list[Batch], arguments: argparse.Namespace) -> Run:
+    def backward(batch: Batch, scaler: torch.GradScaler) -> float:
+        cp = weft.torch.ContextParallel(arguments.length, documents=batch.documents)
+        with cp, autocast(arguments):
+            loss = model(**cp.prepare_batch(batch.ids)).loss
+        scaler.scale(loss).backward()
         cp.reduce_gradients(model)
         dist.all_reduce(loss := loss.detach())
         return float(loss)
 
-    return train(model, batches, arguments, f"weft on {cp.group.size} ranks", backward)
+    return train(model, batches, arguments, f"weft on {dist.get_world_size()} ranks", backward)
 
 
-def train_alone(model: Any, batches: list[Tensor], arguments: argparse.Namespace) -> Run:
-    def backward(batch: Tensor) -> float:
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-        loss.backward()
+def train_alone(model: Any, batches: list[Batch], arguments: argparse.Namespace) -> Run:
+    def backward(batch: Batch, scaler: torch.GradScaler) -> float:
+        documents = batch.ids.split(batch.documents or arguments.length, 1)
+        count = arguments.length - len(documents)
+        with autocast(arguments):
+            losses = [
+                model(input_ids=ids, labels=ids, num_items_in_batch=count, use_cache=False).loss
+                for ids in documents
+            ]
+        loss = torch.stack(losses).sum()
+        scaler.scale(loss).backward()
         return float(loss.detach())
 
     return train(model, batches, arguments, "plain PyTorch", backward)
 
 
-def compare(split: Run, plain: Run) -> bool:
+def compare(split: Run, plain: Run, loss_tolerance: float, gradient_tolerance: float) -> bool:
     print(f"{'step':>4} {'weft':>10} {'PyTorch':>10} {'difference':>11}")
     agree = split.first_gradients.keys() == plain.first_gradients.keys()
     for step, (got, want) in enumerate(zip(split.losses, plain.losses, strict=True), 1):
         print(f"{step:4} {got:10.6f} {want:10.6f} {abs(got - want) / want:11.1e}")
-        agree &= abs(got - want) <= LOSS_TOLERANCE * want
+        agree &= abs(got - want) <= loss_tolerance * want
 
     # A gradient that is zero but for rounding, as a key bias's is, is measured against the largest.
     floor = 1e-4 * max(float(want.norm()) for want in plain.first_gradients.values())
@@ -217,10 +260,10 @@ def compare(split: Run, plain: Run) -> bool:
     }
     worst = max(errors, key=errors.__getitem__)
     print(f"The first step's gradients differ by at most {errors[worst]:.1e}, in {worst}.")
-    agree &= all(error <= GRADIENT_TOLERANCE for error in errors.values())
+    agree &= all(error <= gradient_tolerance for error in errors.values())
     print(
-        f"Check {'passed' if agree else 'FAILED'}: losses may differ by {LOSS_TOLERANCE:.0e} and "
-        f"gradients by {GRADIENT_TOLERANCE:.0e}, relative."
+        f"Check {'passed' if agree else 'FAILED'}: losses may differ by {loss_tolerance:.0e} and "
+        f"gradients by {gradient_tolerance:.0e}, relative."
     )
     return agree
 
@@ -249,7 +292,7 @@ def fine_tune(arguments: argparse.Namespace) -> bool:
         return True
     del model
     use_all_cores()
-    return compare(run, train_alone(untrained, batches, arguments))
+    return compare(run, train_alone(untrained, batches, arguments), *TOLERANCES[arguments.dtype])
 
 
 def main() -> int:

@@ -29,6 +29,7 @@ endfunction()
 
 weft_add_example(all_reduce "rank 3: there are 4 ranks, which add up to 6" -n 4)
 weft_add_example(survive "step 2: rank 2 died.*step 3: 2 ranks" -n 3 --keep-going)
+weft_add_example(attention "sees positions around 649.5" -n 3)
 
 # The thread sanitizer would shadow every one of its gigabytes.
 if(WEFT_SANITIZE MATCHES thread)

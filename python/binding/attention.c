@@ -11,17 +11,24 @@ static void destroy_plan(handle *self)
     weft_attention_plan_destroy(self->pointer);
 }
 
+/* The documents come as the bytes of int64s, or None. */
 static PyObject *plan_create(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    weft_attention_options options = {.size = sizeof options, .method = WEFT_METHOD_RING};
+    weft_attention_options options = {.size = sizeof options};
     weft_attention_plan *plan = NULL;
-    long long length;
+    long long length, window;
+    const char *documents;
+    Py_ssize_t bytes;
     handle *group;
 
-    if (!PyArg_ParseTuple(args, "O&Lpi", to_handle, &group, &length, &options.causal,
-                          &options.layout))
+    if (!PyArg_ParseTuple(args, "O&Lpz#Liii", to_handle, &group, &length, &options.causal,
+                          &documents, &bytes, &window, &options.layout, &options.method,
+                          &options.team_size))
         return NULL;
     options.length = length;
+    options.window = window;
+    options.documents = (const void *)documents;
+    options.document_count = (size_t)bytes / sizeof *options.documents;
     call_begin(group);
     if (!call_end(group, weft_attention_plan_create(group->pointer, &options, &plan))) {
         weft_attention_plan_destroy(plan);
@@ -30,20 +37,58 @@ static PyObject *plan_create(PyObject *Py_UNUSED(module), PyObject *args)
     return handle_new(plan, destroy_plan, NULL);
 }
 
-/* As the bytes of int64s. */
-static PyObject *plan_positions(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *plan_tokens(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    handle *group, *plan;
+    handle *plan;
     int rank;
 
-    if (!PyArg_ParseTuple(args, "O&O&i", to_handle, &group, to_handle, &plan, &rank))
+    if (!PyArg_ParseTuple(args, "O&i", to_handle, &plan, &rank))
         return NULL;
-    const int64_t tokens = Py_MAX(weft_attention_tokens(plan->pointer, rank), 0);
-    PyObject *bytes = PyBytes_FromStringAndSize(NULL, tokens * (Py_ssize_t)sizeof tokens);
-    if (bytes && !succeeded(weft_attention_positions(plan->pointer, rank,
-                                                     (int64_t *)PyBytes_AsString(bytes))))
-        Py_CLEAR(bytes);
-    return bytes;
+    return PyLong_FromLongLong(weft_attention_tokens(plan->pointer, rank));
+}
+
+static PyObject *plan_positions(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long positions;
+    handle *plan;
+    int rank;
+
+    if (!PyArg_ParseTuple(args, "O&iK", to_handle, &plan, &rank, &positions) ||
+        !succeeded(weft_attention_positions(plan->pointer, rank, address_of(positions))))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *plan_intervals(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long first, end;
+    long long window;
+    handle *plan;
+    int rank;
+
+    if (!PyArg_ParseTuple(args, "O&iLKK", to_handle, &plan, &rank, &window, &first, &end) ||
+        !succeeded(weft_attention_intervals(plan->pointer, rank, window, address_of(first),
+                                            address_of(end))))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+/* For O&, from (batch, heads, kv heads, head size, dtype, scale, window, threads). */
+static int to_shape(PyObject *object, void *out)
+{
+    weft_attention_args *args = out;
+    long long batch, heads, kv_heads, head_size, window;
+
+    if (!PyArg_ParseTuple(object, "LLLLidLi", &batch, &heads, &kv_heads, &head_size, &args->dtype,
+                          &args->scale, &window, &args->threads))
+        return 0;
+    args->size = sizeof *args;
+    args->batch = batch;
+    args->heads = heads;
+    args->kv_heads = kv_heads;
+    args->head_size = head_size;
+    args->window = window;
+    return 1;
 }
 
 /* For O&, from (address, batch stride, head stride, token stride). */
@@ -58,24 +103,33 @@ static int to_tensor(PyObject *object, void *out)
     return 1;
 }
 
+static PyObject *attention_choose(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_attention_args a = {0};
+    handle *group, *plan;
+    weft_method method;
+    int team_size;
+
+    if (!PyArg_ParseTuple(args, "O&O&O&", to_handle, &group, to_handle, &plan, to_shape, &a))
+        return NULL;
+    call_begin(group);
+    if (!call_end(group, weft_attention_choose(plan->pointer, &a, &method, &team_size)))
+        return NULL;
+    return Py_BuildValue("ii", (int)method, team_size);
+}
+
 /* With the four gradients it is the backward pass. */
 static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    weft_attention_args a = {.size = sizeof a, .grad_v.token_stride = -1};
-    long long batch, heads, kv_heads, head_size;
+    weft_attention_args a = {.grad_v.token_stride = -1};
     unsigned long long lse;
     handle *group, *plan;
 
-    if (!PyArg_ParseTuple(args, "O&O&(LLLL)diKO&O&O&O&|O&O&O&O&", to_handle, &group, to_handle,
-                          &plan, &batch, &heads, &kv_heads, &head_size, &a.scale, &a.threads, &lse,
-                          to_tensor, &a.q, to_tensor, &a.k, to_tensor, &a.v, to_tensor, &a.out,
-                          to_tensor, &a.grad_out, to_tensor, &a.grad_q, to_tensor, &a.grad_k,
-                          to_tensor, &a.grad_v))
+    if (!PyArg_ParseTuple(args, "O&O&O&KO&O&O&O&|O&O&O&O&", to_handle, &group, to_handle, &plan,
+                          to_shape, &a, &lse, to_tensor, &a.q, to_tensor, &a.k, to_tensor, &a.v,
+                          to_tensor, &a.out, to_tensor, &a.grad_out, to_tensor, &a.grad_q,
+                          to_tensor, &a.grad_k, to_tensor, &a.grad_v))
         return NULL;
-    a.batch = batch;
-    a.heads = heads;
-    a.kv_heads = kv_heads;
-    a.head_size = head_size;
     a.lse = address_of(lse);
     const bool backward = a.grad_v.token_stride >= 0;
     call_begin(group);
@@ -86,6 +140,9 @@ static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 PyMethodDef attention_methods[] = {{"plan_create", plan_create, METH_VARARGS},
+                                   {"plan_tokens", plan_tokens, METH_VARARGS},
                                    {"plan_positions", plan_positions, METH_VARARGS},
+                                   {"plan_intervals", plan_intervals, METH_VARARGS},
+                                   {"attention_choose", attention_choose, METH_VARARGS},
                                    {"attend", attend, METH_VARARGS},
                                    {NULL}};

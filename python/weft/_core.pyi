@@ -8,6 +8,7 @@ class Handle: ...
 
 _Buffer: TypeAlias = tuple[int, int, int]  # address, count, dtype
 _Options: TypeAlias = tuple[int, bool]  # timeout in milliseconds, high priority
+_Shape: TypeAlias = tuple[int, int, int, int, int, float, int, int]
 _Tensor: TypeAlias = tuple[int, ...]  # address, three strides
 
 DTYPES: dict[str, int]
@@ -75,14 +76,27 @@ def recompute_solve(
     modules: bytes, budget: int, in_flight: float, count_recomputation: bool, group: Handle = ..., /
 ) -> tuple[bytes | None, bytes, tuple[int, int, int, float, float]]: ...
 def recompute_in_flight(stage: int, stages: int, micro_batches: int, chunks: int, /) -> float: ...
-def plan_create(group: Handle, length: int, causal: bool, layout: int, /) -> Handle: ...
-def plan_positions(group: Handle, plan: Handle, rank: int, /) -> bytes: ...
+def plan_create(
+    group: Handle,
+    length: int,
+    causal: bool,
+    documents: bytes | None,
+    window: int,
+    layout: int,
+    method: int,
+    team_size: int,
+    /,
+) -> Handle: ...
+def plan_tokens(plan: Handle, rank: int, /) -> int: ...
+def plan_positions(plan: Handle, rank: int, positions: int, /) -> None: ...
+def plan_intervals(
+    plan: Handle, rank: int, window: int, first_key: int, end_key: int, /
+) -> None: ...
+def attention_choose(group: Handle, plan: Handle, shape: _Shape, /) -> tuple[int, int]: ...
 def attend(
     group: Handle,
     plan: Handle,
-    shape: tuple[int, int, int, int],
-    scale: float,
-    threads: int,
+    shape: _Shape,
     lse: int,
     /,
     *tensors: _Tensor,

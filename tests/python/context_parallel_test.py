@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import json
@@ -7,6 +8,8 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from attention import reference, visible
 from models import VOCABULARY, assert_same_gradients, small_model
 from ranks import on_torch_ranks
 from torch.distributed.device_mesh import init_device_mesh
@@ -17,55 +20,15 @@ from torch.utils.checkpoint import checkpoint
 import weft
 from weft.torch import ContextParallel
 
-
-def reference(q, k, v, causal, scale=None):
-    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1) & causal
-    return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
-
-
-@on_torch_ranks(1, 2, 3, 4)
-def test_attention_matches_float64(_rank):
-    for length, causal, layout, scale in [
-        (1, True, "auto", None),
-        (3, False, "head_tail", 0),
-        (203, True, "auto", None),
-        (130, False, "auto", 0.2),
-        (70, True, "contiguous", None),
-    ]:
-        cp = ContextParallel(length, causal=causal, layout=layout)
-        whole = [
-            torch.randn(2, heads, length, 24, dtype=torch.float64, requires_grad=True)
-            for heads in (6, 2, 2)
-        ]
-        # q's last dimension is not dense, and k is transposed as in a model.
-        q, k, v = local = [cp.shard(each, 2).detach().float().requires_grad_() for each in whole]
-        out = cp.attention(
-            q.mT.contiguous().mT, k.transpose(1, 2).contiguous().transpose(1, 2), v, scale
-        )
-        want, grad = reference(*whole, causal, scale), torch.randn_like(whole[0])
-        out.backward(cp.shard(grad, 2).float())
-        want.backward(grad)
-        for got, expected in zip(
-            [out, *(each.grad for each in local)],
-            [want, *(each.grad for each in whole)],
-            strict=True,
-        ):
-            assert_close(got.double(), cp.shard(expected, 2), atol=1e-5, rtol=1e-5)
-
-
-@on_torch_ranks(3)
-def test_shard_and_unshard_with_gradients(rank):
-    cp = ContextParallel(12)
-    assert cp.positions.tolist() == [[0, 1, 10, 11], [2, 3, 8, 9], [4, 5, 6, 7]][rank]
-    cp = ContextParallel(7)
-    whole, weight = torch.randn(2, 7, 3), torch.randn(2, 7, 3)
-    part = cp.shard(whole, -2).requires_grad_()
-    again = cp.unshard(part, -2)
-    (again * weight).sum().backward()
-    assert_close((again, part.grad), (whole, weight[:, cp.positions]))
-    assert cp.unshard(cp.positions, 0).tolist() == list(range(7))
+SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "initializer_range",
+)
 
 
 def batch_and_reference(model, length):
@@ -87,7 +50,7 @@ def assert_same_step(cp, model, loss, plain, want):
 @pytest.mark.parametrize(("kind", "length"), [("llama", 157), ("gpt2", 100), ("llama", 3)])
 @on_torch_ranks(2, 3)
 def test_an_unmodified_model_runs_on_wefts_kernel(rank, kind, length, tmp_path):
-    model, cp = small_model(kind), ContextParallel(length)
+    model, cp = small_model(kind), ContextParallel(length, method="all_gather")
     ids, labels, plain, want = batch_and_reference(model, length)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile, cp:
         loss = model(**cp.prepare_batch(ids, labels)).loss
@@ -154,6 +117,164 @@ def test_nested_checkpoints_beside_local_attention(_rank, reentrant):
 
 
 @on_torch_ranks(2)
+def test_a_compiled_model_inside_and_outside_the_block(_rank):
+    model, cp = small_model(), ContextParallel(40)
+    del model.model.layers[1:]  # to compile less
+    ids, labels, plain, want = batch_and_reference(model, 40)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    batch = cp.prepare_batch(ids, labels)
+    for inside in (False, True, False):
+        with cp if inside else contextlib.nullcontext():
+            loss = compiled(**batch).loss
+        if inside:
+            loss.backward()
+            assert_same_step(cp, model, loss, plain, want)
+        else:
+            assert_close(loss, plain(**batch).loss)
+
+
+@on_torch_ranks(2)
+def test_a_compiled_function_follows_the_block_it_is_in(_rank):
+    def attend(x):
+        return scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    compiled, x = (
+        torch.compile(attend, backend="aot_eager", fullgraph=True),
+        torch.randn(1, 2, 12, 8),
+    )
+    for window in (None, 3, 5):
+        cp = ContextParallel(12, window=window)
+        with cp:
+            assert_close(compiled(cp.shard(x, 2)), cp.shard(reference(x, x, x, window=window), 2))
+        assert_close(compiled(cp.shard(x, 2)), attend(cp.shard(x, 2)))
+
+
+@on_torch_ranks(2)
+def test_a_compiled_checkpoint(_rank):
+    def attend(x):
+        return scaled_dot_product_attention(x, x, x, is_causal=True).sin()
+
+    cp, whole = ContextParallel(12), torch.randn(1, 2, 12, 8, requires_grad=True)
+    part = cp.shard(whole, 2).detach().requires_grad_()
+    compiled = torch.compile(
+        lambda x: checkpoint(attend, x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    with cp:
+        out = compiled(part)
+    (out.sum() + attend(whole).sum()).backward()
+    assert_close(part.grad, cp.shard(whole.grad, 2))
+
+
+@on_torch_ranks(2)
+def test_a_block_and_a_graph_break_inside_compiled_code(_rank):
+    @torch.compiler.disable
+    def uncompiled(x):
+        return scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    @torch.compile(backend="eager")
+    def twice(x):
+        with cp:
+            return Attention()(uncompiled(x.sin()))
+
+    cp, x = ContextParallel(12), torch.randn(1, 2, 12, 8)
+    assert_close(twice(cp.shard(x, 2)), cp.shard(Attention()(uncompiled(x.sin())), 2))
+
+
+@pytest.mark.parametrize("window", [5, 25])
+@on_torch_ranks(2)
+def test_layers_keep_their_own_windows(_rank, window):
+    """On shards of about 20 tokens the model makes a mask for the short window only."""
+    config = transformers.Qwen2Config(
+        **{name: getattr(small_model().config, name) for name in SIZES},
+        use_sliding_window=True,
+        sliding_window=window,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+    model, cp = transformers.Qwen2ForCausalLM(config), ContextParallel(41)
+    ids, labels, plain, want = batch_and_reference(model, 41)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with cp:
+        loss = model(**cp.prepare_batch(ids, labels)).loss
+    loss.backward()
+    assert_same_step(cp, model, loss, plain, want)
+    with (
+        pytest.raises(weft.Error, match=f"the layer has a window of {window}"),
+        ContextParallel(41, window=7) as other,
+    ):
+        model(**other.prepare_batch(ids))
+
+
+@on_torch_ranks(3)
+def test_packed_documents_train_as_if_apart(_rank):
+    documents = [[7, 1, 22], [18, 12]]
+    model, cp = small_model("gpt2"), ContextParallel(30, documents=documents)
+    ids, plain = torch.randint(VOCABULARY, (2, 30)), copy.deepcopy(model)
+    apart = [
+        each[None] for row, sizes in zip(ids, documents, strict=True) for each in row.split(sizes)
+    ]
+    want = sum(plain(each, labels=each, num_items_in_batch=60 - len(apart)).loss for each in apart)
+    want.backward()
+    with cp:
+        loss = model(**cp.prepare_batch(ids)).loss
+    loss.backward()
+    assert_same_step(cp, model, loss, plain, want.detach())
+
+
+class Attention(torch.nn.Module):
+    def forward(self, x, mask=None):
+        return scaled_dot_product_attention(x, x, x, mask, is_causal=mask is None)
+
+
+@pytest.mark.parametrize("how", ["plain", "checkpointed", "reentrant", "compiled"])
+@on_torch_ranks(2)
+def test_a_wrapped_module_beside_local_attention(_rank, how):
+    cp, whole = ContextParallel(14, window=2), torch.randn(1, 2, 14, 4, requires_grad=True)
+    wrapped, local = cp.wrap(Attention(), window=6), Attention()
+
+    def layer(x):
+        return local(x).square().sum() + wrapped(x).square().sum()
+
+    run = {
+        "plain": layer,
+        "checkpointed": partial(checkpoint, layer, use_reentrant=False),
+        "reentrant": partial(checkpoint, layer, use_reentrant=True),
+        "compiled": torch.compile(layer, backend="aot_eager"),
+    }[how]
+    part = cp.shard(whole, 2).detach().requires_grad_()
+    run(part).backward()
+    (
+        local(cp.shard(whole, 2)).square().sum()
+        + reference(whole, whole, whole, window=6).square().sum()
+    ).backward()
+    assert_close(part.grad, cp.shard(whole.grad, 2))
+
+
+@on_torch_ranks(2)
+def test_a_mask_may_repeat_the_plan(_rank):
+    cp, x = (
+        ContextParallel(16, documents=[3, 13], window=4, layout="head_tail"),
+        torch.randn(1, 1, 16, 4),
+    )
+    mask = cp.shard(cp.shard(visible(16, True, [3, 13], 4), 2), 3)
+    for given in (mask, torch.where(mask, 0, -torch.inf), visible(8, True, None, 4)):
+        with cp:
+            out = Attention()(cp.shard(x, 2), given)
+        assert_close(out, cp.shard(reference(x, x, x, True, [3, 13], 4), 2))
+
+
+@on_torch_ranks(2)
+def test_multihead_attention(_rank):
+    cp, module = (
+        ContextParallel(9, causal=False),
+        torch.nn.MultiheadAttention(8, 2, batch_first=True).eval(),
+    )
+    x = torch.randn(2, 9, 8)
+    with torch.no_grad(), cp:
+        out = module(*[cp.shard(x, 1)] * 3, need_weights=False)[0]
+    assert_close(out, cp.shard(module(x, x, x)[0], 1))
+
+
+@on_torch_ranks(2)
 def test_another_threads_attention_stays_local(_rank):
     def gradient(run):
         x = torch.linspace(0, 3, 20).view(1, 1, 5, 4).requires_grad_()
@@ -195,7 +316,11 @@ def test_autocast_on_a_gloo_group(_rank):
     cp, q = ContextParallel(20), torch.randn(1, 2, 20, 8)
     with cp, torch.autocast("cpu"):
         out = scaled_dot_product_attention(*[cp.shard(q, 2)] * 3, is_causal=True)
-    assert_close(out, cp.shard(reference(*[q.bfloat16().double()] * 3, True), 2).bfloat16())
+    assert_close(
+        out, cp.shard(reference(*[q.bfloat16().double()] * 3), 2).bfloat16(), atol=1e-2, rtol=1e-2
+    )
+    with torch.autocast("cpu"):
+        assert torch.equal(cp.attention(*[cp.shard(q, 2)] * 3), out)
 
 
 @on_torch_ranks(2)
@@ -212,7 +337,11 @@ def test_what_cannot_be_honoured_fails_on_every_rank(rank):
     cp, q = ContextParallel(8), torch.randn(1, 2, 4, 8)
     good = {"query": q, "key": q, "value": q, "is_causal": True}
     cases = {
-        "passed a mask": {"attn_mask": torch.ones(4, 4, dtype=torch.bool), "is_causal": False},
+        "passed a bias": {"attn_mask": torch.rand(4, 4), "is_causal": False},
+        "a mask that says something else": {
+            "attn_mask": torch.ones(4, 4, dtype=torch.bool),
+            "is_causal": False,
+        },
         "dropout is 0.1": {"dropout_p": 0.1},
         "is_causal is False": {"is_causal": False},
         "this rank holds 4 of the 8 tokens": {"query": q[:, :, :3]},
@@ -226,7 +355,14 @@ def test_what_cannot_be_honoured_fails_on_every_rank(rank):
             scaled_dot_product_attention(**(good | change if rank else good))
     for message, options in {
         "differ in causal": {"causal": False},
-        "window must be None": {"window": 3},
+        "differ in the plan's window": {"window": 3},
+        "window is 0, but must be at least 1": {"window": 0},
+        "differ in documents": {"documents": [3, 5]},
+        "documents of row 1 add up to 9": {"documents": [[8], [4, 5]]},
+        "documents.0. is -1": {"documents": [-1, 9]},
+        "a document's length is 4.0": {"documents": [4.0, 4]},
+        "must list lengths": {"documents": 8},
+        "team_size is 3, but must divide": {"method": "hybrid", "team_size": 3},
         "layout is 'zigzag'": {"layout": "zigzag"},
     }.items():
         with pytest.raises(weft.Error, match=message):
@@ -236,7 +372,11 @@ def test_what_cannot_be_honoured_fails_on_every_rank(rank):
     model.set_attn_implementation("eager")
     with pytest.raises(weft.Error, match="saw no call"), cp:
         model(**cp.prepare_batch(torch.zeros(1, 8, dtype=torch.long)))
-    with pytest.raises(RuntimeError, match="call cp.attention in it"), cp:
-        torch.compile(lambda: scaled_dot_product_attention(**good), backend="aot_eager")()
-    assert_close(scaled_dot_product_attention(**good), reference(q, q, q, True))
+    compiled = torch.compile(
+        lambda x: scaled_dot_product_attention(x, x, x, is_causal=True), backend="aot_eager"
+    )
+    for reentrant in (False, True):
+        with pytest.raises(weft.Error, match="compile the checkpoint with it"), cp:
+            checkpoint(compiled, q.clone().requires_grad_(), use_reentrant=reentrant)
+    assert_close(scaled_dot_product_attention(**good), reference(q, q, q))
     dist.barrier()

@@ -106,6 +106,15 @@ def test_the_check_passes(size, kind, saved, tmp_path, capfd):
     assert (tmp_path / "out/model.safetensors").exists()
 
 
+@pytest.mark.parametrize(
+    "options", ["--documents", "--documents=e --dtype=bfloat16", "--dtype=float16"]
+)
+def test_documents_and_types(options, saved, tmp_path, capfd):
+    arguments = "--model", saved / "llama", "--length", 120, "--steps", 2, "--check"
+    run_in_forks(2, tmp_path, 0, *arguments, *options.split())
+    assert "Check passed" in capfd.readouterr().out
+
+
 def test_the_check_fails_when_gradients_are_not_summed(saved, tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(weft.torch.ContextParallel, "reduce_gradients", lambda *_: None)
     run_in_forks(

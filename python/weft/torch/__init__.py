@@ -6,7 +6,7 @@ from weft.torch._support import check_torch_version
 check_torch_version()
 
 from weft.torch._all_to_all import all_to_all, all_to_all_vc
-from weft.torch._context_parallel import ContextParallel
+from weft.torch._attention.context_parallel import ContextParallel
 from weft.torch._groups import alloc, get_coll_stream_id, get_p2p_stream_id, weft_group
 from weft.torch._process_group import Options, register_backend
 from weft.torch._recompute import RecomputePolicy, auto_recompute, micro_batches_in_flight

@@ -1,0 +1,251 @@
+"""Splitting each sequence across ranks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+import weft
+from weft.torch._attention import dtensor, hugging_face, scope
+from weft.torch._attention.operators import attention
+from weft.torch._attention.plan import NO_WINDOW, PLANS_WINDOW, Plan, window_code
+from weft.torch._groups import AnyGroup, weft_group
+from weft.torch._tensors import all_gather_rows
+
+AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
+
+
+class _Unshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, plan: Plan, dim: int) -> Tensor:
+        positions = [plan.positions(rank) for rank in range(plan.group.size)]
+        ctx.positions, ctx.dim = positions[plan.group.rank].to(shard.device), dim
+        by_rank = all_gather_rows(plan.group, shard.movedim(dim, 0), plan.tokens).movedim(0, dim)
+        return by_rank.index_select(dim, torch.cat(positions).argsort().to(shard.device))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad.index_select(ctx.dim, ctx.positions), None, None
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return tensor
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
+
+
+class _Attention:
+    """A plan with one choice of window. Nothing here refers back to the ContextParallel."""
+
+    def __init__(self, plan: Plan, window: int) -> None:
+        self.plan, self.window = plan, window
+        self.chunks: dtensor.Chunks | None = None
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        scale: float | None,
+        window: int,
+        traced: bool,
+    ) -> Tensor:
+        def on_shards(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q, k, v = _autocast(q), _autocast(k), _autocast(v)
+            # C takes a scale of 0 for the default, and PyTorch's kernels take no negative one.
+            if scale is not None and scale <= 0:
+                q = -q if scale < 0 else q * 0
+            arguments = self.plan.number, float(abs(scale or 0)), window, traced
+            out: Tensor = attention(q, k, v, mask, *arguments)[0]
+            return out
+
+        if not any(isinstance(each, DTensor) for each in (q, k, v)):
+            return on_shards(q, k, v)
+        if mask is not None:
+            self.plan.group.refuse("attention_forward", "attention on DTensors takes no mask")
+        if self.chunks is None:
+            self.chunks = dtensor.Chunks(self.plan)
+        return dtensor.attention(self.plan, self.chunks, (q, k, v), on_shards)
+
+    def scaled_dot_product_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        layers_window: int | None = None,
+    ) -> Tensor:
+        plan, reason = self.plan, None
+        window = plan.window if self.window == PLANS_WINDOW else self.window
+        # With a mask, that says whether attention is causal. So might a single token be called.
+        unsaid = not is_causal and (attn_mask is not None or plan.tokens[plan.group.rank] == 1)
+        if dropout_p != 0:
+            reason = (
+                f"dropout is {dropout_p}, but must be 0: turn the model's attention dropout off"
+            )
+        elif is_causal != plan.causal and not unsaid:
+            reason = f"is_causal is {is_causal}, but the ContextParallel has causal={plan.causal}"
+        elif attn_mask is not None and attn_mask.requires_grad:
+            reason = "the model passed a bias, but attention across ranks can add none"
+        elif layers_window is not None and window not in (NO_WINDOW, layers_window):
+            reason = f"the layer has a window of {layers_window}, but was given window={window}"
+        if reason:
+            plan.group.refuse("attention_forward", reason)
+        return self.run(
+            query,
+            key,
+            value,
+            attn_mask,
+            scale,
+            layers_window or window,
+            torch.compiler.is_compiling(),
+        )
+
+
+class ContextParallel:
+    """Attention over a sequence of `length` tokens, of which each rank of `group` holds a part.
+
+    Making one is a collective. A query sees only the keys of its own document, if `documents` lists
+    lengths that add up to `length` (or holds one such list a batch row), and only those fewer than
+    `window` positions away.
+
+    `method` is ring, all_gather, ulysses, hybrid or auto. The hybrid runs Ulysses within teams of
+    `team_size` ranks. `layout` is contiguous, head_tail, balanced or auto.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        group: AnyGroup = None,
+        causal: bool = True,
+        documents: Sequence[int] | Sequence[Sequence[int]] | Tensor | None = None,
+        window: int | None = None,
+        method: str = "auto",
+        layout: str = "auto",
+        *,
+        team_size: int | None = None,
+    ) -> None:
+        self.group = weft_group(group)
+        self._plan = Plan(self.group, length, causal, documents, window, method, layout, team_size)
+        self._attention = _Attention(self._plan, PLANS_WINDOW)
+        self._scope = scope.Scope(self._plan.number, self._attention.scaled_dot_product_attention)
+        self.length, self.causal = self._plan.length, self._plan.causal
+        self.positions = self._plan.positions(self.group.rank)
+        """This rank's global token positions."""
+
+    def shard(self, tensor: Tensor, dim: int) -> Tensor:
+        """This rank's part of a tensor that has all tokens along `dim`. It does not communicate."""
+        if not -tensor.ndim <= dim < tensor.ndim or tensor.shape[dim] != self.length:
+            raise weft.InvalidArgumentError(
+                f"shard: the shape is {list(tensor.shape)}, but dimension {dim} must have "
+                f"{self.length} tokens"
+            )
+        return tensor.index_select(dim, self.positions.to(tensor.device))
+
+    def unshard(self, tensor: Tensor, dim: int) -> Tensor:
+        """A collective that gives every rank all tokens. Its gradient is this rank's part."""
+        with self.group._refusing("unshard"):
+            if tensor.size(dim) != len(self.positions):
+                raise ValueError(
+                    f"the shape is {list(tensor.shape)}, but dimension {dim} must have this "
+                    f"rank's {len(self.positions)} tokens"
+                )
+        whole: Tensor = _Unshard.apply(tensor, self._plan, dim)
+        return whole
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None = None,
+        window: int | EllipsisType | None = ...,
+    ) -> Tensor:
+        """A collective on shards of [batch, heads, tokens, dim]; k and v may have fewer heads.
+
+        A `window`, or None for none, replaces the plan's in this call. The tensors may also be
+        DTensors of all tokens, sharded along them.
+        """
+        if not all(isinstance(each, Tensor) for each in (q, k, v)):
+            self.group.refuse("attention_forward", "q, k and v must be tensors")
+        if not isinstance(scale, int | float | None):
+            self.group.refuse("attention_forward", f"scale is {scale!r}, but must be a number")
+        if window is ...:
+            code = PLANS_WINDOW
+        elif torch.compiler.is_compiling() and (window is None or window > 0):
+            code = window or NO_WINDOW
+        else:
+            with self.group._refusing("attention_forward"):
+                code = window_code(window)
+        return self._attention.run(q, k, v, None, scale, code, traced=False)
+
+    def wrap(self, module: AnyModule, window: int | EllipsisType | None = ...) -> AnyModule:
+        """Makes `module` always run as if inside `with self:`, and returns it.
+
+        A `window`, or None for none, replaces the plan's in this module.
+        """
+        own = _Attention(self._plan, PLANS_WINDOW if window is ... else window_code(window))
+        own_scope = scope.Scope(self._plan.number, own.scaled_dot_product_attention)
+        forward = module.forward
+
+        @functools.wraps(forward)
+        def forward_across_ranks(*args: Any, **kwargs: Any) -> Any:
+            scope.enter(own_scope)
+            try:
+                result = forward(*args, **kwargs)
+            except BaseException:
+                scope.leave(failed=True)
+                raise
+            scope.leave(failed=False)
+            return result
+
+        hugging_face.watch_windows()
+        module.forward = forward_across_ranks
+        return module
+
+    def prepare_batch(self, input_ids: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
+        """This rank's arguments for a Hugging Face causal language model, from the whole batch.
+
+        `labels` are unshifted, and default to `input_ids`. The model then returns this rank's share
+        of the mean loss: sum it over the group to report it, and use `reduce_gradients`.
+        """
+        labels = input_ids if labels is None else labels
+        return hugging_face.prepare_batch(self._plan, self.positions, input_ids, labels)
+
+    def reduce_gradients(self, model: torch.nn.Module) -> None:
+        """A collective that sums the parameters' gradients over the group."""
+        parameters = [each for each in model.parameters() if each.requires_grad]
+        # A rank's tokens may miss a parameter, such as an expert, that another's reach.
+        reached = torch.tensor([each.grad is not None for each in parameters], dtype=torch.bool)
+        self.group.all_reduce(reached, op="max")
+        for parameter, is_reached in zip(parameters, reached.tolist(), strict=True):
+            if not is_reached:
+                continue
+            grad = (
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            )
+            total = grad.contiguous()
+            self.group.all_reduce(total)
+            parameter.grad = grad if total is grad else grad.copy_(total)
+
+    def __enter__(self) -> ContextParallel:
+        """Until the block ends, this thread's `scaled_dot_product_attention` is `attention`."""
+        hugging_face.watch_windows()
+        scope.enter(self._scope)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        scope.leave(failed=error_type is not None)

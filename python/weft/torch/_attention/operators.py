@@ -1,0 +1,112 @@
+"""Attention as registered operators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from weft.torch._attention import any_device, scope
+from weft.torch._attention.checks import check_inputs, check_mask
+from weft.torch._attention.plan import Plan
+from weft.torch._support import keep_in_order
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """With dense rows, and strides that C does not take for "all dense"."""
+    tensor = tensor.resolve_neg()
+    return tensor if tensor.stride(3) == 1 and any(tensor.stride()[:3]) else tensor.contiguous()
+
+
+def _new_like(tensor: Tensor) -> Tensor:
+    """With the heads of a token side by side, where a model's next projection wants them."""
+    batch, heads, tokens, size = tensor.shape
+    return tensor.new_empty((batch, tokens, heads, size)).transpose(1, 2)
+
+
+def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _new_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+@torch.library.custom_op("weft::attention", mutates_args=())
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    number: int,
+    scale: float,
+    window: int,
+    traced: bool,
+) -> tuple[Tensor, Tensor]:
+    """The output and the scores' log-sum-exp, by the plan of that number.
+
+    `traced`: the compiler put this call in the place of `scaled_dot_product_attention`.
+    """
+    plan = Plan.numbered(number)
+    scope.note_call(number)
+    with plan.group._refusing("attention_forward"):
+        shape = check_inputs(plan, q, k, v, scale, window)
+        if traced:
+            scope.check_compiled_call()
+        if mask is not None:
+            check_mask(plan, mask, window)
+        inputs = [_readable(tensor) for tensor in (q, k, v)]
+        out, lse = _forward_shapes(q)
+    if q.is_cpu and not plan.uses_pytorchs_kernels:
+        plan.attend(shape, lse, *inputs, out)
+    else:
+        any_device.forward(plan, shape, q, k, v, out, lse)
+    return out, lse
+
+
+def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _new_like(q), _new_like(k), _new_like(v)
+
+
+@torch.library.custom_op("weft::attention_backward", mutates_args=())
+def _attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    number: int,
+    scale: float,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    plan = Plan.numbered(number)
+    with plan.group._refusing("attention_backward"):
+        shape = check_inputs(plan, q, k, v, scale, window)
+        if not out.shape == grad_out.shape == q.shape or lse.shape != q.shape[:3]:
+            raise ValueError("out, lse and grad_out must be those of the forward pass")
+        inputs = [_readable(tensor.to(q)) for tensor in (q, k, v, out, grad_out)]
+        lse = lse.to(q.device, torch.float32).contiguous()
+        grads = _backward_shapes(q, k, v)
+    if q.is_cpu and not plan.uses_pytorchs_kernels:
+        plan.attend(shape, lse, *inputs, *grads)
+    else:
+        any_device.backward(plan, shape, [*inputs, lse[..., None]], grads)
+    return grads
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, _mask, *ctx.arguments, _traced = inputs
+    # Keeps the plan alive. A compiler may pass a symbol for its number.
+    ctx.plan = Plan.numbered(inputs[4]) if type(inputs[4]) is int else None
+    ctx.save_for_backward(q, k, v, *output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, grad_out: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    grads = _attention_backward(*ctx.saved_tensors, grad_out, *ctx.arguments)
+    return *grads, None, None, None, None, None
+
+
+keep_in_order(attention)
+keep_in_order(_attention_backward)
+attention.register_fake(_forward_shapes)
+attention.register_autograd(_backward, setup_context=_save)
+_attention_backward.register_fake(_backward_shapes)

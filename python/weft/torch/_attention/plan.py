@@ -1,0 +1,138 @@
+"""An attention plan of the C library."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from array import array
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+import weft
+from weft import _core
+from weft._arguments import integer
+
+LAYOUTS = ("auto", "contiguous", "head_tail", "balanced")
+METHODS = ("auto", "ring", "all_gather", "ulysses", "hybrid")
+PLANS_WINDOW, NO_WINDOW = 0, -1
+
+# Operators take no objects, so they get a plan's number.
+_plans: WeakValueDictionary[int, Plan] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Shape(NamedTuple):
+    """A call, as C takes it."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: int
+    scale: float  # 0: the default
+    window: int
+    threads: int
+
+
+def window_code(window: object) -> int:
+    if window is None:
+        return NO_WINDOW
+    if (keys := integer(window, "window", 64)) < 1:
+        raise ValueError(f"window is {window}, but must be at least 1, or None")
+    return keys
+
+
+def _code(value: object, name: str, names: tuple[str, ...]) -> int:
+    if value not in names:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(names)}")
+    return names.index(value)
+
+
+def _document_rows(documents: Any, length: int) -> list[list[int]]:
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    items = plain(documents)
+    items = [plain(each) for each in items] if isinstance(items, list | tuple) else []
+    if not items:
+        raise ValueError(f"documents is {documents!r}, but must list lengths, or one list a row")
+    nested = all(isinstance(each, list | tuple) for each in items)
+    rows = [
+        [integer(each, "a document's length", 64) for each in row]
+        for row in (items if nested else [items])
+    ]
+    for index, row in enumerate(rows):
+        if sum(row) != length:
+            raise ValueError(
+                f"the documents{f' of row {index}' if nested else ''} add up to {sum(row)}, but "
+                f"must add up to the length, {length}"
+            )
+    return rows
+
+
+class Plan:
+    """A layout, a mask and a workspace. Making one is a collective."""
+
+    def __init__(
+        self,
+        group: weft.Group,
+        length: int,
+        causal: bool,
+        documents: Any,
+        window: int | None,
+        method: str,
+        layout: str,
+        team_size: int | None,
+    ) -> None:
+        self.group = group
+        with group._refusing("attention_plan_create"):
+            self.length = integer(length, "length")
+            self.causal = bool(causal)
+            self.documents = None if documents is None else _document_rows(documents, self.length)
+            self.window = window_code(window)
+            codes = _code(layout, "layout", LAYOUTS), _code(method, "method", METHODS)
+            team = 0 if team_size is None else integer(team_size, "team_size")
+        self.mask_rows = len(self.documents) if self.documents else 1
+        lengths = array("q", itertools.chain(*self.documents)).tobytes() if self.documents else None
+        self._handle = _core.plan_create(
+            group._handle, self.length, self.causal, lengths, self.window, *codes, team
+        )
+        self.tokens = [_core.plan_tokens(self._handle, rank) for rank in range(group.size)]
+        self.uses_pytorchs_kernels = False  # on the CPU too, where the tests can check that path
+        self._workspace_in_use = threading.Lock()
+        self.number = next(_numbers)
+        _plans[self.number] = self
+
+    @staticmethod
+    def numbered(number: int) -> Plan:
+        if number not in _plans:
+            raise weft.InvalidArgumentError(
+                "attention: keep the ContextParallel until the backward pass has run"
+            )
+        return _plans[number]
+
+    def positions(self, rank: int) -> Tensor:
+        positions = torch.empty(self.tokens[rank], dtype=torch.int64, device="cpu")
+        _core.plan_positions(self._handle, rank, positions.data_ptr())
+        return positions
+
+    def intervals(self, rank: int, window: int) -> Tensor:
+        """[first key or end key, mask row, token]."""
+        shape = 2, self.mask_rows, self.tokens[rank]
+        first, end = both = torch.empty(shape, dtype=torch.int32, device="cpu")
+        _core.plan_intervals(self._handle, rank, window, first.data_ptr(), end.data_ptr())
+        return both
+
+    def choose(self, shape: Shape) -> tuple[str, int]:
+        """A collective that checks the shape, and gives its method and team size."""
+        method, team_size = _core.attention_choose(self.group._handle, self._handle, shape)
+        return METHODS[method], team_size
+
+    def attend(self, shape: Shape, lse: Tensor, *tensors: Tensor) -> None:
+        """Takes q, k, v and out; for the backward pass also the gradients of out, q, k and v."""
+        described = [(each.data_ptr(), *each.stride()[:3]) for each in tensors]
+        with self._workspace_in_use:
+            _core.attend(self.group._handle, self._handle, shape, lse.data_ptr(), *described)

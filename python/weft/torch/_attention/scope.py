@@ -1,0 +1,226 @@
+"""Taking over `scaled_dot_product_attention` inside `with cp:`.
+
+Replacing the operator's kernel catches every caller, also those that imported it by name. The
+replacement stays once made, because a checkpointed forward may run again after its block has ended.
+Autograd numbers its nodes, so the node that is running then tells which block it came from.
+
+A compiled graph would bake that choice in. So a block also enters a function mode, which the
+compiler traces through and keeps its graphs apart by.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.overrides import TorchFunctionMode
+
+import weft
+
+# Checkpoints of so many `with` blocks can wait for their backward pass at once.
+_REMEMBERED_BLOCKS = 1 << 14
+
+
+class Scope(TorchFunctionMode):
+    """What `with` enters. It lives as long as its ContextParallel."""
+
+    def __init__(self, plan_number: int, attend: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.plan_number = plan_number
+        self.attend = attend  # takes the arguments of scaled_dot_product_attention
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch._C._nn.scaled_dot_product_attention and torch.compiler.is_compiling():
+            return self.attend(*args, **(kwargs or {}))
+        checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+        if func is checkpoint and torch.compiler.is_dynamo_compiling():
+            args = (_traced_within(self, args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+def _traced_within(mode: TorchFunctionMode, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A mode is off while it handles a call, and so would be in a checkpointed function."""
+
+    def within(*args: Any, **kwargs: Any) -> Any:
+        # There the compiler refuses side effects, even one that is undone at once.
+        unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+        unchecked(lambda: torch.overrides._push_mode(mode))
+        result = function(*args, **kwargs)
+        unchecked(lambda: torch.overrides._pop_mode())
+        return result
+
+    return within
+
+
+def _checkpoint_state() -> tuple[object, bool]:
+    """Differs inside a checkpoint of either kind from outside it."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True), torch.is_grad_enabled()
+
+
+def _checkpoint_frames() -> int:
+    frame: FrameType | None = sys._getframe()
+    count = 0
+    while frame is not None:
+        count += frame.f_globals is vars(torch.utils.checkpoint)
+        frame = frame.f_back
+    return count
+
+
+@dataclass
+class _Block:
+    scope: weakref.ref[Scope]
+    graph_task: int  # the backward pass in which it was entered, or -1
+    thread: object
+    checkpoint_state: object  # on entry; None once it is known to hold a checkpoint
+    checkpoint_frames: int
+    first_node: int
+    end_node: float = float("inf")
+    calls: int = 0
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.identity = object()
+        self.has_attended_locally = False
+        self.open: list[_Block] = []
+        # Blocks whose nodes are running now. A nested checkpoint's nodes were made inside those.
+        self.replaying: list[_Block] = []
+
+
+_thread = _ThreadState()
+_blocks: deque[_Block] = deque(maxlen=_REMEMBERED_BLOCKS)
+
+
+def _block_being_replayed() -> _Block | None:
+    node = torch._C._current_autograd_node()
+    number = -1 if node is None else node._sequence_nr()
+    blocks = [each for each in reversed(list(_blocks)) if each.first_node <= number < each.end_node]
+    # Each thread numbers its own nodes. One that ran no attention itself is replaying another's.
+    own = [each for each in blocks if each.thread is _thread.identity]
+    block = next(iter(own if own or _thread.has_attended_locally else blocks), None)
+    replaying = _thread.replaying
+    if node is None or block is None:
+        return replaying[-1] if replaying else None
+
+    def leave(*_: object) -> None:
+        hook.remove()
+        replaying[-1:] = []
+
+    replaying.append(block)
+    hook = node.register_hook(leave)
+    return block
+
+
+def _current_block() -> _Block | None:
+    task = torch._C._current_graph_task_id()
+    if task == -1:
+        _thread.replaying.clear()  # left by a backward pass that raised
+    if not _thread.open or _thread.open[-1].graph_task != task:
+        return None if task == -1 else _block_being_replayed()
+    block = _thread.open[-1]
+    # A checkpoint around the whole block enters it again, and may hold local attention too.
+    if block.checkpoint_state is not None and (
+        block.checkpoint_state != _checkpoint_state() or not torch.is_grad_enabled()
+    ):
+        block.checkpoint_state = None
+        _blocks.append(block)
+    return block
+
+
+def current() -> Scope | None:
+    """The scope of the block that this code runs in, or first ran in."""
+    if torch.compiler.is_dynamo_compiling():
+        modes = torch.overrides._get_current_function_mode_stack()
+        scopes = [mode for mode in modes if isinstance(mode, Scope)]
+        return scopes[-1] if scopes else None
+    block = _current_block()
+    if block is None:
+        return None
+    if (scope := block.scope()) is None:
+        raise weft.InvalidArgumentError(
+            "attention: keep the ContextParallel until the backward pass has run"
+        )
+    return scope
+
+
+@_disable_dynamo
+def _kernel(*args: Any, **kwargs: Any) -> Tensor:
+    scope = current()
+    if scope is None:
+        _thread.has_attended_locally = True
+        local: Tensor = torch.ops.aten.scaled_dot_product_attention.default.decompose(
+            *args, **kwargs
+        )
+        return local
+    if torch.compiler.is_compiling():
+        raise weft.InvalidArgumentError(
+            "attention: the compiler cannot see this call of scaled_dot_product_attention, so its "
+            "graph would outlast `with cp:`; call cp.attention, or leave this module uncompiled"
+        )
+    return scope.attend(*args, **kwargs)
+
+
+@cache
+def _install() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being overridden
+        for key in ("AutogradCPU", "CPU", "AutogradCUDA", "CUDA"):
+            library.impl("scaled_dot_product_attention", _kernel, key)
+    return library
+
+
+@_disable_dynamo
+def enter(scope: Scope) -> None:
+    _install()
+    block = _Block(
+        weakref.ref(scope),
+        torch._C._current_graph_task_id(),
+        _thread.identity,
+        _checkpoint_state(),
+        _checkpoint_frames(),
+        torch._C._autograd._get_sequence_nr(),
+    )
+    _thread.open.append(block)
+    torch.overrides._push_mode(scope)
+
+
+@_disable_dynamo
+def leave(failed: bool) -> None:
+    torch.overrides._pop_mode()
+    block = _thread.open.pop()
+    block.end_node = torch._C._autograd._get_sequence_nr()
+    if block.calls == 0 and not failed:
+        raise weft.InvalidArgumentError(
+            "`with cp:` saw no call of scaled_dot_product_attention, so the model attended to this "
+            'rank\'s tokens alone: load it with attn_implementation="sdpa", or call '
+            "cp.attention in it"
+        )
+
+
+def check_compiled_call() -> None:
+    """The backward pass would run the compiled function again without the mode, and so locally."""
+    if _thread.open and _checkpoint_frames() > _thread.open[-1].checkpoint_frames:
+        raise ValueError(
+            "a checkpoint holds a compiled function that needs `with cp:`: compile the checkpoint "
+            "with it, or checkpoint cp.wrap(module)"
+        )
+
+
+def note_call(plan_number: int) -> None:
+    for block in _thread.open:
+        block.calls += (scope := block.scope()) is not None and scope.plan_number == plan_number

@@ -1,0 +1,229 @@
+"""cp.attention, on weft's kernels and on PyTorch's."""
+
+import itertools
+import random
+from functools import partial
+
+import pytest
+import torch
+from attention import reference, visible
+from ranks import on_torch_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from torch.testing import assert_close
+
+import weft
+from weft.torch import ContextParallel
+from weft.torch._attention import pieces
+
+METHODS = ("ring", "all_gather", "ulysses", "hybrid", "auto")
+LAYOUTS = ("contiguous", "head_tail", "balanced")
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+on_both_kernels = pytest.mark.parametrize("kernels", ["weft", "PyTorch"])
+
+
+def plan_for(kernels, length, **options):
+    cp = ContextParallel(length, **options)
+    cp._plan.uses_pytorchs_kernels = kernels == "PyTorch"
+    return cp
+
+
+def results(attend, inputs, grad):
+    """The output and the three gradients."""
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    out = attend(*inputs)
+    return [out.detach(), *torch.autograd.grad(out, inputs, grad.to(out.dtype))]
+
+
+class Problem:
+    def __init__(self, shape, kv_heads, dtype, mask, scale=None, make=torch.randn, grad=None):
+        batch, heads, length, size = shape
+        self.inputs = [
+            make(batch, each, length, size).to(dtype) for each in (heads, kv_heads, kv_heads)
+        ]
+        self.grad, self.scale = make(shape).to(dtype) if grad is None else grad, scale
+        wide = [each.double() for each in self.inputs]
+        self.want = results(partial(reference, **mask, scale=scale), wide, self.grad)
+        if dtype != torch.float32:
+            attend = partial(
+                scaled_dot_product_attention,
+                attn_mask=visible(length, **mask),
+                scale=scale,
+                enable_gqa=True,
+            )
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                self.pytorchs = results(attend, self.inputs, self.grad)
+
+    def run(self, cp, **options):
+        *inputs, grad = (cp.shard(each, 2) for each in (*self.inputs, self.grad))
+        got = results(partial(cp.attention, scale=self.scale, **options), inputs, grad)
+        return [cp.unshard(each, 2) for each in got]
+
+    def check(self, cp, atol=5e-6, **options):
+        for index, (got, want) in enumerate(zip(self.run(cp, **options), self.want, strict=True)):
+            assert got.dtype == self.inputs[0].dtype
+            if got.dtype == torch.float32:
+                assert_close(got.double(), want, atol=atol, rtol=1e-5)
+            else:
+                assert (got - want).norm() <= 2 * (self.pytorchs[index] - want).norm()
+
+
+@on_both_kernels
+@on_torch_ranks(1, 2, 3, 4)
+def test_every_combination_matches_float64(_rank, kernels):
+    masks = [
+        {"causal": False},
+        {"causal": True},
+        {"window": 9},
+        {"documents": [20, 1, 40]},
+        {"causal": False, "documents": [[61], [7, 30, 24]], "window": 11},
+    ]
+    for mask, dtype in itertools.product(masks, DTYPES):
+        problem = Problem((2, 3, 61, 16), 1, dtype, mask)
+        ways = list(itertools.product(METHODS, LAYOUTS))
+        # Python takes its time over each piece, so that path meets each method once.
+        for method, layout in ways if kernels == "weft" else ways[DTYPES.index(dtype) :: 3]:
+            problem.check(plan_for(kernels, 61, **mask, method=method, layout=layout))
+
+
+@on_torch_ranks(2, 4)
+def test_upstreams_inputs_and_tolerance(_rank):
+    """Uniform inputs, 1,024 tokens a rank and the output's sum as the loss, but one head."""
+    length = 1024 * torch.distributed.get_world_size()
+    shape = 1, 1, length, 32
+    for causal in (False, True):
+        problem = Problem(
+            shape, 1, torch.float32, {"causal": causal}, make=torch.rand, grad=torch.ones(shape)
+        )
+        for method in METHODS[:3]:
+            problem.check(ContextParallel(length, causal=causal, method=method), atol=2e-6)
+
+
+@on_both_kernels
+@on_torch_ranks(4)
+def test_odd_shapes(_rank, kernels):
+    for seed in range(30):
+        pick = random.Random(seed)
+        length, batch = pick.choice([1, 2, 3, 7, 50]), pick.randint(1, 3)
+        kv_heads = pick.randint(1, 3)
+        shape = batch, kv_heads * pick.randint(1, 3), length, pick.choice([1, 5, 24, 256])
+        cuts = [pick.randint(0, length) for _ in range(batch)]
+        mask = {
+            "causal": pick.random() < 0.7,
+            "documents": pick.choice([None, [[cut, length - cut] for cut in cuts]]),
+        }
+        window = pick.choice([None, pick.randint(1, length)])
+        problem = Problem(
+            shape, kv_heads, torch.float32, mask | {"window": window}, pick.choice([None, 0, -0.05])
+        )
+        cp = plan_for(
+            kernels,
+            length,
+            **mask,
+            window=3,
+            method=pick.choice(METHODS),
+            layout=pick.choice(LAYOUTS),
+        )
+        problem.check(cp, atol=2e-5, window=window)
+
+
+@on_torch_ranks(2)
+def test_pytorchs_kernels_on_long_runs(_rank):
+    for mask in ({}, {"window": 300}, {"documents": [700, 30, 1570]}):
+        Problem((1, 1, 2300, 8), 1, torch.float32, mask).check(plan_for("PyTorch", 2300, **mask))
+    # Head-tail and causal, a rank's own keys are two triangles and a rectangle, and need no bias.
+    intervals = torch.stack([torch.zeros(1200, dtype=torch.long), torch.arange(1, 1201)])
+    assert list(pieces.cut(intervals + torch.tensor([[0], [50]]))) == [
+        pieces.Piece(slice(0, 1200), slice(0, 50)),
+        pieces.Piece(slice(0, 1200), slice(50, 1250), causal=True),
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_torch_ranks(1)
+def test_the_calls_of_the_cuda_kernels_fit_their_shape_functions(_rank, dtype):
+    q, k = (torch.empty(tokens, 3, 20, dtype=dtype, device="meta") for tokens in (9, 7))
+    for intervals in (None, torch.zeros(2, 9, dtype=torch.long)):
+        piece = pieces.Piece(slice(0, 9), slice(0, 7), intervals=intervals)
+        out, lse = pieces.forward(piece, q, k, k, 1.0)
+        grads = pieces.backward(piece, [out, q, k, k, out], lse, 1.0)
+        assert [each.shape for each in (out, lse, *grads)] == [
+            q.shape,
+            (9, 3, 1),
+            q.shape,
+            k.shape,
+            k.shape,
+        ]
+
+
+@on_torch_ranks(2)
+def test_any_strides(_rank):
+    cp, x = ContextParallel(10), torch.randn(2, 4, 10, 6)
+    own = cp.shard(x, 2)
+    # q's last dimension is not dense, k is transposed as in a model, and v repeats one head.
+    q, k = own.mT.contiguous().mT, own.transpose(1, 2).contiguous().transpose(1, 2)
+    out = cp.attention(q, k, own[:, :1].expand_as(own))
+    assert_close(out, cp.shard(reference(x, x, x[:, :1].expand_as(x)), 2))
+
+
+@on_torch_ranks(4)
+def test_the_counters_show_what_travels(_rank):
+    def traffic(**options):
+        cp, x = ContextParallel(256, method="ring", **options), torch.randn(1, 1, 64, 8)
+        before = cp.group.counters
+        cp.attention(x, x, x)
+        after = cp.group.counters
+        total = torch.tensor(after.bytes_sent - before.bytes_sent)
+        cp.group.all_reduce(total)
+        return after.exchanges - before.exchanges, int(total)
+
+    assert traffic() == (3, 18 * 32 * 64)
+    assert traffic(window=3)[1] == 3 * 2 * 64
+
+
+@on_torch_ranks(3)
+def test_shard_and_unshard_with_gradients(rank):
+    cp = ContextParallel(12)
+    assert cp.positions.tolist() == [[0, 1, 10, 11], [2, 3, 8, 9], [4, 5, 6, 7]][rank]
+    cp = ContextParallel(7)
+    whole, weight = torch.randn(2, 7, 3), torch.randn(2, 7, 3)
+    part = cp.shard(whole, -2).requires_grad_()
+    again = cp.unshard(part, -2)
+    (again * weight).sum().backward()
+    assert_close((again, part.grad), (whole, weight[:, cp.positions]))
+    assert cp.unshard(cp.positions, 0).tolist() == list(range(7))
+
+
+@pytest.mark.parametrize("length", [5, 30])
+@on_torch_ranks(4)
+def test_dtensors_sharded_along_the_sequence(_rank, length):
+    line, square = (
+        init_device_mesh("cpu", (4,)),
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "cp")),
+    )
+    problem = Problem((2, 4, length, 8), 2, torch.float32, {})
+    for mesh, group, placements in [
+        (line, line, [Shard(2)]),
+        (square, square["cp"], [Shard(1), Shard(2)]),
+        (square, square["cp"], [Replicate(), Shard(2)]),
+    ]:
+        cp = ContextParallel(length, group)
+        *inputs, grad = (
+            distribute_tensor(each, mesh, placements) for each in (*problem.inputs, problem.grad)
+        )
+        for attend in (
+            cp.attention,
+            partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True),
+        ):
+            with cp:
+                got = results(attend, inputs, grad)
+            assert got[0].placements == tuple(placements)
+            assert_close(
+                [each.full_tensor().double() for each in got], problem.want, atol=5e-6, rtol=1e-5
+            )
+
+    whole = distribute_tensor(problem.inputs[0], square, [Replicate(), Replicate()])
+    with pytest.raises(weft.Error, match="must be one Shard"):
+        cp.attention(whole, whole, whole)
