@@ -12,12 +12,16 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 C_FILES := $(shell find include src cli python examples tests -name '*.[ch]')
+CUDA_HOME ?= /usr/local/cuda
+# clang-tidy leaves out what needs headers that this machine lacks.
+UNTIDY := $(if $(wildcard $(CUDA_HOME)/include/nccl.h /usr/include/nccl.h),,src/stream/cuda/% src/backend/nccl/% tests/gpu/%)
+UNTIDY += $(if $(wildcard /usr/include/ucp),,src/backend/ucx/%)
 COMMA := ,
 # Builds the C tests in the folder $(1), with the options $(2), and runs them.
 c_tests = "$(BIN)/cmake" -B $(1) -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) $(2) && \
 	"$(BIN)/cmake" --build $(1) && "$(BIN)/ctest" --test-dir $(1) --output-on-failure
 
-.PHONY: train install test test-c test-python test-address test-thread test-pytorch-suite bench lint format clean
+.PHONY: train install test test-c test-python test-address test-thread test-gpu test-pytorch-suite bench lint format clean
 .NOTPARALLEL:
 
 train: install
@@ -36,6 +40,12 @@ test-thread: $(VENV)/.weft-requirements
 
 test-python: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" -m pytest $(ARGS)
+
+# The tests that otherwise use a stand-in, and a benchmark beside plain NCCL, on this machine's GPUs.
+test-gpu: install $(VENV)/.weft-requirements-dev
+	"$(BIN)/cmake" -B $(BUILD)/tests -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR)
+	"$(BIN)/cmake" --build $(BUILD)/tests
+	tests/gpu/run $(BUILD)/tests
 
 test-pytorch-suite: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" tests/python/pytorch_suite.py $(ARGS)
@@ -57,8 +67,9 @@ lint: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $$(nproc) -I {} "$(BIN)/clang-tidy" --quiet {} -- \
+	printf '%s\n' $(filter-out $(UNTIDY),$(filter %.c,$(C_FILES))) | xargs -P $$(nproc) -I {} "$(BIN)/clang-tidy" --quiet {} -- \
 		-std=c11 -D_GNU_SOURCE -DWEFT_ISA_NAME=generic -DPy_LIMITED_API=0x030a0000 -Iinclude -Isrc -Itests \
+		-isystem $(CUDA_HOME)/include \
 		-isystem "$$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 format: $(VENV)/.weft-requirements-dev

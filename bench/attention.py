@@ -5,7 +5,6 @@ weft run -n 2 python bench/attention.py [kernel] [bfloat16] [ranks] [masks] [bal
 
 from __future__ import annotations
 
-import json
 import os
 import random
 import subprocess
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mpis import WEFT, run_bench
 from timing import print_heading, print_row, race
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -25,18 +25,10 @@ from torch.nn.functional import scaled_dot_product_attention
 import weft.torch
 from weft.torch import ContextParallel
 
-WEFT = Path(sys.executable).parent / "weft"
 SHORT, LONG = 4096, 16384
 REPEATS = 7
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def weft_bench(*arguments: object) -> list[dict[str, Any]]:
-    """As a job of its own."""
-    command = [str(word) for word in (WEFT, "bench", "--json", *arguments)]
-    rows: list[dict[str, Any]] = json.loads(subprocess.check_output(command))["results"]
-    return rows
 
 
 def inputs(*shape: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
@@ -74,7 +66,7 @@ def kernel(alone: weft.Group) -> None:
             cp, qkv = ContextParallel(SHORT, alone, causal), inputs(4, SHORT, head_size)
             pytorch = partial(scaled_dot_product_attention, is_causal=causal)
             passes = race_passes({"weft": (cp.attention, qkv), "PyTorch": (pytorch, qkv)})
-            peak = weft_bench("limits", "-n", 1, "--sizes", 16)[-1]["gflop_s"]
+            peak = run_bench([], ["limits", "-n", 1, "--sizes", 16])[-1]["gflop_s"]
             work = 4 * SHORT**2 * head_size * (0.5 if causal else 1) / 1e9
             row = [f"{head_size}, {'causal' if causal else 'full'}", f"{peak:.0f}"]
             for factor, seconds in zip((4, 10), passes, strict=True):
@@ -114,8 +106,8 @@ def bfloat16(alone: weft.Group) -> None:
         )
 
 
-def both_passes(cp: ContextParallel) -> Callable[[], object]:
-    qkv = inputs(2, len(cp.positions), 64)
+def both_passes(cp: ContextParallel, heads: int = 2, size: int = 64) -> Callable[[], object]:
+    qkv = inputs(heads, len(cp.positions), size)
     grad = torch.randn_like(qkv[0])
     return lambda: torch.autograd.grad(cp.attention(*qkv), qkv, grad)
 
@@ -196,17 +188,31 @@ def balance(_alone: weft.Group) -> None:
         print_row(size, f"{max(excess[:3]):.1%}", f"{max(excess[3:]):.1%}")
 
 
+def resident(field: str) -> int:
+    """Bytes."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) << 10
+
+
+def footprint(length: int) -> None:
+    """A rank of `memory`'s jobs. The small call loads what any call needs."""
+    with weft.Group() as group:
+        both_passes(ContextParallel(8, group), 1, 32)()
+        Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+        before = resident("VmRSS")
+        both_passes(ContextParallel(length, group, method="ring"), 1, 32)()
+        print(resident("VmHWM") - before)
+
+
 def memory(_alone: weft.Group) -> None:
-    print("\nWhat the ring adds to a rank's resident memory, causal, 1 head of 32, both passes\n")
-    print_heading("Tokens", "Ranks", "MiB", "Bytes for each of a rank's tokens")
+    print("\nA rank's peak memory in both passes of the ring, tensors included, 1 head of 32\n")
+    print_heading("Tokens", "Ranks", "MiB", "Bytes for each of its tokens")
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     for length in (8192, 81920):
         for size in (2, 4):
-            shape = "--length", length, "--heads", 1, "--head-size", 32
-            row = weft_bench("attention", "-n", size, *shape, "--method", "ring", "--repeats", 1)[
-                -1
-            ]
-            added = row["added_bytes"]
-            print_row(length, size, f"{added / 2**20:.1f}", f"{added * size / length:.0f}")
+            command = [WEFT, "run", "-n", size, sys.executable, __file__, "--footprint", length]
+            most = max(map(int, subprocess.check_output(list(map(str, command))).split()))
+            print_row(length, size, f"{most / 2**20:.1f}", f"{most * size / length:.0f}")
 
 
 def main() -> None:
@@ -214,7 +220,6 @@ def main() -> None:
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"{', '.join(unknown)}: the parts are {', '.join(parts)}")
     wanted = [name for name in parts if name in sys.argv[1:] or len(sys.argv) == 1]
-    torch.set_num_threads(1)
     torch.distributed.init_process_group("weft")
     rank = torch.distributed.get_rank()
     with weft.Group(0, 1) as alone:
@@ -227,11 +232,13 @@ def main() -> None:
         for name in ("RANK", "WORLD_SIZE", "WEFT_RANK", "WEFT_SIZE", "WEFT_KEY"):
             os.environ.pop(name, None)
         for name in wanted if rank == 0 else ():
-            if name == "memory":
-                os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
             if name != "ranks":
                 parts[name](alone)
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    if sys.argv[1:2] == ["--footprint"]:
+        footprint(int(sys.argv[2]))
+    else:
+        main()

@@ -6,6 +6,7 @@
 #include <weft/buffer.h>
 #include <weft/collectives.h>
 #include <weft/counters.h>
+#include <weft/gpu.h>
 #include <weft/group.h>
 #include <weft/memory.h>
 #include <weft/mesh.h>

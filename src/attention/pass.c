@@ -138,7 +138,7 @@ weft_status weft_attention_backward(weft_attention_plan *plan, const weft_attent
 weft_status weft_attention_choose(weft_attention_plan *plan, const weft_attention_args *args,
                                   weft_method *method, int *team_size)
 {
-    weft_pass pass = {.plan = plan, .kind = WEFT_CALL_ATTENTION_PLAN};
+    weft_pass pass = {.plan = plan, .kind = WEFT_CALL_ATTENTION_CHOOSE};
     const char *name = weft_call_shapes[pass.kind].name;
     weft_attention_args checked;
 

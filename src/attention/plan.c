@@ -17,7 +17,7 @@ const weft_field weft_attention_fields[] = {
     {.name = "heads"},
     {.name = "kv_heads"},
     {.name = "head_size"},
-    {.name = "type"},
+    {"type", WEFT_FIELD_DTYPE},
     {"scale", WEFT_FIELD_REAL},
     {.name = "window"},
     {.name = "the chosen method"},
