@@ -13,10 +13,10 @@ import functools
 import hashlib
 import os
 import random
+import statistics
 import sys
-import tempfile
 from collections.abc import Callable, Generator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from timing import print_heading, print_row, race
+from timing import _time_once, print_heading, print_row, race
 from torch.utils.checkpoint import checkpoint
 
 import weft.torch
 from weft.torch._recompute import files
-from weft.torch._recompute.profile import extra_seconds, fastest_plan
+from weft.torch._recompute.checkpointing import attached
+from weft.torch._recompute.policy import patches_for
+from weft.torch._recompute.profile import Plan, Profile, extra_seconds, fastest_plan
 from weft.torch._recompute.ranks import Ranks
 from weft.torch._recompute.solver import NO_PARENT, Node, solve
 
@@ -53,7 +55,7 @@ def random_layers(count: int) -> list[Node]:
 
 
 def time_solver() -> None:
-    print_heading("Problem", "Budget", "128 layers", "1,280 layers", "Ratio", "Most lost")
+    print_heading("Problem", "Budget", "128 layers", "1,280 layers", "Ratio", "Loss, 128", "1,280")
     problems = [random_layers(128), random_layers(1280)]
     for title, in_flight, counting in (
         ("Plain", 1, False),
@@ -67,29 +69,28 @@ def time_solver() -> None:
                 budget = int(share * in_flight * kept)
                 runs[str(len(nodes))] = functools.partial(solve, nodes, budget, in_flight, counting)
             small, large = race(runs, repeats=1).values()
-            loss = max((found := run()).loss_seconds / found.extra_seconds for run in runs.values())
+            plans = [run() for run in runs.values()]
+            losses = [plan.loss_seconds / plan.extra_seconds for plan in plans]
             times = (f"{1e3 * small:.0f} ms", f"{1e3 * large:.0f} ms", f"{large / small:.0f}")
-            print_row(title, f"{share:.0%}", *times, f"{loss:.0e}" if loss else 0)
+            print_row(title, f"{share:.0%}", *times, *(f"{x:.0e}" if x else 0 for x in losses))
 
 
 class Training:
     """A model's step, with each sequence split across the ranks if there are several."""
 
-    def __init__(self, arguments: argparse.Namespace, folder: str) -> None:
+    def __init__(self, arguments: argparse.Namespace) -> None:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             arguments.model, dtype=torch.float32, attn_implementation="sdpa"
         ).train()
-        self.layers = self.model.model.layers
+        self.layers = list(self.model.model.layers)
         for layer in self.layers if arguments.dropout else ():
-            # The attention's own dropout cannot be split across ranks.
+            # Attention's own dropout cannot be split across ranks.
             layer.mlp.act_fn = torch.nn.Sequential(
                 layer.mlp.act_fn, torch.nn.Dropout(arguments.dropout)
             )
         torch.manual_seed(0)
         self.ids = torch.randint(self.model.config.vocab_size, (1, arguments.length))
         self.cp = weft.torch.ContextParallel(arguments.length)
-        self.profile = arguments.profile or Path(folder, "profile.json")
-        self.digest = b""
 
     def step(self) -> None:
         torch.manual_seed(dist.get_rank())
@@ -99,118 +100,120 @@ class Training:
             with self.cp:
                 self.model(**self.cp.prepare_batch(self.ids)).loss.backward()
 
-    def peak(self) -> int:
-        """By PyTorch's profiler, on the rank that needs most. Also digests the gradients."""
+    def measure(self) -> tuple[int, bytes]:
+        """The highest peak among the ranks, by PyTorch's profiler, and the gradients' digest."""
+        digest = hashlib.sha256()
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
             self.step()
-            digest = hashlib.sha256()
             for parameter in self.model.parameters():
                 digest.update(parameter.grad.numpy())
-            self.digest = digest.digest()
             self.model.zero_grad()
         results: Any = profiler.kineto_results
         changes = sorted((e.start_ns(), e.nbytes()) for e in results.events() if e.nbytes())
         peak = torch.tensor([size for _, size in changes]).cumsum(0).max()
         dist.all_reduce(peak, dist.ReduceOp.MAX)
-        return int(peak)
+        return int(peak), digest.digest()
 
-    @contextmanager
-    def whole_layers(self, count: int) -> Generator[None]:
-        """Checkpoints the first layers, whose activations are held longest."""
-        for layer in self.layers[:count]:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        yield
-        for layer in self.layers[:count]:
-            del layer.forward
 
-    def peak_with_whole_layers(self, count: int) -> int:
-        with self.whole_layers(count):
-            return self.peak()
-
-    @contextmanager
-    def planned(self, budget: int) -> Generator[weft.torch.RecomputePolicy]:
-        if not self.profile.exists():
-            weft.torch.auto_recompute(self.model, self.step, budget).save(self.profile)
-        policy = weft.torch.RecomputePolicy.load(self.profile, self.model, budget)
-        yield policy
-        policy.remove()
-
-    def timed(self, setting: Callable[[], Any]) -> Callable[[], None]:
-        def run() -> None:
-            with setting():
-                self.step()
-            self.model.zero_grad()
-
-        return run
-
-    @functools.cached_property
-    def ends(self) -> tuple[int, int]:
-        """The peaks with full recompute and with none."""
-        return self.peak_with_whole_layers(len(self.layers)), self.peak()
-
-    def budget(self, share: float) -> int:
-        full, none = self.ends
-        return full + int(share * (none - full))
+@contextmanager
+def checkpointed(layers: list[Any]) -> Generator[None]:
+    for layer in layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    yield
+    for layer in layers:
+        del layer.forward
 
 
 def check_memory(training: Training) -> bool:
+    none, want = training.measure()
+    with checkpointed(training.layers):
+        full, _ = training.measure()
     print_heading("Budget, MiB", "Predicted", "Measured", "Gradients")
-    budgets = [training.budget(share) for share in (0.1, 0.3, 0.5, 0.7, 0.9)]
-    want, policy, well = training.digest, None, True
-    for budget in budgets:
+    print_row("Full recompute", "", f"{full / MIB:.1f}", "")
+    policy, well = None, True
+    for percent in (10, 30, 50, 70, 90):
+        budget = full + (none - full) * percent // 100
         policy = weft.torch.auto_recompute(training.model, training.step, budget, profile=policy)
-        peak = training.peak()
+        peak, digest = training.measure()
+        same = torch.tensor(digest == want)
+        dist.all_reduce(same, dist.ReduceOp.MIN)
         sizes = (f"{size / MIB:.1f}" for size in (budget, policy.predicted_peak, peak))
-        print_row(*sizes, "same bits" if training.digest == want else "DIFFERENT")
-        well &= peak <= budget and training.digest == want
+        print_row(*sizes, "same bits" if same else "DIFFERENT")
+        well &= peak <= budget and bool(same)
+    print_row("No recompute", "", f"{none / MIB:.1f}", "")
     return well
 
 
-def time_middle_budget(training: Training, repeats: int) -> None:
-    budget, layers = training.budget(0.5), len(training.layers)
-    enough = layers // 2 - 1
-    while training.peak_with_whole_layers(enough) > budget:
-        enough += 1
-    with training.planned(budget) as policy:
-        if dist.get_rank() == 0:
-            print(policy)
-    settings: dict[str, Callable[[], Any]] = {
-        "Full recompute": lambda: training.whole_layers(layers),
-        f"{enough} whole layers": lambda: training.whole_layers(enough),
-        "weft": lambda: training.planned(budget),
-        "No recompute": lambda: training.whole_layers(0),
+def best_plan(profile: Profile, budget: int) -> Plan:
+    return fastest_plan(profile, budget, 1, 0, Ranks("bench", None))
+
+
+def budget_at(profile: Profile, share: float) -> int:
+    """From full recompute's peak, at 0, to that without recompute."""
+    least, most = profile.full_peak_bytes, best_plan(profile, 2**53).predicted_peak_bytes
+    return least + int(share * (most - least))
+
+
+def only_whole_layers(profile: Profile) -> Profile:
+    modules = [
+        replace(each, costs={} if each.parent else {"recompute": each.costs["recompute"]})
+        for each in profile.modules
+    ]
+    return replace(profile, modules=modules)
+
+
+def time_middle_budget(training: Training, path: Path, repeats: int) -> None:
+    model = training.model
+    if not path.exists():
+        weft.torch.auto_recompute(model, training.step, 2**53).save(path)
+    profile = files.read(path)[1]
+    budget = budget_at(profile, 0.5)
+    enough = list(map(model.get_submodule, best_plan(only_whole_layers(profile), budget).actions))
+    policy = weft.torch.RecomputePolicy.load(path, model, budget)
+    policy.remove()
+    planned = functools.partial(patches_for, model, policy._plan, profile)
+    if dist.get_rank() == 0:
+        print(policy)
+
+    def step_under(setting: Callable[[], AbstractContextManager[None]]) -> None:
+        with setting():
+            training.step()
+        model.zero_grad()
+
+    settings: dict[str, Callable[[], AbstractContextManager[None]]] = {
+        "Full recompute": lambda: checkpointed(training.layers),
+        f"{len(enough)} whole layers": lambda: checkpointed(enough),
+        "weft": lambda: attached(planned()),
     }
-    times = race({name: training.timed(each) for name, each in settings.items()}, repeats)
-    print_heading("Plan", "Step", "Of full recompute's")
-    for name, seconds in times.items():
-        print_row(name, f"{seconds:.2f} s", f"{seconds / times['Full recompute']:.1%}")
+    # Steps are too long for `race`, which warms every rival up and reports only at the end.
+    print_heading("Round", *settings)
+    rounds = []
+    for index in range(repeats):
+        steps = (functools.partial(step_under, setting) for setting in settings.values())
+        rounds.append([_time_once(step, 1) for step in steps])
+        print_row(index + 1, *(f"{seconds:.2f} s" for seconds in rounds[-1]))
+    medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    print_row("Median", *(f"{each:.2f} s ({each / medians[0]:.1%})" for each in medians))
 
 
 def plot(path: Path, output: Path) -> None:
     """What a saved profile predicts, for weft's plans and for the best choice of whole layers."""
     from matplotlib import pyplot
 
-    profile, alone = files.read(path)[1], Ranks("plot", None)
-    whole_layers = replace(
-        profile,
-        modules=[
-            replace(each, costs={} if each.parent else {"recompute": each.costs["recompute"]})
-            for each in profile.modules
-        ],
-    )
-    least = profile.full_peak_bytes
-    most = fastest_plan(profile, 2**53, 1, 0, alone).predicted_peak_bytes
-    budgets = [least + (most - least) * i // 200 for i in range(201)]
+    profile = files.read(path)[1]
+    budgets = [budget_at(profile, i / 200) for i in range(201)]
     figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
-    for label, choices, color in (("Whole layers", whole_layers, "gray"), ("weft", profile, "C0")):
-        plans = (fastest_plan(choices, budget, 1, 0, alone) for budget in budgets)
-        seconds = [extra_seconds(plan, choices) for plan in plans]
+    for label, choices, color in (
+        ("Whole layers", only_whole_layers(profile), "gray"),
+        ("weft", profile, "C0"),
+    ):
+        seconds = [extra_seconds(best_plan(choices, budget), choices) for budget in budgets]
         axes.plot([budget / MIB for budget in budgets], seconds, label=label, color=color)
     axes.set(xlabel="Budget, MiB", ylabel="Predicted extra time a step, s", ylim=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "weft"}):
-        figure.savefig(output, metadata={"Date": None})
+        figure.savefig(output, metadata={"Date": None, "Creator": None})
 
 
 def main() -> int:
@@ -219,26 +222,23 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama")
     parser.add_argument("--length", type=int, default=1024, help="tokens of the sequence")
     parser.add_argument("--dropout", type=float, default=0, help="to add to each layer's MLP")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--profile", type=Path, help="a file to keep the profile in between runs")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--profile", type=Path, help="a file that speed writes if it is missing")
     arguments = parser.parse_args()
+    if arguments.part in ("speed", "plot") and not arguments.profile:
+        parser.error(f"{arguments.part} needs --profile")
+
     if arguments.part == "solver":
         time_solver()
-        return 0
-    if arguments.part == "plot":
-        if not arguments.profile:
-            parser.error("plot needs the --profile that speed wrote")
+    elif arguments.part == "plot":
         plot(arguments.profile, Path(__file__).parents[1] / "docs/recompute.svg")
-        return 0
-
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    transformers.logging.disable_progress_bar()
-    dist.init_process_group("weft")
-    with tempfile.TemporaryDirectory() as folder:
-        training = Training(arguments, folder)
+    else:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        transformers.logging.disable_progress_bar()
+        dist.init_process_group("weft")
         if arguments.part == "memory":
-            return 0 if check_memory(training) else 1
-        time_middle_budget(training, arguments.repeats)
+            return 0 if check_memory(Training(arguments)) else 1
+        time_middle_budget(Training(arguments), arguments.profile, arguments.repeats)
     return 0
 
 
