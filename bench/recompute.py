@@ -124,14 +124,14 @@ def checkpointed(layers: list[Any]) -> Generator[None]:
         del layer.forward
 
 
-def check_memory(training: Training) -> bool:
+def check_memory(training: Training, percents: list[int]) -> bool:
     none, want = training.measure()
     with checkpointed(training.layers):
         full, _ = training.measure()
     print_heading("Budget, MiB", "Predicted", "Measured", "Gradients")
     print_row("Full recompute", "", f"{full / MIB:.1f}", "")
     policy, well = None, True
-    for percent in (10, 30, 50, 70, 90):
+    for percent in percents:
         budget = full + (none - full) * percent // 100
         policy = weft.torch.auto_recompute(training.model, training.step, budget, profile=policy)
         peak, digest = training.measure()
@@ -222,6 +222,13 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama")
     parser.add_argument("--length", type=int, default=1024, help="tokens of the sequence")
     parser.add_argument("--dropout", type=float, default=0, help="to add to each layer's MLP")
+    parser.add_argument(
+        "--budgets",
+        type=int,
+        nargs="+",
+        default=[10, 30, 50, 70, 90],
+        help="for memory: in percent of the way from full recompute's peak to that without",
+    )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--profile", type=Path, help="a file that speed writes if it is missing")
     arguments = parser.parse_args()
@@ -237,7 +244,7 @@ def main() -> int:
         transformers.logging.disable_progress_bar()
         dist.init_process_group("weft")
         if arguments.part == "memory":
-            return 0 if check_memory(Training(arguments)) else 1
+            return 0 if check_memory(Training(arguments), arguments.budgets) else 1
         time_middle_budget(Training(arguments), arguments.profile, arguments.repeats)
     return 0
 
