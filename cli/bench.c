@@ -5,6 +5,7 @@
 #include "job.h"
 
 #include "base/dtype.h"
+#include "store/launch.h"
 
 #include <dlfcn.h>
 #include <getopt.h>
@@ -256,7 +257,7 @@ int cli_bench(int argc, char **argv)
     asked.chosen = asked.chosen != 0 ? asked.chosen : COLLECTIVE_BITS | ATTENTION_BIT;
     self.types = self.types != 0 ? self.types : 1U << WEFT_FLOAT32;
     self.kv_heads = self.kv_heads != 0 ? self.kv_heads : self.heads;
-    if (!asked.rival && !getenv("WEFT_SIZE"))
+    if (!asked.rival && !weft_launch_is_launched())
         return cli_job_run_self((int)asked.ranks, argc, argv);
     return run_rank(&self, &asked);
 }

@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "base/settings.h"
 #include "base/trace.h"
+#include "store/place.h"
 
 #include <weft/weft.h>
 
@@ -53,11 +54,30 @@ static bool check_isa(void)
 
 static bool check_backend(void)
 {
-    const weft_backend *backend;
+    weft_interface interface;
+    weft_text text = {""};
+    const char *wanted, *version;
 
-    if (weft_backend_find(NULL, &backend) != WEFT_OK)
+    if (weft_backend_choose(NULL, &wanted) != WEFT_OK)
         return problem("back ends", weft_last_error(), "unset WEFT_BACKEND");
-    show("back ends", "shm, for the ranks of one host; none between hosts or for GPUs");
+    if (weft_backend_check_network(&version) != WEFT_OK) {
+        if (wanted && strcmp(wanted, "shm") != 0)
+            return problem("back ends", weft_last_error(), "do so, or unset WEFT_BACKEND");
+        weft_text_add(&text, "shm, for the ranks of one host; %s", weft_last_error());
+        show("back ends", text.chars);
+        return true;
+    }
+    weft_text_add(&text, "shm, for the ranks of one host; hosts and ucx, over UCX %s", version);
+    show("back ends", text.chars);
+
+    const weft_status status = weft_interface_choose(weft_setting("MASTER_ADDR"), &interface);
+    if (status != WEFT_OK && weft_setting("WEFT_INTERFACE"))
+        return problem("network", weft_last_error(), "choose one that `ip address` lists");
+    text.chars[0] = '\0';
+    if (status == WEFT_OK)
+        weft_text_add(&text, "%s, for jobs on several hosts; WEFT_INTERFACE chooses another",
+                      interface.name);
+    show("network", status == WEFT_OK ? text.chars : weft_last_error());
     return true;
 }
 

@@ -15,7 +15,8 @@ typedef struct weft_group weft_group;
 /* A key-value store of the caller's, which all ranks reach and no other running job shares. */
 typedef struct weft_store {
     /* In one atomic step, stores the text in `value` under `key` unless the key is taken. Either
-     * way it leaves what is stored in `value`, which has room for `capacity` bytes. */
+     * way it leaves what is stored in `value`, which has room for `capacity` bytes. An
+     * empty `value` only looks: it does not take the key, and stays empty if that is free. */
     weft_status (*agree)(void *context, const char *key, char *value, size_t capacity);
     void *context;
 } weft_store;
@@ -23,13 +24,14 @@ typedef struct weft_store {
 /* Append only, without padding: fields beyond the caller's `size` read as zero. */
 typedef struct weft_group_options {
     size_t size;             /* sizeof(weft_group_options) */
-    const char *backend;     /* "shm"; NULL: WEFT_BACKEND, or the best that all ranks share */
+    const char *backend;     /* "shm", "ucx" or "hosts"; NULL: WEFT_BACKEND, or the best */
     uint64_t timeout_ms;     /* for start-up and each wait; 0: WEFT_TIMEOUT_MS, or ten minutes */
     int32_t rank;            /* read if `ranks` is set */
     int32_t ranks;           /* 0: as launched */
     const weft_store *store; /* how the ranks meet; NULL: by `directory` */
     const char *directory;   /* one that all ranks see; NULL: WEFT_STORE, or as launched */
     uint64_t high_priority;  /* nonzero: for the group's streams; 0: WEFT_HIGH_PRIORITY */
+    const char *host;        /* ranks that differ in it share no memory; NULL: WEFT_HOST */
 } weft_group_options;
 
 /* Joins all ranks of the job, and returns when they have arrived. With NULL options the launcher

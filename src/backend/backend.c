@@ -1,17 +1,82 @@
+/* Choosing a back end. Ranks first try to meet on one host, which opens no port and loads no
+ * library, and turn to the network once the store shows that the job has a second host. */
 #include "backend/backend.h"
 
+#include "backend/hosts/hosts.h"
 #include "backend/shm/shm.h"
+#include "backend/ucx/wire.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-weft_status weft_backend_find(const char *name, const weft_backend **backend)
-{
-    const char *wanted = name ? name : getenv("WEFT_BACKEND");
+static const char first_host_entry[] = "weft-host", more_hosts_entry[] = "weft-more-hosts";
 
-    *backend = &weft_backend_shm;
-    if (wanted && strcmp(wanted, weft_backend_shm.name) != 0)
-        return weft_fail(WEFT_ERR_INVALID, "%s is \"%s\", but the only back end is shm",
-                         name ? "backend" : "WEFT_BACKEND", wanted);
+weft_status weft_backend_choose(const char *name, const char **wanted)
+{
+    const weft_backend *const all[] = {&weft_backend_shm, &weft_backend_ucx, &weft_backend_hosts};
+    const char *given = name ? name : getenv("WEFT_BACKEND");
+
+    *wanted = NULL;
+    for (size_t i = 0; given && i < WEFT_COUNT_OF(all); i++)
+        if (strcmp(given, all[i]->name) == 0)
+            *wanted = all[i]->name;
+    if (given && !*wanted)
+        return weft_fail(WEFT_ERR_INVALID, "%s is \"%s\", but must be shm, ucx or hosts",
+                         name ? "backend" : "WEFT_BACKEND", given);
     return WEFT_OK;
+}
+
+weft_status weft_backend_check_network(const char **version)
+{
+    return weft_wire_load(version);
+}
+
+/* Both entries may be an earlier run's. That only makes one host's ranks meet by the network. */
+static weft_status announce_host(const weft_roster *roster)
+{
+    char own[32], first[sizeof own], yes[sizeof own] = "yes";
+    weft_whereabouts where;
+
+    WEFT_TRY(weft_whereabouts_find(roster->label, &where));
+    snprintf(own, sizeof own, "%016" PRIx64, where.host);
+    memcpy(first, own, sizeof own);
+    WEFT_TRY(weft_store_agree(roster->store, first_host_entry, first, sizeof first));
+    return strcmp(first, own) == 0
+               ? WEFT_OK
+               : weft_store_agree(roster->store, more_hosts_entry, yes, sizeof yes);
+}
+
+static weft_status check_one_host(const void *store)
+{
+    char more[32] = "";
+
+    WEFT_TRY(weft_store_agree(store, more_hosts_entry, more, sizeof more));
+    return more[0] == '\0' ? WEFT_OK : weft_fail(WEFT_ELSEWHERE, "the job has several hosts");
+}
+
+static weft_status open_on_one_host(const weft_roster *roster, weft_membership *membership)
+{
+    weft_roster local = *roster;
+
+    if (roster->store) {
+        WEFT_TRY(announce_host(roster));
+        WEFT_TRY(check_one_host(roster->store));
+        local.watch = check_one_host;
+        local.context = roster->store;
+    }
+    WEFT_TRY(weft_shm_open(&local, membership));
+    return roster->backend ? weft_hosts_open_instead(roster, membership) : WEFT_OK;
+}
+
+weft_status weft_backend_open(const weft_roster *roster, weft_membership *membership)
+{
+    if (roster->size == 1 || roster->backend == weft_backend_shm.name)
+        return weft_shm_open(roster, membership);
+    if (roster->parent)
+        return weft_hosts_open(roster, membership);
+
+    const weft_status status = open_on_one_host(roster, membership);
+    return status == WEFT_ELSEWHERE && roster->store ? weft_hosts_open(roster, membership) : status;
 }

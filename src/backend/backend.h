@@ -7,7 +7,21 @@
 #include "kernel/kernels.h"
 #include "store/key.h"
 
-/* The group to be formed. A back end keeps only `job_ranks`, which outlives it. */
+/* Ends a meeting that is to go on in another place. It never reaches a caller. */
+#define WEFT_ELSEWHERE WEFT_ERR_FUNCTION
+
+/* The group across hosts of which a group on one host is a part. It words that one's failures, in
+ * its own numbers and calls, and each function returns its first cause. */
+typedef struct weft_whole {
+    void *state;
+    const int *ranks; /* of the part's members */
+    void (*name)(void *state, int rank, weft_text *text);
+    weft_status (*lose)(void *state, int rank, const char *fate, const char *during);
+    weft_status (*give_up)(void *state, weft_status status, const char *during,
+                           uint64_t timeout_ms);
+} weft_whole;
+
+/* The group to be formed. A back end keeps only `job_ranks` and `whole`, which outlive it. */
 typedef struct weft_roster {
     int rank, size;
     weft_key key;
@@ -17,17 +31,29 @@ typedef struct weft_roster {
     const weft_kernels *kernels;
     /* If this rank cannot join, it only tells the others why. */
     weft_error failure;
-    /* Optional: whether a member is known to be gone before it arrives. */
+    /* Optional: whether a member is known to be gone before it arrives, and a check whose failure
+     * ends the meeting. */
     bool (*is_gone)(const void *context, int rank);
+    weft_status (*watch)(const void *context);
     const void *context;
+
+    const char *backend;     /* the name that was asked for, or NULL */
+    const weft_whole *whole; /* optional */
+
+    /* How ranks on other hosts are found. A job's first group may have a store, a host by whose
+     * route to choose an interface, and a label that sets this rank's host apart. */
+    const weft_store *store;
+    const char *toward, *label;
+    /* A subgroup has the state of its parent's back end, which is `backend`, and its members'
+     * numbers there. */
+    void *parent;
+    const int *parent_ranks;
 } weft_roster;
 
 /* Whole collectives, so that a back end keeps its own algorithms. The group runs one at a time;
  * everything else may come from any thread. */
 typedef struct weft_backend {
     const char *name;
-    /* `id` tells this group from any other with the same key, and is the same on all its ranks. */
-    weft_status (*open)(const weft_roster *roster, void **state, uint64_t *id);
     weft_status (*run)(void *state, const weft_call *call);
     /* Optional: compares the headers of `call` and sums what `producer` makes. Without it the group
      * runs `call`, and then an ordinary reduction a piece, all under the call's sequence number. */
@@ -52,8 +78,20 @@ typedef struct weft_backend {
     void (*close)(void *state);
 } weft_backend;
 
-/* The back end of that name; NULL: the one that WEFT_BACKEND names, or the best. On failure it
- * still gives one, through which to tell the other ranks. */
-weft_status weft_backend_find(const char *name, const weft_backend **backend);
+/* Sets `*wanted` to `name`, or if that is NULL to WEFT_BACKEND, or to NULL for the best. */
+weft_status weft_backend_choose(const char *name, const char **wanted);
+
+/* One rank's part in a group. */
+typedef struct weft_membership {
+    const weft_backend *backend;
+    void *state;
+    uint64_t id; /* tells the group from any other with its key; the same on all its ranks */
+} weft_membership;
+
+/* Meets the other ranks, and opens the back end that suits where they turn out to be. */
+weft_status weft_backend_open(const weft_roster *roster, weft_membership *membership);
+
+/* Fails with what to install unless groups can span hosts. `version` is UCX's. */
+weft_status weft_backend_check_network(const char **version);
 
 #endif

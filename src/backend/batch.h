@@ -44,4 +44,54 @@ typedef struct weft_batch {
     atomic_bool done;
 } weft_batch;
 
+/* The rest serves the back ends, which hold their own lock. */
+
+static inline size_t weft_transfer_bytes(const weft_transfer *transfer)
+{
+    return transfer->op.buffer.count * weft_dtype_size(transfer->op.buffer.dtype);
+}
+
+static inline bool weft_receive_matches(const weft_transfer *receive, int sender,
+                                        weft_channel channel, int tag)
+{
+    return (receive->op.peer == sender || receive->op.peer == WEFT_ANY_RANK) &&
+           receive->op.tag == tag && receive->batch->channel == channel;
+}
+
+/* Whether a message is what its receive expects. If not, the receive's batch fails. */
+bool weft_receive_fits(weft_transfer *receive, uint64_t count, weft_dtype dtype);
+
+/* Fails if the batch would take the rank's `unfinished` transfers past the limit. */
+weft_status weft_batch_check_room(const weft_batch *batch, size_t unfinished);
+
+/* Puts the batch first in `list`. It counts one transfer more than it has as unfinished, which
+ * keeps it alive until all of it is posted. */
+void weft_batch_enlist(weft_batch *batch, weft_batch **list);
+
+/* Keeps this thread's last error, unless the batch has one. */
+void weft_batch_fail(weft_batch *batch, weft_status status);
+
+/* Ends a batch that is in no list. */
+void weft_batch_end(weft_batch *batch);
+
+const weft_transfer *weft_batch_first_unfinished(const weft_batch *batch);
+
+/* Whether the batch, which is rank `self`'s, still waits for `rank`. */
+bool weft_batch_awaits(const weft_batch *batch, int rank, int self);
+
+typedef struct weft_losses {
+    int rank, size; /* of the rank that asks */
+    bool (*is_lost)(void *context, int rank);
+    void *context;
+} weft_losses;
+
+/* A transfer in `list` that no remaining rank can finish, and the rank to name for that; or NULL.
+ */
+const weft_transfer *weft_batches_find_hopeless(const weft_batch *list, const weft_losses *losses,
+                                                int *lost);
+
+/* Runs the clocks of the batches in `list`, and returns one that has timed out, or NULL.
+ * `has_called`: the rank has made a call since the last time. */
+weft_batch *weft_batches_find_late(weft_batch *list, bool has_called);
+
 #endif

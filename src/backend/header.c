@@ -109,6 +109,8 @@ static void add_value(weft_text *text, const weft_field *field, int64_t value)
     memcpy(&real, &value, sizeof real);
     if (field && field->format == WEFT_FIELD_REAL)
         weft_text_add(text, "%.17g", real);
+    else if (field && field->format == WEFT_FIELD_DTYPE && weft_dtype_name((weft_dtype)value))
+        weft_text_add(text, "%s", weft_dtype_name((weft_dtype)value));
     else if (field && field->format == WEFT_FIELD_DIGEST)
         weft_text_add(text, "digest %016" PRIx64, (uint64_t)value);
     else

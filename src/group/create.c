@@ -8,13 +8,12 @@
 
 #include <stdlib.h>
 
-static weft_status read_settings(weft_roster *roster, const weft_group_options *options,
-                                 const weft_backend **backend)
+static weft_status read_settings(weft_roster *roster, const weft_group_options *options)
 {
     const weft_status timeout = weft_setting_timeout(options->timeout_ms, &roster->timeout_ms);
     bool high_priority;
 
-    WEFT_TRY(weft_backend_find(options->backend, backend));
+    WEFT_TRY(weft_backend_choose(options->backend, &roster->backend));
     WEFT_TRY(timeout);
     WEFT_TRY(weft_kernels_select(&roster->kernels));
     WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high_priority));
@@ -25,19 +24,17 @@ static weft_status read_settings(weft_roster *roster, const weft_group_options *
 weft_status weft_group_open(weft_roster *roster, const weft_group_options *options,
                             weft_group **group)
 {
-    const weft_backend *backend;
     weft_group *self = weft_calloc(sizeof *self + (size_t)roster->size * sizeof(int), "a group");
-    uint64_t id;
+    weft_membership membership;
 
     if (!self)
         weft_error_keep(&roster->failure, WEFT_ERR_RESOURCE);
-    weft_error_keep(&roster->failure, read_settings(roster, options, &backend));
+    weft_error_keep(&roster->failure, read_settings(roster, options));
     if (!self)
-        return backend->open(roster, NULL, NULL);
+        return weft_backend_open(roster, &membership);
     *self = (weft_group){.rank = roster->rank,
                          .size = roster->size,
                          .generation = weft_process_generation(),
-                         .backend = backend,
                          .kernels = roster->kernels,
                          .high_priority = options->high_priority != 0,
                          .timeout_ms = roster->timeout_ms};
@@ -45,12 +42,14 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
         self->job_ranks[rank] = roster->job_ranks ? roster->job_ranks[rank] : rank;
     roster->job_ranks = self->job_ranks;
 
-    const weft_status status = backend->open(roster, &self->state, &id);
+    const weft_status status = weft_backend_open(roster, &membership);
     if (status != WEFT_OK) {
         free(self);
         return status;
     }
-    self->key = weft_key_derive(roster->key, id);
+    self->backend = membership.backend;
+    self->state = membership.state;
+    self->key = weft_key_derive(roster->key, membership.id);
     weft_trace_identify(self->key.address[0], self->rank);
     *group = self;
     return WEFT_OK;
@@ -65,9 +64,18 @@ static weft_status create(const weft_group_options *given, weft_group **group)
         return weft_fail(WEFT_ERR_INVALID, "group is NULL");
     *group = NULL;
     WEFT_TRY(weft_read_options(given, &options, sizeof options, "options"));
-    WEFT_TRY(weft_launch_read(&options, &launch));
-    weft_roster roster = {.rank = launch.rank, .size = launch.size, .key = launch.key};
-    return weft_group_open(&roster, &options, group);
+
+    weft_status status = weft_launch_open(&options, &launch);
+    weft_roster roster = {.rank = launch.rank,
+                          .size = launch.size,
+                          .key = launch.key,
+                          .store = launch.store.agree ? &launch.store : NULL,
+                          .toward = launch.toward[0] != '\0' ? launch.toward : NULL,
+                          .label = options.host ? options.host : weft_setting("WEFT_HOST")};
+    if (status == WEFT_OK)
+        status = weft_group_open(&roster, &options, group);
+    weft_launch_close(&launch);
+    return status;
 }
 
 weft_status weft_group_create(const weft_group_options *options, weft_group **group)

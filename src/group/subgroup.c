@@ -43,7 +43,9 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
     weft_roster roster = {.size = (int)count,
                           .job_ranks = job_ranks,
                           .is_gone = is_gone_from_parent,
-                          .context = &from};
+                          .context = &from,
+                          .parent = parent->state,
+                          .parent_ranks = ranks};
     weft_group_options options;
     uint64_t set = 0;
 

@@ -36,8 +36,8 @@ static weft_status read_value(const char *path, char *value, size_t capacity)
     struct stat info;
     ssize_t length;
 
-    if (fd < 0)
-        return weft_fail_errno("cannot read %s", path);
+    if (fd < 0) /* a look may find nothing */
+        return errno == ENOENT && !*value ? WEFT_OK : weft_fail_errno("cannot read %s", path);
     if (fstat(fd, &info) != 0 || (length = read(fd, value, capacity - 1)) < 0)
         status = weft_fail_errno("cannot read %s", path);
     else if (info.st_uid != geteuid())
@@ -49,6 +49,14 @@ static weft_status read_value(const char *path, char *value, size_t capacity)
     return status;
 }
 
+/* NFS remembers that a file was missing, until its directory is opened again. */
+static void refresh(const char *directory)
+{
+    const int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd >= 0)
+        close(fd);
+}
+
 static weft_status agree(void *context, const char *key, char *value, size_t capacity)
 {
     const char *directory = context;
@@ -58,7 +66,10 @@ static weft_status agree(void *context, const char *key, char *value, size_t cap
         return weft_fail_errno("cannot make the directory \"%s\"", directory);
     if ((size_t)snprintf(path, sizeof path, "%s/%s", directory, key) >= sizeof path)
         return weft_fail(WEFT_ERR_INVALID, "the directory's name is longer than a path may be");
-    WEFT_TRY(propose(path, value));
+    if (*value)
+        WEFT_TRY(propose(path, value));
+    else
+        refresh(directory);
     return read_value(path, value, capacity);
 }
 

@@ -34,16 +34,23 @@ weft_status weft_key_parse(const char *text, const char *source, weft_key *key)
     return WEFT_OK;
 }
 
+weft_status weft_store_agree(const weft_store *store, const char *name, char *value,
+                             size_t capacity)
+{
+    if (!store->agree)
+        return weft_fail(WEFT_ERR_INVALID, "the store's agree function is NULL");
+    weft_describe("the store failed without a message");
+    WEFT_TRY(store->agree(store->context, name, value, capacity));
+    value[capacity - 1] = '\0';
+    return WEFT_OK;
+}
+
 weft_status weft_key_agree(const weft_store *store, weft_key *key)
 {
     char text[2 * WEFT_KEY_TEXT_BYTES] = "";
 
-    if (!store->agree)
-        return weft_fail(WEFT_ERR_INVALID, "the store's agree function is NULL");
     WEFT_TRY(weft_key_generate(text));
-    weft_describe("the store failed without a message");
-    WEFT_TRY(store->agree(store->context, "weft-key", text, sizeof text));
-    text[sizeof text - 1] = '\0';
+    WEFT_TRY(weft_store_agree(store, "weft-key", text, sizeof text));
     return weft_key_parse(text, "the store's entry weft-key", key);
 }
 

@@ -19,6 +19,10 @@ weft_status weft_key_generate(char text[WEFT_KEY_TEXT_BYTES]);
 /* `source` is what the message calls the text. */
 weft_status weft_key_parse(const char *text, const char *source, weft_key *key);
 
+/* Calls a store that may be the caller's, and so may forget its message or its final zero. */
+weft_status weft_store_agree(const weft_store *store, const char *name, char *value,
+                             size_t capacity);
+
 /* Every rank proposes a key and gets the first one proposed. So no rank waits for another here,
  * and a key left by an earlier run serves as well as a new one. */
 weft_status weft_key_agree(const weft_store *store, weft_key *key);

@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -165,7 +166,8 @@ static weft_status give_wrong_secret(void *context, const char *name, char *valu
     const weft_store *real = context;
     const weft_status status = real->agree(real->context, name, value, capacity);
 
-    value[WEFT_KEY_TEXT_BYTES - 2] = value[WEFT_KEY_TEXT_BYTES - 2] == '0' ? '1' : '0';
+    if (strcmp(name, "weft-key") == 0)
+        value[WEFT_KEY_TEXT_BYTES - 2] = value[WEFT_KEY_TEXT_BYTES - 2] == '0' ? '1' : '0';
     return status;
 }
 

@@ -42,6 +42,8 @@ static void sweep_thresholds(weft_test *t, char *arena)
 
     for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
         for (size_t i = 0; i < 3 * threshold_count; i++) {
+            if (!test_takes_case(i + kind, 4))
+                continue;
             trial each = {
                 t->group,      kind, WEFT_FLOAT32, WEFT_SUM, thresholds[i / 3] + i % 3 - 1,
                 .arena = arena};
@@ -161,7 +163,9 @@ int main(void)
 {
     static const int sizes[] = {1, 2, 3, 4, 5, 8};
 
-    for (size_t i = 0; i < (TEST_SANITIZED ? 4 : WEFT_COUNT_OF(sizes)); i++) {
+    for (size_t i = 0; i < WEFT_COUNT_OF(sizes); i++) {
+        if (test_over_network() ? !test_takes_size(sizes[i]) : TEST_SANITIZED && sizes[i] > 4)
+            continue;
         RUN(sizes_around_every_threshold, sizes[i]);
         RUN(the_same_in_shared_buffers, sizes[i]);
         RUN(many_rounds, sizes[i]);

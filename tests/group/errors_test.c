@@ -238,6 +238,8 @@ static void null_handles_are_errors(weft_test *t)
 int main(void)
 {
     for (uint64_t manner = 0; manner < 4; manner++) {
+        if (!test_takes_case(manner, 2))
+            continue;
         RUN(ranks_differ, RANKS, .parameter = manner);
         RUN(one_rank_passes_bad_buffers, RANKS, .parameter = manner);
         RUN(one_rank_passes_bad_counts, RANKS, .parameter = manner);

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -86,7 +87,7 @@ static void survivors_name_the_lost_rank(weft_test *t)
         return;
     }
     CHECK_FAILS(wait_in(t, where, large), WEFT_ERR_PEER_LOST, cause);
-    CHECK(test_seconds() - t->common->when < 1);
+    CHECK(test_seconds() - t->common->when < (test_over_network() ? 2 : 1));
     CHECK_FAILS(weft_barrier(t->group, &work), WEFT_ERR_PEER_LOST, cause);
     CHECK_FAILS(weft_send(t->group, large, t->rank, 0, NULL), WEFT_ERR_PEER_LOST, cause);
 }
@@ -144,13 +145,13 @@ static void a_timeout_names_the_late_ranks(weft_test *t)
     if (t->rank == 0) {
         CHECK_OK(weft_group_set_timeout(t->group, 1500));
         const double start = test_seconds(), cpu_start = cpu_seconds();
-        CHECK_FAILS(
-            wait_in(t, where, large), WEFT_ERR_TIMEOUT,
-            where <= IN_HANDLE
-                ? "rank 0 timed out in barrier #3 (its timeout is 1.5 s), waiting for rank 1 (last "
-                  "call: all_reduce #2), rank 2 (last call: all_reduce #2)"
-                : "with tag 9 (its timeout is 1.5 s), waiting for rank 1 (last call: all_reduce "
-                  "#2)");
+        char words[256];
+        /* Only shared memory shows what a stopped rank did last. */
+        snprintf(words, sizeof words, "%s (its timeout is 1.5 s), waiting for rank 1 (%s)%s",
+                 where <= IN_HANDLE ? "rank 0 timed out in barrier #3" : "with tag 9",
+                 test_over_network() ? "no answer: stopped or cut off" : "last call: all_reduce #2",
+                 where <= IN_HANDLE ? ", rank 2 (last call: all_reduce #2)" : "");
+        CHECK_FAILS(wait_in(t, where, large), WEFT_ERR_TIMEOUT, words);
         CHECK(test_seconds() - start >= 1.5);
         CHECK(cpu_seconds() - cpu_start < 0.02 * (test_seconds() - start) || TEST_SANITIZED);
         CHECK_OK(weft_send(other, INT32(value), 2, 0, NULL));
@@ -347,8 +348,12 @@ static void use_parents_handles(weft_test *t, weft_stream *stream, weft_work *wo
     weft_group_abort(t->group, NULL);
     weft_group_destroy(t->group);
 
-    CHECK_OK(weft_group_create(&t->options, &own));
-    test_group_works(own);
+    if (test_over_network()) {
+        CHECK_FAILS(weft_group_create(&t->options, &own), WEFT_ERR_FORKED, "with spawn or exec");
+    } else {
+        CHECK_OK(weft_group_create(&t->options, &own));
+        test_group_works(own);
+    }
     _exit(EXIT_SUCCESS);
 }
 
@@ -384,7 +389,8 @@ static void memory_runs_out(weft_test *t)
     weft_work *work;
     void *memory;
 
-    CHECK_FAILS(weft_alloc(t->group, t->rank == 1 ? SIZE_MAX : 8, &memory), WEFT_ERR_RESOURCE,
+    CHECK_FAILS(weft_alloc(t->group, t->rank == 1 ? SIZE_MAX : 8, &memory),
+                test_over_network() ? status : WEFT_ERR_RESOURCE,
                 "rank 1 asks for 18446744073709551615 bytes");
     if (TEST_SANITIZED) /* they cannot live within a limit */
         return;
@@ -392,7 +398,8 @@ static void memory_runs_out(weft_test *t)
     if (t->rank == 1)
         setrlimit(RLIMIT_AS, &(struct rlimit){0, limit.rlim_max});
     CHECK_FAILS(weft_alloc(t->group, 1 << 20, &memory), status,
-                "cannot map 2097152 bytes of shared memory");
+                test_over_network() ? "cannot map 1048576 bytes"
+                                    : "cannot map 2097152 bytes of shared memory");
     CHECK(memory == NULL);
     test_group_works(t->group);
 
@@ -406,9 +413,12 @@ static void memory_runs_out(weft_test *t)
 int main(void)
 {
     for (uint64_t i = 0; i < (uint64_t)ENDINGS * WAITINGS; i++)
-        RUN(survivors_name_the_lost_rank, 3, .parameter = i, .processes = i % ENDINGS != DESTROYED);
+        if (test_takes_case(i, 4))
+            RUN(survivors_name_the_lost_rank, 3, .parameter = i,
+                .processes = i % ENDINGS != DESTROYED);
     for (waiting where = 0; where < IN_TRANSFERS; where++) {
-        RUN(a_timeout_names_the_late_ranks, 3, .parameter = where, .processes = true);
+        if (test_takes_case(where, TEST_SANITIZED ? 4 : 3))
+            RUN(a_timeout_names_the_late_ranks, 3, .parameter = where, .processes = true);
         RUN(abort_ends_every_wait, 3, .parameter = where);
         RUN(an_interrupt_ends_the_wait, 2, .parameter = where, .processes = true);
     }

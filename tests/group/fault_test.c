@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { STOP_TIMEOUT_MS = 250, STRUCK = 0, SURVIVED };
+enum { STOP_TIMEOUT_MS = 250, STARTED = 0, STRUCK, SURVIVED };
 
 typedef struct fault {
     weft_test *t;
@@ -49,7 +49,8 @@ static void check_verdict(const fault *self, weft_status status)
     if (!self->stops)
         CHECK_FAILS(status, WEFT_ERR_PEER_LOST, name);
     else /* The first rank to time out may have waited for one that waited for the victim. */
-        CHECK_FAILS(status, WEFT_ERR_TIMEOUT, "(last call: ");
+        CHECK_FAILS(status, WEFT_ERR_TIMEOUT,
+                    test_over_network() ? "waiting for rank" : "(last call: ");
 }
 
 static void survivors_go_on(const fault *self)
@@ -69,14 +70,16 @@ static void survivors_go_on(const fault *self)
 
 static void no_hang_no_wrong_result_no_leak(weft_test *t)
 {
-    const int descriptors = test_count_entries("/proc/self/fd");
     uint64_t seed = t->parameter;
     fault self = {.t = t, .victim = (int)test_random(&seed, (uint64_t)t->size)};
     pthread_t thread;
 
     self.stops = test_random(&seed, 4) == 0;
     self.delay = (double)test_random(&seed, 20000) * 1e-6;
+    const int descriptors = test_count_entries("/proc/self/fd");
     CHECK_OK(weft_group_create(&t->options, &t->group));
+    t->common->flags[STARTED]++;
+    test_await(&t->common->flags[STARTED], t->size);
     if (self.stops)
         CHECK_OK(weft_group_set_timeout(t->group, STOP_TIMEOUT_MS));
     if (t->rank == self.victim)
@@ -104,7 +107,8 @@ int main(void)
 
     for (uint64_t seed = first;
          seed < first + test_setting("WEFT_TEST_ROUNDS", TEST_SANITIZED ? 30 : 200); seed++)
-        RUN(no_hang_no_wrong_result_no_leak, 2 + (int)(seed % 4), .parameter = seed,
-            .processes = true, .no_group = true);
+        if (test_takes_case(seed, TEST_SANITIZED ? 13 : 41))
+            RUN(no_hang_no_wrong_result_no_leak, 2 + (int)(seed % 4), .parameter = seed,
+                .processes = true, .no_group = true);
     return test_finish();
 }

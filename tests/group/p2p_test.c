@@ -217,7 +217,9 @@ int main(void)
 {
     static const int sizes[] = {1, 2, 3, 4, 5, 8};
 
-    for (size_t i = 0; i < (TEST_SANITIZED ? 3 : WEFT_COUNT_OF(sizes)); i++) {
+    for (size_t i = 0; i < WEFT_COUNT_OF(sizes); i++) {
+        if (test_over_network() ? !test_takes_size(sizes[i]) : TEST_SANITIZED && sizes[i] > 3)
+            continue;
         RUN(ring_at_every_threshold, sizes[i]);
         RUN(batches_cannot_deadlock, sizes[i]);
     }

@@ -55,6 +55,7 @@ int main(void)
 
     for (uint64_t seed = first;
          seed < first + test_setting("WEFT_TEST_ROUNDS", TEST_SANITIZED ? 10 : 40); seed++)
-        RUN(random_programs, 1 + (int)(seed % 5), .parameter = seed);
+        if (test_takes_case(seed, TEST_SANITIZED ? 4 : 9))
+            RUN(random_programs, 1 + (int)(seed % 5), .parameter = seed);
     return test_finish();
 }

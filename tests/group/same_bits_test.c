@@ -67,7 +67,8 @@ static void bfloat16_rounds_once(weft_test *t)
 int main(void)
 {
     for (int ranks = 2; ranks <= 4; ranks++)
-        RUN(wherever_the_values_lie, ranks, .processes = true, .no_group = true);
+        if (test_takes_size(ranks) || ranks == 4)
+            RUN(wherever_the_values_lie, ranks, .processes = true, .no_group = true);
     RUN(bfloat16_rounds_once, 4);
     return test_finish();
 }

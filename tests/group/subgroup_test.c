@@ -140,7 +140,7 @@ static void use_new_group(const weft_test *t, int round)
 
 static void a_thousand_groups_leave_nothing(weft_test *t)
 {
-    for (int round = 0; round < 20; round++)
+    for (int round = 0; round < (test_over_network() ? 6 : 20); round++)
         use_new_group(t, round);
     for (int i = 0; i < WEFT_RECORDS; i++) /* the recorder's pages are touched as it first fills */
         weft_trace_end(weft_trace_begin("warm-up"));
@@ -148,9 +148,11 @@ static void a_thousand_groups_leave_nothing(weft_test *t)
     const long mapped = count_pages(0), resident = count_pages(1),
                slack = (256 << 10) / getpagesize();
 
-    for (int round = 0; round < (TEST_SANITIZED ? 100 : 1000); round++)
+    for (int round = 0; round < (test_over_network() ? 20 : TEST_SANITIZED ? 100 : 1000); round++)
         use_new_group(t, round);
     CHECK_EQ(test_count_entries("/proc/self/fd"), descriptors);
+    weft_group_destroy(t->group);
+    t->group = NULL;
     test_await_no_threads();
     /* Sanitizers hold freed memory back, and report leaks themselves. */
     CHECK(TEST_SANITIZED ||

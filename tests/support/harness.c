@@ -1,6 +1,6 @@
 #include "support/harness.h"
 
-#include "store/key.h"
+#include "support/store.h"
 
 #include <dirent.h>
 #include <pthread.h>
@@ -57,13 +57,6 @@ void test_check_contains(const char *file, int line, const char *text, const cha
         test_fail(file, line, "\"%s\" lacks \"%s\"", text, part);
 }
 
-static weft_status give_key(void *key, const char *name, char *value, size_t capacity)
-{
-    (void)name;
-    snprintf(value, capacity, "%s", (const char *)key);
-    return WEFT_OK;
-}
-
 static void *run_rank(void *context)
 {
     launch *self = context;
@@ -71,6 +64,7 @@ static void *run_rank(void *context)
 
     own_rank = t->rank;
     t->common->pids[t->rank] = getpid();
+    test_hosts_enter(&t->options, self->setup.hosts);
     if (!self->setup.no_group)
         CHECK_OK(weft_group_create(&t->options, &t->group));
     self->test(t);
@@ -122,9 +116,8 @@ static bool await_processes(pid_t *pids, int count, const test_common *common)
 void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
 {
     const char *only = getenv("WEFT_TEST_ONLY");
-    const int processes = RANKS_ARE_THREADS && !setup.processes ? 1 : setup.ranks;
-    char key[WEFT_KEY_TEXT_BYTES];
-    const weft_store store = {give_key, key};
+    const int processes =
+        RANKS_ARE_THREADS && !setup.processes && !test_hosts_are_namespaces() ? 1 : setup.ranks;
     launch ranks[TEST_MAX_RANKS];
     pid_t pids[TEST_MAX_RANKS];
 
@@ -133,7 +126,7 @@ void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
     test_common *common =
         mmap(NULL, sizeof *common, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(common != MAP_FAILED && setup.ranks >= 1 && setup.ranks <= TEST_MAX_RANKS);
-    CHECK_OK(weft_key_generate(key));
+    const weft_store store = test_store_create();
     for (int rank = 0; rank < setup.ranks; rank++) {
         const weft_group_options options = {.size = sizeof options,
                                             .timeout_ms = TEST_TIMEOUT_MS,
@@ -153,6 +146,7 @@ void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
         printf("FAILED: %s on %d ranks, parameter %llu\n", name, setup.ranks,
                (unsigned long long)setup.parameter);
     }
+    test_store_destroy(store);
     munmap(common, sizeof *common);
 }
 

@@ -3,6 +3,7 @@
 #define WEFT_SUPPORT_HARNESS_H
 
 #include "base/numbers.h"
+#include "support/hosts.h"
 
 #include <weft/weft.h>
 
@@ -31,8 +32,9 @@ typedef struct weft_test {
 typedef struct test_setup {
     int ranks;
     uint64_t parameter;
-    bool processes; /* even under the thread sanitizer, where ranks are otherwise threads */
-    bool no_group;  /* the test makes its own */
+    bool processes;    /* even under the thread sanitizer, where ranks are otherwise threads */
+    bool no_group;     /* the test makes its own */
+    const char *hosts; /* as WEFT_TEST_HOSTS, which it overrides: see support/hosts.h */
 } test_setup;
 
 void test_run(const char *name, void (*test)(weft_test *), test_setup setup);

@@ -30,7 +30,12 @@ _fork = multiprocessing.get_context("fork")
 def _rank_main(function, rank, size, key):
     faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
     os.environ.update(WEFT_KEY=key, WEFT_TIMEOUT_MS="60000", GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(WEFT_RANK=str(rank), WEFT_SIZE=str(size))
+    os.environ.update(WEFT_RANK=str(rank), WEFT_SIZE=str(size), WEFT_INTERFACE="lo")
+    hosts = os.environ.get("WEFT_TEST_HOSTS")  # as in hosts.h
+    if hosts == "ucx":
+        os.environ.update(WEFT_BACKEND="ucx")
+    elif hosts:
+        os.environ.update(WEFT_BACKEND="hosts", WEFT_HOST=hosts[rank % len(hosts)])
     function(rank)
 
 

@@ -5,95 +5,43 @@
 #include "base/process.h"
 
 #include <fcntl.h>
-#include <string.h>
 #include <unistd.h>
 
-enum {
-    MAX_VISITORS = 64, /* at once; others are turned away and try again */
-    /* After a failure the host stays to tell the ranks still to come, but a loss is urgent. */
-    LINGER_MS = 3000,
-    URGENT_LINGER_MS = 300,
-};
+enum { MAX_VISITORS = 64 }; /* at once; others are turned away and try again */
 
 typedef struct host {
     const weft_roster *roster;
     weft_peers *peers;
     struct pollfd fds[1 + MAX_VISITORS]; /* the listener, then the visitors; -1: free */
     int admitted[1 + MAX_VISITORS];      /* the rank that a visitor was let in as, or -1 */
-    pid_t claims[WEFT_MAX_RANKS];        /* who has come as each rank; 0: nobody */
-    uint64_t callers[WEFT_MAX_RANKS];    /* each thread that has greeted */
-    int caller_count;
-    uint64_t linger_until;
+    weft_guest_list guests;
 } host;
-
-static weft_status judge(const host *self, const weft_greeting *greeting, pid_t process)
-{
-    const weft_roster *roster = self->roster;
-    const int rank = greeting->rank;
-
-    if (strcmp(greeting->version, weft_version()) != 0)
-        return weft_fail(WEFT_ERR_MISMATCH,
-                         "the ranks differ in weft's version: rank %d has %s, rank %d has %s",
-                         roster->rank, weft_version(), rank, greeting->version);
-    if (greeting->failure.status != WEFT_OK)
-        return weft_fail(WEFT_ERR_REFUSED, "rank %d cannot join: %s", rank,
-                         greeting->failure.message);
-    if (greeting->size != roster->size || rank < 0 || rank >= roster->size)
-        return weft_fail(WEFT_ERR_MISMATCH,
-                         "the ranks differ in the group's size: rank %d has %d, rank %d has %d",
-                         roster->rank, roster->size, rank, greeting->size);
-    if (greeting->order != roster->order)
-        return weft_fail(WEFT_ERR_MISMATCH,
-                         "processes %d and %d list the group's ranks in different orders",
-                         (int)getpid(), (int)process);
-    if (self->claims[rank] != 0)
-        return weft_fail(WEFT_ERR_MISMATCH, "processes %d and %d both claim rank %d",
-                         (int)self->claims[rank], (int)process, rank);
-    return WEFT_OK;
-}
-
-/* Notes the caller, and says whether it has greeted before. */
-static bool is_back(host *self, uint64_t caller)
-{
-    for (int i = 0; i < self->caller_count; i++)
-        if (self->callers[i] == caller)
-            return true;
-    if (self->caller_count < WEFT_MAX_RANKS)
-        self->callers[self->caller_count++] = caller;
-    return false;
-}
 
 /* Returns the rank that the visitor is let in as, or -1. */
 static int answer(host *self, int fd, weft_greeting *greeting)
 {
     /* A process in another PID namespace has no number here, but must still count as a claim. */
     const pid_t peer = weft_socket_peer(fd), process = peer > 0 ? peer : -1;
-    const int rank = greeting->rank;
-    const bool in_range = rank >= 0 && rank < self->roster->size;
     weft_error reply = {WEFT_OK, ""};
 
-    if (memcmp(greeting->secret, self->roster->key.secret, sizeof greeting->secret) != 0) {
+    if (!weft_greeting_belongs(self->roster, greeting)) {
         reply = (weft_error){WEFT_ERR_INVALID, "the group at this address has another key"};
         weft_socket_send(fd, &reply, sizeof reply, -1);
         return -1;
     }
     /* One that has heard of this meeting's failure is back for the next. */
-    if (is_back(self, weft_hash((uint64_t)process, greeting->thread)) &&
+    if (weft_guest_is_back(&self->guests, weft_hash((uint64_t)process, greeting->thread)) &&
         weft_peers_broken(self->peers))
         return -1;
 
-    greeting->version[sizeof greeting->version - 1] = '\0';
-    greeting->failure.message[sizeof greeting->failure.message - 1] = '\0';
-    const weft_status status = judge(self, greeting, process);
+    const weft_status status = weft_guest_judge(&self->guests, self->roster, greeting, process);
     if (status != WEFT_OK)
         weft_peers_break(self->peers, status);
-    if (in_range && self->claims[rank] == 0)
-        self->claims[rank] = process;
 
     weft_error_keep(&reply, weft_peers_check(self->peers));
     const bool admitted = reply.status == WEFT_OK;
     weft_socket_send(fd, &reply, sizeof reply, admitted ? self->peers->segment->fd : -1);
-    return admitted ? rank : -1;
+    return admitted ? greeting->rank : -1;
 }
 
 static void serve(host *self, size_t visitor)
@@ -128,16 +76,6 @@ static void accept_visitors(host *self)
     }
 }
 
-static bool has_lingered(host *self)
-{
-    const weft_status cause = weft_peers_check(self->peers);
-    const bool urgent = cause != WEFT_ERR_MISMATCH && cause != WEFT_ERR_REFUSED;
-
-    if (self->linger_until == 0)
-        self->linger_until = weft_after(weft_now(), urgent ? URGENT_LINGER_MS : LINGER_MS);
-    return self->caller_count >= self->roster->size - 1 || weft_now() >= self->linger_until;
-}
-
 static weft_poll poll_meeting(void *context)
 {
     host *self = context;
@@ -148,7 +86,9 @@ static weft_poll poll_meeting(void *context)
         if (self->fds[visitor].fd >= 0)
             serve(self, visitor);
     if (weft_peers_broken(peers))
-        return has_lingered(self) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+        return weft_guests_are_told(&self->guests, self->roster, weft_peers_check(peers))
+                   ? WEFT_POLL_DONE
+                   : WEFT_POLL_IDLE;
     for (int rank = 0; rank < peers->size; rank++)
         if (atomic_load(&peers->commons->members[rank].presence) == WEFT_ABSENT)
             return WEFT_POLL_IDLE;
@@ -161,9 +101,13 @@ static weft_status watch_meeting(void *context)
     const host *self = context;
     const weft_roster *roster = self->roster;
 
+    const bool asks = roster->watch && !weft_peers_broken(self->peers);
+    const weft_status status = asks ? roster->watch(roster->context) : WEFT_OK;
+    if (status != WEFT_OK)
+        weft_peers_break(self->peers, status);
     weft_meeting_watch(self->peers);
     for (int rank = 0; roster->is_gone && rank < roster->size; rank++)
-        if (self->claims[rank] == 0 && roster->is_gone(roster->context, rank))
+        if (self->guests.claims[rank] == 0 && roster->is_gone(roster->context, rank))
             weft_peers_lose(self->peers, rank, "start-up");
     return WEFT_OK;
 }
@@ -194,7 +138,7 @@ weft_status weft_host_meeting(const weft_roster *roster, weft_peers *peers, bool
     }
     *hosted = true;
     weft_peers_enter(peers, segment);
-    self.claims[roster->rank] = getpid();
+    self.guests.claims[roster->rank] = getpid();
 
     status = weft_wait(&(weft_waiter){.poll = poll_meeting,
                                       .watch = watch_meeting,

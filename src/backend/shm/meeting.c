@@ -3,14 +3,6 @@
 #include "backend/shm/socket.h"
 #include "base/process.h"
 
-#include <stdio.h>
-#include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-/* How long a rank that cannot join looks for a host to tell. */
-enum { COURTESY_MS = 500 };
-
 typedef struct guest {
     const weft_roster *roster;
     weft_peers *peers;
@@ -72,7 +64,7 @@ static void carry_failure(guest *self, weft_status status)
     if (self->greeting.failure.status != WEFT_OK)
         return;
     weft_error_keep(&self->greeting.failure, status);
-    self->give_up_at = weft_after(weft_now(), COURTESY_MS);
+    self->give_up_at = weft_after(weft_now(), WEFT_COURTESY_MS);
 }
 
 static weft_poll poll_answer(void *context)
@@ -164,13 +156,10 @@ weft_status weft_meet(const weft_roster *roster, weft_peers *peers)
     guest self = {.roster = roster,
                   .peers = peers,
                   .host.events = POLLIN,
-                  .greeting = {.rank = roster->rank, .size = roster->size, .order = roster->order}};
+                  .greeting = weft_greeting_of(roster)};
 
     if (roster->size == 1)
         return meet_alone(roster, peers);
-    self.greeting.thread = (uint64_t)syscall(SYS_gettid);
-    memcpy(self.greeting.secret, roster->key.secret, sizeof self.greeting.secret);
-    snprintf(self.greeting.version, sizeof self.greeting.version, "%s", weft_version());
     if (roster->failure.status != WEFT_OK)
         carry_failure(&self, weft_error_raise(&roster->failure));
 

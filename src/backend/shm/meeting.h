@@ -4,23 +4,14 @@
 #ifndef WEFT_SHM_MEETING_H
 #define WEFT_SHM_MEETING_H
 
+#include "backend/greeting.h"
 #include "backend/shm/peers.h"
 
 /* Returns when all ranks have entered `peers`. On failure the caller still departs from it. */
 weft_status weft_meet(const weft_roster *roster, weft_peers *peers);
 
-/* The rest is between meeting.c and host.c. */
-
-/* The secret and the version must stay first, for any other version to be told apart. The answer
- * is a weft_error. A guest that then cannot attach greets again, with its failure. */
-typedef struct weft_greeting {
-    uint64_t secret[2];
-    char version[32];
-    int32_t rank, size;
-    uint64_t order;
-    uint64_t thread;
-    weft_error failure;
-} weft_greeting;
+/* The rest is between meeting.c and host.c. The answer to a greeting is a weft_error. A guest that
+ * then cannot attach greets again, with its failure. */
 
 /* Hosts the meeting, unless another rank has just begun to: then `*hosted` stays false. */
 weft_status weft_host_meeting(const weft_roster *roster, weft_peers *peers, bool *hosted);

@@ -2,11 +2,7 @@
 
 #include "base/process.h"
 
-#include <inttypes.h>
 #include <string.h>
-
-/* Leaves room in a message for the count of those not named. */
-enum { LONGEST_LIST = WEFT_MESSAGE_BYTES - 128 };
 
 void weft_peers_enter(weft_peers *peers, weft_segment *segment)
 {
@@ -61,69 +57,65 @@ bool weft_peers_is_gone(const weft_peers *peers, int rank)
            (presence == WEFT_PRESENT && !weft_segment_is_held(peers->segment, rank));
 }
 
-void weft_peers_name(const weft_peers *peers, int rank, weft_text *text)
+static weft_cast cast_of(const weft_peers *peers)
 {
-    weft_text_add(text, "rank %d", rank);
-    if (peers->job_ranks[rank] != rank)
-        weft_text_add(text, " (rank %d of the job)", peers->job_ranks[rank]);
+    return (weft_cast){peers->rank, peers->size, peers->job_ranks};
 }
 
-static void add_last_call(const weft_peers *peers, int rank, weft_text *text)
+void weft_peers_name(const weft_peers *peers, int rank, weft_text *text)
 {
-    const uint64_t call = atomic_load(&peers->commons->members[rank].last_call);
-
-    weft_text_add(text, " (last call: %s", weft_call_shapes[call & 0xff].name);
-    if (call >> 8 != 0)
-        weft_text_add(text, " #%" PRIu64, call >> 8);
-    weft_text_add(text, ")");
+    if (peers->whole)
+        peers->whole->name(peers->whole->state, peers->whole->ranks[rank], text);
+    else
+        weft_name_rank(cast_of(peers), rank, text);
 }
 
 weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during)
 {
     const bool departed = atomic_load(&peers->commons->members[rank].presence) == WEFT_DEPARTED;
-    weft_text text = {""};
+    const char *fate = departed ? WEFT_DESTROYED : WEFT_DIED;
+    const weft_whole *whole = peers->whole;
 
-    weft_peers_name(peers, rank, &text);
-    weft_text_add(&text, " %s, but ", departed ? "destroyed its group" : "died or exited");
-    weft_peers_name(peers, peers->rank, &text);
-    weft_text_add(&text, " needed it in %s", during);
-    return weft_peers_break(peers, weft_fail(WEFT_ERR_PEER_LOST, "%s", text.chars));
+    if (weft_peers_broken(peers))
+        return weft_peers_check(peers);
+    return weft_peers_break(peers, whole
+                                       ? whole->lose(whole->state, whole->ranks[rank], fate, during)
+                                       : weft_blame_loss(cast_of(peers), rank, fate, during));
+}
+
+typedef struct suspicion {
+    const weft_peers *peers;
+    bool (*is_late)(const void *context, int rank);
+    const void *context;
+} suspicion;
+
+static bool describe_late(const void *context, int rank, weft_text *state)
+{
+    const suspicion *self = context;
+    const weft_member *member = &self->peers->commons->members[rank];
+
+    if (atomic_load(&member->presence) == WEFT_ABSENT)
+        weft_text_add(state, "never arrived");
+    else
+        weft_describe_last_call(atomic_load(&member->last_call), state);
+    return self->is_late(self->context, rank);
 }
 
 weft_status weft_peers_give_up(weft_peers *peers, weft_status status, const char *during,
                                uint64_t timeout_ms, bool (*is_late)(const void *context, int rank),
                                const void *context)
 {
-    weft_text text = {""};
-    int named = 0, unnamed = 0;
+    const weft_whole *whole = peers->whole;
+    weft_error own;
 
     if (weft_peers_broken(peers) && status != WEFT_ERR_INTERRUPTED)
         return weft_peers_check(peers);
-    weft_peers_name(peers, peers->rank, &text);
-    if (status == WEFT_ERR_INTERRUPTED) {
-        weft_text_add(&text, " was interrupted in %s", during);
-        weft_peers_break(peers, weft_fail(WEFT_ERR_ABORTED, "%s", text.chars));
-        return weft_fail(status, "%s", text.chars);
-    }
-    weft_text_add(&text, " timed out in %s (its timeout is %g s), waiting for", during,
-                  (double)timeout_ms / 1000);
-    for (int rank = 0; rank < peers->size; rank++) {
-        if (!is_late(context, rank))
-            continue;
-        if (strlen(text.chars) > LONGEST_LIST) {
-            unnamed++;
-            continue;
-        }
-        weft_text_add(&text, named++ > 0 ? ", " : " ");
-        weft_peers_name(peers, rank, &text);
-        if (atomic_load(&peers->commons->members[rank].presence) == WEFT_ABSENT)
-            weft_text_add(&text, " (never arrived)");
-        else
-            add_last_call(peers, rank, &text);
-    }
-    if (named == 0)
-        weft_text_add(&text, " a rank that arrived just too late");
-    if (unnamed > 0)
-        weft_text_add(&text, " and %d more", unnamed);
-    return weft_peers_break(peers, weft_fail(status, "%s", text.chars));
+    weft_error_keep(&own,
+                    whole ? whole->give_up(whole->state, status, during, timeout_ms)
+                          : weft_blame_wait(cast_of(peers), status, during, timeout_ms,
+                                            describe_late, &(suspicion){peers, is_late, context}));
+    if (status != WEFT_ERR_INTERRUPTED)
+        return weft_peers_break(peers, own.status);
+    weft_peers_break(peers, WEFT_ERR_ABORTED);
+    return weft_fail(status, "%s", own.message);
 }

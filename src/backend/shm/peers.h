@@ -3,11 +3,13 @@
 #define WEFT_SHM_PEERS_H
 
 #include "backend/backend.h"
+#include "backend/blame.h"
 #include "backend/shm/segment.h"
 
 typedef struct weft_peers {
     int rank, size;
     const int *job_ranks;
+    const weft_whole *whole; /* or NULL */
     weft_segment *segment;
     weft_commons *commons;
     atomic_bool leaving;
@@ -33,8 +35,8 @@ static inline bool weft_peers_stopping(const weft_peers *peers)
 static inline void weft_peers_note_call(weft_peers *peers, weft_call_kind kind, uint64_t sequence)
 {
     atomic_store_explicit(&peers->has_called, true, memory_order_relaxed);
-    atomic_store_explicit(&peers->commons->members[peers->rank].last_call, sequence << 8 | kind,
-                          memory_order_relaxed);
+    atomic_store_explicit(&peers->commons->members[peers->rank].last_call,
+                          weft_last_call(kind, sequence), memory_order_relaxed);
 }
 
 /* Fails with the first cause if the group is broken. */

@@ -25,7 +25,7 @@ static void notice_crowding(const weft_peers *peers)
         weft_wait_set_crowded();
 }
 
-static weft_status shm_open_group(const weft_roster *roster, void **state, uint64_t *id)
+weft_status weft_shm_open(const weft_roster *roster, weft_membership *membership)
 {
     shm *self = roster->failure.status == WEFT_OK ? weft_calloc(sizeof *self, "a group") : NULL;
     if (!self) {
@@ -35,8 +35,10 @@ static weft_status shm_open_group(const weft_roster *roster, void **state, uint6
         return weft_meet(&failed, &(weft_peers){.rank = roster->rank, .size = roster->size});
     }
 
-    self->peers =
-        (weft_peers){.rank = roster->rank, .size = roster->size, .job_ranks = roster->job_ranks};
+    self->peers = (weft_peers){.rank = roster->rank,
+                               .size = roster->size,
+                               .job_ranks = roster->job_ranks,
+                               .whole = roster->whole};
     weft_status status = weft_meet(roster, &self->peers);
     if (status == WEFT_OK)
         status = weft_courier_open(&self->courier, &self->peers);
@@ -47,8 +49,7 @@ static weft_status shm_open_group(const weft_roster *roster, void **state, uint6
     }
     weft_board_open(&self->board, &self->peers, roster->kernels);
     notice_crowding(&self->peers);
-    *state = self;
-    *id = self->peers.segment->inode;
+    *membership = (weft_membership){&weft_backend_shm, self, self->peers.segment->inode};
     return WEFT_OK;
 }
 
@@ -124,7 +125,6 @@ static void shm_close(void *state)
 
 const weft_backend weft_backend_shm = {
     .name = "shm",
-    .open = shm_open_group,
     .run = shm_run,
     .produce = shm_produce,
     .try_refuse = shm_try_refuse,

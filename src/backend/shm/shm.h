@@ -6,4 +6,6 @@
 
 extern const weft_backend weft_backend_shm;
 
+weft_status weft_shm_open(const weft_roster *roster, weft_membership *membership);
+
 #endif

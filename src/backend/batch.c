@@ -1,0 +1,119 @@
+#include "backend/batch.h"
+
+#include "base/wait.h"
+
+#include <inttypes.h>
+
+void weft_batch_end(weft_batch *batch)
+{
+    if (batch->on_done)
+        batch->on_done(batch);
+    else
+        atomic_store_explicit(&batch->done, true, memory_order_release);
+}
+
+void weft_batch_fail(weft_batch *batch, weft_status status)
+{
+    if (batch->error.status == WEFT_OK)
+        weft_error_keep(&batch->error, status);
+}
+
+weft_status weft_batch_check_room(const weft_batch *batch, size_t unfinished)
+{
+    if (unfinished + batch->count <= WEFT_MAX_TRANSFERS)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_RESOURCE,
+                     "%s: %zu sends and receives are unfinished, and %zu more pass the limit of %d",
+                     weft_call_shapes[batch->kind].name, unfinished, batch->count,
+                     WEFT_MAX_TRANSFERS);
+}
+
+void weft_batch_enlist(weft_batch *batch, weft_batch **list)
+{
+    batch->next = *list;
+    batch->link = list;
+    if (batch->next)
+        batch->next->link = &batch->next;
+    *list = batch;
+    batch->unfinished = batch->count + 1;
+    for (size_t i = 0; i < batch->count; i++)
+        batch->transfers[i].batch = batch;
+}
+
+bool weft_receive_fits(weft_transfer *receive, uint64_t count, weft_dtype dtype)
+{
+    const weft_p2p_op *op = &receive->op;
+
+    if (receive->batch->refusal)
+        return false;
+    if (count == op->buffer.count && dtype == op->buffer.dtype)
+        return true;
+    weft_batch_fail(receive->batch,
+                    weft_fail(WEFT_ERR_MISMATCH,
+                              "%s: rank %d sent %" PRIu64
+                              " elements of %s with tag %d, but the receive is for %zu of %s",
+                              weft_call_shapes[receive->batch->kind].name, op->peer, count,
+                              weft_dtype_name(dtype), op->tag, op->buffer.count,
+                              weft_dtype_name(op->buffer.dtype)));
+    return false;
+}
+
+const weft_transfer *weft_batch_first_unfinished(const weft_batch *batch)
+{
+    const weft_transfer *transfer = batch->transfers;
+    while (transfer->finished)
+        transfer++;
+    return transfer;
+}
+
+bool weft_batch_awaits(const weft_batch *batch, int rank, int self)
+{
+    for (const weft_transfer *each = batch->transfers; each < batch->transfers + batch->count;
+         each++)
+        if (!each->finished &&
+            (each->op.peer == rank || (each->op.peer == WEFT_ANY_RANK && rank != self)))
+            return true;
+    return false;
+}
+
+/* The rank whose loss leaves the transfer without hope, or -1. */
+static int lost_peer(const weft_transfer *transfer, const weft_losses *losses)
+{
+    const bool any = transfer->op.peer == WEFT_ANY_RANK;
+    int lost = -1;
+
+    for (int rank = any ? 0 : transfer->op.peer;
+         rank < (any ? losses->size : transfer->op.peer + 1); rank++) {
+        if (rank == losses->rank)
+            continue;
+        if (!losses->is_lost(losses->context, rank))
+            return -1;
+        lost = rank;
+    }
+    return lost;
+}
+
+const weft_transfer *weft_batches_find_hopeless(const weft_batch *list, const weft_losses *losses,
+                                                int *lost)
+{
+    for (; list; list = list->next)
+        for (size_t i = 0; i < list->count; i++)
+            if (!list->transfers[i].finished &&
+                (*lost = lost_peer(&list->transfers[i], losses)) >= 0)
+                return &list->transfers[i];
+    return NULL;
+}
+
+weft_batch *weft_batches_find_late(weft_batch *list, bool has_called)
+{
+    const uint64_t now = weft_now();
+
+    for (; list; list = list->next) {
+        /* A standing receive, as of a request to stop, is not late while the rank works. */
+        if (list->idle_since == 0 || (has_called && list->awaited && !atomic_load(list->awaited)))
+            list->idle_since = now;
+        if (now >= weft_after(list->idle_since, list->timeout_ms))
+            break;
+    }
+    return list;
+}

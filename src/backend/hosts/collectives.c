@@ -1,0 +1,87 @@
+#include "backend/hosts/collectives.h"
+
+#include "backend/shm/shm.h"
+
+#include <weft/memory.h>
+
+weft_status weft_host_run(weft_net *net, weft_call step)
+{
+    step.sequence = net->turn.call->sequence;
+    step.timeout_ms = net->turn.call->timeout_ms;
+    return weft_backend_shm.run(net->shm, &step);
+}
+
+void weft_turn_post(weft_net *net, weft_parcel *parcels, size_t receives, size_t count)
+{
+    pthread_mutex_lock(&net->lock);
+    for (size_t i = 0; i < count; i++) {
+        parcels[i].label.stream = net->turn.number;
+        parcels[i].of = net->turn.call->kind;
+        (i < receives ? weft_depot_receive : weft_depot_send)(&net->depot, &parcels[i]);
+    }
+    weft_net_advance(net);
+    pthread_mutex_unlock(&net->lock);
+}
+
+static void begin_turn(weft_net *net)
+{
+    pthread_mutex_lock(&net->lock);
+    weft_depot_begin_turn(&net->depot, ++net->turn.number);
+    pthread_mutex_unlock(&net->lock);
+}
+
+bool weft_net_refuse(weft_net *net, const weft_call *call, bool may_wait)
+{
+    weft_text words = {""};
+
+    if (net->neighbours > 1 && may_wait)
+        weft_backend_shm.run(net->shm, call);
+    else if (net->neighbours > 1 && !weft_backend_shm.try_refuse(net->shm, call))
+        return false;
+    begin_turn(net);
+    weft_name_rank(weft_net_cast(net), net->rank, &words);
+    weft_text_add(&words, " refused %s", call->refusal);
+    weft_records_refuse(net, words.chars, 0);
+    return true;
+}
+
+/* Each host allocates for its own ranks, and a second turn makes that fail on all or on none. */
+static weft_status allocate(weft_net *net, const weft_call *call)
+{
+    weft_error failure;
+    bool is_done;
+
+    weft_error_keep(&failure, weft_host_run(net, *call));
+    if (failure.status != WEFT_OK) {
+        begin_turn(net);
+        weft_text words = {""};
+        if (failure.status != WEFT_ERR_REFUSED) {
+            weft_name_rank(weft_net_cast(net), net->rank, &words);
+            weft_text_add(&words, " refused ");
+        }
+        weft_text_add(&words, "%s", failure.message);
+        weft_records_refuse(net, words.chars, 0);
+        return weft_error_raise(&failure);
+    }
+    begin_turn(net);
+    weft_error_keep(&failure, weft_records_exchange(net, call, &is_done));
+    if (failure.status != WEFT_OK) {
+        weft_free(*call->allocated);
+        *call->allocated = NULL;
+    }
+    return weft_error_raise(&failure);
+}
+
+weft_status weft_net_collective(weft_net *net, const weft_call *call)
+{
+    bool is_done;
+
+    begin_turn(net);
+    const weft_status status = weft_records_exchange(net, call, &is_done);
+    if (status == WEFT_ERR_MISMATCH && weft_backend_shm.check(net->shm) == WEFT_OK)
+        return weft_discord_explain(net, call);
+    WEFT_TRY(status);
+    if (call->kind == WEFT_CALL_ALLOC)
+        return allocate(net, call);
+    return is_done ? WEFT_OK : weft_bulk_move(net, call);
+}

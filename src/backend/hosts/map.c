@@ -1,0 +1,40 @@
+#include "backend/hosts/map.h"
+
+void weft_map_draw(weft_map *map, const weft_card *cards, int size, bool apart)
+{
+    int placed = 0;
+
+    map->size = size;
+    map->hosts = 0;
+    for (int rank = 0; rank < size; rank++)
+        map->host_of[rank] = -1;
+    for (int leader = 0; leader < size; leader++) {
+        if (map->host_of[leader] >= 0)
+            continue;
+        map->first[map->hosts] = placed;
+        for (int rank = leader; rank < (apart ? leader + 1 : size); rank++) {
+            if (cards[rank].where.host != cards[leader].where.host)
+                continue;
+            map->host_of[rank] = map->hosts;
+            map->index_of[rank] = placed - map->first[map->hosts];
+            map->members[placed++] = rank;
+        }
+        map->hosts++;
+    }
+    map->first[map->hosts] = placed;
+}
+
+bool weft_cards_are_crowded(const weft_card *cards, int size, int rank)
+{
+    cpu_set_t cores;
+    int ranks = 0;
+
+    CPU_ZERO(&cores);
+    for (const weft_card *card = cards; card < cards + size; card++) {
+        if (card->where.machine != cards[rank].where.machine)
+            continue;
+        CPU_OR(&cores, &cores, &card->cores);
+        ranks++;
+    }
+    return CPU_COUNT(&cores) < ranks;
+}

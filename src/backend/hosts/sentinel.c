@@ -1,0 +1,428 @@
+#include "backend/hosts/sentinel.h"
+
+#include "backend/blame.h"
+#include "backend/hosts/lines.h"
+#include "base/process.h"
+#include "base/wait.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    /* A line may end for other reasons than a death, so it is dialled again. The rank is gone if
+     * that is refused, or if what answers at its port hangs up this often. */
+    MOST_HANG_UPS = 3,
+    REDIAL_MS = 100, /* after the network has failed a line */
+    FIRST_ANSWER_MS = 500,
+};
+
+#define VANISHED "died, exited or destroyed its group"
+
+typedef enum note_kind {
+    HELLO, /* opens a line; both carry the sender's address */
+    WELCOME,
+    QUESTION,
+    ANSWER,  /* with a weft_report */
+    GOODBYE, /* the sender has destroyed its group */
+    DEATH,   /* of the rank `value` */
+    BREAK,   /* with the weft_error */
+    SEEK,    /* the meeting `value`, on a line of its own */
+    FOUND,   /* at the port `value` */
+} note_kind;
+
+typedef struct peer {
+    _Atomic(void *) address;
+    _Atomic(const char *) fate;
+    _Atomic uint64_t gone_since;
+    _Atomic(weft_line *) line; /* one of those that it has */
+
+    int hang_ups;
+    uint64_t next_dial;
+    uint64_t asked_at, reported_for; /* of the open question, or 0; and of the answered one */
+    weft_report report;
+} peer;
+
+struct weft_sentinel {
+    weft_sentinel_setup setup;
+    atomic_bool broken;
+    atomic_int first_dead;
+    _Atomic uint64_t last_call, sequence;
+
+    weft_lines lines; /* its lock guards the rest, and writing to the peers */
+    weft_error cause;
+    weft_signpost *signs;
+    peer peers[];
+};
+
+/* The functions from here to `on_end` need the lock. */
+
+static void tell(weft_sentinel *self, weft_line *line, note_kind kind, uint64_t value,
+                 const void *payload, size_t bytes)
+{
+    weft_line_write(&self->lines, line,
+                    (weft_note){.kind = kind, .bytes = (uint32_t)bytes, .value = value}, payload);
+}
+
+static void tell_all(weft_sentinel *self, note_kind kind, uint64_t value, const void *payload,
+                     size_t bytes)
+{
+    for (weft_line *line = self->lines.first; line; line = line->next)
+        if (line->rank >= 0 && !line->is_dialling)
+            tell(self, line, kind, value, payload, bytes);
+}
+
+static void introduce(weft_sentinel *self, weft_line *line, note_kind kind)
+{
+    const int rank = self->setup.rank;
+    tell(self, line, kind, (uint64_t)rank, self->peers[rank].address, self->setup.address_bytes);
+}
+
+static void set_fate(weft_sentinel *self, int rank, const char *fate)
+{
+    peer *gone = &self->peers[rank];
+
+    if (rank == self->setup.rank || gone->fate)
+        return;
+    gone->fate = fate;
+    gone->gone_since = weft_now();
+}
+
+/* Only the first death spreads: a job's ranks may all exit without a word, at its end. */
+static void learn_of_death(weft_sentinel *self, int rank)
+{
+    set_fate(self, rank, WEFT_DIED);
+    if (self->first_dead < 0 && rank != self->setup.rank) {
+        self->first_dead = rank;
+        tell_all(self, DEATH, (uint64_t)rank, NULL, 0);
+    }
+}
+
+static void take_cause(weft_sentinel *self, const weft_error *cause)
+{
+    if (self->broken)
+        return;
+    self->cause = (weft_error){cause->status};
+    strncpy(self->cause.message, cause->message, sizeof self->cause.message);
+    self->cause.message[sizeof self->cause.message - 1] = '\0';
+    /* The others first: once a caller has the error, it may end the process. */
+    tell_all(self, BREAK, 0, &self->cause, sizeof self->cause);
+    self->broken = true;
+    self->setup.on_news(self->setup.context, &self->cause);
+}
+
+/* One that had a line would have said goodbye on it. */
+static void conclude_gone(weft_sentinel *self, int rank)
+{
+    if (self->peers[rank].address)
+        learn_of_death(self, rank);
+    else
+        set_fate(self, rank, VANISHED);
+}
+
+static void dial(weft_sentinel *self, int rank)
+{
+    peer *other = &self->peers[rank];
+
+    if (other->line || other->fate || rank == self->setup.rank || weft_now() < other->next_dial)
+        return;
+    other->line = weft_line_dial(&self->lines, &self->setup.cards[rank].endpoint, rank);
+    if (!other->line && errno == ECONNREFUSED)
+        conclude_gone(self, rank);
+    else if (!other->line)
+        other->next_dial = weft_after(weft_now(), REDIAL_MS);
+}
+
+static void on_connected(void *context, weft_line *line)
+{
+    introduce(context, line, HELLO);
+}
+
+static void meet(weft_sentinel *self, weft_line *line, const weft_note *note, const char *address)
+{
+    peer *other = &self->peers[note->value];
+
+    line->rank = (int)note->value;
+    line->is_known = true;
+    other->hang_ups = 0;
+    if (!other->line)
+        other->line = line;
+    if (note->kind == HELLO)
+        introduce(self, line, WELCOME);
+    if (self->broken)
+        tell(self, line, BREAK, 0, &self->cause, sizeof self->cause);
+
+    void *copy = other->address ? NULL : malloc(note->bytes + 1);
+    if (copy) {
+        other->address = memcpy(copy, address, note->bytes);
+        self->setup.on_news(self->setup.context, NULL);
+    }
+}
+
+static void answer_seeker(weft_sentinel *self, weft_line *line)
+{
+    for (const weft_signpost *sign = self->signs; sign && line->is_seeking; sign = sign->next) {
+        line->is_seeking = sign->meeting != line->sought;
+        if (!line->is_seeking)
+            tell(self, line, FOUND, (uint64_t)sign->port, NULL, 0);
+    }
+}
+
+static void on_note(void *context, weft_line *line, const weft_note *note, const char *payload)
+{
+    weft_sentinel *self = context;
+    const bool names_a_rank = note->value < (uint64_t)self->setup.size;
+
+    if ((note->kind == HELLO || note->kind == WELCOME) && names_a_rank) {
+        meet(self, line, note, payload);
+    } else if (note->kind == SEEK) {
+        line->is_seeking = true;
+        line->sought = note->value;
+        answer_seeker(self, line);
+    } else if (!line->is_known) {
+        return;
+    } else if (note->kind == QUESTION) {
+        const weft_report report = {self->last_call, self->sequence};
+        tell(self, line, ANSWER, 0, &report, sizeof report);
+    } else if (note->kind == ANSWER && note->bytes == sizeof(weft_report)) {
+        peer *other = &self->peers[line->rank];
+        memcpy(&other->report, payload, sizeof other->report);
+        other->reported_for = other->asked_at;
+        other->asked_at = 0;
+    } else if (note->kind == GOODBYE) {
+        set_fate(self, line->rank, WEFT_DESTROYED);
+    } else if (note->kind == DEATH && names_a_rank) {
+        learn_of_death(self, (int)note->value);
+    } else if (note->kind == BREAK && note->bytes == sizeof(weft_error)) {
+        weft_error cause;
+        take_cause(self, memcpy(&cause, payload, sizeof cause));
+    }
+}
+
+static void on_end(void *context, weft_line *line, int code)
+{
+    weft_sentinel *self = context;
+
+    if (line->rank < 0 || self->peers[line->rank].line != line)
+        return;
+    peer *other = &self->peers[line->rank];
+    const bool hung_up = code == ECONNRESET || code == EPIPE || code == EPROTO;
+
+    other->line = NULL;
+    other->asked_at = 0;
+    if (code == ECONNREFUSED || (hung_up && !line->is_known && ++other->hang_ups == MOST_HANG_UPS))
+        conclude_gone(self, line->rank);
+    else if (hung_up)
+        dial(self, line->rank);
+    else
+        other->next_dial = weft_after(weft_now(), REDIAL_MS);
+}
+
+static peer *follow(weft_sentinel *self, int rank)
+{
+    peer *other = &self->peers[rank];
+
+    if (!other->line && !other->fate && rank != self->setup.rank) {
+        pthread_mutex_lock(&self->lines.lock);
+        dial(self, rank);
+        pthread_mutex_unlock(&self->lines.lock);
+    }
+    return other;
+}
+
+const void *weft_sentinel_address(weft_sentinel *sentinel, int rank)
+{
+    return follow(sentinel, rank)->address;
+}
+
+uint64_t weft_sentinel_gone_since(weft_sentinel *sentinel, int rank)
+{
+    return follow(sentinel, rank)->gone_since;
+}
+
+const char *weft_sentinel_fate(weft_sentinel *sentinel, int rank)
+{
+    return follow(sentinel, rank)->fate;
+}
+
+static weft_poll poll_first_answer(void *context)
+{
+    const peer *other = context;
+    return other->address || other->fate ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+bool weft_sentinel_is_gone(weft_sentinel *sentinel, int rank)
+{
+    peer *other = follow(sentinel, rank);
+
+    weft_sentinel_catch_up(sentinel);
+    weft_wait(&(weft_waiter){.poll = poll_first_answer,
+                             .context = other,
+                             .timeout_ms = FIRST_ANSWER_MS,
+                             .uninterruptible = true});
+    return other->fate != NULL;
+}
+
+int weft_sentinel_first_dead(const weft_sentinel *sentinel)
+{
+    return sentinel->first_dead;
+}
+
+void weft_sentinel_catch_up(weft_sentinel *sentinel)
+{
+    weft_lines_serve(&sentinel->lines);
+}
+
+bool weft_sentinel_is_broken(const weft_sentinel *sentinel)
+{
+    return atomic_load_explicit(&sentinel->broken, memory_order_acquire);
+}
+
+weft_status weft_sentinel_check(const weft_sentinel *sentinel)
+{
+    return weft_sentinel_is_broken(sentinel) ? weft_error_raise(&sentinel->cause) : WEFT_OK;
+}
+
+weft_status weft_sentinel_break(weft_sentinel *sentinel, weft_status status)
+{
+    weft_error cause;
+
+    weft_error_keep(&cause, status);
+    weft_sentinel_catch_up(sentinel); /* another rank may have been first */
+    pthread_mutex_lock(&sentinel->lines.lock);
+    take_cause(sentinel, &cause);
+    pthread_mutex_unlock(&sentinel->lines.lock);
+    return weft_sentinel_check(sentinel);
+}
+
+void weft_sentinel_note_call(weft_sentinel *sentinel, weft_call_kind kind, uint64_t sequence)
+{
+    atomic_store_explicit(&sentinel->last_call, weft_last_call(kind, sequence),
+                          memory_order_relaxed);
+    if (sequence != 0)
+        atomic_store_explicit(&sentinel->sequence, sequence, memory_order_relaxed);
+}
+
+bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, weft_report *report)
+{
+    peer *other = follow(sentinel, rank);
+    const bool is_self = rank == sentinel->setup.rank;
+
+    pthread_mutex_lock(&sentinel->lines.lock);
+    weft_line *line = other->line;
+    const bool fresh = is_self || other->reported_for >= since;
+    *report = is_self ? (weft_report){sentinel->last_call, sentinel->sequence} : other->report;
+    /* One question at a time, so that a stopped rank's line never fills. */
+    if (!fresh && other->asked_at == 0 && line && line->is_known) {
+        other->asked_at = weft_now();
+        tell(sentinel, line, QUESTION, 0, NULL, 0);
+    }
+    pthread_mutex_unlock(&sentinel->lines.lock);
+    return fresh;
+}
+
+void weft_sentinel_post(weft_sentinel *sentinel, weft_signpost *sign)
+{
+    pthread_mutex_lock(&sentinel->lines.lock);
+    sign->next = sentinel->signs;
+    sentinel->signs = sign;
+    for (weft_line *line = sentinel->lines.first; line; line = line->next)
+        answer_seeker(sentinel, line);
+    pthread_mutex_unlock(&sentinel->lines.lock);
+}
+
+void weft_sentinel_remove(weft_sentinel *sentinel, weft_signpost *sign)
+{
+    weft_signpost **link = &sentinel->signs;
+
+    pthread_mutex_lock(&sentinel->lines.lock);
+    while (*link != sign)
+        link = &(*link)->next;
+    *link = sign->next;
+    pthread_mutex_unlock(&sentinel->lines.lock);
+}
+
+typedef struct quest {
+    weft_sentinel *sentinel;
+    int rank;
+    uint64_t deadline;
+    weft_note question, answer;
+    weft_error outcome;
+} quest;
+
+static weft_poll poll_quest(void *context)
+{
+    quest *self = context;
+    const weft_line_wait line = {weft_tcp_dial(&self->sentinel->setup.cards[self->rank].endpoint),
+                                 self->deadline};
+    weft_status status = line.fd < 0 ? WEFT_ERR_PEER_LOST
+                                     : weft_tcp_send(&line, &self->question, sizeof self->question);
+
+    if (status == WEFT_OK)
+        status = weft_tcp_receive(&line, &self->answer, sizeof self->answer);
+    weft_fd_close(line.fd);
+    weft_error_keep(&self->outcome, status);
+    return status != WEFT_ERR_PEER_LOST || weft_sentinel_fate(self->sentinel, self->rank)
+               ? WEFT_POLL_DONE
+               : WEFT_POLL_IDLE;
+}
+
+weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeting,
+                               uint64_t deadline, weft_endpoint *endpoint)
+{
+    const uint64_t *token = sentinel->setup.token;
+    quest self = {sentinel, rank, deadline, {{token[0], token[1]}, SEEK, 0, meeting}};
+
+    WEFT_TRY(weft_wait(&(weft_waiter){
+        .poll = poll_quest, .context = &self, .timeout_ms = weft_milliseconds_until(deadline)}));
+    *endpoint = weft_endpoint_at(sentinel->setup.cards[rank].endpoint, (int)self.answer.value);
+    return weft_error_raise(&self.outcome);
+}
+
+static void discard(weft_sentinel *self)
+{
+    for (int rank = 0; rank < self->setup.size; rank++)
+        free(self->peers[rank].address);
+    free(self);
+}
+
+weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel **sentinel)
+{
+    weft_sentinel *self = weft_calloc(sizeof *self + (size_t)setup->size * sizeof(peer), "a group");
+    void *address = self ? weft_calloc(setup->address_bytes + 1, "a group") : NULL;
+
+    if (!address) {
+        free(self);
+        weft_fd_close(setup->listener);
+        return WEFT_ERR_RESOURCE;
+    }
+    self->setup = *setup;
+    self->first_dead = -1;
+    for (int rank = 0; rank < setup->size; rank++)
+        self->peers[rank].gone_since = WEFT_NEVER;
+    self->peers[setup->rank].address = memcpy(address, setup->address, setup->address_bytes);
+    self->lines = (weft_lines){.token = {setup->token[0], setup->token[1]},
+                               .listener = setup->listener,
+                               .on_connected = on_connected,
+                               .on_note = on_note,
+                               .on_end = on_end,
+                               .context = self};
+
+    const weft_status status = weft_lines_start(&self->lines);
+    if (status != WEFT_OK) {
+        discard(self);
+        return status;
+    }
+    for (int distance = 1; distance < setup->size; distance *= 2)
+        follow(self, (setup->rank + distance) % setup->size);
+    *sentinel = self;
+    return WEFT_OK;
+}
+
+void weft_sentinel_stop(weft_sentinel *sentinel)
+{
+    weft_lines_stop(&sentinel->lines);
+    tell_all(sentinel, GOODBYE, 0, NULL, 0);
+    weft_lines_close(&sentinel->lines);
+    discard(sentinel);
+}

@@ -1,0 +1,30 @@
+/* The part of PyTorch's TCPStore protocol that a weft_store needs, so that one client serves both
+ * torchrun's store and weft's own. A connection carries one request:
+ *
+ *   0, a magic number (4 bytes), 2 (compare and set), the key, "" (what it expects), the value
+ *
+ * Each string follows its length (8 bytes). The reply is one such string: what is stored. */
+#ifndef WEFT_STORE_PROTOCOL_H
+#define WEFT_STORE_PROTOCOL_H
+
+#include <stddef.h>
+
+enum {
+    WEFT_STORE_TEXT_BYTES = 128, /* room for a key or a value, with its final zero */
+    WEFT_STORE_REQUEST_BYTES = 6 + 3 * 8 + 2 * (WEFT_STORE_TEXT_BYTES - 1),
+};
+
+typedef struct weft_store_request {
+    char key[WEFT_STORE_TEXT_BYTES], value[WEFT_STORE_TEXT_BYTES];
+} weft_store_request;
+
+typedef enum weft_parse { WEFT_INCOMPLETE, WEFT_PARSED, WEFT_MALFORMED } weft_parse;
+
+/* Takes any bytes. It never finds WEFT_STORE_REQUEST_BYTES of them incomplete. */
+weft_parse weft_store_request_parse(const char *bytes, size_t count, weft_store_request *request);
+
+/* Each returns the bytes written, which are at most WEFT_STORE_REQUEST_BYTES. */
+size_t weft_store_request_write(const weft_store_request *request, char *bytes);
+size_t weft_store_string_write(const char *text, char *bytes);
+
+#endif

@@ -1,0 +1,145 @@
+/* Anyone on the network may connect. So a visitor gets a fixed buffer, is never waited for, and
+ * loses its place to a newer one when all are taken; a rank that this befalls tries again. */
+#include "store/server.h"
+
+#include "base/process.h"
+#include "store/protocol.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_VISITORS = 128, MAX_ENTRIES = 16384, PAUSE_MICROSECONDS = 10000 };
+
+typedef struct visitor {
+    size_t count;
+    char bytes[WEFT_STORE_REQUEST_BYTES];
+} visitor;
+
+struct weft_store_server {
+    pthread_t thread;
+    int port;
+    size_t next_place;
+    struct pollfd fds[MAX_VISITORS + 1]; /* the visitors, then the listener; -1: free */
+    visitor visitors[MAX_VISITORS];
+};
+
+typedef struct entry {
+    struct entry *next;
+    int port;
+    weft_store_request stored;
+} entry;
+
+/* They outlive the server: a quick rank may ask for its next group's key while rank 0 still
+ * serves the last one's, and must get the answer that the slow ranks will. */
+static entry *entries; /* under the process lock */
+static int entry_count;
+
+/* Leaves what is stored in the request. False if that would take one entry too many. */
+static bool agree(int port, weft_store_request *request)
+{
+    entry *found = entries;
+
+    while (found && (found->port != port || strcmp(found->stored.key, request->key) != 0))
+        found = found->next;
+    if (found)
+        *request = found->stored;
+    if (found || request->value[0] == '\0')
+        return true;
+    if (entry_count == MAX_ENTRIES || !(found = malloc(sizeof *found)))
+        return false;
+    *found = (entry){entries, port, *request};
+    entries = found;
+    entry_count++;
+    return true;
+}
+
+static void reply(const weft_store_server *self, int fd, weft_store_request *request)
+{
+    char bytes[WEFT_STORE_REQUEST_BYTES];
+
+    weft_process_lock();
+    const bool agreed = agree(self->port, request);
+    weft_process_unlock();
+    /* A new connection has room for this much. */
+    if (agreed)
+        weft_tcp_write(fd, bytes, weft_store_string_write(request->value, bytes), &(size_t){0});
+}
+
+static void serve(weft_store_server *self, size_t place)
+{
+    visitor *guest = &self->visitors[place];
+    const int fd = self->fds[place].fd;
+    weft_store_request request;
+    const weft_flow flow = weft_tcp_read(fd, guest->bytes, sizeof guest->bytes, &guest->count);
+    const weft_parse outcome = weft_store_request_parse(guest->bytes, guest->count, &request);
+
+    if (outcome == WEFT_INCOMPLETE && flow != WEFT_CUT)
+        return;
+    if (outcome == WEFT_PARSED)
+        reply(self, fd, &request);
+    weft_fd_close(fd);
+    self->fds[place].fd = -1;
+}
+
+static void *run(void *context)
+{
+    weft_store_server *self = context;
+
+    for (;;) {
+        const bool polled = poll(self->fds, MAX_VISITORS + 1, -1) > 0;
+        for (size_t place = 0; polled && place < MAX_VISITORS; place++)
+            if (self->fds[place].fd >= 0 && self->fds[place].revents)
+                serve(self, place);
+
+        const int fd = weft_tcp_accept(self->fds[MAX_VISITORS].fd);
+        if (fd >= 0) {
+            const size_t place = self->next_place++ % MAX_VISITORS;
+            weft_fd_close(self->fds[place].fd);
+            self->fds[place].fd = fd;
+            self->visitors[place].count = 0;
+        } else if (errno == EINVAL) { /* the listener was shut down */
+            return NULL;
+        } else if (errno != EAGAIN || !polled) { /* descriptors have run out */
+            usleep(PAUSE_MICROSECONDS);
+        }
+    }
+}
+
+weft_status weft_store_server_start(weft_endpoint endpoint, weft_store_server **server)
+{
+    int listener;
+    weft_status status = weft_tcp_listen(&endpoint, &listener);
+
+    *server = NULL;
+    if (status != WEFT_OK)
+        return errno == EADDRINUSE ? WEFT_OK : weft_in("rank 0 must host the store", status);
+
+    weft_store_server *self = weft_calloc(sizeof *self, "the store");
+    if (self) {
+        self->port = weft_endpoint_port(&endpoint);
+        for (size_t place = 0; place <= MAX_VISITORS; place++)
+            self->fds[place] = (struct pollfd){place < MAX_VISITORS ? -1 : listener, POLLIN, 0};
+    }
+    status = self ? weft_thread_start(&self->thread, "weft-store", run, self) : WEFT_ERR_RESOURCE;
+    if (status == WEFT_OK) {
+        *server = self;
+    } else {
+        weft_fd_close(listener);
+        free(self);
+    }
+    return status;
+}
+
+void weft_store_server_stop(weft_store_server *server)
+{
+    if (!server)
+        return;
+    shutdown(server->fds[MAX_VISITORS].fd, SHUT_RDWR);
+    pthread_join(server->thread, NULL);
+    for (size_t place = 0; place <= MAX_VISITORS; place++)
+        weft_fd_close(server->fds[place].fd);
+    free(server);
+}

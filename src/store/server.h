@@ -1,0 +1,16 @@
+/* The store that rank 0 hosts during start-up, where nobody else does. */
+#ifndef WEFT_STORE_SERVER_H
+#define WEFT_STORE_SERVER_H
+
+#include "store/tcp.h"
+
+typedef struct weft_store_server weft_store_server;
+
+/* Serves from a thread, on that address alone. If the port is taken, `*server` is NULL: a store is
+ * there already, or its clients will say that there is none. */
+weft_status weft_store_server_start(weft_endpoint endpoint, weft_store_server **server);
+
+/* Takes NULL too. */
+void weft_store_server_stop(weft_store_server *server);
+
+#endif

@@ -1,0 +1,155 @@
+/* What takes hosts with addresses and links of their own. It runs under support/namespaces.sh. */
+#include "support/costs.h"
+#include "support/harness.h"
+
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void run_command(const char *const *words)
+{
+    pid_t child;
+    int status;
+
+    CHECK_EQ(posix_spawnp(&child, words[0], NULL, NULL, (char *const *)words, environ), 0);
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+#define COMMAND(...) run_command((const char *const[]){__VA_ARGS__, NULL})
+
+/* On the hosts 0, 1, 0, 1. Packets vanish, so neither side hears of anything. */
+static void a_partition_is_named_at_the_timeout(weft_test *t)
+{
+    enum { COUNT = 1 << 20 };
+    const weft_buffer data = {test_alloc(COUNT * sizeof(float)), t->parameter ? COUNT : 1,
+                              WEFT_FLOAT32, NULL};
+    weft_status status = WEFT_OK;
+    weft_work *work = NULL;
+    weft_group *survivors;
+
+    CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
+    t->common->flags[0]++;
+    test_await(&t->common->flags[0], t->size);
+    CHECK_OK(weft_group_set_timeout(t->group, 1000));
+    if (t->rank == 0) { /* in the middle of whichever call the stream has reached */
+        for (int i = 0; i < 200; i++, weft_work_release(work))
+            CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, &work));
+        COMMAND("nft", "add table ip cut; add chain ip cut in { type filter hook input priority 0; "
+                       "}; add rule ip cut in iifname eth0 drop");
+        t->common->when = test_seconds();
+    }
+    while (status == WEFT_OK)
+        status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
+    CHECK_FAILS(status, WEFT_ERR_TIMEOUT, "(no answer: stopped or cut off)");
+    /* A cause may still cross the link outwards, so the side named is that of the rank that gave
+     * up. */
+    const bool even =
+        strstr(weft_last_error(), "rank 0 timed") || strstr(weft_last_error(), "rank 2 timed");
+    CHECK_CONTAINS(weft_last_error(), even ? "rank 3 (no answer" : "rank 2 (no answer");
+    CHECK(test_seconds() - t->common->when < 4);
+
+    CHECK_OK(weft_group_subset(t->group, (int[]){t->rank % 2, t->rank % 2 + 2}, 2, &t->options,
+                               &survivors));
+    test_group_works(survivors);
+    weft_group_destroy(survivors);
+    t->common->flags[1]++;
+    test_await(&t->common->flags[1], t->size);
+    if (t->rank == 0)
+        COMMAND("nft", "delete table ip cut");
+    free(data.data);
+}
+
+/* Each host has a second interface, with the default route, which leads nowhere. */
+static void the_route_to_the_store_chooses_the_interface(weft_test *t)
+{
+    COMMAND("sh", "-c",
+            "ip link add name decoy up type veth peer name void && ip link set void up && "
+            "ip address add 10.78.0.1/24 dev decoy && ip route add default dev decoy");
+    t->options.store = NULL;
+    setenv("WEFT_STORE", "tcp://10.77.0.3:29500", true);
+    CHECK_OK(weft_group_create(&t->options, &t->group));
+    CHECK_EQ(weft_group_host(t->group, 1), 1);
+    test_group_works(t->group);
+    COMMAND("ip", "link", "delete", "decoy");
+}
+
+static void rank_0_must_be_where_the_store_is(weft_test *t)
+{
+    t->options.store = NULL;
+    t->options.timeout_ms = 300;
+    setenv("WEFT_STORE", "tcp://10.77.0.2:29500", true);
+    if (t->rank == 0)
+        CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_SYSTEM,
+                    "rank 0 must host the store: cannot listen at 10.77.0.2:29500");
+    else
+        CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_TIMEOUT,
+                    "the store at 10.77.0.2:29500 did not answer within 0.3 s");
+}
+
+enum { HOSTS = 8, MANY = TEST_SANITIZED ? 16 : 64, COUNT = 100003 };
+
+static void reduce_among_many(int rank)
+{
+    int64_t *data = test_alloc(COUNT * sizeof *data);
+    weft_group *group;
+
+    test_hosts_enter_namespace(rank * 3 % HOSTS);
+    CHECK_OK(weft_group_create(&(weft_group_options){sizeof(weft_group_options), .rank = rank,
+                                                     .ranks = MANY,
+                                                     .timeout_ms = 2 * (uint64_t)TEST_TIMEOUT_MS},
+                               &group));
+    CHECK_EQ(weft_group_host(group, rank), rank % HOSTS);
+    for (size_t count = 1; count <= COUNT; count += COUNT - 1) {
+        const weft_buffer buffer = {data, count, WEFT_INT64, NULL};
+        for (size_t i = 0; i < count; i++)
+            data[i] = (int64_t)(weft_hash((uint64_t)rank, i) >> 8);
+        CHECK_OK(weft_all_reduce(group, buffer, buffer, WEFT_SUM, NULL));
+        for (size_t i = (size_t)rank % count; i < count; i += 61) {
+            int64_t sum = 0;
+            for (uint64_t other = 0; other < MANY; other++)
+                sum += (int64_t)(weft_hash(other, i) >> 8);
+            CHECK_EQ(data[i], sum);
+        }
+    }
+    test_check_costs(group, 16 << 10);
+    weft_group_destroy(group);
+    free(data);
+    exit(EXIT_SUCCESS);
+}
+
+/* More ranks than the harness has room for, so its one rank starts them. */
+static void many_ranks_on_eight_hosts(weft_test *t)
+{
+    int status;
+
+    (void)t;
+    setenv("WEFT_STORE", "tcp://10.77.0.1:29501", true);
+    for (int rank = 0; rank < MANY; rank++) {
+        const pid_t child = fork();
+        CHECK(child >= 0);
+        if (child == 0)
+            reduce_among_many(rank);
+    }
+    for (int rank = 0; rank < MANY; rank++)
+        CHECK(wait(&status) > 0 && status == 0);
+}
+
+#ifndef TEST_NAMESPACES
+#define TEST_NAMESPACES "tests/support/namespaces.sh"
+#endif
+
+int main(int argc, char **argv)
+{
+    (void)argc;
+    if (!test_hosts_are_namespaces())
+        return execl(TEST_NAMESPACES, TEST_NAMESPACES, "8", argv[0], NULL);
+    for (uint64_t large = TEST_SANITIZED; large < 2; large++)
+        RUN(a_partition_is_named_at_the_timeout, 4, .parameter = large, .hosts = "01");
+    RUN(the_route_to_the_store_chooses_the_interface, 2, .hosts = "23", .no_group = true);
+    RUN(rank_0_must_be_where_the_store_is, 2, .hosts = "01", .no_group = true);
+    RUN(many_ranks_on_eight_hosts, 1, .no_group = true);
+    return test_finish();
+}

@@ -1,0 +1,272 @@
+/* Start-up across hosts. Most cases run with either rank first, and so as the hub. */
+#include "base/process.h"
+#include "store/key.h"
+#include "store/tcp.h"
+#include "support/harness.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char *version = WEFT_VERSION;
+
+/* Takes the place of the library's, so that a rank can pose as another release. */
+const char *weft_version(void)
+{
+    return version;
+}
+
+static void put(const weft_test *t, const char *key, const char *value)
+{
+    char text[128];
+
+    snprintf(text, sizeof text, "%s", value);
+    CHECK_OK(weft_store_agree(t->options.store, key, text, sizeof text));
+}
+
+static weft_endpoint await_hub(const weft_test *t)
+{
+    char entry[128] = "";
+    weft_endpoint hub;
+
+    for (; entry[0] == '\0'; test_sleep(0.001))
+        CHECK_OK(weft_store_agree(t->options.store, "weft-hub-0", entry, sizeof entry));
+    CHECK_OK(weft_endpoint_parse(strchr(entry, ' ') + 1, &hub));
+    return hub;
+}
+
+/* Lets the rank that the parameter names arrive first. */
+static void take_turns(const weft_test *t)
+{
+    put(t, "weft-more-hosts", "yes");
+    if (t->rank != (int)t->parameter)
+        await_hub(t);
+}
+
+static weft_status create(weft_test *t)
+{
+    take_turns(t);
+    return weft_group_create(&t->options, &t->group);
+}
+
+static void a_rank_never_starts(weft_test *t)
+{
+    t->options.ranks = 3;
+    t->options.timeout_ms = t->rank == 0 ? 700 : TEST_TIMEOUT_MS;
+    CHECK_FAILS(create(t), WEFT_ERR_TIMEOUT,
+                "rank 0 timed out in start-up (its timeout is 0.7 s), waiting for rank 2 (never "
+                "arrived)");
+}
+
+static void two_claim_one_rank(weft_test *t)
+{
+    t->options.rank = t->rank > 0;
+    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "both claim rank 1");
+
+    t->options.rank = t->rank; /* and the next try works */
+    CHECK_OK(weft_group_create(&t->options, &t->group));
+    test_group_works(t->group);
+}
+
+static void sizes_differ(weft_test *t)
+{
+    t->options.ranks = t->rank == 1 ? 3 : 2;
+    t->options.timeout_ms = 1000; /* for which a hub of three would wait to tell the third */
+    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "rank 1 has 3");
+}
+
+static void versions_differ(weft_test *t)
+{
+    version = t->rank == 1 ? "9.9.9" : version;
+    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "rank 1 has 9.9.9");
+}
+
+static void back_ends_differ(weft_test *t)
+{
+    t->options.backend = t->rank == 1 ? "ucx" : NULL;
+    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "asking for the ucx or hosts back end");
+}
+
+static void fail_on_rank_1(weft_test *t, const char *name, weft_status status, const char *words)
+{
+    if (t->rank == 1)
+        setenv(name, "nonsense", true);
+    CHECK_FAILS(create(t), t->rank == 1 ? status : WEFT_ERR_REFUSED, words);
+    if (t->rank == 0)
+        CHECK_CONTAINS(weft_last_error(), "rank 1 cannot join");
+}
+
+static void one_rank_has_a_bad_setting(weft_test *t)
+{
+    fail_on_rank_1(t, "WEFT_ISA", WEFT_ERR_INVALID, "WEFT_ISA is \"nonsense\"");
+}
+
+static void one_rank_has_no_such_interface(weft_test *t)
+{
+    fail_on_rank_1(t, "WEFT_INTERFACE", WEFT_ERR_INVALID, "WEFT_INTERFACE is \"nonsense\"");
+}
+
+static void one_host_lacks_ucx(weft_test *t)
+{
+    fail_on_rank_1(t, "WEFT_UCX_LIBRARY", WEFT_ERR_SYSTEM, "needs UCX 1.13 or later: install");
+}
+
+static void *die_soon(void *t)
+{
+    test_sleep(0.3);
+    test_die(t);
+}
+
+static void a_rank_dies_while_others_are_to_come(weft_test *t)
+{
+    pthread_t thread;
+
+    t->options.ranks = 3;
+    take_turns(t);
+    if (t->rank == 1)
+        CHECK_EQ(pthread_create(&thread, NULL, die_soon, t), 0);
+    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_PEER_LOST,
+                "rank 1 died or exited, but rank 0 needed it in start-up");
+    CHECK(test_seconds() - t->common->when < 2);
+}
+
+static bool always(void)
+{
+    return true;
+}
+
+static void start_up_can_be_interrupted(weft_test *t)
+{
+    t->options.ranks = 3;
+    if (t->rank == 1)
+        weft_set_interrupt_check(always);
+    CHECK_FAILS(create(t), t->rank == 1 ? WEFT_ERR_INTERRUPTED : WEFT_ERR_ABORTED,
+                "rank 1 was interrupted in start-up");
+}
+
+/* Earlier runs have left a key, a host, hubs that are gone, a damaged entry, and last the hub that
+ * the parameter names: 0 one that is gone, 1 a program that now has its port and says nothing. */
+static void an_earlier_runs_store_does_not_confuse(weft_test *t)
+{
+    weft_endpoint taken;
+    int listener = -1;
+
+    if (t->rank == 0) {
+        CHECK_OK(weft_endpoint_resolve("127.0.0.1", 0, &taken));
+        CHECK_OK(weft_tcp_listen(&taken, &listener));
+        put(t, "weft-host", "0123456789abcdef");
+        for (int i = 0; i < 40; i++) {
+            weft_text name = {""}, entry = {""};
+            weft_text_add(&name, "weft-hub-%d", i);
+            weft_text_add(&entry, i == 38 ? "?" : "1 127.0.0.1:%d", weft_endpoint_port(&taken));
+            put(t, name.chars, entry.chars);
+        }
+        if (t->parameter == 0)
+            CHECK(shutdown(listener, SHUT_RDWR) == 0);
+        t->common->flags[0] = 1;
+    }
+    test_await(&t->common->flags[0], 1);
+    for (int run = 0; run < 2; run++) {
+        weft_group *earlier = t->group; /* whose sentinel is now at the last hub's port */
+        CHECK_OK(weft_group_create(&t->options, &t->group));
+        test_group_works(t->group);
+        weft_group_destroy(earlier);
+    }
+    weft_fd_close(listener);
+}
+
+static void pester(const weft_endpoint *port, int *fds, size_t count)
+{
+    uint64_t seed = 1, noise[256];
+
+    for (size_t i = 0; i < count; i++) {
+        for (size_t word = 0; word < WEFT_COUNT_OF(noise); word++)
+            noise[word] = test_random(&seed, UINT64_MAX);
+        const weft_line_wait line = {fds[i] = weft_tcp_dial(port), UINT64_MAX};
+        CHECK(line.fd >= 0);
+        if (i % 3 > 0) /* the rest stay silent */
+            weft_tcp_send(&line, noise, test_random(&seed, sizeof noise));
+    }
+}
+
+/* At the hub's port, which becomes its sentinel's; more of them than either has places for. */
+static void strangers_neither_enter_nor_stall(weft_test *t)
+{
+    int fds[2][150];
+    weft_endpoint hub;
+
+    if (t->rank == 1) {
+        hub = await_hub(t);
+        pester(&hub, fds[0], WEFT_COUNT_OF(fds[0]));
+    }
+    CHECK_OK(create(t));
+    if (t->rank == 1)
+        pester(&hub, fds[1], WEFT_COUNT_OF(fds[1]));
+    test_group_works(t->group);
+
+    weft_group *again;
+    CHECK_OK(weft_group_split(t->group, 0, 0, NULL, &again));
+    test_group_works(again);
+    weft_group_destroy(again);
+    for (size_t i = 0; t->rank == 1 && i < 2 * WEFT_COUNT_OF(fds[0]); i++)
+        weft_fd_close(fds[i % 2][i / 2]);
+}
+
+static void a_subgroups_member_is_already_dead(weft_test *t)
+{
+    char words[32];
+    weft_group *group;
+
+    t->common->flags[0]++;
+    test_await(&t->common->flags[0], t->size);
+    if (t->rank == (int)t->parameter)
+        test_die(t);
+    snprintf(words, sizeof words, "rank %d died", (int)t->parameter);
+    CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,
+                words);
+    t->common->flags[1]++;
+    test_await(&t->common->flags[1], t->size - 1);
+}
+
+static void a_subgroups_member_never_comes(weft_test *t)
+{
+    char words[64];
+    weft_group *group;
+
+    snprintf(words, sizeof words, "waiting for rank %d (never arrived)", 1 - t->rank);
+    t->options.timeout_ms = 200;
+    if (t->rank == (int)t->parameter)
+        CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1}, 2, &t->options, &group),
+                    WEFT_ERR_TIMEOUT, words);
+    test_group_works(t->group);
+}
+
+#define MEET(test, ranks, value) \
+    RUN(test, ranks, .parameter = (value), .processes = true, .no_group = true, .hosts = "012")
+
+int main(void)
+{
+    for (uint64_t i = 0; i < 2; i++) {
+        MEET(a_rank_never_starts, 2, i);
+        MEET(two_claim_one_rank, 3, i);
+        MEET(sizes_differ, 2, i);
+        MEET(versions_differ, 2, i);
+        MEET(one_rank_has_a_bad_setting, 2, i);
+        MEET(a_rank_dies_while_others_are_to_come, 2, i);
+        RUN(a_subgroups_member_is_already_dead, 3, .parameter = i, .processes = true,
+            .hosts = "012");
+        RUN(a_subgroups_member_never_comes, 2, .parameter = i, .hosts = "01");
+    }
+    MEET(back_ends_differ, 2, 0);
+    MEET(one_rank_has_no_such_interface, 2, 0);
+    MEET(one_host_lacks_ucx, 2, 0);
+    MEET(start_up_can_be_interrupted, 2, 0);
+    MEET(strangers_neither_enter_nor_stall, 2, 0);
+    MEET(an_earlier_runs_store_does_not_confuse, 3, 0);
+    if (!TEST_SANITIZED)
+        MEET(an_earlier_runs_store_does_not_confuse, 3, 1);
+    /* Ranks that the store sends to the network find that they share a host after all. */
+    RUN(an_earlier_runs_store_does_not_confuse, 2, .processes = true, .no_group = true);
+    return test_finish();
+}

@@ -1,0 +1,31 @@
+# The groups' tests again, over the network: see support/hosts.h.
+set(namespaces ${CMAKE_CURRENT_SOURCE_DIR}/support/namespaces.sh)
+
+# `place` is loopback or namespaces; the remaining arguments are test programs.
+function(weft_add_layout place hosts)
+  foreach(program ${ARGN})
+    set(name ${program}_on_${place}_${hosts})
+    if(place STREQUAL namespaces)
+      add_test(NAME ${name} COMMAND ${namespaces} 2 $<TARGET_FILE:${program}>)
+    else()
+      add_test(NAME ${name} COMMAND ${program})
+    endif()
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77 LABELS network ENVIRONMENT
+                                            "WEFT_TEST_HOSTS=${hosts};TSAN_OPTIONS=atexit_sleep_ms=0")
+  endforeach()
+endfunction()
+
+if(WEFT_HAS_UCX)
+  set(conformance group_collectives group_errors group_p2p group_same_bits)
+  set(failures group_failure group_fault)
+  weft_add_layout(loopback ucx ${conformance} ${failures} group_order)
+  weft_add_layout(loopback 01021 ${conformance} ${failures} group_program group_subgroup)
+  weft_add_layout(namespaces 0101 ${conformance} ${failures})
+  weft_add_layout(namespaces 0111 ${conformance} ${failures})
+else()
+  set_tests_properties(backend_hosts backend_hub backend_cluster PROPERTIES DISABLED ON)
+endif()
+
+target_compile_definitions(backend_cluster PRIVATE TEST_NAMESPACES="${namespaces}")
+set_tests_properties(backend_cluster PROPERTIES SKIP_RETURN_CODE 77)
+set_tests_properties(backend_hosts backend_hub backend_cluster PROPERTIES LABELS network)
