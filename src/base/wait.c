@@ -11,13 +11,16 @@
 
 /* About what a sleep and a wake-up cost together, so waiting awake wastes at most as much. */
 #define AWAKE_NS UINT64_C(100000)
+/* A virtual machine's idle core may take longer than that to wake. Two ranks that slept as soon
+ * would then wake each other in every round, for ever. */
+#define PATIENT_NS (2 * WEFT_MILLISECOND)
 #define WATCH_NS (50 * WEFT_MILLISECOND)
 
 enum { SPINS_PER_CLOCK_READ = 32 };
 
 static bool (*_Atomic interrupt_check)(void);
 static atomic_bool crowded;
-static _Thread_local bool in_background;
+static _Thread_local bool in_background, has_woken_someone;
 
 void weft_set_interrupt_check(bool (*check)(void))
 {
@@ -70,16 +73,26 @@ void weft_bell_ring(weft_bell *bell)
     fence();
     if (atomic_load_explicit(&bell->sleepers, memory_order_relaxed) == 0)
         return;
+    has_woken_someone = true;
     atomic_fetch_add(&bell->rings, 1);
     syscall(SYS_futex, &bell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
+static weft_poll yield(const weft_waiter *waiter)
+{
+    sched_yield();
+    return waiter->poll(waiter->context);
+}
+
+static bool spinning_pays(const weft_waiter *waiter)
+{
+    return waiter->for_peer && !atomic_load_explicit(&crowded, memory_order_relaxed);
+}
+
 static weft_poll spin(const weft_waiter *waiter)
 {
-    if (!waiter->for_peer || atomic_load_explicit(&crowded, memory_order_relaxed)) {
-        sched_yield();
-        return waiter->poll(waiter->context);
-    }
+    if (!spinning_pays(waiter))
+        return yield(waiter);
     weft_poll state = WEFT_POLL_IDLE;
     for (int i = 0; i < SPINS_PER_CLOCK_READ && state == WEFT_POLL_IDLE; i++) {
         pause_core();
@@ -121,6 +134,18 @@ static weft_status watch(const weft_waiter *waiter)
     return waiter->watch ? waiter->watch(waiter->context) : WEFT_OK;
 }
 
+/* How long to do without sleep. A caller has nothing else to do, but weft's own threads share their
+ * cores with it, and stay only for a peer that they have woken. */
+static uint64_t patience(const weft_waiter *waiter)
+{
+    const bool expects_peer = !in_background || has_woken_someone;
+
+    has_woken_someone = false;
+    if (!waiter->bell)
+        return 0;
+    return spinning_pays(waiter) && expects_peer ? PATIENT_NS : AWAKE_NS;
+}
+
 weft_status weft_wait(const weft_waiter *waiter)
 {
     weft_poll state = waiter->poll(waiter->context);
@@ -135,16 +160,21 @@ weft_status weft_wait(const weft_waiter *waiter)
     uint64_t now = weft_now();
     const uint64_t deadline = waiter->timeout_ms ? weft_after(now, waiter->timeout_ms) : WEFT_NEVER;
     uint64_t next_watch = watched ? now + WATCH_NS : WEFT_NEVER;
-    uint64_t awake_until = waiter->bell ? now + AWAKE_NS : 0;
+    uint64_t idle_since = now, awake_ns = patience(waiter);
 
     for (;;) {
         const uint64_t wake = next_watch < deadline ? next_watch : deadline;
-        state = now < awake_until ? spin(waiter) : sleep_for(waiter, wake - now);
+        if (now - idle_since >= awake_ns)
+            state = sleep_for(waiter, wake - now);
+        else
+            state = now - idle_since < AWAKE_NS ? spin(waiter) : yield(waiter);
         if (state == WEFT_POLL_DONE)
             return WEFT_OK;
         now = weft_now();
-        if (state == WEFT_POLL_PROGRESS && waiter->bell)
-            awake_until = now + AWAKE_NS;
+        if (state == WEFT_POLL_PROGRESS) {
+            idle_since = now;
+            awake_ns = patience(waiter);
+        }
         if (now >= next_watch) {
             WEFT_TRY(watch(waiter));
             next_watch = now + WATCH_NS;

@@ -62,7 +62,7 @@ typedef struct weft_waiter {
     bool uninterruptible;
 } weft_waiter;
 
-/* Spins or yields briefly, then sleeps, until `poll` says done. It may also fail as `watch` did, or
+/* Spins and yields briefly, then sleeps, until `poll` says done. It may also fail as `watch` did, or
  * with WEFT_ERR_TIMEOUT or WEFT_ERR_INTERRUPTED, for which callers have better words. */
 weft_status weft_wait(const weft_waiter *waiter);
 
