@@ -12,19 +12,12 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from plots import SIZES, plot_bandwidth
 from timing import print_heading, print_row, race, start_with_gloo
 from torch import Tensor
 
-SIZES = {
-    "16 B": 16,
-    "1 KiB": 1 << 10,
-    "32 KiB": 32 << 10,
-    "1 MiB": 1 << 20,
-    "16 MiB": 16 << 20,
-    "64 MiB": 64 << 20,
-}
 REPEATS = 9
-SAMPLE_SECONDS = 0.03
+SAMPLE_SECONDS = 0.01
 
 Calls = dict[str, tuple[Callable[..., object], Tensor]]
 
@@ -51,7 +44,8 @@ def calls_for(size: int) -> Calls:
     }
 
 
-def compare(name: str, size: int, groups: dict[str, dist.ProcessGroup]) -> str:
+def compare(name: str, size: int, groups: dict[str, dist.ProcessGroup]) -> dict[str, float]:
+    """Microseconds a call."""
     rivals, results = {}, []
     for rival, group in groups.items():
         call, written = calls_for(size)[name]
@@ -59,15 +53,23 @@ def compare(name: str, size: int, groups: dict[str, dist.ProcessGroup]) -> str:
         rivals[rival]()
         results.append(written.clone())
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    ours, gloos = race(rivals, REPEATS, SAMPLE_SECONDS).values()
-    return f"{ours * 1e6:.0f} / {gloos * 1e6:.0f}, **{gloos / ours:.1f}x**"
+    return {rival: time * 1e6 for rival, time in race(rivals, REPEATS, SAMPLE_SECONDS).items()}
+
+
+def describe(ours: float, gloos: float) -> str:
+    return f"{ours:.0f} / {gloos:.0f}, **{gloos / ours:.1f}x**"
 
 
 def main() -> None:
     groups = start_with_gloo()
+    times = {}
     print_heading("Call", *SIZES)
     for name in sys.argv[1:] or calls_for(0):
-        print_row(name, *(compare(name, size, groups) for size in SIZES.values()))
+        cells = [compare(name, size, groups) for size in SIZES.values()]
+        times[name] = {rival: [cell[rival] for cell in cells] for rival in groups}
+        print_row(name, *(describe(*cell.values()) for cell in cells))
+    if dist.get_rank() == 0:
+        plot_bandwidth("versus_gloo", "torch.distributed, 2 ranks, float32", times, columns=5)
     dist.destroy_process_group()
 
 

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 /* A size is that of the larger buffer, which may have a block for each rank. */
@@ -122,6 +123,13 @@ static double bus_factor(const bench_call *call)
     return shapes[call->operation].scatters || shapes[call->operation].gathers ? others : 1;
 }
 
+/* Of this rank so far, with the benchmark's buffers. */
+static long peak_resident_bytes(void)
+{
+    struct rusage usage;
+    return getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_maxrss * 1024 : 0;
+}
+
 static void report(bench *self, const bench_call *call, const bench_runner *runners,
                    const int64_t *wrong)
 {
@@ -139,8 +147,9 @@ static void report(bench *self, const bench_call *call, const bench_runner *runn
         bench_print_json(self,
                          "\"operation\": \"%s\", \"bytes\": %zu, \"count\": %zu, \"type\": \"%s\", "
                          "\"time_us\": %.4f, \"algorithm_gb_s\": %.4f, \"bus_gb_s\": %.4f, "
-                         "\"wrong\": %" PRId64 "%s",
-                         name, bytes, count, type, time, rate, bus, wrong[0], rival.chars);
+                         "\"peak_resident_bytes\": %ld, \"wrong\": %" PRId64 "%s",
+                         name, bytes, count, type, time, rate, bus, peak_resident_bytes(), wrong[0],
+                         rival.chars);
     } else {
         if (self->rows == 0)
             printf("\n%-14s %11s %10s %9s %11s %9s %9s %6s%s\n", "operation", "bytes", "count",

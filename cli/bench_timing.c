@@ -3,6 +3,7 @@
 
 #include "base/wait.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,17 +31,23 @@ static weft_status sample(const bench *self, const bench_runner *runner, int cal
     return weft_all_reduce(self->group, time, time, WEFT_MAX, NULL);
 }
 
-/* Warms up, and finds how many calls fill a sample. */
+/* Warms up, and finds how many calls fill a sample. A stall must not pass for a slow call, so it
+ * stops only when two tries in a row were long. */
 static weft_status calibrate(const bench *self, const bench_runner *runner, int *calls)
 {
-    double seconds;
+    double seconds = 0, before;
 
-    for (*calls = 1;; *calls *= 4) {
+    for (*calls = 1;;) {
+        before = seconds;
         WEFT_TRY(sample(self, runner, *calls, &seconds));
-        if (seconds * *calls >= SAMPLE_SECONDS / 4 && (*calls > 1 || seconds >= SAMPLE_SECONDS))
+        if (seconds * *calls < SAMPLE_SECONDS / 4) {
+            *calls *= 4;
+            seconds = 0;
+        } else if (before > 0) {
             break;
+        }
     }
-    *calls = 1 + (int)(SAMPLE_SECONDS / seconds);
+    *calls = 1 + (int)(SAMPLE_SECONDS / fmin(before, seconds));
     return WEFT_OK;
 }
 

@@ -1,0 +1,44 @@
+"""Plots of time against size, a panel for each operation."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+SIZES = {
+    "16 B": 16,
+    "1 KiB": 1 << 10,
+    "32 KiB": 32 << 10,
+    "1 MiB": 1 << 20,
+    "16 MiB": 16 << 20,
+    "64 MiB": 64 << 20,
+}
+
+# By operation and library: microseconds for each of SIZES.
+Times = Mapping[str, Mapping[str, Sequence[float]]]
+
+
+def plot_bandwidth(name: str, title: str, times: Times, columns: int) -> None:
+    """Writes NAME.png into the folder WEFT_BENCH_OUTPUT, if that is set."""
+    folder = os.environ.get("WEFT_BENCH_OUTPUT")
+    if folder is None:
+        return
+    rows, sizes = -(-len(times) // columns), list(SIZES.values())
+    figure = Figure(figsize=(3.3 * columns, 2.7 * rows + 0.4), layout="constrained")
+    for index, (operation, libraries) in enumerate(times.items()):
+        panel = figure.add_subplot(rows, columns, index + 1, title=operation, xscale="log")
+        for library, cells in libraries.items():
+            rates = [size / time / 1e3 for size, time in zip(sizes, cells, strict=True)]
+            panel.plot(sizes, rates, marker="o", markersize=3, label=library)
+        panel.set_xticks(sizes, [label.replace(" ", "")[:-2] or "16" for label in SIZES], size=8)
+        panel.minorticks_off()
+        panel.set_ylim(bottom=0)
+        panel.grid(alpha=0.3)
+    figure.axes[0].legend()
+    figure.suptitle(title)
+    figure.supxlabel("bytes a rank")
+    figure.supylabel("GB/s")
+    figure.savefig(Path(folder) / f"{name}.png", dpi=90)
