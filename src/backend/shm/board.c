@@ -6,8 +6,9 @@
 static bool is_missing(const void *context, int rank)
 {
     const weft_board *board = context;
-    weft_slot *slot = weft_segment_slot(board->peers->segment, rank, board->round);
-    return atomic_load_explicit(&slot->round, memory_order_acquire) < board->round;
+    const uint64_t round = board->round - board->ahead;
+    weft_slot *slot = weft_segment_slot(board->peers->segment, rank, round);
+    return atomic_load_explicit(&slot->round, memory_order_acquire) < round;
 }
 
 bool weft_board_is_settled(weft_board *board)
@@ -139,6 +140,18 @@ weft_status weft_board_exchange(weft_board *board)
         return WEFT_OK;
     board->headers[board->rank] = header;
     return weft_board_compare(board);
+}
+
+weft_status weft_board_run_ahead(weft_board *board)
+{
+    WEFT_TRY(weft_peers_check(board->peers));
+    publish(board, NULL);
+    weft_bell_ring(&board->peers->commons->bell);
+    board->ahead = true;
+    const weft_status status = await_round(board);
+    board->ahead = false;
+    board->arrived = 0;
+    return status;
 }
 
 void weft_board_open(weft_board *board, weft_peers *peers, const weft_kernels *kernels)

@@ -15,6 +15,7 @@ typedef struct weft_board {
     uint64_t round; /* the last that this rank has published */
     int arrived;    /* the ranks below this are known to have published it too */
     const weft_call *call;
+    bool ahead;             /* it awaits the round before its last */
     bool compared;          /* the call's first round, with the headers, is over */
     uint64_t allocations;   /* the calls of weft_alloc so far; the same on all ranks */
     size_t allocated_bytes; /* likewise, freed ones included */
@@ -40,6 +41,10 @@ void weft_board_refuse(weft_board *board, const char *refusal);
 
 /* One round. A call's first also compares the headers, and fails on every rank or on none. */
 weft_status weft_board_exchange(weft_board *board);
+
+/* A round after a call's first that waits only for the one before it. That frees no slot, so the
+ * caller divides them up itself, and ends with an exchange. */
+weft_status weft_board_run_ahead(weft_board *board);
 
 /* Makes the next round compare again, so that a rank may still refuse it. */
 static inline void weft_board_reopen(weft_board *board)
