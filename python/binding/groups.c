@@ -1,6 +1,8 @@
 /* Groups, meshes and shared buffers. */
 #include "binding.h"
 
+#include <weft/gpu.h>
+
 static void destroy_group(handle *self)
 {
     /* Its streams may be running Python. Not call_begin: this may be inside another call. */
@@ -99,6 +101,23 @@ static PyObject *group_place(PyObject *Py_UNUSED(module), PyObject *object)
                                              : NULL;
 }
 
+static PyObject *group_backend(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    handle *group;
+    return to_handle(object, (void *)&group)
+               ? PyUnicode_FromString(weft_group_backend(group->pointer))
+               : NULL;
+}
+
+static PyObject *group_host(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    handle *group;
+    int rank;
+    return PyArg_ParseTuple(args, "O&i", to_handle, &group, &rank)
+               ? PyLong_FromLong(weft_group_host(group->pointer, rank))
+               : NULL;
+}
+
 static PyObject *group_is_gone(PyObject *Py_UNUSED(module), PyObject *args)
 {
     handle *group;
@@ -125,13 +144,31 @@ static PyObject *group_stream(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_stream *stream;
     handle *group;
-    int p2p;
+    int p2p, device;
 
-    if (!PyArg_ParseTuple(args, "O&p", to_handle, &group, &p2p) ||
-        !succeeded((p2p ? weft_group_p2p_stream
-                        : weft_group_collective_stream)(group->pointer, WEFT_HOST, &stream)))
+    if (!PyArg_ParseTuple(args, "O&pi", to_handle, &group, &p2p, &device) ||
+        !succeeded((p2p ? weft_group_p2p_stream : weft_group_collective_stream)(group->pointer,
+                                                                                device, &stream)))
         return NULL;
     return PyLong_FromLongLong(weft_stream_id(stream));
+}
+
+static PyObject *group_connect_gpu(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    handle *group;
+    int device;
+
+    if (!PyArg_ParseTuple(args, "O&i", to_handle, &group, &device))
+        return NULL;
+    call_begin(group);
+    return call_end(group, weft_group_connect_gpu(group->pointer, device)) ? Py_NewRef(Py_None)
+                                                                           : NULL;
+}
+
+static PyObject *nccl_version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    int version;
+    return succeeded(weft_nccl_version(&version)) ? PyLong_FromLong(version) : NULL;
 }
 
 static PyObject *group_set_timeout(PyObject *Py_UNUSED(module), PyObject *args)
@@ -267,9 +304,13 @@ PyMethodDef group_methods[] = {
     {"group_subset", group_subset, METH_VARARGS},
     {"group_split", group_split, METH_VARARGS},
     {"group_place", group_place, METH_O},
+    {"group_backend", group_backend, METH_O},
+    {"group_host", group_host, METH_VARARGS},
     {"group_is_gone", group_is_gone, METH_VARARGS},
     {"group_counters", group_counters, METH_O},
     {"group_stream", group_stream, METH_VARARGS},
+    {"group_connect_gpu", group_connect_gpu, METH_VARARGS},
+    {"nccl_version", nccl_version, METH_NOARGS},
     {"group_set_timeout", group_set_timeout, METH_VARARGS},
     {"group_abort", group_abort, METH_VARARGS},
     {"group_close", group_close, METH_O},

@@ -1,6 +1,8 @@
 /* Work handles and streams. */
 #include "binding.h"
 
+#include <weft/gpu.h>
+
 static void let_go(void *object, weft_status Py_UNUSED(status), const char *Py_UNUSED(message))
 {
     PyGILState_STATE state;
@@ -88,13 +90,31 @@ int to_stream(PyObject *object, void *out)
 static PyObject *stream_acquire(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_stream *stream;
-    int high;
+    int high, device;
 
-    if (!PyArg_ParseTuple(args, "p", &high) ||
-        !succeeded(weft_stream_acquire(WEFT_HOST, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL,
-                                       &stream)))
+    if (!PyArg_ParseTuple(args, "pi", &high, &device) ||
+        !succeeded(
+            weft_stream_acquire(device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, &stream)))
         return NULL;
     return PyLong_FromLongLong(weft_stream_id(stream));
+}
+
+static PyObject *stream_wrap_cuda(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long address;
+    weft_stream *stream;
+    int device;
+
+    if (!PyArg_ParseTuple(args, "iK", &device, &address) ||
+        !succeeded(weft_stream_wrap_cuda(device, (void *)(uintptr_t)address, &stream)))
+        return NULL;
+    return PyLong_FromLongLong(weft_stream_id(stream));
+}
+
+static PyObject *stream_device(PyObject *Py_UNUSED(module), PyObject *id)
+{
+    weft_stream *stream;
+    return to_stream(id, (void *)&stream) ? PyLong_FromLong(weft_stream_device(stream)) : NULL;
 }
 
 static PyObject *stream_release(PyObject *Py_UNUSED(module), PyObject *args)
@@ -179,6 +199,8 @@ PyMethodDef stream_methods[] = {
     {"work_wait", work_wait, METH_VARARGS},
     {"work_on_done", work_on_done, METH_VARARGS},
     {"stream_acquire", stream_acquire, METH_VARARGS},
+    {"stream_wrap_cuda", stream_wrap_cuda, METH_VARARGS},
+    {"stream_device", stream_device, METH_O},
     {"stream_release", stream_release, METH_VARARGS},
     {"stream_is_high_priority", stream_is_high_priority, METH_O},
     {"stream_run", stream_run, METH_VARARGS},

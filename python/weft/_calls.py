@@ -18,7 +18,8 @@ from weft._arguments import (
     reduction,
 )
 from weft._errors import InvalidArgumentError
-from weft._streams import Stream, Work
+from weft._gpu import CurrentStreams, GpuWork, device_of
+from weft._streams import HOST, Stream, Work
 
 
 class Send(NamedTuple):
@@ -33,12 +34,26 @@ class Recv(NamedTuple):
     tag: int = 0
 
 
-def _stream_id(stream: Stream | None) -> int | None:
-    if stream is None:
-        return None
+def _stream_id(stream: Stream, device: int) -> int:
     if not isinstance(stream, Stream):
         raise InvalidArgumentError(f"stream is {stream!r}, but must be a weft.Stream")
-    return Stream.from_id(stream.id).id
+    if stream.device != device:
+        raise InvalidArgumentError(
+            f"the stream is on {_place(stream.device)}, but the arrays are on {_place(device)}"
+        )
+    return stream.id
+
+
+def _place(device: int) -> str:
+    return "the host" if device == HOST else f"GPU {device}"
+
+
+def _common_device(first: int, second: int) -> int:
+    if first != second:
+        raise InvalidArgumentError(
+            f"the arrays are on {_place(first)} and on {_place(second)}, but must be on one device"
+        )
+    return first
 
 
 def _result(handle: _core.Handle | None, async_op: bool, stream: Stream | None) -> Work | None:
@@ -55,10 +70,12 @@ class Calls:
 
     Arrays are contiguous, and count by elements whatever their shape. With `async_op` a call
     returns a Work at once. With `stream` it starts after the work on that stream and, unless
-    `async_op`, the stream waits for it instead of the caller.
+    `async_op`, the stream waits for it instead of the caller. CUDA tensors come with a stream:
+    PyTorch's current one.
     """
 
     _handle: _core.Handle
+    _current: CurrentStreams
     rank: int
     size: int
 
@@ -77,6 +94,19 @@ class Calls:
             yield
         except Exception as error:
             self.refuse(operation, error)
+
+    def stream_on(self, device: int, p2p: bool = False) -> Stream:
+        """The stream for collectives, or for sends and receives, on a GPU or the host (-1)."""
+        return Stream.from_id(_core.group_stream(self._handle, p2p, integer(device, "device")))
+
+    def _gpu_result(
+        self, handle: _core.Handle | None, current: Stream, p2p: bool, arrays: list[Array] | None
+    ) -> Work | None:
+        """A blocking call keeps nothing alive: the current stream waits before it uses any more."""
+        device = self._current.device = current.device
+        if handle is None:
+            return None
+        return GpuWork(handle, self.stream_on(device, p2p), self._current, current, arrays)
 
     def _count_table(self, name: str, table: Any, src: Array, dst: Array, parts: int) -> bytes:
         if name == "all_to_all_v":
@@ -118,13 +148,21 @@ class Calls:
             op_code = reduction(op, parts, source[2])
             uneven = name.endswith(("_v", "_vc"))
             packed = self._count_table(name, table, src, dst, parts) if uneven else b""
-            stream_id = _stream_id(stream)
+            device = device_of(dst if writes else src)
+            if reads and writes:
+                _common_device(device_of(src), device)
+            current = self._current.get(device) if stream is None and device != HOST else None
+            stream_id = current.id if current else None
+            if stream is not None:
+                stream_id = _stream_id(stream, device)
         except Exception as error:
             self.refuse(name, error)
-        keep = (src, dst) if async_op or stream else None
+        keep = [src, dst] if async_op or stream else None
         handle = _core.collective(
             self._handle, name, source, target, op_code, root, packed, stream_id, keep
         )
+        if current:
+            return self._gpu_result(handle, current, False, keep)
         return _result(handle, async_op, stream)
 
     def barrier(self, *, async_op: bool = False) -> Work | None:
@@ -274,18 +312,24 @@ class Calls:
         """Starts all of `ops` together, so their order cannot deadlock."""
         ops = list(ops)
         described = []
+        device = HOST
         for index, op in enumerate(ops):
             try:
                 described.append(_describe_transfer(op))
+                own = device_of(op.data)
+                device = _common_device(device, own) if index else own
             except InvalidArgumentError as error:
                 where = (
                     f"batch_send_recv: ops[{index}]" if len(ops) > 1 else type(op).__name__.lower()
                 )
                 raise InvalidArgumentError(f"{where}: {error}") from None
         keep = ops if async_op or stream else None
-        return _result(
-            _core.transfer(self._handle, described, _stream_id(stream), keep), async_op, stream
-        )
+        if stream is None and device != HOST:
+            current = self._current.get(device)
+            handle = _core.transfer(self._handle, described, current.id, keep)
+            return self._gpu_result(handle, current, True, keep)
+        stream_id = None if stream is None else _stream_id(stream, device)
+        return _result(_core.transfer(self._handle, described, stream_id, keep), async_op, stream)
 
 
 def _describe_transfer(op: Send | Recv) -> tuple[bool, Buffer, int, int]:

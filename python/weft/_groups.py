@@ -16,7 +16,8 @@ from weft import _core
 from weft._arguments import dimensions, integer, milliseconds
 from weft._calls import Calls
 from weft._errors import InvalidArgumentError
-from weft._streams import Stream
+from weft._gpu import CurrentStreams
+from weft._streams import HOST, Stream
 
 
 class _SharedBytes:
@@ -79,6 +80,7 @@ class Group(Calls):
 
     def _adopt(self, handle: _core.Handle) -> None:
         self._handle = handle
+        self._current = CurrentStreams()
         self.closed = False
         self.rank, self.size = _core.group_place(handle)
 
@@ -131,12 +133,35 @@ class Group(Calls):
     @property
     def collective_stream(self) -> Stream:
         """The stream that runs the collectives. It is made on first use, and never changes."""
-        return Stream.from_id(_core.group_stream(self._handle, False))
+        return self.stream_on(HOST)
 
     @property
     def p2p_stream(self) -> Stream:
         """Likewise, the stream that starts sends and receives."""
-        return Stream.from_id(_core.group_stream(self._handle, True))
+        return self.stream_on(HOST, p2p=True)
+
+    def connect_gpu(self, device: int) -> None:
+        """Does the set-up of the first call on a GPU now, in which all ranks take part."""
+        _core.group_connect_gpu(self._handle, integer(device, "device"))
+
+    def synchronize(self, p2p: bool = True) -> None:
+        """Waits for the calls on CUDA tensors and for the current stream; raises their failure."""
+        if (device := self._current.device) != HOST:
+            self.stream_on(device).wait()
+            if p2p:
+                self.stream_on(device, p2p=True).wait()
+            self._current.get(device).wait()
+
+    @property
+    def backend(self) -> str:
+        """What moves host memory: "shm", "ucx" or "hosts"."""
+        return _core.group_backend(self._handle)
+
+    def host(self, rank: int) -> int:
+        """The host of `rank`. Hosts are numbered from 0, in the order of their lowest ranks."""
+        if not 0 <= integer(rank, "rank") < self.size:
+            raise InvalidArgumentError(f"rank is {rank}, but must be from 0 to {self.size - 1}")
+        return _core.group_host(self._handle, rank)
 
     def is_gone(self, rank: int) -> bool:
         """Whether `rank` has died, exited or closed the group."""
@@ -156,6 +181,7 @@ class Group(Calls):
         if not self.closed:
             self.closed = True
             _core.group_close(self._handle)
+            self._current.close()
 
     def __enter__(self) -> Group:
         return self

@@ -9,6 +9,8 @@ from weft import _core
 from weft._arguments import integer, milliseconds
 from weft._errors import Error, InvalidArgumentError
 
+HOST = -1  # the device number of host memory
+
 
 class Work:
     """An operation in flight, or a point in a stream.
@@ -28,6 +30,10 @@ class Work:
     def wait(self, timeout: float | None = None) -> None:
         """Raises the work's failure, or after `timeout` seconds TimedOutError; it then goes on."""
         _core.work_wait(self._handle, milliseconds(timeout))
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """`wait`, but always on the host, even for work on CUDA tensors."""
+        Work.wait(self, timeout)
 
     @property
     def sender(self) -> int | None:
@@ -52,10 +58,21 @@ class Stream:
     A failure sticks: the stream skips its functions until `wait` has raised it.
     """
 
-    def __init__(self, high_priority: bool = False) -> None:
-        """Takes a stream from the pool, until this object is closed or collected."""
-        self.id = _core.stream_acquire(high_priority)
+    def __init__(self, high_priority: bool = False, device: int = HOST) -> None:
+        """Takes a stream from the pool of the host or a GPU, until it is closed or collected."""
+        self._own(_core.stream_acquire(high_priority, integer(device, "device")))
+
+    def _own(self, stream_id: int) -> None:
+        self.id = stream_id
         self._release: Callable[[], object] = weakref.finalize(self, _core.stream_release, self.id)
+
+    @classmethod
+    def wrap_cuda(cls, device: int, cuda_stream: int) -> Stream:
+        """A stream of the caller's cudaStream_t, such as `torch.cuda.Stream().cuda_stream`."""
+        stream = cls.__new__(cls)
+        handle = integer(cuda_stream, "the CUDA stream", 64)
+        stream._own(_core.stream_wrap_cuda(integer(device, "device"), handle))
+        return stream
 
     @classmethod
     def from_id(cls, stream_id: int) -> Stream:
@@ -69,6 +86,11 @@ class Stream:
     @property
     def high_priority(self) -> bool:
         return _core.stream_is_high_priority(self.id)
+
+    @property
+    def device(self) -> int:
+        """The number of its GPU, or -1 for the host."""
+        return _core.stream_device(self.id)
 
     def run(self, function: Callable[[], object]) -> Work:
         """Queues `function`. An exception in it becomes a FunctionError."""

@@ -259,8 +259,8 @@ def test_stream_ids(rank):
     urgent = dist.new_group(pg_options=weft.torch.Options(is_high_priority_stream=True))
     assert weft.Stream.from_id(weft.torch.get_coll_stream_id("cpu", urgent)).high_priority
     assert not weft.Stream.from_id(first).high_priority
-    with pytest.raises(weft.InvalidArgumentError, match="the device is cuda:0"):
-        weft.torch.get_coll_stream_id("cuda:0")
+    with pytest.raises(weft.InvalidArgumentError, match="the device is meta"):
+        weft.torch.get_coll_stream_id("meta")
     with pytest.raises(weft.InvalidArgumentError, match="peer is 2"):
         weft.torch.get_p2p_stream_id("cpu", 2)
 

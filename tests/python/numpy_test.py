@@ -266,6 +266,13 @@ def test_counters(group):
         counters.collectives = 0
 
 
+@on_ranks(2)
+def test_a_group_says_where_its_ranks_are(group):
+    assert (group.backend, group.host(0), group.host(1)) == ("shm", 0, 0)
+    with pytest.raises(weft.InvalidArgumentError, match="rank is 2, but must be from 0 to 1"):
+        group.host(2)
+
+
 def test_ranks_can_meet_in_a_directory(tmp_path):
     def rank_main(rank):
         os.environ.clear()

@@ -13,10 +13,11 @@ from torch._C._distributed_c10d import _resolve_process_group
 
 import weft
 from weft._arguments import count_matrix, integer
+from weft.torch._call import profiled
 from weft.torch._groups import AnyGroup, process_group, weft_group
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_dense
-from weft.torch._work import TorchWork, profiled
+from weft.torch._work import TorchWork
 
 
 def _check_tensors(**tensors: Any) -> None:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Backend, ReduceOp
 
 import weft
+from weft.torch._call import Call, made
 from weft.torch._sparse import all_reduce_sparse
-from weft.torch._work import Call, TorchWork
+from weft.torch._work import TorchWork
 
 NAME = "weft"
 
@@ -62,11 +65,21 @@ def _elements(tensor: Tensor, splits: Sequence[int], ranks: int, name: str) -> l
     return [split * math.prod(tensor.shape[1:]) for split in splits]
 
 
+class _Batch:
+    """The sends and receives between `start_coalescing` and its end."""
+
+    def __init__(self, group: weft.Group) -> None:
+        self.call = Call(group, "batch_send_recv", None)
+        self.ops: list[weft.Send | weft.Recv] = []
+        self.tensors: list[Tensor] = []
+
+
 class WeftBackend(Backend):
     def __init__(self, group: weft.Group, timeout: timedelta) -> None:
         super().__init__(group.rank, group.size)
         self.group = group
         self._options = Backend.Options(NAME, timeout)
+        self._batch: _Batch | None = None
 
     def _one_each(self, tensors: Sequence[Tensor]) -> list[int]:
         if len(tensors) != self.group.size:
@@ -103,6 +116,9 @@ class WeftBackend(Backend):
     # otherwise ranks whose lists differ would fall out of step.
 
     def barrier(self, opts: Any = None) -> TorchWork:
+        """A blocking one first waits for the GPU's collectives, as NCCL's does."""
+        if opts is not None and not opts.asyncOp:
+            self.group.synchronize(p2p=False)
         call = Call(self.group, "barrier", opts)
         if opts is None or opts.timeout < timedelta(0):  # unset
             call.start(self.group.barrier)
@@ -299,30 +315,55 @@ class WeftBackend(Backend):
             call.start(self.group.all_to_all, call.read(source), call.write(output), sent, received)
         return call.work([output])
 
-    # ---- Sends and receives. Each advances by itself, so `batch_isend_irecv` needs no coalescing.
+    # ---- Sends and receives
 
     def _transfer(
         self, tensors: list[Tensor], kind: type[weft.Send | weft.Recv], peer: Any, tag: int
-    ) -> TorchWork:
-        call = Call(self.group, kind.__name__.lower(), None)
-        stand_in = (call.read if kind is weft.Send else call.write)(_only(tensors))
-        call.start(self.group.batch_send_recv, [kind(stand_in, peer, tag)])
-        return call.work(tensors)
+    ) -> TorchWork | None:
+        # An error ends a batch, since PyTorch then never does.
+        batch, self._batch = self._batch, None
+        coalesced, made.coalesced = made.coalesced, None
+        call = batch.call if batch else Call(self.group, kind.__name__.lower(), None)
+        op = kind((call.read if kind is weft.Send else call.write)(_only(tensors)), peer, tag)
+        if batch is None:
+            call.start(self.group.batch_send_recv, [op])
+            return call.work(tensors)
+        batch.ops.append(op)
+        batch.tensors += tensors
+        self._batch, made.coalesced = batch, coalesced
+        return None
 
-    def send(self, tensors: list[Tensor], peer: int, tag: int) -> TorchWork:
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> TorchWork | None:
         return self._transfer(tensors, weft.Send, peer, tag)
 
-    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> TorchWork:
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> TorchWork | None:
         return self._transfer(tensors, weft.Recv, peer, tag)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> TorchWork:
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> TorchWork | None:
         return self._transfer(tensors, weft.Recv, None, tag)
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """NCCL needs `batch_isend_irecv` as one batch. On the CPU each transfer goes by itself."""
+        return bool(torch.cuda.is_initialized())
+
+    def start_coalescing(self) -> None:
+        self._batch, made.coalesced = _Batch(self.group), []
+
+    def end_coalescing(self) -> TorchWork:
+        """Its Work is the only one that the caller gets, so it covers any collectives too."""
+        batch, self._batch = self._batch or _Batch(self.group), None
+        collectives, made.coalesced = made.coalesced or [], None
+        for work in collectives:
+            work.wait()
+        if batch.ops:
+            batch.call.start(self.group.batch_send_recv, batch.ops)
+        return batch.call.work(batch.tensors)
 
     # ---- The rest
 
     # In PyTorch 2.14 the inherited properties call themselves without end.
-    supports_coalescing = supports_splitting = supports_shrinking = False
-    supports_reconfigure = supports_window = False
+    supports_splitting = supports_shrinking = supports_reconfigure = supports_window = False
 
     @property
     def options(self) -> Backend.Options:
@@ -339,4 +380,11 @@ class WeftBackend(Backend):
         self.group.abort()
 
     def shutdown(self) -> None:
-        self.group.close()
+        """As with NCCL's back end, a program's last calls on a GPU finish first."""
+        try:
+            if not self.group.closed:
+                self.group.synchronize()
+        except weft.Error as error:
+            warnings.warn(f"a call on the GPU failed: {error}", RuntimeWarning, stacklevel=2)
+        finally:
+            self.group.close()

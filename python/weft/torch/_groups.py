@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import weft
 from weft._arguments import integer
+from weft._streams import HOST
 from weft.torch._backend import WeftBackend
 from weft.torch._process_group import join
 
@@ -50,10 +51,9 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
     if isinstance(group, weft.Group):
         return group
     group = process_group(group)
-    cpu = torch.device("cpu")
-    backend = group._get_backend(cpu) if cpu in group._device_types else None
-    if isinstance(backend, WeftBackend):
-        return backend.group
+    for device in group._device_types:
+        if isinstance(backend := group._get_backend(device), WeftBackend):
+            return backend.group
     if group not in _companions:
         _companions[group] = join(
             group.get_group_store(), group.rank(), group.size(), default_pg_timeout
@@ -61,25 +61,31 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
     return _companions[group]
 
 
-def _on_host(device: Device, group: AnyGroup) -> weft.Group:
-    if str(device).partition(":")[0] != "cpu":
+def _number_of(device: Device) -> int:
+    kind, _, index = str(device).partition(":")
+    if kind == "cpu":
+        return HOST
+    if kind != "cuda" or not (index == "" or index.isdecimal()):
         raise weft.InvalidArgumentError(
-            f"the device is {device}, but weft has streams only for the CPU"
+            f"the device is {device}, but weft has streams only for the CPU and CUDA"
         )
-    return weft_group(group)
+    return int(index) if index else torch.cuda.current_device()
 
 
 def get_coll_stream_id(device: Device, group: AnyGroup = None) -> int:
-    """The id of the stream that runs the group's collectives, for `weft.Stream.from_id`."""
-    return _on_host(device, group).collective_stream.id
+    """The id of the stream that runs the group's collectives, for `weft.Stream.from_id`.
+
+    On a GPU it is the cudaStream_t, so `torch.cuda.ExternalStream` takes it too.
+    """
+    return weft_group(group).stream_on(_number_of(device)).id
 
 
 def get_p2p_stream_id(device: Device, peer: int, group: AnyGroup = None) -> int:
     """The id of the stream that starts sends and receives. One serves all peers."""
-    ranks = _on_host(device, group)
+    ranks = weft_group(group)
     if not 0 <= integer(peer, "peer") < ranks.size:
         raise weft.InvalidArgumentError(f"peer is {peer}, but must be from 0 to {ranks.size - 1}")
-    return ranks.p2p_stream.id
+    return ranks.stream_on(_number_of(device), p2p=True).id
 
 
 def alloc(

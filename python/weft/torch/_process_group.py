@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 import weft
+from weft._streams import HOST
 from weft.torch._backend import NAME, WeftBackend
+from weft.torch._call import made
 from weft.torch._shortcuts import SHORTCUTS
-from weft.torch._work import made
 
 
 @dataclass
@@ -29,13 +30,14 @@ class Options:
 class WeftProcessGroup(dist.ProcessGroup):
     """Gives callers the back end's own Work. PyTorch's wrapper lacks its result and its sender."""
 
-    def __init__(self, store: Store, backend: WeftBackend) -> None:
+    def __init__(self, store: Store, backend: WeftBackend, devices: Iterable[str]) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
         # Hooks run in the dispatcher, which a shortcut passes by.
         self._has_call_hooks = os.environ.get("TORCH_DIST_NAN_CHECK", "0") != "0"
         self._set_default_backend(self.BackendType.CUSTOM)
-        self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, backend)
+        for device in devices:
+            self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
 
     def getBackendName(self) -> str:
         return NAME
@@ -49,8 +51,13 @@ class WeftProcessGroup(dist.ProcessGroup):
         super().register_post_hook(hook_id, hook)
 
 
+def _barrier_off_the_gpu(group: weft.Group, opts: Any) -> bool:
+    return group._current.device == HOST and SHORTCUTS["barrier"](group, opts)
+
+
 def _override(name: str) -> Callable[..., Any]:
-    inherited, shortcut = getattr(dist.ProcessGroup, name), SHORTCUTS.get(name)
+    inherited = getattr(dist.ProcessGroup, name)
+    shortcut = _barrier_off_the_gpu if name == "barrier" else SHORTCUTS.get(name)
     modes, profiling = torch._C._len_torch_dispatch_stack, torch._C._autograd._profiler_enabled
 
     def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:
@@ -79,6 +86,7 @@ def _override(name: str) -> Callable[..., Any]:
 
 
 for _name in (
+    "_end_coalescing",
     "all_gather_single",
     "all_gather_single_coalesced",
     "all_to_all_single",
@@ -115,13 +123,14 @@ def join(
     )
 
 
-def _serves_every_device() -> bool:
-    """Whether the group being made has no other back end, which PyTorch does not tell a creator."""
+def _devices_of_new_group() -> tuple[dict[str, str], torch.device | None]:
+    """Each device's back end, and `device_id`. PyTorch tells a creator neither."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
-    config = frame.f_locals.get("backend_config") if frame else None
-    return config is not None and set(config.get_device_backend_map().values()) == {NAME}
+    known = frame.f_locals if frame else {}
+    config = known.get("backend_config")
+    return config.get_device_backend_map() if config else {}, known.get("device_id")
 
 
 # A group that PyTorch wraps holds only the C++ half of its back end. These are the Python halves.
@@ -132,8 +141,13 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
     high_priority = getattr(options, "is_high_priority_stream", False)
     group = join(given.store, given.group_rank, given.group_size, given.timeout, high_priority)
     backend = WeftBackend(group, given.timeout)
-    if _serves_every_device():
-        return WeftProcessGroup(given.store, backend)
+    backends, bound = _devices_of_new_group()
+    if bound is not None and bound.type == "cuda" and backends.get("cuda") == NAME:
+        group.connect_gpu(bound.index)
+    if set(backends.values()) == {NAME}:
+        process_group = WeftProcessGroup(given.store, backend, backends)
+        process_group.bound_device_id = bound
+        return process_group
     # A process group would take the place of the one that gets the other devices' back ends.
     _bare_backends[:] = [each for each in _bare_backends if not each.group.closed] + [backend]
     return backend
@@ -142,4 +156,6 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
 def register_backend() -> None:
     """Makes `init_process_group("weft")` work. PyTorch calls it by itself, as an entry point."""
     if NAME.upper() not in dist.Backend._plugins:
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+        # Asking whether there is a GPU would start CUDA, after which a process cannot fork.
+        devices = ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)

@@ -12,7 +12,7 @@ from weft.torch._tensors import all_gather_rows
 def all_reduce_sparse(group: weft.Group, tensor: Tensor, async_op: bool = False) -> None:
     """Always blocks, because the later steps depend on the sizes that the first finds."""
     own = tensor.detach().coalesce()
-    facts = torch.tensor([own._nnz(), own.sparse_dim(), *own.shape])
+    facts = torch.tensor([own._nnz(), own.sparse_dim(), *own.shape], device="cpu")
     everyones = facts.new_empty((group.size, len(facts)))
     group.all_gather(facts, everyones)
     for rank, (_, *layout) in enumerate(everyones.tolist()):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from weft._arguments import DESCRIBERS, Buffer, element_type
 from weft._errors import InvalidArgumentError
+from weft._gpu import CurrentStreams
 from weft._groups import Group
 
 
@@ -24,8 +25,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def check_dense(tensor: Tensor, name: str) -> None:
-    if not tensor.is_cpu:
-        raise InvalidArgumentError(f"{name} is on {tensor.device}, but must be on the CPU")
+    if not tensor.is_cpu and not tensor.is_cuda:
+        raise InvalidArgumentError(f"{name} is on {tensor.device}, but must be on the CPU or CUDA")
     if tensor.layout is not torch.strided:
         raise InvalidArgumentError(f"{name} is {tensor.layout}, but must be dense")
 
@@ -40,7 +41,12 @@ def _describe(tensor: Tensor, name: str, _written: bool) -> tuple[Buffer, int]:
     return (tensor.data_ptr(), tensor.numel() * parts, code), parts
 
 
+def _current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 DESCRIBERS[Tensor] = _describe
+CurrentStreams.find = _current_stream
 
 
 def all_gather_rows(group: Group, own: Tensor, rows: list[int]) -> Tensor:

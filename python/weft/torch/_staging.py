@@ -1,0 +1,93 @@
+"""Stand-ins for the tensors that weft cannot use where they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from weft.torch._tensors import check_dense, is_plain
+
+# The caller's tensors, each with the stand-in that gets its result.
+Copies: TypeAlias = Sequence[tuple[Tensor, Tensor]]
+
+
+def copy_back(copies: Copies) -> None:
+    # Inference mode, because only it may write both to leaves and to inference tensors.
+    with torch.inference_mode():
+        for tensor, stand_in in copies:
+            tensor.copy_(stand_in.reshape(tensor.shape))
+
+
+def _is_float8(tensor: Tensor) -> bool:
+    return tensor.itemsize == 1 and tensor.is_floating_point()
+
+
+class Staging:
+    """The tensors of one call. Stand-ins lie on their tensors' device."""
+
+    __slots__ = ("_copies", "_reduces")
+
+    def __init__(self, reduces: bool) -> None:
+        self._reduces = reduces
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def _dtype_for(self, tensor: Tensor) -> torch.dtype:
+        return torch.float32 if self._reduces and _is_float8(tensor) else tensor.dtype
+
+    def _usable(self, tensor: Tensor) -> bool:
+        check_dense(tensor, "a tensor")
+        return is_plain(tensor) and not (self._reduces and _is_float8(tensor))
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy that weft can read."""
+        if self._usable(tensor):
+            return tensor
+        return tensor.new_empty(tensor.shape, dtype=self._dtype_for(tensor)).copy_(tensor.detach())
+
+    def write(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a stand-in that is copied to it in the end."""
+        return tensor if self._usable(tensor) else self.write_all([tensor])
+
+    def update(self, tensor: Tensor) -> Tensor:
+        stand_in = self.read(tensor)
+        if stand_in is not tensor:
+            self._copies.append((tensor, stand_in))
+        return stand_in
+
+    def _joined(
+        self, tensors: Sequence[Tensor], rows: int
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """Room for the tensors, and each one's part of it. Row i has block i of every tensor."""
+        for tensor in tensors:
+            check_dense(tensor, "a tensor")
+        dtypes = [self._dtype_for(tensor) for tensor in tensors]
+        mixed = len(set(dtypes)) > 1
+        if mixed and self._reduces:
+            raise ValueError(f"the tensors' types are {dtypes}, but a reduction needs one")
+        # Mixed types travel as bytes, each part aligned for any type.
+        widths = [tensor.numel() // rows * (tensor.itemsize if mixed else 1) for tensor in tensors]
+        places = [-(-width // 16) * 16 for width in widths] if mixed else widths
+        dtype = torch.uint8 if mixed or not dtypes else dtypes[0]
+        like = tensors[0] if tensors else torch.empty(0, device="cpu")
+        joined = like.new_empty((rows, sum(places)), dtype=dtype)
+        parts = joined.split_with_sizes(places, 1)
+        return joined, [
+            (tensor, part[:, :width].view(each))
+            for tensor, part, width, each in zip(tensors, parts, widths, dtypes, strict=True)
+            if width
+        ]
+
+    def read_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
+        """The tensors' elements, one tensor after the other in each of `rows`."""
+        joined, parts = self._joined(tensors, rows)
+        for tensor, part in parts:
+            part.copy_(tensor.detach().reshape(part.shape))
+        return joined
+
+    def write_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
+        joined, parts = self._joined(tensors, rows)
+        self._copies += parts
+        return joined
