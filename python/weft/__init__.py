@@ -18,6 +18,7 @@ from weft._errors import (
     ResourceError,
     TimedOutError,
 )
+from weft._gpu import nccl_version
 from weft._groups import Counters, Group, Mesh
 from weft._streams import Stream, Work
 from weft._trace import trace_span, write_trace
@@ -42,6 +43,7 @@ __all__ = [
     "TimedOutError",
     "Work",
     "isa",
+    "nccl_version",
     "trace_span",
     "write_trace",
 ]
