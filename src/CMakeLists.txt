@@ -41,6 +41,10 @@ endforeach()
 add_library(weft_objects OBJECT ${sources} kernel/dispatch.c)
 target_link_libraries(weft_objects PRIVATE weft_internal)
 list(APPEND objects $<TARGET_OBJECTS:weft_objects>)
+# A small collective passes through a dozen files. Each test would pay for this again as it links.
+if(CMAKE_BUILD_TYPE STREQUAL Release AND NOT WEFT_TESTS AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  target_compile_options(weft_objects PRIVATE -flto=auto -fno-semantic-interposition)
+endif()
 
 add_library(weft SHARED ${objects})
 add_library(weft::weft ALIAS weft)
