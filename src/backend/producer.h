@@ -12,21 +12,26 @@ enum { WEFT_PIECE_GRAIN = 256 };
 typedef struct weft_producer {
     size_t count; /* the same on all ranks */
     void *context;
-    /* Writes this rank's floats of `piece`. The pieces come in order. */
+    /* Writes this rank's floats of `piece`, which may be empty. The pieces come in order. */
     void (*produce)(void *context, weft_span piece, float *to);
-    /* Takes a span of the result, which is the sum of `terms` in that order. */
+    /* Takes a span of the result, which is the sum of `terms` in that order. It may go on reading
+     * them until `finish`, so that a `produce` in between hides the wait for their memory. */
     void (*consume)(void *context, weft_span span, const void *const *terms, size_t term_count);
+    void (*finish)(void *context);
     /* Optional, if each float goes to one rank only: which rank gets the one at `start`, and how
      * many in a row it gets from there. */
     size_t (*find_owner)(void *context, size_t start, int *rank);
 } weft_producer;
 
-/* The next run of `rest` that has one owner, which is taken off `rest`. */
+/* Takes the next run with one owner off `rest`. Without owners that is all of it, and `*owner`
+ * stays. */
 static inline weft_span weft_producer_take_run(const weft_producer *producer, weft_span *rest,
                                                int *owner)
 {
-    const weft_span run =
-        weft_span_window(*rest, 0, producer->find_owner(producer->context, rest->start, owner));
+    const weft_span run = weft_span_window(
+        *rest, 0,
+        producer->find_owner ? producer->find_owner(producer->context, rest->start, owner)
+                             : SIZE_MAX);
 
     *rest = weft_span_window(*rest, run.count, SIZE_MAX);
     return run;

@@ -21,5 +21,7 @@ weft_widen_kernel WEFT_PER_ISA(weft_widen);
 weft_narrow_kernel WEFT_PER_ISA(weft_narrow);
 weft_forward_kernel WEFT_PER_ISA(weft_attention_forward);
 weft_backward_kernel WEFT_PER_ISA(weft_attention_backward);
+weft_matmul_kernel WEFT_PER_ISA(weft_matmul_tile);
+weft_deliver_kernel WEFT_PER_ISA(weft_deliver);
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "kernel/head.h"
+#include "kernel/matmul.h"
 
 #include <weft/buffer.h>
 
@@ -27,6 +28,8 @@ typedef struct weft_kernels {
     weft_narrow_kernel *narrow;
     weft_forward_kernel *attention_forward;
     weft_backward_kernel *attention_backward;
+    weft_matmul_kernel *matmul;
+    weft_deliver_kernel *deliver;
 } weft_kernels;
 
 /* The best table that this CPU runs, or the one that WEFT_ISA names. */

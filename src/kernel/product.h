@@ -10,7 +10,7 @@ typedef struct weft_product {
     size_t rows, columns, depth;
     const float *a;
     size_t a_row_stride, a_depth_stride;
-    const float *b;
+    const void *b;
     size_t b_stride;
     float *c;
     size_t c_stride;

@@ -12,4 +12,6 @@ const weft_kernels WEFT_PER_ISA(weft_kernels) = {
     .narrow = WEFT_PER_ISA(weft_narrow),
     .attention_forward = WEFT_PER_ISA(weft_attention_forward),
     .attention_backward = WEFT_PER_ISA(weft_attention_backward),
+    .matmul = WEFT_PER_ISA(weft_matmul_tile),
+    .deliver = WEFT_PER_ISA(weft_deliver),
 };

@@ -1,72 +1,69 @@
+/* A long sum treats a rank's two slots as four buffers. Each step fills one, and meanwhile reads
+ * those of two steps before. So a rank may be a step ahead of the others, and the small delays that
+ * each meets in computing do not add up. */
 #include "backend/shm/produce.h"
 
-/* Up to this, one round in which every rank adds everything beats two that share the work. */
-enum { MOST_UNSHARED_FLOATS = 1024 };
+enum {
+    DELAY = 2,
+    /* Up to this, one round in which every rank adds everything beats sharing the work. */
+    MOST_UNSHARED_FLOATS = 1024,
+};
 
-static size_t whole_grains(size_t floats)
-{
-    return floats / WEFT_PIECE_GRAIN * WEFT_PIECE_GRAIN;
-}
+typedef struct sum {
+    weft_board *board;
+    const weft_producer *producer;
+    /* Each rank adds one part of a piece, and passes that on behind a later piece. */
+    bool in_parts;
+    size_t buffer_floats, piece_floats;
+} sum;
 
 static size_t slot_floats(const weft_board *board)
 {
     return board->peers->segment->slot_bytes / sizeof(float);
 }
 
-static float *outgoing(const weft_board *board)
-{
-    return weft_board_outgoing(board, SIZE_MAX);
-}
-
-static const float *incoming(const weft_board *board, int rank)
-{
-    return weft_board_incoming(board, rank, SIZE_MAX);
-}
-
-/* Where each rank's floats of `span` lie, in the `piece` of the last round. */
-static const void *const *terms_of(weft_board *board, weft_span piece, weft_span span)
-{
-    for (int rank = 0; rank < board->size; rank++)
-        board->pieces[rank] = incoming(board, rank) + (span.start - piece.start);
-    return board->pieces;
-}
-
-static void consume_own(weft_board *board, const weft_producer *producer, weft_span piece)
+/* Hands this rank's share of `piece` to the producer, when `board->pieces` hold the terms. */
+static void consume(weft_board *board, const weft_producer *producer, weft_span piece)
 {
     for (weft_span rest = piece; rest.count > 0;) {
-        int owner;
+        int owner = board->rank;
         const weft_span run = weft_producer_take_run(producer, &rest, &owner);
+
         if (owner == board->rank)
-            producer->consume(producer->context, run, terms_of(board, piece, run),
-                              (size_t)board->size);
+            producer->consume(producer->context, run, board->pieces, (size_t)board->size);
+        for (int rank = 0; rank < board->size; rank++)
+            board->pieces[rank] = (const float *)board->pieces[rank] + run.count;
     }
 }
 
-/* A round a piece, and at least one. Whoever wants a float adds its terms. */
-static weft_status sum_where_wanted(weft_board *board, const weft_producer *producer)
+static weft_status sum_in_one_round(weft_board *board, const weft_producer *producer)
 {
     const weft_span whole = {0, producer->count};
-    const size_t most = whole_grains(slot_floats(board));
-    size_t skip = 0;
 
-    do {
-        const weft_span piece = weft_span_window(whole, skip, most);
-
-        producer->produce(producer->context, piece, outgoing(board));
-        WEFT_TRY(weft_board_exchange(board));
-        if (producer->find_owner)
-            consume_own(board, producer, piece);
-        else
-            producer->consume(producer->context, piece, terms_of(board, piece, piece),
-                              (size_t)board->size);
-        skip += most;
-    } while (skip < whole.count);
+    producer->produce(producer->context, whole, weft_board_outgoing(board, SIZE_MAX));
+    WEFT_TRY(weft_board_exchange(board));
+    for (int rank = 0; rank < board->size; rank++)
+        board->pieces[rank] = weft_board_incoming(board, rank, SIZE_MAX);
+    consume(board, producer, whole);
+    producer->finish(producer->context);
     return WEFT_OK;
 }
 
-static size_t part_floats(const weft_board *board, size_t piece_floats)
+static float *buffer_of(const sum *self, int rank, size_t step)
 {
-    return weft_round_up(weft_divide_up(piece_floats, (size_t)board->size),
+    weft_slot *slot = weft_segment_slot(self->board->peers->segment, rank, step);
+    return (float *)slot->payload + step / 2 % 2 * self->buffer_floats;
+}
+
+static weft_span piece_of(const sum *self, size_t step)
+{
+    return weft_span_window((weft_span){0, self->producer->count}, step * self->piece_floats,
+                            self->piece_floats);
+}
+
+static size_t part_floats(const weft_board *board, size_t floats)
+{
+    return weft_round_up(weft_divide_up(floats, (size_t)board->size),
                          WEFT_CACHE_LINE / sizeof(float));
 }
 
@@ -76,28 +73,56 @@ static weft_span part_of(const weft_board *board, weft_span piece, int rank)
     return weft_span_window(piece, (size_t)rank * each, each);
 }
 
-/* Each rank adds one part of a piece, and publishes that sum behind its next piece. So the second
- * step of the all-reduce takes one more round in all, and not one more a piece. */
-static weft_status sum_in_parts(weft_board *board, const weft_producer *producer)
+static void gather_parts(const sum *self, size_t step)
 {
-    const weft_span whole = {0, producer->count};
-    const size_t most = whole_grains(slot_floats(board) - part_floats(board, slot_floats(board)));
-    weft_span summed = {0, 0};
+    const weft_board *board = self->board;
 
-    for (size_t skip = 0; skip < whole.count + most; skip += most) {
-        const weft_span piece = weft_span_window(whole, skip, most);
-        const weft_span mine = part_of(board, piece, board->rank);
+    /* Each rank starts with itself, so that they do not all read one peer at once. */
+    for (int i = 0; i < board->size; i++) {
+        const int peer = (board->rank + i) % board->size;
+        const void *sums = buffer_of(self, peer, step) + self->piece_floats;
+        self->producer->consume(self->producer->context,
+                                part_of(board, piece_of(self, step - DELAY), peer), &sums, 1);
+    }
+}
 
-        producer->produce(producer->context, piece, outgoing(board));
-        WEFT_TRY(weft_board_exchange(board));
-        board->kernels->reduce(WEFT_FLOAT32, WEFT_SUM, outgoing(board) + most,
-                               terms_of(board, piece, mine), (size_t)board->size, mine.count);
-        for (int step = 0; step < board->size; step++) {
-            const int peer = (board->rank + step) % board->size;
-            const void *sum = incoming(board, peer) + most;
-            producer->consume(producer->context, part_of(board, summed, peer), &sum, 1);
-        }
-        summed = piece;
+/* Takes what all ranks published in `step`. */
+static void take(const sum *self, size_t step)
+{
+    weft_board *board = self->board;
+    const weft_span piece = piece_of(self, step);
+    const weft_span mine = self->in_parts ? part_of(board, piece, board->rank) : piece;
+
+    for (int rank = 0; rank < board->size; rank++)
+        board->pieces[rank] = buffer_of(self, rank, step) + (mine.start - piece.start);
+    if (!self->in_parts) {
+        consume(board, self->producer, piece);
+        return;
+    }
+    board->kernels->reduce(WEFT_FLOAT32, WEFT_SUM,
+                           buffer_of(self, board->rank, step + DELAY) + self->piece_floats,
+                           board->pieces, (size_t)board->size, mine.count);
+    if (step >= DELAY)
+        gather_parts(self, step);
+}
+
+static weft_status sum_in_steps(weft_board *board, const weft_producer *producer, bool in_parts)
+{
+    const size_t buffer = slot_floats(board) / 2;
+    const size_t room = in_parts ? buffer - part_floats(board, buffer) : buffer;
+    const sum self = {board, producer, in_parts, buffer, room - room % WEFT_PIECE_GRAIN};
+    const size_t steps =
+        weft_divide_up(producer->count, self.piece_floats) + (in_parts ? 2 * DELAY : DELAY);
+
+    /* The first round frees both slots, and the last gives them back to ordinary rounds. */
+    WEFT_TRY(weft_board_exchange(board));
+    for (size_t step = 0; step < steps; step++) {
+        if (step >= DELAY)
+            take(&self, step - DELAY);
+        producer->produce(producer->context, piece_of(&self, step),
+                          buffer_of(&self, board->rank, step));
+        producer->finish(producer->context);
+        WEFT_TRY(step + 1 < steps ? weft_board_run_ahead(board) : weft_board_exchange(board));
     }
     return WEFT_OK;
 }
@@ -105,9 +130,12 @@ static weft_status sum_in_parts(weft_board *board, const weft_producer *producer
 weft_status weft_shm_produce(weft_board *board, const weft_call *call,
                              const weft_producer *producer)
 {
+    const bool in_parts =
+        !producer->find_owner && board->size > 2 && producer->count > MOST_UNSHARED_FLOATS;
+
     WEFT_TRY(weft_board_begin(board, call));
     /* Ranks that decide this differently have different headers, and go no further. */
-    if (!producer->find_owner && board->size > 2 && producer->count > MOST_UNSHARED_FLOATS)
-        return sum_in_parts(board, producer);
-    return sum_where_wanted(board, producer);
+    if (in_parts || producer->count > slot_floats(board))
+        return sum_in_steps(board, producer, in_parts);
+    return sum_in_one_round(board, producer);
 }

@@ -1,0 +1,186 @@
+/* A tile of a product: w is copied to panels a step at a time, and strips of x pass over them. */
+#include "kernel/matmul_band.h"
+#include "kernel/matmul_steps.h"
+
+/* A tile's piece of a row of w is too short for the hardware to see a stream in it. */
+enum { ROWS_AHEAD = 4 };
+
+/* Reads w along its rows, which are dense. */
+WEFT_INLINE void deal_rows(weft_dtype dtype, weft_matrix w, size_t depth, size_t columns,
+                           float *panels)
+{
+    const size_t width = weft_element_bytes(dtype);
+
+    for (size_t k = 0; k < depth; k++) {
+        const char *row = weft_matrix_from(w, dtype, k, 0).data;
+        const char *soon = weft_matrix_from(w, dtype, weft_min(k + ROWS_AHEAD, depth - 1), 0).data;
+
+        for (size_t column = 0; column < columns; column += WEFT_PANEL_COLUMNS) {
+            float *to = panels + column * depth + k * WEFT_PANEL_COLUMNS;
+            __builtin_prefetch(soon + column * width);
+            for (size_t i = 0; i < WEFT_PANEL_COLUMNS; i += LANES)
+                vec_store(to + i, vec_widen(dtype, row + (column + i) * width));
+        }
+    }
+}
+
+void WEFT_PER_ISA(weft_copy_panels)(const weft_factors *factors, weft_span depth, weft_span columns,
+                                    float *panels)
+{
+    size_t column = 0;
+
+    if (!factors->packed && factors->w.column_stride == 1) {
+        column = columns.count / WEFT_PANEL_COLUMNS * WEFT_PANEL_COLUMNS;
+        WITH_CONSTANT_TYPE(deal_rows, factors->dtype,
+                           weft_weight_from(factors, depth.start, columns.start), depth.count,
+                           column, panels);
+    }
+    for (; column < columns.count; column += WEFT_PANEL_COLUMNS) {
+        const weft_span part = weft_span_window(columns, column, WEFT_PANEL_COLUMNS);
+        float *panel = panels + column * depth.count;
+
+        if (part.count < WEFT_PANEL_COLUMNS)
+            memset(panel, 0, depth.count * WEFT_PANEL_COLUMNS * sizeof *panel);
+        WEFT_PER_ISA(weft_gather_floats)
+        (factors->dtype, panel, WEFT_PANEL_COLUMNS,
+         weft_weight_from(factors, depth.start, part.start), depth.count, part.count);
+    }
+}
+
+/* Eight rows go as four and four: two rows alone could not keep the multipliers busy. */
+static size_t strip_rows(size_t left)
+{
+    return left > BLOCK_ROWS && left <= 8 ? 4 : weft_min(left, BLOCK_ROWS);
+}
+
+/* One step of w as panels of float32, or of pairs. */
+typedef struct step {
+    weft_span depth;
+    const float *panels;
+    size_t panel_stride;
+} step;
+
+static bool takes_pairs(const weft_factors *factors)
+{
+    return HAS_PAIRS && factors->dtype == WEFT_BFLOAT16;
+}
+
+static void pair_panel(float *panel, size_t depth)
+{
+    for (size_t k = 0; k < depth; k += 2) {
+        for (size_t i = 0; i < WEFT_PANEL_COLUMNS; i += LANES) {
+            const float *low = panel + k * WEFT_PANEL_COLUMNS + i;
+            const vec high = k + 1 < depth ? vec_load(low + WEFT_PANEL_COLUMNS) : (vec){0};
+            vec_store(panel + k / 2 * WEFT_PANEL_COLUMNS + i, vec_pair(vec_load(low), high));
+        }
+    }
+}
+
+static void pair_row(float *row, size_t depth)
+{
+    float pairs[STEP_DEPTH / 2];
+
+    row[depth] = 0;
+    for (size_t k = 0; k < weft_divide_up(depth, 2); k++)
+        pairs[k] =
+            weft_bits_float(weft_float_bits(row[2 * k]) >> 16 | weft_float_bits(row[2 * k + 1]));
+    memcpy(row, pairs, weft_divide_up(depth, 2) * sizeof *pairs);
+}
+
+static step read_step(const weft_product_tile *tile, weft_span depth, weft_matmul_scratch *scratch)
+{
+    const weft_factors *factors = tile->factors;
+
+    if (factors->packed && factors->dtype == WEFT_FLOAT32)
+        return (step){depth, weft_weight_from(factors, depth.start, tile->columns.start).data,
+                      factors->depth * WEFT_PANEL_COLUMNS};
+    if (!tile->has_panels) {
+        WEFT_PER_ISA(weft_copy_panels)(factors, depth, tile->columns, scratch->panels);
+        for (size_t at = 0; takes_pairs(factors) && at < tile->columns.count;
+             at += WEFT_PANEL_COLUMNS)
+            pair_panel(scratch->panels + at * depth.count, depth.count);
+    }
+    return (step){depth, scratch->panels, depth.count * WEFT_PANEL_COLUMNS};
+}
+
+/* The memory that a block and its part of the band will need arrives while the block is computed.
+ */
+WEFT_INLINE void multiply_strip(const weft_product *strip, weft_format format,
+                                weft_backlog *backlog)
+{
+    const band side = take_band(backlog, strip->columns / BLOCK_COLUMNS * BLOCK_COLUMNS);
+    size_t column = 0;
+
+    for (; column + BLOCK_COLUMNS <= strip->columns; column += BLOCK_COLUMNS) {
+        for (size_t row = 0; row < strip->rows; row++)
+            for (size_t i = 0; i < BLOCK_COLUMNS; i += WEFT_PANEL_COLUMNS)
+                prefetch_to_write(strip->c + row * strip->c_stride + column + i);
+        for (size_t i = column; i < weft_min(column + BLOCK_COLUMNS, side.columns); i += BAND_STEP)
+            fetch_panel(&side, i);
+        multiply_panel(strip, format, column, BLOCK_VECTORS);
+        for (size_t i = column; i < weft_min(column + BLOCK_COLUMNS, side.columns); i += BAND_STEP)
+            WITH_CONSTANT_TYPE(deliver_panel, side.dtype, &side, i);
+    }
+    multiply_panels(strip, format, column);
+}
+
+/* `rows` count from the tile's first. */
+WEFT_INLINE void multiply_slab(const weft_product_tile *tile, const step *w, slab x, weft_span rows,
+                               bool pairs)
+{
+    const bool biased = w->depth.start == 0 && tile->factors->bias;
+
+    for (size_t row = 0; row < rows.count; row += strip_rows(rows.count - row)) {
+        const size_t at = (rows.start + row) * tile->stride;
+        const weft_product strip = {.rows = strip_rows(rows.count - row),
+                                    .columns = padded_columns(tile),
+                                    .depth = weft_divide_up(w->depth.count, pairs ? 2 : 1),
+                                    .a = x.data + row * x.stride,
+                                    .a_row_stride = x.stride,
+                                    .a_depth_stride = 1,
+                                    .b = w->panels,
+                                    .b_stride = WEFT_PANEL_COLUMNS,
+                                    .c = tile->sums + at,
+                                    .c_stride = tile->stride,
+                                    .add = biased || w->depth.start > 0};
+
+        if (tile->steps == WEFT_LAST_STEP && w->depth.start > 0)
+            memcpy(strip.c, tile->early_sums + at, strip.rows * tile->stride * sizeof(float));
+        else if (biased)
+            start_sums(tile, strip.c, strip.rows);
+        multiply_strip(&strip, (weft_format){WEFT_FLOAT32, w->panel_stride, pairs}, tile->backlog);
+    }
+}
+
+static void multiply_step(const weft_product_tile *tile, weft_span depth,
+                          weft_matmul_scratch *scratch)
+{
+    const step w = read_step(tile, depth, scratch);
+
+    for (size_t row = 0; row < tile->rows.count; row += WEFT_SLAB_ROWS) {
+        const weft_span rows = weft_span_window(tile->rows, row, WEFT_SLAB_ROWS);
+        const slab x = read_slab(tile->factors, rows, depth, scratch);
+
+        if (takes_pairs(tile->factors)) {
+            for (size_t i = 0; i < rows.count; i++)
+                pair_row(scratch->slab + i * WEFT_SLAB_STRIDE, depth.count);
+            multiply_slab(tile, &w, x, (weft_span){row, rows.count}, true);
+        } else {
+            multiply_slab(tile, &w, x, (weft_span){row, rows.count}, false);
+        }
+    }
+}
+
+void WEFT_PER_ISA(weft_matmul_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
+{
+    const size_t depth = tile->factors->depth;
+    const size_t last = depth > 0 ? (depth - 1) / STEP_DEPTH * STEP_DEPTH : 0;
+    const size_t end = tile->steps == WEFT_EARLY_STEPS ? last : depth;
+    const bool thin = weft_is_thin(tile->factors);
+
+    if (thin || (depth == 0 && tile->steps != WEFT_EARLY_STEPS))
+        start_sums(tile, tile->sums, tile->rows.count);
+    for (size_t k = tile->steps == WEFT_LAST_STEP ? last : 0; k < end; k += STEP_DEPTH)
+        (thin ? WEFT_PER_ISA(weft_thin_step)
+              : multiply_step)(tile, (weft_span){k, weft_min(STEP_DEPTH, end - k)}, scratch);
+}

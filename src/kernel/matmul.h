@@ -1,0 +1,122 @@
+/* The kernels of a large matrix product. */
+#ifndef WEFT_KERNEL_MATMUL_H
+#define WEFT_KERNEL_MATMUL_H
+
+#include "base/numbers.h"
+
+#include <weft/matmul.h>
+
+enum {
+    /* A tile takes at most this much of the depth at a time, against at most this many columns.
+     * That step of w stays in cache while the rows of x pass. */
+    WEFT_STEP_DEPTH = 1024,
+    WEFT_STEP_COLUMNS = 256,
+    /* With no more rows, w is read where it lies: copying it would cost more than the product. */
+    WEFT_THIN_ROWS = 12,
+    /* Of a delivery that a tile makes on the side: the most terms, and the rows it takes at once.
+     */
+    WEFT_MOST_PUT_OFF_TERMS = 2,
+    WEFT_BAND_ROWS = 6,
+    /* The rows of x that are converted at once, and how far apart they then lie: a power of two
+     * would put them all into one set of the cache. */
+    WEFT_SLAB_ROWS = 48,
+    WEFT_SLAB_STRIDE = WEFT_STEP_DEPTH + WEFT_CACHE_LINE / sizeof(float),
+};
+
+/* x is [rows, depth] and w is [depth, columns]. The strides are filled in. */
+typedef struct weft_factors {
+    weft_dtype dtype, bias_dtype;
+    size_t rows, depth, columns;
+    weft_matrix x, w;
+    bool packed;      /* w is in panels, and its strides are those within one */
+    const void *bias; /* optional */
+} weft_factors;
+
+/* A rectangle of y that becomes the sum of the terms: added in order, rounded once, and with one
+ * pattern for any NaN. */
+typedef struct weft_delivery {
+    weft_dtype dtype;
+    weft_matrix y;
+    size_t rows, columns;
+    const void *const *terms; /* of floats */
+    size_t term_count;
+    size_t start, stride; /* of the rectangle in each term */
+    size_t row;           /* those before it are done */
+} weft_delivery;
+
+typedef void weft_deliver_kernel(const weft_delivery *delivery);
+
+/* Whether a tile can make the delivery on the side. */
+static inline bool weft_can_put_off(const weft_delivery *delivery)
+{
+    return delivery->term_count <= WEFT_MOST_PUT_OFF_TERMS && delivery->y.column_stride == 1 &&
+           delivery->rows >= WEFT_BAND_ROWS && delivery->columns <= WEFT_STEP_COLUMNS &&
+           delivery->columns % WEFT_PANEL_COLUMNS == 0;
+}
+
+/* Deliveries wait for memory, and products for the multipliers. So a tile works these off between
+ * its multiplications, from the last on, and takes those that it completes off the count. */
+typedef struct weft_backlog {
+    weft_delivery *deliveries;
+    size_t count;
+} weft_backlog;
+
+/* Which steps of the depth a call takes. The last can be added wherever the sums are by then. */
+typedef enum weft_steps { WEFT_ALL_STEPS, WEFT_EARLY_STEPS, WEFT_LAST_STEP } weft_steps;
+
+/* A rectangle of x w + bias. Its bits do not depend on where it is cut. */
+typedef struct weft_product_tile {
+    const weft_factors *factors;
+    weft_span rows;
+    /* They start at a panel. Unless the product is thin, they are at most WEFT_STEP_COLUMNS. */
+    weft_span columns;
+    float *sums; /* the result, in rows that are rounded up to whole panels */
+    size_t stride;
+
+    /* The rest is not for thin products. */
+    weft_steps steps;
+    const float *early_sums; /* for the last step: what the early ones gave, with the same stride */
+    bool has_panels;         /* the scratch memory's last use was this step of these columns */
+    weft_backlog *backlog;   /* optional */
+} weft_product_tile;
+
+/* A thread's working space, for copies of x and w as float32. */
+typedef struct weft_matmul_scratch {
+    _Alignas(WEFT_CACHE_LINE) float slab[WEFT_SLAB_ROWS * WEFT_SLAB_STRIDE];
+    float panels[WEFT_STEP_DEPTH * WEFT_STEP_COLUMNS];
+} weft_matmul_scratch;
+
+typedef void weft_matmul_kernel(const weft_product_tile *tile, weft_matmul_scratch *scratch);
+
+static inline bool weft_is_thin(const weft_factors *factors)
+{
+    return factors->rows <= WEFT_THIN_ROWS;
+}
+
+/* For the three types that a product takes. */
+static inline size_t weft_element_bytes(weft_dtype dtype)
+{
+    return dtype == WEFT_FLOAT32 ? sizeof(float) : sizeof(uint16_t);
+}
+
+/* The part of `matrix` from that element on. */
+static inline weft_matrix weft_matrix_from(weft_matrix matrix, weft_dtype dtype, size_t row,
+                                           size_t column)
+{
+    matrix.data = (char *)matrix.data +
+                  ((int64_t)row * matrix.row_stride + (int64_t)column * matrix.column_stride) *
+                      (int64_t)weft_element_bytes(dtype);
+    return matrix;
+}
+
+/* Likewise for w. If it is packed, that part ends with the column's panel. */
+static inline weft_matrix weft_weight_from(const weft_factors *factors, size_t row, size_t column)
+{
+    if (!factors->packed)
+        return weft_matrix_from(factors->w, factors->dtype, row, column);
+    return weft_matrix_from(factors->w, factors->dtype,
+                            column / WEFT_PANEL_COLUMNS * factors->depth + row,
+                            column % WEFT_PANEL_COLUMNS);
+}
+
+#endif

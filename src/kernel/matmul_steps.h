@@ -1,0 +1,73 @@
+/* What the kernels for thin products and for all others have in common. */
+#ifndef WEFT_KERNEL_MATMUL_STEPS_H
+#define WEFT_KERNEL_MATMUL_STEPS_H
+
+#include "kernel/gather.h"
+#include "kernel/product_block.h"
+
+_Static_assert(WEFT_PANEL_COLUMNS == WEFT_WIDEST_VECTOR, "the product reads packed weights");
+
+enum {
+    /* A deep step has fewer ends to pay for, but leaves the second-level cache. The third feeds
+     * AVX2 at full speed; AVX-512 would need twice as much of it. */
+    STEP_DEPTH = LANES > 8 ? WEFT_STEP_DEPTH / 2 : WEFT_STEP_DEPTH,
+};
+
+WEFT_INLINE size_t padded_columns(const weft_product_tile *tile)
+{
+    return weft_round_up(tile->columns.count, WEFT_PANEL_COLUMNS);
+}
+
+/* Sets `rows` rows of the tile's sums, from `first` on, to the bias or else to zero. */
+WEFT_INLINE void start_sums(const weft_product_tile *tile, float *first, size_t rows)
+{
+    const weft_factors *factors = tile->factors;
+    const size_t biased = factors->bias ? tile->columns.count : 0;
+
+    if (factors->bias)
+        weft_widen(factors->bias_dtype, first,
+                   (const char *)factors->bias +
+                       tile->columns.start * weft_element_bytes(factors->bias_dtype),
+                   biased);
+    memset(first + biased, 0, (padded_columns(tile) - biased) * sizeof *first);
+    for (size_t row = 1; row < rows; row++)
+        memcpy(first + row * tile->stride, first, padded_columns(tile) * sizeof *first);
+}
+
+/* Rows of float32 with unit stride. */
+typedef struct slab {
+    const float *data;
+    size_t stride;
+} slab;
+
+/* At most WEFT_SLAB_ROWS rows of one step of x: where they lie if they can be read there. */
+WEFT_INLINE slab read_slab(const weft_factors *factors, weft_span rows, weft_span depth,
+                           weft_matmul_scratch *scratch)
+{
+    const weft_matrix x = weft_matrix_from(factors->x, factors->dtype, rows.start, depth.start);
+
+    if (factors->dtype == WEFT_FLOAT32 && x.column_stride == 1 && x.row_stride >= 0)
+        return (slab){x.data, (size_t)x.row_stride};
+    WEFT_PER_ISA(weft_gather_floats)
+    (factors->dtype, scratch->slab, WEFT_SLAB_STRIDE, x, rows.count, depth.count);
+    return (slab){scratch->slab, WEFT_SLAB_STRIDE};
+}
+
+/* The columns of `product` from `column` on, which are whole panels. */
+WEFT_INLINE void multiply_panels(const weft_product *product, weft_format format, size_t column)
+{
+    for (; column + BLOCK_COLUMNS <= product->columns; column += BLOCK_COLUMNS)
+        multiply_panel(product, format, column, BLOCK_VECTORS);
+    for (; BLOCK_COLUMNS > WEFT_PANEL_COLUMNS && column < product->columns; column += LANES)
+        multiply_panel(product, format, column, 1);
+}
+
+/* Copies `columns` of one step of w to `panels`, as float32 with zeros beyond the last column. */
+void WEFT_PER_ISA(weft_copy_panels)(const weft_factors *factors, weft_span depth, weft_span columns,
+                                    float *panels);
+
+/* Adds one step of a thin product to its tile. */
+void WEFT_PER_ISA(weft_thin_step)(const weft_product_tile *tile, weft_span depth,
+                                  weft_matmul_scratch *scratch);
+
+#endif

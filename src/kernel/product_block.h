@@ -1,0 +1,82 @@
+/* The block of a product whose sums stay in registers. All of it is inlined, with `rows`, `vectors`
+ * and most of the format as constants, so that the loops over them unroll. */
+#ifndef WEFT_KERNEL_PRODUCT_BLOCK_H
+#define WEFT_KERNEL_PRODUCT_BLOCK_H
+
+#include "kernel/convert.h"
+#include "kernel/product.h"
+
+enum { BLOCK_COLUMNS = BLOCK_VECTORS * LANES };
+
+typedef struct weft_format {
+    weft_dtype dtype;    /* of b */
+    size_t panel_stride; /* in b, from a column to the one WEFT_WIDEST_VECTOR further on */
+    bool pairs;
+} weft_format;
+
+WEFT_INLINE size_t column_offset(weft_format format, size_t column)
+{
+    return (column / WEFT_WIDEST_VECTOR * format.panel_stride + column % WEFT_WIDEST_VECTOR) *
+           weft_element_bytes(format.dtype);
+}
+
+/* The sums start at zero and join c at the end, which also keeps rounding errors small. */
+WEFT_INLINE void multiply_block(const weft_product *p, weft_format format, size_t row,
+                                size_t column, size_t rows, size_t vectors)
+{
+    const size_t row_stride = p->a_row_stride, depth_stride = p->a_depth_stride;
+    const size_t b_stride = p->b_stride * weft_element_bytes(format.dtype), c_stride = p->c_stride;
+    const float *a = p->a + row * row_stride;
+    const char *b = (const char *)p->b + column_offset(format, column);
+    float *c = p->c + row * c_stride + column;
+    vec sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
+
+#pragma GCC unroll 4
+    for (size_t k = p->depth; k > 0; k--, a += depth_stride, b += b_stride) {
+#pragma GCC unroll 6
+        for (size_t i = 0; i < rows; i++) {
+            const vec factor =
+                format.pairs ? vec_splat_pair(a + i * row_stride) : vec_splat(a[i * row_stride]);
+#pragma GCC unroll 4
+            for (size_t j = 0; j < vectors; j++) {
+                const vec term = vec_widen(format.dtype, b + column_offset(format, j * LANES));
+                sums[i][j] = format.pairs ? vec_add_pair_products(sums[i][j], factor, term)
+                                          : sums[i][j] + factor * term;
+            }
+        }
+    }
+
+    const bool add = p->add;
+    const float *rescale = p->rescale;
+#pragma GCC unroll 4
+    for (size_t j = 0; j < vectors; j++) {
+        const vec keep = rescale ? vec_load(rescale + column + j * LANES) : vec_splat(1);
+#pragma GCC unroll 6
+        for (size_t i = 0; i < rows; i++) {
+            float *to = c + i * c_stride + j * LANES;
+            vec_store(to, add ? vec_load(to) * keep + sums[i][j] : sums[i][j]);
+        }
+    }
+}
+
+/* One panel of b stays in the first-level cache while the rows of a pass. */
+WEFT_INLINE void multiply_panel(const weft_product *p, weft_format format, size_t column,
+                                size_t vectors)
+{
+    size_t row = 0;
+
+    for (; row + BLOCK_ROWS <= p->rows; row += BLOCK_ROWS)
+        multiply_block(p, format, row, column, BLOCK_ROWS, vectors);
+    if (row + 4 <= p->rows) {
+        multiply_block(p, format, row, column, 4, vectors);
+        row += 4;
+    }
+    if (row + 2 <= p->rows) {
+        multiply_block(p, format, row, column, 2, vectors);
+        row += 2;
+    }
+    if (row < p->rows)
+        multiply_block(p, format, row, column, 1, vectors);
+}
+
+#endif

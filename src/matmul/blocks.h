@@ -1,0 +1,36 @@
+/* Where the results lie in their sequence, and the blocks in which they are computed. A block is
+ * some rows of a strip, and so a span of the sequence. */
+#ifndef WEFT_MATMUL_BLOCKS_H
+#define WEFT_MATMUL_BLOCKS_H
+
+#include "matmul/products.h"
+
+enum {
+    /* Each block copies its columns of w, so it is as tall as its sums allow. */
+    WEFT_BLOCK_ROWS = 1020,
+    WEFT_BLOCK_FLOATS = WEFT_BLOCK_ROWS * WEFT_STEP_COLUMNS + WEFT_PIECE_GRAIN,
+};
+
+typedef struct weft_block {
+    const weft_problem *problem;
+    weft_span rows, columns;
+    size_t stride;   /* of its rows in the sequence */
+    weft_span place; /* a product's last block also has the floats that fill up its grain */
+} weft_block;
+
+/* Gives the problems their places and their blocks. */
+void weft_lay_out(weft_products *products);
+
+weft_block weft_block_numbered(const weft_products *products, size_t index);
+
+/* The number of the block that holds the float at `place`. */
+size_t weft_block_holding(const weft_products *products, size_t place);
+
+/* Part `index` of about `parts` that threads can compute side by side. It may be empty. */
+weft_block weft_block_part(weft_block block, size_t index, size_t parts);
+
+/* The delivery for the first rectangle of `rest`, a span of the block, which loses it. Its terms
+ * are left to the caller. It has no columns if it is only padding. */
+weft_delivery weft_block_take_delivery(const weft_block *block, weft_span *rest);
+
+#endif

@@ -1,0 +1,24 @@
+/* Computing blocks on a rank's threads. */
+#ifndef WEFT_MATMUL_COMPUTE_H
+#define WEFT_MATMUL_COMPUTE_H
+
+#include "matmul/blocks.h"
+
+/* Only what is used of it becomes memory. */
+typedef struct weft_workspace {
+    weft_matmul_scratch *scratch; /* for each thread */
+    float *sums;                  /* WEFT_BLOCK_FLOATS for each thread */
+} weft_workspace;
+
+weft_status weft_workspace_open(weft_workspace *workspace, size_t threads);
+void weft_workspace_close(weft_workspace *workspace);
+
+/* Computes every product into its y. */
+weft_status weft_compute_locally(const weft_products *products);
+
+/* Computes as many blocks, from number `first` on, as keep the threads busy and fit the workspace's
+ * sums. Returns the span of the sequence that those then hold. */
+weft_span weft_compute_wave(const weft_products *products, size_t first,
+                            const weft_workspace *workspace);
+
+#endif
