@@ -1,0 +1,215 @@
+"""Grouped products as registered operators, with shapes and gradients, so that they compile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import _resolve_process_group
+
+import weft
+from weft.torch import _matmul_portable as portable
+from weft.torch._groups import AnyGroup, process_group, weft_group
+from weft.torch._matmul_problems import (
+    Description,
+    Operands,
+    Problem,
+    as_matrices,
+    even_shares,
+    list_problems,
+    unpack,
+)
+from weft.torch._support import keep_in_order
+from weft.torch._tensors import all_gather_rows
+
+_OPERANDS = (
+    "Tensor[] x, Tensor[] weight, Tensor[] bias, SymInt[] group_list, bool counts, bool stacked, "
+    "SymInt[] packed_columns"
+)
+
+# Operators take no objects, so a group that PyTorch does not know gets a name here.
+_own_groups: WeakValueDictionary[str, weft.Group] = WeakValueDictionary()
+
+
+def name_of(group: AnyGroup) -> str:
+    if not isinstance(group, weft.Group):
+        return process_group(group).group_name
+    _own_groups[f"weft.Group {id(group)}"] = group
+    return f"weft.Group {id(group)}"
+
+
+def _named(name: Any) -> weft.Group:
+    return _own_groups.get(name) or weft_group(_resolve_process_group(name))
+
+
+def _place_in(name: Any) -> tuple[int, int]:
+    """The rank and the size. Unlike `_named`, this is never a collective."""
+    if name in _own_groups:
+        return _own_groups[name].rank, _own_groups[name].size
+    group = _resolve_process_group(name)
+    return group.rank(), group.size()
+
+
+def runs_in_c(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _new_outputs(operands: Operands, rank: int = 0, ranks: int = 1) -> list[Tensor]:
+    like = operands.x[0] if operands.x else torch.empty(0)
+    return [
+        like.new_empty(((rows + ranks - 1 - rank) // ranks, *rest))
+        for rows, *rest in operands.output_shapes()
+    ]
+
+
+def _multiply(problems: Sequence[Problem]) -> None:
+    if problems and runs_in_c(problems[0].x):
+        Description(problems).run()
+    else:
+        portable.multiply(problems)
+
+
+def multiply(operands: Operands) -> list[Tensor]:
+    try:
+        operands.check()
+    except weft.InvalidArgumentError as error:
+        raise weft.InvalidArgumentError(f"grouped_matmul: {error}") from None
+    outputs = _new_outputs(operands)
+    _multiply(list_problems(operands, outputs, None))
+    return outputs
+
+
+def multiply_and_sum(operands: Operands, reduction: str, group: weft.Group) -> list[Tensor]:
+    scatters = reduction == "reduce_scatter"
+    with group._refusing(f"grouped_matmul_{reduction}"):
+        operands.check()
+        outputs = _new_outputs(operands, *((group.rank, group.size) if scatters else ()))
+        problems = list_problems(operands, outputs, group if scatters else None)
+        description = Description(problems)
+        elsewhere = None if runs_in_c(operands.x[0]) else portable.Sum(problems)
+    description.run(group, "agree" if elsewhere else reduction)
+    if elsewhere:
+        elsewhere.run(group)
+    return outputs
+
+
+@torch.library.custom_op(
+    "weft::grouped_matmul", mutates_args=(), schema=f"({_OPERANDS}) -> Tensor[]"
+)
+def local_operator(*operands: Any) -> list[Tensor]:
+    return multiply(Operands(*operands))
+
+
+@torch.library.custom_op(
+    "weft::grouped_matmul_sum",
+    mutates_args=(),
+    schema=f"({_OPERANDS}, str reduction, str group_name) -> Tensor[]",
+)
+def sum_operator(*arguments: Any) -> list[Tensor]:
+    *operands, reduction, group_name = arguments
+    return multiply_and_sum(Operands(*operands), reduction, _named(group_name))
+
+
+def _sum_shapes(*arguments: Any) -> list[Tensor]:
+    *operands, reduction, group_name = arguments
+    place = _place_in(group_name) if reduction == "reduce_scatter" else ()
+    return _new_outputs(Operands(*operands), *place)
+
+
+@torch.library.custom_op("weft::gather_shares", mutates_args=())
+def _gather_shares(share: Tensor, rows: int, group_name: str) -> Tensor:
+    group = _named(group_name)
+    return all_gather_rows(group, share, even_shares(rows, group.size))
+
+
+def _new_gradients(operands: Operands, wanted: list[bool]) -> list[list[Tensor]]:
+    """For x, the weights and the biases. A weight's has the weight's own order in memory."""
+    return [
+        [x.new_empty(x.shape) for x in operands.x if wanted[0]],
+        [torch.empty_like(w) for w in operands.weight if wanted[1]],
+        [bias.new_empty(bias.shape) for bias in operands.bias if wanted[2]],
+    ]
+
+
+def _gradient_shapes(*arguments: Any) -> list[Tensor]:
+    *operands, _, wanted = arguments
+    return [grad for kind in _new_gradients(Operands(*operands), wanted) for grad in kind]
+
+
+def _weight_problem(x: Tensor, grad: Tensor, to: Tensor) -> Problem:
+    """Products are fastest into dense rows."""
+    return Problem(x.T, grad, to) if to.stride(1) == 1 else Problem(grad.T, x, to.T)
+
+
+@torch.library.custom_op(
+    "weft::grouped_matmul_backward",
+    mutates_args=(),
+    schema=f"({_OPERANDS}, Tensor[] grad_outputs, bool[] wanted) -> Tensor[]",
+)
+def _backward_operator(*arguments: Any) -> list[Tensor]:
+    *given, grad_outputs, wanted = arguments
+    operands = Operands(*given)
+    operands.check()
+    if [grad.shape for grad in grad_outputs] != operands.output_shapes() or any(
+        (grad.dtype, grad.device) != (operands.x[0].dtype, operands.x[0].device)
+        for grad in grad_outputs
+    ):
+        raise weft.InvalidArgumentError("grouped_matmul: the gradients must be like the outputs")
+    rows = operands.group_rows()
+    grads = as_matrices(grad_outputs, rows)
+    grad_x, grad_weight, grad_bias = _new_gradients(operands, wanted)
+    results = operands._replace(weight=grad_weight, bias=grad_bias)
+
+    problems: list[Problem] = []
+    if grad_x:
+        weights = operands.weights()
+        if operands.packed_columns:
+            weights = list(map(unpack, weights, operands.group_columns()))
+        problems += map(Problem, grads, [w.T for w in weights], as_matrices(grad_x, rows))
+    if grad_weight:
+        problems += map(_weight_problem, as_matrices(operands.x, rows), grads, results.weights())
+    _multiply(problems)
+    for grad, to in zip(grads, results.biases(), strict=False):
+        to.copy_(grad.sum(0, dtype=torch.float32))
+    return [*grad_x, *grad_weight, *grad_bias]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, weight, bias, *ctx.others = inputs
+    ctx.lengths = len(x), len(weight), len(bias)
+    ctx.save_for_backward(*x, *weight, *bias)
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    """The ranks hold the same loss after an all-reduce, and parts of it after a reduce-scatter."""
+    saved = iter(ctx.saved_tensors)
+    tensors = [[next(saved) for _ in range(length)] for length in ctx.lengths]
+    operands = Operands(*tensors, *ctx.others[:4])
+    if ctx.others[4:5] == ["reduce_scatter"]:
+        shapes, name = operands.output_shapes(), ctx.others[5]
+        grads = [_gather_shares(g, s[0], name) for g, s in zip(grads, shapes, strict=True)]
+
+    wanted = [any(kind) for kind in ctx.needs_input_grad[:3]]
+    if wanted[1] and operands.packed_columns:
+        raise weft.InvalidArgumentError("grouped_matmul: a packed weight has no gradient")
+    results = iter(_backward_operator(*operands, grads, wanted))
+    return (
+        *[
+            [next(results) if want else None for _ in kind]
+            for kind, want in zip(tensors, wanted, strict=True)
+        ],
+        *[[] if other == [] else None for other in ctx.others],
+    )
+
+
+keep_in_order(sum_operator)
+keep_in_order(_gather_shares)
+local_operator.register_fake(lambda *operands: _new_outputs(Operands(*operands)))
+sum_operator.register_fake(_sum_shapes)
+_gather_shares.register_fake(lambda share, rows, _: share.new_empty((rows, *share.shape[1:])))
+_backward_operator.register_fake(_gradient_shapes)
+local_operator.register_autograd(_backward, setup_context=_save)
+sum_operator.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,88 @@
+"""Grouped products on any device, out of PyTorch's products and weft's collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import weft
+from weft.torch._matmul_problems import Problem, overlaps, unpack
+
+# The sums travel in pieces of about this many floats, each while the next is computed.
+PIECE_FLOATS = 1 << 21
+
+
+def _factor(matrix: Tensor) -> Tensor:
+    """Only CUDA multiplies 16-bit floats into float32."""
+    return matrix if matrix.is_cuda else matrix.float()
+
+
+def _weight(problem: Problem) -> Tensor:
+    return _factor(unpack(problem.w, problem.y.shape[1]) if problem.w.ndim == 3 else problem.w)
+
+
+def _multiply(x: Tensor, w: Tensor, bias: Tensor | None, sums: Tensor) -> None:
+    if w.dtype == torch.float32:
+        torch.mm(_factor(x), w, out=sums)
+    else:
+        torch.mm(x, w, out_dtype=torch.float32, out=sums)
+    if bias is not None:
+        sums += bias
+
+
+def multiply(problems: Sequence[Problem]) -> None:
+    for problem in problems:
+        y = problem.y
+        sums = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
+        _multiply(problem.x, _weight(problem), problem.bias, sums)
+        y.copy_(sums)
+
+
+class Sum:
+    """The sum over the ranks. It takes its memory first, while a rank can still refuse."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self._problems = problems
+        self._scatters = bool(problems[0].shares)
+        self._terms = self._floats([len(p.x) * p.y.shape[1] for p in problems])
+        sizes = [p.y.numel() for p in problems]
+        self._sums = self._floats(sizes) if self._scatters else self._terms
+        self._results = self._sums.split_with_sizes(sizes)
+
+    def _floats(self, sizes: list[int]) -> Tensor:
+        return self._problems[0].y.new_empty(sum(sizes), dtype=torch.float32)
+
+    def run(self, group: weft.Group) -> None:
+        try:
+            works = self._start(group)
+        except Exception as error:
+            # The others have queued calls that this rank will never make.
+            group.abort(f"a grouped product failed: {error}")
+            raise
+        for work in filter(None, works):
+            work.wait()
+        for problem, sums in zip(self._problems, self._results, strict=True):
+            problem.y.copy_(sums.view(problem.y.shape))
+
+    def _start(self, group: weft.Group) -> list[weft.Work | None]:
+        works = []
+        made = sent = received = 0
+        for problem in self._problems:
+            w, n = _weight(problem), problem.y.shape[1]
+            height = max(PIECE_FLOATS // max(n, 1), 1)
+            for row in range(0, len(problem.x), height):
+                x = problem.x[row : row + height]
+                terms = self._terms[made : made + len(x) * n]
+                _multiply(x, w, problem.bias if group.rank == 0 else None, terms.view(len(x), n))
+                made += len(terms)
+                if self._scatters:
+                    counts = [rows * n for rows in overlaps(row, len(x), problem.shares)]
+                    own = self._sums[received : received + counts[group.rank]]
+                    works.append(group.reduce_scatter(terms, own, counts=counts, async_op=True))
+                    received += len(own)
+                elif made - sent >= PIECE_FLOATS // 2 or made == len(self._terms) > sent:
+                    works.append(group.all_reduce(self._terms[sent:made], async_op=True))
+                    sent = made
+        return works

@@ -1,0 +1,250 @@
+"""From the arguments of a grouped product to a problem for each group, and running those in C."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import weft
+from weft import InvalidArgumentError, _core
+
+PANEL_COLUMNS = 16
+_TYPES = {
+    dtype: _core.DTYPES[str(dtype).removeprefix("torch.")]
+    for dtype in (torch.float32, torch.bfloat16, torch.float16)
+}
+
+
+class Problem(NamedTuple):
+    """y = x w + bias, all matrices. With `shares`, y holds only this rank's rows."""
+
+    x: Tensor
+    w: Tensor  # or its panels
+    y: Tensor
+    bias: Tensor | None = None
+    shares: Sequence[int] = ()
+
+
+class Operands(NamedTuple):
+    """The arguments, as the operators take them. What was not given is an empty list."""
+
+    x: list[Tensor]
+    weight: list[Tensor]
+    bias: list[Tensor]
+    group_list: list[int]
+    counts: bool  # group_list holds counts, and not ends
+    stacked: bool  # there is one output
+    packed_columns: list[int]  # n of each weight, if they are packed
+
+    def group_rows(self) -> list[int]:
+        if not self.group_list:
+            return [math.prod(x.shape[:-1]) for x in self.x]
+        if self.counts:
+            return self.group_list
+        return [end - start for start, end in itertools.pairwise([0, *self.group_list])]
+
+    def group_columns(self) -> list[int]:
+        columns = self.packed_columns or [w.shape[-1] if w.ndim else 0 for w in self.weight]
+        return columns * self.weight[0].shape[0] if self._has_one_weight() else columns
+
+    def weights(self) -> Sequence[Tensor]:
+        return self.weight[0].unbind() if self._has_one_weight() else self.weight
+
+    def biases(self) -> Sequence[Tensor]:
+        return (
+            self.bias[0].unbind() if len(self.bias) == 1 and self.bias[0].ndim == 2 else self.bias
+        )
+
+    def _has_one_weight(self) -> bool:
+        return len(self.weight) == 1 and self.weight[0].ndim == (4 if self.packed_columns else 3)
+
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        """Also of operands that `check` refuses, so that compiling does not fail on one rank."""
+        columns = self.group_columns()
+        if self.stacked:
+            return [(sum(math.prod(x.shape[:-1]) for x in self.x), columns[0] if columns else 0)]
+        if self.group_list:
+            leading = [(torch.sym_max(rows, 0),) for rows in self.group_rows()]
+            return [(*rows, n) for rows, n in zip(leading, columns, strict=False)]
+        return [(*(x.shape[:-1] or (1,)), n) for x, n in zip(self.x, columns, strict=False)]
+
+    def check(self) -> None:
+        _check_kinds(self)
+        if self.group_list:
+            _check_group_list(self)
+        groups = len(self.group_list or self.x)
+        if groups == 0:
+            raise InvalidArgumentError("x is empty, but must hold a tensor")
+        weights, biases, columns = self.weights(), self.biases(), self.group_columns()
+        for name, given in (("weights", weights), ("biases", biases or weights)):
+            if len(given) != groups:
+                source = "group_list" if self.group_list else "x"
+                raise InvalidArgumentError(
+                    f"{source} has {groups} groups, but there are {len(given)} {name}"
+                )
+        for index, (w, n) in enumerate(zip(weights, columns, strict=True)):
+            x = self.x[0 if self.group_list else index]
+            _check_shapes(
+                index, x, w, biases[index] if biases else None, n, bool(self.packed_columns)
+            )
+            if self.stacked and n != columns[0]:
+                raise InvalidArgumentError(
+                    f"group {index} has {n} columns and group 0 has {columns[0]}, but they must "
+                    "be equal to share one output"
+                )
+
+
+def _check_kinds(operands: Operands) -> None:
+    first = next(iter(operands.x), None)
+    if first is None:
+        return
+    if first.dtype not in _TYPES:
+        raise InvalidArgumentError(
+            f"x[0] is {first.dtype}, but must be float32, bfloat16 or float16"
+        )
+    wide_bias = bool(operands.bias) and operands.bias[0].dtype == torch.float32
+    for name, tensors, dtype in (
+        ("x", operands.x, first.dtype),
+        ("weight", operands.weight, first.dtype),
+        ("bias", operands.bias, torch.float32 if wide_bias else first.dtype),
+    ):
+        for index, tensor in enumerate(tensors):
+            if tensor.dtype != dtype:
+                like = "bias[0]" if name == "bias" and wide_bias else "x[0]"
+                raise InvalidArgumentError(
+                    f"{name}[{index}] is {tensor.dtype}, but must be {dtype}, as {like} is"
+                )
+            if tensor.device != first.device or tensor.layout is not torch.strided:
+                raise InvalidArgumentError(
+                    f"{name}[{index}] is {tensor.layout} on {tensor.device}, but must be dense and "
+                    f"on {first.device}, as x[0] is"
+                )
+
+
+def _check_group_list(operands: Operands) -> None:
+    entries = operands.group_list
+    if len(operands.x) != 1 or operands.x[0].ndim != 2:
+        raise InvalidArgumentError(
+            f"x has shapes {[list(x.shape) for x in operands.x]}, but with a group_list it must be "
+            "one [rows, k] tensor"
+        )
+    rows = operands.group_rows()
+    for index, count in enumerate(rows):
+        if count < 0:
+            least = (
+                "0" if operands.counts or index == 0 else f"{entries[index - 1]}, where it starts"
+            )
+            raise InvalidArgumentError(
+                f"group {index}: group_list[{index}] is {entries[index]}, "
+                f"but must be at least {least}"
+            )
+    if sum(rows) != len(operands.x[0]):
+        raise InvalidArgumentError(
+            f"group {len(rows) - 1}: group_list ends at row {sum(rows)}, but x has "
+            f"{len(operands.x[0])} rows"
+        )
+
+
+def _check_shapes(
+    index: int, x: Tensor, w: Tensor, bias: Tensor | None, n: int, packed: bool
+) -> None:
+    if x.ndim < 2:
+        raise InvalidArgumentError(f"group {index}: x is {list(x.shape)}, but must be [rows, k]")
+    k = x.shape[-1]
+    shape = (-(-n // PANEL_COLUMNS), k, PANEL_COLUMNS) if packed else (k, n)
+    if w.shape != shape:
+        raise InvalidArgumentError(
+            f"group {index}: x has {k} columns, so the {'packed ' * packed}weight must be "
+            f"{list(shape)}, but is {list(w.shape)}"
+        )
+    if bias is not None and bias.shape != (n,):
+        raise InvalidArgumentError(
+            f"group {index}: the bias is {list(bias.shape)}, but must be [{n}]"
+        )
+
+
+def as_matrices(tensors: Sequence[Tensor], rows: Sequence[int]) -> Sequence[Tensor]:
+    """A matrix for each group, out of one tensor for all or one for each."""
+    if len(tensors) == len(rows):
+        return [tensor.flatten(0, -2) for tensor in tensors]
+    return tensors[0].split_with_sizes(rows)
+
+
+def even_shares(rows: int, ranks: int) -> list[int]:
+    return [rows // ranks + (rank < rows % ranks) for rank in range(ranks)]
+
+
+def overlaps(start: int, count: int, shares: Sequence[int]) -> list[int]:
+    """How many of `count` rows from `start` on lie in each of the consecutive `shares`."""
+    ends = [min(max(end - start, 0), count) for end in itertools.accumulate(shares)]
+    return [end - before for before, end in itertools.pairwise([0, *ends])]
+
+
+def group_shares(operands: Operands, ranks: int) -> list[list[int]]:
+    """The rows of each group that each rank gets, when each output is cut along dimension 0."""
+    shapes, rows = operands.output_shapes(), operands.group_rows()
+    if not operands.stacked:
+        return [[n * math.prod(s[1:-1]) for n in even_shares(s[0], ranks)] for s in shapes]
+    whole, starts = even_shares(shapes[0][0], ranks), itertools.accumulate(rows, initial=0)
+    return [overlaps(start, count, whole) for start, count in zip(starts, rows, strict=False)]
+
+
+def list_problems(
+    operands: Operands, outputs: list[Tensor], scatter: weft.Group | None
+) -> list[Problem]:
+    rows = operands.group_rows()
+    shares = group_shares(operands, scatter.size) if scatter else [[]] * len(rows)
+    own_rows = [share[scatter.rank] for share in shares] if scatter else rows
+    biases: Sequence[Tensor | None] = operands.biases() or [None] * len(rows)
+    xs, ys = as_matrices(operands.x, rows), as_matrices(outputs, own_rows)
+    return [Problem(*each) for each in zip(xs, operands.weights(), ys, biases, shares, strict=True)]
+
+
+def unpack(panels: Tensor, columns: int) -> Tensor:
+    return panels.transpose(-3, -2).flatten(-2)[..., :columns]
+
+
+def _readable(matrix: Tensor, dense: bool = False) -> Tensor:
+    """Without a lazy sign, and without the strides that C takes for "dense"."""
+    matrix = matrix.resolve_neg() if matrix.is_neg() else matrix
+    return matrix.contiguous() if dense or not any(matrix.stride()) else matrix
+
+
+class Description:
+    """The problems as C takes them. It keeps alive any copies that this needs."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        first = problems[0]
+        self._types = _TYPES[first.x.dtype], 0 if first.bias is None else _TYPES[first.bias.dtype]
+        self._keep = []
+        self._problems = []
+        for x, w, y, bias, shares in problems:
+            packed = w.ndim == 3
+            kept = (
+                _readable(x),
+                _readable(w, packed),
+                y,
+                bias if bias is None else _readable(bias, True),
+            )
+            self._keep.append(kept)
+            self._problems.append(
+                (
+                    *x.shape,
+                    y.shape[1],
+                    *[(matrix.data_ptr(), *matrix.stride()[-2:]) for matrix in kept[:3]],
+                    0 if kept[3] is None else kept[3].data_ptr(),
+                    packed,
+                    array("q", shares).tobytes() if shares else b"",
+                )
+            )
+
+    def run(self, group: weft.Group | None = None, call: str = "") -> None:
+        """`call` is the end of the C function's name."""
+        handle = group._handle if group else None
+        _core.matmul(handle, call, *self._types, torch.get_num_threads(), self._problems)
