@@ -8,6 +8,7 @@
 #include <weft/counters.h>
 #include <weft/gpu.h>
 #include <weft/group.h>
+#include <weft/matmul.h>
 #include <weft/memory.h>
 #include <weft/mesh.h>
 #include <weft/p2p.h>

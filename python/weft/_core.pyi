@@ -107,3 +107,12 @@ def attend(
     /,
     *tensors: _Tensor,
 ) -> None: ...
+def matmul(
+    group: Handle | None,
+    call: str,
+    dtype: int,
+    bias_dtype: int,
+    threads: int,
+    problems: list[tuple[object, ...]],
+    /,
+) -> None: ...

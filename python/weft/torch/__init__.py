@@ -8,12 +8,20 @@ check_torch_version()
 from weft.torch._all_to_all import all_to_all, all_to_all_vc
 from weft.torch._attention.context_parallel import ContextParallel
 from weft.torch._groups import alloc, get_coll_stream_id, get_p2p_stream_id, weft_group
+from weft.torch._matmul import (
+    PackedWeight,
+    grouped_matmul,
+    grouped_matmul_all_reduce,
+    grouped_matmul_reduce_scatter,
+    pack_weight,
+)
 from weft.torch._process_group import Options, register_backend
 from weft.torch._recompute import RecomputePolicy, auto_recompute, micro_batches_in_flight
 
 __all__ = [
     "ContextParallel",
     "Options",
+    "PackedWeight",
     "RecomputePolicy",
     "all_to_all",
     "all_to_all_vc",
@@ -21,7 +29,11 @@ __all__ = [
     "auto_recompute",
     "get_coll_stream_id",
     "get_p2p_stream_id",
+    "grouped_matmul",
+    "grouped_matmul_all_reduce",
+    "grouped_matmul_reduce_scatter",
     "micro_batches_in_flight",
+    "pack_weight",
     "register_backend",
     "weft_group",
 ]
