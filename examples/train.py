@@ -73,6 +73,11 @@ def parse_arguments() -> argparse.Namespace:
         default="float32",
         help="to compute in, by autocast (float32)",
     )
+    parser.add_argument(
+        "--memory-budget",
+        metavar="SIZE",
+        help="recompute activations to keep a rank's step within SIZE, such as 1.5GiB or auto",
+    )
     parser.add_argument("--lr", type=float, default=5e-5, help="AdamW's learning rate (5e-5)")
     parser.add_argument("--output", type=Path, help="a folder to save the trained model in")
     parser.add_argument(
@@ -212,6 +217,23 @@ def autocast(arguments: argparse.Namespace) -> contextlib.AbstractContextManager
     return torch.autocast("cpu", getattr(torch, arguments.dtype))
 
 
+def largest_shard(batch: Batch) -> int:
+    cp = weft.torch.ContextParallel(batch.ids.shape[1], documents=batch.documents)
+    dist.all_reduce(tokens := torch.tensor(len(cp.positions)), dist.ReduceOp.MAX)
+    return int(tokens)
+
+
+def fit_budget(model: Any, step: Callable[[], object], budget: str) -> None:
+    # "auto" must not count on the memory that AdamW's two moments will take.
+    _moments = [torch.zeros_like(each) for each in [*model.parameters()] * 2 if budget == "auto"]
+    try:
+        policy = weft.torch.auto_recompute(model, step, budget)
+    except weft.InvalidArgumentError as error:
+        raise UsageError(f"--memory-budget: {error}") from None
+    if dist.get_rank() == 0:
+        print(policy, flush=True)
+
+
 def train_across_ranks(model: Any, batches: list[Batch], arguments: argparse.Namespace) -> Run:
     def backward(batch: Batch, scaler: torch.GradScaler) -> float:
         cp = weft.torch.ContextParallel(arguments.length, documents=batch.documents)
@@ -222,6 +244,9 @@ def train_across_ranks(model: Any, batches: list[Batch], arguments: argparse.Nam
         dist.all_reduce(loss := loss.detach())
         return float(loss)
 
+    if arguments.memory_budget is not None:
+        largest, unscaled = max(batches, key=largest_shard), torch.GradScaler("cpu", enabled=False)
+        fit_budget(model, lambda: backward(largest, unscaled), arguments.memory_budget)
     return train(model, batches, arguments, f"weft on {dist.get_world_size()} ranks", backward)
 
 

@@ -155,3 +155,14 @@ def test_bad_input_is_named_once(content, options, message, saved, tmp_path, cap
         *options,
     )
     assert len(re.findall(f"train.py: .*{message}", capfd.readouterr().err)) == 1
+
+
+def test_a_memory_budget(saved, tmp_path, capfd):
+    common = ("--model", saved / "llama", "--length", 256, "--lr", 3e-3)
+    run_in_forks(2, tmp_path, 2, *common, "--memory-budget", "1kB")
+    least = re.search(r"--memory-budget: .* smallest possible is (\d+)", capfd.readouterr().err)[1]
+    (tmp_path / "store").unlink(missing_ok=True)
+    run_in_forks(2, tmp_path, 0, *common, "--check", "--memory-budget", int(least) * 21 // 20)
+    output = capfd.readouterr().out
+    assert re.search(r"^model.layers.* (recompute|keep_)", output, re.MULTILINE)
+    assert_losses_agree_and_fall(output)
