@@ -51,7 +51,7 @@ test-pytorch-suite: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" tests/python/pytorch_suite.py $(ARGS)
 
 # Each is bench/NAME.py, and `make bench-NAME` runs it alone.
-BENCHES := versus_mpi collectives models training attention
+BENCHES := versus_mpi collectives models training attention matmul
 bench-collectives bench-models bench-matmul bench-attention: LAUNCH = "$(BIN)/weft" run -n 2
 
 bench: $(BENCHES:%=bench-%)

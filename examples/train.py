@@ -217,12 +217,6 @@ def autocast(arguments: argparse.Namespace) -> contextlib.AbstractContextManager
     return torch.autocast("cpu", getattr(torch, arguments.dtype))
 
 
-def largest_shard(batch: Batch) -> int:
-    cp = weft.torch.ContextParallel(batch.ids.shape[1], documents=batch.documents)
-    dist.all_reduce(tokens := torch.tensor(len(cp.positions)), dist.ReduceOp.MAX)
-    return int(tokens)
-
-
 def fit_budget(model: Any, step: Callable[[], object], budget: str) -> None:
     # "auto" must not count on the memory that AdamW's two moments will take.
     _moments = [torch.zeros_like(each) for each in [*model.parameters()] * 2 if budget == "auto"]
@@ -245,8 +239,8 @@ def train_across_ranks(model: Any, batches: list[Batch], arguments: argparse.Nam
         return float(loss)
 
     if arguments.memory_budget is not None:
-        largest, unscaled = max(batches, key=largest_shard), torch.GradScaler("cpu", enabled=False)
-        fit_budget(model, lambda: backward(largest, unscaled), arguments.memory_budget)
+        unscaled = torch.GradScaler("cpu", enabled=False)
+        fit_budget(model, lambda: backward(batches[0], unscaled), arguments.memory_budget)
     return train(model, batches, arguments, f"weft on {dist.get_world_size()} ranks", backward)
 
 

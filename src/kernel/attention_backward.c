@@ -64,7 +64,7 @@ static void softmax_backward(float *scores, float *grads, const weft_head *head,
 /* block[key] += the sum of weights[key][query] * rows[query]. Pairs go through `spare`. */
 static void add_weighted_queries(weft_rows block, const weft_head *head, const float *weights,
                                  const float *rows, const query_tile *tile, const key_tile *keys,
-                                 float *spare)
+                                 float *spare, weft_lines ahead)
 {
     for (size_t key = 0; uses_pairs(head) && key < keys->count; key++)
         weft_narrow(WEFT_BFLOAT16, spare + key * TILE_STRIDE, weights + key * TILE_STRIDE,
@@ -80,16 +80,19 @@ static void add_weighted_queries(weft_rows block, const weft_head *head, const f
                                                 .c = weft_row(block, keys->row),
                                                 .c_stride = (size_t)block.stride / sizeof(float),
                                                 .add = true,
-                                                .pairs = uses_pairs(head)});
+                                                .pairs = uses_pairs(head),
+                                                .ahead = ahead});
 }
 
-static bool next_shared_tile(const weft_head *head, const query_tile *tile, size_t share,
-                             size_t shares, key_cursor *cursor, key_tile *keys)
+static key_tile next_shared_tile(const weft_head *head, const query_tile *tile, size_t share,
+                                 size_t shares, key_cursor *cursor)
 {
-    while (next_key_tile(head, tile, cursor, keys))
-        if (keys->index / STRIPE_TILES % shares == share)
-            return true;
-    return false;
+    key_tile keys;
+
+    do
+        keys = next_key_tile(head, tile, cursor);
+    while (keys.count > 0 && keys.index / STRIPE_TILES % shares != share);
+    return keys;
 }
 
 void WEFT_PER_ISA(weft_attention_backward)(const weft_head *head, weft_span queries, size_t share,
@@ -103,26 +106,29 @@ void WEFT_PER_ISA(weft_attention_backward)(const weft_head *head, weft_span quer
     _Alignas(WEFT_CACHE_LINE) packed_queries packed;
     key_cursor cursor = {0};
     query_tile tile;
-    key_tile keys;
 
     query_tile_init(&tile, head, queries);
-    if (!next_shared_tile(head, &tile, share, shares, &cursor, &keys))
+    key_tile keys = next_shared_tile(head, &tile, share, shares, &cursor);
+    if (keys.count == 0)
         return;
     pack_queries(&packed, head, &tile, v_spare + key_floats);
 
-    do {
+    while (keys.count > 0) {
+        const key_tile next = next_shared_tile(head, &tile, share, shares, &cursor);
         const matrix v = keys_along(head, head->v, &keys, v_spare);
-        dot_keys(grads, head, v, packed.grad_out_columns, &tile, &keys);
+        dot_keys(grads, head, v, packed.grad_out_columns, &tile, &keys, lines_of(head->k, &keys));
         const matrix k = keys_along(head, head->k, &keys, k_spare);
-        dot_keys(weights, head, k, packed.q_columns, &tile, &keys);
+        dot_keys(weights, head, k, packed.q_columns, &tile, &keys, lines_of(head->grad_v, &keys));
         mask_scores(weights, &tile, &keys);
         softmax_backward(weights, grads, head, &packed, keys.count, tile.width);
-        add_weighted_queries(head->grad_v, head, weights, packed.grad_out_rows, &tile, &keys,
-                             spare);
-        add_weighted_queries(head->grad_k, head, grads, packed.q_rows, &tile, &keys, spare);
+        add_weighted_queries(head->grad_v, head, weights, packed.grad_out_rows, &tile, &keys, spare,
+                             lines_of(head->grad_k, &keys));
+        add_weighted_queries(head->grad_k, head, grads, packed.q_rows, &tile, &keys, spare,
+                             (weft_lines){0});
         add_weighted_keys(packed.grad_q_columns, NULL, head, keys_down(head, k, &keys, k_spare),
-                          grads, &tile, &keys);
-    } while (next_shared_tile(head, &tile, share, shares, &cursor, &keys));
+                          grads, &tile, &keys, lines_of(head->v, &next));
+        keys = next;
+    }
 
     for (size_t lane = 0; lane < queries.count; lane++) {
         float *grad_q = weft_row(head->grad_q, queries.start + lane);

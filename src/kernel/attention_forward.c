@@ -22,13 +22,9 @@ static vec column_max(const float *column, size_t rows, vec max)
     return vec_max(max, other);
 }
 
-/* Turns scores into weights. Meanwhile it fetches the values, which the next product reads down
- * their columns, where the CPU would not foresee it. */
-static void softmax_add(softmax *state, float *scores, const key_tile *keys, size_t width,
-                        weft_rows v)
+/* Turns scores into weights. */
+static void softmax_add(softmax *state, float *scores, size_t rows, size_t width)
 {
-    const size_t rows = keys->count;
-    const char *values = weft_row(v, keys->row), *const values_end = weft_row(v, keys->row + rows);
     const float factor = state->factor;
 
     for (size_t lane = 0; lane < width; lane += LANES) {
@@ -40,9 +36,6 @@ static void softmax_add(softmax *state, float *scores, const key_tile *keys, siz
         for (size_t row = 0; row < rows; row++) {
             float *score = scores + row * TILE_STRIDE + lane;
             const vec weight = vec_exp2(vec_load(score) - max, factor);
-            for (int line = 0; line < LANES / 4 && values < values_end;
-                 line++, values += WEFT_CACHE_LINE)
-                __builtin_prefetch(values, 0, 2);
             vec_store(score, weight);
             sum += weight;
         }
@@ -79,10 +72,10 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
     _Alignas(WEFT_CACHE_LINE) softmax state = {.factor = score_factor(head)};
     key_cursor cursor = {0};
     query_tile tile;
-    key_tile keys;
 
     query_tile_init(&tile, head, queries);
-    if (!next_key_tile(head, &tile, &cursor, &keys))
+    key_tile keys = next_key_tile(head, &tile, &cursor);
+    if (keys.count == 0)
         return;
     pack_columns(q_columns, head, head->q, &tile, score_sign(head));
     memset(out_columns, 0, head->size * TILE_STRIDE * sizeof(float));
@@ -90,12 +83,16 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
     for (size_t lane = 0; lane < tile.width; lane++)
         state.max[lane] = -FLT_MAX;
 
-    do {
-        dot_keys(scores, head, keys_along(head, head->k, &keys, spare), q_columns, &tile, &keys);
+    while (keys.count > 0) {
+        const key_tile next = next_key_tile(head, &tile, &cursor);
+        dot_keys(scores, head, keys_along(head, head->k, &keys, spare), q_columns, &tile, &keys,
+                 lines_of(head->v, &keys));
         mask_scores(scores, &tile, &keys);
-        softmax_add(&state, scores, &keys, tile.width, head->v);
+        softmax_add(&state, scores, keys.count, tile.width);
         const matrix v = keys_down(head, keys_along(head, head->v, &keys, spare), &keys, spare);
-        add_weighted_keys(out_columns, state.rescale, head, v, scores, &tile, &keys);
-    } while (next_key_tile(head, &tile, &cursor, &keys));
+        add_weighted_keys(out_columns, state.rescale, head, v, scores, &tile, &keys,
+                          lines_of(head->k, &next));
+        keys = next;
+    }
     merge(head, queries, &state, out_columns);
 }

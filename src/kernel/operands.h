@@ -109,9 +109,16 @@ static inline matrix keys_down(const weft_head *head, matrix along, const key_ti
     return (matrix){spare, stride};
 }
 
+/* Each product fetches the rows that a later one needs: the CPU would not foresee them. */
+static inline weft_lines lines_of(weft_rows block, const key_tile *keys)
+{
+    return (weft_lines){weft_row(block, keys->row),
+                        keys->count * (size_t)block.stride / WEFT_CACHE_LINE};
+}
+
 /* to[key][query] = along[key] . columns[query]. */
 static inline void dot_keys(float *to, const weft_head *head, matrix along, const float *columns,
-                            const query_tile *tile, const key_tile *keys)
+                            const query_tile *tile, const key_tile *keys, weft_lines ahead)
 {
     WEFT_PER_ISA(weft_multiply)(&(weft_product){.rows = keys->count,
                                                 .columns = tile->width,
@@ -123,14 +130,15 @@ static inline void dot_keys(float *to, const weft_head *head, matrix along, cons
                                                 .b_stride = TILE_STRIDE,
                                                 .c = to,
                                                 .c_stride = TILE_STRIDE,
-                                                .pairs = uses_pairs(head)});
+                                                .pairs = uses_pairs(head),
+                                                .ahead = ahead});
 }
 
 /* columns[query] = columns[query] * rescale[query] + the sum of weights[key][query] * down[key].
  * The weights are lost. */
 static inline void add_weighted_keys(float *columns, const float *rescale, const weft_head *head,
                                      matrix down, float *weights, const query_tile *tile,
-                                     const key_tile *keys)
+                                     const key_tile *keys, weft_lines ahead)
 {
     pair_down(head, (matrix){weights, TILE_STRIDE}, keys->count, tile->width);
     WEFT_PER_ISA(weft_multiply)(&(weft_product){.rows = head->size,
@@ -145,7 +153,8 @@ static inline void add_weighted_keys(float *columns, const float *rescale, const
                                                 .c_stride = TILE_STRIDE,
                                                 .add = true,
                                                 .pairs = uses_pairs(head),
-                                                .rescale = rescale});
+                                                .rescale = rescale,
+                                                .ahead = ahead});
 }
 
 #endif

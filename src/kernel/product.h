@@ -4,6 +4,11 @@
 
 #include "kernel/vector.h"
 
+typedef struct weft_lines {
+    const char *start;
+    size_t count;
+} weft_lines;
+
 /* c = a b, or c += a b. Elements of `a` are broadcast one by one, so it may have any strides and
  * needs no packing. Rows of `b` and `c` are read as vectors: `columns` is a multiple of LANES. */
 typedef struct weft_product {
@@ -15,9 +20,9 @@ typedef struct weft_product {
     float *c;
     size_t c_stride;
     bool add;
-    bool pairs; /* if HAS_PAIRS: the elements of `a` and `b` are pairs, two steps of the depth each
-                 */
+    bool pairs;           /* if HAS_PAIRS: the elements of `a` and `b` are pairs, along the depth */
     const float *rescale; /* with `add`, optional: a factor for each column of the old c */
+    weft_lines ahead;     /* optional: what the next product reads, to fetch meanwhile */
 } weft_product;
 
 void WEFT_PER_ISA(weft_multiply)(const weft_product *product);

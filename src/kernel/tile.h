@@ -52,9 +52,10 @@ static inline void query_tile_init(query_tile *tile, const weft_head *head, weft
     }
 }
 
-/* Finds the next tile of which a query may see a key, trimmed to the keys that any may see. */
-static inline bool next_key_tile(const weft_head *head, const query_tile *tile, key_cursor *cursor,
-                                 key_tile *keys)
+/* The next tile of which a query may see a key, trimmed to the keys that any may see. After the
+ * last it is empty. */
+static inline key_tile next_key_tile(const weft_head *head, const query_tile *tile,
+                                     key_cursor *cursor)
 {
     while (cursor->run < head->run_count) {
         const weft_span run = head->runs[cursor->run];
@@ -65,17 +66,16 @@ static inline bool next_key_tile(const weft_head *head, const query_tile *tile, 
             const size_t index = (first - run.start) / WEFT_TILE_KEYS;
             cursor->offset = (index + 1) * WEFT_TILE_KEYS;
             const size_t end = weft_min(run.start + cursor->offset, run_end);
-            *keys = (key_tile){.row = cursor->run_row + first - run.start,
-                               .position = first,
-                               .count = end - first,
-                               .index = cursor->run_index + index,
-                               .ragged = first < tile->all_first || end > tile->all_end};
-            return true;
+            return (key_tile){.row = cursor->run_row + first - run.start,
+                              .position = first,
+                              .count = end - first,
+                              .index = cursor->run_index + index,
+                              .ragged = first < tile->all_first || end > tile->all_end};
         }
         *cursor = (key_cursor){cursor->run + 1, cursor->run_row + run.count,
                                cursor->run_index + weft_divide_up(run.count, WEFT_TILE_KEYS), 0};
     }
-    return false;
+    return (key_tile){0};
 }
 
 /* Sets scores[key][query] to -infinity where the query does not see the key. */
