@@ -46,6 +46,12 @@ def stack_of(blocks, rows=512):
     return model, lambda: model(x).square().mean().backward(), list(model)
 
 
+def smallest_budget(model, step):
+    with pytest.raises(weft.InvalidArgumentError, match="the budget is 1000 bytes") as caught:
+        auto_recompute(model, step, "1 kB")
+    return int(re.search(r"smallest possible is (\d+)", str(caught.value))[1])
+
+
 def check_budgets(model, step, stack, shares=(0, 0.25, 0.5, 0.75, 1)):
     """Returns the policies."""
     _, want = outcome(model, step)
@@ -148,17 +154,29 @@ def test_gradients_that_exist_are_not_charged():
     assert auto_recompute(model, step, "1GiB").measured_peak < fresh / 2
 
 
+class GrowingTable(nn.Module):
+    """As rotary embeddings cache theirs."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = 0
+        self.register_buffer("table", torch.empty(0, 1))
+
+    def forward(self, x):
+        if len(x) > self.rows:
+            self.rows, self.table = len(x), torch.arange(len(x))[:, None].sin()
+        return x * self.table
+
+
 @alone
 def test_a_second_run_leaves_buffers_alone():
     def block():
-        return Block(
-            nn.BatchNorm1d(128), nn.utils.parametrizations.spectral_norm(nn.Linear(128, 128))
-        )
+        normed = nn.utils.parametrizations.spectral_norm(nn.Linear(128, 128))
+        return Block(nn.BatchNorm1d(128), GrowingTable(), normed)
 
-    model, step, stack = stack_of([block() for _ in range(4)])
+    model, step, _ = stack_of([block() for _ in range(4)])
     x, plain = torch.randn(512, 32), copy.deepcopy(model)
-    assert auto_recompute(model, step, budgets_between(model, step, stack, [0.2])[0]).actions
-    model.load_state_dict(plain.state_dict())
+    assert len(auto_recompute(model, step, smallest_budget(model, step)).actions) >= 3
     for each in (model, plain):
         each(x).square().sum().backward()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
@@ -288,10 +306,8 @@ def test_an_impossible_budget_names_the_smallest_and_keeps_the_old_policy():
     model, step, stack = language_model()
     (full,) = budgets_between(model, step, stack, [0])
     before = auto_recompute(model, step, 2 * full).measured_peak
-    with pytest.raises(weft.InvalidArgumentError, match="the budget is 1000 bytes") as caught:
-        auto_recompute(model, step, "1 kB")
+    least = smallest_budget(model, step)
     assert outcome(model, step)[0] == before
-    least = int(re.search(r"smallest possible is (\d+)", str(caught.value))[1])
     assert auto_recompute(model, step, least).measured_peak <= least <= full
 
 
@@ -304,6 +320,23 @@ def test_a_copy_of_the_model_has_its_own_policy():
     policy.remove()
     assert outcome(twin, twin_step)[0] <= policy.budget
     assert list(twin.state_dict()) == names and all(p.grad is None for p in model.parameters())
+
+
+@alone
+def test_a_compiled_model_follows_the_policy():
+    model, step, _ = stack_of([Block(nn.Tanh()) for _ in range(3)])
+    none, want = outcome(model, step)
+    policy = auto_recompute(model, step, "1GiB")
+    plan = replace(policy._plan, actions={"0": "recompute", "1.mlp": "keep_products"})
+    weft.torch.RecomputePolicy(model, plan, policy._profile, None)
+    model.compile(backend="aot_eager", fullgraph=True)
+    outcome(model, step)
+    peak, gradients = outcome(model, step)
+    assert peak < 0.75 * none
+    for got, expected in zip(gradients, want, strict=True):
+        np.testing.assert_allclose(
+            *(np.frombuffer(x, np.float32) for x in (got, expected)), atol=1e-6
+        )
 
 
 @alone

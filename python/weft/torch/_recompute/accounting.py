@@ -57,8 +57,10 @@ class _Ledger:
     Tensors that full recompute does not free belong to none, apart from the layer's own inputs.
     """
 
-    def __init__(self, trace: Trace, layer: LayerCall, users: Counter[Storage]) -> None:
-        self.trace, self.layer = trace, layer
+    def __init__(
+        self, trace: Trace, layer: LayerCall, users: Counter[Storage], copies: dict[str, int]
+    ) -> None:
+        self.trace, self.layer, self.copies = trace, layer, copies
         self.savings = _savings(layer.calls[0])
         inputs = {each for each in layer.calls[0].inputs if users[each] == 1}
         self.owned = (layer.dropped or set()) | inputs
@@ -84,7 +86,8 @@ class _Ledger:
             # A kept result serves one second run, and only if nothing has overwritten it.
             if kinds and (self.layer.replays > 1 or results & self.layer.written.keys()):
                 continue
-            held = self._bytes((call.inputs | results) - held_anyway) + self.random_state_bytes
+            held = self._bytes((call.inputs | results) - held_anyway)
+            held += self.random_state_bytes + self.copies[call.name]
             seconds = _CHECKPOINT_SECONDS + sum(event.seconds for event in replayed)
             if kinds:
                 seconds += _DISPATCH_SECONDS * (_operators(events) + _operators(replayed))
@@ -125,7 +128,7 @@ def _total_costs(uses: list[_Use]) -> dict[str, Cost]:
     }
 
 
-def _uses_by_module(trace: Trace) -> defaultdict[str, list[_Use]]:
+def _uses_by_module(trace: Trace, copies: dict[str, int]) -> defaultdict[str, list[_Use]]:
     users = Counter(
         storage
         for layer in trace.layer_calls
@@ -133,7 +136,7 @@ def _uses_by_module(trace: Trace) -> defaultdict[str, list[_Use]]:
     )
     uses = defaultdict(list)
     for layer in trace.layer_calls:
-        for use in _Ledger(trace, layer, users).uses(layer.calls[0], set()):
+        for use in _Ledger(trace, layer, users, copies).uses(layer.calls[0], set()):
             uses[use.name].append(use)
     return uses
 
@@ -147,7 +150,7 @@ def _in_running_order(parts: list[Part], order: dict[str, int]) -> list[Part]:
 
 
 def make_profile(
-    model: nn.Module, parts: list[Part], trace: Trace, changing_buffers: Iterable[str]
+    model: nn.Module, parts: list[Part], trace: Trace, changing_buffers: set[str]
 ) -> Profile:
     if not any(layer.replays for layer in trace.layer_calls):
         raise ValueError(
@@ -157,24 +160,39 @@ def make_profile(
     if not any(trace.meter.peaks.values()):
         raise ValueError(f"PyTorch's profiler reports no allocations on {trace.meter.device}")
     _smooth(trace.layer_calls)
-    uses = _uses_by_module(trace)
+    # A checkpoint copies these. The trace's did not, since it could not know them yet.
+    buffers = set(map(model.get_buffer, changing_buffers))
+    copies = {
+        part.name: sum(each.nbytes for each in part.module.buffers() if each in buffers)
+        for part in parts
+    }
+    uses = _uses_by_module(trace, copies)
     kept: Counter[str | None] = Counter()
     for part in reversed(parts):
         kept[part.name] += _most_at_once((use.round, use.own_bytes) for use in uses[part.name])
         kept[part.parent] += kept[part.name]
 
     # What a phase needed beyond the checkpoints of the layers before it, it needs under any plan.
-    peaks, held, modules = trace.meter.peaks, 0, []
+    peaks, modules = trace.meter.peaks, []
+    held = copied = full_peak = 0
     for name, module, parent in _in_running_order(parts, trace.order):
-        costs = {} if name in trace.strays else _total_costs(uses[name])
-        working = 0
+        costs, working = _total_costs(uses[name]), 0
         if name in trace.order:
-            working = max(0, peaks[trace.order[name]] - held)
-            held += _total_costs(uses[name])[RECOMPUTE].held_bytes
+            own_copies = _most_at_once((use.round, copies[name]) for use in uses[name])
+            peak = peaks[trace.order[name]] + copied + 2 * own_copies
+            working, full_peak = max(0, peak - held), max(full_peak, peak)
+            held += costs[RECOMPUTE].held_bytes
+            copied += own_copies
+        if name in trace.strays:
+            costs = {}
         modules.append(
             ModuleProfile(name, type(module).__name__, parent, kept[name], working, costs)
         )
-    head = max(0, peaks.get(len(trace.order), 0) - held)
+    peak = peaks.get(len(trace.order), 0) + copied
     return Profile(
-        describe_parameters(model), sorted(changing_buffers), max(peaks.values()), head, modules
+        describe_parameters(model),
+        sorted(changing_buffers),
+        max(full_peak, peak),
+        max(0, peak - held),
+        modules,
     )

@@ -34,7 +34,7 @@ from weft.torch._recompute.ranks import Ranks
 from weft.torch._recompute.snapshot import Snapshot
 from weft.torch._recompute.tracing import Trace
 
-# Plans to try, before falling back on full recompute.
+# Plans to try, before falling back on the smallest.
 _ATTEMPTS = 4
 # A step that leaves this share of its peak behind is taken to be setting something up, as
 # DistributedDataParallel's first two do, and is run again.
@@ -88,26 +88,38 @@ class _Trials:
 def _fit(
     trials: _Trials, parts: list[Part], saved: Profile | None, budget: int, in_flight: float
 ) -> RecomputePolicy:
-    profile = worst_profile(saved, trials.ranks) if saved else trials.profile(parts)
+    ranks = trials.ranks
+    profile = worst_profile(saved, ranks) if saved else trials.profile(parts)
+    peaks: dict[object, int] = {}
+
+    def measure(plan: Plan) -> int:
+        if (actions := tuple(plan.actions.items())) not in peaks:
+            peaks[actions] = trials.peak(plan, profile)
+        return peaks[actions]
+
+    def adopt(plan: Plan, predicted: int) -> RecomputePolicy:
+        plan = replace(plan, predicted_peak_bytes=predicted)
+        return RecomputePolicy(trials.model, plan, profile, measure(plan))
+
     correction = 0
-    for attempt in range(_ATTEMPTS + 1):
-        full = full_plan(profile, budget, in_flight, correction)
-        plan = (
-            fastest_plan(profile, budget, in_flight, correction, trials.ranks)
-            if attempt < _ATTEMPTS
-            else full
-        )
-        peak = trials.peak(plan, profile)
-        if peak <= budget:
-            plan = replace(plan, predicted_peak_bytes=max(peak, plan.predicted_peak_bytes))
-            return RecomputePolicy(trials.model, plan, profile, peak)
-        if saved and peak > _STALE * plan.predicted_peak_bytes:
-            return _fit(trials, parts, None, budget, in_flight)
-        if plan.actions == full.actions:
+    for attempt in range(_ATTEMPTS):
+        plan = fastest_plan(profile, budget, in_flight, correction, ranks)
+        if (predicted := plan.predicted_peak_bytes) > budget:
             break
+        if (peak := measure(plan)) <= budget:
+            return adopt(plan, max(peak, predicted))
+        if saved and peak > _STALE * predicted:
+            return _fit(trials, parts, None, budget, in_flight)
         # Ever more than it missed by, in case a tighter plan misses by more.
-        correction += (peak - plan.predicted_peak_bytes) << attempt
-    raise too_small(trials.ranks, budget, peak)
+        correction += (peak - predicted) << attempt
+
+    # Measurements have the last word, so that the budget which the error names does work.
+    smallest = replace(fastest_plan(profile, 0, in_flight, 0, ranks), budget_bytes=budget)
+    last_resorts = (smallest, full_plan(profile, budget, in_flight, 0))
+    for plan in last_resorts:
+        if measure(plan) <= budget:
+            return adopt(plan, measure(plan))
+    raise too_small(ranks, budget, min(map(measure, last_resorts)))
 
 
 def _saved_profile(source: RecomputePolicy | files.AnyPath, model: nn.Module) -> Profile:

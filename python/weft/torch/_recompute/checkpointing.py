@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
     create_selective_checkpoint_contexts,
-    noop_context_fn,
 )
 
 ATTENTION, PRODUCT = "attention", "product"
@@ -75,17 +74,31 @@ def _copy_cache(value: Any) -> Any:
     return twin
 
 
-@contextmanager
-def _copies_as_buffers(values: Mapping[tuple[nn.Module, str], Tensor]) -> Generator[None]:
-    present = {(owner, name): owner._buffers[name] for owner, name in values}
-    with torch._C._DisableTorchDispatch():  # selective checkpointing counts the operators
-        for (owner, name), value in values.items():
-            owner._buffers[name] = value.clone()
-    try:
-        yield
-    finally:
-        for (owner, name), value_now in present.items():
-            owner._buffers[name] = value_now
+def plain_attributes(module: nn.Module) -> dict[str, object]:
+    """Those that may go with a buffer, as the length of a table that grows does."""
+    return {name: each for name, each in vars(module).items() if isinstance(each, int | float)}
+
+
+class _State:
+    """Copies of buffers that a forward method changes."""
+
+    def __init__(self, buffers: list[tuple[nn.Module, str]]) -> None:
+        self.values = [
+            (owner._buffers, name, owner.get_buffer(name).clone()) for owner, name in buffers
+        ]
+        self.attributes = {owner: plain_attributes(owner) for owner, _ in buffers}
+
+    @contextmanager
+    def restored(self) -> Generator[None]:
+        with ExitStack() as undo:
+            for table, name, value in self.values:
+                undo.callback(table.update, {name: table[name]})
+                with torch._C._DisableTorchDispatch():  # selective checkpointing counts operators
+                    table[name] = value.clone()
+            for owner, attributes in self.attributes.items():
+                undo.callback(vars(owner).update, plain_attributes(owner))
+                vars(owner).update(attributes)
+            yield
 
 
 class _Call:
@@ -100,7 +113,7 @@ class _Call:
         self.tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         self.places = list(self.tensors)
         self.others = [None if isinstance(leaf, Tensor) else _copy_cache(leaf) for leaf in leaves]
-        self.buffers = {(owner, name): owner.get_buffer(name).clone() for owner, name in buffers}
+        self.state = _State(buffers)
 
     def take_tensors(self) -> list[Tensor]:
         """They become checkpoint's own arguments, since it guards only those against change."""
@@ -114,19 +127,19 @@ class _Call:
         for place, tensor in zip(self.places, tensors, strict=True):
             leaves[place] = tensor
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        with _copies_as_buffers(self.buffers):
+        with self.state.restored():
             return self.forward(*args, **kwargs)
 
 
 def run_checkpointed(
     forward: Callable[..., Any],
     arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    contexts: Callable[[], Any],
     buffers: list[tuple[nn.Module, str]],
+    **options: Any,
 ) -> Any:
     """`buffers` are those that `forward` changes, which a second run must not do again."""
     call = _Call(forward, arguments, buffers)
-    return checkpoint(call, *call.take_tensors(), context_fn=contexts, **_OPTIONS)
+    return checkpoint(call, *call.take_tensors(), **options, **_OPTIONS)
 
 
 class Patch:
@@ -168,15 +181,20 @@ class Recomputed(Patch):
         self, module: nn.Module, action: str, products: int, buffers: list[tuple[nn.Module, str]]
     ) -> None:
         super().__init__(module)
-        self.buffers = buffers
-        self.contexts: Callable[[], Any] = noop_context_fn
-        if ACTIONS[action]:
-            self.contexts = functools.partial(_selective_contexts, ACTIONS[action], products)
+        self.reused, self.products, self.buffers = ACTIONS[action], products, buffers
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__
         if not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
-        return run_checkpointed(self.__wrapped__, (args, kwargs), self.contexts, self.buffers)
+            return forward(*args, **kwargs)
+        options: dict[str, Any] = {}
+        if self.reused:
+            options["context_fn"] = functools.partial(
+                _selective_contexts, self.reused, self.products
+            )
+        if torch.compiler.is_compiling():  # its second run is a graph, without side effects
+            return checkpoint(lambda: forward(*args, **kwargs), use_reentrant=False, **options)
+        return run_checkpointed(forward, (args, kwargs), self.buffers, **options)
 
 
 @contextmanager

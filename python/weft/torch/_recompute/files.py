@@ -52,10 +52,14 @@ def write(path: AnyPath, plan: Plan, profile: Profile) -> None:
     """All or nothing, so that several ranks may write one path."""
     content = {"plan": dataclasses.asdict(plan), "profile": dataclasses.asdict(profile)}
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
+    text = json.dumps(document, indent=1) + "\n"
+    if Path(path).exists() and not Path(path).is_file():  # a pipe, say, which must stay one
+        Path(path).write_text(text)
+        return
     target = Path(path).resolve()
     draft = target.with_name(f".weft-{secrets.token_hex(8)}")
     try:
-        draft.write_text(json.dumps(document, indent=1) + "\n")
+        draft.write_text(text)
         draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

@@ -14,7 +14,14 @@ from weft.torch._recompute import files
 from weft.torch._recompute.budget import AUTO_SHARE, format_bytes, free_bytes, parse_budget
 from weft.torch._recompute.checkpointing import Recomputed, replacing_policy
 from weft.torch._recompute.layers import check_model
-from weft.torch._recompute.profile import Plan, Profile, extra_seconds, fastest_plan, worst_profile
+from weft.torch._recompute.profile import (
+    Plan,
+    Profile,
+    extra_seconds,
+    fastest_plan,
+    too_small,
+    worst_profile,
+)
 from weft.torch._recompute.ranks import Ranks
 
 
@@ -110,6 +117,8 @@ class RecomputePolicy:
                 plan.correction_bytes,
                 ranks,
             )
+            if plan.predicted_peak_bytes > plan.budget_bytes:
+                raise too_small(ranks, plan.budget_bytes, plan.predicted_peak_bytes)
         with replacing_policy(model):
             return cls(model, plan, profile, None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -134,14 +135,14 @@ def full_plan(profile: Profile, budget: int, in_flight: float, correction: int) 
 def fastest_plan(
     profile: Profile, budget: int, in_flight: float, correction: int, ranks: Ranks
 ) -> Plan:
-    """A collective, whose arguments are the same on all ranks."""
-    found = solve(_nodes(profile), max(0, budget - correction), in_flight, group=ranks.group)
-    if found.recompute is None or found.peak + correction > budget:
-        full = full_plan(profile, budget, in_flight, correction)
-        if full.predicted_peak_bytes <= budget:
-            return full
-        least = min(full.predicted_peak_bytes, found.least_budget + correction)
-        raise too_small(ranks, budget, least)
+    """A collective, with the same arguments on all ranks. If none fits, it is the smallest plan."""
+    nodes = _nodes(profile)
+    found = solve(nodes, max(0, budget - correction), in_flight, group=ranks.group)
+    if found.recompute is None:
+        found = solve(nodes, found.least_budget, in_flight, group=ranks.group)
+    peak, full = found.peak + correction, full_plan(profile, budget, in_flight, correction)
+    if peak > budget and peak >= full.predicted_peak_bytes:
+        return full
     choices = ((module.name, action) for module in profile.modules for action in ACTIONS)
-    actions = dict(choice for choice, flag in zip(choices, found.recompute, strict=False) if flag)
-    return Plan(budget, in_flight, correction, found.peak + correction, found.held, actions)
+    actions = dict(itertools.compress(choices, found.recompute or b""))
+    return Plan(budget, in_flight, correction, peak, found.held, actions)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from weft.torch._recompute.checkpointing import plain_attributes
 from weft.torch._recompute.memory import plain_tensors
 
 _CHUNK_BYTES = 1 << 22
@@ -38,6 +39,7 @@ class Snapshot:
             for name, buffer in module._buffers.items()
             if buffer is not None
         ]
+        self._attributes = {module: plain_attributes(module) for _, module, *_ in self._buffers}
         self.changed_buffers: set[str] = set()
         """The names of those that any step has changed."""
 
@@ -65,7 +67,7 @@ class Snapshot:
         """Pieces of the tensor, each with room of its size as a tensor and as bytes."""
         staging = torch.frombuffer(self._staging, dtype=torch.uint8)
         for plain in plain_tensors(tensor):
-            for piece in _pieces(plain.data):
+            for piece in _pieces(plain.data) if plain.numel() else ():
                 room = staging[: piece.nbytes].view(piece.dtype).view(piece.shape)
                 yield piece, room, memoryview(self._staging)[: piece.nbytes]
 
@@ -115,6 +117,7 @@ class Snapshot:
         for full_name, module, name, buffer in self._buffers:
             if self._read(buffer, self._starts[id(buffer)]) or module._buffers[name] is not buffer:
                 self.changed_buffers.add(full_name)
+                vars(module).update(self._attributes[module])
             module._buffers[name] = buffer
 
         random.setstate(self._random[0])

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import noop_context_fn
 
 import weft
 from weft.torch._recompute.checkpointing import Patch, costly_kind, run_checkpointed
@@ -186,7 +185,7 @@ class Trace:
                 return self._run_module(name, forward, args, kwargs)
 
         self._begin_phase(layer)
-        result = run_checkpointed(run_either, (args, kwargs), noop_context_fn, [])
+        result = run_checkpointed(run_either, (args, kwargs), buffers=[])
         if layer.calls[0].replay_end:
             if changes_input(layer, layer.calls[0]):
                 raise weft.InvalidArgumentError(
