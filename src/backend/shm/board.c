@@ -1,6 +1,7 @@
 #include "backend/shm/board.h"
 
-#include <inttypes.h>
+#include "backend/blame.h"
+
 #include <stdio.h>
 
 static bool is_missing(const void *context, int rank)
@@ -19,13 +20,6 @@ bool weft_board_is_settled(weft_board *board)
     return board->arrived == board->size;
 }
 
-static weft_text name_call(const weft_board *board)
-{
-    weft_text text = {""};
-    weft_text_add(&text, "%s #%" PRIu64, weft_shape_of(board->call)->name, board->call->sequence);
-    return text;
-}
-
 static weft_poll poll_round(void *context)
 {
     weft_board *board = context;
@@ -41,7 +35,7 @@ static weft_status watch_round(void *context)
     for (int rank = board->arrived; rank < board->size; rank++) {
         if (is_missing(board, rank) && weft_peers_is_gone(board->peers, rank) &&
             is_missing(board, rank)) {
-            const weft_text call = name_call(board);
+            const weft_text call = weft_name_call(board->call);
             return weft_peers_lose(board->peers, rank, call.chars);
         }
     }
@@ -50,7 +44,7 @@ static weft_status watch_round(void *context)
 
 static weft_status abandon_round(weft_board *board, weft_status status)
 {
-    const weft_text call = name_call(board);
+    const weft_text call = weft_name_call(board->call);
     weft_text self = {""};
 
     if (status != WEFT_OK)

@@ -1,5 +1,6 @@
 #include "backend/shm/courier.h"
 
+#include "backend/blame.h"
 #include "base/process.h"
 
 typedef struct errand {
@@ -32,108 +33,57 @@ static bool advance(weft_courier *courier)
     return false;
 }
 
-static weft_text name_transfer(const weft_transfer *transfer)
-{
-    const weft_p2p_op *op = &transfer->op;
-    weft_text text = {""};
-
-    weft_text_add(&text, op->kind == WEFT_SEND ? "a send" : "a receive");
-    if (op->peer == WEFT_ANY_RANK)
-        weft_text_add(&text, " from any rank");
-    if (transfer->batch->channel == WEFT_CHANNEL_USER)
-        weft_text_add(&text, " with tag %d", op->tag);
-    else
-        weft_text_add(&text, " of %s", weft_call_shapes[transfer->batch->kind].name);
-    return text;
-}
-
-static const weft_transfer *first_unfinished(const weft_batch *batch)
-{
-    const weft_transfer *transfer = batch->transfers;
-    while (transfer->finished)
-        transfer++;
-    return transfer;
-}
-
 static bool is_awaited(const void *context, int rank)
 {
     const errand *self = context;
-
-    for (size_t i = 0; i < self->batch->count; i++) {
-        const weft_transfer *transfer = &self->batch->transfers[i];
-        const bool from_any =
-            transfer->op.peer == WEFT_ANY_RANK && rank != self->courier->peers->rank;
-        if (!transfer->finished && (transfer->op.peer == rank || from_any))
-            return true;
-    }
-    return false;
+    return weft_batch_awaits(self->batch, rank, self->courier->peers->rank);
 }
 
 static weft_status give_up(weft_courier *courier, weft_batch *batch, weft_status status)
 {
-    const weft_text during = name_transfer(first_unfinished(batch));
+    const weft_text during = weft_name_transfer(weft_batch_first_unfinished(batch));
     return weft_peers_give_up(courier->peers, status, during.chars, batch->timeout_ms, is_awaited,
                               &(errand){courier, batch});
 }
 
-/* The rank whose loss leaves the transfer without hope, or -1. `gone` caches what is known. */
-static int lost_peer(const weft_peers *peers, const weft_transfer *transfer, signed char *gone)
-{
-    const bool any = transfer->op.peer == WEFT_ANY_RANK;
-    int lost = -1;
+/* Asks about each rank once: 1 if it is gone, -1 if it is not. */
+typedef struct census {
+    const weft_peers *peers;
+    signed char gone[WEFT_MAX_RANKS];
+} census;
 
-    for (int rank = any ? 0 : transfer->op.peer; rank < (any ? peers->size : transfer->op.peer + 1);
-         rank++) {
-        if (rank == peers->rank)
-            continue;
-        if (gone[rank] == 0)
-            gone[rank] = weft_peers_is_gone(peers, rank) ? 1 : -1;
-        if (gone[rank] < 0)
-            return -1;
-        lost = rank;
-    }
-    return lost;
-}
-
-static const weft_transfer *find_hopeless(const weft_courier *courier, signed char *gone)
+static bool is_lost(void *context, int rank)
 {
-    for (const weft_batch *batch = courier->box.batches; batch; batch = batch->next)
-        for (size_t i = 0; i < batch->count; i++)
-            if (!batch->transfers[i].finished &&
-                lost_peer(courier->peers, &batch->transfers[i], gone) >= 0)
-                return &batch->transfers[i];
-    return NULL;
+    census *self = context;
+
+    if (self->gone[rank] == 0)
+        self->gone[rank] = weft_peers_is_gone(self->peers, rank) ? 1 : -1;
+    return self->gone[rank] > 0;
 }
 
 static void watch_peers(weft_courier *courier)
 {
-    signed char gone[WEFT_MAX_RANKS] = {0};
+    weft_peers *peers = courier->peers;
+    const weft_losses losses = {peers->rank, peers->size, is_lost, &(census){peers}};
+    int lost;
 
     /* What a dead rank left in its queue still counts, so look again after its death is seen. */
-    while (find_hopeless(courier, gone) && advance(courier))
+    while (weft_batches_find_hopeless(courier->box.batches, &losses, &lost) && advance(courier))
         continue;
-    const weft_transfer *transfer = find_hopeless(courier, gone);
+    const weft_transfer *transfer =
+        weft_batches_find_hopeless(courier->box.batches, &losses, &lost);
     if (transfer) {
-        const weft_text during = name_transfer(transfer);
-        weft_peers_lose(courier->peers, lost_peer(courier->peers, transfer, gone), during.chars);
+        const weft_text during = weft_name_transfer(transfer);
+        weft_peers_lose(peers, lost, during.chars);
     }
 }
 
 static void watch_deadlines(weft_courier *courier)
 {
-    const uint64_t now = weft_now();
-    const bool busy = atomic_exchange(&courier->peers->has_called, false);
-
-    for (weft_batch *batch = courier->box.batches; batch; batch = batch->next) {
-        /* A standing receive, such as that of a request to stop, is not late while the rank works.
-         */
-        if (batch->idle_since == 0 || (busy && batch->awaited && !atomic_load(batch->awaited)))
-            batch->idle_since = now;
-        if (now >= weft_after(batch->idle_since, batch->timeout_ms)) {
-            give_up(courier, batch, WEFT_ERR_TIMEOUT);
-            return;
-        }
-    }
+    weft_batch *late = weft_batches_find_late(courier->box.batches,
+                                              atomic_exchange(&courier->peers->has_called, false));
+    if (late)
+        give_up(courier, late, WEFT_ERR_TIMEOUT);
 }
 
 /* A failure only breaks the group here. Advancing then ends the batches, and with them the wait. */
@@ -196,11 +146,7 @@ static weft_status admit(weft_courier *courier, const weft_batch *batch)
     const char *name = weft_call_shapes[batch->kind].name;
 
     WEFT_TRY(check_usable(courier->peers));
-    if (courier->box.transfers + batch->count > WEFT_MAX_TRANSFERS)
-        return weft_fail(
-            WEFT_ERR_RESOURCE,
-            "%s: %zu sends and receives are unfinished, and %zu more pass the limit of %d", name,
-            courier->box.transfers, batch->count, WEFT_MAX_TRANSFERS);
+    WEFT_TRY(weft_batch_check_room(batch, courier->box.transfers));
     if (batch->on_done && !courier->started) {
         WEFT_TRY(weft_in(name,
                          weft_thread_start(&courier->thread, "weft-courier", run_thread, courier)));
@@ -217,7 +163,7 @@ void weft_courier_post(weft_courier *courier, weft_batch *batch)
     const weft_status status = admit(courier, batch);
     if (status != WEFT_OK) {
         weft_error_keep(&batch->error, status);
-        weft_batch_finish(batch);
+        weft_batch_end(batch);
     } else {
         if (batch->channel == WEFT_CHANNEL_USER)
             weft_peers_note_call(courier->peers, batch->kind, 0);

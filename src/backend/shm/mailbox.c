@@ -1,6 +1,5 @@
 #include "backend/shm/mailbox.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 enum {
@@ -37,19 +36,6 @@ static weft_transfer *list_remove(weft_transfer_list *list, weft_transfer *previ
     return transfer;
 }
 
-static size_t bytes_of(const weft_transfer *transfer)
-{
-    return transfer->op.buffer.count * weft_dtype_size(transfer->op.buffer.dtype);
-}
-
-void weft_batch_finish(weft_batch *batch)
-{
-    if (batch->on_done)
-        batch->on_done(batch);
-    else
-        atomic_store_explicit(&batch->done, true, memory_order_release);
-}
-
 static void finish_batch(weft_mailbox *box, weft_batch *batch)
 {
     const bool blocking = !batch->on_done;
@@ -58,7 +44,7 @@ static void finish_batch(weft_mailbox *box, weft_batch *batch)
     if (batch->next)
         batch->next->link = batch->link;
     box->transfers -= batch->count;
-    weft_batch_finish(batch);
+    weft_batch_end(batch);
     if (blocking) /* its caller may be asleep, if this is another thread */
         weft_bell_ring(&box->peers->commons->members[box->peers->rank].doorbell);
 }
@@ -71,36 +57,16 @@ static void finish(weft_mailbox *box, weft_transfer *transfer)
         finish_batch(box, transfer->batch);
 }
 
-static void fail(weft_batch *batch, weft_status status)
-{
-    if (batch->error.status == WEFT_OK)
-        weft_error_keep(&batch->error, status);
-}
-
 /* ---- Receiving */
 
 static bool matches(const weft_transfer *receive, int sender, const weft_frame *frame)
 {
-    return (receive->op.peer == sender || receive->op.peer == WEFT_ANY_RANK) &&
-           receive->op.tag == frame->tag && receive->batch->channel == frame->channel;
+    return weft_receive_matches(receive, sender, frame->channel, frame->tag);
 }
 
-/* Whether the message is what the receive expects. If not, the receive's batch fails. */
 static bool fits(weft_transfer *receive, const weft_frame *frame)
 {
-    const weft_p2p_op *op = &receive->op;
-
-    if (receive->batch->refusal)
-        return false;
-    if (frame->count == op->buffer.count && frame->dtype == op->buffer.dtype)
-        return true;
-    fail(receive->batch, weft_fail(WEFT_ERR_MISMATCH,
-                                   "%s: rank %d sent %" PRIu64
-                                   " elements of %s with tag %d, but the receive is for %zu of %s",
-                                   weft_call_shapes[receive->batch->kind].name, op->peer,
-                                   frame->count, weft_dtype_name(frame->dtype), op->tag,
-                                   op->buffer.count, weft_dtype_name(op->buffer.dtype)));
-    return false;
+    return weft_receive_fits(receive, frame->count, frame->dtype);
 }
 
 /* Takes a message's payload from the heap if it came `early`, and otherwise from the queue. */
@@ -129,7 +95,8 @@ static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const we
     if (frame->kind == WEFT_FRAME_REFUSAL) {
         char reason[WEFT_MESSAGE_BYTES] = "";
         take_payload(box, link, frame, early, reason);
-        fail(receive->batch, weft_fail(WEFT_ERR_REFUSED, "rank %d refused %s", sender, reason));
+        weft_batch_fail(receive->batch,
+                        weft_fail(WEFT_ERR_REFUSED, "rank %d refused %s", sender, reason));
     } else {
         take_payload(box, link, frame, early,
                      fits(receive, frame) ? receive->op.buffer.data : NULL);
@@ -190,7 +157,7 @@ static void take_answer(weft_mailbox *box, weft_link *link, const weft_frame *fr
         previous = each;
     weft_transfer *send = list_remove(&link->offered, previous);
     take_payload(box, link, frame, NULL, NULL);
-    if (frame->kind == WEFT_FRAME_ACCEPT && bytes_of(send) > 0)
+    if (frame->kind == WEFT_FRAME_ACCEPT && weft_transfer_bytes(send) > 0)
         list_append(&link->streaming, send);
     else
         finish(box, send);
@@ -203,13 +170,13 @@ static void count_piece(weft_mailbox *box, weft_transfer_list *list, size_t byte
 
     transfer->moved += bytes;
     transfer->batch->idle_since = 0;
-    if (transfer->moved == bytes_of(transfer))
+    if (transfer->moved == weft_transfer_bytes(transfer))
         finish(box, list_remove(list, NULL));
 }
 
 static size_t next_piece(const weft_link *link, const weft_transfer *send)
 {
-    return weft_min(bytes_of(send) - send->moved, weft_wire_piece(&link->wire));
+    return weft_min(weft_transfer_bytes(send) - send->moved, weft_wire_piece(&link->wire));
 }
 
 static char *rest_of(const weft_transfer *transfer)
@@ -220,8 +187,8 @@ static char *rest_of(const weft_transfer *transfer)
 static void take_piece(weft_mailbox *box, weft_link *link, const weft_frame *frame)
 {
     const weft_transfer *receive = link->filling.first, *send = link->streaming.first;
-    const weft_destination destination = {rest_of(receive),
-                                          weft_copier_is_large(&box->copier, bytes_of(receive))};
+    const weft_destination destination = {
+        rest_of(receive), weft_copier_is_large(&box->copier, weft_transfer_bytes(receive))};
 
     if (send && next_piece(link, send) == frame->bytes &&
         weft_frame_trade(&link->wire, &box->copier, frame, destination, rest_of(send)))
@@ -286,7 +253,7 @@ static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
                         .dtype = (uint8_t)send->op.buffer.dtype,
                         .tag = send->op.tag,
                         .count = send->op.buffer.count,
-                        .bytes = bytes_of(send)};
+                        .bytes = weft_transfer_bytes(send)};
 
     if (refusal) {
         frame.kind = WEFT_FRAME_REFUSAL;
@@ -318,7 +285,7 @@ static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
     if (!weft_frame_push(&link->wire, &box->copier, &frame, NULL))
         return false;
     list_remove(&link->unsent, NULL);
-    if (receive->declined || bytes_of(receive) == 0)
+    if (receive->declined || weft_transfer_bytes(receive) == 0)
         finish(box, receive);
     else
         list_append(&link->filling, receive);
@@ -368,7 +335,7 @@ static bool advance_link(weft_mailbox *box, int peer)
 {
     int steps = 0;
 
-    for (; steps < 2 * WEFT_QUEUE_PIECES; steps++) {
+    for (; box->batches && steps < 2 * WEFT_QUEUE_PIECES; steps++) {
         const bool gave = give_frame(box, peer), took = take_frame(box, peer);
         if (!gave && !took)
             break;
@@ -395,18 +362,10 @@ bool weft_mailbox_advance(weft_mailbox *box)
 
 void weft_mailbox_post(weft_mailbox *box, weft_batch *batch)
 {
-    batch->next = box->batches;
-    batch->link = &box->batches;
-    if (batch->next)
-        batch->next->link = &batch->next;
-    box->batches = batch;
+    weft_batch_enlist(batch, &box->batches);
     box->transfers += batch->count;
-
-    /* The extra one keeps the batch alive until all of it is posted. */
-    batch->unfinished = batch->count + 1;
     for (size_t i = 0; i < batch->count; i++) {
         weft_transfer *transfer = &batch->transfers[i];
-        transfer->batch = batch;
         if (transfer->op.kind == WEFT_RECV) {
             start_receive(box, transfer);
         } else {

@@ -45,7 +45,4 @@ bool weft_mailbox_advance(weft_mailbox *box);
 /* Ends every unfinished batch with this thread's last error. */
 void weft_mailbox_fail_all(weft_mailbox *box, weft_status status);
 
-/* Ends a batch that is in no list. */
-void weft_batch_finish(weft_batch *batch);
-
 #endif
