@@ -2,12 +2,72 @@
  * and otherwise blocks. */
 #include "binding.h"
 
+typedef enum call_kind {
+    BARRIER,
+    BROADCAST,
+    ALL_REDUCE,
+    REDUCE,
+    ALL_GATHER,
+    GATHER,
+    SCATTER,
+    REDUCE_SCATTER,
+    ALL_TO_ALL,
+    ALL_GATHER_V,
+    REDUCE_SCATTER_V,
+    ALL_TO_ALL_V,
+    ALL_TO_ALL_VC,
+} call_kind;
+
 typedef struct call {
+    call_kind kind;
     weft_buffer src, dst;
     int op, root;
     const int64_t *counts; /* for all_to_all_v: those sent, then those received */
     size_t count;
 } call;
+
+static const char *const names[] = {
+    [BARRIER] = "barrier",
+    [BROADCAST] = "broadcast",
+    [ALL_REDUCE] = "all_reduce",
+    [REDUCE] = "reduce",
+    [ALL_GATHER] = "all_gather",
+    [GATHER] = "gather",
+    [SCATTER] = "scatter",
+    [REDUCE_SCATTER] = "reduce_scatter",
+    [ALL_TO_ALL] = "all_to_all",
+    [ALL_GATHER_V] = "all_gather_v",
+    [REDUCE_SCATTER_V] = "reduce_scatter_v",
+    [ALL_TO_ALL_V] = "all_to_all_v",
+    [ALL_TO_ALL_VC] = "all_to_all_vc",
+};
+
+static PyObject *index_names(void)
+{
+    PyObject *kinds = PyDict_New();
+
+    for (size_t i = 0; kinds && i < sizeof names / sizeof *names; i++) {
+        PyObject *kind = PyLong_FromSize_t(i);
+        if (!kind || PyDict_SetItemString(kinds, names[i], kind) != 0)
+            Py_CLEAR(kinds);
+        Py_XDECREF(kind);
+    }
+    return kinds;
+}
+
+/* For O&, from a collective's name. */
+static int to_kind(PyObject *name, void *out)
+{
+    static PyObject *kinds;
+
+    kinds = kinds ? kinds : index_names();
+    PyObject *kind = kinds ? PyObject_GetItem(kinds, name) : NULL;
+    if (!kind)
+        return 0;
+    *(call_kind *)out = (call_kind)PyLong_AsLong(kind);
+    Py_DECREF(kind);
+    return 1;
+}
 
 static int to_buffer(PyObject *object, void *out)
 {
@@ -20,36 +80,54 @@ static int to_buffer(PyObject *object, void *out)
     return 1;
 }
 
-static weft_status dispatch(const char *name, weft_group *group, const call *c, weft_work **work)
+static weft_status dispatch(weft_group *group, const call *c, weft_work **work)
 {
-    if (strcmp(name, "all_reduce") == 0)
-        return weft_all_reduce(group, c->src, c->dst, c->op, work);
-    if (strcmp(name, "broadcast") == 0)
+    switch (c->kind) {
+    case BROADCAST:
         return weft_broadcast(group, c->dst, c->root, work);
-    if (strcmp(name, "reduce") == 0)
+    case ALL_REDUCE:
+        return weft_all_reduce(group, c->src, c->dst, c->op, work);
+    case REDUCE:
         return weft_reduce(group, c->src, c->dst, c->op, c->root, work);
-    if (strcmp(name, "all_gather") == 0)
+    case ALL_GATHER:
         return weft_all_gather(group, c->src, c->dst, work);
-    if (strcmp(name, "gather") == 0)
+    case GATHER:
         return weft_gather(group, c->src, c->dst, c->root, work);
-    if (strcmp(name, "scatter") == 0)
+    case SCATTER:
         return weft_scatter(group, c->src, c->dst, c->root, work);
-    if (strcmp(name, "reduce_scatter") == 0)
+    case REDUCE_SCATTER:
         return weft_reduce_scatter(group, c->src, c->dst, c->op, work);
-    if (strcmp(name, "all_to_all") == 0)
+    case ALL_TO_ALL:
         return weft_all_to_all(group, c->src, c->dst, work);
-    if (strcmp(name, "all_gather_v") == 0)
+    case ALL_GATHER_V:
         return weft_all_gather_v(group, c->src, c->dst, c->counts, c->count, work);
-    if (strcmp(name, "reduce_scatter_v") == 0)
+    case REDUCE_SCATTER_V:
         return weft_reduce_scatter_v(group, c->src, c->dst, c->counts, c->count, c->op, work);
-    if (strcmp(name, "all_to_all_v") == 0)
+    case ALL_TO_ALL_V:
         return weft_all_to_all_v(group, c->src, c->dst, c->counts, c->counts + c->count / 2,
                                  c->count / 2, work);
-    if (strcmp(name, "all_to_all_vc") == 0)
+    case ALL_TO_ALL_VC:
         return weft_all_to_all_vc(group, c->src, c->dst, c->counts, c->count, work);
-    if (strcmp(name, "barrier") == 0)
+    default:
         return weft_barrier(group, work);
-    return weft_refuse(group, name, "there is no such collective");
+    }
+}
+
+/* The buffer that is not a list is `c->src`, whichever way the data goes. */
+static weft_status dispatch_list(weft_group *group, const call *c, const weft_buffer *blocks)
+{
+    switch (c->kind) {
+    case ALL_GATHER:
+        return weft_all_gather_list(group, c->src, blocks, c->count, NULL);
+    case GATHER:
+        return weft_gather_list(group, c->src, blocks, c->count, c->root, NULL);
+    case SCATTER:
+        return weft_scatter_list(group, blocks, c->count, c->src, c->root, NULL);
+    case REDUCE_SCATTER:
+        return weft_reduce_scatter_list(group, blocks, c->count, c->src, c->op, NULL);
+    default:
+        return weft_refuse(group, NULL, "this collective takes no list");
+    }
 }
 
 static PyObject *finish(handle *group, weft_status status, weft_work *work, PyObject *keep)
@@ -62,53 +140,42 @@ static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_work *work = NULL;
     weft_stream *stream;
-    const char *name;
     Py_ssize_t bytes;
     PyObject *keep;
     handle *group;
     call c;
 
-    if (!PyArg_ParseTuple(args, "O&sO&O&iiy#O&O", to_handle, &group, &name, to_buffer, &c.src,
-                          to_buffer, &c.dst, &c.op, &c.root, &c.counts, &bytes, to_stream, &stream,
-                          &keep))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&iiy#O&O", to_handle, &group, to_kind, &c.kind, to_buffer,
+                          &c.src, to_buffer, &c.dst, &c.op, &c.root, &c.counts, &bytes, to_stream,
+                          &stream, &keep))
         return NULL;
     c.count = (size_t)bytes / sizeof *c.counts;
     c.src.stream = c.dst.stream = stream;
     call_begin(group);
-    const weft_status status = dispatch(name, group->pointer, &c, keep != Py_None ? &work : NULL);
+    const weft_status status = dispatch(group->pointer, &c, keep != Py_None ? &work : NULL);
     return finish(group, status, work, keep);
 }
 
-/* Always blocks. The list holds the addresses of blocks like `single`. */
+/* Always blocks. The list holds the addresses of blocks like the one buffer. */
 static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    weft_buffer single, blocks[WEFT_MAX_RANKS];
-    weft_status status;
-    const char *name;
-    int op, root;
+    weft_buffer blocks[WEFT_MAX_RANKS];
     PyObject *list;
     handle *group;
+    call c;
 
-    if (!PyArg_ParseTuple(args, "O&sO&O!ii", to_handle, &group, &name, to_buffer, &single,
-                          &PyList_Type, &list, &op, &root))
+    if (!PyArg_ParseTuple(args, "O&O&O&O!ii", to_handle, &group, to_kind, &c.kind, to_buffer,
+                          &c.src, &PyList_Type, &list, &c.op, &c.root))
         return NULL;
-    const size_t count = (size_t)Py_MIN(PyList_Size(list), WEFT_MAX_RANKS);
-    for (size_t i = 0; i < count; i++) {
-        blocks[i] = single;
+    c.count = (size_t)Py_MIN(PyList_Size(list), WEFT_MAX_RANKS);
+    for (size_t i = 0; i < c.count; i++) {
+        blocks[i] = c.src;
         blocks[i].data = PyLong_AsVoidPtr(PyList_GetItem(list, (Py_ssize_t)i));
     }
     if (PyErr_Occurred())
         return NULL;
     call_begin(group);
-    if (strcmp(name, "all_gather") == 0)
-        status = weft_all_gather_list(group->pointer, single, blocks, count, NULL);
-    else if (strcmp(name, "gather") == 0)
-        status = weft_gather_list(group->pointer, single, blocks, count, root, NULL);
-    else if (strcmp(name, "scatter") == 0)
-        status = weft_scatter_list(group->pointer, blocks, count, single, root, NULL);
-    else
-        status = weft_reduce_scatter_list(group->pointer, blocks, count, single, op, NULL);
-    return finish(group, status, NULL, NULL);
+    return finish(group, dispatch_list(group->pointer, &c, blocks), NULL, NULL);
 }
 
 static bool read_ops(PyObject *list, weft_stream *stream, weft_p2p_op *ops, Py_ssize_t count)

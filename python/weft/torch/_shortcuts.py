@@ -1,8 +1,8 @@
 """Blocking collectives on ordinary tensors, straight to C.
 
-PyTorch's dispatcher and a Work cost many times what a small collective does. Each function here
-makes the same call as the back end's method of its name and returns True, or does nothing and
-returns False. All that is unusual is left to the back end.
+PyTorch's dispatcher and a Work cost many times what a small collective does. A shortcut takes the
+group and the arguments of the back end's method. It makes the same call and returns True, or does
+nothing and returns False: all that is unusual is left to the back end.
 """
 
 from __future__ import annotations
@@ -26,10 +26,13 @@ _TYPES = {
 }
 _OPS = {op.value: _core.OPS[name] for op, name in OPS.items()}
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
+
+Shortcut = Callable[..., bool]
 
 
 def _buffer(tensor: Tensor) -> Buffer | None:
-    if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.layout is not torch.strided:
+    if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.layout is not _STRIDED:
         return None
     code = _TYPES.get(tensor.dtype)
     if code is None or not tensor.is_contiguous() or tensor.is_neg():
@@ -37,106 +40,67 @@ def _buffer(tensor: Tensor) -> Buffer | None:
     return tensor.data_ptr(), tensor.numel(), code
 
 
-def _run(
-    group: weft.Group,
-    name: str,
-    src: Buffer | None,
-    dst: Buffer | None,
-    op: int | None = 0,
-    root: int = 0,
-    counts: bytes = b"",
-) -> bool:
-    if src is None or dst is None or op is None or not 0 <= root < group.size:
-        return False
-    _core.collective(group._handle, name, src, dst, op, root, counts, None, None)
-    return True
-
-
-def _op(opts: Any) -> int | None:
-    return _OPS.get(opts.reduceOp.op.value)
-
-
-def _run_list(
-    group: weft.Group,
-    name: str,
-    own: list[Tensor],
-    lists: list[list[Tensor]],
-    op: int | None = 0,
-    root: int = 0,
-) -> bool:
-    single = _buffer(own[0]) if len(own) == len(lists) == 1 else None
-    if single is None or op is None:
-        return False
-    addresses = []
-    for part in lists[0]:
+def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
+    """Of tensors that have the size and type of `like`, and lie apart from it and each other."""
+    addresses = [like[0]]
+    for part in parts:
         block = _buffer(part)
-        if block is None or block[1:] != single[1:]:
-            return False
+        if block is None or block[1] != like[1] or block[2] != like[2]:
+            return None
         addresses.append(block[0])
     # Gloo lets one tensor stand in several places.
-    if len({single[0], *addresses}) != group.size + 1:
+    return addresses[1:] if len(set(addresses)) == len(addresses) else None
+
+
+def _for_tensors(name: str, reduces: bool = False, rooted: bool = False) -> Shortcut:
+    """For a method that takes an output and an input, or a list of one tensor that is both."""
+
+    def shortcut(group: weft.Group, *args: Any) -> bool:
+        if len(args) == 3:
+            dst, src = _buffer(args[0]), _buffer(args[1])
+        else:
+            dst = src = _buffer(args[0][0]) if len(args[0]) == 1 else None
+        op = _OPS.get(args[-1].reduceOp.op.value) if reduces else 0
+        root = args[-1].rootRank if rooted else 0
+        if src is None or dst is None or op is None or not 0 <= root < group.size:
+            return False
+        _core.collective(group._handle, name, src, dst, op, root, b"", None, None)
+        return True
+
+    return shortcut
+
+
+def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortcut:
+    """For a method that gathers into a list or scatters from one. If `rooted`, only there."""
+    scatters = "scatter" in name
+
+    def shortcut(group: weft.Group, outputs: list[Any], inputs: list[Any], opts: Any) -> bool:
+        own, lists = (outputs, inputs) if scatters else (inputs, outputs)
+        single = _buffer(own[0]) if len(own) == 1 else None
+        op = _OPS.get(opts.reduceOp.op.value) if reduces else 0
+        root = opts.rootRank if rooted else 0
+        if single is None or op is None or not 0 <= root < group.size:
+            return False
+        addresses: list[int] | None = []
+        if not rooted or root == group.rank:
+            is_whole = len(lists) == 1 and len(lists[0]) == group.size
+            addresses = _addresses(lists[0], single) if is_whole else None
+        if addresses is None:
+            return False
+        _core.list_collective(group._handle, name, single, addresses, op, root)
+        return True
+
+    return shortcut
+
+
+def _barrier(group: weft.Group, opts: Any) -> bool:
+    if opts.timeout.days >= 0:  # it has a timeout of its own
         return False
-    _core.list_collective(group._handle, name, single, addresses, op, root)
+    _core.collective(group._handle, "barrier", NO_BUFFER, NO_BUFFER, 0, 0, b"", None, None)
     return True
 
 
-def barrier(group: weft.Group, opts: Any) -> bool:
-    return opts.timeout.days < 0 and _run(group, "barrier", NO_BUFFER, NO_BUFFER)
-
-
-def broadcast(group: weft.Group, tensors: list[Tensor], opts: Any) -> bool:
-    return len(tensors) == 1 and _run(
-        group, "broadcast", NO_BUFFER, _buffer(tensors[0]), 0, opts.rootRank
-    )
-
-
-def allreduce(group: weft.Group, tensors: list[Tensor], opts: Any) -> bool:
-    data = _buffer(tensors[0]) if len(tensors) == 1 else None
-    return _run(group, "all_reduce", data, data, _op(opts))
-
-
-def reduce(group: weft.Group, tensors: list[Tensor], opts: Any) -> bool:
-    data = _buffer(tensors[0]) if len(tensors) == 1 else None
-    return _run(group, "reduce", data, data, _op(opts), opts.rootRank)
-
-
-def all_gather_single(group: weft.Group, output: Tensor, input: Tensor, _opts: Any) -> bool:
-    return _run(group, "all_gather", _buffer(input), _buffer(output))
-
-
-def reduce_scatter_single(group: weft.Group, output: Tensor, input: Tensor, opts: Any) -> bool:
-    return _run(group, "reduce_scatter", _buffer(input), _buffer(output), _op(opts))
-
-
-def allgather(
-    group: weft.Group, outputs: list[list[Tensor]], inputs: list[Tensor], _opts: Any
-) -> bool:
-    return _run_list(group, "all_gather", inputs, outputs)
-
-
-def gather(group: weft.Group, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> bool:
-    root = opts.rootRank
-    if root != group.rank:
-        return len(inputs) == 1 and _run(group, "gather", _buffer(inputs[0]), NO_BUFFER, 0, root)
-    return _run_list(group, "gather", inputs, outputs, 0, root)
-
-
-def scatter(
-    group: weft.Group, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
-) -> bool:
-    root = opts.rootRank
-    if root != group.rank:
-        return len(outputs) == 1 and _run(group, "scatter", NO_BUFFER, _buffer(outputs[0]), 0, root)
-    return _run_list(group, "scatter", outputs, inputs, 0, root)
-
-
-def reduce_scatter(
-    group: weft.Group, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
-) -> bool:
-    return _run_list(group, "reduce_scatter", outputs, inputs, _op(opts))
-
-
-def all_to_all_single(
+def _all_to_all(
     group: weft.Group,
     output: Tensor,
     input: Tensor,
@@ -150,22 +114,20 @@ def all_to_all_single(
     if src[0] == dst[0] or input.shape[0] % size or output.shape[0] % size:
         return False
     counts = array("q", [src[1] // size] * size + [dst[1] // size] * size).tobytes()
-    return _run(group, "all_to_all_v", src, dst, 0, 0, counts)
+    _core.collective(group._handle, "all_to_all_v", src, dst, 0, 0, counts, None, None)
+    return True
 
 
-SHORTCUTS: dict[str, Callable[..., bool]] = {
-    each.__name__: each
-    for each in (
-        barrier,
-        broadcast,
-        allreduce,
-        reduce,
-        all_gather_single,
-        reduce_scatter_single,
-        allgather,
-        gather,
-        scatter,
-        reduce_scatter,
-        all_to_all_single,
-    )
+SHORTCUTS: dict[str, Shortcut] = {
+    "barrier": _barrier,
+    "broadcast": _for_tensors("broadcast", rooted=True),
+    "allreduce": _for_tensors("all_reduce", reduces=True),
+    "reduce": _for_tensors("reduce", reduces=True, rooted=True),
+    "all_gather_single": _for_tensors("all_gather"),
+    "reduce_scatter_single": _for_tensors("reduce_scatter", reduces=True),
+    "allgather": _for_lists("all_gather"),
+    "gather": _for_lists("gather", rooted=True),
+    "scatter": _for_lists("scatter", rooted=True),
+    "reduce_scatter": _for_lists("reduce_scatter", reduces=True),
+    "all_to_all_single": _all_to_all,
 }
