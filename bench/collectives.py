@@ -6,14 +6,13 @@ Arguments select the calls.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from plots import SIZES, plot_bandwidth
-from timing import print_heading, print_row, race, start_with_gloo
+from timing import chosen_parts, print_heading, print_row, race, start_with_gloo
 from torch import Tensor
 
 REPEATS = 9
@@ -64,7 +63,7 @@ def main() -> None:
     groups = start_with_gloo()
     times = {}
     print_heading("Call", *SIZES)
-    for name in sys.argv[1:] or calls_for(0):
+    for name in chosen_parts(calls_for(0)):
         cells = [compare(name, size, groups) for size in SIZES.values()]
         times[name] = {rival: [cell[rival] for cell in cells] for rival in groups}
         print_row(name, *(describe(*cell.values()) for cell in cells))

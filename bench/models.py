@@ -1,4 +1,7 @@
-"""A real model on weft and on Gloo:  weft run -n 2 python bench/models.py"""
+"""A real model on weft and on Gloo:  weft run -n 2 python bench/models.py
+
+Arguments select the parts.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from timing import print_heading, print_row, race, start_with_gloo
+from timing import chosen_parts, print_heading, print_row, race, start_with_gloo
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -68,24 +71,27 @@ def tensor_parallel(group: dist.ProcessGroup) -> Step:
 
     @torch.no_grad()
     def decode() -> Tensor:
-        token, cache = torch.tensor([[504]]), None
+        token, cache = torch.tensor([[504]]), transformers.DynamicCache(config=model.config)
         for _ in range(DECODED_TOKENS):
-            output = model(input_ids=token, past_key_values=cache, use_cache=True)
-            token, cache = output.logits.argmax(-1), output.past_key_values
+            token = model(input_ids=token, past_key_values=cache, use_cache=True).logits.argmax(-1)
         return token
 
     return decode
 
 
+PARTS = {
+    "ddp": (f"DistributedDataParallel step, {TRAINING_TOKENS} tokens a rank", data_parallel),
+    "fsdp": (f"FSDP2 step, {TRAINING_TOKENS} tokens a rank", fully_sharded),
+    "decode": (f"Tensor-parallel decoding, {DECODED_TOKENS} tokens", tensor_parallel),
+}
+
+
 def main() -> None:
+    names = chosen_parts(PARTS)
     transformers.logging.disable_progress_bar()
     groups = start_with_gloo()
     print_heading("Work", "weft (s)", "Gloo (s)", "Ratio")
-    for title, prepare in {
-        f"DistributedDataParallel step, {TRAINING_TOKENS} tokens a rank": data_parallel,
-        f"FSDP2 step, {TRAINING_TOKENS} tokens a rank": fully_sharded,
-        f"Tensor-parallel decoding, {DECODED_TOKENS} tokens": tensor_parallel,
-    }.items():
+    for title, prepare in map(PARTS.__getitem__, names):
         steps = {name: prepare(group) for name, group in groups.items()}
         ours, gloos = race(steps, REPEATS).values()
         torch.testing.assert_close(*(step() for step in steps.values()), rtol=1e-4, atol=0)

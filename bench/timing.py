@@ -4,14 +4,29 @@ from __future__ import annotations
 
 import os
 import statistics
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import weft.torch
+
+
+def chosen_parts(parts: Collection[str]) -> list[str]:
+    """Those that the command line names, or all."""
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"there is no part {min(unknown)!r}, only {', '.join(parts)}")
+    return sys.argv[1:] or list(parts)
+
+
+def resident(field: str) -> int:
+    """Bytes of this process: VmRSS now, or VmHWM at its peak."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) << 10
 
 
 def start_with_gloo() -> dict[str, Any]:

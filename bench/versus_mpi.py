@@ -6,7 +6,6 @@ Arguments select the parts. Each launches `weft bench` several times, and takes 
 from __future__ import annotations
 
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean, median
@@ -14,7 +13,7 @@ from statistics import geometric_mean, median
 import mpis
 from mpis import Row
 from plots import SIZES, plot_bandwidth
-from timing import print_heading, print_row
+from timing import chosen_parts, print_heading, print_row
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv")
 LARGE = {label: size for label, size in SIZES.items() if size >= 1 << 20}
@@ -164,9 +163,7 @@ PARTS: dict[str, Callable[[], None]] = {
 
 
 def main() -> None:
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        sys.exit(f"there is no part {min(unknown)!r}, only {', '.join(PARTS)}")
-    for name in sys.argv[1:] or PARTS:
+    for name in chosen_parts(PARTS):
         print(f"\n## {PARTS[name].__doc__}\n", flush=True)
         PARTS[name]()
 
