@@ -1,0 +1,194 @@
+"""The fused matmul against the unfused pair of calls, and its product against the core's peak.
+
+weft run -n 2 python bench/matmul.py [fused] [product] [layouts]
+"""
+
+from __future__ import annotations
+
+import os
+
+# NumPy's OpenBLAS reads it when it is loaded.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from mpis import run_bench
+from timing import _time_once as time_once
+from timing import print_heading, print_row, race, start_with_gloo
+from torch import Tensor
+
+import weft.torch
+
+SIXTEENTHS = (1, 3, 2, 1, 4, 1, 2, 2)  # of the rows, for each group
+COLUMNS = 2048
+# Rows in all, k, and how many rounds are timed.
+CASES = [
+    (16, 256, 201),
+    (16, 2048, 41),
+    (512, 256, 81),
+    (512, 2048, 25),
+    (4096, 256, 61),
+    (4096, 2048, 11),
+]
+
+
+class Layer:
+    """Each rival allocates its output, as in a model."""
+
+    def __init__(self, rows: int, depth: int, dtype: torch.dtype = torch.float32) -> None:
+        self.counts = [rows * share // 16 for share in SIXTEENTHS]
+        self.x = torch.randn(rows, depth).to(dtype)
+        self.weight = (torch.randn(len(SIXTEENTHS), depth, COLUMNS) / depth**0.5).to(dtype)
+        self.gflop = 2e-9 * rows * depth * COLUMNS
+
+    def by_weft(self, function: Any = weft.torch.grouped_matmul, weight: Any = None) -> Tensor:
+        weight = self.weight if weight is None else weight
+        y: Tensor
+        [y] = function(self.x, weight, group_list=self.counts, split_item=3, group_list_type=1)
+        return y
+
+    def group_by_group(self, multiply: Callable[..., object]) -> Tensor:
+        y = self.x.new_empty(len(self.x), COLUMNS)
+        parts = self.x.split(self.counts), self.weight, y.split(self.counts)
+        for x, w, out in zip(*parts, strict=True):
+            multiply(x, w, out=out)
+        return y
+
+
+def openblas(x: Tensor, w: Tensor, out: Tensor) -> None:
+    np.matmul(x.numpy(), w.numpy(), out=out.numpy())
+
+
+def summed(product: Callable[[], Tensor], group: Any) -> Tensor:
+    y = product()
+    dist.all_reduce(y, group=group)
+    return y
+
+
+def check_alike(rivals: Mapping[str, Callable[[], Tensor]], tolerance: float = 1e-4) -> None:
+    first, *others = (run() for run in rivals.values())
+    for other in others:
+        torch.testing.assert_close(first, other, atol=tolerance, rtol=tolerance)
+
+
+def rounds_of(rivals: Mapping[str, Callable[[], object]], count: int) -> list[dict[str, float]]:
+    """Each round's seconds. The order alternates, so that nobody always follows the same rival."""
+    orders = dict(rivals), dict(reversed(list(rivals.items())))
+    return [
+        {name: time_once(run, 1) for name, run in orders[index % 2].items()}
+        for index in range(count)
+    ]
+
+
+def fused(groups: dict[str, Any]) -> None:
+    print_heading(
+        "Rows, k",
+        "Fused, ms",
+        "PyTorch + Gloo",
+        "Ratio",
+        "weft, unfused",
+        "Ratio",
+        "weft's all-reduce",
+        "Saved",
+    )
+    ratios = []
+    for rows, depth, count in CASES:
+        layer = Layer(rows, depth)
+        rivals: dict[str, Callable[[], Any]] = {
+            "Gloo": partial(summed, partial(layer.group_by_group, torch.mm), groups["Gloo"]),
+            "fused": partial(layer.by_weft, weft.torch.grouped_matmul_all_reduce),
+            "unfused": partial(summed, layer.by_weft, groups["weft"]),
+        }
+        check_alike(rivals)
+        rivals["sum"] = partial(dist.all_reduce, torch.zeros(rows, COLUMNS), group=groups["weft"])
+        rounds = rounds_of(rivals, count)
+
+        # Within a round the machine's mood is about the same, so that is where to compare.
+        ms = {name: f"{1e3 * statistics.median(r[name] for r in rounds):.2f}" for name in rivals}
+        gloo, unfused = (
+            statistics.median(r[name] / r["fused"] for r in rounds) for name in ("Gloo", "unfused")
+        )
+        saved = statistics.median(r["unfused"] - r["fused"] for r in rounds)
+        ratios.append(gloo)
+        print_row(
+            f"{rows}, {depth}",
+            ms["fused"],
+            ms["Gloo"],
+            f"{gloo:.2f}x",
+            ms["unfused"],
+            f"{unfused:.2f}x",
+            ms["sum"],
+            f"{1e3 * saved:.2f}",
+        )
+    print_row("Geometric mean", "", "", f"{statistics.geometric_mean(ratios):.2f}x", *[""] * 4)
+
+
+def product() -> None:
+    print("\nGFLOP/s on one core, float32, 4096 rows, k = 2048\n")
+    print_heading("Peak", "weft", "Of the peak", "PyTorch", "OpenBLAS", "Against the faster")
+    layer = Layer(4096, 2048)
+    rivals = {
+        "weft": partial(layer.by_weft),
+        "PyTorch": partial(layer.group_by_group, torch.mm),
+        "OpenBLAS": partial(layer.group_by_group, openblas),
+    }
+    check_alike(rivals)
+    ours, *theirs = (layer.gflop / seconds for seconds in race(rivals, 9).values())
+    peak = run_bench([], ["limits", "-n", 1, "--sizes", 16])[-1]["gflop_s"]
+    speeds = (f"{each:.1f}" for each in theirs)
+    print_row(
+        f"{peak:.0f}", f"{ours:.1f}", f"{ours / peak:.0%}", *speeds, f"{ours / max(theirs):.2f}x"
+    )
+
+
+def layouts() -> None:
+    print("\nMilliseconds on one core, k = 2048\n")
+    print_heading("Rows, type, weight", "PyTorch", "weft", "Ratio", "weft, packed", "Ratio")
+    for rows in (16, 512):
+        for dtype in (torch.float32, torch.bfloat16):
+            layer = Layer(rows, 2048, dtype)
+            packed = weft.torch.pack_weight(layer.weight)
+            for order in ("[k, n]", "[n, k]"):
+                rivals = {
+                    "PyTorch": partial(layer.group_by_group, torch.mm),
+                    "weft": partial(layer.by_weft),
+                    "packed": partial(layer.by_weft, weight=packed),
+                }
+                check_alike(rivals, 1e-4 if dtype == torch.float32 else 0.05)
+                theirs, *ours = race(rivals, 3).values()
+                cells = [cell for s in ours for cell in (f"{1e3 * s:.1f}", f"{theirs / s:.2f}x")]
+                name = str(dtype).removeprefix("torch.")
+                print_row(f"{rows}, {name}, {order}", f"{1e3 * theirs:.1f}", *cells)
+                layer.weight = layer.weight.mT.contiguous().mT
+
+
+def main() -> None:
+    parts = ["fused", "product", "layouts"]
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"{', '.join(unknown)}: the parts are {', '.join(parts)}")
+    wanted = sys.argv[1:] or parts
+    torch.set_num_threads(1)
+    groups = start_with_gloo()
+    rank = dist.get_rank()
+    if rank == 0:
+        print(f"{weft.isa()}, PyTorch {torch.__version__}, NumPy {np.__version__}\n")
+    if "fused" in wanted:
+        fused(groups)
+    dist.destroy_process_group()
+    # The rest is rank 0's alone, and starts a job of its own.
+    for name in ("RANK", "WORLD_SIZE", "WEFT_RANK", "WEFT_SIZE", "WEFT_KEY"):
+        os.environ.pop(name, None)
+    for part in (product, layouts):
+        if rank == 0 and part.__name__ in wanted:
+            part()
+
+
+if __name__ == "__main__":
+    main()
