@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(weft VERSION ${version} LANGUAGES C)
 
 option(WEFT_TESTS "Build the C tests" OFF)
+option(WEFT_ALL_KERNELS "Build kernels for CPUs other than this one too" ON)
 option(WEFT_WERROR "Treat warnings as errors" OFF)
 set(WEFT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
@@ -22,8 +23,9 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wvla -Wstrict-prototypes 
                     -Wno-missing-field-initializers -Wno-missing-braces
                     $<$<BOOL:${WEFT_WERROR}>:-Werror>)
 if(WEFT_SANITIZE)
-  add_compile_options(-fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all -g)
+  add_compile_options(-fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${WEFT_SANITIZE})
+  set(WEFT_ALL_KERNELS OFF)
 endif()
 
 find_package(Threads REQUIRED)

@@ -8,24 +8,31 @@
 #include <stdlib.h>
 #include <string.h>
 
-extern const weft_kernels weft_kernels_generic, weft_kernels_avx2, weft_kernels_avx512,
+    extern const weft_kernels weft_kernels_generic, weft_kernels_avx2, weft_kernels_avx512,
     weft_kernels_avx512_bf16, weft_kernels_neon;
+
+#define CPU_HAS(feature) __builtin_cpu_supports(feature)
+#define CPU_HAS_AVX512 \
+    (CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq") && CPU_HAS("avx512vl"))
 
 static const weft_kernels *available(size_t index)
 {
     const weft_kernels *tables[4];
     size_t count = 0;
 
-#if defined(__x86_64__)
-    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (avx512 && __builtin_cpu_supports("avx512bf16"))
+#if defined(WEFT_HAS_AVX512_BF16)
+    if (CPU_HAS_AVX512 && CPU_HAS("avx512bf16"))
         tables[count++] = &weft_kernels_avx512_bf16;
-    if (avx512)
+#endif
+#if defined(WEFT_HAS_AVX512)
+    if (CPU_HAS_AVX512)
         tables[count++] = &weft_kernels_avx512;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#endif
+#if defined(WEFT_HAS_AVX2)
+    if (CPU_HAS("avx2") && CPU_HAS("fma"))
         tables[count++] = &weft_kernels_avx2;
-#elif defined(__aarch64__)
+#endif
+#if defined(WEFT_HAS_NEON)
     tables[count++] = &weft_kernels_neon;
 #endif
     tables[count++] = &weft_kernels_generic;
