@@ -11,7 +11,6 @@ import os
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import statistics
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ import torch
 import torch.distributed as dist
 from mpis import run_bench
 from timing import _time_once as time_once
-from timing import print_heading, print_row, race, start_with_gloo
+from timing import chosen_parts, print_heading, print_row, race, start_with_gloo
 from torch import Tensor
 
 import weft.torch
@@ -151,29 +150,25 @@ def product() -> None:
 def layouts() -> None:
     print("\nMilliseconds on one core, k = 2048\n")
     print_heading("Rows, type, weight", "PyTorch", "weft", "Ratio", "weft, packed", "Ratio")
-    for rows in (16, 512):
-        for dtype in (torch.float32, torch.bfloat16):
-            layer = Layer(rows, 2048, dtype)
-            packed = weft.torch.pack_weight(layer.weight)
-            for order in ("[k, n]", "[n, k]"):
-                rivals = {
-                    "PyTorch": partial(layer.group_by_group, torch.mm),
-                    "weft": partial(layer.by_weft),
-                    "packed": partial(layer.by_weft, weight=packed),
-                }
-                check_alike(rivals, 1e-4 if dtype == torch.float32 else 0.05)
-                theirs, *ours = race(rivals, 3).values()
-                cells = [cell for s in ours for cell in (f"{1e3 * s:.1f}", f"{theirs / s:.2f}x")]
-                name = str(dtype).removeprefix("torch.")
-                print_row(f"{rows}, {name}, {order}", f"{1e3 * theirs:.1f}", *cells)
-                layer.weight = layer.weight.mT.contiguous().mT
+    for rows, dtype in ((16, torch.float32), (16, torch.bfloat16), (512, torch.float32)):
+        layer = Layer(rows, 2048, dtype)
+        packed = weft.torch.pack_weight(layer.weight)
+        for order in ("[k, n]", "[n, k]"):
+            rivals = {
+                "PyTorch": partial(layer.group_by_group, torch.mm),
+                "weft": partial(layer.by_weft),
+                "packed": partial(layer.by_weft, weight=packed),
+            }
+            check_alike(rivals, 1e-4 if dtype == torch.float32 else 0.05)
+            theirs, *ours = race(rivals, 3).values()
+            cells = [cell for s in ours for cell in (f"{1e3 * s:.1f}", f"{theirs / s:.2f}x")]
+            name = str(dtype).removeprefix("torch.")
+            print_row(f"{rows}, {name}, {order}", f"{1e3 * theirs:.1f}", *cells)
+            layer.weight = layer.weight.mT.contiguous().mT
 
 
 def main() -> None:
-    parts = ["fused", "product", "layouts"]
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"{', '.join(unknown)}: the parts are {', '.join(parts)}")
-    wanted = sys.argv[1:] or parts
+    wanted = chosen_parts(["fused", "product", "layouts"])
     torch.set_num_threads(1)
     groups = start_with_gloo()
     rank = dist.get_rank()

@@ -62,7 +62,8 @@ WEFT_API weft_status weft_matmul_reduce_scatter(weft_group *group, const weft_ma
                                                 weft_work **work);
 
 /* For callers that multiply with other kernels, on a GPU for instance: a blocking collective that
- * only compares what the two above compare. It reads and writes no matrix. */
+ * only compares what the two above compare. Problems with shares stand for a reduce-scatter. It
+ * reads and writes no matrix. */
 WEFT_API weft_status weft_matmul_agree(weft_group *group, const weft_matmul_args *args);
 
 /* Copies the [k, n] weight `w` to `packed`, which has room for k times n elements, with n rounded

@@ -1,8 +1,6 @@
 /* Grouped matrix products. They always block. */
 #include "binding.h"
 
-#include <weft/matmul.h>
-
 /* For O&, from (address, row stride, column stride). */
 static int to_matrix(PyObject *object, void *out)
 {

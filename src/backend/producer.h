@@ -21,6 +21,12 @@ typedef struct weft_producer {
     /* Optional, if each float goes to one rank only: which rank gets the one at `start`, and how
      * many in a row it gets from there. */
     size_t (*find_owner)(void *context, size_t start, int *rank);
+    /* Optional, if pieces take short and even times to make. Two ranks that both offer `lead` may
+     * pass each piece's memory to and fro, which touches it the fewest times. Rank 0 takes the
+     * result of `summed` from `floats`, and replaces it with its terms of `piece`; either may be
+     * empty. Rank 1 adds its terms, and takes the result. */
+    void (*lead)(void *context, weft_span summed, weft_span piece, float *floats);
+    void (*follow)(void *context, weft_span piece, float *floats);
 } weft_producer;
 
 /* Takes the next run with one owner off `rest`. Without owners that is all of it, and `*owner`

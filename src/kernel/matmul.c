@@ -103,25 +103,55 @@ static step read_step(const weft_product_tile *tile, weft_span depth, weft_matmu
     return (step){depth, scratch->panels, depth.count * WEFT_PANEL_COLUMNS};
 }
 
-/* The memory that a block and its part of the band will need arrives while the block is computed.
- */
+/* The first `columns` of the strip. What a block and its part of the band will need arrives while
+ * the block is computed. */
+WEFT_INLINE void multiply_along(const weft_product *strip, weft_format format, size_t columns,
+                                const band *side)
+{
+    const ptrdiff_t c_stride = (ptrdiff_t)(strip->c_stride * sizeof(float));
+    const size_t side_rows = weft_min(side->rows, BLOCK_ROWS);
+
+    for (size_t column = 0; column < columns; column += BLOCK_COLUMNS) {
+        const size_t width =
+            column < side->columns ? weft_min(BLOCK_COLUMNS, side->columns - column) : 0;
+
+        for (size_t i = 0; i < BLOCK_COLUMNS; i += BAND_STEP)
+            fetch_lines(strip->c + column + i, c_stride, weft_min(strip->rows, BLOCK_ROWS), true);
+        for (size_t i = 0; i < width; i += BAND_STEP)
+            fetch_panel(side, side_rows, column + i);
+        multiply_panel(strip, format, column, BLOCK_VECTORS);
+        for (size_t i = 0; i < width; i += BAND_STEP)
+            WITH_CONSTANT_TYPE(deliver_panel, side->dtype, side, side_rows, column + i);
+    }
+}
+
+/* The same for a full strip of a float32 relay, with all that is then known as constants. */
+__attribute__((noinline)) static void multiply_in_relay(weft_product strip, size_t panel_stride,
+                                                        band side)
+{
+    strip.rows = side.rows = BLOCK_ROWS;
+    strip.c_stride = side.stride = side.columns = WEFT_STEP_COLUMNS;
+    strip.a_depth_stride = 1;
+    strip.b_stride = WEFT_PANEL_COLUMNS;
+    strip.rescale = NULL;
+    side.dtype = WEFT_FLOAT32;
+    side.adds = false;
+    side.reuses = true;
+    multiply_along(&strip, (weft_format){WEFT_FLOAT32, panel_stride}, WEFT_STEP_COLUMNS, &side);
+}
+
 WEFT_INLINE void multiply_strip(const weft_product *strip, weft_format format,
                                 weft_backlog *backlog)
 {
-    const band side = take_band(backlog, strip->columns / BLOCK_COLUMNS * BLOCK_COLUMNS);
-    size_t column = 0;
+    const size_t whole = strip->columns / BLOCK_COLUMNS * BLOCK_COLUMNS;
+    const band side = take_band(backlog, strip->rows, whole);
 
-    for (; column + BLOCK_COLUMNS <= strip->columns; column += BLOCK_COLUMNS) {
-        for (size_t row = 0; row < strip->rows; row++)
-            for (size_t i = 0; i < BLOCK_COLUMNS; i += WEFT_PANEL_COLUMNS)
-                prefetch_to_write(strip->c + row * strip->c_stride + column + i);
-        for (size_t i = column; i < weft_min(column + BLOCK_COLUMNS, side.columns); i += BAND_STEP)
-            fetch_panel(&side, i);
-        multiply_panel(strip, format, column, BLOCK_VECTORS);
-        for (size_t i = column; i < weft_min(column + BLOCK_COLUMNS, side.columns); i += BAND_STEP)
-            WITH_CONSTANT_TYPE(deliver_panel, side.dtype, &side, i);
+    if (side.reuses && side.rows == BLOCK_ROWS && side.dtype == WEFT_FLOAT32) {
+        multiply_in_relay(*strip, format.panel_stride, side);
+        return;
     }
-    multiply_panels(strip, format, column);
+    multiply_along(strip, format, whole, &side);
+    multiply_panels(strip, format, whole);
 }
 
 /* `rows` count from the tile's first. */
@@ -142,7 +172,7 @@ WEFT_INLINE void multiply_slab(const weft_product_tile *tile, const step *w, sla
                                     .b_stride = WEFT_PANEL_COLUMNS,
                                     .c = tile->sums + at,
                                     .c_stride = tile->stride,
-                                    .add = biased || w->depth.start > 0};
+                                    .add = biased || tile->joins || w->depth.start > 0};
 
         if (tile->steps == WEFT_LAST_STEP && w->depth.start > 0)
             memcpy(strip.c, tile->early_sums + at, strip.rows * tile->stride * sizeof(float));

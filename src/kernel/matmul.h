@@ -11,10 +11,11 @@ enum {
      * That step of w stays in cache while the rows of x pass. */
     WEFT_STEP_DEPTH = 1024,
     WEFT_STEP_COLUMNS = 256,
+    /* A product no deeper is a single step on every instruction set. */
+    WEFT_SHALLOW_DEPTH = WEFT_STEP_DEPTH / 2,
     /* With no more rows, w is read where it lies: copying it would cost more than the product. */
     WEFT_THIN_ROWS = 12,
-    /* Of a delivery that a tile makes on the side: the most terms, and the rows it takes at once.
-     */
+    /* Of a delivery that a tile makes on the side: the most terms, and rows at once. */
     WEFT_MOST_PUT_OFF_TERMS = 2,
     WEFT_BAND_ROWS = 6,
     /* The rows of x that are converted at once, and how far apart they then lie: a power of two
@@ -32,8 +33,8 @@ typedef struct weft_factors {
     const void *bias; /* optional */
 } weft_factors;
 
-/* A rectangle of y that becomes the sum of the terms: added in order, rounded once, and with one
- * pattern for any NaN. */
+/* A rectangle of y that becomes the sum of the terms, added in order and rounded once. The same
+ * terms give the same bits, NaNs included. */
 typedef struct weft_delivery {
     weft_dtype dtype;
     weft_matrix y;
@@ -42,6 +43,9 @@ typedef struct weft_delivery {
     size_t term_count;
     size_t start, stride; /* of the rectangle in each term */
     size_t row;           /* those before it are done */
+    /* In a relay: its only term is a full strip's rows, which are overwritten next. So other caches
+     * must give them up. */
+    bool reuses_term;
 } weft_delivery;
 
 typedef void weft_deliver_kernel(const weft_delivery *delivery);
@@ -50,12 +54,11 @@ typedef void weft_deliver_kernel(const weft_delivery *delivery);
 static inline bool weft_can_put_off(const weft_delivery *delivery)
 {
     return delivery->term_count <= WEFT_MOST_PUT_OFF_TERMS && delivery->y.column_stride == 1 &&
-           delivery->rows >= WEFT_BAND_ROWS && delivery->columns <= WEFT_STEP_COLUMNS &&
-           delivery->columns % WEFT_PANEL_COLUMNS == 0;
+           delivery->columns <= WEFT_STEP_COLUMNS && delivery->columns % WEFT_PANEL_COLUMNS == 0;
 }
 
-/* Deliveries wait for memory, and products for the multipliers. So a tile works these off between
- * its multiplications, from the last on, and takes those that it completes off the count. */
+/* Deliveries wait for memory, and products for the multipliers. So with each few rows that a tile
+ * computes, it then delivers as many of the last of these, and takes it off the count when done. */
 typedef struct weft_backlog {
     weft_delivery *deliveries;
     size_t count;
@@ -78,6 +81,7 @@ typedef struct weft_product_tile {
     const float *early_sums; /* for the last step: what the early ones gave, with the same stride */
     bool has_panels;         /* the scratch memory's last use was this step of these columns */
     weft_backlog *backlog;   /* optional */
+    bool joins;              /* a shallow product without a bias is added to what the sums hold */
 } weft_product_tile;
 
 /* A thread's working space, for copies of x and w as float32. */

@@ -10,11 +10,13 @@ enum {
     BAND_STEP = (int)BLOCK_COLUMNS < WEFT_PANEL_COLUMNS ? (int)BLOCK_COLUMNS : WEFT_PANEL_COLUMNS
 };
 
-/* WEFT_BAND_ROWS rows of a delivery, or else no columns. */
+_Static_assert((int)BLOCK_ROWS <= WEFT_BAND_ROWS, "a band keeps up with a strip");
+
+/* Some rows of a delivery. */
 typedef struct band {
-    size_t columns;
+    size_t rows, columns;
     weft_dtype dtype;
-    bool adds;
+    bool adds, reuses;
     const float *first, *last;
     size_t stride;
     char *y;
@@ -28,6 +30,15 @@ WEFT_INLINE const float *term_at(const weft_delivery *delivery, size_t index, si
            column;
 }
 
+/* Ranks may add in different code, which picks different NaNs. A lone term is the same for all. */
+WEFT_INLINE void deliver_vector(weft_dtype dtype, void *to, vec sum, bool added)
+{
+    if (dtype == WEFT_FLOAT32 && !added)
+        vec_store(to, sum);
+    else
+        vec_narrow(dtype, to, sum);
+}
+
 /* Takes a line from any cache that shares it. Without -mprfchw the built-in would only read it. */
 WEFT_INLINE void prefetch_to_write(const void *line)
 {
@@ -38,8 +49,7 @@ WEFT_INLINE void prefetch_to_write(const void *line)
 #endif
 }
 
-/* A delivery's last band overlaps the one before. It only writes those rows again. */
-WEFT_INLINE band take_band(weft_backlog *backlog, size_t most_columns)
+WEFT_INLINE band take_band(weft_backlog *backlog, size_t most_rows, size_t most_columns)
 {
     if (!backlog || backlog->count == 0)
         return (band){0};
@@ -47,45 +57,57 @@ WEFT_INLINE band take_band(weft_backlog *backlog, size_t most_columns)
     if (d->columns > most_columns)
         return (band){0};
 
-    const size_t row = weft_min(d->row, d->rows - WEFT_BAND_ROWS);
-    d->row = row + WEFT_BAND_ROWS;
+    const band taken = {weft_min(most_rows, d->rows - d->row),
+                        d->columns,
+                        d->dtype,
+                        d->term_count > 1,
+                        d->reuses_term,
+                        term_at(d, 0, d->row, 0),
+                        term_at(d, d->term_count - 1, d->row, 0),
+                        d->stride,
+                        weft_matrix_from(d->y, d->dtype, d->row, 0).data,
+                        d->y.row_stride * (ptrdiff_t)weft_element_bytes(d->dtype)};
+    d->row += taken.rows;
     backlog->count -= d->row == d->rows;
-    return (band){d->columns,
-                  d->dtype,
-                  d->term_count > 1,
-                  term_at(d, 0, row, 0),
-                  term_at(d, d->term_count - 1, row, 0),
-                  d->stride,
-                  weft_matrix_from(d->y, d->dtype, row, 0).data,
-                  d->y.row_stride * (ptrdiff_t)weft_element_bytes(d->dtype)};
+    return taken;
 }
 
-WEFT_INLINE void fetch_panel(const band *from, size_t column)
+/* A line of each row. */
+WEFT_INLINE void fetch_lines(const void *first, ptrdiff_t stride, size_t rows, bool to_write)
 {
-    const char *y = from->y + column * weft_element_bytes(from->dtype);
+    const char *line = first;
 
 #pragma GCC unroll 6
-    for (ptrdiff_t row = 0; row < WEFT_BAND_ROWS; row++)
-        prefetch_to_write(y + row * from->y_stride);
-#pragma GCC unroll 6
-    for (size_t row = 0, at = column; row < WEFT_BAND_ROWS; row++, at += from->stride) {
-        __builtin_prefetch(from->first + at);
-        __builtin_prefetch(from->last + at);
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
+        if (to_write)
+            prefetch_to_write(line + row * stride);
+        else
+            __builtin_prefetch(line + row * stride);
     }
 }
 
-WEFT_INLINE void deliver_panel(weft_dtype dtype, const band *from, size_t column)
+WEFT_INLINE void fetch_panel(const band *from, size_t rows, size_t column)
+{
+    const ptrdiff_t stride = (ptrdiff_t)(from->stride * sizeof(float));
+
+    fetch_lines(from->y + column * weft_element_bytes(from->dtype), from->y_stride, rows, true);
+    fetch_lines(from->first + column, stride, rows, from->reuses);
+    if (from->adds)
+        fetch_lines(from->last + column, stride, rows, false);
+}
+
+WEFT_INLINE void deliver_panel(weft_dtype dtype, const band *from, size_t rows, size_t column)
 {
     const size_t width = weft_element_bytes(dtype);
 
 #pragma GCC unroll 6
-    for (ptrdiff_t row = 0; row < WEFT_BAND_ROWS; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
 #pragma GCC unroll 4
         for (size_t i = 0; i < BAND_STEP; i += LANES) {
             const size_t at = (size_t)row * from->stride + column + i;
             const vec first = vec_load(from->first + at);
-            vec_narrow(dtype, from->y + row * from->y_stride + (column + i) * width,
-                       from->adds ? first + vec_load(from->last + at) : first);
+            deliver_vector(dtype, from->y + row * from->y_stride + (column + i) * width,
+                           from->adds ? first + vec_load(from->last + at) : first, from->adds);
         }
     }
 }

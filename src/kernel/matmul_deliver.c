@@ -29,11 +29,11 @@ WEFT_INLINE void deliver_row(weft_dtype dtype, weft_delivery d, size_t row)
     size_t column = 0;
 
     for (; d.y.column_stride == 1 && column + LANES <= d.columns; column += LANES)
-        vec_narrow(dtype, y + column * width, add_terms(&d, row, column));
+        deliver_vector(dtype, y + column * width, add_terms(&d, row, column), d.term_count > 1);
     for (; column < d.columns; column += LANES) {
         float rounded[LANES];
 
-        vec_narrow(dtype, rounded, add_terms(&d, row, column));
+        deliver_vector(dtype, rounded, add_terms(&d, row, column), d.term_count > 1);
         for (size_t i = 0; i < weft_min(LANES, d.columns - column); i++)
             memcpy(weft_matrix_from(d.y, dtype, row, column + i).data, (char *)rounded + i * width,
                    width);

@@ -78,7 +78,8 @@ static void sweep_rows(const weft_product_tile *tile, slab x, weft_span depth, f
 typedef struct dots {
     slab x;
     const char *columns[DOT_COLUMNS]; /* of w, each dense */
-    size_t depth;                     /* whole vectors */
+    ptrdiff_t ahead; /* bytes to the next block's columns, which are fetched meanwhile */
+    size_t depth;    /* whole vectors */
     float *sums;
     size_t stride;
 } dots;
@@ -103,6 +104,7 @@ WEFT_INLINE void dot_block(weft_dtype dtype, const dots *d, size_t row, size_t r
 #pragma GCC unroll 4
         for (size_t j = 0; j < DOT_COLUMNS; j++) {
             const vec w = vec_widen(dtype, d->columns[j] + k * width);
+            __builtin_prefetch(d->columns[j] + k * width + d->ahead, 0, 2);
 #pragma GCC unroll 3
             for (size_t i = 0; i < rows; i++)
                 sums[i][j] += vec_load(x + i * d->x.stride + k) * w;
@@ -124,6 +126,9 @@ WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, sl
     for (size_t column = 0; column < columns; column += DOT_COLUMNS) {
         dots d = {x, .depth = depth.count, tile->sums + column, tile->stride};
         size_t row = 0;
+
+        if (column + (size_t)2 * DOT_COLUMNS <= columns)
+            d.ahead = DOT_COLUMNS * w.column_stride * (ptrdiff_t)weft_element_bytes(dtype);
 
         /* Beyond the last column it is repeated, into the padding of the sums. */
         for (size_t j = 0; j < DOT_COLUMNS; j++)

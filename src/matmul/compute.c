@@ -62,10 +62,9 @@ static void compute_into_y(const weft_products *products, const weft_block *bloc
 static void compute(const weft_products *products, weft_span blocks, const weft_span *wave,
                     const weft_workspace *workspace)
 {
-    const size_t threads = products->threads;
     const size_t parts = weft_divide_up(wanted_tasks(products), blocks.count);
 
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1)
+#pragma omp parallel for schedule(dynamic) num_threads(products->threads)
     for (size_t task = 0; task < blocks.count * parts; task++) {
         const size_t thread = weft_thread_index();
         const weft_block part = weft_block_part(

@@ -63,11 +63,12 @@ static const weft_field fields[] = {{.name = "the rows"},
                                     {"the shares", WEFT_FIELD_DIGEST}};
 
 /* Field by field, so that rows that differ are found before the shares that follow from them. */
-static void fill_table(const weft_products *products, int64_t *table)
+static void fill_table(const weft_products *products, weft_call_kind kind, int64_t *table)
 {
     for (size_t i = 0; i < products->count; i++) {
         const weft_problem *problem = &products->problems[i];
-        uint64_t shares = 0;
+        /* Where the kind does not tell a reduce-scatter from an all-reduce, having shares does. */
+        uint64_t shares = kind == WEFT_CALL_MATMUL_AGREE && problem->has_shares;
 
         for (int rank = 0; products->scatters && rank < products->group->size; rank++)
             shares = weft_hash(shares, weft_share_ends(products, i)[rank]);
@@ -97,7 +98,7 @@ static weft_status submit(weft_products *products, weft_call_kind kind, weft_wor
         status = weft_uses_add(&uses, (weft_buffer){.count = 1, .stream = products->stream});
     }
     if (status == WEFT_OK) {
-        fill_table(products, table);
+        fill_table(products, kind, table);
         call.table = table;
         status = weft_group_submit(products->group, &call, &uses, work);
     } else {

@@ -93,6 +93,7 @@ static weft_status read_shape(weft_products *products, size_t index,
                                       .depth = (size_t)given->k,
                                       .columns = (size_t)given->n};
     problem->has_bias = given->bias;
+    problem->has_shares = given->shares;
     problem->own_rows = (weft_span){0, problem->factors.rows};
     if (!products->scatters)
         return WEFT_OK;

@@ -12,6 +12,7 @@ typedef struct weft_problem {
     weft_matrix y;
     weft_span own_rows; /* those that y holds */
     bool has_bias;      /* even where this rank does not add it */
+    bool has_shares;    /* the caller gave them */
     weft_span place;    /* in the sequence, in whole grains */
     size_t first_block; /* see blocks.h */
 } weft_problem;

@@ -126,22 +126,52 @@ static void float32_has_the_unfused_bits(weft_test *t)
     }
 }
 
-/* Each rank's NaN has its own payload, and rank 1 stores y in another way. */
-static void nan_has_one_pattern(weft_test *t)
+/* Two ranks relay a long list of shallow products, unless one of them cannot. */
+static void a_relay_has_the_same_bits(weft_test *t)
 {
-    enum { M = 200, N = 256 };
-    float *x = test_alloc(M * sizeof *x), *w = test_alloc(N * sizeof *w);
-    uint32_t *y = test_alloc((size_t)M * N * sizeof *y);
-    const uint32_t nan = 0xffc00001 + (uint32_t)t->rank;
-    const weft_matmul_problem problem = {
-        M, 1, N, {x}, {w}, t->rank == 1 ? (weft_matrix){y, 1, M} : (weft_matrix){y}};
+    static const test_shape shapes[] = {{1030, 3, 512, true},
+                                        {0, 9, 7},
+                                        {13, 40, 256, .y = TEST_PADDED},
+                                        {333, 2, 768, true, .w = TEST_PACKED, .uneven_k = true}};
+    const weft_kernels *tables[] = {t->group->kernels, &weft_kernels_wide, &weft_kernels_generic};
+    test_products *p =
+        test_products_make(t->rank, 2, dtypes[t->parameter], TEST_ALL_ROWS, shapes, 4);
 
-    for (size_t i = 0; i < M; i++)
+    t->group->kernels = tables[t->parameter];
+    CHECK_OK(weft_matmul_all_reduce(t->group, &p->args, NULL));
+    const uint64_t relayed = test_products_check(p);
+    check_same_on_all(t, relayed);
+    p->args.threads = 1 + t->rank;
+    CHECK_OK(weft_matmul_all_reduce(t->group, &p->args, NULL));
+    CHECK(test_products_check(p) == relayed);
+    test_products_free(p);
+}
+
+/* Each rank's NaN has its own payload. With enough rows two ranks relay; with fewer, rank 1 stores
+ * y in another way. */
+static void nans_are_the_same_on_all(weft_test *t)
+{
+    enum { N = 256 };
+    const size_t m = t->parameter;
+    float *x = test_alloc(m * sizeof *x), *w = test_alloc(N * sizeof *w);
+    uint32_t *y = test_alloc(m * N * sizeof *y);
+    const uint32_t nan = 0xffc00001 + (uint32_t)t->rank;
+    const bool transposed = t->rank == 1 && m < 1000;
+    const weft_matmul_problem problem = {
+        (int64_t)m, 1,   N,
+        {x},        {w}, transposed ? (weft_matrix){y, 1, (int64_t)m} : (weft_matrix){y}};
+    uint64_t digest = 0;
+
+    for (size_t i = 0; i < m; i++)
         memcpy(&x[i], &nan, sizeof nan);
     CHECK_OK(weft_matmul_all_reduce(
-        t->group, &(weft_matmul_args){sizeof(weft_matmul_args), &problem, 1}, NULL));
-    for (size_t i = 0; i < (size_t)M * N; i++)
-        CHECK_EQ(y[i], 0x7fc00000);
+        t->group, &(weft_matmul_args){sizeof(weft_matmul_args), &problem, 1, .threads = 1}, NULL));
+    for (size_t i = 0; i < m * N; i++) {
+        const uint32_t bits = y[transposed ? i % N * m + i / N : i];
+        CHECK_EQ(bits & 0x7fc00000, 0x7fc00000);
+        digest = weft_hash(digest, bits);
+    }
+    check_same_on_all(t, digest);
     free(x);
     free(w);
     free(y);
@@ -237,8 +267,11 @@ int main(void)
     RUN(the_pipeline_matches_float64, 3);
     RUN(wide_kernels_match_float64, 2);
     RUN(generic_kernels_match_float64, 2);
-    RUN(nan_has_one_pattern, 2);
-    RUN(nan_has_one_pattern, 3);
+    for (size_t i = 0; i < WEFT_COUNT_OF(dtypes); i++)
+        RUN(a_relay_has_the_same_bits, 2, .parameter = i);
+    RUN(nans_are_the_same_on_all, 2, .parameter = 200);
+    RUN(nans_are_the_same_on_all, 2, .parameter = 3300);
+    RUN(nans_are_the_same_on_all, 3, .parameter = 200);
     RUN(the_packed_format_is_as_documented, 1, .no_group = true);
     RUN(asynchronous_calls_keep_their_order, 2);
     RUN(asynchronous_calls_keep_their_order, 2, .parameter = true);

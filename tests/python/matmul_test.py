@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import BIN, ROOT, on_ranks, on_torch_ranks
+from torch.autograd import forward_ad
 
 import weft
 import weft.torch
@@ -221,6 +222,10 @@ def test_errors_reach_every_rank(rank, path):
                 with pytest.raises(weft.Error, match=message):
                     function(**{**good, **changes} if rank == 1 else good)
             assert (function(**good)[0] == 8).all()
+    with pytest.raises(weft.Error, match="the ranks differ"):
+        (grouped_matmul_all_reduce, grouped_matmul_reduce_scatter)[rank](X, W[0])
+    with forward_ad.dual_level(), pytest.raises(weft.Error, match="has a tangent"):
+        grouped_matmul_all_reduce(forward_ad.make_dual(X, X) if rank else X, W[0])
     with pytest.raises(weft.InvalidArgumentError, match="grouped_matmul: " + BAD[0][1]):
         grouped_matmul(**{**GOOD, **BAD[0][0]})
     with pytest.raises(weft.InvalidArgumentError, match=r"pack_weight: the weight is \[4\]"):
@@ -276,6 +281,6 @@ def test_compiles_whole(rank):
 
 
 def test_the_example():
-    command = [BIN / "weft", "run", "-n", "3", sys.executable, ROOT / "examples/experts.py"]
+    command = [BIN / "weft", "run", "-n", "2", sys.executable, ROOT / "examples/experts.py"]
     output = subprocess.check_output(command, text=True, timeout=200)
-    assert output.count("match one process") == 3
+    assert output.count("match one process") == 2

@@ -4,8 +4,6 @@
 
 #include "support/harness.h"
 
-#include <weft/matmul.h>
-
 enum { TEST_MOST_PROBLEMS = 8 };
 
 typedef enum test_layout {

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from weft import InvalidArgumentError
 from weft._arguments import integer
@@ -75,7 +76,7 @@ def _read(
     weights = _as_list(weight, "weight", object)
     packed = bool(weights) and isinstance(weights[0], PackedWeight)
     weights = _as_list(weights, "weight", PackedWeight if packed else Tensor)
-    return Operands(
+    operands = Operands(
         _as_list(x, "x", Tensor),
         [w.panels for w in weights] if packed else weights,
         [] if bias is None else _as_list(bias, "bias", Tensor),
@@ -84,6 +85,11 @@ def _read(
         split_item >= 2,
         [w.columns for w in weights] if packed else [],
     )
+    if not torch.compiler.is_compiling() and forward_ad._current_level >= 0:
+        tensors = *operands.x, *operands.weight, *operands.bias
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+            raise InvalidArgumentError("a tensor has a tangent, but gradients go only backwards")
+    return operands
 
 
 def _needs_operator(operands: Operands) -> bool:

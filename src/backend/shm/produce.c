@@ -5,8 +5,11 @@
 
 enum {
     DELAY = 2,
+    BUFFERS = 2 * DELAY,
     /* Up to this, one round in which every rank adds everything beats sharing the work. */
     MOST_UNSHARED_FLOATS = 1024,
+    /* In a relay each rank waits out a step or two of the other's, at the start or at the end. */
+    LEAST_RELAY_PIECES = 48,
 };
 
 typedef struct sum {
@@ -106,22 +109,47 @@ static void take(const sum *self, size_t step)
         gather_parts(self, step);
 }
 
+static void step_side_by_side(const sum *self, size_t step)
+{
+    const weft_producer *producer = self->producer;
+
+    if (step >= DELAY)
+        take(self, step - DELAY);
+    producer->produce(producer->context, piece_of(self, step),
+                      buffer_of(self, self->board->rank, step));
+    producer->finish(producer->context);
+}
+
+/* Rank 0's buffers go to rank 1 and back. */
+static void step_in_relay(const sum *self, size_t step)
+{
+    const weft_producer *producer = self->producer;
+
+    if (self->board->rank == 0)
+        producer->lead(producer->context,
+                       step >= BUFFERS ? piece_of(self, step - BUFFERS) : (weft_span){0, 0},
+                       piece_of(self, step), buffer_of(self, 0, step));
+    else if (step >= DELAY)
+        producer->follow(producer->context, piece_of(self, step - DELAY),
+                         buffer_of(self, 0, step - DELAY));
+}
+
 static weft_status sum_in_steps(weft_board *board, const weft_producer *producer, bool in_parts)
 {
     const size_t buffer = slot_floats(board) / 2;
     const size_t room = in_parts ? buffer - part_floats(board, buffer) : buffer;
     const sum self = {board, producer, in_parts, buffer, room - room % WEFT_PIECE_GRAIN};
-    const size_t steps =
-        weft_divide_up(producer->count, self.piece_floats) + (in_parts ? 2 * DELAY : DELAY);
+    const size_t pieces = weft_divide_up(producer->count, self.piece_floats);
+    bool relay = board->size == 2 && producer->lead && pieces >= LEAST_RELAY_PIECES;
 
     /* The first round frees both slots, and the last gives them back to ordinary rounds. */
+    *(bool *)weft_board_outgoing(board, sizeof relay) = relay;
     WEFT_TRY(weft_board_exchange(board));
+    relay = relay && *(const bool *)weft_board_incoming(board, 1 - board->rank, sizeof relay);
+
+    const size_t steps = pieces + (in_parts || relay ? BUFFERS : DELAY);
     for (size_t step = 0; step < steps; step++) {
-        if (step >= DELAY)
-            take(&self, step - DELAY);
-        producer->produce(producer->context, piece_of(&self, step),
-                          buffer_of(&self, board->rank, step));
-        producer->finish(producer->context);
+        (relay ? step_in_relay : step_side_by_side)(&self, step);
         WEFT_TRY(step + 1 < steps ? weft_board_run_ahead(board) : weft_board_exchange(board));
     }
     return WEFT_OK;
