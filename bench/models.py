@@ -18,6 +18,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+import weft.torch
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINING_TOKENS = 64
 DECODED_TOKENS = 8
@@ -28,6 +30,12 @@ Step = Callable[[], Tensor]
 
 def load() -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+def mesh_of(group: dist.ProcessGroup) -> DeviceMesh:
+    """With a name of its own. DTensor's caches would take two meshes of the same ranks for one, and
+    send both libraries' calls to the first."""
+    return DeviceMesh.from_group(group, "cpu", mesh_dim_names=(dist.get_backend(group),))
 
 
 def training_step(model: Any) -> Step:
@@ -49,7 +57,7 @@ def data_parallel(group: dist.ProcessGroup) -> Step:
 
 
 def fully_sharded(group: dist.ProcessGroup) -> Step:
-    model, mesh = load(), DeviceMesh.from_group(group, "cpu")
+    model, mesh = load(), mesh_of(group)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     return training_step(model)
@@ -57,7 +65,7 @@ def fully_sharded(group: dist.ProcessGroup) -> Step:
 
 def tensor_parallel(group: dist.ProcessGroup) -> Step:
     """Splits the feed-forward layers. The model's 3 KV heads do not divide between 2 ranks."""
-    model, mesh = load(), DeviceMesh.from_group(group, "cpu")
+    model, mesh = load(), mesh_of(group)
     for layer in model.model.layers:
         parallelize_module(
             layer.mlp,
@@ -69,14 +77,30 @@ def tensor_parallel(group: dist.ProcessGroup) -> Step:
             },
         )
 
-    @torch.no_grad()
     def decode() -> Tensor:
-        token, cache = torch.tensor([[504]]), transformers.DynamicCache(config=model.config)
-        for _ in range(DECODED_TOKENS):
-            token = model(input_ids=token, past_key_values=cache, use_cache=True).logits.argmax(-1)
-        return token
+        prompt = torch.tensor([[504]])
+        tokens: Tensor = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            min_new_tokens=DECODED_TOKENS,
+            max_new_tokens=DECODED_TOKENS,
+        )
+        return tokens
 
     return decode
+
+
+def check(steps: dict[str, Step], group: dist.ProcessGroup) -> None:
+    """Both steps give the same result, and only weft's goes through weft's `group`."""
+    results = []
+    for name, step in steps.items():
+        before = weft.torch.weft_group(group).counters.collectives
+        results.append(step())
+        calls = weft.torch.weft_group(group).counters.collectives - before
+        if (calls > 0) != (name == "weft"):
+            raise RuntimeError(f"{name}'s step made {calls} calls through weft")
+    torch.testing.assert_close(*results, rtol=1e-4, atol=0)
 
 
 PARTS = {
@@ -93,8 +117,8 @@ def main() -> None:
     print_heading("Work", "weft (s)", "Gloo (s)", "Ratio")
     for title, prepare in map(PARTS.__getitem__, names):
         steps = {name: prepare(group) for name, group in groups.items()}
+        check(steps, groups["weft"])
         ours, gloos = race(steps, REPEATS).values()
-        torch.testing.assert_close(*(step() for step in steps.values()), rtol=1e-4, atol=0)
         print_row(title, f"{ours:.2f}", f"{gloos:.2f}", f"{gloos / ours:.2f}x")
         del steps
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Plots of time against size, a panel for each operation."""
+"""Plots of bandwidth against size, a panel for each operation."""
 
 from __future__ import annotations
 
@@ -29,16 +29,15 @@ def plot_bandwidth(name: str, title: str, times: Times, columns: int) -> None:
     rows, sizes = -(-len(times) // columns), list(SIZES.values())
     figure = Figure(figsize=(3.3 * columns, 2.7 * rows + 0.4), layout="constrained")
     for index, (operation, libraries) in enumerate(times.items()):
-        panel = figure.add_subplot(rows, columns, index + 1, title=operation, xscale="log")
+        panel = figure.add_subplot(rows, columns, index + 1, title=operation)
         for library, cells in libraries.items():
             rates = [size / time / 1e3 for size, time in zip(sizes, cells, strict=True)]
-            panel.plot(sizes, rates, marker="o", markersize=3, label=library)
-        panel.set_xticks(sizes, [label.replace(" ", "")[:-2] or "16" for label in SIZES], size=8)
-        panel.minorticks_off()
+            panel.plot(list(SIZES), rates, marker="o", markersize=3, label=library)
+        panel.tick_params(labelsize=7)
         panel.set_ylim(bottom=0)
         panel.grid(alpha=0.3)
-    figure.axes[0].legend()
+    figure.axes[0].legend(loc="upper left", fontsize=8)
     figure.suptitle(title)
-    figure.supxlabel("bytes a rank")
+    figure.supxlabel("A rank's buffer")
     figure.supylabel("GB/s")
     figure.savefig(Path(folder) / f"{name}.png", dpi=90)

@@ -48,7 +48,9 @@ class Cell:
         self.rival = min(ratios, key=ratios.__getitem__)
         self.ratio = ratios[self.rival]
         time = middle([row for rows in by_mpi.values() for row in rows], "time_us")
-        self.times = {"weft": time} | {name: time * ratio for name, ratio in ratios.items()}
+        self.times = {"weft": time} | {
+            name: middle(rows, "rival_time_us") for name, rows in by_mpi.items()
+        }
 
     def __str__(self) -> str:
         return f"{microseconds(self.times['weft'])}, **{self.ratio:.2f}x** {self.rival[0]}"
@@ -101,7 +103,7 @@ def shared() -> None:
 
 
 def crowded() -> None:
-    """More ranks than cores, against Open MPI. MPICH spins, and takes milliseconds a call"""
+    """More ranks than cores, against Open MPI"""
     for ranks in (factor * len(os.sched_getaffinity(0)) for factor in (2, 4)):
         print(f"{ranks} ranks\n")
         print_race(race(["Open MPI"], ranks, *options(SIZES.values()), *OPERATIONS), SIZES)
