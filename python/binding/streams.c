@@ -156,19 +156,24 @@ static PyObject *stream_run(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *function;
     weft_work *work;
 
-    if (!PyArg_ParseTuple(args, "O&O", to_stream, &stream, &function) ||
-        !succeeded(weft_stream_run(stream, call_function, function, &work)))
+    if (!PyArg_ParseTuple(args, "O&O", to_stream, &stream, &function))
         return NULL;
-    return work_new(work, function);
+    /* Here and below CUDA may wait for room in a stream that a Python function is holding up. */
+    call_begin(NULL);
+    const weft_status status = weft_stream_run(stream, call_function, function, &work);
+    return call_end(NULL, status) ? work_new(work, function) : NULL;
 }
 
 static PyObject *stream_record(PyObject *Py_UNUSED(module), PyObject *id)
 {
     weft_stream *stream;
     weft_work *work;
-    return to_stream(id, (void *)&stream) && succeeded(weft_stream_record(stream, &work))
-               ? work_new(work, NULL)
-               : NULL;
+
+    if (!to_stream(id, (void *)&stream))
+        return NULL;
+    call_begin(NULL);
+    const weft_status status = weft_stream_record(stream, &work);
+    return call_end(NULL, status) ? work_new(work, NULL) : NULL;
 }
 
 static PyObject *stream_wait_for(PyObject *Py_UNUSED(module), PyObject *args)
@@ -176,10 +181,10 @@ static PyObject *stream_wait_for(PyObject *Py_UNUSED(module), PyObject *args)
     weft_stream *stream;
     handle *work;
 
-    if (!PyArg_ParseTuple(args, "O&O&", to_stream, &stream, to_handle, &work) ||
-        !succeeded(weft_stream_wait_for(stream, work->pointer)))
+    if (!PyArg_ParseTuple(args, "O&O&", to_stream, &stream, to_handle, &work))
         return NULL;
-    Py_RETURN_NONE;
+    call_begin(work);
+    return call_end(work, weft_stream_wait_for(stream, work->pointer)) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *stream_wait(PyObject *Py_UNUSED(module), PyObject *args)

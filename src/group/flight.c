@@ -257,10 +257,9 @@ static weft_status hand_over(weft_flight *self, void *arguments, const weft_uses
     /* Only a collective fails on all ranks alike. A batch's other peers would wait for it. */
     if (status != WEFT_OK && self->rules->role == WEFT_FOR_P2P)
         status = group->backend->abort(group->state, status);
-    const uint64_t record = self->record;
     if (status == WEFT_OK)
         status = push(self, uses);
-    return status == WEFT_OK ? WEFT_OK : weft_conclude(record, status);
+    return status == WEFT_OK ? WEFT_OK : weft_conclude(self->record, status);
 }
 
 static weft_status take_off(const weft_flight *plan, const void *arguments)

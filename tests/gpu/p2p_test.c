@@ -26,8 +26,10 @@ static void a_batch_shifts_both_ways(weft_test *t)
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
     CHECK(rig_is_real() || rig_controls()->launches == 1);
 
+    CHECK_OK(weft_batch_send_recv(t->group, (weft_p2p_op[]){ops[1], ops[4]}, 2, NULL));
+    CHECK_OK(weft_stream_wait(gpu.stream, 0));
     CHECK_OK(weft_group_counters(t->group, &counters));
-    CHECK_EQ(counters.exchanges, 1);
+    CHECK_EQ(counters.exchanges, 2);
     CHECK_EQ(counters.bytes_sent, t->size > 1 ? 4 * (LARGE + 3) : 0);
     rig_close(&gpu);
 }

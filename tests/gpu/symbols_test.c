@@ -37,9 +37,7 @@ static void nccl_has_every_function(weft_test *t)
     CHECK_EQ(weft_nccl_library.ncclAlltoAll != NULL, version >= 22803);
     printf("resolved from NCCL %d\n", version);
 
-    /* What the real one can show without a GPU: groups nest, and how it words a failure. */
-    CHECK(weft_nccl_library.ncclGroupStart() == ncclSuccess &&
-          weft_nccl_library.ncclGroupEnd() == ncclSuccess);
+    /* The one failure that the real library can show without a GPU. */
     CHECK_FAILS(weft_nccl_check("ncclGroupEnd", weft_nccl_library.ncclGroupEnd()), WEFT_ERR_SYSTEM,
                 "ncclGroupEnd failed with NCCL error 5: invalid usage");
     CHECK_CONTAINS(weft_last_error(), "not in a group call");

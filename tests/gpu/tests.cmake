@@ -11,6 +11,8 @@ function(weft_add_stand_in name version)
   add_library(${name} MODULE ${sources})
   target_include_directories(${name} SYSTEM PRIVATE ${WEFT_NCCL_INCLUDE} ${WEFT_CUDA_INCLUDE})
   target_compile_definitions(${name} PRIVATE STAND_IN_VERSION=${version})
+  # The thread sanitizer cannot see how the loader frees a detached thread's variables.
+  target_compile_options(${name} PRIVATE -ftls-model=initial-exec)
   target_link_libraries(${name} PRIVATE Threads::Threads m)
   target_link_options(${name} PRIVATE LINKER:-Bsymbolic)
 endfunction()
@@ -27,6 +29,11 @@ add_executable(gpu_bench ${PROJECT_SOURCE_DIR}/bench/nccl.c)
 foreach(program ${gpu_tests} gpu_probe gpu_bench)
   target_link_libraries(${program} PRIVATE weft_gpu_rig)
 endforeach()
+
+# The hosts' part, over the network.
+if(WEFT_HAS_UCX)
+  weft_add_layout(loopback 01 gpu_p2p)
+endif()
 
 # On the stand-in the benchmark measures nothing, but it must run.
 add_test(NAME gpu_bench_runs COMMAND weft_cli run -n 2 $<TARGET_FILE:gpu_bench> --stand-in)

@@ -60,8 +60,9 @@ class TorchWork(dist.Work):
 
     def exception(self) -> Any:
         try:
-            if self._ended():
-                self.wait()
+            if self._work and self._ended():
+                self._work.synchronize()
+                self._copy_back()
         except weft.Error as error:
             return error
         return None

@@ -170,6 +170,15 @@ static weft_status launch_packed(weft_communicator *self, collective *c)
     return status;
 }
 
+/* Such a call is not passed on, because NCCL 2.28 leaks memory for a group without calls. */
+static bool moves_nothing(const collective *c)
+{
+    for (int peer = 0; peer < c->size; peer++)
+        if (c->sent[peer].count > 0 || c->received[peer].count > 0)
+            return false;
+    return true;
+}
+
 static weft_status launch(weft_communicator *self, const weft_call *call, weft_cuda_stream stream)
 {
     const bool packs = call->blocks && (call->kind == WEFT_CALL_ALL_GATHER ||
@@ -177,8 +186,6 @@ static weft_status launch(weft_communicator *self, const weft_call *call, weft_c
     CUstreamCaptureMode outer;
     collective c; /* not zeroed, for its size */
 
-    if (call->count == 0 && !weft_shape_of(call)->uneven)
-        return WEFT_OK;
     c.call = call;
     c.rank = self->setup.rank;
     c.size = self->setup.size;
@@ -186,6 +193,8 @@ static weft_status launch(weft_communicator *self, const weft_call *call, weft_c
     c.src = call->src;
     c.dst = call->dst;
     weft_call_spans(call, c.rank, c.size, c.sent, c.received);
+    if (moves_nothing(&c))
+        return WEFT_OK;
 
     WEFT_TRY(weft_driver_enter(stream.device, &outer));
     return weft_driver_leave(
@@ -217,7 +226,12 @@ static weft_status launch_batch(weft_communicator *self, const weft_p2p_op *ops,
 {
     const transfers batch = {ops, count, stream.handle};
     CUstreamCaptureMode outer;
+    size_t empty = 0;
 
+    while (empty < count && ops[empty].buffer.count == 0)
+        empty++;
+    if (empty == count)
+        return WEFT_OK;
     WEFT_TRY(weft_driver_enter(stream.device, &outer));
     return weft_driver_leave(outer,
                              weft_communicator_launch(self, issue_transfers, &batch, timeout_ms));

@@ -216,8 +216,10 @@ ncclResult_t ncclGroupEnd(void)
     if (group.depth == 0)
         return warn(ncclInvalidUsage, "not in a group");
     stand_in.open_groups--;
-    if (--group.depth > 0 || !group.comm)
+    if (--group.depth > 0)
         return ncclSuccess;
+    if (!group.comm)
+        misuse("a group has no calls, for which NCCL 2.28 leaks memory");
     const ncclResult_t result = launch_group(group.comm, group.kernel, group.result);
     group.comm->busy = false;
     group.comm = NULL;
