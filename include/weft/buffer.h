@@ -30,7 +30,7 @@ typedef enum weft_dtype {
 /* Contributions are combined in rank order, 16-bit floats in float32 and rounded once; across
  * hosts, within each and then host by host. So the bits of a result depend only on the values and
  * on which ranks share a host. Integer sums and products wrap around. For bool, sum and max mean
- * "any", product and min mean "all". */
+ * "any", product and min mean "all". For GPUs see gpu.h. */
 typedef enum weft_op {
     WEFT_SUM = 0,
     WEFT_PRODUCT,
