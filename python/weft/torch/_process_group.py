@@ -39,6 +39,13 @@ class WeftProcessGroup(dist.ProcessGroup):
         for device in devices:
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
 
+    # Most calls ask for these, and the inherited ones take 2 us each to find no override.
+    def rank(self) -> int:
+        return self._backend.group.rank
+
+    def size(self) -> int:
+        return self._backend.group.size
+
     def getBackendName(self) -> str:
         return NAME
 
