@@ -11,8 +11,12 @@
  * has succeeded. With WEFT_COMPARE_FIRST set, a call waits for the comparison before it launches,
  * and a collective then fails as it does on the host.
  *
- * Reductions follow NCCL's order and rounding. It has none for 16-bit integers, and no bitwise ones
- * but "and" and "or" of bool.
+ * Leaving. Wait for the last call, even a blocking one, before destroying the group: that aborts
+ * what has not ended within a second.
+ *
+ * Reductions follow NCCL's order and rounding. NaN need not win, and an integer average wraps
+ * before it divides. There are none for 16-bit integers, and no bitwise ones but "and" and "or" of
+ * bool.
  *
  * Sends and receives run in call order, so batch those that depend on each other. They match in
  * order per peer: tags must agree, but select nothing. A receive names its peer, and a send to this

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from weft import _core
 from weft._arguments import dimensions, integer, milliseconds
 from weft._calls import Calls
-from weft._errors import InvalidArgumentError
+from weft._errors import Error, InvalidArgumentError
 from weft._gpu import CurrentStreams
 from weft._streams import HOST, Stream
 
@@ -177,9 +178,18 @@ class Group(Calls):
             _core.group_abort(self._handle, reason)
 
     def close(self) -> None:
-        """Leaves the group without waiting for any peer. Pending work fails."""
-        if not self.closed:
-            self.closed = True
+        """Leaves the group without waiting for any peer. Pending work fails.
+
+        But calls on CUDA tensors finish first, since even blocking ones may still be running.
+        """
+        if self.closed:
+            return
+        self.closed = True
+        try:
+            self.synchronize()
+        except Error as error:
+            warnings.warn(f"a call on the GPU failed: {error}", RuntimeWarning, stacklevel=2)
+        finally:
             _core.group_close(self._handle)
             self._current.close()
 

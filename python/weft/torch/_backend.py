@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -380,11 +379,4 @@ class WeftBackend(Backend):
         self.group.abort()
 
     def shutdown(self) -> None:
-        """As with NCCL's back end, a program's last calls on a GPU finish first."""
-        try:
-            if not self.group.closed:
-                self.group.synchronize()
-        except weft.Error as error:
-            warnings.warn(f"a call on the GPU failed: {error}", RuntimeWarning, stacklevel=2)
-        finally:
-            self.group.close()
+        self.group.close()
