@@ -140,7 +140,8 @@ def read(path: AnyPath) -> tuple[Plan, Profile]:
     version = document.get("version")
     if type(version) is not int or not 1 <= version <= VERSION:
         raise ValueError(
-            f"{path} has version {json.dumps(version)}, but this weft reads up to version {VERSION}"
+            f"{path} has version {json.dumps(version)}, but that must be a whole number, and this "
+            f"weft reads up to {VERSION}"
         )
     try:
         return _parse(document)
