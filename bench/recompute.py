@@ -91,6 +91,9 @@ class Training:
         torch.manual_seed(0)
         self.ids = torch.randint(self.model.config.vocab_size, (1, arguments.length))
         self.cp = weft.torch.ContextParallel(arguments.length)
+        self.keeps_gradients = arguments.keep_gradients
+        for parameter in self.model.parameters() if self.keeps_gradients else ():
+            parameter.grad = torch.zeros_like(parameter)
 
     def step(self) -> None:
         torch.manual_seed(dist.get_rank())
@@ -107,7 +110,7 @@ class Training:
             self.step()
             for parameter in self.model.parameters():
                 digest.update(parameter.grad.numpy())
-            self.model.zero_grad()
+            self.model.zero_grad(set_to_none=not self.keeps_gradients)
         results: Any = profiler.kineto_results
         changes = sorted((e.start_ns(), e.nbytes()) for e in results.events() if e.nbytes())
         peak = torch.tensor([size for _, size in changes]).cumsum(0).max()
@@ -178,7 +181,7 @@ def time_middle_budget(training: Training, path: Path, repeats: int) -> None:
     def step_under(setting: Callable[[], AbstractContextManager[None]]) -> None:
         with setting():
             training.step()
-        model.zero_grad()
+        model.zero_grad(set_to_none=not training.keeps_gradients)
 
     settings: dict[str, Callable[[], AbstractContextManager[None]]] = {
         "Full recompute": lambda: checkpointed(training.layers),
@@ -228,6 +231,11 @@ def main() -> int:
         nargs="+",
         default=[10, 30, 50, 70, 90],
         help="for memory: in percent of the way from full recompute's peak to that without",
+    )
+    parser.add_argument(
+        "--keep-gradients",
+        action="store_true",
+        help="allocate them before the step; otherwise they set the peak of a short sequence",
     )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--profile", type=Path, help="a file that speed writes if it is missing")
