@@ -184,6 +184,56 @@ def test_a_second_run_leaves_buffers_alone():
         assert torch.equal(got.grad, want.grad)
 
 
+class Stateful(nn.Module):
+    def __init__(self, shared):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+        self.register_buffer("shared", shared)
+        self.register_buffer("resized", torch.ones(1))
+        self.register_buffer("unset", None)
+
+    def forward(self, x):
+        if self.unset is None:
+            self.unset = torch.ones(())
+            self.resized.resize_(128).fill_(2)
+            self.register_buffer("late", torch.ones(()))
+        x = x * sum(each.add_(0.1) for each in (self.shared, self.resized, self.unset, self.late))
+        noise = torch.rand(128, generator=self.generator) + random.random() + np.random.rand()
+        return (x * noise).sin()
+
+
+@alone
+def test_unusual_buffers_and_other_generators():
+    def two_steps(planned):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
+        shared = torch.ones(())
+        model, step, _ = stack_of([Block(Stateful(shared)) for _ in range(3)])
+        if planned:
+            policy = auto_recompute(model, step, "1GiB")
+            plan = replace(policy._plan, actions={"0": "recompute", "1": "keep_products"})
+            weft.torch.RecomputePolicy(model, plan, policy._profile, None)
+        before = copy.deepcopy(model.state_dict())
+        step()
+        step()
+        return before, model.state_dict(), [each.grad for each in model.parameters()]
+
+    torch.testing.assert_close(two_steps(True), two_steps(False), rtol=0, atol=0)
+
+
+@alone
+def test_a_policy_that_has_been_wrapped_still_goes():
+    model, step, _ = stack_of([Block() for _ in range(3)])
+    none, _ = outcome(model, step)
+    for end in (weft.torch.RecomputePolicy.remove, lambda _: auto_recompute(model, step, "1GiB")):
+        policy = auto_recompute(model, step, 0.7 * none)
+        for module in model.modules():
+            module.forward = lambda x, inner=module.forward: inner(x)
+        assert outcome(model, step)[0] <= 0.7 * none
+        end(policy)
+        assert outcome(model, step)[0] == none
+
+
 class DoubleUnseen(nn.Module):
     """Writes as a library of collectives does, without PyTorch's knowledge."""
 

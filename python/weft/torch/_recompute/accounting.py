@@ -161,7 +161,7 @@ def make_profile(
         raise ValueError(f"PyTorch's profiler reports no allocations on {trace.meter.device}")
     _smooth(trace.layer_calls)
     # A checkpoint copies these. The trace's did not, since it could not know them yet.
-    buffers = set(map(model.get_buffer, changing_buffers))
+    buffers = {each for name, each in model.named_buffers() if name in changing_buffers}
     copies = {
         part.name: sum(each.nbytes for each in part.module.buffers() if each in buffers)
         for part in parts

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,11 +19,14 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from weft.torch._recompute.state import CallState
+
 ATTENTION, PRODUCT = "attention", "product"
 RECOMPUTE = "recompute"
 # The ways to recompute a module, and which results of its first run each of them reuses.
 ACTIONS = {RECOMPUTE: (), "keep_attention": (ATTENTION,), "keep_products": (ATTENTION, PRODUCT)}
 
+_IN_FORCE = "_weft_recomputed"
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "convolution"}
 _OPTIONS: dict[str, Any] = {"use_reentrant": False}
 if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
@@ -74,46 +77,17 @@ def _copy_cache(value: Any) -> Any:
     return twin
 
 
-def plain_attributes(module: nn.Module) -> dict[str, object]:
-    """Those that may go with a buffer, as the length of a table that grows does."""
-    return {name: each for name, each in vars(module).items() if isinstance(each, int | float)}
-
-
-class _State:
-    """Copies of buffers that a forward method changes."""
-
-    def __init__(self, buffers: list[tuple[nn.Module, str]]) -> None:
-        self.values = [
-            (owner._buffers, name, owner.get_buffer(name).clone()) for owner, name in buffers
-        ]
-        self.attributes = {owner: plain_attributes(owner) for owner, _ in buffers}
-
-    @contextmanager
-    def restored(self) -> Generator[None]:
-        with ExitStack() as undo:
-            for table, name, value in self.values:
-                undo.callback(table.update, {name: table[name]})
-                with torch._C._DisableTorchDispatch():  # selective checkpointing counts operators
-                    table[name] = value.clone()
-            for owner, attributes in self.attributes.items():
-                undo.callback(vars(owner).update, plain_attributes(owner))
-                vars(owner).update(attributes)
-            yield
-
-
 class _Call:
     """One call of a forward method, and the state that a second run must find again."""
 
-    def __init__(
-        self, forward: Callable[..., Any], arguments: object, buffers: list[tuple[nn.Module, str]]
-    ) -> None:
+    def __init__(self, forward: Callable[..., Any], arguments: object, state: CallState) -> None:
         self.forward = forward
         self.first_arguments: Any = arguments
         leaves, self.structure = pytree.tree_flatten(arguments, is_leaf=_is_cache)
         self.tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         self.places = list(self.tensors)
         self.others = [None if isinstance(leaf, Tensor) else _copy_cache(leaf) for leaf in leaves]
-        self.state = _State(buffers)
+        self.state = state
 
     def take_tensors(self) -> list[Tensor]:
         """They become checkpoint's own arguments, since it guards only those against change."""
@@ -134,11 +108,10 @@ class _Call:
 def run_checkpointed(
     forward: Callable[..., Any],
     arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    buffers: list[tuple[nn.Module, str]],
+    state: CallState,
     **options: Any,
 ) -> Any:
-    """`buffers` are those that `forward` changes, which a second run must not do again."""
-    call = _Call(forward, arguments, buffers)
+    call = _Call(forward, arguments, state)
     return checkpoint(call, *call.take_tensors(), **options, **_OPTIONS)
 
 
@@ -177,15 +150,31 @@ def attached(patches: Iterable[Patch]) -> Generator[None]:
 
 
 class Recomputed(Patch):
+    """`buffers` are those that the module changes, which a second run must not do again."""
+
     def __init__(
         self, module: nn.Module, action: str, products: int, buffers: list[tuple[nn.Module, str]]
     ) -> None:
         super().__init__(module)
         self.reused, self.products, self.buffers = ACTIONS[action], products, buffers
+        self.is_in_place = False
+
+    def attach(self) -> None:
+        if not self.is_in_place:
+            super().attach()
+        self.is_in_place = True
+        vars(self.module)[_IN_FORCE] = self
+
+    def detach(self) -> None:
+        """If something has wrapped it since, it stays in place and passes calls through."""
+        if vars(self.module).get(_IN_FORCE) is self:
+            del vars(self.module)[_IN_FORCE]
+            self.is_in_place = vars(self.module).get("forward") is not self
+            super().detach()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or getattr(self.module, _IN_FORCE, None) is not self:
             return forward(*args, **kwargs)
         options: dict[str, Any] = {}
         if self.reused:
@@ -194,14 +183,15 @@ class Recomputed(Patch):
             )
         if torch.compiler.is_compiling():  # its second run is a graph, without side effects
             return checkpoint(lambda: forward(*args, **kwargs), use_reentrant=False, **options)
-        return run_checkpointed(forward, (args, kwargs), self.buffers, **options)
+        return run_checkpointed(
+            forward, (args, kwargs), CallState(self.module, self.buffers), **options
+        )
 
 
 @contextmanager
 def replacing_policy(model: nn.Module) -> Generator[None]:
     """Takes any earlier policy off the model, and puts it back if the block fails."""
-    forwards = (vars(module).get("forward") for module in model.modules())
-    earlier = [forward for forward in forwards if isinstance(forward, Recomputed)]
+    earlier = [vars(each)[_IN_FORCE] for each in model.modules() if _IN_FORCE in vars(each)]
     for patch in earlier:
         patch.detach()
     try:

@@ -152,14 +152,14 @@ def read(path: AnyPath) -> tuple[Plan, Profile]:
 def check_is_for(model: nn.Module, profile: Profile, source: object) -> None:
     parameters = describe_parameters(model)
     types = {name: type(module).__name__ for name, module in model.named_modules()}
-    buffers = dict(model.named_buffers(remove_duplicate=False))
+    owners = {name.rpartition(".")[0] for name in profile.changing_buffers}
     pairs = [
         *(
             (name, profile.parameters.get(name), parameters.get(name))
             for name in profile.parameters | parameters
         ),
         *((each.name, each.type, types.get(each.name)) for each in profile.modules),
-        *((name, "a buffer", None) for name in profile.changing_buffers if name not in buffers),
+        *((name, "a module", None) for name in sorted(owners - types.keys())),
     ]
     for name, there, here in pairs:
         if there != here:

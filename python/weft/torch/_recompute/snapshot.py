@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import random
 import tempfile
 import weakref
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from weft.torch._recompute.checkpointing import plain_attributes
 from weft.torch._recompute.memory import plain_tensors
+from weft.torch._recompute.state import RandomState, plain_attributes
 
 _CHUNK_BYTES = 1 << 22
 
@@ -33,20 +31,17 @@ class Snapshot:
         self._file = file
         self._staging = bytearray(_CHUNK_BYTES)
         self._parameters: list[Tensor] = list(model.parameters())
-        self._buffers = [
-            (f"{prefix}.{name}".lstrip("."), module, name, buffer)
+        self._modules = [
+            (prefix, module, dict(module._buffers), plain_attributes(module))
             for prefix, module in model.named_modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
         ]
-        self._attributes = {module: plain_attributes(module) for _, module, *_ in self._buffers}
         self.changed_buffers: set[str] = set()
         """The names of those that any step has changed."""
 
         if any(map(nn.parameter.is_lazy, self._parameters)):
             raise ValueError("the model has lazy parameters: run it once first")
-        tensors = [*self._parameters, *(buffer for *_, buffer in self._buffers)]
-        self._starts = {id(tensor): self._write(tensor) for tensor in tensors}
+        tensors = (*self._parameters, *model.buffers())
+        self._values = [(tensor, tensor.shape, self._write(tensor)) for tensor in tensors]
         self._gradients: dict[Tensor, _Gradient] = {}
         self._sparse_gradients: dict[Tensor, Tensor] = {}
         for parameter in self._parameters:
@@ -58,7 +53,7 @@ class Snapshot:
                 )
 
         self._device = device
-        self._random = (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        self._random = (RandomState(model), torch.get_rng_state())
         self._device_random = (
             None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
         )
@@ -103,10 +98,29 @@ class Snapshot:
             saved = self._gradients.get(parameter)
             parameter.grad = saved.tensor() if saved else None
 
+    def _restore_values(self) -> None:
+        changed = set()
+        for tensor, shape, start in self._values:
+            if was_resized := tensor.shape != shape:
+                tensor.data = tensor.new_empty(shape)
+            if self._read(tensor, start) or was_resized:
+                changed.add(id(tensor))
+        for prefix, module, before, attributes in self._modules:
+            now = module._buffers
+            names = [
+                name
+                for name in before | now
+                if before.get(name) is not now.get(name) or id(now.get(name)) in changed
+            ]
+            self.changed_buffers.update(f"{prefix}.{name}".lstrip(".") for name in names)
+            if names:
+                now.clear()
+                now.update(before)
+                vars(module).update(attributes)
+
     def restore(self) -> None:
         self.drop_new_gradients()
-        for parameter in self._parameters:
-            self._read(parameter, self._starts[id(parameter)])
+        self._restore_values()
         for parameter, saved in self._gradients.items():
             if (grad := parameter.grad) is None:
                 parameter.grad = grad = torch.empty_like(parameter, dtype=saved.dtype)
@@ -114,15 +128,9 @@ class Snapshot:
             self._read(grad, saved.start)
         for parameter, grad in self._sparse_gradients.items():
             parameter.grad = grad.clone()
-        for full_name, module, name, buffer in self._buffers:
-            if self._read(buffer, self._starts[id(buffer)]) or module._buffers[name] is not buffer:
-                self.changed_buffers.add(full_name)
-                vars(module).update(self._attributes[module])
-            module._buffers[name] = buffer
 
-        random.setstate(self._random[0])
-        np.random.set_state(self._random[1])
-        torch.set_rng_state(self._random[2])
+        self._random[0].restore()
+        torch.set_rng_state(self._random[1])
         if self._device_random is not None:
             torch.get_device_module(self._device).set_rng_state(self._device_random, self._device)
 

@@ -22,6 +22,7 @@ import weft
 from weft.torch._recompute.checkpointing import Patch, costly_kind, run_checkpointed
 from weft.torch._recompute.layers import Part
 from weft.torch._recompute.memory import Meter, bytes_of, plain_tensors
+from weft.torch._recompute.state import CallState
 
 # Identifies memory, even after it has been freed.
 Storage: TypeAlias = StorageWeakRef
@@ -70,6 +71,7 @@ class Trace:
     def __init__(self, parts: list[Part], meter: Meter) -> None:
         self.meter = meter
         self.parents = {part.name: part.parent for part in parts}
+        self.modules = {part.name: part.module for part in parts}
         self.patches = [_Traced(part, self) for part in parts]
         self.layer_calls: list[LayerCall] = []
         self.order: dict[str, int] = {}
@@ -185,7 +187,7 @@ class Trace:
                 return self._run_module(name, forward, args, kwargs)
 
         self._begin_phase(layer)
-        result = run_checkpointed(run_either, (args, kwargs), buffers=[])
+        result = run_checkpointed(run_either, (args, kwargs), CallState(self.modules[name], []))
         if layer.calls[0].replay_end:
             if changes_input(layer, layer.calls[0]):
                 raise weft.InvalidArgumentError(
