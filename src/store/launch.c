@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "base/settings.h"
 #include "store/directory.h"
+#include "store/place.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -73,13 +74,27 @@ static weft_status agree_in(const char *directory, const char *source, weft_laun
     return weft_in(source, weft_key_agree(&launch->store, &launch->key));
 }
 
+/* A name that is loopback here is this host's real address to the others, so it gets both. */
+static weft_status host_store(weft_launch *launch)
+{
+    const weft_endpoint *given = &launch->client.server;
+    weft_interface interface;
+
+    WEFT_TRY(weft_store_server_start(*given, &launch->servers[0]));
+    if (!launch->servers[0] || !weft_name_misleads(launch->toward, given) ||
+        weft_interface_choose(NULL, &interface) != WEFT_OK)
+        return WEFT_OK;
+    return weft_store_server_start(weft_endpoint_at(interface.address, weft_endpoint_port(given)),
+                                   &launch->servers[1]);
+}
+
 /* At the client's server, which rank 0 hosts unless torchrun does. */
 static weft_status agree_by_tcp(weft_launch *launch)
 {
     const char *agent = weft_setting("TORCHELASTIC_USE_AGENT_STORE");
 
     if (launch->rank == 0 && !(agent && strcmp(agent, "True") == 0))
-        WEFT_TRY(weft_store_server_start(launch->client.server, &launch->server));
+        WEFT_TRY(host_store(launch));
     launch->store = weft_tcp_store(&launch->client);
     return weft_key_agree(&launch->store, &launch->key);
 }
@@ -188,5 +203,6 @@ weft_status weft_launch_open(const weft_group_options *options, weft_launch *lau
 
 void weft_launch_close(weft_launch *launch)
 {
-    weft_store_server_stop(launch->server);
+    for (size_t i = 0; i < WEFT_COUNT_OF(launch->servers); i++)
+        weft_store_server_stop(launch->servers[i]);
 }

@@ -14,7 +14,7 @@ typedef struct weft_launch {
     weft_store store;        /* without `agree` if the key was given: the job has one host */
     char toward[NI_MAXHOST]; /* a host of the job, for choosing an interface; or empty */
     weft_store_client client;
-    weft_store_server *server;
+    weft_store_server *servers[2];
 } weft_launch;
 
 /* Takes each fact from `options`, or else from the launcher's variables. Close it when the group

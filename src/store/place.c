@@ -124,8 +124,7 @@ static weft_status follow_default_route(weft_interface *interface)
     return weft_fail(WEFT_ERR_INVALID, "this host has no network interface that is up");
 }
 
-/* Debian maps a host's own name to loopback, although the others reach that name by the network. */
-static bool misleads(const char *host, const weft_endpoint *target)
+bool weft_name_misleads(const char *host, const weft_endpoint *target)
 {
     struct in6_addr number;
     return weft_endpoint_is_loopback(target) && strcmp(host, "localhost") != 0 &&
@@ -146,6 +145,6 @@ weft_status weft_interface_choose(const char *toward, weft_interface *interface)
         return WEFT_OK;
     if (toward)
         WEFT_TRY(weft_endpoint_resolve(toward, 1, &target));
-    return toward && !misleads(toward, &target) ? follow_route(toward, target, interface)
-                                                : follow_default_route(interface);
+    return toward && !weft_name_misleads(toward, &target) ? follow_route(toward, target, interface)
+                                                          : follow_default_route(interface);
 }

@@ -23,6 +23,10 @@ typedef struct weft_interface {
     weft_endpoint address; /* with port 0 */
 } weft_interface;
 
+/* Whether the name `host` has resolved to loopback, as `target`, although other hosts reach it by
+ * the network. Debian maps a host's own name so. */
+bool weft_name_misleads(const char *host, const weft_endpoint *target);
+
 /* The one that WEFT_INTERFACE names, or else the one by which the host `toward` (optional) is
  * reached, or else that of the default route. It sends nothing. */
 weft_status weft_interface_choose(const char *toward, weft_interface *interface);

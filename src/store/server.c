@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "store/protocol.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -84,6 +85,14 @@ static void serve(weft_store_server *self, size_t place)
     self->fds[place].fd = -1;
 }
 
+static size_t find_place(weft_store_server *self)
+{
+    for (size_t place = 0; place < MAX_VISITORS; place++)
+        if (self->fds[place].fd < 0)
+            return place;
+    return self->next_place++ % MAX_VISITORS;
+}
+
 static void *run(void *context)
 {
     weft_store_server *self = context;
@@ -96,7 +105,7 @@ static void *run(void *context)
 
         const int fd = weft_tcp_accept(self->fds[MAX_VISITORS].fd);
         if (fd >= 0) {
-            const size_t place = self->next_place++ % MAX_VISITORS;
+            const size_t place = find_place(self);
             weft_fd_close(self->fds[place].fd);
             self->fds[place].fd = fd;
             self->visitors[place].count = 0;
@@ -108,6 +117,25 @@ static void *run(void *context)
     }
 }
 
+static bool listens_at(int port)
+{
+    DIR *fds = opendir("/proc/self/fd");
+    bool found = false;
+
+    for (const struct dirent *each; fds && !found && (each = readdir(fds));) {
+        const int fd = (int)strtol(each->d_name, NULL, 10);
+        weft_endpoint own = {0};
+        int listens = 0;
+        found = getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof listens}) ==
+                    0 &&
+                listens && getsockname(fd, &own.any, &(socklen_t){sizeof own}) == 0 &&
+                own.any.sa_family != AF_UNIX && weft_endpoint_port(&own) == port;
+    }
+    if (fds)
+        closedir(fds);
+    return found;
+}
+
 weft_status weft_store_server_start(weft_endpoint endpoint, weft_store_server **server)
 {
     int listener;
@@ -115,7 +143,9 @@ weft_status weft_store_server_start(weft_endpoint endpoint, weft_store_server **
 
     *server = NULL;
     if (status != WEFT_OK)
-        return errno == EADDRINUSE ? WEFT_OK : weft_in("rank 0 must host the store", status);
+        return errno == EADDRINUSE && listens_at(weft_endpoint_port(&endpoint))
+                   ? WEFT_OK
+                   : weft_in("rank 0 must host the store", status);
 
     weft_store_server *self = weft_calloc(sizeof *self, "the store");
     if (self) {

@@ -6,8 +6,8 @@
 
 typedef struct weft_store_server weft_store_server;
 
-/* Serves from a thread, on that address alone. If the port is taken, `*server` is NULL: a store is
- * there already, or its clients will say that there is none. */
+/* Serves from a thread, on that address alone. If this process has a store at that port already,
+ * such as PyTorch's, `*server` is NULL. Another's is an error: it may be an earlier run's. */
 weft_status weft_store_server_start(weft_endpoint endpoint, weft_store_server **server);
 
 /* Takes NULL too. */

@@ -1,4 +1,5 @@
 /* What takes hosts with addresses and links of their own. It runs under support/namespaces.sh. */
+#include "store/tcp.h"
 #include "support/costs.h"
 #include "support/harness.h"
 
@@ -6,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mount.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -74,6 +76,54 @@ static void the_route_to_the_store_chooses_the_interface(weft_test *t)
     CHECK_EQ(weft_group_host(t->group, 1), 1);
     test_group_works(t->group);
     COMMAND("ip", "link", "delete", "decoy");
+}
+
+/* As on Debian, where a host's own name is loopback. */
+static void a_hosts_own_name_does_not_mislead(weft_test *t)
+{
+    const char *file = t->rank == 0 ? "/run/hosts0" : "/run/hosts1";
+    FILE *names = fopen(file, "w");
+
+    CHECK(names && fprintf(names, "%s node0\n", t->rank == 0 ? "127.0.1.1" : "10.77.0.1") > 0);
+    CHECK(fclose(names) == 0 && mount(file, "/etc/hosts", "none", MS_BIND, NULL) == 0);
+    t->options.store = NULL;
+    setenv("WEFT_STORE", "tcp://node0:29500", true);
+    CHECK_OK(weft_group_create(&t->options, &t->group));
+    test_group_works(t->group);
+}
+
+static void an_earlier_runs_process_holds_the_port(weft_test *t)
+{
+    weft_endpoint endpoint;
+    int fd;
+
+    if (t->rank == 1) {
+        CHECK_OK(weft_endpoint_parse("10.77.0.1:29502", &endpoint));
+        CHECK_OK(weft_tcp_listen(&endpoint, &fd));
+        t->common->flags[0] = 1;
+        test_await(&t->common->finished, 1);
+        return;
+    }
+    test_await(&t->common->flags[0], 1);
+    t->options.store = NULL;
+    setenv("WEFT_STORE", "tcp://10.77.0.1:29502", true);
+    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_SYSTEM,
+                "cannot listen at 10.77.0.1:29502: Address already in use");
+}
+
+/* The messages need longer than the sender flushes, and than the receiver waits for one that has
+ * gone and sends nothing. */
+static void a_slow_link_loses_no_last_message(weft_test *t)
+{
+    static char data[100000];
+
+    test_group_works(t->group);
+    if (t->rank == 1)
+        COMMAND("tc", "qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "16mbit", "burst",
+                "64k", "latency", "5s");
+    for (int tag = 0; tag < 30; tag++)
+        CHECK_OK((t->rank == 1 ? weft_send : weft_recv)(t->group, BUFFER(data, WEFT_BYTES),
+                                                        1 - t->rank, tag, NULL));
 }
 
 static void rank_0_must_be_where_the_store_is(weft_test *t)
@@ -149,7 +199,10 @@ int main(int argc, char **argv)
     for (uint64_t large = TEST_SANITIZED; large < 2; large++)
         RUN(a_partition_is_named_at_the_timeout, 4, .parameter = large, .hosts = "01");
     RUN(the_route_to_the_store_chooses_the_interface, 2, .hosts = "23", .no_group = true);
+    RUN(a_hosts_own_name_does_not_mislead, 2, .hosts = "01", .no_group = true);
+    RUN(an_earlier_runs_process_holds_the_port, 2, .hosts = "0", .no_group = true);
     RUN(rank_0_must_be_where_the_store_is, 2, .hosts = "01", .no_group = true);
     RUN(many_ranks_on_eight_hosts, 1, .no_group = true);
+    RUN(a_slow_link_loses_no_last_message, 2, .hosts = "01"); /* last, as the link stays slow */
     return test_finish();
 }

@@ -413,11 +413,11 @@ static void memory_runs_out(weft_test *t)
 int main(void)
 {
     for (uint64_t i = 0; i < (uint64_t)ENDINGS * WAITINGS; i++)
-        if (test_takes_case(i, 4))
+        if (test_takes_case(i, 6))
             RUN(survivors_name_the_lost_rank, 3, .parameter = i,
                 .processes = i % ENDINGS != DESTROYED);
     for (waiting where = 0; where < IN_TRANSFERS; where++) {
-        if (test_takes_case(where, TEST_SANITIZED ? 4 : 3))
+        if (test_takes_case(where, IN_TRANSFERS))
             RUN(a_timeout_names_the_late_ranks, 3, .parameter = where, .processes = true);
         RUN(abort_ends_every_wait, 3, .parameter = where);
         RUN(an_interrupt_ends_the_wait, 2, .parameter = where, .processes = true);
@@ -429,7 +429,8 @@ int main(void)
     RUN(a_held_stream_does_not_hold_the_caller, 1, .parameter = 0);
     RUN(a_held_stream_does_not_hold_the_caller, 1, .parameter = 1);
     RUN(a_group_may_be_destroyed_on_its_own_stream, 1);
-    RUN(a_standing_receive_is_not_late, 2);
+    if (test_takes_case(0, 2))
+        RUN(a_standing_receive_is_not_late, 2);
     RUN(a_forked_child_cannot_harm_its_parent, 2, .processes = true);
     RUN(memory_runs_out, 2, .processes = true);
     return test_finish();

@@ -4,7 +4,9 @@
 
 #include <weft/counters.h>
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { LABEL = 32, RECORD = 32, SMALL = 256, MIB = 1 << 20 };
 
@@ -60,6 +62,19 @@ static void check_broadcast(meter *self, char *data, size_t block, size_t lane)
     expect(self, copies * pieces, copies * block);
 }
 
+static size_t private_bytes(void)
+{
+    static const char name[] = "RssAnon:";
+    FILE *status = fopen("/proc/self/status", "r");
+    char line[128] = "";
+
+    CHECK(status);
+    while (strncmp(line, name, strlen(name)) != 0)
+        CHECK(fgets(line, sizeof line, status));
+    fclose(status);
+    return strtoull(line + strlen(name), NULL, 10) << 10;
+}
+
 void test_check_costs(weft_group *group, size_t block)
 {
     meter self = start_meter(group);
@@ -70,6 +85,10 @@ void test_check_costs(weft_group *group, size_t block)
                       dst = {test_alloc(n * block), n * block / 4, WEFT_FLOAT32, NULL},
                       one = {dst.data, block / 4, WEFT_FLOAT32, NULL},
                       small = {dst.data, SMALL / 4, WEFT_FLOAT32, NULL};
+
+    memset(src.data, 1, n * block);
+    memset(dst.data, 1, n * block);
+    const size_t memory = private_bytes() + (4 * n + 2 * self.hosts) * lane + outside * MIB;
 
     CHECK_OK(weft_barrier(group, NULL));
     expect(&self, 0, 0);
@@ -84,6 +103,7 @@ void test_check_costs(weft_group *group, size_t block)
     CHECK_OK(weft_all_to_all(group, src, dst, NULL));
     expect(&self, outside * weft_divide_up(block, 4 * (size_t)MIB), outside * block);
     check_broadcast(&self, dst.data, block, lane);
+    CHECK(private_bytes() <= memory || TEST_SANITIZED);
     free(src.data);
     free(dst.data);
 }

@@ -41,6 +41,31 @@ __attribute__((constructor)) static void keep_to_loopback(void)
         setenv("WEFT_INTERFACE", "lo", true);
 }
 
+#ifdef __SANITIZE_ADDRESS__
+/* GCC's leak checker guesses where a loaded library's thread-local storage lies, and for UCX's it
+ * sometimes guesses wrong and crashes. */
+__attribute__((visibility("default"))) const char *__asan_default_options(void);
+const char *__asan_default_options(void)
+{
+    return "intercept_tls_get_addr=0";
+}
+#endif
+
+#ifdef __SANITIZE_THREAD__
+/* UCX would patch the mmap that the sanitizer itself calls. */
+__attribute__((constructor)) static void keep_ucx_off_memory(void)
+{
+    setenv("UCX_MEM_EVENTS", "no", true);
+}
+
+/* UCX is not instrumented, so its own locking is invisible. */
+__attribute__((visibility("default"))) const char *__tsan_default_suppressions(void);
+const char *__tsan_default_suppressions(void)
+{
+    return "called_from_lib:libucp.so\ncalled_from_lib:libucs.so\ncalled_from_lib:libuct.so\n";
+}
+#endif
+
 /* As `ip netns exec` does. UCX finds its devices in /sys. */
 void test_hosts_enter_namespace(int host)
 {

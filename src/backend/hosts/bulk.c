@@ -12,6 +12,7 @@
 #include "backend/hosts/collectives.h"
 
 #include "backend/hosts/partial.h"
+#include "base/machine.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,7 @@ typedef struct bay {
 typedef struct workshop {
     bay bays[2][2];
     size_t lane_bytes;
+    size_t cache_bytes; /* this rank's share */
     weft_span blocks[WEFT_MAX_RANKS];
     size_t places[WEFT_MAX_RANKS]; /* in a pack, by rank */
 } workshop;
@@ -70,6 +72,18 @@ static size_t bytes_of(const job *self, const weft_partial *form, int rank, size
 {
     return window(self, self->blocks[rank], piece).count / self->width *
            (form ? form->width : self->width);
+}
+
+static void copy_to_dst(const job *self, weft_span part, const char *from)
+{
+    char *to = self->call->dst + part.start;
+
+    if (part.count == 0 || to == from)
+        return;
+    if (self->pieces * self->lane * (size_t)self->net->size > self->shop->cache_bytes)
+        self->net->kernels->copy_past_caches(to, from, part.count);
+    else
+        memcpy(to, from, part.count);
 }
 
 /* Receives must be added before sends. */
@@ -194,7 +208,6 @@ static weft_status start_spread(const job *self, bay *at, size_t piece)
     weft_net *net = self->net;
     const size_t own_bytes = bytes_of(self, NULL, net->rank, piece);
     const char *own = own_bytes > 0 ? self->own + piece * self->lane : NULL;
-    char *own_place = NULL;
 
     if (net->host == self->informed_host)
         return WEFT_OK;
@@ -204,16 +217,16 @@ static weft_status start_spread(const job *self, bay *at, size_t piece)
         const weft_span part = window(self, self->blocks[owner], piece);
         char *place = net->neighbours > 1 ? at->pack + self->shop->places[owner]
                                           : self->call->dst + part.start;
-        if (owner == net->rank)
-            own_place = place;
-        else if (acts_for(net, owner))
+        if (owner != net->rank && acts_for(net, owner))
             add_receive(at, owner, place, part.count);
     }
     for (int i = 1; i < net->map.hosts; i++)
         if (host_after(net, i) != self->informed_host)
             add_send(at, weft_map_deputy(&net->map, host_after(net, i), net->rank), own, own_bytes);
-    if (own && own_place && own != own_place)
-        memcpy(own_place, own, own_bytes);
+    if (own && net->neighbours > 1)
+        memcpy(at->pack + self->shop->places[net->rank], own, own_bytes);
+    else if (own)
+        copy_to_dst(self, window(self, self->blocks[net->rank], piece), own);
     return WEFT_OK;
 }
 
@@ -241,11 +254,9 @@ static weft_status finish_spread(const job *self, bay *at, size_t piece)
     WEFT_TRY(weft_host_run(net, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
                                             .dst = at->pack, .table = net->turn.counts,
                                             .table_count = (size_t)net->neighbours}));
-    for (int owner = 0; owner < net->size; owner++) {
-        const weft_span part = window(self, self->blocks[owner], piece);
-        if (part.count > 0)
-            memcpy(self->call->dst + part.start, at->pack + self->shop->places[owner], part.count);
-    }
+    for (int owner = 0; owner < net->size; owner++)
+        copy_to_dst(self, window(self, self->blocks[owner], piece),
+                    at->pack + self->shop->places[owner]);
     return WEFT_OK;
 }
 
@@ -275,8 +286,7 @@ static weft_status finish_deal(const job *self, bay *at, size_t piece)
                     to = window(self, net->turn.received[net->rank], piece);
 
     (void)at;
-    if (to.count > 0 && self->call->dst + to.start != self->call->src + from.start)
-        memcpy(self->call->dst + to.start, self->call->src + from.start, to.count);
+    copy_to_dst(self, to, self->call->src + from.start);
     return WEFT_OK;
 }
 
@@ -390,6 +400,7 @@ static workshop *build_workshop(const weft_net *net)
         return NULL;
     char *packs = (char *)shop + head, *inboxes = packs + 4 * size * lane;
     shop->lane_bytes = lane;
+    shop->cache_bytes = weft_machine_cache_bytes() / (size_t)net->neighbours;
     for (size_t i = 0; i < 4; i++)
         shop->bays[i / 2][i % 2] = (bay){.parcels = (weft_parcel *)(shop + 1) + i * 2 * size,
                                          .pack = packs + i * size * lane,

@@ -78,7 +78,8 @@ weft_status weft_net_collective(weft_net *net, const weft_call *call)
 
     begin_turn(net);
     const weft_status status = weft_records_exchange(net, call, &is_done);
-    if (status == WEFT_ERR_MISMATCH && weft_backend_shm.check(net->shm) == WEFT_OK)
+    if (status == WEFT_ERR_MISMATCH && weft_backend_shm.check(net->shm) == WEFT_OK &&
+        !weft_sentinel_is_broken(net->sentinel))
         return weft_discord_explain(net, call);
     WEFT_TRY(status);
     if (call->kind == WEFT_CALL_ALLOC)

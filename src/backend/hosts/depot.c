@@ -1,6 +1,7 @@
 #include "backend/hosts/depot.h"
 
 #include "backend/shm/shm.h"
+#include "base/wait.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -222,6 +223,7 @@ static void on_arrival(void *context, const void *head, void *data, size_t bytes
     if (!depot->wire || label.sender < 0 || label.sender >= depot->map->size ||
         is_stale(depot, &label))
         return;
+    depot->heard_at[label.sender] = weft_now();
     if (label.kind > WEFT_LABEL_PIECE) {
         depot->on_letter(depot->context, &label, data, offered ? 0 : bytes);
         depot->has_ended = true;

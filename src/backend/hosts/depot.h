@@ -70,8 +70,9 @@ typedef struct weft_depot {
     void (*on_work)(void *context);
     void *context;
 
-    bool has_ended;                   /* a parcel or a letter; the caller clears it */
-    _Atomic uint64_t messages, bytes; /* sent to other hosts */
+    bool has_ended;                    /* a parcel or a letter; the caller clears it */
+    uint64_t heard_at[WEFT_MAX_RANKS]; /* when something last came from each peer */
+    _Atomic uint64_t messages, bytes;  /* sent to other hosts */
 
     uint64_t turn;                  /* parcels of earlier ones are dropped */
     weft_parcel_list outbox, ended; /* for the wire, and back from it */

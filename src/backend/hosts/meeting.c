@@ -219,6 +219,8 @@ static weft_status meet_by_parent(weft_meeting *meeting)
         weft_sentinel_remove(meeting->parent, &sign);
         return status;
     }
+    if (roster->failure.status != WEFT_OK)
+        meeting->deadline = weft_after(weft_now(), WEFT_COURTESY_MS);
     /* The hub may still be in an earlier meeting of the same ranks. */
     while (status == WEFT_ELSEWHERE) {
         weft_endpoint endpoint;

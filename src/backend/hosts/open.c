@@ -155,11 +155,8 @@ static weft_poll poll_lines(void *context)
     weft_net *net = context;
     bool all = true;
 
-    for (int distance = 1; distance < net->size; distance *= 2) {
-        const int rank = (net->rank + distance) % net->size;
-        all &=
-            weft_sentinel_address(net->sentinel, rank) || weft_sentinel_fate(net->sentinel, rank);
-    }
+    for (int distance = 1; distance < net->size; distance *= 2)
+        all &= weft_sentinel_knows(net->sentinel, (net->rank + distance) % net->size);
     return all ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 

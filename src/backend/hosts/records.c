@@ -9,15 +9,11 @@
  * remaining steps at once, and is done. */
 #include "backend/hosts/collectives.h"
 
-#include "backend/hosts/partial.h"
+#include "backend/hosts/cargo.h"
 
 #include <string.h>
 
-enum {
-    /* A call's data travels in the records if that of all hosts together is no more than this. */
-    RIDING_BYTES = 128 << 10,
-    ALIGNMENT = 16,
-};
+enum { ALIGNMENT = 16 };
 
 /* What a leader knows so far; the greater wins. */
 typedef enum finding { AGREEMENT, DISAGREEMENT, REFUSAL } finding;
@@ -31,7 +27,7 @@ typedef struct record {
 
 static size_t most_bytes(const weft_map *map)
 {
-    return RIDING_BYTES + (size_t)map->hosts * (sizeof(record) + ALIGNMENT);
+    return WEFT_CARGO_BYTES + (size_t)map->hosts * (sizeof(record) + ALIGNMENT);
 }
 
 /* A message from ranks that disagree may be as long again. */
@@ -54,125 +50,6 @@ static bool leads(const weft_net *net)
 {
     return net->map.index_of[net->rank] == 0;
 }
-
-/* ---- The data that rides along. A rank's share of a record is its src, less the block that it
- * sends to itself where no neighbour needs to find that there. */
-
-typedef struct cargo {
-    weft_net *net;
-    const weft_call *call;
-    const weft_call_shape *shape;
-    weft_partial form;
-    size_t all_blocks; /* elements */
-} cargo;
-
-static size_t block_of(const cargo *self, int rank)
-{
-    return self->shape->uneven ? (size_t)self->call->table[rank] : self->call->count;
-}
-
-static size_t share_of(const cargo *self, int rank)
-{
-    if (!weft_party_has(self->shape->senders, self->call, rank))
-        return 0;
-    if (!self->shape->scatters)
-        return block_of(self, rank) * self->form.width;
-    return (self->all_blocks - (self->net->is_flat ? block_of(self, rank) : 0)) * self->form.width;
-}
-
-/* Ranks with equal headers decide this alike. */
-static bool rides(cargo *self)
-{
-    const weft_net *net = self->net;
-    size_t bytes = 0;
-
-    if (self->shape->uneven && self->shape->scatters && self->shape->gathers)
-        return false;
-    for (int rank = 0; rank < net->size; rank++)
-        self->all_blocks += weft_min(block_of(self, rank), 2 * (size_t)RIDING_BYTES);
-    for (int rank = 0; rank < net->size && bytes <= RIDING_BYTES; rank++)
-        if (!self->shape->reduces || net->map.index_of[rank] == 0)
-            bytes += block_of(self, rank) > RIDING_BYTES ? RIDING_BYTES + 1 : share_of(self, rank);
-    return bytes <= RIDING_BYTES;
-}
-
-static void write_share(const cargo *self, char *to)
-{
-    const weft_net *net = self->net;
-    const size_t width = weft_dtype_size(self->call->dtype);
-
-    for (int peer = 0; peer < net->size; peer++) {
-        const weft_span block = net->turn.sent[peer];
-        if (block.count == 0 || (self->shape->scatters && net->is_flat && peer == net->rank))
-            continue;
-        weft_partial_make(&self->form, to, self->call->src + block.start, block.count / width);
-        if (!self->shape->scatters)
-            return;
-        to += block.count / width * self->form.width;
-    }
-}
-
-static weft_status load(const cargo *self, record *own)
-{
-    weft_net *net = self->net;
-    const int *neighbours = weft_map_ranks(&net->map, net->host);
-    const weft_partial *form = &self->form;
-    char *mine = own->payload;
-
-    for (int i = 0; i < (self->shape->reduces ? 1 : net->neighbours); i++) {
-        net->turn.counts[i] = (int64_t)share_of(self, neighbours[i]);
-        mine = neighbours[i] == net->rank ? own->payload + own->bytes : mine;
-        own->bytes += (uint32_t)net->turn.counts[i];
-    }
-    write_share(self, mine);
-    if (net->neighbours == 1 || own->bytes == 0)
-        return WEFT_OK;
-    if (self->shape->reduces)
-        return weft_host_run(net, (weft_call){WEFT_CALL_REDUCE, form->dtype, form->op, .src = mine,
-                                              .dst = mine,
-                                              .count = own->bytes / form->width * form->words});
-    return weft_host_run(net, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
-                                          .dst = own->payload, .table = net->turn.counts,
-                                          .table_count = (size_t)net->neighbours});
-}
-
-static void unload(const cargo *self, record *each)
-{
-    weft_net *net = self->net;
-    const weft_call *call = self->call;
-    const weft_span *received = net->turn.received;
-    size_t before = 0; /* elements of the blocks before this rank's */
-
-    if (!weft_party_has(self->shape->receivers, call, net->rank))
-        return;
-    for (int rank = 0; self->shape->scatters && rank < net->rank; rank++)
-        before += block_of(self, rank);
-    for (int i = 0; i < net->map.hosts; i++, each = next_record(each)) {
-        const int host = (net->host + i) % net->map.hosts;
-        const char *share = each->payload;
-
-        for (int j = 0; j < (self->shape->reduces ? 1 : weft_map_count(&net->map, host)); j++) {
-            const int from = weft_map_ranks(&net->map, host)[j];
-            const bool lacks_own = self->shape->scatters && net->is_flat && from < net->rank;
-            const char *block =
-                share + (before - (lacks_own ? block_of(self, from) : 0)) * self->form.width;
-
-            if (received[from].count > 0 && from == net->rank &&
-                (net->is_flat || !self->shape->reduces))
-                block = call->src + net->turn.sent[from].start;
-            net->turn.terms[host] = block;
-            if (!self->shape->reduces && received[from].count > 0 &&
-                block != call->dst + received[from].start)
-                memcpy(call->dst + received[from].start, block, received[from].count);
-            share += share_of(self, from);
-        }
-    }
-    if (self->shape->reduces)
-        weft_partial_finish(&self->form, call->dst, net->turn.terms, (size_t)net->map.hosts,
-                            received[net->rank].count / weft_dtype_size(call->dtype));
-}
-
-/* ---- The headers */
 
 /* The digests of all_to_all_v differ, and must only add up to zero over all ranks. */
 static bool agree(const weft_header *headers, int count)
@@ -292,11 +169,21 @@ static weft_status tell_neighbours(weft_net *net, record *own, bool has_cargo)
     return summary.bytes > 0 ? broadcast(net, own, summary.bytes) : WEFT_OK;
 }
 
+static void unload(const weft_cargo *cargo, record *each)
+{
+    weft_net *net = cargo->net;
+
+    for (int i = 0; i < net->map.hosts; i++, each = next_record(each))
+        net->turn.terms[(net->host + i) % net->map.hosts] = each->payload;
+    weft_cargo_unload(cargo, net->turn.terms);
+}
+
 weft_status weft_records_exchange(weft_net *net, const weft_call *call, bool *is_done)
 {
     record *own = (record *)net->turn.records;
-    cargo goods = {net, call, weft_shape_of(call), weft_partial_of(net, call)};
-    const bool moves = goods.shape->senders != WEFT_NOBODY && !call->on_gpu;
+    const bool moves = weft_shape_of(call)->senders != WEFT_NOBODY && !call->on_gpu;
+    weft_cargo cargo;
+    size_t bytes = 0;
     const weft_status status = compare_within_host(net, call, own);
 
     if (status == WEFT_ERR_REFUSED) {
@@ -309,9 +196,10 @@ weft_status weft_records_exchange(weft_net *net, const weft_call *call, bool *is
     if (moves)
         weft_call_spans(call, net->rank, net->size, net->turn.sent, net->turn.received);
 
-    const bool has_cargo = moves && own->finding == AGREEMENT && rides(&goods);
+    const bool has_cargo = moves && own->finding == AGREEMENT && weft_cargo_plan(&cargo, net, call);
     if (has_cargo)
-        WEFT_TRY(load(&goods, own));
+        WEFT_TRY(weft_cargo_load(&cargo, own->payload, &bytes));
+    own->bytes = (uint32_t)bytes;
     if (leads(net))
         WEFT_TRY(circulate(net, own));
     if (net->neighbours > 1)
@@ -321,7 +209,7 @@ weft_status weft_records_exchange(weft_net *net, const weft_call *call, bool *is
     if (own->finding == DISAGREEMENT)
         return WEFT_ERR_MISMATCH;
     if (has_cargo)
-        unload(&goods, own);
+        unload(&cargo, own);
     *is_done = has_cargo || !moves;
     return WEFT_OK;
 }

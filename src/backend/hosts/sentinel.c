@@ -32,7 +32,8 @@ typedef enum note_kind {
 } note_kind;
 
 typedef struct peer {
-    _Atomic(void *) address;
+    atomic_bool is_met;
+    _Atomic(void *) address; /* one that has no wire has none */
     _Atomic(const char *) fate;
     _Atomic uint64_t gone_since;
     _Atomic(weft_line *) line; /* one of those that it has */
@@ -114,7 +115,7 @@ static void take_cause(weft_sentinel *self, const weft_error *cause)
 /* One that had a line would have said goodbye on it. */
 static void conclude_gone(weft_sentinel *self, int rank)
 {
-    if (self->peers[rank].address)
+    if (self->peers[rank].is_met)
         learn_of_death(self, rank);
     else
         set_fate(self, rank, VANISHED);
@@ -152,11 +153,11 @@ static void meet(weft_sentinel *self, weft_line *line, const weft_note *note, co
     if (self->broken)
         tell(self, line, BREAK, 0, &self->cause, sizeof self->cause);
 
-    void *copy = other->address ? NULL : malloc(note->bytes + 1);
-    if (copy) {
+    void *copy = other->address || note->bytes == 0 ? NULL : malloc(note->bytes);
+    if (copy)
         other->address = memcpy(copy, address, note->bytes);
-        self->setup.on_news(self->setup.context, NULL);
-    }
+    other->is_met = true;
+    self->setup.on_news(self->setup.context, NULL);
 }
 
 static void answer_seeker(weft_sentinel *self, weft_line *line)
@@ -245,22 +246,42 @@ const char *weft_sentinel_fate(weft_sentinel *sentinel, int rank)
     return follow(sentinel, rank)->fate;
 }
 
-static weft_poll poll_first_answer(void *context)
+bool weft_sentinel_knows(weft_sentinel *sentinel, int rank)
 {
-    const peer *other = context;
-    return other->address || other->fate ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    const peer *other = follow(sentinel, rank);
+    return other->is_met || other->fate || rank == sentinel->setup.rank;
+}
+
+typedef struct inquiry {
+    weft_sentinel *sentinel;
+    int rank;
+} inquiry;
+
+/* A line that has just ended is being dialled again, which will tell. */
+static weft_poll poll_inquiry(void *context)
+{
+    const inquiry *self = context;
+    const peer *other = follow(self->sentinel, self->rank);
+
+    weft_sentinel_catch_up(self->sentinel);
+    pthread_mutex_lock(&self->sentinel->lines.lock);
+    const weft_line *line = other->line;
+    const bool is_settled = other->fate || !line || line->is_known;
+    pthread_mutex_unlock(&self->sentinel->lines.lock);
+    return is_settled ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
 bool weft_sentinel_is_gone(weft_sentinel *sentinel, int rank)
 {
-    peer *other = follow(sentinel, rank);
+    weft_error kept;
 
-    weft_sentinel_catch_up(sentinel);
-    weft_wait(&(weft_waiter){.poll = poll_first_answer,
-                             .context = other,
+    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* a timeout here is nobody's error */
+    weft_wait(&(weft_waiter){.poll = poll_inquiry,
+                             .context = &(inquiry){sentinel, rank},
                              .timeout_ms = FIRST_ANSWER_MS,
                              .uninterruptible = true});
-    return other->fate != NULL;
+    weft_error_raise(&kept);
+    return sentinel->peers[rank].fate != NULL;
 }
 
 int weft_sentinel_first_dead(const weft_sentinel *sentinel)

@@ -37,7 +37,8 @@ void weft_sentinel_stop(weft_sentinel *sentinel);
 /* Takes in, on this thread, the news that has arrived. */
 void weft_sentinel_catch_up(weft_sentinel *sentinel);
 
-/* These three open a line to `rank` if there is none, and say what is known so far. */
+/* These four open a line to `rank` if there is none, and say what is known so far. */
+bool weft_sentinel_knows(weft_sentinel *sentinel, int rank); /* it has answered, or is gone */
 const void *weft_sentinel_address(weft_sentinel *sentinel, int rank); /* NULL: not yet known */
 uint64_t weft_sentinel_gone_since(weft_sentinel *sentinel, int rank); /* WEFT_NEVER: not gone */
 const char *weft_sentinel_fate(weft_sentinel *sentinel, int rank);    /* NULL: not gone */

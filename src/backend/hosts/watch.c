@@ -2,7 +2,8 @@
 #include "backend/hosts/net.h"
 
 enum {
-    /* What a rank sent before it went travels apart from the news of that, and may be slower. */
+    /* What a rank sent before it went travels apart from the news of that, and may be slower.
+     * This counts from the news or from its last message, whichever came later. */
     GRACE_MS = 300,
     /* When a connection fails, the news of why is usually close behind. */
     FAULT_GRACE_MS = 3000,
@@ -62,7 +63,7 @@ static bool is_beyond_hope(weft_net *net, int rank, weft_text *fate)
 
     if (since != WEFT_NEVER) {
         weft_text_add(fate, "%s", weft_sentinel_fate(net->sentinel, rank));
-        return now >= weft_after(since, GRACE_MS);
+        return now >= weft_after(weft_max(since, net->depot.heard_at[rank]), GRACE_MS);
     }
     if (!fault)
         return false;

@@ -158,9 +158,6 @@ static void configure(ucp_config_t *config, const weft_interface *interface)
     suggest(config, "TCP_RX_SEG_SIZE", segment.chars);
     /* A blocking connect to a host that is cut off would outlast the group's timeout. */
     suggest(config, "TCP_CONN_NB", "y");
-    /* Over TCP a put lands in its buffer without a copy, whereas a get is emulated. */
-    if (!rdma)
-        suggest(config, "RNDV_SCHEME", "put_zcopy");
     /* This would begin UCX's handshake before wire.c has made that safe. */
     weft_ucx.ucp_config_modify(config, "RESOLVE_REMOTE_EP_ID", "off");
     /* One rail keeps eager messages in order. */
