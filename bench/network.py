@@ -1,0 +1,88 @@
+"""weft over TCP:  python bench/network.py [mpi] [gloo] [overlap]
+
+mpi and gloo race those libraries on 2 ranks over loopback. overlap runs bench/slow_link.py on two
+hosts. All of it happens in network namespaces of its own, which takes root or user namespaces.
+"""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+
+import mpis
+
+SIZES = {
+    "16 B": "16",
+    "1 KiB": "1K",
+    "32 KiB": "32K",
+    "1 MiB": "1M",
+    "16 MiB": "16M",
+    "64 MiB": "64M",
+}
+CALLS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
+OVER_LOOPBACK = {"WEFT_BACKEND": "ucx", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def race_open_mpi() -> None:
+    mpi = mpis.find("Open MPI")
+    launcher = [mpi.mpiexec, "-n", 2, "--bind-to", "core", "--allow-run-as-root"]
+    launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp"]
+    launcher += ["--mca", "btl_tcp_if_include", "lo"]
+    arguments = ["--rival", mpi.rival, "--sizes", ",".join(SIZES.values()), *CALLS]
+    # Two builds of UCX cannot share a process, so weft takes the one that Open MPI links, if any.
+    ucx = {"WEFT_UCX_LIBRARY": str(library) for library in mpi.home.glob("lib/libucp.so.0")}
+    rows = mpis.run_bench(launcher, arguments, OVER_LOOPBACK | ucx)
+
+    print(f"Microseconds for weft and for Open MPI {mpi.version()}, and their ratio:\n")
+    print("| Call |", " | ".join(SIZES), "|\n| --- |" + " --: |" * len(SIZES))
+    for call in CALLS:
+        times = [(row["time_us"], row["rival_time_us"]) for row in rows if row["operation"] == call]
+        cells = [f"{ours:.0f} / {theirs:.0f}, **{theirs / ours:.2f}x**" for ours, theirs in times]
+        print(f"| {call} |", " | ".join(cells), "|")
+    mean = statistics.geometric_mean(row["rival_time_us"] / row["time_us"] for row in rows)
+    print(f"\nGeometric mean: **{mean:.2f}x**\n", flush=True)
+
+
+def race_gloo() -> None:
+    print("Through PyTorch, microseconds for weft and for Gloo, and their ratio:\n", flush=True)
+    command = [mpis.WEFT, "run", "-n", "2", sys.executable, mpis.ROOT / "bench/collectives.py"]
+    subprocess.check_call([str(word) for word in command], env=os.environ | OVER_LOOPBACK)
+    print(flush=True)
+
+
+def time_overlap() -> None:
+    """Each host gets one core, which its rank's network threads share with its computing."""
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}
+    cores = sorted(os.sched_getaffinity(0))
+    script = [sys.executable, str(mpis.ROOT / "bench/slow_link.py")]
+    ranks = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", f"host{rank}", "taskset", "-c", str(cores[-rank]), *script],
+            env=os.environ | job | {"RANK": str(rank), "OMP_NUM_THREADS": "1"},
+        )
+        for rank in range(2)
+    ]
+    if [rank.wait() for rank in ranks] != [0, 0]:
+        sys.exit("a rank of slow_link.py failed")
+
+
+PARTS = {"mpi": race_open_mpi, "gloo": race_gloo, "overlap": time_overlap}
+
+
+def main() -> None:
+    chosen = sys.argv[1:] or list(PARTS)
+    if unknown := set(chosen) - set(PARTS):
+        sys.exit(f"there is no part {', '.join(unknown)}: choose from {', '.join(PARTS)}")
+    if "WEFT_TEST_NAMESPACES" not in os.environ:
+        if "mpi" in chosen:
+            mpis.find("Open MPI")  # while there is still a way out, to download it
+        namespaces = str(mpis.ROOT / "tests/support/namespaces.sh")
+        os.execv(namespaces, [namespaces, "2", sys.executable, __file__, *chosen])
+    for part in chosen:
+        PARTS[part]()
+
+
+if __name__ == "__main__":
+    main()
