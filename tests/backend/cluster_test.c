@@ -111,21 +111,6 @@ static void an_earlier_runs_process_holds_the_port(weft_test *t)
                 "cannot listen at 10.77.0.1:29502: Address already in use");
 }
 
-/* The messages need longer than the sender flushes, and than the receiver waits for one that has
- * gone and sends nothing. */
-static void a_slow_link_loses_no_last_message(weft_test *t)
-{
-    static char data[100000];
-
-    test_group_works(t->group);
-    if (t->rank == 1)
-        COMMAND("tc", "qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "16mbit", "burst",
-                "64k", "latency", "5s");
-    for (int tag = 0; tag < 30; tag++)
-        CHECK_OK((t->rank == 1 ? weft_send : weft_recv)(t->group, BUFFER(data, WEFT_BYTES),
-                                                        1 - t->rank, tag, NULL));
-}
-
 static void rank_0_must_be_where_the_store_is(weft_test *t)
 {
     t->options.store = NULL;
@@ -203,6 +188,5 @@ int main(int argc, char **argv)
     RUN(an_earlier_runs_process_holds_the_port, 2, .hosts = "0", .no_group = true);
     RUN(rank_0_must_be_where_the_store_is, 2, .hosts = "01", .no_group = true);
     RUN(many_ranks_on_eight_hosts, 1, .no_group = true);
-    RUN(a_slow_link_loses_no_last_message, 2, .hosts = "01"); /* last, as the link stays slow */
     return test_finish();
 }

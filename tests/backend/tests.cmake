@@ -15,14 +15,13 @@ function(weft_add_layout place hosts)
   endforeach()
 endfunction()
 
-if(WEFT_HAS_UCX)
+# UCX is not instrumented: it crashes the thread sanitizer, or draws its false reports.
+if(WEFT_HAS_UCX AND NOT WEFT_SANITIZE MATCHES thread)
   set(conformance group_collectives group_errors group_p2p group_same_bits)
   set(failures group_failure group_fault)
   weft_add_layout(loopback 01021 ${conformance} ${failures} group_program group_subgroup)
-  # The first layout has every path of the others, so the sanitizers need less.
-  if(NOT WEFT_SANITIZE MATCHES thread)
-    weft_add_layout(loopback ucx ${conformance} ${failures} group_order)
-  endif()
+  weft_add_layout(loopback ucx ${conformance} ${failures} group_order)
+  # Namespaces add no path through weft.
   if(NOT WEFT_SANITIZE)
     weft_add_layout(namespaces 0101 ${conformance} ${failures})
     weft_add_layout(namespaces 0111 ${conformance} ${failures})

@@ -51,21 +51,6 @@ const char *__asan_default_options(void)
 }
 #endif
 
-#ifdef __SANITIZE_THREAD__
-/* UCX would patch the mmap that the sanitizer itself calls. */
-__attribute__((constructor)) static void keep_ucx_off_memory(void)
-{
-    setenv("UCX_MEM_EVENTS", "no", true);
-}
-
-/* UCX is not instrumented, so its own locking is invisible. */
-__attribute__((visibility("default"))) const char *__tsan_default_suppressions(void);
-const char *__tsan_default_suppressions(void)
-{
-    return "called_from_lib:libucp.so\ncalled_from_lib:libucs.so\ncalled_from_lib:libuct.so\n";
-}
-#endif
-
 /* As `ip netns exec` does. UCX finds its devices in /sys. */
 void test_hosts_enter_namespace(int host)
 {
