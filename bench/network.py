@@ -32,7 +32,8 @@ def race_open_mpi() -> None:
     launcher += ["--mca", "btl_tcp_if_include", "lo"]
     arguments = ["--rival", mpi.rival, "--sizes", ",".join(SIZES.values()), *CALLS]
     # Two builds of UCX cannot share a process, so weft takes the one that Open MPI links, if any.
-    ucx = {"WEFT_UCX_LIBRARY": str(library) for library in mpi.home.glob("lib/libucp.so.0")}
+    library = mpi.home / "lib/libucp.so.0"
+    ucx = {"WEFT_UCX_LIBRARY": str(library)} if library.exists() else {}
     rows = mpis.run_bench(launcher, arguments, OVER_LOOPBACK | ucx)
 
     print(f"Microseconds for weft and for Open MPI {mpi.version()}, and their ratio:\n")
