@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from mpis import WEFT, run_bench
-from timing import print_heading, print_row, race
+from timing import chosen_parts, print_heading, print_row, race, resident
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -82,28 +82,26 @@ def kernel(alone: weft.Group) -> None:
 
 def bfloat16(alone: weft.Group) -> None:
     print(f"\nThe speed of weft's bfloat16 on one core, 2 heads of {SHORT} tokens, causal\n")
-    names = "weft's float32", "PyTorch's bfloat16"
-    print_heading(
-        "Head size", *(f"{way}, over {name}" for way in ("Forward", "Backward") for name in names)
-    )
+    print_heading("Head size", "Against", "Forward", "Backward")
     for head_size in (64, 128):
         cp, halves = (
             ContextParallel(SHORT, alone),
             inputs(2, SHORT, head_size, dtype=torch.bfloat16),
         )
-        passes = race_passes(
-            {
-                "weft": (cp.attention, halves),
-                names[0]: (
-                    cp.attention,
-                    [each.detach().float().requires_grad_() for each in halves],
-                ),
-                names[1]: (partial(scaled_dot_product_attention, is_causal=True), halves),
-            }
-        )
-        print_row(
-            head_size, *(f"{each[name] / each['weft']:.2f}x" for each in passes for name in names)
-        )
+        floats = [each.detach().float().requires_grad_() for each in halves]
+        rivals: dict[str, tuple[Attend, list[Tensor]]] = {
+            "weft": (cp.attention, halves),
+            "weft's float32": (cp.attention, floats),
+        }
+        # Without BF16 instructions PyTorch's backward pass would take minutes.
+        if weft.isa() == "avx512_bf16":
+            rivals["PyTorch's bfloat16"] = (
+                partial(scaled_dot_product_attention, is_causal=True),
+                halves,
+            )
+        passes = race_passes(rivals)
+        for name in list(rivals)[1:]:
+            print_row(head_size, name, *(f"{each[name] / each['weft']:.2f}x" for each in passes))
 
 
 def both_passes(cp: ContextParallel, heads: int = 2, size: int = 64) -> Callable[[], object]:
@@ -188,12 +186,6 @@ def balance(_alone: weft.Group) -> None:
         print_row(size, f"{max(excess[:3]):.1%}", f"{max(excess[3:]):.1%}")
 
 
-def resident(field: str) -> int:
-    """Bytes."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition(f"{field}:")[2].split()[0]) << 10
-
-
 def footprint(length: int) -> None:
     """A rank of `memory`'s jobs. The small call loads what any call needs."""
     with weft.Group() as group:
@@ -217,9 +209,7 @@ def memory(_alone: weft.Group) -> None:
 
 def main() -> None:
     parts = {each.__name__: each for each in (ranks, kernel, bfloat16, masks, balance, memory)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"{', '.join(unknown)}: the parts are {', '.join(parts)}")
-    wanted = [name for name in parts if name in sys.argv[1:] or len(sys.argv) == 1]
+    wanted = chosen_parts(parts)
     torch.distributed.init_process_group("weft")
     rank = torch.distributed.get_rank()
     with weft.Group(0, 1) as alone:

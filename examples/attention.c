@@ -30,8 +30,9 @@ static weft_status attend(weft_attention_plan *plan, int rank)
         v[token][0] = (float)positions[token];
     if (status == WEFT_OK)
         status = weft_attention_forward(plan, &args);
-    if (status == WEFT_OK && positions[tokens - 1] == LENGTH - 1)
-        printf("the last token sees positions around %.1f\n", out[tokens - 1][0]);
+    for (int64_t token = 0; token < tokens && status == WEFT_OK; token++)
+        if (positions[token] == LENGTH - 1)
+            printf("the last token sees positions around %.1f\n", out[token][0]);
     return status;
 }
 

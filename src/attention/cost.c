@@ -60,11 +60,11 @@ static weft_method method_of(size_t team_size, size_t ranks)
     return team_size == ranks ? WEFT_METHOD_ULYSSES : WEFT_METHOD_HYBRID;
 }
 
-/* `only_hybrid` has no result, and gives a team size of 0, if the ranks are prime. */
+/* If the ranks are prime, `only_hybrid` leaves nothing to choose from, and gives the ring. */
 static weft_choice cheapest_teams(bool only_hybrid, const weft_shape *shape,
                                   const weft_shards *shards, const weft_schedule *schedule)
 {
-    weft_choice best = {0};
+    weft_choice best = {WEFT_METHOD_RING, 1};
     double least = INFINITY;
 
     for (size_t team_size = 1; team_size <= shards->ranks; team_size++) {
@@ -91,7 +91,7 @@ weft_choice weft_choose(weft_choice wanted, const weft_shape *shape, const weft_
         return (weft_choice){method_of(wanted.team_size, shards->ranks), wanted.team_size};
 
     weft_choice best = cheapest_teams(wanted.method == WEFT_METHOD_HYBRID, shape, shards, schedule);
-    if (best.team_size == 0)
+    if (wanted.method == WEFT_METHOD_HYBRID && best.method != WEFT_METHOD_HYBRID)
         best = cheapest_teams(false, shape, shards, schedule);
     if (wanted.method == WEFT_METHOD_AUTO &&
         cost_of(gather, shape, shards, schedule) < cost_of(best, shape, shards, schedule))

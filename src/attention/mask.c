@@ -62,8 +62,10 @@ static weft_status read_intervals(weft_mask *mask, const weft_attention_options 
                                   mask->length));
     if (!(mask->first_key = weft_calloc(2 * bytes, "the mask")))
         return WEFT_ERR_RESOURCE;
+    /* NOLINTBEGIN(clang-analyzer-core.NonNullParamChecker): the check has refused NULL */
     memcpy(mask->first_key, options->first_key, bytes);
     mask->end_key = memcpy(mask->first_key + count, options->end_key, bytes);
+    /* NOLINTEND(clang-analyzer-core.NonNullParamChecker) */
     mask->interval_rows = rows;
     return WEFT_OK;
 }

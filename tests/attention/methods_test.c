@@ -133,7 +133,8 @@ static void odd_shapes(weft_test *t)
 static void threads_do_not_change_the_bits(weft_test *t)
 {
     problem p = problem_make(
-        t->group, (shape){1, 2, 1, 2, {.length = 3100, .causal = true, .method = t->parameter}});
+        t->group,
+        (shape){1, 2, 1, 2, {.length = 3100, .causal = true, .method = (int32_t)t->parameter}});
     void *alone[TENSORS];
 
     problem_run(&p);

@@ -119,7 +119,7 @@ static void check_problem(const weft_kernels *kernels, uint64_t seed)
     static const weft_dtype dtypes[] = {WEFT_FLOAT32, WEFT_BFLOAT16, WEFT_FLOAT16};
     problem *p = make_problem(seed, dtypes[seed / 10 % 3]);
     const size_t size = p->size, padded = weft_padded_size(size);
-    const float scale = (seed % 4 == 0 ? -1 : 1) / sqrtf((float)size);
+    const float scale = (seed % 4 == 0 ? -1.0F : 1.0F) / sqrtf((float)size);
 
     reference_attention(&(reference_head){p->queries, size, scale, p->first, p->end, p->q, p->k,
                                           p->v, p->grad_out, p->want[0], p->want[1], p->want[2],

@@ -159,6 +159,16 @@ def test_the_calls_of_the_cuda_kernels_fit_their_shape_functions(_rank, dtype):
 
 
 @on_torch_ranks(2)
+def test_a_kernel_that_fails_on_one_rank_fails_all(rank):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    pieces.backward = fail if rank == 1 else pieces.backward
+    with pytest.raises(MemoryError if rank == 1 else weft.AbortedError, match="no room"):
+        Problem((1, 1, 8, 8), 1, torch.float32, {}).run(plan_for("PyTorch", 8, method="ring"))
+
+
+@on_torch_ranks(2)
 def test_any_strides(_rank):
     cp, x = ContextParallel(10), torch.randn(2, 4, 10, 6)
     own = cp.shard(x, 2)

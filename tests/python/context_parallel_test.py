@@ -204,6 +204,46 @@ def test_layers_keep_their_own_windows(_rank, window):
         model(**other.prepare_batch(ids))
 
 
+@on_torch_ranks(2)
+def test_what_a_model_says_only_in_its_configuration(_rank):
+    sizes = {name: getattr(small_model().config, name) for name in SIZES}
+    config = transformers.PhimoeConfig(
+        **sizes, num_local_experts=2, sliding_window=25, router_jitter_noise=0.0
+    )
+    model, cp = transformers.PhimoeForCausalLM(config).eval(), ContextParallel(40)
+    ids = torch.randint(VOCABULARY, (1, 40))
+    with cp:
+        logits = model(**cp.prepare_batch(ids)).logits
+    assert_close(logits, cp.shard(model(ids).logits, 1), atol=1e-4, rtol=1e-4)
+
+    for message, settings in {
+        "past 32 tokens, dynamic": {
+            "rope_parameters": {"rope_type": "dynamic"},
+            "max_position_embeddings": 32,
+        },
+        "linear_attention layers": {"layer_types": ["full_attention", "linear_attention"]},
+        "chunks of 30": {"layer_types": ["chunked_attention"] * 2, "attention_chunk_size": 30},
+    }.items():
+        model = small_model()
+        model.config.update(settings)
+        with pytest.raises(weft.Error, match=message), cp:
+            model(**cp.prepare_batch(ids))
+
+
+@on_torch_ranks(2)
+def test_one_thread_replays_local_attention_and_then_a_block(_rank):
+    """As a GPU's backward thread does."""
+    cp, whole = ContextParallel(10), torch.randn(1, 1, 10, 4, requires_grad=True)
+    split, local = (cp.shard(whole, 2).detach().requires_grad_() for _ in range(2))
+    outside = checkpoint(Attention(), local, use_reentrant=True)
+    with cp:
+        inside = checkpoint(Attention(), split, use_reentrant=True)
+    with ThreadPoolExecutor(1) as pool:
+        list(pool.map(torch.Tensor.backward, [outside.sum(), inside.sum()]))
+    Attention()(whole).sum().backward()
+    assert_close(split.grad, cp.shard(whole.grad, 2))
+
+
 @on_torch_ranks(3)
 def test_packed_documents_train_as_if_apart(_rank):
     documents = [[7, 1, 22], [18, 12]]

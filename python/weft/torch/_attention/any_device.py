@@ -7,7 +7,8 @@ batch rows side by side, so that tokens from several ranks join end to end.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -27,10 +28,12 @@ class Step(NamedTuple):
     given: Tensor  # and which, by ascending position
 
 
-_schedules: WeakKeyDictionary[Plan, dict[tuple[int, int], list[Step]]] = WeakKeyDictionary()
+_schedules: WeakKeyDictionary[Plan, dict[tuple[int, int, torch.device], list[Step]]] = (
+    WeakKeyDictionary()
+)
 
 
-def _make_steps(plan: Plan, window: int, team_size: int) -> Iterator[Step]:
+def _make_steps(plan: Plan, window: int, team_size: int, device: torch.device) -> Iterator[Step]:
     def team(rank: int) -> range:
         return range(rank - rank % team_size, rank - rank % team_size + team_size)
 
@@ -50,8 +53,8 @@ def _make_steps(plan: Plan, window: int, team_size: int) -> Iterator[Step]:
         source, target = (rank - distance) % size, (rank + distance) % size
         positions = needed(source, rank)[0]
         by_row = torch.searchsorted(positions, intervals(rank)).unbind(1)
-        cuts = [list(pieces.cut(each)) for each in by_row]
-        yield Step(source, len(positions), cuts, target, needed(rank, target)[1])
+        cuts = [[piece.on(device) for piece in pieces.cut(each)] for each in by_row]
+        yield Step(source, len(positions), cuts, target, needed(rank, target)[1].to(device))
 
 
 def _exchange(
@@ -75,12 +78,13 @@ def _exchange(
 
 
 class _Pass:
-    def __init__(self, plan: Plan, shape: Shape) -> None:
-        method, team_size = plan.choose(shape)
+    def __init__(
+        self, plan: Plan, shape: Shape, device: torch.device, method: str, team_size: int
+    ) -> None:
         self.plan, self.shape = plan, shape
         self.scale = shape.scale or shape.head_size**-0.5
         known = _schedules.setdefault(plan, {})
-        if (key := (shape.window, team_size)) not in known:
+        if (key := (shape.window, team_size, device)) not in known:
             known[key] = list(_make_steps(plan, *key))
         own, *others = known[key]
         # The steps whose keys travel together.
@@ -125,9 +129,9 @@ class _Pass:
     def blocks(self, kv: Tensor) -> Iterator[list[tuple[Step, Tensor]]]:
         """Each round's keys and values, while the next round's are on their way."""
         own = self.rounds[0][0]
-        held = [(own, kv[own.given.to(kv.device)])]
+        held = [(own, kv[own.given])]
         for steps in self.rounds[1:]:
-            sent = {step.target: kv[step.given.to(kv.device)] for step in steps}
+            sent = {step.target: kv[step.given] for step in steps}
             shapes = {step.source: (step.taken, *kv.shape[1:]) for step in steps}
             arrived = _exchange(self.plan.group, sent, shapes)
             yield held
@@ -151,10 +155,31 @@ class _Pass:
                 yield piece, heads, kv_heads - self.kv_heads[rank].start
 
 
+@contextmanager
+def _open(plan: Plan, shape: Shape, device: torch.device) -> Generator[_Pass]:
+    choice = plan.choose(shape)
+    try:
+        yield _Pass(plan, shape, device, *choice)
+    except BaseException as error:
+        # The others are in the middle of the pass, and cannot be told in any other way.
+        plan.group.abort(f"attention failed: {error!r}")
+        raise
+
+
 def forward(
     plan: Plan, shape: Shape, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
 ) -> None:
-    run = _Pass(plan, shape)
+    with _open(plan, shape, q.device) as run:
+        _forward(run, q, k, v, out, lse)
+
+
+def backward(plan: Plan, shape: Shape, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    """`inputs` are q, k, v, out, its gradient and the log-sum-exp."""
+    with _open(plan, shape, inputs[0].device) as run:
+        _backward(run, inputs, grads)
+
+
+def _forward(run: _Pass, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> None:
     q, kv = run.trade_in(q, False), run.trade_in(torch.cat([k, v], -1), True)
     sums = q.new_zeros(q.shape, dtype=torch.float32)
     logs = q.new_full((*q.shape[:2], 1), -torch.inf, dtype=torch.float32)
@@ -171,9 +196,7 @@ def forward(
     run.trade_out(lse[..., None], logs, False)
 
 
-def backward(plan: Plan, shape: Shape, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
-    """`inputs` are q, k, v, out, its gradient and the log-sum-exp."""
-    run = _Pass(plan, shape)
+def _backward(run: _Pass, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
     kv = run.trade_in(torch.cat(list(inputs[1:3]), -1), True)
     q, out, grad_out, lse = (run.trade_in(each, False) for each in (inputs[0], *inputs[3:]))
     grad_q, grad_kv = (each.new_zeros(each.shape, dtype=torch.float32) for each in (q, kv))
@@ -190,7 +213,7 @@ def backward(plan: Plan, shape: Shape, inputs: Sequence[Tensor], grads: Sequence
 
     def add(steps: list[Step], arrived: Callable[[], dict[int, Tensor]]) -> None:
         for step, part in zip(steps, arrived().values(), strict=True):
-            grad_kv.index_add_(0, step.given.to(q.device), part)
+            grad_kv.index_add_(0, step.given, part)
 
     # A round's gradients go home during the next.
     returning = None
@@ -199,7 +222,7 @@ def backward(plan: Plan, shape: Shape, inputs: Sequence[Tensor], grads: Sequence
         shapes = {step.target: (len(step.given), *kv.shape[1:]) for step in steps}
         if returning is not None:
             add(*returning)
-        returning = steps, _exchange(plan.group, sent, shapes) if returning else sent.copy
+        returning = steps, _exchange(run.plan.group, sent, shapes) if returning else sent.copy
     if returning is not None:
         add(*returning)
     run.trade_out(grads[0], grad_q, False)

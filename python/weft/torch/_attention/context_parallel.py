@@ -141,7 +141,7 @@ class ContextParallel:
         self.group = weft_group(group)
         self._plan = Plan(self.group, length, causal, documents, window, method, layout, team_size)
         self._attention = _Attention(self._plan, PLANS_WINDOW)
-        self._scope = scope.Scope(self._plan.number, self._attention.scaled_dot_product_attention)
+        self._scope = scope.Scope(self._plan, self._attention.scaled_dot_product_attention)
         self.length, self.causal = self._plan.length, self._plan.causal
         self.positions = self._plan.positions(self.group.rank)
         """This rank's global token positions."""
@@ -198,7 +198,7 @@ class ContextParallel:
         A `window`, or None for none, replaces the plan's in this module.
         """
         own = _Attention(self._plan, PLANS_WINDOW if window is ... else window_code(window))
-        own_scope = scope.Scope(self._plan.number, own.scaled_dot_product_attention)
+        own_scope = scope.Scope(self._plan, own.scaled_dot_product_attention)
         forward = module.forward
 
         @functools.wraps(forward)

@@ -16,6 +16,46 @@ from weft.torch._attention import scope
 from weft.torch._attention.plan import Plan
 
 IGNORED_LABEL = -100
+_ATTENTION_KINDS = ("attention", "full_attention", "sliding_attention", "chunked_attention")
+
+
+def _kind_of(layer: Any, config: Any) -> str | None:
+    kinds, index = getattr(config, "layer_types", None), getattr(layer, "layer_idx", None)
+    return kinds[index] if kinds and index is not None and index < len(kinds) else None
+
+
+def _window_in_config(layer: Any) -> int | None:
+    """For layers that do not name theirs. A key that the model's class does not know is unused."""
+    config = getattr(layer, "config", None)
+    slides = _kind_of(layer, config) in ("sliding_attention", None)
+    return (
+        config.sliding_window
+        if config and slides and hasattr(type(config), "sliding_window")
+        else None
+    )
+
+
+def _why_not_across_ranks(layer: Any, plan: Plan) -> str | None:
+    """What a model would do on its shard alone, without any sign of it in the call."""
+    config = getattr(layer, "config", None)
+    if config is None or plan.group.size == 1:
+        return None
+    for kind in getattr(config, "layer_types", None) or ():
+        if kind not in _ATTENTION_KINDS:
+            return f"the model has {kind} layers, which would see only this rank's tokens"
+    if _kind_of(layer, config) == "chunked_attention" and config.attention_chunk_size < plan.length:
+        return f"the model attends in chunks of {config.attention_chunk_size}: use no more tokens"
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope = rope.get(_kind_of(layer, config), rope) or {}
+    longest = max(max(row) for row in plan.documents or [[plan.length]])
+    kind, most = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+    most = config.max_position_embeddings if kind == "dynamic" else most
+    if kind in ("dynamic", "longrope") and longest > most:
+        return (
+            f"past {most} tokens, {kind} rotary embeddings depend on the last position, which "
+            "differs between ranks: give the model a fixed scaling"
+        )
+    return None
 
 
 @cache
@@ -31,6 +71,8 @@ def _take_over(models: Any) -> None:
             options.get(name) is not None for name in ("softcap", "position_bias")
         ):
             return original(module, query, key, value, attention_mask, **options)
+        if reason := _why_not_across_ranks(module, active.plan):
+            active.plan.group.refuse("attention_forward", reason)
         causal = options.get("is_causal")
         out = active.attend(
             query,
@@ -41,7 +83,7 @@ def _take_over(models: Any) -> None:
             attention_mask is None
             and (getattr(module, "is_causal", True) if causal is None else causal),
             scale=options.get("scaling"),
-            layers_window=options.get("sliding_window"),
+            layers_window=options.get("sliding_window", _window_in_config(module)),
         )
         return out.transpose(1, 2).contiguous(), None
 

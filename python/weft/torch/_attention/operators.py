@@ -45,7 +45,7 @@ def attention(
     `traced`: the compiler put this call in the place of `scaled_dot_product_attention`.
     """
     plan = Plan.numbered(number)
-    scope.note_call(number)
+    scope.note_call(plan)
     with plan.group._refusing("attention_forward"):
         shape = check_inputs(plan, q, k, v, scale, window)
         if traced:

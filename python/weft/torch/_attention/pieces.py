@@ -23,6 +23,12 @@ class Piece(NamedTuple):
     causal: bool = False
     intervals: Tensor | None = None  # of an irregular one: [first or end, query], among its keys
 
+    def on(self, device: torch.device) -> Piece:
+        """Copying to a GPU at each use would make the host wait."""
+        return (
+            self if self.intervals is None else self._replace(intervals=self.intervals.to(device))
+        )
+
 
 def cut(intervals: Tensor, start: int = 0) -> Iterator[Piece]:
     """`intervals` is [first or end, query], in rows of the keys."""
@@ -105,7 +111,8 @@ def forward(piece: Piece, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tupl
 def backward(piece: Piece, tensors: list[Tensor], lse: Tensor, scale: float) -> list[Tensor]:
     """The gradients of q, k and v, from those of out, q, k, v and the merged out."""
     q, k = tensors[1:3]
-    *inputs, out = (_as_batch(each) for each in tensors)
+    # A CUDA kernel takes the tokens of `out` to be dense.
+    *inputs, out = (_as_batch(each.contiguous()) for each in tensors)
     lse = lse.masked_fill(lse == -torch.inf, 0)[..., 0].T[None].contiguous()
     bias = _bias(piece, q, len(k), blind_see_all=False)
     unused = torch.empty((), dtype=torch.int64, device=q.device)  # dropout's random state

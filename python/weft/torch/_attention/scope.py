@@ -28,6 +28,7 @@ from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 import weft
+from weft.torch._attention.plan import Plan
 
 # Checkpoints of so many `with` blocks can wait for their backward pass at once.
 _REMEMBERED_BLOCKS = 1 << 14
@@ -36,9 +37,9 @@ _REMEMBERED_BLOCKS = 1 << 14
 class Scope(TorchFunctionMode):
     """What `with` enters. It lives as long as its ContextParallel."""
 
-    def __init__(self, plan_number: int, attend: Callable[..., Tensor]) -> None:
+    def __init__(self, plan: Plan, attend: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.plan_number = plan_number
+        self.plan = plan
         self.attend = attend  # takes the arguments of scaled_dot_product_attention
 
     def __torch_function__(
@@ -161,7 +162,8 @@ def current() -> Scope | None:
 def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     scope = current()
     if scope is None:
-        _thread.has_attended_locally = True
+        # Replays do not count: a GPU's backward thread runs those of every other.
+        _thread.has_attended_locally |= torch._C._current_graph_task_id() == -1
         local: Tensor = torch.ops.aten.scaled_dot_product_attention.default.decompose(
             *args, **kwargs
         )
@@ -221,6 +223,6 @@ def check_compiled_call() -> None:
         )
 
 
-def note_call(plan_number: int) -> None:
+def note_call(plan: Plan) -> None:
     for block in _thread.open:
-        block.calls += (scope := block.scope()) is not None and scope.plan_number == plan_number
+        block.calls += (scope := block.scope()) is not None and scope.plan is plan
