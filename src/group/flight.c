@@ -210,7 +210,11 @@ weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules
     WEFT_TRY(weft_nccl.load(&version));
     WEFT_TRY(weft_group_stream_on(group, rules->role, device, &stream));
     WEFT_TRY(weft_stream_check_room(stream));
-    WEFT_TRY(check_inputs(uses, stream));
+    const weft_status inputs = check_inputs(uses, stream);
+    /* A collective is refused in its turn. A batch has none, and its peers would take the next. */
+    if (inputs != WEFT_OK && rules->role == WEFT_FOR_P2P)
+        return weft_group_break(group, weft_call_shapes[kind].name, inputs);
+    WEFT_TRY(inputs);
     WEFT_TRY(check_capture(atomic_load(&group->gpu), uses));
 
     WEFT_TRY(weft_work_create(stream, true, &work));

@@ -272,6 +272,28 @@ static void a_failed_input_reaches_the_peers(weft_test *t)
     finish(t, &gpu);
 }
 
+static void a_send_after_a_failure_reaches_its_peer(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    weft_work *failed;
+
+    rig_group_works(&gpu, t->group);
+    t->common->flags[1]++;
+    test_await(&t->common->flags[1], t->size);
+    if (t->rank == 1) {
+        t->common->flags[0] = 1;
+        CHECK_OK(weft_stream_run(gpu.stream, fail_when_told, &t->common->flags[0], &failed));
+        CHECK_EQ(weft_work_wait(failed, 0), WEFT_ERR_FUNCTION);
+        weft_work_release(failed);
+    }
+    const weft_status posted =
+        (t->rank == 1 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL);
+    const weft_status waited = weft_stream_wait(gpu.stream, 0);
+    CHECK_FAILS(posted != WEFT_OK ? posted : waited, WEFT_ERR_FUNCTION, "no data");
+    finish(t, &gpu);
+}
+
 static bool always(void)
 {
     return true;
@@ -402,6 +424,7 @@ int main(void)
     RUN_ON_GPUS(a_timeout_frees_the_gpu, 2, .parameter = true);
     RUN_ON_GPUS(abort_ends_all_queued_calls, 2);
     RUN_ON_GPUS(a_failed_input_reaches_the_peers, 2);
+    RUN_ON_GPUS(a_send_after_a_failure_reaches_its_peer, 2);
     RUN_ON_GPUS(an_interrupt_ends_the_first_call, 2, .processes = true);
     RUN_ON_GPUS(two_ranks_cannot_share_a_gpu, 2, .processes = true);
     RUN_ON_GPUS(a_hung_replay_can_be_aborted, 2, .processes = true);
