@@ -19,9 +19,9 @@ UNTIDY += $(if $(wildcard /usr/include/ucp),,src/backend/ucx/%)
 COMMA := ,
 # Builds the C tests in the folder $(1), with the options $(2), and runs them.
 c_tests = "$(BIN)/cmake" -B $(1) -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) $(2) && \
-	"$(BIN)/cmake" --build $(1) && "$(BIN)/ctest" --test-dir $(1) --output-on-failure
+	"$(BIN)/cmake" --build $(1) && "$(BIN)/ctest" --test-dir $(1) --output-on-failure -j 2
 
-.PHONY: train install test test-c test-python test-address test-thread test-gpu test-pytorch-suite bench lint format clean
+.PHONY: train install test test-c test-python test-address test-thread test-gpu test-portable test-pytorch-suite bench api lint format clean
 .NOTPARALLEL:
 
 train: install
@@ -47,12 +47,23 @@ test-gpu: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/cmake" --build $(BUILD)/tests
 	tests/gpu/run $(BUILD)/tests
 
+# Needs clang, gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so it runs only some tests.
+EMULATED := kernel_reduce kernel_attention group_collectives
+test-portable: $(VENV)/.weft-requirements
+	$(call c_tests,$(BUILD)/clang,-DCMAKE_C_COMPILER=clang)
+	"$(BIN)/cmake" -B $(BUILD)/aarch64 -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) --toolchain cmake/aarch64.cmake
+	"$(BIN)/cmake" --build $(BUILD)/aarch64 --target weft weft_cli $(EMULATED)
+	for test in $(EMULATED); do qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/aarch64/tests/$$test || exit; done
+	for cpu in Haswell Nehalem; do for test in $(EMULATED); do \
+		qemu-x86_64 -cpu $$cpu $(BUILD)/clang/tests/$$test || exit; done; done
+
 test-pytorch-suite: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" tests/python/pytorch_suite.py $(ARGS)
 
 # Each is bench/NAME.py, and `make bench-NAME` runs it alone.
-BENCHES := versus_mpi collectives models training attention matmul
+BENCHES := versus_mpi collectives models training attention matmul recompute network
 bench-collectives bench-models bench-matmul bench-attention: LAUNCH = "$(BIN)/weft" run -n 2
+bench-recompute: ARGS = solver
 
 bench: $(BENCHES:%=bench-%)
 
@@ -61,6 +72,10 @@ bench-%: SHELL := bash -o pipefail
 bench-%: install $(VENV)/.weft-requirements-dev
 	mkdir -p $(BUILD)/bench
 	WEFT_BENCH_OUTPUT=$(BUILD)/bench $(LAUNCH) "$(BIN)/python" bench/$*.py $(ARGS) | tee $(BUILD)/bench/$*.md
+
+# Records additions to the public API. It removes nothing.
+api: install $(VENV)/.weft-requirements-dev
+	"$(BIN)/python" tests/release/api.py
 
 lint: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/clang-format" --dry-run --Werror $(C_FILES) $(wildcard bench/*.[ch])

@@ -59,11 +59,11 @@ endif()
 
 add_library(weft SHARED ${objects})
 add_library(weft::weft ALIAS weft)
-target_include_directories(weft PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(weft PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(weft PRIVATE weft_internal)
 # Its threads may outlive a dlclose.
 target_link_options(weft PRIVATE LINKER:-z,nodelete)
-set_target_properties(weft PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_target_properties(weft PROPERTIES SOVERSION ${WEFT_ABI} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 # For the command and the tests, which also use the library's inside.
 add_library(weft_static STATIC ${objects})

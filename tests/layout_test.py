@@ -57,7 +57,7 @@ def test_that_check_sees_a_violation(folder, path):
 def test_the_library_exports_its_headers_and_nothing_else():
     headers = "".join(path.read_text() for path in ROOT.glob("include/weft/*.h"))
     table = subprocess.check_output(
-        ["nm", "-D", "--defined-only", PACKAGE / "libweft.so"], text=True
+        ["nm", "-D", "--defined-only", PACKAGE / "lib/libweft.so.0"], text=True
     )
     declared = set(re.findall(r"^WEFT_API [^(]*?(\w+)\(", headers, re.MULTILINE))
     assert {line.split()[-1] for line in table.splitlines()} == declared

@@ -16,7 +16,7 @@ from train_test import saved  # noqa: F401
 
 import weft
 
-PACKAGE = Path(weft.__file__).parent
+LIBRARY = Path(weft.__file__).parent / "lib"
 SUMS = [f"rank {rank}: there are 4 ranks, which add up to 6" for rank in range(4)]
 
 
@@ -33,7 +33,7 @@ def needs_ucx():
 def example(tmp_path_factory):
     """examples/all_reduce.c, built as a user would."""
     program = tmp_path_factory.mktemp("example") / "all_reduce"
-    library = [f"-L{PACKAGE}", f"-Wl,-rpath,{PACKAGE}", "-lweft"]
+    library = [f"-L{LIBRARY}", f"-Wl,-rpath,{LIBRARY}", "-lweft"]
     source = [f"-I{ROOT / 'include'}", ROOT / "examples/all_reduce.c"]
     subprocess.check_call(["cc", *source, "-o", program, *library])
     return program

@@ -8,10 +8,8 @@ import sys
 
 import pytest
 import torch
-from models import small_model
+from models import save_small_models
 from ranks import BIN, ROOT, run_ranks
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import weft.torch
 
@@ -23,23 +21,9 @@ _spec.loader.exec_module(train)
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A folder with two models, whose tokens are bytes."""
     folder = tmp_path_factory.mktemp("models")
 
-    def save(_rank):
-        tokenizer = Tokenizer(
-            models.BPE(
-                {c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []
-            )
-        )
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        for kind in ("llama", "gpt2"):
-            model = small_model(kind)
-            model.config.attn_pdrop = 0.1  # as the real GPT-2 has
-            model.save_pretrained(folder / kind)
-            PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / kind)
-
-    run_ranks(1, save)
+    save_small_models(folder)
     return folder
 
 

@@ -2,7 +2,15 @@
 
 import torch
 import transformers
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from ranks import run_ranks
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 VOCABULARY = 256
 
@@ -43,3 +51,22 @@ def assert_same_gradients(model, reference):
         torch.testing.assert_close(
             got.grad, want.grad, rtol=1e-4, atol=2e-5, msg=lambda text, name=name: f"{name}: {text}"
         )
+
+
+def save_small_models(folder):
+    """One of each kind, with bytes as tokens."""
+
+    def save(_rank):
+        tokenizer = Tokenizer(
+            models.BPE(
+                {c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []
+            )
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        for kind in ("llama", "gpt2"):
+            model = small_model(kind)
+            model.config.attn_pdrop = 0.1  # as the real GPT-2 has
+            model.save_pretrained(folder / kind)
+            PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / kind)
+
+    run_ranks(1, save)

@@ -35,7 +35,7 @@ def _rank_main(function, rank, size, key):
     if hosts == "ucx":
         os.environ.update(WEFT_BACKEND="ucx")
     elif hosts:
-        os.environ.update(WEFT_BACKEND="hosts", WEFT_HOST=hosts[rank % len(hosts)])
+        os.environ.update(WEFT_BACKEND="hosts", WEFT_HOST_LABEL=hosts[rank % len(hosts)])
     function(rank)
 
 

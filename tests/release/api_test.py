@@ -1,0 +1,61 @@
+"""A program written against a release keeps working."""
+
+import re
+
+import api
+import pytest
+
+
+def test_the_api_has_only_grown():
+    current, recorded = api.current(), api.recorded()
+    assert not sorted(recorded - current), "programs rely on these: keep them"
+    assert not sorted(current - recorded), "record these with `make api`"
+
+
+def test_every_variable_is_in_the_manual():
+    listed = re.findall(r"WEFT_[A-Z_]+", (api.ROOT / "docs/running.md").read_text())
+    read = {line.split()[1] for line in api.recorded() if line.startswith("Variable")}
+    assert read == set(listed)
+
+
+HEADER = """
+#define WEFT_MOST 4
+typedef enum weft_kind { WEFT_A = 1, WEFT_B } weft_kind;
+typedef struct weft_fixed { int a; } weft_fixed;
+typedef struct weft_options { size_t size; int32_t b; } weft_options;
+WEFT_API int weft_call(const weft_options *options, weft_kind kind);
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "compatible"),
+    [
+        ("WEFT_B }", "WEFT_B, WEFT_C }", True),
+        ("int32_t b;", "int32_t b; int32_t c;", True),
+        ("weft_kind kind", "weft_kind which", True),
+        ("WEFT_B }", "WEFT_C, WEFT_B }", False),
+        ("int32_t b;", "int32_t c; int32_t b;", False),
+        ("int32_t b;", "int64_t b;", False),
+        ("int a;", "int a; int c;", False),
+        ("weft_kind kind", "weft_kind kind, int more", False),
+        ("weft_call", "weft_run", False),
+        ("MOST 4", "MOST 3", False),
+    ],
+)
+def test_the_check_tells_changes_in_c_apart(old, new, compatible):
+    assert (set(api.c_lines(HEADER)) <= set(api.c_lines(HEADER.replace(old, new)))) == compatible
+
+
+@pytest.mark.parametrize(
+    ("changed", "compatible"),
+    [
+        (lambda a, b=1, c=2, *, d=3: 0, True),
+        (lambda a, b=2: 0, False),
+        (lambda a, c=2, b=1: 0, False),
+        (lambda x, b=1: 0, False),
+        (lambda a, b=1, *, c: 0, False),
+    ],
+)
+def test_the_check_tells_changes_in_python_apart(changed, compatible):
+    before = set(api.function_lines("f", lambda a, b=1: 0))
+    assert (before <= set(api.function_lines("f", changed))) == compatible
