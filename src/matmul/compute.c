@@ -4,9 +4,18 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
 
 /* Enough that uneven ones still end at about the same time. */
 enum { TASKS_PER_THREAD = 4 };
+
+/* Fewer faults are not worth a system call to look for them. */
+enum { LEAST_POPULATED_BYTES = 128 << 10 };
 
 weft_status weft_workspace_open(weft_workspace *workspace, size_t threads)
 {
@@ -24,6 +33,31 @@ weft_status weft_workspace_open(weft_workspace *workspace, size_t threads)
 void weft_workspace_close(weft_workspace *workspace)
 {
     free(workspace->scratch);
+}
+
+/* The last whole page stands for all. A kernel before Linux 5.14 refuses, and the faults remain. */
+static void populate(char *data, size_t bytes)
+{
+    const size_t page = (size_t)getpagesize(), skip = -(uintptr_t)data % page;
+    const size_t whole = (bytes - weft_min(skip, bytes)) / page * page;
+    unsigned char resident = 1;
+
+    if (whole > 0 && mincore(data + skip + whole - page, page, &resident) == 0 && !(resident & 1))
+        madvise(data + skip, whole, MADV_POPULATE_WRITE);
+}
+
+void weft_populate_results(const weft_products *products)
+{
+    for (size_t i = 0; i < products->count; i++) {
+        const weft_problem *problem = &products->problems[i];
+        const size_t columns = problem->factors.columns;
+        const size_t bytes =
+            problem->own_rows.count * columns * weft_element_bytes(products->dtype);
+
+        if (bytes >= LEAST_POPULATED_BYTES && problem->y.column_stride == 1 &&
+            problem->y.row_stride == (int64_t)columns)
+            populate(problem->y.data, bytes);
+    }
 }
 
 static size_t wanted_tasks(const weft_products *products)
@@ -85,6 +119,8 @@ weft_status weft_compute_locally(const weft_products *products)
     if (products->blocks == 0)
         return WEFT_OK;
     WEFT_TRY(weft_workspace_open(&workspace, products->threads));
+    if (products->threads == 1) /* several take their faults side by side */
+        weft_populate_results(products);
     compute(products, (weft_span){0, products->blocks}, NULL, &workspace);
     weft_workspace_close(&workspace);
     return WEFT_OK;

@@ -13,6 +13,10 @@ typedef struct weft_workspace {
 weft_status weft_workspace_open(weft_workspace *workspace, size_t threads);
 void weft_workspace_close(weft_workspace *workspace);
 
+/* Asks for the pages of each dense y that is fresh from the allocator, all at once. Faults one by
+ * one cost more, and come in bursts for which the other ranks would wait. */
+void weft_populate_results(const weft_products *products);
+
 /* Computes every product into its y. */
 weft_status weft_compute_locally(const weft_products *products);
 

@@ -227,6 +227,7 @@ weft_status weft_run_fused(const weft_call *call)
 
     if (status != WEFT_OK)
         return weft_group_refuse_routine(products->group, call, status);
+    weft_populate_results(products);
     status = weft_group_produce(products->group, call,
                                 &(weft_producer){products->floats, &self, produce, consume, finish,
                                                  products->scatters ? find_owner : NULL,
