@@ -62,8 +62,8 @@ typedef struct weft_waiter {
     bool uninterruptible;
 } weft_waiter;
 
-/* Spins and yields briefly, then sleeps, until `poll` says done. It may also fail as `watch` did, or
- * with WEFT_ERR_TIMEOUT or WEFT_ERR_INTERRUPTED, for which callers have better words. */
+/* Spins and yields briefly, then sleeps, until `poll` says done. It may also fail as `watch` did,
+ * or with WEFT_ERR_TIMEOUT or WEFT_ERR_INTERRUPTED, for which callers have better words. */
 weft_status weft_wait(const weft_waiter *waiter);
 
 /* Says that ranks outnumber cores. From then on this process yields instead of spinning. */

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-    extern const weft_kernels weft_kernels_generic, weft_kernels_avx2, weft_kernels_avx512,
+extern const weft_kernels weft_kernels_generic, weft_kernels_avx2, weft_kernels_avx512,
     weft_kernels_avx512_bf16, weft_kernels_neon;
 
 #define CPU_HAS(feature) __builtin_cpu_supports(feature)
