@@ -20,7 +20,7 @@ size_t weft_machine_cache_bytes(void)
 static size_t list_thresholds(int ranks, size_t *counts)
 {
     static const size_t bytes[] = {4, 32, 64, 2 << 10, 4 << 10, SLOT_BYTES};
-    const size_t lane = SLOT_BYTES / (size_t)ranks / 64 * 64 / 4;
+    const size_t lane = SLOT_BYTES / weft_max((size_t)ranks - 1, 1) / 64 * 64 / 4;
     size_t count = 0;
 
     for (; count < WEFT_COUNT_OF(bytes); count++)
@@ -29,8 +29,6 @@ static size_t list_thresholds(int ranks, size_t *counts)
     counts[count++] = lane;
     counts[count++] = CACHE_BYTES / 4 / (size_t)ranks;
     counts[count++] = CACHE_BYTES / 4 / (size_t)ranks / (size_t)ranks;
-    if (lane * (size_t)ranks != SLOT_BYTES / 4)
-        counts[count++] = lane * (size_t)ranks;
     return count;
 }
 

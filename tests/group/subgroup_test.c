@@ -1,6 +1,7 @@
 #include "base/recorder.h"
 #include "support/harness.h"
 
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -140,6 +141,7 @@ static void use_new_group(const weft_test *t, int round)
 
 static void a_thousand_groups_leave_nothing(weft_test *t)
 {
+    mallopt(M_ARENA_MAX, 1); /* or threads that happen to overlap map 64 MiB more */
     for (int round = 0; round < (test_over_network() ? 6 : 20); round++)
         use_new_group(t, round);
     for (int i = 0; i < WEFT_RECORDS; i++) /* the recorder's pages are touched as it first fills */
@@ -150,7 +152,9 @@ static void a_thousand_groups_leave_nothing(weft_test *t)
 
     for (int round = 0; round < (test_over_network() ? 20 : TEST_SANITIZED ? 100 : 1000); round++)
         use_new_group(t, round);
-    CHECK_EQ(test_count_entries("/proc/self/fd"), descriptors);
+    /* Connections between hosts open and close when the peers get to it. */
+    const int opened = test_count_entries("/proc/self/fd") - descriptors;
+    CHECK(test_over_network() ? opened < 8 : opened == 0);
     weft_group_destroy(t->group);
     t->group = NULL;
     test_await_no_threads();

@@ -83,6 +83,16 @@ def function_lines(name, function):
         yield f"Python {name}: {place} is {each.replace(annotation=each.empty)}"
 
 
+def _definition_of(name):
+    trees = [ast.parse(path.read_text()) for path in sorted(ROOT.glob("python/weft/**/*.py"))]
+    return next(
+        node
+        for tree in trees
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and node.name == name
+    )
+
+
 def _class_lines(name, kind):
     for base in kind.__mro__[1:-1]:
         if issubclass(base, Exception) and not base.__name__.startswith("_"):
@@ -91,7 +101,7 @@ def _class_lines(name, kind):
         yield from (
             f"Python {name}.{field.name}: an attribute" for field in dataclasses.fields(kind)
         )
-    for node in ast.walk(ast.parse(inspect.getsource(kind))):
+    for node in ast.walk(_definition_of(kind.__name__)):
         stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         if stored and re.fullmatch(r"self\.[a-z]\w*", ast.unparse(node)):
             yield f"Python {name}.{node.attr}: an attribute"
