@@ -19,8 +19,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from mpis import run_bench
-from timing import _time_once as time_once
 from timing import chosen_parts, print_heading, print_row, race, start_with_gloo
+from timing import time_once as time_once
 from torch import Tensor
 
 import weft.torch

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from timing import _time_once, print_heading, print_row, race
+from timing import print_heading, print_row, race, time_once
 from torch.utils.checkpoint import checkpoint
 
 import weft.torch
@@ -193,7 +193,7 @@ def time_middle_budget(training: Training, path: Path, repeats: int) -> None:
     rounds = []
     for index in range(repeats):
         steps = (functools.partial(step_under, setting) for setting in settings.values())
-        rounds.append([_time_once(step, 1) for step in steps])
+        rounds.append([time_once(step, 1) for step in steps])
         print_row(index + 1, *(f"{seconds:.2f} s" for seconds in rounds[-1]))
     medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
     print_row("Median", *(f"{each:.2f} s ({each / medians[0]:.1%})" for each in medians))

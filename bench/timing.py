@@ -36,7 +36,7 @@ def start_with_gloo() -> dict[str, Any]:
     return {"weft": dist.new_group(), "Gloo": dist.new_group(backend="gloo")}
 
 
-def _time_once(run: Callable[[], object], calls: int) -> float:
+def time_once(run: Callable[[], object], calls: int) -> float:
     """Seconds a call, on the rank that took longest."""
     group = weft.torch.weft_group() if dist.is_initialized() else None
     if group:
@@ -56,10 +56,10 @@ def race(
     """Median seconds a call. The rivals take turns, so that a slow spell hits them alike."""
     calls = dict.fromkeys(rivals, 1)
     for name, run in rivals.items():
-        while _time_once(run, calls[name]) * calls[name] < least_seconds:
+        while time_once(run, calls[name]) * calls[name] < least_seconds:
             calls[name] *= 2
     rounds = [
-        {name: _time_once(run, calls[name]) for name, run in rivals.items()} for _ in range(repeats)
+        {name: time_once(run, calls[name]) for name, run in rivals.items()} for _ in range(repeats)
     ]
     return {name: statistics.median(each[name] for each in rounds) for name in rivals}
 

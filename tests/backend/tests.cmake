@@ -23,7 +23,7 @@ if(WEFT_HAS_UCX AND NOT WEFT_SANITIZE MATCHES thread)
   weft_add_layout(loopback ucx ${conformance} ${failures} group_order)
   # Namespaces add no path through weft.
   if(NOT WEFT_SANITIZE)
-    weft_add_layout(namespaces 0101 ${conformance} ${failures})
+    weft_add_layout(namespaces 0101 ${conformance} ${failures} attention_methods matmul_products)
     weft_add_layout(namespaces 0111 ${conformance} ${failures})
   endif()
 else()
