@@ -105,9 +105,9 @@ def bfloat16(alone: weft.Group) -> None:
 
 
 def both_passes(cp: ContextParallel, heads: int = 2, size: int = 64) -> Callable[[], object]:
-    qkv = inputs(heads, len(cp.positions), size)
-    grad = torch.randn_like(qkv[0])
-    return lambda: torch.autograd.grad(cp.attention(*qkv), qkv, grad)
+    q, k, v = qkv = inputs(heads, len(cp.positions), size)
+    grad = torch.randn_like(q)
+    return lambda: torch.autograd.grad(cp.attention(q, k, v), qkv, grad)
 
 
 def ranks(alone: weft.Group) -> None:
@@ -177,7 +177,8 @@ def balance(_alone: weft.Group) -> None:
     print("\nThe busiest rank's work over the mean, balanced layout, 2,048 tokens a rank\n")
     print_heading("Ranks", "Worst of 3 sets of documents", "Worst of 3 windows")
     for size in (2, 3, 4, 8, 16, 32, 64):
-        length, cases = 2048 * size, []
+        length = 2048 * size
+        cases: list[dict[str, Any]] = []
         for count in (2, size + 1, 4 * size):
             ends = [0, *sorted(random.Random(count).sample(range(1, length), count)), length]
             cases.append({"documents": torch.tensor(ends).diff().tolist(), "window": None})

@@ -49,8 +49,9 @@ class Layer:
 
     def by_weft(self, function: Any = weft.torch.grouped_matmul, weight: Any = None) -> Tensor:
         weight = self.weight if weight is None else weight
-        y: Tensor
-        [y] = function(self.x, weight, group_list=self.counts, split_item=3, group_list_type=1)
+        y: Tensor = function(
+            self.x, weight, group_list=self.counts, split_item=3, group_list_type=1
+        )[0]
         return y
 
     def group_by_group(self, multiply: Callable[..., object]) -> Tensor:

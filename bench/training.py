@@ -97,7 +97,8 @@ def main() -> None:
 
     split = trainer(arguments.layers, backward_across_ranks)
     alone = trainer(arguments.layers, backward_alone) if dist.get_rank() == 0 else None
-    ours, plain = [], []
+    ours: list[Any] = []
+    plain = []
     for length in (WARM_UP_TOKENS, *[arguments.length] * arguments.repeats):
         ids = torch.randint(1000, (1, length), generator=torch.Generator().manual_seed(len(ours)))
         dist.barrier()

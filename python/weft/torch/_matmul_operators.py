@@ -186,8 +186,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     """The ranks hold the same loss after an all-reduce, and parts of it after a reduce-scatter."""
     saved = iter(ctx.saved_tensors)
-    tensors = [[next(saved) for _ in range(length)] for length in ctx.lengths]
-    operands = Operands(*tensors, *ctx.others[:4])
+    x, weight, bias = [[next(saved) for _ in range(length)] for length in ctx.lengths]
+    operands = Operands(x, weight, bias, *ctx.others[:4])
     if ctx.others[4:5] == ["reduce_scatter"]:
         shapes, name = operands.output_shapes(), ctx.others[5]
         grads = [_gather_shares(g, s[0], name) for g, s in zip(grads, shapes, strict=True)]

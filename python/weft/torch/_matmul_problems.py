@@ -70,8 +70,8 @@ class Operands(NamedTuple):
         if self.stacked:
             return [(sum(math.prod(x.shape[:-1]) for x in self.x), columns[0] if columns else 0)]
         if self.group_list:
-            leading = [(torch.sym_max(rows, 0),) for rows in self.group_rows()]
-            return [(*rows, n) for rows, n in zip(leading, columns, strict=False)]
+            rows: list[Any] = [torch.sym_max(each, 0) for each in self.group_rows()]
+            return list(zip(rows, columns, strict=False))
         return [(*(x.shape[:-1] or (1,)), n) for x, n in zip(self.x, columns, strict=False)]
 
     def check(self) -> None:

@@ -48,7 +48,7 @@ def _why_not_across_ranks(layer: Any, plan: Plan) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     rope = rope.get(_kind_of(layer, config), rope) or {}
     longest = max(max(row) for row in plan.documents or [[plan.length]])
-    kind, most = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+    kind, most = rope.get("rope_type"), rope.get("original_max_position_embeddings", 0)
     most = config.max_position_embeddings if kind == "dynamic" else most
     if kind in ("dynamic", "longrope") and longest > most:
         return (
