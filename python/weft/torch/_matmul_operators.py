@@ -199,7 +199,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return (
         *[
             [next(results) if want else None for _ in kind]
-            for kind, want in zip(tensors, wanted, strict=True)
+            for kind, want in zip((x, weight, bias), wanted, strict=True)
         ],
         *[[] if other == [] else None for other in ctx.others],
     )
