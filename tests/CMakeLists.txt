@@ -1,5 +1,5 @@
 # AVX-512's tile shapes in plain vector C, so that they are tested on any CPU.
-weft_add_kernels(wide -DWEFT_WIDE_VECTORS -Wno-psabi)
+weft_add_kernels(wide -DWEFT_WIDE_VECTORS -Wno-psabi -fno-sanitize=thread)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.c)
 add_library(weft_test_support STATIC ${support} $<TARGET_OBJECTS:weft_kernels_wide>)

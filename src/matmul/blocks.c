@@ -22,7 +22,7 @@ static size_t blocks_in_strip(const weft_factors *factors)
 /* As even as whole register blocks allow, which are 6 or 4 rows. */
 static size_t rows_in_part(size_t rows, size_t parts)
 {
-    return weft_round_up(weft_divide_up(rows, parts), WEFT_THIN_ROWS);
+    return weft_round_up(weft_max(weft_divide_up(rows, weft_max(parts, 1)), 1), WEFT_THIN_ROWS);
 }
 
 void weft_lay_out(weft_products *products)
@@ -81,6 +81,7 @@ size_t weft_block_holding(const weft_products *products, size_t place)
 {
     const weft_problem *problem = find_problem(products, place, false);
     const weft_factors *f = &problem->factors;
+    /* NOLINTBEGIN(clang-analyzer-core.DivideZero): a problem that holds a place has rows */
     const size_t strip = weft_min((place - problem->place.start) / (strip_columns(f) * f->rows),
                                   (f->columns - 1) / strip_columns(f));
     const weft_block whole = block_of(problem, strip, (weft_span){0, f->rows});
@@ -88,6 +89,7 @@ size_t weft_block_holding(const weft_products *products, size_t place)
 
     return problem->first_block + strip * blocks_in_strip(f) +
            row / rows_in_part(f->rows, blocks_in_strip(f));
+    /* NOLINTEND(clang-analyzer-core.DivideZero) */
 }
 
 weft_block weft_block_part(weft_block block, size_t index, size_t parts)

@@ -151,6 +151,7 @@ static weft_delivery *put_off_relayed(fusion *self, const weft_block *block, wef
     delivery.term_count = 1;
     delivery.reuses_term = true;
     deliver_now_or_later(self, delivery);
+    /* NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): the backlog copies the terms */
     return self->deliveries;
 }
 

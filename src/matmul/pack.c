@@ -13,7 +13,7 @@ static inline void pack_rows(weft_dtype dtype, char *to, weft_matrix from, size_
     const size_t width = weft_element_bytes(dtype);
 
     memset(to, 0, rows * WEFT_PANEL_COLUMNS * width);
-    for (size_t row = 0; row < rows; row++)
+    for (size_t row = 0; from.data && row < rows; row++)
         for (size_t column = 0; column < columns; column++)
             memcpy(to + (row * WEFT_PANEL_COLUMNS + column) * width,
                    weft_matrix_from(from, dtype, row, column).data, width);

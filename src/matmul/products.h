@@ -39,8 +39,8 @@ static inline size_t *weft_share_ends(const weft_products *products, size_t inde
 
 /* Checks `args` for the call `kind` of `group`, or with NULL for a local product. The caller frees
  * `*products`. */
-weft_status weft_products_read(const weft_matmul_args *args, weft_group *group, weft_call_kind kind,
-                               weft_products **products);
+weft_status weft_products_read(const weft_matmul_args *given, weft_group *group,
+                               weft_call_kind kind, weft_products **products);
 
 /* Fails unless a product takes `dtype`. */
 weft_status weft_check_product_type(weft_dtype dtype);

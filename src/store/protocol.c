@@ -53,6 +53,7 @@ size_t weft_store_string_write(const char *text, char *bytes)
     const uint64_t length = strlen(text);
 
     memcpy(bytes, &length, sizeof length);
+    /* NOLINTNEXTLINE(bugprone-not-null-terminated-result): the length goes before it instead */
     memcpy(bytes + sizeof length, text, length);
     return sizeof length + length;
 }

@@ -17,7 +17,7 @@ weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *end
     const int code =
         getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
 
-    if (code != 0)
+    if (code != 0 || !found)
         return weft_fail(WEFT_ERR_INVALID, "cannot find the address of \"%s\": %s", host,
                          gai_strerror(code));
     const struct addrinfo *best = found;

@@ -180,6 +180,7 @@ int main(int argc, char **argv)
 {
     (void)argc;
     if (!test_hosts_are_namespaces())
+        /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): this program's own name */
         return execl(TEST_NAMESPACES, TEST_NAMESPACES, "8", argv[0], NULL);
     for (uint64_t large = TEST_SANITIZED; large < 2; large++)
         RUN(a_partition_is_named_at_the_timeout, 4, .parameter = large, .hosts = "01");

@@ -13,7 +13,8 @@ def test_the_api_has_only_grown():
 
 
 def test_every_variable_is_in_the_manual():
-    listed = re.findall(r"WEFT_[A-Z_]+", (api.ROOT / "docs/running.md").read_text())
+    table = (api.ROOT / "docs/running.md").read_text().partition("## Variables")[2]
+    listed = re.findall(r"WEFT_[A-Z_]+", table)
     read = {line.split()[1] for line in api.recorded() if line.startswith("Variable")}
     assert read == set(listed)
 

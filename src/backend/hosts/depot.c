@@ -203,7 +203,7 @@ static void fill(weft_depot *depot, weft_parcel *receive, const void *data, void
         append(&depot->outbox, receive);
         return;
     }
-    if (receive->data)
+    if (receive->data && data)
         memcpy(receive->data, data, bytes);
     end(&receive->errand, true);
 }

@@ -40,18 +40,18 @@ typedef struct weft_parcel {
     weft_errand errand; /* the depot's */
     weft_label label;
     int peer;
-    char *data;   /* a receive without any drops what comes */
-    size_t bytes; /* of a receive, the most; then what came */
     weft_call_kind of;
-    bool is_expendable;                         /* a send that may fail without harm */
+    char *data;                                 /* a receive without any drops what comes */
+    size_t bytes;                               /* of a receive, the most; then what came */
     void (*on_end)(struct weft_parcel *parcel); /* optional; called from weft_depot_advance */
     weft_parcel_state state;
+    bool is_expendable; /* a send that may fail without harm */
 
     /* The depot's. */
+    bool went_well;
     struct weft_depot *depot;
     struct weft_parcel *next;
     void *claim;
-    bool went_well;
 } weft_parcel;
 
 typedef struct weft_parcel_list {

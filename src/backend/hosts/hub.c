@@ -112,9 +112,10 @@ static void accept_visitors(hub *self)
         if (fd < 0)
             return;
         size_t place;
-        do
-            place = self->next_place++ % self->places;
-        while (self->visitors[place].rank >= 0 && self->verdict.error.status == WEFT_OK);
+        do {
+            place = self->next_place;
+            self->next_place = place + 1 < self->places ? place + 1 : 0;
+        } while (self->visitors[place].rank >= 0 && self->verdict.error.status == WEFT_OK);
         hang_up(self, place);
         self->fds[place].fd = fd;
         self->visitors[place].received = 0;

@@ -100,7 +100,8 @@ static weft_status converse(weft_meeting *meeting, weft_line_wait *line, uint64_
 static weft_status visit(weft_meeting *meeting, const weft_endpoint *hub, uint64_t number)
 {
     const weft_text name = weft_endpoint_text(hub);
-    weft_line_wait line = {weft_tcp_dial(hub), weft_after(weft_now(), WELCOME_MS)};
+    const uint64_t deadline = weft_after(weft_now(), WELCOME_MS);
+    weft_line_wait line = {weft_tcp_dial(hub), deadline};
 
     if (line.fd < 0 && (errno == EMFILE || errno == ENFILE))
         return weft_fail_errno("cannot reach the other ranks");
