@@ -13,7 +13,7 @@ static inline void pack_rows(weft_dtype dtype, char *to, weft_matrix from, size_
     const size_t width = weft_element_bytes(dtype);
 
     memset(to, 0, rows * WEFT_PANEL_COLUMNS * width);
-    for (size_t row = 0; from.data && row < rows; row++)
+    for (size_t row = 0; row < rows; row++)
         for (size_t column = 0; column < columns; column++)
             memcpy(to + (row * WEFT_PANEL_COLUMNS + column) * width,
                    weft_matrix_from(from, dtype, row, column).data, width);
@@ -28,7 +28,9 @@ static weft_status pack(weft_dtype dtype, int64_t k, int64_t n, weft_matrix w, w
     WEFT_TRY(weft_check_range("n", n, 0, INT32_MAX));
     WEFT_TRY(weft_read_matrix(&w, "w", dtype, depth, columns));
     WEFT_TRY(weft_read_matrix(&packed, "packed", dtype, depth, columns));
-    if (w.data && w.data == packed.data)
+    if (!w.data || !packed.data)
+        return WEFT_OK; /* which only an empty one may be */
+    if (w.data == packed.data)
         return weft_fail(WEFT_ERR_INVALID, "packed is the same memory as w, but must be its own");
 
     for (size_t row = 0; row < depth; row += ROWS_AT_ONCE) {

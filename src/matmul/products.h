@@ -37,7 +37,7 @@ static inline size_t *weft_share_ends(const weft_products *products, size_t inde
     return (size_t *)(products->problems + products->count) + index * (size_t)products->group->size;
 }
 
-/* Checks `args` for the call `kind` of `group`, or with NULL for a local product. The caller frees
+/* Checks `given` for the call `kind` of `group`, or with NULL for a local product. The caller frees
  * `*products`. */
 weft_status weft_products_read(const weft_matmul_args *given, weft_group *group,
                                weft_call_kind kind, weft_products **products);
