@@ -194,7 +194,7 @@ def footprint(length: int) -> None:
         Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
         before = resident("VmRSS")
         both_passes(ContextParallel(length, group, method="ring"), 1, 32)()
-        print(resident("VmHWM") - before)
+        sys.stdout.write(f"{resident('VmHWM') - before}\n")  # in one piece, beside other ranks
 
 
 def memory(_alone: weft.Group) -> None:

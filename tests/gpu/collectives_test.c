@@ -233,7 +233,8 @@ int main(void)
     RUN_ON_GPUS(every_type_and_reduction, TEST_SANITIZED || rig_is_real() ? 2 : 4);
     RUN_ON_GPUS(calls_keep_their_order, 2);
     RUN_ON_GPUS(a_blocking_call_holds_the_stream_and_not_the_host, 2);
-    RUN_ON_GPUS(not_waiting_gives_a_wrong_answer, 2);
+    if (!TEST_SANITIZED) /* it races on purpose */
+        RUN_ON_GPUS(not_waiting_gives_a_wrong_answer, 2);
     RUN_ON_GPUS(subgroups_have_their_own_communicators, 4);
     RUN_ON_GPUS(a_graph_replays_its_calls, 2, .processes = true);
     RUN_ON_STAND_IN(all_to_all_follows_the_loaded_version, 3, .parameter = true);
