@@ -30,8 +30,8 @@ foreach(program ${gpu_tests} gpu_probe gpu_bench)
   target_link_libraries(${program} PRIVATE weft_gpu_rig)
 endforeach()
 
-# The hosts' part, over the network.
-if(WEFT_HAS_UCX)
+# The hosts' part, over the network. UCX crashes the thread sanitizer.
+if(WEFT_HAS_UCX AND NOT WEFT_SANITIZE MATCHES thread)
   weft_add_layout(loopback 01 gpu_p2p)
 endif()
 
