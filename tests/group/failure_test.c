@@ -392,14 +392,13 @@ static void memory_runs_out(weft_test *t)
     CHECK_FAILS(weft_alloc(t->group, t->rank == 1 ? SIZE_MAX : 8, &memory),
                 test_over_network() ? status : WEFT_ERR_RESOURCE,
                 "rank 1 asks for 18446744073709551615 bytes");
-    if (TEST_SANITIZED) /* they cannot live within a limit */
+    if (TEST_SANITIZED || test_over_network()) /* neither they nor UCX live within a limit */
         return;
     getrlimit(RLIMIT_AS, &limit);
     if (t->rank == 1)
         setrlimit(RLIMIT_AS, &(struct rlimit){0, limit.rlim_max});
     CHECK_FAILS(weft_alloc(t->group, 1 << 20, &memory), status,
-                test_over_network() ? "cannot map 1048576 bytes"
-                                    : "cannot map 2097152 bytes of shared memory");
+                "cannot map 2097152 bytes of shared memory");
     CHECK(memory == NULL);
     test_group_works(t->group);
 
