@@ -5,8 +5,6 @@ weft_status weft_schedule_set_mask(weft_schedule *schedule, const weft_shards *s
 {
     const weft_shard all = weft_shard_of(shards, 0, shards->ranks);
 
-    if (schedule->reaches && schedule->mask.window == mask->window)
-        return WEFT_OK;
     if (!schedule->reaches &&
         !(schedule->reaches = weft_calloc(all.run_count * sizeof(weft_reach), "a schedule")))
         return WEFT_ERR_RESOURCE;

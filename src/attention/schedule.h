@@ -17,7 +17,7 @@ typedef struct weft_schedule {
     weft_arena arena;
 } weft_schedule;
 
-/* Each replaces what the schedule held, unless that is the same. */
+/* Each replaces what the schedule held. Setting the same team size again costs nothing. */
 weft_status weft_schedule_set_mask(weft_schedule *schedule, const weft_shards *shards,
                                    const weft_mask *mask);
 weft_status weft_schedule_set_team(weft_schedule *schedule, const weft_shards *shards, size_t rank,

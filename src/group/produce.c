@@ -2,6 +2,8 @@
  * thread runs those, so that a piece travels while the next ones are made. */
 #include "group/produce.h"
 
+#include "group/submit.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,14 +38,7 @@ typedef struct pipeline {
 
 weft_status weft_group_refuse_routine(weft_group *group, const weft_call *call, weft_status status)
 {
-    weft_error error;
-
-    weft_error_keep(&error, weft_in(weft_shape_of(call)->name, status));
-    group->backend->run(group->state, &(weft_call){.kind = WEFT_CALL_REFUSED,
-                                                   .refusal = error.message,
-                                                   .sequence = call->sequence,
-                                                   .timeout_ms = call->timeout_ms});
-    return weft_error_raise(&error);
+    return weft_refuse_in_turn(group, call, weft_in(weft_shape_of(call)->name, status));
 }
 
 static weft_status carry(void *context)

@@ -45,7 +45,7 @@ static weft_status run_in_turn(weft_group *group, const weft_call *call)
     return call->routine ? call->routine->run(call) : group->backend->run(group->state, call);
 }
 
-static weft_status refuse_in_turn(weft_group *group, const weft_call *call, weft_status status)
+weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call, weft_status status)
 {
     weft_error error;
 
@@ -68,7 +68,7 @@ static weft_status run_call(weft_task *task, weft_stream *stream)
     if (status == WEFT_OK)
         status = run_in_turn(group, &self->call);
     else
-        status = refuse_in_turn(group, &self->call, status);
+        status = weft_refuse_in_turn(group, &self->call, status);
     if (status != WEFT_OK && !self->caller_waits)
         weft_stream_stick(stream, status, false);
     return weft_conclude(self->record, status);
@@ -190,7 +190,8 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
     const uint64_t record = take_number(group, call, name, true);
     weft_status status = weft_order_blame(group, name, weft_stream_check_input(stream));
 
-    status = status == WEFT_OK ? run_in_turn(group, call) : refuse_in_turn(group, call, status);
+    status =
+        status == WEFT_OK ? run_in_turn(group, call) : weft_refuse_in_turn(group, call, status);
     if (claimed)
         weft_stream_unclaim(stream);
     return weft_conclude(record, status);

@@ -16,4 +16,7 @@ weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *rec
 /* Closes a call's record, and writes the trace if it failed. Passes on `status`. */
 weft_status weft_conclude(uint64_t record, weft_status status);
 
+/* In the turn of `call`, refuses it with this thread's last error, and fails with that. */
+weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call, weft_status status);
+
 #endif
