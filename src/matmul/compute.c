@@ -96,7 +96,7 @@ static void compute_into_y(const weft_products *products, const weft_block *bloc
 static void compute(const weft_products *products, weft_span blocks, const weft_span *wave,
                     const weft_workspace *workspace)
 {
-    const size_t parts = weft_divide_up(wanted_tasks(products), blocks.count);
+    const size_t parts = weft_divide_up(wanted_tasks(products), weft_max(blocks.count, 1));
 
 #pragma omp parallel for schedule(dynamic) num_threads(products->threads)
     for (size_t task = 0; task < blocks.count * parts; task++) {
