@@ -4,9 +4,6 @@
 #include "base/process.h"
 #include "base/settings.h"
 
-#include <ucs/debug/log_def.h>
-
-#include <dlfcn.h>
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
@@ -55,50 +52,39 @@ weft_status weft_ucx_fail(const char *doing, ucs_status_t status)
 }
 
 /* On loading, UCX takes these signals for its debugger. They stay the program's. */
-static void *open_library(const char *name)
+static weft_status open_library(const char *file)
 {
+#define SYMBOL(name) WEFT_SYMBOL(weft_ucx, name)
+    static const weft_symbol symbols[] = {WEFT_UCX_FUNCTIONS(SYMBOL)};
     static const int signals[] = {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
     struct sigaction actions[WEFT_COUNT_OF(signals)];
 
     for (size_t i = 0; i < WEFT_COUNT_OF(signals); i++)
         sigaction(signals[i], NULL, &actions[i]);
-    void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+    const weft_status status = weft_library_load(file, symbols, WEFT_COUNT_OF(symbols));
     for (size_t i = 0; i < WEFT_COUNT_OF(signals); i++)
         sigaction(signals[i], &actions[i], NULL);
-    return library;
-}
-
-/* ISO C has no cast from dlsym's result to a function. */
-static bool find(void *library, const char *name, void *function)
-{
-    void *address = dlsym(library, name);
-
-    memcpy(function, &address, sizeof address);
-    return address != NULL;
+    return status;
 }
 
 static weft_status load(void)
 {
     const char *given = weft_setting("WEFT_UCX_LIBRARY");
-    void *library = open_library(given ? given : "libucp.so.0");
-    __typeof__(ucs_log_push_handler) *push_handler;
     unsigned major, minor, release;
 
-#define FIND(name) &&find(library, #name, (void *)&weft_ucx.name)
-    if (!(library WEFT_UCX_FUNCTIONS(FIND) &&
-          find(library, "ucs_log_push_handler", (void *)&push_handler)))
+    if (open_library(given ? given : "libucp.so.0") != WEFT_OK)
         return weft_fail(WEFT_ERR_SYSTEM,
                          "a group across hosts needs UCX 1.%d or later: install libucx0 (Debian, "
                          "Ubuntu), ucx (Fedora, conda-forge), or name its libucp.so.0 in "
                          "WEFT_UCX_LIBRARY (%s)",
-                         OLDEST_MINOR, dlerror());
+                         OLDEST_MINOR, weft_last_error());
     weft_ucx.ucp_get_version(&major, &minor, &release);
     if (major == 1 && minor < OLDEST_MINOR)
         return weft_fail(WEFT_ERR_SYSTEM, "UCX is %u.%u, but weft needs 1.%d or later", major,
                          minor, OLDEST_MINOR);
     prefixes_transports = major > 1 || minor > 17;
     is_verbose = getenv("UCX_LOG_LEVEL") != NULL;
-    push_handler(keep_complaint);
+    weft_ucx.ucs_log_push_handler(keep_complaint);
     return WEFT_OK;
 }
 

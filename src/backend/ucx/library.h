@@ -3,8 +3,10 @@
 #define WEFT_UCX_LIBRARY_H
 
 #include "backend/ucx/wire.h"
+#include "base/library.h"
 
 #include <ucp/api/ucp.h>
+#include <ucs/debug/log_def.h>
 
 #define WEFT_UCX_FUNCTIONS(X)         \
     X(ucp_am_data_release)            \
@@ -30,14 +32,12 @@
     X(ucp_worker_query)               \
     X(ucp_worker_release_address)     \
     X(ucp_worker_set_am_recv_handler) \
+    X(ucs_log_push_handler)           \
     X(ucs_status_string)
-
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares */
-#define WEFT_UCX_MEMBER(name) __typeof__(name) *name;
 
 /* Filled once weft_wire_load has succeeded. */
 extern struct weft_ucx {
-    WEFT_UCX_FUNCTIONS(WEFT_UCX_MEMBER)
+    WEFT_UCX_FUNCTIONS(WEFT_SYMBOL_MEMBER)
 } weft_ucx;
 
 /* UCX prints its complaints, such as that a peer has died, which weft reports itself. So unless
@@ -47,7 +47,8 @@ void weft_ucx_hush(void);
 /* Fails with `status` in words, and with the last thing that UCX wanted to print. */
 weft_status weft_ucx_fail(const char *doing, ucs_status_t status);
 
-/* A context for `interface`. The user's UCX_* variables take precedence over weft's choices. */
+/* A context for `interface`. The user's UCX_* variables take precedence over weft's choices, but
+ * for those on which the wire's correctness rests. */
 weft_status weft_ucx_open(const weft_interface *interface, ucp_context_h *context);
 void weft_ucx_close(ucp_context_h context);
 
