@@ -15,12 +15,15 @@ weft_status weft_hosts_open(const weft_roster *roster, weft_membership *membersh
  * They use loopback. On failure nothing is left open. */
 weft_status weft_hosts_open_instead(const weft_roster *roster, weft_membership *membership);
 
-/* The rest is between hosts.c and open.c. */
+/* The rest is between hosts.c, open.c and close.c. */
 
 struct weft_net;
 
 /* Runs a collective. */
 weft_status weft_hosts_run(void *state, const weft_call *call);
+
+/* For a rank that leaves: breaks the group if it has a collective under way. */
+void weft_hosts_break_if_running(struct weft_net *net);
 
 /* Both take a state in any stage of opening. */
 void weft_hosts_leave(void *state);
