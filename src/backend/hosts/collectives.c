@@ -30,18 +30,24 @@ static void begin_turn(weft_net *net)
     pthread_mutex_unlock(&net->lock);
 }
 
-bool weft_net_refuse(weft_net *net, const weft_call *call, bool may_wait)
+/* `refusal` is "<operation>: <reason>". */
+static void announce_refusal(weft_net *net, const char *refusal)
 {
     weft_text words = {""};
 
+    weft_name_rank(weft_net_cast(net), net->rank, &words);
+    weft_text_add(&words, " refused %s", refusal);
+    weft_records_refuse(net, words.chars, 0);
+}
+
+bool weft_net_refuse(weft_net *net, const weft_call *call, bool may_wait)
+{
     if (net->neighbours > 1 && may_wait)
         weft_backend_shm.run(net->shm, call);
     else if (net->neighbours > 1 && !weft_backend_shm.try_refuse(net->shm, call))
         return false;
     begin_turn(net);
-    weft_name_rank(weft_net_cast(net), net->rank, &words);
-    weft_text_add(&words, " refused %s", call->refusal);
-    weft_records_refuse(net, words.chars, 0);
+    announce_refusal(net, call->refusal);
     return true;
 }
 
@@ -52,18 +58,14 @@ static weft_status allocate(weft_net *net, const weft_call *call)
     bool is_done;
 
     weft_error_keep(&failure, weft_host_run(net, *call));
+    begin_turn(net);
     if (failure.status != WEFT_OK) {
-        begin_turn(net);
-        weft_text words = {""};
-        if (failure.status != WEFT_ERR_REFUSED) {
-            weft_name_rank(weft_net_cast(net), net->rank, &words);
-            weft_text_add(&words, " refused ");
-        }
-        weft_text_add(&words, "%s", failure.message);
-        weft_records_refuse(net, words.chars, 0);
+        if (failure.status == WEFT_ERR_REFUSED) /* by a neighbour, whom the message names */
+            weft_records_refuse(net, failure.message, 0);
+        else
+            announce_refusal(net, failure.message);
         return weft_error_raise(&failure);
     }
-    begin_turn(net);
     weft_error_keep(&failure, weft_records_exchange(net, call, &is_done));
     if (failure.status != WEFT_OK) {
         weft_free(*call->allocated);
