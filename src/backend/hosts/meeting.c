@@ -15,23 +15,23 @@
  * verdict on a guest's timeout is blamed for it. */
 enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96 };
 
-static weft_status receive_cards(weft_meeting *meeting, weft_line_wait *line, weft_visit *visit)
+/* With a good verdict come the cards. It fails only if the hub does not answer. */
+static weft_status receive_verdict(weft_meeting *meeting, weft_line_wait *line, weft_visit *visit,
+                                   weft_verdict *verdict)
 {
-    weft_verdict verdict;
-    weft_status status = weft_tcp_receive(line, &verdict, sizeof verdict);
+    weft_status status = weft_tcp_receive(line, verdict, sizeof *verdict);
 
     if (status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED) {
         visit->gave_up = status;
         line->deadline = weft_after(weft_now(), VERDICT_MS);
         WEFT_TRY(weft_tcp_send(line, visit, sizeof *visit));
         if (status == WEFT_ERR_TIMEOUT)
-            status = weft_tcp_receive(line, &verdict, sizeof verdict);
+            status = weft_tcp_receive(line, verdict, sizeof *verdict);
     }
     WEFT_TRY(status);
-    verdict.error.message[sizeof verdict.error.message - 1] = '\0';
-    meeting->id = verdict.id;
-    meeting->roster.failure = verdict.error;
-    if (verdict.error.status != WEFT_OK)
+    verdict->error.message[sizeof verdict->error.message - 1] = '\0';
+    meeting->id = verdict->id;
+    if (verdict->error.status != WEFT_OK)
         return WEFT_OK;
     line->deadline = weft_max(line->deadline, weft_after(weft_now(), WELCOME_MS));
     return weft_tcp_receive(line, meeting->cards, (size_t)meeting->roster.size * sizeof(weft_card));
@@ -63,13 +63,13 @@ static weft_status blame_hub(const weft_meeting *meeting, weft_status status, si
 
 static weft_status converse(weft_meeting *meeting, weft_line_wait *line, uint64_t number)
 {
-    const weft_error own_failure = meeting->roster.failure;
     weft_visit visit;
     weft_welcome welcome;
+    weft_verdict verdict;
 
     memset(&visit, 0, sizeof visit); /* its padding travels too */
     visit.greeting = weft_greeting_of(&meeting->roster);
-    visit.greeting.failure = own_failure;
+    visit.greeting.failure = meeting->roster.failure;
     visit.hub = number;
     visit.card = meeting->card;
     visit.process = getpid();
@@ -84,16 +84,14 @@ static weft_status converse(weft_meeting *meeting, weft_line_wait *line, uint64_
         return WEFT_ELSEWHERE;
     if (welcome.hub != number || welcome.rank < 0 || welcome.rank >= WEFT_MAX_RANKS)
         return weft_fail(WEFT_ELSEWHERE, "something else answers there");
-    WEFT_TRY(weft_error_raise(&own_failure));
+    WEFT_TRY(weft_error_raise(&meeting->roster.failure));
 
     line->deadline = meeting->deadline;
-    status = receive_cards(meeting, line, &visit);
+    status = receive_verdict(meeting, line, &visit, &verdict);
     if (status != WEFT_OK)
         return blame_hub(meeting, status,
                          (silence){(int)welcome.rank % meeting->roster.size, WEFT_NO_ANSWER});
-    status = weft_error_raise(&meeting->roster.failure);
-    meeting->roster.failure.status = WEFT_OK;
-    return status;
+    return weft_error_raise(&verdict.error);
 }
 
 /* Fails with WEFT_ELSEWHERE if that hub is not there, or has stepped down. */
@@ -243,11 +241,11 @@ static weft_status meet_by_parent(weft_meeting *meeting)
 
 weft_status weft_meet_across_hosts(weft_meeting *meeting)
 {
-    const weft_error own_failure = meeting->roster.failure;
+    const weft_error *own_failure = &meeting->roster.failure;
 
     meeting->deadline = weft_after(weft_now(), meeting->roster.timeout_ms);
     const weft_status status = meeting->parent ? meet_by_parent(meeting) : meet_by_store(meeting);
-    return own_failure.status != WEFT_OK && status != WEFT_ERR_INTERRUPTED
-               ? weft_error_raise(&own_failure)
+    return own_failure->status != WEFT_OK && status != WEFT_ERR_INTERRUPTED
+               ? weft_error_raise(own_failure)
                : status;
 }
