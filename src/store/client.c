@@ -19,7 +19,7 @@ typedef struct query {
     weft_error outcome;
 } query;
 
-static weft_status converse(query *self, const weft_line_wait *line)
+static weft_status converse(query *self, const weft_tcp_wait *line)
 {
     char bytes[WEFT_STORE_REQUEST_BYTES];
     uint64_t length;
@@ -34,9 +34,8 @@ static weft_status converse(query *self, const weft_line_wait *line)
 
 static weft_status try_once(query *self)
 {
-    const weft_line_wait line = {
-        weft_tcp_dial(&self->client->server),
-        weft_after(weft_now(), weft_min(TRY_MS, self->client->timeout_ms))};
+    const weft_tcp_wait line = {weft_tcp_dial(&self->client->server),
+                                weft_after(weft_now(), weft_min(TRY_MS, self->client->timeout_ms))};
     const weft_status status =
         line.fd < 0 ? weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(errno)) : converse(self, &line);
 

@@ -153,7 +153,7 @@ weft_flow weft_tcp_write(int fd, const void *data, size_t bytes, size_t *done)
 }
 
 typedef struct passage {
-    const weft_line_wait *how;
+    const weft_tcp_wait *how;
     char *data;
     size_t bytes, done;
     bool writes;
@@ -188,12 +188,12 @@ static weft_status await_passage(passage *self)
                              : weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(self->cut_by));
 }
 
-weft_status weft_tcp_send(const weft_line_wait *how, const void *data, size_t bytes)
+weft_status weft_tcp_send(const weft_tcp_wait *how, const void *data, size_t bytes)
 {
     return await_passage(&(passage){how, (char *)data, bytes, .writes = true});
 }
 
-weft_status weft_tcp_receive(const weft_line_wait *how, void *data, size_t bytes)
+weft_status weft_tcp_receive(const weft_tcp_wait *how, void *data, size_t bytes)
 {
     return await_passage(&(passage){how, data, bytes, .writes = false});
 }

@@ -56,12 +56,12 @@ weft_flow weft_tcp_write(int fd, const void *data, size_t bytes, size_t *done);
 uint64_t weft_milliseconds_until(uint64_t deadline);
 
 /* How to wait for all of a message. A connection that is cut fails with WEFT_ERR_PEER_LOST. */
-typedef struct weft_line_wait {
+typedef struct weft_tcp_wait {
     int fd;
     uint64_t deadline;
-} weft_line_wait;
+} weft_tcp_wait;
 
-weft_status weft_tcp_send(const weft_line_wait *how, const void *data, size_t bytes);
-weft_status weft_tcp_receive(const weft_line_wait *how, void *data, size_t bytes);
+weft_status weft_tcp_send(const weft_tcp_wait *how, const void *data, size_t bytes);
+weft_status weft_tcp_receive(const weft_tcp_wait *how, void *data, size_t bytes);
 
 #endif

@@ -183,7 +183,7 @@ static void pester(const weft_endpoint *port, int *fds, size_t count)
     for (size_t i = 0; i < count; i++) {
         for (size_t word = 0; word < WEFT_COUNT_OF(noise); word++)
             noise[word] = test_random(&seed, UINT64_MAX);
-        const weft_line_wait line = {fds[i] = weft_tcp_dial(port), UINT64_MAX};
+        const weft_tcp_wait line = {fds[i] = weft_tcp_dial(port), UINT64_MAX};
         CHECK(line.fd >= 0);
         if (i % 3 > 0) /* the rest stay silent */
             weft_tcp_send(&line, noise, test_random(&seed, sizeof noise));

@@ -149,7 +149,7 @@ static void bad_visitors_neither_crash_nor_stall_it(weft_test *t)
     (void)t;
     check_agreement(&client, "weft-key", "kept", "kept");
     for (int i = 0; i < VISITORS; i++) {
-        const weft_line_wait line = {fds[i] = weft_tcp_dial(&client.server), UINT64_MAX};
+        const weft_tcp_wait line = {fds[i] = weft_tcp_dial(&client.server), UINT64_MAX};
         const size_t count = mutant(&seed, flood);
         CHECK(line.fd >= 0);
         if (i % 2 == 0)

@@ -153,9 +153,9 @@ static weft_status sum_within_host(const job *self, bay *at, size_t piece)
         return WEFT_OK;
     for (int i = 0; i < net->neighbours; i++)
         net->turn.counts[i] /= (int64_t)weft_dtype_size(form->dtype);
-    return weft_host_run(net, (weft_call){WEFT_CALL_REDUCE_SCATTER_V, form->dtype, form->op,
-                                          .src = at->pack, .dst = mine, .table = net->turn.counts,
-                                          .table_count = (size_t)net->neighbours});
+    return weft_host_step(net, (weft_call){WEFT_CALL_REDUCE_SCATTER_V, form->dtype, form->op,
+                                           .src = at->pack, .dst = mine, .table = net->turn.counts,
+                                           .table_count = (size_t)net->neighbours});
 }
 
 static weft_status start_sum(const job *self, bay *at, size_t piece)
@@ -237,9 +237,9 @@ static weft_status broadcast_within_host(const job *self, size_t piece)
     const weft_span part = weft_span_part((weft_span){0, call->count}, piece, self->pieces);
     char *data = call->dst + part.start * self->width;
 
-    return weft_host_run(self->net, (weft_call){WEFT_CALL_BROADCAST, call->dtype,
-                                                .root = self->net->map.index_of[call->root],
-                                                .src = data, .dst = data, .count = part.count});
+    return weft_host_step(self->net, (weft_call){WEFT_CALL_BROADCAST, call->dtype,
+                                                 .root = self->net->map.index_of[call->root],
+                                                 .src = data, .dst = data, .count = part.count});
 }
 
 static weft_status finish_spread(const job *self, bay *at, size_t piece)
@@ -251,9 +251,9 @@ static weft_status finish_spread(const job *self, bay *at, size_t piece)
     if (net->host == self->informed_host)
         return broadcast_within_host(self, piece);
     const char *mine = at->pack + lay_out_pack(self, NULL, piece);
-    WEFT_TRY(weft_host_run(net, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
-                                            .dst = at->pack, .table = net->turn.counts,
-                                            .table_count = (size_t)net->neighbours}));
+    WEFT_TRY(weft_host_step(net, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
+                                             .dst = at->pack, .table = net->turn.counts,
+                                             .table_count = (size_t)net->neighbours}));
     for (int owner = 0; owner < net->size; owner++)
         copy_to_dst(self, window(self, self->blocks[owner], piece),
                     at->pack + self->shop->places[owner]);

@@ -75,12 +75,12 @@ weft_status weft_cargo_load(const weft_cargo *cargo, char *load, size_t *bytes)
     if (net->neighbours == 1 || *bytes == 0)
         return WEFT_OK;
     if (cargo->shape->reduces)
-        return weft_host_run(net,
-                             (weft_call){WEFT_CALL_REDUCE, form->dtype, form->op, .src = load,
-                                         .dst = load, .count = *bytes / form->width * form->words});
-    return weft_host_run(net, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
-                                          .dst = load, .table = net->turn.counts,
-                                          .table_count = (size_t)net->neighbours});
+        return weft_host_step(net, (weft_call){WEFT_CALL_REDUCE, form->dtype, form->op, .src = load,
+                                               .dst = load,
+                                               .count = *bytes / form->width * form->words});
+    return weft_host_step(net, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
+                                           .dst = load, .table = net->turn.counts,
+                                           .table_count = (size_t)net->neighbours});
 }
 
 /* This rank's block in the `share` of `sender`. `before` counts the elements of lower ranks. */

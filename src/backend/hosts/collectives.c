@@ -4,7 +4,7 @@
 
 #include <weft/memory.h>
 
-weft_status weft_host_run(weft_net *net, weft_call step)
+weft_status weft_host_step(weft_net *net, weft_call step)
 {
     step.sequence = net->turn.call->sequence;
     step.timeout_ms = net->turn.call->timeout_ms;
@@ -16,7 +16,7 @@ void weft_turn_post(weft_net *net, weft_parcel *parcels, size_t receives, size_t
     pthread_mutex_lock(&net->lock);
     for (size_t i = 0; i < count; i++) {
         parcels[i].label.stream = net->turn.number;
-        parcels[i].of = net->turn.call->kind;
+        parcels[i].call_kind = net->turn.call->kind;
         (i < receives ? weft_depot_receive : weft_depot_send)(&net->depot, &parcels[i]);
     }
     weft_net_advance(net);
@@ -57,7 +57,7 @@ static weft_status allocate(weft_net *net, const weft_call *call)
     weft_error failure;
     bool is_done;
 
-    weft_error_keep(&failure, weft_host_run(net, *call));
+    weft_error_keep(&failure, weft_host_step(net, *call));
     begin_turn(net);
     if (failure.status != WEFT_OK) {
         if (failure.status == WEFT_ERR_REFUSED) /* by a neighbour, whom the message names */

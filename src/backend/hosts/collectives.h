@@ -15,7 +15,7 @@ bool weft_net_refuse(weft_net *net, const weft_call *call, bool may_wait);
 /* The rest is between the collectives' files. */
 
 /* Runs `step` among the ranks of this host, where the leader is rank 0. */
-weft_status weft_host_run(weft_net *net, weft_call step);
+weft_status weft_host_step(weft_net *net, weft_call step);
 
 /* Starts parcels of the turn: first `receives` of them to come in, then the rest to go out. */
 void weft_turn_post(weft_net *net, weft_parcel *parcels, size_t receives, size_t count);

@@ -159,7 +159,7 @@ static void post_locally(weft_depot *depot, weft_parcel *parcel, weft_p2p_kind k
                                        {parcel->data, parcel->bytes, WEFT_BYTES, NULL},
                                        depot->map->index_of[parcel->peer],
                                        of_turn ? -1 : (int)(parcel->label.stream & INT32_MAX)};
-    local->batch = (weft_batch){.kind = parcel->of,
+    local->batch = (weft_batch){.kind = parcel->call_kind,
                                 .channel = WEFT_CHANNEL_PRIVATE,
                                 .transfers = &local->transfer,
                                 .count = 1,

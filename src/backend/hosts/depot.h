@@ -40,7 +40,7 @@ typedef struct weft_parcel {
     weft_errand errand; /* the depot's */
     weft_label label;
     int peer;
-    weft_call_kind of;
+    weft_call_kind call_kind;
     char *data;                                 /* a receive without any drops what comes */
     size_t bytes;                               /* of a receive, the most; then what came */
     void (*on_end)(struct weft_parcel *parcel); /* optional; called from weft_depot_advance */

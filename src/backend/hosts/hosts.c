@@ -45,19 +45,19 @@ static void hosts_post(void *state, weft_batch *batch)
         weft_net_wake(net);
 }
 
-typedef struct errand {
+typedef struct batch_wait {
     weft_net *net;
     weft_batch *batch;
-} errand;
+} batch_wait;
 
 static bool is_batch_done(void *context)
 {
-    return atomic_load(&((errand *)context)->batch->done);
+    return atomic_load(&((batch_wait *)context)->batch->done);
 }
 
 static void watch_batches(void *context)
 {
-    weft_net_watch_batches(((errand *)context)->net);
+    weft_net_watch_batches(((batch_wait *)context)->net);
 }
 
 static weft_status hosts_exchange(void *state, weft_batch *batch, void (*started)(void *),
@@ -67,8 +67,8 @@ static weft_status hosts_exchange(void *state, weft_batch *batch, void (*started
 
     hosts_post(net, batch);
     started(context);
-    weft_status status =
-        weft_net_wait(net, &(weft_net_waiter){is_batch_done, watch_batches, &(errand){net, batch}});
+    weft_status status = weft_net_wait(
+        net, &(weft_net_waiter){is_batch_done, watch_batches, &(batch_wait){net, batch}});
     if (status == WEFT_OK)
         return weft_error_raise(&batch->error);
 

@@ -129,7 +129,7 @@ static void tell_guests(hub *self)
     const weft_meeting *meeting = self->meeting;
 
     for (size_t place = 0; place < self->places; place++) {
-        const weft_line_wait line = {self->fds[place].fd, weft_after(weft_now(), ANSWER_MS)};
+        const weft_tcp_wait line = {self->fds[place].fd, weft_after(weft_now(), ANSWER_MS)};
         if (self->visitors[place].rank < 0)
             continue;
         if (weft_tcp_send(&line, &self->verdict, sizeof self->verdict) == WEFT_OK &&

@@ -16,7 +16,7 @@
 enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96 };
 
 /* With a good verdict come the cards. It fails only if the hub does not answer. */
-static weft_status receive_verdict(weft_meeting *meeting, weft_line_wait *line, weft_visit *visit,
+static weft_status receive_verdict(weft_meeting *meeting, weft_tcp_wait *line, weft_visit *visit,
                                    weft_verdict *verdict)
 {
     weft_status status = weft_tcp_receive(line, verdict, sizeof *verdict);
@@ -61,7 +61,7 @@ static weft_status blame_hub(const weft_meeting *meeting, weft_status status, si
     return status;
 }
 
-static weft_status converse(weft_meeting *meeting, weft_line_wait *line, uint64_t number)
+static weft_status converse(weft_meeting *meeting, weft_tcp_wait *line, uint64_t number)
 {
     weft_visit visit;
     weft_welcome welcome;
@@ -99,7 +99,7 @@ static weft_status visit(weft_meeting *meeting, const weft_endpoint *hub, uint64
 {
     const weft_text name = weft_endpoint_text(hub);
     const uint64_t deadline = weft_after(weft_now(), WELCOME_MS);
-    weft_line_wait line = {weft_tcp_dial(hub), deadline};
+    weft_tcp_wait line = {weft_tcp_dial(hub), deadline};
 
     if (line.fd < 0 && (errno == EMFILE || errno == ENFILE))
         return weft_fail_errno("cannot reach the other ranks");

@@ -76,7 +76,7 @@ static void start_piece(weft_shipment *self, consignment *piece)
                             .peer = op->peer,
                             .data = self->data ? self->data + span.start : NULL,
                             .bytes = span.count,
-                            .of = self->transfer->batch->kind,
+                            .call_kind = self->transfer->batch->kind,
                             .on_end = on_parcel_end},
                            self};
     self->started += span.count;

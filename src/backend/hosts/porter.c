@@ -82,16 +82,17 @@ void weft_net_wake(weft_net *net)
     weft_bell_ring(&net->bell);
 }
 
-typedef struct vigil {
+/* A thread in weft_net_wait. */
+typedef struct caller {
     weft_net *net;
     const weft_net_waiter *waiter;
     bool is_patient;
-    uint64_t restless_until; /* 0: count from the next idle poll */
-} vigil;
+    uint64_t awake_until; /* 0: count from the next idle poll */
+} caller;
 
-static weft_poll poll_vigil(void *context)
+static weft_poll poll_caller(void *context)
 {
-    vigil *self = context;
+    caller *self = context;
     weft_net *net = self->net;
 
     pthread_mutex_lock(&net->lock);
@@ -104,9 +105,9 @@ static weft_poll poll_vigil(void *context)
 
     if (done)
         return WEFT_POLL_DONE;
-    if (moved || self->restless_until == 0)
-        self->restless_until = self->is_patient ? weft_now() + PATIENCE_NS : 1;
-    if (moved || weft_now() < self->restless_until)
+    if (moved || self->awake_until == 0)
+        self->awake_until = self->is_patient ? weft_now() + PATIENCE_NS : 1;
+    if (moved || weft_now() < self->awake_until)
         return WEFT_POLL_PROGRESS;
     /* A waiter counts as a sleeper from before its last poll. */
     if (atomic_load(&net->bell.sleepers) > 0 && atomic_exchange(&net->is_napping, false))
@@ -114,9 +115,9 @@ static weft_poll poll_vigil(void *context)
     return WEFT_POLL_IDLE;
 }
 
-static weft_status watch_vigil(void *context)
+static weft_status watch_caller(void *context)
 {
-    const vigil *self = context;
+    const caller *self = context;
 
     pthread_mutex_lock(&self->net->lock);
     if (self->waiter->watch && self->net->depot.wire)
@@ -128,10 +129,10 @@ static weft_status watch_vigil(void *context)
 weft_status weft_net_wait(weft_net *net, const weft_net_waiter *waiter)
 {
     /* weft's own threads share their core with the caller's computing. */
-    vigil self = {net, waiter, !net->is_crowded && !weft_wait_is_background()};
+    caller self = {net, waiter, !net->is_crowded && !weft_wait_is_background()};
 
-    return weft_wait(&(weft_waiter){.poll = poll_vigil,
-                                    .watch = watch_vigil,
+    return weft_wait(&(weft_waiter){.poll = poll_caller,
+                                    .watch = watch_caller,
                                     .context = &self,
                                     .bell = &net->bell,
                                     .timeout_ms = waiter->timeout_ms,

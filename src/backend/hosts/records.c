@@ -66,9 +66,9 @@ static weft_status compare_within_host(weft_net *net, const weft_call *call, rec
     *own = (record){weft_header_of(call, net->rank, net->size)};
     if (net->neighbours == 1)
         return WEFT_OK;
-    WEFT_TRY(weft_host_run(net, (weft_call){WEFT_CALL_ALL_GATHER, WEFT_BYTES,
-                                            .src = (const char *)&own->header,
-                                            .dst = (char *)headers, .count = sizeof *headers}));
+    WEFT_TRY(weft_host_step(net, (weft_call){WEFT_CALL_ALL_GATHER, WEFT_BYTES,
+                                             .src = (const char *)&own->header,
+                                             .dst = (char *)headers, .count = sizeof *headers}));
     own->finding = agree(headers, net->neighbours) ? AGREEMENT : DISAGREEMENT;
     own->header = headers[0];
     for (int i = 1; call->kind == WEFT_CALL_ALL_TO_ALL_V && i < net->neighbours; i++)
@@ -151,8 +151,8 @@ static weft_status circulate(weft_net *net, record *own)
 
 static weft_status broadcast(weft_net *net, void *data, size_t bytes)
 {
-    return weft_host_run(net, (weft_call){WEFT_CALL_BROADCAST, WEFT_BYTES, .src = data, .dst = data,
-                                          .count = bytes});
+    return weft_host_step(net, (weft_call){WEFT_CALL_BROADCAST, WEFT_BYTES, .src = data,
+                                           .dst = data, .count = bytes});
 }
 
 static weft_status tell_neighbours(weft_net *net, record *own, bool has_cargo)

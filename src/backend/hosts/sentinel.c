@@ -363,19 +363,19 @@ void weft_sentinel_remove(weft_sentinel *sentinel, weft_signpost *sign)
     pthread_mutex_unlock(&sentinel->lines.lock);
 }
 
-typedef struct quest {
+typedef struct search {
     weft_sentinel *sentinel;
     int rank;
     uint64_t deadline;
     weft_note question, answer;
     weft_error outcome;
-} quest;
+} search;
 
-static weft_poll poll_quest(void *context)
+static weft_poll poll_search(void *context)
 {
-    quest *self = context;
-    const weft_line_wait line = {weft_tcp_dial(&self->sentinel->setup.cards[self->rank].endpoint),
-                                 self->deadline};
+    search *self = context;
+    const weft_tcp_wait line = {weft_tcp_dial(&self->sentinel->setup.cards[self->rank].endpoint),
+                                self->deadline};
     weft_status status = line.fd < 0 ? WEFT_ERR_PEER_LOST
                                      : weft_tcp_send(&line, &self->question, sizeof self->question);
 
@@ -392,10 +392,10 @@ weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeti
                                uint64_t deadline, weft_endpoint *endpoint)
 {
     const uint64_t *token = sentinel->setup.token;
-    quest self = {sentinel, rank, deadline, {{token[0], token[1]}, SEEK, 0, meeting}};
+    search self = {sentinel, rank, deadline, {{token[0], token[1]}, SEEK, 0, meeting}};
 
     WEFT_TRY(weft_wait(&(weft_waiter){
-        .poll = poll_quest, .context = &self, .timeout_ms = weft_milliseconds_until(deadline)}));
+        .poll = poll_search, .context = &self, .timeout_ms = weft_milliseconds_until(deadline)}));
     *endpoint = weft_endpoint_at(sentinel->setup.cards[rank].endpoint, (int)self.answer.value);
     return weft_error_raise(&self.outcome);
 }
