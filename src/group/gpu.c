@@ -8,8 +8,7 @@
 
 #define CONNECTING "connecting the GPUs"
 
-/* The host learns late what a GPU has done, so calls get this long to end before a group is left.
- */
+/* The host learns late what a GPU has done, so leaving gives calls this long to end. */
 enum { LANDING_MS = 1000 };
 
 weft_status weft_nccl_version(int *version)

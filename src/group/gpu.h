@@ -37,8 +37,7 @@ weft_status weft_gpu_lock(pthread_mutex_t *lock);
 /* Breaks the group for a call that it failed to launch, unless it is broken already. */
 weft_status weft_gpu_give_up(weft_group *group, const char *operation, weft_status status);
 
-/* As for a back end: the first ends all waits, and the second follows when the streams are closed.
- */
+/* As for a back end: the first ends all waits, and the second follows the streams' end. */
 void weft_gpu_leave(weft_group *group);
 void weft_gpu_close(weft_group *group);
 

@@ -4,8 +4,7 @@
 
 #include <weft/group.h>
 
-/* The address becomes a socket's name, which every user of the host can list. The secret does not.
- */
+/* The address becomes a socket's name, which any user can list. The secret does not. */
 typedef struct weft_key {
     uint64_t address[2];
     uint64_t secret[2];

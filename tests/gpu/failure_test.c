@@ -1,5 +1,4 @@
-/* Where plain NCCL would hang or give garbage. Each test ends with its CUDA stream running again.
- */
+/* Where plain NCCL would hang or give garbage. Each test ends with its stream running again. */
 #include "gpu/rig.h"
 
 #include <pthread.h>

@@ -8,7 +8,11 @@
  *
  * So a block crosses to or from a host once, which is what a ring moves, and all of a host's ranks
  * share that work. Blocks move piece by piece, and a call's second phase starts on a piece while
- * its first works on the next. */
+ * its first works on the next:
+ *
+ *   all-reduce  sum, spread     reduce-scatter  sum
+ *   reduce      sum, deal       all-gather      spread
+ *   broadcast   deal, spread    all others      deal */
 #include "backend/hosts/collectives.h"
 
 #include "backend/hosts/partial.h"
@@ -36,8 +40,9 @@ typedef struct bay {
     const char *own; /* this host's term of the sum */
 } bay;
 
+/* A group's working space, kept from call to call. */
 typedef struct workshop {
-    bay bays[2][2];
+    bay bays[2][2]; /* by phase, then by the piece's parity */
     size_t lane_bytes;
     size_t cache_bytes; /* this rank's share */
     weft_span blocks[WEFT_MAX_RANKS];
@@ -54,7 +59,7 @@ typedef struct job {
     const weft_span *blocks; /* by owner: in src for a sum, in dst for a spread */
     const char *own;         /* this rank's block, to spread */
     char *result;            /* of its block's sum; NULL: it is only passed on */
-    int informed_host;       /* that of a broadcast's root, or -1 */
+    int informed_host;       /* a broadcast's root's, which needs no blocks; or -1 */
 } job;
 
 typedef struct phase {
@@ -346,6 +351,8 @@ static weft_status run(const job *self, const phase *first, const phase *second)
     }
     return WEFT_OK;
 }
+
+/* ---- From a call to its phases */
 
 static size_t count_pieces(const job *self, const weft_span *blocks)
 {

@@ -240,6 +240,8 @@ static void on_arrival(void *context, const void *head, void *data, size_t bytes
     }
 }
 
+/* ---- Both ways */
+
 void weft_depot_receive(weft_depot *depot, weft_parcel *parcel)
 {
     adopt(depot, parcel);
@@ -281,6 +283,8 @@ void weft_depot_begin_turn(weft_depot *depot, uint64_t turn)
         free_copy(parcel);
     }
 }
+
+/* ---- Advancing */
 
 static void count_up(_Atomic uint64_t *counter, uint64_t amount)
 {

@@ -14,8 +14,7 @@ typedef enum weft_label_kind {
     /* These meet the receive with their peer, kind, `stream` and `part`. */
     WEFT_LABEL_TURN,  /* of the collective that has the group's turn `stream` */
     WEFT_LABEL_PIECE, /* of the offered message with the ticket `stream` */
-    /* These are letters, which go to the depot's `on_letter`, and by the wire even within a host.
-     */
+    /* These are letters. They go to `on_letter`, and by the wire even within a host. */
     WEFT_LABEL_MESSAGE,
     WEFT_LABEL_OFFER,
     WEFT_LABEL_REFUSAL,

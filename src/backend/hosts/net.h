@@ -1,4 +1,11 @@
-/* One rank's state in a group across hosts, and how its threads wait. */
+/* One rank's state in a group across hosts, and how its threads wait. Its parts, from below:
+ *
+ *   wire      UCX's messages (ucx/wire.h)
+ *   sentinel  news of the other ranks, on TCP lines of its own
+ *   depot     moves parcels of bytes, by the wire or by shared memory
+ *   office    makes sends and receives out of parcels
+ *   turn      makes a collective out of parcels and of steps within the host (collectives.h)
+ *   porter    the thread that advances the depot when no caller does */
 #ifndef WEFT_HOSTS_NET_H
 #define WEFT_HOSTS_NET_H
 
@@ -45,7 +52,6 @@ typedef struct weft_net {
     _Atomic uint64_t last_start_at; /* of any call */
     weft_bell bell;                 /* on which all waiters sleep, while the porter stays up */
 
-    /* The thread that advances the depot when no caller does. */
     pthread_t porter;
     int wake; /* an eventfd */
     bool has_porter;

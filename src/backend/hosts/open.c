@@ -160,8 +160,7 @@ static weft_poll poll_lines(void *context)
     return all ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-/* Until then, this rank's news would reach nobody. The barrier finds the ranks that never answer.
- */
+/* Without lines this rank's news reaches nobody. The barrier finds ranks that never answer. */
 static void await_lines(weft_net *net, uint64_t timeout_ms)
 {
     enum { MOST_MS = 3000 };

@@ -56,7 +56,7 @@ struct weft_sentinel {
     peer peers[];
 };
 
-/* The functions from here to `on_end` need the lock. */
+/* ---- Notes, in and out. These functions need the lock. */
 
 static void tell(weft_sentinel *self, weft_line *line, note_kind kind, uint64_t value,
                  const void *payload, size_t bytes)
@@ -219,6 +219,9 @@ static void on_end(void *context, weft_line *line, int code)
         other->next_dial = weft_after(weft_now(), REDIAL_MS);
 }
 
+/* ---- What is known of the other ranks */
+
+/* Dials `rank` if it has no line. */
 static peer *follow(weft_sentinel *self, int rank)
 {
     peer *other = &self->peers[rank];
@@ -342,6 +345,8 @@ bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, wef
     return fresh;
 }
 
+/* ---- The way to a subgroup's meeting */
+
 void weft_sentinel_post(weft_sentinel *sentinel, weft_signpost *sign)
 {
     pthread_mutex_lock(&sentinel->lines.lock);
@@ -399,6 +404,8 @@ weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeti
     *endpoint = weft_endpoint_at(sentinel->setup.cards[rank].endpoint, (int)self.answer.value);
     return weft_error_raise(&self.outcome);
 }
+
+/* ---- Starting and stopping */
 
 static void discard(weft_sentinel *self)
 {

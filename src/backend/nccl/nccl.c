@@ -147,8 +147,7 @@ static weft_status copy_blocks(const collective *c, CUdeviceptr packed, size_t b
     return WEFT_OK;
 }
 
-/* Other ranks may have one buffer where this one has a list, and NCCL needs the same call of all.
- */
+/* Others may have one buffer where this rank has a list, and NCCL needs one call of all. */
 static weft_status launch_packed(weft_communicator *self, collective *c)
 {
     const size_t bytes = c->call->count * weft_dtype_size(c->call->dtype);
