@@ -111,11 +111,11 @@ static weft_status follow_route(const char *host, weft_endpoint target, weft_int
 static weft_status follow_default_route(weft_interface *interface)
 {
     FILE *routes = fopen("/proc/thread-self/net/route", "re");
-    char line[256], name[IF_NAMESIZE], target[16], mask[16];
+    char line[256], name[IF_NAMESIZE], mask[16];
     bool found = false;
 
     while (routes && !found && fgets(line, sizeof line, routes))
-        found = sscanf(line, "%15s %15s %*s %*s %*s %*s %*s %15s", name, target, mask) == 3 &&
+        found = sscanf(line, "%15s %*s %*s %*s %*s %*s %*s %15s", name, mask) == 2 &&
                 strcmp(mask, "00000000") == 0 && find(name, NULL, interface);
     if (routes)
         fclose(routes);

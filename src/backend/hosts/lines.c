@@ -4,8 +4,6 @@
 #include "base/numbers.h"
 #include "base/process.h"
 
-#include <weft/group.h>
-
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>

@@ -38,6 +38,5 @@ typedef struct step {
 
 void enqueue(CUstream stream, step *entry);
 int device_of(CUstream stream);
-bool is_capturing(CUstream stream);
 
 #endif

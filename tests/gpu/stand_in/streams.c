@@ -290,7 +290,7 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
     return CUDA_SUCCESS;
 }
 
-bool is_capturing(CUstream stream)
+static bool is_capturing(CUstream stream)
 {
     const bool capturing = enter(stream)->capture != NULL;
     pthread_mutex_unlock(&lock);
