@@ -1,21 +1,13 @@
 /* Start-up across hosts. Most cases run with either rank first, and so as the hub. */
+#include "backend/start_up.h"
 #include "base/process.h"
 #include "store/key.h"
 #include "store/tcp.h"
-#include "support/harness.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-static const char *version = WEFT_VERSION;
-
-/* Takes the place of the library's, so that a rank can pose as another release. */
-const char *weft_version(void)
-{
-    return version;
-}
 
 static void put(const weft_test *t, const char *key, const char *value)
 {
@@ -36,63 +28,31 @@ static weft_endpoint await_hub(const weft_test *t)
     return hub;
 }
 
-/* Lets the rank that the parameter names arrive first. */
-static void take_turns(const weft_test *t)
+void take_turns(const weft_test *t)
 {
     put(t, "weft-more-hosts", "yes");
     if (t->rank != (int)t->parameter)
         await_hub(t);
 }
 
-static weft_status create(weft_test *t)
-{
-    take_turns(t);
-    return weft_group_create(&t->options, &t->group);
-}
-
-static void a_rank_never_starts(weft_test *t)
-{
-    t->options.ranks = 3;
-    t->options.timeout_ms = t->rank == 0 ? 700 : TEST_TIMEOUT_MS;
-    CHECK_FAILS(create(t), WEFT_ERR_TIMEOUT,
-                "rank 0 timed out in start-up (its timeout is 0.7 s), waiting for rank 2 (never "
-                "arrived)");
-}
-
-static void two_claim_one_rank(weft_test *t)
-{
-    t->options.rank = t->rank > 0;
-    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "both claim rank 1");
-
-    t->options.rank = t->rank; /* and the next try works */
-    CHECK_OK(weft_group_create(&t->options, &t->group));
-    test_group_works(t->group);
-}
-
 static void sizes_differ(weft_test *t)
 {
     t->options.ranks = t->rank == 1 ? 3 : 2;
     t->options.timeout_ms = 1000; /* for which a hub of three would wait to tell the third */
-    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "rank 1 has 3");
-}
-
-static void versions_differ(weft_test *t)
-{
-    version = t->rank == 1 ? "9.9.9" : version;
-    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "rank 1 has 9.9.9");
+    CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "rank 1 has 3");
 }
 
 static void back_ends_differ(weft_test *t)
 {
     t->options.backend = t->rank == 1 ? "ucx" : NULL;
-    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "asking for the ucx or hosts back end");
+    CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "asking for the ucx or hosts back end");
 }
 
 static void fail_on_rank_1(weft_test *t, const char *name, weft_status status, const char *words)
 {
     if (t->rank == 1)
         setenv(name, "nonsense", true);
-    CHECK_FAILS(create(t), t->rank == 1 ? status : WEFT_ERR_REFUSED, words);
+    CHECK_FAILS(create_in_turn(t), t->rank == 1 ? status : WEFT_ERR_REFUSED, words);
     if (t->rank == 0)
         CHECK_CONTAINS(weft_last_error(), "rank 1 cannot join");
 }
@@ -141,7 +101,7 @@ static void start_up_can_be_interrupted(weft_test *t)
     t->options.ranks = 3;
     if (t->rank == 1)
         weft_set_interrupt_check(always);
-    CHECK_FAILS(create(t), t->rank == 1 ? WEFT_ERR_INTERRUPTED : WEFT_ERR_ABORTED,
+    CHECK_FAILS(create_in_turn(t), t->rank == 1 ? WEFT_ERR_INTERRUPTED : WEFT_ERR_ABORTED,
                 "rank 1 was interrupted in start-up");
 }
 
@@ -200,7 +160,7 @@ static void strangers_neither_enter_nor_stall(weft_test *t)
         hub = await_hub(t);
         pester(&hub, fds[0], WEFT_COUNT_OF(fds[0]));
     }
-    CHECK_OK(create(t));
+    CHECK_OK(create_in_turn(t));
     if (t->rank == 1)
         pester(&hub, fds[1], WEFT_COUNT_OF(fds[1]));
     test_group_works(t->group);

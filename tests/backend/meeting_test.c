@@ -1,7 +1,7 @@
 /* What can go wrong at start-up. Each case runs with either rank first, and so as the host. */
 #include "backend/shm/socket.h"
+#include "backend/start_up.h"
 #include "base/process.h"
-#include "support/harness.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -13,14 +13,6 @@
 #include <unistd.h>
 
 enum { NOBODY = 65534 };
-
-static const char *version = WEFT_VERSION;
-
-/* Takes the place of the library's, so that a rank can pose as another release. */
-const char *weft_version(void)
-{
-    return version;
-}
 
 static weft_key key_of(const weft_test *t)
 {
@@ -40,54 +32,24 @@ static int await_host(const weft_test *t)
     return fd;
 }
 
-/* Lets the rank that the parameter names arrive first. */
-static weft_status create(weft_test *t)
+void take_turns(const weft_test *t)
 {
     if (t->rank != (int)t->parameter)
         weft_fd_close(await_host(t));
-    return weft_group_create(&t->options, &t->group);
-}
-
-static void a_rank_never_starts(weft_test *t)
-{
-    t->options.ranks = 4;
-    t->options.timeout_ms = t->rank == 0 ? 700 : TEST_TIMEOUT_MS;
-    CHECK_FAILS(
-        create(t), WEFT_ERR_TIMEOUT,
-        "rank 0 timed out in start-up (its timeout is 0.7 s), waiting for rank 2 (never arrived), "
-        "rank 3 (never arrived)");
-    CHECK(t->group == NULL);
-}
-
-static void two_claim_one_rank(weft_test *t)
-{
-    t->options.rank = t->rank > 0;
-    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "both claim rank 1");
-
-    t->options.rank = t->rank; /* and the next try works */
-    CHECK_OK(weft_group_create(&t->options, &t->group));
-    test_group_works(t->group);
 }
 
 static void sizes_differ(weft_test *t)
 {
     t->options.ranks = t->rank == 2 ? 4 : 3;
-    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "the group's size");
+    CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "the group's size");
     CHECK_CONTAINS(weft_last_error(), "rank 2 has 4");
-}
-
-static void versions_differ(weft_test *t)
-{
-    version = t->rank == 1 ? "9.9.9" : version;
-    CHECK_FAILS(create(t), WEFT_ERR_MISMATCH, "rank 1 has 9.9.9");
-    CHECK_CONTAINS(weft_last_error(), "rank 0 has " WEFT_VERSION);
 }
 
 static void one_rank_has_a_bad_setting(weft_test *t)
 {
     if (t->rank == 1)
         setenv("WEFT_ISA", "mmx", true);
-    CHECK_FAILS(create(t), t->rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED,
+    CHECK_FAILS(create_in_turn(t), t->rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED,
                 "WEFT_ISA is \"mmx\"");
 }
 
@@ -106,8 +68,7 @@ static void a_rank_dies_while_others_are_to_come(weft_test *t)
     pthread_t thread;
 
     t->options.ranks = 3;
-    if (t->rank != (int)t->parameter)
-        weft_fd_close(await_host(t));
+    take_turns(t);
     if (t->rank == 1)
         CHECK_EQ(pthread_create(&thread, NULL, die_soon, t), 0);
     CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_PEER_LOST,

@@ -30,6 +30,9 @@ else()
   set_tests_properties(backend_hosts backend_hub backend_cluster PROPERTIES DISABLED ON)
 endif()
 
+target_sources(backend_meeting PRIVATE backend/start_up.c)
+target_sources(backend_hub PRIVATE backend/start_up.c)
+
 target_compile_definitions(backend_cluster PRIVATE TEST_NAMESPACES="${namespaces}")
 set_tests_properties(backend_cluster PROPERTIES SKIP_RETURN_CODE 77)
 set_tests_properties(backend_hosts backend_hub backend_cluster PROPERTIES LABELS network)

@@ -1,0 +1,18 @@
+/* The cases that start-up on one host (meeting_test.c) shares with that across hosts (hub_test.c).
+ * The parameter names the rank that arrives first. */
+#ifndef WEFT_BACKEND_START_UP_H
+#define WEFT_BACKEND_START_UP_H
+
+#include "support/harness.h"
+
+/* Each program defines this: on any other rank it returns once the first one listens. */
+void take_turns(const weft_test *t);
+
+/* Takes turns, and then creates the test's group. */
+weft_status create_in_turn(weft_test *t);
+
+void a_rank_never_starts(weft_test *t);
+void two_claim_one_rank(weft_test *t);
+void versions_differ(weft_test *t);
+
+#endif
