@@ -4,6 +4,8 @@
 #include "base/process.h"
 #include "base/settings.h"
 
+#include <ucs/debug/log_def.h>
+
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
@@ -16,6 +18,7 @@ struct weft_ucx weft_ucx;
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static weft_error load_failure;
+static __typeof__(ucs_log_push_handler) *push_handler;
 static bool is_verbose, prefixes_transports;
 
 static _Thread_local bool hushed;
@@ -55,7 +58,8 @@ weft_status weft_ucx_fail(const char *doing, ucs_status_t status)
 static weft_status open_library(const char *file)
 {
 #define SYMBOL(name) WEFT_SYMBOL(weft_ucx, name)
-    static const weft_symbol symbols[] = {WEFT_UCX_FUNCTIONS(SYMBOL)};
+    static const weft_symbol symbols[] = {{"ucs_log_push_handler", (void *)&push_handler},
+                                          WEFT_UCX_FUNCTIONS(SYMBOL)};
     static const int signals[] = {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
     struct sigaction actions[WEFT_COUNT_OF(signals)];
 
@@ -84,7 +88,7 @@ static weft_status load(void)
                          minor, OLDEST_MINOR);
     prefixes_transports = major > 1 || minor > 17;
     is_verbose = getenv("UCX_LOG_LEVEL") != NULL;
-    weft_ucx.ucs_log_push_handler(keep_complaint);
+    push_handler(keep_complaint);
     return WEFT_OK;
 }
 

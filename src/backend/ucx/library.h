@@ -6,7 +6,6 @@
 #include "base/library.h"
 
 #include <ucp/api/ucp.h>
-#include <ucs/debug/log_def.h>
 
 #define WEFT_UCX_FUNCTIONS(X)         \
     X(ucp_am_data_release)            \
@@ -32,7 +31,6 @@
     X(ucp_worker_query)               \
     X(ucp_worker_release_address)     \
     X(ucp_worker_set_am_recv_handler) \
-    X(ucs_log_push_handler)           \
     X(ucs_status_string)
 
 /* Filled once weft_wire_load has succeeded. */
