@@ -26,7 +26,7 @@ void rig_pose(bool recent);
 /* GPUs that this program can use. If there are none, `reason` says why. */
 int rig_count_gpus(char *reason, size_t capacity);
 
-/* These skip a test that needs more GPUs than there are, or a fault of the stand-in's. */
+/* These skip a test that needs more GPUs than there are, or a fault only the stand-in makes. */
 void rig_run(const char *name, void (*test)(weft_test *), test_setup setup, bool needs_stand_in);
 #define RUN_ON_GPUS(test, ...) rig_run(#test, test, (test_setup){.ranks = __VA_ARGS__}, false)
 #define RUN_ON_STAND_IN(test, ...) \

@@ -59,7 +59,7 @@ typedef struct job {
     const weft_span *blocks; /* by owner: in src for a sum, in dst for a spread */
     const char *own;         /* this rank's block, to spread */
     char *result;            /* of its block's sum; NULL: it is only passed on */
-    int informed_host;       /* a broadcast's root's, which needs no blocks; or -1 */
+    int informed_host;       /* has a broadcast's root, so it needs no blocks; or -1 */
 } job;
 
 typedef struct phase {
