@@ -95,8 +95,7 @@ class Calls:
         except Exception as error:
             self.refuse(operation, error)
 
-    def stream_on(self, device: int, p2p: bool = False) -> Stream:
-        """The stream for collectives, or for sends and receives, on a GPU or the host (-1)."""
+    def _stream(self, device: int, p2p: bool) -> Stream:
         return Stream.from_id(_core.group_stream(self._handle, p2p, integer(device, "device")))
 
     def _gpu_result(
@@ -106,7 +105,7 @@ class Calls:
         device = self._current.device = current.device
         if handle is None:
             return None
-        return GpuWork(handle, self.stream_on(device, p2p), self._current, current, arrays)
+        return GpuWork(handle, self._stream(device, p2p), self._current, current, arrays)
 
     def _count_table(self, name: str, table: Any, src: Array, dst: Array, parts: int) -> bytes:
         if name == "all_to_all_v":

@@ -131,26 +131,30 @@ class Group(Calls):
         """A call counts from the moment it is made; its network traffic, as that leaves."""
         return Counters(*_core.group_counters(self._handle))
 
-    @property
-    def collective_stream(self) -> Stream:
-        """The stream that runs the collectives. It is made on first use, and never changes."""
-        return self.stream_on(HOST)
+    def collective_stream(self, device: int = HOST) -> Stream:
+        """The stream that runs the collectives on a GPU, or by default on the host.
 
-    @property
-    def p2p_stream(self) -> Stream:
+        It is made on first use, and never changes.
+        """
+        return self._stream(device, p2p=False)
+
+    def p2p_stream(self, device: int = HOST) -> Stream:
         """Likewise, the stream that starts sends and receives."""
-        return self.stream_on(HOST, p2p=True)
+        return self._stream(device, p2p=True)
 
     def connect_gpu(self, device: int) -> None:
         """Does the set-up of the first call on a GPU now, in which all ranks take part."""
         _core.group_connect_gpu(self._handle, integer(device, "device"))
 
-    def synchronize(self, p2p: bool = True) -> None:
+    def synchronize(self) -> None:
         """Waits for the calls on CUDA tensors and for the current stream; raises their failure."""
+        self._wait_for_gpu(p2p=True)
+
+    def _wait_for_gpu(self, p2p: bool) -> None:
         if (device := self._current.device) != HOST:
-            self.stream_on(device).wait()
+            self.collective_stream(device).wait()
             if p2p:
-                self.stream_on(device, p2p=True).wait()
+                self.p2p_stream(device).wait()
             self._current.get(device).wait()
 
     @property

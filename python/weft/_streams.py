@@ -58,7 +58,7 @@ class Stream:
     A failure sticks: the stream skips its functions until `wait` has raised it.
     """
 
-    def __init__(self, high_priority: bool = False, device: int = HOST) -> None:
+    def __init__(self, device: int = HOST, *, high_priority: bool = False) -> None:
         """Takes a stream from the pool of the host or a GPU, until it is closed or collected."""
         self._own(_core.stream_acquire(high_priority, integer(device, "device")))
 

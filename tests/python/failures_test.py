@@ -167,7 +167,7 @@ def test_ctrl_c_ends_any_wait(wait):
             "queued": group.barrier,
             "receive": lambda: group.recv(np.ones(1), 1),
             "handle": lambda: group.barrier(async_op=True).wait(),
-            "stream": group.collective_stream.wait,
+            "stream": group.collective_stream().wait,
         }
         # The timer is Python, so it also shows that the wait does not hold the GIL.
         sent = []
@@ -240,7 +240,7 @@ def test_closing_a_group_whose_stream_is_in_a_call(group):
     if group.rank == 1:
         wait_until(lambda: group.is_gone(0))
         return
-    group.collective_stream.run(group.barrier)
+    group.collective_stream().run(group.barrier)
     queued = group.barrier(async_op=True)
     time.sleep(0.2)
     group.close()

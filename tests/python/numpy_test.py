@@ -174,7 +174,7 @@ def test_streams_order_functions_and_calls(group):
         stream.run(lambda: data.fill(group.rank + 1))
         assert group.all_reduce(data, stream=stream) is None
         event = stream.record()
-        own = weft.Stream.from_id(group.collective_stream.id)
+        own = weft.Stream.from_id(group.collective_stream().id)
         own.wait_for(event)
         own.run(lambda: seen.append(data.tolist())).on_done(seen.append)
         with pytest.raises(weft.TimedOutError):

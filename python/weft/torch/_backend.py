@@ -117,7 +117,7 @@ class WeftBackend(Backend):
     def barrier(self, opts: Any = None) -> TorchWork:
         """A blocking one first waits for the GPU's collectives, as NCCL's does."""
         if opts is not None and not opts.asyncOp:
-            self.group.synchronize(p2p=False)
+            self.group._wait_for_gpu(p2p=False)
         call = Call(self.group, "barrier", opts)
         if opts is None or opts.timeout < timedelta(0):  # unset
             call.start(self.group.barrier)

@@ -77,7 +77,7 @@ def get_coll_stream_id(device: Device, group: AnyGroup = None) -> int:
 
     On a GPU it is the cudaStream_t, so `torch.cuda.ExternalStream` takes it too.
     """
-    return weft_group(group).stream_on(_number_of(device)).id
+    return weft_group(group).collective_stream(_number_of(device)).id
 
 
 def get_p2p_stream_id(device: Device, peer: int, group: AnyGroup = None) -> int:
@@ -85,7 +85,7 @@ def get_p2p_stream_id(device: Device, peer: int, group: AnyGroup = None) -> int:
     ranks = weft_group(group)
     if not 0 <= integer(peer, "peer") < ranks.size:
         raise weft.InvalidArgumentError(f"peer is {peer}, but must be from 0 to {ranks.size - 1}")
-    return ranks.stream_on(_number_of(device), p2p=True).id
+    return ranks.p2p_stream(_number_of(device)).id
 
 
 def alloc(
