@@ -21,7 +21,7 @@ from weft._errors import (
 from weft._gpu import nccl_version
 from weft._groups import Counters, Group, Mesh
 from weft._streams import Stream, Work
-from weft._trace import trace_span, write_trace
+from weft._trace import trace_span, trace_write
 
 __all__ = [
     "AbortedError",
@@ -45,7 +45,7 @@ __all__ = [
     "isa",
     "nccl_version",
     "trace_span",
-    "write_trace",
+    "trace_write",
 ]
 __version__ = _core.version()
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from weft import _core
 
 
-def write_trace(folder: str | os.PathLike[str] | None = None) -> None:
+def trace_write(folder: str | os.PathLike[str] | None = None) -> None:
     """Writes this rank's latest calls into `folder` or WEFT_TRACE, merged with the other ranks'."""
     _core.trace_write(None if folder is None else os.fsencode(folder))
 

@@ -58,7 +58,7 @@ def test_an_unmodified_model_runs_on_wefts_kernel(rank, kind, length, tmp_path):
     assert_same_step(cp, model, loss, plain, want)
 
     # The C library records each block that it computes: one for each layer and rank.
-    weft.write_trace(tmp_path)
+    weft.trace_write(tmp_path)
     (trace,) = tmp_path.glob(f"*-rank{rank}.json")
     names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
     assert (
