@@ -140,7 +140,7 @@ def check_memory(training: Training, percents: list[int]) -> bool:
         peak, digest = training.measure()
         same = torch.tensor(digest == want)
         dist.all_reduce(same, dist.ReduceOp.MIN)
-        sizes = (f"{size / MIB:.1f}" for size in (budget, policy.predicted_peak, peak))
+        sizes = (f"{size / MIB:.1f}" for size in (budget, policy.predicted_peak_bytes, peak))
         print_row(*sizes, "same bits" if same else "DIFFERENT")
         well &= peak <= budget and bool(same)
     print_row("No recompute", "", f"{none / MIB:.1f}", "")

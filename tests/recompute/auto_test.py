@@ -60,7 +60,7 @@ def check_budgets(model, step, stack, shares=(0, 0.25, 0.5, 0.75, 1)):
         earlier = policies[0] if policies else None
         policies.append(policy := auto_recompute(model, step, limit, profile=earlier))
         peak, gradients = outcome(model, step)
-        assert peak == policy.measured_peak <= policy.predicted_peak <= limit
+        assert peak == policy.measured_peak_bytes <= policy.predicted_peak_bytes <= limit
         assert gradients == want
     return policies
 
@@ -71,7 +71,9 @@ def test_budgets_hold_and_gradients_keep_their_bits(kind):
     model, step, stack = language_model(kind)
     none, _ = outcome(model, step)
     policies = check_budgets(model, step, stack)
-    assert all(policy.predicted_peak <= 1.1 * policy.measured_peak for policy in policies)
+    assert all(
+        policy.predicted_peak_bytes <= 1.1 * policy.measured_peak_bytes for policy in policies
+    )
     assert any(name.count(".") > 2 for policy in policies for name in policy.actions)
 
     policies[-1].remove()
@@ -86,7 +88,7 @@ def test_layers_may_differ_and_gradients_count_as_they_appear():
     sizes = [384, 384, 32, 96, 64, 128]
     blocks = [Block(nn.Tanh(), nn.Linear(size, size), hidden=size) for size in sizes]
     for policy in check_budgets(*stack_of(blocks, rows=256)):
-        assert policy._plan.correction_bytes < 0.01 * policy.budget
+        assert policy._plan.correction_bytes < 0.01 * policy.budget_bytes
 
 
 @alone
@@ -149,9 +151,9 @@ def test_the_state_is_as_before(clears):
 @alone
 def test_gradients_that_exist_are_not_charged():
     model, step, _ = stack_of([Block(hidden=4096) for _ in range(4)], rows=8)
-    fresh = auto_recompute(model, step, "1GiB").measured_peak
+    fresh = auto_recompute(model, step, "1GiB").measured_peak_bytes
     step()
-    assert auto_recompute(model, step, "1GiB").measured_peak < fresh / 2
+    assert auto_recompute(model, step, "1GiB").measured_peak_bytes < fresh / 2
 
 
 class GrowingTable(nn.Module):
@@ -256,7 +258,7 @@ def test_a_key_value_cache_is_written_once():
     none, want = outcome(model, step)
     policy = auto_recompute(model, step, 0.6 * none)
     peak, gradients = outcome(model, step)
-    assert peak <= policy.budget and gradients == want
+    assert peak <= policy.budget_bytes and gradients == want
 
     ids = torch.randint(VOCABULARY, (1, 9))
     result = model(input_ids=ids, labels=ids, use_cache=True)
@@ -287,7 +289,7 @@ def test_other_kinds_of_step(way):
             (loss if way == "twice" else model(x + 1).mean()).backward()
 
     _, middle, loose = check_budgets(model, step, blocks, (0, 0.4, 0.9))
-    assert loose.measured_peak > middle.budget
+    assert loose.measured_peak_bytes > middle.budget_bytes
 
 
 @pytest.mark.parametrize("action", ["recompute", "keep_attention", "keep_products"])
@@ -312,15 +314,15 @@ def test_it_plans_again_if_the_peak_is_over():
     model, step, stack = stack_of([Block() for _ in range(6)])
     (limit,) = budgets_between(model, step, stack, [0.6])
     first = auto_recompute(model, step, limit)
-    first = auto_recompute(model, step, first.measured_peak, profile=first)
+    first = auto_recompute(model, step, first.measured_peak_bytes, profile=first)
 
     def step_with_more():
         _more = torch.empty(limit // 20, dtype=torch.uint8)
         step()
 
-    second = auto_recompute(model, step_with_more, first.budget, profile=first)
+    second = auto_recompute(model, step_with_more, first.budget_bytes, profile=first)
     assert second._profile.head_bytes == first._profile.head_bytes
-    assert outcome(model, step_with_more)[0] <= first.budget
+    assert outcome(model, step_with_more)[0] <= first.budget_bytes
     assert second.extra_seconds > first.extra_seconds
 
 
@@ -348,17 +350,17 @@ def test_the_budget_covers_micro_batches_in_flight():
     policy = auto_recompute(
         model, step, none // 2, in_flight=weft.torch.micro_batches_in_flight(1, 4, 8)
     )
-    assert 0.4 * none < peak_of(three_at_once) <= 1.03 * policy.predicted_peak
+    assert 0.4 * none < peak_of(three_at_once) <= 1.03 * policy.predicted_peak_bytes
 
 
 @alone
 def test_an_impossible_budget_names_the_smallest_and_keeps_the_old_policy():
     model, step, stack = language_model()
     (full,) = budgets_between(model, step, stack, [0])
-    before = auto_recompute(model, step, 2 * full).measured_peak
+    before = auto_recompute(model, step, 2 * full).measured_peak_bytes
     least = smallest_budget(model, step)
     assert outcome(model, step)[0] == before
-    assert auto_recompute(model, step, least).measured_peak <= least <= full
+    assert auto_recompute(model, step, least).measured_peak_bytes <= least <= full
 
 
 @alone
@@ -368,7 +370,7 @@ def test_a_copy_of_the_model_has_its_own_policy():
     policy = auto_recompute(model, step, budgets_between(model, step, stack, [0.3])[0])
     twin, twin_step, _ = stack_of(copy.deepcopy(model))
     policy.remove()
-    assert outcome(twin, twin_step)[0] <= policy.budget
+    assert outcome(twin, twin_step)[0] <= policy.budget_bytes
     assert list(twin.state_dict()) == names and all(p.grad is None for p in model.parameters())
 
 
@@ -495,5 +497,7 @@ def test_free_memory_of_a_container(tmp_path, files, want):
 def test_auto_is_what_is_free():
     model, step, _ = stack_of([Block(), Block()])
     policy = auto_recompute(model, step, "auto")
-    assert policy.budget == pytest.approx(0.9 * budget.free_bytes(torch.device("cpu"), 1), rel=0.3)
+    assert policy.budget_bytes == pytest.approx(
+        0.9 * budget.free_bytes(torch.device("cpu"), 1), rel=0.3
+    )
     assert not policy.actions

@@ -40,8 +40,11 @@ def test_a_later_run_needs_no_profiling(tmp_path):
     model, step = training()
     _, want = outcome(model, step)
     loaded = RecomputePolicy.load(path, model)
-    assert (loaded.actions, loaded.predicted_peak) == (policy.actions, policy.predicted_peak)
-    assert outcome(model, step) == (policy.measured_peak, want)
+    assert (loaded.actions, loaded.predicted_peak_bytes) == (
+        policy.actions,
+        policy.predicted_peak_bytes,
+    )
+    assert outcome(model, step) == (policy.measured_peak_bytes, want)
     RecomputePolicy.load(str(path), model, second)
     assert first < outcome(model, step)[0] <= second
 

@@ -61,7 +61,7 @@ def check_shared_budgets(model, step, shares):
         is_last = dist.get_rank() == dist.get_world_size() - 1
         policy = auto_recompute(model, step, limit if is_last else "1GiB", profile=policy)
         peak, gradients = outcome(model, step)
-        assert peak <= policy.predicted_peak <= policy.budget == limit
+        assert peak <= policy.predicted_peak_bytes <= policy.budget_bytes == limit
         assert gradients == want
         assert policy.actions and all(each == str(policy) for each in gathered(str(policy)))
 

@@ -64,13 +64,13 @@ class RecomputePolicy:
     """Which of a model's modules are recomputed. `auto_recompute` and `load` make and apply one."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, profile: Profile, measured_peak: int | None
+        self, model: nn.Module, plan: Plan, profile: Profile, measured_peak_bytes: int | None
     ) -> None:
         self._plan, self._profile = plan, profile
-        self.budget = plan.budget_bytes
-        """In bytes: the smallest among the ranks."""
-        self.predicted_peak = plan.predicted_peak_bytes
-        self.measured_peak = measured_peak
+        self.budget_bytes = plan.budget_bytes
+        """The smallest among the ranks."""
+        self.predicted_peak_bytes = plan.predicted_peak_bytes
+        self.measured_peak_bytes = measured_peak_bytes
         """The highest among the ranks, or None if the policy was loaded."""
         self.actions = dict(plan.actions)
         """By the module's name. Modules outside these keep their activations."""
@@ -152,11 +152,13 @@ class RecomputePolicy:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map("{:{}{}}".format, row, "<<>>", widths)).rstrip() for row in rows]
         measured = (
-            "" if self.measured_peak is None else f", measured {format_bytes(self.measured_peak)}"
+            ""
+            if self.measured_peak_bytes is None
+            else f", measured {format_bytes(self.measured_peak_bytes)}"
         )
         return "\n".join(lines) + (
-            f"\nBudget {format_bytes(self.budget)}, predicted peak "
-            f"{format_bytes(self.predicted_peak)}{measured}, "
+            f"\nBudget {format_bytes(self.budget_bytes)}, predicted peak "
+            f"{format_bytes(self.predicted_peak_bytes)}{measured}, "
             f"extra time {1e3 * self.extra_seconds:.1f} ms a step"
         )
 
