@@ -1,4 +1,5 @@
-"""weft for PyTorch: the back end of `torch.distributed`, and context-parallel attention."""
+"""weft for PyTorch: the back end of `torch.distributed`, context-parallel attention, grouped matrix
+products and adaptive recompute. Importing it registers the back end."""
 
 from weft.torch._support import check_torch_version
 
@@ -34,7 +35,6 @@ __all__ = [
     "grouped_matmul_reduce_scatter",
     "micro_batches_in_flight",
     "pack_weight",
-    "register_backend",
     "weft_group",
 ]
 
