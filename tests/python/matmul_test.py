@@ -13,13 +13,12 @@ from torch.autograd import forward_ad
 import weft
 import weft.torch
 from weft.torch import (
-    _matmul_operators,
-    _matmul_portable,
     grouped_matmul,
     grouped_matmul_all_reduce,
     grouped_matmul_reduce_scatter,
     pack_weight,
 )
+from weft.torch._matmul import operators, portable
 
 ROWS = [3, 0, 41, 1, 14]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -30,8 +29,8 @@ both_paths = pytest.mark.parametrize("path", ["c", "portable"])
 
 def take(path):
     if path == "portable":
-        _matmul_operators.runs_in_c = lambda _: False
-        _matmul_portable.PIECE_FLOATS = 500
+        operators.runs_in_c = lambda _: False
+        portable.PIECE_FLOATS = 500
 
 
 def check(found, expected, dtype):
@@ -236,7 +235,7 @@ def test_errors_reach_every_rank(rank, path):
 def test_a_product_that_fails_halfway_breaks_the_group(rank):
     take("portable")
     if rank == 1:
-        _matmul_portable._multiply = lambda *_: 1 / 0
+        portable._multiply = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError if rank == 1 else weft.Error, match="division by zero"):
         grouped_matmul_all_reduce(**GOOD)
 

@@ -9,7 +9,7 @@ check_torch_version()
 from weft.torch._all_to_all import all_to_all, all_to_all_vc
 from weft.torch._attention.context_parallel import ContextParallel
 from weft.torch._groups import alloc, get_coll_stream_id, get_p2p_stream_id, weft_group
-from weft.torch._matmul import (
+from weft.torch._matmul.functions import (
     PackedWeight,
     grouped_matmul,
     grouped_matmul_all_reduce,

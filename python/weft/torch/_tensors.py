@@ -8,10 +8,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from weft import _core
 from weft._arguments import DESCRIBERS, Buffer, element_type
 from weft._errors import InvalidArgumentError
 from weft._gpu import CurrentStreams
 from weft._groups import Group
+
+# What attention and matrix products compute in, with C's codes.
+FLOAT_TYPES = {
+    getattr(torch, name): _core.DTYPES[name] for name in ("float32", "bfloat16", "float16")
+}
 
 
 @cache

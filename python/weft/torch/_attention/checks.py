@@ -5,13 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from weft import _core
 from weft.torch._attention.plan import NO_WINDOW, PLANS_WINDOW, Plan, Shape
-
-_DTYPES = {
-    dtype: _core.DTYPES[str(dtype).removeprefix("torch.")]
-    for dtype in (torch.float32, torch.bfloat16, torch.float16)
-}
+from weft.torch._tensors import FLOAT_TYPES
 
 
 def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Shape:
@@ -23,7 +18,7 @@ def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, wind
             raise ValueError(
                 f"{name} is on {tensor.device}, but q, k and v must share the CPU or one GPU"
             )
-        if tensor.dtype not in _DTYPES or tensor.dtype != q.dtype:
+        if tensor.dtype not in FLOAT_TYPES or tensor.dtype != q.dtype:
             raise ValueError(
                 f"{name} is {tensor.dtype}, but q, k and v must share float32 or a 16-bit float"
             )
@@ -44,7 +39,7 @@ def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, wind
         heads,
         k.shape[1],
         head_size,
-        _DTYPES[q.dtype],
+        FLOAT_TYPES[q.dtype],
         scale,
         window,
         torch.get_num_threads(),

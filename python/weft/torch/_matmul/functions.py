@@ -12,9 +12,9 @@ from torch.autograd import forward_ad
 
 from weft import InvalidArgumentError
 from weft._arguments import integer
-from weft.torch import _matmul_operators as operators
 from weft.torch._groups import AnyGroup, weft_group
-from weft.torch._matmul_problems import PANEL_COLUMNS, Operands
+from weft.torch._matmul import operators
+from weft.torch._matmul.operands import PANEL_COLUMNS, Operands
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,19 @@
-"""From the arguments of a grouped product to a problem for each group, and running those in C."""
+"""The arguments of a grouped product, their shapes, and what they must satisfy."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import weft
-from weft import InvalidArgumentError, _core
+from weft import InvalidArgumentError
+from weft.torch._tensors import FLOAT_TYPES
 
 PANEL_COLUMNS = 16
-_TYPES = {
-    dtype: _core.DTYPES[str(dtype).removeprefix("torch.")]
-    for dtype in (torch.float32, torch.bfloat16, torch.float16)
-}
-
-
-class Problem(NamedTuple):
-    """y = x w + bias, all matrices. With `shares`, y holds only this rank's rows."""
-
-    x: Tensor
-    w: Tensor  # or its panels
-    y: Tensor
-    bias: Tensor | None = None
-    shares: Sequence[int] = ()
 
 
 class Operands(NamedTuple):
@@ -104,7 +89,7 @@ def _check_kinds(operands: Operands) -> None:
     first = next(iter(operands.x), None)
     if first is None:
         return
-    if first.dtype not in _TYPES:
+    if first.dtype not in FLOAT_TYPES:
         raise InvalidArgumentError(
             f"x[0] is {first.dtype}, but must be float32, bfloat16 or float16"
         )
@@ -167,84 +152,3 @@ def _check_shapes(
         raise InvalidArgumentError(
             f"group {index}: the bias is {list(bias.shape)}, but must be [{n}]"
         )
-
-
-def as_matrices(tensors: Sequence[Tensor], rows: Sequence[int]) -> Sequence[Tensor]:
-    """A matrix for each group, out of one tensor for all or one for each."""
-    if len(tensors) == len(rows):
-        return [tensor.flatten(0, -2) for tensor in tensors]
-    return tensors[0].split_with_sizes(rows)
-
-
-def even_shares(rows: int, ranks: int) -> list[int]:
-    return [rows // ranks + (rank < rows % ranks) for rank in range(ranks)]
-
-
-def overlaps(start: int, count: int, shares: Sequence[int]) -> list[int]:
-    """How many of `count` rows from `start` on lie in each of the consecutive `shares`."""
-    ends = [min(max(end - start, 0), count) for end in itertools.accumulate(shares)]
-    return [end - before for before, end in itertools.pairwise([0, *ends])]
-
-
-def group_shares(operands: Operands, ranks: int) -> list[list[int]]:
-    """The rows of each group that each rank gets, when each output is cut along dimension 0."""
-    shapes, rows = operands.output_shapes(), operands.group_rows()
-    if not operands.stacked:
-        return [[n * math.prod(s[1:-1]) for n in even_shares(s[0], ranks)] for s in shapes]
-    whole, starts = even_shares(shapes[0][0], ranks), itertools.accumulate(rows, initial=0)
-    return [overlaps(start, count, whole) for start, count in zip(starts, rows, strict=False)]
-
-
-def list_problems(
-    operands: Operands, outputs: list[Tensor], scatter: weft.Group | None
-) -> list[Problem]:
-    rows = operands.group_rows()
-    shares = group_shares(operands, scatter.size) if scatter else [[]] * len(rows)
-    own_rows = [share[scatter.rank] for share in shares] if scatter else rows
-    biases: Sequence[Tensor | None] = operands.biases() or [None] * len(rows)
-    xs, ys = as_matrices(operands.x, rows), as_matrices(outputs, own_rows)
-    return [Problem(*each) for each in zip(xs, operands.weights(), ys, biases, shares, strict=True)]
-
-
-def unpack(panels: Tensor, columns: int) -> Tensor:
-    return panels.transpose(-3, -2).flatten(-2)[..., :columns]
-
-
-def _readable(matrix: Tensor, dense: bool = False) -> Tensor:
-    """Without a lazy sign, and without the strides that C takes for "dense"."""
-    matrix = matrix.resolve_neg() if matrix.is_neg() else matrix
-    return matrix.contiguous() if dense or not any(matrix.stride()) else matrix
-
-
-class Description:
-    """The problems as C takes them. It keeps alive any copies that this needs."""
-
-    def __init__(self, problems: Sequence[Problem]) -> None:
-        first = problems[0]
-        self._types = _TYPES[first.x.dtype], 0 if first.bias is None else _TYPES[first.bias.dtype]
-        self._keep = []
-        self._problems = []
-        for x, w, y, bias, shares in problems:
-            packed = w.ndim == 3
-            kept = (
-                _readable(x),
-                _readable(w, packed),
-                y,
-                bias if bias is None else _readable(bias, True),
-            )
-            self._keep.append(kept)
-            self._problems.append(
-                (
-                    *x.shape,
-                    y.shape[1],
-                    *[(matrix.data_ptr(), *matrix.stride()[-2:]) for matrix in kept[:3]],
-                    0 if kept[3] is None else kept[3].data_ptr(),
-                    packed,
-                    array("q", shares).tobytes() if shares else b"",
-                )
-            )
-
-    def run(self, group: weft.Group | None = None, call: str = "") -> None:
-        """`call` is the end of the C function's name."""
-        handle = group._handle if group else None
-        _core.matmul(handle, call, *self._types, torch.get_num_threads(), self._problems)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import weft
-from weft.torch._matmul_problems import Problem, overlaps, unpack
+from weft.torch._matmul.problems import Problem, overlaps, unpack
 
 # The sums travel in pieces of about this many floats, each while the next is computed.
 PIECE_FLOATS = 1 << 21

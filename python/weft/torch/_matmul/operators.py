@@ -11,11 +11,11 @@ from torch import Tensor
 from torch._C._distributed_c10d import _resolve_process_group
 
 import weft
-from weft.torch import _matmul_portable as portable
 from weft.torch._groups import AnyGroup, process_group, weft_group
-from weft.torch._matmul_problems import (
+from weft.torch._matmul import portable
+from weft.torch._matmul.operands import Operands
+from weft.torch._matmul.problems import (
     Description,
-    Operands,
     Problem,
     as_matrices,
     even_shares,
