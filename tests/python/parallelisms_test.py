@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.distributed.checkpoint as dcp
-from ranks import on_torch_ranks
+from ranks import on_ranks, on_torch_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -257,3 +257,14 @@ def test_wefts_operators_have_gradients_and_compile(rank, backend):
     assert_close(
         (total, own.grad, own_q.grad), (want.detach(), inputs.grad[rank], cp.shard(q.grad, 2))
     )
+
+
+@on_ranks(2)
+def test_all_to_all_has_gradients_on_a_plain_group(group):
+    torch.set_num_threads(1)
+    x = (torch.arange(2.0) + 10 * group.rank).requires_grad_()
+    by_splits = weft.torch.all_to_all(x, group=group)
+    weft.torch.all_to_all_vc(by_matrix := torch.zeros(2), x, [[1, 1], [1, 1]], group)
+    assert by_splits.tolist() == by_matrix.tolist() == [group.rank, 10 + group.rank]
+    ((by_splits + by_matrix).sum() * (1 + group.rank)).backward()
+    assert x.grad.tolist() == [2, 4]

@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import _resolve_process_group
 
-import weft
 from weft._arguments import count_matrix, integer
 from weft.torch._call import profiled
-from weft.torch._groups import AnyGroup, process_group, weft_group
+from weft.torch._groups import AnyGroup, name_of, named, place_in, weft_group
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_dense
 from weft.torch._work import TorchWork
@@ -27,15 +25,11 @@ def _check_tensors(**tensors: Any) -> None:
         check_dense(tensor, name)
 
 
-def _named(group_name: Any) -> weft.Group:
-    return weft_group(_resolve_process_group(group_name))
-
-
 @torch.library.custom_op("weft::all_to_all", mutates_args=())
 def _all_to_all(
     input: Tensor, output_splits: list[int], input_splits: list[int], group_name: str
 ) -> Tensor:
-    group = _named(group_name)
+    group = weft_group(named(group_name))
     if input.ndim == 0 or sum(input_splits) != len(input) or min(output_splits, default=0) < 0:
         group.refuse(
             "all_to_all",
@@ -80,18 +74,18 @@ def all_to_all(
     group: AnyGroup = None,
 ) -> Tensor:
     """`all_to_all_single` that returns its output, and has a gradient. Splits count rows."""
-    ranks = process_group(group)
+    _, size = place_in(group)
     if not torch.compiler.is_compiling():  # the operator's schema would refuse on this rank alone
-        with weft_group(ranks)._refusing("all_to_all"):
+        with weft_group(group)._refusing("all_to_all"):
             _check_tensors(input=input)
             for split in (*(output_split_sizes or ()), *(input_split_sizes or ())):
                 integer(split, "a split size", 64)
-    even = [(input.shape[0] if input.ndim else 0) // ranks.size()] * ranks.size()
+    even = [(input.shape[0] if input.ndim else 0) // size] * size
     output: Tensor = _all_to_all(
         input,
         list(even if output_split_sizes is None else output_split_sizes),
         list(even if input_split_sizes is None else input_split_sizes),
-        ranks.group_name,
+        name_of(group),
     )
     return output
 
@@ -103,7 +97,7 @@ def _all_to_all_vc(
     """What `output` becomes. `matrix` is flat."""
     size = math.isqrt(len(matrix))
     result = output.clone(memory_format=torch.contiguous_format)
-    _named(group_name).all_to_all_vc(
+    weft_group(named(group_name)).all_to_all_vc(
         input.contiguous(), result, [matrix[i * size : (i + 1) * size] for i in range(size)]
     )
     return result
@@ -156,14 +150,14 @@ def all_to_all_vc(
             work = weft_group(group).all_to_all_vc(input, output, matrix, async_op=async_op)
         return None if work is None else TorchWork(work, [output])
 
-    ranks = process_group(group)
+    rank, size = place_in(group)
     if torch.compiler.is_compiling():
         # Of a jagged matrix nothing is left, and the operator refuses that on every rank.
         square = all(len(row) == len(matrix) for row in matrix)
         flat = [count for row in matrix for count in row if square]
     else:
-        with weft_group(ranks)._refusing("all_to_all_vc"):
+        with weft_group(group)._refusing("all_to_all_vc"):
             _check_tensors(output=output, input=input)
-            flat = array("q", count_matrix(matrix, ranks.size(), 1)).tolist()
-    output.copy_(_all_to_all_vc(output, input, flat, ranks.rank(), ranks.group_name))
+            flat = array("q", count_matrix(matrix, size, 1)).tolist()
+    output.copy_(_all_to_all_vc(output, input, flat, rank, name_of(group)))
     return TorchWork(None, [output]) if async_op else None

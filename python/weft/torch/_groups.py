@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
-from weakref import WeakKeyDictionary
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -21,9 +22,10 @@ AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | weft.Group | None
 Device: TypeAlias = torch.device | str
 
 _companions: WeakKeyDictionary[dist.ProcessGroup, weft.Group] = WeakKeyDictionary()
+_unknown_to_torch: WeakValueDictionary[str, weft.Group] = WeakValueDictionary()
 
 
-def process_group(group: AnyGroup) -> dist.ProcessGroup:
+def _process_group(group: AnyGroup) -> dist.ProcessGroup:
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise weft.InvalidArgumentError(
@@ -50,7 +52,7 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
     """
     if isinstance(group, weft.Group):
         return group
-    group = process_group(group)
+    group = _process_group(group)
     for device in group._device_types:
         if isinstance(backend := group._get_backend(device), WeftBackend):
             return backend.group
@@ -59,6 +61,27 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
             group.get_group_store(), group.rank(), group.size(), default_pg_timeout
         )
     return _companions[group]
+
+
+def place_in(group: AnyGroup) -> tuple[int, int]:
+    """The rank and the size. Unlike `weft_group`, this is never a collective."""
+    if isinstance(group, weft.Group):
+        return group.rank, group.size
+    ranks = _process_group(group)
+    return ranks.rank(), ranks.size()
+
+
+def name_of(group: AnyGroup) -> str:
+    """Operators take no objects, so they get this name and look it up with `named`."""
+    if not isinstance(group, weft.Group):
+        return _process_group(group).group_name
+    name = f"weft.Group {id(group)}"
+    _unknown_to_torch[name] = group
+    return name
+
+
+def named(name: Any) -> AnyGroup:
+    return _unknown_to_torch.get(name) or _resolve_process_group(name)
 
 
 def _number_of(device: Device) -> int:

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from weft import InvalidArgumentError
 from weft._arguments import integer
-from weft.torch._groups import AnyGroup, weft_group
+from weft.torch._groups import AnyGroup, name_of, weft_group
 from weft.torch._matmul import operators
 from weft.torch._matmul.operands import PANEL_COLUMNS, Operands
 
@@ -151,7 +151,7 @@ def _fused(reduction: str, group: AnyGroup, *arguments: Any) -> list[Tensor]:
                 raise InvalidArgumentError("a tensor is on the meta device, but must have values")
         if not _needs_operator(operands):
             return operators.multiply_and_sum(operands, reduction, ranks)
-    outputs: list[Tensor] = operators.sum_operator(*operands, reduction, operators.name_of(group))
+    outputs: list[Tensor] = operators.sum_operator(*operands, reduction, name_of(group))
     return outputs
 
 

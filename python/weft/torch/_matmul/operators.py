@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import _resolve_process_group
 
 import weft
-from weft.torch._groups import AnyGroup, process_group, weft_group
+from weft.torch._groups import named, place_in, weft_group
 from weft.torch._matmul import portable
 from weft.torch._matmul.operands import Operands
 from weft.torch._matmul.problems import (
@@ -29,28 +27,6 @@ _OPERANDS = (
     "Tensor[] x, Tensor[] weight, Tensor[] bias, SymInt[] group_list, bool counts, bool stacked, "
     "SymInt[] packed_columns"
 )
-
-# Operators take no objects, so a group that PyTorch does not know gets a name here.
-_own_groups: WeakValueDictionary[str, weft.Group] = WeakValueDictionary()
-
-
-def name_of(group: AnyGroup) -> str:
-    if not isinstance(group, weft.Group):
-        return process_group(group).group_name
-    _own_groups[f"weft.Group {id(group)}"] = group
-    return f"weft.Group {id(group)}"
-
-
-def _named(name: Any) -> weft.Group:
-    return _own_groups.get(name) or weft_group(_resolve_process_group(name))
-
-
-def _place_in(name: Any) -> tuple[int, int]:
-    """The rank and the size. Unlike `_named`, this is never a collective."""
-    if name in _own_groups:
-        return _own_groups[name].rank, _own_groups[name].size
-    group = _resolve_process_group(name)
-    return group.rank(), group.size()
 
 
 def runs_in_c(tensor: Tensor) -> bool:
@@ -110,18 +86,18 @@ def local_operator(*operands: Any) -> list[Tensor]:
 )
 def sum_operator(*arguments: Any) -> list[Tensor]:
     *operands, reduction, group_name = arguments
-    return multiply_and_sum(Operands(*operands), reduction, _named(group_name))
+    return multiply_and_sum(Operands(*operands), reduction, weft_group(named(group_name)))
 
 
 def _sum_shapes(*arguments: Any) -> list[Tensor]:
     *operands, reduction, group_name = arguments
-    place = _place_in(group_name) if reduction == "reduce_scatter" else ()
+    place = place_in(named(group_name)) if reduction == "reduce_scatter" else ()
     return _new_outputs(Operands(*operands), *place)
 
 
 @torch.library.custom_op("weft::gather_shares", mutates_args=())
 def _gather_shares(share: Tensor, rows: int, group_name: str) -> Tensor:
-    group = _named(group_name)
+    group = weft_group(named(group_name))
     return all_gather_rows(group, share, even_shares(rows, group.size))
 
 
