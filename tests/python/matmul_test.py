@@ -240,6 +240,14 @@ def test_a_product_that_fails_halfway_breaks_the_group(rank):
         grouped_matmul_all_reduce(**GOOD)
 
 
+@on_ranks(1)
+def test_a_packed_weight_can_be_saved(_group, tmp_path):
+    torch.set_num_threads(1)
+    torch.save(pack_weight(W[0]), path := tmp_path / "weight.pt")
+    assert b"_matmul" not in path.read_bytes()
+    assert torch.equal(grouped_matmul(X, torch.load(path))[0], X @ W[0])
+
+
 @on_ranks(2)
 def test_on_a_plain_group(group):
     torch.set_num_threads(1)

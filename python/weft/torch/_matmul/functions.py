@@ -25,6 +25,10 @@ class PackedWeight:
     columns: int
 
 
+# A saved one names its class, so that must be the public name, and one that torch.load accepts.
+PackedWeight.__module__ = "weft.torch"
+torch.serialization.add_safe_globals([PackedWeight])
+
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
 Weights: TypeAlias = Tensors | PackedWeight | Sequence[PackedWeight]
 GroupList: TypeAlias = Tensor | Sequence[int] | None
