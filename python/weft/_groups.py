@@ -162,15 +162,18 @@ class Group(Calls):
         """What moves host memory: "shm", "ucx" or "hosts"."""
         return _core.group_backend(self._handle)
 
+    def _checked_rank(self, rank: int, name: str = "rank") -> int:
+        if not 0 <= integer(rank, name) < self.size:
+            raise InvalidArgumentError(f"{name} is {rank}, but must be from 0 to {self.size - 1}")
+        return rank
+
     def host(self, rank: int) -> int:
         """The host of `rank`. Hosts are numbered from 0, in the order of their lowest ranks."""
-        if not 0 <= integer(rank, "rank") < self.size:
-            raise InvalidArgumentError(f"rank is {rank}, but must be from 0 to {self.size - 1}")
-        return _core.group_host(self._handle, rank)
+        return _core.group_host(self._handle, self._checked_rank(rank))
 
     def is_gone(self, rank: int) -> bool:
         """Whether `rank` has died, exited or closed the group."""
-        return _core.group_is_gone(self._handle, integer(rank, "rank"))
+        return _core.group_is_gone(self._handle, self._checked_rank(rank))
 
     def set_timeout(self, timeout: float | None) -> None:
         """Seconds that this rank's later calls wait; None restores the default."""

@@ -102,6 +102,8 @@ class Stream:
 
     def wait_for(self, work: Work) -> None:
         """Makes what is queued later wait for `work`. The caller does not wait."""
+        if not isinstance(work, Work):
+            raise InvalidArgumentError(f"work is {work!r}, but must be a weft.Work")
         _core.stream_wait_for(self.id, work._handle)
 
     def wait(self, timeout: float | None = None) -> None:

@@ -407,6 +407,8 @@ def test_what_cannot_be_honoured_fails_on_every_rank(rank):
     }.items():
         with pytest.raises(weft.Error, match=message):
             ContextParallel(8, **(options if rank else {}))
+    with pytest.raises(weft.InvalidArgumentError, match="window is 0"):
+        cp.wrap(Attention(), window=0)
 
     model = small_model()
     model.set_attn_implementation("eager")

@@ -176,6 +176,8 @@ def test_streams_order_functions_and_calls(group):
         event = stream.record()
         own = weft.Stream.from_id(group.collective_stream().id)
         own.wait_for(event)
+        with pytest.raises(weft.InvalidArgumentError, match="must be a weft.Work"):
+            own.wait_for(stream)
         own.run(lambda: seen.append(data.tolist())).on_done(seen.append)
         with pytest.raises(weft.TimedOutError):
             event.wait(0.01)
@@ -269,8 +271,9 @@ def test_counters(group):
 @on_ranks(2)
 def test_a_group_says_where_its_ranks_are(group):
     assert (group.backend, group.host(0), group.host(1)) == ("shm", 0, 0)
-    with pytest.raises(weft.InvalidArgumentError, match="rank is 2, but must be from 0 to 1"):
-        group.host(2)
+    for query in (group.host, group.is_gone):
+        with pytest.raises(weft.InvalidArgumentError, match="rank is 2, but must be from 0 to 1"):
+            query(2)
 
 
 def test_ranks_can_meet_in_a_directory(tmp_path):

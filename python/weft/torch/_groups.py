@@ -13,7 +13,6 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
 import weft
-from weft._arguments import integer
 from weft._streams import HOST
 from weft.torch._backend import WeftBackend
 from weft.torch._process_group import join
@@ -106,8 +105,7 @@ def get_coll_stream_id(device: Device, group: AnyGroup = None) -> int:
 def get_p2p_stream_id(device: Device, peer: int, group: AnyGroup = None) -> int:
     """The id of the stream that starts sends and receives. One serves all peers."""
     ranks = weft_group(group)
-    if not 0 <= integer(peer, "peer") < ranks.size:
-        raise weft.InvalidArgumentError(f"peer is {peer}, but must be from 0 to {ranks.size - 1}")
+    ranks._checked_rank(peer, "peer")
     return ranks.p2p_stream(_number_of(device)).id
 
 

@@ -41,7 +41,7 @@ def window_code(window: object) -> int:
     if window is None:
         return NO_WINDOW
     if (keys := integer(window, "window", 64)) < 1:
-        raise ValueError(f"window is {window}, but must be at least 1, or None")
+        raise weft.InvalidArgumentError(f"window is {window}, but must be at least 1, or None")
     return keys
 
 
