@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 import weft
-from weft._streams import HOST
 from weft.torch._backend import NAME, WeftBackend
 from weft.torch._call import made
 from weft.torch._shortcuts import SHORTCUTS
@@ -58,13 +57,9 @@ class WeftProcessGroup(dist.ProcessGroup):
         super().register_post_hook(hook_id, hook)
 
 
-def _barrier_off_the_gpu(group: weft.Group, opts: Any) -> bool:
-    return group._current.device == HOST and SHORTCUTS["barrier"](group, opts)
-
-
 def _override(name: str) -> Callable[..., Any]:
     inherited = getattr(dist.ProcessGroup, name)
-    shortcut = _barrier_off_the_gpu if name == "barrier" else SHORTCUTS.get(name)
+    shortcut = SHORTCUTS.get(name)
     modes, profiling = torch._C._len_torch_dispatch_stack, torch._C._autograd._profiler_enabled
 
     def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:

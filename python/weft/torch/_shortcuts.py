@@ -17,6 +17,7 @@ from torch import Tensor
 import weft
 from weft import _core
 from weft._arguments import NO_BUFFER, Buffer
+from weft._streams import HOST
 from weft.torch._backend import OPS
 
 _TYPES = {
@@ -94,7 +95,8 @@ def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortc
 
 
 def _barrier(group: weft.Group, opts: Any) -> bool:
-    if opts.timeout.days >= 0:  # it has a timeout of its own
+    # A timeout of its own, or a GPU's calls to wait for, are the back end's to handle.
+    if opts.timeout.days >= 0 or group._current.device != HOST:
         return False
     _core.collective(group._handle, "barrier", NO_BUFFER, NO_BUFFER, 0, 0, b"", None, None)
     return True
