@@ -12,6 +12,7 @@ import subprocess
 import sys
 
 import mpis
+from timing import chosen_parts
 
 SIZES = {
     "16 B": "16",
@@ -73,9 +74,7 @@ PARTS = {"mpi": race_open_mpi, "gloo": race_gloo, "overlap": time_overlap}
 
 
 def main() -> None:
-    chosen = sys.argv[1:] or list(PARTS)
-    if unknown := set(chosen) - set(PARTS):
-        sys.exit(f"there is no part {', '.join(unknown)}: choose from {', '.join(PARTS)}")
+    chosen = chosen_parts(PARTS)
     if "WEFT_TEST_NAMESPACES" not in os.environ:
         if "mpi" in chosen:
             mpis.find("Open MPI")  # while there is still a way out, to download it
