@@ -1,4 +1,4 @@
-/* Attention plans. Each function takes the plan's group too, to be sure that it is open. */
+/* Attention plans. A collective takes the plan's group too, to be sure that it is open. */
 #include "binding.h"
 
 static void *address_of(unsigned long long number)
@@ -121,7 +121,8 @@ static PyObject *attention_choose(PyObject *Py_UNUSED(module), PyObject *args)
 /* With the four gradients it is the backward pass. */
 static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    weft_attention_args a = {.grad_v.token_stride = -1};
+    enum { FORWARD_ARGUMENTS = 8 };
+    weft_attention_args a = {0};
     unsigned long long lse;
     handle *group, *plan;
 
@@ -131,7 +132,7 @@ static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
                           to_tensor, &a.grad_k, to_tensor, &a.grad_v))
         return NULL;
     a.lse = address_of(lse);
-    const bool backward = a.grad_v.token_stride >= 0;
+    const bool backward = PyTuple_Size(args) > FORWARD_ARGUMENTS;
     call_begin(group);
     return call_end(group, (backward ? weft_attention_backward
                                      : weft_attention_forward)(plan->pointer, &a))

@@ -34,7 +34,7 @@ class ResourceError(Error):
 
 
 class OperatingSystemError(Error):
-    """The operating system failed in some other way."""
+    """The operating system, a store, CUDA or NCCL failed in some other way."""
 
 
 class ForkedError(Error):

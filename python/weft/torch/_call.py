@@ -16,13 +16,13 @@ from weft.torch._work import TorchWork
 
 
 class _Made(threading.local):
-    works: list[TorchWork] | None = None
-    coalesced: list[TorchWork] | None = None
+    """While either is a list, the Works that this thread makes are noted in it."""
+
+    works: list[TorchWork] | None = None  # for the process group, which returns the last
+    coalesced: list[TorchWork] | None = None  # for `end_coalescing`, which waits for all
 
 
-# While either is a list, the Works that this thread makes are noted in it.
 made = _Made()
-
 
 _UNPROFILED = contextlib.nullcontext()
 

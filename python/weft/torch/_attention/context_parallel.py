@@ -90,7 +90,7 @@ class _Attention:
     ) -> Tensor:
         plan, reason = self.plan, None
         window = plan.window if self.window == PLANS_WINDOW else self.window
-        # With a mask, that says whether attention is causal. So might a single token be called.
+        # Causal models also pass is_causal=False, beside a mask or for a single token.
         unsaid = not is_causal and (attn_mask is not None or plan.tokens[plan.group.rank] == 1)
         if dropout_p != 0:
             reason = (

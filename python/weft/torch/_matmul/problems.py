@@ -104,6 +104,6 @@ class Description:
             )
 
     def run(self, group: weft.Group | None = None, call: str = "") -> None:
-        """`call` is the end of the C function's name."""
+        """With a group, `call` is "all_reduce", "reduce_scatter" or, only to compare, "agree"."""
         handle = group._handle if group else None
         _core.matmul(handle, call, *self._types, torch.get_num_threads(), self._problems)
