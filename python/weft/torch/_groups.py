@@ -24,7 +24,7 @@ _companions: WeakKeyDictionary[dist.ProcessGroup, weft.Group] = WeakKeyDictionar
 _unknown_to_torch: WeakValueDictionary[str, weft.Group] = WeakValueDictionary()
 
 
-def _process_group(group: AnyGroup) -> dist.ProcessGroup:
+def _as_process_group(group: AnyGroup) -> dist.ProcessGroup:
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise weft.InvalidArgumentError(
@@ -51,7 +51,7 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
     """
     if isinstance(group, weft.Group):
         return group
-    group = _process_group(group)
+    group = _as_process_group(group)
     for device in group._device_types:
         if isinstance(backend := group._get_backend(device), WeftBackend):
             return backend.group
@@ -66,14 +66,14 @@ def place_in(group: AnyGroup) -> tuple[int, int]:
     """The rank and the size. Unlike `weft_group`, this is never a collective."""
     if isinstance(group, weft.Group):
         return group.rank, group.size
-    ranks = _process_group(group)
+    ranks = _as_process_group(group)
     return ranks.rank(), ranks.size()
 
 
 def name_of(group: AnyGroup) -> str:
     """Operators take no objects, so they get this name and look it up with `named`."""
     if not isinstance(group, weft.Group):
-        return _process_group(group).group_name
+        return _as_process_group(group).group_name
     name = f"weft.Group {id(group)}"
     _unknown_to_torch[name] = group
     return name
