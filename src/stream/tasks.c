@@ -2,10 +2,9 @@
 #include "stream/stream.h"
 
 #include "base/process.h"
+#include "base/recorder.h"
 #include "base/settings.h"
 #include "stream/shadow.h"
-
-#include <weft/trace.h>
 
 #include <stdlib.h>
 
@@ -32,7 +31,7 @@ static weft_status run_function(weft_task *task, weft_stream *stream)
     weft_describe("a function on the stream failed without a message");
     const uint64_t span = weft_trace_begin("stream function");
     const weft_status status = self->function(self->context);
-    weft_trace_end(span);
+    weft_record_close(span, status);
     if (status != WEFT_OK)
         weft_stream_stick(stream, status, true);
     return status;

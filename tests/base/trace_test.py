@@ -81,3 +81,13 @@ def test_names_stay_text_and_old_records_go(group, tmp_path):
     assert names == ["barrier"] * 4094 + ['"},\n\\ %s', "é" * 11 + "\ufffd"]
     with pytest.raises(weft.Error, match='cannot use "/dev/null" as a folder'):
         weft.write_trace("/dev/null")
+
+
+@on_ranks(1)
+def test_a_failed_stream_function_shows_as_failed(group, tmp_path):
+    with weft.Stream() as stream:
+        stream.run(lambda: 1 / 0)
+        with pytest.raises(weft.FunctionError):
+            stream.wait()
+    weft.write_trace(tmp_path)
+    assert spans(merged_events(tmp_path), 0) == [("compute", "stream function", "function")]
