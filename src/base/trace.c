@@ -185,10 +185,11 @@ static void merge_events(FILE *merged, DIR *folder, int fd, const char *prefix)
 /* Files appear by renaming, so a rank killed while writing leaves no half of one to merge. */
 static weft_status write_file(DIR *folder, identity who, bool merged, const char *failure)
 {
-    char prefix[NAME_BYTES], name[2 * NAME_BYTES], draft[NAME_BYTES];
+    char prefix[NAME_BYTES], name[2 * NAME_BYTES], draft[2 * NAME_BYTES];
 
     snprintf(prefix, sizeof prefix, "weft-%08" PRIx32 "-rank", who.job);
-    snprintf(draft, sizeof draft, ".weft-%d.draft", (int)syscall(SYS_gettid));
+    /* Ranks in other containers or on other hosts may have the same thread number. */
+    snprintf(draft, sizeof draft, ".%s%d-%d.draft", prefix, who.rank, (int)syscall(SYS_gettid));
     if (merged)
         snprintf(name, sizeof name, "weft-%08" PRIx32 ".json", who.job);
     else

@@ -1,9 +1,11 @@
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from ranks import on_ranks, run_ranks, wait_until
+from ranks import BIN, on_ranks, run_ranks, wait_until
 
 import weft
 
@@ -91,3 +93,19 @@ def test_a_failed_stream_function_shows_as_failed(group, tmp_path):
             stream.wait()
     weft.write_trace(tmp_path)
     assert spans(merged_events(tmp_path), 0) == [("compute", "stream function", "function")]
+
+
+def test_ranks_with_one_process_number_share_a_folder(tmp_path):
+    container = ["unshare", "--map-root-user", "--pid", "--fork"]
+    if subprocess.run([*container, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this needs the right to make PID namespaces")
+    script = """
+import sys, weft
+with weft.Group() as group:
+    for _ in range(100):
+        group.barrier()
+        weft.write_trace(sys.argv[1])
+"""
+    command = [BIN / "weft", "run", "-n", "2", *container, sys.executable, "-c", script, tmp_path]
+    subprocess.run(command, check=True, timeout=120)
+    assert [len(spans(merged_events(tmp_path), rank)) for rank in range(2)] == [100, 100]
