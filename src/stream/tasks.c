@@ -138,6 +138,8 @@ static weft_status catch_up(weft_stream *stream)
 static weft_status queue_function(weft_stream *stream, user_task task, weft_work **work)
 {
     WEFT_TRY(check_entry(stream, work));
+    if (!task.function)
+        return weft_fail(WEFT_ERR_INVALID, "function is NULL");
     if (!weft_stream_is_gpu(stream))
         return enqueue(stream, task, work);
     WEFT_TRY(weft_shadow_prepare_hold(stream));
@@ -151,9 +153,6 @@ weft_status weft_stream_run(weft_stream *stream, weft_function *function, void *
                             weft_work **work)
 {
     const user_task task = {.task.run = run_function, .function = function, .context = context};
-
-    if (!function)
-        return weft_fail(WEFT_ERR_INVALID, "stream_run: function is NULL");
     return weft_in("stream_run", queue_function(stream, task, work));
 }
 

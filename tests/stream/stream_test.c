@@ -82,6 +82,21 @@ static void failures_stick_until_waited_for(weft_test *t)
     weft_stream_release(second);
 }
 
+static void a_refused_function_gives_no_handle(weft_test *t)
+{
+    weft_stream *stream = new_stream(WEFT_PRIORITY_NORMAL);
+    weft_work *earlier;
+
+    (void)t;
+    CHECK_OK(weft_stream_record(stream, &earlier));
+    weft_work *work = earlier;
+    CHECK_FAILS(weft_stream_run(stream, NULL, NULL, &work), WEFT_ERR_INVALID,
+                "stream_run: function is NULL");
+    CHECK(!work);
+    test_complete(earlier);
+    weft_stream_release(stream);
+}
+
 static void ids_lead_back_until_released(weft_test *t)
 {
     weft_stream *stream = new_stream(WEFT_PRIORITY_HIGH), *found;
@@ -223,6 +238,7 @@ int main(void)
 {
     RUN(handles_tie_streams_together, 1, .no_group = true);
     RUN(failures_stick_until_waited_for, 1, .no_group = true);
+    RUN(a_refused_function_gives_no_handle, 1, .no_group = true);
     RUN(ids_lead_back_until_released, 1, .no_group = true);
     RUN(normal_streams_give_way, 1, .parameter = WEFT_PRIORITY_NORMAL, .no_group = true);
     RUN(normal_streams_give_way, 1, .parameter = WEFT_PRIORITY_HIGH, .no_group = true);
