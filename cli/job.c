@@ -5,6 +5,7 @@
 
 #include "cli.h"
 
+#include "base/numbers.h"
 #include "base/wait.h"
 
 #include <weft/group.h>
@@ -131,8 +132,7 @@ static void reap(keeper *self, pid_t first)
 static int next_signal(const sigset_t *signals, uint64_t deadline, siginfo_t *info)
 {
     for (uint64_t now; (now = weft_now()) < deadline;) {
-        const uint64_t left = deadline - now;
-        const struct timespec time = {(time_t)(left / 1000000000), (long)(left % 1000000000)};
+        const struct timespec time = weft_timespec(deadline - now);
         const int number = sigtimedwait(signals, info, deadline == WEFT_NEVER ? NULL : &time);
         if (number > 0)
             return number;
@@ -213,7 +213,7 @@ int cli_job_run(const cli_job *job)
     sigset_t signals, mask;
 
     sigemptyset(&signals);
-    for (size_t i = 0; i < sizeof handled / sizeof *handled; i++)
+    for (size_t i = 0; i < WEFT_COUNT_OF(handled); i++)
         sigaddset(&signals, handled[i]);
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* not under nohup */
         sigaddset(&signals, SIGHUP);

@@ -24,7 +24,6 @@ static const struct {
     [WEFT_FLOAT8_E4M3FNUZ] = {"float8_e4m3fnuz", 1},
     [WEFT_FLOAT8_E5M2] = {"float8_e5m2", 1},
     [WEFT_FLOAT8_E5M2FNUZ] = {"float8_e5m2fnuz", 1},
-
 };
 
 size_t weft_dtype_size(weft_dtype dtype)

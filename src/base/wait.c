@@ -107,8 +107,7 @@ static weft_poll sleep_for(const weft_waiter *waiter, uint64_t nanoseconds)
 
     if (!bell && !waiter->fds && nanoseconds > WEFT_MILLISECOND)
         nanoseconds = WEFT_MILLISECOND;
-    const struct timespec time = {(time_t)(nanoseconds / 1000000000),
-                                  (long)(nanoseconds % 1000000000)};
+    const struct timespec time = weft_timespec(nanoseconds);
     if (!bell) {
         /* It refuses more entries than the process may have descriptors. */
         if (ppoll(waiter->fds, waiter->fd_count, &time, NULL) < 0 && errno != EINTR)

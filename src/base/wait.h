@@ -30,6 +30,11 @@ static inline uint64_t weft_now_roughly(void)
     return weft_read_clock(CLOCK_MONOTONIC_COARSE);
 }
 
+static inline struct timespec weft_timespec(uint64_t nanoseconds)
+{
+    return (struct timespec){(time_t)(nanoseconds / 1000000000), (long)(nanoseconds % 1000000000)};
+}
+
 /* `ms` after `from`, or WEFT_NEVER if that overflows. */
 static inline uint64_t weft_after(uint64_t from, uint64_t ms)
 {

@@ -1,7 +1,6 @@
 /* What callers put on streams: functions, records and waits. */
 #include "stream/stream.h"
 
-#include "base/process.h"
 #include "base/recorder.h"
 #include "base/settings.h"
 #include "stream/shadow.h"
@@ -40,7 +39,7 @@ static weft_status run_function(weft_task *task, weft_stream *stream)
 typedef struct stream_wait {
     weft_stream *stream;
     weft_work *work;
-    uint64_t mark; /* since when it waits for the work, or for how many tasks it waits */
+    uint64_t since;
 } stream_wait;
 
 static weft_poll poll_work(void *context)
@@ -54,7 +53,7 @@ static weft_status watch_stream(void *context)
     const weft_stream_owner owner = wait->stream->owner;
 
     WEFT_TRY(check_open(wait->stream));
-    return owner.group ? owner.watch(owner.group, wait->mark) : WEFT_OK;
+    return owner.group ? owner.watch(owner.group, wait->since) : WEFT_OK;
 }
 
 static weft_status run_record(weft_task *task, weft_stream *stream)
@@ -166,7 +165,7 @@ weft_status weft_stream_record(weft_stream *stream, weft_work **work)
 
 static weft_status queue_wait(weft_stream *stream, weft_work *work)
 {
-    WEFT_TRY(weft_process_check(work->generation, "work handle"));
+    WEFT_TRY(weft_work_check(work));
     WEFT_TRY(check_entry(stream, NULL));
 
     const bool holds = weft_stream_is_gpu(stream) && !work->event && !weft_work_done(work);
@@ -186,15 +185,18 @@ static weft_status queue_wait(weft_stream *stream, weft_work *work)
 
 weft_status weft_stream_wait_for(weft_stream *stream, weft_work *work)
 {
-    if (!work)
-        return weft_fail(WEFT_ERR_INVALID, "stream_wait_for: work is NULL");
     return weft_in("stream_wait_for", queue_wait(stream, work));
 }
 
+typedef struct task_wait {
+    weft_stream *stream;
+    uint64_t tasks;
+} task_wait;
+
 static weft_poll poll_finished(void *context)
 {
-    const stream_wait *wait = context;
-    return atomic_load(&wait->stream->finished) >= wait->mark ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    const task_wait *wait = context;
+    return atomic_load(&wait->stream->finished) >= wait->tasks ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
 weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
@@ -210,7 +212,7 @@ weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
     }
 
     pthread_mutex_lock(&stream->lock);
-    stream_wait wait = {.stream = stream, .mark = stream->queued};
+    task_wait wait = {stream, stream->queued};
     pthread_mutex_unlock(&stream->lock);
     weft_status status = weft_wait(&(weft_waiter){.poll = poll_finished,
                                                   .context = &wait,

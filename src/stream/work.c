@@ -88,7 +88,7 @@ void weft_work_join(weft_work *work)
         .poll = weft_work_poll, .context = work, .bell = &work->bell, .uninterruptible = true});
 }
 
-static weft_status check_work(const weft_work *work)
+weft_status weft_work_check(const weft_work *work)
 {
     if (!work)
         return weft_fail(WEFT_ERR_INVALID, "work is NULL");
@@ -97,7 +97,7 @@ static weft_status check_work(const weft_work *work)
 
 weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms)
 {
-    WEFT_TRY(weft_in("work_wait", check_work(work)));
+    WEFT_TRY(weft_in("work_wait", weft_work_check(work)));
     if (work->stream && weft_stream_is_current(work->stream) && !weft_work_done(work))
         return weft_fail(WEFT_ERR_INVALID,
                          "work_wait: a function cannot wait for later work on its own stream");
@@ -122,7 +122,7 @@ weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *co
 {
     weft_listener *listener;
 
-    WEFT_TRY(weft_in("work_on_done", check_work(work)));
+    WEFT_TRY(weft_in("work_on_done", weft_work_check(work)));
     if (!callback)
         return weft_fail(WEFT_ERR_INVALID, "work_on_done: callback is NULL");
     WEFT_TRY(weft_in("work_on_done", weft_listener_create(work, callback, context, &listener)));

@@ -28,6 +28,9 @@ struct weft_work {
 /* The caller holds the only reference. */
 weft_status weft_work_create(const weft_stream *stream, bool self_timed, weft_work **work);
 
+/* Fails unless `work` is one that this process may use. */
+weft_status weft_work_check(const weft_work *work);
+
 weft_work *weft_work_retain(weft_work *work);
 
 /* Frees a work, or NULL, that nobody else has seen, whatever references it counts. */
