@@ -23,7 +23,7 @@ static const char usage[] =
     "\n"
     "Shows what weft finds here, tests it on 2 ranks, and says how to mend what is wrong.\n";
 
-/* A host at start-up holds this many beside the program's own. */
+/* The rank that admits the others at start-up holds up to half of these descriptors. */
 enum { ENOUGH_DESCRIPTORS = 128, SELF_TEST_TIMEOUT_MS = 10000 };
 
 static void show(const char *topic, const char *finding)
@@ -140,10 +140,11 @@ static bool check_settings(void)
 {
     uint64_t timeout_ms;
     weft_text text = {""};
-    bool high;
+    bool flag;
 
     if (weft_setting_timeout(0, &timeout_ms) != WEFT_OK ||
-        weft_setting_flag("WEFT_HIGH_PRIORITY", &high) != WEFT_OK ||
+        weft_setting_flag("WEFT_HIGH_PRIORITY", &flag) != WEFT_OK ||
+        weft_setting_flag("WEFT_COMPARE_FIRST", &flag) != WEFT_OK ||
         weft_trace_check_setting() != WEFT_OK)
         return problem("settings", weft_last_error(), "correct that variable, or unset it");
     weft_text_add(&text, "timeout %g s; %s", (double)timeout_ms / 1000,
@@ -172,7 +173,7 @@ static bool self_test(void)
         return problem(
             "self-test", "it failed, for the reason printed above",
             "see to the problems above; in a sandbox, allow memfd_create, futex and Unix sockets");
-    show("self-test", "passed: six collectives and attention on 2 ranks");
+    show("self-test", "passed: the collectives and attention on 2 ranks");
     return true;
 }
 

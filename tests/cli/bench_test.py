@@ -121,3 +121,9 @@ def test_doctor_says_how_to_mend_things():
     assert 'PROBLEM: WEFT_ISA is "mmx"' in result.stdout
     assert "To mend it: unset WEFT_ISA" in result.stdout
     assert "self-test         PROBLEM" in result.stdout
+
+
+def test_doctor_checks_a_setting_that_only_gpus_read():
+    result = weft("doctor", WEFT_COMPARE_FIRST="maybe")
+    assert result.returncode == 1
+    assert 'PROBLEM: WEFT_COMPARE_FIRST is "maybe"' in result.stdout
