@@ -53,7 +53,8 @@ typedef struct weft_tensor {
     int64_t batch_stride, head_stride, token_stride;
 } weft_tensor;
 
-/* Append only, like the options. The ranks must agree on all but the threads and the tensors. */
+/* Append only, like the options. The ranks must agree on all but the tensors, `threads` and
+ * `float32_results`. */
 typedef struct weft_attention_args {
     size_t size; /* sizeof(weft_attention_args) */
     int64_t batch;
@@ -86,15 +87,16 @@ WEFT_API int64_t weft_attention_tokens(const weft_attention_plan *plan, int rank
 WEFT_API weft_status weft_attention_positions(const weft_attention_plan *plan, int rank,
                                               int64_t *positions);
 
-/* 1 if one mask serves every batch row, or else the batch size that calls must have. */
+/* 1 if one mask serves every batch row, or else the batch size that calls must have. -1 for
+ * NULL. */
 WEFT_API int64_t weft_attention_mask_rows(const weft_attention_plan *plan);
 
 /* Writes which keys those tokens see, each as [mask rows][tokens]. `window` is as in the args. */
 WEFT_API weft_status weft_attention_intervals(const weft_attention_plan *plan, int rank,
                                               int64_t window, int32_t *first_key, int32_t *end_key);
 
-/* Blocking collectives of the plan's group. What a pass writes must not overlap its other tensors.
- */
+/* Blocking collectives of the plan's group, on host memory. What a pass writes must not overlap its
+ * other tensors. */
 WEFT_API weft_status weft_attention_forward(weft_attention_plan *plan,
                                             const weft_attention_args *args);
 WEFT_API weft_status weft_attention_backward(weft_attention_plan *plan,

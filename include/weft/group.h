@@ -31,7 +31,7 @@ typedef struct weft_group_options {
     const weft_store *store; /* how the ranks meet; NULL: by `directory` */
     const char *directory;   /* one that all ranks see; NULL: WEFT_STORE, or as launched */
     uint64_t high_priority;  /* nonzero: for the group's streams; 0: WEFT_HIGH_PRIORITY */
-    const char *host;        /* ranks that differ in it share nothing; NULL: WEFT_HOST_LABEL */
+    const char *host;        /* a label that sets hosts apart; NULL: WEFT_HOST_LABEL */
 } weft_group_options;
 
 /* Joins all ranks of the job, and returns when they have arrived. With NULL options the launcher
@@ -55,7 +55,8 @@ WEFT_API weft_status weft_group_split(weft_group *parent, int color, int key,
 WEFT_API int weft_group_rank(const weft_group *group);
 WEFT_API int weft_group_size(const weft_group *group);
 
-/* The back end that moves the group's host buffers: "shm", "ucx" or "hosts". NULL for NULL. */
+/* The back end that moves the group's host buffers: "shm", "ucx" or "hosts". A group of one has
+ * "shm", whatever was asked for. NULL for NULL. */
 WEFT_API const char *weft_group_backend(const weft_group *group);
 
 /* The host of `rank`, or -1 if there is no such rank. Hosts are numbered from 0 in the order of
@@ -74,14 +75,17 @@ WEFT_API weft_status weft_group_collective_stream(weft_group *group, int device,
 /* Likewise, the stream that starts the group's sends and receives. It does not wait for them. */
 WEFT_API weft_status weft_group_p2p_stream(weft_group *group, int device, weft_stream **stream);
 
-/* Sets this rank's timeout for the calls that start from now on; 0 restores the default. */
+/* Sets this rank's timeout for the calls that start from now on. 0 means WEFT_TIMEOUT_MS or ten
+ * minutes, whatever the group was made with. */
 WEFT_API weft_status weft_group_set_timeout(weft_group *group, uint64_t timeout_ms);
 
 /* Breaks the group and so ends every wait in it, on every rank. `reason` may be NULL. */
 WEFT_API void weft_group_abort(weft_group *group, const char *reason);
 
-/* Leaves the group without waiting for any peer. Pending work fails, and its buffers are free on
- * return. No other thread may be inside a call on the group: abort it first. */
+/* Leaves the group, whatever its peers are doing; messages to other hosts get half a second to go.
+ * Pending work fails, and its buffers are free on return, unless the caller is a function on one of
+ * the group's streams: then only once their handles have ended. No other thread may be inside a
+ * call on the group: abort it first. */
 WEFT_API void weft_group_destroy(weft_group *group);
 
 #endif

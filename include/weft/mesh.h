@@ -9,7 +9,7 @@
 typedef struct weft_mesh weft_mesh;
 
 typedef struct weft_axis {
-    const char *name;
+    const char *name; /* of 1 to 63 bytes; it is copied */
     int size;
 } weft_axis;
 

@@ -35,7 +35,7 @@ WEFT_API const char *weft_version(void);
 /* This thread's last failure, valid until its next one. Never NULL. */
 WEFT_API const char *weft_last_error(void);
 
-/* A word for `status`, such as "timeout". */
+/* The name of `status`, such as "timeout", or "unknown" for a value outside the enumeration. */
 WEFT_API const char *weft_status_name(weft_status status);
 
 /* Records `message` as this thread's last failure and returns `status`. Stream functions and

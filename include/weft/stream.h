@@ -14,7 +14,7 @@
 /* Different streams among the buffers of one call. */
 #define WEFT_MAX_CALL_STREAMS 32
 
-/* A normal stream's thread is two steps nicer than its creator, so it gives way when cores are
+/* A normal stream's thread is two steps nicer than the first to queue on it, so it gives way when cores are
  * short. A high-priority one is not, and from Linux 6.12 on it also gets the shortest time slice,
  * which lets it preempt computation when it wakes. Neither needs privileges. On a GPU they are
  * CUDA's default priority and its greatest. */
@@ -28,7 +28,8 @@ WEFT_API weft_status weft_stream_acquire(int device, weft_priority priority, wef
 WEFT_API void weft_stream_release(weft_stream *stream);
 
 /* A positive number that no other stream of this process has had or will have. But for a stream
- * that weft made on a GPU it is the cudaStream_t, and so comes back with it from the pool. */
+ * that weft made on a GPU it is the cudaStream_t, and so comes back with it from the pool. 0 for
+ * NULL. */
 WEFT_API int64_t weft_stream_id(const weft_stream *stream);
 
 /* Finds a stream by its id. Fails once the stream has been released. */

@@ -6,7 +6,7 @@
 
 /* Writes the record into `folder` (NULL: WEFT_TRACE) in the Chrome trace format, as
  * weft-<job>-rank<r>.json, and merges the ranks' files that are there into weft-<job>.json.
- * When WEFT_TRACE is set, a failed call does this by itself. */
+ * When WEFT_TRACE is set, a failed collective or transfer, or an abort, does this by itself. */
 WEFT_API weft_status weft_trace_write(const char *folder);
 
 /* Records a computation of the caller's, from now until weft_trace_end gets the returned number.

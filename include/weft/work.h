@@ -16,7 +16,7 @@ WEFT_API bool weft_work_done(const weft_work *work);
  * bounded by the group's timeout, and a point in a stream by the default timeout. */
 WEFT_API weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms);
 
-/* The rank whose message the work's first receive got, or -1 if there is none yet. */
+/* The rank whose message the work's first receive got, once the work has ended; or else -1. */
 WEFT_API int weft_work_sender(const weft_work *work);
 
 /* `message` is empty on success and valid during the call. */
