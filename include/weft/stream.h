@@ -14,10 +14,10 @@
 /* Different streams among the buffers of one call. */
 #define WEFT_MAX_CALL_STREAMS 32
 
-/* A normal stream's thread is two steps nicer than the first to queue on it, so it gives way when cores are
- * short. A high-priority one is not, and from Linux 6.12 on it also gets the shortest time slice,
- * which lets it preempt computation when it wakes. Neither needs privileges. On a GPU they are
- * CUDA's default priority and its greatest. */
+/* A normal stream's thread is two steps nicer than the first to queue on it, so it gives way when
+ * cores are short. A high-priority one is not, and from Linux 6.12 on it also gets the shortest
+ * time slice, which lets it preempt computation when it wakes. Neither needs privileges. On a GPU
+ * they are CUDA's default priority and its greatest. */
 typedef enum weft_priority { WEFT_PRIORITY_NORMAL = 0, WEFT_PRIORITY_HIGH } weft_priority;
 
 /* Takes a stream from the pool of `device` and `priority`. Nobody else gets it until released. */
