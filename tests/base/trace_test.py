@@ -63,7 +63,7 @@ def test_a_request_shows_unfinished_calls(group, tmp_path):
     group.recv(np.empty(1), 1, async_op=True)
     group.barrier(async_op=True)
     group.barrier(async_op=True)
-    weft.write_trace(tmp_path)
+    weft.trace_write(tmp_path)
     found = spans(merged_events(tmp_path), 0)
     assert (found[0], found[2]) == (
         ("sends and receives", "recv", "running"),
@@ -78,11 +78,11 @@ def test_names_stay_text_and_old_records_go(group, tmp_path):
     for name in ('"},\n\\ %s', "é" * 12):
         with weft.trace_span(name):
             pass
-    weft.write_trace(tmp_path)
+    weft.trace_write(tmp_path)
     names = [name for _, name, _ in spans(merged_events(tmp_path), 0)]
     assert names == ["barrier"] * 4094 + ['"},\n\\ %s', "é" * 11 + "\ufffd"]
     with pytest.raises(weft.Error, match='cannot use "/dev/null" as a folder'):
-        weft.write_trace("/dev/null")
+        weft.trace_write("/dev/null")
 
 
 @on_ranks(1)
@@ -91,7 +91,7 @@ def test_a_failed_stream_function_shows_as_failed(group, tmp_path):
         stream.run(lambda: 1 / 0)
         with pytest.raises(weft.FunctionError):
             stream.wait()
-    weft.write_trace(tmp_path)
+    weft.trace_write(tmp_path)
     assert spans(merged_events(tmp_path), 0) == [("compute", "stream function", "function")]
 
 
@@ -104,7 +104,7 @@ import sys, weft
 with weft.Group() as group:
     for _ in range(100):
         group.barrier()
-        weft.write_trace(sys.argv[1])
+        weft.trace_write(sys.argv[1])
 """
     command = [BIN / "weft", "run", "-n", "2", *container, sys.executable, "-c", script, tmp_path]
     subprocess.run(command, check=True, timeout=120)
