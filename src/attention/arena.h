@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/pages.h"
 
 #include <stdlib.h>
 
@@ -32,6 +33,7 @@ static inline weft_status weft_arena_reserve(weft_arena *arena)
     free(arena->memory);
     arena->memory = aligned_alloc(WEFT_CACHE_LINE, bytes);
     arena->bytes = arena->memory ? bytes : 0;
+    weft_pages_prefer_huge(arena->memory, arena->bytes);
     return arena->memory
                ? WEFT_OK
                : weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", bytes);

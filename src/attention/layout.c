@@ -7,7 +7,7 @@
 
 enum {
     MOST_PARTS_A_RANK = 64,
-    LEAST_PART_TOKENS = 64, /* a tile's queries, of which fewer would slow the kernel */
+    LEAST_PART_TOKENS = 64, /* fewer queries in a tile would slow the kernel */
 };
 
 /* The busiest rank's work over the mean. Finer parts would make more keys travel, for little. */

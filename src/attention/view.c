@@ -1,5 +1,7 @@
 #include "attention/view.h"
 
+#include "base/pages.h"
+
 #include <string.h>
 
 enum {
@@ -77,8 +79,23 @@ void weft_view_add(weft_crew crew, weft_view to, weft_view from, size_t heads, s
     for_each_row(&(row_job){crew, to, to, from}, add_row, heads, tokens);
 }
 
+/* If the rows fill the memory from the first to the last, in whichever order. */
+static void populate(const weft_view *view, size_t heads, size_t tokens)
+{
+    const size_t row_bytes = view->width * sizeof(float), bytes = heads * tokens * row_bytes;
+
+    if (bytes == 0)
+        return;
+    char *first = weft_view_rows(view, 0).data;
+    const char *last = weft_row(weft_view_rows(view, heads - 1), tokens - 1);
+    if (last - first == (ptrdiff_t)(bytes - row_bytes))
+        weft_pages_populate(first, bytes);
+}
+
 void weft_view_fill(weft_crew crew, weft_view to, float value, size_t heads, size_t tokens)
 {
+    if (crew.threads == 1) /* several take their faults side by side */
+        populate(&to, heads, tokens);
     for_each_row(&(row_job){crew, to, to, to, value}, fill_row, heads, tokens);
 }
 

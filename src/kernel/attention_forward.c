@@ -1,75 +1,81 @@
 #include "kernel/operands.h"
 
-/* The online softmax of each query: the weights so far are 2^((score - max) * factor), and add up
- * to `sum`. */
+/* The online softmax of a panel's queries: the weights so far are 2^((score - max) * factor), and
+ * add up to `sum`. */
 typedef struct softmax {
-    float max[WEFT_TILE_QUERIES], sum[WEFT_TILE_QUERIES];
-    float rescale[WEFT_TILE_QUERIES]; /* what the last tile's new max did to older weights */
-    float factor;
+    float max[PANEL], sum[PANEL];
+    float rescale[PANEL]; /* what the last tile's new max did to older weights */
 } softmax;
 
-static vec column_max(const float *column, size_t rows, vec max)
+/* Turns scores into weights. The vectors of a row are independent chains. */
+WEFT_INLINE void weigh(softmax *state, float *scores, size_t rows, size_t vectors, float factor)
 {
-    vec other = max; /* a second chain, to hide the instruction's latency */
-    size_t row = 0;
+    vec max[PANEL_VECTORS], sum[PANEL_VECTORS];
 
-    for (; row + 2 <= rows; row += 2) {
-        max = vec_max(vec_load(column + row * TILE_STRIDE), max);
-        other = vec_max(vec_load(column + (row + 1) * TILE_STRIDE), other);
+    for (size_t j = 0; j < vectors; j++) {
+        max[j] = vec_load(state->max + j * LANES);
+        sum[j] = (vec){0};
     }
-    if (row < rows)
-        max = vec_max(vec_load(column + row * TILE_STRIDE), max);
-    return vec_max(max, other);
+    for (const float *row = scores; row < scores + rows * PANEL; row += PANEL)
+        for (size_t j = 0; j < vectors; j++)
+            max[j] = vec_max(vec_load(row + j * LANES), max[j]);
+    for (float *row = scores; row < scores + rows * PANEL; row += PANEL) {
+#pragma GCC unroll 3
+        for (size_t j = 0; j < vectors; j++) {
+            const vec weight = vec_exp2(vec_load(row + j * LANES) - max[j], factor);
+            vec_store(row + j * LANES, weight);
+            sum[j] += weight;
+        }
+    }
+    for (size_t j = 0, lane = 0; j < vectors; j++, lane += LANES) {
+        const vec rescale = vec_exp2(vec_load(state->max + lane) - max[j], factor);
+
+        vec_store(state->max + lane, max[j]);
+        vec_store(state->rescale + lane, rescale);
+        vec_store(state->sum + lane, vec_load(state->sum + lane) * rescale + sum[j]);
+    }
 }
 
-/* Turns scores into weights. */
-static void softmax_add(softmax *state, float *scores, size_t rows, size_t width)
+static void softmax_add(softmax *state, float *scores, size_t rows, size_t width, float factor)
 {
-    const float factor = state->factor;
-
-    for (size_t lane = 0; lane < width; lane += LANES) {
-        const vec old_max = vec_load(&state->max[lane]);
-        const vec max = column_max(scores + lane, rows, old_max);
-        const vec rescale = vec_exp2(old_max - max, factor);
-        vec sum = {0};
-
-        for (size_t row = 0; row < rows; row++) {
-            float *score = scores + row * TILE_STRIDE + lane;
-            const vec weight = vec_exp2(vec_load(score) - max, factor);
-            vec_store(score, weight);
-            sum += weight;
-        }
-        vec_store(&state->max[lane], max);
-        vec_store(&state->rescale[lane], rescale);
-        vec_store(&state->sum[lane], vec_load(&state->sum[lane]) * rescale + sum);
-    }
+    if (width == PANEL)
+        weigh(state, scores, rows, PANEL_VECTORS, factor);
+    else if (width > LANES)
+        weigh(state, scores, rows, 2, factor);
+    else
+        weigh(state, scores, rows, 1, factor);
 }
 
 /* Weighs the earlier blocks' result and this block's by their shares of the whole softmax. */
-static void merge(const weft_head *head, weft_span queries, const softmax *state,
-                  const float *out_columns)
+static void merge(const weft_head *head, const query_panel *panel, const softmax *state,
+                  const float *out_columns, float *spare)
 {
-    for (size_t lane = 0; lane < queries.count; lane++) {
-        float *out = weft_row(head->out, queries.start + lane);
+    const matrix rows = unpack_columns(spare, head, out_columns, panel);
+
+    for (size_t lane = 0; lane < panel->queries.count; lane++) {
+        float *out = weft_row(head->out, panel->queries.start + lane);
         float old_factor, new_factor;
 
         if (state->sum[lane] == 0)
             continue;
-        weft_merge_factors(weft_row(head->lse, queries.start + lane),
-                           (double)state->max[lane] * state->factor, state->sum[lane], &old_factor,
-                           &new_factor);
+        weft_merge_factors(weft_row(head->lse, panel->queries.start + lane),
+                           (double)state->max[lane] * score_factor(head), state->sum[lane],
+                           &old_factor, &new_factor);
+#pragma omp simd
         for (size_t d = 0; d < head->size; d++)
-            out[d] = out[d] * old_factor + out_columns[d * TILE_STRIDE + lane] * new_factor;
+            out[d] = out[d] * old_factor + rows.data[lane * rows.stride + d] * new_factor;
     }
 }
 
 void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queries, float *scratch)
 {
-    float *const scores = scratch;
-    float *const q_columns = scores + (size_t)WEFT_TILE_KEYS * TILE_STRIDE;
-    float *const out_columns = q_columns + head->size * TILE_STRIDE;
-    float *const spare = out_columns + head->size * TILE_STRIDE;
-    _Alignas(WEFT_CACHE_LINE) softmax state = {.factor = score_factor(head)};
+    const size_t panel_floats = head->size * PANEL, key_floats = WEFT_TILE_KEYS * row_stride(head);
+    float *const k_spare = scratch, *const v_spare = k_spare + key_floats;
+    const matrix scores = {v_spare + key_floats, PANEL};
+    float *const q_columns = scores.data + (size_t)WEFT_TILE_KEYS * PANEL;
+    float *const out_columns = q_columns + head->size * WEFT_TILE_QUERIES;
+    const float factor = score_factor(head);
+    _Alignas(WEFT_CACHE_LINE) softmax states[TILE_PANELS] = {0};
     key_cursor cursor = {0};
     query_tile tile;
 
@@ -77,22 +83,35 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
     key_tile keys = next_key_tile(head, &tile, &cursor);
     if (keys.count == 0)
         return;
-    pack_columns(q_columns, head, head->q, &tile, score_sign(head));
-    memset(out_columns, 0, head->size * TILE_STRIDE * sizeof(float));
-    /* Finite, so that a masked score minus the max is -infinity and not NaN. */
-    for (size_t lane = 0; lane < tile.width; lane++)
-        state.max[lane] = -FLT_MAX;
+    for (size_t i = 0; i < tile.panel_count; i++) {
+        pack_columns(q_columns + i * panel_floats, head, head->q, &tile.panels[i],
+                     score_sign(head));
+        /* Finite, so that a masked score minus the max is -infinity and not NaN. */
+        for (size_t lane = 0; lane < PANEL; lane++)
+            states[i].max[lane] = -FLT_MAX;
+    }
+    memset(out_columns, 0, tile.panel_count * panel_floats * sizeof(float));
 
     while (keys.count > 0) {
         const key_tile next = next_key_tile(head, &tile, &cursor);
-        dot_keys(scores, head, keys_along(head, head->k, &keys, spare), q_columns, &tile, &keys,
-                 lines_of(head->v, &keys));
-        mask_scores(scores, &tile, &keys);
-        softmax_add(&state, scores, keys.count, tile.width);
-        const matrix v = keys_down(head, keys_along(head, head->v, &keys, spare), &keys, spare);
-        add_weighted_keys(out_columns, state.rescale, head, v, scores, &tile, &keys,
-                          lines_of(head->k, &next));
+        const matrix k = keys_along(head, head->k, &keys, k_spare);
+        const matrix v = keys_down(head, keys_along(head, head->v, &keys, v_spare), &keys, v_spare);
+
+        for (size_t i = 0; i < tile.panel_count; i++) {
+            const query_panel *panel = &tile.panels[i];
+            const weft_span seen = keys_seen(panel, &keys);
+
+            if (seen.count == 0)
+                continue;
+            dot_keys(scores, head, k, seen, q_columns + i * panel_floats, panel,
+                     share_of_lines(head->k, &next, i));
+            mask_scores(scores, panel, (weft_span){keys.position + seen.start, seen.count});
+            softmax_add(&states[i], scores.data, seen.count, panel->width, factor);
+            add_weighted_keys(out_columns + i * panel_floats, states[i].rescale, head, v, seen,
+                              scores, panel, share_of_lines(head->v, &next, i));
+        }
         keys = next;
     }
-    merge(head, queries, &state, out_columns);
+    for (size_t i = 0; i < tile.panel_count; i++)
+        merge(head, &tile.panels[i], &states[i], out_columns + i * panel_floats, k_spare);
 }

@@ -9,8 +9,8 @@
 #include <math.h>
 
 enum {
-    WEFT_TILE_QUERIES = 64,
-    WEFT_TILE_KEYS = 96,
+    WEFT_TILE_QUERIES = 96,
+    WEFT_TILE_KEYS = 120,
     WEFT_WIDEST_VECTOR = 16, /* floats */
     WEFT_LONGEST_ROW = 256,
 };

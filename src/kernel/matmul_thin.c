@@ -71,7 +71,7 @@ static void sweep_rows(const weft_product_tile *tile, slab x, weft_span depth, f
         product.columns = WEFT_PANEL_COLUMNS;
         product.b = panel;
         product.c += column;
-        WEFT_PER_ISA(weft_multiply)(&product);
+        WEFT_PER_ISA(weft_add_to_rows)(&product);
     }
 }
 

@@ -5,16 +5,10 @@
 #ifndef WEFT_KERNEL_OPERANDS_H
 #define WEFT_KERNEL_OPERANDS_H
 
-#include "kernel/convert.h"
-#include "kernel/product.h"
+#include "kernel/gather.h"
 #include "kernel/tile.h"
 
 #include <float.h>
-
-typedef struct matrix {
-    float *data;
-    size_t stride;
-} matrix;
 
 static inline bool uses_pairs(const weft_head *head)
 {
@@ -26,7 +20,8 @@ static inline size_t depth_of(const weft_head *head, size_t steps)
     return uses_pairs(head) ? weft_divide_up(steps, 2) : steps;
 }
 
-/* Of the kernels' own rows of the head's size: odd, like TILE_STRIDE. */
+/* Of the kernels' own rows of the head's size: an odd number of cache lines, which spreads them
+ * over all cache sets. */
 static inline size_t row_stride(const weft_head *head)
 {
     return weft_padded_size(head->size) | WEFT_WIDEST_VECTOR;
@@ -55,26 +50,29 @@ static inline void pair_down(const weft_head *head, matrix m, size_t rows, size_
     }
 }
 
-/* Turns the queries' rows into columns, times `sign`. Spare lanes get zeros. */
+/* Turns the queries' rows into a panel's columns, times `sign`. Spare lanes get zeros. */
 static inline void pack_columns(float *to, const weft_head *head, weft_rows from,
-                                const query_tile *tile, float sign)
+                                const query_panel *panel, float sign)
 {
-    const size_t size = head->size;
+    const weft_matrix columns = {weft_row(from, panel->queries.start), 1,
+                                 from.stride / (ptrdiff_t)weft_element_bytes(head->dtype)};
 
-    for (size_t lane = 0; lane < tile->width; lane += 4) {
-        float rows[4][WEFT_LONGEST_ROW];
-        for (size_t i = 0; i < 4; i++) {
-            if (lane + i < tile->queries.count)
-                weft_widen(head->dtype, rows[i], weft_row(from, tile->queries.start + lane + i),
-                           size);
-            else
-                memset(rows[i], 0, size * sizeof(float));
-        }
-        for (size_t d = 0; d < size; d++)
-            for (size_t i = 0; i < 4; i++)
-                to[d * TILE_STRIDE + lane + i] = rows[i][d] * sign;
-    }
-    pair_down(head, (matrix){to, TILE_STRIDE}, size, tile->width);
+    if (panel->queries.count < PANEL)
+        memset(to, 0, head->size * PANEL * sizeof *to);
+    WEFT_PER_ISA(weft_gather_floats)(head->dtype, to, PANEL, columns, head->size,
+                                     panel->queries.count);
+    for (size_t i = 0; sign < 0 && i < head->size * PANEL; i++)
+        to[i] = -to[i];
+    pair_down(head, (matrix){to, PANEL}, head->size, panel->width);
+}
+
+static inline matrix unpack_columns(float *to, const weft_head *head, const float *columns,
+                                    const query_panel *panel)
+{
+    WEFT_PER_ISA(weft_gather_floats)(WEFT_FLOAT32, to, row_stride(head),
+                                     (weft_matrix){(float *)columns, 1, PANEL},
+                                     panel->queries.count, head->size);
+    return (matrix){to, row_stride(head)};
 }
 
 /* A tile of keys or values for a product along their rows. It uses `spare` if it must widen. */
@@ -116,45 +114,50 @@ static inline weft_lines lines_of(weft_rows block, const key_tile *keys)
                         keys->count * (size_t)block.stride / WEFT_CACHE_LINE};
 }
 
-/* to[key][query] = along[key] . columns[query]. */
-static inline void dot_keys(float *to, const weft_head *head, matrix along, const float *columns,
-                            const query_tile *tile, const key_tile *keys, weft_lines ahead)
+static inline weft_lines share_of_lines(weft_rows block, const key_tile *keys, size_t panel)
 {
-    WEFT_PER_ISA(weft_multiply)(&(weft_product){.rows = keys->count,
-                                                .columns = tile->width,
-                                                .depth = depth_of(head, head->size),
-                                                .a = along.data,
-                                                .a_row_stride = along.stride,
-                                                .a_depth_stride = 1,
-                                                .b = columns,
-                                                .b_stride = TILE_STRIDE,
-                                                .c = to,
-                                                .c_stride = TILE_STRIDE,
-                                                .pairs = uses_pairs(head),
-                                                .ahead = ahead});
+    const weft_lines all = lines_of(block, keys);
+    const size_t each = all.count / TILE_PANELS;
+
+    return (weft_lines){all.start + panel * each * WEFT_CACHE_LINE, each};
 }
 
-/* columns[query] = columns[query] * rescale[query] + the sum of weights[key][query] * down[key].
- * The weights are lost. */
-static inline void add_weighted_keys(float *columns, const float *rescale, const weft_head *head,
-                                     matrix down, float *weights, const query_tile *tile,
-                                     const key_tile *keys, weft_lines ahead)
+/* to[key][query] = along[keys.start + key] . columns[query]. */
+static inline void dot_keys(matrix to, const weft_head *head, matrix along, weft_span keys,
+                            const float *columns, const query_panel *panel, weft_lines ahead)
 {
-    pair_down(head, (matrix){weights, TILE_STRIDE}, keys->count, tile->width);
-    WEFT_PER_ISA(weft_multiply)(&(weft_product){.rows = head->size,
-                                                .columns = tile->width,
-                                                .depth = depth_of(head, keys->count),
-                                                .a = down.data,
-                                                .a_row_stride = 1,
-                                                .a_depth_stride = down.stride,
-                                                .b = weights,
-                                                .b_stride = TILE_STRIDE,
-                                                .c = columns,
-                                                .c_stride = TILE_STRIDE,
-                                                .add = true,
-                                                .pairs = uses_pairs(head),
-                                                .rescale = rescale,
-                                                .ahead = ahead});
+    WEFT_PER_ISA(weft_multiply_by_panel)(
+        &(weft_product){.rows = keys.count,
+                        .columns = panel->width,
+                        .depth = depth_of(head, head->size),
+                        .a = along.data + keys.start * along.stride,
+                        .a_row_stride = along.stride,
+                        .b = columns,
+                        .c = to.data,
+                        .c_stride = to.stride,
+                        .pairs = uses_pairs(head),
+                        .ahead = ahead});
+}
+
+/* columns[query] = columns[query] * rescale[query] + the sum of weights[key][query] *
+ * down[keys.start + key]. The weights are lost. */
+static inline void add_weighted_keys(float *columns, const float *rescale, const weft_head *head,
+                                     matrix down, weft_span keys, matrix weights,
+                                     const query_panel *panel, weft_lines ahead)
+{
+    pair_down(head, weights, keys.count, panel->width);
+    WEFT_PER_ISA(weft_add_to_panel)(
+        &(weft_product){.rows = head->size,
+                        .columns = panel->width,
+                        .depth = depth_of(head, keys.count),
+                        .a = down.data + depth_of(head, keys.start) * down.stride,
+                        .a_depth_stride = down.stride,
+                        .b = weights.data,
+                        .b_stride = weights.stride,
+                        .c = columns,
+                        .pairs = uses_pairs(head),
+                        .rescale = rescale,
+                        .ahead = ahead});
 }
 
 #endif

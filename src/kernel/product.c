@@ -1,47 +1,95 @@
 #include "kernel/product_block.h"
 
-/* A few lines before each block: all at once, they would hold up the product's own loads. */
-WEFT_INLINE void multiply_and_fetch(const weft_product *p, weft_format format, size_t column,
-                                    weft_lines *ahead, size_t each)
-{
-    const size_t rest_rows = p->rows % BLOCK_ROWS, whole_rows = p->rows - rest_rows;
+typedef struct fetcher {
+    weft_lines left;
+    size_t each;
+} fetcher;
 
-    for (size_t row = 0; row < whole_rows; row += BLOCK_ROWS) {
-        for (size_t line = weft_min(each, ahead->count); line > 0; line--, ahead->count--) {
-            __builtin_prefetch(ahead->start, 0, 2);
-            ahead->start += WEFT_CACHE_LINE;
-        }
-        multiply_block(p, format, row, column, BLOCK_ROWS, BLOCK_VECTORS);
-    }
-    if (rest_rows > 0) {
-        weft_product rest = *p;
-        rest.rows = rest_rows;
-        rest.a += whole_rows * p->a_row_stride;
-        rest.c += whole_rows * p->c_stride;
-        multiply_panel(&rest, format, column, BLOCK_VECTORS);
+WEFT_INLINE fetcher fetcher_for(weft_lines lines, size_t blocks)
+{
+    return (fetcher){lines, weft_divide_up(lines.count, weft_max(blocks, 1))};
+}
+
+/* A few lines before each block: all at once, they would hold up the product's own loads. */
+WEFT_INLINE void fetch_some(fetcher *self)
+{
+    for (size_t line = weft_min(self->each, self->left.count); line > 0; line--) {
+        __builtin_prefetch(self->left.start, 0, 2);
+        self->left.start += WEFT_CACHE_LINE;
+        self->left.count--;
     }
 }
 
-WEFT_INLINE void multiply(const weft_product *product, bool pairs)
+WEFT_INLINE void multiply_down(const weft_product *p, bool pairs, size_t column, size_t rows,
+                               size_t vectors, fetcher *ahead)
 {
-    const size_t blocks = product->rows / BLOCK_ROWS * (product->columns / BLOCK_COLUMNS);
-    const size_t lines_each = weft_divide_up(product->ahead.count, weft_max(blocks, 1));
-    weft_lines ahead = product->ahead;
     const weft_format format = {WEFT_FLOAT32, WEFT_WIDEST_VECTOR, pairs};
+    size_t row = 0;
+
+    for (; row + rows <= p->rows; row += rows) {
+        fetch_some(ahead);
+        multiply_block(p, format, row, column, rows, vectors);
+    }
+    multiply_last_rows(p, format, row, column, rows, vectors);
+}
+
+WEFT_INLINE void multiply_one_panel(const weft_product *p, bool pairs)
+{
+    fetcher ahead = fetcher_for(p->ahead, p->rows / PANEL_ROWS);
+
+    if (p->columns == PANEL)
+        multiply_down(p, pairs, 0, PANEL_ROWS, PANEL_VECTORS, &ahead);
+    else if (p->columns > LANES)
+        multiply_down(p, pairs, 0, PANEL_ROWS, 2, &ahead);
+    else
+        multiply_down(p, pairs, 0, MOST_ROWS, 1, &ahead);
+}
+
+WEFT_INLINE void multiply_across(const weft_product *p, bool pairs)
+{
+    fetcher ahead = fetcher_for(p->ahead, p->rows / BLOCK_ROWS * (p->columns / BLOCK_COLUMNS));
     size_t column = 0;
 
-    for (; column + BLOCK_COLUMNS <= product->columns; column += BLOCK_COLUMNS)
-        multiply_and_fetch(product, format, column, &ahead, lines_each);
-    for (; column + (size_t)2 * LANES <= product->columns; column += (size_t)2 * LANES)
-        multiply_panel(product, format, column, 2);
-    if (column < product->columns)
-        multiply_panel(product, format, column, 1);
+    for (; column + BLOCK_COLUMNS <= p->columns; column += BLOCK_COLUMNS)
+        multiply_down(p, pairs, column, BLOCK_ROWS, BLOCK_VECTORS, &ahead);
+    for (; BLOCK_VECTORS > 2 && column + (size_t)2 * LANES <= p->columns;
+         column += (size_t)2 * LANES)
+        multiply_down(p, pairs, column, BLOCK_ROWS, 2, &ahead);
+    if (column < p->columns)
+        multiply_down(p, pairs, column, MOST_ROWS, 1, &ahead);
 }
 
-void WEFT_PER_ISA(weft_multiply)(const weft_product *product)
+#define WITH_CONSTANT_PAIRS(function, p) \
+    (HAS_PAIRS && (p)->pairs ? function(p, true) : function(p, false))
+
+/* Each restates what its contract says, so that the loops have it as constants. */
+
+void WEFT_PER_ISA(weft_multiply_by_panel)(const weft_product *product)
 {
-    if (HAS_PAIRS && product->pairs)
-        multiply(product, true);
-    else
-        multiply(product, false);
+    weft_product p = *product;
+
+    p.a_depth_stride = 1;
+    p.b_stride = PANEL;
+    p.add = false;
+    WITH_CONSTANT_PAIRS(multiply_one_panel, &p);
+}
+
+void WEFT_PER_ISA(weft_add_to_panel)(const weft_product *product)
+{
+    weft_product p = *product;
+
+    p.a_row_stride = 1;
+    p.c_stride = PANEL;
+    p.add = true;
+    WITH_CONSTANT_PAIRS(multiply_one_panel, &p);
+}
+
+void WEFT_PER_ISA(weft_add_to_rows)(const weft_product *product)
+{
+    weft_product p = *product;
+
+    p.a_depth_stride = 1;
+    p.add = true;
+    p.rescale = NULL;
+    WITH_CONSTANT_PAIRS(multiply_across, &p);
 }

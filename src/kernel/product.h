@@ -1,8 +1,20 @@
-/* The small matrix product that tiles are made of. */
+/* The small matrix products that attention's tiles are made of. */
 #ifndef WEFT_KERNEL_PRODUCT_H
 #define WEFT_KERNEL_PRODUCT_H
 
 #include "kernel/vector.h"
+
+/* A panel's register block has the sums of any other, in rows that divide the usual head sizes. */
+enum {
+    PANEL_VECTORS = 3,
+    PANEL_ROWS = BLOCK_ROWS * BLOCK_VECTORS / PANEL_VECTORS,
+    PANEL = PANEL_VECTORS * LANES,
+};
+
+typedef struct matrix {
+    float *data;
+    size_t stride;
+} matrix;
 
 typedef struct weft_lines {
     const char *start;
@@ -25,6 +37,13 @@ typedef struct weft_product {
     weft_lines ahead;     /* optional: what the next product reads, to fetch meanwhile */
 } weft_product;
 
-void WEFT_PER_ISA(weft_multiply)(const weft_product *product);
+/* c = a b, where the rows of a are dense and b is a panel. */
+void WEFT_PER_ISA(weft_multiply_by_panel)(const weft_product *product);
+
+/* c = c rescale + a b, where the columns of a are dense and c is a panel. */
+void WEFT_PER_ISA(weft_add_to_panel)(const weft_product *product);
+
+/* c += a b, where the rows of a are dense. */
+void WEFT_PER_ISA(weft_add_to_rows)(const weft_product *product);
 
 #endif

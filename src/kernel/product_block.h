@@ -6,7 +6,7 @@
 #include "kernel/convert.h"
 #include "kernel/product.h"
 
-enum { BLOCK_COLUMNS = BLOCK_VECTORS * LANES };
+enum { BLOCK_COLUMNS = BLOCK_VECTORS * LANES, MOST_ROWS = 8, MOST_VECTORS = 4 };
 
 typedef struct weft_format {
     weft_dtype dtype;    /* of b */
@@ -29,11 +29,11 @@ WEFT_INLINE void multiply_block(const weft_product *p, weft_format format, size_
     const float *a = p->a + row * row_stride;
     const char *b = (const char *)p->b + column_offset(format, column);
     float *c = p->c + row * c_stride + column;
-    vec sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
+    vec sums[MOST_ROWS][MOST_VECTORS] = {0};
 
 #pragma GCC unroll 4
     for (size_t k = p->depth; k > 0; k--, a += depth_stride, b += b_stride) {
-#pragma GCC unroll 6
+#pragma GCC unroll 8
         for (size_t i = 0; i < rows; i++) {
             const vec factor =
                 format.pairs ? vec_splat_pair(a + i * row_stride) : vec_splat(a[i * row_stride]);
@@ -51,12 +51,28 @@ WEFT_INLINE void multiply_block(const weft_product *p, weft_format format, size_
 #pragma GCC unroll 4
     for (size_t j = 0; j < vectors; j++) {
         const vec keep = rescale ? vec_load(rescale + column + j * LANES) : vec_splat(1);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
         for (size_t i = 0; i < rows; i++) {
             float *to = c + i * c_stride + j * LANES;
             vec_store(to, add ? vec_load(to) * keep + sums[i][j] : sums[i][j]);
         }
     }
+}
+
+/* Those from `row` on, which are fewer than `most`. */
+WEFT_INLINE void multiply_last_rows(const weft_product *p, weft_format format, size_t row,
+                                    size_t column, size_t most, size_t vectors)
+{
+    if (most > 4 && row + 4 <= p->rows) {
+        multiply_block(p, format, row, column, 4, vectors);
+        row += 4;
+    }
+    if (row + 2 <= p->rows) {
+        multiply_block(p, format, row, column, 2, vectors);
+        row += 2;
+    }
+    if (row < p->rows)
+        multiply_block(p, format, row, column, 1, vectors);
 }
 
 /* One panel of b stays in the first-level cache while the rows of a pass. */
@@ -67,16 +83,7 @@ WEFT_INLINE void multiply_panel(const weft_product *p, weft_format format, size_
 
     for (; row + BLOCK_ROWS <= p->rows; row += BLOCK_ROWS)
         multiply_block(p, format, row, column, BLOCK_ROWS, vectors);
-    if (row + 4 <= p->rows) {
-        multiply_block(p, format, row, column, 4, vectors);
-        row += 4;
-    }
-    if (row + 2 <= p->rows) {
-        multiply_block(p, format, row, column, 2, vectors);
-        row += 2;
-    }
-    if (row < p->rows)
-        multiply_block(p, format, row, column, 1, vectors);
+    multiply_last_rows(p, format, row, column, BLOCK_ROWS, vectors);
 }
 
 #endif

@@ -1,28 +1,36 @@
 /* Which keys a tile of queries meets.
  *
  * A tile keeps its queries across the vector lanes and its keys down the rows. So the softmax needs
- * no horizontal step, and keys and values are used where they lie. */
+ * no horizontal step, and keys and values are used where they lie. It is cut into panels of the
+ * queries that one register block holds, and each panel skips the keys that it does not see. */
 #ifndef WEFT_KERNEL_TILE_H
 #define WEFT_KERNEL_TILE_H
 
-#include "kernel/vector.h"
+#include "kernel/product.h"
 
-/* An odd number of cache lines, so that the rows of a panel spread over all cache sets. */
-enum { TILE_STRIDE = WEFT_TILE_QUERIES + WEFT_WIDEST_VECTOR };
+enum { TILE_PANELS = WEFT_TILE_QUERIES / PANEL };
 
-typedef struct query_tile {
+_Static_assert(WEFT_TILE_QUERIES % PANEL == 0, "a tile is whole panels");
+
+typedef struct query_panel {
     weft_span queries;
     size_t width; /* their count, rounded up to whole vectors */
     /* Each lane's keys. Spare lanes repeat the last query's. */
-    int32_t first[WEFT_TILE_QUERIES], end[WEFT_TILE_QUERIES];
+    int32_t first[PANEL], end[PANEL];
     size_t any_first, any_end; /* no query sees a key outside these */
     size_t all_first, all_end; /* every query sees the keys inside these */
+} query_panel;
+
+typedef struct query_tile {
+    weft_span queries;
+    size_t any_first, any_end;
+    size_t panel_count;
+    query_panel panels[TILE_PANELS];
 } query_tile;
 
 typedef struct key_tile {
     size_t row, position, count;
     size_t index; /* among the block's tiles, whichever the queries */
-    bool ragged;  /* some query does not see some key */
 } key_tile;
 
 /* Where next_key_tile is in the block. Zero is the start. */
@@ -31,24 +39,34 @@ typedef struct key_cursor {
     size_t offset;                  /* within it */
 } key_cursor;
 
-static inline void query_tile_init(query_tile *tile, const weft_head *head, weft_span queries)
+static inline void query_panel_init(query_panel *panel, const weft_head *head, weft_span queries)
 {
-    *tile = (query_tile){.queries = queries,
-                         .width = weft_round_up(queries.count, LANES),
-                         .any_first = SIZE_MAX,
-                         .all_end = SIZE_MAX};
-    for (size_t lane = 0; lane < tile->width; lane++) {
+    *panel = (query_panel){.queries = queries,
+                           .width = weft_round_up(queries.count, LANES),
+                           .any_first = SIZE_MAX,
+                           .all_end = SIZE_MAX};
+    for (size_t lane = 0; lane < panel->width; lane++) {
         const size_t query = queries.start + weft_min(lane, queries.count - 1);
         const size_t first = (size_t)head->first_key[query], end = (size_t)head->end_key[query];
 
-        tile->first[lane] = (int32_t)first;
-        tile->end[lane] = (int32_t)end;
-        tile->all_first = weft_max(tile->all_first, first);
-        tile->all_end = weft_min(tile->all_end, end);
+        panel->first[lane] = (int32_t)first;
+        panel->end[lane] = (int32_t)end;
+        panel->all_first = weft_max(panel->all_first, first);
+        panel->all_end = weft_min(panel->all_end, end);
         if (first < end) {
-            tile->any_first = weft_min(tile->any_first, first);
-            tile->any_end = weft_max(tile->any_end, end);
+            panel->any_first = weft_min(panel->any_first, first);
+            panel->any_end = weft_max(panel->any_end, end);
         }
+    }
+}
+
+static inline void query_tile_init(query_tile *tile, const weft_head *head, weft_span queries)
+{
+    *tile = (query_tile){queries, SIZE_MAX, 0, weft_divide_up(queries.count, PANEL)};
+    for (size_t i = 0; i < tile->panel_count; i++) {
+        query_panel_init(&tile->panels[i], head, weft_span_window(queries, i * PANEL, PANEL));
+        tile->any_first = weft_min(tile->any_first, tile->panels[i].any_first);
+        tile->any_end = weft_max(tile->any_end, tile->panels[i].any_end);
     }
 }
 
@@ -65,12 +83,10 @@ static inline key_tile next_key_tile(const weft_head *head, const query_tile *ti
         if (first < run_end) {
             const size_t index = (first - run.start) / WEFT_TILE_KEYS;
             cursor->offset = (index + 1) * WEFT_TILE_KEYS;
-            const size_t end = weft_min(run.start + cursor->offset, run_end);
             return (key_tile){.row = cursor->run_row + first - run.start,
                               .position = first,
-                              .count = end - first,
-                              .index = cursor->run_index + index,
-                              .ragged = first < tile->all_first || end > tile->all_end};
+                              .count = weft_min(run.start + cursor->offset, run_end) - first,
+                              .index = cursor->run_index + index};
         }
         *cursor = (key_cursor){cursor->run + 1, cursor->run_row + run.count,
                                cursor->run_index + weft_divide_up(run.count, WEFT_TILE_KEYS), 0};
@@ -78,14 +94,26 @@ static inline key_tile next_key_tile(const weft_head *head, const query_tile *ti
     return (key_tile){0};
 }
 
-/* Sets scores[key][query] to -infinity where the query does not see the key. */
-static inline void mask_scores(float *scores, const query_tile *tile, const key_tile *keys)
+/* The keys that the panel may see, counted from the tile's first. They start with a whole pair. */
+static inline weft_span keys_seen(const query_panel *panel, const key_tile *keys)
 {
-    for (size_t lane = 0; keys->ragged && lane < tile->width; lane += LANES) {
-        const ivec first = ivec_load(&tile->first[lane]), end = ivec_load(&tile->end[lane]);
-        for (size_t key = 0; key < keys->count; key++) {
-            const int32_t position = (int32_t)(keys->position + key);
-            float *score = scores + key * TILE_STRIDE + lane;
+    const size_t first = weft_max(panel->any_first, keys->position);
+    const size_t end = weft_min(panel->any_end, keys->position + keys->count);
+    const size_t start = (first - keys->position) / 2 * 2;
+
+    return first < end ? (weft_span){start, end - keys->position - start} : (weft_span){0, 0};
+}
+
+/* Sets scores[key][query] to -infinity where the query does not see the key. */
+static inline void mask_scores(matrix scores, const query_panel *panel, weft_span positions)
+{
+    if (positions.start >= panel->all_first && positions.start + positions.count <= panel->all_end)
+        return;
+    for (size_t lane = 0; lane < panel->width; lane += LANES) {
+        const ivec first = ivec_load(&panel->first[lane]), end = ivec_load(&panel->end[lane]);
+        for (size_t key = 0; key < positions.count; key++) {
+            const int32_t position = (int32_t)(positions.start + key);
+            float *score = scores.data + key * scores.stride + lane;
             vec_store(score, vec_select((first <= position) & (end > position), vec_load(score),
                                         vec_splat(-INFINITY)));
         }

@@ -1,21 +1,13 @@
 #include "matmul/compute.h"
 
+#include "base/pages.h"
 #include "base/threads.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
 
 /* Enough that uneven ones still end at about the same time. */
 enum { TASKS_PER_THREAD = 4 };
-
-/* Fewer faults are not worth a system call to look for them. */
-enum { LEAST_POPULATED_BYTES = 128 << 10 };
 
 weft_status weft_workspace_open(weft_workspace *workspace, size_t threads)
 {
@@ -35,17 +27,6 @@ void weft_workspace_close(weft_workspace *workspace)
     free(workspace->scratch);
 }
 
-/* The last whole page stands for all. A kernel before Linux 5.14 refuses, and the faults remain. */
-static void populate(char *data, size_t bytes)
-{
-    const size_t page = (size_t)getpagesize(), skip = -(uintptr_t)data % page;
-    const size_t whole = (bytes - weft_min(skip, bytes)) / page * page;
-    unsigned char resident = 1;
-
-    if (whole > 0 && mincore(data + skip + whole - page, page, &resident) == 0 && !(resident & 1))
-        madvise(data + skip, whole, MADV_POPULATE_WRITE);
-}
-
 void weft_populate_results(const weft_products *products)
 {
     for (size_t i = 0; i < products->count; i++) {
@@ -54,9 +35,8 @@ void weft_populate_results(const weft_products *products)
         const size_t bytes =
             problem->own_rows.count * columns * weft_element_bytes(products->dtype);
 
-        if (bytes >= LEAST_POPULATED_BYTES && problem->y.column_stride == 1 &&
-            problem->y.row_stride == (int64_t)columns)
-            populate(problem->y.data, bytes);
+        if (problem->y.column_stride == 1 && problem->y.row_stride == (int64_t)columns)
+            weft_pages_populate(problem->y.data, bytes);
     }
 }
 

@@ -1,0 +1,45 @@
+#include "base/pages.h"
+
+#include "base/numbers.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* since Linux 5.14 */
+#endif
+
+enum {
+    HUGE_PAGE_BYTES = 2 << 20,
+    /* Fewer faults are not worth a system call to look for them. */
+    LEAST_POPULATED_BYTES = 128 << 10,
+};
+
+static weft_span whole_pages(const void *data, size_t bytes, size_t page)
+{
+    const size_t skip = -(uintptr_t)data % page;
+    return (weft_span){skip, (bytes - weft_min(skip, bytes)) / page * page};
+}
+
+void weft_pages_prefer_huge(void *data, size_t bytes)
+{
+    const weft_span pages = whole_pages(data, bytes, HUGE_PAGE_BYTES);
+
+    if (pages.count > 0)
+        madvise((char *)data + pages.start, pages.count, MADV_HUGEPAGE);
+}
+
+/* The last whole page stands for all. */
+void weft_pages_populate(void *data, size_t bytes)
+{
+    const size_t page = (size_t)getpagesize();
+    const weft_span pages = whole_pages(data, bytes, page);
+    unsigned char resident = 1;
+
+    if (bytes < LEAST_POPULATED_BYTES || pages.count == 0 ||
+        mincore((char *)data + pages.start + pages.count - page, page, &resident) != 0 ||
+        (resident & 1))
+        return;
+    weft_pages_prefer_huge(data, bytes);
+    madvise((char *)data + pages.start, pages.count, MADV_POPULATE_WRITE);
+}
