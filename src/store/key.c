@@ -40,7 +40,9 @@ weft_status weft_store_agree(const weft_store *store, const char *name, char *va
     if (!store->agree)
         return weft_fail(WEFT_ERR_INVALID, "the store's agree function is NULL");
     weft_describe("the store failed without a message");
-    WEFT_TRY(store->agree(store->context, name, value, capacity));
+    const weft_status status = store->agree(store->context, name, value, capacity);
+    if (status != WEFT_OK) /* meetings use that one status to say "go on elsewhere" */
+        return status == WEFT_ERR_FUNCTION ? WEFT_ERR_SYSTEM : status;
     value[capacity - 1] = '\0';
     return WEFT_OK;
 }

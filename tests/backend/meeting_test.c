@@ -132,6 +132,25 @@ static weft_status give_wrong_secret(void *context, const char *name, char *valu
     return status;
 }
 
+static weft_status fail_after_the_key(void *context, const char *name, char *value, size_t capacity)
+{
+    const weft_store *real = context;
+
+    if (strcmp(name, "weft-key") != 0)
+        return weft_set_error(WEFT_ERR_FUNCTION, "the store is down");
+    return real->agree(real->context, name, value, capacity);
+}
+
+/* Rank 1 never comes, so rank 0 asks the store whether there are other hosts. */
+static void a_store_may_fail_with_any_status(weft_test *t)
+{
+    const weft_store failing = {fail_after_the_key, (void *)t->options.store};
+
+    t->options.ranks = 2;
+    t->options.store = &failing;
+    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_SYSTEM, "the store is down");
+}
+
 /* Process 2 poses as rank 1 before the real one comes: as another job, then as another user. */
 static void strangers_cannot_join(weft_test *t)
 {
@@ -193,6 +212,7 @@ int main(void)
     }
     MEET(one_rank_has_a_bad_setting, 3, 0);
     MEET(start_up_can_be_interrupted, 1, 0);
+    MEET(a_store_may_fail_with_any_status, 1, 0);
     MEET(strangers_cannot_join, 3, 0);
     if (geteuid() == 0)
         MEET(the_host_turns_other_users_away, 1, 0);
