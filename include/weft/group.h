@@ -31,7 +31,7 @@ typedef struct weft_group_options {
     const weft_store *store; /* how the ranks meet; NULL: by `directory` */
     const char *directory;   /* one that all ranks see; NULL: WEFT_STORE, or as launched */
     uint64_t high_priority;  /* nonzero: for the group's streams; 0: WEFT_HIGH_PRIORITY */
-    const char *host;        /* a label that sets hosts apart; NULL: WEFT_HOST_LABEL */
+    const char *host_label;  /* sets hosts apart; NULL: WEFT_HOST_LABEL */
 } weft_group_options;
 
 /* Joins all ranks of the job, and returns when they have arrived. With NULL options the launcher

@@ -39,7 +39,9 @@ typedef struct weft_recompute_problem {
     int32_t front_limit;         /* the most partial plans to pursue at once; 0: by `count` */
 } weft_recompute_problem;
 
+/* Append only. */
 typedef struct weft_recompute_plan {
+    size_t size;                /* sizeof(weft_recompute_plan), set by the caller */
     int64_t peak_bytes;         /* within the budget */
     int64_t held_bytes;         /* by the modules, for one micro-batch */
     int64_t least_budget_bytes; /* the smallest that any plan fits */

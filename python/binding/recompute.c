@@ -8,7 +8,7 @@
 static PyObject *run(handle *group, const weft_recompute_problem *problem,
                      weft_recompute_module *modules, bool *flags)
 {
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
 
     call_begin(group);
     const weft_status status =

@@ -49,7 +49,7 @@ _BY_STATUS: dict[str, type[Error]] = {
     "invalid": InvalidArgumentError,
     "refused": RefusedError,
     "mismatch": MismatchError,
-    "peer lost": PeerLostError,
+    "peer_lost": PeerLostError,
     "timeout": TimedOutError,
     "aborted": AbortedError,
     "interrupted": AbortedError,

@@ -3,6 +3,7 @@
 #define WEFT_BACKEND_BATCH_H
 
 #include "backend/call.h"
+#include "base/dtype.h"
 #include "base/error.h"
 
 #include <weft/p2p.h>
@@ -48,7 +49,7 @@ typedef struct weft_batch {
 
 static inline size_t weft_transfer_bytes(const weft_transfer *transfer)
 {
-    return transfer->op.buffer.count * weft_dtype_size(transfer->op.buffer.dtype);
+    return weft_buffer_bytes(transfer->op.buffer);
 }
 
 static inline bool weft_receive_matches(const weft_transfer *receive, int sender,

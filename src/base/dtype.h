@@ -6,6 +6,11 @@
 
 enum { WEFT_DTYPE_END = WEFT_FLOAT8_E5M2FNUZ + 1, WEFT_OP_END = WEFT_BIT_XOR + 1 };
 
+static inline size_t weft_buffer_bytes(weft_buffer buffer)
+{
+    return buffer.count * weft_dtype_size(buffer.dtype);
+}
+
 /* Fails unless `op` is defined for `dtype`, which must be a type. */
 weft_status weft_check_op(weft_op op, weft_dtype dtype);
 

@@ -82,7 +82,7 @@ const char *weft_status_name(weft_status status)
         [WEFT_ERR_INVALID] = "invalid",
         [WEFT_ERR_REFUSED] = "refused",
         [WEFT_ERR_MISMATCH] = "mismatch",
-        [WEFT_ERR_PEER_LOST] = "peer lost",
+        [WEFT_ERR_PEER_LOST] = "peer_lost",
         [WEFT_ERR_TIMEOUT] = "timeout",
         [WEFT_ERR_ABORTED] = "aborted",
         [WEFT_ERR_INTERRUPTED] = "interrupted",

@@ -62,17 +62,44 @@ weft_status weft_setting_timeout(uint64_t timeout_ms, uint64_t *value)
     return status;
 }
 
+static bool is_struct_size(size_t size)
+{
+    return size >= sizeof size && size <= MAX_OPTIONS_BYTES;
+}
+
+static weft_status check_size(size_t size, const char *name)
+{
+    if (is_struct_size(size))
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID, "%s.size is %zu, but must be the size of the struct", name,
+                     size);
+}
+
+weft_status weft_check_results(const void *given, const char *name)
+{
+    if (!given)
+        return weft_fail(WEFT_ERR_INVALID, "%s is NULL", name);
+    return check_size(*(const size_t *)given, name);
+}
+
+void weft_write_results(void *given, const void *results, size_t size)
+{
+    const size_t given_size = given ? *(size_t *)given : 0;
+
+    if (!is_struct_size(given_size))
+        return;
+    memset(given, 0, given_size);
+    memcpy(given, results, weft_min(size, given_size));
+    *(size_t *)given = given_size;
+}
+
 weft_status weft_read_options(const void *given, void *options, size_t size, const char *name)
 {
-    size_t given_size;
-
     memset(options, 0, size);
     if (!given)
         return WEFT_OK;
-    memcpy(&given_size, given, sizeof given_size);
-    if (given_size < sizeof given_size || given_size > MAX_OPTIONS_BYTES)
-        return weft_fail(WEFT_ERR_INVALID, "%s.size is %zu, but must be the size of the struct",
-                         name, given_size);
+    const size_t given_size = *(const size_t *)given;
+    WEFT_TRY(check_size(given_size, name));
     for (size_t i = size; i < given_size; i++)
         if (((const char *)given)[i] != 0)
             return weft_fail(WEFT_ERR_INVALID, "%s sets a field at byte %zu, which weft %s lacks",

@@ -20,4 +20,11 @@ weft_status weft_check_range(const char *name, int64_t value, int64_t least, int
 /* Copies a size-prefixed struct of the caller's, which may be older, newer or NULL. */
 weft_status weft_read_options(const void *given, void *options, size_t size, const char *name);
 
+/* For a size-prefixed struct that weft fills in. Fails unless the caller has set its size. */
+weft_status weft_check_results(const void *given, const char *name);
+
+/* Copies what fits of `results`, zeroes any rest and keeps the size. It skips a struct that would
+ * fail that check. */
+void weft_write_results(void *given, const void *results, size_t size);
+
 #endif

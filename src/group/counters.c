@@ -1,8 +1,8 @@
 #include "group/counters.h"
 
-#include <weft/counters.h>
+#include "base/settings.h"
 
-#include <string.h>
+#include <weft/counters.h>
 
 static void add(_Atomic uint64_t *counter, uint64_t amount)
 {
@@ -45,25 +45,20 @@ void weft_count_ops(weft_group *group, const weft_p2p_op *ops, size_t count)
     for (const weft_p2p_op *op = ops; op < ops + count; op++)
         if (op->peer != group->rank)
             add(op->kind == WEFT_SEND ? &group->bytes_sent : &group->bytes_received,
-                op->buffer.count * weft_dtype_size(op->buffer.dtype));
+                weft_buffer_bytes(op->buffer));
 }
 
 weft_status weft_group_counters(const weft_group *group, weft_counters *counters)
 {
     WEFT_TRY(weft_group_check(group, "group_counters"));
-    if (!counters || counters->size < sizeof counters->size)
-        return weft_fail(
-            WEFT_ERR_INVALID,
-            "group_counters: counters must be set, with sizeof(weft_counters) as size");
+    WEFT_TRY(weft_in("group_counters", weft_check_results(counters, "counters")));
 
-    weft_counters now = {.size = counters->size,
-                         .collectives = atomic_load(&group->sequence),
+    weft_counters now = {.collectives = atomic_load(&group->sequence),
                          .exchanges = atomic_load(&group->exchanges),
                          .bytes_sent = atomic_load(&group->bytes_sent),
                          .bytes_received = atomic_load(&group->bytes_received)};
     if (group->backend->count_network)
         group->backend->count_network(group->state, &now.network_messages, &now.network_bytes);
-    memset(counters, 0, now.size);
-    memcpy(counters, &now, weft_min(now.size, sizeof now));
+    weft_write_results(counters, &now, sizeof now);
     return WEFT_OK;
 }

@@ -71,7 +71,8 @@ static weft_status create(const weft_group_options *given, weft_group **group)
                           .key = launch.key,
                           .store = launch.store.agree ? &launch.store : NULL,
                           .toward = launch.toward[0] != '\0' ? launch.toward : NULL,
-                          .label = options.host ? options.host : weft_setting("WEFT_HOST_LABEL")};
+                          .label = options.host_label ? options.host_label
+                                                      : weft_setting("WEFT_HOST_LABEL")};
     if (status == WEFT_OK)
         status = weft_group_open(&roster, &options, group);
     weft_launch_close(&launch);

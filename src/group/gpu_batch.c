@@ -2,8 +2,8 @@
  * hosts exchange a note of what they expect, in that same order. */
 #include "base/recorder.h"
 #include "group/counters.h"
-#include "group/flight.h"
 #include "group/gpu_calls.h"
+#include "group/gpu_flight.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -99,7 +99,7 @@ static weft_status compare(weft_flight *flight, void *arguments)
         notes[2 * i + 1] = carry(WEFT_RECV, &each->peers, op->peer, op->kind != WEFT_SEND);
         if (op->kind == WEFT_RECV && flight->job.task.work->sender < 0)
             flight->job.task.work->sender = op->peer;
-        bytes += op->buffer.count * weft_dtype_size(op->buffer.dtype);
+        bytes += weft_buffer_bytes(op->buffer);
     }
     const weft_status status =
         weft_group_tell(group, flight->kind, notes, 2 * batch->count, &flight->comparison);

@@ -1,6 +1,6 @@
 /* A collective on a GPU takes its turn on the host too, where only its header travels. */
-#include "group/flight.h"
 #include "group/gpu_calls.h"
+#include "group/gpu_flight.h"
 #include "group/submit.h"
 
 static weft_status compare(weft_flight *self, void *arguments)

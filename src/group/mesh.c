@@ -129,6 +129,8 @@ weft_status weft_mesh_group(const weft_mesh *mesh, const char *const *axes, size
     int ranks[WEFT_MAX_RANKS];
     int members = 1;
 
+    if (group)
+        *group = NULL;
     if (!mesh || (!axes && count > 0))
         return weft_fail(WEFT_ERR_INVALID, "mesh_group: %s is NULL", mesh ? "axes" : "mesh");
     ranks[0] = mesh->group->rank;

@@ -1,8 +1,8 @@
 #include "base/recorder.h"
-#include "base/trace.h"
 #include "group/counters.h"
 #include "group/gpu_calls.h"
 #include "group/p2p_check.h"
+#include "group/submit.h"
 
 #include <stdlib.h>
 
@@ -29,7 +29,7 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
     batch->timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
     for (size_t i = 0; i < batch->count; i++) {
         batch->transfers[i] = (weft_transfer){.op = ops[i]};
-        bytes += ops[i].buffer.count * weft_dtype_size(ops[i].buffer.dtype);
+        bytes += weft_buffer_bytes(ops[i].buffer);
     }
     return weft_record_open(is_private ? "exchange" : weft_call_shapes[batch->kind].name,
                             WEFT_TRACK_P2P, group->key.address[0], 0, bytes, false);
@@ -37,9 +37,7 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
 
 static void conclude(const weft_batch *batch, uint64_t record)
 {
-    weft_record_close(record, batch->error.status);
-    if (weft_error_raise(&batch->error) != WEFT_OK)
-        weft_trace_failure();
+    weft_conclude(record, weft_error_raise(&batch->error));
 }
 
 static void finish_held(weft_batch *batch)

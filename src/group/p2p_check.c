@@ -86,7 +86,7 @@ static weft_status check_overlap(const weft_p2p_op *ops, size_t count, int rank)
     for (size_t i = 0; i < count; i++) {
         const weft_buffer *buffer = &ops[i].buffer;
         const uintptr_t start = (uintptr_t)buffer->data;
-        extents[i] = (extent){start, start + buffer->count * weft_dtype_size(buffer->dtype), i};
+        extents[i] = (extent){start, start + weft_buffer_bytes(*buffer), i};
     }
     const weft_status status = find_overlap(ops, extents, count, rank);
     if (extents != few)

@@ -31,7 +31,7 @@ typedef struct pipeline {
     const weft_producer *producer;
     size_t piece_floats, pieces;
     weft_stream *carrier; /* NULL if there is only one piece */
-    float *spare;         /* with owners: a piece before it is sorted, or this rank's part after */
+    float *spare;         /* with owners: a piece before it is sorted */
     size_t *places;       /* with owners: where each rank's next run goes */
     flight flights[PIECES_IN_FLIGHT];
 } pipeline;

@@ -51,7 +51,6 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
 
     if (!group)
         return weft_fail(WEFT_ERR_INVALID, "group is NULL");
-    *group = NULL;
     WEFT_TRY(check_members(parent, ranks, count));
     for (size_t i = 0; i < count; i++) {
         if (ranks[i] == parent->rank)
@@ -73,6 +72,8 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
 weft_status weft_group_subset(weft_group *parent, const int *ranks, size_t count,
                               const weft_group_options *options, weft_group **group)
 {
+    if (group)
+        *group = NULL;
     WEFT_TRY(weft_group_check(parent, "group_subset"));
     return weft_in("group_subset", subset(parent, ranks, count, options, group));
 }
@@ -96,10 +97,11 @@ weft_status weft_group_split(weft_group *parent, int color, int key,
     int ranks[WEFT_MAX_RANKS];
     size_t count = 0;
 
+    if (group)
+        *group = NULL;
     WEFT_TRY(weft_group_check(parent, name));
     if (!group)
         return weft_group_refuse(parent, name, weft_fail(WEFT_ERR_INVALID, "group is NULL"));
-    *group = NULL;
     if (color < WEFT_NO_COLOR)
         return weft_group_refuse(parent, name,
                                  weft_fail(WEFT_ERR_INVALID,

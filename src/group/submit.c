@@ -45,15 +45,21 @@ static weft_status run_in_turn(weft_group *group, const weft_call *call)
     return call->routine ? call->routine->run(call) : group->backend->run(group->state, call);
 }
 
+static weft_call refusal_of(const weft_call *call, const weft_error *error)
+{
+    return (weft_call){.kind = WEFT_CALL_REFUSED,
+                       .refusal = error->message,
+                       .sequence = call->sequence,
+                       .timeout_ms = call->timeout_ms};
+}
+
 weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call, weft_status status)
 {
     weft_error error;
 
     weft_error_keep(&error, status);
-    group->backend->run(group->state, &(weft_call){.kind = WEFT_CALL_REFUSED,
-                                                   .refusal = error.message,
-                                                   .sequence = call->sequence,
-                                                   .timeout_ms = call->timeout_ms});
+    const weft_call refusal = refusal_of(call, &error);
+    group->backend->run(group->state, &refusal);
     return weft_error_raise(&error);
 }
 
@@ -122,10 +128,7 @@ static weft_status refuse_numbered(weft_group *group, const char *operation, wef
     bool published = false;
 
     weft_error_keep(&error, weft_in(operation, status));
-    call = (weft_call){.kind = WEFT_CALL_REFUSED,
-                       .refusal = error.message,
-                       .sequence = call.sequence,
-                       .timeout_ms = call.timeout_ms};
+    call = refusal_of(&call, &error);
     status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
     if (status == WEFT_OK && weft_stream_is_current(stream)) {
         group->backend->run(group->state, &call);
@@ -180,7 +183,7 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, const weft_ca
     if (status == WEFT_OK)
         return weft_order_after(group, name, uses, handle, work);
     free(queued);
-    free(handle);
+    weft_work_discard(handle);
     return refuse_numbered(group, name, *call, record, status);
 }
 

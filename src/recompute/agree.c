@@ -1,4 +1,5 @@
 /* One plan for all ranks that share layers. */
+#include "base/settings.h"
 #include "group/group.h"
 #include "recompute/solve.h"
 
@@ -154,7 +155,7 @@ static weft_status share_policy(meeting *self)
 }
 
 static weft_status agree(meeting *self, const weft_recompute_problem *problem, bool *recompute,
-                         weft_recompute_plan *plan, weft_recompute_module *worst)
+                         const weft_recompute_plan *plan, weft_recompute_module *worst)
 {
     weft_status status = weft_solve_prepare(problem, recompute, plan, &self->own);
 
@@ -184,8 +185,7 @@ weft_status weft_recompute_agree(weft_group *group, const weft_recompute_problem
 
     if (status == WEFT_OK)
         status = agree(&self, problem, recompute, plan, worst);
-    if (plan)
-        *plan = self.news.plan;
+    weft_write_results(plan, &self.news.plan, sizeof self.news.plan);
     weft_forest_free(&self.own);
     free(self.demands);
     free(self.worst);

@@ -1,6 +1,7 @@
 #include "recompute/solve.h"
 
 #include "base/numbers.h"
+#include "base/settings.h"
 #include "recompute/front.h"
 #include "recompute/smallest.h"
 
@@ -149,7 +150,8 @@ static weft_status optimise(solver *self, bool *recompute, weft_recompute_plan *
     const weft_cost cost = self->best_cost;
     const double loss =
         self->least_unexplored < cutoff(self) ? cost.seconds - self->least_unexplored : 0;
-    *plan = (weft_recompute_plan){cost.peak, cost.held, least_budget, cost.seconds, loss};
+    *plan =
+        (weft_recompute_plan){sizeof *plan, cost.peak, cost.held, least_budget, cost.seconds, loss};
     for (size_t i = 0; i < self->forest->count; i++)
         recompute[i] = self->best[i];
     return WEFT_OK;
@@ -180,13 +182,12 @@ weft_status weft_solve(const weft_forest *forest, bool *recompute, weft_recomput
 }
 
 weft_status weft_solve_prepare(const weft_recompute_problem *problem, const bool *recompute,
-                               weft_recompute_plan *plan, weft_forest *forest)
+                               const weft_recompute_plan *plan, weft_forest *forest)
 {
-    if (plan)
-        *plan = (weft_recompute_plan){.least_budget_bytes = -1};
     WEFT_TRY(weft_forest_read(problem, forest));
-    if (!plan || (!recompute && forest->count > 0))
-        return weft_fail(WEFT_ERR_INVALID, "%s is NULL", plan ? "recompute" : "plan");
+    WEFT_TRY(weft_check_results(plan, "plan"));
+    if (!recompute && forest->count > 0)
+        return weft_fail(WEFT_ERR_INVALID, "recompute is NULL");
     return WEFT_OK;
 }
 
@@ -202,13 +203,15 @@ weft_status weft_solve_verdict(const weft_recompute_plan *plan, int64_t budget)
 weft_status weft_recompute_solve(const weft_recompute_problem *problem, bool *recompute,
                                  weft_recompute_plan *plan)
 {
+    weft_recompute_plan found = {.least_budget_bytes = -1};
     weft_forest forest;
     weft_status status = weft_solve_prepare(problem, recompute, plan, &forest);
 
     if (status == WEFT_OK)
-        status = weft_solve(&forest, recompute, plan);
+        status = weft_solve(&forest, recompute, &found);
     if (status == WEFT_OK)
-        status = weft_solve_verdict(plan, forest.problem.budget_bytes);
+        status = weft_solve_verdict(&found, forest.problem.budget_bytes);
+    weft_write_results(plan, &found, sizeof found);
     weft_forest_free(&forest);
     return weft_in("recompute_solve", status);
 }

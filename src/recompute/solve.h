@@ -4,9 +4,9 @@
 
 #include "recompute/forest.h"
 
-/* Checks all arguments and resets `plan`. Call weft_forest_free whatever this returns. */
+/* Checks all arguments . Call weft_forest_free whatever this returns. */
 weft_status weft_solve_prepare(const weft_recompute_problem *problem, const bool *recompute,
-                               weft_recompute_plan *plan, weft_forest *forest);
+                               const weft_recompute_plan *plan, weft_forest *forest);
 
 /* If nothing fits, this succeeds and sets only `plan->least_budget_bytes`. */
 weft_status weft_solve(const weft_forest *forest, bool *recompute, weft_recompute_plan *plan);

@@ -9,6 +9,8 @@
 static weft_counters counters_of(const weft_test *t)
 {
     weft_counters counters = {.size = sizeof counters};
+    CHECK_FAILS(weft_group_counters(t->group, &(weft_counters){SIZE_MAX}), WEFT_ERR_INVALID,
+                "counters.size is 1844");
     CHECK_OK(weft_group_counters(t->group, &counters));
     return counters;
 }

@@ -75,7 +75,7 @@ static void check_agreement(weft_group *group, int stage, int rank)
     const weft_recompute_problem worst =
         worst_of(stage, rank - weft_group_rank(group), weft_group_size(group), most);
     bool got[COUNT], want[COUNT];
-    weft_recompute_plan plan, wanted;
+    weft_recompute_plan plan = {sizeof plan}, wanted = {sizeof wanted};
 
     CHECK_OK(weft_recompute_agree(group, &own, got, &plan, told));
     CHECK_OK(weft_recompute_solve(&worst, want, &wanted));
@@ -116,7 +116,7 @@ static void long_policies_arrive_whole(weft_test *t)
     bool *recompute = test_alloc(count * sizeof *recompute);
     const weft_recompute_problem problem = {sizeof problem, modules, count,
                                             .budget_bytes = (int64_t)count / 3 * 8};
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
 
     for (size_t i = 0; i < count; i++)
         modules[i] =
@@ -138,7 +138,7 @@ static void one_failure_is_everyones(weft_test *t)
     weft_recompute_problem problem = {sizeof problem, modules, 2, .budget_bytes = 100};
     const weft_status refusal = odd_one ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED;
     bool recompute[2];
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
 
 #define AGREE() weft_recompute_agree(t->group, &problem, recompute, &plan, NULL)
     modules[1].seconds = odd_one ? NAN : 1;
@@ -176,7 +176,7 @@ static void a_dead_rank_is_named(weft_test *t)
     weft_recompute_module modules[COUNT];
     const weft_recompute_problem problem = problem_of(0, t->rank, modules);
     bool recompute[COUNT];
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
 
     if (t->rank == 0)
         test_die(t);

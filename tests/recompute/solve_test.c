@@ -26,7 +26,7 @@ static size_t tally_all_plans(const weft_recompute_problem *problem, tally *all)
 static bool compare_at_budget(weft_recompute_problem problem, const tally *all, size_t count)
 {
     bool recompute[MOST_FOR_BRUTE_FORCE];
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
     double fastest = INFINITY;
     int64_t least = INT64_MAX;
 
@@ -115,7 +115,7 @@ static void equals_a_table_over_bytes(weft_test *t)
         const weft_recompute_problem problem = {sizeof problem, modules, COUNT,
                                                 .budget_bytes = budget};
         bool recompute[COUNT];
-        weft_recompute_plan plan;
+        weft_recompute_plan plan = {sizeof plan};
         CHECK_OK(weft_recompute_solve(&problem, recompute, &plan));
         check_plan(&problem, recompute, &plan);
         CHECK(same_seconds(plan.extra_seconds, want) && plan.loss_seconds == 0);
@@ -183,7 +183,7 @@ static void reaches_the_optima_of_a_published_profile(weft_test *t)
                  {32, 1, 54, 944.5}, {32, 2, 52, 1888.8}, {32, 2, 54, 1813.7}};
     static weft_recompute_module modules[32 * 20];
     bool recompute[WEFT_COUNT_OF(modules)];
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
     weft_recompute_problem problem = {.size = sizeof problem,
                                       .modules = modules,
                                       .static_bytes = 16600,
@@ -205,7 +205,7 @@ static void a_tree_may_be_as_deep_as_it_is_large(weft_test *t)
     static bool recompute[COUNT];
     const weft_recompute_problem problem = {sizeof problem, modules, COUNT,
                                             .budget_bytes = (int64_t)t->parameter};
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
 
     for (int32_t i = 0; i < COUNT; i++)
         modules[i] =
@@ -228,7 +228,7 @@ static void a_tree_may_be_as_deep_as_it_is_large(weft_test *t)
 static void bad_input_is_refused(weft_test *t)
 {
     bool recompute[] = {true, true, true};
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
 
     (void)t;
     CHECK_REFUSED(p.budget_bytes = 9,
@@ -264,7 +264,7 @@ static void any_budget_is_allowed(weft_test *t)
     const weft_recompute_module module = {.parent = WEFT_NO_PARENT, .kept_bytes = 8};
     const weft_recompute_problem problem = {sizeof problem, &module, 1, .budget_bytes = INT64_MAX,
                                             .in_flight = 1000};
-    weft_recompute_plan plan;
+    weft_recompute_plan plan = {sizeof plan};
     bool recompute = true;
 
     (void)t;
@@ -272,6 +272,13 @@ static void any_budget_is_allowed(weft_test *t)
     CHECK(!recompute && plan.peak_bytes == 8000);
     CHECK_FAILS(weft_recompute_solve(&problem, NULL, &plan), WEFT_ERR_INVALID, "recompute is NULL");
     CHECK_FAILS(weft_recompute_solve(&problem, &recompute, NULL), WEFT_ERR_INVALID, "plan is NULL");
+    plan.size = SIZE_MAX;
+    CHECK_FAILS(weft_recompute_solve(&problem, &recompute, &plan), WEFT_ERR_INVALID,
+                "plan.size is 1844");
+    /* An older program's struct ends sooner. */
+    plan = (weft_recompute_plan){offsetof(weft_recompute_plan, loss_seconds), .loss_seconds = 7};
+    CHECK_OK(weft_recompute_solve(&problem, &recompute, &plan));
+    CHECK(plan.size == offsetof(weft_recompute_plan, loss_seconds) && plan.loss_seconds == 7);
 }
 
 static void stages_hold_their_warm_up(weft_test *t)

@@ -79,5 +79,5 @@ void test_hosts_enter(weft_group_options *options, const char *hosts)
     if (test_hosts_are_namespaces())
         test_hosts_enter_namespace(host);
     else
-        options->host = labels[host];
+        options->host_label = labels[host];
 }

@@ -1,6 +1,6 @@
 /* Collectives across hosts. Each takes a turn: the ranks compare headers, with which a small call's
  * data travels (records.c). A large call's data follows (bulk.c). If they disagree, further turns
- * find the values for the message (discord.c). */
+ * find the values for the message (mismatch.c). */
 #ifndef WEFT_HOSTS_COLLECTIVES_H
 #define WEFT_HOSTS_COLLECTIVES_H
 

@@ -212,7 +212,7 @@ static weft_status issue_transfers(ncclComm_t comm, const void *context)
     const transfers *batch = context;
 
     for (const weft_p2p_op *op = batch->ops; op < batch->ops + batch->count; op++) {
-        const size_t bytes = op->buffer.count * weft_dtype_size(op->buffer.dtype);
+        const size_t bytes = weft_buffer_bytes(op->buffer);
         WEFT_TRY(op->kind == WEFT_SEND
                      ? send_bytes(op->buffer.data, bytes, op->peer, comm, batch->stream)
                      : receive_bytes(op->buffer.data, bytes, op->peer, comm, batch->stream));

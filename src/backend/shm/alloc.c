@@ -143,9 +143,9 @@ weft_status weft_shm_alloc(weft_board *board, const weft_call *call)
     return WEFT_OK;
 }
 
-weft_place weft_alloc_find(const weft_board *board, const char *data, size_t bytes)
+weft_alloc_place weft_alloc_find(const weft_board *board, const char *data, size_t bytes)
 {
-    weft_place place = {0, NULL, 0};
+    weft_alloc_place place = {0, NULL, 0};
 
     if (board->allocations == 0 || bytes == 0)
         return place;
@@ -153,7 +153,7 @@ weft_place weft_alloc_find(const weft_board *board, const char *data, size_t byt
     for (const allocation *each = allocations; each; each = each->next) {
         const size_t into = (uintptr_t)data - (uintptr_t)(each->base + each->mine.start);
         if (each->board == board && into < each->mine.count && bytes <= each->mine.count - into)
-            place = (weft_place){each->number, each->base, each->mine.start + into};
+            place = (weft_alloc_place){each->number, each->base, each->mine.start + into};
     }
     weft_process_unlock();
     return place;

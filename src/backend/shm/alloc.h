@@ -5,17 +5,17 @@
 
 #include "backend/shm/board.h"
 
-typedef struct weft_place {
+typedef struct weft_alloc_place {
     uint64_t allocation; /* its number in the group, from 1; 0: none */
     const char *base;    /* of this rank's mapping of it */
     size_t offset;
-} weft_place;
+} weft_alloc_place;
 
 /* The collective, for a call that the board has begun. */
 weft_status weft_shm_alloc(weft_board *board, const weft_call *call);
 
 /* The allocation of this group in whose part for this rank the bytes lie. */
-weft_place weft_alloc_find(const weft_board *board, const char *data, size_t bytes);
+weft_alloc_place weft_alloc_find(const weft_board *board, const char *data, size_t bytes);
 
 /* Cuts the ties of the group's allocations, which stay valid until freed. */
 void weft_alloc_disown(const weft_board *board);

@@ -51,7 +51,7 @@ static weft_status open_route(weft_board *board, weft_route *route, bool *help_w
 {
     const size_t src_bytes = extent(board->sent, board->size);
     /* To read the others' blocks a rank must have the allocation mapped. Using it proves that. */
-    const weft_place used =
+    const weft_alloc_place used =
         src_bytes > 0 ? weft_alloc_find(board, route->src, src_bytes)
                       : weft_alloc_find(board, route->dst, extent(board->received, board->size));
     const uint32_t allocation = used.allocation <= UINT32_MAX ? (uint32_t)used.allocation : 0;

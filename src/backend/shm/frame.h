@@ -24,11 +24,11 @@ typedef enum weft_frame_kind {
 
 typedef struct weft_frame {
     uint8_t kind, channel, dtype;
-    uint8_t parcel; /* the wire's: that of the payload, from 1, or 0 */
+    uint8_t parcel; /* the duplex's: that of the payload, from 1, or 0 */
     int32_t tag;
     uint64_t count;
     uint64_t ticket; /* names an offer */
-    uint64_t bytes;  /* of the payload: at most weft_wire_piece */
+    uint64_t bytes;  /* of the payload: at most weft_duplex_piece */
 } weft_frame;
 
 typedef struct weft_cell {
@@ -50,38 +50,38 @@ typedef struct weft_queue_end {
 } weft_queue_end;
 
 /* One rank's ends of both queues that join it to a peer. */
-typedef struct weft_wire {
+typedef struct weft_duplex {
     weft_queue_end out, in;
     size_t ring_bytes;
     uint64_t cell_limit, byte_limit; /* how far `out` may go, when it last looked */
     bool is_first;                   /* of the two ranks, so `out` has the first parcels */
     size_t parcel_count;
     uint8_t parcels[2 * WEFT_QUEUE_PARCELS]; /* that this rank holds, the freshest last */
-} weft_wire;
+} weft_duplex;
 
-weft_wire weft_wire_between(const weft_segment *segment, int rank, int peer);
+weft_duplex weft_duplex_between(const weft_segment *segment, int rank, int peer);
 
-static inline size_t weft_wire_piece(const weft_wire *wire)
+static inline size_t weft_duplex_piece(const weft_duplex *duplex)
 {
-    return wire->ring_bytes / WEFT_QUEUE_PIECES;
+    return duplex->ring_bytes / WEFT_QUEUE_PIECES;
 }
 
-static inline weft_cell *weft_wire_cell(const weft_wire *wire, const weft_queue_end *end)
+static inline weft_cell *weft_duplex_cell(const weft_duplex *duplex, const weft_queue_end *end)
 {
-    const size_t cells = weft_queue_cells(wire->ring_bytes);
+    const size_t cells = weft_queue_cells(duplex->ring_bytes);
     return (weft_cell *)end->queue->space + (end->cells & (cells - 1));
 }
 
 /* False if there is no room yet. */
-bool weft_frame_push(weft_wire *wire, weft_copier *copier, const weft_frame *frame,
+bool weft_frame_push(weft_duplex *duplex, weft_copier *copier, const weft_frame *frame,
                      const char *payload);
 
 /* False if the queue is empty. */
-static inline bool weft_frame_peek(const weft_wire *wire, weft_frame *frame)
+static inline bool weft_frame_peek(const weft_duplex *duplex, weft_frame *frame)
 {
-    const weft_cell *cell = weft_wire_cell(wire, &wire->in);
+    const weft_cell *cell = weft_duplex_cell(duplex, &duplex->in);
 
-    if (atomic_load_explicit(&cell->number, memory_order_acquire) != wire->in.cells + 1)
+    if (atomic_load_explicit(&cell->number, memory_order_acquire) != duplex->in.cells + 1)
         return false;
     *frame = cell->frame;
     return true;
@@ -94,12 +94,12 @@ typedef struct weft_destination {
 } weft_destination;
 
 /* Removes the frame that was peeked at. */
-void weft_frame_pop(weft_wire *wire, const weft_copier *copier, const weft_frame *frame,
+void weft_frame_pop(weft_duplex *duplex, const weft_copier *copier, const weft_frame *frame,
                     weft_destination destination);
 
 /* Pops `frame` and pushes one like it with `payload` in the same parcel, stride by stride, which
  * overlaps reading memory with writing it. False, with nothing done, if it cannot. */
-bool weft_frame_trade(weft_wire *wire, const weft_copier *copier, const weft_frame *frame,
+bool weft_frame_trade(weft_duplex *duplex, const weft_copier *copier, const weft_frame *frame,
                       weft_destination destination, const char *payload);
 
 #endif

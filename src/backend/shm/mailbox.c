@@ -74,7 +74,7 @@ static void take_payload(weft_mailbox *box, weft_link *link, const weft_frame *f
                          const char *early, char *to)
 {
     if (!early)
-        weft_frame_pop(&link->wire, &box->copier, frame, (weft_destination){to, false});
+        weft_frame_pop(&link->duplex, &box->copier, frame, (weft_destination){to, false});
     else if (to && frame->bytes > 0)
         memcpy(to, early, frame->bytes);
 }
@@ -101,7 +101,7 @@ static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const we
         take_payload(box, link, frame, early,
                      fits(receive, frame) ? receive->op.buffer.data : NULL);
         link->matched_bytes += weft_frame_footprint(frame);
-        atomic_store_explicit(&link->wire.in.queue->matched, link->matched_bytes,
+        atomic_store_explicit(&link->duplex.in.queue->matched, link->matched_bytes,
                               memory_order_relaxed);
     }
     finish(box, receive);
@@ -176,7 +176,7 @@ static void count_piece(weft_mailbox *box, weft_transfer_list *list, size_t byte
 
 static size_t next_piece(const weft_link *link, const weft_transfer *send)
 {
-    return weft_min(weft_transfer_bytes(send) - send->moved, weft_wire_piece(&link->wire));
+    return weft_min(weft_transfer_bytes(send) - send->moved, weft_duplex_piece(&link->duplex));
 }
 
 static char *rest_of(const weft_transfer *transfer)
@@ -191,10 +191,10 @@ static void take_piece(weft_mailbox *box, weft_link *link, const weft_frame *fra
         rest_of(receive), weft_copier_is_large(&box->copier, weft_transfer_bytes(receive))};
 
     if (send && next_piece(link, send) == frame->bytes &&
-        weft_frame_trade(&link->wire, &box->copier, frame, destination, rest_of(send)))
+        weft_frame_trade(&link->duplex, &box->copier, frame, destination, rest_of(send)))
         count_piece(box, &link->streaming, frame->bytes);
     else
-        weft_frame_pop(&link->wire, &box->copier, frame, destination);
+        weft_frame_pop(&link->duplex, &box->copier, frame, destination);
     count_piece(box, &link->filling, frame->bytes);
 }
 
@@ -204,7 +204,7 @@ static bool take_frame(weft_mailbox *box, int peer)
     weft_frame frame;
 
     /* With nothing unfinished, frames are better left in the queue than put on the heap. */
-    if (!box->batches || !weft_frame_peek(&link->wire, &frame))
+    if (!box->batches || !weft_frame_peek(&link->duplex, &frame))
         return false;
     if (frame.kind == WEFT_FRAME_DATA) {
         take_piece(box, link, &frame);
@@ -222,12 +222,12 @@ static bool may_send_eagerly(weft_link *link, const weft_frame *frame)
 {
     const uint64_t after = link->eager_bytes + weft_frame_footprint(frame);
 
-    if (frame->bytes > weft_wire_piece(&link->wire))
+    if (frame->bytes > weft_duplex_piece(&link->duplex))
         return false;
     if (after > link->eager_limit)
         link->eager_limit =
-            atomic_load_explicit(&link->wire.out.queue->matched, memory_order_relaxed) +
-            EAGER_QUEUES * link->wire.ring_bytes;
+            atomic_load_explicit(&link->duplex.out.queue->matched, memory_order_relaxed) +
+            EAGER_QUEUES * link->duplex.ring_bytes;
     return after <= link->eager_limit;
 }
 
@@ -263,7 +263,7 @@ static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
         frame.bytes = 0;
         frame.ticket = send->ticket = ++link->tickets;
     }
-    if (!weft_frame_push(&link->wire, &box->copier, &frame,
+    if (!weft_frame_push(&link->duplex, &box->copier, &frame,
                          refusal ? refusal : send->op.buffer.data))
         return false;
 
@@ -282,7 +282,7 @@ static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
     const weft_frame frame = {.kind = receive->declined ? WEFT_FRAME_DECLINE : WEFT_FRAME_ACCEPT,
                               .ticket = receive->ticket};
 
-    if (!weft_frame_push(&link->wire, &box->copier, &frame, NULL))
+    if (!weft_frame_push(&link->duplex, &box->copier, &frame, NULL))
         return false;
     list_remove(&link->unsent, NULL);
     if (receive->declined || weft_transfer_bytes(receive) == 0)
@@ -297,9 +297,9 @@ static bool send_piece(weft_mailbox *box, weft_link *link, const weft_transfer *
     const weft_frame frame = {.kind = WEFT_FRAME_DATA, .bytes = next_piece(link, send)};
 
     /* While the peer streams too, its next piece brings a parcel, which beats the ring. */
-    if (link->wire.parcel_count == 0 && link->filling.first)
+    if (link->duplex.parcel_count == 0 && link->filling.first)
         return false;
-    if (!weft_frame_push(&link->wire, &box->copier, &frame, rest_of(send)))
+    if (!weft_frame_push(&link->duplex, &box->copier, &frame, rest_of(send)))
         return false;
     count_piece(box, &link->streaming, frame.bytes);
     return true;
@@ -404,7 +404,7 @@ weft_status weft_mailbox_open(weft_mailbox *box, weft_peers *peers)
     if (!box->links)
         return WEFT_ERR_RESOURCE;
     for (int peer = 0; peer < peers->size; peer++)
-        box->links[peer].wire = weft_wire_between(peers->segment, peers->rank, peer);
+        box->links[peer].duplex = weft_duplex_between(peers->segment, peers->rank, peer);
     return WEFT_OK;
 }
 

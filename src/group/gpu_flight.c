@@ -1,4 +1,4 @@
-#include "group/flight.h"
+#include "group/gpu_flight.h"
 
 #include "base/recorder.h"
 #include "group/submit.h"

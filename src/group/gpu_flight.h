@@ -1,7 +1,7 @@
 /* A call in flight on a GPU. The caller's thread launches it, and a task on the group's stream
  * follows it: that waits for the hosts' verdict and then for the GPU, and ends the handle. */
-#ifndef WEFT_GROUP_FLIGHT_H
-#define WEFT_GROUP_FLIGHT_H
+#ifndef WEFT_GROUP_GPU_FLIGHT_H
+#define WEFT_GROUP_GPU_FLIGHT_H
 
 #include "group/gpu.h"
 #include "group/order.h"
