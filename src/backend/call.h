@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/recorder.h"
 
 #include <weft/buffer.h>
 
@@ -48,7 +49,7 @@ typedef enum weft_party { WEFT_NOBODY, WEFT_EVERYONE, WEFT_THE_ROOT } weft_party
 
 /* Every collective is a point in this space, so one check and one routing serve them all. */
 typedef struct weft_call_shape {
-    const char *name;
+    char name[WEFT_RECORD_NAME_BYTES];
     weft_party senders, receivers;
     bool scatters; /* src has a block for each rank, instead of one for all */
     bool gathers;  /* dst has a block from each rank, instead of one */

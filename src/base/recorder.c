@@ -23,33 +23,27 @@ static void put(entry *slot, size_t word, uint64_t value)
     atomic_store_explicit(&slot->words[word], value, memory_order_release);
 }
 
-/* Gathered in a register: a word loaded from bytes that were just stored would wait for them. */
-static void put_name(entry *slot, const char *name)
+weft_record_name weft_record_name_of(const char *name)
 {
-    const char *end = name + strnlen(name, WEFT_RECORD_NAME_BYTES - 1);
+    weft_record_name padded = {""};
 
-    for (size_t word = 0; word < WEFT_RECORD_NAME_BYTES / sizeof(uint64_t); word++) {
-        uint64_t letters = 0;
-        if (name + sizeof letters <= end) {
-            memcpy(&letters, name, sizeof letters);
-            name += sizeof letters;
-        } else {
-            for (unsigned shift = 0; name < end; shift += 8)
-                letters |= (uint64_t)(unsigned char)*name++ << shift;
-        }
-        put(slot, WORD_OF(name) + word, letters);
-    }
+    memcpy(padded.chars, name, strnlen(name, sizeof padded.chars - 1));
+    return padded;
 }
 
-uint64_t weft_record_open(const char *name, weft_track track, uint64_t group, uint64_t sequence,
-                          uint64_t bytes, bool started)
+uint64_t weft_record_open(const char name[WEFT_RECORD_NAME_BYTES], weft_track track, uint64_t group,
+                          uint64_t sequence, uint64_t bytes, bool started)
 {
     const uint64_t now = weft_ticks();
     const uint64_t number = atomic_fetch_add_explicit(&last_number, 1, memory_order_relaxed) + 1;
     entry *slot = &ring[number % WEFT_RECORDS];
 
     atomic_store_explicit(&slot->number, 0, memory_order_relaxed);
-    put_name(slot, name);
+    for (size_t word = 0; word < WEFT_RECORD_NAME_BYTES / sizeof(uint64_t); word++) {
+        uint64_t letters;
+        memcpy(&letters, name + word * sizeof letters, sizeof letters);
+        put(slot, WORD_OF(name) + word, letters);
+    }
     put(slot, WORD_OF(track), track);
     put(slot, WORD_OF(group), group);
     put(slot, WORD_OF(sequence), sequence);
@@ -103,7 +97,8 @@ bool weft_record_read(uint64_t number, weft_record *record)
 
 uint64_t weft_trace_begin(const char *name)
 {
-    return weft_record_open(name ? name : "", WEFT_TRACK_COMPUTE, 0, 0, 0, true);
+    return weft_record_open(weft_record_name_of(name ? name : "").chars, WEFT_TRACK_COMPUTE, 0, 0,
+                            0, true);
 }
 
 void weft_trace_end(uint64_t span)

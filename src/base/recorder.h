@@ -19,9 +19,16 @@ typedef struct weft_record {
     uint64_t status;
 } weft_record;
 
+/* A name as records hold it: cut, or padded with zeros. */
+typedef struct weft_record_name {
+    char chars[WEFT_RECORD_NAME_BYTES];
+} weft_record_name;
+
+weft_record_name weft_record_name_of(const char *name);
+
 /* Each returns or takes the record's number. One that has left the ring is ignored. */
-uint64_t weft_record_open(const char *name, weft_track track, uint64_t group, uint64_t sequence,
-                          uint64_t bytes, bool started);
+uint64_t weft_record_open(const char name[WEFT_RECORD_NAME_BYTES], weft_track track, uint64_t group,
+                          uint64_t sequence, uint64_t bytes, bool started);
 void weft_record_start(uint64_t number);
 void weft_record_close(uint64_t number, weft_status status);
 

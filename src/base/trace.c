@@ -1,4 +1,5 @@
 #include "base/trace.h"
+#include "base/inlining.h"
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -269,7 +270,7 @@ weft_status weft_trace_check_setting(void)
     return WEFT_ERR_INVALID;
 }
 
-void weft_trace_failure(void)
+WEFT_SLOW_PATH void weft_trace_failure(void)
 {
     static _Atomic uint64_t last_written;
     const char *path = weft_setting("WEFT_TRACE");

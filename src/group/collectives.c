@@ -1,3 +1,4 @@
+#include "base/inlining.h"
 #include "group/check.h"
 #include "group/gpu_calls.h"
 #include "group/submit.h"
@@ -40,20 +41,21 @@ static weft_status list_collective(weft_group *group, weft_call *call, weft_buff
                      &uses, work);
 }
 
-weft_status weft_barrier(weft_group *group, weft_work **work)
+WEFT_FAST_PATH weft_status weft_barrier(weft_group *group, weft_work **work)
 {
     weft_call call = {.kind = WEFT_CALL_BARRIER};
     return collective(group, &call, (weft_buffer){0}, (weft_buffer){0}, work);
 }
 
-weft_status weft_broadcast(weft_group *group, weft_buffer data, int root, weft_work **work)
+WEFT_FAST_PATH weft_status weft_broadcast(weft_group *group, weft_buffer data, int root,
+                                          weft_work **work)
 {
     weft_call call = {.kind = WEFT_CALL_BROADCAST, .root = root};
     return collective(group, &call, data, data, work);
 }
 
-weft_status weft_all_reduce(weft_group *group, weft_buffer src, weft_buffer dst, weft_op op,
-                            weft_work **work)
+WEFT_FAST_PATH weft_status weft_all_reduce(weft_group *group, weft_buffer src, weft_buffer dst,
+                                           weft_op op, weft_work **work)
 {
     weft_call call = {.kind = WEFT_CALL_ALL_REDUCE, .op = op};
     return collective(group, &call, src, dst, work);
@@ -66,7 +68,8 @@ weft_status weft_reduce(weft_group *group, weft_buffer src, weft_buffer dst, wef
     return collective(group, &call, src, dst, work);
 }
 
-weft_status weft_all_gather(weft_group *group, weft_buffer src, weft_buffer dst, weft_work **work)
+WEFT_FAST_PATH weft_status weft_all_gather(weft_group *group, weft_buffer src, weft_buffer dst,
+                                           weft_work **work)
 {
     weft_call call = {.kind = WEFT_CALL_ALL_GATHER};
     return collective(group, &call, src, dst, work);
@@ -86,14 +89,15 @@ weft_status weft_scatter(weft_group *group, weft_buffer src, weft_buffer dst, in
     return collective(group, &call, src, dst, work);
 }
 
-weft_status weft_reduce_scatter(weft_group *group, weft_buffer src, weft_buffer dst, weft_op op,
-                                weft_work **work)
+WEFT_FAST_PATH weft_status weft_reduce_scatter(weft_group *group, weft_buffer src, weft_buffer dst,
+                                               weft_op op, weft_work **work)
 {
     weft_call call = {.kind = WEFT_CALL_REDUCE_SCATTER, .op = op};
     return collective(group, &call, src, dst, work);
 }
 
-weft_status weft_all_to_all(weft_group *group, weft_buffer src, weft_buffer dst, weft_work **work)
+WEFT_FAST_PATH weft_status weft_all_to_all(weft_group *group, weft_buffer src, weft_buffer dst,
+                                           weft_work **work)
 {
     weft_call call = {.kind = WEFT_CALL_ALL_TO_ALL};
     return collective(group, &call, src, dst, work);

@@ -1,5 +1,6 @@
 /* NCCL pairs sends and receives by their order alone, and believes both ends. So for each, the two
  * hosts exchange a note of what they expect, in that same order. */
+#include "base/inlining.h"
 #include "base/recorder.h"
 #include "group/counters.h"
 #include "group/gpu_calls.h"
@@ -106,8 +107,8 @@ static weft_status compare(weft_flight *flight, void *arguments)
     free(notes);
     WEFT_TRY(status);
     weft_count_ops(group, batch->ops, batch->count);
-    flight->record = weft_record_open(flight->job.operation, WEFT_TRACK_P2P, group->key.address[0],
-                                      0, bytes, false);
+    flight->record = weft_record_open(weft_record_name_of(flight->job.operation).chars,
+                                      WEFT_TRACK_P2P, group->key.address[0], 0, bytes, false);
     return WEFT_OK;
 }
 
@@ -156,8 +157,9 @@ static weft_status check(const weft_group *group, const weft_p2p_op *ops, size_t
     return check_own(ops, count, group->rank);
 }
 
-weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
-                           size_t count, const weft_uses *uses, weft_work **work)
+WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind,
+                                          const weft_p2p_op *ops, size_t count,
+                                          const weft_uses *uses, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
     const size_t bytes = sizeof(batch_flight) + count * sizeof(pairing);

@@ -1,4 +1,5 @@
 /* A collective on a GPU takes its turn on the host too, where only its header travels. */
+#include "base/inlining.h"
 #include "group/gpu_calls.h"
 #include "group/gpu_flight.h"
 #include "group/submit.h"
@@ -33,8 +34,8 @@ static weft_status check(weft_group *group, const weft_call *call, const weft_us
     return weft_shape_of(call)->reduces ? weft_nccl.check_op(call->op, call->dtype) : WEFT_OK;
 }
 
-weft_status weft_gpu_collective(weft_group *group, weft_call *call, const weft_uses *uses,
-                                weft_work **work)
+WEFT_SLOW_PATH weft_status weft_gpu_collective(weft_group *group, weft_call *call,
+                                               const weft_uses *uses, weft_work **work)
 {
     weft_flight *flight = NULL;
 

@@ -1,6 +1,7 @@
 /* A formed group: its streams, its timeout, and leaving it. */
 #include "group/group.h"
 
+#include "base/inlining.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"
@@ -47,8 +48,8 @@ static weft_status watch_stream(void *context, uint64_t waiting_since)
                   (double)timeout_ms / 1000));
 }
 
-static weft_status make_stream(weft_group *group, int device, _Atomic(weft_stream *) *place,
-                               weft_stream **stream)
+WEFT_SLOW_PATH static weft_status make_stream(weft_group *group, int device,
+                                              _Atomic(weft_stream *) *place, weft_stream **stream)
 {
     weft_stream *none = NULL;
     bool high = group->high_priority;
@@ -109,7 +110,8 @@ weft_status weft_group_set_timeout(weft_group *group, uint64_t timeout_ms)
     return WEFT_OK;
 }
 
-weft_status weft_group_break(weft_group *group, const char *operation, weft_status status)
+WEFT_SLOW_PATH weft_status weft_group_break(weft_group *group, const char *operation,
+                                            weft_status status)
 {
     weft_describe("rank %d could not go on with %s: %s", group->rank, operation, weft_last_error());
     return group->backend->abort(group->state, status);

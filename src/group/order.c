@@ -1,6 +1,8 @@
 #include "group/order.h"
 
-static weft_status add_stream(weft_uses *uses, weft_stream *stream)
+#include "base/inlining.h"
+
+WEFT_SLOW_PATH static weft_status add_stream(weft_uses *uses, weft_stream *stream)
 {
     for (size_t i = 0; i < uses->count; i++)
         if (uses->streams[i] == stream)

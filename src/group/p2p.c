@@ -1,3 +1,4 @@
+#include "base/inlining.h"
 #include "base/recorder.h"
 #include "group/counters.h"
 #include "group/gpu_calls.h"
@@ -21,8 +22,9 @@ typedef struct queued_batch {
 } queued_batch;
 
 /* Fills in `batch`, whose transfers have their room, and returns the number of its record. */
-static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op *ops)
+static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op *ops, bool started)
 {
+    static const weft_record_name private_name = {"exchange"};
     const bool is_private = batch->channel == WEFT_CHANNEL_PRIVATE;
     size_t bytes = 0;
 
@@ -31,8 +33,8 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
         batch->transfers[i] = (weft_transfer){.op = ops[i]};
         bytes += weft_buffer_bytes(ops[i].buffer);
     }
-    return weft_record_open(is_private ? "exchange" : weft_call_shapes[batch->kind].name,
-                            WEFT_TRACK_P2P, group->key.address[0], 0, bytes, false);
+    return weft_record_open(is_private ? private_name.chars : weft_call_shapes[batch->kind].name,
+                            WEFT_TRACK_P2P, group->key.address[0], 0, bytes, started);
 }
 
 static void conclude(const weft_batch *batch, uint64_t record)
@@ -69,7 +71,7 @@ static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel cha
                                .count = count,
                                .on_done = finish_held,
                                .awaited = &held->work->awaited};
-    held->record = prepare(group, &held->batch, ops);
+    held->record = prepare(group, &held->batch, ops, false);
     *work = weft_work_retain(held->work);
     return held;
 }
@@ -130,20 +132,42 @@ static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_ca
 {
     weft_transfer transfers[WEFT_SHORT_BATCH];
     weft_batch batch = {.kind = kind, .transfers = transfers, .count = count};
-    const uint64_t record = prepare(group, &batch, ops);
-
-    weft_record_start(record);
+    const uint64_t record = prepare(group, &batch, ops, true);
     weft_error_keep(&batch.error, group->backend->exchange(group->state, &batch, unclaim, stream));
     conclude(&batch, record);
     return batch.error.status;
 }
 
-static weft_status submit(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
-                          size_t count, weft_work **work)
+/* Any other batch. It starts now if the stream is `claimed`, or is running the caller. */
+WEFT_SLOW_PATH static weft_status submit_held(weft_group *group, weft_stream *stream, bool claimed,
+                                              weft_call_kind kind, const weft_p2p_op *ops,
+                                              size_t count, const weft_uses *uses, weft_work **work)
+{
+    const char *name = weft_call_shapes[kind].name;
+    const bool starts_now = claimed || (uses->count == 0 && weft_stream_is_current(stream));
+    weft_work *handle;
+    held_batch *held =
+        hold(group, kind, WEFT_CHANNEL_USER, ops, count, starts_now ? NULL : stream, &handle);
+
+    if (held && starts_now)
+        start(group, held);
+    if (claimed)
+        weft_stream_unclaim(stream);
+    if (!held)
+        return weft_in(name, WEFT_ERR_RESOURCE);
+
+    const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, held, uses);
+    if (status == WEFT_OK)
+        return weft_order_after(group, name, uses, handle, work);
+    weft_work_release(handle);
+    return weft_in(name, status);
+}
+
+WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
+                                         const weft_p2p_op *ops, size_t count, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
     weft_stream *stream;
-    weft_work *handle;
     weft_uses uses;
 
     if (work)
@@ -162,22 +186,7 @@ static weft_status submit(weft_group *group, weft_call_kind kind, const weft_p2p
     const bool claimed = ready && weft_stream_claim(stream);
     if (claimed && !work && count <= WEFT_SHORT_BATCH)
         return exchange_here(group, stream, kind, ops, count);
-
-    const bool starts_now = claimed || (uses.count == 0 && weft_stream_is_current(stream));
-    held_batch *held =
-        hold(group, kind, WEFT_CHANNEL_USER, ops, count, starts_now ? NULL : stream, &handle);
-    if (held && starts_now)
-        start(group, held);
-    if (claimed)
-        weft_stream_unclaim(stream);
-    if (!held)
-        return weft_in(name, WEFT_ERR_RESOURCE);
-
-    const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, held, &uses);
-    if (status == WEFT_OK)
-        return weft_order_after(group, name, &uses, handle, work);
-    weft_work_release(handle);
-    return weft_in(name, status);
+    return submit_held(group, stream, claimed, kind, ops, count, &uses, work);
 }
 
 weft_status weft_send(weft_group *group, weft_buffer data, int peer, int tag, weft_work **work)

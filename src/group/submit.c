@@ -1,5 +1,6 @@
 #include "group/submit.h"
 
+#include "base/inlining.h"
 #include "base/recorder.h"
 #include "base/trace.h"
 #include "group/counters.h"
@@ -19,7 +20,8 @@ typedef struct queued_call {
 
 static const weft_uses no_uses;
 
-static uint64_t take_number(weft_group *group, weft_call *call, const char *name, bool started)
+static uint64_t take_number(weft_group *group, weft_call *call,
+                            const char name[WEFT_RECORD_NAME_BYTES], bool started)
 {
     size_t count = call->count;
 
@@ -53,7 +55,8 @@ static weft_call refusal_of(const weft_call *call, const weft_error *error)
                        .timeout_ms = call->timeout_ms};
 }
 
-weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call, weft_status status)
+WEFT_SLOW_PATH weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call,
+                                               weft_status status)
 {
     weft_error error;
 
@@ -148,10 +151,11 @@ static weft_status refuse_numbered(weft_group *group, const char *operation, wef
     return weft_conclude(record, weft_error_raise(&error));
 }
 
-weft_status weft_group_refuse(weft_group *group, const char *operation, weft_status status)
+WEFT_SLOW_PATH weft_status weft_group_refuse(weft_group *group, const char *operation,
+                                             weft_status status)
 {
     weft_call call = {.kind = WEFT_CALL_REFUSED};
-    const uint64_t record = take_number(group, &call, operation, true);
+    const uint64_t record = take_number(group, &call, weft_record_name_of(operation).chars, true);
     return refuse_numbered(group, operation, call, record, status);
 }
 
@@ -200,8 +204,9 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
     return weft_conclude(record, status);
 }
 
-static weft_status submit_queued(weft_group *group, weft_stream *stream, weft_call *call,
-                                 const weft_uses *uses, uint64_t *record, weft_work **work)
+WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *stream,
+                                                weft_call *call, const weft_uses *uses,
+                                                uint64_t *record, weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
 

@@ -1,6 +1,7 @@
 /* A stream's queue and thread. */
 #include "stream/stream.h"
 
+#include "base/inlining.h"
 #include "base/process.h"
 
 #include <stdlib.h>
@@ -161,7 +162,7 @@ weft_status weft_stream_check_input(weft_stream *stream)
     return stream->failure_is_input ? weft_stream_check_failure(stream) : WEFT_OK;
 }
 
-weft_status weft_stream_check_failure(weft_stream *stream)
+WEFT_SLOW_PATH weft_status weft_stream_check_failure(weft_stream *stream)
 {
     pthread_mutex_lock(&stream->lock);
     const weft_status status = weft_error_raise(&stream->failure);

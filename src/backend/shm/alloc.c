@@ -1,5 +1,6 @@
 #include "backend/shm/alloc.h"
 
+#include "base/inlining.h"
 #include "base/process.h"
 
 #include <weft/memory.h>
@@ -113,7 +114,7 @@ static weft_status share_sizes(weft_board *board, size_t wanted, size_t *bytes, 
     return WEFT_OK;
 }
 
-weft_status weft_shm_alloc(weft_board *board, const weft_call *call)
+WEFT_SLOW_PATH weft_status weft_shm_alloc(weft_board *board, const weft_call *call)
 {
     const size_t start = board->peers->segment->bytes + board->allocated_bytes;
     weft_span mine = {0, 0};

@@ -1,6 +1,7 @@
 #include "backend/shm/board.h"
 
 #include "backend/blame.h"
+#include "base/inlining.h"
 
 #include <stdio.h>
 
@@ -57,7 +58,7 @@ static weft_status abandon_round(weft_board *board, weft_status status)
         weft_fail(WEFT_ERR_PEER_LOST, "%s destroyed its group during %s", self.chars, call.chars));
 }
 
-__attribute__((noinline)) static weft_status await_stragglers(weft_board *board)
+WEFT_SLOW_PATH static weft_status await_stragglers(weft_board *board)
 {
     const weft_status status = weft_wait(&(weft_waiter){.poll = poll_round,
                                                         .watch = watch_round,
@@ -74,21 +75,23 @@ static weft_status await_round(weft_board *board)
     return weft_board_is_settled(board) ? WEFT_OK : await_stragglers(board);
 }
 
-static void publish(weft_board *board, const weft_header *header)
+static weft_header *next_header(const weft_board *board)
+{
+    return &weft_segment_slot(board->peers->segment, board->rank, board->round + 1)->header;
+}
+
+static void publish(weft_board *board)
 {
     weft_slot *slot = weft_segment_slot(board->peers->segment, board->rank, ++board->round);
-
-    if (header)
-        slot->header = *header;
     atomic_store_explicit(&slot->round, board->round, memory_order_release);
     board->arrived = 0;
 }
 
 /* Only a rank that sees the round complete rings the bell. Sleepers need no earlier call, and the
  * fence in ringing would hold up the reading of the other flags. */
-static weft_status take_part(weft_board *board, const weft_header *header)
+static weft_status take_part(weft_board *board)
 {
-    publish(board, header);
+    publish(board);
     WEFT_TRY(await_round(board));
     weft_bell_ring(&board->peers->commons->bell);
     return WEFT_OK;
@@ -103,10 +106,11 @@ weft_status weft_board_begin(weft_board *board, const weft_call *call)
     return board->arrived == board->size ? WEFT_OK : await_stragglers(board);
 }
 
-void weft_board_refuse(weft_board *board, const char *refusal)
+WEFT_SLOW_PATH void weft_board_refuse(weft_board *board, const char *refusal)
 {
     snprintf(weft_board_outgoing(board, WEFT_MESSAGE_BYTES), WEFT_MESSAGE_BYTES, "%s", refusal);
-    publish(board, &(weft_header){.kind = WEFT_CALL_REFUSED});
+    *next_header(board) = (weft_header){.kind = WEFT_CALL_REFUSED};
+    publish(board);
     weft_bell_ring(&board->peers->commons->bell);
 }
 
@@ -125,21 +129,19 @@ weft_status weft_board_exchange(weft_board *board)
 {
     if (board->compared) {
         WEFT_TRY(weft_peers_check(board->peers));
-        return take_part(board, NULL);
+        return take_part(board);
     }
     board->compared = true;
-    const weft_header header = weft_header_of(board->call, board->rank, board->size);
-    WEFT_TRY(take_part(board, &header));
-    if (all_headers_are(board, &header))
-        return WEFT_OK;
-    board->headers[board->rank] = header;
-    return weft_board_compare(board);
+    weft_header *header = next_header(board);
+    *header = weft_header_of(board->call, board->rank, board->size);
+    WEFT_TRY(take_part(board));
+    return all_headers_are(board, header) ? WEFT_OK : weft_board_compare(board);
 }
 
 weft_status weft_board_run_ahead(weft_board *board)
 {
     WEFT_TRY(weft_peers_check(board->peers));
-    publish(board, NULL);
+    publish(board);
     weft_bell_ring(&board->peers->commons->bell);
     board->ahead = true;
     const weft_status status = await_round(board);

@@ -3,6 +3,7 @@
 #include "backend/shm/alloc.h"
 #include "backend/shm/brief.h"
 #include "backend/shm/parts.h"
+#include "base/inlining.h"
 
 enum {
     /* Below this, staging a block costs less than the round that reading it directly adds. */
@@ -94,7 +95,7 @@ static bool shares_the_work(const weft_board *board, const weft_route *route, bo
     return route->direct ? help_wanted : route->longest > MOST_UNSHARED_BYTES_OF_PAIR;
 }
 
-static weft_status route_call(weft_board *board, const weft_call *call, size_t bytes)
+WEFT_SLOW_PATH static weft_status route_call(weft_board *board, const weft_call *call, size_t bytes)
 {
     const weft_call_shape *shape = weft_shape_of(call);
     weft_route route = {call->src,

@@ -1,6 +1,8 @@
 /* The verdict on a call's headers. Only a failure pays for the rounds that find the values. */
 #include "backend/shm/board.h"
 
+#include "base/inlining.h"
+
 #include <string.h>
 
 static const int64_t *table_of(const weft_board *board, int rank)
@@ -59,12 +61,10 @@ static weft_status report_refusal(const weft_board *board, int rank)
                      (const char *)weft_board_incoming(board, rank, WEFT_MESSAGE_BYTES));
 }
 
-weft_status weft_board_compare(weft_board *board)
+WEFT_SLOW_PATH weft_status weft_board_compare(weft_board *board)
 {
     for (int rank = 0; rank < board->size; rank++) {
-        if (rank != board->rank)
-            board->headers[rank] =
-                weft_segment_slot(board->peers->segment, rank, board->round)->header;
+        board->headers[rank] = weft_segment_slot(board->peers->segment, rank, board->round)->header;
         if (board->headers[rank].kind == WEFT_CALL_REFUSED)
             return report_refusal(board, rank);
     }

@@ -5,18 +5,32 @@ typedef struct journey {
     const weft_route *route;
     bool in_lanes; /* each piece has one reader; otherwise one in the slot serves all */
     bool trades;   /* what a rank reads from a lane, it replaces */
+    size_t piece;  /* bytes */
 } journey;
+
+/* One-way pieces move along the slots. Lines that a reader's own cache has let go by then are twice
+ * as fast to overwrite. */
+static size_t place_in_slot(const journey *self, uint64_t round)
+{
+    const size_t step = weft_round_up(self->piece, WEFT_CACHE_LINE);
+
+    if (self->route->mutual || step == 0)
+        return 0;
+    return round / 2 % (WEFT_SLOT_ROOM / step) * step;
+}
 
 static char *outgoing(const journey *self, int peer)
 {
     return self->in_lanes ? weft_board_lane(self->board, peer)
-                          : weft_board_outgoing(self->board, SIZE_MAX);
+                          : (char *)weft_board_outgoing(self->board, SIZE_MAX) +
+                                place_in_slot(self, self->board->round + 1);
 }
 
 static const char *incoming(const journey *self, int peer)
 {
     return self->in_lanes ? weft_board_lane(self->board, peer)
-                          : weft_board_incoming(self->board, peer, SIZE_MAX);
+                          : (const char *)weft_board_incoming(self->board, peer, SIZE_MAX) +
+                                place_in_slot(self, self->board->round);
 }
 
 /* These two move the `part` of the piece that starts `skip` bytes into each block. */
@@ -108,11 +122,11 @@ static void pass_on(const journey *self, size_t skip, size_t bytes)
 
 weft_status weft_route_run(weft_board *board, const weft_route *route)
 {
-    const bool in_lanes = route->scatters || board->size == 2;
-    const journey self = {board, route, in_lanes, .trades = in_lanes && route->mutual};
+    const bool in_lanes = board->size == 2 ? route->mutual : route->scatters;
     const weft_segment *segment = board->peers->segment;
     const size_t piece =
         weft_min(route->longest, in_lanes ? segment->lane_bytes : segment->slot_bytes);
+    const journey self = {board, route, in_lanes, .trades = in_lanes && route->mutual, piece};
     size_t skip = 0;
 
     if (route->direct) {

@@ -27,6 +27,7 @@ static void lay_out(weft_segment *segment, int size, char *base)
 
     segment->size = size;
     segment->slot_bytes = weft_max(SLOT_BYTES, ranks * WEFT_LEAST_LANE_BYTES);
+    _Static_assert(WEFT_SLOT_ROOM >= WEFT_MAX_RANKS * WEFT_LEAST_LANE_BYTES, "a payload fits");
     segment->lane_bytes =
         segment->slot_bytes / weft_max(ranks - 1, 1) / WEFT_CACHE_LINE * WEFT_CACHE_LINE;
     segment->ring_bytes = RING_BYTES;
@@ -34,7 +35,7 @@ static void lay_out(weft_segment *segment, int size, char *base)
         segment->ring_bytes /= 2;
 
     const size_t slots = sizeof(weft_commons) + ranks * sizeof(weft_member);
-    const size_t lanes = slots + 2 * ranks * (sizeof(weft_slot) + segment->slot_bytes);
+    const size_t lanes = slots + 2 * ranks * (sizeof(weft_slot) + WEFT_SLOT_ROOM);
     const size_t queues =
         weft_round_up(lanes + ranks * ranks * segment->lane_bytes, _Alignof(weft_queue));
     const size_t end = queues + ranks * ranks * weft_queue_bytes(segment->ring_bytes);

@@ -37,6 +37,8 @@ typedef struct weft_commons {
 enum {
     WEFT_TINY_BYTES = WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_header),
     WEFT_LEAST_LANE_BYTES = 1 << 10,
+    /* Most calls use only a slot's first `slot_bytes`. Pages that are not touched cost nothing. */
+    WEFT_SLOT_ROOM = 1 << 20,
 };
 
 /* A rank has two and fills them in turn. The flag, the header and a tiny payload share a line. */
@@ -107,7 +109,7 @@ weft_status weft_segment_check_size(size_t bytes);
 static inline weft_slot *weft_segment_slot(const weft_segment *segment, int rank, uint64_t round)
 {
     const size_t index = 2 * (size_t)rank + (round & 1);
-    return (weft_slot *)(segment->slots + index * (sizeof(weft_slot) + segment->slot_bytes));
+    return (weft_slot *)(segment->slots + index * (sizeof(weft_slot) + WEFT_SLOT_ROOM));
 }
 
 /* Two ranks share two lanes, and swap them every round. */

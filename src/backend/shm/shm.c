@@ -5,6 +5,7 @@
 #include "backend/shm/courier.h"
 #include "backend/shm/meeting.h"
 #include "backend/shm/produce.h"
+#include "base/inlining.h"
 
 #include <stdlib.h>
 
@@ -53,7 +54,7 @@ weft_status weft_shm_open(const weft_roster *roster, weft_membership *membership
     return WEFT_OK;
 }
 
-static weft_status shm_run(void *state, const weft_call *call)
+WEFT_FAST_PATH static weft_status shm_run(void *state, const weft_call *call)
 {
     weft_board *board = &((shm *)state)->board;
 
