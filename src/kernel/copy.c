@@ -2,6 +2,13 @@
 
 #include <stdatomic.h>
 
+/* The CPU's own prefetching stops at each page. This also reaches into the caller's next stride. */
+WEFT_INLINE void fetch_ahead(const char *src)
+{
+    enum { AHEAD_BYTES = 2 << 10 };
+    __builtin_prefetch(src + AHEAD_BYTES, 0, 2);
+}
+
 /* The C library's memcpy changes its method with size and alignment. Copying backwards or with
  * `rep movsb`, it takes half as long again on pieces that stream in from memory. */
 void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
@@ -9,7 +16,8 @@ void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
     size_t done = 0;
 
     for (; done + WEFT_CACHE_LINE <= bytes; done += WEFT_CACHE_LINE) {
-        for (size_t at = done; at < done + WEFT_CACHE_LINE; at += sizeof(vec))
+        fetch_ahead(src + done);
+for (size_t at = done; at < done + WEFT_CACHE_LINE; at += sizeof(vec))
             memcpy(dst + at, src + at, sizeof(vec));
         /* Or the compiler turns the loop back into memcpy. */
         atomic_signal_fence(memory_order_seq_cst);
@@ -21,6 +29,7 @@ void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
 #if defined(__x86_64__)
 WEFT_INLINE void stream_line(char *dst, const char *src)
 {
+    fetch_ahead(src);
 #if defined(__AVX2__)
     for (size_t at = 0; at < WEFT_CACHE_LINE; at += sizeof(__m256i))
         _mm256_stream_si256((__m256i *)(dst + at),

@@ -2,6 +2,9 @@
  * parts, reduces piece k-1 of its own, and collects piece k-2 of theirs. */
 #include "backend/shm/parts.h"
 
+/* Longer than a copy's, since each has three parts to set up. */
+enum { STRIDE_BYTES = 4 * WEFT_STRIDE_BYTES };
+
 typedef struct pipeline {
     weft_board *board;
     const weft_route *route;
@@ -98,7 +101,7 @@ static void take_step(const pipeline *self, size_t pieces)
     const bool collects = self->step >= 2 && self->receives;
     const bool reduces = self->step >= 1 && self->step <= pieces;
     const bool stages = self->step < pieces && !self->route->direct;
-    const size_t most = reduces ? WEFT_STRIDE_BYTES : self->piece;
+    const size_t most = reduces ? STRIDE_BYTES : self->piece;
 
     for (size_t start = 0; start < self->piece; start += most) {
         const weft_span stride = {start, weft_min(most, self->piece - start)};
