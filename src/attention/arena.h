@@ -31,9 +31,8 @@ static inline weft_status weft_arena_reserve(weft_arena *arena)
     if (bytes <= arena->bytes)
         return WEFT_OK;
     free(arena->memory);
-    arena->memory = aligned_alloc(WEFT_CACHE_LINE, bytes);
+    arena->memory = weft_pages_allocate(bytes);
     arena->bytes = arena->memory ? bytes : 0;
-    weft_pages_prefer_huge(arena->memory, arena->bytes);
     return arena->memory
                ? WEFT_OK
                : weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", bytes);

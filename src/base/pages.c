@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -21,12 +22,23 @@ static weft_span whole_pages(const void *data, size_t bytes, size_t page)
     return (weft_span){skip, (bytes - weft_min(skip, bytes)) / page * page};
 }
 
-void weft_pages_prefer_huge(void *data, size_t bytes)
+static void prefer_huge(void *data, size_t bytes)
 {
     const weft_span pages = whole_pages(data, bytes, HUGE_PAGE_BYTES);
 
     if (pages.count > 0)
         madvise((char *)data + pages.start, pages.count, MADV_HUGEPAGE);
+}
+
+void *weft_pages_allocate(size_t bytes)
+{
+    void *data;
+
+    if (posix_memalign(&data, bytes < HUGE_PAGE_BYTES ? WEFT_CACHE_LINE : HUGE_PAGE_BYTES, bytes) !=
+        0)
+        return NULL;
+    prefer_huge(data, bytes);
+    return data;
 }
 
 /* The last whole page stands for all. */
@@ -40,6 +52,6 @@ void weft_pages_populate(void *data, size_t bytes)
         mincore((char *)data + pages.start + pages.count - page, page, &resident) != 0 ||
         (resident & 1))
         return;
-    weft_pages_prefer_huge(data, bytes);
+    prefer_huge(data, bytes);
     madvise((char *)data + pages.start, pages.count, MADV_POPULATE_WRITE);
 }

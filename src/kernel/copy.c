@@ -17,7 +17,7 @@ void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
 
     for (; done + WEFT_CACHE_LINE <= bytes; done += WEFT_CACHE_LINE) {
         fetch_ahead(src + done);
-for (size_t at = done; at < done + WEFT_CACHE_LINE; at += sizeof(vec))
+        for (size_t at = done; at < done + WEFT_CACHE_LINE; at += sizeof(vec))
             memcpy(dst + at, src + at, sizeof(vec));
         /* Or the compiler turns the loop back into memcpy. */
         atomic_signal_fence(memory_order_seq_cst);
