@@ -10,15 +10,25 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
-from mpis import WEFT, run_bench
-from timing import chosen_parts, print_heading, print_row, race, resident
+from mpis import WEFT
+from timing import (
+    chosen_parts,
+    median_ratio,
+    print_heading,
+    print_row,
+    race,
+    resident,
+    rounds_of,
+    rounds_with_peak,
+)
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -26,7 +36,7 @@ import weft.torch
 from weft.torch import ContextParallel
 
 SHORT, LONG = 4096, 16384
-REPEATS = 7
+REPEATS = 15
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -35,8 +45,10 @@ def inputs(*shape: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     return [torch.randn(1, *shape).to(dtype).requires_grad_() for _ in range(3)]
 
 
-def race_passes(rivals: dict[str, tuple[Attend, list[Tensor]]]) -> list[dict[str, float]]:
-    """Seconds forward, and backward. The rivals' results must agree."""
+def passes_of(
+    rivals: dict[str, tuple[Attend, list[Tensor]]],
+) -> list[Mapping[str, Callable[[], object]]]:
+    """The calls forward, and backward. The rivals' results must agree."""
     forward = {name: partial(attend, *qkv) for name, (attend, qkv) in rivals.items()}
     outputs = {name: run() for name, run in forward.items()}
     backward = {
@@ -47,37 +59,33 @@ def race_passes(rivals: dict[str, tuple[Attend, list[Tensor]]]) -> list[dict[str
     for other in others:
         for got, want in zip(first, other, strict=True):
             assert (got - want).norm() <= max(torch.finfo(got.dtype).eps * 2, 1e-5) * want.norm()
-    return [race(forward, REPEATS), race(backward, REPEATS)]
+    return [forward, backward]
 
 
 def kernel(alone: weft.Group) -> None:
     print(f"\nGFLOP/s on one core, float32, 4 heads of {SHORT} tokens\n")
-    cells = "weft", "Of the peak", "PyTorch", "Ratio"
-    print_heading(
-        "Head size, mask",
-        "Peak",
-        f"Forward: {cells[0]}",
-        *cells[1:],
-        f"Backward: {cells[0]}",
-        *cells[1:],
-    )
+    print_heading("Head size, mask", "Pass", "Peak", "weft", "Of the peak", "PyTorch", "Ratio")
     for head_size in (64, 128):
         for causal in (False, True):
             cp, qkv = ContextParallel(SHORT, alone, causal), inputs(4, SHORT, head_size)
             pytorch = partial(scaled_dot_product_attention, is_causal=causal)
-            passes = race_passes({"weft": (cp.attention, qkv), "PyTorch": (pytorch, qkv)})
-            peak = run_bench([], ["limits", "-n", 1, "--sizes", 16])[-1]["gflop_s"]
-            work = 4 * SHORT**2 * head_size * (0.5 if causal else 1) / 1e9
-            row = [f"{head_size}, {'causal' if causal else 'full'}", f"{peak:.0f}"]
-            for factor, seconds in zip((4, 10), passes, strict=True):
-                ours, theirs = (factor * work / each for each in seconds.values())
-                row += [
-                    f"{ours:.1f}",
-                    f"{ours / peak:.0%}",
-                    f"{theirs:.1f}",
-                    f"{ours / theirs:.2f}x",
-                ]
-            print_row(*row)
+            passes = passes_of({"weft": (cp.attention, qkv), "PyTorch": (pytorch, qkv)})
+            for name, factor, calls in zip(("forward", "backward"), (4, 10), passes, strict=True):
+                gflop = 4 * factor * SHORT**2 * head_size * (0.5 if causal else 1) / 1e9
+                rounds = rounds_with_peak(calls, gflop, REPEATS)
+                peak, ours, theirs = (
+                    f"{gflop / median(each[rival] for each in rounds):.1f}"
+                    for rival in ("peak", *calls)
+                )
+                print_row(
+                    f"{head_size}, {'causal' if causal else 'full'}",
+                    name,
+                    peak,
+                    ours,
+                    f"{median_ratio(rounds, 'peak', 'weft'):.0%}",
+                    theirs,
+                    f"{median_ratio(rounds, 'PyTorch', 'weft'):.2f}x",
+                )
 
 
 def bfloat16(alone: weft.Group) -> None:
@@ -99,7 +107,7 @@ def bfloat16(alone: weft.Group) -> None:
                 partial(scaled_dot_product_attention, is_causal=True),
                 halves,
             )
-        passes = race_passes(rivals)
+        passes = [race(calls, REPEATS) for calls in passes_of(rivals)]
         for name in list(rivals)[1:]:
             print_row(head_size, name, *(f"{each[name] / each['weft']:.2f}x" for each in passes))
 
@@ -118,12 +126,17 @@ def ranks(alone: weft.Group) -> None:
     }
     for method in ("ring", "all_gather", "ulysses"):
         rivals[method] = both_passes(ContextParallel(LONG, method=method))
-    seconds = race(rivals, REPEATS)
+    # What the machine gives two busy cores that exchange nothing.
+    rivals["a head each, alone"] = both_passes(ContextParallel(LONG, alone), heads=1)
+    for warm_up in rivals.values():
+        warm_up()
+    rounds = rounds_of(rivals, REPEATS)
     if world.rank == 0:
         print(f"\n{world.size} ranks against 1, causal, 2 heads of {LONG} tokens, both passes\n")
     print_heading("Method", "Seconds", "Speed")
-    for name, each in seconds.items():
-        print_row(name, f"{each:.3f}", f"{seconds['1 rank'] / each:.2f}x")
+    for name in rivals:
+        seconds = median(each[name] for each in rounds)
+        print_row(name, f"{seconds:.3f}", f"{median_ratio(rounds, '1 rank', name):.2f}x")
 
 
 def pairs_of(documents: list[int] | None, window: int | None, length: int) -> Tensor:

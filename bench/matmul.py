@@ -18,9 +18,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from mpis import run_bench
-from timing import chosen_parts, print_heading, print_row, race, start_with_gloo
-from timing import time_once as time_once
+from timing import (
+    chosen_parts,
+    median_ratio,
+    print_heading,
+    print_row,
+    race,
+    rounds_of,
+    rounds_with_peak,
+    start_with_gloo,
+)
 from torch import Tensor
 
 import weft.torch
@@ -34,7 +41,7 @@ CASES = [
     (512, 256, 81),
     (512, 2048, 25),
     (4096, 256, 61),
-    (4096, 2048, 11),
+    (4096, 2048, 21),
 ]
 
 
@@ -78,15 +85,6 @@ def check_alike(rivals: Mapping[str, Callable[[], Tensor]], tolerance: float = 1
         torch.testing.assert_close(first, other, atol=tolerance, rtol=tolerance)
 
 
-def rounds_of(rivals: Mapping[str, Callable[[], object]], count: int) -> list[dict[str, float]]:
-    """Each round's seconds. The order alternates, so that nobody always follows the same rival."""
-    orders = dict(rivals), dict(reversed(list(rivals.items())))
-    return [
-        {name: time_once(run, 1) for name, run in orders[index % 2].items()}
-        for index in range(count)
-    ]
-
-
 def fused(groups: dict[str, Any]) -> None:
     print_heading(
         "Rows, k",
@@ -110,11 +108,8 @@ def fused(groups: dict[str, Any]) -> None:
         rivals["sum"] = partial(dist.all_reduce, torch.zeros(rows, COLUMNS), group=groups["weft"])
         rounds = rounds_of(rivals, count)
 
-        # Within a round the machine's mood is about the same, so that is where to compare.
         ms = {name: f"{1e3 * statistics.median(r[name] for r in rounds):.2f}" for name in rivals}
-        gloo, unfused = (
-            statistics.median(r[name] / r["fused"] for r in rounds) for name in ("Gloo", "unfused")
-        )
+        gloo, unfused = (median_ratio(rounds, name, "fused") for name in ("Gloo", "unfused"))
         saved = statistics.median(r["unfused"] - r["fused"] for r in rounds)
         ratios.append(gloo)
         print_row(
@@ -140,12 +135,13 @@ def product() -> None:
         "OpenBLAS": partial(layer.group_by_group, openblas),
     }
     check_alike(rivals)
-    ours, *theirs = (layer.gflop / seconds for seconds in race(rivals, 9).values())
-    peak = run_bench([], ["limits", "-n", 1, "--sizes", 16])[-1]["gflop_s"]
-    speeds = (f"{each:.1f}" for each in theirs)
-    print_row(
-        f"{peak:.0f}", f"{ours:.1f}", f"{ours / peak:.0%}", *speeds, f"{ours / max(theirs):.2f}x"
+    rounds = rounds_with_peak(rivals, layer.gflop, 21)
+    peak, ours, *theirs = (
+        f"{layer.gflop / statistics.median(each[name] for each in rounds):.1f}"
+        for name in ("peak", *rivals)
     )
+    against = min(median_ratio(rounds, name, "weft") for name in ("PyTorch", "OpenBLAS"))
+    print_row(peak, ours, f"{median_ratio(rounds, 'peak', 'weft'):.0%}", *theirs, f"{against:.2f}x")
 
 
 def layouts() -> None:

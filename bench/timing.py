@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from mpis import run_bench
 
 import weft.torch
 
@@ -62,6 +63,33 @@ def race(
         {name: time_once(run, calls[name]) for name, run in rivals.items()} for _ in range(repeats)
     ]
     return {name: statistics.median(each[name] for each in rounds) for name in rivals}
+
+
+def rounds_of(rivals: Mapping[str, Callable[[], object]], count: int) -> list[dict[str, float]]:
+    """Each round's seconds. The order alternates, so that nobody always follows the same rival."""
+    orders = dict(rivals), dict(reversed(list(rivals.items())))
+    return [
+        {name: time_once(run, 1) for name, run in orders[index % 2].items()}
+        for index in range(count)
+    ]
+
+
+def rounds_with_peak(
+    rivals: Mapping[str, Callable[[], object]], gflop: float, count: int
+) -> list[dict[str, float]]:
+    """Likewise, with the seconds that `gflop` would take at the core's "peak" in that round."""
+    peaks: list[float] = []
+
+    def measure_peak() -> None:
+        peaks.append(run_bench([], ["limits", "-n", 1, "--sizes", 16])[-1]["gflop_s"])
+
+    rounds = rounds_of({"peak": measure_peak, **rivals}, count)
+    return [each | {"peak": gflop / peak} for each, peak in zip(rounds, peaks, strict=True)]
+
+
+def median_ratio(rounds: list[dict[str, float]], above: str, below: str) -> float:
+    """Within a round the machine's speed is about the same, so that is where to compare."""
+    return statistics.median(each[above] / each[below] for each in rounds)
 
 
 def print_row(*cells: object) -> None:
