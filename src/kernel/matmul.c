@@ -2,24 +2,28 @@
 #include "kernel/matmul_band.h"
 #include "kernel/matmul_steps.h"
 
-/* A tile's piece of a row of w is too short for the hardware to see a stream in it. */
-enum { ROWS_AHEAD = 4 };
+/* Taking a few rows at once gives each panel a run of lines. */
+enum { DEALT_ROWS = 4 };
 
-/* Reads w along its rows, which are dense. */
+/* Reads w along its rows, which are dense, but too short for the hardware to see streams. */
 WEFT_INLINE void deal_rows(weft_dtype dtype, weft_matrix w, size_t depth, size_t columns,
                            float *panels)
 {
     const size_t width = weft_element_bytes(dtype);
+    const ptrdiff_t stride = (ptrdiff_t)w.row_stride * (ptrdiff_t)width;
 
-    for (size_t k = 0; k < depth; k++) {
-        const char *row = weft_matrix_from(w, dtype, k, 0).data;
-        const char *soon = weft_matrix_from(w, dtype, weft_min(k + ROWS_AHEAD, depth - 1), 0).data;
+    for (size_t first = 0; first < depth; first += DEALT_ROWS) {
+        const size_t rows = weft_min(DEALT_ROWS, depth - first);
 
         for (size_t column = 0; column < columns; column += WEFT_PANEL_COLUMNS) {
-            float *to = panels + column * depth + k * WEFT_PANEL_COLUMNS;
-            __builtin_prefetch(soon + column * width);
-            for (size_t i = 0; i < WEFT_PANEL_COLUMNS; i += LANES)
-                vec_store(to + i, vec_widen(dtype, row + (column + i) * width));
+            const char *from = weft_matrix_from(w, dtype, first, column).data;
+            float *to = panels + column * depth + first * WEFT_PANEL_COLUMNS;
+
+            for (size_t k = 0; k < rows; k++, from += stride, to += WEFT_PANEL_COLUMNS) {
+                __builtin_prefetch(from + DEALT_ROWS * stride, 0, 2);
+                for (size_t i = 0; i < WEFT_PANEL_COLUMNS; i += LANES)
+                    vec_store(to + i, vec_widen(dtype, from + i * width));
+            }
         }
     }
 }
@@ -78,7 +82,7 @@ static void pair_panel(float *panel, size_t depth)
 
 static void pair_row(float *row, size_t depth)
 {
-    float pairs[STEP_DEPTH / 2];
+    float pairs[WEFT_STEP_DEPTH / 2];
 
     row[depth] = 0;
     for (size_t k = 0; k < weft_divide_up(depth, 2); k++)
@@ -204,13 +208,13 @@ static void multiply_step(const weft_product_tile *tile, weft_span depth,
 void WEFT_PER_ISA(weft_matmul_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
 {
     const size_t depth = tile->factors->depth;
-    const size_t last = depth > 0 ? (depth - 1) / STEP_DEPTH * STEP_DEPTH : 0;
+    const size_t last = depth > 0 ? (depth - 1) / WEFT_STEP_DEPTH * WEFT_STEP_DEPTH : 0;
     const size_t end = tile->steps == WEFT_EARLY_STEPS ? last : depth;
     const bool thin = weft_is_thin(tile->factors);
 
     if (thin || (depth == 0 && tile->steps != WEFT_EARLY_STEPS))
         start_sums(tile, tile->sums, tile->rows.count);
-    for (size_t k = tile->steps == WEFT_LAST_STEP ? last : 0; k < end; k += STEP_DEPTH)
+    for (size_t k = tile->steps == WEFT_LAST_STEP ? last : 0; k < end; k += WEFT_STEP_DEPTH)
         (thin ? WEFT_PER_ISA(weft_thin_step)
-              : multiply_step)(tile, (weft_span){k, weft_min(STEP_DEPTH, end - k)}, scratch);
+              : multiply_step)(tile, (weft_span){k, weft_min(WEFT_STEP_DEPTH, end - k)}, scratch);
 }

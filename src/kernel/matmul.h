@@ -9,10 +9,8 @@
 enum {
     /* A tile takes at most this much of the depth at a time, against at most this many columns.
      * That step of w stays in cache while the rows of x pass. */
-    WEFT_STEP_DEPTH = 1024,
+    WEFT_STEP_DEPTH = 512,
     WEFT_STEP_COLUMNS = 256,
-    /* A product no deeper is a single step on every instruction set. */
-    WEFT_SHALLOW_DEPTH = WEFT_STEP_DEPTH / 2,
     /* With no more rows, w is read where it lies: copying it would cost more than the product. */
     WEFT_THIN_ROWS = 12,
     /* Of a delivery that a tile makes on the side: the most terms, and rows at once. */

@@ -7,12 +7,6 @@
 
 _Static_assert(WEFT_PANEL_COLUMNS == WEFT_WIDEST_VECTOR, "the product reads packed weights");
 
-enum {
-    /* A deep step has fewer ends to pay for, but leaves the second-level cache. The third feeds
-     * AVX2 at full speed; AVX-512 would need twice as much of it. */
-    STEP_DEPTH = LANES > 8 ? WEFT_SHALLOW_DEPTH : WEFT_STEP_DEPTH,
-};
-
 WEFT_INLINE size_t padded_columns(const weft_product_tile *tile)
 {
     return weft_round_up(tile->columns.count, WEFT_PANEL_COLUMNS);

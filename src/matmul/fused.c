@@ -135,7 +135,7 @@ static bool can_relay(const weft_products *products)
         const weft_factors *f = &problem->factors;
 
         can &= problem->place.count == 0 ||
-               (!weft_is_thin(f) && f->depth > 0 && f->depth <= WEFT_SHALLOW_DEPTH &&
+               (!weft_is_thin(f) && f->depth > 0 && f->depth <= WEFT_STEP_DEPTH &&
                 f->columns % WEFT_STEP_COLUMNS == 0 && problem->y.column_stride == 1);
     }
     return can;
