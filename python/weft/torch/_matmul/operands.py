@@ -36,17 +36,17 @@ class Operands(NamedTuple):
 
     def group_columns(self) -> list[int]:
         columns = self.packed_columns or [w.shape[-1] if w.ndim else 0 for w in self.weight]
-        return columns * self.weight[0].shape[0] if self._has_one_weight() else columns
+        return columns * self.weight[0].shape[0] if self.has_one_weight() else columns
 
     def weights(self) -> Sequence[Tensor]:
-        return self.weight[0].unbind() if self._has_one_weight() else self.weight
+        return self.weight[0].unbind() if self.has_one_weight() else self.weight
 
     def biases(self) -> Sequence[Tensor]:
         return (
             self.bias[0].unbind() if len(self.bias) == 1 and self.bias[0].ndim == 2 else self.bias
         )
 
-    def _has_one_weight(self) -> bool:
+    def has_one_weight(self) -> bool:
         return len(self.weight) == 1 and self.weight[0].ndim == (4 if self.packed_columns else 3)
 
     def output_shapes(self) -> list[tuple[int, ...]]:
@@ -66,14 +66,17 @@ class Operands(NamedTuple):
         groups = len(self.group_list or self.x)
         if groups == 0:
             raise InvalidArgumentError("x is empty, but must hold a tensor")
-        weights, biases, columns = self.weights(), self.biases(), self.group_columns()
-        for name, given in (("weights", weights), ("biases", biases or weights)):
+        columns, biases = self.group_columns(), self.biases()
+        for name, given in (("weights", columns), ("biases", biases or columns)):
             if len(given) != groups:
                 source = "group_list" if self.group_list else "x"
                 raise InvalidArgumentError(
                     f"{source} has {groups} groups, but there are {len(given)} {name}"
                 )
-        for index, (w, n) in enumerate(zip(weights, columns, strict=True)):
+        # Where all groups have the same shapes, the first stands for them.
+        alike = self.group_list and self.has_one_weight() and not biases
+        weights = [self.weight[0][0]] if alike else self.weights()
+        for index, (w, n) in enumerate(zip(weights, columns, strict=False)):
             x = self.x[0 if self.group_list else index]
             _check_shapes(
                 index, x, w, biases[index] if biases else None, n, bool(self.packed_columns)

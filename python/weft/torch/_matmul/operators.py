@@ -13,10 +13,12 @@ from weft.torch._groups import named, place_in, weft_group
 from weft.torch._matmul import portable
 from weft.torch._matmul.operands import Operands
 from weft.torch._matmul.problems import (
-    Description,
     Problem,
     as_matrices,
+    describe,
+    describe_expert_layer,
     even_shares,
+    is_expert_layer,
     list_problems,
     unpack,
 )
@@ -43,7 +45,7 @@ def _new_outputs(operands: Operands, rank: int = 0, ranks: int = 1) -> list[Tens
 
 def _multiply(problems: Sequence[Problem]) -> None:
     if problems and runs_in_c(problems[0].x):
-        Description(problems).run()
+        describe(problems).run()
     else:
         portable.multiply(problems)
 
@@ -54,7 +56,10 @@ def multiply(operands: Operands) -> list[Tensor]:
     except weft.InvalidArgumentError as error:
         raise weft.InvalidArgumentError(f"grouped_matmul: {error}") from None
     outputs = _new_outputs(operands)
-    _multiply(list_problems(operands, outputs, None))
+    if runs_in_c(outputs[0]) and is_expert_layer(operands):
+        describe_expert_layer(operands, outputs[0]).run()
+    else:
+        _multiply(list_problems(operands, outputs, None))
     return outputs
 
 
@@ -63,9 +68,13 @@ def multiply_and_sum(operands: Operands, reduction: str, group: weft.Group) -> l
     with group._refusing(f"grouped_matmul_{reduction}"):
         operands.check()
         outputs = _new_outputs(operands, *((group.rank, group.size) if scatters else ()))
-        problems = list_problems(operands, outputs, group if scatters else None)
-        description = Description(problems)
-        elsewhere = None if runs_in_c(operands.x[0]) else portable.Sum(problems)
+        in_c, elsewhere = runs_in_c(operands.x[0]), None
+        if in_c and not scatters and is_expert_layer(operands):
+            description = describe_expert_layer(operands, outputs[0])
+        else:
+            problems = list_problems(operands, outputs, group if scatters else None)
+            description = describe(problems)
+            elsewhere = None if in_c else portable.Sum(problems)
     description.run(group, "agree" if elsewhere else reduction)
     if elsewhere:
         elsewhere.run(group)

@@ -74,36 +74,66 @@ def _readable(matrix: Tensor, dense: bool = False) -> Tensor:
     return matrix.contiguous() if dense or not any(matrix.stride()) else matrix
 
 
-class Description:
-    """The problems as C takes them. It keeps alive any copies that this needs."""
+class Description(NamedTuple):
+    """Problems as C takes them."""
 
-    def __init__(self, problems: Sequence[Problem]) -> None:
-        first = problems[0]
-        bias_type = 0 if first.bias is None else FLOAT_TYPES[first.bias.dtype]
-        self._types = FLOAT_TYPES[first.x.dtype], bias_type
-        self._keep = []
-        self._problems = []
-        for x, w, y, bias, shares in problems:
-            packed = w.ndim == 3
-            kept = (
-                _readable(x),
-                _readable(w, packed),
-                y,
-                bias if bias is None else _readable(bias, True),
-            )
-            self._keep.append(kept)
-            self._problems.append(
-                (
-                    *x.shape,
-                    y.shape[1],
-                    *[(matrix.data_ptr(), *matrix.stride()[-2:]) for matrix in kept[:3]],
-                    0 if kept[3] is None else kept[3].data_ptr(),
-                    packed,
-                    array("q", shares).tobytes() if shares else b"",
-                )
-            )
+    dtype: int
+    bias_dtype: int
+    problems: list[tuple[object, ...]]
+    kept: object  # the tensors, of which some may be copies
 
     def run(self, group: weft.Group | None = None, call: str = "") -> None:
         """With a group, `call` is "all_reduce", "reduce_scatter" or, only to compare, "agree"."""
         handle = group._handle if group else None
-        _core.matmul(handle, call, *self._types, torch.get_num_threads(), self._problems)
+        _core.matmul(
+            handle, call, self.dtype, self.bias_dtype, torch.get_num_threads(), self.problems
+        )
+
+
+def describe(problems: Sequence[Problem]) -> Description:
+    kept, described = [], []
+    for x, w, y, bias, shares in problems:
+        packed = w.ndim == 3
+        matrices = _readable(x), _readable(w, packed), y
+        dense_bias = bias if bias is None else _readable(bias, True)
+        kept.append((matrices, dense_bias))
+        described.append(
+            (
+                *x.shape,
+                y.shape[1],
+                *[(matrix.data_ptr(), *matrix.stride()[-2:]) for matrix in matrices],
+                0 if dense_bias is None else dense_bias.data_ptr(),
+                packed,
+                array("q", shares).tobytes() if shares else b"",
+            )
+        )
+    first = problems[0]
+    bias_dtype = 0 if first.bias is None else FLOAT_TYPES[first.bias.dtype]
+    return Description(FLOAT_TYPES[first.x.dtype], bias_dtype, described, kept)
+
+
+def is_expert_layer(operands: Operands) -> bool:
+    """One x, one weight, one output, and no bias."""
+    has_one_x = bool(operands.group_list)
+    return has_one_x and operands.stacked and operands.has_one_weight() and not operands.bias
+
+
+def describe_expert_layer(operands: Operands, y: Tensor) -> Description:
+    """By arithmetic: in decoding, making a view for each group would take a tenth of the time."""
+    packed = bool(operands.packed_columns)
+    x, w = _readable(operands.x[0]), operands.weight[0]
+    w = _readable(w, packed or not any(w.stride()[1:]))
+    rows, width, k, n = operands.group_rows(), x.element_size(), x.shape[1], y.shape[1]
+    starts = list(itertools.accumulate(rows[:-1], initial=0))
+
+    def parts(tensor: Tensor, indices: Sequence[int]) -> list[tuple[int, ...]]:
+        first, strides = tensor.data_ptr(), tensor.stride()
+        return [(first + index * strides[0] * width, *strides[-2:]) for index in indices]
+
+    matrices = zip(
+        rows, parts(x, starts), parts(w, range(len(rows))), parts(y, starts), strict=True
+    )
+    described: list[tuple[object, ...]] = [
+        (m, k, n, *each, 0, packed, b"") for m, *each in matrices
+    ]
+    return Description(FLOAT_TYPES[x.dtype], 0, described, (x, w, y))
