@@ -62,6 +62,7 @@ typedef struct step {
     weft_span depth;
     const float *panels;
     size_t panel_stride;
+    weft_trail next; /* the part of w to fetch meanwhile */
 } step;
 
 static bool takes_pairs(const weft_factors *factors)
@@ -91,26 +92,80 @@ static void pair_row(float *row, size_t depth)
     memcpy(row, pairs, weft_divide_up(depth, 2) * sizeof *pairs);
 }
 
+static weft_trail trail_of(const void *start, size_t runs, size_t run_bytes, int64_t stride)
+{
+    const size_t lines = weft_divide_up(run_bytes, WEFT_CACHE_LINE);
+    return (weft_trail){start, lines, runs, lines,
+                        (ptrdiff_t)stride - (ptrdiff_t)(lines * WEFT_CACHE_LINE)};
+}
+
+/* The step after `done`, which at the end of the depth is the first of the next columns. With few
+ * rows, waiting for it would take a fifth of the time. */
+static weft_trail trail_after(const weft_product_tile *tile, weft_span done)
+{
+    const weft_factors *f = tile->factors;
+    const bool goes_on = done.start + done.count < f->depth;
+    const weft_span depth = weft_span_window(
+        (weft_span){0, f->depth}, goes_on ? done.start + done.count : 0, WEFT_STEP_DEPTH);
+    const weft_span columns = weft_span_window(
+        (weft_span){0, f->columns}, tile->columns.start + (goes_on ? 0 : tile->columns.count),
+        tile->columns.count);
+    const size_t width = weft_element_bytes(f->dtype);
+
+    if (tile->has_panels || columns.count == 0)
+        return (weft_trail){0};
+    const weft_matrix w = weft_weight_from(f, depth.start, columns.start);
+    if (f->packed)
+        return trail_of(w.data, weft_divide_up(columns.count, WEFT_PANEL_COLUMNS),
+                        depth.count * WEFT_PANEL_COLUMNS * width,
+                        (int64_t)(f->depth * WEFT_PANEL_COLUMNS * width));
+    if (w.column_stride == 1)
+        return trail_of(w.data, depth.count, columns.count * width, w.row_stride * (int64_t)width);
+    if (w.row_stride == 1)
+        return trail_of(w.data, columns.count, depth.count * width,
+                        w.column_stride * (int64_t)width);
+    return (weft_trail){0};
+}
+
 static step read_step(const weft_product_tile *tile, weft_span depth, weft_matmul_scratch *scratch)
 {
     const weft_factors *factors = tile->factors;
 
     if (factors->packed && factors->dtype == WEFT_FLOAT32)
         return (step){depth, weft_weight_from(factors, depth.start, tile->columns.start).data,
-                      factors->depth * WEFT_PANEL_COLUMNS};
+                      factors->depth * WEFT_PANEL_COLUMNS, trail_after(tile, depth)};
     if (!tile->has_panels) {
         WEFT_PER_ISA(weft_copy_panels)(factors, depth, tile->columns, scratch->panels);
         for (size_t at = 0; takes_pairs(factors) && at < tile->columns.count;
              at += WEFT_PANEL_COLUMNS)
             pair_panel(scratch->panels + at * depth.count, depth.count);
     }
-    return (step){depth, scratch->panels, depth.count * WEFT_PANEL_COLUMNS};
+    return (step){depth, scratch->panels, depth.count * WEFT_PANEL_COLUMNS,
+                  trail_after(tile, depth)};
+}
+
+/* One block of a full strip. */
+__attribute__((noinline)) static void multiply_and_fetch(weft_product strip, weft_format format,
+                                                         size_t column, weft_trail *next)
+{
+    weft_trail trail = *next;
+
+    strip.a_depth_stride = 1;
+    strip.b_stride = WEFT_PANEL_COLUMNS;
+    strip.rescale = NULL;
+    if (HAS_PAIRS && format.pairs)
+        multiply_block_and_fetch(&strip, (weft_format){WEFT_FLOAT32, format.panel_stride, true}, 0,
+                                 column, BLOCK_ROWS, BLOCK_VECTORS, &trail);
+    else
+        multiply_block_and_fetch(&strip, (weft_format){WEFT_FLOAT32, format.panel_stride}, 0,
+                                 column, BLOCK_ROWS, BLOCK_VECTORS, &trail);
+    *next = trail;
 }
 
 /* The first `columns` of the strip. What a block and its part of the band will need arrives while
  * the block is computed. */
 WEFT_INLINE void multiply_along(const weft_product *strip, weft_format format, size_t columns,
-                                const band *side)
+                                const band *side, weft_trail *next)
 {
     const ptrdiff_t c_stride = (ptrdiff_t)(strip->c_stride * sizeof(float));
     const size_t side_rows = weft_min(side->rows, BLOCK_ROWS);
@@ -123,7 +178,10 @@ WEFT_INLINE void multiply_along(const weft_product *strip, weft_format format, s
             fetch_lines(strip->c + column + i, c_stride, weft_min(strip->rows, BLOCK_ROWS), true);
         for (size_t i = 0; i < width; i += BAND_STEP)
             fetch_panel(side, side_rows, column + i);
-        multiply_panel(strip, format, column, BLOCK_VECTORS);
+        if (next->runs_left > 0 && strip->rows == BLOCK_ROWS)
+            multiply_and_fetch(*strip, format, column, next);
+        else
+            multiply_panel(strip, format, column, BLOCK_VECTORS);
         for (size_t i = 0; i < width; i += BAND_STEP)
             WITH_CONSTANT_TYPE(deliver_panel, side->dtype, side, side_rows, column + i);
     }
@@ -131,7 +189,7 @@ WEFT_INLINE void multiply_along(const weft_product *strip, weft_format format, s
 
 /* The same for a full strip of a float32 relay, with all that is then known as constants. */
 __attribute__((noinline)) static void multiply_in_relay(weft_product strip, size_t panel_stride,
-                                                        band side)
+                                                        band side, weft_trail *next)
 {
     strip.rows = side.rows = BLOCK_ROWS;
     strip.c_stride = side.stride = side.columns = WEFT_STEP_COLUMNS;
@@ -141,25 +199,26 @@ __attribute__((noinline)) static void multiply_in_relay(weft_product strip, size
     side.dtype = WEFT_FLOAT32;
     side.adds = false;
     side.reuses = true;
-    multiply_along(&strip, (weft_format){WEFT_FLOAT32, panel_stride}, WEFT_STEP_COLUMNS, &side);
+    multiply_along(&strip, (weft_format){WEFT_FLOAT32, panel_stride}, WEFT_STEP_COLUMNS, &side,
+                   next);
 }
 
 WEFT_INLINE void multiply_strip(const weft_product *strip, weft_format format,
-                                weft_backlog *backlog)
+                                weft_backlog *backlog, weft_trail *next)
 {
     const size_t whole = strip->columns / BLOCK_COLUMNS * BLOCK_COLUMNS;
     const band side = take_band(backlog, strip->rows, whole);
 
     if (side.reuses && side.rows == BLOCK_ROWS && side.dtype == WEFT_FLOAT32) {
-        multiply_in_relay(*strip, format.panel_stride, side);
+        multiply_in_relay(*strip, format.panel_stride, side, next);
         return;
     }
-    multiply_along(strip, format, whole, &side);
+    multiply_along(strip, format, whole, &side, next);
     multiply_panels(strip, format, whole);
 }
 
 /* `rows` count from the tile's first. */
-WEFT_INLINE void multiply_slab(const weft_product_tile *tile, const step *w, slab x, weft_span rows,
+WEFT_INLINE void multiply_slab(const weft_product_tile *tile, step *w, slab x, weft_span rows,
                                bool pairs)
 {
     const bool biased = w->depth.start == 0 && tile->factors->bias;
@@ -182,14 +241,15 @@ WEFT_INLINE void multiply_slab(const weft_product_tile *tile, const step *w, sla
             memcpy(strip.c, tile->early_sums + at, strip.rows * tile->stride * sizeof(float));
         else if (biased)
             start_sums(tile, strip.c, strip.rows);
-        multiply_strip(&strip, (weft_format){WEFT_FLOAT32, w->panel_stride, pairs}, tile->backlog);
+        multiply_strip(&strip, (weft_format){WEFT_FLOAT32, w->panel_stride, pairs}, tile->backlog,
+                       &w->next);
     }
 }
 
 static void multiply_step(const weft_product_tile *tile, weft_span depth,
                           weft_matmul_scratch *scratch)
 {
-    const step w = read_step(tile, depth, scratch);
+    step w = read_step(tile, depth, scratch);
 
     for (size_t row = 0; row < tile->rows.count; row += WEFT_SLAB_ROWS) {
         const weft_span rows = weft_span_window(tile->rows, row, WEFT_SLAB_ROWS);
