@@ -30,14 +30,16 @@ static void prefer_huge(void *data, size_t bytes)
         madvise((char *)data + pages.start, pages.count, MADV_HUGEPAGE);
 }
 
+/* A last huge page is worth having if half of it is used. */
 void *weft_pages_allocate(size_t bytes)
 {
+    const size_t huge = (bytes + HUGE_PAGE_BYTES / 2) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
     void *data;
 
-    if (posix_memalign(&data, bytes < HUGE_PAGE_BYTES ? WEFT_CACHE_LINE : HUGE_PAGE_BYTES, bytes) !=
-        0)
+    if (posix_memalign(&data, huge > 0 ? HUGE_PAGE_BYTES : WEFT_CACHE_LINE,
+                       weft_max(bytes, huge)) != 0)
         return NULL;
-    prefer_huge(data, bytes);
+    prefer_huge(data, huge);
     return data;
 }
 
