@@ -1,15 +1,39 @@
-"""Runs the Python in the docs, on two ranks."""
+"""Runs the code in the docs, on two ranks."""
 
 import os
 import re
+import subprocess
 
 import pytest
-from ranks import ROOT, run_ranks
+from ranks import BIN, ROOT, run_ranks
 
-EXAMPLES = {
-    f"{page.name}-{index}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+import weft
+
+
+def examples(language):
+    pages = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
+    return {
+        f"{page.name}-{index}": code
+        for page in pages
+        for index, code in enumerate(
+            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+        )
+    }
+
+
+EXAMPLES, C_EXAMPLES = examples("python"), examples("c")
+# What each piece of C takes for granted, and what holds after it. None: it is only compiled.
+SURROUNDINGS = {
+    "gpus.md-0": ("int device = 0; void *cuda_stream = 0, *data = 0; size_t count = 0;", None),
+    "matmul.md-0": (
+        "static uint16_t x0[4 * 32] = {0x3f80}, w0[32 * 64] = {0x3f80}, bias0[64] = {0x3f80};"
+        "static uint16_t y0[4 * 64], x1[6 * 32], w1[64 * 32], y1[6 * 64];",
+        "status == WEFT_OK && y0[0] == 0x4040",  # 1 * 1 from each rank, and the bias: 3
+    ),
+    "recompute.md-0": (
+        "",
+        "!recompute[0] && recompute[1] && plan.peak_bytes == 450 && plan.extra_seconds == 0.004",
+    ),
 }
 
 
@@ -25,3 +49,21 @@ def test_example(name, tmp_path):
         exec(EXAMPLES[name], {})
 
     run_ranks(2, rank_main)
+
+
+@pytest.mark.parametrize("name", C_EXAMPLES)
+def test_c_example(name, tmp_path):
+    given, outcome = SURROUNDINGS[name]
+    code = re.sub(r".*<<<.*", "", C_EXAMPLES[name])  # CUDA's launches are not C
+    source, program, prefix = tmp_path / "example.c", tmp_path / "example", weft.__path__[0]
+    source.write_text(
+        "#include <weft/weft.h>\n#include <stdio.h>\n"
+        "int main(void) { weft_group *group; if (weft_group_create(NULL, &group)) return 2;\n"
+        f"{given}\n{code}\nreturn !({outcome or 1}); }}"
+    )
+    library = f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lweft"
+    subprocess.check_call(
+        ["cc", "-std=c11", "-Werror", f"-I{prefix}/include", source, "-o", program, *library]
+    )
+    if outcome:
+        subprocess.run([BIN / "weft", "run", "-n", "2", program], check=True, timeout=60)
