@@ -91,16 +91,11 @@ static void a_rank_dies_while_others_are_to_come(weft_test *t)
     CHECK(test_seconds() - t->common->when < 2);
 }
 
-static bool always(void)
-{
-    return true;
-}
-
 static void start_up_can_be_interrupted(weft_test *t)
 {
     t->options.ranks = 3;
     if (t->rank == 1)
-        weft_set_interrupt_check(always);
+        weft_set_interrupt_check(test_always);
     CHECK_FAILS(create_in_turn(t), t->rank == 1 ? WEFT_ERR_INTERRUPTED : WEFT_ERR_ABORTED,
                 "rank 1 was interrupted in start-up");
 }

@@ -109,15 +109,10 @@ static void descriptors_run_out(weft_test *t)
                     "a file descriptor is needed");
 }
 
-static bool always(void)
-{
-    return true;
-}
-
 static void start_up_can_be_interrupted(weft_test *t)
 {
     t->options.ranks = 2;
-    weft_set_interrupt_check(always);
+    weft_set_interrupt_check(test_always);
     CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INTERRUPTED,
                 "interrupted in start-up");
 }

@@ -293,18 +293,13 @@ static void a_send_after_a_failure_reaches_its_peer(weft_test *t)
     finish(t, &gpu);
 }
 
-static bool always(void)
-{
-    return true;
-}
-
 static void an_interrupt_ends_the_first_call(weft_test *t)
 {
     rig gpu = rig_open(t->rank);
 
     if (t->rank == 0) {
         const weft_buffer data = rig_filled(&gpu, 1, 1);
-        weft_set_interrupt_check(always);
+        weft_set_interrupt_check(test_always);
         CHECK_FAILS(weft_broadcast(t->group, data, 0, NULL), WEFT_ERR_INTERRUPTED, "interrupted");
         weft_set_interrupt_check(NULL);
         t->common->flags[0] = 1;

@@ -226,11 +226,6 @@ static void destroy_waits_for_no_peer(weft_test *t)
     }
 }
 
-static bool always(void)
-{
-    return true;
-}
-
 static void an_interrupt_ends_the_wait(weft_test *t)
 {
     if (t->rank == 1) {
@@ -242,7 +237,7 @@ static void an_interrupt_ends_the_wait(weft_test *t)
                         "rank 0 was interrupted in");
         return;
     }
-    weft_set_interrupt_check(always);
+    weft_set_interrupt_check(test_always);
     CHECK_FAILS(wait_in(t, t->parameter, large_buffer()), WEFT_ERR_INTERRUPTED, "interrupted");
     t->common->flags[0] = 1;
     test_await(&t->common->finished, 1);

@@ -78,6 +78,12 @@ uint64_t test_random(uint64_t *state, uint64_t bound);
 double test_seconds(void);
 void test_sleep(double seconds);
 
+/* An interrupt check. */
+static inline bool test_always(void)
+{
+    return true;
+}
+
 /* Sleeps until `*counter` has reached `value`. */
 void test_await(atomic_int *counter, int value);
 
