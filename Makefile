@@ -62,7 +62,7 @@ test-pytorch-suite: install $(VENV)/.weft-requirements-dev
 
 # Each is bench/NAME.py, and `make bench-NAME` runs it alone.
 BENCHES := versus_mpi collectives models training attention matmul recompute network
-bench-collectives bench-models bench-matmul bench-attention: LAUNCH = "$(BIN)/weft" run -n 2
+bench-collectives bench-models bench-training bench-matmul bench-attention: LAUNCH = "$(BIN)/weft" run -n 2
 bench-recompute: ARGS = solver
 
 bench: $(BENCHES:%=bench-%)
