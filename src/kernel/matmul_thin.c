@@ -3,8 +3,9 @@
 #include "kernel/matmul_steps.h"
 
 enum {
-    /* Rows of w that are read side by side: as many streams as the hardware follows well. */
-    STREAMS = 8,
+    /* Rows of w that are read side by side: as many streams as the hardware follows well. They
+     * often fall into one set of a cache of 8 ways, where x and the sums need room too. */
+    STREAMS = 6,
     /* The dot products that are kept in registers. */
     DOT_ROWS = 3,
     DOT_COLUMNS = 4,
