@@ -149,6 +149,9 @@ def test_a_compiled_function_follows_the_block_it_is_in(_rank):
         assert_close(compiled(cp.shard(x, 2)), attend(cp.shard(x, 2)))
 
 
+@pytest.mark.xfail(
+    torch.__version__ < (2, 15), reason="PyTorch 2.14 cannot recompute an ordered operator"
+)
 @on_torch_ranks(2)
 def test_a_compiled_checkpoint(_rank):
     def attend(x):
