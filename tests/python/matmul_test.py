@@ -291,3 +291,28 @@ def test_the_example():
     command = [BIN / "weft", "run", "-n", "2", sys.executable, ROOT / "examples/experts.py"]
     output = subprocess.check_output(command, text=True, timeout=200)
     assert output.count("match one process") == 2
+
+
+@on_torch_ranks(2)
+def test_an_expert_layer_with_any_strides(_rank):
+    """Without a bias or gradients, its groups' addresses are calculated without views."""
+    counts, generator = [3, 0, 14, 1], torch.Generator().manual_seed(0)
+    for dtype in (torch.float32, torch.bfloat16):
+        # Small integers, so that every sum is exact.
+        x = torch.randint(-2, 3, (36, 20), generator=generator).to(dtype)[::2, 1:10]
+        dense = torch.randint(-2, 3, (4, 9, 21), generator=generator).to(dtype)
+        for weight in (
+            dense,
+            dense.mT.contiguous().mT,
+            dense[:1].expand(4, -1, -1),
+            dense[:, :1, :1].expand(-1, 9, 21),
+        ):
+            want = torch.cat(
+                [a.double() @ b.double() for a, b in zip(x.split(counts), weight, strict=True)]
+            )
+            options = {"group_list": counts, "split_item": 3, "group_list_type": 1}
+            for given in (weight, pack_weight(weight)):
+                (alone,) = grouped_matmul(x, given, **options)
+                (summed,) = grouped_matmul_all_reduce(x, given, **options)
+                assert torch.equal(alone.double(), want)
+                assert torch.equal(summed.double(), 2 * want)
