@@ -38,6 +38,8 @@ weft_text weft_name_transfer(const weft_transfer *transfer)
 
 void weft_describe_last_call(uint64_t last_call, weft_text *text)
 {
+    if (last_call == weft_last_call(WEFT_CALL_BARRIER, 0)) /* start-up's own, across hosts */
+        last_call = weft_last_call(WEFT_CALL_NONE, 0);
     weft_text_add(text, "last call: %s",
                   weft_call_shapes[(last_call & 0xff) % WEFT_CALL_KINDS].name);
     if (last_call >> 8 != 0)

@@ -33,8 +33,7 @@ static void a_partition_is_named_at_the_timeout(weft_test *t)
     weft_group *survivors;
 
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
-    t->common->flags[0]++;
-    test_await(&t->common->flags[0], t->size);
+    test_meet(t, t->size);
     CHECK_OK(weft_group_set_timeout(t->group, 1000));
     if (t->rank == 0) { /* in the middle of whichever call the stream has reached */
         for (int i = 0; i < 200; i++, weft_work_release(work))
@@ -57,8 +56,7 @@ static void a_partition_is_named_at_the_timeout(weft_test *t)
                                &survivors));
     test_group_works(survivors);
     weft_group_destroy(survivors);
-    t->common->flags[1]++;
-    test_await(&t->common->flags[1], t->size);
+    test_meet(t, t->size);
     if (t->rank == 0)
         COMMAND("nft", "delete table ip cut");
     free(data.data);

@@ -167,18 +167,17 @@ static void what_was_sent_outlives_an_exit(weft_test *t)
 static void a_death_is_named_behind_a_busy_rank(weft_test *t)
 {
     test_group_works(t->group);
-    t->common->flags[0]++;
-    test_await(&t->common->flags[0], t->size);
+    test_meet(t, t->size);
     if (t->rank == 3)
         test_die(t);
     if (t->rank != 0)
-        test_await(&t->common->flags[1], 1);
+        test_await(&t->common->flags[0], 1);
     CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_PEER_LOST,
                 "rank 3 died or exited, but rank 0 needed it in barrier #2");
     for (int rank = 0; rank < t->size; rank++)
         CHECK_EQ(weft_group_is_gone(t->group, rank), rank == 3);
-    t->common->flags[1]++;
-    test_await(&t->common->flags[1], t->size - 1);
+    t->common->flags[0] = 1;
+    test_meet(t, t->size - 1);
 }
 
 /* On the hosts 0, 1, 1. The neighbours wait in shared memory, where they are ranks 0 and 1. */
@@ -189,10 +188,12 @@ static void a_hosts_failures_use_the_groups_words(weft_test *t)
         return;
     }
     if (t->rank == 1)
-        CHECK_OK(weft_group_set_timeout(t->group, 200));
-    CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT,
-                "rank 1 timed out in barrier #1 (its timeout is 0.2 s), waiting for rank 2 (last "
-                "call: ");
+        CHECK_OK(weft_group_set_timeout(t->group, 500));
+    test_meet(t, 2);
+    const weft_status status = weft_barrier(t->group, NULL);
+    CHECK_FAILS(status, WEFT_ERR_TIMEOUT,
+                "rank 1 timed out in barrier #1 (its timeout is 0.5 s), waiting for rank 2 (last "
+                "call: none)");
 }
 
 int main(void)

@@ -4,7 +4,6 @@
 #include "store/key.h"
 #include "store/tcp.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,25 +69,6 @@ static void one_rank_has_no_such_interface(weft_test *t)
 static void one_host_lacks_ucx(weft_test *t)
 {
     fail_on_rank_1(t, "WEFT_UCX_LIBRARY", WEFT_ERR_SYSTEM, "needs UCX 1.13 or later: install");
-}
-
-static void *die_soon(void *t)
-{
-    test_sleep(0.3);
-    test_die(t);
-}
-
-static void a_rank_dies_while_others_are_to_come(weft_test *t)
-{
-    pthread_t thread;
-
-    t->options.ranks = 3;
-    take_turns(t);
-    if (t->rank == 1)
-        CHECK_EQ(pthread_create(&thread, NULL, die_soon, t), 0);
-    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_PEER_LOST,
-                "rank 1 died or exited, but rank 0 needed it in start-up");
-    CHECK(test_seconds() - t->common->when < 2);
 }
 
 static void start_up_can_be_interrupted(weft_test *t)
@@ -173,15 +153,13 @@ static void a_subgroups_member_is_already_dead(weft_test *t)
     char words[32];
     weft_group *group;
 
-    t->common->flags[0]++;
-    test_await(&t->common->flags[0], t->size);
+    test_meet(t, t->size);
     if (t->rank == (int)t->parameter)
         test_die(t);
     snprintf(words, sizeof words, "rank %d died", (int)t->parameter);
     CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,
                 words);
-    t->common->flags[1]++;
-    test_await(&t->common->flags[1], t->size - 1);
+    test_meet(t, t->size - 1);
 }
 
 static void a_subgroups_member_never_comes(weft_test *t)

@@ -4,7 +4,6 @@
 #include "base/process.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,29 +50,6 @@ static void one_rank_has_a_bad_setting(weft_test *t)
         setenv("WEFT_ISA", "mmx", true);
     CHECK_FAILS(create_in_turn(t), t->rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED,
                 "WEFT_ISA is \"mmx\"");
-}
-
-static void *die_soon(void *t)
-{
-    test_sleep(0.3);
-    if (fork() == 0) { /* a child that lives on must not hide the death */
-        test_await(&((weft_test *)t)->common->finished, 1);
-        _exit(EXIT_SUCCESS);
-    }
-    test_die(t);
-}
-
-static void a_rank_dies_while_others_are_to_come(weft_test *t)
-{
-    pthread_t thread;
-
-    t->options.ranks = 3;
-    take_turns(t);
-    if (t->rank == 1)
-        CHECK_EQ(pthread_create(&thread, NULL, die_soon, t), 0);
-    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_PEER_LOST,
-                "rank 1 died or exited, but rank 0 needed it in start-up");
-    CHECK(test_seconds() - t->common->when < 1);
 }
 
 static void a_subgroups_member_is_already_dead(weft_test *t)

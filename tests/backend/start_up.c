@@ -1,5 +1,9 @@
 #include "backend/start_up.h"
 
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
 static const char *version = WEFT_VERSION;
 
 /* Takes the place of the library's, so that a rank can pose as another release. */
@@ -28,11 +32,41 @@ void a_rank_never_starts(weft_test *t)
 void two_claim_one_rank(weft_test *t)
 {
     t->options.rank = t->rank > 0;
+    if (t->rank == 0 && t->parameter == 1) /* so late that a rival is back for its next try */
+        test_sleep(0.3);
     CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "both claim rank 1");
 
     t->options.rank = t->rank; /* and the next try works */
     CHECK_OK(weft_group_create(&t->options, &t->group));
     test_group_works(t->group);
+}
+
+static void *die_soon(void *context)
+{
+    weft_test *t = context;
+
+    test_await(&t->common->flags[0], t->size);
+    test_sleep(0.5);
+    if (fork() == 0) { /* a child that lives on must not hide the death */
+        test_await(&t->common->finished, 1);
+        _exit(EXIT_SUCCESS);
+    }
+    test_die(t);
+}
+
+void a_rank_dies_while_others_are_to_come(weft_test *t)
+{
+    pthread_t thread;
+
+    t->options.ranks = 3;
+    take_turns(t);
+    if (t->rank == 1)
+        CHECK_EQ(pthread_create(&thread, NULL, die_soon, t), 0);
+    t->common->flags[0]++;
+    const weft_status status = weft_group_create(&t->options, &t->group);
+    CHECK(test_seconds() - t->common->when < (test_over_network() ? 2 : 1));
+    CHECK_FAILS(status, WEFT_ERR_PEER_LOST,
+                "rank 1 died or exited, but rank 0 needed it in start-up");
 }
 
 void versions_differ(weft_test *t)

@@ -13,6 +13,7 @@ weft_status create_in_turn(weft_test *t);
 
 void a_rank_never_starts(weft_test *t);
 void two_claim_one_rank(weft_test *t);
+void a_rank_dies_while_others_are_to_come(weft_test *t);
 void versions_differ(weft_test *t);
 
 #endif

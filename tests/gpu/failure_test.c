@@ -99,8 +99,7 @@ static void a_disagreement_is_named_and_breaks_the_group(weft_test *t)
     if (t->parameter < QUARRELS)
         rig_group_works(&gpu, t->group);
     CHECK_FAILS(outcome(&gpu, disagree(t, how, src, dst)), status_of(how, t->rank), verdicts[how]);
-    t->common->flags[0]++;
-    test_await(&t->common->flags[0], 2);
+    test_meet(t, t->size);
     CHECK_FAILS(sum(&gpu, t->group, 1), status_of(how, 0), verdicts[how]);
     CHECK_FAILS(weft_barrier(t->group, NULL), status_of(how, 0), verdicts[how]);
     rig_synchronize(gpu.stream);
@@ -263,8 +262,8 @@ static void a_failed_input_reaches_the_peers(weft_test *t)
     if (t->rank == 1)
         CHECK_OK(weft_stream_run(gpu.stream, fail_when_told, &t->common->flags[0], NULL));
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
-    if (t->rank == 1)
-        t->common->flags[0] = 1;
+    test_meet(t, t->size);
+    t->common->flags[0] = 1;
     const weft_status status = weft_stream_wait(gpu.stream, 0);
     CHECK_FAILS(status != WEFT_OK ? status : weft_barrier(t->group, NULL), WEFT_ERR_FUNCTION,
                 "no data");
@@ -278,8 +277,7 @@ static void a_send_after_a_failure_reaches_its_peer(weft_test *t)
     weft_work *failed;
 
     rig_group_works(&gpu, t->group);
-    t->common->flags[1]++;
-    test_await(&t->common->flags[1], t->size);
+    test_meet(t, t->size);
     if (t->rank == 1) {
         t->common->flags[0] = 1;
         CHECK_OK(weft_stream_run(gpu.stream, fail_when_told, &t->common->flags[0], &failed));
@@ -325,6 +323,7 @@ static void an_asynchronous_error_is_reported(weft_test *t)
     const weft_buffer data = rig_filled(&gpu, 1, 1);
 
     rig_group_works(&gpu, t->group);
+    test_meet(t, t->size);
     rig_controls()->kernels_hang = true;
     const weft_status status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
     rig_controls()->network_is_down = t->rank == 1;
@@ -344,8 +343,7 @@ static void a_hung_replay_can_be_aborted(weft_test *t)
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
     const rig_graph graph = rig_end_capture(gpu.stream);
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
-    t->common->flags[0]++;
-    test_await(&t->common->flags[0], 2);
+    test_meet(t, t->size);
     if (t->rank == 0)
         rig_replay(graph, gpu.stream);
     else
@@ -364,7 +362,7 @@ static void a_failed_call_closes_its_nccl_group(weft_test *t)
     const weft_p2p_op ops[] = {{WEFT_SEND, src, 1 - t->rank}, {WEFT_RECV, dst, 1 - t->rank}};
 
     rig_group_works(&gpu, t->group);
-    CHECK_OK(weft_barrier(t->group, NULL));
+    test_meet(t, t->size);
     rig_controls()->failing_transfer = t->rank == 1 ? (int)t->parameter : 0;
     const weft_status status =
         t->parameter < 3 ? weft_batch_send_recv(t->group, ops, 2, NULL)

@@ -164,6 +164,7 @@ static void an_absent_rank_is_named_at_the_first_send(weft_test *t)
     if (t->rank == 0)
         CHECK_OK(weft_group_set_timeout(t->group, 1000));
     if (t->rank < 2) {
+        test_meet(t, 2);
         CHECK_FAILS((t->rank == 0 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL),
                     WEFT_ERR_TIMEOUT, "all ranks must take part in a group's first call on a GPU");
         CHECK_CONTAINS(weft_last_error(), "waiting for rank 2");

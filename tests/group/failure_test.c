@@ -185,8 +185,7 @@ static void abort_ends_every_wait(weft_test *t)
     CHECK_OK(weft_stream_run(held.stream, test_hold, &t->common->flags[t->rank], NULL));
     CHECK_OK(weft_recv(t->group, (weft_buffer){NULL, 0, WEFT_BYTES, NULL}, 1, 0, &pending[0]));
     CHECK_OK(weft_broadcast(t->group, held, 1, &pending[1]));
-    t->common->flags[1]++;
-    test_await(&t->common->flags[1], t->size - 1);
+    test_meet(t, t->size - 1);
     const bool aborts = t->rank == 0;
     if (aborts)
         CHECK_EQ(pthread_create(&thread, NULL, abort_soon, t->group), 0);

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { STOP_TIMEOUT_MS = 250, STARTED = 0, STRUCK, SURVIVED };
+enum { STOP_TIMEOUT_MS = 250, STRUCK = 0, SURVIVED };
 
 typedef struct fault {
     weft_test *t;
@@ -78,8 +78,7 @@ static void no_hang_no_wrong_result_no_leak(weft_test *t)
     self.delay = (double)test_random(&seed, 20000) * 1e-6;
     const int descriptors = test_count_entries("/proc/self/fd");
     CHECK_OK(weft_group_create(&t->options, &t->group));
-    t->common->flags[STARTED]++;
-    test_await(&t->common->flags[STARTED], t->size);
+    test_meet(t, t->size);
     if (self.stops)
         CHECK_OK(weft_group_set_timeout(t->group, STOP_TIMEOUT_MS));
     if (t->rank == self.victim)

@@ -179,10 +179,12 @@ static void forbid_system_calls(void)
 /* On one rank, where nothing waits: a wait that lasts does sleep. */
 static void an_idle_blocking_call_stays_in_user_space(weft_test *t)
 {
+    int32_t value = 1;
+
     test_group_works(t->group);
     forbid_system_calls();
-    for (int i = 0; i < 1000; i++)
-        test_group_works(t->group);
+    for (int i = 0; i < 1000; i++) /* CHECK_OK may sleep */
+        CHECK_EQ(weft_all_reduce(t->group, INT32(value), INT32(value), WEFT_SUM, NULL), WEFT_OK);
     _Exit(EXIT_SUCCESS);
 }
 

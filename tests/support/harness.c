@@ -30,6 +30,7 @@ typedef struct launch {
 } launch;
 
 static int passed, failed;
+static uint64_t stall_ms;
 static _Thread_local int own_rank = -1;
 
 void test_fail(const char *file, int line, const char *format, ...)
@@ -55,6 +56,19 @@ void test_check_contains(const char *file, int line, const char *text, const cha
 {
     if (!strstr(text, part))
         test_fail(file, line, "\"%s\" lacks \"%s\"", text, part);
+}
+
+void test_stall(int line)
+{
+    static _Thread_local unsigned visits[512];
+
+    if (stall_ms == 0)
+        return;
+    /* Ever more rarely, so that loops still end. */
+    const uint64_t odds = 4 * (uint64_t)++visits[(size_t)line % WEFT_COUNT_OF(visits)];
+    uint64_t seed = (uint64_t)(test_seconds() * 1e9);
+    if (test_random(&seed, odds) == 0)
+        test_sleep((double)test_random(&seed, stall_ms * 1000) * 1e-6);
 }
 
 static void *run_rank(void *context)
@@ -123,6 +137,7 @@ void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
 
     if (only && !strstr(name, only))
         return;
+    stall_ms = test_setting("WEFT_TEST_STALL_MS", 0);
     test_common *common =
         mmap(NULL, sizeof *common, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(common != MAP_FAILED && setup.ranks >= 1 && setup.ranks <= TEST_MAX_RANKS);
@@ -189,8 +204,18 @@ void test_sleep(double seconds)
 
 void test_await(atomic_int *counter, int value)
 {
-    while (*counter < value)
-        test_sleep(0.001);
+    /* The harness cannot end a rank's forked child. */
+    for (const double deadline = test_seconds() + DEADLINE_SECONDS; *counter < value;
+         test_sleep(0.001))
+        CHECK(test_seconds() < deadline);
+}
+
+void test_meet(weft_test *t, int ranks)
+{
+    CHECK(t->meetings < WEFT_COUNT_OF(t->common->arrivals));
+    atomic_int *arrivals = &t->common->arrivals[t->meetings++];
+    ++*arrivals;
+    test_await(arrivals, ranks);
 }
 
 void test_die(weft_test *t)

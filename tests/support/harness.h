@@ -18,6 +18,7 @@ typedef struct test_common {
     atomic_bool may_die[TEST_MAX_RANKS];
     atomic_int finished;
     atomic_int flags[4];
+    atomic_int arrivals[4]; /* at each test_meet */
     _Atomic double when;
 } test_common;
 
@@ -27,6 +28,7 @@ typedef struct weft_test {
     weft_group_options options; /* with which it is made */
     test_common *common;
     uint64_t parameter;
+    size_t meetings;
 } weft_test;
 
 typedef struct test_setup {
@@ -58,13 +60,17 @@ _Noreturn __attribute__((format(printf, 3, 4))) void test_fail(const char *file,
 void test_check_equal(const char *file, int line, const char *what, long long got, long long want);
 void test_check_contains(const char *file, int line, const char *text, const char *part);
 
+/* With WEFT_TEST_STALL_MS set, it may sleep that long, as on a busy machine. A test that then fails
+ * counts on an order of the ranks that nothing makes sure of. */
+void test_stall(int line);
+
 #define CHECK(condition) ((condition) ? (void)0 : test_fail(__FILE__, __LINE__, "%s", #condition))
 #define CHECK_EQ(got, want) \
     test_check_equal(__FILE__, __LINE__, #got, (long long)(got), (long long)(want))
-#define CHECK_OK(call) CHECK((call) == WEFT_OK)
+#define CHECK_OK(call) (test_stall(__LINE__), CHECK((call) == WEFT_OK))
 #define CHECK_CONTAINS(text, part) test_check_contains(__FILE__, __LINE__, text, part)
 #define CHECK_FAILS(call, status, part) \
-    (CHECK_EQ(call, status), CHECK_CONTAINS(weft_last_error(), part))
+    (test_stall(__LINE__), CHECK_EQ(call, status), CHECK_CONTAINS(weft_last_error(), part))
 
 #define BUFFER(array, dtype) ((weft_buffer){array, WEFT_COUNT_OF(array), dtype, NULL})
 #define INT32(variable) ((weft_buffer){&(variable), 1, WEFT_INT32, NULL})
@@ -86,6 +92,10 @@ static inline bool test_always(void)
 
 /* Sleeps until `*counter` has reached `value`. */
 void test_await(atomic_int *counter, int value);
+
+/* A barrier of `ranks` ranks without weft. A rank that breaks the group needs one before, or a slow
+ * peer meets the failure a call early. */
+void test_meet(weft_test *t, int ranks);
 
 /* By SIGKILL, so that no orderly shutdown warns the others. */
 _Noreturn void test_die(weft_test *t);

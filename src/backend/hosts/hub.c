@@ -66,15 +66,16 @@ static void admit(hub *self, size_t place)
     weft_visit *visit = &self->visitors[place].visit;
     const weft_welcome welcome = {self->number, roster->rank};
 
-    /* One that has heard of this meeting's failure is back for the next. */
-    if (!weft_greeting_belongs(roster, &visit->greeting) || visit->hub != self->number ||
-        (weft_guest_is_back(&self->guests,
-                            weft_hash(weft_hash(visit->card.where.host, (uint64_t)visit->process),
-                                      visit->greeting.thread)) &&
-         self->verdict.error.status != WEFT_OK)) {
+    if (!weft_greeting_belongs(roster, &visit->greeting) || visit->hub != self->number) {
         hang_up(self, place);
         return;
     }
+    /* One that has heard of this meeting's failure is back for the next. It is kept waiting, or it
+     * would become the next hub, and latecomers would go there and never hear. */
+    const uint64_t process = weft_hash(visit->card.where.host, (uint64_t)visit->process);
+    if (weft_guest_is_back(&self->guests, weft_hash(process, visit->greeting.thread)) &&
+        self->verdict.error.status != WEFT_OK)
+        return;
     weft_tcp_write(self->fds[place].fd, &welcome, sizeof welcome, &(size_t){0});
     fail(self, weft_guest_judge(&self->guests, roster, &visit->greeting, visit->process));
     /* After a failure the rank only marks a visitor as one to be told. */
