@@ -4,11 +4,13 @@ The ranks are forks of pytest's process, which saves each of them importing PyTo
 must start no threads: tests compute only inside their ranks.
 """
 
+import collections
 import faulthandler
 import functools
 import inspect
 import multiprocessing
 import os
+import random
 import secrets
 import signal
 import sys
@@ -27,6 +29,19 @@ BIN = Path(sys.executable).parent
 _fork = multiprocessing.get_context("fork")
 
 
+def _stall_at_random(longest):
+    """As test_stall in harness.h, before the lines of a test."""
+    dice, visits = random.Random(), collections.Counter()
+
+    def on_line(frame, _event, _argument):
+        visits[frame.f_lineno] += 1
+        if dice.randrange(4 * visits[frame.f_lineno]) == 0:
+            time.sleep(dice.uniform(0, longest))
+        return on_line
+
+    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_name.startswith("test_") else None)
+
+
 def _rank_main(function, rank, size, key):
     faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
     os.environ.update(WEFT_KEY=key, WEFT_TIMEOUT_MS="60000", GLOO_SOCKET_IFNAME="lo")
@@ -36,6 +51,8 @@ def _rank_main(function, rank, size, key):
         os.environ.update(WEFT_BACKEND="ucx")
     elif hosts:
         os.environ.update(WEFT_BACKEND="hosts", WEFT_HOST_LABEL=hosts[rank % len(hosts)])
+    if stall_ms := int(os.environ.get("WEFT_TEST_STALL_MS", "0")):
+        _stall_at_random(stall_ms / 1000)
     function(rank)
 
 
