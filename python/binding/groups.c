@@ -54,8 +54,9 @@ static PyObject *group_create(PyObject *Py_UNUSED(module), PyObject *args)
     weft_group *group = NULL;
     Py_ssize_t length;
 
-    if (!PyArg_ParseTuple(args, "O&iiOz#", to_options, &options, &options.rank, &options.ranks,
-                          &store.context, &options.directory, &length))
+    if (!PyArg_ParseTuple(args, "O&iiOz#zz", to_options, &options, &options.rank, &options.ranks,
+                          &store.context, &options.directory, &length, &options.backend,
+                          &options.host_label))
         return NULL;
     options.store = store.context != Py_None ? &store : NULL;
     call_begin(NULL);

@@ -27,6 +27,8 @@ def group_create(
     size: int,
     store: Callable[[str, str], str] | None,
     directory: bytes | None,
+    backend: str | None,
+    host_label: str | None,
     /,
 ) -> Handle: ...
 def group_subset(parent: Handle, ranks: bytes, options: _Options, /) -> Handle: ...

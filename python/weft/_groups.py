@@ -58,6 +58,8 @@ class Group(Calls):
         directory: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
         high_priority: bool = False,
+        backend: str | None = None,
+        host_label: str | None = None,
     ) -> None:
         """Joins all ranks of the job, as launched unless `rank` and `size` say otherwise.
 
@@ -76,6 +78,8 @@ class Group(Calls):
                 integer(size or 0, "size"),
                 store,
                 None if directory is None else os.fsencode(directory),
+                backend,
+                host_label,
             )
         )
 

@@ -11,7 +11,7 @@ import backend_test
 import failures_test
 import pytest
 import train_test
-from ranks import BIN, ROOT
+from ranks import BIN, ROOT, run_ranks
 from train_test import saved  # noqa: F401
 
 import weft
@@ -96,6 +96,17 @@ def test_a_c_program_under_mpirun(example, hosts):
         command += ["-x", "WEFT_STORE=tcp://10.77.0.1:29500", "sh", "-c"]
         command += ['exec ip netns exec "host$((OMPI_COMM_WORLD_RANK % 2))" "$0"']
     assert sorted(beside_two_hosts(shlex.join([*command, str(example)])).splitlines()) == SUMS
+
+
+@pytest.mark.parametrize(
+    ("backend", "labels", "hosts"), [("hosts", "aba", [0, 1, 0]), ("ucx", "aaa", [0, 1, 2])]
+)
+def test_a_group_takes_its_back_end_and_host_as_arguments(backend, labels, hosts):
+    def rank_main(rank):
+        with weft.Group(backend=backend, host_label=labels[rank]) as group:
+            assert (group.backend, [group.host(peer) for peer in range(3)]) == (backend, hosts)
+
+    run_ranks(3, rank_main)
 
 
 @pytest.mark.parametrize(
