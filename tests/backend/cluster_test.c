@@ -50,7 +50,7 @@ static void a_partition_is_named_at_the_timeout(weft_test *t)
     const bool even =
         strstr(weft_last_error(), "rank 0 timed") || strstr(weft_last_error(), "rank 2 timed");
     CHECK_CONTAINS(weft_last_error(), even ? "rank 3 (no answer" : "rank 2 (no answer");
-    CHECK(test_seconds() - t->common->when < 4);
+    CHECK(test_is_within(t, 4));
 
     CHECK_OK(weft_group_subset(t->group, (int[]){t->rank % 2, t->rank % 2 + 2}, 2, &t->options,
                                &survivors));

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 static void put(const weft_test *t, const char *key, const char *value)
 {
@@ -175,6 +176,24 @@ static void a_subgroups_member_never_comes(weft_test *t)
     test_group_works(t->group);
 }
 
+/* Rank 1 has one descriptor left, which its listener takes. */
+static void a_subgroups_guest_runs_out_of_descriptors(weft_test *t)
+{
+    struct rlimit limit;
+    weft_group *group;
+
+    test_group_works(t->group);
+    t->options.timeout_ms = 300;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    if (t->rank == 1)
+        leave_descriptors(1);
+    const weft_status status = weft_group_subset(t->group, (int[]){0, 1}, 2, &t->options, &group);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    CHECK_FAILS(status, t->rank == 1 ? WEFT_ERR_RESOURCE : WEFT_ERR_TIMEOUT,
+                t->rank == 1 ? "a file descriptor is needed" : "rank 1 (never arrived)");
+    test_group_works(t->group);
+}
+
 #define MEET(test, ranks, value) \
     RUN(test, ranks, .parameter = (value), .processes = true, .no_group = true, .hosts = "012")
 
@@ -191,6 +210,7 @@ int main(void)
             .hosts = "012");
         RUN(a_subgroups_member_never_comes, 2, .parameter = i, .hosts = "01");
     }
+    RUN(a_subgroups_guest_runs_out_of_descriptors, 2, .processes = true, .hosts = "01");
     MEET(back_ends_differ, 2, 0);
     MEET(one_rank_has_no_such_interface, 2, 0);
     MEET(one_host_lacks_ucx, 2, 0);

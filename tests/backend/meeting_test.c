@@ -71,10 +71,7 @@ static void descriptors_run_out(weft_test *t)
     t->options.timeout_ms = t->parameter == 0 ? 1000 : TEST_TIMEOUT_MS;
     if (t->rank == 1) {
         weft_fd_close(await_host(t));
-        const int lowest_free = dup(STDERR_FILENO);
-        CHECK(lowest_free >= 0 && close(lowest_free) == 0);
-        setrlimit(RLIMIT_NOFILE,
-                  &(struct rlimit){(rlim_t)lowest_free + t->parameter, limit.rlim_max});
+        leave_descriptors(t->parameter);
     }
     const weft_status status = weft_group_create(&t->options, &t->group);
     setrlimit(RLIMIT_NOFILE, &limit);

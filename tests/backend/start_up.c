@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 static const char *version = WEFT_VERSION;
@@ -16,6 +17,16 @@ weft_status create_in_turn(weft_test *t)
 {
     take_turns(t);
     return weft_group_create(&t->options, &t->group);
+}
+
+void leave_descriptors(uint64_t count)
+{
+    const int lowest_free = dup(STDERR_FILENO);
+    struct rlimit limit;
+
+    CHECK(lowest_free >= 0 && close(lowest_free) == 0 && getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    limit.rlim_cur = (rlim_t)lowest_free + count;
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
 }
 
 void a_rank_never_starts(weft_test *t)
@@ -64,7 +75,7 @@ void a_rank_dies_while_others_are_to_come(weft_test *t)
         CHECK_EQ(pthread_create(&thread, NULL, die_soon, t), 0);
     t->common->flags[0]++;
     const weft_status status = weft_group_create(&t->options, &t->group);
-    CHECK(test_seconds() - t->common->when < (test_over_network() ? 2 : 1));
+    CHECK(test_is_within(t, test_over_network() ? 2 : 1));
     CHECK_FAILS(status, WEFT_ERR_PEER_LOST,
                 "rank 1 died or exited, but rank 0 needed it in start-up");
 }

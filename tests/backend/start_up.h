@@ -11,6 +11,9 @@ void take_turns(const weft_test *t);
 /* Takes turns, and then creates the test's group. */
 weft_status create_in_turn(weft_test *t);
 
+/* Lowers the limit so that at most `count` more can be opened. */
+void leave_descriptors(uint64_t count);
+
 void a_rank_never_starts(weft_test *t);
 void two_claim_one_rank(weft_test *t);
 void a_rank_dies_while_others_are_to_come(weft_test *t);

@@ -87,7 +87,7 @@ static void survivors_name_the_lost_rank(weft_test *t)
         return;
     }
     CHECK_FAILS(wait_in(t, where, large), WEFT_ERR_PEER_LOST, cause);
-    CHECK(test_seconds() - t->common->when < (test_over_network() ? 2 : 1));
+    CHECK(test_is_within(t, test_over_network() ? 2 : 1));
     CHECK_FAILS(weft_barrier(t->group, &work), WEFT_ERR_PEER_LOST, cause);
     CHECK_FAILS(weft_send(t->group, large, t->rank, 0, NULL), WEFT_ERR_PEER_LOST, cause);
 }

@@ -202,6 +202,11 @@ void test_sleep(double seconds)
     usleep((useconds_t)(seconds * 1e6));
 }
 
+bool test_is_within(const weft_test *t, double seconds)
+{
+    return test_seconds() - t->common->when < seconds * (TEST_SANITIZED ? 5 : 1);
+}
+
 void test_await(atomic_int *counter, int value)
 {
     /* The harness cannot end a rank's forked child. */

@@ -84,6 +84,9 @@ uint64_t test_random(uint64_t *state, uint64_t bound);
 double test_seconds(void);
 void test_sleep(double seconds);
 
+/* Whether no more than `seconds` have passed since `common->when`. A sanitizer gets longer. */
+bool test_is_within(const weft_test *t, double seconds);
+
 /* An interrupt check. */
 static inline bool test_always(void)
 {

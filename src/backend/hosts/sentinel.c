@@ -381,9 +381,12 @@ static weft_poll poll_search(void *context)
     search *self = context;
     const weft_tcp_wait line = {weft_tcp_dial(&self->sentinel->setup.cards[self->rank].endpoint),
                                 self->deadline};
-    weft_status status = line.fd < 0 ? WEFT_ERR_PEER_LOST
-                                     : weft_tcp_send(&line, &self->question, sizeof self->question);
+    weft_status status = WEFT_ERR_PEER_LOST;
 
+    if (line.fd >= 0)
+        status = weft_tcp_send(&line, &self->question, sizeof self->question);
+    else if (errno == EMFILE || errno == ENFILE)
+        status = weft_fail_errno("cannot reach the other ranks");
     if (status == WEFT_OK)
         status = weft_tcp_receive(&line, &self->answer, sizeof self->answer);
     weft_fd_close(line.fd);
