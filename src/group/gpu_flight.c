@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 enum {
-    /* A rank may leave when its own part is done, a little before the others' is. */
+    /* A rank may exit when its own part is done, a little before the others' is. */
     PARTING_MS = 1000,
     /* For kernels to end after an abort. They cannot while they are queued behind other work. */
     DRAINING_MS = 1000,
@@ -50,13 +50,15 @@ static weft_poll poll_launched(void *self)
                                                                      : WEFT_POLL_IDLE;
 }
 
+/* A rank that destroys its group has done its part of every call, or else breaks the group. */
 static int find_lost(const weft_flight *self)
 {
     const weft_group *group = self->job.group;
 
     for (int rank = 0; rank < group->size; rank++)
         if (rank != group->rank && (!self->rules->needs || self->rules->needs(self, rank)) &&
-            group->backend->is_gone(group->state, rank))
+            group->backend->is_gone(group->state, rank) &&
+            !group->backend->has_destroyed(group->state, rank))
             return rank;
     return -1;
 }
@@ -78,10 +80,10 @@ static weft_status watch_kernels(void *context)
         return WEFT_OK;
     }
     const weft_text name = name_of(self);
-    return group->backend->abort(group->state,
-                                 weft_fail(WEFT_ERR_PEER_LOST,
-                                           "rank %d died or left, but rank %d needed its GPU in %s",
-                                           lost, group->rank, name.chars));
+    return group->backend->abort(
+        group->state,
+        weft_fail(WEFT_ERR_PEER_LOST, "rank %d died or exited, but rank %d needed its GPU in %s",
+                  lost, group->rank, name.chars));
 }
 
 /* Passes on `status`, and words it if it is a timeout. */

@@ -165,20 +165,21 @@ static void a_lost_rank_is_named(weft_test *t)
     CHECK_FAILS(outcome(&gpu, status), WEFT_ERR_PEER_LOST,
                 when == DESTROYING ? "rank 1 destroyed its group during a call on its GPU"
                                    : "rank 1 died");
-    CHECK(when == DESTROYING || test_seconds() - t->common->when < 5);
+    CHECK(when == DESTROYING || test_is_within(t, 5));
     CHECK_OK(weft_group_subset(t->group, (int[]){0}, 1, NULL, &survivors));
     rig_group_works(&gpu, survivors);
     weft_group_destroy(survivors);
     finish(t, &gpu);
 }
 
+/* Rank 1's GPU is later than a dead rank would be given. */
 static void a_rank_may_leave_after_its_last_call(weft_test *t)
 {
     rig gpu = rig_open(t->rank);
 
     rig_group_works(&gpu, t->group);
     if (t->rank == 1)
-        rig_delay(gpu.stream, 0.2);
+        rig_delay(gpu.stream, 1.5);
     const weft_buffer data = rig_filled(&gpu, 1, 42 + t->rank);
     CHECK_OK(weft_broadcast(t->group, data, 0, NULL));
     CHECK_EQ(rig_read(&gpu, data), 42);

@@ -3,6 +3,8 @@
 
 #include "backend/hosts/collectives.h"
 
+#include <string.h>
+
 weft_status weft_hosts_run(void *state, const weft_call *call)
 {
     weft_net *net = state;
@@ -98,6 +100,12 @@ static bool hosts_is_gone(void *state, int rank)
     return weft_sentinel_is_gone(((weft_net *)state)->sentinel, rank);
 }
 
+static bool hosts_has_destroyed(void *state, int rank)
+{
+    const char *fate = weft_sentinel_fate(((weft_net *)state)->sentinel, rank);
+    return fate && strcmp(fate, WEFT_DESTROYED) == 0;
+}
+
 static int hosts_host_of(void *state, int rank)
 {
     return ((const weft_net *)state)->map.host_of[rank];
@@ -114,8 +122,8 @@ static void hosts_count_network(void *state, uint64_t *messages, uint64_t *bytes
 #define FUNCTIONS                                                                             \
     .run = weft_hosts_run, .try_refuse = hosts_try_refuse, .post = hosts_post,                \
     .exchange = hosts_exchange, .check = hosts_check, .abort = hosts_abort,                   \
-    .is_gone = hosts_is_gone, .host_of = hosts_host_of, .count_network = hosts_count_network, \
-    .leave = weft_hosts_leave, .close = weft_hosts_close
+    .is_gone = hosts_is_gone, .has_destroyed = hosts_has_destroyed, .host_of = hosts_host_of, \
+    .count_network = hosts_count_network, .leave = weft_hosts_leave, .close = weft_hosts_close
 
 const weft_backend weft_backend_hosts = {.name = "hosts", FUNCTIONS};
 const weft_backend weft_backend_ucx = {.name = "ucx", FUNCTIONS};

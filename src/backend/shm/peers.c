@@ -57,6 +57,11 @@ bool weft_peers_is_gone(const weft_peers *peers, int rank)
            (presence == WEFT_PRESENT && !weft_segment_is_held(peers->segment, rank));
 }
 
+bool weft_peers_has_departed(const weft_peers *peers, int rank)
+{
+    return atomic_load(&peers->commons->members[rank].presence) == WEFT_DEPARTED;
+}
+
 static weft_cast cast_of(const weft_peers *peers)
 {
     return (weft_cast){peers->rank, peers->size, peers->job_ranks};
@@ -72,8 +77,7 @@ void weft_peers_name(const weft_peers *peers, int rank, weft_text *text)
 
 weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during)
 {
-    const bool departed = atomic_load(&peers->commons->members[rank].presence) == WEFT_DEPARTED;
-    const char *fate = departed ? WEFT_DESTROYED : WEFT_DIED;
+    const char *fate = weft_peers_has_departed(peers, rank) ? WEFT_DESTROYED : WEFT_DIED;
     const weft_whole *whole = peers->whole;
 
     if (weft_peers_broken(peers))

@@ -47,6 +47,7 @@ weft_status weft_peers_break(weft_peers *peers, weft_status status);
 
 /* Whether `rank` has been in the group and is no more. It may make a system call. */
 bool weft_peers_is_gone(const weft_peers *peers, int rank);
+bool weft_peers_has_departed(const weft_peers *peers, int rank);
 
 /* Breaks the group because `rank` is gone. `during` names the call that needed it. */
 weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during);

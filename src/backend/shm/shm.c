@@ -100,6 +100,11 @@ static weft_status shm_abort(void *state, weft_status status)
     return weft_peers_break(&((shm *)state)->peers, status);
 }
 
+static bool shm_has_destroyed(void *state, int rank)
+{
+    return weft_peers_has_departed(&((shm *)state)->peers, rank);
+}
+
 static bool shm_is_gone(void *state, int rank)
 {
     return weft_peers_is_gone(&((shm *)state)->peers, rank);
@@ -134,6 +139,7 @@ const weft_backend weft_backend_shm = {
     .check = shm_check,
     .abort = shm_abort,
     .is_gone = shm_is_gone,
+    .has_destroyed = shm_has_destroyed,
     .leave = shm_leave,
     .close = shm_close,
 };
