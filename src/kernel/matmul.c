@@ -270,11 +270,13 @@ void WEFT_PER_ISA(weft_matmul_tile)(const weft_product_tile *tile, weft_matmul_s
     const size_t depth = tile->factors->depth;
     const size_t last = depth > 0 ? (depth - 1) / WEFT_STEP_DEPTH * WEFT_STEP_DEPTH : 0;
     const size_t end = tile->steps == WEFT_EARLY_STEPS ? last : depth;
-    const bool thin = weft_is_thin(tile->factors);
 
-    if (thin || (depth == 0 && tile->steps != WEFT_EARLY_STEPS))
+    if (weft_is_thin(tile->factors)) {
+        WEFT_PER_ISA(weft_thin_tile)(tile, scratch);
+        return;
+    }
+    if (depth == 0 && tile->steps != WEFT_EARLY_STEPS)
         start_sums(tile, tile->sums, tile->rows.count);
     for (size_t k = tile->steps == WEFT_LAST_STEP ? last : 0; k < end; k += WEFT_STEP_DEPTH)
-        (thin ? WEFT_PER_ISA(weft_thin_step)
-              : multiply_step)(tile, (weft_span){k, weft_min(WEFT_STEP_DEPTH, end - k)}, scratch);
+        multiply_step(tile, (weft_span){k, weft_min(WEFT_STEP_DEPTH, end - k)}, scratch);
 }

@@ -13,6 +13,8 @@ enum {
     WEFT_STEP_COLUMNS = 256,
     /* With no more rows, w is read where it lies: copying it would cost more than the product. */
     WEFT_THIN_ROWS = 12,
+    /* The tiles of such a product are wide, so that they read w in long runs. */
+    WEFT_THIN_COLUMNS = 2048,
     /* Of a delivery that a tile makes on the side: the most terms, and rows at once. */
     WEFT_MOST_PUT_OFF_TERMS = 2,
     WEFT_BAND_ROWS = 6,
@@ -20,6 +22,8 @@ enum {
      * would put them all into one set of the cache. */
     WEFT_SLAB_ROWS = 48,
     WEFT_SLAB_STRIDE = WEFT_STEP_DEPTH + WEFT_CACHE_LINE / sizeof(float),
+    /* Fewer rows fit with more of the depth, which keeps the runs of w long. */
+    WEFT_THIN_STEP_DEPTH = WEFT_STEP_DEPTH * WEFT_SLAB_ROWS / WEFT_THIN_ROWS,
 };
 
 /* x is [rows, depth] and w is [depth, columns]. The strides are filled in. */
@@ -69,7 +73,8 @@ typedef enum weft_steps { WEFT_ALL_STEPS, WEFT_EARLY_STEPS, WEFT_LAST_STEP } wef
 typedef struct weft_product_tile {
     const weft_factors *factors;
     weft_span rows;
-    /* They start at a panel. Unless the product is thin, they are at most WEFT_STEP_COLUMNS. */
+    /* They start at a panel. They are at most WEFT_STEP_COLUMNS, or WEFT_THIN_COLUMNS if it is
+     * thin. */
     weft_span columns;
     float *sums; /* the result, in rows that are rounded up to whole panels */
     size_t stride;

@@ -34,17 +34,20 @@ typedef struct slab {
     size_t stride;
 } slab;
 
-/* At most WEFT_SLAB_ROWS rows of one step of x: where they lie if they can be read there. */
+/* As many rows of one step of x as the slab holds: where they lie if they can be read there. */
 WEFT_INLINE slab read_slab(const weft_factors *factors, weft_span rows, weft_span depth,
                            weft_matmul_scratch *scratch)
 {
     const weft_matrix x = weft_matrix_from(factors->x, factors->dtype, rows.start, depth.start);
 
-    if (factors->dtype == WEFT_FLOAT32 && x.column_stride == 1 && x.row_stride >= 0)
+    if (factors->dtype == WEFT_FLOAT32 && x.column_stride == 1 && x.row_stride >= 0 &&
+        !weft_is_thin(factors))
         return (slab){x.data, (size_t)x.row_stride};
+    const size_t stride =
+        WEFT_SLAB_STRIDE + (weft_is_thin(factors) ? WEFT_THIN_STEP_DEPTH - WEFT_STEP_DEPTH : 0);
     WEFT_PER_ISA(weft_gather_floats)
-    (factors->dtype, scratch->slab, WEFT_SLAB_STRIDE, x, rows.count, depth.count);
-    return (slab){scratch->slab, WEFT_SLAB_STRIDE};
+    (factors->dtype, scratch->slab, stride, x, rows.count, depth.count);
+    return (slab){scratch->slab, stride};
 }
 
 /* The columns of `product` from `column` on, which are whole panels. */
@@ -60,8 +63,6 @@ WEFT_INLINE void multiply_panels(const weft_product *product, weft_format format
 void WEFT_PER_ISA(weft_copy_panels)(const weft_factors *factors, weft_span depth, weft_span columns,
                                     float *panels);
 
-/* Adds one step of a thin product to its tile. */
-void WEFT_PER_ISA(weft_thin_step)(const weft_product_tile *tile, weft_span depth,
-                                  weft_matmul_scratch *scratch);
+void WEFT_PER_ISA(weft_thin_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch);
 
 #endif

@@ -1,15 +1,24 @@
-/* Products of a few rows, as in decoding. Memory bounds them, so they read w once, in its own type
- * and in the order in which it lies. */
+/* Products of a few rows, as in decoding. Memory bounds them, so they read w once, in its own type,
+ * as a few long streams side by side: that is what memory delivers fastest. */
 #include "kernel/matmul_steps.h"
 
 enum {
-    /* Rows of w that are read side by side: as many streams as the hardware follows well. They
-     * often fall into one set of a cache of 8 ways, where x and the sums need room too. */
-    STREAMS = 6,
-    /* The dot products that are kept in registers. */
+    /* Streams often fall into one set of a cache of 8 ways, where x and the sums need room too. */
+    ROW_STREAMS = 6,
+    /* Of a packed weight, and how much of its depth one gives in its turn. */
+    PANEL_STREAMS = 4,
+    PANEL_TURN = 16,
+    /* The dot products that are kept in registers. Each column is a stream. */
     DOT_ROWS = 3,
     DOT_COLUMNS = 4,
+    /* The rows of y are often a power of two apart, and so in one set too. */
+    SUMS_STRIDE = WEFT_THIN_COLUMNS + 5 * WEFT_PANEL_COLUMNS,
+    /* In the scratch memory's panels, of which one is needed. */
+    SUMS_START = WEFT_THIN_STEP_DEPTH * WEFT_PANEL_COLUMNS,
 };
+
+_Static_assert(SUMS_START + WEFT_THIN_ROWS * SUMS_STRIDE <= WEFT_STEP_DEPTH * WEFT_STEP_COLUMNS,
+               "the sums fit");
 
 WEFT_INLINE weft_product product_of(const weft_product_tile *tile, slab x, size_t depth)
 {
@@ -24,31 +33,88 @@ WEFT_INLINE weft_product product_of(const weft_product_tile *tile, slab x, size_
                           .add = true};
 }
 
+WEFT_INLINE void multiply_rows(weft_product product, weft_format format, size_t rows)
+{
+    product.rows = rows;
+    multiply_panels(&product, format, 0);
+}
+
+/* The blocks are so shallow that their loops must know the depth, and at best the rows. */
+WEFT_INLINE void multiply_shallow(weft_dtype dtype, weft_product product, size_t panel_stride,
+                                  size_t depth)
+{
+    const weft_format format = {dtype, panel_stride};
+
+    product.depth = depth;
+    product.add = true;
+    product.rescale = NULL;
+    if (product.rows == 1)
+        multiply_rows(product, format, 1);
+    else if (product.rows == 2)
+        multiply_rows(product, format, 2);
+    else
+        multiply_panels(&product, format, 0);
+}
+
 WEFT_INLINE void multiply_typed(weft_dtype dtype, const weft_product *product, size_t panel_stride)
 {
     multiply_panels(product, (weft_format){dtype, panel_stride}, 0);
 }
 
-__attribute__((noinline)) static void sweep(weft_dtype dtype, weft_product product,
-                                            size_t panel_stride, size_t rows_at_once)
+/* The depth from `done` on. */
+__attribute__((noinline)) static void multiply_rest(weft_dtype dtype, weft_product product,
+                                                    size_t panel_stride, size_t done)
 {
-    for (size_t left = product.depth; left > 0; left -= product.depth) {
-        product.depth = weft_min(left, rows_at_once);
+    product.depth -= done;
+    product.a += done;
+    product.b = (const char *)product.b + done * product.b_stride * weft_element_bytes(dtype);
+    if (product.depth > 0)
         WITH_CONSTANT_TYPE(multiply_typed, dtype, &product, panel_stride);
-        product.a += product.depth;
-        product.b =
-            (const char *)product.b + product.depth * product.b_stride * weft_element_bytes(dtype);
+}
+
+/* Each stream is a part of the depth, and gives a row at a time. */
+__attribute__((noinline)) static void stream_rows(weft_dtype dtype, const weft_product *whole)
+{
+    const size_t part = whole->depth / ROW_STREAMS;
+    weft_product product = *whole;
+
+    product.a_depth_stride = part;
+    product.b_stride = part * whole->b_stride;
+    for (size_t k = 0; k < part; k++, product.a++) {
+        product.b = (const char *)whole->b + k * whole->b_stride * weft_element_bytes(dtype);
+        WITH_CONSTANT_TYPE(multiply_shallow, dtype, product, WEFT_PANEL_COLUMNS, ROW_STREAMS);
     }
+    multiply_rest(dtype, *whole, WEFT_PANEL_COLUMNS, part * ROW_STREAMS);
+}
+
+/* Each stream is a panel. */
+__attribute__((noinline)) static void stream_panels(weft_dtype dtype, const weft_product *whole,
+                                                    size_t panel_stride)
+{
+    weft_product product = *whole;
+    size_t k = 0;
+
+    product.a_depth_stride = 1;
+    product.b_stride = WEFT_PANEL_COLUMNS;
+    for (; k + PANEL_TURN <= whole->depth; k += PANEL_TURN, product.a += PANEL_TURN) {
+        product.b = (const char *)whole->b + k * WEFT_PANEL_COLUMNS * weft_element_bytes(dtype);
+        WITH_CONSTANT_TYPE(multiply_shallow, dtype, product, panel_stride, PANEL_TURN);
+    }
+    multiply_rest(dtype, *whole, panel_stride, k);
 }
 
 static void sweep_packed(const weft_product_tile *tile, slab x, weft_span depth)
 {
+    enum { COLUMNS = PANEL_STREAMS * WEFT_PANEL_COLUMNS };
     const weft_factors *factors = tile->factors;
     weft_product product = product_of(tile, x, depth.count);
 
-    product.columns = padded_columns(tile);
-    product.b = weft_weight_from(factors, depth.start, tile->columns.start).data;
-    sweep(factors->dtype, product, factors->depth * WEFT_PANEL_COLUMNS, depth.count);
+    for (size_t column = 0; column < padded_columns(tile); column += COLUMNS) {
+        product.columns = weft_min(COLUMNS, padded_columns(tile) - column);
+        product.b = weft_weight_from(factors, depth.start, tile->columns.start + column).data;
+        product.c = tile->sums + column;
+        stream_panels(factors->dtype, &product, factors->depth * WEFT_PANEL_COLUMNS);
+    }
 }
 
 /* What cannot be read as vectors, such as the last columns, is copied to a panel first. */
@@ -62,7 +128,7 @@ static void sweep_rows(const weft_product_tile *tile, slab x, weft_span depth, f
         product.columns = tile->columns.count / WEFT_PANEL_COLUMNS * WEFT_PANEL_COLUMNS;
         product.b = w.data;
         product.b_stride = (size_t)w.row_stride;
-        sweep(factors->dtype, product, WEFT_PANEL_COLUMNS, STREAMS);
+        stream_rows(factors->dtype, &product);
     }
     for (size_t column = product.columns; column < tile->columns.count;
          column += WEFT_PANEL_COLUMNS) {
@@ -79,8 +145,8 @@ static void sweep_rows(const weft_product_tile *tile, slab x, weft_span depth, f
 typedef struct dots {
     slab x;
     const char *columns[DOT_COLUMNS]; /* of w, each dense */
-    ptrdiff_t ahead; /* bytes to the next block's columns, which are fetched meanwhile */
-    size_t depth;    /* whole vectors */
+    size_t apart;                     /* how many columns lie between them */
+    size_t depth;                     /* whole vectors */
     float *sums;
     size_t stride;
 } dots;
@@ -105,7 +171,7 @@ WEFT_INLINE void dot_block(weft_dtype dtype, const dots *d, size_t row, size_t r
 #pragma GCC unroll 4
         for (size_t j = 0; j < DOT_COLUMNS; j++) {
             const vec w = vec_widen(dtype, d->columns[j] + k * width);
-            __builtin_prefetch(d->columns[j] + k * width + d->ahead, 0, 2);
+
 #pragma GCC unroll 3
             for (size_t i = 0; i < rows; i++)
                 sums[i][j] += vec_load(x + i * d->x.stride + k) * w;
@@ -115,7 +181,7 @@ WEFT_INLINE void dot_block(weft_dtype dtype, const dots *d, size_t row, size_t r
     for (size_t i = 0; i < rows; i++)
 #pragma GCC unroll 4
         for (size_t j = 0; j < DOT_COLUMNS; j++)
-            d->sums[(row + i) * d->stride + j] += add_lanes(sums[i][j]);
+            d->sums[(row + i) * d->stride + j * d->apart] += add_lanes(sums[i][j]);
 }
 
 WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, slab x,
@@ -124,16 +190,16 @@ WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, sl
     const weft_matrix w = weft_weight_from(tile->factors, depth.start, tile->columns.start);
     const size_t rows = tile->rows.count, columns = tile->columns.count;
 
-    for (size_t column = 0; column < columns; column += DOT_COLUMNS) {
-        dots d = {x, .depth = depth.count, tile->sums + column, tile->stride};
-        size_t row = 0;
+    const size_t apart = weft_divide_up(columns, DOT_COLUMNS);
 
-        if (column + (size_t)2 * DOT_COLUMNS <= columns)
-            d.ahead = DOT_COLUMNS * w.column_stride * (ptrdiff_t)weft_element_bytes(dtype);
+    for (size_t column = 0; column < apart; column++) {
+        dots d = {x, .apart = apart, depth.count, tile->sums + column, tile->stride};
+        size_t row = 0;
 
         /* Beyond the last column it is repeated, into the padding of the sums. */
         for (size_t j = 0; j < DOT_COLUMNS; j++)
-            d.columns[j] = weft_matrix_from(w, dtype, 0, weft_min(column + j, columns - 1)).data;
+            d.columns[j] =
+                weft_matrix_from(w, dtype, 0, weft_min(column + j * apart, columns - 1)).data;
         for (; row + DOT_ROWS <= rows; row += DOT_ROWS)
             dot_block(dtype, &d, row, DOT_ROWS);
         if (rows - row == 2)
@@ -143,8 +209,8 @@ WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, sl
     }
 }
 
-void WEFT_PER_ISA(weft_thin_step)(const weft_product_tile *tile, weft_span depth,
-                                  weft_matmul_scratch *scratch)
+static void multiply_step(const weft_product_tile *tile, weft_span depth,
+                          weft_matmul_scratch *scratch)
 {
     const weft_factors *factors = tile->factors;
     slab x = read_slab(factors, tile->rows, depth, scratch);
@@ -162,4 +228,19 @@ void WEFT_PER_ISA(weft_thin_step)(const weft_product_tile *tile, weft_span depth
     }
     if (depth.count > 0)
         sweep_rows(tile, x, depth, scratch->panels);
+}
+
+void WEFT_PER_ISA(weft_thin_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
+{
+    const weft_span depth = {0, tile->factors->depth};
+    weft_product_tile own = *tile;
+
+    own.sums = scratch->panels + SUMS_START;
+    own.stride = SUMS_STRIDE;
+    start_sums(&own, own.sums, own.rows.count);
+    for (size_t k = 0; k < depth.count; k += WEFT_THIN_STEP_DEPTH)
+        multiply_step(&own, weft_span_window(depth, k, WEFT_THIN_STEP_DEPTH), scratch);
+    for (size_t row = 0; row < own.rows.count; row++)
+        memcpy(tile->sums + row * tile->stride, own.sums + row * own.stride,
+               padded_columns(tile) * sizeof(float));
 }

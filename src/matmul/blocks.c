@@ -1,17 +1,13 @@
 #include "matmul/blocks.h"
 
-enum {
-    /* A thin product's strips are wide, so that it reads w in long runs. */
-    THIN_STRIP_COLUMNS = 2048,
-    /* Narrower parts would spend their time reading x. */
-    LEAST_PART_COLUMNS = 64,
-};
+/* Narrower parts would spend their time reading x. */
+enum { LEAST_PART_COLUMNS = 64 };
 
 _Static_assert(WEFT_PIECE_GRAIN % WEFT_STEP_COLUMNS == 0, "pieces cut full strips between rows");
 
 static size_t strip_columns(const weft_factors *factors)
 {
-    return weft_is_thin(factors) ? THIN_STRIP_COLUMNS : WEFT_STEP_COLUMNS;
+    return weft_is_thin(factors) ? WEFT_THIN_COLUMNS : WEFT_STEP_COLUMNS;
 }
 
 static size_t blocks_in_strip(const weft_factors *factors)

@@ -57,6 +57,32 @@ static void local_products_match_float64(weft_test *t)
     }
 }
 
+/* Deeper than a thin step, with some depth and columns left over by every way of streaming. */
+static void a_thin_row_has_the_same_bits_in_any_batch(weft_test *t)
+{
+    enum { K = WEFT_THIN_STEP_DEPTH + 23, N = 83 };
+    const weft_dtype dtype = dtypes[t->parameter % WEFT_COUNT_OF(dtypes)];
+    const size_t row_bytes = N * weft_dtype_size(dtype);
+    float first[N];
+
+    setenv("WEFT_ISA", weft_isa_available(t->parameter), true);
+    for (test_layout layout = 0; layout < TEST_LAYOUTS; layout++) {
+        const test_shape shape = {WEFT_THIN_ROWS, K, N, true, .w = layout};
+        test_products *p = test_products_make(0, 1, dtype, TEST_ALL_ROWS, &shape, 1);
+        weft_matmul_problem *problem = &p->problems[0];
+
+        CHECK_OK(weft_matmul(&p->args, NULL));
+        memcpy(first, problem->y.data, row_bytes);
+        test_products_check(p);
+        for (problem->m = 1; problem->m < WEFT_THIN_ROWS; problem->m++) {
+            memset(problem->y.data, 0, row_bytes);
+            CHECK_OK(weft_matmul(&p->args, NULL));
+            CHECK(memcmp(first, problem->y.data, row_bytes) == 0);
+        }
+        test_products_free(p);
+    }
+}
+
 static void all_reduce_matches_float64(weft_test *t)
 {
     test_products *p;
@@ -257,8 +283,10 @@ static void the_counters_see_the_sums(weft_test *t)
 
 int main(void)
 {
-    for (size_t isa = 0; weft_isa_available(isa); isa++)
+    for (size_t isa = 0; weft_isa_available(isa); isa++) {
         RUN(local_products_match_float64, 1, .parameter = isa, .no_group = true);
+        RUN(a_thin_row_has_the_same_bits_in_any_batch, 1, .parameter = isa, .no_group = true);
+    }
     for (int ranks = 1; ranks <= 4; ranks++) {
         RUN(all_reduce_matches_float64, ranks);
         RUN(reduce_scatter_matches_float64, ranks);
