@@ -32,28 +32,31 @@ static weft_block take_block(const weft_products *products, weft_span *rest, wef
 }
 
 /* A piece is too small to share between threads, and must be whole rows. */
-static bool computes_in_place(const weft_products *products, const weft_block *block)
+static bool computes_in_place(const weft_products *products, const weft_block *block,
+                              weft_span span)
 {
-    return products->threads == 1 && !weft_is_thin(&block->problem->factors) &&
-           block->stride == WEFT_STEP_COLUMNS;
+    return products->threads == 1 &&
+           (span.count == block->place.count ||
+            (!weft_is_thin(&block->problem->factors) && block->stride == WEFT_STEP_COLUMNS));
 }
 
-/* A copy of w pays only if it serves the whole block. So the block's first span takes the early
- * steps for all rows, and each span then adds the last step where it travels from. */
+/* A copy of w pays only if it serves the whole block. So if that takes several spans, the first
+ * takes the early steps for all rows, and each then adds the last step where it travels from. */
 static void compute_in_place(fusion *self, const weft_block *block, weft_span span, float *to,
                              bool joins)
 {
     weft_matmul_kernel *matmul = self->products->kernels->matmul;
     const size_t skipped = span.start - block->place.start;
+    const bool whole = span.count == block->place.count;
     weft_product_tile tile = {&block->problem->factors, block->rows,   block->columns,
                               self->workspace.sums,     block->stride, WEFT_EARLY_STEPS,
                               .backlog = &self->backlog};
 
-    if (skipped == 0)
+    if (skipped == 0 && !whole)
         matmul(&tile, self->workspace.scratch);
     tile.rows = weft_span_window(block->rows, skipped / block->stride, span.count / block->stride);
     tile.sums = to;
-    tile.steps = WEFT_LAST_STEP;
+    tile.steps = whole ? WEFT_ALL_STEPS : WEFT_LAST_STEP;
     tile.early_sums = self->workspace.sums + skipped;
     tile.joins = joins;
     tile.has_panels = skipped > 0;
@@ -77,7 +80,7 @@ static void produce(void *context, weft_span piece, float *to)
 
     for (weft_span rest = piece, span; rest.count > 0; to += span.count) {
         const weft_block block = take_block(self->products, &rest, &span);
-        if (computes_in_place(self->products, &block))
+        if (computes_in_place(self->products, &block, span))
             compute_in_place(self, &block, span, to, false);
         else
             copy_from_wave(self, span, to);
