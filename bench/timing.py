@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import statistics
 import sys
 import time
@@ -66,12 +67,10 @@ def race(
 
 
 def rounds_of(rivals: Mapping[str, Callable[[], object]], count: int) -> list[dict[str, float]]:
-    """Each round's seconds. The order alternates, so that nobody always follows the same rival."""
-    orders = dict(rivals), dict(reversed(list(rivals.items())))
-    return [
-        {name: time_once(run, 1) for name, run in orders[index % 2].items()}
-        for index in range(count)
-    ]
+    """Each round's seconds. The order is shuffled, since each inherits the last one's caches."""
+    dice = random.Random(0)  # the same on all ranks
+    orders = (dice.sample(list(rivals), len(rivals)) for _ in range(count))
+    return [{name: time_once(rivals[name], 1) for name in order} for order in orders]
 
 
 def rounds_with_peak(

@@ -90,7 +90,11 @@ WEFT_INLINE void fetch_panel(const band *from, size_t rows, size_t column)
 {
     const ptrdiff_t stride = (ptrdiff_t)(from->stride * sizeof(float));
 
-    fetch_lines(from->y + column * weft_element_bytes(from->dtype), from->y_stride, rows, true);
+    /* Only as far as the second-level cache: in the first, the rows of y often share one set. */
+#pragma GCC unroll 6
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++)
+        __builtin_prefetch(
+            from->y + row * from->y_stride + column * weft_element_bytes(from->dtype), 0, 2);
     fetch_lines(from->first + column, stride, rows, from->reuses);
     if (from->adds)
         fetch_lines(from->last + column, stride, rows, false);
