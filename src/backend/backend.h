@@ -69,7 +69,7 @@ typedef struct weft_backend {
     /* Breaks the group with this thread's last error, and returns the first cause. */
     weft_status (*abort)(void *state, weft_status status);
     bool (*is_gone)(void *state, int rank);
-    /* Of a rank that is gone: it did not just die or exit. */
+    /* Whether a rank that is gone destroyed its group, instead of dying or exiting. */
     bool (*has_destroyed)(void *state, int rank);
     /* Optional: the number of a rank's host. Without it all ranks are on host 0. */
     int (*host_of)(void *state, int rank);

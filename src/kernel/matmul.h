@@ -73,8 +73,7 @@ typedef enum weft_steps { WEFT_ALL_STEPS, WEFT_EARLY_STEPS, WEFT_LAST_STEP } wef
 typedef struct weft_product_tile {
     const weft_factors *factors;
     weft_span rows;
-    /* They start at a panel. They are at most WEFT_STEP_COLUMNS, or WEFT_THIN_COLUMNS if it is
-     * thin. */
+    /* They start at a panel, and are at most WEFT_STEP_COLUMNS, or if thin WEFT_THIN_COLUMNS. */
     weft_span columns;
     float *sums; /* the result, in rows that are rounded up to whole panels */
     size_t stride;

@@ -34,7 +34,8 @@ typedef struct slab {
     size_t stride;
 } slab;
 
-/* As many rows of one step of x as the slab holds: where they lie if they can be read there. */
+/* As many rows of one step of x as the slab holds: where they lie if they can be read there. A thin
+ * product reads them at many depths at once, so it needs the slab's padding. */
 WEFT_INLINE slab read_slab(const weft_factors *factors, weft_span rows, weft_span depth,
                            weft_matmul_scratch *scratch)
 {

@@ -11,9 +11,9 @@ enum {
     /* The dot products that are kept in registers. Each column is a stream. */
     DOT_ROWS = 3,
     DOT_COLUMNS = 4,
-    /* The rows of y are often a power of two apart, and so in one set too. */
+    /* The sums are kept apart from y, whose rows would often fall into one set too. */
     SUMS_STRIDE = WEFT_THIN_COLUMNS + 5 * WEFT_PANEL_COLUMNS,
-    /* In the scratch memory's panels, of which one is needed. */
+    /* They lie in the scratch memory's panels, behind the only one that is needed. */
     SUMS_START = WEFT_THIN_STEP_DEPTH * WEFT_PANEL_COLUMNS,
 };
 
@@ -189,7 +189,6 @@ WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, sl
 {
     const weft_matrix w = weft_weight_from(tile->factors, depth.start, tile->columns.start);
     const size_t rows = tile->rows.count, columns = tile->columns.count;
-
     const size_t apart = weft_divide_up(columns, DOT_COLUMNS);
 
     for (size_t column = 0; column < apart; column++) {
