@@ -183,8 +183,10 @@ static void an_idle_blocking_call_stays_in_user_space(weft_test *t)
 
     test_group_works(t->group);
     forbid_system_calls();
-    for (int i = 0; i < 1000; i++) /* CHECK_OK may sleep */
+    for (int i = 0; i < 1000; i++) { /* CHECK_OK may sleep */
         CHECK_EQ(weft_all_reduce(t->group, INT32(value), INT32(value), WEFT_SUM, NULL), WEFT_OK);
+        CHECK_EQ(value, 1);
+    }
     _Exit(EXIT_SUCCESS);
 }
 
