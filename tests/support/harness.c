@@ -135,7 +135,7 @@ void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
     launch ranks[TEST_MAX_RANKS];
     pid_t pids[TEST_MAX_RANKS];
 
-    if (only && !strstr(name, only))
+    if ((only && !strstr(name, only)) || (setup.full && !test_is_full()))
         return;
     stall_ms = test_setting("WEFT_TEST_STALL_MS", 0);
     test_common *common =
@@ -163,6 +163,11 @@ void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
     }
     test_store_destroy(store);
     munmap(common, sizeof *common);
+}
+
+bool test_is_full(void)
+{
+    return getenv("WEFT_TEST_FULL") != NULL;
 }
 
 int test_finish(void)

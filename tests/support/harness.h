@@ -36,12 +36,16 @@ typedef struct test_setup {
     uint64_t parameter;
     bool processes;    /* even under the thread sanitizer, where ranks are otherwise threads */
     bool no_group;     /* the test makes its own */
+    bool full;         /* runs only in a full run */
     const char *hosts; /* as WEFT_TEST_HOSTS, which it overrides: see support/hosts.h */
 } test_setup;
 
 void test_run(const char *name, void (*test)(weft_test *), test_setup setup);
 
 #define RUN(test, ...) test_run(#test, test, (test_setup){.ranks = __VA_ARGS__})
+
+/* Whether WEFT_TEST_FULL is set, as by `.ci/run full`. Slow cases run only then. */
+bool test_is_full(void);
 
 /* Prints the totals and returns the program's exit status. */
 int test_finish(void);

@@ -23,14 +23,13 @@ bool test_over_network(void)
 bool test_takes_case(size_t index, size_t stride)
 {
     const char *hosts = getenv("WEFT_TEST_HOSTS");
-    return !hosts || getenv("WEFT_TEST_FULL") ||
-           index % stride == weft_hash_text(0, hosts) % stride;
+    return !hosts || test_is_full() || index % stride == weft_hash_text(0, hosts) % stride;
 }
 
 bool test_takes_size(int ranks)
 {
     const char *hosts = getenv("WEFT_TEST_HOSTS");
-    return !hosts || getenv("WEFT_TEST_FULL") ||
+    return !hosts || test_is_full() ||
            ranks == (strcmp(hosts, "ucx") == 0 ? 3 : (int)strlen(hosts));
 }
 
