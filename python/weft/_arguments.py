@@ -41,6 +41,8 @@ def _describe_ndarray(data: Array, name: str, written: bool) -> tuple[Buffer, in
             raise InvalidArgumentError(f"{name} holds Python objects, which cannot be sent")
         known_as = dtype.name if dtype.isnative else "swapped"
         _numpy_types[dtype] = element_type(known_as, dtype.itemsize)
+    if type(data) is not np.ndarray and np.ma.is_masked(data):
+        raise InvalidArgumentError(f"{name} has masked elements, but a mask cannot be sent")
     if not data.flags.c_contiguous:
         raise InvalidArgumentError(f"{name} has strides {data.strides}, but must be contiguous")
     if written and not data.flags.writeable:

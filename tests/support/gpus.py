@@ -3,7 +3,8 @@
 A simulated tensor lies in host memory that the stand-in for CUDA and NCCL takes as its own, and
 says that it is on a GPU. An operator on it waits for the current stream, and only for that, as a
 kernel would. Once it is freed, its memory is overwritten as early as the caching allocator could
-reuse it. weft itself is untouched: what is replaced is the little that it uses of `torch.cuda`.
+reuse it. weft is told to take the class for ordinary, and the little that it uses of `torch.cuda`
+is replaced.
 """
 
 import contextlib
@@ -21,6 +22,8 @@ import pytest
 import torch
 from ranks import ROOT
 from torch.utils._pytree import tree_map_only
+
+from weft.torch._tensors import ORDINARY
 
 _Value = typing.TypeVar("_Value")
 REAL = os.environ.get("WEFT_TEST_GPUS") == "real"
@@ -123,6 +126,7 @@ class SimulatedGpu:
         self.current = self.new_stream()
 
         SimulatedTensor.gpu = self
+        ORDINARY.add(SimulatedTensor)
         torch._C._cuda_getCurrentRawStream = lambda _device: self.current.cuda_stream
         torch.cuda.is_initialized = lambda: True
         torch.cuda.current_device = lambda: rank

@@ -5,24 +5,18 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from weft._arguments import count_matrix, integer
-from weft.torch._call import profiled
+from weft.torch._call import Call, is_intercepted, taking_turn
 from weft.torch._groups import AnyGroup, name_of, named, place_in, weft_group
 from weft.torch._support import keep_in_order
-from weft.torch._tensors import check_dense
+from weft.torch._tensors import check_no_tangent, values_of
 from weft.torch._work import TorchWork
-
-
-def _check_tensors(**tensors: Any) -> None:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise ValueError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
-        check_dense(tensor, name)
 
 
 @torch.library.custom_op("weft::all_to_all", mutates_args=())
@@ -30,16 +24,17 @@ def _all_to_all(
     input: Tensor, output_splits: list[int], input_splits: list[int], group_name: str
 ) -> Tensor:
     group = weft_group(named(group_name))
-    if input.ndim == 0 or sum(input_splits) != len(input) or min(output_splits, default=0) < 0:
-        group.refuse(
-            "all_to_all",
-            f"the input's shape is {list(input.shape)}, which does not fit the splits "
-            f"{input_splits} and {output_splits}",
-        )
-    output = _all_to_all_shape(input, output_splits, input_splits, group_name)
+    with group._refusing("all_to_all"):
+        input = values_of(input, "input").contiguous()
+        if input.ndim == 0 or sum(input_splits) != len(input) or min(output_splits, default=0) < 0:
+            raise ValueError(
+                f"the input's shape is {list(input.shape)}, which does not fit the splits "
+                f"{input_splits} and {output_splits}"
+            )
+        output = _all_to_all_shape(input, output_splits, input_splits, group_name)
     row = math.prod(input.shape[1:])
     group.all_to_all(
-        input.contiguous(),
+        input,
         output,
         [n * row for n in input_splits],
         [n * row for n in output_splits],
@@ -74,12 +69,24 @@ def all_to_all(
     group: AnyGroup = None,
 ) -> Tensor:
     """`all_to_all_single` that returns its output, and has a gradient. Splits count rows."""
+    if torch.compiler.is_compiling():
+        return _call_all_to_all(input, output_split_sizes, input_split_sizes, group)
+    with taking_turn(weft_group(group), "all_to_all"):
+        if not isinstance(input, Tensor):
+            raise ValueError(f"input is a {type(input).__name__}, but must be a tensor")
+        check_no_tangent(input)
+        for split in (*(output_split_sizes or ()), *(input_split_sizes or ())):
+            integer(split, "a split size", 64)
+        return _call_all_to_all(input, output_split_sizes, input_split_sizes, group)
+
+
+def _call_all_to_all(
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None,
+    input_split_sizes: Sequence[int] | None,
+    group: AnyGroup,
+) -> Tensor:
     _, size = place_in(group)
-    if not torch.compiler.is_compiling():  # the operator's schema would refuse on this rank alone
-        with weft_group(group)._refusing("all_to_all"):
-            _check_tensors(input=input)
-            for split in (*(output_split_sizes or ()), *(input_split_sizes or ())):
-                integer(split, "a split size", 64)
     even = [(input.shape[0] if input.ndim else 0) // size] * size
     output: Tensor = _all_to_all(
         input,
@@ -95,11 +102,11 @@ def _all_to_all_vc(
     output: Tensor, input: Tensor, matrix: list[int], rank: int, group_name: str
 ) -> Tensor:
     """What `output` becomes. `matrix` is flat."""
-    size = math.isqrt(len(matrix))
-    result = output.clone(memory_format=torch.contiguous_format)
-    weft_group(named(group_name)).all_to_all_vc(
-        input.contiguous(), result, [matrix[i * size : (i + 1) * size] for i in range(size)]
-    )
+    size, group = math.isqrt(len(matrix)), weft_group(named(group_name))
+    with group._refusing("all_to_all_vc"):
+        input = values_of(input, "input").contiguous()
+        result = values_of(output, "output").clone(memory_format=torch.contiguous_format)
+    group.all_to_all_vc(input, result, [matrix[i * size : (i + 1) * size] for i in range(size)])
     return result
 
 
@@ -146,18 +153,27 @@ def all_to_all_vc(
     Under `torch.compile` the matrix is nested lists.
     """
     if not _needs_operator(output, input):
-        with profiled("all_to_all_vc"):
-            work = weft_group(group).all_to_all_vc(input, output, matrix, async_op=async_op)
-        return None if work is None else TorchWork(work, [output])
+        ranks = weft_group(group)
+        with Call(ranks, "all_to_all_vc", SimpleNamespace(asyncOp=async_op)) as call:
+            src = call.read(input)
+            check_no_tangent(src)
+            # The output's tail keeps its values.
+            call.start(ranks.all_to_all_vc, src, call.update(output), matrix)
+        work = call.work([output])
+        return work if async_op else None
 
     rank, size = place_in(group)
     if torch.compiler.is_compiling():
         # Of a jagged matrix nothing is left, and the operator refuses that on every rank.
         square = all(len(row) == len(matrix) for row in matrix)
         flat = [count for row in matrix for count in row if square]
+        result = _all_to_all_vc(output, input, flat, rank, name_of(group))
     else:
-        with weft_group(group)._refusing("all_to_all_vc"):
-            _check_tensors(output=output, input=input)
+        with taking_turn(weft_group(group), "all_to_all_vc"):
+            if not is_intercepted():
+                values_of(output, "output", in_place=True)
+            check_no_tangent(input)
             flat = array("q", count_matrix(matrix, size, 1)).tolist()
-    output.copy_(_all_to_all_vc(output, input, flat, rank, name_of(group)))
+            result = _all_to_all_vc(output, input, flat, rank, name_of(group))
+    output.copy_(result)
     return TorchWork(None, [output]) if async_op else None

@@ -310,8 +310,9 @@ class WeftBackend(Backend):
         with Call(self.group, "all_to_all", opts) as call:
             sent = _elements(input, input_splits, self.group.size, "input")
             received = _elements(output, output_splits, self.group.size, "output")
-            source = input.detach().clone() if input.data_ptr() == output.data_ptr() else input
-            call.start(self.group.all_to_all, call.read(source), call.write(output), sent, received)
+            src, dst = call.read(input), call.write(output)
+            src = src.detach().clone() if src.data_ptr() == dst.data_ptr() else src
+            call.start(self.group.all_to_all, src, dst, sent, received)
         return call.work([output])
 
     # ---- Sends and receives

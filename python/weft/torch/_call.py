@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,32 @@ def profiled(name: str) -> contextlib.AbstractContextManager[object]:
     if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function(f"weft:{name}")
     return _UNPROFILED
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode is active. One that traces may rightly keep a call from weft."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+NO_VALUES = "PyTorch did not pass the call on: a tensor is meta, fake or otherwise without values"
+
+
+@contextlib.contextmanager
+def taking_turn(group: weft.Group, name: str) -> Generator[None]:
+    """For a block that calls a collective operator: refuses the call if that never reaches weft.
+
+    PyTorch's dispatcher may reject a tensor, or serve it with a kernel that only computes shapes.
+    The other ranks would then pair their call with this rank's next.
+    """
+    before = group.counters.collectives
+    try:
+        yield
+    except Exception as error:
+        if group.counters.collectives == before:
+            group.refuse(name, error)
+        raise
+    if group.counters.collectives == before and not is_intercepted():
+        group.refuse(name, NO_VALUES)
 
 
 class Call(Staging):

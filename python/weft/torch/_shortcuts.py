@@ -11,7 +11,6 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import weft
@@ -19,33 +18,18 @@ from weft import _core
 from weft._arguments import NO_BUFFER, Buffer
 from weft._streams import HOST
 from weft.torch._backend import OPS
+from weft.torch._tensors import host_buffer
 
-_TYPES = {
-    getattr(torch, name): code
-    for name, code in _core.DTYPES.items()
-    if name != "bytes" and "float8" not in name
-}
 _OPS = {op.value: _core.OPS[name] for op, name in OPS.items()}
-_ORDINARY = (Tensor, torch.nn.Parameter)
-_STRIDED = torch.strided
 
 Shortcut = Callable[..., bool]
-
-
-def _buffer(tensor: Tensor) -> Buffer | None:
-    if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.layout is not _STRIDED:
-        return None
-    code = _TYPES.get(tensor.dtype)
-    if code is None or not tensor.is_contiguous() or tensor.is_neg():
-        return None
-    return tensor.data_ptr(), tensor.numel(), code
 
 
 def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
     """Of tensors that have the size and type of `like`, and lie apart from it and each other."""
     addresses = [like[0]]
     for part in parts:
-        block = _buffer(part)
+        block = host_buffer(part)
         if block is None or block[1] != like[1] or block[2] != like[2]:
             return None
         addresses.append(block[0])
@@ -58,9 +42,9 @@ def _for_tensors(name: str, reduces: bool = False, rooted: bool = False) -> Shor
 
     def shortcut(group: weft.Group, *args: Any) -> bool:
         if len(args) == 3:
-            dst, src = _buffer(args[0]), _buffer(args[1])
+            dst, src = host_buffer(args[0]), host_buffer(args[1])
         else:
-            dst = src = _buffer(args[0][0]) if len(args[0]) == 1 else None
+            dst = src = host_buffer(args[0][0]) if len(args[0]) == 1 else None
         op = _OPS.get(args[-1].reduceOp.op.value) if reduces else 0
         root = args[-1].rootRank if rooted else 0
         if src is None or dst is None or op is None or not 0 <= root < group.size:
@@ -77,7 +61,7 @@ def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortc
 
     def shortcut(group: weft.Group, outputs: list[Any], inputs: list[Any], opts: Any) -> bool:
         own, lists = (outputs, inputs) if scatters else (inputs, outputs)
-        single = _buffer(own[0]) if len(own) == 1 else None
+        single = host_buffer(own[0]) if len(own) == 1 else None
         op = _OPS.get(opts.reduceOp.op.value) if reduces else 0
         root = opts.rootRank if rooted else 0
         if single is None or op is None or not 0 <= root < group.size:
@@ -110,7 +94,7 @@ def _all_to_all(
     input_splits: list[int],
     _opts: Any,
 ) -> bool:
-    src, dst, size = _buffer(input), _buffer(output), group.size
+    src, dst, size = host_buffer(input), host_buffer(output), group.size
     if output_splits or input_splits or not (src and dst and input.ndim and output.ndim):
         return False
     if src[0] == dst[0] or input.shape[0] % size or output.shape[0] % size:

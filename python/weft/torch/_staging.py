@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from weft.torch._tensors import check_dense, is_plain
+from weft.torch._tensors import is_plain, values_of
 
 # The caller's tensors, each with the stand-in that gets its result.
 Copies: TypeAlias = Sequence[tuple[Tensor, Tensor]]
@@ -38,31 +38,32 @@ class Staging:
         return torch.float32 if self._reduces and _is_float8(tensor) else tensor.dtype
 
     def _usable(self, tensor: Tensor) -> bool:
-        check_dense(tensor, "a tensor")
         return is_plain(tensor) and not (self._reduces and _is_float8(tensor))
 
     def read(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy that weft can read."""
+        tensor = values_of(tensor, "an input")
         if self._usable(tensor):
             return tensor
         return tensor.new_empty(tensor.shape, dtype=self._dtype_for(tensor)).copy_(tensor.detach())
 
     def write(self, tensor: Tensor) -> Tensor:
         """The tensor, or a stand-in that is copied to it in the end."""
+        tensor = values_of(tensor, "an output", in_place=True)
         return tensor if self._usable(tensor) else self.write_all([tensor])
 
     def update(self, tensor: Tensor) -> Tensor:
+        tensor = values_of(tensor, "the tensor", in_place=True)
+        if self._usable(tensor):
+            return tensor
         stand_in = self.read(tensor)
-        if stand_in is not tensor:
-            self._copies.append((tensor, stand_in))
+        self._copies.append((tensor, stand_in))
         return stand_in
 
     def _joined(
         self, tensors: Sequence[Tensor], rows: int
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """Room for the tensors, and each one's part of it. Row i has block i of every tensor."""
-        for tensor in tensors:
-            check_dense(tensor, "a tensor")
         dtypes = [self._dtype_for(tensor) for tensor in tensors]
         mixed = len(set(dtypes)) > 1
         if mixed and self._reduces:
@@ -82,12 +83,13 @@ class Staging:
 
     def read_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
         """The tensors' elements, one tensor after the other in each of `rows`."""
-        joined, parts = self._joined(tensors, rows)
+        joined, parts = self._joined([values_of(each, "an input") for each in tensors], rows)
         for tensor, part in parts:
             part.copy_(tensor.detach().reshape(part.shape))
         return joined
 
     def write_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
-        joined, parts = self._joined(tensors, rows)
+        outputs = [values_of(each, "an output", in_place=True) for each in tensors]
+        joined, parts = self._joined(outputs, rows)
         self._copies += parts
         return joined

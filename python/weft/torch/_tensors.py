@@ -1,4 +1,4 @@
-"""Tensors as buffers. Importing this lets any weft.Group take them."""
+"""From a tensor to its values in memory. Importing this lets any weft.Group take tensors."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from weft import _core
 from weft._arguments import DESCRIBERS, Buffer, element_type
@@ -19,26 +21,153 @@ FLOAT_TYPES = {
     getattr(torch, name): _core.DTYPES[name] for name in ("float32", "bfloat16", "float16")
 }
 
+# The classes whose memory is known to hold their values.
+ORDINARY = {Tensor, torch.nn.Parameter}
+
+
+def values_of(tensor: Tensor, name: str, *, in_place: bool = False) -> Tensor:
+    """An ordinary tensor whose memory, read by its strides, holds the values of `tensor`.
+
+    Every tensor passes through here before C gets its address. The result may be a copy, and
+    gradients flow through it. What has no such values raises, under `name`.
+
+    With `in_place` the result is never a copy, so that it can be written. It may then still have a
+    lazy sign: write it with PyTorch's operators unless it `is_plain`.
+    """
+    if type(tensor) not in ORDINARY:
+        tensor = _unwrap(tensor, name, in_place)
+    if not tensor.is_cpu and not tensor.is_cuda:
+        raise InvalidArgumentError(f"{name} is on {tensor.device}, but must be on the CPU or CUDA")
+    if kind := _special_kind(tensor):
+        raise InvalidArgumentError(f"{name} is {kind}, but must be dense")
+    if tensor._is_zerotensor():
+        if in_place:
+            raise InvalidArgumentError(f"{name} is a zero tensor, but must have memory")
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    _check_storage(tensor, name)
+    if not in_place:
+        return tensor.resolve_conj().resolve_neg()
+    if _overlaps_itself(tensor):
+        raise InvalidArgumentError(
+            f"{name} has shape {list(tensor.shape)} and strides {tensor.stride()}, but its "
+            "elements must not share memory"
+        )
+    return tensor
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the memory of a result of `values_of`, read in order, is its elements."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether the tensor's class runs the operators, and so alone knows what its values are."""
+    kind = type(tensor)
+    return kind not in ORDINARY and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def check_no_tangent(*tensors: Tensor) -> None:
+    """For operators, which would drop it."""
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise InvalidArgumentError("a tensor has a tangent, but gradients go only backwards")
+
+
+def _unwrap(tensor: Tensor, name: str, in_place: bool) -> Tensor:
+    kind = type(tensor).__name__
+    if not isinstance(tensor, Tensor):
+        raise InvalidArgumentError(f"{name} is a {kind}, but must be a tensor")
+    if isinstance(tensor, AsyncCollectiveTensor):
+        # Only an operator on the wrapper keeps its place in the autograd graph.
+        tracked = tensor.requires_grad and torch.is_grad_enabled() and not in_place
+        inner: Tensor = tensor.clone() if tracked else tensor.trigger_wait()
+        return inner if type(inner) in ORDINARY else _unwrap(inner, name, in_place)
+    if is_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor):
+        hint = ": pass its to_local() or full_tensor()" if hasattr(tensor, "to_local") else ""
+        raise InvalidArgumentError(
+            f"{name} is a {kind}, but must be a tensor whose memory holds its values{hint}"
+        )
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(Tensor)
+
+
+def _special_kind(tensor: Tensor) -> str:
+    if tensor.is_nested:
+        return "nested"
+    if tensor.layout is not torch.strided:
+        return str(tensor.layout)
+    if tensor.is_quantized:
+        return "quantized"
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "wrapped by a transform of torch.func"
+    return ""
+
+
+def _check_storage(tensor: Tensor, name: str) -> None:
+    """FSDP, for one, frees a parameter's storage and keeps its shape."""
+    span = tensor.numel()
+    if span == 0:
+        return
+    if not tensor.is_contiguous():
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
+    if held < needed:
+        raise InvalidArgumentError(f"{name} has a storage of {held} bytes, but needs {needed}")
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    span, interleaved = 1, False
+    for step, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        interleaved |= n > 1 and step < span
+        span += (n - 1) * step
+    if not interleaved or span < tensor.numel():
+        return interleaved
+    # Dimensions can interleave without meeting, so only the offsets themselves tell.
+    offsets = torch.arange(span, device="cpu").as_strided(tensor.shape, tensor.stride())
+    return len(offsets.unique()) < tensor.numel()
+
 
 @cache
 def _element_type(dtype: torch.dtype) -> tuple[int, int]:
     return element_type(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's memory, read in order, is its elements."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+# The types of which C takes one element for one, and can reduce.
+_DIRECT_TYPES = {
+    getattr(torch, name): code
+    for name, code in _core.DTYPES.items()
+    if name != "bytes" and "float8" not in name
+}
 
 
-def check_dense(tensor: Tensor, name: str) -> None:
-    if not tensor.is_cpu and not tensor.is_cuda:
-        raise InvalidArgumentError(f"{name} is on {tensor.device}, but must be on the CPU or CUDA")
-    if tensor.layout is not torch.strided:
-        raise InvalidArgumentError(f"{name} is {tensor.layout}, but must be dense")
+def host_buffer(tensor: Tensor) -> Buffer | None:
+    """The buffer of a plain CPU tensor that `values_of` would return as it is, or else None.
+
+    This is the quick test for small calls. It may say None of a good tensor.
+    """
+    if type(tensor) not in ORDINARY or not tensor.is_cpu or tensor.is_nested:
+        return None
+    code = _DIRECT_TYPES.get(tensor.dtype)
+    try:
+        if code is None or not tensor.is_contiguous() or tensor.is_neg():
+            return None
+        address = tensor.data_ptr()
+    except RuntimeError:  # sparse, or wrapped by torch.func
+        return None
+    # Without memory, the address is the storage offset in bytes.
+    return (address, tensor.numel(), code) if address > 8 * tensor.storage_offset() else None
 
 
 def _describe(tensor: Tensor, name: str, _written: bool) -> tuple[Buffer, int]:
-    check_dense(tensor, name)
+    if buffer := host_buffer(tensor):
+        return buffer, 1
+    tensor = values_of(tensor, name, in_place=True)  # nothing would keep a copy alive
     if not is_plain(tensor):
         raise InvalidArgumentError(
             f"{name} has strides {tensor.stride()} or a lazy sign, but must be contiguous"
@@ -57,6 +186,8 @@ CurrentStreams.find = _current_stream
 
 def all_gather_rows(group: Group, own: Tensor, rows: list[int]) -> Tensor:
     """Joins the ranks' tensors along dimension 0, where rank i has `rows[i]`."""
-    whole = own.new_empty((sum(rows), *own.shape[1:]))
-    group.all_gather(own.contiguous(), whole, [count * math.prod(own.shape[1:]) for count in rows])
+    with group._refusing("all_gather"):
+        own = values_of(own, "the tensor").contiguous()
+        whole = own.new_empty((sum(rows), *own.shape[1:]))
+    group.all_gather(own, whole, [count * math.prod(own.shape[1:]) for count in rows])
     return whole

@@ -12,9 +12,7 @@ from weft.torch._tensors import FLOAT_TYPES
 def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Shape:
     tokens = plan.tokens[plan.group.rank]
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if tensor.layout is not torch.strided:
-            raise ValueError(f"{name} is {tensor.layout}, but must be dense")
-        if tensor.device != q.device or tensor.device.type not in ("cpu", "cuda"):
+        if tensor.device != q.device:
             raise ValueError(
                 f"{name} is on {tensor.device}, but q, k and v must share the CPU or one GPU"
             )

@@ -11,11 +11,11 @@ from weft.torch._attention import any_device, scope
 from weft.torch._attention.checks import check_inputs, check_mask
 from weft.torch._attention.plan import Plan
 from weft.torch._support import keep_in_order
+from weft.torch._tensors import values_of
 
 
 def _readable(tensor: Tensor) -> Tensor:
     """With dense rows, and strides that C does not take for "all dense"."""
-    tensor = tensor.resolve_neg()
     return tensor if tensor.stride(3) == 1 and any(tensor.stride()[:3]) else tensor.contiguous()
 
 
@@ -47,11 +47,12 @@ def attention(
     plan = Plan.numbered(number)
     scope.note_call(plan)
     with plan.group._refusing("attention_forward"):
+        q, k, v = values_of(q, "q"), values_of(k, "k"), values_of(v, "v")
         shape = check_inputs(plan, q, k, v, scale, window)
         if traced:
             scope.check_compiled_call()
         if mask is not None:
-            check_mask(plan, mask, window)
+            check_mask(plan, values_of(mask, "the mask"), window)
         inputs = [_readable(tensor) for tensor in (q, k, v)]
         out, lse = _forward_shapes(q)
     if q.is_cpu and not plan.uses_pytorchs_kernels:
@@ -79,6 +80,9 @@ def _attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     plan = Plan.numbered(number)
     with plan.group._refusing("attention_backward"):
+        q, k, v = values_of(q, "q"), values_of(k, "k"), values_of(v, "v")
+        out, lse = values_of(out, "out"), values_of(lse, "lse")
+        grad_out = values_of(grad_out, "grad_out")
         shape = check_inputs(plan, q, k, v, scale, window)
         if not out.shape == grad_out.shape == q.shape or lse.shape != q.shape[:3]:
             raise ValueError("out, lse and grad_out must be those of the forward pass")
