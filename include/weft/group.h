@@ -32,6 +32,8 @@ typedef struct weft_group_options {
     const char *directory;   /* one that all ranks see; NULL: WEFT_STORE, or as launched */
     uint64_t high_priority;  /* nonzero: for the group's streams; 0: WEFT_HIGH_PRIORITY */
     const char *host_label;  /* sets hosts apart; NULL: WEFT_HOST_LABEL */
+    const int *job_ranks;    /* each member's rank in a larger job, for messages; NULL: its own */
+    size_t job_rank_count;   /* the group's size, if `job_ranks` is set; they are copied */
 } weft_group_options;
 
 /* Joins all ranks of the job, and returns when they have arrived. With NULL options the launcher
@@ -78,6 +80,11 @@ WEFT_API weft_status weft_group_p2p_stream(weft_group *group, int device, weft_s
 /* Sets this rank's timeout for the calls that start from now on. 0 means WEFT_TIMEOUT_MS or ten
  * minutes, whatever the group was made with. */
 WEFT_API weft_status weft_group_set_timeout(weft_group *group, uint64_t timeout_ms);
+
+/* Gives the collectives, sends and receives that this thread makes from now on, in any group, this
+ * timeout instead of their group's. A queued call keeps the timeout that it was made with. 0 ends
+ * that. Returns the previous value, so a pair of these gives one call a timeout of its own. */
+WEFT_API uint64_t weft_set_thread_timeout(uint64_t timeout_ms);
 
 /* Breaks the group and so ends every wait in it, on every rank. `reason` may be NULL. */
 WEFT_API void weft_group_abort(weft_group *group, const char *reason);

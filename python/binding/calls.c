@@ -1,5 +1,5 @@
 /* Collectives, sends and receives. Each returns a handle if it was given something to keep alive,
- * and otherwise blocks. */
+ * and otherwise blocks. An optional last argument is the call's own timeout in milliseconds. */
 #include "binding.h"
 
 typedef enum call_kind {
@@ -130,14 +130,25 @@ static weft_status dispatch_list(weft_group *group, const call *c, const weft_bu
     }
 }
 
-static PyObject *finish(handle *group, weft_status status, weft_work *work, PyObject *keep)
+static void begin(handle *group, uint64_t timeout_ms)
 {
+    if (timeout_ms != 0)
+        weft_set_thread_timeout(timeout_ms);
+    call_begin(group);
+}
+
+static PyObject *finish(handle *group, uint64_t timeout_ms, weft_status status, weft_work *work,
+                        PyObject *keep)
+{
+    if (timeout_ms != 0)
+        weft_set_thread_timeout(0);
     /* Only a call that waits can be interrupted, and it has no handle. */
     return call_end(group, status) ? work_new(work, keep) : NULL;
 }
 
 static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *args)
 {
+    unsigned long long timeout_ms = 0;
     weft_work *work = NULL;
     weft_stream *stream;
     Py_ssize_t bytes;
@@ -145,27 +156,28 @@ static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *args)
     handle *group;
     call c;
 
-    if (!PyArg_ParseTuple(args, "O&O&O&O&iiy#O&O", to_handle, &group, to_kind, &c.kind, to_buffer,
+    if (!PyArg_ParseTuple(args, "O&O&O&O&iiy#O&O|K", to_handle, &group, to_kind, &c.kind, to_buffer,
                           &c.src, to_buffer, &c.dst, &c.op, &c.root, &c.counts, &bytes, to_stream,
-                          &stream, &keep))
+                          &stream, &keep, &timeout_ms))
         return NULL;
     c.count = (size_t)bytes / sizeof *c.counts;
     c.src.stream = c.dst.stream = stream;
-    call_begin(group);
+    begin(group, timeout_ms);
     const weft_status status = dispatch(group->pointer, &c, keep != Py_None ? &work : NULL);
-    return finish(group, status, work, keep);
+    return finish(group, timeout_ms, status, work, keep);
 }
 
 /* Always blocks. The list holds the addresses of blocks like the one buffer. */
 static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
 {
+    unsigned long long timeout_ms = 0;
     weft_buffer blocks[WEFT_MAX_RANKS];
     PyObject *list;
     handle *group;
     call c;
 
-    if (!PyArg_ParseTuple(args, "O&O&O&O!ii", to_handle, &group, to_kind, &c.kind, to_buffer,
-                          &c.src, &PyList_Type, &list, &c.op, &c.root))
+    if (!PyArg_ParseTuple(args, "O&O&O&O!ii|K", to_handle, &group, to_kind, &c.kind, to_buffer,
+                          &c.src, &PyList_Type, &list, &c.op, &c.root, &timeout_ms))
         return NULL;
     c.count = (size_t)Py_MIN(PyList_Size(list), WEFT_MAX_RANKS);
     for (size_t i = 0; i < c.count; i++) {
@@ -174,8 +186,8 @@ static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
     }
     if (PyErr_Occurred())
         return NULL;
-    call_begin(group);
-    return finish(group, dispatch_list(group->pointer, &c, blocks), NULL, NULL);
+    begin(group, timeout_ms);
+    return finish(group, timeout_ms, dispatch_list(group->pointer, &c, blocks), NULL, NULL);
 }
 
 static bool read_ops(PyObject *list, weft_stream *stream, weft_p2p_op *ops, Py_ssize_t count)
@@ -194,12 +206,13 @@ static bool read_ops(PyObject *list, weft_stream *stream, weft_p2p_op *ops, Py_s
 static PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *list, *keep, *result = NULL;
+    unsigned long long timeout_ms = 0;
     weft_work *work = NULL;
     weft_stream *stream;
     handle *group;
 
-    if (!PyArg_ParseTuple(args, "O&O!O&O", to_handle, &group, &PyList_Type, &list, to_stream,
-                          &stream, &keep))
+    if (!PyArg_ParseTuple(args, "O&O!O&O|K", to_handle, &group, &PyList_Type, &list, to_stream,
+                          &stream, &keep, &timeout_ms))
         return NULL;
     const Py_ssize_t count = PyList_Size(list);
     weft_p2p_op *ops = PyMem_Calloc((size_t)count, sizeof *ops);
@@ -207,12 +220,12 @@ static PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *args)
         return PyErr_NoMemory();
     if (read_ops(list, stream, ops, count)) {
         weft_work **wanted = keep != Py_None ? &work : NULL;
-        call_begin(group);
+        begin(group, timeout_ms);
         const weft_status status =
             count == 1 ? (ops->kind == WEFT_SEND ? weft_send : weft_recv)(
                              group->pointer, ops->buffer, ops->peer, ops->tag, wanted)
                        : weft_batch_send_recv(group->pointer, ops, (size_t)count, wanted);
-        result = finish(group, status, work, keep);
+        result = finish(group, timeout_ms, status, work, keep);
     }
     PyMem_Free(ops);
     return result;
@@ -226,7 +239,7 @@ static PyObject *refuse(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "O&ss", to_handle, &group, &operation, &reason))
         return NULL;
     call_begin(group);
-    return finish(group, weft_refuse(group->pointer, operation, reason), NULL, NULL);
+    return finish(group, 0, weft_refuse(group->pointer, operation, reason), NULL, NULL);
 }
 
 PyMethodDef call_methods[] = {{"collective", collective, METH_VARARGS},

@@ -52,12 +52,13 @@ static PyObject *group_create(PyObject *Py_UNUSED(module), PyObject *args)
     weft_store store = {agree, NULL};
     weft_group_options options;
     weft_group *group = NULL;
-    Py_ssize_t length;
+    Py_ssize_t length, job_rank_bytes;
 
-    if (!PyArg_ParseTuple(args, "O&iiOz#zz", to_options, &options, &options.rank, &options.ranks,
+    if (!PyArg_ParseTuple(args, "O&iiOz#zzz#", to_options, &options, &options.rank, &options.ranks,
                           &store.context, &options.directory, &length, &options.backend,
-                          &options.host_label))
+                          &options.host_label, &options.job_ranks, &job_rank_bytes))
         return NULL;
+    options.job_rank_count = (size_t)job_rank_bytes / sizeof *options.job_ranks;
     options.store = store.context != Py_None ? &store : NULL;
     call_begin(NULL);
     const weft_status status = weft_group_create(&options, &group);

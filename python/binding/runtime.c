@@ -64,7 +64,10 @@ static bool check_signals(void)
     if (!released || atomic_load(&exiting))
         return false;
     call_pause();
+    /* A handler's calls must not take the timeout of the call that it interrupts. */
+    const uint64_t timeout_ms = weft_set_thread_timeout(0);
     const bool raised = PyErr_Occurred() || PyErr_CheckSignals() != 0;
+    weft_set_thread_timeout(timeout_ms);
     call_resume();
     return raised;
 }

@@ -15,6 +15,7 @@ from weft._arguments import (
     counts,
     describe,
     integer,
+    milliseconds,
     reduction,
 )
 from weft._errors import InvalidArgumentError
@@ -71,7 +72,7 @@ class Calls:
     Arrays are contiguous, and count by elements whatever their shape. With `async_op` a call
     returns a Work at once. With `stream` it starts after the work on that stream and, unless
     `async_op`, the stream waits for it instead of the caller. CUDA tensors come with a stream:
-    PyTorch's current one.
+    PyTorch's current one. `timeout`, in seconds, replaces the group's for that call alone.
     """
 
     _handle: _core.Handle
@@ -126,11 +127,13 @@ class Calls:
         dst: Array,
         async_op: bool,
         stream: Stream | None,
+        timeout: float | None,
         op: str = "sum",
         root: int = 0,
         table: Any = None,
     ) -> Work | None:
         try:
+            timeout_ms = 0 if timeout is None else milliseconds(timeout)
             root = integer(root, "root")
             reads = name != "broadcast" and (name != "scatter" or root == self.rank)
             writes = name not in ("reduce", "gather") or root == self.rank
@@ -158,23 +161,33 @@ class Calls:
             self.refuse(name, error)
         keep = [src, dst] if async_op or stream else None
         handle = _core.collective(
-            self._handle, name, source, target, op_code, root, packed, stream_id, keep
+            self._handle, name, source, target, op_code, root, packed, stream_id, keep, timeout_ms
         )
         if current:
             return self._gpu_result(handle, current, False, keep)
         return _result(handle, async_op, stream)
 
-    def barrier(self, *, async_op: bool = False) -> Work | None:
+    def barrier(self, *, async_op: bool = False, timeout: float | None = None) -> Work | None:
+        try:
+            timeout_ms = 0 if timeout is None else milliseconds(timeout)
+        except InvalidArgumentError as error:
+            self.refuse("barrier", error)
         keep = () if async_op else None
         handle = _core.collective(
-            self._handle, "barrier", NO_BUFFER, NO_BUFFER, 0, 0, b"", None, keep
+            self._handle, "barrier", NO_BUFFER, NO_BUFFER, 0, 0, b"", None, keep, timeout_ms
         )
         return _result(handle, async_op, None)
 
     def broadcast(
-        self, data: Array, root: int = 0, *, async_op: bool = False, stream: Stream | None = None
+        self,
+        data: Array,
+        root: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
-        return self._collective("broadcast", None, data, async_op, stream, root=root)
+        return self._collective("broadcast", None, data, async_op, stream, timeout, root=root)
 
     def all_reduce(
         self,
@@ -184,10 +197,11 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """In place without `dst`. `op`: sum, product, min, max, avg, bit_and, bit_or or bit_xor."""
         return self._collective(
-            "all_reduce", src, src if dst is None else dst, async_op, stream, op
+            "all_reduce", src, src if dst is None else dst, async_op, stream, timeout, op
         )
 
     def reduce(
@@ -199,10 +213,11 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """In place on the root without `dst`."""
         return self._collective(
-            "reduce", src, src if dst is None else dst, async_op, stream, op, root
+            "reduce", src, src if dst is None else dst, async_op, stream, timeout, op, root
         )
 
     def all_gather(
@@ -213,10 +228,11 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """With `counts`, rank i gives `counts[i]` elements."""
         name = "all_gather" if counts is None else "all_gather_v"
-        return self._collective(name, src, dst, async_op, stream, table=counts)
+        return self._collective(name, src, dst, async_op, stream, timeout, table=counts)
 
     def gather(
         self,
@@ -226,9 +242,10 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """Only the root needs `dst`."""
-        return self._collective("gather", src, dst, async_op, stream, root=root)
+        return self._collective("gather", src, dst, async_op, stream, timeout, root=root)
 
     def scatter(
         self,
@@ -238,9 +255,10 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """Only the root needs `src`."""
-        return self._collective("scatter", src, dst, async_op, stream, root=root)
+        return self._collective("scatter", src, dst, async_op, stream, timeout, root=root)
 
     def reduce_scatter(
         self,
@@ -251,10 +269,11 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """With `counts`, rank i gets `counts[i]` elements."""
         name = "reduce_scatter" if counts is None else "reduce_scatter_v"
-        return self._collective(name, src, dst, async_op, stream, op, table=counts)
+        return self._collective(name, src, dst, async_op, stream, timeout, op, table=counts)
 
     def all_to_all(
         self,
@@ -265,10 +284,13 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """Equal blocks, or with both lists, that many elements to and from each rank."""
         name = "all_to_all" if send_counts is None and recv_counts is None else "all_to_all_v"
-        return self._collective(name, src, dst, async_op, stream, table=(send_counts, recv_counts))
+        return self._collective(
+            name, src, dst, async_op, stream, timeout, table=(send_counts, recv_counts)
+        )
 
     def all_to_all_vc(
         self,
@@ -278,9 +300,10 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """Rank i sends `matrix[i][j]` elements to rank j. All pass the same n x n counts."""
-        return self._collective("all_to_all_vc", src, dst, async_op, stream, table=matrix)
+        return self._collective("all_to_all_vc", src, dst, async_op, stream, timeout, table=matrix)
 
     def send(
         self,
@@ -290,8 +313,11 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
-        return self.batch_send_recv([Send(data, peer, tag)], async_op=async_op, stream=stream)
+        return self.batch_send_recv(
+            [Send(data, peer, tag)], async_op=async_op, stream=stream, timeout=timeout
+        )
 
     def recv(
         self,
@@ -301,14 +327,23 @@ class Calls:
         *,
         async_op: bool = False,
         stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """From any rank without `peer`; then `Work.sender` says which."""
-        return self.batch_send_recv([Recv(data, peer, tag)], async_op=async_op, stream=stream)
+        return self.batch_send_recv(
+            [Recv(data, peer, tag)], async_op=async_op, stream=stream, timeout=timeout
+        )
 
     def batch_send_recv(
-        self, ops: Iterable[Send | Recv], *, async_op: bool = False, stream: Stream | None = None
+        self,
+        ops: Iterable[Send | Recv],
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Work | None:
         """Starts all of `ops` together, so their order cannot deadlock."""
+        timeout_ms = 0 if timeout is None else milliseconds(timeout)
         ops = list(ops)
         described = []
         device = HOST
@@ -325,10 +360,11 @@ class Calls:
         keep = ops if async_op or stream else None
         if stream is None and device != HOST:
             current = self._current.get(device)
-            handle = _core.transfer(self._handle, described, current.id, keep)
+            handle = _core.transfer(self._handle, described, current.id, keep, timeout_ms)
             return self._gpu_result(handle, current, True, keep)
         stream_id = None if stream is None else _stream_id(stream, device)
-        return _result(_core.transfer(self._handle, described, stream_id, keep), async_op, stream)
+        handle = _core.transfer(self._handle, described, stream_id, keep, timeout_ms)
+        return _result(handle, async_op, stream)
 
 
 def _describe_transfer(op: Send | Recv) -> tuple[bool, Buffer, int, int]:

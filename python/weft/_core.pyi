@@ -29,6 +29,7 @@ def group_create(
     directory: bytes | None,
     backend: str | None,
     host_label: str | None,
+    job_ranks: bytes | None,
     /,
 ) -> Handle: ...
 def group_subset(parent: Handle, ranks: bytes, options: _Options, /) -> Handle: ...
@@ -58,13 +59,26 @@ def collective(
     counts: bytes,
     stream: int | None,
     keep: object,
+    timeout_ms: int = 0,
     /,
 ) -> Handle | None: ...
 def list_collective(
-    group: Handle, name: str, single: _Buffer, addresses: list[int], op: int, root: int, /
+    group: Handle,
+    name: str,
+    single: _Buffer,
+    addresses: list[int],
+    op: int,
+    root: int,
+    timeout_ms: int = 0,
+    /,
 ) -> None: ...
 def transfer(
-    group: Handle, ops: list[tuple[bool, _Buffer, int, int]], stream: int | None, keep: object, /
+    group: Handle,
+    ops: list[tuple[bool, _Buffer, int, int]],
+    stream: int | None,
+    keep: object,
+    timeout_ms: int = 0,
+    /,
 ) -> Handle | None: ...
 def refuse(group: Handle, operation: str, reason: str, /) -> NoReturn: ...
 def work_done(work: Handle, /) -> bool: ...

@@ -8,7 +8,7 @@ import warnings
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -34,6 +34,37 @@ class _SharedBytes:
         }
 
 
+@runtime_checkable
+class _TorchStore(Protocol):
+    """What start-up uses of a `torch.distributed.Store`."""
+
+    def compare_set(self, key: str, expected: str, desired: str, /) -> bytes: ...
+
+
+def _agree_function(store: Callable[[str, str], str] | _TorchStore) -> Callable[[str, str], str]:
+    if isinstance(store, type) or not (isinstance(store, _TorchStore) or callable(store)):
+        raise InvalidArgumentError(
+            f"store is {store!r}, but must be a torch.distributed.Store or a function of a key and "
+            "a value; a folder goes in `directory`"
+        )
+
+    def agree(key: str, value: str) -> str:
+        if isinstance(store, _TorchStore):
+            return store.compare_set(key, "", value).decode()
+        stored: object = store(key, value)
+        if not isinstance(stored, str):
+            raise InvalidArgumentError(f"the store returned {stored!r}, but must return a str")
+        return stored
+
+    return agree
+
+
+def _rank_list(ranks: Iterable[int], name: str) -> bytes:
+    if not isinstance(ranks, Iterable):
+        raise InvalidArgumentError(f"{name} is {ranks!r}, but must be a list of ranks")
+    return array("i", [integer(rank, "a rank") for rank in ranks]).tobytes()
+
+
 @dataclass(frozen=True)
 class Counters:
     """What a rank has asked of a group since it was made, the algorithms' own calls included."""
@@ -54,18 +85,23 @@ class Group(Calls):
         rank: int | None = None,
         size: int | None = None,
         *,
-        store: Callable[[str, str], str] | None = None,
+        store: Callable[[str, str], str] | _TorchStore | None = None,
         directory: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
         high_priority: bool = False,
         backend: str | None = None,
         host_label: str | None = None,
+        job_ranks: Iterable[int] | None = None,
     ) -> None:
         """Joins all ranks of the job, as launched unless `rank` and `size` say otherwise.
 
-        Without `weft run` the ranks meet through a `directory`, or a `store(key, value)` that
-        atomically stores `value` unless `key` is taken, and returns what is stored. An empty
-        `value` only looks: it must not take the key, and gets "" if that is free.
+        Without `weft run` the ranks meet through a `directory` or a `store`. That is one of
+        PyTorch's, or a function `store(key, value)` that atomically stores `value` unless `key` is
+        taken, and returns what is stored. An empty `value` only looks: it must not take the key,
+        and gets "" if that is free.
+
+        If the group is part of a larger job, `job_ranks` lists each member's rank there, for error
+        messages and traces.
         """
         if (rank is None) != (size is None) or size == 0:
             raise InvalidArgumentError(
@@ -76,10 +112,11 @@ class Group(Calls):
                 (milliseconds(timeout), high_priority),
                 integer(rank or 0, "rank"),
                 integer(size or 0, "size"),
-                store,
+                None if store is None else _agree_function(store),
                 None if directory is None else os.fsencode(directory),
                 backend,
                 host_label,
+                None if job_ranks is None else _rank_list(job_ranks, "job_ranks"),
             )
         )
 
@@ -99,7 +136,7 @@ class Group(Calls):
         self, ranks: Iterable[int], *, timeout: float | None = None, high_priority: bool = False
     ) -> Group:
         """A group of these ranks, in this order. Only they call, even if this group is broken."""
-        members = array("i", [integer(rank, "a rank") for rank in ranks]).tobytes()
+        members = _rank_list(ranks, "ranks")
         return self._of(
             _core.group_subset(self._handle, members, (milliseconds(timeout), high_priority))
         )

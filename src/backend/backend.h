@@ -15,7 +15,7 @@
 typedef struct weft_whole {
     void *state;
     const int *ranks; /* of the part's members */
-    void (*name)(void *state, int rank, weft_text *text);
+    weft_text (*name)(void *state, int rank);
     weft_status (*lose)(void *state, int rank, const char *fate, const char *during);
     weft_status (*give_up)(void *state, weft_status status, const char *during,
                            uint64_t timeout_ms);
@@ -25,8 +25,8 @@ typedef struct weft_whole {
 typedef struct weft_roster {
     int rank, size;
     weft_key key;
-    uint64_t order;       /* a digest of the members' order, on which they must agree */
-    const int *job_ranks; /* what the first group calls each member, for messages */
+    uint64_t order;       /* a digest of `job_ranks`, on which the members must agree */
+    const int *job_ranks; /* each member's rank in the job, for messages */
     uint64_t timeout_ms;
     const weft_kernels *kernels;
     /* If this rank cannot join, it only tells the others why. */

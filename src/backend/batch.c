@@ -1,5 +1,6 @@
 #include "backend/batch.h"
 
+#include "backend/blame.h"
 #include "base/wait.h"
 
 #include <inttypes.h>
@@ -40,7 +41,8 @@ void weft_batch_enlist(weft_batch *batch, weft_batch **list)
         batch->transfers[i].batch = batch;
 }
 
-bool weft_receive_fits(weft_transfer *receive, uint64_t count, weft_dtype dtype)
+bool weft_receive_fits(weft_transfer *receive, uint64_t count, weft_dtype dtype,
+                       const int *job_ranks)
 {
     const weft_p2p_op *op = &receive->op;
 
@@ -50,9 +52,10 @@ bool weft_receive_fits(weft_transfer *receive, uint64_t count, weft_dtype dtype)
         return true;
     weft_batch_fail(receive->batch,
                     weft_fail(WEFT_ERR_MISMATCH,
-                              "%s: rank %d sent %" PRIu64
+                              "%s: %s sent %" PRIu64
                               " elements of %s with tag %d, but the receive is for %zu of %s",
-                              weft_call_shapes[receive->batch->kind].name, op->peer, count,
+                              weft_call_shapes[receive->batch->kind].name,
+                              weft_rank_name(job_ranks, op->peer).chars, count,
                               weft_dtype_name(dtype), op->tag, op->buffer.count,
                               weft_dtype_name(op->buffer.dtype)));
     return false;

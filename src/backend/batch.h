@@ -60,7 +60,8 @@ static inline bool weft_receive_matches(const weft_transfer *receive, int sender
 }
 
 /* Whether a message is what its receive expects. If not, the receive's batch fails. */
-bool weft_receive_fits(weft_transfer *receive, uint64_t count, weft_dtype dtype);
+bool weft_receive_fits(weft_transfer *receive, uint64_t count, weft_dtype dtype,
+                       const int *job_ranks);
 
 /* Fails if the batch would take the rank's `unfinished` transfers past the limit. */
 weft_status weft_batch_check_room(const weft_batch *batch, size_t unfinished);

@@ -6,11 +6,14 @@
 /* Leaves room in a message for the count of those not named. */
 enum { LONGEST_LIST = WEFT_MESSAGE_BYTES - 128 };
 
-void weft_name_rank(weft_cast cast, int rank, weft_text *text)
+weft_text weft_rank_name(const int *job_ranks, int rank)
 {
-    weft_text_add(text, "rank %d", rank);
-    if (cast.job_ranks[rank] != rank)
-        weft_text_add(text, " (rank %d of the job)", cast.job_ranks[rank]);
+    weft_text text = {""};
+
+    weft_text_add(&text, "rank %d", rank);
+    if (job_ranks[rank] != rank)
+        weft_text_add(&text, " (rank %d of the job)", job_ranks[rank]);
+    return text;
 }
 
 weft_text weft_name_call(const weft_call *call)
@@ -48,10 +51,9 @@ void weft_describe_last_call(uint64_t last_call, weft_text *text)
 
 weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const char *during)
 {
-    weft_text lost = {""}, self = {""};
+    const weft_text lost = weft_rank_name(cast.job_ranks, rank);
+    const weft_text self = weft_rank_name(cast.job_ranks, cast.rank);
 
-    weft_name_rank(cast, rank, &lost);
-    weft_name_rank(cast, cast.rank, &self);
     return weft_fail(WEFT_ERR_PEER_LOST, "%s %s, but %s needed it in %s", lost.chars, fate,
                      self.chars, during);
 }
@@ -59,10 +61,9 @@ weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const ch
 weft_status weft_blame_wait(weft_cast cast, weft_status status, const char *during,
                             uint64_t timeout_ms, weft_lateness *is_late, const void *context)
 {
-    weft_text text = {""};
+    weft_text text = weft_rank_name(cast.job_ranks, cast.rank);
     int named = 0, unnamed = 0;
 
-    weft_name_rank(cast, cast.rank, &text);
     if (status == WEFT_ERR_INTERRUPTED)
         return weft_fail(WEFT_ERR_ABORTED, "%s was interrupted in %s", text.chars, during);
     weft_text_add(&text, " timed out in %s (its timeout is %g s), waiting for", during,
@@ -75,9 +76,8 @@ weft_status weft_blame_wait(weft_cast cast, weft_status status, const char *duri
             unnamed++;
             continue;
         }
-        weft_text_add(&text, named++ > 0 ? ", " : " ");
-        weft_name_rank(cast, rank, &text);
-        weft_text_add(&text, " (%s)", state.chars);
+        weft_text_add(&text, "%s %s (%s)", named++ > 0 ? "," : "",
+                      weft_rank_name(cast.job_ranks, rank).chars, state.chars);
     }
     if (named == 0)
         weft_text_add(&text, " a rank that arrived just too late");

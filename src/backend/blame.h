@@ -13,8 +13,8 @@ typedef struct weft_cast {
 #define WEFT_DIED "died or exited"
 #define WEFT_DESTROYED "destroyed its group"
 
-/* Adds "rank 2", with its rank in the job if that differs. */
-void weft_name_rank(weft_cast cast, int rank, weft_text *text);
+/* "rank 2", with its rank in the job if that differs. */
+weft_text weft_rank_name(const int *job_ranks, int rank);
 
 /* "all_reduce #2", and "a send with tag 7". */
 weft_text weft_name_call(const weft_call *call);

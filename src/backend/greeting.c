@@ -1,5 +1,6 @@
 #include "backend/greeting.h"
 
+#include "backend/blame.h"
 #include "base/wait.h"
 
 #include <stdio.h>
@@ -46,38 +47,55 @@ bool weft_guest_is_back(weft_guest_list *list, uint64_t caller)
     return false;
 }
 
+/* `rank` comes from a greeting, so it may lie outside the group. */
+static weft_text name_of(const weft_roster *roster, int rank)
+{
+    weft_text text = {""};
+
+    if (rank >= 0 && rank < roster->size)
+        return roster->whole ? roster->whole->name(roster->whole->state, roster->whole->ranks[rank])
+                             : weft_rank_name(roster->job_ranks, rank);
+    weft_text_add(&text, "rank %d", rank);
+    return text;
+}
+
 weft_status weft_guest_judge(weft_guest_list *list, const weft_roster *roster,
                              const weft_greeting *greeting, int process)
 {
     const int rank = greeting->rank;
     const bool in_range = rank >= 0 && rank < roster->size;
     const int rival = in_range ? list->claims[rank] : 0;
+    const weft_text own = name_of(roster, roster->rank), other = name_of(roster, rank);
 
     if (in_range && rival == 0)
         list->claims[rank] = process;
     if (strcmp(greeting->version, weft_version()) != 0)
         return weft_fail(WEFT_ERR_MISMATCH,
-                         "the ranks differ in weft's version: rank %d has %s, rank %d has %s",
-                         roster->rank, weft_version(), rank, greeting->version);
+                         "the ranks differ in weft's version: %s has %s, %s has %s", own.chars,
+                         weft_version(), other.chars, greeting->version);
     if (greeting->failure.status != WEFT_OK)
-        return weft_fail(WEFT_ERR_REFUSED, "rank %d cannot join: %s", rank,
+        return weft_fail(WEFT_ERR_REFUSED, "%s cannot join: %s", other.chars,
                          greeting->failure.message);
     if (greeting->size != roster->size || !in_range)
         return weft_fail(WEFT_ERR_MISMATCH,
-                         "the ranks differ in the group's size: rank %d has %d, rank %d has %d",
-                         roster->rank, roster->size, rank, greeting->size);
+                         "the ranks differ in the group's size: %s has %d, %s has %d", own.chars,
+                         roster->size, other.chars, greeting->size);
     if (strcmp(greeting->backend, backend_of(roster)) != 0)
         return weft_fail(WEFT_ERR_MISMATCH,
-                         "the ranks differ in asking for the ucx or hosts back end: rank %d asks "
-                         "for %s, rank %d for %s",
-                         roster->rank, backend_of(roster), rank, greeting->backend);
+                         "the ranks differ in asking for the ucx or hosts back end: %s asks "
+                         "for %s, %s for %s",
+                         own.chars, backend_of(roster), other.chars, greeting->backend);
+    if (greeting->order != roster->order && !roster->parent)
+        return weft_fail(WEFT_ERR_MISMATCH,
+                         "the ranks differ in job_ranks: rank %d and rank %d give different lists",
+                         roster->rank, rank);
     if (greeting->order != roster->order)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "processes %d and %d list the group's ranks in different orders",
                          (int)getpid(), process);
     if (rival != 0)
-        return weft_fail(WEFT_ERR_MISMATCH, "processes %d and %d both claim rank %d", rival,
-                         process, rank);
+        return weft_fail(WEFT_ERR_MISMATCH, "processes %d and %d both claim %s", rival, process,
+                         other.chars);
     return WEFT_OK;
 }
 

@@ -2,7 +2,7 @@
 #ifndef WEFT_BACKEND_HEADER_H
 #define WEFT_BACKEND_HEADER_H
 
-#include "backend/call.h"
+#include "backend/blame.h"
 
 typedef struct weft_header {
     uint8_t kind, dtype, op, on_gpu;
@@ -25,10 +25,11 @@ typedef enum weft_agreement {
 weft_agreement weft_headers_compare(const weft_header *headers, int size);
 
 /* Each fails with WEFT_ERR_MISMATCH, naming the ranks and both values. */
-weft_status weft_mismatch_of_headers(const weft_call *call, const weft_header *headers, int size);
-weft_status weft_mismatch_of_tables(const weft_call *call, int size, size_t index,
+weft_status weft_mismatch_of_headers(const weft_call *call, weft_cast cast,
+                                     const weft_header *headers);
+weft_status weft_mismatch_of_tables(const weft_call *call, weft_cast cast, size_t index,
                                     int64_t of_rank_0, int rank, int64_t of_rank);
-weft_status weft_mismatch_of_pair(const weft_call *call, int from, int to, int64_t sent,
-                                  int64_t expected);
+weft_status weft_mismatch_of_pair(const weft_call *call, weft_cast cast, int from, int to,
+                                  int64_t sent, int64_t expected);
 
 #endif

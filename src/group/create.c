@@ -7,6 +7,7 @@
 #include "store/launch.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static weft_status read_settings(weft_roster *roster, const weft_group_options *options)
 {
@@ -27,6 +28,8 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
     weft_group *self = weft_calloc(sizeof *self + (size_t)roster->size * sizeof(int), "a group");
     weft_membership membership;
 
+    for (int rank = 0; rank < roster->size; rank++)
+        roster->order = weft_hash(roster->order, (uint64_t)roster->job_ranks[rank]);
     if (!self)
         weft_error_keep(&roster->failure, WEFT_ERR_RESOURCE);
     weft_error_keep(&roster->failure, read_settings(roster, options));
@@ -38,9 +41,8 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
                          .kernels = roster->kernels,
                          .high_priority = options->high_priority != 0,
                          .timeout_ms = roster->timeout_ms};
-    for (int rank = 0; rank < roster->size; rank++)
-        self->job_ranks[rank] = roster->job_ranks ? roster->job_ranks[rank] : rank;
-    roster->job_ranks = self->job_ranks;
+    roster->job_ranks =
+        memcpy(self->job_ranks, roster->job_ranks, (size_t)roster->size * sizeof(int));
 
     const weft_status status = weft_backend_open(roster, &membership);
     if (status != WEFT_OK) {
@@ -50,8 +52,38 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
     self->backend = membership.backend;
     self->state = membership.state;
     self->key = weft_key_derive(roster->key, membership.id);
-    weft_trace_identify(self->key.address[0], self->rank);
+    weft_trace_identify(self->key.address[0], self->job_ranks[self->rank]);
     *group = self;
+    return WEFT_OK;
+}
+
+static weft_status check_job_ranks(const int *ranks, size_t count, int size)
+{
+    if (!ranks)
+        return weft_fail(WEFT_ERR_INVALID, "job_ranks is NULL, but its count is %zu", count);
+    if (count != (size_t)size)
+        return weft_fail(WEFT_ERR_INVALID, "job_ranks has %zu entries, but the group has %d ranks",
+                         count, size);
+    for (int i = 0; i < size; i++) {
+        if (ranks[i] < 0)
+            return weft_fail(WEFT_ERR_INVALID, "job_ranks[%d] is %d, but must not be negative", i,
+                             ranks[i]);
+        for (int earlier = 0; earlier < i; earlier++)
+            if (ranks[earlier] == ranks[i])
+                return weft_fail(WEFT_ERR_INVALID, "job_ranks lists rank %d twice", ranks[i]);
+    }
+    return WEFT_OK;
+}
+
+/* A bad list leaves each rank its own number, under which it tells the others. */
+static weft_status read_job_ranks(const weft_group_options *options, int size, int *job_ranks)
+{
+    for (int rank = 0; rank < size; rank++)
+        job_ranks[rank] = rank;
+    if (!options->job_ranks && options->job_rank_count == 0)
+        return WEFT_OK;
+    WEFT_TRY(check_job_ranks(options->job_ranks, options->job_rank_count, size));
+    memcpy(job_ranks, options->job_ranks, (size_t)size * sizeof *job_ranks);
     return WEFT_OK;
 }
 
@@ -59,6 +91,7 @@ static weft_status create(const weft_group_options *given, weft_group **group)
 {
     weft_group_options options;
     weft_launch launch;
+    int job_ranks[WEFT_MAX_RANKS];
 
     if (!group)
         return weft_fail(WEFT_ERR_INVALID, "group is NULL");
@@ -69,12 +102,15 @@ static weft_status create(const weft_group_options *given, weft_group **group)
     weft_roster roster = {.rank = launch.rank,
                           .size = launch.size,
                           .key = launch.key,
+                          .job_ranks = job_ranks,
                           .store = launch.store.agree ? &launch.store : NULL,
                           .toward = launch.toward[0] != '\0' ? launch.toward : NULL,
                           .label = options.host_label ? options.host_label
                                                       : weft_setting("WEFT_HOST_LABEL")};
-    if (status == WEFT_OK)
+    if (status == WEFT_OK) {
+        weft_error_keep(&roster.failure, read_job_ranks(&options, launch.size, job_ranks));
         status = weft_group_open(&roster, &options, group);
+    }
     weft_launch_close(&launch);
     return status;
 }

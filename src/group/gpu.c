@@ -63,9 +63,10 @@ weft_status weft_gpu_give_up(weft_group *group, const char *operation, weft_stat
 {
     if (status != WEFT_ERR_INTERRUPTED)
         return weft_group_break(group, operation, status);
-    group->backend->abort(group->state, weft_fail(WEFT_ERR_ABORTED, "rank %d was interrupted in %s",
-                                                  group->rank, operation));
-    return weft_fail(status, "rank %d was interrupted in %s", group->rank, operation);
+    const weft_text name = weft_group_name(group, group->rank);
+    group->backend->abort(group->state, weft_fail(WEFT_ERR_ABORTED, "%s was interrupted in %s",
+                                                  name.chars, operation));
+    return weft_fail(status, "%s was interrupted in %s", name.chars, operation);
 }
 
 /* ---- Connecting. It uses messages and no collective, since the ranks' first calls may differ. */
@@ -85,8 +86,9 @@ static weft_status mismatch_of_versions(weft_group *group, int own, int rank, in
     return group->backend->abort(
         group->state,
         weft_fail(WEFT_ERR_MISMATCH,
-                  "the ranks differ in NCCL's version: rank 0 has %d.%d.%d, rank %d has %d.%d.%d",
-                  own / 10000, own / 100 % 100, own % 100, rank, other / 10000, other / 100 % 100,
+                  "the ranks differ in NCCL's version: %s has %d.%d.%d, %s has %d.%d.%d",
+                  weft_group_name(group, 0).chars, own / 10000, own / 100 % 100, own % 100,
+                  weft_group_name(group, rank).chars, other / 10000, other / 100 % 100,
                   other % 100));
 }
 
@@ -123,7 +125,7 @@ static weft_status open_lanes(weft_group *group, weft_gpu *gpu)
         const weft_communicator_setup setup = {group->rank, group->size,    gpu->device,
                                                ids[role],   group->backend, group->state};
         weft_communicator *made = NULL;
-        const weft_status status = weft_nccl.open(&setup, atomic_load(&group->timeout_ms), &made);
+        const weft_status status = weft_nccl.open(&setup, weft_group_call_timeout(group), &made);
         atomic_store(&gpu->lanes[role].communicator, made);
         WEFT_TRY(status);
     }
@@ -187,8 +189,8 @@ void weft_gpu_leave(weft_group *group)
     if (weft_wait(&landing) != WEFT_OK)
         group->backend->abort(group->state,
                               weft_fail(WEFT_ERR_PEER_LOST,
-                                        "rank %d destroyed its group during a call on its GPU",
-                                        group->rank));
+                                        "%s destroyed its group during a call on its GPU",
+                                        weft_group_name(group, group->rank).chars));
     for (weft_lane *lane = gpu->lanes; lane < gpu->lanes + WEFT_STREAM_ROLES; lane++)
         if (atomic_load(&lane->communicator))
             weft_nccl.leave(atomic_load(&lane->communicator));

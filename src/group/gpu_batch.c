@@ -37,15 +37,16 @@ static note note_of(const weft_p2p_op *op)
     return (note){op->buffer.count, (int32_t)op->buffer.dtype, op->tag};
 }
 
-static weft_status match(const char *operation, int sender, note sent, int receiver, note expected)
+static weft_status match(const weft_group *group, const char *operation, int sender, note sent,
+                         int receiver, note expected)
 {
     if (sent.count == expected.count && sent.dtype == expected.dtype && sent.tag == expected.tag)
         return WEFT_OK;
     return weft_fail(WEFT_ERR_MISMATCH,
-                     "%s: rank %d sent %" PRIu64
-                     " elements of %s with tag %d, but rank %d's receive "
+                     "%s: %s sent %" PRIu64 " elements of %s with tag %d, but %s's receive "
                      "is for %" PRIu64 " of %s with tag %d%s",
-                     operation, sender, sent.count, weft_dtype_name(sent.dtype), sent.tag, receiver,
+                     operation, weft_group_name(group, sender).chars, sent.count,
+                     weft_dtype_name(sent.dtype), sent.tag, weft_group_name(group, receiver).chars,
                      expected.count, weft_dtype_name(expected.dtype), expected.tag,
                      sent.tag != expected.tag ? "; on a GPU they match in order, not by tag" : "");
 }
@@ -54,12 +55,13 @@ static weft_status judge(const weft_flight *flight)
 {
     const batch_flight *self = (const batch_flight *)flight;
     const char *operation = flight->job.operation;
-    const int rank = flight->job.group->rank;
+    const weft_group *group = flight->job.group;
+    const int rank = group->rank;
 
     for (const pairing *each = self->pairings; each < self->pairings + self->count; each++)
         WEFT_TRY(each->kind == WEFT_SEND
-                     ? match(operation, rank, each->own, each->peer, each->peers)
-                     : match(operation, each->peer, each->peers, rank, each->own));
+                     ? match(group, operation, rank, each->own, each->peer, each->peers)
+                     : match(group, operation, each->peer, each->peers, rank, each->own));
     return WEFT_OK;
 }
 
@@ -131,8 +133,10 @@ static size_t next_own(const weft_p2p_op *ops, size_t count, size_t start, weft_
     return start;
 }
 
-static weft_status check_own(const weft_p2p_op *ops, size_t count, int rank)
+static weft_status check_own(const weft_group *group, const weft_p2p_op *ops, size_t count)
 {
+    const int rank = group->rank;
+
     for (size_t send = 0, receive = 0;; send++, receive++) {
         send = next_own(ops, count, send, WEFT_SEND, rank);
         receive = next_own(ops, count, receive, WEFT_RECV, rank);
@@ -141,7 +145,8 @@ static weft_status check_own(const weft_p2p_op *ops, size_t count, int rank)
         if (send == count || receive == count)
             return weft_fail(WEFT_ERR_INVALID,
                              "on a GPU a send to this rank and its receive must be in one batch");
-        WEFT_TRY(match("to this rank", rank, note_of(&ops[send]), rank, note_of(&ops[receive])));
+        WEFT_TRY(
+            match(group, "to this rank", rank, note_of(&ops[send]), rank, note_of(&ops[receive])));
     }
 }
 
@@ -154,7 +159,7 @@ static weft_status check(const weft_group *group, const weft_p2p_op *ops, size_t
         if (ops[i].peer == WEFT_ANY_RANK)
             return weft_fail(WEFT_ERR_INVALID,
                              "peer is WEFT_ANY_RANK, but NCCL cannot receive from any rank");
-    return check_own(ops, count, group->rank);
+    return check_own(group, ops, count);
 }
 
 WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind,

@@ -80,10 +80,11 @@ static weft_status watch_kernels(void *context)
         return WEFT_OK;
     }
     const weft_text name = name_of(self);
-    return group->backend->abort(
-        group->state,
-        weft_fail(WEFT_ERR_PEER_LOST, "rank %d died or exited, but rank %d needed its GPU in %s",
-                  lost, group->rank, name.chars));
+    return group->backend->abort(group->state,
+                                 weft_fail(WEFT_ERR_PEER_LOST,
+                                           "%s died or exited, but %s needed its GPU in %s",
+                                           weft_group_name(group, lost).chars,
+                                           weft_group_name(group, group->rank).chars, name.chars));
 }
 
 /* Passes on `status`, and words it if it is a timeout. */
@@ -94,8 +95,9 @@ static weft_status name_timeout(const weft_flight *self, weft_status status, con
     if (status != WEFT_ERR_TIMEOUT)
         return status;
     const weft_text name = name_of(self);
-    weft_describe("rank %d timed out in %s (its timeout is %g s), waiting for %s", group->rank,
-                  name.chars, (double)self->job.timeout_ms / 1000, awaited);
+    weft_describe("%s timed out in %s (its timeout is %g s), waiting for %s",
+                  weft_group_name(group, group->rank).chars, name.chars,
+                  (double)self->job.timeout_ms / 1000, awaited);
     return group->backend->abort(group->state, status);
 }
 
@@ -230,7 +232,7 @@ weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules
     **flight = (weft_flight){{.task = {.run = follow, .work = work},
                               .group = group,
                               .operation = weft_call_shapes[kind].name,
-                              .timeout_ms = atomic_load(&group->timeout_ms)},
+                              .timeout_ms = weft_group_call_timeout(group)},
                              rules,
                              kind,
                              stream};

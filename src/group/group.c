@@ -9,6 +9,10 @@
 
 #include <stdlib.h>
 
+static _Thread_local uint64_t thread_timeout_ms;
+/* While this is 0, calls skip the look-up of thread-local storage, which is a function call. */
+static atomic_int threads_with_timeout;
+
 weft_status weft_group_check(const weft_group *group, const char *operation)
 {
     if (!group)
@@ -110,10 +114,35 @@ weft_status weft_group_set_timeout(weft_group *group, uint64_t timeout_ms)
     return WEFT_OK;
 }
 
+uint64_t weft_set_thread_timeout(uint64_t timeout_ms)
+{
+    const uint64_t previous = thread_timeout_ms;
+
+    if ((timeout_ms != 0) != (previous != 0))
+        atomic_fetch_add(&threads_with_timeout, timeout_ms != 0 ? 1 : -1);
+    thread_timeout_ms = timeout_ms;
+    return previous;
+}
+
+WEFT_SLOW_PATH static uint64_t thread_timeout_or(uint64_t timeout_ms)
+{
+    return thread_timeout_ms != 0 ? thread_timeout_ms : timeout_ms;
+}
+
+uint64_t weft_group_call_timeout(const weft_group *group)
+{
+    const uint64_t timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
+
+    return atomic_load_explicit(&threads_with_timeout, memory_order_relaxed) == 0
+               ? timeout_ms
+               : thread_timeout_or(timeout_ms);
+}
+
 WEFT_SLOW_PATH weft_status weft_group_break(weft_group *group, const char *operation,
                                             weft_status status)
 {
-    weft_describe("rank %d could not go on with %s: %s", group->rank, operation, weft_last_error());
+    weft_describe("%s could not go on with %s: %s", weft_group_name(group, group->rank).chars,
+                  operation, weft_last_error());
     return group->backend->abort(group->state, status);
 }
 
@@ -121,9 +150,9 @@ void weft_group_abort(weft_group *group, const char *reason)
 {
     if (weft_group_check(group, "group_abort") != WEFT_OK)
         return;
-    group->backend->abort(group->state,
-                          weft_fail(WEFT_ERR_ABORTED, "rank %d aborted the group%s%s", group->rank,
-                                    reason ? ": " : "", reason ? reason : ""));
+    group->backend->abort(group->state, weft_fail(WEFT_ERR_ABORTED, "%s aborted the group%s%s",
+                                                  weft_group_name(group, group->rank).chars,
+                                                  reason ? ": " : "", reason ? reason : ""));
     weft_trace_failure();
 }
 

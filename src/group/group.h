@@ -3,6 +3,7 @@
 #define WEFT_GROUP_GROUP_H
 
 #include "backend/backend.h"
+#include "backend/blame.h"
 #include "stream/stream.h"
 
 typedef enum weft_stream_role {
@@ -29,8 +30,17 @@ struct weft_group {
     int job_ranks[];
 };
 
+/* "rank 2", with its rank in the job if that differs. */
+static inline weft_text weft_group_name(const weft_group *group, int rank)
+{
+    return weft_rank_name(group->job_ranks, rank);
+}
+
 /* Fails unless `group` is one that this process may use. The message names `operation`. */
 weft_status weft_group_check(const weft_group *group, const char *operation);
+
+/* The timeout of a call that this thread makes now. */
+uint64_t weft_group_call_timeout(const weft_group *group);
 
 /* Gets the stream for host memory, making it on first use. */
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);

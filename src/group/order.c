@@ -162,7 +162,8 @@ weft_status weft_group_await(weft_group *group, const char *operation, weft_work
                                  .bell = &work->bell});
 
     if (status == WEFT_ERR_INTERRUPTED)
-        weft_describe("rank %d was interrupted in %s", group->rank, operation);
+        weft_describe("%s was interrupted in %s", weft_group_name(group, group->rank).chars,
+                      operation);
     if (status != WEFT_OK)
         return abandon(group, work, WEFT_ERR_ABORTED, status);
     status = weft_error_raise(&work->error);

@@ -28,7 +28,7 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
     const bool is_private = batch->channel == WEFT_CHANNEL_PRIVATE;
     size_t bytes = 0;
 
-    batch->timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
+    batch->timeout_ms = weft_group_call_timeout(group);
     for (size_t i = 0; i < batch->count; i++) {
         batch->transfers[i] = (weft_transfer){.op = ops[i]};
         bytes += weft_buffer_bytes(ops[i].buffer);

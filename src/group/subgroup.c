@@ -56,7 +56,6 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
         if (ranks[i] == parent->rank)
             roster.rank = (int)i;
         job_ranks[i] = parent->job_ranks[ranks[i]];
-        roster.order = weft_hash(roster.order, (uint64_t)ranks[i]);
         set += weft_hash(0, (uint64_t)ranks[i]);
     }
     roster.key = weft_key_derive(parent->key, set);

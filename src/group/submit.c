@@ -29,7 +29,7 @@ static uint64_t take_number(weft_group *group, weft_call *call,
         count += weft_call_receives(call, group->rank, peer, group->size);
     weft_count_call(group, call);
     call->sequence = atomic_fetch_add_explicit(&group->sequence, 1, memory_order_relaxed) + 1;
-    call->timeout_ms = atomic_load_explicit(&group->timeout_ms, memory_order_relaxed);
+    call->timeout_ms = weft_group_call_timeout(group);
     return weft_record_open(name, WEFT_TRACK_COLLECTIVE, group->key.address[0], call->sequence,
                             count * weft_dtype_size(call->dtype), started);
 }

@@ -11,13 +11,12 @@
 void weft_hosts_break_if_running(weft_net *net)
 {
     const uint64_t running = atomic_load(&net->running);
-    weft_text self = {""};
 
     if (running == 0)
         return;
     const weft_text call =
         weft_name_call(&(weft_call){.kind = running & 0xff, .sequence = running >> 8});
-    weft_name_rank(weft_net_cast(net), net->rank, &self);
+    const weft_text self = weft_rank_name(net->job_ranks, net->rank);
     weft_sentinel_break(net->sentinel, weft_fail(WEFT_ERR_PEER_LOST, "%s %s during %s", self.chars,
                                                  WEFT_DESTROYED, call.chars));
 }

@@ -33,9 +33,8 @@ static void begin_turn(weft_net *net)
 /* `refusal` is "<operation>: <reason>". */
 static void announce_refusal(weft_net *net, const char *refusal)
 {
-    weft_text words = {""};
+    weft_text words = weft_rank_name(net->job_ranks, net->rank);
 
-    weft_name_rank(weft_net_cast(net), net->rank, &words);
     weft_text_add(&words, " refused %s", refusal);
     weft_records_refuse(net, words.chars, 0);
 }

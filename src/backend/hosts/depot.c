@@ -1,5 +1,6 @@
 #include "backend/hosts/depot.h"
 
+#include "backend/blame.h"
 #include "backend/shm/shm.h"
 #include "base/wait.h"
 
@@ -62,7 +63,9 @@ static weft_parcel *take_match(weft_parcel_list *list, const weft_label *label)
 void weft_depot_fail(weft_depot *depot, weft_status status)
 {
     weft_sentinel_break(depot->sentinel,
-                        weft_fail(status, "rank %d %s", depot->rank, weft_last_error()));
+                        weft_fail(status, "%s %s",
+                                  weft_rank_name(depot->job_ranks, depot->rank).chars,
+                                  weft_last_error()));
 }
 
 static void end(weft_errand *errand, bool well)

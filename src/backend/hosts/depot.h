@@ -59,6 +59,7 @@ typedef struct weft_parcel_list {
 
 typedef struct weft_depot {
     int rank;
+    const int *job_ranks;
     const weft_map *map;
     weft_sentinel *sentinel;
     weft_wire *wire; /* NULL once shut */

@@ -192,10 +192,10 @@ static weft_status meet_by_store(weft_meeting *meeting)
         return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
     const weft_text own = weft_endpoint_text(&meeting->card.endpoint);
     return weft_fail(status,
-                     "rank %d timed out in start-up (its timeout is %g s): the hosts do not reach "
+                     "%s timed out in start-up (its timeout is %g s): the hosts do not reach "
                      "each other (%s). This rank is at %s; WEFT_INTERFACE chooses another network",
-                     roster->rank, (double)roster->timeout_ms / 1000, self.outcome.message,
-                     own.chars);
+                     weft_rank_name(roster->job_ranks, roster->rank).chars,
+                     (double)roster->timeout_ms / 1000, self.outcome.message, own.chars);
 }
 
 /* ---- A subgroup */

@@ -31,7 +31,8 @@ static weft_status find_unequal_pair(weft_net *net, const weft_call *call, int64
         const int64_t sent = tables[2 * size * from + to],
                       expected = tables[2 * size * to + size + from];
         if (sent != expected)
-            return weft_mismatch_of_pair(call, (int)from, (int)to, sent, expected);
+            return weft_mismatch_of_pair(call, weft_net_cast(net), (int)from, (int)to, sent,
+                                         expected);
     }
     return WEFT_OK;
 }
@@ -51,7 +52,7 @@ static weft_status find_unequal_entry(weft_net *net, const weft_call *call,
     WEFT_TRY(broadcast(net, other, count, rank));
     for (size_t i = 0; i < count; i++)
         if (first[i] != other[i])
-            return weft_mismatch_of_tables(call, net->size, i, first[i], rank, other[i]);
+            return weft_mismatch_of_tables(call, weft_net_cast(net), i, first[i], rank, other[i]);
     return WEFT_OK;
 }
 
@@ -67,7 +68,7 @@ weft_status weft_discord_explain(weft_net *net, const weft_call *call)
     WEFT_TRY(gather(net, &own, headers, sizeof own));
     const weft_agreement agreement = weft_headers_compare(headers, net->size);
     if (agreement == WEFT_HEADERS_DIFFER)
-        return weft_mismatch_of_headers(call, headers, net->size);
+        return weft_mismatch_of_headers(call, weft_net_cast(net), headers);
 
     weft_status status = WEFT_OK;
     if (agreement == WEFT_TABLES_DIFFER) {

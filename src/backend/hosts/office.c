@@ -1,5 +1,7 @@
 #include "backend/hosts/office.h"
 
+#include "backend/blame.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -191,13 +193,16 @@ static void meet(weft_office *office, weft_transfer *receive, const weft_label *
 {
     receive->op.peer = label->sender;
     if (label->kind == WEFT_LABEL_REFUSAL) {
-        weft_batch_fail(receive->batch, weft_fail(WEFT_ERR_REFUSED, "rank %d refused %.*s",
-                                                  label->sender, (int)bytes, payload));
+        weft_batch_fail(receive->batch,
+                        weft_fail(WEFT_ERR_REFUSED, "%s refused %.*s",
+                                  weft_rank_name(office->depot->job_ranks, label->sender).chars,
+                                  (int)bytes, payload));
         finish(office, receive);
         return;
     }
-    char *data =
-        weft_receive_fits(receive, label->count, label->dtype) ? receive->op.buffer.data : NULL;
+    char *data = weft_receive_fits(receive, label->count, label->dtype, office->depot->job_ranks)
+                     ? receive->op.buffer.data
+                     : NULL;
     if (label->kind == WEFT_LABEL_MESSAGE) {
         if (data && bytes > 0)
             memcpy(data, payload, weft_min(bytes, weft_transfer_bytes(receive)));

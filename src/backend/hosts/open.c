@@ -105,6 +105,7 @@ static weft_net *make_net(const site *place)
     if (net->is_crowded)
         weft_wait_set_crowded();
     net->depot = (weft_depot){.rank = net->rank,
+                              .job_ranks = net->job_ranks,
                               .map = &net->map,
                               .on_letter = on_letter,
                               .on_work = on_work,
@@ -212,8 +213,9 @@ static weft_status withdraw(weft_net *net, weft_status status)
     weft_error own;
 
     weft_error_keep(&own, status);
-    weft_sentinel_break(net->sentinel, weft_fail(WEFT_ERR_REFUSED, "rank %d cannot join: %s",
-                                                 net->rank, own.message));
+    weft_sentinel_break(net->sentinel,
+                        weft_fail(WEFT_ERR_REFUSED, "%s cannot join: %s",
+                                  weft_rank_name(net->job_ranks, net->rank).chars, own.message));
     return weft_error_raise(&own);
 }
 

@@ -255,9 +255,9 @@ weft_status weft_net_await(weft_net *net, const weft_parcel *parcels, size_t cou
 
 /* ---- The host's group, whose calls are steps of this one's */
 
-static void name_for_host(void *net, int rank, weft_text *text)
+static weft_text name_for_host(void *state, int rank)
 {
-    weft_name_rank(weft_net_cast(net), rank, text);
+    return weft_rank_name(((const weft_net *)state)->job_ranks, rank);
 }
 
 static weft_status lose_for_host(void *net, int rank, const char *fate, const char *during)

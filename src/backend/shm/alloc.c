@@ -99,8 +99,7 @@ static weft_status share_sizes(weft_board *board, size_t wanted, size_t *bytes, 
     for (int rank = 0; rank < board->size; rank++) {
         const size_t asked = *(const size_t *)weft_board_incoming(board, rank, sizeof wanted);
         if (asked > memory || *bytes + asked > memory) {
-            weft_text who = {""};
-            weft_peers_name(board->peers, rank, &who);
+            const weft_text who = weft_peers_name(board->peers, rank);
             return weft_fail(WEFT_ERR_RESOURCE,
                              "alloc: %s asks for %zu bytes and those before it for %zu, but the "
                              "machine has %zu",

@@ -46,12 +46,11 @@ static weft_status watch_round(void *context)
 static weft_status abandon_round(weft_board *board, weft_status status)
 {
     const weft_text call = weft_name_call(board->call);
-    weft_text self = {""};
 
     if (status != WEFT_OK)
         return weft_peers_give_up(board->peers, status, call.chars, board->call->timeout_ms,
                                   is_missing, board);
-    weft_peers_name(board->peers, board->rank, &self);
+    const weft_text self = weft_peers_name(board->peers, board->rank);
     /* The wait was stopped. Unless the group is broken already, this rank is leaving it. */
     return weft_peers_break(
         board->peers,

@@ -24,7 +24,8 @@ static weft_status find_unequal_pair(weft_board *board)
             const int64_t sent = table_of(board, from)[to];
             const int64_t expected = table_of(board, to)[board->size + from];
             if (sent != expected)
-                return weft_mismatch_of_pair(call, from, to, sent, expected);
+                return weft_mismatch_of_pair(call, weft_peers_cast(board->peers), from, to, sent,
+                                             expected);
         }
     }
     return WEFT_OK;
@@ -45,8 +46,8 @@ static weft_status find_unequal_entry(weft_board *board)
             const int64_t *first = table_of(board, 0), *other = table_of(board, rank);
             for (size_t i = 0; i < count; i++)
                 if (first[i] != other[i])
-                    return weft_mismatch_of_tables(call, board->size, start + i, first[i], rank,
-                                                   other[i]);
+                    return weft_mismatch_of_tables(call, weft_peers_cast(board->peers), start + i,
+                                                   first[i], rank, other[i]);
         }
     }
     return WEFT_OK;
@@ -54,9 +55,8 @@ static weft_status find_unequal_entry(weft_board *board)
 
 static weft_status report_refusal(const weft_board *board, int rank)
 {
-    weft_text text = {""};
+    const weft_text text = weft_peers_name(board->peers, rank);
 
-    weft_peers_name(board->peers, rank, &text);
     return weft_fail(WEFT_ERR_REFUSED, "%s refused %s", text.chars,
                      (const char *)weft_board_incoming(board, rank, WEFT_MESSAGE_BYTES));
 }
@@ -72,7 +72,7 @@ WEFT_SLOW_PATH weft_status weft_board_compare(weft_board *board)
     if (agreement == WEFT_AGREED)
         return WEFT_OK;
     if (agreement == WEFT_HEADERS_DIFFER)
-        return weft_mismatch_of_headers(board->call, board->headers, board->size);
+        return weft_mismatch_of_headers(board->call, weft_peers_cast(board->peers), board->headers);
 
     WEFT_TRY(board->call->recv_counts ? find_unequal_pair(board) : find_unequal_entry(board));
     return weft_fail(WEFT_ERR_MISMATCH, "%s: a table of counts changed during the call",

@@ -64,9 +64,9 @@ static bool matches(const weft_transfer *receive, int sender, const weft_frame *
     return weft_receive_matches(receive, sender, frame->channel, frame->tag);
 }
 
-static bool fits(weft_transfer *receive, const weft_frame *frame)
+static bool fits(const weft_mailbox *box, weft_transfer *receive, const weft_frame *frame)
 {
-    return weft_receive_fits(receive, frame->count, frame->dtype);
+    return weft_receive_fits(receive, frame->count, frame->dtype, box->peers->job_ranks);
 }
 
 /* Takes a message's payload from the heap if it came `early`, and otherwise from the queue. */
@@ -88,7 +88,7 @@ static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const we
     if (frame->kind == WEFT_FRAME_OFFER) {
         take_payload(box, link, frame, early, NULL);
         receive->ticket = frame->ticket;
-        receive->declined = !fits(receive, frame);
+        receive->declined = !fits(box, receive, frame);
         list_append(&link->unsent, receive);
         return;
     }
@@ -96,10 +96,11 @@ static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const we
         char reason[WEFT_MESSAGE_BYTES] = "";
         take_payload(box, link, frame, early, reason);
         weft_batch_fail(receive->batch,
-                        weft_fail(WEFT_ERR_REFUSED, "rank %d refused %s", sender, reason));
+                        weft_fail(WEFT_ERR_REFUSED, "%s refused %s",
+                                  weft_peers_name(box->peers, sender).chars, reason));
     } else {
         take_payload(box, link, frame, early,
-                     fits(receive, frame) ? receive->op.buffer.data : NULL);
+                     fits(box, receive, frame) ? receive->op.buffer.data : NULL);
         link->matched_bytes += weft_frame_footprint(frame);
         atomic_store_explicit(&link->duplex.in.queue->matched, link->matched_bytes,
                               memory_order_relaxed);
@@ -136,7 +137,8 @@ static bool take_message(weft_mailbox *box, int sender, const weft_frame *frame)
     weft_early_message *message =
         weft_calloc(sizeof *message + frame->bytes, "a message that came before its receive");
     if (!message) {
-        weft_peers_break(box->peers, weft_fail(WEFT_ERR_RESOURCE, "rank %d %s", box->peers->rank,
+        weft_peers_break(box->peers, weft_fail(WEFT_ERR_RESOURCE, "%s %s",
+                                               weft_peers_name(box->peers, box->peers->rank).chars,
                                                weft_last_error()));
         return false;
     }

@@ -62,17 +62,11 @@ bool weft_peers_has_departed(const weft_peers *peers, int rank)
     return atomic_load(&peers->commons->members[rank].presence) == WEFT_DEPARTED;
 }
 
-static weft_cast cast_of(const weft_peers *peers)
+weft_text weft_peers_name(const weft_peers *peers, int rank)
 {
-    return (weft_cast){peers->rank, peers->size, peers->job_ranks};
-}
-
-void weft_peers_name(const weft_peers *peers, int rank, weft_text *text)
-{
-    if (peers->whole)
-        peers->whole->name(peers->whole->state, peers->whole->ranks[rank], text);
-    else
-        weft_name_rank(cast_of(peers), rank, text);
+    const weft_whole *whole = peers->whole;
+    return whole ? whole->name(whole->state, whole->ranks[rank])
+                 : weft_rank_name(peers->job_ranks, rank);
 }
 
 weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during)
@@ -82,9 +76,9 @@ weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during)
 
     if (weft_peers_broken(peers))
         return weft_peers_check(peers);
-    return weft_peers_break(peers, whole
-                                       ? whole->lose(whole->state, whole->ranks[rank], fate, during)
-                                       : weft_blame_loss(cast_of(peers), rank, fate, during));
+    return weft_peers_break(peers,
+                            whole ? whole->lose(whole->state, whole->ranks[rank], fate, during)
+                                  : weft_blame_loss(weft_peers_cast(peers), rank, fate, during));
 }
 
 typedef struct suspicion {
@@ -116,7 +110,7 @@ weft_status weft_peers_give_up(weft_peers *peers, weft_status status, const char
         return weft_peers_check(peers);
     weft_error_keep(&own,
                     whole ? whole->give_up(whole->state, status, during, timeout_ms)
-                          : weft_blame_wait(cast_of(peers), status, during, timeout_ms,
+                          : weft_blame_wait(weft_peers_cast(peers), status, during, timeout_ms,
                                             describe_late, &(suspicion){peers, is_late, context}));
     if (status != WEFT_ERR_INTERRUPTED)
         return weft_peers_break(peers, own.status);

@@ -21,6 +21,11 @@ typedef struct weft_peers {
 void weft_peers_enter(weft_peers *peers, weft_segment *segment);
 void weft_peers_depart(weft_peers *peers);
 
+static inline weft_cast weft_peers_cast(const weft_peers *peers)
+{
+    return (weft_cast){peers->rank, peers->size, peers->job_ranks};
+}
+
 static inline bool weft_peers_broken(const weft_peers *peers)
 {
     return atomic_load_explicit(&peers->commons->breaker, memory_order_acquire) != 0;
@@ -52,8 +57,8 @@ bool weft_peers_has_departed(const weft_peers *peers, int rank);
 /* Breaks the group because `rank` is gone. `during` names the call that needed it. */
 weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during);
 
-/* Adds "rank 2", with its rank in the job if that differs. */
-void weft_peers_name(const weft_peers *peers, int rank, weft_text *text);
+/* "rank 2", with its rank in the job if that differs. */
+weft_text weft_peers_name(const weft_peers *peers, int rank);
 
 /* Breaks the group because a wait in `during` failed with `status`. For a timeout it names the
  * ranks for which `is_late` holds, with their last calls. */
