@@ -24,10 +24,10 @@ static weft_status sample(const bench *self, const bench_runner *runner, int cal
     if (calls > 1)
         WEFT_TRY(runner->run(runner->context));
     WEFT_TRY(weft_barrier(self->group, NULL));
-    const uint64_t start = weft_now();
+    const uint64_t start = weft_monotonic();
     for (int i = 0; i < calls; i++)
         WEFT_TRY(runner->run(runner->context));
-    *seconds = (double)(weft_now() - start) * 1e-9 / calls;
+    *seconds = (double)(weft_monotonic() - start) * 1e-9 / calls;
     return weft_all_reduce(self->group, time, time, WEFT_MAX, NULL);
 }
 

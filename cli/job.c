@@ -32,6 +32,7 @@ typedef struct keeper {
     pid_t pids[WEFT_MAX_RANKS]; /* 0: ended */
     int running, status;
     bool stopping;     /* the ranks have been told to end */
+    bool suspended;    /* by Ctrl-Z, which does not stop the keeper */
     uint64_t deadline; /* for the next, firmer step */
 } keeper;
 
@@ -95,6 +96,7 @@ static void stop_ranks(keeper *self, int number)
     signal_ranks(self, SIGCONT);
     self->deadline = self->stopping ? WEFT_NEVER : weft_after(weft_now(), STOP_MS);
     self->stopping = true;
+    self->suspended = false;
 }
 
 static void note_failure(keeper *self, int rank, int wait_status)
@@ -132,7 +134,7 @@ static void reap(keeper *self, pid_t first)
 static int next_signal(const sigset_t *signals, uint64_t deadline, siginfo_t *info)
 {
     for (uint64_t now; (now = weft_now()) < deadline;) {
-        const struct timespec time = weft_timespec(deadline - now);
+        const struct timespec time = weft_timespec(weft_min(deadline - now, WEFT_CLOCK_PERIOD));
         const int number = sigtimedwait(signals, info, deadline == WEFT_NEVER ? NULL : &time);
         if (number > 0)
             return number;
@@ -147,9 +149,10 @@ static void handle(keeper *self, int number, const siginfo_t *info)
         reap(self, info->si_pid);
         break;
     case SIGTSTP:
-        signal_ranks(self, SIGSTOP);
-        break;
     case SIGCONT:
+        self->suspended = number == SIGTSTP;
+        signal_ranks(self, self->suspended ? SIGSTOP : SIGCONT);
+        break;
     case SIGUSR1:
     case SIGUSR2:
         signal_ranks(self, number);
@@ -177,7 +180,8 @@ static int keep(const cli_job *job, pid_t command, const sigset_t *signals, cons
     self.status = cli_start_ranks(job, mask, self.pids);
     for (const bool started = self.status == 0;
          started && self.running > 0 && getppid() == command;) {
-        const int number = next_signal(signals, self.deadline, &info);
+        /* Without a deadline the keeper does not read the clock, which then stands still. */
+        const int number = next_signal(signals, self.suspended ? WEFT_NEVER : self.deadline, &info);
         if (number != SIGORPHANED)
             handle(&self, number, &info);
     }

@@ -83,8 +83,8 @@ void weft_fd_close(int fd)
     weft_process_unlock();
 }
 
-weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)(void *),
-                              void *context)
+static weft_status start(pthread_t *thread, const pthread_attr_t *attributes, const char *name,
+                         void *(*main)(void *), void *context)
 {
     sigset_t blocked, previous;
 
@@ -95,7 +95,7 @@ weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)
     sigdelset(&blocked, SIGFPE);
     sigdelset(&blocked, SIGILL);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    const int code = pthread_create(thread, NULL, main, context);
+    const int code = pthread_create(thread, attributes, main, context);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (code != 0) {
         errno = code;
@@ -103,4 +103,23 @@ weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)
     }
     pthread_setname_np(*thread, name);
     return WEFT_OK;
+}
+
+weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)(void *),
+                              void *context)
+{
+    return start(thread, NULL, name, main, context);
+}
+
+weft_status weft_thread_start_small(pthread_t *thread, const char *name, void *(*main)(void *),
+                                    void *context)
+{
+    enum { STACK_BYTES = 512 << 10 }; /* the program's thread-local variables must fit too */
+    pthread_attr_t attributes;
+
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    const weft_status status = start(thread, &attributes, name, main, context);
+    pthread_attr_destroy(&attributes);
+    return status;
 }

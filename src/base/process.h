@@ -27,4 +27,8 @@ void weft_fd_close(int fd);
 weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)(void *),
                               void *context);
 
+/* The same with a small stack, for a thread that runs nothing of the caller's. */
+weft_status weft_thread_start_small(pthread_t *thread, const char *name, void *(*main)(void *),
+                                    void *context);
+
 #endif

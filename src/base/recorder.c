@@ -2,6 +2,7 @@
 
 #include "base/ticks.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 enum { WORDS = sizeof(weft_record) / sizeof(uint64_t) };

@@ -18,7 +18,8 @@ static anchor drop_anchor(void)
     anchor best = {0, 0};
 
     for (int i = 0; i < 8; i++) {
-        const uint64_t before = weft_now(), ticks = weft_ticks(), gap = weft_now() - before;
+        const uint64_t before = weft_monotonic(), ticks = weft_ticks(),
+                       gap = weft_monotonic() - before;
         if (gap < tightest) {
             tightest = gap;
             best = (anchor){ticks, before + gap / 2};

@@ -1,8 +1,10 @@
-/* A cheaper clock than weft_now, for stamps that are seldom read: the CPU's own counter. */
+/* A cheaper clock than weft_monotonic, for stamps that are seldom read: the CPU's own counter. */
 #ifndef WEFT_BASE_TICKS_H
 #define WEFT_BASE_TICKS_H
 
-#include "base/wait.h"
+#include "base/clock.h"
+
+#include <stdbool.h>
 
 /* Set when the library is loaded, if Linux trusts the counter for its own clock. */
 extern bool weft_ticks_are_cycles;
@@ -13,10 +15,10 @@ static inline uint64_t weft_ticks(void)
     if (weft_ticks_are_cycles)
         return __builtin_ia32_rdtsc();
 #endif
-    return weft_now();
+    return weft_monotonic();
 }
 
-/* What weft_now was at `ticks`. It keeps 0. */
+/* What weft_monotonic was at `ticks`. It keeps 0. */
 uint64_t weft_time_of(uint64_t ticks);
 
 #endif

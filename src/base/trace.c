@@ -108,7 +108,7 @@ static int take_row(FILE *file, int rank, weft_track track, track_rows *rows, ui
 static void write_record(FILE *file, int rank, const weft_record *record, track_rows *rows)
 {
     const uint64_t start = record->started ? record->started : record->queued;
-    const uint64_t end = record->ended ? record->ended : weft_now();
+    const uint64_t end = record->ended ? record->ended : weft_monotonic();
     const int row = take_row(file, rank, record->track, &rows[record->track], start, end);
     const char *state = record->ended     ? weft_status_name(record->status)
                         : record->started ? "running"
@@ -142,7 +142,7 @@ static void write_events(FILE *file, int rank, const char *failure)
             write_record(file, rank, &record, rows);
     if (failure) {
         fprintf(file, ",{\"ph\": \"i\", \"s\": \"p\", \"pid\": %d, \"name\": \"failure\"", rank);
-        write_time(file, "ts", weft_now());
+        write_time(file, "ts", weft_monotonic());
         fputs(", \"args\": {\"message\": ", file);
         write_string(file, failure);
         fputs("}}\n", file);

@@ -14,7 +14,6 @@
 /* A virtual machine's idle core may take longer than that to wake. Two ranks that slept as soon
  * would then wake each other in every round, for ever. */
 #define PATIENT_NS (2 * WEFT_MILLISECOND)
-#define WATCH_NS (50 * WEFT_MILLISECOND)
 
 enum { SPINS_PER_CLOCK_READ = 32 };
 
@@ -124,12 +123,16 @@ static weft_poll sleep_for(const weft_waiter *waiter, uint64_t nanoseconds)
     return state == WEFT_POLL_IDLE ? waiter->poll(waiter->context) : state;
 }
 
-static weft_status watch(const weft_waiter *waiter)
+static weft_status watch(const weft_waiter *waiter, weft_clock_thread **clock)
 {
     bool (*const interrupted)(void) = atomic_load(&interrupt_check);
 
-    if (is_interruptible(waiter) && interrupted && interrupted())
-        return weft_fail(WEFT_ERR_INTERRUPTED, "the wait was interrupted");
+    if (is_interruptible(waiter) && interrupted) {
+        /* The check may block, as for Python's lock, and that is no suspension. */
+        *clock = *clock ? *clock : weft_clock_thread_start();
+        if (interrupted())
+            return weft_fail(WEFT_ERR_INTERRUPTED, "the wait was interrupted");
+    }
     return waiter->watch ? waiter->watch(waiter->context) : WEFT_OK;
 }
 
@@ -145,24 +148,18 @@ static uint64_t patience(const weft_waiter *waiter)
     return spinning_pays(waiter) && expects_peer ? PATIENT_NS : AWAKE_NS;
 }
 
-weft_status weft_wait(const weft_waiter *waiter)
+static weft_status wait_by_clock(const weft_waiter *waiter, weft_clock_thread **clock)
 {
-    weft_poll state = waiter->poll(waiter->context);
-
-    /* Many waits end sooner than the clock is read. */
-    if (state == WEFT_POLL_IDLE && waiter->bell)
-        state = spin(waiter);
-    if (state == WEFT_POLL_DONE)
-        return WEFT_OK;
-
-    const bool watched = waiter->watch || is_interruptible(waiter);
+    /* A deadline needs the wake-ups too, since the clock takes a longer sleep for a suspension. */
+    const bool watched = waiter->watch || is_interruptible(waiter) || waiter->timeout_ms;
     uint64_t now = weft_now();
     const uint64_t deadline = waiter->timeout_ms ? weft_after(now, waiter->timeout_ms) : WEFT_NEVER;
-    uint64_t next_watch = watched ? now + WATCH_NS : WEFT_NEVER;
+    uint64_t next_watch = watched ? now + WEFT_CLOCK_PERIOD : WEFT_NEVER;
     uint64_t idle_since = now, awake_ns = patience(waiter);
 
     for (;;) {
         const uint64_t wake = next_watch < deadline ? next_watch : deadline;
+        weft_poll state;
         if (now - idle_since >= awake_ns)
             state = sleep_for(waiter, wake - now);
         else
@@ -175,15 +172,33 @@ weft_status weft_wait(const weft_waiter *waiter)
             awake_ns = patience(waiter);
         }
         if (now >= next_watch) {
-            WEFT_TRY(watch(waiter));
-            next_watch = now + WATCH_NS;
+            WEFT_TRY(watch(waiter, clock));
+            now = weft_now();
+            next_watch = now + WEFT_CLOCK_PERIOD;
         }
         if (now >= deadline) {
-            /* This process may have been stopped itself, and the others on time. */
+            /* The others may have come during the watch. */
             if (waiter->poll(waiter->context) == WEFT_POLL_DONE)
                 return WEFT_OK;
             return weft_fail(WEFT_ERR_TIMEOUT, "the wait timed out after %g s",
                              (double)waiter->timeout_ms / 1000);
         }
     }
+}
+
+weft_status weft_wait(const weft_waiter *waiter)
+{
+    weft_poll state = waiter->poll(waiter->context);
+
+    /* Many waits end sooner than the clock is read. */
+    if (state == WEFT_POLL_IDLE && waiter->bell)
+        state = spin(waiter);
+    if (state == WEFT_POLL_DONE)
+        return WEFT_OK;
+
+    weft_clock_thread *clock = NULL;
+    const weft_status status = wait_by_clock(waiter, &clock);
+    if (clock)
+        weft_clock_thread_stop(clock);
+    return status;
 }

@@ -1,45 +1,13 @@
-/* Time, and the one function that waits. */
+/* The one function that waits. */
 #ifndef WEFT_BASE_WAIT_H
 #define WEFT_BASE_WAIT_H
+
+#include "base/clock.h"
 
 #include <weft/status.h>
 
 #include <poll.h>
 #include <stdatomic.h>
-#include <time.h>
-
-#define WEFT_MILLISECOND UINT64_C(1000000)
-#define WEFT_NEVER UINT64_MAX
-
-static inline uint64_t weft_read_clock(clockid_t clock)
-{
-    struct timespec time;
-    clock_gettime(clock, &time);
-    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
-}
-
-/* Nanoseconds on a clock that all processes of a host share. */
-static inline uint64_t weft_now(void)
-{
-    return weft_read_clock(CLOCK_MONOTONIC);
-}
-
-/* The same to within some milliseconds, at a fifth of the cost. */
-static inline uint64_t weft_now_roughly(void)
-{
-    return weft_read_clock(CLOCK_MONOTONIC_COARSE);
-}
-
-static inline struct timespec weft_timespec(uint64_t nanoseconds)
-{
-    return (struct timespec){(time_t)(nanoseconds / 1000000000), (long)(nanoseconds % 1000000000)};
-}
-
-/* `ms` after `from`, or WEFT_NEVER if that overflows. */
-static inline uint64_t weft_after(uint64_t from, uint64_t ms)
-{
-    return ms < (WEFT_NEVER - from) / WEFT_MILLISECOND ? from + ms * WEFT_MILLISECOND : WEFT_NEVER;
-}
 
 /* What waiters sleep on. Zero is a fresh bell, and it works in shared memory. */
 typedef struct weft_bell {

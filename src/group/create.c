@@ -1,6 +1,7 @@
 /* Forming a group. */
 #include "group/group.h"
 
+#include "base/clock.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"
@@ -98,6 +99,8 @@ static weft_status create(const weft_group_options *given, weft_group **group)
     *group = NULL;
     WEFT_TRY(weft_read_options(given, &options, sizeof options, "options"));
 
+    /* The caller's store may block, and that is no suspension. */
+    weft_clock_thread *clock = options.store ? weft_clock_thread_start() : NULL;
     weft_status status = weft_launch_open(&options, &launch);
     weft_roster roster = {.rank = launch.rank,
                           .size = launch.size,
@@ -112,6 +115,7 @@ static weft_status create(const weft_group_options *given, weft_group **group)
         status = weft_group_open(&roster, &options, group);
     }
     weft_launch_close(&launch);
+    weft_clock_thread_stop(clock);
     return status;
 }
 

@@ -154,7 +154,7 @@ static void ticks_tell_the_time(weft_test *t)
 
     (void)t;
     test_sleep(0.02);
-    const uint64_t before = weft_now(), ticks = weft_ticks(), after = weft_now();
+    const uint64_t before = weft_monotonic(), ticks = weft_ticks(), after = weft_monotonic();
     test_sleep(0.02);
     CHECK(weft_time_of(ticks) + slack > before && weft_time_of(ticks) < after + slack);
     CHECK_EQ(weft_time_of(0), 0);

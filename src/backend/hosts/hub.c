@@ -184,7 +184,7 @@ static weft_status preside(hub *self)
     fail(self, weft_guest_judge(&self->guests, roster, &own, getpid()));
     meeting->cards[roster->rank] = meeting->card;
     meeting->id = self->verdict.id =
-        weft_hash(weft_hash(self->number, weft_now()), meeting->card.where.host);
+        weft_hash(weft_hash(self->number, weft_monotonic()), meeting->card.where.host);
 
     const weft_status status =
         weft_wait(&(weft_waiter){.poll = poll_visitors,

@@ -151,7 +151,7 @@ static weft_status try_last_entry(search *self)
     weft_meeting *meeting = self->meeting;
     const weft_text endpoint = weft_endpoint_text(&meeting->card.endpoint);
     const uint64_t number =
-        weft_hash(weft_hash_text(meeting->card.where.host, endpoint.chars), weft_now());
+        weft_hash(weft_hash_text(meeting->card.where.host, endpoint.chars), weft_monotonic());
     char own[ENTRY_BYTES] = "", entry[ENTRY_BYTES], *address;
     weft_endpoint hub;
 

@@ -16,7 +16,7 @@ static _Thread_local const weft_call *own_call;
 
 void weft_net_catch_up(weft_net *net)
 {
-    const uint64_t now = weft_now();
+    const uint64_t now = weft_monotonic();
 
     if (now > weft_after(atomic_exchange(&net->last_start_at, now), AWAY_MS))
         weft_sentinel_catch_up(net->sentinel);

@@ -32,10 +32,10 @@ static void send_on_trial(weft_copier *copier, unsigned piece, char *to, const c
                           size_t bytes)
 {
     const bool past_caches = copier->sends_past_caches != (piece >= TRIAL_PIECES);
-    const uint64_t start = weft_now();
+    const uint64_t start = weft_monotonic();
 
     send_by(copier, past_caches, to, from, bytes);
-    const double cost = (double)(weft_now() - start) / (double)bytes;
+    const double cost = (double)(weft_monotonic() - start) / (double)bytes;
     if (piece % TRIAL_PIECES == 0 || cost < copier->best[past_caches])
         copier->best[past_caches] = cost;
     if (piece == 2 * TRIAL_PIECES - 1)

@@ -237,7 +237,7 @@ static bool may_send_eagerly(weft_link *link, const weft_frame *frame)
 static bool seems_alive(const weft_mailbox *box, int peer)
 {
     weft_link *link = &box->links[peer];
-    const uint64_t now = weft_now_roughly();
+    const uint64_t now = weft_monotonic_coarse();
 
     if (now < weft_after(link->seen_alive, TRUST_MS))
         return atomic_load(&box->peers->commons->members[peer].presence) == WEFT_PRESENT;
