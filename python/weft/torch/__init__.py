@@ -16,7 +16,8 @@ from weft.torch._matmul.functions import (
     grouped_matmul_reduce_scatter,
     pack_weight,
 )
-from weft.torch._process_group import Options, register_backend
+from weft.torch._membership import Options
+from weft.torch._process_group import register_backend
 from weft.torch._recompute import RecomputePolicy, auto_recompute, micro_batches_in_flight
 
 __all__ = [

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from weft import InvalidArgumentError
 from weft._arguments import count_matrix, integer
-from weft.torch._call import Call, is_intercepted, taking_turn
+from weft.torch._call import Call
+from weft.torch._dispatch import is_intercepted, taking_turn
 from weft.torch._groups import AnyGroup, name_of, named, place_in, weft_group
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_no_tangent, values_of
@@ -71,9 +72,9 @@ def all_to_all(
     """`all_to_all_single` that returns its output, and has a gradient. Splits count rows."""
     if torch.compiler.is_compiling():
         return _call_all_to_all(input, output_split_sizes, input_split_sizes, group)
-    with taking_turn(weft_group(group), "all_to_all"):
+    with taking_turn(weft_group(group), "all_to_all", input):
         if not isinstance(input, Tensor):
-            raise ValueError(f"input is a {type(input).__name__}, but must be a tensor")
+            raise InvalidArgumentError(f"input is a {type(input).__name__}, but must be a tensor")
         check_no_tangent(input)
         for split in (*(output_split_sizes or ()), *(input_split_sizes or ())):
             integer(split, "a split size", 64)
@@ -154,7 +155,7 @@ def all_to_all_vc(
     """
     if not _needs_operator(output, input):
         ranks = weft_group(group)
-        with Call(ranks, "all_to_all_vc", SimpleNamespace(asyncOp=async_op)) as call:
+        with Call(ranks, "all_to_all_vc", async_op) as call:
             src = call.read(input)
             check_no_tangent(src)
             # The output's tail keeps its values.
@@ -169,7 +170,7 @@ def all_to_all_vc(
         flat = [count for row in matrix for count in row if square]
         result = _all_to_all_vc(output, input, flat, rank, name_of(group))
     else:
-        with taking_turn(weft_group(group), "all_to_all_vc"):
+        with taking_turn(weft_group(group), "all_to_all_vc", input):
             if not is_intercepted():
                 values_of(output, "output", in_place=True)
             check_no_tangent(input)

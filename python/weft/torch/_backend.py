@@ -9,33 +9,38 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Backend, ReduceOp
 
 import weft
-from weft.torch._call import Call, made
-from weft.torch._sparse import all_reduce_sparse
+from weft.torch._call import NO_TIMEOUT, Call
+from weft.torch._dispatch import current
+from weft.torch._membership import Membership
+from weft.torch._reduction import Reduction
+from weft.torch._sparse import all_reduce_sparse, own_term
 from weft.torch._work import TorchWork
 
-NAME = "weft"
 
-OPS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "product",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "bit_and",
-    ReduceOp.BOR: "bit_or",
-    ReduceOp.BXOR: "bit_xor",
-}
+def _root_tensor(tensors: Sequence[Tensor], opts: Any) -> Tensor:
+    index = 0 if opts is None else opts.rootTensor
+    if not 0 <= index < len(tensors):
+        raise ValueError(f"rootTensor is {index}, but {len(tensors)} tensors were given")
+    return tensors[index]
 
 
-def _op(opts: Any) -> str:
-    op = ReduceOp.SUM if opts is None else opts.reduceOp.op
-    if op not in OPS:
-        raise ValueError(f"the reduction is {op.name}, which weft does not have")
-    return OPS[op]
+def _check_alike(tensors: Sequence[Tensor]) -> None:
+    """For the several tensors that a rank may pass to broadcast, all-reduce and all-gather."""
+    if not tensors:
+        raise ValueError("the list of tensors is empty, but must hold one")
+    if len(tensors) > 1:
+        kinds = [f"{t.dtype} {list(t.shape)} {t.layout} on {t.device}" for t in tensors]
+        if len(set(kinds)) > 1:
+            raise ValueError(f"the tensors are {kinds}, but must be alike")
+
+
+def _check_no_list(lists: Sequence[Sequence[Tensor]], root: int) -> None:
+    if any(lists):
+        raise ValueError(f"a list was given, but only the root, rank {root}, passes one")
 
 
 def _root(opts: Any) -> int:
@@ -68,17 +73,64 @@ class _Batch:
     """The sends and receives between `start_coalescing` and its end."""
 
     def __init__(self, group: weft.Group) -> None:
-        self.call = Call(group, "batch_send_recv", None)
+        self.call = Call(group, "batch_send_recv")
         self.ops: list[weft.Send | weft.Recv] = []
         self.tensors: list[Tensor] = []
 
 
-class WeftBackend(Backend):
-    def __init__(self, group: weft.Group, timeout: timedelta) -> None:
-        super().__init__(group.rank, group.size)
-        self.group = group
-        self._options = Backend.Options(NAME, timeout)
+class _Extension:
+    """Time that is added to the timeout until the first call that got it has ended."""
+
+    def __init__(self, time: timedelta) -> None:
+        self.time = time
+        self.first: Call | None = None
+
+    def has_expired(self) -> bool:
+        return self.first is not None and self.first.has_ended()
+
+
+class WeftBackend(Membership):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.calls = 0  # collectives, sends and receives: PyTorch's sequence number
+        self.hooks: set[object] = set()  # whatever must see each call, which rules out shortcuts
         self._batch: _Batch | None = None
+        self._extensions: list[_Extension] = []
+
+    def has_post_hook(self) -> bool:
+        return any(isinstance(hook, tuple) and hook[0] == "post" for hook in self.hooks)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.calls
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        """Lengthens the timeout of the calls from now on, until the first of them has ended."""
+        self._extensions.append(extension := _Extension(timeout))
+        self.hooks.add(extension)
+
+    def _extended(self, timeout: timedelta) -> timedelta:
+        self.hooks -= {each for each in self._extensions if each.has_expired()}
+        self._extensions = [each for each in self._extensions if each in self.hooks]
+        return sum((each.time for each in self._extensions), timeout)
+
+    def _call(self, name: str, opts: Any) -> Call:
+        self.calls += 1
+        timed = opts
+        if dispatch := current.dispatch_in(self.group):
+            dispatch.reached, timed = True, dispatch.opts or opts
+        timeout = NO_TIMEOUT if timed is None else timed.timeout
+        if self._extensions:
+            timeout = self._extended(self.timeout if timeout <= NO_TIMEOUT else timeout)
+        call = Call(
+            self.group,
+            name,
+            opts is None or opts.asyncOp,
+            Reduction.of(opts) if "reduce" in name else None,
+            None if timeout <= NO_TIMEOUT else timeout.total_seconds(),
+        )
+        for extension in self._extensions:
+            extension.first = extension.first or call
+        return call
 
     def _one_each(self, tensors: Sequence[Tensor]) -> list[int]:
         if len(tensors) != self.group.size:
@@ -111,23 +163,19 @@ class WeftBackend(Backend):
                     f"of {block.numel()} of {block.dtype}"
                 )
 
-    # ---- Collectives. Each is one turn in the group, a coalesced one too, whatever its lists hold:
-    # otherwise ranks whose lists differ would fall out of step.
+    # ---- Collectives. Each starts with one turn in the group, whatever its lists hold: otherwise
+    # ranks whose lists differ would fall out of step.
 
     def barrier(self, opts: Any = None) -> TorchWork:
         """A blocking one first waits for the GPU's collectives, as NCCL's does."""
-        if opts is not None and not opts.asyncOp:
-            self.group._wait_for_gpu(p2p=False)
-        call = Call(self.group, "barrier", opts)
-        if opts is None or opts.timeout < timedelta(0):  # unset
-            call.start(self.group.barrier)
-            return call.work([])
-        self.group.set_timeout(opts.timeout.total_seconds())
-        try:
-            call.start(self.group.barrier)
-        finally:
-            self.group.set_timeout(self._options._timeout.total_seconds())
+        with self._call("barrier", opts) as call:
+            call.start(self._barrier)
         return call.work([])
+
+    def _barrier(self, async_op: bool, timeout: float | None) -> weft.Work | None:
+        if not async_op:
+            self.group._wait_for_gpu(p2p=False)
+        return self.group.barrier(async_op=async_op, timeout=timeout)
 
     def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
         """Every barrier of weft's names the late ranks. This one also does so in Gloo's words."""
@@ -142,64 +190,89 @@ class WeftBackend(Backend):
             ) from None
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
-        with Call(self.group, "broadcast", opts) as call:
-            stand_in = call.read if _root(opts) == self.group.rank else call.write
-            call.start(self.group.broadcast, stand_in(_only(tensors)), _root(opts))
+        with self._call("broadcast", opts) as call:
+            _check_alike(tensors)
+            own = _root_tensor(tensors, opts)
+            data = call.read(own) if _root(opts) == self.group.rank else call.write(own)
+            call.copy_to([tensor for tensor in tensors if tensor is not own], data)
+            call.start(self.group.broadcast, data, _root(opts))
         return call.work(tensors)
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
         if tensors and tensors[0].is_sparse:
             return self.allreduce_sparse(tensors, opts)
-        with Call(self.group, "all_reduce", opts) as call:
-            call.start(self.group.all_reduce, call.update(_only(tensors)), None, _op(opts))
+        with self._call("all_reduce", opts) as call:
+            _check_alike(tensors)
+            if len(tensors) == 1:
+                data = call.update(tensors[0])
+            else:
+                data = call.copy_to(tensors, call.reduction.combine([*map(call.read, tensors)]))
+            call.start(self.group.all_reduce, data, None, call.reduction.op)
         return call.work(tensors)
 
     def allreduce_sparse(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
-        with Call(self.group, "all_reduce", opts) as call:
-            if _op(opts) != "sum":
-                raise ValueError(f"the reduction is {_op(opts)}, but sparse tensors allow only sum")
-            call.start(all_reduce_sparse, self.group, _only(tensors))
+        with self._call("all_reduce", opts) as call:
+            _check_alike(tensors)
+            call.start(all_reduce_sparse, self.group, own_term(tensors, call.reduction), tensors)
         return call.work(tensors)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
-        with Call(self.group, "all_reduce", opts) as call:
-            call.start(
-                self.group.all_reduce, call.read_all(tensors), call.write_all(tensors), _op(opts)
-            )
+        with self._call("all_reduce", opts) as call:
+            _check_alike(tensors[:1])
+            src, dst = call.read_all(tensors), call.write_all(tensors)
+            call.start(self.group.all_reduce, src, dst, call.reduction.op)
         return call.work(tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
-        with Call(self.group, "reduce", opts) as call:
-            stand_in = call.update if _root(opts) == self.group.rank else call.read
-            call.start(self.group.reduce, stand_in(_only(tensors)), None, _op(opts), _root(opts))
+        with self._call("reduce", opts) as call:
+            own = _root_tensor([_only(tensors)], opts)
+            data = call.update(own) if _root(opts) == self.group.rank else call.read(own)
+            call.start(self.group.reduce, data, None, call.reduction.op, _root(opts))
         return call.work(tensors)
 
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
-        with Call(self.group, "all_gather", opts) as call:
-            own, parts = _only(inputs), _only(outputs)
-            call.start(
-                self.group.all_gather,
-                call.read(own),
-                call.write_all(parts),
-                self._uneven(parts, own),
-            )
-        return call.work(outputs[0] if outputs else [])
+        """Each input has a list, and each list gets all inputs of all ranks."""
+        with self._call("all_gather", opts) as call:
+            _check_alike(inputs)
+            if len(outputs) != len(inputs):
+                raise ValueError(f"{len(inputs)} inputs were given, but {len(outputs)} lists")
+            if len(inputs) == 1:
+                sizes = self._uneven(outputs[0], inputs[0])
+                src, dst = call.read(inputs[0]), call.write_all(outputs[0])
+                call.start(self.group.all_gather, src, dst, sizes)
+            else:
+                self._all_gather_several(call, outputs, inputs)
+        return call.work(outputs[0] if len(outputs) == 1 else outputs)
+
+    def _all_gather_several(
+        self, call: Call, outputs: list[list[Tensor]], inputs: list[Tensor]
+    ) -> None:
+        count = len(inputs) * self.group.size
+        for parts in outputs:
+            if len(parts) != count:
+                raise ValueError(f"a list has {len(parts)} tensors, but the ranks pass {count}")
+            _check_alike([inputs[0], *parts])
+        src = call.read_all(inputs)
+        dst = src.new_empty((count, inputs[0].numel()))
+        for row, *copies in zip(dst, *outputs, strict=True):
+            call.copy_to(copies, row)
+        call.start(self.group.all_gather, src, dst)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
         """`outputs` has a list like `inputs` for each rank."""
         results = [tensor for parts in outputs for tensor in parts]
-        with Call(self.group, "all_gather", opts) as call:
+        with self._call("all_gather", opts) as call:
             for own, *parts in zip(inputs, *outputs, strict=True):
                 self._even(parts, own)
             call.start(self.group.all_gather, call.read_all(inputs), call.write_all(results))
         return call.work(results)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        with Call(self.group, "all_gather", opts) as call:
+        with self._call("all_gather", opts) as call:
             call.start(self.group.all_gather, call.read(input), call.write(output))
         return call.work([output])
 
@@ -208,7 +281,7 @@ class WeftBackend(Backend):
     ) -> TorchWork:
         if len(outputs) == len(inputs) == 1:
             return self.all_gather_single(outputs[0], inputs[0], opts)
-        with Call(self.group, "all_gather", opts) as call:
+        with self._call("all_gather", opts) as call:
             self._check_wholes(outputs, inputs)
             call.start(
                 self.group.all_gather,
@@ -220,9 +293,10 @@ class WeftBackend(Backend):
     def gather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
-        with Call(self.group, "gather", opts) as call:
+        with self._call("gather", opts) as call:
             own, is_root = _only(inputs), _root(opts) == self.group.rank
             parts = self._even(_only(outputs), own) if is_root else []
+            _check_no_list([] if is_root else outputs, _root(opts))
             call.start(
                 self.group.gather,
                 call.read(own),
@@ -232,7 +306,7 @@ class WeftBackend(Backend):
         return call.work(outputs[0] if outputs else [])
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        with Call(self.group, "gather", opts) as call:
+        with self._call("gather", opts) as call:
             is_root = _root(opts) == self.group.rank
             call.start(
                 self.group.gather,
@@ -245,8 +319,9 @@ class WeftBackend(Backend):
     def scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> TorchWork:
-        with Call(self.group, "scatter", opts) as call:
+        with self._call("scatter", opts) as call:
             own, is_root = _only(outputs), _root(opts) == self.group.rank
+            _check_no_list([] if is_root else inputs, _root(opts))
             joined = call.read_all(self._even(_only(inputs), own)) if is_root else None
             call.start(self.group.scatter, joined, call.write(own), _root(opts))
         return call.work(outputs)
@@ -254,20 +329,22 @@ class WeftBackend(Backend):
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> TorchWork:
-        with Call(self.group, "reduce_scatter", opts) as call:
+        with self._call("reduce_scatter", opts) as call:
             own, parts = _only(outputs), _only(inputs)
             call.start(
                 self.group.reduce_scatter,
                 call.read_all(parts),
                 call.write(own),
-                _op(opts),
+                call.reduction.op,
                 self._uneven(parts, own),
             )
         return call.work(outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        with Call(self.group, "reduce_scatter", opts) as call:
-            call.start(self.group.reduce_scatter, call.read(input), call.write(output), _op(opts))
+        with self._call("reduce_scatter", opts) as call:
+            call.start(
+                self.group.reduce_scatter, call.read(input), call.write(output), call.reduction.op
+            )
         return call.work([output])
 
     def reduce_scatter_single_coalesced(
@@ -275,18 +352,36 @@ class WeftBackend(Backend):
     ) -> TorchWork:
         if len(outputs) == len(inputs) == 1:
             return self.reduce_scatter_single(outputs[0], inputs[0], opts)
-        with Call(self.group, "reduce_scatter", opts) as call:
+        with self._call("reduce_scatter", opts) as call:
             self._check_wholes(inputs, outputs)
-            call.start(
-                self.group.reduce_scatter,
-                call.read_all(inputs, self.group.size),
-                call.write_all(outputs),
-                _op(opts),
-            )
+            pairs = [
+                (
+                    call.read_all([t for t in inputs if t.dtype == dtype], self.group.size),
+                    call.write_all([t for t in outputs if t.dtype == dtype]),
+                )
+                for dtype in dict.fromkeys(tensor.dtype for tensor in inputs)
+            ]
+            if len(pairs) == 1:
+                call.start(self.group.reduce_scatter, *pairs[0], call.reduction.op)
+            else:
+                call.start(self._reduce_scatter_each, pairs, call.reduction.op)
         return call.work(outputs)
 
+    def _reduce_scatter_each(
+        self, pairs: list[tuple[Tensor, Tensor]], op: str, async_op: bool, timeout: float | None
+    ) -> None:
+        """A turn for each type. It blocks, since the ranks must first agree on their number."""
+        turns = torch.empty(self.group.size, dtype=torch.int64, device="cpu")
+        self.group.all_gather(turns.new_tensor([len(pairs)]), turns, timeout=timeout)
+        if (turns != len(pairs)).any():
+            raise weft.MismatchError(
+                f"reduce_scatter: the ranks differ in their number of types: {turns.tolist()}"
+            )
+        for src, dst in pairs:
+            self.group.reduce_scatter(src, dst, op, timeout=timeout)
+
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> TorchWork:
-        with Call(self.group, "all_to_all", opts) as call:
+        with self._call("all_to_all", opts) as call:
             sent, received = self._one_each(inputs), self._one_each(outputs)
             _check_one_type([*inputs, *outputs])
             call.start(
@@ -307,7 +402,7 @@ class WeftBackend(Backend):
         opts: Any = None,
     ) -> TorchWork:
         """Always with counts, because one rank may pass splits where another's are even."""
-        with Call(self.group, "all_to_all", opts) as call:
+        with self._call("all_to_all", opts) as call:
             sent = _elements(input, input_splits, self.group.size, "input")
             received = _elements(output, output_splits, self.group.size, "output")
             src, dst = call.read(input), call.write(output)
@@ -322,15 +417,16 @@ class WeftBackend(Backend):
     ) -> TorchWork | None:
         # An error ends a batch, since PyTorch then never does.
         batch, self._batch = self._batch, None
-        coalesced, made.coalesced = made.coalesced, None
-        call = batch.call if batch else Call(self.group, kind.__name__.lower(), None)
+        coalesced, current.coalesced = current.coalesced, None
+        call = self._call(kind.__name__.lower(), None)
+        call = batch.call if batch else call
         op = kind((call.read if kind is weft.Send else call.write)(_only(tensors)), peer, tag)
         if batch is None:
             call.start(self.group.batch_send_recv, [op])
             return call.work(tensors)
         batch.ops.append(op)
         batch.tensors += tensors
-        self._batch, made.coalesced = batch, coalesced
+        self._batch, current.coalesced = batch, coalesced
         return None
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> TorchWork | None:
@@ -348,36 +444,27 @@ class WeftBackend(Backend):
         return bool(torch.cuda.is_initialized())
 
     def start_coalescing(self) -> None:
-        self._batch, made.coalesced = _Batch(self.group), []
+        self._batch, current.coalesced = _Batch(self.group), []
 
     def end_coalescing(self) -> TorchWork:
         """Its Work is the only one that the caller gets, so it covers any collectives too."""
+        if dispatch := current.dispatch_in(self.group):
+            dispatch.reached = True
         batch, self._batch = self._batch or _Batch(self.group), None
-        collectives, made.coalesced = made.coalesced or [], None
+        collectives, current.coalesced = current.coalesced or [], None
         for work in collectives:
             work.wait()
         if batch.ops:
             batch.call.start(self.group.batch_send_recv, batch.ops)
         return batch.call.work(batch.tensors)
 
-    # ---- The rest
 
-    # In PyTorch 2.14 the inherited properties call themselves without end.
-    supports_splitting = supports_shrinking = supports_reconfigure = supports_window = False
-
-    @property
-    def options(self) -> Backend.Options:
-        return self._options
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._options._timeout = timeout
-        self.group.set_timeout(timeout.total_seconds())
-
-    def abort(self) -> None:
-        self.group.abort()
-
-    def shutdown(self) -> None:
-        self.group.close()
+def backend_of(group: dist.ProcessGroup, device: str | None = None) -> WeftBackend | None:
+    """The group's back end for that type of device, or for any, if it is weft's."""
+    for each in group._device_types:
+        if device in (None, each.type):
+            backend = group._get_backend(each)
+            backend = getattr(backend, "wrapped_pg", backend)  # at debug level DETAIL
+            if isinstance(backend, WeftBackend):
+                return backend
+    return None

@@ -14,8 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import weft
 from weft._streams import HOST
-from weft.torch._backend import WeftBackend
-from weft.torch._process_group import join
+from weft.torch._backend import backend_of
+from weft.torch._membership import join
+from weft.torch._process_group import job_ranks_of
 
 AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | weft.Group | None
 Device: TypeAlias = torch.device | str
@@ -52,12 +53,13 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
     if isinstance(group, weft.Group):
         return group
     group = _as_process_group(group)
-    for device in group._device_types:
-        if isinstance(backend := group._get_backend(device), WeftBackend):
-            return backend.group
+    if backend := backend_of(group):
+        return backend.group
     if group not in _companions:
+        members = list(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
+        place, job_ranks = (group.rank(), group.size()), job_ranks_of(members) or None
         _companions[group] = join(
-            group.get_group_store(), group.rank(), group.size(), default_pg_timeout
+            group.get_group_store(), *place, default_pg_timeout, job_ranks=job_ranks
         )
     return _companions[group]
 

@@ -2,59 +2,100 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import HashStore, Store
 
 import weft
-from weft.torch._backend import NAME, WeftBackend
-from weft.torch._call import made
+from weft.torch._backend import WeftBackend, backend_of
+from weft.torch._call import NO_TIMEOUT
+from weft.torch._dispatch import Dispatch, current, is_intercepted, why_undispatched
+from weft.torch._hooks import watch_hooks
+from weft.torch._lazy_views import register_kernels
+from weft.torch._membership import NAME, join, keep_alive
 from weft.torch._shortcuts import SHORTCUTS
 
 
-@dataclass
-class Options:
-    """For `pg_options` of `init_process_group` and `new_group`."""
-
-    is_high_priority_stream: bool = False
-
-
 class WeftProcessGroup(dist.ProcessGroup):
-    """Gives callers the back end's own Work. PyTorch's wrapper lacks its result and its sender."""
+    """Adds three things to PyTorch's: shortcuts, the back end's own Work, and a refusal on every
+    rank of a call that fails in the dispatcher."""
 
     def __init__(self, store: Store, backend: WeftBackend, devices: Iterable[str]) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
-        # Hooks run in the dispatcher, which a shortcut passes by.
-        self._has_call_hooks = os.environ.get("TORCH_DIST_NAN_CHECK", "0") != "0"
+        backend.allow_reconfigure(store)
         self._set_default_backend(self.BackendType.CUSTOM)
         for device in devices:
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
 
     # Most calls ask for these, and the inherited ones take 2 us each to find no override.
     def rank(self) -> int:
-        return self._backend.group.rank
+        return self._backend.place[0]
 
     def size(self) -> int:
-        return self._backend.group.size
+        return self._backend.place[1]
+
+    getRank, getSize = rank, size  # as C++ asks
 
     def getBackendName(self) -> str:
         return NAME
 
-    def register_pre_hook(self, hook_id: int, hook: Any) -> None:
-        self._has_call_hooks = True
-        super().register_pre_hook(hook_id, hook)
+    def split_group(self, *args: Any, **kwargs: Any) -> Any:
+        child = super().split_group(*args, **kwargs)
+        # A hook has been shown that child, and may have attached others to it.
+        return child if child is None or self._backend.has_post_hook() else _adopted(child)
 
-    def register_post_hook(self, hook_id: int, hook: Any) -> None:
-        self._has_call_hooks = True
-        super().register_post_hook(hook_id, hook)
+    def merge_remote_group(self, *args: Any, **kwargs: Any) -> Any:
+        return _adopted(super().merge_remote_group(*args, **kwargs))
+
+
+def _adopted(plain: dist.ProcessGroup) -> WeftProcessGroup:
+    """In the place of a group that PyTorch's C++ has made around a back end of weft's."""
+    devices = [device.type for device in plain._device_types]
+    backend = backend_of(plain, devices[0])
+    assert backend is not None
+    group = WeftProcessGroup(plain.get_group_store(), backend, devices)
+    group._set_group_name(plain.group_name)
+    group._set_group_desc(plain.group_desc)
+    return group
+
+
+# ProcessGroup's methods, and the collectives that they make.
+_COLLECTIVES = {
+    "all_gather_single": "all_gather",
+    "all_gather_single_coalesced": "all_gather",
+    "all_to_all_single": "all_to_all",
+    "allgather": "all_gather",
+    "allgather_coalesced": "all_gather",
+    "allreduce": "all_reduce",
+    "allreduce_coalesced": "all_reduce",
+    "alltoall": "all_to_all",
+    "barrier": "barrier",
+    "broadcast": "broadcast",
+    "gather": "gather",
+    "gather_single": "gather",
+    "reduce": "reduce",
+    "reduce_scatter": "reduce_scatter",
+    "reduce_scatter_single": "reduce_scatter",
+    "reduce_scatter_single_coalesced": "reduce_scatter",
+    "scatter": "scatter",
+}
+_TRANSFERS = "send", "recv", "recv_anysource", "_end_coalescing"
+
+
+def _fail(backend: WeftBackend, name: str, given: tuple[Any, ...], error: Exception | None) -> None:
+    """Raises for a call that did not reach the back end, and tells the other ranks."""
+    reason = error if error and backend.hooks else why_undispatched(given, error)
+    if name in _COLLECTIVES:
+        backend.calls += 1
+        with contextlib.suppress(weft.InvalidArgumentError):
+            backend.group.refuse(_COLLECTIVES[name], reason)
+    raise reason
 
 
 def _override(name: str) -> Callable[..., Any]:
@@ -63,66 +104,46 @@ def _override(name: str) -> Callable[..., Any]:
     modes, profiling = torch._C._len_torch_dispatch_stack, torch._C._autograd._profiler_enabled
 
     def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        backend = self._backend
         given = (*args, *kwargs.values()) if kwargs else args
-        blocking = given and getattr(given[-1], "asyncOp", True) is False
-        unobserved = not (self._has_call_hooks or modes() or profiling())
+        opts = given[-1] if given else None
         if (
             shortcut
-            and blocking
-            and unobserved
-            and kwargs.keys() <= {"opts"}
-            and shortcut(self._backend.group, *given)
+            and getattr(opts, "asyncOp", True) is False
+            and opts.timeout == NO_TIMEOUT  # type: ignore[union-attr]
+            and not (backend.hooks or modes() or profiling())
+            and (not kwargs or kwargs.keys() == {"opts"})
+            and shortcut(backend, *given)
         ):
             return None
-        outer = made.works
-        works = made.works = []
+
+        outer = current.dispatch
+        dispatch = current.dispatch = Dispatch(backend.group, given)
         try:
             wrapped = inherited(self, *args, **kwargs)
+        except Exception as error:
+            if not dispatch.reached and not is_intercepted():
+                _fail(backend, name, given, error)
+            raise
         finally:
-            made.works = outer
-        return works[-1] if works else wrapped
+            current.dispatch = outer
+        if not dispatch.reached and not is_intercepted():
+            _fail(backend, name, given, None)
+        return dispatch.work or wrapped
 
     # pybind11 tells a call to the parent from a call to the override by the running code's name.
     method.__code__ = method.__code__.replace(co_name=name)
     return method
 
 
-for _name in (
-    "_end_coalescing",
-    "all_gather_single",
-    "all_gather_single_coalesced",
-    "all_to_all_single",
-    "allgather",
-    "allgather_coalesced",
-    "allreduce",
-    "allreduce_coalesced",
-    "alltoall",
-    "barrier",
-    "broadcast",
-    "gather",
-    "recv",
-    "recv_anysource",
-    "reduce",
-    "reduce_scatter",
-    "reduce_scatter_single",
-    "reduce_scatter_single_coalesced",
-    "scatter",
-    "send",
-):
+for _name in (*_COLLECTIVES, *_TRANSFERS):
     setattr(WeftProcessGroup, _name, _override(_name))
 
 
-def join(
-    store: Store, rank: int, size: int, timeout: timedelta, high_priority: bool = False
-) -> weft.Group:
-    """The weft.Group of the ranks that share `store`."""
-    return weft.Group(
-        rank,
-        size,
-        store=lambda key, value: store.compare_set(key, "", value).decode(),
-        timeout=timeout.total_seconds(),
-        high_priority=high_priority,
-    )
+def job_ranks_of(global_ranks: list[int]) -> list[int]:
+    """From ranks in the default group to those that they had before it shrank, if it did."""
+    world = backend_of(dist.group.WORLD) if dist.group.WORLD else None
+    return [world.job_ranks[rank] for rank in global_ranks] if world else global_ranks
 
 
 def _devices_of_new_group() -> tuple[dict[str, str], torch.device | None]:
@@ -135,24 +156,25 @@ def _devices_of_new_group() -> tuple[dict[str, str], torch.device | None]:
     return config.get_device_backend_map() if config else {}, known.get("device_id")
 
 
-# A group that PyTorch wraps holds only the C++ half of its back end. These are the Python halves.
-_bare_backends: list[WeftBackend] = []
-
-
 def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
-    high_priority = getattr(options, "is_high_priority_stream", False)
-    group = join(given.store, given.group_rank, given.group_size, given.timeout, high_priority)
-    backend = WeftBackend(group, given.timeout)
     backends, bound = _devices_of_new_group()
-    if bound is not None and bound.type == "cuda" and backends.get("cuda") == NAME:
-        group.connect_gpu(bound.index)
-    if set(backends.values()) == {NAME}:
-        process_group = WeftProcessGroup(given.store, backend, backends)
-        process_group.bound_device_id = bound
-        return process_group
-    # A process group would take the place of the one that gets the other devices' back ends.
-    _bare_backends[:] = [each for each in _bare_backends if not each.group.closed] + [backend]
-    return backend
+    is_alone = set(backends.values()) == {NAME}
+    place = given.group_rank, given.group_size
+    job_ranks = job_ranks_of(given.global_ranks_in_group)
+    if given.enable_reconfigure and is_alone:
+        group = join(HashStore(), 0, 1, given.timeout)
+        group.abort("with enable_reconfigure, it has no members until reconfigure is called")
+    else:
+        group = join(given.store, *place, given.timeout, options, job_ranks or None)
+        if bound is not None and bound.type == "cuda" and backends.get("cuda") == NAME:
+            group.connect_gpu(bound.index)
+    backend = WeftBackend(group, given.timeout, given.global_ranks_in_group, job_ranks, place)
+    if not is_alone:
+        # A process group would take the place of the one that gets the other devices' back ends.
+        return keep_alive(backend)
+    process_group = WeftProcessGroup(given.store, backend, backends)
+    process_group.bound_device_id = bound
+    return process_group
 
 
 def register_backend() -> None:
@@ -160,4 +182,8 @@ def register_backend() -> None:
     if NAME.upper() not in dist.Backend._plugins:
         # Asking whether there is a GPU would start CUDA, after which a process cannot fork.
         devices = ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
+        # A mixed group keeps one back end of each type, and every other plug-in is CUSTOM.
+        own_type = dist.ProcessGroup.BackendType.UNDEFINED
+        dist.Backend.register_backend(NAME, _create, True, devices, _backend_type=own_type)
+        register_kernels()
+        watch_hooks()

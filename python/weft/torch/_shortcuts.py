@@ -1,7 +1,7 @@
 """Blocking collectives on ordinary tensors, straight to C.
 
 PyTorch's dispatcher and a Work cost many times what a small collective does. A shortcut takes the
-group and the arguments of the back end's method. It makes the same call and returns True, or does
+back end and the arguments of its method. It makes the same call and returns True, or does
 nothing and returns False: all that is unusual is left to the back end.
 """
 
@@ -12,15 +12,17 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch._C._distributed_c10d import ReduceOp
 
-import weft
 from weft import _core
 from weft._arguments import NO_BUFFER, Buffer
 from weft._streams import HOST
-from weft.torch._backend import OPS
+from weft.torch._backend import WeftBackend
+from weft.torch._reduction import OPS
 from weft.torch._tensors import host_buffer
 
-_OPS = {op.value: _core.OPS[name] for op, name in OPS.items()}
+# By a ReduceOp's hash, which is its kind, and much quicker to read.
+_OPS = {hash(ReduceOp(op)): _core.OPS[name] for op, name in OPS.items()}
 
 Shortcut = Callable[..., bool]
 
@@ -40,15 +42,19 @@ def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
 def _for_tensors(name: str, reduces: bool = False, rooted: bool = False) -> Shortcut:
     """For a method that takes an output and an input, or a list of one tensor that is both."""
 
-    def shortcut(group: weft.Group, *args: Any) -> bool:
+    def shortcut(backend: WeftBackend, *args: Any) -> bool:
+        group = backend.group
         if len(args) == 3:
             dst, src = host_buffer(args[0]), host_buffer(args[1])
         else:
             dst = src = host_buffer(args[0][0]) if len(args[0]) == 1 else None
-        op = _OPS.get(args[-1].reduceOp.op.value) if reduces else 0
+        op = _OPS.get(hash(args[-1].reduceOp)) if reduces else 0
         root = args[-1].rootRank if rooted else 0
         if src is None or dst is None or op is None or not 0 <= root < group.size:
             return False
+        if rooted and args[-1].rootTensor:
+            return False
+        backend.calls += 1
         _core.collective(group._handle, name, src, dst, op, root, b"", None, None)
         return True
 
@@ -59,10 +65,11 @@ def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortc
     """For a method that gathers into a list or scatters from one. If `rooted`, only there."""
     scatters = "scatter" in name
 
-    def shortcut(group: weft.Group, outputs: list[Any], inputs: list[Any], opts: Any) -> bool:
+    def shortcut(backend: WeftBackend, outputs: list[Any], inputs: list[Any], opts: Any) -> bool:
+        group = backend.group
         own, lists = (outputs, inputs) if scatters else (inputs, outputs)
         single = host_buffer(own[0]) if len(own) == 1 else None
-        op = _OPS.get(opts.reduceOp.op.value) if reduces else 0
+        op = _OPS.get(hash(opts.reduceOp)) if reduces else 0
         root = opts.rootRank if rooted else 0
         if single is None or op is None or not 0 <= root < group.size:
             return False
@@ -70,36 +77,42 @@ def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortc
         if not rooted or root == group.rank:
             is_whole = len(lists) == 1 and len(lists[0]) == group.size
             addresses = _addresses(lists[0], single) if is_whole else None
+        elif lists:
+            return False
         if addresses is None:
             return False
+        backend.calls += 1
         _core.list_collective(group._handle, name, single, addresses, op, root)
         return True
 
     return shortcut
 
 
-def _barrier(group: weft.Group, opts: Any) -> bool:
-    # A timeout of its own, or a GPU's calls to wait for, are the back end's to handle.
-    if opts.timeout.days >= 0 or group._current.device != HOST:
+def _barrier(backend: WeftBackend, _opts: Any) -> bool:
+    group = backend.group
+    if group._current.device != HOST:  # the back end first waits for the GPU's calls
         return False
+    backend.calls += 1
     _core.collective(group._handle, "barrier", NO_BUFFER, NO_BUFFER, 0, 0, b"", None, None)
     return True
 
 
 def _all_to_all(
-    group: weft.Group,
+    backend: WeftBackend,
     output: Tensor,
     input: Tensor,
     output_splits: list[int],
     input_splits: list[int],
     _opts: Any,
 ) -> bool:
+    group = backend.group
     src, dst, size = host_buffer(input), host_buffer(output), group.size
     if output_splits or input_splits or not (src and dst and input.ndim and output.ndim):
         return False
     if src[0] == dst[0] or input.shape[0] % size or output.shape[0] % size:
         return False
     counts = array("q", [src[1] // size] * size + [dst[1] // size] * size).tobytes()
+    backend.calls += 1
     _core.collective(group._handle, "all_to_all_v", src, dst, 0, 0, counts, None, None)
     return True
 

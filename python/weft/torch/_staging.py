@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from weft.torch._reduction import Reduction
 from weft.torch._tensors import is_plain, values_of
 
 # The caller's tensors, each with the stand-in that gets its result.
@@ -21,43 +22,54 @@ def copy_back(copies: Copies) -> None:
             tensor.copy_(stand_in.reshape(tensor.shape))
 
 
-def _is_float8(tensor: Tensor) -> bool:
-    return tensor.itemsize == 1 and tensor.is_floating_point()
-
-
 class Staging:
     """The tensors of one call. Stand-ins lie on their tensors' device."""
 
-    __slots__ = ("_copies", "_reduces")
+    __slots__ = ("_copies", "_reduction")
 
-    def __init__(self, reduces: bool) -> None:
-        self._reduces = reduces
+    def __init__(self, reduction: Reduction | None) -> None:
+        self._reduction = reduction
         self._copies: list[tuple[Tensor, Tensor]] = []
 
+    def output(self, tensor: Tensor) -> Tensor:
+        """The ordinary tensor in which the values of a caller's output lie."""
+        return values_of(tensor, "an output", in_place=True)
+
     def _dtype_for(self, tensor: Tensor) -> torch.dtype:
-        return torch.float32 if self._reduces and _is_float8(tensor) else tensor.dtype
+        return self._reduction.dtype_for(tensor.dtype) if self._reduction else tensor.dtype
 
     def _usable(self, tensor: Tensor) -> bool:
-        return is_plain(tensor) and not (self._reduces and _is_float8(tensor))
+        return is_plain(tensor) and self._dtype_for(tensor) == tensor.dtype
+
+    def _scaled(self, copy: Tensor) -> Tensor:
+        return self._reduction.scale(copy) if self._reduction else copy
+
+    def _readable(self, tensor: Tensor) -> Tensor:
+        if self._usable(tensor) and (not self._reduction or self._reduction.factor is None):
+            return tensor
+        copy = tensor.new_empty(tensor.shape, dtype=self._dtype_for(tensor))
+        return self._scaled(copy.copy_(tensor.detach()))
 
     def read(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy that weft can read."""
-        tensor = values_of(tensor, "an input")
-        if self._usable(tensor):
-            return tensor
-        return tensor.new_empty(tensor.shape, dtype=self._dtype_for(tensor)).copy_(tensor.detach())
+        return self._readable(values_of(tensor, "an input"))
 
     def write(self, tensor: Tensor) -> Tensor:
         """The tensor, or a stand-in that is copied to it in the end."""
-        tensor = values_of(tensor, "an output", in_place=True)
+        tensor = self.output(tensor)
         return tensor if self._usable(tensor) else self.write_all([tensor])
 
     def update(self, tensor: Tensor) -> Tensor:
-        tensor = values_of(tensor, "the tensor", in_place=True)
-        if self._usable(tensor):
-            return tensor
-        stand_in = self.read(tensor)
-        self._copies.append((tensor, stand_in))
+        """For a tensor that is read and written."""
+        tensor = self.output(tensor)
+        stand_in = self._readable(tensor)
+        if stand_in is not tensor:
+            self._copies.append((tensor, stand_in))
+        return stand_in
+
+    def copy_to(self, tensors: Sequence[Tensor], stand_in: Tensor) -> Tensor:
+        """Gives each of the tensors what `stand_in` holds in the end, and returns that."""
+        self._copies += [(self.output(tensor), stand_in) for tensor in tensors]
         return stand_in
 
     def _joined(
@@ -66,7 +78,7 @@ class Staging:
         """Room for the tensors, and each one's part of it. Row i has block i of every tensor."""
         dtypes = [self._dtype_for(tensor) for tensor in tensors]
         mixed = len(set(dtypes)) > 1
-        if mixed and self._reduces:
+        if mixed and self._reduction:
             raise ValueError(f"the tensors' types are {dtypes}, but a reduction needs one")
         # Mixed types travel as bytes, each part aligned for any type.
         widths = [tensor.numel() // rows * (tensor.itemsize if mixed else 1) for tensor in tensors]
@@ -86,10 +98,9 @@ class Staging:
         joined, parts = self._joined([values_of(each, "an input") for each in tensors], rows)
         for tensor, part in parts:
             part.copy_(tensor.detach().reshape(part.shape))
-        return joined
+        return self._scaled(joined)
 
     def write_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
-        outputs = [values_of(each, "an output", in_place=True) for each in tensors]
-        joined, parts = self._joined(outputs, rows)
+        joined, parts = self._joined([self.output(each) for each in tensors], rows)
         self._copies += parts
         return joined

@@ -34,6 +34,8 @@ def values_of(tensor: Tensor, name: str, *, in_place: bool = False) -> Tensor:
     With `in_place` the result is never a copy, so that it can be written. It may then still have a
     lazy sign: write it with PyTorch's operators unless it `is_plain`.
     """
+    if host_buffer(tensor):
+        return tensor
     if type(tensor) not in ORDINARY:
         tensor = _unwrap(tensor, name, in_place)
     if not tensor.is_cpu and not tensor.is_cuda:
@@ -184,10 +186,13 @@ DESCRIBERS[Tensor] = _describe
 CurrentStreams.find = _current_stream
 
 
-def all_gather_rows(group: Group, own: Tensor, rows: list[int]) -> Tensor:
+def all_gather_rows(
+    group: Group, own: Tensor, rows: list[int], timeout: float | None = None
+) -> Tensor:
     """Joins the ranks' tensors along dimension 0, where rank i has `rows[i]`."""
     with group._refusing("all_gather"):
         own = values_of(own, "the tensor").contiguous()
         whole = own.new_empty((sum(rows), *own.shape[1:]))
-    group.all_gather(own, whole, [count * math.prod(own.shape[1:]) for count in rows])
+    counts = [count * math.prod(own.shape[1:]) for count in rows]
+    group.all_gather(own, whole, counts, timeout=timeout)
     return whole

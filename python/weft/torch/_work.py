@@ -10,11 +10,17 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult
 
 import weft
 from weft._gpu import GpuWork
 from weft.torch._cuda import copy_back_behind, future_of
 from weft.torch._staging import Copies, copy_back
+
+
+def _work_result(error: Exception | None) -> int:
+    failure = WorkResult.TIMEOUT if isinstance(error, weft.TimedOutError) else WorkResult.COMM_ERROR
+    return int((WorkResult.SUCCESS if error is None else failure).value)
 
 
 class TorchWork(dist.Work):
@@ -93,7 +99,17 @@ class TorchWork(dist.Work):
     source_rank = _source_rank
 
     def _is_on_gpu(self) -> bool:
-        return bool(self._result) and self._result[0].is_cuda
+        # An all-gather of several tensors a rank has lists here.
+        return bool(self._result) and getattr(self._result[0], "is_cuda", False)
+
+    def get_future_result(self) -> torch.futures.Future[int]:
+        """How the work ended. Through it PyTorch's flight recorder tells a call that hangs."""
+        future: torch.futures.Future[int] = torch.futures.Future()
+        if self._work and not self._ended():
+            self._work.on_done(lambda error: future.set_result(_work_result(error)))
+        else:
+            future.set_result(_work_result(self.exception()))
+        return future
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         if self._future is None and self._is_on_gpu() and self.is_success():

@@ -1,0 +1,75 @@
+"""Which hooks a process group has.
+
+Hooks run in PyTorch's dispatcher, so a group that has any must take no shortcut. PyTorch keeps them
+in C++ and cannot be asked for them. So the functions that attach and remove them are wrapped, and
+tell the group's back end.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import FlightRecorderHook, NanCheckHook
+
+from weft.torch._backend import backend_of
+
+_RECORDER_SIZES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
+
+# For the handle of each attached hook, what takes it off its group's list.
+_removers: WeakKeyDictionary[Any, Callable[[], None]] = WeakKeyDictionary()
+
+
+def _hooks_of(group: dist.ProcessGroup) -> set[object]:
+    backend = backend_of(group, "cpu")
+    return backend.hooks if backend else set()
+
+
+def _is_unasked(kind: type, group: dist.ProcessGroup) -> bool:
+    """PyTorch attaches a flight recorder to every new group, before it registers the group."""
+    is_new = group not in dist.distributed_c10d._world.pg_map
+    return kind is FlightRecorderHook and is_new and not any(map(os.getenv, _RECORDER_SIZES))
+
+
+def _watch_class(kind: Any) -> None:
+    attach, remove = kind.attach, kind.remove
+
+    @functools.wraps(attach)
+    def watched_attach(pg: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        handle = attach(pg, *args, **kwargs)
+        if not _is_unasked(kind, pg):
+            hooks, entry = _hooks_of(pg), object()
+            hooks.add(entry)
+            _removers[handle] = functools.partial(hooks.discard, entry)
+        return handle
+
+    @functools.wraps(remove)
+    def watched_remove(handle: Any) -> None:
+        remove(handle)
+        if remover := _removers.pop(handle, None):
+            remover()
+
+    kind.attach, kind.remove = staticmethod(watched_attach), watched_remove
+
+
+def _watch_method(name: str, when: str, change: Callable[[set[object], object], None]) -> None:
+    method = getattr(dist.ProcessGroup, name)
+
+    @functools.wraps(method)
+    def watched(group: dist.ProcessGroup, hook_id: int, *args: Any, **kwargs: Any) -> None:
+        method(group, hook_id, *args, **kwargs)
+        change(_hooks_of(group), (when, hook_id))
+
+    setattr(dist.ProcessGroup, name, watched)
+
+
+def watch_hooks() -> None:
+    _watch_class(NanCheckHook)
+    _watch_class(FlightRecorderHook)
+    for when in ("pre", "post"):
+        _watch_method(f"register_{when}_hook", when, set.add)
+        _watch_method(f"unregister_{when}_hook", when, set.discard)

@@ -1,0 +1,86 @@
+"""PyTorch's reductions as weft's, and the parts of them that a rank does alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import ReduceOp
+
+from weft.torch._tensors import values_of
+
+OPS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "avg",
+    ReduceOp.PRODUCT: "product",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "bit_and",
+    ReduceOp.BOR: "bit_or",
+    ReduceOp.BXOR: "bit_xor",
+}
+
+_OF_TWO: dict[str, Any] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "bit_and": torch.bitwise_and,
+    "bit_or": torch.bitwise_or,
+    "bit_xor": torch.bitwise_xor,
+}
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+class Reduction(NamedTuple):
+    op: str = "sum"
+    factor: float | Tensor | None = None  # of PREMUL_SUM: this rank's terms are multiplied by it
+
+    @classmethod
+    def of(cls, opts: Any) -> Reduction:
+        if opts is None:
+            return cls()
+        given = opts.reduceOp
+        op = given.op
+        return cls(OPS[op]) if op in OPS else cls("sum", given.factor)
+
+    def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
+        """The type in which the terms travel.
+
+        C cannot add float8. 16-bit terms with a factor are widened too, so that they neither
+        overflow nor round before the sum.
+        """
+        narrow = 1 if self.factor is None else 2
+        return torch.float32 if dtype.is_floating_point and dtype.itemsize <= narrow else dtype
+
+    def scale(self, terms: Tensor) -> Tensor:
+        """Multiplies by the factor, in place."""
+        factor = self.factor
+        if factor is None:
+            return terms
+        if isinstance(factor, Tensor):
+            factor = values_of(factor, "the factor").detach().reshape(())
+        if _is_inexact(terms.dtype):
+            return terms.mul_(factor)
+        if terms.dtype == torch.bool or not float(factor).is_integer():
+            raise ValueError(
+                f"the factor is {float(factor)} and the type {terms.dtype}, but PREMUL_SUM needs "
+                "floats, or integers and a whole factor"
+            )
+        return terms.mul_(int(factor))
+
+    def combine(self, terms: Sequence[Tensor]) -> Tensor:
+        """A new tensor with the reduction of two or more of this rank's."""
+        dtype = terms[0].dtype
+        if self.op == "avg" and not _is_inexact(dtype):
+            raise ValueError(f"the type is {dtype}, but the mean of several tensors needs floats")
+        wide = torch.promote_types(dtype, torch.float32) if _is_inexact(dtype) else dtype
+        total: Tensor = functools.reduce(_OF_TWO[self.op], (t.detach().to(wide) for t in terms))
+        return (total / len(terms) if self.op == "avg" else total).to(dtype)
