@@ -8,13 +8,15 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from weft import InvalidArgumentError
 from weft._arguments import integer
+from weft.torch._dispatch import is_intercepted, taking_turn
 from weft.torch._groups import AnyGroup, name_of, weft_group
 from weft.torch._matmul import operators
+from weft.torch._matmul.dtensor import Layout, has_dtensor
 from weft.torch._matmul.operands import PANEL_COLUMNS, Operands
+from weft.torch._tensors import check_no_tangent, values_of
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,14 @@ Weights: TypeAlias = Tensors | PackedWeight | Sequence[PackedWeight]
 GroupList: TypeAlias = Tensor | Sequence[int] | None
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_intercepted()
+
+
 def pack_weight(weight: Tensor) -> PackedWeight:
     """Copies a [k, n] or [groups, k, n] weight into the order in which products read it."""
+    if isinstance(weight, Tensor) and weight.is_cpu and not _is_traced():
+        weight = values_of(weight, "pack_weight: the weight")
     if not isinstance(weight, Tensor) or weight.ndim not in (2, 3):
         found = list(weight.shape) if isinstance(weight, Tensor) else f"a {type(weight).__name__}"
         raise InvalidArgumentError(
@@ -89,21 +97,38 @@ def _read(
         split_item >= 2,
         [w.columns for w in weights] if packed else [],
     )
-    if not torch.compiler.is_compiling() and forward_ad._current_level >= 0:
-        tensors = *operands.x, *operands.weight, *operands.bias
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise InvalidArgumentError("a tensor has a tangent, but gradients go only backwards")
+    if not torch.compiler.is_compiling():
+        check_no_tangent(*operands.tensors())
     return operands
+
+
+def _autocast(tensor: Tensor, _name: str) -> Tensor:
+    """As autocast treats the operands of `torch.nn.functional.linear`."""
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _for_this_rank(
+    operands: Operands, reduction: str = "", group: AnyGroup = None
+) -> tuple[Operands, Layout | None]:
+    """What this rank multiplies, and if there were DTensors, their layout."""
+    layout = Layout(operands, reduction, group) if has_dtensor(operands) else None
+    if layout is not None:
+        operands = layout.local_operands()
+    if torch._C._is_any_autocast_enabled():
+        operands = operands.converted(_autocast)
+    return operands, layout
 
 
 def _needs_operator(operands: Operands) -> bool:
     """PyTorch's dispatcher costs as much as a small product, so plain inference passes it by."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
-        return True
-    return any(
+    return _is_traced() or any(
         type(tensor) not in (Tensor, torch.nn.Parameter)
         or (tensor.requires_grad and torch.is_grad_enabled())
-        for tensor in (*operands.x, *operands.weight, *operands.bias)
+        for tensor in operands.tensors()
     )
 
 
@@ -123,13 +148,15 @@ def grouped_matmul(
     and with 2 or 3 one for all, with their rows stacked.
     """
     try:
-        operands = _read(x, weight, bias, group_list, split_item, group_list_type)
+        given = _read(x, weight, bias, group_list, split_item, group_list_type)
+        operands, layout = _for_this_rank(given)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"grouped_matmul: {error}") from None
-    if not _needs_operator(operands):
-        return operators.multiply(operands)
-    outputs: list[Tensor] = operators.local_operator(*operands)
-    return outputs
+    if _needs_operator(operands):
+        outputs: list[Tensor] = operators.local_operator(*operands)
+    else:
+        outputs = operators.multiply(operands)
+    return outputs if layout is None else layout.results(outputs)
 
 
 def _read_strictly(
@@ -146,17 +173,21 @@ def _read_strictly(
 
 def _fused(reduction: str, group: AnyGroup, *arguments: Any) -> list[Tensor]:
     if torch.compiler.is_compiling():
-        operands = _read_strictly(*arguments)
-    else:  # the operator's schema would refuse on this rank alone
-        ranks = weft_group(group)
-        with ranks._refusing(f"grouped_matmul_{reduction}"):
-            operands = _read_strictly(*arguments)
-            if any(t.is_meta for t in (*operands.x, *operands.weight, *operands.bias)):
-                raise InvalidArgumentError("a tensor is on the meta device, but must have values")
-        if not _needs_operator(operands):
-            return operators.multiply_and_sum(operands, reduction, ranks)
-    outputs: list[Tensor] = operators.sum_operator(*operands, reduction, name_of(group))
-    return outputs
+        operands, layout = _for_this_rank(_read_strictly(*arguments), reduction, group)
+        outputs: list[Tensor] = operators.sum_operator(*operands, reduction, name_of(group))
+        return outputs if layout is None else layout.results(outputs)
+
+    ranks, name = weft_group(group), f"grouped_matmul_{reduction}"
+    with ranks._refusing(name):
+        operands, layout = _for_this_rank(_read_strictly(*arguments), reduction, group)
+        if any(tensor.is_meta for tensor in operands.tensors()):
+            raise InvalidArgumentError("a tensor is on the meta device, but must have values")
+    if _needs_operator(operands):
+        with taking_turn(ranks, name, operands):
+            outputs = operators.sum_operator(*operands, reduction, name_of(group))
+    else:
+        outputs = operators.multiply_and_sum(operands, reduction, ranks)
+    return outputs if layout is None else layout.results(outputs)
 
 
 def grouped_matmul_all_reduce(

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from weft import InvalidArgumentError
-from weft.torch._tensors import FLOAT_TYPES
+from weft.torch._tensors import FLOAT_TYPES, values_of
 
 PANEL_COLUMNS = 16
+
+
+def host_values(tensor: Tensor, name: str) -> Tensor:
+    """C reads CPU tensors. On other devices PyTorch multiplies, and takes any."""
+    return values_of(tensor, name) if tensor.is_cpu else tensor
 
 
 class Operands(NamedTuple):
@@ -26,6 +31,21 @@ class Operands(NamedTuple):
     counts: bool  # group_list holds counts, and not ends
     stacked: bool  # there is one output
     packed_columns: list[int]  # n of each weight, if they are packed
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.x, *self.weight, *self.bias]
+
+    def converted(self, convert: Callable[[Tensor, str], Tensor]) -> Operands:
+        """With `convert(tensor, name)` in the place of each tensor."""
+        return Operands(
+            [convert(tensor, "x") for tensor in self.x],
+            [convert(tensor, "a weight") for tensor in self.weight],
+            [convert(tensor, "a bias") for tensor in self.bias],
+            self.group_list,
+            self.counts,
+            self.stacked,
+            self.packed_columns,
+        )
 
     def group_rows(self) -> list[int]:
         if not self.group_list:

@@ -11,7 +11,7 @@ from torch import Tensor
 import weft
 from weft.torch._groups import named, place_in, weft_group
 from weft.torch._matmul import portable
-from weft.torch._matmul.operands import Operands
+from weft.torch._matmul.operands import Operands, host_values
 from weft.torch._matmul.problems import (
     Problem,
     as_matrices,
@@ -52,6 +52,7 @@ def _multiply(problems: Sequence[Problem]) -> None:
 
 def multiply(operands: Operands) -> list[Tensor]:
     try:
+        operands = operands.converted(host_values)
         operands.check()
     except weft.InvalidArgumentError as error:
         raise weft.InvalidArgumentError(f"grouped_matmul: {error}") from None
@@ -66,6 +67,7 @@ def multiply(operands: Operands) -> list[Tensor]:
 def multiply_and_sum(operands: Operands, reduction: str, group: weft.Group) -> list[Tensor]:
     scatters = reduction == "reduce_scatter"
     with group._refusing(f"grouped_matmul_{reduction}"):
+        operands = operands.converted(host_values)
         operands.check()
         outputs = _new_outputs(operands, *((group.rank, group.size) if scatters else ()))
         in_c, elsewhere = runs_in_c(operands.x[0]), None
@@ -136,7 +138,8 @@ def _weight_problem(x: Tensor, grad: Tensor, to: Tensor) -> Problem:
 )
 def _backward_operator(*arguments: Any) -> list[Tensor]:
     *given, grad_outputs, wanted = arguments
-    operands = Operands(*given)
+    operands = Operands(*given).converted(host_values)
+    grad_outputs = [host_values(grad, "a gradient") for grad in grad_outputs]
     operands.check()
     if [grad.shape for grad in grad_outputs] != operands.output_shapes() or any(
         (grad.dtype, grad.device) != (operands.x[0].dtype, operands.x[0].device)

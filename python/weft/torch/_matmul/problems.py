@@ -69,8 +69,7 @@ def unpack(panels: Tensor, columns: int) -> Tensor:
 
 
 def _readable(matrix: Tensor, dense: bool = False) -> Tensor:
-    """Without a lazy sign, and without the strides that C takes for "dense"."""
-    matrix = matrix.resolve_neg() if matrix.is_neg() else matrix
+    """Without the strides that C takes for "dense"."""
     return matrix.contiguous() if dense or not any(matrix.stride()) else matrix
 
 
