@@ -92,7 +92,10 @@ WEFT_API void weft_group_abort(weft_group *group, const char *reason);
 /* Leaves the group, whatever its peers are doing; messages to other hosts get half a second to go.
  * Pending work fails, and its buffers are free on return, unless the caller is a function on one of
  * the group's streams: then only once their handles have ended. No other thread may be inside a
- * call on the group: abort it first. */
+ * call on the group: abort it first.
+ *
+ * A function that is running on one of the group's streams gets the group's timeout to return. That
+ * then breaks the group, and a second after the group broke this returns without the function. */
 WEFT_API void weft_group_destroy(weft_group *group);
 
 #endif

@@ -62,8 +62,11 @@ WEFT_API weft_status weft_stream_record(weft_stream *stream, weft_work **work);
 WEFT_API weft_status weft_stream_wait_for(weft_stream *stream, weft_work *work);
 
 /* Waits for everything queued so far, then returns and clears the failure that stuck, if any.
- * After `timeout_ms` (0: the default timeout) it returns WEFT_ERR_TIMEOUT and the stream goes on.
- */
+ * After `timeout_ms` it returns WEFT_ERR_TIMEOUT and the stream goes on. 0 means the default
+ * timeout, or on a group's stream the group's, where only the time in functions counts.
+ *
+ * The stream also goes on if the wait is a deadlock (see weft_work_wait), or if a function still
+ * holds a group's stream a second after the group broke; the wait then returns the first cause. */
 WEFT_API weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms);
 
 #endif

@@ -12,8 +12,12 @@ WEFT_API bool weft_work_done(const weft_work *work);
 
 /* Waits for the work, returns its status and, on failure, sets this thread's last error.
  *
- * After `timeout_ms` it returns WEFT_ERR_TIMEOUT and the work goes on. With 0, a group's work is
- * bounded by the group's timeout, and a point in a stream by the default timeout. */
+ * After `timeout_ms` it returns WEFT_ERR_TIMEOUT and the work goes on. With 0, a point in a stream
+ * is bounded as weft_stream_wait is. A group's call always ends at its timeout or when the group
+ * breaks, even behind a function, and does not touch its buffers afterwards.
+ *
+ * A stream's function that waits for work queued behind it, directly or through other streams and
+ * calls, gets WEFT_ERR_INVALID within about 0.1 s, and the work goes on. */
 WEFT_API weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms);
 
 /* The rank whose message the work's first receive got, once the work has ended; or else -1. */

@@ -54,7 +54,7 @@ static weft_status match(const weft_group *group, const char *operation, int sen
 static weft_status judge(const weft_flight *flight)
 {
     const batch_flight *self = (const batch_flight *)flight;
-    const char *operation = flight->job.operation;
+    const char *operation = flight->job.task.operation;
     const weft_group *group = flight->job.group;
     const int rank = group->rank;
 
@@ -92,7 +92,7 @@ static weft_status compare(weft_flight *flight, void *arguments)
     size_t bytes = 0;
 
     if (!notes)
-        return weft_in(flight->job.operation, WEFT_ERR_RESOURCE);
+        return weft_in(flight->job.task.operation, WEFT_ERR_RESOURCE);
     self->count = batch->count;
     for (size_t i = 0; i < batch->count; i++) {
         const weft_p2p_op *op = &batch->ops[i];
@@ -109,7 +109,7 @@ static weft_status compare(weft_flight *flight, void *arguments)
     free(notes);
     WEFT_TRY(status);
     weft_count_ops(group, batch->ops, batch->count);
-    flight->record = weft_record_open(weft_record_name_of(flight->job.operation).chars,
+    flight->record = weft_record_open(weft_record_name_of(flight->job.task.operation).chars,
                                       WEFT_TRACK_P2P, group->key.address[0], 0, bytes, false);
     return WEFT_OK;
 }
@@ -173,6 +173,6 @@ WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind
     WEFT_TRY(group->backend->check(group->state));
     WEFT_TRY(weft_in(name, check(group, ops, count)));
     WEFT_TRY(weft_in(name, weft_flight_create(group, &rules, kind, uses, bytes, &flight)));
-    return weft_flight_launch(flight, &(batch_arguments){ops, count, flight->job.timeout_ms}, uses,
-                              work);
+    return weft_flight_launch(flight, &(batch_arguments){ops, count, flight->job.task.timeout_ms},
+                              uses, work);
 }

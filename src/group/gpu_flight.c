@@ -25,7 +25,7 @@ static weft_text name_of(const weft_flight *self)
 {
     weft_text text = {""};
 
-    weft_text_add(&text, "%s", self->job.operation);
+    weft_text_add(&text, "%s", self->job.task.operation);
     if (self->sequence > 0)
         weft_text_add(&text, " #%" PRIu64, self->sequence);
     return text;
@@ -38,7 +38,7 @@ static weft_status await_verdict(weft_flight *self)
     if (!comparison)
         return WEFT_OK;
     self->comparison = NULL;
-    WEFT_TRY(weft_group_await(self->job.group, self->job.operation, comparison));
+    WEFT_TRY(weft_group_await(self->job.group, self->job.task.operation, comparison));
     return self->rules->judge ? self->rules->judge(self) : WEFT_OK;
 }
 
@@ -46,8 +46,8 @@ static weft_status await_verdict(weft_flight *self)
 
 static weft_poll poll_launched(void *self)
 {
-    return atomic_load(&((weft_flight *)self)->job.task.work->begun) ? WEFT_POLL_DONE
-                                                                     : WEFT_POLL_IDLE;
+    return atomic_load(&((weft_flight *)self)->job.task.work->launched) ? WEFT_POLL_DONE
+                                                                        : WEFT_POLL_IDLE;
 }
 
 /* A rank that destroys its group has done its part of every call, or else breaks the group. */
@@ -97,14 +97,14 @@ static weft_status name_timeout(const weft_flight *self, weft_status status, con
     const weft_text name = name_of(self);
     weft_describe("%s timed out in %s (its timeout is %g s), waiting for %s",
                   weft_group_name(group, group->rank).chars, name.chars,
-                  (double)self->job.timeout_ms / 1000, awaited);
+                  (double)self->job.task.timeout_ms / 1000, awaited);
     return group->backend->abort(group->state, status);
 }
 
 /* The caller's thread has timeouts of its own, which say more, unless it is stuck inside NCCL. */
 static weft_status await_launch(weft_flight *self)
 {
-    const uint64_t timeout_ms = self->job.timeout_ms;
+    const uint64_t timeout_ms = self->job.task.timeout_ms;
     const weft_waiter waiter = {.poll = poll_launched,
                                 .watch = watch_kernels,
                                 .context = self,
@@ -123,7 +123,8 @@ static weft_status await_kernels(weft_flight *self)
     weft_record_start(self->record);
     WEFT_TRY(name_timeout(
         self,
-        weft_shadow_await(self->job.task.work->event, watch_kernels, self, self->job.timeout_ms),
+        weft_shadow_await(self->job.task.work->event, watch_kernels, self,
+                          self->job.task.timeout_ms),
         self->rules->role == WEFT_FOR_P2P
             ? "the GPUs: its peers have made the call, but it may be queued behind a send or "
               "receive that belongs in its batch"
@@ -141,7 +142,11 @@ static void drain(weft_flight *self)
 
     if (atomic_load(&lane->communicator))
         weft_nccl.leave(atomic_load(&lane->communicator));
-    weft_wait(&(weft_waiter){.poll = poll_launched, .context = self, .bell = &work->bell});
+    if (weft_wait(&(weft_waiter){.poll = poll_launched,
+                                 .context = self,
+                                 .bell = &work->bell,
+                                 .timeout_ms = self->job.task.timeout_ms}) != WEFT_OK)
+        return;
 
     const uint64_t now = weft_now();
     if (lane->drained_by == 0)
@@ -163,7 +168,7 @@ static weft_status follow(weft_task *task, weft_stream *stream)
     if ((status = weft_job_await_inputs(&self->job, stream)) == WEFT_OK)
         status = await_kernels(self);
     if (status != WEFT_OK)
-        status = weft_group_break(group, self->job.operation, status);
+        status = weft_group_break(group, self->job.task.operation, status);
 
     weft_error_keep(&error, status);
     if (error.status != WEFT_OK) {
@@ -221,7 +226,7 @@ weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules
     WEFT_TRY(inputs);
     WEFT_TRY(check_capture(atomic_load(&group->gpu), uses));
 
-    WEFT_TRY(weft_work_create(stream, true, &work));
+    WEFT_TRY(weft_work_create(true, &work));
     weft_status status = weft_cuda.take_event(device, &work->event);
     if (status == WEFT_OK && !(*flight = weft_calloc(bytes, "a call on a GPU")))
         status = WEFT_ERR_RESOURCE;
@@ -229,10 +234,11 @@ weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules
         weft_work_discard(work);
         return status;
     }
-    **flight = (weft_flight){{.task = {.run = follow, .work = work},
-                              .group = group,
-                              .operation = weft_call_shapes[kind].name,
-                              .timeout_ms = weft_group_call_timeout(group)},
+    **flight = (weft_flight){{{.run = follow,
+                               .work = work,
+                               .operation = weft_call_shapes[kind].name,
+                               .timeout_ms = weft_group_call_timeout(group)},
+                              group},
                              rules,
                              kind,
                              stream};
@@ -249,7 +255,7 @@ static weft_status push(weft_flight *self, const weft_uses *uses)
     if (status == WEFT_OK)
         return WEFT_OK;
     atomic_fetch_sub(&gpu->in_flight, 1);
-    weft_group_break(group, self->job.operation, status);
+    weft_group_break(group, self->job.task.operation, status);
     await_verdict(self); /* the comparison may be writing to the flight */
     return group->backend->check(group->state);
 }
@@ -284,7 +290,7 @@ static weft_status take_off(const weft_flight *plan, const void *arguments)
 
     /* The caller takes its buffers back now, and NCCL's own thread may yet launch the kernels. */
     weft_error error;
-    weft_error_keep(&error, weft_gpu_give_up(group, plan->job.operation, status));
+    weft_error_keep(&error, weft_gpu_give_up(group, plan->job.task.operation, status));
     weft_nccl.leave(communicator);
     weft_nccl.await_end(communicator);
     return weft_error_raise(&error);
@@ -299,7 +305,7 @@ weft_status weft_flight_launch(weft_flight *self, void *arguments, const weft_us
     weft_status status = weft_gpu_lock(&lane->lock);
 
     if (status != WEFT_OK)
-        status = weft_gpu_give_up(plan.job.group, plan.job.operation, status);
+        status = weft_gpu_give_up(plan.job.group, plan.job.task.operation, status);
     else if ((status = hand_over(self, arguments, uses)) != WEFT_OK)
         pthread_mutex_unlock(&lane->lock);
     if (status != WEFT_OK) {
@@ -308,12 +314,12 @@ weft_status weft_flight_launch(weft_flight *self, void *arguments, const weft_us
         return status;
     }
     status = take_off(&plan, arguments);
-    atomic_store(&handle->begun, true);
+    atomic_store(&handle->launched, true);
     weft_bell_ring(&handle->bell);
     pthread_mutex_unlock(&lane->lock);
 
     if (status == WEFT_OK)
-        return weft_order_after(plan.job.group, plan.job.operation, uses, handle, work);
+        return weft_order_after(plan.job.group, plan.job.task.operation, uses, handle, work);
     weft_work_release(handle);
     return status;
 }

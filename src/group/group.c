@@ -36,32 +36,30 @@ bool weft_group_is_gone(const weft_group *group, int rank)
            group->backend->is_gone(group->state, rank);
 }
 
-/* A wait that the caller has put on one of the group's streams holds up its calls, so it is bound
- * by the same rules as they are. */
-static weft_status watch_stream(void *context, uint64_t waiting_since)
+static weft_status check_for_stream(void *context)
 {
-    weft_group *group = context;
-    const uint64_t timeout_ms = atomic_load(&group->timeout_ms);
+    const weft_group *group = context;
+    return group->backend->check(group->state);
+}
 
-    if (weft_now() < weft_after(waiting_since, timeout_ms))
-        return group->backend->check(group->state);
-    return weft_group_break(
-        group, "its calls",
-        weft_fail(WEFT_ERR_TIMEOUT,
-                  "the group's stream timed out after %g s, waiting for other work",
-                  (double)timeout_ms / 1000));
+static weft_status break_for_stream(void *group, const char *operation, weft_status status)
+{
+    status = weft_group_break(group, operation, status);
+    weft_trace_failure();
+    return status;
 }
 
 WEFT_SLOW_PATH static weft_status make_stream(weft_group *group, int device,
                                               _Atomic(weft_stream *) *place, weft_stream **stream)
 {
+    const weft_stream_owner owner = {group, &group->timeout_ms, check_for_stream, break_for_stream};
     weft_stream *none = NULL;
     bool high = group->high_priority;
 
     if (!high)
         WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high));
-    WEFT_TRY(weft_stream_open(device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL,
-                              (weft_stream_owner){watch_stream, group}, stream));
+    WEFT_TRY(
+        weft_stream_open(device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, owner, stream));
     if (!atomic_compare_exchange_strong(place, &none, *stream)) {
         weft_stream_close(*stream); /* another thread was first */
         *stream = none;
@@ -169,13 +167,23 @@ static void *dismantle(void *context)
     return NULL;
 }
 
-static bool runs_on_own_stream(weft_group *group)
+/* False if a function still runs on one of the streams: the caller, or one that does not return. */
+static bool drain_streams(weft_group *group)
 {
+    bool is_drained = true;
+
+    for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++) {
+        weft_stream *stream = atomic_load(&group->streams[i]);
+        if (stream)
+            weft_stream_begin_closing(stream);
+        is_drained &= !weft_stream_is_current(stream);
+    }
+    if (!is_drained)
+        return false;
     for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++)
-        if (atomic_load(&group->streams[i]) &&
-            weft_stream_is_current(atomic_load(&group->streams[i])))
-            return true;
-    return false;
+        if (atomic_load(&group->streams[i]))
+            is_drained &= weft_stream_drain(atomic_load(&group->streams[i]));
+    return is_drained;
 }
 
 void weft_group_destroy(weft_group *group)
@@ -187,8 +195,8 @@ void weft_group_destroy(weft_group *group)
         return;
     weft_gpu_leave(group);
     group->backend->leave(group->state);
-    /* A stream's thread cannot wait for its own end. */
-    if (!runs_on_own_stream(group))
+    /* A function that still runs may use the group, so another thread frees it afterwards. */
+    if (drain_streams(group))
         dismantle(group);
     else if (weft_thread_start(&thread, "weft-destroy", dismantle, group) == WEFT_OK)
         pthread_detach(thread);

@@ -1,6 +1,7 @@
 #include "group/order.h"
 
 #include "base/inlining.h"
+#include "stream/await.h"
 
 WEFT_SLOW_PATH static weft_status add_stream(weft_uses *uses, weft_stream *stream)
 {
@@ -46,16 +47,17 @@ weft_status weft_order_check(const weft_uses *uses, const weft_stream *stream,
 
 static void release_inputs(weft_job *job)
 {
-    while (job->input_count > 0)
-        weft_work_release(job->inputs[--job->input_count]);
+    while (job->task.input_count > 0)
+        weft_work_release(job->inputs[--job->task.input_count]);
 }
 
 weft_status weft_job_push(weft_job *job, weft_stream *stream, const weft_uses *uses)
 {
     weft_status status = WEFT_OK;
 
+    job->task.inputs = job->inputs;
     for (size_t i = 0; i < uses->count && status == WEFT_OK; i++)
-        status = weft_stream_record(uses->streams[i], &job->inputs[job->input_count++]);
+        status = weft_stream_record(uses->streams[i], &job->inputs[job->task.input_count++]);
     for (size_t i = 0; i < uses->count && status == WEFT_OK && weft_stream_is_gpu(stream); i++)
         status = weft_cuda.wait_for(stream->cuda, job->inputs[i]->event);
     if (status == WEFT_OK)
@@ -65,43 +67,21 @@ weft_status weft_job_push(weft_job *job, weft_stream *stream, const weft_uses *u
     return status;
 }
 
-typedef struct input_wait {
-    weft_group *group;
-    weft_stream *stream;
-    weft_work *input;
-} input_wait;
-
-static weft_poll poll_input(void *context)
-{
-    const input_wait *wait = context;
-    /* Not left to the watch: each of many queued jobs would take its interval to notice. */
-    const bool stopping = atomic_load(&wait->stream->closing) ||
-                          wait->group->backend->check(wait->group->state) != WEFT_OK;
-    return stopping ? WEFT_POLL_DONE : weft_work_poll(wait->input);
-}
-
-/* Breaking and closing do not ring the input's bell, so the wait must wake up by itself. */
-static weft_status keep_polling(void *context)
-{
-    (void)context;
-    return WEFT_OK;
-}
-
 static weft_status await_input(const weft_job *job, weft_stream *stream, weft_work *input)
 {
-    const weft_status status =
-        weft_wait(&(weft_waiter){.poll = poll_input,
-                                 .watch = keep_polling,
-                                 .context = &(input_wait){job->group, stream, input},
-                                 .bell = &input->bell,
-                                 .timeout_ms = job->timeout_ms});
+    weft_await wait = {.work = input,
+                       .timeout_ms = job->task.timeout_ms,
+                       .dependent = job->task.work,
+                       .check = weft_stream_check_group,
+                       .context = stream};
+    const weft_status status = weft_await_run(&wait);
 
-    if (status != WEFT_OK)
-        return weft_group_break(job->group, job->operation,
-                                weft_in("its buffer's stream is late", status));
-    if (!weft_work_done(input))
-        return weft_fail(WEFT_ERR_ABORTED, "the group was destroyed");
-    return weft_error_raise(&input->error);
+    if (status == WEFT_OK)
+        return weft_work_done(input) ? weft_error_raise(&input->error) : WEFT_OK;
+    if (wait.failure != WEFT_OK)
+        return status;
+    return weft_group_break(job->group, job->task.operation,
+                            weft_in("its buffer's stream is late", status));
 }
 
 weft_status weft_order_blame(weft_group *group, const char *operation, weft_status status)
@@ -117,14 +97,15 @@ weft_status weft_job_await_inputs(weft_job *job, weft_stream *stream)
 {
     weft_status status = weft_stream_check_input(stream);
 
-    for (size_t i = 0; i < job->input_count && status == WEFT_OK; i++)
+    for (size_t i = 0; i < job->task.input_count && status == WEFT_OK; i++)
         status = await_input(job, stream, job->inputs[i]);
     release_inputs(job);
-    return weft_order_blame(job->group, job->operation, status);
+    WEFT_TRY(weft_work_begin(job->task.work));
+    return weft_order_blame(job->group, job->task.operation, status);
 }
 
-/* Breaking the group is the only way to get the buffers back early. Work that has begun then ends,
- * and work that has not never touches them. */
+/* Breaking the group is the only way to get the buffers back from work that has begun. A GPU has
+ * its work before the group's stream begins it. */
 static weft_status abandon(weft_group *group, weft_work *work, weft_status cause,
                            weft_status status)
 {
@@ -132,40 +113,28 @@ static weft_status abandon(weft_group *group, weft_work *work, weft_status cause
 
     weft_error_keep(&error, status);
     group->backend->abort(group->state, cause);
-    if (atomic_load(&work->begun))
+    if (work->event || !weft_work_cancel(work, &error))
         weft_work_join(work);
     weft_work_release(work);
     return weft_error_raise(&error);
 }
 
-static weft_poll poll_awaited(void *context)
-{
-    return weft_work_poll(((input_wait *)context)->input);
-}
-
-/* A function of the caller's may be holding up the stream, with the work still behind it. */
-static weft_status watch_awaited(void *context)
-{
-    const weft_group *group = ((input_wait *)context)->group;
-    return atomic_load(&((input_wait *)context)->input->begun)
-               ? WEFT_OK
-               : group->backend->check(group->state);
-}
-
 weft_status weft_group_await(weft_group *group, const char *operation, weft_work *work)
 {
-    atomic_store(&work->awaited, true);
-    weft_status status =
-        weft_wait(&(weft_waiter){.poll = poll_awaited,
-                                 .watch = watch_awaited,
-                                 .context = &(input_wait){.group = group, .input = work},
-                                 .bell = &work->bell});
+    weft_status status = weft_await_run(&(weft_await){.work = work});
 
-    if (status == WEFT_ERR_INTERRUPTED)
+    if (status == WEFT_ERR_INTERRUPTED) {
         weft_describe("%s was interrupted in %s", weft_group_name(group, group->rank).chars,
                       operation);
-    if (status != WEFT_OK)
         return abandon(group, work, WEFT_ERR_ABORTED, status);
+    }
+    /* A deadlock. The cancelled call becomes a refusal, which leaves the group usable. */
+    if (status != WEFT_OK) {
+        weft_error error;
+        weft_error_keep(&error, weft_in(operation, status));
+        if (!weft_work_cancel(work, &error))
+            return abandon(group, work, status, status);
+    }
     status = weft_error_raise(&work->error);
     weft_work_release(work);
     return status;

@@ -35,16 +35,14 @@ static inline bool weft_uses_block(const weft_uses *uses)
 typedef struct weft_job {
     weft_task task;
     weft_group *group;
-    const char *operation;
-    uint64_t timeout_ms;
-    size_t input_count;
     weft_work *inputs[WEFT_MAX_CALL_STREAMS];
 } weft_job;
 
 /* Queues the job behind the work on the used streams. On failure it is still the caller's. */
 weft_status weft_job_push(weft_job *job, weft_stream *stream, const weft_uses *uses);
 
-/* Waits for those streams. If it fails, the call must refuse with this thread's last error. */
+/* Waits for those streams, and then begins the work. If it fails, also because the work has been
+ * cancelled, the call must refuse with this thread's last error. */
 weft_status weft_job_await_inputs(weft_job *job, weft_stream *stream);
 
 /* Words the failure, if it is one, of the work that `operation` was to start after. */

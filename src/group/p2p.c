@@ -46,7 +46,7 @@ static void finish_held(weft_batch *batch)
 {
     held_batch *held = (held_batch *)batch;
 
-    for (size_t i = batch->count; i-- > 0;)
+    for (size_t i = batch->count; i-- > 0 && !weft_work_done(held->work);)
         if (held->transfers[i].op.kind == WEFT_RECV && held->transfers[i].finished)
             held->work->sender = held->transfers[i].op.peer;
     conclude(batch, held->record);
@@ -56,12 +56,11 @@ static void finish_held(weft_batch *batch)
 
 /* `*work` is a second reference to the batch's handle. */
 static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel channel,
-                        const weft_p2p_op *ops, size_t count, const weft_stream *stream,
-                        weft_work **work)
+                        const weft_p2p_op *ops, size_t count, weft_work **work)
 {
     held_batch *held = weft_calloc(sizeof *held + count * sizeof *held->transfers, "a batch");
 
-    if (!held || weft_work_create(stream, true, &held->work) != WEFT_OK) {
+    if (!held || weft_work_create(true, &held->work) != WEFT_OK) {
         free(held);
         return NULL;
     }
@@ -79,7 +78,8 @@ static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel cha
 static void start(weft_group *group, held_batch *held)
 {
     weft_record_start(held->record);
-    atomic_store(&held->work->begun, true);
+    weft_work_begin(held->work);
+    atomic_store(&held->work->stream, NULL); /* which does not wait for it */
     group->backend->post(group->state, &held->batch);
 }
 
@@ -105,10 +105,12 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, held_batch *h
     weft_status status = WEFT_ERR_RESOURCE;
 
     if (queued) {
-        *queued = (queued_batch){{.task.run = run_batch,
-                                  .group = group,
-                                  .operation = weft_call_shapes[held->batch.kind].name,
-                                  .timeout_ms = held->batch.timeout_ms},
+        *queued = (queued_batch){{{.run = run_batch,
+                                   .work = held->work,
+                                   .only_starts = true,
+                                   .operation = weft_call_shapes[held->batch.kind].name,
+                                   .timeout_ms = held->batch.timeout_ms},
+                                  group},
                                  held};
         status = weft_job_push(&queued->job, stream, uses);
     }
@@ -146,8 +148,7 @@ WEFT_SLOW_PATH static weft_status submit_held(weft_group *group, weft_stream *st
     const char *name = weft_call_shapes[kind].name;
     const bool starts_now = claimed || (uses->count == 0 && weft_stream_is_current(stream));
     weft_work *handle;
-    held_batch *held =
-        hold(group, kind, WEFT_CHANNEL_USER, ops, count, starts_now ? NULL : stream, &handle);
+    held_batch *held = hold(group, kind, WEFT_CHANNEL_USER, ops, count, &handle);
 
     if (held && starts_now)
         start(group, held);
@@ -208,7 +209,7 @@ weft_status weft_batch_send_recv(weft_group *group, const weft_p2p_op *ops, size
 weft_status weft_group_tell(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
                             size_t count, weft_work **work)
 {
-    held_batch *held = hold(group, kind, WEFT_CHANNEL_PRIVATE, ops, count, NULL, work);
+    held_batch *held = hold(group, kind, WEFT_CHANNEL_PRIVATE, ops, count, work);
 
     if (!held)
         return weft_group_break(group, weft_call_shapes[kind].name, WEFT_ERR_RESOURCE);

@@ -106,11 +106,8 @@ static weft_status land(const pipeline *line, flight *self)
     weft_work *work = self->work;
 
     self->work = NULL;
-    if (work) {
-        /* It must be over, and not merely abandoned, before its memory goes. */
-        atomic_store(&work->begun, true);
+    if (work)
         WEFT_TRY(weft_group_await(line->group, weft_shape_of(line->call)->name, work));
-    }
     for (weft_span rest = self->piece; rest.count > 0;) {
         int owner = line->group->rank;
         const weft_span run = weft_producer_take_run(producer, &rest, &owner);

@@ -73,7 +73,6 @@ static weft_status run_call(weft_task *task, weft_stream *stream)
     weft_status status = weft_job_await_inputs(&self->job, stream);
 
     weft_record_start(self->record);
-    atomic_store(&task->work->begun, true);
     if (status == WEFT_OK)
         status = run_in_turn(group, &self->call);
     else
@@ -87,8 +86,11 @@ static weft_status run_call(weft_task *task, weft_stream *stream)
 static weft_status run_header(weft_task *task, weft_stream *stream)
 {
     const queued_call *self = (queued_call *)task;
+    const weft_status status = task->work ? weft_work_begin(task->work) : WEFT_OK;
 
     (void)stream;
+    if (status != WEFT_OK)
+        return weft_refuse_in_turn(self->job.group, &self->call, status);
     return self->job.group->backend->run(self->job.group->state, &self->call);
 }
 
@@ -104,10 +106,10 @@ static queued_call *copy_call(weft_group *group, const weft_call *call)
 
     if (!self)
         return NULL;
-    self->job = (weft_job){.task.run = call->refusal || call->on_gpu ? run_header : run_call,
-                           .group = group,
-                           .operation = weft_shape_of(call)->name,
-                           .timeout_ms = call->timeout_ms};
+    self->job = (weft_job){{.run = call->refusal || call->on_gpu ? run_header : run_call,
+                            .operation = weft_shape_of(call)->name,
+                            .timeout_ms = call->timeout_ms},
+                           group};
     self->call = *call;
     if (call->table)
         self->call.table = memcpy(self->copies, call->table, table);
@@ -175,7 +177,7 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, const weft_ca
 
     weft_status status = weft_order_check(uses, stream, work);
     if (status == WEFT_OK)
-        status = weft_work_create(stream, true, &handle);
+        status = weft_work_create(true, &handle);
     if (status == WEFT_OK && !(queued = copy_call(group, call)))
         status = WEFT_ERR_RESOURCE;
     if (status == WEFT_OK) {

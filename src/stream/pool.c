@@ -85,7 +85,7 @@ static weft_status wrap(weft_cuda_stream cuda, weft_stream **stream)
         return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", cuda.device);
     WEFT_TRY(weft_stream_check_request(cuda.device, stream));
     WEFT_TRY(weft_cuda.inspect_stream(cuda, &priority));
-    return take(cuda, true, priority, (weft_stream_owner){NULL, NULL}, stream);
+    return take(cuda, true, priority, (weft_stream_owner){0}, stream);
 }
 
 weft_status weft_stream_wrap_cuda(int device, void *cuda_stream, weft_stream **stream)
@@ -119,7 +119,7 @@ weft_status weft_stream_check(const weft_stream *stream)
 weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream)
 {
     return weft_in("stream_acquire",
-                   weft_stream_open(device, priority, (weft_stream_owner){NULL, NULL}, stream));
+                   weft_stream_open(device, priority, (weft_stream_owner){0}, stream));
 }
 
 void weft_stream_release(weft_stream *stream)
@@ -135,9 +135,14 @@ void weft_stream_release(weft_stream *stream)
     weft_stream_retire(stream, false);
 }
 
-void weft_stream_close(weft_stream *stream)
+void weft_stream_begin_closing(weft_stream *stream)
 {
     atomic_store(&stream->closing, true);
+}
+
+void weft_stream_close(weft_stream *stream)
+{
+    weft_stream_begin_closing(stream);
     weft_stream_retire(stream, true);
 }
 

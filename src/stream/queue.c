@@ -2,6 +2,7 @@
 #include "stream/stream.h"
 
 #include "base/inlining.h"
+#include "base/numbers.h"
 #include "base/process.h"
 
 #include <stdlib.h>
@@ -11,7 +12,7 @@
 
 enum { CLAIMED = 1, ONE_TASK = 2, NICER_BY = 2, SHORTEST_SLICE_NS = 100000 };
 
-static _Thread_local const weft_stream *current;
+static _Thread_local weft_stream *current;
 
 /* Best effort: a sandbox may refuse either call, and the stream works all the same. */
 static void apply_priority(weft_priority priority)
@@ -50,17 +51,22 @@ static weft_task *take_task(weft_stream *stream)
     weft_wait(&(weft_waiter){.poll = poll_queue, .context = stream, .bell = &stream->has_work});
     pthread_mutex_lock(&stream->lock);
     weft_task *task = stream->first;
-    if (task)
+    if (task) {
         stream->first = task->next;
+        atomic_store_explicit(&stream->running_timeout_ms, task->timeout_ms, memory_order_relaxed);
+        if (task->timeout_ms != 0)
+            atomic_fetch_add_explicit(&stream->calls_begun, 1, memory_order_relaxed);
+    }
     pthread_mutex_unlock(&stream->lock);
     return task;
 }
 
 static void run_task(weft_stream *stream, weft_task *task)
 {
-    weft_work *work = task->work;
+    weft_work *work = task->only_starts ? NULL : task->work;
     weft_error error;
 
+    atomic_store_explicit(&stream->in_function, task->is_function, memory_order_relaxed);
     weft_error_keep(&error, task->run(task, stream));
     free(task);
     /* In this order, whoever has waited for the work finds the stream idle, and whoever has waited
@@ -81,6 +87,7 @@ static void *run_stream(void *context)
     apply_priority(stream->priority);
     for (weft_task *task; (task = take_task(stream));)
         run_task(stream, task);
+    weft_watchdog_stop(stream);
     weft_stream_recycle(stream);
     return NULL;
 }
@@ -99,25 +106,63 @@ weft_status weft_stream_check_room(const weft_stream *stream)
     return check_load(stream, WEFT_MAX_QUEUED);
 }
 
+bool weft_stream_has_tasks(const weft_stream *stream)
+{
+    return atomic_load(&stream->load) >= ONE_TASK;
+}
+
+/* Whether the task may hold up a call for longer than its timeout, or be held up so itself. */
+static bool needs_watchdog(const weft_stream *stream, const weft_task *task)
+{
+    return stream->owner.group &&
+           (task->is_function ||
+            (task->timeout_ms != 0 && task->timeout_ms < stream->longest_timeout_ms));
+}
+
+static void append(weft_stream *stream, weft_task *task)
+{
+    task->next = NULL;
+    task->number = ++stream->queued;
+    if (task->work) {
+        atomic_store_explicit(&task->work->task_number, task->number, memory_order_relaxed);
+        atomic_store_explicit(&task->work->stream, stream, memory_order_release);
+    }
+    stream->longest_timeout_ms = weft_max(stream->longest_timeout_ms, task->timeout_ms);
+    *(stream->first ? &stream->last->next : &stream->first) = task;
+    stream->last = task;
+    atomic_fetch_add(&stream->load, ONE_TASK);
+}
+
 weft_status weft_stream_push(weft_stream *stream, weft_task *task)
 {
     weft_status status = check_load(stream, 2 * (uint64_t)WEFT_MAX_QUEUED);
 
-    task->next = NULL;
     pthread_mutex_lock(&stream->lock);
+    if (!weft_stream_has_tasks(stream))
+        stream->longest_timeout_ms = 0;
     if (status == WEFT_OK && !stream->started) {
         status = weft_thread_start(&stream->thread, "weft-stream", run_stream, stream);
         stream->started = status == WEFT_OK;
     }
-    if (status == WEFT_OK) {
-        *(stream->first ? &stream->last->next : &stream->first) = task;
-        stream->last = task;
-        stream->queued++;
-        atomic_fetch_add(&stream->load, ONE_TASK);
-    }
+    if (status == WEFT_OK && needs_watchdog(stream, task))
+        status = weft_watchdog_start(stream);
+    if (status == WEFT_OK)
+        append(stream, task);
     pthread_mutex_unlock(&stream->lock);
     weft_bell_ring(&stream->has_work);
     return status;
+}
+
+void weft_stream_cancel_calls(weft_stream *stream, weft_status status)
+{
+    weft_error error;
+
+    weft_error_keep(&error, status);
+    pthread_mutex_lock(&stream->lock);
+    for (weft_task *task = stream->first; task; task = task->next)
+        if (weft_task_is_pending_call(task))
+            weft_work_cancel(task->work, &error);
+    pthread_mutex_unlock(&stream->lock);
 }
 
 bool weft_stream_claim(weft_stream *stream)
@@ -142,9 +187,29 @@ void weft_stream_unclaim(weft_stream *stream)
         weft_bell_ring(&stream->has_work);
 }
 
+weft_stream *weft_stream_current(void)
+{
+    return current;
+}
+
 bool weft_stream_is_current(const weft_stream *stream)
 {
-    return stream == current;
+    return stream && stream == current;
+}
+
+weft_status weft_stream_check_open(const weft_stream *stream)
+{
+    if (atomic_load(&stream->closing))
+        return weft_fail(WEFT_ERR_ABORTED, "the stream's group was destroyed");
+    return WEFT_OK;
+}
+
+weft_status weft_stream_check_group(void *stream)
+{
+    const weft_stream_owner *owner = &((weft_stream *)stream)->owner;
+
+    WEFT_TRY(weft_stream_check_open(stream));
+    return owner->group ? owner->check(owner->group) : WEFT_OK;
 }
 
 void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input)

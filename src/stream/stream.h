@@ -2,25 +2,57 @@
 #ifndef WEFT_STREAM_STREAM_H
 #define WEFT_STREAM_STREAM_H
 
+#include "stream/watchdog.h"
 #include "stream/work.h"
 
 #include <weft/stream.h>
 
 #include <pthread.h>
 
+typedef struct weft_await weft_await;
+
 /* The first member of a heap block, which the stream frees once the task has run. */
 typedef struct weft_task {
-    struct weft_task *next;
-    /* Its status ends `work`, if there is one. */
+    /* Its status ends `work`, if there is one, unless the task `only_starts` that. */
     weft_status (*run)(struct weft_task *task, weft_stream *stream);
     weft_work *work;
+    bool only_starts;
+    bool is_function; /* of the caller's, so it may take any time */
+    /* What it will wait for. */
+    weft_work *const *inputs;
+    size_t input_count;
+    /* For a group's call. The caller's own entries have no timeout. */
+    const char *operation;
+    uint64_t timeout_ms;
+
+    /* The stream's, under its lock. */
+    struct weft_task *next;
+    uint64_t number; /* from 1 */
+    uint64_t held_since;
 } weft_task;
 
-/* A group, as its streams know it. A failure of `watch` ends their wait for other work. */
+static inline bool weft_task_is_pending_call(const weft_task *task)
+{
+    return task->timeout_ms != 0 && task->work && !weft_work_done(task->work);
+}
+
+/* A group, as its streams know it. */
 typedef struct weft_stream_owner {
-    weft_status (*watch)(void *group, uint64_t waiting_since);
     void *group;
+    const _Atomic uint64_t *timeout_ms;
+    /* Fails with the first cause if the group is broken. */
+    weft_status (*check)(void *group);
+    /* Breaks the group with this thread's last error, and returns the first cause. */
+    weft_status (*fail)(void *group, const char *operation, weft_status status);
 } weft_stream_owner;
+
+/* A stream's part in the search for a deadlock. */
+typedef struct weft_stream_search {
+    uint64_t number; /* of the search for which the rest holds */
+    uint64_t tasks;  /* that must finish */
+    bool is_pending;
+    weft_stream *next;
+} weft_stream_search;
 
 struct weft_stream {
     /* Twice the unfinished tasks, plus one while a caller has claimed the stream. */
@@ -34,6 +66,12 @@ struct weft_stream {
     unsigned generation;
     weft_stream_owner owner; /* zero for the caller's own */
 
+    /* Written by its thread alone. */
+    _Atomic uint64_t calls_begun;        /* tasks with a timeout, ever */
+    _Atomic uint64_t running_timeout_ms; /* of the last task begun */
+    atomic_bool in_function;
+    weft_watchdog watchdog;
+
     /* These stay with it in the pool. On the host there is only the device. */
     weft_cuda_stream cuda;
     bool wraps;           /* the CUDA stream is the caller's */
@@ -42,19 +80,38 @@ struct weft_stream {
 
     pthread_mutex_t lock; /* guards the rest */
     weft_task *first, *last;
-    uint64_t queued; /* tasks, ever */
+    uint64_t queued;             /* tasks, ever */
+    uint64_t longest_timeout_ms; /* of the tasks since it was last empty */
     bool started;
     pthread_t thread;
     weft_error failure;
     atomic_bool failure_is_input; /* it did not come from a collective on this stream */
 
-    weft_stream *next; /* in the pool's lists, under the process lock */
+    /* Under the process lock. */
+    const weft_await *wait; /* of its thread, once that has lasted */
+    weft_stream_search search;
+    weft_stream *next; /* in the pool's lists */
 };
 
 static inline bool weft_stream_is_gpu(const weft_stream *stream)
 {
     return stream->cuda.device != WEFT_HOST;
 }
+
+/* 0 for a stream that is not a group's. */
+static inline uint64_t weft_stream_group_timeout(const weft_stream *stream)
+{
+    return stream->owner.group ? atomic_load(stream->owner.timeout_ms) : 0;
+}
+
+/* Fails if the stream's group is being destroyed. */
+weft_status weft_stream_check_open(const weft_stream *stream);
+
+/* The same, and also if the group is broken. It serves as the check of a wait. */
+weft_status weft_stream_check_group(void *stream);
+
+/* Whether any task is queued or running. */
+bool weft_stream_has_tasks(const weft_stream *stream);
 
 /* Fails unless `stream` is one that this process may use. */
 weft_status weft_stream_check(const weft_stream *stream);
@@ -68,6 +125,9 @@ weft_status weft_stream_check_room(const weft_stream *stream);
 /* On success the stream owns `task`, and its reference to `task->work`. */
 weft_status weft_stream_push(weft_stream *stream, weft_task *task);
 
+/* Ends the queued calls with this thread's last error. Their tasks stay, to take their turns. */
+void weft_stream_cancel_calls(weft_stream *stream, weft_status status);
+
 /* Takes the turn of an idle stream, to run something on the calling thread. */
 bool weft_stream_claim(weft_stream *stream);
 void weft_stream_unclaim(weft_stream *stream);
@@ -75,7 +135,10 @@ void weft_stream_unclaim(weft_stream *stream);
 /* Whether this thread has the claim, and has come back in through the interrupt check. */
 bool weft_stream_is_claimed_here(const weft_stream *stream);
 
-/* Whether the caller is a function running on `stream`. */
+/* The stream whose thread this is, or NULL. */
+weft_stream *weft_stream_current(void);
+
+/* Whether the caller is a function running on `stream`, which may be NULL. */
 bool weft_stream_is_current(const weft_stream *stream);
 
 /* Fails with what has stuck to the stream, if anything. */
@@ -92,7 +155,13 @@ void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input);
 weft_status weft_stream_open(int device, weft_priority priority, weft_stream_owner owner,
                              weft_stream **stream);
 
-/* Ends the stream's waits, skips its functions and returns when its tasks are through. */
+/* Ends the stream's waits, and makes it skip its functions and cancel its calls. */
+void weft_stream_begin_closing(weft_stream *stream);
+
+/* Then waits for its tasks. False if a function will not return; the calls have ended even so. */
+bool weft_stream_drain(weft_stream *stream);
+
+/* Does the first, and returns when the tasks are through, however long they take. */
 void weft_stream_close(weft_stream *stream);
 
 /* Between queue.c and pool.c. Retiring lets the thread, if any, finish and then recycle. */

@@ -2,7 +2,7 @@
 #include "stream/stream.h"
 
 #include "base/recorder.h"
-#include "base/settings.h"
+#include "stream/await.h"
 #include "stream/shadow.h"
 
 #include <stdlib.h>
@@ -14,19 +14,13 @@ typedef struct user_task {
     weft_work *awaited;
 } user_task;
 
-static weft_status check_open(void *stream)
-{
-    if (atomic_load(&((weft_stream *)stream)->closing))
-        return weft_fail(WEFT_ERR_ABORTED, "the stream's group was destroyed");
-    return WEFT_OK;
-}
-
 static weft_status run_function(weft_task *task, weft_stream *stream)
 {
     const user_task *self = (user_task *)task;
 
     WEFT_TRY(weft_stream_check_failure(stream));
-    WEFT_TRY(check_open(stream));
+    WEFT_TRY(weft_stream_check_open(stream));
+    WEFT_TRY(task->work ? weft_work_begin(task->work) : WEFT_OK);
     weft_describe("a function on the stream failed without a message");
     const uint64_t span = weft_trace_begin("stream function");
     const weft_status status = self->function(self->context);
@@ -36,33 +30,26 @@ static weft_status run_function(weft_task *task, weft_stream *stream)
     return status;
 }
 
-typedef struct stream_wait {
-    weft_stream *stream;
-    weft_work *work;
-    uint64_t since;
-} stream_wait;
-
-static weft_poll poll_work(void *context)
+/* A wait that the caller has put on a group's stream holds up the group's calls, so it breaks the
+ * group when it times out, as they do. */
+static weft_status time_out(const weft_stream *stream, uint64_t timeout_ms)
 {
-    return weft_work_poll(((stream_wait *)context)->work);
-}
-
-static weft_status watch_stream(void *context)
-{
-    const stream_wait *wait = context;
-    const weft_stream_owner owner = wait->stream->owner;
-
-    WEFT_TRY(check_open(wait->stream));
-    return owner.group ? owner.watch(owner.group, wait->since) : WEFT_OK;
+    return stream->owner.fail(
+        stream->owner.group, "its calls",
+        weft_fail(WEFT_ERR_TIMEOUT,
+                  "the group's stream timed out after %g s, waiting for other work",
+                  (double)timeout_ms / 1000));
 }
 
 static weft_status run_record(weft_task *task, weft_stream *stream)
 {
     const weft_cuda_event *event = task->work->event;
-    const weft_status status =
-        event ? weft_shadow_await(event, watch_stream, &(stream_wait){stream, NULL, weft_now()}, 0)
-              : WEFT_OK;
+    const uint64_t timeout_ms = weft_stream_group_timeout(stream);
+    weft_status status =
+        event ? weft_shadow_await(event, weft_stream_check_group, stream, timeout_ms) : WEFT_OK;
 
+    if (status == WEFT_ERR_TIMEOUT) /* a group that is broken already keeps its first cause */
+        status = time_out(stream, timeout_ms);
     if (status != WEFT_OK)
         weft_stream_stick(stream, status, true);
     return weft_stream_check_failure(stream);
@@ -70,20 +57,19 @@ static weft_status run_record(weft_task *task, weft_stream *stream)
 
 static weft_status run_wait(weft_task *task, weft_stream *stream)
 {
-    weft_work *work = ((user_task *)task)->awaited;
-
-    atomic_store(&work->awaited, true);
-    weft_status status =
-        weft_wait(&(weft_waiter){.poll = poll_work,
-                                 .watch = watch_stream,
-                                 .context = &(stream_wait){stream, work, weft_now()},
-                                 .bell = &work->bell});
+    weft_await wait = {.work = ((user_task *)task)->awaited,
+                       .timeout_ms = weft_stream_group_timeout(stream),
+                       .check = weft_stream_check_group,
+                       .context = stream};
+    weft_status status = weft_await_run(&wait);
 
     if (status == WEFT_OK)
-        status = weft_error_raise(&work->error);
+        status = weft_error_raise(&wait.work->error);
+    else if (wait.failure == WEFT_OK)
+        status = time_out(stream, wait.timeout_ms);
     if (status != WEFT_OK)
         weft_stream_stick(stream, status, true);
-    weft_work_release(work);
+    weft_work_release(wait.work);
     return status;
 }
 
@@ -109,8 +95,13 @@ static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **wor
         return WEFT_ERR_RESOURCE;
 
     *task = entry;
-    weft_status status = work ? weft_work_create(stream, false, &handle) : WEFT_OK;
-    task->task.work = handle ? weft_work_retain(handle) : NULL;
+    task->task.inputs = &task->awaited;
+    task->task.input_count = task->awaited != NULL;
+    weft_status status = work ? weft_work_create(false, &handle) : WEFT_OK;
+    if (handle) {
+        handle->group_timeout_ms = weft_stream_group_timeout(stream);
+        task->task.work = weft_work_retain(handle);
+    }
     if (handle && entry.task.run == run_record && weft_stream_is_gpu(stream))
         status = mark_on_gpu(stream, handle);
     if (status == WEFT_OK)
@@ -151,7 +142,9 @@ static weft_status queue_function(weft_stream *stream, user_task task, weft_work
 weft_status weft_stream_run(weft_stream *stream, weft_function *function, void *context,
                             weft_work **work)
 {
-    const user_task task = {.task.run = run_function, .function = function, .context = context};
+    const user_task task = {.task = {.run = run_function, .is_function = true},
+                            .function = function,
+                            .context = context};
     return weft_in("stream_run", queue_function(stream, task, work));
 }
 
@@ -188,15 +181,24 @@ weft_status weft_stream_wait_for(weft_stream *stream, weft_work *work)
     return weft_in("stream_wait_for", queue_wait(stream, work));
 }
 
-typedef struct task_wait {
-    weft_stream *stream;
-    uint64_t tasks;
-} task_wait;
-
-static weft_poll poll_finished(void *context)
+/* A wait for all that the stream now holds. */
+static weft_await wait_for_all(weft_stream *stream)
 {
-    const task_wait *wait = context;
-    return atomic_load(&wait->stream->finished) >= wait->tasks ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    pthread_mutex_lock(&stream->lock);
+    const weft_await wait = {.stream = stream, .tasks = stream->queued};
+    pthread_mutex_unlock(&stream->lock);
+    return wait;
+}
+
+bool weft_stream_drain(weft_stream *stream)
+{
+    weft_await wait = wait_for_all(stream);
+
+    wait.uninterruptible = true;
+    if (weft_await_run(&wait) == WEFT_OK)
+        return true;
+    weft_stream_cancel_calls(stream, weft_stream_check_open(stream));
+    return false;
 }
 
 weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
@@ -205,19 +207,13 @@ weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
     if (weft_stream_is_current(stream))
         return weft_fail(WEFT_ERR_INVALID,
                          "stream_wait: a function cannot wait for its own stream");
-    WEFT_TRY(weft_setting_timeout(timeout_ms, &timeout_ms));
     if (weft_stream_is_gpu(stream)) {
         WEFT_TRY(weft_in("stream_wait", weft_shadow_check_live(stream)));
         WEFT_TRY(weft_in("stream_wait", catch_up(stream)));
     }
 
-    pthread_mutex_lock(&stream->lock);
-    task_wait wait = {stream, stream->queued};
-    pthread_mutex_unlock(&stream->lock);
-    weft_status status = weft_wait(&(weft_waiter){.poll = poll_finished,
-                                                  .context = &wait,
-                                                  .bell = &stream->has_finished,
-                                                  .timeout_ms = timeout_ms});
+    weft_await wait = wait_for_all(stream);
+    weft_status status = weft_await_for_caller(&wait, timeout_ms);
     if (status != WEFT_OK)
         return weft_fail(status, "stream_wait: %s; the stream goes on", weft_last_error());
 

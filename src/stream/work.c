@@ -1,16 +1,15 @@
 #include "stream/work.h"
 
 #include "base/process.h"
-#include "base/settings.h"
+#include "stream/await.h"
 #include "stream/callbacks.h"
-#include "stream/stream.h"
 
 #include <stdlib.h>
 
 /* Stands in the list of a work that has ended and notified all before it. */
 static weft_listener closed;
 
-weft_status weft_work_create(const weft_stream *stream, bool self_timed, weft_work **work)
+weft_status weft_work_create(bool self_timed, weft_work **work)
 {
     *work = weft_calloc(sizeof **work, "a work handle");
     if (!*work)
@@ -18,7 +17,6 @@ weft_status weft_work_create(const weft_stream *stream, bool self_timed, weft_wo
     atomic_init(&(*work)->references, 1);
     (*work)->generation = weft_process_generation();
     (*work)->self_timed = self_timed;
-    (*work)->stream = stream;
     (*work)->sender = -1;
     return WEFT_OK;
 }
@@ -57,7 +55,7 @@ static void notify_oldest_first(weft_listener *newest)
     }
 }
 
-void weft_work_finish(weft_work *work, const weft_error *error)
+static void end(weft_work *work, const weft_error *error)
 {
     if (error->status != WEFT_OK)
         work->error = *error;
@@ -67,13 +65,43 @@ void weft_work_finish(weft_work *work, const weft_error *error)
          !atomic_compare_exchange_strong(&work->listeners, &none, &closed); none = NULL)
         notify_oldest_first(atomic_exchange(&work->listeners, NULL));
     weft_bell_ring(&work->bell);
+}
+
+/* Moves queued work to `stage`. Returns the stage that it was in. */
+static weft_stage leave_queue(weft_work *work, weft_stage stage)
+{
+    weft_stage found = WEFT_WORK_QUEUED;
+
+    atomic_compare_exchange_strong(&work->stage, &found, stage);
+    return found;
+}
+
+weft_status weft_work_begin(weft_work *work)
+{
+    if (leave_queue(work, WEFT_WORK_BEGUN) != WEFT_WORK_CANCELLED)
+        return WEFT_OK;
+    weft_work_join(work); /* whoever cancelled it may still be writing why */
+    return weft_error_raise(&work->error);
+}
+
+bool weft_work_cancel(weft_work *work, const weft_error *error)
+{
+    if (leave_queue(work, WEFT_WORK_CANCELLED) != WEFT_WORK_QUEUED)
+        return false;
+    end(work, error);
+    return true;
+}
+
+void weft_work_finish(weft_work *work, const weft_error *error)
+{
+    if (leave_queue(work, WEFT_WORK_BEGUN) != WEFT_WORK_CANCELLED)
+        end(work, error);
     weft_work_release(work);
 }
 
-weft_poll weft_work_poll(void *work)
+static weft_poll poll_done(void *work)
 {
-    const bool done = atomic_load_explicit(&((weft_work *)work)->done, memory_order_acquire);
-    return done ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    return weft_work_done(work) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
 bool weft_work_done(const weft_work *work)
@@ -85,7 +113,7 @@ bool weft_work_done(const weft_work *work)
 void weft_work_join(weft_work *work)
 {
     weft_wait(&(weft_waiter){
-        .poll = weft_work_poll, .context = work, .bell = &work->bell, .uninterruptible = true});
+        .poll = poll_done, .context = work, .bell = &work->bell, .uninterruptible = true});
 }
 
 weft_status weft_work_check(const weft_work *work)
@@ -98,16 +126,11 @@ weft_status weft_work_check(const weft_work *work)
 weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms)
 {
     WEFT_TRY(weft_in("work_wait", weft_work_check(work)));
-    if (work->stream && weft_stream_is_current(work->stream) && !weft_work_done(work))
+    if (weft_stream_is_current(atomic_load(&work->stream)) && !weft_work_done(work))
         return weft_fail(WEFT_ERR_INVALID,
                          "work_wait: a function cannot wait for later work on its own stream");
-    if (!work->self_timed)
-        WEFT_TRY(weft_setting_timeout(timeout_ms, &timeout_ms));
 
-    atomic_store(&work->awaited, true);
-    const weft_waiter waiter = {
-        .poll = weft_work_poll, .context = work, .bell = &work->bell, .timeout_ms = timeout_ms};
-    const weft_status status = weft_wait(&waiter);
+    const weft_status status = weft_await_for_caller(&(weft_await){.work = work}, timeout_ms);
     if (status != WEFT_OK)
         return weft_fail(status, "work_wait: %s; the work goes on", weft_last_error());
     return weft_error_raise(&work->error);

@@ -10,15 +10,22 @@
 
 typedef struct weft_listener weft_listener;
 
+/* Work that is cancelled has ended without its task, which must then leave the buffers alone. */
+typedef enum weft_stage { WEFT_WORK_QUEUED, WEFT_WORK_BEGUN, WEFT_WORK_CANCELLED } weft_stage;
+
 struct weft_work {
     atomic_int references;
-    atomic_bool done;    /* publishes `error` and `sender` */
-    atomic_bool begun;   /* a group's work may have touched its buffers */
-    atomic_bool awaited; /* somebody has waited for it */
+    _Atomic weft_stage stage;
+    atomic_bool done;     /* publishes `error` and `sender` */
+    atomic_bool awaited;  /* somebody has waited for it */
+    atomic_bool launched; /* on a GPU: the caller's thread is through with it */
     unsigned generation;
     bool self_timed;           /* it has a deadline of its own, as a group's work has */
-    const weft_stream *stream; /* the one that must get to it, if any */
-    weft_cuda_event *event;    /* where it ends on a GPU, if it does */
+    uint64_t group_timeout_ms; /* for a function or a record on a group's stream; or else 0 */
+    /* The stream that has yet to get to it, if any, and the number of its task there. */
+    _Atomic(weft_stream *) stream;
+    _Atomic uint64_t task_number;
+    weft_cuda_event *event; /* where it ends on a GPU, if it does */
     int sender;
     weft_bell bell;
     _Atomic(weft_listener *) listeners; /* newest first */
@@ -26,7 +33,7 @@ struct weft_work {
 };
 
 /* The caller holds the only reference. */
-weft_status weft_work_create(const weft_stream *stream, bool self_timed, weft_work **work);
+weft_status weft_work_create(bool self_timed, weft_work **work);
 
 /* Fails unless `work` is one that this process may use. */
 weft_status weft_work_check(const weft_work *work);
@@ -36,11 +43,14 @@ weft_work *weft_work_retain(weft_work *work);
 /* Frees a work, or NULL, that nobody else has seen, whatever references it counts. */
 void weft_work_discard(weft_work *work);
 
-/* Ends the work, once. It takes over the reference of whoever did the work. */
-void weft_work_finish(weft_work *work, const weft_error *error);
+/* Takes the right to use the work's buffers. If it has been cancelled, this fails with why. */
+weft_status weft_work_begin(weft_work *work);
 
-/* For a weft_waiter on `work->bell`. */
-weft_poll weft_work_poll(void *work);
+/* Ends the work with `error` unless it has begun, and says whether it did. */
+bool weft_work_cancel(weft_work *work, const weft_error *error);
+
+/* Ends the work, unless it has been cancelled. It takes over the reference of whoever did it. */
+void weft_work_finish(weft_work *work, const weft_error *error);
 
 /* Waits for work that is certain to end, because its group has been broken for instance. */
 void weft_work_join(weft_work *work);

@@ -248,6 +248,54 @@ static void abort_ends_all_queued_calls(weft_test *t)
     finish(t, &gpu);
 }
 
+/* The parameter says whether an abort ends the call, or else its timeout. */
+static void a_call_behind_a_function_fails(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    weft_stream *stream;
+    weft_work *work;
+
+    rig_group_works(&gpu, t->group);
+    CHECK_OK(weft_group_collective_stream(t->group, gpu.device, &stream));
+    CHECK_OK(weft_stream_run(stream, test_hold, &t->common->flags[t->rank], NULL));
+    CHECK_OK(weft_group_set_timeout(t->group, t->parameter ? TEST_TIMEOUT_MS : 200));
+    CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, &work));
+    if (t->parameter)
+        weft_group_abort(t->group, "enough");
+    CHECK_FAILS(weft_work_wait(work, 0), t->parameter ? WEFT_ERR_ABORTED : WEFT_ERR_TIMEOUT,
+                t->parameter ? "enough" : "queued behind a function");
+    weft_work_release(work);
+    t->common->flags[t->rank] = 1;
+    finish(t, &gpu);
+}
+
+static weft_status wait_for_work(void *work)
+{
+    while (!*(_Atomic(weft_work *) *)work)
+        test_sleep(0.001);
+    CHECK_FAILS(weft_work_wait(*(_Atomic(weft_work *) *)work, 0), WEFT_ERR_INVALID,
+                "work that is queued behind it");
+    return WEFT_OK;
+}
+
+static void a_function_cannot_wait_for_a_call_behind_it(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    _Atomic(weft_work *) later = NULL;
+    weft_work *work;
+
+    rig_group_works(&gpu, t->group);
+    CHECK_OK(weft_stream_run(gpu.stream, wait_for_work, (void *)&later, NULL));
+    CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, &work));
+    later = work;
+    CHECK_OK(weft_stream_wait(gpu.stream, 0));
+    test_complete(work);
+    CHECK_EQ(rig_read(&gpu, data), t->size);
+    finish(t, &gpu);
+}
+
 static weft_status fail_when_told(void *flag)
 {
     test_hold(flag);
@@ -416,6 +464,9 @@ int main(void)
     RUN_ON_GPUS(a_timeout_frees_the_gpu, 2, .parameter = false);
     RUN_ON_GPUS(a_timeout_frees_the_gpu, 2, .parameter = true);
     RUN_ON_GPUS(abort_ends_all_queued_calls, 2);
+    RUN_ON_GPUS(a_call_behind_a_function_fails, 1, .parameter = false);
+    RUN_ON_GPUS(a_call_behind_a_function_fails, 1, .parameter = true);
+    RUN_ON_GPUS(a_function_cannot_wait_for_a_call_behind_it, 2);
     RUN_ON_GPUS(a_failed_input_reaches_the_peers, 2);
     RUN_ON_GPUS(a_send_after_a_failure_reaches_its_peer, 2);
     RUN_ON_GPUS(an_interrupt_ends_the_first_call, 2, .processes = true);

@@ -1,0 +1,39 @@
+/* Waiting for work or for a stream, and finding the waits that can never end. */
+#ifndef WEFT_STREAM_AWAIT_H
+#define WEFT_STREAM_AWAIT_H
+
+#include "stream/stream.h"
+
+struct weft_await {
+    /* What is awaited: `work`, or else the first `tasks` tasks that `stream` has had. */
+    weft_work *work;
+    weft_stream *stream;
+    uint64_t tasks;
+
+    uint64_t timeout_ms; /* 0: none */
+    /* The caller asked for the timeout, so it may go on afterwards and unblock other waits. */
+    bool is_own_timeout;
+    bool uninterruptible;
+    /* Optional: the call on whose behalf this waits. The wait succeeds once that is cancelled. */
+    weft_work *dependent;
+    /* Optional, run at every poll. A failure ends the wait. */
+    weft_status (*check)(void *context);
+    void *context;
+
+    /* The rest starts as zero. */
+    weft_status failure; /* of `check` or of the search, as opposed to a timeout or an interrupt */
+    uint64_t patience;   /* of the waits in a deadlock, the one with the least fails */
+};
+
+/* Succeeds when the work has ended, well or not. Besides the failures of `check` and weft_wait, it
+ * fails with
+ * - WEFT_ERR_INVALID if what it awaits depends on the calling thread;
+ * - a group's first cause, if a function goes on holding the awaited stream of that broken group.
+ */
+weft_status weft_await_run(weft_await *self);
+
+/* For weft_work_wait and weft_stream_wait, where `timeout_ms` is the caller's and 0 stands for the
+ * group's or the default. */
+weft_status weft_await_for_caller(weft_await *self, uint64_t timeout_ms);
+
+#endif
