@@ -25,7 +25,7 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wvla -Wstrict-prototypes 
                     -Wno-missing-field-initializers -Wno-missing-braces
                     $<$<BOOL:${WEFT_WERROR}>:-Werror>)
 if(WEFT_SANITIZE)
-  add_compile_options(-fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options(-fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all -Og -g1)
   add_link_options(-fsanitize=${WEFT_SANITIZE})
   set(WEFT_ALL_KERNELS OFF)
 endif()

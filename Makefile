@@ -13,15 +13,21 @@ export PATH := $(BIN):$(PATH)
 
 C_FILES := $(shell find include src cli python examples tests -name '*.[ch]')
 CUDA_HOME ?= /usr/local/cuda
-# clang-tidy leaves out what needs headers that this machine lacks.
-UNTIDY := $(if $(wildcard $(CUDA_HOME)/include/nccl.h /usr/include/nccl.h),,src/stream/cuda/% src/backend/nccl/% tests/gpu/%)
+NCCL_HOME ?= $(CUDA_HOME)
+# clang-tidy skips what needs headers that this machine lacks.
+UNTIDY := $(if $(wildcard $(NCCL_HOME)/include/nccl.h /usr/include/nccl.h),,src/stream/cuda/% src/backend/nccl/% tests/gpu/%)
 UNTIDY += $(if $(wildcard /usr/include/ucp),,src/backend/ucx/%)
 COMMA := ,
-# Builds the C tests in the folder $(1), with the options $(2), and runs them.
-c_tests = "$(BIN)/cmake" -B $(1) -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) $(2) && \
-	"$(BIN)/cmake" --build $(1) && "$(BIN)/ctest" --test-dir $(1) --output-on-failure -j 2
+# Configures the C tests in the folder $(1), with the options $(2), and builds them or the targets $(3).
+c_build = "$(BIN)/cmake" -B $(1) -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) $(2) && \
+	"$(BIN)/cmake" --build $(1) $(addprefix --target ,$(3))
+# Also runs them, two a core since many only wait, and then shows the cases that they skipped.
+c_tests = $(call c_build,$(1),$(2)) && \
+	"$(BIN)/ctest" --test-dir $(1) --output-on-failure -j $$((2 * $$(nproc))) $(if $(WEFT_TEST_FULL),,-LE full) && \
+	sed -n '/^skipped: /p' $(1)/Testing/Temporary/LastTest.log
 
-.PHONY: train install test test-c test-python test-address test-thread test-gpu test-portable test-pytorch-suite bench api lint format clean
+.PHONY: train install test test-c test-python test-address test-thread test-gpu test-aarch64 test-portable \
+	test-pytorch-collectives test-pytorch-suite bench api lint format clean
 .NOTPARALLEL:
 
 train: install
@@ -43,8 +49,7 @@ test-python: install $(VENV)/.weft-requirements-dev
 
 # The tests that otherwise use a stand-in, and a benchmark beside plain NCCL, on this machine's GPUs.
 test-gpu: install $(VENV)/.weft-requirements-dev
-	"$(BIN)/cmake" -B $(BUILD)/tests -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR)
-	"$(BIN)/cmake" --build $(BUILD)/tests
+	$(call c_build,$(BUILD)/tests)
 	tests/gpu/run $(BUILD)/tests
 
 # Needs clang, gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so it runs only some tests.
@@ -77,14 +82,15 @@ bench-%: install $(VENV)/.weft-requirements-dev
 api: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" tests/release/api.py
 
-lint: install $(VENV)/.weft-requirements-dev
+lint: $(VENV)/.weft-requirements-dev
 	"$(BIN)/clang-format" --dry-run --Werror $(C_FILES) $(wildcard bench/*.[ch])
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
+	$(if $(strip $(UNTIDY)),@echo "skipped: clang-tidy (no headers for $(strip $(UNTIDY)))")
 	printf '%s\n' $(filter-out $(UNTIDY),$(filter %.c,$(C_FILES))) | xargs -P $$(nproc) -I {} "$(BIN)/clang-tidy" --quiet {} -- \
 		-std=c11 -D_GNU_SOURCE -DWEFT_ISA_NAME=generic -DPy_LIMITED_API=0x030a0000 -Iinclude -Isrc -Itests \
-		-isystem $(CUDA_HOME)/include \
+		-isystem $(NCCL_HOME)/include -isystem $(CUDA_HOME)/include \
 		-isystem "$$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 format: $(VENV)/.weft-requirements-dev

@@ -1,20 +1,40 @@
-# AVX-512's tile shapes in plain vector C, so that they are tested on any CPU.
-weft_add_kernels(wide -DWEFT_WIDE_VECTORS -Wno-psabi -fno-sanitize=thread)
+# Registers a test, which support/check.sh runs. It must exit with STATUS (0), and print OUTPUT.
+# With FULL it gets the label `full`, which `make` leaves out unless WEFT_TEST_FULL is set.
+function(weft_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test FULL "STATUS;OUTPUT" "COMMAND;ENVIRONMENT;LABELS")
+  if(NOT test_STATUS)
+    set(test_STATUS 0)
+  endif()
+  if(NOT test_OUTPUT)
+    set(test_OUTPUT "[0-9]+ passed, 0 failed")
+  endif()
+  if(test_FULL)
+    list(APPEND test_LABELS full)
+  endif()
+  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/support/check.sh ${test_STATUS}
+                                "${test_OUTPUT}" ${test_COMMAND})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 SKIP_RETURN_CODE 77 LABELS "${test_LABELS}"
+                                          ENVIRONMENT "${test_ENVIRONMENT}")
+endfunction()
+
+# AVX-512's tile shapes in plain vector C, so that they are tested on any CPU. GCC takes minutes to
+# optimise vectors that are wider than the CPU's.
+weft_add_kernels(wide -DWEFT_WIDE_VECTORS -Wno-psabi -fno-sanitize=thread -Og)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.c)
 add_library(weft_test_support STATIC ${support} $<TARGET_OBJECTS:weft_kernels_wide>)
 target_include_directories(weft_test_support PUBLIC .)
-target_link_libraries(weft_test_support PUBLIC weft_static)
+target_link_libraries(weft_test_support PUBLIC weft_internal)
 
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.c)
 foreach(source ${tests})
   string(REGEX REPLACE "^(.*)/(.*)_test\\.c$" "\\1_\\2" name ${source})
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE weft_test_support)
-  add_test(NAME ${name} COMMAND ${name})
-  # By default the thread sanitizer delays each exit by a second.
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT TSAN_OPTIONS=atexit_sleep_ms=0)
+  target_link_libraries(${name} PRIVATE weft_test_support weft_static)
+  weft_add_test(${name} COMMAND $<TARGET_FILE:${name}>)
 endforeach()
+
+set(weft_run $<TARGET_FILE:weft_cli> run)
 
 # A folder's own additions, such as the same tests over another back end.
 file(GLOB_RECURSE additions CONFIGURE_DEPENDS tests.cmake)
@@ -22,16 +42,10 @@ foreach(addition ${additions})
   include(${addition})
 endforeach()
 
-function(weft_add_example name output)
-  add_test(NAME example_${name} COMMAND weft_cli run ${ARGN} $<TARGET_FILE:${name}>)
-  set_tests_properties(example_${name} PROPERTIES TIMEOUT 60 PASS_REGULAR_EXPRESSION "${output}")
-endfunction()
-
-weft_add_example(all_reduce "rank 3: there are 4 ranks, which add up to 6" -n 4)
-weft_add_example(survive "step 2: rank 2 died.*step 3: 2 ranks" -n 3 --keep-going)
-weft_add_example(attention "sees positions around 649.5" -n 3)
-
-# The thread sanitizer would shadow every one of its gigabytes.
-if(WEFT_SANITIZE MATCHES thread)
-  set_tests_properties(group_huge PROPERTIES DISABLED ON)
-endif()
+weft_add_test(example_all_reduce COMMAND ${weft_run} -n 4 $<TARGET_FILE:all_reduce>
+              OUTPUT "rank 3: there are 4 ranks, which add up to 6")
+weft_add_test(example_attention COMMAND ${weft_run} -n 3 $<TARGET_FILE:attention>
+              OUTPUT "sees positions around 649.5")
+# 137 is the killed rank's status.
+weft_add_test(example_survive COMMAND ${weft_run} -n 3 --keep-going $<TARGET_FILE:survive>
+              STATUS 137 OUTPUT "step 2: rank 2 died.*step 3: 2 ranks")

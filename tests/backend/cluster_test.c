@@ -32,9 +32,13 @@ static void a_partition_is_named_at_the_timeout(weft_test *t)
     weft_work *work = NULL;
     weft_group *survivors;
 
+    if (t->rank == 0) /* an earlier try may have left the link cut */
+        COMMAND("nft", "add table ip cut; delete table ip cut");
+    test_meet(t, t->size);
+    CHECK_OK(weft_group_create(&t->options, &t->group));
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
     test_meet(t, t->size);
-    CHECK_OK(weft_group_set_timeout(t->group, 1000));
+    CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(1000)));
     if (t->rank == 0) { /* in the middle of whichever call the stream has reached */
         for (int i = 0; i < 200; i++, weft_work_release(work))
             CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, &work));
@@ -181,7 +185,8 @@ int main(int argc, char **argv)
         /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): this program's own name */
         return execl(TEST_NAMESPACES, TEST_NAMESPACES, "8", argv[0], NULL);
     for (uint64_t large = TEST_SANITIZED; large < 2; large++)
-        RUN(a_partition_is_named_at_the_timeout, 4, .parameter = large, .hosts = "01");
+        RUN(a_partition_is_named_at_the_timeout, 4, .parameter = large, .hosts = "01",
+            .no_group = true);
     RUN(the_route_to_the_store_chooses_the_interface, 2, .hosts = "23", .no_group = true);
     RUN(a_hosts_own_name_does_not_mislead, 2, .hosts = "01", .no_group = true);
     RUN(an_earlier_runs_process_holds_the_port, 2, .hosts = "0", .no_group = true);

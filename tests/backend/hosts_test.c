@@ -3,6 +3,7 @@
 #include "support/reference.h"
 #include "support/trial.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -183,17 +184,21 @@ static void a_death_is_named_behind_a_busy_rank(weft_test *t)
 /* On the hosts 0, 1, 1. The neighbours wait in shared memory, where they are ranks 0 and 1. */
 static void a_hosts_failures_use_the_groups_words(weft_test *t)
 {
+    const uint64_t timeout_ms = test_short_timeout(500);
+    char words[128];
+
     if (t->rank == 2) {
         test_await(&t->common->finished, 2);
         return;
     }
     if (t->rank == 1)
-        CHECK_OK(weft_group_set_timeout(t->group, 500));
+        CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
     test_meet(t, 2);
-    const weft_status status = weft_barrier(t->group, NULL);
-    CHECK_FAILS(status, WEFT_ERR_TIMEOUT,
-                "rank 1 timed out in barrier #1 (its timeout is 0.5 s), waiting for rank 2 (last "
-                "call: none)");
+    snprintf(words, sizeof words,
+             "rank 1 timed out in barrier #1 (its timeout is %g s), waiting for rank 2 (last call: "
+             "none)",
+             (double)timeout_ms / 1000);
+    CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT, words);
 }
 
 int main(void)

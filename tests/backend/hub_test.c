@@ -38,7 +38,6 @@ void take_turns(const weft_test *t)
 static void sizes_differ(weft_test *t)
 {
     t->options.ranks = t->rank == 1 ? 3 : 2;
-    t->options.timeout_ms = 1000; /* for which a hub of three would wait to tell the third */
     CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "rank 1 has 3");
 }
 
@@ -75,8 +74,7 @@ static void one_host_lacks_ucx(weft_test *t)
 static void start_up_can_be_interrupted(weft_test *t)
 {
     t->options.ranks = 3;
-    if (t->rank == 1)
-        weft_set_interrupt_check(test_always);
+    interrupt_rank_1_after_arrival(t);
     CHECK_FAILS(create_in_turn(t), t->rank == 1 ? WEFT_ERR_INTERRUPTED : WEFT_ERR_ABORTED,
                 "rank 1 was interrupted in start-up");
 }
@@ -169,7 +167,7 @@ static void a_subgroups_member_never_comes(weft_test *t)
     weft_group *group;
 
     snprintf(words, sizeof words, "waiting for rank %d (never arrived)", 1 - t->rank);
-    t->options.timeout_ms = 200;
+    t->options.timeout_ms = test_short_timeout(200);
     if (t->rank == (int)t->parameter)
         CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1}, 2, &t->options, &group),
                     WEFT_ERR_TIMEOUT, words);
@@ -183,7 +181,7 @@ static void a_subgroups_guest_runs_out_of_descriptors(weft_test *t)
     weft_group *group;
 
     test_group_works(t->group);
-    t->options.timeout_ms = 300;
+    t->options.timeout_ms = test_short_timeout(300);
     getrlimit(RLIMIT_NOFILE, &limit);
     if (t->rank == 1)
         leave_descriptors(1);

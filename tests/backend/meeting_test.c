@@ -5,7 +5,6 @@
 
 #include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -56,6 +55,7 @@ static void a_subgroups_member_is_already_dead(weft_test *t)
 {
     weft_group *group;
 
+    test_meet(t, t->size);
     if (t->rank == 1)
         test_die(t);
     CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,
@@ -68,11 +68,11 @@ static void descriptors_run_out(weft_test *t)
     struct rlimit limit;
 
     getrlimit(RLIMIT_NOFILE, &limit);
-    t->options.timeout_ms = t->parameter == 0 ? 1000 : TEST_TIMEOUT_MS;
-    if (t->rank == 1) {
+    t->options.timeout_ms = t->rank == 0 && t->parameter == 0 ? 200 : TEST_TIMEOUT_MS;
+    if (t->rank == 1 && t->parameter > 0)
         weft_fd_close(await_host(t));
+    if (t->rank == 1)
         leave_descriptors(t->parameter);
-    }
     const weft_status status = weft_group_create(&t->options, &t->group);
     setrlimit(RLIMIT_NOFILE, &limit);
     if (t->rank == 0 && t->parameter == 0)
@@ -137,12 +137,11 @@ static void strangers_cannot_join(weft_test *t)
     t->options.store = &wrong;
     CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INVALID, "has another key");
     t->options.store = real;
-    if (seteuid(NOBODY) == 0) {
+    if (geteuid() == 0) { /* or main reports a skip */
+        CHECK(seteuid(NOBODY) == 0);
         CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INVALID,
                     "the group is user 0's");
         CHECK(seteuid(0) == 0);
-    } else {
-        puts("not root, so another user was not tried");
     }
     t->common->flags[0] = 1;
     test_await(&t->common->finished, 2);
@@ -184,6 +183,8 @@ int main(void)
     MEET(strangers_cannot_join, 3, 0);
     if (geteuid() == 0)
         MEET(the_host_turns_other_users_away, 1, 0);
+    else
+        test_skip("the_host_turns_other_users_away", "only root can pose as another user");
     RUN(a_subgroups_member_is_already_dead, 3, .processes = true);
     return test_finish();
 }

@@ -1,6 +1,7 @@
 #include "backend/start_up.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -31,12 +32,16 @@ void leave_descriptors(uint64_t count)
 
 void a_rank_never_starts(weft_test *t)
 {
+    const uint64_t timeout_ms = test_short_timeout(700);
+    char words[160];
+
+    snprintf(words, sizeof words,
+             "rank 0 timed out in start-up (its timeout is %g s), waiting for rank 2 (never "
+             "arrived), rank 3 (never arrived)",
+             (double)timeout_ms / 1000);
     t->options.ranks = 4;
-    t->options.timeout_ms = t->rank == 0 ? 700 : TEST_TIMEOUT_MS;
-    CHECK_FAILS(
-        create_in_turn(t), WEFT_ERR_TIMEOUT,
-        "rank 0 timed out in start-up (its timeout is 0.7 s), waiting for rank 2 (never arrived), "
-        "rank 3 (never arrived)");
+    t->options.timeout_ms = t->rank == 0 ? timeout_ms : TEST_TIMEOUT_MS;
+    CHECK_FAILS(create_in_turn(t), WEFT_ERR_TIMEOUT, words);
     CHECK(t->group == NULL);
 }
 
@@ -52,17 +57,42 @@ void two_claim_one_rank(weft_test *t)
     test_group_works(t->group);
 }
 
-static void *die_soon(void *context)
+/* The time that start-up needs, on a clock that ticks only while both ranks get to run: a tick is
+ * an interrupt check on rank 0, then one on rank 1. Each rank polls for messages between checks. */
+enum { TICKS_TO_ARRIVE = 8 };
+static const weft_test *ticking;
+
+static bool both_have_arrived(void)
+{
+    atomic_int *checks = &ticking->common->flags[0];
+
+    if (*checks % 2 == ticking->rank)
+        ++*checks;
+    return ticking->rank == 1 && *checks >= 2 * TICKS_TO_ARRIVE;
+}
+
+void interrupt_rank_1_after_arrival(const weft_test *t)
+{
+    ticking = t;
+    weft_set_interrupt_check(both_have_arrived);
+}
+
+static void *die_after_arrival(void *context)
 {
     weft_test *t = context;
 
-    test_await(&t->common->flags[0], t->size);
-    test_sleep(0.5);
+    test_await(&t->common->flags[0], 2 * TICKS_TO_ARRIVE);
     if (fork() == 0) { /* a child that lives on must not hide the death */
         test_await(&t->common->finished, 1);
         _exit(EXIT_SUCCESS);
     }
     test_die(t);
+}
+
+static bool only_tick(void)
+{
+    both_have_arrived();
+    return false;
 }
 
 void a_rank_dies_while_others_are_to_come(weft_test *t)
@@ -72,8 +102,9 @@ void a_rank_dies_while_others_are_to_come(weft_test *t)
     t->options.ranks = 3;
     take_turns(t);
     if (t->rank == 1)
-        CHECK_EQ(pthread_create(&thread, NULL, die_soon, t), 0);
-    t->common->flags[0]++;
+        CHECK_EQ(pthread_create(&thread, NULL, die_after_arrival, t), 0);
+    ticking = t;
+    weft_set_interrupt_check(only_tick);
     const weft_status status = weft_group_create(&t->options, &t->group);
     CHECK(test_is_within(t, test_over_network() ? 2 : 1));
     CHECK_FAILS(status, WEFT_ERR_PEER_LOST,

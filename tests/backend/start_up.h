@@ -14,6 +14,9 @@ weft_status create_in_turn(weft_test *t);
 /* Lowers the limit so that at most `count` more can be opened. */
 void leave_descriptors(uint64_t count);
 
+/* Both of two ranks call it before start-up. */
+void interrupt_rank_1_after_arrival(const weft_test *t);
+
 void a_rank_never_starts(weft_test *t);
 void two_claim_one_rank(weft_test *t);
 void a_rank_dies_while_others_are_to_come(weft_test *t);

@@ -1,38 +1,46 @@
 # The groups' tests again, over the network: see support/hosts.h.
 set(namespaces ${CMAKE_CURRENT_SOURCE_DIR}/support/namespaces.sh)
 
-# `place` is loopback or namespaces; the remaining arguments are test programs.
+# UCX is not instrumented: it crashes the thread sanitizer, or draws its false reports.
+function(weft_needs_ucx)
+  set_property(TEST ${ARGN} APPEND PROPERTY LABELS network)
+  if(NOT WEFT_HAS_UCX OR WEFT_SANITIZE MATCHES thread)
+    set_tests_properties(${ARGN} PROPERTIES DISABLED ON)
+  endif()
+endfunction()
+
+# `place` is loopback or namespaces. The remaining arguments are test programs, and perhaps FULL.
 function(weft_add_layout place hosts)
-  foreach(program ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 2 layout FULL "" "")
+  if(layout_FULL)
+    set(full FULL)
+  endif()
+  if(place STREQUAL namespaces)
+    set(launcher ${namespaces} 2)
+  endif()
+  foreach(program ${layout_UNPARSED_ARGUMENTS})
     set(name ${program}_on_${place}_${hosts})
-    if(place STREQUAL namespaces)
-      add_test(NAME ${name} COMMAND ${namespaces} 2 $<TARGET_FILE:${program}>)
-    else()
-      add_test(NAME ${name} COMMAND ${program})
-    endif()
-    set_tests_properties(${name} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77 LABELS network ENVIRONMENT
-                                            "WEFT_TEST_HOSTS=${hosts};TSAN_OPTIONS=atexit_sleep_ms=0")
+    weft_add_test(${name} ${full} COMMAND ${launcher} $<TARGET_FILE:${program}>
+                  ENVIRONMENT WEFT_TEST_HOSTS=${hosts})
+    weft_needs_ucx(${name})
   endforeach()
 endfunction()
 
-# UCX is not instrumented: it crashes the thread sanitizer, or draws its false reports.
-if(WEFT_HAS_UCX AND NOT WEFT_SANITIZE MATCHES thread)
-  set(conformance group_collectives group_errors group_p2p group_same_bits)
-  set(failures group_failure group_fault)
-  weft_add_layout(loopback 01021 ${conformance} ${failures} group_program group_subgroup)
-  weft_add_layout(loopback ucx ${conformance} ${failures} group_order)
-  # Namespaces add no path through weft.
-  if(NOT WEFT_SANITIZE)
-    weft_add_layout(namespaces 0101 ${conformance} ${failures} attention_methods matmul_products)
-    weft_add_layout(namespaces 0111 ${conformance} ${failures})
-  endif()
+weft_needs_ucx(backend_hosts backend_hub backend_cluster backend_resources)
+
+set(conformance group_collectives group_errors group_p2p group_same_bits group_fault)
+weft_add_layout(loopback 01021 ${conformance} group_failure group_program group_subgroup)
+if(WEFT_SANITIZE)
+  weft_add_layout(loopback ucx FULL ${conformance} group_failure group_order)
 else()
-  set_tests_properties(backend_hosts backend_hub backend_cluster PROPERTIES DISABLED ON)
+  weft_add_layout(loopback ucx ${conformance} group_failure group_order)
+  # Namespaces add no path through weft, so the sanitizers do without them.
+  weft_add_layout(namespaces 0101 group_failure)
+  weft_add_layout(namespaces 0101 FULL ${conformance} attention_methods matmul_products)
+  weft_add_layout(namespaces 0111 FULL ${conformance} group_failure)
 endif()
 
 target_sources(backend_meeting PRIVATE backend/start_up.c)
 target_sources(backend_hub PRIVATE backend/start_up.c)
 
 target_compile_definitions(backend_cluster PRIVATE TEST_NAMESPACES="${namespaces}")
-set_tests_properties(backend_cluster PROPERTIES SKIP_RETURN_CODE 77)
-set_tests_properties(backend_hosts backend_hub backend_cluster PROPERTIES LABELS network)

@@ -146,7 +146,7 @@ static void calls_that_needed_a_batch_time_out(weft_test *t)
     CHECK_OK(weft_batch_send_recv(t->group, ops, 2, NULL));
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
     CHECK_OK(weft_barrier(t->group, NULL));
-    CHECK_OK(weft_group_set_timeout(t->group, 1000));
+    CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(1000)));
     CHECK_OK(weft_recv(t->group, ops[0].buffer, 1 - t->rank, 0, &works[0]));
     CHECK_OK(weft_send(t->group, ops[1].buffer, 1 - t->rank, 0, &works[1]));
     for (int i = 0; i < 2; i++) {
@@ -162,7 +162,7 @@ static void an_absent_rank_is_named_at_the_first_send(weft_test *t)
     const weft_buffer data = rig_filled(&gpu, 1, 0);
 
     if (t->rank == 0)
-        CHECK_OK(weft_group_set_timeout(t->group, 1000));
+        CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(1000)));
     if (t->rank < 2) {
         test_meet(t, 2);
         CHECK_FAILS((t->rank == 0 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL),

@@ -83,9 +83,9 @@ void rig_run(const char *name, void (*test)(weft_test *), test_setup setup, bool
         gpus = rig_count_gpus(reason, sizeof reason);
     }
     if (needs_stand_in && rig_is_real())
-        printf("skipped: %s, whose fault only the stand-in can make\n", name);
+        test_skip(name, "only the stand-in can make its fault");
     else if (setup.ranks > gpus && rig_is_real())
-        printf("skipped: %s on %d ranks, with %d GPUs\n", name, setup.ranks, gpus);
+        test_skip(name, "it needs more GPUs");
     else
         test_run(name, test, setup);
 }

@@ -58,11 +58,11 @@ int main(void)
     if (*REAL_DRIVER)
         RUN(the_driver_has_every_function, 1);
     else
-        printf("skipped: no libcuda was found, not even the toolkit's stub\n");
+        test_skip("the_driver_has_every_function", "no libcuda, not even the toolkit's stub");
     if (*REAL_NCCL)
         RUN(nccl_has_every_function, 1);
     else
-        printf("skipped: no libnccl was found\n");
+        test_skip("nccl_has_every_function", "no libnccl");
     RUN(a_missing_driver_is_named, 1);
     return test_finish();
 }

@@ -1,7 +1,11 @@
 set(gpu_tests gpu_collectives gpu_failure gpu_p2p gpu_streams gpu_symbols)
+
+# The hosts' part, over the network.
+weft_add_layout(loopback 01 gpu_p2p)
+
 if(NOT WEFT_GPU OR NOT WEFT_GPU_HEADERS_WORK)
   set_target_properties(${gpu_tests} PROPERTIES EXCLUDE_FROM_ALL ON)
-  set_tests_properties(${gpu_tests} PROPERTIES DISABLED ON)
+  set_tests_properties(${gpu_tests} gpu_p2p_on_loopback_01 PROPERTIES DISABLED ON)
   return()
 endif()
 
@@ -21,7 +25,7 @@ weft_add_stand_in(stand_in_recent 22803)
 weft_add_stand_in(stand_in_old 22707)
 
 add_library(weft_gpu_rig STATIC gpu/rig.c)
-target_link_libraries(weft_gpu_rig PUBLIC weft_test_support)
+target_link_libraries(weft_gpu_rig PUBLIC weft_test_support weft_static)
 add_dependencies(weft_gpu_rig stand_in_recent stand_in_old)
 
 add_executable(gpu_probe gpu/probe.c)
@@ -30,15 +34,9 @@ foreach(program ${gpu_tests} gpu_probe gpu_bench)
   target_link_libraries(${program} PRIVATE weft_gpu_rig)
 endforeach()
 
-# The hosts' part, over the network. UCX crashes the thread sanitizer.
-if(WEFT_HAS_UCX AND NOT WEFT_SANITIZE MATCHES thread)
-  weft_add_layout(loopback 01 gpu_p2p)
-endif()
-
 # On the stand-in the benchmark measures nothing, but it must run.
-add_test(NAME gpu_bench_runs COMMAND weft_cli run -n 2 $<TARGET_FILE:gpu_bench> --stand-in)
-set_tests_properties(gpu_bench_runs PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSION "worst ratio"
-                                               FAIL_REGULAR_EXPRESSION "last error")
+weft_add_test(gpu_bench_runs COMMAND ${weft_run} -n 2 $<TARGET_FILE:gpu_bench> --stand-in
+              OUTPUT "worst ratio")
 
 set(folders ${WEFT_CUDA_INCLUDE}/.. ${WEFT_NCCL_INCLUDE}/..)
 find_library(WEFT_REAL_DRIVER NAMES libcuda.so.1 cuda HINTS ${folders}

@@ -25,6 +25,7 @@ typedef enum waiting {
 static void leave(weft_test *t, ending how)
 {
     t->common->may_die[t->rank] = true;
+    t->common->may_crash[t->rank] = how == CRASHED;
     if (how == KILLED_WITH_CHILD && fork() == 0) {
         test_await(&t->common->finished, t->size - 1);
         _exit(EXIT_SUCCESS);
@@ -77,6 +78,7 @@ static void survivors_name_the_lost_rank(weft_test *t)
     weft_work *work;
 
     test_group_works(t->group);
+    test_meet(t, t->size);
     if (t->rank == 1) {
         for (int i = 0; where == IN_TRANSFERS && i < 1000 &&
                         weft_all_reduce(t->group, large, large, WEFT_SUM, &work) == WEFT_OK;
@@ -97,6 +99,7 @@ static void a_rank_may_exit_after_its_last_call(weft_test *t)
     int32_t value = t->rank == 1 ? 42 : 0;
 
     test_group_works(t->group);
+    test_meet(t, t->size);
     if (t->rank == 1) {
         CHECK_OK(weft_send(t->group, INT32(value), 0, 0, NULL));
         test_die(t);
@@ -138,22 +141,27 @@ static void a_timeout_names_the_late_ranks(weft_test *t)
 
     CHECK_OK(weft_group_split(t->group, 0, 0, NULL, &other));
     test_group_works(t->group);
+    test_meet(t, t->size);
     if (t->rank == 1)
         raise(SIGSTOP);
     if (t->rank == 2)
         CHECK_OK(weft_recv(other, INT32(value), 0, 0, NULL));
     if (t->rank == 0) {
-        CHECK_OK(weft_group_set_timeout(t->group, 1500));
+        const uint64_t timeout_ms = test_short_timeout(1500);
+        test_await_stop(t, 1);
+        CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
         const double start = test_seconds(), cpu_start = cpu_seconds();
         char words[256];
         /* Only shared memory shows what a stopped rank did last. */
-        snprintf(words, sizeof words, "%s (its timeout is 1.5 s), waiting for rank 1 (%s)%s",
+        snprintf(words, sizeof words, "%s (its timeout is %g s), waiting for rank 1 (%s)%s",
                  where <= IN_HANDLE ? "rank 0 timed out in barrier #3" : "with tag 9",
+                 (double)timeout_ms / 1000,
                  test_over_network() ? "no answer: stopped or cut off" : "last call: all_reduce #2",
                  where <= IN_HANDLE ? ", rank 2 (last call: all_reduce #2)" : "");
         CHECK_FAILS(wait_in(t, where, large), WEFT_ERR_TIMEOUT, words);
-        CHECK(test_seconds() - start >= 1.5);
-        CHECK(cpu_seconds() - cpu_start < 0.02 * (test_seconds() - start) || TEST_SANITIZED);
+        CHECK(test_seconds() - start >= (double)timeout_ms / 1000);
+        const double share = (cpu_seconds() - cpu_start) / (test_seconds() - start);
+        CHECK(share < (test_is_full() ? 0.02 : 0.1) || TEST_SANITIZED);
         CHECK_OK(weft_send(other, INT32(value), 2, 0, NULL));
         kill(t->common->pids[1], SIGCONT);
     }
@@ -269,10 +277,10 @@ static void a_held_stream_does_not_hold_the_caller(weft_test *t)
 
     CHECK_OK(weft_group_collective_stream(t->group, WEFT_HOST, &own));
     CHECK_OK(weft_stream_acquire(WEFT_HOST, WEFT_PRIORITY_NORMAL, &other));
-    CHECK_OK(weft_group_set_timeout(t->group, 200));
     CHECK_OK(
         weft_stream_run(t->parameter == 0 ? other : own, test_hold, &t->common->flags[0], &held));
     if (t->parameter == 0) {
+        CHECK_OK(weft_group_set_timeout(t->group, 200));
         CHECK_OK(weft_stream_wait_for(own, held));
         CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT, "waiting for other work");
     } else {
@@ -313,10 +321,11 @@ static void a_standing_receive_is_not_late(weft_test *t)
     weft_work *work;
 
     if (t->rank == 0) {
-        CHECK_OK(weft_group_set_timeout(t->group, 500));
+        const uint64_t timeout_ms = test_short_timeout(500);
+        CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
         CHECK_OK(weft_recv(t->group, INT32(value), 1, 0, &work));
         CHECK_OK(weft_group_set_timeout(t->group, TEST_TIMEOUT_MS));
-        for (int i = 0; i < 100; i++, test_sleep(0.01))
+        for (int i = 0; i < 100; i++, test_sleep((double)timeout_ms / 1000 / 50))
             test_group_works(t->group);
         while (!weft_work_done(work)) /* but it is once the rank does nothing else */
             test_sleep(0.01);

@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MOST_TERMS = 5, MOST_COUNT = 1 << 16 };
 
@@ -116,5 +117,9 @@ int main(void)
         RUN(special_floats, 1, .parameter = isa, .no_group = true);
         RUN(every_16_bit_float, 1, .parameter = isa, .no_group = true);
     }
+#ifdef __x86_64__
+    if (strcmp(weft_isa_available(0), "avx512_bf16") != 0)
+        test_skip("avx512_bf16", "the kernel tests run only what this CPU has");
+#endif
     return test_finish();
 }

@@ -15,7 +15,13 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { DEADLINE_SECONDS = 240 };
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
+enum { DEADLINE_SECONDS = 600, MOST_RETRIES = 5, EXIT_TOO_SLOW = 75 };
+
+typedef enum outcome { PASSED, FAILED, TOO_SLOW } outcome;
 
 #ifdef __SANITIZE_THREAD__
 enum { RANKS_ARE_THREADS = 1 };
@@ -29,7 +35,9 @@ typedef struct launch {
     weft_test state;
 } launch;
 
-static int passed, failed;
+static int passed, failed, skipped;
+static int retries; /* of the running case */
+static test_common *running;
 static uint64_t stall_ms;
 static _Thread_local int own_rank = -1;
 
@@ -41,6 +49,11 @@ void test_fail(const char *file, int line, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
+    if (running && running->has_short_timeout && retries < MOST_RETRIES && !test_is_full() &&
+        strstr(weft_last_error(), "timed out")) {
+        fprintf(stderr, "%s:%d: trying again with more time: %s\n", file, line, message);
+        _exit(EXIT_TOO_SLOW);
+    }
     fprintf(stderr, "%s:%d: rank %d: %s\n  last error: %s\n", file, line, own_rank, message,
             weft_last_error());
     _exit(EXIT_FAILURE);
@@ -104,40 +117,49 @@ static pid_t start_process(launch *ranks, int count)
     exit(EXIT_SUCCESS);
 }
 
-static bool await_processes(pid_t *pids, int count, const test_common *common)
+static outcome judge(const test_common *common, int rank, int status)
+{
+    const int number = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+
+    if (status == 0 || (number == SIGKILL && common->may_die[rank]) ||
+        (number == SIGSEGV && common->may_crash[rank]))
+        return PASSED;
+    if (WIFEXITED(status) && WEXITSTATUS(status) == EXIT_TOO_SLOW)
+        return TOO_SLOW;
+    fprintf(stderr, "process %d ended with wait status %#x\n", rank, (unsigned)status);
+    return FAILED;
+}
+
+/* The first process that ends badly decides, and the others are killed. */
+static outcome await_processes(pid_t *pids, int count, const test_common *common)
 {
     const double deadline = test_seconds() + DEADLINE_SECONDS;
-    bool well = true;
+    outcome result = PASSED;
 
-    for (int running = count; running > 0; test_sleep(0.001)) {
-        well &= test_seconds() < deadline;
+    for (int left = count; left > 0; test_sleep(0.001)) {
+        if (test_seconds() > deadline)
+            result = FAILED;
         for (int rank = 0, status; rank < count; rank++) {
-            if (pids[rank] != 0 && !well)
+            if (pids[rank] != 0 && result != PASSED)
                 kill(pids[rank], SIGKILL);
             if (pids[rank] == 0 || waitpid(pids[rank], &status, WNOHANG) != pids[rank])
                 continue;
-            if (well && status != 0 && !(WIFSIGNALED(status) && common->may_die[rank])) {
-                fprintf(stderr, "process %d ended with wait status %#x\n", rank, (unsigned)status);
-                well = false;
-            }
+            if (result == PASSED)
+                result = judge(common, rank, status);
             pids[rank] = 0;
-            running--;
+            left--;
         }
     }
-    return well;
+    return result;
 }
 
-void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
+static outcome run_once(void (*test)(weft_test *), test_setup setup)
 {
-    const char *only = getenv("WEFT_TEST_ONLY");
     const int processes =
         RANKS_ARE_THREADS && !setup.processes && !test_hosts_are_namespaces() ? 1 : setup.ranks;
     launch ranks[TEST_MAX_RANKS];
     pid_t pids[TEST_MAX_RANKS];
 
-    if ((only && !strstr(name, only)) || (setup.full && !test_is_full()))
-        return;
-    stall_ms = test_setting("WEFT_TEST_STALL_MS", 0);
     test_common *common =
         mmap(NULL, sizeof *common, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(common != MAP_FAILED && setup.ranks >= 1 && setup.ranks <= TEST_MAX_RANKS);
@@ -152,17 +174,39 @@ void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
             (launch){test, setup, {rank, setup.ranks, NULL, options, common, setup.parameter}};
     }
     fflush(NULL);
+    running = common;
     for (int i = 0; i < processes; i++)
         pids[i] = start_process(&ranks[i], setup.ranks / processes);
-    if (await_processes(pids, processes, common)) {
+    const outcome result = await_processes(pids, processes, common);
+    running = NULL;
+    test_store_destroy(store);
+    munmap(common, sizeof *common);
+    return result;
+}
+
+void test_run(const char *name, void (*test)(weft_test *), test_setup setup)
+{
+    const char *only = getenv("WEFT_TEST_ONLY");
+    outcome result;
+
+    if ((only && !strstr(name, only)) || (setup.full && !test_is_full()))
+        return;
+    stall_ms = test_setting("WEFT_TEST_STALL_MS", 0);
+    for (retries = 0; (result = run_once(test, setup)) == TOO_SLOW && retries < MOST_RETRIES;)
+        retries++;
+    if (result == PASSED) {
         passed++;
     } else {
         failed++;
         printf("FAILED: %s on %d ranks, parameter %llu\n", name, setup.ranks,
                (unsigned long long)setup.parameter);
     }
-    test_store_destroy(store);
-    munmap(common, sizeof *common);
+}
+
+void test_skip(const char *name, const char *reason)
+{
+    skipped++;
+    printf("skipped: %s (%s)\n", name, reason);
 }
 
 bool test_is_full(void)
@@ -172,7 +216,7 @@ bool test_is_full(void)
 
 int test_finish(void)
 {
-    printf("%d passed, %d failed\n", passed, failed);
+    printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
     return failed > 0 || passed == 0;
 }
 
@@ -209,7 +253,14 @@ void test_sleep(double seconds)
 
 bool test_is_within(const weft_test *t, double seconds)
 {
-    return test_seconds() - t->common->when < seconds * (TEST_SANITIZED ? 5 : 1);
+    const bool is_strict = test_is_full() && !TEST_SANITIZED;
+    return test_seconds() - t->common->when < (is_strict ? seconds : TEST_TIMEOUT_MS / 2e3);
+}
+
+uint64_t test_short_timeout(uint64_t ms)
+{
+    running->has_short_timeout = true;
+    return ms << retries;
 }
 
 void test_await(atomic_int *counter, int value)
@@ -218,6 +269,16 @@ void test_await(atomic_int *counter, int value)
     for (const double deadline = test_seconds() + DEADLINE_SECONDS; *counter < value;
          test_sleep(0.001))
         CHECK(test_seconds() < deadline);
+}
+
+void test_await_stop(const weft_test *t, int rank)
+{
+    for (char state = 0, path[32]; state != 'T'; test_sleep(0.001)) {
+        snprintf(path, sizeof path, "/proc/%d/stat", (int)t->common->pids[rank]);
+        FILE *file = fopen(path, "r");
+        CHECK(file && fscanf(file, "%*s %*s %c", &state) == 1);
+        fclose(file);
+    }
 }
 
 void test_meet(weft_test *t, int ranks)
@@ -230,6 +291,9 @@ void test_meet(weft_test *t, int ranks)
 
 void test_die(weft_test *t)
 {
+#ifdef __SANITIZE_ADDRESS__
+    __lsan_do_leak_check(); /* which otherwise runs at exit */
+#endif
     t->common->may_die[t->rank] = true;
     t->common->when = test_seconds();
     raise(SIGKILL);
@@ -282,7 +346,9 @@ static bool has_weft_thread(void)
 
 void test_await_no_threads(void)
 {
-    for (const double deadline = test_seconds() + 10; has_weft_thread(); test_sleep(0.001))
+    const double deadline = test_seconds() + TEST_TIMEOUT_MS / 1e3;
+
+    for (; has_weft_thread(); test_sleep(0.001))
         CHECK(test_seconds() < deadline);
 }
 

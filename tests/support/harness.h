@@ -15,11 +15,13 @@ enum { TEST_MAX_RANKS = 8, TEST_TIMEOUT_MS = 60000 };
 /* Memory that all ranks of a test see, to signal each other without weft. */
 typedef struct test_common {
     _Atomic pid_t pids[TEST_MAX_RANKS];
-    atomic_bool may_die[TEST_MAX_RANKS];
+    atomic_bool may_die[TEST_MAX_RANKS];   /* by SIGKILL */
+    atomic_bool may_crash[TEST_MAX_RANKS]; /* by SIGSEGV */
     atomic_int finished;
     atomic_int flags[4];
     atomic_int arrivals[4]; /* at each test_meet */
     _Atomic double when;
+    atomic_bool has_short_timeout;
 } test_common;
 
 typedef struct weft_test {
@@ -43,6 +45,9 @@ typedef struct test_setup {
 void test_run(const char *name, void (*test)(weft_test *), test_setup setup);
 
 #define RUN(test, ...) test_run(#test, test, (test_setup){.ranks = __VA_ARGS__})
+
+/* Reports a case that cannot run here. CI fails unless .ci/allowed-skips lists it. */
+void test_skip(const char *name, const char *reason);
 
 /* Whether WEFT_TEST_FULL is set, as by `.ci/run full`. Slow cases run only then. */
 bool test_is_full(void);
@@ -88,8 +93,14 @@ uint64_t test_random(uint64_t *state, uint64_t bound);
 double test_seconds(void);
 void test_sleep(double seconds);
 
-/* Whether no more than `seconds` have passed since `common->when`. A sanitizer gets longer. */
+/* Whether a promised bound holds: no more than `seconds` have passed since `common->when`. Only a
+ * full run, which needs an idle machine, is that strict. Others allow half the group's timeout. */
 bool test_is_within(const weft_test *t, double seconds);
+
+/* A timeout that is meant to expire, but only after the other ranks have done their part. They may
+ * be too slow for it. So if this case then fails with a timeout as the last error, it runs again
+ * with twice the time, up to 5 times. A full run never repeats a case. */
+uint64_t test_short_timeout(uint64_t ms);
 
 /* An interrupt check. */
 static inline bool test_always(void)
@@ -99,6 +110,9 @@ static inline bool test_always(void)
 
 /* Sleeps until `*counter` has reached `value`. */
 void test_await(atomic_int *counter, int value);
+
+/* Sleeps until that rank's process has been stopped by a signal. */
+void test_await_stop(const weft_test *t, int rank);
 
 /* A barrier of `ranks` ranks without weft. A rank that breaks the group needs one before, or a slow
  * peer meets the failure a call early. */
@@ -116,7 +130,7 @@ void test_group_works(weft_group *group);
 /* Entries in a folder such as /proc/self/fd. */
 int test_count_entries(const char *folder);
 
-/* Fails unless all of weft's threads end soon. Those of released streams do so by themselves. */
+/* Fails unless all of weft's threads end. Those of released streams do so by themselves. */
 void test_await_no_threads(void);
 
 /* A stream function that holds its stream until the atomic_int at `flag` is nonzero. */

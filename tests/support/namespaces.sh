@@ -11,7 +11,7 @@ if [ -z "${WEFT_TEST_NAMESPACES:-}" ]; then
     [ "$(id -u)" = 0 ] && user= || user=--map-root-user
     if ! unshare $user --net --mount sh -c 'mount -t sysfs sysfs /sys &&
         ip link add name bridge0 type bridge && ip link add name link0 type veth peer name eth0'; then
-        echo "skipped: this needs iproute2, and the right to make network namespaces" >&2
+        echo "This needs iproute2, and the right to make network namespaces." >&2
         exit 77
     fi
     WEFT_TEST_NAMESPACES=1 exec unshare $user --net --mount sh "$0" "$@"
@@ -20,7 +20,7 @@ fi
 hosts=$1
 shift
 export PATH
-unset WEFT_INTERFACE
+unset WEFT_INTERFACE UCX_NET_DEVICES
 mount -t tmpfs tmpfs /run
 mount -t sysfs sysfs /sys
 ip link set lo up
