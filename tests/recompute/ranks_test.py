@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import transformers
 from models import VOCABULARY, small_model
 from peaks import budgets_between, outcome
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import weft
 from weft.torch import ContextParallel, RecomputePolicy, auto_recompute
+from weft.torch._recompute.checkpointing import Recomputed
 
 
 def llama(layers=4):
@@ -106,6 +108,37 @@ def test_waiting_for_a_peer_counts_as_time(rank):
     modules = auto_recompute(model, plain_step(model), "1GiB")._profile.modules
     mlp = next(each for each in modules if each.name == "model.layers.0.mlp")
     assert all(cost.nanoseconds >= 50e6 for cost in mlp.costs.values()) and mlp.costs
+
+
+@on_torch_ranks(2)
+def test_sharded_modules_inside_a_recomputed_one(_rank):
+    model, mesh = llama(2), init_device_mesh("cpu", (2,))
+    for layer in model.model.layers:
+        for each in (layer.mlp, layer.self_attn, layer):
+            fully_shard(each, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    step = plain_step(model, 16)
+
+    def twice():
+        ids = torch.randint(VOCABULARY, (2, 1, 16))
+        sum(model(input_ids=each, labels=each).loss for each in ids).backward()
+
+    want = [outcome(model, each)[1] for each in (step, twice)]
+    for layer, action in zip(model.model.layers, ("recompute", "keep_products"), strict=True):
+        Recomputed("layer", layer, action, 7).attach()
+    assert [outcome(model, each)[1] for each in (step, twice)] == want
+
+
+@on_torch_ranks(2)
+def test_an_input_may_be_a_pending_collective(_rank):
+    linear, x = torch.nn.Linear(4, 4), torch.randn(4, 4, requires_grad=True)
+
+    def step():
+        linear(funcol.all_reduce(x, "sum", dist.group.WORLD)).square().sum().backward()
+
+    _, want = outcome(linear, step)
+    Recomputed("linear", linear, "recompute", 0).attach()
+    assert outcome(linear, step)[1] == want
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "tp"])

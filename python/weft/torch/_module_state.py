@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import random
-import types
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,16 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from weft.torch._state_kinds import Kind, kind_of
-from weft.torch._state_variables import Variable, variables_of_class, variables_of_function
+from weft.torch._state_variables import Variable, VariableFinder
 
-SMALL_BYTES = 1 << 16
+SMALL_BYTES = 1 << 14
 """A tensor up to this size is cheap enough to copy in case it changes."""
 
 # A hook may lead to a trainer and its data set, so a walk ends at this depth, and does not enter
 # the items of a container with more parts than this.
 _DEEPEST, _MOST_PARTS = 10, 512
 _ATOMS = {type(None), bool, int, float, str, bytes, object, torch.dtype, torch.device}
-_ENTRY_POINTS = ("forward", "__call__", "__torch_function__", "__torch_dispatch__")
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -56,7 +54,7 @@ class Walk:
         self._records: dict[int, Any] = {}
         self._originals: list[tuple[Kind, Any, list[Any]]] = []
         self._values: dict[tuple[int, str], tuple[Variable, Any]] = {}
-        self._classes: set[type] = set()
+        self._finder = VariableFinder()
 
         modules = list(root.modules())
         self._records.update((id(each), each) for each in modules)
@@ -79,6 +77,8 @@ class Walk:
         elif issubclass(cls, nn.Module):  # such as a parent, whose other children do not run
             self._share(vars(value).get("_modules"))
             self._add_module(value, depth)
+        else:
+            self._add_variables(self._finder.meet(value), depth + 1)
         return record
 
     def _share(self, value: Any) -> None:
@@ -97,8 +97,7 @@ class Walk:
         if not kind.write:
             is_constant = _Node not in map(type, node.parts)
             self._records[id(value)] = value if is_constant else node
-        if type(value) not in self._classes:
-            self._add_code(value, depth)
+        self._add_variables(self._finder.meet(value), depth + 1)
         return self._records[id(value)]
 
     def _add_module(self, module: nn.Module, depth: int) -> None:
@@ -110,17 +109,7 @@ class Walk:
         if isinstance(module, torch.jit.ScriptModule):
             self.add(list(module.buffers(recurse=False)))
         self._add_variables([Variable(module, "__dict__"), Variable(module, "__class__")], depth)
-        self._add_code(module, depth)
-
-    def _add_code(self, value: Any, depth: int) -> None:
-        if (cls := type(value)) is types.FunctionType:
-            self._add_variables(variables_of_function(value), depth + 1)
-        elif cls is types.MethodType:
-            names = [getattr(value, "__name__", "")]
-            self._add_variables(variables_of_class(type(value.__self__), names), depth + 1)
-        elif cls not in self._classes:
-            self._classes.add(cls)
-            self._add_variables(variables_of_class(cls, _ENTRY_POINTS), depth + 1)
+        self._add_variables(self._finder.meet(module), depth + 1)
 
     def _add_variables(self, variables: Iterable[Variable], depth: int) -> None:
         for variable in variables:
@@ -207,8 +196,8 @@ class RandomState:
 
 
 def holds_values(tensor: Tensor) -> bool:
-    """False for meta and lazy tensors, and for those whose memory a sharding library has freed."""
-    if tensor.is_meta or nn.parameter.is_lazy(tensor) or tensor.is_nested:
+    """Whether it is dense and has memory, which a sharding library may have freed."""
+    if tensor.is_meta or nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.is_quantized:
         return False
     return tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > 0
 

@@ -15,7 +15,7 @@ ABSENT: Any = object()
 
 _LARGEST_ARRAY = 1 << 20
 # Objects of these packages mirror state in C++, on other ranks or in other threads.
-_INFRASTRUCTURE = {"weft", "torch", "deepspeed", "numpy", *sys.stdlib_module_names}
+INFRASTRUCTURE = {"weft", "torch", "deepspeed", "numpy", *sys.stdlib_module_names}
 # The modules among them whose classes hold nothing but their attributes.
 _PLAIN = {"abc", "argparse", "builtins", "collections", "collections.abc", "contextlib", "types"}
 _PLAIN |= {"typing", "torch.overrides", "torch.utils._python_dispatch"}
@@ -38,10 +38,6 @@ def package_of(value: Any) -> str:
     if isinstance(value, types.FunctionType):  # functools.wraps overwrites __module__
         return str(value.__globals__.get("__name__")).partition(".")[0]
     return type(value).__module__.partition(".")[0]
-
-
-def is_infrastructure(value: Any) -> bool:
-    return package_of(value) in _INFRASTRUCTURE
 
 
 def _container(
@@ -115,7 +111,7 @@ def _tuple_maker(value: Any) -> Any:
     return cls if hasattr(cls, "n_fields") else functools.partial(tuple.__new__, cls)
 
 
-def read_cell(cell: types.CellType) -> list[Any]:
+def _read_cell(cell: types.CellType) -> list[Any]:
     try:
         return [cell.cell_contents]
     except ValueError:
@@ -128,7 +124,7 @@ def _write_cell(cell: types.CellType, parts: list[Any]) -> None:
 
 
 def _read_function(function: types.FunctionType) -> list[Any]:
-    if is_infrastructure(function):
+    if package_of(function) in INFRASTRUCTURE:
         return []
     attributes = vars(function) or None
     return [function.__defaults__, function.__closure__, function.__kwdefaults__, attributes]
@@ -159,7 +155,7 @@ _KINDS: dict[type, Kind] = {
     deque: _container(deque, list, deque.extend),
     set: _container(set, list, set.update),
     tuple: Kind(list, _tuple_maker),
-    types.CellType: Kind(read_cell, lambda _: types.CellType, _write_cell),
+    types.CellType: Kind(_read_cell, lambda _: types.CellType, _write_cell),
     types.FunctionType: Kind(
         _read_function,
         lambda value: functools.partial(_make_function, value.__code__, value.__globals__),
@@ -183,14 +179,23 @@ def _kind_of_class(cls: Any) -> Kind | None:
         if base in _KINDS:
             return _KINDS[base]
     is_plain = all(
-        base.__module__ in _PLAIN or base.__module__.partition(".")[0] not in _INFRASTRUCTURE
+        base.__module__ in _PLAIN or base.__module__.partition(".")[0] not in INFRASTRUCTURE
         for base in cls.__mro__
     )
-    # A __new__ means state in C or a singleton, and a __del__ means a resource.
-    is_copyable = cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
-    if cls is types.SimpleNamespace or (is_plain and is_copyable and cls.__module__ != "builtins"):
+    if cls is types.SimpleNamespace or (is_plain and _can_be_copied(cls)):
         return _instance(cls)
     return None
+
+
+def _can_be_copied(cls: Any) -> bool:
+    """A __new__ means state in C or a singleton, and a __del__ means a resource."""
+    if cls.__module__ == "builtins" or cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
+        return False
+    try:
+        object.__new__(cls)
+    except TypeError:  # a class of C's that has no constructor
+        return False
+    return True
 
 
 def kind_of(value: Any) -> Kind | None:

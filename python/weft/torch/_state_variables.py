@@ -7,10 +7,10 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
-from weft.torch._state_kinds import ABSENT, is_infrastructure, read_cell
+from weft.torch._state_kinds import ABSENT, INFRASTRUCTURE
 
 
 class Variable:
@@ -43,8 +43,8 @@ class Variable:
 @functools.lru_cache(maxsize=4096)
 def _is_own(module: str) -> bool:
     """Whether a Python module is the program's. A library's globals are its set-up, not state."""
-    package = module.partition(".")[0]
-    if package in ("weft", "torch") or package in sys.stdlib_module_names:
+    # transformers is often run from a checkout, and weft registers its attention there.
+    if module.partition(".")[0] in (*INFRASTRUCTURE, "transformers"):
         return False
     path = getattr(sys.modules.get(module), "__file__", None) or ""
     return module == "__main__" or not ("site-packages" in path or "dist-packages" in path)
@@ -61,35 +61,47 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     )
 
 
-def variables_of_function(function: types.FunctionType) -> Iterator[Variable]:
-    """Its globals, and the attributes that it may use of the classes and modules among them."""
-    namespace = function.__globals__
-    if not _is_own(str(namespace.get("__name__"))):
-        return
-    used, names = _names_in(function.__code__)
-    variables = [Variable(namespace, name) for name in used]
-    yield from variables
-    enclosed = (each for cell in function.__closure__ or () for each in read_cell(cell))
-    for value in (*map(Variable.get, variables), *enclosed):
-        if issubclass(type(value), types.ModuleType):
-            if _is_own(value.__name__):
-                yield from (Variable(vars(value), name) for name in names & vars(value).keys())
-        elif issubclass(type(value), type):
-            yield from variables_of_class(value, names)
-        elif not is_infrastructure(value):
-            yield from variables_of_class(type(value), names)
+class VariableFinder:
+    """Pairs each name that the program's functions use with each class and Python module in reach.
+
+    That finds `Block.calls` and `settings.SCALE`, and the methods that may be called in turn.
+    """
+
+    def __init__(self) -> None:
+        self._names = {"forward", "__call__", "__torch_function__", "__torch_dispatch__"}
+        self._owners: dict[int, Any] = {}
+        self._classes: set[type] = set()
+
+    def meet(self, value: Any) -> list[Variable]:
+        """Returns the variables that have come into reach with `value`."""
+        cls = type(value)
+        if cls is types.FunctionType:
+            return self._meet_function(value) + self._meet_function(inspect.unwrap(value))
+        if cls in (types.MethodType, staticmethod, classmethod, property):
+            return self.meet(value.fget if cls is property else value.__func__)
+        if cls is types.ModuleType:
+            return self._meet_owners([vars(value)] if _is_own(value.__name__) else [])
+        cls = value if issubclass(cls, type) else cls
+        if cls in self._classes:
+            return []
+        self._classes.add(cls)
+        return self._meet_owners([base for base in cls.__mro__ if _is_own(base.__module__)])
+
+    def _meet_function(self, function: Any) -> list[Variable]:
+        namespace = getattr(function, "__globals__", None)
+        if namespace is None or not _is_own(str(namespace.get("__name__"))):
+            return []
+        used, names = _names_in(function.__code__)
+        self._names |= (new := names - self._names)
+        return [*(Variable(namespace, each) for each in used), *_among(self._owners.values(), new)]
+
+    def _meet_owners(self, owners: list[Any]) -> list[Variable]:
+        new = {id(each): each for each in owners if id(each) not in self._owners}
+        self._owners.update(new)
+        return list(_among(new.values(), self._names))
 
 
-def variables_of_class(cls: type, names: Iterable[str]) -> Iterator[Variable]:
-    """Its attributes of these names, and those that the methods among them use in turn."""
-    bases = [base for base in cls.__mro__ if _is_own(base.__module__)]
-    seen = set(waiting := list(names) if bases else [])
-    for name in waiting:
-        for base in bases:
-            if name not in vars(base):
-                continue
-            yield Variable(base, name)
-            if isinstance(method := vars(base)[name], types.FunctionType):
-                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-                waiting += (new := _names_in(code)[1] - seen)
-                seen |= new
+def _among(owners: Iterable[Any], names: Set[str]) -> Iterator[Variable]:
+    for owner in owners:
+        for name in (owner if isinstance(owner, dict) else vars(owner)).keys() & names:
+            yield Variable(owner, name)

@@ -10,13 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from weft.torch._recompute.checkpointing import ACTIONS, PRODUCT, RECOMPUTE
+from weft.torch._recompute.checkpointing import ACTIONS, RECOMPUTE
 from weft.torch._recompute.layers import Part
 from weft.torch._recompute.profile import Cost, ModuleProfile, Profile, describe_parameters
+from weft.torch._recompute.reuse import PRODUCT
+from weft.torch._recompute.state import named_tensors
+from weft.torch._recompute.tensors import CHANGING, is_copied_as_bytes
 from weft.torch._recompute.tracing import Call, Event, LayerCall, Storage, Trace, changes_input
 
-# Python's share: of setting up a checkpoint, and of each operator in a selective one.
-_CHECKPOINT_SECONDS = 400e-6
+# Python's share: of a checkpoint and the copy of its state, of checking each tensor that it saves,
+# and of each operator in a selective one.
+_CHECKPOINT_SECONDS = 800e-6
+_SAVING_SECONDS = 100e-6
 _DISPATCH_SECONDS = 30e-6
 
 
@@ -89,6 +94,7 @@ class _Ledger:
             held = self._bytes((call.inputs | results) - held_anyway)
             held += self.random_state_bytes + self.copies[call.name]
             seconds = _CHECKPOINT_SECONDS + sum(event.seconds for event in replayed)
+            seconds += _SAVING_SECONDS * (len(events) - _operators(events))
             if kinds:
                 seconds += _DISPATCH_SECONDS * (_operators(events) + _operators(replayed))
                 seconds -= sum(event.own_seconds for event in reused)
@@ -150,7 +156,7 @@ def _in_running_order(parts: list[Part], order: dict[str, int]) -> list[Part]:
 
 
 def make_profile(
-    model: nn.Module, parts: list[Part], trace: Trace, changing_buffers: set[str]
+    model: nn.Module, parts: list[Part], trace: Trace, replaced_buffers: set[str]
 ) -> Profile:
     if not any(layer.replays for layer in trace.layer_calls):
         raise ValueError(
@@ -161,9 +167,14 @@ def make_profile(
         raise ValueError(f"PyTorch's profiler reports no allocations on {trace.meter.device}")
     _smooth(trace.layer_calls)
     # A checkpoint copies these. The trace's did not, since it could not know them yet.
-    buffers = {each for name, each in model.named_buffers() if name in changing_buffers}
+    changing = {
+        name: each
+        for name, each in named_tensors(model)
+        if each in CHANGING or name in replaced_buffers
+    }
+    sizes = {id(each): each.nbytes for each in changing.values() if not is_copied_as_bytes(each)}
     copies = {
-        part.name: sum(each.nbytes for each in part.module.buffers() if each in buffers)
+        part.name: sum(sizes.get(id(each), 0) for _, each in named_tensors(part.module))
         for part in parts
     }
     uses = _uses_by_module(trace, copies)
@@ -191,7 +202,7 @@ def make_profile(
     peak = peaks.get(len(trace.order), 0) + copied
     return Profile(
         describe_parameters(model),
-        sorted(changing_buffers),
+        sorted(changing.keys() | replaced_buffers),
         max(full_peak, peak),
         max(0, peak - held),
         modules,

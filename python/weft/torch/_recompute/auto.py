@@ -70,7 +70,7 @@ class _Trials:
             if self._run(trace.meter, trace.patches):
                 break
         with self.ranks.checking():
-            profile = make_profile(self.model, parts, trace, self.snapshot.changed_buffers)
+            profile = make_profile(self.model, parts, trace, self.snapshot.replaced_buffers)
         return worst_profile(profile, self.ranks)
 
     def peak(self, plan: Plan, profile: Profile) -> int:
@@ -151,7 +151,7 @@ def auto_recompute(
 
     `step` runs one forward and backward pass. The budget is its peak of tensor memory, above what
     was allocated before it: bytes, text such as "2GiB", or "auto" for what is free. This calls
-    `step` twice or more, and then restores the weights, gradients, buffers and random state.
+    `step` twice or more, and then restores the model's state and the random state.
 
     It is a collective of the ranks that share these layers: `group`, or a mesh of all their axes.
     `profile` is an earlier policy or its file, and saves profiling. `in_flight` is how many
@@ -172,9 +172,9 @@ def auto_recompute(
                 names = (each.name for each in saved.modules if each.parent is None)
                 layers = map(model.get_submodule, names)
             parts = find_parts(model, layers)
+            stack.enter_context(replacing_policy(model))
             snapshot = Snapshot(model, device, stack.enter_context(tempfile.TemporaryFile()))
         ranks.check_same("whether they pass a profile", saved is None)
-        stack.enter_context(replacing_policy(model))
         return _fit(
             _Trials(model, step, device, snapshot, ranks),
             parts,

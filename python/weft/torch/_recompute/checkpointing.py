@@ -2,117 +2,74 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import inspect
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
+from torch.utils.checkpoint import checkpoint
 
-from weft.torch._recompute.state import CallState
+from weft.torch._recompute.environment import Unobserved
+from weft.torch._recompute.reuse import ATTENTION, PRODUCT, Reuse, selective_contexts
+from weft.torch._recompute.saved import SavedTensors
+from weft.torch._recompute.state import CallState, Invocation
+from weft.torch._recompute.tensors import CHANGING
 
-ATTENTION, PRODUCT = "attention", "product"
 RECOMPUTE = "recompute"
 # The ways to recompute a module, and which results of its first run each of them reuses.
 ACTIONS = {RECOMPUTE: (), "keep_attention": (ATTENTION,), "keep_products": (ATTENTION, PRODUCT)}
 
 _IN_FORCE = "_weft_recomputed"
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "convolution"}
-_OPTIONS: dict[str, Any] = {"use_reentrant": False}
-if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
-    _OPTIONS["respect_saved_tensors_hooks"] = True
 
 
-def costly_kind(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
-    """Whether an operator is attention or a matrix product whose result can be reused."""
-    schema = getattr(operator, "_schema", None)
-    if schema is None or schema.is_mutable:
-        return None
-    namespace, name = schema.name.split("::")
-    if namespace == "aten" and name in _PRODUCTS:
-        return PRODUCT
-    if namespace not in ("aten", "weft") or "attention" not in name:
-        return None
-    # Skipping it would shift the random numbers of whatever comes after.
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False), **kwargs)
-    return None if given.get("dropout_p") else ATTENTION
+class _Runs:
+    """What checkpoint calls with the inputs: in the forward pass, and then in each backward."""
 
+    def __init__(self, call: Invocation, state: CallState, reuse: Reuse | None) -> None:
+        self._call: Invocation | None = call
+        self._state, self._reuse = state, reuse
+        self._runs_to_end = False
 
-def _selective_contexts(reused: tuple[str, ...], products: int) -> Any:
-    """A second run stops at the last saved tensor, so it needs only the first `products`."""
-    seen: Counter[bool] = Counter()
+    def __call__(self, *inputs: Tensor) -> Any:
+        call, self._call = self._call, None
+        result = self._first(call) if call else self._second(inputs)
+        # A second run stops when the last tensor is saved, which is before RReLU's kernel fills it.
+        if self._runs_to_end:
+            with Unobserved():
+                torch.empty(0, device="cpu", requires_grad=True).sin()
+        return result
 
-    def choose(context: Any, operator: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        kind = costly_kind(operator, args, kwargs)
-        seen[context.is_recompute] += kind == PRODUCT
-        if kind in reused and (kind != PRODUCT or seen[context.is_recompute] <= products):
-            return CheckpointPolicy.MUST_SAVE
-        return CheckpointPolicy.MUST_RECOMPUTE
+    def _first(self, call: Invocation) -> Any:
+        saved = SavedTensors(self._state)
+        with saved.first_run(), self._reuse or nullcontext():
+            result = call.run()
+        self._state.end_first_run()
+        self._runs_to_end = saved.ends_at_random
+        return result
 
-    return create_selective_checkpoint_contexts(choose)
-
-
-def _is_cache(value: object) -> bool:
-    return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
-
-
-def _copy_cache(value: Any) -> Any:
-    """A Hugging Face key-value cache that shares only its tensors with `value`."""
-    if type(value) in (list, dict):
-        return pytree.tree_map(_copy_cache, value, is_leaf=_is_cache)
-    if not _is_cache(value):
-        return value
-    twin = copy.copy(value)
-    vars(twin).update(_copy_cache(vars(value)))
-    return twin
-
-
-class _Call:
-    """One call of a forward method, and the state that a second run must find again."""
-
-    def __init__(self, forward: Callable[..., Any], arguments: object, state: CallState) -> None:
-        self.forward = forward
-        self.first_arguments: Any = arguments
-        leaves, self.structure = pytree.tree_flatten(arguments, is_leaf=_is_cache)
-        self.tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-        self.places = list(self.tensors)
-        self.others = [None if isinstance(leaf, Tensor) else _copy_cache(leaf) for leaf in leaves]
-        self.state = state
-
-    def take_tensors(self) -> list[Tensor]:
-        """They become checkpoint's own arguments, since it guards only those against change."""
-        return [self.tensors.pop(place) for place in self.places]
-
-    def __call__(self, *tensors: Tensor) -> Any:
-        if self.first_arguments:
-            (args, kwargs), self.first_arguments = self.first_arguments, None
-            return self.forward(*args, **kwargs)
-        leaves = _copy_cache(self.others)
-        for place, tensor in zip(self.places, tensors, strict=True):
-            leaves[place] = tensor
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        with self.state.restored():
-            return self.forward(*args, **kwargs)
+    def _second(self, inputs: tuple[Tensor, ...]) -> Any:
+        if self._reuse:
+            self._reuse.begin_second_run()
+        with self._state.restored(inputs) as call, self._reuse or nullcontext():
+            return call.run()
 
 
 def run_checkpointed(
-    forward: Callable[..., Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    state: CallState,
-    **options: Any,
+    name: str,
+    module: nn.Module,
+    call: Invocation,
+    reuse: Reuse | None = None,
+    is_trial: bool = False,
 ) -> Any:
-    call = _Call(forward, arguments, state)
-    return checkpoint(call, *call.take_tensors(), **options, **_OPTIONS)
+    """A trial checks nothing, since its gradients are dropped."""
+    inputs = call.inputs()
+    runs = _Runs(call, CallState(name, module, call, inputs, is_trial), reuse)
+    result = checkpoint(runs, *inputs, use_reentrant=False, preserve_rng_state=False)
+    if reuse:
+        reuse.end_first_run()
+    return result
 
 
 class Patch:
@@ -150,13 +107,19 @@ def attached(patches: Iterable[Patch]) -> Generator[None]:
 
 
 class Recomputed(Patch):
-    """`buffers` are those that the module changes, which a second run must not do again."""
+    """`changing` names the tensors that the module changes in place, each with its owner."""
 
     def __init__(
-        self, module: nn.Module, action: str, products: int, buffers: list[tuple[nn.Module, str]]
+        self,
+        name: str,
+        module: nn.Module,
+        action: str,
+        products: int,
+        changing: Iterable[tuple[nn.Module, str]] = (),
     ) -> None:
         super().__init__(module)
-        self.reused, self.products, self.buffers = ACTIONS[action], products, buffers
+        self.name, self.reused, self.products = name, ACTIONS[action], products
+        self.changing = list(changing)
         self.is_in_place = False
 
     def attach(self) -> None:
@@ -176,16 +139,33 @@ class Recomputed(Patch):
         forward = self.__wrapped__
         if not torch.is_grad_enabled() or getattr(self.module, _IN_FORCE, None) is not self:
             return forward(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self._compiled(forward, args, kwargs)
+        for owner, name in self.changing:  # which may be a new tensor by now
+            if isinstance(tensor := getattr(owner, name, None), Tensor):
+                CHANGING[tensor] = True
+        reuse = Reuse(self.reused, self.products) if self.reused else None
+        return run_checkpointed(self.name, self.module, Invocation(forward, args, kwargs), reuse)
+
+    def _compiled(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Its second run is a graph, unless the compiler gives up and leaves both to Python."""
+        in_python: list[Callable[[], Any]] = []
+
+        def run() -> Any:
+            if torch.compiler.is_compiling():
+                return forward(*args, **kwargs)
+            if not in_python:
+                call = Invocation(forward, args, kwargs)
+                state = CallState(self.name, self.module, call, inputs := call.inputs(), False)
+                in_python.append(functools.partial(_Runs(call, state, None), *inputs))
+            return in_python[0]()
+
         options: dict[str, Any] = {}
         if self.reused:
             options["context_fn"] = functools.partial(
-                _selective_contexts, self.reused, self.products
+                selective_contexts, self.reused, self.products
             )
-        if torch.compiler.is_compiling():  # its second run is a graph, without side effects
-            return checkpoint(lambda: forward(*args, **kwargs), use_reentrant=False, **options)
-        return run_checkpointed(
-            forward, (args, kwargs), CallState(self.module, self.buffers), **options
-        )
+        return checkpoint(run, use_reentrant=False, **options)
 
 
 @contextmanager

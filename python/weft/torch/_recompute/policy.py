@@ -44,13 +44,13 @@ def smallest_budget(own: int | None, device: torch.device, ranks: Ranks) -> int:
 
 def patches_for(model: nn.Module, plan: Plan, profile: Profile) -> Iterator[Recomputed]:
     splits = (name.rpartition(".") for name in profile.changing_buffers)
-    buffers = [(model.get_submodule(owner), name) for owner, _, name in splits]
+    changing = [(model.get_submodule(owner), name) for owner, _, name in splits]
     for each in profile.modules:
         if action := plan.actions.get(each.name):
             module = model.get_submodule(each.name)
             inside = set(module.modules())
-            own_buffers = [(owner, name) for owner, name in buffers if owner in inside]
-            yield Recomputed(module, action, each.costs[action].products, own_buffers)
+            own = [(owner, name) for owner, name in changing if owner in inside]
+            yield Recomputed(each.name, module, action, each.costs[action].products, own)
 
 
 def _ranges(numbers: list[int]) -> str:

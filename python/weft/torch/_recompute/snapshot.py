@@ -10,8 +10,9 @@ from typing import IO, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from weft.torch._module_state import RandomState, Walk, holds_values
 from weft.torch._recompute.memory import plain_tensors
-from weft.torch._recompute.state import RandomState, plain_attributes
+from weft.torch._recompute.tensors import CHANGING
 
 _CHUNK_BYTES = 1 << 22
 
@@ -31,17 +32,17 @@ class Snapshot:
         self._file = file
         self._staging = bytearray(_CHUNK_BYTES)
         self._parameters: list[Tensor] = list(model.parameters())
-        self._modules = [
-            (prefix, module, dict(module._buffers), plain_attributes(module))
-            for prefix, module in model.named_modules()
-        ]
-        self.changed_buffers: set[str] = set()
-        """The names of those that any step has changed."""
+        self._walk = Walk(model)
+        self._buffers = [(name, each, dict(each._buffers)) for name, each in model.named_modules()]
+        self.replaced_buffers: set[str] = set()
+        """The names of those that a step has made anew, and that a later one may write to."""
 
         if any(map(nn.parameter.is_lazy, self._parameters)):
             raise ValueError("the model has lazy parameters: run it once first")
-        tensors = (*self._parameters, *model.buffers())
-        self._values = [(tensor, tensor.shape, self._write(tensor)) for tensor in tensors]
+        others = (each for each in self._walk.tensors if holds_values(each))
+        tensors = {id(each): each for each in (*self._parameters, *model.buffers(), *others)}
+        self._values = [(each, each.shape, self._write(each)) for each in tensors.values()]
+        self._leaves = [each for each in tensors.values() if each.is_leaf and each._base is None]
         self._gradients: dict[Tensor, _Gradient] = {}
         self._sparse_gradients: dict[Tensor, Tensor] = {}
         for parameter in self._parameters:
@@ -52,11 +53,7 @@ class Snapshot:
                     weakref.ref(grad), grad.dtype, self._write(grad)
                 )
 
-        self._device = device
-        self._random = (RandomState(model), torch.get_rng_state())
-        self._device_random = (
-            None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        )
+        self._random = RandomState([device], self._walk.generators)
 
     def _chunks(self, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor, memoryview]]:
         """Pieces of the tensor, each with room of its size as a tensor and as bytes."""
@@ -99,26 +96,22 @@ class Snapshot:
             parameter.grad = saved.tensor() if saved else None
 
     def _restore_values(self) -> None:
-        changed = set()
         for tensor, shape, start in self._values:
             if was_resized := tensor.shape != shape:
                 tensor.data = tensor.new_empty(shape)
-            if self._read(tensor, start) or was_resized:
-                changed.add(id(tensor))
-        for prefix, module, before, attributes in self._modules:
-            now = module._buffers
-            names = [
-                name
-                for name in before | now
-                if before.get(name) is not now.get(name) or id(now.get(name)) in changed
-            ]
-            self.changed_buffers.update(f"{prefix}.{name}".lstrip(".") for name in names)
-            if names:
-                now.clear()
-                now.update(before)
-                vars(module).update(attributes)
+            has_changed = self._read(tensor, start) or was_resized
+            # A weight that only an optimizer changes needs no copy.
+            if has_changed and not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
+                CHANGING[tensor] = True
+        for tensor in self._leaves:
+            if not tensor.is_leaf:  # an activation was added to it in place
+                tensor.detach_()
 
     def restore(self) -> None:
+        for prefix, module, before in self._buffers:
+            names = (name for name, each in module._buffers.items() if each is not before.get(name))
+            self.replaced_buffers.update(f"{prefix}.{name}".lstrip(".") for name in names)
+        self._walk.undo()
         self.drop_new_gradients()
         self._restore_values()
         for parameter, saved in self._gradients.items():
@@ -128,11 +121,7 @@ class Snapshot:
             self._read(grad, saved.start)
         for parameter, grad in self._sparse_gradients.items():
             parameter.grad = grad.clone()
-
-        self._random[0].restore()
-        torch.set_rng_state(self._random[1])
-        if self._device_random is not None:
-            torch.get_device_module(self._device).set_rng_state(self._device_random, self._device)
+        self._random.restore()
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:

@@ -19,10 +19,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft
-from weft.torch._recompute.checkpointing import Patch, costly_kind, run_checkpointed
+from weft.torch._recompute.checkpointing import Patch, run_checkpointed
 from weft.torch._recompute.layers import Part
 from weft.torch._recompute.memory import Meter, bytes_of, plain_tensors
-from weft.torch._recompute.state import CallState
+from weft.torch._recompute.reuse import costly_kind
+from weft.torch._recompute.state import Invocation
 
 # Identifies memory, even after it has been freed.
 Storage: TypeAlias = StorageWeakRef
@@ -187,7 +188,8 @@ class Trace:
                 return self._run_module(name, forward, args, kwargs)
 
         self._begin_phase(layer)
-        result = run_checkpointed(run_either, (args, kwargs), CallState(self.modules[name], []))
+        call = Invocation(run_either, args, kwargs)
+        result = run_checkpointed(name, self.modules[name], call, is_trial=True)
         if layer.calls[0].replay_end:
             if changes_input(layer, layer.calls[0]):
                 raise weft.InvalidArgumentError(
