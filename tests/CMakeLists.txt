@@ -20,6 +20,10 @@ endfunction()
 # AVX-512's tile shapes in plain vector C, so that they are tested on any CPU. GCC takes minutes to
 # optimise vectors that are wider than the CPU's.
 weft_add_kernels(wide -DWEFT_WIDE_VECTORS -Wno-psabi -fno-sanitize=thread -Og)
+# The other tables have the same source, and these checks would triple this one's time to build.
+if(WEFT_SANITIZE AND NOT DEFINED ENV{WEFT_TEST_FULL})
+  target_compile_options(weft_kernels_wide PRIVATE -fno-sanitize=undefined)
+endif()
 
 file(GLOB support CONFIGURE_DEPENDS support/*.c)
 add_library(weft_test_support STATIC ${support} $<TARGET_OBJECTS:weft_kernels_wide>)

@@ -1,5 +1,6 @@
 /* Ranks that die, leave, stall, abort, fork or run out of memory. */
 #include "support/harness.h"
+#include "support/suspension.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -143,12 +144,13 @@ static void a_timeout_names_the_late_ranks(weft_test *t)
     test_group_works(t->group);
     test_meet(t, t->size);
     if (t->rank == 1)
-        raise(SIGSTOP);
+        test_await(&t->common->flags[0], 1);
     if (t->rank == 2)
         CHECK_OK(weft_recv(other, INT32(value), 0, 0, NULL));
     if (t->rank == 0) {
         const uint64_t timeout_ms = test_short_timeout(1500);
-        test_await_stop(t, 1);
+        test_stop(t, 1);
+        t->common->flags[0] = 1;
         CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
         const double start = test_seconds(), cpu_start = cpu_seconds();
         char words[256];
@@ -163,7 +165,7 @@ static void a_timeout_names_the_late_ranks(weft_test *t)
         const double share = (cpu_seconds() - cpu_start) / (test_seconds() - start);
         CHECK(share < (test_is_full() ? 0.02 : 0.1) || TEST_SANITIZED);
         CHECK_OK(weft_send(other, INT32(value), 2, 0, NULL));
-        kill(t->common->pids[1], SIGCONT);
+        test_continue(t, 1);
     }
     CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT, "rank 0 timed out");
     test_group_works(other);

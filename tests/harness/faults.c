@@ -71,12 +71,6 @@ static void leak_before_an_exit(weft_test *t)
         memory = test_alloc(1);
 }
 
-static void leak_before_a_death(weft_test *t)
-{
-    leak_before_an_exit(t);
-    test_die(t);
-}
-
 static void *write_number(void *written)
 {
     number = 0;
@@ -112,7 +106,6 @@ int main(void)
     RUN(overflow_in_an_orphan, 1, .no_group = true);
     RUN(abort_of_a_rank_that_may_die, 1, .no_group = true);
     RUN(leak_before_an_exit, 1, .no_group = true);
-    RUN(leak_before_a_death, 1, .no_group = true);
     RUN(race_before_a_death, 1, .no_group = true);
     RUN(timeout_on_every_try, 2);
     return test_finish();

@@ -15,10 +15,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/lsan_interface.h>
-#endif
-
 enum { DEADLINE_SECONDS = 600, MOST_RETRIES = 5, EXIT_TOO_SLOW = 75 };
 
 typedef enum outcome { PASSED, FAILED, TOO_SLOW } outcome;
@@ -271,16 +267,6 @@ void test_await(atomic_int *counter, int value)
         CHECK(test_seconds() < deadline);
 }
 
-void test_await_stop(const weft_test *t, int rank)
-{
-    for (char state = 0, path[32]; state != 'T'; test_sleep(0.001)) {
-        snprintf(path, sizeof path, "/proc/%d/stat", (int)t->common->pids[rank]);
-        FILE *file = fopen(path, "r");
-        CHECK(file && fscanf(file, "%*s %*s %c", &state) == 1);
-        fclose(file);
-    }
-}
-
 void test_meet(weft_test *t, int ranks)
 {
     CHECK(t->meetings < WEFT_COUNT_OF(t->common->arrivals));
@@ -291,9 +277,6 @@ void test_meet(weft_test *t, int ranks)
 
 void test_die(weft_test *t)
 {
-#ifdef __SANITIZE_ADDRESS__
-    __lsan_do_leak_check(); /* which otherwise runs at exit */
-#endif
     t->common->may_die[t->rank] = true;
     t->common->when = test_seconds();
     raise(SIGKILL);

@@ -111,9 +111,6 @@ static inline bool test_always(void)
 /* Sleeps until `*counter` has reached `value`. */
 void test_await(atomic_int *counter, int value);
 
-/* Sleeps until that rank's process has been stopped by a signal. */
-void test_await_stop(const weft_test *t, int rank);
-
 /* A barrier of `ranks` ranks without weft. A rank that breaks the group needs one before, or a slow
  * peer meets the failure a call early. */
 void test_meet(weft_test *t, int ranks);
