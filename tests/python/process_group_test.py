@@ -24,9 +24,10 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import weft
 import weft.torch
+from weft.torch._support import torch_is_before
 
 CPU = torch.device("cpu")
-RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+IS_RECENT = not torch_is_before("2.16")
 
 
 def options(kind, **fields):
@@ -119,6 +120,7 @@ def test_several_tensors_a_rank(rank):
     one, blocking = torch.ones(1), options(dist.BroadcastOptions, rootTensor=rank, asyncOp=False)
     gather = options(dist.GatherOptions, asyncOp=False)
     for message, call in {
+        "the list of tensors is empty": lambda: world.allreduce([one][rank:]).wait(),
         "must be alike": lambda: world.allreduce([one, torch.ones(1 + rank)]).wait(),
         "rootTensor is 1, but 1 tensors": lambda: world.broadcast([one], blocking),
         "2 tensors were given, but a rank passes one": lambda: world.reduce(
@@ -214,17 +216,21 @@ def test_hooks_and_sequence_numbers_see_every_call(rank):
     assert world._get_sequence_number_for_group() == before + 2
 
     works = [dist.all_reduce(torch.ones(1 + rank * n), async_op=True) for n in (0, 1)]
+    assert [work._get_sequence_number() - before for work in works] == [3, 4]
+    assert works[0].timeout == timedelta(seconds=60)
     results = [WorkResult(work.get_future_result().wait()) for work in works]
     assert results == [WorkResult.SUCCESS, WorkResult.COMM_ERROR]
 
 
-@pytest.mark.skipif(RELEASE < (2, 16), reason="it keeps a recorder for each back end")
+@pytest.mark.skipif(not IS_RECENT, reason="PyTorch 2.16 keeps a recorder for each back end")
 @on_torch_ranks(2)
 def test_the_flight_recorder(rank):
     def recorded():
         return json.loads(_dump_fr_trace_json(backend="weft")).get("entries", [])
 
     calls = blocking_calls()
+    dist.all_reduce(torch.ones(1), async_op=True).wait()
+    assert recorded() == []  # rather than some calls
     hook = FlightRecorderHook.attach(dist.group.WORLD)
     dist.all_reduce(torch.ones(1))
     assert recorded()[-1]["profiling_name"] == "weft:all_reduce"
@@ -261,6 +267,7 @@ def test_debug_level_detail(backend, tmp_path):
         group = weft.torch.weft_group()
         before = group.counters.collectives
         assert (total(), group.counters.collectives) == (11, before + 1)
+        assert total(dist.group.WORLD.split_group([rank])) == 10**rank
         with pytest.raises(RuntimeError, match="differ in count|mismatch between collectives"):
             dist.all_reduce(torch.ones(1 + rank))
         dist.barrier()
@@ -283,14 +290,14 @@ def test_split_group(rank):
         two = three.split_group([1, 2], opts=urgent)
         if rank != 0:
             assert total(two) == 1010
-            assert weft.torch.weft_group(two).collective_stream().high_priority
+            assert weft.torch.weft_group(two).collective_stream().high_priority == IS_RECENT
     dist.barrier()
     if rank == 1:
         with pytest.raises(weft.TimedOutError, match=r"rank 1 \(rank 3 of the job"):
             two.barrier(timedelta(milliseconds=2)).wait()
     dist.barrier()
 
-    if RELEASE >= (2, 16):  # before, dist.split_group needs a GPU
+    if IS_RECENT:  # before, dist.split_group needs a GPU
         for _ in range(2):
             half = dist.split_group(split_ranks=[[2, 0], [1, 3]])
             assert (half.rank(), total(half)) == ([1, 0, 0, 1][rank], [101, 1010][rank % 2])
@@ -302,6 +309,24 @@ def test_split_group(rank):
     half = world.split_group([rank % 2, rank % 2 + 2])
     store = dist.PrefixStore("merged", world.get_group_store())
     assert total(half.merge_remote_group(store, 4)) == 1111
+
+
+@pytest.mark.skipif(not IS_RECENT, reason="before PyTorch 2.16 a CPU cannot be a bound device")
+def test_groups_and_meshes_of_a_default_group_with_a_bound_device(tmp_path):
+    def rank_main(rank):
+        torch.accelerator.is_available = lambda: True  # only then does a mesh split
+        torch.accelerator.current_accelerator = lambda: CPU
+        store, bound = f"file://{tmp_path}/store", torch.device("cpu", 0)
+        dist.init_process_group("weft", store, rank=rank, world_size=4, device_id=bound)
+        pair = dist.new_group([1, 3])
+        assert rank in (0, 2) or total(pair) == 1010
+        dist.device_mesh.new_group = None
+        mesh = dist.init_device_mesh("cpu", (2, 2))
+        assert total(mesh.get_group(0)) == [101, 1010][rank % 2]
+        assert total(mesh.get_group(1)) == [11, 1100][rank // 2]
+        dist.barrier()
+
+    run_ranks(4, rank_main)
 
 
 @pytest.mark.parametrize("excluded", ["dead", "stuck"])

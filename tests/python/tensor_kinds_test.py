@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import weft
 import weft.torch
+from weft.torch._support import torch_is_before
 from weft.torch._tensors import values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -140,11 +141,13 @@ def assert_in_step():
 @on_torch_ranks(2)
 def test_values_are_read_and_written(rank):
     kinds = [negative, pending, lambda values: values.as_subclass(Subclass), Wrapper]
+    refused = [(negative, "Group"), (Wrapper, "Group"), (Wrapper, "vc")]
+    refused += [(Wrapper, "gather_single")] if torch_is_before("2.16") else []
     for name, call in entry_points(rank).items():
         want = call(maker(rank, same), maker(rank + 2, same))
         for kind in kinds:
-            if (kind, name) in ((negative, "Group"), (Wrapper, "Group"), (Wrapper, "vc")):
-                continue  # refused, in the next test
+            if (kind, name) in refused:
+                continue
             got = plain(call(maker(rank, kind), maker(rank + 2, kind)))
             assert_close(got, want, check_stride=False, msg=f"{name} of {kind}: {got}, not {want}")
 
@@ -220,6 +223,12 @@ def test_what_has_no_values_is_refused_on_every_rank(rank):
     with pytest.raises(weft.InvalidArgumentError, match="grouped_matmul: x has a storage of 0"):
         weft.torch.grouped_matmul(freed(values), torch.eye(2))
     assert values.eq(1).all()
+
+    cp, q = weft.torch.ContextParallel(4), torch.ones(1, 1, 2, 2)
+    assert_close(cp.attention(q, pending(q), negative(3 * q)), 3 * q)
+    for message, kind in unreadable.items():
+        with pytest.raises(weft.Error, match=message):
+            cp.attention(q, q, kind(q) if rank else q)
 
     if rank == 0:  # tracing takes no turn
         with FakeTensorMode():

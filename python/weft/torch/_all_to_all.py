@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from weft import InvalidArgumentError
 from weft._arguments import count_matrix, integer
-from weft.torch._call import Call
+from weft.torch._call import Call, profiled
 from weft.torch._dispatch import is_intercepted, taking_turn
 from weft.torch._groups import AnyGroup, name_of, named, place_in, weft_group
 from weft.torch._support import keep_in_order
-from weft.torch._tensors import check_no_tangent, values_of
+from weft.torch._tensors import check_no_tangent, host_buffer, values_of
 from weft.torch._work import TorchWork
 
 
@@ -137,7 +138,9 @@ _all_to_all_vc.register_autograd(_all_to_all_vc_backward, setup_context=_keep_ma
 
 
 def _needs_operator(output: Any, input: Any) -> bool:
-    return torch.compiler.is_compiling() or (
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:  # to refuse a tangent
+        return True
+    return (
         torch.is_grad_enabled()
         and isinstance(input, Tensor)
         and isinstance(output, Tensor)
@@ -155,11 +158,13 @@ def all_to_all_vc(
     """
     if not _needs_operator(output, input):
         ranks = weft_group(group)
+        if not async_op and host_buffer(input) and host_buffer(output):
+            with profiled("all_to_all_vc"):
+                ranks.all_to_all_vc(input, output, matrix)
+            return None
         with Call(ranks, "all_to_all_vc", async_op) as call:
-            src = call.read(input)
-            check_no_tangent(src)
             # The output's tail keeps its values.
-            call.start(ranks.all_to_all_vc, src, call.update(output), matrix)
+            call.start(ranks.all_to_all_vc, call.read(input), call.update(output), matrix)
         work = call.work([output])
         return work if async_op else None
 

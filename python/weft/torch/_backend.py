@@ -72,8 +72,8 @@ def _elements(tensor: Tensor, splits: Sequence[int], ranks: int, name: str) -> l
 class _Batch:
     """The sends and receives between `start_coalescing` and its end."""
 
-    def __init__(self, group: weft.Group) -> None:
-        self.call = Call(group, "batch_send_recv")
+    def __init__(self) -> None:
+        self.copies: list[tuple[Tensor, Tensor]] = []
         self.ops: list[weft.Send | weft.Recv] = []
         self.tensors: list[Tensor] = []
 
@@ -103,6 +103,9 @@ class WeftBackend(Membership):
     def _get_sequence_number_for_group(self) -> int:
         return self.calls
 
+    def _enable_collectives_timing(self) -> None:
+        """Gloo accepts it too, and likewise gives no durations."""
+
     def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
         """Lengthens the timeout of the calls from now on, until the first of them has ended."""
         self._extensions.append(extension := _Extension(timeout))
@@ -119,15 +122,19 @@ class WeftBackend(Membership):
         if dispatch := current.dispatch_in(self.group):
             dispatch.reached, timed = True, dispatch.opts or opts
         timeout = NO_TIMEOUT if timed is None else timed.timeout
+        is_own = timeout > NO_TIMEOUT
+        timeout = timeout if is_own else self.timeout
         if self._extensions:
-            timeout = self._extended(self.timeout if timeout <= NO_TIMEOUT else timeout)
+            timeout, is_own = self._extended(timeout), True
         call = Call(
             self.group,
             name,
             opts is None or opts.asyncOp,
             Reduction.of(opts) if "reduce" in name else None,
-            None if timeout <= NO_TIMEOUT else timeout.total_seconds(),
+            timeout.total_seconds() if is_own else None,
+            dispatch,
         )
+        call.reported = self.calls, timeout
         for extension in self._extensions:
             extension.first = extension.first or call
         return call
@@ -419,12 +426,12 @@ class WeftBackend(Membership):
         batch, self._batch = self._batch, None
         coalesced, current.coalesced = current.coalesced, None
         call = self._call(kind.__name__.lower(), None)
-        call = batch.call if batch else call
         op = kind((call.read if kind is weft.Send else call.write)(_only(tensors)), peer, tag)
         if batch is None:
             call.start(self.group.batch_send_recv, [op])
             return call.work(tensors)
         batch.ops.append(op)
+        batch.copies += call.copies
         batch.tensors += tensors
         self._batch, current.coalesced = batch, coalesced
         return None
@@ -444,23 +451,27 @@ class WeftBackend(Membership):
         return bool(torch.cuda.is_initialized())
 
     def start_coalescing(self) -> None:
-        self._batch, current.coalesced = _Batch(self.group), []
+        self._batch, current.coalesced = _Batch(), []
 
     def end_coalescing(self) -> TorchWork:
         """Its Work is the only one that the caller gets, so it covers any collectives too."""
         if dispatch := current.dispatch_in(self.group):
             dispatch.reached = True
-        batch, self._batch = self._batch or _Batch(self.group), None
+        call = Call(self.group, "batch_send_recv", dispatch=dispatch)
+        batch, self._batch = self._batch or _Batch(), None
         collectives, current.coalesced = current.coalesced or [], None
         for work in collectives:
             work.wait()
+        call.copies += batch.copies
         if batch.ops:
-            batch.call.start(self.group.batch_send_recv, batch.ops)
-        return batch.call.work(batch.tensors)
+            call.start(self.group.batch_send_recv, batch.ops)
+        return call.work(batch.tensors)
 
 
 def backend_of(group: dist.ProcessGroup, device: str | None = None) -> WeftBackend | None:
     """The group's back end for that type of device, or for any, if it is weft's."""
+    if device is None and isinstance(own := getattr(group, "_backend", None), WeftBackend):
+        return own  # asking PyTorch takes longer than a small call
     for each in group._device_types:
         if device in (None, each.type):
             backend = group._get_backend(each)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import weft
-from weft.torch._dispatch import current
+from weft.torch._dispatch import Dispatch, current
 from weft.torch._reduction import Reduction
 from weft.torch._staging import Staging
 from weft.torch._work import TorchWork
@@ -28,10 +28,29 @@ def profiled(name: str) -> contextlib.AbstractContextManager[object]:
     return _UNPROFILED
 
 
+class _NumberedWork(TorchWork):
+    """A Work that knows its call's sequence number and timeout, as Gloo's does."""
+
+    number = 0
+    timeout = NO_TIMEOUT
+
+    def _get_sequence_number(self) -> int:
+        return self.number
+
+
 class Call(Staging):
     """As a context, it turns an exception before `start` into a refusal."""
 
-    __slots__ = ("_asynchronous", "_group", "_name", "_started", "_timeout", "_work")
+    __slots__ = (
+        "_asynchronous",
+        "_dispatch",
+        "_group",
+        "_name",
+        "_started",
+        "_timeout",
+        "_work",
+        "reported",
+    )
 
     def __init__(
         self,
@@ -40,14 +59,17 @@ class Call(Staging):
         asynchronous: bool = True,
         reduction: Reduction | None = None,
         timeout: float | None = None,
+        dispatch: Dispatch | None = None,
     ) -> None:
         Staging.__init__(self, reduction)
         self._group = group
+        self._dispatch = dispatch
         self._name = name
         self._asynchronous = asynchronous
         self._timeout = timeout
         self._work: weft.Work | None = None
         self._started = False
+        self.reported = 0, NO_TIMEOUT  # what its Work gives as sequence number and timeout
 
     def __enter__(self) -> Call:
         return self
@@ -63,8 +85,8 @@ class Call(Staging):
 
     def output(self, tensor: Tensor) -> Tensor:
         tensor = Staging.output(self, tensor)
-        if dispatch := current.dispatch_in(self._group):
-            dispatch.check_output(tensor)
+        if self._dispatch:
+            self._dispatch.check_output(tensor)
         return tensor
 
     def start(self, method: Callable[..., weft.Work | None], *args: Any) -> None:
@@ -76,9 +98,10 @@ class Call(Staging):
         return self._work is None or self._work.done()
 
     def work(self, result: Sequence[Any]) -> TorchWork:
-        work = TorchWork(self._work, result, self._copies)
-        if dispatch := current.dispatch_in(self._group):
-            dispatch.work = work
+        work = _NumberedWork(self._work, result, self.copies)
+        work.number, work.timeout = self.reported
+        if self._dispatch:
+            self._dispatch.work = work
         if current.coalesced is not None:
             current.coalesced.append(work)
         return work

@@ -33,8 +33,11 @@ def _tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
 
 def why_undispatched(arguments: Iterable[Any], error: Exception | None) -> Exception:
     """Why a call did not reach weft. A tensor without values says more than PyTorch's `error`."""
+    tensors = _tensors_in(arguments)
     try:
-        for tensor in _tensors_in(arguments):
+        if not tensors and isinstance(error, NotImplementedError):
+            raise weft.InvalidArgumentError("the list of tensors is empty, but must hold one")
+        for tensor in tensors:
             values_of(tensor, "a tensor")
     except weft.InvalidArgumentError as reason:
         reason.__cause__ = error
@@ -84,11 +87,12 @@ class Dispatch:
     def __init__(self, group: weft.Group, arguments: tuple[Any, ...]) -> None:
         self.group = group
         # Two of PyTorch's operators lose the timeout of these options.
-        self.opts = arguments[-1] if arguments and hasattr(arguments[-1], "asyncOp") else None
+        self.opts = arguments[-1] if arguments and hasattr(type(arguments[-1]), "asyncOp") else None
         self.reached = False
         self.work: TorchWork | None = None
         self._tensors = _tensors_in(arguments)
-        self._wrapper = None if is_intercepted() else next(filter(is_wrapper, self._tensors), None)
+        wrapper = next(filter(is_wrapper, self._tensors), None)
+        self._wrapper = None if wrapper is None or is_intercepted() else wrapper
 
     def check_output(self, output: Tensor) -> None:
         """A wrapper subclass may hand over a temporary, in which the result would be lost."""

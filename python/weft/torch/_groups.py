@@ -57,9 +57,10 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
         return backend.group
     if group not in _companions:
         members = list(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
-        place, job_ranks = (group.rank(), group.size()), job_ranks_of(members) or None
+        job_ranks = job_ranks_of(members) if len(members) == group.size() else None
+        store = group.get_group_store()
         _companions[group] = join(
-            group.get_group_store(), *place, default_pg_timeout, job_ranks=job_ranks
+            store, group.rank(), group.size(), default_pg_timeout, job_ranks=job_ranks
         )
     return _companions[group]
 

@@ -30,9 +30,18 @@ def _hooks_of(group: dist.ProcessGroup) -> set[object]:
 
 
 def _is_unasked(kind: type, group: dist.ProcessGroup) -> bool:
-    """PyTorch attaches a flight recorder to every new group, before it registers the group."""
-    is_new = group not in dist.distributed_c10d._world.pg_map
-    return kind is FlightRecorderHook and is_new and not any(map(os.getenv, _RECORDER_SIZES))
+    """Whether it is the flight recorder that PyTorch gives a group before it registers that.
+
+    In a group with shortcuts it would miss the blocking calls, and such a record misleads.
+    """
+    backend = backend_of(group, "cpu")
+    return (
+        kind is FlightRecorderHook
+        and backend is not None
+        and backend.has_own_process_group
+        and group not in dist.distributed_c10d._world.pg_map
+        and not any(map(os.getenv, _RECORDER_SIZES))
+    )
 
 
 def _watch_class(kind: Any) -> None:
@@ -41,7 +50,9 @@ def _watch_class(kind: Any) -> None:
     @functools.wraps(attach)
     def watched_attach(pg: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         handle = attach(pg, *args, **kwargs)
-        if not _is_unasked(kind, pg):
+        if _is_unasked(kind, pg):
+            remove(handle)
+        else:
             hooks, entry = _hooks_of(pg), object()
             hooks.add(entry)
             _removers[handle] = functools.partial(hooks.discard, entry)

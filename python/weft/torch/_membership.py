@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import Backend, ErrorType, PrefixStore, Store, T
 from torch.distributed.distributed_c10d import SHRINK_ABORT, GroupName
 
 import weft
+from weft.torch._support import torch_is_before
 from weft.torch._work import TorchWork
 
 NAME = "weft"
@@ -149,7 +150,14 @@ class Membership(Backend):
         return keep_alive(type(self)(group, timeout, global_ranks, job_ranks))
 
     def split(self: _Self, _store: Store, ranks: list[int], opts: Backend.Options) -> _Self | None:
-        return self._subset(ranks, opts._timeout, opts) if self.group.rank in ranks else None
+        if self.group.rank in ranks:
+            return self._subset(ranks, opts._timeout, opts)
+        if torch_is_before("2.16"):  # which crashes on None
+            raise weft.InvalidArgumentError(
+                f"split_group: rank {self.group.rank} is not among {ranks}, but before PyTorch "
+                "2.16 only members can split a mixed or shrunk group"
+            )
+        return None
 
     def perform_nocolor_split(self, _device: torch.device) -> None:
         """PyTorch calls it on the ranks that a new group leaves out. Here they need do nothing."""
@@ -173,11 +181,17 @@ class Membership(Backend):
 
     # ---- Reconfiguring: the same process group gets other members
 
-    supports_reconfigure = False
+    has_own_process_group = False
 
-    def allow_reconfigure(self, store: Store) -> None:
-        """Only for a process group that asks this object for its rank: C++'s cannot change."""
-        self.supports_reconfigure = True
+    @property
+    def supports_reconfigure(self) -> bool:
+        """Only weft's process group asks this object for its rank. That in C++ cannot change."""
+        return self.has_own_process_group
+
+    def enter_process_group(self, store: Store) -> None:
+        """Weft's own process group holds this object from now on."""
+        self.has_own_process_group = True
+        _bare_backends[:] = [each for each in _bare_backends if each is not self]
         self._store = store
         self._token = secrets.token_hex(8)
         self._used_uuids: set[int] = set()

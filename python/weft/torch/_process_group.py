@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from weft.torch._hooks import watch_hooks
 from weft.torch._lazy_views import register_kernels
 from weft.torch._membership import NAME, join, keep_alive
 from weft.torch._shortcuts import SHORTCUTS
+from weft.torch._support import torch_is_before
 
 
 class WeftProcessGroup(dist.ProcessGroup):
@@ -28,7 +30,7 @@ class WeftProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Store, backend: WeftBackend, devices: Iterable[str]) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
-        backend.allow_reconfigure(store)
+        backend.enter_process_group(store)
         self._set_default_backend(self.BackendType.CUSTOM)
         for device in devices:
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
@@ -45,8 +47,14 @@ class WeftProcessGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
-    def split_group(self, *args: Any, **kwargs: Any) -> Any:
-        child = super().split_group(*args, **kwargs)
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self._backend._add_ephemeral_timeout(timeout)  # PyTorch 2.14 would not pass it on
+
+    # PyTorch's type stub has another name for `ranks` than its binding.
+    def split_group(self, ranks: list[int], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if torch_is_before("2.16") and self.rank() not in ranks:
+            return None
+        child = super().split_group(ranks, *args, **kwargs)
         # A hook has been shown that child, and may have attached others to it.
         return child if child is None or self._backend.has_post_hook() else _adopted(child)
 
@@ -98,10 +106,16 @@ def _fail(backend: WeftBackend, name: str, given: tuple[Any, ...], error: Except
     raise reason
 
 
+def _inherited(name: str) -> Any:
+    if name == "gather_single" and torch_is_before("2.16"):  # which keeps it from a Python back end
+        return lambda group, *args, **kwargs: group._backend.gather_single(*args, **kwargs)
+    return getattr(dist.ProcessGroup, name)
+
+
 def _override(name: str) -> Callable[..., Any]:
-    inherited = getattr(dist.ProcessGroup, name)
+    inherited = _inherited(name)
     shortcut = SHORTCUTS.get(name)
-    modes, profiling = torch._C._len_torch_dispatch_stack, torch._C._autograd._profiler_enabled
+    modes, profiler = torch._C._len_torch_dispatch_stack, torch.autograd.profiler
 
     def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:
         backend = self._backend
@@ -111,9 +125,9 @@ def _override(name: str) -> Callable[..., Any]:
             shortcut
             and getattr(opts, "asyncOp", True) is False
             and opts.timeout == NO_TIMEOUT  # type: ignore[union-attr]
-            and not (backend.hooks or modes() or profiling())
+            and not (backend.hooks or modes() or profiler._is_profiler_enabled)
             and (not kwargs or kwargs.keys() == {"opts"})
-            and shortcut(backend, *given)
+            and shortcut(backend, given)
         ):
             return None
 

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import ReduceOp
 
 from weft.torch._tensors import values_of
 
-OPS = {
+_NAMES = {
     ReduceOp.SUM: "sum",
     ReduceOp.AVG: "avg",
     ReduceOp.PRODUCT: "product",
@@ -22,6 +22,9 @@ OPS = {
     ReduceOp.BOR: "bit_or",
     ReduceOp.BXOR: "bit_xor",
 }
+
+# By a ReduceOp's hash, which is its kind, and much quicker to read. PREMUL_SUM is not here.
+OPS = {hash(ReduceOp(kind)): name for kind, name in _NAMES.items()}
 
 _OF_TWO: dict[str, Any] = {
     "sum": torch.add,
@@ -48,8 +51,8 @@ class Reduction(NamedTuple):
         if opts is None:
             return cls()
         given = opts.reduceOp
-        op = given.op
-        return cls(OPS[op]) if op in OPS else cls("sum", given.factor)
+        op = OPS.get(hash(given))
+        return cls(op) if op else cls("sum", given.factor)
 
     def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which the terms travel.

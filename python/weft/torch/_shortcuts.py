@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch._C._distributed_c10d import ReduceOp
 
 from weft import _core
 from weft._arguments import NO_BUFFER, Buffer
@@ -21,10 +20,9 @@ from weft.torch._backend import WeftBackend
 from weft.torch._reduction import OPS
 from weft.torch._tensors import host_buffer
 
-# By a ReduceOp's hash, which is its kind, and much quicker to read.
-_OPS = {hash(ReduceOp(op)): _core.OPS[name] for op, name in OPS.items()}
+_OPS = {op: _core.OPS[name] for op, name in OPS.items()}
 
-Shortcut = Callable[..., bool]
+Shortcut = Callable[[WeftBackend, tuple[Any, ...]], bool]
 
 
 def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
@@ -42,7 +40,7 @@ def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
 def _for_tensors(name: str, reduces: bool = False, rooted: bool = False) -> Shortcut:
     """For a method that takes an output and an input, or a list of one tensor that is both."""
 
-    def shortcut(backend: WeftBackend, *args: Any) -> bool:
+    def shortcut(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
         group = backend.group
         if len(args) == 3:
             dst, src = host_buffer(args[0]), host_buffer(args[1])
@@ -65,8 +63,8 @@ def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortc
     """For a method that gathers into a list or scatters from one. If `rooted`, only there."""
     scatters = "scatter" in name
 
-    def shortcut(backend: WeftBackend, outputs: list[Any], inputs: list[Any], opts: Any) -> bool:
-        group = backend.group
+    def shortcut(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
+        group, (outputs, inputs, opts) = backend.group, args
         own, lists = (outputs, inputs) if scatters else (inputs, outputs)
         single = host_buffer(own[0]) if len(own) == 1 else None
         op = _OPS.get(hash(opts.reduceOp)) if reduces else 0
@@ -88,7 +86,7 @@ def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortc
     return shortcut
 
 
-def _barrier(backend: WeftBackend, _opts: Any) -> bool:
+def _barrier(backend: WeftBackend, _args: tuple[Any, ...]) -> bool:
     group = backend.group
     if group._current.device != HOST:  # the back end first waits for the GPU's calls
         return False
@@ -97,15 +95,8 @@ def _barrier(backend: WeftBackend, _opts: Any) -> bool:
     return True
 
 
-def _all_to_all(
-    backend: WeftBackend,
-    output: Tensor,
-    input: Tensor,
-    output_splits: list[int],
-    input_splits: list[int],
-    _opts: Any,
-) -> bool:
-    group = backend.group
+def _all_to_all(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
+    group, (output, input, output_splits, input_splits, _) = backend.group, args
     src, dst, size = host_buffer(input), host_buffer(output), group.size
     if output_splits or input_splits or not (src and dst and input.ndim and output.ndim):
         return False

@@ -25,11 +25,11 @@ def copy_back(copies: Copies) -> None:
 class Staging:
     """The tensors of one call. Stand-ins lie on their tensors' device."""
 
-    __slots__ = ("_copies", "_reduction")
+    __slots__ = ("_reduction", "copies")
 
     def __init__(self, reduction: Reduction | None) -> None:
         self._reduction = reduction
-        self._copies: list[tuple[Tensor, Tensor]] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []
 
     def output(self, tensor: Tensor) -> Tensor:
         """The ordinary tensor in which the values of a caller's output lie."""
@@ -64,12 +64,12 @@ class Staging:
         tensor = self.output(tensor)
         stand_in = self._readable(tensor)
         if stand_in is not tensor:
-            self._copies.append((tensor, stand_in))
+            self.copies.append((tensor, stand_in))
         return stand_in
 
     def copy_to(self, tensors: Sequence[Tensor], stand_in: Tensor) -> Tensor:
         """Gives each of the tensors what `stand_in` holds in the end, and returns that."""
-        self._copies += [(self.output(tensor), stand_in) for tensor in tensors]
+        self.copies += [(self.output(tensor), stand_in) for tensor in tensors]
         return stand_in
 
     def _joined(
@@ -102,5 +102,5 @@ class Staging:
 
     def write_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
         joined, parts = self._joined([self.output(each) for each in tensors], rows)
-        self._copies += parts
+        self.copies += parts
         return joined

@@ -9,11 +9,15 @@ from weft._errors import Error
 OLDEST = "2.14"
 
 
-def check_torch_version() -> None:
+def torch_is_before(release: str) -> bool:
     def numbers(version: str) -> list[int]:
         return [int(part) for part in version.split(".")[:2]]
 
-    if numbers(torch.__version__) < numbers(OLDEST):
+    return numbers(torch.__version__) < numbers(release)
+
+
+def check_torch_version() -> None:
+    if torch_is_before(OLDEST):
         raise Error(
             f"weft.torch needs PyTorch {OLDEST} or later, but this is {torch.__version__}: run "
             "`pip install --upgrade torch`"

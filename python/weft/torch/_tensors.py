@@ -46,15 +46,8 @@ def values_of(tensor: Tensor, name: str, *, in_place: bool = False) -> Tensor:
         if in_place:
             raise InvalidArgumentError(f"{name} is a zero tensor, but must have memory")
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    _check_storage(tensor, name)
-    if not in_place:
-        return tensor.resolve_conj().resolve_neg()
-    if _overlaps_itself(tensor):
-        raise InvalidArgumentError(
-            f"{name} has shape {list(tensor.shape)} and strides {tensor.stride()}, but its "
-            "elements must not share memory"
-        )
-    return tensor
+    _check_memory(tensor, name, in_place)
+    return tensor if in_place else tensor.resolve_conj().resolve_neg()
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -106,33 +99,32 @@ def _special_kind(tensor: Tensor) -> str:
     return ""
 
 
-def _check_storage(tensor: Tensor, name: str) -> None:
-    """FSDP, for one, frees a parameter's storage and keeps its shape."""
-    span = tensor.numel()
-    if span == 0:
+def _check_memory(tensor: Tensor, name: str, in_place: bool) -> None:
+    """That the elements lie in the storage, and if they are written, apart from each other."""
+    count, shape, strides = tensor.numel(), tensor.shape, tensor.stride()
+    if count == 0:
         return
-    if not tensor.is_contiguous():
-        span = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
+    span, interleaved = 1, False
+    for step, n in sorted(zip(strides, shape, strict=True)):
+        interleaved |= n > 1 and step < span
+        span += (n - 1) * step
+
+    # FSDP, for one, frees a parameter's storage and keeps its shape.
     needed = (tensor.storage_offset() + span) * tensor.itemsize
     held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
     if held < needed:
         raise InvalidArgumentError(f"{name} has a storage of {held} bytes, but needs {needed}")
 
+    if in_place and interleaved and (span < count or _distinct_offsets(tensor, span) < count):
+        raise InvalidArgumentError(
+            f"{name} has shape {list(shape)} and strides {strides}, but its elements must not "
+            "share memory"
+        )
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return False
-    span, interleaved = 1, False
-    for step, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        interleaved |= n > 1 and step < span
-        span += (n - 1) * step
-    if not interleaved or span < tensor.numel():
-        return interleaved
-    # Dimensions can interleave without meeting, so only the offsets themselves tell.
-    offsets = torch.arange(span, device="cpu").as_strided(tensor.shape, tensor.stride())
-    return len(offsets.unique()) < tensor.numel()
+
+def _distinct_offsets(tensor: Tensor, span: int) -> int:
+    """Dimensions can interleave without meeting, so only the offsets themselves tell."""
+    return len(torch.arange(span, device="cpu").as_strided(tensor.shape, tensor.stride()).unique())
 
 
 @cache
@@ -162,8 +154,9 @@ def host_buffer(tensor: Tensor) -> Buffer | None:
         address = tensor.data_ptr()
     except RuntimeError:  # sparse, or wrapped by torch.func
         return None
+    count = tensor.numel()
     # Without memory, the address is the storage offset in bytes.
-    return (address, tensor.numel(), code) if address > 8 * tensor.storage_offset() else None
+    return (address, count, code) if address > 8 * tensor.storage_offset() or not count else None
 
 
 def _describe(tensor: Tensor, name: str, _written: bool) -> tuple[Buffer, int]:

@@ -10,8 +10,9 @@ from torch import Tensor
 from weft.torch._attention import any_device, scope
 from weft.torch._attention.checks import check_inputs, check_mask
 from weft.torch._attention.plan import Plan
+from weft.torch._dispatch import taking_turn
 from weft.torch._support import keep_in_order
-from weft.torch._tensors import values_of
+from weft.torch._tensors import check_no_tangent, values_of
 
 
 def _readable(tensor: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op("weft::attention", mutates_args=())
-def attention(
+def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -109,8 +110,17 @@ def _backward(ctx: Any, grad_out: Tensor, _grad_lse: Tensor) -> tuple[Tensor | N
     return *grads, None, None, None, None, None
 
 
-keep_in_order(attention)
+keep_in_order(_attention)
 keep_in_order(_attention_backward)
-attention.register_fake(_forward_shapes)
-attention.register_autograd(_backward, setup_context=_save)
+_attention.register_fake(_forward_shapes)
+_attention.register_autograd(_backward, setup_context=_save)
 _attention_backward.register_fake(_backward_shapes)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, number: int, *rest: Any) -> Any:
+    """Calls the operator, and fails on every rank if the dispatcher keeps the call from it."""
+    if torch.compiler.is_compiling():
+        return _attention(q, k, v, mask, number, *rest)
+    with taking_turn(Plan.numbered(number).group, "attention_forward", q, k, v, mask):
+        check_no_tangent(q, k, v)
+        return _attention(q, k, v, mask, number, *rest)
