@@ -14,19 +14,24 @@
  * its own numbers and calls, and each function returns its first cause. */
 typedef struct weft_whole {
     void *state;
-    const int *ranks; /* of the part's members */
+    const int *ranks;                /* of the part's members */
+    uint32_t id;                     /* as in weft_hop */
+    const _Atomic uint64_t *running; /* its collective, as weft_last_call gives it; or 0 */
     weft_text (*name)(void *state, int rank);
     weft_status (*lose)(void *state, int rank, const char *fate, const char *during);
     weft_status (*give_up)(void *state, weft_status status, const char *during,
                            uint64_t timeout_ms);
 } weft_whole;
 
-/* The group to be formed. A back end keeps only `job_ranks` and `whole`, which outlive it. */
+/* The group to be formed. A back end keeps only `job_ranks`, `owner` and `whole`, which outlive it.
+ */
 typedef struct weft_roster {
     int rank, size;
     weft_key key;
-    uint64_t order;       /* a digest of `job_ranks`, on which the members must agree */
-    const int *job_ranks; /* each member's rank in the job, for messages */
+    uint64_t order;                /* a digest of `job_ranks`, on which the members must agree */
+    const int *job_ranks;          /* each member's rank in the job, for messages */
+    const _Atomic uint64_t *owner; /* of its nodes in the wait-for graph */
+    weft_node *start_up; /* the node for the waits of start-up; NULL for a `whole`'s part */
     uint64_t timeout_ms;
     const weft_kernels *kernels;
     /* If this rank cannot join, it only tells the others why. */
@@ -71,6 +76,10 @@ typedef struct weft_backend {
     bool (*is_gone)(void *state, int rank);
     /* Whether a rank that is gone destroyed its group, instead of dying or exiting. */
     bool (*has_destroyed)(void *state, int rank);
+    uint64_t (*process_of)(void *state, int rank); /* its weft_process_id */
+    /* Adds to this thread's last error the failure that another group of this rank's has had since
+     * its last call in this one, if any. */
+    void (*add_earlier_failure)(void *state);
     /* Optional: the number of a rank's host. Without it all ranks are on host 0. */
     int (*host_of)(void *state, int rank);
     /* Optional: what this rank has sent to other hosts so far. */

@@ -7,6 +7,8 @@
 
 void weft_batch_end(weft_batch *batch)
 {
+    if (batch->node)
+        weft_node_withdraw_wait(batch->node, WEFT_IN_TRANSFER);
     if (batch->on_done)
         batch->on_done(batch);
     else
@@ -119,4 +121,29 @@ weft_batch *weft_batches_find_late(weft_batch *list, bool has_called)
             break;
     }
     return list;
+}
+
+static bool is_peer_of(const void *context, int rank)
+{
+    const weft_batch *batch = context;
+    return weft_batch_awaits(batch, rank, batch->node->setup.rank);
+}
+
+void weft_batches_publish_wait(weft_batch *list, weft_node *node)
+{
+    weft_batch *oldest = NULL;
+
+    for (; list; list = list->next)
+        if (!list->awaited || atomic_load(list->awaited))
+            oldest = list;
+    if (!oldest)
+        return;
+    const weft_p2p_op *op = &weft_batch_first_unfinished(oldest)->op;
+    const weft_hop of_user = {.kind = op->kind == WEFT_SEND ? WEFT_CALL_SEND : WEFT_CALL_RECV,
+                              .number = (uint64_t)op->tag};
+    oldest->node = node;
+    weft_node_publish_wait(node, WEFT_IN_TRANSFER,
+                           oldest->channel == WEFT_CHANNEL_USER ? of_user
+                                                                : (weft_hop){.kind = oldest->kind},
+                           is_peer_of, oldest);
 }

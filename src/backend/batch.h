@@ -2,7 +2,7 @@
 #ifndef WEFT_BACKEND_BATCH_H
 #define WEFT_BACKEND_BATCH_H
 
-#include "backend/call.h"
+#include "backend/wait_graph.h"
 #include "base/dtype.h"
 #include "base/error.h"
 
@@ -42,6 +42,7 @@ typedef struct weft_batch {
     struct weft_batch *next, **link;
     size_t unfinished;
     uint64_t idle_since;
+    weft_node *node; /* once its wait has been published there */
     atomic_bool done;
 } weft_batch;
 
@@ -95,5 +96,9 @@ const weft_transfer *weft_batches_find_hopeless(const weft_batch *list, const we
 /* Runs the clocks of the batches in `list`, and returns one that has timed out, or NULL.
  * `has_called`: the rank has made a call since the last time. */
 weft_batch *weft_batches_find_late(weft_batch *list, bool has_called);
+
+/* Publishes the wait for the oldest batch in `list` that somebody waits for. A receive that was
+ * only posted may stand for ever, and holds nobody up. */
+void weft_batches_publish_wait(weft_batch *list, weft_node *node);
 
 #endif

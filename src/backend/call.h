@@ -8,6 +8,8 @@
 
 #include <weft/buffer.h>
 
+#include <stdatomic.h>
+
 typedef enum weft_call_kind {
     WEFT_CALL_NONE,
     WEFT_CALL_REFUSED,
@@ -105,6 +107,7 @@ struct weft_call {
     const char *refusal; /* "<operation>: <reason>" */
     uint64_t sequence;   /* from 1 */
     uint64_t timeout_ms;
+    const atomic_bool *awaited; /* for a queued call: whether somebody has waited for it */
 };
 
 static inline const weft_call_shape *weft_shape_of(const weft_call *call)

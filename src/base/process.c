@@ -1,15 +1,18 @@
 #include "base/process.h"
 
 #include "base/error.h"
+#include "base/numbers.h"
 
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned current_generation;
+static uint64_t id;
 static bool *adopted; /* by descriptor */
 static size_t adopted_count;
 
@@ -23,8 +26,17 @@ void weft_process_unlock(void)
     pthread_mutex_unlock(&lock);
 }
 
+static void choose_id(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    id = weft_hash(weft_hash((uint64_t)getpid(), (uint64_t)now.tv_sec), (uint64_t)now.tv_nsec) | 1;
+}
+
 static void enter_child(void)
 {
+    choose_id();
     current_generation++;
     for (size_t fd = 0; fd < adopted_count; fd++) {
         if (adopted[fd])
@@ -36,12 +48,18 @@ static void enter_child(void)
 
 __attribute__((constructor)) static void watch_forks(void)
 {
+    choose_id();
     pthread_atfork(weft_process_lock, weft_process_unlock, enter_child);
 }
 
 unsigned weft_process_generation(void)
 {
     return current_generation;
+}
+
+uint64_t weft_process_id(void)
+{
+    return id;
 }
 
 weft_status weft_process_check(unsigned generation, const char *thing)

@@ -13,6 +13,9 @@ void weft_process_unlock(void);
 /* Grows by one in each forked child. A handle remembers it, to know whose it is. */
 unsigned weft_process_generation(void);
 
+/* Tells this process from any other, on any host. Never 0. */
+uint64_t weft_process_id(void);
+
 /* Fails if the `thing` was made in another generation. */
 weft_status weft_process_check(unsigned generation, const char *thing);
 

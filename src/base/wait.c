@@ -125,14 +125,14 @@ static weft_poll sleep_for(const weft_waiter *waiter, uint64_t nanoseconds)
 
 static weft_status watch(const weft_waiter *waiter, weft_clock_thread **clock)
 {
-    bool (*const interrupted)(void) = atomic_load(&interrupt_check);
+    bool (*const interrupted)(void) =
+        is_interruptible(waiter) ? atomic_load(&interrupt_check) : NULL;
 
-    if (is_interruptible(waiter) && interrupted) {
-        /* The check may block, as for Python's lock, and that is no suspension. */
-        *clock = *clock ? *clock : weft_clock_thread_start();
-        if (interrupted())
-            return weft_fail(WEFT_ERR_INTERRUPTED, "the wait was interrupted");
-    }
+    /* The check may block too, as for Python's lock, and that is no suspension. */
+    if (!*clock && (interrupted || waiter->may_block))
+        *clock = weft_clock_thread_start();
+    if (interrupted && interrupted())
+        return weft_fail(WEFT_ERR_INTERRUPTED, "the wait was interrupted");
     return waiter->watch ? waiter->watch(waiter->context) : WEFT_OK;
 }
 

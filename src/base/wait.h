@@ -33,6 +33,7 @@ typedef struct weft_waiter {
     uint64_t timeout_ms; /* 0: `watch` or the work itself bounds the wait */
     bool for_peer;       /* what is awaited runs on another core, so spinning pays */
     bool uninterruptible;
+    bool may_block; /* `poll` or `watch` runs code that is not weft's, such as a store */
 } weft_waiter;
 
 /* Spins and yields briefly, then sleeps, until `poll` says done. It may also fail as `watch` did,

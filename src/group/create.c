@@ -1,7 +1,6 @@
 /* Forming a group. */
 #include "group/group.h"
 
-#include "base/clock.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"
@@ -23,7 +22,25 @@ static weft_status read_settings(weft_roster *roster, const weft_group_options *
     return weft_error_raise(&roster->failure);
 }
 
-weft_status weft_group_open(weft_roster *roster, const weft_group_options *options,
+static weft_status open_backend(weft_roster *roster, weft_membership *membership)
+{
+    weft_node node;
+
+    weft_node_add(&node, &(weft_node_setup){.owner = roster->owner,
+                                            .group = (uint32_t)roster->key.address[0],
+                                            .rank = roster->rank,
+                                            .size = roster->size,
+                                            .job_ranks = roster->job_ranks});
+    roster->start_up = &node;
+    const weft_status status = weft_backend_open(roster, membership);
+    roster->start_up = NULL;
+    if (status != WEFT_OK)
+        weft_node_publish_failure(&node, weft_last_error());
+    weft_node_remove(&node);
+    return status;
+}
+
+weft_status weft_group_open(weft_roster *roster, const weft_group_options *options, uint64_t owner,
                             weft_group **group)
 {
     weft_group *self = weft_calloc(sizeof *self + (size_t)roster->size * sizeof(int), "a group");
@@ -34,24 +51,31 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
     if (!self)
         weft_error_keep(&roster->failure, WEFT_ERR_RESOURCE);
     weft_error_keep(&roster->failure, read_settings(roster, options));
-    if (!self)
-        return weft_backend_open(roster, &membership);
+    if (!self) {
+        static const _Atomic uint64_t nobody;
+        roster->owner = &nobody;
+        return open_backend(roster, &membership);
+    }
     *self = (weft_group){.rank = roster->rank,
                          .size = roster->size,
                          .generation = weft_process_generation(),
                          .kernels = roster->kernels,
+                         .owner = owner,
                          .high_priority = options->high_priority != 0,
                          .timeout_ms = roster->timeout_ms};
     roster->job_ranks =
         memcpy(self->job_ranks, roster->job_ranks, (size_t)roster->size * sizeof(int));
+    roster->owner = &self->owner;
 
-    const weft_status status = weft_backend_open(roster, &membership);
+    const weft_status status = open_backend(roster, &membership);
     if (status != WEFT_OK) {
         free(self);
         return status;
     }
     self->backend = membership.backend;
     self->state = membership.state;
+    if (!roster->parent)
+        self->owner = weft_owner_find(roster, options->job_ranks != NULL, &membership, &self->root);
     self->key = weft_key_derive(roster->key, membership.id);
     weft_trace_identify(self->key.address[0], self->job_ranks[self->rank]);
     *group = self;
@@ -99,8 +123,6 @@ static weft_status create(const weft_group_options *given, weft_group **group)
     *group = NULL;
     WEFT_TRY(weft_read_options(given, &options, sizeof options, "options"));
 
-    /* The caller's store may block, and that is no suspension. */
-    weft_clock_thread *clock = options.store ? weft_clock_thread_start() : NULL;
     weft_status status = weft_launch_open(&options, &launch);
     weft_roster roster = {.rank = launch.rank,
                           .size = launch.size,
@@ -112,10 +134,10 @@ static weft_status create(const weft_group_options *given, weft_group **group)
                                                       : weft_setting("WEFT_HOST_LABEL")};
     if (status == WEFT_OK) {
         weft_error_keep(&roster.failure, read_job_ranks(&options, launch.size, job_ranks));
-        status = weft_group_open(&roster, &options, group);
+        status = weft_group_open(&roster, &options,
+                                 weft_owner_guess(&roster, options.job_ranks != NULL), group);
     }
     weft_launch_close(&launch);
-    weft_clock_thread_stop(clock);
     return status;
 }
 

@@ -148,9 +148,10 @@ void weft_group_abort(weft_group *group, const char *reason)
 {
     if (weft_group_check(group, "group_abort") != WEFT_OK)
         return;
-    group->backend->abort(group->state, weft_fail(WEFT_ERR_ABORTED, "%s aborted the group%s%s",
-                                                  weft_group_name(group, group->rank).chars,
-                                                  reason ? ": " : "", reason ? reason : ""));
+    weft_describe("%s aborted the group%s%s", weft_group_name(group, group->rank).chars,
+                  reason ? ": " : "", reason ? reason : "");
+    group->backend->add_earlier_failure(group->state);
+    group->backend->abort(group->state, WEFT_ERR_ABORTED);
     weft_trace_failure();
 }
 
@@ -163,6 +164,7 @@ static void *dismantle(void *context)
             weft_stream_close(atomic_load(&group->streams[i]));
     weft_gpu_close(group);
     group->backend->close(group->state);
+    weft_root_remove(group->root);
     free(group);
     return NULL;
 }

@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/blame.h"
+#include "group/owner.h"
 #include "stream/stream.h"
 
 typedef enum weft_stream_role {
@@ -21,6 +22,8 @@ struct weft_group {
     void *state;
     const weft_kernels *kernels;
     weft_key key; /* its own, from which its subgroups' are derived */
+    _Atomic uint64_t owner;
+    weft_root *root; /* NULL for a subgroup */
     bool high_priority;
     _Atomic uint64_t timeout_ms;
     _Atomic uint64_t sequence; /* of the last collective */
@@ -51,7 +54,7 @@ weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int d
 
 /* Forms the group that `roster` describes, and fills in the roster's settings from `options`.
  * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */
-weft_status weft_group_open(weft_roster *roster, const weft_group_options *options,
+weft_status weft_group_open(weft_roster *roster, const weft_group_options *options, uint64_t owner,
                             weft_group **group);
 
 /* Takes this rank's turn in a collective with this thread's last error as the reason, and fails

@@ -65,7 +65,7 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
     options.high_priority |= parent->high_priority;
     if (options.timeout_ms == 0)
         options.timeout_ms = atomic_load(&parent->timeout_ms);
-    return weft_group_open(&roster, &options, group);
+    return weft_group_open(&roster, &options, parent->owner, group);
 }
 
 weft_status weft_group_subset(weft_group *parent, const int *ranks, size_t count,

@@ -182,6 +182,7 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, const weft_ca
         status = WEFT_ERR_RESOURCE;
     if (status == WEFT_OK) {
         queued->job.task.work = weft_work_retain(handle);
+        queued->call.awaited = &handle->awaited;
         queued->record = record;
         queued->caller_waits = !work && weft_uses_block(uses);
         status = weft_job_push(&queued->job, stream, uses);

@@ -169,6 +169,12 @@ static weft_poll poll_passage(void *context)
     return flow == WEFT_PARTLY ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
+static weft_status watch_passage(void *context)
+{
+    const weft_tcp_wait *how = ((passage *)context)->how;
+    return how->watch ? how->watch(how->context) : WEFT_OK;
+}
+
 uint64_t weft_milliseconds_until(uint64_t deadline)
 {
     const uint64_t now = weft_now();
@@ -180,6 +186,7 @@ static weft_status await_passage(passage *self)
     struct pollfd line = {self->how->fd, self->writes ? POLLOUT : POLLIN, 0};
 
     WEFT_TRY(weft_wait(&(weft_waiter){.poll = poll_passage,
+                                      .watch = watch_passage,
                                       .context = self,
                                       .fds = &line,
                                       .fd_count = 1,

@@ -59,6 +59,8 @@ uint64_t weft_milliseconds_until(uint64_t deadline);
 typedef struct weft_tcp_wait {
     int fd;
     uint64_t deadline;
+    weft_status (*watch)(void *context); /* optional, as a weft_waiter's */
+    void *context;
 } weft_tcp_wait;
 
 weft_status weft_tcp_send(const weft_tcp_wait *how, const void *data, size_t bytes);

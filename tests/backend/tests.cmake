@@ -30,6 +30,8 @@ weft_needs_ucx(backend_hosts backend_hub backend_cluster backend_resources)
 
 set(conformance group_collectives group_errors group_p2p group_same_bits group_fault)
 weft_add_layout(loopback 01021 ${conformance} group_failure group_program group_subgroup)
+weft_add_layout(loopback 01021 group_blame base_clock)
+weft_add_layout(loopback ucx FULL group_blame base_clock)
 if(WEFT_SANITIZE)
   weft_add_layout(loopback ucx FULL ${conformance} group_failure group_order)
 else()

@@ -1,5 +1,6 @@
 /* Where plain NCCL would hang or give garbage. Each test ends with its stream running again. */
 #include "gpu/rig.h"
+#include "support/suspension.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -381,6 +382,34 @@ static void an_asynchronous_error_is_reported(weft_test *t)
     finish(t, &gpu);
 }
 
+/* Rank 0's kernel hangs, and rank 1 suspends it meanwhile. */
+static void a_suspension_does_not_count(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    const weft_buffer data = rig_filled(&gpu, 1, 1);
+
+    rig_group_works(&gpu, t->group);
+    test_meet(t, t->size);
+    rig_controls()->kernels_hang = true;
+    if (t->rank == 0) {
+        test_await(&t->common->flags[0], 1);
+        weft_set_thread_timeout(600);
+    }
+    const double start = test_seconds();
+    const weft_status status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
+    t->common->flags[0]++;
+    if (t->rank == 1) {
+        test_await(&t->common->flags[0], 2);
+        test_sleep(0.06);
+        test_suspend(t, 0, 0.7);
+    }
+    CHECK_FAILS(outcome(&gpu, status), WEFT_ERR_TIMEOUT, "rank 0 timed out");
+    if (t->rank == 0)
+        test_check_waited(t, start, 0.6, 0.7);
+    test_meet(t, t->size);
+    finish(t, &gpu);
+}
+
 /* Nothing follows a replay, but the group's end still frees the GPU. */
 static void a_hung_replay_can_be_aborted(weft_test *t)
 {
@@ -474,6 +503,7 @@ int main(void)
     RUN_ON_GPUS(a_hung_replay_can_be_aborted, 2, .processes = true);
 
     RUN_ON_STAND_IN(an_asynchronous_error_is_reported, 2);
+    RUN_ON_STAND_IN(a_suspension_does_not_count, 2);
     for (uint64_t transfer = 1; transfer <= 4; transfer++)
         RUN_ON_STAND_IN(a_failed_call_closes_its_nccl_group, 2, .parameter = transfer);
     RUN_ON_STAND_IN(a_thread_that_is_stuck_in_nccl_comes_back, 1);

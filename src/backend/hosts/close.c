@@ -17,8 +17,9 @@ void weft_hosts_break_if_running(weft_net *net)
     const weft_text call =
         weft_name_call(&(weft_call){.kind = running & 0xff, .sequence = running >> 8});
     const weft_text self = weft_rank_name(net->job_ranks, net->rank);
-    weft_sentinel_break(net->sentinel, weft_fail(WEFT_ERR_PEER_LOST, "%s %s during %s", self.chars,
-                                                 WEFT_DESTROYED, call.chars));
+    weft_describe("%s %s during %s", self.chars, WEFT_DESTROYED, call.chars);
+    weft_blame_own_failure(weft_sentinel_node(net->sentinel));
+    weft_sentinel_break(net->sentinel, WEFT_ERR_PEER_LOST);
 }
 
 void weft_hosts_leave(void *state)

@@ -8,6 +8,7 @@ weft_status weft_host_step(weft_net *net, weft_call step)
 {
     step.sequence = net->turn.call->sequence;
     step.timeout_ms = net->turn.call->timeout_ms;
+    step.awaited = net->turn.call->awaited;
     return weft_backend_shm.run(net->shm, &step);
 }
 

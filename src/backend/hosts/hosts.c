@@ -106,6 +106,16 @@ static bool hosts_has_destroyed(void *state, int rank)
     return fate && strcmp(fate, WEFT_DESTROYED) == 0;
 }
 
+static uint64_t hosts_process_of(void *state, int rank)
+{
+    return ((const weft_net *)state)->cards[rank].process;
+}
+
+static void hosts_add_earlier_failure(void *state)
+{
+    weft_blame_own_failure(weft_sentinel_node(((weft_net *)state)->sentinel));
+}
+
 static int hosts_host_of(void *state, int rank)
 {
     return ((const weft_net *)state)->map.host_of[rank];
@@ -123,6 +133,7 @@ static void hosts_count_network(void *state, uint64_t *messages, uint64_t *bytes
     .run = weft_hosts_run, .try_refuse = hosts_try_refuse, .post = hosts_post,                \
     .exchange = hosts_exchange, .check = hosts_check, .abort = hosts_abort,                   \
     .is_gone = hosts_is_gone, .has_destroyed = hosts_has_destroyed, .host_of = hosts_host_of, \
+    .process_of = hosts_process_of, .add_earlier_failure = hosts_add_earlier_failure,         \
     .count_network = hosts_count_network, .leave = weft_hosts_leave, .close = weft_hosts_close
 
 const weft_backend weft_backend_hosts = {.name = "hosts", FUNCTIONS};

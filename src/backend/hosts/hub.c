@@ -35,16 +35,21 @@ static void fail(hub *self, weft_status status)
         weft_error_keep(&self->verdict.error, status);
 }
 
-static bool is_absent(const void *context, int rank, weft_text *state)
+static bool is_absent(const void *context, int rank)
 {
-    weft_text_add(state, "never arrived");
     return ((const hub *)context)->guests.claims[rank] == 0;
+}
+
+static bool describe_absent(const void *context, int rank, weft_text *state)
+{
+    weft_text_add(state, WEFT_NEVER_ARRIVED);
+    return is_absent(context, rank);
 }
 
 static void give_up(hub *self, int rank, weft_status status, uint64_t timeout_ms)
 {
     fail(self, weft_blame_wait(weft_meeting_cast(self->meeting, rank), status, "start-up",
-                               timeout_ms, is_absent, self));
+                               timeout_ms, describe_absent, self));
 }
 
 static void lose(hub *self, int rank, const char *fate)
@@ -171,6 +176,7 @@ static weft_status watch_meeting(void *context)
         if (fate)
             lose(self, rank, fate);
     }
+    weft_node_publish_wait(roster->start_up, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent, self);
     return WEFT_OK;
 }
 
@@ -192,7 +198,8 @@ static weft_status preside(hub *self)
                                  .context = self,
                                  .fds = self->fds,
                                  .fd_count = self->places + 1,
-                                 .timeout_ms = weft_milliseconds_until(meeting->deadline)});
+                                 .timeout_ms = weft_milliseconds_until(meeting->deadline),
+                                 .may_block = roster->store != NULL});
     if (status != WEFT_OK)
         give_up(self, roster->rank, status, roster->timeout_ms);
     tell_guests(self);

@@ -12,6 +12,7 @@
 typedef struct weft_card {
     weft_whereabouts where;
     weft_endpoint endpoint; /* of its sentinel */
+    uint64_t process;       /* its weft_process_id */
     cpu_set_t cores;
 } weft_card;
 

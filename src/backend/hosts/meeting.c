@@ -61,7 +61,27 @@ static weft_status blame_hub(const weft_meeting *meeting, weft_status status, si
     return status;
 }
 
-static weft_status converse(weft_meeting *meeting, weft_tcp_wait *line, uint64_t number)
+/* A guest's wait for the hub. */
+typedef struct hub_wait {
+    const weft_meeting *meeting;
+    int hub;
+} hub_wait;
+
+static bool is_hub(const void *context, int rank)
+{
+    return rank == ((const hub_wait *)context)->hub;
+}
+
+static weft_status watch_hub(void *context)
+{
+    const hub_wait *self = context;
+
+    weft_node_publish_wait(self->meeting->roster.start_up, WEFT_IN_COLLECTIVE, (weft_hop){0},
+                           is_hub, self);
+    return WEFT_OK;
+}
+
+static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line, uint64_t number)
 {
     weft_visit visit;
     weft_welcome welcome;
@@ -86,11 +106,11 @@ static weft_status converse(weft_meeting *meeting, weft_tcp_wait *line, uint64_t
         return weft_fail(WEFT_ELSEWHERE, "something else answers there");
     WEFT_TRY(weft_error_raise(&meeting->roster.failure));
 
-    line->deadline = meeting->deadline;
-    status = receive_verdict(meeting, line, &visit, &verdict);
+    hub_wait wait = {meeting, (int)welcome.rank % meeting->roster.size};
+    status = receive_verdict(
+        meeting, &(weft_tcp_wait){line->fd, meeting->deadline, watch_hub, &wait}, &visit, &verdict);
     if (status != WEFT_OK)
-        return blame_hub(meeting, status,
-                         (silence){(int)welcome.rank % meeting->roster.size, WEFT_NO_ANSWER});
+        return blame_hub(meeting, status, (silence){wait.hub, WEFT_NO_ANSWER});
     return weft_error_raise(&verdict.error);
 }
 
@@ -99,7 +119,7 @@ static weft_status visit(weft_meeting *meeting, const weft_endpoint *hub, uint64
 {
     const weft_text name = weft_endpoint_text(hub);
     const uint64_t deadline = weft_after(weft_now(), WELCOME_MS);
-    weft_tcp_wait line = {weft_tcp_dial(hub), deadline};
+    const weft_tcp_wait line = {weft_tcp_dial(hub), deadline};
 
     if (line.fd < 0 && (errno == EMFILE || errno == ENFILE))
         return weft_fail_errno("cannot reach the other ranks");
@@ -183,10 +203,11 @@ static weft_status meet_by_store(weft_meeting *meeting)
 {
     const weft_roster *roster = &meeting->roster;
     search self = {meeting};
-    const weft_status status = weft_wait(&(weft_waiter){
-        .poll = poll_search,
-        .context = &self,
-        .timeout_ms = meeting->listener >= 0 ? roster->timeout_ms : WEFT_COURTESY_MS});
+    const weft_status status = weft_wait(
+        &(weft_waiter){.poll = poll_search,
+                       .context = &self,
+                       .timeout_ms = meeting->listener >= 0 ? roster->timeout_ms : WEFT_COURTESY_MS,
+                       .may_block = true});
 
     if (status != WEFT_ERR_TIMEOUT)
         return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
@@ -222,17 +243,18 @@ static weft_status meet_by_parent(weft_meeting *meeting)
         meeting->deadline = weft_after(weft_now(), WEFT_COURTESY_MS);
     /* The hub may still be in an earlier meeting of the same ranks. */
     while (status == WEFT_ELSEWHERE) {
+        const weft_tcp_wait how = {-1, meeting->deadline, watch_hub, &(hub_wait){meeting, hub}};
         weft_endpoint endpoint;
         status = weft_now() < meeting->deadline
-                     ? weft_sentinel_seek(meeting->parent, roster->parent_ranks[hub], number,
-                                          meeting->deadline, &endpoint)
+                     ? weft_sentinel_seek(meeting->parent, roster->parent_ranks[hub], number, how,
+                                          &endpoint)
                      : WEFT_ERR_TIMEOUT;
         if (status == WEFT_ERR_PEER_LOST)
             return weft_blame_loss(weft_meeting_cast(meeting, roster->rank), hub,
                                    weft_sentinel_fate(meeting->parent, roster->parent_ranks[hub]),
                                    "start-up");
         if (status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED)
-            return blame_hub(meeting, status, (silence){hub, "never arrived"});
+            return blame_hub(meeting, status, (silence){hub, WEFT_NEVER_ARRIVED});
         if (status == WEFT_OK)
             status = visit(meeting, &endpoint, number);
     }

@@ -50,7 +50,8 @@ typedef struct weft_verdict {
 
 static inline weft_cast weft_meeting_cast(const weft_meeting *meeting, int speaker)
 {
-    return (weft_cast){speaker, meeting->roster.size, meeting->roster.job_ranks};
+    return (weft_cast){speaker, meeting->roster.size, meeting->roster.job_ranks,
+                       meeting->roster.start_up};
 }
 
 /* Plays the hub with that number. A failure of `watch` ends the meeting for all. */

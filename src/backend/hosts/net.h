@@ -34,6 +34,7 @@ typedef struct weft_net {
     bool is_flat;         /* every host has one */
     bool is_crowded;
     const int *job_ranks;
+    int host_job_ranks[WEFT_MAX_RANKS]; /* those of this host's ranks */
     const weft_kernels *kernels;
     weft_interface interface;
     weft_card cards[WEFT_MAX_RANKS];
@@ -68,7 +69,7 @@ typedef struct weft_net {
 
 static inline weft_cast weft_net_cast(const weft_net *net)
 {
-    return (weft_cast){net->rank, net->size, net->job_ranks};
+    return (weft_cast){net->rank, net->size, net->job_ranks, weft_sentinel_node(net->sentinel)};
 }
 
 /* ---- porter.c */
@@ -124,6 +125,6 @@ void weft_net_exit(weft_net *net);
 weft_status weft_net_await(weft_net *net, const weft_parcel *parcels, size_t count);
 
 /* Fills in `net->whole`. */
-void weft_net_speak_for_host(weft_net *net);
+void weft_net_speak_for_host(weft_net *net, uint32_t id);
 
 #endif

@@ -28,6 +28,7 @@ static weft_status settle_in(site *self, const char *toward)
     const weft_net *parent = roster->parent;
     weft_card *card = &self->meeting.card;
 
+    card->process = weft_process_id();
     if (sched_getaffinity(0, sizeof card->cores, &card->cores) != 0)
         memset(&card->cores, 0xff, sizeof card->cores); /* more cores than the set holds */
     if (parent) {
@@ -110,7 +111,9 @@ static weft_net *make_net(const site *place)
                               .on_letter = on_letter,
                               .on_work = on_work,
                               .context = net};
-    weft_net_speak_for_host(net);
+    weft_net_speak_for_host(net, (uint32_t)place->meeting.id);
+    for (int index = 0; index < net->neighbours; index++)
+        net->host_job_ranks[index] = net->job_ranks[net->whole.ranks[index]];
     pthread_mutex_init(&net->lock, NULL);
     weft_process_lock();
     net->wake = weft_fd_adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
@@ -140,6 +143,9 @@ static weft_status start_sentinel(weft_net *net, weft_meeting *meeting)
         net->cards,
         meeting->listener,
         .address = "",
+        .job_ranks = net->job_ranks,
+        .owner = meeting->roster.owner,
+        .id = net->whole.id,
         .on_news = on_news,
         .context = net};
 
@@ -193,7 +199,8 @@ static weft_status open_host(weft_net *net, const weft_meeting *meeting)
                        .size = net->neighbours,
                        .key = weft_key_derive(meeting->roster.key,
                                               weft_hash(meeting->id, (uint64_t)net->host)),
-                       .job_ranks = net->whole.ranks,
+                       .job_ranks = net->host_job_ranks,
+                       .owner = meeting->roster.owner,
                        .timeout_ms = meeting->roster.timeout_ms,
                        .kernels = net->kernels,
                        .is_gone = is_neighbour_gone,

@@ -2,10 +2,12 @@
 
 #include "backend/blame.h"
 #include "backend/hosts/lines.h"
+#include "backend/ucx/wire.h"
 #include "base/process.h"
 #include "base/wait.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +17,8 @@ enum {
     MOST_HANG_UPS = 3,
     REDIAL_MS = 100, /* after the network has failed a line */
     FIRST_ANSWER_MS = 500,
+    SILENCE_MS = 500, /* after which a rank that leaves a question open is silent */
+    ANSWER_LIFE_MS = 1000,
 };
 
 #define VANISHED "died, exited or destroyed its group"
@@ -23,13 +27,21 @@ typedef enum note_kind {
     HELLO, /* opens a line; both carry the sender's address */
     WELCOME,
     QUESTION,
-    ANSWER,  /* with a weft_report */
+    ANSWER,  /* with an `answer` */
+    FAILURE, /* of another group of the sender's, with its text; without, the sender has gone on */
     GOODBYE, /* the sender has destroyed its group */
-    DEATH,   /* of the rank `value` */
+    DEATH,   /* of the rank `value`, with the text of its FAILURE if it had one */
     BREAK,   /* with the weft_error */
     SEEK,    /* the meeting `value`, on a line of its own */
     FOUND,   /* at the port `value` */
 } note_kind;
+
+typedef struct answer {
+    weft_report report;
+    weft_chain chain; /* as far as it is in use */
+} answer;
+
+_Static_assert(sizeof(answer) <= WEFT_WIRE_ADDRESS_BYTES, "a note holds it");
 
 typedef struct peer {
     atomic_bool is_met;
@@ -41,7 +53,12 @@ typedef struct peer {
     int hang_ups;
     uint64_t next_dial;
     uint64_t asked_at, reported_for; /* of the open question, or 0; and of the answered one */
+    uint64_t silent_since;           /* when a report was first wanted in vain, or 0 */
+    uint64_t answered_at;
     weft_report report;
+    void *chain; /* from the last answer */
+    size_t chain_bytes;
+    char *failure; /* or NULL */
 } peer;
 
 struct weft_sentinel {
@@ -49,6 +66,8 @@ struct weft_sentinel {
     atomic_bool broken;
     atomic_int first_dead;
     _Atomic uint64_t last_call, sequence;
+    weft_node node;
+    weft_chain_slot slot;
 
     weft_lines lines; /* its lock guards the rest, and writing to the peers */
     weft_error cause;
@@ -79,6 +98,47 @@ static void introduce(weft_sentinel *self, weft_line *line, note_kind kind)
     tell(self, line, kind, (uint64_t)rank, self->peers[rank].address, self->setup.address_bytes);
 }
 
+/* Tells `line`, or if that is NULL all lines, whether another group of this rank's has failed. */
+static void tell_failure(weft_sentinel *self, weft_line *line)
+{
+    weft_text failure;
+
+    weft_slot_read_failure(&self->slot, self->last_call, failure.chars);
+    if (!line)
+        tell_all(self, FAILURE, 0, failure.chars, strlen(failure.chars));
+    else if (failure.chars[0] != '\0')
+        tell(self, line, FAILURE, 0, failure.chars, strlen(failure.chars));
+}
+
+static void take_failure(peer *other, const char *text, size_t bytes)
+{
+    free(other->failure);
+    other->failure = bytes > 0 ? strndup(text, bytes) : NULL;
+}
+
+static void tell_answer(weft_sentinel *self, weft_line *line)
+{
+    answer own;
+
+    own.report = (weft_report){self->last_call, self->sequence};
+    weft_slot_read_chain(&self->slot, self->setup.job_ranks[self->setup.rank], own.report.last_call,
+                         &own.chain);
+    tell(self, line, ANSWER, 0, &own, offsetof(answer, chain) + weft_chain_bytes(&own.chain));
+}
+
+static void take_answer(peer *other, const char *payload, size_t bytes)
+{
+    memcpy(&other->report, payload, sizeof other->report);
+    other->reported_for = other->asked_at;
+    other->answered_at = weft_now();
+    other->asked_at = other->silent_since = 0;
+    free(other->chain);
+    other->chain = malloc(bytes - offsetof(answer, chain));
+    other->chain_bytes = other->chain ? bytes - offsetof(answer, chain) : 0;
+    if (other->chain)
+        memcpy(other->chain, payload + offsetof(answer, chain), other->chain_bytes);
+}
+
 static void set_fate(weft_sentinel *self, int rank, const char *fate)
 {
     peer *gone = &self->peers[rank];
@@ -94,8 +154,9 @@ static void learn_of_death(weft_sentinel *self, int rank)
 {
     set_fate(self, rank, WEFT_DIED);
     if (self->first_dead < 0 && rank != self->setup.rank) {
+        const char *failure = self->peers[rank].failure;
         self->first_dead = rank;
-        tell_all(self, DEATH, (uint64_t)rank, NULL, 0);
+        tell_all(self, DEATH, (uint64_t)rank, failure, failure ? strlen(failure) : 0);
     }
 }
 
@@ -146,12 +207,14 @@ static void meet(weft_sentinel *self, weft_line *line, const weft_note *note, co
     line->rank = (int)note->value;
     line->is_known = true;
     other->hang_ups = 0;
+    other->silent_since = 0;
     if (!other->line)
         other->line = line;
     if (note->kind == HELLO)
         introduce(self, line, WELCOME);
     if (self->broken)
         tell(self, line, BREAK, 0, &self->cause, sizeof self->cause);
+    tell_failure(self, line);
 
     void *copy = other->address || note->bytes == 0 ? NULL : malloc(note->bytes);
     if (copy)
@@ -183,16 +246,16 @@ static void on_note(void *context, weft_line *line, const weft_note *note, const
     } else if (!line->is_known) {
         return;
     } else if (note->kind == QUESTION) {
-        const weft_report report = {self->last_call, self->sequence};
-        tell(self, line, ANSWER, 0, &report, sizeof report);
-    } else if (note->kind == ANSWER && note->bytes == sizeof(weft_report)) {
-        peer *other = &self->peers[line->rank];
-        memcpy(&other->report, payload, sizeof other->report);
-        other->reported_for = other->asked_at;
-        other->asked_at = 0;
+        tell_answer(self, line);
+    } else if (note->kind == ANSWER && note->bytes > offsetof(answer, chain)) {
+        take_answer(&self->peers[line->rank], payload, note->bytes);
+    } else if (note->kind == FAILURE) {
+        take_failure(&self->peers[line->rank], payload, note->bytes);
     } else if (note->kind == GOODBYE) {
         set_fate(self, line->rank, WEFT_DESTROYED);
     } else if (note->kind == DEATH && names_a_rank) {
+        if (note->bytes > 0)
+            take_failure(&self->peers[note->value], payload, note->bytes);
         learn_of_death(self, (int)note->value);
     } else if (note->kind == BREAK && note->bytes == sizeof(weft_error)) {
         weft_error cause;
@@ -302,9 +365,13 @@ bool weft_sentinel_is_broken(const weft_sentinel *sentinel)
     return atomic_load_explicit(&sentinel->broken, memory_order_acquire);
 }
 
-weft_status weft_sentinel_check(const weft_sentinel *sentinel)
+weft_status weft_sentinel_check(weft_sentinel *sentinel)
 {
-    return weft_sentinel_is_broken(sentinel) ? weft_error_raise(&sentinel->cause) : WEFT_OK;
+    if (!weft_sentinel_is_broken(sentinel))
+        return WEFT_OK;
+    /* Not when the cause comes: that holds the lines' lock, and this takes other groups' lines'. */
+    weft_node_publish_failure(&sentinel->node, sentinel->cause.message);
+    return weft_error_raise(&sentinel->cause);
 }
 
 weft_status weft_sentinel_break(weft_sentinel *sentinel, weft_status status)
@@ -319,12 +386,25 @@ weft_status weft_sentinel_break(weft_sentinel *sentinel, weft_status status)
     return weft_sentinel_check(sentinel);
 }
 
+static void announce_failure(void *state)
+{
+    weft_sentinel *self = state;
+
+    pthread_mutex_lock(&self->lines.lock);
+    tell_failure(self, NULL);
+    pthread_mutex_unlock(&self->lines.lock);
+}
+
 void weft_sentinel_note_call(weft_sentinel *sentinel, weft_call_kind kind, uint64_t sequence)
 {
+    const uint64_t previous = atomic_load_explicit(&sentinel->last_call, memory_order_relaxed);
+
     atomic_store_explicit(&sentinel->last_call, weft_last_call(kind, sequence),
                           memory_order_relaxed);
     if (sequence != 0)
         atomic_store_explicit(&sentinel->sequence, sequence, memory_order_relaxed);
+    if (previous & WEFT_FAILED_SINCE)
+        announce_failure(sentinel);
 }
 
 bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, weft_report *report)
@@ -336,6 +416,8 @@ bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, wef
     weft_line *line = other->line;
     const bool fresh = is_self || other->reported_for >= since;
     *report = is_self ? (weft_report){sentinel->last_call, sentinel->sequence} : other->report;
+    if (!fresh && other->silent_since == 0)
+        other->silent_since = weft_now();
     /* One question at a time, so that a stopped rank's line never fills. */
     if (!fresh && other->asked_at == 0 && line && line->is_known) {
         other->asked_at = weft_now();
@@ -343,6 +425,33 @@ bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, wef
     }
     pthread_mutex_unlock(&sentinel->lines.lock);
     return fresh;
+}
+
+/* Gives the last answer, and asks for the next. */
+static void inspect(void *state, int rank, weft_chain *chain)
+{
+    weft_sentinel *self = state;
+    const peer *other = &self->peers[rank];
+    const int job_rank = self->setup.job_ranks[rank];
+    const uint64_t now = weft_now();
+
+    weft_sentinel_report(self, rank, now, &(weft_report){0});
+    pthread_mutex_lock(&self->lines.lock);
+    if (other->fate) {
+        weft_chain_start(chain, job_rank, WEFT_END_GONE);
+        snprintf(chain->failure, sizeof chain->failure, "%s", other->failure ? other->failure : "");
+    } else if (other->silent_since != 0 && now >= weft_after(other->silent_since, SILENCE_MS)) {
+        weft_chain_start(chain, job_rank, WEFT_END_SILENT);
+    } else if (now >= weft_after(other->answered_at, ANSWER_LIFE_MS) ||
+               !weft_chain_parse(chain, other->chain, other->chain_bytes)) {
+        weft_chain_start(chain, job_rank, WEFT_END_UNKNOWN);
+    }
+    pthread_mutex_unlock(&self->lines.lock);
+}
+
+weft_node *weft_sentinel_node(weft_sentinel *sentinel)
+{
+    return &sentinel->node;
 }
 
 /* ---- The way to a subgroup's meeting */
@@ -371,7 +480,7 @@ void weft_sentinel_remove(weft_sentinel *sentinel, weft_signpost *sign)
 typedef struct search {
     weft_sentinel *sentinel;
     int rank;
-    uint64_t deadline;
+    weft_tcp_wait how;
     weft_note question, answer;
     weft_error outcome;
 } search;
@@ -379,10 +488,10 @@ typedef struct search {
 static weft_poll poll_search(void *context)
 {
     search *self = context;
-    const weft_tcp_wait line = {weft_tcp_dial(&self->sentinel->setup.cards[self->rank].endpoint),
-                                self->deadline};
+    weft_tcp_wait line = self->how;
     weft_status status = WEFT_ERR_PEER_LOST;
 
+    line.fd = weft_tcp_dial(&self->sentinel->setup.cards[self->rank].endpoint);
     if (line.fd >= 0)
         status = weft_tcp_send(&line, &self->question, sizeof self->question);
     else if (errno == EMFILE || errno == ENFILE)
@@ -397,13 +506,14 @@ static weft_poll poll_search(void *context)
 }
 
 weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeting,
-                               uint64_t deadline, weft_endpoint *endpoint)
+                               weft_tcp_wait how, weft_endpoint *endpoint)
 {
     const uint64_t *token = sentinel->setup.token;
-    search self = {sentinel, rank, deadline, {{token[0], token[1]}, SEEK, 0, meeting}};
+    search self = {sentinel, rank, how, {{token[0], token[1]}, SEEK, 0, meeting}};
 
-    WEFT_TRY(weft_wait(&(weft_waiter){
-        .poll = poll_search, .context = &self, .timeout_ms = weft_milliseconds_until(deadline)}));
+    WEFT_TRY(weft_wait(&(weft_waiter){.poll = poll_search,
+                                      .context = &self,
+                                      .timeout_ms = weft_milliseconds_until(how.deadline)}));
     *endpoint = weft_endpoint_at(sentinel->setup.cards[rank].endpoint, (int)self.answer.value);
     return weft_error_raise(&self.outcome);
 }
@@ -412,8 +522,11 @@ weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeti
 
 static void discard(weft_sentinel *self)
 {
-    for (int rank = 0; rank < self->setup.size; rank++)
+    for (int rank = 0; rank < self->setup.size; rank++) {
         free(self->peers[rank].address);
+        free(self->peers[rank].chain);
+        free(self->peers[rank].failure);
+    }
     free(self);
 }
 
@@ -444,6 +557,16 @@ weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel 
         discard(self);
         return status;
     }
+    weft_node_add(&self->node, &(weft_node_setup){.owner = setup->owner,
+                                                  .group = setup->id,
+                                                  .rank = setup->rank,
+                                                  .size = setup->size,
+                                                  .job_ranks = setup->job_ranks,
+                                                  .slot = &self->slot,
+                                                  .last_call = &self->last_call,
+                                                  .inspect = inspect,
+                                                  .on_failure = announce_failure,
+                                                  .state = self});
     for (int distance = 1; distance < setup->size; distance *= 2)
         follow(self, (setup->rank + distance) % setup->size);
     *sentinel = self;
@@ -452,6 +575,7 @@ weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel 
 
 void weft_sentinel_stop(weft_sentinel *sentinel)
 {
+    weft_node_remove(&sentinel->node);
     weft_lines_stop(&sentinel->lines);
     tell_all(sentinel, GOODBYE, 0, NULL, 0);
     weft_lines_close(&sentinel->lines);

@@ -9,8 +9,8 @@
 #ifndef WEFT_HOSTS_SENTINEL_H
 #define WEFT_HOSTS_SENTINEL_H
 
-#include "backend/call.h"
 #include "backend/hosts/map.h"
+#include "backend/wait_graph.h"
 
 #define WEFT_NO_ANSWER "no answer: stopped or cut off"
 
@@ -23,6 +23,10 @@ typedef struct weft_sentinel_setup {
     int listener;        /* which it takes over, even if it fails to start */
     const void *address; /* this rank's on the wire; it is copied */
     size_t address_bytes;
+    /* As in weft_node_setup. */
+    const int *job_ranks;
+    const _Atomic uint64_t *owner;
+    uint32_t id;
     /* Called when an address has come, or with the cause when the group has broken. It may not
      * call the sentinel. */
     void (*on_news)(void *context, const weft_error *cause);
@@ -33,6 +37,9 @@ weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel 
 
 /* Tells the others that this rank has destroyed its group. */
 void weft_sentinel_stop(weft_sentinel *sentinel);
+
+/* The group's node in the wait-for graph, through which other ranks' chains come and go. */
+weft_node *weft_sentinel_node(weft_sentinel *sentinel);
 
 /* Takes in, on this thread, the news that has arrived. */
 void weft_sentinel_catch_up(weft_sentinel *sentinel);
@@ -52,7 +59,7 @@ int weft_sentinel_first_dead(const weft_sentinel *sentinel);
 bool weft_sentinel_is_broken(const weft_sentinel *sentinel);
 
 /* Fails with the first cause that this rank knows of, if the group is broken. */
-weft_status weft_sentinel_check(const weft_sentinel *sentinel);
+weft_status weft_sentinel_check(weft_sentinel *sentinel);
 
 /* Breaks the group with this thread's last error, unless it is broken. Returns the first cause. */
 weft_status weft_sentinel_break(weft_sentinel *sentinel, weft_status status);
@@ -79,8 +86,9 @@ typedef struct weft_signpost {
 void weft_sentinel_post(weft_sentinel *sentinel, weft_signpost *sign);
 void weft_sentinel_remove(weft_sentinel *sentinel, weft_signpost *sign);
 
-/* Waits until `rank` has posted the way to `meeting`. WEFT_ERR_PEER_LOST: it has a fate. */
+/* Waits until `rank` has posted the way to `meeting`, as `how` says but on a connection of its own.
+ * WEFT_ERR_PEER_LOST: the rank has a fate. */
 weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeting,
-                               uint64_t deadline, weft_endpoint *endpoint);
+                               weft_tcp_wait how, weft_endpoint *endpoint);
 
 #endif

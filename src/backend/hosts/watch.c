@@ -172,6 +172,7 @@ void weft_net_watch_batches(weft_net *net)
         lose(net, rank, fate.chars, during.chars);
         return;
     }
+    weft_batches_publish_wait(net->office.batches, weft_sentinel_node(net->sentinel));
     const weft_batch *late =
         weft_batches_find_late(net->office.batches, atomic_exchange(&net->has_called, false));
     if (late)
@@ -212,6 +213,16 @@ static bool died_too_soon(weft_net *net, int dead, int peer)
            report.sequence < net->turn.call->sequence;
 }
 
+static bool is_expected(const void *context, int rank)
+{
+    const expectation *self = context;
+
+    for (const weft_parcel *parcel = self->next; parcel < self->end; parcel++)
+        if (parcel->peer == rank && !is_in(parcel))
+            return true;
+    return false;
+}
+
 static void watch_parcels(void *context)
 {
     const expectation *self = context;
@@ -232,9 +243,11 @@ static void watch_parcels(void *context)
             lose(net, dead, WEFT_DIED, during.chars);
         }
     }
+    weft_node_publish_wait(weft_sentinel_node(net->sentinel), WEFT_IN_COLLECTIVE,
+                           weft_hop_of(net->turn.call), is_expected, self);
 }
 
-weft_status weft_net_await(weft_net *net, const weft_parcel *parcels, size_t count)
+static weft_status await_parcels(weft_net *net, const weft_parcel *parcels, size_t count)
 {
     const weft_call *call = net->turn.call;
     expectation self = {net, parcels, parcels + count};
@@ -251,6 +264,14 @@ weft_status weft_net_await(weft_net *net, const weft_parcel *parcels, size_t cou
         asked.awaited[self.next->peer] |= !is_in(self.next);
     pthread_mutex_unlock(&net->lock);
     return give_up(&asked, status, during.chars, call->timeout_ms);
+}
+
+weft_status weft_net_await(weft_net *net, const weft_parcel *parcels, size_t count)
+{
+    const weft_status status = await_parcels(net, parcels, count);
+
+    weft_node_end_wait(weft_sentinel_node(net->sentinel), WEFT_IN_COLLECTIVE);
+    return status;
 }
 
 /* ---- The host's group, whose calls are steps of this one's */
@@ -278,8 +299,13 @@ static weft_status give_up_for_host(void *state, weft_status status, const char 
     return give_up(&self, status, own_call ? call.chars : during, timeout_ms);
 }
 
-void weft_net_speak_for_host(weft_net *net)
+void weft_net_speak_for_host(weft_net *net, uint32_t id)
 {
-    net->whole = (weft_whole){net, weft_map_ranks(&net->map, net->host), name_for_host,
-                              lose_for_host, give_up_for_host};
+    net->whole = (weft_whole){net,
+                              weft_map_ranks(&net->map, net->host),
+                              id,
+                              &net->running,
+                              name_for_host,
+                              lose_for_host,
+                              give_up_for_host};
 }

@@ -28,6 +28,17 @@ static weft_poll poll_round(void *context)
     return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
+/* A part's call is a step of its whole's. */
+static weft_hop hop_of(const weft_board *board)
+{
+    const weft_whole *whole = board->peers->whole;
+    const uint64_t running = whole ? atomic_load(whole->running) : 0;
+    weft_hop hop = weft_hop_of(board->call);
+
+    hop.kind = running != 0 ? running & 0xff : hop.kind;
+    return hop;
+}
+
 /* The flag is read after the death is seen, so a rank may exit right after its last call. */
 static weft_status watch_round(void *context)
 {
@@ -40,6 +51,8 @@ static weft_status watch_round(void *context)
             return weft_peers_lose(board->peers, rank, call.chars);
         }
     }
+    weft_node_publish_wait(board->peers->node, WEFT_IN_COLLECTIVE, hop_of(board), is_missing,
+                           board);
     return WEFT_OK;
 }
 
@@ -52,21 +65,23 @@ static weft_status abandon_round(weft_board *board, weft_status status)
                                   is_missing, board);
     const weft_text self = weft_peers_name(board->peers, board->rank);
     /* The wait was stopped. Unless the group is broken already, this rank is leaving it. */
-    return weft_peers_break(
-        board->peers,
-        weft_fail(WEFT_ERR_PEER_LOST, "%s destroyed its group during %s", self.chars, call.chars));
+    weft_describe("%s destroyed its group during %s", self.chars, call.chars);
+    weft_blame_own_failure(board->peers->node);
+    return weft_peers_break(board->peers, WEFT_ERR_PEER_LOST);
 }
 
 WEFT_SLOW_PATH static weft_status await_stragglers(weft_board *board)
 {
-    const weft_status status = weft_wait(&(weft_waiter){.poll = poll_round,
-                                                        .watch = watch_round,
-                                                        .context = board,
-                                                        .bell = &board->peers->commons->bell,
-                                                        .timeout_ms = board->call->timeout_ms,
-                                                        .for_peer = true});
-    return status == WEFT_OK && weft_board_is_settled(board) ? WEFT_OK
-                                                             : abandon_round(board, status);
+    weft_status status = weft_wait(&(weft_waiter){.poll = poll_round,
+                                                  .watch = watch_round,
+                                                  .context = board,
+                                                  .bell = &board->peers->commons->bell,
+                                                  .timeout_ms = board->call->timeout_ms,
+                                                  .for_peer = true});
+    if (status != WEFT_OK || !weft_board_is_settled(board))
+        status = abandon_round(board, status);
+    weft_node_end_wait(board->peers->node, WEFT_IN_COLLECTIVE);
+    return status;
 }
 
 static weft_status await_round(weft_board *board)

@@ -93,6 +93,9 @@ static weft_status watch(void *context)
 
     pthread_mutex_lock(&courier->lock);
     watch_peers(courier);
+    /* A part's transfers serve its whole's, whose waits are the ones to publish. */
+    if (!courier->peers->whole)
+        weft_batches_publish_wait(courier->box.batches, courier->peers->node);
     watch_deadlines(courier);
     advance(courier);
     pthread_mutex_unlock(&courier->lock);

@@ -145,7 +145,8 @@ weft_status weft_host_meeting(const weft_roster *roster, weft_peers *peers, bool
                                       .context = &self,
                                       .fds = self.fds,
                                       .fd_count = 1 + MAX_VISITORS,
-                                      .timeout_ms = roster->timeout_ms});
+                                      .timeout_ms = roster->timeout_ms,
+                                      .may_block = roster->store != NULL});
     status =
         status == WEFT_OK ? weft_peers_check(peers) : weft_meeting_give_up(roster, peers, status);
 

@@ -15,18 +15,20 @@ typedef struct guest {
     weft_error outcome;
 } guest;
 
+static bool is_absent(const void *peers, int rank)
+{
+    return atomic_load(&((const weft_peers *)peers)->commons->members[rank].presence) ==
+           WEFT_ABSENT;
+}
+
 weft_status weft_meeting_watch(weft_peers *peers)
 {
     for (int rank = 0; rank < peers->size; rank++)
         if (weft_peers_is_gone(peers, rank) && !atomic_load(&peers->commons->open))
             return weft_peers_lose(peers, rank, "start-up");
+    if (peers->node)
+        weft_node_publish_wait(peers->node, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent, peers);
     return WEFT_OK;
-}
-
-static bool is_absent(const void *peers, int rank)
-{
-    return atomic_load(&((const weft_peers *)peers)->commons->members[rank].presence) ==
-           WEFT_ABSENT;
 }
 
 weft_status weft_meeting_give_up(const weft_roster *roster, weft_peers *peers, weft_status status)

@@ -1,5 +1,6 @@
 #include "backend/shm/peers.h"
 
+#include "base/inlining.h"
 #include "base/process.h"
 
 #include <string.h>
@@ -12,6 +13,7 @@ void weft_peers_enter(weft_peers *peers, weft_segment *segment)
     peers->commons = segment->commons;
     if (sched_getaffinity(0, sizeof self->cores, &self->cores) != 0)
         memset(&self->cores, 0xff, sizeof self->cores); /* more cores than the set holds */
+    self->process = weft_process_id();
     atomic_store(&self->presence, WEFT_PRESENT);
 }
 
@@ -25,10 +27,52 @@ void weft_peers_depart(weft_peers *peers)
     peers->commons = NULL;
 }
 
+static void inspect(void *state, int rank, weft_chain *chain)
+{
+    const weft_peers *peers = state;
+    const weft_chain_slot *slot = &peers->segment->chains[rank];
+    const bool is_gone = weft_peers_is_gone(peers, rank);
+    const uint64_t last_call = atomic_load(&peers->commons->members[rank].last_call);
+
+    if (is_gone) {
+        weft_chain_start(chain, peers->job_ranks[rank], WEFT_END_GONE);
+        weft_slot_read_failure(slot, last_call, chain->failure);
+    } else if (weft_segment_is_stopped(peers->segment, rank)) {
+        weft_chain_start(chain, peers->job_ranks[rank], WEFT_END_STOPPED);
+    } else {
+        weft_slot_read_chain(slot, peers->job_ranks[rank], last_call, chain);
+    }
+}
+
+void weft_peers_add_node(weft_peers *peers, weft_node *node, const weft_roster *roster)
+{
+    const uint32_t id = (uint32_t)weft_hash(roster->key.address[0], peers->segment->inode);
+
+    weft_node_add(node,
+                  &(weft_node_setup){.owner = roster->owner,
+                                     .group = peers->whole ? peers->whole->id : id,
+                                     .rank = peers->rank,
+                                     .size = peers->size,
+                                     .job_ranks = peers->job_ranks,
+                                     .slot = &peers->segment->chains[peers->rank],
+                                     .last_call = &peers->commons->members[peers->rank].last_call,
+                                     .inspect = inspect,
+                                     .state = peers});
+    peers->node = node;
+}
+
+/* A failure of start-up is published by the group, and one of a whole by its sentinel. */
+WEFT_SLOW_PATH static weft_status raise_cause(const weft_peers *peers, const weft_error *cause)
+{
+    if (!peers->whole && peers->node->setup.slot)
+        weft_node_publish_failure(peers->node, cause->message);
+    return weft_error_raise(cause);
+}
+
 weft_status weft_peers_check(const weft_peers *peers)
 {
     const int breaker = atomic_load(&peers->commons->breaker);
-    return breaker == 0 ? WEFT_OK : weft_error_raise(&peers->commons->members[breaker - 1].cause);
+    return breaker == 0 ? WEFT_OK : raise_cause(peers, &peers->commons->members[breaker - 1].cause);
 }
 
 weft_status weft_peers_break(weft_peers *peers, weft_status status)
@@ -93,7 +137,7 @@ static bool describe_late(const void *context, int rank, weft_text *state)
     const weft_member *member = &self->peers->commons->members[rank];
 
     if (atomic_load(&member->presence) == WEFT_ABSENT)
-        weft_text_add(state, "never arrived");
+        weft_text_add(state, WEFT_NEVER_ARRIVED);
     else
         weft_describe_last_call(atomic_load(&member->last_call), state);
     return self->is_late(self->context, rank);

@@ -10,6 +10,7 @@ typedef struct weft_peers {
     int rank, size;
     const int *job_ranks;
     const weft_whole *whole; /* or NULL */
+    weft_node *node;         /* in the wait-for graph; until it has its own, the roster's */
     weft_segment *segment;
     weft_commons *commons;
     atomic_bool leaving;
@@ -21,9 +22,12 @@ typedef struct weft_peers {
 void weft_peers_enter(weft_peers *peers, weft_segment *segment);
 void weft_peers_depart(weft_peers *peers);
 
+/* Once start-up is over: adds `node` to the wait-for graph, as this rank's from now on. */
+void weft_peers_add_node(weft_peers *peers, weft_node *node, const weft_roster *roster);
+
 static inline weft_cast weft_peers_cast(const weft_peers *peers)
 {
-    return (weft_cast){peers->rank, peers->size, peers->job_ranks};
+    return (weft_cast){peers->rank, peers->size, peers->job_ranks, peers->node};
 }
 
 static inline bool weft_peers_broken(const weft_peers *peers)

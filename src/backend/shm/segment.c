@@ -6,7 +6,9 @@
 #include "base/process.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -38,13 +40,15 @@ static void lay_out(weft_segment *segment, int size, char *base)
     const size_t lanes = slots + 2 * ranks * (sizeof(weft_slot) + WEFT_SLOT_ROOM);
     const size_t queues =
         weft_round_up(lanes + ranks * ranks * segment->lane_bytes, _Alignof(weft_queue));
-    const size_t end = queues + ranks * ranks * weft_queue_bytes(segment->ring_bytes);
+    const size_t chains = queues + ranks * ranks * weft_queue_bytes(segment->ring_bytes);
+    const size_t end = chains + ranks * sizeof(weft_chain_slot);
     segment->bytes = weft_round_up(end, (size_t)getpagesize());
     if (base) {
         segment->commons = (weft_commons *)base;
         segment->slots = base + slots;
         segment->lanes = base + lanes;
         segment->queues = base + queues;
+        segment->chains = (weft_chain_slot *)(base + chains);
     }
 }
 
@@ -178,4 +182,22 @@ bool weft_segment_is_held(weft_segment *segment, int rank)
     const bool in_this_process = segment->fds[rank] >= 0;
     weft_process_unlock();
     return in_this_process || fcntl(segment->fd, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+bool weft_segment_is_stopped(const weft_segment *segment, int rank)
+{
+    struct flock lock = lock_of(rank);
+    char path[32], line[64] = "";
+
+    /* A holder in a PID namespace that this process cannot see has no number. */
+    if (fcntl(segment->fd, F_GETLK, &lock) != 0 || lock.l_type == F_UNLCK || lock.l_pid <= 0)
+        return false;
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)lock.l_pid);
+    const int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    /* "pid (name) state ...", where the name may hold anything. */
+    const char *name_end = read(fd, line, sizeof line - 1) > 0 ? strrchr(line, ')') : NULL;
+    close(fd);
+    return name_end && strncmp(name_end, ") T", 3) == 0;
 }

@@ -3,6 +3,7 @@
 #define WEFT_SHM_SEGMENT_H
 
 #include "backend/header.h"
+#include "backend/wait_chain.h"
 #include "base/error.h"
 #include "base/wait.h"
 
@@ -23,6 +24,7 @@ typedef struct weft_member {
     weft_bell doorbell;                        /* rung when one of its queues changes */
     _Atomic uint64_t senders[WEFT_RANK_WORDS]; /* the ranks that have used their queue to it */
     WEFT_APART _Atomic uint64_t last_call;     /* sequence << 8 | kind */
+    uint64_t process;                          /* its weft_process_id */
     cpu_set_t cores;
     weft_error cause; /* written once, before it tries to become `breaker` */
 } weft_member;
@@ -84,6 +86,7 @@ typedef struct weft_segment {
     size_t bytes;      /* of the mapping; weft_alloc's memory lies beyond */
     weft_commons *commons;
     char *slots, *lanes, *queues;
+    weft_chain_slot *chains; /* by rank */
     int fd;
     uint64_t inode;
 
@@ -102,6 +105,9 @@ void weft_segment_release(weft_segment *segment);
 
 /* Whether the process of a rank that has attached is still there. It makes a system call. */
 bool weft_segment_is_held(weft_segment *segment, int rank);
+
+/* Whether that process is stopped by a signal, as far as this one can see it in /proc. */
+bool weft_segment_is_stopped(const weft_segment *segment, int rank);
 
 /* Fails if the file may not grow to `bytes`, where growing it would raise SIGXFSZ. */
 weft_status weft_segment_check_size(size_t bytes);

@@ -13,6 +13,7 @@ typedef struct shm {
     weft_peers peers;
     weft_courier courier;
     weft_board board;
+    weft_node node;
 } shm;
 
 static void notice_crowding(const weft_peers *peers)
@@ -33,13 +34,16 @@ weft_status weft_shm_open(const weft_roster *roster, weft_membership *membership
         weft_roster failed = *roster;
         if (failed.failure.status == WEFT_OK)
             weft_error_keep(&failed.failure, WEFT_ERR_RESOURCE);
-        return weft_meet(&failed, &(weft_peers){.rank = roster->rank, .size = roster->size});
+        return weft_meet(
+            &failed,
+            &(weft_peers){.rank = roster->rank, .size = roster->size, .node = roster->start_up});
     }
 
     self->peers = (weft_peers){.rank = roster->rank,
                                .size = roster->size,
                                .job_ranks = roster->job_ranks,
-                               .whole = roster->whole};
+                               .whole = roster->whole,
+                               .node = roster->start_up};
     weft_status status = weft_meet(roster, &self->peers);
     if (status == WEFT_OK)
         status = weft_courier_open(&self->courier, &self->peers);
@@ -48,6 +52,7 @@ weft_status weft_shm_open(const weft_roster *roster, weft_membership *membership
         free(self);
         return status;
     }
+    weft_peers_add_node(&self->peers, &self->node, roster);
     weft_board_open(&self->board, &self->peers, roster->kernels);
     notice_crowding(&self->peers);
     *membership = (weft_membership){&weft_backend_shm, self, self->peers.segment->inode};
@@ -110,6 +115,16 @@ static bool shm_is_gone(void *state, int rank)
     return weft_peers_is_gone(&((shm *)state)->peers, rank);
 }
 
+static uint64_t shm_process_of(void *state, int rank)
+{
+    return ((shm *)state)->peers.commons->members[rank].process;
+}
+
+static void shm_add_earlier_failure(void *state)
+{
+    weft_blame_own_failure(&((shm *)state)->node);
+}
+
 static void shm_leave(void *state)
 {
     shm *self = state;
@@ -125,6 +140,7 @@ static void shm_close(void *state)
 
     weft_alloc_disown(&self->board);
     weft_courier_close(&self->courier);
+    weft_node_remove(&self->node);
     weft_peers_depart(&self->peers);
     free(self);
 }
@@ -140,6 +156,8 @@ const weft_backend weft_backend_shm = {
     .abort = shm_abort,
     .is_gone = shm_is_gone,
     .has_destroyed = shm_has_destroyed,
+    .process_of = shm_process_of,
+    .add_earlier_failure = shm_add_earlier_failure,
     .leave = shm_leave,
     .close = shm_close,
 };

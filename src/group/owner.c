@@ -1,0 +1,139 @@
+#include "group/owner.h"
+
+#include "base/process.h"
+
+#include <stdlib.h>
+
+typedef struct member {
+    int job_rank;
+    uint64_t process; /* 0: not yet known */
+} member;
+
+struct weft_root {
+    weft_root *next;
+    unsigned generation;
+    uint64_t owner;
+    int job_rank, size;
+    bool is_part;
+    bool has_thread_ranks; /* another member is in this process */
+    pthread_t creator;
+    member members[]; /* by rising job rank */
+};
+
+static weft_root *roots; /* the newest first, under the process lock */
+static _Atomic uint64_t last_owner;
+
+static int by_job_rank(const void *a, const void *b)
+{
+    return ((const member *)a)->job_rank - ((const member *)b)->job_rank;
+}
+
+static weft_root *describe(const weft_roster *roster, bool is_part,
+                           const weft_membership *membership)
+{
+    weft_root *root = malloc(sizeof *root + (size_t)roster->size * sizeof(member));
+
+    if (!root)
+        return NULL;
+    *root = (weft_root){.generation = weft_process_generation(),
+                        .job_rank = roster->job_ranks[roster->rank],
+                        .size = roster->size,
+                        .is_part = is_part,
+                        .creator = pthread_self()};
+    for (int rank = 0; rank < roster->size; rank++) {
+        const uint64_t process =
+            membership ? membership->backend->process_of(membership->state, rank) : 0;
+        root->members[rank] = (member){roster->job_ranks[rank], process};
+        root->has_thread_ranks |= rank != roster->rank && process == weft_process_id();
+    }
+    qsort(root->members, (size_t)root->size, sizeof(member), by_job_rank);
+    return root;
+}
+
+/* How many members the two have in common, or 0 if they cannot be of one rank of one job. */
+static int count_shared(const weft_root *new, const weft_root *old)
+{
+    int shared = 0;
+
+    if (new->generation != old->generation || new->job_rank != old->job_rank ||
+        ((new->has_thread_ranks || old->has_thread_ranks) &&
+         !pthread_equal(new->creator, old->creator)))
+        return 0;
+    for (const member *each = new->members; each < new->members + new->size; each++) {
+        const member *same =
+            bsearch(each, old->members, (size_t)old->size, sizeof *each, by_job_rank);
+        if (same && each->process != 0 && each->process != same->process)
+            return 0;
+        shared += same != NULL;
+    }
+    /* A whole job contains all its parts. */
+    return (new->is_part || shared == old->size) && (old->is_part || shared == new->size) ? shared
+                                                                                          : 0;
+}
+
+static bool fits_all_roots_of(const weft_root *root, uint64_t owner)
+{
+    for (const weft_root *old = roots; old; old = old->next)
+        if (old->owner == owner && count_shared(root, old) == 0)
+            return false;
+    return true;
+}
+
+/* With the process lock: the owner of the root that has most in common with `root`, or a new one.
+ */
+static uint64_t match(const weft_root *root)
+{
+    uint64_t owner = 0;
+    int most = 1;
+
+    for (const weft_root *old = roots; root && old; old = old->next) {
+        const int shared = count_shared(root, old);
+        if (shared >= most && fits_all_roots_of(root, old->owner)) {
+            most = shared;
+            owner = old->owner;
+        }
+    }
+    return owner != 0 ? owner : ++last_owner;
+}
+
+uint64_t weft_owner_guess(const weft_roster *roster, bool is_part)
+{
+    /* A whole job is as likely a new one, and then its ranks' numbers mean other processes. */
+    weft_root *root = is_part ? describe(roster, is_part, NULL) : NULL;
+
+    weft_process_lock();
+    const uint64_t owner = match(root);
+    weft_process_unlock();
+    free(root);
+    return owner;
+}
+
+uint64_t weft_owner_find(const weft_roster *roster, bool is_part, const weft_membership *membership,
+                         weft_root **root)
+{
+    weft_root *self = *root = describe(roster, is_part, membership);
+
+    weft_process_lock();
+    const uint64_t owner = match(self);
+    if (self) {
+        self->owner = owner;
+        self->next = roots;
+        roots = self;
+    }
+    weft_process_unlock();
+    return owner;
+}
+
+void weft_root_remove(weft_root *root)
+{
+    weft_root **link = &roots;
+
+    if (!root)
+        return;
+    weft_process_lock();
+    while (*link != root)
+        link = &(*link)->next;
+    *link = root->next;
+    weft_process_unlock();
+    free(root);
+}
