@@ -2,11 +2,25 @@
 
 #include <math.h>
 #include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+static bool is_stopped(pid_t pid)
+{
+    char path[32], line[256];
+
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)pid);
+    FILE *file = fopen(path, "r");
+    CHECK(file && fgets(line, sizeof line, file));
+    fclose(file);
+    return strstr(line, ") T ") != NULL;
+}
 
 void test_stop(const weft_test *t, int rank)
 {
     CHECK_EQ(kill(t->common->pids[rank], SIGSTOP), 0);
-    test_await_stop(t, rank);
+    while (!is_stopped(t->common->pids[rank]))
+        test_sleep(0.001);
 }
 
 void test_continue(const weft_test *t, int rank)
