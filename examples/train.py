@@ -235,8 +235,7 @@ def train_across_ranks(model: Any, batches: list[Batch], arguments: argparse.Nam
             loss = model(**cp.prepare_batch(batch.ids)).loss
         scaler.scale(loss).backward()
         cp.reduce_gradients(model)
-        dist.all_reduce(loss := loss.detach())
-        return float(loss)
+        return float(cp.sum(loss.detach()))
 
     if arguments.memory_budget is not None:
         unscaled = torch.GradScaler("cpu", enabled=False)

@@ -10,7 +10,7 @@ from weft.torch._tensors import FLOAT_TYPES
 
 
 def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Shape:
-    tokens = plan.tokens[plan.group.rank]
+    tokens = plan.own_tokens
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.device != q.device:
             raise ValueError(
@@ -50,22 +50,31 @@ def _among_own_tokens(plan: Plan, window: int, device: torch.device) -> Tensor:
     return torch.logical_and(first <= positions, positions < end)
 
 
-def _as_a_model_builds_it(plan: Plan, window: int, device: torch.device) -> Tensor:
-    """From its configuration, taking the shard for the whole sequence."""
-    tokens = plan.tokens[plan.group.rank]
-    window = plan.window if window == PLANS_WINDOW else window
+def band(tokens: int, causal: bool, window: int, device: torch.device) -> Tensor:
+    """Which keys each query sees, in a sequence of one document."""
     reach = tokens if window == NO_WINDOW else min(window, tokens)
     everything = torch.ones(tokens, tokens, dtype=torch.bool, device=device)
-    return everything.tril(0 if plan.causal else reach - 1).triu(1 - reach)
+    return everything.tril(0 if causal else reach - 1).triu(1 - reach)
+
+
+def _as_a_model_builds_it(plan: Plan, window: int, device: torch.device) -> Tensor:
+    """From its configuration, taking the shard for the whole sequence."""
+    window = plan.window if window == PLANS_WINDOW else window
+    return band(plan.own_tokens, plan.causal, window, device)
+
+
+def seen_by(mask: Tensor) -> Tensor | None:
+    """A mask as booleans, or None if it is a bias."""
+    if not mask.is_floating_point():
+        return mask
+    seen = mask == 0
+    return seen if (seen | (mask <= torch.finfo(mask.dtype).min)).all() else None
 
 
 def check_mask(plan: Plan, mask: Tensor, window: int) -> None:
     """A mask cannot describe other ranks' keys, so it may only repeat what the plan says."""
-    seen = mask
-    if mask.is_floating_point():
-        seen = mask == 0
-        if not (seen | (mask <= torch.finfo(mask.dtype).min)).all():
-            raise ValueError("the model passed a bias, but attention across ranks can add none")
+    if (seen := seen_by(mask)) is None:
+        raise ValueError("the model passed a bias, but attention across ranks can add none")
     for build in (_as_a_model_builds_it, _among_own_tokens):
         if (seen == build(plan, window, mask.device)).all():
             return

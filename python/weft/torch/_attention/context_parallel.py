@@ -9,29 +9,21 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.distributed.tensor import DTensor
 
 import weft
-from weft.torch._attention import dtensor, hugging_face, scope
+from weft.torch._attention import dtensor, scope
+from weft.torch._attention.gradients import engine, graph, reduction, replication
+from weft.torch._attention.guard import batches, calls, probe
+from weft.torch._attention.hf import attention as hf_attention
+from weft.torch._attention.hf.batch import prepare_batch
 from weft.torch._attention.operators import attention
 from weft.torch._attention.plan import NO_WINDOW, PLANS_WINDOW, Plan, window_code
 from weft.torch._groups import AnyGroup, weft_group
-from weft.torch._tensors import all_gather_rows
+from weft.torch._tensors import values_of
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
-
-
-class _Unshard(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, plan: Plan, dim: int) -> Tensor:
-        positions = [plan.positions(rank) for rank in range(plan.group.size)]
-        ctx.positions, ctx.dim = positions[plan.group.rank].to(shard.device), dim
-        by_rank = all_gather_rows(plan.group, shard.movedim(dim, 0), plan.tokens).movedim(0, dim)
-        return by_rank.index_select(dim, torch.cat(positions).argsort().to(shard.device))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad.index_select(ctx.dim, ctx.positions), None, None
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -40,6 +32,11 @@ def _autocast(tensor: Tensor) -> Tensor:
         return tensor
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
+
+
+def _install() -> None:
+    hf_attention.install()
+    calls.install()
 
 
 class _Attention:
@@ -59,6 +56,9 @@ class _Attention:
         window: int,
         traced: bool,
     ) -> Tensor:
+        if forward_pass := probe.current():
+            return forward_pass.attend(q, k, v, mask, window)
+
         def on_shards(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v = _autocast(q), _autocast(k), _autocast(v)
             # C takes a scale of 0 for the default, and PyTorch's kernels take no negative one.
@@ -91,7 +91,7 @@ class _Attention:
         plan, reason = self.plan, None
         window = plan.window if self.window == PLANS_WINDOW else self.window
         # Causal models also pass is_causal=False, beside a mask or for a single token.
-        unsaid = not is_causal and (attn_mask is not None or plan.tokens[plan.group.rank] == 1)
+        unsaid = not is_causal and (attn_mask is not None or plan.own_tokens == 1)
         if dropout_p != 0:
             reason = (
                 f"dropout is {dropout_p}, but must be 0: turn the model's attention dropout off"
@@ -153,18 +153,45 @@ class ContextParallel:
                 f"shard: the shape is {list(tensor.shape)}, but dimension {dim} must have "
                 f"{self.length} tokens"
             )
-        return tensor.index_select(dim, self.positions.to(tensor.device))
+        shard = tensor.index_select(dim, self.positions.to(tensor.device))
+        if torch.compiler.is_compiling():
+            return shard
+        if forward_pass := probe.current():
+            return forward_pass.shard(shard, dim)
+        batches.note_source(shard, tensor)
+        graph.mark_sharded(shard)
+        return shard
 
+    @_disable_dynamo
     def unshard(self, tensor: Tensor, dim: int) -> Tensor:
-        """A collective that gives every rank all tokens. Its gradient is this rank's part."""
+        """A collective that gives every rank all tokens.
+
+        Every rank must then compute the same, whole loss. The gradient is this rank's part.
+        """
         with self.group._refusing("unshard"):
+            tensor = values_of(tensor, "the tensor")
             if tensor.size(dim) != len(self.positions):
                 raise ValueError(
                     f"the shape is {list(tensor.shape)}, but dimension {dim} must have this "
                     f"rank's {len(self.positions)} tokens"
                 )
-        whole: Tensor = _Unshard.apply(tensor, self._plan, dim)
-        return whole
+        if forward_pass := probe.current():
+            return forward_pass.unshard(tensor, dim, self.length)
+        engine.install()
+        return replication.replicate(self._plan, tensor, dim)
+
+    @_disable_dynamo
+    def sum(self, tensor: Tensor) -> Tensor:
+        """A collective that adds `tensor` up over the ranks, such as a sum over their tokens.
+
+        Every rank must then compute the same, whole loss.
+        """
+        with self.group._refusing("sum"):
+            tensor = values_of(tensor, "the tensor")
+        if probe.current():
+            return torch.ones_like(tensor)
+        engine.install()
+        return replication.replicate(self._plan, tensor, None)
 
     def attention(
         self,
@@ -205,45 +232,39 @@ class ContextParallel:
         def forward_across_ranks(*args: Any, **kwargs: Any) -> Any:
             scope.enter(own_scope)
             try:
-                result = forward(*args, **kwargs)
+                result = calls.call_wrapped(module, forward, args, kwargs)
             except BaseException:
                 scope.leave(failed=True)
                 raise
             scope.leave(failed=False)
             return result
 
-        hugging_face.watch_windows()
+        _install()
         module.forward = forward_across_ranks
         return module
 
     def prepare_batch(self, input_ids: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
-        """This rank's arguments for a Hugging Face causal language model, from the whole batch.
+        """A collective that gives this rank's arguments for a Hugging Face causal language model.
 
-        `labels` are unshifted, and default to `input_ids`. The model then returns this rank's share
-        of the mean loss: sum it over the group to report it, and use `reduce_gradients`.
+        All ranks pass the same, whole batch. `labels` are unshifted, and default to `input_ids`.
+        The model then returns this rank's share of the mean loss, which `sum` completes.
         """
-        labels = input_ids if labels is None else labels
-        return hugging_face.prepare_batch(self._plan, self.positions, input_ids, labels)
+        return prepare_batch(self._plan, input_ids, input_ids if labels is None else labels)
 
     def reduce_gradients(self, model: torch.nn.Module) -> None:
-        """A collective that sums the parameters' gradients over the group."""
-        parameters = [each for each in model.parameters() if each.requires_grad]
-        # A rank's tokens may miss a parameter, such as an expert, that another's reach.
-        reached = torch.tensor([each.grad is not None for each in parameters], dtype=torch.bool)
-        self.group.all_reduce(reached, op="max")
-        for parameter, is_reached in zip(parameters, reached.tolist(), strict=True):
-            if not is_reached:
-                continue
-            grad = (
-                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            )
-            total = grad.contiguous()
-            self.group.all_reduce(total)
-            parameter.grad = grad if total is grad else grad.copy_(total)
+        """A collective that turns the parameters' gradients into those of one process.
+
+        Call it after each backward pass, or once after several.
+        """
+        engine.install()
+        reduction.reduce_gradients(self.group, model)
 
     def __enter__(self) -> ContextParallel:
-        """Until the block ends, this thread's `scaled_dot_product_attention` is `attention`."""
-        hugging_face.watch_windows()
+        """Until the block ends, this thread's `scaled_dot_product_attention` is `attention`.
+
+        Code that would give other results on a shard than on the whole sequence is refused.
+        """
+        _install()
         scope.enter(self._scope)
         return self
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from array import array
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -14,6 +15,7 @@ from torch import Tensor
 import weft
 from weft import _core
 from weft._arguments import integer
+from weft.torch._tensors import all_gather_rows
 
 LAYOUTS = ("auto", "contiguous", "head_tail", "balanced")
 METHODS = ("auto", "ring", "all_gather", "ulysses", "hybrid")
@@ -101,6 +103,8 @@ class Plan:
             group._handle, self.length, self.causal, lengths, self.window, *codes, team
         )
         self.tokens = [_core.plan_tokens(self._handle, rank) for rank in range(group.size)]
+        self.own_tokens = self.tokens[group.rank]
+        self.longest_document = max(map(max, self.documents or [[self.length]]))
         self.uses_pytorchs_kernels = False  # on the CPU too, where the tests can check that path
         self._workspace_in_use = threading.Lock()
         self.number = next(_numbers)
@@ -118,6 +122,27 @@ class Plan:
         positions = torch.empty(self.tokens[rank], dtype=torch.int64, device="cpu")
         _core.plan_positions(self._handle, rank, positions.data_ptr())
         return positions
+
+    @cached_property
+    def document_positions(self) -> Tensor:
+        """Each token's position in its document, as [mask row, token of the whole sequence]."""
+        rows = []
+        for row in self.documents or [[self.length]]:
+            lengths = torch.tensor(row, device="cpu")
+            starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+            rows.append(torch.arange(self.length, device="cpu") - starts)
+        return torch.stack(rows)
+
+    @cached_property
+    def own_positions(self) -> Tensor:
+        """This rank's part of `document_positions`."""
+        return self.document_positions[:, self.positions(self.group.rank)]
+
+    def gather(self, shard: Tensor, dim: int) -> Tensor:
+        """A collective that joins the ranks' shards, in the order of the sequence."""
+        by_rank = all_gather_rows(self.group, shard.movedim(dim, 0), self.tokens).movedim(0, dim)
+        positions = torch.cat([self.positions(rank) for rank in range(self.group.size)])
+        return by_rank.index_select(dim, positions.argsort().to(shard.device))
 
     def intervals(self, rank: int, window: int) -> Tensor:
         """[first key or end key, mask row, token]."""

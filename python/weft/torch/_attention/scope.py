@@ -15,7 +15,8 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from types import FrameType
@@ -28,10 +29,16 @@ from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 import weft
+from weft.torch._attention.guard import functions, probe
 from weft.torch._attention.plan import Plan
 
 # Checkpoints of so many `with` blocks can wait for their backward pass at once.
 _REMEMBERED_BLOCKS = 1 << 14
+
+NO_ATTENTION = (
+    "`with cp:` saw no call of scaled_dot_product_attention, so the model attends to this rank's "
+    'tokens alone: load it with attn_implementation="sdpa", or call cp.attention in it'
+)
 
 
 class Scope(TorchFunctionMode):
@@ -47,6 +54,7 @@ class Scope(TorchFunctionMode):
     ) -> Any:
         if func is torch._C._nn.scaled_dot_product_attention and torch.compiler.is_compiling():
             return self.attend(*args, **(kwargs or {}))
+        functions.check(self.plan, func, args, kwargs or {})
         checkpoint = torch.ops.higher_order.tag_activation_checkpoint
         if func is checkpoint and torch.compiler.is_dynamo_compiling():
             args = (_traced_within(self, args[0]), *args[1:])
@@ -72,7 +80,8 @@ def _checkpoint_state() -> tuple[object, bool]:
     return torch._C._autograd._top_saved_tensors_default_hooks(True), torch.is_grad_enabled()
 
 
-def _checkpoint_frames() -> int:
+def checkpoint_frames() -> int:
+    """Above 0 inside a checkpoint."""
     frame: FrameType | None = sys._getframe()
     count = 0
     while frame is not None:
@@ -158,6 +167,15 @@ def current() -> Scope | None:
     return scope
 
 
+def entered() -> Scope | None:
+    """As `current`, but None in a backward pass: what runs again there has been checked."""
+    if torch.compiler.is_dynamo_compiling():
+        return current()
+    if not _thread.open or torch._C._current_graph_task_id() != -1:
+        return None
+    return _thread.open[-1].scope()
+
+
 @_disable_dynamo
 def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     scope = current()
@@ -194,7 +212,7 @@ def enter(scope: Scope) -> None:
         torch._C._current_graph_task_id(),
         _thread.identity,
         _checkpoint_state(),
-        _checkpoint_frames(),
+        checkpoint_frames(),
         torch._C._autograd._get_sequence_nr(),
     )
     _thread.open.append(block)
@@ -206,17 +224,23 @@ def leave(failed: bool) -> None:
     torch.overrides._pop_mode()
     block = _thread.open.pop()
     block.end_node = torch._C._autograd._get_sequence_nr()
-    if block.calls == 0 and not failed:
-        raise weft.InvalidArgumentError(
-            "`with cp:` saw no call of scaled_dot_product_attention, so the model attended to this "
-            'rank\'s tokens alone: load it with attn_implementation="sdpa", or call '
-            "cp.attention in it"
-        )
+    if block.calls == 0 and not failed and probe.current() is None:
+        raise weft.InvalidArgumentError(NO_ATTENTION)
+
+
+@contextmanager
+def own_block(scope: Scope) -> Generator[None]:
+    """For a probe, which runs without gradients, and so would look like a checkpoint."""
+    enter(scope)
+    try:
+        yield
+    finally:
+        leave(failed=True)
 
 
 def check_compiled_call() -> None:
     """The backward pass would run the compiled function again without the mode, and so locally."""
-    if _thread.open and _checkpoint_frames() > _thread.open[-1].checkpoint_frames:
+    if _thread.open and checkpoint_frames() > _thread.open[-1].checkpoint_frames:
         raise ValueError(
             "a checkpoint holds a compiled function that needs `with cp:`: compile the checkpoint "
             "with it, or checkpoint cp.wrap(module)"

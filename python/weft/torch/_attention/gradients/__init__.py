@@ -1,0 +1,1 @@
+"""From the ranks' losses to one process's gradients."""

@@ -1,0 +1,153 @@
+"""Summing gradients over a context group, each contribution once.
+
+After a reduction every rank holds the same total. If a further micro-batch is added to it, the next
+reduction must not sum that total again, so all ranks but the first take it out.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+import weft
+from weft.torch._attention.gradients import data_parallel
+from weft.torch._attention.gradients.signatures import differing, signature
+
+
+@dataclass
+class Total:
+    """Says that a gradient holds a total, which every rank of the group has."""
+
+    rank: int
+    # The gradients that were reduced with it. DDP and FSDP2 add to those that a rank's tokens miss.
+    siblings: list[weakref.ref[Tensor]] = field(default_factory=list)
+    copy: Tensor | None = None  # of the total, once something has been added to it
+    version: int = 0  # of the gradient, after that addition
+
+
+# By the gradient, so that an entry ends with `zero_grad`.
+totals = WeakTensorKeyDictionary()
+_untracked: WeakSet[weft.Group] = WeakSet()
+
+
+def note_untracked_replication(group: weft.Group) -> None:
+    """A result of `cp.unshard` or `cp.sum` has no gradient, so no graph shows what uses it."""
+    _untracked.add(group)
+
+
+def total_in(grad: Tensor | None) -> Total | None:
+    total: Total | None = None if grad is None else totals.get(grad)
+    if grad is None or total is None or total.copy is None or total.version == grad._version:
+        return total
+    if _local(grad).any():
+        raise weft.InvalidArgumentError(
+            "reduce_gradients: a gradient was reduced, added to and then changed in place, so "
+            "its reduced part is unknown: reduce it before changing it"
+        )
+    del totals[grad]  # zeroed in place
+    return None
+
+
+def _count_once(grad: Tensor | None) -> None:
+    if grad is None or (total := total_in(grad)) is None:
+        return
+    del totals[grad]
+    if total.rank > 0:
+        local = _local(grad).detach()
+        local.zero_() if total.copy is None else local.sub_(_local(total.copy))
+
+
+def count_once(grads: Iterable[Tensor | None]) -> None:
+    """Leaves the totals in `grads`, and in their siblings, on the first rank alone."""
+    for grad in grads:
+        if total := total_in(grad):
+            for each in (grad, *(sibling() for sibling in total.siblings)):
+                _count_once(each)
+
+
+def _local(grad: Tensor) -> Tensor:
+    return grad._local_tensor if isinstance(grad, DTensor) else grad
+
+
+def _check_no_whole_gradients(group: weft.Group, named: list[tuple[str, nn.Parameter]]) -> None:
+    """Shares come from different tokens, so those of a matrix differ between the ranks."""
+    signatures = [signature(None if total_in(each.grad) else each.grad) for _, each in named]
+    differs = differing(group, signatures)
+    equal = [
+        (name, parameter)
+        for (name, parameter), own, is_share in zip(named, signatures, differs, strict=True)
+        if own[0] > 0 and own.isfinite().all() and not is_share
+    ]
+    if names := [name for name, each in equal if each.ndim > 1 or not any(differs)]:
+        raise weft.InvalidArgumentError(
+            f"reduce_gradients: every rank has the same gradient of {names[0]}, which would count "
+            f"{group.size} times. It follows a cp.unshard or cp.sum whose input needs no gradient: "
+            "call requires_grad_() on that input"
+        )
+
+
+def _forget_overwritten(group: weft.Group, parameters: list[nn.Parameter]) -> None:
+    """A program may have written its own values over a total."""
+    signatures = [signature(each.grad) for each in parameters]
+    for parameter, differs in zip(parameters, differing(group, signatures), strict=True):
+        if differs:
+            del totals[parameter.grad]
+
+
+def _reduce(group: weft.Group, parameter: nn.Parameter, op: str) -> Tensor:
+    _count_once(parameter.grad)
+    grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    parameter.grad = grad = grad if grad.layout == torch.strided else grad.to_dense()
+    local = _local(grad).detach()
+    group.all_reduce(result := local.contiguous(), op=op)
+    if result is not local:
+        local.copy_(result)
+    return grad
+
+
+def reduce_gradients(group: weft.Group, model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        group.refuse("reduce_gradients", f"model is a {type(model).__name__}, but must be a module")
+    if group.size == 1:
+        return
+    named = data_parallel.unsummed(group, model)
+    with group._refusing("reduce_gradients"):
+        found = [total_in(each.grad) for _, each in named]
+    # A rank's tokens may miss a parameter, such as an expert, that another's reach.
+    facts = torch.tensor(
+        [
+            [each.grad is not None for _, each in named],
+            [each is None or each.copy is not None for each in found],
+            [data_parallel.is_scaled(each) for _, each in named],
+            [group in _untracked] * len(named),
+        ],
+        dtype=torch.bool,
+        device="cpu",
+    )
+    group.all_reduce(facts, op="max")
+    _untracked.discard(group)
+    reached, changed, scaled, untracked = facts
+    parameters = [each for _, each in named]
+
+    if checked := list(itertools.compress(named, (untracked & changed & ~scaled).tolist())):
+        _check_no_whole_gradients(group, checked)
+    if kept := list(itertools.compress(parameters, (~changed).tolist())):
+        _forget_overwritten(group, kept)
+    siblings: list[weakref.ref[Tensor]] = []
+    for parameter, is_reached, is_changed, is_scaled in zip(
+        parameters, reached.tolist(), changed.tolist(), scaled.tolist(), strict=True
+    ):
+        if is_reached and is_scaled:
+            _reduce(group, parameter, "avg")
+        elif is_reached and (is_changed or parameter.grad not in totals):
+            grad = _reduce(group, parameter, "sum")
+            totals[grad] = Total(group.rank, siblings)
+            siblings.append(weakref.ref(grad))

@@ -1,0 +1,53 @@
+"""Checking that the ranks of a context group split the same batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+import weft
+
+# For a result of `cp.shard`, the digest of the whole.
+_sources = WeakTensorKeyDictionary()
+
+
+def digest(tensor: Tensor) -> Tensor:
+    """Of a tensor's elements and their order, as one int64 on its device."""
+    weights = torch.arange(1, tensor.numel() + 1, device=tensor.device) * 0x5851F42D4C957F2D
+    weights = (weights ^ (weights >> 31)) | 1
+    return ((tensor.flatten().long() + 0x14057B7EF767814F) * weights).sum()
+
+
+def note_source(shard: Tensor, whole: Tensor) -> None:
+    """Only token ids and labels count: the ranks may round the same floats differently."""
+    if whole.dtype in (torch.int32, torch.int64) and whole.ndim <= 2 and whole not in _sources:
+        _sources[shard] = digest(whole)
+
+
+def source_of(values: Iterable[object]) -> int:
+    """A digest of the tensors that any of `values` were sharded from, or 0."""
+    digests = [_sources[each] for each in values if isinstance(each, Tensor) and each in _sources]
+    return hash(tuple(map(int, digests))) if digests else 0
+
+
+def exchange(group: weft.Group, facts: Sequence[int]) -> list[list[int]]:
+    """A collective that gives every rank's values of each fact."""
+    everyones = torch.empty(group.size, len(facts), dtype=torch.int64, device="cpu")
+    group.all_gather(torch.tensor(facts, dtype=torch.int64, device="cpu"), everyones)
+    by_fact: list[list[int]] = everyones.T.tolist()
+    return by_fact
+
+
+def check_same(operation: str, what: str, digests: list[int]) -> None:
+    """Takes the ranks' digests, of which 0 means unknown."""
+    known = {digest: rank for rank, digest in reversed(list(enumerate(digests))) if digest}
+    if len(known) > 1:
+        first, second, *_ = sorted(known.values())
+        raise weft.MismatchError(
+            f"{operation}: the ranks differ in the batch: rank {first} and rank {second} have "
+            f"other {what}, but the ranks of a context group must all split the same batch. Give "
+            "the sampler the data-parallel rank, and all of them one seed"
+        )

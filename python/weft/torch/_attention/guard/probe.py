@@ -1,0 +1,185 @@
+"""Extra forward passes that show whether a model treats each token alone outside attention.
+
+A probe runs a model on several arrangements of the same tokens, with a per-token function in place
+of attention. Each token must then get the same q, k, v and outputs in every pass.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from weft.torch._module_state import preserved
+
+Result = TypeVar("Result")
+
+OTHER_MIXING = "as a convolution, a recurrence, pooling or attention of its own does"
+
+
+class Unsplittable(Exception):
+    """Why a model cannot run on a shard. The guard raises it on every rank."""
+
+
+class Sample(NamedTuple):
+    name: str
+    values: Tensor  # [token, feature]
+
+
+def by_token(tensor: Tensor, dim: int) -> Tensor:
+    """A copy as [token, feature]."""
+    moved = tensor.movedim(dim, 0)
+    return moved.reshape(len(moved), -1).clone()
+
+
+class Pass:
+    """One forward pass. It samples q, k and v at the indices `watched`, or at all."""
+
+    def __init__(self, watched: Tensor | None = None) -> None:
+        self.watched = watched
+        self.samples: list[Sample] = []
+        self.attention_calls = 0
+
+    def sample(self, name: str, tensor: Tensor, dim: int) -> Sample:
+        if self.watched is not None:
+            tensor = tensor.index_select(dim, self.watched.to(tensor.device))
+        return Sample(name, by_token(tensor, dim))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int) -> Tensor:
+        """Stands in for attention."""
+        self.attention_calls += 1
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            where = f"{name} of attention call {self.attention_calls}"
+            self.samples.append(self.sample(where, tensor, 2))
+        return v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+
+    def shard(self, shard: Tensor, dim: int) -> Tensor:
+        """Gets the result of `cp.shard`."""
+        return shard
+
+    def unshard(self, shard: Tensor, dim: int, length: int) -> Tensor:
+        """Stands in for `cp.unshard`, after which a model may mix tokens as it likes."""
+        if shard.is_floating_point():
+            self.samples.append(self.sample("the input of cp.unshard", shard, dim))
+        shape = list(shard.shape)
+        shape[dim] = length
+        return shard.new_ones(shape)
+
+
+class _Running(threading.local):
+    current: Pass | None = None
+
+
+_running = _Running()
+
+
+def current() -> Pass | None:
+    """The pass that this thread is in. A probe never runs compiled code."""
+    return None if torch.compiler.is_compiling() else _running.current
+
+
+class _Exposing(TorchFunctionMode):
+    """Removes what would hide a dependence: noise, and weights that training has yet to move."""
+
+    _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+    _RANDOM = ("rand", "rand_like", "randn", "randn_like", "normal_", "uniform_", "bernoulli_")
+    _WEIGHTED = ("linear", "conv1d", "conv2d", "matmul", "mul", "tanh")
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in self._DROPOUTS:
+            return args[0]
+        name = getattr(func, "__name__", "")
+        if name in self._WEIGHTED:
+            args = [_nonzero(each) for each in args]
+        result = func(*args, **(kwargs or {}))
+        return result.fill_(0.5) if name in self._RANDOM else result
+
+
+def _nonzero(value: Any) -> Any:
+    if type(value) is not nn.Parameter or not value.requires_grad or value.any():
+        return value
+    return noise(value.shape).to(value) / value[:1].numel() ** 0.5 if value.ndim else value + 1
+
+
+def noise(shape: Sequence[int]) -> Tensor:
+    """The same on every rank and in every call."""
+    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(1), device="cpu")
+
+
+class Probe:
+    """Runs passes of `model` that leave no trace in it, in `arguments` or in the random state."""
+
+    def __init__(self, model: nn.Module, arguments: object) -> None:
+        self._state = nn.ModuleList([model])
+        vars(self._state)["arguments"] = arguments
+        self._is_isolated = self._evaluates = False
+
+    @contextmanager
+    def _isolated(self) -> Generator[None]:
+        with ExitStack() as stack:
+            if not self._is_isolated:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(preserved(self._state))
+                stack.callback(setattr, self, "_is_isolated", False)
+                self._is_isolated = True
+                for module in self._state.modules() if self._evaluates else ():
+                    module.training = False
+            yield
+
+    def run(self, forward_pass: Pass, forward: Callable[[], Result]) -> Result:
+        with self._isolated(), _Exposing():
+            _running.current = forward_pass
+            try:
+                return forward()
+            finally:
+                _running.current = None
+
+    def conclude(self, examine: Callable[[], Result], sample: Callable[[], list[Sample]]) -> Result:
+        """Calls `examine`. A model that is random in training gets a second try in eval mode."""
+        try:
+            return examine()
+        except Unsplittable:
+            with self._isolated():
+                is_random = first_difference(sample(), sample()) is not None
+            if not is_random:
+                raise
+        self._evaluates = True
+        return examine()
+
+
+def tolerance(samples: Sequence[Sample]) -> float:
+    """The relative error that rounding explains."""
+    devices = {each.values.device.type for each in samples}
+    types = {torch.float32, *(each.values.dtype for each in samples)}
+    types |= {torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)}
+    if "cuda" in devices:  # TF32 has float16's precision
+        types.add(torch.float16)
+    return max(1e-4, 4 * max(torch.finfo(each).eps for each in types))
+
+
+def first_difference(wanted: Sequence[Sample], got: Sequence[Sample]) -> str | None:
+    """The name of the first sample in which the tokens differ by more than rounding.
+
+    Rounding errors grow from layer to layer, so an error counts only if it is far above the token's
+    earlier ones. Rounding can also send a token to another expert, so a few tokens may differ.
+    """
+    if [each.values.shape for each in wanted] != [each.values.shape for each in got]:
+        return "the shapes of its results"
+    bound, earlier = tolerance(wanted), torch.zeros((), device="cpu")
+    for (name, right), (_, values) in zip(wanted, got, strict=True):
+        right, values = (each.float().nan_to_num(0, 0, 0) for each in (right, values))
+        norms = right.norm(dim=1)
+        errors = ((values - right).norm(dim=1) / norms.clamp(min=norms.median() + 1e-30)).cpu()
+        outliers = len(errors) // 3 if bound > 1e-3 else len(errors) >= 8
+        if (errors > bound + 4 * earlier).sum() > outliers:
+            return name
+        earlier = torch.maximum(earlier, errors)
+    return None

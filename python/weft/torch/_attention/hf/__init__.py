@@ -1,0 +1,1 @@
+"""Models of Hugging Face's transformers on a shard. Nothing here imports transformers."""

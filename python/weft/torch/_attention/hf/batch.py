@@ -1,0 +1,57 @@
+"""A rank's part of a batch for a causal language model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from weft.torch._attention.guard import batches
+from weft.torch._attention.plan import Plan
+from weft.torch._tensors import values_of
+
+IGNORED_LABEL = -100
+
+
+def next_tokens(labels: Tensor) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
+
+
+def loss_arguments(shifted: Tensor, own: Tensor) -> dict[str, Any]:
+    """With these a model's loss is the share of the tokens at `own`."""
+    own_labels = shifted[:, own]
+    count = (shifted != IGNORED_LABEL).sum()
+    return {"labels": own_labels, "shift_labels": own_labels, "num_items_in_batch": count}
+
+
+def prepare_batch(plan: Plan, input_ids: Tensor, labels: Tensor) -> dict[str, Any]:
+    with plan.group._refusing("prepare_batch"):
+        input_ids, labels = values_of(input_ids, "input_ids"), values_of(labels, "labels")
+        rows = plan.mask_rows
+        shape = (rows if rows > 1 or input_ids.ndim != 2 else len(input_ids), plan.length)
+        if not input_ids.shape == labels.shape == shape:
+            raise ValueError(
+                f"the shapes are {list(input_ids.shape)} and {list(labels.shape)}, but must both "
+                f"be [{rows if rows > 1 else 'batch'}, {plan.length}]"
+            )
+        digests = [int(batches.digest(each)) for each in (input_ids, labels)]
+    everyones = batches.exchange(plan.group, digests)
+    for name, of_ranks in zip(("input_ids", "labels"), everyones, strict=True):
+        batches.check_same("prepare_batch", name, of_ranks)
+
+    positions = plan.document_positions.to(input_ids.device)
+    own = plan.positions(plan.group.rank).to(input_ids.device)
+    # Shifted first, since a shard's next token may be another rank's. A document's first token
+    # is nobody's next.
+    shifted = next_tokens(labels.masked_fill(positions == 0, IGNORED_LABEL))
+    own_ids = input_ids[:, own]
+    return {
+        "input_ids": own_ids,
+        "position_ids": positions[:, own].expand_as(own_ids),
+        # Without a mask, a gap in the positions is taken for the start of another document.
+        "attention_mask": torch.ones_like(own_ids),
+        **loss_arguments(shifted, own),
+        "use_cache": False,
+    }

@@ -1,0 +1,228 @@
+"""Calls of transformers' models inside `with cp:` give one process's results, or are refused."""
+
+import copy
+from pathlib import Path
+
+import model_types
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from attention import visible
+from model_types import LENGTH, VOCABULARY, difference, outcome, tiny_model
+from ranks import on_torch_ranks
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import weft
+from weft.torch import ContextParallel
+
+RIGHT = set(Path(__file__).with_name("right_model_types.txt").read_text().split())
+
+
+def sweep(rank, kinds):
+    outcomes = {kind: outcome(kind) for kind in kinds}
+    if rank == 0:
+        for kind, (result, reason) in outcomes.items():
+            print(kind, result, reason.partition("\n")[0])
+    assert not {kind: each for kind, each in outcomes.items() if each[0] in ("wrong", "failed")}
+    assert not {kind: outcomes[kind] for kind in RIGHT & {*kinds} if outcomes[kind][0] != "right"}
+    return [result for result, _ in outcomes.values()]
+
+
+@on_torch_ranks(2)
+def test_no_model_type_is_silently_wrong(rank):
+    assert sweep(rank, model_types.TYPES).count("unbuilt") < len(model_types.TYPES) / 10
+
+
+@pytest.mark.full
+@on_torch_ranks(1, 3)
+def test_the_same_on_other_numbers_of_ranks(rank):
+    sweep(rank, model_types.TYPES)
+
+
+def backbone(kind, head, **settings):
+    config = tiny_model(kind, **settings).config
+    return getattr(transformers, f"AutoModel{head}").from_config(config).eval()
+
+
+def random_ids(length=LENGTH):
+    return torch.randint(3, VOCABULARY, (2, length))
+
+
+@on_torch_ranks(1, 2)
+def test_packed_and_padded_rows_keep_a_models_own_numbering(_rank):
+    documents, ids = [[9, 1, 30], [25, 15]], random_ids(40)
+    ids[:, [4, 30]] = 0  # padding, which RoBERTa does not count
+    apart = [
+        each[None] for row, sizes in zip(ids, documents, strict=True) for each in row.split(sizes)
+    ]
+    cp = ContextParallel(40, documents=documents)
+    for kind, settings in {"bart": {}, "roberta": {}, "llama4_text": {"floor_scale": 4}}.items():
+        model = tiny_model(kind, **settings)
+        plain = copy.deepcopy(model)
+        logits = torch.cat([plain(input_ids=each).logits[0, :-1] for each in apart])
+        want = F.cross_entropy(logits, torch.cat([each[0, 1:] for each in apart]))
+        want.backward()
+        model.gradient_checkpointing_enable()
+        with cp:
+            loss = model(**cp.prepare_batch(ids), return_dict=False)[0]
+        loss.backward()
+        cp.reduce_gradients(model)
+        assert difference(model, plain, cp.sum(loss), want) is None
+
+
+@on_torch_ranks(2)
+def test_a_rank_without_labels(_rank):
+    cp, ids = ContextParallel(LENGTH, layout="contiguous"), random_ids()
+    labels = ids.masked_fill(torch.arange(LENGTH) < 50, -100)
+    for kind in ("whisper", "qwen2_moe"):
+        model = tiny_model(kind)
+        plain = copy.deepcopy(model)
+        (want := model_types.whole_loss(plain, ids, labels)).backward()
+        with cp:
+            output = model(**cp.prepare_batch(ids, labels))
+        output.loss.backward()
+        cp.reduce_gradients(model)
+        assert difference(model, plain, cp.sum(output.loss), want) is None
+    assert_close(cp.sum(output.aux_loss), plain(ids).aux_loss)
+
+
+@on_torch_ranks(2)
+def test_positions_are_supplied_or_checked(_rank):
+    ids, close = random_ids(), {"atol": 1e-3, "rtol": 1e-3}
+    for kind, causal in (("llama", True), ("gpt2", True), ("bert", False), ("roberta", False)):
+        cp = ContextParallel(LENGTH, causal=causal)
+        model = backbone(kind, "", **({} if causal else {"is_decoder": False}))
+        own, embeds = cp.shard(ids, 1), model.get_input_embeddings()(ids)
+        gaps = torch.arange(LENGTH)[None] * 3 // 2 + 5
+        for whole, arguments in [
+            ({"input_ids": ids}, {"input_ids": own}),
+            ({"input_ids": ids}, {"input_ids": own, "position_ids": cp.positions[None]}),
+            ({"inputs_embeds": embeds}, {"inputs_embeds": cp.shard(embeds, 1)}),
+            (
+                {"input_ids": ids, "position_ids": gaps, "attention_mask": torch.ones_like(ids)},
+                {"input_ids": own, "position_ids": cp.shard(gaps, 1)},
+            ),
+        ]:
+            with cp:
+                output = model(**arguments)
+            assert_close(output[0], cp.shard(model(**whole)[0], 1), **close)
+            assert "pooler_output" not in output
+        with pytest.raises(weft.Error, match="position_ids do not rise at token"), cp:
+            model(own, position_ids=torch.arange(own.shape[1])[None])
+
+
+@on_torch_ranks(2)
+def test_heads_and_arguments_that_see_only_the_shard(rank):
+    cp, ids, model = ContextParallel(LENGTH), random_ids(), tiny_model("llama")
+    batch, own = cp.prepare_batch(ids), cp.shard(ids, 1)
+    tagger = backbone("llama", "ForTokenClassification")
+    for message, call in {
+        "SequenceClassification pools": lambda: backbone("llama", "ForSequenceClassification")(own),
+        "TokenClassification has labels": lambda: tagger(**cp.prepare_batch(ids, ids % 2)),
+        "ForTokenClassification has labels": lambda: tagger(own, labels=own % 2),
+        "would shift and average the labels": lambda: model(own, labels=own),
+        "logits_to_keep is 3": lambda: model(**batch, logits_to_keep=3 * rank),
+        "logits_to_keep is tensor": lambda: model(own, logits_to_keep=torch.tensor([0])),
+        "was given start_positions": lambda: backbone("llama", "ForQuestionAnswering")(
+            own, start_positions=ids[:, 0] * 0, end_positions=ids[:, 0] * 0
+        ),
+        "attention_mask has shape": lambda: model(own, torch.ones_like(ids)),
+        "not its forward method": lambda: model.forward(**batch),
+        "differ in the batch": lambda: model(cp.shard(ids + rank, 1)),
+        "a checkpoint holds all of": lambda: checkpoint(model, own, use_reentrant=False),
+    }.items():
+        with pytest.raises(weft.Error, match=message), cp:
+            call()
+    with cp:
+        logits = tagger(own).logits
+    assert_close(logits, cp.shard(tagger(ids).logits, 1), atol=1e-4, rtol=1e-4)
+
+
+class Mixing(nn.Module):
+    def __init__(self, inner, function):
+        super().__init__()
+        self.inner, self.function = inner, function
+
+    def forward(self, x):
+        return self.function(self.inner(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_torch_ranks(2)
+def test_the_probe_finds_what_no_list_knows(_rank, dtype):
+    cp = ContextParallel(LENGTH)
+    batch = cp.prepare_batch(random_ids())
+    for function in (
+        lambda x: x + x.roll(1, 1),
+        lambda x: x - x.mean(1, keepdim=True),
+        lambda x: x * x.shape[1] / 20,
+        lambda x: x * torch.arange(x.shape[1])[:, None].cos().to(x),
+    ):
+        model = tiny_model("mixtral").to(dtype)
+        with cp:
+            model(**batch)
+        model.model.norm = Mixing(model.model.norm, function)
+        with pytest.raises(weft.Error, match="other results on a shard .* first in its logits"), cp:
+            model(**batch)
+
+    model = tiny_model("llama").to(dtype)
+    model.model.norm = Mixing(norm := model.model.norm, lambda x: x * (1 // 0))
+    with pytest.raises(ZeroDivisionError), cp:
+        model(**batch)
+    model.model.norm = Mixing(norm, lambda x: x.view(2, len(cp.positions), -1))
+    with pytest.raises(weft.Error, match="failed on a trial sequence"), cp:
+        model(**batch)
+
+    model = tiny_model("llama").to(dtype)
+    model.loss_function = lambda logits, **_: logits.float().logsumexp(1).mean()
+    with pytest.raises(weft.Error, match="loss of LlamaForCausalLM is not a sum"), cp:
+        model(**batch)
+
+
+@on_torch_ranks(2)
+def test_rules_of_lengths_that_the_probe_does_not_reach(_rank):
+    cp, model, ids = ContextParallel(LENGTH, window=9), tiny_model("llama"), random_ids()
+    with cp:  # a window of the user's, which the model does not have
+        logits = model(cp.shard(ids, 1)).logits
+    want = model(ids, attention_mask=visible(LENGTH, window=9)).logits
+    assert_close(logits, cp.shard(want, 1), atol=1e-4, rtol=1e-4)
+    assert outcome("moshi", sliding_window=LENGTH)[0] == "right"
+    assert "window is 60 tokens" in outcome("moshi")[1]  # which its mask ignores
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "long_mscale": 1.2}
+    rope |= {"short_mscale": 1.0, "original_max_position_embeddings": 64}
+    assert "past 64 tokens, yarn" in outcome("phimoe", rope_parameters=rope)[1]
+
+
+class Scorer(nn.Module):
+    def __init__(self, kind, pool):
+        super().__init__()
+        self.model, self.pool = tiny_model(kind), pool
+
+    def forward(self, input_ids, **arguments):
+        return self.pool(self.model(input_ids, **arguments).logits)
+
+
+@on_torch_ranks(2)
+def test_a_module_around_a_model(_rank):
+    cp, ids = ContextParallel(LENGTH), random_ids()
+    for kind in ("llama", "bart"):
+        model = Scorer(kind, torch.tanh)
+        with cp:
+            results = [model(cp.shard(ids, 1)), model(**cp.prepare_batch(ids))]
+        assert_close(results, [cp.shard(model(ids), 1)] * 2, atol=1e-4, rtol=1e-4)
+    with pytest.raises(weft.Error, match="Scorer pools"), cp:
+        Scorer("llama", lambda logits: logits[:, -1])(**cp.prepare_batch(ids))
+
+
+@on_torch_ranks(2)
+def test_the_probe_leaves_dropout_as_it_would_be(_rank):
+    cp, model = ContextParallel(LENGTH), tiny_model("gpt2", resid_pdrop=0.3)
+    batch, losses = cp.prepare_batch(random_ids()), []
+    for _ in ("with the probe", "without"):
+        torch.manual_seed(5)
+        with cp:
+            losses.append(model(**batch).loss)
+    assert losses[0] == losses[1] and model.training

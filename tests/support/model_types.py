@@ -1,0 +1,162 @@
+"""Every causal language model type of transformers, built tiny, and run split beside whole."""
+
+import copy
+import dataclasses
+import re
+
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import weft.torch
+
+TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+VOCABULARY, LENGTH, LAYERS = 101, 75, 3
+
+# The first pattern that matches a setting's name gives its value. Windows and other thresholds lie
+# between a shard's length and the sequence's, and past the length of the guard's probe.
+SIZES = {
+    r"pad_token_id": 0,
+    r".*_token_(id|index)": 2,
+    r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?|.*_vocab(_size_base)?": VOCABULARY,
+    r"(sliding_|attention_|keep_)?window(_size)?|floor_scale|log_scaling_n_floor": 60,
+    r"local_attention": 120,
+    r"max_position_embeddings|n_positions": 128,
+    r"num_kv_shared_layers|num_(nextn_predict|mtp)_layers": 0,
+    r"(num_hidden|num|n|(num_)?(de|en)coder|n_(input|output|recurrent))_layers?": LAYERS,
+    r"num_layers_per_stack|num_blocks": LAYERS,
+    r"first_k_dense_replace|num_dense_layers|max_window_layers": 1,
+    r"n_groups?|topk_group|num_expert_group|o_groups|mamba_n_groups": 1,
+    r"num_experts_per_tok(en)?|moe_(top_?)?k": 2,
+    r"(moe_num|n_routed|num|num_local)_experts|zero_expert_num": 4,
+    r"(swa_)?num_(key_value|kv)_heads|num_query_groups": 2,
+    r".*_heads|n_head": 4,
+    r"qk_(no|ro)pe_head_dim|rotary_dim": 8,
+    r".*head_?dim|d_head|dim_head|kv_channels|mamba_d_head|attention_head_size": 16,
+    r"hidden_size|d_model|n_embd|emb_dim|.*embedding_(size|dim)|word_embed_proj_dim": 64,
+    r"lru_width|mamba_d_ssm|.*_embed_dim|attention_hidden_size": 64,
+    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|dff|d_inner|dim_ff|feed_forward_size": 48,
+    r".*_rank|hc_lowrank|.*state_size|mamba_d_state|.*chunk_?size|hidden_size_per_layer_input": 16,
+}
+SETTINGS = {
+    r".*(drop(out)?|dropout_(prob|rate)|jitter_noise|jitter_eps)": 0.0,
+    r"initializer_range|init_std": 0.2,
+    r"is_decoder|output_router_logits|use_sliding_window": True,
+    r"(router_)?aux_loss_coef": 0.5,
+    r"attention_chunk_size": 128,
+}
+# What the patterns do not fit, by the type of a configuration or of a part of one.
+EXCEPTIONS = {
+    r"bamba|granitemoehybrid": {"mamba_d_head": 32},
+    r"cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    r"dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4, "hidden_size": 64},
+    },
+    r"deepseek_v2|dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    r"dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    r"gemma4.*_text": {"global_head_dim": 16, "per_layer_config": None},
+    r"gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
+    r"hunyuan_v1_.*|ministral|nemotron": {"head_dim": 16, "num_key_value_heads": 2},
+    r"hy_v4": {"indexer_types": ["full"] * LAYERS},
+    r"lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+    r"mamba2": {"head_dim": 32},
+    r"qwen4.*_text": dict.fromkeys(["indexer_kv_heads", "indexer_compress_ratio"], 1)
+    | dict.fromkeys(["indexer_n_heads", "indexer_head_dim", "indexer_budget"], 16),
+    r"reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 5},
+    r"xmod": {"default_language": "en_XX"},
+    r"zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    r"zaya": {"num_experts_per_tok": 1},
+}
+
+
+def _lookup(table, name):
+    return next((value for key, value in table.items() if re.fullmatch(key, name)), None)
+
+
+def _tiny_settings(default):
+    settings, layers = {}, getattr(default, "num_hidden_layers", None)
+    for field in dataclasses.fields(default):
+        name, value = field.name, vars(default).get(field.name)
+        if isinstance(value, transformers.PreTrainedConfig):
+            settings[name] = {"model_type": value.model_type, **_tiny_settings(value)}
+        elif (setting := _lookup(SETTINGS, name)) is not None and value is not None:
+            settings[name] = type(value)(setting)
+        elif (size := _lookup(SIZES, name)) is not None and type(value) is int:
+            settings[name] = size
+        elif isinstance(value, list) and len(value) == layers:  # keep a layer of each kind
+            kinds = [size] if size else list(dict.fromkeys(value))
+            settings[name] = (kinds * LAYERS)[-LAYERS:]
+    if "qk_rope_head_dim" in settings:  # latent attention
+        settings.update(
+            num_key_value_heads=4, **({"head_dim": 8} if "head_dim" in settings else {})
+        )
+    return settings | (_lookup(EXCEPTIONS, default.model_type) or {})
+
+
+def tiny_model(kind, **settings):
+    """The same weights on every rank. Those that start at zero are drawn too, so all count."""
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    config_class = transformers.CONFIG_MAPPING[kind]
+    config = config_class(**_tiny_settings(config_class()) | settings)
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config)
+        ).num_parameters()
+    assert count < 2e7, f"{count} parameters"
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model.train()
+
+
+def whole_loss(model, ids, labels):
+    """The next-token loss of one process, with any balancing loss."""
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        return model(input_ids=ids, labels=labels, use_cache=False).loss
+    logits = model(input_ids=ids, use_cache=False).logits
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def difference(model, plain, loss, want):
+    """None, or how the loss or a gradient differs from one process's."""
+    if not abs(loss - want) <= 1e-4 * abs(want):
+        return f"the loss is {loss:.5f}, not {want:.5f}"
+    floor = 1e-3 * max(each.grad.norm() for each in plain.parameters() if each.grad is not None)
+    for (name, own), other in zip(model.named_parameters(), plain.parameters(), strict=True):
+        got, right = (torch.zeros(p.shape) if p.grad is None else p.grad for p in (own, other))
+        got = got.full_tensor() if hasattr(got, "full_tensor") else got
+        if not (error := (got - right).norm() / (right.norm() + floor)) <= 1e-3:
+            return f"the gradient of {name} is off by {error:.3g}"
+    return None
+
+
+def outcome(kind, **settings):
+    """A collective. Gives right, refused, wrong, failed or unbuilt, and the reason."""
+    ids = torch.randint(3, VOCABULARY, (2, LENGTH), generator=torch.Generator().manual_seed(0))
+    labels = ids.masked_fill(torch.arange(LENGTH) < 9, -100)
+    try:
+        model = tiny_model(kind, **settings)
+        plain = copy.deepcopy(model)
+        (want := whole_loss(plain, ids, labels)).backward()
+        assert want.isfinite()
+    except Exception as error:
+        return "unbuilt", f"{type(error).__name__}: {error}"
+    cp = weft.torch.ContextParallel(LENGTH)
+    try:
+        with cp:
+            loss = model(**cp.prepare_batch(ids, labels)).loss
+        loss.backward()
+    except weft.Error as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "failed", f"{type(error).__name__}: {error}"
+    cp.reduce_gradients(model)
+    cp.group.all_reduce(loss := loss.detach())
+    problem = difference(model, plain, loss.item(), want.item())
+    return ("wrong", problem) if problem else ("right", "")
