@@ -52,15 +52,24 @@ test-gpu: install $(VENV)/.weft-requirements-dev
 	$(call c_build,$(BUILD)/tests)
 	tests/gpu/run $(BUILD)/tests
 
-# Needs clang, gcc-aarch64-linux-gnu and qemu-user. Emulation is slow, so it runs only some tests.
+# These two need gcc-aarch64-linux-gnu and qemu-user, and the second clang too.
+AARCH64 := --toolchain cmake/aarch64.cmake
+QEMU_AARCH64 := qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-aarch64: $(VENV)/.weft-requirements
+	$(call c_build,$(BUILD)/aarch64-quick,$(AARCH64) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-Og,weft_cli kernel_reduce)
+	$(QEMU_AARCH64) $(BUILD)/aarch64-quick/tests/kernel_reduce
+
+# Emulation is slow, so it runs only some tests.
 EMULATED := kernel_reduce kernel_attention group_collectives
 test-portable: $(VENV)/.weft-requirements
 	$(call c_tests,$(BUILD)/clang,-DCMAKE_C_COMPILER=clang)
-	"$(BIN)/cmake" -B $(BUILD)/aarch64 -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) --toolchain cmake/aarch64.cmake
-	"$(BIN)/cmake" --build $(BUILD)/aarch64 --target weft weft_cli $(EMULATED)
-	for test in $(EMULATED); do qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/aarch64/tests/$$test || exit; done
+	$(call c_build,$(BUILD)/aarch64,$(AARCH64),weft weft_cli $(EMULATED))
+	for test in $(EMULATED); do $(QEMU_AARCH64) $(BUILD)/aarch64/tests/$$test || exit; done
 	for cpu in Haswell Nehalem; do for test in $(EMULATED); do \
 		qemu-x86_64 -cpu $$cpu $(BUILD)/clang/tests/$$test || exit; done; done
+
+test-pytorch-collectives: install $(VENV)/.weft-requirements-dev
+	"$(BIN)/python" tests/python/pytorch_suite.py --collectives
 
 test-pytorch-suite: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" tests/python/pytorch_suite.py $(ARGS)

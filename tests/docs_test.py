@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from ranks import BIN, ROOT, run_ranks
+from ranks import BIN, DEADLINE, ROOT, run_ranks
 
 import weft
 
@@ -66,4 +66,4 @@ def test_c_example(name, tmp_path):
         ["cc", "-std=c11", "-Werror", f"-I{prefix}/include", source, "-o", program, *library]
     )
     if outcome:
-        subprocess.run([BIN / "weft", "run", "-n", "2", program], check=True, timeout=60)
+        subprocess.run([BIN / "weft", "run", "-n", "2", program], check=True, timeout=DEADLINE)

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from ranks import BIN, on_ranks, run_ranks, wait_until
+from ranks import BIN, DEADLINE, on_ranks, run_ranks, wait_until
 
 import weft
 
@@ -107,5 +107,5 @@ with weft.Group() as group:
         weft.trace_write(sys.argv[1])
 """
     command = [BIN / "weft", "run", "-n", "2", *container, sys.executable, "-c", script, tmp_path]
-    subprocess.run(command, check=True, timeout=120)
+    subprocess.run(command, check=True, timeout=DEADLINE)
     assert [len(spans(merged_events(tmp_path), rank)) for rank in range(2)] == [100, 100]

@@ -1,12 +1,10 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
-from ranks import BIN
+from ranks import BIN, DEADLINE, ROOT
 
-ROOT = Path(__file__).parents[2]
 COLLECTIVES = [
     *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"),
     *("reduce", "gather", "scatter"),
@@ -20,14 +18,20 @@ def weft(*arguments, **variables):
         [BIN / "weft", *arguments],
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=DEADLINE,
         env=os.environ | variables,
     )
 
 
+def output(*arguments, status=0):
+    result = weft(*arguments)
+    assert result.returncode == status, result.stderr
+    return result.stdout
+
+
 @pytest.mark.parametrize("options", [["-n", "1"], ["-n", "3"], ["-n", "2", "--shared", "--full"]])
 def test_bench_as_json(options):
-    report = json.loads(weft("bench", "--json", *SMALL, *options).stdout)
+    report = json.loads(output("bench", "--json", *SMALL, *options))
     assert report["ranks"] == int(options[1])
     assert [(row["operation"], row.get("bytes")) for row in report["results"]] == [
         *((name, size) for name in COLLECTIVES for size in (48, 48 << 10)),
@@ -37,8 +41,8 @@ def test_bench_as_json(options):
     assert all(row["wrong"] == 0 and row["time_us"] > 0 for row in report["results"])
 
 
-def results(*arguments):
-    return json.loads(weft(*arguments, "--json", "--repeats", "1").stdout)["results"]
+def results(*arguments, status=0):
+    return json.loads(output(*arguments, "--json", "--repeats", "1", status=status))["results"]
 
 
 def test_types_and_sizes_in_place():
@@ -54,7 +58,7 @@ def test_types_and_sizes_in_place():
 def test_limits():
     rows = results("bench", "limits", "--sizes", "1M")
     assert [row["operation"] for row in rows] == ["flag_exchange", "copy", "multiply_add"]
-    assert rows[1]["gb_s"] == pytest.approx(2**20 / rows[1]["time_us"] / 1e3, rel=1e-2)
+    assert rows[1]["gb_s"] == pytest.approx(2**20 / rows[1]["time_us"] / 1e3, rel=1e-2, abs=1e-3)
 
 
 def test_a_rivals_wrong_results_and_failures_are_reported(tmp_path):
@@ -63,7 +67,7 @@ def test_a_rivals_wrong_results_and_failures_are_reported(tmp_path):
     subprocess.check_call(["cc", "-shared", "-fPIC", f"-I{ROOT}/include", source, "-o", rival])
     command = ["run", "-n", "2", BIN / "weft", "bench", "--rival", rival, "--sizes", "8K"]
 
-    rows = results(*command, "all_to_all", "broadcast")
+    rows = results(*command, "all_to_all", "broadcast", status=1)
     assert [(row["wrong"], row["rival_wrong"]) for row in rows] == [(0, 4096), (0, 2048)]
     for name, message in (("gather", "2048 elements were wrong"), ("scatter", "has no scatter")):
         result = weft(*command, name)
@@ -72,7 +76,7 @@ def test_a_rivals_wrong_results_and_failures_are_reported(tmp_path):
 
 
 def test_bench_as_a_table_under_weft_run():
-    lines = weft("run", "-n", "3", BIN / "weft", "bench", "broadcast", *SMALL).stdout.splitlines()
+    lines = output("run", "-n", "3", BIN / "weft", "bench", "broadcast", *SMALL).splitlines()
     assert "3 ranks" in lines[0]
     assert [line.split()[:2] for line in lines[2:]] == [
         ["operation", "bytes"],

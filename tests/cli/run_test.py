@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from ranks import BIN, wait_until
+from ranks import BIN, DEADLINE, wait_until
 
 WEFT = BIN / "weft"
 
 
 def weft_run(*arguments, **options):
     return subprocess.run(
-        [WEFT, "run", *arguments], capture_output=True, text=True, timeout=60, **options
+        [WEFT, "run", *arguments], capture_output=True, text=True, timeout=DEADLINE, **options
     )
 
 
@@ -61,7 +61,7 @@ def test_each_rank_gets_its_share_of_the_cores():
     ],
 )
 def test_a_failure_stops_the_rest(ending, status, message):
-    result = weft_run("-n", "3", "sh", "-c", f"ulimit -c 0; [ $RANK = 1 ] && {ending}; sleep 600")
+    result = weft_run("-n", "3", "sh", "-c", f"ulimit -c 0; [ $RANK = 1 ] && {ending}; sleep 6000")
     assert result.returncode == status
     assert result.stderr.splitlines() == [
         f"weft: {message}",
@@ -69,15 +69,19 @@ def test_a_failure_stops_the_rest(ending, status, message):
     ]
 
 
-def test_a_rank_that_ignores_the_request_is_killed():
-    result = weft_run("-n", "2", "sh", "-c", "trap '' TERM; [ $RANK = 0 ] && exit 3; sleep 600")
+def test_a_rank_that_ignores_the_request_is_killed(tmp_path):
+    os.mkfifo(tmp_path / "ready")
+    script = "trap '' TERM; [ $RANK = 0 ] && cat ready && exit 3; : >ready; sleep 6000"
+    result = weft_run("-n", "2", "sh", "-c", script, cwd=tmp_path)
     assert result.returncode == 3
     assert "killing the 1 remaining rank" in result.stderr
 
 
-def test_the_status_is_the_culprits_not_the_victims():
+# Without --keep-going, the victim has one second to report.
+@pytest.mark.parametrize("options", [["--keep-going"], pytest.param([], marks=pytest.mark.full)])
+def test_the_status_is_the_culprits_not_the_victims(options):
     script = "import sys, weft; g = weft.Group(); g.barrier() if g.rank == 0 else sys.exit(9)"
-    result = weft_run("-n", "2", sys.executable, "-c", script)
+    result = weft_run("-n", "2", *options, sys.executable, "-c", script)
     assert result.returncode == 9
     assert "weft.PeerLostError: rank 1 died or exited" in result.stderr
 
@@ -105,10 +109,10 @@ def test_bad_usage(arguments, status, message):
 WAITING = """
 import os, subprocess, time, weft
 group = weft.Group()
-daemon = subprocess.Popen(["sleep", "600"], start_new_session=True, stdout=subprocess.DEVNULL)
+daemon = subprocess.Popen(["sleep", "6000"], start_new_session=True, stdout=subprocess.DEVNULL)
 try:
     os.write(1, f"{os.getppid()} {os.getpid()} {daemon.pid}\\n".encode())
-    group.barrier() if group.rank == 0 else time.sleep(600)
+    group.barrier() if group.rank == 0 else time.sleep(6000)
 except KeyboardInterrupt:
     time.sleep(0.3)  # a second signal would end this
     os.write(1, b"interrupted\\n")
@@ -117,25 +121,25 @@ except KeyboardInterrupt:
 
 @pytest.fixture
 def job():
-    before = os.listdir("/dev/shm")
     command = [WEFT, "run", "-n", "2", sys.executable, "-c", WAITING]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as process:
         try:
             rows = [[int(pid) for pid in process.stdout.readline().split()] for _ in range(2)]
+            for _, rank, _ in rows:  # a file there would outlive a kill
+                assert "/dev/shm/" not in Path(f"/proc/{rank}/maps").read_text()
             yield process, rows
-            process.wait(30)
+            process.wait(DEADLINE)
         finally:
             process.kill()
     wait_until(lambda: not any(is_running(pid) for row in rows for pid in row))
-    assert os.listdir("/dev/shm") == before
 
 
 def test_ctrl_c_reaches_every_rank_once(job):
     process, _ = job
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-    assert process.communicate(timeout=30)[0] == "interrupted\n" * 2
+    assert process.communicate(timeout=DEADLINE)[0] == "interrupted\n" * 2
     assert process.returncode == 130
 
 
@@ -148,4 +152,4 @@ def test_nothing_survives_a_kill(job, victim):
         "ranks": [row[1] for row in rows],
     }[victim]:
         os.kill(pid, signal.SIGKILL)
-    assert process.wait(30) in (137, -signal.SIGKILL)
+    assert process.wait(DEADLINE) in (137, -signal.SIGKILL)

@@ -11,7 +11,7 @@ import backend_test
 import failures_test
 import pytest
 import train_test
-from ranks import BIN, ROOT, run_ranks
+from ranks import BIN, DEADLINE, ROOT, run_ranks
 from train_test import saved  # noqa: F401
 
 import weft
@@ -22,10 +22,8 @@ SUMS = [f"rank {rank}: there are 4 ranks, which add up to 6" for rank in range(4
 
 @pytest.fixture(scope="module", autouse=True)
 def needs_ucx():
-    if (
-        "over UCX"
-        not in subprocess.run([BIN / "weft", "doctor"], capture_output=True, text=True).stdout
-    ):
+    doctor = subprocess.run([BIN / "weft", "doctor"], capture_output=True, text=True)
+    if "over UCX" not in doctor.stdout:
         pytest.skip("weft has no UCX here")
 
 
@@ -43,7 +41,9 @@ def beside_two_hosts(script):
     """Runs a shell script on the bridge between host0, at 10.77.0.1, and host1."""
     command = [ROOT / "tests/support/namespaces.sh", "2", "sh", "-ec", script]
     variables = os.environ | {"WEFT_TIMEOUT_MS": "60000", "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(command, capture_output=True, text=True, timeout=280, env=variables)
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=DEADLINE, env=variables
+    )
     if result.returncode == 77:
         pytest.skip(result.stderr)
     assert result.returncode == 0, result.stderr
@@ -64,6 +64,7 @@ def torchrun(host, ranks, *arguments):
     return [sys.executable, "-m", "torch.distributed.run", *place, *master, *arguments]
 
 
+@pytest.mark.full
 def test_training_under_torchrun(saved):  # noqa: F811
     script = [train_test.SCRIPT, "--model", saved / "llama", "--length=201", "--lr=3e-3", "--check"]
     train_test.assert_losses_agree_and_fall(on_both_hosts(lambda host: torchrun(host, 1, *script)))
@@ -79,10 +80,14 @@ def test_a_shared_directory_serves_one_run_after_another(example, tmp_path):
         """Two ranks, three times over. In the last run all four are on one host."""
         start = f"WEFT_STORE={tmp_path} WEFT_SIZE=4 WEFT_RANK=$rank {example}"
         runs = [f"{host} {host + 2}", f"{2 - 2 * host} {3 - 2 * host}", "0 1 2 3" * host]
+        wait = "for pid in $pids; do wait $pid || exit; done"
         return [
             "sh",
             "-c",
-            "".join(f"for rank in {run}; do {start} & done; wait; " for run in runs),
+            "".join(
+                f'pids=; for rank in {run}; do {start} & pids="$pids $!"; done; {wait}; '
+                for run in runs
+            ),
         ]
 
     assert sorted(on_both_hosts(ranks_of).splitlines()) == sorted(3 * SUMS)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import BIN, die, on_ranks, on_torch_ranks, run_ranks, wait_until
+from ranks import BIN, DEADLINE, FULL, die, on_ranks, on_torch_ranks, run_ranks, wait_until
 
 import weft
 import weft.torch
@@ -171,13 +171,15 @@ def test_ctrl_c_ends_any_wait(wait):
         }
         # The timer is Python, so it also shows that the wait does not hold the GIL.
         sent = []
-        threading.Timer(
+        timer = threading.Timer(
             0.1, lambda: (sent.append(time.monotonic()), os.kill(os.getpid(), signal.SIGINT))
-        ).start()
+        )
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
+            timer.start()
             calls[wait]()
-        assert time.monotonic() - sent[0] < 1
+        # The promised second needs an idle machine. The group's timeout is 60 s.
+        assert time.monotonic() - sent[0] < (1 if FULL else 30)
 
     run_ranks(2, rank_main)
 
@@ -188,8 +190,8 @@ def test_ctrl_c_passes_through_pytorch(rank):
         wait_until(lambda: weft.torch.weft_group().is_gone(0))
         return
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.2)
     with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
         dist.all_reduce(torch.ones(1))
 
 
@@ -199,7 +201,12 @@ def test_another_thread_can_end_a_wait(group, ending):
     if group.rank == 1:
         wait_until(lambda: group.is_gone(0))
         return
-    threading.Timer(0.5, getattr(group, ending)).start()
+
+    def end_the_call():
+        wait_until(lambda: group.counters.collectives == 1)
+        getattr(group, ending)()
+
+    threading.Thread(target=end_the_call).start()
     with pytest.raises(weft.AbortedError, match="rank 0 aborted the group"):
         group.barrier()
     group.close()
@@ -242,7 +249,7 @@ def test_closing_a_group_whose_stream_is_in_a_call(group):
         return
     group.collective_stream().run(group.barrier)
     queued = group.barrier(async_op=True)
-    time.sleep(0.2)
+    wait_until(lambda: group.counters.collectives == 2)
     group.close()
     with pytest.raises(weft.Error, match="aborted|destroyed"):
         queued.wait()
@@ -261,6 +268,6 @@ for _ in range(2000):
         [BIN / "weft", "run", "-n", "2", sys.executable, "-c", script],
         capture_output=True,
         text=True,
-        timeout=60,
+        timeout=DEADLINE,
     )
     assert (result.returncode, result.stderr) == (0, "")

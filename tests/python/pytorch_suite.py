@@ -2,8 +2,11 @@
 
 It fails unless weft passes every test that Gloo passes, and the CPU all-to-all tests that PyTorch
 runs for MPI only. Arguments select the tests whose names contain one of them.
+
+With --collectives it runs the tests of pytorch_collectives.txt on weft alone, and all must pass.
 """
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -15,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 RANKS = 2
-DEADLINE = 120
+DEADLINE = 600
 SUITE = "torch.testing._internal.distributed.distributed_test"
 fork = multiprocessing.get_context("fork")
 
@@ -72,11 +75,11 @@ def run_suite(posing_as, backends, wanted, results):
         BACKEND=posing_as, WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1"
     )
     suite = importlib.import_module(SUITE)
-    importlib.import_module("torch._dynamo")  # once, instead of in every rank
     case = type("Case", (suite.TestDistBackend, suite.DistributedTest._DistTestBase), {})
     if hasattr(case, "mark_statically_skipped"):
         case.mark_statically_skipped()
     names = [name for name in unittest.defaultTestLoader.getTestCaseNames(case) if wanted(name)]
+    gc.freeze()  # or each rank would visit, and so copy, all of these objects
     results.send(
         {
             backend: {name: run_test(suite, case, name, backend) for name in names}
@@ -92,9 +95,18 @@ def verdicts(*arguments):
     return received.recv()
 
 
-def main():
+def run_recorded():
+    lines = Path(__file__).with_name("pytorch_collectives.txt").read_text().splitlines()
+    names = {line for line in lines if not line.startswith("#")}
+    exchanges = {name for name in names if "all_to_all" in name}
+    results = dict.fromkeys(names, ("missing", "This PyTorch has no such test."))
+    results |= verdicts("gloo", ["weft"], (names - exchanges).__contains__)["weft"]
+    return results | verdicts("mpi", ["weft"], exchanges.__contains__)["weft"]
+
+
+def run_beside_gloo(parts):
     def selected(name):
-        return any(part in name for part in sys.argv[1:] or [""])
+        return any(part in name for part in parts or [""])
 
     both = verdicts("gloo", ["gloo", "weft"], selected)
     for backend, results in both.items():
@@ -115,11 +127,16 @@ def main():
         "weft, in MPI's all-to-all tests: "
         f"{dict(Counter(verdict for verdict, _ in exchanges.values()))}"
     )
+    return required | exchanges
 
-    required |= exchanges
+
+def main():
+    importlib.import_module("torch._dynamo")  # once, instead of in every rank
+    arguments = sys.argv[1:]
+    required = run_recorded() if arguments == ["--collectives"] else run_beside_gloo(arguments)
     failures = {name: log for name, (verdict, log) in required.items() if verdict != "passed"}
     for name, log in failures.items():
-        print(f"\nFAILED {name}\n{log[-1500:]}")
+        print(f"\nFAILED {name}: {required[name][0]}\n{log[-1500:]}")
     print(f"{len(required) - len(failures)} passed, {len(failures)} failed")
     return bool(failures) or not required
 

@@ -9,7 +9,7 @@ import venv
 
 import pytest
 from models import save_small_models
-from ranks import BIN, ROOT
+from ranks import BIN, DEADLINE, FULL, ROOT
 
 QUICK = (
     "--no-build-isolation",
@@ -53,7 +53,7 @@ def run(*command, cwd, **variables):
         env=environment,
         text=True,
         capture_output=True,
-        timeout=900,
+        timeout=DEADLINE,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -103,7 +103,17 @@ def check_c_and_cpp(prefix, weft, folder):
         assert run(weft, "run", "-n", 2, program, cwd=folder).split() == ["2", "2"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "archive", "git"])
+def check_training(python, weft, folder):
+    script = shutil.copy(ROOT / "examples/train.py", folder)
+    save_small_models(folder)
+    options = "--model", "llama", "--text", script, "--length", 32, "--steps", 1, "--check"
+    assert "Check passed" in run(weft, "run", "-n", 2, python, script, *options, cwd=folder)
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["wheel", *(pytest.param(each, marks=pytest.mark.full) for each in ("archive", "git"))],
+)
 def test_pip_install(source, archive, tmp_path):
     # It borrows this environment's packages, which come after its own.
     venv.create(tmp_path / "venv", symlinks=True)
@@ -130,16 +140,15 @@ def test_pip_install(source, archive, tmp_path):
         packages / "weft"
     )
     check_c_and_cpp(packages / "weft", weft, tmp_path)
-    script = shutil.copy(ROOT / "examples/train.py", tmp_path)
-    save_small_models(tmp_path)
-    options = "--model", "llama", "--text", script, "--length", 32, "--steps", 1, "--check"
-    assert "Check passed" in run(weft, "run", "-n", 2, python, script, *options, cwd=tmp_path)
+    if FULL:  # train_test.py trains with the same wheel
+        check_training(python, weft, tmp_path)
 
 
 def test_cmake_install_without_the_optional_parts(archive, tmp_path):
     """By clang, where there is one."""
     tree, prefix = unpack(archive, tmp_path), tmp_path / "prefix"
     options = "-DCMAKE_BUILD_TYPE=Debug", "-DWEFT_WERROR=ON", "-DWEFT_GPU=OFF", "-DWEFT_UCX=OFF"
+    options += (f"-DWEFT_ALL_KERNELS={FULL}",)
     run("cmake", "-B", "build", "-G", "Ninja", *options, cwd=tree, CC=shutil.which("clang") or "cc")
     run("cmake", "--build", "build", cwd=tree)
     run("cmake", "--install", "build", "--prefix", tmp_path / "first", cwd=tree)

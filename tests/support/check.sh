@@ -13,6 +13,8 @@ skipped=77
 reports='Sanitizer|runtime error:|  last error:|weft: rank [0-9]+ exited'
 # By default the thread sanitizer delays each exit by a second.
 export TSAN_OPTIONS="atexit_sleep_ms=0 ${TSAN_OPTIONS:-}"
+# Idle OpenMP threads would spin, and take the cores from other ranks.
+export OMP_WAIT_POLICY=passive
 
 # The pipe stays open until the last process has ended. tee shows the output of a test that hangs.
 exec {shown}>&1

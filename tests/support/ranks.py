@@ -5,8 +5,10 @@ must start no threads: tests compute only inside their ranks.
 """
 
 import collections
+import ctypes
 import faulthandler
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -23,10 +25,12 @@ import pytest
 
 import weft
 
-DEADLINE = 240
+DEADLINE = 600  # seconds, for whatever a test waits for. Only a hang may reach it
+FULL = "WEFT_TEST_FULL" in os.environ
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 _fork = multiprocessing.get_context("fork")
+_may_die = ctypes.c_bool()  # in a rank, its flag in shared memory
 
 
 def _stall_at_random(longest):
@@ -42,7 +46,10 @@ def _stall_at_random(longest):
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_name.startswith("test_") else None)
 
 
-def _rank_main(function, rank, size, key):
+def _rank_main(function, rank, size, key, may_die):
+    global _may_die
+    _may_die = may_die
+    gc.freeze()  # or each full collection would visit, and so copy, all of pytest's objects
     faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
     os.environ.update(WEFT_KEY=key, WEFT_TIMEOUT_MS="60000", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(WEFT_RANK=str(rank), WEFT_SIZE=str(size), WEFT_INTERFACE="lo")
@@ -57,22 +64,30 @@ def _rank_main(function, rank, size, key):
 
 
 def run_ranks(size, function):
-    """Calls `function(rank)` in `size` processes. Only a SIGKILL may end one early."""
+    """Calls `function(rank)` in `size` processes. Only `die` may end one early."""
     key = secrets.token_hex(32)
+    may_die = [_fork.RawValue(ctypes.c_bool) for _ in range(size)]
     ranks = [
-        _fork.Process(target=_rank_main, args=(function, rank, size, key)) for rank in range(size)
+        _fork.Process(target=_rank_main, args=(function, rank, size, key, may_die[rank]))
+        for rank in range(size)
     ]
+
+    def has_failed(rank):
+        code = ranks[rank].exitcode
+        return code not in (None, 0) and not (code == -signal.SIGKILL and may_die[rank].value)
+
     for process in ranks:
         process.start()
     deadline = time.monotonic() + DEADLINE
     while None in (codes := [process.exitcode for process in ranks]):
-        if set(codes) - {None, 0, -signal.SIGKILL} or time.monotonic() > deadline:
+        if any(map(has_failed, range(size))) or time.monotonic() > deadline:
             break
         time.sleep(0.01)
     for process in ranks:
         process.join(1)
         process.kill()
-    assert 0 in codes and set(codes) <= {0, -signal.SIGKILL}, f"the ranks ended with {codes}"
+    is_well = None not in codes and 0 in codes and not any(map(has_failed, range(size)))
+    assert is_well, f"the ranks ended with {codes}"
 
 
 def _on(sizes, run):
@@ -124,10 +139,11 @@ def on_torch_ranks(*sizes, backend="weft"):
 
 
 def die():
+    _may_die.value = True
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def wait_until(condition, seconds=20):
+def wait_until(condition, seconds=DEADLINE):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
