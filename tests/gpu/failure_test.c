@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -152,8 +153,10 @@ static void a_lost_rank_is_named(weft_test *t)
         status = (t->rank == 1 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL);
     else if (t->rank != 1 || when != BEFORE_THE_CALL)
         status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
+    if (when != BEFORE_THE_CALL) /* the hosts take their calls in order */
+        CHECK_OK(weft_barrier(t->group, NULL));
+    test_meet(t, t->size);
     if (t->rank == 1) {
-        test_sleep(0.2);
         if (when != DESTROYING)
             test_die(t);
         weft_group_destroy(t->group);
@@ -199,12 +202,14 @@ static void a_rank_may_leave_after_its_last_call(weft_test *t)
 static void a_timeout_frees_the_gpu(weft_test *t)
 {
     rig gpu = rig_open(t->rank);
-    const char *message = t->parameter
-                              ? "rank 0 timed out in all_reduce #3 (its timeout is 0.5 s), "
-                                "waiting for the GPUs: its peers have made the call"
-                              : "rank 0 timed out in all_reduce #3 (its timeout is 0.5 s), "
-                                "waiting for rank 1 (last call: all_reduce #2)";
+    const uint64_t timeout_ms = test_short_timeout(500);
+    char message[160];
 
+    snprintf(message, sizeof message,
+             "rank 0 timed out in all_reduce #3 (its timeout is %g s), waiting for %s",
+             (double)timeout_ms / 1000,
+             t->parameter ? "the GPUs: its peers have made the call"
+                          : "rank 1 (last call: all_reduce #2)");
     rig_group_works(&gpu, t->group);
     CHECK_OK(sum(&gpu, t->group, LARGE));
     const weft_buffer data = rig_filled(&gpu, LARGE, 1);
@@ -218,7 +223,7 @@ static void a_timeout_frees_the_gpu(weft_test *t)
                     message);
     } else {
         test_await(&t->common->flags[1], 1);
-        CHECK_OK(weft_group_set_timeout(t->group, 500));
+        CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
         CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
         rig_synchronize(gpu.stream); /* as a program that never asks weft */
         t->common->flags[0] = 1;

@@ -88,7 +88,7 @@ def test_every_combination_matches_float64(_rank, kernels):
             problem.check(plan_for(kernels, 61, **mask, method=method, layout=layout))
 
 
-@on_torch_ranks(2, 4)
+@on_torch_ranks(2, pytest.param(4, marks=pytest.mark.full))
 def test_upstreams_inputs_and_tolerance(_rank):
     """Uniform inputs, 1,024 tokens a rank and the output's sum as the loss, but one head."""
     length = 1024 * torch.distributed.get_world_size()

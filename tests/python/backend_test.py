@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import BIN, on_torch_ranks, wait_until
+from ranks import BIN, DEADLINE, on_torch_ranks, wait_until
 from torch.testing import assert_close
 
 import weft
@@ -307,7 +307,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("launcher", ["weft run", "torchrun", "spawn"])
+@pytest.mark.parametrize(
+    "launcher", ["weft run", "torchrun", pytest.param("spawn", marks=pytest.mark.full)]
+)
 def test_launchers_need_no_import(launcher, tmp_path):
     (script := tmp_path / "script.py").write_text(LAUNCHED)
     command = {
@@ -324,7 +326,7 @@ def test_launchers_need_no_import(launcher, tmp_path):
         ],
         "spawn": [sys.executable, script, f"file://{tmp_path}/store"],
     }[launcher]
-    assert subprocess.check_output(command, text=True, timeout=200) == "weft 2.0\n" * 2
+    assert subprocess.check_output(command, text=True, timeout=DEADLINE) == "weft 2.0\n" * 2
 
 
 @on_torch_ranks(2)

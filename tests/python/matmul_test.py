@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import BIN, ROOT, on_ranks, on_torch_ranks
+from ranks import BIN, DEADLINE, ROOT, on_ranks, on_torch_ranks
 from torch.autograd import forward_ad
 
 import weft
@@ -289,7 +289,7 @@ def test_compiles_whole(rank):
 
 def test_the_example():
     command = [BIN / "weft", "run", "-n", "2", sys.executable, ROOT / "examples/experts.py"]
-    output = subprocess.check_output(command, text=True, timeout=200)
+    output = subprocess.check_output(command, text=True, timeout=DEADLINE)
     assert output.count("match one process") == 2
 
 

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from ranks import BIN, ROOT, on_ranks, run_ranks, wait_until
+from ranks import BIN, DEADLINE, ROOT, on_ranks, run_ranks, wait_until
 
 import weft
 
@@ -300,6 +300,6 @@ def test_the_mixture_of_experts_example():
     output = subprocess.check_output(
         [BIN / "weft", "run", "-n", "4", sys.executable, ROOT / "examples/moe.py"],
         text=True,
-        timeout=120,
+        timeout=DEADLINE,
     )
     assert output.count("came back right") == 4

@@ -218,7 +218,9 @@ def test_debugging_tools_see_the_calls(_rank):
     assert data.tolist() == [8, 8]
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.full)]
+)
 @on_torch_ranks(2)
 def test_wefts_operators_have_gradients_and_compile(rank, backend):
     matrix, cp = [[1, 3], [2, 1]], weft.torch.ContextParallel(6)

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from models import save_small_models
-from ranks import BIN, ROOT, run_ranks
+from ranks import BIN, DEADLINE, ROOT, run_ranks
 
 import weft.torch
 
@@ -65,12 +65,14 @@ def test_under_weft_run(saved):
         "3e-3",
         "--check",
     ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=True)
     assert_losses_agree_and_fall(result.stdout)
     assert re.search(r"5/5 .*loss [\d.]+, \d+ tokens/s, peak memory", result.stderr)
 
 
-@pytest.mark.parametrize(("size", "kind"), [(3, "llama"), (2, "gpt2"), (3, "gpt2")])
+@pytest.mark.parametrize(
+    ("size", "kind"), [(3, "llama"), (2, "gpt2"), pytest.param(3, "gpt2", marks=pytest.mark.full)]
+)
 def test_the_check_passes(size, kind, saved, tmp_path, capfd):
     run_in_forks(
         size,
