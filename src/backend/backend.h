@@ -77,9 +77,9 @@ typedef struct weft_backend {
     /* Whether a rank that is gone destroyed its group, instead of dying or exiting. */
     bool (*has_destroyed)(void *state, int rank);
     uint64_t (*process_of)(void *state, int rank); /* its weft_process_id */
-    /* Adds to this thread's last error the failure that another group of this rank's has had since
-     * its last call in this one, if any. */
-    void (*add_earlier_failure)(void *state);
+    /* For a failure of this rank's own: adds to this thread's last error what may have led to it.
+     * That is another group's failure, and for a timeout the ranks that this one waits for. */
+    void (*explain)(void *state, weft_status status);
     /* Optional: the number of a rank's host. Without it all ranks are on host 0. */
     int (*host_of)(void *state, int rank);
     /* Optional: what this rank has sent to other hosts so far. */

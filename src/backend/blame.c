@@ -71,13 +71,28 @@ static void add_earlier_failure(weft_text *text, const char *failure)
     weft_text_add(text, "%.*s%s%s", (int)head, failure, gap, failure + length - (kept - head));
 }
 
-void weft_blame_own_failure(const weft_node *node)
+static void add_chain(weft_text *chains, const weft_chain *chain)
 {
-    weft_text text = {""}, failure;
+    weft_text_add(chains, chains->chars[0] == '\0' ? ". In the job, " : "; ");
+    weft_chain_describe(chain, chains, chain->failure[0] ? LONGEST_CHAINS / 2 : LONGEST_CHAINS);
+}
 
-    weft_slot_read_failure(node->setup.slot, atomic_load(node->setup.last_call), failure.chars);
-    weft_text_add(&text, "%s", weft_last_error());
-    add_earlier_failure(&text, failure.chars);
+void weft_blame_self(const weft_node *node, weft_status status)
+{
+    const weft_node_setup *own = &node->setup;
+    weft_text text = {""}, chains = {""};
+    weft_chain chain;
+
+    /* A reason that quotes another group's error may have its cause already. */
+    if (strstr(weft_last_error(), WEFT_EARLIER_FAILURE))
+        return;
+    weft_slot_read_chain(own->slot, own->job_ranks[own->rank], atomic_load(own->last_call), &chain);
+    if (status == WEFT_ERR_TIMEOUT && chain.count > 0)
+        add_chain(&chains, &chain);
+    else
+        weft_slot_read_failure(own->slot, atomic_load(own->last_call), chain.failure);
+    weft_text_add(&text, "%s%s", weft_last_error(), chains.chars);
+    add_earlier_failure(&text, chain.failure);
     weft_describe("%s", text.chars);
 }
 
@@ -135,9 +150,7 @@ static void explain(weft_cast cast, weft_lateness *is_late, const void *context,
         if (best < 0)
             return;
         weft_node_trace(cast.node, best, &chain);
-        weft_text_add(&why->chains, why->chains.chars[0] == '\0' ? ". In the job, " : "; ");
-        weft_chain_describe(&chain, &why->chains,
-                            chain.failure[0] ? LONGEST_CHAINS / 2 : LONGEST_CHAINS);
+        add_chain(&why->chains, &chain);
         if (why->failure.chars[0] == '\0')
             weft_text_add(&why->failure, "%s", chain.failure);
         for (int rank = 0; rank < cast.size; rank++)

@@ -37,8 +37,8 @@ static inline weft_hop weft_hop_of(const weft_call *call)
                       .is_asynchronous = call->awaited && !atomic_load(call->awaited)};
 }
 
-/* As `add_earlier_failure` of weft_backend. */
-void weft_blame_own_failure(const weft_node *node);
+/* As `explain` of weft_backend. */
+void weft_blame_self(const weft_node *node, weft_status status);
 
 /* Fails because `rank` met its `fate`. `during` names the call that needed it. */
 weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const char *during);

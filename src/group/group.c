@@ -141,6 +141,7 @@ WEFT_SLOW_PATH weft_status weft_group_break(weft_group *group, const char *opera
 {
     weft_describe("%s could not go on with %s: %s", weft_group_name(group, group->rank).chars,
                   operation, weft_last_error());
+    group->backend->explain(group->state, status);
     return group->backend->abort(group->state, status);
 }
 
@@ -150,7 +151,7 @@ void weft_group_abort(weft_group *group, const char *reason)
         return;
     weft_describe("%s aborted the group%s%s", weft_group_name(group, group->rank).chars,
                   reason ? ": " : "", reason ? reason : "");
-    group->backend->add_earlier_failure(group->state);
+    group->backend->explain(group->state, WEFT_ERR_ABORTED);
     group->backend->abort(group->state, WEFT_ERR_ABORTED);
     weft_trace_failure();
 }

@@ -2,7 +2,6 @@
 #include "support/store.h"
 #include "support/suspension.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -199,6 +198,53 @@ static void a_blocking_wait_counts_most(weft_test *t)
     weft_group_destroy(other);
 }
 
+/* Rank 0's call never starts, since its group's stream waits for a call of another group's. */
+static void a_call_that_is_held_up_names_the_late_rank(weft_test *t)
+{
+    const ring self = make_ring(t, SUBSET);
+    weft_stream *stream;
+    weft_work *work = NULL;
+
+    if (t->rank == 0) {
+        CHECK_OK(weft_barrier(self.previous, &work));
+        CHECK_OK(weft_group_collective_stream(self.next, WEFT_HOST, &stream));
+        CHECK_OK(weft_stream_wait_for(stream, work));
+        time_out(t, self.next, TIMEOUT_MS / 2,
+                 ". In the job, rank 0 waits in barrier #1 for rank 2, which is not waiting");
+        test_complete(work);
+    }
+    await_timeout(t);
+    if (t->rank == 2)
+        CHECK_OK(weft_barrier(self.next, NULL));
+    test_meet(t, t->size);
+    destroy_ring(self);
+}
+
+/* Rank 1 is stopped, and rank 2 waits for rank 3. */
+static void each_cause_is_named(weft_test *t)
+{
+    weft_group *front = NULL, *back = make_pair(t, 2, SUBSET);
+
+    if (t->rank < 3)
+        CHECK_OK(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &front));
+    test_meet(t, t->size);
+    if (t->rank == 0) {
+        test_stop(t, 1);
+        time_out(t, front, TIMEOUT_MS,
+                 "rank 2 waits in barrier #1 for rank 3, which is not waiting");
+        CHECK_CONTAINS(weft_last_error(), weft_group_host(front, 1) == 0
+                                              ? "In the job, rank 1 is stopped; rank 2"
+                                              : "rank 1 (no answer");
+        test_continue(t, 1);
+    }
+    if (t->rank != 2)
+        await_timeout(t);
+    if (back)
+        CHECK_OK(weft_barrier(back, NULL));
+    weft_group_destroy(front);
+    weft_group_destroy(back);
+}
+
 /* Ranks 1 and 2 are also ranks 1 and 0 of another job, in which the first waits for the second. */
 static void another_job_is_not_followed(weft_test *t)
 {
@@ -245,13 +291,6 @@ static void a_wait_that_has_ended_is_forgotten(weft_test *t)
     destroy_ring(self);
 }
 
-/* Without test_die's leak check, which a connection that UCX is still making would fail. */
-static void die(weft_test *t)
-{
-    t->common->may_die[t->rank] = true;
-    raise(SIGKILL);
-}
-
 typedef enum reaction { DIES, DESTROYS, ABORTS, LINGERS, GOES_ON, REACTIONS } reaction;
 
 /* The last rank dies, which fails rank 2, which fails rank 1, whose reaction rank 0 sees. */
@@ -276,7 +315,7 @@ static void the_first_failure_is_passed_on(weft_test *t)
     if (t->rank == 1 || t->rank == 2)
         wait_for_next(t, self.next);
     if (t->rank >= 2)
-        die(t);
+        test_die(t);
     if (how == GOES_ON)
         CHECK_OK(weft_barrier(t->rank == 0 ? self.next : self.previous, NULL));
     test_meet(t, 2);
@@ -285,7 +324,7 @@ static void the_first_failure_is_passed_on(weft_test *t)
         CHECK_FAILS(weft_barrier(self.next, NULL), outcomes[how].status, outcomes[how].words);
         CHECK_EQ(strstr(weft_last_error(), first) != NULL, how != GOES_ON);
     } else if (how == DIES || how == GOES_ON) {
-        die(t);
+        test_die(t);
     } else if (how == ABORTS) {
         weft_group_abort(self.previous, "too bad");
     } else if (how == DESTROYS) {
@@ -310,6 +349,8 @@ int main(void)
     RUN(a_chain_skips_the_ranks_that_have_arrived, 6);
     RUN(a_blocking_wait_counts_most, 3, .parameter = false);
     RUN(a_blocking_wait_counts_most, 3, .parameter = true);
+    RUN(a_call_that_is_held_up_names_the_late_rank, 3);
+    RUN(each_cause_is_named, 4, .processes = true);
     RUN(another_job_is_not_followed, 3);
     RUN(a_wait_that_has_ended_is_forgotten, 3);
     for (uint64_t i = 0; i < REACTIONS + 1; i++)

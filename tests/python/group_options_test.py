@@ -125,21 +125,15 @@ def test_a_call_has_its_own_timeout(world):
 
 @on_ranks(2)
 def test_other_calls_keep_their_timeouts(world):
-    """Rank 1 makes only two of rank 0's three calls, so the last shows which timeout it has."""
+    """A timeout's message shows which call had it."""
     with world.subset([0, 1]) as group:
         if world.rank == 0:
-            works = [group.barrier(async_op=True), group.barrier(async_op=True, timeout=50)]
-            group.set_timeout(0.02)
-            last = group.barrier(async_op=True)
-        world.barrier()
-        if world.rank == 1:
-            group.barrier()
-            group.barrier()
-        else:
-            for work in works:
-                work.wait()
-            with pytest.raises(weft.TimedOutError, match=r"#3 \(its timeout is 0\.02 s"):
-                last.wait()
+            before = group.recv(np.zeros(1), 1, tag=1, async_op=True)
+            group.recv(np.zeros(1), 1, tag=2, async_op=True, timeout=0.2)
+            after = group.recv(np.zeros(1), 1, tag=3, async_op=True)
+            for work in after, before:
+                with pytest.raises(weft.TimedOutError, match=r"tag 2 \(its timeout is 0\.2 s"):
+                    work.wait()
         world.barrier()
 
     with world.subset([0, 1]) as group, world.subset([1, 0]) as other:

@@ -18,7 +18,7 @@ void weft_hosts_break_if_running(weft_net *net)
         weft_name_call(&(weft_call){.kind = running & 0xff, .sequence = running >> 8});
     const weft_text self = weft_rank_name(net->job_ranks, net->rank);
     weft_describe("%s %s during %s", self.chars, WEFT_DESTROYED, call.chars);
-    weft_blame_own_failure(weft_sentinel_node(net->sentinel));
+    weft_blame_self(weft_sentinel_node(net->sentinel), WEFT_ERR_PEER_LOST);
     weft_sentinel_break(net->sentinel, WEFT_ERR_PEER_LOST);
 }
 

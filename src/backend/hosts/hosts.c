@@ -111,9 +111,9 @@ static uint64_t hosts_process_of(void *state, int rank)
     return ((const weft_net *)state)->cards[rank].process;
 }
 
-static void hosts_add_earlier_failure(void *state)
+static void hosts_explain(void *state, weft_status status)
 {
-    weft_blame_own_failure(weft_sentinel_node(((weft_net *)state)->sentinel));
+    weft_blame_self(weft_sentinel_node(((weft_net *)state)->sentinel), status);
 }
 
 static int hosts_host_of(void *state, int rank)
@@ -133,7 +133,7 @@ static void hosts_count_network(void *state, uint64_t *messages, uint64_t *bytes
     .run = weft_hosts_run, .try_refuse = hosts_try_refuse, .post = hosts_post,                \
     .exchange = hosts_exchange, .check = hosts_check, .abort = hosts_abort,                   \
     .is_gone = hosts_is_gone, .has_destroyed = hosts_has_destroyed, .host_of = hosts_host_of, \
-    .process_of = hosts_process_of, .add_earlier_failure = hosts_add_earlier_failure,         \
+    .process_of = hosts_process_of, .explain = hosts_explain,                                 \
     .count_network = hosts_count_network, .leave = weft_hosts_leave, .close = weft_hosts_close
 
 const weft_backend weft_backend_hosts = {.name = "hosts", FUNCTIONS};

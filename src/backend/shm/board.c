@@ -66,7 +66,7 @@ static weft_status abandon_round(weft_board *board, weft_status status)
     const weft_text self = weft_peers_name(board->peers, board->rank);
     /* The wait was stopped. Unless the group is broken already, this rank is leaving it. */
     weft_describe("%s destroyed its group during %s", self.chars, call.chars);
-    weft_blame_own_failure(board->peers->node);
+    weft_blame_self(board->peers->node, WEFT_ERR_PEER_LOST);
     return weft_peers_break(board->peers, WEFT_ERR_PEER_LOST);
 }
 

@@ -120,9 +120,9 @@ static uint64_t shm_process_of(void *state, int rank)
     return ((shm *)state)->peers.commons->members[rank].process;
 }
 
-static void shm_add_earlier_failure(void *state)
+static void shm_explain(void *state, weft_status status)
 {
-    weft_blame_own_failure(&((shm *)state)->node);
+    weft_blame_self(&((shm *)state)->node, status);
 }
 
 static void shm_leave(void *state)
@@ -157,7 +157,7 @@ const weft_backend weft_backend_shm = {
     .is_gone = shm_is_gone,
     .has_destroyed = shm_has_destroyed,
     .process_of = shm_process_of,
-    .add_earlier_failure = shm_add_earlier_failure,
+    .explain = shm_explain,
     .leave = shm_leave,
     .close = shm_close,
 };
