@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from weft import InvalidArgumentError
 from weft._arguments import count_matrix, integer
-from weft.torch._call import Call, profiled
+from weft.torch._call import Call
 from weft.torch._dispatch import is_intercepted, taking_turn
 from weft.torch._groups import AnyGroup, name_of, named, place_in, weft_group
 from weft.torch._support import keep_in_order
@@ -158,9 +158,9 @@ def all_to_all_vc(
     """
     if not _needs_operator(output, input):
         ranks = weft_group(group)
-        if not async_op and host_buffer(input) and host_buffer(output):
-            with profiled("all_to_all_vc"):
-                ranks.all_to_all_vc(input, output, matrix)
+        needs_call = async_op or torch.autograd.profiler._is_profiler_enabled
+        if not needs_call and host_buffer(input) and host_buffer(output):
+            ranks.all_to_all_vc(input, output, matrix)
             return None
         with Call(ranks, "all_to_all_vc", async_op) as call:
             # The output's tail keeps its values.
