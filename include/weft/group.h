@@ -6,7 +6,8 @@
 
 #define WEFT_MAX_RANKS 512
 
-/* Any thread may use a group. Its collectives run in the order of the calls.
+/* Any thread may use a group. Its collectives run in the order of the calls, except that one from a
+ * callback may go before those made since the callback was attached (see work.h).
  *
  * A lost peer, a timeout or an abort breaks it: pending and later calls then fail at once, on
  * every rank, with the first cause. */

@@ -5,6 +5,7 @@
 #include <weft/attention.h>
 #include <weft/buffer.h>
 #include <weft/collectives.h>
+#include <weft/continuation.h>
 #include <weft/counters.h>
 #include <weft/gpu.h>
 #include <weft/group.h>

@@ -27,10 +27,22 @@ WEFT_API int weft_work_sender(const weft_work *work);
 typedef void weft_callback(void *context, weft_status status, const char *message);
 
 /* Runs `callback` once the work has ended, on a thread of weft's, so it may make blocking calls.
- * Callbacks run one at a time, in the order their work ended. Those attached from inside a
- * callback get another thread, so the outer one may wait for them; and one that takes longer than
- * half a second holds up the others no more. */
+ *
+ * Collectives pair up across ranks as if each callback had run where it was attached, whenever it
+ * really runs. Ranks that make a call from the same function, or all from outside callbacks, do not
+ * wait for other callbacks first; docs/collectives.md has the details. Sends and receives are not
+ * ordered in this way: they match in the order in which they start.
+ *
+ * Callbacks start in the order their work ended, each when the last has returned. So that none can
+ * block the others, the next also starts when the last has run for half a second, or when its
+ * collective must wait for an earlier callback. Those attached from inside a callback get another
+ * thread, so the outer one may wait for them. */
 WEFT_API weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *context);
+
+/* The same for a callback that only passes the news on, by freeing memory or completing a future
+ * for instance. Other collectives never wait for it, so it should make its own only through a
+ * continuation (continuation.h). */
+WEFT_API weft_status weft_work_notify(weft_work *work, weft_callback *callback, void *context);
 
 /* Gives up the handle. It never cancels: buffers stay in use until the work ends. */
 WEFT_API void weft_work_release(weft_work *work);

@@ -1,4 +1,4 @@
-/* Work handles and streams. */
+/* Work handles, continuations and streams. */
 #include "binding.h"
 
 #include <weft/gpu.h>
@@ -17,7 +17,7 @@ static void destroy_work(handle *self)
 {
     /* If no callback can be had, leaking the buffers is the safe failure. */
     if (self->keep && !weft_work_done(self->pointer))
-        weft_work_on_done(self->pointer, let_go, Py_NewRef(self->keep));
+        weft_work_notify(self->pointer, let_go, Py_NewRef(self->keep));
     weft_work_release(self->pointer);
 }
 
@@ -47,7 +47,11 @@ static PyObject *work_wait(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "O&K", to_handle, &work, &timeout_ms))
         return NULL;
     call_begin(work);
-    return call_end(work, weft_work_wait(work->pointer, timeout_ms)) ? Py_NewRef(Py_None) : NULL;
+    const bool well = call_end(work, weft_work_wait(work->pointer, timeout_ms));
+    /* A future keeps its work's handle, and should not keep the buffers with it. */
+    if (weft_work_done(work->pointer))
+        Py_CLEAR(work->keep);
+    return well ? Py_NewRef(Py_None) : NULL;
 }
 
 static void call_back(void *function, weft_status status, const char *message)
@@ -65,17 +69,59 @@ static void call_back(void *function, weft_status status, const char *message)
     python_leave(state);
 }
 
-static PyObject *work_on_done(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *work_notify(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *function;
     handle *work;
 
     if (!PyArg_ParseTuple(args, "O&O", to_handle, &work, &function))
         return NULL;
-    if (succeeded(weft_work_on_done(work->pointer, call_back, Py_NewRef(function))))
+    if (succeeded(weft_work_notify(work->pointer, call_back, Py_NewRef(function))))
         Py_RETURN_NONE;
     Py_DECREF(function);
     return NULL;
+}
+
+static void destroy_continuation(handle *self)
+{
+    weft_continuation_release(self->pointer);
+}
+
+static PyObject *continuation_create(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_continuation *continuation;
+    handle *after = NULL;
+    const char *name;
+
+    if (!PyArg_ParseTuple(args, "s|O&", &name, to_handle, &after) ||
+        !succeeded(weft_continuation_create(name, after ? after->pointer : NULL, &continuation)))
+        return NULL;
+    return handle_new(continuation, destroy_continuation, NULL);
+}
+
+typedef struct python_call {
+    PyObject *function, *argument, *result;
+} python_call;
+
+static weft_status make_call(void *context)
+{
+    python_call *call = context;
+
+    call->result = PyObject_CallFunctionObjArgs(call->function, call->argument, NULL);
+    return WEFT_OK;
+}
+
+/* It also releases the continuation, since a traceback could keep the handle alive. */
+static PyObject *continuation_call(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    python_call call = {NULL};
+    handle *continuation;
+
+    if (!PyArg_ParseTuple(args, "O&OO", to_handle, &continuation, &call.function, &call.argument))
+        return NULL;
+    weft_continuation_run(continuation->pointer, make_call, &call);
+    handle_close(continuation);
+    return call.result;
 }
 
 int to_stream(PyObject *object, void *out)
@@ -202,7 +248,9 @@ PyMethodDef stream_methods[] = {
     {"work_done", work_done, METH_O},
     {"work_sender", work_sender, METH_O},
     {"work_wait", work_wait, METH_VARARGS},
-    {"work_on_done", work_on_done, METH_VARARGS},
+    {"work_notify", work_notify, METH_VARARGS},
+    {"continuation_create", continuation_create, METH_VARARGS},
+    {"continuation_call", continuation_call, METH_VARARGS},
     {"stream_acquire", stream_acquire, METH_VARARGS},
     {"stream_wrap_cuda", stream_wrap_cuda, METH_VARARGS},
     {"stream_device", stream_device, METH_O},

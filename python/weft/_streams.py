@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 
@@ -42,8 +43,28 @@ class Work:
         return sender if sender >= 0 else None
 
     def on_done(self, callback: Callable[[Error | None], object]) -> None:
-        """Calls `callback` with the failure or None, on another thread, once the work has ended."""
-        _core.work_on_done(self._handle, _checked(callback))
+        """Calls `callback` with the failure or None, on another thread, once the work has ended.
+
+        Its collectives pair up with the other ranks' as if it had run here.
+        """
+        _core.work_notify(self._handle, continuation(_checked(callback), self))
+
+
+def _name_of(callback: object) -> str:
+    """The same for the same function on every rank."""
+    while isinstance(callback, functools.partial):
+        callback = callback.func
+    name = getattr(callback, "__qualname__", type(callback).__qualname__)
+    return f"{name}:{getattr(getattr(callback, '__code__', None), 'co_firstlineno', '')}"
+
+
+def continuation(callback: Callable[..., object], after: Work | None) -> Callable[..., object]:
+    """`callback`, for one call on any thread, with its collectives ordered as if it ran here."""
+    name = _name_of(callback)
+    handle = (
+        _core.continuation_create(name, after._handle) if after else _core.continuation_create(name)
+    )
+    return functools.partial(_core.continuation_call, handle, callback)
 
 
 def _checked(function: Callable[..., object]) -> Callable[..., object]:

@@ -100,6 +100,8 @@ struct weft_call {
     /* The buffers are on a GPU, where NCCL moves them. A host's back end only compares the headers
      * and tables. */
     bool on_gpu;
+    /* Stands for the callback that made the call, or 0. See WEFT_UNPAIRED. */
+    uint64_t origin;
 
     size_t alloc_bytes;
     void **allocated;

@@ -16,14 +16,17 @@ weft_header weft_header_of(const weft_call *call, int rank, int size)
                           .dtype = (uint8_t)call->dtype,
                           .op = (uint8_t)call->op,
                           .on_gpu = call->on_gpu,
-                          .root = call->root,
+                          .root = (int16_t)call->root,
+                          .has_origin = call->origin != 0,
                           .count = call->count};
 
     if (call->recv_counts) {
+        header.count = call->origin;
         for (int peer = 0; peer < size; peer++)
             header.digest += hash_of_pair(rank, peer, call->table[peer]) -
                              hash_of_pair(peer, rank, call->recv_counts[peer]);
     } else {
+        header.digest = call->origin;
         for (size_t i = 0; i < call->table_count; i++)
             header.digest = weft_hash(header.digest, (uint64_t)call->table[i]);
     }
@@ -46,8 +49,11 @@ weft_agreement weft_headers_compare(const weft_header *headers, int size)
         same_digests &= headers[rank].digest == headers[0].digest;
         sum += headers[rank].digest;
     }
-    const bool agreed = headers[0].kind == WEFT_CALL_ALL_TO_ALL_V ? sum == 0 : same_digests;
-    return agreed ? WEFT_AGREED : WEFT_TABLES_DIFFER;
+    if (headers[0].kind == WEFT_CALL_ALL_TO_ALL_V)
+        return sum == 0 ? WEFT_AGREED : WEFT_TABLES_DIFFER;
+    if (same_digests)
+        return WEFT_AGREED;
+    return headers[0].has_origin ? WEFT_HEADERS_DIFFER : WEFT_TABLES_DIFFER;
 }
 
 /* Describes the first respect in which `header` differs from `other`, and returns its name. */
@@ -90,6 +96,9 @@ weft_status weft_mismatch_of_headers(const weft_call *call, weft_cast cast,
     weft_text text = {""};
     int other = 1, like_rank_0 = 0;
 
+    for (int rank = 0; rank < cast.size; rank++)
+        if (headers[rank].has_origin)
+            return WEFT_UNPAIRED;
     while (same_call(&headers[other], &headers[0]))
         other++;
     for (int rank = 0; rank < cast.size; rank++)

@@ -4,12 +4,19 @@
 
 #include "backend/blame.h"
 
+/* How a call fails, on every rank and with no message, if the headers differ and some have an
+ * origin. The ranks may then only have got to their calls in different orders. It never reaches a
+ * caller. */
+#define WEFT_UNPAIRED ((weft_status)64)
+
 typedef struct weft_header {
     uint8_t kind, dtype, op, on_gpu;
-    int32_t root;
-    uint64_t count;
-    /* Of the table. For all_to_all_v, a hash of each (from, to, count) that the rank sends, less
-     * one of each that it expects: over all ranks that adds up to zero if they agree. */
+    int16_t root;
+    uint16_t has_origin;
+    uint64_t count; /* for all_to_all_v, which has none, the origin */
+    /* Of the origin and the table. For all_to_all_v, a hash of each (from, to, count) that the rank
+     * sends, less one of each that it expects: over all ranks that adds up to zero if they agree.
+     */
     uint64_t digest;
 } weft_header;
 
@@ -24,7 +31,8 @@ typedef enum weft_agreement {
 /* Every rank comes to the same result. No header may be a refusal. */
 weft_agreement weft_headers_compare(const weft_header *headers, int size);
 
-/* Each fails with WEFT_ERR_MISMATCH, naming the ranks and both values. */
+/* Each fails with WEFT_ERR_MISMATCH, naming the ranks and both values; or the first with
+ * WEFT_UNPAIRED. */
 weft_status weft_mismatch_of_headers(const weft_call *call, weft_cast cast,
                                      const weft_header *headers);
 weft_status weft_mismatch_of_tables(const weft_call *call, weft_cast cast, size_t index,

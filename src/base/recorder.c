@@ -69,6 +69,11 @@ void weft_record_start(uint64_t number)
     update(number, WORD_OF(started), weft_ticks());
 }
 
+void weft_record_renumber(uint64_t number, uint64_t sequence)
+{
+    update(number, WORD_OF(sequence), sequence);
+}
+
 void weft_record_close(uint64_t number, weft_status status)
 {
     update(number, WORD_OF(status), status);

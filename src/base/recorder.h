@@ -30,6 +30,7 @@ weft_record_name weft_record_name_of(const char *name);
 uint64_t weft_record_open(const char name[WEFT_RECORD_NAME_BYTES], weft_track track, uint64_t group,
                           uint64_t sequence, uint64_t bytes, bool started);
 void weft_record_start(uint64_t number);
+void weft_record_renumber(uint64_t number, uint64_t sequence);
 void weft_record_close(uint64_t number, weft_status status);
 
 /* The number that the next record gets. */

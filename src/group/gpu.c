@@ -1,6 +1,7 @@
 #include "group/gpu.h"
 
 #include "base/settings.h"
+#include "group/order.h"
 
 #include <weft/gpu.h>
 
@@ -61,12 +62,8 @@ weft_status weft_gpu_lock(pthread_mutex_t *lock)
 
 weft_status weft_gpu_give_up(weft_group *group, const char *operation, weft_status status)
 {
-    if (status != WEFT_ERR_INTERRUPTED)
-        return weft_group_break(group, operation, status);
-    const weft_text name = weft_group_name(group, group->rank);
-    group->backend->abort(group->state, weft_fail(WEFT_ERR_ABORTED, "%s was interrupted in %s",
-                                                  name.chars, operation));
-    return weft_fail(status, "%s was interrupted in %s", name.chars, operation);
+    return status == WEFT_ERR_INTERRUPTED ? weft_group_interrupt(group, operation)
+                                          : weft_group_break(group, operation, status);
 }
 
 /* ---- Connecting. It uses messages and no collective, since the ranks' first calls may differ. */

@@ -80,6 +80,8 @@ static weft_status await_input(const weft_job *job, weft_stream *stream, weft_wo
         return weft_work_done(input) ? weft_error_raise(&input->error) : WEFT_OK;
     if (wait.failure != WEFT_OK)
         return status;
+    if (status == WEFT_ERR_INTERRUPTED)
+        return weft_group_interrupt(job->group, job->task.operation);
     return weft_group_break(job->group, job->task.operation,
                             weft_in("its buffer's stream is late", status));
 }
@@ -104,15 +106,23 @@ weft_status weft_job_await_inputs(weft_job *job, weft_stream *stream)
     return weft_order_blame(job->group, job->task.operation, status);
 }
 
-/* Breaking the group is the only way to get the buffers back from work that has begun. A GPU has
- * its work before the group's stream begins it. */
-static weft_status abandon(weft_group *group, weft_work *work, weft_status cause,
-                           weft_status status)
+weft_status weft_group_interrupt(weft_group *group, const char *operation)
+{
+    weft_error error;
+
+    weft_error_keep(&error, weft_fail(WEFT_ERR_INTERRUPTED, "%s was interrupted in %s",
+                                      weft_group_name(group, group->rank).chars, operation));
+    group->backend->abort(group->state, WEFT_ERR_ABORTED);
+    return weft_error_raise(&error);
+}
+
+/* Gets the buffers back from the work of a group that has been broken for that purpose, and passes
+ * on `status`. A GPU has its work before the group's stream begins it. */
+static weft_status abandon(weft_work *work, weft_status status)
 {
     weft_error error;
 
     weft_error_keep(&error, status);
-    group->backend->abort(group->state, cause);
     if (work->event || !weft_work_cancel(work, &error))
         weft_work_join(work);
     weft_work_release(work);
@@ -123,17 +133,14 @@ weft_status weft_group_await(weft_group *group, const char *operation, weft_work
 {
     weft_status status = weft_await_run(&(weft_await){.work = work});
 
-    if (status == WEFT_ERR_INTERRUPTED) {
-        weft_describe("%s was interrupted in %s", weft_group_name(group, group->rank).chars,
-                      operation);
-        return abandon(group, work, WEFT_ERR_ABORTED, status);
-    }
+    if (status == WEFT_ERR_INTERRUPTED)
+        return abandon(work, weft_group_interrupt(group, operation));
     /* A deadlock. The cancelled call becomes a refusal, which leaves the group usable. */
     if (status != WEFT_OK) {
         weft_error error;
         weft_error_keep(&error, weft_in(operation, status));
         if (!weft_work_cancel(work, &error))
-            return abandon(group, work, status, status);
+            return abandon(work, weft_group_break(group, operation, status));
     }
     status = weft_error_raise(&work->error);
     weft_work_release(work);
@@ -150,7 +157,7 @@ weft_status weft_order_after(weft_group *group, const char *operation, const wef
     for (size_t i = 0; i < uses->count; i++) {
         const weft_status status = weft_stream_wait_for(uses->streams[i], handle);
         if (status != WEFT_OK)
-            return abandon(group, handle, status, weft_group_break(group, operation, status));
+            return abandon(handle, weft_group_break(group, operation, status));
     }
     if (weft_uses_block(uses))
         return weft_group_await(group, operation, handle);

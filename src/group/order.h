@@ -48,6 +48,9 @@ weft_status weft_job_await_inputs(weft_job *job, weft_stream *stream);
 /* Words the failure, if it is one, of the work that `operation` was to start after. */
 weft_status weft_order_blame(weft_group *group, const char *operation, weft_status status);
 
+/* Breaks the group because a blocking call was interrupted, and fails with WEFT_ERR_INTERRUPTED. */
+weft_status weft_group_interrupt(weft_group *group, const char *operation);
+
 /* Gives `handle` to the caller if `work` is set. Otherwise makes the used streams wait for it, and
  * the caller if it must. */
 weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *uses,

@@ -64,6 +64,7 @@ static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel cha
         free(held);
         return NULL;
     }
+    held->work->group = group;
     held->batch = (weft_batch){.kind = kind,
                                .channel = channel,
                                .transfers = held->transfers,

@@ -207,8 +207,11 @@ static void count_bytes(weft_group *group, const weft_producer *producer)
 weft_status weft_group_produce(weft_group *group, const weft_call *call,
                                const weft_producer *producer)
 {
-    count_bytes(group, producer);
-    if (group->backend->produce)
-        return group->backend->produce(group->state, call, producer);
-    return produce_in_pipeline(group, call, producer);
+    const weft_status status = group->backend->produce
+                                   ? group->backend->produce(group->state, call, producer)
+                                   : produce_in_pipeline(group, call, producer);
+
+    if (status != WEFT_UNPAIRED) /* it would count twice */
+        count_bytes(group, producer);
+    return status;
 }

@@ -2,21 +2,12 @@
 
 #include "base/inlining.h"
 #include "base/recorder.h"
-#include "base/trace.h"
 #include "group/counters.h"
 
 #include <weft/collectives.h>
 
 #include <stdlib.h>
 #include <string.h>
-
-typedef struct queued_call {
-    weft_job job;
-    weft_call call;
-    uint64_t record;
-    bool caller_waits;
-    int64_t copies[]; /* of the tables, the blocks, the routine or the refusal */
-} queued_call;
 
 static const weft_uses no_uses;
 
@@ -34,82 +25,20 @@ static uint64_t take_number(weft_group *group, weft_call *call,
                             count * weft_dtype_size(call->dtype), started);
 }
 
-weft_status weft_conclude(uint64_t record, weft_status status)
-{
-    weft_record_close(record, status);
-    if (status != WEFT_OK)
-        weft_trace_failure();
-    return status;
-}
-
-static weft_status run_in_turn(weft_group *group, const weft_call *call)
-{
-    return call->routine ? call->routine->run(call) : group->backend->run(group->state, call);
-}
-
-static weft_call refusal_of(const weft_call *call, const weft_error *error)
-{
-    return (weft_call){.kind = WEFT_CALL_REFUSED,
-                       .refusal = error->message,
-                       .sequence = call->sequence,
-                       .timeout_ms = call->timeout_ms};
-}
-
-WEFT_SLOW_PATH weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call,
-                                               weft_status status)
-{
-    weft_error error;
-
-    weft_error_keep(&error, status);
-    const weft_call refusal = refusal_of(call, &error);
-    group->backend->run(group->state, &refusal);
-    return weft_error_raise(&error);
-}
-
-static weft_status run_call(weft_task *task, weft_stream *stream)
-{
-    queued_call *self = (queued_call *)task;
-    weft_group *group = self->job.group;
-    weft_status status = weft_job_await_inputs(&self->job, stream);
-
-    weft_record_start(self->record);
-    if (status == WEFT_OK)
-        status = run_in_turn(group, &self->call);
-    else
-        status = weft_refuse_in_turn(group, &self->call, status);
-    if (status != WEFT_OK && !self->caller_waits)
-        weft_stream_stick(stream, status, false);
-    return weft_conclude(self->record, status);
-}
-
-/* For a refusal, and for a call on a GPU. */
-static weft_status run_header(weft_task *task, weft_stream *stream)
-{
-    const queued_call *self = (queued_call *)task;
-    const weft_status status = task->work ? weft_work_begin(task->work) : WEFT_OK;
-
-    (void)stream;
-    if (status != WEFT_OK)
-        return weft_refuse_in_turn(self->job.group, &self->call, status);
-    return self->job.group->backend->run(self->job.group->state, &self->call);
-}
-
-static queued_call *copy_call(weft_group *group, const weft_call *call)
+static weft_queued_call *copy_call(weft_group *group, const weft_call *call)
 {
     const size_t table = call->table_count * sizeof *call->table;
     const size_t text = call->refusal ? strlen(call->refusal) + 1 : 0;
     const size_t blocks = call->blocks ? (size_t)group->size * sizeof *call->blocks : 0;
     const size_t routine = call->routine ? call->routine->bytes : 0;
-    queued_call *self =
+    weft_queued_call *self =
         weft_calloc(sizeof *self + (call->recv_counts ? 2 : 1) * table + blocks + routine + text,
                     "a queued call");
 
     if (!self)
         return NULL;
-    self->job = (weft_job){{.run = call->refusal || call->on_gpu ? run_header : run_call,
-                            .operation = weft_shape_of(call)->name,
-                            .timeout_ms = call->timeout_ms},
-                           group};
+    self->job =
+        (weft_job){{.operation = weft_shape_of(call)->name, .timeout_ms = call->timeout_ms}, group};
     self->call = *call;
     if (call->table)
         self->call.table = memcpy(self->copies, call->table, table);
@@ -133,18 +62,21 @@ static weft_status refuse_numbered(weft_group *group, const char *operation, wef
     bool published = false;
 
     weft_error_keep(&error, weft_in(operation, status));
-    call = refusal_of(&call, &error);
+    call = weft_refusal_of(&call, &error);
     status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
     if (status == WEFT_OK && weft_stream_is_current(stream)) {
-        group->backend->run(group->state, &call);
+        weft_turn_number(stream, &call, record);
+        weft_turn_run_here(group, stream, &call, record, WEFT_OK);
         published = true;
     } else if (status == WEFT_OK && weft_stream_claim(stream)) {
-        published = group->backend->try_refuse(group->state, &call);
+        published = weft_turn_try_refuse(group, stream, &call);
         weft_stream_unclaim(stream);
     }
     if (status == WEFT_OK && !published && group->backend->check(group->state) == WEFT_OK) {
-        queued_call *queued = copy_call(group, &call);
-        status = queued ? weft_job_push(&queued->job, stream, &no_uses) : WEFT_ERR_RESOURCE;
+        weft_queued_call *queued = copy_call(group, &call);
+        if (queued)
+            queued->record = record;
+        status = queued ? weft_turn_queue(queued, stream, &no_uses) : WEFT_ERR_RESOURCE;
         if (status != WEFT_OK)
             free(queued);
     }
@@ -168,11 +100,11 @@ weft_status weft_refuse(weft_group *group, const char *operation, const char *re
     return weft_group_refuse(group, operation, weft_set_error(WEFT_ERR_INVALID, reason));
 }
 
-static weft_status enqueue(weft_group *group, weft_stream *stream, const weft_call *call,
-                           uint64_t record, const weft_uses *uses, weft_work **work)
+static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *call, uint64_t record,
+                           const weft_uses *uses, weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
-    queued_call *queued = NULL;
+    weft_queued_call *queued = NULL;
     weft_work *handle = NULL;
 
     weft_status status = weft_order_check(uses, stream, work);
@@ -184,8 +116,9 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, const weft_ca
         queued->job.task.work = weft_work_retain(handle);
         queued->call.awaited = &handle->awaited;
         queued->record = record;
-        queued->caller_waits = !work && weft_uses_block(uses);
-        status = weft_job_push(&queued->job, stream, uses);
+        queued->original = !work && weft_uses_block(uses) ? call : NULL;
+        handle->group = group;
+        status = weft_turn_queue(queued, stream, uses);
     }
     if (status == WEFT_OK)
         return weft_order_after(group, name, uses, handle, work);
@@ -199,9 +132,13 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
     const char *name = weft_shape_of(call)->name;
     const uint64_t record = take_number(group, call, name, true);
     weft_status status = weft_order_blame(group, name, weft_stream_check_input(stream));
+    const bool is_plain = status == WEFT_OK && !weft_places_exist();
 
-    status =
-        status == WEFT_OK ? run_in_turn(group, call) : weft_refuse_in_turn(group, call, status);
+    weft_turn_number(stream, call, record);
+    if (is_plain)
+        status = weft_run_in_turn(group, call);
+    if (!is_plain || status == WEFT_UNPAIRED)
+        status = weft_turn_run_here(group, stream, call, record, status);
     if (claimed)
         weft_stream_unclaim(stream);
     return weft_conclude(record, status);

@@ -2,7 +2,7 @@
 #ifndef WEFT_GROUP_SUBMIT_H
 #define WEFT_GROUP_SUBMIT_H
 
-#include "group/order.h"
+#include "group/turn.h"
 
 /* `call` has been checked. `uses` may be NULL for a call without buffers. */
 weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *uses,
@@ -12,11 +12,5 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
  * verdict. Once this has succeeded, the call's `record` is the caller's to start and close. */
 weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *record,
                                weft_work **work);
-
-/* Closes a call's record, and writes the trace if it failed. Passes on `status`. */
-weft_status weft_conclude(uint64_t record, weft_status status);
-
-/* In the turn of `call`, refuses it with this thread's last error, and fails with that. */
-weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call, weft_status status);
 
 #endif

@@ -35,7 +35,7 @@ static weft_status queue_local(weft_products *products, weft_work **work)
         return status;
     }
     /* A stream may skip the function. If no callback can be had, a leak is the safe failure. */
-    weft_work_on_done(handle, release_products, products);
+    weft_work_notify(handle, release_products, products);
     if (work)
         *work = handle;
     else

@@ -53,7 +53,7 @@ static void need_inputs(search *self, weft_stream *stream)
         return;
     for (const weft_task *task = stream->first; task && task->number <= stream->search.tasks;
          task = task->next)
-        for (size_t i = 0; i < task->input_count; i++)
+        for (size_t i = 0; !task->has_run && i < task->input_count; i++)
             need(self, &(weft_await){.work = task->inputs[i], .dependent = task->work});
     pthread_mutex_unlock(&stream->lock);
 }

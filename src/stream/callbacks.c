@@ -2,10 +2,12 @@
 
 #include "base/process.h"
 
+#include <link.h>
 #include <stdlib.h>
 
 /* A callback attached from inside another goes to the next lane, so the outer one can wait for it.
  * One that waits for a later one of its own lane loses its turn after a while, to a spare thread.
+ * That only decides when callbacks start: their places (places.h) order their collectives.
  * Threads end when they have nothing to wait for, which leaves an idle process none. */
 enum { LANE_COUNT = 8, PATIENCE_MS = 500 };
 
@@ -13,7 +15,7 @@ enum { LANE_COUNT = 8, PATIENCE_MS = 500 };
 typedef struct callback_lane {
     size_t listeners; /* made and not yet taken */
     weft_listener *first, *last;
-    const weft_listener *turn; /* the one that is running */
+    uint64_t turn; /* the run that has it, or 0 */
     uint64_t turn_ends;
     int idle_threads;
     unsigned generation;
@@ -22,7 +24,9 @@ typedef struct callback_lane {
 } callback_lane;
 
 static callback_lane lanes[LANE_COUNT];
+static uint64_t runs;
 static _Thread_local size_t next_lane;
+static _Thread_local uint64_t own_run;
 
 static void *run_lane(void *context);
 
@@ -62,7 +66,7 @@ static weft_listener *take_turn(callback_lane *lane)
         lane->idle_threads -= listener || needless;
         if (listener) {
             lane->first = listener->next;
-            lane->turn = listener;
+            lane->turn = own_run = ++runs;
             lane->turn_ends = weft_after(weft_now(), PATIENCE_MS);
             if (--lane->listeners > 0)
                 keep_one_idle(lane);
@@ -81,17 +85,59 @@ static void *run_lane(void *context)
     next_lane = (size_t)(lane - lanes + 1) % LANE_COUNT;
     for (weft_listener *listener; (listener = take_turn(lane));) {
         const weft_error *error = &listener->work->error;
+        weft_place_enter(&listener->place);
         listener->callback(listener->context, error->status,
                            error->status == WEFT_OK ? "" : error->message);
+        weft_place_enter(NULL);
+        weft_place_leave(&listener->place);
         weft_process_lock();
         lane->idle_threads++;
-        if (lane->turn == listener)
-            lane->turn = NULL;
+        if (lane->turn == own_run)
+            lane->turn = 0;
         unlock_lane(lane);
         weft_work_release(listener->work);
         free(listener);
     }
     return NULL;
+}
+
+uint64_t weft_callbacks_running(void)
+{
+    return own_run;
+}
+
+void weft_callbacks_yield(uint64_t run)
+{
+    for (callback_lane *lane = lanes; run != 0 && lane < lanes + LANE_COUNT; lane++) {
+        if (lane->turn == run) {
+            lane->turn = 0;
+            atomic_store(&lane->ready, lane->first != NULL);
+            weft_bell_ring(&lane->bell);
+        }
+    }
+}
+
+static int subtract_base(struct dl_phdr_info *object, size_t bytes, void *address)
+{
+    const uintptr_t offset = *(uintptr_t *)address - object->dlpi_addr;
+
+    (void)bytes;
+    for (size_t i = 0; i < object->dlpi_phnum; i++) {
+        const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
+        if (segment->p_type == PT_LOAD && offset - segment->p_vaddr < segment->p_memsz) {
+            *(uintptr_t *)address = offset;
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* A function's offset in its program or library, which unlike its address is the same on all ranks.
+ * Generated code has none, and gets 0. */
+static uint64_t name_of(weft_callback *callback)
+{
+    uintptr_t address = (uintptr_t)callback;
+    return dl_iterate_phdr(subtract_base, &address) ? address : 0;
 }
 
 static weft_status reserve(callback_lane *lane)
@@ -104,7 +150,7 @@ static weft_status reserve(callback_lane *lane)
 }
 
 weft_status weft_listener_create(weft_work *work, weft_callback *callback, void *context,
-                                 weft_listener **listener)
+                                 bool is_passive, weft_listener **listener)
 {
     callback_lane *lane = &lanes[next_lane];
     weft_listener *made = weft_calloc(sizeof *made, "a callback");
@@ -120,6 +166,8 @@ weft_status weft_listener_create(weft_work *work, weft_callback *callback, void 
     }
     *made = (weft_listener){
         .work = weft_work_retain(work), .callback = callback, .context = context, .lane = lane};
+    weft_place_take_for_callback(&made->place, is_passive ? 0 : name_of(callback), work,
+                                 is_passive);
     *listener = made;
     return WEFT_OK;
 }

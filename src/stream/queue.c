@@ -63,11 +63,11 @@ static weft_task *take_task(weft_stream *stream)
 
 static void run_task(weft_stream *stream, weft_task *task)
 {
-    weft_work *work = task->only_starts ? NULL : task->work;
+    weft_work *work = task->only_starts || task->has_run ? NULL : task->work;
     weft_error error;
 
     atomic_store_explicit(&stream->in_function, task->is_function, memory_order_relaxed);
-    weft_error_keep(&error, task->run(task, stream));
+    weft_error_keep(&error, task->has_run ? WEFT_OK : task->run(task, stream));
     free(task);
     /* In this order, whoever has waited for the work finds the stream idle, and whoever has waited
      * for the stream finds the work ended. */
@@ -122,14 +122,15 @@ static bool needs_watchdog(const weft_stream *stream, const weft_task *task)
 static void append(weft_stream *stream, weft_task *task)
 {
     task->next = NULL;
-    task->number = ++stream->queued;
+    stream->queued++;
     if (task->work) {
-        atomic_store_explicit(&task->work->task_number, task->number, memory_order_relaxed);
+        atomic_store_explicit(&task->work->task_number, stream->queued, memory_order_relaxed);
         atomic_store_explicit(&task->work->stream, stream, memory_order_release);
     }
     stream->longest_timeout_ms = weft_max(stream->longest_timeout_ms, task->timeout_ms);
     *(stream->first ? &stream->last->next : &stream->first) = task;
     stream->last = task;
+    atomic_store_explicit(&task->number, stream->queued, memory_order_release);
     atomic_fetch_add(&stream->load, ONE_TASK);
 }
 
@@ -151,6 +152,22 @@ weft_status weft_stream_push(weft_stream *stream, weft_task *task)
     pthread_mutex_unlock(&stream->lock);
     weft_bell_ring(&stream->has_work);
     return status;
+}
+
+weft_status weft_stream_run_ahead(weft_stream *stream, weft_task *task,
+                                  weft_status (*run)(weft_task *task, weft_stream *stream))
+{
+    weft_error error;
+
+    pthread_mutex_lock(&stream->lock);
+    task->has_run = true;
+    if (task->work)
+        atomic_store(&task->work->stream, NULL);
+    pthread_mutex_unlock(&stream->lock);
+    weft_error_keep(&error, run(task, stream));
+    if (task->work)
+        weft_work_finish(task->work, &error);
+    return weft_error_raise(&error);
 }
 
 void weft_stream_cancel_calls(weft_stream *stream, weft_status status)

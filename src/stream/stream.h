@@ -27,13 +27,14 @@ typedef struct weft_task {
 
     /* The stream's, under its lock. */
     struct weft_task *next;
-    uint64_t number; /* from 1 */
+    _Atomic uint64_t number; /* from 1; 0 until it is queued */
+    bool has_run;            /* ahead of its turn */
     uint64_t held_since;
 } weft_task;
 
 static inline bool weft_task_is_pending_call(const weft_task *task)
 {
-    return task->timeout_ms != 0 && task->work && !weft_work_done(task->work);
+    return task->timeout_ms != 0 && !task->has_run && task->work && !weft_work_done(task->work);
 }
 
 /* A group, as its streams know it. */
@@ -65,6 +66,8 @@ struct weft_stream {
     weft_priority priority;
     unsigned generation;
     weft_stream_owner owner; /* zero for the caller's own */
+
+    uint64_t turns; /* the collectives that it has run; written by whoever has its turn */
 
     /* Written by its thread alone. */
     _Atomic uint64_t calls_begun;        /* tasks with a timeout, ever */
@@ -124,6 +127,10 @@ weft_status weft_stream_check_room(const weft_stream *stream);
 
 /* On success the stream owns `task`, and its reference to `task->work`. */
 weft_status weft_stream_push(weft_stream *stream, weft_task *task);
+
+/* For whoever has the stream's turn: does a queued task now, by `run`, and returns its status. */
+weft_status weft_stream_run_ahead(weft_stream *stream, weft_task *task,
+                                  weft_status (*run)(weft_task *task, weft_stream *stream));
 
 /* Ends the queued calls with this thread's last error. Their tasks stay, to take their turns. */
 void weft_stream_cancel_calls(weft_stream *stream, weft_status status);

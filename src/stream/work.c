@@ -141,14 +141,14 @@ int weft_work_sender(const weft_work *work)
     return work && atomic_load(&work->done) ? work->sender : -1;
 }
 
-weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *context)
+static weft_status attach(weft_work *work, weft_callback *callback, void *context, bool is_passive)
 {
     weft_listener *listener;
 
-    WEFT_TRY(weft_in("work_on_done", weft_work_check(work)));
+    WEFT_TRY(weft_work_check(work));
     if (!callback)
-        return weft_fail(WEFT_ERR_INVALID, "work_on_done: callback is NULL");
-    WEFT_TRY(weft_in("work_on_done", weft_listener_create(work, callback, context, &listener)));
+        return weft_fail(WEFT_ERR_INVALID, "callback is NULL");
+    WEFT_TRY(weft_listener_create(work, callback, context, is_passive, &listener));
 
     listener->next = atomic_load(&work->listeners);
     while (listener->next != &closed)
@@ -156,4 +156,14 @@ weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *co
             return WEFT_OK;
     weft_listener_notify(listener);
     return WEFT_OK;
+}
+
+weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *context)
+{
+    return weft_in("work_on_done", attach(work, callback, context, false));
+}
+
+weft_status weft_work_notify(weft_work *work, weft_callback *callback, void *context)
+{
+    return weft_in("work_notify", attach(work, callback, context, true));
 }

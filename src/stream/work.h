@@ -25,6 +25,9 @@ struct weft_work {
     /* The stream that has yet to get to it, if any, and the number of its task there. */
     _Atomic(weft_stream *) stream;
     _Atomic uint64_t task_number;
+    /* Of a group's call: the group, and once a collective has succeeded, its number there. */
+    const void *group;
+    _Atomic uint64_t sequence;
     weft_cuda_event *event; /* where it ends on a GPU, if it does */
     int sender;
     weft_bell bell;

@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import WorkResult
 import weft
 from weft._gpu import GpuWork
 from weft.torch._cuda import copy_back_behind, future_of
+from weft.torch._futures import future_after
 from weft.torch._staging import Copies, copy_back
 
 
@@ -104,32 +105,11 @@ class TorchWork(dist.Work):
 
     def get_future_result(self) -> torch.futures.Future[int]:
         """How the work ended. Through it PyTorch's flight recorder tells a call that hangs."""
-        future: torch.futures.Future[int] = torch.futures.Future()
-        if self._work and not self._ended():
-            self._work.on_done(lambda error: future.set_result(_work_result(error)))
-        else:
-            future.set_result(_work_result(self.exception()))
-        return future
+        return future_after(self._work, lambda: _work_result(self.exception()))
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         if self._future is None and self._is_on_gpu() and self.is_success():
             self._future = future_of(cast(GpuWork | None, self._work), self._result)
         if self._future is None:
-            ended: torch.futures.Future[None] = torch.futures.Future()
-            # Raising inside `then` is the only way to fail a future so that C++ sees it fail.
-            self._future = ended.then(_Outcome(self))
-            if self._work and not self._ended():
-                self._work.on_done(lambda _: ended.set_result(None))
-            else:
-                ended.set_result(None)
+            self._future = future_after(self._work, self.result)
         return self._future
-
-
-class _Outcome:
-    """Lets go of the work once it has run, or a cycle through C++ would keep both for ever."""
-
-    def __init__(self, work: TorchWork) -> None:
-        self._work = [work]
-
-    def __call__(self, _: object) -> list[Tensor]:
-        return self._work.pop().result()

@@ -1,0 +1,164 @@
+#include "group/pairing.h"
+
+#include "group/order.h"
+
+#include <inttypes.h>
+
+/* A rank that waits for a callback offers again after a pause, in case its peers' offers have
+ * changed. The longest lets weft_wait check for an interrupt. */
+enum { LONGEST_PAUSE_MS = 64 };
+
+uint64_t weft_pairing_signature(const weft_call *call)
+{
+    const uint64_t parts[] = {call->kind, call->dtype, call->op, (uint64_t)call->root, call->count};
+    uint64_t hash = 0;
+
+    for (size_t i = 0; i < WEFT_COUNT_OF(parts); i++)
+        hash = weft_hash(hash, parts[i]);
+    return hash;
+}
+
+/* Whatever comes after a call from outside any callback is also queued after it, on every rank. */
+bool weft_pairing_is_certain(const weft_group *group, const weft_place *place)
+{
+    return group->size == 1 || (place->origin.depth == 0 && weft_place_standing(place).is_first);
+}
+
+weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_place *place)
+{
+    const uint64_t like_no_other = (uint64_t)group->rank + 1;
+
+    /* A refusal reads no headers, so it cannot see that it has met the wrong call, and a routine
+     * may turn into one. Both first make the ranks agree. */
+    if ((call->refusal || call->routine) && !weft_pairing_is_certain(group, place))
+        return group->backend->run(
+            group->state, &(weft_call){.kind = call->routine ? call->kind : WEFT_CALL_BARRIER,
+                                       .origin = like_no_other,
+                                       .sequence = call->sequence,
+                                       .timeout_ms = call->timeout_ms,
+                                       .awaited = call->awaited});
+    if (group->size > 1 && place->origin.depth > 0) {
+        const weft_standing standing = weft_place_standing(place);
+        call->origin = standing.leads_origin ? standing.origin : like_no_other;
+    }
+    const weft_status status = weft_run_in_turn(group, call);
+    call->origin = 0;
+    return status;
+}
+
+typedef struct offer {
+    uint64_t origin, signature;
+    uint16_t leads_origin, is_first, is_overtaken, unused;
+} offer;
+
+/* `place` is that of `call`, or of one that is queued. */
+static weft_status exchange_offers(weft_group *group, const weft_call *call,
+                                   const weft_place *place, offer *offers)
+{
+    const weft_standing standing = weft_place_standing(place);
+    const offer own = {
+        standing.origin,       place->is_taken ? place->signature : weft_pairing_signature(call),
+        standing.leads_origin, standing.is_first,
+        standing.is_overtaken, 0};
+
+    return group->backend->run(group->state, &(weft_call){.kind = WEFT_CALL_ALL_GATHER,
+                                                          .dtype = WEFT_BYTES,
+                                                          .src = (const char *)&own,
+                                                          .dst = (char *)offers,
+                                                          .count = sizeof own,
+                                                          .sequence = call->sequence,
+                                                          .timeout_ms = call->timeout_ms,
+                                                          .awaited = call->awaited});
+}
+
+/* What the offers come to. */
+typedef struct tally {
+    bool same_origin, same_signature;
+    int not_first, overtaken, not_overtaken; /* each the lowest such rank, or -1 */
+} tally;
+
+static tally count(const offer *offers, int size)
+{
+    tally found = {true, true, -1, -1, -1};
+
+    for (int rank = size - 1; rank >= 0; rank--) {
+        found.same_origin &= offers[rank].leads_origin && offers[rank].origin == offers[0].origin;
+        found.same_signature &= offers[rank].signature == offers[0].signature;
+        if (!offers[rank].is_first)
+            found.not_first = rank;
+        *(offers[rank].is_overtaken ? &found.overtaken : &found.not_overtaken) = rank;
+    }
+    return found;
+}
+
+/* If a call overtook the callback on some ranks only, it may have paired with this one's
+ * counterpart. Its result has been delivered, so only breaking the group can tell. Calls that
+ * differ fail by themselves. */
+static weft_status check_overtaking(weft_group *group, const weft_call *call, tally found)
+{
+    if (found.overtaken < 0 || found.not_overtaken < 0 || !found.same_signature)
+        return WEFT_OK;
+    return group->backend->abort(
+        group->state,
+        weft_fail(WEFT_ERR_MISMATCH,
+                  "collective #%" PRIu64 " cannot be ordered: %s made it from a callback that a "
+                  "later collective of the same size had overtaken, and %s did not, so earlier "
+                  "results may be wrong; make it from the same function on every rank, or wait "
+                  "for the callback before the next collective",
+                  call->sequence, weft_group_name(group, found.overtaken).chars,
+                  weft_group_name(group, found.not_overtaken).chars));
+}
+
+static weft_status time_out(weft_group *group, const weft_call *call, int late)
+{
+    return group->backend->abort(
+        group->state,
+        weft_fail(WEFT_ERR_TIMEOUT,
+                  "%s timed out in %s (its timeout is %g s), waiting for a callback of %s's that "
+                  "was attached before that call and may still make a collective; let that "
+                  "callback return first, or make the call from the same function on every rank "
+                  "and from another than that callback's",
+                  weft_group_name(group, group->rank).chars, weft_name_call(call).chars,
+                  (double)call->timeout_ms / 1000, weft_group_name(group, late).chars));
+}
+
+/* Gives the earlier callbacks time to call or to return. */
+static weft_status pause_for_callbacks(weft_group *group, const weft_call *call, uint64_t changes,
+                                       uint64_t pause_ms)
+{
+    const char *operation = weft_shape_of(call)->name;
+    const weft_status open =
+        weft_stream_check_open(atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]));
+
+    if (open != WEFT_OK)
+        return weft_group_break(group, operation, open);
+    weft_places_yield(group);
+    if (weft_places_await_change(changes, pause_ms) != WEFT_ERR_INTERRUPTED)
+        return WEFT_OK;
+    return weft_group_interrupt(group, operation);
+}
+
+weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_place *place,
+                               weft_place **chosen)
+{
+    const uint64_t deadline = weft_after(weft_now(), call->timeout_ms);
+    offer offers[WEFT_MAX_RANKS];
+
+    /* The call that has the turn goes first, so that the queue's order changes only if it must. */
+    *chosen = place;
+    for (uint64_t pause_ms = 1;; pause_ms = weft_min(2 * pause_ms, LONGEST_PAUSE_MS)) {
+        const uint64_t changes = weft_places_changes();
+        WEFT_TRY(exchange_offers(group, call, *chosen, offers));
+
+        const tally found = count(offers, group->size);
+        if (found.same_origin)
+            return WEFT_OK;
+        if (found.not_first < 0)
+            return check_overtaking(group, call, found);
+        if (weft_now() >= deadline)
+            return time_out(group, call, found.not_first);
+        if (!offers[group->rank].is_first && weft_place_find_earliest(place) == *chosen)
+            WEFT_TRY(pause_for_callbacks(group, call, changes, pause_ms));
+        *chosen = weft_place_find_earliest(place);
+    }
+}

@@ -1,0 +1,198 @@
+#include "group/turn.h"
+
+#include "base/inlining.h"
+#include "base/trace.h"
+
+typedef struct turn {
+    weft_group *group;
+    weft_stream *stream;
+    weft_call *call;
+    weft_place *place;
+    uint64_t record;
+    bool is_chosen; /* the ranks have agreed that it runs now */
+} turn;
+
+weft_status weft_conclude(uint64_t record, weft_status status)
+{
+    weft_record_close(record, status);
+    if (status != WEFT_OK)
+        weft_trace_failure();
+    return status;
+}
+
+weft_call weft_refusal_of(const weft_call *call, const weft_error *error)
+{
+    return (weft_call){.kind = WEFT_CALL_REFUSED,
+                       .refusal = error->message,
+                       .sequence = call->sequence,
+                       .timeout_ms = call->timeout_ms};
+}
+
+weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call, weft_status status)
+{
+    weft_error error;
+
+    weft_error_keep(&error, status);
+    const weft_call refusal = weft_refusal_of(call, &error);
+    group->backend->run(group->state, &refusal);
+    return weft_error_raise(&error);
+}
+
+static weft_status run_chosen(weft_task *task, weft_stream *stream);
+
+/* Runs a call from further back in the queue, under the number of this turn. */
+static weft_status run_ahead(const turn *self, weft_task *task)
+{
+    weft_queued_call *queued = (weft_queued_call *)task;
+
+    if (queued->call.on_gpu)
+        return weft_group_break(
+            self->group, task->operation,
+            weft_fail(WEFT_ERR_MISMATCH,
+                      "a callback made it, and the ranks' GPUs have got their collectives in "
+                      "different orders; wait for the callback before the next collective"));
+    queued->call.sequence = self->call->sequence;
+    weft_record_renumber(queued->record, queued->call.sequence);
+    /* Other failures are that call's own. */
+    return weft_stream_run_ahead(self->stream, task, run_chosen) == WEFT_ERR_INTERRUPTED
+               ? WEFT_ERR_INTERRUPTED
+               : WEFT_OK;
+}
+
+/* Runs the calls that the ranks put first, and then this one. */
+static weft_status run_in_order(const turn *self, bool is_tried)
+{
+    if (self->is_chosen)
+        return weft_run_in_turn(self->group, self->call);
+    for (;; is_tried = false) {
+        const weft_status status =
+            is_tried ? WEFT_UNPAIRED : weft_pairing_try(self->group, self->call, self->place);
+        weft_place *chosen;
+
+        if (status != WEFT_UNPAIRED)
+            return status;
+        WEFT_TRY(weft_pairing_agree(self->group, self->call, self->place, &chosen));
+        if (chosen == self->place)
+            return weft_run_in_turn(self->group, self->call);
+        WEFT_TRY(run_ahead(self, chosen->task));
+        weft_turn_number(self->stream, self->call, self->record);
+    }
+}
+
+static weft_status refuse_in_order(turn self, weft_status status)
+{
+    weft_error error;
+
+    weft_error_keep(&error, status);
+    weft_call refusal = weft_refusal_of(self.call, &error);
+    self.call = &refusal;
+    run_in_order(&self, false);
+    return weft_error_raise(&error);
+}
+
+/* `status` is as for weft_turn_run_here. */
+static weft_status take_turn(const turn *self, weft_status status)
+{
+    weft_place *place = self->place;
+
+    status = status == WEFT_OK || status == WEFT_UNPAIRED
+                 ? run_in_order(self, status == WEFT_UNPAIRED)
+                 : refuse_in_order(*self, status);
+    if (status == WEFT_OK && place->is_taken && !self->call->refusal)
+        weft_places_overtake(place, self->group, place->signature);
+    weft_place_leave(place);
+    return status;
+}
+
+WEFT_SLOW_PATH weft_status weft_turn_run_here(weft_group *group, weft_stream *stream,
+                                              weft_call *call, uint64_t record, weft_status status)
+{
+    const uint64_t signature = weft_pairing_signature(call);
+    weft_place place;
+
+    /* An ordinary call from outside any callback needs a place only if the ranks disagree. */
+    if (status == WEFT_OK && !call->routine && !call->refusal && !weft_place_is_entered()) {
+        status = weft_run_in_turn(group, call);
+        if (status == WEFT_OK)
+            weft_places_overtake(NULL, group, signature);
+        if (status != WEFT_UNPAIRED)
+            return status;
+    }
+    weft_place_take_for_call(&place, group, signature, NULL);
+    return take_turn(&(turn){group, stream, call, &place, record, false}, status);
+}
+
+bool weft_turn_try_refuse(weft_group *group, weft_stream *stream, const weft_call *refusal)
+{
+    weft_call numbered = *refusal;
+    weft_place place = {0};
+
+    if (weft_places_exist())
+        weft_place_take_for_call(&place, group, 0, NULL);
+    const bool may_refuse = weft_pairing_is_certain(group, &place);
+    weft_place_leave(&place);
+
+    numbered.sequence = stream->turns + 1;
+    if (!may_refuse || !group->backend->try_refuse(group->state, &numbered))
+        return false;
+    stream->turns++;
+    return true;
+}
+
+/* ---- Queued calls */
+
+/* For a refusal, and for a call on a GPU, whose record and failure are its flight's. */
+static weft_status run_header(const turn *self, weft_work *work)
+{
+    return take_turn(self, work ? weft_work_begin(work) : WEFT_OK);
+}
+
+static weft_status run_queued(weft_queued_call *self, weft_stream *stream, bool is_chosen)
+{
+    const turn own = {self->job.group, stream, &self->call, &self->place, self->record, is_chosen};
+    weft_work *work = self->job.task.work;
+
+    if (self->call.refusal || self->call.on_gpu)
+        return run_header(&own, work);
+    weft_status status = weft_job_await_inputs(&self->job, stream);
+    weft_record_start(self->record);
+    status = take_turn(&own, status);
+    /* A call that succeeded was not cancelled, so its caller is still there. */
+    if (status == WEFT_OK) {
+        atomic_store(&work->sequence, self->call.sequence);
+        if (self->original)
+            self->original->sequence = self->call.sequence;
+    } else if (!self->original) {
+        weft_stream_stick(stream, status, false);
+    }
+    return weft_conclude(self->record, status);
+}
+
+static weft_status run_chosen(weft_task *task, weft_stream *stream)
+{
+    return run_queued((weft_queued_call *)task, stream, true);
+}
+
+static weft_status run_next(weft_task *task, weft_stream *stream)
+{
+    weft_queued_call *self = (weft_queued_call *)task;
+
+    weft_turn_number(stream, &self->call, self->record);
+    return run_queued(self, stream, false);
+}
+
+weft_status weft_turn_queue(weft_queued_call *self, weft_stream *stream, const weft_uses *uses)
+{
+    const bool needs_place = weft_places_exist();
+
+    self->job.task.run = run_next;
+    if (needs_place)
+        weft_place_take_for_call(&self->place, self->job.group, weft_pairing_signature(&self->call),
+                                 &self->job.task);
+    const weft_status status = weft_job_push(&self->job, stream, uses);
+    if (status != WEFT_OK)
+        weft_place_leave(&self->place);
+    else if (needs_place)
+        weft_places_note_change();
+    return status;
+}
