@@ -168,6 +168,17 @@ def test_checkpoints(_rank, asynchronous, tmp_path):
     assert_close(loaded["weight"].full_tensor(), whole)
 
 
+@on_torch_ranks(2)
+def test_compiled_ddp_broadcasts_its_buffers(rank):
+    norm = torch.nn.BatchNorm1d(2)
+    model = torch.compile(torch.nn.parallel.DistributedDataParallel(norm), backend="eager")
+    norm.running_mean.fill_(rank + 1)
+    model(torch.zeros(4, 2)).mul(rank + 1).sum().backward()
+    assert_close(
+        (norm.running_mean, norm.bias.grad), (torch.full((2,), 0.9), torch.full((2,), 6.0))
+    )
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @on_torch_ranks(2)
 def test_functional_collectives(rank, compiled):

@@ -20,7 +20,8 @@ from weft.torch._hooks import watch_hooks
 from weft.torch._lazy_views import register_kernels
 from weft.torch._membership import NAME, join, keep_alive
 from weft.torch._shortcuts import SHORTCUTS
-from weft.torch._support import torch_is_before
+from weft.torch._support import never_compile, torch_is_before
+from weft.torch._work import TorchWork
 
 
 class WeftProcessGroup(dist.ProcessGroup):
@@ -152,6 +153,7 @@ def _override(name: str) -> Callable[..., Any]:
 
 for _name in (*_COLLECTIVES, *_TRANSFERS):
     setattr(WeftProcessGroup, _name, _override(_name))
+never_compile(WeftProcessGroup, WeftBackend, TorchWork)
 
 
 def job_ranks_of(global_ranks: list[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """What weft needs of PyTorch's release."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -31,3 +32,15 @@ def keep_in_order(operator: Any) -> None:
     from torch._library.effects import EffectType
 
     operator.register_effect(EffectType.ORDERED)
+
+
+def never_compile(*classes: type) -> None:
+    """Keeps the compiler out of methods that PyTorch's C++ calls, as DDP does in compiled code.
+
+    Unlike `torch.compiler.disable`, this costs a call nothing.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for cls in classes:
+        for method in filter(inspect.isfunction, vars(cls).values()):
+            frames.set_code_exec_strategy(method.__code__, skip)
