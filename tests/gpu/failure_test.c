@@ -302,6 +302,47 @@ static void a_function_cannot_wait_for_a_call_behind_it(weft_test *t)
     finish(t, &gpu);
 }
 
+typedef struct queued_sum {
+    weft_group *group;
+    weft_buffer data;
+    weft_work *work;
+} queued_sum;
+
+static weft_status queue_sum(void *context)
+{
+    queued_sum *self = context;
+    return weft_all_reduce(self->group, self->data, self->data, WEFT_SUM, &self->work);
+}
+
+/* The parameter says whether rank 1 makes a callback's call after the main thread's later one. */
+static void calls_from_callbacks_cannot_change_places(weft_test *t)
+{
+    rig gpu = rig_open(t->rank);
+    queued_sum sums[] = {{t->group, rig_filled(&gpu, 1, 1)}, {t->group, rig_filled(&gpu, 1, 10)}};
+    weft_continuation *continuation;
+
+    rig_group_works(&gpu, t->group);
+    test_meet(t, t->size);
+    CHECK_OK(weft_continuation_create("callback", NULL, &continuation));
+    for (int turn = 0; turn < 2; turn++) {
+        const int i = turn ^ (t->parameter && t->rank == 1);
+        const weft_status status =
+            i == 0 ? weft_continuation_run(continuation, queue_sum, &sums[0]) : queue_sum(&sums[1]);
+        CHECK(status == WEFT_OK || (t->parameter && status == WEFT_ERR_MISMATCH));
+    }
+    weft_continuation_release(continuation);
+    for (int i = 0; i < 2; i++) {
+        if (!t->parameter) {
+            test_complete(sums[i].work);
+            CHECK_EQ(rig_read(&gpu, sums[i].data), i == 0 ? 2 : 20);
+        } else if (sums[i].work) {
+            CHECK_FAILS(weft_work_wait(sums[i].work, 0), WEFT_ERR_MISMATCH, "different orders");
+            weft_work_release(sums[i].work);
+        }
+    }
+    finish(t, &gpu);
+}
+
 static weft_status fail_when_told(void *flag)
 {
     test_hold(flag);
@@ -501,6 +542,9 @@ int main(void)
     RUN_ON_GPUS(a_call_behind_a_function_fails, 1, .parameter = false);
     RUN_ON_GPUS(a_call_behind_a_function_fails, 1, .parameter = true);
     RUN_ON_GPUS(a_function_cannot_wait_for_a_call_behind_it, 2);
+    for (uint64_t swapped = 0; swapped < 2; swapped++)
+        RUN_ON_GPUS(calls_from_callbacks_cannot_change_places, 2, .parameter = swapped,
+                    .processes = true);
     RUN_ON_GPUS(a_failed_input_reaches_the_peers, 2);
     RUN_ON_GPUS(a_send_after_a_failure_reaches_its_peer, 2);
     RUN_ON_GPUS(an_interrupt_ends_the_first_call, 2, .processes = true);

@@ -230,6 +230,30 @@ static void destroying_ends_the_wait_for_a_callback(weft_test *t)
     test_await(&idle.done, 1);
 }
 
+/* Such a callback stands for one that weft cannot see, as a future's in C++. */
+static void notifications_that_make_collectives_keep_their_order(weft_test *t)
+{
+    job jobs[] = {{t->group, .id = 1}, {t->group, .id = 2}};
+    weft_stream *streams[2];
+    weft_work *works[2];
+    atomic_int gates[2] = {0, 0};
+
+    for (int i = 0; i < 2; i++) {
+        CHECK_OK(weft_stream_acquire(WEFT_HOST, WEFT_PRIORITY_NORMAL, &streams[i]));
+        CHECK_OK(weft_stream_run(streams[i], test_hold, &gates[i], &works[i]));
+        CHECK_OK(weft_work_notify(works[i], one, &jobs[i]));
+    }
+    for (int i = 0; i < 2; i++) { /* the ranks' works end in opposite orders */
+        gates[i ^ t->rank] = 1;
+        CHECK_OK(weft_stream_wait(streams[i ^ t->rank], 0));
+    }
+    for (int i = 0; i < 2; i++) {
+        test_await(&jobs[i].done, 1);
+        weft_work_release(works[i]);
+        weft_stream_release(streams[i]);
+    }
+}
+
 static weft_status run_job(void *context)
 {
     do_job(context);
@@ -308,6 +332,7 @@ int main(void)
     RUN(a_doubt_that_lasts_times_out, 2, .processes = true);
     RUN(an_interrupt_ends_the_wait_for_a_callback, 2, .processes = true);
     RUN(destroying_ends_the_wait_for_a_callback, 2, .processes = true);
+    RUN(notifications_that_make_collectives_keep_their_order, 2, .processes = true);
     RUN(a_continuation_has_the_place_where_it_was_made, 2, .processes = true);
     RUN(ranks_number_a_reordered_call_alike, 2, .processes = true);
     return test_finish();

@@ -47,7 +47,8 @@ typedef struct program {
     bool shares_functions; /* if not, each rank has a function of its own */
     size_t count;
     body bodies[MOST_BODIES];
-    atomic_int idlers;
+    body idler;
+    atomic_int idlers; /* callbacks that have yet to run it */
 } program;
 
 static body *invent(program *self, int depth)
@@ -138,11 +139,8 @@ static void start_anchor(program *self, step *now)
 
 static void attach_idler(program *self, const step *now)
 {
-    body *idler = test_alloc(sizeof *idler);
-
-    idler->program = self;
     self->idlers++;
-    CHECK_OK(weft_work_on_done(now->work, function_for(self, now), idler));
+    CHECK_OK(weft_work_on_done(now->work, function_for(self, now), &self->idler));
 }
 
 static void run_step(program *self, step *now)
@@ -181,7 +179,6 @@ static void run_body(body *self)
     if (self->count == 0) {
         test_sleep(0.002);
         self->program->idlers--;
-        free(self);
         return;
     }
     for (step *each = self->steps; each < self->steps + self->count; each++) {
@@ -221,6 +218,7 @@ static void random_programs_keep_their_serial_meaning(weft_test *t)
         program *self = test_alloc(sizeof *self);
         *self = (program){
             t, {t->group, other}, stream, seed, seed * 8 + 1 + (uint64_t)t->rank, seed % 4 != 0};
+        self->idler.program = self;
         run_body(invent(self, 0));
         finish(self);
         free(self);

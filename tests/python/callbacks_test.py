@@ -134,6 +134,30 @@ def test_a_slow_rank_gets_the_gradients_of_one_bucket_at_a_time(rank):
     )
 
 
+@on_torch_ranks(2)
+def test_products_and_allocations_keep_their_places(rank):
+    def product(value, _future=None):
+        x, weight = torch.full((2, 4), float(value)), torch.ones(4, 3)
+        (y,) = weft.torch.grouped_matmul_all_reduce([x], [weight])
+        assert y.unique().tolist() == [8 * value]
+
+    def allocate(value, _future=None):
+        shared = weft.torch.alloc((2048,), torch.float32).fill_(value)
+        dist.all_reduce(shared)
+        assert shared.unique().tolist() == [2 * value]
+
+    for call in (product, allocate):
+        gate = torch.futures.Future()
+        result = gate.then(functools.partial(call, 1))
+        # Rank 1's main thread usually calls first, and rank 0's callback always.
+        opener = threading.Timer(0.05 * rank, gate.set_result, (None,))
+        opener.start()
+        if rank == 0:
+            opener.join()
+        call(10)
+        result.wait()
+
+
 @on_ranks(2)
 def test_on_done_keeps_its_place(group):
     arrays = [np.full(4, 10.0**i) for i in range(3)]
@@ -159,6 +183,19 @@ def test_on_done_keeps_its_place(group):
     work.wait()
     assert ended.acquire() and ended.acquire()
     assert [array[0] for array in arrays] == [2, 20, 200]
+
+
+@on_ranks(1)
+def test_closing_does_not_wait_for_a_function_for_ever(group):
+    started, released = threading.Event(), threading.Event()
+    function = group.collective_stream().run(lambda: (started.set(), released.wait()))
+    queued = group.barrier(async_op=True)
+    started.wait()
+    group.abort()
+    group.close()
+    assert queued.done() and not function.done()
+    released.set()
+    wait_until(function.done)
 
 
 @on_torch_ranks(1)
