@@ -17,6 +17,8 @@ NCCL_HOME ?= $(CUDA_HOME)
 # clang-tidy skips what needs headers that this machine lacks.
 UNTIDY := $(if $(wildcard $(NCCL_HOME)/include/nccl.h /usr/include/nccl.h),,src/stream/cuda/% src/backend/nccl/% tests/gpu/%)
 UNTIDY += $(if $(wildcard /usr/include/ucp),,src/backend/ucx/%)
+# A few functions would use up the analyzer's whole budget of 225,000 steps, at seconds each.
+TIDY_BUDGET := $(if $(WEFT_TEST_FULL),,-Xclang -analyzer-config -Xclang max-nodes=40000)
 COMMA := ,
 # Configures the C tests in the folder $(1), with the options $(2), and builds them or the targets $(3).
 c_build = "$(BIN)/cmake" -B $(1) -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) $(2) && \
@@ -98,7 +100,7 @@ lint: $(VENV)/.weft-requirements-dev
 	"$(BIN)/mypy"
 	$(if $(strip $(UNTIDY)),@echo "skipped: clang-tidy (no headers for $(strip $(UNTIDY)))")
 	printf '%s\n' $(filter-out $(UNTIDY),$(filter %.c,$(C_FILES))) | xargs -P $$(nproc) -I {} "$(BIN)/clang-tidy" --quiet {} -- \
-		-std=c11 -D_GNU_SOURCE -DWEFT_ISA_NAME=generic -DPy_LIMITED_API=0x030a0000 -Iinclude -Isrc -Itests \
+		-std=c11 -D_GNU_SOURCE -DWEFT_ISA_NAME=generic -DPy_LIMITED_API=0x030a0000 -Iinclude -Isrc -Itests $(TIDY_BUDGET) \
 		-isystem $(NCCL_HOME)/include -isystem $(CUDA_HOME)/include \
 		-isystem "$$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 

@@ -20,15 +20,21 @@ endfunction()
 # AVX-512's tile shapes in plain vector C, so that they are tested on any CPU. GCC takes minutes to
 # optimise vectors that are wider than the CPU's.
 weft_add_kernels(wide -DWEFT_WIDE_VECTORS -Wno-psabi -fno-sanitize=thread -Og)
-# The other tables have the same source, and these checks would triple this one's time to build.
-if(WEFT_SANITIZE AND NOT DEFINED ENV{WEFT_TEST_FULL})
-  target_compile_options(weft_kernels_wide PRIVATE -fno-sanitize=undefined)
-endif()
+# The generic table has the same source, and these checks would triple the others' time to build.
+foreach(table wide avx2 avx512 avx512_bf16 neon)
+  if(TARGET weft_kernels_${table} AND WEFT_SANITIZE AND NOT DEFINED ENV{WEFT_TEST_FULL})
+    target_compile_options(weft_kernels_${table} PRIVATE -fno-sanitize=undefined)
+  endif()
+endforeach()
 
 file(GLOB support CONFIGURE_DEPENDS support/*.c)
 add_library(weft_test_support STATIC ${support} $<TARGET_OBJECTS:weft_kernels_wide>)
 target_include_directories(weft_test_support PUBLIC .)
 target_link_libraries(weft_test_support PUBLIC weft_internal)
+# The references' arithmetic would otherwise take most of a sanitized test's time.
+if(WEFT_SANITIZE)
+  target_compile_options(weft_test_support PRIVATE -O2)
+endif()
 
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.c)
 foreach(source ${tests})

@@ -168,13 +168,13 @@ int main(void)
         cache_bytes = caches[i];
         RUN(sums_of_many_pieces, 2);
         RUN(blocks_around_a_lane, 2 + (int)i);
-        RUN(messages_of_mixed_sizes, 2);
+        RUN(messages_of_mixed_sizes, 2, .full = test_is_brief() && i > 0);
         if (!TEST_SANITIZED || i == 0)
-            RUN(sums_of_many_pieces, 3 + (int)i);
+            RUN(sums_of_many_pieces, 3 + (int)i, .full = test_is_brief());
     }
     RUN(a_sender_follows_the_faster_way, 1, .no_group = true);
     RUN(ticks_tell_the_time, 1, .no_group = true);
-    for (size_t isa = 0; weft_isa_available(isa); isa++)
+    for (size_t isa = 0; weft_isa_available(isa) && !test_is_brief(); isa++)
         RUN(plain_copies_at_any_alignment, 1, .parameter = isa, .no_group = true);
     return test_finish();
 }

@@ -164,6 +164,8 @@ int main(void)
     for (size_t i = 0; i < WEFT_COUNT_OF(sizes); i++) {
         if (test_over_network() ? !test_takes_size(sizes[i]) : TEST_SANITIZED && sizes[i] > 4)
             continue;
+        if (test_is_brief() && sizes[i] != 2 && sizes[i] != 3)
+            continue;
         RUN(sizes_around_every_threshold, sizes[i]);
         RUN(the_same_in_shared_buffers, sizes[i]);
         RUN(many_rounds, sizes[i]);

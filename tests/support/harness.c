@@ -210,6 +210,11 @@ bool test_is_full(void)
     return getenv("WEFT_TEST_FULL") != NULL;
 }
 
+bool test_is_brief(void)
+{
+    return RANKS_ARE_THREADS && !test_is_full();
+}
+
 int test_finish(void)
 {
     printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);

@@ -64,6 +64,12 @@ enum { TEST_SANITIZED = 1 };
 enum { TEST_SANITIZED = 0 };
 #endif
 
+/* For a reference's inner loops, which touch only their own memory and are slow under sanitizers. */
+#define TEST_UNCHECKED __attribute__((no_sanitize("address", "thread", "undefined")))
+
+/* Whether to take fewer sizes and rounds: under the thread sanitizer, unless the run is full. */
+bool test_is_brief(void);
+
 _Noreturn __attribute__((format(printf, 3, 4))) void test_fail(const char *file, int line,
                                                                const char *format, ...);
 void test_check_equal(const char *file, int line, const char *what, long long got, long long want);

@@ -160,7 +160,7 @@ size_t test_random_shapes(uint64_t seed, test_shape *shapes)
     return count;
 }
 
-static double *reference_product(const test_products *p, size_t index)
+TEST_UNCHECKED static double *reference_product(const test_products *p, size_t index)
 {
     const test_shape *s = &p->shapes[index];
     const weft_span rows = p->rows[index];
