@@ -115,9 +115,9 @@ static weft_status time_out(weft_group *group, const weft_call *call, int late)
         group->state,
         weft_fail(WEFT_ERR_TIMEOUT,
                   "%s timed out in %s (its timeout is %g s), waiting for a callback of %s's that "
-                  "was attached before that call and may still make a collective; let that "
-                  "callback return first, or make the call from the same function on every rank "
-                  "and from another than that callback's",
+                  "was attached before that call and may still make a collective; let it return "
+                  "first, or make the call on every rank from one function that no such callback "
+                  "uses",
                   weft_group_name(group, group->rank).chars, weft_name_call(call).chars,
                   (double)call->timeout_ms / 1000, weft_group_name(group, late).chars));
 }

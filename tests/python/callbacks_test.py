@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import numpy as np
@@ -252,3 +253,47 @@ def test_a_future_behind_a_function_ends(rank):
             torch.futures.wait_all([started(hasty)])
     dist.barrier()
     released.set()
+
+
+@on_torch_ranks(1)
+def test_a_callback_cannot_wait_for_a_future_behind_it(_rank):
+    for behind in (
+        lambda _gate, own: own,
+        lambda _gate, own: own.then(lambda _: None),
+        lambda gate, _own: gate.then(lambda _: None),
+        lambda _gate, own: torch.futures.collect_all([own]),
+    ):
+        gate, box = torch.futures.Future(), []
+        earlier = gate.then(lambda _: 7)
+        own = gate.then(lambda _, box=box, earlier=earlier: (earlier.wait(), box[0].wait()))
+        box.append(behind(gate, own))
+        gate.set_result(None)
+        with pytest.raises(RuntimeError, match="only after the callback that waits for it"):
+            own.wait()
+
+    stream = weft.torch.weft_group().collective_stream()
+    stream.run(lambda: torch.futures.wait_all([dist.barrier(async_op=True).get_future()]))
+    with pytest.raises(weft.Error, match="cannot wait for later work"):
+        stream.wait()
+
+
+@on_torch_ranks(2)
+def test_threads_with_their_own_groups_share_a_callback(rank):
+    def run(index):
+        time.sleep(0.1 * (index ^ rank))  # the ranks' threads usually start in opposite orders
+        started = dist.all_reduce(torch.ones(1), group=groups[index], async_op=True).get_future()
+        callback = functools.partial(check_sum, 10 + index, group=groups[index])
+        torch.futures.collect_all([started]).then(callback).wait()
+
+    groups = [dist.new_group() for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, range(2)))
+
+
+@on_torch_ranks(2)
+def test_destroying_a_group_finishes_its_collectives(rank):
+    group = dist.new_group()
+    time.sleep(0.2 * rank)
+    dist.all_reduce(total := torch.full((4,), rank + 1.0), group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert total.tolist() == [3] * 4

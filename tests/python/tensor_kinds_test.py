@@ -281,3 +281,22 @@ def test_numpy_arrays_whose_memory_is_not_their_values(group):
     group.broadcast(moved := np.zeros_like(swapped) if group.rank else swapped)
     group.all_reduce(np.ma.array(read_only), total := np.ma.zeros(2))
     assert (values.tolist(), moved.tolist(), total.tolist()) == ([1, 2], [1, 2], [2, 4])
+
+
+@on_torch_ranks(2)
+def test_a_lazy_view_of_a_pending_result(rank):
+    """PyTorch's own wait gives a temporary copy of such a view."""
+    group, values = weft.torch.weft_group(), torch.tensor([1 + 2j, 3 - 4j])
+    for view in (torch.conj, torch._neg_view):
+
+        def make(view=view):
+            return view(functional.all_reduce(values, "sum", dist.group.WORLD))
+
+        with pytest.raises(weft.Error, match="a lazy sign"):
+            group.all_gather(make(), values.repeat(2))
+        with pytest.raises(weft.Error, match="a lazy sign"):
+            group.recv(make(), 1 - rank)
+        weft.torch.all_to_all_vc(output := make(), make(), [[2, 0], [0, 2]])
+        assert_close(output.wait(), view(2 * values))
+        weft.torch.all_to_all_vc(output := make(), values, [[2, 0], [0, 2]])
+        assert_close(output.wait(), values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -131,6 +132,9 @@ class Membership(Backend):
         self.group.abort()
 
     def shutdown(self) -> None:
+        """Pending collectives finish first, as on Gloo. Their works hold any failure."""
+        with contextlib.suppress(weft.Error):
+            self.group.collective_stream().wait()
         self.group.close()
 
     # In PyTorch 2.14 the inherited properties call themselves without end.

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor, wait_tensor
 
 from weft import _core
 from weft._arguments import DESCRIBERS, Buffer, element_type
@@ -74,6 +74,7 @@ def _unwrap(tensor: Tensor, name: str, in_place: bool) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise InvalidArgumentError(f"{name} is a {kind}, but must be a tensor")
     if isinstance(tensor, AsyncCollectiveTensor):
+        _wait_for_lazy_view(tensor)
         # Only an operator on the wrapper keeps its place in the autograd graph.
         tracked = tensor.requires_grad and torch.is_grad_enabled() and not in_place
         inner: Tensor = tensor.clone() if tracked else tensor.trigger_wait()
@@ -85,6 +86,15 @@ def _unwrap(tensor: Tensor, name: str, in_place: bool) -> Tensor:
         )
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.as_subclass(Tensor)
+
+
+def _wait_for_lazy_view(pending: AsyncCollectiveTensor) -> None:
+    """PyTorch would resolve the sign into a copy, and then wait for that copy instead."""
+    view = pending.elem
+    if view.is_conj() or view.is_neg():
+        view = view.conj() if view.is_conj() else view
+        wait_tensor(torch._neg_view(view) if view.is_neg() else view)
+        pending.completed = True
 
 
 def _special_kind(tensor: Tensor) -> str:
