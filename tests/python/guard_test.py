@@ -1,7 +1,9 @@
 """Hand-written code inside `with cp:` gives one process's results, or is refused on every rank."""
 
 import copy
+import dataclasses
 import random
+import types
 
 import pytest
 import torch
@@ -64,6 +66,10 @@ MIXERS = {
         lambda model, x: x + model.gate.tanh() * x.cumsum(1),
         {"gate": lambda: nn.Parameter(torch.zeros(()))},
     ),
+    "scaled down": (
+        lambda model, x: x + model.gate * x.cumsum(1),
+        {"gate": lambda: nn.Parameter(torch.full((WIDTH,), 1e-6))},
+    ),
     "lstm": (lambda m, x: m.rnn(x)[0], {"rnn": lambda: nn.LSTM(WIDTH, WIDTH, batch_first=True)}),
     "loop": (loop, {}),
     "shift": (lambda _, x: x + 0.01 * torch.cat([x[:, :1] * 0, x[:, :-1]], 1), {}),
@@ -110,6 +116,37 @@ def test_a_module_must_use_global_positions(_rank):
             local = Model(**{place: lambda model, x: x + model.table.weight[: x.shape[1]]})
             with pytest.raises(weft.Error, match="same positions on every rank"), cp:
                 local(own)
+        untrained = Model(
+            lambda model, x: x + model.rows[: x.shape[1]],
+            rows=lambda: nn.Parameter(torch.zeros(41, WIDTH)),
+        )
+        with pytest.raises(weft.Error, match="same positions on every rank"), cp:
+            untrained(own)
+        with pytest.raises(weft.Error, match="an embedding got the indices 0 to"), cp:
+            Model().forward(own, torch.arange(own.shape[1]))
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    value: torch.Tensor
+
+
+@on_torch_ranks(2)
+def test_the_probe_sees_into_objects_and_behind_a_loss(_rank):
+    class Boxed(Model):
+        def forward(self, batch, finish):
+            return finish(super().forward(batch.value))
+
+    cp, ids = ContextParallel(30), torch.randint(50, (2, 30))
+    own = cp.shard(ids, 1)
+    for box in (Record, lambda value: types.SimpleNamespace(value=value)):
+        for finish in (box, lambda x: x.square().sum()):
+            with cp:
+                Boxed()(box(own), finish)
+            with pytest.raises(weft.Error, match="Boxed mixes tokens"), cp:
+                Boxed(last=loop)(box(own), finish)
+    with pytest.raises(weft.Error, match="shift the labels before cp.shard"), cp:
+        Boxed()(Record(own), lambda x: (x, F.cross_entropy(x[:, :-1].mT, own[:, 1:] % WIDTH)))
 
 
 @on_torch_ranks(2)

@@ -174,8 +174,18 @@ def test_losses_that_cannot_be_right_are_refused(rank):
 
         return loss
 
+    def on_both_sides(cp, model, ids):
+        scale = model.temperature.exp()
+        return (cp.unshard(model(cp.shard(ids, 1)) * scale, 1) * scale).square().mean()
+
+    def weight_on_both_sides(cp, model, ids):
+        norm = model.head.weight.norm()
+        return cp.sum(share(cp, model, ids) / norm) + norm
+
     cp, (ids,) = ContextParallel(LENGTH), batches(1)
     for message, loss in {
+        "ExpBackward0 is used both": on_both_sides,
+        "NormBackward0 is used both": weight_on_both_sides,
         "differ in the gradient of cp.unshard": weighted_share(lambda own: cp.unshard(own, 1)),
         "differ in the gradient of cp.sum": weighted_share(lambda own: cp.sum(own.sum(1)) / 50),
         "differ in the gradient of cp.sum's": lambda *args: preference(*args) * (1 + rank),
@@ -186,10 +196,83 @@ def test_losses_that_cannot_be_right_are_refused(rank):
         with pytest.raises(weft.Error, match=message):
             backward(cp, Model(), loss, ids)
 
-    model = Model().requires_grad_(False)
+
+@on_torch_ranks(2)
+def test_a_head_on_a_result_without_gradient(_rank):
+    def probing(join):
+        def loss(cp, model, ids):
+            hidden = model.hidden(cp.shard(ids, 1))
+            return share(cp, model, ids) + model.head(join(cp, hidden)).square().mean()
+
+        return loss
+
+    cp, (ids,) = ContextParallel(LENGTH), batches(1)
+    frozen = Model().requires_grad_(False)
+    frozen.head.requires_grad_()
+    for model, loss in [
+        (frozen, head_after_unshard),
+        (Model(), probing(lambda cp, hidden: cp.unshard(hidden, 1).detach())),
+        (Model(), probing(lambda cp, hidden: cp.unshard(hidden, 1).detach().requires_grad_())),
+        (Model(), probing(lambda cp, hidden: cp.sum(hidden.detach().sum(1)))),
+    ]:
+        backward(cp, model, loss, ids)
+        with pytest.raises(weft.Error, match="same gradient of head.weight.*cp.unshard"):
+            cp.reduce_gradients(model)
+
+    calibrated = Model().requires_grad_(False)
+    calibrated.temperature.requires_grad_()
+    backward(cp, calibrated, head_after_unshard, ids)
+    with pytest.raises(weft.Error, match="same gradient of temperature"):
+        cp.reduce_gradients(calibrated)
+
+    advised = probing(lambda cp, hidden: cp.unshard(hidden.detach().requires_grad_(), 1))
+    backward(cp, model := Model(), advised, ids)
+    cp.reduce_gradients(model)
+    assert_close(gradients(model), one_process([advised], [ids]))
+
+    frozen.zero_grad()  # a share has a constant input too
+    cp.unshard(torch.ones(len(cp.positions)), 0)
+    backward(cp, frozen, share, ids)
+    cp.reduce_gradients(frozen)
+    assert_close(frozen.head.weight.grad, one_process([share], [ids])["head.weight"])
+
+    class Pooling(Model):
+        def forward(self, ids):
+            return self.head(cp.unshard(self.hidden(ids), 1))
+
+    model = Pooling().requires_grad_(False)
     model.head.requires_grad_()
-    backward(cp, model, head_after_unshard, ids)
-    with pytest.raises(weft.Error, match="same gradient of head.weight.*cp.unshard"):
+    model = DistributedDataParallel(model)
+    with pytest.raises(weft.Error, match="backward: every rank has the same gradient of head"):
+        backward(cp, model, lambda cp, model, ids: model(cp.shard(ids, 1)).square().sum(), ids)
+
+
+@on_torch_ranks(2)
+def test_gradients_that_a_program_assigns(_rank):
+    cp, steps, model = ContextParallel(LENGTH), batches(2), Model()
+    with cp:
+        loss = head_after_unshard(cp, model, steps[0])
+    parameters = list(model.parameters())
+    grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = grad
+    cp.reduce_gradients(model)
+    assert_close(gradients(model), one_process([head_after_unshard], steps[:1]))
+
+    for parameter in parameters:
+        parameter.grad = parameter.grad * 0.5
+    backward(cp, model, share, steps[1])
+    cp.reduce_gradients(model)
+    losses = lambda *args: 0.5 * head_after_unshard(*args), share
+    assert_close(gradients(model), one_process(losses, steps))
+
+
+@on_torch_ranks(2)
+def test_ranks_must_have_the_same_weights(rank):
+    cp, (ids,), model = ContextParallel(LENGTH), batches(1), Model()
+    nn.init.constant_(model.head.bias, rank)
+    backward(cp, model, share, ids)
+    with pytest.raises(weft.MismatchError, match="differ in head.bias, but must all have the same"):
         cp.reduce_gradients(model)
 
 
@@ -267,6 +350,26 @@ def test_with_data_parallelism(_rank, kind):
         model.zero_grad()  # and then on whole sequences, as ever
         share(OneProcess(), model, steps[1]).backward()
         assert_close(gradients(model), one_process([share], steps[1:2]))
+
+
+@on_torch_ranks(4)
+def test_gradients_that_are_views_of_ddps_buckets(_rank):
+    """DDP replaces them after its first pass, and brings the same ones back after `zero_grad`."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp"))
+    cp, steps = ContextParallel(LENGTH, mesh["cp"]), batches(2).clamp(min=1)
+    for reduces_after in ({1}, {0, 1}):
+        model = Model()
+        del model.temperature, model.expert
+        model = DistributedDataParallel(
+            model, process_group=mesh["dp"].get_group(), gradient_as_bucket_view=True
+        )
+        for _ in range(3):
+            model.zero_grad()
+            for index, ids in enumerate(steps):
+                backward(cp, model, share, ids)
+                if index in reduces_after:
+                    cp.reduce_gradients(model)
+            assert_close(gradients(model), one_process([share] * 2, steps))
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])

@@ -1,9 +1,11 @@
 """Calls of transformers' models inside `with cp:` give one process's results, or are refused."""
 
+import contextlib
 import copy
 from pathlib import Path
 
 import model_types
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,6 +33,15 @@ def sweep(rank, kinds):
     return [result for result, _ in outcomes.values()]
 
 
+@pytest.fixture
+def imported():
+    """The ranks are forks, so they need not each import every model."""
+    for kind in model_types.TYPES:
+        with contextlib.suppress(Exception):  # the sweep reports it
+            transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
+
+
+@pytest.mark.usefixtures("imported")
 @on_torch_ranks(2)
 def test_no_model_type_is_silently_wrong(rank):
     assert sweep(rank, model_types.TYPES).count("unbuilt") < len(model_types.TYPES) / 10
@@ -103,7 +114,7 @@ def test_positions_are_supplied_or_checked(_rank):
             ({"inputs_embeds": embeds}, {"inputs_embeds": cp.shard(embeds, 1)}),
             (
                 {"input_ids": ids, "position_ids": gaps, "attention_mask": torch.ones_like(ids)},
-                {"input_ids": own, "position_ids": cp.shard(gaps, 1)},
+                {"input_ids": own, "position_ids": cp.shard(gaps, 1), "attention_mask": own >= 0},
             ),
         ]:
             with cp:
@@ -226,3 +237,60 @@ def test_the_probe_leaves_dropout_as_it_would_be(_rank):
         with cp:
             losses.append(model(**batch).loss)
     assert losses[0] == losses[1] and model.training
+
+
+@on_torch_ranks(2)
+def test_mistakes_around_a_prepared_batch(_rank):
+    cp, model = ContextParallel(LENGTH), tiny_model("llama")
+    model(**cp.prepare_batch(random_ids())).loss.backward()
+    with pytest.raises(weft.Error, match="call the model inside `with cp:`"):
+        cp.reduce_gradients(model)
+
+    for edit in (torch.Tensor.masked_fill, torch.Tensor.masked_fill_):
+        batch = cp.prepare_batch(random_ids())
+        batch["labels"] = edit(batch["labels"], batch["labels"] < 50, -100)
+        with pytest.raises(weft.Error, match="have changed since cp.prepare_batch"), cp:
+            model(**batch)
+
+    batch = cp.prepare_batch(random_ids())
+    with cp:
+        rows = [
+            model(
+                **{
+                    k: v[row, None] if torch.is_tensor(v) and v.ndim else v
+                    for k, v in batch.items()
+                }
+            )
+            for row in range(2)
+        ]
+        assert_close(rows[0].loss + rows[1].loss, model(**batch).loss)
+    with pytest.raises(weft.Error, match="position_ids have a gap"), cp:
+        model(batch["input_ids"], position_ids=2 * batch["position_ids"])
+
+    tuned = peft.get_peft_model(
+        model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    )
+    with pytest.raises(weft.Error, match="puts virtual tokens before"), cp:
+        tuned(**cp.prepare_batch(random_ids()))
+
+
+@on_torch_ranks(2)
+def test_what_rotary_positions_and_random_tokens_would_hide(_rank):
+    class Numbering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model, self.table = backbone("llama", ""), nn.Embedding(LENGTH, 64)
+
+        def forward(self, x):
+            return self.model(inputs_embeds=x + self.table.weight[: x.shape[1]])[0]
+
+    cp = ContextParallel(LENGTH)
+    with pytest.raises(weft.Error, match="same positions on every rank, as v"), cp:
+        Numbering()(cp.shard(torch.randn(2, LENGTH, 64), 1))
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    tokens = {"vocab_size": 5000, "mask_token_id": 7, "pad_token_id": 0}
+    config = transformers.EsmConfig(**sizes, **tokens, intermediate_size=16, token_dropout=True)
+    cp = ContextParallel(LENGTH, causal=False)
+    with pytest.raises(weft.Error, match="EsmModel gives other results on a shard"), cp:
+        transformers.EsmModel(config).eval()(cp.shard(random_ids(), 1))

@@ -80,5 +80,6 @@ def check_mask(plan: Plan, mask: Tensor, window: int) -> None:
             return
     raise ValueError(
         "the model passed a mask that says something else than the plan: give ContextParallel the "
-        "same causal, window and documents, and use cp.prepare_batch or an attention_mask of ones"
+        "same causal, window and documents, and use cp.prepare_batch or an attention_mask of ones. "
+        "Pad on the right, and leave the padding out through the labels alone"
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from weft.torch._attention import any_device, scope
 from weft.torch._attention.checks import check_inputs, check_mask
 from weft.torch._attention.gradients import data_parallel, graph
+from weft.torch._attention.guard import setup
 from weft.torch._attention.plan import Plan
 from weft.torch._dispatch import taking_turn
 from weft.torch._support import keep_in_order
@@ -49,6 +50,7 @@ def _attention(
     plan = Plan.numbered(number)
     scope.note_call(plan)
     graph.note_attention()
+    setup.attended.add(plan.group)
     data_parallel.adopt_running(plan.group)
     with plan.group._refusing("attention_forward"):
         q, k, v = values_of(q, "q"), values_of(k, "k"), values_of(v, "v")

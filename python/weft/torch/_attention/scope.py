@@ -37,7 +37,7 @@ _REMEMBERED_BLOCKS = 1 << 14
 
 NO_ATTENTION = (
     "`with cp:` saw no call of scaled_dot_product_attention, so the model attends to this rank's "
-    'tokens alone: load it with attn_implementation="sdpa", or call cp.attention in it'
+    'tokens alone: load it with attn_implementation="sdpa" if it has that, or call cp.attention'
 )
 
 

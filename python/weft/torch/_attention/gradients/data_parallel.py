@@ -186,6 +186,15 @@ def adopt_running(group: weft.Group) -> None:
             adopt(group, module)
 
 
+def summed_among(group: weft.Group, reached: set[Tensor]) -> list[tuple[str, nn.Parameter]]:
+    """All parameters of the wrappers that sum over `group` and hold one of `reached`."""
+    named: dict[nn.Parameter, str] = {}
+    for module, wrapper in list(_wrappers.items()):
+        if _started.get(wrapper) == id(group) and not reached.isdisjoint(module.parameters()):
+            named.update((each, name) for name, each in module.named_parameters())
+    return [(name, each) for each, name in named.items() if each.requires_grad]
+
+
 def will_scale(parameter: Tensor) -> bool:
     return parameter in _scalers and bool(_scalers[parameter].will_scale())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +15,9 @@ from torch.autograd.function import BackwardCFunction
 Node = Any
 
 _SHARD = "weft.shard"
+_PRODUCTS = re.compile(r"(Add|Badd|B)?[Mm]m|(Add)?[Mm]v|Dot|Linear|Convolution|Embedding")
+_SCALINGS = re.compile(r"Mul|Div")
+_SUMS = re.compile(r"Add|Sub|Stack")
 # Autograd numbers its nodes. This is the next number at each recent call of attention, which finds
 # the call in a compiled or checkpointed node too.
 _attention_calls: deque[int] = deque(maxlen=1 << 14)
@@ -41,6 +45,37 @@ def mark_sharded(shard: Tensor) -> None:
 def is_checkpoint(node: Node) -> bool:
     """A reentrant one, whose parameters are not in the graph."""
     return isinstance(node, BackwardCFunction) and "Checkpoint" in type(node).__name__
+
+
+def _is(node: Node, operations: re.Pattern[str]) -> bool:
+    return bool(operations.fullmatch(type(node).__name__.partition("Backward")[0]))
+
+
+def _shape(node: Node, output: int = 0) -> list[int]:
+    return list(node._input_metadata[output].shape)
+
+
+def _broadcasts(node: Node) -> bool:
+    """As a temperature does over logits, where a term of weight decay would not."""
+    return any(each and _shape(each, at) != _shape(node) for each, at in node.next_functions)
+
+
+def _factors(node: Node) -> list[tuple[int, Node | None]]:
+    """The inputs of a product, without its bias, each with its index. Data is None."""
+    if not _is(node, _PRODUCTS) and not (_is(node, _SCALINGS) and _broadcasts(node)):
+        return []
+    edges = [
+        (index, each if isinstance(_leaf_of(each), nn.Parameter | None) else None)
+        for index, (each, _) in enumerate(node.next_functions)
+    ]
+    if len(edges) == 1:  # an embedding's indices have no edge
+        return [*edges, (1, None)]
+    return edges[-2:] if type(node).__name__.startswith(("Add", "Badd")) else edges[:2]
+
+
+def _has_constant_factor(node: Node) -> bool:
+    """Whether data from outside the graph enters at `node`."""
+    return any(each is None for _, each in _factors(node))
 
 
 def _inputs(node: Node) -> Iterator[Node]:
@@ -91,8 +126,41 @@ class Graph:
             found |= checkpoints if any(first < call <= last + 1 for call in calls) else set()
         return found
 
+    def _after(self, origins: set[Node]) -> set[Node]:
+        """`origins`, and the nodes that depend on them."""
+        found = set(origins)
+        for node in self.nodes:
+            if not found.isdisjoint(_inputs(node)):
+                found.add(node)
+        return found
+
+    def products_with_constants(self) -> Iterator[tuple[Node, int, nn.Parameter]]:
+        """Each with the index of the other factor, and the parameter that it comes from."""
+        for node in filter(_has_constant_factor, self.nodes):
+            for index, each in _factors(node):
+                while each is not None and _leaf_of(each) is None:
+                    each = next(_inputs(each), None)
+                if isinstance(leaf := _leaf_of(each), nn.Parameter):
+                    yield node, index, leaf
+
+    def used_on_both_sides(self, sources: dict[Node, Source]) -> Node | None:
+        """A node that leads into a shard, meets a whole value too, and may hold no tokens.
+
+        Its gradient would be partly a share and partly whole. A share of the loss is none such.
+        """
+        tokens = self._after(
+            self.attention_nodes() | {each for each in self.nodes if _SHARD in each.metadata}
+        )
+        data = self._after(set(filter(_has_constant_factor, self.nodes)))
+        for node in self.nodes:
+            for each in _inputs(node) if sources[node] == Source.BOTH else ():
+                if sources.get(each) != Source.SHARD or each in tokens:
+                    continue
+                if not (_is(node, _SUMS) and each in data and not _shape(each)):
+                    return each
+        return None
+
     def sources(self, replicating: set[Node]) -> dict[Node, Source]:
-        """A node of parameters alone, such as a transpose, takes the sources of its users."""
         sharded = self.attention_nodes()
         for node in reversed(self.nodes):
             if node in replicating or node in sharded:
@@ -104,7 +172,11 @@ class Graph:
             for each in _inputs(node):
                 source |= sources.get(each, Source.NEITHER)
             sources[node] = Source.WHOLE if node in replicating else source
+        return sources
 
+    def with_users(self, sources: dict[Node, Source]) -> dict[Node, Source]:
+        """A node of parameters alone, such as a transpose, takes the sources of its users."""
+        sources = dict(sources)
         of_parameters = {node for node, source in sources.items() if not source}
         for node in reversed(self.nodes):
             for each in of_parameters.intersection(_inputs(node)):

@@ -10,7 +10,6 @@ import itertools
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +17,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import weft
-from weft.torch._attention.gradients import data_parallel
+from weft.torch._attention.gradients import data_parallel, detached
 from weft.torch._attention.gradients.signatures import differing, signature
+from weft.torch._attention.guard import setup
 
 
 @dataclass
@@ -27,20 +27,41 @@ class Total:
     """Says that a gradient holds a total, which every rank of the group has."""
 
     rank: int
-    # The gradients that were reduced with it. DDP and FSDP2 add to those that a rank's tokens miss.
+    # The parameters reduced with it. DDP and FSDP2 add to those that a rank's tokens miss.
     siblings: list[weakref.ref[Tensor]] = field(default_factory=list)
+    grad: weakref.ref[Tensor] | None = None  # which holds it; None once it has been taken out
     copy: Tensor | None = None  # of the total, once something has been added to it
     version: int = 0  # of the gradient, after that addition
 
 
 # By the gradient, so that an entry ends with `zero_grad`.
 totals = WeakTensorKeyDictionary()
-_untracked: WeakSet[weft.Group] = WeakSet()
+_latest = WeakTensorKeyDictionary()  # the same, by the parameter
 
 
-def note_untracked_replication(group: weft.Group) -> None:
-    """A result of `cp.unshard` or `cp.sum` has no gradient, so no graph shows what uses it."""
-    _untracked.add(group)
+def note_total(parameter: Tensor, grad: Tensor | None, total: Total) -> None:
+    if grad is not None:
+        total.grad, total.version = weakref.ref(grad), grad._version
+        totals[grad] = _latest[parameter] = total
+
+
+def forget_total(grad: Tensor | None) -> None:
+    totals.pop(grad).grad = None
+
+
+def follow_replaced_gradients() -> None:
+    """Before a backward pass. A program or DDP may have put a copy in the place of a total, and
+    after `zero_grad` DDP may bring the old tensor back with new values."""
+    for parameter, total in list(_latest.items()):
+        grad = total.grad and total.grad()
+        if grad is not None and grad is parameter.grad:
+            continue
+        del _latest[parameter]
+        if grad is not None:
+            del totals[grad]
+        if total.grad and parameter.grad is not None and parameter.grad not in totals:
+            note_total(parameter, parameter.grad, total)
+            total.version = -1  # as after a change in place
 
 
 def total_in(grad: Tensor | None) -> Total | None:
@@ -52,14 +73,14 @@ def total_in(grad: Tensor | None) -> Total | None:
             "reduce_gradients: a gradient was reduced, added to and then changed in place, so "
             "its reduced part is unknown: reduce it before changing it"
         )
-    del totals[grad]  # zeroed in place
+    forget_total(grad)  # zeroed in place
     return None
 
 
 def _count_once(grad: Tensor | None) -> None:
     if grad is None or (total := total_in(grad)) is None:
         return
-    del totals[grad]
+    forget_total(grad)
     if total.rank > 0:
         local = _local(grad).detach()
         local.zero_() if total.copy is None else local.sub_(_local(total.copy))
@@ -69,29 +90,13 @@ def count_once(grads: Iterable[Tensor | None]) -> None:
     """Leaves the totals in `grads`, and in their siblings, on the first rank alone."""
     for grad in grads:
         if total := total_in(grad):
-            for each in (grad, *(sibling() for sibling in total.siblings)):
-                _count_once(each)
+            _count_once(grad)
+            for sibling in total.siblings:
+                _count_once(getattr(sibling(), "grad", None))
 
 
 def _local(grad: Tensor) -> Tensor:
     return grad._local_tensor if isinstance(grad, DTensor) else grad
-
-
-def _check_no_whole_gradients(group: weft.Group, named: list[tuple[str, nn.Parameter]]) -> None:
-    """Shares come from different tokens, so those of a matrix differ between the ranks."""
-    signatures = [signature(None if total_in(each.grad) else each.grad) for _, each in named]
-    differs = differing(group, signatures)
-    equal = [
-        (name, parameter)
-        for (name, parameter), own, is_share in zip(named, signatures, differs, strict=True)
-        if own[0] > 0 and own.isfinite().all() and not is_share
-    ]
-    if names := [name for name, each in equal if each.ndim > 1 or not any(differs)]:
-        raise weft.InvalidArgumentError(
-            f"reduce_gradients: every rank has the same gradient of {names[0]}, which would count "
-            f"{group.size} times. It follows a cp.unshard or cp.sum whose input needs no gradient: "
-            "call requires_grad_() on that input"
-        )
 
 
 def _forget_overwritten(group: weft.Group, parameters: list[nn.Parameter]) -> None:
@@ -99,7 +104,7 @@ def _forget_overwritten(group: weft.Group, parameters: list[nn.Parameter]) -> No
     signatures = [signature(each.grad) for each in parameters]
     for parameter, differs in zip(parameters, differing(group, signatures), strict=True):
         if differs:
-            del totals[parameter.grad]
+            forget_total(parameter.grad)
 
 
 def _reduce(group: weft.Group, parameter: nn.Parameter, op: str) -> Tensor:
@@ -119,6 +124,7 @@ def reduce_gradients(group: weft.Group, model: nn.Module) -> None:
     if group.size == 1:
         return
     named = data_parallel.unsummed(group, model)
+    setup.check(group, model, named)
     with group._refusing("reduce_gradients"):
         found = [total_in(each.grad) for _, each in named]
     # A rank's tokens may miss a parameter, such as an expert, that another's reach.
@@ -127,18 +133,15 @@ def reduce_gradients(group: weft.Group, model: nn.Module) -> None:
             [each.grad is not None for _, each in named],
             [each is None or each.copy is not None for each in found],
             [data_parallel.is_scaled(each) for _, each in named],
-            [group in _untracked] * len(named),
         ],
         dtype=torch.bool,
         device="cpu",
     )
     group.all_reduce(facts, op="max")
-    _untracked.discard(group)
-    reached, changed, scaled, untracked = facts
+    reached, changed, scaled = facts
     parameters = [each for _, each in named]
 
-    if checked := list(itertools.compress(named, (untracked & changed & ~scaled).tolist())):
-        _check_no_whole_gradients(group, checked)
+    detached.check("reduce_gradients", group, named)
     if kept := list(itertools.compress(parameters, (~changed).tolist())):
         _forget_overwritten(group, kept)
     siblings: list[weakref.ref[Tensor]] = []
@@ -148,6 +151,5 @@ def reduce_gradients(group: weft.Group, model: nn.Module) -> None:
         if is_reached and is_scaled:
             _reduce(group, parameter, "avg")
         elif is_reached and (is_changed or parameter.grad not in totals):
-            grad = _reduce(group, parameter, "sum")
-            totals[grad] = Total(group.rank, siblings)
-            siblings.append(weakref.ref(grad))
+            note_total(parameter, _reduce(group, parameter, "sum"), Total(group.rank, siblings))
+            siblings.append(weakref.ref(parameter))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 import weft
-from weft.torch._attention.gradients import reduction
+from weft.torch._attention.gradients import detached
 from weft.torch._attention.gradients.graph import (
     Graph,
     Node,
@@ -59,10 +59,9 @@ class _Replicate(torch.autograd.Function):
 
 def replicate(plan: Plan, tensor: Tensor, dim: int | None) -> Tensor:
     result: Tensor = _Replicate.apply(tensor, plan, dim)
-    if result.grad_fn is None:
-        if result.is_floating_point() and result.ndim > 0:
-            reduction.note_untracked_replication(plan.group)
-    elif plan.group.size > 1:
+    if plan.group.size > 1 and (dim is not None or result.is_floating_point()):
+        detached.groups.add(plan.group)
+    if plan.group.size > 1 and result.grad_fn is not None:
         _alive.add(result.grad_fn)
     return result
 
@@ -74,7 +73,9 @@ def is_pending() -> bool:
 class Backward:
     """One backward pass through `cp.unshard` or `cp.sum`. Its hooks last until `undo` closes."""
 
-    def __init__(self, graph: Graph, nodes: set[Node], undo: ExitStack) -> None:
+    def __init__(
+        self, graph: Graph, nodes: set[Node], sources: dict[Node, Source], undo: ExitStack
+    ) -> None:
         groups = {each.plan.group for each in nodes}
         if len(groups) > 1:
             raise weft.InvalidArgumentError(
@@ -87,7 +88,7 @@ class Backward:
             self._watch(node)
 
         uses: dict[nn.Parameter, Source] = {}
-        for node, source in graph.sources(nodes).items():
+        for node, source in graph.with_users(sources).items():
             edges = list(parameter_edges(node))
             if Source.WHOLE in source and is_checkpoint(node):
                 raise weft.InvalidArgumentError(
@@ -104,6 +105,12 @@ class Backward:
                 self._share(node, edges)
             for _, parameter in edges:
                 uses[parameter] = uses.get(parameter, Source.NEITHER) | (source or Source.SHARD)
+        if node := graph.used_on_both_sides(sources):
+            raise weft.InvalidArgumentError(
+                f"backward: the result of {node.name()} is used both for this rank's tokens and "
+                "after cp.unshard or cp.sum, where its gradient would count once a rank: compute "
+                "it again for the second use, or complete the share with cp.sum first"
+            )
         self.whole_only = [each for each, source in uses.items() if source == Source.WHOLE]
         """The parameters that no shard uses."""
         self.kept_whole: set[nn.Parameter] = set()
@@ -143,15 +150,12 @@ class Backward:
         for name, differs in zip(names, differing(self.group, signatures), strict=True):
             if differs:
                 raise weft.MismatchError(
-                    f"backward: the ranks differ in {name}, but {_RULE}. For a loss of each "
-                    "rank's own tokens, compute all terms from the results of cp.unshard, or "
-                    "detach those. Discard the gradients of this pass"
+                    f"backward: the ranks differ in {name}, but {_RULE}, and their results must "
+                    "not meet a rank's own tokens again. Compute all terms from the results of "
+                    "cp.unshard, or detach those. Discard the gradients of this pass"
                 )
 
 
-def plan_backward(graph: Graph, undo: ExitStack) -> Backward | None:
-    nodes = {each for each in graph.nodes if isinstance(each, _Replicate._backward_cls)} & set(
-        _alive
-    )
-    is_nested = torch._C._current_graph_task_id() != -1
-    return Backward(graph, nodes, undo) if nodes and not is_nested else None
+def replicating_nodes(graph: Graph) -> set[Node]:
+    nodes = {each for each in graph.nodes if isinstance(each, _Replicate._backward_cls)}
+    return nodes & set(_alive)

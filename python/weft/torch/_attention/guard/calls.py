@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from weft.torch._attention import scope
 from weft.torch._attention.gradients import data_parallel
 from weft.torch._attention.guard import batches, functions, probe
 from weft.torch._attention.guard.modules import probe_module
+from weft.torch._attention.guard.records import tensors_in
 from weft.torch._attention.hf import call as hf_call
 from weft.torch._tensors import is_wrapper
 
@@ -84,8 +84,7 @@ def _probed(
 def _check_module(
     active: scope.Scope, module: nn.Module, forward: Callable[..., Any], call: _Call
 ) -> None:
-    plan, leaves = active.plan, tree_leaves((call.args, call.kwargs))
-    tensors = [each for each in leaves if isinstance(each, Tensor)]
+    plan, tensors = active.plan, [each for _, each in tensors_in((call.args, call.kwargs))]
     if plan.group.size == 1 or min(plan.tokens) < 2:
         return
     # A DTensor stands for the whole sequence, and a lazy module has no weights yet.

@@ -82,7 +82,7 @@ def _pad(tokens: int, input: Tensor, pad: Any, *_: Any, **__: Any) -> bool:
     return any(pad[i] > 0 and _along(tokens, input, -1 - i // 2) for i in range(0, len(pad), 2))
 
 
-def _shift(tokens: int, input: Tensor, index: Any) -> bool:
+def shifts(tokens: int, input: Tensor, index: Any) -> bool:
     """As x[:, 1:] and x[:, :-1], which pair each token with the next."""
     parts = index if isinstance(index, tuple) else ()
     dim = 0
@@ -128,7 +128,7 @@ _MIXERS = _table(
     ([torch], "stack", _stack),
     ([F], "avg_pool1d max_pool1d", _sliding),
     ([F], "pad", _pad),
-    ([Tensor], "__getitem__", _shift),
+    ([Tensor], "__getitem__", shifts),
 )
 _KINDS = {
     _convolution: "a convolution",
@@ -136,7 +136,7 @@ _KINDS = {
     _recurrence: "a recurrence",
     _stack: "the end of a recurrence",
     _pad: "a shift, or the start of a convolution",
-    _shift: "a shift by slicing",
+    shifts: "a shift by slicing",
     _softmax: "attention of the model's own",
 }
 
@@ -156,12 +156,29 @@ keep_in_order(_refuse)
 _refuse.register_fake(lambda number, what: None)
 
 
+def _looks_up_indices(plan: Plan, indices: Tensor) -> bool:
+    """Whether an embedding gets 0, 1, 2 and so on in the place of the tokens' positions."""
+    if torch.compiler.is_compiling() or indices.shape[-1:] != (plan.own_tokens,):
+        return False
+    counted = torch.arange(plan.own_tokens, device=indices.device)
+    is_right = (plan.own_positions.to(indices.device) == counted).all()
+    return bool((indices == counted).all() & ~is_right)
+
+
 def check(plan: Plan, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Refuses a call inside `with cp:` that mixes the shard's tokens."""
     if func is torch.ops.higher_order.flex_attention:
         if plan.own_tokens != plan.length and args[0].size(2) == plan.own_tokens:
             _refuse(plan.number, "flex_attention")
-    elif not coverage.is_probed and func in _MIXERS and 1 < plan.own_tokens < plan.length:
+    elif coverage.is_probed or not 1 < plan.own_tokens < plan.length:
+        return
+    elif func is F.embedding and plan.own_tokens > 4 and _looks_up_indices(plan, args[0]):
+        plan.group.refuse(
+            "context_parallel",
+            f"an embedding got the indices 0 to {plan.own_tokens - 1}, but a token's position must "
+            "be that in the whole sequence: take it from cp.positions",
+        )
+    elif func in _MIXERS:
         name, test = _MIXERS[func]
         if test(plan.own_tokens, *args, **kwargs):
             _refuse(plan.number, f"{name} ({_KINDS[test]})" if test in _KINDS else name)

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 import weft
+from weft.torch._attention.guard import functions, records
 from weft.torch._attention.guard.probe import (
     OTHER_MIXING,
     Pass,
@@ -70,6 +71,20 @@ class _Rearranged(Pass):
     def __init__(self, source: Tensor | None, watched: Tensor, disturbs: bool = False) -> None:
         super().__init__(watched)
         self._source, self._disturbs = source, disturbs
+        self.tokens = 0  # of the shard, until it is joined
+        self.last: Tensor | None = None  # the latest result that may hold them
+        self.has_shifted = False
+
+    def observe(self, func: Any, args: Any, result: Any) -> None:
+        if self.tokens and func is Tensor.__getitem__:
+            self.has_shifted |= functions.shifts(self.tokens, *args)
+        is_batch = isinstance(result, Tensor) and result.ndim > 2 and result.is_floating_point()
+        if is_batch and self.tokens and self.tokens in result.shape:
+            self.last = result
+
+    def unshard(self, shard: Tensor, dim: int, length: int) -> Tensor:
+        self.tokens = 0
+        return super().unshard(shard, dim, length)
 
     def shard(self, shard: Tensor, dim: int) -> Tensor:
         if self._source is not None:
@@ -92,6 +107,7 @@ class _Outcome(NamedTuple):
     attention: list[Sample]
     outputs: list[list[Sample]]  # for each per-token output, a sample for each guess at its tokens
     pooled: list[Sample]  # outputs without tokens, each as one row
+    shifts_for_loss: bool
 
     def samples(self) -> list[Sample]:
         return [*self.attention, *(each[0] for each in self.outputs)]
@@ -116,10 +132,10 @@ class _Examination:
         self, plan: Plan, module: nn.Module, forward: Callable[..., Any], arguments: Any
     ) -> None:
         self._plan, self._forward, self._name = plan, forward, type(module).__name__
-        self._leaves, self._structure = tree_flatten(arguments)
-        self._tensors = {id(each): each for each in self._leaves if isinstance(each, Tensor)}
+        self._arguments = arguments
+        self._tensors = {id(each): each for _, each in records.tensors_in(arguments)}
         self._guesses = _guesses(list(self._tensors.values()), plan)
-        others = [each for each in self._leaves if id(each) not in self._guesses[0]]
+        others = [each for each in tree_leaves(arguments) if id(each) not in self._guesses[0]]
         self._probe = Probe(module, others)
 
         tokens, dice = plan.own_tokens, torch.Generator().manual_seed(0)
@@ -133,15 +149,23 @@ class _Examination:
 
     def _run(self, forward_pass: _Rearranged, guess: Guess) -> _Outcome:
         arranged = {key: forward_pass.shard(self._tensors[key], dim) for key, dim in guess.items()}
-        leaves = [arranged.get(id(each), each) for each in self._leaves]
-        args, kwargs = tree_unflatten(leaves, self._structure)
+        args, kwargs = records.replaced(self._arguments, arranged)
+        tokens = forward_pass.tokens = self._plan.own_tokens
         result = self._probe.run(forward_pass, lambda: self._forward(*args, **kwargs))
 
-        outcome, tokens = _Outcome(forward_pass.samples, [], []), self._plan.own_tokens
-        for path, output in tree_leaves_with_path(result):
-            if not isinstance(output, Tensor) or not output.is_floating_point() or not output.ndim:
+        outputs = {
+            f"its output{path}": each
+            for path, each in records.tensors_in(result)
+            if each.is_floating_point()
+        }
+        has_loss = any(each.ndim == 0 for each in outputs.values())
+        outcome = _Outcome(forward_pass.samples, [], [], has_loss and forward_pass.has_shifted)
+        # A loss alone would hide whatever follows the last attention.
+        if forward_pass.last is not None and not any(each.ndim for each in outputs.values()):
+            outputs["the input of its loss"] = forward_pass.last
+        for name, output in outputs.items():
+            if not output.ndim:
                 continue
-            name = f"its output{keystr(path)}"
             views = [(output, dim) for dim in _token_dims(output, self._plan)]
             if not views and len(output) % tokens == 0 < len(output):  # joined with the batch
                 views = [
@@ -170,6 +194,11 @@ class _Examination:
         moved = self._replaced[self._moves], self._moves.argsort()[self._watched]
         if not own.attention and {} in self._guesses:  # nothing shows that it gets any tokens
             return None
+        if own.shifts_for_loss:
+            raise Unsplittable(
+                f"{self._name} slices the shard as [:-1] or [1:] to pair each token with the next, "
+                "but the next may be another rank's: shift the labels before cp.shard"
+            )
         for guess in self._guesses:
             other = self._try(_Rearranged(*moved, disturbs=True), guess)
             if other and not own.difference(other):
@@ -193,21 +222,26 @@ class _Examination:
         outcome = self._try(_Rearranged(None, watched), guess)
         samples = outcome.samples() if outcome else []
         alike = [Sample(name, values[:1].expand_as(values)) for name, values in samples]
-        name = first_difference(alike, samples)
-        own = torch.zeros(len(watched), 8, device="cpu")
-        if name is not None:
-            values = dict(samples)[name].float().cpu()
-            own = values @ noise((values.shape[1], 8))
+        # The first q, k and v each count, since rotary positions in q would hide wrong ones in v.
+        names = [first_difference(alike[i : i + 1], samples[i : i + 1]) for i in range(3)]
+        names.append(first_difference(alike, samples))
+        own = torch.zeros(len(names), len(watched), 8, device="cpu")
+        for projection, name in zip(own, names, strict=True):
+            if name is not None:
+                values = dict(samples)[name].float().cpu()
+                projection.copy_(values @ noise((values.shape[1], 8)))
         plan.group.all_gather(own, everyones := own.new_empty((len(ranks), *own.shape)))
 
         positions = [plan.document_positions[:, plan.positions(rank)[watched]] for rank in ranks]
-        should_differ = any(not torch.equal(each, positions[0]) for each in positions)
-        first = everyones[0]
-        if should_differ and (everyones - first).norm() < 0.1 * (first - first[0]).norm():
-            raise Unsplittable(
-                f"{self._name} uses the same positions on every rank, as {name} shows, but a "
-                "token's position must be that in the whole sequence: take it from cp.positions"
-            )
+        if all(torch.equal(each, positions[0]) for each in positions):
+            return
+        for name, by_rank in zip(names, everyones.unbind(1), strict=True):
+            first = by_rank[0]
+            if (by_rank - first).norm() < 0.1 * (first - first[0]).norm():
+                raise Unsplittable(
+                    f"{self._name} uses the same positions on every rank, as {name} shows, but a "
+                    "token's position must be that in the whole sequence: take it from cp.positions"
+                )
 
     def _check_pooled(self, own: _Outcome, other: _Outcome, guess: Guess) -> None:
         """An output without tokens may be a sum over them, which the caller can complete."""

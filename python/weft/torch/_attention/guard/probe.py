@@ -63,6 +63,9 @@ class Pass:
         """Gets the result of `cp.shard`."""
         return shard
 
+    def observe(self, func: Any, args: Any, result: Any) -> None:
+        """Gets each of the model's calls of PyTorch."""
+
     def unshard(self, shard: Tensor, dim: int, length: int) -> Tensor:
         """Stands in for `cp.unshard`, after which a model may mix tokens as it likes."""
         if shard.is_floating_point():
@@ -89,7 +92,12 @@ class _Exposing(TorchFunctionMode):
 
     _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
     _RANDOM = ("rand", "rand_like", "randn", "randn_like", "normal_", "uniform_", "bernoulli_")
-    _WEIGHTED = ("linear", "conv1d", "conv2d", "matmul", "mul", "tanh")
+    _PRODUCTS = ("linear", "conv1d", "conv2d", "matmul", "einsum", "mul")
+    _WEIGHTED = (*_PRODUCTS, "add", "tanh", "embedding", "__getitem__", "expand", "unsqueeze")
+
+    def __init__(self, forward_pass: Pass) -> None:
+        super().__init__()
+        self._pass = forward_pass
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -100,11 +108,15 @@ class _Exposing(TorchFunctionMode):
         if name in self._WEIGHTED:
             args = [_nonzero(each) for each in args]
         result = func(*args, **(kwargs or {}))
+        self._pass.observe(func, args, result)
         return result.fill_(0.5) if name in self._RANDOM else result
 
 
 def _nonzero(value: Any) -> Any:
-    if type(value) is not nn.Parameter or not value.requires_grad or value.any():
+    """Training soon moves a weight that starts at 0, or at 1e-6 as a LayerScale does."""
+    if type(value) is not nn.Parameter or not value.requires_grad or not value.numel():
+        return value
+    if torch.linalg.vector_norm(value, torch.inf) >= 1e-3:
         return value
     return noise(value.shape).to(value) / value[:1].numel() ** 0.5 if value.ndim else value + 1
 
@@ -135,7 +147,7 @@ class Probe:
             yield
 
     def run(self, forward_pass: Pass, forward: Callable[[], Result]) -> Result:
-        with self._isolated(), _Exposing():
+        with self._isolated(), _Exposing(forward_pass):
             _running.current = forward_pass
             try:
                 return forward()

@@ -17,6 +17,7 @@ from weft.torch._attention.guard import batches, probe
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.hf import adapters
 from weft.torch._attention.hf.attention import why_not_rotary
+from weft.torch._attention.hf.batch import has_edited_labels
 from weft.torch._attention.hf.probe import (
     POOLER_OUTPUT,
     FailsUnsplit,
@@ -79,6 +80,15 @@ def _check_caller(model: nn.Module) -> None:
             )
 
 
+def _check_adapter(plan: Plan, module: Any) -> None:
+    config = getattr(module, "active_peft_config", None)
+    if is_split(plan) and getattr(config, "is_prompt_learning", False):
+        raise Unsplittable(
+            f"{type(config).__name__} puts virtual tokens before each rank's shard: use an "
+            "adapter that changes weights, such as LoRA"
+        )
+
+
 def _check_arguments(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
     name = type(model).__name__
     for key in _PER_TOKEN:
@@ -99,6 +109,11 @@ def _check_arguments(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
                 f"{name} would shift and average the labels within this rank's tokens: take them "
                 "from cp.prepare_batch, with shift_labels and num_items_in_batch"
             )
+        if has_edited_labels(arguments):
+            raise Unsplittable(
+                f"the labels of {name} have changed since cp.prepare_batch shifted and counted "
+                "them: change them before, and pass them to it"
+            )
     if plan.group.size == 1:
         return
     keep = arguments.get("logits_to_keep", 0)
@@ -112,15 +127,21 @@ def _check_arguments(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
             raise Unsplittable(f"{name} was given {key}, which weft cannot split across ranks")
 
 
-def _check_own_positions(plan: Plan, config: Any, given: Tensor) -> None:
+def _check_own_positions(plan: Plan, config: Any, given: Tensor, has_mask: bool) -> None:
     """A collective, for positions other than the plan's. They may be offset, or have gaps."""
     whole = plan.gather(given, given.ndim - 1).cpu()
-    falls = (whole.diff() <= 0) & (plan.document_positions[:, 1:] > 0)
+    within = plan.document_positions[:, 1:] > 0
+    falls = (whole.diff() <= 0) & within
     if whole.ndim <= 2 and falls.any():
         token = int(falls.nonzero()[0, -1]) + 1
         raise Unsplittable(
             f"position_ids do not rise at token {token} of the whole sequence, but must rise "
             "within each document: pass cp.positions, and give ContextParallel the documents"
+        )
+    if whole.ndim <= 2 and not has_mask and ((whole.diff() > 1) & within).any():
+        raise Unsplittable(
+            "position_ids have a gap, which without a mask starts another document in one process: "
+            "give ContextParallel the documents, or pass an attention_mask of ones"
         )
     if plan.group.size > 1 and (reason := why_not_rotary(config, int(whole.max()) + 1)):
         raise Unsplittable(reason)
@@ -140,7 +161,8 @@ def _position_ids(plan: Plan, model: Any, arguments: dict[str, Any], finding: Fi
     sources, agree = batches.exchange(plan.group, [batches.source_of(arguments.values()), is_plans])
     batches.check_same("context_parallel", "tokens or labels", sources)
     if not all(agree):
-        _check_own_positions(plan, model.config.get_text_config(), given)
+        config = model.config.get_text_config()
+        _check_own_positions(plan, config, given, "attention_mask" in arguments)
     elif finding.positions.counts_tokens:
         input_ids = plan.gather(inputs, 1) if "input_ids" in arguments else None
         whole = finding.positions.counted(input_ids, plan.document_positions)
@@ -173,8 +195,10 @@ def _adapt(
         )
     arguments["position_ids"] = position_ids
     finding.positions.hook(plan.own_positions, undo)
-    if not finding.replaces_loss:
-        return None
+    return _pop_labels(arguments) if finding.replaces_loss else None
+
+
+def _pop_labels(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
     _, labels, count = (arguments.pop(key) for key in _OF_THE_LOSS)
     return labels, count
 
@@ -226,6 +250,7 @@ def prepare(
     inputs, labels, refusal = _inputs(model, arguments), None, ""
     if probe.current() is None:
         _check_caller(model)
+        _check_adapter(plan, module)
         _check_arguments(plan, model, arguments)
         adapters.share_balancing_loss(model)
         examine = functools.partial(probe_model, plan, module, model, invoke, arguments)
@@ -237,6 +262,8 @@ def prepare(
         labels = _adapt(plan, model, arguments, finding, undo)
     else:  # the probe of a module around this one, whose tokens are out of order
         adapters.Positions(model).hook(plan.own_positions, undo)
+        if all(key in arguments for key in _OF_THE_LOSS):  # its own loss may shift within the shard
+            labels = _pop_labels(arguments)
         arguments.setdefault("position_ids", plan.own_positions.to(inputs.device))
     # Without a mask, a gap in the positions is taken for the start of another document.
     arguments.setdefault("attention_mask", inputs.new_ones(inputs.shape[:2], dtype=torch.int64))

@@ -81,8 +81,13 @@ class _Examination:
 
         length, dice = probe_length(plan), torch.Generator().manual_seed(0)
         given = arguments["input_ids" if "input_ids" in arguments else "inputs_embeds"]
-        words = model.config.get_text_config().vocab_size
+        config = model.config.get_text_config()
+        words = config.vocab_size
         self._ids = torch.randint(words, (1, length), generator=dice, device="cpu").to(given.device)
+        # A model may act on such a token anywhere in the row, as ESM counts the masked ones.
+        for index, name in ((1, "mask_token_id"), (3, "eos_token_id")):
+            if isinstance(token := getattr(config, name, None), int) and 0 <= token < words:
+                self._ids[0, index] = token
         self._inputs = {"input_ids": self._ids}
         if "input_ids" not in arguments:
             self._inputs = {"inputs_embeds": noise((1, length, given.shape[2])).to(given) * 0.1}
@@ -106,11 +111,10 @@ class _Examination:
                 f"trial sequence: {type(error).__name__}: {error}"
             ) from error
 
-    def _run_whole(self, labels: Tensor) -> tuple[WholePass, Any]:
+    def _run_whole(self, labels: Tensor | None = None) -> tuple[WholePass, Any]:
         whole = WholePass(self._plan.causal)
-        return whole, self._run(
-            whole, self._inputs | ({"labels": labels} if self._has_labels else {})
-        )
+        of_the_loss = {"labels": labels} if self._has_labels and labels is not None else {}
+        return whole, self._run(whole, self._inputs | of_the_loss)
 
     def _run_shard(self, own: Tensor, whole: WholePass) -> tuple[ShardPass, Any]:
         shard, in_order = ShardPass(own[None], whole), self._in_order[None]
@@ -190,7 +194,11 @@ class _Examination:
         )
 
     def _examine(self) -> Finding:
-        whole, output = self._run_whole(self._ids)
+        try:
+            whole, output = self._run_whole(self._ids)
+        except FailsUnsplit as error:
+            self._run_whole()  # raises, unless only the loss failed
+            raise Unsplittable(f"{error}; pass no labels, and compute a loss of your own") from None
         if not whole.attention_calls:
             raise Unsplittable(scope.NO_ATTENTION)
         shards = [self._run_shard(own, whole) for own in self._shards]
@@ -201,7 +209,7 @@ class _Examination:
 
     def conclude(self) -> Finding:
         def sample() -> list[Sample]:
-            whole, output = self._run_whole(self._ids)
+            whole, output = self._run_whole()
             per_token = [(name, each) for name, each in _tensors(output) if each.ndim == 3]
             return [*whole.samples, *(whole.sample(name, each, 1) for name, each in per_token)]
 
