@@ -19,7 +19,7 @@ from weft.torch._attention.gradients.signatures import differing, signature
 
 # The groups that have replicated a tensor since their last check.
 groups: WeakSet[weft.Group] = WeakSet()
-# For a parameter, the signature of a gradient that passed through its product with a constant.
+# For a parameter, the signature of a gradient that passed through its product with data.
 _signatures = WeakTensorKeyDictionary()
 
 
@@ -28,7 +28,7 @@ def watch(
 ) -> None:
     """`owners` maps the graph's parameters to those that keep the gradients, where they differ."""
     by_use = graph.with_users(sources)
-    for node, index, parameter in graph.products_with_constants():
+    for node, index, parameter in graph.parameters_that_meet_data():
         owner = owners.get(parameter, parameter)
 
         def hook(grads: tuple[Tensor, ...], _: object, at: int = index, of: Tensor = owner) -> None:

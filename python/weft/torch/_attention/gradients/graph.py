@@ -61,21 +61,13 @@ def _broadcasts(node: Node) -> bool:
 
 
 def _factors(node: Node) -> list[tuple[int, Node | None]]:
-    """The inputs of a product, without its bias, each with its index. Data is None."""
+    """The inputs of a product, without its bias, each with its index. A constant is None."""
     if not _is(node, _PRODUCTS) and not (_is(node, _SCALINGS) and _broadcasts(node)):
         return []
-    edges = [
-        (index, each if isinstance(_leaf_of(each), nn.Parameter | None) else None)
-        for index, (each, _) in enumerate(node.next_functions)
-    ]
+    edges = [(index, each) for index, (each, _) in enumerate(node.next_functions)]
     if len(edges) == 1:  # an embedding's indices have no edge
         return [*edges, (1, None)]
     return edges[-2:] if type(node).__name__.startswith(("Add", "Badd")) else edges[:2]
-
-
-def _has_constant_factor(node: Node) -> bool:
-    """Whether data from outside the graph enters at `node`."""
-    return any(each is None for _, each in _factors(node))
 
 
 def _inputs(node: Node) -> Iterator[Node]:
@@ -134,9 +126,21 @@ class Graph:
                 found.add(node)
         return found
 
-    def products_with_constants(self) -> Iterator[tuple[Node, int, nn.Parameter]]:
-        """Each with the index of the other factor, and the parameter that it comes from."""
-        for node in filter(_has_constant_factor, self.nodes):
+    def _products_with_data(self) -> list[Node]:
+        """Those with a factor that depends on no parameter."""
+        trained = self._after({each for each in self.nodes if any(parameter_edges(each))})
+        return [
+            node
+            for node in self.nodes
+            if any(
+                each not in trained and not isinstance(_leaf_of(each), nn.Parameter)
+                for _, each in _factors(node)
+            )
+        ]
+
+    def parameters_that_meet_data(self) -> Iterator[tuple[Node, int, nn.Parameter]]:
+        """Each after the product in which it does, and the index of its factor there."""
+        for node in self._products_with_data():
             for index, each in _factors(node):
                 while each is not None and _leaf_of(each) is None:
                     each = next(_inputs(each), None)
@@ -151,7 +155,7 @@ class Graph:
         tokens = self._after(
             self.attention_nodes() | {each for each in self.nodes if _SHARD in each.metadata}
         )
-        data = self._after(set(filter(_has_constant_factor, self.nodes)))
+        data = self._after(set(self._products_with_data()))
         for node in self.nodes:
             for each in _inputs(node) if sources[node] == Source.BOTH else ():
                 if sources.get(each) != Source.SHARD or each in tokens:
