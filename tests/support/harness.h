@@ -64,7 +64,8 @@ enum { TEST_SANITIZED = 1 };
 enum { TEST_SANITIZED = 0 };
 #endif
 
-/* For a reference's inner loops, which touch only their own memory and are slow under sanitizers. */
+/* For a reference's inner loops, which touch only their own memory and are slow under sanitizers.
+ */
 #define TEST_UNCHECKED __attribute__((no_sanitize("address", "thread", "undefined")))
 
 /* Whether to take fewer sizes and rounds: under the thread sanitizer, unless the run is full. */
