@@ -27,6 +27,8 @@ def watch(
     graph: Graph, sources: dict[Node, Source], owners: dict[Tensor, Tensor], undo: ExitStack
 ) -> None:
     """`owners` maps the graph's parameters to those that keep the gradients, where they differ."""
+    if all(sources.values()):
+        return
     by_use = graph.with_users(sources)
     for node, index, parameter in graph.parameters_that_meet_data():
         owner = owners.get(parameter, parameter)

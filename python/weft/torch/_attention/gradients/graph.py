@@ -152,6 +152,8 @@ class Graph:
 
         Its gradient would be partly a share and partly whole. A share of the loss is none such.
         """
+        if Source.BOTH not in sources.values():
+            return None
         tokens = self._after(
             self.attention_nodes() | {each for each in self.nodes if _SHARD in each.metadata}
         )
@@ -165,6 +167,7 @@ class Graph:
         return None
 
     def sources(self, replicating: set[Node]) -> dict[Node, Source]:
+        """Whatever leads into attention or into one of `replicating` counts as a shard."""
         sharded = self.attention_nodes()
         for node in reversed(self.nodes):
             if node in replicating or node in sharded:
