@@ -44,6 +44,11 @@ foreach(source ${tests})
   weft_add_test(${name} COMMAND $<TARGET_FILE:${name}>)
 endforeach()
 
+# These start no thread.
+if(WEFT_SANITIZE MATCHES thread)
+  set_property(TEST kernel_attention kernel_reduce recompute_solve APPEND PROPERTY LABELS full)
+endif()
+
 set(weft_run $<TARGET_FILE:weft_cli> run)
 
 # A folder's own additions, such as the same tests over another back end.

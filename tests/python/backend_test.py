@@ -308,7 +308,8 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize(
-    "launcher", ["weft run", "torchrun", pytest.param("spawn", marks=pytest.mark.full)]
+    "launcher",
+    ["torchrun", *(pytest.param(each, marks=pytest.mark.full) for each in ("weft run", "spawn"))],
 )
 def test_launchers_need_no_import(launcher, tmp_path):
     (script := tmp_path / "script.py").write_text(LAUNCHED)

@@ -287,6 +287,7 @@ def test_compiles_whole(rank):
     assert (fused(**{**GOOD, "weight": pack_weight(W)})[0] == 8).all()
 
 
+@pytest.mark.full
 def test_the_example():
     command = [BIN / "weft", "run", "-n", "2", sys.executable, ROOT / "examples/experts.py"]
     output = subprocess.check_output(command, text=True, timeout=DEADLINE)

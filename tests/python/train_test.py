@@ -93,7 +93,12 @@ def test_the_check_passes(size, kind, saved, tmp_path, capfd):
 
 
 @pytest.mark.parametrize(
-    "options", ["--documents", "--documents=e --dtype=bfloat16", "--dtype=float16"]
+    "options",
+    [
+        "--documents",
+        pytest.param("--documents=e --dtype=bfloat16", marks=pytest.mark.full),
+        pytest.param("--dtype=float16", marks=pytest.mark.full),
+    ],
 )
 def test_documents_and_types(options, saved, tmp_path, capfd):
     arguments = "--model", saved / "llama", "--length", 120, "--steps", 2, "--check"
@@ -143,6 +148,7 @@ def test_bad_input_is_named_once(content, options, message, saved, tmp_path, cap
     assert len(re.findall(f"train.py: .*{message}", capfd.readouterr().err)) == 1
 
 
+@pytest.mark.full
 def test_a_memory_budget(saved, tmp_path, capfd):
     common = ("--model", saved / "llama", "--length", 256, "--lr", 3e-3)
     run_in_forks(2, tmp_path, 2, *common, "--memory-budget", "1kB")
