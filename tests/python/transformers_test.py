@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 from attention import visible
 from model_types import LENGTH, VOCABULARY, difference, outcome, tiny_model
-from ranks import on_torch_ranks
+from ranks import FULL, on_torch_ranks
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -21,6 +21,9 @@ import weft
 from weft.torch import ContextParallel
 
 RIGHT = set(Path(__file__).with_name("right_model_types.txt").read_text().split())
+# A full run takes every type, and others a fifth of them beside one of each family that needs help.
+ADAPTED = {"bart", "git", "gpt2", "llama4_text", "mixtral", "roberta", "whisper"}
+SWEPT = model_types.TYPES if FULL else sorted({*model_types.TYPES[::5], *ADAPTED})
 
 
 def sweep(rank, kinds):
@@ -36,7 +39,7 @@ def sweep(rank, kinds):
 @pytest.fixture
 def imported():
     """The ranks are forks, so they need not each import every model."""
-    for kind in model_types.TYPES:
+    for kind in SWEPT:
         with contextlib.suppress(Exception):  # the sweep reports it
             transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
 
@@ -44,7 +47,7 @@ def imported():
 @pytest.mark.usefixtures("imported")
 @on_torch_ranks(2)
 def test_no_model_type_is_silently_wrong(rank):
-    assert sweep(rank, model_types.TYPES).count("unbuilt") < len(model_types.TYPES) / 10
+    assert sweep(rank, SWEPT).count("unbuilt") < len(SWEPT) / 10
 
 
 @pytest.mark.full

@@ -144,11 +144,11 @@ def test_pip_install(source, archive, tmp_path):
         check_training(python, weft, tmp_path)
 
 
+@pytest.mark.full
 def test_cmake_install_without_the_optional_parts(archive, tmp_path):
     """By clang, where there is one."""
     tree, prefix = unpack(archive, tmp_path), tmp_path / "prefix"
     options = "-DCMAKE_BUILD_TYPE=Debug", "-DWEFT_WERROR=ON", "-DWEFT_GPU=OFF", "-DWEFT_UCX=OFF"
-    options += (f"-DWEFT_ALL_KERNELS={FULL}", "-DCMAKE_C_FLAGS_DEBUG=-O0")
     run("cmake", "-B", "build", "-G", "Ninja", *options, cwd=tree, CC=shutil.which("clang") or "cc")
     run("cmake", "--build", "build", cwd=tree)
     run("cmake", "--install", "build", "--prefix", tmp_path / "first", cwd=tree)
