@@ -18,7 +18,7 @@ NCCL_HOME ?= $(CUDA_HOME)
 UNTIDY := $(if $(wildcard $(NCCL_HOME)/include/nccl.h /usr/include/nccl.h),,src/stream/cuda/% src/backend/nccl/% tests/gpu/%)
 UNTIDY += $(if $(wildcard /usr/include/ucp),,src/backend/ucx/%)
 # A few functions would use up the analyzer's whole budget of 225,000 steps, at seconds each.
-TIDY_BUDGET := $(if $(WEFT_TEST_FULL),,-Xclang -analyzer-config -Xclang max-nodes=20000)
+TIDY_BUDGET := $(if $(WEFT_TEST_FULL),,-Xclang -analyzer-config -Xclang max-nodes=40000)
 COMMA := ,
 # Configures the C tests in the folder $(1), with the options $(2), and builds them or the targets $(3).
 c_build = "$(BIN)/cmake" -B $(1) -G Ninja -DWEFT_TESTS=ON -DWEFT_WERROR=$(WERROR) $(2) && \
