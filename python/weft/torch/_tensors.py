@@ -61,6 +61,15 @@ def is_wrapper(tensor: Tensor) -> bool:
     return kind not in ORDINARY and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def autocast(tensor: Tensor) -> Tensor:
+    """As autocast treats the operands of PyTorch's own products and attention."""
+    device = tensor.device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return tensor
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
+
+
 def check_no_tangent(*tensors: Tensor) -> None:
     """For operators, which would drop it."""
     if forward_ad._current_level >= 0 and any(

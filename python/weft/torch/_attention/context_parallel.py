@@ -21,17 +21,9 @@ from weft.torch._attention.hf.batch import prepare_batch
 from weft.torch._attention.operators import attention
 from weft.torch._attention.plan import NO_WINDOW, PLANS_WINDOW, Plan, window_code
 from weft.torch._groups import AnyGroup, weft_group
-from weft.torch._tensors import values_of
+from weft.torch._tensors import autocast, values_of
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
-        return tensor
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
 
 
 def _install() -> None:
@@ -60,7 +52,7 @@ class _Attention:
             return forward_pass.attend(q, k, v, mask, window)
 
         def on_shards(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            q, k, v = _autocast(q), _autocast(k), _autocast(v)
+            q, k, v = autocast(q), autocast(k), autocast(v)
             # C takes a scale of 0 for the default, and PyTorch's kernels take no negative one.
             if scale is not None and scale <= 0:
                 q = -q if scale < 0 else q * 0

@@ -16,7 +16,7 @@ from weft.torch._groups import AnyGroup, name_of, weft_group
 from weft.torch._matmul import operators
 from weft.torch._matmul.dtensor import Layout, has_dtensor
 from weft.torch._matmul.operands import PANEL_COLUMNS, Operands
-from weft.torch._tensors import check_no_tangent, values_of
+from weft.torch._tensors import autocast, check_no_tangent, values_of
 
 
 @dataclass(frozen=True)
@@ -102,15 +102,6 @@ def _read(
     return operands
 
 
-def _autocast(tensor: Tensor, _name: str) -> Tensor:
-    """As autocast treats the operands of `torch.nn.functional.linear`."""
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
-
-
 def _for_this_rank(
     operands: Operands, reduction: str = "", group: AnyGroup = None
 ) -> tuple[Operands, Layout | None]:
@@ -119,7 +110,7 @@ def _for_this_rank(
     if layout is not None:
         operands = layout.local_operands()
     if torch._C._is_any_autocast_enabled():
-        operands = operands.converted(_autocast)
+        operands = operands.converted(lambda tensor, _name: autocast(tensor))
     return operands, layout
 
 
