@@ -69,6 +69,11 @@ static bool check_backend(void)
     }
     weft_text_add(&text, "shm, for the ranks of one host; hosts and ucx, over UCX %s", version);
     show("back ends", text.chars);
+    if (weft_hmac_load(&version) != WEFT_OK)
+        return problem("authentication", weft_last_error(), "do so, for jobs on several hosts");
+    text.chars[0] = '\0';
+    weft_text_add(&text, "HMAC-SHA-256 at every port, by libgcrypt %s", version);
+    show("authentication", text.chars);
 
     const weft_status status = weft_interface_choose(weft_setting("MASTER_ADDR"), &interface);
     if (status != WEFT_OK && weft_setting("WEFT_INTERFACE"))
@@ -140,9 +145,11 @@ static bool check_settings(void)
 {
     uint64_t timeout_ms;
     weft_text text = {""};
+    const char *key = weft_setting("WEFT_KEY");
     bool flag;
 
     if (weft_setting_timeout(0, &timeout_ms) != WEFT_OK ||
+        (key && weft_secret_parse(key, "WEFT_KEY", &(weft_secret){{0}}) != WEFT_OK) ||
         weft_setting_flag("WEFT_HIGH_PRIORITY", &flag) != WEFT_OK ||
         weft_setting_flag("WEFT_COMPARE_FIRST", &flag) != WEFT_OK ||
         weft_trace_check_setting() != WEFT_OK)

@@ -3,7 +3,7 @@
 #include "cores.h"
 #include "job.h"
 
-#include "store/key.h"
+#include "store/launch.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -41,11 +41,8 @@ static void set_free_port(void)
 
 static bool set_job_variables(int ranks)
 {
-    char key[WEFT_KEY_TEXT_BYTES];
-
-    if (weft_key_generate(key) != WEFT_OK)
+    if (weft_launch_set_key() != WEFT_OK)
         return false;
-    setenv("WEFT_KEY", key, true);
     unsetenv("WEFT_STORE");
     set_number("WEFT_SIZE", ranks, true);
     set_number("WORLD_SIZE", ranks, true);

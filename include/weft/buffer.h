@@ -24,7 +24,8 @@ typedef enum weft_dtype {
     WEFT_FLOAT8_E4M3FN, /* these four can be moved, but not reduced */
     WEFT_FLOAT8_E4M3FNUZ,
     WEFT_FLOAT8_E5M2,
-    WEFT_FLOAT8_E5M2FNUZ
+    WEFT_FLOAT8_E5M2FNUZ,
+    WEFT_NAMED_TYPES = 0x40000000 /* the values from here on are those of weft_dtype_named */
 } weft_dtype;
 
 /* Contributions are combined in rank order, 16-bit floats in float32 and rounded once; across
@@ -50,6 +51,11 @@ typedef struct weft_buffer {
     /* The stream that fills and uses it, and so its device. NULL: host memory, ready now. */
     weft_stream *stream;
 } weft_buffer;
+
+/* Gives a type that is counted, moved and reduced as `base`, which is one of the list above. But it
+ * matches only a type of the same base and `name`, by a digest of 24 bits. So ranks whose bytes are
+ * different structs, or whose floats are complex on one only, get a mismatch. */
+WEFT_API weft_status weft_dtype_named(weft_dtype base, const char *name, weft_dtype *dtype);
 
 /* Bytes of one element, or 0 if `dtype` is no type. */
 WEFT_API size_t weft_dtype_size(weft_dtype dtype);

@@ -13,7 +13,8 @@
  * every rank, with the first cause. */
 typedef struct weft_group weft_group;
 
-/* A key-value store of the caller's, which all ranks reach and no other running job shares. */
+/* A key-value store of the caller's, which all ranks reach and no other running job shares. Unless
+ * the ranks have a secret, whoever can use it may join until the group has formed. */
 typedef struct weft_store {
     /* In one atomic step, stores the text in `value` under `key` unless the key is taken. Either
      * way it leaves what is stored in `value`, which has room for `capacity` bytes. An
@@ -35,6 +36,9 @@ typedef struct weft_group_options {
     const char *host_label;  /* sets hosts apart; NULL: WEFT_HOST_LABEL */
     const int *job_ranks;    /* each member's rank in a larger job, for messages; NULL: its own */
     size_t job_rank_count;   /* the group's size, if `job_ranks` is set; they are copied */
+    /* A group that all members are in, whose secret then admits them, whoever else can use the
+     * store. NULL: WEFT_KEY, or as docs/clusters.md says. */
+    const weft_group *job;
 } weft_group_options;
 
 /* Joins all ranks of the job, and returns when they have arrived. With NULL options the launcher
@@ -43,7 +47,8 @@ WEFT_API weft_status weft_group_create(const weft_group_options *options, weft_g
 
 /* Makes a group of the listed ranks of `parent`, numbered in the order given. Only they call, with
  * equal lists. `parent` may be broken, which is how survivors go on. Of the options, the timeout
- * and the priority count; both default to the parent's. */
+ * and the priority count; both default to the parent's. If two threads of a rank make groups of the
+ * same members at once, both fail. */
 WEFT_API weft_status weft_group_subset(weft_group *parent, const int *ranks, size_t count,
                                        const weft_group_options *options, weft_group **group);
 
@@ -90,13 +95,25 @@ WEFT_API uint64_t weft_set_thread_timeout(uint64_t timeout_ms);
 /* Breaks the group and so ends every wait in it, on every rank. `reason` may be NULL. */
 WEFT_API void weft_group_abort(weft_group *group, const char *reason);
 
-/* Leaves the group, whatever its peers are doing; messages to other hosts get half a second to go.
- * Pending work fails, and its buffers are free on return, unless the caller is a function on one of
- * the group's streams: then only once their handles have ended. No other thread may be inside a
- * call on the group: abort it first.
+/* Leaves the group in good order, and returns the first failure of what it waited for. Only
+ * weft_group_destroy may follow.
  *
- * A function that is running on one of the group's streams gets the group's timeout to return. That
- * then breaks the group, and a second after the group broke this returns without the function. */
+ * It waits until the pending collectives, sends and functions have ended, and until what this rank
+ * has sent has arrived or its receiver has gone. Each pending call keeps its timeout. A function on
+ * one of the group's streams, and the delivery, get the group's. A nonzero `timeout_ms` also bounds
+ * the whole. In a broken group it waits for nothing, so abort first to leave at once.
+ *
+ * What is then still pending fails, such as a receive without a message, or another thread's
+ * blocking call. A function on one of the group's streams cannot wait, so there it does nothing. */
+WEFT_API weft_status weft_group_finalize(weft_group *group, uint64_t timeout_ms);
+
+/* Finalizes the group unless that has been done, writes any failure of that to stderr, and frees
+ * the group. The process's exit waits in the same way for the groups that remain, but for half a
+ * second at most if its status is not 0. No other thread may be inside a call on the group.
+ *
+ * The buffers of pending work are free on return. A function that still runs a second after the
+ * group broke is left running. If the caller is itself a function on one of the group's streams,
+ * this returns at once, and all of it happens once that function has returned. */
 WEFT_API void weft_group_destroy(weft_group *group);
 
 #endif

@@ -14,6 +14,7 @@
 #include <weft/mesh.h>
 #include <weft/p2p.h>
 #include <weft/recompute.h>
+#include <weft/staging.h>
 #include <weft/status.h>
 #include <weft/stream.h>
 #include <weft/system.h>

@@ -1,5 +1,6 @@
 /* Collectives, sends and receives. Each returns a handle if it was given something to keep alive,
- * and otherwise blocks. An optional last argument is the call's own timeout in milliseconds. */
+ * and otherwise blocks. Two optional arguments follow: the call's own timeout in milliseconds, and
+ * (copy_in, copy_out) as for weft_stage_next_call, which the caller keeps alive. */
 #include "binding.h"
 
 typedef enum call_kind {
@@ -130,6 +131,59 @@ static weft_status dispatch_list(weft_group *group, const call *c, const weft_bu
     }
 }
 
+/* The call whose copies are running on its own thread, which the library has from Python. */
+static _Thread_local PyObject *staging_here;
+
+static weft_status run_copy(PyObject *staging, Py_ssize_t index)
+{
+    const bool is_caller = staging_here == staging;
+    PyGILState_STATE state = PyGILState_UNLOCKED;
+
+    if (is_caller)
+        call_pause();
+    else if (!python_enter(&state))
+        return weft_set_error(WEFT_ERR_INVALID, "Python is exiting");
+    PyObject *result = PyObject_CallNoArgs(PyTuple_GetItem(staging, index));
+    /* A KeyboardInterrupt stays, and reaches the caller. */
+    const weft_status status = result ? WEFT_OK
+                               : is_caller && !PyErr_ExceptionMatches(PyExc_Exception)
+                                   ? weft_set_error(WEFT_ERR_INVALID, "it was interrupted")
+                                   : error_from_exception(WEFT_ERR_INVALID);
+    Py_XDECREF(result);
+    if (is_caller)
+        call_resume();
+    else
+        python_leave(state);
+    return status;
+}
+
+static weft_status copy_in(void *staging)
+{
+    return run_copy(staging, 0);
+}
+
+static weft_status copy_out(void *staging)
+{
+    return run_copy(staging, 1);
+}
+
+/* Returns what `staging_here` was, for `unstage`. */
+static PyObject *stage(PyObject *staging)
+{
+    PyObject *outer = staging_here;
+
+    staging_here = staging;
+    weft_stage_next_call(PyTuple_GetItem(staging, 0) != Py_None ? copy_in : NULL,
+                         PyTuple_GetItem(staging, 1) != Py_None ? copy_out : NULL, staging);
+    return outer;
+}
+
+static void unstage(PyObject *outer)
+{
+    weft_stage_next_call(NULL, NULL, NULL);
+    staging_here = outer;
+}
+
 static void begin(handle *group, uint64_t timeout_ms)
 {
     if (timeout_ms != 0)
@@ -152,18 +206,21 @@ static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *args)
     weft_work *work = NULL;
     weft_stream *stream;
     Py_ssize_t bytes;
-    PyObject *keep;
+    PyObject *keep, *staging = Py_None;
     handle *group;
     call c;
 
-    if (!PyArg_ParseTuple(args, "O&O&O&O&iiy#O&O|K", to_handle, &group, to_kind, &c.kind, to_buffer,
-                          &c.src, to_buffer, &c.dst, &c.op, &c.root, &c.counts, &bytes, to_stream,
-                          &stream, &keep, &timeout_ms))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&iiy#O&O|KO", to_handle, &group, to_kind, &c.kind,
+                          to_buffer, &c.src, to_buffer, &c.dst, &c.op, &c.root, &c.counts, &bytes,
+                          to_stream, &stream, &keep, &timeout_ms, &staging))
         return NULL;
     c.count = (size_t)bytes / sizeof *c.counts;
     c.src.stream = c.dst.stream = stream;
+    PyObject *outer = staging != Py_None ? stage(staging) : NULL;
     begin(group, timeout_ms);
     const weft_status status = dispatch(group->pointer, &c, keep != Py_None ? &work : NULL);
+    if (staging != Py_None)
+        unstage(outer);
     return finish(group, timeout_ms, status, work, keep);
 }
 
@@ -205,14 +262,14 @@ static bool read_ops(PyObject *list, weft_stream *stream, weft_p2p_op *ops, Py_s
 
 static PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *list, *keep, *result = NULL;
+    PyObject *list, *keep, *staging = Py_None, *result = NULL;
     unsigned long long timeout_ms = 0;
     weft_work *work = NULL;
     weft_stream *stream;
     handle *group;
 
-    if (!PyArg_ParseTuple(args, "O&O!O&O|K", to_handle, &group, &PyList_Type, &list, to_stream,
-                          &stream, &keep, &timeout_ms))
+    if (!PyArg_ParseTuple(args, "O&O!O&O|KO", to_handle, &group, &PyList_Type, &list, to_stream,
+                          &stream, &keep, &timeout_ms, &staging))
         return NULL;
     const Py_ssize_t count = PyList_Size(list);
     weft_p2p_op *ops = PyMem_Calloc((size_t)count, sizeof *ops);
@@ -220,11 +277,14 @@ static PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *args)
         return PyErr_NoMemory();
     if (read_ops(list, stream, ops, count)) {
         weft_work **wanted = keep != Py_None ? &work : NULL;
+        PyObject *outer = staging != Py_None ? stage(staging) : NULL;
         begin(group, timeout_ms);
         const weft_status status =
             count == 1 ? (ops->kind == WEFT_SEND ? weft_send : weft_recv)(
                              group->pointer, ops->buffer, ops->peer, ops->tag, wanted)
                        : weft_batch_send_recv(group->pointer, ops, (size_t)count, wanted);
+        if (staging != Py_None)
+            unstage(outer);
         result = finish(group, timeout_ms, status, work, keep);
     }
     PyMem_Free(ops);
@@ -242,7 +302,20 @@ static PyObject *refuse(PyObject *Py_UNUSED(module), PyObject *args)
     return finish(group, 0, weft_refuse(group->pointer, operation, reason), NULL, NULL);
 }
 
-PyMethodDef call_methods[] = {{"collective", collective, METH_VARARGS},
+static PyObject *dtype_named(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *name;
+    weft_dtype dtype;
+    int base;
+
+    if (!PyArg_ParseTuple(args, "is", &base, &name) ||
+        !succeeded(weft_dtype_named(base, name, &dtype)))
+        return NULL;
+    return PyLong_FromLong(dtype);
+}
+
+PyMethodDef call_methods[] = {{"dtype_named", dtype_named, METH_VARARGS},
+                              {"collective", collective, METH_VARARGS},
                               {"list_collective", list_collective, METH_VARARGS},
                               {"transfer", transfer, METH_VARARGS},
                               {"refuse", refuse, METH_VARARGS},

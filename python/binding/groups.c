@@ -53,16 +53,25 @@ static PyObject *group_create(PyObject *Py_UNUSED(module), PyObject *args)
     weft_group_options options;
     weft_group *group = NULL;
     Py_ssize_t length, job_rank_bytes;
+    handle *job = NULL;
 
-    if (!PyArg_ParseTuple(args, "O&iiOz#zzz#", to_options, &options, &options.rank, &options.ranks,
-                          &store.context, &options.directory, &length, &options.backend,
-                          &options.host_label, &options.job_ranks, &job_rank_bytes))
+    if (!PyArg_ParseTuple(args, "O&iiOz#zzz#|O&", to_options, &options, &options.rank,
+                          &options.ranks, &store.context, &options.directory, &length,
+                          &options.backend, &options.host_label, &options.job_ranks,
+                          &job_rank_bytes, to_handle, &job))
         return NULL;
     options.job_rank_count = (size_t)job_rank_bytes / sizeof *options.job_ranks;
     options.store = store.context != Py_None ? &store : NULL;
-    call_begin(NULL);
+    options.job = job ? job->pointer : NULL;
+    call_begin(job);
     const weft_status status = weft_group_create(&options, &group);
-    return group_result(NULL, status, group);
+    /* The store may have gone with the rank that timed out first, and the timeout says more. */
+    if (status == WEFT_ERR_TIMEOUT) {
+        call_pause();
+        PyErr_Clear();
+        call_resume();
+    }
+    return group_result(job, status, group);
 }
 
 static PyObject *group_subset(PyObject *Py_UNUSED(module), PyObject *args)
@@ -196,14 +205,24 @@ static PyObject *group_abort(PyObject *Py_UNUSED(module), PyObject *args)
     return call_end(group, WEFT_OK) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *group_finalize(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long timeout_ms;
+    handle *group;
+
+    if (!PyArg_ParseTuple(args, "O&K", to_handle, &group, &timeout_ms))
+        return NULL;
+    call_begin(group);
+    return call_end(group, weft_group_finalize(group->pointer, timeout_ms)) ? Py_NewRef(Py_None)
+                                                                            : NULL;
+}
+
 static PyObject *group_close(PyObject *Py_UNUSED(module), PyObject *object)
 {
     handle *group;
 
     if (!to_handle(object, (void *)&group))
         return NULL;
-    if (group->calls > 0)
-        weft_group_abort(group->pointer, "it was closed during another thread's call");
     handle_close(group);
     Py_RETURN_NONE;
 }
@@ -315,6 +334,7 @@ PyMethodDef group_methods[] = {
     {"nccl_version", nccl_version, METH_NOARGS},
     {"group_set_timeout", group_set_timeout, METH_VARARGS},
     {"group_abort", group_abort, METH_VARARGS},
+    {"group_finalize", group_finalize, METH_VARARGS},
     {"group_close", group_close, METH_O},
     {"alloc", alloc, METH_VARARGS},
     {"mesh_create", mesh_create, METH_VARARGS},

@@ -1,7 +1,5 @@
 """Collectives, sends and streams on NumPy arrays. `weft.torch` adds PyTorch."""
 
-import atexit
-
 from weft import _core
 from weft._calls import Recv, Send
 from weft._core import isa
@@ -48,5 +46,3 @@ __all__ = [
     "trace_write",
 ]
 __version__ = _core.version()
-
-atexit.register(_core.prepare_exit)

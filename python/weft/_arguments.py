@@ -27,8 +27,23 @@ _PARTS_OF_COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128
 def element_type(name: str, itemsize: int) -> tuple[int, int]:
     """The C type that carries an element, and how many of it one element takes."""
     if name in _PARTS_OF_COMPLEX:
-        return _core.DTYPES[_PARTS_OF_COMPLEX[name]], 2
-    return (_core.DTYPES[name], 1) if name in _core.DTYPES else (BYTES, itemsize)
+        return _core.dtype_named(_core.DTYPES[_PARTS_OF_COMPLEX[name]], name), 2
+    if name in _core.DTYPES:
+        return _core.DTYPES[name], itemsize if name == "bytes" else 1
+    return _core.dtype_named(BYTES, name), itemsize
+
+
+_COMPLEX = {element_type(name, 0)[0] for name in _PARTS_OF_COMPLEX}
+
+
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """The same for equal types, and different for any others."""
+    if dtype.subdtype:
+        return f"{_name_of(dtype.base)}{list(dtype.shape)}"
+    if dtype.fields is None:
+        return str(dtype)
+    fields = [f"{n!r}: {_name_of(kind)} at {at}" for n, (kind, at, *_) in dtype.fields.items()]
+    return f"{{{', '.join(fields)}}} of {dtype.itemsize} bytes"
 
 
 _numpy_types: dict[np.dtype[Any], tuple[int, int]] = {}
@@ -39,7 +54,7 @@ def _describe_ndarray(data: Array, name: str, written: bool) -> tuple[Buffer, in
     if dtype not in _numpy_types:
         if dtype.hasobject:
             raise InvalidArgumentError(f"{name} holds Python objects, which cannot be sent")
-        known_as = dtype.name if dtype.isnative else "swapped"
+        known_as = "bytes" if dtype.type is np.void and dtype.fields is None else _name_of(dtype)
         _numpy_types[dtype] = element_type(known_as, dtype.itemsize)
     if type(data) is not np.ndarray and np.ma.is_masked(data):
         raise InvalidArgumentError(f"{name} has masked elements, but a mask cannot be sent")
@@ -87,7 +102,7 @@ def dimensions(shape: int | Sequence[int]) -> list[int]:
 def reduction(op: str, parts: int, code: int) -> int:
     if not isinstance(op, str) or op not in _core.OPS:
         raise InvalidArgumentError(f"op is {op!r}, but must be one of {', '.join(_core.OPS)}")
-    if parts == 2 and code != BYTES and op not in ("sum", "avg"):
+    if parts == 2 and code in _COMPLEX and op not in ("sum", "avg"):
         raise InvalidArgumentError(f"op is {op!r}, but complex numbers allow only sum and avg")
     return _core.OPS[op]
 

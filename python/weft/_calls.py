@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from weft import _core
 from weft._arguments import (
@@ -21,6 +21,8 @@ from weft._arguments import (
 from weft._errors import InvalidArgumentError
 from weft._gpu import CurrentStreams, GpuWork, device_of
 from weft._streams import HOST, Stream, Work
+
+Copy: TypeAlias = Callable[[], object] | None
 
 
 class Send(NamedTuple):
@@ -79,6 +81,15 @@ class Calls:
     _current: CurrentStreams
     rank: int
     size: int
+    _staging: tuple[Copy, Copy] | None = None
+
+    def _staged(self, copy_in: Copy, copy_out: Copy) -> Calls:
+        """The same calls, each between these two copies, in the group's order (staging.h)."""
+        calls = Calls()
+        calls._handle, calls._current = self._handle, self._current
+        calls.rank, calls.size = self.rank, self.size
+        calls._staging = copy_in, copy_out
+        return calls
 
     def refuse(self, operation: str, reason: object) -> NoReturn:
         """Takes this rank's turn in a collective that it cannot make, and raises on every rank."""
@@ -159,9 +170,20 @@ class Calls:
                 stream_id = _stream_id(stream, device)
         except Exception as error:
             self.refuse(name, error)
-        keep = [src, dst] if async_op or stream else None
+        staging = self._staging
+        keep = [src, dst, staging] if async_op or stream else None
         handle = _core.collective(
-            self._handle, name, source, target, op_code, root, packed, stream_id, keep, timeout_ms
+            self._handle,
+            name,
+            source,
+            target,
+            op_code,
+            root,
+            packed,
+            stream_id,
+            keep,
+            timeout_ms,
+            staging,
         )
         if current:
             return self._gpu_result(handle, current, False, keep)
@@ -357,13 +379,14 @@ class Calls:
                     f"batch_send_recv: ops[{index}]" if len(ops) > 1 else type(op).__name__.lower()
                 )
                 raise InvalidArgumentError(f"{where}: {error}") from None
-        keep = ops if async_op or stream else None
+        staging = self._staging
+        keep = [ops, staging] if async_op or stream else None
         if stream is None and device != HOST:
             current = self._current.get(device)
-            handle = _core.transfer(self._handle, described, current.id, keep, timeout_ms)
+            handle = _core.transfer(self._handle, described, current.id, keep, timeout_ms, staging)
             return self._gpu_result(handle, current, True, keep)
         stream_id = None if stream is None else _stream_id(stream, device)
-        handle = _core.transfer(self._handle, described, stream_id, keep, timeout_ms)
+        handle = _core.transfer(self._handle, described, stream_id, keep, timeout_ms, staging)
         return _result(handle, async_op, stream)
 
 

@@ -16,9 +16,12 @@ from numpy.typing import DTypeLike, NDArray
 from weft import _core
 from weft._arguments import dimensions, integer, milliseconds
 from weft._calls import Calls
-from weft._errors import Error, InvalidArgumentError
+from weft._errors import Error, ForkedError, InvalidArgumentError, TimedOutError
+from weft._exit import finalize_at_exit, is_failure
 from weft._gpu import CurrentStreams
 from weft._streams import HOST, Stream
+
+_FAILING_MS = 500  # as in a failed exit of the process
 
 
 class _SharedBytes:
@@ -92,6 +95,7 @@ class Group(Calls):
         backend: str | None = None,
         host_label: str | None = None,
         job_ranks: Iterable[int] | None = None,
+        job: Group | None = None,
     ) -> None:
         """Joins all ranks of the job, as launched unless `rank` and `size` say otherwise.
 
@@ -101,8 +105,11 @@ class Group(Calls):
         and gets "" if that is free.
 
         If the group is part of a larger job, `job_ranks` lists each member's rank there, for error
-        messages and traces.
+        messages and traces. `job` is a group that all members are in: its secret then admits them,
+        whoever else can use the store.
         """
+        if not isinstance(job, Group | None):
+            raise InvalidArgumentError(f"job is {job!r}, but must be a weft.Group")
         if (rank is None) != (size is None) or size == 0:
             raise InvalidArgumentError(
                 f"rank is {rank} and size is {size}, but give both, or neither"
@@ -117,6 +124,7 @@ class Group(Calls):
                 backend,
                 host_label,
                 None if job_ranks is None else _rank_list(job_ranks, "job_ranks"),
+                *([job._handle] if job else []),
             )
         )
 
@@ -125,6 +133,7 @@ class Group(Calls):
         self._current = CurrentStreams()
         self.closed = False
         self.rank, self.size = _core.group_place(handle)
+        finalize_at_exit(self)
 
     @classmethod
     def _of(cls, handle: _core.Handle) -> Group:
@@ -226,26 +235,43 @@ class Group(Calls):
             _core.group_abort(self._handle, reason)
 
     def close(self) -> None:
-        """Leaves the group without waiting for any peer. Pending work fails.
+        """Leaves the group once its pending work has ended, and what it has sent has arrived.
 
-        But calls on CUDA tensors finish first, since even blocking ones may still be running.
+        That takes as long as the peers live, up to the timeout, which raises TimedOutError. A
+        receive without a message fails instead. Call `abort` first to leave at once.
         """
+        self._close(is_failing=False)
+
+    def _close(self, is_failing: bool) -> None:
         if self.closed:
             return
         self.closed = True
         try:
-            self.synchronize()
-        except Error as error:
-            warnings.warn(f"a call on the GPU failed: {error}", RuntimeWarning, stacklevel=2)
+            try:
+                self.synchronize()
+            except Error as error:
+                warnings.warn(f"a call on the GPU failed: {error}", RuntimeWarning, stacklevel=3)
+            self._finalize(is_failing)
         finally:
             _core.group_close(self._handle)
             self._current.close()
 
+    def _finalize(self, is_failing: bool) -> None:
+        """The peers of a failing rank may wait for it in another group, so it cannot wait long."""
+        try:
+            _core.group_finalize(self._handle, _FAILING_MS if is_failing else 0)
+        except Error as error:
+            if is_failing or isinstance(error, ForkedError):
+                return
+            if isinstance(error, TimedOutError):
+                raise
+            warnings.warn(f"pending work failed: {error}", RuntimeWarning, stacklevel=4)
+
     def __enter__(self) -> Group:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(is_failure(error))
 
     def __repr__(self) -> str:
         return f"<weft.Group: rank {self.rank} of {self.size}>"

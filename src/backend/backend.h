@@ -49,6 +49,7 @@ typedef struct weft_roster {
      * route to choose an interface, and a label that sets this rank's host apart. */
     const weft_store *store;
     const char *toward, *label;
+    const weft_error *no_secret; /* optional: why the key's secret may not be trusted at a port */
     /* A subgroup has the state of its parent's back end, which is `backend`, and its members'
      * numbers there. */
     void *parent;
@@ -84,6 +85,10 @@ typedef struct weft_backend {
     int (*host_of)(void *state, int rank);
     /* Optional: what this rank has sent to other hosts so far. */
     void (*count_network)(void *state, uint64_t *messages, uint64_t *bytes);
+    /* For a rank that will make no more calls: waits for its asynchronous sends, and for
+     * `timeout_ms` at most until they have arrived. Peers that need another call of its fail
+     * meanwhile. */
+    weft_status (*finalize)(void *state, uint64_t deadline, uint64_t timeout_ms);
     /* Ends this rank's waits, now and from now on. `close` follows when its threads are out. */
     void (*leave)(void *state);
     void (*close)(void *state);
@@ -97,6 +102,8 @@ typedef struct weft_membership {
     const weft_backend *backend;
     void *state;
     uint64_t id; /* tells the group from any other with its key; the same on all its ranks */
+    /* New with each group, and known to its members alone, even if its key came from a store. */
+    weft_secret secret;
 } weft_membership;
 
 /* Meets the other ranks, and opens the back end that suits where they turn out to be. */

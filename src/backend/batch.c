@@ -81,8 +81,8 @@ bool weft_batch_awaits(const weft_batch *batch, int rank, int self)
     return false;
 }
 
-/* The rank whose loss leaves the transfer without hope, or -1. */
-static int lost_peer(const weft_transfer *transfer, const weft_losses *losses)
+/* The rank whose loss, or `or_closing` too, leaves the transfer without hope; or -1. */
+static int lost_peer(const weft_transfer *transfer, const weft_losses *losses, bool or_closing)
 {
     const bool any = transfer->op.peer == WEFT_ANY_RANK;
     int lost = -1;
@@ -91,7 +91,8 @@ static int lost_peer(const weft_transfer *transfer, const weft_losses *losses)
          rank < (any ? losses->size : transfer->op.peer + 1); rank++) {
         if (rank == losses->rank)
             continue;
-        if (!losses->is_lost(losses->context, rank))
+        if (!losses->is_lost(losses->context, rank) &&
+            !(or_closing && losses->is_closing(losses->context, rank)))
             return -1;
         lost = rank;
     }
@@ -104,9 +105,58 @@ const weft_transfer *weft_batches_find_hopeless(const weft_batch *list, const we
     for (; list; list = list->next)
         for (size_t i = 0; i < list->count; i++)
             if (!list->transfers[i].finished &&
-                (*lost = lost_peer(&list->transfers[i], losses)) >= 0)
+                (*lost = lost_peer(&list->transfers[i], losses, false)) >= 0)
                 return &list->transfers[i];
     return NULL;
+}
+
+static bool is_unmatched_receive(const weft_transfer *transfer)
+{
+    return !transfer->finished && transfer->op.kind == WEFT_RECV && transfer->ticket == 0;
+}
+
+static bool is_awaited(const weft_batch *batch)
+{
+    return !batch->awaited || atomic_load(batch->awaited);
+}
+
+weft_transfer *weft_batches_find_orphan(const weft_batch *list, const weft_losses *losses,
+                                        int *lost)
+{
+    for (; list; list = list->next)
+        for (weft_transfer *each = list->transfers; each < list->transfers + list->count; each++)
+            if (list->channel == WEFT_CHANNEL_USER && is_unmatched_receive(each) &&
+                (*lost = lost_peer(each, losses, true)) >= 0 &&
+                (!is_awaited(list) || lost_peer(each, losses, false) < 0))
+                return each;
+    return NULL;
+}
+
+static bool has_data(const weft_batch *batch)
+{
+    for (size_t i = 0; i < batch->count; i++)
+        if (!batch->transfers[i].finished && !is_unmatched_receive(&batch->transfers[i]))
+            return true;
+    return false;
+}
+
+bool weft_batches_have_data(const weft_batch *list)
+{
+    while (list && !(list->on_done && has_data(list)))
+        list = list->next;
+    return list != NULL;
+}
+
+/* Since when nothing has happened that restarts the batch's clock. */
+static uint64_t start_of_clock(const weft_batch *batch, bool has_called, uint64_t now)
+{
+    if (batch->idle_since == 0 || (has_called && !is_awaited(batch)))
+        return now;
+    if (!batch->waiting_since || batch->channel != WEFT_CHANNEL_USER || has_data(batch))
+        return batch->idle_since;
+    /* A receive may stay posted, as for a request to stop, while nobody needs its message. */
+    const uint64_t waiting_since = atomic_load(batch->waiting_since);
+    return waiting_since == 0 ? now : weft_max(batch->idle_since, waiting_since);
 }
 
 weft_batch *weft_batches_find_late(weft_batch *list, bool has_called)
@@ -114,9 +164,7 @@ weft_batch *weft_batches_find_late(weft_batch *list, bool has_called)
     const uint64_t now = weft_now();
 
     for (; list; list = list->next) {
-        /* A standing receive, as of a request to stop, is not late while the rank works. */
-        if (list->idle_since == 0 || (has_called && list->awaited && !atomic_load(list->awaited)))
-            list->idle_since = now;
+        list->idle_since = start_of_clock(list, has_called, now);
         if (now >= weft_after(list->idle_since, list->timeout_ms))
             break;
     }
@@ -134,7 +182,7 @@ void weft_batches_publish_wait(weft_batch *list, weft_node *node)
     weft_batch *oldest = NULL;
 
     for (; list; list = list->next)
-        if (!list->awaited || atomic_load(list->awaited))
+        if (is_awaited(list))
             oldest = list;
     if (!oldest)
         return;

@@ -36,7 +36,8 @@ typedef struct weft_batch {
     void (*on_done)(struct weft_batch *batch);
     /* For an asynchronous one: until this is true, the rank's other calls restart its clock. */
     const atomic_bool *awaited;
-    weft_error error; /* the first failure */
+    const _Atomic uint64_t *waiting_since; /* likewise: as in weft_work */
+    weft_error error;                      /* the first failure */
 
     /* The back end's; they start as zero. */
     struct weft_batch *next, **link;
@@ -85,6 +86,8 @@ bool weft_batch_awaits(const weft_batch *batch, int rank, int self);
 typedef struct weft_losses {
     int rank, size; /* of the rank that asks */
     bool (*is_lost)(void *context, int rank);
+    /* Whether it is finalizing its group, and all that it has sent or offered is here. */
+    bool (*is_closing)(void *context, int rank);
     void *context;
 } weft_losses;
 
@@ -92,6 +95,14 @@ typedef struct weft_losses {
  */
 const weft_transfer *weft_batches_find_hopeless(const weft_batch *list, const weft_losses *losses,
                                                 int *lost);
+
+/* A user's receive in `list` for which no message will come, and that fails alone: its sender may
+ * still have messages to deliver, or nobody has waited for it. Otherwise as above. */
+weft_transfer *weft_batches_find_orphan(const weft_batch *list, const weft_losses *losses,
+                                        int *lost);
+
+/* Whether an asynchronous batch in `list` has a send, or a receive that has met its message. */
+bool weft_batches_have_data(const weft_batch *list);
 
 /* Runs the clocks of the batches in `list`, and returns one that has timed out, or NULL.
  * `has_called`: the rank has made a call since the last time. */

@@ -110,6 +110,15 @@ weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const ch
     return weft_fail(WEFT_ERR_PEER_LOST, "%s", text.chars);
 }
 
+weft_status weft_blame_unreceived(weft_cast cast, int sender, int tag)
+{
+    weft_text during = {""};
+
+    weft_text_add(&during, "a send with tag %d", tag);
+    return weft_blame_loss((weft_cast){sender, cast.size, cast.job_ranks}, cast.rank,
+                           WEFT_DESTROYED, during.chars);
+}
+
 /* What holds the late ranks up. */
 typedef struct explanation {
     weft_text chains, failure;

@@ -43,6 +43,9 @@ void weft_blame_self(const weft_node *node, weft_status status);
 /* Fails because `rank` met its `fate`. `during` names the call that needed it. */
 weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const char *during);
 
+/* For a rank that is finalizing its group: fails because `sender` waits for it in a send. */
+weft_status weft_blame_unreceived(weft_cast cast, int sender, int tag);
+
 /* Whether `rank` is late. If so it adds to `state` what is known of it. */
 typedef bool weft_lateness(const void *context, int rank, weft_text *state);
 

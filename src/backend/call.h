@@ -84,6 +84,7 @@ struct weft_call {
     weft_dtype dtype;
     weft_op op;
     int root;
+    uint32_t type_name; /* of a named type, whose base is `dtype`: see weft_dtype_name_bits */
     const char *src;
     char *dst;
     size_t count; /* elements of a block, unless uneven */

@@ -23,18 +23,16 @@ weft_greeting weft_greeting_of(const weft_roster *roster)
                               .order = roster->order,
                               .thread = (uint64_t)syscall(SYS_gettid)};
 
-    memcpy(greeting.secret, roster->key.secret, sizeof greeting.secret);
     snprintf(greeting.version, sizeof greeting.version, "%s", weft_version());
     snprintf(greeting.backend, sizeof greeting.backend, "%s", backend_of(roster));
     return greeting;
 }
 
-bool weft_greeting_belongs(const weft_roster *roster, weft_greeting *greeting)
+void weft_greeting_terminate(weft_greeting *greeting)
 {
     greeting->version[sizeof greeting->version - 1] = '\0';
     greeting->backend[sizeof greeting->backend - 1] = '\0';
     greeting->failure.message[sizeof greeting->failure.message - 1] = '\0';
-    return memcmp(greeting->secret, roster->key.secret, sizeof greeting->secret) == 0;
 }
 
 bool weft_guest_is_back(weft_guest_list *list, uint64_t caller)

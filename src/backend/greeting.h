@@ -9,7 +9,7 @@ enum { WEFT_COURTESY_MS = 500 };
 
 /* The secret and the version must stay first, for any other version to be told apart. */
 typedef struct weft_greeting {
-    uint64_t secret[2];
+    weft_secret secret; /* on a Unix socket. Over TCP it is zero, and a handshake comes first */
     char version[32];
     char backend[8];
     int32_t rank, size;
@@ -20,8 +20,8 @@ typedef struct weft_greeting {
 
 weft_greeting weft_greeting_of(const weft_roster *roster);
 
-/* Whether the greeting is from this job at all. It also ends the greeting's texts. */
-bool weft_greeting_belongs(const weft_roster *roster, weft_greeting *greeting);
+/* Ends the texts of a greeting that has been received. */
+void weft_greeting_terminate(weft_greeting *greeting);
 
 /* What the first rank to arrive knows of the later ones. */
 typedef struct weft_guest_list {

@@ -13,10 +13,10 @@ static uint64_t hash_of_pair(int from, int to, int64_t count)
 weft_header weft_header_of(const weft_call *call, int rank, int size)
 {
     weft_header header = {.kind = (uint8_t)call->kind,
-                          .dtype = (uint8_t)call->dtype,
+                          .dtype = call->dtype | call->type_name,
                           .op = (uint8_t)call->op,
                           .on_gpu = call->on_gpu,
-                          .root = (int16_t)call->root,
+                          .root = (uint16_t)call->root,
                           .has_origin = call->origin != 0,
                           .count = call->count};
 

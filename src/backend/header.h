@@ -10,9 +10,8 @@
 #define WEFT_UNPAIRED ((weft_status)64)
 
 typedef struct weft_header {
-    uint8_t kind, dtype, op, on_gpu;
-    int16_t root;
-    uint16_t has_origin;
+    uint32_t kind : 8, op : 6, on_gpu : 1, has_origin : 1, root : 16;
+    uint32_t dtype;
     uint64_t count; /* for all_to_all_v, which has none, the origin */
     /* Of the origin and the table. For all_to_all_v, a hash of each (from, to, count) that the rank
      * sends, less one of each that it expects: over all ranks that adds up to zero if they agree.

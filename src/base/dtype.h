@@ -6,6 +6,19 @@
 
 enum { WEFT_DTYPE_END = WEFT_FLOAT8_E5M2FNUZ + 1, WEFT_OP_END = WEFT_BIT_XOR + 1 };
 
+/* A named type has its base in the lowest bits, and its name's digest above them. */
+enum { WEFT_BASE_BITS = 6 };
+
+static inline uint32_t weft_dtype_name_bits(weft_dtype dtype)
+{
+    return (uint32_t)dtype >> 30 == 1 ? (uint32_t)dtype >> WEFT_BASE_BITS << WEFT_BASE_BITS : 0;
+}
+
+static inline weft_dtype weft_dtype_base(weft_dtype dtype)
+{
+    return (weft_dtype)((uint32_t)dtype - weft_dtype_name_bits(dtype));
+}
+
 static inline size_t weft_buffer_bytes(weft_buffer buffer)
 {
     return buffer.count * weft_dtype_size(buffer.dtype);

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -99,6 +100,24 @@ void weft_fd_close(int fd)
     adopted[fd] = false;
     close(fd);
     weft_process_unlock();
+}
+
+static void (*_Atomic exit_stages[WEFT_EXIT_STAGES])(int exit_status);
+
+static void run_exit_stages(int exit_status, void *unused)
+{
+    (void)unused;
+    for (size_t stage = 0; stage < WEFT_EXIT_STAGES; stage++) {
+        void (*const function)(int) = atomic_load(&exit_stages[stage]);
+        if (function)
+            function(exit_status);
+    }
+}
+
+void weft_process_at_exit(weft_exit_stage stage, void (*function)(int exit_status))
+{
+    if (!atomic_exchange(&exit_stages[stage], function))
+        on_exit(run_exit_stages, NULL);
 }
 
 static weft_status start(pthread_t *thread, const pthread_attr_t *attributes, const char *name,

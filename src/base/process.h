@@ -26,6 +26,16 @@ int weft_fd_adopt(int fd);
 /* Closes an adopted descriptor, or ignores -1. Call it without the lock. */
 void weft_fd_close(int fd);
 
+/* What runs when the process exits, in this order. */
+typedef enum weft_exit_stage {
+    WEFT_EXIT_FINALIZE,
+    WEFT_EXIT_LEAVE,
+    WEFT_EXIT_STAGES
+} weft_exit_stage;
+
+/* Sets a stage's one function. All stages run before the exit handlers that exist by then. */
+void weft_process_at_exit(weft_exit_stage stage, void (*function)(int exit_status));
+
 /* Starts a thread that takes no signals, so that they reach the caller's threads. */
 weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)(void *),
                               void *context);

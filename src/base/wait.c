@@ -26,6 +26,13 @@ void weft_set_interrupt_check(bool (*check)(void))
     atomic_store(&interrupt_check, check);
 }
 
+uint64_t weft_timeout_until(uint64_t deadline)
+{
+    const uint64_t now = weft_now();
+    return deadline == WEFT_NEVER ? 0
+                                  : 1 + (deadline > now ? deadline - now : 0) / WEFT_MILLISECOND;
+}
+
 void weft_wait_set_crowded(void)
 {
     atomic_store(&crowded, true);

@@ -40,6 +40,9 @@ typedef struct weft_waiter {
  * or with WEFT_ERR_TIMEOUT or WEFT_ERR_INTERRUPTED, for which callers have better words. */
 weft_status weft_wait(const weft_waiter *waiter);
 
+/* As a weft_waiter's timeout: at least 1, or 0 for WEFT_NEVER. */
+uint64_t weft_timeout_until(uint64_t deadline);
+
 /* Says that ranks outnumber cores. From then on this process yields instead of spinning. */
 void weft_wait_set_crowded(void);
 

@@ -1,3 +1,4 @@
+#include "base/dtype.h"
 #include "base/inlining.h"
 #include "group/check.h"
 #include "group/gpu_calls.h"
@@ -16,8 +17,15 @@ static weft_status begin(const weft_group *group, const weft_call *call, weft_wo
 static weft_status take_turn(weft_group *group, weft_call *call, weft_status checked,
                              const weft_uses *uses, weft_work **work)
 {
+    weft_staging staging;
+    const bool is_staged = weft_staging_may_be_set() && weft_staging_take(&staging);
+
     if (checked != WEFT_OK)
         return weft_group_refuse(group, weft_shape_of(call)->name, checked);
+    call->type_name = weft_dtype_name_bits(call->dtype);
+    call->dtype = weft_dtype_base(call->dtype);
+    if (is_staged)
+        return weft_group_submit_staged(group, call, uses, &staging, work);
     return weft_uses_gpu(uses) ? weft_gpu_collective(group, call, uses, work)
                                : weft_group_submit(group, call, uses, work);
 }

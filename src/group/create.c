@@ -4,6 +4,7 @@
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"
+#include "group/start_up.h"
 #include "store/launch.h"
 
 #include <stdlib.h>
@@ -22,24 +23,6 @@ static weft_status read_settings(weft_roster *roster, const weft_group_options *
     return weft_error_raise(&roster->failure);
 }
 
-static weft_status open_backend(weft_roster *roster, weft_membership *membership)
-{
-    weft_node node;
-
-    weft_node_add(&node, &(weft_node_setup){.owner = roster->owner,
-                                            .group = (uint32_t)roster->key.address[0],
-                                            .rank = roster->rank,
-                                            .size = roster->size,
-                                            .job_ranks = roster->job_ranks});
-    roster->start_up = &node;
-    const weft_status status = weft_backend_open(roster, membership);
-    roster->start_up = NULL;
-    if (status != WEFT_OK)
-        weft_node_publish_failure(&node, weft_last_error());
-    weft_node_remove(&node);
-    return status;
-}
-
 weft_status weft_group_open(weft_roster *roster, const weft_group_options *options, uint64_t owner,
                             weft_group **group)
 {
@@ -54,7 +37,7 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
     if (!self) {
         static const _Atomic uint64_t nobody;
         roster->owner = &nobody;
-        return open_backend(roster, &membership);
+        return weft_start_up(roster, &membership);
     }
     *self = (weft_group){.rank = roster->rank,
                          .size = roster->size,
@@ -67,7 +50,7 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
         memcpy(self->job_ranks, roster->job_ranks, (size_t)roster->size * sizeof(int));
     roster->owner = &self->owner;
 
-    const weft_status status = open_backend(roster, &membership);
+    const weft_status status = weft_start_up(roster, &membership);
     if (status != WEFT_OK) {
         free(self);
         return status;
@@ -76,8 +59,9 @@ weft_status weft_group_open(weft_roster *roster, const weft_group_options *optio
     self->state = membership.state;
     if (!roster->parent)
         self->owner = weft_owner_find(roster, options->job_ranks != NULL, &membership, &self->root);
-    self->key = weft_key_derive(roster->key, membership.id);
-    weft_trace_identify(self->key.address[0], self->job_ranks[self->rank]);
+    self->key = (weft_key){weft_hash(roster->key.address, membership.id), membership.secret};
+    weft_trace_identify(self->key.address, self->job_ranks[self->rank]);
+    weft_group_register(self);
     *group = self;
     return WEFT_OK;
 }
@@ -122,8 +106,11 @@ static weft_status create(const weft_group_options *given, weft_group **group)
         return weft_fail(WEFT_ERR_INVALID, "group is NULL");
     *group = NULL;
     WEFT_TRY(weft_read_options(given, &options, sizeof options, "options"));
+    if (options.job)
+        WEFT_TRY(weft_group_check(options.job, "job"));
 
-    weft_status status = weft_launch_open(&options, &launch);
+    weft_status status =
+        weft_launch_open(&options, options.job ? &options.job->key.secret : NULL, &launch);
     weft_roster roster = {.rank = launch.rank,
                           .size = launch.size,
                           .key = launch.key,
@@ -131,13 +118,14 @@ static weft_status create(const weft_group_options *given, weft_group **group)
                           .store = launch.store.agree ? &launch.store : NULL,
                           .toward = launch.toward[0] != '\0' ? launch.toward : NULL,
                           .label = options.host_label ? options.host_label
-                                                      : weft_setting("WEFT_HOST_LABEL")};
+                                                      : weft_setting("WEFT_HOST_LABEL"),
+                          .no_secret = &launch.no_secret};
     if (status == WEFT_OK) {
         weft_error_keep(&roster.failure, read_job_ranks(&options, launch.size, job_ranks));
         status = weft_group_open(&roster, &options,
                                  weft_owner_guess(&roster, options.job_ranks != NULL), group);
     }
-    weft_launch_close(&launch);
+    weft_launch_close(&launch, status);
     return status;
 }
 

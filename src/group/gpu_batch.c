@@ -110,7 +110,7 @@ static weft_status compare(weft_flight *flight, void *arguments)
     WEFT_TRY(status);
     weft_count_ops(group, batch->ops, batch->count);
     flight->record = weft_record_open(weft_record_name_of(flight->job.task.operation).chars,
-                                      WEFT_TRACK_P2P, group->key.address[0], 0, bytes, false);
+                                      WEFT_TRACK_P2P, group->key.address, 0, bytes, false);
     return WEFT_OK;
 }
 

@@ -1,4 +1,4 @@
-/* A formed group: its streams, its timeout, and leaving it. */
+/* A formed group: its streams, its timeout, and breaking it. */
 #include "group/group.h"
 
 #include "base/inlining.h"
@@ -6,8 +6,6 @@
 #include "base/settings.h"
 #include "base/trace.h"
 #include "group/gpu.h"
-
-#include <stdlib.h>
 
 static _Thread_local uint64_t thread_timeout_ms;
 /* While this is 0, calls skip the look-up of thread-local storage, which is a function call. */
@@ -154,53 +152,4 @@ void weft_group_abort(weft_group *group, const char *reason)
     group->backend->explain(group->state, WEFT_ERR_ABORTED);
     group->backend->abort(group->state, WEFT_ERR_ABORTED);
     weft_trace_failure();
-}
-
-static void *dismantle(void *context)
-{
-    weft_group *group = context;
-
-    for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++)
-        if (atomic_load(&group->streams[i]))
-            weft_stream_close(atomic_load(&group->streams[i]));
-    weft_gpu_close(group);
-    group->backend->close(group->state);
-    weft_root_remove(group->root);
-    free(group);
-    return NULL;
-}
-
-/* False if a function still runs on one of the streams: the caller, or one that does not return. */
-static bool drain_streams(weft_group *group)
-{
-    bool is_drained = true;
-
-    for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++) {
-        weft_stream *stream = atomic_load(&group->streams[i]);
-        if (stream)
-            weft_stream_begin_closing(stream);
-        is_drained &= !weft_stream_is_current(stream);
-    }
-    if (!is_drained)
-        return false;
-    for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++)
-        if (atomic_load(&group->streams[i]))
-            is_drained &= weft_stream_drain(atomic_load(&group->streams[i]));
-    return is_drained;
-}
-
-void weft_group_destroy(weft_group *group)
-{
-    pthread_t thread;
-
-    /* A forked child has neither the threads nor the memory, and must not speak for its parent. */
-    if (!group || group->generation != weft_process_generation())
-        return;
-    weft_gpu_leave(group);
-    group->backend->leave(group->state);
-    /* A function that still runs may use the group, so another thread frees it afterwards. */
-    if (drain_streams(group))
-        dismantle(group);
-    else if (weft_thread_start(&thread, "weft-destroy", dismantle, group) == WEFT_OK)
-        pthread_detach(thread);
 }

@@ -30,6 +30,8 @@ struct weft_group {
     _Atomic uint64_t exchanges, bytes_sent, bytes_received;
     _Atomic(weft_stream *) streams[2 * WEFT_STREAM_ROLES]; /* the host's, then the GPU's */
     _Atomic(weft_gpu *) gpu;                               /* NULL until one is used */
+    atomic_bool has_left, is_exiting;
+    weft_group *next; /* among the process's, under the process lock */
     int job_ranks[];
 };
 
@@ -56,6 +58,9 @@ weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int d
  * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */
 weft_status weft_group_open(weft_roster *roster, const weft_group_options *options, uint64_t owner,
                             weft_group **group);
+
+/* Makes the process's exit finalize the group, if it is never destroyed. */
+void weft_group_register(weft_group *group);
 
 /* Takes this rank's turn in a collective with this thread's last error as the reason, and fails
  * with that error. */

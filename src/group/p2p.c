@@ -3,6 +3,7 @@
 #include "group/counters.h"
 #include "group/gpu_calls.h"
 #include "group/p2p_check.h"
+#include "group/staging.h"
 #include "group/submit.h"
 
 #include <stdlib.h>
@@ -19,6 +20,7 @@ typedef struct held_batch {
 typedef struct queued_batch {
     weft_job job;
     held_batch *held;
+    weft_staging staging;
 } queued_batch;
 
 /* Fills in `batch`, whose transfers have their room, and returns the number of its record. */
@@ -34,7 +36,7 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
         bytes += weft_buffer_bytes(ops[i].buffer);
     }
     return weft_record_open(is_private ? private_name.chars : weft_call_shapes[batch->kind].name,
-                            WEFT_TRACK_P2P, group->key.address[0], 0, bytes, started);
+                            WEFT_TRACK_P2P, group->key.address, 0, bytes, started);
 }
 
 static void conclude(const weft_batch *batch, uint64_t record)
@@ -47,7 +49,8 @@ static void finish_held(weft_batch *batch)
     held_batch *held = (held_batch *)batch;
 
     for (size_t i = batch->count; i-- > 0 && !weft_work_done(held->work);)
-        if (held->transfers[i].op.kind == WEFT_RECV && held->transfers[i].finished)
+        if (held->transfers[i].op.kind == WEFT_RECV && held->transfers[i].finished &&
+            held->transfers[i].op.peer != WEFT_ANY_RANK)
             held->work->sender = held->transfers[i].op.peer;
     conclude(batch, held->record);
     weft_work_finish(held->work, &batch->error);
@@ -70,7 +73,8 @@ static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel cha
                                .transfers = held->transfers,
                                .count = count,
                                .on_done = finish_held,
-                               .awaited = &held->work->awaited};
+                               .awaited = &held->work->awaited,
+                               .waiting_since = &held->work->waiting_since};
     held->record = prepare(group, &held->batch, ops, false);
     *work = weft_work_retain(held->work);
     return held;
@@ -89,8 +93,11 @@ static weft_status run_batch(weft_task *task, weft_stream *stream)
 {
     queued_batch *self = (queued_batch *)task;
     held_batch *held = self->held;
+    weft_status status = weft_job_await_inputs(&self->job, stream);
 
-    weft_error_keep(&held->refusal, weft_job_await_inputs(&self->job, stream));
+    if (status == WEFT_OK)
+        status = weft_in(task->operation, weft_staging_copy_in(&self->staging));
+    weft_error_keep(&held->refusal, status);
     if (held->refusal.status != WEFT_OK) {
         held->batch.refusal = held->refusal.message;
         held->batch.error = held->refusal;
@@ -100,7 +107,7 @@ static weft_status run_batch(weft_task *task, weft_stream *stream)
 }
 
 static weft_status enqueue(weft_group *group, weft_stream *stream, held_batch *held,
-                           const weft_uses *uses)
+                           const weft_uses *uses, weft_staging staging)
 {
     queued_batch *queued = weft_calloc(sizeof *queued, "a queued batch");
     weft_status status = WEFT_ERR_RESOURCE;
@@ -112,7 +119,8 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, held_batch *h
                                    .operation = weft_call_shapes[held->batch.kind].name,
                                    .timeout_ms = held->batch.timeout_ms},
                                   group},
-                                 held};
+                                 held,
+                                 staging};
         status = weft_job_push(&queued->job, stream, uses);
     }
     if (status != WEFT_OK) {
@@ -144,7 +152,8 @@ static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_ca
 /* Any other batch. It starts now if the stream is `claimed`, or is running the caller. */
 WEFT_SLOW_PATH static weft_status submit_held(weft_group *group, weft_stream *stream, bool claimed,
                                               weft_call_kind kind, const weft_p2p_op *ops,
-                                              size_t count, const weft_uses *uses, weft_work **work)
+                                              size_t count, const weft_uses *uses,
+                                              const weft_staging *staging, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
     const bool starts_now = claimed || (uses->count == 0 && weft_stream_is_current(stream));
@@ -158,17 +167,31 @@ WEFT_SLOW_PATH static weft_status submit_held(weft_group *group, weft_stream *st
     if (!held)
         return weft_in(name, WEFT_ERR_RESOURCE);
 
-    const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, held, uses);
+    const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, held, uses, *staging);
     if (status == WEFT_OK)
         return weft_order_after(group, name, uses, handle, work);
     weft_work_release(handle);
     return weft_in(name, status);
 }
 
+/* A transfer ends under the back end's lock, where the caller's code cannot run. */
+WEFT_SLOW_PATH static weft_status begin_staging(weft_group *group, weft_staging *staging,
+                                                const weft_uses *uses)
+{
+    weft_stream *stream;
+
+    if (staging->copy_out)
+        return weft_fail(WEFT_ERR_INVALID, "the call has a copy_out, but only collectives may");
+    WEFT_TRY(weft_group_stream(group, WEFT_FOR_P2P, &stream));
+    return weft_staging_begin(staging, stream, uses, true);
+}
+
 WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
                                          const weft_p2p_op *ops, size_t count, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
+    weft_staging staging = {NULL};
+    const bool is_staged = weft_staging_may_be_set() && weft_staging_take(&staging);
     weft_stream *stream;
     weft_uses uses;
 
@@ -176,6 +199,8 @@ WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
         *work = NULL;
     WEFT_TRY(weft_group_check(group, name));
     WEFT_TRY(weft_in(name, weft_check_ops(group, ops, count, &uses)));
+    if (is_staged)
+        WEFT_TRY(weft_in(name, begin_staging(group, &staging, &uses)));
     if (weft_uses_gpu(&uses))
         return weft_gpu_batch(group, kind, ops, count, &uses, work);
     WEFT_TRY(weft_in(name, weft_group_stream(group, WEFT_FOR_P2P, &stream)));
@@ -184,11 +209,12 @@ WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
         WEFT_TRY(group->backend->check(group->state));
 
     weft_count_ops(group, ops, count);
-    const bool ready = uses.count == 0 && weft_stream_check_input(stream) == WEFT_OK;
+    const bool ready =
+        uses.count == 0 && !staging.copy_in && weft_stream_check_input(stream) == WEFT_OK;
     const bool claimed = ready && weft_stream_claim(stream);
     if (claimed && !work && count <= WEFT_SHORT_BATCH)
         return exchange_here(group, stream, kind, ops, count);
-    return submit_held(group, stream, claimed, kind, ops, count, &uses, work);
+    return submit_held(group, stream, claimed, kind, ops, count, &uses, &staging, work);
 }
 
 weft_status weft_send(weft_group *group, weft_buffer data, int peer, int tag, weft_work **work)

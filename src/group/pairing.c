@@ -10,7 +10,8 @@ enum { LONGEST_PAUSE_MS = 64 };
 
 uint64_t weft_pairing_signature(const weft_call *call)
 {
-    const uint64_t parts[] = {call->kind, call->dtype, call->op, (uint64_t)call->root, call->count};
+    const uint64_t parts[] = {call->kind, call->dtype | call->type_name, call->op,
+                              (uint64_t)call->root, call->count};
     uint64_t hash = 0;
 
     for (size_t i = 0; i < WEFT_COUNT_OF(parts); i++)

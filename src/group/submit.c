@@ -10,6 +10,7 @@
 #include <string.h>
 
 static const weft_uses no_uses;
+static const weft_staging no_staging;
 
 static uint64_t take_number(weft_group *group, weft_call *call,
                             const char name[WEFT_RECORD_NAME_BYTES], bool started)
@@ -21,7 +22,7 @@ static uint64_t take_number(weft_group *group, weft_call *call,
     weft_count_call(group, call);
     call->sequence = atomic_fetch_add_explicit(&group->sequence, 1, memory_order_relaxed) + 1;
     call->timeout_ms = weft_group_call_timeout(group);
-    return weft_record_open(name, WEFT_TRACK_COLLECTIVE, group->key.address[0], call->sequence,
+    return weft_record_open(name, WEFT_TRACK_COLLECTIVE, group->key.address, call->sequence,
                             count * weft_dtype_size(call->dtype), started);
 }
 
@@ -101,7 +102,7 @@ weft_status weft_refuse(weft_group *group, const char *operation, const char *re
 }
 
 static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *call, uint64_t record,
-                           const weft_uses *uses, weft_work **work)
+                           const weft_uses *uses, const weft_staging *staging, weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
     weft_queued_call *queued = NULL;
@@ -115,6 +116,7 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *ca
     if (status == WEFT_OK) {
         queued->job.task.work = weft_work_retain(handle);
         queued->call.awaited = &handle->awaited;
+        queued->staging = *staging;
         queued->record = record;
         queued->original = !work && weft_uses_block(uses) ? call : NULL;
         handle->group = group;
@@ -146,7 +148,8 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
 
 WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *stream,
                                                 weft_call *call, const weft_uses *uses,
-                                                uint64_t *record, weft_work **work)
+                                                const weft_staging *staging, uint64_t *record,
+                                                weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
 
@@ -160,7 +163,7 @@ WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *
     const weft_status broken = group->backend->check(group->state);
     *record = take_number(group, call, name, broken != WEFT_OK);
     return broken != WEFT_OK ? weft_conclude(*record, broken)
-                             : enqueue(group, stream, call, *record, uses, work);
+                             : enqueue(group, stream, call, *record, uses, staging, work);
 }
 
 weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *uses,
@@ -183,7 +186,25 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
         return weft_group_refuse(group, weft_shape_of(call)->name,
                                  weft_fail(WEFT_ERR_INVALID, "the stream is on a GPU, but the "
                                                              "operation works in host memory"));
-    return submit_queued(group, stream, call, uses, &(uint64_t){0}, work);
+    return submit_queued(group, stream, call, uses, &no_staging, &(uint64_t){0}, work);
+}
+
+WEFT_SLOW_PATH weft_status weft_group_submit_staged(weft_group *group, weft_call *call,
+                                                    const weft_uses *uses, weft_staging *staging,
+                                                    weft_work **work)
+{
+    const char *name = weft_shape_of(call)->name;
+    weft_stream *stream;
+    weft_status status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
+
+    if (status == WEFT_OK)
+        status = weft_staging_begin(staging, stream, uses, !work);
+    if (status != WEFT_OK)
+        return weft_group_refuse(group, name, status);
+    if (work || staging->copy_in || uses->count > 0)
+        return submit_queued(group, stream, call, uses, staging, &(uint64_t){0}, work);
+    WEFT_TRY(weft_group_submit(group, call, uses, NULL));
+    return weft_staging_copy_out(staging, group, name);
 }
 
 weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *record,
@@ -194,7 +215,7 @@ weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *rec
 
     if (status != WEFT_OK)
         return weft_group_break(group, weft_shape_of(call)->name, status);
-    return submit_queued(group, stream, call, &no_uses, record, work);
+    return submit_queued(group, stream, call, &no_uses, &no_staging, record, work);
 }
 
 weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_field *fields,

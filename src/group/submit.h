@@ -8,6 +8,10 @@
 weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *uses,
                               weft_work **work);
 
+/* The same between the copies of `staging`. */
+weft_status weft_group_submit_staged(weft_group *group, weft_call *call, const weft_uses *uses,
+                                     weft_staging *staging, weft_work **work);
+
 /* Gives a call on a GPU its turn on the host, where only its header travels; `work` ends with the
  * verdict. Once this has succeeded, the call's `record` is the caller's to start and close. */
 weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *record,

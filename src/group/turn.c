@@ -155,8 +155,14 @@ static weft_status run_queued(weft_queued_call *self, weft_stream *stream, bool 
     if (self->call.refusal || self->call.on_gpu)
         return run_header(&own, work);
     weft_status status = weft_job_await_inputs(&self->job, stream);
+    const char *operation = self->job.task.operation;
+
     weft_record_start(self->record);
+    if (status == WEFT_OK)
+        status = weft_in(operation, weft_staging_copy_in(&self->staging));
     status = take_turn(&own, status);
+    if (status == WEFT_OK)
+        status = weft_staging_copy_out(&self->staging, self->job.group, operation);
     /* A call that succeeded was not cancelled, so its caller is still there. */
     if (status == WEFT_OK) {
         atomic_store(&work->sequence, self->call.sequence);

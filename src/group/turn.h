@@ -4,10 +4,12 @@
 
 #include "group/order.h"
 #include "group/pairing.h"
+#include "group/staging.h"
 
 typedef struct weft_queued_call {
     weft_job job;
     weft_call call;
+    weft_staging staging;
     weft_place place;
     uint64_t record;
     weft_call *original; /* if its caller waits for it: gets its final number */

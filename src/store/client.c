@@ -12,34 +12,107 @@
 enum { TRY_MS = 3000, LONGEST_PAUSE_MS = 200 };
 
 typedef struct query {
-    const weft_store_client *client;
+    weft_store_client *client;
     weft_store_request request;
     char stored[WEFT_STORE_TEXT_BYTES];
     uint64_t began, next_try;
     weft_error outcome;
 } query;
 
-static weft_status converse(query *self, const weft_tcp_wait *line)
+static weft_status send_request(const weft_tcp_wait *line, const weft_store_request *request)
 {
     char bytes[WEFT_STORE_REQUEST_BYTES];
+    return weft_tcp_send(line, bytes, weft_store_request_write(request, bytes));
+}
+
+static weft_status ask(const weft_tcp_wait *line, const weft_store_request *request,
+                       char reply[WEFT_STORE_TEXT_BYTES])
+{
     uint64_t length;
 
-    WEFT_TRY(weft_tcp_send(line, bytes, weft_store_request_write(&self->request, bytes)));
+    WEFT_TRY(send_request(line, request));
     WEFT_TRY(weft_tcp_receive(line, &length, sizeof length));
-    if (length >= sizeof self->stored)
+    if (length >= WEFT_STORE_TEXT_BYTES)
         return weft_fail(WEFT_ERR_INVALID, "what answers there is no store of this job");
-    self->stored[length] = '\0';
-    return weft_tcp_receive(line, self->stored, length);
+    reply[length] = '\0';
+    return weft_tcp_receive(line, reply, length);
+}
+
+static weft_status compose(weft_handshake *handshake, weft_store_request *request)
+{
+    weft_proof proof;
+
+    WEFT_TRY(weft_handshake_compose(handshake, &proof));
+    weft_store_proof_format(&proof, request->key);
+    return WEFT_OK;
+}
+
+/* It may find instead that the server is PyTorch's. */
+static weft_status authenticate(weft_store_client *client, const weft_tcp_wait *line)
+{
+    weft_handshake handshake = {client->secret, .is_client = true};
+    weft_store_request request = {"", ""};
+    char reply[WEFT_STORE_TEXT_BYTES];
+    weft_proof proof;
+
+    WEFT_TRY(compose(&handshake, &request));
+    WEFT_TRY(ask(line, &request, reply));
+    client->is_pytorchs = reply[0] == '\0';
+    if (client->is_pytorchs)
+        return WEFT_OK;
+    if (!weft_store_proof_parse(reply, &proof))
+        return weft_fail(WEFT_ERR_INVALID, "what answers there is no store of this job");
+    if (weft_handshake_verify(&handshake, &proof) != WEFT_OK)
+        return weft_fail(WEFT_ERR_REFUSED,
+                         "this process was turned away, because its secret, from %s, is not rank "
+                         "0's. If it is one of the ranks, " WEFT_SECRET_ADVICE,
+                         client->secret_source.chars);
+    WEFT_TRY(compose(&handshake, &request));
+    return send_request(line, &request);
+}
+
+void weft_store_client_close(weft_store_client *client)
+{
+    if (client->is_connected)
+        weft_fd_close(client->fd);
+    client->is_connected = false;
+}
+
+static weft_status dial(weft_store_client *client, weft_tcp_wait *line)
+{
+    line->fd = client->fd = weft_tcp_dial(&client->server);
+    client->is_connected = client->fd >= 0;
+    return client->is_connected ? WEFT_OK : weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(errno));
+}
+
+static weft_status converse(query *self)
+{
+    weft_store_client *client = self->client;
+    weft_tcp_wait line = {client->fd, weft_after(weft_now(), weft_min(TRY_MS, client->timeout_ms))};
+
+    if (!client->is_connected && !client->is_pytorchs) {
+        WEFT_TRY(dial(client, &line));
+        WEFT_TRY(authenticate(client, &line));
+    }
+    if (client->is_pytorchs) {
+        weft_store_client_close(client);
+        WEFT_TRY(dial(client, &line));
+    }
+    return ask(&line, &self->request, self->stored);
 }
 
 static weft_status try_once(query *self)
 {
-    const weft_tcp_wait line = {weft_tcp_dial(&self->client->server),
-                                weft_after(weft_now(), weft_min(TRY_MS, self->client->timeout_ms))};
-    const weft_status status =
-        line.fd < 0 ? weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(errno)) : converse(self, &line);
+    const bool was_connected = self->client->is_connected;
+    weft_status status = converse(self);
 
-    weft_fd_close(line.fd);
+    /* The server closes idle connections when it needs their places. */
+    if (status == WEFT_ERR_PEER_LOST && was_connected) {
+        weft_store_client_close(self->client);
+        status = converse(self);
+    }
+    if (status != WEFT_OK || self->client->is_pytorchs)
+        weft_store_client_close(self->client);
     return status;
 }
 

@@ -2,6 +2,7 @@
 #ifndef WEFT_STORE_CLIENT_H
 #define WEFT_STORE_CLIENT_H
 
+#include "store/secret.h"
 #include "store/tcp.h"
 
 #include <weft/group.h>
@@ -9,9 +10,17 @@
 typedef struct weft_store_client {
     weft_endpoint server;
     uint64_t timeout_ms; /* for which a proposal is tried again, since the server may come later */
+    weft_secret secret;
+    weft_text secret_source; /* for the message if the server has another */
+    /* The server is PyTorch's, which knows no handshake. Otherwise the first request finds out. */
+    bool is_pytorchs;
+
+    bool is_connected; /* to rank 0's server, by `fd` */
+    int fd;
 } weft_store_client;
 
-/* `client` must outlive the store. */
+/* `client` must outlive the store, and be closed afterwards. */
 weft_store weft_tcp_store(weft_store_client *client);
+void weft_store_client_close(weft_store_client *client);
 
 #endif

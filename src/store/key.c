@@ -1,38 +1,8 @@
 #include "store/key.h"
 
-#include "base/error.h"
 #include "base/numbers.h"
 
-#include <stdio.h>
 #include <string.h>
-#include <sys/random.h>
-
-static const char digits[] = "0123456789abcdef";
-
-weft_status weft_key_generate(char text[WEFT_KEY_TEXT_BYTES])
-{
-    unsigned char bytes[sizeof(weft_key)];
-
-    if (getrandom(bytes, sizeof bytes, 0) != (ssize_t)sizeof bytes)
-        return weft_fail_errno("cannot get random bytes for a key");
-    for (size_t i = 0; i < sizeof bytes; i++)
-        snprintf(text + 2 * i, 3, "%02x", bytes[i]);
-    return WEFT_OK;
-}
-
-weft_status weft_key_parse(const char *text, const char *source, weft_key *key)
-{
-    const size_t length = WEFT_KEY_TEXT_BYTES - 1;
-    uint64_t words[4] = {0};
-
-    if (strspn(text, digits) != length || text[length] != '\0')
-        return weft_fail(WEFT_ERR_INVALID, "%s must be %zu lower-case hexadecimal digits", source,
-                         length);
-    for (size_t i = 0; i < length; i++)
-        words[i / 16] = words[i / 16] << 4 | (uint64_t)(strchr(digits, text[i]) - digits);
-    *key = (weft_key){{words[0], words[1]}, {words[2], words[3]}};
-    return WEFT_OK;
-}
 
 weft_status weft_store_agree(const weft_store *store, const char *name, char *value,
                              size_t capacity)
@@ -49,16 +19,28 @@ weft_status weft_store_agree(const weft_store *store, const char *name, char *va
 
 weft_status weft_key_agree(const weft_store *store, weft_key *key)
 {
-    char text[2 * WEFT_KEY_TEXT_BYTES] = "";
+    char text[2 * WEFT_SECRET_TEXT_BYTES] = "";
 
-    WEFT_TRY(weft_key_generate(text));
-    WEFT_TRY(weft_store_agree(store, "weft-key", text, sizeof text));
-    return weft_key_parse(text, "the store's entry weft-key", key);
+    WEFT_TRY(weft_secret_generate(text));
+    WEFT_TRY(weft_store_agree(store, WEFT_KEY_ENTRY, text, sizeof text));
+    WEFT_TRY(weft_secret_parse(text, "the store's entry " WEFT_KEY_ENTRY, &key->secret));
+    key->address = weft_secret_digest(&key->secret);
+    return WEFT_OK;
 }
 
 weft_key weft_key_derive(weft_key parent, uint64_t label)
 {
-    parent.address[0] = weft_hash(parent.address[0], label);
-    parent.address[1] = weft_hash(parent.address[1], label);
+    parent.address = weft_hash(parent.address, label);
     return parent;
+}
+
+void weft_report_turned_away(weft_status status)
+{
+    enum { OPERATION_BYTES = 32 }; /* for the name that goes in front later */
+    static const char words[] = ". A process without the job's secret was turned away. If it is "
+                                "one of the ranks, " WEFT_SECRET_ADVICE;
+
+    if (status == WEFT_ERR_TIMEOUT && !strstr(weft_last_error(), words))
+        weft_describe("%.*s%s", (int)(WEFT_MESSAGE_BYTES - OPERATION_BYTES - sizeof words),
+                      weft_last_error(), words);
 }

@@ -11,18 +11,31 @@
 typedef struct weft_launch {
     int rank, size;
     weft_key key;
+    weft_error no_secret;    /* why the ranks may meet only on one host, if so */
     weft_store store;        /* without `agree` if the key was given: the job has one host */
     char toward[NI_MAXHOST]; /* a host of the job, for choosing an interface; or empty */
+
+    /* With a secret that is not from the store, `store` adds its digest to the names of the entries
+     * in `shared`. So processes with different secrets never meet. */
+    weft_store shared;
+    bool has_secret;
     weft_store_client client;
     weft_store_server *servers[2];
 } weft_launch;
 
-/* Takes each fact from `options`, or else from the launcher's variables. Close it when the group
- * has formed, and on failure too. */
-weft_status weft_launch_open(const weft_group_options *options, weft_launch *launch);
-void weft_launch_close(weft_launch *launch);
+/* Takes each fact from `options`, or else from the launcher's variables. `inherited` (optional) is
+ * the secret of a group that all ranks are in. Close it when the group has formed, and on failure
+ * too. */
+weft_status weft_launch_open(const weft_group_options *options, const weft_secret *inherited,
+                             weft_launch *launch);
+
+/* `status` is that of start-up. A timeout's message gains whether the store has seen a stranger. */
+void weft_launch_close(weft_launch *launch, weft_status status);
 
 /* Whether a launcher started this process as one of its ranks. */
 bool weft_launch_is_launched(void);
+
+/* For `weft run`: sets WEFT_RUN_ID, and WEFT_KEY unless the user has. */
+weft_status weft_launch_set_key(void);
 
 #endif

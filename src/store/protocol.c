@@ -30,7 +30,8 @@ static weft_parse parse_string(cursor *at, char *text, size_t capacity)
     return strlen(text) == length ? WEFT_PARSED : WEFT_MALFORMED;
 }
 
-weft_parse weft_store_request_parse(const char *bytes, size_t count, weft_store_request *request)
+weft_parse weft_store_request_parse(const char *bytes, size_t count, weft_store_request *request,
+                                    size_t *taken)
 {
     char expected[1];
 
@@ -45,7 +46,26 @@ weft_parse weft_store_request_parse(const char *bytes, size_t count, weft_store_
         outcome = parse_string(&at, expected, sizeof expected);
     if (outcome == WEFT_PARSED)
         outcome = parse_string(&at, request->value, sizeof request->value);
-    return outcome == WEFT_PARSED && at.left > 0 ? WEFT_MALFORMED : outcome;
+    *taken = count - at.left;
+    return outcome;
+}
+
+static const char proof_prefix[] = "/weft-proof-";
+
+void weft_store_proof_format(const weft_proof *proof, char text[WEFT_STORE_TEXT_BYTES])
+{
+    text = stpcpy(text, proof_prefix);
+    weft_words_format(proof->nonce, WEFT_COUNT_OF(proof->nonce), text);
+    weft_words_format(proof->mac.words, WEFT_SECRET_WORDS, text + strlen(text));
+}
+
+bool weft_store_proof_parse(const char *text, weft_proof *proof)
+{
+    if (strncmp(text, proof_prefix, strlen(proof_prefix)) != 0)
+        return false;
+    text = weft_words_parse(text + strlen(proof_prefix), proof->nonce, WEFT_COUNT_OF(proof->nonce));
+    text = text ? weft_words_parse(text, proof->mac.words, WEFT_SECRET_WORDS) : NULL;
+    return text && *text == '\0';
 }
 
 size_t weft_store_string_write(const char *text, char *bytes)

@@ -1,5 +1,6 @@
 /* Anyone on the network may connect. So a visitor gets a fixed buffer, is never waited for, and
- * loses its place to a newer one when all are taken; a rank that this befalls tries again. */
+ * loses its place to a newer one when all are taken, strangers first. A rank that this befalls
+ * tries again. */
 #include "store/server.h"
 
 #include "base/process.h"
@@ -15,6 +16,8 @@
 enum { MAX_VISITORS = 128, MAX_ENTRIES = 16384, PAUSE_MICROSECONDS = 10000 };
 
 typedef struct visitor {
+    weft_handshake handshake;
+    uint64_t last_visit; /* a reading of the server's `visits` */
     size_t count;
     char bytes[WEFT_STORE_REQUEST_BYTES];
 } visitor;
@@ -22,7 +25,9 @@ typedef struct visitor {
 struct weft_store_server {
     pthread_t thread;
     int port;
-    size_t next_place;
+    weft_secret secret;
+    uint64_t visits;
+    bool has_turned_away;
     struct pollfd fds[MAX_VISITORS + 1]; /* the visitors, then the listener; -1: free */
     visitor visitors[MAX_VISITORS];
 };
@@ -57,40 +62,89 @@ static bool agree(int port, weft_store_request *request)
     return true;
 }
 
-static void reply(const weft_store_server *self, int fd, weft_store_request *request)
+/* A connection has room for this much, unless its client does not read. */
+static bool reply(int fd, const char *text)
 {
     char bytes[WEFT_STORE_REQUEST_BYTES];
+    return weft_tcp_write(fd, bytes, weft_store_string_write(text, bytes), &(size_t){0}) ==
+           WEFT_WHOLLY;
+}
 
+/* This and the next two return false to close the connection. */
+static bool authenticate(weft_store_server *self, weft_handshake *handshake, int fd,
+                         const char *message)
+{
+    char text[WEFT_STORE_TEXT_BYTES];
+    weft_proof proof;
+    const bool is_valid = weft_store_proof_parse(message, &proof) &&
+                          weft_handshake_verify(handshake, &proof) == WEFT_OK;
+
+    if (weft_handshake_is_done(handshake))
+        return true;
+    self->has_turned_away |= !is_valid;
+    proof = (weft_proof){{0}};
+    if (is_valid && weft_handshake_compose(handshake, &proof) != WEFT_OK)
+        return false;
+    weft_store_proof_format(&proof, text);
+    return reply(fd, text) && is_valid;
+}
+
+static bool answer(const weft_store_server *self, int fd, weft_store_request *request)
+{
+    if (strcmp(request->key, "/" WEFT_TURNED_AWAY_ENTRY) == 0)
+        return reply(fd, self->has_turned_away ? "yes" : "");
     weft_process_lock();
     const bool agreed = agree(self->port, request);
     weft_process_unlock();
-    /* A new connection has room for this much. */
-    if (agreed)
-        weft_tcp_write(fd, bytes, weft_store_string_write(request->value, bytes), &(size_t){0});
+    return agreed && reply(fd, request->value);
+}
+
+static bool take_requests(weft_store_server *self, visitor *guest, int fd)
+{
+    const weft_flow flow = weft_tcp_read(fd, guest->bytes, sizeof guest->bytes, &guest->count);
+    weft_store_request request;
+    weft_parse outcome;
+    size_t taken;
+
+    while ((outcome = weft_store_request_parse(guest->bytes, guest->count, &request, &taken)) ==
+           WEFT_PARSED) {
+        if (!(weft_handshake_is_done(&guest->handshake)
+                  ? answer(self, fd, &request)
+                  : authenticate(self, &guest->handshake, fd, request.key)))
+            return false;
+        guest->count -= taken;
+        memmove(guest->bytes, guest->bytes + taken, guest->count);
+    }
+    self->has_turned_away |= outcome == WEFT_MALFORMED;
+    return outcome == WEFT_INCOMPLETE && flow != WEFT_CUT;
 }
 
 static void serve(weft_store_server *self, size_t place)
 {
-    visitor *guest = &self->visitors[place];
-    const int fd = self->fds[place].fd;
-    weft_store_request request;
-    const weft_flow flow = weft_tcp_read(fd, guest->bytes, sizeof guest->bytes, &guest->count);
-    const weft_parse outcome = weft_store_request_parse(guest->bytes, guest->count, &request);
-
-    if (outcome == WEFT_INCOMPLETE && flow != WEFT_CUT)
+    self->visitors[place].last_visit = ++self->visits;
+    if (take_requests(self, &self->visitors[place], self->fds[place].fd))
         return;
-    if (outcome == WEFT_PARSED)
-        reply(self, fd, &request);
-    weft_fd_close(fd);
+    weft_fd_close(self->fds[place].fd);
     self->fds[place].fd = -1;
 }
 
-static size_t find_place(weft_store_server *self)
+static bool goes_before(const visitor *a, const visitor *b)
 {
-    for (size_t place = 0; place < MAX_VISITORS; place++)
+    const bool is_stranger = weft_handshake_is_stranger(&a->handshake);
+    return is_stranger != weft_handshake_is_stranger(&b->handshake) ? is_stranger
+                                                                    : a->last_visit < b->last_visit;
+}
+
+static size_t find_place(const weft_store_server *self)
+{
+    size_t best = 0;
+
+    for (size_t place = 0; place < MAX_VISITORS; place++) {
         if (self->fds[place].fd < 0)
             return place;
-    return self->next_place++ % MAX_VISITORS;
+        best = goes_before(&self->visitors[place], &self->visitors[best]) ? place : best;
+    }
+    return best;
 }
 
 static void *run(void *context)
@@ -108,7 +162,8 @@ static void *run(void *context)
             const size_t place = find_place(self);
             weft_fd_close(self->fds[place].fd);
             self->fds[place].fd = fd;
-            self->visitors[place].count = 0;
+            self->visitors[place] = (visitor){.handshake = {self->secret}};
+            serve(self, place);
         } else if (errno == EINVAL) { /* the listener was shut down */
             return NULL;
         } else if (errno != EAGAIN || !polled) { /* descriptors have run out */
@@ -136,12 +191,14 @@ static bool listens_at(int port)
     return found;
 }
 
-weft_status weft_store_server_start(weft_endpoint endpoint, weft_store_server **server)
+weft_status weft_store_server_start(weft_endpoint endpoint, const weft_secret *secret,
+                                    weft_store_server **server)
 {
     int listener;
-    weft_status status = weft_tcp_listen(&endpoint, &listener);
 
     *server = NULL;
+    WEFT_TRY(weft_hmac_load(NULL));
+    weft_status status = weft_tcp_listen(&endpoint, &listener);
     if (status != WEFT_OK)
         return errno == EADDRINUSE && listens_at(weft_endpoint_port(&endpoint))
                    ? WEFT_OK
@@ -150,6 +207,7 @@ weft_status weft_store_server_start(weft_endpoint endpoint, weft_store_server **
     weft_store_server *self = weft_calloc(sizeof *self, "the store");
     if (self) {
         self->port = weft_endpoint_port(&endpoint);
+        self->secret = *secret;
         for (size_t place = 0; place <= MAX_VISITORS; place++)
             self->fds[place] = (struct pollfd){place < MAX_VISITORS ? -1 : listener, POLLIN, 0};
     }

@@ -11,11 +11,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *endpoint)
+enum { DEFER_SECONDS = 3 };
+
+static weft_status resolve(const char *host, int port, int flags, weft_endpoint *endpoint)
 {
     struct addrinfo *found;
-    const int code =
-        getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    const int code = getaddrinfo(
+        host, NULL, &(struct addrinfo){.ai_flags = flags, .ai_socktype = SOCK_STREAM}, &found);
 
     if (code != 0 || !found)
         return weft_fail(WEFT_ERR_INVALID, "cannot find the address of \"%s\": %s", host,
@@ -31,7 +33,12 @@ weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *end
     return WEFT_OK;
 }
 
-weft_status weft_endpoint_parse(const char *text, weft_endpoint *endpoint)
+weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *endpoint)
+{
+    return resolve(host, port, 0, endpoint);
+}
+
+static weft_status parse(const char *text, int flags, weft_endpoint *endpoint)
 {
     const char *colon = strrchr(text, ':');
     char host[NI_MAXHOST], *end = NULL;
@@ -42,7 +49,17 @@ weft_status weft_endpoint_parse(const char *text, weft_endpoint *endpoint)
                          "\"%s\" must be a host, a colon and a port from 1 to 65535", text);
     const int brackets = text[0] == '[' && colon[-1] == ']';
     snprintf(host, sizeof host, "%.*s", (int)(colon - text) - 2 * brackets, text + brackets);
-    return weft_endpoint_resolve(host, (int)port, endpoint);
+    return resolve(host, (int)port, flags, endpoint);
+}
+
+weft_status weft_endpoint_parse(const char *text, weft_endpoint *endpoint)
+{
+    return parse(text, 0, endpoint);
+}
+
+weft_status weft_endpoint_parse_numeric(const char *text, weft_endpoint *endpoint)
+{
+    return parse(text, AI_NUMERICHOST, endpoint);
 }
 
 weft_text weft_endpoint_text(const weft_endpoint *endpoint)
@@ -94,6 +111,9 @@ weft_status weft_tcp_listen(weft_endpoint *endpoint, int *fd)
     /* A fixed port may still have the closed connections of the last run. */
     if (*fd >= 0 && weft_endpoint_port(endpoint) != 0)
         setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    /* A peer's first message is then there when it is accepted, and sets it apart from a flood. */
+    if (*fd >= 0)
+        setsockopt(*fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &(int){DEFER_SECONDS}, sizeof(int));
     if (*fd >= 0 && bind(*fd, &endpoint->any, size) == 0 && listen(*fd, SOMAXCONN) == 0 &&
         getsockname(*fd, &endpoint->any, &size) == 0)
         return WEFT_OK;
@@ -175,12 +195,6 @@ static weft_status watch_passage(void *context)
     return how->watch ? how->watch(how->context) : WEFT_OK;
 }
 
-uint64_t weft_milliseconds_until(uint64_t deadline)
-{
-    const uint64_t now = weft_now();
-    return 1 + (deadline > now ? deadline - now : 0) / WEFT_MILLISECOND;
-}
-
 static weft_status await_passage(passage *self)
 {
     struct pollfd line = {self->how->fd, self->writes ? POLLOUT : POLLIN, 0};
@@ -190,7 +204,7 @@ static weft_status await_passage(passage *self)
                                       .context = self,
                                       .fds = &line,
                                       .fd_count = 1,
-                                      .timeout_ms = weft_milliseconds_until(self->how->deadline)}));
+                                      .timeout_ms = weft_timeout_until(self->how->deadline)}));
     return self->cut_by == 0 ? WEFT_OK
                              : weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(self->cut_by));
 }

@@ -18,6 +18,7 @@ weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *end
 
 /* From and to "host:port", with brackets around an IPv6 address. */
 weft_status weft_endpoint_parse(const char *text, weft_endpoint *endpoint);
+weft_status weft_endpoint_parse_numeric(const char *text, weft_endpoint *endpoint); /* no names */
 weft_text weft_endpoint_text(const weft_endpoint *endpoint);
 
 bool weft_endpoint_is_loopback(const weft_endpoint *endpoint);
@@ -51,9 +52,6 @@ typedef enum weft_flow { WEFT_PARTLY, WEFT_WHOLLY, WEFT_CUT } weft_flow;
 /* Each moves what it can of the `bytes` past `*done`, and adds to that. WEFT_CUT sets errno. */
 weft_flow weft_tcp_read(int fd, void *data, size_t bytes, size_t *done);
 weft_flow weft_tcp_write(int fd, const void *data, size_t bytes, size_t *done);
-
-/* As a weft_waiter's timeout, so at least 1. */
-uint64_t weft_milliseconds_until(uint64_t deadline);
 
 /* How to wait for all of a message. A connection that is cut fails with WEFT_ERR_PEER_LOST. */
 typedef struct weft_tcp_wait {

@@ -114,6 +114,9 @@ static weft_status watch(void *context)
 {
     weft_await *self = context;
 
+    if (self->work && atomic_compare_exchange_strong(&self->work->waiting_since, &(uint64_t){0},
+                                                     weft_now() - WEFT_CLOCK_PERIOD))
+        self->is_timing = true;
     weft_process_lock();
     self->failure = inspect(self);
     weft_process_unlock();
@@ -145,6 +148,9 @@ weft_status weft_await_run(weft_await *self)
                        .timeout_ms = self->timeout_ms,
                        .uninterruptible = self->uninterruptible});
 
+    if (self->work && self->is_timing)
+        atomic_store(&self->work->waiting_since, 0);
+    self->is_timing = false;
     if (self->patience != 0) {
         weft_process_lock();
         weft_stream_current()->wait = NULL;

@@ -23,6 +23,7 @@ struct weft_await {
     /* The rest starts as zero. */
     weft_status failure; /* of `check` or of the search, as opposed to a timeout or an interrupt */
     uint64_t patience;   /* of the waits in a deadlock, the one with the least fails */
+    bool is_timing;      /* it has set the work's `waiting_since` */
 };
 
 /* Succeeds when the work has ended, well or not. Besides the failures of `check` and weft_wait, it

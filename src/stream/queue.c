@@ -234,6 +234,8 @@ void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input)
     pthread_mutex_lock(&stream->lock);
     if (stream->failure.status == WEFT_OK)
         weft_error_keep(&stream->failure, status);
+    if (stream->late_failure.status == WEFT_OK)
+        weft_error_keep(&stream->late_failure, status);
     if (is_input)
         stream->failure_is_input = true;
     pthread_mutex_unlock(&stream->lock);

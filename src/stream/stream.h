@@ -88,6 +88,7 @@ struct weft_stream {
     bool started;
     pthread_t thread;
     weft_error failure;
+    weft_error late_failure;      /* the first since weft_stream_finish began */
     atomic_bool failure_is_input; /* it did not come from a collective on this stream */
 
     /* Under the process lock. */
@@ -161,6 +162,9 @@ void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input);
 /* For a group: a stream that only weft_stream_close releases. */
 weft_status weft_stream_open(int device, weft_priority priority, weft_stream_owner owner,
                              weft_stream **stream);
+
+/* Waits as weft_stream_wait does, but returns only a failure that comes meanwhile. */
+weft_status weft_stream_finish(weft_stream *stream, uint64_t timeout_ms);
 
 /* Ends the stream's waits, and makes it skip its functions and cancel its calls. */
 void weft_stream_begin_closing(weft_stream *stream);

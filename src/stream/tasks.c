@@ -190,6 +190,22 @@ static weft_await wait_for_all(weft_stream *stream)
     return wait;
 }
 
+weft_status weft_stream_finish(weft_stream *stream, uint64_t timeout_ms)
+{
+    if (!weft_stream_has_tasks(stream))
+        return WEFT_OK;
+    pthread_mutex_lock(&stream->lock);
+    stream->late_failure.status = WEFT_OK;
+    pthread_mutex_unlock(&stream->lock);
+
+    weft_await wait = wait_for_all(stream);
+    WEFT_TRY(weft_await_for_caller(&wait, timeout_ms));
+    pthread_mutex_lock(&stream->lock);
+    const weft_status status = weft_error_raise(&stream->late_failure);
+    pthread_mutex_unlock(&stream->lock);
+    return status;
+}
+
 bool weft_stream_drain(weft_stream *stream)
 {
     weft_await wait = wait_for_all(stream);

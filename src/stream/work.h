@@ -16,9 +16,10 @@ typedef enum weft_stage { WEFT_WORK_QUEUED, WEFT_WORK_BEGUN, WEFT_WORK_CANCELLED
 struct weft_work {
     atomic_int references;
     _Atomic weft_stage stage;
-    atomic_bool done;     /* publishes `error` and `sender` */
-    atomic_bool awaited;  /* somebody has waited for it */
-    atomic_bool launched; /* on a GPU: the caller's thread is through with it */
+    atomic_bool done;               /* publishes `error` and `sender` */
+    atomic_bool awaited;            /* somebody has waited for it */
+    _Atomic uint64_t waiting_since; /* of a wait that goes on, once that has lasted; or 0 */
+    atomic_bool launched;           /* on a GPU: the caller's thread is through with it */
     unsigned generation;
     bool self_timed;           /* it has a deadline of its own, as a group's work has */
     uint64_t group_timeout_ms; /* for a function or a record on a group's stream; or else 0 */

@@ -1,8 +1,9 @@
 /* Start-up across hosts. Most cases run with either rank first, and so as the hub. */
+#include "backend/hosts/meeting.h"
 #include "backend/start_up.h"
+#include "backend/ucx/wire.h"
 #include "base/process.h"
-#include "store/key.h"
-#include "store/tcp.h"
+#include "store/handshake.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -147,6 +148,82 @@ static void strangers_neither_enter_nor_stall(weft_test *t)
         weft_fd_close(fds[i % 2][i / 2]);
 }
 
+/* Process 2 is a stranger, and rank 2 never comes. */
+static void a_timeout_tells_of_a_stranger(weft_test *t)
+{
+    t->options.ranks = 3;
+    t->options.timeout_ms = test_short_timeout(500);
+    if (t->rank < 2) {
+        CHECK_FAILS(create_in_turn(t), WEFT_ERR_TIMEOUT,
+                    "rank 2 (never arrived). A process without the job's secret was turned away");
+        return;
+    }
+    const weft_endpoint hub = await_hub(t);
+    const weft_tcp_wait line = {weft_tcp_dial(&hub), UINT64_MAX};
+    CHECK(weft_handshake_run(&(weft_secret){{0}}, &line) != WEFT_OK);
+    weft_fd_close(line.fd);
+}
+
+/* The store's key admits a guest to the hub, but nobody to the formed group at the same port. */
+static void the_stores_key_ends_with_start_up(weft_test *t)
+{
+    weft_meeting *meeting = test_alloc(sizeof *meeting);
+    weft_secret secrets[2];
+
+    CHECK_OK(create_in_turn(t));
+    const weft_endpoint hub = await_hub(t);
+    CHECK_OK(weft_key_agree(t->options.store, &meeting->roster.key));
+    CHECK_OK(weft_meeting_hub_secret(meeting, &hub, &secrets[0]));
+    CHECK_OK(weft_handshake_secret(&meeting->roster.key.secret, &hub, &secrets[1]));
+    for (size_t i = 0; i < WEFT_COUNT_OF(secrets); i++) {
+        const weft_tcp_wait line = {weft_tcp_dial(&hub), UINT64_MAX};
+        CHECK_EQ(weft_handshake_run(&secrets[i], &line), WEFT_ERR_REFUSED);
+        weft_fd_close(line.fd);
+    }
+    test_group_works(t->group);
+    free(meeting);
+}
+
+static void count_message(void *count, const void *head, void *data, size_t bytes, bool offered)
+{
+    (void)head, (void)data, (void)bytes, (void)offered;
+    ++*(int *)count;
+}
+
+static void ignore_end(weft_errand *errand, bool well)
+{
+    (void)errand, (void)well;
+}
+
+/* Wire 1 has another token, and claims the rank of wire 2 before that does. */
+static void ucx_believes_only_the_groups_token(weft_test *t)
+{
+    uint64_t head[WEFT_WIRE_HEAD_BYTES / sizeof(uint64_t)] = {0};
+    weft_errand errand = {ignore_end};
+    weft_interface interface;
+    weft_wire *wires[3];
+    int counts[3] = {0};
+    size_t bytes;
+
+    (void)t;
+    CHECK_OK(weft_interface_choose(NULL, &interface));
+    for (int i = 0; i < 3; i++)
+        CHECK_OK(
+            weft_wire_open(&interface, i > 0, 2, i == 1, count_message, &counts[i], &wires[i]));
+    for (int i = 1; i < 3; i++) {
+        weft_wire_connect(wires[i], 0, weft_wire_address(wires[0], &bytes));
+        weft_wire_send(wires[i], 0, head, NULL, 0, false, &errand);
+        for (int round = 0; round < 200 || (i == 2 && !weft_wire_is_connected(wires[2], 0));
+             round++)
+            if (!weft_wire_progress(wires[0]) && !weft_wire_progress(wires[i]))
+                test_sleep(0.001);
+        CHECK_EQ(counts[0], i - 1);
+        CHECK_EQ(weft_wire_is_connected(wires[0], 1), i == 2);
+    }
+    for (int i = 0; i < 3; i++)
+        weft_wire_close(wires[i]);
+}
+
 static void a_subgroups_member_is_already_dead(weft_test *t)
 {
     char words[32];
@@ -214,6 +291,9 @@ int main(void)
     MEET(one_host_lacks_ucx, 2, 0);
     MEET(start_up_can_be_interrupted, 2, 0);
     MEET(strangers_neither_enter_nor_stall, 2, 0);
+    MEET(a_timeout_tells_of_a_stranger, 3, 0);
+    MEET(the_stores_key_ends_with_start_up, 2, 0);
+    MEET(ucx_believes_only_the_groups_token, 1, 0);
     MEET(an_earlier_runs_store_does_not_confuse, 3, 0);
     if (!TEST_SANITIZED)
         MEET(an_earlier_runs_store_does_not_confuse, 3, 1);

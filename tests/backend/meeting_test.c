@@ -1,4 +1,5 @@
 /* What can go wrong at start-up. Each case runs with either rank first, and so as the host. */
+#include "backend/greeting.h"
 #include "backend/shm/socket.h"
 #include "backend/start_up.h"
 #include "base/process.h"
@@ -90,14 +91,20 @@ static void start_up_can_be_interrupted(weft_test *t)
                 "interrupted in start-up");
 }
 
-static weft_status give_wrong_secret(void *context, const char *name, char *value, size_t capacity)
+/* No public call gives a process the group's address with another secret. */
+static void greet_without_the_secret(const weft_test *t)
 {
-    const weft_store *real = context;
-    const weft_status status = real->agree(real->context, name, value, capacity);
+    const weft_greeting greeting = weft_greeting_of(&(weft_roster){.rank = 1, .size = 2});
+    const int fd = await_host(t);
+    weft_error answer;
+    int memory;
 
-    if (strcmp(name, "weft-key") == 0)
-        value[WEFT_KEY_TEXT_BYTES - 2] = value[WEFT_KEY_TEXT_BYTES - 2] == '0' ? '1' : '0';
-    return status;
+    weft_socket_send(fd, &greeting, sizeof greeting, -1);
+    while (weft_socket_receive(fd, &answer, sizeof answer, &memory) == WEFT_NOTHING_YET)
+        test_sleep(0.001);
+    CHECK_FAILS(weft_error_raise(&answer), WEFT_ERR_INVALID, "has another key");
+    CHECK_EQ(memory, -1);
+    weft_fd_close(fd);
 }
 
 static weft_status fail_after_the_key(void *context, const char *name, char *value, size_t capacity)
@@ -122,8 +129,6 @@ static void a_store_may_fail_with_any_status(weft_test *t)
 /* Process 2 poses as rank 1 before the real one comes: as another job, then as another user. */
 static void strangers_cannot_join(weft_test *t)
 {
-    const weft_store *real = t->options.store, wrong = {give_wrong_secret, (void *)real};
-
     t->options.ranks = 2;
     if (t->rank < 2) {
         test_await(&t->common->flags[0], t->rank);
@@ -134,9 +139,7 @@ static void strangers_cannot_join(weft_test *t)
     const int silent = await_host(t), babbling = await_host(t);
     CHECK(write(babbling, "hello", 5) == 5);
     t->options.rank = 1;
-    t->options.store = &wrong;
-    CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INVALID, "has another key");
-    t->options.store = real;
+    greet_without_the_secret(t);
     if (geteuid() == 0) { /* or main reports a skip */
         CHECK(seteuid(NOBODY) == 0);
         CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INVALID,
@@ -147,6 +150,18 @@ static void strangers_cannot_join(weft_test *t)
     test_await(&t->common->finished, 2);
     weft_fd_close(silent);
     weft_fd_close(babbling);
+}
+
+/* Process 2 is a stranger, and rank 2 never comes. */
+static void a_timeout_tells_of_a_stranger(weft_test *t)
+{
+    t->options.ranks = 3;
+    t->options.timeout_ms = test_short_timeout(400);
+    if (t->rank == 2)
+        greet_without_the_secret(t);
+    else
+        CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_TIMEOUT,
+                    "A process without the job's secret was turned away");
 }
 
 /* The host's own guard, which a guest that skips its check would meet. */
@@ -181,6 +196,7 @@ int main(void)
     MEET(start_up_can_be_interrupted, 1, 0);
     MEET(a_store_may_fail_with_any_status, 1, 0);
     MEET(strangers_cannot_join, 3, 0);
+    MEET(a_timeout_tells_of_a_stranger, 3, 0);
     if (geteuid() == 0)
         MEET(the_host_turns_other_users_away, 1, 0);
     else

@@ -143,13 +143,13 @@ static bool check_slowly(void)
     return false;
 }
 
-/* Looks are slow, from the first that comes while the rank waits. */
+/* Looks for other hosts are slow, from the first that comes while the rank waits. */
 static weft_status agree_slowly(void *context, const char *key, char *value, size_t capacity)
 {
     const weft_store *store = context;
     static int looks;
 
-    if (!*value && looks++ > 0)
+    if (!*value && strcmp(key, "weft-more-hosts") == 0 && looks++ > 0)
         check_slowly();
     return store->agree(store->context, key, value, capacity);
 }

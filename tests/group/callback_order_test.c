@@ -221,6 +221,7 @@ static void destroying_ends_the_wait_for_a_callback(weft_test *t)
     after_barrier(t->group, one, &idle);
     CHECK_OK(weft_barrier(t->group, &work));
     test_sleep(0.1); /* so that it has usually begun to wait */
+    CHECK_EQ(weft_group_finalize(t->group, 1), WEFT_ERR_TIMEOUT);
     weft_group_destroy(t->group);
     t->group = NULL;
     CHECK(weft_work_wait(work, 0) != WEFT_OK);

@@ -235,6 +235,26 @@ static void null_handles_are_errors(weft_test *t)
     CHECK_EQ(weft_group_rank(NULL), -1);
 }
 
+static void named_types_match_by_name(weft_test *t)
+{
+    float values[] = {1, 2};
+    weft_dtype pair, point;
+
+    CHECK_OK(weft_dtype_named(WEFT_FLOAT32, "pair", &pair));
+    CHECK_OK(weft_dtype_named(WEFT_FLOAT32, "point", &point));
+    CHECK_FAILS(weft_dtype_named(pair, "twice", &pair), WEFT_ERR_INVALID, "without a name");
+    CHECK_FAILS(weft_broadcast(t->group, BUFFER(values, t->rank == 1 ? point : pair), 0, NULL),
+                WEFT_ERR_MISMATCH, "rank 0 has pair, rank 1 has point");
+    CHECK_OK(weft_all_reduce(t->group, BUFFER(values, pair), BUFFER(values, pair), WEFT_SUM, NULL));
+    CHECK(values[0] == (float)t->size && values[1] == 2 * values[0]);
+    if (t->rank == 0)
+        CHECK_OK(weft_send(t->group, BUFFER(values, pair), 1, 0, NULL));
+    if (t->rank == 1)
+        CHECK_FAILS(weft_recv(t->group, BUFFER(values, WEFT_FLOAT32), 0, 0, NULL),
+                    WEFT_ERR_MISMATCH,
+                    "sent 2 elements of pair with tag 0, but the receive is for 2 of float32");
+}
+
 int main(void)
 {
     for (uint64_t manner = 0; manner < 4; manner++) {
@@ -244,6 +264,7 @@ int main(void)
         RUN(one_rank_passes_bad_buffers, RANKS, .parameter = manner);
         RUN(one_rank_passes_bad_counts, RANKS, .parameter = manner);
     }
+    RUN(named_types_match_by_name, RANKS);
     RUN(refusals_do_not_wait, RANKS);
     RUN(a_refusal_outlives_its_rank, RANKS, .processes = true);
     RUN(null_handles_are_errors, 1);

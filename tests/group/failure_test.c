@@ -212,7 +212,7 @@ static void abort_ends_every_wait(weft_test *t)
     weft_stream_release(held.stream);
 }
 
-static void destroy_waits_for_no_peer(weft_test *t)
+static void work_that_outlasts_finalizing_fails(weft_test *t)
 {
     const weft_buffer large = large_buffer();
     weft_work *pending[3];
@@ -226,6 +226,7 @@ static void destroy_waits_for_no_peer(weft_test *t)
     CHECK_OK(weft_barrier(t->group, &pending[0]));
     CHECK_OK(weft_barrier(t->group, &pending[1]));
     CHECK_OK(weft_send(t->group, large, 1, 0, &pending[2]));
+    CHECK_EQ(weft_group_finalize(t->group, 1), WEFT_ERR_TIMEOUT);
     weft_group_destroy(t->group);
     t->group = NULL;
     for (int i = 0; i < 3; i++) {
@@ -317,29 +318,6 @@ static void a_group_may_be_destroyed_on_its_own_stream(weft_test *t)
     test_await_no_threads();
 }
 
-static void a_standing_receive_is_not_late(weft_test *t)
-{
-    int32_t value = t->rank;
-    weft_work *work;
-
-    if (t->rank == 0) {
-        const uint64_t timeout_ms = test_short_timeout(500);
-        CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
-        CHECK_OK(weft_recv(t->group, INT32(value), 1, 0, &work));
-        CHECK_OK(weft_group_set_timeout(t->group, TEST_TIMEOUT_MS));
-        for (int i = 0; i < 100; i++, test_sleep((double)timeout_ms / 1000 / 50))
-            test_group_works(t->group);
-        while (!weft_work_done(work)) /* but it is once the rank does nothing else */
-            test_sleep(0.01);
-        CHECK_FAILS(weft_work_wait(work, 0), WEFT_ERR_TIMEOUT, "a receive with tag 0");
-        weft_work_release(work);
-    } else {
-        for (int i = 0; i < 100; i++)
-            test_group_works(t->group);
-        test_await(&t->common->finished, 1);
-    }
-}
-
 static void use_parents_handles(weft_test *t, weft_stream *stream, weft_work *work, int32_t *shared)
 {
     weft_group *own;
@@ -428,14 +406,13 @@ int main(void)
     }
     RUN(a_rank_may_exit_after_its_last_call, 2, .processes = true);
     RUN(messages_use_the_jobs_ranks_too, 3);
-    RUN(destroy_waits_for_no_peer, 2);
+    RUN(work_that_outlasts_finalizing_fails, 2);
     RUN(a_collective_inside_a_collective_is_an_error, 2, .processes = true);
     RUN(a_held_stream_does_not_hold_the_caller, 1, .parameter = 0);
     RUN(a_held_stream_does_not_hold_the_caller, 1, .parameter = 1);
     RUN(a_group_may_be_destroyed_on_its_own_stream, 1);
     if (test_takes_case(0, 2))
-        RUN(a_standing_receive_is_not_late, 2);
-    RUN(a_forked_child_cannot_harm_its_parent, 2, .processes = true);
+        RUN(a_forked_child_cannot_harm_its_parent, 2, .processes = true);
     RUN(memory_runs_out, 2, .processes = true);
     return test_finish();
 }

@@ -2,6 +2,7 @@
 #include "support/harness.h"
 
 #include <malloc.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -188,10 +189,58 @@ static void allocations_may_differ_and_be_mixed(weft_test *t)
     CHECK_OK(weft_free(second));
 }
 
+static void *make_both_ranks_group(void *context)
+{
+    const weft_test *t = context;
+    weft_group *group;
+
+    CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1}, 2, NULL, &group), WEFT_ERR_MISMATCH,
+                "made groups of the same members at once");
+    return NULL;
+}
+
+/* Each thread of the early rank runs this once it is waiting, after a while. */
+static atomic_int *threads_in_start_up;
+
+static bool count_thread(void)
+{
+    static _Thread_local bool is_counted;
+
+    *threads_in_start_up += !is_counted;
+    is_counted = true;
+    return false;
+}
+
+/* The parameter is the rank whose two threads come before the other rank. */
+static void two_threads_make_one_subset(weft_test *t)
+{
+    pthread_t thread;
+    weft_group *group;
+
+    if (t->rank == (int)t->parameter) {
+        threads_in_start_up = &t->common->flags[0];
+        weft_set_interrupt_check(count_thread);
+        CHECK_EQ(pthread_create(&thread, NULL, make_both_ranks_group, t), 0);
+        make_both_ranks_group(t);
+        pthread_join(thread, NULL);
+    }
+    test_await(&t->common->flags[0], 2);
+    for (int i = 0; t->rank != (int)t->parameter && i < 2; i++) {
+        const weft_status status = weft_group_subset(t->group, (int[]){0, 1}, 2, NULL, &group);
+        CHECK_FAILS(status != WEFT_OK ? status : weft_barrier(group, NULL), WEFT_ERR_MISMATCH,
+                    "made groups of the same members at once");
+        weft_group_destroy(group);
+    }
+    CHECK_OK(weft_group_subset(t->group, (int[]){0, 1}, 2, NULL, &group));
+    check_members(t, group, (int32_t[]){0, 1}, 2);
+}
+
 int main(void)
 {
     RUN(only_members_call, 4);
     RUN(orders_that_differ_are_an_error, 2);
+    for (uint64_t early = 0; early < 2; early++)
+        RUN(two_threads_make_one_subset, 2, .parameter = early, .processes = true);
     RUN(split_by_color_and_key, 5);
     RUN(mesh_groups_along_any_axes, 8);
     RUN(meshes_must_fit_and_agree, 2);

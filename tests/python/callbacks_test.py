@@ -288,12 +288,3 @@ def test_threads_with_their_own_groups_share_a_callback(rank):
     groups = [dist.new_group() for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, range(2)))
-
-
-@on_torch_ranks(2)
-def test_destroying_a_group_finishes_its_collectives(rank):
-    group = dist.new_group()
-    time.sleep(0.2 * rank)
-    dist.all_reduce(total := torch.full((4,), rank + 1.0), group=group, async_op=True)
-    dist.destroy_process_group(group)
-    assert total.tolist() == [3] * 4

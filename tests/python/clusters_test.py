@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import backend_test
@@ -41,9 +42,14 @@ def beside_two_hosts(script):
     """Runs a shell script on the bridge between host0, at 10.77.0.1, and host1."""
     command = [ROOT / "tests/support/namespaces.sh", "2", "sh", "-ec", script]
     variables = os.environ | {"WEFT_TIMEOUT_MS": "60000", "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(
-        command, capture_output=True, text=True, timeout=DEADLINE, env=variables
-    )
+    with tempfile.TemporaryDirectory() as home:  # for the job's secret
+        result = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+            env=variables | {"HOME": home},
+        )
     if result.returncode == 77:
         pytest.skip(result.stderr)
     assert result.returncode == 0, result.stderr

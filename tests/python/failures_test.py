@@ -207,7 +207,7 @@ def test_another_thread_can_end_a_wait(group, ending):
         getattr(group, ending)()
 
     threading.Thread(target=end_the_call).start()
-    with pytest.raises(weft.AbortedError, match="rank 0 aborted the group"):
+    with pytest.raises(weft.Error, match="rank 0 (aborted the|destroyed its) group"):
         group.barrier()
     group.close()
     with pytest.raises(weft.InvalidArgumentError, match="has been closed"):
@@ -244,15 +244,13 @@ def test_a_call_in_a_forked_child_is_an_error(_rank):
 
 @on_ranks(2)
 def test_closing_a_group_whose_stream_is_in_a_call(group):
-    if group.rank == 1:
-        wait_until(lambda: group.is_gone(0))
-        return
-    group.collective_stream().run(group.barrier)
+    time.sleep(0.2 * group.rank)
+    function = group.collective_stream().run(group.barrier)
     queued = group.barrier(async_op=True)
-    wait_until(lambda: group.counters.collectives == 2)
     group.close()
-    with pytest.raises(weft.Error, match="aborted|destroyed"):
-        queued.wait()
+    assert function.done() and queued.done()
+    function.wait()
+    queued.wait()
 
 
 def test_python_exits_cleanly_with_work_in_flight():

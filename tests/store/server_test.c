@@ -1,9 +1,10 @@
-/* Rank 0's store, and what anyone may send to its port. WEFT_TEST_ROUNDS lengthens the fuzzing. */
+/* Rank 0's store, and what anyone may send to its port. */
 #include "base/process.h"
 #include "store/client.h"
 #include "store/key.h"
 #include "store/protocol.h"
 #include "store/server.h"
+#include "support/fuzz.h"
 #include "support/harness.h"
 
 #include <stdio.h>
@@ -11,6 +12,8 @@
 #include <string.h>
 
 enum { ROOM = 2 * WEFT_STORE_REQUEST_BYTES };
+
+static const weft_secret secret = {{1, 2, 3, 4}};
 
 static void random_text(uint64_t *seed, char *text)
 {
@@ -47,10 +50,10 @@ static size_t mutant(uint64_t *seed, char bytes[ROOM])
 }
 
 /* Exactly sized, so that the address sanitizer sees any read past the end. */
-static weft_parse parse(const char *bytes, size_t count, weft_store_request *request)
+static weft_parse parse(const char *bytes, size_t count, weft_store_request *request, size_t *taken)
 {
     char *copy = memcpy(test_alloc(count), bytes, count);
-    const weft_parse outcome = weft_store_request_parse(copy, count, request);
+    const weft_parse outcome = weft_store_request_parse(copy, count, request, taken);
 
     free(copy);
     return outcome;
@@ -60,20 +63,21 @@ static void the_parser_takes_only_what_a_client_writes(weft_test *t)
 {
     uint64_t seed = test_setting("WEFT_TEST_SEED", 0), outcomes[3] = {0};
     char bytes[ROOM], again[ROOM];
+    size_t taken;
     weft_store_request request;
 
     (void)t;
-    for (uint64_t round = test_setting("WEFT_TEST_ROUNDS", 100000); round > 0; round--) {
+    for (uint64_t round = test_fuzz_rounds(100000); round > 0; round--) {
         const size_t count = mutant(&seed, bytes);
-        const weft_parse outcome = parse(bytes, count, &request);
+        const weft_parse outcome = parse(bytes, count, &request, &taken);
 
         outcomes[outcome]++;
         CHECK(outcome != WEFT_INCOMPLETE || count < WEFT_STORE_REQUEST_BYTES);
         if (outcome != WEFT_PARSED)
             continue;
-        CHECK_EQ(weft_store_request_write(&request, again), count);
-        CHECK(memcmp(bytes, again, count) == 0);
-        CHECK_EQ(parse(bytes, test_random(&seed, count), &request), WEFT_INCOMPLETE);
+        CHECK_EQ(weft_store_request_write(&request, again), taken);
+        CHECK(taken <= count && memcmp(bytes, again, taken) == 0);
+        CHECK_EQ(parse(bytes, test_random(&seed, taken), &request, &taken), WEFT_INCOMPLETE);
     }
     CHECK(outcomes[WEFT_INCOMPLETE] > 0 && outcomes[WEFT_PARSED] > 0 &&
           outcomes[WEFT_MALFORMED] > 0);
@@ -84,11 +88,11 @@ static weft_store_server *start_server(weft_store_client *client)
     weft_store_server *server;
     int fd;
 
-    client->timeout_ms = TEST_TIMEOUT_MS;
+    *client = (weft_store_client){.timeout_ms = TEST_TIMEOUT_MS, .secret = secret};
     CHECK_OK(weft_endpoint_resolve("127.0.0.1", 0, &client->server));
     CHECK_OK(weft_tcp_listen(&client->server, &fd));
     weft_fd_close(fd);
-    CHECK_OK(weft_store_server_start(client->server, &server));
+    CHECK_OK(weft_store_server_start(client->server, &secret, &server));
     CHECK(server);
     return server;
 }
@@ -115,10 +119,64 @@ static void the_first_proposal_stays(weft_test *t)
     check_agreement(&client, "a", "second", "first");
     check_agreement(&client, "a", "", "first");
     check_agreement(&client, "b", "second", "second");
-    CHECK_OK(weft_store_server_start(client.server, &second));
+    CHECK_OK(weft_store_server_start(client.server, &secret, &second));
     CHECK(!second);
+    weft_store_client_close(&client);
     weft_store_server_stop(server);
     test_await_no_threads();
+}
+
+/* A request with no handshake before it. */
+static void propose_unproven(const weft_endpoint *server, const char *key)
+{
+    const weft_tcp_wait line = {weft_tcp_dial(server), UINT64_MAX};
+    weft_store_request request = {"", "theirs"};
+    char bytes[ROOM];
+
+    snprintf(request.key, sizeof request.key, "/%s", key);
+    CHECK_OK(weft_tcp_send(&line, bytes, weft_store_request_write(&request, bytes)));
+    memset(bytes, 0, sizeof bytes);
+    CHECK_EQ(weft_tcp_receive(&line, bytes, sizeof bytes), WEFT_ERR_PEER_LOST);
+    CHECK(!memmem(bytes, sizeof bytes, "ours", 4));
+    weft_fd_close(line.fd);
+}
+
+static void a_stranger_neither_reads_nor_writes(weft_test *t)
+{
+    weft_store_client client;
+    weft_store_server *server = start_server(&client);
+    weft_store_client stranger = {client.server, TEST_TIMEOUT_MS, {{1, 2, 3, 5}}, {"a guess"}};
+    const weft_store store = weft_tcp_store(&stranger);
+    char value[WEFT_STORE_TEXT_BYTES] = "theirs";
+
+    (void)t;
+    check_agreement(&client, "taken", "ours", "ours");
+    check_agreement(&client, WEFT_TURNED_AWAY_ENTRY, "", "");
+    CHECK_FAILS(weft_store_agree(&store, "free", value, sizeof value), WEFT_ERR_REFUSED,
+                "turned away, because its secret, from a guess, is not rank 0's");
+    propose_unproven(&client.server, "taken");
+    propose_unproven(&client.server, "free");
+    check_agreement(&client, "free", "", "");
+    check_agreement(&client, WEFT_TURNED_AWAY_ENTRY, "", "yes");
+    weft_store_client_close(&client);
+    weft_store_server_stop(server);
+}
+
+static void more_clients_than_places_take_turns(weft_test *t)
+{
+    enum { CLIENTS = 200 };
+    weft_store_client *clients = test_alloc(CLIENTS * sizeof *clients);
+    weft_store_server *server = start_server(clients);
+
+    (void)t;
+    for (int i = 1; i < CLIENTS; i++)
+        clients[i] = clients[0];
+    for (int i = 0; i < 2 * CLIENTS; i++)
+        check_agreement(&clients[i % CLIENTS], "key", i == 0 ? "first" : "", "first");
+    for (int i = 0; i < CLIENTS; i++)
+        weft_store_client_close(&clients[i]);
+    weft_store_server_stop(server);
+    free(clients);
 }
 
 static void it_listens_on_the_given_address_only(weft_test *t)
@@ -168,6 +226,8 @@ int main(void)
 {
     RUN(the_parser_takes_only_what_a_client_writes, 1, .no_group = true);
     RUN(the_first_proposal_stays, 1, .no_group = true);
+    RUN(a_stranger_neither_reads_nor_writes, 1, .no_group = true);
+    RUN(more_clients_than_places_take_turns, 1, .no_group = true);
     RUN(it_listens_on_the_given_address_only, 1, .no_group = true);
     RUN(bad_visitors_neither_crash_nor_stall_it, 1, .no_group = true);
     return test_finish();

@@ -15,6 +15,8 @@ reports='Sanitizer|runtime error:|  last error:|weft: rank [0-9]+ exited'
 export TSAN_OPTIONS="atexit_sleep_ms=0 ${TSAN_OPTIONS:-}"
 # Idle OpenMP threads would spin, and take the cores from other ranks.
 export OMP_WAIT_POLICY=passive
+# A store at a port makes a key in the home directory.
+HOME=$(mktemp -d) && trap 'rm -r "$HOME"' EXIT || exit
 
 # The pipe stays open until the last process has ended. tee shows the output of a test that hangs.
 exec {shown}>&1

@@ -15,7 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { DEADLINE_SECONDS = 600, MOST_RETRIES = 5, EXIT_TOO_SLOW = 75 };
+enum { DEADLINE_SECONDS = 600, MOST_RETRIES = 5, EXIT_TOO_SLOW = 75, EXIT_ON_PURPOSE = 3 };
 
 typedef enum outcome { PASSED, FAILED, TOO_SLOW } outcome;
 
@@ -119,6 +119,8 @@ static outcome judge(const test_common *common, int rank, int status)
 
     if (status == 0 || (number == SIGKILL && common->may_die[rank]) ||
         (number == SIGSEGV && common->may_crash[rank]))
+        return PASSED;
+    if (WIFEXITED(status) && WEXITSTATUS(status) == EXIT_ON_PURPOSE && common->may_fail[rank])
         return PASSED;
     if (WIFEXITED(status) && WEXITSTATUS(status) == EXIT_TOO_SLOW)
         return TOO_SLOW;
@@ -286,6 +288,12 @@ void test_die(weft_test *t)
     t->common->when = test_seconds();
     raise(SIGKILL);
     abort();
+}
+
+void test_exit_with_failure(weft_test *t)
+{
+    t->common->may_fail[t->rank] = true;
+    exit(EXIT_ON_PURPOSE);
 }
 
 void test_complete(weft_work *work)

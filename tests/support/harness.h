@@ -17,6 +17,7 @@ typedef struct test_common {
     _Atomic pid_t pids[TEST_MAX_RANKS];
     atomic_bool may_die[TEST_MAX_RANKS];   /* by SIGKILL */
     atomic_bool may_crash[TEST_MAX_RANKS]; /* by SIGSEGV */
+    atomic_bool may_fail[TEST_MAX_RANKS];  /* by test_exit_with_failure */
     atomic_int finished;
     atomic_int flags[4];
     atomic_int arrivals[4]; /* at each test_meet */
@@ -124,6 +125,9 @@ void test_meet(weft_test *t, int ranks);
 
 /* By SIGKILL, so that no orderly shutdown warns the others. */
 _Noreturn void test_die(weft_test *t);
+
+/* By `exit`, with a status that is not 0. */
+_Noreturn void test_exit_with_failure(weft_test *t);
 
 /* Waits, checks that the work succeeded, and releases it. */
 void test_complete(weft_work *work);

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from weft import InvalidArgumentError
 from weft._arguments import count_matrix, integer
+from weft._calls import Calls
 from weft.torch._call import Call
 from weft.torch._dispatch import is_intercepted, taking_turn
 from weft.torch._groups import AnyGroup, name_of, named, place_in, weft_group
@@ -26,21 +27,17 @@ def _all_to_all(
     input: Tensor, output_splits: list[int], input_splits: list[int], group_name: str
 ) -> Tensor:
     group = weft_group(named(group_name))
-    with group._refusing("all_to_all"):
-        input = values_of(input, "input").contiguous()
+    with Call(group, "all_to_all", asynchronous=False) as call:
+        input = call.read(input)
         if input.ndim == 0 or sum(input_splits) != len(input) or min(output_splits, default=0) < 0:
             raise ValueError(
                 f"the input's shape is {list(input.shape)}, which does not fit the splits "
                 f"{input_splits} and {output_splits}"
             )
         output = _all_to_all_shape(input, output_splits, input_splits, group_name)
-    row = math.prod(input.shape[1:])
-    group.all_to_all(
-        input,
-        output,
-        [n * row for n in input_splits],
-        [n * row for n in output_splits],
-    )
+        row = math.prod(input.shape[1:])
+        sent, received = [n * row for n in input_splits], [n * row for n in output_splits]
+        call.start(Calls.all_to_all, input, output, sent, received)
     return output
 
 
@@ -105,10 +102,10 @@ def _all_to_all_vc(
 ) -> Tensor:
     """What `output` becomes. `matrix` is flat."""
     size, group = math.isqrt(len(matrix)), weft_group(named(group_name))
-    with group._refusing("all_to_all_vc"):
-        input = values_of(input, "input").contiguous()
-        result = values_of(output, "output").clone(memory_format=torch.contiguous_format)
-    group.all_to_all_vc(input, result, [matrix[i * size : (i + 1) * size] for i in range(size)])
+    with Call(group, "all_to_all_vc", asynchronous=False) as call:
+        input, result = call.read(input), call.copy_of(values_of(output, "output", lazy=True))
+        rows = [matrix[i * size : (i + 1) * size] for i in range(size)]
+        call.start(Calls.all_to_all_vc, input, result, rows)
     return result
 
 
@@ -164,7 +161,7 @@ def all_to_all_vc(
             return None
         with Call(ranks, "all_to_all_vc", async_op) as call:
             # The output's tail keeps its values.
-            call.start(ranks.all_to_all_vc, call.read(input), call.update(output), matrix)
+            call.start(Calls.all_to_all_vc, call.read(input), call.update(output), matrix)
         work = call.work([output])
         return work if async_op else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 import weft
+from weft._calls import Calls
 from weft.torch._call import NO_TIMEOUT, Call
 from weft.torch._dispatch import current
 from weft.torch._membership import Membership
 from weft.torch._reduction import Reduction
-from weft.torch._sparse import all_reduce_sparse, own_term
+from weft.torch._sparse import SparseSum
 from weft.torch._work import TorchWork
 
 
@@ -73,6 +74,7 @@ class _Batch:
     """The sends and receives between `start_coalescing` and its end."""
 
     def __init__(self) -> None:
+        self.fills: list[Callable[[], object]] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.ops: list[weft.Send | weft.Recv] = []
         self.tensors: list[Tensor] = []
@@ -179,7 +181,7 @@ class WeftBackend(Membership):
             call.start(self._barrier)
         return call.work([])
 
-    def _barrier(self, async_op: bool, timeout: float | None) -> weft.Work | None:
+    def _barrier(self, _calls: Calls, async_op: bool, timeout: float | None) -> weft.Work | None:
         if not async_op:
             self.group._wait_for_gpu(p2p=False)
         return self.group.barrier(async_op=async_op, timeout=timeout)
@@ -202,7 +204,7 @@ class WeftBackend(Membership):
             own = _root_tensor(tensors, opts)
             data = call.read(own) if _root(opts) == self.group.rank else call.write(own)
             call.copy_to([tensor for tensor in tensors if tensor is not own], data)
-            call.start(self.group.broadcast, data, _root(opts))
+            call.start(Calls.broadcast, data, _root(opts))
         return call.work(tensors)
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
@@ -213,28 +215,30 @@ class WeftBackend(Membership):
             if len(tensors) == 1:
                 data = call.update(tensors[0])
             else:
-                data = call.copy_to(tensors, call.reduction.combine([*map(call.read, tensors)]))
-            call.start(self.group.all_reduce, data, None, call.reduction.op)
+                data = call.copy_to(tensors, call.read_reduced(tensors, call.reduction))
+            call.start(Calls.all_reduce, data, None, call.reduction.op)
         return call.work(tensors)
 
     def allreduce_sparse(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
         with self._call("all_reduce", opts) as call:
             _check_alike(tensors)
-            call.start(all_reduce_sparse, self.group, own_term(tensors, call.reduction), tensors)
+            total = SparseSum(tensors, call.reduction)
+            call.fill(tensors[0], total.read)
+            call.run(total.all_reduce, self.group)
         return call.work(tensors)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
         with self._call("all_reduce", opts) as call:
             _check_alike(tensors[:1])
             src, dst = call.read_all(tensors), call.write_all(tensors)
-            call.start(self.group.all_reduce, src, dst, call.reduction.op)
+            call.start(Calls.all_reduce, src, dst, call.reduction.op)
         return call.work(tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
         with self._call("reduce", opts) as call:
             own = _root_tensor([_only(tensors)], opts)
             data = call.update(own) if _root(opts) == self.group.rank else call.read(own)
-            call.start(self.group.reduce, data, None, call.reduction.op, _root(opts))
+            call.start(Calls.reduce, data, None, call.reduction.op, _root(opts))
         return call.work(tensors)
 
     def allgather(
@@ -248,7 +252,7 @@ class WeftBackend(Membership):
             if len(inputs) == 1:
                 sizes = self._uneven(outputs[0], inputs[0])
                 src, dst = call.read(inputs[0]), call.write_all(outputs[0])
-                call.start(self.group.all_gather, src, dst, sizes)
+                call.start(Calls.all_gather, src, dst, sizes)
             else:
                 self._all_gather_several(call, outputs, inputs)
         return call.work(outputs[0] if len(outputs) == 1 else outputs)
@@ -265,7 +269,7 @@ class WeftBackend(Membership):
         dst = src.new_empty((count, inputs[0].numel()))
         for row, *copies in zip(dst, *outputs, strict=True):
             call.copy_to(copies, row)
-        call.start(self.group.all_gather, src, dst)
+        call.start(Calls.all_gather, src, dst)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
@@ -275,12 +279,12 @@ class WeftBackend(Membership):
         with self._call("all_gather", opts) as call:
             for own, *parts in zip(inputs, *outputs, strict=True):
                 self._even(parts, own)
-            call.start(self.group.all_gather, call.read_all(inputs), call.write_all(results))
+            call.start(Calls.all_gather, call.read_all(inputs), call.write_all(results))
         return call.work(results)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
         with self._call("all_gather", opts) as call:
-            call.start(self.group.all_gather, call.read(input), call.write(output))
+            call.start(Calls.all_gather, call.read(input), call.write(output))
         return call.work([output])
 
     def all_gather_single_coalesced(
@@ -291,7 +295,7 @@ class WeftBackend(Membership):
         with self._call("all_gather", opts) as call:
             self._check_wholes(outputs, inputs)
             call.start(
-                self.group.all_gather,
+                Calls.all_gather,
                 call.read_all(inputs),
                 call.write_all(outputs, self.group.size),
             )
@@ -305,7 +309,7 @@ class WeftBackend(Membership):
             parts = self._even(_only(outputs), own) if is_root else []
             _check_no_list([] if is_root else outputs, _root(opts))
             call.start(
-                self.group.gather,
+                Calls.gather,
                 call.read(own),
                 call.write_all(parts) if is_root else None,
                 _root(opts),
@@ -316,7 +320,7 @@ class WeftBackend(Membership):
         with self._call("gather", opts) as call:
             is_root = _root(opts) == self.group.rank
             call.start(
-                self.group.gather,
+                Calls.gather,
                 call.read(input),
                 call.write(output) if is_root else None,
                 _root(opts),
@@ -330,7 +334,7 @@ class WeftBackend(Membership):
             own, is_root = _only(outputs), _root(opts) == self.group.rank
             _check_no_list([] if is_root else inputs, _root(opts))
             joined = call.read_all(self._even(_only(inputs), own)) if is_root else None
-            call.start(self.group.scatter, joined, call.write(own), _root(opts))
+            call.start(Calls.scatter, joined, call.write(own), _root(opts))
         return call.work(outputs)
 
     def reduce_scatter(
@@ -339,7 +343,7 @@ class WeftBackend(Membership):
         with self._call("reduce_scatter", opts) as call:
             own, parts = _only(outputs), _only(inputs)
             call.start(
-                self.group.reduce_scatter,
+                Calls.reduce_scatter,
                 call.read_all(parts),
                 call.write(own),
                 call.reduction.op,
@@ -350,7 +354,7 @@ class WeftBackend(Membership):
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
         with self._call("reduce_scatter", opts) as call:
             call.start(
-                self.group.reduce_scatter, call.read(input), call.write(output), call.reduction.op
+                Calls.reduce_scatter, call.read(input), call.write(output), call.reduction.op
             )
         return call.work([output])
 
@@ -369,17 +373,17 @@ class WeftBackend(Membership):
                 for dtype in dict.fromkeys(tensor.dtype for tensor in inputs)
             ]
             if len(pairs) == 1:
-                call.start(self.group.reduce_scatter, *pairs[0], call.reduction.op)
+                call.start(Calls.reduce_scatter, *pairs[0], call.reduction.op)
             else:
-                call.start(self._reduce_scatter_each, pairs, call.reduction.op)
+                call.run(self._reduce_scatter_each, pairs, call.reduction.op)
         return call.work(outputs)
 
     def _reduce_scatter_each(
-        self, pairs: list[tuple[Tensor, Tensor]], op: str, async_op: bool, timeout: float | None
+        self, first: Calls, pairs: list[tuple[Tensor, Tensor]], op: str, timeout: float | None
     ) -> None:
         """A turn for each type. It blocks, since the ranks must first agree on their number."""
         turns = torch.empty(self.group.size, dtype=torch.int64, device="cpu")
-        self.group.all_gather(turns.new_tensor([len(pairs)]), turns, timeout=timeout)
+        first.all_gather(turns.new_tensor([len(pairs)]), turns, timeout=timeout)
         if (turns != len(pairs)).any():
             raise weft.MismatchError(
                 f"reduce_scatter: the ranks differ in their number of types: {turns.tolist()}"
@@ -392,7 +396,7 @@ class WeftBackend(Membership):
             sent, received = self._one_each(inputs), self._one_each(outputs)
             _check_one_type([*inputs, *outputs])
             call.start(
-                self.group.all_to_all,
+                Calls.all_to_all,
                 call.read_all(inputs),
                 call.write_all(outputs),
                 sent,
@@ -413,8 +417,8 @@ class WeftBackend(Membership):
             sent = _elements(input, input_splits, self.group.size, "input")
             received = _elements(output, output_splits, self.group.size, "output")
             src, dst = call.read(input), call.write(output)
-            src = src.detach().clone() if src.data_ptr() == dst.data_ptr() else src
-            call.start(self.group.all_to_all, src, dst, sent, received)
+            src = call.copy_of(src) if src.data_ptr() == dst.data_ptr() else src
+            call.start(Calls.all_to_all, src, dst, sent, received)
         return call.work([output])
 
     # ---- Sends and receives
@@ -428,9 +432,10 @@ class WeftBackend(Membership):
         call = self._call(kind.__name__.lower(), None)
         op = kind((call.read if kind is weft.Send else call.write)(_only(tensors)), peer, tag)
         if batch is None:
-            call.start(self.group.batch_send_recv, [op])
+            call.start(Calls.batch_send_recv, [op])
             return call.work(tensors)
         batch.ops.append(op)
+        batch.fills += call.fills
         batch.copies += call.copies
         batch.tensors += tensors
         self._batch, current.coalesced = batch, coalesced
@@ -462,9 +467,9 @@ class WeftBackend(Membership):
         collectives, current.coalesced = current.coalesced or [], None
         for work in collectives:
             work.wait()
-        call.copies += batch.copies
+        call.fills, call.copies = batch.fills, batch.copies
         if batch.ops:
-            call.start(self.group.batch_send_recv, batch.ops)
+            call.start(Calls.batch_send_recv, batch.ops)
         return call.work(batch.tensors)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 import weft
+from weft._calls import Calls
 from weft.torch._dispatch import Dispatch, current
 from weft.torch._reduction import Reduction
-from weft.torch._staging import Staging
+from weft.torch._staging import Staging, copy_back
 from weft.torch._work import TorchWork
 
 NO_TIMEOUT = timedelta(milliseconds=-1)  # in PyTorch's options: the group's own holds
@@ -90,9 +92,26 @@ class Call(Staging):
         return tensor
 
     def start(self, method: Callable[..., weft.Work | None], *args: Any) -> None:
+        """Calls `method`, which is one of `Calls` or like them, between this call's copies."""
+        fills, copies = self.fills, self.copies
+        copy_in = (lambda: [fill() for fill in fills]) if fills else None
+        copy_out = None
+        # The Work does the others: a receive is not ordered, and a GPU has streams for that.
+        is_collective = method is not Calls.batch_send_recv
+        if copies and self._asynchronous and is_collective and copies[0][0].is_cpu:
+            copy_out, self.copies = functools.partial(copy_back, copies), []
+        calls = self._group._staged(copy_in, copy_out) if copy_in or copy_out else self._group
         self._started = True
         with profiled(self._name):
-            self._work = method(*args, async_op=self._asynchronous, timeout=self._timeout)
+            self._work = method(calls, *args, async_op=self._asynchronous, timeout=self._timeout)
+
+    def run(self, function: Callable[..., None], *args: Any) -> None:
+        """Like `start`, for a function that blocks for several collectives.
+
+        Its first argument is for the first of those alone, since each use repeats the copies in.
+        """
+        self._asynchronous = False
+        self.start(lambda first, async_op, timeout: function(first, *args, timeout))
 
     def has_ended(self) -> bool:
         return self._work is None or self._work.done()

@@ -16,7 +16,7 @@ import weft
 from weft._streams import HOST
 from weft.torch._backend import backend_of
 from weft.torch._membership import join
-from weft.torch._process_group import job_ranks_of
+from weft.torch._process_group import job_group, job_ranks_of
 
 AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | weft.Group | None
 Device: TypeAlias = torch.device | str
@@ -59,8 +59,9 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
         members = list(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
         job_ranks = job_ranks_of(members) if len(members) == group.size() else None
         store = group.get_group_store()
+        job = job_group() if job_ranks else None
         _companions[group] = join(
-            store, group.rank(), group.size(), default_pg_timeout, job_ranks=job_ranks
+            store, group.rank(), group.size(), default_pg_timeout, job_ranks=job_ranks, job=job
         )
     return _companions[group]
 

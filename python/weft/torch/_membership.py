@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +47,7 @@ def join(
     timeout: timedelta,
     options: object = None,
     job_ranks: Sequence[int] | None = None,
+    job: weft.Group | None = None,
 ) -> weft.Group:
     """The weft.Group of the ranks that share `store`."""
     return weft.Group(
@@ -57,6 +57,7 @@ def join(
         timeout=timeout.total_seconds(),
         high_priority=getattr(options, "is_high_priority_stream", False),
         job_ranks=job_ranks,
+        job=job,
     )
 
 
@@ -91,6 +92,7 @@ class Membership(Backend):
         self.job_ranks = list(job_ranks or range(self.place[1]))
         self.timeout = timeout
         self._group_name = GroupName("")
+        self._has_shrunk = False  # so some members may be stuck
 
     def rank(self) -> int:
         return self.place[0]
@@ -132,10 +134,7 @@ class Membership(Backend):
         self.group.abort()
 
     def shutdown(self) -> None:
-        """Pending collectives finish first, as on Gloo. Their works hold any failure."""
-        with contextlib.suppress(weft.Error):
-            self.group.collective_stream().wait()
-        self.group.close()
+        self.group._close(is_failing=self._has_shrunk)
 
     # In PyTorch 2.14 the inherited properties call themselves without end.
     supports_splitting = supports_shrinking = True
@@ -176,6 +175,7 @@ class Membership(Backend):
         survivors = [rank for rank in range(self.group.size) if rank not in excluded]
         timeout = self.timeout if opts is None or isinstance(opts, Options) else opts._timeout
         smaller = self._subset(survivors, timeout, opts)
+        self._has_shrunk = True
         if not self.global_ranks:  # it becomes the default group
             smaller.global_ranks = []
         return smaller
@@ -229,5 +229,5 @@ class Membership(Backend):
         old, self.group, self.place = self.group, group, (group.rank, group.size)
         self.global_ranks, self.job_ranks = [], list(range(group.size))
         self.set_timeout(self.timeout)
-        old.close()
+        old._close(is_failing=True)
         return TorchWork(None, [])

@@ -162,6 +162,13 @@ def job_ranks_of(global_ranks: list[int]) -> list[int]:
     return [world.job_ranks[rank] for rank in global_ranks] if world else global_ranks
 
 
+def job_group() -> weft.Group | None:
+    """The default group, whose secret keeps the store's other users out of later groups."""
+    world = backend_of(dist.group.WORLD) if dist.group.WORLD else None
+    is_whole = world and not world.group.closed and world.group.size == world.size()
+    return world.group if world and is_whole else None
+
+
 def _devices_of_new_group() -> tuple[dict[str, str], torch.device | None]:
     """Each device's back end, and `device_id`. PyTorch tells a creator neither."""
     frame = inspect.currentframe()
@@ -181,7 +188,7 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
         group = join(HashStore(), 0, 1, given.timeout)
         group.abort("with enable_reconfigure, it has no members until reconfigure is called")
     else:
-        group = join(given.store, *place, given.timeout, options, job_ranks or None)
+        group = join(given.store, *place, given.timeout, options, job_ranks or None, job_group())
         if bound is not None and bound.type == "cuda" and backends.get("cuda") == NAME:
             group.connect_gpu(bound.index)
     backend = WeftBackend(group, given.timeout, given.global_ranks_in_group, job_ranks, place)

@@ -63,21 +63,27 @@ class Reduction(NamedTuple):
         narrow = 1 if self.factor is None else 2
         return torch.float32 if dtype.is_floating_point and dtype.itemsize <= narrow else dtype
 
-    def scale(self, terms: Tensor) -> Tensor:
-        """Multiplies by the factor, in place."""
+    def check_factor(self, dtype: torch.dtype) -> None:
         factor = self.factor
-        if factor is None:
-            return terms
         if isinstance(factor, Tensor):
             factor = values_of(factor, "the factor").detach().reshape(())
-        if _is_inexact(terms.dtype):
-            return terms.mul_(factor)
-        if terms.dtype == torch.bool or not float(factor).is_integer():
+        if factor is None or _is_inexact(dtype):
+            return
+        if dtype == torch.bool or not float(factor).is_integer():
             raise ValueError(
-                f"the factor is {float(factor)} and the type {terms.dtype}, but PREMUL_SUM needs "
+                f"the factor is {float(factor)} and the type {dtype}, but PREMUL_SUM needs "
                 "floats, or integers and a whole factor"
             )
-        return terms.mul_(int(factor))
+
+    def scale(self, terms: Tensor) -> Tensor:
+        """Multiplies by the factor, in place."""
+        self.check_factor(terms.dtype)
+        factor = self.factor
+        if isinstance(factor, Tensor):
+            factor = values_of(factor, "the factor").detach().reshape(())
+        if factor is None:
+            return terms
+        return terms.mul_(factor if _is_inexact(terms.dtype) else int(factor))
 
     def combine(self, terms: Sequence[Tensor]) -> Tensor:
         """A new tensor with the reduction of two or more of this rank's."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from weft.torch._reduction import Reduction
-from weft.torch._tensors import is_plain, values_of
+from weft.torch._tensors import is_plain, name_bytes, values_of
 
 # The caller's tensors, each with the stand-in that gets its result.
 Copies: TypeAlias = Sequence[tuple[Tensor, Tensor]]
@@ -23,13 +23,29 @@ def copy_back(copies: Copies) -> None:
 
 
 class Staging:
-    """The tensors of one call. Stand-ins lie on their tensors' device."""
+    """The tensors of one call. Stand-ins lie on their tensors' device.
 
-    __slots__ = ("_reduction", "copies")
+    Earlier calls may still be writing the tensors, so on the CPU `fill` gives the stand-ins their
+    values when the call has its turn.
+    """
+
+    __slots__ = ("_layout", "_reduction", "copies", "fills")
 
     def __init__(self, reduction: Reduction | None) -> None:
         self._reduction = reduction
+        self._layout = ""  # of tensors of several types
+        self.fills: list[Callable[[], object]] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
+
+    def fill(self, stand_in: Tensor, function: Callable[[], object]) -> Tensor:
+        """Returns `stand_in`, which `function` fills before the call reads it."""
+        if not stand_in.is_cpu:
+            function()
+        elif stand_in.is_inference():  # the stream's thread is not in that mode
+            self.fills.append(torch.inference_mode()(function))
+        else:
+            self.fills.append(function)
+        return stand_in
 
     def output(self, tensor: Tensor) -> Tensor:
         """The ordinary tensor in which the values of a caller's output lie."""
@@ -42,17 +58,32 @@ class Staging:
         return is_plain(tensor) and self._dtype_for(tensor) == tensor.dtype
 
     def _scaled(self, copy: Tensor) -> Tensor:
-        return self._reduction.scale(copy) if self._reduction else copy
+        reduction = self._reduction
+        if reduction is None or reduction.factor is None:
+            return copy
+        reduction.check_factor(copy.dtype)
+        return self.fill(copy, lambda: reduction.scale(copy))
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        copy = tensor.new_empty(tensor.shape, dtype=self._dtype_for(tensor))
+        source = tensor.detach()
+        return self.fill(copy, lambda: copy.copy_(source))
 
     def _readable(self, tensor: Tensor) -> Tensor:
         if self._usable(tensor) and (not self._reduction or self._reduction.factor is None):
             return tensor
-        copy = tensor.new_empty(tensor.shape, dtype=self._dtype_for(tensor))
-        return self._scaled(copy.copy_(tensor.detach()))
+        return self._scaled(self.copy_of(tensor))
 
     def read(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy that weft can read."""
-        return self._readable(values_of(tensor, "an input"))
+        return self._readable(values_of(tensor, "an input", lazy=True))
+
+    def read_reduced(self, tensors: Sequence[Tensor], reduction: Reduction) -> Tensor:
+        """The reduction of two or more tensors that are alike."""
+        terms = [self.read(tensor) for tensor in tensors]
+        reduction.combine([term.new_empty(0) for term in terms])  # raises if it cannot be done
+        total = terms[0].new_empty(terms[0].shape)
+        return self.fill(total, lambda: total.copy_(reduction.combine(terms)))
 
     def write(self, tensor: Tensor) -> Tensor:
         """The tensor, or a stand-in that is copied to it in the end."""
@@ -86,6 +117,12 @@ class Staging:
         dtype = torch.uint8 if mixed or not dtypes else dtypes[0]
         like = tensors[0] if tensors else torch.empty(0, device="cpu")
         joined = like.new_empty((rows, sum(places)), dtype=dtype)
+        if mixed:
+            # That of the inputs, which come first, and which the outputs repeat.
+            self._layout = self._layout or ", ".join(
+                f"{width} bytes of {each}" for width, each in zip(widths, dtypes, strict=True)
+            )
+            name_bytes(joined, self._layout)
         parts = joined.split_with_sizes(places, 1)
         return joined, [
             (tensor, part[:, :width].view(each))
@@ -95,9 +132,9 @@ class Staging:
 
     def read_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
         """The tensors' elements, one tensor after the other in each of `rows`."""
-        joined, parts = self._joined([values_of(each, "an input") for each in tensors], rows)
-        for tensor, part in parts:
-            part.copy_(tensor.detach().reshape(part.shape))
+        sources = [values_of(each, "an input", lazy=True).detach() for each in tensors]
+        joined, parts = self._joined(sources, rows)
+        self.fill(joined, lambda: [part.copy_(each.reshape(part.shape)) for each, part in parts])
         return self._scaled(joined)
 
     def write_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:

@@ -25,14 +25,15 @@ FLOAT_TYPES = {
 ORDINARY = {Tensor, torch.nn.Parameter}
 
 
-def values_of(tensor: Tensor, name: str, *, in_place: bool = False) -> Tensor:
+def values_of(tensor: Tensor, name: str, *, in_place: bool = False, lazy: bool = False) -> Tensor:
     """An ordinary tensor whose memory, read by its strides, holds the values of `tensor`.
 
     Every tensor passes through here before C gets its address. The result may be a copy, and
     gradients flow through it. What has no such values raises, under `name`.
 
     With `in_place` the result is never a copy, so that it can be written. It may then still have a
-    lazy sign: write it with PyTorch's operators unless it `is_plain`.
+    lazy sign: write it with PyTorch's operators unless it `is_plain`. With `lazy` an input keeps
+    its sign too, so that it can be read later.
     """
     if host_buffer(tensor):
         return tensor
@@ -47,7 +48,7 @@ def values_of(tensor: Tensor, name: str, *, in_place: bool = False) -> Tensor:
             raise InvalidArgumentError(f"{name} is a zero tensor, but must have memory")
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     _check_memory(tensor, name, in_place)
-    return tensor if in_place else tensor.resolve_conj().resolve_neg()
+    return tensor if in_place or lazy else tensor.resolve_conj().resolve_neg()
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -178,16 +179,28 @@ def host_buffer(tensor: Tensor) -> Buffer | None:
     return (address, count, code) if address > 8 * tensor.storage_offset() or not count else None
 
 
+_UINT8 = _core.DTYPES["uint8"]
+
+
+def name_bytes(joined: Tensor, name: str) -> None:
+    """Makes the ranks compare `name` as the type of this tensor of bytes."""
+    joined.__dict__["_weft_type"] = _core.dtype_named(_UINT8, name)
+
+
+def _named(buffer: Buffer, tensor: Tensor) -> Buffer:
+    return buffer[0], buffer[1], getattr(tensor, "_weft_type", buffer[2])
+
+
 def _describe(tensor: Tensor, name: str, _written: bool) -> tuple[Buffer, int]:
     if buffer := host_buffer(tensor):
-        return buffer, 1
+        return (buffer if buffer[2] != _UINT8 else _named(buffer, tensor)), 1
     tensor = values_of(tensor, name, in_place=True)  # nothing would keep a copy alive
     if not is_plain(tensor):
         raise InvalidArgumentError(
             f"{name} has strides {tensor.stride()} or a lazy sign, but must be contiguous"
         )
     code, parts = _element_type(tensor.dtype)
-    return (tensor.data_ptr(), tensor.numel() * parts, code), parts
+    return _named((tensor.data_ptr(), tensor.numel() * parts, code), tensor), parts
 
 
 def _current_stream(device: int) -> int:

@@ -1,4 +1,5 @@
-/* Leaving and closing a group across hosts, when it is destroyed or the process exits. */
+/* Finalizing, leaving and closing a group across hosts, when it is destroyed or the process exits.
+ */
 #include "backend/hosts/hosts.h"
 
 #include "backend/hosts/net.h"
@@ -6,6 +7,87 @@
 #include "base/process.h"
 
 #include <stdlib.h>
+
+/* A peer for which a message has yet to reach the wire, or else -1. */
+static int find_unsent(const weft_net *net)
+{
+    return net->depot.outbox.first ? net->depot.outbox.first->peer : -1;
+}
+
+/* A peer that is still there and has not confirmed all that it was sent, or else -1. */
+static int find_unflushed(weft_net *net)
+{
+    if (!net->depot.wire || find_unsent(net) >= 0)
+        return net->depot.wire ? find_unsent(net) : -1;
+    if (!net->is_flushing)
+        weft_wire_flush(net->depot.wire);
+    net->is_flushing = true;
+    for (int peer = 0; peer < net->size; peer++)
+        if (!weft_wire_is_flushed(net->depot.wire, peer) &&
+            !weft_sentinel_fate(net->sentinel, peer))
+            return peer;
+    return -1;
+}
+
+static bool is_flushed(void *net)
+{
+    return find_unflushed(net) < 0;
+}
+
+static weft_status flush(weft_net *net, uint64_t timeout_ms)
+{
+    const weft_status status =
+        weft_net_wait(net, &(weft_net_waiter){is_flushed, NULL, net, timeout_ms});
+
+    pthread_mutex_lock(&net->lock);
+    const int peer = status == WEFT_OK ? -1 : find_unflushed(net);
+    net->is_flushing = false;
+    pthread_mutex_unlock(&net->lock);
+    if (peer < 0 || status == WEFT_ERR_INTERRUPTED)
+        return peer < 0 ? WEFT_OK : status;
+    return weft_fail(status,
+                     "%s timed out after %g s, waiting for %s to take its last messages, which "
+                     "may be lost",
+                     weft_rank_name(net->job_ranks, net->rank).chars, (double)timeout_ms / 1000,
+                     weft_rank_name(net->job_ranks, peer).chars);
+}
+
+static bool are_sends_done(void *net)
+{
+    return !weft_batches_have_data(((weft_net *)net)->office.batches);
+}
+
+/* A peer that waits for this rank would never receive what this rank waits to send. */
+static void watch_sends(void *context)
+{
+    weft_net *net = context;
+    const weft_label *offer = weft_office_find_offer(&net->office);
+
+    if (offer)
+        weft_sentinel_break(net->sentinel,
+                            weft_blame_unreceived(weft_net_cast(net), offer->sender, offer->tag));
+}
+
+weft_status weft_hosts_finalize(void *state, uint64_t deadline, uint64_t timeout_ms)
+{
+    weft_net *net = state;
+
+    pthread_mutex_lock(&net->lock);
+    const bool has_sends = !are_sends_done(net);
+    pthread_mutex_unlock(&net->lock);
+
+    timeout_ms = deadline == WEFT_NEVER ? timeout_ms : weft_timeout_until(deadline);
+    WEFT_TRY(flush(net, timeout_ms));
+    if (!has_sends)
+        return WEFT_OK;
+    /* After the flush, so that the peers have this rank's offers when they hear of this. */
+    weft_shm_set_closing(net->shm);
+    weft_sentinel_announce_closing(net->sentinel);
+    WEFT_TRY(weft_net_wait(
+        net, &(weft_net_waiter){are_sends_done, watch_sends, net, weft_timeout_until(deadline)}));
+    WEFT_TRY(weft_sentinel_check(net->sentinel));
+    return flush(net, deadline == WEFT_NEVER ? timeout_ms : weft_timeout_until(deadline));
+}
 
 /* With a collective under way, the others could not know how much of it this rank has done. */
 void weft_hosts_break_if_running(weft_net *net)
@@ -43,15 +125,15 @@ void weft_hosts_leave(void *state)
     weft_error_raise(&kept);
 }
 
-/* ---- Groups that are never destroyed. What they have sent must still arrive, and no thread may be
- * inside UCX when that library's destructors run. */
+/* ---- Groups that are never destroyed. No thread may be inside UCX when its destructors run. */
 
 static pthread_mutex_t roll_lock = PTHREAD_MUTEX_INITIALIZER;
 static weft_net *roll;
 static _Atomic unsigned roll_generation;
 
-static void leave_all(void)
+static void leave_all(int exit_status)
 {
+    (void)exit_status;
     if (roll_generation != weft_process_generation())
         return;
     pthread_mutex_lock(&roll_lock);
@@ -60,17 +142,10 @@ static void leave_all(void)
     pthread_mutex_unlock(&roll_lock);
 }
 
-static void watch_exit(void)
-{
-    atexit(leave_all);
-}
-
 /* A forked child gets here only if its parent's roll was empty: otherwise UCX does not open. */
 void weft_hosts_enrol(weft_net *net)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-    pthread_once(&once, watch_exit);
+    weft_process_at_exit(WEFT_EXIT_LEAVE, leave_all);
     pthread_mutex_lock(&roll_lock);
     roll_generation = weft_process_generation();
     net->next = roll;

@@ -267,7 +267,7 @@ void weft_depot_receive(weft_depot *depot, weft_parcel *parcel)
 void weft_depot_send(weft_depot *depot, weft_parcel *parcel)
 {
     adopt(depot, parcel);
-    parcel->label.sender = depot->rank;
+    parcel->label.sender = (int16_t)depot->rank;
     if (depot->wire && parcel->label.kind <= WEFT_LABEL_PIECE && is_local(depot, parcel->peer))
         post_locally(depot, parcel, WEFT_SEND);
     else if (depot->wire)
@@ -297,9 +297,10 @@ static void count_up(_Atomic uint64_t *counter, uint64_t amount)
 static void put_on_wire(weft_depot *depot, weft_parcel *parcel)
 {
     if (parcel->claim && parcel->data) {
-        weft_wire_fetch(depot->wire, parcel->claim, parcel->data, parcel->bytes, &parcel->errand);
+        weft_wire_fetch(depot->wire, parcel->peer, parcel->claim, parcel->data, parcel->bytes,
+                        &parcel->errand);
     } else if (parcel->claim) {
-        weft_wire_drop(depot->wire, parcel->claim);
+        weft_wire_drop(depot->wire, parcel->peer, parcel->claim);
         end(&parcel->errand, true);
     } else {
         /* A piece waits for its receive whatever its size, which bounds the receiver's heap. */
@@ -375,14 +376,14 @@ bool weft_depot_advance(weft_depot *depot)
     return settle(depot) || moved;
 }
 
-weft_status weft_depot_open(weft_depot *depot, const weft_interface *interface)
+weft_status weft_depot_open(weft_depot *depot, const weft_interface *interface, uint64_t token)
 {
     const int size = depot->map->size;
 
     depot->shelves = weft_calloc((size_t)size * sizeof *depot->shelves, "a group's links");
     if (!depot->shelves)
         return WEFT_ERR_RESOURCE;
-    return weft_wire_open(interface, depot->rank, size, on_arrival, depot, &depot->wire);
+    return weft_wire_open(interface, depot->rank, size, token, on_arrival, depot, &depot->wire);
 }
 
 void weft_depot_shut(weft_depot *depot)

@@ -22,11 +22,16 @@ typedef enum weft_label_kind {
 } weft_label_kind;
 
 typedef struct weft_label {
-    uint16_t kind;
-    uint8_t channel, dtype;
-    int32_t sender, tag;
+    uint64_t token; /* the wire's */
+    uint8_t kind, channel;
+    int16_t sender;
+    uint32_t dtype;
+    int32_t tag;
     uint32_t part;
-    uint64_t stream, count;
+    union {
+        uint64_t stream;
+        uint64_t count; /* of a letter */
+    };
 } weft_label;
 
 typedef enum weft_parcel_state {
@@ -84,7 +89,7 @@ typedef struct weft_depot {
 
 /* Opens the wire. The fields up to `context` are the caller's to set, the sentinel and the host's
  * group before the first parcel. */
-weft_status weft_depot_open(weft_depot *depot, const weft_interface *interface);
+weft_status weft_depot_open(weft_depot *depot, const weft_interface *interface, uint64_t token);
 
 /* Afterwards no parcel is touched or ended. The host's group must be broken or left. */
 void weft_depot_shut(weft_depot *depot);

@@ -134,7 +134,8 @@ static void hosts_count_network(void *state, uint64_t *messages, uint64_t *bytes
     .exchange = hosts_exchange, .check = hosts_check, .abort = hosts_abort,                   \
     .is_gone = hosts_is_gone, .has_destroyed = hosts_has_destroyed, .host_of = hosts_host_of, \
     .process_of = hosts_process_of, .explain = hosts_explain,                                 \
-    .count_network = hosts_count_network, .leave = weft_hosts_leave, .close = weft_hosts_close
+    .count_network = hosts_count_network, .finalize = weft_hosts_finalize,                    \
+    .leave = weft_hosts_leave, .close = weft_hosts_close
 
 const weft_backend weft_backend_hosts = {.name = "hosts", FUNCTIONS};
 const weft_backend weft_backend_ucx = {.name = "ucx", FUNCTIONS};

@@ -25,6 +25,9 @@ weft_status weft_hosts_run(void *state, const weft_call *call);
 /* For a rank that leaves: breaks the group if it has a collective under way. */
 void weft_hosts_break_if_running(struct weft_net *net);
 
+/* As `finalize` of weft_backend. */
+weft_status weft_hosts_finalize(void *state, uint64_t deadline, uint64_t timeout_ms);
+
 /* Both take a state in any stage of opening. */
 void weft_hosts_leave(void *state);
 void weft_hosts_close(void *state);

@@ -3,7 +3,9 @@
 
 #include "base/process.h"
 #include "base/wait.h"
+#include "store/handshake.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -12,6 +14,7 @@ enum { SPARE_PLACES = 64, ANSWER_MS = 3000 };
 
 typedef struct visitor {
     int rank; /* -1 until it is admitted */
+    weft_handshake handshake;
     size_t received;
     weft_visit visit;
 } visitor;
@@ -21,6 +24,8 @@ typedef struct hub {
     uint64_t number;
     weft_status (*watch)(void *context);
     void *context;
+    weft_secret secret;
+    bool has_turned_away;
     weft_guest_list guests;
     weft_verdict verdict;
     int admitted;
@@ -48,8 +53,11 @@ static bool describe_absent(const void *context, int rank, weft_text *state)
 
 static void give_up(hub *self, int rank, weft_status status, uint64_t timeout_ms)
 {
-    fail(self, weft_blame_wait(weft_meeting_cast(self->meeting, rank), status, "start-up",
-                               timeout_ms, describe_absent, self));
+    status = weft_blame_wait(weft_meeting_cast(self->meeting, rank), status, "start-up", timeout_ms,
+                             describe_absent, self);
+    if (self->has_turned_away)
+        weft_report_turned_away(status);
+    fail(self, status);
 }
 
 static void lose(hub *self, int rank, const char *fate)
@@ -71,7 +79,8 @@ static void admit(hub *self, size_t place)
     weft_visit *visit = &self->visitors[place].visit;
     const weft_welcome welcome = {self->number, roster->rank};
 
-    if (!weft_greeting_belongs(roster, &visit->greeting) || visit->hub != self->number) {
+    weft_greeting_terminate(&visit->greeting);
+    if (visit->hub != self->number) {
         hang_up(self, place);
         return;
     }
@@ -94,9 +103,12 @@ static void admit(hub *self, size_t place)
 static void serve(hub *self, size_t place)
 {
     visitor *guest = &self->visitors[place];
-    const weft_flow flow =
-        weft_tcp_read(self->fds[place].fd, &guest->visit, sizeof guest->visit, &guest->received);
+    const int fd = self->fds[place].fd;
+    weft_flow flow = weft_handshake_advance(&guest->handshake, fd);
 
+    self->has_turned_away |= flow == WEFT_CUT && errno == EACCES;
+    if (flow == WEFT_WHOLLY)
+        flow = weft_tcp_read(fd, &guest->visit, sizeof guest->visit, &guest->received);
     if (flow == WEFT_PARTLY)
         return;
     guest->received = 0;
@@ -111,20 +123,30 @@ static void serve(hub *self, size_t place)
     }
 }
 
+/* The next place that is free or a stranger's. With none, that of a guest who is not admitted. */
+static size_t find_place(hub *self)
+{
+    for (size_t tries = 0;; tries++) {
+        const size_t place = self->next_place;
+        const visitor *guest = &self->visitors[place];
+
+        self->next_place = place + 1 < self->places ? place + 1 : 0;
+        if (self->fds[place].fd < 0 || weft_handshake_is_stranger(&guest->handshake) ||
+            (tries >= self->places && (guest->rank < 0 || self->verdict.error.status != WEFT_OK)))
+            return place;
+    }
+}
+
 static void accept_visitors(hub *self)
 {
     for (size_t turn = 0; turn < SPARE_PLACES; turn++) {
         const int fd = weft_tcp_accept(self->meeting->listener);
         if (fd < 0)
             return;
-        size_t place;
-        do {
-            place = self->next_place;
-            self->next_place = place + 1 < self->places ? place + 1 : 0;
-        } while (self->visitors[place].rank >= 0 && self->verdict.error.status == WEFT_OK);
+        const size_t place = find_place(self);
         hang_up(self, place);
         self->fds[place].fd = fd;
-        self->visitors[place].received = 0;
+        self->visitors[place] = (visitor){.rank = -1, .handshake = {self->secret}};
         serve(self, place);
     }
 }
@@ -189,8 +211,10 @@ static weft_status preside(hub *self)
     own.failure = roster->failure;
     fail(self, weft_guest_judge(&self->guests, roster, &own, getpid()));
     meeting->cards[roster->rank] = meeting->card;
-    meeting->id = self->verdict.id =
-        weft_hash(weft_hash(self->number, weft_monotonic()), meeting->card.where.host);
+    WEFT_TRY(weft_meeting_hub_secret(meeting, &meeting->card.endpoint, &self->secret));
+    WEFT_TRY(weft_random(&self->verdict.id, sizeof self->verdict.id));
+    WEFT_TRY(weft_random(&self->verdict.salt, sizeof self->verdict.salt));
+    WEFT_TRY(weft_meeting_conclude(meeting, &self->verdict));
 
     const weft_status status =
         weft_wait(&(weft_waiter){.poll = poll_visitors,
@@ -198,7 +222,7 @@ static weft_status preside(hub *self)
                                  .context = self,
                                  .fds = self->fds,
                                  .fd_count = self->places + 1,
-                                 .timeout_ms = weft_milliseconds_until(meeting->deadline),
+                                 .timeout_ms = weft_timeout_until(meeting->deadline),
                                  .may_block = roster->store != NULL});
     if (status != WEFT_OK)
         give_up(self, roster->rank, status, roster->timeout_ms);

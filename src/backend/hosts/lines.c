@@ -13,12 +13,12 @@
 #include <unistd.h>
 
 enum {
-    MOST_STRANGERS = 64, /* lines without a note so far; the oldest makes room */
+    MOST_STRANGERS = 64, /* lines without a proof so far; the oldest makes room */
     EVENTS_AT_ONCE = 64,
     PAUSE_MICROSECONDS = 10000,
 };
 
-static weft_line *add_line(weft_lines *lines, int fd, int rank)
+static weft_line *add_line(weft_lines *lines, int fd, int rank, const weft_secret *secret)
 {
     weft_line *line = fd >= 0 ? malloc(sizeof *line) : NULL;
     struct epoll_event event = {rank >= 0 ? EPOLLOUT : EPOLLIN, {.ptr = line}};
@@ -30,7 +30,11 @@ static weft_line *add_line(weft_lines *lines, int fd, int rank)
         errno = code;
         return NULL;
     }
-    *line = (weft_line){.next = lines->first, .fd = fd, .is_dialling = rank >= 0, .rank = rank};
+    *line = (weft_line){.next = lines->first,
+                        .fd = fd,
+                        .is_dialling = rank >= 0,
+                        .handshake = {*secret, .is_client = rank >= 0},
+                        .rank = rank};
     return lines->first = line;
 }
 
@@ -50,16 +54,20 @@ static void free_line(weft_lines *lines, weft_line *line)
 
 weft_line *weft_line_dial(weft_lines *lines, const weft_endpoint *endpoint, int rank)
 {
-    return add_line(lines, weft_tcp_dial(endpoint), rank);
+    weft_secret secret;
+
+    errno = ENOMEM;
+    return weft_handshake_secret(&lines->secret, endpoint, &secret) == WEFT_OK
+               ? add_line(lines, weft_tcp_dial(endpoint), rank, &secret)
+               : NULL;
 }
 
 /* Notes are few and small, so a line that has no room for one is as good as cut. What has come on
  * it is still read: a peer's last words may be there. */
-void weft_line_write(const weft_lines *lines, weft_line *line, weft_note note, const void *payload)
+void weft_line_write(weft_line *line, weft_note note, const void *payload)
 {
     struct iovec parts[] = {{&note, sizeof note}, {(void *)payload, note.bytes}};
 
-    memcpy(note.token, lines->token, sizeof note.token);
     const ssize_t sent =
         sendmsg(line->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
     if (sent == (ssize_t)(sizeof note + note.bytes) || line->failure != 0)
@@ -69,7 +77,7 @@ void weft_line_write(const weft_lines *lines, weft_line *line, weft_note note, c
 }
 
 /* Returns 0 after a whole note, EAGAIN, or why the line has ended. */
-static int read_note(const weft_lines *lines, weft_line *line)
+static int read_note(weft_line *line)
 {
     weft_note *note = &line->note;
     weft_flow flow = WEFT_WHOLLY;
@@ -78,10 +86,8 @@ static int read_note(const weft_lines *lines, weft_line *line)
         flow = weft_tcp_read(line->fd, note, sizeof *note, &line->received);
         if (flow != WEFT_WHOLLY)
             return flow == WEFT_PARTLY ? EAGAIN : errno;
-        if (memcmp(note->token, lines->token, sizeof note->token) != 0 ||
-            note->bytes > WEFT_WIRE_ADDRESS_BYTES)
+        if (note->bytes > WEFT_WIRE_ADDRESS_BYTES)
             return EPROTO;
-        line->has_token = true;
         line->received = 0;
         if (!(line->payload = malloc(note->bytes + 1)))
             return ENOMEM;
@@ -90,17 +96,29 @@ static int read_note(const weft_lines *lines, weft_line *line)
     return flow == WEFT_WHOLLY ? 0 : flow == WEFT_PARTLY ? EAGAIN : errno;
 }
 
-static void serve_line(weft_lines *lines, weft_line *line)
+/* Returns 0 once the handshake is done, and otherwise as read_note. */
+static int authenticate(weft_lines *lines, weft_line *line)
 {
-    int code;
-
+    if (weft_handshake_is_done(&line->handshake))
+        return 0;
     if (line->is_dialling) {
         line->is_dialling = false;
         epoll_ctl(lines->events, EPOLL_CTL_MOD, line->fd,
                   &(struct epoll_event){EPOLLIN, {.ptr = line}});
-        lines->on_connected(lines->context, line);
     }
-    while ((code = read_note(lines, line)) == 0) {
+    const weft_flow flow = weft_handshake_advance(&line->handshake, line->fd);
+    if (flow != WEFT_WHOLLY)
+        return flow == WEFT_PARTLY ? EAGAIN : errno == EACCES ? EPROTO : errno;
+    if (line->handshake.is_client)
+        lines->on_connected(lines->context, line);
+    return 0;
+}
+
+static void serve_line(weft_lines *lines, weft_line *line)
+{
+    int code = authenticate(lines, line);
+
+    while (code == 0 && (code = read_note(line)) == 0) {
         lines->on_note(lines->context, line, &line->note, line->payload);
         free(line->payload);
         line->payload = NULL;
@@ -118,7 +136,7 @@ static void make_room(weft_lines *lines)
     int strangers = 0;
 
     for (weft_line *line = lines->first; line; line = line->next) {
-        if (line->rank < 0 && !line->has_token) {
+        if (line->rank < 0 && weft_handshake_is_stranger(&line->handshake)) {
             oldest = line;
             strangers++;
         }
@@ -131,7 +149,8 @@ static void make_room(weft_lines *lines)
 static bool accept_lines(weft_lines *lines)
 {
     for (int turn = 0; turn < MOST_STRANGERS / 2; turn++) {
-        weft_line *line = add_line(lines, weft_tcp_accept(lines->listener), -1);
+        weft_line *line =
+            add_line(lines, weft_tcp_accept(lines->listener), -1, &lines->listeners_secret);
         if (!line)
             return errno == EAGAIN;
         serve_line(lines, line);
@@ -187,6 +206,8 @@ weft_status weft_lines_start(weft_lines *lines)
                   &(struct epoll_event){EPOLLIN, {.ptr = NULL}}) != 0)
         status = weft_fail_errno("cannot watch the other ranks");
     else
+        status = weft_handshake_secret(&lines->secret, &lines->endpoint, &lines->listeners_secret);
+    if (status == WEFT_OK)
         status = weft_thread_start(&lines->thread, "weft-sentinel", run, lines);
     if (status != WEFT_OK)
         weft_lines_close(lines);

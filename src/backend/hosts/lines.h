@@ -1,14 +1,13 @@
 /* A rank's TCP connections to its peers' sentinels, the notes on them, and the thread that reads
- * those. Anyone may connect to its port; a line ends with the first note that lacks the token. */
+ * those. Anyone may connect to its port; a line carries notes only after a handshake. */
 #ifndef WEFT_HOSTS_LINES_H
 #define WEFT_HOSTS_LINES_H
 
-#include "store/tcp.h"
+#include "store/handshake.h"
 
 #include <pthread.h>
 
 typedef struct weft_note {
-    uint64_t token[2];
     uint32_t kind;
     uint32_t bytes; /* of the payload that follows */
     uint64_t value;
@@ -17,7 +16,8 @@ typedef struct weft_note {
 typedef struct weft_line {
     struct weft_line *next;
     int fd;
-    bool is_dialling, has_token;
+    bool is_dialling; /* until TCP has connected */
+    weft_handshake handshake;
     int failure; /* the errno of a write */
     size_t received;
     weft_note note;
@@ -31,8 +31,9 @@ typedef struct weft_line {
 } weft_line;
 
 typedef struct weft_lines {
-    uint64_t token[2];
+    weft_secret secret; /* the group's */
     int listener;
+    weft_endpoint endpoint; /* the listener's */
     /* Called with the lock held. The line is freed after `on_end`, whose code is an errno. */
     void (*on_connected)(void *context, weft_line *line);
     void (*on_note)(void *context, weft_line *line, const weft_note *note, const char *payload);
@@ -40,6 +41,7 @@ typedef struct weft_lines {
     void *context;
 
     /* Set by weft_lines_start. */
+    weft_secret listeners_secret;
     pthread_mutex_t lock;
     weft_line *first; /* the newest */
     int events, stop;
@@ -58,6 +60,6 @@ void weft_lines_serve(weft_lines *lines);
 
 /* These two need the lock. Dialling gives NULL and errno on failure. */
 weft_line *weft_line_dial(weft_lines *lines, const weft_endpoint *endpoint, int rank);
-void weft_line_write(const weft_lines *lines, weft_line *line, weft_note note, const void *payload);
+void weft_line_write(weft_line *line, weft_note note, const void *payload);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "base/process.h"
 #include "base/wait.h"
+#include "store/handshake.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -14,6 +15,23 @@
 /* A hub that is slower to welcome is passed over, which it notices. One that is slower to give a
  * verdict on a guest's timeout is blamed for it. */
 enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96 };
+
+/* A user's jobs may share a secret, but not an address. */
+weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_endpoint *endpoint,
+                                    weft_secret *secret)
+{
+    const weft_key *key = &meeting->roster.key;
+
+    WEFT_TRY(weft_hmac(&key->secret, "hub", &key->address, sizeof key->address, secret));
+    return weft_handshake_secret(secret, endpoint, secret);
+}
+
+weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict)
+{
+    meeting->id = verdict->id;
+    return weft_hmac(&meeting->roster.key.secret, "group", &verdict->salt, sizeof verdict->salt,
+                     &meeting->secret);
+}
 
 /* With a good verdict come the cards. It fails only if the hub does not answer. */
 static weft_status receive_verdict(weft_meeting *meeting, weft_tcp_wait *line, weft_visit *visit,
@@ -30,7 +48,6 @@ static weft_status receive_verdict(weft_meeting *meeting, weft_tcp_wait *line, w
     }
     WEFT_TRY(status);
     verdict->error.message[sizeof verdict->error.message - 1] = '\0';
-    meeting->id = verdict->id;
     if (verdict->error.status != WEFT_OK)
         return WEFT_OK;
     line->deadline = weft_max(line->deadline, weft_after(weft_now(), WELCOME_MS));
@@ -81,7 +98,8 @@ static weft_status watch_hub(void *context)
     return WEFT_OK;
 }
 
-static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line, uint64_t number)
+static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line,
+                            const weft_secret *secret, uint64_t number)
 {
     weft_visit visit;
     weft_welcome welcome;
@@ -95,7 +113,9 @@ static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line, ui
     visit.process = getpid();
     visit.timeout_ms = meeting->roster.timeout_ms;
 
-    weft_status status = weft_tcp_send(line, &visit, sizeof visit);
+    weft_status status = weft_handshake_run(secret, line);
+    if (status == WEFT_OK)
+        status = weft_tcp_send(line, &visit, sizeof visit);
     if (status == WEFT_OK)
         status = weft_tcp_receive(line, &welcome, sizeof welcome);
     if (status == WEFT_ERR_INTERRUPTED)
@@ -111,20 +131,22 @@ static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line, ui
         meeting, &(weft_tcp_wait){line->fd, meeting->deadline, watch_hub, &wait}, &visit, &verdict);
     if (status != WEFT_OK)
         return blame_hub(meeting, status, (silence){wait.hub, WEFT_NO_ANSWER});
-    return weft_error_raise(&verdict.error);
+    WEFT_TRY(weft_error_raise(&verdict.error));
+    return weft_meeting_conclude(meeting, &verdict);
 }
 
 /* Fails with WEFT_ELSEWHERE if that hub is not there, or has stepped down. */
 static weft_status visit(weft_meeting *meeting, const weft_endpoint *hub, uint64_t number)
 {
     const weft_text name = weft_endpoint_text(hub);
-    const uint64_t deadline = weft_after(weft_now(), WELCOME_MS);
-    const weft_tcp_wait line = {weft_tcp_dial(hub), deadline};
+    weft_secret secret;
 
+    WEFT_TRY(weft_meeting_hub_secret(meeting, hub, &secret));
+    const weft_tcp_wait line = {weft_tcp_dial(hub), weft_after(weft_now(), WELCOME_MS)};
     if (line.fd < 0 && (errno == EMFILE || errno == ENFILE))
         return weft_fail_errno("cannot reach the other ranks");
     const weft_status status = line.fd < 0 ? weft_fail(WEFT_ELSEWHERE, "%s", strerror(errno))
-                                           : converse(meeting, &line, number);
+                                           : converse(meeting, &line, &secret, number);
     weft_fd_close(line.fd);
     return status == WEFT_ELSEWHERE ? weft_in(name.chars, status) : status;
 }
@@ -166,13 +188,22 @@ static weft_status check_not_passed_over(void *context)
     return next[0] == '\0' ? WEFT_OK : weft_fail(WEFT_ELSEWHERE, "a rank could not reach the hub");
 }
 
+bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_endpoint *hub)
+{
+    char *address;
+
+    *number = strtoull(entry, &address, 16);
+    return *address == ' ' && weft_endpoint_parse_numeric(address + 1, hub) == WEFT_OK;
+}
+
 static weft_status try_last_entry(search *self)
 {
     weft_meeting *meeting = self->meeting;
     const weft_text endpoint = weft_endpoint_text(&meeting->card.endpoint);
     const uint64_t number =
         weft_hash(weft_hash_text(meeting->card.where.host, endpoint.chars), weft_monotonic());
-    char own[ENTRY_BYTES] = "", entry[ENTRY_BYTES], *address;
+    char own[ENTRY_BYTES] = "", entry[ENTRY_BYTES];
+    uint64_t theirs;
     weft_endpoint hub;
 
     if (meeting->listener >= 0)
@@ -184,9 +215,8 @@ static weft_status try_last_entry(search *self)
         return own[0] == '\0' ? WEFT_ELSEWHERE
                               : weft_hub_run(meeting, number, check_not_passed_over, self);
 
-    const uint64_t theirs = strtoull(entry, &address, 16);
-    const bool readable = *address == ' ' && weft_endpoint_parse(address + 1, &hub) == WEFT_OK;
-    const weft_status status = readable ? visit(meeting, &hub, theirs) : WEFT_ELSEWHERE;
+    const weft_status status =
+        weft_hub_entry_parse(entry, &theirs, &hub) ? visit(meeting, &hub, theirs) : WEFT_ELSEWHERE;
     self->index += status == WEFT_ELSEWHERE;
     return status;
 }
@@ -224,7 +254,7 @@ static weft_status meet_by_store(weft_meeting *meeting)
 static weft_status meet_by_parent(weft_meeting *meeting)
 {
     const weft_roster *roster = &meeting->roster;
-    const uint64_t number = roster->key.address[0];
+    const uint64_t number = roster->key.address;
     weft_status status = WEFT_ELSEWHERE;
     int hub = 0;
 

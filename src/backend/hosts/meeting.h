@@ -1,5 +1,6 @@
-/* Start-up across hosts. One rank is the hub. Each other greets it over TCP and stays connected,
- * so that its death shows, until the hub answers with everyone's cards or with why not.
+/* Start-up across hosts. One rank is the hub. Each other proves over TCP that it has the secret,
+ * greets it and stays connected, so that its death shows, until the hub answers with everyone's
+ * cards or with why not.
  *
  * The hub of a job is the first to write its address into the store, as weft-hub-0. If nobody
  * answers there, the entry is an earlier group's, and the next number serves. The hub of a subgroup
@@ -21,9 +22,13 @@ typedef struct weft_meeting {
     /* The results. */
     weft_card cards[WEFT_MAX_RANKS];
     uint64_t id;
+    weft_secret secret; /* as in weft_membership */
 } weft_meeting;
 
 weft_status weft_meet_across_hosts(weft_meeting *meeting);
+
+/* Reads a hub's entry in the store, which may be any text. */
+bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_endpoint *hub);
 
 /* The rest is between meeting.c and hub.c. */
 
@@ -46,7 +51,15 @@ typedef struct weft_welcome {
 typedef struct weft_verdict {
     weft_error error;
     uint64_t id;
+    weft_secret salt; /* of the group's secret, which so stays unknown to whoever reads the store */
 } weft_verdict;
+
+/* The secret for handshakes with the hub at `endpoint`. */
+weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_endpoint *endpoint,
+                                    weft_secret *secret);
+
+/* Takes the results from a good verdict. */
+weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict);
 
 static inline weft_cast weft_meeting_cast(const weft_meeting *meeting, int speaker)
 {

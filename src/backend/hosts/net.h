@@ -60,6 +60,7 @@ typedef struct weft_net {
     _Atomic uint64_t visits; /* of callers */
 
     pthread_mutex_t lock; /* guards these */
+    bool is_flushing;
     weft_depot depot;
     weft_office office;
     uint64_t faulty_since[WEFT_MAX_RANKS];

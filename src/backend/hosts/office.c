@@ -15,6 +15,7 @@ enum {
 
 typedef struct weft_account {
     uint32_t letters_sent, letters_taken;
+    uint64_t offers_sent, offers_taken; /* an offer's number is its ticket */
     size_t owed;    /* by the peer: what it has been sent and has not yet said to have matched */
     size_t matched; /* what this rank has matched and not yet said so */
 } weft_account;
@@ -22,6 +23,7 @@ typedef struct weft_account {
 typedef struct weft_letter {
     struct weft_letter *next;
     weft_label label;
+    uint64_t ticket;
     size_t bytes;
     char payload[];
 } weft_letter;
@@ -73,7 +75,8 @@ static void start_piece(weft_shipment *self, consignment *piece)
 
     if (span.count == 0)
         return;
-    *piece = (consignment){{.label = {WEFT_LABEL_PIECE, .stream = self->transfer->ticket,
+    *piece = (consignment){{.label = {.kind = WEFT_LABEL_PIECE,
+                                      .stream = self->transfer->ticket,
                                       .part = (uint32_t)(span.start / WEFT_PARCEL_BYTES)},
                             .peer = op->peer,
                             .data = self->data ? self->data + span.start : NULL,
@@ -144,9 +147,12 @@ static void start_send(weft_office *office, weft_transfer *send)
     if (!self)
         return;
     weft_parcel *letter = &self->letter.parcel;
-    *letter = (weft_parcel){.label = {WEFT_LABEL_OFFER, (uint8_t)send->batch->channel,
-                                      (uint8_t)op->buffer.dtype, .tag = op->tag,
-                                      .part = account->letters_sent++, .count = op->buffer.count},
+    *letter = (weft_parcel){.label = {.kind = WEFT_LABEL_OFFER,
+                                      .channel = (uint8_t)send->batch->channel,
+                                      .dtype = op->buffer.dtype,
+                                      .tag = op->tag,
+                                      .part = account->letters_sent++,
+                                      .count = op->buffer.count},
                             .peer = op->peer,
                             .on_end = on_parcel_end};
     if (refusal) {
@@ -160,7 +166,7 @@ static void start_send(weft_office *office, weft_transfer *send)
         letter->bytes = bytes;
         account->owed += LETTER_OVERHEAD + bytes;
     } else {
-        letter->label.stream = send->ticket = ++office->tickets;
+        send->ticket = ++account->offers_sent;
     }
     self->letter.shipment = self;
     self->unfinished = 1;
@@ -184,12 +190,13 @@ static void give_credit(weft_office *office, int sender, size_t bytes)
     if (account->matched < CREDIT_BYTES / 4)
         return;
     weft_depot_send_copy(office->depot, sender,
-                         (weft_label){WEFT_LABEL_CREDIT, .count = account->matched}, NULL, 0);
+                         (weft_label){.kind = WEFT_LABEL_CREDIT, .count = account->matched}, NULL,
+                         0);
     account->matched = 0;
 }
 
 static void meet(weft_office *office, weft_transfer *receive, const weft_label *label,
-                 const char *payload, size_t bytes)
+                 uint64_t ticket, const char *payload, size_t bytes)
 {
     receive->op.peer = label->sender;
     if (label->kind == WEFT_LABEL_REFUSAL) {
@@ -211,7 +218,7 @@ static void meet(weft_office *office, weft_transfer *receive, const weft_label *
         return;
     }
     weft_shipment *shipment = make_shipment(office, receive);
-    receive->ticket = label->stream;
+    receive->ticket = ticket;
     if (shipment)
         start_pieces(shipment, data, label->count * weft_dtype_size(label->dtype));
 }
@@ -231,11 +238,12 @@ static void start_receive(weft_office *office, weft_transfer *receive)
     }
     if (!(*link = letter->next))
         office->early_end = link;
-    meet(office, receive, &letter->label, letter->payload, letter->bytes);
+    meet(office, receive, &letter->label, letter->ticket, letter->payload, letter->bytes);
     free(letter);
 }
 
-static void shelve(weft_office *office, const weft_label *label, const char *payload, size_t bytes)
+static void shelve(weft_office *office, const weft_label *label, uint64_t ticket,
+                   const char *payload, size_t bytes)
 {
     weft_letter *letter =
         weft_calloc(sizeof *letter + bytes, "a message that came before its receive");
@@ -244,7 +252,7 @@ static void shelve(weft_office *office, const weft_label *label, const char *pay
         weft_depot_fail(office->depot, WEFT_ERR_RESOURCE);
         return;
     }
-    *letter = (weft_letter){NULL, *label, bytes};
+    *letter = (weft_letter){NULL, *label, ticket, bytes};
     if (bytes > 0)
         memcpy(letter->payload, payload, bytes);
     *office->early_end = letter;
@@ -268,16 +276,17 @@ void weft_office_take(weft_office *office, const weft_label *label, const char *
             weft_fail(WEFT_ERR_SYSTEM, "got rank %d's messages out of order", label->sender));
         return;
     }
+    const uint64_t ticket = label->kind == WEFT_LABEL_OFFER ? ++account->offers_taken : 0;
     while (*link && !matches(*link, label))
         link = &(*link)->next;
     weft_transfer *receive = *link;
     if (!receive) {
-        shelve(office, label, payload, bytes);
+        shelve(office, label, ticket, payload, bytes);
         return;
     }
     if (!(*link = receive->next))
         office->posted_end = link;
-    meet(office, receive, label, payload, bytes);
+    meet(office, receive, label, ticket, payload, bytes);
 }
 
 /* ---- Both */
@@ -299,6 +308,27 @@ void weft_office_post(weft_office *office, weft_batch *batch, weft_status status
         (each->op.kind == WEFT_SEND ? start_send : start_receive)(office, each);
     if (--batch->unfinished == 0)
         finish_batch(office, batch);
+}
+
+void weft_office_cancel(weft_office *office, weft_transfer *receive, weft_status status)
+{
+    weft_transfer **link = &office->posted;
+
+    while (*link != receive)
+        link = &(*link)->next;
+    if (!(*link = receive->next))
+        office->posted_end = link;
+    weft_batch_fail(receive->batch, status);
+    finish(office, receive);
+}
+
+const weft_label *weft_office_find_offer(const weft_office *office)
+{
+    const weft_letter *letter = office->early;
+
+    while (letter && letter->label.kind != WEFT_LABEL_OFFER)
+        letter = letter->next;
+    return letter ? &letter->label : NULL;
 }
 
 void weft_office_fail_all(weft_office *office, weft_status status)

@@ -18,7 +18,6 @@ typedef struct weft_office {
     struct weft_letter *early, **early_end; /* messages without a receive */
     struct weft_shipment *shipments;        /* transfers under way */
     struct weft_account *accounts;          /* by peer */
-    uint64_t tickets;
 } weft_office;
 
 weft_status weft_office_open(weft_office *office, weft_depot *depot);
@@ -30,6 +29,12 @@ void weft_office_post(weft_office *office, weft_batch *batch, weft_status status
 /* The depot's `on_letter`. */
 void weft_office_take(weft_office *office, const weft_label *label, const char *payload,
                       size_t bytes);
+
+/* Ends a receive that has no message with this thread's last error. */
+void weft_office_cancel(weft_office *office, weft_transfer *receive, weft_status status);
+
+/* An offer that has no receive, or NULL. */
+const weft_label *weft_office_find_offer(const weft_office *office);
 
 /* Once the depot is shut: ends every unfinished batch with this thread's last error. */
 void weft_office_fail_all(weft_office *office, weft_status status);

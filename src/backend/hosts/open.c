@@ -39,6 +39,7 @@ static weft_status settle_in(site *self, const char *toward)
         WEFT_TRY(weft_interface_choose(toward, &self->interface));
     }
     card->endpoint = self->interface.address;
+    WEFT_TRY(weft_hmac_load(NULL));
     return weft_tcp_listen(&card->endpoint, &self->meeting.listener);
 }
 
@@ -121,33 +122,34 @@ static weft_net *make_net(const site *place)
     return net;
 }
 
-static weft_status equip(weft_net *net)
+static weft_status equip(weft_net *net, const weft_secret *secret)
 {
+    weft_secret token;
+
     if (net->wake < 0)
         return weft_fail_errno("cannot wait for the network");
     if (!(net->turn.records = weft_calloc(weft_records_bytes(&net->map), "a group's headers")))
         return WEFT_ERR_RESOURCE;
     WEFT_TRY(weft_office_open(&net->office, &net->depot));
-    WEFT_TRY(weft_depot_open(&net->depot, &net->interface));
+    WEFT_TRY(weft_hmac(secret, "wire", "", 0, &token));
+    WEFT_TRY(weft_depot_open(&net->depot, &net->interface, token.words[0]));
     weft_hosts_enrol(net);
     return WEFT_OK;
 }
 
 static weft_status start_sentinel(weft_net *net, weft_meeting *meeting)
 {
-    const uint64_t *secret = meeting->roster.key.secret;
-    weft_sentinel_setup setup = {
-        net->rank,
-        net->size,
-        {weft_hash(secret[0], meeting->id), weft_hash(secret[1], meeting->id)},
-        net->cards,
-        meeting->listener,
-        .address = "",
-        .job_ranks = net->job_ranks,
-        .owner = meeting->roster.owner,
-        .id = net->whole.id,
-        .on_news = on_news,
-        .context = net};
+    weft_sentinel_setup setup = {net->rank,
+                                 net->size,
+                                 meeting->secret,
+                                 net->cards,
+                                 meeting->listener,
+                                 .address = "",
+                                 .job_ranks = net->job_ranks,
+                                 .owner = meeting->roster.owner,
+                                 .id = net->whole.id,
+                                 .on_news = on_news,
+                                 .context = net};
 
     if (net->depot.wire)
         setup.address = weft_wire_address(net->depot.wire, &setup.address_bytes);
@@ -197,8 +199,7 @@ static weft_status open_host(weft_net *net, const weft_meeting *meeting)
     WEFT_TRY(weft_shm_open(
         &(weft_roster){.rank = net->map.index_of[net->rank],
                        .size = net->neighbours,
-                       .key = weft_key_derive(meeting->roster.key,
-                                              weft_hash(meeting->id, (uint64_t)net->host)),
+                       .key = {weft_hash(meeting->id, (uint64_t)net->host), meeting->secret},
                        .job_ranks = net->host_job_ranks,
                        .owner = meeting->roster.owner,
                        .timeout_ms = meeting->roster.timeout_ms,
@@ -231,7 +232,7 @@ static weft_status start(weft_net *net, weft_meeting *meeting)
     const uint64_t timeout_ms = meeting->roster.timeout_ms;
     weft_error own;
 
-    weft_error_keep(&own, equip(net));
+    weft_error_keep(&own, equip(net, &meeting->secret));
     WEFT_TRY(start_sentinel(net, meeting));
     await_lines(net, timeout_ms);
 
@@ -254,7 +255,7 @@ static weft_status open_net(site *place, weft_membership *membership)
     if (status == WEFT_OK) {
         *membership = (weft_membership){asks_for_ucx(&place->meeting.roster) ? &weft_backend_ucx
                                                                              : &weft_backend_hosts,
-                                        net, place->meeting.id};
+                                        net, place->meeting.id, place->meeting.secret};
     } else if (net) {
         weft_hosts_leave(net);
         weft_hosts_close(net);
@@ -277,6 +278,8 @@ weft_status weft_hosts_open(const weft_roster *roster, weft_membership *membersh
 
     if (parent && share_a_host(roster, parent->cards, roster->parent_ranks))
         return weft_shm_open(roster, membership);
+    if (roster->no_secret)
+        WEFT_TRY(weft_error_raise(roster->no_secret));
 
     site *place = make_site(roster, roster->toward);
     if (!place)
@@ -284,7 +287,7 @@ weft_status weft_hosts_open(const weft_roster *roster, weft_membership *membersh
     weft_status status = weft_meet_across_hosts(&place->meeting);
     if (status == WEFT_OK && share_a_host(roster, place->meeting.cards, NULL)) {
         weft_roster local = *roster;
-        local.key = weft_key_derive(roster->key, place->meeting.id);
+        local.key = (weft_key){place->meeting.id, place->meeting.secret};
         status = weft_shm_open(&local, membership);
     } else if (status == WEFT_OK) {
         status = open_net(place, membership);
@@ -325,6 +328,7 @@ weft_status weft_hosts_open_instead(const weft_roster *roster, weft_membership *
     weft_backend_shm.close(shm);
     if (!place)
         return status;
-    place->meeting.id = membership->id;
+    place->meeting.id = weft_hash(roster->key.address, membership->id);
+    place->meeting.secret = membership->secret;
     return close_site(place, status == WEFT_OK ? open_net(place, membership) : status);
 }

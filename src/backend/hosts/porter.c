@@ -12,7 +12,6 @@ enum {
     NAP_MS = 5,
     WATCH_MS = 50,
     IDLE_MS = 1000,
-    FLUSH_MS = 500,
     LAST_ROUNDS = 16,
 };
 
@@ -30,11 +29,9 @@ weft_status weft_net_check(const weft_net *net)
 
 static void shut_down(weft_net *net)
 {
-    /* What has arrived before the news still counts, and what has been sent must arrive. */
+    /* What has arrived before the news still counts. */
     for (int round = 0; round < LAST_ROUNDS && weft_depot_advance(&net->depot); round++)
         continue;
-    if (!weft_sentinel_is_broken(net->sentinel))
-        weft_wire_flush(net->depot.wire, FLUSH_MS);
     weft_depot_shut(&net->depot);
     weft_office_fail_all(&net->office, weft_net_check(net));
 }
@@ -161,6 +158,8 @@ static void attend(weft_net *net, uint64_t *next_watch)
         *next_watch = weft_after(weft_now(), WATCH_MS);
     }
     const bool moved = weft_net_advance(net);
+    if (moved && net->is_flushing) /* a flush ends no parcel */
+        weft_bell_ring(&net->bell);
     weft_wire *wire = net->depot.wire;
     const bool rests = !moved && (!wire || weft_wire_arm(wire));
     const int descriptor = wire ? weft_wire_descriptor(wire) : -1;

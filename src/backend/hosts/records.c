@@ -85,10 +85,11 @@ void weft_records_refuse(weft_net *net, const char *words, int first_step)
     memcpy(message + sizeof(record), words, bytes);
     pthread_mutex_lock(&net->lock);
     for (int step = first_step; leads(net) && net->depot.wire && 1 << step < net->map.hosts; step++)
-        weft_depot_send_copy(
-            &net->depot, leader_at(net, -(1 << step)),
-            (weft_label){WEFT_LABEL_TURN, .stream = net->turn.number, .part = (uint32_t)step},
-            message, sizeof(record) + bytes);
+        weft_depot_send_copy(&net->depot, leader_at(net, -(1 << step)),
+                             (weft_label){.kind = WEFT_LABEL_TURN,
+                                          .stream = net->turn.number,
+                                          .part = (uint32_t)step},
+                             message, sizeof(record) + bytes);
     weft_net_advance(net);
     pthread_mutex_unlock(&net->lock);
 }

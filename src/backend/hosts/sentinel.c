@@ -29,6 +29,7 @@ typedef enum note_kind {
     QUESTION,
     ANSWER,  /* with an `answer` */
     FAILURE, /* of another group of the sender's, with its text; without, the sender has gone on */
+    CLOSING, /* the sender makes no more calls */
     GOODBYE, /* the sender has destroyed its group */
     DEATH,   /* of the rank `value`, with the text of its FAILURE if it had one */
     BREAK,   /* with the weft_error */
@@ -47,7 +48,7 @@ typedef struct peer {
     atomic_bool is_met;
     _Atomic(void *) address; /* one that has no wire has none */
     _Atomic(const char *) fate;
-    _Atomic uint64_t gone_since;
+    _Atomic uint64_t gone_since, closing_since;
     _Atomic(weft_line *) line; /* one of those that it has */
 
     int hang_ups;
@@ -77,25 +78,24 @@ struct weft_sentinel {
 
 /* ---- Notes, in and out. These functions need the lock. */
 
-static void tell(weft_sentinel *self, weft_line *line, note_kind kind, uint64_t value,
-                 const void *payload, size_t bytes)
+static void tell(weft_line *line, note_kind kind, uint64_t value, const void *payload, size_t bytes)
 {
-    weft_line_write(&self->lines, line,
-                    (weft_note){.kind = kind, .bytes = (uint32_t)bytes, .value = value}, payload);
+    weft_line_write(line, (weft_note){.kind = kind, .bytes = (uint32_t)bytes, .value = value},
+                    payload);
 }
 
 static void tell_all(weft_sentinel *self, note_kind kind, uint64_t value, const void *payload,
                      size_t bytes)
 {
     for (weft_line *line = self->lines.first; line; line = line->next)
-        if (line->rank >= 0 && !line->is_dialling)
-            tell(self, line, kind, value, payload, bytes);
+        if (line->rank >= 0 && weft_handshake_is_done(&line->handshake))
+            tell(line, kind, value, payload, bytes);
 }
 
 static void introduce(weft_sentinel *self, weft_line *line, note_kind kind)
 {
     const int rank = self->setup.rank;
-    tell(self, line, kind, (uint64_t)rank, self->peers[rank].address, self->setup.address_bytes);
+    tell(line, kind, (uint64_t)rank, self->peers[rank].address, self->setup.address_bytes);
 }
 
 /* Tells `line`, or if that is NULL all lines, whether another group of this rank's has failed. */
@@ -107,7 +107,7 @@ static void tell_failure(weft_sentinel *self, weft_line *line)
     if (!line)
         tell_all(self, FAILURE, 0, failure.chars, strlen(failure.chars));
     else if (failure.chars[0] != '\0')
-        tell(self, line, FAILURE, 0, failure.chars, strlen(failure.chars));
+        tell(line, FAILURE, 0, failure.chars, strlen(failure.chars));
 }
 
 static void take_failure(peer *other, const char *text, size_t bytes)
@@ -123,7 +123,7 @@ static void tell_answer(weft_sentinel *self, weft_line *line)
     own.report = (weft_report){self->last_call, self->sequence};
     weft_slot_read_chain(&self->slot, self->setup.job_ranks[self->setup.rank], own.report.last_call,
                          &own.chain);
-    tell(self, line, ANSWER, 0, &own, offsetof(answer, chain) + weft_chain_bytes(&own.chain));
+    tell(line, ANSWER, 0, &own, offsetof(answer, chain) + weft_chain_bytes(&own.chain));
 }
 
 static void take_answer(peer *other, const char *payload, size_t bytes)
@@ -213,8 +213,10 @@ static void meet(weft_sentinel *self, weft_line *line, const weft_note *note, co
     if (note->kind == HELLO)
         introduce(self, line, WELCOME);
     if (self->broken)
-        tell(self, line, BREAK, 0, &self->cause, sizeof self->cause);
+        tell(line, BREAK, 0, &self->cause, sizeof self->cause);
     tell_failure(self, line);
+    if (self->peers[self->setup.rank].closing_since != WEFT_NEVER)
+        tell(line, CLOSING, 0, NULL, 0);
 
     void *copy = other->address || note->bytes == 0 ? NULL : malloc(note->bytes);
     if (copy)
@@ -228,7 +230,7 @@ static void answer_seeker(weft_sentinel *self, weft_line *line)
     for (const weft_signpost *sign = self->signs; sign && line->is_seeking; sign = sign->next) {
         line->is_seeking = sign->meeting != line->sought;
         if (!line->is_seeking)
-            tell(self, line, FOUND, (uint64_t)sign->port, NULL, 0);
+            tell(line, FOUND, (uint64_t)sign->port, NULL, 0);
     }
 }
 
@@ -251,6 +253,8 @@ static void on_note(void *context, weft_line *line, const weft_note *note, const
         take_answer(&self->peers[line->rank], payload, note->bytes);
     } else if (note->kind == FAILURE) {
         take_failure(&self->peers[line->rank], payload, note->bytes);
+    } else if (note->kind == CLOSING) {
+        self->peers[line->rank].closing_since = weft_now();
     } else if (note->kind == GOODBYE) {
         set_fate(self, line->rank, WEFT_DESTROYED);
     } else if (note->kind == DEATH && names_a_rank) {
@@ -305,6 +309,11 @@ const void *weft_sentinel_address(weft_sentinel *sentinel, int rank)
 uint64_t weft_sentinel_gone_since(weft_sentinel *sentinel, int rank)
 {
     return follow(sentinel, rank)->gone_since;
+}
+
+uint64_t weft_sentinel_closing_since(weft_sentinel *sentinel, int rank)
+{
+    return follow(sentinel, rank)->closing_since;
 }
 
 const char *weft_sentinel_fate(weft_sentinel *sentinel, int rank)
@@ -421,7 +430,7 @@ bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, wef
     /* One question at a time, so that a stopped rank's line never fills. */
     if (!fresh && other->asked_at == 0 && line && line->is_known) {
         other->asked_at = weft_now();
-        tell(sentinel, line, QUESTION, 0, NULL, 0);
+        tell(line, QUESTION, 0, NULL, 0);
     }
     pthread_mutex_unlock(&sentinel->lines.lock);
     return fresh;
@@ -481,6 +490,7 @@ typedef struct search {
     weft_sentinel *sentinel;
     int rank;
     weft_tcp_wait how;
+    weft_secret secret;
     weft_note question, answer;
     weft_error outcome;
 } search;
@@ -493,9 +503,13 @@ static weft_poll poll_search(void *context)
 
     line.fd = weft_tcp_dial(&self->sentinel->setup.cards[self->rank].endpoint);
     if (line.fd >= 0)
-        status = weft_tcp_send(&line, &self->question, sizeof self->question);
+        status = weft_handshake_run(&self->secret, &line);
     else if (errno == EMFILE || errno == ENFILE)
         status = weft_fail_errno("cannot reach the other ranks");
+    if (status == WEFT_ERR_REFUSED) /* another process has the rank's port now */
+        status = WEFT_ERR_PEER_LOST;
+    if (status == WEFT_OK)
+        status = weft_tcp_send(&line, &self->question, sizeof self->question);
     if (status == WEFT_OK)
         status = weft_tcp_receive(&line, &self->answer, sizeof self->answer);
     weft_fd_close(line.fd);
@@ -508,12 +522,12 @@ static weft_poll poll_search(void *context)
 weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeting,
                                weft_tcp_wait how, weft_endpoint *endpoint)
 {
-    const uint64_t *token = sentinel->setup.token;
-    search self = {sentinel, rank, how, {{token[0], token[1]}, SEEK, 0, meeting}};
+    search self = {sentinel, rank, how, .question = {SEEK, 0, meeting}};
 
-    WEFT_TRY(weft_wait(&(weft_waiter){.poll = poll_search,
-                                      .context = &self,
-                                      .timeout_ms = weft_milliseconds_until(how.deadline)}));
+    WEFT_TRY(weft_handshake_secret(&sentinel->setup.secret, &sentinel->setup.cards[rank].endpoint,
+                                   &self.secret));
+    WEFT_TRY(weft_wait(&(weft_waiter){
+        .poll = poll_search, .context = &self, .timeout_ms = weft_timeout_until(how.deadline)}));
     *endpoint = weft_endpoint_at(sentinel->setup.cards[rank].endpoint, (int)self.answer.value);
     return weft_error_raise(&self.outcome);
 }
@@ -543,10 +557,11 @@ weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel 
     self->setup = *setup;
     self->first_dead = -1;
     for (int rank = 0; rank < setup->size; rank++)
-        self->peers[rank].gone_since = WEFT_NEVER;
+        self->peers[rank].gone_since = self->peers[rank].closing_since = WEFT_NEVER;
     self->peers[setup->rank].address = memcpy(address, setup->address, setup->address_bytes);
-    self->lines = (weft_lines){.token = {setup->token[0], setup->token[1]},
+    self->lines = (weft_lines){.secret = setup->secret,
                                .listener = setup->listener,
+                               .endpoint = setup->cards[setup->rank].endpoint,
                                .on_connected = on_connected,
                                .on_note = on_note,
                                .on_end = on_end,
@@ -571,6 +586,14 @@ weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel 
         follow(self, (setup->rank + distance) % setup->size);
     *sentinel = self;
     return WEFT_OK;
+}
+
+void weft_sentinel_announce_closing(weft_sentinel *sentinel)
+{
+    pthread_mutex_lock(&sentinel->lines.lock);
+    sentinel->peers[sentinel->setup.rank].closing_since = weft_now();
+    tell_all(sentinel, CLOSING, 0, NULL, 0);
+    pthread_mutex_unlock(&sentinel->lines.lock);
 }
 
 void weft_sentinel_stop(weft_sentinel *sentinel)

@@ -11,6 +11,7 @@
 
 #include "backend/hosts/map.h"
 #include "backend/wait_graph.h"
+#include "store/secret.h"
 
 #define WEFT_NO_ANSWER "no answer: stopped or cut off"
 
@@ -18,7 +19,7 @@ typedef struct weft_sentinel weft_sentinel;
 
 typedef struct weft_sentinel_setup {
     int rank, size;
-    uint64_t token[2]; /* the same on the group's ranks, and secret */
+    weft_secret secret; /* the group's */
     const weft_card *cards;
     int listener;        /* which it takes over, even if it fails to start */
     const void *address; /* this rank's on the wire; it is copied */
@@ -35,6 +36,9 @@ typedef struct weft_sentinel_setup {
 
 weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel **sentinel);
 
+/* Tells the others that this rank is finalizing its group, and makes no more calls. */
+void weft_sentinel_announce_closing(weft_sentinel *sentinel);
+
 /* Tells the others that this rank has destroyed its group. */
 void weft_sentinel_stop(weft_sentinel *sentinel);
 
@@ -44,11 +48,12 @@ weft_node *weft_sentinel_node(weft_sentinel *sentinel);
 /* Takes in, on this thread, the news that has arrived. */
 void weft_sentinel_catch_up(weft_sentinel *sentinel);
 
-/* These four open a line to `rank` if there is none, and say what is known so far. */
+/* These five open a line to `rank` if there is none, and say what is known so far. */
 bool weft_sentinel_knows(weft_sentinel *sentinel, int rank); /* it has answered, or is gone */
-const void *weft_sentinel_address(weft_sentinel *sentinel, int rank); /* NULL: not yet known */
-uint64_t weft_sentinel_gone_since(weft_sentinel *sentinel, int rank); /* WEFT_NEVER: not gone */
-const char *weft_sentinel_fate(weft_sentinel *sentinel, int rank);    /* NULL: not gone */
+const void *weft_sentinel_address(weft_sentinel *sentinel, int rank);    /* NULL: not yet known */
+uint64_t weft_sentinel_gone_since(weft_sentinel *sentinel, int rank);    /* WEFT_NEVER: not gone */
+uint64_t weft_sentinel_closing_since(weft_sentinel *sentinel, int rank); /* likewise */
+const char *weft_sentinel_fate(weft_sentinel *sentinel, int rank);       /* NULL: not gone */
 
 /* Likewise, but if nothing is known yet it waits a moment for that. */
 bool weft_sentinel_is_gone(weft_sentinel *sentinel, int rank);

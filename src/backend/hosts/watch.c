@@ -55,6 +55,19 @@ static weft_status lose(weft_net *net, int rank, const char *fate, const char *d
                                weft_blame_loss(weft_net_cast(net), rank, fate, during));
 }
 
+static bool is_quiet(const weft_net *net, int rank, uint64_t news)
+{
+    return news != WEFT_NEVER &&
+           weft_now() >= weft_after(weft_max(news, net->depot.heard_at[rank]), GRACE_MS);
+}
+
+/* With the lock: whether `rank` makes no more calls, and what it has sent is here. */
+static bool is_closing(void *context, int rank)
+{
+    weft_net *net = context;
+    return is_quiet(net, rank, weft_sentinel_closing_since(net->sentinel, rank));
+}
+
 /* With the lock. If nothing more can come from `rank`, it says so and adds why to `fate`. */
 static bool is_beyond_hope(weft_net *net, int rank, weft_text *fate)
 {
@@ -63,7 +76,7 @@ static bool is_beyond_hope(weft_net *net, int rank, weft_text *fate)
 
     if (since != WEFT_NEVER) {
         weft_text_add(fate, "%s", weft_sentinel_fate(net->sentinel, rank));
-        return now >= weft_after(weft_max(since, net->depot.heard_at[rank]), GRACE_MS);
+        return is_quiet(net, rank, since);
     }
     if (!fault)
         return false;
@@ -155,13 +168,31 @@ static bool is_lost(void *net, int rank)
     return is_beyond_hope(net, rank, &(weft_text){""});
 }
 
+static void cancel_orphans(weft_net *net, const weft_losses *losses)
+{
+    int rank;
+
+    for (weft_transfer *orphan;
+         (orphan = weft_batches_find_orphan(net->office.batches, losses, &rank));) {
+        weft_text fate = {""};
+        if (weft_net_advance(net))
+            continue;
+        const bool is_gone = is_beyond_hope(net, rank, &fate);
+        weft_office_cancel(&net->office, orphan,
+                           weft_blame_loss(weft_net_cast(net), rank,
+                                           is_gone ? fate.chars : WEFT_DESTROYED,
+                                           weft_name_transfer(orphan).chars));
+    }
+}
+
 void weft_net_watch_batches(weft_net *net)
 {
-    const weft_losses losses = {net->rank, net->size, is_lost, net};
+    const weft_losses losses = {net->rank, net->size, is_lost, is_closing, net};
     const weft_transfer *hopeless;
     weft_text fate = {""};
     int rank;
 
+    cancel_orphans(net, &losses);
     /* What a dead rank sent still counts, so look again after its death is seen. */
     do
         hopeless = weft_batches_find_hopeless(net->office.batches, &losses, &rank);
@@ -234,11 +265,12 @@ static void watch_parcels(void *context)
         weft_text fate = {""};
         if (is_in(parcel))
             continue;
-        if (is_beyond_hope(net, parcel->peer, &fate)) {
+        const bool is_gone = is_beyond_hope(net, parcel->peer, &fate);
+        if (is_gone || is_closing(net, parcel->peer)) {
             while (!is_in(parcel) && weft_net_advance(net))
                 continue;
             if (!is_in(parcel))
-                lose(net, parcel->peer, fate.chars, during.chars);
+                lose(net, parcel->peer, is_gone ? fate.chars : WEFT_DESTROYED, during.chars);
         } else if (dead >= 0 && died_too_soon(net, dead, parcel->peer)) {
             lose(net, dead, WEFT_DIED, during.chars);
         }

@@ -45,7 +45,8 @@ static weft_status watch_round(void *context)
     const weft_board *board = context;
 
     for (int rank = board->arrived; rank < board->size; rank++) {
-        if (is_missing(board, rank) && weft_peers_is_gone(board->peers, rank) &&
+        if (is_missing(board, rank) &&
+            (weft_peers_is_closing(board->peers, rank) || weft_peers_is_gone(board->peers, rank)) &&
             is_missing(board, rank)) {
             const weft_text call = weft_name_call(board->call);
             return weft_peers_lose(board->peers, rank, call.chars);

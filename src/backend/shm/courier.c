@@ -46,10 +46,10 @@ static weft_status give_up(weft_courier *courier, weft_batch *batch, weft_status
                               &(errand){courier, batch});
 }
 
-/* Asks about each rank once: 1 if it is gone, -1 if it is not. */
+/* Asks about each rank once: 1 for yes, -1 for no. */
 typedef struct census {
     const weft_peers *peers;
-    signed char gone[WEFT_MAX_RANKS];
+    signed char gone[WEFT_MAX_RANKS], closing[WEFT_MAX_RANKS];
 } census;
 
 static bool is_lost(void *context, int rank)
@@ -61,13 +61,30 @@ static bool is_lost(void *context, int rank)
     return self->gone[rank] > 0;
 }
 
+static bool is_closing(void *context, int rank)
+{
+    census *self = context;
+
+    if (self->closing[rank] == 0)
+        self->closing[rank] = self->peers->commons->members[rank].has_announced_all ? 1 : -1;
+    return self->closing[rank] > 0;
+}
+
 static void watch_peers(weft_courier *courier)
 {
     weft_peers *peers = courier->peers;
-    const weft_losses losses = {peers->rank, peers->size, is_lost, &(census){peers}};
+    const weft_losses losses = {peers->rank, peers->size, is_lost, is_closing, &(census){peers}};
     int lost;
 
     /* What a dead rank left in its queue still counts, so look again after its death is seen. */
+    for (weft_transfer *orphan;
+         (orphan = weft_batches_find_orphan(courier->box.batches, &losses, &lost));) {
+        if (!advance(courier) && !weft_peers_stopping(peers))
+            weft_mailbox_cancel(&courier->box, orphan,
+                                weft_blame_loss(weft_peers_cast(peers), lost,
+                                                weft_peers_fate(peers, lost),
+                                                weft_name_transfer(orphan).chars));
+    }
     while (weft_batches_find_hopeless(courier->box.batches, &losses, &lost) && advance(courier))
         continue;
     const weft_transfer *transfer =
@@ -205,6 +222,47 @@ weft_status weft_courier_exchange(weft_courier *courier, weft_batch *batch, void
         return weft_error_raise(&interruption);
     }
     return weft_error_raise(&batch->error);
+}
+
+static weft_poll poll_sends(void *context)
+{
+    weft_courier *courier = ((errand *)context)->courier;
+
+    pthread_mutex_lock(&courier->lock);
+    const bool moved = advance(courier), done = !weft_batches_have_data(courier->box.batches);
+    pthread_mutex_unlock(&courier->lock);
+    return moved ? WEFT_POLL_PROGRESS : done ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+/* A peer that waits for this rank would never receive what this rank waits to send. */
+static weft_status watch_sends(void *context)
+{
+    weft_courier *courier = ((errand *)context)->courier;
+    weft_peers *peers = courier->peers;
+    weft_member *self = &peers->commons->members[peers->rank];
+    int sender, tag;
+
+    pthread_mutex_lock(&courier->lock);
+    self->is_closing = true;
+    self->has_announced_all = weft_mailbox_has_announced_all(&courier->box);
+    if (weft_mailbox_find_offer(&courier->box, &sender, &tag))
+        weft_peers_break(peers, weft_blame_unreceived(weft_peers_cast(peers), sender, tag));
+    pthread_mutex_unlock(&courier->lock);
+    return WEFT_OK;
+}
+
+weft_status weft_courier_finalize(weft_courier *courier, uint64_t deadline)
+{
+    errand all = {courier, NULL};
+
+    /* Without the lock, which an exit from a signal handler may have interrupted. */
+    if (!atomic_load(&courier->wanted) || poll_sends(&all) == WEFT_POLL_DONE)
+        return WEFT_OK;
+    WEFT_TRY(weft_wait(&(weft_waiter){.poll = poll_sends,
+                                      .watch = watch_sends,
+                                      .context = &all,
+                                      .timeout_ms = weft_timeout_until(deadline)}));
+    return weft_peers_check(courier->peers);
 }
 
 weft_status weft_courier_open(weft_courier *courier, weft_peers *peers)

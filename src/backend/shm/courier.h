@@ -24,6 +24,9 @@ void weft_courier_post(weft_courier *courier, weft_batch *batch);
 weft_status weft_courier_exchange(weft_courier *courier, weft_batch *batch, void (*started)(void *),
                                   void *context);
 
+/* As `finalize` of weft_backend. A message in a queue needs its sender no more. */
+weft_status weft_courier_finalize(weft_courier *courier, uint64_t deadline);
+
 /* Once the rank is leaving: fails what is unfinished, and ends the thread. */
 void weft_courier_stop(weft_courier *courier);
 void weft_courier_close(weft_courier *courier);

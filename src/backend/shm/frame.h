@@ -23,12 +23,13 @@ typedef enum weft_frame_kind {
 } weft_frame_kind;
 
 typedef struct weft_frame {
-    uint8_t kind, channel, dtype;
+    uint8_t kind, channel;
     uint8_t parcel; /* the duplex's: that of the payload, from 1, or 0 */
+    uint32_t dtype;
     int32_t tag;
+    uint32_t bytes; /* of the payload: at most weft_duplex_piece */
     uint64_t count;
     uint64_t ticket; /* names an offer */
-    uint64_t bytes;  /* of the payload: at most weft_duplex_piece */
 } weft_frame;
 
 typedef struct weft_cell {

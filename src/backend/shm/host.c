@@ -4,6 +4,7 @@
 #include "backend/shm/socket.h"
 #include "base/process.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -24,7 +25,9 @@ static int answer(host *self, int fd, weft_greeting *greeting)
     const pid_t peer = weft_socket_peer(fd), process = peer > 0 ? peer : -1;
     weft_error reply = {WEFT_OK, ""};
 
-    if (!weft_greeting_belongs(self->roster, greeting)) {
+    weft_greeting_terminate(greeting);
+    if (!weft_secrets_equal(&greeting->secret, &self->roster->key.secret)) {
+        self->peers->commons->has_turned_away = true;
         reply = (weft_error){WEFT_ERR_INVALID, "the group at this address has another key"};
         weft_socket_send(fd, &reply, sizeof reply, -1);
         return -1;
@@ -74,6 +77,8 @@ static void accept_visitors(host *self)
         self->fds[place] = (struct pollfd){.fd = fd, .events = POLLIN};
         self->admitted[place] = -1;
     }
+    if (errno == EACCES)
+        self->peers->commons->has_turned_away = true;
 }
 
 static weft_poll poll_meeting(void *context)
@@ -130,7 +135,7 @@ weft_status weft_host_meeting(const weft_roster *roster, weft_peers *peers, bool
 
     for (size_t i = 0; i <= MAX_VISITORS; i++)
         self.fds[i] = (struct pollfd){.fd = -1, .events = POLLIN};
-    WEFT_TRY(weft_segment_create(roster->rank, roster->size, &segment));
+    WEFT_TRY(weft_meeting_create_segment(roster, &segment));
     weft_status status = listen_with_room(&roster->key, &self.fds[0].fd);
     if (self.fds[0].fd < 0) {
         weft_segment_release(segment);

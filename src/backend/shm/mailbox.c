@@ -252,14 +252,14 @@ static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
     const char *refusal = send->batch->refusal;
     weft_frame frame = {.kind = WEFT_FRAME_EAGER,
                         .channel = (uint8_t)send->batch->channel,
-                        .dtype = (uint8_t)send->op.buffer.dtype,
+                        .dtype = send->op.buffer.dtype,
                         .tag = send->op.tag,
                         .count = send->op.buffer.count,
-                        .bytes = weft_transfer_bytes(send)};
+                        .bytes = (uint32_t)weft_min(weft_transfer_bytes(send), UINT32_MAX)};
 
     if (refusal) {
         frame.kind = WEFT_FRAME_REFUSAL;
-        frame.bytes = strnlen(refusal, WEFT_MESSAGE_BYTES - 1);
+        frame.bytes = (uint32_t)strnlen(refusal, WEFT_MESSAGE_BYTES - 1);
     } else if (!may_send_eagerly(link, &frame) || !seems_alive(box, send->op.peer)) {
         frame.kind = WEFT_FRAME_OFFER;
         frame.bytes = 0;
@@ -296,7 +296,7 @@ static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
 
 static bool send_piece(weft_mailbox *box, weft_link *link, const weft_transfer *send)
 {
-    const weft_frame frame = {.kind = WEFT_FRAME_DATA, .bytes = next_piece(link, send)};
+    const weft_frame frame = {.kind = WEFT_FRAME_DATA, .bytes = (uint32_t)next_piece(link, send)};
 
     /* While the peer streams too, its next piece brings a parcel, which beats the ring. */
     if (link->duplex.parcel_count == 0 && link->filling.first)
@@ -377,6 +377,37 @@ void weft_mailbox_post(weft_mailbox *box, weft_batch *batch)
     }
     if (--batch->unfinished == 0)
         finish_batch(box, batch);
+}
+
+void weft_mailbox_cancel(weft_mailbox *box, weft_transfer *receive, weft_status status)
+{
+    weft_transfer *previous = NULL;
+
+    for (weft_transfer *each = box->posted.first; each != receive; each = each->next)
+        previous = each;
+    weft_batch_fail(receive->batch, status);
+    finish(box, list_remove(&box->posted, previous));
+}
+
+bool weft_mailbox_has_announced_all(const weft_mailbox *box)
+{
+    for (int peer = 0; peer < box->peers->size; peer++)
+        if (box->links[peer].unsent.first)
+            return false;
+    return true;
+}
+
+bool weft_mailbox_find_offer(const weft_mailbox *box, int *sender, int *tag)
+{
+    const weft_early_message *message = box->early;
+
+    while (message && message->frame.kind != WEFT_FRAME_OFFER)
+        message = message->next;
+    if (message) {
+        *sender = message->sender;
+        *tag = message->frame.tag;
+    }
+    return message != NULL;
 }
 
 void weft_mailbox_fail_all(weft_mailbox *box, weft_status status)

@@ -42,6 +42,15 @@ void weft_mailbox_post(weft_mailbox *box, weft_batch *batch);
 /* Moves what can be moved, and says whether that was anything. */
 bool weft_mailbox_advance(weft_mailbox *box);
 
+/* Ends a receive that has no message with this thread's last error. */
+void weft_mailbox_cancel(weft_mailbox *box, weft_transfer *receive, weft_status status);
+
+/* Whether every send has put its message or its offer in a queue. */
+bool weft_mailbox_has_announced_all(const weft_mailbox *box);
+
+/* Finds an offer that has no receive. */
+bool weft_mailbox_find_offer(const weft_mailbox *box, int *sender, int *tag);
+
 /* Ends every unfinished batch with this thread's last error. */
 void weft_mailbox_fail_all(weft_mailbox *box, weft_status status);
 

@@ -21,6 +21,16 @@ static bool is_absent(const void *peers, int rank)
            WEFT_ABSENT;
 }
 
+weft_status weft_meeting_create_segment(const weft_roster *roster, weft_segment **segment)
+{
+    weft_secret secret;
+
+    WEFT_TRY(weft_random(&secret, sizeof secret));
+    WEFT_TRY(weft_segment_create(roster->rank, roster->size, segment));
+    (*segment)->commons->secret = secret;
+    return WEFT_OK;
+}
+
 weft_status weft_meeting_watch(weft_peers *peers)
 {
     for (int rank = 0; rank < peers->size; rank++)
@@ -148,7 +158,7 @@ static weft_status meet_alone(const weft_roster *roster, weft_peers *peers)
     weft_segment *segment;
 
     WEFT_TRY(weft_error_raise(&roster->failure));
-    WEFT_TRY(weft_segment_create(0, 1, &segment));
+    WEFT_TRY(weft_meeting_create_segment(roster, &segment));
     weft_peers_enter(peers, segment);
     return WEFT_OK;
 }
@@ -162,6 +172,7 @@ weft_status weft_meet(const weft_roster *roster, weft_peers *peers)
 
     if (roster->size == 1)
         return meet_alone(roster, peers);
+    self.greeting.secret = roster->key.secret;
     if (roster->failure.status != WEFT_OK)
         carry_failure(&self, weft_error_raise(&roster->failure));
 

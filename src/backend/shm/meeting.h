@@ -16,6 +16,9 @@ weft_status weft_meet(const weft_roster *roster, weft_peers *peers);
 /* Hosts the meeting, unless another rank has just begun to: then `*hosted` stays false. */
 weft_status weft_host_meeting(const weft_roster *roster, weft_peers *peers, bool *hosted);
 
+/* Makes the group's memory, with a new secret in it. */
+weft_status weft_meeting_create_segment(const weft_roster *roster, weft_segment **segment);
+
 /* Breaks the group if a rank that has arrived is gone. */
 weft_status weft_meeting_watch(weft_peers *peers);
 

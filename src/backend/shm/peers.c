@@ -46,7 +46,7 @@ static void inspect(void *state, int rank, weft_chain *chain)
 
 void weft_peers_add_node(weft_peers *peers, weft_node *node, const weft_roster *roster)
 {
-    const uint32_t id = (uint32_t)weft_hash(roster->key.address[0], peers->segment->inode);
+    const uint32_t id = (uint32_t)weft_hash(roster->key.address, peers->segment->inode);
 
     weft_node_add(node,
                   &(weft_node_setup){.owner = roster->owner,
@@ -113,9 +113,16 @@ weft_text weft_peers_name(const weft_peers *peers, int rank)
                  : weft_rank_name(peers->job_ranks, rank);
 }
 
+const char *weft_peers_fate(const weft_peers *peers, int rank)
+{
+    return weft_peers_has_departed(peers, rank) || weft_peers_is_closing(peers, rank)
+               ? WEFT_DESTROYED
+               : WEFT_DIED;
+}
+
 weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during)
 {
-    const char *fate = weft_peers_has_departed(peers, rank) ? WEFT_DESTROYED : WEFT_DIED;
+    const char *fate = weft_peers_fate(peers, rank);
     const weft_whole *whole = peers->whole;
 
     if (weft_peers_broken(peers))

@@ -58,6 +58,14 @@ weft_status weft_peers_break(weft_peers *peers, weft_status status);
 bool weft_peers_is_gone(const weft_peers *peers, int rank);
 bool weft_peers_has_departed(const weft_peers *peers, int rank);
 
+static inline bool weft_peers_is_closing(const weft_peers *peers, int rank)
+{
+    return atomic_load(&peers->commons->members[rank].is_closing);
+}
+
+/* WEFT_DESTROYED or WEFT_DIED, for a rank that is gone or closing. */
+const char *weft_peers_fate(const weft_peers *peers, int rank);
+
 /* Breaks the group because `rank` is gone. `during` names the call that needed it. */
 weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during);
 

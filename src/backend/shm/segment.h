@@ -6,6 +6,7 @@
 #include "backend/wait_chain.h"
 #include "base/error.h"
 #include "base/wait.h"
+#include "store/secret.h"
 
 #include <weft/group.h>
 
@@ -21,7 +22,9 @@ enum { WEFT_RANK_WORDS = WEFT_MAX_RANKS / 64 };
 /* NOLINTBEGIN(clang-analyzer-optin.performance.Padding): it keeps writers off each other's lines */
 typedef struct weft_member {
     WEFT_APART _Atomic weft_presence presence;
-    weft_bell doorbell;                        /* rung when one of its queues changes */
+    atomic_bool is_closing;        /* it is finalizing its group, and makes no more calls */
+    atomic_bool has_announced_all; /* and all its sends are in their queues */
+    weft_bell doorbell;            /* rung when one of its queues changes */
     _Atomic uint64_t senders[WEFT_RANK_WORDS]; /* the ranks that have used their queue to it */
     WEFT_APART _Atomic uint64_t last_call;     /* sequence << 8 | kind */
     uint64_t process;                          /* its weft_process_id */
@@ -32,6 +35,8 @@ typedef struct weft_member {
 typedef struct weft_commons {
     WEFT_APART atomic_bool open; /* start-up is over */
     atomic_int breaker;          /* one more than the rank whose cause broke the group */
+    atomic_bool has_turned_away; /* a process, during start-up */
+    weft_secret secret;          /* as in weft_membership */
     WEFT_APART weft_bell bell;   /* rung for each round, for opening and for breaking */
     weft_member members[];
 } weft_commons;

@@ -48,6 +48,8 @@ weft_status weft_shm_open(const weft_roster *roster, weft_membership *membership
     if (status == WEFT_OK)
         status = weft_courier_open(&self->courier, &self->peers);
     if (status != WEFT_OK) {
+        if (self->peers.commons && self->peers.commons->has_turned_away)
+            weft_report_turned_away(status);
         weft_peers_depart(&self->peers);
         free(self);
         return status;
@@ -55,7 +57,8 @@ weft_status weft_shm_open(const weft_roster *roster, weft_membership *membership
     weft_peers_add_node(&self->peers, &self->node, roster);
     weft_board_open(&self->board, &self->peers, roster->kernels);
     notice_crowding(&self->peers);
-    *membership = (weft_membership){&weft_backend_shm, self, self->peers.segment->inode};
+    *membership = (weft_membership){&weft_backend_shm, self, self->peers.segment->inode,
+                                    self->peers.commons->secret};
     return WEFT_OK;
 }
 
@@ -125,6 +128,18 @@ static void shm_explain(void *state, weft_status status)
     weft_blame_self(&((shm *)state)->node, status);
 }
 
+static weft_status shm_finalize(void *state, uint64_t deadline, uint64_t timeout_ms)
+{
+    (void)timeout_ms;
+    return weft_courier_finalize(&((shm *)state)->courier, deadline);
+}
+
+void weft_shm_set_closing(void *state)
+{
+    const weft_peers *peers = &((shm *)state)->peers;
+    peers->commons->members[peers->rank].is_closing = true;
+}
+
 static void shm_leave(void *state)
 {
     shm *self = state;
@@ -158,6 +173,7 @@ const weft_backend weft_backend_shm = {
     .has_destroyed = shm_has_destroyed,
     .process_of = shm_process_of,
     .explain = shm_explain,
+    .finalize = shm_finalize,
     .leave = shm_leave,
     .close = shm_close,
 };

@@ -21,7 +21,7 @@ static socklen_t address_of(const weft_key *key, struct sockaddr_un *address)
 {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
     const int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
-                                "weft-%016" PRIx64 "%016" PRIx64, key->address[0], key->address[1]);
+                                "weft-%016" PRIx64, key->address);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
 }
 
@@ -83,8 +83,10 @@ int weft_socket_accept(int listener)
     weft_process_lock();
     int fd = weft_fd_adopt(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
     weft_process_unlock();
-    if (fd >= 0 && credentials_of(fd).uid != geteuid())
+    if (fd >= 0 && credentials_of(fd).uid != geteuid()) {
         discard(&fd, WEFT_OK);
+        errno = EACCES;
+    }
     return fd;
 }
 

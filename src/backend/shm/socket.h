@@ -12,7 +12,7 @@
 weft_status weft_socket_listen(const weft_key *key, int *fd);
 weft_status weft_socket_connect(const weft_key *key, int *fd);
 
-/* -1 if nobody is waiting, or if the visitor was another user's and has been sent away. */
+/* -1 if nobody is waiting, or with EACCES if the visitor was another user's and is sent away. */
 int weft_socket_accept(int listener);
 
 pid_t weft_socket_peer(int fd);

@@ -12,7 +12,7 @@ weft_status weft_wire_load(const char **version)
                      "build weft again");
 }
 
-weft_status weft_wire_open(const weft_interface *interface, int rank, int peers,
+weft_status weft_wire_open(const weft_interface *interface, int rank, int peers, uint64_t token,
                            weft_wire_handler *handler, void *context, weft_wire **wire)
 {
     return weft_wire_load(NULL);
@@ -37,16 +37,17 @@ const char *weft_wire_fault(const weft_wire *wire, int peer)
     return NULL;
 }
 
-void weft_wire_send(weft_wire *wire, int peer, const void *head, const void *data, size_t bytes,
+void weft_wire_send(weft_wire *wire, int peer, void *head, const void *data, size_t bytes,
                     bool offered, weft_errand *errand)
 {
 }
 
-void weft_wire_fetch(weft_wire *wire, void *claim, void *data, size_t bytes, weft_errand *errand)
+void weft_wire_fetch(weft_wire *wire, int peer, void *claim, void *data, size_t bytes,
+                     weft_errand *errand)
 {
 }
 
-void weft_wire_drop(weft_wire *wire, void *claim)
+void weft_wire_drop(weft_wire *wire, int peer, void *claim)
 {
 }
 
@@ -65,8 +66,13 @@ int weft_wire_descriptor(const weft_wire *wire)
     return -1;
 }
 
-void weft_wire_flush(weft_wire *wire, uint64_t timeout_ms)
+void weft_wire_flush(weft_wire *wire)
 {
+}
+
+bool weft_wire_is_flushed(weft_wire *wire, int peer)
+{
+    return true;
 }
 
 void weft_wire_close(weft_wire *wire)

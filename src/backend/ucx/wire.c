@@ -17,7 +17,13 @@ typedef struct link {
     void *request; /* of its flush or its closing */
     void *address; /* from a greeting, until there is an endpoint */
     bool has_greeted, is_greeted;
+    bool needs_flush; /* fetching counts too, since the peer's send waits to hear of it */
 } link;
+
+typedef struct greeting {
+    uint64_t token;
+    int64_t rank;
+} greeting;
 
 struct weft_wire {
     ucp_context_h context;
@@ -26,11 +32,19 @@ struct weft_wire {
     int descriptor;
     weft_wire_handler *handler;
     void *handler_context;
-    int32_t rank;
+    greeting greeting;
     int peers;
     bool is_connecting; /* some link may have yet to greet */
     link links[];
 };
+
+static bool has_token(const weft_wire *wire, const void *head)
+{
+    uint64_t token;
+
+    memcpy(&token, head, sizeof token);
+    return token == wire->greeting.token;
+}
 
 static ucs_status_t on_message(void *context, const void *head, size_t head_bytes, void *data,
                                size_t bytes, const ucp_am_recv_param_t *param)
@@ -38,7 +52,7 @@ static ucs_status_t on_message(void *context, const void *head, size_t head_byte
     const weft_wire *wire = context;
     const bool offered = (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
 
-    if (head_bytes != WEFT_WIRE_HEAD_BYTES)
+    if (head_bytes != WEFT_WIRE_HEAD_BYTES || !has_token(wire, head))
         return UCS_OK;
     wire->handler(wire->handler_context, head, data, bytes, offered);
     return offered ? UCS_INPROGRESS : UCS_OK;
@@ -48,13 +62,14 @@ static ucs_status_t on_greeting(void *context, const void *head, size_t head_byt
                                 size_t bytes, const ucp_am_recv_param_t *param)
 {
     weft_wire *wire = context;
-    int32_t peer = -1;
+    greeting peer = {.rank = -1};
 
-    if (head_bytes == sizeof peer && !(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+    if (head_bytes == sizeof peer && has_token(wire, head) &&
+        !(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         memcpy(&peer, head, sizeof peer);
-    if (peer < 0 || peer >= wire->peers || wire->links[peer].is_greeted)
+    if (peer.rank < 0 || peer.rank >= wire->peers || wire->links[peer.rank].is_greeted)
         return UCS_OK;
-    link *from = &wire->links[peer];
+    link *from = &wire->links[peer.rank];
     from->is_greeted = wire->is_connecting = true;
     if ((from->address = malloc(bytes)))
         memcpy(from->address, address, bytes);
@@ -95,7 +110,7 @@ static ucs_status_t start_worker(weft_wire *wire)
     return status;
 }
 
-weft_status weft_wire_open(const weft_interface *interface, int rank, int peers,
+weft_status weft_wire_open(const weft_interface *interface, int rank, int peers, uint64_t token,
                            weft_wire_handler *handler, void *context, weft_wire **wire)
 {
     weft_wire *self = weft_calloc(sizeof *self + (size_t)peers * sizeof(link), "a group's links");
@@ -107,7 +122,7 @@ weft_status weft_wire_open(const weft_interface *interface, int rank, int peers,
     }
     self->handler = handler;
     self->handler_context = context;
-    self->rank = rank;
+    self->greeting = (greeting){token, rank};
     self->peers = peers;
 
     const ucs_status_t started = start_worker(self);
@@ -171,8 +186,8 @@ static void greet(weft_wire *wire, link *to)
                                          .flags = UCP_AM_SEND_FLAG_EAGER};
 
     to->has_greeted = true;
-    to->request = weft_ucx.ucp_am_send_nbx(to->endpoint, GREETING_ID, &wire->rank,
-                                           sizeof wire->rank, wire->attributes.address,
+    to->request = weft_ucx.ucp_am_send_nbx(to->endpoint, GREETING_ID, &wire->greeting,
+                                           sizeof wire->greeting, wire->attributes.address,
                                            wire->attributes.address_length, &eagerly);
     reap(to, true);
 }
@@ -238,10 +253,10 @@ enum {
     UCP_OP_ATTR_FIELD_MEMORY_TYPE
 };
 
-void weft_wire_send(weft_wire *wire, int peer, const void *head, const void *data, size_t bytes,
+void weft_wire_send(weft_wire *wire, int peer, void *head, const void *data, size_t bytes,
                     bool offered, weft_errand *errand)
 {
-    const link *to = &wire->links[peer];
+    link *to = &wire->links[peer];
     const ucp_request_param_t param = {.op_attr_mask = ERRAND_FIELDS | UCP_OP_ATTR_FIELD_FLAGS,
                                        .flags =
                                            offered ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER,
@@ -250,6 +265,8 @@ void weft_wire_send(weft_wire *wire, int peer, const void *head, const void *dat
                                        .memory_type = UCS_MEMORY_TYPE_HOST};
 
     weft_ucx_hush();
+    to->needs_flush = true;
+    memcpy(head, &wire->greeting.token, sizeof wire->greeting.token);
     if (to->fault != UCS_OK)
         errand->end(errand, false);
     else
@@ -258,7 +275,8 @@ void weft_wire_send(weft_wire *wire, int peer, const void *head, const void *dat
                            errand);
 }
 
-void weft_wire_fetch(weft_wire *wire, void *claim, void *data, size_t bytes, weft_errand *errand)
+void weft_wire_fetch(weft_wire *wire, int peer, void *claim, void *data, size_t bytes,
+                     weft_errand *errand)
 {
     const ucp_request_param_t param = {.op_attr_mask = ERRAND_FIELDS,
                                        .cb.recv_am = on_fetched,
@@ -266,13 +284,15 @@ void weft_wire_fetch(weft_wire *wire, void *claim, void *data, size_t bytes, wef
                                        .memory_type = UCS_MEMORY_TYPE_HOST};
 
     weft_ucx_hush();
+    wire->links[peer].needs_flush = true;
     end_unless_pending(weft_ucx.ucp_am_recv_data_nbx(wire->worker, claim, data, bytes, &param),
                        errand);
 }
 
-void weft_wire_drop(weft_wire *wire, void *claim)
+void weft_wire_drop(weft_wire *wire, int peer, void *claim)
 {
     weft_ucx_hush();
+    wire->links[peer].needs_flush = true;
     weft_ucx.ucp_am_data_release(wire->worker, claim);
 }
 
@@ -312,7 +332,7 @@ static weft_poll poll_requests(void *context)
     return WEFT_POLL_DONE;
 }
 
-static void await_requests(weft_wire *wire, uint64_t timeout_ms)
+static void await_requests(weft_wire *wire)
 {
     weft_error kept;
 
@@ -321,19 +341,28 @@ static void await_requests(weft_wire *wire, uint64_t timeout_ms)
                              .context = wire,
                              .fds = &(struct pollfd){wire->descriptor, POLLIN, 0},
                              .fd_count = 1,
-                             .timeout_ms = timeout_ms,
+                             .timeout_ms = CLOSING_MS,
                              .uninterruptible = true});
     weft_error_raise(&kept);
     reap_all(wire, true);
 }
 
-void weft_wire_flush(weft_wire *wire, uint64_t timeout_ms)
+void weft_wire_flush(weft_wire *wire)
 {
     weft_ucx_hush();
-    for (link *each = wire->links; each < wire->links + wire->peers; each++)
-        if (each->has_greeted && each->fault == UCS_OK)
-            each->request = weft_ucx.ucp_ep_flush_nbx(each->endpoint, &(ucp_request_param_t){0});
-    await_requests(wire, timeout_ms);
+    for (link *each = wire->links; each < wire->links + wire->peers; each++) {
+        if (!each->needs_flush || each->fault != UCS_OK)
+            continue;
+        each->needs_flush = false;
+        reap(each, true);
+        each->request = weft_ucx.ucp_ep_flush_nbx(each->endpoint, &(ucp_request_param_t){0});
+    }
+}
+
+bool weft_wire_is_flushed(weft_wire *wire, int peer)
+{
+    link *to = &wire->links[peer];
+    return !to->has_greeted || to->fault != UCS_OK || reap(to, false);
 }
 
 void weft_wire_close(weft_wire *wire)
@@ -346,7 +375,7 @@ void weft_wire_close(weft_wire *wire)
     for (link *each = wire->links; each < wire->links + wire->peers; each++)
         if (each->endpoint)
             each->request = weft_ucx.ucp_ep_close_nbx(each->endpoint, &by_force);
-    await_requests(wire, CLOSING_MS);
+    await_requests(wire);
     if (wire->attributes.address)
         weft_ucx.ucp_worker_release_address(wire->worker, wire->attributes.address);
     if (wire->worker)

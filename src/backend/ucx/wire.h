@@ -1,6 +1,6 @@
 /* Messages between ranks, as UCX's active messages. Nothing else in weft knows UCX.
  *
- * A wire takes one thread at a time, and nothing here waits except its flush. */
+ * A wire takes one thread at a time, and nothing here waits except closing it. */
 #ifndef WEFT_UCX_WIRE_H
 #define WEFT_UCX_WIRE_H
 
@@ -28,8 +28,9 @@ typedef void weft_wire_handler(void *context, const void *head, void *data, size
 /* Loads UCX, once, or says what to install. */
 weft_status weft_wire_load(const char **version);
 
-/* It uses `interface`, and any InfiniBand or RoCE port unless that is loopback. */
-weft_status weft_wire_open(const weft_interface *interface, int rank, int peers,
+/* It uses `interface`, and any InfiniBand or RoCE port unless that is loopback. Anyone may connect
+ * to UCX, so the wire drops every message whose head does not begin with the group's `token`. */
+weft_status weft_wire_open(const weft_interface *interface, int rank, int peers, uint64_t token,
                            weft_wire_handler *handler, void *context, weft_wire **wire);
 
 /* What a peer needs to connect. */
@@ -44,12 +45,13 @@ bool weft_wire_is_connected(const weft_wire *wire, int peer);
 /* Why the connection to `peer` has failed, or NULL. */
 const char *weft_wire_fault(const weft_wire *wire, int peer);
 
-/* `head` and `data` must last until the end. An `offered` message ends once it is fetched or
- * dropped, and any other once the transport has taken it. */
-void weft_wire_send(weft_wire *wire, int peer, const void *head, const void *data, size_t bytes,
+/* `head` and `data` must last until the end, and `head` gets the token. An `offered` message ends
+ * once it is fetched or dropped, and any other once the transport has taken it. */
+void weft_wire_send(weft_wire *wire, int peer, void *head, const void *data, size_t bytes,
                     bool offered, weft_errand *errand);
-void weft_wire_fetch(weft_wire *wire, void *claim, void *data, size_t bytes, weft_errand *errand);
-void weft_wire_drop(weft_wire *wire, void *claim);
+void weft_wire_fetch(weft_wire *wire, int peer, void *claim, void *data, size_t bytes,
+                     weft_errand *errand);
+void weft_wire_drop(weft_wire *wire, int peer, void *claim);
 
 /* Says whether anything moved. */
 bool weft_wire_progress(weft_wire *wire);
@@ -58,8 +60,10 @@ bool weft_wire_progress(weft_wire *wire);
 bool weft_wire_arm(weft_wire *wire);
 int weft_wire_descriptor(const weft_wire *wire);
 
-/* Gives what has been sent up to `timeout_ms` to arrive. */
-void weft_wire_flush(weft_wire *wire, uint64_t timeout_ms);
+/* Starts to flush the links that have carried anything since their last flush. One is flushed once
+ * the peer's UCX has confirmed all of that, or the link has failed. */
+void weft_wire_flush(weft_wire *wire);
+bool weft_wire_is_flushed(weft_wire *wire, int peer);
 
 /* Afterwards no buffer is touched. Unfinished errands may or may not have been ended. */
 void weft_wire_close(weft_wire *wire);

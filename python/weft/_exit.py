@@ -1,0 +1,54 @@
+"""Finishing groups' pending work when Python exits. The C library does the rest in `exit`."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING
+
+from weft import _core
+from weft._errors import Error
+
+if TYPE_CHECKING:
+    from weft._groups import Group
+
+_groups: weakref.WeakSet[Group] = weakref.WeakSet()
+_watched_pids: set[int] = set()
+
+
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
+def _before_exit() -> None:
+    """Queued calls may need Python, for a stream's function or a staged tensor."""
+    for group in [] if hasattr(sys, "last_value") else list(_groups):
+        for stream in group.collective_stream, group.p2p_stream:
+            with contextlib.suppress(Error):
+                stream().wait()
+    _core.prepare_exit()
+
+
+def _before_worker_exit() -> None:
+    is_failing = is_failure(sys.exc_info()[1])
+    for group in list(_groups):
+        with contextlib.suppress(Error):
+            group._finalize(is_failing)
+
+
+def finalize_at_exit(group: Group) -> None:
+    _groups.add(group)
+    if "multiprocessing" not in sys.modules or os.getpid() in _watched_pids:
+        return
+    import multiprocessing.util
+
+    # A forked worker of multiprocessing ends with `os._exit`, which runs no exit handler.
+    _watched_pids.add(os.getpid())
+    if multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
+        multiprocessing.util.Finalize(None, _before_worker_exit, exitpriority=0)
+
+
+atexit.register(_before_exit)
