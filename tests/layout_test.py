@@ -14,6 +14,7 @@ import weft
 LEVELS = {
     "weft": 0,
     "base": 1,
+    "heap": 2,
     "kernel": 2,
     "stream": 3,
     "store": 4,

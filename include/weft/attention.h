@@ -43,7 +43,8 @@ typedef struct weft_attention_options {
     int32_t team_size; /* of the hybrid method, and a divisor of the ranks; 0: the cheapest */
 } weft_attention_options;
 
-/* The layout, the mask and the workspace, for calls of any batch and heads, one at a time. */
+/* The layout and the mask, for calls of any batch and heads, one at a time. The process keeps one
+ * workspace for all its plans, until one of them is destroyed. */
 typedef struct weft_attention_plan weft_attention_plan;
 
 /* [batch, heads, this rank's tokens, head size]. Strides count elements; the last dimension is

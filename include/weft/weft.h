@@ -9,6 +9,7 @@
 #include <weft/counters.h>
 #include <weft/gpu.h>
 #include <weft/group.h>
+#include <weft/heap.h>
 #include <weft/matmul.h>
 #include <weft/memory.h>
 #include <weft/mesh.h>

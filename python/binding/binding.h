@@ -59,6 +59,6 @@ PyObject *work_new(weft_work *work, PyObject *keep);
 int to_stream(PyObject *object, void *out);
 
 extern PyMethodDef group_methods[], call_methods[], stream_methods[], attention_methods[];
-extern PyMethodDef recompute_methods[], matmul_methods[];
+extern PyMethodDef recompute_methods[], matmul_methods[], heap_methods[];
 
 #endif

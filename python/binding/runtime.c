@@ -209,6 +209,7 @@ PyMODINIT_FUNC PyInit__core(void) /* NOLINT(bugprone-reserved-identifier) */
         PyModule_AddFunctions(module, call_methods) != 0 ||
         PyModule_AddFunctions(module, stream_methods) != 0 ||
         PyModule_AddFunctions(module, recompute_methods) != 0 ||
+        PyModule_AddFunctions(module, heap_methods) != 0 ||
         PyModule_AddFunctions(module, matmul_methods) != 0 ||
         PyModule_AddFunctions(module, attention_methods) != 0 || !add_enumerations(module)) {
         Py_XDECREF(module);

@@ -1,5 +1,7 @@
 #include "attention/pass.h"
 
+#include "heap/workspace.h"
+
 #include <string.h>
 
 weft_status weft_pass_post(const weft_pass *pass, weft_cargo cargo, weft_p2p_op *ops, size_t count,
@@ -71,10 +73,11 @@ static weft_status prepare(weft_pass *pass, const weft_attention_args *given)
     WEFT_TRY(weft_shape_views(&own->shape, &args, own->backward, tokens, tokens, pass->given));
     WEFT_TRY(weft_schedule_set_team(pass->schedule, &plan->shards, rank, pass->choice.team_size));
 
-    plan->workspace.used = 0;
-    lay_out(pass, &plan->workspace);
-    WEFT_TRY(weft_arena_reserve(&plan->workspace));
-    lay_out(pass, &plan->workspace);
+    weft_arena measure = {0};
+    lay_out(pass, &measure);
+    if (!(pass->workspace = weft_workspace_take(WEFT_FOR_ATTENTION, measure.used)))
+        return weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", measure.used);
+    lay_out(pass, &(weft_arena){pass->workspace, measure.used});
     return WEFT_OK;
 }
 
@@ -106,6 +109,18 @@ static weft_status check_plan(const weft_attention_plan *plan, const char *name)
     return weft_group_check(plan->group, name);
 }
 
+static weft_status compute(weft_pass *pass)
+{
+    WEFT_TRY(agree(pass));
+    weft_local_find_delta(&pass->own, pass->given);
+    WEFT_TRY(weft_trade_inputs(pass));
+    WEFT_TRY(pass->choice.method == WEFT_METHOD_ALL_GATHER ? weft_gather_run(pass)
+                                                           : weft_ring_run(pass));
+    WEFT_TRY(weft_trade_results(pass));
+    weft_local_round_results(&pass->own, pass->given);
+    return WEFT_OK;
+}
+
 static weft_status run(weft_attention_plan *plan, weft_call_kind kind,
                        const weft_attention_args *args)
 {
@@ -113,16 +128,10 @@ static weft_status run(weft_attention_plan *plan, weft_call_kind kind,
     weft_pass pass = {.plan = plan, .kind = kind};
 
     WEFT_TRY(check_plan(plan, name));
-    const weft_status status = prepare(&pass, args);
-    WEFT_TRY(status == WEFT_OK ? agree(&pass) : weft_group_refuse(plan->group, name, status));
-
-    weft_local_find_delta(&pass.own, pass.given);
-    WEFT_TRY(weft_trade_inputs(&pass));
-    WEFT_TRY(pass.choice.method == WEFT_METHOD_ALL_GATHER ? weft_gather_run(&pass)
-                                                          : weft_ring_run(&pass));
-    WEFT_TRY(weft_trade_results(&pass));
-    weft_local_round_results(&pass.own, pass.given);
-    return WEFT_OK;
+    weft_status status = prepare(&pass, args);
+    status = status == WEFT_OK ? compute(&pass) : weft_group_refuse(plan->group, name, status);
+    weft_workspace_give_back(WEFT_FOR_ATTENTION, pass.workspace);
+    return status;
 }
 
 weft_status weft_attention_forward(weft_attention_plan *plan, const weft_attention_args *args)

@@ -1,6 +1,7 @@
 #include "attention/plan.h"
 
 #include "base/settings.h"
+#include "heap/workspace.h"
 
 #include <string.h>
 
@@ -101,7 +102,7 @@ void weft_attention_plan_destroy(weft_attention_plan *plan)
         weft_schedule_close(&plan->schedules[i]);
     weft_shards_close(&plan->shards);
     weft_mask_close(&plan->mask);
-    free(plan->workspace.memory);
+    weft_workspace_free_idle(WEFT_FOR_ATTENTION);
     free(plan);
 }
 

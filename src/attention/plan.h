@@ -18,7 +18,6 @@ struct weft_attention_plan {
     int64_t values[WEFT_PLAN_FIELDS]; /* on which the ranks agree */
     weft_schedule schedules[WEFT_PLAN_SCHEDULES];
     size_t schedules_made;
-    weft_arena workspace;
 };
 
 /* What the plan's values mean, and after them a pass's. */

@@ -2,43 +2,29 @@
 
 #include "base/pages.h"
 #include "base/threads.h"
+#include "heap/workspace.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* Enough that uneven ones still end at about the same time. */
 enum { TASKS_PER_THREAD = 4 };
 
-/* The last call's memory is kept for the next: fresh pages would cost as much as a small product.
- */
-typedef struct weft_workshop {
-    size_t threads;
-    weft_matmul_scratch scratch[];
-} weft_workshop;
-
-static _Atomic(weft_workshop *) spare;
-
 weft_status weft_workspace_open(weft_workspace *workspace, size_t threads)
 {
-    const size_t each = sizeof(weft_matmul_scratch) + WEFT_BLOCK_FLOATS * sizeof(float);
-    const size_t bytes = sizeof(weft_workshop) + threads * each;
-    weft_workshop *memory = atomic_exchange(&spare, NULL);
+    const size_t bytes =
+        threads * (sizeof(weft_matmul_scratch) + WEFT_BLOCK_FLOATS * sizeof(float));
+    weft_matmul_scratch *scratch = weft_workspace_take(WEFT_FOR_MATMUL, bytes);
 
-    if (!memory || memory->threads < threads) {
-        free(memory);
-        if (!(memory = weft_pages_allocate(bytes)))
-            return weft_fail(WEFT_ERR_RESOURCE,
-                             "cannot allocate %zu bytes for %zu threads to work in", bytes,
-                             threads);
-        memory->threads = threads;
-    }
-    *workspace = (weft_workspace){memory->scratch, (float *)(memory->scratch + threads), memory};
+    if (!scratch)
+        return weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes for %zu threads to work in",
+                         bytes, threads);
+    *workspace = (weft_workspace){scratch, (float *)(scratch + threads)};
     return WEFT_OK;
 }
 
 void weft_workspace_close(weft_workspace *workspace)
 {
-    free(atomic_exchange(&spare, workspace->memory));
+    weft_workspace_give_back(WEFT_FOR_MATMUL, workspace->scratch);
 }
 
 void weft_populate_results(const weft_products *products)

@@ -7,7 +7,6 @@
 typedef struct weft_workspace {
     weft_matmul_scratch *scratch; /* for each thread */
     float *sums;                  /* WEFT_BLOCK_FLOATS for each thread */
-    struct weft_workshop *memory;
 } weft_workspace;
 
 weft_status weft_workspace_open(weft_workspace *workspace, size_t threads);

@@ -1,0 +1,48 @@
+/* The process's resident memory. */
+#include "binding.h"
+
+#include <weft/heap.h>
+
+static PyObject *heap_trim(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int workspaces;
+    size_t resident;
+
+    return PyArg_ParseTuple(args, "p", &workspaces) &&
+                   succeeded(weft_heap_trim(workspaces, &resident))
+               ? PyLong_FromSize_t(resident)
+               : NULL;
+}
+
+/* None lifts it. */
+static PyObject *heap_limit(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *size;
+    const char *library;
+
+    if (!PyArg_ParseTuple(args, "Os", &size, &library))
+        return NULL;
+    const size_t bytes = size == Py_None ? SIZE_MAX : PyLong_AsSize_t(size);
+    return !PyErr_Occurred() && succeeded(weft_heap_limit(bytes, library)) ? Py_NewRef(Py_None)
+                                                                           : NULL;
+}
+
+/* While a function runs. */
+static PyObject *heap_peak(PyObject *Py_UNUSED(module), PyObject *function)
+{
+    weft_heap_meter *meter;
+
+    if (!succeeded(weft_heap_meter_start(&meter)))
+        return NULL;
+    PyObject *result = PyObject_CallNoArgs(function);
+    const size_t peak = weft_heap_meter_stop(meter);
+    if (!result)
+        return NULL;
+    Py_DECREF(result);
+    return PyLong_FromSize_t(peak);
+}
+
+PyMethodDef heap_methods[] = {{"heap_trim", heap_trim, METH_VARARGS},
+                              {"heap_limit", heap_limit, METH_VARARGS},
+                              {"heap_peak", heap_peak, METH_O},
+                              {NULL}};

@@ -1,0 +1,157 @@
+/* Trimming costs a page fault for each page that is used again. So it waits until the limit is in
+ * reach, and happens in the allocating thread, before the block is written. */
+#include "heap/limit.h"
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "heap/imports.h"
+#include "heap/resident.h"
+#include "heap/trim.h"
+
+#include <weft/heap.h>
+
+#include <limits.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    STRIDE_BYTES = 1
+        << 20,         /* allocated between checks; a check takes less time than writing them */
+    FRESH_BLOCKS = 16, /* an operator allocates all its results before it writes any */
+};
+
+/* A large block that may still take pages. Freeing it clears `data`, without the lock. */
+typedef struct block {
+    _Atomic(const void *) data;
+    size_t bytes;
+} block;
+
+static atomic_size_t limit = SIZE_MAX, unchecked;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for the rest, and to change `limit` */
+static block fresh[FRESH_BLOCKS];
+static size_t fresh_count;
+static char watched[NAME_MAX + 1];
+
+static size_t still_to_come(void)
+{
+    size_t total = 0;
+
+    for (block *each = fresh; each < fresh + FRESH_BLOCKS; each++) {
+        const void *data = each->data;
+        const size_t missing = data ? weft_resident_missing(data, each->bytes) : 0;
+
+        if (missing == 0)
+            each->data = NULL;
+        total += missing;
+    }
+    return total;
+}
+
+/* What remains after trimming is in use, and a limit below that would only trim in vain. */
+static void check(size_t coming)
+{
+    size_t resident;
+
+    if (weft_resident_read(&resident) != WEFT_OK || resident + coming <= limit)
+        return;
+    weft_allocators_trim();
+    if (weft_resident_read(&resident) == WEFT_OK)
+        limit = weft_max(limit, resident + STRIDE_BYTES);
+}
+
+void weft_limit_make_room(const void *data, size_t bytes)
+{
+    if (limit == SIZE_MAX || bytes < STRIDE_BYTES)
+        return;
+    pthread_mutex_lock(&lock);
+    check(still_to_come() + weft_resident_missing(data, bytes));
+    pthread_mutex_unlock(&lock);
+}
+
+static int watched_allocate(void **data, size_t alignment, size_t bytes)
+{
+    const int error = posix_memalign(data, alignment, bytes);
+
+    if (error != 0 || atomic_fetch_add(&unchecked, bytes) + bytes < STRIDE_BYTES)
+        return error;
+    unchecked = 0;
+    pthread_mutex_lock(&lock);
+    if (bytes >= STRIDE_BYTES) {
+        block *oldest = &fresh[fresh_count++ % FRESH_BLOCKS];
+        oldest->bytes = bytes;
+        oldest->data = *data;
+    }
+    check(still_to_come());
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+static void watched_free(void *data)
+{
+    size_t resident;
+
+    if (data && malloc_usable_size(data) >= STRIDE_BYTES) {
+        for (block *each = fresh; each < fresh + FRESH_BLOCKS; each++)
+            atomic_compare_exchange_strong(&each->data, &(const void *){data}, NULL);
+        if (weft_resident_is_metered()) /* a peak ends with a free */
+            weft_resident_read(&resident);
+    }
+    free(data);
+}
+
+/* Both pairs work on the same blocks, so they may change while blocks are in use. */
+static weft_status redirect(const char *library, __typeof__(posix_memalign) *allocate,
+                            __typeof__(free) *release)
+{
+    if (!*library)
+        return WEFT_OK;
+    WEFT_TRY(weft_imports_redirect(library, "free", (weft_any_function *)release));
+    return weft_imports_redirect(library, "posix_memalign", (weft_any_function *)allocate);
+}
+
+static weft_status watch(const char *library)
+{
+    if (strcmp(library, watched) == 0)
+        return WEFT_OK;
+    WEFT_TRY(redirect(watched, posix_memalign, free));
+    for (block *each = fresh; each < fresh + FRESH_BLOCKS; each++)
+        each->data = NULL;
+    watched[0] = '\0';
+    WEFT_TRY(redirect(library, watched_allocate, watched_free));
+    memcpy(watched, library, strlen(library) + 1);
+    return WEFT_OK;
+}
+
+/* The thread that held it is not in the child. */
+static void reset_lock(void)
+{
+    pthread_mutex_init(&lock, NULL);
+}
+
+static void prepare_for_forks(void)
+{
+    pthread_atfork(NULL, NULL, reset_lock);
+}
+
+weft_status weft_heap_limit(size_t bytes, const char *library)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    const char *name = "heap_limit";
+
+    if (library && (strlen(library) > NAME_MAX || strchr(library, '/')))
+        return weft_fail(WEFT_ERR_INVALID,
+                         "%s: library is \"%.64s\", but must be a file's name without its folder",
+                         name, library);
+    weft_allocators_find();
+    pthread_once(&once, prepare_for_forks);
+    pthread_mutex_lock(&lock);
+    const weft_status status = watch(library && bytes != SIZE_MAX ? library : "");
+    if (status == WEFT_OK)
+        limit = bytes;
+    pthread_mutex_unlock(&lock);
+    return weft_in(name, status);
+}

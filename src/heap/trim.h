@@ -1,0 +1,11 @@
+/* Having the process's allocator return its free pages to the system. */
+#ifndef WEFT_HEAP_TRIM_H
+#define WEFT_HEAP_TRIM_H
+
+/* Looks for the allocators' functions. It takes the loader's lock, so hold no other. */
+void weft_allocators_find(void);
+
+/* Call it after `weft_allocators_find`. */
+void weft_allocators_trim(void);
+
+#endif
