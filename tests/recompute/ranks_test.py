@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import weft
 from weft.torch import ContextParallel, RecomputePolicy, auto_recompute
 from weft.torch._recompute.checkpointing import Recomputed
+from weft.torch._recompute.checksum import local_values
 
 
 def llama(layers=4):
@@ -139,6 +140,14 @@ def test_an_input_may_be_a_pending_collective(_rank):
     _, want = outcome(linear, step)
     Recomputed("linear", linear, "recompute", 0).attach()
     assert outcome(linear, step)[1] == want
+
+
+@on_torch_ranks(2)
+def test_a_checksum_waits_for_a_conjugate_view(rank):
+    own = torch.full((4,), 1 + 2j)
+    time.sleep(0.2 * rank)  # so that rank 0's result is still pending
+    view = funcol.all_reduce(own, "sum", dist.group.WORLD).conj()
+    assert torch.equal(local_values(view), 2 * own.conj())
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "tp"])

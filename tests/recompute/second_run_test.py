@@ -667,3 +667,15 @@ def test_planning_leaves_nothing_behind_and_learns_what_changes(tmp_path):
         return weft.torch.RecomputePolicy.load(tmp_path / "policy.json", model)
 
     assert two_steps(planned) == two_steps(loaded) == two_steps(None)
+
+
+@alone
+def test_a_tensor_and_its_conjugate_have_a_checksum_each():
+    def middle(_, hidden):
+        z = torch.complex(hidden, hidden.cos())
+        return (z.sin() + z.conj().sin()).real
+
+    def scenario(step):
+        step.loss(step.block(middle)).backward()
+
+    assert Step("recompute").outcome(scenario) == Step(None).outcome(scenario)

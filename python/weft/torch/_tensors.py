@@ -84,7 +84,7 @@ def _unwrap(tensor: Tensor, name: str, in_place: bool) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise InvalidArgumentError(f"{name} is a {kind}, but must be a tensor")
     if isinstance(tensor, AsyncCollectiveTensor):
-        _wait_for_lazy_view(tensor)
+        wait_for_lazy_view(tensor)
         # Only an operator on the wrapper keeps its place in the autograd graph.
         tracked = tensor.requires_grad and torch.is_grad_enabled() and not in_place
         inner: Tensor = tensor.clone() if tracked else tensor.trigger_wait()
@@ -98,7 +98,7 @@ def _unwrap(tensor: Tensor, name: str, in_place: bool) -> Tensor:
         return tensor.as_subclass(Tensor)
 
 
-def _wait_for_lazy_view(pending: AsyncCollectiveTensor) -> None:
+def wait_for_lazy_view(pending: AsyncCollectiveTensor) -> None:
     """PyTorch would resolve the sign into a copy, and then wait for that copy instead."""
     view = pending.elem
     if view.is_conj() or view.is_neg():

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from weft.torch._module_state import holds_values
 from weft.torch._recompute.environment import Unobserved
-from weft.torch._tensors import is_wrapper
+from weft.torch._tensors import is_wrapper, wait_for_lazy_view
 
 _SAMPLES = 1024
 # By what share of its norm a tensor may differ. Kernels that add with atomics differ from run to
@@ -33,6 +33,7 @@ def local_values(tensor: Tensor) -> Tensor | None:
     """The ordinary tensor that holds its values, if there is one."""
     if type(tensor) is not Tensor:
         if isinstance(tensor, AsyncCollectiveTensor):
+            wait_for_lazy_view(tensor)
             return local_values(tensor.trigger_wait())
         if is_traceable_wrapper_subclass(tensor):
             inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
@@ -46,7 +47,7 @@ def place_of(values: Tensor) -> object:
     """Tensors that exist together and have one place have one checksum."""
     is_flat = values.is_contiguous()
     layout = (values.numel(), values.shape[-1:]) if is_flat else (values.shape, values.stride())
-    return values.data_ptr(), values.dtype, layout
+    return values.data_ptr(), values.dtype, layout, values.is_conj(), values.is_neg()
 
 
 @functools.lru_cache(maxsize=256)
