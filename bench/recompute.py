@@ -3,6 +3,7 @@
 python bench/recompute.py solver
 weft run -n 1 python bench/recompute.py memory    # on more ranks, with context parallelism
 weft run -n 1 python bench/recompute.py speed --profile profile.json
+python bench/recompute.py resident
 python bench/recompute.py plot --profile profile.json
 """
 
@@ -11,24 +12,33 @@ from __future__ import annotations
 import argparse
 import functools
 import hashlib
+import multiprocessing
 import os
 import random
+import resource
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
+from time import perf_counter
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
 from timing import print_heading, print_row, race, time_once
+from torch._C._distributed_c10d import HashStore
 from torch.utils.checkpoint import checkpoint
 
 import weft.torch
+from weft import _core
 from weft.torch._recompute import files
+from weft.torch._recompute.budget import statistic
 from weft.torch._recompute.checkpointing import attached
 from weft.torch._recompute.policy import patches_for
 from weft.torch._recompute.profile import Plan, Profile, extra_seconds, fastest_plan
@@ -36,6 +46,12 @@ from weft.torch._recompute.ranks import Ranks
 from weft.torch._recompute.solver import NO_PARENT, Node, solve
 
 MIB = 2**20
+# Other ways to run weft's plan, by their environment. All are without its limit on the heap.
+RIVALS = {
+    "plain": {},
+    "mmap": {"MALLOC_MMAP_THRESHOLD_": "65536"},
+    "mmap-huge": {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "1"},
+}
 
 
 def random_layers(count: int) -> list[Node]:
@@ -131,7 +147,7 @@ def check_memory(training: Training, percents: list[int]) -> bool:
     none, want = training.measure()
     with checkpointed(training.layers):
         full, _ = training.measure()
-    print_heading("Budget, MiB", "Predicted", "Measured", "Gradients")
+    print_heading("Budget, MiB", "Predicted", "Tensors", "Gradients")
     print_row("Full recompute", "", f"{full / MIB:.1f}", "")
     policy, well = None, True
     for percent in percents:
@@ -153,7 +169,8 @@ def best_plan(profile: Profile, budget: int) -> Plan:
 
 def budget_at(profile: Profile, share: float) -> int:
     """From full recompute's peak, at 0, to that without recompute."""
-    least, most = profile.full_peak_bytes, best_plan(profile, 2**53).predicted_peak_bytes
+    least = profile.full_peak_bytes + profile.other_bytes
+    most = best_plan(profile, 2**53).predicted_peak_bytes
     return least + int(share * (most - least))
 
 
@@ -199,6 +216,69 @@ def time_middle_budget(training: Training, path: Path, repeats: int) -> None:
     print_row("Median", *(f"{each:.2f} s ({each / medians[0]:.1%})" for each in medians))
 
 
+def serve_steps(
+    arguments: argparse.Namespace, budget: int | None, path: Path, pipe: Connection
+) -> None:
+    """Plans for `budget`, or takes the plan without its limit. Then runs a step when asked."""
+    transformers.logging.disable_progress_bar()
+    dist.init_process_group("weft", store=HashStore(), rank=0, world_size=1)
+    training, status = Training(arguments), Path("/proc/self/status")
+    _core.heap_trim(False)  # or what loading has freed would hide some of the growth
+    Path("/proc/self/clear_refs").write_text("5")
+    before = statistic(status, "VmRSS")
+    if budget is None:
+        weft.torch.RecomputePolicy.load(path, training.model)
+        _core.heap_limit(None, "")
+        training.step()
+    else:
+        weft.torch.auto_recompute(training.model, training.step, budget).save(path)
+    pipe.send(None)
+    while pipe.recv():
+        training.model.zero_grad(set_to_none=not training.keeps_gradients)
+        start, in_kernel = perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_stime
+        training.step()
+        in_kernel = resource.getrusage(resource.RUSAGE_SELF).ru_stime - in_kernel
+        growth = 1024 * (statistic(status, "VmHWM") - before)
+        pipe.send((perf_counter() - start, in_kernel, growth))
+
+
+def compare_resident(arguments: argparse.Namespace, budget: int, path: Path) -> bool:
+    """Each way has a process, since it shapes the heap. They take turns, in changing order."""
+    spawn, pipes = multiprocessing.get_context("spawn"), {}
+    for name in ("weft", "plain", *arguments.rivals):
+        pipes[name], other_end = spawn.Pipe()
+        task = (arguments, budget if name == "weft" else None, path, other_end)
+        with mock.patch.dict(os.environ, RIVALS.get(name, {})), other_end:
+            spawn.Process(target=serve_steps, args=task, daemon=True).start()
+        pipes[name].recv()
+    rounds: dict[str, list[tuple[float, float, int]]] = {name: [] for name in pipes}
+    for index in range(arguments.repeats):
+        for name in reversed(pipes) if index % 2 else pipes:
+            pipes[name].send(True)
+            rounds[name].append(pipes[name].recv())
+    for name, pipe in pipes.items():
+        pipe.send(False)
+        seconds, in_kernel, growths = zip(*rounds[name], strict=True)
+        ratios = [own / plain[0] for own, plain in zip(seconds, rounds["plain"], strict=True)]
+        print_row(
+            budget // MIB,
+            name,
+            f"{growths[-1] / MIB:.0f} ({growths[-1] / budget:.1%})",
+            f"{statistics.median(seconds):.2f} s",
+            f"{statistics.median(in_kernel):.2f} s",
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        )
+    return rounds["weft"][-1][2] <= 1.1 * budget
+
+
+def check_resident(arguments: argparse.Namespace) -> bool:
+    print_heading("Budget, MiB", "Heap", "Growth, MiB", "Step", "In the kernel", "Step / plain")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "policy.json")
+        held = [compare_resident(arguments, size * MIB, path) for size in arguments.mib]
+    return all(held)
+
+
 def plot(path: Path, output: Path) -> None:
     """What a saved profile predicts, for weft's plans and for the best choice of whole layers."""
     from matplotlib import pyplot
@@ -221,7 +301,7 @@ def plot(path: Path, output: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("part", choices=("solver", "memory", "speed", "plot"))
+    parser.add_argument("part", choices=("solver", "memory", "speed", "resident", "plot"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama")
     parser.add_argument("--length", type=int, default=1024, help="tokens of the sequence")
     parser.add_argument("--dropout", type=float, default=0, help="to add to each layer's MLP")
@@ -229,13 +309,19 @@ def main() -> int:
         "--budgets",
         type=int,
         nargs="+",
-        default=[10, 30, 50, 70, 90],
+        default=[30, 50, 70, 90],
         help="for memory: in percent of the way from full recompute's peak to that without",
     )
     parser.add_argument(
         "--keep-gradients",
         action="store_true",
         help="allocate them before the step; otherwise they set the peak of a short sequence",
+    )
+    parser.add_argument(
+        "--mib", type=int, nargs="+", default=[900, 1300, 1700], help="for resident: the budgets"
+    )
+    parser.add_argument(
+        "--rivals", nargs="+", choices=[*RIVALS][1:], default=[], help="for resident: more ways"
     )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--profile", type=Path, help="a file that speed writes if it is missing")
@@ -245,6 +331,8 @@ def main() -> int:
 
     if arguments.part == "solver":
         time_solver()
+    elif arguments.part == "resident":
+        return 0 if check_resident(arguments) else 1
     elif arguments.part == "plot":
         plot(arguments.profile, Path(__file__).parents[1] / "docs/recompute.svg")
     else:

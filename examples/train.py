@@ -218,8 +218,6 @@ def autocast(arguments: argparse.Namespace) -> contextlib.AbstractContextManager
 
 
 def fit_budget(model: Any, step: Callable[[], object], budget: str) -> None:
-    # "auto" must not count on the memory that AdamW's two moments will take.
-    _moments = [torch.zeros_like(each) for each in [*model.parameters()] * 2 if budget == "auto"]
     try:
         policy = weft.torch.auto_recompute(model, step, budget)
     except weft.InvalidArgumentError as error:

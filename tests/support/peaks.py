@@ -1,7 +1,11 @@
 """Memory and gradients of a training step, measured without weft."""
 
+import ctypes
 import functools
+import gc
+import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from ranks import run_ranks
@@ -66,3 +70,16 @@ def alone(test):
         run_ranks(1, rank_main)
 
     return launch
+
+
+def resident(name="VmRSS"):
+    return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def watch_growth():
+    """Returns a function that gives the most by which resident memory has grown since now."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the memory that pytest has freed would hide some
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident()
+    return lambda: resident("VmHWM") - before

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import struct
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -16,11 +17,12 @@ from torch import nn
 from weft.torch._groups import AnyGroup
 from weft.torch._recompute import files
 from weft.torch._recompute.accounting import make_profile
-from weft.torch._recompute.budget import parse_budget
+from weft.torch._recompute.agreed_budget import Budget, agree_on_budget
+from weft.torch._recompute.budget import charged, parse_budget
 from weft.torch._recompute.checkpointing import Patch, attached, replacing_policy
 from weft.torch._recompute.layers import Part, check_model, find_parts
 from weft.torch._recompute.memory import Meter
-from weft.torch._recompute.policy import RecomputePolicy, device_of, patches_for, smallest_budget
+from weft.torch._recompute.policy import RecomputePolicy, device_of, patches_for
 from weft.torch._recompute.profile import (
     Plan,
     Profile,
@@ -31,6 +33,7 @@ from weft.torch._recompute.profile import (
     worst_profile,
 )
 from weft.torch._recompute.ranks import Ranks
+from weft.torch._recompute.resident import Growth, file_bytes
 from weft.torch._recompute.snapshot import Snapshot
 from weft.torch._recompute.tracing import Trace
 
@@ -41,6 +44,12 @@ _ATTEMPTS = 4
 _UNSETTLED_SHARE, _MOST_RUNS = 0.01, 3
 # A saved profile whose prediction is off by this factor is of another batch.
 _STALE = 1.1
+# Resident memory differs from run to run, and the smallest budget that an error names must work.
+_SPREAD_SHARE, _SPREAD_BYTES = 0.01, 4 << 20
+# The files that a step reads in beyond this are taken to be data, not libraries.
+_MOST_CODE_BYTES = 64 << 20
+# A smaller budget might go to code alone.
+_LEAST_BUDGET_WITH_CODE = 32 << 20
 
 
 @dataclass
@@ -52,17 +61,28 @@ class _Trials:
     device: torch.device
     snapshot: Snapshot
     ranks: Ranks
+    growth: Growth
+    files_before: int = field(default_factory=file_bytes)  # the snapshot has read mapped weights in
+    other_bytes: int = 0  # what the last step had resident beside its tensors, on this rank
+    code_bytes: int = 0  # the most that a rank has loaded
+
+    def _step(self) -> None:
+        self.step()
+        self.snapshot.drop_new_gradients()
 
     def _run(self, meter: Meter, patches: Iterable[Patch]) -> bool:
         """Returns whether the step had settled on all ranks."""
         with self.ranks.together():
             try:
                 with attached(patches), meter.running():
-                    self.step()
-                    self.snapshot.drop_new_gradients()
+                    self.growth.measure(self._step)
             finally:
                 self.snapshot.restore()
-        return all(self.ranks.gather(meter.live <= _UNSETTLED_SHARE * max(meter.peaks.values())))
+        tensor_peak = max(meter.peaks.values())
+        self.other_bytes = self.growth.other_bytes(tensor_peak, meter.live)
+        loaded = max(self.ranks.gather(file_bytes() - self.files_before))
+        self.code_bytes = min(max(0, loaded), _MOST_CODE_BYTES)
+        return all(self.ranks.gather(meter.live <= _UNSETTLED_SHARE * tensor_peak))
 
     def profile(self, parts: list[Part]) -> Profile:
         for _ in range(_MOST_RUNS):
@@ -71,7 +91,7 @@ class _Trials:
                 break
         with self.ranks.checking():
             profile = make_profile(self.model, parts, trace, self.snapshot.replaced_buffers)
-        return worst_profile(profile, self.ranks)
+        return worst_profile(replace(profile, other_bytes=self.other_bytes), self.ranks)
 
     def peak(self, plan: Plan, profile: Profile) -> int:
         """The highest among the ranks."""
@@ -79,16 +99,18 @@ class _Trials:
         for _ in range(_MOST_RUNS):
             meter = Meter(self.device)
             settled = self._run(meter, patches_for(self.model, plan, profile))
-            peak = max(self.ranks.gather(max(meter.peaks.values()))) + others
+            tensors = max(meter.peaks.values()) + others
+            own = tensors + charged(self.other_bytes, tensors, self.ranks.threads)
+            peak = max(self.ranks.gather(own))
             if settled or peak <= plan.budget_bytes:
                 break
         return peak
 
 
 def _fit(
-    trials: _Trials, parts: list[Part], saved: Profile | None, budget: int, in_flight: float
+    trials: _Trials, parts: list[Part], saved: Profile | None, budget: Budget, in_flight: float
 ) -> RecomputePolicy:
-    ranks = trials.ranks
+    ranks, (wanted, most) = trials.ranks, budget
     profile = worst_profile(saved, ranks) if saved else trials.profile(parts)
     peaks: dict[object, int] = {}
 
@@ -98,28 +120,36 @@ def _fit(
         return peaks[actions]
 
     def adopt(plan: Plan, predicted: int) -> RecomputePolicy:
-        plan = replace(plan, predicted_peak_bytes=predicted)
-        return RecomputePolicy(trials.model, plan, profile, measure(plan))
+        plan = replace(plan, budget_bytes=max(wanted, predicted), predicted_peak_bytes=predicted)
+        policy = RecomputePolicy(trials.model, plan, profile, measure(plan))
+        return policy._limit_heap(trials.model, trials.growth)
 
-    correction = 0
+    def code_bytes() -> int:
+        """It gets room where there is some. The kernel can drop it, so it refuses no budget."""
+        return 0 if wanted < _LEAST_BUDGET_WITH_CODE else trials.code_bytes
+
+    correction = code_bytes()
     for attempt in range(_ATTEMPTS):
-        plan = fastest_plan(profile, budget, in_flight, correction, ranks)
-        if (predicted := plan.predicted_peak_bytes) > budget:
+        plan = fastest_plan(profile, wanted, in_flight, correction, ranks)
+        if (predicted := plan.predicted_peak_bytes) > wanted:
             break
-        if (peak := measure(plan)) <= budget:
+        if (peak := measure(plan) + code_bytes()) <= wanted:
             return adopt(plan, max(peak, predicted))
-        if saved and peak > _STALE * predicted:
+        if saved and measure(plan) > _STALE * predicted:
             return _fit(trials, parts, None, budget, in_flight)
         # Ever more than it missed by, in case a tighter plan misses by more.
         correction += (peak - predicted) << attempt
 
     # Measurements have the last word, so that the budget which the error names does work.
-    smallest = replace(fastest_plan(profile, 0, in_flight, 0, ranks), budget_bytes=budget)
-    last_resorts = (smallest, full_plan(profile, budget, in_flight, 0))
-    for plan in last_resorts:
-        if measure(plan) <= budget:
+    smallest = replace(fastest_plan(profile, 0, in_flight, 0, ranks), budget_bytes=most)
+    last_resorts = (smallest, full_plan(profile, most, in_flight, 0, ranks))
+    for limit, plan in itertools.product(budget, last_resorts):
+        if measure(plan) <= limit:
             return adopt(plan, measure(plan))
-    raise too_small(ranks, budget, min(map(measure, last_resorts)))
+    least = min(map(measure, last_resorts))
+    if any(ranks.gather(charged(trials.other_bytes, least, ranks.threads))):
+        least += int(_SPREAD_SHARE * least) + _SPREAD_BYTES
+    raise too_small(ranks, most, least)
 
 
 def _saved_profile(source: RecomputePolicy | files.AnyPath, model: nn.Module) -> Profile:
@@ -149,8 +179,8 @@ def auto_recompute(
 ) -> RecomputePolicy:
     """Makes `model` recompute what is cheapest to, so that `step` stays within `budget`.
 
-    `step` runs one forward and backward pass. The budget is its peak of tensor memory, above what
-    was allocated before it: bytes, text such as "2GiB", or "auto" for what is free. This calls
+    `step` runs one forward and backward pass. The budget is how far the process's memory may grow
+    in it: bytes, text such as "2GiB", or "auto" for what the optimizer will leave free. This calls
     `step` twice or more, and then restores the model's state and the random state.
 
     It is a collective of the ranks that share these layers: `group`, or a mesh of all their axes.
@@ -173,12 +203,13 @@ def auto_recompute(
                 layers = map(model.get_submodule, names)
             parts = find_parts(model, layers)
             stack.enter_context(replacing_policy(model))
+            growth = Growth(device)
             snapshot = Snapshot(model, device, stack.enter_context(tempfile.TemporaryFile()))
         ranks.check_same("whether they pass a profile", saved is None)
         return _fit(
-            _Trials(model, step, device, snapshot, ranks),
+            _Trials(model, step, device, snapshot, ranks, growth),
             parts,
             saved,
-            smallest_budget(own_budget, device, ranks),
+            agree_on_budget(own_budget, model, device, ranks),
             _most_in_flight(in_flight, ranks),
         )

@@ -11,8 +11,11 @@ from pathlib import Path
 import torch
 
 MOST_BYTES = 1 << 53
-# The rest is for fragmentation, and for memory that is not tensors.
+# The rest is for what lies outside the step, such as a data loader.
 AUTO_SHARE = 0.9
+# Any first step takes some MiB for libraries and threads. A step with less than both of these is
+# judged by its tensors alone, or no small budget could be met.
+_FEW_TENSOR_BYTES, _FEW_OTHER_BYTES, _BYTES_A_THREAD = 16 << 20, 24 << 20, 1 << 20
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -43,13 +46,19 @@ def parse_budget(budget: object) -> int | None:
     )
 
 
+def charged(other_bytes: int, tensor_bytes: int, threads: int) -> int:
+    """What counts of the resident memory beside a step's tensors."""
+    few = _FEW_OTHER_BYTES + _BYTES_A_THREAD * threads
+    return 0 if tensor_bytes < _FEW_TENSOR_BYTES and other_bytes < few else other_bytes
+
+
 def format_bytes(size: int) -> str:
     power = min(4, max(0, size.bit_length() - 1) // 10)
     return f"{size / 1024**power:.4g} {' KMGT'[power]}iB" if power else f"{size} B"
 
 
-def _statistic(path: Path, name: str) -> int:
-    match = re.search(rf"^{name}:? +(\d+)", path.read_text(), re.MULTILINE)
+def statistic(path: Path, name: str) -> int:
+    match = re.search(rf"^{name}:?\s+(\d+)", path.read_text(), re.MULTILINE)
     return int(match[1]) if match else 0
 
 
@@ -65,14 +74,14 @@ def _free_in_cgroups(root: Path) -> Iterator[int]:
                 folder = root / "sys/fs/cgroup" / mount / group
                 if (folder / limit).exists() and (most := (folder / limit).read_text())[0] != "m":
                     stat = folder / "memory.stat"
-                    droppable = _statistic(stat, cache) if stat.exists() else 0
+                    droppable = statistic(stat, cache) if stat.exists() else 0
                     yield max(0, int(most) - int((folder / use).read_text()) + droppable)
 
 
 def free_bytes(device: torch.device, ranks_on_host: int, root: Path = Path("/")) -> int:
     """This rank's share of what is free. It has an accelerator to itself."""
     if device.type == "cpu":
-        on_host = 1024 * _statistic(root / "proc/meminfo", "MemAvailable")
+        on_host = 1024 * statistic(root / "proc/meminfo", "MemAvailable")
         return min([on_host, *_free_in_cgroups(root)]) // ranks_on_host
     module = torch.get_device_module(device)
     cached = module.memory_reserved(device) - module.memory_allocated(device)

@@ -83,7 +83,11 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         return value
     if not dataclasses.is_dataclass(kind):
         return {key: _convert(value[key], kind.__args__[1], f"{where}.{key}") for key in value}
-    return typing.cast(Any, kind)(**_fields(value, typing.get_type_hints(kind), f"{where}."))
+    kinds = typing.get_type_hints(kind)
+    for field in dataclasses.fields(kind):  # one with a default is newer than the first files
+        if field.name not in value and field.default is not dataclasses.MISSING:
+            del kinds[field.name]
+    return typing.cast(Any, kind)(**_fields(value, kinds, f"{where}."))
 
 
 def _fields(value: dict[str, Any], kinds: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -81,8 +81,8 @@ class Meter:
         """The profiler hears of every allocation, also of an operator's temporaries."""
         if _autograd._profiler_enabled():
             warnings.warn(
-                "auto_recompute: PyTorch's profiler is busy, so the measured peak lacks the "
-                "temporaries inside operators",
+                "auto_recompute: PyTorch's profiler is busy, so the measured peak may lack "
+                "the temporaries inside operators",
                 stacklevel=1,
             )
             with _ResultCounter(self):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from weft.torch._groups import AnyGroup
 from weft.torch._recompute import files
-from weft.torch._recompute.budget import AUTO_SHARE, format_bytes, free_bytes, parse_budget
+from weft.torch._recompute.agreed_budget import agree_on_budget
+from weft.torch._recompute.budget import format_bytes, parse_budget
 from weft.torch._recompute.checkpointing import Recomputed, replacing_policy
 from weft.torch._recompute.layers import check_model
 from weft.torch._recompute.profile import (
@@ -23,6 +25,7 @@ from weft.torch._recompute.profile import (
     worst_profile,
 )
 from weft.torch._recompute.ranks import Ranks
+from weft.torch._recompute.resident import Growth
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -32,14 +35,6 @@ def device_of(model: nn.Module) -> torch.device:
         names = ", ".join(sorted(map(str, devices)))
         raise ValueError(f"the model is on {names}, but must be on one real device")
     return next(iter(devices), torch.device("cpu"))
-
-
-def smallest_budget(own: int | None, device: torch.device, ranks: Ranks) -> int:
-    """A collective. None asks for what is free."""
-    ranks_on_host = ranks.count_on_host()
-    with ranks.checking():
-        budget = int(AUTO_SHARE * free_bytes(device, ranks_on_host)) if own is None else own
-    return min(ranks.gather(budget))
 
 
 def patches_for(model: nn.Module, plan: Plan, profile: Profile) -> Iterator[Recomputed]:
@@ -79,9 +74,19 @@ class RecomputePolicy:
         self._patches = list(patches_for(model, plan, profile))
         for patch in self._patches:
             patch.attach()
+        self._growth: Growth | None = None
+
+    def _limit_heap(self, model: nn.Module, growth: Growth) -> RecomputePolicy:
+        """Leaves room for what is not a tensor, since that comes without warning."""
+        others = self._profile.other_bytes + self._plan.correction_bytes
+        growth.limit(model, self.budget_bytes - others)
+        self._growth = growth
+        return self
 
     def remove(self) -> None:
-        """Makes the model keep all activations again."""
+        """Makes the model keep all activations again, and the allocator its freed memory."""
+        if self._growth:
+            self._growth.lift_limit()
         for patch in self._patches:
             patch.detach()
 
@@ -108,19 +113,17 @@ class RecomputePolicy:
             plan, profile = files.read(path)
             files.check_is_for(model, profile, path)
             own_budget = plan.budget_bytes if budget is None else parse_budget(budget)
+            growth = Growth(device)
         ranks.check_same("their saved plans", (plan, budget is None))
         if budget is not None:
-            plan = fastest_plan(
-                profile := worst_profile(profile, ranks),
-                smallest_budget(own_budget, device, ranks),
-                plan.in_flight,
-                plan.correction_bytes,
-                ranks,
-            )
-            if plan.predicted_peak_bytes > plan.budget_bytes:
-                raise too_small(ranks, plan.budget_bytes, plan.predicted_peak_bytes)
+            profile = worst_profile(profile, ranks)
+            wanted, most = agree_on_budget(own_budget, model, device, ranks)
+            plan = fastest_plan(profile, wanted, plan.in_flight, plan.correction_bytes, ranks)
+            if plan.predicted_peak_bytes > most:
+                raise too_small(ranks, most, plan.predicted_peak_bytes)
+            plan = replace(plan, budget_bytes=max(wanted, plan.predicted_peak_bytes))
         with replacing_policy(model):
-            return cls(model, plan, profile, None)
+            return cls(model, plan, profile, None)._limit_heap(model, growth)
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
         """One for the modules that differ only in the number of their layer."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from weft.torch._recompute.budget import format_bytes
+from weft.torch._recompute.budget import charged, format_bytes
 from weft.torch._recompute.checkpointing import ACTIONS, RECOMPUTE
 from weft.torch._recompute.ranks import Ranks
 from weft.torch._recompute.solver import NO_PARENT, Node, solve
@@ -42,6 +42,7 @@ class Profile:
     full_peak_bytes: int  # as measured with every layer recomputed
     head_bytes: int  # the most in use beyond what the layers hold, while all of them do
     modules: list[ModuleProfile]  # parents first, and layers in the order in which they run
+    other_bytes: int = 0  # resident beside the tensors; the sizes above are without it
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ def worst_profile(profile: Profile, ranks: Ranks) -> Profile:
     return replace(
         profile,
         full_peak_bytes=max(ranks.gather(profile.full_peak_bytes)),
+        other_bytes=max(ranks.gather(profile.other_bytes)),
         head_bytes=worst[-1].working_bytes,
         modules=[
             _with_nodes(module, worst[i * ways : (i + 1) * ways])
@@ -121,7 +123,14 @@ def too_small(ranks: Ranks, budget: int, least: int) -> Exception:
     )
 
 
-def full_plan(profile: Profile, budget: int, in_flight: float, correction: int) -> Plan:
+def _beside_tensors(profile: Profile, budget: int, ranks: Ranks) -> int:
+    """A plan's tensors may fill the budget."""
+    return charged(profile.other_bytes, max(budget, profile.full_peak_bytes), ranks.threads)
+
+
+def full_plan(
+    profile: Profile, budget: int, in_flight: float, correction: int, ranks: Ranks
+) -> Plan:
     """Recomputes every layer, which is the one plan whose peak the profile has measured."""
     layers = [each for each in profile.modules if each.parent is None]
     costs = {each.name: each.costs[RECOMPUTE] for each in layers if RECOMPUTE in each.costs}
@@ -129,6 +138,7 @@ def full_plan(profile: Profile, budget: int, in_flight: float, correction: int) 
         costs[each.name].held_bytes if each.name in costs else each.kept_bytes for each in layers
     )
     peak = profile.full_peak_bytes + in_other_micro_batches(in_flight, held)
+    peak += _beside_tensors(profile, budget, ranks)
     return Plan(budget, in_flight, correction, peak, held, dict.fromkeys(costs, RECOMPUTE))
 
 
@@ -137,10 +147,11 @@ def fastest_plan(
 ) -> Plan:
     """A collective, with the same arguments on all ranks. If none fits, it is the smallest plan."""
     nodes = _nodes(profile)
-    found = solve(nodes, max(0, budget - correction), in_flight, group=ranks.group)
+    added = _beside_tensors(profile, budget, ranks) + correction
+    found = solve(nodes, max(0, budget - added), in_flight, group=ranks.group)
     if found.recompute is None:
         found = solve(nodes, found.least_budget, in_flight, group=ranks.group)
-    peak, full = found.peak + correction, full_plan(profile, budget, in_flight, correction)
+    peak, full = found.peak + added, full_plan(profile, budget, in_flight, correction, ranks)
     if peak > budget and peak >= full.predicted_peak_bytes:
         return full
     choices = ((module.name, action) for module in profile.modules for action in ACTIONS)

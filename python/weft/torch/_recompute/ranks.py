@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -34,6 +35,8 @@ class Ranks:
         if isinstance(group, DeviceMesh) and group.ndim > 1:
             group = group._flatten()
         self.group = None if group is None and not dist.is_initialized() else weft_group(group)
+        self.threads = max(self.gather(torch.get_num_threads()))
+        """The most that a rank computes on."""
 
     def error(self, reason: object) -> weft.InvalidArgumentError:
         return weft.InvalidArgumentError(f"{self.operation}: {reason}")

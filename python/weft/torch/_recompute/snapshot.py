@@ -14,7 +14,7 @@ from weft.torch._module_state import RandomState, Walk, holds_values
 from weft.torch._recompute.memory import plain_tensors
 from weft.torch._recompute.tensors import CHANGING
 
-_CHUNK_BYTES = 1 << 22
+_CHUNK_BYTES = 1 << 20
 
 
 class _Gradient(NamedTuple):

@@ -1,0 +1,86 @@
+"""The process's resident memory: measuring its growth, and keeping freed tensors out of it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from weft import _core
+from weft.torch._recompute.budget import statistic
+
+_ALLOCATES_TENSORS = "libc10.so"
+
+# By the id of each model under a policy: the policy's `Growth`, and its limit.
+_limits: dict[int, tuple[Growth, int, weakref.finalize[[int], nn.Module]]] = {}
+_measuring: set[Growth] = set()
+
+
+def _status(name: str) -> int:
+    return 1024 * statistic(Path("/proc/self/status"), name)
+
+
+def file_bytes() -> int:
+    """The resident pages of files, which `Growth` leaves out since the kernel can drop them."""
+    return _status("RssFile")
+
+
+def _apply_limits() -> None:
+    lowest = min((limit for _, limit, _ in _limits.copy().values()), default=None)
+    _core.heap_limit(0 if _measuring else lowest, _ALLOCATES_TENSORS)
+
+
+def _lift(model_id: int) -> None:
+    if entry := _limits.pop(model_id, None):
+        entry[2].detach()
+        _apply_limits()
+
+
+class Growth:
+    """Of resident memory from now on. It counts nothing for a model on an accelerator."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._is_counted = device.type == "cpu"
+        # Freeing weft's workspaces makes them count, whichever step allocated them first.
+        self._private = _core.heap_trim(True) if self._is_counted else 0
+        self._shared = _status("RssShmem")
+        self._peak = self._remaining = 0
+
+    def measure(self, step: Callable[[], object]) -> None:
+        """Runs `step` under the lowest limit, so that its peak is what it needs."""
+        if not self._is_counted:
+            step()
+            return
+        _core.heap_trim(False)
+        _measuring.add(self)
+        try:
+            _apply_limits()
+            peak = _core.heap_peak(step)
+        finally:
+            _measuring.remove(self)
+            _apply_limits()
+        start = self._private - max(0, _status("RssShmem") - self._shared)
+        self._peak, self._remaining = peak - start, _core.heap_trim(False) - start
+
+    def other_bytes(self, tensor_peak: int, remaining_tensors: int) -> int:
+        """What the last step needed beside its tensors. What it left behind, such as the backward
+        pass's workspace, is there for all of the next."""
+        return max(0, self._peak - tensor_peak, self._remaining - remaining_tensors)
+
+    def limit(self, model: nn.Module, size: int) -> None:
+        """Freed tensors stay resident only within a growth of `size`, while the model lives."""
+        _lift(id(model))
+        if self._is_counted:
+            ending = weakref.finalize(model, _lift, id(model))
+            ending.atexit = False
+            _limits[id(model)] = self, self._private + max(0, size), ending
+            _apply_limits()
+
+    def lift_limit(self) -> None:
+        """Unless a later policy has replaced it."""
+        for model_id, (owner, _, _) in _limits.copy().items():
+            if owner is self:
+                _lift(model_id)
