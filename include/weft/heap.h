@@ -31,4 +31,13 @@ WEFT_API weft_status weft_heap_meter_start(weft_heap_meter **meter);
 /* Frees the meter, and returns the peak. Ignores NULL. */
 WEFT_API size_t weft_heap_meter_stop(weft_heap_meter *meter);
 
+/* Adds up the blocks that this thread gets from now on through the library that a limit watches,
+ * until it frees them. A thread has one tally at a time. */
+WEFT_API weft_status weft_heap_tally_start(void);
+
+/* What they take now, and the most since the last reading. Both are 0 without a tally. */
+WEFT_API weft_status weft_heap_tally_read(size_t *bytes, size_t *peak_bytes);
+
+WEFT_API void weft_heap_tally_stop(void);
+
 #endif

@@ -42,7 +42,30 @@ static PyObject *heap_peak(PyObject *Py_UNUSED(module), PyObject *function)
     return PyLong_FromSize_t(peak);
 }
 
+static PyObject *heap_tally_start(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return succeeded(weft_heap_tally_start()) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *heap_tally_read(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    size_t bytes, peak;
+
+    if (!succeeded(weft_heap_tally_read(&bytes, &peak)))
+        return NULL;
+    return Py_BuildValue("nn", (Py_ssize_t)bytes, (Py_ssize_t)peak);
+}
+
+static PyObject *heap_tally_stop(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    weft_heap_tally_stop();
+    Py_RETURN_NONE;
+}
+
 PyMethodDef heap_methods[] = {{"heap_trim", heap_trim, METH_VARARGS},
                               {"heap_limit", heap_limit, METH_VARARGS},
                               {"heap_peak", heap_peak, METH_O},
+                              {"heap_tally_start", heap_tally_start, METH_NOARGS},
+                              {"heap_tally_read", heap_tally_read, METH_NOARGS},
+                              {"heap_tally_stop", heap_tally_stop, METH_NOARGS},
                               {NULL}};

@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "heap/imports.h"
 #include "heap/resident.h"
+#include "heap/tally.h"
 #include "heap/trim.h"
 
 #include <weft/heap.h>
@@ -76,8 +77,11 @@ static int watched_allocate(void **data, size_t alignment, size_t bytes)
 {
     const int error = posix_memalign(data, alignment, bytes);
 
-    if (error != 0 || atomic_fetch_add(&unchecked, bytes) + bytes < STRIDE_BYTES)
+    if (error != 0)
         return error;
+    weft_tally_add(*data, bytes);
+    if (atomic_fetch_add(&unchecked, bytes) + bytes < STRIDE_BYTES)
+        return 0;
     unchecked = 0;
     pthread_mutex_lock(&lock);
     if (bytes >= STRIDE_BYTES) {
@@ -94,6 +98,7 @@ static void watched_free(void *data)
 {
     size_t resident;
 
+    weft_tally_remove(data);
     if (data && malloc_usable_size(data) >= STRIDE_BYTES) {
         for (block *each = fresh; each < fresh + FRESH_BLOCKS; each++)
             atomic_compare_exchange_strong(&each->data, &(const void *){data}, NULL);

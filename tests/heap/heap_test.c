@@ -1,4 +1,5 @@
-/* The meter of resident memory, and bad arguments. tests/recompute/ tries the limit on tensors. */
+/* The meter, the tally and bad arguments. tests/recompute/ tries the limit on tensors. */
+#include "heap/tally.h"
 #include "support/harness.h"
 
 #include <string.h>
@@ -26,6 +27,37 @@ static void a_meter_keeps_the_peak_of_its_own_time(weft_test *t)
     CHECK(weft_heap_meter_stop(later) < during);
 }
 
+static void a_tally_follows_blocks_in_any_order(weft_test *t)
+{
+    enum { BLOCKS = 5000 };
+    static char blocks[BLOCKS];
+    size_t sizes[BLOCKS] = {0}, want = 0, want_peak = 0, bytes, peak;
+    uint64_t dice = 1;
+
+    (void)t;
+    CHECK_OK(weft_heap_tally_start());
+    CHECK_FAILS(weft_heap_tally_start(), WEFT_ERR_INVALID, "has a tally already");
+    for (int round = 1; round <= 100000; round++) {
+        dice = dice * 6364136223846793005U + 1442695040888963407U;
+        const size_t i = (dice >> 33) % BLOCKS, size = dice >> 63 ? 0 : 1 + (dice >> 20) % 999;
+
+        if (size > 0)
+            weft_tally_add(&blocks[i], size);
+        else
+            weft_tally_remove(&blocks[i]);
+        want += size - sizes[i];
+        sizes[i] = size;
+        want_peak = weft_max(want_peak, want);
+        if (round % 1000 == 0) {
+            CHECK(weft_heap_tally_read(&bytes, &peak) == WEFT_OK);
+            CHECK_EQ(bytes, want);
+            CHECK_EQ(peak, want_peak);
+            want_peak = want;
+        }
+    }
+    weft_heap_tally_stop();
+}
+
 static void bad_arguments_are_named(weft_test *t)
 {
     (void)t;
@@ -39,6 +71,7 @@ static void bad_arguments_are_named(weft_test *t)
 int main(void)
 {
     RUN(a_meter_keeps_the_peak_of_its_own_time, 1, .no_group = true);
+    RUN(a_tally_follows_blocks_in_any_order, 1, .no_group = true);
     RUN(bad_arguments_are_named, 1, .no_group = true);
     return test_finish();
 }

@@ -92,14 +92,12 @@ def test_layers_may_differ_and_gradients_count_as_they_appear():
 
 
 @alone
-def test_profiling_needs_no_more_than_full_recompute(monkeypatch):
+def test_profiling_needs_no_more_than_full_recompute():
     model, step, stack = language_model()
     (full,) = budgets_between(model, step, stack, [0])
-    # An outer profiler then sees everything that the call allocates.
-    monkeypatch.setattr(memory, "_ResultCounter", lambda _: torch.enable_grad())
 
     def only_profile():
-        with pytest.warns(match="profiler is busy"), pytest.raises(weft.Error):
+        with pytest.raises(weft.Error):
             auto_recompute(model, step, 0)
 
     peak = peak_of(only_profile)
@@ -110,6 +108,17 @@ def test_profiling_needs_no_more_than_full_recompute(monkeypatch):
 def test_it_works_inside_a_profiler():
     model, step, stack = stack_of([Block() for _ in range(4)])
     (limit,) = budgets_between(model, step, stack, [0.5])
+    with torch.profiler.profile():
+        policy = auto_recompute(model, step, limit)
+    assert policy.actions and outcome(model, step)[0] == policy.measured_peak_bytes <= limit
+
+
+@alone
+def test_the_profiler_measures_what_is_not_tallied(monkeypatch):
+    """As on an accelerator."""
+    monkeypatch.setattr(memory, "_is_tallied", lambda _: False)
+    model, step, stack = stack_of([Block() for _ in range(4)])
+    limit = check_budgets(model, step, stack, [0.5])[0].budget_bytes
     with pytest.warns(match="profiler is busy"), torch.profiler.profile():
         policy = auto_recompute(model, step, limit)
     assert policy.actions and outcome(model, step)[0] <= 1.05 * limit

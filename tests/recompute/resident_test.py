@@ -82,6 +82,19 @@ def test_tensors_of_any_size(layers, rows, mib):
     check_budget(Training(layers, rows), mib * MIB, steps=4)
 
 
+class Recurrent(nn.Linear):
+    def forward(self, x):
+        for _ in range(200):
+            x = super().forward(x).tanh()
+        return x
+
+
+@full
+@alone
+def test_planning_for_very_many_small_tensors():
+    check_budget(Training(20, 512, lambda: Recurrent(16, 16)), 90 * MIB)
+
+
 @full
 @alone
 def test_many_steps_of_changing_size_on_several_threads():

@@ -164,7 +164,7 @@ def make_profile(
             "with gradients enabled and call backward()"
         )
     if not any(trace.meter.peaks.values()):
-        raise ValueError(f"PyTorch's profiler reports no allocations on {trace.meter.device}")
+        raise ValueError(f"step allocated no tensor on {trace.meter.device} in this thread")
     _smooth(trace.layer_calls)
     # A checkpoint copies these. The trace's did not, since it could not know them yet.
     changing = {

@@ -74,7 +74,7 @@ class _Trials:
         """Returns whether the step had settled on all ranks."""
         with self.ranks.together():
             try:
-                with attached(patches), meter.running():
+                with attached(patches), self.growth.under_lowest_limit(), meter.running():
                     self.growth.measure(self._step)
             finally:
                 self.snapshot.restore()

@@ -8,7 +8,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor
 from torch._C import _autograd, _profiler
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+
+from weft import _core
 
 _PHASE = "weft.recompute phase "
 _PROFILER_LOG = re.compile(rb"[A-Z]+:\d{4}-[\d :-]+ \w+\.cpp:\d+\] ")
@@ -47,6 +49,18 @@ def _without_announcements() -> Generator[None]:
             stderr.writelines(line for line in capture if not _PROFILER_LOG.match(line))
 
 
+def _is_tallied(device: torch.device) -> bool:
+    """Whether a limit on the heap sees the device's tensors."""
+    if device.type != "cpu":
+        return False
+    _core.heap_tally_start()
+    try:
+        torch.UntypedStorage(1, device=device)
+        return _core.heap_tally_read()[1] > 0
+    finally:
+        _core.heap_tally_stop()
+
+
 class Meter:
     """The bytes that have been allocated on a device since it started, and not yet freed."""
 
@@ -56,9 +70,11 @@ class Meter:
         self.peaks = {0: 0}
         """The most in each phase. They are complete once `running` has ended."""
         self._phase = 0
-        self._has_profiler = False
+        self._has_profiler = self._has_tally = False
 
     def begin_phase(self, phase: int) -> None:
+        if self._has_tally:
+            self._read_tally()
         if self._has_profiler:
             with (
                 torch._C._DisableTorchDispatch(),
@@ -76,9 +92,27 @@ class Meter:
         self.live += size
         self.peaks[self._phase] = max(self.peaks.get(self._phase, 0), self.live)
 
+    def _read_tally(self) -> None:
+        self.live, peak = _core.heap_tally_read()
+        self.peaks[self._phase] = max(self.peaks[self._phase], peak)
+
+    def running(self) -> AbstractContextManager[None]:
+        """Both hear of an operator's temporaries too, but the profiler takes 1 KiB an event."""
+        return self._tallying() if _is_tallied(self.device) else self._profiling()
+
     @contextmanager
-    def running(self) -> Generator[None]:
-        """The profiler hears of every allocation, also of an operator's temporaries."""
+    def _tallying(self) -> Generator[None]:
+        _core.heap_tally_start()
+        self._has_tally = True
+        try:
+            yield
+            self._read_tally()
+        finally:
+            self._has_tally = False
+            _core.heap_tally_stop()
+
+    @contextmanager
+    def _profiling(self) -> Generator[None]:
         if _autograd._profiler_enabled():
             warnings.warn(
                 "auto_recompute: PyTorch's profiler is busy, so the measured peak may lack "

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -49,19 +50,24 @@ class Growth:
         self._shared = _status("RssShmem")
         self._peak = self._remaining = 0
 
+    @contextmanager
+    def under_lowest_limit(self) -> Generator[None]:
+        """So that a step's peak is what it needs."""
+        if self._is_counted:
+            _measuring.add(self)
+        try:
+            _apply_limits()
+            yield
+        finally:
+            _measuring.discard(self)
+            _apply_limits()
+
     def measure(self, step: Callable[[], object]) -> None:
-        """Runs `step` under the lowest limit, so that its peak is what it needs."""
         if not self._is_counted:
             step()
             return
         _core.heap_trim(False)
-        _measuring.add(self)
-        try:
-            _apply_limits()
-            peak = _core.heap_peak(step)
-        finally:
-            _measuring.remove(self)
-            _apply_limits()
+        peak = _core.heap_peak(step)
         start = self._private - max(0, _status("RssShmem") - self._shared)
         self._peak, self._remaining = peak - start, _core.heap_trim(False) - start
 
@@ -74,6 +80,7 @@ class Growth:
         """Freed tensors stay resident only within a growth of `size`, while the model lives."""
         _lift(id(model))
         if self._is_counted:
+            _core.heap_trim(False)
             ending = weakref.finalize(model, _lift, id(model))
             ending.atexit = False
             _limits[id(model)] = self, self._private + max(0, size), ending

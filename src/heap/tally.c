@@ -1,0 +1,118 @@
+#include "heap/tally.h"
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+#include <weft/heap.h>
+
+#include <stdlib.h>
+
+enum { FIRST_CAPACITY = 1024 };
+
+typedef struct entry {
+    const void *data; /* NULL: empty */
+    size_t bytes;
+} entry;
+
+/* A hash table with linear probing, at most half full. */
+typedef struct tally {
+    entry *entries; /* NULL: this thread has no tally */
+    size_t capacity, count;
+    size_t in_use, peak;
+    bool is_incomplete;
+} tally;
+
+static _Thread_local tally own;
+
+/* The block's entry, or the empty one where it belongs. */
+static entry *find(const tally *self, const void *data)
+{
+    size_t place = (size_t)((uint64_t)(uintptr_t)data * UINT64_C(0x9e3779b97f4a7c15) >> 32);
+
+    for (;; place++) {
+        entry *each = &self->entries[place & (self->capacity - 1)];
+        if (!each->data || each->data == data)
+            return each;
+    }
+}
+
+static bool grow(tally *self)
+{
+    tally larger = *self;
+
+    larger.capacity = weft_max(2 * self->capacity, FIRST_CAPACITY);
+    if (!(larger.entries = weft_calloc(larger.capacity * sizeof(entry), "a tally")))
+        return false;
+    for (size_t i = 0; i < self->capacity; i++)
+        if (self->entries[i].data)
+            *find(&larger, self->entries[i].data) = self->entries[i];
+    free(self->entries);
+    *self = larger;
+    return true;
+}
+
+void weft_tally_add(const void *data, size_t bytes)
+{
+    tally *self = &own;
+
+    if (!self->entries || !data)
+        return;
+    weft_tally_remove(data); /* which is known if another thread freed it */
+    if (2 * self->count >= self->capacity && !grow(self)) {
+        self->is_incomplete = true;
+        return;
+    }
+    *find(self, data) = (entry){data, bytes};
+    self->count++;
+    self->in_use += bytes;
+    self->peak = weft_max(self->peak, self->in_use);
+}
+
+void weft_tally_remove(const void *data)
+{
+    tally *self = &own;
+    entry *found = self->entries ? find(self, data) : NULL;
+
+    if (!found || !found->data)
+        return;
+    self->count--;
+    self->in_use -= found->bytes;
+    found->data = NULL;
+    /* The gap would hide the entries after it, so they are placed anew. */
+    for (size_t place = (size_t)(found - self->entries) + 1;; place++) {
+        entry *next = &self->entries[place & (self->capacity - 1)];
+        const entry moved = *next;
+
+        if (!moved.data)
+            return;
+        next->data = NULL;
+        *find(self, moved.data) = moved;
+    }
+}
+
+weft_status weft_heap_tally_start(void)
+{
+    if (own.entries)
+        return weft_fail(WEFT_ERR_INVALID, "heap_tally_start: this thread has a tally already");
+    return grow(&own) ? WEFT_OK : weft_in("heap_tally_start", WEFT_ERR_RESOURCE);
+}
+
+weft_status weft_heap_tally_read(size_t *bytes, size_t *peak_bytes)
+{
+    const char *name = "heap_tally_read";
+
+    if (!bytes || !peak_bytes)
+        return weft_fail(WEFT_ERR_INVALID, "%s: %s is NULL", name, bytes ? "peak_bytes" : "bytes");
+    if (own.is_incomplete)
+        return weft_fail(WEFT_ERR_RESOURCE, "%s: there was no memory to note a block", name);
+    *bytes = own.in_use;
+    *peak_bytes = own.peak;
+    own.peak = own.in_use;
+    return WEFT_OK;
+}
+
+void weft_heap_tally_stop(void)
+{
+    free(own.entries);
+    own = (tally){0};
+}

@@ -1,0 +1,13 @@
+/* The blocks that this thread has allocated since its tally started. Without one these do nothing.
+ */
+#ifndef WEFT_HEAP_TALLY_H
+#define WEFT_HEAP_TALLY_H
+
+#include <stddef.h>
+
+void weft_tally_add(const void *data, size_t bytes);
+
+/* Ignores a block that it does not know. */
+void weft_tally_remove(const void *data);
+
+#endif
