@@ -9,9 +9,10 @@
  * buffer alone; the group still works. A call with a bad argument starts nothing.
  *
  * The group's timeout applies to a transfer that makes no progress. Until somebody waits for it,
- * each other call of the rank on the group restarts that clock. But a receive without a message is
- * timed only while a thread or a stream waits for it, so it may stay posted for ever. If its sender
- * leaves before anyone has waited, it fails without breaking the group. */
+ * each other call of the rank on the group restarts that clock. But a receive without a message,
+ * and without a timeout of its own, is timed only while a thread or a stream waits for it. So it
+ * may stay posted for ever. If its sender leaves before anyone has waited, it fails without
+ * breaking the group. */
 #ifndef WEFT_P2P_H
 #define WEFT_P2P_H
 

@@ -38,6 +38,9 @@ bool call_end(handle *used, weft_status status);
 void call_pause(void);
 void call_resume(void);
 
+/* Whether this thread is between call_begin and call_end, and not paused. */
+bool is_in_call(void);
+
 /* The same verdict, for a call that kept the GIL. */
 bool succeeded(weft_status status);
 

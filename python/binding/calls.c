@@ -131,12 +131,9 @@ static weft_status dispatch_list(weft_group *group, const call *c, const weft_bu
     }
 }
 
-/* The call whose copies are running on its own thread, which the library has from Python. */
-static _Thread_local PyObject *staging_here;
-
 static weft_status run_copy(PyObject *staging, Py_ssize_t index)
 {
-    const bool is_caller = staging_here == staging;
+    const bool is_caller = is_in_call();
     PyGILState_STATE state = PyGILState_UNLOCKED;
 
     if (is_caller)
@@ -167,21 +164,18 @@ static weft_status copy_out(void *staging)
     return run_copy(staging, 1);
 }
 
-/* Returns what `staging_here` was, for `unstage`. */
-static PyObject *stage(PyObject *staging)
+static void stage(PyObject *staging)
 {
-    PyObject *outer = staging_here;
-
-    staging_here = staging;
-    weft_stage_next_call(PyTuple_GetItem(staging, 0) != Py_None ? copy_in : NULL,
-                         PyTuple_GetItem(staging, 1) != Py_None ? copy_out : NULL, staging);
-    return outer;
+    if (staging != Py_None)
+        weft_stage_next_call(PyTuple_GetItem(staging, 0) != Py_None ? copy_in : NULL,
+                             PyTuple_GetItem(staging, 1) != Py_None ? copy_out : NULL, staging);
 }
 
-static void unstage(PyObject *outer)
+/* A call that failed early may not have taken them. */
+static void unstage(const PyObject *staging)
 {
-    weft_stage_next_call(NULL, NULL, NULL);
-    staging_here = outer;
+    if (staging != Py_None)
+        weft_stage_next_call(NULL, NULL, NULL);
 }
 
 static void begin(handle *group, uint64_t timeout_ms)
@@ -216,11 +210,10 @@ static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     c.count = (size_t)bytes / sizeof *c.counts;
     c.src.stream = c.dst.stream = stream;
-    PyObject *outer = staging != Py_None ? stage(staging) : NULL;
+    stage(staging);
     begin(group, timeout_ms);
     const weft_status status = dispatch(group->pointer, &c, keep != Py_None ? &work : NULL);
-    if (staging != Py_None)
-        unstage(outer);
+    unstage(staging);
     return finish(group, timeout_ms, status, work, keep);
 }
 
@@ -277,14 +270,13 @@ static PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *args)
         return PyErr_NoMemory();
     if (read_ops(list, stream, ops, count)) {
         weft_work **wanted = keep != Py_None ? &work : NULL;
-        PyObject *outer = staging != Py_None ? stage(staging) : NULL;
+        stage(staging);
         begin(group, timeout_ms);
         const weft_status status =
             count == 1 ? (ops->kind == WEFT_SEND ? weft_send : weft_recv)(
                              group->pointer, ops->buffer, ops->peer, ops->tag, wanted)
                        : weft_batch_send_recv(group->pointer, ops, (size_t)count, wanted);
-        if (staging != Py_None)
-            unstage(outer);
+        unstage(staging);
         result = finish(group, timeout_ms, status, work, keep);
     }
     PyMem_Free(ops);

@@ -5,10 +5,18 @@
 
 static void destroy_group(handle *self)
 {
-    /* Its streams may be running Python. Not call_begin: this may be inside another call. */
-    PyThreadState *state = PyEval_SaveThread();
+    PyObject *type, *value, *traceback;
+
+    PyErr_Fetch(&type, &value, &traceback);
+    call_resume(); /* its streams may be running Python */
     weft_group_destroy(self->pointer);
-    PyEval_RestoreThread(state);
+    call_pause();
+    /* A destructor cannot raise, so a Ctrl-C that has ended the wait comes again. */
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
+        PyErr_SetInterrupt();
+    else if (PyErr_Occurred())
+        PyErr_WriteUnraisable(NULL);
+    PyErr_Restore(type, value, traceback);
 }
 
 static PyObject *group_result(handle *used, weft_status status, weft_group *group)

@@ -43,6 +43,11 @@ void call_resume(void)
     released = PyEval_SaveThread();
 }
 
+bool is_in_call(void)
+{
+    return released != NULL;
+}
+
 void call_begin(handle *used)
 {
     if (used)

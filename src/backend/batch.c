@@ -152,7 +152,7 @@ static uint64_t start_of_clock(const weft_batch *batch, bool has_called, uint64_
 {
     if (batch->idle_since == 0 || (has_called && !is_awaited(batch)))
         return now;
-    if (!batch->waiting_since || batch->channel != WEFT_CHANNEL_USER || has_data(batch))
+    if (!batch->waiting_since || has_data(batch))
         return batch->idle_since;
     /* A receive may stay posted, as for a request to stop, while nobody needs its message. */
     const uint64_t waiting_since = atomic_load(batch->waiting_since);

@@ -36,8 +36,9 @@ typedef struct weft_batch {
     void (*on_done)(struct weft_batch *batch);
     /* For an asynchronous one: until this is true, the rank's other calls restart its clock. */
     const atomic_bool *awaited;
-    const _Atomic uint64_t *waiting_since; /* likewise: as in weft_work */
-    weft_error error;                      /* the first failure */
+    /* Optional, as in weft_work: receives without a message are then timed only during a wait. */
+    const _Atomic uint64_t *waiting_since;
+    weft_error error; /* the first failure */
 
     /* The back end's; they start as zero. */
     struct weft_batch *next, **link;

@@ -120,6 +120,11 @@ uint64_t weft_set_thread_timeout(uint64_t timeout_ms)
     return previous;
 }
 
+bool weft_call_has_own_timeout(void)
+{
+    return thread_timeout_ms != 0;
+}
+
 WEFT_SLOW_PATH static uint64_t thread_timeout_or(uint64_t timeout_ms)
 {
     return thread_timeout_ms != 0 ? thread_timeout_ms : timeout_ms;

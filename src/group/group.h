@@ -47,6 +47,9 @@ weft_status weft_group_check(const weft_group *group, const char *operation);
 /* The timeout of a call that this thread makes now. */
 uint64_t weft_group_call_timeout(const weft_group *group);
 
+/* Whether that is the thread's own, and not the group's. */
+bool weft_call_has_own_timeout(void);
+
 /* Gets the stream for host memory, making it on first use. */
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);
 

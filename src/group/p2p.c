@@ -68,13 +68,16 @@ static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel cha
         return NULL;
     }
     held->work->group = group;
-    held->batch = (weft_batch){.kind = kind,
-                               .channel = channel,
-                               .transfers = held->transfers,
-                               .count = count,
-                               .on_done = finish_held,
-                               .awaited = &held->work->awaited,
-                               .waiting_since = &held->work->waiting_since};
+    held->batch = (weft_batch){
+        .kind = kind,
+        .channel = channel,
+        .transfers = held->transfers,
+        .count = count,
+        .on_done = finish_held,
+        .awaited = &held->work->awaited,
+    };
+    if (channel == WEFT_CHANNEL_USER && !weft_call_has_own_timeout())
+        held->batch.waiting_since = &held->work->waiting_since;
     held->record = prepare(group, &held->batch, ops, false);
     *work = weft_work_retain(held->work);
     return held;

@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { TIMEOUT_MS = 600 };
 static const double timeout = TIMEOUT_MS / 1000.0, suspension = 0.7;

@@ -69,6 +69,7 @@ def test_a_request_shows_unfinished_calls(group, tmp_path):
         ("sends and receives", "recv", "running"),
         ("collectives", "barrier", "queued"),
     )
+    group.abort()
 
 
 @on_ranks(1)

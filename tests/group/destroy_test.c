@@ -230,7 +230,7 @@ static void a_receive_is_timed_only_while_it_is_awaited(weft_test *t)
         return;
     }
     const uint64_t timeout_ms = test_short_timeout(250);
-    weft_set_thread_timeout(timeout_ms);
+    CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
     CHECK_OK(weft_recv(t->group, INT32(value), WEFT_ANY_RANK, 0, &works[0]));
     CHECK_OK(weft_recv(t->group, (weft_buffer){NULL, 0, WEFT_BYTES}, 1, 1, &works[1]));
     test_sleep(1.5 * (double)timeout_ms / 1000);

@@ -33,6 +33,7 @@ static void leave(weft_test *t, ending how)
     }
     t->common->when = test_seconds();
     if (how == DESTROYED) {
+        weft_group_finalize(t->group, 1); /* in the middle of any pending calls */
         weft_group_destroy(t->group);
         t->group = NULL;
         test_await(&t->common->finished, t->size - 1);

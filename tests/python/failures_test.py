@@ -151,15 +151,15 @@ def test_start_up_names_the_rank_that_never_came(rank):
 
 
 @pytest.mark.parametrize(
-    "wait", ["start-up", "collective", "queued", "receive", "handle", "stream"]
+    "wait", ["start-up", "collective", "queued", "receive", "handle", "stream", "close", "drop"]
 )
 def test_ctrl_c_ends_any_wait(wait):
     def rank_main(rank):
-        group = weft.Group()
+        group, others = weft.Group(), [weft.Group()]
         if rank == 1:
             wait_until(lambda: group.is_gone(0))
             return
-        if wait in ("queued", "stream"):
+        if wait in ("queued", "stream", "close"):
             group.barrier(async_op=True)
         calls = {
             "start-up": weft.Group,
@@ -168,6 +168,8 @@ def test_ctrl_c_ends_any_wait(wait):
             "receive": lambda: group.recv(np.ones(1), 1),
             "handle": lambda: group.barrier(async_op=True).wait(),
             "stream": group.collective_stream().wait,
+            "close": group.close,
+            "drop": lambda: (others.pop().barrier(async_op=True), wait_until(lambda: False)),
         }
         # The timer is Python, so it also shows that the wait does not hold the GIL.
         sent = []
@@ -180,6 +182,7 @@ def test_ctrl_c_ends_any_wait(wait):
             calls[wait]()
         # The promised second needs an idle machine. The group's timeout is 60 s.
         assert time.monotonic() - sent[0] < (1 if FULL else 30)
+        group.abort()
 
     run_ranks(2, rank_main)
 

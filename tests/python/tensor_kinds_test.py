@@ -270,7 +270,7 @@ def test_numpy_arrays_whose_memory_is_not_their_values(group):
     read_only.flags.writeable = False
     for message, array in {
         "has masked elements": np.ma.array(values, mask=[True, False]),
-        "bytes": swapped,
+        "can be moved but not reduced": swapped,
         "read-only": read_only,
         "must be contiguous": np.broadcast_to(values[:1], 2),
     }.items():
