@@ -52,6 +52,18 @@ static bool check_isa(void)
     return true;
 }
 
+static void show_authentication(void)
+{
+    weft_text text = {""};
+    const char *version;
+
+    if (weft_hmac_load(&version) == WEFT_OK)
+        weft_text_add(&text, "HMAC-SHA-256 at weft's ports, by libgcrypt %s", version);
+    else
+        weft_text_add(&text, "%s", weft_last_error());
+    show("authentication", text.chars);
+}
+
 static bool check_backend(void)
 {
     weft_interface interface;
@@ -69,11 +81,7 @@ static bool check_backend(void)
     }
     weft_text_add(&text, "shm, for the ranks of one host; hosts and ucx, over UCX %s", version);
     show("back ends", text.chars);
-    if (weft_hmac_load(&version) != WEFT_OK)
-        return problem("authentication", weft_last_error(), "do so, for jobs on several hosts");
-    text.chars[0] = '\0';
-    weft_text_add(&text, "HMAC-SHA-256 at every port, by libgcrypt %s", version);
-    show("authentication", text.chars);
+    show_authentication();
 
     const weft_status status = weft_interface_choose(weft_setting("MASTER_ADDR"), &interface);
     if (status != WEFT_OK && weft_setting("WEFT_INTERFACE"))

@@ -3,7 +3,7 @@
 #include "cores.h"
 #include "job.h"
 
-#include "store/launch.h"
+#include "store/job_secret.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -41,7 +41,7 @@ static void set_free_port(void)
 
 static bool set_job_variables(int ranks)
 {
-    if (weft_launch_set_key() != WEFT_OK)
+    if (weft_job_secret_export() != WEFT_OK)
         return false;
     unsetenv("WEFT_STORE");
     set_number("WEFT_SIZE", ranks, true);

@@ -50,7 +50,7 @@ static weft_status compose(weft_handshake *handshake, weft_store_request *reques
 /* It may find instead that the server is PyTorch's. */
 static weft_status authenticate(weft_store_client *client, const weft_tcp_wait *line)
 {
-    weft_handshake handshake = {client->secret, .is_client = true};
+    weft_handshake handshake = {client->job->secret, .is_client = true};
     weft_store_request request = {"", ""};
     char reply[WEFT_STORE_TEXT_BYTES];
     weft_proof proof;
@@ -66,7 +66,7 @@ static weft_status authenticate(weft_store_client *client, const weft_tcp_wait *
         return weft_fail(WEFT_ERR_REFUSED,
                          "this process was turned away, because its secret, from %s, is not rank "
                          "0's. If it is one of the ranks, " WEFT_SECRET_ADVICE,
-                         client->secret_source.chars);
+                         client->job->source.chars);
     WEFT_TRY(compose(&handshake, &request));
     return send_request(line, &request);
 }

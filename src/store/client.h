@@ -2,7 +2,7 @@
 #ifndef WEFT_STORE_CLIENT_H
 #define WEFT_STORE_CLIENT_H
 
-#include "store/secret.h"
+#include "store/job_secret.h"
 #include "store/tcp.h"
 
 #include <weft/group.h>
@@ -10,8 +10,7 @@
 typedef struct weft_store_client {
     weft_endpoint server;
     uint64_t timeout_ms; /* for which a proposal is tried again, since the server may come later */
-    weft_secret secret;
-    weft_text secret_source; /* for the message if the server has another */
+    const weft_job_secret *job;
     /* The server is PyTorch's, which knows no handshake. Otherwise the first request finds out. */
     bool is_pytorchs;
 

@@ -6,7 +6,6 @@
 #include "store/directory.h"
 #include "store/place.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,111 +69,6 @@ static weft_status read_identity(const weft_group_options *options, weft_launch 
     return WEFT_OK;
 }
 
-/* ---- The secret */
-
-/* Whether all of the group's ranks seem to be among those that the variable `size` counts. If not,
- * some were started apart, and do not have what that launcher gave this one. */
-static bool is_within(const char *size, const weft_group_options *options,
-                      const weft_launch *launch)
-{
-    int64_t launched = 0;
-
-    if (weft_setting_number(size, 1, INT32_MAX, &launched) != WEFT_OK)
-        return false;
-    for (size_t i = 0; options->job_ranks && i < options->job_rank_count; i++)
-        if (options->job_ranks[i] >= launched)
-            return false;
-    return options->job_ranks || launched == launch->size;
-}
-
-/* `weft run` sets WEFT_RUN_ID to the digest of the key that it makes. */
-static weft_text run_id_of(const weft_secret *secret)
-{
-    weft_text id = {""};
-
-    weft_text_add(&id, "%016" PRIx64, weft_secret_digest(secret));
-    return id;
-}
-
-static bool is_weft_runs(const weft_secret *secret)
-{
-    const char *id = weft_setting("WEFT_RUN_ID");
-    return id && strcmp(id, run_id_of(secret).chars) == 0;
-}
-
-static weft_status read_key(weft_secret *secret)
-{
-    return weft_secret_parse(weft_setting("WEFT_KEY"), "WEFT_KEY", secret);
-}
-
-weft_status weft_launch_set_key(void)
-{
-    char text[WEFT_SECRET_TEXT_BYTES];
-    weft_secret own, given;
-
-    WEFT_TRY(weft_random(&own, sizeof own));
-    weft_words_format(own.words, WEFT_SECRET_WORDS, text);
-    if (weft_setting("WEFT_KEY"))
-        WEFT_TRY(read_key(&given));
-    if (!weft_setting("WEFT_KEY") || is_weft_runs(&given))
-        setenv("WEFT_KEY", text, true);
-    setenv("WEFT_RUN_ID", run_id_of(&own).chars, true);
-    return WEFT_OK;
-}
-
-static void take_secret(weft_launch *launch, const weft_secret *secret, const char *source)
-{
-    launch->has_secret = true;
-    launch->client.secret = *secret;
-    weft_text_add(&launch->client.secret_source, "%s", source);
-}
-
-/* Takes WEFT_KEY if it is the user's, or `from_launcher` too. */
-static weft_status try_key(bool from_launcher, weft_launch *launch)
-{
-    weft_secret secret;
-
-    if (launch->has_secret || !weft_setting("WEFT_KEY"))
-        return WEFT_OK;
-    WEFT_TRY(read_key(&secret));
-    if (from_launcher || !is_weft_runs(&secret))
-        take_secret(launch, &secret, "WEFT_KEY");
-    return WEFT_OK;
-}
-
-/* Open MPI's mpirun gives each job 128 random bits, for PSM. */
-static weft_status try_mpirun(const weft_group_options *options, weft_launch *launch)
-{
-    const char *text = weft_setting("OMPI_MCA_orte_precondition_transports");
-    weft_secret secret = {{0}};
-
-    if (launch->has_secret || !text || !is_within("OMPI_COMM_WORLD_SIZE", options, launch))
-        return WEFT_OK;
-    WEFT_TRY(weft_hmac(&secret, "mpirun", text, strlen(text), &secret));
-    take_secret(launch, &secret, "mpirun");
-    return WEFT_OK;
-}
-
-/* A store at a port is open to anyone, so the secret cannot come from there. */
-static weft_status find_secret(const weft_group_options *options, weft_launch *launch)
-{
-    weft_text path = {""};
-    weft_secret secret;
-
-    WEFT_TRY(try_key(is_within("WEFT_SIZE", options, launch), launch));
-    WEFT_TRY(try_mpirun(options, launch));
-    if (launch->has_secret)
-        return WEFT_OK;
-    const weft_status status = weft_secret_read_home(&secret, &path);
-    if (status == WEFT_OK)
-        take_secret(launch, &secret, path.chars);
-    else
-        weft_error_keep(&launch->no_secret,
-                        weft_fail(status, "the job needs a secret: %s; or " WEFT_SECRET_ADVICE,
-                                  weft_last_error()));
-    return WEFT_OK;
-}
-
 /* ---- Agreeing on the key */
 
 static const char first_secret_entry[] = "weft-secret";
@@ -184,14 +78,14 @@ static weft_status agree_in_scope(void *context, const char *name, char *value, 
     const weft_launch *launch = context;
     weft_text scoped = {""};
 
-    weft_text_add(&scoped, "%s-%016" PRIx64, name, weft_secret_digest(&launch->client.secret));
+    weft_text_add(&scoped, "%s-%s", name, weft_secret_name(&launch->job.secret).chars);
     return weft_store_agree(&launch->shared, scoped.chars, value, capacity);
 }
 
 /* Leaves a trace for the processes that have another secret, to explain their timeouts. */
 static weft_status announce_secret(weft_launch *launch)
 {
-    const weft_text own = run_id_of(&launch->client.secret);
+    const weft_text own = weft_secret_name(&launch->job.secret);
     char first[32], yes[sizeof first] = "yes";
 
     if (launch->client.is_connected) /* to rank 0's store, which lets no such process in */
@@ -206,11 +100,11 @@ static weft_status announce_secret(weft_launch *launch)
 static weft_status agree_in(weft_store store, weft_launch *launch)
 {
     launch->shared = store;
-    launch->store = launch->has_secret ? (weft_store){agree_in_scope, launch} : store;
+    launch->store = launch->job.is_set ? (weft_store){agree_in_scope, launch} : store;
     WEFT_TRY(weft_key_agree(&launch->store, &launch->key));
-    if (!launch->has_secret)
+    if (!launch->job.is_set)
         return WEFT_OK;
-    launch->key.secret = launch->client.secret;
+    launch->key.secret = launch->job.secret;
     return announce_secret(launch);
 }
 
@@ -218,7 +112,7 @@ static weft_status agree_in(weft_store store, weft_launch *launch)
 static weft_status agree_in_directory(const char *directory, const char *source,
                                       weft_launch *launch)
 {
-    WEFT_TRY(try_key(false, launch));
+    WEFT_TRY(weft_job_secret_try_key(&launch->job, false));
     return weft_in(source, agree_in(weft_directory_store(directory), launch));
 }
 
@@ -226,7 +120,7 @@ static weft_status agree_in_directory(const char *directory, const char *source,
 static weft_status host_store(weft_launch *launch)
 {
     const weft_endpoint *given = &launch->client.server;
-    const weft_secret *secret = &launch->client.secret;
+    const weft_secret *secret = &launch->job.secret;
     weft_interface interface;
 
     WEFT_TRY(weft_store_server_start(*given, secret, &launch->servers[0]));
@@ -244,7 +138,8 @@ static weft_status agree_by_tcp(const weft_group_options *options, weft_launch *
     const char *agent = weft_setting("TORCHELASTIC_USE_AGENT_STORE");
 
     launch->client.is_pytorchs = agent && strcmp(agent, "True") == 0;
-    WEFT_TRY(find_secret(options, launch));
+    WEFT_TRY(weft_job_secret_find(&launch->job, options, launch->size, &launch->no_secret));
+    launch->client.job = &launch->job;
     if (!launch->client.is_pytorchs)
         WEFT_TRY(weft_error_raise(&launch->no_secret));
     if (launch->rank == 0 && !launch->client.is_pytorchs)
@@ -321,15 +216,16 @@ static bool meets_at_key(const weft_group_options *options, const weft_launch *l
     if (master)
         return (strcmp(master, "127.0.0.1") == 0 || strcmp(master, "localhost") == 0) &&
                !options->host_label && !weft_setting("WEFT_HOST_LABEL");
-    return !is_within("SLURM_STEP_NUM_TASKS", options, launch) &&
-           !(directory_of_mpirun() && is_within("OMPI_COMM_WORLD_SIZE", options, launch));
+    return !weft_is_within_launch("SLURM_STEP_NUM_TASKS", options, launch->size) &&
+           !(directory_of_mpirun() &&
+             weft_is_within_launch("OMPI_COMM_WORLD_SIZE", options, launch->size));
 }
 
 static weft_status meet_at_key(weft_launch *launch)
 {
     const char *run = weft_setting("WEFT_RUN_ID");
 
-    WEFT_TRY(read_key(&launch->key.secret));
+    WEFT_TRY(weft_secret_parse(weft_setting("WEFT_KEY"), "WEFT_KEY", &launch->key.secret));
     launch->key.address = weft_hash_text(weft_secret_digest(&launch->key.secret), run ? run : "");
     return WEFT_OK;
 }
@@ -370,10 +266,11 @@ weft_status weft_launch_open(const weft_group_options *options, const weft_secre
     else if (weft_setting("SLURM_STEP_NODELIST"))
         take_first_host(weft_setting("SLURM_STEP_NODELIST"), launch->toward, sizeof launch->toward);
     if (inherited)
-        take_secret(launch, inherited, "the job's first group");
+        weft_job_secret_take(&launch->job, inherited, "the job's first group");
 
     if (options->store) {
-        WEFT_TRY(try_key(is_within("WEFT_SIZE", options, launch), launch));
+        WEFT_TRY(weft_job_secret_try_key(
+            &launch->job, weft_is_within_launch("WEFT_SIZE", options, launch->size)));
         return agree_in(*options->store, launch);
     }
     return options->directory ? agree_in_directory(options->directory, "directory", launch)
@@ -383,7 +280,7 @@ weft_status weft_launch_open(const weft_group_options *options, const weft_secre
 static bool has_seen_stranger(const weft_launch *launch)
 {
     const char *const traces[] = {WEFT_TURNED_AWAY_ENTRY,
-                                  launch->has_secret ? WEFT_KEY_ENTRY : first_secret_entry};
+                                  launch->job.is_set ? WEFT_KEY_ENTRY : first_secret_entry};
     char value[2 * WEFT_SECRET_TEXT_BYTES] = "";
     weft_status status = WEFT_OK;
     weft_error kept;

@@ -18,7 +18,7 @@ typedef struct weft_launch {
     /* With a secret that is not from the store, `store` adds its digest to the names of the entries
      * in `shared`. So processes with different secrets never meet. */
     weft_store shared;
-    bool has_secret;
+    weft_job_secret job;
     weft_store_client client;
     weft_store_server *servers[2];
 } weft_launch;
@@ -34,8 +34,5 @@ void weft_launch_close(weft_launch *launch, weft_status status);
 
 /* Whether a launcher started this process as one of its ranks. */
 bool weft_launch_is_launched(void);
-
-/* For `weft run`: sets WEFT_RUN_ID, and WEFT_KEY unless the user has. */
-weft_status weft_launch_set_key(void);
 
 #endif

@@ -89,6 +89,14 @@ uint64_t weft_secret_digest(const weft_secret *secret)
     return digest;
 }
 
+weft_text weft_secret_name(const weft_secret *secret)
+{
+    weft_text name = {""};
+
+    weft_words_format(&(uint64_t){weft_secret_digest(secret)}, 1, name.chars);
+    return name;
+}
+
 /* ---- The file */
 
 static weft_status find_folder(char folder[PATH_MAX])

@@ -37,6 +37,7 @@ bool weft_secrets_equal(const weft_secret *a, const weft_secret *b);
 /* A name for the secret that anyone may see, since it leaves 192 bits unknown. It proves nothing.
  */
 uint64_t weft_secret_digest(const weft_secret *secret);
+weft_text weft_secret_name(const weft_secret *secret); /* the same in hexadecimal */
 
 /* Loads libgcrypt, once, or says what to install. */
 weft_status weft_hmac_load(const char **version);

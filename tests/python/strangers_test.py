@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import random
 import secrets
 import select
 import socket
@@ -15,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch.distributed as dist
-from ranks import BIN, DEADLINE, run_ranks
+from ranks import BIN, DEADLINE, run_ranks, wait_until
 
 import weft
 import weft.torch
@@ -41,25 +42,28 @@ def join_and_sum(rank, size=2, **options):
         return group.backend
 
 
-@pytest.mark.parametrize("source", ["WEFT_KEY", "home", "mpirun"])
+@pytest.mark.parametrize("source", ["WEFT_KEY", "home", "mpirun", "srun"])
 def test_a_stranger_at_wefts_store_is_turned_away(source, tmp_path):
-    """Process 2 asks to be rank 1 before that comes. Only the ranks of `home` share one."""
+    """Process 2 asks to be rank 1 before that comes. Under srun it is the same user's other step."""
     store, refused = f"tcp://127.0.0.1:{free_port()}", fork.Event()
     keys = [secrets.token_hex(32)] * 2 + [secrets.token_hex(32)]
 
     def rank_main(rank):
-        (home := tmp_path / str(rank // 2 if source == "home" else rank)).mkdir(exist_ok=True)
+        home = tmp_path / str({"home": rank // 2, "srun": 0}.get(source, rank))
+        home.mkdir(exist_ok=True)
         set_variables(WEFT_STORE=store, HOME=home, WEFT_KEY=source == "WEFT_KEY" and keys[rank])
         if source == "mpirun":
             os.environ["OMPI_COMM_WORLD_SIZE"] = "2"
             os.environ["OMPI_MCA_orte_precondition_transports"] = keys[rank][:32]
+        if source == "srun":
+            os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_STEP_ID=str(rank // 2))
         if rank == 2:
             with pytest.raises(weft.RefusedError, match=ADVICE):
                 join_and_sum(1)
             refused.set()
         elif rank == 0 or refused.wait(DEADLINE):
             assert join_and_sum(rank) == "hosts"
-        assert (home / ".weft/key").exists() == (source == "home")
+        assert (home / ".weft/key").exists() == (source in ("home", "srun"))
 
     run_ranks(3, rank_main)
 
@@ -86,15 +90,15 @@ def relay(listener, port, recording):
         for ready in select.select([listener, *partners], [], [])[0]:
             with contextlib.suppress(OSError, KeyError):
                 if ready is listener:
-                    near = listener.accept()[0]
-                    far = socket.create_connection(("127.0.0.1", port))
-                    partners |= {near: far, far: near}
+                    with listener.accept()[0] as near:
+                        far = socket.create_connection(("127.0.0.1", port))
+                        partners[far] = near.dup()
+                        partners[partners[far]] = far
                 elif data := ready.recv(4096):
                     recording += data
                     partners[ready].sendall(data)
                 else:
                     partners.pop(partners.pop(ready)).close()
-        near = None
 
 
 def test_the_secret_does_not_cross_the_network():
@@ -143,6 +147,10 @@ def test_a_given_store_needs_no_secret_but_heeds_one(has_key, tmp_path):
     run_ranks(3, rank_main)
 
 
+def entries(store, name):
+    return [key.removesuffix(name) for key in store.list_keys() if key.endswith(name)]
+
+
 def test_whoever_reads_the_store_cannot_join_later_groups(tmp_path):
     """Process 2 has the second group's part of the store, as its rank 1."""
     has_come, has_formed = fork.Event(), fork.Event()
@@ -156,19 +164,42 @@ def test_whoever_reads_the_store_cannot_join_later_groups(tmp_path):
             dist.barrier(dist.new_group(timeout=timedelta(seconds=60)))
             has_formed.set()
             return
-        while (
-            len(prefixes := {k[: k.index("weft-")] for k in store.list_keys() if "weft-" in k}) < 2
-        ):
-            pass
+        wait_until(lambda: entries(store, "/weft-secret"))
+        [part] = entries(store, "/weft-secret")
         with pytest.raises(weft.TimedOutError, match=ADVICE):
-            part = dist.PrefixStore(
-                max(prefixes, key=lambda p: "/1/" in f"/{p}")[:-1].lstrip("/"), store
-            )
-            join_and_sum(1, store=part, job_ranks=[0, 1], timeout=0.5)
+            join_and_sum(1, store=dist.PrefixStore(part, store), job_ranks=[0, 1], timeout=0.5)
         has_come.set()
         assert has_formed.wait(DEADLINE)
 
     run_ranks(3, rank_main)
+
+
+def listening_ports():
+    ports = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as s,
+        ):
+            is_tcp = s.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) == socket.AF_INET
+            if is_tcp and s.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                ports.append(s.getsockname()[1])
+    return ports
+
+
+def test_garbage_at_every_port_of_a_rank_stops_nothing():
+    def rank_main(rank):
+        dice = random.Random(rank)
+        with weft.Group(backend="ucx") as group, contextlib.ExitStack() as connections:
+            assert len(ports := listening_ports()) == 2  # weft's and UCX's
+            for port in 100 * ports:
+                line = connections.enter_context(socket.create_connection(("127.0.0.1", port)))
+                line.sendall(dice.randbytes(dice.choice([0, 3, 48, 2000])))
+                group.all_reduce(total := np.ones(1))
+                assert total[0] == 2
+            group.split(0).barrier()
+
+    run_ranks(2, rank_main)
 
 
 def run_python(script, *arguments, **variables):

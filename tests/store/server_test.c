@@ -13,7 +13,7 @@
 
 enum { ROOM = 2 * WEFT_STORE_REQUEST_BYTES };
 
-static const weft_secret secret = {{1, 2, 3, 4}};
+static const weft_job_secret job = {true, {{1, 2, 3, 4}}};
 
 static void random_text(uint64_t *seed, char *text)
 {
@@ -88,11 +88,11 @@ static weft_store_server *start_server(weft_store_client *client)
     weft_store_server *server;
     int fd;
 
-    *client = (weft_store_client){.timeout_ms = TEST_TIMEOUT_MS, .secret = secret};
+    *client = (weft_store_client){.timeout_ms = TEST_TIMEOUT_MS, .job = &job};
     CHECK_OK(weft_endpoint_resolve("127.0.0.1", 0, &client->server));
     CHECK_OK(weft_tcp_listen(&client->server, &fd));
     weft_fd_close(fd);
-    CHECK_OK(weft_store_server_start(client->server, &secret, &server));
+    CHECK_OK(weft_store_server_start(client->server, &job.secret, &server));
     CHECK(server);
     return server;
 }
@@ -119,7 +119,7 @@ static void the_first_proposal_stays(weft_test *t)
     check_agreement(&client, "a", "second", "first");
     check_agreement(&client, "a", "", "first");
     check_agreement(&client, "b", "second", "second");
-    CHECK_OK(weft_store_server_start(client.server, &secret, &second));
+    CHECK_OK(weft_store_server_start(client.server, &job.secret, &second));
     CHECK(!second);
     weft_store_client_close(&client);
     weft_store_server_stop(server);
@@ -145,7 +145,8 @@ static void a_stranger_neither_reads_nor_writes(weft_test *t)
 {
     weft_store_client client;
     weft_store_server *server = start_server(&client);
-    weft_store_client stranger = {client.server, TEST_TIMEOUT_MS, {{1, 2, 3, 5}}, {"a guess"}};
+    weft_store_client stranger = {client.server, TEST_TIMEOUT_MS,
+                                  &(weft_job_secret){true, {{1, 2, 3, 5}}, {"a guess"}}};
     const weft_store store = weft_tcp_store(&stranger);
     char value[WEFT_STORE_TEXT_BYTES] = "theirs";
 
