@@ -18,7 +18,7 @@ typedef struct weft_pass {
     weft_local own;  /* all heads of this rank's tokens */
     weft_local team; /* this rank's heads of the team's tokens; the same for a team of one */
 
-    void *workspace; /* which holds the rest */
+    void *workspace;              /* which holds the rest */
     void *held, *next, *outgoing; /* blocks */
     float *grads[2], *arriving;   /* blocks of gradients */
     char *messages;               /* what is traded, as this rank's tokens have it */
