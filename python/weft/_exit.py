@@ -34,9 +34,8 @@ def _before_exit() -> None:
 
 def _before_worker_exit() -> None:
     is_failing = is_failure(sys.exc_info()[1])
-    for group in list(_groups):
-        with contextlib.suppress(Error):
-            group._finalize(is_failing)
+    for group in [each for each in _groups if not each.closed]:
+        group._finalize(is_failing)
 
 
 def finalize_at_exit(group: Group) -> None:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from datetime import timedelta
 
 import numpy as np
@@ -92,8 +93,11 @@ def test_an_exception_does_not_wait_for_pending_work():
 kept_open = []
 
 
-def test_a_forked_worker_delivers_when_it_returns():
+def test_a_forked_worker_delivers_when_it_returns(capfd):
     def rank_main(rank):
+        warnings.simplefilter("error")
+        with weft.Group() as closed:
+            kept_open.append(closed)
         kept_open.append(group := weft.Group())
         data = np.full(LARGE, rank)
         time.sleep(0.3 * rank)
@@ -101,6 +105,7 @@ def test_a_forked_worker_delivers_when_it_returns():
         assert not data.any()
 
     run_ranks(2, rank_main)
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("ending", ["", "raise KeyError", "sys.exit(1)"])
