@@ -13,12 +13,11 @@ weft_status weft_handshake_secret(const weft_secret *secret, const weft_endpoint
 /* Takes in the nonce of the next message, and computes the HMAC that the message must have. */
 static weft_status sign(weft_handshake *self, const uint64_t nonce[2], weft_secret *mac)
 {
-    static const char *const purposes[] = {"handshake 1", "handshake 2", "handshake 3"};
+    const char purpose[] = {(char)('1' + self->messages), '\0'};
 
-    if (self->messages < 2)
+    if (self->messages == 0 || self->messages == 1)
         memcpy(self->nonces[self->messages], nonce, sizeof *self->nonces);
-    return weft_hmac(&self->secret, purposes[self->messages], self->nonces, sizeof self->nonces,
-                     mac);
+    return weft_hmac(&self->secret, purpose, self->nonces, sizeof self->nonces, mac);
 }
 
 weft_status weft_handshake_compose(weft_handshake *self, weft_proof *message)

@@ -44,7 +44,7 @@ def join_and_sum(rank, size=2, **options):
 
 @pytest.mark.parametrize("source", ["WEFT_KEY", "home", "mpirun", "srun"])
 def test_a_stranger_at_wefts_store_is_turned_away(source, tmp_path):
-    """Process 2 asks to be rank 1 before that comes. Under srun it is the same user's other step."""
+    """Process 2 asks to be rank 1 before that comes. Under srun it is of another step."""
     store, refused = f"tcp://127.0.0.1:{free_port()}", fork.Event()
     keys = [secrets.token_hex(32)] * 2 + [secrets.token_hex(32)]
 
@@ -54,7 +54,7 @@ def test_a_stranger_at_wefts_store_is_turned_away(source, tmp_path):
         set_variables(WEFT_STORE=store, HOME=home, WEFT_KEY=source == "WEFT_KEY" and keys[rank])
         if source == "mpirun":
             os.environ["OMPI_COMM_WORLD_SIZE"] = "2"
-            os.environ["OMPI_MCA_orte_precondition_transports"] = keys[rank][:32]
+            os.environ.update(OMPI_MCA_orte_precondition_transports=keys[rank][:32])
         if source == "srun":
             os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_STEP_ID=str(rank // 2))
         if rank == 2:
@@ -191,7 +191,8 @@ def test_garbage_at_every_port_of_a_rank_stops_nothing():
     def rank_main(rank):
         dice = random.Random(rank)
         with weft.Group(backend="ucx") as group, contextlib.ExitStack() as connections:
-            assert len(ports := listening_ports()) == 2  # weft's and UCX's
+            ports = listening_ports()
+            assert len(ports) == 2  # weft's and UCX's
             for port in 100 * ports:
                 line = connections.enter_context(socket.create_connection(("127.0.0.1", port)))
                 line.sendall(dice.randbytes(dice.choice([0, 3, 48, 2000])))
