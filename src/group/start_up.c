@@ -14,12 +14,18 @@ typedef struct start_up {
 static start_up *under_way;
 static unsigned list_generation;
 
+/* Ranks may be threads of one process, and a rank's number in the group depends on the order. */
+static bool collide(const weft_roster *a, const weft_roster *b)
+{
+    return a->key.address == b->key.address && a->size > 1 &&
+           a->job_ranks[a->rank] == b->job_ranks[b->rank];
+}
+
 static start_up *find_earlier(const start_up *self)
 {
     start_up *other = self->next;
 
-    while (other && (other->roster->key.address != self->roster->key.address ||
-                     other->roster->rank != self->roster->rank || self->roster->size == 1))
+    while (other && !collide(self->roster, other->roster))
         other = other->next;
     return other;
 }
