@@ -94,6 +94,24 @@ static bool check_backend(void)
     return true;
 }
 
+static bool check_secret(void)
+{
+    const char *key = weft_setting("WEFT_KEY");
+    weft_text path = {""}, text = {""};
+    weft_secret secret;
+    const weft_status status = key ? weft_secret_parse(key, "WEFT_KEY", &secret)
+                                   : weft_secret_read_home(false, &secret, &path);
+
+    if (status == WEFT_ERR_INVALID)
+        return problem("secret", weft_last_error(), "do so, on every host");
+    weft_text_add(&text, "for ranks that meet at a port: %s",
+                  key                 ? "WEFT_KEY"
+                  : status == WEFT_OK ? path.chars
+                                      : weft_last_error());
+    show("secret", text.chars);
+    return true;
+}
+
 static void show_machine(void)
 {
     struct sysinfo machine = {0};
@@ -153,11 +171,9 @@ static bool check_settings(void)
 {
     uint64_t timeout_ms;
     weft_text text = {""};
-    const char *key = weft_setting("WEFT_KEY");
     bool flag;
 
     if (weft_setting_timeout(0, &timeout_ms) != WEFT_OK ||
-        (key && weft_secret_parse(key, "WEFT_KEY", &(weft_secret){{0}}) != WEFT_OK) ||
         weft_setting_flag("WEFT_HIGH_PRIORITY", &flag) != WEFT_OK ||
         weft_setting_flag("WEFT_COMPARE_FIRST", &flag) != WEFT_OK ||
         weft_trace_check_setting() != WEFT_OK)
@@ -202,6 +218,7 @@ int cli_doctor(int argc, char **argv)
     show("version", weft_version());
     bool well = check_isa();
     well &= check_backend();
+    well &= check_secret();
     show_machine();
     well &= check_limits();
     well &= check_settings();

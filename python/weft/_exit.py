@@ -19,8 +19,12 @@ _groups: weakref.WeakSet[Group] = weakref.WeakSet()
 _watched_pids: set[int] = set()
 
 
-def is_failure(error: BaseException | None) -> bool:
-    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+def is_failing() -> bool:
+    """Whether this thread is handling an error, as in a `finally` clause or in `__exit__`."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return not isinstance(error, GeneratorExit | StopIteration | StopAsyncIteration | None)
 
 
 def _before_exit() -> None:
@@ -33,9 +37,8 @@ def _before_exit() -> None:
 
 
 def _before_worker_exit() -> None:
-    is_failing = is_failure(sys.exc_info()[1])
     for group in [each for each in _groups if not each.closed]:
-        group._finalize(is_failing)
+        group._finalize(in_haste=is_failing())
 
 
 def finalize_at_exit(group: Group) -> None:

@@ -17,11 +17,11 @@ from weft import _core
 from weft._arguments import dimensions, integer, milliseconds
 from weft._calls import Calls
 from weft._errors import Error, ForkedError, InvalidArgumentError, TimedOutError
-from weft._exit import finalize_at_exit, is_failure
+from weft._exit import finalize_at_exit, is_failing
 from weft._gpu import CurrentStreams
 from weft._streams import HOST, Stream
 
-_FAILING_MS = 500  # as in a failed exit of the process
+_HASTE_MS = 500  # as in a failed exit of the process
 
 
 class _SharedBytes:
@@ -238,11 +238,12 @@ class Group(Calls):
         """Leaves the group once its pending work has ended, and what it has sent has arrived.
 
         That takes as long as the peers live, up to the timeout, which raises TimedOutError. A
-        receive without a message fails instead. Call `abort` first to leave at once.
+        receive without a message fails instead. While an exception is being handled, it waits for
+        half a second at most. Call `abort` first to leave at once.
         """
-        self._close(is_failing=False)
+        self._close(in_haste=is_failing())
 
-    def _close(self, is_failing: bool) -> None:
+    def _close(self, in_haste: bool) -> None:
         if self.closed:
             return
         self.closed = True
@@ -251,27 +252,29 @@ class Group(Calls):
                 self.synchronize()
             except Error as error:
                 warnings.warn(f"a call on the GPU failed: {error}", RuntimeWarning, stacklevel=3)
-            self._finalize(is_failing)
+            self._finalize(in_haste)
         finally:
             _core.group_close(self._handle)
             self._current.close()
 
-    def _finalize(self, is_failing: bool) -> None:
+    def _finalize(self, in_haste: bool) -> None:
         """The peers of a failing rank may wait for it in another group, so it cannot wait long."""
         try:
-            _core.group_finalize(self._handle, _FAILING_MS if is_failing else 0)
+            _core.group_finalize(self._handle, _HASTE_MS if in_haste else 0)
         except Error as error:
-            if is_failing or isinstance(error, ForkedError):
+            if isinstance(error, ForkedError):
                 return
-            if isinstance(error, TimedOutError):
+            if isinstance(error, TimedOutError) and not in_haste:
                 raise
-            warnings.warn(f"pending work failed: {error}", RuntimeWarning, stacklevel=4)
+            warnings.warn(
+                f"the group was closed with unfinished work: {error}", RuntimeWarning, stacklevel=4
+            )
 
     def __enter__(self) -> Group:
         return self
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self._close(is_failure(error))
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         return f"<weft.Group: rank {self.rank} of {self.size}>"

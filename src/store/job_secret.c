@@ -81,7 +81,7 @@ weft_status weft_job_secret_find(weft_job_secret *self, const weft_group_options
         return WEFT_OK;
     }
 
-    const weft_status status = weft_secret_read_home(&secret, &source);
+    const weft_status status = weft_secret_read_home(true, &secret, &source);
     if (status != WEFT_OK) {
         weft_error_keep(absence,
                         weft_fail(status, "the job needs a secret: %s; or " WEFT_SECRET_ADVICE,

@@ -37,8 +37,8 @@ weft_key weft_key_derive(weft_key parent, uint64_t label)
 void weft_report_turned_away(weft_status status)
 {
     enum { OPERATION_BYTES = 32 }; /* for the name that goes in front later */
-    static const char words[] = ". A process without the job's secret was turned away. If it is "
-                                "one of the ranks, " WEFT_SECRET_ADVICE;
+    static const char words[] = ". A process of another user or without the job's secret was "
+                                "turned away. If it is one of the ranks, " WEFT_SECRET_ADVICE;
 
     if (status == WEFT_ERR_TIMEOUT && !strstr(weft_last_error(), words))
         weft_describe("%.*s%s", (int)(WEFT_MESSAGE_BYTES - OPERATION_BYTES - sizeof words),

@@ -215,15 +215,17 @@ static bool meets_at_key(const weft_group_options *options, const weft_launch *l
         return true;
     if (master)
         return (strcmp(master, "127.0.0.1") == 0 || strcmp(master, "localhost") == 0) &&
-               !options->host_label && !weft_setting("WEFT_HOST_LABEL");
+               weft_setting("WEFT_SIZE") && !options->host_label &&
+               !weft_setting("WEFT_HOST_LABEL");
     return !weft_is_within_launch("SLURM_STEP_NUM_TASKS", options, launch->size) &&
            !(directory_of_mpirun() &&
              weft_is_within_launch("OMPI_COMM_WORLD_SIZE", options, launch->size));
 }
 
+/* A user's jobs may share a key, so whatever else tells them apart is part of the address. */
 static weft_status meet_at_key(weft_launch *launch)
 {
-    const char *run = weft_setting("WEFT_RUN_ID");
+    const char *id = weft_setting("WEFT_RUN_ID"), *run = id ? id : weft_setting("MASTER_PORT");
 
     WEFT_TRY(weft_secret_parse(weft_setting("WEFT_KEY"), "WEFT_KEY", &launch->key.secret));
     launch->key.address = weft_hash_text(weft_secret_digest(&launch->key.secret), run ? run : "");

@@ -108,9 +108,9 @@ static weft_status find_folder(char folder[PATH_MAX])
     if (!home && getpwuid_r(geteuid(), &entry, texts, sizeof texts, &user) == 0 && user)
         home = user->pw_dir;
     if (!home)
-        return weft_fail(WEFT_ERR_INVALID, "HOME is not set");
+        return weft_fail(WEFT_ERR_SYSTEM, "HOME is not set");
     if (snprintf(folder, PATH_MAX, "%s/.weft", home) >= PATH_MAX)
-        return weft_fail(WEFT_ERR_INVALID, "HOME is longer than a path may be");
+        return weft_fail(WEFT_ERR_SYSTEM, "HOME is longer than a path may be");
     return WEFT_OK;
 }
 
@@ -139,10 +139,15 @@ static weft_status read_file(int fd, const char *path, weft_secret *secret)
                          "%s has the mode %o, so other users may know it: delete it, or run "
                          "`chmod 600` on it",
                          path, (unsigned)info.st_mode & ACCESSPERMS);
-    return weft_secret_parse(text, path, secret);
+    if (weft_secret_parse(text, path, secret) != WEFT_OK)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "%s must hold %d hexadecimal digits and nothing else: delete it to get a "
+                         "new one",
+                         path, WEFT_SECRET_TEXT_BYTES - 1);
+    return WEFT_OK;
 }
 
-weft_status weft_secret_read_home(weft_secret *secret, weft_text *path)
+weft_status weft_secret_read_home(bool may_make, weft_secret *secret, weft_text *path)
 {
     enum { FLAGS = O_RDONLY | O_CLOEXEC | O_NONBLOCK };
     char folder[PATH_MAX], file[PATH_MAX + sizeof "/key"];
@@ -153,6 +158,8 @@ weft_status weft_secret_read_home(weft_secret *secret, weft_text *path)
 
     int fd = open(file, FLAGS);
     if (fd < 0 && errno == ENOENT) {
+        if (!may_make)
+            return weft_fail(WEFT_ERR_RESOURCE, "%s, which is made on first use", file);
         WEFT_TRY(make_file(folder));
         fd = open(file, FLAGS);
     }

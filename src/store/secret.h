@@ -28,8 +28,9 @@ weft_status weft_secret_generate(char text[WEFT_SECRET_TEXT_BYTES]);
 /* `source` is what the message calls the text. The message never shows the text. */
 weft_status weft_secret_parse(const char *text, const char *source, weft_secret *secret);
 
-/* Reads ~/.weft/key, and first makes it if it is missing. `path` gets the file's name. */
-weft_status weft_secret_read_home(weft_secret *secret, weft_text *path);
+/* Reads ~/.weft/key, and first makes it if it is missing and `may_make`. `path` gets the file's
+ * name. A file that is there but unfit is WEFT_ERR_INVALID. */
+weft_status weft_secret_read_home(bool may_make, weft_secret *secret, weft_text *path);
 
 /* It takes the same time wherever the two differ. */
 bool weft_secrets_equal(const weft_secret *a, const weft_secret *b);

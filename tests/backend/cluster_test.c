@@ -66,6 +66,43 @@ static void a_partition_is_named_at_the_timeout(weft_test *t)
     free(data.data);
 }
 
+/* An offered message's send ends while its data is still in the kernel's buffers. */
+static void a_slow_link_loses_no_pending_send(weft_test *t)
+{
+    enum { COUNT = 1 << 18 };
+    int32_t *data = test_alloc(COUNT * sizeof *data);
+    const weft_buffer buffer = {data, COUNT, WEFT_INT32, NULL};
+    weft_work *work;
+
+    if (t->rank == 0) {
+        COMMAND("sh", "-c",
+                "echo 4096 4194304 4194304 >/proc/sys/net/ipv4/tcp_wmem && "
+                "tc qdisc add dev eth0 root tbf rate 8mbit burst 16kb latency 2s");
+        for (int32_t i = 0; i < COUNT; i++)
+            data[i] = i;
+    }
+    CHECK_OK(weft_group_create(&t->options, &t->group));
+    if (t->rank == 0) {
+        CHECK_OK(weft_send(t->group, buffer, 1, 0, &work));
+        t->common->flags[0] = 1;
+        CHECK_OK(weft_group_finalize(t->group, 0));
+        test_complete(work);
+    } else {
+        test_await(&t->common->flags[0], 1);
+        test_sleep(0.1);
+        CHECK_OK(weft_recv(t->group, buffer, 0, 0, NULL));
+        for (int32_t i = 0; i < COUNT; i++)
+            CHECK(data[i] == i);
+    }
+    weft_group_destroy(t->group);
+    t->group = NULL;
+    if (t->rank == 0) {
+        test_await(&t->common->finished, 1);
+        COMMAND("tc", "qdisc", "delete", "dev", "eth0", "root");
+    }
+    free(data);
+}
+
 /* Each host has a second interface, with the default route, which leads nowhere. */
 static void the_route_to_the_store_chooses_the_interface(weft_test *t)
 {
@@ -187,6 +224,7 @@ int main(int argc, char **argv)
     for (uint64_t large = TEST_SANITIZED; large < 2; large++)
         RUN(a_partition_is_named_at_the_timeout, 4, .parameter = large, .hosts = "01",
             .no_group = true);
+    RUN(a_slow_link_loses_no_pending_send, 2, .hosts = "45", .no_group = true);
     RUN(the_route_to_the_store_chooses_the_interface, 2, .hosts = "23", .no_group = true);
     RUN(a_hosts_own_name_does_not_mislead, 2, .hosts = "01", .no_group = true);
     RUN(an_earlier_runs_process_holds_the_port, 2, .hosts = "0", .no_group = true);

@@ -155,7 +155,7 @@ static void a_timeout_tells_of_a_stranger(weft_test *t)
     t->options.timeout_ms = test_short_timeout(500);
     if (t->rank < 2) {
         CHECK_FAILS(create_in_turn(t), WEFT_ERR_TIMEOUT,
-                    "rank 2 (never arrived). A process without the job's secret was turned away");
+                    "rank 2 (never arrived). A process of another user or without the job's");
         return;
     }
     const weft_endpoint hub = await_hub(t);

@@ -161,7 +161,7 @@ static void a_timeout_tells_of_a_stranger(weft_test *t)
         greet_without_the_secret(t);
     else
         CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_TIMEOUT,
-                    "A process without the job's secret was turned away");
+                    "without the job's secret was turned away");
 }
 
 /* The host's own guard, which a guest that skips its check would meet. */

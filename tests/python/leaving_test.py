@@ -79,13 +79,36 @@ def test_closing_during_another_threads_receive_loses_nothing(group):
         group.recv(np.zeros(1), 1)
 
 
-def test_an_exception_does_not_wait_for_pending_work():
-    def rank_main(rank):
-        with pytest.raises(KeyError), weft.Group(timeout=DEADLINE * 2) as group:
-            if rank == 0:
-                group.barrier(async_op=True)
-            wait_until(lambda: rank == 0 or group.is_gone(0))
+@on_torch_ranks(2)
+def test_an_exception_does_not_wait_for_pending_work(rank):
+    """Rank 1 needs rank 0 in another group before it would receive."""
+    group = dist.new_group(timeout=timedelta(seconds=2 * DEADLINE))
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(weft.PeerLostError, match="rank 0 destroyed its group"):
+            dist.barrier()
+        return
+    with pytest.raises(KeyError), pytest.warns(RuntimeWarning, match="unfinished work"):
+        try:
+            dist.isend(torch.ones(LARGE), 1, group)
             raise KeyError
+        finally:
+            dist.destroy_process_group()
+
+
+def test_closing_a_generator_is_no_failure():
+    def sender():
+        with weft.Group() as group:
+            yield group.send(np.ones(LARGE), 1, async_op=True)
+
+    def rank_main(rank):
+        if rank == 0:
+            next(sender()).wait()
+            return
+        with weft.Group() as group:
+            time.sleep(0.8)
+            group.recv(data := np.zeros(LARGE), 0)
+            assert data.all()
 
     run_ranks(2, rank_main)
 

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -233,6 +234,33 @@ weft.Group(int(sys.argv[1]) + int(os.environ["RANK"]), 4).barrier()
     jobs = [run_python(script, "2", n, store, HOME=str(tmp_path), WEFT_KEY=key) for n in "02"]
     assert [job.communicate(timeout=DEADLINE) and job.returncode for job in jobs] == [0, 0]
     assert Path(tmp_path, ".weft").exists() == (not key)
+
+
+@pytest.mark.parametrize("launcher", ["WEFT_SIZE", "WORLD_SIZE"])
+def test_two_jobs_with_one_key_do_not_mix(launcher):
+    """Processes 0 and 3, of different jobs, come first."""
+    ports, key = [free_port(), free_port()], secrets.token_hex(32)
+
+    def rank_main(process):
+        job, rank = divmod(process, 2)
+        set_variables(
+            WEFT_KEY=key, MASTER_ADDR="127.0.0.1", MASTER_PORT=ports[job], **{launcher: 2}
+        )
+        time.sleep(0.2 * (job != rank))
+        with weft.Group(rank, 2) as group:
+            group.all_reduce(total := np.full(1, job))
+            assert total[0] == 2 * job
+
+    run_ranks(4, rank_main)
+
+
+def test_the_doctor_finds_a_readable_key(tmp_path):
+    (tmp_path / ".weft").mkdir()
+    (key := tmp_path / ".weft/key").write_text("ab" * 32)
+    key.chmod(0o644)
+    variables = os.environ | {"HOME": str(tmp_path), "WEFT_KEY": ""}
+    doctor = subprocess.run([BIN / "weft", "doctor"], capture_output=True, text=True, env=variables)
+    assert doctor.returncode == 1 and f"PROBLEM: {key} has the mode 644" in doctor.stdout
 
 
 def test_a_missing_library_is_named():

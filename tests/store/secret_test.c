@@ -42,7 +42,7 @@ static void the_file_is_made_once_and_is_private(weft_test *t)
     struct stat info;
 
     umask(0);
-    CHECK_OK(weft_secret_read_home(&own, &path));
+    CHECK_OK(weft_secret_read_home(true, &own, &path));
     CHECK_OK(weft_all_gather(t->group, BUFFER(own.words, WEFT_UINT64),
                              (weft_buffer){all, 4 * (size_t)WEFT_SECRET_WORDS, WEFT_UINT64}, NULL));
     for (size_t i = 0; i < WEFT_COUNT_OF(all); i++)
@@ -52,10 +52,10 @@ static void the_file_is_made_once_and_is_private(weft_test *t)
         return;
     test_await(&t->common->finished, t->size - 1);
     CHECK(chmod(path.chars, 0640) == 0);
-    CHECK_FAILS(weft_secret_read_home(&own, &(weft_text){""}), WEFT_ERR_INVALID,
+    CHECK_FAILS(weft_secret_read_home(true, &own, &(weft_text){""}), WEFT_ERR_INVALID,
                 "has the mode 640, so other users may know it");
     CHECK(unlink(path.chars) == 0);
-    CHECK_OK(weft_secret_read_home(&own, &(weft_text){""}));
+    CHECK_OK(weft_secret_read_home(true, &own, &(weft_text){""}));
     CHECK(!weft_secrets_equal(&own, &all[0]));
     CHECK(unlink(path.chars) == 0);
 }

@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import Backend, ErrorType, PrefixStore, Store, T
 from torch.distributed.distributed_c10d import SHRINK_ABORT, GroupName
 
 import weft
+from weft._exit import is_failing
 from weft.torch._support import torch_is_before
 from weft.torch._work import TorchWork
 
@@ -134,7 +135,7 @@ class Membership(Backend):
         self.group.abort()
 
     def shutdown(self) -> None:
-        self.group._close(is_failing=self._has_shrunk)
+        self.group._close(in_haste=self._has_shrunk or is_failing())
 
     # In PyTorch 2.14 the inherited properties call themselves without end.
     supports_splitting = supports_shrinking = True
@@ -229,5 +230,5 @@ class Membership(Backend):
         old, self.group, self.place = self.group, group, (group.rank, group.size)
         self.global_ranks, self.job_ranks = [], list(range(group.size))
         self.set_timeout(self.timeout)
-        old._close(is_failing=True)
+        old._close(in_haste=True)
         return TorchWork(None, [])

@@ -17,7 +17,9 @@ typedef struct link {
     void *request; /* of its flush or its closing */
     void *address; /* from a greeting, until there is an endpoint */
     bool has_greeted, is_greeted;
-    bool needs_flush; /* fetching counts too, since the peer's send waits to hear of it */
+    /* It stays set, since UCX sends an offer's data later, by itself. Fetching counts too, since
+     * the peer's send waits to hear of it. */
+    bool needs_flush;
 } link;
 
 typedef struct greeting {
@@ -353,7 +355,6 @@ void weft_wire_flush(weft_wire *wire)
     for (link *each = wire->links; each < wire->links + wire->peers; each++) {
         if (!each->needs_flush || each->fault != UCS_OK)
             continue;
-        each->needs_flush = false;
         reap(each, true);
         each->request = weft_ucx.ucp_ep_flush_nbx(each->endpoint, &(ucp_request_param_t){0});
     }

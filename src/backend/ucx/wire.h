@@ -60,7 +60,7 @@ bool weft_wire_progress(weft_wire *wire);
 bool weft_wire_arm(weft_wire *wire);
 int weft_wire_descriptor(const weft_wire *wire);
 
-/* Starts to flush the links that have carried anything since their last flush. One is flushed once
+/* Starts to flush the links that have carried anything. One is flushed once
  * the peer's UCX has confirmed all of that, or the link has failed. */
 void weft_wire_flush(weft_wire *wire);
 bool weft_wire_is_flushed(weft_wire *wire, int peer);
