@@ -1,6 +1,7 @@
 """A budget of "auto" leaves room for the optimizer. What real steps take is the reference."""
 
 import functools
+from functools import partial
 
 import pytest
 import torch
@@ -70,7 +71,9 @@ def test_an_optimizer_that_comes_later_is_taken_for_adamw(tmp_path):
     assert RecomputePolicy.load(path, model, "auto").budget_bytes == 90 * MIB - room
 
     pretend_free(room)  # which plain SGD would do with
-    for policy in auto_recompute(model, step, "auto"), RecomputePolicy.load(path, model, "auto"):
+    for plan in partial(auto_recompute, model, step), partial(RecomputePolicy.load, path, model):
+        with pytest.warns(RuntimeWarning, match="but AdamW would need"):
+            policy = plan("auto")
         assert policy.predicted_peak_bytes == policy.budget_bytes < room
 
     optimizer = optim.AdamW(model.parameters())

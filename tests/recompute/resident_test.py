@@ -259,6 +259,20 @@ def test_a_saved_policy_in_another_process(way, tmp_path):
     alone(follow)()
 
 
+@full
+def test_a_profile_leaves_room_for_code_that_its_process_had_loaded(tmp_path):
+    path = tmp_path / "policy.json"
+
+    def follow():
+        training, growth = Training(), watch_growth()
+        training.plan(80 * MIB, profile=path)
+        training.run()
+        assert growth() <= 1.1 * 80 * MIB
+
+    alone(lambda: (load_libraries(), Training().plan(80 * MIB).save(path)))()
+    alone(follow)()
+
+
 class Attention(nn.Module):
     """Its workspace is larger than what it keeps."""
 

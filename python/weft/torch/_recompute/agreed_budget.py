@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,18 @@ from weft.torch._recompute.ranks import Ranks
 class Budget(NamedTuple):
     wanted: int
     most: int  # if nothing fits `wanted`: a guess at an optimizer is no reason to refuse
+
+    def settled_for(self, peak: int) -> int:
+        """The budget of a plan with that peak, which is at most `most`."""
+        if peak > self.wanted:
+            warnings.warn(
+                f"budget is 'auto', and the smallest plan leaves {format_bytes(self.most - peak)} "
+                f"for an optimizer, but AdamW would need {format_bytes(self.most - self.wanted)} "
+                "or more; make the optimizer first to have it checked",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return max(self.wanted, peak)
 
 
 def _automatic(model: nn.Module, device: torch.device, ranks_on_host: int) -> Budget:

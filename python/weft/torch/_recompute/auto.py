@@ -33,7 +33,7 @@ from weft.torch._recompute.profile import (
     worst_profile,
 )
 from weft.torch._recompute.ranks import Ranks
-from weft.torch._recompute.resident import Growth, file_bytes
+from weft.torch._recompute.resident import Growth, code_bytes_to_come, file_bytes
 from weft.torch._recompute.snapshot import Snapshot
 from weft.torch._recompute.tracing import Trace
 
@@ -120,7 +120,12 @@ def _fit(
         return peaks[actions]
 
     def adopt(plan: Plan, predicted: int) -> RecomputePolicy:
-        plan = replace(plan, budget_bytes=max(wanted, predicted), predicted_peak_bytes=predicted)
+        plan = replace(
+            plan,
+            budget_bytes=budget.settled_for(predicted),
+            predicted_peak_bytes=predicted,
+            correction_bytes=max(plan.correction_bytes, code_bytes()),
+        )
         policy = RecomputePolicy(trials.model, plan, profile, measure(plan))
         return policy._limit_heap(trials.model, trials.growth)
 
@@ -128,6 +133,8 @@ def _fit(
         """It gets room where there is some. The kernel can drop it, so it refuses no budget."""
         return 0 if wanted < _LEAST_BUDGET_WITH_CODE else trials.code_bytes
 
+    if saved:  # so that the first trial does not break the budget
+        trials.code_bytes = max(ranks.gather(code_bytes_to_come()))
     correction = code_bytes()
     for attempt in range(_ATTEMPTS):
         plan = fastest_plan(profile, wanted, in_flight, correction, ranks)
@@ -148,7 +155,7 @@ def _fit(
             return adopt(plan, measure(plan))
     least = min(map(measure, last_resorts))
     if any(ranks.gather(charged(trials.other_bytes, least, ranks.threads))):
-        least += int(_SPREAD_SHARE * least) + _SPREAD_BYTES
+        least += int(_SPREAD_SHARE * least) + _SPREAD_BYTES + trials.code_bytes
     raise too_small(ranks, most, least)
 
 

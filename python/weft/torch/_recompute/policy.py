@@ -25,7 +25,7 @@ from weft.torch._recompute.profile import (
     worst_profile,
 )
 from weft.torch._recompute.ranks import Ranks
-from weft.torch._recompute.resident import Growth
+from weft.torch._recompute.resident import Growth, code_bytes_to_come
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -78,7 +78,7 @@ class RecomputePolicy:
 
     def _limit_heap(self, model: nn.Module, growth: Growth) -> RecomputePolicy:
         """Leaves room for what is not a tensor, since that comes without warning."""
-        others = self._profile.other_bytes + self._plan.correction_bytes
+        others = self._profile.other_bytes + max(self._plan.correction_bytes, code_bytes_to_come())
         growth.limit(model, self.budget_bytes - others)
         self._growth = growth
         return self
@@ -117,11 +117,11 @@ class RecomputePolicy:
         ranks.check_same("their saved plans", (plan, budget is None))
         if budget is not None:
             profile = worst_profile(profile, ranks)
-            wanted, most = agree_on_budget(own_budget, model, device, ranks)
+            wanted, most = agreed = agree_on_budget(own_budget, model, device, ranks)
             plan = fastest_plan(profile, wanted, plan.in_flight, plan.correction_bytes, ranks)
             if plan.predicted_peak_bytes > most:
                 raise too_small(ranks, most, plan.predicted_peak_bytes)
-            plan = replace(plan, budget_bytes=max(wanted, plan.predicted_peak_bytes))
+            plan = replace(plan, budget_bytes=agreed.settled_for(plan.predicted_peak_bytes))
         with replacing_policy(model):
             return cls(model, plan, profile, None)._limit_heap(model, growth)
 

@@ -14,6 +14,7 @@ from weft import _core
 from weft.torch._recompute.budget import statistic
 
 _ALLOCATES_TENSORS = "libc10.so"
+_FIRST_STEPS_CODE_BYTES = 20 << 20
 
 # By the id of each model under a policy: the policy's `Growth`, and its limit.
 _limits: dict[int, tuple[Growth, int, weakref.finalize[[int], nn.Module]]] = {}
@@ -27,6 +28,12 @@ def _status(name: str) -> int:
 def file_bytes() -> int:
     """The resident pages of files, which `Growth` leaves out since the kernel can drop them."""
     return _status("RssFile")
+
+
+def code_bytes_to_come() -> int:
+    """A guess at what a step will read in of libraries, where none has been measured."""
+    has_run_autograd = torch._C._autograd._get_sequence_nr() > 0
+    return 0 if has_run_autograd else _FIRST_STEPS_CODE_BYTES
 
 
 def _apply_limits() -> None:
