@@ -91,8 +91,7 @@ class Call(Staging):
             self._dispatch.check_output(tensor)
         return tensor
 
-    def start(self, method: Callable[..., weft.Work | None], *args: Any) -> None:
-        """Calls `method`, which is one of `Calls` or like them, between this call's copies."""
+    def _staged(self, method: object) -> Calls:
         fills, copies = self.fills, self.copies
         copy_in = (lambda: [fill() for fill in fills]) if fills else None
         copy_out = None
@@ -100,7 +99,11 @@ class Call(Staging):
         is_collective = method is not Calls.batch_send_recv
         if copies and self._asynchronous and is_collective and copies[0][0].is_cpu:
             copy_out, self.copies = functools.partial(copy_back, copies), []
-        calls = self._group._staged(copy_in, copy_out) if copy_in or copy_out else self._group
+        return self._group._staged(copy_in, copy_out) if copy_in or copy_out else self._group
+
+    def start(self, method: Callable[..., weft.Work | None], *args: Any) -> None:
+        """Calls `method`, which is one of `Calls` or like them, between this call's copies."""
+        calls = self._staged(method) if self.fills or self.copies else self._group
         self._started = True
         with profiled(self._name):
             self._work = method(calls, *args, async_op=self._asynchronous, timeout=self._timeout)

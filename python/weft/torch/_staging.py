@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from weft.torch._reduction import Reduction
-from weft.torch._tensors import is_plain, name_bytes, values_of
+from weft.torch._tensors import host_buffer, is_plain, name_bytes, values_of
 
 # The caller's tensors, each with the stand-in that gets its result.
 Copies: TypeAlias = Sequence[tuple[Tensor, Tensor]]
@@ -17,9 +17,13 @@ Copies: TypeAlias = Sequence[tuple[Tensor, Tensor]]
 
 def copy_back(copies: Copies) -> None:
     # Inference mode, because only it may write both to leaves and to inference tensors.
-    with torch.inference_mode():
+    with torch._C._InferenceMode(True):
         for tensor, stand_in in copies:
-            tensor.copy_(stand_in.reshape(tensor.shape))
+            tensor.copy_(_shaped_as(stand_in, tensor))
+
+
+def _shaped_as(tensor: Tensor, other: Tensor) -> Tensor:
+    return tensor if tensor.shape == other.shape else tensor.reshape(other.shape)
 
 
 class Staging:
@@ -65,8 +69,10 @@ class Staging:
         return self.fill(copy, lambda: reduction.scale(copy))
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        copy = tensor.new_empty(tensor.shape, dtype=self._dtype_for(tensor))
-        source = tensor.detach()
+        source = tensor.detach() if tensor.requires_grad else tensor
+        copy = torch.empty_like(
+            source, dtype=self._dtype_for(tensor), memory_format=torch.contiguous_format
+        )
         return self.fill(copy, lambda: copy.copy_(source))
 
     def _readable(self, tensor: Tensor) -> Tensor:
@@ -76,6 +82,8 @@ class Staging:
 
     def read(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy that weft can read."""
+        if not self._reduction and host_buffer(tensor):
+            return tensor
         return self._readable(values_of(tensor, "an input", lazy=True))
 
     def read_reduced(self, tensors: Sequence[Tensor], reduction: Reduction) -> Tensor:
@@ -125,7 +133,7 @@ class Staging:
             name_bytes(joined, self._layout)
         parts = joined.split_with_sizes(places, 1)
         return joined, [
-            (tensor, part[:, :width].view(each))
+            (tensor, part[:, :width].view(each) if mixed else part)
             for tensor, part, width, each in zip(tensors, parts, widths, dtypes, strict=True)
             if width
         ]
@@ -134,7 +142,7 @@ class Staging:
         """The tensors' elements, one tensor after the other in each of `rows`."""
         sources = [values_of(each, "an input", lazy=True).detach() for each in tensors]
         joined, parts = self._joined(sources, rows)
-        self.fill(joined, lambda: [part.copy_(each.reshape(part.shape)) for each, part in parts])
+        self.fill(joined, lambda: [part.copy_(_shaped_as(each, part)) for each, part in parts])
         return self._scaled(joined)
 
     def write_all(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
