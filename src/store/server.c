@@ -8,6 +8,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -191,6 +192,16 @@ static bool listens_at(int port)
     return found;
 }
 
+/* Linux stalls for an RCU grace period when it grows the descriptor table of a process with several
+ * threads. So this grows it before the server's thread exists. */
+static void make_room_for_descriptors(int listener)
+{
+    const int highest = fcntl(listener, F_DUPFD_CLOEXEC, listener + MAX_VISITORS);
+
+    if (highest >= 0)
+        close(highest);
+}
+
 weft_status weft_store_server_start(weft_endpoint endpoint, const weft_secret *secret,
                                     weft_store_server **server)
 {
@@ -204,6 +215,7 @@ weft_status weft_store_server_start(weft_endpoint endpoint, const weft_secret *s
                    ? WEFT_OK
                    : weft_in("rank 0 must host the store", status);
 
+    make_room_for_descriptors(listener);
     weft_store_server *self = weft_calloc(sizeof *self, "the store");
     if (self) {
         self->port = weft_endpoint_port(&endpoint);
