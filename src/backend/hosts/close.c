@@ -1,5 +1,4 @@
-/* Finalizing, leaving and closing a group across hosts, when it is destroyed or the process exits.
- */
+/* Finalizing, leaving and closing a group across hosts, at its destruction or at exit. */
 #include "backend/hosts/hosts.h"
 
 #include "backend/hosts/net.h"
@@ -8,17 +7,13 @@
 
 #include <stdlib.h>
 
-/* A peer for which a message has yet to reach the wire, or else -1. */
-static int find_unsent(const weft_net *net)
-{
-    return net->depot.outbox.first ? net->depot.outbox.first->peer : -1;
-}
-
 /* A peer that is still there and has not confirmed all that it was sent, or else -1. */
 static int find_unflushed(weft_net *net)
 {
-    if (!net->depot.wire || find_unsent(net) >= 0)
-        return net->depot.wire ? find_unsent(net) : -1;
+    if (!net->depot.wire)
+        return -1;
+    if (net->depot.outbox.first) /* a flush covers only what UCX has been given */
+        return net->depot.outbox.first->peer;
     if (!net->is_flushing)
         weft_wire_flush(net->depot.wire);
     net->is_flushing = true;
