@@ -79,8 +79,9 @@ class SimulatedTensor(torch.Tensor):
     def __torch_dispatch__(cls, operator, _types, args=(), kwargs=None):
         if operator.namespace != "aten":
             return operator._op_dk(torch._C.DispatchKey.CPU, *args, **(kwargs or {}))
-        if operator is torch.ops.aten.new_empty.default:
-            return cls.gpu.allocate(args[1], (kwargs or {}).get("dtype") or args[0].dtype)
+        if operator in (torch.ops.aten.new_empty.default, torch.ops.aten.empty_like.default):
+            shape = args[1] if len(args) > 1 else args[0].shape
+            return cls.gpu.allocate(shape, (kwargs or {}).get("dtype") or args[0].dtype)
         if not operator.is_view:
             cls.gpu.synchronize(cls.gpu.current)
         with torch._C._DisableTorchDispatch():
