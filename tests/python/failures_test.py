@@ -209,9 +209,11 @@ def test_another_thread_can_end_a_wait(group, ending):
         wait_until(lambda: group.counters.collectives == 1)
         getattr(group, ending)()
 
-    threading.Thread(target=end_the_call).start()
+    ender = threading.Thread(target=end_the_call)
+    ender.start()
     with pytest.raises(weft.Error, match="rank 0 (aborted the|destroyed its) group"):
         group.barrier()
+    ender.join()
     group.close()
     with pytest.raises(weft.InvalidArgumentError, match="has been closed"):
         group.barrier()
