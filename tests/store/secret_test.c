@@ -14,7 +14,7 @@
 static void a_secret_may_be_typed_in_many_ways(weft_test *t)
 {
     static const char *const same[] = {
-        DIGITS "\n", DIGITS "\r\n", " \t" DIGITS " ", "\xef\xbb\xbf" DIGITS,
+        DIGITS "\n", DIGITS "\r\n", " \t" DIGITS " ", ("\xef\xbb\xbf" DIGITS),
         "0123456789ABCDEF0123456789ABCDEF0123456789ABCDEF0123456789ABCDEF"};
     static const char *const bad[] = {"",          "hunter2",         DIGITS "0", "\"" DIGITS "\"",
                                       "0x" DIGITS, DIGITS " " DIGITS, &DIGITS[1]};
