@@ -28,8 +28,12 @@ typedef struct weft_heap_meter weft_heap_meter;
 
 WEFT_API weft_status weft_heap_meter_start(weft_heap_meter **meter);
 
-/* Frees the meter, and returns the peak. Ignores NULL. */
-WEFT_API size_t weft_heap_meter_stop(weft_heap_meter *meter);
+/* Frees the meter, and returns the peak. Ignores NULL.
+ *
+ * `buffer_bytes` (optional) gets the most that came and went between two allocations that a limit
+ * watched, as an operator's own buffer does. A limit cannot see that coming, so leave room for it.
+ */
+WEFT_API size_t weft_heap_meter_stop(weft_heap_meter *meter, size_t *buffer_bytes);
 
 /* Adds up the blocks that this thread gets from now on through the library that a limit watches,
  * until it frees them. A thread has one tally at a time. */

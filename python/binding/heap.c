@@ -31,15 +31,16 @@ static PyObject *heap_limit(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *heap_peak(PyObject *Py_UNUSED(module), PyObject *function)
 {
     weft_heap_meter *meter;
+    size_t buffer;
 
     if (!succeeded(weft_heap_meter_start(&meter)))
         return NULL;
     PyObject *result = PyObject_CallNoArgs(function);
-    const size_t peak = weft_heap_meter_stop(meter);
+    const size_t peak = weft_heap_meter_stop(meter, &buffer);
     if (!result)
         return NULL;
     Py_DECREF(result);
-    return PyLong_FromSize_t(peak);
+    return Py_BuildValue("nn", (Py_ssize_t)peak, (Py_ssize_t)buffer);
 }
 
 static PyObject *heap_tally_start(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))

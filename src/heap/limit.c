@@ -57,11 +57,15 @@ static void check(size_t coming)
 {
     size_t resident;
 
-    if (weft_resident_read(&resident) != WEFT_OK || resident + coming <= limit)
+    if (weft_resident_read(&resident) != WEFT_OK)
         return;
-    weft_allocators_trim();
-    if (weft_resident_read(&resident) == WEFT_OK)
+    if (resident + coming > limit) {
+        weft_allocators_trim();
+        if (weft_resident_read(&resident) != WEFT_OK)
+            return;
         limit = weft_max(limit, resident + STRIDE_BYTES);
+    }
+    weft_resident_expect(resident, coming);
 }
 
 void weft_limit_make_room(const void *data, size_t bytes)

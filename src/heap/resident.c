@@ -16,7 +16,8 @@ enum { SAMPLE_MICROSECONDS = 1000, PAGES_AT_ONCE = 2048 };
 
 struct weft_heap_meter {
     weft_heap_meter *next;
-    size_t peak;
+    size_t peak, buffer;
+    size_t expected, recent; /* after the last watched allocation, and the peak since */
     unsigned generation;
     pthread_t thread;
     atomic_bool stops;
@@ -24,16 +25,8 @@ struct weft_heap_meter {
 
 static _Atomic(weft_heap_meter *) meters; /* the list and its peaks are under the process lock */
 
-static void tell_meters(size_t bytes)
-{
-    weft_process_lock();
-    for (weft_heap_meter *meter = meters; meter; meter = meter->next)
-        meter->peak = weft_max(meter->peak, bytes);
-    weft_process_unlock();
-}
-
 /* Opens the file each time, because a descriptor would describe the parent after a fork. */
-weft_status weft_resident_read(size_t *bytes)
+static weft_status read_statm(size_t *bytes)
 {
     char text[128] = "", *rest = text;
     size_t pages[3]; /* mapped, resident, and resident but shared or from a file */
@@ -47,9 +40,38 @@ weft_status weft_resident_read(size_t *bytes)
     for (size_t i = 0; i < WEFT_COUNT_OF(pages); i++)
         pages[i] = strtoull(rest, &rest, 10);
     *bytes = (pages[1] - weft_min(pages[1], pages[2])) * (size_t)getpagesize();
-    if (weft_resident_is_metered())
-        tell_meters(*bytes);
     return status;
+}
+
+/* The lock covers the reading too: one from before a trim would look like a buffer after it. */
+weft_status weft_resident_read(size_t *bytes)
+{
+    if (!weft_resident_is_metered())
+        return read_statm(bytes);
+    weft_process_lock();
+    const weft_status status = read_statm(bytes);
+    for (weft_heap_meter *meter = meters; meter; meter = meter->next) {
+        meter->peak = weft_max(meter->peak, *bytes);
+        meter->recent = weft_max(meter->recent, *bytes);
+    }
+    weft_process_unlock();
+    return status;
+}
+
+void weft_resident_expect(size_t bytes, size_t coming)
+{
+    if (!weft_resident_is_metered())
+        return;
+    weft_process_lock();
+    for (weft_heap_meter *meter = meters; meter; meter = meter->next) {
+        const size_t explained = weft_max(meter->expected, bytes);
+
+        if (meter->recent > explained)
+            meter->buffer = weft_max(meter->buffer, meter->recent - explained);
+        meter->expected = bytes + coming;
+        meter->recent = 0;
+    }
+    weft_process_unlock();
 }
 
 bool weft_resident_is_metered(void)
@@ -102,6 +124,7 @@ weft_status weft_heap_meter_start(weft_heap_meter **meter)
         free(self);
         return weft_in(name, status);
     }
+    self->expected = self->peak;
     self->generation = weft_process_generation();
     weft_process_lock();
     self->next = meters;
@@ -110,10 +133,12 @@ weft_status weft_heap_meter_start(weft_heap_meter **meter)
     return WEFT_OK;
 }
 
-size_t weft_heap_meter_stop(weft_heap_meter *meter)
+size_t weft_heap_meter_stop(weft_heap_meter *meter, size_t *buffer_bytes)
 {
     size_t bytes;
 
+    if (buffer_bytes)
+        *buffer_bytes = 0;
     if (!meter)
         return 0;
     weft_resident_read(&bytes);
@@ -129,6 +154,8 @@ size_t weft_heap_meter_stop(weft_heap_meter *meter)
             other->next = meter->next;
     weft_process_unlock();
     bytes = meter->peak;
+    if (buffer_bytes)
+        *buffer_bytes = meter->buffer;
     free(meter);
     return bytes;
 }

@@ -7,6 +7,9 @@
 /* The private resident bytes. Every running meter learns of them. */
 weft_status weft_resident_read(size_t *bytes);
 
+/* Tells the meters of a watched allocation: what is resident at it, and what it may yet add. */
+void weft_resident_expect(size_t bytes, size_t coming);
+
 /* Whether any meter runs. */
 bool weft_resident_is_metered(void);
 

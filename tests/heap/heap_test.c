@@ -23,8 +23,8 @@ static void a_meter_keeps_the_peak_of_its_own_time(weft_test *t)
     CHECK_OK(weft_heap_meter_start(&later));
 
     CHECK(during > before + BYTES / 2);
-    CHECK(weft_heap_meter_stop(outer) >= during);
-    CHECK(weft_heap_meter_stop(later) < during);
+    CHECK(weft_heap_meter_stop(outer, NULL) >= during);
+    CHECK(weft_heap_meter_stop(later, NULL) < during);
 }
 
 static void a_tally_follows_blocks_in_any_order(weft_test *t)
@@ -62,7 +62,7 @@ static void bad_arguments_are_named(weft_test *t)
 {
     (void)t;
     CHECK_FAILS(weft_heap_meter_start(NULL), WEFT_ERR_INVALID, "meter is NULL");
-    CHECK_EQ(weft_heap_meter_stop(NULL), 0);
+    CHECK_EQ(weft_heap_meter_stop(NULL, NULL), 0);
     CHECK_FAILS(weft_heap_limit(0, "/lib/libm.so.6"), WEFT_ERR_INVALID, "without its folder");
     CHECK_OK(weft_heap_limit(0, "libm.so.6"));
     CHECK_OK(weft_heap_limit(SIZE_MAX, NULL));

@@ -231,6 +231,16 @@ def test_an_operators_own_buffer_counts():
 
 @full
 @alone
+def test_a_buffer_counts_although_it_comes_before_the_peak():
+    """From the second step on, it comes on top of freed tensors."""
+    training = Training()
+    training.model[0].insert(0, WithBuffer())
+    training.model[0].requires_grad_(False)  # so that it never runs again in the backward pass
+    check_budget(training, 100 * MIB, steps=4)
+
+
+@full
+@alone
 def test_the_smallest_budget_is_real():
     load_libraries()
     training, growth = with_buffers(), watch_growth()

@@ -55,7 +55,7 @@ class Growth:
         # Freeing weft's workspaces makes them count, whichever step allocated them first.
         self._private = _core.heap_trim(True) if self._is_counted else 0
         self._shared = _status("RssShmem")
-        self._peak = self._remaining = 0
+        self._peak = self._remaining = self._buffer = 0
 
     @contextmanager
     def under_lowest_limit(self) -> Generator[None]:
@@ -74,14 +74,17 @@ class Growth:
             step()
             return
         _core.heap_trim(False)
-        peak = _core.heap_peak(step)
+        peak, self._buffer = _core.heap_peak(step)
         start = self._private - max(0, _status("RssShmem") - self._shared)
         self._peak, self._remaining = peak - start, _core.heap_trim(False) - start
 
     def other_bytes(self, tensor_peak: int, remaining_tensors: int) -> int:
         """What the last step needed beside its tensors. What it left behind, such as the backward
-        pass's workspace, is there for all of the next."""
-        return max(0, self._peak - tensor_peak, self._remaining - remaining_tensors)
+        pass's workspace, is there for all of the next. An operator's own buffer counts whenever it
+        comes, since freed tensors may fill the rest."""
+        return max(
+            self._peak - tensor_peak, max(0, self._remaining - remaining_tensors) + self._buffer
+        )
 
     def limit(self, model: nn.Module, size: int) -> None:
         """Freed tensors stay resident only within a growth of `size`, while the model lives."""
