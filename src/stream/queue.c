@@ -121,13 +121,17 @@ static bool needs_watchdog(const weft_stream *stream, const weft_task *task)
 
 static void append(weft_stream *stream, weft_task *task)
 {
+    /* The caller's own waits and records last up to the group's timeout. */
+    const uint64_t timeout_ms =
+        task->timeout_ms ? task->timeout_ms : weft_stream_group_timeout(stream);
+
     task->next = NULL;
     stream->queued++;
     if (task->work) {
         atomic_store_explicit(&task->work->task_number, stream->queued, memory_order_relaxed);
         atomic_store_explicit(&task->work->stream, stream, memory_order_release);
     }
-    stream->longest_timeout_ms = weft_max(stream->longest_timeout_ms, task->timeout_ms);
+    stream->longest_timeout_ms = weft_max(stream->longest_timeout_ms, timeout_ms);
     *(stream->first ? &stream->last->next : &stream->first) = task;
     stream->last = task;
     atomic_store_explicit(&task->number, stream->queued, memory_order_release);

@@ -198,7 +198,8 @@ static void a_blocking_wait_counts_most(weft_test *t)
     weft_group_destroy(other);
 }
 
-/* Rank 0's call never starts, since its group's stream waits for a call of another group's. */
+/* Rank 0's call never starts, since its group's stream waits for a call of another group's. With
+ * the parameter, that wait has begun before the timeout is lowered. */
 static void a_call_that_is_held_up_names_the_late_rank(weft_test *t)
 {
     const ring self = make_ring(t, SUBSET);
@@ -209,6 +210,7 @@ static void a_call_that_is_held_up_names_the_late_rank(weft_test *t)
         CHECK_OK(weft_barrier(self.previous, &work));
         CHECK_OK(weft_group_collective_stream(self.next, WEFT_HOST, &stream));
         CHECK_OK(weft_stream_wait_for(stream, work));
+        test_sleep(t->parameter ? 0.1 : 0);
         time_out(t, self.next, TIMEOUT_MS / 2,
                  ". In the job, rank 0 waits in barrier #1 for rank 2, which is not waiting");
         test_complete(work);
@@ -349,7 +351,8 @@ int main(void)
     RUN(a_chain_skips_the_ranks_that_have_arrived, 6);
     RUN(a_blocking_wait_counts_most, 3, .parameter = false);
     RUN(a_blocking_wait_counts_most, 3, .parameter = true);
-    RUN(a_call_that_is_held_up_names_the_late_rank, 3);
+    RUN(a_call_that_is_held_up_names_the_late_rank, 3, .parameter = false);
+    RUN(a_call_that_is_held_up_names_the_late_rank, 3, .parameter = true);
     RUN(each_cause_is_named, 4, .processes = true);
     RUN(another_job_is_not_followed, 3);
     RUN(a_wait_that_has_ended_is_forgotten, 3);
