@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from peaks import alone, resident, watch_growth
+from peaks import alone, peak_of, resident, watch_growth
 from ranks import DEADLINE, on_torch_ranks
 from torch import nn
 
@@ -59,13 +59,13 @@ def load_libraries():
     small.plan(small.smallest_budget())
 
 
-def check_budget(training, budget, steps=2, **options):
+def check_budget(training, budget, steps=2, least=0.7, **options):
     """Planning counts too. The lower bound shows that the budget is what held it back."""
     load_libraries()
     growth = watch_growth()
     policy = training.plan(budget, **options)
     training.run(steps)
-    assert policy.actions and 0.7 * budget < growth() <= 1.1 * budget
+    assert policy.actions and least * budget < growth() <= 1.1 * budget
 
 
 @alone
@@ -232,11 +232,13 @@ def test_an_operators_own_buffer_counts():
 @full
 @alone
 def test_a_buffer_counts_although_it_comes_before_the_peak():
-    """From the second step on, it comes on top of freed tensors."""
+    """From the second step on, it comes on top of the freed tensors that the C library has kept.
+    That may be none, and then the step takes only its tensors' 58 MiB."""
     training = Training()
     training.model[0].insert(0, WithBuffer())
     training.model[0].requires_grad_(False)  # so that it never runs again in the backward pass
-    check_budget(training, 100 * MIB, steps=4)
+    check_budget(training, 100 * MIB, steps=4, least=0.5)
+    assert peak_of(training.step) + 36 * MIB <= 1.1 * 100 * MIB  # had it kept them all
 
 
 @full
