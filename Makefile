@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 
 C_FILES := $(shell find include src cli python examples tests -name '*.[ch]')
 # clang-tidy skips what needs headers that this machine lacks.
-UNTIDY := $(if $(wildcard /usr/include/ucp),,src/backend/ucx/%)
+UNTIDY := $(if $(wildcard /usr/include/ucp),,src/transport/ucx/%)
 # A few functions would use up the analyzer's whole budget of 225,000 steps, at seconds each.
 TIDY_BUDGET := $(if $(WEFT_TEST_FULL),,-Xclang -analyzer-config -Xclang max-nodes=40000)
 COMMA := ,

@@ -4,9 +4,9 @@
  * one stream. weft gets the same calls with handles, and then blocking, which adds two events
  * between streams to each. The three take turns, and a figure is the median of the slowest rank's
  * times. Ranks that share a GPU take turns on it, so then only the host's time means anything. */
-#include "backend/nccl/library.h"
+#include "ccl/nccl/library.h"
+#include "device/cuda/driver.h"
 #include "gpu/rig.h"
-#include "stream/cuda/driver.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -6,7 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/quota.h"
-#include "store/launchers.h"
+#include "bootstrap/store/launchers.h"
 
 #include <dlfcn.h>
 #include <getopt.h>

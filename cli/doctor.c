@@ -3,12 +3,12 @@
 #include "cores.h"
 #include "job.h"
 
-#include "backend/backend.h"
 #include "base/quota.h"
 #include "base/settings.h"
 #include "base/trace.h"
-#include "store/launchers.h"
-#include "store/place.h"
+#include "bootstrap/store/launchers.h"
+#include "call/backend.h"
+#include "net/host_id.h"
 
 #include <weft/weft.h>
 

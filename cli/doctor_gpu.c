@@ -1,9 +1,9 @@
 /* What `weft doctor` says of GPUs. */
 #include "doctor.h"
 
-#include "backend/nccl/library.h"
 #include "base/settings.h"
-#include "stream/cuda/driver.h"
+#include "ccl/nccl/library.h"
+#include "device/cuda/driver.h"
 
 static bool is_absent(const char *topic)
 {

@@ -3,7 +3,7 @@
 #include "cores.h"
 #include "job.h"
 
-#include "store/job_secret.h"
+#include "bootstrap/store/job_secret.h"
 
 #include <arpa/inet.h>
 #include <errno.h>

@@ -48,8 +48,8 @@ list(TRANSFORM tables REPLACE ".+" "$<TARGET_OBJECTS:weft_kernels_\\0>" OUTPUT_V
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/src/kernel/[^/]*$")
-# A back end that needs another library looks for it, and otherwise takes itself out of `sources`.
-file(GLOB searches CONFIGURE_DEPENDS backend/*/find.cmake)
+# A transport that needs another library looks for it, and otherwise takes itself out of `sources`.
+file(GLOB searches CONFIGURE_DEPENDS transport/*/find.cmake)
 foreach(search ${searches})
   include(${search})
 endforeach()

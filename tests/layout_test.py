@@ -49,7 +49,7 @@ def test_each_folder_uses_only_those_before_it():
 
 @pytest.mark.parametrize(
     ("folder", "path"),
-    [("base", "group/group.h"), ("stream", "../group/group.h"), ("group", "backend/shm/board.h")],
+    [("base", "group/group.h"), ("stream", "../group/group.h"), ("group", "coll/shm/rounds.h")],
 )
 def test_that_check_sees_a_violation(folder, path):
     assert forbidden_includes(folder, f'#include "{path}"') == [path]

@@ -5,7 +5,7 @@
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"
-#include "group/gpu.h"
+#include "offload/offload.h"
 
 static _Thread_local uint64_t thread_timeout_ms;
 /* While this is 0, calls skip the look-up of thread-local storage, which is a function call. */

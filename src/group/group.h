@@ -2,8 +2,8 @@
 #ifndef WEFT_GROUP_GROUP_H
 #define WEFT_GROUP_GROUP_H
 
-#include "backend/backend.h"
-#include "backend/blame.h"
+#include "call/backend.h"
+#include "call/diagnostics.h"
 #include "group/owner.h"
 #include "stream/stream.h"
 

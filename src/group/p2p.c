@@ -1,10 +1,10 @@
 #include "base/inlining.h"
 #include "base/recorder.h"
 #include "group/counters.h"
-#include "group/gpu_calls.h"
 #include "group/p2p_check.h"
 #include "group/staging.h"
 #include "group/submit.h"
+#include "offload/calls.h"
 
 #include <stdlib.h>
 

@@ -12,7 +12,7 @@
 #ifndef WEFT_GROUP_PAIRING_H
 #define WEFT_GROUP_PAIRING_H
 
-#include "backend/header.h"
+#include "call/header.h"
 #include "group/group.h"
 #include "stream/places.h"
 

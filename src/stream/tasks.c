@@ -3,7 +3,7 @@
 
 #include "base/recorder.h"
 #include "stream/await.h"
-#include "stream/shadow.h"
+#include "stream/device_sync.h"
 
 #include <stdlib.h>
 

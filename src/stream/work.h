@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/wait.h"
-#include "stream/cuda.h"
+#include "device/device.h"
 
 #include <weft/stream.h>
 

@@ -1,5 +1,5 @@
 /* What takes hosts with addresses and links of their own. It runs under support/namespaces.sh. */
-#include "store/tcp.h"
+#include "net/tcp.h"
 #include "support/costs.h"
 #include "support/harness.h"
 

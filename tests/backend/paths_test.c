@@ -1,8 +1,8 @@
 /* The ways that bytes take through shared memory, each pushed past its first piece and lap. */
-#include "backend/shm/copier.h"
 #include "base/machine.h"
 #include "base/ticks.h"
 #include "support/trial.h"
+#include "transport/shm/copier.h"
 
 #include <stdlib.h>
 

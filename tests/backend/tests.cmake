@@ -26,7 +26,7 @@ function(weft_add_layout place hosts)
   endforeach()
 endfunction()
 
-weft_needs_ucx(backend_hosts backend_hub backend_cluster backend_resources backend_wake_up)
+weft_needs_ucx(backend_hosts bootstrap_tcp backend_cluster backend_resources p2p_wake_up)
 
 set(conformance group_collectives group_errors group_p2p group_same_bits group_fault)
 weft_add_layout(loopback 01021 ${conformance} group_failure group_program group_subgroup)
@@ -44,9 +44,9 @@ else()
   weft_add_layout(namespaces 0111 FULL ${conformance} group_failure)
 endif()
 
-target_sources(backend_meeting PRIVATE backend/start_up.c)
-target_sources(backend_hub PRIVATE backend/start_up.c)
+target_sources(bootstrap_local PRIVATE bootstrap/start_up.c)
+target_sources(bootstrap_tcp PRIVATE bootstrap/start_up.c)
 
-target_link_options(backend_wake_up PRIVATE LINKER:--export-dynamic)
+target_link_options(p2p_wake_up PRIVATE LINKER:--export-dynamic)
 
 target_compile_definitions(backend_cluster PRIVATE TEST_NAMESPACES="${namespaces}")

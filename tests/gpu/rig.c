@@ -1,7 +1,7 @@
 #include "gpu/rig.h"
 
+#include "device/cuda/driver.h"
 #include "gpu/stand_in/api.h"
-#include "stream/cuda/driver.h"
 
 #include <dlfcn.h>
 #include <libgen.h>

@@ -1,8 +1,8 @@
 /* Every function that weft loads is in the real libraries. That takes no GPU: without a driver, the
  * toolkit's stub of it is asked. */
-#include "backend/nccl/library.h"
+#include "ccl/nccl/library.h"
+#include "device/cuda/driver.h"
 #include "gpu/rig.h"
-#include "stream/cuda/driver.h"
 
 #include <stdio.h>
 #include <stdlib.h>

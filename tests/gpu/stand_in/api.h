@@ -2,7 +2,7 @@
 #ifndef WEFT_GPU_STAND_IN_API_H
 #define WEFT_GPU_STAND_IN_API_H
 
-#include "stream/cuda/api.h"
+#include "device/cuda/api.h"
 
 #ifndef CUDA_VERSION
 typedef struct CUgraph_st *CUgraph;

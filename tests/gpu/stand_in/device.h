@@ -12,7 +12,7 @@
 
 #pragma GCC visibility push(default)
 #include "api.h"
-#include "backend/nccl/api.h"
+#include "ccl/nccl/api.h"
 extern stand_in_controls stand_in;
 #pragma GCC visibility pop
 

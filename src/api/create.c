@@ -1,0 +1,147 @@
+/* Forming a group. */
+#include "group/group.h"
+
+#include "api/start_up.h"
+#include "base/process.h"
+#include "base/settings.h"
+#include "base/trace.h"
+#include "bootstrap/store/launch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static weft_status read_settings(weft_roster *roster, const weft_group_options *options)
+{
+    const weft_status timeout = weft_setting_timeout(options->timeout_ms, &roster->timeout_ms);
+    bool high_priority;
+
+    WEFT_TRY(weft_backend_choose(options->backend, &roster->backend));
+    WEFT_TRY(timeout);
+    WEFT_TRY(weft_kernels_select(&roster->kernels));
+    WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high_priority));
+    WEFT_TRY(weft_trace_check_setting());
+    return weft_error_raise(&roster->failure);
+}
+
+weft_status weft_group_open(weft_roster *roster, const weft_group_options *options, uint64_t owner,
+                            weft_group **group)
+{
+    weft_group *self = weft_calloc(sizeof *self + (size_t)roster->size * sizeof(int), "a group");
+    weft_membership membership;
+
+    for (int rank = 0; rank < roster->size; rank++)
+        roster->order = weft_hash(roster->order, (uint64_t)roster->job_ranks[rank]);
+    if (!self)
+        weft_error_keep(&roster->failure, WEFT_ERR_RESOURCE);
+    weft_error_keep(&roster->failure, read_settings(roster, options));
+    if (!self) {
+        static const _Atomic uint64_t nobody;
+        roster->owner = &nobody;
+        return weft_start_up(roster, &membership);
+    }
+    *self = (weft_group){.rank = roster->rank,
+                         .size = roster->size,
+                         .generation = weft_process_generation(),
+                         .kernels = roster->kernels,
+                         .owner = owner,
+                         .high_priority = options->high_priority != 0,
+                         .timeout_ms = roster->timeout_ms};
+    roster->job_ranks =
+        memcpy(self->job_ranks, roster->job_ranks, (size_t)roster->size * sizeof(int));
+    roster->owner = &self->owner;
+
+    const weft_status status = weft_start_up(roster, &membership);
+    if (status != WEFT_OK) {
+        free(self);
+        return status;
+    }
+    self->backend = membership.backend;
+    self->state = membership.state;
+    if (!roster->parent)
+        self->owner = weft_owner_find(roster, options->job_ranks != NULL, &membership, &self->root);
+    self->key = (weft_key){weft_hash(roster->key.address, membership.id), membership.secret};
+    weft_trace_identify(self->key.address, self->job_ranks[self->rank]);
+    weft_group_register(self);
+    *group = self;
+    return WEFT_OK;
+}
+
+static weft_status check_job_ranks(const int *ranks, size_t count, int size)
+{
+    if (!ranks)
+        return weft_fail(WEFT_ERR_INVALID, "job_ranks is NULL, but its count is %zu", count);
+    if (count != (size_t)size)
+        return weft_fail(WEFT_ERR_INVALID, "job_ranks has %zu entries, but the group has %d ranks",
+                         count, size);
+    for (int i = 0; i < size; i++) {
+        if (ranks[i] < 0)
+            return weft_fail(WEFT_ERR_INVALID, "job_ranks[%d] is %d, but must not be negative", i,
+                             ranks[i]);
+        for (int earlier = 0; earlier < i; earlier++)
+            if (ranks[earlier] == ranks[i])
+                return weft_fail(WEFT_ERR_INVALID, "job_ranks lists rank %d twice", ranks[i]);
+    }
+    return WEFT_OK;
+}
+
+/* A bad list leaves each rank its own number, under which it tells the others. */
+static weft_status read_job_ranks(const weft_group_options *options, int size, int *job_ranks)
+{
+    for (int rank = 0; rank < size; rank++)
+        job_ranks[rank] = rank;
+    if (!options->job_ranks && options->job_rank_count == 0)
+        return WEFT_OK;
+    WEFT_TRY(check_job_ranks(options->job_ranks, options->job_rank_count, size));
+    memcpy(job_ranks, options->job_ranks, (size_t)size * sizeof *job_ranks);
+    return WEFT_OK;
+}
+
+static weft_status create(const weft_group_options *given, weft_group **group)
+{
+    weft_group_options options;
+    weft_launch launch;
+    int job_ranks[WEFT_MAX_RANKS];
+
+    if (!group)
+        return weft_fail(WEFT_ERR_INVALID, "group is NULL");
+    *group = NULL;
+    WEFT_TRY(weft_read_options(given, &options, sizeof options, "options"));
+    if (options.job)
+        WEFT_TRY(weft_group_check(options.job, "job"));
+
+    weft_status status =
+        weft_launch_open(&options, options.job ? &options.job->key.secret : NULL, &launch);
+    weft_roster roster = {.rank = launch.rank,
+                          .size = launch.size,
+                          .key = launch.key,
+                          .job_ranks = job_ranks,
+                          .store = launch.store.agree ? &launch.store : NULL,
+                          .toward = launch.toward[0] != '\0' ? launch.toward : NULL,
+                          .label = options.host_label ? options.host_label
+                                                      : weft_setting("WEFT_HOST_LABEL"),
+                          .no_secret = &launch.no_secret};
+    if (status == WEFT_OK) {
+        weft_error_keep(&roster.failure, read_job_ranks(&options, launch.size, job_ranks));
+        status = weft_group_open(&roster, &options,
+                                 weft_owner_guess(&roster, options.job_ranks != NULL), group);
+    }
+    weft_launch_close(&launch, status);
+    return status;
+}
+
+weft_status weft_group_create(const weft_group_options *options, weft_group **group)
+{
+    return weft_in("group_create", create(options, group));
+}
+
+const char *weft_group_backend(const weft_group *group)
+{
+    return group ? group->backend->name : NULL;
+}
+
+int weft_group_host(const weft_group *group, int rank)
+{
+    if (!group || rank < 0 || rank >= group->size)
+        return -1;
+    return group->backend->host_of ? group->backend->host_of(group->state, rank) : 0;
+}

@@ -1,0 +1,107 @@
+#include "api/start_up.h"
+
+#include "base/process.h"
+#include "base/wait.h"
+#include "call/diagnostics.h"
+
+typedef struct start_up {
+    struct start_up *next;
+    const weft_roster *roster;
+    bool is_ambiguous;
+} start_up;
+
+/* Under the process lock. The newest comes first. */
+static start_up *under_way;
+static unsigned list_generation;
+
+/* Ranks may be threads of one process, and a rank's number in the group depends on the order. */
+static bool collide(const weft_roster *a, const weft_roster *b)
+{
+    return a->key.address == b->key.address && a->size > 1 &&
+           a->job_ranks[a->rank] == b->job_ranks[b->rank];
+}
+
+static start_up *find_earlier(const start_up *self)
+{
+    start_up *other = self->next;
+
+    while (other && !collide(self->roster, other->roster))
+        other = other->next;
+    return other;
+}
+
+static void enter(start_up *self)
+{
+    weft_process_lock();
+    self->next = list_generation == weft_process_generation() ? under_way : NULL;
+    list_generation = weft_process_generation();
+    under_way = self;
+    start_up *earlier = find_earlier(self);
+    if (earlier)
+        self->is_ambiguous = earlier->is_ambiguous = true;
+    weft_process_unlock();
+}
+
+static void leave(const start_up *self)
+{
+    start_up **link = &under_way;
+
+    weft_process_lock();
+    while (*link != self)
+        link = &(*link)->next;
+    *link = self->next;
+    weft_process_unlock();
+}
+
+static weft_poll poll_turn(void *self)
+{
+    weft_process_lock();
+    const bool is_first = !find_earlier(self);
+    weft_process_unlock();
+    return is_first ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+static weft_status open_backend(weft_roster *roster, weft_membership *membership)
+{
+    weft_node node;
+
+    weft_node_add(&node, &(weft_node_setup){.owner = roster->owner,
+                                            .group = (uint32_t)roster->key.address,
+                                            .rank = roster->rank,
+                                            .size = roster->size,
+                                            .job_ranks = roster->job_ranks});
+    roster->start_up = &node;
+    const weft_status status = weft_backend_open(roster, membership);
+    roster->start_up = NULL;
+    if (status != WEFT_OK)
+        weft_node_publish_failure(&node, weft_last_error());
+    weft_node_remove(&node);
+    return status;
+}
+
+weft_status weft_start_up(weft_roster *roster, weft_membership *membership)
+{
+    start_up self = {.roster = roster};
+    weft_error error;
+
+    enter(&self);
+    weft_status status = weft_wait(
+        &(weft_waiter){.poll = poll_turn, .context = &self, .timeout_ms = roster->timeout_ms});
+    if (status == WEFT_OK)
+        status = open_backend(roster, membership);
+    leave(&self);
+    if (!self.is_ambiguous || status == WEFT_ERR_INTERRUPTED)
+        return status;
+
+    weft_error_keep(&error,
+                    weft_fail(WEFT_ERR_MISMATCH,
+                              "two threads of %s made groups of the same members at once, so the "
+                              "ranks cannot tell which belong together: make one after the other",
+                              weft_rank_name(roster->job_ranks, roster->rank).chars));
+    if (status == WEFT_OK) {
+        membership->backend->abort(membership->state, error.status);
+        membership->backend->leave(membership->state);
+        membership->backend->close(membership->state);
+    }
+    return weft_error_raise(&error);
+}

@@ -1,0 +1,38 @@
+/* The back ends for several hosts: `hosts` has shared memory within each host and UCX between, and
+ * `ucx` is the same with every rank counted as a host. */
+#ifndef WEFT_BACKEND_HOSTS_H
+#define WEFT_BACKEND_HOSTS_H
+
+#include "call/backend.h"
+
+extern const weft_backend weft_backend_hosts, weft_backend_ucx;
+
+/* Meets by the network, through the roster's store or parent. Ranks that turn out to share one host
+ * get the shm back end, unless they ask for ucx. */
+weft_status weft_hosts_open(const weft_roster *roster, weft_membership *membership);
+
+/* For ranks that have met on one host, as `membership`, and may ask for the network all the same.
+ * They use loopback. On failure nothing is left open. */
+weft_status weft_hosts_open_instead(const weft_roster *roster, weft_membership *membership);
+
+/* The rest is between hosts.c, open.c and close.c. */
+
+struct weft_net;
+
+/* Runs a collective. */
+weft_status weft_hosts_run(void *state, const weft_call *call);
+
+/* For a rank that leaves: breaks the group if it has a collective under way. */
+void weft_hosts_break_if_running(struct weft_net *net);
+
+/* As `finalize` of weft_backend. */
+weft_status weft_hosts_finalize(void *state, uint64_t deadline, uint64_t timeout_ms);
+
+/* Both take a state in any stage of opening. */
+void weft_hosts_leave(void *state);
+void weft_hosts_close(void *state);
+
+/* Makes the process's exit shut the wire of a group that is never destroyed. */
+void weft_hosts_enrol(struct weft_net *net);
+
+#endif

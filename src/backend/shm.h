@@ -1,0 +1,14 @@
+/* The back end for ranks on one host. */
+#ifndef WEFT_BACKEND_SHM_H
+#define WEFT_BACKEND_SHM_H
+
+#include "call/backend.h"
+
+extern const weft_backend weft_backend_shm;
+
+weft_status weft_shm_open(const weft_roster *roster, weft_membership *membership);
+
+/* For a part of a group across hosts: says that this rank makes no more collectives. */
+void weft_shm_set_closing(void *state);
+
+#endif

@@ -1,9 +1,0 @@
-/* The collectives, for a call that the board has begun. */
-#ifndef WEFT_SHM_COLLECTIVES_H
-#define WEFT_SHM_COLLECTIVES_H
-
-#include "backend/shm/board.h"
-
-weft_status weft_shm_collective(weft_board *board, const weft_call *call);
-
-#endif

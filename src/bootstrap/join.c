@@ -1,0 +1,303 @@
+/* Finding the hub, and the guest's side of the meeting. */
+#include "bootstrap/join.h"
+
+#include "base/process.h"
+#include "base/wait.h"
+#include "net/handshake.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A hub that is slower to welcome is passed over, which it notices. One that is slower to give a
+ * verdict on a guest's timeout is blamed for it. */
+enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96 };
+
+/* A user's jobs may share a secret, but not an address. */
+weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_endpoint *endpoint,
+                                    weft_secret *secret)
+{
+    const weft_key *key = &meeting->roster.key;
+
+    WEFT_TRY(weft_hmac(&key->secret, "hub", &key->address, sizeof key->address, secret));
+    return weft_handshake_secret(secret, endpoint, secret);
+}
+
+weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict)
+{
+    meeting->id = verdict->id;
+    return weft_hmac(&meeting->roster.key.secret, "group", &verdict->salt, sizeof verdict->salt,
+                     &meeting->secret);
+}
+
+/* With a good verdict come the cards. It fails only if the hub does not answer. */
+static weft_status receive_verdict(weft_meeting *meeting, weft_tcp_wait *line, weft_visit *visit,
+                                   weft_verdict *verdict)
+{
+    weft_status status = weft_tcp_receive(line, verdict, sizeof *verdict);
+
+    if (status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED) {
+        visit->gave_up = status;
+        line->deadline = weft_after(weft_now(), VERDICT_MS);
+        WEFT_TRY(weft_tcp_send(line, visit, sizeof *visit));
+        if (status == WEFT_ERR_TIMEOUT)
+            status = weft_tcp_receive(line, verdict, sizeof *verdict);
+    }
+    WEFT_TRY(status);
+    verdict->error.message[sizeof verdict->error.message - 1] = '\0';
+    if (verdict->error.status != WEFT_OK)
+        return WEFT_OK;
+    line->deadline = weft_max(line->deadline, weft_after(weft_now(), WELCOME_MS));
+    return weft_tcp_receive(line, meeting->cards, (size_t)meeting->roster.size * sizeof(weft_card));
+}
+
+typedef struct silence {
+    int rank;
+    const char *state;
+} silence;
+
+static bool is_silent(const void *context, int rank, weft_text *state)
+{
+    const silence *self = context;
+
+    weft_text_add(state, "%s", self->state);
+    return rank == self->rank;
+}
+
+/* Words the failure of a wait for the hub, which is `rank`. */
+static weft_status blame_hub(const weft_meeting *meeting, weft_status status, silence hub)
+{
+    const weft_cast cast = weft_meeting_cast(meeting, meeting->roster.rank);
+
+    if (status == WEFT_ERR_PEER_LOST)
+        return weft_blame_loss(cast, hub.rank, WEFT_DIED, "start-up");
+    weft_blame_wait(cast, status, "start-up", meeting->roster.timeout_ms, is_silent, &hub);
+    return status;
+}
+
+/* A guest's wait for the hub. */
+typedef struct hub_wait {
+    const weft_meeting *meeting;
+    int hub;
+} hub_wait;
+
+static bool is_hub(const void *context, int rank)
+{
+    return rank == ((const hub_wait *)context)->hub;
+}
+
+static weft_status watch_hub(void *context)
+{
+    const hub_wait *self = context;
+
+    weft_node_publish_wait(self->meeting->roster.start_up, WEFT_IN_COLLECTIVE, (weft_hop){0},
+                           is_hub, self);
+    return WEFT_OK;
+}
+
+static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line,
+                            const weft_secret *secret, uint64_t number)
+{
+    weft_visit visit;
+    weft_welcome welcome;
+    weft_verdict verdict;
+
+    memset(&visit, 0, sizeof visit); /* its padding travels too */
+    visit.greeting = weft_greeting_of(&meeting->roster);
+    visit.greeting.failure = meeting->roster.failure;
+    visit.hub = number;
+    visit.card = meeting->card;
+    visit.process = getpid();
+    visit.timeout_ms = meeting->roster.timeout_ms;
+
+    weft_status status = weft_handshake_run(secret, line);
+    if (status == WEFT_OK)
+        status = weft_tcp_send(line, &visit, sizeof visit);
+    if (status == WEFT_OK)
+        status = weft_tcp_receive(line, &welcome, sizeof welcome);
+    if (status == WEFT_ERR_INTERRUPTED)
+        return blame_hub(meeting, status, (silence){-1, ""});
+    if (status != WEFT_OK)
+        return WEFT_ELSEWHERE;
+    if (welcome.hub != number || welcome.rank < 0 || welcome.rank >= WEFT_MAX_RANKS)
+        return weft_fail(WEFT_ELSEWHERE, "something else answers there");
+    WEFT_TRY(weft_error_raise(&meeting->roster.failure));
+
+    hub_wait wait = {meeting, (int)welcome.rank % meeting->roster.size};
+    status = receive_verdict(
+        meeting, &(weft_tcp_wait){line->fd, meeting->deadline, watch_hub, &wait}, &visit, &verdict);
+    if (status != WEFT_OK)
+        return blame_hub(meeting, status, (silence){wait.hub, WEFT_NO_ANSWER});
+    WEFT_TRY(weft_error_raise(&verdict.error));
+    return weft_meeting_conclude(meeting, &verdict);
+}
+
+/* Fails with WEFT_ELSEWHERE if that hub is not there, or has stepped down. */
+static weft_status visit(weft_meeting *meeting, const weft_endpoint *hub, uint64_t number)
+{
+    const weft_text name = weft_endpoint_text(hub);
+    weft_secret secret;
+
+    WEFT_TRY(weft_meeting_hub_secret(meeting, hub, &secret));
+    const weft_tcp_wait line = {weft_tcp_dial(hub), weft_after(weft_now(), WELCOME_MS)};
+    if (line.fd < 0 && (errno == EMFILE || errno == ENFILE))
+        return weft_fail_errno("cannot reach the other ranks");
+    const weft_status status = line.fd < 0 ? weft_fail(WEFT_ELSEWHERE, "%s", strerror(errno))
+                                           : converse(meeting, &line, &secret, number);
+    weft_fd_close(line.fd);
+    return status == WEFT_ELSEWHERE ? weft_in(name.chars, status) : status;
+}
+
+/* ---- A job's first group */
+
+typedef struct search {
+    weft_meeting *meeting;
+    uint64_t index; /* of the entry in the store */
+    weft_error outcome;
+} search;
+
+static weft_status agree_on_entry(const search *self, uint64_t index, char entry[ENTRY_BYTES])
+{
+    char name[32];
+
+    snprintf(name, sizeof name, "weft-hub-%" PRIu64, index);
+    return weft_store_agree(self->meeting->roster.store, name, entry, ENTRY_BYTES);
+}
+
+/* Entries are written in order, so doubling steps pass those of many earlier runs quickly. */
+static weft_status skip_to_last_entry(search *self)
+{
+    for (uint64_t step = 1; step > 0;) {
+        char entry[ENTRY_BYTES] = "";
+        WEFT_TRY(agree_on_entry(self, self->index + step, entry));
+        self->index += entry[0] != '\0' ? step : 0;
+        step = entry[0] != '\0' ? 2 * step : step / 2;
+    }
+    return WEFT_OK;
+}
+
+static weft_status check_not_passed_over(void *context)
+{
+    const search *self = context;
+    char next[ENTRY_BYTES] = "";
+
+    WEFT_TRY(agree_on_entry(self, self->index + 1, next));
+    return next[0] == '\0' ? WEFT_OK : weft_fail(WEFT_ELSEWHERE, "a rank could not reach the hub");
+}
+
+bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_endpoint *hub)
+{
+    char *address;
+
+    *number = strtoull(entry, &address, 16);
+    return *address == ' ' && weft_endpoint_parse(address + 1, hub) == WEFT_OK;
+}
+
+static weft_status try_last_entry(search *self)
+{
+    weft_meeting *meeting = self->meeting;
+    const weft_text endpoint = weft_endpoint_text(&meeting->card.endpoint);
+    const uint64_t number =
+        weft_hash(weft_hash_text(meeting->card.where.host, endpoint.chars), weft_monotonic());
+    char own[ENTRY_BYTES] = "", entry[ENTRY_BYTES];
+    uint64_t theirs;
+    weft_endpoint hub;
+
+    if (meeting->listener >= 0)
+        snprintf(own, sizeof own, "%016" PRIx64 " %.64s", number, endpoint.chars);
+    memcpy(entry, own, sizeof own);
+    WEFT_TRY(skip_to_last_entry(self));
+    WEFT_TRY(agree_on_entry(self, self->index, entry));
+    if (strcmp(entry, own) == 0)
+        return own[0] == '\0' ? WEFT_ELSEWHERE
+                              : weft_hub_run(meeting, number, check_not_passed_over, self);
+
+    const weft_status status =
+        weft_hub_entry_parse(entry, &theirs, &hub) ? visit(meeting, &hub, theirs) : WEFT_ELSEWHERE;
+    self->index += status == WEFT_ELSEWHERE;
+    return status;
+}
+
+static weft_poll poll_search(void *context)
+{
+    search *self = context;
+
+    weft_error_keep(&self->outcome, try_last_entry(self));
+    return self->outcome.status == WEFT_ELSEWHERE ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+}
+
+static weft_status meet_by_store(weft_meeting *meeting)
+{
+    const weft_roster *roster = &meeting->roster;
+    search self = {meeting};
+    const weft_status status = weft_wait(
+        &(weft_waiter){.poll = poll_search,
+                       .context = &self,
+                       .timeout_ms = meeting->listener >= 0 ? roster->timeout_ms : WEFT_COURTESY_MS,
+                       .may_block = true});
+
+    if (status != WEFT_ERR_TIMEOUT)
+        return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
+    const weft_text own = weft_endpoint_text(&meeting->card.endpoint);
+    return weft_fail(status,
+                     "%s timed out in start-up (its timeout is %g s): the hosts do not reach "
+                     "each other (%s). This rank is at %s; WEFT_INTERFACE chooses another network",
+                     weft_rank_name(roster->job_ranks, roster->rank).chars,
+                     (double)roster->timeout_ms / 1000, self.outcome.message, own.chars);
+}
+
+/* ---- A subgroup */
+
+static weft_status meet_by_parent(weft_meeting *meeting)
+{
+    const weft_roster *roster = &meeting->roster;
+    const uint64_t number = roster->key.address;
+    weft_status status = WEFT_ELSEWHERE;
+    int hub = 0;
+
+    for (int rank = 1; rank < roster->size; rank++)
+        hub = roster->parent_ranks[rank] < roster->parent_ranks[hub] ? rank : hub;
+    if (hub == roster->rank) {
+        weft_signpost sign = {.meeting = number,
+                              .port = weft_endpoint_port(&meeting->card.endpoint)};
+        WEFT_TRY(meeting->listener >= 0 ? WEFT_OK : weft_error_raise(&roster->failure));
+        weft_sentinel_post(meeting->parent, &sign);
+        status = weft_hub_run(meeting, number, NULL, NULL);
+        weft_sentinel_remove(meeting->parent, &sign);
+        return status;
+    }
+    if (roster->failure.status != WEFT_OK)
+        meeting->deadline = weft_after(weft_now(), WEFT_COURTESY_MS);
+    /* The hub may still be in an earlier meeting of the same ranks. */
+    while (status == WEFT_ELSEWHERE) {
+        const weft_tcp_wait how = {-1, meeting->deadline, watch_hub, &(hub_wait){meeting, hub}};
+        weft_endpoint endpoint;
+        status = weft_now() < meeting->deadline
+                     ? weft_sentinel_seek(meeting->parent, roster->parent_ranks[hub], number, how,
+                                          &endpoint)
+                     : WEFT_ERR_TIMEOUT;
+        if (status == WEFT_ERR_PEER_LOST)
+            return weft_blame_loss(weft_meeting_cast(meeting, roster->rank), hub,
+                                   weft_sentinel_fate(meeting->parent, roster->parent_ranks[hub]),
+                                   "start-up");
+        if (status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED)
+            return blame_hub(meeting, status, (silence){hub, WEFT_NEVER_ARRIVED});
+        if (status == WEFT_OK)
+            status = visit(meeting, &endpoint, number);
+    }
+    return status;
+}
+
+weft_status weft_meet_across_hosts(weft_meeting *meeting)
+{
+    const weft_error *own_failure = &meeting->roster.failure;
+
+    meeting->deadline = weft_after(weft_now(), meeting->roster.timeout_ms);
+    const weft_status status = meeting->parent ? meet_by_parent(meeting) : meet_by_store(meeting);
+    return own_failure->status != WEFT_OK && status != WEFT_ERR_INTERRUPTED
+               ? weft_error_raise(own_failure)
+               : status;
+}

@@ -1,0 +1,74 @@
+/* Start-up across hosts. One rank is the hub. Each other proves over TCP that it has the secret,
+ * greets it and stays connected, so that its death shows, until the hub answers with everyone's
+ * cards or with why not.
+ *
+ * The hub of a job is the first to write its address into the store, as weft-hub-0. If nobody
+ * answers there, the entry is an earlier group's, and the next number serves. The hub of a subgroup
+ * is its lowest rank, whose sentinel in the parent tells the way. */
+#ifndef WEFT_BOOTSTRAP_JOIN_H
+#define WEFT_BOOTSTRAP_JOIN_H
+
+#include "bootstrap/join_request.h"
+#include "call/diagnostics.h"
+#include "monitor/remote.h"
+
+typedef struct weft_meeting {
+    weft_roster roster;
+    weft_sentinel *parent; /* of a subgroup */
+    weft_card card;
+    int listener; /* at the card's endpoint; -1 if the roster's failure is that there is none */
+    uint64_t deadline;
+
+    /* The results. */
+    weft_card cards[WEFT_MAX_RANKS];
+    uint64_t id;
+    weft_secret secret; /* as in weft_membership */
+} weft_meeting;
+
+weft_status weft_meet_across_hosts(weft_meeting *meeting);
+
+/* Reads a hub's entry in the store, which may be any text. */
+bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_endpoint *hub);
+
+/* The rest is between meeting.c and hub.c. */
+
+typedef struct weft_visit {
+    weft_greeting greeting;
+    uint64_t hub; /* the number by which it knows the hub, since ports are reused */
+    weft_card card;
+    int32_t process;
+    /* A guest that gives up visits again with these, since only the hub knows who is missing. */
+    weft_status gave_up;
+    uint64_t timeout_ms;
+} weft_visit;
+
+/* The hub answers at once with this, and later with a verdict and, if that is good, the cards. */
+typedef struct weft_welcome {
+    uint64_t hub;
+    int64_t rank;
+} weft_welcome;
+
+typedef struct weft_verdict {
+    weft_error error;
+    uint64_t id;
+    weft_secret salt; /* of the group's secret, which so stays unknown to whoever reads the store */
+} weft_verdict;
+
+/* The secret for handshakes with the hub at `endpoint`. */
+weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_endpoint *endpoint,
+                                    weft_secret *secret);
+
+/* Takes the results from a good verdict. */
+weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict);
+
+static inline weft_cast weft_meeting_cast(const weft_meeting *meeting, int speaker)
+{
+    return (weft_cast){speaker, meeting->roster.size, meeting->roster.job_ranks,
+                       meeting->roster.start_up};
+}
+
+/* Plays the hub with that number. A failure of `watch` ends the meeting for all. */
+weft_status weft_hub_run(weft_meeting *meeting, uint64_t number, weft_status (*watch)(void *),
+                         void *context);
+
+#endif

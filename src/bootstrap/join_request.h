@@ -1,0 +1,44 @@
+/* What a rank says of itself at start-up, on one host or across many, and whether it may stay. */
+#ifndef WEFT_BOOTSTRAP_JOIN_REQUEST_H
+#define WEFT_BOOTSTRAP_JOIN_REQUEST_H
+
+#include "call/backend.h"
+
+/* How long a rank that cannot join looks for someone to tell. */
+enum { WEFT_COURTESY_MS = 500 };
+
+/* The secret and the version must stay first, for any other version to be told apart. */
+typedef struct weft_greeting {
+    weft_secret secret; /* on a Unix socket. Over TCP it is zero, and a handshake comes first */
+    char version[32];
+    char backend[8];
+    int32_t rank, size;
+    uint64_t order;
+    uint64_t thread;
+    weft_error failure;
+} weft_greeting;
+
+weft_greeting weft_greeting_of(const weft_roster *roster);
+
+/* Ends the texts of a greeting that has been received. */
+void weft_greeting_terminate(weft_greeting *greeting);
+
+/* What the first rank to arrive knows of the later ones. */
+typedef struct weft_guest_list {
+    int claims[WEFT_MAX_RANKS];       /* the process that has come as each rank; 0: none */
+    uint64_t callers[WEFT_MAX_RANKS]; /* each thread that has greeted */
+    int caller_count;
+    uint64_t linger_until;
+} weft_guest_list;
+
+/* Notes the caller, and says whether it has greeted before. */
+bool weft_guest_is_back(weft_guest_list *list, uint64_t caller);
+
+/* Notes the claim of `process`, and fails if the group cannot form with it. */
+weft_status weft_guest_judge(weft_guest_list *list, const weft_roster *roster,
+                             const weft_greeting *greeting, int process);
+
+/* After a failure the first rank stays to tell those still to come. Says whether that is over. */
+bool weft_guests_are_told(weft_guest_list *list, const weft_roster *roster, weft_status cause);
+
+#endif

@@ -1,0 +1,166 @@
+/* The host's side of the meeting. */
+#include "bootstrap/local_join.h"
+
+#include "base/process.h"
+#include "net/unix_socket.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+enum { MAX_VISITORS = 64 }; /* at once; others are turned away and try again */
+
+typedef struct host {
+    const weft_roster *roster;
+    weft_peers *peers;
+    struct pollfd fds[1 + MAX_VISITORS]; /* the listener, then the visitors; -1: free */
+    int admitted[1 + MAX_VISITORS];      /* the rank that a visitor was let in as, or -1 */
+    weft_guest_list guests;
+} host;
+
+/* Returns the rank that the visitor is let in as, or -1. */
+static int answer(host *self, int fd, weft_greeting *greeting)
+{
+    /* A process in another PID namespace has no number here, but must still count as a claim. */
+    const pid_t peer = weft_socket_peer(fd), process = peer > 0 ? peer : -1;
+    weft_error reply = {WEFT_OK, ""};
+
+    weft_greeting_terminate(greeting);
+    if (!weft_secrets_equal(&greeting->secret, &self->roster->key.secret)) {
+        self->peers->commons->has_turned_away = true;
+        reply = (weft_error){WEFT_ERR_INVALID, "the group at this address has another key"};
+        weft_socket_send(fd, &reply, sizeof reply, -1);
+        return -1;
+    }
+    /* One that has heard of this meeting's failure is back for the next. */
+    if (weft_guest_is_back(&self->guests, weft_hash((uint64_t)process, greeting->thread)) &&
+        weft_peers_broken(self->peers))
+        return -1;
+
+    const weft_status status = weft_guest_judge(&self->guests, self->roster, greeting, process);
+    if (status != WEFT_OK)
+        weft_peers_break(self->peers, status);
+
+    weft_error_keep(&reply, weft_peers_check(self->peers));
+    const bool admitted = reply.status == WEFT_OK;
+    weft_socket_send(fd, &reply, sizeof reply, admitted ? self->peers->segment->fd : -1);
+    return admitted ? greeting->rank : -1;
+}
+
+static void serve(host *self, size_t visitor)
+{
+    const int fd = self->fds[visitor].fd, rank = self->admitted[visitor];
+    weft_greeting greeting;
+    const weft_arrival arrival = weft_socket_receive(fd, &greeting, sizeof greeting, NULL);
+
+    if (arrival == WEFT_NOTHING_YET)
+        return;
+    if (arrival == WEFT_MESSAGE && (self->admitted[visitor] = answer(self, fd, &greeting)) >= 0)
+        return;
+    if (rank >= 0 && atomic_load(&self->peers->commons->members[rank].presence) == WEFT_ABSENT)
+        weft_peers_lose(self->peers, rank, "start-up");
+    weft_fd_close(fd);
+    self->fds[visitor].fd = -1;
+}
+
+static void accept_visitors(host *self)
+{
+    size_t place = 1;
+
+    for (int fd; (fd = weft_socket_accept(self->fds[0].fd)) >= 0;) {
+        while (place <= MAX_VISITORS && self->fds[place].fd >= 0)
+            place++;
+        if (place > MAX_VISITORS) {
+            weft_fd_close(fd);
+            return;
+        }
+        self->fds[place] = (struct pollfd){.fd = fd, .events = POLLIN};
+        self->admitted[place] = -1;
+    }
+    if (errno == EACCES)
+        self->peers->commons->has_turned_away = true;
+}
+
+static weft_poll poll_meeting(void *context)
+{
+    host *self = context;
+    const weft_peers *peers = self->peers;
+
+    accept_visitors(self);
+    for (size_t visitor = 1; visitor <= MAX_VISITORS; visitor++)
+        if (self->fds[visitor].fd >= 0)
+            serve(self, visitor);
+    if (weft_peers_broken(peers))
+        return weft_guests_are_told(&self->guests, self->roster, weft_peers_check(peers))
+                   ? WEFT_POLL_DONE
+                   : WEFT_POLL_IDLE;
+    for (int rank = 0; rank < peers->size; rank++)
+        if (atomic_load(&peers->commons->members[rank].presence) == WEFT_ABSENT)
+            return WEFT_POLL_IDLE;
+    return WEFT_POLL_DONE;
+}
+
+/* A loss only breaks the group here. poll_meeting ends the wait, once it has lingered. */
+static weft_status watch_meeting(void *context)
+{
+    const host *self = context;
+    const weft_roster *roster = self->roster;
+
+    const bool asks = roster->watch && !weft_peers_broken(self->peers);
+    const weft_status status = asks ? roster->watch(roster->context) : WEFT_OK;
+    if (status != WEFT_OK)
+        weft_peers_break(self->peers, status);
+    weft_meeting_watch(self->peers);
+    for (int rank = 0; roster->is_gone && rank < roster->size; rank++)
+        if (self->guests.claims[rank] == 0 && roster->is_gone(roster->context, rank))
+            weft_peers_lose(self->peers, rank, "start-up");
+    return WEFT_OK;
+}
+
+/* Listens only if a descriptor is left for visitors: a host without one could tell nobody. */
+static weft_status listen_with_room(const weft_key *key, int *listener)
+{
+    const int spare = open("/", O_PATH | O_CLOEXEC);
+    if (spare < 0)
+        return weft_fail_errno("cannot receive the other ranks");
+    const weft_status status = weft_socket_listen(key, listener);
+    close(spare);
+    return status;
+}
+
+weft_status weft_host_meeting(const weft_roster *roster, weft_peers *peers, bool *hosted)
+{
+    host self = {.roster = roster, .peers = peers};
+    weft_segment *segment;
+
+    for (size_t i = 0; i <= MAX_VISITORS; i++)
+        self.fds[i] = (struct pollfd){.fd = -1, .events = POLLIN};
+    WEFT_TRY(weft_meeting_create_segment(roster, &segment));
+    weft_status status = listen_with_room(&roster->key, &self.fds[0].fd);
+    if (self.fds[0].fd < 0) {
+        weft_segment_release(segment);
+        return status;
+    }
+    *hosted = true;
+    weft_peers_enter(peers, segment);
+    self.guests.claims[roster->rank] = getpid();
+
+    status = weft_wait(&(weft_waiter){.poll = poll_meeting,
+                                      .watch = watch_meeting,
+                                      .context = &self,
+                                      .fds = self.fds,
+                                      .fd_count = 1 + MAX_VISITORS,
+                                      .timeout_ms = roster->timeout_ms,
+                                      .may_block = roster->store != NULL});
+    status =
+        status == WEFT_OK ? weft_peers_check(peers) : weft_meeting_give_up(roster, peers, status);
+
+    /* The address is free again before any rank can want it for its next group. */
+    for (size_t i = 0; i <= MAX_VISITORS; i++)
+        weft_fd_close(self.fds[i].fd);
+    if (status == WEFT_OK) {
+        atomic_store(&peers->commons->open, true);
+        weft_bell_ring(&peers->commons->bell);
+    }
+    return status;
+}

@@ -1,0 +1,30 @@
+/* A group's key: where its ranks meet, and the proof that they belong. */
+#ifndef WEFT_BOOTSTRAP_STORE_KEY_H
+#define WEFT_BOOTSTRAP_STORE_KEY_H
+
+#include "base/secret.h"
+
+#include <weft/group.h>
+
+typedef struct weft_key {
+    uint64_t address; /* becomes a socket's name, which any user can list */
+    weft_secret secret;
+} weft_key;
+
+/* Calls a store that may be the caller's, and so may forget its message or its final zero. */
+weft_status weft_store_agree(const weft_store *store, const char *name, char *value,
+                             size_t capacity);
+
+#define WEFT_KEY_ENTRY "weft-key"
+
+/* Every rank proposes a key and gets the first one proposed. So no rank waits for another here,
+ * and a key left by an earlier run serves as well as a new one. */
+weft_status weft_key_agree(const weft_store *store, weft_key *key);
+
+/* The key of another group of the same job. */
+weft_key weft_key_derive(weft_key parent, uint64_t label);
+
+/* Adds to this thread's last error, if `status` is a timeout, that a process was turned away. */
+void weft_report_turned_away(weft_status status);
+
+#endif

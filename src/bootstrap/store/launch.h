@@ -1,0 +1,34 @@
+/* Who this process is, and how it finds the others. */
+#ifndef WEFT_BOOTSTRAP_STORE_LAUNCH_H
+#define WEFT_BOOTSTRAP_STORE_LAUNCH_H
+
+#include "bootstrap/store/client.h"
+#include "bootstrap/store/key.h"
+#include "bootstrap/store/server.h"
+
+typedef struct weft_launch {
+    int rank, size;
+    weft_key key;
+    weft_error no_secret;    /* why the ranks may meet only on one host, if so */
+    weft_store store;        /* without `agree` if the key was given: the job has one host */
+    char toward[NI_MAXHOST]; /* a host of the job, for choosing an interface; or empty */
+
+    /* With a secret that is not from the store, `store` adds its digest to the names of the entries
+     * in `shared`. So processes with different secrets never meet. */
+    weft_store shared;
+    weft_job_secret job;
+    weft_store_client client;
+    weft_store_server *servers[2];
+    bool is_confined; /* to this host, because the job's address is loopback here */
+} weft_launch;
+
+/* Takes each fact from `options`, or else from the launcher's variables. `inherited` (optional) is
+ * the secret of a group that all ranks are in. Close it when the group has formed, and on failure
+ * too. */
+weft_status weft_launch_open(const weft_group_options *options, const weft_secret *inherited,
+                             weft_launch *launch);
+
+/* `status` is that of start-up. A timeout's message gains what may have kept a rank out. */
+void weft_launch_close(weft_launch *launch, weft_status status);
+
+#endif

@@ -1,0 +1,138 @@
+/* A collective whose arguments have been checked, as a back end gets it. */
+#ifndef WEFT_CALL_CALL_H
+#define WEFT_CALL_CALL_H
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "base/recorder.h"
+
+#include <weft/buffer.h>
+
+#include <stdatomic.h>
+
+typedef enum weft_call_kind {
+    WEFT_CALL_NONE,
+    WEFT_CALL_REFUSED,
+    WEFT_CALL_BARRIER,
+    WEFT_CALL_BROADCAST,
+    WEFT_CALL_ALL_REDUCE,
+    WEFT_CALL_REDUCE,
+    WEFT_CALL_ALL_GATHER,
+    WEFT_CALL_ALL_GATHER_V,
+    WEFT_CALL_GATHER,
+    WEFT_CALL_SCATTER,
+    WEFT_CALL_REDUCE_SCATTER,
+    WEFT_CALL_REDUCE_SCATTER_V,
+    WEFT_CALL_ALL_TO_ALL,
+    WEFT_CALL_ALL_TO_ALL_V,
+    WEFT_CALL_ALL_TO_ALL_VC,
+    WEFT_CALL_SPLIT,
+    WEFT_CALL_ALLOC,
+    /* These only compare their tables, to open a larger operation. */
+    WEFT_CALL_MESH,
+    WEFT_CALL_ATTENTION_PLAN,
+    WEFT_CALL_ATTENTION_FORWARD,
+    WEFT_CALL_ATTENTION_BACKWARD,
+    WEFT_CALL_ATTENTION_CHOOSE,
+    WEFT_CALL_RECOMPUTE,
+    WEFT_CALL_MATMUL_ALL_REDUCE,
+    WEFT_CALL_MATMUL_REDUCE_SCATTER,
+    WEFT_CALL_MATMUL_AGREE,
+    /* No collectives, but they too can be a rank's last call. */
+    WEFT_CALL_SEND,
+    WEFT_CALL_RECV,
+    WEFT_CALL_BATCH,
+    WEFT_CALL_CONNECT_GPU,
+    WEFT_CALL_CONNECT_PAIR,
+    WEFT_CALL_KINDS
+} weft_call_kind;
+
+/* Who sends, or who receives. */
+typedef enum weft_party { WEFT_NOBODY, WEFT_EVERYONE, WEFT_THE_ROOT } weft_party;
+
+/* Every collective is a point in this space, so one check and one routing serve them all. */
+typedef struct weft_call_shape {
+    char name[WEFT_RECORD_NAME_BYTES];
+    weft_party senders, receivers;
+    bool scatters; /* src has a block for each rank, instead of one for all */
+    bool gathers;  /* dst has a block from each rank, instead of one */
+    bool reduces;
+    bool uneven; /* the blocks' sizes come from the table */
+    /* Optional: what `count` counts, if not elements. The table then has `count` entries a field.
+     */
+    const char *item;
+} weft_call_shape;
+
+extern const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS];
+
+/* What an entry of an operation's table means, for the message when ranks differ in it. */
+typedef struct weft_field {
+    const char *name;
+    enum { WEFT_FIELD_INTEGER, WEFT_FIELD_REAL, WEFT_FIELD_DIGEST, WEFT_FIELD_DTYPE } format;
+} weft_field;
+
+typedef struct weft_call weft_call;
+
+/* An operation that takes one turn of its group, and gives the back end its calls itself. It starts
+ * a block of `bytes`, which is copied if the call is queued. */
+typedef struct weft_routine {
+    size_t bytes;
+    weft_status (*run)(const weft_call *call);
+} weft_routine;
+
+struct weft_call {
+    weft_call_kind kind;
+    weft_dtype dtype;
+    weft_op op;
+    int root;
+    uint32_t type_name; /* of a named type, whose base is `dtype`: see weft_dtype_name_bits */
+    const char *src;
+    char *dst;
+    size_t count; /* elements of a block, unless uneven */
+    /* Optional: where each rank's block lies, in whichever of src and dst has blocks. That one is
+     * then the lowest of their addresses. */
+    const weft_buffer *blocks;
+
+    /* The same on all ranks, except for all_to_all_v, where it holds the send counts. */
+    const int64_t *table;
+    size_t table_count;
+    const int64_t *recv_counts;  /* of all_to_all_v */
+    const weft_field *fields;    /* of an operation's table */
+    const weft_routine *routine; /* optional */
+    /* The buffers are on a GPU, where NCCL moves them. A host's back end only compares the headers
+     * and tables. */
+    bool on_gpu;
+    /* Stands for the callback that made the call, or 0. See WEFT_UNPAIRED. */
+    uint64_t origin;
+
+    size_t alloc_bytes;
+    void **allocated;
+
+    const char *refusal; /* "<operation>: <reason>" */
+    uint64_t sequence;   /* from 1 */
+    uint64_t timeout_ms;
+    const atomic_bool *awaited; /* for a queued call: whether somebody has waited for it */
+};
+
+static inline const weft_call_shape *weft_shape_of(const weft_call *call)
+{
+    return &weft_call_shapes[call->kind];
+}
+
+static inline bool weft_party_has(weft_party party, const weft_call *call, int rank)
+{
+    return party == WEFT_EVERYONE || (party == WEFT_THE_ROOT && rank == call->root);
+}
+
+/* Adds to `name` what entry `index` of the table means. NULL if the call has no fields. */
+const weft_field *weft_call_field(const weft_call *call, size_t index, weft_text *name);
+
+/* Elements that `rank` sends to `peer`, and that it receives from it, in a group of `size`. */
+size_t weft_call_sends(const weft_call *call, int rank, int peer, int size);
+size_t weft_call_receives(const weft_call *call, int rank, int peer, int size);
+
+/* Where in src, and in dst, those elements lie for each peer, in bytes. */
+void weft_call_spans(const weft_call *call, int rank, int size, weft_span *sent,
+                     weft_span *received);
+
+#endif

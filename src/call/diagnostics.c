@@ -1,0 +1,221 @@
+#include "call/diagnostics.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* How a message's bytes are shared out. */
+enum {
+    /* Leaves room for the operation's name in front, and for the count of the ranks not named. */
+    LONGEST_LIST = WEFT_MESSAGE_BYTES - 48,
+    LONGEST_CHAINS = 280,
+};
+
+weft_text weft_rank_name(const int *job_ranks, int rank)
+{
+    weft_text text = {""};
+
+    weft_text_add(&text, "rank %d", rank);
+    if (job_ranks[rank] != rank)
+        weft_text_add(&text, " (rank %d of the job)", job_ranks[rank]);
+    return text;
+}
+
+weft_text weft_name_call(const weft_call *call)
+{
+    weft_text text = {""};
+
+    weft_text_add(&text, "%s #%" PRIu64, weft_shape_of(call)->name, call->sequence);
+    return text;
+}
+
+weft_text weft_name_transfer(const weft_transfer *transfer)
+{
+    const weft_p2p_op *op = &transfer->op;
+    const weft_call_kind kind = transfer->batch->kind;
+    weft_text text = {""};
+
+    /* The hosts' own messages about a transfer on a GPU say nothing of its direction. */
+    if (transfer->batch->channel != WEFT_CHANNEL_USER && kind >= WEFT_CALL_SEND) {
+        weft_text_add(&text, "%s", weft_call_shapes[kind].name);
+        return text;
+    }
+    weft_text_add(&text, op->kind == WEFT_SEND ? "a send" : "a receive");
+    if (op->peer == WEFT_ANY_RANK)
+        weft_text_add(&text, " from any rank");
+    if (transfer->batch->channel == WEFT_CHANNEL_USER)
+        weft_text_add(&text, " with tag %d", op->tag);
+    else
+        weft_text_add(&text, " of %s", weft_call_shapes[kind].name);
+    return text;
+}
+
+void weft_describe_last_call(uint64_t last_call, weft_text *text)
+{
+    last_call &= ~(uint64_t)WEFT_FAILED_SINCE;
+    if (last_call == weft_last_call(WEFT_CALL_BARRIER, 0)) /* start-up's own, across hosts */
+        last_call = weft_last_call(WEFT_CALL_NONE, 0);
+    weft_text_add(text, "last call: %s",
+                  weft_call_shapes[(last_call & 0xff) % WEFT_CALL_KINDS].name);
+    if (last_call >> 8 != 0)
+        weft_text_add(text, " #%" PRIu64, last_call >> 8);
+}
+
+/* A failure that does not fit loses its middle: its end may name the rank that began it all. */
+static void add_earlier_failure(weft_text *text, const char *failure)
+{
+    static const char gap[] = " ... ";
+
+    if (failure[0] == '\0')
+        return;
+    weft_text_add(text, WEFT_EARLIER_FAILURE);
+    const size_t room = sizeof text->chars - 1 - strlen(text->chars), length = strlen(failure);
+    if (length <= room || room < sizeof gap) {
+        weft_text_add(text, "%s", failure);
+        return;
+    }
+    const size_t kept = room - strlen(gap), head = kept / 3;
+    weft_text_add(text, "%.*s%s%s", (int)head, failure, gap, failure + length - (kept - head));
+}
+
+static void add_chain(weft_text *chains, const weft_chain *chain)
+{
+    weft_text_add(chains, chains->chars[0] == '\0' ? ". In the job, " : "; ");
+    weft_chain_describe(chain, chains, chain->failure[0] ? LONGEST_CHAINS / 2 : LONGEST_CHAINS);
+}
+
+void weft_blame_self(const weft_node *node, weft_status status)
+{
+    const weft_node_setup *own = &node->setup;
+    weft_text text = {""}, chains = {""};
+    weft_chain chain;
+
+    /* A reason that quotes another group's error may have its cause already. */
+    if (strstr(weft_last_error(), WEFT_EARLIER_FAILURE))
+        return;
+    weft_slot_read_chain(own->slot, own->job_ranks[own->rank], atomic_load(own->last_call), &chain);
+    if (status == WEFT_ERR_TIMEOUT && chain.count > 0)
+        add_chain(&chains, &chain);
+    else
+        weft_slot_read_failure(own->slot, atomic_load(own->last_call), chain.failure);
+    weft_text_add(&text, "%s%s", weft_last_error(), chains.chars);
+    add_earlier_failure(&text, chain.failure);
+    weft_describe("%s", text.chars);
+}
+
+weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const char *during)
+{
+    weft_text text = weft_rank_name(cast.job_ranks, rank);
+    weft_chain chain;
+
+    weft_text_add(&text, " %s, but %s needed it in %s", fate,
+                  weft_rank_name(cast.job_ranks, cast.rank).chars, during);
+    if (cast.node) {
+        weft_node_trace(cast.node, rank, &chain);
+        add_earlier_failure(&text, chain.count == 0 ? chain.failure : "");
+    }
+    return weft_fail(WEFT_ERR_PEER_LOST, "%s", text.chars);
+}
+
+weft_status weft_blame_unreceived(weft_cast cast, int sender, int tag)
+{
+    weft_text during = {""};
+
+    weft_text_add(&during, "a send with tag %d", tag);
+    return weft_blame_loss((weft_cast){sender, cast.size, cast.job_ranks}, cast.rank,
+                           WEFT_DESTROYED, during.chars);
+}
+
+/* What holds the late ranks up. */
+typedef struct explanation {
+    weft_text chains, failure;
+} explanation;
+
+/* Whether the chain adds to a late rank's `state`, which across hosts may give its end already. */
+static bool is_news(const weft_chain *chain, const weft_text *state)
+{
+    if (chain->count > 0 || chain->end == WEFT_END_FAILED || chain->end == WEFT_END_STOPPED)
+        return true;
+    const bool says_nothing =
+        strcmp(state->chars, WEFT_NEVER_ARRIVED) == 0 || strstr(state->chars, "last call");
+    return says_nothing && (chain->end == WEFT_END_GONE || chain->end == WEFT_END_SILENT);
+}
+
+/* Describes the chain that is the likeliest cause, and then others that end elsewhere. */
+static void explain(weft_cast cast, weft_lateness *is_late, const void *context, explanation *why)
+{
+    struct {
+        int end, last; /* an `end` of -1: nothing to say */
+    } found[WEFT_MAX_RANKS];
+    weft_chain chain;
+
+    for (int rank = 0; rank < cast.size; rank++) {
+        weft_text state = {""};
+        found[rank].end = -1;
+        if (rank == cast.node->setup.rank || !is_late(context, rank, &state))
+            continue;
+        weft_node_trace(cast.node, rank, &chain);
+        found[rank].end = is_news(&chain, &state) ? (int)chain.end : -1;
+        found[rank].last = chain.last;
+    }
+    while (strlen(why->chains.chars) < LONGEST_CHAINS / 2) {
+        int best = -1;
+        for (int rank = 0; rank < cast.size; rank++)
+            if (found[rank].end > (best < 0 ? -1 : found[best].end))
+                best = rank;
+        if (best < 0)
+            return;
+        weft_node_trace(cast.node, best, &chain);
+        add_chain(&why->chains, &chain);
+        if (why->failure.chars[0] == '\0')
+            weft_text_add(&why->failure, "%s", chain.failure);
+        for (int rank = 0; rank < cast.size; rank++)
+            if (found[rank].end >= 0 && found[rank].last == found[best].last)
+                found[rank].end = -1;
+    }
+}
+
+/* Names at least one, and more while `text` stays within `room`. */
+static void list_late_ranks(weft_cast cast, weft_lateness *is_late, const void *context,
+                            weft_text *text, size_t room)
+{
+    int named = 0, unnamed = 0;
+
+    for (int rank = 0; rank < cast.size; rank++) {
+        weft_text state = {""}, entry = {""};
+        if (!is_late(context, rank, &state))
+            continue;
+        weft_text_add(&entry, "%s %s (%s)", named > 0 ? "," : "",
+                      weft_rank_name(cast.job_ranks, rank).chars, state.chars);
+        if (named > 0 && (unnamed > 0 || strlen(text->chars) + strlen(entry.chars) > room)) {
+            unnamed++;
+            continue;
+        }
+        weft_text_add(text, "%s", entry.chars);
+        named++;
+    }
+    if (named == 0)
+        weft_text_add(text, " a rank that arrived just too late");
+    if (unnamed > 0)
+        weft_text_add(text, " and %d more", unnamed);
+}
+
+weft_status weft_blame_wait(weft_cast cast, weft_status status, const char *during,
+                            uint64_t timeout_ms, weft_lateness *is_late, const void *context)
+{
+    weft_text text = weft_rank_name(cast.job_ranks, cast.rank);
+    explanation why = {{""}, {""}};
+
+    if (status == WEFT_ERR_INTERRUPTED)
+        return weft_fail(WEFT_ERR_ABORTED, "%s was interrupted in %s", text.chars, during);
+    weft_text_add(&text, " timed out in %s (its timeout is %g s), waiting for", during,
+                  (double)timeout_ms / 1000);
+    if (cast.node)
+        explain(cast, is_late, context, &why);
+    const size_t reserved =
+        strlen(why.chains.chars) +
+        (why.failure.chars[0] ? strlen(WEFT_EARLIER_FAILURE) + strlen(why.failure.chars) : 0);
+    list_late_ranks(cast, is_late, context, &text, LONGEST_LIST - weft_min(reserved, LONGEST_LIST));
+    weft_text_add(&text, "%s", why.chains.chars);
+    add_earlier_failure(&text, why.failure.chars);
+    return weft_fail(status, "%s", text.chars);
+}

@@ -1,0 +1,57 @@
+/* The words for a rank that is lost or late, whichever back end finds it. */
+#ifndef WEFT_CALL_DIAGNOSTICS_H
+#define WEFT_CALL_DIAGNOSTICS_H
+
+#include "call/batch.h"
+
+/* Who speaks, and of whom. */
+typedef struct weft_cast {
+    int rank, size;
+    const int *job_ranks;
+    const weft_node *node; /* optional: through which to learn what holds the others up */
+} weft_cast;
+
+#define WEFT_DIED "died or exited"
+#define WEFT_DESTROYED "destroyed its group"
+#define WEFT_NEVER_ARRIVED "never arrived"
+
+/* "rank 2", with its rank in the job if that differs. */
+weft_text weft_rank_name(const int *job_ranks, int rank);
+
+/* "all_reduce #2", and "a send with tag 7". */
+weft_text weft_name_call(const weft_call *call);
+weft_text weft_name_transfer(const weft_transfer *transfer);
+
+/* A rank's last call in one word, which others may read at any time, and its description. */
+static inline uint64_t weft_last_call(weft_call_kind kind, uint64_t sequence)
+{
+    return sequence << 8 | kind;
+}
+
+void weft_describe_last_call(uint64_t last_call, weft_text *text);
+
+static inline weft_hop weft_hop_of(const weft_call *call)
+{
+    return (weft_hop){.number = call->sequence,
+                      .kind = call->kind,
+                      .is_asynchronous = call->awaited && !atomic_load(call->awaited)};
+}
+
+/* As `explain` of weft_backend. */
+void weft_blame_self(const weft_node *node, weft_status status);
+
+/* Fails because `rank` met its `fate`. `during` names the call that needed it. */
+weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const char *during);
+
+/* For a rank that is finalizing its group: fails because `sender` waits for it in a send. */
+weft_status weft_blame_unreceived(weft_cast cast, int sender, int tag);
+
+/* Whether `rank` is late. If so it adds to `state` what is known of it. */
+typedef bool weft_lateness(const void *context, int rank, weft_text *state);
+
+/* Fails because a wait in `during` did, with a timeout or an interrupt. The status is the one for
+ * the other ranks. After the late ranks it says what those wait for in turn. */
+weft_status weft_blame_wait(weft_cast cast, weft_status status, const char *during,
+                            uint64_t timeout_ms, weft_lateness *is_late, const void *context);
+
+#endif

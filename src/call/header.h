@@ -1,0 +1,42 @@
+/* The header that ranks compare before any of them writes to its dst. */
+#ifndef WEFT_CALL_HEADER_H
+#define WEFT_CALL_HEADER_H
+
+#include "call/diagnostics.h"
+
+/* How a call fails, on every rank and with no message, if the headers differ and some have an
+ * origin. The ranks may then only have got to their calls in different orders. It never reaches a
+ * caller. */
+#define WEFT_UNPAIRED ((weft_status)64)
+
+typedef struct weft_header {
+    uint32_t kind : 8, op : 6, on_gpu : 1, has_origin : 1, root : 16;
+    uint32_t dtype;
+    uint64_t count; /* for all_to_all_v, which has none, the origin */
+    /* Of the origin and the table. For all_to_all_v, a hash of each (from, to, count) that the rank
+     * sends, less one of each that it expects: over all ranks that adds up to zero if they agree.
+     */
+    uint64_t digest;
+} weft_header;
+
+weft_header weft_header_of(const weft_call *call, int rank, int size);
+
+typedef enum weft_agreement {
+    WEFT_AGREED,
+    WEFT_HEADERS_DIFFER,
+    WEFT_TABLES_DIFFER /* only the tables themselves can say how */
+} weft_agreement;
+
+/* Every rank comes to the same result. No header may be a refusal. */
+weft_agreement weft_headers_compare(const weft_header *headers, int size);
+
+/* Each fails with WEFT_ERR_MISMATCH, naming the ranks and both values; or the first with
+ * WEFT_UNPAIRED. */
+weft_status weft_mismatch_of_headers(const weft_call *call, weft_cast cast,
+                                     const weft_header *headers);
+weft_status weft_mismatch_of_tables(const weft_call *call, weft_cast cast, size_t index,
+                                    int64_t of_rank_0, int rank, int64_t of_rank);
+weft_status weft_mismatch_of_pair(const weft_call *call, weft_cast cast, int from, int to,
+                                  int64_t sent, int64_t expected);
+
+#endif

@@ -1,0 +1,177 @@
+#include "call/wait_graph.h"
+
+#include "base/inlining.h"
+
+#include <pthread.h>
+#include <string.h>
+
+/* A wait looks at this many of the ranks that it needs, since each costs system calls. Ranks that
+ * are late together mostly have one cause. */
+enum { MOST_INSPECTED = 8 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* The newest first. So in a group across hosts, shared memory is asked before the network. */
+static weft_node *nodes;
+
+static void forget_parents_nodes(void)
+{
+    pthread_mutex_init(&lock, NULL);
+    nodes = NULL;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_parents_nodes);
+}
+
+/* ---- These functions need the lock. */
+
+static bool are_of_one_rank(const weft_node *a, const weft_node *b)
+{
+    return atomic_load(a->setup.owner) == atomic_load(b->setup.owner);
+}
+
+static int find_member(const weft_node *node, int job_rank)
+{
+    for (int rank = 0; rank < node->setup.size; rank++)
+        if (node->setup.job_ranks[rank] == job_rank)
+            return rank;
+    return -1;
+}
+
+static void trace(const weft_node *node, int rank, weft_chain *chain)
+{
+    const weft_node_setup *own = &node->setup;
+    const int job_rank = own->job_ranks[rank];
+
+    weft_chain_start(chain, job_rank, WEFT_END_UNKNOWN);
+    for (const weft_node *each = nodes; each; each = each->next) {
+        const bool serves = each->setup.inspect && are_of_one_rank(each, node) &&
+                            (!own->inspect || each->setup.group == own->group);
+        const int member = serves ? find_member(each, job_rank) : -1;
+        if (member < 0)
+            continue;
+        each->setup.inspect(each->setup.state, member, chain);
+        /* A rank that has left one group may still be in the next. */
+        if (chain->end != WEFT_END_GONE || chain->failure[0] != '\0')
+            break;
+    }
+    weft_chain_cut_cycle(chain, own->job_ranks[own->rank], own->group);
+}
+
+static bool is_likelier_cause(const weft_chain *a, const weft_chain *b)
+{
+    return a->end != b->end ? a->end > b->end : a->count < b->count;
+}
+
+static bool explains_rank_better(const weft_chain *a, const weft_chain *b)
+{
+    return a->hops[0].is_asynchronous != b->hops[0].is_asynchronous ? b->hops[0].is_asynchronous
+                                                                    : is_likelier_cause(a, b);
+}
+
+/* Writes the one wait that best explains the rank of `node` into all of its groups. */
+static void publish(const weft_node *node)
+{
+    const weft_chain *best = NULL;
+
+    for (const weft_node *each = nodes; each; each = each->next)
+        for (int kind = 0; kind < WEFT_WAIT_KINDS && are_of_one_rank(each, node); kind++)
+            if (each->is_waiting[kind] && (!best || explains_rank_better(&each->waits[kind], best)))
+                best = &each->waits[kind];
+    for (const weft_node *each = nodes; each; each = each->next)
+        if (each->setup.slot && are_of_one_rank(each, node))
+            weft_slot_write_chain(each->setup.slot, best);
+}
+
+/* ---- These take it. */
+
+void weft_node_add(weft_node *node, const weft_node_setup *setup)
+{
+    node->setup = *setup;
+    atomic_init(&node->has_failed, false);
+    for (int kind = 0; kind < WEFT_WAIT_KINDS; kind++)
+        atomic_init(&node->is_waiting[kind], false);
+    pthread_mutex_lock(&lock);
+    node->next = nodes;
+    nodes = node;
+    pthread_mutex_unlock(&lock);
+}
+
+void weft_node_remove(weft_node *node)
+{
+    weft_node **link = &nodes;
+
+    for (int kind = 0; kind < WEFT_WAIT_KINDS; kind++)
+        weft_node_end_wait(node, kind);
+    pthread_mutex_lock(&lock);
+    while (*link && *link != node)
+        link = &(*link)->next;
+    if (*link) /* not in a child that was forked during start-up */
+        *link = node->next;
+    pthread_mutex_unlock(&lock);
+}
+
+WEFT_SLOW_PATH void weft_node_publish_wait(weft_node *node, weft_wait_kind kind, weft_hop hop,
+                                           weft_awaits *awaits, const void *context)
+{
+    const weft_node_setup *own = &node->setup;
+    weft_chain *best = &node->waits[kind], chain;
+    int inspected = 0;
+
+    pthread_mutex_lock(&lock);
+    for (int rank = 0; rank < own->size && inspected < MOST_INSPECTED; rank++) {
+        if (rank == own->rank || !awaits(context, rank))
+            continue;
+        trace(node, rank, &chain);
+        if (inspected++ == 0 || is_likelier_cause(&chain, best))
+            memcpy(best, &chain, weft_chain_bytes(&chain));
+    }
+    hop.rank = own->job_ranks[own->rank];
+    hop.group = own->group;
+    if (inspected > 0)
+        weft_chain_prepend(best, hop);
+    node->is_waiting[kind] = inspected > 0;
+    publish(node);
+    pthread_mutex_unlock(&lock);
+}
+
+WEFT_SLOW_PATH void weft_node_withdraw_wait(weft_node *node, weft_wait_kind kind)
+{
+    pthread_mutex_lock(&lock);
+    node->is_waiting[kind] = false;
+    publish(node);
+    pthread_mutex_unlock(&lock);
+}
+
+void weft_node_trace(const weft_node *node, int rank, weft_chain *chain)
+{
+    pthread_mutex_lock(&lock);
+    trace(node, rank, chain);
+    pthread_mutex_unlock(&lock);
+}
+
+WEFT_SLOW_PATH void weft_node_publish_failure(weft_node *node, const char *cause)
+{
+    if (node->has_failed)
+        return;
+    /* Of a failure that follows from another, only the first is passed on. */
+    const char *earlier = strstr(cause, WEFT_EARLIER_FAILURE);
+    weft_text first = {""};
+    weft_text_add(&first, "%s", earlier ? earlier + strlen(WEFT_EARLIER_FAILURE) : cause);
+
+    pthread_mutex_lock(&lock);
+    for (const weft_node *each = nodes; each && !node->has_failed; each = each->next) {
+        const weft_node_setup *other = &each->setup;
+        if (!other->slot || !are_of_one_rank(each, node) || other->group == node->setup.group ||
+            atomic_load(other->last_call) & WEFT_FAILED_SINCE)
+            continue;
+        weft_slot_write_failure(other->slot, &first);
+        atomic_fetch_or(other->last_call, WEFT_FAILED_SINCE);
+        if (other->on_failure)
+            other->on_failure(other->state);
+    }
+    /* Only now, since a thread that passes by may end the process with its error. */
+    node->has_failed = true;
+    pthread_mutex_unlock(&lock);
+}

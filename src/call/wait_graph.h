@@ -1,0 +1,75 @@
+/* This process's part of the wait-for graph, which links the groups that a rank is in.
+ *
+ * A wait that has slept for 50 ms reads the chain of a rank that it waits for, puts itself in
+ * front, and publishes that in all groups of its own rank. So a chain grows by a hop every 50 ms,
+ * and a rank that times out finds it whole, without asking along it. Failures are published
+ * likewise.
+ *
+ * Any thread may call these functions. They take one process-wide lock, and call the nodes'
+ * functions with it. */
+#ifndef WEFT_CALL_WAIT_GRAPH_H
+#define WEFT_CALL_WAIT_GRAPH_H
+
+#include "call/wait_chain.h"
+
+/* A group has one wait of each kind at a time. Start-up counts as a collective. */
+typedef enum weft_wait_kind {
+    WEFT_IN_COLLECTIVE,
+    WEFT_IN_TRANSFER,
+    WEFT_WAIT_KINDS
+} weft_wait_kind;
+
+/* A rank's place in one group. */
+typedef struct weft_node_setup {
+    /* Equal for the nodes of one rank of one job: a process may hold several ranks and jobs. */
+    const _Atomic uint64_t *owner;
+    uint32_t group; /* as in weft_hop */
+    int rank, size;
+    const int *job_ranks;
+
+    /* The rest is NULL for a group that is starting, which learns of its members through others. */
+    weft_chain_slot *slot; /* where the peers read */
+    _Atomic uint64_t *last_call;
+    /* Gives the chain of the member `rank`, as far as that is known without waiting. */
+    void (*inspect)(void *state, int rank, weft_chain *chain);
+    void (*on_failure)(void *state); /* optional: the slot has got one */
+    void *state;
+} weft_node_setup;
+
+typedef struct weft_node {
+    weft_node_setup setup;
+    struct weft_node *next;
+    atomic_bool has_failed, is_waiting[WEFT_WAIT_KINDS];
+    weft_chain waits[WEFT_WAIT_KINDS];
+} weft_node;
+
+void weft_node_add(weft_node *node, const weft_node_setup *setup);
+void weft_node_remove(weft_node *node);
+
+/* Whether a wait needs the member `rank`. */
+typedef bool weft_awaits(const void *context, int rank);
+
+/* Publishes or renews a wait, from its watch. The node fills in the hop's rank and group. */
+void weft_node_publish_wait(weft_node *node, weft_wait_kind kind, weft_hop hop, weft_awaits *awaits,
+                            const void *context);
+
+void weft_node_withdraw_wait(weft_node *node, weft_wait_kind kind);
+
+/* Withdraws a wait if it was published. Most never are, and pay one load. */
+static inline void weft_node_end_wait(weft_node *node, weft_wait_kind kind)
+{
+    if (atomic_load_explicit(&node->is_waiting[kind], memory_order_relaxed))
+        weft_node_withdraw_wait(node, kind);
+}
+
+/* The chain of the member `rank`, for which this rank waits. */
+void weft_node_trace(const weft_node *node, int rank, weft_chain *chain);
+
+/* Tells the rank's other groups that this one has failed with `cause`. Only the first call counts.
+ */
+void weft_node_publish_failure(weft_node *node, const char *cause);
+
+/* In a message, what follows this is the failure that led to it. */
+#define WEFT_EARLIER_FAILURE ". Earlier, in another group: "
+
+#endif

@@ -1,0 +1,29 @@
+/* A host's part of a reduction, in the form in which it travels: nothing in it is rounded to 16
+ * bits, divided or wrapped that the whole reduction would not have. */
+#ifndef WEFT_COLL_HIER_PARTIAL_H
+#define WEFT_COLL_HIER_PARTIAL_H
+
+#include "p2p/hier_group.h"
+
+typedef struct weft_partial {
+    const weft_kernels *kernels;
+    const weft_call *call;
+    int ranks;
+    weft_dtype dtype; /* in which partial results are combined, */
+    weft_op op;       /* and how */
+    size_t words;     /* elements of that type for each of the call's */
+    size_t width;     /* bytes for each of the call's elements */
+    bool is_plain;    /* a rank's values are their own partial results */
+} weft_partial;
+
+/* For a call that reduces nothing, the plain form. */
+weft_partial weft_partial_of(const weft_net *net, const weft_call *call);
+
+/* Puts `count` of one rank's elements into the form. */
+void weft_partial_make(const weft_partial *form, void *to, const void *from, size_t count);
+
+/* Combines the hosts' `terms` in their order into the call's result. It uses up the pointers. */
+void weft_partial_finish(const weft_partial *form, char *dst, const void **terms, size_t term_count,
+                         size_t count);
+
+#endif

@@ -1,0 +1,188 @@
+#include "coll/shm/alloc.h"
+
+#include "base/inlining.h"
+#include "base/process.h"
+
+#include <weft/memory.h>
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+typedef struct allocation {
+    struct allocation *next;
+    const weft_board *board;
+    uint64_t number;
+    unsigned generation;
+    char *base;
+    size_t bytes;
+    weft_span mine;
+} allocation;
+
+static allocation *allocations; /* under the process lock */
+
+static void discard(allocation *self)
+{
+    /* Peers may keep their mappings, so the pages must be given back by hand. A forked child only
+     * lets go: its parent still uses them. */
+    if (self->generation == weft_process_generation())
+        madvise(self->base + self->mine.start, self->mine.count, MADV_REMOVE);
+    munmap(self->base, self->bytes);
+    free(self);
+}
+
+/* Commits the pages now, when a shortage is an error, rather than at first touch, when it kills. */
+static weft_status commit(int fd, size_t start, size_t bytes)
+{
+    const size_t most = (size_t)16 << 20; /* a signal undoes a call's work, so keep each short */
+
+    for (size_t done = 0; done < bytes;) {
+        const size_t step = weft_min(most, bytes - done);
+        if (fallocate(fd, 0, (off_t)(start + done), (off_t)step) == 0)
+            done += step;
+        else if (errno != EINTR)
+            return weft_fail_errno("cannot allocate %zu bytes of shared memory", bytes);
+    }
+    return WEFT_OK;
+}
+
+static weft_status map(const weft_board *board, size_t start, size_t bytes, weft_span mine,
+                       allocation **out)
+{
+    const int fd = board->peers->segment->fd;
+
+    WEFT_TRY(weft_segment_check_size(start + bytes));
+    allocation *self = weft_calloc(sizeof *self, "an allocation's record");
+    if (!self)
+        return WEFT_ERR_RESOURCE;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.StdCLibraryFunctions): each rank's part has a page */
+    char *base = mmap(NULL, bytes, PROT_READ, MAP_SHARED, fd, (off_t)start);
+    *self = (allocation){.board = board,
+                         .number = board->allocations,
+                         .generation = weft_process_generation(),
+                         .bytes = bytes,
+                         .mine = mine,
+                         .base = base};
+
+    weft_status status;
+    if (self->base == MAP_FAILED) {
+        status = weft_fail_errno("cannot map %zu bytes of shared memory", bytes);
+        free(self);
+        return status;
+    }
+    if (mprotect(self->base + mine.start, mine.count, PROT_READ | PROT_WRITE) != 0)
+        status = weft_fail_errno("cannot make %zu bytes of shared memory writable", mine.count);
+    else
+        status = commit(fd, start + mine.start, mine.count);
+    if (status == WEFT_OK)
+        *out = self;
+    else
+        discard(self);
+    return status;
+}
+
+/* Gives every rank the allocation's size and its own part. */
+static weft_status share_sizes(weft_board *board, size_t wanted, size_t *bytes, weft_span *mine)
+{
+    const size_t page = (size_t)getpagesize();
+    struct sysinfo machine = {0};
+
+    *(size_t *)weft_board_outgoing(board, sizeof wanted) = wanted;
+    WEFT_TRY(weft_board_exchange(board));
+    sysinfo(&machine);
+    const size_t memory = (machine.totalram + machine.totalswap) * machine.mem_unit;
+
+    *bytes = 0;
+    for (int rank = 0; rank < board->size; rank++) {
+        const size_t asked = *(const size_t *)weft_board_incoming(board, rank, sizeof wanted);
+        if (asked > memory || *bytes + asked > memory) {
+            const weft_text who = weft_peers_name(board->peers, rank);
+            return weft_fail(WEFT_ERR_RESOURCE,
+                             "alloc: %s asks for %zu bytes and those before it for %zu, but the "
+                             "machine has %zu",
+                             who.chars, asked, *bytes, memory);
+        }
+        const weft_span part = {*bytes, weft_round_up(weft_max(asked, 1), page)};
+        if (rank == board->rank)
+            *mine = part;
+        *bytes += part.count;
+    }
+    return WEFT_OK;
+}
+
+WEFT_SLOW_PATH weft_status weft_shm_alloc(weft_board *board, const weft_call *call)
+{
+    const size_t start = board->peers->segment->bytes + board->allocated_bytes;
+    weft_span mine = {0, 0};
+    allocation *self = NULL;
+    size_t bytes;
+
+    WEFT_TRY(share_sizes(board, call->alloc_bytes, &bytes, &mine));
+    board->allocations++;
+    board->allocated_bytes += bytes;
+
+    weft_board_reopen(board);
+    weft_status status = weft_in("alloc", map(board, start, bytes, mine, &self));
+    if (status != WEFT_OK) {
+        weft_board_refuse(board, weft_last_error());
+        return status;
+    }
+    status = weft_board_exchange(board);
+    if (status != WEFT_OK) {
+        discard(self);
+        return status;
+    }
+    weft_process_lock();
+    self->next = allocations;
+    allocations = self;
+    weft_process_unlock();
+    *call->allocated = self->base + mine.start;
+    return WEFT_OK;
+}
+
+weft_alloc_place weft_alloc_find(const weft_board *board, const char *data, size_t bytes)
+{
+    weft_alloc_place place = {0, NULL, 0};
+
+    if (board->allocations == 0 || bytes == 0)
+        return place;
+    weft_process_lock();
+    for (const allocation *each = allocations; each; each = each->next) {
+        const size_t into = (uintptr_t)data - (uintptr_t)(each->base + each->mine.start);
+        if (each->board == board && into < each->mine.count && bytes <= each->mine.count - into)
+            place = (weft_alloc_place){each->number, each->base, each->mine.start + into};
+    }
+    weft_process_unlock();
+    return place;
+}
+
+void weft_alloc_disown(const weft_board *board)
+{
+    weft_process_lock();
+    for (allocation *each = allocations; each; each = each->next)
+        if (each->board == board)
+            each->board = NULL;
+    weft_process_unlock();
+}
+
+weft_status weft_free(void *memory)
+{
+    allocation **link = &allocations;
+
+    if (!memory)
+        return WEFT_OK;
+    weft_process_lock();
+    while (*link && (*link)->base + (*link)->mine.start != memory)
+        link = &(*link)->next;
+    allocation *self = *link;
+    if (self)
+        *link = self->next;
+    weft_process_unlock();
+    if (!self)
+        return weft_fail(WEFT_ERR_INVALID, "free: %p is not from weft_alloc, or was freed", memory);
+    discard(self);
+    return WEFT_OK;
+}

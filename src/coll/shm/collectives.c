@@ -1,0 +1,134 @@
+#include "coll/shm/collectives.h"
+
+#include "base/inlining.h"
+#include "coll/shm/alloc.h"
+#include "coll/shm/reduce_scatter_allgather.h"
+#include "coll/shm/small.h"
+
+enum {
+    /* Below this, staging a block costs less than the round that reading it directly adds. */
+    LEAST_DIRECT_BYTES = 4 << 10,
+    /* Up to these, one round in which every rank adds everything beats two that share the work. Two
+     * ranks move as many bytes either way, so only the adding counts. */
+    MOST_UNSHARED_BYTES = 2 << 10,
+    MOST_UNSHARED_BYTES_OF_PAIR = 256 << 10,
+    MOST_UNSHARED_HALF_BYTES_OF_PAIR = 8 << 10,
+};
+
+_Static_assert(MOST_UNSHARED_BYTES < LEAST_DIRECT_BYTES,
+               "more than two ranks must not add everything directly");
+
+/* What a rank says in an opening round. For two ranks it fits beside the flag. */
+typedef struct notice {
+    uint64_t longest;
+    uint32_t allocation; /* of its src; 0: that is private */
+    uint32_t wants_help; /* to add, if the buffers are read directly */
+    uint64_t blocks[];   /* for each peer, as offsets in the allocation */
+} notice;
+
+static size_t notice_bytes(const weft_board *board)
+{
+    return sizeof(notice) + (size_t)board->size * sizeof(uint64_t);
+}
+
+static size_t extent(const weft_span *spans, int count)
+{
+    size_t end = 0;
+    for (int i = 0; i < count; i++)
+        end = weft_max(end, spans[i].start + spans[i].count);
+    return end;
+}
+
+static size_t total(const weft_span *spans, int count)
+{
+    size_t sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += spans[i].count;
+    return sum;
+}
+
+/* A round without data, in which the ranks learn the longest block and whose buffers are shared. */
+static weft_status open_route(weft_board *board, weft_route *route, bool *help_wanted)
+{
+    const size_t src_bytes = extent(board->sent, board->size);
+    /* To read the others' blocks a rank must have the allocation mapped. Using it proves that. */
+    const weft_alloc_place used =
+        src_bytes > 0 ? weft_alloc_find(board, route->src, src_bytes)
+                      : weft_alloc_find(board, route->dst, extent(board->received, board->size));
+    const uint32_t allocation = used.allocation <= UINT32_MAX ? (uint32_t)used.allocation : 0;
+    notice *mine = weft_board_outgoing(board, notice_bytes(board));
+
+    /* A rank that added everything in place would overwrite what its peers are reading. */
+    *mine = (notice){0, allocation, .wants_help = route->src == route->dst || route->uncached};
+    for (int peer = 0; peer < board->size; peer++) {
+        mine->longest = weft_max(mine->longest, board->sent[peer].count);
+        mine->blocks[peer] = used.offset + board->sent[peer].start;
+    }
+    WEFT_TRY(weft_board_exchange(board));
+
+    route->direct = allocation != 0;
+    for (int peer = 0; peer < board->size; peer++) {
+        const notice *theirs = weft_board_incoming(board, peer, notice_bytes(board));
+        route->longest = weft_max(route->longest, theirs->longest);
+        route->direct &= theirs->allocation == allocation;
+        *help_wanted |= theirs->wants_help != 0;
+        if (route->direct)
+            board->sources[peer] = used.base + theirs->blocks[board->rank];
+    }
+    return WEFT_OK;
+}
+
+static bool shares_the_work(const weft_board *board, const weft_route *route, bool help_wanted)
+{
+    const weft_dtype dtype = board->call->dtype;
+
+    if (!route->reduces || route->scatters)
+        return false;
+    if (board->size > 2)
+        return route->longest > MOST_UNSHARED_BYTES;
+    /* Helping the root of a pair would move half as many bytes again. */
+    if (board->size == 1 || !route->mutual)
+        return false;
+    if ((dtype == WEFT_BFLOAT16 || dtype == WEFT_FLOAT16) &&
+        route->longest > MOST_UNSHARED_HALF_BYTES_OF_PAIR)
+        return true;
+    return route->direct ? help_wanted : route->longest > MOST_UNSHARED_BYTES_OF_PAIR;
+}
+
+WEFT_SLOW_PATH static weft_status route_call(weft_board *board, const weft_call *call, size_t bytes)
+{
+    const weft_call_shape *shape = weft_shape_of(call);
+    weft_route route = {call->src,
+                        call->dst,
+                        shape->scatters,
+                        shape->reduces,
+                        .mutual = shape->senders == shape->receivers,
+                        .longest = bytes};
+    bool help_wanted = false;
+
+    weft_call_spans(call, board->rank, board->size, board->sent, board->received);
+    route.uncached = weft_copier_is_large(&board->copier,
+                                          total(board->received, shape->reduces ? 1 : board->size));
+    if (shape->uneven || (board->allocations > 0 && bytes >= LEAST_DIRECT_BYTES))
+        WEFT_TRY(open_route(board, &route, &help_wanted));
+
+    const weft_status status = shares_the_work(board, &route, help_wanted)
+                                   ? weft_reduce_in_parts(board, &route)
+                                   : weft_route_run(board, &route);
+    if (route.uncached)
+        weft_streaming_fence();
+    /* A peer that gave up on a round has its buffer back, and may have changed it under us. */
+    return status == WEFT_OK && route.direct ? weft_peers_check(board->peers) : status;
+}
+
+/* Ranks that choose different ways have different headers, and go no further than one round. */
+weft_status weft_shm_collective(weft_board *board, const weft_call *call)
+{
+    const size_t bytes = call->count * weft_dtype_size(call->dtype);
+
+    if (weft_shape_of(call)->senders == WEFT_NOBODY)
+        return weft_board_exchange(board);
+    if (bytes <= WEFT_MOST_BRIEF_BYTES && !weft_shape_of(call)->uneven)
+        return weft_brief_run(board, call, bytes);
+    return route_call(board, call, bytes);
+}

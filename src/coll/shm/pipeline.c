@@ -1,0 +1,143 @@
+#include "coll/shm/pipeline.h"
+
+typedef struct journey {
+    weft_board *board;
+    const weft_route *route;
+    bool in_lanes; /* each piece has one reader; otherwise one in the slot serves all */
+    bool trades;   /* what a rank reads from a lane, it replaces */
+    size_t piece;  /* bytes */
+} journey;
+
+/* One-way pieces move along the slots. Lines that a reader's own cache has let go by then are twice
+ * as fast to overwrite. */
+static size_t place_in_slot(const journey *self, uint64_t round)
+{
+    const size_t step = weft_round_up(self->piece, WEFT_CACHE_LINE);
+
+    if (self->route->mutual || step == 0)
+        return 0;
+    return round / 2 % (WEFT_SLOT_ROOM / step) * step;
+}
+
+static char *outgoing(const journey *self, int peer)
+{
+    return self->in_lanes ? weft_board_lane(self->board, peer)
+                          : (char *)weft_board_outgoing(self->board, SIZE_MAX) +
+                                place_in_slot(self, self->board->round + 1);
+}
+
+static const char *incoming(const journey *self, int peer)
+{
+    return self->in_lanes ? weft_board_lane(self->board, peer)
+                          : (const char *)weft_board_incoming(self->board, peer, SIZE_MAX) +
+                                place_in_slot(self, self->board->round);
+}
+
+/* These two move the `part` of the piece that starts `skip` bytes into each block. */
+static void stage(const journey *self, size_t skip, weft_span part)
+{
+    weft_board *board = self->board;
+
+    for (int peer = 0; peer < board->size; peer++) {
+        const weft_span span = weft_span_window(board->sent[peer], skip + part.start, part.count);
+        if (peer == board->rank || span.count == 0)
+            continue;
+        char *to = outgoing(self, peer) + part.start;
+        if (self->trades)
+            weft_copier_copy(&board->copier, false, to, self->route->src + span.start, span.count);
+        else
+            weft_copier_send(&board->copier, to, self->route->src + span.start, span.count);
+        if (!self->route->scatters)
+            return;
+    }
+}
+
+/* This rank's own share comes straight from src. */
+static const char *source_of(const journey *self, int peer, size_t skip, size_t start)
+{
+    const weft_board *board = self->board;
+
+    if (peer == board->rank)
+        return self->route->src + board->sent[peer].start + skip + start;
+    return (self->route->direct ? board->sources[peer] + skip : incoming(self, peer)) + start;
+}
+
+static void deliver_sum(const journey *self, size_t skip, weft_span part)
+{
+    weft_board *board = self->board;
+    const weft_call *call = board->call;
+    const weft_span span =
+        weft_span_window(board->received[board->rank], skip + part.start, part.count);
+    const bool streams = weft_route_streams_sums(self->route);
+    _Alignas(WEFT_CACHE_LINE) char sum[WEFT_STRIDE_BYTES];
+
+    if (span.count == 0)
+        return;
+    for (int peer = 0; peer < board->size; peer++)
+        board->pieces[peer] = source_of(self, peer, skip, part.start);
+    char *to = self->route->dst + span.start;
+    board->kernels->reduce(call->dtype, call->op, streams ? sum : to, board->pieces,
+                           (size_t)board->size, weft_board_elements(board, span.count));
+    if (streams)
+        weft_copier_copy(&board->copier, true, to, sum, span.count);
+}
+
+static void deliver_copies(const journey *self, size_t skip, weft_span part)
+{
+    const weft_board *board = self->board;
+    const weft_route *route = self->route;
+
+    /* Each rank starts with itself, so that they do not all read one peer at once. */
+    for (int step = 0, peer = board->rank; step < board->size; step++) {
+        const weft_span span =
+            weft_span_window(board->received[peer], skip + part.start, part.count);
+        if (span.count > 0) {
+            const char *from = source_of(self, peer, skip, part.start);
+            if (route->dst + span.start != from)
+                weft_copier_copy(&board->copier, route->uncached, route->dst + span.start, from,
+                                 span.count);
+        }
+        peer = peer + 1 < board->size ? peer + 1 : 0;
+    }
+}
+
+/* Delivers the piece of `bytes` at `skip`, and stages the next if there is one. Doing both stride
+ * by stride overlaps reading memory with writing it. */
+static void pass_on(const journey *self, size_t skip, size_t bytes)
+{
+    const weft_route *route = self->route;
+    const bool goes_on = skip + bytes < route->longest;
+    const bool interleaves = goes_on && self->trades;
+    const size_t stride = interleaves || route->uncached ? WEFT_STRIDE_BYTES : bytes;
+
+    for (size_t start = 0; start < bytes; start += stride) {
+        const weft_span part = {start, weft_min(stride, bytes - start)};
+        (route->reduces ? deliver_sum : deliver_copies)(self, skip, part);
+        if (interleaves)
+            stage(self, skip + bytes, part);
+    }
+    if (goes_on && !interleaves)
+        stage(self, skip + bytes, (weft_span){0, bytes});
+}
+
+weft_status weft_route_run(weft_board *board, const weft_route *route)
+{
+    const bool in_lanes = board->size == 2 ? route->mutual : route->scatters;
+    const weft_segment *segment = board->peers->segment;
+    const size_t piece =
+        weft_min(route->longest, in_lanes ? segment->lane_bytes : segment->slot_bytes);
+    const journey self = {board, route, in_lanes, .trades = in_lanes && route->mutual, piece};
+    size_t skip = 0;
+
+    if (route->direct) {
+        pass_on(&self, 0, route->longest);
+        return weft_board_exchange(board);
+    }
+    stage(&self, 0, (weft_span){0, piece});
+    do {
+        WEFT_TRY(weft_board_exchange(board));
+        pass_on(&self, skip, piece);
+        skip += piece;
+    } while (skip < route->longest);
+    return WEFT_OK;
+}

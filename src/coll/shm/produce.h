@@ -1,0 +1,12 @@
+/* Sums whose pieces are produced straight into the slots. */
+#ifndef WEFT_COLL_SHM_PRODUCE_H
+#define WEFT_COLL_SHM_PRODUCE_H
+
+#include "call/producer.h"
+#include "coll/shm/rounds.h"
+
+/* The first round compares the headers of `call`, before anything is consumed. */
+weft_status weft_shm_produce(weft_board *board, const weft_call *call,
+                             const weft_producer *producer);
+
+#endif

@@ -1,0 +1,89 @@
+/* Where collectives happen. In a round every rank fills its slot, raises its flag and waits for
+ * all flags. A rank has two slots, so by the time it refills one, everyone has raised the flag of a
+ * later round and has finished reading it. */
+#ifndef WEFT_COLL_SHM_ROUNDS_H
+#define WEFT_COLL_SHM_ROUNDS_H
+
+#include "monitor/local.h"
+#include "transport/shm/copier.h"
+
+typedef struct weft_board {
+    weft_peers *peers;
+    const weft_kernels *kernels;
+    weft_copier copier;
+    int rank, size;
+    uint64_t round; /* the last that this rank has published */
+    int arrived;    /* the ranks below this are known to have published it too */
+    const weft_call *call;
+    bool ahead;             /* it awaits the round before its last */
+    bool compared;          /* the call's first round, with the headers, is over */
+    uint64_t allocations;   /* the calls of weft_alloc so far; the same on all ranks */
+    size_t allocated_bytes; /* likewise, freed ones included */
+
+    /* Working space, by rank, so that a call allocates nothing. */
+    weft_header headers[WEFT_MAX_RANKS];
+    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
+    const char *sources[WEFT_MAX_RANKS];
+    const void *pieces[WEFT_MAX_RANKS];
+} weft_board;
+
+/* `board` is all zeros. */
+void weft_board_open(weft_board *board, weft_peers *peers, const weft_kernels *kernels);
+
+/* Starts `call`. After a refusal, which waits for nobody, this is where the rank catches up. */
+weft_status weft_board_begin(weft_board *board, const weft_call *call);
+
+/* Whether beginning would not wait. */
+bool weft_board_is_settled(weft_board *board);
+
+/* Publishes the begun call as refused, for the reason given, without waiting. */
+void weft_board_refuse(weft_board *board, const char *refusal);
+
+/* One round. A call's first also compares the headers, and fails on every rank or on none. */
+weft_status weft_board_exchange(weft_board *board);
+
+/* A round after a call's first that waits only for the one before it. That frees no slot, so the
+ * caller divides them up itself, and ends with an exchange. */
+weft_status weft_board_run_ahead(weft_board *board);
+
+/* Makes the next round compare again, so that a rank may still refuse it. */
+static inline void weft_board_reopen(weft_board *board)
+{
+    board->compared = false;
+}
+
+/* In compare.c: the verdict on the headers of the last round. */
+weft_status weft_board_compare(weft_board *board);
+
+/* A message of up to `bytes` lies beside the flag if it fits there. */
+static inline char *weft_slot_space(weft_slot *slot, size_t bytes)
+{
+    return bytes <= sizeof slot->tiny ? slot->tiny : slot->payload;
+}
+
+/* Where this rank writes for the next round, and where it reads what `rank` wrote for the last. */
+static inline void *weft_board_outgoing(const weft_board *board, size_t bytes)
+{
+    return weft_slot_space(weft_segment_slot(board->peers->segment, board->rank, board->round + 1),
+                           bytes);
+}
+
+static inline const void *weft_board_incoming(const weft_board *board, int rank, size_t bytes)
+{
+    return weft_slot_space(weft_segment_slot(board->peers->segment, rank, board->round), bytes);
+}
+
+/* Where `peer` wrote for this rank alone in the last round, and where this rank writes for it in
+ * the next. The lines are in this rank's cache by then, so each crosses over once and not twice. */
+static inline char *weft_board_lane(const weft_board *board, int peer)
+{
+    return weft_segment_lane(board->peers->segment, peer, board->rank, board->round);
+}
+
+/* How many of the call's elements have that many bytes. */
+static inline size_t weft_board_elements(const weft_board *board, size_t bytes)
+{
+    return bytes >> __builtin_ctzll(weft_dtype_size(board->call->dtype));
+}
+
+#endif

@@ -1,0 +1,67 @@
+/* CUDA's driver. Unlike the runtime it has one name for all versions, it is there when a program
+ * has linked the runtime statically, and it changes devices without making a context on any. */
+#ifndef WEFT_DEVICE_CUDA_DRIVER_H
+#define WEFT_DEVICE_CUDA_DRIVER_H
+
+#include "base/error.h"
+#include "base/library.h"
+#include "device/cuda/api.h"
+
+#define WEFT_DRIVER_FUNCTIONS(X)         \
+    X(cuInit)                            \
+    X(cuDriverGetVersion)                \
+    X(cuGetErrorString)                  \
+    X(cuDeviceGetCount)                  \
+    X(cuDeviceGet)                       \
+    X(cuDeviceGetName)                   \
+    X(cuDeviceTotalMem)                  \
+    X(cuDevicePrimaryCtxRetain)          \
+    X(cuCtxPushCurrent)                  \
+    X(cuCtxPopCurrent)                   \
+    X(cuCtxGetStreamPriorityRange)       \
+    X(cuThreadExchangeStreamCaptureMode) \
+    X(cuStreamCreateWithPriority)        \
+    X(cuStreamGetCtx)                    \
+    X(cuStreamGetPriority)               \
+    X(cuStreamIsCapturing)               \
+    X(cuStreamWaitEvent)                 \
+    X(cuStreamWaitValue32)               \
+    X(cuStreamBatchMemOp)                \
+    X(cuEventCreate)                     \
+    X(cuEventRecord)                     \
+    X(cuEventQuery)                      \
+    X(cuPointerGetAttributes)            \
+    X(cuMemHostAlloc)                    \
+    X(cuMemHostGetDevicePointer)         \
+    X(cuMemAllocAsync)                   \
+    X(cuMemFreeAsync)                    \
+    X(cuMemcpyDtoDAsync)                 \
+    X(cuMemsetD8Async)
+
+typedef struct weft_driver_functions {
+    WEFT_DRIVER_FUNCTIONS(WEFT_SYMBOL_MEMBER)
+} weft_driver_functions;
+
+extern weft_driver_functions weft_driver;
+
+enum { WEFT_MAX_DEVICES = 64 };
+
+/* The file that is loaded, and resolving `weft_driver` from it. Neither needs a GPU. */
+const char *weft_driver_file(void);
+weft_status weft_driver_load(void);
+
+/* Loads and starts the driver, and gets the device's primary context: the runtime's. */
+weft_status weft_driver_open(int device);
+CUcontext weft_driver_context(int device);
+
+/* Calls for an opened device go between these two. They make it this thread's, and keep the calls
+ * from spoiling a graph that some thread is capturing. Leaving passes on `status`. */
+weft_status weft_driver_enter(int device, CUstreamCaptureMode *outer);
+weft_status weft_driver_leave(CUstreamCaptureMode outer, weft_status status);
+
+weft_status weft_driver_check(const char *function, CUresult result);
+
+/* Calls a function of the driver's, and gives a status. */
+#define WEFT_CUDA(function, ...) weft_driver_check(#function, weft_driver.function(__VA_ARGS__))
+
+#endif

@@ -1,0 +1,46 @@
+/* Where this process is: on which host, and behind which network interface. Host names play no
+ * part, since containers share them and /etc/hosts maps them to loopback. */
+#ifndef WEFT_NET_HOST_ID_H
+#define WEFT_NET_HOST_ID_H
+
+#include "net/tcp.h"
+
+#include <net/if.h>
+
+typedef struct weft_whereabouts {
+    /* Equal for the processes of one running kernel, which share its cores. */
+    uint64_t machine;
+    /* Equal for those that also share a network namespace, and so reach each other's Unix sockets,
+     * and that have the same label. */
+    uint64_t host;
+} weft_whereabouts;
+
+/* `label` may be NULL. */
+weft_status weft_whereabouts_find(const char *label, weft_whereabouts *where);
+
+typedef struct weft_interface {
+    char name[IF_NAMESIZE];
+    weft_endpoint address; /* with port 0 */
+} weft_interface;
+
+/* Whether the name `host` has resolved to loopback, as `target`, although other hosts reach it by
+ * the network. Debian maps a host's own name so. */
+bool weft_name_misleads(const char *host, const weft_endpoint *target);
+
+/* What shows the way to a job's other ranks. */
+typedef struct weft_route {
+    const char *toward;  /* optional: a host of the job */
+    uint64_t timeout_ms; /* for its name to appear; 0: it must be there */
+    bool spans_networks; /* some rank has another loopback than this one */
+} weft_route;
+
+/* The one that WEFT_INTERFACE names, or else the one by which `toward` is reached, unless that is
+ * a loopback that the others lack, or else that of the default route. It sends nothing. */
+weft_status weft_interface_for(weft_route route, weft_interface *interface);
+
+static inline weft_status weft_interface_choose(const char *toward, weft_interface *interface)
+{
+    return weft_interface_for((weft_route){toward}, interface);
+}
+
+#endif

@@ -1,0 +1,255 @@
+#include "net/tcp.h"
+
+#include "base/numbers.h"
+#include "base/process.h"
+#include "base/wait.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFER_SECONDS = 3, LEAST_PAUSE_MS = 50, LONGEST_PAUSE_MS = 1000 };
+
+static weft_status resolve(const char *host, int port, int flags, weft_endpoint *endpoint)
+{
+    struct addrinfo *found;
+    const int code = getaddrinfo(
+        host, NULL, &(struct addrinfo){.ai_flags = flags, .ai_socktype = SOCK_STREAM}, &found);
+
+    if (code == EAI_MEMORY || (code == EAI_SYSTEM && (errno == EMFILE || errno == ENFILE)))
+        return weft_fail_errno("cannot look up \"%s\"", host);
+    if (code != 0 || !found)
+        return weft_fail(WEFT_ERR_INVALID, "cannot find the address of \"%s\": %s", host,
+                         gai_strerror(code));
+    const struct addrinfo *best = found;
+    for (const struct addrinfo *each = found; each && best->ai_family != AF_INET;
+         each = each->ai_next)
+        best = each->ai_family == AF_INET ? each : best;
+    memset(endpoint, 0, sizeof *endpoint);
+    memcpy(endpoint, best->ai_addr, best->ai_addrlen);
+    *endpoint = weft_endpoint_at(*endpoint, port);
+    freeaddrinfo(found);
+    return WEFT_OK;
+}
+
+weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *endpoint)
+{
+    return resolve(host, port, 0, endpoint);
+}
+
+typedef struct search {
+    const char *host;
+    int port;
+    weft_endpoint *endpoint;
+    uint64_t pause_ms, next_try;
+    weft_error outcome;
+} search;
+
+static weft_poll poll_search(void *context)
+{
+    search *self = context;
+
+    if (weft_now() < self->next_try)
+        return WEFT_POLL_IDLE;
+    weft_error_keep(&self->outcome, resolve(self->host, self->port, 0, self->endpoint));
+    self->next_try = weft_after(weft_now(), self->pause_ms);
+    self->pause_ms = weft_min(2 * self->pause_ms, LONGEST_PAUSE_MS);
+    return self->outcome.status == WEFT_ERR_INVALID ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+}
+
+weft_status weft_endpoint_await(const char *host, int port, uint64_t timeout_ms,
+                                weft_endpoint *endpoint)
+{
+    search self = {host, port, endpoint, LEAST_PAUSE_MS};
+    const weft_status status = weft_wait(&(weft_waiter){
+        .poll = poll_search, .context = &self, .timeout_ms = timeout_ms, .may_block = true});
+
+    if (status == WEFT_ERR_TIMEOUT)
+        return weft_fail(status, "%s (tried for %g s)", self.outcome.message,
+                         (double)timeout_ms / 1000);
+    return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
+}
+
+weft_status weft_endpoint_split(const char *text, char host[NI_MAXHOST], int *port)
+{
+    const char *colon = strrchr(text, ':');
+    char *end = NULL;
+    const long number = colon ? strtol(colon + 1, &end, 10) : 0;
+    const int brackets = colon && text[0] == '[' && colon[-1] == ']';
+
+    if (number < 1 || number > UINT16_MAX || *end != '\0' || colon - text == 2L * brackets)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "\"%s\" must be a host, a colon and a port from 1 to 65535", text);
+    snprintf(host, NI_MAXHOST, "%.*s", (int)(colon - text) - 2 * brackets, text + brackets);
+    *port = (int)number;
+    return WEFT_OK;
+}
+
+weft_status weft_endpoint_parse(const char *text, weft_endpoint *endpoint)
+{
+    char host[NI_MAXHOST];
+    int port;
+
+    WEFT_TRY(weft_endpoint_split(text, host, &port));
+    return resolve(host, port, AI_NUMERICHOST, endpoint);
+}
+
+weft_text weft_endpoint_text(const weft_endpoint *endpoint)
+{
+    const bool v4 = endpoint->any.sa_family == AF_INET;
+    char host[INET6_ADDRSTRLEN] = "";
+    weft_text text = {""};
+
+    inet_ntop(endpoint->any.sa_family,
+              v4 ? (const void *)&endpoint->v4.sin_addr : &endpoint->v6.sin6_addr, host,
+              sizeof host);
+    weft_text_add(&text, v4 ? "%s:%d" : "[%s]:%d", host, weft_endpoint_port(endpoint));
+    return text;
+}
+
+bool weft_endpoint_is_loopback(const weft_endpoint *endpoint)
+{
+    if (endpoint->any.sa_family == AF_INET)
+        return ntohl(endpoint->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&endpoint->v6.sin6_addr);
+}
+
+static int open_socket(const weft_endpoint *endpoint)
+{
+    weft_process_lock();
+    const int fd = weft_fd_adopt(
+        socket(endpoint->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    weft_process_unlock();
+    /* Accepted connections inherit this. */
+    if (fd >= 0)
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    return fd;
+}
+
+static int discard(int fd)
+{
+    const int code = errno;
+    weft_fd_close(fd);
+    errno = code;
+    return -1;
+}
+
+weft_status weft_tcp_listen(weft_endpoint *endpoint, int *fd)
+{
+    const weft_text name = weft_endpoint_text(endpoint);
+    socklen_t size = weft_endpoint_size(endpoint);
+
+    *fd = open_socket(endpoint);
+    /* A fixed port may still have the closed connections of the last run. */
+    if (*fd >= 0 && weft_endpoint_port(endpoint) != 0)
+        setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    /* A peer's first message is then there when it is accepted, and sets it apart from a flood. */
+    if (*fd >= 0)
+        setsockopt(*fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &(int){DEFER_SECONDS}, sizeof(int));
+    if (*fd >= 0 && bind(*fd, &endpoint->any, size) == 0 && listen(*fd, SOMAXCONN) == 0 &&
+        getsockname(*fd, &endpoint->any, &size) == 0)
+        return WEFT_OK;
+    *fd = discard(*fd);
+    const int code = errno;
+    const weft_status status = weft_fail_errno("cannot listen at %s", name.chars);
+    errno = code;
+    return status;
+}
+
+int weft_tcp_accept(int listener)
+{
+    weft_process_lock();
+    const int fd = weft_fd_adopt(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    weft_process_unlock();
+    return fd;
+}
+
+int weft_tcp_dial(const weft_endpoint *endpoint)
+{
+    const int fd = open_socket(endpoint);
+    socklen_t size = weft_endpoint_size(endpoint);
+    weft_endpoint own;
+
+    if (fd < 0 || (connect(fd, &endpoint->any, size) != 0 && errno != EINPROGRESS))
+        return discard(fd);
+    /* Given the port that it dials, where nobody listens, a socket would connect to itself. */
+    if (getsockname(fd, &own.any, &size) == 0 && memcmp(&own, endpoint, size) == 0) {
+        errno = ECONNREFUSED;
+        return discard(fd);
+    }
+    return fd;
+}
+
+static weft_flow move(int fd, char *data, size_t bytes, size_t *done, bool writes)
+{
+    while (*done < bytes) {
+        const ssize_t moved = writes ? send(fd, data + *done, bytes - *done, MSG_NOSIGNAL)
+                                     : recv(fd, data + *done, bytes - *done, 0);
+        if (moved == 0)
+            errno = ECONNRESET;
+        if (moved <= 0)
+            return errno == EAGAIN || errno == EINTR ? WEFT_PARTLY : WEFT_CUT;
+        *done += (size_t)moved;
+    }
+    return WEFT_WHOLLY;
+}
+
+weft_flow weft_tcp_read(int fd, void *data, size_t bytes, size_t *done)
+{
+    return move(fd, data, bytes, done, false);
+}
+
+weft_flow weft_tcp_write(int fd, const void *data, size_t bytes, size_t *done)
+{
+    return move(fd, (char *)data, bytes, done, true);
+}
+
+typedef struct passage {
+    const weft_tcp_wait *how;
+    char *data;
+    size_t bytes, done;
+    bool writes;
+    int cut_by; /* an errno */
+} passage;
+
+static weft_poll poll_passage(void *context)
+{
+    passage *self = context;
+    const weft_flow flow = move(self->how->fd, self->data, self->bytes, &self->done, self->writes);
+
+    self->cut_by = flow == WEFT_CUT ? errno : 0;
+    return flow == WEFT_PARTLY ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+}
+
+static weft_status watch_passage(void *context)
+{
+    const weft_tcp_wait *how = ((passage *)context)->how;
+    return how->watch ? how->watch(how->context) : WEFT_OK;
+}
+
+static weft_status await_passage(passage *self)
+{
+    struct pollfd line = {self->how->fd, self->writes ? POLLOUT : POLLIN, 0};
+
+    WEFT_TRY(weft_wait(&(weft_waiter){.poll = poll_passage,
+                                      .watch = watch_passage,
+                                      .context = self,
+                                      .fds = &line,
+                                      .fd_count = 1,
+                                      .timeout_ms = weft_timeout_until(self->how->deadline)}));
+    return self->cut_by == 0 ? WEFT_OK
+                             : weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(self->cut_by));
+}
+
+weft_status weft_tcp_send(const weft_tcp_wait *how, const void *data, size_t bytes)
+{
+    return await_passage(&(passage){how, (char *)data, bytes, .writes = true});
+}
+
+weft_status weft_tcp_receive(const weft_tcp_wait *how, void *data, size_t bytes)
+{
+    return await_passage(&(passage){how, data, bytes, .writes = false});
+}

@@ -1,0 +1,72 @@
+/* TCP sockets, for start-up and for news of ranks; never for data. All are adopted descriptors
+ * that never block. */
+#ifndef WEFT_NET_TCP_H
+#define WEFT_NET_TCP_H
+
+#include "base/error.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+
+typedef union weft_endpoint {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} weft_endpoint;
+
+/* `host` is a name or a number. A name with both kinds of address gives its IPv4 one. */
+weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *endpoint);
+
+/* Likewise, but a name may appear late, as a container's does, so it tries until the timeout. */
+weft_status weft_endpoint_await(const char *host, int port, uint64_t timeout_ms,
+                                weft_endpoint *endpoint);
+
+/* These take and give "host:port", with brackets around an IPv6 address. */
+weft_status weft_endpoint_split(const char *text, char host[NI_MAXHOST], int *port);
+weft_status weft_endpoint_parse(const char *text, weft_endpoint *endpoint); /* no names */
+weft_text weft_endpoint_text(const weft_endpoint *endpoint);
+
+bool weft_endpoint_is_loopback(const weft_endpoint *endpoint);
+
+/* The port lies at the same place in both kinds. */
+static inline int weft_endpoint_port(const weft_endpoint *endpoint)
+{
+    return ntohs(endpoint->v4.sin_port);
+}
+
+static inline weft_endpoint weft_endpoint_at(weft_endpoint endpoint, int port)
+{
+    endpoint.v4.sin_port = htons((uint16_t)port);
+    return endpoint;
+}
+
+static inline socklen_t weft_endpoint_size(const weft_endpoint *endpoint)
+{
+    return endpoint->any.sa_family == AF_INET ? sizeof endpoint->v4 : sizeof endpoint->v6;
+}
+
+/* Listens on that address alone. Port 0 is replaced with a free one. */
+weft_status weft_tcp_listen(weft_endpoint *endpoint, int *fd);
+
+/* Both give -1 and errno on failure. A connection that fails later does so in a read or write. */
+int weft_tcp_accept(int listener);
+int weft_tcp_dial(const weft_endpoint *endpoint);
+
+typedef enum weft_flow { WEFT_PARTLY, WEFT_WHOLLY, WEFT_CUT } weft_flow;
+
+/* Each moves what it can of the `bytes` past `*done`, and adds to that. WEFT_CUT sets errno. */
+weft_flow weft_tcp_read(int fd, void *data, size_t bytes, size_t *done);
+weft_flow weft_tcp_write(int fd, const void *data, size_t bytes, size_t *done);
+
+/* How to wait for all of a message. A connection that is cut fails with WEFT_ERR_PEER_LOST. */
+typedef struct weft_tcp_wait {
+    int fd;
+    uint64_t deadline;
+    weft_status (*watch)(void *context); /* optional, as a weft_waiter's */
+    void *context;
+} weft_tcp_wait;
+
+weft_status weft_tcp_send(const weft_tcp_wait *how, const void *data, size_t bytes);
+weft_status weft_tcp_receive(const weft_tcp_wait *how, void *data, size_t bytes);
+
+#endif

@@ -1,0 +1,205 @@
+/* NCCL pairs sends and receives by their order alone, and believes both ends. So for each, the two
+ * hosts exchange a note of what they expect, in that same order. */
+#include "base/inlining.h"
+#include "base/recorder.h"
+#include "group/counters.h"
+#include "offload/calls.h"
+#include "offload/device_op.h"
+#include "offload/pairs.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+typedef struct note {
+    uint64_t count;
+    int32_t dtype, tag;
+} note;
+
+typedef struct pairing {
+    note own, peers;
+    weft_p2p_kind kind;
+    int peer;
+} pairing;
+
+typedef struct batch_flight {
+    weft_flight flight;
+    size_t count;
+    pairing pairings[];
+} batch_flight;
+
+typedef struct batch_arguments {
+    const weft_p2p_op *ops;
+    size_t count;
+    uint64_t timeout_ms;
+} batch_arguments;
+
+static note note_of(const weft_p2p_op *op)
+{
+    return (note){op->buffer.count, (int32_t)op->buffer.dtype, op->tag};
+}
+
+static weft_status match(const weft_group *group, const char *operation, int sender, note sent,
+                         int receiver, note expected)
+{
+    if (sent.count == expected.count && sent.dtype == expected.dtype && sent.tag == expected.tag)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_MISMATCH,
+                     "%s: %s sent %" PRIu64 " elements of %s with tag %d, but %s's receive "
+                     "is for %" PRIu64 " of %s with tag %d%s",
+                     operation, weft_group_name(group, sender).chars, sent.count,
+                     weft_dtype_name(sent.dtype), sent.tag, weft_group_name(group, receiver).chars,
+                     expected.count, weft_dtype_name(expected.dtype), expected.tag,
+                     sent.tag != expected.tag ? "; on a GPU they match in order, not by tag" : "");
+}
+
+static weft_status judge(const weft_flight *flight)
+{
+    const batch_flight *self = (const batch_flight *)flight;
+    const char *operation = flight->job.task.operation;
+    const weft_group *group = flight->job.group;
+    const int rank = group->rank;
+
+    for (const pairing *each = self->pairings; each < self->pairings + self->count; each++)
+        WEFT_TRY(each->kind == WEFT_SEND
+                     ? match(group, operation, rank, each->own, each->peer, each->peers)
+                     : match(group, operation, each->peer, each->peers, rank, each->own));
+    return WEFT_OK;
+}
+
+static weft_status check_connected(const weft_gpu *gpu, const void *arguments)
+{
+    const batch_arguments *batch = arguments;
+    return weft_pairs_check_connected(gpu, batch->ops, batch->count);
+}
+
+static weft_status hold(weft_flight *flight, const void *arguments)
+{
+    const batch_arguments *batch = arguments;
+    const weft_p2p_op *const end = batch->ops + batch->count;
+
+    for (const weft_p2p_op *op = batch->ops; op < end; op++)
+        flight->call.peers[op->peer / 64] |= UINT64_C(1) << op->peer % 64;
+    WEFT_TRY(weft_hold_create(&flight->gpu->holds, &flight->call, batch->count, &flight->hold));
+    for (const weft_p2p_op *op = batch->ops; op < end; op++)
+        if (op->kind == WEFT_RECV)
+            weft_hold_add_output(flight->hold, op->buffer.data, weft_buffer_bytes(op->buffer),
+                                 op->buffer.dtype);
+    return WEFT_OK;
+}
+
+static weft_p2p_op carry(weft_p2p_kind kind, note *cargo, int peer, bool is_senders)
+{
+    return (weft_p2p_op){kind,
+                         {cargo, sizeof *cargo, WEFT_BYTES, NULL},
+                         peer,
+                         is_senders ? WEFT_TAG_SENDING : WEFT_TAG_RECEIVING};
+}
+
+static weft_status compare(weft_flight *flight, void *arguments)
+{
+    batch_flight *self = (batch_flight *)flight;
+    weft_group *group = flight->job.group;
+    const batch_arguments *batch = arguments;
+    weft_p2p_op *notes = weft_calloc(2 * batch->count * sizeof *notes, "comparing a batch");
+    size_t bytes = 0;
+
+    if (!notes)
+        return weft_in(flight->job.task.operation, WEFT_ERR_RESOURCE);
+    self->count = batch->count;
+    for (size_t i = 0; i < batch->count; i++) {
+        const weft_p2p_op *op = &batch->ops[i];
+        pairing *each = &self->pairings[i];
+        *each = (pairing){.own = note_of(op), .kind = op->kind, .peer = op->peer};
+        notes[2 * i] = carry(WEFT_SEND, &each->own, op->peer, op->kind == WEFT_SEND);
+        notes[2 * i + 1] = carry(WEFT_RECV, &each->peers, op->peer, op->kind != WEFT_SEND);
+        if (op->kind == WEFT_RECV && flight->job.task.work->sender < 0)
+            flight->job.task.work->sender = op->peer;
+        bytes += weft_buffer_bytes(op->buffer);
+    }
+    const weft_status status =
+        weft_group_tell(group, flight->kind, notes, 2 * batch->count, &flight->comparison);
+    free(notes);
+    WEFT_TRY(status);
+    weft_count_ops(group, batch->ops, batch->count);
+    flight->record = weft_record_open(weft_record_name_of(flight->job.task.operation).chars,
+                                      WEFT_TRACK_P2P, group->key.address, 0, bytes, false);
+    return WEFT_OK;
+}
+
+/* The first op from `start` on that is of `kind` and stays on this rank, or `count`. */
+static size_t next_own(const weft_p2p_op *ops, size_t count, size_t start, weft_p2p_kind kind,
+                       int rank)
+{
+    while (start < count && (ops[start].kind != kind || ops[start].peer != rank))
+        start++;
+    return start;
+}
+
+static weft_status copy_own(int rank, const weft_p2p_op *ops, size_t count, weft_cuda_stream stream)
+{
+    for (size_t send = 0, receive = 0;; send++, receive++) {
+        send = next_own(ops, count, send, WEFT_SEND, rank);
+        receive = next_own(ops, count, receive, WEFT_RECV, rank);
+        if (send == count)
+            return WEFT_OK;
+        if (ops[send].buffer.count > 0)
+            WEFT_TRY(weft_cuda.copy(stream, ops[receive].buffer.data, ops[send].buffer.data,
+                                    weft_buffer_bytes(ops[send].buffer)));
+    }
+}
+
+static weft_status launch(weft_gpu *gpu, const void *arguments, weft_cuda_stream stream)
+{
+    const batch_arguments *batch = arguments;
+
+    WEFT_TRY(copy_own(gpu->group->rank, batch->ops, batch->count, stream));
+    return weft_pairs_launch(gpu, batch->ops, batch->count, stream,
+                             weft_max(batch->timeout_ms, batch->timeout_ms + WEFT_LAUNCH_SLACK_MS));
+}
+
+static const weft_flight_rules rules = {WEFT_FOR_P2P, check_connected, hold,
+                                        compare,      judge,           launch};
+
+static weft_status check_own(const weft_group *group, const weft_p2p_op *ops, size_t count)
+{
+    const int rank = group->rank;
+
+    for (size_t send = 0, receive = 0;; send++, receive++) {
+        send = next_own(ops, count, send, WEFT_SEND, rank);
+        receive = next_own(ops, count, receive, WEFT_RECV, rank);
+        if (send == count && receive == count)
+            return WEFT_OK;
+        if (send == count || receive == count)
+            return weft_fail(WEFT_ERR_INVALID,
+                             "on a GPU a send to this rank and its receive must be in one batch");
+        WEFT_TRY(
+            match(group, "to this rank", rank, note_of(&ops[send]), rank, note_of(&ops[receive])));
+    }
+}
+
+static weft_status check(const weft_group *group, const weft_p2p_op *ops, size_t count)
+{
+    if (count > WEFT_MAX_TRANSFERS / 2)
+        return weft_fail(WEFT_ERR_RESOURCE, "count is %zu, but on a GPU the limit is %d", count,
+                         WEFT_MAX_TRANSFERS / 2);
+    for (size_t i = 0; i < count; i++)
+        if (ops[i].peer == WEFT_ANY_RANK)
+            return weft_fail(WEFT_ERR_INVALID,
+                             "peer is WEFT_ANY_RANK, but NCCL cannot receive from any rank");
+    return check_own(group, ops, count);
+}
+
+WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind,
+                                          const weft_p2p_op *ops, size_t count,
+                                          const weft_uses *uses, weft_work **work)
+{
+    const char *name = weft_call_shapes[kind].name;
+    const size_t bytes = sizeof(batch_flight) + count * sizeof(pairing);
+    batch_arguments batch = {ops, count, weft_group_call_timeout(group)};
+    weft_flight *flight;
+
+    WEFT_TRY(group->backend->check(group->state));
+    WEFT_TRY(weft_in(name, check(group, ops, count)));
+    WEFT_TRY(weft_in(name, weft_flight_create(group, &rules, kind, &batch, uses, bytes, &flight)));
+    return weft_flight_launch(flight, &batch, uses, work);
+}

@@ -1,0 +1,82 @@
+/* A collective on a GPU takes its turn on the host too, where only its header travels. */
+#include "base/inlining.h"
+#include "group/submit.h"
+#include "offload/calls.h"
+#include "offload/device_op.h"
+
+#include <string.h>
+
+static weft_status check_connected(const weft_gpu *gpu, const void *arguments)
+{
+    (void)arguments;
+    if (atomic_load(&gpu->collectives))
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID, "a group's first collective on a GPU cannot be captured "
+                                       "into a graph: run it once before");
+}
+
+/* The outputs are what it receives. A block that is also the source stays, unless it is reduced. */
+static weft_status hold(weft_flight *self, const void *arguments)
+{
+    const weft_call *call = arguments;
+    const weft_call_shape *shape = weft_shape_of(call);
+    const int rank = self->job.group->rank, size = self->job.group->size;
+    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
+
+    memset(self->call.peers, 0xff, sizeof self->call.peers);
+    WEFT_TRY(weft_hold_create(&self->gpu->holds, &self->call, shape->gathers ? (size_t)size : 1,
+                              &self->hold));
+    weft_call_spans(call, rank, size, sent, received);
+    for (int peer = 0; peer < size && (shape->gathers || self->hold->output_count == 0); peer++) {
+        const uintptr_t block = (uintptr_t)call->dst + received[peer].start;
+        if (peer != rank || shape->reduces || block != (uintptr_t)call->src + sent[peer].start)
+            weft_hold_add_output(self->hold, (void *)block, received[peer].count, call->dtype);
+    }
+    return WEFT_OK;
+}
+
+static weft_status compare(weft_flight *self, void *arguments)
+{
+    weft_call *call = arguments;
+
+    WEFT_TRY(weft_group_compare(self->job.group, call, &self->record, &self->comparison));
+    self->call.sequence = call->sequence;
+    return WEFT_OK;
+}
+
+static weft_status launch(weft_gpu *gpu, const void *call, weft_cuda_stream stream)
+{
+    return weft_nccl.launch(atomic_load(&gpu->collectives), call, stream);
+}
+
+static const weft_flight_rules rules = {WEFT_FOR_COLLECTIVES, check_connected, hold, compare,
+                                        .launch = launch};
+
+static weft_status check(weft_group *group, const weft_call *call, const weft_uses *uses)
+{
+    const weft_stream *on_host = atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]);
+    weft_gpu *gpu;
+
+    WEFT_TRY(weft_gpu_bind(group, uses->streams[0]->cuda.device, &gpu));
+    if (gpu->compare_first && on_host && weft_stream_is_current(on_host))
+        return weft_fail(WEFT_ERR_INVALID,
+                         "a function on the group's stream cannot wait for the comparison that "
+                         "WEFT_COMPARE_FIRST asks for");
+    return weft_shape_of(call)->reduces ? weft_nccl.check_op(call->op, call->dtype, group->size)
+                                        : WEFT_OK;
+}
+
+WEFT_SLOW_PATH weft_status weft_gpu_collective(weft_group *group, weft_call *call,
+                                               const weft_uses *uses, weft_work **work)
+{
+    weft_flight *flight = NULL;
+
+    WEFT_TRY(group->backend->check(group->state));
+    weft_status status = check(group, call, uses);
+    if (status == WEFT_OK)
+        status = weft_flight_create(group, &rules, call->kind, call, uses, sizeof *flight, &flight);
+    if (status != WEFT_OK)
+        return weft_group_refuse(group, weft_shape_of(call)->name, status);
+    call->on_gpu = true;
+    return weft_flight_launch(flight, call, uses, work);
+}

@@ -1,0 +1,180 @@
+/* The hosts use messages for this and no collective, since the ranks' first calls may differ. */
+#include "offload/connect.h"
+
+#include "group/order.h"
+#include "offload/failure.h"
+#include "offload/watchdog.h"
+
+#define CONNECTING "connecting the GPUs"
+
+static weft_p2p_op message(weft_p2p_kind direction, int peer, int tag, const void *data,
+                           size_t bytes)
+{
+    return (weft_p2p_op){direction, {(void *)data, bytes, WEFT_BYTES, NULL}, peer, tag};
+}
+
+static weft_status transfer(weft_group *group, weft_p2p_op op)
+{
+    weft_work *work;
+
+    WEFT_TRY(weft_group_tell(group, WEFT_CALL_CONNECT_GPU, &op, 1, &work));
+    return weft_group_await(group, CONNECTING, work);
+}
+
+static weft_status check_version(weft_group *group, int own, int peer, int peers)
+{
+    const bool is_first = group->rank < peer;
+
+    if (own == peers)
+        return WEFT_OK;
+    return group->backend->abort(
+        group->state,
+        weft_fail(WEFT_ERR_MISMATCH, "the ranks differ in NCCL's version: %s has %s, %s has %s",
+                  weft_group_name(group, is_first ? group->rank : peer).chars,
+                  weft_nccl_version_text(is_first ? own : peers).chars,
+                  weft_group_name(group, is_first ? peer : group->rank).chars,
+                  weft_nccl_version_text(is_first ? peers : own).chars));
+}
+
+static weft_status open_communicator(weft_gpu *gpu, int rank, int size, weft_communicator_id id,
+                                     weft_communicator **made)
+{
+    const weft_group *group = gpu->group;
+    const weft_communicator_setup setup = {rank,           size,         gpu->device, id,
+                                           group->backend, group->state, group->rank};
+    return weft_gpu_watchdog_add(gpu, &setup, made);
+}
+
+/* ---- First calls. Connecting ahead of time must not wait for ranks that only send and receive.
+ * So each rank tells rank 0 whether it begins by connecting, and rank 0 tells all whether all do.
+ */
+
+static weft_status tell_first_call(weft_group *group, bool connects)
+{
+    static const bool answers[] = {false, true};
+    const int first = group->rank == 0, end = group->rank == 0 ? group->size : 1;
+
+    for (int peer = first; peer < end; peer++) {
+        const weft_p2p_op op =
+            message(WEFT_SEND, peer, WEFT_TAG_FIRST_CALL, &answers[connects], sizeof *answers);
+        weft_work *work;
+        if (group->backend->is_gone(group->state, peer))
+            continue;
+        WEFT_TRY(weft_group_tell(group, WEFT_CALL_CONNECT_GPU, &op, 1, &work));
+        weft_work_release(work);
+    }
+    return WEFT_OK;
+}
+
+weft_status weft_gpu_begin_transfers(weft_gpu *gpu)
+{
+    return atomic_exchange(&gpu->has_first_call, true) ? WEFT_OK
+                                                       : tell_first_call(gpu->group, false);
+}
+
+static weft_status begin_by_connecting(weft_group *group, bool *all_do)
+{
+    if (group->rank != 0) {
+        WEFT_TRY(tell_first_call(group, true));
+        return transfer(group, message(WEFT_RECV, 0, WEFT_TAG_FIRST_CALL, all_do, sizeof *all_do));
+    }
+    *all_do = true;
+    for (int peer = 1; peer < group->size && *all_do; peer++)
+        WEFT_TRY(
+            transfer(group, message(WEFT_RECV, peer, WEFT_TAG_FIRST_CALL, all_do, sizeof *all_do)));
+    return tell_first_call(group, *all_do);
+}
+
+/* ---- All ranks */
+
+/* Nobody gets the id until all have come, so that NCCL never waits for a rank that is busy. */
+static weft_status share_id(weft_group *group, int device, weft_communicator_id *id)
+{
+    int version;
+
+    WEFT_TRY(weft_nccl.load(&version));
+    if (group->rank != 0) {
+        WEFT_TRY(
+            transfer(group, message(WEFT_SEND, 0, WEFT_TAG_CONNECT, &version, sizeof version)));
+        return transfer(group, message(WEFT_RECV, 0, WEFT_TAG_CONNECT, id, sizeof *id));
+    }
+    for (int peer = 1; peer < group->size; peer++) {
+        int peers = 0;
+        WEFT_TRY(transfer(group, message(WEFT_RECV, peer, WEFT_TAG_CONNECT, &peers, sizeof peers)));
+        WEFT_TRY(check_version(group, version, peer, peers));
+    }
+    WEFT_TRY(weft_nccl.make_id(device, id));
+    for (int peer = 1; peer < group->size; peer++)
+        WEFT_TRY(transfer(group, message(WEFT_SEND, peer, WEFT_TAG_CONNECT, id, sizeof *id)));
+    return WEFT_OK;
+}
+
+static weft_status connect_all(weft_gpu *gpu, bool is_needed)
+{
+    weft_group *group = gpu->group;
+    weft_communicator *communicator;
+    weft_communicator_id id;
+
+    WEFT_TRY(group->backend->check(group->state));
+    if (!atomic_exchange(&gpu->has_first_call, true))
+        WEFT_TRY(begin_by_connecting(group, &gpu->began_together));
+    if (!is_needed && !gpu->began_together)
+        return WEFT_OK;
+    WEFT_TRY(share_id(group, gpu->device, &id));
+    WEFT_TRY(open_communicator(gpu, group->rank, group->size, id, &communicator));
+    WEFT_TRY(weft_nccl.await(communicator, weft_group_call_timeout(group)));
+    atomic_store(&gpu->collectives, communicator);
+    return WEFT_OK;
+}
+
+weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed)
+{
+    if (atomic_load(&gpu->collectives))
+        return WEFT_OK;
+    weft_status status = weft_gpu_lock(&gpu->connecting);
+    if (status != WEFT_OK)
+        return weft_gpu_give_up(gpu->group, CONNECTING, status);
+    /* The group is broken before the next thread can try again. */
+    if (!atomic_load(&gpu->collectives) && (status = connect_all(gpu, is_needed)) != WEFT_OK)
+        status = weft_gpu_give_up(gpu->group, CONNECTING, status);
+    pthread_mutex_unlock(&gpu->connecting);
+    return status;
+}
+
+/* ---- A pair */
+
+static weft_status exchange_offers(weft_gpu *gpu, int peer)
+{
+    weft_pair *pair = &gpu->pairs[peer];
+    const weft_p2p_op ops[] = {
+        message(WEFT_SEND, peer, WEFT_TAG_PAIR, &pair->own, sizeof pair->own),
+        message(WEFT_RECV, peer, WEFT_TAG_PAIR, &pair->peers, sizeof pair->peers)};
+
+    WEFT_TRY(weft_nccl.load(&pair->own.version));
+    if (gpu->group->rank < peer)
+        WEFT_TRY(weft_nccl.make_id(gpu->device, &pair->own.id));
+    WEFT_TRY(weft_group_tell(gpu->group, WEFT_CALL_CONNECT_PAIR, ops, WEFT_COUNT_OF(ops),
+                             &pair->exchange));
+    atomic_store(&pair->exchange->awaited, true);
+    return WEFT_OK;
+}
+
+weft_status weft_gpu_connect_pair(weft_gpu *gpu, int peer)
+{
+    weft_pair *pair = &gpu->pairs[peer];
+    const bool is_higher = gpu->group->rank > peer;
+    weft_communicator *communicator;
+
+    if (!pair->exchange)
+        WEFT_TRY(exchange_offers(gpu, peer));
+    if (!weft_work_done(pair->exchange))
+        return WEFT_OK;
+    weft_work *exchange = pair->exchange;
+    pair->exchange = NULL;
+    WEFT_TRY(weft_group_await(gpu->group, CONNECTING, exchange));
+    WEFT_TRY(check_version(gpu->group, pair->own.version, peer, pair->peers.version));
+    WEFT_TRY(open_communicator(gpu, is_higher, 2, is_higher ? pair->peers.id : pair->own.id,
+                               &communicator));
+    atomic_store(&pair->communicator, communicator);
+    return WEFT_OK;
+}

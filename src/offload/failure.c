@@ -1,0 +1,96 @@
+#include "offload/failure.h"
+
+#include "group/order.h"
+
+#include <inttypes.h>
+
+enum {
+    PEER_CHECK_MS = 50,
+    /* A rank may exit when its own part is done, a little before the others' is. */
+    PARTING_MS = 1000,
+};
+
+weft_status weft_gpu_lock(pthread_mutex_t *lock)
+{
+    if (pthread_mutex_lock(lock) == 0)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_ABORTED,
+                     "a signal handler called it in the middle of another call of the group");
+}
+
+weft_status weft_gpu_give_up(weft_group *group, const char *operation, weft_status status)
+{
+    return status == WEFT_ERR_INTERRUPTED ? weft_group_interrupt(group, operation)
+                                          : weft_group_break(group, operation, status);
+}
+
+void weft_gpu_note_failure(weft_gpu *gpu, weft_status status)
+{
+    pthread_mutex_lock(&gpu->lock);
+    if (gpu->failure.status == WEFT_OK)
+        weft_error_keep(&gpu->failure, status);
+    pthread_mutex_unlock(&gpu->lock);
+}
+
+static weft_text name_of(const weft_held_call *call, bool is_replay)
+{
+    weft_text text = {""};
+
+    weft_text_add(&text, "%s%s", is_replay ? "a replay of " : "", call->operation);
+    if (call->sequence > 0)
+        weft_text_add(&text, " #%" PRIu64, call->sequence);
+    return text;
+}
+
+/* A rank that destroys its group has done its part of every call, but not of every replay. */
+static int find_lost(const weft_group *group, const weft_held_call *call, bool is_replay)
+{
+    for (int rank = 0; rank < group->size; rank++)
+        if (rank != group->rank && weft_held_call_needs(call, rank) &&
+            group->backend->is_gone(group->state, rank) &&
+            (is_replay || !group->backend->has_destroyed(group->state, rank)))
+            return rank;
+    return -1;
+}
+
+weft_status weft_gpu_check_peers(weft_group *group, const weft_held_call *call, bool is_replay,
+                                 weft_peer_watch *watch)
+{
+    const uint64_t now = weft_now();
+
+    if (watch->next_check == 0)
+        watch->next_check = weft_after(now, PEER_CHECK_MS);
+    if (now < watch->next_check)
+        return WEFT_OK;
+    const int lost = find_lost(group, call, is_replay);
+    watch->next_check = weft_after(now, lost < 0 ? PEER_CHECK_MS : PARTING_MS);
+    if (lost < 0 || !watch->misses_peer) {
+        watch->misses_peer = lost >= 0;
+        return WEFT_OK;
+    }
+    const bool destroyed = group->backend->has_destroyed(group->state, lost);
+    return group->backend->abort(group->state,
+                                 weft_fail(WEFT_ERR_PEER_LOST, "%s %s, but %s needed its GPU in %s",
+                                           weft_group_name(group, lost).chars,
+                                           destroyed ? "destroyed its group" : "died or exited",
+                                           weft_group_name(group, group->rank).chars,
+                                           name_of(call, is_replay).chars));
+}
+
+weft_status weft_gpu_time_out(weft_group *group, const weft_held_call *call, bool is_replay,
+                              const char *awaited)
+{
+    weft_describe("%s timed out in %s (its timeout is %g s), waiting for %s",
+                  weft_group_name(group, group->rank).chars, name_of(call, is_replay).chars,
+                  (double)call->timeout_ms / 1000, awaited);
+    return group->backend->abort(group->state, WEFT_ERR_TIMEOUT);
+}
+
+weft_status weft_gpu_check_communicators(weft_gpu *gpu)
+{
+    bool is_ready;
+
+    for (int i = 0; i < atomic_load(&gpu->communicator_count); i++)
+        WEFT_TRY(weft_nccl.query(gpu->communicators[i], &is_ready));
+    return gpu->group->backend->check(gpu->group->state);
+}

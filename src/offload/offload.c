@@ -1,0 +1,165 @@
+#include "offload/offload.h"
+
+#include "base/settings.h"
+#include "offload/connect.h"
+#include "offload/failure.h"
+#include "offload/watchdog.h"
+
+#include <weft/gpu.h>
+
+/* The host learns late what a GPU has done, so leaving gives calls this long to end. */
+enum { LANDING_MS = 1000 };
+
+weft_status weft_nccl_version(int *version)
+{
+    if (!version)
+        return weft_fail(WEFT_ERR_INVALID, "nccl_version: version is NULL");
+    return weft_in("nccl_version", weft_nccl.load(version));
+}
+
+static weft_status create(weft_group *group, int device, weft_gpu **made)
+{
+    bool compare_first = false;
+
+    WEFT_TRY(weft_setting_flag("WEFT_COMPARE_FIRST", &compare_first));
+    weft_gpu *gpu =
+        weft_calloc(sizeof *gpu + (size_t)group->size * sizeof *gpu->pairs, "a group's GPU");
+    if (!gpu)
+        return WEFT_ERR_RESOURCE;
+    *gpu = (weft_gpu){.group = group,
+                      .device = device,
+                      .size = group->size,
+                      .compare_first = compare_first,
+                      .lanes = {{PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP},
+                                {PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP}},
+                      .connecting = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP,
+                      .references = 1,
+                      .lock = PTHREAD_MUTEX_INITIALIZER};
+
+    weft_status status = weft_holds_open(&gpu->holds, device);
+    if (status == WEFT_OK)
+        status = weft_gpu_watchdog_start(gpu);
+    if (status == WEFT_OK)
+        *made = gpu;
+    else
+        weft_gpu_release(gpu);
+    return status;
+}
+
+static void destroy(weft_gpu *gpu)
+{
+    weft_gpu_watchdog_stop(gpu);
+    weft_gpu_watchdog_await(gpu);
+    weft_gpu_release(gpu);
+}
+
+weft_status weft_gpu_bind(weft_group *group, int device, weft_gpu **gpu)
+{
+    weft_gpu *none = NULL;
+
+    if (!(*gpu = atomic_load(&group->gpu))) {
+        WEFT_TRY(create(group, device, gpu));
+        if (!atomic_compare_exchange_strong(&group->gpu, &none, *gpu)) {
+            destroy(*gpu); /* another thread was first */
+            *gpu = none;
+        }
+    }
+    if ((*gpu)->device != device)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "device is %d, but this rank already uses GPU %d in the group", device,
+                         (*gpu)->device);
+    return WEFT_OK;
+}
+
+static weft_status prepare(weft_group *group, int device, weft_gpu **gpu)
+{
+    int version;
+
+    if (device < 0)
+        return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", device);
+    WEFT_TRY(weft_cuda.open(device));
+    WEFT_TRY(weft_nccl.load(&version));
+    return weft_gpu_bind(group, device, gpu);
+}
+
+weft_status weft_group_connect_gpu(weft_group *group, int device)
+{
+    weft_gpu *gpu;
+
+    WEFT_TRY(weft_group_check(group, "group_connect_gpu"));
+    WEFT_TRY(weft_in("group_connect_gpu", prepare(group, device, &gpu)));
+    return weft_gpu_connect(gpu, false);
+}
+
+/* ---- Failures that the caller has to ask for */
+
+weft_status weft_gpu_finish(weft_group *group, uint64_t deadline)
+{
+    for (size_t i = WEFT_STREAM_ROLES; i < WEFT_COUNT_OF(group->streams); i++) {
+        weft_stream *stream = atomic_load(&group->streams[i]);
+        if (stream && !weft_stream_is_current(stream))
+            WEFT_TRY(weft_stream_finish(stream, weft_timeout_until(deadline)));
+    }
+    return WEFT_OK;
+}
+
+static bool has_unfinished_calls(weft_gpu *gpu)
+{
+    return atomic_load(&gpu->in_flight) > 0 || weft_holds_any_replay(&gpu->holds);
+}
+
+weft_status weft_gpu_check_calls(weft_group *group)
+{
+    weft_gpu *gpu = atomic_load(&group->gpu);
+
+    if (!gpu)
+        return WEFT_OK;
+    if (has_unfinished_calls(gpu))
+        weft_gpu_note_failure(gpu, group->backend->check(group->state));
+    pthread_mutex_lock(&gpu->lock);
+    const weft_status status = weft_error_raise(&gpu->failure);
+    pthread_mutex_unlock(&gpu->lock);
+    return status;
+}
+
+weft_status weft_group_synchronize_gpu(weft_group *group)
+{
+    weft_error waited = {WEFT_OK};
+
+    WEFT_TRY(weft_group_check(group, "group_synchronize_gpu"));
+    if (group->backend->check(group->state) == WEFT_OK)
+        weft_error_keep(&waited, weft_gpu_finish(group, WEFT_NEVER));
+    WEFT_TRY(weft_gpu_check_calls(group));
+    return weft_error_raise(&waited);
+}
+
+/* ---- Leaving */
+
+static weft_poll poll_landed(void *gpu)
+{
+    return has_unfinished_calls(gpu) ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+}
+
+void weft_gpu_leave(weft_group *group)
+{
+    weft_gpu *gpu = atomic_load(&group->gpu);
+    const weft_waiter landing = {
+        .poll = poll_landed, .context = gpu, .timeout_ms = LANDING_MS, .uninterruptible = true};
+
+    if (!gpu)
+        return;
+    if (weft_wait(&landing) != WEFT_OK)
+        group->backend->abort(group->state,
+                              weft_fail(WEFT_ERR_PEER_LOST,
+                                        "%s destroyed its group during a call on its GPU",
+                                        weft_group_name(group, group->rank).chars));
+    weft_gpu_watchdog_stop(gpu);
+}
+
+void weft_gpu_close(weft_group *group)
+{
+    weft_gpu *gpu = atomic_load(&group->gpu);
+
+    if (gpu)
+        destroy(gpu);
+}

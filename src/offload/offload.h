@@ -1,0 +1,84 @@
+/* A group's side on a GPU: its device, its communicators and their beginning and end. */
+#ifndef WEFT_OFFLOAD_OFFLOAD_H
+#define WEFT_OFFLOAD_OFFLOAD_H
+
+#include "ccl/ccl.h"
+#include "offload/host_flag.h"
+
+/* Collectives have a lane, and sends and receives another, so that neither holds up the other. */
+typedef struct weft_lane {
+    pthread_mutex_t lock; /* held by a call until it is launched, so the GPU has the hosts' order */
+    uint64_t drained_by;  /* once the group is broken, for the lane's stream alone */
+} weft_lane;
+
+/* What two ranks tell each other before their first transfer. */
+typedef struct weft_pair_offer {
+    int version;
+    weft_communicator_id id; /* the lower rank's counts */
+} weft_pair_offer;
+
+/* This rank and one peer, for sends and receives. The lane's lock guards it. */
+typedef struct weft_pair {
+    weft_pair_offer own, peers;
+    weft_work *exchange; /* of the offers, while that lasts */
+    _Atomic(weft_communicator *) communicator;
+    /* Made on first use: a batch runs its peers side by side. */
+    weft_stream *stream;
+    weft_cuda_event *event;
+} weft_pair;
+
+typedef enum weft_gpu_stage {
+    WEFT_GPU_WATCHED,
+    WEFT_GPU_STOPPING, /* from here on the watchdog leaves the group alone */
+    WEFT_GPU_STOPPED
+} weft_gpu_stage;
+
+struct weft_gpu {
+    weft_group *group;
+    int device, size;
+    bool compare_first;
+    weft_lane lanes[WEFT_STREAM_ROLES];
+    weft_holds holds;
+    atomic_int in_flight; /* calls */
+
+    pthread_mutex_t connecting;
+    atomic_bool has_first_call;
+    bool began_together; /* no rank's first call was a send or receive; under `connecting` */
+    _Atomic(weft_communicator *) collectives; /* once it is connected */
+
+    /* The watchdog's thread shares the rest. */
+    atomic_int references;
+    atomic_bool is_leaving;
+    _Atomic weft_gpu_stage stage;
+    weft_bell bell;
+    pthread_mutex_t lock; /* for adding a communicator, and for `failure` */
+    weft_error failure;   /* of the first call that failed after it had returned */
+    atomic_int communicator_count;
+    weft_communicator *communicators[WEFT_MAX_RANKS];
+
+    weft_pair pairs[];
+};
+
+/* Of the hosts' messages about the GPUs, on the private channel. */
+enum {
+    WEFT_TAG_FIRST_CALL = INT32_MIN,
+    WEFT_TAG_CONNECT,
+    WEFT_TAG_PAIR,
+    WEFT_TAG_SENDING,
+    WEFT_TAG_RECEIVING
+};
+
+/* Gets the group's side on `device`, making it on first use. It fails for a second device. */
+weft_status weft_gpu_bind(weft_group *group, int device, weft_gpu **gpu);
+
+/* Waits until `deadline` for the calls on the GPU, if the group has used one. */
+weft_status weft_gpu_finish(weft_group *group, uint64_t deadline);
+
+/* Fails if a call on the GPU has failed after it returned, or is bound to. */
+weft_status weft_gpu_check_calls(weft_group *group);
+
+/* As for a back end: the first ends all waits, and the second follows the streams' end. */
+void weft_gpu_leave(weft_group *group);
+void weft_gpu_close(weft_group *group);
+
+#endif

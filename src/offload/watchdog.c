@@ -1,0 +1,225 @@
+#include "offload/watchdog.h"
+
+#include "base/process.h"
+#include "offload/failure.h"
+
+#include <stdlib.h>
+
+/* For the abort. It lasts as long as any graph with the communicator's calls is alive. */
+enum { CLOSE_MS = 3000 };
+
+/* ---- Watching */
+
+static weft_status watch_replay(void *group, weft_hold *hold)
+{
+    if (weft_now() >= weft_after(hold->since, hold->call.timeout_ms))
+        return weft_gpu_time_out(group, &hold->call, true,
+                                 "the GPUs: every rank must replay its graph");
+    return weft_gpu_check_peers(group, &hold->call, true, &hold->watch);
+}
+
+static weft_status watch(void *context)
+{
+    weft_gpu *gpu = context;
+
+    WEFT_TRY(weft_gpu_check_communicators(gpu));
+    return weft_holds_watch_replays(&gpu->holds, watch_replay, gpu->group);
+}
+
+static weft_poll poll_leaving(void *gpu)
+{
+    return atomic_load(&((weft_gpu *)gpu)->is_leaving) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+/* ---- Stopping. The fills are queued before the abort, which holds up other calls to CUDA while it
+ * waits for the whole device to free its memory. */
+
+typedef struct shutdown {
+    weft_gpu *gpu;
+    weft_error cause; /* WEFT_OK if the group was left in good order */
+    atomic_bool is_over;
+} shutdown;
+
+static void note_replays(shutdown *self)
+{
+    if (self->cause.status != WEFT_OK && weft_holds_any_replay(&self->gpu->holds))
+        weft_gpu_note_failure(self->gpu, weft_error_raise(&self->cause));
+}
+
+static weft_poll poll_replays(void *context)
+{
+    shutdown *self = context;
+
+    note_replays(self);
+    weft_holds_fill_replays(&self->gpu->holds);
+    return atomic_load(&self->is_over) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+static void *run_fills(void *context)
+{
+    shutdown *self = context;
+
+    weft_wait_set_background();
+    weft_holds_fill_calls(&self->gpu->holds);
+    weft_wait(&(weft_waiter){.poll = poll_replays, .context = self});
+    return NULL;
+}
+
+static weft_poll poll_never(void *unused)
+{
+    (void)unused;
+    return WEFT_POLL_IDLE;
+}
+
+static weft_poll poll_communicators(void *context)
+{
+    weft_gpu *gpu = context;
+
+    weft_holds_await_fill(&gpu->holds);
+    for (int i = 0; i < atomic_load(&gpu->communicator_count); i++)
+        if (weft_nccl.is_ending(gpu->communicators[i]))
+            return WEFT_POLL_IDLE;
+    return WEFT_POLL_DONE;
+}
+
+static weft_poll poll_filled(void *holds)
+{
+    return weft_holds_await_fill(holds) ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+}
+
+static void abort_communicators_of(weft_gpu *gpu, const weft_held_call *call)
+{
+    if (call->role == WEFT_FOR_COLLECTIVES && atomic_load(&gpu->collectives))
+        weft_nccl.leave(atomic_load(&gpu->collectives), false);
+    for (int peer = 0; call->role == WEFT_FOR_P2P && peer < gpu->size; peer++)
+        if (weft_held_call_needs(call, peer) && atomic_load(&gpu->pairs[peer].communicator))
+            weft_nccl.leave(atomic_load(&gpu->pairs[peer].communicator), false);
+}
+
+/* Idle communicators wait, so that their aborts hold up no fill of a replay. */
+static void abort_calls(weft_gpu *gpu)
+{
+    weft_wait(&(weft_waiter){.poll = poll_never, .timeout_ms = WEFT_ABORT_DELAY_MS});
+    for (const weft_hold *hold = gpu->holds.first; hold; hold = hold->next)
+        abort_communicators_of(gpu, &hold->call);
+    weft_holds_admit_all(&gpu->holds);
+    weft_wait(&(weft_waiter){.poll = poll_communicators, .context = gpu});
+}
+
+static void stop(shutdown *self)
+{
+    weft_gpu *gpu = self->gpu;
+    const bool is_healthy = self->cause.status == WEFT_OK;
+    const bool has_holds = weft_holds_close(&gpu->holds);
+    pthread_t filler;
+    const bool fills =
+        has_holds && weft_thread_start(&filler, "weft-fill", run_fills, self) == WEFT_OK;
+
+    if (has_holds && !is_healthy)
+        abort_calls(gpu);
+    for (int i = 0; i < atomic_load(&gpu->communicator_count); i++)
+        weft_nccl.leave(gpu->communicators[i], is_healthy);
+    weft_wait(&(weft_waiter){.poll = poll_communicators, .context = gpu});
+    atomic_store(&gpu->stage, WEFT_GPU_STOPPED);
+
+    weft_wait(&(weft_waiter){.poll = poll_filled, .context = &gpu->holds});
+    weft_holds_release_all(&gpu->holds);
+    atomic_store(&self->is_over, true);
+    if (fills)
+        pthread_join(filler, NULL);
+}
+
+static void *run(void *context)
+{
+    weft_gpu *gpu = context;
+    shutdown ending = {gpu};
+
+    weft_wait_set_background();
+    weft_wait(
+        &(weft_waiter){.poll = poll_leaving, .watch = watch, .context = gpu, .bell = &gpu->bell});
+    weft_error_keep(&ending.cause, weft_gpu_check_communicators(gpu));
+
+    pthread_mutex_lock(&gpu->lock);
+    atomic_store(&gpu->stage, WEFT_GPU_STOPPING);
+    pthread_mutex_unlock(&gpu->lock);
+    stop(&ending);
+    weft_gpu_release(gpu);
+    return NULL;
+}
+
+/* ---- For the group */
+
+weft_status weft_gpu_watchdog_start(weft_gpu *gpu)
+{
+    pthread_t thread;
+
+    atomic_fetch_add(&gpu->references, 1);
+    const weft_status status = weft_thread_start(&thread, "weft-gpu", run, gpu);
+    if (status == WEFT_OK)
+        pthread_detach(thread);
+    else
+        atomic_fetch_sub(&gpu->references, 1);
+    return status;
+}
+
+weft_status weft_gpu_watchdog_add(weft_gpu *gpu, const weft_communicator_setup *setup,
+                                  weft_communicator **made)
+{
+    pthread_mutex_lock(&gpu->lock);
+    const weft_status status = atomic_load(&gpu->stage) == WEFT_GPU_WATCHED
+                                   ? weft_nccl.open(setup, made)
+                                   : weft_fail(WEFT_ERR_ABORTED, "the group is being destroyed");
+    if (status == WEFT_OK) {
+        gpu->communicators[atomic_load(&gpu->communicator_count)] = *made;
+        atomic_fetch_add(&gpu->communicator_count, 1);
+    }
+    pthread_mutex_unlock(&gpu->lock);
+    return status;
+}
+
+void weft_gpu_watchdog_stop(weft_gpu *gpu)
+{
+    atomic_store(&gpu->is_leaving, true);
+    weft_bell_ring(&gpu->bell);
+}
+
+typedef struct stage_wait {
+    weft_gpu *gpu;
+    weft_gpu_stage stage;
+} stage_wait;
+
+static weft_poll poll_stage(void *context)
+{
+    const stage_wait *wait = context;
+    return atomic_load(&wait->gpu->stage) >= wait->stage ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+static void await_stage(weft_gpu *gpu, weft_gpu_stage stage, uint64_t timeout_ms)
+{
+    weft_wait(&(weft_waiter){.poll = poll_stage,
+                             .context = &(stage_wait){gpu, stage},
+                             .timeout_ms = timeout_ms,
+                             .uninterruptible = true});
+}
+
+void weft_gpu_watchdog_await(weft_gpu *gpu)
+{
+    await_stage(gpu, WEFT_GPU_STOPPING, 0);
+    await_stage(gpu, WEFT_GPU_STOPPED, CLOSE_MS);
+}
+
+void weft_gpu_release(weft_gpu *gpu)
+{
+    if (atomic_fetch_sub(&gpu->references, 1) > 1)
+        return;
+    for (int i = 0; i < gpu->communicator_count; i++)
+        weft_nccl.close(gpu->communicators[i]);
+    for (const weft_pair *pair = gpu->pairs; pair < gpu->pairs + gpu->size; pair++) {
+        weft_work_release(pair->exchange);
+        weft_stream_release(pair->stream);
+        if (pair->event)
+            weft_cuda.give_back(pair->event);
+    }
+    weft_holds_free(&gpu->holds);
+    free(gpu);
+}

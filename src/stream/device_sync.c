@@ -1,0 +1,101 @@
+#include "stream/device_sync.h"
+
+#include <stdlib.h>
+
+typedef struct event_wait {
+    const weft_cuda_event *event;
+    weft_status (*watch)(void *context);
+    void *context;
+    weft_status status;
+} event_wait;
+
+static weft_poll poll_event(void *context)
+{
+    event_wait *wait = context;
+    bool reached;
+
+    wait->status = weft_cuda.query(wait->event, &reached);
+    /* The polls are a millisecond apart, so the watch can afford to run at each. */
+    if (wait->status == WEFT_OK && !reached && wait->watch)
+        wait->status = wait->watch(wait->context);
+    return wait->status != WEFT_OK || reached ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+/* It does not spin: each query takes a lock of the driver's that launching needs too. */
+weft_status weft_shadow_await(const weft_cuda_event *event, weft_status (*watch)(void *context),
+                              void *context, uint64_t timeout_ms)
+{
+    event_wait wait = {event, watch, context, WEFT_OK};
+
+    WEFT_TRY(
+        weft_wait(&(weft_waiter){.poll = poll_event, .context = &wait, .timeout_ms = timeout_ms}));
+    return wait.status;
+}
+
+weft_status weft_shadow_check_live(const weft_stream *stream)
+{
+    bool capturing;
+
+    WEFT_TRY(weft_cuda.is_capturing(stream->cuda, &capturing));
+    if (capturing)
+        return weft_fail(
+            WEFT_ERR_INVALID,
+            "the stream is being captured into a graph, which cannot involve the host");
+    return WEFT_OK;
+}
+
+weft_status weft_shadow_prepare_hold(weft_stream *stream)
+{
+    WEFT_TRY(weft_shadow_check_live(stream));
+    pthread_mutex_lock(&stream->lock);
+    const weft_status status =
+        stream->gate ? WEFT_OK : weft_cuda.create_gate(stream->cuda.device, &stream->gate);
+    pthread_mutex_unlock(&stream->lock);
+    return status;
+}
+
+/* A ticket is taken only once there is a gate. */
+bool weft_shadow_is_held(weft_stream *stream)
+{
+    const uint32_t tickets = atomic_load(&stream->tickets);
+    return tickets != 0 && atomic_load(stream->gate) != tickets;
+}
+
+typedef struct opening {
+    weft_task task;
+    uint32_t ticket;
+} opening;
+
+/* Threads may queue their tickets out of order, but each took its own after queueing its work. */
+static weft_status run_opening(weft_task *task, weft_stream *stream)
+{
+    const uint32_t ticket = ((opening *)task)->ticket;
+
+    if ((int32_t)(ticket - atomic_load(stream->gate)) > 0)
+        atomic_store(stream->gate, ticket);
+    return WEFT_OK;
+}
+
+/* The opening is queued first, so that nothing ahead of it can be waiting behind the gate. */
+static weft_status hold(weft_stream *stream)
+{
+    const uint32_t ticket = atomic_fetch_add(&stream->tickets, 1) + 1;
+    opening *task = weft_calloc(sizeof *task, "a stream's entry");
+
+    if (!task)
+        return WEFT_ERR_RESOURCE;
+    *task = (opening){{.run = run_opening}, ticket};
+    const weft_status status = weft_stream_push(stream, &task->task);
+    if (status == WEFT_OK)
+        return weft_cuda.hold(stream->cuda, stream->gate, ticket);
+    free(task);
+    return status;
+}
+
+void weft_shadow_hold(weft_stream *stream)
+{
+    const weft_status status = hold(stream);
+
+    if (status != WEFT_OK)
+        weft_stream_stick(stream, status, true);
+}

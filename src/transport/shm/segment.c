@@ -1,0 +1,203 @@
+/* A rank shows that it lives by a record lock on one byte of the file. The kernel drops that lock
+ * when the process ends, and a forked child does not inherit it. It also drops it when the process
+ * closes any descriptor of the file, so ranks that share a process close theirs together. */
+#include "transport/shm/segment.h"
+
+#include "base/process.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum {
+    SLOT_BYTES = 128 << 10, /* what a rank writes and reads in a round fits a second-level cache */
+    RING_BYTES = 256 << 10,
+    LEAST_RING_BYTES = 16 << 10,
+    INBOUND_BYTES = 4 << 20, /* a rank's rings shrink to stay within this */
+};
+
+static weft_segment *segments; /* under the process lock */
+
+static void lay_out(weft_segment *segment, int size, char *base)
+{
+    const size_t ranks = (size_t)size;
+
+    segment->size = size;
+    segment->slot_bytes = weft_max(SLOT_BYTES, ranks * WEFT_LEAST_LANE_BYTES);
+    _Static_assert(WEFT_SLOT_ROOM >= WEFT_MAX_RANKS * WEFT_LEAST_LANE_BYTES, "a payload fits");
+    segment->lane_bytes =
+        segment->slot_bytes / weft_max(ranks - 1, 1) / WEFT_CACHE_LINE * WEFT_CACHE_LINE;
+    segment->ring_bytes = RING_BYTES;
+    while (segment->ring_bytes > LEAST_RING_BYTES && ranks * segment->ring_bytes > INBOUND_BYTES)
+        segment->ring_bytes /= 2;
+
+    const size_t slots = sizeof(weft_commons) + ranks * sizeof(weft_member);
+    const size_t lanes = slots + 2 * ranks * (sizeof(weft_slot) + WEFT_SLOT_ROOM);
+    const size_t queues =
+        weft_round_up(lanes + ranks * ranks * segment->lane_bytes, _Alignof(weft_queue));
+    const size_t chains = queues + ranks * ranks * weft_queue_bytes(segment->ring_bytes);
+    const size_t end = chains + ranks * sizeof(weft_chain_slot);
+    segment->bytes = weft_round_up(end, (size_t)getpagesize());
+    if (base) {
+        segment->commons = (weft_commons *)base;
+        segment->slots = base + slots;
+        segment->lanes = base + lanes;
+        segment->queues = base + queues;
+        segment->chains = (weft_chain_slot *)(base + chains);
+    }
+}
+
+static struct flock lock_of(int rank)
+{
+    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
+}
+
+static weft_status map_new(int fd, const struct stat *info, int size, weft_segment **out)
+{
+    weft_segment *segment = weft_calloc(sizeof *segment + (size_t)size * sizeof(int), "a group");
+    weft_status status;
+
+    if (!segment)
+        return WEFT_ERR_RESOURCE;
+    lay_out(segment, size, NULL);
+    /* Mapping past the end succeeds, then raises SIGBUS on access. */
+    if ((size_t)info->st_size < segment->bytes) {
+        status = weft_fail(WEFT_ERR_MISMATCH, "the group's memory has %zu bytes, but needs %zu",
+                           (size_t)info->st_size, segment->bytes);
+        goto failed;
+    }
+    char *base = mmap(NULL, segment->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (base == MAP_FAILED) {
+        status = weft_fail_errno("cannot map %zu bytes of shared memory", segment->bytes);
+        goto failed;
+    }
+    madvise(base, segment->bytes, MADV_DONTFORK);
+    /* A core dump would touch every unused queue. */
+    madvise(base, segment->bytes, MADV_DONTDUMP);
+
+    lay_out(segment, size, base);
+    for (int rank = 0; rank < size; rank++)
+        segment->fds[rank] = -1;
+    segment->fd = fd;
+    segment->generation = weft_process_generation();
+    segment->inode = info->st_ino;
+    segment->next = segments;
+    *out = segments = segment;
+    return WEFT_OK;
+failed:
+    free(segment);
+    return status;
+}
+
+static weft_status find_or_map(int fd, int size, weft_segment **out)
+{
+    struct stat info;
+
+    if (fstat(fd, &info) != 0)
+        return weft_fail_errno("cannot inspect the group's memory");
+    for (*out = segments; *out; *out = (*out)->next)
+        if ((*out)->inode == info.st_ino && (*out)->generation == weft_process_generation())
+            return WEFT_OK;
+    return map_new(fd, &info, size, out);
+}
+
+weft_status weft_segment_attach(int fd, int rank, int size, weft_segment **segment)
+{
+    struct flock lock = lock_of(rank);
+    weft_status status;
+
+    weft_process_lock();
+    if (fcntl(fd, F_SETLK, &lock) != 0)
+        status = weft_fail_errno("cannot lock rank %d's place in the group's memory", rank);
+    else
+        status = find_or_map(fd, size, segment);
+    if (status == WEFT_OK) {
+        (*segment)->fds[rank] = fd;
+        (*segment)->users++;
+    }
+    weft_process_unlock();
+    if (status != WEFT_OK)
+        weft_fd_close(fd);
+    return status;
+}
+
+weft_status weft_segment_check_size(size_t bytes)
+{
+    struct rlimit limit;
+
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_RESOURCE,
+                     "shared memory needs a file of %zu bytes, but ulimit -f allows %zu", bytes,
+                     (size_t)limit.rlim_cur);
+}
+
+weft_status weft_segment_create(int rank, int size, weft_segment **segment)
+{
+    weft_segment layout;
+
+    lay_out(&layout, size, NULL);
+    WEFT_TRY(weft_segment_check_size(layout.bytes));
+    weft_process_lock();
+    const int fd = weft_fd_adopt(memfd_create("weft", MFD_CLOEXEC));
+    weft_process_unlock();
+    if (fd >= 0 && ftruncate(fd, (off_t)layout.bytes) == 0)
+        return weft_segment_attach(fd, rank, size, segment);
+
+    const weft_status status =
+        weft_fail_errno("cannot make %zu bytes of shared memory", layout.bytes);
+    weft_fd_close(fd);
+    return status;
+}
+
+void weft_segment_release(weft_segment *segment)
+{
+    weft_segment **link = &segments;
+
+    weft_process_lock();
+    const bool last = --segment->users == 0;
+    while (last && *link != segment)
+        link = &(*link)->next;
+    if (last)
+        *link = segment->next;
+    weft_process_unlock();
+    if (!last)
+        return;
+    munmap(segment->commons, segment->bytes);
+    for (int rank = 0; rank < segment->size; rank++)
+        weft_fd_close(segment->fds[rank]);
+    free(segment);
+}
+
+bool weft_segment_is_held(weft_segment *segment, int rank)
+{
+    struct flock lock = lock_of(rank);
+
+    weft_process_lock();
+    const bool in_this_process = segment->fds[rank] >= 0;
+    weft_process_unlock();
+    return in_this_process || fcntl(segment->fd, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+bool weft_segment_is_stopped(const weft_segment *segment, int rank)
+{
+    struct flock lock = lock_of(rank);
+    char path[32], line[64] = "";
+
+    /* A holder in a PID namespace that this process cannot see has no number. */
+    if (fcntl(segment->fd, F_GETLK, &lock) != 0 || lock.l_type == F_UNLCK || lock.l_pid <= 0)
+        return false;
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)lock.l_pid);
+    const int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    /* "pid (name) state ...", where the name may hold anything. */
+    const char *name_end = read(fd, line, sizeof line - 1) > 0 ? strrchr(line, ')') : NULL;
+    close(fd);
+    return name_end && strncmp(name_end, ") T", 3) == 0;
+}

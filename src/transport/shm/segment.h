@@ -1,0 +1,138 @@
+/* A group's shared memory: an unnamed file, its layout, and who still holds it. */
+#ifndef WEFT_TRANSPORT_SHM_SEGMENT_H
+#define WEFT_TRANSPORT_SHM_SEGMENT_H
+
+#include "base/crowd.h"
+#include "base/error.h"
+#include "base/secret.h"
+#include "base/wait.h"
+#include "call/header.h"
+#include "call/wait_chain.h"
+
+#include <weft/group.h>
+
+/* Two lines, because CPUs fetch them in pairs. */
+#define WEFT_APART _Alignas(2 * WEFT_CACHE_LINE)
+
+typedef enum weft_presence { WEFT_ABSENT, WEFT_PRESENT, WEFT_DEPARTED } weft_presence;
+
+enum { WEFT_RANK_WORDS = WEFT_MAX_RANKS / 64 };
+
+/* NOLINTBEGIN(clang-analyzer-optin.performance.Padding): it keeps writers off each other's lines */
+typedef struct weft_member {
+    WEFT_APART _Atomic weft_presence presence;
+    atomic_bool is_closing;        /* it is finalizing its group, and makes no more calls */
+    atomic_bool has_announced_all; /* and all its sends are in their queues */
+    weft_bell doorbell;            /* rung when one of its queues changes */
+    _Atomic uint64_t senders[WEFT_RANK_WORDS]; /* the ranks that have used their queue to it */
+    WEFT_APART _Atomic uint64_t last_call;     /* sequence << 8 | kind */
+    uint64_t process;                          /* its weft_process_id */
+    weft_cpus cpus;
+    weft_error cause; /* written once, before it tries to become `breaker` */
+} weft_member;
+
+typedef struct weft_commons {
+    WEFT_APART atomic_bool open; /* start-up is over */
+    atomic_int breaker;          /* one more than the rank whose cause broke the group */
+    atomic_bool has_turned_away; /* a process, during start-up */
+    weft_secret secret;          /* as in weft_membership */
+    WEFT_APART weft_bell bell;   /* rung for each round, for opening and for breaking */
+    weft_member members[];
+} weft_commons;
+
+enum {
+    WEFT_TINY_BYTES = WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_header),
+    WEFT_LEAST_LANE_BYTES = 1 << 10,
+    /* Most calls use only a slot's first `slot_bytes`. Pages that are not touched cost nothing. */
+    WEFT_SLOT_ROOM = 1 << 20,
+};
+
+/* A rank has two and fills them in turn. The flag, the header and a tiny payload share a line. */
+typedef struct weft_slot {
+    _Atomic uint64_t round;
+    weft_header header;
+    char tiny[WEFT_TINY_BYTES];
+    WEFT_APART char payload[];
+} weft_slot;
+
+/* From one rank to another; see frame.h. The counters are the reader's, and only grow. */
+typedef struct weft_queue {
+    WEFT_APART _Atomic uint64_t cells_read;
+    _Atomic uint64_t bytes_read;
+    _Atomic uint64_t matched; /* the footprint of eager frames that have met their receive */
+    WEFT_APART char space[];  /* the cells, the ring and the parcels */
+} weft_queue;
+/* NOLINTEND(clang-analyzer-optin.performance.Padding) */
+
+enum {
+    /* A payload takes at most this part of a ring, so that writing and reading overlap. */
+    WEFT_QUEUE_PIECES = 8,
+    WEFT_QUEUE_PARCELS = 2, /* of one piece each */
+};
+
+static inline size_t weft_queue_cells(size_t ring_bytes)
+{
+    return ring_bytes / 4 / WEFT_CACHE_LINE;
+}
+
+static inline size_t weft_queue_bytes(size_t ring_bytes)
+{
+    return sizeof(weft_queue) + weft_queue_cells(ring_bytes) * WEFT_CACHE_LINE + ring_bytes +
+           WEFT_QUEUE_PARCELS * (ring_bytes / WEFT_QUEUE_PIECES);
+}
+
+/* Ranks that are threads of one process share one of these, and so one mapping. */
+typedef struct weft_segment {
+    int size;
+    size_t slot_bytes; /* of a payload */
+    size_t lane_bytes;
+    size_t ring_bytes; /* of a queue; a power of two */
+    size_t bytes;      /* of the mapping; weft_alloc's memory lies beyond */
+    weft_commons *commons;
+    char *slots, *lanes, *queues;
+    weft_chain_slot *chains; /* by rank */
+    int fd;
+    uint64_t inode;
+
+    struct weft_segment *next; /* the rest is under the process lock */
+    unsigned generation;
+    int users;
+    int fds[]; /* by rank; -1 for those of other processes */
+} weft_segment;
+
+weft_status weft_segment_create(int rank, int size, weft_segment **segment);
+
+/* Maps the segment and claims `rank` in it. It takes over `fd`, an adopted descriptor. */
+weft_status weft_segment_attach(int fd, int rank, int size, weft_segment **segment);
+
+void weft_segment_release(weft_segment *segment);
+
+/* Whether the process of a rank that has attached is still there. It makes a system call. */
+bool weft_segment_is_held(weft_segment *segment, int rank);
+
+/* Whether that process is stopped by a signal, as far as this one can see it in /proc. */
+bool weft_segment_is_stopped(const weft_segment *segment, int rank);
+
+/* Fails if the file may not grow to `bytes`, where growing it would raise SIGXFSZ. */
+weft_status weft_segment_check_size(size_t bytes);
+
+static inline weft_slot *weft_segment_slot(const weft_segment *segment, int rank, uint64_t round)
+{
+    const size_t index = 2 * (size_t)rank + (round & 1);
+    return (weft_slot *)(segment->slots + index * (sizeof(weft_slot) + WEFT_SLOT_ROOM));
+}
+
+/* Two ranks share two lanes, and swap them every round. */
+static inline char *weft_segment_lane(const weft_segment *segment, int from, int to, uint64_t round)
+{
+    const size_t row = (size_t)(round & 1 ? to : from), column = (size_t)(round & 1 ? from : to);
+    return segment->lanes + (row * (size_t)segment->size + column) * segment->lane_bytes;
+}
+
+static inline weft_queue *weft_segment_queue(const weft_segment *segment, int from, int to)
+{
+    const size_t index = (size_t)to * (size_t)segment->size + (size_t)from;
+    return (weft_queue *)(segment->queues + index * weft_queue_bytes(segment->ring_bytes));
+}
+
+#endif

@@ -1,0 +1,191 @@
+/* Whatever start-up reads from another process, damaged in every way. The store's requests are in
+ * store/server_test.c. Most of it comes only after a handshake, which these tests therefore make.
+ */
+#include "base/process.h"
+#include "bootstrap/join.h"
+#include "bootstrap/join_request.h"
+#include "bootstrap/store/protocol.h"
+#include "monitor/connection.h"
+#include "support/fuzz.h"
+#include "support/harness.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const weft_secret secret = {{1, 2, 3, 4}};
+static const int job_ranks[] = {0, 1, 2};
+
+/* Exactly sized, so that the address sanitizer sees any read past the end. */
+static char *mutant_of(uint64_t *seed, const char *good)
+{
+    char text[2 * WEFT_STORE_TEXT_BYTES] = "";
+
+    snprintf(text, sizeof text, "%s", good);
+    text[test_mutate(seed, text, strlen(text), sizeof text - 1)] = '\0';
+    return strdup(text);
+}
+
+static void texts_from_the_store(weft_test *t)
+{
+    static const char *const hubs[] = {"00000000000000ff 127.0.0.1:80", "ff [::1]:65535"};
+    uint64_t seed = test_setting("WEFT_TEST_SEED", 0), parsed[3] = {0}, number;
+    const uint64_t rounds = test_fuzz_rounds(20000);
+    char key[WEFT_SECRET_TEXT_BYTES], message[WEFT_STORE_TEXT_BYTES];
+    weft_endpoint hub;
+    weft_secret read;
+    weft_proof proof = {{5, 6}, secret};
+
+    (void)t;
+    weft_words_format(secret.words, WEFT_SECRET_WORDS, key);
+    weft_store_proof_format(&proof, message);
+    for (uint64_t round = 0; round < rounds; round++) {
+        char *texts[] = {mutant_of(&seed, key), mutant_of(&seed, message),
+                         mutant_of(&seed, hubs[round % 2])};
+        parsed[0] += weft_secret_parse(texts[0], "it", &read) == WEFT_OK;
+        parsed[1] += weft_store_proof_parse(texts[1], &proof);
+        parsed[2] += weft_hub_entry_parse(texts[2], &number, &hub);
+        for (size_t i = 0; i < WEFT_COUNT_OF(texts); i++)
+            free(texts[i]);
+    }
+    for (size_t i = 0; i < WEFT_COUNT_OF(parsed); i++)
+        CHECK(parsed[i] > 0 && parsed[i] < rounds);
+}
+
+/* The server goes on only if the first message is whole and unchanged, and never to the end. */
+static void handshakes(weft_test *t)
+{
+    uint64_t seed = test_setting("WEFT_TEST_SEED", 0), refusals = 0;
+    weft_proof good[2] = {0}, sent[2], replies[3];
+    int pair[2];
+
+    (void)t;
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) == 0);
+    CHECK_OK(weft_handshake_compose(&(weft_handshake){secret, .is_client = true}, good));
+    for (uint64_t round = test_fuzz_rounds(10000); round > 0; round--) {
+        weft_handshake server = {secret};
+        const size_t count =
+            test_mutate(&seed, memcpy(sent, good, sizeof good), sizeof *good, sizeof sent);
+
+        CHECK(write(pair[0], sent, count) == (ssize_t)count);
+        const weft_flow flow = weft_handshake_advance(&server, pair[1]);
+        refusals += flow == WEFT_CUT && errno == EACCES;
+        CHECK(flow != WEFT_WHOLLY);
+        CHECK_EQ(weft_handshake_is_stranger(&server),
+                 count < sizeof *good || memcmp(sent, good, sizeof *good) != 0);
+        for (int end = 0; end < 2; end++)
+            CHECK(read(pair[end], replies, sizeof replies) > 0 || errno == EAGAIN);
+    }
+    CHECK(refusals > 0 && close(pair[0]) == 0 && close(pair[1]) == 0);
+}
+
+static void greetings(weft_test *t)
+{
+    const weft_roster host = {0, 3, .job_ranks = job_ranks}, guest = {1, 3, .job_ranks = job_ranks};
+    uint64_t seed = test_setting("WEFT_TEST_SEED", 0), admitted = 0;
+    weft_greeting *greeting = test_alloc(sizeof *greeting);
+    weft_guest_list *list = test_alloc(sizeof *list);
+    const weft_greeting good = weft_greeting_of(&guest);
+
+    (void)t;
+    for (uint64_t round = test_fuzz_rounds(20000); round > 0; round--) {
+        *greeting = good;
+        test_mutate(&seed, greeting, offsetof(weft_greeting, failure.message), sizeof *greeting);
+        memset(list->claims, 0, sizeof job_ranks);
+        weft_greeting_terminate(greeting);
+        weft_guest_is_back(list, greeting->thread);
+        if (weft_guest_judge(list, &host, greeting, 1) != WEFT_OK)
+            continue;
+        CHECK(greeting->size == 3 && greeting->rank >= 0 && greeting->rank < 3);
+        admitted++;
+    }
+    CHECK(admitted > 0);
+    free(greeting);
+    free(list);
+}
+
+static void ignore_news(void *context, const weft_error *cause)
+{
+    (void)context, (void)cause;
+}
+
+/* Returns a connection on which the sentinel believes notes from rank 1. */
+static weft_tcp_wait introduce(const weft_endpoint *endpoint)
+{
+    const weft_tcp_wait line = {weft_tcp_dial(endpoint), UINT64_MAX};
+    weft_secret bound;
+
+    CHECK_OK(weft_handshake_secret(&secret, endpoint, &bound));
+    CHECK_OK(weft_handshake_run(&bound, &line));
+    CHECK_OK(weft_tcp_send(&line, &(weft_note){.value = 1}, sizeof(weft_note)));
+    return line;
+}
+
+/* Notes of every kind, each with a damaged answer as its payload. */
+static void send_notes(weft_sentinel *sentinel, const weft_endpoint *endpoint, uint64_t *seed,
+                       uint64_t count)
+{
+    enum { KINDS = 12, ROOM = 1024 };
+    const weft_tcp_wait line = introduce(endpoint);
+    weft_chain chain;
+    char replies[1 << 16];
+
+    for (; count > 0; count--) {
+        struct {
+            weft_note note;
+            char payload[ROOM];
+        } sent = {{(uint32_t)test_random(seed, KINDS), .value = test_random(seed, 5) - 1}};
+        const size_t sizes[] = {0, sizeof(weft_error),
+                                sizeof(weft_report) + offsetof(weft_chain, hops)};
+
+        sent.note.bytes = (uint32_t)test_mutate(seed, sent.payload, sizes[count % 3], ROOM);
+        CHECK_OK(weft_tcp_send(&line, &sent, sizeof sent.note + sent.note.bytes));
+        weft_sentinel_catch_up(sentinel);
+        weft_node_trace(weft_sentinel_node(sentinel), 1, &chain);
+        weft_chain_describe(&chain, &(weft_text){""}, WEFT_MESSAGE_BYTES / 2);
+        weft_tcp_read(line.fd, replies, sizeof replies, &(size_t){0});
+    }
+    weft_fd_close(line.fd);
+}
+
+/* A rank's fate is for good, so each few notes get a new sentinel. */
+static void notes_to_a_sentinel(weft_test *t)
+{
+    enum { NOTES = 100 };
+    static const _Atomic uint64_t owner = 1;
+    uint64_t seed = test_setting("WEFT_TEST_SEED", 0), broken = 0;
+    weft_card cards[3] = {0};
+    weft_sentinel *sentinel;
+    int listener, silent;
+
+    (void)t;
+    CHECK_OK(weft_endpoint_resolve("127.0.0.1", 0, &cards[1].endpoint));
+    CHECK_OK(weft_tcp_listen(&cards[1].endpoint, &silent));
+    cards[2] = cards[1];
+    for (uint64_t round = test_fuzz_rounds(5000) / NOTES; round > 0; round--) {
+        cards[0].endpoint = weft_endpoint_at(cards[1].endpoint, 0);
+        CHECK_OK(weft_tcp_listen(&cards[0].endpoint, &listener));
+        CHECK_OK(weft_sentinel_start(&(weft_sentinel_setup){0, 3, secret, cards, listener, "",
+                                                            .job_ranks = job_ranks, .owner = &owner,
+                                                            .on_news = ignore_news},
+                                     &sentinel));
+        send_notes(sentinel, &cards[0].endpoint, &seed, NOTES);
+        broken += weft_sentinel_is_broken(sentinel);
+        weft_sentinel_stop(sentinel);
+        for (int fd; (fd = weft_tcp_accept(silent)) >= 0;)
+            weft_fd_close(fd);
+    }
+    CHECK(broken > 0);
+    weft_fd_close(silent);
+}
+
+int main(void)
+{
+    RUN(texts_from_the_store, 1, .no_group = true);
+    RUN(handshakes, 1, .no_group = true);
+    RUN(greetings, 1, .no_group = true);
+    RUN(notes_to_a_sentinel, 1, .no_group = true);
+    return test_finish();
+}
