@@ -10,56 +10,56 @@
 #include <stdlib.h>
 #include <string.h>
 
-static weft_status read_settings(weft_roster *roster, const weft_group_options *options)
+static weft_status read_settings(weft_group_config *config, const weft_group_options *options)
 {
-    const weft_status timeout = weft_setting_timeout(options->timeout_ms, &roster->timeout_ms);
+    const weft_status timeout = weft_setting_timeout(options->timeout_ms, &config->timeout_ms);
     bool high_priority;
 
-    WEFT_TRY(weft_backend_choose(options->backend, &roster->backend));
+    WEFT_TRY(weft_backend_choose(options->backend, &config->backend));
     WEFT_TRY(timeout);
-    WEFT_TRY(weft_kernels_select(&roster->kernels));
+    WEFT_TRY(weft_kernels_select(&config->kernels));
     WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high_priority));
     WEFT_TRY(weft_trace_check_setting());
-    return weft_error_raise(&roster->failure);
+    return weft_error_raise(&config->failure);
 }
 
-weft_status weft_group_open(weft_roster *roster, const weft_group_options *options, uint64_t owner,
-                            weft_group **group)
+weft_status weft_group_open(weft_group_config *config, const weft_group_options *options,
+                            uint64_t owner, weft_group **group)
 {
-    weft_group *self = weft_calloc(sizeof *self + (size_t)roster->size * sizeof(int), "a group");
-    weft_membership membership;
+    weft_group *self = weft_calloc(sizeof *self + (size_t)config->size * sizeof(int), "a group");
+    weft_backend_instance instance;
 
-    for (int rank = 0; rank < roster->size; rank++)
-        roster->order = weft_hash(roster->order, (uint64_t)roster->job_ranks[rank]);
+    for (int rank = 0; rank < config->size; rank++)
+        config->order = weft_hash(config->order, (uint64_t)config->job_ranks[rank]);
     if (!self)
-        weft_error_keep(&roster->failure, WEFT_ERR_RESOURCE);
-    weft_error_keep(&roster->failure, read_settings(roster, options));
+        weft_error_keep(&config->failure, WEFT_ERR_RESOURCE);
+    weft_error_keep(&config->failure, read_settings(config, options));
     if (!self) {
         static const _Atomic uint64_t nobody;
-        roster->owner = &nobody;
-        return weft_start_up(roster, &membership);
+        config->owner = &nobody;
+        return weft_start_up(config, &instance);
     }
-    *self = (weft_group){.rank = roster->rank,
-                         .size = roster->size,
+    *self = (weft_group){.rank = config->rank,
+                         .size = config->size,
                          .generation = weft_process_generation(),
-                         .kernels = roster->kernels,
+                         .kernels = config->kernels,
                          .owner = owner,
                          .high_priority = options->high_priority != 0,
-                         .timeout_ms = roster->timeout_ms};
-    roster->job_ranks =
-        memcpy(self->job_ranks, roster->job_ranks, (size_t)roster->size * sizeof(int));
-    roster->owner = &self->owner;
+                         .timeout_ms = config->timeout_ms};
+    config->job_ranks =
+        memcpy(self->job_ranks, config->job_ranks, (size_t)config->size * sizeof(int));
+    config->owner = &self->owner;
 
-    const weft_status status = weft_start_up(roster, &membership);
+    const weft_status status = weft_start_up(config, &instance);
     if (status != WEFT_OK) {
         free(self);
         return status;
     }
-    self->backend = membership.backend;
-    self->state = membership.state;
-    if (!roster->parent)
-        self->owner = weft_owner_find(roster, options->job_ranks != NULL, &membership, &self->root);
-    self->key = (weft_key){weft_hash(roster->key.address, membership.id), membership.secret};
+    self->backend = instance.backend;
+    self->state = instance.state;
+    if (!config->parent)
+        self->owner = weft_owner_find(config, options->job_ranks != NULL, &instance, &self->root);
+    self->key = (weft_key){weft_hash(config->key.address, instance.id), instance.secret};
     weft_trace_identify(self->key.address, self->job_ranks[self->rank]);
     weft_group_register(self);
     *group = self;
@@ -111,19 +111,19 @@ static weft_status create(const weft_group_options *given, weft_group **group)
 
     weft_status status =
         weft_launch_open(&options, options.job ? &options.job->key.secret : NULL, &launch);
-    weft_roster roster = {.rank = launch.rank,
-                          .size = launch.size,
-                          .key = launch.key,
-                          .job_ranks = job_ranks,
-                          .store = launch.store.agree ? &launch.store : NULL,
-                          .toward = launch.toward[0] != '\0' ? launch.toward : NULL,
-                          .label = options.host_label ? options.host_label
-                                                      : weft_setting("WEFT_HOST_LABEL"),
-                          .no_secret = &launch.no_secret};
+    weft_group_config config = {.rank = launch.rank,
+                                .size = launch.size,
+                                .key = launch.key,
+                                .job_ranks = job_ranks,
+                                .store = launch.store.agree ? &launch.store : NULL,
+                                .toward = launch.toward[0] != '\0' ? launch.toward : NULL,
+                                .label = options.host_label ? options.host_label
+                                                            : weft_setting("WEFT_HOST_LABEL"),
+                                .no_secret = &launch.no_secret};
     if (status == WEFT_OK) {
-        weft_error_keep(&roster.failure, read_job_ranks(&options, launch.size, job_ranks));
-        status = weft_group_open(&roster, &options,
-                                 weft_owner_guess(&roster, options.job_ranks != NULL), group);
+        weft_error_keep(&config.failure, read_job_ranks(&options, launch.size, job_ranks));
+        status = weft_group_open(&config, &options,
+                                 weft_owner_guess(&config, options.job_ranks != NULL), group);
     }
     weft_launch_close(&launch, status);
     return status;

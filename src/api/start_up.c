@@ -6,7 +6,7 @@
 
 typedef struct start_up {
     struct start_up *next;
-    const weft_roster *roster;
+    const weft_group_config *config;
     bool is_ambiguous;
 } start_up;
 
@@ -15,7 +15,7 @@ static start_up *under_way;
 static unsigned list_generation;
 
 /* Ranks may be threads of one process, and a rank's number in the group depends on the order. */
-static bool collide(const weft_roster *a, const weft_roster *b)
+static bool collide(const weft_group_config *a, const weft_group_config *b)
 {
     return a->key.address == b->key.address && a->size > 1 &&
            a->job_ranks[a->rank] == b->job_ranks[b->rank];
@@ -25,7 +25,7 @@ static start_up *find_earlier(const start_up *self)
 {
     start_up *other = self->next;
 
-    while (other && !collide(self->roster, other->roster))
+    while (other && !collide(self->config, other->config))
         other = other->next;
     return other;
 }
@@ -61,34 +61,34 @@ static weft_poll poll_turn(void *self)
     return is_first ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-static weft_status open_backend(weft_roster *roster, weft_membership *membership)
+static weft_status open_backend(weft_group_config *config, weft_backend_instance *instance)
 {
     weft_node node;
 
-    weft_node_add(&node, &(weft_node_setup){.owner = roster->owner,
-                                            .group = (uint32_t)roster->key.address,
-                                            .rank = roster->rank,
-                                            .size = roster->size,
-                                            .job_ranks = roster->job_ranks});
-    roster->start_up = &node;
-    const weft_status status = weft_backend_open(roster, membership);
-    roster->start_up = NULL;
+    weft_node_add(&node, &(weft_node_setup){.owner = config->owner,
+                                            .group = (uint32_t)config->key.address,
+                                            .rank = config->rank,
+                                            .size = config->size,
+                                            .job_ranks = config->job_ranks});
+    config->start_up = &node;
+    const weft_status status = weft_backend_open(config, instance);
+    config->start_up = NULL;
     if (status != WEFT_OK)
         weft_node_publish_failure(&node, weft_last_error());
     weft_node_remove(&node);
     return status;
 }
 
-weft_status weft_start_up(weft_roster *roster, weft_membership *membership)
+weft_status weft_start_up(weft_group_config *config, weft_backend_instance *instance)
 {
-    start_up self = {.roster = roster};
+    start_up self = {.config = config};
     weft_error error;
 
     enter(&self);
     weft_status status = weft_wait(
-        &(weft_waiter){.poll = poll_turn, .context = &self, .timeout_ms = roster->timeout_ms});
+        &(weft_waiter){.poll = poll_turn, .context = &self, .timeout_ms = config->timeout_ms});
     if (status == WEFT_OK)
-        status = open_backend(roster, membership);
+        status = open_backend(config, instance);
     leave(&self);
     if (!self.is_ambiguous || status == WEFT_ERR_INTERRUPTED)
         return status;
@@ -97,11 +97,11 @@ weft_status weft_start_up(weft_roster *roster, weft_membership *membership)
                     weft_fail(WEFT_ERR_MISMATCH,
                               "two threads of %s made groups of the same members at once, so the "
                               "ranks cannot tell which belong together: make one after the other",
-                              weft_rank_name(roster->job_ranks, roster->rank).chars));
+                              weft_rank_name(config->job_ranks, config->rank).chars));
     if (status == WEFT_OK) {
-        membership->backend->abort(membership->state, error.status);
-        membership->backend->leave(membership->state);
-        membership->backend->close(membership->state);
+        instance->backend->abort(instance->state, error.status);
+        instance->backend->leave(instance->state);
+        instance->backend->close(instance->state);
     }
     return weft_error_raise(&error);
 }

@@ -7,6 +7,6 @@
 
 /* As weft_backend_open. Such start-ups run in turn, and each then breaks its group and fails, which
  * also tells the other ranks. */
-weft_status weft_start_up(weft_roster *roster, weft_membership *membership);
+weft_status weft_start_up(weft_group_config *config, weft_backend_instance *instance);
 
 #endif

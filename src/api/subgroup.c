@@ -40,12 +40,12 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
 {
     const lineage from = {parent, ranks};
     int job_ranks[WEFT_MAX_RANKS];
-    weft_roster roster = {.size = (int)count,
-                          .job_ranks = job_ranks,
-                          .is_gone = is_gone_from_parent,
-                          .context = &from,
-                          .parent = parent->state,
-                          .parent_ranks = ranks};
+    weft_group_config config = {.size = (int)count,
+                                .job_ranks = job_ranks,
+                                .is_gone = is_gone_from_parent,
+                                .context = &from,
+                                .parent = parent->state,
+                                .parent_ranks = ranks};
     weft_group_options options;
     uint64_t set = 0;
 
@@ -54,18 +54,18 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
     WEFT_TRY(check_members(parent, ranks, count));
     for (size_t i = 0; i < count; i++) {
         if (ranks[i] == parent->rank)
-            roster.rank = (int)i;
+            config.rank = (int)i;
         job_ranks[i] = parent->job_ranks[ranks[i]];
         set += weft_hash(0, (uint64_t)ranks[i]);
     }
-    roster.key = weft_key_derive(parent->key, set);
+    config.key = weft_key_derive(parent->key, set);
 
-    weft_error_keep(&roster.failure, weft_read_options(given, &options, sizeof options, "options"));
+    weft_error_keep(&config.failure, weft_read_options(given, &options, sizeof options, "options"));
     options.backend = parent->backend->name;
     options.high_priority |= parent->high_priority;
     if (options.timeout_ms == 0)
         options.timeout_ms = atomic_load(&parent->timeout_ms);
-    return weft_group_open(&roster, &options, parent->owner, group);
+    return weft_group_open(&config, &options, parent->owner, group);
 }
 
 weft_status weft_group_subset(weft_group *parent, const int *ranks, size_t count,

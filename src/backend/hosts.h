@@ -9,21 +9,22 @@ extern const weft_backend weft_backend_hosts, weft_backend_ucx;
 
 /* Meets by the network, through the roster's store or parent. Ranks that turn out to share one host
  * get the shm back end, unless they ask for ucx. */
-weft_status weft_hosts_open(const weft_roster *roster, weft_membership *membership);
+weft_status weft_hosts_open(const weft_group_config *config, weft_backend_instance *instance);
 
-/* For ranks that have met on one host, as `membership`, and may ask for the network all the same.
+/* For ranks that have met on one host, as `instance`, and may ask for the network all the same.
  * They use loopback. On failure nothing is left open. */
-weft_status weft_hosts_open_instead(const weft_roster *roster, weft_membership *membership);
+weft_status weft_hosts_open_instead(const weft_group_config *config,
+                                    weft_backend_instance *instance);
 
 /* The rest is between hosts.c, open.c and close.c. */
 
-struct weft_net;
+struct weft_hier_group;
 
 /* Runs a collective. */
 weft_status weft_hosts_run(void *state, const weft_call *call);
 
 /* For a rank that leaves: breaks the group if it has a collective under way. */
-void weft_hosts_break_if_running(struct weft_net *net);
+void weft_hosts_break_if_running(struct weft_hier_group *hier);
 
 /* As `finalize` of weft_backend. */
 weft_status weft_hosts_finalize(void *state, uint64_t deadline, uint64_t timeout_ms);
@@ -33,6 +34,6 @@ void weft_hosts_leave(void *state);
 void weft_hosts_close(void *state);
 
 /* Makes the process's exit shut the wire of a group that is never destroyed. */
-void weft_hosts_enrol(struct weft_net *net);
+void weft_hosts_enrol(struct weft_hier_group *hier);
 
 #endif

@@ -34,7 +34,7 @@ weft_status weft_backend_choose(const char *name, const char **wanted)
 
 weft_status weft_backend_check_network(const char **version)
 {
-    return weft_wire_load(version);
+    return weft_transport_load(version);
 }
 
 static weft_status set_entry(const weft_store *store, const char *name)
@@ -53,19 +53,19 @@ static weft_status read_entry(const weft_store *store, const char *name, bool *i
 
 /* A host is its network namespace and then its label. The entries may be an earlier run's, which
  * only makes one host's ranks meet by the network. */
-static weft_status announce_host(const weft_roster *roster)
+static weft_status announce_host(const weft_group_config *config)
 {
     char own[ENTRY_BYTES], first[ENTRY_BYTES];
-    weft_whereabouts where;
+    weft_host_hash where;
 
-    WEFT_TRY(weft_whereabouts_find(NULL, &where));
+    WEFT_TRY(weft_host_hash_find(NULL, &where));
     snprintf(own, sizeof own, "%0*" PRIx64 " %" PRIx64, DIGITS, where.host,
-             weft_hash_text(0, roster->label ? roster->label : ""));
+             weft_hash_text(0, config->label ? config->label : ""));
     memcpy(first, own, sizeof own);
-    WEFT_TRY(weft_store_agree(roster->store, first_host_entry, first, sizeof first));
+    WEFT_TRY(weft_store_agree(config->store, first_host_entry, first, sizeof first));
     if (strncmp(first, own, DIGITS) != 0)
-        WEFT_TRY(set_entry(roster->store, more_networks_entry));
-    return strcmp(first, own) == 0 ? WEFT_OK : set_entry(roster->store, more_hosts_entry);
+        WEFT_TRY(set_entry(config->store, more_networks_entry));
+    return strcmp(first, own) == 0 ? WEFT_OK : set_entry(config->store, more_hosts_entry);
 }
 
 static weft_status check_one_host(const void *store)
@@ -73,37 +73,37 @@ static weft_status check_one_host(const void *store)
     bool has_more;
 
     WEFT_TRY(read_entry(store, more_hosts_entry, &has_more));
-    return has_more ? weft_fail(WEFT_ELSEWHERE, "the job has several hosts") : WEFT_OK;
+    return has_more ? weft_fail(WEFT_RETRY, "the job has several hosts") : WEFT_OK;
 }
 
-static weft_status open_across_hosts(weft_roster roster, weft_membership *membership)
+static weft_status open_across_hosts(weft_group_config config, weft_backend_instance *instance)
 {
-    WEFT_TRY(read_entry(roster.store, more_networks_entry, &roster.spans_networks));
-    return weft_hosts_open(&roster, membership);
+    WEFT_TRY(read_entry(config.store, more_networks_entry, &config.spans_networks));
+    return weft_hosts_open(&config, instance);
 }
 
-static weft_status open_on_one_host(const weft_roster *roster, weft_membership *membership)
+static weft_status open_on_one_host(const weft_group_config *config,
+                                    weft_backend_instance *instance)
 {
-    weft_roster local = *roster;
+    weft_group_config local = *config;
 
-    if (roster->store) {
-        WEFT_TRY(announce_host(roster));
-        WEFT_TRY(check_one_host(roster->store));
+    if (config->store) {
+        WEFT_TRY(announce_host(config));
+        WEFT_TRY(check_one_host(config->store));
         local.watch = check_one_host;
-        local.context = roster->store;
+        local.context = config->store;
     }
-    WEFT_TRY(weft_shm_open(&local, membership));
-    return roster->backend ? weft_hosts_open_instead(roster, membership) : WEFT_OK;
+    WEFT_TRY(weft_shm_open(&local, instance));
+    return config->backend ? weft_hosts_open_instead(config, instance) : WEFT_OK;
 }
 
-weft_status weft_backend_open(const weft_roster *roster, weft_membership *membership)
+weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance)
 {
-    if (roster->size == 1 || roster->backend == weft_backend_shm.name)
-        return weft_shm_open(roster, membership);
-    if (roster->parent)
-        return weft_hosts_open(roster, membership);
+    if (config->size == 1 || config->backend == weft_backend_shm.name)
+        return weft_shm_open(config, instance);
+    if (config->parent)
+        return weft_hosts_open(config, instance);
 
-    const weft_status status = open_on_one_host(roster, membership);
-    return status == WEFT_ELSEWHERE && roster->store ? open_across_hosts(*roster, membership)
-                                                     : status;
+    const weft_status status = open_on_one_host(config, instance);
+    return status == WEFT_RETRY && config->store ? open_across_hosts(*config, instance) : status;
 }

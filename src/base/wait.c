@@ -74,14 +74,14 @@ static void fence(void)
 #endif
 }
 
-void weft_bell_ring(weft_bell *bell)
+void weft_eventcount_notify(weft_eventcount *eventcount)
 {
     fence();
-    if (atomic_load_explicit(&bell->sleepers, memory_order_relaxed) == 0)
+    if (atomic_load_explicit(&eventcount->sleepers, memory_order_relaxed) == 0)
         return;
     has_woken_someone = true;
-    atomic_fetch_add(&bell->rings, 1);
-    syscall(SYS_futex, &bell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    atomic_fetch_add(&eventcount->rings, 1);
+    syscall(SYS_futex, &eventcount->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 static weft_poll yield(const weft_waiter *waiter)
@@ -109,24 +109,24 @@ static weft_poll spin(const weft_waiter *waiter)
 
 static weft_poll sleep_for(const weft_waiter *waiter, uint64_t nanoseconds)
 {
-    weft_bell *bell = waiter->bell;
+    weft_eventcount *eventcount = waiter->eventcount;
 
-    if (!bell && !waiter->fds && nanoseconds > WEFT_MILLISECOND)
+    if (!eventcount && !waiter->fds && nanoseconds > WEFT_MILLISECOND)
         nanoseconds = WEFT_MILLISECOND;
     const struct timespec time = weft_timespec(nanoseconds);
-    if (!bell) {
+    if (!eventcount) {
         /* It refuses more entries than the process may have descriptors. */
         if (ppoll(waiter->fds, waiter->fd_count, &time, NULL) < 0 && errno != EINTR)
             nanosleep(&(struct timespec){0, WEFT_MILLISECOND}, NULL);
         return waiter->poll(waiter->context);
     }
-    atomic_fetch_add(&bell->sleepers, 1);
-    const uint32_t rings = atomic_load(&bell->rings);
+    atomic_fetch_add(&eventcount->sleepers, 1);
+    const uint32_t rings = atomic_load(&eventcount->rings);
     fence();
     const weft_poll state = waiter->poll(waiter->context);
     if (state == WEFT_POLL_IDLE)
-        syscall(SYS_futex, &bell->rings, FUTEX_WAIT, rings, &time, NULL, 0);
-    atomic_fetch_sub(&bell->sleepers, 1);
+        syscall(SYS_futex, &eventcount->rings, FUTEX_WAIT, rings, &time, NULL, 0);
+    atomic_fetch_sub(&eventcount->sleepers, 1);
     return state == WEFT_POLL_IDLE ? waiter->poll(waiter->context) : state;
 }
 
@@ -150,7 +150,7 @@ static uint64_t patience(const weft_waiter *waiter)
     const bool expects_peer = !in_background || has_woken_someone;
 
     has_woken_someone = false;
-    if (!waiter->bell)
+    if (!waiter->eventcount)
         return 0;
     return spinning_pays(waiter) && expects_peer ? PATIENT_NS : AWAKE_NS;
 }
@@ -198,7 +198,7 @@ weft_status weft_wait(const weft_waiter *waiter)
     weft_poll state = waiter->poll(waiter->context);
 
     /* Many waits end sooner than the clock is read. */
-    if (state == WEFT_POLL_IDLE && waiter->bell)
+    if (state == WEFT_POLL_IDLE && waiter->eventcount)
         state = spin(waiter);
     if (state == WEFT_POLL_DONE)
         return WEFT_OK;

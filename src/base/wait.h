@@ -10,13 +10,13 @@
 #include <stdatomic.h>
 
 /* What waiters sleep on. Zero is a fresh bell, and it works in shared memory. */
-typedef struct weft_bell {
+typedef struct weft_eventcount {
     _Atomic uint32_t rings;
     _Atomic uint32_t sleepers;
-} weft_bell;
+} weft_eventcount;
 
 /* Call it after changing what the waiters poll. With none asleep, it makes no system call. */
-void weft_bell_ring(weft_bell *bell);
+void weft_eventcount_notify(weft_eventcount *eventcount);
 
 typedef enum weft_poll { WEFT_POLL_IDLE, WEFT_POLL_PROGRESS, WEFT_POLL_DONE } weft_poll;
 
@@ -27,7 +27,7 @@ typedef struct weft_waiter {
     weft_status (*watch)(void *context);
     void *context;
     /* What ends a sleep early: a bell, or else input on descriptors, or else a millisecond. */
-    weft_bell *bell;
+    weft_eventcount *eventcount;
     struct pollfd *fds;
     size_t fd_count;
     uint64_t timeout_ms; /* 0: `watch` or the work itself bounds the wait */

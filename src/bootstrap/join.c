@@ -17,10 +17,10 @@
 enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96 };
 
 /* A user's jobs may share a secret, but not an address. */
-weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_endpoint *endpoint,
+weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *endpoint,
                                     weft_secret *secret)
 {
-    const weft_key *key = &meeting->roster.key;
+    const weft_key *key = &meeting->config.key;
 
     WEFT_TRY(weft_hmac(&key->secret, "hub", &key->address, sizeof key->address, secret));
     return weft_handshake_secret(secret, endpoint, secret);
@@ -29,7 +29,7 @@ weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_endp
 weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict)
 {
     meeting->id = verdict->id;
-    return weft_hmac(&meeting->roster.key.secret, "group", &verdict->salt, sizeof verdict->salt,
+    return weft_hmac(&meeting->config.key.secret, "group", &verdict->salt, sizeof verdict->salt,
                      &meeting->secret);
 }
 
@@ -51,7 +51,8 @@ static weft_status receive_verdict(weft_meeting *meeting, weft_tcp_wait *line, w
     if (verdict->error.status != WEFT_OK)
         return WEFT_OK;
     line->deadline = weft_max(line->deadline, weft_after(weft_now(), WELCOME_MS));
-    return weft_tcp_receive(line, meeting->cards, (size_t)meeting->roster.size * sizeof(weft_card));
+    return weft_tcp_receive(line, meeting->infos,
+                            (size_t)meeting->config.size * sizeof(weft_peer_info));
 }
 
 typedef struct silence {
@@ -70,11 +71,11 @@ static bool is_silent(const void *context, int rank, weft_text *state)
 /* Words the failure of a wait for the hub, which is `rank`. */
 static weft_status blame_hub(const weft_meeting *meeting, weft_status status, silence hub)
 {
-    const weft_cast cast = weft_meeting_cast(meeting, meeting->roster.rank);
+    const weft_rank_names names = weft_bootstrap_names(meeting, meeting->config.rank);
 
     if (status == WEFT_ERR_PEER_LOST)
-        return weft_blame_loss(cast, hub.rank, WEFT_DIED, "start-up");
-    weft_blame_wait(cast, status, "start-up", meeting->roster.timeout_ms, is_silent, &hub);
+        return weft_diagnose_loss(names, hub.rank, WEFT_DIED, "start-up");
+    weft_diagnose_wait(names, status, "start-up", meeting->config.timeout_ms, is_silent, &hub);
     return status;
 }
 
@@ -93,7 +94,7 @@ static weft_status watch_hub(void *context)
 {
     const hub_wait *self = context;
 
-    weft_node_publish_wait(self->meeting->roster.start_up, WEFT_IN_COLLECTIVE, (weft_hop){0},
+    weft_node_publish_wait(self->meeting->config.start_up, WEFT_IN_COLLECTIVE, (weft_hop){0},
                            is_hub, self);
     return WEFT_OK;
 }
@@ -106,12 +107,12 @@ static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line,
     weft_verdict verdict;
 
     memset(&visit, 0, sizeof visit); /* its padding travels too */
-    visit.greeting = weft_greeting_of(&meeting->roster);
-    visit.greeting.failure = meeting->roster.failure;
+    visit.greeting = weft_greeting_of(&meeting->config);
+    visit.greeting.failure = meeting->config.failure;
     visit.hub = number;
-    visit.card = meeting->card;
+    visit.info = meeting->info;
     visit.process = getpid();
-    visit.timeout_ms = meeting->roster.timeout_ms;
+    visit.timeout_ms = meeting->config.timeout_ms;
 
     weft_status status = weft_handshake_run(secret, line);
     if (status == WEFT_OK)
@@ -121,12 +122,12 @@ static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line,
     if (status == WEFT_ERR_INTERRUPTED)
         return blame_hub(meeting, status, (silence){-1, ""});
     if (status != WEFT_OK)
-        return WEFT_ELSEWHERE;
+        return WEFT_RETRY;
     if (welcome.hub != number || welcome.rank < 0 || welcome.rank >= WEFT_MAX_RANKS)
-        return weft_fail(WEFT_ELSEWHERE, "something else answers there");
-    WEFT_TRY(weft_error_raise(&meeting->roster.failure));
+        return weft_fail(WEFT_RETRY, "something else answers there");
+    WEFT_TRY(weft_error_raise(&meeting->config.failure));
 
-    hub_wait wait = {meeting, (int)welcome.rank % meeting->roster.size};
+    hub_wait wait = {meeting, (int)welcome.rank % meeting->config.size};
     status = receive_verdict(
         meeting, &(weft_tcp_wait){line->fd, meeting->deadline, watch_hub, &wait}, &visit, &verdict);
     if (status != WEFT_OK)
@@ -135,20 +136,20 @@ static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line,
     return weft_meeting_conclude(meeting, &verdict);
 }
 
-/* Fails with WEFT_ELSEWHERE if that hub is not there, or has stepped down. */
-static weft_status visit(weft_meeting *meeting, const weft_endpoint *hub, uint64_t number)
+/* Fails with WEFT_RETRY if that hub is not there, or has stepped down. */
+static weft_status visit(weft_meeting *meeting, const weft_sockaddr *hub, uint64_t number)
 {
-    const weft_text name = weft_endpoint_text(hub);
+    const weft_text name = weft_sockaddr_text(hub);
     weft_secret secret;
 
     WEFT_TRY(weft_meeting_hub_secret(meeting, hub, &secret));
     const weft_tcp_wait line = {weft_tcp_dial(hub), weft_after(weft_now(), WELCOME_MS)};
     if (line.fd < 0 && (errno == EMFILE || errno == ENFILE))
         return weft_fail_errno("cannot reach the other ranks");
-    const weft_status status = line.fd < 0 ? weft_fail(WEFT_ELSEWHERE, "%s", strerror(errno))
+    const weft_status status = line.fd < 0 ? weft_fail(WEFT_RETRY, "%s", strerror(errno))
                                            : converse(meeting, &line, &secret, number);
     weft_fd_close(line.fd);
-    return status == WEFT_ELSEWHERE ? weft_in(name.chars, status) : status;
+    return status == WEFT_RETRY ? weft_in(name.chars, status) : status;
 }
 
 /* ---- A job's first group */
@@ -164,7 +165,7 @@ static weft_status agree_on_entry(const search *self, uint64_t index, char entry
     char name[32];
 
     snprintf(name, sizeof name, "weft-hub-%" PRIu64, index);
-    return weft_store_agree(self->meeting->roster.store, name, entry, ENTRY_BYTES);
+    return weft_store_agree(self->meeting->config.store, name, entry, ENTRY_BYTES);
 }
 
 /* Entries are written in order, so doubling steps pass those of many earlier runs quickly. */
@@ -185,26 +186,26 @@ static weft_status check_not_passed_over(void *context)
     char next[ENTRY_BYTES] = "";
 
     WEFT_TRY(agree_on_entry(self, self->index + 1, next));
-    return next[0] == '\0' ? WEFT_OK : weft_fail(WEFT_ELSEWHERE, "a rank could not reach the hub");
+    return next[0] == '\0' ? WEFT_OK : weft_fail(WEFT_RETRY, "a rank could not reach the hub");
 }
 
-bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_endpoint *hub)
+bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hub)
 {
     char *address;
 
     *number = strtoull(entry, &address, 16);
-    return *address == ' ' && weft_endpoint_parse(address + 1, hub) == WEFT_OK;
+    return *address == ' ' && weft_sockaddr_parse(address + 1, hub) == WEFT_OK;
 }
 
 static weft_status try_last_entry(search *self)
 {
     weft_meeting *meeting = self->meeting;
-    const weft_text endpoint = weft_endpoint_text(&meeting->card.endpoint);
+    const weft_text endpoint = weft_sockaddr_text(&meeting->info.endpoint);
     const uint64_t number =
-        weft_hash(weft_hash_text(meeting->card.where.host, endpoint.chars), weft_monotonic());
+        weft_hash(weft_hash_text(meeting->info.where.host, endpoint.chars), weft_monotonic());
     char own[ENTRY_BYTES] = "", entry[ENTRY_BYTES];
     uint64_t theirs;
-    weft_endpoint hub;
+    weft_sockaddr hub;
 
     if (meeting->listener >= 0)
         snprintf(own, sizeof own, "%016" PRIx64 " %.64s", number, endpoint.chars);
@@ -212,12 +213,12 @@ static weft_status try_last_entry(search *self)
     WEFT_TRY(skip_to_last_entry(self));
     WEFT_TRY(agree_on_entry(self, self->index, entry));
     if (strcmp(entry, own) == 0)
-        return own[0] == '\0' ? WEFT_ELSEWHERE
+        return own[0] == '\0' ? WEFT_RETRY
                               : weft_hub_run(meeting, number, check_not_passed_over, self);
 
     const weft_status status =
-        weft_hub_entry_parse(entry, &theirs, &hub) ? visit(meeting, &hub, theirs) : WEFT_ELSEWHERE;
-    self->index += status == WEFT_ELSEWHERE;
+        weft_hub_entry_parse(entry, &theirs, &hub) ? visit(meeting, &hub, theirs) : WEFT_RETRY;
+    self->index += status == WEFT_RETRY;
     return status;
 }
 
@@ -226,63 +227,64 @@ static weft_poll poll_search(void *context)
     search *self = context;
 
     weft_error_keep(&self->outcome, try_last_entry(self));
-    return self->outcome.status == WEFT_ELSEWHERE ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+    return self->outcome.status == WEFT_RETRY ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
 static weft_status meet_by_store(weft_meeting *meeting)
 {
-    const weft_roster *roster = &meeting->roster;
+    const weft_group_config *config = &meeting->config;
     search self = {meeting};
     const weft_status status = weft_wait(
         &(weft_waiter){.poll = poll_search,
                        .context = &self,
-                       .timeout_ms = meeting->listener >= 0 ? roster->timeout_ms : WEFT_COURTESY_MS,
+                       .timeout_ms = meeting->listener >= 0 ? config->timeout_ms : WEFT_COURTESY_MS,
                        .may_block = true});
 
     if (status != WEFT_ERR_TIMEOUT)
         return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
-    const weft_text own = weft_endpoint_text(&meeting->card.endpoint);
+    const weft_text own = weft_sockaddr_text(&meeting->info.endpoint);
     return weft_fail(status,
                      "%s timed out in start-up (its timeout is %g s): the hosts do not reach "
                      "each other (%s). This rank is at %s; WEFT_INTERFACE chooses another network",
-                     weft_rank_name(roster->job_ranks, roster->rank).chars,
-                     (double)roster->timeout_ms / 1000, self.outcome.message, own.chars);
+                     weft_rank_name(config->job_ranks, config->rank).chars,
+                     (double)config->timeout_ms / 1000, self.outcome.message, own.chars);
 }
 
 /* ---- A subgroup */
 
 static weft_status meet_by_parent(weft_meeting *meeting)
 {
-    const weft_roster *roster = &meeting->roster;
-    const uint64_t number = roster->key.address;
-    weft_status status = WEFT_ELSEWHERE;
+    const weft_group_config *config = &meeting->config;
+    const uint64_t number = config->key.address;
+    weft_status status = WEFT_RETRY;
     int hub = 0;
 
-    for (int rank = 1; rank < roster->size; rank++)
-        hub = roster->parent_ranks[rank] < roster->parent_ranks[hub] ? rank : hub;
-    if (hub == roster->rank) {
+    for (int rank = 1; rank < config->size; rank++)
+        hub = config->parent_ranks[rank] < config->parent_ranks[hub] ? rank : hub;
+    if (hub == config->rank) {
         weft_signpost sign = {.meeting = number,
-                              .port = weft_endpoint_port(&meeting->card.endpoint)};
-        WEFT_TRY(meeting->listener >= 0 ? WEFT_OK : weft_error_raise(&roster->failure));
-        weft_sentinel_post(meeting->parent, &sign);
+                              .port = weft_sockaddr_port(&meeting->info.endpoint)};
+        WEFT_TRY(meeting->listener >= 0 ? WEFT_OK : weft_error_raise(&config->failure));
+        weft_remote_monitor_post(meeting->parent, &sign);
         status = weft_hub_run(meeting, number, NULL, NULL);
-        weft_sentinel_remove(meeting->parent, &sign);
+        weft_remote_monitor_remove(meeting->parent, &sign);
         return status;
     }
-    if (roster->failure.status != WEFT_OK)
+    if (config->failure.status != WEFT_OK)
         meeting->deadline = weft_after(weft_now(), WEFT_COURTESY_MS);
     /* The hub may still be in an earlier meeting of the same ranks. */
-    while (status == WEFT_ELSEWHERE) {
+    while (status == WEFT_RETRY) {
         const weft_tcp_wait how = {-1, meeting->deadline, watch_hub, &(hub_wait){meeting, hub}};
-        weft_endpoint endpoint;
+        weft_sockaddr endpoint;
         status = weft_now() < meeting->deadline
-                     ? weft_sentinel_seek(meeting->parent, roster->parent_ranks[hub], number, how,
-                                          &endpoint)
+                     ? weft_remote_monitor_seek(meeting->parent, config->parent_ranks[hub], number,
+                                                how, &endpoint)
                      : WEFT_ERR_TIMEOUT;
         if (status == WEFT_ERR_PEER_LOST)
-            return weft_blame_loss(weft_meeting_cast(meeting, roster->rank), hub,
-                                   weft_sentinel_fate(meeting->parent, roster->parent_ranks[hub]),
-                                   "start-up");
+            return weft_diagnose_loss(
+                weft_bootstrap_names(meeting, config->rank), hub,
+                weft_remote_monitor_exit_reason(meeting->parent, config->parent_ranks[hub]),
+                "start-up");
         if (status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED)
             return blame_hub(meeting, status, (silence){hub, WEFT_NEVER_ARRIVED});
         if (status == WEFT_OK)
@@ -293,9 +295,9 @@ static weft_status meet_by_parent(weft_meeting *meeting)
 
 weft_status weft_meet_across_hosts(weft_meeting *meeting)
 {
-    const weft_error *own_failure = &meeting->roster.failure;
+    const weft_error *own_failure = &meeting->config.failure;
 
-    meeting->deadline = weft_after(weft_now(), meeting->roster.timeout_ms);
+    meeting->deadline = weft_after(weft_now(), meeting->config.timeout_ms);
     const weft_status status = meeting->parent ? meet_by_parent(meeting) : meet_by_store(meeting);
     return own_failure->status != WEFT_OK && status != WEFT_ERR_INTERRUPTED
                ? weft_error_raise(own_failure)

@@ -13,29 +13,29 @@
 #include "monitor/remote.h"
 
 typedef struct weft_meeting {
-    weft_roster roster;
-    weft_sentinel *parent; /* of a subgroup */
-    weft_card card;
+    weft_group_config config;
+    weft_remote_monitor *parent; /* of a subgroup */
+    weft_peer_info info;
     int listener; /* at the card's endpoint; -1 if the roster's failure is that there is none */
     uint64_t deadline;
 
     /* The results. */
-    weft_card cards[WEFT_MAX_RANKS];
+    weft_peer_info infos[WEFT_MAX_RANKS];
     uint64_t id;
-    weft_secret secret; /* as in weft_membership */
+    weft_secret secret; /* as in weft_backend_instance */
 } weft_meeting;
 
 weft_status weft_meet_across_hosts(weft_meeting *meeting);
 
 /* Reads a hub's entry in the store, which may be any text. */
-bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_endpoint *hub);
+bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hub);
 
 /* The rest is between meeting.c and hub.c. */
 
 typedef struct weft_visit {
     weft_greeting greeting;
     uint64_t hub; /* the number by which it knows the hub, since ports are reused */
-    weft_card card;
+    weft_peer_info info;
     int32_t process;
     /* A guest that gives up visits again with these, since only the hub knows who is missing. */
     weft_status gave_up;
@@ -55,16 +55,16 @@ typedef struct weft_verdict {
 } weft_verdict;
 
 /* The secret for handshakes with the hub at `endpoint`. */
-weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_endpoint *endpoint,
+weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *endpoint,
                                     weft_secret *secret);
 
 /* Takes the results from a good verdict. */
 weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict);
 
-static inline weft_cast weft_meeting_cast(const weft_meeting *meeting, int speaker)
+static inline weft_rank_names weft_bootstrap_names(const weft_meeting *meeting, int speaker)
 {
-    return (weft_cast){speaker, meeting->roster.size, meeting->roster.job_ranks,
-                       meeting->roster.start_up};
+    return (weft_rank_names){speaker, meeting->config.size, meeting->config.job_ranks,
+                             meeting->config.start_up};
 }
 
 /* Plays the hub with that number. A failure of `watch` ends the meeting for all. */

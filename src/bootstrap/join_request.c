@@ -11,20 +11,20 @@
 /* A loss is urgent. */
 enum { LINGER_MS = 3000, URGENT_LINGER_MS = 300 };
 
-static const char *backend_of(const weft_roster *roster)
+static const char *backend_of(const weft_group_config *config)
 {
-    return roster->backend && strcmp(roster->backend, "shm") != 0 ? roster->backend : "neither";
+    return config->backend && strcmp(config->backend, "shm") != 0 ? config->backend : "neither";
 }
 
-weft_greeting weft_greeting_of(const weft_roster *roster)
+weft_greeting weft_greeting_of(const weft_group_config *config)
 {
-    weft_greeting greeting = {.rank = roster->rank,
-                              .size = roster->size,
-                              .order = roster->order,
+    weft_greeting greeting = {.rank = config->rank,
+                              .size = config->size,
+                              .order = config->order,
                               .thread = (uint64_t)syscall(SYS_gettid)};
 
     snprintf(greeting.version, sizeof greeting.version, "%s", weft_version());
-    snprintf(greeting.backend, sizeof greeting.backend, "%s", backend_of(roster));
+    snprintf(greeting.backend, sizeof greeting.backend, "%s", backend_of(config));
     return greeting;
 }
 
@@ -46,24 +46,25 @@ bool weft_guest_is_back(weft_guest_list *list, uint64_t caller)
 }
 
 /* `rank` comes from a greeting, so it may lie outside the group. */
-static weft_text name_of(const weft_roster *roster, int rank)
+static weft_text name_of(const weft_group_config *config, int rank)
 {
     weft_text text = {""};
 
-    if (rank >= 0 && rank < roster->size)
-        return roster->whole ? roster->whole->name(roster->whole->state, roster->whole->ranks[rank])
-                             : weft_rank_name(roster->job_ranks, rank);
+    if (rank >= 0 && rank < config->size)
+        return config->hier_parent ? config->hier_parent->name(config->hier_parent->state,
+                                                               config->hier_parent->ranks[rank])
+                                   : weft_rank_name(config->job_ranks, rank);
     weft_text_add(&text, "rank %d", rank);
     return text;
 }
 
-weft_status weft_guest_judge(weft_guest_list *list, const weft_roster *roster,
+weft_status weft_guest_judge(weft_guest_list *list, const weft_group_config *config,
                              const weft_greeting *greeting, int process)
 {
     const int rank = greeting->rank;
-    const bool in_range = rank >= 0 && rank < roster->size;
+    const bool in_range = rank >= 0 && rank < config->size;
     const int rival = in_range ? list->claims[rank] : 0;
-    const weft_text own = name_of(roster, roster->rank), other = name_of(roster, rank);
+    const weft_text own = name_of(config, config->rank), other = name_of(config, rank);
 
     if (in_range && rival == 0)
         list->claims[rank] = process;
@@ -74,20 +75,20 @@ weft_status weft_guest_judge(weft_guest_list *list, const weft_roster *roster,
     if (greeting->failure.status != WEFT_OK)
         return weft_fail(WEFT_ERR_REFUSED, "%s cannot join: %s", other.chars,
                          greeting->failure.message);
-    if (greeting->size != roster->size || !in_range)
+    if (greeting->size != config->size || !in_range)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in the group's size: %s has %d, %s has %d", own.chars,
-                         roster->size, other.chars, greeting->size);
-    if (strcmp(greeting->backend, backend_of(roster)) != 0)
+                         config->size, other.chars, greeting->size);
+    if (strcmp(greeting->backend, backend_of(config)) != 0)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in asking for the ucx or hosts back end: %s asks "
                          "for %s, %s for %s",
-                         own.chars, backend_of(roster), other.chars, greeting->backend);
-    if (greeting->order != roster->order && !roster->parent)
+                         own.chars, backend_of(config), other.chars, greeting->backend);
+    if (greeting->order != config->order && !config->parent)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in job_ranks: rank %d and rank %d give different lists",
-                         roster->rank, rank);
-    if (greeting->order != roster->order)
+                         config->rank, rank);
+    if (greeting->order != config->order)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "processes %d and %d list the group's ranks in different orders",
                          (int)getpid(), process);
@@ -97,12 +98,12 @@ weft_status weft_guest_judge(weft_guest_list *list, const weft_roster *roster,
     return WEFT_OK;
 }
 
-bool weft_guests_are_told(weft_guest_list *list, const weft_roster *roster, weft_status cause)
+bool weft_guests_are_told(weft_guest_list *list, const weft_group_config *config, weft_status cause)
 {
     const bool urgent = cause != WEFT_ERR_MISMATCH && cause != WEFT_ERR_REFUSED;
 
     if (list->linger_until == 0)
         list->linger_until = weft_after(weft_now(), urgent ? URGENT_LINGER_MS : LINGER_MS);
-    return cause == WEFT_ELSEWHERE || list->caller_count >= roster->size - 1 ||
+    return cause == WEFT_RETRY || list->caller_count >= config->size - 1 ||
            weft_now() >= list->linger_until;
 }

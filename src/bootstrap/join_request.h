@@ -18,7 +18,7 @@ typedef struct weft_greeting {
     weft_error failure;
 } weft_greeting;
 
-weft_greeting weft_greeting_of(const weft_roster *roster);
+weft_greeting weft_greeting_of(const weft_group_config *config);
 
 /* Ends the texts of a greeting that has been received. */
 void weft_greeting_terminate(weft_greeting *greeting);
@@ -35,10 +35,11 @@ typedef struct weft_guest_list {
 bool weft_guest_is_back(weft_guest_list *list, uint64_t caller);
 
 /* Notes the claim of `process`, and fails if the group cannot form with it. */
-weft_status weft_guest_judge(weft_guest_list *list, const weft_roster *roster,
+weft_status weft_guest_judge(weft_guest_list *list, const weft_group_config *config,
                              const weft_greeting *greeting, int process);
 
 /* After a failure the first rank stays to tell those still to come. Says whether that is over. */
-bool weft_guests_are_told(weft_guest_list *list, const weft_roster *roster, weft_status cause);
+bool weft_guests_are_told(weft_guest_list *list, const weft_group_config *config,
+                          weft_status cause);
 
 #endif

@@ -4,8 +4,8 @@
 #include "net/unix_socket.h"
 
 typedef struct guest {
-    const weft_roster *roster;
-    weft_peers *peers;
+    const weft_group_config *config;
+    weft_local_monitor *monitor;
     weft_greeting greeting;
     struct pollfd host;
     weft_error answer;
@@ -15,60 +15,63 @@ typedef struct guest {
     weft_error outcome;
 } guest;
 
-static bool is_absent(const void *peers, int rank)
+static bool is_absent(const void *monitor, int rank)
 {
-    return atomic_load(&((const weft_peers *)peers)->commons->members[rank].presence) ==
+    return atomic_load(&((const weft_local_monitor *)monitor)->control->members[rank].state) ==
            WEFT_ABSENT;
 }
 
-weft_status weft_meeting_create_segment(const weft_roster *roster, weft_segment **segment)
+weft_status weft_meeting_create_segment(const weft_group_config *config, weft_segment **segment)
 {
     weft_secret secret;
 
     WEFT_TRY(weft_random(&secret, sizeof secret));
-    WEFT_TRY(weft_segment_create(roster->rank, roster->size, segment));
-    (*segment)->commons->secret = secret;
+    WEFT_TRY(weft_segment_create(config->rank, config->size, segment));
+    (*segment)->control->secret = secret;
     return WEFT_OK;
 }
 
-weft_status weft_meeting_watch(weft_peers *peers)
+weft_status weft_meeting_watch(weft_local_monitor *monitor)
 {
-    for (int rank = 0; rank < peers->size; rank++)
-        if (weft_peers_is_gone(peers, rank) && !atomic_load(&peers->commons->open))
-            return weft_peers_lose(peers, rank, "start-up");
-    if (peers->node)
-        weft_node_publish_wait(peers->node, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent, peers);
+    for (int rank = 0; rank < monitor->size; rank++)
+        if (weft_local_monitor_is_gone(monitor, rank) && !atomic_load(&monitor->control->open))
+            return weft_local_monitor_lose(monitor, rank, "start-up");
+    if (monitor->node)
+        weft_node_publish_wait(monitor->node, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent,
+                               monitor);
     return WEFT_OK;
 }
 
-weft_status weft_meeting_give_up(const weft_roster *roster, weft_peers *peers, weft_status status)
+weft_status weft_meeting_give_up(const weft_group_config *config, weft_local_monitor *monitor,
+                                 weft_status status)
 {
-    return weft_peers_give_up(peers, status, "start-up", roster->timeout_ms, is_absent, peers);
+    return weft_local_monitor_give_up(monitor, status, "start-up", config->timeout_ms, is_absent,
+                                      monitor);
 }
 
 static weft_poll poll_open(void *context)
 {
-    const weft_peers *peers = context;
-    const bool over = atomic_load(&peers->commons->open) || weft_peers_broken(peers);
+    const weft_local_monitor *monitor = context;
+    const bool over = atomic_load(&monitor->control->open) || weft_local_monitor_is_broken(monitor);
     return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-static weft_status watch_open(void *peers)
+static weft_status watch_open(void *monitor)
 {
-    return weft_meeting_watch(peers);
+    return weft_meeting_watch(monitor);
 }
 
-static weft_status await_opening(const weft_roster *roster, weft_peers *peers)
+static weft_status await_opening(const weft_group_config *config, weft_local_monitor *monitor)
 {
     const weft_status status = weft_wait(&(weft_waiter){.poll = poll_open,
                                                         .watch = watch_open,
-                                                        .context = peers,
-                                                        .bell = &peers->commons->bell,
-                                                        .timeout_ms = roster->timeout_ms});
+                                                        .context = monitor,
+                                                        .eventcount = &monitor->control->eventcount,
+                                                        .timeout_ms = config->timeout_ms});
 
     if (status != WEFT_OK)
-        return weft_meeting_give_up(roster, peers, status);
-    return atomic_load(&peers->commons->open) ? WEFT_OK : weft_peers_check(peers);
+        return weft_meeting_give_up(config, monitor, status);
+    return atomic_load(&monitor->control->open) ? WEFT_OK : weft_local_monitor_check(monitor);
 }
 
 static void carry_failure(guest *self, weft_status status)
@@ -90,7 +93,7 @@ static weft_poll poll_answer(void *context)
 /* Succeeds without entering if the host hung up, as one does whose meeting is over. */
 static weft_status greet(guest *self)
 {
-    const weft_roster *roster = self->roster;
+    const weft_group_config *config = self->config;
     weft_segment *segment;
 
     weft_socket_send(self->host.fd, &self->greeting, sizeof self->greeting, -1);
@@ -101,7 +104,7 @@ static weft_status greet(guest *self)
                                                   .context = self,
                                                   .fds = &self->host,
                                                   .fd_count = 1,
-                                                  .timeout_ms = roster->timeout_ms});
+                                                  .timeout_ms = config->timeout_ms});
     if (status != WEFT_OK)
         return weft_fail(status, "%s: process %d, which arrived first, has not answered",
                          weft_last_error(), (int)weft_socket_peer(self->host.fd));
@@ -114,9 +117,9 @@ static weft_status greet(guest *self)
         status = weft_fail(WEFT_ERR_RESOURCE, "cannot receive the group's memory: a file "
                                               "descriptor is needed: raise ulimit -n");
     else
-        status = weft_segment_attach(self->memory, roster->rank, roster->size, &segment);
+        status = weft_segment_attach(self->memory, config->rank, config->size, &segment);
     if (status == WEFT_OK) {
-        weft_peers_enter(self->peers, segment);
+        weft_local_monitor_enter(self->monitor, segment);
     } else {
         carry_failure(self, status);
         weft_socket_send(self->host.fd, &self->greeting, sizeof self->greeting, -1);
@@ -127,17 +130,17 @@ static weft_status greet(guest *self)
 /* One try to be a guest, or else the host. */
 static weft_status attend(guest *self, bool *over)
 {
-    WEFT_TRY(weft_socket_connect(&self->roster->key, &self->host.fd));
+    WEFT_TRY(weft_socket_connect(&self->config->key, &self->host.fd));
     if (self->host.fd >= 0) {
         const weft_status status = greet(self);
         weft_fd_close(self->host.fd);
-        *over = self->peers->segment != NULL;
-        return status == WEFT_OK && *over ? await_opening(self->roster, self->peers) : status;
+        *over = self->monitor->segment != NULL;
+        return status == WEFT_OK && *over ? await_opening(self->config, self->monitor) : status;
     }
     if (self->greeting.failure.status != WEFT_OK)
         return weft_now() < self->give_up_at ? WEFT_OK : weft_error_raise(&self->greeting.failure);
 
-    const weft_status status = weft_host_meeting(self->roster, self->peers, over);
+    const weft_status status = weft_host_meeting(self->config, self->monitor, over);
     if (*over || status == WEFT_OK)
         return status;
     carry_failure(self, status);
@@ -153,31 +156,31 @@ static weft_poll poll_attendance(void *context)
     return over || self->outcome.status != WEFT_OK ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-static weft_status meet_alone(const weft_roster *roster, weft_peers *peers)
+static weft_status meet_alone(const weft_group_config *config, weft_local_monitor *monitor)
 {
     weft_segment *segment;
 
-    WEFT_TRY(weft_error_raise(&roster->failure));
-    WEFT_TRY(weft_meeting_create_segment(roster, &segment));
-    weft_peers_enter(peers, segment);
+    WEFT_TRY(weft_error_raise(&config->failure));
+    WEFT_TRY(weft_meeting_create_segment(config, &segment));
+    weft_local_monitor_enter(monitor, segment);
     return WEFT_OK;
 }
 
-weft_status weft_meet(const weft_roster *roster, weft_peers *peers)
+weft_status weft_meet(const weft_group_config *config, weft_local_monitor *monitor)
 {
-    guest self = {.roster = roster,
-                  .peers = peers,
+    guest self = {.config = config,
+                  .monitor = monitor,
                   .host.events = POLLIN,
-                  .greeting = weft_greeting_of(roster)};
+                  .greeting = weft_greeting_of(config)};
 
-    if (roster->size == 1)
-        return meet_alone(roster, peers);
-    self.greeting.secret = roster->key.secret;
-    if (roster->failure.status != WEFT_OK)
-        carry_failure(&self, weft_error_raise(&roster->failure));
+    if (config->size == 1)
+        return meet_alone(config, monitor);
+    self.greeting.secret = config->key.secret;
+    if (config->failure.status != WEFT_OK)
+        carry_failure(&self, weft_error_raise(&config->failure));
 
     const weft_status status = weft_wait(&(weft_waiter){
-        .poll = poll_attendance, .context = &self, .timeout_ms = roster->timeout_ms});
+        .poll = poll_attendance, .context = &self, .timeout_ms = config->timeout_ms});
     if (self.greeting.failure.status != WEFT_OK && status != WEFT_ERR_INTERRUPTED)
         return weft_error_raise(&self.greeting.failure);
     if (status == WEFT_ERR_TIMEOUT)

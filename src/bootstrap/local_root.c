@@ -11,8 +11,8 @@
 enum { MAX_VISITORS = 64 }; /* at once; others are turned away and try again */
 
 typedef struct host {
-    const weft_roster *roster;
-    weft_peers *peers;
+    const weft_group_config *config;
+    weft_local_monitor *monitor;
     struct pollfd fds[1 + MAX_VISITORS]; /* the listener, then the visitors; -1: free */
     int admitted[1 + MAX_VISITORS];      /* the rank that a visitor was let in as, or -1 */
     weft_guest_list guests;
@@ -26,24 +26,24 @@ static int answer(host *self, int fd, weft_greeting *greeting)
     weft_error reply = {WEFT_OK, ""};
 
     weft_greeting_terminate(greeting);
-    if (!weft_secrets_equal(&greeting->secret, &self->roster->key.secret)) {
-        self->peers->commons->has_turned_away = true;
+    if (!weft_secrets_equal(&greeting->secret, &self->config->key.secret)) {
+        self->monitor->control->has_turned_away = true;
         reply = (weft_error){WEFT_ERR_INVALID, "the group at this address has another key"};
         weft_socket_send(fd, &reply, sizeof reply, -1);
         return -1;
     }
     /* One that has heard of this meeting's failure is back for the next. */
     if (weft_guest_is_back(&self->guests, weft_hash((uint64_t)process, greeting->thread)) &&
-        weft_peers_broken(self->peers))
+        weft_local_monitor_is_broken(self->monitor))
         return -1;
 
-    const weft_status status = weft_guest_judge(&self->guests, self->roster, greeting, process);
+    const weft_status status = weft_guest_judge(&self->guests, self->config, greeting, process);
     if (status != WEFT_OK)
-        weft_peers_break(self->peers, status);
+        weft_local_monitor_break(self->monitor, status);
 
-    weft_error_keep(&reply, weft_peers_check(self->peers));
+    weft_error_keep(&reply, weft_local_monitor_check(self->monitor));
     const bool admitted = reply.status == WEFT_OK;
-    weft_socket_send(fd, &reply, sizeof reply, admitted ? self->peers->segment->fd : -1);
+    weft_socket_send(fd, &reply, sizeof reply, admitted ? self->monitor->segment->fd : -1);
     return admitted ? greeting->rank : -1;
 }
 
@@ -57,8 +57,8 @@ static void serve(host *self, size_t visitor)
         return;
     if (arrival == WEFT_MESSAGE && (self->admitted[visitor] = answer(self, fd, &greeting)) >= 0)
         return;
-    if (rank >= 0 && atomic_load(&self->peers->commons->members[rank].presence) == WEFT_ABSENT)
-        weft_peers_lose(self->peers, rank, "start-up");
+    if (rank >= 0 && atomic_load(&self->monitor->control->members[rank].state) == WEFT_ABSENT)
+        weft_local_monitor_lose(self->monitor, rank, "start-up");
     weft_fd_close(fd);
     self->fds[visitor].fd = -1;
 }
@@ -78,24 +78,24 @@ static void accept_visitors(host *self)
         self->admitted[place] = -1;
     }
     if (errno == EACCES)
-        self->peers->commons->has_turned_away = true;
+        self->monitor->control->has_turned_away = true;
 }
 
 static weft_poll poll_meeting(void *context)
 {
     host *self = context;
-    const weft_peers *peers = self->peers;
+    const weft_local_monitor *monitor = self->monitor;
 
     accept_visitors(self);
     for (size_t visitor = 1; visitor <= MAX_VISITORS; visitor++)
         if (self->fds[visitor].fd >= 0)
             serve(self, visitor);
-    if (weft_peers_broken(peers))
-        return weft_guests_are_told(&self->guests, self->roster, weft_peers_check(peers))
+    if (weft_local_monitor_is_broken(monitor))
+        return weft_guests_are_told(&self->guests, self->config, weft_local_monitor_check(monitor))
                    ? WEFT_POLL_DONE
                    : WEFT_POLL_IDLE;
-    for (int rank = 0; rank < peers->size; rank++)
-        if (atomic_load(&peers->commons->members[rank].presence) == WEFT_ABSENT)
+    for (int rank = 0; rank < monitor->size; rank++)
+        if (atomic_load(&monitor->control->members[rank].state) == WEFT_ABSENT)
             return WEFT_POLL_IDLE;
     return WEFT_POLL_DONE;
 }
@@ -104,16 +104,16 @@ static weft_poll poll_meeting(void *context)
 static weft_status watch_meeting(void *context)
 {
     const host *self = context;
-    const weft_roster *roster = self->roster;
+    const weft_group_config *config = self->config;
 
-    const bool asks = roster->watch && !weft_peers_broken(self->peers);
-    const weft_status status = asks ? roster->watch(roster->context) : WEFT_OK;
+    const bool asks = config->watch && !weft_local_monitor_is_broken(self->monitor);
+    const weft_status status = asks ? config->watch(config->context) : WEFT_OK;
     if (status != WEFT_OK)
-        weft_peers_break(self->peers, status);
-    weft_meeting_watch(self->peers);
-    for (int rank = 0; roster->is_gone && rank < roster->size; rank++)
-        if (self->guests.claims[rank] == 0 && roster->is_gone(roster->context, rank))
-            weft_peers_lose(self->peers, rank, "start-up");
+        weft_local_monitor_break(self->monitor, status);
+    weft_meeting_watch(self->monitor);
+    for (int rank = 0; config->is_gone && rank < config->size; rank++)
+        if (self->guests.claims[rank] == 0 && config->is_gone(config->context, rank))
+            weft_local_monitor_lose(self->monitor, rank, "start-up");
     return WEFT_OK;
 }
 
@@ -128,39 +128,40 @@ static weft_status listen_with_room(const weft_key *key, int *listener)
     return status;
 }
 
-weft_status weft_host_meeting(const weft_roster *roster, weft_peers *peers, bool *hosted)
+weft_status weft_host_meeting(const weft_group_config *config, weft_local_monitor *monitor,
+                              bool *hosted)
 {
-    host self = {.roster = roster, .peers = peers};
+    host self = {.config = config, .monitor = monitor};
     weft_segment *segment;
 
     for (size_t i = 0; i <= MAX_VISITORS; i++)
         self.fds[i] = (struct pollfd){.fd = -1, .events = POLLIN};
-    WEFT_TRY(weft_meeting_create_segment(roster, &segment));
-    weft_status status = listen_with_room(&roster->key, &self.fds[0].fd);
+    WEFT_TRY(weft_meeting_create_segment(config, &segment));
+    weft_status status = listen_with_room(&config->key, &self.fds[0].fd);
     if (self.fds[0].fd < 0) {
         weft_segment_release(segment);
         return status;
     }
     *hosted = true;
-    weft_peers_enter(peers, segment);
-    self.guests.claims[roster->rank] = getpid();
+    weft_local_monitor_enter(monitor, segment);
+    self.guests.claims[config->rank] = getpid();
 
     status = weft_wait(&(weft_waiter){.poll = poll_meeting,
                                       .watch = watch_meeting,
                                       .context = &self,
                                       .fds = self.fds,
                                       .fd_count = 1 + MAX_VISITORS,
-                                      .timeout_ms = roster->timeout_ms,
-                                      .may_block = roster->store != NULL});
-    status =
-        status == WEFT_OK ? weft_peers_check(peers) : weft_meeting_give_up(roster, peers, status);
+                                      .timeout_ms = config->timeout_ms,
+                                      .may_block = config->store != NULL});
+    status = status == WEFT_OK ? weft_local_monitor_check(monitor)
+                               : weft_meeting_give_up(config, monitor, status);
 
     /* The address is free again before any rank can want it for its next group. */
     for (size_t i = 0; i <= MAX_VISITORS; i++)
         weft_fd_close(self.fds[i].fd);
     if (status == WEFT_OK) {
-        atomic_store(&peers->commons->open, true);
-        weft_bell_ring(&peers->commons->bell);
+        atomic_store(&monitor->control->open, true);
+        weft_eventcount_notify(&monitor->control->eventcount);
     }
     return status;
 }

@@ -53,17 +53,17 @@ static bool describe_absent(const void *context, int rank, weft_text *state)
 
 static void give_up(hub *self, int rank, weft_status status, uint64_t timeout_ms)
 {
-    status = weft_blame_wait(weft_meeting_cast(self->meeting, rank), status, "start-up", timeout_ms,
-                             describe_absent, self);
+    status = weft_diagnose_wait(weft_bootstrap_names(self->meeting, rank), status, "start-up",
+                                timeout_ms, describe_absent, self);
     if (self->has_turned_away)
         weft_report_turned_away(status);
     fail(self, status);
 }
 
-static void lose(hub *self, int rank, const char *fate)
+static void lose(hub *self, int rank, const char *exit_reason)
 {
-    const weft_cast cast = weft_meeting_cast(self->meeting, self->meeting->roster.rank);
-    fail(self, weft_blame_loss(cast, rank, fate, "start-up"));
+    const weft_rank_names names = weft_bootstrap_names(self->meeting, self->meeting->config.rank);
+    fail(self, weft_diagnose_loss(names, rank, exit_reason, "start-up"));
 }
 
 static void hang_up(hub *self, size_t place)
@@ -75,9 +75,9 @@ static void hang_up(hub *self, size_t place)
 
 static void admit(hub *self, size_t place)
 {
-    const weft_roster *roster = &self->meeting->roster;
+    const weft_group_config *config = &self->meeting->config;
     weft_visit *visit = &self->visitors[place].visit;
-    const weft_welcome welcome = {self->number, roster->rank};
+    const weft_welcome welcome = {self->number, config->rank};
 
     weft_greeting_terminate(&visit->greeting);
     if (visit->hub != self->number) {
@@ -86,16 +86,16 @@ static void admit(hub *self, size_t place)
     }
     /* One that has heard of this meeting's failure is back for the next. It is kept waiting, or it
      * would become the next hub, and latecomers would go there and never hear. */
-    const uint64_t process = weft_hash(visit->card.where.host, (uint64_t)visit->process);
+    const uint64_t process = weft_hash(visit->info.where.host, (uint64_t)visit->process);
     if (weft_guest_is_back(&self->guests, weft_hash(process, visit->greeting.thread)) &&
         self->verdict.error.status != WEFT_OK)
         return;
     weft_tcp_write(self->fds[place].fd, &welcome, sizeof welcome, &(size_t){0});
-    fail(self, weft_guest_judge(&self->guests, roster, &visit->greeting, visit->process));
+    fail(self, weft_guest_judge(&self->guests, config, &visit->greeting, visit->process));
     /* After a failure the rank only marks a visitor as one to be told. */
     self->visitors[place].rank = self->verdict.error.status == WEFT_OK ? visit->greeting.rank : 0;
     if (self->verdict.error.status == WEFT_OK) {
-        self->meeting->cards[visit->greeting.rank] = visit->card;
+        self->meeting->infos[visit->greeting.rank] = visit->info;
         self->admitted++;
     }
 }
@@ -162,7 +162,8 @@ static void tell_guests(hub *self)
             continue;
         if (weft_tcp_send(&line, &self->verdict, sizeof self->verdict) == WEFT_OK &&
             self->verdict.error.status == WEFT_OK)
-            weft_tcp_send(&line, meeting->cards, (size_t)meeting->roster.size * sizeof(weft_card));
+            weft_tcp_send(&line, meeting->infos,
+                          (size_t)meeting->config.size * sizeof(weft_peer_info));
         hang_up(self, place);
     }
 }
@@ -170,48 +171,48 @@ static void tell_guests(hub *self)
 static weft_poll poll_visitors(void *context)
 {
     hub *self = context;
-    const weft_roster *roster = &self->meeting->roster;
+    const weft_group_config *config = &self->meeting->config;
 
     for (size_t place = 0; place < self->places; place++)
         if (self->fds[place].fd >= 0 && self->fds[place].revents)
             serve(self, place);
     accept_visitors(self);
     if (self->verdict.error.status == WEFT_OK)
-        return self->admitted == roster->size ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+        return self->admitted == config->size ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
     tell_guests(self);
-    return weft_guests_are_told(&self->guests, roster, self->verdict.error.status) ? WEFT_POLL_DONE
+    return weft_guests_are_told(&self->guests, config, self->verdict.error.status) ? WEFT_POLL_DONE
                                                                                    : WEFT_POLL_IDLE;
 }
 
 static weft_status watch_meeting(void *context)
 {
     hub *self = context;
-    const weft_roster *roster = &self->meeting->roster;
+    const weft_group_config *config = &self->meeting->config;
 
     if (self->watch && self->verdict.error.status == WEFT_OK)
         fail(self, self->watch(self->context));
-    for (int rank = 0; self->meeting->parent && rank < roster->size; rank++) {
-        const char *fate =
+    for (int rank = 0; self->meeting->parent && rank < config->size; rank++) {
+        const char *exit_reason =
             self->guests.claims[rank] == 0
-                ? weft_sentinel_fate(self->meeting->parent, roster->parent_ranks[rank])
+                ? weft_remote_monitor_exit_reason(self->meeting->parent, config->parent_ranks[rank])
                 : NULL;
-        if (fate)
-            lose(self, rank, fate);
+        if (exit_reason)
+            lose(self, rank, exit_reason);
     }
-    weft_node_publish_wait(roster->start_up, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent, self);
+    weft_node_publish_wait(config->start_up, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent, self);
     return WEFT_OK;
 }
 
 static weft_status preside(hub *self)
 {
     weft_meeting *meeting = self->meeting;
-    const weft_roster *roster = &meeting->roster;
-    weft_greeting own = weft_greeting_of(roster);
+    const weft_group_config *config = &meeting->config;
+    weft_greeting own = weft_greeting_of(config);
 
-    own.failure = roster->failure;
-    fail(self, weft_guest_judge(&self->guests, roster, &own, getpid()));
-    meeting->cards[roster->rank] = meeting->card;
-    WEFT_TRY(weft_meeting_hub_secret(meeting, &meeting->card.endpoint, &self->secret));
+    own.failure = config->failure;
+    fail(self, weft_guest_judge(&self->guests, config, &own, getpid()));
+    meeting->infos[config->rank] = meeting->info;
+    WEFT_TRY(weft_meeting_hub_secret(meeting, &meeting->info.endpoint, &self->secret));
     WEFT_TRY(weft_random(&self->verdict.id, sizeof self->verdict.id));
     WEFT_TRY(weft_random(&self->verdict.salt, sizeof self->verdict.salt));
     WEFT_TRY(weft_meeting_conclude(meeting, &self->verdict));
@@ -223,9 +224,9 @@ static weft_status preside(hub *self)
                                  .fds = self->fds,
                                  .fd_count = self->places + 1,
                                  .timeout_ms = weft_timeout_until(meeting->deadline),
-                                 .may_block = roster->store != NULL});
+                                 .may_block = config->store != NULL});
     if (status != WEFT_OK)
-        give_up(self, roster->rank, status, roster->timeout_ms);
+        give_up(self, config->rank, status, config->timeout_ms);
     tell_guests(self);
     weft_error_raise(&self->verdict.error);
     return status == WEFT_ERR_INTERRUPTED ? status : self->verdict.error.status;
@@ -234,7 +235,7 @@ static weft_status preside(hub *self)
 weft_status weft_hub_run(weft_meeting *meeting, uint64_t number, weft_status (*watch)(void *),
                          void *context)
 {
-    const size_t places = (size_t)meeting->roster.size + SPARE_PLACES;
+    const size_t places = (size_t)meeting->config.size + SPARE_PLACES;
     hub *self = weft_calloc(sizeof *self + places * sizeof(visitor), "start-up");
 
     if (!self)

@@ -8,30 +8,31 @@
 #include "kernel/kernels.h"
 
 /* Ends a meeting that is to go on in another place. It never reaches a caller. */
-#define WEFT_ELSEWHERE WEFT_ERR_FUNCTION
+#define WEFT_RETRY WEFT_ERR_FUNCTION
 
 /* The group across hosts of which a group on one host is a part. It words that one's failures, in
  * its own numbers and calls, and each function returns its first cause. */
-typedef struct weft_whole {
+typedef struct weft_hier_parent {
     void *state;
     const int *ranks;                /* of the part's members */
     uint32_t id;                     /* as in weft_hop */
     const _Atomic uint64_t *running; /* its collective, as weft_last_call gives it; or 0 */
     weft_text (*name)(void *state, int rank);
-    weft_status (*lose)(void *state, int rank, const char *fate, const char *during);
+    weft_status (*lose)(void *state, int rank, const char *exit_reason, const char *during);
     weft_status (*give_up)(void *state, weft_status status, const char *during,
                            uint64_t timeout_ms);
-} weft_whole;
+} weft_hier_parent;
 
-/* The group to be formed. A back end keeps only `job_ranks`, `owner` and `whole`, which outlive it.
+/* The group to be formed. A back end keeps only `job_ranks`, `owner` and `hier_parent`, which
+ * outlive it.
  */
-typedef struct weft_roster {
+typedef struct weft_group_config {
     int rank, size;
     weft_key key;
     uint64_t order;                /* a digest of `job_ranks`, on which the members must agree */
     const int *job_ranks;          /* each member's rank in the job, for messages */
     const _Atomic uint64_t *owner; /* of its nodes in the wait-for graph */
-    weft_node *start_up; /* the node for the waits of start-up; NULL for a `whole`'s part */
+    weft_node *start_up; /* the node for the waits of start-up; NULL for a `hier_parent`'s part */
     uint64_t timeout_ms;
     const weft_kernels *kernels;
     /* If this rank cannot join, it only tells the others why. */
@@ -42,8 +43,8 @@ typedef struct weft_roster {
     weft_status (*watch)(const void *context);
     const void *context;
 
-    const char *backend;     /* the name that was asked for, or NULL */
-    const weft_whole *whole; /* optional */
+    const char *backend;                 /* the name that was asked for, or NULL */
+    const weft_hier_parent *hier_parent; /* optional */
 
     /* How ranks on other hosts are found. A job's first group may have a store, a host by whose
      * route to choose an interface, and a label that sets this rank's host apart. */
@@ -55,7 +56,7 @@ typedef struct weft_roster {
      * numbers there. */
     void *parent;
     const int *parent_ranks;
-} weft_roster;
+} weft_group_config;
 
 /* Whole collectives, so that a back end keeps its own algorithms. The group runs one at a time;
  * everything else may come from any thread. */
@@ -99,16 +100,16 @@ typedef struct weft_backend {
 weft_status weft_backend_choose(const char *name, const char **wanted);
 
 /* One rank's part in a group. */
-typedef struct weft_membership {
+typedef struct weft_backend_instance {
     const weft_backend *backend;
     void *state;
     uint64_t id; /* tells the group from any other with its key; the same on all its ranks */
     /* New with each group, and known to its members alone, even if its key came from a store. */
     weft_secret secret;
-} weft_membership;
+} weft_backend_instance;
 
 /* Meets the other ranks, and opens the back end that suits where they turn out to be. */
-weft_status weft_backend_open(const weft_roster *roster, weft_membership *membership);
+weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance);
 
 /* Fails with what to install unless groups can span hosts. `version` is UCX's. */
 weft_status weft_backend_check_network(const char **version);

@@ -99,8 +99,8 @@ static int lost_peer(const weft_transfer *transfer, const weft_losses *losses, b
     return lost;
 }
 
-const weft_transfer *weft_batches_find_hopeless(const weft_batch *list, const weft_losses *losses,
-                                                int *lost)
+const weft_transfer *weft_batches_find_unreachable(const weft_batch *list,
+                                                   const weft_losses *losses, int *lost)
 {
     for (; list; list = list->next)
         for (size_t i = 0; i < list->count; i++)
@@ -112,7 +112,7 @@ const weft_transfer *weft_batches_find_hopeless(const weft_batch *list, const we
 
 static bool is_unmatched_receive(const weft_transfer *transfer)
 {
-    return !transfer->finished && transfer->op.kind == WEFT_RECV && transfer->ticket == 0;
+    return !transfer->finished && transfer->op.kind == WEFT_RECV && transfer->rndv_id == 0;
 }
 
 static bool is_awaited(const weft_batch *batch)

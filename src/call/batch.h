@@ -19,7 +19,7 @@ typedef struct weft_transfer {
     /* The back end's; they start as zero. */
     struct weft_batch *batch;
     struct weft_transfer *next;
-    uint64_t ticket;
+    uint64_t rndv_id;
     size_t moved; /* bytes */
     bool declined, finished;
 } weft_transfer;
@@ -94,8 +94,8 @@ typedef struct weft_losses {
 
 /* A transfer in `list` that no remaining rank can finish, and the rank to name for that; or NULL.
  */
-const weft_transfer *weft_batches_find_hopeless(const weft_batch *list, const weft_losses *losses,
-                                                int *lost);
+const weft_transfer *weft_batches_find_unreachable(const weft_batch *list,
+                                                   const weft_losses *losses, int *lost);
 
 /* A user's receive in `list` for which no message will come, and that fails alone: its sender may
  * still have messages to deliver, or nobody has waited for it. Otherwise as above. */

@@ -58,7 +58,8 @@ static size_t elements(const weft_call *call, int from, int to, int size)
 {
     const weft_call_shape *shape = weft_shape_of(call);
 
-    if (!weft_party_has(shape->senders, call, from) || !weft_party_has(shape->receivers, call, to))
+    if (!weft_participants_include(shape->senders, call, from) ||
+        !weft_participants_include(shape->receivers, call, to))
         return 0;
     if (!shape->uneven)
         return call->count;

@@ -48,12 +48,12 @@ typedef enum weft_call_kind {
 } weft_call_kind;
 
 /* Who sends, or who receives. */
-typedef enum weft_party { WEFT_NOBODY, WEFT_EVERYONE, WEFT_THE_ROOT } weft_party;
+typedef enum weft_participants { WEFT_NOBODY, WEFT_EVERYONE, WEFT_THE_ROOT } weft_participants;
 
 /* Every collective is a point in this space, so one check and one routing serve them all. */
 typedef struct weft_call_shape {
     char name[WEFT_RECORD_NAME_BYTES];
-    weft_party senders, receivers;
+    weft_participants senders, receivers;
     bool scatters; /* src has a block for each rank, instead of one for all */
     bool gathers;  /* dst has a block from each rank, instead of one */
     bool reduces;
@@ -75,10 +75,10 @@ typedef struct weft_call weft_call;
 
 /* An operation that takes one turn of its group, and gives the back end its calls itself. It starts
  * a block of `bytes`, which is copied if the call is queued. */
-typedef struct weft_routine {
+typedef struct weft_compound_op {
     size_t bytes;
     weft_status (*run)(const weft_call *call);
-} weft_routine;
+} weft_compound_op;
 
 struct weft_call {
     weft_call_kind kind;
@@ -96,9 +96,9 @@ struct weft_call {
     /* The same on all ranks, except for all_to_all_v, where it holds the send counts. */
     const int64_t *table;
     size_t table_count;
-    const int64_t *recv_counts;  /* of all_to_all_v */
-    const weft_field *fields;    /* of an operation's table */
-    const weft_routine *routine; /* optional */
+    const int64_t *recv_counts;      /* of all_to_all_v */
+    const weft_field *fields;        /* of an operation's table */
+    const weft_compound_op *routine; /* optional */
     /* The buffers are on a GPU, where NCCL moves them. A host's back end only compares the headers
      * and tables. */
     bool on_gpu;
@@ -119,7 +119,8 @@ static inline const weft_call_shape *weft_shape_of(const weft_call *call)
     return &weft_call_shapes[call->kind];
 }
 
-static inline bool weft_party_has(weft_party party, const weft_call *call, int rank)
+static inline bool weft_participants_include(weft_participants party, const weft_call *call,
+                                             int rank)
 {
     return party == WEFT_EVERYONE || (party == WEFT_THE_ROOT && rank == call->root);
 }

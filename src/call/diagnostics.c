@@ -83,7 +83,7 @@ static void add_chain(weft_text *chains, const weft_chain *chain)
     weft_chain_describe(chain, chains, chain->failure[0] ? LONGEST_CHAINS / 2 : LONGEST_CHAINS);
 }
 
-void weft_blame_self(const weft_node *node, weft_status status)
+void weft_diagnose_self(const weft_node *node, weft_status status)
 {
     const weft_node_setup *own = &node->setup;
     weft_text text = {""}, chains = {""};
@@ -102,27 +102,28 @@ void weft_blame_self(const weft_node *node, weft_status status)
     weft_describe("%s", text.chars);
 }
 
-weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const char *during)
+weft_status weft_diagnose_loss(weft_rank_names names, int rank, const char *exit_reason,
+                               const char *during)
 {
-    weft_text text = weft_rank_name(cast.job_ranks, rank);
+    weft_text text = weft_rank_name(names.job_ranks, rank);
     weft_chain chain;
 
-    weft_text_add(&text, " %s, but %s needed it in %s", fate,
-                  weft_rank_name(cast.job_ranks, cast.rank).chars, during);
-    if (cast.node) {
-        weft_node_trace(cast.node, rank, &chain);
+    weft_text_add(&text, " %s, but %s needed it in %s", exit_reason,
+                  weft_rank_name(names.job_ranks, names.rank).chars, during);
+    if (names.node) {
+        weft_node_trace(names.node, rank, &chain);
         add_earlier_failure(&text, chain.count == 0 ? chain.failure : "");
     }
     return weft_fail(WEFT_ERR_PEER_LOST, "%s", text.chars);
 }
 
-weft_status weft_blame_unreceived(weft_cast cast, int sender, int tag)
+weft_status weft_diagnose_unreceived(weft_rank_names names, int sender, int tag)
 {
     weft_text during = {""};
 
     weft_text_add(&during, "a send with tag %d", tag);
-    return weft_blame_loss((weft_cast){sender, cast.size, cast.job_ranks}, cast.rank,
-                           WEFT_DESTROYED, during.chars);
+    return weft_diagnose_loss((weft_rank_names){sender, names.size, names.job_ranks}, names.rank,
+                              WEFT_DESTROYED, during.chars);
 }
 
 /* What holds the late ranks up. */
@@ -141,51 +142,52 @@ static bool is_news(const weft_chain *chain, const weft_text *state)
 }
 
 /* Describes the chain that is the likeliest cause, and then others that end elsewhere. */
-static void explain(weft_cast cast, weft_lateness *is_late, const void *context, explanation *why)
+static void explain(weft_rank_names names, weft_lateness *is_late, const void *context,
+                    explanation *why)
 {
     struct {
         int end, last; /* an `end` of -1: nothing to say */
     } found[WEFT_MAX_RANKS];
     weft_chain chain;
 
-    for (int rank = 0; rank < cast.size; rank++) {
+    for (int rank = 0; rank < names.size; rank++) {
         weft_text state = {""};
         found[rank].end = -1;
-        if (rank == cast.node->setup.rank || !is_late(context, rank, &state))
+        if (rank == names.node->setup.rank || !is_late(context, rank, &state))
             continue;
-        weft_node_trace(cast.node, rank, &chain);
+        weft_node_trace(names.node, rank, &chain);
         found[rank].end = is_news(&chain, &state) ? (int)chain.end : -1;
         found[rank].last = chain.last;
     }
     while (strlen(why->chains.chars) < LONGEST_CHAINS / 2) {
         int best = -1;
-        for (int rank = 0; rank < cast.size; rank++)
+        for (int rank = 0; rank < names.size; rank++)
             if (found[rank].end > (best < 0 ? -1 : found[best].end))
                 best = rank;
         if (best < 0)
             return;
-        weft_node_trace(cast.node, best, &chain);
+        weft_node_trace(names.node, best, &chain);
         add_chain(&why->chains, &chain);
         if (why->failure.chars[0] == '\0')
             weft_text_add(&why->failure, "%s", chain.failure);
-        for (int rank = 0; rank < cast.size; rank++)
+        for (int rank = 0; rank < names.size; rank++)
             if (found[rank].end >= 0 && found[rank].last == found[best].last)
                 found[rank].end = -1;
     }
 }
 
 /* Names at least one, and more while `text` stays within `room`. */
-static void list_late_ranks(weft_cast cast, weft_lateness *is_late, const void *context,
+static void list_late_ranks(weft_rank_names names, weft_lateness *is_late, const void *context,
                             weft_text *text, size_t room)
 {
     int named = 0, unnamed = 0;
 
-    for (int rank = 0; rank < cast.size; rank++) {
+    for (int rank = 0; rank < names.size; rank++) {
         weft_text state = {""}, entry = {""};
         if (!is_late(context, rank, &state))
             continue;
         weft_text_add(&entry, "%s %s (%s)", named > 0 ? "," : "",
-                      weft_rank_name(cast.job_ranks, rank).chars, state.chars);
+                      weft_rank_name(names.job_ranks, rank).chars, state.chars);
         if (named > 0 && (unnamed > 0 || strlen(text->chars) + strlen(entry.chars) > room)) {
             unnamed++;
             continue;
@@ -199,22 +201,23 @@ static void list_late_ranks(weft_cast cast, weft_lateness *is_late, const void *
         weft_text_add(text, " and %d more", unnamed);
 }
 
-weft_status weft_blame_wait(weft_cast cast, weft_status status, const char *during,
-                            uint64_t timeout_ms, weft_lateness *is_late, const void *context)
+weft_status weft_diagnose_wait(weft_rank_names names, weft_status status, const char *during,
+                               uint64_t timeout_ms, weft_lateness *is_late, const void *context)
 {
-    weft_text text = weft_rank_name(cast.job_ranks, cast.rank);
+    weft_text text = weft_rank_name(names.job_ranks, names.rank);
     explanation why = {{""}, {""}};
 
     if (status == WEFT_ERR_INTERRUPTED)
         return weft_fail(WEFT_ERR_ABORTED, "%s was interrupted in %s", text.chars, during);
     weft_text_add(&text, " timed out in %s (its timeout is %g s), waiting for", during,
                   (double)timeout_ms / 1000);
-    if (cast.node)
-        explain(cast, is_late, context, &why);
+    if (names.node)
+        explain(names, is_late, context, &why);
     const size_t reserved =
         strlen(why.chains.chars) +
         (why.failure.chars[0] ? strlen(WEFT_EARLIER_FAILURE) + strlen(why.failure.chars) : 0);
-    list_late_ranks(cast, is_late, context, &text, LONGEST_LIST - weft_min(reserved, LONGEST_LIST));
+    list_late_ranks(names, is_late, context, &text,
+                    LONGEST_LIST - weft_min(reserved, LONGEST_LIST));
     weft_text_add(&text, "%s", why.chains.chars);
     add_earlier_failure(&text, why.failure.chars);
     return weft_fail(status, "%s", text.chars);

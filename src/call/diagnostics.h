@@ -5,11 +5,11 @@
 #include "call/batch.h"
 
 /* Who speaks, and of whom. */
-typedef struct weft_cast {
+typedef struct weft_rank_names {
     int rank, size;
     const int *job_ranks;
     const weft_node *node; /* optional: through which to learn what holds the others up */
-} weft_cast;
+} weft_rank_names;
 
 #define WEFT_DIED "died or exited"
 #define WEFT_DESTROYED "destroyed its group"
@@ -38,20 +38,21 @@ static inline weft_hop weft_hop_of(const weft_call *call)
 }
 
 /* As `explain` of weft_backend. */
-void weft_blame_self(const weft_node *node, weft_status status);
+void weft_diagnose_self(const weft_node *node, weft_status status);
 
-/* Fails because `rank` met its `fate`. `during` names the call that needed it. */
-weft_status weft_blame_loss(weft_cast cast, int rank, const char *fate, const char *during);
+/* Fails because `rank` met its `exit_reason`. `during` names the call that needed it. */
+weft_status weft_diagnose_loss(weft_rank_names names, int rank, const char *exit_reason,
+                               const char *during);
 
 /* For a rank that is finalizing its group: fails because `sender` waits for it in a send. */
-weft_status weft_blame_unreceived(weft_cast cast, int sender, int tag);
+weft_status weft_diagnose_unreceived(weft_rank_names names, int sender, int tag);
 
 /* Whether `rank` is late. If so it adds to `state` what is known of it. */
 typedef bool weft_lateness(const void *context, int rank, weft_text *state);
 
 /* Fails because a wait in `during` did, with a timeout or an interrupt. The status is the one for
  * the other ranks. After the late ranks it says what those wait for in turn. */
-weft_status weft_blame_wait(weft_cast cast, weft_status status, const char *during,
-                            uint64_t timeout_ms, weft_lateness *is_late, const void *context);
+weft_status weft_diagnose_wait(weft_rank_names names, weft_status status, const char *during,
+                               uint64_t timeout_ms, weft_lateness *is_late, const void *context);
 
 #endif

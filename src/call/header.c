@@ -90,26 +90,26 @@ static weft_status mismatch(const weft_call *call, const char *what, const char 
                      weft_shape_of(call)->name, call->sequence, what, values);
 }
 
-weft_status weft_mismatch_of_headers(const weft_call *call, weft_cast cast,
+weft_status weft_mismatch_of_headers(const weft_call *call, weft_rank_names names,
                                      const weft_header *headers)
 {
     weft_text text = {""};
     int other = 1, like_rank_0 = 0;
 
-    for (int rank = 0; rank < cast.size; rank++)
+    for (int rank = 0; rank < names.size; rank++)
         if (headers[rank].has_origin)
             return WEFT_UNPAIRED;
     while (same_call(&headers[other], &headers[0]))
         other++;
-    for (int rank = 0; rank < cast.size; rank++)
+    for (int rank = 0; rank < names.size; rank++)
         like_rank_0 += same_call(&headers[rank], &headers[0]);
 
-    weft_text_add(&text, "%s ", weft_rank_name(cast.job_ranks, 0).chars);
+    weft_text_add(&text, "%s ", weft_rank_name(names.job_ranks, 0).chars);
     const char *what = describe(&text, &headers[0], &headers[other]);
-    weft_text_add(&text, ", %s ", weft_rank_name(cast.job_ranks, other).chars);
+    weft_text_add(&text, ", %s ", weft_rank_name(names.job_ranks, other).chars);
     describe(&text, &headers[other], &headers[0]);
-    if (cast.size > 2)
-        weft_text_add(&text, " (%d of %d ranks made rank 0's call)", like_rank_0, cast.size);
+    if (names.size > 2)
+        weft_text_add(&text, " (%d of %d ranks made rank 0's call)", like_rank_0, names.size);
     return mismatch(call, what, text.chars);
 }
 
@@ -128,31 +128,31 @@ static void add_value(weft_text *text, const weft_field *field, int64_t value)
         weft_text_add(text, "%" PRId64, value);
 }
 
-weft_status weft_mismatch_of_tables(const weft_call *call, weft_cast cast, size_t index,
+weft_status weft_mismatch_of_tables(const weft_call *call, weft_rank_names names, size_t index,
                                     int64_t of_rank_0, int rank, int64_t of_rank)
 {
     weft_text what = {""}, values = {""};
     const weft_field *field = weft_call_field(call, index, &what);
 
     if (!field && call->kind == WEFT_CALL_ALL_TO_ALL_VC)
-        weft_text_add(&what, "count[%zu][%zu]", index / (size_t)cast.size,
-                      index % (size_t)cast.size);
+        weft_text_add(&what, "count[%zu][%zu]", index / (size_t)names.size,
+                      index % (size_t)names.size);
     else if (!field)
         weft_text_add(&what, "counts[%zu]", index);
-    weft_text_add(&values, "%s has ", weft_rank_name(cast.job_ranks, 0).chars);
+    weft_text_add(&values, "%s has ", weft_rank_name(names.job_ranks, 0).chars);
     add_value(&values, field, of_rank_0);
-    weft_text_add(&values, ", %s has ", weft_rank_name(cast.job_ranks, rank).chars);
+    weft_text_add(&values, ", %s has ", weft_rank_name(names.job_ranks, rank).chars);
     add_value(&values, field, of_rank);
     return mismatch(call, what.chars, values.chars);
 }
 
-weft_status weft_mismatch_of_pair(const weft_call *call, weft_cast cast, int from, int to,
+weft_status weft_mismatch_of_pair(const weft_call *call, weft_rank_names names, int from, int to,
                                   int64_t sent, int64_t expected)
 {
     weft_text text = {""};
 
     weft_text_add(&text, "%s sends %" PRId64 " elements to %s, which expects %" PRId64,
-                  weft_rank_name(cast.job_ranks, from).chars, sent,
-                  weft_rank_name(cast.job_ranks, to).chars, expected);
+                  weft_rank_name(names.job_ranks, from).chars, sent,
+                  weft_rank_name(names.job_ranks, to).chars, expected);
     return mismatch(call, "counts", text.chars);
 }

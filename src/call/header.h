@@ -32,11 +32,11 @@ weft_agreement weft_headers_compare(const weft_header *headers, int size);
 
 /* Each fails with WEFT_ERR_MISMATCH, naming the ranks and both values; or the first with
  * WEFT_UNPAIRED. */
-weft_status weft_mismatch_of_headers(const weft_call *call, weft_cast cast,
+weft_status weft_mismatch_of_headers(const weft_call *call, weft_rank_names names,
                                      const weft_header *headers);
-weft_status weft_mismatch_of_tables(const weft_call *call, weft_cast cast, size_t index,
+weft_status weft_mismatch_of_tables(const weft_call *call, weft_rank_names names, size_t index,
                                     int64_t of_rank_0, int rank, int64_t of_rank);
-weft_status weft_mismatch_of_pair(const weft_call *call, weft_cast cast, int from, int to,
+weft_status weft_mismatch_of_pair(const weft_call *call, weft_rank_names names, int from, int to,
                                   int64_t sent, int64_t expected);
 
 #endif

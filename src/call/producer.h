@@ -5,7 +5,7 @@
 #include "base/numbers.h"
 
 /* Pieces start at multiples of this many floats. */
-enum { WEFT_PIECE_GRAIN = 256 };
+enum { WEFT_CHUNK_GRAIN = 256 };
 
 /* Each rank has a sequence of `count` floats, which nobody holds whole. The back end chooses the
  * pieces, and calls back on the thread that has the group's turn. */

@@ -57,8 +57,8 @@ typedef struct weft_cuda_calls {
     weft_status (*query)(const weft_cuda_event *event, bool *reached);
 
     weft_status (*create_gate)(int device, weft_cuda_gate **gate);
-    /* Makes the stream wait until the gate has reached `ticket`, counting in a circle. */
-    weft_status (*hold)(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t ticket);
+    /* Makes the stream wait until the gate has reached `rndv_id`, counting in a circle. */
+    weft_status (*hold)(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t rndv_id);
 
     /* The words start as 0. */
     weft_status (*take_flags)(int device, weft_cuda_flags **flags);

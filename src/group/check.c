@@ -163,8 +163,8 @@ weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffe
                             weft_buffer dst, weft_uses *uses)
 {
     const weft_call_shape *shape = weft_shape_of(call);
-    const bool sends = weft_party_has(shape->senders, call, group->rank);
-    const bool receives = weft_party_has(shape->receivers, call, group->rank);
+    const bool sends = weft_participants_include(shape->senders, call, group->rank);
+    const bool receives = weft_participants_include(shape->receivers, call, group->rank);
     const bool one_buffer = call->kind == WEFT_CALL_BROADCAST;
 
     weft_uses_init(uses);
@@ -218,7 +218,8 @@ weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_
 {
     const weft_call_shape *shape = weft_shape_of(call);
 
-    if (!weft_party_has(shape->scatters ? shape->senders : shape->receivers, call, group->rank))
+    if (!weft_participants_include(shape->scatters ? shape->senders : shape->receivers, call,
+                                   group->rank))
         return weft_check_call(group, call, single, single, uses);
     if (!blocks || count != (size_t)group->size)
         return weft_fail(WEFT_ERR_INVALID, "the list has %zu blocks, but the group has %d ranks",

@@ -10,7 +10,7 @@ static void add(_Atomic uint64_t *counter, uint64_t amount)
         atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
 }
 
-static size_t others_in(weft_party party, const weft_group *group, const weft_call *call)
+static size_t others_in(weft_participants party, const weft_group *group, const weft_call *call)
 {
     if (party == WEFT_EVERYONE)
         return (size_t)group->size - 1;
@@ -24,9 +24,9 @@ void weft_count_call(weft_group *group, const weft_call *call)
     size_t sent = 0, received = 0;
 
     if (!shape->uneven) {
-        if (weft_party_has(shape->senders, call, group->rank))
+        if (weft_participants_include(shape->senders, call, group->rank))
             sent = call->count * others_in(shape->receivers, group, call);
-        if (weft_party_has(shape->receivers, call, group->rank))
+        if (weft_participants_include(shape->receivers, call, group->rank))
             received = call->count * others_in(shape->senders, group, call);
     }
     for (int peer = 0; shape->uneven && peer < group->size; peer++) {

@@ -57,10 +57,10 @@ weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_str
 weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
                                  weft_stream **stream);
 
-/* Forms the group that `roster` describes, and fills in the roster's settings from `options`.
+/* Forms the group that `config` describes, and fills in the roster's settings from `options`.
  * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */
-weft_status weft_group_open(weft_roster *roster, const weft_group_options *options, uint64_t owner,
-                            weft_group **group);
+weft_status weft_group_open(weft_group_config *config, const weft_group_options *options,
+                            uint64_t owner, weft_group **group);
 
 /* Makes the process's exit finalize the group, if it is never destroyed. */
 void weft_group_register(weft_group *group);

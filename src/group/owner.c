@@ -28,23 +28,23 @@ static int by_job_rank(const void *a, const void *b)
     return ((const member *)a)->job_rank - ((const member *)b)->job_rank;
 }
 
-static weft_root *describe(const weft_roster *roster, bool is_part,
-                           const weft_membership *membership)
+static weft_root *describe(const weft_group_config *config, bool is_part,
+                           const weft_backend_instance *instance)
 {
-    weft_root *root = malloc(sizeof *root + (size_t)roster->size * sizeof(member));
+    weft_root *root = malloc(sizeof *root + (size_t)config->size * sizeof(member));
 
     if (!root)
         return NULL;
     *root = (weft_root){.generation = weft_process_generation(),
-                        .job_rank = roster->job_ranks[roster->rank],
-                        .size = roster->size,
+                        .job_rank = config->job_ranks[config->rank],
+                        .size = config->size,
                         .is_part = is_part,
                         .creator = pthread_self()};
-    for (int rank = 0; rank < roster->size; rank++) {
+    for (int rank = 0; rank < config->size; rank++) {
         const uint64_t process =
-            membership ? membership->backend->process_of(membership->state, rank) : 0;
-        root->members[rank] = (member){roster->job_ranks[rank], process};
-        root->has_thread_ranks |= rank != roster->rank && process == weft_process_id();
+            instance ? instance->backend->process_of(instance->state, rank) : 0;
+        root->members[rank] = (member){config->job_ranks[rank], process};
+        root->has_thread_ranks |= rank != config->rank && process == weft_process_id();
     }
     qsort(root->members, (size_t)root->size, sizeof(member), by_job_rank);
     return root;
@@ -96,10 +96,10 @@ static uint64_t match(const weft_root *root)
     return owner != 0 ? owner : ++last_owner;
 }
 
-uint64_t weft_owner_guess(const weft_roster *roster, bool is_part)
+uint64_t weft_owner_guess(const weft_group_config *config, bool is_part)
 {
     /* A whole job is as likely a new one, and then its ranks' numbers mean other processes. */
-    weft_root *root = is_part ? describe(roster, is_part, NULL) : NULL;
+    weft_root *root = is_part ? describe(config, is_part, NULL) : NULL;
 
     weft_process_lock();
     const uint64_t owner = match(root);
@@ -108,10 +108,10 @@ uint64_t weft_owner_guess(const weft_roster *roster, bool is_part)
     return owner;
 }
 
-uint64_t weft_owner_find(const weft_roster *roster, bool is_part, const weft_membership *membership,
-                         weft_root **root)
+uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
+                         const weft_backend_instance *instance, weft_root **root)
 {
-    weft_root *self = *root = describe(roster, is_part, membership);
+    weft_root *self = *root = describe(config, is_part, instance);
 
     weft_process_lock();
     const uint64_t owner = match(self);

@@ -10,12 +10,12 @@ typedef struct weft_root weft_root;
 
 /* For a root group that is about to start, whose members' processes are not yet known: its likely
  * owner. `is_part` says that the job may have more ranks. */
-uint64_t weft_owner_guess(const weft_roster *roster, bool is_part);
+uint64_t weft_owner_guess(const weft_group_config *config, bool is_part);
 
 /* For one that has formed: its owner, by which later groups are matched until `*root` is removed.
  * Without memory `*root` is NULL, and the group stands alone. */
-uint64_t weft_owner_find(const weft_roster *roster, bool is_part, const weft_membership *membership,
-                         weft_root **root);
+uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
+                         const weft_backend_instance *instance, weft_root **root);
 
 void weft_root_remove(weft_root *root); /* ignores NULL */
 

@@ -164,7 +164,7 @@ static weft_status produce_in_pipeline(weft_group *group, const weft_call *call,
 {
     const size_t wanted =
         weft_min(weft_max(producer->count / WANTED_PIECES, LEAST_PIECE_FLOATS), MOST_PIECE_FLOATS);
-    pipeline line = {group, call, producer, weft_round_up(wanted, WEFT_PIECE_GRAIN)};
+    pipeline line = {group, call, producer, weft_round_up(wanted, WEFT_CHUNK_GRAIN)};
 
     line.pieces = weft_divide_up(producer->count, line.piece_floats);
     void *memory = find_memory(&line);

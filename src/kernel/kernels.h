@@ -23,7 +23,7 @@ typedef void weft_narrow_kernel(weft_dtype dtype, void *to, const float *from, s
 typedef struct weft_kernels {
     const char *name;
     weft_reduce_kernel *reduce;
-    weft_copy_kernel *copy, *copy_past_caches;
+    weft_copy_kernel *copy, *copy_non_temporal;
     weft_widen_kernel *widen;
     weft_narrow_kernel *narrow;
     weft_forward_kernel *attention_forward;

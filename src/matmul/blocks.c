@@ -3,7 +3,7 @@
 /* Narrower parts would spend their time reading x. */
 enum { LEAST_PART_COLUMNS = 64 };
 
-_Static_assert(WEFT_PIECE_GRAIN % WEFT_STEP_COLUMNS == 0, "pieces cut full strips between rows");
+_Static_assert(WEFT_CHUNK_GRAIN % WEFT_STEP_COLUMNS == 0, "pieces cut full strips between rows");
 
 static size_t strip_columns(const weft_factors *factors)
 {
@@ -28,7 +28,7 @@ void weft_lay_out(weft_products *products)
         const weft_factors *f = &each->factors;
         const size_t floats = f->rows * weft_round_up(f->columns, WEFT_PANEL_COLUMNS);
 
-        each->place = (weft_span){products->floats, weft_round_up(floats, WEFT_PIECE_GRAIN)};
+        each->place = (weft_span){products->floats, weft_round_up(floats, WEFT_CHUNK_GRAIN)};
         each->first_block = products->blocks;
         products->floats += each->place.count;
         products->blocks += weft_divide_up(f->columns, strip_columns(f)) * blocks_in_strip(f);

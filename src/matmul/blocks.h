@@ -8,7 +8,7 @@
 enum {
     /* Each block copies its columns of w, so it is as tall as its sums allow. */
     WEFT_BLOCK_ROWS = 1020,
-    WEFT_BLOCK_FLOATS = WEFT_BLOCK_ROWS * WEFT_STEP_COLUMNS + WEFT_PIECE_GRAIN,
+    WEFT_BLOCK_FLOATS = WEFT_BLOCK_ROWS * WEFT_STEP_COLUMNS + WEFT_CHUNK_GRAIN,
 };
 
 typedef struct weft_block {

@@ -19,7 +19,7 @@ typedef struct weft_problem {
 
 /* One flat block, which may be copied. After the problems come the ends of their shares. */
 typedef struct weft_products {
-    weft_routine routine;
+    weft_compound_op routine;
     weft_group *group; /* NULL for a local product */
     const weft_kernels *kernels;
     weft_stream *stream;

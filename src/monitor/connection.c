@@ -52,7 +52,7 @@ static void free_line(weft_lines *lines, weft_line *line)
     free(line);
 }
 
-weft_line *weft_line_dial(weft_lines *lines, const weft_endpoint *endpoint, int rank)
+weft_line *weft_line_dial(weft_lines *lines, const weft_sockaddr *endpoint, int rank)
 {
     weft_secret secret;
 
@@ -86,7 +86,7 @@ static int read_note(weft_line *line)
         flow = weft_tcp_read(line->fd, note, sizeof *note, &line->received);
         if (flow != WEFT_WHOLLY)
             return flow == WEFT_PARTLY ? EAGAIN : errno;
-        if (note->bytes > WEFT_WIRE_ADDRESS_BYTES)
+        if (note->bytes > WEFT_TRANSPORT_ADDRESS_BYTES)
             return EPROTO;
         line->received = 0;
         if (!(line->payload = malloc(note->bytes + 1)))

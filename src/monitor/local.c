@@ -3,134 +3,141 @@
 #include "base/inlining.h"
 #include "base/process.h"
 
-void weft_peers_enter(weft_peers *peers, weft_segment *segment)
+void weft_local_monitor_enter(weft_local_monitor *monitor, weft_segment *segment)
 {
-    weft_member *self = &segment->commons->members[peers->rank];
+    weft_rank_state *self = &segment->control->members[monitor->rank];
 
-    peers->segment = segment;
-    peers->commons = segment->commons;
+    monitor->segment = segment;
+    monitor->control = segment->control;
     weft_cpus_find(&self->cpus);
     self->process = weft_process_id();
-    atomic_store(&self->presence, WEFT_PRESENT);
+    atomic_store(&self->state, WEFT_PRESENT);
 }
 
-void weft_peers_depart(weft_peers *peers)
+void weft_local_monitor_depart(weft_local_monitor *monitor)
 {
-    if (!peers->segment)
+    if (!monitor->segment)
         return;
-    atomic_store(&peers->commons->members[peers->rank].presence, WEFT_DEPARTED);
-    weft_segment_release(peers->segment);
-    peers->segment = NULL;
-    peers->commons = NULL;
+    atomic_store(&monitor->control->members[monitor->rank].state, WEFT_DEPARTED);
+    weft_segment_release(monitor->segment);
+    monitor->segment = NULL;
+    monitor->control = NULL;
 }
 
 static void inspect(void *state, int rank, weft_chain *chain)
 {
-    const weft_peers *peers = state;
-    const weft_chain_slot *slot = &peers->segment->chains[rank];
-    const bool is_gone = weft_peers_is_gone(peers, rank);
-    const uint64_t last_call = atomic_load(&peers->commons->members[rank].last_call);
+    const weft_local_monitor *monitor = state;
+    const weft_chain_slot *slot = &monitor->segment->chains[rank];
+    const bool is_gone = weft_local_monitor_is_gone(monitor, rank);
+    const uint64_t last_call = atomic_load(&monitor->control->members[rank].last_call);
 
     if (is_gone) {
-        weft_chain_start(chain, peers->job_ranks[rank], WEFT_END_GONE);
+        weft_chain_start(chain, monitor->job_ranks[rank], WEFT_END_GONE);
         weft_slot_read_failure(slot, last_call, chain->failure);
-    } else if (weft_segment_is_stopped(peers->segment, rank)) {
-        weft_chain_start(chain, peers->job_ranks[rank], WEFT_END_STOPPED);
+    } else if (weft_segment_is_stopped(monitor->segment, rank)) {
+        weft_chain_start(chain, monitor->job_ranks[rank], WEFT_END_STOPPED);
     } else {
-        weft_slot_read_chain(slot, peers->job_ranks[rank], last_call, chain);
+        weft_slot_read_chain(slot, monitor->job_ranks[rank], last_call, chain);
     }
 }
 
-void weft_peers_add_node(weft_peers *peers, weft_node *node, const weft_roster *roster)
+void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
+                                 const weft_group_config *config)
 {
-    const uint32_t id = (uint32_t)weft_hash(roster->key.address, peers->segment->inode);
+    const uint32_t id = (uint32_t)weft_hash(config->key.address, monitor->segment->inode);
 
-    weft_node_add(node,
-                  &(weft_node_setup){.owner = roster->owner,
-                                     .group = peers->whole ? peers->whole->id : id,
-                                     .rank = peers->rank,
-                                     .size = peers->size,
-                                     .job_ranks = peers->job_ranks,
-                                     .slot = &peers->segment->chains[peers->rank],
-                                     .last_call = &peers->commons->members[peers->rank].last_call,
-                                     .inspect = inspect,
-                                     .state = peers});
-    peers->node = node;
+    weft_node_add(
+        node, &(weft_node_setup){.owner = config->owner,
+                                 .group = monitor->hier_parent ? monitor->hier_parent->id : id,
+                                 .rank = monitor->rank,
+                                 .size = monitor->size,
+                                 .job_ranks = monitor->job_ranks,
+                                 .slot = &monitor->segment->chains[monitor->rank],
+                                 .last_call = &monitor->control->members[monitor->rank].last_call,
+                                 .inspect = inspect,
+                                 .state = monitor});
+    monitor->node = node;
 }
 
 /* A failure of start-up is published by the group, and one of a whole by its sentinel. */
-WEFT_SLOW_PATH static weft_status raise_cause(const weft_peers *peers, const weft_error *cause)
+WEFT_SLOW_PATH static weft_status raise_cause(const weft_local_monitor *monitor,
+                                              const weft_error *cause)
 {
-    if (!peers->whole && peers->node->setup.slot)
-        weft_node_publish_failure(peers->node, cause->message);
+    if (!monitor->hier_parent && monitor->node->setup.slot)
+        weft_node_publish_failure(monitor->node, cause->message);
     return weft_error_raise(cause);
 }
 
-weft_status weft_peers_check(const weft_peers *peers)
+weft_status weft_local_monitor_check(const weft_local_monitor *monitor)
 {
-    const int breaker = atomic_load(&peers->commons->breaker);
-    return breaker == 0 ? WEFT_OK : raise_cause(peers, &peers->commons->members[breaker - 1].cause);
+    const int first_failed = atomic_load(&monitor->control->first_failed);
+    return first_failed == 0
+               ? WEFT_OK
+               : raise_cause(monitor, &monitor->control->members[first_failed - 1].cause);
 }
 
-weft_status weft_peers_break(weft_peers *peers, weft_status status)
+weft_status weft_local_monitor_break(weft_local_monitor *monitor, weft_status status)
 {
-    weft_commons *commons = peers->commons;
+    weft_shm_control *control = monitor->control;
     int nobody = 0;
 
     /* The cause is whole before anyone is pointed to it, even if this process dies in between. */
     weft_process_lock();
-    if (!peers->has_cause)
-        weft_error_keep(&commons->members[peers->rank].cause, status);
-    peers->has_cause = true;
+    if (!monitor->has_cause)
+        weft_error_keep(&control->members[monitor->rank].cause, status);
+    monitor->has_cause = true;
     weft_process_unlock();
-    if (atomic_compare_exchange_strong(&commons->breaker, &nobody, peers->rank + 1)) {
-        weft_bell_ring(&commons->bell);
-        for (int rank = 0; rank < peers->size; rank++)
-            weft_bell_ring(&commons->members[rank].doorbell);
+    if (atomic_compare_exchange_strong(&control->first_failed, &nobody, monitor->rank + 1)) {
+        weft_eventcount_notify(&control->eventcount);
+        for (int rank = 0; rank < monitor->size; rank++)
+            weft_eventcount_notify(&control->members[rank].fifo_eventcount);
     }
-    return weft_peers_check(peers);
+    return weft_local_monitor_check(monitor);
 }
 
-bool weft_peers_is_gone(const weft_peers *peers, int rank)
+bool weft_local_monitor_is_gone(const weft_local_monitor *monitor, int rank)
 {
-    const weft_presence presence = atomic_load(&peers->commons->members[rank].presence);
-    return presence == WEFT_DEPARTED ||
-           (presence == WEFT_PRESENT && !weft_segment_is_held(peers->segment, rank));
+    const weft_attach_state state = atomic_load(&monitor->control->members[rank].state);
+    return state == WEFT_DEPARTED ||
+           (state == WEFT_PRESENT && !weft_segment_is_held(monitor->segment, rank));
 }
 
-bool weft_peers_has_departed(const weft_peers *peers, int rank)
+bool weft_local_monitor_has_departed(const weft_local_monitor *monitor, int rank)
 {
-    return atomic_load(&peers->commons->members[rank].presence) == WEFT_DEPARTED;
+    return atomic_load(&monitor->control->members[rank].state) == WEFT_DEPARTED;
 }
 
-weft_text weft_peers_name(const weft_peers *peers, int rank)
+weft_text weft_local_monitor_name(const weft_local_monitor *monitor, int rank)
 {
-    const weft_whole *whole = peers->whole;
-    return whole ? whole->name(whole->state, whole->ranks[rank])
-                 : weft_rank_name(peers->job_ranks, rank);
+    const weft_hier_parent *hier_parent = monitor->hier_parent;
+    return hier_parent ? hier_parent->name(hier_parent->state, hier_parent->ranks[rank])
+                       : weft_rank_name(monitor->job_ranks, rank);
 }
 
-const char *weft_peers_fate(const weft_peers *peers, int rank)
+const char *weft_local_monitor_exit_reason(const weft_local_monitor *monitor, int rank)
 {
-    return weft_peers_has_departed(peers, rank) || weft_peers_is_closing(peers, rank)
+    return weft_local_monitor_has_departed(monitor, rank) ||
+                   weft_local_monitor_is_closing(monitor, rank)
                ? WEFT_DESTROYED
                : WEFT_DIED;
 }
 
-weft_status weft_peers_lose(weft_peers *peers, int rank, const char *during)
+weft_status weft_local_monitor_lose(weft_local_monitor *monitor, int rank, const char *during)
 {
-    const char *fate = weft_peers_fate(peers, rank);
-    const weft_whole *whole = peers->whole;
+    const char *exit_reason = weft_local_monitor_exit_reason(monitor, rank);
+    const weft_hier_parent *hier_parent = monitor->hier_parent;
 
-    if (weft_peers_broken(peers))
-        return weft_peers_check(peers);
-    return weft_peers_break(peers,
-                            whole ? whole->lose(whole->state, whole->ranks[rank], fate, during)
-                                  : weft_blame_loss(weft_peers_cast(peers), rank, fate, during));
+    if (weft_local_monitor_is_broken(monitor))
+        return weft_local_monitor_check(monitor);
+    return weft_local_monitor_break(
+        monitor,
+        hier_parent
+            ? hier_parent->lose(hier_parent->state, hier_parent->ranks[rank], exit_reason, during)
+            : weft_diagnose_loss(weft_local_monitor_names(monitor), rank, exit_reason, during));
 }
 
 typedef struct suspicion {
-    const weft_peers *peers;
+    const weft_local_monitor *monitor;
     bool (*is_late)(const void *context, int rank);
     const void *context;
 } suspicion;
@@ -138,30 +145,32 @@ typedef struct suspicion {
 static bool describe_late(const void *context, int rank, weft_text *state)
 {
     const suspicion *self = context;
-    const weft_member *member = &self->peers->commons->members[rank];
+    const weft_rank_state *member = &self->monitor->control->members[rank];
 
-    if (atomic_load(&member->presence) == WEFT_ABSENT)
+    if (atomic_load(&member->state) == WEFT_ABSENT)
         weft_text_add(state, WEFT_NEVER_ARRIVED);
     else
         weft_describe_last_call(atomic_load(&member->last_call), state);
     return self->is_late(self->context, rank);
 }
 
-weft_status weft_peers_give_up(weft_peers *peers, weft_status status, const char *during,
-                               uint64_t timeout_ms, bool (*is_late)(const void *context, int rank),
-                               const void *context)
+weft_status weft_local_monitor_give_up(weft_local_monitor *monitor, weft_status status,
+                                       const char *during, uint64_t timeout_ms,
+                                       bool (*is_late)(const void *context, int rank),
+                                       const void *context)
 {
-    const weft_whole *whole = peers->whole;
+    const weft_hier_parent *hier_parent = monitor->hier_parent;
     weft_error own;
 
-    if (weft_peers_broken(peers) && status != WEFT_ERR_INTERRUPTED)
-        return weft_peers_check(peers);
-    weft_error_keep(&own,
-                    whole ? whole->give_up(whole->state, status, during, timeout_ms)
-                          : weft_blame_wait(weft_peers_cast(peers), status, during, timeout_ms,
-                                            describe_late, &(suspicion){peers, is_late, context}));
+    if (weft_local_monitor_is_broken(monitor) && status != WEFT_ERR_INTERRUPTED)
+        return weft_local_monitor_check(monitor);
+    weft_error_keep(&own, hier_parent
+                              ? hier_parent->give_up(hier_parent->state, status, during, timeout_ms)
+                              : weft_diagnose_wait(weft_local_monitor_names(monitor), status,
+                                                   during, timeout_ms, describe_late,
+                                                   &(suspicion){monitor, is_late, context}));
     if (status != WEFT_ERR_INTERRUPTED)
-        return weft_peers_break(peers, own.status);
-    weft_peers_break(peers, WEFT_ERR_ABORTED);
+        return weft_local_monitor_break(monitor, own.status);
+    weft_local_monitor_break(monitor, WEFT_ERR_ABORTED);
     return weft_fail(status, "%s", own.message);
 }

@@ -42,12 +42,12 @@ typedef struct answer {
     weft_chain chain; /* as far as it is in use */
 } answer;
 
-_Static_assert(sizeof(answer) <= WEFT_WIRE_ADDRESS_BYTES, "a note holds it");
+_Static_assert(sizeof(answer) <= WEFT_TRANSPORT_ADDRESS_BYTES, "a note holds it");
 
 typedef struct peer {
     atomic_bool is_met;
     _Atomic(void *) address; /* one that has no wire has none */
-    _Atomic(const char *) fate;
+    _Atomic(const char *) exit_reason;
     _Atomic uint64_t gone_since, closing_since;
     _Atomic(weft_line *) line; /* one of those that it has */
 
@@ -62,8 +62,8 @@ typedef struct peer {
     char *failure; /* or NULL */
 } peer;
 
-struct weft_sentinel {
-    weft_sentinel_setup setup;
+struct weft_remote_monitor {
+    weft_remote_monitor_setup setup;
     atomic_bool broken;
     atomic_int first_dead;
     _Atomic uint64_t last_call, sequence;
@@ -84,7 +84,7 @@ static void tell(weft_line *line, note_kind kind, uint64_t value, const void *pa
                     payload);
 }
 
-static void tell_all(weft_sentinel *self, note_kind kind, uint64_t value, const void *payload,
+static void tell_all(weft_remote_monitor *self, note_kind kind, uint64_t value, const void *payload,
                      size_t bytes)
 {
     for (weft_line *line = self->lines.first; line; line = line->next)
@@ -92,14 +92,14 @@ static void tell_all(weft_sentinel *self, note_kind kind, uint64_t value, const 
             tell(line, kind, value, payload, bytes);
 }
 
-static void introduce(weft_sentinel *self, weft_line *line, note_kind kind)
+static void introduce(weft_remote_monitor *self, weft_line *line, note_kind kind)
 {
     const int rank = self->setup.rank;
     tell(line, kind, (uint64_t)rank, self->peers[rank].address, self->setup.address_bytes);
 }
 
 /* Tells `line`, or if that is NULL all lines, whether another group of this rank's has failed. */
-static void tell_failure(weft_sentinel *self, weft_line *line)
+static void tell_failure(weft_remote_monitor *self, weft_line *line)
 {
     weft_text failure;
 
@@ -116,7 +116,7 @@ static void take_failure(peer *other, const char *text, size_t bytes)
     other->failure = bytes > 0 ? strndup(text, bytes) : NULL;
 }
 
-static void tell_answer(weft_sentinel *self, weft_line *line)
+static void tell_answer(weft_remote_monitor *self, weft_line *line)
 {
     answer own;
 
@@ -139,18 +139,18 @@ static void take_answer(peer *other, const char *payload, size_t bytes)
         memcpy(other->chain, payload + offsetof(answer, chain), other->chain_bytes);
 }
 
-static void set_fate(weft_sentinel *self, int rank, const char *fate)
+static void set_fate(weft_remote_monitor *self, int rank, const char *exit_reason)
 {
     peer *gone = &self->peers[rank];
 
-    if (rank == self->setup.rank || gone->fate)
+    if (rank == self->setup.rank || gone->exit_reason)
         return;
-    gone->fate = fate;
+    gone->exit_reason = exit_reason;
     gone->gone_since = weft_now();
 }
 
 /* Only the first death spreads: a job's ranks may all exit without a word, at its end. */
-static void learn_of_death(weft_sentinel *self, int rank)
+static void learn_of_death(weft_remote_monitor *self, int rank)
 {
     set_fate(self, rank, WEFT_DIED);
     if (self->first_dead < 0 && rank != self->setup.rank) {
@@ -160,7 +160,7 @@ static void learn_of_death(weft_sentinel *self, int rank)
     }
 }
 
-static void take_cause(weft_sentinel *self, const weft_error *cause)
+static void take_cause(weft_remote_monitor *self, const weft_error *cause)
 {
     if (self->broken)
         return;
@@ -174,7 +174,7 @@ static void take_cause(weft_sentinel *self, const weft_error *cause)
 }
 
 /* One that had a line would have said goodbye on it. */
-static void conclude_gone(weft_sentinel *self, int rank)
+static void conclude_gone(weft_remote_monitor *self, int rank)
 {
     if (self->peers[rank].is_met)
         learn_of_death(self, rank);
@@ -182,13 +182,14 @@ static void conclude_gone(weft_sentinel *self, int rank)
         set_fate(self, rank, VANISHED);
 }
 
-static void dial(weft_sentinel *self, int rank)
+static void dial(weft_remote_monitor *self, int rank)
 {
     peer *other = &self->peers[rank];
 
-    if (other->line || other->fate || rank == self->setup.rank || weft_now() < other->next_dial)
+    if (other->line || other->exit_reason || rank == self->setup.rank ||
+        weft_now() < other->next_dial)
         return;
-    other->line = weft_line_dial(&self->lines, &self->setup.cards[rank].endpoint, rank);
+    other->line = weft_line_dial(&self->lines, &self->setup.infos[rank].endpoint, rank);
     if (!other->line && errno == ECONNREFUSED)
         conclude_gone(self, rank);
     else if (!other->line)
@@ -200,7 +201,8 @@ static void on_connected(void *context, weft_line *line)
     introduce(context, line, HELLO);
 }
 
-static void meet(weft_sentinel *self, weft_line *line, const weft_note *note, const char *address)
+static void meet(weft_remote_monitor *self, weft_line *line, const weft_note *note,
+                 const char *address)
 {
     peer *other = &self->peers[note->value];
 
@@ -225,7 +227,7 @@ static void meet(weft_sentinel *self, weft_line *line, const weft_note *note, co
     self->setup.on_news(self->setup.context, NULL);
 }
 
-static void answer_seeker(weft_sentinel *self, weft_line *line)
+static void answer_seeker(weft_remote_monitor *self, weft_line *line)
 {
     for (const weft_signpost *sign = self->signs; sign && line->is_seeking; sign = sign->next) {
         line->is_seeking = sign->meeting != line->sought;
@@ -236,7 +238,7 @@ static void answer_seeker(weft_sentinel *self, weft_line *line)
 
 static void on_note(void *context, weft_line *line, const weft_note *note, const char *payload)
 {
-    weft_sentinel *self = context;
+    weft_remote_monitor *self = context;
     const bool names_a_rank = note->value < (uint64_t)self->setup.size;
 
     if ((note->kind == HELLO || note->kind == WELCOME) && names_a_rank) {
@@ -269,7 +271,7 @@ static void on_note(void *context, weft_line *line, const weft_note *note, const
 
 static void on_end(void *context, weft_line *line, int code)
 {
-    weft_sentinel *self = context;
+    weft_remote_monitor *self = context;
 
     if (line->rank < 0 || self->peers[line->rank].line != line)
         return;
@@ -289,11 +291,11 @@ static void on_end(void *context, weft_line *line, int code)
 /* ---- What is known of the other ranks */
 
 /* Dials `rank` if it has no line. */
-static peer *follow(weft_sentinel *self, int rank)
+static peer *follow(weft_remote_monitor *self, int rank)
 {
     peer *other = &self->peers[rank];
 
-    if (!other->line && !other->fate && rank != self->setup.rank) {
+    if (!other->line && !other->exit_reason && rank != self->setup.rank) {
         pthread_mutex_lock(&self->lines.lock);
         dial(self, rank);
         pthread_mutex_unlock(&self->lines.lock);
@@ -301,34 +303,34 @@ static peer *follow(weft_sentinel *self, int rank)
     return other;
 }
 
-const void *weft_sentinel_address(weft_sentinel *sentinel, int rank)
+const void *weft_remote_monitor_address(weft_remote_monitor *monitor, int rank)
 {
-    return follow(sentinel, rank)->address;
+    return follow(monitor, rank)->address;
 }
 
-uint64_t weft_sentinel_gone_since(weft_sentinel *sentinel, int rank)
+uint64_t weft_remote_monitor_gone_since(weft_remote_monitor *monitor, int rank)
 {
-    return follow(sentinel, rank)->gone_since;
+    return follow(monitor, rank)->gone_since;
 }
 
-uint64_t weft_sentinel_closing_since(weft_sentinel *sentinel, int rank)
+uint64_t weft_remote_monitor_closing_since(weft_remote_monitor *monitor, int rank)
 {
-    return follow(sentinel, rank)->closing_since;
+    return follow(monitor, rank)->closing_since;
 }
 
-const char *weft_sentinel_fate(weft_sentinel *sentinel, int rank)
+const char *weft_remote_monitor_exit_reason(weft_remote_monitor *monitor, int rank)
 {
-    return follow(sentinel, rank)->fate;
+    return follow(monitor, rank)->exit_reason;
 }
 
-bool weft_sentinel_knows(weft_sentinel *sentinel, int rank)
+bool weft_remote_monitor_knows(weft_remote_monitor *monitor, int rank)
 {
-    const peer *other = follow(sentinel, rank);
-    return other->is_met || other->fate || rank == sentinel->setup.rank;
+    const peer *other = follow(monitor, rank);
+    return other->is_met || other->exit_reason || rank == monitor->setup.rank;
 }
 
 typedef struct inquiry {
-    weft_sentinel *sentinel;
+    weft_remote_monitor *monitor;
     int rank;
 } inquiry;
 
@@ -336,95 +338,97 @@ typedef struct inquiry {
 static weft_poll poll_inquiry(void *context)
 {
     const inquiry *self = context;
-    const peer *other = follow(self->sentinel, self->rank);
+    const peer *other = follow(self->monitor, self->rank);
 
-    weft_sentinel_catch_up(self->sentinel);
-    pthread_mutex_lock(&self->sentinel->lines.lock);
+    weft_remote_monitor_catch_up(self->monitor);
+    pthread_mutex_lock(&self->monitor->lines.lock);
     const weft_line *line = other->line;
-    const bool is_settled = other->fate || !line || line->is_known;
-    pthread_mutex_unlock(&self->sentinel->lines.lock);
+    const bool is_settled = other->exit_reason || !line || line->is_known;
+    pthread_mutex_unlock(&self->monitor->lines.lock);
     return is_settled ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-bool weft_sentinel_is_gone(weft_sentinel *sentinel, int rank)
+bool weft_remote_monitor_is_gone(weft_remote_monitor *monitor, int rank)
 {
     weft_error kept;
 
     weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* a timeout here is nobody's error */
     weft_wait(&(weft_waiter){.poll = poll_inquiry,
-                             .context = &(inquiry){sentinel, rank},
+                             .context = &(inquiry){monitor, rank},
                              .timeout_ms = FIRST_ANSWER_MS,
                              .uninterruptible = true});
     weft_error_raise(&kept);
-    return sentinel->peers[rank].fate != NULL;
+    return monitor->peers[rank].exit_reason != NULL;
 }
 
-int weft_sentinel_first_dead(const weft_sentinel *sentinel)
+int weft_remote_monitor_first_dead(const weft_remote_monitor *monitor)
 {
-    return sentinel->first_dead;
+    return monitor->first_dead;
 }
 
-void weft_sentinel_catch_up(weft_sentinel *sentinel)
+void weft_remote_monitor_catch_up(weft_remote_monitor *monitor)
 {
-    weft_lines_serve(&sentinel->lines);
+    weft_lines_serve(&monitor->lines);
 }
 
-bool weft_sentinel_is_broken(const weft_sentinel *sentinel)
+bool weft_remote_monitor_is_broken(const weft_remote_monitor *monitor)
 {
-    return atomic_load_explicit(&sentinel->broken, memory_order_acquire);
+    return atomic_load_explicit(&monitor->broken, memory_order_acquire);
 }
 
-weft_status weft_sentinel_check(weft_sentinel *sentinel)
+weft_status weft_remote_monitor_check(weft_remote_monitor *monitor)
 {
-    if (!weft_sentinel_is_broken(sentinel))
+    if (!weft_remote_monitor_is_broken(monitor))
         return WEFT_OK;
     /* Not when the cause comes: that holds the lines' lock, and this takes other groups' lines'. */
-    weft_node_publish_failure(&sentinel->node, sentinel->cause.message);
-    return weft_error_raise(&sentinel->cause);
+    weft_node_publish_failure(&monitor->node, monitor->cause.message);
+    return weft_error_raise(&monitor->cause);
 }
 
-weft_status weft_sentinel_break(weft_sentinel *sentinel, weft_status status)
+weft_status weft_remote_monitor_break(weft_remote_monitor *monitor, weft_status status)
 {
     weft_error cause;
 
     weft_error_keep(&cause, status);
-    weft_sentinel_catch_up(sentinel); /* another rank may have been first */
-    pthread_mutex_lock(&sentinel->lines.lock);
-    take_cause(sentinel, &cause);
-    pthread_mutex_unlock(&sentinel->lines.lock);
-    return weft_sentinel_check(sentinel);
+    weft_remote_monitor_catch_up(monitor); /* another rank may have been first */
+    pthread_mutex_lock(&monitor->lines.lock);
+    take_cause(monitor, &cause);
+    pthread_mutex_unlock(&monitor->lines.lock);
+    return weft_remote_monitor_check(monitor);
 }
 
 static void announce_failure(void *state)
 {
-    weft_sentinel *self = state;
+    weft_remote_monitor *self = state;
 
     pthread_mutex_lock(&self->lines.lock);
     tell_failure(self, NULL);
     pthread_mutex_unlock(&self->lines.lock);
 }
 
-void weft_sentinel_note_call(weft_sentinel *sentinel, weft_call_kind kind, uint64_t sequence)
+void weft_remote_monitor_note_call(weft_remote_monitor *monitor, weft_call_kind kind,
+                                   uint64_t sequence)
 {
-    const uint64_t previous = atomic_load_explicit(&sentinel->last_call, memory_order_relaxed);
+    const uint64_t previous = atomic_load_explicit(&monitor->last_call, memory_order_relaxed);
 
-    atomic_store_explicit(&sentinel->last_call, weft_last_call(kind, sequence),
+    atomic_store_explicit(&monitor->last_call, weft_last_call(kind, sequence),
                           memory_order_relaxed);
     if (sequence != 0)
-        atomic_store_explicit(&sentinel->sequence, sequence, memory_order_relaxed);
+        atomic_store_explicit(&monitor->sequence, sequence, memory_order_relaxed);
     if (previous & WEFT_FAILED_SINCE)
-        announce_failure(sentinel);
+        announce_failure(monitor);
 }
 
-bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, weft_report *report)
+bool weft_remote_monitor_report(weft_remote_monitor *monitor, int rank, uint64_t since,
+                                weft_report *report)
 {
-    peer *other = follow(sentinel, rank);
-    const bool is_self = rank == sentinel->setup.rank;
+    peer *other = follow(monitor, rank);
+    const bool is_self = rank == monitor->setup.rank;
 
-    pthread_mutex_lock(&sentinel->lines.lock);
+    pthread_mutex_lock(&monitor->lines.lock);
     weft_line *line = other->line;
     const bool fresh = is_self || other->reported_for >= since;
-    *report = is_self ? (weft_report){sentinel->last_call, sentinel->sequence} : other->report;
+    *report = is_self ? (weft_report){monitor->last_call, monitor->sequence} : other->report;
     if (!fresh && other->silent_since == 0)
         other->silent_since = weft_now();
     /* One question at a time, so that a stopped rank's line never fills. */
@@ -432,21 +436,21 @@ bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, wef
         other->asked_at = weft_now();
         tell(line, QUESTION, 0, NULL, 0);
     }
-    pthread_mutex_unlock(&sentinel->lines.lock);
+    pthread_mutex_unlock(&monitor->lines.lock);
     return fresh;
 }
 
 /* Gives the last answer, and asks for the next. */
 static void inspect(void *state, int rank, weft_chain *chain)
 {
-    weft_sentinel *self = state;
+    weft_remote_monitor *self = state;
     const peer *other = &self->peers[rank];
     const int job_rank = self->setup.job_ranks[rank];
     const uint64_t now = weft_now();
 
-    weft_sentinel_report(self, rank, now, &(weft_report){0});
+    weft_remote_monitor_report(self, rank, now, &(weft_report){0});
     pthread_mutex_lock(&self->lines.lock);
-    if (other->fate) {
+    if (other->exit_reason) {
         weft_chain_start(chain, job_rank, WEFT_END_GONE);
         snprintf(chain->failure, sizeof chain->failure, "%s", other->failure ? other->failure : "");
     } else if (other->silent_since != 0 && now >= weft_after(other->silent_since, SILENCE_MS)) {
@@ -458,36 +462,36 @@ static void inspect(void *state, int rank, weft_chain *chain)
     pthread_mutex_unlock(&self->lines.lock);
 }
 
-weft_node *weft_sentinel_node(weft_sentinel *sentinel)
+weft_node *weft_remote_monitor_node(weft_remote_monitor *monitor)
 {
-    return &sentinel->node;
+    return &monitor->node;
 }
 
 /* ---- The way to a subgroup's meeting */
 
-void weft_sentinel_post(weft_sentinel *sentinel, weft_signpost *sign)
+void weft_remote_monitor_post(weft_remote_monitor *monitor, weft_signpost *sign)
 {
-    pthread_mutex_lock(&sentinel->lines.lock);
-    sign->next = sentinel->signs;
-    sentinel->signs = sign;
-    for (weft_line *line = sentinel->lines.first; line; line = line->next)
-        answer_seeker(sentinel, line);
-    pthread_mutex_unlock(&sentinel->lines.lock);
+    pthread_mutex_lock(&monitor->lines.lock);
+    sign->next = monitor->signs;
+    monitor->signs = sign;
+    for (weft_line *line = monitor->lines.first; line; line = line->next)
+        answer_seeker(monitor, line);
+    pthread_mutex_unlock(&monitor->lines.lock);
 }
 
-void weft_sentinel_remove(weft_sentinel *sentinel, weft_signpost *sign)
+void weft_remote_monitor_remove(weft_remote_monitor *monitor, weft_signpost *sign)
 {
-    weft_signpost **link = &sentinel->signs;
+    weft_signpost **link = &monitor->signs;
 
-    pthread_mutex_lock(&sentinel->lines.lock);
+    pthread_mutex_lock(&monitor->lines.lock);
     while (*link != sign)
         link = &(*link)->next;
     *link = sign->next;
-    pthread_mutex_unlock(&sentinel->lines.lock);
+    pthread_mutex_unlock(&monitor->lines.lock);
 }
 
 typedef struct search {
-    weft_sentinel *sentinel;
+    weft_remote_monitor *monitor;
     int rank;
     weft_tcp_wait how;
     weft_secret secret;
@@ -501,7 +505,7 @@ static weft_poll poll_search(void *context)
     weft_tcp_wait line = self->how;
     weft_status status = WEFT_ERR_PEER_LOST;
 
-    line.fd = weft_tcp_dial(&self->sentinel->setup.cards[self->rank].endpoint);
+    line.fd = weft_tcp_dial(&self->monitor->setup.infos[self->rank].endpoint);
     if (line.fd >= 0)
         status = weft_handshake_run(&self->secret, &line);
     else if (errno == EMFILE || errno == ENFILE)
@@ -514,27 +518,28 @@ static weft_poll poll_search(void *context)
         status = weft_tcp_receive(&line, &self->answer, sizeof self->answer);
     weft_fd_close(line.fd);
     weft_error_keep(&self->outcome, status);
-    return status != WEFT_ERR_PEER_LOST || weft_sentinel_fate(self->sentinel, self->rank)
+    return status != WEFT_ERR_PEER_LOST ||
+                   weft_remote_monitor_exit_reason(self->monitor, self->rank)
                ? WEFT_POLL_DONE
                : WEFT_POLL_IDLE;
 }
 
-weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeting,
-                               weft_tcp_wait how, weft_endpoint *endpoint)
+weft_status weft_remote_monitor_seek(weft_remote_monitor *monitor, int rank, uint64_t meeting,
+                                     weft_tcp_wait how, weft_sockaddr *endpoint)
 {
-    search self = {sentinel, rank, how, .question = {SEEK, 0, meeting}};
+    search self = {monitor, rank, how, .question = {SEEK, 0, meeting}};
 
-    WEFT_TRY(weft_handshake_secret(&sentinel->setup.secret, &sentinel->setup.cards[rank].endpoint,
+    WEFT_TRY(weft_handshake_secret(&monitor->setup.secret, &monitor->setup.infos[rank].endpoint,
                                    &self.secret));
     WEFT_TRY(weft_wait(&(weft_waiter){
         .poll = poll_search, .context = &self, .timeout_ms = weft_timeout_until(how.deadline)}));
-    *endpoint = weft_endpoint_at(sentinel->setup.cards[rank].endpoint, (int)self.answer.value);
+    *endpoint = weft_sockaddr_at(monitor->setup.infos[rank].endpoint, (int)self.answer.value);
     return weft_error_raise(&self.outcome);
 }
 
 /* ---- Starting and stopping */
 
-static void discard(weft_sentinel *self)
+static void discard(weft_remote_monitor *self)
 {
     for (int rank = 0; rank < self->setup.size; rank++) {
         free(self->peers[rank].address);
@@ -544,9 +549,11 @@ static void discard(weft_sentinel *self)
     free(self);
 }
 
-weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel **sentinel)
+weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup,
+                                      weft_remote_monitor **monitor)
 {
-    weft_sentinel *self = weft_calloc(sizeof *self + (size_t)setup->size * sizeof(peer), "a group");
+    weft_remote_monitor *self =
+        weft_calloc(sizeof *self + (size_t)setup->size * sizeof(peer), "a group");
     void *address = self ? weft_calloc(setup->address_bytes + 1, "a group") : NULL;
 
     if (!address) {
@@ -561,7 +568,7 @@ weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel 
     self->peers[setup->rank].address = memcpy(address, setup->address, setup->address_bytes);
     self->lines = (weft_lines){.secret = setup->secret,
                                .listener = setup->listener,
-                               .endpoint = setup->cards[setup->rank].endpoint,
+                               .endpoint = setup->infos[setup->rank].endpoint,
                                .on_connected = on_connected,
                                .on_note = on_note,
                                .on_end = on_end,
@@ -584,23 +591,23 @@ weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel 
                                                   .state = self});
     for (int distance = 1; distance < setup->size; distance *= 2)
         follow(self, (setup->rank + distance) % setup->size);
-    *sentinel = self;
+    *monitor = self;
     return WEFT_OK;
 }
 
-void weft_sentinel_announce_closing(weft_sentinel *sentinel)
+void weft_remote_monitor_announce_closing(weft_remote_monitor *monitor)
 {
-    pthread_mutex_lock(&sentinel->lines.lock);
-    sentinel->peers[sentinel->setup.rank].closing_since = weft_now();
-    tell_all(sentinel, CLOSING, 0, NULL, 0);
-    pthread_mutex_unlock(&sentinel->lines.lock);
+    pthread_mutex_lock(&monitor->lines.lock);
+    monitor->peers[monitor->setup.rank].closing_since = weft_now();
+    tell_all(monitor, CLOSING, 0, NULL, 0);
+    pthread_mutex_unlock(&monitor->lines.lock);
 }
 
-void weft_sentinel_stop(weft_sentinel *sentinel)
+void weft_remote_monitor_stop(weft_remote_monitor *monitor)
 {
-    weft_node_remove(&sentinel->node);
-    weft_lines_stop(&sentinel->lines);
-    tell_all(sentinel, GOODBYE, 0, NULL, 0);
-    weft_lines_close(&sentinel->lines);
-    discard(sentinel);
+    weft_node_remove(&monitor->node);
+    weft_lines_stop(&monitor->lines);
+    tell_all(monitor, GOODBYE, 0, NULL, 0);
+    weft_lines_close(&monitor->lines);
+    discard(monitor);
 }

@@ -15,12 +15,12 @@
 
 #define WEFT_NO_ANSWER "no answer: stopped or cut off"
 
-typedef struct weft_sentinel weft_sentinel;
+typedef struct weft_remote_monitor weft_remote_monitor;
 
-typedef struct weft_sentinel_setup {
+typedef struct weft_remote_monitor_setup {
     int rank, size;
     weft_secret secret; /* the group's */
-    const weft_card *cards;
+    const weft_peer_info *infos;
     int listener;        /* which it takes over, even if it fails to start */
     const void *address; /* this rank's on the wire; it is copied */
     size_t address_bytes;
@@ -32,42 +32,47 @@ typedef struct weft_sentinel_setup {
      * call the sentinel. */
     void (*on_news)(void *context, const weft_error *cause);
     void *context;
-} weft_sentinel_setup;
+} weft_remote_monitor_setup;
 
-weft_status weft_sentinel_start(const weft_sentinel_setup *setup, weft_sentinel **sentinel);
+weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup,
+                                      weft_remote_monitor **monitor);
 
 /* Tells the others that this rank is finalizing its group, and makes no more calls. */
-void weft_sentinel_announce_closing(weft_sentinel *sentinel);
+void weft_remote_monitor_announce_closing(weft_remote_monitor *monitor);
 
 /* Tells the others that this rank has destroyed its group. */
-void weft_sentinel_stop(weft_sentinel *sentinel);
+void weft_remote_monitor_stop(weft_remote_monitor *monitor);
 
 /* The group's node in the wait-for graph, through which other ranks' chains come and go. */
-weft_node *weft_sentinel_node(weft_sentinel *sentinel);
+weft_node *weft_remote_monitor_node(weft_remote_monitor *monitor);
 
 /* Takes in, on this thread, the news that has arrived. */
-void weft_sentinel_catch_up(weft_sentinel *sentinel);
+void weft_remote_monitor_catch_up(weft_remote_monitor *monitor);
 
 /* These five open a line to `rank` if there is none, and say what is known so far. */
-bool weft_sentinel_knows(weft_sentinel *sentinel, int rank); /* it has answered, or is gone */
-const void *weft_sentinel_address(weft_sentinel *sentinel, int rank);    /* NULL: not yet known */
-uint64_t weft_sentinel_gone_since(weft_sentinel *sentinel, int rank);    /* WEFT_NEVER: not gone */
-uint64_t weft_sentinel_closing_since(weft_sentinel *sentinel, int rank); /* likewise */
-const char *weft_sentinel_fate(weft_sentinel *sentinel, int rank);       /* NULL: not gone */
+bool weft_remote_monitor_knows(weft_remote_monitor *monitor,
+                               int rank); /* it has answered, or is gone */
+const void *weft_remote_monitor_address(weft_remote_monitor *monitor,
+                                        int rank); /* NULL: not yet known */
+uint64_t weft_remote_monitor_gone_since(weft_remote_monitor *monitor,
+                                        int rank); /* WEFT_NEVER: not gone */
+uint64_t weft_remote_monitor_closing_since(weft_remote_monitor *monitor, int rank); /* likewise */
+const char *weft_remote_monitor_exit_reason(weft_remote_monitor *monitor,
+                                            int rank); /* NULL: not gone */
 
 /* Likewise, but if nothing is known yet it waits a moment for that. */
-bool weft_sentinel_is_gone(weft_sentinel *sentinel, int rank);
+bool weft_remote_monitor_is_gone(weft_remote_monitor *monitor, int rank);
 
 /* The first rank known to have died, or -1. */
-int weft_sentinel_first_dead(const weft_sentinel *sentinel);
+int weft_remote_monitor_first_dead(const weft_remote_monitor *monitor);
 
-bool weft_sentinel_is_broken(const weft_sentinel *sentinel);
+bool weft_remote_monitor_is_broken(const weft_remote_monitor *monitor);
 
 /* Fails with the first cause that this rank knows of, if the group is broken. */
-weft_status weft_sentinel_check(weft_sentinel *sentinel);
+weft_status weft_remote_monitor_check(weft_remote_monitor *monitor);
 
 /* Breaks the group with this thread's last error, unless it is broken. Returns the first cause. */
-weft_status weft_sentinel_break(weft_sentinel *sentinel, weft_status status);
+weft_status weft_remote_monitor_break(weft_remote_monitor *monitor, weft_status status);
 
 /* What a rank is doing. */
 typedef struct weft_report {
@@ -76,10 +81,12 @@ typedef struct weft_report {
 } weft_report;
 
 /* Notes this rank's call; `sequence` is 0 for a send or receive. */
-void weft_sentinel_note_call(weft_sentinel *sentinel, weft_call_kind kind, uint64_t sequence);
+void weft_remote_monitor_note_call(weft_remote_monitor *monitor, weft_call_kind kind,
+                                   uint64_t sequence);
 
 /* Gives the report of `rank` if it was asked for at `since` or later, and otherwise asks for it. */
-bool weft_sentinel_report(weft_sentinel *sentinel, int rank, uint64_t since, weft_report *report);
+bool weft_remote_monitor_report(weft_remote_monitor *monitor, int rank, uint64_t since,
+                                weft_report *report);
 
 /* The way to a subgroup's meeting at this rank. */
 typedef struct weft_signpost {
@@ -88,12 +95,12 @@ typedef struct weft_signpost {
     int port;
 } weft_signpost;
 
-void weft_sentinel_post(weft_sentinel *sentinel, weft_signpost *sign);
-void weft_sentinel_remove(weft_sentinel *sentinel, weft_signpost *sign);
+void weft_remote_monitor_post(weft_remote_monitor *monitor, weft_signpost *sign);
+void weft_remote_monitor_remove(weft_remote_monitor *monitor, weft_signpost *sign);
 
 /* Waits until `rank` has posted the way to `meeting`, as `how` says but on a connection of its own.
  * WEFT_ERR_PEER_LOST: the rank has a fate. */
-weft_status weft_sentinel_seek(weft_sentinel *sentinel, int rank, uint64_t meeting,
-                               weft_tcp_wait how, weft_endpoint *endpoint);
+weft_status weft_remote_monitor_seek(weft_remote_monitor *monitor, int rank, uint64_t meeting,
+                                     weft_tcp_wait how, weft_sockaddr *endpoint);
 
 #endif

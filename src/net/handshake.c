@@ -3,10 +3,10 @@
 #include <errno.h>
 #include <string.h>
 
-weft_status weft_handshake_secret(const weft_secret *secret, const weft_endpoint *server,
+weft_status weft_handshake_secret(const weft_secret *secret, const weft_sockaddr *server,
                                   weft_secret *bound)
 {
-    const weft_text name = weft_endpoint_text(server);
+    const weft_text name = weft_sockaddr_text(server);
     return weft_hmac(secret, "server", name.chars, strlen(name.chars), bound);
 }
 

@@ -30,7 +30,7 @@ typedef struct weft_handshake {
 
 /* The secret for connections to `server` alone, so that nobody can relay a handshake to it from a
  * port of their own. */
-weft_status weft_handshake_secret(const weft_secret *secret, const weft_endpoint *server,
+weft_status weft_handshake_secret(const weft_secret *secret, const weft_sockaddr *server,
                                   weft_secret *bound);
 
 /* One message at a time, for a caller that moves them itself. Verifying fails with

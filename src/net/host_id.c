@@ -24,7 +24,7 @@ static uint64_t identify_kernel(void)
 
 static bool is_usable(const struct ifaddrs *entry)
 {
-    const weft_endpoint *address = (const weft_endpoint *)entry->ifa_addr;
+    const weft_sockaddr *address = (const weft_sockaddr *)entry->ifa_addr;
 
     if (!address || !(entry->ifa_flags & IFF_UP))
         return false;
@@ -40,11 +40,11 @@ static weft_interface interface_of(const struct ifaddrs *entry)
     snprintf(interface.name, sizeof interface.name, "%.*s", (int)strcspn(entry->ifa_name, ":"),
              entry->ifa_name);
     memcpy(&interface.address, entry->ifa_addr,
-           weft_endpoint_size((const weft_endpoint *)entry->ifa_addr));
+           weft_sockaddr_size((const weft_sockaddr *)entry->ifa_addr));
     return interface;
 }
 
-weft_status weft_whereabouts_find(const char *label, weft_whereabouts *where)
+weft_status weft_host_hash_find(const char *label, weft_host_hash *where)
 {
     struct stat namespace = {0};
     struct ifaddrs *entries = NULL;
@@ -68,7 +68,7 @@ weft_status weft_whereabouts_find(const char *label, weft_whereabouts *where)
 
 /* Finds the interface of that `name`, or with that `address`, or with neither the first that is not
  * loopback. IPv4 comes first, as in UCX. */
-static bool find(const char *name, const weft_endpoint *address, weft_interface *interface)
+static bool find(const char *name, const weft_sockaddr *address, weft_interface *interface)
 {
     struct ifaddrs *entries;
     bool found = false;
@@ -80,7 +80,7 @@ static bool find(const char *name, const weft_endpoint *address, weft_interface 
             continue;
         const weft_interface this = interface_of(each);
         if (name      ? strcmp(name, each->ifa_name) == 0
-            : address ? memcmp(address, &this.address, weft_endpoint_size(address)) == 0
+            : address ? memcmp(address, &this.address, weft_sockaddr_size(address)) == 0
                       : !(each->ifa_flags & IFF_LOOPBACK)) {
             *interface = this;
             found = true;
@@ -91,18 +91,18 @@ static bool find(const char *name, const weft_endpoint *address, weft_interface 
 }
 
 /* Connecting a UDP socket only looks the route up. */
-static weft_status follow_route(const char *host, weft_endpoint target, weft_interface *interface)
+static weft_status follow_route(const char *host, weft_sockaddr target, weft_interface *interface)
 {
     const int fd = socket(target.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    socklen_t size = weft_endpoint_size(&target);
+    socklen_t size = weft_sockaddr_size(&target);
     weft_status status = WEFT_OK;
-    weft_endpoint source = {0};
+    weft_sockaddr source = {0};
 
     if (fd < 0 || connect(fd, &target.any, size) != 0 || getsockname(fd, &source.any, &size) != 0)
         status = weft_fail_errno("there is no route to %s", host);
     if (fd >= 0)
         close(fd);
-    source = weft_endpoint_at(source, 0);
+    source = weft_sockaddr_at(source, 0);
     if (status == WEFT_OK && !find(NULL, &source, interface))
         status = weft_fail(WEFT_ERR_INVALID, "no interface leads to %s: set WEFT_INTERFACE", host);
     return status;
@@ -124,17 +124,17 @@ static weft_status follow_default_route(weft_interface *interface)
     return weft_fail(WEFT_ERR_INVALID, "this host has no network interface that is up");
 }
 
-bool weft_name_misleads(const char *host, const weft_endpoint *target)
+bool weft_name_misleads(const char *host, const weft_sockaddr *target)
 {
     struct in6_addr number;
-    return weft_endpoint_is_loopback(target) && strcmp(host, "localhost") != 0 &&
+    return weft_sockaddr_is_loopback(target) && strcmp(host, "localhost") != 0 &&
            inet_pton(target->any.sa_family, host, &number) != 1;
 }
 
 weft_status weft_interface_for(weft_route route, weft_interface *interface)
 {
     const char *name = weft_setting("WEFT_INTERFACE");
-    weft_endpoint target;
+    weft_sockaddr target;
 
     if (name && !find(name, NULL, interface))
         return weft_fail(WEFT_ERR_INVALID,
@@ -145,12 +145,12 @@ weft_status weft_interface_for(weft_route route, weft_interface *interface)
         return WEFT_OK;
     if (!route.toward)
         return follow_default_route(interface);
-    WEFT_TRY(route.timeout_ms != 0 ? weft_endpoint_await(route.toward, 1, route.timeout_ms, &target)
-                                   : weft_endpoint_resolve(route.toward, 1, &target));
+    WEFT_TRY(route.timeout_ms != 0 ? weft_sockaddr_await(route.toward, 1, route.timeout_ms, &target)
+                                   : weft_sockaddr_resolve(route.toward, 1, &target));
     if (weft_name_misleads(route.toward, &target))
         return follow_default_route(interface);
     /* Where loopback is all there is, the other networks were an earlier run's. */
-    if (route.spans_networks && weft_endpoint_is_loopback(&target) &&
+    if (route.spans_networks && weft_sockaddr_is_loopback(&target) &&
         follow_default_route(interface) == WEFT_OK)
         return WEFT_OK;
     return follow_route(route.toward, target, interface);

@@ -7,25 +7,25 @@
 
 #include <net/if.h>
 
-typedef struct weft_whereabouts {
+typedef struct weft_host_hash {
     /* Equal for the processes of one running kernel, which share its cores. */
     uint64_t machine;
     /* Equal for those that also share a network namespace, and so reach each other's Unix sockets,
      * and that have the same label. */
     uint64_t host;
-} weft_whereabouts;
+} weft_host_hash;
 
 /* `label` may be NULL. */
-weft_status weft_whereabouts_find(const char *label, weft_whereabouts *where);
+weft_status weft_host_hash_find(const char *label, weft_host_hash *where);
 
 typedef struct weft_interface {
     char name[IF_NAMESIZE];
-    weft_endpoint address; /* with port 0 */
+    weft_sockaddr address; /* with port 0 */
 } weft_interface;
 
 /* Whether the name `host` has resolved to loopback, as `target`, although other hosts reach it by
  * the network. Debian maps a host's own name so. */
-bool weft_name_misleads(const char *host, const weft_endpoint *target);
+bool weft_name_misleads(const char *host, const weft_sockaddr *target);
 
 /* What shows the way to a job's other ranks. */
 typedef struct weft_route {

@@ -13,7 +13,7 @@
 
 enum { DEFER_SECONDS = 3, LEAST_PAUSE_MS = 50, LONGEST_PAUSE_MS = 1000 };
 
-static weft_status resolve(const char *host, int port, int flags, weft_endpoint *endpoint)
+static weft_status resolve(const char *host, int port, int flags, weft_sockaddr *endpoint)
 {
     struct addrinfo *found;
     const int code = getaddrinfo(
@@ -30,12 +30,12 @@ static weft_status resolve(const char *host, int port, int flags, weft_endpoint 
         best = each->ai_family == AF_INET ? each : best;
     memset(endpoint, 0, sizeof *endpoint);
     memcpy(endpoint, best->ai_addr, best->ai_addrlen);
-    *endpoint = weft_endpoint_at(*endpoint, port);
+    *endpoint = weft_sockaddr_at(*endpoint, port);
     freeaddrinfo(found);
     return WEFT_OK;
 }
 
-weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *endpoint)
+weft_status weft_sockaddr_resolve(const char *host, int port, weft_sockaddr *endpoint)
 {
     return resolve(host, port, 0, endpoint);
 }
@@ -43,7 +43,7 @@ weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *end
 typedef struct search {
     const char *host;
     int port;
-    weft_endpoint *endpoint;
+    weft_sockaddr *endpoint;
     uint64_t pause_ms, next_try;
     weft_error outcome;
 } search;
@@ -60,8 +60,8 @@ static weft_poll poll_search(void *context)
     return self->outcome.status == WEFT_ERR_INVALID ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
-weft_status weft_endpoint_await(const char *host, int port, uint64_t timeout_ms,
-                                weft_endpoint *endpoint)
+weft_status weft_sockaddr_await(const char *host, int port, uint64_t timeout_ms,
+                                weft_sockaddr *endpoint)
 {
     search self = {host, port, endpoint, LEAST_PAUSE_MS};
     const weft_status status = weft_wait(&(weft_waiter){
@@ -73,7 +73,7 @@ weft_status weft_endpoint_await(const char *host, int port, uint64_t timeout_ms,
     return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
 }
 
-weft_status weft_endpoint_split(const char *text, char host[NI_MAXHOST], int *port)
+weft_status weft_sockaddr_split(const char *text, char host[NI_MAXHOST], int *port)
 {
     const char *colon = strrchr(text, ':');
     char *end = NULL;
@@ -88,16 +88,16 @@ weft_status weft_endpoint_split(const char *text, char host[NI_MAXHOST], int *po
     return WEFT_OK;
 }
 
-weft_status weft_endpoint_parse(const char *text, weft_endpoint *endpoint)
+weft_status weft_sockaddr_parse(const char *text, weft_sockaddr *endpoint)
 {
     char host[NI_MAXHOST];
     int port;
 
-    WEFT_TRY(weft_endpoint_split(text, host, &port));
+    WEFT_TRY(weft_sockaddr_split(text, host, &port));
     return resolve(host, port, AI_NUMERICHOST, endpoint);
 }
 
-weft_text weft_endpoint_text(const weft_endpoint *endpoint)
+weft_text weft_sockaddr_text(const weft_sockaddr *endpoint)
 {
     const bool v4 = endpoint->any.sa_family == AF_INET;
     char host[INET6_ADDRSTRLEN] = "";
@@ -106,18 +106,18 @@ weft_text weft_endpoint_text(const weft_endpoint *endpoint)
     inet_ntop(endpoint->any.sa_family,
               v4 ? (const void *)&endpoint->v4.sin_addr : &endpoint->v6.sin6_addr, host,
               sizeof host);
-    weft_text_add(&text, v4 ? "%s:%d" : "[%s]:%d", host, weft_endpoint_port(endpoint));
+    weft_text_add(&text, v4 ? "%s:%d" : "[%s]:%d", host, weft_sockaddr_port(endpoint));
     return text;
 }
 
-bool weft_endpoint_is_loopback(const weft_endpoint *endpoint)
+bool weft_sockaddr_is_loopback(const weft_sockaddr *endpoint)
 {
     if (endpoint->any.sa_family == AF_INET)
         return ntohl(endpoint->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
     return IN6_IS_ADDR_LOOPBACK(&endpoint->v6.sin6_addr);
 }
 
-static int open_socket(const weft_endpoint *endpoint)
+static int open_socket(const weft_sockaddr *endpoint)
 {
     weft_process_lock();
     const int fd = weft_fd_adopt(
@@ -137,14 +137,14 @@ static int discard(int fd)
     return -1;
 }
 
-weft_status weft_tcp_listen(weft_endpoint *endpoint, int *fd)
+weft_status weft_tcp_listen(weft_sockaddr *endpoint, int *fd)
 {
-    const weft_text name = weft_endpoint_text(endpoint);
-    socklen_t size = weft_endpoint_size(endpoint);
+    const weft_text name = weft_sockaddr_text(endpoint);
+    socklen_t size = weft_sockaddr_size(endpoint);
 
     *fd = open_socket(endpoint);
     /* A fixed port may still have the closed connections of the last run. */
-    if (*fd >= 0 && weft_endpoint_port(endpoint) != 0)
+    if (*fd >= 0 && weft_sockaddr_port(endpoint) != 0)
         setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     /* A peer's first message is then there when it is accepted, and sets it apart from a flood. */
     if (*fd >= 0)
@@ -167,11 +167,11 @@ int weft_tcp_accept(int listener)
     return fd;
 }
 
-int weft_tcp_dial(const weft_endpoint *endpoint)
+int weft_tcp_dial(const weft_sockaddr *endpoint)
 {
     const int fd = open_socket(endpoint);
-    socklen_t size = weft_endpoint_size(endpoint);
-    weft_endpoint own;
+    socklen_t size = weft_sockaddr_size(endpoint);
+    weft_sockaddr own;
 
     if (fd < 0 || (connect(fd, &endpoint->any, size) != 0 && errno != EINPROGRESS))
         return discard(fd);

@@ -8,49 +8,49 @@
 #include <netdb.h>
 #include <netinet/in.h>
 
-typedef union weft_endpoint {
+typedef union weft_sockaddr {
     struct sockaddr any;
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
-} weft_endpoint;
+} weft_sockaddr;
 
 /* `host` is a name or a number. A name with both kinds of address gives its IPv4 one. */
-weft_status weft_endpoint_resolve(const char *host, int port, weft_endpoint *endpoint);
+weft_status weft_sockaddr_resolve(const char *host, int port, weft_sockaddr *endpoint);
 
 /* Likewise, but a name may appear late, as a container's does, so it tries until the timeout. */
-weft_status weft_endpoint_await(const char *host, int port, uint64_t timeout_ms,
-                                weft_endpoint *endpoint);
+weft_status weft_sockaddr_await(const char *host, int port, uint64_t timeout_ms,
+                                weft_sockaddr *endpoint);
 
 /* These take and give "host:port", with brackets around an IPv6 address. */
-weft_status weft_endpoint_split(const char *text, char host[NI_MAXHOST], int *port);
-weft_status weft_endpoint_parse(const char *text, weft_endpoint *endpoint); /* no names */
-weft_text weft_endpoint_text(const weft_endpoint *endpoint);
+weft_status weft_sockaddr_split(const char *text, char host[NI_MAXHOST], int *port);
+weft_status weft_sockaddr_parse(const char *text, weft_sockaddr *endpoint); /* no names */
+weft_text weft_sockaddr_text(const weft_sockaddr *endpoint);
 
-bool weft_endpoint_is_loopback(const weft_endpoint *endpoint);
+bool weft_sockaddr_is_loopback(const weft_sockaddr *endpoint);
 
 /* The port lies at the same place in both kinds. */
-static inline int weft_endpoint_port(const weft_endpoint *endpoint)
+static inline int weft_sockaddr_port(const weft_sockaddr *endpoint)
 {
     return ntohs(endpoint->v4.sin_port);
 }
 
-static inline weft_endpoint weft_endpoint_at(weft_endpoint endpoint, int port)
+static inline weft_sockaddr weft_sockaddr_at(weft_sockaddr endpoint, int port)
 {
     endpoint.v4.sin_port = htons((uint16_t)port);
     return endpoint;
 }
 
-static inline socklen_t weft_endpoint_size(const weft_endpoint *endpoint)
+static inline socklen_t weft_sockaddr_size(const weft_sockaddr *endpoint)
 {
     return endpoint->any.sa_family == AF_INET ? sizeof endpoint->v4 : sizeof endpoint->v6;
 }
 
 /* Listens on that address alone. Port 0 is replaced with a free one. */
-weft_status weft_tcp_listen(weft_endpoint *endpoint, int *fd);
+weft_status weft_tcp_listen(weft_sockaddr *endpoint, int *fd);
 
 /* Both give -1 and errno on failure. A connection that fails later does so in a read or write. */
 int weft_tcp_accept(int listener);
-int weft_tcp_dial(const weft_endpoint *endpoint);
+int weft_tcp_dial(const weft_sockaddr *endpoint);
 
 typedef enum weft_flow { WEFT_PARTLY, WEFT_WHOLLY, WEFT_CUT } weft_flow;
 

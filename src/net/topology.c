@@ -1,35 +1,35 @@
 #include "net/topology.h"
 
-void weft_map_draw(weft_map *map, const weft_card *cards, int size, bool apart)
+void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, int size, bool apart)
 {
     int placed = 0;
 
-    map->size = size;
-    map->hosts = 0;
+    topology->size = size;
+    topology->hosts = 0;
     for (int rank = 0; rank < size; rank++)
-        map->host_of[rank] = -1;
+        topology->host_of[rank] = -1;
     for (int leader = 0; leader < size; leader++) {
-        if (map->host_of[leader] >= 0)
+        if (topology->host_of[leader] >= 0)
             continue;
-        map->first[map->hosts] = placed;
+        topology->first[topology->hosts] = placed;
         for (int rank = leader; rank < (apart ? leader + 1 : size); rank++) {
-            if (cards[rank].where.host != cards[leader].where.host)
+            if (infos[rank].where.host != infos[leader].where.host)
                 continue;
-            map->host_of[rank] = map->hosts;
-            map->index_of[rank] = placed - map->first[map->hosts];
-            map->members[placed++] = rank;
+            topology->host_of[rank] = topology->hosts;
+            topology->local_rank[rank] = placed - topology->first[topology->hosts];
+            topology->members[placed++] = rank;
         }
-        map->hosts++;
+        topology->hosts++;
     }
-    map->first[map->hosts] = placed;
+    topology->first[topology->hosts] = placed;
 }
 
-weft_crowd weft_cards_crowd(const weft_card *cards, int size, int rank)
+weft_crowd weft_cards_crowd(const weft_peer_info *infos, int size, int rank)
 {
-    weft_crowd crowd = {&cards[rank].cpus};
+    weft_crowd crowd = {&infos[rank].cpus};
 
-    for (const weft_card *card = cards; card < cards + size; card++)
-        if (card->where.machine == cards[rank].where.machine)
-            weft_crowd_add(&crowd, &card->cpus);
+    for (const weft_peer_info *info = infos; info < infos + size; info++)
+        if (info->where.machine == infos[rank].where.machine)
+            weft_crowd_add(&crowd, &info->cpus);
     return crowd;
 }

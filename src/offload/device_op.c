@@ -70,7 +70,7 @@ static weft_status await_launch(weft_flight *self)
         .poll = poll_launched,
         .watch = watch_kernels,
         .context = self,
-        .bell = &self->job.task.work->bell,
+        .eventcount = &self->job.task.work->eventcount,
         .timeout_ms = weft_max(timeout_ms, timeout_ms + UINT64_C(2) * WEFT_LAUNCH_SLACK_MS)};
     return name_timeout(self, weft_wait(&waiter), "NCCL to launch it");
 }
@@ -105,7 +105,7 @@ static void drain(weft_flight *self, const weft_error *error)
     weft_gpu_watchdog_stop(self->gpu);
     if (weft_wait(&(weft_waiter){.poll = poll_launched,
                                  .context = self,
-                                 .bell = &work->bell,
+                                 .eventcount = &work->eventcount,
                                  .timeout_ms = self->job.task.timeout_ms}) != WEFT_OK)
         return;
     if (weft_hold_is_armed(self->hold))
@@ -306,7 +306,7 @@ weft_status weft_flight_launch(weft_flight *self, void *arguments, const weft_us
     }
     status = take_off(&plan, arguments);
     atomic_store(&handle->launched, true);
-    weft_bell_ring(&handle->bell);
+    weft_eventcount_notify(&handle->eventcount);
     pthread_mutex_unlock(&lane->lock);
 
     if (status == WEFT_OK)

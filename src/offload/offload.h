@@ -50,7 +50,7 @@ struct weft_gpu {
     atomic_int references;
     atomic_bool is_leaving;
     _Atomic weft_gpu_stage stage;
-    weft_bell bell;
+    weft_eventcount eventcount;
     pthread_mutex_t lock; /* for adding a communicator, and for `failure` */
     weft_error failure;   /* of the first call that failed after it had returned */
     atomic_int communicator_count;

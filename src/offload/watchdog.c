@@ -135,8 +135,8 @@ static void *run(void *context)
     shutdown ending = {gpu};
 
     weft_wait_set_background();
-    weft_wait(
-        &(weft_waiter){.poll = poll_leaving, .watch = watch, .context = gpu, .bell = &gpu->bell});
+    weft_wait(&(weft_waiter){
+        .poll = poll_leaving, .watch = watch, .context = gpu, .eventcount = &gpu->eventcount});
     weft_error_keep(&ending.cause, weft_gpu_check_communicators(gpu));
 
     pthread_mutex_lock(&gpu->lock);
@@ -180,7 +180,7 @@ weft_status weft_gpu_watchdog_add(weft_gpu *gpu, const weft_communicator_setup *
 void weft_gpu_watchdog_stop(weft_gpu *gpu)
 {
     atomic_store(&gpu->is_leaving, true);
-    weft_bell_ring(&gpu->bell);
+    weft_eventcount_notify(&gpu->eventcount);
 }
 
 typedef struct stage_wait {

@@ -8,15 +8,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-_Static_assert(sizeof(weft_label) == WEFT_WIRE_HEAD_BYTES, "a label is a message's head");
+_Static_assert(sizeof(weft_fragment_header) == WEFT_TRANSPORT_HEAD_BYTES,
+               "a label is a message's head");
 
 typedef struct weft_shelf {
-    weft_parcel_list posted; /* receives without a parcel */
-    weft_parcel_list early;  /* copies of parcels without a receive */
+    weft_fragment_list posted; /* receives without a parcel */
+    weft_fragment_list early;  /* copies of parcels without a receive */
 } weft_shelf;
 
 typedef struct weft_copy {
-    weft_parcel parcel;
+    weft_fragment fragment;
     struct weft_copy *next, **link;
     char bytes[];
 } weft_copy;
@@ -24,29 +25,29 @@ typedef struct weft_copy {
 typedef struct weft_local {
     weft_batch batch;
     weft_transfer transfer;
-    weft_parcel *parcel;
+    weft_fragment *fragment;
     struct weft_local *next;
 } weft_local;
 
-static void append(weft_parcel_list *list, weft_parcel *parcel)
+static void append(weft_fragment_list *list, weft_fragment *fragment)
 {
-    parcel->next = NULL;
-    *(list->first ? &list->last->next : &list->first) = parcel;
-    list->last = parcel;
+    fragment->next = NULL;
+    *(list->first ? &list->last->next : &list->first) = fragment;
+    list->last = fragment;
 }
 
 /* Empties the list, and returns its chain. */
-static weft_parcel *take_all(weft_parcel_list *list)
+static weft_fragment *take_all(weft_fragment_list *list)
 {
-    weft_parcel *first = list->first;
+    weft_fragment *first = list->first;
 
     list->first = NULL;
     return first;
 }
 
-static weft_parcel *take_match(weft_parcel_list *list, const weft_label *label)
+static weft_fragment *take_match(weft_fragment_list *list, const weft_fragment_header *label)
 {
-    weft_parcel *previous = NULL, *each = list->first;
+    weft_fragment *previous = NULL, *each = list->first;
 
     for (; each; previous = each, each = each->next)
         if (each->label.kind == label->kind && each->label.stream == label->stream &&
@@ -62,33 +63,33 @@ static weft_parcel *take_match(weft_parcel_list *list, const weft_label *label)
 
 void weft_depot_fail(weft_depot *depot, weft_status status)
 {
-    weft_sentinel_break(depot->sentinel,
-                        weft_fail(status, "%s %s",
-                                  weft_rank_name(depot->job_ranks, depot->rank).chars,
-                                  weft_last_error()));
+    weft_remote_monitor_break(depot->monitor,
+                              weft_fail(status, "%s %s",
+                                        weft_rank_name(depot->job_ranks, depot->rank).chars,
+                                        weft_last_error()));
 }
 
-static void end(weft_errand *errand, bool well)
+static void end(weft_completion *completion, bool well)
 {
-    weft_parcel *parcel = (weft_parcel *)errand;
+    weft_fragment *fragment = (weft_fragment *)completion;
 
-    parcel->went_well = well;
-    append(&parcel->depot->ended, parcel);
+    fragment->went_well = well;
+    append(&fragment->depot->ended, fragment);
 }
 
-static void adopt(weft_depot *depot, weft_parcel *parcel)
+static void adopt(weft_depot *depot, weft_fragment *fragment)
 {
-    parcel->errand.end = end;
-    parcel->depot = depot;
-    parcel->state = WEFT_UNDER_WAY;
-    parcel->claim = NULL;
+    fragment->completion.end = end;
+    fragment->depot = depot;
+    fragment->state = WEFT_IN_FLIGHT;
+    fragment->claim = NULL;
 }
 
 /* ---- The depot's own parcels */
 
-static void free_copy(weft_parcel *parcel)
+static void free_copy(weft_fragment *fragment)
 {
-    weft_copy *copy = (weft_copy *)parcel;
+    weft_copy *copy = (weft_copy *)fragment;
 
     *copy->link = copy->next;
     if (copy->next)
@@ -96,8 +97,8 @@ static void free_copy(weft_parcel *parcel)
     free(copy);
 }
 
-static weft_parcel *make_copy(weft_depot *depot, int peer, weft_label label, const void *data,
-                              size_t bytes)
+static weft_fragment *make_copy(weft_depot *depot, int peer, weft_fragment_header label,
+                                const void *data, size_t bytes)
 {
     weft_copy *copy = malloc(sizeof *copy + bytes);
 
@@ -115,14 +116,14 @@ static weft_parcel *make_copy(weft_depot *depot, int peer, weft_label label, con
     depot->copies = copy;
     if (bytes > 0)
         memcpy(copy->bytes, data, bytes);
-    adopt(depot, &copy->parcel);
-    return &copy->parcel;
+    adopt(depot, &copy->fragment);
+    return &copy->fragment;
 }
 
-void weft_depot_send_copy(weft_depot *depot, int peer, weft_label label, const void *data,
+void weft_depot_send_copy(weft_depot *depot, int peer, weft_fragment_header label, const void *data,
                           size_t bytes)
 {
-    weft_parcel *copy = make_copy(depot, peer, label, data, bytes);
+    weft_fragment *copy = make_copy(depot, peer, label, data, bytes);
 
     if (copy)
         weft_depot_send(depot, copy);
@@ -132,14 +133,14 @@ void weft_depot_send_copy(weft_depot *depot, int peer, weft_label label, const v
 
 static bool is_local(const weft_depot *depot, int peer)
 {
-    return depot->map->host_of[peer] == depot->map->host_of[depot->rank];
+    return depot->topology->host_of[peer] == depot->topology->host_of[depot->rank];
 }
 
 /* On the thread that advanced the host's group, with its lock held. */
 static void on_local_done(weft_batch *batch)
 {
     weft_local *local = (weft_local *)batch;
-    weft_depot *depot = local->parcel->depot;
+    weft_depot *depot = local->fragment->depot;
 
     local->next = atomic_load(&depot->local_ended);
     while (!atomic_compare_exchange_weak(&depot->local_ended, &local->next, local))
@@ -148,26 +149,26 @@ static void on_local_done(weft_batch *batch)
 }
 
 /* Shared memory matches in order for each tag, and both ends post a stream's parts in order. */
-static void post_locally(weft_depot *depot, weft_parcel *parcel, weft_p2p_kind kind)
+static void post_locally(weft_depot *depot, weft_fragment *fragment, weft_p2p_kind kind)
 {
     weft_local *local = weft_calloc(sizeof *local, "a transfer");
-    const bool of_turn = parcel->label.kind == WEFT_LABEL_TURN;
+    const bool of_turn = fragment->label.kind == WEFT_FRAGMENT_COLLECTIVE;
 
     if (!local) {
         weft_depot_fail(depot, WEFT_ERR_RESOURCE);
         return;
     }
-    local->parcel = parcel;
+    local->fragment = fragment;
     local->transfer.op = (weft_p2p_op){kind,
-                                       {parcel->data, parcel->bytes, WEFT_BYTES, NULL},
-                                       depot->map->index_of[parcel->peer],
-                                       of_turn ? -1 : (int)(parcel->label.stream & INT32_MAX)};
-    local->batch = (weft_batch){.kind = parcel->call_kind,
+                                       {fragment->data, fragment->bytes, WEFT_BYTES, NULL},
+                                       depot->topology->local_rank[fragment->peer],
+                                       of_turn ? -1 : (int)(fragment->label.stream & INT32_MAX)};
+    local->batch = (weft_batch){.kind = fragment->call_kind,
                                 .channel = WEFT_CHANNEL_PRIVATE,
                                 .transfers = &local->transfer,
                                 .count = 1,
                                 .timeout_ms = UINT64_MAX,
-                                .refusal = parcel->data ? NULL : "dropped",
+                                .refusal = fragment->data ? NULL : "dropped",
                                 .on_done = on_local_done};
     depot->local_count++;
     weft_backend_shm.post(depot->shm, &local->batch);
@@ -180,9 +181,9 @@ static void collect_local(weft_depot *depot)
     for (weft_local *local = atomic_exchange(&depot->local_ended, NULL), *next; local;
          local = next) {
         next = local->next;
-        if (weft_error_raise(&local->batch.error) != WEFT_OK && depot->wire)
-            weft_sentinel_break(depot->sentinel, local->batch.error.status);
-        end(&local->parcel->errand, local->batch.error.status == WEFT_OK);
+        if (weft_error_raise(&local->batch.error) != WEFT_OK && depot->transport)
+            weft_remote_monitor_break(depot->monitor, local->batch.error.status);
+        end(&local->fragment->completion, local->batch.error.status == WEFT_OK);
         depot->local_count--;
         free(local);
     }
@@ -191,7 +192,7 @@ static void collect_local(weft_depot *depot)
 /* ---- Between hosts */
 
 /* Gives a receive its parcel, which has either `data` or a `claim`. */
-static void fill(weft_depot *depot, weft_parcel *receive, const void *data, void *claim,
+static void fill(weft_depot *depot, weft_fragment *receive, const void *data, void *claim,
                  size_t bytes)
 {
     if (bytes > receive->bytes) {
@@ -208,22 +209,22 @@ static void fill(weft_depot *depot, weft_parcel *receive, const void *data, void
     }
     if (receive->data && data)
         memcpy(receive->data, data, bytes);
-    end(&receive->errand, true);
+    end(&receive->completion, true);
 }
 
-static bool is_stale(const weft_depot *depot, const weft_label *label)
+static bool is_stale(const weft_depot *depot, const weft_fragment_header *label)
 {
-    return label->kind == WEFT_LABEL_TURN && label->stream < depot->turn;
+    return label->kind == WEFT_FRAGMENT_COLLECTIVE && label->stream < depot->turn;
 }
 
 static void on_arrival(void *context, const void *head, void *data, size_t bytes, bool offered)
 {
     weft_depot *depot = context;
-    weft_label label;
+    weft_fragment_header label;
 
     memcpy(&label, head, sizeof label);
     /* Only a refused turn leaves parcels over, and those are never offered. */
-    if (!depot->wire || label.sender < 0 || label.sender >= depot->map->size ||
+    if (!depot->transport || label.sender < 0 || label.sender >= depot->topology->size ||
         is_stale(depot, &label))
         return;
     depot->heard_at[label.sender] = weft_now();
@@ -233,57 +234,58 @@ static void on_arrival(void *context, const void *head, void *data, size_t bytes
         return;
     }
     weft_shelf *shelf = &depot->shelves[label.sender];
-    weft_parcel *parcel = take_match(&shelf->posted, &label);
-    if (parcel) {
-        fill(depot, parcel, data, offered ? data : NULL, bytes);
-    } else if ((parcel = make_copy(depot, label.sender, label, data, offered ? 0 : bytes))) {
-        parcel->bytes = bytes;
-        parcel->claim = offered ? data : NULL;
-        append(&shelf->early, parcel);
+    weft_fragment *fragment = take_match(&shelf->posted, &label);
+    if (fragment) {
+        fill(depot, fragment, data, offered ? data : NULL, bytes);
+    } else if ((fragment = make_copy(depot, label.sender, label, data, offered ? 0 : bytes))) {
+        fragment->bytes = bytes;
+        fragment->claim = offered ? data : NULL;
+        append(&shelf->early, fragment);
     }
 }
 
 /* ---- Both ways */
 
-void weft_depot_receive(weft_depot *depot, weft_parcel *parcel)
+void weft_depot_receive(weft_depot *depot, weft_fragment *fragment)
 {
-    adopt(depot, parcel);
-    if (!depot->wire)
+    adopt(depot, fragment);
+    if (!depot->transport)
         return;
-    if (is_local(depot, parcel->peer)) {
-        post_locally(depot, parcel, WEFT_RECV);
+    if (is_local(depot, fragment->peer)) {
+        post_locally(depot, fragment, WEFT_RECV);
         return;
     }
-    weft_shelf *shelf = &depot->shelves[parcel->peer];
-    weft_parcel *early = take_match(&shelf->early, &parcel->label);
+    weft_shelf *shelf = &depot->shelves[fragment->peer];
+    weft_fragment *early = take_match(&shelf->early, &fragment->label);
     if (early) {
-        fill(depot, parcel, early->data, early->claim, early->bytes);
+        fill(depot, fragment, early->data, early->claim, early->bytes);
         free_copy(early);
     } else {
-        append(&shelf->posted, parcel);
+        append(&shelf->posted, fragment);
     }
 }
 
-void weft_depot_send(weft_depot *depot, weft_parcel *parcel)
+void weft_depot_send(weft_depot *depot, weft_fragment *fragment)
 {
-    adopt(depot, parcel);
-    parcel->label.sender = (int16_t)depot->rank;
-    if (depot->wire && parcel->label.kind <= WEFT_LABEL_PIECE && is_local(depot, parcel->peer))
-        post_locally(depot, parcel, WEFT_SEND);
-    else if (depot->wire)
-        append(&depot->outbox, parcel);
+    adopt(depot, fragment);
+    fragment->label.sender = (int16_t)depot->rank;
+    if (depot->transport && fragment->label.kind <= WEFT_LABEL_PIECE &&
+        is_local(depot, fragment->peer))
+        post_locally(depot, fragment, WEFT_SEND);
+    else if (depot->transport)
+        append(&depot->outbox, fragment);
 }
 
 void weft_depot_begin_turn(weft_depot *depot, uint64_t turn)
 {
     depot->turn = turn;
     for (weft_copy *copy = depot->copies, *next; copy; copy = next) {
-        weft_parcel *parcel = &copy->parcel;
+        weft_fragment *fragment = &copy->fragment;
         next = copy->next;
-        if (parcel->label.sender == depot->rank || !is_stale(depot, &parcel->label))
+        if (fragment->label.sender == depot->rank || !is_stale(depot, &fragment->label))
             continue;
-        take_match(&depot->shelves[parcel->peer].early, &parcel->label);
-        free_copy(parcel);
+        take_match(&depot->shelves[fragment->peer].early, &fragment->label);
+        free_copy(fragment);
     }
 }
 
@@ -294,23 +296,24 @@ static void count_up(_Atomic uint64_t *counter, uint64_t amount)
     atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
 }
 
-static void put_on_wire(weft_depot *depot, weft_parcel *parcel)
+static void put_on_wire(weft_depot *depot, weft_fragment *fragment)
 {
-    if (parcel->claim && parcel->data) {
-        weft_wire_fetch(depot->wire, parcel->peer, parcel->claim, parcel->data, parcel->bytes,
-                        &parcel->errand);
-    } else if (parcel->claim) {
-        weft_wire_drop(depot->wire, parcel->peer, parcel->claim);
-        end(&parcel->errand, true);
+    if (fragment->claim && fragment->data) {
+        weft_transport_fetch(depot->transport, fragment->peer, fragment->claim, fragment->data,
+                             fragment->bytes, &fragment->completion);
+    } else if (fragment->claim) {
+        weft_transport_drop(depot->transport, fragment->peer, fragment->claim);
+        end(&fragment->completion, true);
     } else {
         /* A piece waits for its receive whatever its size, which bounds the receiver's heap. */
-        weft_wire_send(depot->wire, parcel->peer, &parcel->label, parcel->data, parcel->bytes,
-                       parcel->label.kind == WEFT_LABEL_PIECE ||
-                           parcel->bytes > WEFT_WIRE_EAGER_BYTES,
-                       &parcel->errand);
-        if (!is_local(depot, parcel->peer)) {
+        weft_transport_send(depot->transport, fragment->peer, &fragment->label, fragment->data,
+                            fragment->bytes,
+                            fragment->label.kind == WEFT_LABEL_PIECE ||
+                                fragment->bytes > WEFT_TRANSPORT_EAGER_BYTES,
+                            &fragment->completion);
+        if (!is_local(depot, fragment->peer)) {
             count_up(&depot->messages, 1);
-            count_up(&depot->bytes, sizeof parcel->label + parcel->bytes);
+            count_up(&depot->bytes, sizeof fragment->label + fragment->bytes);
         }
     }
 }
@@ -318,11 +321,11 @@ static void put_on_wire(weft_depot *depot, weft_parcel *parcel)
 /* Connects on first use. A failure shows as the link's fault. */
 static bool connect_to(weft_depot *depot, int peer)
 {
-    if (weft_wire_is_connected(depot->wire, peer))
+    if (weft_transport_is_connected(depot->transport, peer))
         return true;
-    const void *address = weft_sentinel_address(depot->sentinel, peer);
+    const void *address = weft_remote_monitor_address(depot->monitor, peer);
     if (address)
-        weft_wire_connect(depot->wire, peer, address);
+        weft_transport_connect(depot->transport, peer, address);
     return false;
 }
 
@@ -330,17 +333,17 @@ static bool dispatch(weft_depot *depot)
 {
     bool moved = false;
 
-    for (weft_parcel *parcel = take_all(&depot->outbox), *next; parcel; parcel = next) {
-        next = parcel->next;
-        if (parcel->peer == depot->rank) {
-            depot->on_letter(depot->context, &parcel->label, parcel->data, parcel->bytes);
-            end(&parcel->errand, true);
-        } else if (weft_sentinel_fate(depot->sentinel, parcel->peer)) {
-            end(&parcel->errand, false);
-        } else if (connect_to(depot, parcel->peer)) {
-            put_on_wire(depot, parcel);
+    for (weft_fragment *fragment = take_all(&depot->outbox), *next; fragment; fragment = next) {
+        next = fragment->next;
+        if (fragment->peer == depot->rank) {
+            depot->on_letter(depot->context, &fragment->label, fragment->data, fragment->bytes);
+            end(&fragment->completion, true);
+        } else if (weft_remote_monitor_exit_reason(depot->monitor, fragment->peer)) {
+            end(&fragment->completion, false);
+        } else if (connect_to(depot, fragment->peer)) {
+            put_on_wire(depot, fragment);
         } else {
-            append(&depot->outbox, parcel);
+            append(&depot->outbox, fragment);
             continue;
         }
         moved = true;
@@ -354,11 +357,11 @@ static bool settle(weft_depot *depot)
 
     do {
         collect_local(depot);
-        for (weft_parcel *parcel = take_all(&depot->ended), *next; parcel; parcel = next) {
-            next = parcel->next;
-            parcel->state = parcel->went_well ? WEFT_DELIVERED : WEFT_FAILED;
-            if (parcel->on_end)
-                parcel->on_end(parcel);
+        for (weft_fragment *fragment = take_all(&depot->ended), *next; fragment; fragment = next) {
+            next = fragment->next;
+            fragment->state = fragment->went_well ? WEFT_DELIVERED : WEFT_FAILED;
+            if (fragment->on_end)
+                fragment->on_end(fragment);
             moved = depot->has_ended = true;
         }
     } while (depot->ended.first || (depot->outbox.first && dispatch(depot)));
@@ -367,32 +370,33 @@ static bool settle(weft_depot *depot)
 
 bool weft_depot_advance(weft_depot *depot)
 {
-    if (!depot->wire)
+    if (!depot->transport)
         return false;
     /* Progress costs a system call, which the caller may no longer need. */
     if (settle(depot))
         return true;
-    const bool moved = weft_wire_progress(depot->wire);
+    const bool moved = weft_transport_progress(depot->transport);
     return settle(depot) || moved;
 }
 
 weft_status weft_depot_open(weft_depot *depot, const weft_interface *interface, uint64_t token)
 {
-    const int size = depot->map->size;
+    const int size = depot->topology->size;
 
     depot->shelves = weft_calloc((size_t)size * sizeof *depot->shelves, "a group's links");
     if (!depot->shelves)
         return WEFT_ERR_RESOURCE;
-    return weft_wire_open(interface, depot->rank, size, token, on_arrival, depot, &depot->wire);
+    return weft_transport_open(interface, depot->rank, size, token, on_arrival, depot,
+                               &depot->transport);
 }
 
 void weft_depot_shut(weft_depot *depot)
 {
-    weft_wire *wire = depot->wire;
+    weft_transport *transport = depot->transport;
 
-    depot->wire = NULL;
-    if (wire)
-        weft_wire_close(wire);
+    depot->transport = NULL;
+    if (transport)
+        weft_transport_close(transport);
     for (; depot->local_count > 0; sched_yield())
         collect_local(depot);
     for (weft_copy *copy = depot->copies, *next; copy; copy = next) {

@@ -8,20 +8,20 @@
 #include "transport/transport.h"
 
 /* The most that one parcel should hold, so that a long transfer shows progress. */
-enum { WEFT_PARCEL_BYTES = 4 << 20 };
+enum { WEFT_FRAGMENT_BYTES = 4 << 20 };
 
-typedef enum weft_label_kind {
+typedef enum weft_fragment_kind {
     /* These meet the receive with their peer, kind, `stream` and `part`. */
-    WEFT_LABEL_TURN,  /* of the collective that has the group's turn `stream` */
-    WEFT_LABEL_PIECE, /* of the offered message with the ticket `stream` */
+    WEFT_FRAGMENT_COLLECTIVE, /* of the collective that has the group's turn `stream` */
+    WEFT_LABEL_PIECE,         /* of the offered message with the ticket `stream` */
     /* These are letters. They go to `on_letter`, and by the wire even within a host. */
     WEFT_LABEL_MESSAGE,
     WEFT_LABEL_OFFER,
     WEFT_LABEL_REFUSAL,
     WEFT_LABEL_CREDIT,
-} weft_label_kind;
+} weft_fragment_kind;
 
-typedef struct weft_label {
+typedef struct weft_fragment_header {
     uint64_t token; /* the wire's */
     uint8_t kind, channel;
     int16_t sender;
@@ -32,45 +32,46 @@ typedef struct weft_label {
         uint64_t stream;
         uint64_t count; /* of a letter */
     };
-} weft_label;
+} weft_fragment_header;
 
-typedef enum weft_parcel_state {
-    WEFT_UNDER_WAY,
+typedef enum weft_fragment_state {
+    WEFT_IN_FLIGHT,
     WEFT_DELIVERED,
     WEFT_FAILED /* whoever needs it finds out why by watching its peer */
-} weft_parcel_state;
+} weft_fragment_state;
 
-typedef struct weft_parcel {
-    weft_errand errand; /* the depot's */
-    weft_label label;
+typedef struct weft_fragment {
+    weft_completion completion; /* the depot's */
+    weft_fragment_header label;
     int peer;
     weft_call_kind call_kind;
-    char *data;                                 /* a receive without any drops what comes */
-    size_t bytes;                               /* of a receive, the most; then what came */
-    void (*on_end)(struct weft_parcel *parcel); /* optional; called from weft_depot_advance */
-    weft_parcel_state state;
+    char *data;                                     /* a receive without any drops what comes */
+    size_t bytes;                                   /* of a receive, the most; then what came */
+    void (*on_end)(struct weft_fragment *fragment); /* optional; called from weft_depot_advance */
+    weft_fragment_state state;
     bool is_expendable; /* a send that may fail without harm */
 
     /* The depot's. */
     bool went_well;
     struct weft_depot *depot;
-    struct weft_parcel *next;
+    struct weft_fragment *next;
     void *claim;
-} weft_parcel;
+} weft_fragment;
 
-typedef struct weft_parcel_list {
-    weft_parcel *first, *last;
-} weft_parcel_list;
+typedef struct weft_fragment_list {
+    weft_fragment *first, *last;
+} weft_fragment_list;
 
 typedef struct weft_depot {
     int rank;
     const int *job_ranks;
-    const weft_map *map;
-    weft_sentinel *sentinel;
-    weft_wire *wire; /* NULL once shut */
-    void *shm;       /* the state of this host's group */
+    const weft_topology *topology;
+    weft_remote_monitor *monitor;
+    weft_transport *transport; /* NULL once shut */
+    void *shm;                 /* the state of this host's group */
     /* `payload` lasts only during the call. */
-    void (*on_letter)(void *context, const weft_label *label, const char *payload, size_t bytes);
+    void (*on_letter)(void *context, const weft_fragment_header *label, const char *payload,
+                      size_t bytes);
     /* Called from any thread when there is something to advance. */
     void (*on_work)(void *context);
     void *context;
@@ -79,11 +80,11 @@ typedef struct weft_depot {
     uint64_t heard_at[WEFT_MAX_RANKS]; /* when something last came from each peer */
     _Atomic uint64_t messages, bytes;  /* sent to other hosts */
 
-    uint64_t turn;                  /* parcels of earlier ones are dropped */
-    weft_parcel_list outbox, ended; /* for the wire, and back from it */
-    struct weft_shelf *shelves;     /* by peer */
-    struct weft_copy *copies;       /* the depot's own parcels */
-    size_t local_count;             /* parcels in shared memory */
+    uint64_t turn;                    /* parcels of earlier ones are dropped */
+    weft_fragment_list outbox, ended; /* for the wire, and back from it */
+    struct weft_shelf *shelves;       /* by peer */
+    struct weft_copy *copies;         /* the depot's own parcels */
+    size_t local_count;               /* parcels in shared memory */
     _Atomic(struct weft_local *) local_ended;
 } weft_depot;
 
@@ -95,9 +96,9 @@ weft_status weft_depot_open(weft_depot *depot, const weft_interface *interface, 
 void weft_depot_shut(weft_depot *depot);
 
 /* These take effect in the next advance, in their order for each peer. */
-void weft_depot_send(weft_depot *depot, weft_parcel *parcel);
-void weft_depot_receive(weft_depot *depot, weft_parcel *parcel);
-void weft_depot_send_copy(weft_depot *depot, int peer, weft_label label, const void *data,
+void weft_depot_send(weft_depot *depot, weft_fragment *fragment);
+void weft_depot_receive(weft_depot *depot, weft_fragment *fragment);
+void weft_depot_send_copy(weft_depot *depot, int peer, weft_fragment_header label, const void *data,
                           size_t bytes);
 
 /* Drops the parcels of turns before this one, now and as they come. */

@@ -22,14 +22,14 @@ typedef struct weft_account {
 
 typedef struct weft_letter {
     struct weft_letter *next;
-    weft_label label;
-    uint64_t ticket;
+    weft_fragment_header label;
+    uint64_t rndv_id;
     size_t bytes;
     char payload[];
 } weft_letter;
 
 typedef struct consignment {
-    weft_parcel parcel;
+    weft_fragment fragment;
     struct weft_shipment *shipment;
 } consignment;
 
@@ -65,19 +65,19 @@ static void finish(weft_office *office, weft_transfer *transfer)
 
 /* ---- Shipments */
 
-static void on_parcel_end(weft_parcel *parcel);
+static void on_parcel_end(weft_fragment *fragment);
 
 static void start_piece(weft_shipment *self, consignment *piece)
 {
     const weft_p2p_op *op = &self->transfer->op;
     const weft_span span =
-        weft_span_window((weft_span){0, self->bytes}, self->started, WEFT_PARCEL_BYTES);
+        weft_span_window((weft_span){0, self->bytes}, self->started, WEFT_FRAGMENT_BYTES);
 
     if (span.count == 0)
         return;
     *piece = (consignment){{.label = {.kind = WEFT_LABEL_PIECE,
-                                      .stream = self->transfer->ticket,
-                                      .part = (uint32_t)(span.start / WEFT_PARCEL_BYTES)},
+                                      .stream = self->transfer->rndv_id,
+                                      .part = (uint32_t)(span.start / WEFT_FRAGMENT_BYTES)},
                             .peer = op->peer,
                             .data = self->data ? self->data + span.start : NULL,
                             .bytes = span.count,
@@ -87,19 +87,19 @@ static void start_piece(weft_shipment *self, consignment *piece)
     self->started += span.count;
     self->unfinished++;
     (op->kind == WEFT_SEND ? weft_depot_send : weft_depot_receive)(self->office->depot,
-                                                                   &piece->parcel);
+                                                                   &piece->fragment);
 }
 
 /* After a failure the transfer stays unfinished, until its peer's loss breaks the group. */
-static void on_parcel_end(weft_parcel *parcel)
+static void on_parcel_end(weft_fragment *fragment)
 {
-    weft_shipment *self = ((consignment *)parcel)->shipment;
+    weft_shipment *self = ((consignment *)fragment)->shipment;
 
-    if (parcel->state == WEFT_FAILED)
+    if (fragment->state == WEFT_FAILED)
         return;
     self->transfer->batch->idle_since = 0;
-    if (parcel != &self->letter.parcel)
-        start_piece(self, (consignment *)parcel);
+    if (fragment != &self->letter.fragment)
+        start_piece(self, (consignment *)fragment);
     if (--self->unfinished > 0)
         return;
     *self->link = self->next;
@@ -146,27 +146,27 @@ static void start_send(weft_office *office, weft_transfer *send)
 
     if (!self)
         return;
-    weft_parcel *letter = &self->letter.parcel;
-    *letter = (weft_parcel){.label = {.kind = WEFT_LABEL_OFFER,
-                                      .channel = (uint8_t)send->batch->channel,
-                                      .dtype = op->buffer.dtype,
-                                      .tag = op->tag,
-                                      .part = account->letters_sent++,
-                                      .count = op->buffer.count},
-                            .peer = op->peer,
-                            .on_end = on_parcel_end};
+    weft_fragment *letter = &self->letter.fragment;
+    *letter = (weft_fragment){.label = {.kind = WEFT_LABEL_OFFER,
+                                        .channel = (uint8_t)send->batch->channel,
+                                        .dtype = op->buffer.dtype,
+                                        .tag = op->tag,
+                                        .part = account->letters_sent++,
+                                        .count = op->buffer.count},
+                              .peer = op->peer,
+                              .on_end = on_parcel_end};
     if (refusal) {
         letter->label.kind = WEFT_LABEL_REFUSAL;
         letter->data = (char *)refusal;
         letter->bytes = strnlen(refusal, WEFT_MESSAGE_BYTES - 1);
-    } else if (bytes <= WEFT_WIRE_EAGER_BYTES &&
+    } else if (bytes <= WEFT_TRANSPORT_EAGER_BYTES &&
                account->owed + LETTER_OVERHEAD + bytes <= CREDIT_BYTES) {
         letter->label.kind = WEFT_LABEL_MESSAGE;
         letter->data = op->buffer.data;
         letter->bytes = bytes;
         account->owed += LETTER_OVERHEAD + bytes;
     } else {
-        send->ticket = ++account->offers_sent;
+        send->rndv_id = ++account->offers_sent;
     }
     self->letter.shipment = self;
     self->unfinished = 1;
@@ -177,7 +177,7 @@ static void start_send(weft_office *office, weft_transfer *send)
 
 /* ---- Receiving */
 
-static bool matches(const weft_transfer *receive, const weft_label *label)
+static bool matches(const weft_transfer *receive, const weft_fragment_header *label)
 {
     return weft_receive_matches(receive, label->sender, label->channel, label->tag);
 }
@@ -189,14 +189,14 @@ static void give_credit(weft_office *office, int sender, size_t bytes)
     account->matched += LETTER_OVERHEAD + bytes;
     if (account->matched < CREDIT_BYTES / 4)
         return;
-    weft_depot_send_copy(office->depot, sender,
-                         (weft_label){.kind = WEFT_LABEL_CREDIT, .count = account->matched}, NULL,
-                         0);
+    weft_depot_send_copy(
+        office->depot, sender,
+        (weft_fragment_header){.kind = WEFT_LABEL_CREDIT, .count = account->matched}, NULL, 0);
     account->matched = 0;
 }
 
-static void meet(weft_office *office, weft_transfer *receive, const weft_label *label,
-                 uint64_t ticket, const char *payload, size_t bytes)
+static void meet(weft_office *office, weft_transfer *receive, const weft_fragment_header *label,
+                 uint64_t rndv_id, const char *payload, size_t bytes)
 {
     receive->op.peer = label->sender;
     if (label->kind == WEFT_LABEL_REFUSAL) {
@@ -218,7 +218,7 @@ static void meet(weft_office *office, weft_transfer *receive, const weft_label *
         return;
     }
     weft_shipment *shipment = make_shipment(office, receive);
-    receive->ticket = ticket;
+    receive->rndv_id = rndv_id;
     if (shipment)
         start_pieces(shipment, data, label->count * weft_dtype_size(label->dtype));
 }
@@ -238,11 +238,11 @@ static void start_receive(weft_office *office, weft_transfer *receive)
     }
     if (!(*link = letter->next))
         office->early_end = link;
-    meet(office, receive, &letter->label, letter->ticket, letter->payload, letter->bytes);
+    meet(office, receive, &letter->label, letter->rndv_id, letter->payload, letter->bytes);
     free(letter);
 }
 
-static void shelve(weft_office *office, const weft_label *label, uint64_t ticket,
+static void shelve(weft_office *office, const weft_fragment_header *label, uint64_t rndv_id,
                    const char *payload, size_t bytes)
 {
     weft_letter *letter =
@@ -252,14 +252,14 @@ static void shelve(weft_office *office, const weft_label *label, uint64_t ticket
         weft_depot_fail(office->depot, WEFT_ERR_RESOURCE);
         return;
     }
-    *letter = (weft_letter){NULL, *label, ticket, bytes};
+    *letter = (weft_letter){NULL, *label, rndv_id, bytes};
     if (bytes > 0)
         memcpy(letter->payload, payload, bytes);
     *office->early_end = letter;
     office->early_end = &letter->next;
 }
 
-void weft_office_take(weft_office *office, const weft_label *label, const char *payload,
+void weft_office_take(weft_office *office, const weft_fragment_header *label, const char *payload,
                       size_t bytes)
 {
     weft_account *account = &office->accounts[label->sender];
@@ -276,17 +276,17 @@ void weft_office_take(weft_office *office, const weft_label *label, const char *
             weft_fail(WEFT_ERR_SYSTEM, "got rank %d's messages out of order", label->sender));
         return;
     }
-    const uint64_t ticket = label->kind == WEFT_LABEL_OFFER ? ++account->offers_taken : 0;
+    const uint64_t rndv_id = label->kind == WEFT_LABEL_OFFER ? ++account->offers_taken : 0;
     while (*link && !matches(*link, label))
         link = &(*link)->next;
     weft_transfer *receive = *link;
     if (!receive) {
-        shelve(office, label, ticket, payload, bytes);
+        shelve(office, label, rndv_id, payload, bytes);
         return;
     }
     if (!(*link = receive->next))
         office->posted_end = link;
-    meet(office, receive, label, ticket, payload, bytes);
+    meet(office, receive, label, rndv_id, payload, bytes);
 }
 
 /* ---- Both */
@@ -322,7 +322,7 @@ void weft_office_cancel(weft_office *office, weft_transfer *receive, weft_status
     finish(office, receive);
 }
 
-const weft_label *weft_office_find_offer(const weft_office *office)
+const weft_fragment_header *weft_office_find_offer(const weft_office *office)
 {
     const weft_letter *letter = office->early;
 
@@ -354,7 +354,7 @@ weft_status weft_office_open(weft_office *office, weft_depot *depot)
     office->posted_end = &office->posted;
     office->early_end = &office->early;
     office->accounts =
-        weft_calloc((size_t)depot->map->size * sizeof *office->accounts, "a group's links");
+        weft_calloc((size_t)depot->topology->size * sizeof *office->accounts, "a group's links");
     return office->accounts ? WEFT_OK : WEFT_ERR_RESOURCE;
 }
 

@@ -27,14 +27,14 @@ void weft_office_close(weft_office *office);
 void weft_office_post(weft_office *office, weft_batch *batch, weft_status status);
 
 /* The depot's `on_letter`. */
-void weft_office_take(weft_office *office, const weft_label *label, const char *payload,
+void weft_office_take(weft_office *office, const weft_fragment_header *label, const char *payload,
                       size_t bytes);
 
 /* Ends a receive that has no message with this thread's last error. */
 void weft_office_cancel(weft_office *office, weft_transfer *receive, weft_status status);
 
 /* An offer that has no receive, or NULL. */
-const weft_label *weft_office_find_offer(const weft_office *office);
+const weft_fragment_header *weft_office_find_offer(const weft_office *office);
 
 /* Once the depot is shut: ends every unfinished batch with this thread's last error. */
 void weft_office_fail_all(weft_office *office, weft_status status);

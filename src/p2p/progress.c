@@ -3,20 +3,20 @@
 #include "base/process.h"
 #include "call/diagnostics.h"
 
-typedef struct errand {
+typedef struct completion {
     weft_courier *courier;
     weft_batch *batch; /* NULL: all of them */
-} errand;
+} completion;
 
-static weft_bell *doorbell(const weft_courier *courier)
+static weft_eventcount *fifo_eventcount(const weft_courier *courier)
 {
-    return &courier->peers->commons->members[courier->peers->rank].doorbell;
+    return &courier->monitor->control->members[courier->monitor->rank].fifo_eventcount;
 }
 
-static weft_status check_usable(const weft_peers *peers)
+static weft_status check_usable(const weft_local_monitor *monitor)
 {
-    WEFT_TRY(weft_peers_check(peers));
-    if (atomic_load(&peers->leaving))
+    WEFT_TRY(weft_local_monitor_check(monitor));
+    if (atomic_load(&monitor->leaving))
         return weft_fail(WEFT_ERR_ABORTED,
                          "the group was destroyed before a send or receive ended");
     return WEFT_OK;
@@ -27,28 +27,28 @@ static bool advance(weft_courier *courier)
 {
     if (!courier->box.batches)
         return false;
-    if (!weft_peers_stopping(courier->peers))
+    if (!weft_local_monitor_is_stopping(courier->monitor))
         return weft_mailbox_advance(&courier->box);
-    weft_mailbox_fail_all(&courier->box, check_usable(courier->peers));
+    weft_mailbox_fail_all(&courier->box, check_usable(courier->monitor));
     return false;
 }
 
 static bool is_awaited(const void *context, int rank)
 {
-    const errand *self = context;
-    return weft_batch_awaits(self->batch, rank, self->courier->peers->rank);
+    const completion *self = context;
+    return weft_batch_awaits(self->batch, rank, self->courier->monitor->rank);
 }
 
 static weft_status give_up(weft_courier *courier, weft_batch *batch, weft_status status)
 {
     const weft_text during = weft_name_transfer(weft_batch_first_unfinished(batch));
-    return weft_peers_give_up(courier->peers, status, during.chars, batch->timeout_ms, is_awaited,
-                              &(errand){courier, batch});
+    return weft_local_monitor_give_up(courier->monitor, status, during.chars, batch->timeout_ms,
+                                      is_awaited, &(completion){courier, batch});
 }
 
 /* Asks about each rank once: 1 for yes, -1 for no. */
 typedef struct census {
-    const weft_peers *peers;
+    const weft_local_monitor *monitor;
     signed char gone[WEFT_MAX_RANKS], closing[WEFT_MAX_RANKS];
 } census;
 
@@ -57,7 +57,7 @@ static bool is_lost(void *context, int rank)
     census *self = context;
 
     if (self->gone[rank] == 0)
-        self->gone[rank] = weft_peers_is_gone(self->peers, rank) ? 1 : -1;
+        self->gone[rank] = weft_local_monitor_is_gone(self->monitor, rank) ? 1 : -1;
     return self->gone[rank] > 0;
 }
 
@@ -66,39 +66,40 @@ static bool is_closing(void *context, int rank)
     census *self = context;
 
     if (self->closing[rank] == 0)
-        self->closing[rank] = self->peers->commons->members[rank].has_announced_all ? 1 : -1;
+        self->closing[rank] = self->monitor->control->members[rank].has_announced_all ? 1 : -1;
     return self->closing[rank] > 0;
 }
 
 static void watch_peers(weft_courier *courier)
 {
-    weft_peers *peers = courier->peers;
-    const weft_losses losses = {peers->rank, peers->size, is_lost, is_closing, &(census){peers}};
+    weft_local_monitor *monitor = courier->monitor;
+    const weft_losses losses = {monitor->rank, monitor->size, is_lost, is_closing,
+                                &(census){monitor}};
     int lost;
 
     /* What a dead rank left in its queue still counts, so look again after its death is seen. */
     for (weft_transfer *orphan;
          (orphan = weft_batches_find_orphan(courier->box.batches, &losses, &lost));) {
-        if (!advance(courier) && !weft_peers_stopping(peers))
+        if (!advance(courier) && !weft_local_monitor_is_stopping(monitor))
             weft_mailbox_cancel(&courier->box, orphan,
-                                weft_blame_loss(weft_peers_cast(peers), lost,
-                                                weft_peers_fate(peers, lost),
-                                                weft_name_transfer(orphan).chars));
+                                weft_diagnose_loss(weft_local_monitor_names(monitor), lost,
+                                                   weft_local_monitor_exit_reason(monitor, lost),
+                                                   weft_name_transfer(orphan).chars));
     }
-    while (weft_batches_find_hopeless(courier->box.batches, &losses, &lost) && advance(courier))
+    while (weft_batches_find_unreachable(courier->box.batches, &losses, &lost) && advance(courier))
         continue;
     const weft_transfer *transfer =
-        weft_batches_find_hopeless(courier->box.batches, &losses, &lost);
+        weft_batches_find_unreachable(courier->box.batches, &losses, &lost);
     if (transfer) {
         const weft_text during = weft_name_transfer(transfer);
-        weft_peers_lose(peers, lost, during.chars);
+        weft_local_monitor_lose(monitor, lost, during.chars);
     }
 }
 
 static void watch_deadlines(weft_courier *courier)
 {
-    weft_batch *late = weft_batches_find_late(courier->box.batches,
-                                              atomic_exchange(&courier->peers->has_called, false));
+    weft_batch *late = weft_batches_find_late(
+        courier->box.batches, atomic_exchange(&courier->monitor->has_called, false));
     if (late)
         give_up(courier, late, WEFT_ERR_TIMEOUT);
 }
@@ -106,13 +107,13 @@ static void watch_deadlines(weft_courier *courier)
 /* A failure only breaks the group here. Advancing then ends the batches, and with them the wait. */
 static weft_status watch(void *context)
 {
-    weft_courier *courier = ((errand *)context)->courier;
+    weft_courier *courier = ((completion *)context)->courier;
 
     pthread_mutex_lock(&courier->lock);
     watch_peers(courier);
     /* A part's transfers serve its whole's, whose waits are the ones to publish. */
-    if (!courier->peers->whole)
-        weft_batches_publish_wait(courier->box.batches, courier->peers->node);
+    if (!courier->monitor->hier_parent)
+        weft_batches_publish_wait(courier->box.batches, courier->monitor->node);
     watch_deadlines(courier);
     advance(courier);
     pthread_mutex_unlock(&courier->lock);
@@ -121,7 +122,7 @@ static weft_status watch(void *context)
 
 static weft_poll poll_errand(void *context)
 {
-    const errand *self = context;
+    const completion *self = context;
     weft_courier *courier = self->courier;
 
     pthread_mutex_lock(&courier->lock);
@@ -137,15 +138,15 @@ static weft_status run_errand(weft_courier *courier, weft_batch *batch)
 {
     return weft_wait(&(weft_waiter){.poll = poll_errand,
                                     .watch = watch,
-                                    .context = &(errand){courier, batch},
-                                    .bell = doorbell(courier),
+                                    .context = &(completion){courier, batch},
+                                    .eventcount = fifo_eventcount(courier),
                                     .for_peer = true});
 }
 
 static weft_poll poll_wanted(void *context)
 {
     weft_courier *courier = context;
-    const bool awake = atomic_load(&courier->wanted) || atomic_load(&courier->peers->leaving);
+    const bool awake = atomic_load(&courier->wanted) || atomic_load(&courier->monitor->leaving);
     return awake ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
@@ -154,9 +155,10 @@ static void *run_thread(void *context)
     weft_courier *courier = context;
 
     weft_wait_set_background();
-    while (!atomic_load(&courier->peers->leaving)) {
+    while (!atomic_load(&courier->monitor->leaving)) {
         run_errand(courier, NULL);
-        weft_wait(&(weft_waiter){.poll = poll_wanted, .context = courier, .bell = &courier->wake});
+        weft_wait(
+            &(weft_waiter){.poll = poll_wanted, .context = courier, .eventcount = &courier->wake});
     }
     return NULL;
 }
@@ -165,7 +167,7 @@ static weft_status admit(weft_courier *courier, const weft_batch *batch)
 {
     const char *name = weft_call_shapes[batch->kind].name;
 
-    WEFT_TRY(check_usable(courier->peers));
+    WEFT_TRY(check_usable(courier->monitor));
     WEFT_TRY(weft_batch_check_room(batch, courier->box.transfers));
     if (batch->on_done && !courier->started) {
         WEFT_TRY(weft_in(name,
@@ -186,7 +188,7 @@ void weft_courier_post(weft_courier *courier, weft_batch *batch)
         weft_batch_end(batch);
     } else {
         if (batch->channel == WEFT_CHANNEL_USER)
-            weft_peers_note_call(courier->peers, batch->kind, 0);
+            weft_local_monitor_note_call(courier->monitor, batch->kind, 0);
         weft_mailbox_post(&courier->box, batch);
         advance(courier);
     }
@@ -197,9 +199,9 @@ void weft_courier_post(weft_courier *courier, weft_batch *batch)
 
     /* One advance may have left work for a thread that is already asleep. */
     if (unfinished)
-        weft_bell_ring(doorbell(courier));
+        weft_eventcount_notify(fifo_eventcount(courier));
     if (unfinished && asynchronous)
-        weft_bell_ring(&courier->wake);
+        weft_eventcount_notify(&courier->wake);
 }
 
 weft_status weft_courier_exchange(weft_courier *courier, weft_batch *batch, void (*started)(void *),
@@ -226,7 +228,7 @@ weft_status weft_courier_exchange(weft_courier *courier, weft_batch *batch, void
 
 static weft_poll poll_sends(void *context)
 {
-    weft_courier *courier = ((errand *)context)->courier;
+    weft_courier *courier = ((completion *)context)->courier;
 
     pthread_mutex_lock(&courier->lock);
     const bool moved = advance(courier), done = !weft_batches_have_data(courier->box.batches);
@@ -237,23 +239,24 @@ static weft_poll poll_sends(void *context)
 /* A peer that waits for this rank would never receive what this rank waits to send. */
 static weft_status watch_sends(void *context)
 {
-    weft_courier *courier = ((errand *)context)->courier;
-    weft_peers *peers = courier->peers;
-    weft_member *self = &peers->commons->members[peers->rank];
+    weft_courier *courier = ((completion *)context)->courier;
+    weft_local_monitor *monitor = courier->monitor;
+    weft_rank_state *self = &monitor->control->members[monitor->rank];
     int sender, tag;
 
     pthread_mutex_lock(&courier->lock);
     self->is_closing = true;
     self->has_announced_all = weft_mailbox_has_announced_all(&courier->box);
     if (weft_mailbox_find_offer(&courier->box, &sender, &tag))
-        weft_peers_break(peers, weft_blame_unreceived(weft_peers_cast(peers), sender, tag));
+        weft_local_monitor_break(
+            monitor, weft_diagnose_unreceived(weft_local_monitor_names(monitor), sender, tag));
     pthread_mutex_unlock(&courier->lock);
     return WEFT_OK;
 }
 
 weft_status weft_courier_finalize(weft_courier *courier, uint64_t deadline)
 {
-    errand all = {courier, NULL};
+    completion all = {courier, NULL};
 
     /* Without the lock, which an exit from a signal handler may have interrupted. */
     if (!atomic_load(&courier->wanted) || poll_sends(&all) == WEFT_POLL_DONE)
@@ -262,13 +265,13 @@ weft_status weft_courier_finalize(weft_courier *courier, uint64_t deadline)
                                       .watch = watch_sends,
                                       .context = &all,
                                       .timeout_ms = weft_timeout_until(deadline)}));
-    return weft_peers_check(courier->peers);
+    return weft_local_monitor_check(courier->monitor);
 }
 
-weft_status weft_courier_open(weft_courier *courier, weft_peers *peers)
+weft_status weft_courier_open(weft_courier *courier, weft_local_monitor *monitor)
 {
-    *courier = (weft_courier){.peers = peers, .lock = PTHREAD_MUTEX_INITIALIZER};
-    return weft_mailbox_open(&courier->box, peers);
+    *courier = (weft_courier){.monitor = monitor, .lock = PTHREAD_MUTEX_INITIALIZER};
+    return weft_mailbox_open(&courier->box, monitor);
 }
 
 void weft_courier_stop(weft_courier *courier)
@@ -278,8 +281,8 @@ void weft_courier_stop(weft_courier *courier)
     const bool started = courier->started;
     pthread_mutex_unlock(&courier->lock);
 
-    weft_bell_ring(&courier->wake);
-    weft_bell_ring(doorbell(courier));
+    weft_eventcount_notify(&courier->wake);
+    weft_eventcount_notify(fifo_eventcount(courier));
     if (started)
         pthread_join(courier->thread, NULL);
 }

@@ -7,9 +7,9 @@
 #include <pthread.h>
 
 typedef struct weft_courier {
-    weft_peers *peers;
+    weft_local_monitor *monitor;
     atomic_bool wanted; /* the thread has batches to advance */
-    weft_bell wake;
+    weft_eventcount wake;
 
     pthread_mutex_t lock; /* guards the rest */
     weft_mailbox box;
@@ -17,7 +17,7 @@ typedef struct weft_courier {
     pthread_t thread;
 } weft_courier;
 
-weft_status weft_courier_open(weft_courier *courier, weft_peers *peers);
+weft_status weft_courier_open(weft_courier *courier, weft_local_monitor *monitor);
 
 /* As `post` and `exchange` of weft_backend. */
 void weft_courier_post(weft_courier *courier, weft_batch *batch);

@@ -46,7 +46,7 @@ static void finish_batch(weft_mailbox *box, weft_batch *batch)
     box->transfers -= batch->count;
     weft_batch_end(batch);
     if (blocking) /* its caller may be asleep, if this is another thread */
-        weft_bell_ring(&box->peers->commons->members[box->peers->rank].doorbell);
+        weft_eventcount_notify(&box->monitor->control->members[box->monitor->rank].fifo_eventcount);
 }
 
 static void finish(weft_mailbox *box, weft_transfer *transfer)
@@ -66,7 +66,7 @@ static bool matches(const weft_transfer *receive, int sender, const weft_frame *
 
 static bool fits(const weft_mailbox *box, weft_transfer *receive, const weft_frame *frame)
 {
-    return weft_receive_fits(receive, frame->count, frame->dtype, box->peers->job_ranks);
+    return weft_receive_fits(receive, frame->count, frame->dtype, box->monitor->job_ranks);
 }
 
 /* Takes a message's payload from the heap if it came `early`, and otherwise from the queue. */
@@ -87,7 +87,7 @@ static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const we
     receive->op.peer = sender;
     if (frame->kind == WEFT_FRAME_OFFER) {
         take_payload(box, link, frame, early, NULL);
-        receive->ticket = frame->ticket;
+        receive->rndv_id = frame->rndv_id;
         receive->declined = !fits(box, receive, frame);
         list_append(&link->unsent, receive);
         return;
@@ -97,7 +97,7 @@ static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const we
         take_payload(box, link, frame, early, reason);
         weft_batch_fail(receive->batch,
                         weft_fail(WEFT_ERR_REFUSED, "%s refused %s",
-                                  weft_peers_name(box->peers, sender).chars, reason));
+                                  weft_local_monitor_name(box->monitor, sender).chars, reason));
     } else {
         take_payload(box, link, frame, early,
                      fits(box, receive, frame) ? receive->op.buffer.data : NULL);
@@ -137,9 +137,10 @@ static bool take_message(weft_mailbox *box, int sender, const weft_frame *frame)
     weft_early_message *message =
         weft_calloc(sizeof *message + frame->bytes, "a message that came before its receive");
     if (!message) {
-        weft_peers_break(box->peers, weft_fail(WEFT_ERR_RESOURCE, "%s %s",
-                                               weft_peers_name(box->peers, box->peers->rank).chars,
-                                               weft_last_error()));
+        weft_local_monitor_break(
+            box->monitor, weft_fail(WEFT_ERR_RESOURCE, "%s %s",
+                                    weft_local_monitor_name(box->monitor, box->monitor->rank).chars,
+                                    weft_last_error()));
         return false;
     }
     message->sender = sender;
@@ -154,7 +155,7 @@ static void take_answer(weft_mailbox *box, weft_link *link, const weft_frame *fr
 {
     weft_transfer *previous = NULL;
 
-    for (weft_transfer *each = link->offered.first; each->ticket != frame->ticket;
+    for (weft_transfer *each = link->offered.first; each->rndv_id != frame->rndv_id;
          each = each->next)
         previous = each;
     weft_transfer *send = list_remove(&link->offered, previous);
@@ -178,7 +179,7 @@ static void count_piece(weft_mailbox *box, weft_transfer_list *list, size_t byte
 
 static size_t next_piece(const weft_link *link, const weft_transfer *send)
 {
-    return weft_min(weft_transfer_bytes(send) - send->moved, weft_duplex_piece(&link->duplex));
+    return weft_min(weft_transfer_bytes(send) - send->moved, weft_fifo_pair_chunk(&link->duplex));
 }
 
 static char *rest_of(const weft_transfer *transfer)
@@ -224,7 +225,7 @@ static bool may_send_eagerly(weft_link *link, const weft_frame *frame)
 {
     const uint64_t after = link->eager_bytes + weft_frame_footprint(frame);
 
-    if (frame->bytes > weft_duplex_piece(&link->duplex))
+    if (frame->bytes > weft_fifo_pair_chunk(&link->duplex))
         return false;
     if (after > link->eager_limit)
         link->eager_limit =
@@ -240,8 +241,8 @@ static bool seems_alive(const weft_mailbox *box, int peer)
     const uint64_t now = weft_monotonic_coarse();
 
     if (now < weft_after(link->seen_alive, TRUST_MS))
-        return atomic_load(&box->peers->commons->members[peer].presence) == WEFT_PRESENT;
-    if (weft_peers_is_gone(box->peers, peer))
+        return atomic_load(&box->monitor->control->members[peer].state) == WEFT_PRESENT;
+    if (weft_local_monitor_is_gone(box->monitor, peer))
         return false;
     link->seen_alive = now;
     return true;
@@ -263,7 +264,7 @@ static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
     } else if (!may_send_eagerly(link, &frame) || !seems_alive(box, send->op.peer)) {
         frame.kind = WEFT_FRAME_OFFER;
         frame.bytes = 0;
-        frame.ticket = send->ticket = ++link->tickets;
+        frame.rndv_id = send->rndv_id = ++link->tickets;
     }
     if (!weft_frame_push(&link->duplex, &box->copier, &frame,
                          refusal ? refusal : send->op.buffer.data))
@@ -282,7 +283,7 @@ static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
 static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
 {
     const weft_frame frame = {.kind = receive->declined ? WEFT_FRAME_DECLINE : WEFT_FRAME_ACCEPT,
-                              .ticket = receive->ticket};
+                              .rndv_id = receive->rndv_id};
 
     if (!weft_frame_push(&link->duplex, &box->copier, &frame, NULL))
         return false;
@@ -323,12 +324,12 @@ static bool give_frame(weft_mailbox *box, int peer)
  * memory. */
 static void use_link(weft_mailbox *box, int peer)
 {
-    const int rank = box->peers->rank;
+    const int rank = box->monitor->rank;
     const uint64_t bit = UINT64_C(1) << (peer % 64);
 
     if (!(box->used[peer / 64] & bit))
-        atomic_fetch_or(&box->peers->commons->members[peer].senders[rank / 64], UINT64_C(1)
-                                                                                    << (rank % 64));
+        atomic_fetch_or(&box->monitor->control->members[peer].senders[rank / 64],
+                        UINT64_C(1) << (rank % 64));
     box->used[peer / 64] |= bit;
 }
 
@@ -337,24 +338,24 @@ static bool advance_link(weft_mailbox *box, int peer)
 {
     int steps = 0;
 
-    for (; box->batches && steps < 2 * WEFT_QUEUE_PIECES; steps++) {
+    for (; box->batches && steps < 2 * WEFT_FIFO_CHUNKS; steps++) {
         const bool gave = give_frame(box, peer), took = take_frame(box, peer);
         if (!gave && !took)
             break;
-        weft_bell_ring(&box->peers->commons->members[peer].doorbell);
+        weft_eventcount_notify(&box->monitor->control->members[peer].fifo_eventcount);
     }
     return steps > 0;
 }
 
 bool weft_mailbox_advance(weft_mailbox *box)
 {
-    weft_member *self = &box->peers->commons->members[box->peers->rank];
+    weft_rank_state *self = &box->monitor->control->members[box->monitor->rank];
     bool moved = false;
 
-    for (int word = 0; word * 64 < box->peers->size; word++) {
-        uint64_t peers = box->used[word] | atomic_load(&self->senders[word]);
-        for (; peers != 0; peers &= peers - 1) {
-            const int peer = word * 64 + __builtin_ctzll(peers);
+    for (int word = 0; word * 64 < box->monitor->size; word++) {
+        uint64_t monitor = box->used[word] | atomic_load(&self->senders[word]);
+        for (; monitor != 0; monitor &= monitor - 1) {
+            const int peer = word * 64 + __builtin_ctzll(monitor);
             use_link(box, peer);
             moved |= advance_link(box, peer);
         }
@@ -391,7 +392,7 @@ void weft_mailbox_cancel(weft_mailbox *box, weft_transfer *receive, weft_status 
 
 bool weft_mailbox_has_announced_all(const weft_mailbox *box)
 {
-    for (int peer = 0; peer < box->peers->size; peer++)
+    for (int peer = 0; peer < box->monitor->size; peer++)
         if (box->links[peer].unsent.first)
             return false;
     return true;
@@ -416,7 +417,7 @@ void weft_mailbox_fail_all(weft_mailbox *box, weft_status status)
 
     weft_error_keep(&cause, status);
     box->posted = (weft_transfer_list){NULL, NULL};
-    for (int peer = 0; peer < box->peers->size; peer++) {
+    for (int peer = 0; peer < box->monitor->size; peer++) {
         weft_link *link = &box->links[peer];
         link->unsent = link->offered = link->streaming = link->filling = box->posted;
     }
@@ -426,18 +427,19 @@ void weft_mailbox_fail_all(weft_mailbox *box, weft_status status)
     }
 }
 
-weft_status weft_mailbox_open(weft_mailbox *box, weft_peers *peers)
+weft_status weft_mailbox_open(weft_mailbox *box, weft_local_monitor *monitor)
 {
     const weft_kernels *kernels;
 
     WEFT_TRY(weft_kernels_select(&kernels));
-    *box = (weft_mailbox){
-        .peers = peers, .copier = weft_copier_for(kernels, peers->size), .early_end = &box->early};
-    box->links = weft_calloc((size_t)peers->size * sizeof *box->links, "a group's queues");
+    *box = (weft_mailbox){.monitor = monitor,
+                          .copier = weft_copier_for(kernels, monitor->size),
+                          .early_end = &box->early};
+    box->links = weft_calloc((size_t)monitor->size * sizeof *box->links, "a group's queues");
     if (!box->links)
         return WEFT_ERR_RESOURCE;
-    for (int peer = 0; peer < peers->size; peer++)
-        box->links[peer].duplex = weft_duplex_between(peers->segment, peers->rank, peer);
+    for (int peer = 0; peer < monitor->size; peer++)
+        box->links[peer].duplex = weft_fifo_pair_between(monitor->segment, monitor->rank, peer);
     return WEFT_OK;
 }
 

@@ -12,7 +12,7 @@ typedef struct weft_transfer_list {
 
 /* The traffic with one peer. An unfinished transfer is in one of these lists, or in `posted`. */
 typedef struct weft_link {
-    weft_duplex duplex;
+    weft_fifo_pair duplex;
     weft_transfer_list unsent;         /* sends to announce, and receives that owe an answer */
     weft_transfer_list offered;        /* sends that wait for an answer */
     weft_transfer_list streaming;      /* sends that were accepted */
@@ -24,7 +24,7 @@ typedef struct weft_link {
 } weft_link;
 
 typedef struct weft_mailbox {
-    weft_peers *peers;
+    weft_local_monitor *monitor;
     weft_copier copier;
     weft_batch *batches;                           /* unfinished, newest first */
     size_t transfers;                              /* of those */
@@ -34,7 +34,7 @@ typedef struct weft_mailbox {
     weft_link *links;
 } weft_mailbox;
 
-weft_status weft_mailbox_open(weft_mailbox *box, weft_peers *peers);
+weft_status weft_mailbox_open(weft_mailbox *box, weft_local_monitor *monitor);
 void weft_mailbox_close(weft_mailbox *box);
 
 void weft_mailbox_post(weft_mailbox *box, weft_batch *batch);

@@ -140,13 +140,13 @@ weft_status weft_await_run(weft_await *self)
 {
     if (self->work)
         atomic_store(&self->work->awaited, true);
-    const weft_status status = weft_wait(
-        &(weft_waiter){.poll = poll_awaited,
-                       .watch = watch,
-                       .context = self,
-                       .bell = self->work ? &self->work->bell : &self->stream->has_finished,
-                       .timeout_ms = self->timeout_ms,
-                       .uninterruptible = self->uninterruptible});
+    const weft_status status = weft_wait(&(weft_waiter){
+        .poll = poll_awaited,
+        .watch = watch,
+        .context = self,
+        .eventcount = self->work ? &self->work->eventcount : &self->stream->has_finished,
+        .timeout_ms = self->timeout_ms,
+        .uninterruptible = self->uninterruptible});
 
     if (self->work && self->is_timing)
         atomic_store(&self->work->waiting_since, 0);

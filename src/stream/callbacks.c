@@ -19,7 +19,7 @@ typedef struct callback_lane {
     uint64_t turn_ends;
     int idle_threads;
     unsigned generation;
-    weft_bell bell;
+    weft_eventcount eventcount;
     atomic_bool ready; /* there is a first, and no turn */
 } callback_lane;
 
@@ -58,8 +58,10 @@ static weft_poll poll_lane(void *context)
 static weft_listener *take_turn(callback_lane *lane)
 {
     for (;;) {
-        const weft_status status = weft_wait(&(weft_waiter){
-            .poll = poll_lane, .context = lane, .bell = &lane->bell, .timeout_ms = PATIENCE_MS});
+        const weft_status status = weft_wait(&(weft_waiter){.poll = poll_lane,
+                                                            .context = lane,
+                                                            .eventcount = &lane->eventcount,
+                                                            .timeout_ms = PATIENCE_MS});
         weft_process_lock();
         weft_listener *listener = !lane->turn || weft_now() >= lane->turn_ends ? lane->first : NULL;
         const bool needless = status != WEFT_OK && (lane->listeners == 0 || lane->idle_threads > 1);
@@ -112,7 +114,7 @@ void weft_callbacks_yield(uint64_t run)
         if (lane->turn == run) {
             lane->turn = 0;
             atomic_store(&lane->ready, lane->first != NULL);
-            weft_bell_ring(&lane->bell);
+            weft_eventcount_notify(&lane->eventcount);
         }
     }
 }
@@ -181,5 +183,5 @@ void weft_listener_notify(weft_listener *listener)
     *(lane->first ? &lane->last->next : &lane->first) = listener;
     lane->last = listener;
     unlock_lane(lane);
-    weft_bell_ring(&lane->bell);
+    weft_eventcount_notify(&lane->eventcount);
 }

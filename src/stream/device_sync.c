@@ -63,31 +63,31 @@ bool weft_shadow_is_held(weft_stream *stream)
 
 typedef struct opening {
     weft_task task;
-    uint32_t ticket;
+    uint32_t rndv_id;
 } opening;
 
 /* Threads may queue their tickets out of order, but each took its own after queueing its work. */
 static weft_status run_opening(weft_task *task, weft_stream *stream)
 {
-    const uint32_t ticket = ((opening *)task)->ticket;
+    const uint32_t rndv_id = ((opening *)task)->rndv_id;
 
-    if ((int32_t)(ticket - atomic_load(stream->gate)) > 0)
-        atomic_store(stream->gate, ticket);
+    if ((int32_t)(rndv_id - atomic_load(stream->gate)) > 0)
+        atomic_store(stream->gate, rndv_id);
     return WEFT_OK;
 }
 
 /* The opening is queued first, so that nothing ahead of it can be waiting behind the gate. */
 static weft_status hold(weft_stream *stream)
 {
-    const uint32_t ticket = atomic_fetch_add(&stream->tickets, 1) + 1;
+    const uint32_t rndv_id = atomic_fetch_add(&stream->tickets, 1) + 1;
     opening *task = weft_calloc(sizeof *task, "a stream's entry");
 
     if (!task)
         return WEFT_ERR_RESOURCE;
-    *task = (opening){{.run = run_opening}, ticket};
+    *task = (opening){{.run = run_opening}, rndv_id};
     const weft_status status = weft_stream_push(stream, &task->task);
     if (status == WEFT_OK)
-        return weft_cuda.hold(stream->cuda, stream->gate, ticket);
+        return weft_cuda.hold(stream->cuda, stream->gate, rndv_id);
     free(task);
     return status;
 }

@@ -16,7 +16,7 @@ atomic_bool weft_places_exist_flag;
 static _Atomic uint64_t last_overtaken_by[SIGNATURE_WORDS];
 
 static _Atomic uint64_t changes;
-static weft_bell has_changed;
+static weft_eventcount has_changed;
 static _Thread_local weft_place *entered;
 
 static void lock_list(void)
@@ -233,7 +233,7 @@ uint64_t weft_places_changes(void)
 void weft_places_note_change(void)
 {
     atomic_fetch_add(&changes, 1);
-    weft_bell_ring(&has_changed);
+    weft_eventcount_notify(&has_changed);
 }
 
 static weft_poll poll_changes(void *seen)
@@ -243,6 +243,8 @@ static weft_poll poll_changes(void *seen)
 
 weft_status weft_places_await_change(uint64_t seen, uint64_t timeout_ms)
 {
-    return weft_wait(&(weft_waiter){
-        .poll = poll_changes, .context = &seen, .bell = &has_changed, .timeout_ms = timeout_ms});
+    return weft_wait(&(weft_waiter){.poll = poll_changes,
+                                    .context = &seen,
+                                    .eventcount = &has_changed,
+                                    .timeout_ms = timeout_ms});
 }

@@ -48,7 +48,8 @@ static weft_poll poll_queue(void *context)
 /* NULL once the stream is released and empty. */
 static weft_task *take_task(weft_stream *stream)
 {
-    weft_wait(&(weft_waiter){.poll = poll_queue, .context = stream, .bell = &stream->has_work});
+    weft_wait(
+        &(weft_waiter){.poll = poll_queue, .context = stream, .eventcount = &stream->has_work});
     pthread_mutex_lock(&stream->lock);
     weft_task *task = stream->first;
     if (task) {
@@ -75,7 +76,7 @@ static void run_task(weft_stream *stream, weft_task *task)
     if (work)
         weft_work_finish(work, &error);
     atomic_fetch_add(&stream->finished, 1);
-    weft_bell_ring(&stream->has_finished);
+    weft_eventcount_notify(&stream->has_finished);
 }
 
 static void *run_stream(void *context)
@@ -154,7 +155,7 @@ weft_status weft_stream_push(weft_stream *stream, weft_task *task)
     if (status == WEFT_OK)
         append(stream, task);
     pthread_mutex_unlock(&stream->lock);
-    weft_bell_ring(&stream->has_work);
+    weft_eventcount_notify(&stream->has_work);
     return status;
 }
 
@@ -205,7 +206,7 @@ void weft_stream_unclaim(weft_stream *stream)
 {
     atomic_store_explicit(&stream->claimer, NULL, memory_order_relaxed);
     if (atomic_fetch_sub(&stream->load, CLAIMED) != CLAIMED)
-        weft_bell_ring(&stream->has_work);
+        weft_eventcount_notify(&stream->has_work);
 }
 
 weft_stream *weft_stream_current(void)
@@ -265,7 +266,7 @@ void weft_stream_retire(weft_stream *stream, bool join)
     const bool started = stream->started;
     const pthread_t thread = stream->thread;
     atomic_store(&stream->id, 0);
-    weft_bell_ring(&stream->has_work);
+    weft_eventcount_notify(&stream->has_work);
     pthread_mutex_unlock(&stream->lock);
 
     if (!started)

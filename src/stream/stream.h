@@ -62,7 +62,7 @@ struct weft_stream {
     _Atomic int64_t id;            /* 0 once released */
     atomic_bool closing;           /* its group is being destroyed: wait for nothing more */
     _Atomic(const void *) claimer; /* tells its thread from any other */
-    weft_bell has_work, has_finished;
+    weft_eventcount has_work, has_finished;
     weft_priority priority;
     unsigned generation;
     weft_stream_owner owner; /* zero for the caller's own */

@@ -100,10 +100,11 @@ static void *run_watchdog(void *context)
 
     weft_wait_set_background();
     while (!atomic_load(&stream->watchdog.stopping)) {
-        weft_wait(&(weft_waiter){.poll = poll_busy, .context = stream, .bell = &stream->has_work});
+        weft_wait(
+            &(weft_waiter){.poll = poll_busy, .context = stream, .eventcount = &stream->has_work});
         weft_wait(&(weft_waiter){.poll = poll_stopping,
                                  .context = stream,
-                                 .bell = &stream->watchdog.bell,
+                                 .eventcount = &stream->watchdog.eventcount,
                                  .timeout_ms = INTERVAL_MS});
         if (weft_stream_has_tasks(stream))
             look(&self);
@@ -130,8 +131,8 @@ void weft_watchdog_stop(weft_stream *stream)
     if (!self->started)
         return;
     atomic_store(&self->stopping, true);
-    weft_bell_ring(&stream->has_work);
-    weft_bell_ring(&self->bell);
+    weft_eventcount_notify(&stream->has_work);
+    weft_eventcount_notify(&self->eventcount);
     pthread_join(self->thread, NULL);
 }
 

@@ -16,7 +16,7 @@ typedef struct weft_watchdog {
     bool started; /* under the stream's lock */
     pthread_t thread;
     atomic_bool stopping;
-    weft_bell bell;
+    weft_eventcount eventcount;
     /* The number of a task that still ran a second after the group broke. It publishes `cause`. */
     _Atomic uint64_t stuck_task;
     weft_error cause;

@@ -69,7 +69,7 @@ static void end(weft_work *work, const weft_error *error)
     for (weft_listener *none = NULL;
          !atomic_compare_exchange_strong(&work->listeners, &none, &closed); none = NULL)
         notify_oldest_first(atomic_exchange(&work->listeners, NULL));
-    weft_bell_ring(&work->bell);
+    weft_eventcount_notify(&work->eventcount);
 }
 
 void weft_work_hook(weft_work *work, weft_end_hook *hook)
@@ -123,8 +123,10 @@ bool weft_work_done(const weft_work *work)
 
 void weft_work_join(weft_work *work)
 {
-    weft_wait(&(weft_waiter){
-        .poll = poll_done, .context = work, .bell = &work->bell, .uninterruptible = true});
+    weft_wait(&(weft_waiter){.poll = poll_done,
+                             .context = work,
+                             .eventcount = &work->eventcount,
+                             .uninterruptible = true});
 }
 
 weft_status weft_work_check(const weft_work *work)

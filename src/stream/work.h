@@ -37,7 +37,7 @@ struct weft_work {
     _Atomic uint64_t sequence;
     weft_cuda_event *event; /* where it ends on a GPU, if it does */
     int sender;
-    weft_bell bell;
+    weft_eventcount eventcount;
     _Atomic(weft_listener *) listeners; /* newest first */
     _Atomic(weft_end_hook *) hook;
     weft_error error;

@@ -249,11 +249,11 @@ static void the_wait_for_a_name_ends(weft_test *t)
 
 static void an_earlier_runs_process_holds_the_port(weft_test *t)
 {
-    weft_endpoint endpoint;
+    weft_sockaddr endpoint;
     int fd;
 
     if (t->rank == 1) {
-        CHECK_OK(weft_endpoint_parse("10.77.0.1:29502", &endpoint));
+        CHECK_OK(weft_sockaddr_parse("10.77.0.1:29502", &endpoint));
         CHECK_OK(weft_tcp_listen(&endpoint, &fd));
         t->common->flags[0] = 1;
         test_await(&t->common->finished, 1);

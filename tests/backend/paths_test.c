@@ -116,7 +116,7 @@ static void copy_slowly(char *dst, const char *src, size_t bytes)
 static void a_sender_follows_the_faster_way(weft_test *t)
 {
     static char from[PIECE_BYTES], to[PIECE_BYTES];
-    weft_kernels kernels = {.copy = copy_slowly, .copy_past_caches = copy_fast};
+    weft_kernels kernels = {.copy = copy_slowly, .copy_non_temporal = copy_fast};
     weft_copier copier = weft_copier_for(&kernels, t->size);
 
     for (int turn = 0; turn < 2; turn++) {
@@ -127,7 +127,7 @@ static void a_sender_follows_the_faster_way(weft_test *t)
             weft_copier_send(&copier, to, from, sizeof from);
         CHECK_EQ(slow_copies, 0);
         CHECK_EQ(fast_copies, 512 - 64);
-        kernels = (weft_kernels){.copy = copy_fast, .copy_past_caches = copy_slowly};
+        kernels = (weft_kernels){.copy = copy_fast, .copy_non_temporal = copy_slowly};
     }
 }
 

@@ -180,13 +180,13 @@ static weft_poll poll_twice(void *polls)
 
 static void ranks_spin_only_with_a_cpu_each(weft_test *t)
 {
-    weft_bell bell = {0};
+    weft_eventcount eventcount = {0};
     cpu_set_t mask;
 
     CHECK(sched_getaffinity(0, sizeof mask, &mask) == 0);
     yields = 0;
-    CHECK_OK(weft_wait(
-        &(weft_waiter){.poll = poll_twice, .context = &(int){0}, .bell = &bell, .for_peer = true}));
+    CHECK_OK(weft_wait(&(weft_waiter){
+        .poll = poll_twice, .context = &(int){0}, .eventcount = &eventcount, .for_peer = true}));
     CHECK_EQ(yields, t->parameter < 2000 || CPU_COUNT(&mask) < 2);
 }
 

@@ -34,7 +34,7 @@ static void texts_from_the_store(weft_test *t)
     uint64_t seed = test_setting("WEFT_TEST_SEED", 0), parsed[3] = {0}, number;
     const uint64_t rounds = test_fuzz_rounds(20000);
     char key[WEFT_SECRET_TEXT_BYTES], message[WEFT_STORE_TEXT_BYTES];
-    weft_endpoint hub;
+    weft_sockaddr hub;
     weft_secret read;
     weft_proof proof = {{5, 6}, secret};
 
@@ -83,7 +83,8 @@ static void handshakes(weft_test *t)
 
 static void greetings(weft_test *t)
 {
-    const weft_roster host = {0, 3, .job_ranks = job_ranks}, guest = {1, 3, .job_ranks = job_ranks};
+    const weft_group_config host = {0, 3, .job_ranks = job_ranks},
+                            guest = {1, 3, .job_ranks = job_ranks};
     uint64_t seed = test_setting("WEFT_TEST_SEED", 0), admitted = 0;
     weft_greeting *greeting = test_alloc(sizeof *greeting);
     weft_guest_list *list = test_alloc(sizeof *list);
@@ -112,7 +113,7 @@ static void ignore_news(void *context, const weft_error *cause)
 }
 
 /* Returns a connection on which the sentinel believes notes from rank 1. */
-static weft_tcp_wait introduce(const weft_endpoint *endpoint)
+static weft_tcp_wait introduce(const weft_sockaddr *endpoint)
 {
     const weft_tcp_wait line = {weft_tcp_dial(endpoint), UINT64_MAX};
     weft_secret bound;
@@ -124,7 +125,7 @@ static weft_tcp_wait introduce(const weft_endpoint *endpoint)
 }
 
 /* Notes of every kind, each with a damaged answer as its payload. */
-static void send_notes(weft_sentinel *sentinel, const weft_endpoint *endpoint, uint64_t *seed,
+static void send_notes(weft_remote_monitor *monitor, const weft_sockaddr *endpoint, uint64_t *seed,
                        uint64_t count)
 {
     enum { KINDS = 12, ROOM = 1024 };
@@ -142,8 +143,8 @@ static void send_notes(weft_sentinel *sentinel, const weft_endpoint *endpoint, u
 
         sent.note.bytes = (uint32_t)test_mutate(seed, sent.payload, sizes[count % 3], ROOM);
         CHECK_OK(weft_tcp_send(&line, &sent, sizeof sent.note + sent.note.bytes));
-        weft_sentinel_catch_up(sentinel);
-        weft_node_trace(weft_sentinel_node(sentinel), 1, &chain);
+        weft_remote_monitor_catch_up(monitor);
+        weft_node_trace(weft_remote_monitor_node(monitor), 1, &chain);
         weft_chain_describe(&chain, &(weft_text){""}, WEFT_MESSAGE_BYTES / 2);
         weft_tcp_read(line.fd, replies, sizeof replies, &(size_t){0});
     }
@@ -156,24 +157,24 @@ static void notes_to_a_sentinel(weft_test *t)
     enum { NOTES = 100 };
     static const _Atomic uint64_t owner = 1;
     uint64_t seed = test_setting("WEFT_TEST_SEED", 0), broken = 0;
-    weft_card cards[3] = {0};
-    weft_sentinel *sentinel;
+    weft_peer_info cards[3] = {0};
+    weft_remote_monitor *monitor;
     int listener, silent;
 
     (void)t;
-    CHECK_OK(weft_endpoint_resolve("127.0.0.1", 0, &cards[1].endpoint));
+    CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &cards[1].endpoint));
     CHECK_OK(weft_tcp_listen(&cards[1].endpoint, &silent));
     cards[2] = cards[1];
     for (uint64_t round = test_fuzz_rounds(5000) / NOTES; round > 0; round--) {
-        cards[0].endpoint = weft_endpoint_at(cards[1].endpoint, 0);
+        cards[0].endpoint = weft_sockaddr_at(cards[1].endpoint, 0);
         CHECK_OK(weft_tcp_listen(&cards[0].endpoint, &listener));
-        CHECK_OK(weft_sentinel_start(&(weft_sentinel_setup){0, 3, secret, cards, listener, "",
-                                                            .job_ranks = job_ranks, .owner = &owner,
-                                                            .on_news = ignore_news},
-                                     &sentinel));
-        send_notes(sentinel, &cards[0].endpoint, &seed, NOTES);
-        broken += weft_sentinel_is_broken(sentinel);
-        weft_sentinel_stop(sentinel);
+        CHECK_OK(weft_remote_monitor_start(
+            &(weft_remote_monitor_setup){0, 3, secret, cards, listener, "", .job_ranks = job_ranks,
+                                         .owner = &owner, .on_news = ignore_news},
+            &monitor));
+        send_notes(monitor, &cards[0].endpoint, &seed, NOTES);
+        broken += weft_remote_monitor_is_broken(monitor);
+        weft_remote_monitor_stop(monitor);
         for (int fd; (fd = weft_tcp_accept(silent)) >= 0;)
             weft_fd_close(fd);
     }

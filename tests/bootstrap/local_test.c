@@ -94,7 +94,7 @@ static void start_up_can_be_interrupted(weft_test *t)
 /* No public call gives a process the group's address with another secret. */
 static void greet_without_the_secret(const weft_test *t)
 {
-    const weft_greeting greeting = weft_greeting_of(&(weft_roster){.rank = 1, .size = 2});
+    const weft_greeting greeting = weft_greeting_of(&(weft_group_config){.rank = 1, .size = 2});
     const int fd = await_host(t);
     weft_error answer;
     int memory;

@@ -18,14 +18,14 @@ static void put(const weft_test *t, const char *key, const char *value)
     CHECK_OK(weft_store_agree(t->options.store, key, text, sizeof text));
 }
 
-static weft_endpoint await_hub(const weft_test *t)
+static weft_sockaddr await_hub(const weft_test *t)
 {
     char entry[128] = "";
-    weft_endpoint hub;
+    weft_sockaddr hub;
 
     for (; entry[0] == '\0'; test_sleep(0.001))
         CHECK_OK(weft_store_agree(t->options.store, "weft-hub-0", entry, sizeof entry));
-    CHECK_OK(weft_endpoint_parse(strchr(entry, ' ') + 1, &hub));
+    CHECK_OK(weft_sockaddr_parse(strchr(entry, ' ') + 1, &hub));
     return hub;
 }
 
@@ -84,17 +84,17 @@ static void start_up_can_be_interrupted(weft_test *t)
  * the parameter names: 0 one that is gone, 1 a program that now has its port and says nothing. */
 static void an_earlier_runs_store_does_not_confuse(weft_test *t)
 {
-    weft_endpoint taken;
+    weft_sockaddr taken;
     int listener = -1;
 
     if (t->rank == 0) {
-        CHECK_OK(weft_endpoint_resolve("127.0.0.1", 0, &taken));
+        CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &taken));
         CHECK_OK(weft_tcp_listen(&taken, &listener));
         put(t, "weft-host", "0123456789abcdef");
         for (int i = 0; i < 40; i++) {
             weft_text name = {""}, entry = {""};
             weft_text_add(&name, "weft-hub-%d", i);
-            weft_text_add(&entry, i == 38 ? "?" : "1 127.0.0.1:%d", weft_endpoint_port(&taken));
+            weft_text_add(&entry, i == 38 ? "?" : "1 127.0.0.1:%d", weft_sockaddr_port(&taken));
             put(t, name.chars, entry.chars);
         }
         if (t->parameter == 0)
@@ -111,7 +111,7 @@ static void an_earlier_runs_store_does_not_confuse(weft_test *t)
     weft_fd_close(listener);
 }
 
-static void pester(const weft_endpoint *port, int *fds, size_t count)
+static void pester(const weft_sockaddr *port, int *fds, size_t count)
 {
     uint64_t seed = 1, noise[256];
 
@@ -129,7 +129,7 @@ static void pester(const weft_endpoint *port, int *fds, size_t count)
 static void strangers_neither_enter_nor_stall(weft_test *t)
 {
     int fds[2][150];
-    weft_endpoint hub;
+    weft_sockaddr hub;
 
     if (t->rank == 1) {
         hub = await_hub(t);
@@ -158,7 +158,7 @@ static void a_timeout_tells_of_a_stranger(weft_test *t)
                     "rank 2 (never arrived). A process of another user or without the job's");
         return;
     }
-    const weft_endpoint hub = await_hub(t);
+    const weft_sockaddr hub = await_hub(t);
     const weft_tcp_wait line = {weft_tcp_dial(&hub), UINT64_MAX};
     CHECK(weft_handshake_run(&(weft_secret){{0}}, &line) != WEFT_OK);
     weft_fd_close(line.fd);
@@ -171,10 +171,10 @@ static void the_stores_key_ends_with_start_up(weft_test *t)
     weft_secret secrets[2];
 
     CHECK_OK(create_in_turn(t));
-    const weft_endpoint hub = await_hub(t);
-    CHECK_OK(weft_key_agree(t->options.store, &meeting->roster.key));
+    const weft_sockaddr hub = await_hub(t);
+    CHECK_OK(weft_key_agree(t->options.store, &meeting->config.key));
     CHECK_OK(weft_meeting_hub_secret(meeting, &hub, &secrets[0]));
-    CHECK_OK(weft_handshake_secret(&meeting->roster.key.secret, &hub, &secrets[1]));
+    CHECK_OK(weft_handshake_secret(&meeting->config.key.secret, &hub, &secrets[1]));
     for (size_t i = 0; i < WEFT_COUNT_OF(secrets); i++) {
         const weft_tcp_wait line = {weft_tcp_dial(&hub), UINT64_MAX};
         CHECK_EQ(weft_handshake_run(&secrets[i], &line), WEFT_ERR_REFUSED);
@@ -190,7 +190,7 @@ static void count_message(void *count, const void *head, void *data, size_t byte
     ++*(int *)count;
 }
 
-static void ignore_end(weft_errand *errand, bool well)
+static void ignore_end(weft_completion *errand, bool well)
 {
     (void)errand, (void)well;
 }
@@ -198,30 +198,30 @@ static void ignore_end(weft_errand *errand, bool well)
 /* Wire 1 has another token, and claims the rank of wire 2 before that does. */
 static void ucx_believes_only_the_groups_token(weft_test *t)
 {
-    uint64_t head[WEFT_WIRE_HEAD_BYTES / sizeof(uint64_t)] = {0};
-    weft_errand errand = {ignore_end};
+    uint64_t head[WEFT_TRANSPORT_HEAD_BYTES / sizeof(uint64_t)] = {0};
+    weft_completion errand = {ignore_end};
     weft_interface interface;
-    weft_wire *wires[3];
+    weft_transport *wires[3];
     int counts[3] = {0};
     size_t bytes;
 
     (void)t;
     CHECK_OK(weft_interface_choose(NULL, &interface));
     for (int i = 0; i < 3; i++)
-        CHECK_OK(
-            weft_wire_open(&interface, i > 0, 2, i == 1, count_message, &counts[i], &wires[i]));
+        CHECK_OK(weft_transport_open(&interface, i > 0, 2, i == 1, count_message, &counts[i],
+                                     &wires[i]));
     for (int i = 1; i < 3; i++) {
-        weft_wire_connect(wires[i], 0, weft_wire_address(wires[0], &bytes));
-        weft_wire_send(wires[i], 0, head, NULL, 0, false, &errand);
-        for (int round = 0; round < 200 || (i == 2 && !weft_wire_is_connected(wires[2], 0));
+        weft_transport_connect(wires[i], 0, weft_transport_address(wires[0], &bytes));
+        weft_transport_send(wires[i], 0, head, NULL, 0, false, &errand);
+        for (int round = 0; round < 200 || (i == 2 && !weft_transport_is_connected(wires[2], 0));
              round++)
-            if (!weft_wire_progress(wires[0]) && !weft_wire_progress(wires[i]))
+            if (!weft_transport_progress(wires[0]) && !weft_transport_progress(wires[i]))
                 test_sleep(0.001);
         CHECK_EQ(counts[0], i - 1);
-        CHECK_EQ(weft_wire_is_connected(wires[0], 1), i == 2);
+        CHECK_EQ(weft_transport_is_connected(wires[0], 1), i == 2);
     }
     for (int i = 0; i < 3; i++)
-        weft_wire_close(wires[i]);
+        weft_transport_close(wires[i]);
 }
 
 static void a_subgroups_member_is_already_dead(weft_test *t)

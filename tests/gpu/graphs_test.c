@@ -71,7 +71,7 @@ static void clear(const rig *gpu, weft_buffer buffer)
     rig_upload(gpu, buffer);
 }
 
-typedef enum fate { DIES, DESTROYS, ABORTS, IDLES, FATES } fate;
+typedef enum exit_reason { DIES, DESTROYS, ABORTS, IDLES, FATES } exit_reason;
 
 /* Rank 0 only replays, and waits as CUDA's users do. */
 static void a_replay_ends_without_its_peer(weft_test *t)
@@ -82,7 +82,7 @@ static void a_replay_ends_without_its_peer(weft_test *t)
         "rank 1 died or exited, but rank 0 needed its GPU in a replay of all_reduce #2",
         "rank 1 destroyed its group, but rank 0 needed its GPU in a replay of all_reduce #2",
         "rank 1 aborted", "rank 0 timed out in a replay of all_reduce #2"};
-    const fate how = t->parameter;
+    const exit_reason how = t->parameter;
     rig gpu = rig_open(t->rank);
     const weft_buffer src = rig_filled(&gpu, 3, 1), first = rig_filled(&gpu, 3, 0),
                       second = rig_filled(&gpu, 3, 0);
@@ -152,7 +152,7 @@ int main(void)
 {
     RUN_ON_GPUS(a_graph_replays_its_calls, 2, .processes = true);
     RUN_ON_GPUS(a_graph_replays_a_ring, 3, .processes = true);
-    for (fate how = 0; how < (fate)rig_take(FATES, 1); how++)
+    for (exit_reason how = 0; how < (exit_reason)rig_take(FATES, 1); how++)
         RUN_ON_GPUS(a_replay_ends_without_its_peer, 2, .parameter = how, .processes = true);
     RUN_ON_GPUS(a_mismatch_at_capture_spoils_the_replays, 2, .processes = true);
     return test_finish();

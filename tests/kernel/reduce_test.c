@@ -102,7 +102,7 @@ static void copies_at_any_alignment(weft_test *t)
     for (size_t start = 0; start < 65; start++) {
         for (size_t bytes = 0; bytes < 200; bytes++) {
             char dst[300] = {0};
-            kernels->copy_past_caches(dst + start, src + 3, bytes);
+            kernels->copy_non_temporal(dst + start, src + 3, bytes);
             for (size_t i = 0; i < sizeof dst; i++)
                 CHECK(dst[i] == (i >= start && i < start + bytes ? src[i - start + 3] : 0));
         }

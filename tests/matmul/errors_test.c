@@ -161,7 +161,7 @@ static void ranks_that_disagree_are_named(weft_test *t)
 
 /* A producer of zeros, whose rank dies or waits at a given place. */
 typedef struct script {
-    weft_routine routine;
+    weft_compound_op routine;
     weft_test *t;
     void (*at_piece)(weft_test *t, weft_span piece);
 } script;

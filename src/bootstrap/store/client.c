@@ -129,7 +129,7 @@ static void look_up_again(query *self)
     if (!client->host || weft_now() < self->next_look_up)
         return;
     /* A failure leaves the address as it is. */
-    weft_endpoint_resolve(client->host, weft_endpoint_port(&client->server), &client->server);
+    weft_sockaddr_resolve(client->host, weft_sockaddr_port(&client->server), &client->server);
     self->next_look_up = weft_after(weft_now(), LOOK_UP_MS);
 }
 
@@ -162,7 +162,7 @@ static weft_status agree(void *context, const char *key, char *value, size_t cap
                                                         .context = &self,
                                                         .timeout_ms = self.client->timeout_ms,
                                                         .may_block = true});
-    const weft_text server = weft_endpoint_text(&self.client->server);
+    const weft_text server = weft_sockaddr_text(&self.client->server);
     if (status == WEFT_ERR_TIMEOUT)
         return weft_fail(status,
                          "the store at %s did not answer within %g s (%s): check that rank 0 or "

@@ -8,7 +8,7 @@
 #include <weft/group.h>
 
 typedef struct weft_store_client {
-    weft_endpoint server;
+    weft_sockaddr server;
     uint64_t timeout_ms; /* for which a proposal is tried again, since the server may come later */
     const weft_job_secret *job;
     /* The server is PyTorch's, which knows no handshake. Otherwise the first request finds out. */

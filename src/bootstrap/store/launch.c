@@ -81,7 +81,7 @@ static weft_status agree_in_directory(const char *directory, const char *source,
  * "localhost" that takes the launcher's word, since a job on one host must open no port. */
 static weft_status host_store(weft_launch *launch)
 {
-    const weft_endpoint *given = &launch->client.server;
+    const weft_sockaddr *given = &launch->client.server;
     const weft_secret *secret = &launch->job.secret;
     const bool has_other_name =
         weft_name_misleads(launch->toward, given) ||
@@ -91,10 +91,10 @@ static weft_status host_store(weft_launch *launch)
     WEFT_TRY(weft_store_server_start(*given, secret, &launch->servers[0]));
     if (launch->servers[0] && has_other_name && weft_interface_choose(NULL, &interface) == WEFT_OK)
         WEFT_TRY(
-            weft_store_server_start(weft_endpoint_at(interface.address, weft_endpoint_port(given)),
+            weft_store_server_start(weft_sockaddr_at(interface.address, weft_sockaddr_port(given)),
                                     secret, &launch->servers[1]));
     launch->is_confined =
-        launch->servers[0] && !launch->servers[1] && weft_endpoint_is_loopback(given);
+        launch->servers[0] && !launch->servers[1] && weft_sockaddr_is_loopback(given);
     return WEFT_OK;
 }
 
@@ -105,7 +105,7 @@ static weft_status agree_by_tcp(int port, const char *source, const weft_group_o
 {
     const char *agent = weft_setting("TORCHELASTIC_USE_AGENT_STORE");
 
-    WEFT_TRY(weft_in(source, weft_endpoint_await(launch->toward, port, launch->client.timeout_ms,
+    WEFT_TRY(weft_in(source, weft_sockaddr_await(launch->toward, port, launch->client.timeout_ms,
                                                  &launch->client.server)));
     launch->client.host = launch->toward;
     launch->client.is_pytorchs = agent && strcmp(agent, "True") == 0;
@@ -123,7 +123,7 @@ static weft_status agree_at_url(const char *host_and_port, const weft_group_opti
 {
     int port;
 
-    WEFT_TRY(weft_in("WEFT_STORE", weft_endpoint_split(host_and_port, launch->toward, &port)));
+    WEFT_TRY(weft_in("WEFT_STORE", weft_sockaddr_split(host_and_port, launch->toward, &port)));
     return agree_by_tcp(port, "WEFT_STORE", options, launch);
 }
 

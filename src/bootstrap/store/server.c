@@ -180,12 +180,12 @@ static bool listens_at(int port)
 
     for (const struct dirent *each; fds && !found && (each = readdir(fds));) {
         const int fd = (int)strtol(each->d_name, NULL, 10);
-        weft_endpoint own = {0};
+        weft_sockaddr own = {0};
         int listens = 0;
         found = getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof listens}) ==
                     0 &&
                 listens && getsockname(fd, &own.any, &(socklen_t){sizeof own}) == 0 &&
-                own.any.sa_family != AF_UNIX && weft_endpoint_port(&own) == port;
+                own.any.sa_family != AF_UNIX && weft_sockaddr_port(&own) == port;
     }
     if (fds)
         closedir(fds);
@@ -202,7 +202,7 @@ static void make_room_for_descriptors(int listener)
         close(highest);
 }
 
-weft_status weft_store_server_start(weft_endpoint endpoint, const weft_secret *secret,
+weft_status weft_store_server_start(weft_sockaddr endpoint, const weft_secret *secret,
                                     weft_store_server **server)
 {
     int listener;
@@ -211,14 +211,14 @@ weft_status weft_store_server_start(weft_endpoint endpoint, const weft_secret *s
     WEFT_TRY(weft_hmac_load(NULL));
     weft_status status = weft_tcp_listen(&endpoint, &listener);
     if (status != WEFT_OK)
-        return errno == EADDRINUSE && listens_at(weft_endpoint_port(&endpoint))
+        return errno == EADDRINUSE && listens_at(weft_sockaddr_port(&endpoint))
                    ? WEFT_OK
                    : weft_in("rank 0 must host the store", status);
 
     make_room_for_descriptors(listener);
     weft_store_server *self = weft_calloc(sizeof *self, "the store");
     if (self) {
-        self->port = weft_endpoint_port(&endpoint);
+        self->port = weft_sockaddr_port(&endpoint);
         self->secret = *secret;
         for (size_t place = 0; place <= MAX_VISITORS; place++)
             self->fds[place] = (struct pollfd){place < MAX_VISITORS ? -1 : listener, POLLIN, 0};

@@ -128,7 +128,7 @@ weft_status weft_communicator_launch(weft_communicator *self,
     if (status == WEFT_OK)
         weft_wait(&(weft_waiter){.poll = poll_state_eagerly,
                                  .context = self,
-                                 .bell = &self->bell,
+                                 .eventcount = &self->eventcount,
                                  .timeout_ms = EAGER_MS,
                                  .uninterruptible = true});
     /* The communicator never becomes ready again, so the caller's wait for that fails. */
@@ -207,7 +207,8 @@ static void *run(void *context)
     weft_process_renew_exit(); /* pending calls end before CUDA's and NCCL's exit handlers run */
     atomic_store(&self->is_open, true);
 
-    weft_wait(&(weft_waiter){.poll = poll_leaving, .context = self, .bell = &self->bell});
+    weft_wait(
+        &(weft_waiter){.poll = poll_leaving, .context = self, .eventcount = &self->eventcount});
     if (self->comm)
         shut_down(self);
     if (entered == WEFT_OK)
@@ -255,7 +256,7 @@ void weft_communicator_leave(weft_communicator *self, bool flushes)
         return;
     self->flushes = flushes;
     atomic_store(&self->is_leaving, true);
-    weft_bell_ring(&self->bell);
+    weft_eventcount_notify(&self->eventcount);
 }
 
 bool weft_communicator_is_ending(const weft_communicator *self)

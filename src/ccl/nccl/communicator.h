@@ -24,7 +24,7 @@ struct weft_communicator {
     bool flushes; /* published by `is_leaving` */
     atomic_bool is_leaving, has_ended;
     atomic_int references; /* its thread's and the group's */
-    weft_bell bell;
+    weft_eventcount eventcount;
 };
 
 /* These are the back end's functions of the same names. */

@@ -25,15 +25,15 @@ typedef struct record {
     _Alignas(ALIGNMENT) char payload[];
 } record;
 
-static size_t most_bytes(const weft_map *map)
+static size_t most_bytes(const weft_topology *topology)
 {
-    return WEFT_CARGO_BYTES + (size_t)map->hosts * (sizeof(record) + ALIGNMENT);
+    return WEFT_CARGO_BYTES + (size_t)topology->hosts * (sizeof(record) + ALIGNMENT);
 }
 
 /* A message from ranks that disagree may be as long again. */
-size_t weft_records_bytes(const weft_map *map)
+size_t weft_records_bytes(const weft_topology *topology)
 {
-    return 2 * most_bytes(map);
+    return 2 * most_bytes(topology);
 }
 
 static record *next_record(record *each)
@@ -41,14 +41,15 @@ static record *next_record(record *each)
     return (record *)(each->payload + weft_round_up(each->bytes, ALIGNMENT));
 }
 
-static int leader_at(const weft_net *net, int distance)
+static int leader_at(const weft_hier_group *hier, int distance)
 {
-    return *weft_map_ranks(&net->map, (net->host + net->map.hosts + distance) % net->map.hosts);
+    return *weft_topology_ranks(&hier->topology, (hier->host + hier->topology.hosts + distance) %
+                                                     hier->topology.hosts);
 }
 
-static bool leads(const weft_net *net)
+static bool leads(const weft_hier_group *hier)
 {
-    return net->map.index_of[net->rank] == 0;
+    return hier->topology.local_rank[hier->rank] == 0;
 }
 
 /* The digests of all_to_all_v differ, and must only add up to zero over all ranks. */
@@ -59,39 +60,40 @@ static bool agree(const weft_header *headers, int count)
            (agreement == WEFT_TABLES_DIFFER && headers->kind == WEFT_CALL_ALL_TO_ALL_V);
 }
 
-static weft_status compare_within_host(weft_net *net, const weft_call *call, record *own)
+static weft_status compare_within_host(weft_hier_group *hier, const weft_call *call, record *own)
 {
-    weft_header *headers = net->turn.headers;
+    weft_header *headers = hier->turn.headers;
 
-    *own = (record){weft_header_of(call, net->rank, net->size)};
-    if (net->neighbours == 1)
+    *own = (record){weft_header_of(call, hier->rank, hier->size)};
+    if (hier->local_size == 1)
         return WEFT_OK;
-    WEFT_TRY(weft_host_step(net, (weft_call){WEFT_CALL_ALL_GATHER, WEFT_BYTES,
-                                             .src = (const char *)&own->header,
-                                             .dst = (char *)headers, .count = sizeof *headers}));
-    own->finding = agree(headers, net->neighbours) ? AGREEMENT : DISAGREEMENT;
+    WEFT_TRY(weft_host_step(hier, (weft_call){WEFT_CALL_ALL_GATHER, WEFT_BYTES,
+                                              .src = (const char *)&own->header,
+                                              .dst = (char *)headers, .count = sizeof *headers}));
+    own->finding = agree(headers, hier->local_size) ? AGREEMENT : DISAGREEMENT;
     own->header = headers[0];
-    for (int i = 1; call->kind == WEFT_CALL_ALL_TO_ALL_V && i < net->neighbours; i++)
+    for (int i = 1; call->kind == WEFT_CALL_ALL_TO_ALL_V && i < hier->local_size; i++)
         own->header.digest += headers[i].digest;
     return WEFT_OK;
 }
 
-void weft_records_refuse(weft_net *net, const char *words, int first_step)
+void weft_records_refuse(weft_hier_group *hier, const char *words, int first_step)
 {
     _Alignas(record) char message[sizeof(record) + WEFT_MESSAGE_BYTES];
     const size_t bytes = strnlen(words, WEFT_MESSAGE_BYTES - 1);
 
     memcpy(message, &(record){.finding = REFUSAL, .bytes = (uint32_t)bytes}, sizeof(record));
     memcpy(message + sizeof(record), words, bytes);
-    pthread_mutex_lock(&net->lock);
-    for (int step = first_step; leads(net) && net->depot.wire && 1 << step < net->map.hosts; step++)
-        weft_depot_send_copy(&net->depot, leader_at(net, -(1 << step)),
-                             (weft_label){.kind = WEFT_LABEL_TURN,
-                                          .stream = net->turn.number,
-                                          .part = (uint32_t)step},
+    pthread_mutex_lock(&hier->lock);
+    for (int step = first_step;
+         leads(hier) && hier->depot.transport && 1 << step < hier->topology.hosts; step++)
+        weft_depot_send_copy(&hier->depot, leader_at(hier, -(1 << step)),
+                             (weft_fragment_header){.kind = WEFT_FRAGMENT_COLLECTIVE,
+                                                    .stream = hier->turn.number,
+                                                    .part = (uint32_t)step},
                              message, sizeof(record) + bytes);
-    weft_net_advance(net);
-    pthread_mutex_unlock(&net->lock);
+    weft_net_advance(hier);
+    pthread_mutex_unlock(&hier->lock);
 }
 
 static size_t bytes_of_records(record *first, int count)
@@ -103,108 +105,109 @@ static size_t bytes_of_records(record *first, int count)
     return (size_t)((char *)end - (char *)first);
 }
 
-static bool digests_cancel(const weft_net *net, record *each)
+static bool digests_cancel(const weft_hier_group *hier, record *each)
 {
     uint64_t sum = 0;
 
-    for (int host = 0; host < net->map.hosts; host++, each = next_record(each))
+    for (int host = 0; host < hier->topology.hosts; host++, each = next_record(each))
         sum += each->header.digest;
     return sum == 0;
 }
 
 /* Leaves the finding in the leader's own record, which the others follow, host by host from this
  * one on. After a refusal its payload is the words. */
-static weft_status circulate(weft_net *net, record *own)
+static weft_status circulate(weft_hier_group *hier, record *own)
 {
-    const int hosts = net->map.hosts;
+    const int hosts = hier->topology.hosts;
 
     memset(own->payload + own->bytes, 0, weft_round_up(own->bytes, ALIGNMENT) - own->bytes);
     for (int step = 0, known = 1; known < hosts; step++, known *= 2) {
         const bool agreed = own->finding == AGREEMENT;
         const int count = known < hosts - known ? known : hosts - known;
         record *news = (record *)((char *)own + bytes_of_records(own, agreed ? known : 1));
-        weft_parcel parcels[] = {{.label.part = (uint32_t)step,
-                                  .peer = leader_at(net, known),
-                                  .data = (char *)news,
-                                  .bytes = most_bytes(&net->map)},
-                                 {.label.part = (uint32_t)step,
-                                  .peer = leader_at(net, -known),
-                                  .data = (char *)own,
-                                  .bytes = agreed ? bytes_of_records(own, count) : sizeof *own,
-                                  .is_expendable = true}};
+        weft_fragment fragments[] = {{.label.part = (uint32_t)step,
+                                      .peer = leader_at(hier, known),
+                                      .data = (char *)news,
+                                      .bytes = most_bytes(&hier->topology)},
+                                     {.label.part = (uint32_t)step,
+                                      .peer = leader_at(hier, -known),
+                                      .data = (char *)own,
+                                      .bytes = agreed ? bytes_of_records(own, count) : sizeof *own,
+                                      .is_expendable = true}};
 
-        weft_turn_post(net, parcels, 1, 2);
-        WEFT_TRY(weft_net_settle(net, weft_net_await(net, parcels, 2)));
+        weft_turn_post(hier, fragments, 1, 2);
+        WEFT_TRY(weft_net_settle(hier, weft_net_await(hier, fragments, 2)));
         if (news->finding == REFUSAL) {
             memmove(own, news, sizeof *news + news->bytes);
             own->payload[own->bytes++] = '\0';
-            weft_records_refuse(net, own->payload, step + 1);
+            weft_records_refuse(hier, own->payload, step + 1);
             return WEFT_OK;
         }
         if (news->finding == DISAGREEMENT || !agree((weft_header[]){own->header, news->header}, 2))
             own->finding = DISAGREEMENT;
     }
     if (own->finding == AGREEMENT && own->header.kind == WEFT_CALL_ALL_TO_ALL_V &&
-        !digests_cancel(net, own))
+        !digests_cancel(hier, own))
         own->finding = DISAGREEMENT;
     return WEFT_OK;
 }
 
-static weft_status broadcast(weft_net *net, void *data, size_t bytes)
+static weft_status broadcast(weft_hier_group *hier, void *data, size_t bytes)
 {
-    return weft_host_step(net, (weft_call){WEFT_CALL_BROADCAST, WEFT_BYTES, .src = data,
-                                           .dst = data, .count = bytes});
+    return weft_host_step(hier, (weft_call){WEFT_CALL_BROADCAST, WEFT_BYTES, .src = data,
+                                            .dst = data, .count = bytes});
 }
 
-static weft_status tell_neighbours(weft_net *net, record *own, bool has_cargo)
+static weft_status tell_neighbours(weft_hier_group *hier, record *own, bool has_cargo)
 {
     struct {
         uint32_t finding, bytes;
     } summary = {own->finding, 0};
 
-    if (leads(net) && (own->finding == REFUSAL || (own->finding == AGREEMENT && has_cargo)))
+    if (leads(hier) && (own->finding == REFUSAL || (own->finding == AGREEMENT && has_cargo)))
         summary.bytes =
-            (uint32_t)bytes_of_records(own, own->finding == REFUSAL ? 1 : net->map.hosts);
-    WEFT_TRY(broadcast(net, &summary, sizeof summary));
+            (uint32_t)bytes_of_records(own, own->finding == REFUSAL ? 1 : hier->topology.hosts);
+    WEFT_TRY(broadcast(hier, &summary, sizeof summary));
     own->finding = summary.finding;
-    return summary.bytes > 0 ? broadcast(net, own, summary.bytes) : WEFT_OK;
+    return summary.bytes > 0 ? broadcast(hier, own, summary.bytes) : WEFT_OK;
 }
 
 static void unload(const weft_cargo *cargo, record *each)
 {
-    weft_net *net = cargo->net;
+    weft_hier_group *hier = cargo->hier;
 
-    for (int i = 0; i < net->map.hosts; i++, each = next_record(each))
-        net->turn.terms[(net->host + i) % net->map.hosts] = each->payload;
-    weft_cargo_unload(cargo, net->turn.terms);
+    for (int i = 0; i < hier->topology.hosts; i++, each = next_record(each))
+        hier->turn.terms[(hier->host + i) % hier->topology.hosts] = each->payload;
+    weft_cargo_unload(cargo, hier->turn.terms);
 }
 
-weft_status weft_records_exchange(weft_net *net, const weft_call *call, bool *is_done)
+weft_status weft_records_exchange(weft_hier_group *hier, const weft_call *call, bool *is_done)
 {
-    record *own = (record *)net->turn.records;
+    record *own = (record *)hier->turn.records;
     const bool moves = weft_shape_of(call)->senders != WEFT_NOBODY && !call->on_gpu;
     weft_cargo cargo;
     size_t bytes = 0;
-    const weft_status status = compare_within_host(net, call, own);
+    const weft_status status = compare_within_host(hier, call, own);
 
     if (status == WEFT_ERR_REFUSED) {
         weft_error refusal;
         weft_error_keep(&refusal, status);
-        weft_records_refuse(net, refusal.message, 0);
+        weft_records_refuse(hier, refusal.message, 0);
         return weft_error_raise(&refusal);
     }
     WEFT_TRY(status);
     if (moves)
-        weft_call_spans(call, net->rank, net->size, net->turn.sent, net->turn.received);
+        weft_call_spans(call, hier->rank, hier->size, hier->turn.sent, hier->turn.received);
 
-    const bool has_cargo = moves && own->finding == AGREEMENT && weft_cargo_plan(&cargo, net, call);
+    const bool has_cargo =
+        moves && own->finding == AGREEMENT && weft_cargo_plan(&cargo, hier, call);
     if (has_cargo)
         WEFT_TRY(weft_cargo_load(&cargo, own->payload, &bytes));
     own->bytes = (uint32_t)bytes;
-    if (leads(net))
-        WEFT_TRY(circulate(net, own));
-    if (net->neighbours > 1)
-        WEFT_TRY(tell_neighbours(net, own, has_cargo));
+    if (leads(hier))
+        WEFT_TRY(circulate(hier, own));
+    if (hier->local_size > 1)
+        WEFT_TRY(tell_neighbours(hier, own, has_cargo));
     if (own->finding == REFUSAL)
         return weft_fail(WEFT_ERR_REFUSED, "%s", own->payload);
     if (own->finding == DISAGREEMENT)

@@ -10,7 +10,7 @@
 enum { WEFT_CARGO_BYTES = 128 << 10 };
 
 typedef struct weft_cargo {
-    weft_net *net;
+    weft_hier_group *hier;
     const weft_call *call;
     const weft_call_shape *shape;
     weft_partial form;
@@ -18,7 +18,7 @@ typedef struct weft_cargo {
 } weft_cargo;
 
 /* False if the call is too large. Ranks with equal headers decide that alike. */
-bool weft_cargo_plan(weft_cargo *cargo, weft_net *net, const weft_call *call);
+bool weft_cargo_plan(weft_cargo *cargo, weft_hier_group *hier, const weft_call *call);
 
 /* A step for all ranks of the host. Their leader gets its load, and every rank its size. */
 weft_status weft_cargo_load(const weft_cargo *cargo, char *load, size_t *bytes);

@@ -32,7 +32,7 @@ enum {
 
 /* What one phase needs for one piece. Each phase has two, and fills them in turn. */
 typedef struct bay {
-    weft_parcel *parcels;
+    weft_fragment *fragments;
     size_t receives, count;
     uint32_t part;
     char *pack;      /* a lane for each rank: the windows of the blocks, deputy by deputy */
@@ -43,14 +43,14 @@ typedef struct bay {
 /* A group's working space, kept from call to call. */
 typedef struct workshop {
     bay bays[2][2]; /* by phase, then by the piece's parity */
-    size_t lane_bytes;
+    size_t pair_buffer_bytes;
     size_t cache_bytes; /* this rank's share */
     weft_span blocks[WEFT_MAX_RANKS];
     size_t places[WEFT_MAX_RANKS]; /* in a pack, by rank */
 } workshop;
 
 typedef struct job {
-    weft_net *net;
+    weft_hier_group *hier;
     const weft_call *call;
     workshop *shop;
     weft_partial form;
@@ -85,8 +85,8 @@ static void copy_to_dst(const job *self, weft_span part, const char *from)
 
     if (part.count == 0 || to == from)
         return;
-    if (self->pieces * self->lane * (size_t)self->net->size > self->shop->cache_bytes)
-        self->net->kernels->copy_past_caches(to, from, part.count);
+    if (self->pieces * self->lane * (size_t)self->hier->size > self->shop->cache_bytes)
+        self->hier->kernels->copy_non_temporal(to, from, part.count);
     else
         memcpy(to, from, part.count);
 }
@@ -95,7 +95,7 @@ static void copy_to_dst(const job *self, weft_span part, const char *from)
 static void add_send(bay *at, int peer, const char *data, size_t bytes)
 {
     if (bytes > 0)
-        at->parcels[at->count++] = (weft_parcel){
+        at->fragments[at->count++] = (weft_fragment){
             .label.part = at->part, .peer = peer, .data = (char *)data, .bytes = bytes};
 }
 
@@ -106,81 +106,82 @@ static void add_receive(bay *at, int peer, char *data, size_t bytes)
 }
 
 /* Each rank starts after itself, so that they do not all send to one peer at once. */
-static int rank_after(const weft_net *net, int distance)
+static int rank_after(const weft_hier_group *hier, int distance)
 {
-    return (net->rank + distance) % net->size;
+    return (hier->rank + distance) % hier->size;
 }
 
-static int host_after(const weft_net *net, int distance)
+static int host_after(const weft_hier_group *hier, int distance)
 {
-    return (net->host + distance) % net->map.hosts;
+    return (hier->host + distance) % hier->topology.hosts;
 }
 
-static bool acts_for(const weft_net *net, int rank)
+static bool acts_for(const weft_hier_group *hier, int rank)
 {
-    return weft_map_deputy(&net->map, net->host, rank) == net->rank;
+    return weft_topology_rail_peer(&hier->topology, hier->host, rank) == hier->rank;
 }
 
 /* Sets the places in a pack, and the bytes of each deputy's part of it in the turn's counts.
  * Returns where this rank's part starts. */
 static size_t lay_out_pack(const job *self, const weft_partial *form, size_t piece)
 {
-    weft_net *net = self->net;
+    weft_hier_group *hier = self->hier;
     size_t starts[WEFT_MAX_RANKS], end = 0;
 
-    memset(net->turn.counts, 0, (size_t)net->neighbours * sizeof *net->turn.counts);
-    for (int rank = 0; rank < net->size; rank++) {
-        int64_t *count = &net->turn.counts[net->map.index_of[rank] % net->neighbours];
+    memset(hier->turn.counts, 0, (size_t)hier->local_size * sizeof *hier->turn.counts);
+    for (int rank = 0; rank < hier->size; rank++) {
+        int64_t *count = &hier->turn.counts[hier->topology.local_rank[rank] % hier->local_size];
         self->shop->places[rank] = (size_t)*count;
         *count += (int64_t)bytes_of(self, form, rank, piece);
     }
-    for (int i = 0; i < net->neighbours; end += (size_t)net->turn.counts[i++])
+    for (int i = 0; i < hier->local_size; end += (size_t)hier->turn.counts[i++])
         starts[i] = end;
-    for (int rank = 0; rank < net->size; rank++)
-        self->shop->places[rank] += starts[net->map.index_of[rank] % net->neighbours];
-    return starts[net->map.index_of[net->rank]];
+    for (int rank = 0; rank < hier->size; rank++)
+        self->shop->places[rank] += starts[hier->topology.local_rank[rank] % hier->local_size];
+    return starts[hier->topology.local_rank[hier->rank]];
 }
 
 /* ---- Sum */
 
 static weft_status sum_within_host(const job *self, bay *at, size_t piece)
 {
-    weft_net *net = self->net;
+    weft_hier_group *hier = self->hier;
     const weft_partial *form = &self->form;
     char *mine = at->pack + lay_out_pack(self, form, piece);
 
-    for (int rank = 0; rank < net->size; rank++) {
+    for (int rank = 0; rank < hier->size; rank++) {
         const weft_span part = window(self, self->blocks[rank], piece);
         weft_partial_make(form, at->pack + self->shop->places[rank], self->call->src + part.start,
                           part.count / self->width);
     }
-    if (net->neighbours == 1)
+    if (hier->local_size == 1)
         return WEFT_OK;
-    for (int i = 0; i < net->neighbours; i++)
-        net->turn.counts[i] /= (int64_t)weft_dtype_size(form->dtype);
-    return weft_host_step(net, (weft_call){WEFT_CALL_REDUCE_SCATTER_V, form->dtype, form->op,
-                                           .src = at->pack, .dst = mine, .table = net->turn.counts,
-                                           .table_count = (size_t)net->neighbours});
+    for (int i = 0; i < hier->local_size; i++)
+        hier->turn.counts[i] /= (int64_t)weft_dtype_size(form->dtype);
+    return weft_host_step(hier,
+                          (weft_call){WEFT_CALL_REDUCE_SCATTER_V, form->dtype, form->op,
+                                      .src = at->pack, .dst = mine, .table = hier->turn.counts,
+                                      .table_count = (size_t)hier->local_size});
 }
 
 static weft_status start_sum(const job *self, bay *at, size_t piece)
 {
-    weft_net *net = self->net;
-    const bool packs = net->neighbours > 1 || !self->form.is_plain;
+    weft_hier_group *hier = self->hier;
+    const bool packs = hier->local_size > 1 || !self->form.is_plain;
 
     if (packs)
         WEFT_TRY(sum_within_host(self, at, piece));
-    for (int i = 1; i < net->map.hosts; i++)
-        add_receive(at, weft_map_deputy(&net->map, host_after(net, i), net->rank),
-                    at->inbox + (size_t)host_after(net, i) * self->shop->lane_bytes,
-                    bytes_of(self, &self->form, net->rank, piece));
-    for (int i = 0; i < net->size; i++) {
-        const int owner = rank_after(net, i);
+    for (int i = 1; i < hier->topology.hosts; i++)
+        add_receive(at, weft_topology_rail_peer(&hier->topology, host_after(hier, i), hier->rank),
+                    at->inbox + (size_t)host_after(hier, i) * self->shop->pair_buffer_bytes,
+                    bytes_of(self, &self->form, hier->rank, piece));
+    for (int i = 0; i < hier->size; i++) {
+        const int owner = rank_after(hier, i);
         const char *term = packs ? at->pack + self->shop->places[owner]
                                  : self->call->src + window(self, self->blocks[owner], piece).start;
-        if (owner == net->rank)
+        if (owner == hier->rank)
             at->own = term;
-        else if (acts_for(net, owner))
+        else if (acts_for(hier, owner))
             add_send(at, owner, term, bytes_of(self, &self->form, owner, piece));
     }
     return WEFT_OK;
@@ -194,15 +195,15 @@ static char *result_of(const job *self, size_t piece)
 
 static weft_status finish_sum(const job *self, bay *at, size_t piece)
 {
-    weft_net *net = self->net;
-    const size_t count = bytes_of(self, NULL, net->rank, piece) / self->width;
+    weft_hier_group *hier = self->hier;
+    const size_t count = bytes_of(self, NULL, hier->rank, piece) / self->width;
 
-    for (int host = 0; host < net->map.hosts; host++)
-        net->turn.terms[host] =
-            host == net->host ? at->own : at->inbox + (size_t)host * self->shop->lane_bytes;
+    for (int host = 0; host < hier->topology.hosts; host++)
+        hier->turn.terms[host] =
+            host == hier->host ? at->own : at->inbox + (size_t)host * self->shop->pair_buffer_bytes;
     if (count > 0)
-        weft_partial_finish(&self->form, result_of(self, piece), net->turn.terms,
-                            (size_t)net->map.hosts, count);
+        weft_partial_finish(&self->form, result_of(self, piece), hier->turn.terms,
+                            (size_t)hier->topology.hosts, count);
     return WEFT_OK;
 }
 
@@ -210,28 +211,29 @@ static weft_status finish_sum(const job *self, bay *at, size_t piece)
 
 static weft_status start_spread(const job *self, bay *at, size_t piece)
 {
-    weft_net *net = self->net;
-    const size_t own_bytes = bytes_of(self, NULL, net->rank, piece);
+    weft_hier_group *hier = self->hier;
+    const size_t own_bytes = bytes_of(self, NULL, hier->rank, piece);
     const char *own = own_bytes > 0 ? self->own + piece * self->lane : NULL;
 
-    if (net->host == self->informed_host)
+    if (hier->host == self->informed_host)
         return WEFT_OK;
-    if (net->neighbours > 1)
+    if (hier->local_size > 1)
         lay_out_pack(self, NULL, piece);
-    for (int owner = 0; owner < net->size; owner++) {
+    for (int owner = 0; owner < hier->size; owner++) {
         const weft_span part = window(self, self->blocks[owner], piece);
-        char *place = net->neighbours > 1 ? at->pack + self->shop->places[owner]
-                                          : self->call->dst + part.start;
-        if (owner != net->rank && acts_for(net, owner))
+        char *place = hier->local_size > 1 ? at->pack + self->shop->places[owner]
+                                           : self->call->dst + part.start;
+        if (owner != hier->rank && acts_for(hier, owner))
             add_receive(at, owner, place, part.count);
     }
-    for (int i = 1; i < net->map.hosts; i++)
-        if (host_after(net, i) != self->informed_host)
-            add_send(at, weft_map_deputy(&net->map, host_after(net, i), net->rank), own, own_bytes);
-    if (own && net->neighbours > 1)
-        memcpy(at->pack + self->shop->places[net->rank], own, own_bytes);
+    for (int i = 1; i < hier->topology.hosts; i++)
+        if (host_after(hier, i) != self->informed_host)
+            add_send(at, weft_topology_rail_peer(&hier->topology, host_after(hier, i), hier->rank),
+                     own, own_bytes);
+    if (own && hier->local_size > 1)
+        memcpy(at->pack + self->shop->places[hier->rank], own, own_bytes);
     else if (own)
-        copy_to_dst(self, window(self, self->blocks[net->rank], piece), own);
+        copy_to_dst(self, window(self, self->blocks[hier->rank], piece), own);
     return WEFT_OK;
 }
 
@@ -242,24 +244,25 @@ static weft_status broadcast_within_host(const job *self, size_t piece)
     const weft_span part = weft_span_part((weft_span){0, call->count}, piece, self->pieces);
     char *data = call->dst + part.start * self->width;
 
-    return weft_host_step(self->net, (weft_call){WEFT_CALL_BROADCAST, call->dtype,
-                                                 .root = self->net->map.index_of[call->root],
-                                                 .src = data, .dst = data, .count = part.count});
+    return weft_host_step(self->hier,
+                          (weft_call){WEFT_CALL_BROADCAST, call->dtype,
+                                      .root = self->hier->topology.local_rank[call->root],
+                                      .src = data, .dst = data, .count = part.count});
 }
 
 static weft_status finish_spread(const job *self, bay *at, size_t piece)
 {
-    weft_net *net = self->net;
+    weft_hier_group *hier = self->hier;
 
-    if (net->neighbours == 1)
+    if (hier->local_size == 1)
         return WEFT_OK;
-    if (net->host == self->informed_host)
+    if (hier->host == self->informed_host)
         return broadcast_within_host(self, piece);
     const char *mine = at->pack + lay_out_pack(self, NULL, piece);
-    WEFT_TRY(weft_host_step(net, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
-                                             .dst = at->pack, .table = net->turn.counts,
-                                             .table_count = (size_t)net->neighbours}));
-    for (int owner = 0; owner < net->size; owner++)
+    WEFT_TRY(weft_host_step(hier, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
+                                              .dst = at->pack, .table = hier->turn.counts,
+                                              .table_count = (size_t)hier->local_size}));
+    for (int owner = 0; owner < hier->size; owner++)
         copy_to_dst(self, window(self, self->blocks[owner], piece),
                     at->pack + self->shop->places[owner]);
     return WEFT_OK;
@@ -269,26 +272,26 @@ static weft_status finish_spread(const job *self, bay *at, size_t piece)
 
 static weft_status start_deal(const job *self, bay *at, size_t piece)
 {
-    const weft_net *net = self->net;
+    const weft_hier_group *hier = self->hier;
     const weft_call *call = self->call;
 
-    for (int i = 1; i < net->size; i++) {
-        const int peer = rank_after(net, net->size - i);
-        const weft_span part = window(self, net->turn.received[peer], piece);
+    for (int i = 1; i < hier->size; i++) {
+        const int peer = rank_after(hier, hier->size - i);
+        const weft_span part = window(self, hier->turn.received[peer], piece);
         add_receive(at, peer, call->dst + part.start, part.count);
     }
-    for (int i = 1; i < net->size; i++) {
-        const weft_span part = window(self, net->turn.sent[rank_after(net, i)], piece);
-        add_send(at, rank_after(net, i), call->src + part.start, part.count);
+    for (int i = 1; i < hier->size; i++) {
+        const weft_span part = window(self, hier->turn.sent[rank_after(hier, i)], piece);
+        add_send(at, rank_after(hier, i), call->src + part.start, part.count);
     }
     return WEFT_OK;
 }
 
 static weft_status finish_deal(const job *self, bay *at, size_t piece)
 {
-    const weft_net *net = self->net;
-    const weft_span from = window(self, net->turn.sent[net->rank], piece),
-                    to = window(self, net->turn.received[net->rank], piece);
+    const weft_hier_group *hier = self->hier;
+    const weft_span from = window(self, hier->turn.sent[hier->rank], piece),
+                    to = window(self, hier->turn.received[hier->rank], piece);
 
     (void)at;
     copy_to_dst(self, to, self->call->src + from.start);
@@ -297,12 +300,12 @@ static weft_status finish_deal(const job *self, bay *at, size_t piece)
 
 static weft_status start_hand_in(const job *self, bay *at, size_t piece)
 {
-    const weft_net *net = self->net;
+    const weft_hier_group *hier = self->hier;
     const int root = self->call->root;
 
-    if (net->rank != root)
-        add_send(at, root, result_of(self, piece), bytes_of(self, NULL, net->rank, piece));
-    for (int owner = 0; net->rank == root && owner < net->size; owner++) {
+    if (hier->rank != root)
+        add_send(at, root, result_of(self, piece), bytes_of(self, NULL, hier->rank, piece));
+    for (int owner = 0; hier->rank == root && owner < hier->size; owner++) {
         const weft_span part = window(self, self->blocks[owner], piece);
         if (owner != root)
             add_receive(at, owner, self->call->dst + part.start, part.count);
@@ -324,7 +327,7 @@ static weft_status start(const job *self, const phase *const *phases, size_t whi
     at->receives = at->count = 0;
     at->part = (uint32_t)(FIRST_PART + 2 * piece + which);
     WEFT_TRY(phases[which]->start(self, at, piece));
-    weft_turn_post(self->net, at->parcels, at->receives, at->count);
+    weft_turn_post(self->hier, at->fragments, at->receives, at->count);
     return WEFT_OK;
 }
 
@@ -334,7 +337,7 @@ static weft_status finish(const job *self, const phase *const *phases, size_t wh
 
     if (!phases[which] || piece >= self->pieces)
         return WEFT_OK;
-    WEFT_TRY(weft_net_await(self->net, at->parcels, at->count));
+    WEFT_TRY(weft_net_await(self->hier, at->fragments, at->count));
     return phases[which]->finish ? phases[which]->finish(self, at, piece) : WEFT_OK;
 }
 
@@ -358,7 +361,7 @@ static size_t count_pieces(const job *self, const weft_span *blocks)
 {
     size_t longest = 0;
 
-    for (int rank = 0; rank < self->net->size; rank++)
+    for (int rank = 0; rank < self->hier->size; rank++)
         longest = weft_max(longest, blocks[rank].count);
     return weft_divide_up(longest, self->lane);
 }
@@ -366,16 +369,17 @@ static size_t count_pieces(const job *self, const weft_span *blocks)
 /* For a call with one block: splits that among the ranks, except those of the informed host. */
 static const weft_span *split(const job *self)
 {
-    const weft_net *net = self->net;
-    const int informed =
-        self->informed_host < 0 ? 0 : weft_map_count(&net->map, self->informed_host);
+    const weft_hier_group *hier = self->hier;
+    const int informed = self->informed_host < 0
+                             ? 0
+                             : weft_topology_local_size(&hier->topology, self->informed_host);
     size_t index = 0;
 
-    for (int rank = 0; rank < net->size; rank++) {
-        const weft_span part = net->map.host_of[rank] == self->informed_host
+    for (int rank = 0; rank < hier->size; rank++) {
+        const weft_span part = hier->topology.host_of[rank] == self->informed_host
                                    ? (weft_span){0, 0}
                                    : weft_span_part((weft_span){0, self->call->count}, index++,
-                                                    (size_t)(net->size - informed));
+                                                    (size_t)(hier->size - informed));
         self->shop->blocks[rank] = (weft_span){part.start * self->width, part.count * self->width};
     }
     return self->shop->blocks;
@@ -383,65 +387,66 @@ static const weft_span *split(const job *self)
 
 static weft_status run_broadcast(job *self)
 {
-    weft_net *net = self->net;
+    weft_hier_group *hier = self->hier;
     const int root = self->call->root;
 
-    for (int rank = 0; rank < net->size; rank++) {
-        net->turn.sent[rank] = net->rank == root ? self->blocks[rank] : (weft_span){0, 0};
-        net->turn.received[rank] = rank == root ? self->blocks[net->rank] : (weft_span){0, 0};
+    for (int rank = 0; rank < hier->size; rank++) {
+        hier->turn.sent[rank] = hier->rank == root ? self->blocks[rank] : (weft_span){0, 0};
+        hier->turn.received[rank] = rank == root ? self->blocks[hier->rank] : (weft_span){0, 0};
     }
     return run(self, &deal, &spread);
 }
 
 /* One allocation, whose pages cost nothing until a call needs them. */
-static workshop *build_workshop(const weft_net *net)
+static workshop *build_workshop(const weft_hier_group *hier)
 {
-    const size_t size = (size_t)net->size, parcels = 2 * size * sizeof(weft_parcel);
+    const size_t size = (size_t)hier->size, fragments = 2 * size * sizeof(weft_fragment);
     const size_t lane = weft_min(weft_max(PIECE_BYTES / size, LEAST_LANE_BYTES), MOST_LANE_BYTES) /
                         WEFT_CACHE_LINE * WEFT_CACHE_LINE;
-    const size_t head = weft_round_up(sizeof(workshop) + 4 * parcels, WEFT_CACHE_LINE);
-    workshop *shop = weft_calloc(head + (4 * size + 2 * (size_t)net->map.hosts) * lane,
+    const size_t head = weft_round_up(sizeof(workshop) + 4 * fragments, WEFT_CACHE_LINE);
+    workshop *shop = weft_calloc(head + (4 * size + 2 * (size_t)hier->topology.hosts) * lane,
                                  "a large collective's pieces");
 
     if (!shop)
         return NULL;
     char *packs = (char *)shop + head, *inboxes = packs + 4 * size * lane;
-    shop->lane_bytes = lane;
-    shop->cache_bytes = weft_machine_cache_bytes() / (size_t)net->neighbours;
+    shop->pair_buffer_bytes = lane;
+    shop->cache_bytes = weft_machine_cache_bytes() / (size_t)hier->local_size;
     for (size_t i = 0; i < 4; i++)
-        shop->bays[i / 2][i % 2] = (bay){.parcels = (weft_parcel *)(shop + 1) + i * 2 * size,
-                                         .pack = packs + i * size * lane,
-                                         .inbox = inboxes + i % 2 * (size_t)net->map.hosts * lane};
+        shop->bays[i / 2][i % 2] =
+            (bay){.fragments = (weft_fragment *)(shop + 1) + i * 2 * size,
+                  .pack = packs + i * size * lane,
+                  .inbox = inboxes + i % 2 * (size_t)hier->topology.hosts * lane};
     return shop;
 }
 
-static weft_status move(weft_net *net, const weft_call *call)
+static weft_status move(weft_hier_group *hier, const weft_call *call)
 {
     const weft_call_shape *shape = weft_shape_of(call);
-    job self = {net,
+    job self = {hier,
                 call,
-                net->turn.workshop,
-                weft_partial_of(net, call),
+                hier->turn.workshop,
+                weft_partial_of(hier, call),
                 weft_dtype_size(call->dtype),
                 .informed_host = -1};
-    const weft_span *sent = net->turn.sent, *received = net->turn.received;
+    const weft_span *sent = hier->turn.sent, *received = hier->turn.received;
 
-    self.lane = self.shop->lane_bytes / self.form.width * self.width;
+    self.lane = self.shop->pair_buffer_bytes / self.form.width * self.width;
     if (!shape->reduces && (shape->scatters || shape->receivers == WEFT_THE_ROOT)) {
-        self.lane = WEFT_PARCEL_BYTES;
+        self.lane = WEFT_FRAGMENT_BYTES;
         self.pieces = weft_max(count_pieces(&self, sent), count_pieces(&self, received));
         return run(&self, &deal, NULL);
     }
     if (shape->senders == WEFT_THE_ROOT)
-        self.informed_host = net->map.host_of[call->root];
+        self.informed_host = hier->topology.host_of[call->root];
     self.blocks = shape->scatters ? sent : shape->gathers ? received : split(&self);
     self.pieces = count_pieces(&self, self.blocks);
     if (shape->gathers) {
         self.own = call->src;
         return run(&self, &spread, NULL);
     }
-    if (weft_party_has(shape->receivers, call, net->rank))
-        self.own = self.result = call->dst + (shape->scatters ? 0 : self.blocks[net->rank].start);
+    if (weft_participants_include(shape->receivers, call, hier->rank))
+        self.own = self.result = call->dst + (shape->scatters ? 0 : self.blocks[hier->rank].start);
     if (!shape->reduces)
         return run_broadcast(&self);
     return run(&self, &sum,
@@ -450,9 +455,9 @@ static weft_status move(weft_net *net, const weft_call *call)
                                                    : &spread);
 }
 
-weft_status weft_bulk_move(weft_net *net, const weft_call *call)
+weft_status weft_bulk_move(weft_hier_group *hier, const weft_call *call)
 {
-    if (!net->turn.workshop && !(net->turn.workshop = build_workshop(net)))
-        return weft_net_fail(net, WEFT_ERR_RESOURCE);
-    return move(net, call);
+    if (!hier->turn.workshop && !(hier->turn.workshop = build_workshop(hier)))
+        return weft_net_fail(hier, WEFT_ERR_RESOURCE);
+    return move(hier, call);
 }

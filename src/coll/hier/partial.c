@@ -11,12 +11,12 @@ static bool is_half(weft_dtype dtype)
     return dtype == WEFT_FLOAT16 || dtype == WEFT_BFLOAT16;
 }
 
-weft_partial weft_partial_of(const weft_net *net, const weft_call *call)
+weft_partial weft_partial_of(const weft_hier_group *hier, const weft_call *call)
 {
-    weft_partial form = {net->kernels, call, net->size, call->dtype, call->op, .words = 1};
+    weft_partial form = {hier->kernels, call, hier->size, call->dtype, call->op, .words = 1};
 
     /* Where every host is one rank, the ordinary kernel sees all terms at once. */
-    if (weft_shape_of(call)->reduces && !net->is_flat) {
+    if (weft_shape_of(call)->reduces && !hier->is_flat) {
         form.op = call->op == WEFT_AVG ? WEFT_SUM : call->op;
         if (is_half(call->dtype) && (form.op == WEFT_SUM || form.op == WEFT_PRODUCT))
             form.dtype = WEFT_FLOAT32;

@@ -17,7 +17,7 @@ typedef struct weft_partial {
 } weft_partial;
 
 /* For a call that reduces nothing, the plain form. */
-weft_partial weft_partial_of(const weft_net *net, const weft_call *call);
+weft_partial weft_partial_of(const weft_hier_group *hier, const weft_call *call);
 
 /* Puts `count` of one rank's elements into the form. */
 void weft_partial_make(const weft_partial *form, void *to, const void *from, size_t count);

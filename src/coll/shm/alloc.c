@@ -14,7 +14,7 @@
 
 typedef struct allocation {
     struct allocation *next;
-    const weft_board *board;
+    const weft_rounds *rounds;
     uint64_t number;
     unsigned generation;
     char *base;
@@ -49,10 +49,10 @@ static weft_status commit(int fd, size_t start, size_t bytes)
     return WEFT_OK;
 }
 
-static weft_status map(const weft_board *board, size_t start, size_t bytes, weft_span mine,
+static weft_status map(const weft_rounds *rounds, size_t start, size_t bytes, weft_span mine,
                        allocation **out)
 {
-    const int fd = board->peers->segment->fd;
+    const int fd = rounds->monitor->segment->fd;
 
     WEFT_TRY(weft_segment_check_size(start + bytes));
     allocation *self = weft_calloc(sizeof *self, "an allocation's record");
@@ -60,8 +60,8 @@ static weft_status map(const weft_board *board, size_t start, size_t bytes, weft
         return WEFT_ERR_RESOURCE;
     /* NOLINTNEXTLINE(clang-analyzer-unix.StdCLibraryFunctions): each rank's part has a page */
     char *base = mmap(NULL, bytes, PROT_READ, MAP_SHARED, fd, (off_t)start);
-    *self = (allocation){.board = board,
-                         .number = board->allocations,
+    *self = (allocation){.rounds = rounds,
+                         .number = rounds->allocations,
                          .generation = weft_process_generation(),
                          .bytes = bytes,
                          .mine = mine,
@@ -85,52 +85,52 @@ static weft_status map(const weft_board *board, size_t start, size_t bytes, weft
 }
 
 /* Gives every rank the allocation's size and its own part. */
-static weft_status share_sizes(weft_board *board, size_t wanted, size_t *bytes, weft_span *mine)
+static weft_status share_sizes(weft_rounds *rounds, size_t wanted, size_t *bytes, weft_span *mine)
 {
     const size_t page = (size_t)getpagesize();
     struct sysinfo machine = {0};
 
-    *(size_t *)weft_board_outgoing(board, sizeof wanted) = wanted;
-    WEFT_TRY(weft_board_exchange(board));
+    *(size_t *)weft_rounds_outgoing(rounds, sizeof wanted) = wanted;
+    WEFT_TRY(weft_rounds_exchange(rounds));
     sysinfo(&machine);
     const size_t memory = (machine.totalram + machine.totalswap) * machine.mem_unit;
 
     *bytes = 0;
-    for (int rank = 0; rank < board->size; rank++) {
-        const size_t asked = *(const size_t *)weft_board_incoming(board, rank, sizeof wanted);
+    for (int rank = 0; rank < rounds->size; rank++) {
+        const size_t asked = *(const size_t *)weft_rounds_incoming(rounds, rank, sizeof wanted);
         if (asked > memory || *bytes + asked > memory) {
-            const weft_text who = weft_peers_name(board->peers, rank);
+            const weft_text who = weft_local_monitor_name(rounds->monitor, rank);
             return weft_fail(WEFT_ERR_RESOURCE,
                              "alloc: %s asks for %zu bytes and those before it for %zu, but the "
                              "machine has %zu",
                              who.chars, asked, *bytes, memory);
         }
         const weft_span part = {*bytes, weft_round_up(weft_max(asked, 1), page)};
-        if (rank == board->rank)
+        if (rank == rounds->rank)
             *mine = part;
         *bytes += part.count;
     }
     return WEFT_OK;
 }
 
-WEFT_SLOW_PATH weft_status weft_shm_alloc(weft_board *board, const weft_call *call)
+WEFT_SLOW_PATH weft_status weft_shm_alloc(weft_rounds *rounds, const weft_call *call)
 {
-    const size_t start = board->peers->segment->bytes + board->allocated_bytes;
+    const size_t start = rounds->monitor->segment->bytes + rounds->allocated_bytes;
     weft_span mine = {0, 0};
     allocation *self = NULL;
     size_t bytes;
 
-    WEFT_TRY(share_sizes(board, call->alloc_bytes, &bytes, &mine));
-    board->allocations++;
-    board->allocated_bytes += bytes;
+    WEFT_TRY(share_sizes(rounds, call->alloc_bytes, &bytes, &mine));
+    rounds->allocations++;
+    rounds->allocated_bytes += bytes;
 
-    weft_board_reopen(board);
-    weft_status status = weft_in("alloc", map(board, start, bytes, mine, &self));
+    weft_rounds_reopen(rounds);
+    weft_status status = weft_in("alloc", map(rounds, start, bytes, mine, &self));
     if (status != WEFT_OK) {
-        weft_board_refuse(board, weft_last_error());
+        weft_rounds_refuse(rounds, weft_last_error());
         return status;
     }
-    status = weft_board_exchange(board);
+    status = weft_rounds_exchange(rounds);
     if (status != WEFT_OK) {
         discard(self);
         return status;
@@ -143,28 +143,28 @@ WEFT_SLOW_PATH weft_status weft_shm_alloc(weft_board *board, const weft_call *ca
     return WEFT_OK;
 }
 
-weft_alloc_place weft_alloc_find(const weft_board *board, const char *data, size_t bytes)
+weft_alloc_place weft_alloc_find(const weft_rounds *rounds, const char *data, size_t bytes)
 {
     weft_alloc_place place = {0, NULL, 0};
 
-    if (board->allocations == 0 || bytes == 0)
+    if (rounds->allocations == 0 || bytes == 0)
         return place;
     weft_process_lock();
     for (const allocation *each = allocations; each; each = each->next) {
         const size_t into = (uintptr_t)data - (uintptr_t)(each->base + each->mine.start);
-        if (each->board == board && into < each->mine.count && bytes <= each->mine.count - into)
+        if (each->rounds == rounds && into < each->mine.count && bytes <= each->mine.count - into)
             place = (weft_alloc_place){each->number, each->base, each->mine.start + into};
     }
     weft_process_unlock();
     return place;
 }
 
-void weft_alloc_disown(const weft_board *board)
+void weft_alloc_disown(const weft_rounds *rounds)
 {
     weft_process_lock();
     for (allocation *each = allocations; each; each = each->next)
-        if (each->board == board)
-            each->board = NULL;
+        if (each->rounds == rounds)
+            each->rounds = NULL;
     weft_process_unlock();
 }
 

@@ -12,12 +12,12 @@ typedef struct weft_alloc_place {
 } weft_alloc_place;
 
 /* The collective, for a call that the board has begun. */
-weft_status weft_shm_alloc(weft_board *board, const weft_call *call);
+weft_status weft_shm_alloc(weft_rounds *rounds, const weft_call *call);
 
 /* The allocation of this group in whose part for this rank the bytes lie. */
-weft_alloc_place weft_alloc_find(const weft_board *board, const char *data, size_t bytes);
+weft_alloc_place weft_alloc_find(const weft_rounds *rounds, const char *data, size_t bytes);
 
 /* Cuts the ties of the group's allocations, which stay valid until freed. */
-void weft_alloc_disown(const weft_board *board);
+void weft_alloc_disown(const weft_rounds *rounds);
 
 #endif

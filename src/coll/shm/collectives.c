@@ -26,9 +26,9 @@ typedef struct notice {
     uint64_t blocks[];   /* for each peer, as offsets in the allocation */
 } notice;
 
-static size_t notice_bytes(const weft_board *board)
+static size_t notice_bytes(const weft_rounds *rounds)
 {
-    return sizeof(notice) + (size_t)board->size * sizeof(uint64_t);
+    return sizeof(notice) + (size_t)rounds->size * sizeof(uint64_t);
 }
 
 static size_t extent(const weft_span *spans, int count)
@@ -48,46 +48,46 @@ static size_t total(const weft_span *spans, int count)
 }
 
 /* A round without data, in which the ranks learn the longest block and whose buffers are shared. */
-static weft_status open_route(weft_board *board, weft_route *route, bool *help_wanted)
+static weft_status open_route(weft_rounds *rounds, weft_route *route, bool *help_wanted)
 {
-    const size_t src_bytes = extent(board->sent, board->size);
+    const size_t src_bytes = extent(rounds->sent, rounds->size);
     /* To read the others' blocks a rank must have the allocation mapped. Using it proves that. */
     const weft_alloc_place used =
-        src_bytes > 0 ? weft_alloc_find(board, route->src, src_bytes)
-                      : weft_alloc_find(board, route->dst, extent(board->received, board->size));
+        src_bytes > 0 ? weft_alloc_find(rounds, route->src, src_bytes)
+                      : weft_alloc_find(rounds, route->dst, extent(rounds->received, rounds->size));
     const uint32_t allocation = used.allocation <= UINT32_MAX ? (uint32_t)used.allocation : 0;
-    notice *mine = weft_board_outgoing(board, notice_bytes(board));
+    notice *mine = weft_rounds_outgoing(rounds, notice_bytes(rounds));
 
     /* A rank that added everything in place would overwrite what its peers are reading. */
     *mine = (notice){0, allocation, .wants_help = route->src == route->dst || route->uncached};
-    for (int peer = 0; peer < board->size; peer++) {
-        mine->longest = weft_max(mine->longest, board->sent[peer].count);
-        mine->blocks[peer] = used.offset + board->sent[peer].start;
+    for (int peer = 0; peer < rounds->size; peer++) {
+        mine->longest = weft_max(mine->longest, rounds->sent[peer].count);
+        mine->blocks[peer] = used.offset + rounds->sent[peer].start;
     }
-    WEFT_TRY(weft_board_exchange(board));
+    WEFT_TRY(weft_rounds_exchange(rounds));
 
     route->direct = allocation != 0;
-    for (int peer = 0; peer < board->size; peer++) {
-        const notice *theirs = weft_board_incoming(board, peer, notice_bytes(board));
+    for (int peer = 0; peer < rounds->size; peer++) {
+        const notice *theirs = weft_rounds_incoming(rounds, peer, notice_bytes(rounds));
         route->longest = weft_max(route->longest, theirs->longest);
         route->direct &= theirs->allocation == allocation;
         *help_wanted |= theirs->wants_help != 0;
         if (route->direct)
-            board->sources[peer] = used.base + theirs->blocks[board->rank];
+            rounds->sources[peer] = used.base + theirs->blocks[rounds->rank];
     }
     return WEFT_OK;
 }
 
-static bool shares_the_work(const weft_board *board, const weft_route *route, bool help_wanted)
+static bool shares_the_work(const weft_rounds *rounds, const weft_route *route, bool help_wanted)
 {
-    const weft_dtype dtype = board->call->dtype;
+    const weft_dtype dtype = rounds->call->dtype;
 
     if (!route->reduces || route->scatters)
         return false;
-    if (board->size > 2)
+    if (rounds->size > 2)
         return route->longest > MOST_UNSHARED_BYTES;
     /* Helping the root of a pair would move half as many bytes again. */
-    if (board->size == 1 || !route->mutual)
+    if (rounds->size == 1 || !route->mutual)
         return false;
     if ((dtype == WEFT_BFLOAT16 || dtype == WEFT_FLOAT16) &&
         route->longest > MOST_UNSHARED_HALF_BYTES_OF_PAIR)
@@ -95,7 +95,8 @@ static bool shares_the_work(const weft_board *board, const weft_route *route, bo
     return route->direct ? help_wanted : route->longest > MOST_UNSHARED_BYTES_OF_PAIR;
 }
 
-WEFT_SLOW_PATH static weft_status route_call(weft_board *board, const weft_call *call, size_t bytes)
+WEFT_SLOW_PATH static weft_status route_call(weft_rounds *rounds, const weft_call *call,
+                                             size_t bytes)
 {
     const weft_call_shape *shape = weft_shape_of(call);
     weft_route route = {call->src,
@@ -106,29 +107,29 @@ WEFT_SLOW_PATH static weft_status route_call(weft_board *board, const weft_call 
                         .longest = bytes};
     bool help_wanted = false;
 
-    weft_call_spans(call, board->rank, board->size, board->sent, board->received);
-    route.uncached = weft_copier_is_large(&board->copier,
-                                          total(board->received, shape->reduces ? 1 : board->size));
-    if (shape->uneven || (board->allocations > 0 && bytes >= LEAST_DIRECT_BYTES))
-        WEFT_TRY(open_route(board, &route, &help_wanted));
+    weft_call_spans(call, rounds->rank, rounds->size, rounds->sent, rounds->received);
+    route.uncached = weft_copier_is_large(
+        &rounds->copier, total(rounds->received, shape->reduces ? 1 : rounds->size));
+    if (shape->uneven || (rounds->allocations > 0 && bytes >= LEAST_DIRECT_BYTES))
+        WEFT_TRY(open_route(rounds, &route, &help_wanted));
 
-    const weft_status status = shares_the_work(board, &route, help_wanted)
-                                   ? weft_reduce_in_parts(board, &route)
-                                   : weft_route_run(board, &route);
+    const weft_status status = shares_the_work(rounds, &route, help_wanted)
+                                   ? weft_reduce_in_parts(rounds, &route)
+                                   : weft_route_run(rounds, &route);
     if (route.uncached)
         weft_streaming_fence();
     /* A peer that gave up on a round has its buffer back, and may have changed it under us. */
-    return status == WEFT_OK && route.direct ? weft_peers_check(board->peers) : status;
+    return status == WEFT_OK && route.direct ? weft_local_monitor_check(rounds->monitor) : status;
 }
 
 /* Ranks that choose different ways have different headers, and go no further than one round. */
-weft_status weft_shm_collective(weft_board *board, const weft_call *call)
+weft_status weft_shm_collective(weft_rounds *rounds, const weft_call *call)
 {
     const size_t bytes = call->count * weft_dtype_size(call->dtype);
 
     if (weft_shape_of(call)->senders == WEFT_NOBODY)
-        return weft_board_exchange(board);
+        return weft_rounds_exchange(rounds);
     if (bytes <= WEFT_MOST_BRIEF_BYTES && !weft_shape_of(call)->uneven)
-        return weft_brief_run(board, call, bytes);
-    return route_call(board, call, bytes);
+        return weft_brief_run(rounds, call, bytes);
+    return route_call(rounds, call, bytes);
 }

@@ -4,6 +4,6 @@
 
 #include "coll/shm/rounds.h"
 
-weft_status weft_shm_collective(weft_board *board, const weft_call *call);
+weft_status weft_shm_collective(weft_rounds *rounds, const weft_call *call);
 
 #endif

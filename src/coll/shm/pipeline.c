@@ -1,7 +1,7 @@
 #include "coll/shm/pipeline.h"
 
 typedef struct journey {
-    weft_board *board;
+    weft_rounds *rounds;
     const weft_route *route;
     bool in_lanes; /* each piece has one reader; otherwise one in the slot serves all */
     bool trades;   /* what a rank reads from a lane, it replaces */
@@ -21,32 +21,32 @@ static size_t place_in_slot(const journey *self, uint64_t round)
 
 static char *outgoing(const journey *self, int peer)
 {
-    return self->in_lanes ? weft_board_lane(self->board, peer)
-                          : (char *)weft_board_outgoing(self->board, SIZE_MAX) +
-                                place_in_slot(self, self->board->round + 1);
+    return self->in_lanes ? weft_rounds_pair_buffer(self->rounds, peer)
+                          : (char *)weft_rounds_outgoing(self->rounds, SIZE_MAX) +
+                                place_in_slot(self, self->rounds->round + 1);
 }
 
 static const char *incoming(const journey *self, int peer)
 {
-    return self->in_lanes ? weft_board_lane(self->board, peer)
-                          : (const char *)weft_board_incoming(self->board, peer, SIZE_MAX) +
-                                place_in_slot(self, self->board->round);
+    return self->in_lanes ? weft_rounds_pair_buffer(self->rounds, peer)
+                          : (const char *)weft_rounds_incoming(self->rounds, peer, SIZE_MAX) +
+                                place_in_slot(self, self->rounds->round);
 }
 
 /* These two move the `part` of the piece that starts `skip` bytes into each block. */
 static void stage(const journey *self, size_t skip, weft_span part)
 {
-    weft_board *board = self->board;
+    weft_rounds *rounds = self->rounds;
 
-    for (int peer = 0; peer < board->size; peer++) {
-        const weft_span span = weft_span_window(board->sent[peer], skip + part.start, part.count);
-        if (peer == board->rank || span.count == 0)
+    for (int peer = 0; peer < rounds->size; peer++) {
+        const weft_span span = weft_span_window(rounds->sent[peer], skip + part.start, part.count);
+        if (peer == rounds->rank || span.count == 0)
             continue;
         char *to = outgoing(self, peer) + part.start;
         if (self->trades)
-            weft_copier_copy(&board->copier, false, to, self->route->src + span.start, span.count);
+            weft_copier_copy(&rounds->copier, false, to, self->route->src + span.start, span.count);
         else
-            weft_copier_send(&board->copier, to, self->route->src + span.start, span.count);
+            weft_copier_send(&rounds->copier, to, self->route->src + span.start, span.count);
         if (!self->route->scatters)
             return;
     }
@@ -55,49 +55,49 @@ static void stage(const journey *self, size_t skip, weft_span part)
 /* This rank's own share comes straight from src. */
 static const char *source_of(const journey *self, int peer, size_t skip, size_t start)
 {
-    const weft_board *board = self->board;
+    const weft_rounds *rounds = self->rounds;
 
-    if (peer == board->rank)
-        return self->route->src + board->sent[peer].start + skip + start;
-    return (self->route->direct ? board->sources[peer] + skip : incoming(self, peer)) + start;
+    if (peer == rounds->rank)
+        return self->route->src + rounds->sent[peer].start + skip + start;
+    return (self->route->direct ? rounds->sources[peer] + skip : incoming(self, peer)) + start;
 }
 
 static void deliver_sum(const journey *self, size_t skip, weft_span part)
 {
-    weft_board *board = self->board;
-    const weft_call *call = board->call;
+    weft_rounds *rounds = self->rounds;
+    const weft_call *call = rounds->call;
     const weft_span span =
-        weft_span_window(board->received[board->rank], skip + part.start, part.count);
+        weft_span_window(rounds->received[rounds->rank], skip + part.start, part.count);
     const bool streams = weft_route_streams_sums(self->route);
     _Alignas(WEFT_CACHE_LINE) char sum[WEFT_STRIDE_BYTES];
 
     if (span.count == 0)
         return;
-    for (int peer = 0; peer < board->size; peer++)
-        board->pieces[peer] = source_of(self, peer, skip, part.start);
+    for (int peer = 0; peer < rounds->size; peer++)
+        rounds->pieces[peer] = source_of(self, peer, skip, part.start);
     char *to = self->route->dst + span.start;
-    board->kernels->reduce(call->dtype, call->op, streams ? sum : to, board->pieces,
-                           (size_t)board->size, weft_board_elements(board, span.count));
+    rounds->kernels->reduce(call->dtype, call->op, streams ? sum : to, rounds->pieces,
+                            (size_t)rounds->size, weft_rounds_elements(rounds, span.count));
     if (streams)
-        weft_copier_copy(&board->copier, true, to, sum, span.count);
+        weft_copier_copy(&rounds->copier, true, to, sum, span.count);
 }
 
 static void deliver_copies(const journey *self, size_t skip, weft_span part)
 {
-    const weft_board *board = self->board;
+    const weft_rounds *rounds = self->rounds;
     const weft_route *route = self->route;
 
     /* Each rank starts with itself, so that they do not all read one peer at once. */
-    for (int step = 0, peer = board->rank; step < board->size; step++) {
+    for (int step = 0, peer = rounds->rank; step < rounds->size; step++) {
         const weft_span span =
-            weft_span_window(board->received[peer], skip + part.start, part.count);
+            weft_span_window(rounds->received[peer], skip + part.start, part.count);
         if (span.count > 0) {
             const char *from = source_of(self, peer, skip, part.start);
             if (route->dst + span.start != from)
-                weft_copier_copy(&board->copier, route->uncached, route->dst + span.start, from,
+                weft_copier_copy(&rounds->copier, route->uncached, route->dst + span.start, from,
                                  span.count);
         }
-        peer = peer + 1 < board->size ? peer + 1 : 0;
+        peer = peer + 1 < rounds->size ? peer + 1 : 0;
     }
 }
 
@@ -120,22 +120,22 @@ static void pass_on(const journey *self, size_t skip, size_t bytes)
         stage(self, skip + bytes, (weft_span){0, bytes});
 }
 
-weft_status weft_route_run(weft_board *board, const weft_route *route)
+weft_status weft_route_run(weft_rounds *rounds, const weft_route *route)
 {
-    const bool in_lanes = board->size == 2 ? route->mutual : route->scatters;
-    const weft_segment *segment = board->peers->segment;
+    const bool in_lanes = rounds->size == 2 ? route->mutual : route->scatters;
+    const weft_segment *segment = rounds->monitor->segment;
     const size_t piece =
-        weft_min(route->longest, in_lanes ? segment->lane_bytes : segment->slot_bytes);
-    const journey self = {board, route, in_lanes, .trades = in_lanes && route->mutual, piece};
+        weft_min(route->longest, in_lanes ? segment->pair_buffer_bytes : segment->slot_bytes);
+    const journey self = {rounds, route, in_lanes, .trades = in_lanes && route->mutual, piece};
     size_t skip = 0;
 
     if (route->direct) {
         pass_on(&self, 0, route->longest);
-        return weft_board_exchange(board);
+        return weft_rounds_exchange(rounds);
     }
     stage(&self, 0, (weft_span){0, piece});
     do {
-        WEFT_TRY(weft_board_exchange(board));
+        WEFT_TRY(weft_rounds_exchange(rounds));
         pass_on(&self, skip, piece);
         skip += piece;
     } while (skip < route->longest);

@@ -24,6 +24,6 @@ static inline bool weft_route_streams_sums(const weft_route *route)
 
 /* Takes a round for each piece of the longest block, and at least one. A direct route takes just
  * one, at its end. */
-weft_status weft_route_run(weft_board *board, const weft_route *route);
+weft_status weft_route_run(weft_rounds *rounds, const weft_route *route);
 
 #endif

@@ -13,48 +13,48 @@ enum {
 };
 
 typedef struct sum {
-    weft_board *board;
+    weft_rounds *rounds;
     const weft_producer *producer;
     /* Each rank adds one part of a piece, and passes that on behind a later piece. */
     bool in_parts;
     size_t buffer_floats, piece_floats;
 } sum;
 
-static size_t slot_floats(const weft_board *board)
+static size_t slot_floats(const weft_rounds *rounds)
 {
-    return board->peers->segment->slot_bytes / sizeof(float);
+    return rounds->monitor->segment->slot_bytes / sizeof(float);
 }
 
 /* Hands this rank's share of `piece` to the producer, when `board->pieces` hold the terms. */
-static void consume(weft_board *board, const weft_producer *producer, weft_span piece)
+static void consume(weft_rounds *rounds, const weft_producer *producer, weft_span piece)
 {
     for (weft_span rest = piece; rest.count > 0;) {
-        int owner = board->rank;
+        int owner = rounds->rank;
         const weft_span run = weft_producer_take_run(producer, &rest, &owner);
 
-        if (owner == board->rank)
-            producer->consume(producer->context, run, board->pieces, (size_t)board->size);
-        for (int rank = 0; rank < board->size; rank++)
-            board->pieces[rank] = (const float *)board->pieces[rank] + run.count;
+        if (owner == rounds->rank)
+            producer->consume(producer->context, run, rounds->pieces, (size_t)rounds->size);
+        for (int rank = 0; rank < rounds->size; rank++)
+            rounds->pieces[rank] = (const float *)rounds->pieces[rank] + run.count;
     }
 }
 
-static weft_status sum_in_one_round(weft_board *board, const weft_producer *producer)
+static weft_status sum_in_one_round(weft_rounds *rounds, const weft_producer *producer)
 {
-    const weft_span whole = {0, producer->count};
+    const weft_span hier_parent = {0, producer->count};
 
-    producer->produce(producer->context, whole, weft_board_outgoing(board, SIZE_MAX));
-    WEFT_TRY(weft_board_exchange(board));
-    for (int rank = 0; rank < board->size; rank++)
-        board->pieces[rank] = weft_board_incoming(board, rank, SIZE_MAX);
-    consume(board, producer, whole);
+    producer->produce(producer->context, hier_parent, weft_rounds_outgoing(rounds, SIZE_MAX));
+    WEFT_TRY(weft_rounds_exchange(rounds));
+    for (int rank = 0; rank < rounds->size; rank++)
+        rounds->pieces[rank] = weft_rounds_incoming(rounds, rank, SIZE_MAX);
+    consume(rounds, producer, hier_parent);
     producer->finish(producer->context);
     return WEFT_OK;
 }
 
 static float *buffer_of(const sum *self, int rank, size_t step)
 {
-    weft_slot *slot = weft_segment_slot(self->board->peers->segment, rank, step);
+    weft_slot *slot = weft_segment_slot(self->rounds->monitor->segment, rank, step);
     return (float *)slot->payload + step / 2 % 2 * self->buffer_floats;
 }
 
@@ -64,47 +64,47 @@ static weft_span piece_of(const sum *self, size_t step)
                             self->piece_floats);
 }
 
-static size_t part_floats(const weft_board *board, size_t floats)
+static size_t part_floats(const weft_rounds *rounds, size_t floats)
 {
-    return weft_round_up(weft_divide_up(floats, (size_t)board->size),
+    return weft_round_up(weft_divide_up(floats, (size_t)rounds->size),
                          WEFT_CACHE_LINE / sizeof(float));
 }
 
-static weft_span part_of(const weft_board *board, weft_span piece, int rank)
+static weft_span part_of(const weft_rounds *rounds, weft_span piece, int rank)
 {
-    const size_t each = part_floats(board, piece.count);
+    const size_t each = part_floats(rounds, piece.count);
     return weft_span_window(piece, (size_t)rank * each, each);
 }
 
 static void gather_parts(const sum *self, size_t step)
 {
-    const weft_board *board = self->board;
+    const weft_rounds *rounds = self->rounds;
 
     /* Each rank starts with itself, so that they do not all read one peer at once. */
-    for (int i = 0; i < board->size; i++) {
-        const int peer = (board->rank + i) % board->size;
+    for (int i = 0; i < rounds->size; i++) {
+        const int peer = (rounds->rank + i) % rounds->size;
         const void *sums = buffer_of(self, peer, step) + self->piece_floats;
         self->producer->consume(self->producer->context,
-                                part_of(board, piece_of(self, step - DELAY), peer), &sums, 1);
+                                part_of(rounds, piece_of(self, step - DELAY), peer), &sums, 1);
     }
 }
 
 /* Takes what all ranks published in `step`. */
 static void take(const sum *self, size_t step)
 {
-    weft_board *board = self->board;
+    weft_rounds *rounds = self->rounds;
     const weft_span piece = piece_of(self, step);
-    const weft_span mine = self->in_parts ? part_of(board, piece, board->rank) : piece;
+    const weft_span mine = self->in_parts ? part_of(rounds, piece, rounds->rank) : piece;
 
-    for (int rank = 0; rank < board->size; rank++)
-        board->pieces[rank] = buffer_of(self, rank, step) + (mine.start - piece.start);
+    for (int rank = 0; rank < rounds->size; rank++)
+        rounds->pieces[rank] = buffer_of(self, rank, step) + (mine.start - piece.start);
     if (!self->in_parts) {
-        consume(board, self->producer, piece);
+        consume(rounds, self->producer, piece);
         return;
     }
-    board->kernels->reduce(WEFT_FLOAT32, WEFT_SUM,
-                           buffer_of(self, board->rank, step + DELAY) + self->piece_floats,
-                           board->pieces, (size_t)board->size, mine.count);
+    rounds->kernels->reduce(WEFT_FLOAT32, WEFT_SUM,
+                            buffer_of(self, rounds->rank, step + DELAY) + self->piece_floats,
+                            rounds->pieces, (size_t)rounds->size, mine.count);
     if (step >= DELAY)
         gather_parts(self, step);
 }
@@ -116,7 +116,7 @@ static void step_side_by_side(const sum *self, size_t step)
     if (step >= DELAY)
         take(self, step - DELAY);
     producer->produce(producer->context, piece_of(self, step),
-                      buffer_of(self, self->board->rank, step));
+                      buffer_of(self, self->rounds->rank, step));
     producer->finish(producer->context);
 }
 
@@ -125,7 +125,7 @@ static void step_in_relay(const sum *self, size_t step)
 {
     const weft_producer *producer = self->producer;
 
-    if (self->board->rank == 0)
+    if (self->rounds->rank == 0)
         producer->lead(producer->context,
                        step >= BUFFERS ? piece_of(self, step - BUFFERS) : (weft_span){0, 0},
                        piece_of(self, step), buffer_of(self, 0, step));
@@ -134,36 +134,36 @@ static void step_in_relay(const sum *self, size_t step)
                          buffer_of(self, 0, step - DELAY));
 }
 
-static weft_status sum_in_steps(weft_board *board, const weft_producer *producer, bool in_parts)
+static weft_status sum_in_steps(weft_rounds *rounds, const weft_producer *producer, bool in_parts)
 {
-    const size_t buffer = slot_floats(board) / 2;
-    const size_t room = in_parts ? buffer - part_floats(board, buffer) : buffer;
-    const sum self = {board, producer, in_parts, buffer, room - room % WEFT_PIECE_GRAIN};
+    const size_t buffer = slot_floats(rounds) / 2;
+    const size_t room = in_parts ? buffer - part_floats(rounds, buffer) : buffer;
+    const sum self = {rounds, producer, in_parts, buffer, room - room % WEFT_CHUNK_GRAIN};
     const size_t pieces = weft_divide_up(producer->count, self.piece_floats);
-    bool relay = board->size == 2 && producer->lead && pieces >= LEAST_RELAY_PIECES;
+    bool relay = rounds->size == 2 && producer->lead && pieces >= LEAST_RELAY_PIECES;
 
     /* The first round frees both slots, and the last gives them back to ordinary rounds. */
-    *(bool *)weft_board_outgoing(board, sizeof relay) = relay;
-    WEFT_TRY(weft_board_exchange(board));
-    relay = relay && *(const bool *)weft_board_incoming(board, 1 - board->rank, sizeof relay);
+    *(bool *)weft_rounds_outgoing(rounds, sizeof relay) = relay;
+    WEFT_TRY(weft_rounds_exchange(rounds));
+    relay = relay && *(const bool *)weft_rounds_incoming(rounds, 1 - rounds->rank, sizeof relay);
 
     const size_t steps = pieces + (in_parts || relay ? BUFFERS : DELAY);
     for (size_t step = 0; step < steps; step++) {
         (relay ? step_in_relay : step_side_by_side)(&self, step);
-        WEFT_TRY(step + 1 < steps ? weft_board_run_ahead(board) : weft_board_exchange(board));
+        WEFT_TRY(step + 1 < steps ? weft_rounds_run_ahead(rounds) : weft_rounds_exchange(rounds));
     }
     return WEFT_OK;
 }
 
-weft_status weft_shm_produce(weft_board *board, const weft_call *call,
+weft_status weft_shm_produce(weft_rounds *rounds, const weft_call *call,
                              const weft_producer *producer)
 {
     const bool in_parts =
-        !producer->find_owner && board->size > 2 && producer->count > MOST_UNSHARED_FLOATS;
+        !producer->find_owner && rounds->size > 2 && producer->count > MOST_UNSHARED_FLOATS;
 
-    WEFT_TRY(weft_board_begin(board, call));
+    WEFT_TRY(weft_rounds_begin(rounds, call));
     /* Ranks that decide this differently have different headers, and go no further. */
-    if (in_parts || producer->count > slot_floats(board))
-        return sum_in_steps(board, producer, in_parts);
-    return sum_in_one_round(board, producer);
+    if (in_parts || producer->count > slot_floats(rounds))
+        return sum_in_steps(rounds, producer, in_parts);
+    return sum_in_one_round(rounds, producer);
 }

@@ -6,7 +6,7 @@
 #include "coll/shm/rounds.h"
 
 /* The first round compares the headers of `call`, before anything is consumed. */
-weft_status weft_shm_produce(weft_board *board, const weft_call *call,
+weft_status weft_shm_produce(weft_rounds *rounds, const weft_call *call,
                              const weft_producer *producer);
 
 #endif

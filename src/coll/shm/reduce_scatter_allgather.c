@@ -6,7 +6,7 @@
 enum { STRIDE_BYTES = 4 * WEFT_STRIDE_BYTES };
 
 typedef struct pipeline {
-    weft_board *board;
+    weft_rounds *rounds;
     const weft_route *route;
     const weft_span *parts;
     size_t piece; /* bytes */
@@ -18,23 +18,23 @@ typedef struct pipeline {
  * change roles at each step: a sum replaces its term, and the next term replaces the sum. */
 static char *place_of_term(const pipeline *self, int peer, size_t step)
 {
-    const bool is_pair = self->board->size == 2;
-    return weft_board_lane(self->board, peer) + (is_pair ? step % 2 * self->piece : 0);
+    const bool is_pair = self->rounds->size == 2;
+    return weft_rounds_pair_buffer(self->rounds, peer) + (is_pair ? step % 2 * self->piece : 0);
 }
 
 static char *place_of_own_sum(const pipeline *self)
 {
-    const weft_board *board = self->board;
+    const weft_rounds *rounds = self->rounds;
 
-    if (board->size > 2)
-        return weft_board_outgoing(board, SIZE_MAX);
-    return place_of_term(self, 1 - board->rank, self->route->direct ? 0 : self->step - 1);
+    if (rounds->size > 2)
+        return weft_rounds_outgoing(rounds, SIZE_MAX);
+    return place_of_term(self, 1 - rounds->rank, self->route->direct ? 0 : self->step - 1);
 }
 
 static const char *place_of_sum(const pipeline *self, int peer)
 {
-    if (self->board->size > 2)
-        return weft_board_incoming(self->board, peer, SIZE_MAX);
+    if (self->rounds->size > 2)
+        return weft_rounds_incoming(self->rounds, peer, SIZE_MAX);
     return place_of_term(self, peer, self->route->direct ? 0 : self->step);
 }
 
@@ -47,12 +47,12 @@ static weft_span locate(const pipeline *self, int rank, size_t age, weft_span st
 
 static void stage(const pipeline *self, weft_span stride)
 {
-    const weft_board *board = self->board;
+    const weft_rounds *rounds = self->rounds;
 
-    for (int peer = 0; peer < board->size; peer++) {
+    for (int peer = 0; peer < rounds->size; peer++) {
         const weft_span span = locate(self, peer, 0, stride);
-        if (peer != board->rank)
-            weft_copier_copy(&board->copier, false,
+        if (peer != rounds->rank)
+            weft_copier_copy(&rounds->copier, false,
                              place_of_term(self, peer, self->step) + stride.start,
                              self->route->src + span.start, span.count);
     }
@@ -60,37 +60,37 @@ static void stage(const pipeline *self, weft_span stride)
 
 static void reduce(const pipeline *self, weft_span stride)
 {
-    weft_board *board = self->board;
+    weft_rounds *rounds = self->rounds;
     const weft_route *route = self->route;
-    const weft_span span = locate(self, board->rank, 1, stride);
+    const weft_span span = locate(self, rounds->rank, 1, stride);
     char *sum = place_of_own_sum(self) + stride.start;
 
-    for (int peer = 0; peer < board->size; peer++) {
-        if (peer == board->rank)
-            board->pieces[peer] = route->src + span.start;
+    for (int peer = 0; peer < rounds->size; peer++) {
+        if (peer == rounds->rank)
+            rounds->pieces[peer] = route->src + span.start;
         else if (route->direct)
-            board->pieces[peer] = board->sources[peer] + span.start;
+            rounds->pieces[peer] = rounds->sources[peer] + span.start;
         else
-            board->pieces[peer] = place_of_term(self, peer, self->step - 1) + stride.start;
+            rounds->pieces[peer] = place_of_term(self, peer, self->step - 1) + stride.start;
     }
-    board->kernels->reduce(board->call->dtype, board->call->op, sum, board->pieces,
-                           (size_t)board->size, weft_board_elements(board, span.count));
+    rounds->kernels->reduce(rounds->call->dtype, rounds->call->op, sum, rounds->pieces,
+                            (size_t)rounds->size, weft_rounds_elements(rounds, span.count));
     if (self->receives)
-        weft_copier_copy(&board->copier, weft_route_streams_sums(route), route->dst + span.start,
+        weft_copier_copy(&rounds->copier, weft_route_streams_sums(route), route->dst + span.start,
                          sum, span.count);
 }
 
 static void collect(const pipeline *self, weft_span stride)
 {
-    const weft_board *board = self->board;
+    const weft_rounds *rounds = self->rounds;
     /* On a direct route it is a peer that has just read these lines. */
     const bool streams =
         self->route->direct ? self->route->uncached : weft_route_streams_sums(self->route);
 
-    for (int peer = 0; peer < board->size; peer++) {
+    for (int peer = 0; peer < rounds->size; peer++) {
         const weft_span span = locate(self, peer, 2, stride);
-        if (peer != board->rank)
-            weft_copier_copy(&board->copier, streams, self->route->dst + span.start,
+        if (peer != rounds->rank)
+            weft_copier_copy(&rounds->copier, streams, self->route->dst + span.start,
                              place_of_sum(self, peer) + stride.start, span.count);
     }
 }
@@ -114,25 +114,25 @@ static void take_step(const pipeline *self, size_t pieces)
     }
 }
 
-weft_status weft_reduce_in_parts(weft_board *board, const weft_route *route)
+weft_status weft_reduce_in_parts(weft_rounds *rounds, const weft_route *route)
 {
-    const size_t lane = board->peers->segment->lane_bytes;
+    const size_t lane = rounds->monitor->segment->pair_buffer_bytes;
     const size_t part =
-        weft_round_up(weft_divide_up(route->longest, (size_t)board->size), WEFT_CACHE_LINE);
-    pipeline self = {board,
+        weft_round_up(weft_divide_up(route->longest, (size_t)rounds->size), WEFT_CACHE_LINE);
+    pipeline self = {rounds,
                      route,
-                     .parts = board->sent,
-                     .piece = weft_min(part, board->size == 2 ? lane / 2 : lane),
+                     .parts = rounds->sent,
+                     .piece = weft_min(part, rounds->size == 2 ? lane / 2 : lane),
                      .step = route->direct ? 1 : 0,
-                     .receives = board->received[board->rank].count > 0};
+                     .receives = rounds->received[rounds->rank].count > 0};
     const size_t pieces = weft_divide_up(part, self.piece);
 
-    for (int rank = 0; rank < board->size; rank++)
-        board->sent[rank] =
+    for (int rank = 0; rank < rounds->size; rank++)
+        rounds->sent[rank] =
             weft_span_window((weft_span){0, route->longest}, (size_t)rank * part, part);
     for (; self.step <= pieces; self.step++) {
         take_step(&self, pieces);
-        WEFT_TRY(weft_board_exchange(board));
+        WEFT_TRY(weft_rounds_exchange(rounds));
     }
     take_step(&self, pieces);
     return WEFT_OK;

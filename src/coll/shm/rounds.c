@@ -7,33 +7,34 @@
 
 static bool is_missing(const void *context, int rank)
 {
-    const weft_board *board = context;
-    const uint64_t round = board->round - board->ahead;
-    weft_slot *slot = weft_segment_slot(board->peers->segment, rank, round);
+    const weft_rounds *rounds = context;
+    const uint64_t round = rounds->round - rounds->ahead;
+    weft_slot *slot = weft_segment_slot(rounds->monitor->segment, rank, round);
     return atomic_load_explicit(&slot->round, memory_order_acquire) < round;
 }
 
-bool weft_board_is_settled(weft_board *board)
+bool weft_rounds_is_settled(weft_rounds *rounds)
 {
-    while (board->arrived < board->size &&
-           (board->arrived == board->rank || !is_missing(board, board->arrived)))
-        board->arrived++;
-    return board->arrived == board->size;
+    while (rounds->arrived < rounds->size &&
+           (rounds->arrived == rounds->rank || !is_missing(rounds, rounds->arrived)))
+        rounds->arrived++;
+    return rounds->arrived == rounds->size;
 }
 
 static weft_poll poll_round(void *context)
 {
-    weft_board *board = context;
-    const bool over = weft_board_is_settled(board) || weft_peers_stopping(board->peers);
+    weft_rounds *rounds = context;
+    const bool over =
+        weft_rounds_is_settled(rounds) || weft_local_monitor_is_stopping(rounds->monitor);
     return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
 /* A part's call is a step of its whole's. */
-static weft_hop hop_of(const weft_board *board)
+static weft_hop hop_of(const weft_rounds *rounds)
 {
-    const weft_whole *whole = board->peers->whole;
-    const uint64_t running = whole ? atomic_load(whole->running) : 0;
-    weft_hop hop = weft_hop_of(board->call);
+    const weft_hier_parent *hier_parent = rounds->monitor->hier_parent;
+    const uint64_t running = hier_parent ? atomic_load(hier_parent->running) : 0;
+    weft_hop hop = weft_hop_of(rounds->call);
 
     hop.kind = running != 0 ? running & 0xff : hop.kind;
     return hop;
@@ -42,134 +43,136 @@ static weft_hop hop_of(const weft_board *board)
 /* The flag is read after the death is seen, so a rank may exit right after its last call. */
 static weft_status watch_round(void *context)
 {
-    const weft_board *board = context;
+    const weft_rounds *rounds = context;
 
-    for (int rank = board->arrived; rank < board->size; rank++) {
-        if (is_missing(board, rank) &&
-            (weft_peers_is_closing(board->peers, rank) || weft_peers_is_gone(board->peers, rank)) &&
-            is_missing(board, rank)) {
-            const weft_text call = weft_name_call(board->call);
-            return weft_peers_lose(board->peers, rank, call.chars);
+    for (int rank = rounds->arrived; rank < rounds->size; rank++) {
+        if (is_missing(rounds, rank) &&
+            (weft_local_monitor_is_closing(rounds->monitor, rank) ||
+             weft_local_monitor_is_gone(rounds->monitor, rank)) &&
+            is_missing(rounds, rank)) {
+            const weft_text call = weft_name_call(rounds->call);
+            return weft_local_monitor_lose(rounds->monitor, rank, call.chars);
         }
     }
-    weft_node_publish_wait(board->peers->node, WEFT_IN_COLLECTIVE, hop_of(board), is_missing,
-                           board);
+    weft_node_publish_wait(rounds->monitor->node, WEFT_IN_COLLECTIVE, hop_of(rounds), is_missing,
+                           rounds);
     return WEFT_OK;
 }
 
-static weft_status abandon_round(weft_board *board, weft_status status)
+static weft_status abandon_round(weft_rounds *rounds, weft_status status)
 {
-    const weft_text call = weft_name_call(board->call);
+    const weft_text call = weft_name_call(rounds->call);
 
     if (status != WEFT_OK)
-        return weft_peers_give_up(board->peers, status, call.chars, board->call->timeout_ms,
-                                  is_missing, board);
-    const weft_text self = weft_peers_name(board->peers, board->rank);
+        return weft_local_monitor_give_up(rounds->monitor, status, call.chars,
+                                          rounds->call->timeout_ms, is_missing, rounds);
+    const weft_text self = weft_local_monitor_name(rounds->monitor, rounds->rank);
     /* The wait was stopped. Unless the group is broken already, this rank is leaving it. */
     weft_describe("%s destroyed its group during %s", self.chars, call.chars);
-    weft_blame_self(board->peers->node, WEFT_ERR_PEER_LOST);
-    return weft_peers_break(board->peers, WEFT_ERR_PEER_LOST);
+    weft_diagnose_self(rounds->monitor->node, WEFT_ERR_PEER_LOST);
+    return weft_local_monitor_break(rounds->monitor, WEFT_ERR_PEER_LOST);
 }
 
-WEFT_SLOW_PATH static weft_status await_stragglers(weft_board *board)
+WEFT_SLOW_PATH static weft_status await_stragglers(weft_rounds *rounds)
 {
-    weft_status status = weft_wait(&(weft_waiter){.poll = poll_round,
-                                                  .watch = watch_round,
-                                                  .context = board,
-                                                  .bell = &board->peers->commons->bell,
-                                                  .timeout_ms = board->call->timeout_ms,
-                                                  .for_peer = true});
-    if (status != WEFT_OK || !weft_board_is_settled(board))
-        status = abandon_round(board, status);
-    weft_node_end_wait(board->peers->node, WEFT_IN_COLLECTIVE);
+    weft_status status =
+        weft_wait(&(weft_waiter){.poll = poll_round,
+                                 .watch = watch_round,
+                                 .context = rounds,
+                                 .eventcount = &rounds->monitor->control->eventcount,
+                                 .timeout_ms = rounds->call->timeout_ms,
+                                 .for_peer = true});
+    if (status != WEFT_OK || !weft_rounds_is_settled(rounds))
+        status = abandon_round(rounds, status);
+    weft_node_end_wait(rounds->monitor->node, WEFT_IN_COLLECTIVE);
     return status;
 }
 
-static weft_status await_round(weft_board *board)
+static weft_status await_round(weft_rounds *rounds)
 {
-    return weft_board_is_settled(board) ? WEFT_OK : await_stragglers(board);
+    return weft_rounds_is_settled(rounds) ? WEFT_OK : await_stragglers(rounds);
 }
 
-static weft_header *next_header(const weft_board *board)
+static weft_header *next_header(const weft_rounds *rounds)
 {
-    return &weft_segment_slot(board->peers->segment, board->rank, board->round + 1)->header;
+    return &weft_segment_slot(rounds->monitor->segment, rounds->rank, rounds->round + 1)->header;
 }
 
-static void publish(weft_board *board)
+static void publish(weft_rounds *rounds)
 {
-    weft_slot *slot = weft_segment_slot(board->peers->segment, board->rank, ++board->round);
-    atomic_store_explicit(&slot->round, board->round, memory_order_release);
-    board->arrived = 0;
+    weft_slot *slot = weft_segment_slot(rounds->monitor->segment, rounds->rank, ++rounds->round);
+    atomic_store_explicit(&slot->round, rounds->round, memory_order_release);
+    rounds->arrived = 0;
 }
 
 /* Only a rank that sees the round complete rings the bell. Sleepers need no earlier call, and the
  * fence in ringing would hold up the reading of the other flags. */
-static weft_status take_part(weft_board *board)
+static weft_status take_part(weft_rounds *rounds)
 {
-    publish(board);
-    WEFT_TRY(await_round(board));
-    weft_bell_ring(&board->peers->commons->bell);
+    publish(rounds);
+    WEFT_TRY(await_round(rounds));
+    weft_eventcount_notify(&rounds->monitor->control->eventcount);
     return WEFT_OK;
 }
 
-weft_status weft_board_begin(weft_board *board, const weft_call *call)
+weft_status weft_rounds_begin(weft_rounds *rounds, const weft_call *call)
 {
-    board->call = call;
-    board->compared = false;
-    WEFT_TRY(weft_peers_check(board->peers));
-    weft_peers_note_call(board->peers, call->kind, call->sequence);
-    return board->arrived == board->size ? WEFT_OK : await_stragglers(board);
+    rounds->call = call;
+    rounds->compared = false;
+    WEFT_TRY(weft_local_monitor_check(rounds->monitor));
+    weft_local_monitor_note_call(rounds->monitor, call->kind, call->sequence);
+    return rounds->arrived == rounds->size ? WEFT_OK : await_stragglers(rounds);
 }
 
-WEFT_SLOW_PATH void weft_board_refuse(weft_board *board, const char *refusal)
+WEFT_SLOW_PATH void weft_rounds_refuse(weft_rounds *rounds, const char *refusal)
 {
-    snprintf(weft_board_outgoing(board, WEFT_MESSAGE_BYTES), WEFT_MESSAGE_BYTES, "%s", refusal);
-    *next_header(board) = (weft_header){.kind = WEFT_CALL_REFUSED};
-    publish(board);
-    weft_bell_ring(&board->peers->commons->bell);
+    snprintf(weft_rounds_outgoing(rounds, WEFT_MESSAGE_BYTES), WEFT_MESSAGE_BYTES, "%s", refusal);
+    *next_header(rounds) = (weft_header){.kind = WEFT_CALL_REFUSED};
+    publish(rounds);
+    weft_eventcount_notify(&rounds->monitor->control->eventcount);
 }
 
 /* The usual case, in few instructions. The digests of all_to_all_v must cancel instead. */
-static bool all_headers_are(const weft_board *board, const weft_header *header)
+static bool all_headers_are(const weft_rounds *rounds, const weft_header *header)
 {
-    for (int rank = 0; rank < board->size; rank++) {
-        const weft_slot *slot = weft_segment_slot(board->peers->segment, rank, board->round);
-        if (rank != board->rank && memcmp(&slot->header, header, sizeof *header) != 0)
+    for (int rank = 0; rank < rounds->size; rank++) {
+        const weft_slot *slot = weft_segment_slot(rounds->monitor->segment, rank, rounds->round);
+        if (rank != rounds->rank && memcmp(&slot->header, header, sizeof *header) != 0)
             return false;
     }
     return header->kind != WEFT_CALL_ALL_TO_ALL_V;
 }
 
-weft_status weft_board_exchange(weft_board *board)
+weft_status weft_rounds_exchange(weft_rounds *rounds)
 {
-    if (board->compared) {
-        WEFT_TRY(weft_peers_check(board->peers));
-        return take_part(board);
+    if (rounds->compared) {
+        WEFT_TRY(weft_local_monitor_check(rounds->monitor));
+        return take_part(rounds);
     }
-    board->compared = true;
-    weft_header *header = next_header(board);
-    *header = weft_header_of(board->call, board->rank, board->size);
-    WEFT_TRY(take_part(board));
-    return all_headers_are(board, header) ? WEFT_OK : weft_board_compare(board);
+    rounds->compared = true;
+    weft_header *header = next_header(rounds);
+    *header = weft_header_of(rounds->call, rounds->rank, rounds->size);
+    WEFT_TRY(take_part(rounds));
+    return all_headers_are(rounds, header) ? WEFT_OK : weft_rounds_compare(rounds);
 }
 
-weft_status weft_board_run_ahead(weft_board *board)
+weft_status weft_rounds_run_ahead(weft_rounds *rounds)
 {
-    WEFT_TRY(weft_peers_check(board->peers));
-    publish(board);
-    weft_bell_ring(&board->peers->commons->bell);
-    board->ahead = true;
-    const weft_status status = await_round(board);
-    board->ahead = false;
-    board->arrived = 0;
+    WEFT_TRY(weft_local_monitor_check(rounds->monitor));
+    publish(rounds);
+    weft_eventcount_notify(&rounds->monitor->control->eventcount);
+    rounds->ahead = true;
+    const weft_status status = await_round(rounds);
+    rounds->ahead = false;
+    rounds->arrived = 0;
     return status;
 }
 
-void weft_board_open(weft_board *board, weft_peers *peers, const weft_kernels *kernels)
+void weft_rounds_open(weft_rounds *rounds, weft_local_monitor *monitor, const weft_kernels *kernels)
 {
-    board->peers = peers;
-    board->kernels = kernels;
-    board->copier = weft_copier_for(kernels, peers->size);
-    board->rank = peers->rank;
-    board->size = peers->size;
+    rounds->monitor = monitor;
+    rounds->kernels = kernels;
+    rounds->copier = weft_copier_for(kernels, monitor->size);
+    rounds->rank = monitor->rank;
+    rounds->size = monitor->size;
 }

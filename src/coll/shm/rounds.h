@@ -7,8 +7,8 @@
 #include "monitor/local.h"
 #include "transport/shm/copier.h"
 
-typedef struct weft_board {
-    weft_peers *peers;
+typedef struct weft_rounds {
+    weft_local_monitor *monitor;
     const weft_kernels *kernels;
     weft_copier copier;
     int rank, size;
@@ -25,65 +25,66 @@ typedef struct weft_board {
     weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
     const char *sources[WEFT_MAX_RANKS];
     const void *pieces[WEFT_MAX_RANKS];
-} weft_board;
+} weft_rounds;
 
-/* `board` is all zeros. */
-void weft_board_open(weft_board *board, weft_peers *peers, const weft_kernels *kernels);
+/* `rounds` is all zeros. */
+void weft_rounds_open(weft_rounds *rounds, weft_local_monitor *monitor,
+                      const weft_kernels *kernels);
 
 /* Starts `call`. After a refusal, which waits for nobody, this is where the rank catches up. */
-weft_status weft_board_begin(weft_board *board, const weft_call *call);
+weft_status weft_rounds_begin(weft_rounds *rounds, const weft_call *call);
 
 /* Whether beginning would not wait. */
-bool weft_board_is_settled(weft_board *board);
+bool weft_rounds_is_settled(weft_rounds *rounds);
 
 /* Publishes the begun call as refused, for the reason given, without waiting. */
-void weft_board_refuse(weft_board *board, const char *refusal);
+void weft_rounds_refuse(weft_rounds *rounds, const char *refusal);
 
 /* One round. A call's first also compares the headers, and fails on every rank or on none. */
-weft_status weft_board_exchange(weft_board *board);
+weft_status weft_rounds_exchange(weft_rounds *rounds);
 
 /* A round after a call's first that waits only for the one before it. That frees no slot, so the
  * caller divides them up itself, and ends with an exchange. */
-weft_status weft_board_run_ahead(weft_board *board);
+weft_status weft_rounds_run_ahead(weft_rounds *rounds);
 
 /* Makes the next round compare again, so that a rank may still refuse it. */
-static inline void weft_board_reopen(weft_board *board)
+static inline void weft_rounds_reopen(weft_rounds *rounds)
 {
-    board->compared = false;
+    rounds->compared = false;
 }
 
 /* In compare.c: the verdict on the headers of the last round. */
-weft_status weft_board_compare(weft_board *board);
+weft_status weft_rounds_compare(weft_rounds *rounds);
 
 /* A message of up to `bytes` lies beside the flag if it fits there. */
 static inline char *weft_slot_space(weft_slot *slot, size_t bytes)
 {
-    return bytes <= sizeof slot->tiny ? slot->tiny : slot->payload;
+    return bytes <= sizeof slot->inline_data ? slot->inline_data : slot->payload;
 }
 
 /* Where this rank writes for the next round, and where it reads what `rank` wrote for the last. */
-static inline void *weft_board_outgoing(const weft_board *board, size_t bytes)
+static inline void *weft_rounds_outgoing(const weft_rounds *rounds, size_t bytes)
 {
-    return weft_slot_space(weft_segment_slot(board->peers->segment, board->rank, board->round + 1),
-                           bytes);
+    return weft_slot_space(
+        weft_segment_slot(rounds->monitor->segment, rounds->rank, rounds->round + 1), bytes);
 }
 
-static inline const void *weft_board_incoming(const weft_board *board, int rank, size_t bytes)
+static inline const void *weft_rounds_incoming(const weft_rounds *rounds, int rank, size_t bytes)
 {
-    return weft_slot_space(weft_segment_slot(board->peers->segment, rank, board->round), bytes);
+    return weft_slot_space(weft_segment_slot(rounds->monitor->segment, rank, rounds->round), bytes);
 }
 
 /* Where `peer` wrote for this rank alone in the last round, and where this rank writes for it in
  * the next. The lines are in this rank's cache by then, so each crosses over once and not twice. */
-static inline char *weft_board_lane(const weft_board *board, int peer)
+static inline char *weft_rounds_pair_buffer(const weft_rounds *rounds, int peer)
 {
-    return weft_segment_lane(board->peers->segment, peer, board->rank, board->round);
+    return weft_segment_pair_buffer(rounds->monitor->segment, peer, rounds->rank, rounds->round);
 }
 
 /* How many of the call's elements have that many bytes. */
-static inline size_t weft_board_elements(const weft_board *board, size_t bytes)
+static inline size_t weft_rounds_elements(const weft_rounds *rounds, size_t bytes)
 {
-    return bytes >> __builtin_ctzll(weft_dtype_size(board->call->dtype));
+    return bytes >> __builtin_ctzll(weft_dtype_size(rounds->call->dtype));
 }
 
 #endif

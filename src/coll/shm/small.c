@@ -25,63 +25,63 @@ static char *place_for(const brief *self, int peer)
                               : self->call->dst + (size_t)peer * self->bytes;
 }
 
-static void stage(const weft_board *board, const brief *self)
+static void stage(const weft_rounds *rounds, const brief *self)
 {
-    for (int peer = 0; peer < board->size; peer++) {
-        if (peer == board->rank)
+    for (int peer = 0; peer < rounds->size; peer++) {
+        if (peer == rounds->rank)
             continue;
-        char *to = self->in_lanes ? weft_board_lane(board, peer)
-                                  : (char *)weft_board_outgoing(board, self->bytes) +
+        char *to = self->in_lanes ? weft_rounds_pair_buffer(rounds, peer)
+                                  : (char *)weft_rounds_outgoing(rounds, self->bytes) +
                                         (size_t)peer * self->spacing;
-        weft_copier_copy(&board->copier, false, to, block_for(self, peer), self->bytes);
+        weft_copier_copy(&rounds->copier, false, to, block_for(self, peer), self->bytes);
         if (!self->shape->scatters)
             return;
     }
 }
 
-static inline const char *block_from(const weft_board *board, const brief *self, int peer)
+static inline const char *block_from(const weft_rounds *rounds, const brief *self, int peer)
 {
-    if (peer == board->rank)
+    if (peer == rounds->rank)
         return block_for(self, peer);
     if (self->in_lanes)
-        return weft_board_lane(board, peer);
-    return (const char *)weft_board_incoming(board, peer, self->bytes) +
-           (size_t)board->rank * self->spacing;
+        return weft_rounds_pair_buffer(rounds, peer);
+    return (const char *)weft_rounds_incoming(rounds, peer, self->bytes) +
+           (size_t)rounds->rank * self->spacing;
 }
 
-static void deliver(weft_board *board, const brief *self)
+static void deliver(weft_rounds *rounds, const brief *self)
 {
     const weft_call *call = self->call;
     const bool from_root = self->shape->senders == WEFT_THE_ROOT;
 
     if (self->shape->reduces) {
-        for (int peer = 0; peer < board->size; peer++)
-            board->pieces[peer] = block_from(board, self, peer);
-        board->kernels->reduce(call->dtype, call->op, call->dst, board->pieces, (size_t)board->size,
-                               call->count);
+        for (int peer = 0; peer < rounds->size; peer++)
+            rounds->pieces[peer] = block_from(rounds, self, peer);
+        rounds->kernels->reduce(call->dtype, call->op, call->dst, rounds->pieces,
+                                (size_t)rounds->size, call->count);
         return;
     }
-    const int end = from_root ? call->root + 1 : board->size;
+    const int end = from_root ? call->root + 1 : rounds->size;
     for (int peer = from_root ? call->root : 0; peer < end; peer++) {
-        const char *from = block_from(board, self, peer);
+        const char *from = block_from(rounds, self, peer);
         char *to = place_for(self, peer);
         if (to != from)
-            weft_copier_copy(&board->copier, false, to, from, self->bytes);
+            weft_copier_copy(&rounds->copier, false, to, from, self->bytes);
     }
 }
 
-weft_status weft_brief_run(weft_board *board, const weft_call *call, size_t bytes)
+weft_status weft_brief_run(weft_rounds *rounds, const weft_call *call, size_t bytes)
 {
     const weft_call_shape *shape = weft_shape_of(call);
     const size_t spacing = shape->scatters ? bytes : 0;
-    const bool is_tiny = bytes + spacing * ((size_t)board->size - 1) <= WEFT_TINY_BYTES;
+    const bool is_tiny = bytes + spacing * ((size_t)rounds->size - 1) <= WEFT_INLINE_BYTES;
     const brief self = {call, shape, bytes, spacing,
-                        .in_lanes = !is_tiny && (shape->scatters || board->size == 2)};
+                        .in_lanes = !is_tiny && (shape->scatters || rounds->size == 2)};
 
-    if (bytes > 0 && weft_party_has(shape->senders, call, board->rank))
-        stage(board, &self);
-    WEFT_TRY(weft_board_exchange(board));
-    if (bytes > 0 && weft_party_has(shape->receivers, call, board->rank))
-        deliver(board, &self);
+    if (bytes > 0 && weft_participants_include(shape->senders, call, rounds->rank))
+        stage(rounds, &self);
+    WEFT_TRY(weft_rounds_exchange(rounds));
+    if (bytes > 0 && weft_participants_include(shape->receivers, call, rounds->rank))
+        deliver(rounds, &self);
     return WEFT_OK;
 }

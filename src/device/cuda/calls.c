@@ -211,18 +211,19 @@ static weft_status create_gate(int device, weft_cuda_gate **gate)
     return WEFT_OK;
 }
 
-static weft_status hold_entered(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t ticket)
+static weft_status hold_entered(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t rndv_id)
 {
     CUdeviceptr address;
 
     WEFT_TRY(WEFT_CUDA(cuMemHostGetDevicePointer, &address, (void *)gate, 0));
-    return WEFT_CUDA(cuStreamWaitValue32, stream.handle, address, ticket, CU_STREAM_WAIT_VALUE_GEQ);
+    return WEFT_CUDA(cuStreamWaitValue32, stream.handle, address, rndv_id,
+                     CU_STREAM_WAIT_VALUE_GEQ);
 }
 
 /* Not by a host function that waits: CUDA may run those of all streams one at a time. */
-static weft_status hold(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t ticket)
+static weft_status hold(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t rndv_id)
 {
-    RETURN_ON(stream.device, hold_entered(stream, gate, ticket));
+    RETURN_ON(stream.device, hold_entered(stream, gate, rndv_id));
 }
 
 static void give_back_flags(int device, weft_cuda_flags *flags)

@@ -20,26 +20,26 @@ weft_copier weft_copier_for(const weft_kernels *kernels, int ranks)
     return (weft_copier){kernels, .cache_bytes = weft_machine_cache_bytes() / (size_t)ranks};
 }
 
-static void send_by(const weft_copier *copier, bool past_caches, char *to, const char *from,
+static void send_by(const weft_copier *copier, bool non_temporal, char *to, const char *from,
                     size_t bytes)
 {
-    weft_copier_copy(copier, past_caches, to, from, bytes);
-    if (past_caches)
+    weft_copier_copy(copier, non_temporal, to, from, bytes);
+    if (non_temporal)
         weft_streaming_fence();
 }
 
 static void send_on_trial(weft_copier *copier, unsigned piece, char *to, const char *from,
                           size_t bytes)
 {
-    const bool past_caches = copier->sends_past_caches != (piece >= TRIAL_PIECES);
+    const bool non_temporal = copier->sends_non_temporal != (piece >= TRIAL_PIECES);
     const uint64_t start = weft_monotonic();
 
-    send_by(copier, past_caches, to, from, bytes);
+    send_by(copier, non_temporal, to, from, bytes);
     const double cost = (double)(weft_monotonic() - start) / (double)bytes;
-    if (piece % TRIAL_PIECES == 0 || cost < copier->best[past_caches])
-        copier->best[past_caches] = cost;
+    if (piece % TRIAL_PIECES == 0 || cost < copier->best[non_temporal])
+        copier->best[non_temporal] = cost;
     if (piece == 2 * TRIAL_PIECES - 1)
-        copier->sends_past_caches = copier->best[true] * STREAMING_HANDICAP < copier->best[false];
+        copier->sends_non_temporal = copier->best[true] * STREAMING_HANDICAP < copier->best[false];
 }
 
 void weft_copier_send(weft_copier *copier, char *to, const char *from, size_t bytes)
@@ -52,5 +52,5 @@ void weft_copier_send(weft_copier *copier, char *to, const char *from, size_t by
     if (piece < 2 * TRIAL_PIECES)
         send_on_trial(copier, piece, to, from, bytes);
     else
-        send_by(copier, copier->sends_past_caches, to, from, bytes);
+        send_by(copier, copier->sends_non_temporal, to, from, bytes);
 }

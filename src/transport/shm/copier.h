@@ -16,7 +16,7 @@ enum { WEFT_STRIDE_BYTES = 1 << 10 };
 typedef struct weft_copier {
     const weft_kernels *kernels;
     size_t cache_bytes; /* this rank's share of the last-level cache */
-    bool sends_past_caches;
+    bool sends_non_temporal;
     unsigned pieces; /* sent so far */
     double best[2];  /* of the trial: nanoseconds a byte, through the caches and past them */
 } weft_copier;
@@ -29,12 +29,12 @@ static inline bool weft_copier_is_large(const weft_copier *copier, size_t bytes)
     return bytes > copier->cache_bytes / 4;
 }
 
-/* After `past_caches`, call weft_streaming_fence before anyone is told of the bytes. */
-static inline void weft_copier_copy(const weft_copier *copier, bool past_caches, char *to,
+/* After `non_temporal`, call weft_streaming_fence before anyone is told of the bytes. */
+static inline void weft_copier_copy(const weft_copier *copier, bool non_temporal, char *to,
                                     const char *from, size_t bytes)
 {
-    if (past_caches)
-        copier->kernels->copy_past_caches(to, from, bytes);
+    if (non_temporal)
+        copier->kernels->copy_non_temporal(to, from, bytes);
     else if (bytes < WEFT_CACHE_LINE)
         memcpy(to, from, bytes);
     else
@@ -44,7 +44,7 @@ static inline void weft_copier_copy(const weft_copier *copier, bool past_caches,
 /* Copies to shared memory that peers only read, in the way that has been faster. */
 void weft_copier_send(weft_copier *copier, char *to, const char *from, size_t bytes);
 
-/* C11's release does not order the stores of copy_past_caches. */
+/* C11's release does not order the stores of copy_non_temporal. */
 static inline void weft_streaming_fence(void)
 {
 #if defined(__x86_64__)

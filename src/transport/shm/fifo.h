@@ -27,15 +27,15 @@ typedef struct weft_frame {
     uint8_t parcel; /* the duplex's: that of the payload, from 1, or 0 */
     uint32_t dtype;
     int32_t tag;
-    uint32_t bytes; /* of the payload: at most weft_duplex_piece */
+    uint32_t bytes; /* of the payload: at most weft_fifo_pair_chunk */
     uint64_t count;
-    uint64_t ticket; /* names an offer */
+    uint64_t rndv_id; /* names an offer */
 } weft_frame;
 
 typedef struct weft_cell {
     _Atomic uint64_t number; /* of the frame in its queue, from 1 */
     weft_frame frame;
-    char tiny[WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_frame)];
+    char inline_data[WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_frame)];
 } weft_cell;
 
 /* What a frame counts for, when a sender's lead is measured. */
@@ -45,42 +45,42 @@ static inline size_t weft_frame_footprint(const weft_frame *frame)
 }
 
 /* Either end of a queue. */
-typedef struct weft_queue_end {
-    weft_queue *queue;
+typedef struct weft_fifo_end {
+    weft_fifo *queue;
     uint64_t cells, bytes; /* that have passed it */
-} weft_queue_end;
+} weft_fifo_end;
 
 /* One rank's ends of both queues that join it to a peer. */
-typedef struct weft_duplex {
-    weft_queue_end out, in;
+typedef struct weft_fifo_pair {
+    weft_fifo_end out, in;
     size_t ring_bytes;
     uint64_t cell_limit, byte_limit; /* how far `out` may go, when it last looked */
     bool is_first;                   /* of the two ranks, so `out` has the first parcels */
     size_t parcel_count;
-    uint8_t parcels[2 * WEFT_QUEUE_PARCELS]; /* that this rank holds, the freshest last */
-} weft_duplex;
+    uint8_t parcels[2 * WEFT_FIFO_SWAP_BUFFERS]; /* that this rank holds, the freshest last */
+} weft_fifo_pair;
 
-weft_duplex weft_duplex_between(const weft_segment *segment, int rank, int peer);
+weft_fifo_pair weft_fifo_pair_between(const weft_segment *segment, int rank, int peer);
 
-static inline size_t weft_duplex_piece(const weft_duplex *duplex)
+static inline size_t weft_fifo_pair_chunk(const weft_fifo_pair *duplex)
 {
-    return duplex->ring_bytes / WEFT_QUEUE_PIECES;
+    return duplex->ring_bytes / WEFT_FIFO_CHUNKS;
 }
 
-static inline weft_cell *weft_duplex_cell(const weft_duplex *duplex, const weft_queue_end *end)
+static inline weft_cell *weft_fifo_pair_cell(const weft_fifo_pair *duplex, const weft_fifo_end *end)
 {
-    const size_t cells = weft_queue_cells(duplex->ring_bytes);
+    const size_t cells = weft_fifo_cells(duplex->ring_bytes);
     return (weft_cell *)end->queue->space + (end->cells & (cells - 1));
 }
 
 /* False if there is no room yet. */
-bool weft_frame_push(weft_duplex *duplex, weft_copier *copier, const weft_frame *frame,
+bool weft_frame_push(weft_fifo_pair *duplex, weft_copier *copier, const weft_frame *frame,
                      const char *payload);
 
 /* False if the queue is empty. */
-static inline bool weft_frame_peek(const weft_duplex *duplex, weft_frame *frame)
+static inline bool weft_frame_peek(const weft_fifo_pair *duplex, weft_frame *frame)
 {
-    const weft_cell *cell = weft_duplex_cell(duplex, &duplex->in);
+    const weft_cell *cell = weft_fifo_pair_cell(duplex, &duplex->in);
 
     if (atomic_load_explicit(&cell->number, memory_order_acquire) != duplex->in.cells + 1)
         return false;
@@ -95,12 +95,12 @@ typedef struct weft_destination {
 } weft_destination;
 
 /* Removes the frame that was peeked at. */
-void weft_frame_pop(weft_duplex *duplex, const weft_copier *copier, const weft_frame *frame,
+void weft_frame_pop(weft_fifo_pair *duplex, const weft_copier *copier, const weft_frame *frame,
                     weft_destination destination);
 
 /* Pops `frame` and pushes one like it with `payload` in the same parcel, stride by stride, which
  * overlaps reading memory with writing it. False, with nothing done, if it cannot. */
-bool weft_frame_trade(weft_duplex *duplex, const weft_copier *copier, const weft_frame *frame,
+bool weft_frame_trade(weft_fifo_pair *duplex, const weft_copier *copier, const weft_frame *frame,
                       weft_destination destination, const char *payload);
 
 #endif

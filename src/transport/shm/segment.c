@@ -28,25 +28,25 @@ static void lay_out(weft_segment *segment, int size, char *base)
     const size_t ranks = (size_t)size;
 
     segment->size = size;
-    segment->slot_bytes = weft_max(SLOT_BYTES, ranks * WEFT_LEAST_LANE_BYTES);
-    _Static_assert(WEFT_SLOT_ROOM >= WEFT_MAX_RANKS * WEFT_LEAST_LANE_BYTES, "a payload fits");
-    segment->lane_bytes =
+    segment->slot_bytes = weft_max(SLOT_BYTES, ranks * WEFT_MIN_PAIR_BUFFER_BYTES);
+    _Static_assert(WEFT_SLOT_ROOM >= WEFT_MAX_RANKS * WEFT_MIN_PAIR_BUFFER_BYTES, "a payload fits");
+    segment->pair_buffer_bytes =
         segment->slot_bytes / weft_max(ranks - 1, 1) / WEFT_CACHE_LINE * WEFT_CACHE_LINE;
     segment->ring_bytes = RING_BYTES;
     while (segment->ring_bytes > LEAST_RING_BYTES && ranks * segment->ring_bytes > INBOUND_BYTES)
         segment->ring_bytes /= 2;
 
-    const size_t slots = sizeof(weft_commons) + ranks * sizeof(weft_member);
-    const size_t lanes = slots + 2 * ranks * (sizeof(weft_slot) + WEFT_SLOT_ROOM);
-    const size_t queues =
-        weft_round_up(lanes + ranks * ranks * segment->lane_bytes, _Alignof(weft_queue));
-    const size_t chains = queues + ranks * ranks * weft_queue_bytes(segment->ring_bytes);
+    const size_t slots = sizeof(weft_shm_control) + ranks * sizeof(weft_rank_state);
+    const size_t pair_buffers = slots + 2 * ranks * (sizeof(weft_slot) + WEFT_SLOT_ROOM);
+    const size_t queues = weft_round_up(pair_buffers + ranks * ranks * segment->pair_buffer_bytes,
+                                        _Alignof(weft_fifo));
+    const size_t chains = queues + ranks * ranks * weft_fifo_bytes(segment->ring_bytes);
     const size_t end = chains + ranks * sizeof(weft_chain_slot);
     segment->bytes = weft_round_up(end, (size_t)getpagesize());
     if (base) {
-        segment->commons = (weft_commons *)base;
+        segment->control = (weft_shm_control *)base;
         segment->slots = base + slots;
-        segment->lanes = base + lanes;
+        segment->pair_buffers = base + pair_buffers;
         segment->queues = base + queues;
         segment->chains = (weft_chain_slot *)(base + chains);
     }
@@ -168,7 +168,7 @@ void weft_segment_release(weft_segment *segment)
     weft_process_unlock();
     if (!last)
         return;
-    munmap(segment->commons, segment->bytes);
+    munmap(segment->control, segment->bytes);
     for (int rank = 0; rank < segment->size; rank++)
         weft_fd_close(segment->fds[rank]);
     free(segment);

@@ -12,37 +12,38 @@
 #include <weft/group.h>
 
 /* Two lines, because CPUs fetch them in pairs. */
-#define WEFT_APART _Alignas(2 * WEFT_CACHE_LINE)
+#define WEFT_CACHE_ALIGNED _Alignas(2 * WEFT_CACHE_LINE)
 
-typedef enum weft_presence { WEFT_ABSENT, WEFT_PRESENT, WEFT_DEPARTED } weft_presence;
+typedef enum weft_attach_state { WEFT_ABSENT, WEFT_PRESENT, WEFT_DEPARTED } weft_attach_state;
 
 enum { WEFT_RANK_WORDS = WEFT_MAX_RANKS / 64 };
 
 /* NOLINTBEGIN(clang-analyzer-optin.performance.Padding): it keeps writers off each other's lines */
-typedef struct weft_member {
-    WEFT_APART _Atomic weft_presence presence;
-    atomic_bool is_closing;        /* it is finalizing its group, and makes no more calls */
-    atomic_bool has_announced_all; /* and all its sends are in their queues */
-    weft_bell doorbell;            /* rung when one of its queues changes */
-    _Atomic uint64_t senders[WEFT_RANK_WORDS]; /* the ranks that have used their queue to it */
-    WEFT_APART _Atomic uint64_t last_call;     /* sequence << 8 | kind */
-    uint64_t process;                          /* its weft_process_id */
+typedef struct weft_rank_state {
+    WEFT_CACHE_ALIGNED _Atomic weft_attach_state state;
+    atomic_bool is_closing;          /* it is finalizing its group, and makes no more calls */
+    atomic_bool has_announced_all;   /* and all its sends are in their queues */
+    weft_eventcount fifo_eventcount; /* rung when one of its queues changes */
+    _Atomic uint64_t senders[WEFT_RANK_WORDS];     /* the ranks that have used their queue to it */
+    WEFT_CACHE_ALIGNED _Atomic uint64_t last_call; /* sequence << 8 | kind */
+    uint64_t process;                              /* its weft_process_id */
     weft_cpus cpus;
-    weft_error cause; /* written once, before it tries to become `breaker` */
-} weft_member;
+    weft_error cause; /* written once, before it tries to become `first_failed` */
+} weft_rank_state;
 
-typedef struct weft_commons {
-    WEFT_APART atomic_bool open; /* start-up is over */
-    atomic_int breaker;          /* one more than the rank whose cause broke the group */
-    atomic_bool has_turned_away; /* a process, during start-up */
-    weft_secret secret;          /* as in weft_membership */
-    WEFT_APART weft_bell bell;   /* rung for each round, for opening and for breaking */
-    weft_member members[];
-} weft_commons;
+typedef struct weft_shm_control {
+    WEFT_CACHE_ALIGNED atomic_bool open; /* start-up is over */
+    atomic_int first_failed;             /* one more than the rank whose cause broke the group */
+    atomic_bool has_turned_away;         /* a process, during start-up */
+    weft_secret secret;                  /* as in weft_backend_instance */
+    WEFT_CACHE_ALIGNED weft_eventcount
+        eventcount; /* rung for each round, for opening and for breaking */
+    weft_rank_state members[];
+} weft_shm_control;
 
 enum {
-    WEFT_TINY_BYTES = WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_header),
-    WEFT_LEAST_LANE_BYTES = 1 << 10,
+    WEFT_INLINE_BYTES = WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_header),
+    WEFT_MIN_PAIR_BUFFER_BYTES = 1 << 10,
     /* Most calls use only a slot's first `slot_bytes`. Pages that are not touched cost nothing. */
     WEFT_SLOT_ROOM = 1 << 20,
 };
@@ -51,45 +52,45 @@ enum {
 typedef struct weft_slot {
     _Atomic uint64_t round;
     weft_header header;
-    char tiny[WEFT_TINY_BYTES];
-    WEFT_APART char payload[];
+    char inline_data[WEFT_INLINE_BYTES];
+    WEFT_CACHE_ALIGNED char payload[];
 } weft_slot;
 
 /* From one rank to another; see frame.h. The counters are the reader's, and only grow. */
-typedef struct weft_queue {
-    WEFT_APART _Atomic uint64_t cells_read;
+typedef struct weft_fifo {
+    WEFT_CACHE_ALIGNED _Atomic uint64_t cells_read;
     _Atomic uint64_t bytes_read;
-    _Atomic uint64_t matched; /* the footprint of eager frames that have met their receive */
-    WEFT_APART char space[];  /* the cells, the ring and the parcels */
-} weft_queue;
+    _Atomic uint64_t matched;        /* the footprint of eager frames that have met their receive */
+    WEFT_CACHE_ALIGNED char space[]; /* the cells, the ring and the parcels */
+} weft_fifo;
 /* NOLINTEND(clang-analyzer-optin.performance.Padding) */
 
 enum {
     /* A payload takes at most this part of a ring, so that writing and reading overlap. */
-    WEFT_QUEUE_PIECES = 8,
-    WEFT_QUEUE_PARCELS = 2, /* of one piece each */
+    WEFT_FIFO_CHUNKS = 8,
+    WEFT_FIFO_SWAP_BUFFERS = 2, /* of one piece each */
 };
 
-static inline size_t weft_queue_cells(size_t ring_bytes)
+static inline size_t weft_fifo_cells(size_t ring_bytes)
 {
     return ring_bytes / 4 / WEFT_CACHE_LINE;
 }
 
-static inline size_t weft_queue_bytes(size_t ring_bytes)
+static inline size_t weft_fifo_bytes(size_t ring_bytes)
 {
-    return sizeof(weft_queue) + weft_queue_cells(ring_bytes) * WEFT_CACHE_LINE + ring_bytes +
-           WEFT_QUEUE_PARCELS * (ring_bytes / WEFT_QUEUE_PIECES);
+    return sizeof(weft_fifo) + weft_fifo_cells(ring_bytes) * WEFT_CACHE_LINE + ring_bytes +
+           WEFT_FIFO_SWAP_BUFFERS * (ring_bytes / WEFT_FIFO_CHUNKS);
 }
 
 /* Ranks that are threads of one process share one of these, and so one mapping. */
 typedef struct weft_segment {
     int size;
     size_t slot_bytes; /* of a payload */
-    size_t lane_bytes;
+    size_t pair_buffer_bytes;
     size_t ring_bytes; /* of a queue; a power of two */
     size_t bytes;      /* of the mapping; weft_alloc's memory lies beyond */
-    weft_commons *commons;
-    char *slots, *lanes, *queues;
+    weft_shm_control *control;
+    char *slots, *pair_buffers, *queues;
     weft_chain_slot *chains; /* by rank */
     int fd;
     uint64_t inode;
@@ -123,16 +124,18 @@ static inline weft_slot *weft_segment_slot(const weft_segment *segment, int rank
 }
 
 /* Two ranks share two lanes, and swap them every round. */
-static inline char *weft_segment_lane(const weft_segment *segment, int from, int to, uint64_t round)
+static inline char *weft_segment_pair_buffer(const weft_segment *segment, int from, int to,
+                                             uint64_t round)
 {
     const size_t row = (size_t)(round & 1 ? to : from), column = (size_t)(round & 1 ? from : to);
-    return segment->lanes + (row * (size_t)segment->size + column) * segment->lane_bytes;
+    return segment->pair_buffers +
+           (row * (size_t)segment->size + column) * segment->pair_buffer_bytes;
 }
 
-static inline weft_queue *weft_segment_queue(const weft_segment *segment, int from, int to)
+static inline weft_fifo *weft_segment_fifo(const weft_segment *segment, int from, int to)
 {
     const size_t index = (size_t)to * (size_t)segment->size + (size_t)from;
-    return (weft_queue *)(segment->queues + index * weft_queue_bytes(segment->ring_bytes));
+    return (weft_fifo *)(segment->queues + index * weft_fifo_bytes(segment->ring_bytes));
 }
 
 #endif

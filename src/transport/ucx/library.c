@@ -97,7 +97,7 @@ static void load_once(void)
     weft_error_keep(&load_failure, load());
 }
 
-weft_status weft_wire_load(const char **version)
+weft_status weft_transport_load(const char **version)
 {
     pthread_once(&once, load_once);
     WEFT_TRY(weft_error_raise(&load_failure));
@@ -139,11 +139,11 @@ static void configure(ucp_config_t *config, const weft_interface *interface)
     weft_text devices = {""}, segment = {""};
 
     weft_text_add(&devices, "%s", interface->name);
-    const bool rdma = !weft_endpoint_is_loopback(&interface->address) && add_rdma_ports(&devices);
+    const bool rdma = !weft_sockaddr_is_loopback(&interface->address) && add_rdma_ports(&devices);
     suggest(config, "NET_DEVICES", devices.chars);
     suggest(config, "TLS", rdma ? "ib,tcp" : "tcp");
     /* Each segment costs two system calls, and the default for sending is 8 KiB. */
-    weft_text_add(&segment, "%d", WEFT_WIRE_EAGER_BYTES + 1024);
+    weft_text_add(&segment, "%d", WEFT_TRANSPORT_EAGER_BYTES + 1024);
     suggest(config, "TCP_TX_SEG_SIZE", segment.chars);
     suggest(config, "TCP_RX_SEG_SIZE", segment.chars);
     /* A blocking connect to a host that is cut off would outlast the group's timeout. */
@@ -178,7 +178,7 @@ weft_status weft_ucx_open(const weft_interface *interface, ucp_context_h *contex
                                  .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | UCP_FEATURE_TAG};
     ucp_config_t *config;
 
-    WEFT_TRY(weft_wire_load(NULL));
+    WEFT_TRY(weft_transport_load(NULL));
     WEFT_TRY(count_context());
     weft_ucx_hush();
     ucs_status_t status = weft_ucx.ucp_config_read(NULL, NULL, &config);

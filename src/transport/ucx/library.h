@@ -33,7 +33,7 @@
     X(ucp_worker_set_am_recv_handler) \
     X(ucs_status_string)
 
-/* Filled once weft_wire_load has succeeded. */
+/* Filled once weft_transport_load has succeeded. */
 extern struct weft_ucx {
     WEFT_UCX_FUNCTIONS(WEFT_SYMBOL_MEMBER)
 } weft_ucx;

@@ -27,12 +27,12 @@ typedef struct greeting {
     int64_t rank;
 } greeting;
 
-struct weft_wire {
+struct weft_transport {
     ucp_context_h context;
     ucp_worker_h worker;
     ucp_worker_attr_t attributes;
     int descriptor;
-    weft_wire_handler *handler;
+    weft_transport_handler *handler;
     void *handler_context;
     greeting greeting;
     int peers;
@@ -40,39 +40,39 @@ struct weft_wire {
     link links[];
 };
 
-static bool has_token(const weft_wire *wire, const void *head)
+static bool has_token(const weft_transport *transport, const void *head)
 {
     uint64_t token;
 
     memcpy(&token, head, sizeof token);
-    return token == wire->greeting.token;
+    return token == transport->greeting.token;
 }
 
 static ucs_status_t on_message(void *context, const void *head, size_t head_bytes, void *data,
                                size_t bytes, const ucp_am_recv_param_t *param)
 {
-    const weft_wire *wire = context;
+    const weft_transport *transport = context;
     const bool offered = (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
 
-    if (head_bytes != WEFT_WIRE_HEAD_BYTES || !has_token(wire, head))
+    if (head_bytes != WEFT_TRANSPORT_HEAD_BYTES || !has_token(transport, head))
         return UCS_OK;
-    wire->handler(wire->handler_context, head, data, bytes, offered);
+    transport->handler(transport->handler_context, head, data, bytes, offered);
     return offered ? UCS_INPROGRESS : UCS_OK;
 }
 
 static ucs_status_t on_greeting(void *context, const void *head, size_t head_bytes, void *address,
                                 size_t bytes, const ucp_am_recv_param_t *param)
 {
-    weft_wire *wire = context;
+    weft_transport *transport = context;
     greeting peer = {.rank = -1};
 
-    if (head_bytes == sizeof peer && has_token(wire, head) &&
+    if (head_bytes == sizeof peer && has_token(transport, head) &&
         !(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         memcpy(&peer, head, sizeof peer);
-    if (peer.rank < 0 || peer.rank >= wire->peers || wire->links[peer.rank].is_greeted)
+    if (peer.rank < 0 || peer.rank >= transport->peers || transport->links[peer.rank].is_greeted)
         return UCS_OK;
-    link *from = &wire->links[peer.rank];
-    from->is_greeted = wire->is_connecting = true;
+    link *from = &transport->links[peer.rank];
+    from->is_greeted = transport->is_connecting = true;
     if ((from->address = malloc(bytes)))
         memcpy(from->address, address, bytes);
     else
@@ -80,7 +80,8 @@ static ucs_status_t on_greeting(void *context, const void *head, size_t head_byt
     return UCS_OK;
 }
 
-static ucs_status_t set_handler(weft_wire *wire, unsigned id, ucp_am_recv_callback_t function)
+static ucs_status_t set_handler(weft_transport *transport, unsigned id,
+                                ucp_am_recv_callback_t function)
 {
     const ucp_am_handler_param_t handler = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
@@ -88,34 +89,37 @@ static ucs_status_t set_handler(weft_wire *wire, unsigned id, ucp_am_recv_callba
         .id = id,
         .flags = UCP_AM_FLAG_WHOLE_MSG,
         .cb = function,
-        .arg = wire};
-    return weft_ucx.ucp_worker_set_am_recv_handler(wire->worker, &handler);
+        .arg = transport};
+    return weft_ucx.ucp_worker_set_am_recv_handler(transport->worker, &handler);
 }
 
-static ucs_status_t start_worker(weft_wire *wire)
+static ucs_status_t start_worker(weft_transport *transport)
 {
     const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    ucs_status_t status = weft_ucx.ucp_worker_create(wire->context, &params, &wire->worker);
+    ucs_status_t status =
+        weft_ucx.ucp_worker_create(transport->context, &params, &transport->worker);
 
-    wire->attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
+    transport->attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
     if (status == UCS_OK)
-        status = set_handler(wire, MESSAGE_ID, on_message);
+        status = set_handler(transport, MESSAGE_ID, on_message);
     if (status == UCS_OK)
-        status = set_handler(wire, GREETING_ID, on_greeting);
+        status = set_handler(transport, GREETING_ID, on_greeting);
     if (status == UCS_OK)
-        status = weft_ucx.ucp_worker_get_efd(wire->worker, &wire->descriptor);
+        status = weft_ucx.ucp_worker_get_efd(transport->worker, &transport->descriptor);
     if (status == UCS_OK)
-        status = weft_ucx.ucp_worker_query(wire->worker, &wire->attributes);
-    if (status == UCS_OK && wire->attributes.address_length > WEFT_WIRE_ADDRESS_BYTES)
+        status = weft_ucx.ucp_worker_query(transport->worker, &transport->attributes);
+    if (status == UCS_OK && transport->attributes.address_length > WEFT_TRANSPORT_ADDRESS_BYTES)
         status = UCS_ERR_EXCEEDS_LIMIT;
     return status;
 }
 
-weft_status weft_wire_open(const weft_interface *interface, int rank, int peers, uint64_t token,
-                           weft_wire_handler *handler, void *context, weft_wire **wire)
+weft_status weft_transport_open(const weft_interface *interface, int rank, int peers,
+                                uint64_t token, weft_transport_handler *handler, void *context,
+                                weft_transport **transport)
 {
-    weft_wire *self = weft_calloc(sizeof *self + (size_t)peers * sizeof(link), "a group's links");
+    weft_transport *self =
+        weft_calloc(sizeof *self + (size_t)peers * sizeof(link), "a group's links");
     weft_status status = self ? weft_ucx_open(interface, &self->context) : WEFT_ERR_RESOURCE;
 
     if (status != WEFT_OK) {
@@ -130,17 +134,17 @@ weft_status weft_wire_open(const weft_interface *interface, int rank, int peers,
     const ucs_status_t started = start_worker(self);
     if (started != UCS_OK) {
         status = weft_ucx_fail("start its worker", started);
-        weft_wire_close(self);
+        weft_transport_close(self);
         return status;
     }
-    *wire = self;
+    *transport = self;
     return WEFT_OK;
 }
 
-const void *weft_wire_address(const weft_wire *wire, size_t *bytes)
+const void *weft_transport_address(const weft_transport *transport, size_t *bytes)
 {
-    *bytes = wire->attributes.address_length;
-    return wire->attributes.address;
+    *bytes = transport->attributes.address_length;
+    return transport->attributes.address;
 }
 
 static void on_fault(void *context, ucp_ep_h endpoint, ucs_status_t status)
@@ -149,9 +153,9 @@ static void on_fault(void *context, ucp_ep_h endpoint, ucs_status_t status)
     ((link *)context)->fault = status;
 }
 
-void weft_wire_connect(weft_wire *wire, int peer, const void *address)
+void weft_transport_connect(weft_transport *transport, int peer, const void *address)
 {
-    link *to = &wire->links[peer];
+    link *to = &transport->links[peer];
     const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                                   UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                                   UCP_EP_PARAM_FIELD_ERR_HANDLER,
@@ -162,12 +166,12 @@ void weft_wire_connect(weft_wire *wire, int peer, const void *address)
     if (to->endpoint || to->fault != UCS_OK)
         return;
     weft_ucx_hush();
-    to->fault = weft_ucx.ucp_ep_create(wire->worker, &params, &to->endpoint);
+    to->fault = weft_ucx.ucp_ep_create(transport->worker, &params, &to->endpoint);
     if (to->fault == UCS_OK)
         to->request = weft_ucx.ucp_ep_flush_nbx(to->endpoint, &(ucp_request_param_t){0});
     else
         to->endpoint = NULL;
-    wire->is_connecting = true;
+    transport->is_connecting = true;
 }
 
 /* Frees the link's request if it has ended, or `anyway`. Says whether none is left. */
@@ -182,27 +186,27 @@ static bool reap(link *self, bool anyway)
     return true;
 }
 
-static void greet(weft_wire *wire, link *to)
+static void greet(weft_transport *transport, link *to)
 {
     const ucp_request_param_t eagerly = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                          .flags = UCP_AM_SEND_FLAG_EAGER};
 
     to->has_greeted = true;
-    to->request = weft_ucx.ucp_am_send_nbx(to->endpoint, GREETING_ID, &wire->greeting,
-                                           sizeof wire->greeting, wire->attributes.address,
-                                           wire->attributes.address_length, &eagerly);
+    to->request = weft_ucx.ucp_am_send_nbx(
+        to->endpoint, GREETING_ID, &transport->greeting, sizeof transport->greeting,
+        transport->attributes.address, transport->attributes.address_length, &eagerly);
     reap(to, true);
 }
 
 /* Says whether any link got further. */
-static bool go_on_connecting(weft_wire *wire)
+static bool go_on_connecting(weft_transport *transport)
 {
     bool moved = false;
 
-    wire->is_connecting = false;
-    for (link *each = wire->links; each < wire->links + wire->peers; each++) {
+    transport->is_connecting = false;
+    for (link *each = transport->links; each < transport->links + transport->peers; each++) {
         if (each->address) {
-            weft_wire_connect(wire, (int)(each - wire->links), each->address);
+            weft_transport_connect(transport, (int)(each - transport->links), each->address);
             free(each->address);
             each->address = NULL;
             moved = true;
@@ -210,44 +214,44 @@ static bool go_on_connecting(weft_wire *wire)
         if (!each->endpoint || each->has_greeted || each->fault != UCS_OK)
             continue;
         if (reap(each, false))
-            greet(wire, each);
+            greet(transport, each);
         moved |= each->has_greeted;
-        wire->is_connecting |= !each->has_greeted;
+        transport->is_connecting |= !each->has_greeted;
     }
     return moved;
 }
 
-bool weft_wire_is_connected(const weft_wire *wire, int peer)
+bool weft_transport_is_connected(const weft_transport *transport, int peer)
 {
-    const link *to = &wire->links[peer];
+    const link *to = &transport->links[peer];
     return (to->has_greeted && to->is_greeted) || to->fault != UCS_OK;
 }
 
-const char *weft_wire_fault(const weft_wire *wire, int peer)
+const char *weft_transport_fault(const weft_transport *transport, int peer)
 {
-    const ucs_status_t fault = wire->links[peer].fault;
+    const ucs_status_t fault = transport->links[peer].fault;
     return fault == UCS_OK ? NULL : weft_ucx.ucs_status_string(fault);
 }
 
 static void on_sent(void *request, ucs_status_t status, void *context)
 {
-    weft_errand *errand = context;
+    weft_completion *completion = context;
 
     weft_ucx.ucp_request_free(request);
-    errand->end(errand, status == UCS_OK);
+    completion->end(completion, status == UCS_OK);
 }
 
-static void on_fetched(void *request, ucs_status_t status, size_t bytes, void *errand)
+static void on_fetched(void *request, ucs_status_t status, size_t bytes, void *completion)
 {
     (void)bytes;
-    on_sent(request, status, errand);
+    on_sent(request, status, completion);
 }
 
 /* Anything but a request means that the operation is over. */
-static void end_unless_pending(ucs_status_ptr_t outcome, weft_errand *errand)
+static void end_unless_pending(ucs_status_ptr_t outcome, weft_completion *completion)
 {
     if (!UCS_PTR_IS_PTR(outcome))
-        errand->end(errand, outcome == NULL);
+        completion->end(completion, outcome == NULL);
 }
 
 enum {
@@ -255,104 +259,104 @@ enum {
     UCP_OP_ATTR_FIELD_MEMORY_TYPE
 };
 
-void weft_wire_send(weft_wire *wire, int peer, void *head, const void *data, size_t bytes,
-                    bool offered, weft_errand *errand)
+void weft_transport_send(weft_transport *transport, int peer, void *head, const void *data,
+                         size_t bytes, bool offered, weft_completion *completion)
 {
-    link *to = &wire->links[peer];
+    link *to = &transport->links[peer];
     const ucp_request_param_t param = {.op_attr_mask = ERRAND_FIELDS | UCP_OP_ATTR_FIELD_FLAGS,
                                        .flags =
                                            offered ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER,
                                        .cb.send = on_sent,
-                                       .user_data = errand,
+                                       .user_data = completion,
                                        .memory_type = UCS_MEMORY_TYPE_HOST};
 
     weft_ucx_hush();
     to->needs_flush = true;
-    memcpy(head, &wire->greeting.token, sizeof wire->greeting.token);
+    memcpy(head, &transport->greeting.token, sizeof transport->greeting.token);
     if (to->fault != UCS_OK)
-        errand->end(errand, false);
+        completion->end(completion, false);
     else
         end_unless_pending(weft_ucx.ucp_am_send_nbx(to->endpoint, MESSAGE_ID, head,
-                                                    WEFT_WIRE_HEAD_BYTES, data, bytes, &param),
-                           errand);
+                                                    WEFT_TRANSPORT_HEAD_BYTES, data, bytes, &param),
+                           completion);
 }
 
-void weft_wire_fetch(weft_wire *wire, int peer, void *claim, void *data, size_t bytes,
-                     weft_errand *errand)
+void weft_transport_fetch(weft_transport *transport, int peer, void *claim, void *data,
+                          size_t bytes, weft_completion *completion)
 {
     const ucp_request_param_t param = {.op_attr_mask = ERRAND_FIELDS,
                                        .cb.recv_am = on_fetched,
-                                       .user_data = errand,
+                                       .user_data = completion,
                                        .memory_type = UCS_MEMORY_TYPE_HOST};
 
     weft_ucx_hush();
-    wire->links[peer].needs_flush = true;
-    end_unless_pending(weft_ucx.ucp_am_recv_data_nbx(wire->worker, claim, data, bytes, &param),
-                       errand);
+    transport->links[peer].needs_flush = true;
+    end_unless_pending(weft_ucx.ucp_am_recv_data_nbx(transport->worker, claim, data, bytes, &param),
+                       completion);
 }
 
-void weft_wire_drop(weft_wire *wire, int peer, void *claim)
+void weft_transport_drop(weft_transport *transport, int peer, void *claim)
 {
     weft_ucx_hush();
-    wire->links[peer].needs_flush = true;
-    weft_ucx.ucp_am_data_release(wire->worker, claim);
+    transport->links[peer].needs_flush = true;
+    weft_ucx.ucp_am_data_release(transport->worker, claim);
 }
 
-bool weft_wire_progress(weft_wire *wire)
+bool weft_transport_progress(weft_transport *transport)
 {
     weft_ucx_hush();
-    const bool moved = weft_ucx.ucp_worker_progress(wire->worker) > 0;
-    return (wire->is_connecting && go_on_connecting(wire)) || moved;
+    const bool moved = weft_ucx.ucp_worker_progress(transport->worker) > 0;
+    return (transport->is_connecting && go_on_connecting(transport)) || moved;
 }
 
-bool weft_wire_arm(weft_wire *wire)
+bool weft_transport_arm(weft_transport *transport)
 {
-    return weft_ucx.ucp_worker_arm(wire->worker) == UCS_OK;
+    return weft_ucx.ucp_worker_arm(transport->worker) == UCS_OK;
 }
 
-int weft_wire_descriptor(const weft_wire *wire)
+int weft_transport_descriptor(const weft_transport *transport)
 {
-    return wire->descriptor;
+    return transport->descriptor;
 }
 
-static bool reap_all(weft_wire *wire, bool anyway)
+static bool reap_all(weft_transport *transport, bool anyway)
 {
     bool none_left = true;
 
-    for (link *each = wire->links; each < wire->links + wire->peers; each++)
+    for (link *each = transport->links; each < transport->links + transport->peers; each++)
         none_left &= reap(each, anyway);
     return none_left;
 }
 
 static weft_poll poll_requests(void *context)
 {
-    weft_wire *wire = context;
+    weft_transport *transport = context;
 
-    while (!reap_all(wire, false))
-        if (weft_ucx.ucp_worker_progress(wire->worker) == 0 && weft_wire_arm(wire))
+    while (!reap_all(transport, false))
+        if (weft_ucx.ucp_worker_progress(transport->worker) == 0 && weft_transport_arm(transport))
             return WEFT_POLL_IDLE;
     return WEFT_POLL_DONE;
 }
 
-static void await_requests(weft_wire *wire)
+static void await_requests(weft_transport *transport)
 {
     weft_error kept;
 
     weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* a timeout here is nobody's error */
     weft_wait(&(weft_waiter){.poll = poll_requests,
-                             .context = wire,
-                             .fds = &(struct pollfd){wire->descriptor, POLLIN, 0},
+                             .context = transport,
+                             .fds = &(struct pollfd){transport->descriptor, POLLIN, 0},
                              .fd_count = 1,
                              .timeout_ms = CLOSING_MS,
                              .uninterruptible = true});
     weft_error_raise(&kept);
-    reap_all(wire, true);
+    reap_all(transport, true);
 }
 
-void weft_wire_flush(weft_wire *wire)
+void weft_transport_flush(weft_transport *transport)
 {
     weft_ucx_hush();
-    for (link *each = wire->links; each < wire->links + wire->peers; each++) {
+    for (link *each = transport->links; each < transport->links + transport->peers; each++) {
         if (!each->needs_flush || each->fault != UCS_OK)
             continue;
         reap(each, true);
@@ -360,29 +364,29 @@ void weft_wire_flush(weft_wire *wire)
     }
 }
 
-bool weft_wire_is_flushed(weft_wire *wire, int peer)
+bool weft_transport_is_flushed(weft_transport *transport, int peer)
 {
-    link *to = &wire->links[peer];
+    link *to = &transport->links[peer];
     return !to->has_greeted || to->fault != UCS_OK || reap(to, false);
 }
 
-void weft_wire_close(weft_wire *wire)
+void weft_transport_close(weft_transport *transport)
 {
     const ucp_request_param_t by_force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                           .flags = UCP_EP_CLOSE_FLAG_FORCE};
 
     weft_ucx_hush();
-    reap_all(wire, true);
-    for (link *each = wire->links; each < wire->links + wire->peers; each++)
+    reap_all(transport, true);
+    for (link *each = transport->links; each < transport->links + transport->peers; each++)
         if (each->endpoint)
             each->request = weft_ucx.ucp_ep_close_nbx(each->endpoint, &by_force);
-    await_requests(wire);
-    if (wire->attributes.address)
-        weft_ucx.ucp_worker_release_address(wire->worker, wire->attributes.address);
-    if (wire->worker)
-        weft_ucx.ucp_worker_destroy(wire->worker);
-    weft_ucx_close(wire->context);
-    for (int peer = 0; peer < wire->peers; peer++)
-        free(wire->links[peer].address);
-    free(wire);
+    await_requests(transport);
+    if (transport->attributes.address)
+        weft_ucx.ucp_worker_release_address(transport->worker, transport->attributes.address);
+    if (transport->worker)
+        weft_ucx.ucp_worker_destroy(transport->worker);
+    weft_ucx_close(transport->context);
+    for (int peer = 0; peer < transport->peers; peer++)
+        free(transport->links[peer].address);
+    free(transport);
 }

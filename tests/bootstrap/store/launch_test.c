@@ -113,13 +113,13 @@ static void set_number(const char *name, int value)
 
 static int free_port(void)
 {
-    weft_endpoint endpoint;
+    weft_sockaddr endpoint;
     int fd;
 
-    CHECK_OK(weft_endpoint_resolve("127.0.0.1", 0, &endpoint));
+    CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &endpoint));
     CHECK_OK(weft_tcp_listen(&endpoint, &fd));
     weft_fd_close(fd);
-    return weft_endpoint_port(&endpoint);
+    return weft_sockaddr_port(&endpoint);
 }
 
 /* Rank 0 comes last, so the others wait for its store. Then they make a second group at once. */

@@ -105,8 +105,8 @@ static void a_handshake_cannot_be_guessed_replayed_or_relayed(weft_test *t)
         CHECK_EQ(shake_hands(other, secret, recording), 0);
     }
     for (int i = 0; i < 2; i++) {
-        weft_endpoint port;
-        CHECK_OK(weft_endpoint_resolve("127.0.0.1", 1000 + i, &port));
+        weft_sockaddr port;
+        CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 1000 + i, &port));
         CHECK_OK(weft_handshake_secret(&secret, &port, &bound[i]));
     }
     CHECK_EQ(shake_hands(bound[0], bound[1], recording), 0);

@@ -89,7 +89,7 @@ static weft_store_server *start_server(weft_store_client *client)
     int fd;
 
     *client = (weft_store_client){.timeout_ms = TEST_TIMEOUT_MS, .job = &job};
-    CHECK_OK(weft_endpoint_resolve("127.0.0.1", 0, &client->server));
+    CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &client->server));
     CHECK_OK(weft_tcp_listen(&client->server, &fd));
     weft_fd_close(fd);
     CHECK_OK(weft_store_server_start(client->server, &job.secret, &server));
@@ -127,7 +127,7 @@ static void the_first_proposal_stays(weft_test *t)
 }
 
 /* A request with no handshake before it. */
-static void propose_unproven(const weft_endpoint *server, const char *key)
+static void propose_unproven(const weft_sockaddr *server, const char *key)
 {
     const weft_tcp_wait line = {weft_tcp_dial(server), UINT64_MAX};
     weft_store_request request = {"", "theirs"};
@@ -184,12 +184,12 @@ static void it_listens_on_the_given_address_only(weft_test *t)
 {
     weft_store_client client;
     weft_store_server *server = start_server(&client);
-    weft_endpoint other;
+    weft_sockaddr other;
     int fd;
 
     (void)t;
     /* That would fail if the store had the port on every address. */
-    CHECK_OK(weft_endpoint_resolve("127.0.0.2", weft_endpoint_port(&client.server), &other));
+    CHECK_OK(weft_sockaddr_resolve("127.0.0.2", weft_sockaddr_port(&client.server), &other));
     CHECK_OK(weft_tcp_listen(&other, &fd));
     weft_fd_close(fd);
     weft_store_server_stop(server);
