@@ -2,7 +2,7 @@
  *
  *   mpicc -O2 -shared -fPIC -Iinclude -Icli bench/mpi_rival.c -o rival.so
  *   WEFT_STORE=$(mktemp -d) mpiexec -n 2 weft bench --rival ./rival.so collectives */
-#include "rival.h"
+#include "bench/rival.h"
 
 #include <limits.h>
 #include <mpi.h>

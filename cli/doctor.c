@@ -1,7 +1,8 @@
 #include "doctor.h"
-#include "cli.h"
-#include "cores.h"
-#include "job.h"
+#include "commands.h"
+#include "options.h"
+#include "run/cores.h"
+#include "run/job.h"
 
 #include "base/quota.h"
 #include "base/settings.h"
@@ -29,17 +30,6 @@ static const char usage[] =
 
 /* The rank that admits the others at start-up holds up to half of these descriptors. */
 enum { ENOUGH_DESCRIPTORS = 128, SELF_TEST_TIMEOUT_MS = 10000 };
-
-void doctor_show(const char *topic, const char *finding)
-{
-    printf("%-17s %s\n", topic, finding);
-}
-
-bool doctor_problem(const char *topic, const char *finding, const char *remedy)
-{
-    printf("%-17s PROBLEM: %s\n%-17s To mend it: %s.\n", topic, finding, "", remedy);
-    return false;
-}
 
 static bool check_isa(void)
 {

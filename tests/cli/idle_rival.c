@@ -1,5 +1,5 @@
 /* A rival for weft bench that returns at once, so that its results are wrong. */
-#include "../../cli/rival.h"
+#include "../../cli/bench/rival.h"
 
 static const char *open_idle(int rank, int size)
 {

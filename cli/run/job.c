@@ -1,9 +1,9 @@
 /* Two processes watch a job: the command, and its child the keeper, whose children are the ranks.
  * Both inherit orphans, and each sweeps up when the other is killed, so nothing is left behind.
  * The keeper has a session of its own: a Ctrl-C reaches the ranks once, by being passed on. */
-#include "job.h"
+#include "run/job.h"
 
-#include "cli.h"
+#include "options.h"
 
 #include "base/numbers.h"
 #include "base/wait.h"

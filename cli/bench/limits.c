@@ -1,5 +1,5 @@
 /* What the machine allows, measured with none of weft's code in the way. */
-#include "bench.h"
+#include "bench/bench.h"
 
 #include "base/numbers.h"
 #include "base/wait.h"

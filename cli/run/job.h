@@ -1,6 +1,6 @@
 /* Running a program as the ranks of a job on this host. */
-#ifndef WEFT_CLI_JOB_H
-#define WEFT_CLI_JOB_H
+#ifndef WEFT_CLI_RUN_JOB_H
+#define WEFT_CLI_RUN_JOB_H
 
 #include <signal.h>
 #include <stdbool.h>

@@ -1,7 +1,7 @@
 /* Starting the ranks, with their variables and cores. */
-#include "cli.h"
-#include "cores.h"
-#include "job.h"
+#include "options.h"
+#include "run/cores.h"
+#include "run/job.h"
 
 #include "bootstrap/store/job_secret.h"
 

@@ -1,8 +1,9 @@
-#include "bench.h"
+#include "bench/bench.h"
 
-#include "bench_values.h"
-#include "cli.h"
-#include "job.h"
+#include "bench/values.h"
+#include "commands.h"
+#include "options.h"
+#include "run/job.h"
 
 #include "base/dtype.h"
 #include "base/quota.h"

@@ -1,5 +1,5 @@
 /* Timing and reporting, for all parts of weft bench. */
-#include "bench.h"
+#include "bench/bench.h"
 
 #include "base/wait.h"
 

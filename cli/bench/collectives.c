@@ -1,5 +1,5 @@
-#include "bench.h"
-#include "bench_values.h"
+#include "bench/bench.h"
+#include "bench/values.h"
 
 #include "base/dtype.h"
 

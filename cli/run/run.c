@@ -1,5 +1,6 @@
-#include "cli.h"
-#include "job.h"
+#include "commands.h"
+#include "options.h"
+#include "run/job.h"
 
 #include <weft/group.h>
 

@@ -1,4 +1,4 @@
-#include "bench_values.h"
+#include "bench/values.h"
 
 #include "kernel/half.h"
 

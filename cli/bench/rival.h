@@ -1,7 +1,7 @@
 /* Another library for weft bench to time beside weft: a shared object that defines `weft_rival`.
  * bench/mpi_rival.c is one. */
-#ifndef WEFT_CLI_RIVAL_H
-#define WEFT_CLI_RIVAL_H
+#ifndef WEFT_CLI_BENCH_RIVAL_H
+#define WEFT_CLI_BENCH_RIVAL_H
 
 #include <weft/buffer.h>
 

@@ -1,15 +1,10 @@
-/* The commands, and what they share. */
-#ifndef WEFT_CLI_CLI_H
-#define WEFT_CLI_CLI_H
+/* Parsing options and printing errors, for all commands. */
+#ifndef WEFT_CLI_OPTIONS_H
+#define WEFT_CLI_OPTIONS_H
 
 #include "base/error.h"
 
 enum { EXIT_USAGE = 2 };
-
-/* Each gets the arguments from its own name on, and returns the exit status. */
-int cli_run(int argc, char **argv);
-int cli_bench(int argc, char **argv);
-int cli_doctor(int argc, char **argv);
 
 /* Prints "weft: ..." as one line of the standard error. */
 WEFT_PRINTF(1) void cli_say(const char *format, ...);

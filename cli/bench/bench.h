@@ -1,8 +1,8 @@
 /* What the parts of weft bench share. */
-#ifndef WEFT_CLI_BENCH_H
-#define WEFT_CLI_BENCH_H
+#ifndef WEFT_CLI_BENCH_BENCH_H
+#define WEFT_CLI_BENCH_BENCH_H
 
-#include "rival.h"
+#include "bench/rival.h"
 
 #include "base/error.h"
 

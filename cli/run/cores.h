@@ -1,6 +1,6 @@
 /* Sharing this process's CPUs among ranks. */
-#ifndef WEFT_CLI_CORES_H
-#define WEFT_CLI_CORES_H
+#ifndef WEFT_CLI_RUN_CORES_H
+#define WEFT_CLI_RUN_CORES_H
 
 #include <sched.h>
 

@@ -1,4 +1,4 @@
-#include "cores.h"
+#include "run/cores.h"
 
 #include "base/machine.h"
 #include "base/numbers.h"
