@@ -70,7 +70,7 @@ static bool fits(const weft_mailbox *box, weft_transfer *receive, const weft_fra
 }
 
 /* Takes a message's payload from the heap if it came `early`, and otherwise from the queue. */
-static void take_payload(weft_mailbox *box, weft_link *link, const weft_frame *frame,
+static void take_payload(weft_mailbox *box, weft_shm_peer *link, const weft_frame *frame,
                          const char *early, char *to)
 {
     if (!early)
@@ -82,7 +82,7 @@ static void take_payload(weft_mailbox *box, weft_link *link, const weft_frame *f
 static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const weft_frame *frame,
                  const char *early)
 {
-    weft_link *link = &box->links[sender];
+    weft_shm_peer *link = &box->links[sender];
 
     receive->op.peer = sender;
     if (frame->kind == WEFT_FRAME_OFFER) {
@@ -151,7 +151,7 @@ static bool take_message(weft_mailbox *box, int sender, const weft_frame *frame)
     return true;
 }
 
-static void take_answer(weft_mailbox *box, weft_link *link, const weft_frame *frame)
+static void take_answer(weft_mailbox *box, weft_shm_peer *link, const weft_frame *frame)
 {
     weft_transfer *previous = NULL;
 
@@ -177,7 +177,7 @@ static void count_piece(weft_mailbox *box, weft_transfer_list *list, size_t byte
         finish(box, list_remove(list, NULL));
 }
 
-static size_t next_piece(const weft_link *link, const weft_transfer *send)
+static size_t next_piece(const weft_shm_peer *link, const weft_transfer *send)
 {
     return weft_min(weft_transfer_bytes(send) - send->moved, weft_fifo_pair_chunk(&link->duplex));
 }
@@ -187,7 +187,7 @@ static char *rest_of(const weft_transfer *transfer)
     return (char *)transfer->op.buffer.data + transfer->moved;
 }
 
-static void take_piece(weft_mailbox *box, weft_link *link, const weft_frame *frame)
+static void take_piece(weft_mailbox *box, weft_shm_peer *link, const weft_frame *frame)
 {
     const weft_transfer *receive = link->filling.first, *send = link->streaming.first;
     const weft_destination destination = {
@@ -203,7 +203,7 @@ static void take_piece(weft_mailbox *box, weft_link *link, const weft_frame *fra
 
 static bool take_frame(weft_mailbox *box, int peer)
 {
-    weft_link *link = &box->links[peer];
+    weft_shm_peer *link = &box->links[peer];
     weft_frame frame;
 
     /* With nothing unfinished, frames are better left in the queue than put on the heap. */
@@ -221,7 +221,7 @@ static bool take_frame(weft_mailbox *box, int peer)
 
 /* ---- Sending */
 
-static bool may_send_eagerly(weft_link *link, const weft_frame *frame)
+static bool may_send_eagerly(weft_shm_peer *link, const weft_frame *frame)
 {
     const uint64_t after = link->eager_bytes + weft_frame_footprint(frame);
 
@@ -237,7 +237,7 @@ static bool may_send_eagerly(weft_link *link, const weft_frame *frame)
 /* An eager send to the dead would succeed. An offer stays unanswered, and so finds the loss. */
 static bool seems_alive(const weft_mailbox *box, int peer)
 {
-    weft_link *link = &box->links[peer];
+    weft_shm_peer *link = &box->links[peer];
     const uint64_t now = weft_monotonic_coarse();
 
     if (now < weft_after(link->seen_alive, TRUST_MS))
@@ -248,7 +248,7 @@ static bool seems_alive(const weft_mailbox *box, int peer)
     return true;
 }
 
-static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
+static bool announce(weft_mailbox *box, weft_shm_peer *link, weft_transfer *send)
 {
     const char *refusal = send->batch->refusal;
     weft_frame frame = {.kind = WEFT_FRAME_EAGER,
@@ -280,7 +280,7 @@ static bool announce(weft_mailbox *box, weft_link *link, weft_transfer *send)
     return true;
 }
 
-static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
+static bool answer(weft_mailbox *box, weft_shm_peer *link, weft_transfer *receive)
 {
     const weft_frame frame = {.kind = receive->declined ? WEFT_FRAME_DECLINE : WEFT_FRAME_ACCEPT,
                               .rndv_id = receive->rndv_id};
@@ -295,7 +295,7 @@ static bool answer(weft_mailbox *box, weft_link *link, weft_transfer *receive)
     return true;
 }
 
-static bool send_piece(weft_mailbox *box, weft_link *link, const weft_transfer *send)
+static bool send_piece(weft_mailbox *box, weft_shm_peer *link, const weft_transfer *send)
 {
     const weft_frame frame = {.kind = WEFT_FRAME_DATA, .bytes = (uint32_t)next_piece(link, send)};
 
@@ -310,7 +310,7 @@ static bool send_piece(weft_mailbox *box, weft_link *link, const weft_transfer *
 
 static bool give_frame(weft_mailbox *box, int peer)
 {
-    weft_link *link = &box->links[peer];
+    weft_shm_peer *link = &box->links[peer];
     weft_transfer *next = link->unsent.first;
 
     if (next)
@@ -418,7 +418,7 @@ void weft_mailbox_fail_all(weft_mailbox *box, weft_status status)
     weft_error_keep(&cause, status);
     box->posted = (weft_transfer_list){NULL, NULL};
     for (int peer = 0; peer < box->monitor->size; peer++) {
-        weft_link *link = &box->links[peer];
+        weft_shm_peer *link = &box->links[peer];
         link->unsent = link->offered = link->streaming = link->filling = box->posted;
     }
     while (box->batches) {

@@ -11,7 +11,7 @@ typedef struct weft_transfer_list {
 } weft_transfer_list;
 
 /* The traffic with one peer. An unfinished transfer is in one of these lists, or in `posted`. */
-typedef struct weft_link {
+typedef struct weft_shm_peer {
     weft_fifo_pair duplex;
     weft_transfer_list unsent;         /* sends to announce, and receives that owe an answer */
     weft_transfer_list offered;        /* sends that wait for an answer */
@@ -21,7 +21,7 @@ typedef struct weft_link {
     uint64_t eager_bytes, eager_limit; /* sent, and allowed */
     uint64_t matched_bytes;            /* received */
     uint64_t seen_alive;
-} weft_link;
+} weft_shm_peer;
 
 typedef struct weft_mailbox {
     weft_local_monitor *monitor;
@@ -31,7 +31,7 @@ typedef struct weft_mailbox {
     weft_transfer_list posted;                     /* receives without a message */
     struct weft_early_message *early, **early_end; /* messages without a receive */
     uint64_t used[WEFT_RANK_WORDS];                /* the peers that this rank has written to */
-    weft_link *links;
+    weft_shm_peer *links;
 } weft_mailbox;
 
 weft_status weft_mailbox_open(weft_mailbox *box, weft_local_monitor *monitor);
