@@ -4,11 +4,11 @@
 #include "run/cores.h"
 #include "run/job.h"
 
+#include "backend/select.h"
 #include "base/quota.h"
 #include "base/settings.h"
 #include "base/trace.h"
 #include "bootstrap/store/launchers.h"
-#include "call/backend.h"
 #include "net/host_id.h"
 
 #include <weft/weft.h>

@@ -3,7 +3,7 @@
 #ifndef WEFT_API_START_UP_H
 #define WEFT_API_START_UP_H
 
-#include "call/backend.h"
+#include "backend/select.h"
 
 /* As weft_backend_open. Such start-ups run in turn, and each then breaks its group and fails, which
  * also tells the other ranks. */

@@ -3,6 +3,7 @@
 #ifndef WEFT_BACKEND_HOSTS_H
 #define WEFT_BACKEND_HOSTS_H
 
+#include "bootstrap/config.h"
 #include "call/backend.h"
 
 extern const weft_backend weft_backend_hosts, weft_backend_ucx;

@@ -1,6 +1,6 @@
 /* Choosing a back end. Ranks first try to meet on one host, which opens no port and loads no
  * library, and turn to the network once the store shows that the job has a second host. */
-#include "call/backend.h"
+#include "backend/select.h"
 
 #include "backend/hosts.h"
 #include "backend/shm.h"

@@ -53,7 +53,7 @@ weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance
         free(self);
         return status;
     }
-    weft_local_monitor_add_node(&self->monitor, &self->node, config);
+    weft_local_monitor_add_node(&self->monitor, &self->node, config->owner, config->key.address);
     weft_rounds_open(&self->rounds, &self->monitor, config->kernels);
     notice_crowding(&self->monitor);
     *instance = (weft_backend_instance){&weft_backend_shm, self, self->monitor.segment->inode,

@@ -2,6 +2,7 @@
 #ifndef WEFT_BACKEND_SHM_H
 #define WEFT_BACKEND_SHM_H
 
+#include "bootstrap/config.h"
 #include "call/backend.h"
 
 extern const weft_backend weft_backend_shm;

@@ -11,6 +11,12 @@ typedef struct weft_secret {
     uint64_t words[WEFT_SECRET_WORDS];
 } weft_secret;
 
+/* Where a group's ranks find each other, and the proof that they belong. */
+typedef struct weft_key {
+    uint64_t address; /* becomes a socket's name, which any user can list */
+    weft_secret secret;
+} weft_key;
+
 /* What to do when the ranks of a job have different secrets, or none. */
 #define WEFT_SECRET_ADVICE \
     "give every rank the same WEFT_KEY, such as the output of `openssl rand -hex 32`"

@@ -2,7 +2,7 @@
 #ifndef WEFT_BOOTSTRAP_JOIN_REQUEST_H
 #define WEFT_BOOTSTRAP_JOIN_REQUEST_H
 
-#include "call/backend.h"
+#include "bootstrap/config.h"
 
 /* How long a rank that cannot join looks for someone to tell. */
 enum { WEFT_COURTESY_MS = 500 };

@@ -2,7 +2,7 @@
 #ifndef WEFT_GROUP_GROUP_H
 #define WEFT_GROUP_GROUP_H
 
-#include "call/backend.h"
+#include "backend/select.h"
 #include "call/diagnostics.h"
 #include "group/owner.h"
 #include "stream/stream.h"

@@ -4,7 +4,7 @@
 #ifndef WEFT_GROUP_OWNER_H
 #define WEFT_GROUP_OWNER_H
 
-#include "call/backend.h"
+#include "backend/select.h"
 
 typedef struct weft_root weft_root;
 

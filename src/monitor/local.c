@@ -42,12 +42,12 @@ static void inspect(void *state, int rank, weft_chain *chain)
 }
 
 void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
-                                 const weft_group_config *config)
+                                 const _Atomic uint64_t *owner, uint64_t address)
 {
-    const uint32_t id = (uint32_t)weft_hash(config->key.address, monitor->segment->inode);
+    const uint32_t id = (uint32_t)weft_hash(address, monitor->segment->inode);
 
     weft_node_add(
-        node, &(weft_node_setup){.owner = config->owner,
+        node, &(weft_node_setup){.owner = owner,
                                  .group = monitor->hier_parent ? monitor->hier_parent->id : id,
                                  .rank = monitor->rank,
                                  .size = monitor->size,

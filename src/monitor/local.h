@@ -2,9 +2,21 @@
 #ifndef WEFT_MONITOR_LOCAL_H
 #define WEFT_MONITOR_LOCAL_H
 
-#include "call/backend.h"
 #include "call/diagnostics.h"
 #include "transport/shm/segment.h"
+
+/* The group across hosts of which a group on one host is a part. It words that one's failures, in
+ * its own numbers and calls, and each function returns its first cause. */
+typedef struct weft_hier_parent {
+    void *state;
+    const int *ranks;                /* of the part's members */
+    uint32_t id;                     /* as in weft_hop */
+    const _Atomic uint64_t *running; /* its collective, as weft_last_call gives it; or 0 */
+    weft_text (*name)(void *state, int rank);
+    weft_status (*lose)(void *state, int rank, const char *exit_reason, const char *during);
+    weft_status (*give_up)(void *state, weft_status status, const char *during,
+                           uint64_t timeout_ms);
+} weft_hier_parent;
 
 typedef struct weft_local_monitor {
     int rank, size;
@@ -24,7 +36,7 @@ void weft_local_monitor_depart(weft_local_monitor *monitor);
 
 /* Once start-up is over: adds `node` to the wait-for graph, as this rank's from now on. */
 void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
-                                 const weft_group_config *config);
+                                 const _Atomic uint64_t *owner, uint64_t address);
 
 static inline weft_rank_names weft_local_monitor_names(const weft_local_monitor *monitor)
 {

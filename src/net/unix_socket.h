@@ -4,7 +4,7 @@
 #ifndef WEFT_NET_UNIX_SOCKET_H
 #define WEFT_NET_UNIX_SOCKET_H
 
-#include "bootstrap/store/key.h"
+#include "base/secret.h"
 
 #include <sys/types.h>
 

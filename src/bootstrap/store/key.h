@@ -6,11 +6,6 @@
 
 #include <weft/group.h>
 
-typedef struct weft_key {
-    uint64_t address; /* becomes a socket's name, which any user can list */
-    weft_secret secret;
-} weft_key;
-
 /* Calls a store that may be the caller's, and so may forget its message or its final zero. */
 weft_status weft_store_agree(const weft_store *store, const char *name, char *value,
                              size_t capacity);

@@ -41,13 +41,13 @@ static void consume(weft_rounds *rounds, const weft_producer *producer, weft_spa
 
 static weft_status sum_in_one_round(weft_rounds *rounds, const weft_producer *producer)
 {
-    const weft_span hier_parent = {0, producer->count};
+    const weft_span all = {0, producer->count};
 
-    producer->produce(producer->context, hier_parent, weft_rounds_outgoing(rounds, SIZE_MAX));
+    producer->produce(producer->context, all, weft_rounds_outgoing(rounds, SIZE_MAX));
     WEFT_TRY(weft_rounds_exchange(rounds));
     for (int rank = 0; rank < rounds->size; rank++)
         rounds->pieces[rank] = weft_rounds_incoming(rounds, rank, SIZE_MAX);
-    consume(rounds, producer, hier_parent);
+    consume(rounds, producer, all);
     producer->finish(producer->context);
     return WEFT_OK;
 }

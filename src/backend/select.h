@@ -1,0 +1,17 @@
+/* Choosing and opening a back end. */
+#ifndef WEFT_BACKEND_SELECT_H
+#define WEFT_BACKEND_SELECT_H
+
+#include "bootstrap/config.h"
+#include "call/backend.h"
+
+/* Sets `*wanted` to `name`, or if that is NULL to WEFT_BACKEND, or to NULL for the best. */
+weft_status weft_backend_choose(const char *name, const char **wanted);
+
+/* Meets the other ranks, and opens the back end that suits where they turn out to be. */
+weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance);
+
+/* Fails with what to install unless groups can span hosts. `version` is UCX's. */
+weft_status weft_backend_check_network(const char **version);
+
+#endif
