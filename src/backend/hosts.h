@@ -3,19 +3,32 @@
 #ifndef WEFT_BACKEND_HOSTS_H
 #define WEFT_BACKEND_HOSTS_H
 
+#include "backend/runtime.h"
 #include "bootstrap/config.h"
 #include "call/backend.h"
 
 extern const weft_backend weft_backend_hosts, weft_backend_ucx;
 
-/* Meets by the network, through the roster's store or parent. Ranks that turn out to share one host
- * get the shm back end, unless they ask for ucx. */
-weft_status weft_hosts_open(const weft_group_config *config, weft_backend_instance *instance);
+/* The results of the bootstrap. */
+typedef struct weft_hosts_setup {
+    const weft_group_config *config;
+    weft_runtime *runtime;       /* the group takes a reference */
+    const weft_peer_info *infos; /* by rank */
+    uint64_t id;                 /* these two as in weft_backend_instance */
+    weft_secret secret;
+} weft_hosts_setup;
 
-/* For ranks that have met on one host, as `instance`, and may ask for the network all the same.
- * They use loopback. On failure nothing is left open. */
-weft_status weft_hosts_open_instead(const weft_group_config *config,
-                                    weft_backend_instance *instance);
+weft_status weft_hosts_open(const weft_hosts_setup *setup, weft_backend_instance *instance);
+
+/* What a subgroup needs of its parent. */
+typedef struct weft_hosts_parent {
+    int rank;
+    weft_runtime *runtime;
+    const weft_peer_info *infos;
+    weft_remote_monitor *monitor;
+} weft_hosts_parent;
+
+weft_hosts_parent weft_hosts_as_parent(const void *state);
 
 /* The rest is between hosts.c, open.c and close.c. */
 

@@ -15,10 +15,10 @@ static int find_unflushed(weft_hier_group *hier)
     if (hier->depot.outbox.first) /* a flush covers only what UCX has been given */
         return hier->depot.outbox.first->peer;
     if (!hier->is_flushing)
-        weft_transport_flush(hier->depot.transport);
+        weft_network->flush(hier->depot.transport);
     hier->is_flushing = true;
     for (int peer = 0; peer < hier->size; peer++)
-        if (!weft_transport_is_flushed(hier->depot.transport, peer) &&
+        if (!weft_network->is_flushed(hier->depot.transport, peer) &&
             !weft_remote_monitor_exit_reason(hier->monitor, peer))
             return peer;
     return -1;
@@ -177,5 +177,6 @@ void weft_hosts_close(void *state)
     pthread_mutex_destroy(&hier->lock);
     free(hier->turn.records);
     free(hier->turn.workshop);
+    weft_runtime_release(hier->runtime);
     free(hier);
 }

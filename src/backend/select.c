@@ -5,6 +5,8 @@
 #include "backend/hosts.h"
 #include "backend/shm.h"
 #include "base/numbers.h"
+#include "base/process.h"
+#include "bootstrap/join.h"
 #include "transport/transport.h"
 
 #include <inttypes.h>
@@ -34,7 +36,7 @@ weft_status weft_backend_choose(const char *name, const char **wanted)
 
 weft_status weft_backend_check_network(const char **version)
 {
-    return weft_transport_load(version);
+    return weft_network->load(version);
 }
 
 static weft_status set_entry(const weft_store *store, const char *name)
@@ -76,10 +78,157 @@ static weft_status check_one_host(const void *store)
     return has_more ? weft_fail(WEFT_RETRY, "the job has several hosts") : WEFT_OK;
 }
 
+/* A meeting, and the interface that its listener is on. */
+typedef struct site {
+    weft_meeting meeting;
+    weft_interface interface;
+} site;
+
+static bool asks_for_ucx(const weft_group_config *config)
+{
+    return config->backend == weft_backend_ucx.name;
+}
+
+static weft_status settle_in(site *self, const char *toward)
+{
+    const weft_group_config *config = &self->meeting.config;
+
+    weft_peer_info *info = &self->meeting.info;
+    /* A rank that cannot join waits for no name. */
+    const weft_route route = {toward, config->failure.status == WEFT_OK ? config->timeout_ms : 0,
+                              config->spans_networks};
+
+    info->process = weft_process_id();
+    weft_cpus_find(&info->cpus);
+    if (config->parent) {
+        const weft_hosts_parent parent = weft_hosts_as_parent(config->parent);
+        info->where = parent.infos[parent.rank].where;
+        self->interface = parent.runtime->transport.interface;
+    } else {
+        WEFT_TRY(weft_host_hash_find(config->label, &info->where));
+        WEFT_TRY(weft_interface_for(route, &self->interface));
+    }
+    info->endpoint = self->interface.address;
+    WEFT_TRY(weft_hmac_load(NULL));
+    return weft_tcp_listen(&info->endpoint, &self->meeting.listener);
+}
+
+/* A failure to listen becomes the roster's, so that the others are told. */
+static site *make_site(const weft_group_config *config, const char *toward)
+{
+    site *self = weft_calloc(sizeof *self, "start-up");
+
+    if (!self)
+        return NULL;
+    self->meeting.config = *config;
+    self->meeting.parent = config->parent ? weft_hosts_as_parent(config->parent).monitor : NULL;
+    self->meeting.listener = -1;
+
+    const weft_status status = settle_in(self, toward);
+    if (config->failure.status == WEFT_OK)
+        weft_error_keep(&self->meeting.config.failure, status);
+    return self;
+}
+
+static weft_status close_site(site *self, weft_status status)
+{
+    weft_fd_close(self->meeting.listener);
+    free(self);
+    return status;
+}
+
+static weft_status open_net(site *place, weft_backend_instance *instance)
+{
+    weft_meeting *meeting = &place->meeting;
+    weft_runtime *runtime = weft_runtime_create();
+
+    if (!runtime)
+        return WEFT_ERR_RESOURCE;
+    runtime->transport.interface = place->interface;
+    runtime->listener = meeting->listener;
+    meeting->listener = -1;
+    const weft_status status =
+        weft_hosts_open(&(weft_hosts_setup){&meeting->config, runtime, meeting->infos, meeting->id,
+                                            meeting->secret},
+                        instance);
+    weft_runtime_release(runtime);
+    return status;
+}
+
+/* Whether `ranks` (NULL: all) need no network. */
+static bool share_a_host(const weft_group_config *config, const weft_peer_info *infos,
+                         const int *ranks)
+{
+    for (int i = 1; i < config->size; i++)
+        if (infos[ranks ? ranks[i] : i].where.host != infos[ranks ? ranks[0] : 0].where.host)
+            return false;
+    return !asks_for_ucx(config);
+}
+
+static weft_status open_by_network(const weft_group_config *config, weft_backend_instance *instance)
+{
+    if (config->parent &&
+        share_a_host(config, weft_hosts_as_parent(config->parent).infos, config->parent_ranks))
+        return weft_shm_open(config, instance);
+    if (config->no_secret)
+        WEFT_TRY(weft_error_raise(config->no_secret));
+
+    site *place = make_site(config, config->toward);
+    if (!place)
+        return WEFT_ERR_RESOURCE;
+    weft_status status = weft_meet_across_hosts(&place->meeting);
+    if (status == WEFT_OK && share_a_host(config, place->meeting.infos, NULL)) {
+        weft_group_config local = *config;
+        local.key = (weft_key){place->meeting.id, place->meeting.secret};
+        status = weft_shm_open(&local, instance);
+    } else if (status == WEFT_OK) {
+        status = open_net(place, instance);
+    }
+    return close_site(place, status);
+}
+
+static weft_status exchange_cards(site *place, const weft_group_config *config, void *shm)
+{
+    weft_call call = {WEFT_CALL_ALL_GATHER, WEFT_BYTES, .count = sizeof(weft_peer_info),
+                      .timeout_ms = config->timeout_ms};
+    weft_error own;
+    weft_text refusal = {""};
+
+    weft_error_keep(&own,
+                    place ? weft_error_raise(&place->meeting.config.failure) : WEFT_ERR_RESOURCE);
+    if (place && own.status == WEFT_OK) {
+        call.src = (const char *)&place->meeting.info;
+        call.dst = (char *)place->meeting.infos;
+        return weft_backend_shm.run(shm, &call);
+    }
+    weft_text_add(&refusal, "to join: %s", own.message);
+    call.kind = WEFT_CALL_REFUSED;
+    call.refusal = refusal.chars;
+    weft_backend_shm.run(shm, &call);
+    return weft_error_raise(&own);
+}
+
+static weft_status open_instead(const weft_group_config *config, weft_backend_instance *instance)
+{
+    site *place = make_site(config, "127.0.0.1");
+    void *shm = instance->state;
+    const weft_status status = exchange_cards(place, config, shm);
+
+    if (status == WEFT_OK && share_a_host(config, place->meeting.infos, NULL))
+        return close_site(place, WEFT_OK);
+    weft_backend_shm.leave(shm);
+    weft_backend_shm.close(shm);
+    if (!place)
+        return status;
+    place->meeting.id = weft_hash(config->key.address, instance->id);
+    place->meeting.secret = instance->secret;
+    return close_site(place, status == WEFT_OK ? open_net(place, instance) : status);
+}
+
 static weft_status open_across_hosts(weft_group_config config, weft_backend_instance *instance)
 {
     WEFT_TRY(read_entry(config.store, more_networks_entry, &config.spans_networks));
-    return weft_hosts_open(&config, instance);
+    return open_by_network(&config, instance);
 }
 
 static weft_status open_on_one_host(const weft_group_config *config,
@@ -94,7 +243,7 @@ static weft_status open_on_one_host(const weft_group_config *config,
         local.context = config->store;
     }
     WEFT_TRY(weft_shm_open(&local, instance));
-    return config->backend ? weft_hosts_open_instead(config, instance) : WEFT_OK;
+    return config->backend ? open_instead(config, instance) : WEFT_OK;
 }
 
 weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance)
@@ -102,7 +251,7 @@ weft_status weft_backend_open(const weft_group_config *config, weft_backend_inst
     if (config->size == 1 || config->backend == weft_backend_shm.name)
         return weft_shm_open(config, instance);
     if (config->parent)
-        return weft_hosts_open(config, instance);
+        return open_by_network(config, instance);
 
     const weft_status status = open_on_one_host(config, instance);
     return status == WEFT_RETRY && config->store ? open_across_hosts(*config, instance) : status;

@@ -6,6 +6,8 @@
 
 #include "base/secret.h"
 
+#include <weft/group.h>
+
 #include <sys/types.h>
 
 /* Both give -1 for "not now": the address is taken, or nobody accepts there. */

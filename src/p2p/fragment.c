@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-_Static_assert(sizeof(weft_fragment_header) == WEFT_TRANSPORT_HEAD_BYTES,
+_Static_assert(sizeof(weft_fragment_header) == WEFT_TRANSPORT_HEADER_BYTES,
                "a label is a message's head");
 
 typedef struct weft_shelf {
@@ -79,7 +79,7 @@ static void end(weft_completion *completion, bool well)
 
 static void adopt(weft_depot *depot, weft_fragment *fragment)
 {
-    fragment->completion.end = end;
+    fragment->completion.on_done = end;
     fragment->depot = depot;
     fragment->state = WEFT_IN_FLIGHT;
     fragment->claim = NULL;
@@ -299,18 +299,18 @@ static void count_up(_Atomic uint64_t *counter, uint64_t amount)
 static void put_on_wire(weft_depot *depot, weft_fragment *fragment)
 {
     if (fragment->claim && fragment->data) {
-        weft_transport_fetch(depot->transport, fragment->peer, fragment->claim, fragment->data,
-                             fragment->bytes, &fragment->completion);
+        weft_network->recv_data(depot->transport, fragment->peer, fragment->claim, fragment->data,
+                                fragment->bytes, &fragment->completion);
     } else if (fragment->claim) {
-        weft_transport_drop(depot->transport, fragment->peer, fragment->claim);
+        weft_network->release_data(depot->transport, fragment->peer, fragment->claim);
         end(&fragment->completion, true);
     } else {
         /* A piece waits for its receive whatever its size, which bounds the receiver's heap. */
-        weft_transport_send(depot->transport, fragment->peer, &fragment->label, fragment->data,
-                            fragment->bytes,
-                            fragment->label.kind == WEFT_LABEL_PIECE ||
-                                fragment->bytes > WEFT_TRANSPORT_EAGER_BYTES,
-                            &fragment->completion);
+        weft_network->send(depot->transport, fragment->peer, &fragment->label, fragment->data,
+                           fragment->bytes,
+                           fragment->label.kind == WEFT_LABEL_PIECE ||
+                               fragment->bytes > WEFT_TRANSPORT_EAGER_BYTES,
+                           &fragment->completion);
         if (!is_local(depot, fragment->peer)) {
             count_up(&depot->messages, 1);
             count_up(&depot->bytes, sizeof fragment->label + fragment->bytes);
@@ -321,11 +321,11 @@ static void put_on_wire(weft_depot *depot, weft_fragment *fragment)
 /* Connects on first use. A failure shows as the link's fault. */
 static bool connect_to(weft_depot *depot, int peer)
 {
-    if (weft_transport_is_connected(depot->transport, peer))
+    if (weft_network->is_connected(depot->transport, peer))
         return true;
     const void *address = weft_remote_monitor_address(depot->monitor, peer);
     if (address)
-        weft_transport_connect(depot->transport, peer, address);
+        weft_network->connect(depot->transport, peer, address);
     return false;
 }
 
@@ -375,19 +375,20 @@ bool weft_depot_advance(weft_depot *depot)
     /* Progress costs a system call, which the caller may no longer need. */
     if (settle(depot))
         return true;
-    const bool moved = weft_transport_progress(depot->transport);
+    const bool moved = weft_network->progress(depot->transport);
     return settle(depot) || moved;
 }
 
-weft_status weft_depot_open(weft_depot *depot, const weft_interface *interface, uint64_t token)
+weft_status weft_depot_open(weft_depot *depot, weft_transport_context *context, uint64_t token)
 {
     const int size = depot->topology->size;
 
     depot->shelves = weft_calloc((size_t)size * sizeof *depot->shelves, "a group's links");
     if (!depot->shelves)
         return WEFT_ERR_RESOURCE;
-    return weft_transport_open(interface, depot->rank, size, token, on_arrival, depot,
-                               &depot->transport);
+    return weft_network->open(
+        &(weft_transport_setup){context, depot->rank, size, token, on_arrival, depot},
+        &depot->transport);
 }
 
 void weft_depot_shut(weft_depot *depot)
@@ -396,7 +397,7 @@ void weft_depot_shut(weft_depot *depot)
 
     depot->transport = NULL;
     if (transport)
-        weft_transport_close(transport);
+        weft_network->close(transport);
     for (; depot->local_count > 0; sched_yield())
         collect_local(depot);
     for (weft_copy *copy = depot->copies, *next; copy; copy = next) {

@@ -90,7 +90,7 @@ typedef struct weft_depot {
 
 /* Opens the wire. The fields up to `context` are the caller's to set, the sentinel and the host's
  * group before the first parcel. */
-weft_status weft_depot_open(weft_depot *depot, const weft_interface *interface, uint64_t token);
+weft_status weft_depot_open(weft_depot *depot, weft_transport_context *context, uint64_t token);
 
 /* Afterwards no parcel is touched or ended. The host's group must be broken or left. */
 void weft_depot_shut(weft_depot *depot);

@@ -12,6 +12,8 @@
 #include "base/wait.h"
 #include "call/diagnostics.h"
 #include "call/header.h"
+#include "kernel/kernels.h"
+#include "monitor/local.h"
 #include "p2p/net.h"
 
 #include <pthread.h>
@@ -36,7 +38,7 @@ typedef struct weft_hier_group {
     const int *job_ranks;
     int host_job_ranks[WEFT_MAX_RANKS]; /* those of this host's ranks */
     const weft_kernels *kernels;
-    weft_interface interface;
+    struct weft_runtime *runtime;
     weft_peer_info infos[WEFT_MAX_RANKS];
     weft_topology topology;
 

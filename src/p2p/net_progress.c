@@ -162,8 +162,8 @@ static void attend(weft_hier_group *hier, uint64_t *next_watch)
     if (moved && hier->is_flushing) /* a flush ends no parcel */
         weft_eventcount_notify(&hier->eventcount);
     weft_transport *transport = hier->depot.transport;
-    const bool rests = !moved && (!transport || weft_transport_arm(transport));
-    const int descriptor = transport ? weft_transport_descriptor(transport) : -1;
+    const bool rests = !moved && (!transport || weft_network->arm(transport));
+    const int descriptor = transport ? weft_network->event_fd(transport) : -1;
     const bool has_work = hier->office.batches || hier->depot.outbox.first;
     pthread_mutex_unlock(&hier->lock);
 

@@ -74,7 +74,7 @@ static bool is_beyond_hope(weft_hier_group *hier, int rank, weft_text *exit_reas
 {
     const uint64_t now = weft_now(), since = weft_remote_monitor_gone_since(hier->monitor, rank);
     const char *fault =
-        hier->depot.transport ? weft_transport_fault(hier->depot.transport, rank) : NULL;
+        hier->depot.transport ? weft_network->error(hier->depot.transport, rank) : NULL;
 
     if (since != WEFT_NEVER) {
         weft_text_add(exit_reason, "%s", weft_remote_monitor_exit_reason(hier->monitor, rank));

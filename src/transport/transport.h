@@ -1,72 +1,90 @@
-/* Messages between ranks, as UCX's active messages. Nothing else in weft knows UCX.
+/* Active messages between ranks on different hosts. UCX implements this table, and nothing else in
+ * weft knows UCX.
  *
- * A wire takes one thread at a time, and nothing here waits except closing it. */
+ * A transport serves one group and takes one thread at a time. Only `close` waits. */
 #ifndef WEFT_TRANSPORT_TRANSPORT_H
 #define WEFT_TRANSPORT_TRANSPORT_H
 
 #include "net/host_id.h"
 
+#include <pthread.h>
+
 enum {
-    /* A message of up to this many bytes may travel at once, in one of UCX's TCP segments. */
+    /* The longest eager message. It fits one of UCX's TCP segments. */
     WEFT_TRANSPORT_EAGER_BYTES = 256 << 10,
-    WEFT_TRANSPORT_HEAD_BYTES = 32,
+    WEFT_TRANSPORT_HEADER_BYTES = 32,
     WEFT_TRANSPORT_ADDRESS_BYTES = 16 << 10, /* at most */
 };
 
-typedef struct weft_transport weft_transport;
+/* An implementation's state begins with this. */
+typedef struct weft_transport {
+    const struct weft_transport_ops *ops;
+} weft_transport;
 
-/* How a send or a fetch ends: during the call, or during a later weft_transport_progress. */
+/* What the transports of one job share. The first to open makes `handle`, and the last to close
+ * frees it. */
+typedef struct weft_transport_context {
+    weft_interface interface; /* InfiniBand and RoCE ports are used too, unless it is loopback */
+    pthread_mutex_t lock;     /* guards the rest */
+    void *handle;
+    int users;
+} weft_transport_context;
+
+/* Called when a send or `recv_data` ends: during that call, or during a later `progress`. */
 typedef struct weft_completion {
-    void (*end)(struct weft_completion *completion, bool well);
+    void (*on_done)(struct weft_completion *completion, bool succeeded);
 } weft_completion;
 
-/* Called during weft_transport_progress, in which it may not use the wire. If `offered`, the bytes
- * are still with their sender, and `data` is the claim to fetch or drop them with. */
-typedef void weft_transport_handler(void *context, const void *head, void *data, size_t bytes,
-                                    bool offered);
+/* Called during `progress`, and may not use the transport. `data` lasts only during the call. If
+ * `is_rndv`, the bytes are still with their sender, and `data` is the rendezvous descriptor, which
+ * lasts until `recv_data` or `release_data`. */
+typedef void weft_transport_handler(void *argument, const void *header, void *data, size_t bytes,
+                                    bool is_rndv);
 
-/* Loads UCX, once, or says what to install. */
-weft_status weft_transport_load(const char **version);
+typedef struct weft_transport_setup {
+    weft_transport_context *context;
+    int rank, size;
+    /* Anyone may connect to a transport, so it drops messages that lack the group's token. */
+    uint64_t token;
+    weft_transport_handler *handler;
+    void *argument;
+} weft_transport_setup;
 
-/* It uses `interface`, and any InfiniBand or RoCE port unless that is loopback. Anyone may connect
- * to UCX, so the wire drops every message whose head does not begin with the group's `token`. */
-weft_status weft_transport_open(const weft_interface *interface, int rank, int peers,
-                                uint64_t token, weft_transport_handler *handler, void *context,
-                                weft_transport **transport);
+typedef struct weft_transport_ops {
+    const char *name;
+    /* Loads the library, once, or says what to install. `version` may be NULL. */
+    weft_status (*load)(const char **version);
+    weft_status (*open)(const weft_transport_setup *setup, weft_transport **transport);
+    /* What a peer passes to `connect`. */
+    const void *(*address)(const weft_transport *self, size_t *bytes);
+    /* Starts to connect, unless either end has. Both ends must then make progress. */
+    void (*connect)(weft_transport *self, int peer, const void *address);
+    /* Whether connecting has succeeded or failed. Only then may `send` name the peer. */
+    bool (*is_connected)(const weft_transport *self, int peer);
+    /* Why the connection to `peer` has failed, or NULL. */
+    const char *(*error)(const weft_transport *self, int peer);
+    /* Writes the token into the header's first 8 bytes. `header` and `data` must last until the
+     * completion. An eager send completes when the transport has taken it, and a rendezvous send
+     * when the peer has received or released it. Messages to one peer arrive in order. */
+    void (*send)(weft_transport *self, int peer, void *header, const void *data, size_t bytes,
+                 bool is_rndv, weft_completion *completion);
+    void (*recv_data)(weft_transport *self, int peer, void *rndv_desc, void *data, size_t bytes,
+                      weft_completion *completion);
+    void (*release_data)(weft_transport *self, int peer, void *rndv_desc);
+    /* Returns whether anything moved. */
+    bool (*progress)(weft_transport *self);
+    /* After `arm` has succeeded, the descriptor becomes readable when there is progress to make. */
+    bool (*arm)(weft_transport *self);
+    int (*event_fd)(const weft_transport *self);
+    /* Starts to flush every endpoint that was used. An endpoint is flushed when the peer's
+     * transport has confirmed everything, or the connection has failed. */
+    void (*flush)(weft_transport *self);
+    bool (*is_flushed)(weft_transport *self, int peer);
+    /* Afterwards no buffer is touched. Pending completions may or may not have been called. */
+    void (*close)(weft_transport *self);
+} weft_transport_ops;
 
-/* What a peer needs to connect. */
-const void *weft_transport_address(const weft_transport *transport, size_t *bytes);
-
-/* Starts to connect, unless that has begun at either end. It goes on as both make progress. */
-void weft_transport_connect(weft_transport *transport, int peer, const void *address);
-
-/* Whether connecting is over, for better or worse. Only then may the peer be sent to. */
-bool weft_transport_is_connected(const weft_transport *transport, int peer);
-
-/* Why the connection to `peer` has failed, or NULL. */
-const char *weft_transport_fault(const weft_transport *transport, int peer);
-
-/* `head` and `data` must last until the end, and `head` gets the token. An `offered` message ends
- * once it is fetched or dropped, and any other once the transport has taken it. */
-void weft_transport_send(weft_transport *transport, int peer, void *head, const void *data,
-                         size_t bytes, bool offered, weft_completion *completion);
-void weft_transport_fetch(weft_transport *transport, int peer, void *claim, void *data,
-                          size_t bytes, weft_completion *completion);
-void weft_transport_drop(weft_transport *transport, int peer, void *claim);
-
-/* Says whether anything moved. */
-bool weft_transport_progress(weft_transport *transport);
-
-/* If arming succeeds, the descriptor becomes readable when there is progress to make. */
-bool weft_transport_arm(weft_transport *transport);
-int weft_transport_descriptor(const weft_transport *transport);
-
-/* Starts to flush the links that have carried anything. One is flushed once
- * the peer's UCX has confirmed all of that, or the link has failed. */
-void weft_transport_flush(weft_transport *transport);
-bool weft_transport_is_flushed(weft_transport *transport, int peer);
-
-/* Afterwards no buffer is touched. Unfinished errands may or may not have been ended. */
-void weft_transport_close(weft_transport *transport);
+/* The transport of groups across hosts. A test may replace it before it opens a group. */
+extern const weft_transport_ops *weft_network;
 
 #endif

@@ -26,7 +26,7 @@ function(weft_add_layout place hosts)
   endforeach()
 endfunction()
 
-weft_needs_ucx(backend_hosts bootstrap_tcp backend_cluster backend_resources p2p_wake_up)
+weft_needs_ucx(backend_hosts bootstrap_tcp backend_cluster backend_resources transport_ucx)
 
 set(conformance group_collectives group_errors group_p2p group_same_bits group_fault)
 weft_add_layout(loopback 01021 ${conformance} group_failure group_program group_subgroup)
@@ -47,6 +47,6 @@ endif()
 target_sources(bootstrap_local PRIVATE bootstrap/start_up.c)
 target_sources(bootstrap_tcp PRIVATE bootstrap/start_up.c)
 
-target_link_options(p2p_wake_up PRIVATE LINKER:--export-dynamic)
+target_link_options(transport_ucx PRIVATE LINKER:--export-dynamic)
 
 target_compile_definitions(backend_cluster PRIVATE TEST_NAMESPACES="${namespaces}")

@@ -3,7 +3,6 @@
 #include "bootstrap/join.h"
 #include "bootstrap/start_up.h"
 #include "net/handshake.h"
-#include "transport/transport.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -184,46 +183,6 @@ static void the_stores_key_ends_with_start_up(weft_test *t)
     free(meeting);
 }
 
-static void count_message(void *count, const void *head, void *data, size_t bytes, bool offered)
-{
-    (void)head, (void)data, (void)bytes, (void)offered;
-    ++*(int *)count;
-}
-
-static void ignore_end(weft_completion *errand, bool well)
-{
-    (void)errand, (void)well;
-}
-
-/* Wire 1 has another token, and claims the rank of wire 2 before that does. */
-static void ucx_believes_only_the_groups_token(weft_test *t)
-{
-    uint64_t head[WEFT_TRANSPORT_HEAD_BYTES / sizeof(uint64_t)] = {0};
-    weft_completion errand = {ignore_end};
-    weft_interface interface;
-    weft_transport *wires[3];
-    int counts[3] = {0};
-    size_t bytes;
-
-    (void)t;
-    CHECK_OK(weft_interface_choose(NULL, &interface));
-    for (int i = 0; i < 3; i++)
-        CHECK_OK(weft_transport_open(&interface, i > 0, 2, i == 1, count_message, &counts[i],
-                                     &wires[i]));
-    for (int i = 1; i < 3; i++) {
-        weft_transport_connect(wires[i], 0, weft_transport_address(wires[0], &bytes));
-        weft_transport_send(wires[i], 0, head, NULL, 0, false, &errand);
-        for (int round = 0; round < 200 || (i == 2 && !weft_transport_is_connected(wires[2], 0));
-             round++)
-            if (!weft_transport_progress(wires[0]) && !weft_transport_progress(wires[i]))
-                test_sleep(0.001);
-        CHECK_EQ(counts[0], i - 1);
-        CHECK_EQ(weft_transport_is_connected(wires[0], 1), i == 2);
-    }
-    for (int i = 0; i < 3; i++)
-        weft_transport_close(wires[i]);
-}
-
 static void a_subgroups_member_is_already_dead(weft_test *t)
 {
     char words[32];
@@ -293,7 +252,6 @@ int main(void)
     MEET(strangers_neither_enter_nor_stall, 2, 0);
     MEET(a_timeout_tells_of_a_stranger, 3, 0);
     MEET(the_stores_key_ends_with_start_up, 2, 0);
-    MEET(ucx_believes_only_the_groups_token, 1, 0);
     MEET(an_earlier_runs_store_does_not_confuse, 3, 0);
     if (!TEST_SANITIZED)
         MEET(an_earlier_runs_store_does_not_confuse, 3, 1);

@@ -21,37 +21,37 @@ static weft_error load_failure;
 static __typeof__(ucs_log_push_handler) *push_handler;
 static bool is_verbose, prefixes_transports;
 
-static _Thread_local bool hushed;
-static _Thread_local weft_text last_complaint;
+static _Thread_local bool captures_log;
+static _Thread_local weft_text last_log;
 
-static int contexts; /* under the process lock */
-static unsigned contexts_generation;
+static int workers; /* of this process; under the process lock */
+static unsigned workers_generation;
 
-static ucs_log_func_rc_t keep_complaint(const char *file, unsigned line, const char *function,
-                                        ucs_log_level_t level,
-                                        const ucs_log_component_config_t *component,
-                                        const char *format, va_list arguments)
+static ucs_log_func_rc_t capture_log(const char *file, unsigned line, const char *function,
+                                     ucs_log_level_t level,
+                                     const ucs_log_component_config_t *component,
+                                     const char *format, va_list arguments)
 {
     (void)file, (void)line, (void)function, (void)component;
-    if (!hushed || level == UCS_LOG_LEVEL_FATAL)
+    if (!captures_log || level == UCS_LOG_LEVEL_FATAL)
         return UCS_LOG_FUNC_RC_CONTINUE;
-    vsnprintf(last_complaint.chars, sizeof last_complaint.chars, format, arguments);
+    vsnprintf(last_log.chars, sizeof last_log.chars, format, arguments);
     return UCS_LOG_FUNC_RC_STOP;
 }
 
-void weft_ucx_hush(void)
+void weft_ucx_capture_log(void)
 {
-    hushed = !is_verbose;
+    captures_log = !is_verbose;
 }
 
 weft_status weft_ucx_fail(const char *doing, ucs_status_t status)
 {
-    const weft_text complaint = last_complaint;
+    const weft_text logged = last_log;
 
-    last_complaint.chars[0] = '\0';
+    last_log.chars[0] = '\0';
     return weft_fail(status == UCS_ERR_NO_MEMORY ? WEFT_ERR_RESOURCE : WEFT_ERR_SYSTEM,
                      "UCX cannot %s: %s%s%s", doing, weft_ucx.ucs_status_string(status),
-                     complaint.chars[0] != '\0' ? ": " : "", complaint.chars);
+                     logged.chars[0] != '\0' ? ": " : "", logged.chars);
 }
 
 /* On loading, UCX takes these signals for its debugger. They stay the program's. */
@@ -88,7 +88,7 @@ static weft_status load(void)
                          minor, OLDEST_MINOR);
     prefixes_transports = major > 1 || minor > 17;
     is_verbose = getenv("UCX_LOG_LEVEL") != NULL;
-    push_handler(keep_complaint);
+    push_handler(capture_log);
     return WEFT_OK;
 }
 
@@ -97,7 +97,7 @@ static void load_once(void)
     weft_error_keep(&load_failure, load());
 }
 
-weft_status weft_transport_load(const char **version)
+weft_status weft_ucx_load(const char **version)
 {
     pthread_once(&once, load_once);
     WEFT_TRY(weft_error_raise(&load_failure));
@@ -122,7 +122,7 @@ static bool add_rdma_ports(weft_text *devices)
     return true;
 }
 
-static void suggest(ucp_config_t *config, const char *name, const char *value)
+static void set_default(ucp_config_t *config, const char *name, const char *value)
 {
     static const char tcp[] = "TCP_";
     weft_text variable = {""};
@@ -140,28 +140,29 @@ static void configure(ucp_config_t *config, const weft_interface *interface)
 
     weft_text_add(&devices, "%s", interface->name);
     const bool rdma = !weft_sockaddr_is_loopback(&interface->address) && add_rdma_ports(&devices);
-    suggest(config, "NET_DEVICES", devices.chars);
-    suggest(config, "TLS", rdma ? "ib,tcp" : "tcp");
+    set_default(config, "NET_DEVICES", devices.chars);
+    set_default(config, "TLS", rdma ? "ib,tcp" : "tcp");
     /* Each segment costs two system calls, and the default for sending is 8 KiB. */
     weft_text_add(&segment, "%d", WEFT_TRANSPORT_EAGER_BYTES + 1024);
-    suggest(config, "TCP_TX_SEG_SIZE", segment.chars);
-    suggest(config, "TCP_RX_SEG_SIZE", segment.chars);
+    set_default(config, "TCP_TX_SEG_SIZE", segment.chars);
+    set_default(config, "TCP_RX_SEG_SIZE", segment.chars);
     /* A blocking connect to a host that is cut off would outlast the group's timeout. */
-    suggest(config, "TCP_CONN_NB", "y");
-    /* This would begin UCX's handshake before wire.c has made that safe. */
+    set_default(config, "TCP_CONN_NB", "y");
+    /* This would begin UCX's handshake before ucx.c has made that safe. */
     weft_ucx.ucp_config_modify(config, "RESOLVE_REMOTE_EP_ID", "off");
     /* One rail keeps eager messages in order. */
     weft_ucx.ucp_config_modify(config, "MAX_EAGER_RAILS", "1");
 }
 
-/* A child has no copy of UCX's thread, but shares that thread's descriptors with its parent. */
-static weft_status count_context(void)
+/* A forked child has no copy of UCX's thread, but shares that thread's descriptors with its parent.
+ */
+static weft_status count_worker(int change)
 {
     weft_process_lock();
-    const bool inherited = contexts > 0 && contexts_generation != weft_process_generation();
+    const bool inherited = workers > 0 && workers_generation != weft_process_generation();
     if (!inherited) {
-        contexts++;
-        contexts_generation = weft_process_generation();
+        workers += change;
+        workers_generation = weft_process_generation();
     }
     weft_process_unlock();
     if (inherited)
@@ -170,35 +171,48 @@ static weft_status count_context(void)
     return WEFT_OK;
 }
 
-weft_status weft_ucx_open(const weft_interface *interface, ucp_context_h *context)
+static ucs_status_t create_context(weft_transport_context *context)
 {
-    /* weft sends no tags, but only with them does UCX pass over the transports that cannot wake a
-     * sleeper, such as those of Amazon's EFA. */
-    const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
-                                 .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | UCP_FEATURE_TAG};
+    /* weft sends no tags, but only with that feature does UCX skip the transports that cannot wake
+     * a sleeper, such as those of Amazon's EFA. The groups' workers run on different threads. */
+    const ucp_params_t params = {.field_mask =
+                                     UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                                 .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | UCP_FEATURE_TAG,
+                                 .mt_workers_shared = 1};
     ucp_config_t *config;
-
-    WEFT_TRY(weft_transport_load(NULL));
-    WEFT_TRY(count_context());
-    weft_ucx_hush();
+    ucp_context_h handle = NULL;
     ucs_status_t status = weft_ucx.ucp_config_read(NULL, NULL, &config);
-    if (status == UCS_OK) {
-        configure(config, interface);
-        /* The oldest interface, so that a library older than the headers does not object. */
-        status = weft_ucx.ucp_init_version(1, OLDEST_MINOR, &params, config, context);
-        weft_ucx.ucp_config_release(config);
-    }
+
+    if (status != UCS_OK)
+        return status;
+    configure(config, &context->interface);
+    /* The oldest API version, so that a library older than the headers accepts the call. */
+    status = weft_ucx.ucp_init_version(1, OLDEST_MINOR, &params, config, &handle);
+    weft_ucx.ucp_config_release(config);
+    context->handle = handle;
+    return status;
+}
+
+weft_status weft_ucx_context_retain(weft_transport_context *context)
+{
+    WEFT_TRY(weft_ucx_load(NULL));
+    WEFT_TRY(count_worker(1));
+    weft_ucx_capture_log();
+    pthread_mutex_lock(&context->lock);
+    const ucs_status_t status = context->users > 0 ? UCS_OK : create_context(context);
+    context->users += status == UCS_OK;
+    pthread_mutex_unlock(&context->lock);
     if (status == UCS_OK)
         return WEFT_OK;
-    weft_ucx_close(NULL);
+    count_worker(-1);
     return weft_ucx_fail("start", status);
 }
 
-void weft_ucx_close(ucp_context_h context)
+void weft_ucx_context_release(weft_transport_context *context)
 {
-    if (context)
-        weft_ucx.ucp_cleanup(context);
-    weft_process_lock();
-    contexts--;
-    weft_process_unlock();
+    pthread_mutex_lock(&context->lock);
+    if (--context->users == 0)
+        weft_ucx.ucp_cleanup(context->handle);
+    pthread_mutex_unlock(&context->lock);
+    count_worker(-1);
 }

@@ -33,21 +33,24 @@
     X(ucp_worker_set_am_recv_handler) \
     X(ucs_status_string)
 
-/* Filled once weft_transport_load has succeeded. */
+/* Filled once weft_ucx_load has succeeded. */
 extern struct weft_ucx {
     WEFT_UCX_FUNCTIONS(WEFT_SYMBOL_MEMBER)
 } weft_ucx;
 
-/* UCX prints its complaints, such as that a peer has died, which weft reports itself. So unless
- * UCX_LOG_LEVEL is set, they are held back on a thread that has called this. */
-void weft_ucx_hush(void);
+/* As `load` of weft_transport_ops. */
+weft_status weft_ucx_load(const char **version);
 
-/* Fails with `status` in words, and with the last thing that UCX wanted to print. */
+/* Keeps UCX's log lines on the calling thread from being printed, unless UCX_LOG_LEVEL is set. UCX
+ * logs events such as a peer's death, which weft reports itself. */
+void weft_ucx_capture_log(void);
+
+/* Fails with `status` in words, and with the last captured log line. */
 weft_status weft_ucx_fail(const char *doing, ucs_status_t status);
 
-/* A context for `interface`. The user's UCX_* variables take precedence over weft's choices, but
- * for those on which the wire's correctness rests. */
-weft_status weft_ucx_open(const weft_interface *interface, ucp_context_h *context);
-void weft_ucx_close(ucp_context_h context);
+/* Adds a user of the job's ucp_context_h, making it for the first. The user's UCX_* variables take
+ * precedence over weft's settings, except those on which the transport's correctness rests. */
+weft_status weft_ucx_context_retain(weft_transport_context *context);
+void weft_ucx_context_release(weft_transport_context *context);
 
 #endif

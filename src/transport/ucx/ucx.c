@@ -1,87 +1,342 @@
-/* A connection opens with a greeting each way, sent once its sender's endpoint is up. So UCX's own
- * handshake, which comes with the first larger message, never finds an endpoint half made. If it
- * did and the peer died just then, UCX 1.13 would abort the process. */
-#include "transport/transport.h"
-
+/* The transport over UCX's active messages: a worker for each group, on a context for each job.
+ *
+ * A connection opens with a wireup message each way, sent once the sender's endpoint is up. UCX's
+ * own handshake comes with the first larger message, and so never finds a half-made endpoint. If it
+ * did, and the peer died just then, UCX 1.13 would abort the process. */
 #include "base/wait.h"
 #include "transport/ucx/library.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { MESSAGE_ID = 0, GREETING_ID = 1, CLOSING_MS = 1000 };
+enum { MESSAGE_ID = 0, WIREUP_ID = 1, CLOSE_TIMEOUT_MS = 1000 };
 
-typedef struct link {
-    ucp_ep_h endpoint;
-    ucs_status_t fault;
-    void *request; /* of its flush or its closing */
-    void *address; /* from a greeting, until there is an endpoint */
-    bool has_greeted, is_greeted;
-    /* It stays set, since UCX sends an offer's data later, by itself. Fetching counts too, since
-     * the peer's send waits to hear of it. */
+typedef struct endpoint {
+    ucp_ep_h handle;
+    ucs_status_t error;
+    void *request; /* of a flush or a close */
+    void *address; /* from the peer's wireup message, until `handle` is made */
+    bool has_sent_wireup, has_received_wireup;
+    /* Never cleared, since UCX sends a rendezvous' data later, by itself. Receiving such data sets
+     * it too, since the peer's send waits for the acknowledgement. */
     bool needs_flush;
-} link;
+} endpoint;
 
-typedef struct greeting {
+typedef struct wireup {
     uint64_t token;
     int64_t rank;
-} greeting;
+} wireup;
 
-struct weft_transport {
-    ucp_context_h context;
-    ucp_worker_h worker;
+typedef struct worker {
+    weft_transport base;
+    weft_transport_setup setup;
+    ucp_worker_h handle;
     ucp_worker_attr_t attributes;
-    int descriptor;
-    weft_transport_handler *handler;
-    void *handler_context;
-    greeting greeting;
-    int peers;
-    bool is_connecting; /* some link may have yet to greet */
-    link links[];
-};
+    int event_fd;
+    wireup wireup;
+    bool is_connecting; /* some endpoint may have yet to send its wireup message */
+    endpoint endpoints[];
+} worker;
 
-static bool has_token(const weft_transport *transport, const void *head)
+static worker *worker_of(const weft_transport *transport)
 {
-    uint64_t token;
-
-    memcpy(&token, head, sizeof token);
-    return token == transport->greeting.token;
+    return (worker *)transport;
 }
 
-static ucs_status_t on_message(void *context, const void *head, size_t head_bytes, void *data,
+static bool has_token(const worker *self, const void *header)
+{
+    return memcmp(header, &self->setup.token, sizeof self->setup.token) == 0;
+}
+
+static ucs_status_t on_message(void *argument, const void *header, size_t header_bytes, void *data,
                                size_t bytes, const ucp_am_recv_param_t *param)
 {
-    const weft_transport *transport = context;
-    const bool offered = (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
+    const worker *self = argument;
+    const bool is_rndv = (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
 
-    if (head_bytes != WEFT_TRANSPORT_HEAD_BYTES || !has_token(transport, head))
+    if (header_bytes != WEFT_TRANSPORT_HEADER_BYTES || !has_token(self, header))
         return UCS_OK;
-    transport->handler(transport->handler_context, head, data, bytes, offered);
-    return offered ? UCS_INPROGRESS : UCS_OK;
+    self->setup.handler(self->setup.argument, header, data, bytes, is_rndv);
+    return is_rndv ? UCS_INPROGRESS : UCS_OK;
 }
 
-static ucs_status_t on_greeting(void *context, const void *head, size_t head_bytes, void *address,
-                                size_t bytes, const ucp_am_recv_param_t *param)
+static ucs_status_t on_wireup(void *argument, const void *header, size_t header_bytes,
+                              void *address, size_t bytes, const ucp_am_recv_param_t *param)
 {
-    weft_transport *transport = context;
-    greeting peer = {.rank = -1};
+    worker *self = argument;
+    wireup peer = {.rank = -1};
 
-    if (head_bytes == sizeof peer && has_token(transport, head) &&
+    if (header_bytes == sizeof peer && has_token(self, header) &&
         !(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
-        memcpy(&peer, head, sizeof peer);
-    if (peer.rank < 0 || peer.rank >= transport->peers || transport->links[peer.rank].is_greeted)
+        memcpy(&peer, header, sizeof peer);
+    if (peer.rank < 0 || peer.rank >= self->setup.size ||
+        self->endpoints[peer.rank].has_received_wireup)
         return UCS_OK;
-    link *from = &transport->links[peer.rank];
-    from->is_greeted = transport->is_connecting = true;
+    endpoint *from = &self->endpoints[peer.rank];
+    from->has_received_wireup = self->is_connecting = true;
     if ((from->address = malloc(bytes)))
         memcpy(from->address, address, bytes);
     else
-        from->fault = UCS_ERR_NO_MEMORY;
+        from->error = UCS_ERR_NO_MEMORY;
     return UCS_OK;
 }
 
-static ucs_status_t set_handler(weft_transport *transport, unsigned id,
-                                ucp_am_recv_callback_t function)
+static const void *ucx_address(const weft_transport *transport, size_t *bytes)
+{
+    *bytes = worker_of(transport)->attributes.address_length;
+    return worker_of(transport)->attributes.address;
+}
+
+static void on_error(void *argument, ucp_ep_h handle, ucs_status_t status)
+{
+    (void)handle;
+    ((endpoint *)argument)->error = status;
+}
+
+static void ucx_connect(weft_transport *transport, int peer, const void *address)
+{
+    worker *self = worker_of(transport);
+    endpoint *to = &self->endpoints[peer];
+    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                    .address = address,
+                                    .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                    .err_handler = {on_error, to}};
+
+    if (to->handle || to->error != UCS_OK)
+        return;
+    weft_ucx_capture_log();
+    to->error = weft_ucx.ucp_ep_create(self->handle, &params, &to->handle);
+    if (to->error == UCS_OK)
+        to->request = weft_ucx.ucp_ep_flush_nbx(to->handle, &(ucp_request_param_t){0});
+    else
+        to->handle = NULL;
+    self->is_connecting = true;
+}
+
+/* Frees the endpoint's request if it has completed, or by `force`. Returns whether none is left. */
+static bool free_request(endpoint *self, bool force)
+{
+    if (!UCS_PTR_IS_PTR(self->request))
+        return true;
+    if (!force && weft_ucx.ucp_request_check_status(self->request) == UCS_INPROGRESS)
+        return false;
+    weft_ucx.ucp_request_free(self->request);
+    self->request = NULL;
+    return true;
+}
+
+static void send_wireup(worker *self, endpoint *to)
+{
+    const ucp_request_param_t eager = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                       .flags = UCP_AM_SEND_FLAG_EAGER};
+
+    to->has_sent_wireup = true;
+    to->request =
+        weft_ucx.ucp_am_send_nbx(to->handle, WIREUP_ID, &self->wireup, sizeof self->wireup,
+                                 self->attributes.address, self->attributes.address_length, &eager);
+    free_request(to, true);
+}
+
+static bool progress_wireup(worker *self)
+{
+    bool moved = false;
+
+    self->is_connecting = false;
+    for (int peer = 0; peer < self->setup.size; peer++) {
+        endpoint *each = &self->endpoints[peer];
+        if (each->address) {
+            ucx_connect(&self->base, peer, each->address);
+            free(each->address);
+            each->address = NULL;
+            moved = true;
+        }
+        if (!each->handle || each->has_sent_wireup || each->error != UCS_OK)
+            continue;
+        if (free_request(each, false))
+            send_wireup(self, each);
+        moved |= each->has_sent_wireup;
+        self->is_connecting |= !each->has_sent_wireup;
+    }
+    return moved;
+}
+
+static bool ucx_is_connected(const weft_transport *transport, int peer)
+{
+    const endpoint *to = &worker_of(transport)->endpoints[peer];
+    return (to->has_sent_wireup && to->has_received_wireup) || to->error != UCS_OK;
+}
+
+static const char *ucx_error(const weft_transport *transport, int peer)
+{
+    const ucs_status_t error = worker_of(transport)->endpoints[peer].error;
+    return error == UCS_OK ? NULL : weft_ucx.ucs_status_string(error);
+}
+
+static void on_sent(void *request, ucs_status_t status, void *argument)
+{
+    weft_completion *completion = argument;
+
+    weft_ucx.ucp_request_free(request);
+    completion->on_done(completion, status == UCS_OK);
+}
+
+static void on_received(void *request, ucs_status_t status, size_t bytes, void *completion)
+{
+    (void)bytes;
+    on_sent(request, status, completion);
+}
+
+/* UCX returns a request only for an operation that is still pending. */
+static void complete_unless_pending(ucs_status_ptr_t outcome, weft_completion *completion)
+{
+    if (!UCS_PTR_IS_PTR(outcome))
+        completion->on_done(completion, outcome == NULL);
+}
+
+enum {
+    COMPLETION_FIELDS = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+    UCP_OP_ATTR_FIELD_MEMORY_TYPE
+};
+
+/* The worker, for an operation with `peer` that the next flush must cover. */
+static worker *use_endpoint(weft_transport *transport, int peer)
+{
+    weft_ucx_capture_log();
+    worker_of(transport)->endpoints[peer].needs_flush = true;
+    return worker_of(transport);
+}
+
+static void ucx_send(weft_transport *transport, int peer, void *header, const void *data,
+                     size_t bytes, bool is_rndv, weft_completion *completion)
+{
+    const worker *self = use_endpoint(transport, peer);
+    const endpoint *to = &self->endpoints[peer];
+    const ucp_request_param_t param = {.op_attr_mask = COMPLETION_FIELDS | UCP_OP_ATTR_FIELD_FLAGS,
+                                       .flags =
+                                           is_rndv ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER,
+                                       .cb.send = on_sent,
+                                       .user_data = completion,
+                                       .memory_type = UCS_MEMORY_TYPE_HOST};
+
+    memcpy(header, &self->setup.token, sizeof self->setup.token);
+    if (to->error != UCS_OK)
+        completion->on_done(completion, false);
+    else
+        complete_unless_pending(weft_ucx.ucp_am_send_nbx(to->handle, MESSAGE_ID, header,
+                                                         WEFT_TRANSPORT_HEADER_BYTES, data, bytes,
+                                                         &param),
+                                completion);
+}
+
+static void ucx_recv_data(weft_transport *transport, int peer, void *rndv_desc, void *data,
+                          size_t bytes, weft_completion *completion)
+{
+    const ucp_request_param_t param = {.op_attr_mask = COMPLETION_FIELDS,
+                                       .cb.recv_am = on_received,
+                                       .user_data = completion,
+                                       .memory_type = UCS_MEMORY_TYPE_HOST};
+
+    complete_unless_pending(weft_ucx.ucp_am_recv_data_nbx(use_endpoint(transport, peer)->handle,
+                                                          rndv_desc, data, bytes, &param),
+                            completion);
+}
+
+static void ucx_release_data(weft_transport *transport, int peer, void *rndv_desc)
+{
+    weft_ucx.ucp_am_data_release(use_endpoint(transport, peer)->handle, rndv_desc);
+}
+
+static bool ucx_progress(weft_transport *transport)
+{
+    worker *self = worker_of(transport);
+
+    weft_ucx_capture_log();
+    const bool moved = weft_ucx.ucp_worker_progress(self->handle) > 0;
+    return (self->is_connecting && progress_wireup(self)) || moved;
+}
+
+static bool ucx_arm(weft_transport *transport)
+{
+    return weft_ucx.ucp_worker_arm(worker_of(transport)->handle) == UCS_OK;
+}
+
+static int ucx_event_fd(const weft_transport *transport)
+{
+    return worker_of(transport)->event_fd;
+}
+
+static void ucx_flush(weft_transport *transport)
+{
+    worker *self = worker_of(transport);
+
+    weft_ucx_capture_log();
+    for (endpoint *each = self->endpoints; each < self->endpoints + self->setup.size; each++) {
+        if (!each->needs_flush || each->error != UCS_OK)
+            continue;
+        free_request(each, true);
+        each->request = weft_ucx.ucp_ep_flush_nbx(each->handle, &(ucp_request_param_t){0});
+    }
+}
+
+static bool ucx_is_flushed(weft_transport *transport, int peer)
+{
+    endpoint *to = &worker_of(transport)->endpoints[peer];
+    return !to->has_sent_wireup || to->error != UCS_OK || free_request(to, false);
+}
+
+static bool free_requests(worker *self, bool force)
+{
+    bool none_left = true;
+
+    for (int peer = 0; peer < self->setup.size; peer++)
+        none_left &= free_request(&self->endpoints[peer], force);
+    return none_left;
+}
+
+static weft_poll poll_requests(void *argument)
+{
+    worker *self = argument;
+
+    while (!free_requests(self, false))
+        if (weft_ucx.ucp_worker_progress(self->handle) == 0 && ucx_arm(&self->base))
+            return WEFT_POLL_IDLE;
+    return WEFT_POLL_DONE;
+}
+
+static void ucx_close(weft_transport *transport)
+{
+    const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                       .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    worker *self = worker_of(transport);
+    weft_error kept;
+
+    weft_ucx_capture_log();
+    free_requests(self, true);
+    for (endpoint *each = self->endpoints; each < self->endpoints + self->setup.size; each++)
+        if (each->handle)
+            each->request = weft_ucx.ucp_ep_close_nbx(each->handle, &force);
+    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* a timeout here must not replace the last error */
+    weft_wait(&(weft_waiter){.poll = poll_requests,
+                             .context = self,
+                             .fds = &(struct pollfd){self->event_fd, POLLIN, 0},
+                             .fd_count = 1,
+                             .timeout_ms = CLOSE_TIMEOUT_MS,
+                             .uninterruptible = true});
+    weft_error_raise(&kept);
+    free_requests(self, true);
+    if (self->attributes.address)
+        weft_ucx.ucp_worker_release_address(self->handle, self->attributes.address);
+    if (self->handle)
+        weft_ucx.ucp_worker_destroy(self->handle);
+    weft_ucx_context_release(self->setup.context);
+    for (int peer = 0; peer < self->setup.size; peer++)
+        free(self->endpoints[peer].address);
+    free(self);
+}
+
+static ucs_status_t set_handler(worker *self, unsigned id, ucp_am_recv_callback_t function)
 {
     const ucp_am_handler_param_t handler = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
@@ -89,304 +344,74 @@ static ucs_status_t set_handler(weft_transport *transport, unsigned id,
         .id = id,
         .flags = UCP_AM_FLAG_WHOLE_MSG,
         .cb = function,
-        .arg = transport};
-    return weft_ucx.ucp_worker_set_am_recv_handler(transport->worker, &handler);
+        .arg = self};
+    return weft_ucx.ucp_worker_set_am_recv_handler(self->handle, &handler);
 }
 
-static ucs_status_t start_worker(weft_transport *transport)
+static ucs_status_t start_worker(worker *self)
 {
     const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucs_status_t status =
-        weft_ucx.ucp_worker_create(transport->context, &params, &transport->worker);
+        weft_ucx.ucp_worker_create(self->setup.context->handle, &params, &self->handle);
 
-    transport->attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
+    self->attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
     if (status == UCS_OK)
-        status = set_handler(transport, MESSAGE_ID, on_message);
+        status = set_handler(self, MESSAGE_ID, on_message);
     if (status == UCS_OK)
-        status = set_handler(transport, GREETING_ID, on_greeting);
+        status = set_handler(self, WIREUP_ID, on_wireup);
     if (status == UCS_OK)
-        status = weft_ucx.ucp_worker_get_efd(transport->worker, &transport->descriptor);
+        status = weft_ucx.ucp_worker_get_efd(self->handle, &self->event_fd);
     if (status == UCS_OK)
-        status = weft_ucx.ucp_worker_query(transport->worker, &transport->attributes);
-    if (status == UCS_OK && transport->attributes.address_length > WEFT_TRANSPORT_ADDRESS_BYTES)
+        status = weft_ucx.ucp_worker_query(self->handle, &self->attributes);
+    if (status == UCS_OK && self->attributes.address_length > WEFT_TRANSPORT_ADDRESS_BYTES)
         status = UCS_ERR_EXCEEDS_LIMIT;
     return status;
 }
 
-weft_status weft_transport_open(const weft_interface *interface, int rank, int peers,
-                                uint64_t token, weft_transport_handler *handler, void *context,
-                                weft_transport **transport)
+static const weft_transport_ops ops;
+
+static weft_status ucx_open(const weft_transport_setup *setup, weft_transport **transport)
 {
-    weft_transport *self =
-        weft_calloc(sizeof *self + (size_t)peers * sizeof(link), "a group's links");
-    weft_status status = self ? weft_ucx_open(interface, &self->context) : WEFT_ERR_RESOURCE;
+    worker *self =
+        weft_calloc(sizeof *self + (size_t)setup->size * sizeof(endpoint), "a group's links");
+    weft_status status = self ? weft_ucx_context_retain(setup->context) : WEFT_ERR_RESOURCE;
 
     if (status != WEFT_OK) {
         free(self);
         return status;
     }
-    self->handler = handler;
-    self->handler_context = context;
-    self->greeting = (greeting){token, rank};
-    self->peers = peers;
+    self->base.ops = &ops;
+    self->setup = *setup;
+    self->wireup = (wireup){setup->token, setup->rank};
 
     const ucs_status_t started = start_worker(self);
     if (started != UCS_OK) {
         status = weft_ucx_fail("start its worker", started);
-        weft_transport_close(self);
+        ucx_close(&self->base);
         return status;
     }
-    *transport = self;
+    *transport = &self->base;
     return WEFT_OK;
 }
 
-const void *weft_transport_address(const weft_transport *transport, size_t *bytes)
-{
-    *bytes = transport->attributes.address_length;
-    return transport->attributes.address;
-}
-
-static void on_fault(void *context, ucp_ep_h endpoint, ucs_status_t status)
-{
-    (void)endpoint;
-    ((link *)context)->fault = status;
-}
-
-void weft_transport_connect(weft_transport *transport, int peer, const void *address)
-{
-    link *to = &transport->links[peer];
-    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
-                                                  UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                                                  UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                                    .address = address,
-                                    .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                                    .err_handler = {on_fault, to}};
-
-    if (to->endpoint || to->fault != UCS_OK)
-        return;
-    weft_ucx_hush();
-    to->fault = weft_ucx.ucp_ep_create(transport->worker, &params, &to->endpoint);
-    if (to->fault == UCS_OK)
-        to->request = weft_ucx.ucp_ep_flush_nbx(to->endpoint, &(ucp_request_param_t){0});
-    else
-        to->endpoint = NULL;
-    transport->is_connecting = true;
-}
-
-/* Frees the link's request if it has ended, or `anyway`. Says whether none is left. */
-static bool reap(link *self, bool anyway)
-{
-    if (!UCS_PTR_IS_PTR(self->request))
-        return true;
-    if (!anyway && weft_ucx.ucp_request_check_status(self->request) == UCS_INPROGRESS)
-        return false;
-    weft_ucx.ucp_request_free(self->request);
-    self->request = NULL;
-    return true;
-}
-
-static void greet(weft_transport *transport, link *to)
-{
-    const ucp_request_param_t eagerly = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                         .flags = UCP_AM_SEND_FLAG_EAGER};
-
-    to->has_greeted = true;
-    to->request = weft_ucx.ucp_am_send_nbx(
-        to->endpoint, GREETING_ID, &transport->greeting, sizeof transport->greeting,
-        transport->attributes.address, transport->attributes.address_length, &eagerly);
-    reap(to, true);
-}
-
-/* Says whether any link got further. */
-static bool go_on_connecting(weft_transport *transport)
-{
-    bool moved = false;
-
-    transport->is_connecting = false;
-    for (link *each = transport->links; each < transport->links + transport->peers; each++) {
-        if (each->address) {
-            weft_transport_connect(transport, (int)(each - transport->links), each->address);
-            free(each->address);
-            each->address = NULL;
-            moved = true;
-        }
-        if (!each->endpoint || each->has_greeted || each->fault != UCS_OK)
-            continue;
-        if (reap(each, false))
-            greet(transport, each);
-        moved |= each->has_greeted;
-        transport->is_connecting |= !each->has_greeted;
-    }
-    return moved;
-}
-
-bool weft_transport_is_connected(const weft_transport *transport, int peer)
-{
-    const link *to = &transport->links[peer];
-    return (to->has_greeted && to->is_greeted) || to->fault != UCS_OK;
-}
-
-const char *weft_transport_fault(const weft_transport *transport, int peer)
-{
-    const ucs_status_t fault = transport->links[peer].fault;
-    return fault == UCS_OK ? NULL : weft_ucx.ucs_status_string(fault);
-}
-
-static void on_sent(void *request, ucs_status_t status, void *context)
-{
-    weft_completion *completion = context;
-
-    weft_ucx.ucp_request_free(request);
-    completion->end(completion, status == UCS_OK);
-}
-
-static void on_fetched(void *request, ucs_status_t status, size_t bytes, void *completion)
-{
-    (void)bytes;
-    on_sent(request, status, completion);
-}
-
-/* Anything but a request means that the operation is over. */
-static void end_unless_pending(ucs_status_ptr_t outcome, weft_completion *completion)
-{
-    if (!UCS_PTR_IS_PTR(outcome))
-        completion->end(completion, outcome == NULL);
-}
-
-enum {
-    ERRAND_FIELDS = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-    UCP_OP_ATTR_FIELD_MEMORY_TYPE
+static const weft_transport_ops ops = {
+    .name = "UCX",
+    .load = weft_ucx_load,
+    .open = ucx_open,
+    .address = ucx_address,
+    .connect = ucx_connect,
+    .is_connected = ucx_is_connected,
+    .error = ucx_error,
+    .send = ucx_send,
+    .recv_data = ucx_recv_data,
+    .release_data = ucx_release_data,
+    .progress = ucx_progress,
+    .arm = ucx_arm,
+    .event_fd = ucx_event_fd,
+    .flush = ucx_flush,
+    .is_flushed = ucx_is_flushed,
+    .close = ucx_close,
 };
 
-void weft_transport_send(weft_transport *transport, int peer, void *head, const void *data,
-                         size_t bytes, bool offered, weft_completion *completion)
-{
-    link *to = &transport->links[peer];
-    const ucp_request_param_t param = {.op_attr_mask = ERRAND_FIELDS | UCP_OP_ATTR_FIELD_FLAGS,
-                                       .flags =
-                                           offered ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER,
-                                       .cb.send = on_sent,
-                                       .user_data = completion,
-                                       .memory_type = UCS_MEMORY_TYPE_HOST};
-
-    weft_ucx_hush();
-    to->needs_flush = true;
-    memcpy(head, &transport->greeting.token, sizeof transport->greeting.token);
-    if (to->fault != UCS_OK)
-        completion->end(completion, false);
-    else
-        end_unless_pending(weft_ucx.ucp_am_send_nbx(to->endpoint, MESSAGE_ID, head,
-                                                    WEFT_TRANSPORT_HEAD_BYTES, data, bytes, &param),
-                           completion);
-}
-
-void weft_transport_fetch(weft_transport *transport, int peer, void *claim, void *data,
-                          size_t bytes, weft_completion *completion)
-{
-    const ucp_request_param_t param = {.op_attr_mask = ERRAND_FIELDS,
-                                       .cb.recv_am = on_fetched,
-                                       .user_data = completion,
-                                       .memory_type = UCS_MEMORY_TYPE_HOST};
-
-    weft_ucx_hush();
-    transport->links[peer].needs_flush = true;
-    end_unless_pending(weft_ucx.ucp_am_recv_data_nbx(transport->worker, claim, data, bytes, &param),
-                       completion);
-}
-
-void weft_transport_drop(weft_transport *transport, int peer, void *claim)
-{
-    weft_ucx_hush();
-    transport->links[peer].needs_flush = true;
-    weft_ucx.ucp_am_data_release(transport->worker, claim);
-}
-
-bool weft_transport_progress(weft_transport *transport)
-{
-    weft_ucx_hush();
-    const bool moved = weft_ucx.ucp_worker_progress(transport->worker) > 0;
-    return (transport->is_connecting && go_on_connecting(transport)) || moved;
-}
-
-bool weft_transport_arm(weft_transport *transport)
-{
-    return weft_ucx.ucp_worker_arm(transport->worker) == UCS_OK;
-}
-
-int weft_transport_descriptor(const weft_transport *transport)
-{
-    return transport->descriptor;
-}
-
-static bool reap_all(weft_transport *transport, bool anyway)
-{
-    bool none_left = true;
-
-    for (link *each = transport->links; each < transport->links + transport->peers; each++)
-        none_left &= reap(each, anyway);
-    return none_left;
-}
-
-static weft_poll poll_requests(void *context)
-{
-    weft_transport *transport = context;
-
-    while (!reap_all(transport, false))
-        if (weft_ucx.ucp_worker_progress(transport->worker) == 0 && weft_transport_arm(transport))
-            return WEFT_POLL_IDLE;
-    return WEFT_POLL_DONE;
-}
-
-static void await_requests(weft_transport *transport)
-{
-    weft_error kept;
-
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* a timeout here is nobody's error */
-    weft_wait(&(weft_waiter){.poll = poll_requests,
-                             .context = transport,
-                             .fds = &(struct pollfd){transport->descriptor, POLLIN, 0},
-                             .fd_count = 1,
-                             .timeout_ms = CLOSING_MS,
-                             .uninterruptible = true});
-    weft_error_raise(&kept);
-    reap_all(transport, true);
-}
-
-void weft_transport_flush(weft_transport *transport)
-{
-    weft_ucx_hush();
-    for (link *each = transport->links; each < transport->links + transport->peers; each++) {
-        if (!each->needs_flush || each->fault != UCS_OK)
-            continue;
-        reap(each, true);
-        each->request = weft_ucx.ucp_ep_flush_nbx(each->endpoint, &(ucp_request_param_t){0});
-    }
-}
-
-bool weft_transport_is_flushed(weft_transport *transport, int peer)
-{
-    link *to = &transport->links[peer];
-    return !to->has_greeted || to->fault != UCS_OK || reap(to, false);
-}
-
-void weft_transport_close(weft_transport *transport)
-{
-    const ucp_request_param_t by_force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                          .flags = UCP_EP_CLOSE_FLAG_FORCE};
-
-    weft_ucx_hush();
-    reap_all(transport, true);
-    for (link *each = transport->links; each < transport->links + transport->peers; each++)
-        if (each->endpoint)
-            each->request = weft_ucx.ucp_ep_close_nbx(each->endpoint, &by_force);
-    await_requests(transport);
-    if (transport->attributes.address)
-        weft_ucx.ucp_worker_release_address(transport->worker, transport->attributes.address);
-    if (transport->worker)
-        weft_ucx.ucp_worker_destroy(transport->worker);
-    weft_ucx_close(transport->context);
-    for (int peer = 0; peer < transport->peers; peer++)
-        free(transport->links[peer].address);
-    free(transport);
-}
+const weft_transport_ops *weft_network = &ops;

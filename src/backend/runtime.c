@@ -1,0 +1,37 @@
+#include "backend/runtime.h"
+
+#include "base/process.h"
+
+#include <stdlib.h>
+
+weft_runtime *weft_runtime_create(void)
+{
+    weft_runtime *runtime = weft_calloc(sizeof *runtime, "start-up");
+
+    if (runtime)
+        *runtime = (weft_runtime){1, {.lock = PTHREAD_MUTEX_INITIALIZER}, -1};
+    return runtime;
+}
+
+weft_runtime *weft_runtime_retain(weft_runtime *runtime)
+{
+    runtime->references++;
+    return runtime;
+}
+
+void weft_runtime_release(weft_runtime *runtime)
+{
+    if (--runtime->references > 0)
+        return;
+    weft_fd_close(runtime->listener);
+    pthread_mutex_destroy(&runtime->transport.lock);
+    free(runtime);
+}
+
+weft_status weft_runtime_start_monitor(weft_runtime *runtime, weft_remote_monitor_setup *setup,
+                                       weft_remote_monitor **monitor)
+{
+    setup->listener = runtime->listener;
+    runtime->listener = -1;
+    return weft_remote_monitor_start(setup, monitor);
+}
