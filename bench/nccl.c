@@ -6,7 +6,7 @@
  * times. Ranks that share a GPU take turns on it, so then only the host's time means anything. */
 #include "ccl/nccl/library.h"
 #include "device/cuda/driver.h"
-#include "gpu/rig.h"
+#include "gpu/fixture.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -91,7 +91,7 @@ static double time_turn(const bench *b, contender who, operation which, size_t b
     const double made = test_seconds();
     if (work)
         CHECK_OK(weft_stream_wait_for(b->stream, work));
-    rig_synchronize(b->stream);
+    fixture_synchronize(b->stream);
     double seconds = ((on_host ? made : test_seconds()) - start) / b->calls;
 
     const weft_buffer slowest = {&seconds, 1, WEFT_FLOAT64, NULL};
@@ -164,18 +164,18 @@ static void compare_all(const bench *b, size_t most, bool is_real, bool has_own_
 
 int main(int count, char **arguments)
 {
-    const bool rehearsal = count > 1 && strcmp(arguments[1], "--stand-in") == 0;
+    const bool rehearsal = count > 1 && strcmp(arguments[1], "--mock") == 0;
     bench b = {NULL};
     CUdeviceptr memory;
     int version, gpus;
 
     if (rehearsal)
-        rig_pose(true);
+        fixture_pose(true);
     CHECK_OK(weft_group_create(NULL, &b.group));
     b.rank = weft_group_rank(b.group);
     b.size = weft_group_size(b.group);
-    rig_set_ranks(b.size);
-    rig gpu = rig_open(b.rank);
+    fixture_set_ranks(b.size);
+    fixture gpu = fixture_open(b.rank);
     CHECK_OK(WEFT_CUDA(cuDeviceGetCount, &gpus));
     const bool has_own_gpus = !rehearsal && b.size > 1 && gpus >= b.size;
     const size_t most = has_own_gpus ? 256 << 20 : TARGET_FROM;
@@ -191,12 +191,12 @@ int main(int count, char **arguments)
 
     if (b.rank == 0)
         printf("%d ranks, NCCL %d, microseconds a call%s\n%-15s %10s %10s %10s %6s %10s %6s\n",
-               b.size, version, rehearsal ? " on the stand-in, which mean nothing" : "", "",
-               "bytes", "NCCL", "weft", "ratio", "blocking", "ratio");
+               b.size, version, rehearsal ? " on the mock, which mean nothing" : "", "", "bytes",
+               "NCCL", "weft", "ratio", "blocking", "ratio");
     compare_all(&b, most, !rehearsal, has_own_gpus);
     CHECK_OK(WEFT_CUDA(cuMemFreeAsync, memory, weft_stream_cuda(b.stream)));
     weft_nccl_library.ncclCommAbort(b.comm);
     weft_group_destroy(b.group);
-    rig_close(&gpu);
+    fixture_close(&gpu);
     return EXIT_SUCCESS;
 }

@@ -1,5 +1,5 @@
 /* Every collective on a GPU, against the same reference as on the host. */
-#include "gpu/rig.h"
+#include "gpu/fixture.h"
 #include "support/reference.h"
 #include "support/trial.h"
 
@@ -14,7 +14,7 @@ static weft_buffer moved(weft_buffer buffer, const char *from, char *to)
 }
 
 /* Only events order the upload, the call and the download, so a missing one gives wrong bytes. */
-static void run_trial(rig *gpu, trial each, manner how)
+static void run_trial(fixture *gpu, trial each, manner how)
 {
     weft_work *work = NULL;
 
@@ -28,28 +28,28 @@ static void run_trial(rig *gpu, trial each, manner how)
     on_gpu.dst = moved(each.dst, gpu->host, gpu->memory);
 
     if (each.seed % 4 == 0)
-        rig_delay(gpu->stream, 0.004);
-    rig_upload(gpu, all);
+        fixture_delay(gpu->stream, 0.004);
+    fixture_upload(gpu, all);
     CHECK_OK(trial_start(&on_gpu, how == BLOCKING ? NULL : &work));
     if (how != BLOCKING)
         CHECK_OK(how == STREAM_WAITS ? weft_stream_wait_for(gpu->stream, work)
                                      : weft_work_wait(work, 0));
     weft_work_release(work);
-    rig_download(gpu, all);
-    rig_synchronize(gpu->stream);
+    fixture_download(gpu, all);
+    fixture_synchronize(gpu->stream);
     trial_verify(&each);
 }
 
-static void finish(rig *gpu)
+static void finish(fixture *gpu)
 {
     CHECK_OK(weft_stream_wait(gpu->stream, 0));
-    rig_close(gpu);
+    fixture_close(gpu);
 }
 
 static void every_collective_in_every_manner(weft_test *t)
 {
     static const size_t counts[] = {0, 1, 1009, 70001};
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     uint64_t seed = 0;
 
     for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
@@ -79,7 +79,7 @@ static void every_type_and_reduction(weft_test *t)
                                           TRIAL_REDUCE_SCATTER_V};
     static const trial_kind moving[] = {TRIAL_BROADCAST, TRIAL_ALL_GATHER, TRIAL_ALL_GATHER_V,
                                         TRIAL_ALL_TO_ALL, TRIAL_ALL_TO_ALL_VC};
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     uint64_t seed = 0;
 
     for (weft_dtype dtype = WEFT_BYTES; dtype <= WEFT_FLOAT64; dtype++) {
@@ -103,8 +103,8 @@ static void every_type_and_reduction(weft_test *t)
 /* The parameter says whether the library poses as a recent one. */
 static void all_to_all_follows_the_loaded_version(weft_test *t)
 {
-    const stand_in_controls *controls = rig_controls();
-    rig gpu = rig_open(t->rank);
+    const mock_controls *controls = fixture_controls();
+    fixture gpu = fixture_open(t->rank);
     int version;
 
     CHECK_OK(weft_nccl_version(&version));
@@ -123,18 +123,18 @@ static void all_to_all_follows_the_loaded_version(weft_test *t)
 static void calls_keep_their_order(weft_test *t)
 {
     enum { ROUNDS = 12 };
-    rig gpu = rig_open(t->rank);
-    weft_buffer sums[2] = {rig_filled(&gpu, 100, 1), rig_filled(&gpu, 100, 0)};
+    fixture gpu = fixture_open(t->rank);
+    weft_buffer sums[2] = {fixture_filled(&gpu, 100, 1), fixture_filled(&gpu, 100, 0)};
     weft_counters counters = {.size = sizeof counters};
     int32_t expected = 1;
 
-    rig_synchronize(gpu.stream);
+    fixture_synchronize(gpu.stream);
     CHECK_OK(weft_stream_acquire(gpu.device, WEFT_PRIORITY_HIGH, &sums[1].stream));
     for (int round = 0; round < ROUNDS; round++, expected *= t->size) {
         CHECK_OK(weft_all_reduce(t->group, sums[round % 2], sums[1 - round % 2], WEFT_SUM, NULL));
         test_group_works(t->group);
     }
-    CHECK_EQ(rig_read(&gpu, sums[0]), expected);
+    CHECK_EQ(fixture_read(&gpu, sums[0]), expected);
     CHECK_OK(weft_group_counters(t->group, &counters));
     CHECK_EQ(counters.collectives, 2 * ROUNDS);
     CHECK_EQ(counters.exchanges, 0);
@@ -145,47 +145,47 @@ static void calls_keep_their_order(weft_test *t)
 
 static void a_blocking_call_holds_the_stream_and_not_the_host(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
 
-    rig_group_works(&gpu, t->group);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture_group_works(&gpu, t->group);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
     CHECK_OK(weft_stream_run(gpu.stream, test_hold, &t->common->flags[t->rank], NULL));
     if (t->rank == 1) /* so rank 0's call returns before this rank has made its own */
         test_await(&t->common->flags[0], 1);
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
     t->common->flags[t->rank] = 1;
-    CHECK_EQ(rig_read(&gpu, data), t->size);
+    CHECK_EQ(fixture_read(&gpu, data), t->size);
     finish(&gpu);
 }
 
-/* The other tests would notice a missing event only if the stand-in makes this mistake show. */
+/* The other tests would notice a missing event only if the mock makes this mistake show. */
 static void not_waiting_gives_a_wrong_answer(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     weft_work *work;
 
-    rig_group_works(&gpu, t->group);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture_group_works(&gpu, t->group);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
     if (t->rank == 1)
         test_await(&t->common->flags[0], 1);
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, &work));
     if (t->rank == 0)
-        CHECK(rig_read(&gpu, data) == 1 && !weft_work_done(work));
+        CHECK(fixture_read(&gpu, data) == 1 && !weft_work_done(work));
     t->common->flags[0] = 1;
     test_complete(work);
-    CHECK_EQ(rig_read(&gpu, data), 2);
+    CHECK_EQ(fixture_read(&gpu, data), 2);
     finish(&gpu);
 }
 
 static void subgroups_have_their_own_communicators(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     weft_group *half;
 
     CHECK_OK(weft_group_split(t->group, t->rank % 2, -t->rank, NULL, &half));
     for (int round = 0; round < 2; round++) {
-        rig_group_works(&gpu, half);
-        rig_group_works(&gpu, t->group);
+        fixture_group_works(&gpu, half);
+        fixture_group_works(&gpu, t->group);
     }
     weft_group_destroy(half);
     finish(&gpu);
@@ -194,7 +194,7 @@ static void subgroups_have_their_own_communicators(weft_test *t)
 /* NCCL's own would leave the last element unwritten. */
 static void one_rank_averages_every_element(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
 
     for (trial_kind kind = TRIAL_ALL_REDUCE; kind < TRIAL_KINDS; kind++)
         run_trial(&gpu, (trial){t->group, kind, WEFT_FLOAT32, WEFT_AVG, 4097, 1}, BLOCKING);
@@ -204,19 +204,19 @@ static void one_rank_averages_every_element(weft_test *t)
 
 int main(void)
 {
-    for (int ranks = 1; ranks <= (TEST_SANITIZED ? 3 : rig_take(4, 3)); ranks++)
+    for (int ranks = 1; ranks <= (TEST_SANITIZED ? 3 : fixture_take(4, 3)); ranks++)
         RUN_ON_GPUS(every_collective_in_every_manner, ranks);
     /* NCCL averages by multiplying, which is exact for these. */
-    RUN_ON_GPUS(every_type_and_reduction, TEST_SANITIZED ? 2 : rig_take(4, 2));
+    RUN_ON_GPUS(every_type_and_reduction, TEST_SANITIZED ? 2 : fixture_take(4, 2));
     RUN_ON_GPUS(calls_keep_their_order, 2);
     RUN_ON_GPUS(a_blocking_call_holds_the_stream_and_not_the_host, 2);
     if (!TEST_SANITIZED) /* it races on purpose */
-        RUN_ON_STAND_IN(not_waiting_gives_a_wrong_answer, 2);
-    RUN_ON_GPUS(subgroups_have_their_own_communicators, rig_take(4, 3));
+        RUN_ON_MOCK(not_waiting_gives_a_wrong_answer, 2);
+    RUN_ON_GPUS(subgroups_have_their_own_communicators, fixture_take(4, 3));
     RUN_ON_GPUS(one_rank_averages_every_element, 1);
-    RUN_ON_STAND_IN(all_to_all_follows_the_loaded_version, 3, .parameter = true);
-    rig_pose(false);
-    RUN_ON_STAND_IN(all_to_all_follows_the_loaded_version, 3, .parameter = false);
-    RUN_ON_STAND_IN(every_collective_in_every_manner, 3);
+    RUN_ON_MOCK(all_to_all_follows_the_loaded_version, 3, .parameter = true);
+    fixture_pose(false);
+    RUN_ON_MOCK(all_to_all_follows_the_loaded_version, 3, .parameter = false);
+    RUN_ON_MOCK(every_collective_in_every_manner, 3);
     return test_finish();
 }

@@ -1,6 +1,6 @@
 /* What one call costs the host once its group is warm: threads, allocations and synchronisations.
  */
-#include "gpu/rig.h"
+#include "gpu/fixture.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -10,7 +10,7 @@ enum { CALLS = 20, WARM_UP = 10 };
 
 static atomic_int own_threads, own_allocations;
 
-/* The linker sends weft's calls here, and not the stand-in's. */
+/* The linker sends weft's calls here, and not the mock's. */
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
 __typeof__(pthread_create) __real_pthread_create, __wrap_pthread_create;
 __typeof__(calloc) __real_calloc, __wrap_calloc;
@@ -42,7 +42,7 @@ typedef struct costs {
 
 static costs costs_so_far(void)
 {
-    const stand_in_controls *cuda = rig_controls();
+    const mock_controls *cuda = fixture_controls();
     return (costs){own_threads,       cuda->nccl_threads,     own_allocations,
                    cuda->allocations, cuda->synchronizations, cuda->launches};
 }
@@ -58,13 +58,13 @@ static void call(weft_test *t, weft_buffer src, weft_buffer dst)
 }
 
 /* No kernel ends while the calls are made, so one that waited for the GPU in any way would hang. */
-static costs make_calls(weft_test *t, rig *gpu, weft_buffer src, weft_buffer dst, int count)
+static costs make_calls(weft_test *t, fixture *gpu, weft_buffer src, weft_buffer dst, int count)
 {
-    rig_controls()->kernels_hang = true;
+    fixture_controls()->kernels_hang = true;
     const costs before = costs_so_far();
     for (int i = 0; i < count; i++)
         call(t, src, dst);
-    rig_controls()->kernels_hang = false;
+    fixture_controls()->kernels_hang = false;
     CHECK_OK(weft_stream_wait(gpu->stream, 0));
     const costs after = costs_so_far();
 
@@ -79,16 +79,16 @@ static costs make_calls(weft_test *t, rig *gpu, weft_buffer src, weft_buffer dst
 static void a_call_starts_no_thread_and_never_waits(weft_test *t)
 {
     setenv("NCCL_COMM_BLOCKING", t->parameter & BLOCKING_COMMUNICATOR ? "1" : "0", true);
-    rig gpu = rig_open(t->rank);
-    const weft_buffer src = rig_filled(&gpu, 4, 1 + t->rank), dst = rig_filled(&gpu, 4, 0);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer src = fixture_filled(&gpu, 4, 1 + t->rank), dst = fixture_filled(&gpu, 4, 0);
 
     call(t, src, dst);
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
     /* Events come from a pool, which this makes large enough. */
-    rig_controls()->events_lag = true;
+    fixture_controls()->events_lag = true;
     for (int i = 0; i < CALLS + WARM_UP; i++)
         call(t, src, dst);
-    rig_controls()->events_lag = false;
+    fixture_controls()->events_lag = false;
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
     test_meet(t, t->size);
 
@@ -96,7 +96,7 @@ static void a_call_starts_no_thread_and_never_waits(weft_test *t)
     if (t->rank == 0)
         printf("%d calls: %d threads of NCCL's, %d blocks of the heap\n", CALLS, spent.nccl_threads,
                spent.heap_allocations);
-    CHECK_EQ(rig_read(&gpu, dst), t->parameter & TRANSFERS ? 2 - t->rank : 3);
+    CHECK_EQ(fixture_read(&gpu, dst), t->parameter & TRANSFERS ? 2 - t->rank : 3);
     CHECK_EQ(spent.launches, CALLS);
     CHECK_EQ(spent.own_threads, 0);
     CHECK_EQ(spent.nccl_threads, t->parameter & BLOCKING_COMMUNICATOR ? 0 : CALLS);
@@ -105,13 +105,13 @@ static void a_call_starts_no_thread_and_never_waits(weft_test *t)
     /* A batch's notes may also arrive early, and are then kept. */
     CHECK(spent.heap_allocations >= CALLS);
     CHECK(spent.heap_allocations <= CALLS * (t->parameter & TRANSFERS ? 11 : 8) + 2);
-    rig_close(&gpu);
+    fixture_close(&gpu);
 }
 
 int main(void)
 {
-    unsetenv("WEFT_TEST_GPUS"); /* only the stand-in counts */
+    unsetenv("WEFT_TEST_GPUS"); /* only the mock counts */
     for (uint64_t each = 0; each < VARIANTS; each++)
-        RUN_ON_STAND_IN(a_call_starts_no_thread_and_never_waits, 2, .parameter = each);
+        RUN_ON_MOCK(a_call_starts_no_thread_and_never_waits, 2, .parameter = each);
     return test_finish();
 }

@@ -1,5 +1,5 @@
 /* Where plain NCCL would hang or give garbage. Each test ends with its stream running again. */
-#include "gpu/rig.h"
+#include "gpu/fixture.h"
 #include "support/suspension.h"
 
 #include <pthread.h>
@@ -10,10 +10,10 @@
 
 enum { LARGE = 200003 };
 
-static weft_status sum(rig *gpu, weft_group *group, size_t count)
+static weft_status sum(fixture *gpu, weft_group *group, size_t count)
 {
-    const weft_buffer data = rig_filled(gpu, count, 1);
-    return rig_outcome(gpu, weft_all_reduce(group, data, data, WEFT_SUM, NULL));
+    const weft_buffer data = fixture_filled(gpu, count, 1);
+    return fixture_outcome(gpu, weft_all_reduce(group, data, data, WEFT_SUM, NULL));
 }
 
 typedef enum quarrel {
@@ -70,40 +70,40 @@ static weft_status status_of(quarrel how, int rank)
 static void a_disagreement_is_named_and_breaks_the_group(weft_test *t)
 {
     const quarrel how = t->parameter % QUARRELS;
-    rig gpu = rig_open(t->rank);
-    const weft_buffer src = rig_filled(&gpu, 4, 1), dst = rig_filled(&gpu, 4, 0);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer src = fixture_filled(&gpu, 4, 1), dst = fixture_filled(&gpu, 4, 0);
     weft_group *next;
 
     if (t->parameter < QUARRELS)
-        rig_group_works(&gpu, t->group);
-    CHECK_FAILS(rig_outcome(&gpu, disagree(t, how, src, dst)), status_of(how, t->rank),
+        fixture_group_works(&gpu, t->group);
+    CHECK_FAILS(fixture_outcome(&gpu, disagree(t, how, src, dst)), status_of(how, t->rank),
                 verdicts[how]);
     test_meet(t, t->size);
     CHECK_FAILS(sum(&gpu, t->group, 1), status_of(how, 0), verdicts[how]);
     CHECK_FAILS(weft_barrier(t->group, NULL), status_of(how, 0), verdicts[how]);
-    rig_synchronize(gpu.stream);
+    fixture_synchronize(gpu.stream);
 
     CHECK_OK(weft_group_subset(t->group, (int[]){1, 0}, 2, NULL, &next));
-    rig_group_works(&gpu, next);
+    fixture_group_works(&gpu, next);
     weft_group_destroy(next);
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 static void comparing_first_changes_nothing(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    const weft_buffer src = rig_filled(&gpu, 4, 1), dst = rig_filled(&gpu, 4, 7);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer src = fixture_filled(&gpu, 4, 1), dst = fixture_filled(&gpu, 4, 7);
 
     for (quarrel how = 0; how < 2 * QUARRELS; how++) {
         CHECK_FAILS(disagree(t, how % QUARRELS, src, dst), status_of(how % QUARRELS, t->rank),
                     verdicts[how % QUARRELS]);
         if (how >= QUARRELS)
-            rig_group_works(&gpu, t->group);
+            fixture_group_works(&gpu, t->group);
     }
-    CHECK_EQ(rig_read(&gpu, dst), 7);
+    CHECK_EQ(fixture_read(&gpu, dst), 7);
     CHECK_FAILS((t->rank == 0 ? weft_send : weft_recv)(t->group, dst, 1 - t->rank, t->rank, NULL),
                 WEFT_ERR_MISMATCH, "with tag 1");
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 typedef enum moment { BEFORE_THE_CALL, ON_THE_GPU, IN_A_RECEIVE, DESTROYING, MOMENTS } moment;
@@ -112,11 +112,11 @@ typedef enum moment { BEFORE_THE_CALL, ON_THE_GPU, IN_A_RECEIVE, DESTROYING, MOM
 static void a_lost_rank_is_named(weft_test *t)
 {
     const moment when = t->parameter;
-    rig gpu = rig_open(t->rank);
-    const weft_buffer data = rig_filled(&gpu, LARGE, 1);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer data = fixture_filled(&gpu, LARGE, 1);
     weft_group *survivors;
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
     if (when == IN_A_RECEIVE && t->rank < 2)
         CHECK_OK((t->rank == 1 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL));
@@ -141,42 +141,42 @@ static void a_lost_rank_is_named(weft_test *t)
         weft_group_destroy(t->group);
         t->group = NULL;
         CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_PEER_LOST, "rank 1 destroyed");
-        rig_close(&gpu);
+        fixture_close(&gpu);
         return;
     }
-    CHECK_FAILS(rig_outcome(&gpu, status), WEFT_ERR_PEER_LOST,
+    CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_PEER_LOST,
                 when == DESTROYING ? "rank 1 destroyed its group during a call on its GPU"
                                    : "rank 1 died");
     CHECK(when == DESTROYING || test_is_within(t, 5));
     CHECK_OK(weft_group_subset(t->group, (int[]){0}, 1, NULL, &survivors));
-    rig_group_works(&gpu, survivors);
+    fixture_group_works(&gpu, survivors);
     weft_group_destroy(survivors);
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 /* Rank 1's GPU is later than a dead rank would be given. */
 static void a_rank_may_leave_after_its_last_call(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     if (t->rank == 1)
-        rig_delay(gpu.stream, 1.5);
-    const weft_buffer data = rig_filled(&gpu, 1, 42 + t->rank);
+        fixture_delay(gpu.stream, 1.5);
+    const weft_buffer data = fixture_filled(&gpu, 1, 42 + t->rank);
     CHECK_OK(weft_broadcast(t->group, data, 0, NULL));
     weft_group_destroy(t->group); /* which waits for the call */
     t->group = NULL;
-    CHECK_EQ(rig_read(&gpu, data), 42);
+    CHECK_EQ(fixture_read(&gpu, data), 42);
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
-    rig_close(&gpu);
+    fixture_close(&gpu);
     test_await_no_threads();
-    CHECK(rig_is_real() || rig_controls()->communicators == 0);
+    CHECK(fixture_is_real() || fixture_controls()->communicators == 0);
 }
 
 /* The parameter says whether the late rank has made the call, with its stream held. */
 static void a_timeout_frees_the_gpu(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     const uint64_t timeout_ms = test_short_timeout(500);
     char message[160];
 
@@ -185,9 +185,9 @@ static void a_timeout_frees_the_gpu(weft_test *t)
              (double)timeout_ms / 1000,
              t->parameter ? "the GPUs: its peers have made the call"
                           : "rank 1 (last call: all_reduce #2)");
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     CHECK_OK(sum(&gpu, t->group, LARGE));
-    const weft_buffer data = rig_filled(&gpu, LARGE, 1);
+    const weft_buffer data = fixture_filled(&gpu, LARGE, 1);
     if (t->rank == 1) {
         CHECK_OK(weft_stream_run(gpu.stream, test_hold, &t->common->flags[0], NULL));
         if (t->parameter)
@@ -200,21 +200,21 @@ static void a_timeout_frees_the_gpu(weft_test *t)
         test_await(&t->common->flags[1], 1);
         CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
         CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
-        rig_synchronize(gpu.stream); /* as a program that never asks weft */
+        fixture_synchronize(gpu.stream); /* as a program that never asks weft */
         t->common->flags[0] = 1;
         CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_TIMEOUT, message);
     }
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 static void abort_ends_all_queued_calls(weft_test *t)
 {
     enum { CALLS = 20 };
-    rig gpu = rig_open(t->rank);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
     weft_work *works[CALLS];
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     if (t->rank == 1) {
         test_await(&t->common->flags[0], 1);
         weft_group_abort(t->group, "enough");
@@ -226,18 +226,18 @@ static void abort_ends_all_queued_calls(weft_test *t)
         CHECK_FAILS(weft_work_wait(works[i], 0), WEFT_ERR_ABORTED, "aborted the group: enough");
         weft_work_release(works[i]);
     }
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 /* The parameter says whether an abort ends the call, or else its timeout. */
 static void a_call_behind_a_function_fails(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
     weft_stream *stream;
     weft_work *work;
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     CHECK_OK(weft_group_collective_stream(t->group, gpu.device, &stream));
     CHECK_OK(weft_stream_run(stream, test_hold, &t->common->flags[t->rank], NULL));
     CHECK_OK(weft_group_set_timeout(t->group, t->parameter ? TEST_TIMEOUT_MS : 200));
@@ -248,7 +248,7 @@ static void a_call_behind_a_function_fails(weft_test *t)
                 t->parameter ? "enough" : "queued behind a function");
     weft_work_release(work);
     t->common->flags[t->rank] = 1;
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 static weft_status wait_for_work(void *work)
@@ -262,19 +262,19 @@ static weft_status wait_for_work(void *work)
 
 static void a_function_cannot_wait_for_a_call_behind_it(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
     _Atomic(weft_work *) later = NULL;
     weft_work *work;
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     CHECK_OK(weft_stream_run(gpu.stream, wait_for_work, (void *)&later, NULL));
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, &work));
     later = work;
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
     test_complete(work);
-    CHECK_EQ(rig_read(&gpu, data), t->size);
-    rig_finish(t, &gpu);
+    CHECK_EQ(fixture_read(&gpu, data), t->size);
+    fixture_finish(t, &gpu);
 }
 
 typedef struct queued_sum {
@@ -292,11 +292,12 @@ static weft_status queue_sum(void *context)
 /* The parameter says whether rank 1 makes a callback's call after the main thread's later one. */
 static void calls_from_callbacks_cannot_change_places(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    queued_sum sums[] = {{t->group, rig_filled(&gpu, 1, 1)}, {t->group, rig_filled(&gpu, 1, 10)}};
+    fixture gpu = fixture_open(t->rank);
+    queued_sum sums[] = {{t->group, fixture_filled(&gpu, 1, 1)},
+                         {t->group, fixture_filled(&gpu, 1, 10)}};
     weft_continuation *continuation;
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     test_meet(t, t->size);
     CHECK_OK(weft_continuation_create("callback", NULL, &continuation));
     for (int turn = 0; turn < 2; turn++) {
@@ -309,13 +310,13 @@ static void calls_from_callbacks_cannot_change_places(weft_test *t)
     for (int i = 0; i < 2; i++) {
         if (!t->parameter) {
             test_complete(sums[i].work);
-            CHECK_EQ(rig_read(&gpu, sums[i].data), i == 0 ? 2 : 20);
+            CHECK_EQ(fixture_read(&gpu, sums[i].data), i == 0 ? 2 : 20);
         } else if (sums[i].work) {
             CHECK_FAILS(weft_work_wait(sums[i].work, 0), WEFT_ERR_MISMATCH, "different orders");
             weft_work_release(sums[i].work);
         }
     }
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 static weft_status fail_when_told(void *flag)
@@ -326,27 +327,27 @@ static weft_status fail_when_told(void *flag)
 
 static void a_failed_input_reaches_the_peers(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     if (t->rank == 1)
         CHECK_OK(weft_stream_run(gpu.stream, fail_when_told, &t->common->flags[0], NULL));
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
     test_meet(t, t->size);
     t->common->flags[0] = 1;
-    CHECK_EQ(rig_read(&gpu, data), RIG_POISON);
+    CHECK_EQ(fixture_read(&gpu, data), FIXTURE_POISON);
     CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_FUNCTION, "no data");
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 static void a_send_after_a_failure_reaches_its_peer(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
     weft_work *failed;
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     test_meet(t, t->size);
     if (t->rank == 1) {
         t->common->flags[0] = 1;
@@ -358,15 +359,15 @@ static void a_send_after_a_failure_reaches_its_peer(weft_test *t)
         (t->rank == 1 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL);
     const weft_status waited = weft_stream_wait(gpu.stream, 0);
     CHECK_FAILS(posted != WEFT_OK ? posted : waited, WEFT_ERR_FUNCTION, "no data");
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 static void an_interrupt_ends_the_first_call(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
 
     if (t->rank == 0) {
-        const weft_buffer data = rig_filled(&gpu, 1, 1);
+        const weft_buffer data = fixture_filled(&gpu, 1, 1);
         weft_set_interrupt_check(test_always);
         CHECK_FAILS(weft_broadcast(t->group, data, 0, NULL), WEFT_ERR_INTERRUPTED, "interrupted");
         weft_set_interrupt_check(NULL);
@@ -374,43 +375,43 @@ static void an_interrupt_ends_the_first_call(weft_test *t)
     }
     test_await(&t->common->flags[0], 1);
     CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_ABORTED, "rank 0 was interrupted in");
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 static void two_ranks_cannot_share_a_gpu(weft_test *t)
 {
-    rig gpu = rig_open(0); /* so both pose as the same host, if as any */
+    fixture gpu = fixture_open(0); /* so both pose as the same host, if as any */
 
     CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_SYSTEM, "Duplicate GPU");
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 /* ---- Faults of NCCL's own */
 
 static void an_asynchronous_error_is_reported(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     test_meet(t, t->size);
-    rig_controls()->kernels_hang = true;
+    fixture_controls()->kernels_hang = true;
     const weft_status status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
-    rig_controls()->network_is_down = t->rank == 1;
-    CHECK_FAILS(rig_outcome(&gpu, status), WEFT_ERR_SYSTEM,
+    fixture_controls()->network_is_down = t->rank == 1;
+    CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_SYSTEM,
                 "on rank 1, the communicator failed with NCCL error 6: remote error: the network");
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 /* Rank 0's kernel hangs, and rank 1 suspends it meanwhile. */
 static void a_suspension_does_not_count(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     test_meet(t, t->size);
-    rig_controls()->kernels_hang = true;
+    fixture_controls()->kernels_hang = true;
     if (t->rank == 0) {
         test_await(&t->common->flags[0], 1);
         weft_set_thread_timeout(600);
@@ -423,99 +424,99 @@ static void a_suspension_does_not_count(weft_test *t)
         test_sleep(0.06);
         test_suspend(t, 0, 0.7);
     }
-    CHECK_FAILS(rig_outcome(&gpu, status), WEFT_ERR_TIMEOUT, "rank 0 timed out");
+    CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_TIMEOUT, "rank 0 timed out");
     if (t->rank == 0)
         test_check_waited(t, start, 0.6, 0.7);
     test_meet(t, t->size);
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 /* The parameter says which of the call's transfers fails. */
 static void a_failed_call_closes_its_nccl_group(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    const weft_buffer src = rig_filled(&gpu, 2, 1), dst = rig_filled(&gpu, 2, 0);
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer src = fixture_filled(&gpu, 2, 1), dst = fixture_filled(&gpu, 2, 0);
     const weft_p2p_op ops[] = {{WEFT_SEND, src, 1 - t->rank}, {WEFT_RECV, dst, 1 - t->rank}};
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     test_meet(t, t->size);
-    rig_controls()->failing_transfer = t->rank == 1 ? (int)t->parameter : 0;
+    fixture_controls()->failing_transfer = t->rank == 1 ? (int)t->parameter : 0;
     const weft_status status =
         t->parameter < 3 ? weft_batch_send_recv(t->group, ops, 2, NULL)
                          : weft_all_to_all_vc(t->group, src, dst, (int64_t[]){1, 1, 1, 1}, 4, NULL);
-    CHECK_FAILS(rig_outcome(&gpu, status), WEFT_ERR_SYSTEM, "a transfer was told to fail");
+    CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_SYSTEM, "a transfer was told to fail");
     CHECK_CONTAINS(weft_last_error(), "rank 1 could not go on with");
-    CHECK_EQ(rig_controls()->open_groups, 0);
-    rig_finish(t, &gpu);
+    CHECK_EQ(fixture_controls()->open_groups, 0);
+    fixture_finish(t, &gpu);
 }
 
 /* The parameter says whether the communicator blocks, so that the caller itself is inside NCCL. The
- * stand-in ends the process if it is aborted under that thread. */
+ * mock ends the process if it is aborted under that thread. */
 static void a_launch_that_is_stuck_comes_back(weft_test *t)
 {
     setenv("NCCL_COMM_BLOCKING", t->parameter ? "1" : "0", true);
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     test_meet(t, t->size);
     if (t->rank == 0)
         CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(500)));
-    rig_controls()->launches_block = true;
+    fixture_controls()->launches_block = true;
     CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_TIMEOUT, "all_reduce");
-    CHECK_EQ(rig_controls()->revocations, t->parameter);
-    rig_finish(t, &gpu);
+    CHECK_EQ(fixture_controls()->revocations, t->parameter);
+    fixture_finish(t, &gpu);
 }
 
 static void *unblock_launches(void *controls)
 {
     test_sleep(2.5);
-    ((stand_in_controls *)controls)->launches_block = false;
+    ((mock_controls *)controls)->launches_block = false;
     return NULL;
 }
 
 /* One rank's launch is on the caller's thread, and ends by itself. */
 static void the_abort_waits_for_a_thread_in_nccl(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     pthread_t thread;
 
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     CHECK_OK(weft_group_set_timeout(t->group, 200));
-    rig_controls()->launches_block = true;
-    CHECK_EQ(pthread_create(&thread, NULL, unblock_launches, rig_controls()), 0);
+    fixture_controls()->launches_block = true;
+    CHECK_EQ(pthread_create(&thread, NULL, unblock_launches, fixture_controls()), 0);
     CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_TIMEOUT, "rank 0 timed out in all_reduce #2");
     pthread_join(thread, NULL);
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 /* The parameter says whether the first call is a transfer. */
 static void ranks_need_one_version(weft_test *t)
 {
-    rig_pose(t->rank == 0);
-    rig gpu = rig_open(t->rank);
+    fixture_pose(t->rank == 0);
+    fixture gpu = fixture_open(t->rank);
 
-    const weft_buffer data = rig_filled(&gpu, 1, 1);
+    const weft_buffer data = fixture_filled(&gpu, 1, 1);
     CHECK_FAILS(
         t->parameter ? (t->rank ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL)
                      : weft_group_connect_gpu(t->group, gpu.device),
         WEFT_ERR_MISMATCH, "differ in NCCL's version: rank 0 has 2.28.9, rank 1 has 2.26.2");
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 static void a_missing_nccl_is_a_refusal(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
 
     if (t->rank == 1)
         setenv("WEFT_NCCL_LIBRARY", "libm.so.6", true);
     CHECK_FAILS(sum(&gpu, t->group, 1), t->rank == 1 ? WEFT_ERR_SYSTEM : WEFT_ERR_REFUSED,
                 "NCCL 2.23 or later is needed: libm.so.6 lacks ncclGetVersion");
-    rig_finish(t, &gpu);
+    fixture_finish(t, &gpu);
 }
 
 int main(void)
 {
-    for (uint64_t i = 0; i < 2 * (uint64_t)QUARRELS; i += (uint64_t)rig_take(1, QUARRELS - 1))
+    for (uint64_t i = 0; i < 2 * (uint64_t)QUARRELS; i += (uint64_t)fixture_take(1, QUARRELS - 1))
         RUN_ON_GPUS(a_disagreement_is_named_and_breaks_the_group, 2, .parameter = i);
     for (moment when = 0; when < MOMENTS; when++)
         RUN_ON_GPUS(a_lost_rank_is_named, 2, .parameter = when, .processes = true);
@@ -523,26 +524,26 @@ int main(void)
     RUN_ON_GPUS(a_timeout_frees_the_gpu, 2, .parameter = false);
     RUN_ON_GPUS(a_timeout_frees_the_gpu, 2, .parameter = true);
     RUN_ON_GPUS(abort_ends_all_queued_calls, 2);
-    RUN_ON_STAND_IN(a_call_behind_a_function_fails, 1, .parameter = false);
-    RUN_ON_STAND_IN(a_call_behind_a_function_fails, 1, .parameter = true);
-    RUN_ON_STAND_IN(a_function_cannot_wait_for_a_call_behind_it, 2);
+    RUN_ON_MOCK(a_call_behind_a_function_fails, 1, .parameter = false);
+    RUN_ON_MOCK(a_call_behind_a_function_fails, 1, .parameter = true);
+    RUN_ON_MOCK(a_function_cannot_wait_for_a_call_behind_it, 2);
     for (uint64_t swapped = 0; swapped < 2; swapped++)
-        RUN_ON_STAND_IN(calls_from_callbacks_cannot_change_places, 2, .parameter = swapped);
+        RUN_ON_MOCK(calls_from_callbacks_cannot_change_places, 2, .parameter = swapped);
     RUN_ON_GPUS(a_failed_input_reaches_the_peers, 2);
-    RUN_ON_STAND_IN(a_send_after_a_failure_reaches_its_peer, 2);
+    RUN_ON_MOCK(a_send_after_a_failure_reaches_its_peer, 2);
     RUN_ON_GPUS(an_interrupt_ends_the_first_call, 2, .processes = true);
     RUN_ON_GPUS(two_ranks_cannot_share_a_gpu, 2, .processes = true);
 
-    RUN_ON_STAND_IN(an_asynchronous_error_is_reported, 2);
-    RUN_ON_STAND_IN(a_suspension_does_not_count, 2);
+    RUN_ON_MOCK(an_asynchronous_error_is_reported, 2);
+    RUN_ON_MOCK(a_suspension_does_not_count, 2);
     for (uint64_t transfer = 1; transfer <= 4; transfer++)
-        RUN_ON_STAND_IN(a_failed_call_closes_its_nccl_group, 2, .parameter = transfer);
-    RUN_ON_STAND_IN(a_launch_that_is_stuck_comes_back, 2, .parameter = false);
-    RUN_ON_STAND_IN(a_launch_that_is_stuck_comes_back, 2, .parameter = true);
-    RUN_ON_STAND_IN(the_abort_waits_for_a_thread_in_nccl, 1);
-    RUN_ON_STAND_IN(ranks_need_one_version, 2, .parameter = false);
-    RUN_ON_STAND_IN(ranks_need_one_version, 2, .parameter = true);
-    RUN_ON_STAND_IN(a_missing_nccl_is_a_refusal, 2);
+        RUN_ON_MOCK(a_failed_call_closes_its_nccl_group, 2, .parameter = transfer);
+    RUN_ON_MOCK(a_launch_that_is_stuck_comes_back, 2, .parameter = false);
+    RUN_ON_MOCK(a_launch_that_is_stuck_comes_back, 2, .parameter = true);
+    RUN_ON_MOCK(the_abort_waits_for_a_thread_in_nccl, 1);
+    RUN_ON_MOCK(ranks_need_one_version, 2, .parameter = false);
+    RUN_ON_MOCK(ranks_need_one_version, 2, .parameter = true);
+    RUN_ON_MOCK(a_missing_nccl_is_a_refusal, 2);
 
     setenv("WEFT_COMPARE_FIRST", "1", true);
     RUN_ON_GPUS(comparing_first_changes_nothing, 2);

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from ranks import ROOT
 
-OWN = ["src/device/cuda/api.h", "src/ccl/nccl/api.h", "tests/gpu/stand_in/api.h"]
+OWN = ["src/device/cuda/api.h", "src/ccl/nccl/api.h", "tests/gpu/mock/api.h"]
 MEMBERS = {
     "ncclConfig_t": ["size", "magic", "version", "blocking"],
     "CUstreamBatchMemOpParams": [

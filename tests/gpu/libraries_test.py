@@ -30,8 +30,8 @@ def test_doctor_shows_the_driver_the_gpus_and_nccl(mock):
     assert result.returncode == 0
     assert (
         f"CUDA driver       for CUDA 12.8, from {mock}\n"
-        "GPU 0             Stand-in 0, 1.0 GiB\n"
-        "GPU 1             Stand-in 1, 1.0 GiB\n"
+        "GPU 0             Mock 0, 1.0 GiB\n"
+        "GPU 1             Mock 1, 1.0 GiB\n"
         f"NCCL              2.28.9, from {mock}\n"
     ) in result.stdout
 

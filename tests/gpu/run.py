@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 # Any other skip fails its part. Only a machine without a GPU can lack the driver.
-EXCUSED_SKIP = re.compile(r"only the (mock|stand-in)|no libcuda")
+EXCUSED_SKIP = re.compile(r"only the mock|no libcuda")
 # A rank that crashes or hangs prints its whole stack.
-FRAME_OF_THE_RIG = re.compile(r"/(_pytest|pluggy|multiprocessing)/|^Extension modules")
+FRAME_OF_THE_FIXTURE = re.compile(r"/(_pytest|pluggy|multiprocessing)/|^Extension modules")
 # Most of a part's time goes to starting CUDA and NCCL, so the parts of a stage run side by side.
 # The tests of failures watch the clock, so they have a stage of their own, as the benchmarks do.
 BUILDING, WORKING, FAILING, TIMING = range(4)
@@ -156,7 +156,7 @@ class Session:
 
     def report(self, result, log):
         lines = log.read_text(errors="replace").splitlines() if result.problem else []
-        tail = [line for line in lines if not FRAME_OF_THE_RIG.search(line)][-60:]
+        tail = [line for line in lines if not FRAME_OF_THE_FIXTURE.search(line)][-60:]
         print(*tail, result, sep="\n", flush=True)
         return result
 
@@ -224,12 +224,12 @@ class Session:
         launch = [self.python.with_name("weft"), "run", "-n", str(max(2, self.gpus))]
         python = [self.python, "tests/support/mock_cuda.py"] if self.is_mock else [self.python]
         versus_nccl = [*launch, *python, "bench/versus_nccl.py"]
-        tiny, stand_in = (["--tiny"], ["--stand-in"]) if self.is_mock else ([], [])
+        tiny, mock = (["--tiny"], ["--mock"]) if self.is_mock else ([], [])
         return {
             "versus_nccl": (versus_nccl, {}),
             "versus_nccl_blocking": ([*versus_nccl, "host"], {"NCCL_COMM_BLOCKING": "1"}),
             "attention_gpu": ([*python, "bench/attention_gpu.py", *tiny], {}),
-            "nccl": ([*launch, self.c_build / "tests/gpu_bench", *stand_in], self.for_c),
+            "nccl": ([*launch, self.c_build / "tests/gpu_bench", *mock], self.for_c),
         }
 
     def run(self, name):

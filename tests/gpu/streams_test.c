@@ -1,5 +1,5 @@
 /* The stream API on CUDA streams. */
-#include "gpu/rig.h"
+#include "gpu/fixture.h"
 
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -7,12 +7,13 @@
 
 static void a_pool_has_real_priorities(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     weft_stream *normal, *high, *found, *again;
 
     CHECK_OK(weft_stream_acquire(0, WEFT_PRIORITY_NORMAL, &normal));
     CHECK_OK(weft_stream_acquire(0, WEFT_PRIORITY_HIGH, &high));
-    CHECK(rig_priority(weft_stream_cuda(normal)) == 0 && rig_priority(weft_stream_cuda(high)) < 0);
+    CHECK(fixture_priority(weft_stream_cuda(normal)) == 0 &&
+          fixture_priority(weft_stream_cuda(high)) < 0);
     CHECK(weft_stream_device(high) == 0 && weft_stream_device(NULL) == WEFT_HOST);
     CHECK_EQ(weft_stream_id(high), (uintptr_t)weft_stream_cuda(high));
     CHECK(weft_stream_from_id(weft_stream_id(high), &found) == WEFT_OK && found == high);
@@ -33,16 +34,16 @@ static void a_pool_has_real_priorities(weft_test *t)
     CHECK_OK(weft_stream_acquire(0, WEFT_PRIORITY_NORMAL, &normal));
     CHECK(weft_stream_cuda(normal) == handle);
     CHECK_OK(weft_stream_run(normal, test_hold, &t->common->flags[0], NULL));
-    rig_synchronize(normal);
+    fixture_synchronize(normal);
     weft_stream_release(normal);
     weft_stream_release(again);
     weft_stream_release(high);
-    rig_close(&gpu);
+    fixture_close(&gpu);
 }
 
 static void a_groups_stream_is_made_once(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     weft_stream *before, *after, *p2p;
     weft_group *group;
     weft_work *work;
@@ -50,22 +51,22 @@ static void a_groups_stream_is_made_once(weft_test *t)
     t->options.high_priority = true;
     CHECK_OK(weft_group_create(&t->options, &group));
     CHECK_OK(weft_group_collective_stream(group, gpu.device, &before));
-    CHECK(rig_priority(weft_stream_cuda(before)) < 0);
-    rig_group_works(&gpu, group);
+    CHECK(fixture_priority(weft_stream_cuda(before)) < 0);
+    fixture_group_works(&gpu, group);
     CHECK(weft_group_collective_stream(group, gpu.device, &after) == WEFT_OK && after == before);
     CHECK(weft_group_p2p_stream(group, gpu.device, &p2p) == WEFT_OK && p2p != before);
 
     /* The call runs on it, so work that a framework puts there by its id comes after. */
-    weft_buffer sum = rig_filled(&gpu, 1, 1);
+    weft_buffer sum = fixture_filled(&gpu, 1, 1);
     CHECK_OK(weft_all_reduce(group, sum, sum, WEFT_SUM, &work));
     CHECK_OK(
         weft_stream_wrap_cuda(gpu.device, (void *)(uintptr_t)weft_stream_id(before), &sum.stream));
-    CHECK_EQ(rig_read(&gpu, sum), t->size);
+    CHECK_EQ(fixture_read(&gpu, sum), t->size);
     weft_stream_release(sum.stream);
     test_complete(work);
 
     weft_group_destroy(group);
-    rig_close(&gpu);
+    fixture_close(&gpu);
 }
 
 static weft_status double_slowly(void *value)
@@ -77,19 +78,19 @@ static weft_status double_slowly(void *value)
 
 static void functions_and_events_keep_the_order(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
-    weft_buffer value = rig_filled(&gpu, 1, 3);
-    int32_t *on_host = rig_on_host(&gpu, value);
+    fixture gpu = fixture_open(t->rank);
+    weft_buffer value = fixture_filled(&gpu, 1, 3);
+    int32_t *on_host = fixture_on_host(&gpu, value);
     weft_stream *host, *legacy;
     weft_work *work;
 
     /* A function between two of the GPU's steps. */
-    rig_synchronize(gpu.stream);
+    fixture_synchronize(gpu.stream);
     *on_host = 0;
-    rig_delay(gpu.stream, 0.01);
-    rig_download(&gpu, value);
+    fixture_delay(gpu.stream, 0.01);
+    fixture_download(&gpu, value);
     CHECK_OK(weft_stream_run(gpu.stream, double_slowly, on_host, NULL));
-    rig_upload(&gpu, value);
+    fixture_upload(&gpu, value);
 
     /* From the GPU to a stream on the host, and back to the default stream. */
     CHECK_OK(weft_stream_acquire(WEFT_HOST, WEFT_PRIORITY_NORMAL, &host));
@@ -101,20 +102,20 @@ static void functions_and_events_keep_the_order(weft_test *t)
     CHECK_OK(weft_stream_wait_for(legacy, work));
     weft_work_release(work);
     value.stream = legacy;
-    rig_delay(legacy, 0.01);
-    rig_upload(&gpu, value);
+    fixture_delay(legacy, 0.01);
+    fixture_upload(&gpu, value);
 
     /* From one CUDA stream to another. */
     CHECK_OK(weft_stream_record(legacy, &work));
     CHECK_OK(weft_stream_wait_for(gpu.stream, work));
     weft_work_release(work);
     value.stream = gpu.stream;
-    rig_download(&gpu, value);
+    fixture_download(&gpu, value);
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
     CHECK_EQ(*on_host, 12);
     weft_stream_release(legacy);
     weft_stream_release(host);
-    rig_close(&gpu);
+    fixture_close(&gpu);
 }
 
 static weft_status fail(void *context)
@@ -125,7 +126,7 @@ static weft_status fail(void *context)
 
 static void a_failure_sticks_and_the_gpu_goes_on(weft_test *t)
 {
-    rig gpu = rig_open(t->rank);
+    fixture gpu = fixture_open(t->rank);
     int32_t value = 1;
 
     CHECK_OK(weft_stream_run(gpu.stream, test_hold, &t->common->flags[0], NULL));
@@ -133,20 +134,21 @@ static void a_failure_sticks_and_the_gpu_goes_on(weft_test *t)
     t->common->flags[0] = 1;
     CHECK_OK(weft_stream_run(gpu.stream, fail, NULL, NULL));
     CHECK_OK(weft_stream_run(gpu.stream, double_slowly, &value, NULL));
-    const weft_buffer data = rig_filled(&gpu, 1, 5);
-    CHECK_EQ(rig_read(&gpu, data), 5);
+    const weft_buffer data = fixture_filled(&gpu, 1, 5);
+    CHECK_EQ(fixture_read(&gpu, data), 5);
     CHECK_FAILS(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL), WEFT_ERR_FUNCTION,
                 "all_reduce: earlier work on its stream failed: no data");
     CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_FUNCTION, "no data");
     CHECK_EQ(value, 1);
-    rig_group_works(&gpu, t->group);
-    rig_close(&gpu);
+    fixture_group_works(&gpu, t->group);
+    fixture_close(&gpu);
 }
 
 static void bad_devices_and_addresses_are_refused(weft_test *t)
 {
-    rig other = rig_open(1), gpu = rig_open(0);
-    weft_buffer data = rig_filled(&gpu, 1, 0), elsewhere = rig_buffer(&other, 1, WEFT_INT32);
+    fixture other = fixture_open(1), gpu = fixture_open(0);
+    weft_buffer data = fixture_filled(&gpu, 1, 0),
+                elsewhere = fixture_buffer(&other, 1, WEFT_INT32);
     weft_stream *stream;
     int32_t on_host = 0;
     int status;
@@ -165,7 +167,7 @@ static void bad_devices_and_addresses_are_refused(weft_test *t)
                 "a buffer is on GPU 1, but its stream on GPU 0");
     data.data = &on_host;
     CHECK_FAILS(weft_broadcast(t->group, data, 0, NULL), WEFT_ERR_INVALID, "CUDA knows no memory");
-    rig_group_works(&gpu, t->group);
+    fixture_group_works(&gpu, t->group);
     CHECK_FAILS(weft_group_p2p_stream(t->group, 1, &stream), WEFT_ERR_INVALID,
                 "device is 1, but this rank already uses GPU 0");
 
@@ -175,8 +177,8 @@ static void bad_devices_and_addresses_are_refused(weft_test *t)
             _exit(weft_stream_acquire(0, WEFT_PRIORITY_NORMAL, &stream) != WEFT_ERR_FORKED);
         CHECK(waitpid(child, &status, 0) == child && status == 0);
     }
-    rig_close(&gpu);
-    rig_close(&other);
+    fixture_close(&gpu);
+    fixture_close(&other);
 }
 
 int main(void)
@@ -185,8 +187,8 @@ int main(void)
     RUN_ON_GPUS(a_groups_stream_is_made_once, 2, .no_group = true);
     RUN_ON_GPUS(functions_and_events_keep_the_order, 1);
     RUN_ON_GPUS(a_failure_sticks_and_the_gpu_goes_on, 1);
-    if (!rig_is_real())
+    if (!fixture_is_real())
         unsetenv("CUDA_VISIBLE_DEVICES"); /* it needs two */
-    RUN_ON_STAND_IN(bad_devices_and_addresses_are_refused, 1);
+    RUN_ON_MOCK(bad_devices_and_addresses_are_refused, 1);
     return test_finish();
 }

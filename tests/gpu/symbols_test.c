@@ -2,7 +2,7 @@
  * toolkit's stub of it is asked. */
 #include "ccl/nccl/library.h"
 #include "device/cuda/driver.h"
-#include "gpu/rig.h"
+#include "gpu/fixture.h"
 
 #include <stdio.h>
 #include <stdlib.h>

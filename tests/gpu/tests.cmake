@@ -7,34 +7,34 @@ weft_add_layout(loopback 01 gpu_p2p)
 weft_add_test(gpu_lost_rank_between_hosts COMMAND $<TARGET_FILE:gpu_failure>
               ENVIRONMENT CUDA_VISIBLE_DEVICES=0 WEFT_TEST_ONLY=a_lost_rank_is_named)
 
-# One library stands in for both CUDA's driver and NCCL, as that `version` of it.
-function(weft_add_stand_in name version)
-  file(GLOB sources CONFIGURE_DEPENDS gpu/stand_in/*.c)
+# One library mocks both CUDA's driver and NCCL, as that `version` of it.
+function(weft_add_mock name version)
+  file(GLOB sources CONFIGURE_DEPENDS gpu/mock/*.c)
   add_library(${name} MODULE ${sources})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(${name} PRIVATE STAND_IN_VERSION=${version})
+  target_compile_definitions(${name} PRIVATE MOCK_VERSION=${version})
   # The thread sanitizer cannot see how the loader frees a detached thread's variables.
   target_compile_options(${name} PRIVATE -ftls-model=initial-exec)
   target_link_libraries(${name} PRIVATE Threads::Threads m)
   target_link_options(${name} PRIVATE LINKER:-Bsymbolic)
 endfunction()
 
-weft_add_stand_in(stand_in_recent 22809)
-weft_add_stand_in(stand_in_old 22602)
+weft_add_mock(mock_recent 22809)
+weft_add_mock(mock_old 22602)
 
-add_library(weft_gpu_rig STATIC gpu/rig.c)
-target_link_libraries(weft_gpu_rig PUBLIC weft_test_support weft_static)
-add_dependencies(weft_gpu_rig stand_in_recent stand_in_old)
+add_library(weft_gpu_fixture STATIC gpu/fixture.c)
+target_link_libraries(weft_gpu_fixture PUBLIC weft_test_support weft_static)
+add_dependencies(weft_gpu_fixture mock_recent mock_old)
 
 add_executable(gpu_bench ${PROJECT_SOURCE_DIR}/bench/nccl.c)
 foreach(program ${gpu_tests} gpu_bench)
-  target_link_libraries(${program} PRIVATE weft_gpu_rig)
+  target_link_libraries(${program} PRIVATE weft_gpu_fixture)
 endforeach()
 
 target_link_options(gpu_costs PRIVATE LINKER:--wrap=pthread_create,--wrap=calloc,--wrap=malloc)
 
-# On the stand-in the benchmark measures nothing, but it must run.
-weft_add_test(gpu_bench_runs COMMAND ${weft_run} -n 2 $<TARGET_FILE:gpu_bench> --stand-in
+# On the mock the benchmark measures nothing, but it must run.
+weft_add_test(gpu_bench_runs COMMAND ${weft_run} -n 2 $<TARGET_FILE:gpu_bench> --mock
               OUTPUT "all_to_all .*is not judged")
 
 set(folders $ENV{NCCL_HOME} $ENV{CUDA_HOME} /usr/local/cuda)

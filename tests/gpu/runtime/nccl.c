@@ -1,6 +1,6 @@
 /* What PyTorch's NCCL back end calls and weft does not, so that a benchmark can set the two side by
  * side on the mock. */
-#include "../stand_in/communicator.h"
+#include "../mock/communicator.h"
 
 #include <unistd.h>
 

@@ -3,7 +3,7 @@
  * It launches no kernel: tests/support/mock_kernels.py computes in their place.
  *
  * The runtime's handles and error codes are the driver's. */
-#include "../stand_in/device.h"
+#include "../mock/device.h"
 
 #include <stdint.h>
 #include <stdlib.h>

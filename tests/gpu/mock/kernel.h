@@ -1,8 +1,8 @@
 /* NCCL's kernels, as streams of bytes between processes. Like the real ones they check nothing:
  * ranks that disagree get garbage, or hang until they are aborted. An aborted kernel still hands
  * its peers data, which is stale. */
-#ifndef WEFT_GPU_STAND_IN_KERNEL_H
-#define WEFT_GPU_STAND_IN_KERNEL_H
+#ifndef WEFT_GPU_MOCK_KERNEL_H
+#define WEFT_GPU_MOCK_KERNEL_H
 
 #include "device.h"
 

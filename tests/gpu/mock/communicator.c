@@ -30,13 +30,13 @@ ncclResult_t warn(ncclResult_t result, const char *reason)
 
 ncclResult_t ncclGetVersion(int *version)
 {
-    *version = STAND_IN_VERSION;
+    *version = MOCK_VERSION;
     return ncclSuccess;
 }
 
 const char *ncclGetErrorString(ncclResult_t result)
 {
-    return result == ncclRemoteError ? "remote error" : "an error of the stand-in's";
+    return result == ncclRemoteError ? "remote error" : "an error of the mock's";
 }
 
 const char *ncclGetLastError(ncclComm_t comm)
@@ -62,7 +62,7 @@ static ncclResult_t progress(ncclComm_t comm, void *(*job)(void *), bool blocks)
         job(comm);
         return comm->state;
     }
-    stand_in.nccl_threads++;
+    mock.nccl_threads++;
     run_detached(job, comm);
     return ncclInProgress;
 }
@@ -77,7 +77,7 @@ static void *finish_job(ncclComm_t comm, ncclResult_t result)
 /* The id is the path of an open file, which so needs no name. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
-    const int fd = memfd_create("stand-in", MFD_CLOEXEC);
+    const int fd = memfd_create("mock", MFD_CLOEXEC);
 
     if (fd < 0 || ftruncate(fd, sizeof(fabric)) != 0)
         return ncclSystemError;
@@ -125,7 +125,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
     *comm = zeroed(sizeof **comm);
     **comm = (struct ncclComm){rank, size, current_device(), blocking, shared};
     (*comm)->next = atomic_exchange(&communicators, *comm);
-    stand_in.communicators++;
+    mock.communicators++;
     return progress(*comm, meet, blocking);
 }
 
@@ -139,8 +139,7 @@ static ncclResult_t state_of(ncclComm_t comm)
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
     take(comm);
-    *state =
-        stand_in.network_is_down ? warn(ncclRemoteError, "the network is down") : state_of(comm);
+    *state = mock.network_is_down ? warn(ncclRemoteError, "the network is down") : state_of(comm);
     comm->busy = false;
     return ncclSuccess;
 }
@@ -159,13 +158,13 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
     return result;
 }
 
-#if STAND_IN_VERSION >= NCCL_VERSION(2, 28, 7)
+#if MOCK_VERSION >= NCCL_VERSION(2, 28, 7)
 /* It frees nothing, so another thread may be inside NCCL. */
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
 {
     if (flags != 0 || atomic_exchange(&comm->revoked, true))
         return ncclInvalidArgument;
-    stand_in.revocations++;
+    mock.revocations++;
     comm->activity.aborted = true;
     return ncclSuccess;
 }
@@ -179,7 +178,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
     while (comm->activity.jobs > 0 || comm->activity.kernels > 0)
         usleep(10 * LATE_US);
     drain_exclusively(comm->device);
-    stand_in.communicators--;
+    mock.communicators--;
     return ncclSuccess;
 }
 
@@ -204,7 +203,7 @@ static void *launch(void *context)
 
     do
         usleep(LATE_US);
-    while ((!is_connected(comm->launching) || stand_in.launches_block) && !comm->activity.aborted);
+    while ((!is_connected(comm->launching) || mock.launches_block) && !comm->activity.aborted);
     if (comm->activity.aborted) {
         kernel_free(comm->launching);
         return finish_job(comm, warn(ncclRemoteError, "the launch was aborted"));
@@ -212,7 +211,7 @@ static void *launch(void *context)
     cuCtxPushCurrent(context_of(comm->device));
     enqueue(comm->stream, &comm->launching->step);
     cuCtxPopCurrent(&(CUcontext){NULL});
-    stand_in.launches++;
+    mock.launches++;
     return finish_job(comm, ncclSuccess);
 }
 
@@ -236,7 +235,7 @@ static ncclResult_t launch_group(ncclComm_t comm, kernel *job, ncclResult_t resu
         result = warn(ncclInvalidUsage, "a send to oneself lacks its receive");
     if (result == ncclSuccess && comm->revoked)
         result = warn(ncclInvalidUsage, "the communicator was revoked");
-    if (STAND_IN_VERSION < NCCL_VERSION(2, 27, 0) && group.last && group.last != comm &&
+    if (MOCK_VERSION < NCCL_VERSION(2, 27, 0) && group.last && group.last != comm &&
         group.last->state == ncclInProgress && !group.last->activity.aborted)
         misuse("before 2.27, a thread has room for one unfinished group");
     group.last = comm;
@@ -252,7 +251,7 @@ static ncclResult_t launch_group(ncclComm_t comm, kernel *job, ncclResult_t resu
 ncclResult_t ncclGroupStart(void)
 {
     group.depth++;
-    stand_in.open_groups++;
+    mock.open_groups++;
     return ncclSuccess;
 }
 
@@ -260,7 +259,7 @@ ncclResult_t ncclGroupEnd(void)
 {
     if (group.depth == 0)
         return warn(ncclInvalidUsage, "not in a group");
-    stand_in.open_groups--;
+    mock.open_groups--;
     if (--group.depth > 0)
         return ncclSuccess;
     if (!group.comm)

@@ -81,13 +81,13 @@ ncclResult_t ncclAllGather(const void *src, void *dst, size_t count, ncclDataTyp
     return collective(how, src, dst, count, type, comm, stream);
 }
 
-#if STAND_IN_VERSION >= NCCL_VERSION(2, 28, 3)
+#if MOCK_VERSION >= NCCL_VERSION(2, 28, 3)
 ncclResult_t ncclAlltoAll(const void *src, void *dst, size_t count, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream)
 {
     const pattern how = {EVERYONE, EVERYONE, .scatters = true, .gathers = true};
 
-    stand_in.native_all_to_alls++;
+    mock.native_all_to_alls++;
     return collective(how, src, dst, count, type, comm, stream);
 }
 #endif
@@ -99,7 +99,7 @@ static ncclResult_t point_to_point(bool sends, const void *data, size_t bytes, i
 
     if (peer < 0 || peer >= comm->size)
         return end_call(warn(ncclInvalidArgument, "a bad peer"));
-    if (stand_in.failing_transfer > 0 && --stand_in.failing_transfer == 0)
+    if (mock.failing_transfer > 0 && --mock.failing_transfer == 0)
         return end_call(warn(ncclSystemError, "a transfer was told to fail"));
     byte_pipe *pipe = &comm->fabric->pipes[sends ? comm->rank : peer][sends ? peer : comm->rank];
     kernel_add_transfer(job,

@@ -136,7 +136,7 @@ CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int prio
 
     if (flags != CU_STREAM_NON_BLOCKING)
         misuse("a blocking stream would take turns with the default one");
-    stand_in.allocations++;
+    mock.allocations++;
     pthread_mutex_lock(&lock);
     *stream = (struct CUstream_st){current_device(), priority, .next = streams};
     *phStream = streams = stream;
@@ -171,7 +171,7 @@ CUresult cuStreamSynchronize(CUstream hStream)
 {
     CUstream stream = enter(hStream);
 
-    stand_in.synchronizations++;
+    mock.synchronizations++;
     if (stream->capture)
         return spoil(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     await_position(&(struct CUevent_st){.stream = stream, .position = stream->queued});
@@ -213,7 +213,7 @@ void drain_exclusively(int device)
 CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
 {
     (void)Flags;
-    stand_in.allocations++;
+    mock.allocations++;
     *phEvent = zeroed(sizeof **phEvent);
     (*phEvent)->device = current_device();
     return CUDA_SUCCESS;
@@ -239,7 +239,7 @@ CUresult cuEventQuery(CUevent hEvent)
     if (hEvent->capture)
         return unlock(CUDA_ERROR_CAPTURED_EVENT);
     const bool reached = !hEvent->stream || hEvent->stream->finished >= hEvent->position;
-    return unlock(reached && !stand_in.events_lag ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
+    return unlock(reached && !mock.events_lag ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
 }
 
 typedef struct event_wait {

@@ -1,10 +1,10 @@
-/* What tests can ask of the stand-in and tell it, through its variable `stand_in`. */
-#ifndef WEFT_GPU_STAND_IN_CONTROLS_H
-#define WEFT_GPU_STAND_IN_CONTROLS_H
+/* What tests can ask of the mock and tell it, through its variable `mock`. */
+#ifndef WEFT_GPU_MOCK_CONTROLS_H
+#define WEFT_GPU_MOCK_CONTROLS_H
 
 #include <stdatomic.h>
 
-typedef struct stand_in_controls {
+typedef struct mock_controls {
     atomic_int takes_host_memory; /* as the device's, so that CPU tensors can play CUDA ones */
 
     atomic_int failing_transfer; /* which ncclSend or ncclRecv from now on fails, from 1 */
@@ -24,6 +24,6 @@ typedef struct stand_in_controls {
     atomic_int nccl_threads;     /* started */
     atomic_int allocations;      /* of memory, streams and events */
     atomic_int synchronizations; /* waits for a stream or a device */
-} stand_in_controls;
+} mock_controls;
 
 #endif

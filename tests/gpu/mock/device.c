@@ -9,7 +9,7 @@
 
 enum { TAG_SHIFT = 56, MOST_CONTEXTS = 8 };
 
-stand_in_controls stand_in;
+mock_controls mock;
 
 static struct CUctx_st {
     char unused;
@@ -19,7 +19,7 @@ static _Thread_local int context_depth;
 
 void misuse(const char *what)
 {
-    fprintf(stderr, "stand-in: %s\n", what);
+    fprintf(stderr, "mock: %s\n", what);
     _exit(EXIT_FAILURE);
 }
 
@@ -37,7 +37,7 @@ void run_detached(void *(*main)(void *), void *context)
 
     if (pthread_create(&thread, NULL, main, context) != 0)
         misuse("cannot start a thread");
-    pthread_setname_np(thread, "stand-in");
+    pthread_setname_np(thread, "mock");
     pthread_detach(thread);
 }
 
@@ -67,7 +67,7 @@ CUresult cuDriverGetVersion(int *version)
 
 CUresult cuDeviceGetName(char *name, int capacity, CUdevice device)
 {
-    snprintf(name, (size_t)capacity, "Stand-in %d", device);
+    snprintf(name, (size_t)capacity, "Mock %d", device);
     return CUDA_SUCCESS;
 }
 
@@ -80,7 +80,7 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device)
 
 CUresult cuGetErrorString(CUresult error, const char **text)
 {
-    *text = error == CUDA_SUCCESS ? "no error" : "an error of the stand-in's";
+    *text = error == CUDA_SUCCESS ? "no error" : "an error of the mock's";
     return CUDA_SUCCESS;
 }
 
@@ -142,14 +142,14 @@ static char *untagged(CUdeviceptr address)
 
 char *host_address(const void *pointer, int device)
 {
-    if (owner_of((uintptr_t)pointer) != device && !stand_in.takes_host_memory)
+    if (owner_of((uintptr_t)pointer) != device && !mock.takes_host_memory)
         misuse("a kernel got an address that is not its device's");
     return untagged((uintptr_t)pointer);
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes)
 {
-    stand_in.allocations++;
+    mock.allocations++;
     *address = (uintptr_t)zeroed(bytes) | (CUdeviceptr)(current_device() + 1) << TAG_SHIFT;
     return bytes > 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
@@ -164,7 +164,7 @@ CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned flags)
 {
     (void)flags;
     current_device();
-    stand_in.allocations++;
+    mock.allocations++;
     *memory = memset(zeroed(bytes), 0x5a, bytes);
     return CUDA_SUCCESS;
 }
@@ -184,7 +184,7 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *memory, unsigned 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
                                 CUdeviceptr address)
 {
-    const int owner = stand_in.takes_host_memory ? current_device() : owner_of(address);
+    const int owner = mock.takes_host_memory ? current_device() : owner_of(address);
 
     for (unsigned i = 0; i < count; i++) {
         if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
@@ -247,7 +247,7 @@ CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, size_t bytes, CUs
 
     *job = (fill){
         {.run = run_fill}, host_address((void *)(uintptr_t)dst, device_of(stream)), value, bytes};
-    if (stand_in.has_one_queue)
+    if (mock.has_one_queue)
         queue_behind_all(stream);
     enqueue(stream, &job->step);
     return CUDA_SUCCESS;

@@ -106,7 +106,7 @@ static size_t written_count(const reduction *job)
         return 0;
     const size_t blocks = bytes < 32 << 14 ? 1 + (bytes - 1) / (16 << 10) : 32;
     const size_t covered = blocks * ((job->count / blocks * width + 15) / 16 * 16) / width;
-    const bool has_fault = STAND_IN_VERSION < NCCL_VERSION(2, 29, 7) && job->ranks == 1 &&
+    const bool has_fault = MOCK_VERSION < NCCL_VERSION(2, 29, 7) && job->ranks == 1 &&
                            job->op == ncclAvg && job->type >= ncclFloat16;
 
     return has_fault && covered < job->count ? covered : job->count;
@@ -160,7 +160,7 @@ static bool has_turn(const kernel *self, const transfer *job)
     for (const transfer *other = self->transfers; other < job; other++)
         if (other->pipe == job->pipe && other->sends == job->sends && other->moved < other->bytes)
             return false;
-    return !stand_in.kernels_hang && !stand_in.network_is_down;
+    return !mock.kernels_hang && !mock.network_is_down;
 }
 
 /* Between hosts a receive fails once its sender has died, and the kernel hangs all the same. */

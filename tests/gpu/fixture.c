@@ -1,7 +1,7 @@
-#include "gpu/rig.h"
+#include "gpu/fixture.h"
 
 #include "device/cuda/driver.h"
-#include "gpu/stand_in/api.h"
+#include "gpu/mock/api.h"
 
 #include <dlfcn.h>
 #include <libgen.h>
@@ -35,47 +35,46 @@ static struct {
 
 static int ranks = 1;
 
-bool rig_is_real(void)
+bool fixture_is_real(void)
 {
     const char *which = getenv("WEFT_TEST_GPUS");
     return which && strcmp(which, "real") == 0;
 }
 
-void rig_pose(bool recent)
+void fixture_pose(bool recent)
 {
     char program[PATH_MAX] = "", file[PATH_MAX + 32];
 
-    if (rig_is_real())
+    if (fixture_is_real())
         return;
     CHECK(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
-    snprintf(file, sizeof file, "%s/libstand_in_%s.so", dirname(program),
-             recent ? "recent" : "old");
+    snprintf(file, sizeof file, "%s/libmock_%s.so", dirname(program), recent ? "recent" : "old");
     setenv("WEFT_CUDA_LIBRARY", file, true);
     setenv("WEFT_NCCL_LIBRARY", file, true);
 }
 
-int rig_take(int all, int few)
+int fixture_take(int all, int few)
 {
     return getenv("WEFT_TEST_GPUS") ? few : all;
 }
 
-void rig_set_ranks(int count)
+void fixture_set_ranks(int count)
 {
     ranks = count;
 }
 
-void rig_run(const char *name, void (*test)(weft_test *), test_setup setup, bool needs_stand_in)
+void fixture_run(const char *name, void (*test)(weft_test *), test_setup setup, bool needs_mock)
 {
     if (!getenv("WEFT_CUDA_LIBRARY"))
-        rig_pose(true);
-    rig_set_ranks(setup.ranks);
-    if (!needs_stand_in || !rig_is_real())
+        fixture_pose(true);
+    fixture_set_ranks(setup.ranks);
+    if (!needs_mock || !fixture_is_real())
         test_run(name, test, setup);
 }
 
-stand_in_controls *rig_controls(void)
+mock_controls *fixture_controls(void)
 {
-    stand_in_controls *controls = dlsym(dlopen(weft_driver_file(), RTLD_NOW), "stand_in");
+    mock_controls *controls = dlsym(dlopen(weft_driver_file(), RTLD_NOW), "mock");
     CHECK(controls);
     return controls;
 }
@@ -87,7 +86,7 @@ static void load(void)
     CHECK_OK(weft_library_load(weft_driver_file(), symbols, WEFT_COUNT_OF(symbols)));
 }
 
-void *rig_create_stream(void)
+void *fixture_create_stream(void)
 {
     CUstream stream;
 
@@ -95,7 +94,7 @@ void *rig_create_stream(void)
     return stream;
 }
 
-int rig_priority(void *cuda_stream)
+int fixture_priority(void *cuda_stream)
 {
     int priority;
 
@@ -111,7 +110,7 @@ static int choose_device(int rank)
 
     CHECK_OK(weft_driver_open(0));
     CHECK_CUDA(weft_driver.cuDeviceGetCount(&gpus));
-    if (rig_is_real())
+    if (fixture_is_real())
         setenv("NCCL_SOCKET_IFNAME", "lo", true);
     if (gpus < ranks) {
         snprintf(host, sizeof host, "rank-%d", rank);
@@ -123,28 +122,28 @@ static int choose_device(int rank)
     return rank % gpus;
 }
 
-rig rig_open(int rank)
+fixture fixture_open(int rank)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     const int device = choose_device(rank);
     CUdeviceptr memory;
-    rig self = {device};
+    fixture self = {device};
 
     CHECK_OK(weft_driver_open(device));
     pthread_once(&once, load);
     CHECK_CUDA(weft_driver.cuCtxPushCurrent(weft_driver_context(device)));
-    CHECK_CUDA(weft_driver.cuMemHostAlloc((void **)&self.host, RIG_BYTES, 0));
-    CHECK_CUDA(cuda.cuMemAlloc(&memory, RIG_BYTES));
-    CHECK_OK(weft_stream_wrap_cuda(device, rig_create_stream(), &self.stream));
+    CHECK_CUDA(weft_driver.cuMemHostAlloc((void **)&self.host, FIXTURE_BYTES, 0));
+    CHECK_CUDA(cuda.cuMemAlloc(&memory, FIXTURE_BYTES));
+    CHECK_OK(weft_stream_wrap_cuda(device, fixture_create_stream(), &self.stream));
     self.memory = (char *)(uintptr_t)memory;
     return self;
 }
 
-void rig_close(rig *self)
+void fixture_close(fixture *self)
 {
     CUcontext context;
 
-    rig_synchronize(self->stream);
+    fixture_synchronize(self->stream);
     weft_stream_release(self->stream);
     CHECK_CUDA(cuda.cuMemFree((uintptr_t)self->memory));
     CHECK_CUDA(cuda.cuMemFreeHost(self->host));
@@ -152,16 +151,16 @@ void rig_close(rig *self)
     CHECK(context == weft_driver_context(self->device));
 }
 
-weft_buffer rig_buffer(rig *self, size_t count, weft_dtype dtype)
+weft_buffer fixture_buffer(fixture *self, size_t count, weft_dtype dtype)
 {
     const weft_buffer buffer = {self->memory + self->used, count, dtype, self->stream};
 
     self->used += weft_round_up(count * weft_dtype_size(dtype), WEFT_CACHE_LINE);
-    CHECK(self->used <= RIG_BYTES);
+    CHECK(self->used <= FIXTURE_BYTES);
     return buffer;
 }
 
-void *rig_on_host(const rig *self, weft_buffer buffer)
+void *fixture_on_host(const fixture *self, weft_buffer buffer)
 {
     return self->host + ((char *)buffer.data - self->memory);
 }
@@ -173,14 +172,14 @@ static void copy(const void *to, const void *from, weft_buffer buffer)
                                   weft_stream_cuda(buffer.stream)));
 }
 
-void rig_upload(const rig *self, weft_buffer buffer)
+void fixture_upload(const fixture *self, weft_buffer buffer)
 {
-    copy(buffer.data, rig_on_host(self, buffer), buffer);
+    copy(buffer.data, fixture_on_host(self, buffer), buffer);
 }
 
-void rig_download(const rig *self, weft_buffer buffer)
+void fixture_download(const fixture *self, weft_buffer buffer)
 {
-    copy(rig_on_host(self, buffer), buffer.data, buffer);
+    copy(fixture_on_host(self, buffer), buffer.data, buffer);
 }
 
 static void sleep_microseconds(void *microseconds)
@@ -188,41 +187,41 @@ static void sleep_microseconds(void *microseconds)
     usleep((useconds_t)(uintptr_t)microseconds);
 }
 
-void rig_delay(weft_stream *stream, double seconds)
+void fixture_delay(weft_stream *stream, double seconds)
 {
     CHECK_CUDA(cuda.cuLaunchHostFunc(weft_stream_cuda(stream), sleep_microseconds,
                                      (void *)(uintptr_t)(seconds * 1e6)));
 }
 
-void rig_synchronize(weft_stream *stream)
+void fixture_synchronize(weft_stream *stream)
 {
     CHECK_CUDA(cuda.cuStreamSynchronize(weft_stream_cuda(stream)));
 }
 
-weft_buffer rig_filled(rig *self, size_t count, int32_t value)
+weft_buffer fixture_filled(fixture *self, size_t count, int32_t value)
 {
-    const weft_buffer buffer = rig_buffer(self, count, WEFT_INT32);
-    int32_t *values = rig_on_host(self, buffer);
+    const weft_buffer buffer = fixture_buffer(self, count, WEFT_INT32);
+    int32_t *values = fixture_on_host(self, buffer);
 
     for (size_t i = 0; i < count; i++)
         values[i] = value;
-    rig_upload(self, buffer);
+    fixture_upload(self, buffer);
     return buffer;
 }
 
-int32_t rig_read(const rig *self, weft_buffer buffer)
+int32_t fixture_read(const fixture *self, weft_buffer buffer)
 {
-    rig_download(self, buffer);
-    rig_synchronize(buffer.stream);
-    return ((int32_t *)rig_on_host(self, buffer))[buffer.count - 1];
+    fixture_download(self, buffer);
+    fixture_synchronize(buffer.stream);
+    return ((int32_t *)fixture_on_host(self, buffer))[buffer.count - 1];
 }
 
-weft_status rig_outcome(rig *self, weft_status status)
+weft_status fixture_outcome(fixture *self, weft_status status)
 {
     return status != WEFT_OK ? status : weft_stream_wait(self->stream, 0);
 }
 
-void rig_finish(weft_test *t, rig *self)
+void fixture_finish(weft_test *t, fixture *self)
 {
     weft_stream *streams[2], *wrapped[2];
 
@@ -233,42 +232,42 @@ void rig_finish(weft_test *t, rig *self)
     weft_group_destroy(t->group);
     t->group = NULL;
     for (int i = 0; i < 2; i++) {
-        rig_synchronize(wrapped[i]);
+        fixture_synchronize(wrapped[i]);
         weft_stream_release(wrapped[i]);
     }
-    rig_close(self);
+    fixture_close(self);
 }
 
-void rig_group_works(rig *self, weft_group *group)
+void fixture_group_works(fixture *self, weft_group *group)
 {
-    const weft_buffer bits = rig_filled(self, 1, 1 << weft_group_rank(group));
+    const weft_buffer bits = fixture_filled(self, 1, 1 << weft_group_rank(group));
 
     CHECK_OK(weft_all_reduce(group, bits, bits, WEFT_SUM, NULL));
-    CHECK_EQ(rig_read(self, bits), (1 << weft_group_size(group)) - 1);
+    CHECK_EQ(fixture_read(self, bits), (1 << weft_group_size(group)) - 1);
     CHECK_OK(weft_stream_wait(self->stream, 0));
 }
 
-void rig_begin_capture(weft_stream *stream)
+void fixture_begin_capture(weft_stream *stream)
 {
     CHECK_CUDA(cuda.cuStreamBeginCapture(weft_stream_cuda(stream), CU_STREAM_CAPTURE_MODE_GLOBAL));
 }
 
-rig_graph rig_end_capture(weft_stream *stream)
+fixture_graph fixture_end_capture(weft_stream *stream)
 {
     CUgraphExec instance;
     CUgraph graph;
 
     CHECK_CUDA(cuda.cuStreamEndCapture(weft_stream_cuda(stream), &graph));
     CHECK_CUDA(cuda.cuGraphInstantiate(&instance, graph, 0));
-    return (rig_graph){graph, instance};
+    return (fixture_graph){graph, instance};
 }
 
-void rig_replay(rig_graph graph, weft_stream *stream)
+void fixture_replay(fixture_graph graph, weft_stream *stream)
 {
     CHECK_CUDA(cuda.cuGraphLaunch(graph.instance, weft_stream_cuda(stream)));
 }
 
-void rig_destroy_graph(rig_graph graph)
+void fixture_destroy_graph(fixture_graph graph)
 {
     CHECK_CUDA(cuda.cuGraphExecDestroy(graph.instance));
     CHECK_CUDA(cuda.cuGraphDestroy(graph.graph));

@@ -1,6 +1,6 @@
 /* Between NCCL's communicators and groups, and the calls in them. */
-#ifndef WEFT_GPU_STAND_IN_COMMUNICATOR_H
-#define WEFT_GPU_STAND_IN_COMMUNICATOR_H
+#ifndef WEFT_GPU_MOCK_COMMUNICATOR_H
+#define WEFT_GPU_MOCK_COMMUNICATOR_H
 
 #include "kernel.h"
 

@@ -1,10 +1,10 @@
-/* A stand-in for CUDA's driver and NCCL, as strict as their manuals and as late as they allow.
+/* A mock for CUDA's driver and NCCL, as strict as their manuals and as late as they allow.
  *
  * Device memory is host memory under an address that the host cannot use. A stream is a thread that
  * runs each step some time after it was queued. A misuse that the real libraries leave undefined
  * ends the process. */
-#ifndef WEFT_GPU_STAND_IN_DEVICE_H
-#define WEFT_GPU_STAND_IN_DEVICE_H
+#ifndef WEFT_GPU_MOCK_DEVICE_H
+#define WEFT_GPU_MOCK_DEVICE_H
 
 #include "controls.h"
 
@@ -13,12 +13,12 @@
 #pragma GCC visibility push(default)
 #include "api.h"
 #include "ccl/nccl/api.h"
-extern stand_in_controls stand_in;
+extern mock_controls mock;
 #pragma GCC visibility pop
 
 /* The version of NCCL that this build poses as. */
-#ifndef STAND_IN_VERSION
-#define STAND_IN_VERSION NCCL_VERSION(2, 28, 9)
+#ifndef MOCK_VERSION
+#define MOCK_VERSION NCCL_VERSION(2, 28, 9)
 #endif
 
 enum { DEVICES = 8 };

@@ -1,6 +1,6 @@
-/* What the tests and the stand-in use of CUDA's driver API, beyond the library's part of it. */
-#ifndef WEFT_GPU_STAND_IN_API_H
-#define WEFT_GPU_STAND_IN_API_H
+/* What the tests and the mock use of CUDA's driver API, beyond the library's part of it. */
+#ifndef WEFT_GPU_MOCK_API_H
+#define WEFT_GPU_MOCK_API_H
 
 #include "device/cuda/api.h"
 

@@ -1,0 +1,88 @@
+/* A rank's GPU for a test: the mock's, or with WEFT_TEST_GPUS=real a real one. */
+#ifndef WEFT_GPU_FIXTURE_H
+#define WEFT_GPU_FIXTURE_H
+
+#include "gpu/mock/controls.h"
+#include "support/harness.h"
+
+#include <weft/gpu.h>
+
+enum { FIXTURE_BYTES = 16 << 20 };
+
+/* The device's memory mirrors the host's, and both exist from the start, because CUDA may wait for
+ * running kernels when it allocates. */
+typedef struct fixture {
+    int device;
+    weft_stream *stream; /* a CUDA stream of the test's own, wrapped */
+    char *host, *memory;
+    size_t used;
+} fixture;
+
+bool fixture_is_real(void);
+
+/* Chooses the mock that later ranks load: as NCCL 2.28.9, or as 2.26.2. */
+void fixture_pose(bool recent);
+
+/* How many of a test's ranks or cases to take: fewer in `make test-gpu`, since a real GPU takes
+ * seconds to start each rank. */
+int fixture_take(int all, int few);
+
+/* Says how many ranks will open a GPU. If they outnumber the GPUs, they share them. */
+void fixture_set_ranks(int count);
+
+/* A test that needs the mock, for a fault or a second GPU, is left out on real ones. */
+void fixture_run(const char *name, void (*test)(weft_test *), test_setup setup, bool needs_mock);
+#define RUN_ON_GPUS(test, ...) fixture_run(#test, test, (test_setup){.ranks = __VA_ARGS__}, false)
+#define RUN_ON_MOCK(test, ...) \
+    fixture_run(#test, test, (test_setup){.ranks = __VA_ARGS__, .processes = true}, true)
+
+mock_controls *fixture_controls(void);
+
+/* The ranks take the GPUs in turn. */
+fixture fixture_open(int rank);
+void fixture_close(fixture *self);
+
+/* A new cudaStream_t of the fixture's device, and the priority of any. */
+void *fixture_create_stream(void);
+int fixture_priority(void *cuda_stream);
+
+/* Room in both memories, as a buffer on the GPU. */
+weft_buffer fixture_buffer(fixture *self, size_t count, weft_dtype dtype);
+void *fixture_on_host(const fixture *self, weft_buffer buffer);
+
+/* All three only queue their work on the buffer's stream, and weft knows nothing of it. */
+void fixture_upload(const fixture *self, weft_buffer buffer);
+void fixture_download(const fixture *self, weft_buffer buffer);
+void fixture_delay(weft_stream *stream, double seconds);
+
+/* Waits as CUDA's users do, without weft. */
+void fixture_synchronize(weft_stream *stream);
+
+/* A buffer of `count` int32s that gets `value` on the GPU, and reading the last of them back. */
+weft_buffer fixture_filled(fixture *self, size_t count, int32_t value);
+int32_t fixture_read(const fixture *self, weft_buffer buffer);
+
+/* What every int32 of a failed call's output holds. */
+#define FIXTURE_POISON ((int32_t)0x80808080)
+
+/* A failure is known when the call returns, or comes through the stream. */
+weft_status fixture_outcome(fixture *self, weft_status status);
+
+/* Destroys the test's group, which may be broken, and closes the fixture once its kernels are
+ * through.
+ */
+void fixture_finish(weft_test *t, fixture *self);
+
+/* Checks that an all-reduce on the GPU gives the right sum. */
+void fixture_group_works(fixture *self, weft_group *group);
+
+typedef struct fixture_graph {
+    void *graph, *instance;
+} fixture_graph;
+
+void fixture_begin_capture(weft_stream *stream);
+fixture_graph fixture_end_capture(weft_stream *stream);
+void fixture_replay(fixture_graph graph, weft_stream *stream);
+void fixture_destroy_graph(fixture_graph graph);
+
+#endif
