@@ -66,6 +66,45 @@ weft_status weft_group_open(weft_group_config *config, const weft_group_options 
     return WEFT_OK;
 }
 
+typedef struct members {
+    const weft_group *parent;
+    const int *ranks;
+} members;
+
+static bool is_gone_from_parent(const void *context, int rank)
+{
+    const members *self = context;
+    return weft_group_is_gone(self->parent, self->ranks[rank]);
+}
+
+weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_group_config config,
+                               weft_group_options options, weft_group **group)
+{
+    config.parent = parent->state;
+    config.parent_ranks = ranks;
+    config.is_gone = is_gone_from_parent;
+    config.context = &(members){parent, ranks};
+    options.backend = parent->backend->name;
+    return weft_group_open(&config, &options, parent->owner, group);
+}
+
+/* Whether the options describe a subgroup of `options->job`. If so, `ranks` gets the members' ranks
+ * in that group. */
+static bool find_in_job(const weft_group_options *options, const weft_group_config *config,
+                        int *ranks)
+{
+    const weft_group *job = options->job;
+    int found = 0;
+
+    if (!job || !options->job_ranks || options->backend || options->host_label)
+        return false;
+    for (int i = 0; i < config->size; i++)
+        for (int rank = 0; rank < job->size; rank++)
+            if (job->job_ranks[rank] == config->job_ranks[i])
+                ranks[found++] = rank;
+    return found == config->size && ranks[config->rank] == job->rank;
+}
+
 static weft_status check_job_ranks(const int *ranks, size_t count, int size)
 {
     if (!ranks)
@@ -100,7 +139,7 @@ static weft_status create(const weft_group_options *given, weft_group **group)
 {
     weft_group_options options;
     weft_launch launch;
-    int job_ranks[WEFT_MAX_RANKS];
+    int job_ranks[WEFT_MAX_RANKS], ranks[WEFT_MAX_RANKS];
 
     if (!group)
         return weft_fail(WEFT_ERR_INVALID, "group is NULL");
@@ -122,8 +161,10 @@ static weft_status create(const weft_group_options *given, weft_group **group)
                                 .no_secret = &launch.no_secret};
     if (status == WEFT_OK) {
         weft_error_keep(&config.failure, read_job_ranks(&options, launch.size, job_ranks));
-        status = weft_group_open(&config, &options,
-                                 weft_owner_guess(&config, options.job_ranks != NULL), group);
+        status = find_in_job(&options, &config, ranks)
+                     ? weft_subgroup_open(options.job, ranks, config, options, group)
+                     : weft_group_open(&config, &options,
+                                       weft_owner_guess(&config, options.job_ranks != NULL), group);
     }
     weft_launch_close(&launch, status);
     return status;

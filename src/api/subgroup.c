@@ -3,17 +3,6 @@
 
 #include <stdlib.h>
 
-typedef struct lineage {
-    weft_group *parent;
-    const int *ranks;
-} lineage;
-
-static bool is_gone_from_parent(const void *context, int rank)
-{
-    const lineage *from = context;
-    return weft_group_is_gone(from->parent, from->ranks[rank]);
-}
-
 static weft_status check_members(const weft_group *parent, const int *ranks, size_t count)
 {
     bool listed[WEFT_MAX_RANKS] = {false};
@@ -38,14 +27,8 @@ static weft_status check_members(const weft_group *parent, const int *ranks, siz
 static weft_status subset(weft_group *parent, const int *ranks, size_t count,
                           const weft_group_options *given, weft_group **group)
 {
-    const lineage from = {parent, ranks};
     int job_ranks[WEFT_MAX_RANKS];
-    weft_group_config config = {.size = (int)count,
-                                .job_ranks = job_ranks,
-                                .is_gone = is_gone_from_parent,
-                                .context = &from,
-                                .parent = parent->state,
-                                .parent_ranks = ranks};
+    weft_group_config config = {.size = (int)count, .job_ranks = job_ranks};
     weft_group_options options;
     uint64_t set = 0;
 
@@ -61,11 +44,10 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
     config.key = weft_key_derive(parent->key, set);
 
     weft_error_keep(&config.failure, weft_read_options(given, &options, sizeof options, "options"));
-    options.backend = parent->backend->name;
     options.high_priority |= parent->high_priority;
     if (options.timeout_ms == 0)
         options.timeout_ms = atomic_load(&parent->timeout_ms);
-    return weft_group_open(&config, &options, parent->owner, group);
+    return weft_subgroup_open(parent, ranks, config, options, group);
 }
 
 weft_status weft_group_subset(weft_group *parent, const int *ranks, size_t count,

@@ -62,6 +62,10 @@ weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int d
 weft_status weft_group_open(weft_group_config *config, const weft_group_options *options,
                             uint64_t owner, weft_group **group);
 
+/* Likewise for a subgroup, whose members have `ranks` in `parent`. */
+weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_group_config config,
+                               weft_group_options options, weft_group **group);
+
 /* Makes the process's exit finalize the group, if it is never destroyed. */
 void weft_group_register(weft_group *group);
 
