@@ -8,16 +8,16 @@ enum {
 };
 
 /* A tile of queries, and what the key tiles need of it. */
-typedef struct workbench {
+typedef struct workspace {
     _Alignas(WEFT_CACHE_LINE) float lse[WEFT_TILE_QUERIES], delta[WEFT_TILE_QUERIES];
     query_tile tile;
     float *weights, *grads, *spare; /* [key][query] */
     float *k_spare, *v_spare;
     float *q_rows, *grad_out_rows;
     float *q_columns, *grad_out_columns, *grad_q_columns; /* panel after panel */
-} workbench;
+} workspace;
 
-static void lay_out(workbench *self, const weft_head *head, float *scratch)
+static void lay_out(workspace *self, const weft_head *head, float *scratch)
 {
     const size_t tile_floats = (size_t)WEFT_TILE_KEYS * TILE_STRIDE;
 
@@ -44,7 +44,7 @@ static void pack_rows(float *to, const weft_head *head, weft_rows from, weft_spa
     pair_down(head, (matrix){to, stride}, queries.count, padded);
 }
 
-static void pack_queries(workbench *self, const weft_head *head)
+static void pack_queries(workspace *self, const weft_head *head)
 {
     const query_tile *tile = &self->tile;
     const size_t panel_floats = head->size * PANEL;
@@ -68,7 +68,7 @@ static void pack_queries(workbench *self, const weft_head *head)
 }
 
 /* Turns scores into weights, and the weights' gradients into those of the unscaled scores. */
-static void softmax_backward(const workbench *self, const weft_head *head, weft_span lanes,
+static void softmax_backward(const workspace *self, const weft_head *head, weft_span lanes,
                              weft_span keys)
 {
     const float factor = score_factor(head), scale = head->scale;
@@ -86,7 +86,7 @@ static void softmax_backward(const workbench *self, const weft_head *head, weft_
     }
 }
 
-static void clear_keys(const workbench *self, size_t lane, size_t first, size_t end)
+static void clear_keys(const workspace *self, size_t lane, size_t first, size_t end)
 {
     for (size_t key = first; key < end; key++) {
         memset(self->weights + key * TILE_STRIDE + lane, 0, PANEL * sizeof(float));
@@ -95,8 +95,8 @@ static void clear_keys(const workbench *self, size_t lane, size_t first, size_t 
 }
 
 /* Fills panel `index` of the weights and of their gradients. */
-static void weigh_panel(const workbench *self, const weft_head *head, size_t index, matrix k,
-                        matrix v, const key_tile *keys)
+static void compute_panel_weights(const workspace *self, const weft_head *head, size_t index,
+                                  matrix k, matrix v, const key_tile *keys)
 {
     const query_panel *panel = &self->tile.panels[index];
     const weft_span seen = keys_seen(panel, keys);
@@ -105,7 +105,7 @@ static void weigh_panel(const workbench *self, const weft_head *head, size_t ind
 
     dot_keys((matrix){self->grads + at, TILE_STRIDE}, head, v, seen,
              self->grad_out_columns + lane * head->size, panel,
-             share_of_lines(head->grad_v, keys, index));
+             panel_lines(head->grad_v, keys, index));
     dot_keys(scores, head, k, seen, self->q_columns + lane * head->size, panel, (weft_lines){0});
     mask_scores(scores, panel, (weft_span){keys->position + seen.start, seen.count});
     softmax_backward(self, head, (weft_span){lane, panel->width}, seen);
@@ -114,7 +114,7 @@ static void weigh_panel(const workbench *self, const weft_head *head, size_t ind
 }
 
 /* block[key] += the sum of weights[key][query] * rows[query]. */
-static void add_weighted_queries(weft_rows block, const workbench *self, const weft_head *head,
+static void add_weighted_queries(weft_rows block, const workspace *self, const weft_head *head,
                                  const float *weights, const float *rows, const key_tile *keys,
                                  weft_lines ahead)
 {
@@ -136,15 +136,15 @@ static void add_weighted_queries(weft_rows block, const workbench *self, const w
                                                    .ahead = ahead});
 }
 
-static void meet_keys(const workbench *self, const weft_head *head, const key_tile *keys,
-                      const key_tile *next)
+static void process_key_tile(const workspace *self, const weft_head *head, const key_tile *keys,
+                             const key_tile *next)
 {
     const query_tile *tile = &self->tile;
     const matrix k = keys_along(head, head->k, keys, self->k_spare);
     const matrix v = keys_along(head, head->v, keys, self->v_spare);
 
     for (size_t i = 0; i < tile->panel_count; i++)
-        weigh_panel(self, head, i, k, v, keys);
+        compute_panel_weights(self, head, i, k, v, keys);
     add_weighted_queries(head->grad_v, self, head, self->weights, self->grad_out_rows, keys,
                          lines_of(head->grad_k, keys));
     add_weighted_queries(head->grad_k, self, head, self->grads, self->q_rows, keys,
@@ -155,11 +155,11 @@ static void meet_keys(const workbench *self, const weft_head *head, const key_ti
         const weft_span seen = keys_seen(&tile->panels[i], keys);
         add_weighted_keys(self->grad_q_columns + i * PANEL * head->size, NULL, head, down, seen,
                           (matrix){self->grads + seen.start * TILE_STRIDE + i * PANEL, TILE_STRIDE},
-                          &tile->panels[i], share_of_lines(head->k, next, i));
+                          &tile->panels[i], panel_lines(head->k, next, i));
     }
 }
 
-static void add_to_grad_q(const workbench *self, const weft_head *head, size_t index)
+static void add_to_grad_q(const workspace *self, const weft_head *head, size_t index)
 {
     const query_panel *panel = &self->tile.panels[index];
     const matrix rows = unpack_columns(self->k_spare, head,
@@ -173,32 +173,32 @@ static void add_to_grad_q(const workbench *self, const weft_head *head, size_t i
     }
 }
 
-static key_tile next_shared_tile(const weft_head *head, const query_tile *tile, size_t share,
-                                 size_t shares, key_cursor *cursor)
+static key_tile next_tile_of_part(const weft_head *head, const query_tile *tile, size_t part,
+                                  size_t parts, key_cursor *cursor)
 {
     key_tile keys;
 
     do
         keys = next_key_tile(head, tile, cursor);
-    while (keys.count > 0 && keys.index / STRIPE_TILES % shares != share);
+    while (keys.count > 0 && keys.index / STRIPE_TILES % parts != part);
     return keys;
 }
 
-void WEFT_PER_ISA(weft_attention_backward)(const weft_head *head, weft_span queries, size_t share,
-                                           size_t shares, float *scratch)
+void WEFT_PER_ISA(weft_attention_backward)(const weft_head *head, weft_span queries, size_t part,
+                                           size_t parts, float *scratch)
 {
-    workbench self = {0};
+    workspace self = {0};
     key_cursor cursor = {0};
 
     query_tile_init(&self.tile, head, queries);
-    key_tile keys = next_shared_tile(head, &self.tile, share, shares, &cursor);
+    key_tile keys = next_tile_of_part(head, &self.tile, part, parts, &cursor);
     if (keys.count == 0)
         return;
     lay_out(&self, head, scratch);
     pack_queries(&self, head);
     while (keys.count > 0) {
-        const key_tile next = next_shared_tile(head, &self.tile, share, shares, &cursor);
-        meet_keys(&self, head, &keys, &next);
+        const key_tile next = next_tile_of_part(head, &self.tile, part, parts, &cursor);
+        process_key_tile(&self, head, &keys, &next);
         keys = next;
     }
     for (size_t i = 0; i < self.tile.panel_count; i++)

@@ -8,7 +8,8 @@ typedef struct softmax {
 } softmax;
 
 /* Turns scores into weights. The vectors of a row are independent chains. */
-WEFT_INLINE void weigh(softmax *state, float *scores, size_t rows, size_t vectors, float factor)
+WEFT_INLINE void compute_weights(softmax *state, float *scores, size_t rows, size_t vectors,
+                                 float factor)
 {
     vec max[PANEL_VECTORS], sum[PANEL_VECTORS];
 
@@ -39,11 +40,11 @@ WEFT_INLINE void weigh(softmax *state, float *scores, size_t rows, size_t vector
 static void softmax_add(softmax *state, float *scores, size_t rows, size_t width, float factor)
 {
     if (width == PANEL)
-        weigh(state, scores, rows, PANEL_VECTORS, factor);
+        compute_weights(state, scores, rows, PANEL_VECTORS, factor);
     else if (width > LANES)
-        weigh(state, scores, rows, 2, factor);
+        compute_weights(state, scores, rows, 2, factor);
     else
-        weigh(state, scores, rows, 1, factor);
+        compute_weights(state, scores, rows, 1, factor);
 }
 
 /* Weighs the earlier blocks' result and this block's by their shares of the whole softmax. */
@@ -104,11 +105,11 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
             if (seen.count == 0)
                 continue;
             dot_keys(scores, head, k, seen, q_columns + i * panel_floats, panel,
-                     share_of_lines(head->k, &next, i));
+                     panel_lines(head->k, &next, i));
             mask_scores(scores, panel, (weft_span){keys.position + seen.start, seen.count});
             softmax_add(&states[i], scores.data, seen.count, panel->width, factor);
             add_weighted_keys(out_columns + i * panel_floats, states[i].rescale, head, v, seen,
-                              scores, panel, share_of_lines(head->v, &next, i));
+                              scores, panel, panel_lines(head->v, &next, i));
         }
         keys = next;
     }

@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 
 /* The CPU's own prefetching stops at each page. This also reaches into the caller's next stride. */
-WEFT_INLINE void fetch_ahead(const char *src)
+WEFT_INLINE void prefetch_ahead(const char *src)
 {
     enum { AHEAD_BYTES = 2 << 10 };
     __builtin_prefetch(src + AHEAD_BYTES, 0, 2);
@@ -16,7 +16,7 @@ void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
     size_t done = 0;
 
     for (; done + WEFT_CACHE_LINE <= bytes; done += WEFT_CACHE_LINE) {
-        fetch_ahead(src + done);
+        prefetch_ahead(src + done);
         for (size_t at = done; at < done + WEFT_CACHE_LINE; at += sizeof(vec))
             memcpy(dst + at, src + at, sizeof(vec));
         /* Or the compiler turns the loop back into memcpy. */
@@ -29,7 +29,7 @@ void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
 #if defined(__x86_64__)
 WEFT_INLINE void stream_line(char *dst, const char *src)
 {
-    fetch_ahead(src);
+    prefetch_ahead(src);
 #if defined(__AVX2__)
     for (size_t at = 0; at < WEFT_CACHE_LINE; at += sizeof(__m256i))
         _mm256_stream_si256((__m256i *)(dst + at),
@@ -41,7 +41,7 @@ WEFT_INLINE void stream_line(char *dst, const char *src)
 }
 #endif
 
-void WEFT_PER_ISA(weft_copy_past_caches)(char *dst, const char *src, size_t bytes)
+void WEFT_PER_ISA(weft_copy_non_temporal)(char *dst, const char *src, size_t bytes)
 {
     size_t done = 0;
 

@@ -60,9 +60,9 @@ static inline size_t weft_tile_scratch(size_t head_size)
  * `queries` are at most WEFT_TILE_QUERIES. */
 typedef void weft_forward_kernel(const weft_head *head, weft_span queries, float *scratch);
 
-/* Adds to the three gradients, for one of `shares` shares of the keys. */
-typedef void weft_backward_kernel(const weft_head *head, weft_span queries, size_t share,
-                                  size_t shares, float *scratch);
+/* Adds to the three gradients, for one of `parts` shares of the keys. */
+typedef void weft_backward_kernel(const weft_head *head, weft_span queries, size_t part,
+                                  size_t parts, float *scratch);
 
 /* Merges a query's result over other keys, whose weights 2^(score - max) add up to `sum`, into its
  * log-sum-exp, and says what the old and the other output count for. */

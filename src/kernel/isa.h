@@ -16,12 +16,12 @@
 
 weft_reduce_kernel WEFT_PER_ISA(weft_reduce);
 weft_copy_kernel WEFT_PER_ISA(weft_copy);
-weft_copy_kernel WEFT_PER_ISA(weft_copy_past_caches);
+weft_copy_kernel WEFT_PER_ISA(weft_copy_non_temporal);
 weft_widen_kernel WEFT_PER_ISA(weft_widen);
 weft_narrow_kernel WEFT_PER_ISA(weft_narrow);
 weft_forward_kernel WEFT_PER_ISA(weft_attention_forward);
 weft_backward_kernel WEFT_PER_ISA(weft_attention_backward);
 weft_matmul_kernel WEFT_PER_ISA(weft_matmul_tile);
-weft_deliver_kernel WEFT_PER_ISA(weft_deliver);
+weft_epilogue_kernel WEFT_PER_ISA(weft_run_epilogue);
 
 #endif

@@ -8,9 +8,9 @@
 
 #include <weft/buffer.h>
 
-/* Combines `terms[0]` to `terms[term_count - 1]` in that order. `dst` may be one of them. */
-typedef void weft_reduce_kernel(weft_dtype dtype, weft_op op, void *dst, const void *const *terms,
-                                size_t term_count, size_t count);
+/* Combines `terms[0]` to `terms[input_count - 1]` in that order. `dst` may be one of them. */
+typedef void weft_reduce_kernel(weft_dtype dtype, weft_op op, void *dst, const void *const *inputs,
+                                size_t input_count, size_t count);
 
 /* memcpy. Past the caches, it saves reading each line before writing it, but its stores are in no
  * order with any others until weft_streaming_fence. */
@@ -29,7 +29,7 @@ typedef struct weft_kernels {
     weft_forward_kernel *attention_forward;
     weft_backward_kernel *attention_backward;
     weft_matmul_kernel *matmul;
-    weft_deliver_kernel *deliver;
+    weft_epilogue_kernel *epilogue;
 } weft_kernels;
 
 /* The best table that this CPU runs, or the one that WEFT_ISA names. */

@@ -1,26 +1,26 @@
 /* A tile of a product: w is copied to panels a step at a time, and strips of x pass over them. */
-#include "kernel/matmul_band.h"
+#include "kernel/matmul_epilogue.h"
 #include "kernel/matmul_steps.h"
 
 /* Taking a few rows at once gives each panel a run of lines. */
-enum { DEALT_ROWS = 4 };
+enum { COPY_ROWS = 4 };
 
 /* Reads w along its rows, which are dense, but too short for the hardware to see streams. */
-WEFT_INLINE void deal_rows(weft_dtype dtype, weft_matrix w, size_t depth, size_t columns,
-                           float *panels)
+WEFT_INLINE void copy_dense_rows(weft_dtype dtype, weft_matrix w, size_t depth, size_t columns,
+                                 float *panels)
 {
     const size_t width = weft_element_bytes(dtype);
     const ptrdiff_t stride = (ptrdiff_t)w.row_stride * (ptrdiff_t)width;
 
-    for (size_t first = 0; first < depth; first += DEALT_ROWS) {
-        const size_t rows = weft_min(DEALT_ROWS, depth - first);
+    for (size_t first = 0; first < depth; first += COPY_ROWS) {
+        const size_t rows = weft_min(COPY_ROWS, depth - first);
 
         for (size_t column = 0; column < columns; column += WEFT_PANEL_COLUMNS) {
             const char *from = weft_matrix_from(w, dtype, first, column).data;
             float *to = panels + column * depth + first * WEFT_PANEL_COLUMNS;
 
             for (size_t k = 0; k < rows; k++, from += stride, to += WEFT_PANEL_COLUMNS) {
-                __builtin_prefetch(from + DEALT_ROWS * stride, 0, 2);
+                __builtin_prefetch(from + COPY_ROWS * stride, 0, 2);
                 for (size_t i = 0; i < WEFT_PANEL_COLUMNS; i += LANES)
                     vec_store(to + i, vec_widen(dtype, from + i * width));
             }
@@ -28,16 +28,16 @@ WEFT_INLINE void deal_rows(weft_dtype dtype, weft_matrix w, size_t depth, size_t
     }
 }
 
-void WEFT_PER_ISA(weft_copy_panels)(const weft_factors *factors, weft_span depth, weft_span columns,
+void WEFT_PER_ISA(weft_copy_panels)(const weft_gemm_args *gemm, weft_span depth, weft_span columns,
                                     float *panels)
 {
     size_t column = 0;
 
-    if (!factors->packed && factors->w.column_stride == 1) {
+    if (!gemm->packed && gemm->w.column_stride == 1) {
         column = columns.count / WEFT_PANEL_COLUMNS * WEFT_PANEL_COLUMNS;
-        WITH_CONSTANT_TYPE(deal_rows, factors->dtype,
-                           weft_weight_from(factors, depth.start, columns.start), depth.count,
-                           column, panels);
+        WITH_CONSTANT_TYPE(copy_dense_rows, gemm->dtype,
+                           weft_weight_from(gemm, depth.start, columns.start), depth.count, column,
+                           panels);
     }
     for (; column < columns.count; column += WEFT_PANEL_COLUMNS) {
         const weft_span part = weft_span_window(columns, column, WEFT_PANEL_COLUMNS);
@@ -46,8 +46,8 @@ void WEFT_PER_ISA(weft_copy_panels)(const weft_factors *factors, weft_span depth
         if (part.count < WEFT_PANEL_COLUMNS)
             memset(panel, 0, depth.count * WEFT_PANEL_COLUMNS * sizeof *panel);
         WEFT_PER_ISA(weft_gather_floats)
-        (factors->dtype, panel, WEFT_PANEL_COLUMNS,
-         weft_weight_from(factors, depth.start, part.start), depth.count, part.count);
+        (gemm->dtype, panel, WEFT_PANEL_COLUMNS, weft_weight_from(gemm, depth.start, part.start),
+         depth.count, part.count);
     }
 }
 
@@ -62,12 +62,12 @@ typedef struct step {
     weft_span depth;
     const float *panels;
     size_t panel_stride;
-    weft_trail next; /* the part of w to fetch meanwhile */
+    weft_prefetch next; /* the part of w to fetch meanwhile */
 } step;
 
-static bool takes_pairs(const weft_factors *factors)
+static bool takes_pairs(const weft_gemm_args *gemm)
 {
-    return HAS_PAIRS && factors->dtype == WEFT_BFLOAT16;
+    return HAS_PAIRS && gemm->dtype == WEFT_BFLOAT16;
 }
 
 static void pair_panel(float *panel, size_t depth)
@@ -92,18 +92,18 @@ static void pair_row(float *row, size_t depth)
     memcpy(row, pairs, weft_divide_up(depth, 2) * sizeof *pairs);
 }
 
-static weft_trail trail_of(const void *start, size_t runs, size_t run_bytes, int64_t stride)
+static weft_prefetch prefetch_of(const void *start, size_t runs, size_t run_bytes, int64_t stride)
 {
     const size_t lines = weft_divide_up(run_bytes, WEFT_CACHE_LINE);
-    return (weft_trail){start, lines, runs, lines,
-                        (ptrdiff_t)stride - (ptrdiff_t)(lines * WEFT_CACHE_LINE)};
+    return (weft_prefetch){start, lines, runs, lines,
+                           (ptrdiff_t)stride - (ptrdiff_t)(lines * WEFT_CACHE_LINE)};
 }
 
 /* The step after `done`, which at the end of the depth is the first of the next columns. With few
  * rows, waiting for it would take a fifth of the time. */
-static weft_trail trail_after(const weft_product_tile *tile, weft_span done)
+static weft_prefetch prefetch_after(const weft_product_tile *tile, weft_span done)
 {
-    const weft_factors *f = tile->factors;
+    const weft_gemm_args *f = tile->gemm;
     const bool goes_on = done.start + done.count < f->depth;
     const weft_span depth = weft_span_window(
         (weft_span){0, f->depth}, goes_on ? done.start + done.count : 0, WEFT_STEP_DEPTH);
@@ -113,107 +113,108 @@ static weft_trail trail_after(const weft_product_tile *tile, weft_span done)
     const size_t width = weft_element_bytes(f->dtype);
 
     if (tile->has_panels || columns.count == 0)
-        return (weft_trail){0};
+        return (weft_prefetch){0};
     const weft_matrix w = weft_weight_from(f, depth.start, columns.start);
     if (f->packed)
-        return trail_of(w.data, weft_divide_up(columns.count, WEFT_PANEL_COLUMNS),
-                        depth.count * WEFT_PANEL_COLUMNS * width,
-                        (int64_t)(f->depth * WEFT_PANEL_COLUMNS * width));
+        return prefetch_of(w.data, weft_divide_up(columns.count, WEFT_PANEL_COLUMNS),
+                           depth.count * WEFT_PANEL_COLUMNS * width,
+                           (int64_t)(f->depth * WEFT_PANEL_COLUMNS * width));
     if (w.column_stride == 1)
-        return trail_of(w.data, depth.count, columns.count * width, w.row_stride * (int64_t)width);
+        return prefetch_of(w.data, depth.count, columns.count * width,
+                           w.row_stride * (int64_t)width);
     if (w.row_stride == 1)
-        return trail_of(w.data, columns.count, depth.count * width,
-                        w.column_stride * (int64_t)width);
-    return (weft_trail){0};
+        return prefetch_of(w.data, columns.count, depth.count * width,
+                           w.column_stride * (int64_t)width);
+    return (weft_prefetch){0};
 }
 
 static step read_step(const weft_product_tile *tile, weft_span depth, weft_matmul_scratch *scratch)
 {
-    const weft_factors *factors = tile->factors;
+    const weft_gemm_args *gemm = tile->gemm;
 
-    if (factors->packed && factors->dtype == WEFT_FLOAT32)
-        return (step){depth, weft_weight_from(factors, depth.start, tile->columns.start).data,
-                      factors->depth * WEFT_PANEL_COLUMNS, trail_after(tile, depth)};
+    if (gemm->packed && gemm->dtype == WEFT_FLOAT32)
+        return (step){depth, weft_weight_from(gemm, depth.start, tile->columns.start).data,
+                      gemm->depth * WEFT_PANEL_COLUMNS, prefetch_after(tile, depth)};
     if (!tile->has_panels) {
-        WEFT_PER_ISA(weft_copy_panels)(factors, depth, tile->columns, scratch->panels);
-        for (size_t at = 0; takes_pairs(factors) && at < tile->columns.count;
-             at += WEFT_PANEL_COLUMNS)
+        WEFT_PER_ISA(weft_copy_panels)(gemm, depth, tile->columns, scratch->panels);
+        for (size_t at = 0; takes_pairs(gemm) && at < tile->columns.count; at += WEFT_PANEL_COLUMNS)
             pair_panel(scratch->panels + at * depth.count, depth.count);
     }
     return (step){depth, scratch->panels, depth.count * WEFT_PANEL_COLUMNS,
-                  trail_after(tile, depth)};
+                  prefetch_after(tile, depth)};
 }
 
 /* One block of a full strip. */
-__attribute__((noinline)) static void multiply_and_fetch(weft_product strip, weft_format format,
-                                                         size_t column, weft_trail *next)
+__attribute__((noinline)) static void multiply_prefetching(weft_product strip, weft_format format,
+                                                           size_t column, weft_prefetch *next)
 {
-    weft_trail trail = *next;
+    weft_prefetch prefetch = *next;
 
     strip.a_depth_stride = 1;
     strip.b_stride = WEFT_PANEL_COLUMNS;
     strip.rescale = NULL;
     if (HAS_PAIRS && format.pairs)
-        multiply_block_and_fetch(&strip, (weft_format){WEFT_FLOAT32, format.panel_stride, true}, 0,
-                                 column, BLOCK_ROWS, BLOCK_VECTORS, &trail);
+        multiply_block_prefetching(&strip, (weft_format){WEFT_FLOAT32, format.panel_stride, true},
+                                   0, column, BLOCK_ROWS, BLOCK_VECTORS, &prefetch);
     else
-        multiply_block_and_fetch(&strip, (weft_format){WEFT_FLOAT32, format.panel_stride}, 0,
-                                 column, BLOCK_ROWS, BLOCK_VECTORS, &trail);
-    *next = trail;
+        multiply_block_prefetching(&strip, (weft_format){WEFT_FLOAT32, format.panel_stride}, 0,
+                                   column, BLOCK_ROWS, BLOCK_VECTORS, &prefetch);
+    *next = prefetch;
 }
 
 /* The first `columns` of the strip. What a block and its part of the band will need arrives while
  * the block is computed. */
 WEFT_INLINE void multiply_along(const weft_product *strip, weft_format format, size_t columns,
-                                const band *side, weft_trail *next)
+                                const epilogue_rows *pending, weft_prefetch *next)
 {
     const ptrdiff_t c_stride = (ptrdiff_t)(strip->c_stride * sizeof(float));
-    const size_t side_rows = weft_min(side->rows, BLOCK_ROWS);
+    const size_t pending_rows = weft_min(pending->rows, BLOCK_ROWS);
 
     for (size_t column = 0; column < columns; column += BLOCK_COLUMNS) {
         const size_t width =
-            column < side->columns ? weft_min(BLOCK_COLUMNS, side->columns - column) : 0;
+            column < pending->columns ? weft_min(BLOCK_COLUMNS, pending->columns - column) : 0;
 
-        for (size_t i = 0; i < BLOCK_COLUMNS; i += BAND_STEP)
-            fetch_lines(strip->c + column + i, c_stride, weft_min(strip->rows, BLOCK_ROWS), true);
-        for (size_t i = 0; i < width; i += BAND_STEP)
-            fetch_panel(side, side_rows, column + i);
+        for (size_t i = 0; i < BLOCK_COLUMNS; i += EPILOGUE_STEP)
+            prefetch_lines(strip->c + column + i, c_stride, weft_min(strip->rows, BLOCK_ROWS),
+                           true);
+        for (size_t i = 0; i < width; i += EPILOGUE_STEP)
+            prefetch_panel(pending, pending_rows, column + i);
         if (next->runs_left > 0 && strip->rows == BLOCK_ROWS)
-            multiply_and_fetch(*strip, format, column, next);
+            multiply_prefetching(*strip, format, column, next);
         else
             multiply_panel(strip, format, column, BLOCK_VECTORS);
-        for (size_t i = 0; i < width; i += BAND_STEP)
-            WITH_CONSTANT_TYPE(deliver_panel, side->dtype, side, side_rows, column + i);
+        for (size_t i = 0; i < width; i += EPILOGUE_STEP)
+            WITH_CONSTANT_TYPE(store_panel, pending->dtype, pending, pending_rows, column + i);
     }
 }
 
 /* The same for a full strip of a float32 relay, with all that is then known as constants. */
-__attribute__((noinline)) static void multiply_in_relay(weft_product strip, size_t panel_stride,
-                                                        band side, weft_trail *next)
+__attribute__((noinline)) static void multiply_ping_pong(weft_product strip, size_t panel_stride,
+                                                         epilogue_rows pending, weft_prefetch *next)
 {
-    strip.rows = side.rows = BLOCK_ROWS;
-    strip.c_stride = side.stride = side.columns = WEFT_STEP_COLUMNS;
+    strip.rows = pending.rows = BLOCK_ROWS;
+    strip.c_stride = pending.stride = pending.columns = WEFT_STEP_COLUMNS;
     strip.a_depth_stride = 1;
     strip.b_stride = WEFT_PANEL_COLUMNS;
     strip.rescale = NULL;
-    side.dtype = WEFT_FLOAT32;
-    side.adds = false;
-    side.reuses = true;
-    multiply_along(&strip, (weft_format){WEFT_FLOAT32, panel_stride}, WEFT_STEP_COLUMNS, &side,
+    pending.dtype = WEFT_FLOAT32;
+    pending.adds = false;
+    pending.reuses = true;
+    multiply_along(&strip, (weft_format){WEFT_FLOAT32, panel_stride}, WEFT_STEP_COLUMNS, &pending,
                    next);
 }
 
 WEFT_INLINE void multiply_strip(const weft_product *strip, weft_format format,
-                                weft_backlog *backlog, weft_trail *next)
+                                weft_deferred *deferred, weft_prefetch *next)
 {
     const size_t whole = strip->columns / BLOCK_COLUMNS * BLOCK_COLUMNS;
-    const band side = take_band(backlog, strip->rows, whole);
+    const epilogue_rows pending = take_rows(deferred, strip->rows, whole);
 
-    if (side.reuses && side.rows == BLOCK_ROWS && side.dtype == WEFT_FLOAT32) {
-        multiply_in_relay(*strip, format.panel_stride, side, next);
+    if (pending.reuses && pending.rows == BLOCK_ROWS && pending.dtype == WEFT_FLOAT32) {
+        multiply_ping_pong(*strip, format.panel_stride, pending, next);
         return;
     }
-    multiply_along(strip, format, whole, &side, next);
+    multiply_along(strip, format, whole, &pending, next);
     multiply_panels(strip, format, whole);
 }
 
@@ -221,7 +222,7 @@ WEFT_INLINE void multiply_strip(const weft_product *strip, weft_format format,
 WEFT_INLINE void multiply_slab(const weft_product_tile *tile, step *w, slab x, weft_span rows,
                                bool pairs)
 {
-    const bool biased = w->depth.start == 0 && tile->factors->bias;
+    const bool biased = w->depth.start == 0 && tile->gemm->bias;
 
     for (size_t row = 0; row < rows.count; row += strip_rows(rows.count - row)) {
         const size_t at = (rows.start + row) * tile->stride;
@@ -235,13 +236,13 @@ WEFT_INLINE void multiply_slab(const weft_product_tile *tile, step *w, slab x, w
                                     .b_stride = WEFT_PANEL_COLUMNS,
                                     .c = tile->sums + at,
                                     .c_stride = tile->stride,
-                                    .add = biased || tile->joins || w->depth.start > 0};
+                                    .add = biased || tile->accumulates || w->depth.start > 0};
 
         if (tile->steps == WEFT_LAST_STEP && w->depth.start > 0)
-            memcpy(strip.c, tile->early_sums + at, strip.rows * tile->stride * sizeof(float));
+            memcpy(strip.c, tile->leading_sums + at, strip.rows * tile->stride * sizeof(float));
         else if (biased)
             start_sums(tile, strip.c, strip.rows);
-        multiply_strip(&strip, (weft_format){WEFT_FLOAT32, w->panel_stride, pairs}, tile->backlog,
+        multiply_strip(&strip, (weft_format){WEFT_FLOAT32, w->panel_stride, pairs}, tile->deferred,
                        &w->next);
     }
 }
@@ -253,9 +254,9 @@ static void multiply_step(const weft_product_tile *tile, weft_span depth,
 
     for (size_t row = 0; row < tile->rows.count; row += WEFT_SLAB_ROWS) {
         const weft_span rows = weft_span_window(tile->rows, row, WEFT_SLAB_ROWS);
-        const slab x = read_slab(tile->factors, rows, depth, scratch);
+        const slab x = read_slab(tile->gemm, rows, depth, scratch);
 
-        if (takes_pairs(tile->factors)) {
+        if (takes_pairs(tile->gemm)) {
             for (size_t i = 0; i < rows.count; i++)
                 pair_row(scratch->slab + i * WEFT_SLAB_STRIDE, depth.count);
             multiply_slab(tile, &w, x, (weft_span){row, rows.count}, true);
@@ -267,15 +268,15 @@ static void multiply_step(const weft_product_tile *tile, weft_span depth,
 
 void WEFT_PER_ISA(weft_matmul_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
 {
-    const size_t depth = tile->factors->depth;
+    const size_t depth = tile->gemm->depth;
     const size_t last = depth > 0 ? (depth - 1) / WEFT_STEP_DEPTH * WEFT_STEP_DEPTH : 0;
-    const size_t end = tile->steps == WEFT_EARLY_STEPS ? last : depth;
+    const size_t end = tile->steps == WEFT_LEADING_STEPS ? last : depth;
 
-    if (weft_is_thin(tile->factors)) {
-        WEFT_PER_ISA(weft_thin_tile)(tile, scratch);
+    if (weft_is_small_m(tile->gemm)) {
+        WEFT_PER_ISA(weft_small_m_tile)(tile, scratch);
         return;
     }
-    if (depth == 0 && tile->steps != WEFT_EARLY_STEPS)
+    if (depth == 0 && tile->steps != WEFT_LEADING_STEPS)
         start_sums(tile, tile->sums, tile->rows.count);
     for (size_t k = tile->steps == WEFT_LAST_STEP ? last : 0; k < end; k += WEFT_STEP_DEPTH)
         multiply_step(tile, (weft_span){k, weft_min(WEFT_STEP_DEPTH, end - k)}, scratch);

@@ -12,78 +12,79 @@ enum {
     WEFT_STEP_DEPTH = 512,
     WEFT_STEP_COLUMNS = 256,
     /* With no more rows, w is read where it lies: copying it would cost more than the product. */
-    WEFT_THIN_ROWS = 12,
+    WEFT_SMALL_M_ROWS = 12,
     /* The tiles of such a product are wide, so that they read w in long runs. */
-    WEFT_THIN_COLUMNS = 2048,
+    WEFT_SMALL_M_COLUMNS = 2048,
     /* Of a delivery that a tile makes on the side: the most terms, and rows at once. */
-    WEFT_MOST_PUT_OFF_TERMS = 2,
-    WEFT_BAND_ROWS = 6,
+    WEFT_MAX_DEFERRED_INPUTS = 2,
+    WEFT_EPILOGUE_ROWS = 6,
     /* The rows of x that are converted at once, and how far apart they then lie: a power of two
      * would put them all into one set of the cache. */
     WEFT_SLAB_ROWS = 48,
     WEFT_SLAB_STRIDE = WEFT_STEP_DEPTH + WEFT_CACHE_LINE / sizeof(float),
     /* Fewer rows fit with more of the depth, which keeps the runs of w long. */
-    WEFT_THIN_STEP_DEPTH = WEFT_STEP_DEPTH * WEFT_SLAB_ROWS / WEFT_THIN_ROWS,
+    WEFT_SMALL_M_STEP_DEPTH = WEFT_STEP_DEPTH * WEFT_SLAB_ROWS / WEFT_SMALL_M_ROWS,
 };
 
 /* x is [rows, depth] and w is [depth, columns]. The strides are filled in. */
-typedef struct weft_factors {
+typedef struct weft_gemm_args {
     weft_dtype dtype, bias_dtype;
     size_t rows, depth, columns;
     weft_matrix x, w;
     bool packed;      /* w is in panels, and its strides are those within one */
     const void *bias; /* optional */
-} weft_factors;
+} weft_gemm_args;
 
 /* A rectangle of y that becomes the sum of the terms, added in order and rounded once. The same
  * terms give the same bits, NaNs included. */
-typedef struct weft_delivery {
+typedef struct weft_epilogue {
     weft_dtype dtype;
     weft_matrix y;
     size_t rows, columns;
-    const void *const *terms; /* of floats */
-    size_t term_count;
+    const void *const *inputs; /* of floats */
+    size_t input_count;
     size_t start, stride; /* of the rectangle in each term */
     size_t row;           /* those before it are done */
     /* In a relay: its only term is a full strip's rows, which are overwritten next. So other caches
      * must give them up. */
-    bool reuses_term;
-} weft_delivery;
+    bool reuses_input;
+} weft_epilogue;
 
-typedef void weft_deliver_kernel(const weft_delivery *delivery);
+typedef void weft_epilogue_kernel(const weft_epilogue *epilogue);
 
 /* Whether a tile can make the delivery on the side. */
-static inline bool weft_can_put_off(const weft_delivery *delivery)
+static inline bool weft_epilogue_can_defer(const weft_epilogue *epilogue)
 {
-    return delivery->term_count <= WEFT_MOST_PUT_OFF_TERMS && delivery->y.column_stride == 1 &&
-           delivery->columns <= WEFT_STEP_COLUMNS && delivery->columns % WEFT_PANEL_COLUMNS == 0;
+    return epilogue->input_count <= WEFT_MAX_DEFERRED_INPUTS && epilogue->y.column_stride == 1 &&
+           epilogue->columns <= WEFT_STEP_COLUMNS && epilogue->columns % WEFT_PANEL_COLUMNS == 0;
 }
 
 /* Deliveries wait for memory, and products for the multipliers. So with each few rows that a tile
  * computes, it then delivers as many of the last of these, and takes it off the count when done. */
-typedef struct weft_backlog {
-    weft_delivery *deliveries;
+typedef struct weft_deferred {
+    weft_epilogue *epilogues;
     size_t count;
-} weft_backlog;
+} weft_deferred;
 
 /* Which steps of the depth a call takes. The last can be added wherever the sums are by then. */
-typedef enum weft_steps { WEFT_ALL_STEPS, WEFT_EARLY_STEPS, WEFT_LAST_STEP } weft_steps;
+typedef enum weft_steps { WEFT_ALL_STEPS, WEFT_LEADING_STEPS, WEFT_LAST_STEP } weft_steps;
 
 /* A rectangle of x w + bias. Its bits do not depend on where it is cut. */
 typedef struct weft_product_tile {
-    const weft_factors *factors;
+    const weft_gemm_args *gemm;
     weft_span rows;
-    /* They start at a panel, and are at most WEFT_STEP_COLUMNS, or if thin WEFT_THIN_COLUMNS. */
+    /* They start at a panel, and are at most WEFT_STEP_COLUMNS, or if thin WEFT_SMALL_M_COLUMNS. */
     weft_span columns;
     float *sums; /* the result, in rows that are rounded up to whole panels */
     size_t stride;
 
     /* The rest is not for thin products. */
     weft_steps steps;
-    const float *early_sums; /* for the last step: what the early ones gave, with the same stride */
+    const float
+        *leading_sums;       /* for the last step: what the early ones gave, with the same stride */
     bool has_panels;         /* the scratch memory's last use was this step of these columns */
-    weft_backlog *backlog;   /* optional */
-    bool joins;              /* a shallow product without a bias is added to what the sums hold */
+    weft_deferred *deferred; /* optional */
+    bool accumulates;        /* a shallow product without a bias is added to what the sums hold */
 } weft_product_tile;
 
 /* A thread's working space, for copies of x and w as float32. */
@@ -94,9 +95,9 @@ typedef struct weft_matmul_scratch {
 
 typedef void weft_matmul_kernel(const weft_product_tile *tile, weft_matmul_scratch *scratch);
 
-static inline bool weft_is_thin(const weft_factors *factors)
+static inline bool weft_is_small_m(const weft_gemm_args *gemm)
 {
-    return factors->rows <= WEFT_THIN_ROWS;
+    return gemm->rows <= WEFT_SMALL_M_ROWS;
 }
 
 /* For the three types that a product takes. */
@@ -116,12 +117,11 @@ static inline weft_matrix weft_matrix_from(weft_matrix matrix, weft_dtype dtype,
 }
 
 /* Likewise for w. If it is packed, that part ends with the column's panel. */
-static inline weft_matrix weft_weight_from(const weft_factors *factors, size_t row, size_t column)
+static inline weft_matrix weft_weight_from(const weft_gemm_args *gemm, size_t row, size_t column)
 {
-    if (!factors->packed)
-        return weft_matrix_from(factors->w, factors->dtype, row, column);
-    return weft_matrix_from(factors->w, factors->dtype,
-                            column / WEFT_PANEL_COLUMNS * factors->depth + row,
+    if (!gemm->packed)
+        return weft_matrix_from(gemm->w, gemm->dtype, row, column);
+    return weft_matrix_from(gemm->w, gemm->dtype, column / WEFT_PANEL_COLUMNS * gemm->depth + row,
                             column % WEFT_PANEL_COLUMNS);
 }
 

@@ -15,13 +15,13 @@ WEFT_INLINE size_t padded_columns(const weft_product_tile *tile)
 /* Sets `rows` rows of the tile's sums, from `first` on, to the bias or else to zero. */
 WEFT_INLINE void start_sums(const weft_product_tile *tile, float *first, size_t rows)
 {
-    const weft_factors *factors = tile->factors;
-    const size_t biased = factors->bias ? tile->columns.count : 0;
+    const weft_gemm_args *gemm = tile->gemm;
+    const size_t biased = gemm->bias ? tile->columns.count : 0;
 
-    if (factors->bias)
-        weft_widen(factors->bias_dtype, first,
-                   (const char *)factors->bias +
-                       tile->columns.start * weft_element_bytes(factors->bias_dtype),
+    if (gemm->bias)
+        weft_widen(gemm->bias_dtype, first,
+                   (const char *)gemm->bias +
+                       tile->columns.start * weft_element_bytes(gemm->bias_dtype),
                    biased);
     memset(first + biased, 0, (padded_columns(tile) - biased) * sizeof *first);
     for (size_t row = 1; row < rows; row++)
@@ -36,18 +36,18 @@ typedef struct slab {
 
 /* As many rows of one step of x as the slab holds: where they lie if they can be read there. A thin
  * product reads them at many depths at once, so it needs the slab's padding. */
-WEFT_INLINE slab read_slab(const weft_factors *factors, weft_span rows, weft_span depth,
+WEFT_INLINE slab read_slab(const weft_gemm_args *gemm, weft_span rows, weft_span depth,
                            weft_matmul_scratch *scratch)
 {
-    const weft_matrix x = weft_matrix_from(factors->x, factors->dtype, rows.start, depth.start);
+    const weft_matrix x = weft_matrix_from(gemm->x, gemm->dtype, rows.start, depth.start);
 
-    if (factors->dtype == WEFT_FLOAT32 && x.column_stride == 1 && x.row_stride >= 0 &&
-        !weft_is_thin(factors))
+    if (gemm->dtype == WEFT_FLOAT32 && x.column_stride == 1 && x.row_stride >= 0 &&
+        !weft_is_small_m(gemm))
         return (slab){x.data, (size_t)x.row_stride};
     const size_t stride =
-        WEFT_SLAB_STRIDE + (weft_is_thin(factors) ? WEFT_THIN_STEP_DEPTH - WEFT_STEP_DEPTH : 0);
+        WEFT_SLAB_STRIDE + (weft_is_small_m(gemm) ? WEFT_SMALL_M_STEP_DEPTH - WEFT_STEP_DEPTH : 0);
     WEFT_PER_ISA(weft_gather_floats)
-    (factors->dtype, scratch->slab, stride, x, rows.count, depth.count);
+    (gemm->dtype, scratch->slab, stride, x, rows.count, depth.count);
     return (slab){scratch->slab, stride};
 }
 
@@ -61,9 +61,9 @@ WEFT_INLINE void multiply_panels(const weft_product *product, weft_format format
 }
 
 /* Copies `columns` of one step of w to `panels`, as float32 with zeros beyond the last column. */
-void WEFT_PER_ISA(weft_copy_panels)(const weft_factors *factors, weft_span depth, weft_span columns,
+void WEFT_PER_ISA(weft_copy_panels)(const weft_gemm_args *gemm, weft_span depth, weft_span columns,
                                     float *panels);
 
-void WEFT_PER_ISA(weft_thin_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch);
+void WEFT_PER_ISA(weft_small_m_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch);
 
 #endif

@@ -114,7 +114,7 @@ static inline weft_lines lines_of(weft_rows block, const key_tile *keys)
                         keys->count * (size_t)block.stride / WEFT_CACHE_LINE};
 }
 
-static inline weft_lines share_of_lines(weft_rows block, const key_tile *keys, size_t panel)
+static inline weft_lines panel_lines(weft_rows block, const key_tile *keys, size_t panel)
 {
     const weft_lines all = lines_of(block, keys);
     const size_t each = all.count / TILE_PANELS;

@@ -1,17 +1,17 @@
 #include "kernel/product_block.h"
 
-typedef struct fetcher {
+typedef struct prefetcher {
     weft_lines left;
     size_t each;
-} fetcher;
+} prefetcher;
 
-WEFT_INLINE fetcher fetcher_for(weft_lines lines, size_t blocks)
+WEFT_INLINE prefetcher prefetcher_for(weft_lines lines, size_t blocks)
 {
-    return (fetcher){lines, weft_divide_up(lines.count, weft_max(blocks, 1))};
+    return (prefetcher){lines, weft_divide_up(lines.count, weft_max(blocks, 1))};
 }
 
 /* A few lines before each block: all at once, they would hold up the product's own loads. */
-WEFT_INLINE void fetch_some(fetcher *self)
+WEFT_INLINE void prefetch_some(prefetcher *self)
 {
     for (size_t line = weft_min(self->each, self->left.count); line > 0; line--) {
         __builtin_prefetch(self->left.start, 0, 2);
@@ -21,13 +21,13 @@ WEFT_INLINE void fetch_some(fetcher *self)
 }
 
 WEFT_INLINE void multiply_down(const weft_product *p, bool pairs, size_t column, size_t rows,
-                               size_t vectors, fetcher *ahead)
+                               size_t vectors, prefetcher *ahead)
 {
     const weft_format format = {WEFT_FLOAT32, WEFT_WIDEST_VECTOR, pairs};
     size_t row = 0;
 
     for (; row + rows <= p->rows; row += rows) {
-        fetch_some(ahead);
+        prefetch_some(ahead);
         multiply_block(p, format, row, column, rows, vectors);
     }
     multiply_last_rows(p, format, row, column, rows, vectors);
@@ -35,19 +35,20 @@ WEFT_INLINE void multiply_down(const weft_product *p, bool pairs, size_t column,
 
 WEFT_INLINE void multiply_one_panel(const weft_product *p, bool pairs)
 {
-    fetcher ahead = fetcher_for(p->ahead, p->rows / PANEL_ROWS);
+    prefetcher ahead = prefetcher_for(p->ahead, p->rows / PANEL_ROWS);
 
     if (p->columns == PANEL)
         multiply_down(p, pairs, 0, PANEL_ROWS, PANEL_VECTORS, &ahead);
     else if (p->columns > LANES)
         multiply_down(p, pairs, 0, PANEL_ROWS, 2, &ahead);
     else
-        multiply_down(p, pairs, 0, MOST_ROWS, 1, &ahead);
+        multiply_down(p, pairs, 0, MAX_ROWS, 1, &ahead);
 }
 
 WEFT_INLINE void multiply_across(const weft_product *p, bool pairs)
 {
-    fetcher ahead = fetcher_for(p->ahead, p->rows / BLOCK_ROWS * (p->columns / BLOCK_COLUMNS));
+    prefetcher ahead =
+        prefetcher_for(p->ahead, p->rows / BLOCK_ROWS * (p->columns / BLOCK_COLUMNS));
     size_t column = 0;
 
     for (; column + BLOCK_COLUMNS <= p->columns; column += BLOCK_COLUMNS)
@@ -56,7 +57,7 @@ WEFT_INLINE void multiply_across(const weft_product *p, bool pairs)
          column += (size_t)2 * LANES)
         multiply_down(p, pairs, column, BLOCK_ROWS, 2, &ahead);
     if (column < p->columns)
-        multiply_down(p, pairs, column, MOST_ROWS, 1, &ahead);
+        multiply_down(p, pairs, column, MAX_ROWS, 1, &ahead);
 }
 
 #define WITH_CONSTANT_PAIRS(function, p) \

@@ -6,7 +6,7 @@
 #include "kernel/convert.h"
 #include "kernel/product.h"
 
-enum { BLOCK_COLUMNS = BLOCK_VECTORS * LANES, MOST_ROWS = 8, MOST_VECTORS = 4 };
+enum { BLOCK_COLUMNS = BLOCK_VECTORS * LANES, MAX_ROWS = 8, MAX_VECTORS = 4 };
 
 typedef struct weft_format {
     weft_dtype dtype;    /* of b */
@@ -21,26 +21,26 @@ WEFT_INLINE size_t column_offset(weft_format format, size_t column)
 }
 
 /* Evenly spaced runs of cache lines, and how far fetching them has got. */
-typedef struct weft_trail {
+typedef struct weft_prefetch {
     const char *line;
     size_t lines_left, runs_left; /* in this run, and with it */
     size_t run_lines;
     ptrdiff_t gap; /* bytes from a run's end to the next one's start */
-} weft_trail;
+} weft_prefetch;
 
 /* Past the last run it goes on, which does no harm. */
-WEFT_INLINE void fetch_along(weft_trail *trail)
+WEFT_INLINE void prefetch_next(weft_prefetch *prefetch)
 {
-    __builtin_prefetch(trail->line, 0, 2);
-    trail->line += WEFT_CACHE_LINE;
-    if (--trail->lines_left == 0) {
-        trail->line += trail->gap;
-        trail->lines_left = trail->run_lines;
-        trail->runs_left -= trail->runs_left > 0;
+    __builtin_prefetch(prefetch->line, 0, 2);
+    prefetch->line += WEFT_CACHE_LINE;
+    if (--prefetch->lines_left == 0) {
+        prefetch->line += prefetch->gap;
+        prefetch->lines_left = prefetch->run_lines;
+        prefetch->runs_left -= prefetch->runs_left > 0;
     }
 }
 
-WEFT_INLINE void add_step(vec sums[MOST_ROWS][MOST_VECTORS], const float *a, size_t row_stride,
+WEFT_INLINE void add_step(vec sums[MAX_ROWS][MAX_VECTORS], const float *a, size_t row_stride,
                           const char *b, weft_format format, size_t rows, size_t vectors)
 {
 #pragma GCC unroll 8
@@ -49,32 +49,32 @@ WEFT_INLINE void add_step(vec sums[MOST_ROWS][MOST_VECTORS], const float *a, siz
             format.pairs ? vec_splat_pair(a + i * row_stride) : vec_splat(a[i * row_stride]);
 #pragma GCC unroll 4
         for (size_t j = 0; j < vectors; j++) {
-            const vec term = vec_widen(format.dtype, b + column_offset(format, j * LANES));
-            sums[i][j] = format.pairs ? vec_add_pair_products(sums[i][j], factor, term)
-                                      : sums[i][j] + factor * term;
+            const vec input = vec_widen(format.dtype, b + column_offset(format, j * LANES));
+            sums[i][j] = format.pairs ? vec_add_pair_products(sums[i][j], factor, input)
+                                      : sums[i][j] + factor * input;
         }
     }
 }
 
 /* The sums start at zero and join c at the end, which also keeps rounding errors small. With a
- * `trail` it fetches a line every few steps, which is about as fast as memory delivers. */
-WEFT_INLINE void multiply_block_and_fetch(const weft_product *p, weft_format format, size_t row,
-                                          size_t column, size_t rows, size_t vectors,
-                                          weft_trail *trail)
+ * `prefetch` it fetches a line every few steps, which is about as fast as memory delivers. */
+WEFT_INLINE void multiply_block_prefetching(const weft_product *p, weft_format format, size_t row,
+                                            size_t column, size_t rows, size_t vectors,
+                                            weft_prefetch *prefetch)
 {
-    enum { STEPS_A_LINE = LANES > 8 ? 2 : 4 };
+    enum { STEPS_PER_LINE = LANES > 8 ? 2 : 4 };
     const size_t row_stride = p->a_row_stride, depth_stride = p->a_depth_stride;
     const size_t b_stride = p->b_stride * weft_element_bytes(format.dtype), c_stride = p->c_stride;
     const float *a = p->a + row * row_stride;
     const char *b = (const char *)p->b + column_offset(format, column);
     float *c = p->c + row * c_stride + column;
-    vec sums[MOST_ROWS][MOST_VECTORS] = {0};
+    vec sums[MAX_ROWS][MAX_VECTORS] = {0};
     size_t k = p->depth;
 
-    for (; trail && k >= STEPS_A_LINE; k -= STEPS_A_LINE) {
-        fetch_along(trail);
+    for (; prefetch && k >= STEPS_PER_LINE; k -= STEPS_PER_LINE) {
+        prefetch_next(prefetch);
 #pragma GCC unroll 4
-        for (size_t step = 0; step < STEPS_A_LINE; step++, a += depth_stride, b += b_stride)
+        for (size_t step = 0; step < STEPS_PER_LINE; step++, a += depth_stride, b += b_stride)
             add_step(sums, a, row_stride, b, format, rows, vectors);
     }
 #pragma GCC unroll 4
@@ -97,7 +97,7 @@ WEFT_INLINE void multiply_block_and_fetch(const weft_product *p, weft_format for
 WEFT_INLINE void multiply_block(const weft_product *p, weft_format format, size_t row,
                                 size_t column, size_t rows, size_t vectors)
 {
-    multiply_block_and_fetch(p, format, row, column, rows, vectors, NULL);
+    multiply_block_prefetching(p, format, row, column, rows, vectors, NULL);
 }
 
 /* Those from `row` on, which are fewer than `most`. */

@@ -81,15 +81,15 @@ __extension__ typedef __int128 int128;
 #define NARROW ONE_NAN
 #include "kernel/reduce_type.h"
 
-static void reduce_bool(weft_op op, void *dst, const void *const *terms, size_t term_count,
+static void reduce_bool(weft_op op, void *dst, const void *const *inputs, size_t input_count,
                         size_t count)
 {
     const weft_op on_bytes = op == WEFT_SUM ? WEFT_MAX : op == WEFT_PRODUCT ? WEFT_MIN : op;
-    reduce_uint8(on_bytes, dst, terms, term_count, count);
+    reduce_uint8(on_bytes, dst, inputs, input_count, count);
 }
 
-void WEFT_PER_ISA(weft_reduce)(weft_dtype dtype, weft_op op, void *dst, const void *const *terms,
-                               size_t term_count, size_t count)
+void WEFT_PER_ISA(weft_reduce)(weft_dtype dtype, weft_op op, void *dst, const void *const *inputs,
+                               size_t input_count, size_t count)
 {
     static void (*const by_type[])(weft_op, void *, const void *const *, size_t, size_t) = {
         [WEFT_BOOL] = reduce_bool,         [WEFT_INT8] = reduce_int8,
@@ -101,8 +101,8 @@ void WEFT_PER_ISA(weft_reduce)(weft_dtype dtype, weft_op op, void *dst, const vo
         [WEFT_FLOAT64] = reduce_float64,
     };
 
-    if (term_count > 1)
-        by_type[dtype](op, dst, terms, term_count, count);
-    else if (dst != terms[0] && count > 0)
-        memcpy(dst, terms[0], count * weft_dtype_size(dtype));
+    if (input_count > 1)
+        by_type[dtype](op, dst, inputs, input_count, count);
+    else if (dst != inputs[0] && count > 0)
+        memcpy(dst, inputs[0], count * weft_dtype_size(dtype));
 }

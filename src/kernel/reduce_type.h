@@ -37,23 +37,23 @@ WEFT_INLINE WIDE TYPED(combine)(weft_op op, WIDE a, WIDE b)
     }
 }
 
-WEFT_INLINE ELEMENT TYPED(finish)(weft_op op, WIDE value, size_t term_count)
+WEFT_INLINE ELEMENT TYPED(finish)(weft_op op, WIDE value, size_t input_count)
 {
-    return NARROW((WIDE)(op == WEFT_AVG ? value / (WIDE)term_count : value));
+    return NARROW((WIDE)(op == WEFT_AVG ? value / (WIDE)input_count : value));
 }
 
 /* Needs two terms or more. Element i is read before it is written, so `dst` may be a term. */
-WEFT_INLINE void TYPED(fold)(weft_op op, ELEMENT *dst, const void *const *terms, size_t term_count,
-                             size_t count)
+WEFT_INLINE void TYPED(fold)(weft_op op, ELEMENT *dst, const void *const *inputs,
+                             size_t input_count, size_t count)
 {
-    const ELEMENT *first = terms[0], *second = terms[1], *last = terms[term_count - 1];
+    const ELEMENT *first = inputs[0], *second = inputs[1], *last = inputs[input_count - 1];
 #ifdef HALF
-    const size_t done = sum_halves(HALF, op, dst, terms, term_count, count);
+    const size_t done = sum_halves(HALF, op, dst, inputs, input_count, count);
 #else
     const size_t done = 0;
 #endif
 
-    if (term_count == 2) {
+    if (input_count == 2) {
 #pragma omp simd
         for (size_t i = done; i < count; i++)
             dst[i] = TYPED(finish)(op, TYPED(combine)(op, WIDEN(first[i]), WIDEN(second[i])), 2);
@@ -65,56 +65,57 @@ WEFT_INLINE void TYPED(fold)(weft_op op, ELEMENT *dst, const void *const *terms,
 
         for (size_t i = 0; i < length; i++)
             partial[i] = TYPED(combine)(op, WIDEN(first[start + i]), WIDEN(second[start + i]));
-        for (size_t t = 2; t < term_count - 1; t++) {
-            const ELEMENT *term = terms[t];
+        for (size_t t = 2; t < input_count - 1; t++) {
+            const ELEMENT *input = inputs[t];
             for (size_t i = 0; i < length; i++)
-                partial[i] = TYPED(combine)(op, partial[i], WIDEN(term[start + i]));
+                partial[i] = TYPED(combine)(op, partial[i], WIDEN(input[start + i]));
         }
 #pragma omp simd
         for (size_t i = 0; i < length; i++)
             dst[start + i] = TYPED(finish)(
-                op, TYPED(combine)(op, partial[i], WIDEN(last[start + i])), term_count);
+                op, TYPED(combine)(op, partial[i], WIDEN(last[start + i])), input_count);
     }
 }
 
-static void TYPED(average)(ELEMENT *dst, const void *const *terms, size_t term_count, size_t count)
+static void TYPED(average)(ELEMENT *dst, const void *const *inputs, size_t input_count,
+                           size_t count)
 {
 #ifdef TOTAL
     for (size_t i = 0; i < count; i++) {
         TOTAL total = 0;
         size_t t = 0;
         do
-            total += ((const ELEMENT *)terms[t])[i];
-        while (++t < term_count);
+            total += ((const ELEMENT *)inputs[t])[i];
+        while (++t < input_count);
         dst[i] = (ELEMENT)(total / (TOTAL)t);
     }
 #else
-    TYPED(fold)(WEFT_AVG, dst, terms, term_count, count);
+    TYPED(fold)(WEFT_AVG, dst, inputs, input_count, count);
 #endif
 }
 
-static void TYPED(reduce)(weft_op op, void *dst, const void *const *terms, size_t term_count,
+static void TYPED(reduce)(weft_op op, void *dst, const void *const *inputs, size_t input_count,
                           size_t count)
 {
     /* Each branch compiles to its own loops. */
     if (op == WEFT_SUM)
-        TYPED(fold)(WEFT_SUM, dst, terms, term_count, count);
+        TYPED(fold)(WEFT_SUM, dst, inputs, input_count, count);
     else if (op == WEFT_PRODUCT)
-        TYPED(fold)(WEFT_PRODUCT, dst, terms, term_count, count);
+        TYPED(fold)(WEFT_PRODUCT, dst, inputs, input_count, count);
     else if (op == WEFT_MIN)
-        TYPED(fold)(WEFT_MIN, dst, terms, term_count, count);
+        TYPED(fold)(WEFT_MIN, dst, inputs, input_count, count);
     else if (op == WEFT_MAX)
-        TYPED(fold)(WEFT_MAX, dst, terms, term_count, count);
+        TYPED(fold)(WEFT_MAX, dst, inputs, input_count, count);
 #ifdef TOTAL
     else if (op == WEFT_BIT_AND)
-        TYPED(fold)(WEFT_BIT_AND, dst, terms, term_count, count);
+        TYPED(fold)(WEFT_BIT_AND, dst, inputs, input_count, count);
     else if (op == WEFT_BIT_OR)
-        TYPED(fold)(WEFT_BIT_OR, dst, terms, term_count, count);
+        TYPED(fold)(WEFT_BIT_OR, dst, inputs, input_count, count);
     else if (op == WEFT_BIT_XOR)
-        TYPED(fold)(WEFT_BIT_XOR, dst, terms, term_count, count);
+        TYPED(fold)(WEFT_BIT_XOR, dst, inputs, input_count, count);
 #endif
     else
-        TYPED(average)(dst, terms, term_count, count);
+        TYPED(average)(dst, inputs, input_count, count);
 }
 
 #undef NAME

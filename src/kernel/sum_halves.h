@@ -93,34 +93,34 @@ WEFT_INLINE void narrow_halves(weft_dtype dtype, uint16_t *to, widened value)
 }
 
 WEFT_INLINE size_t fold_halves(weft_dtype dtype, weft_op op, uint16_t *dst,
-                               const void *const *terms, size_t term_count, size_t count)
+                               const void *const *inputs, size_t input_count, size_t count)
 {
-    const uint16_t *first = terms[0], *second = terms[1];
+    const uint16_t *first = inputs[0], *second = inputs[1];
     size_t done = 0;
 
     for (; done + HALVES <= count; done += HALVES) {
         widened sum = widen_halves(dtype, first + done);
-        for (size_t t = 1; t < term_count; t++) {
-            const uint16_t *term = t == 1 ? second : terms[t];
-            const widened more = widen_halves(dtype, term + done);
+        for (size_t t = 1; t < input_count; t++) {
+            const uint16_t *input = t == 1 ? second : inputs[t];
+            const widened more = widen_halves(dtype, input + done);
             sum = (widened){sum.first + more.first, sum.second + more.second};
         }
         if (op == WEFT_AVG)
-            sum = (widened){sum.first / (float)term_count, sum.second / (float)term_count};
+            sum = (widened){sum.first / (float)input_count, sum.second / (float)input_count};
         narrow_halves(dtype, dst + done, sum);
     }
     return done;
 }
 
 /* Returns how many elements it has done: all whole vectors, or none if it has no faster way. */
-WEFT_INLINE size_t sum_halves(weft_dtype dtype, weft_op op, uint16_t *dst, const void *const *terms,
-                              size_t term_count, size_t count)
+WEFT_INLINE size_t sum_halves(weft_dtype dtype, weft_op op, uint16_t *dst,
+                              const void *const *inputs, size_t input_count, size_t count)
 {
     if ((op != WEFT_SUM && op != WEFT_AVG) || (dtype == WEFT_FLOAT16 && !CONVERTS_FLOAT16))
         return 0;
     /* Two terms get a loop of their own. */
-    return term_count == 2 ? fold_halves(dtype, op, dst, terms, 2, count)
-                           : fold_halves(dtype, op, dst, terms, term_count, count);
+    return input_count == 2 ? fold_halves(dtype, op, dst, inputs, 2, count)
+                            : fold_halves(dtype, op, dst, inputs, input_count, count);
 }
 
 #endif

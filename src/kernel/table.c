@@ -7,11 +7,11 @@ const weft_kernels WEFT_PER_ISA(weft_kernels) = {
     .name = QUOTE(WEFT_ISA_NAME),
     .reduce = WEFT_PER_ISA(weft_reduce),
     .copy = WEFT_PER_ISA(weft_copy),
-    .copy_non_temporal = WEFT_PER_ISA(weft_copy_past_caches),
+    .copy_non_temporal = WEFT_PER_ISA(weft_copy_non_temporal),
     .widen = WEFT_PER_ISA(weft_widen),
     .narrow = WEFT_PER_ISA(weft_narrow),
     .attention_forward = WEFT_PER_ISA(weft_attention_forward),
     .attention_backward = WEFT_PER_ISA(weft_attention_backward),
     .matmul = WEFT_PER_ISA(weft_matmul_tile),
-    .deliver = WEFT_PER_ISA(weft_deliver),
+    .epilogue = WEFT_PER_ISA(weft_run_epilogue),
 };

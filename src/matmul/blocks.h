@@ -15,22 +15,22 @@ typedef struct weft_block {
     const weft_problem *problem;
     weft_span rows, columns;
     size_t stride;   /* of its rows in the sequence */
-    weft_span place; /* a product's last block also has the floats that fill up its grain */
+    weft_span range; /* a product's last block also has the floats that fill up its grain */
 } weft_block;
 
 /* Gives the problems their places and their blocks. */
-void weft_lay_out(weft_products *products);
+void weft_blocks_lay_out(weft_products *products);
 
-weft_block weft_block_numbered(const weft_products *products, size_t index);
+weft_block weft_block_get(const weft_products *products, size_t index);
 
-/* The number of the block that holds the float at `place`. */
-size_t weft_block_holding(const weft_products *products, size_t place);
+/* The number of the block that holds the float at `offset`. */
+size_t weft_block_index_at(const weft_products *products, size_t offset);
 
 /* Part `index` of about `parts` that threads can compute side by side. It may be empty. */
 weft_block weft_block_part(weft_block block, size_t index, size_t parts);
 
 /* The delivery for the first rectangle of `rest`, a span of the block, which loses it. Its terms
  * are left to the caller. It has no columns if it is only padding. */
-weft_delivery weft_block_take_delivery(const weft_block *block, weft_span *rest);
+weft_epilogue weft_block_take_epilogue(const weft_block *block, weft_span *rest);
 
 #endif

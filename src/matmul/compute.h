@@ -4,17 +4,17 @@
 
 #include "matmul/blocks.h"
 
-typedef struct weft_workspace {
+typedef struct weft_gemm_workspace {
     weft_matmul_scratch *scratch; /* for each thread */
     float *sums;                  /* WEFT_BLOCK_FLOATS for each thread */
-} weft_workspace;
+} weft_gemm_workspace;
 
-weft_status weft_workspace_open(weft_workspace *workspace, size_t threads);
-void weft_workspace_close(weft_workspace *workspace);
+weft_status weft_gemm_workspace_open(weft_gemm_workspace *workspace, size_t threads);
+void weft_gemm_workspace_close(weft_gemm_workspace *workspace);
 
 /* Asks for the pages of each dense y that is fresh from the allocator, all at once. Faults one by
  * one cost more, and come in bursts for which the other ranks would wait. */
-void weft_populate_results(const weft_products *products);
+void weft_products_populate(const weft_products *products);
 
 /* Computes every product into its y. */
 weft_status weft_compute_locally(const weft_products *products);
@@ -22,6 +22,6 @@ weft_status weft_compute_locally(const weft_products *products);
 /* Computes as many blocks, from number `first` on, as keep the threads busy and fit the workspace's
  * sums. Returns the span of the sequence that those then hold. */
 weft_span weft_compute_wave(const weft_products *products, size_t first,
-                            const weft_workspace *workspace);
+                            const weft_gemm_workspace *workspace);
 
 #endif

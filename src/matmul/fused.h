@@ -5,6 +5,6 @@
 #include "matmul/products.h"
 
 /* The routine of a call, where that is the start of a weft_products. */
-weft_status weft_run_fused(const weft_call *call);
+weft_status weft_fused_run(const weft_call *call);
 
 #endif

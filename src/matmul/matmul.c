@@ -72,8 +72,8 @@ static void fill_table(const weft_products *products, weft_call_kind kind, int64
 
         for (int rank = 0; products->scatters && rank < products->group->size; rank++)
             shares = weft_hash(shares, weft_share_ends(products, i)[rank]);
-        const int64_t values[WEFT_COUNT_OF(fields)] = {(int64_t)problem->factors.rows,
-                                                       (int64_t)problem->factors.columns,
+        const int64_t values[WEFT_COUNT_OF(fields)] = {(int64_t)problem->gemm.rows,
+                                                       (int64_t)problem->gemm.columns,
                                                        problem->has_bias, (int64_t)shares};
         for (size_t field = 0; field < WEFT_COUNT_OF(fields); field++)
             table[field * products->count + i] = values[field];
@@ -93,8 +93,8 @@ static weft_status submit(weft_products *products, weft_call_kind kind, weft_wor
 
     weft_uses_init(&uses);
     if (status == WEFT_OK && kind != WEFT_CALL_MATMUL_AGREE) {
-        products->routine.run = weft_run_fused;
-        call.routine = &products->routine;
+        products->op.run = weft_fused_run;
+        call.routine = &products->op;
         status = weft_uses_add(&uses, (weft_buffer){.count = 1, .stream = products->stream});
     }
     if (status == WEFT_OK) {

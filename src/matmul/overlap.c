@@ -30,7 +30,7 @@ static size_t list_extents(const weft_products *products, extent *list)
 
     for (size_t i = 0; i < products->count; i++) {
         const weft_problem *problem = &products->problems[i];
-        const weft_factors *f = &problem->factors;
+        const weft_gemm_args *f = &problem->gemm;
         const extent all[MATRICES] = {
             extent_of("y", problem->y, f->dtype, problem->own_rows.count, f->columns),
             extent_of("x", f->x, f->dtype, f->rows, f->depth),
@@ -60,7 +60,7 @@ static weft_status report(const extent *y, const extent *other)
 }
 
 /* Whatever overlaps an earlier extent also overlaps the one that reaches furthest. */
-static weft_status sweep(const extent *sorted, size_t count)
+static weft_status find_overlap(const extent *sorted, size_t count)
 {
     extent furthest = {0}, furthest_y = {0};
 
@@ -75,7 +75,7 @@ static weft_status sweep(const extent *sorted, size_t count)
     return WEFT_OK;
 }
 
-weft_status weft_check_overlaps(const weft_products *products)
+weft_status weft_products_check_overlaps(const weft_products *products)
 {
     extent *list =
         weft_calloc((products->count * MATRICES + 1) * sizeof *list, "a list of matrices");
@@ -84,7 +84,7 @@ weft_status weft_check_overlaps(const weft_products *products)
         return WEFT_ERR_RESOURCE;
     const size_t count = list_extents(products, list);
     qsort(list, count, sizeof *list, by_start);
-    const weft_status status = sweep(list, count);
+    const weft_status status = find_overlap(list, count);
     free(list);
     return status;
 }

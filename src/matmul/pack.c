@@ -26,8 +26,8 @@ static weft_status pack(weft_dtype dtype, int64_t k, int64_t n, weft_matrix w, w
     WEFT_TRY(weft_check_product_type(dtype));
     WEFT_TRY(weft_check_range("k", k, 0, INT32_MAX));
     WEFT_TRY(weft_check_range("n", n, 0, INT32_MAX));
-    WEFT_TRY(weft_read_matrix(&w, "w", dtype, depth, columns));
-    WEFT_TRY(weft_read_matrix(&packed, "packed", dtype, depth, columns));
+    WEFT_TRY(weft_matrix_read(&w, "w", dtype, depth, columns));
+    WEFT_TRY(weft_matrix_read(&packed, "packed", dtype, depth, columns));
     if (!w.data || !packed.data)
         return WEFT_OK; /* which only an empty one may be */
     if (w.data == packed.data)

@@ -14,7 +14,7 @@ enum { MAX_PROBLEMS = 1 << 20 };
 #define MAX_ELEMENTS 0x1p42
 
 /* Below this many multiplications, waking the threads costs more than they save. */
-#define LEAST_SHARED_WORK 1e6
+#define MIN_SHARED_WORK 1e6
 
 static const char *type_name(weft_dtype dtype)
 {
@@ -29,7 +29,7 @@ weft_status weft_check_product_type(weft_dtype dtype)
                      type_name(dtype));
 }
 
-weft_status weft_read_matrix(weft_matrix *matrix, const char *name, weft_dtype dtype, size_t rows,
+weft_status weft_matrix_read(weft_matrix *matrix, const char *name, weft_dtype dtype, size_t rows,
                              size_t columns)
 {
     if (rows == 0 || columns == 0) {
@@ -57,7 +57,7 @@ weft_status weft_read_matrix(weft_matrix *matrix, const char *name, weft_dtype d
 
 static weft_status read_shares(const weft_products *products, size_t index, const int64_t *shares)
 {
-    const size_t rows = products->problems[index].factors.rows;
+    const size_t rows = products->problems[index].gemm.rows;
     const size_t ranks = (size_t)products->group->size;
     size_t *ends = weft_share_ends(products, index), end = 0;
 
@@ -88,13 +88,13 @@ static weft_status read_shape(weft_products *products, size_t index,
         return weft_fail(WEFT_ERR_INVALID,
                          "y is [%" PRId64 ", %" PRId64 "], which is larger than any memory",
                          given->m, given->n);
-    problem->factors = (weft_factors){.dtype = products->dtype,
-                                      .rows = (size_t)given->m,
-                                      .depth = (size_t)given->k,
-                                      .columns = (size_t)given->n};
+    problem->gemm = (weft_gemm_args){.dtype = products->dtype,
+                                     .rows = (size_t)given->m,
+                                     .depth = (size_t)given->k,
+                                     .columns = (size_t)given->n};
     problem->has_bias = given->bias;
     problem->has_shares = given->shares;
-    problem->own_rows = (weft_span){0, problem->factors.rows};
+    problem->own_rows = (weft_span){0, problem->gemm.rows};
     if (!products->scatters)
         return WEFT_OK;
 
@@ -119,7 +119,7 @@ static bool is_unique(weft_matrix y, size_t rows, size_t columns)
 static weft_status read_matrices(weft_problem *problem, const weft_matmul_problem *given,
                                  weft_dtype bias_dtype)
 {
-    weft_factors *f = &problem->factors;
+    weft_gemm_args *f = &problem->gemm;
     weft_matrix bias = {(void *)given->bias};
 
     f->x = given->x;
@@ -128,10 +128,10 @@ static weft_status read_matrices(weft_problem *problem, const weft_matmul_proble
     f->bias = given->bias;
     f->bias_dtype = bias_dtype;
     problem->y = given->y;
-    WEFT_TRY(weft_read_matrix(&f->x, "x", f->dtype, f->rows, f->depth));
-    WEFT_TRY(weft_read_matrix(&f->w, "w", f->dtype, f->depth, f->columns));
-    WEFT_TRY(weft_read_matrix(&bias, "the bias", bias_dtype, problem->has_bias, f->columns));
-    WEFT_TRY(weft_read_matrix(&problem->y, "y", f->dtype, problem->own_rows.count, f->columns));
+    WEFT_TRY(weft_matrix_read(&f->x, "x", f->dtype, f->rows, f->depth));
+    WEFT_TRY(weft_matrix_read(&f->w, "w", f->dtype, f->depth, f->columns));
+    WEFT_TRY(weft_matrix_read(&bias, "the bias", bias_dtype, problem->has_bias, f->columns));
+    WEFT_TRY(weft_matrix_read(&problem->y, "y", f->dtype, problem->own_rows.count, f->columns));
     if (f->packed)
         f->w.row_stride = WEFT_PANEL_COLUMNS;
     if (is_unique(problem->y, problem->own_rows.count, f->columns))
@@ -150,7 +150,7 @@ static weft_status read_problems(weft_products *products, const weft_matmul_args
 
     for (size_t i = 0; i < products->count; i++) {
         weft_problem *problem = &products->problems[i];
-        weft_factors *f = &problem->factors;
+        weft_gemm_args *f = &problem->gemm;
         weft_status status = read_shape(products, i, &args->problems[i]);
 
         if (status == WEFT_OK && !shapes_only)
@@ -159,13 +159,13 @@ static weft_status read_problems(weft_products *products, const weft_matmul_args
             return weft_fail(status, "group %zu: %s", i, weft_last_error());
         /* Reading a weight takes as long as multiplying a few rows by it. */
         if (f->rows > 0)
-            work += (double)(f->rows + WEFT_THIN_ROWS) * (double)f->depth * (double)f->columns;
+            work += (double)(f->rows + WEFT_SMALL_M_ROWS) * (double)f->depth * (double)f->columns;
     }
-    products->threads = work < LEAST_SHARED_WORK ? 1 : products->threads;
-    weft_lay_out(products);
-    WEFT_TRY(shapes_only ? WEFT_OK : weft_check_overlaps(products));
+    products->threads = work < MIN_SHARED_WORK ? 1 : products->threads;
+    weft_blocks_lay_out(products);
+    WEFT_TRY(shapes_only ? WEFT_OK : weft_products_check_overlaps(products));
     for (size_t i = 0; products->group && products->group->rank > 0 && i < products->count; i++)
-        products->problems[i].factors.bias = NULL;
+        products->problems[i].gemm.bias = NULL;
     return WEFT_OK;
 }
 
@@ -207,11 +207,11 @@ weft_status weft_products_read(const weft_matmul_args *given, weft_group *group,
     head.dtype = args.dtype;
     head.count = args.count;
     head.scatters = group && kind != WEFT_CALL_MATMUL_ALL_REDUCE;
-    head.routine.bytes =
+    head.op.bytes =
         sizeof head + args.count * (sizeof(weft_problem) +
                                     (head.scatters ? (size_t)group->size * sizeof(size_t) : 0));
 
-    weft_products *made = weft_calloc(head.routine.bytes, "a list of products");
+    weft_products *made = weft_calloc(head.op.bytes, "a list of products");
     if (!made)
         return WEFT_ERR_RESOURCE;
     *made = head;

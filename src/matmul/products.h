@@ -8,18 +8,18 @@
  * depends on each m and n alone. A product's part is cut into strips of columns; each strip holds
  * all its rows, one after the other and padded to whole panels. */
 typedef struct weft_problem {
-    weft_factors factors;
+    weft_gemm_args gemm;
     weft_matrix y;
     weft_span own_rows; /* those that y holds */
     bool has_bias;      /* even where this rank does not add it */
     bool has_shares;    /* the caller gave them */
-    weft_span place;    /* in the sequence, in whole grains */
+    weft_span range;    /* in the sequence, in whole grains */
     size_t first_block; /* see blocks.h */
 } weft_problem;
 
 /* One flat block, which may be copied. After the problems come the ends of their shares. */
 typedef struct weft_products {
-    weft_compound_op routine;
+    weft_compound_op op;
     weft_group *group; /* NULL for a local product */
     const weft_kernels *kernels;
     weft_stream *stream;
@@ -46,10 +46,10 @@ weft_status weft_products_read(const weft_matmul_args *given, weft_group *group,
 weft_status weft_check_product_type(weft_dtype dtype);
 
 /* Fails unless `matrix` could be real memory, and fills in its strides. */
-weft_status weft_read_matrix(weft_matrix *matrix, const char *name, weft_dtype dtype, size_t rows,
+weft_status weft_matrix_read(weft_matrix *matrix, const char *name, weft_dtype dtype, size_t rows,
                              size_t columns);
 
 /* In overlap.c: fails if a y is certain to share memory with another matrix. */
-weft_status weft_check_overlaps(const weft_products *products);
+weft_status weft_products_check_overlaps(const weft_products *products);
 
 #endif

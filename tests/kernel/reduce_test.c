@@ -19,31 +19,31 @@ static const weft_kernels *kernels_of(const weft_test *t)
 }
 
 /* Reduces into the last term, which also shows that `dst` may be one. */
-static void compare(const weft_kernels *kernels, weft_dtype dtype, weft_op op, size_t terms,
-                    size_t count, uint64_t (*element)(weft_dtype, size_t term, size_t index))
+static void compare(const weft_kernels *kernels, weft_dtype dtype, weft_op op, size_t inputs,
+                    size_t count, uint64_t (*element)(weft_dtype, size_t input, size_t index))
 {
     void *arrays[MOST_TERMS];
     uint64_t column[MOST_TERMS];
 
-    for (size_t term = 0; term < terms; term++) {
-        arrays[term] = test_alloc(count * weft_dtype_size(dtype));
+    for (size_t input = 0; input < inputs; input++) {
+        arrays[input] = test_alloc(count * weft_dtype_size(dtype));
         for (size_t i = 0; i < count; i++)
-            reference_store(dtype, arrays[term], i, element(dtype, term, i));
+            reference_store(dtype, arrays[input], i, element(dtype, input, i));
     }
-    kernels->reduce(dtype, op, arrays[terms - 1], (const void *const *)arrays, terms, count);
+    kernels->reduce(dtype, op, arrays[inputs - 1], (const void *const *)arrays, inputs, count);
     for (size_t i = 0; i < count; i++) {
-        for (size_t term = 0; term < terms; term++)
-            column[term] = element(dtype, term, i);
-        CHECK_EQ(reference_load(dtype, arrays[terms - 1], i),
-                 reference_reduce(dtype, op, column, terms));
+        for (size_t input = 0; input < inputs; input++)
+            column[input] = element(dtype, input, i);
+        CHECK_EQ(reference_load(dtype, arrays[inputs - 1], i),
+                 reference_reduce(dtype, op, column, inputs));
     }
-    for (size_t term = 0; term < terms; term++)
-        free(arrays[term]);
+    for (size_t input = 0; input < inputs; input++)
+        free(arrays[input]);
 }
 
-static uint64_t ordinary(weft_dtype dtype, size_t term, size_t index)
+static uint64_t ordinary(weft_dtype dtype, size_t input, size_t index)
 {
-    return reference_element(dtype, weft_hash(term, index));
+    return reference_element(dtype, weft_hash(input, index));
 }
 
 static void every_type_and_reduction(weft_test *t)
@@ -53,15 +53,15 @@ static void every_type_and_reduction(weft_test *t)
 
     for (weft_dtype dtype = WEFT_BOOL; dtype <= WEFT_FLOAT64; dtype++)
         for (weft_op op = WEFT_SUM; op <= WEFT_BIT_XOR; op++)
-            for (size_t terms = 1; terms <= MOST_TERMS && reference_allows(dtype, op); terms++)
+            for (size_t inputs = 1; inputs <= MOST_TERMS && reference_allows(dtype, op); inputs++)
                 for (size_t i = 0; i < WEFT_COUNT_OF(counts); i++)
-                    compare(kernels, dtype, op, terms, counts[i], ordinary);
+                    compare(kernels, dtype, op, inputs, counts[i], ordinary);
 }
 
-static uint64_t special(weft_dtype dtype, size_t term, size_t index)
+static uint64_t special(weft_dtype dtype, size_t input, size_t index)
 {
     static const double values[] = {0, -0.0, INFINITY, -INFINITY, NAN, 1, 65504, 3e38, 6e-8, 1e-40};
-    const uint64_t random = weft_hash(term, index),
+    const uint64_t random = weft_hash(input, index),
                    bits = reference_encode(dtype, values[random % WEFT_COUNT_OF(values)]);
 
     /* NaNs with payloads and either sign, which an addition may pass on in either order. */
@@ -74,15 +74,15 @@ static void special_floats(weft_test *t)
 {
     for (weft_dtype dtype = WEFT_FLOAT16; dtype <= WEFT_FLOAT64; dtype++)
         for (weft_op op = WEFT_SUM; op <= WEFT_AVG; op++)
-            for (size_t terms = 2; terms <= 4; terms++)
-                compare(kernels_of(t), dtype, op, terms, 3001, special);
+            for (size_t inputs = 2; inputs <= 4; inputs++)
+                compare(kernels_of(t), dtype, op, inputs, 3001, special);
 }
 
-static uint64_t every_pattern(weft_dtype dtype, size_t term, size_t index)
+static uint64_t every_pattern(weft_dtype dtype, size_t input, size_t index)
 {
     (void)dtype;
     /* A partner a few binades away, so that many sums are ties. */
-    return term == 0 ? index : (index + weft_hash(term, index) % 4096) & 0xffff;
+    return input == 0 ? index : (index + weft_hash(input, index) % 4096) & 0xffff;
 }
 
 static void every_16_bit_float(weft_test *t)

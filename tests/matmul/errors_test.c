@@ -163,24 +163,24 @@ static void ranks_that_disagree_are_named(weft_test *t)
 typedef struct script {
     weft_compound_op routine;
     weft_test *t;
-    void (*at_piece)(weft_test *t, weft_span piece);
+    void (*at_piece)(weft_test *t, weft_span chunk);
 } script;
 
-static void produce(void *context, weft_span piece, float *to)
+static void produce(void *context, weft_span chunk, float *to)
 {
     const script *self = context;
 
-    for (size_t i = 0; i < piece.count; i++)
+    for (size_t i = 0; i < chunk.count; i++)
         to[i] = 0;
-    self->at_piece(self->t, piece);
+    self->at_piece(self->t, chunk);
 }
 
-static void consume(void *context, weft_span span, const void *const *terms, size_t term_count)
+static void consume(void *context, weft_span span, const void *const *inputs, size_t input_count)
 {
     (void)context;
     (void)span;
-    (void)terms;
-    (void)term_count;
+    (void)inputs;
+    (void)input_count;
 }
 
 static void finish(void *context)
@@ -205,9 +205,9 @@ static weft_status play(weft_test *t, void (*at_piece)(weft_test *, weft_span))
     return weft_group_submit(t->group, &call, NULL, NULL);
 }
 
-static void die_halfway(weft_test *t, weft_span piece)
+static void die_halfway(weft_test *t, weft_span chunk)
 {
-    if (t->rank == 1 && piece.start >= 1 << 19)
+    if (t->rank == 1 && chunk.start >= 1 << 19)
         test_die(t);
 }
 
@@ -216,9 +216,9 @@ static void a_death_in_the_middle_is_named(weft_test *t)
     CHECK_FAILS(play(t, die_halfway), WEFT_ERR_PEER_LOST, "rank 1");
 }
 
-static void stall_halfway(weft_test *t, weft_span piece)
+static void stall_halfway(weft_test *t, weft_span chunk)
 {
-    if (t->rank == 1 && piece.start >= 1 << 19)
+    if (t->rank == 1 && chunk.start >= 1 << 19)
         test_await(&t->common->flags[0], t->size - 1);
 }
 
@@ -231,17 +231,17 @@ static void a_stall_in_the_middle_times_out(weft_test *t)
 }
 
 /* Rank 1 holds back its first piece until rank 0 has begun its second. */
-static void await_a_later_piece(weft_test *t, weft_span piece)
+static void await_a_later_chunk(weft_test *t, weft_span chunk)
 {
     if (t->rank == 0)
         t->common->flags[0]++;
-    else if (piece.start == 0)
+    else if (chunk.start == 0)
         test_await(&t->common->flags[0], 2);
 }
 
-static void a_rank_computes_on_while_a_piece_travels(weft_test *t)
+static void a_rank_computes_while_a_chunk_travels(weft_test *t)
 {
-    CHECK_OK(play(t, await_a_later_piece));
+    CHECK_OK(play(t, await_a_later_chunk));
 }
 
 int main(void)
@@ -253,7 +253,7 @@ int main(void)
         RUN(a_death_in_the_middle_is_named, 2, pipeline, .processes = true);
         RUN(a_death_in_the_middle_is_named, 3, pipeline, .processes = true);
         RUN(a_stall_in_the_middle_times_out, 2, pipeline);
-        RUN(a_rank_computes_on_while_a_piece_travels, 2, pipeline);
+        RUN(a_rank_computes_while_a_chunk_travels, 2, pipeline);
     }
     return test_finish();
 }

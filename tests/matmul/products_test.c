@@ -58,23 +58,23 @@ static void local_products_match_float64(weft_test *t)
 }
 
 /* Deeper than a thin step, with some depth and columns left over by every way of streaming. */
-static void a_thin_row_has_the_same_bits_in_any_batch(weft_test *t)
+static void a_small_m_row_has_the_same_bits_in_any_batch(weft_test *t)
 {
-    enum { K = WEFT_THIN_STEP_DEPTH + 23, N = 83 };
+    enum { K = WEFT_SMALL_M_STEP_DEPTH + 23, N = 83 };
     const weft_dtype dtype = dtypes[t->parameter % WEFT_COUNT_OF(dtypes)];
     const size_t row_bytes = N * weft_dtype_size(dtype);
     float first[N];
 
     setenv("WEFT_ISA", weft_isa_available(t->parameter), true);
     for (test_layout layout = 0; layout < TEST_LAYOUTS; layout++) {
-        const test_shape shape = {WEFT_THIN_ROWS, K, N, true, .w = layout};
+        const test_shape shape = {WEFT_SMALL_M_ROWS, K, N, true, .w = layout};
         test_products *p = test_products_make(0, 1, dtype, TEST_ALL_ROWS, &shape, 1);
         weft_matmul_problem *problem = &p->problems[0];
 
         CHECK_OK(weft_matmul(&p->args, NULL));
         memcpy(first, problem->y.data, row_bytes);
         test_products_check(p);
-        for (problem->m = 1; problem->m < WEFT_THIN_ROWS; problem->m++) {
+        for (problem->m = 1; problem->m < WEFT_SMALL_M_ROWS; problem->m++) {
             memset(problem->y.data, 0, row_bytes);
             CHECK_OK(weft_matmul(&p->args, NULL));
             CHECK(memcmp(first, problem->y.data, row_bytes) == 0);
@@ -153,7 +153,7 @@ static void float32_has_the_unfused_bits(weft_test *t)
 }
 
 /* Two ranks relay a long list of shallow products, unless one of them cannot. */
-static void a_relay_has_the_same_bits(weft_test *t)
+static void ping_pong_gives_the_same_bits(weft_test *t)
 {
     static const test_shape shapes[] = {{1030, 3, 512, true},
                                         {0, 9, 7},
@@ -285,7 +285,7 @@ int main(void)
 {
     for (size_t isa = 0; weft_isa_available(isa) && !test_is_brief(); isa++) {
         RUN(local_products_match_float64, 1, .parameter = isa, .no_group = true);
-        RUN(a_thin_row_has_the_same_bits_in_any_batch, 1, .parameter = isa, .no_group = true);
+        RUN(a_small_m_row_has_the_same_bits_in_any_batch, 1, .parameter = isa, .no_group = true);
     }
     for (int ranks = 1; ranks <= 4; ranks++) {
         RUN(all_reduce_matches_float64, ranks, .full = test_is_brief() && ranks != 2);
@@ -296,7 +296,7 @@ int main(void)
     RUN(wide_kernels_match_float64, 2, .full = test_is_brief());
     RUN(generic_kernels_match_float64, 2, .full = test_is_brief());
     for (size_t i = 0; i < WEFT_COUNT_OF(dtypes); i++)
-        RUN(a_relay_has_the_same_bits, 2, .parameter = i);
+        RUN(ping_pong_gives_the_same_bits, 2, .parameter = i);
     RUN(nans_are_the_same_on_all, 2, .parameter = 200);
     RUN(nans_are_the_same_on_all, 2, .parameter = 3300);
     RUN(nans_are_the_same_on_all, 3, .parameter = 200);

@@ -113,8 +113,8 @@ static double combine_floats(weft_dtype dtype, weft_op op, double a, double b)
 }
 
 /* Without `hosts` all terms lie on one. */
-static uint64_t reduce_floats(weft_dtype dtype, weft_op op, const uint64_t *terms, const int *hosts,
-                              size_t count)
+static uint64_t reduce_floats(weft_dtype dtype, weft_op op, const uint64_t *inputs,
+                              const int *hosts, size_t count)
 {
     double result = 0;
 
@@ -124,8 +124,8 @@ static uint64_t reduce_floats(weft_dtype dtype, weft_op op, const uint64_t *term
         for (size_t i = 0; i < count; i++) {
             if (hosts && hosts[i] != (int)host)
                 continue;
-            const double term = reference_decode(dtype, terms[i]);
-            partial = used++ == before ? term : combine_floats(dtype, op, partial, term);
+            const double input = reference_decode(dtype, inputs[i]);
+            partial = used++ == before ? input : combine_floats(dtype, op, partial, input);
         }
         result = host == 0 ? partial : combine_floats(dtype, op, result, partial);
     }
@@ -154,29 +154,29 @@ static wide combine_integers(weft_op op, wide a, wide b)
     }
 }
 
-uint64_t reference_reduce(weft_dtype dtype, weft_op op, const uint64_t *terms, size_t count)
+uint64_t reference_reduce(weft_dtype dtype, weft_op op, const uint64_t *inputs, size_t count)
 {
     if (count < 2)
-        return terms[0];
+        return inputs[0];
     if (dtype >= WEFT_FLOAT16)
-        return reduce_floats(dtype, op, terms, NULL, count);
+        return reduce_floats(dtype, op, inputs, NULL, count);
 
     const wide range = (wide)1 << 8 * weft_dtype_size(dtype);
     const bool is_signed = weft_dtype_name(dtype)[0] == 'i';
     wide result = 0;
     for (size_t i = 0; i < count; i++) {
-        const wide term = is_signed && terms[i] >= range / 2 ? terms[i] - range : terms[i];
-        result = i == 0 ? term : combine_integers(op, result, term);
+        const wide input = is_signed && inputs[i] >= range / 2 ? inputs[i] - range : inputs[i];
+        result = i == 0 ? input : combine_integers(op, result, input);
     }
     result = op == WEFT_AVG ? result / (wide)count : result;
     return dtype == WEFT_BOOL ? result != 0 : (uint64_t)(result & (range - 1));
 }
 
-uint64_t reference_reduce_by_host(weft_dtype dtype, weft_op op, const uint64_t *terms,
+uint64_t reference_reduce_by_host(weft_dtype dtype, weft_op op, const uint64_t *inputs,
                                   const int *hosts, size_t count)
 {
-    return dtype >= WEFT_FLOAT16 && count > 1 ? reduce_floats(dtype, op, terms, hosts, count)
-                                              : reference_reduce(dtype, op, terms, count);
+    return dtype >= WEFT_FLOAT16 && count > 1 ? reduce_floats(dtype, op, inputs, hosts, count)
+                                              : reference_reduce(dtype, op, inputs, count);
 }
 
 static double dot(const float *a, const float *b, size_t size)

@@ -16,11 +16,11 @@ uint64_t reference_encode(weft_dtype dtype, double value);
 uint64_t reference_element(weft_dtype dtype, uint64_t random);
 
 bool reference_allows(weft_dtype dtype, weft_op op);
-uint64_t reference_reduce(weft_dtype dtype, weft_op op, const uint64_t *terms, size_t count);
+uint64_t reference_reduce(weft_dtype dtype, weft_op op, const uint64_t *inputs, size_t count);
 
 /* The same for terms that lie on `hosts`, which are numbered from 0: each host's are combined
  * first, and then the hosts' results. */
-uint64_t reference_reduce_by_host(weft_dtype dtype, weft_op op, const uint64_t *terms,
+uint64_t reference_reduce_by_host(weft_dtype dtype, weft_op op, const uint64_t *inputs,
                                   const int *hosts, size_t count);
 
 /* One head in float64, on dense rows. Query i sees the keys from first[i] to before end[i]. It sets

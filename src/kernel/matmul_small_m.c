@@ -7,17 +7,17 @@ enum {
     ROW_STREAMS = 6,
     /* Of a packed weight, and how much of its depth one gives in its turn. */
     PANEL_STREAMS = 4,
-    PANEL_TURN = 16,
+    PANEL_DEPTH = 16,
     /* The dot products that are kept in registers. Each column is a stream. */
     DOT_ROWS = 3,
     DOT_COLUMNS = 4,
     /* The sums are kept apart from y, whose rows would often fall into one set too. */
-    SUMS_STRIDE = WEFT_THIN_COLUMNS + 5 * WEFT_PANEL_COLUMNS,
+    SUMS_STRIDE = WEFT_SMALL_M_COLUMNS + 5 * WEFT_PANEL_COLUMNS,
     /* They lie in the scratch memory's panels, behind the only one that is needed. */
-    SUMS_START = WEFT_THIN_STEP_DEPTH * WEFT_PANEL_COLUMNS,
+    SUMS_START = WEFT_SMALL_M_STEP_DEPTH * WEFT_PANEL_COLUMNS,
 };
 
-_Static_assert(SUMS_START + WEFT_THIN_ROWS * SUMS_STRIDE <= WEFT_STEP_DEPTH * WEFT_STEP_COLUMNS,
+_Static_assert(SUMS_START + WEFT_SMALL_M_ROWS * SUMS_STRIDE <= WEFT_STEP_DEPTH * WEFT_STEP_COLUMNS,
                "the sums fit");
 
 WEFT_INLINE weft_product product_of(const weft_product_tile *tile, slab x, size_t depth)
@@ -96,44 +96,44 @@ __attribute__((noinline)) static void stream_panels(weft_dtype dtype, const weft
 
     product.a_depth_stride = 1;
     product.b_stride = WEFT_PANEL_COLUMNS;
-    for (; k + PANEL_TURN <= whole->depth; k += PANEL_TURN, product.a += PANEL_TURN) {
+    for (; k + PANEL_DEPTH <= whole->depth; k += PANEL_DEPTH, product.a += PANEL_DEPTH) {
         product.b = (const char *)whole->b + k * WEFT_PANEL_COLUMNS * weft_element_bytes(dtype);
-        WITH_CONSTANT_TYPE(multiply_shallow, dtype, product, panel_stride, PANEL_TURN);
+        WITH_CONSTANT_TYPE(multiply_shallow, dtype, product, panel_stride, PANEL_DEPTH);
     }
     multiply_rest(dtype, *whole, panel_stride, k);
 }
 
-static void sweep_packed(const weft_product_tile *tile, slab x, weft_span depth)
+static void multiply_packed(const weft_product_tile *tile, slab x, weft_span depth)
 {
     enum { COLUMNS = PANEL_STREAMS * WEFT_PANEL_COLUMNS };
-    const weft_factors *factors = tile->factors;
+    const weft_gemm_args *gemm = tile->gemm;
     weft_product product = product_of(tile, x, depth.count);
 
     for (size_t column = 0; column < padded_columns(tile); column += COLUMNS) {
         product.columns = weft_min(COLUMNS, padded_columns(tile) - column);
-        product.b = weft_weight_from(factors, depth.start, tile->columns.start + column).data;
+        product.b = weft_weight_from(gemm, depth.start, tile->columns.start + column).data;
         product.c = tile->sums + column;
-        stream_panels(factors->dtype, &product, factors->depth * WEFT_PANEL_COLUMNS);
+        stream_panels(gemm->dtype, &product, gemm->depth * WEFT_PANEL_COLUMNS);
     }
 }
 
 /* What cannot be read as vectors, such as the last columns, is copied to a panel first. */
-static void sweep_rows(const weft_product_tile *tile, slab x, weft_span depth, float *panel)
+static void multiply_unpacked(const weft_product_tile *tile, slab x, weft_span depth, float *panel)
 {
-    const weft_factors *factors = tile->factors;
-    const weft_matrix w = weft_weight_from(factors, depth.start, tile->columns.start);
+    const weft_gemm_args *gemm = tile->gemm;
+    const weft_matrix w = weft_weight_from(gemm, depth.start, tile->columns.start);
     weft_product product = product_of(tile, x, depth.count);
 
     if (w.column_stride == 1 && w.row_stride >= 0) {
         product.columns = tile->columns.count / WEFT_PANEL_COLUMNS * WEFT_PANEL_COLUMNS;
         product.b = w.data;
         product.b_stride = (size_t)w.row_stride;
-        stream_rows(factors->dtype, &product);
+        stream_rows(gemm->dtype, &product);
     }
     for (size_t column = product.columns; column < tile->columns.count;
          column += WEFT_PANEL_COLUMNS) {
         WEFT_PER_ISA(weft_copy_panels)
-        (factors, depth, weft_span_window(tile->columns, column, WEFT_PANEL_COLUMNS), panel);
+        (gemm, depth, weft_span_window(tile->columns, column, WEFT_PANEL_COLUMNS), panel);
         product = product_of(tile, x, depth.count);
         product.columns = WEFT_PANEL_COLUMNS;
         product.b = panel;
@@ -187,7 +187,7 @@ WEFT_INLINE void dot_block(weft_dtype dtype, const dots *d, size_t row, size_t r
 WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, slab x,
                              weft_span depth)
 {
-    const weft_matrix w = weft_weight_from(tile->factors, depth.start, tile->columns.start);
+    const weft_matrix w = weft_weight_from(tile->gemm, depth.start, tile->columns.start);
     const size_t rows = tile->rows.count, columns = tile->columns.count;
     const size_t apart = weft_divide_up(columns, DOT_COLUMNS);
 
@@ -211,34 +211,34 @@ WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, sl
 static void multiply_step(const weft_product_tile *tile, weft_span depth,
                           weft_matmul_scratch *scratch)
 {
-    const weft_factors *factors = tile->factors;
-    slab x = read_slab(factors, tile->rows, depth, scratch);
+    const weft_gemm_args *gemm = tile->gemm;
+    slab x = read_slab(gemm, tile->rows, depth, scratch);
 
-    if (factors->packed) {
-        sweep_packed(tile, x, depth);
+    if (gemm->packed) {
+        multiply_packed(tile, x, depth);
         return;
     }
-    if (factors->w.row_stride == 1 && depth.count >= LANES) {
+    if (gemm->w.row_stride == 1 && depth.count >= LANES) {
         const size_t whole = depth.count / LANES * LANES;
 
-        WITH_CONSTANT_TYPE(dot_columns, factors->dtype, tile, x, (weft_span){depth.start, whole});
+        WITH_CONSTANT_TYPE(dot_columns, gemm->dtype, tile, x, (weft_span){depth.start, whole});
         depth = weft_span_window(depth, whole, SIZE_MAX);
         x.data += whole;
     }
     if (depth.count > 0)
-        sweep_rows(tile, x, depth, scratch->panels);
+        multiply_unpacked(tile, x, depth, scratch->panels);
 }
 
-void WEFT_PER_ISA(weft_thin_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
+void WEFT_PER_ISA(weft_small_m_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
 {
-    const weft_span depth = {0, tile->factors->depth};
+    const weft_span depth = {0, tile->gemm->depth};
     weft_product_tile own = *tile;
 
     own.sums = scratch->panels + SUMS_START;
     own.stride = SUMS_STRIDE;
     start_sums(&own, own.sums, own.rows.count);
-    for (size_t k = 0; k < depth.count; k += WEFT_THIN_STEP_DEPTH)
-        multiply_step(&own, weft_span_window(depth, k, WEFT_THIN_STEP_DEPTH), scratch);
+    for (size_t k = 0; k < depth.count; k += WEFT_SMALL_M_STEP_DEPTH)
+        multiply_step(&own, weft_span_window(depth, k, WEFT_SMALL_M_STEP_DEPTH), scratch);
     for (size_t row = 0; row < own.rows.count; row++)
         memcpy(tile->sums + row * tile->stride, own.sums + row * own.stride,
                padded_columns(tile) * sizeof(float));
