@@ -33,13 +33,13 @@ static weft_status read_problem(problem *self, const weft_attention_block *given
     const size_t rows = masked ? weft_max((size_t)block->interval_rows, 1) : 1;
 
     WEFT_TRY(weft_shape_read(&local->shape, given_args, &args, weft_max(queries, keys), rows));
-    WEFT_TRY(weft_kernels_select(&local->shape.crew.kernels));
+    WEFT_TRY(weft_kernels_select(&local->shape.compute.kernels));
     if (args.window != 0)
         return weft_fail(WEFT_ERR_INVALID,
                          "window is %" PRId64 ", but must be 0: the block's intervals are its mask",
                          args.window);
     if (masked)
-        WEFT_TRY(weft_check_intervals(block->first_key, block->end_key, rows, queries, keys));
+        WEFT_TRY(weft_intervals_check(block->first_key, block->end_key, rows, queries, keys));
     local->queries = (weft_queries){queries, rows, block->first_key, block->end_key};
     local->keys = keys;
     return weft_shape_views(&local->shape, &args, local->backward, queries, keys, self->given);
@@ -52,7 +52,7 @@ static void lay_out(problem *self, weft_arena *arena)
 
     weft_local_lay_out(local, self->given, arena);
     self->all_keys = weft_arena_take(arena, 2 * queries.count * sizeof(int32_t));
-    self->tiles = weft_arena_take(arena, weft_cut_tiles(queries, NULL) * sizeof(weft_span));
+    self->tiles = weft_arena_take(arena, weft_tiles_cut(queries, NULL) * sizeof(weft_span));
     self->packed = weft_arena_take(arena, weft_block_elements(local, local->keys) *
                                               weft_dtype_size(local->shape.dtype));
     self->grads = weft_arena_take(
@@ -64,7 +64,7 @@ static void describe_queries(problem *self)
     weft_queries *queries = &self->local.queries;
 
     queries->tiles = self->tiles;
-    queries->tile_count = weft_cut_tiles((weft_span){0, queries->tokens}, self->tiles);
+    queries->tile_count = weft_tiles_cut((weft_span){0, queries->tokens}, self->tiles);
     if (queries->first_key)
         return;
     for (size_t i = 0; i < 2 * queries->tokens; i++)
@@ -73,8 +73,8 @@ static void describe_queries(problem *self)
     queries->end_key = self->all_keys + queries->tokens;
 }
 
-static weft_status attend(const weft_attention_block *block, const weft_attention_args *args,
-                          bool backward)
+static weft_status run_block(const weft_attention_block *block, const weft_attention_args *args,
+                             bool backward)
 {
     problem self = {.local.backward = backward};
     const weft_local *local = &self.local;
@@ -101,13 +101,13 @@ static weft_status attend(const weft_attention_block *block, const weft_attentio
 weft_status weft_attention_block_forward(const weft_attention_block *block,
                                          const weft_attention_args *args)
 {
-    return weft_in("attention_block_forward", attend(block, args, false));
+    return weft_in("attention_block_forward", run_block(block, args, false));
 }
 
 weft_status weft_attention_block_backward(const weft_attention_block *block,
                                           const weft_attention_args *args)
 {
-    return weft_in("attention_block_backward", attend(block, args, true));
+    return weft_in("attention_block_backward", run_block(block, args, true));
 }
 
 weft_status weft_attention_merge(int64_t rows, int64_t head_size, float *out, float *lse,

@@ -10,16 +10,16 @@ typedef struct weft_choice {
 } weft_choice;
 
 /* In floating-point operations. */
-typedef struct weft_prices {
+typedef struct weft_unit_costs {
     double byte, exchange;
-} weft_prices;
+} weft_unit_costs;
 
 /* They are constants, so that a choice never varies between ranks or runs. */
-weft_prices weft_host_prices(void);
-weft_prices weft_gpu_prices(weft_dtype dtype, bool spans_hosts);
+weft_unit_costs weft_unit_costs_host(void);
+weft_unit_costs weft_unit_costs_gpu(weft_dtype dtype, bool spans_hosts);
 
 /* The cheapest that `wanted` allows, where 0 allows any. All ranks come to the same. */
-weft_choice weft_choose(weft_choice wanted, weft_prices prices, const weft_shape *shape,
-                        const weft_shards *shards, const weft_schedule *schedule);
+weft_choice weft_method_choose(weft_choice wanted, weft_unit_costs units, const weft_shape *shape,
+                               const weft_shards *shards, const weft_schedule *schedule);
 
 #endif

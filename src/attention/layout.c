@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 enum {
-    MOST_PARTS_A_RANK = 64,
-    LEAST_PART_TOKENS = 64, /* fewer queries in a tile would slow the kernel */
+    MAX_PARTS_PER_RANK = 64,
+    MIN_PART_TOKENS = 64, /* fewer queries in a tile would slow the kernel */
 };
 
 /* The busiest rank's work over the mean. Finer parts would make more keys travel, for little. */
@@ -19,10 +19,10 @@ typedef struct part {
     size_t rank;
 } part;
 
-typedef struct hand {
+typedef struct rank_load {
     double pairs;
     size_t room[2]; /* for parts of the usual length, and for those with one token more */
-} hand;
+} rank_load;
 
 static int heaviest_first(const void *left, const void *right)
 {
@@ -51,43 +51,43 @@ static void cut(part *parts, size_t length, size_t ranks, size_t each)
 }
 
 /* Gives each part, heaviest first, to the rank with the least work that has room for its length. */
-static void deal_by_work(part *parts, hand *hands, size_t length, size_t ranks, size_t each)
+static void assign_by_work(part *parts, rank_load *loads, size_t length, size_t ranks, size_t each)
 {
     const size_t count = ranks * each;
 
     for (size_t rank = 0; rank < ranks; rank++) {
         const size_t longer = weft_span_part((weft_span){0, length % count}, rank, ranks).count;
-        hands[rank] = (hand){.room = {each - longer, longer}};
+        loads[rank] = (rank_load){.room = {each - longer, longer}};
     }
     qsort(parts, count, sizeof *parts, heaviest_first);
     for (part *next = parts; next < parts + count; next++) {
         const size_t kind = next->tokens.count > length / count;
         next->rank = 0;
         for (size_t rank = 1; rank < ranks; rank++)
-            if (hands[next->rank].room[kind] == 0 ||
-                (hands[rank].room[kind] > 0 && hands[rank].pairs < hands[next->rank].pairs))
+            if (loads[next->rank].room[kind] == 0 ||
+                (loads[rank].room[kind] > 0 && loads[rank].pairs < loads[next->rank].pairs))
                 next->rank = rank;
-        hands[next->rank].room[kind]--;
-        hands[next->rank].pairs += next->pairs;
+        loads[next->rank].room[kind]--;
+        loads[next->rank].pairs += next->pairs;
     }
 }
 
 /* Returns the busiest rank's work over the mean. */
-static double deal(part *parts, const weft_mask *mask, size_t ranks, size_t each)
+static double assign(part *parts, const weft_mask *mask, size_t ranks, size_t each)
 {
-    hand hands[WEFT_MAX_RANKS] = {0};
+    rank_load loads[WEFT_MAX_RANKS] = {0};
     double most = 0, total = 0;
 
     cut(parts, mask->length, ranks, each);
     for (size_t i = 0; i < ranks * each; i++) {
-        parts[i].pairs = weft_mask_reach(mask, parts[i].tokens).pairs;
-        hands[parts[i].rank].pairs += parts[i].pairs;
+        parts[i].pairs = weft_mask_key_range(mask, parts[i].tokens).pairs;
+        loads[parts[i].rank].pairs += parts[i].pairs;
     }
     if (each > 1)
-        deal_by_work(parts, hands, mask->length, ranks, each);
+        assign_by_work(parts, loads, mask->length, ranks, each);
     for (size_t rank = 0; rank < ranks; rank++) {
-        most = hands[rank].pairs > most ? hands[rank].pairs : most;
-        total += hands[rank].pairs;
+        most = loads[rank].pairs > most ? loads[rank].pairs : most;
+        total += loads[rank].pairs;
     }
     return total > 0 ? most * (double)ranks / total : 1;
 }
@@ -96,16 +96,16 @@ static double deal(part *parts, const weft_mask *mask, size_t ranks, size_t each
 static size_t balance(part *parts, const weft_mask *mask, size_t ranks)
 {
     const size_t most =
-        weft_min(MOST_PARTS_A_RANK, weft_max(2, mask->length / ranks / LEAST_PART_TOKENS));
+        weft_min(MAX_PARTS_PER_RANK, weft_max(2, mask->length / ranks / MIN_PART_TOKENS));
     size_t best = 1;
-    double least = deal(parts, mask, ranks, 1);
+    double least = assign(parts, mask, ranks, 1);
 
     for (size_t each = 2; each <= most && least > EVEN_ENOUGH; each *= 2) {
-        const double excess = deal(parts, mask, ranks, each);
+        const double excess = assign(parts, mask, ranks, each);
         best = excess < least ? each : best;
         least = excess < least ? excess : least;
     }
-    deal(parts, mask, ranks, best);
+    assign(parts, mask, ranks, best);
     return best;
 }
 
@@ -138,7 +138,7 @@ weft_layout weft_layout_for(const weft_mask *mask)
 weft_status weft_shards_open(weft_shards *shards, weft_layout layout, const weft_mask *mask,
                              size_t ranks)
 {
-    part *parts = weft_calloc(ranks * MOST_PARTS_A_RANK * sizeof *parts, "the layout");
+    part *parts = weft_calloc(ranks * MAX_PARTS_PER_RANK * sizeof *parts, "the layout");
     size_t each = layout == WEFT_LAYOUT_HEAD_TAIL ? 2 : 1;
 
     *shards = (weft_shards){.ranks = ranks};

@@ -10,7 +10,7 @@ enum {
     /* The backward pass cuts a head into shares until it has this many tasks, */
     ENOUGH_TASKS = 32,
     /* but no further than leaves each this many keys, over which to spread packing a query tile. */
-    LEAST_SHARE_KEYS = 1536,
+    MIN_SHARE_KEYS = 1536,
 };
 
 weft_span weft_heads_of(const weft_shape *shape, size_t member, size_t team_size)
@@ -25,7 +25,7 @@ weft_span weft_kv_heads_of(const weft_shape *shape, weft_span heads)
         first, heads.count > 0 ? weft_divide_up(heads.start + heads.count, group) - first : 0};
 }
 
-size_t weft_cut_tiles(weft_span tokens, weft_span *tiles)
+size_t weft_tiles_cut(weft_span tokens, weft_span *tiles)
 {
     const size_t count = weft_divide_up(tokens.count, WEFT_TILE_QUERIES);
 
@@ -64,7 +64,7 @@ void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *a
     local->heads = weft_heads_of(shape, 0, 1);
     local->kv_heads = weft_kv_heads_of(shape, local->heads);
     local->scratch = weft_arena_take(
-        arena, shape->crew.threads * weft_tile_scratch(shape->head_size) * sizeof(float));
+        arena, shape->compute.threads * weft_tile_scratch(shape->head_size) * sizeof(float));
     for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++) {
         const bool rounded =
             weft_roles_have(results_of(local), role) && given[role].dtype != WEFT_FLOAT32;
@@ -78,7 +78,7 @@ void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *a
 void weft_local_find_delta(const weft_local *local, const weft_view *given)
 {
     if (local->backward)
-        weft_view_dot(local->shape.crew, local->views[WEFT_DELTA], given[WEFT_OUT],
+        weft_view_dot(local->shape.compute, local->views[WEFT_DELTA], given[WEFT_OUT],
                       given[WEFT_GRAD_OUT], local->heads.count, local->queries.tokens);
 }
 
@@ -86,7 +86,7 @@ void weft_local_round_results(const weft_local *local, const weft_view *given)
 {
     for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++)
         if (weft_roles_have(results_of(local), role) && given[role].dtype != WEFT_FLOAT32)
-            weft_view_copy(local->shape.crew, given[role], local->views[role],
+            weft_view_copy(local->shape.compute, given[role], local->views[role],
                            heads_in(local, role), tokens_in(local, role));
 }
 
@@ -94,8 +94,9 @@ void weft_local_begin(const weft_local *local)
 {
     for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++)
         if (weft_roles_have(results_of(local), role))
-            weft_view_fill(local->shape.crew, local->views[role], role == WEFT_LSE ? -INFINITY : 0,
-                           heads_in(local, role), tokens_in(local, role));
+            weft_view_fill(local->shape.compute, local->views[role],
+                           role == WEFT_LSE ? -INFINITY : 0, heads_in(local, role),
+                           tokens_in(local, role));
 }
 
 size_t weft_block_elements(const weft_local *local, size_t tokens)
@@ -132,9 +133,9 @@ static void move_runs(const weft_local *local, weft_role role, const weft_select
             weft_view_after(block_view(local, role, block, keys->tokens), 0, row);
 
         if (role >= WEFT_GRAD_K)
-            weft_view_add(local->shape.crew, own, packed, heads, keys->runs[run].count);
+            weft_view_add(local->shape.compute, own, packed, heads, keys->runs[run].count);
         else
-            weft_view_copy(local->shape.crew, packed, own, heads, keys->runs[run].count);
+            weft_view_copy(local->shape.compute, packed, own, heads, keys->runs[run].count);
         row += keys->runs[run].count;
     }
 }
@@ -210,10 +211,10 @@ static void run_forward(const step *self)
     const size_t tiles = local->queries.tile_count;
 
     /* Late queries first: under a causal mask they take longest. */
-#pragma omp parallel for num_threads(local->shape.crew.threads) schedule(dynamic)
+#pragma omp parallel for num_threads(local->shape.compute.threads) schedule(dynamic)
     for (size_t task = 0; task < local->heads.count * tiles; task++) {
         const weft_head head = head_of(self, task / tiles);
-        local->shape.crew.kernels->attention_forward(
+        local->shape.compute.kernels->attention_forward(
             &head, local->queries.tiles[tiles - 1 - task % tiles], scratch_of_thread(local));
     }
 }
@@ -226,9 +227,9 @@ static void run_backward(const step *self)
     const weft_local *local = self->local;
     const size_t group = local->shape.heads / local->shape.kv_heads;
     const size_t shares = weft_max(
-        1, weft_min(ENOUGH_TASKS / local->kv_heads.count, self->keys->tokens / LEAST_SHARE_KEYS));
+        1, weft_min(ENOUGH_TASKS / local->kv_heads.count, self->keys->tokens / MIN_SHARE_KEYS));
 
-#pragma omp parallel num_threads(local->shape.crew.threads)
+#pragma omp parallel num_threads(local->shape.compute.threads)
     for (size_t wave = 0; wave < shares; wave++) {
 #pragma omp for schedule(dynamic)
         for (size_t task = 0; task < local->kv_heads.count * shares; task++) {
@@ -237,9 +238,9 @@ static void run_backward(const step *self)
             for (size_t i = 0; i < users.count; i++) {
                 const weft_head head = head_of(self, users.start - local->heads.start + i);
                 for (size_t tile = task % shares; tile < local->queries.tile_count; tile += shares)
-                    local->shape.crew.kernels->attention_backward(&head, local->queries.tiles[tile],
-                                                                  (task + wave) % shares, shares,
-                                                                  scratch_of_thread(local));
+                    local->shape.compute.kernels->attention_backward(
+                        &head, local->queries.tiles[tile], (task + wave) % shares, shares,
+                        scratch_of_thread(local));
             }
         }
     }

@@ -35,7 +35,7 @@ weft_span weft_heads_of(const weft_shape *shape, size_t member, size_t team_size
 weft_span weft_kv_heads_of(const weft_shape *shape, weft_span heads);
 
 /* Cuts `tokens` into tiles, and returns how many. */
-size_t weft_cut_tiles(weft_span tokens, weft_span *tiles);
+size_t weft_tiles_cut(weft_span tokens, weft_span *tiles);
 
 /* Makes the views of a rank that computes all heads of its own tokens. It writes to the `given`
  * ones where they are float32, and otherwise to sums in the arena. */

@@ -37,7 +37,7 @@ static weft_status read_documents(weft_mask *mask, const int64_t *lengths, size_
     return WEFT_OK;
 }
 
-weft_status weft_check_intervals(const int32_t *first_key, const int32_t *end_key, size_t rows,
+weft_status weft_intervals_check(const int32_t *first_key, const int32_t *end_key, size_t rows,
                                  size_t queries, size_t keys)
 {
     if (!first_key || !end_key)
@@ -58,7 +58,7 @@ static weft_status read_intervals(weft_mask *mask, const weft_attention_options 
     const size_t rows = weft_max((size_t)options->interval_rows, 1);
     const size_t count = rows * mask->length, bytes = count * sizeof(int32_t);
 
-    WEFT_TRY(weft_check_intervals(options->first_key, options->end_key, rows, mask->length,
+    WEFT_TRY(weft_intervals_check(options->first_key, options->end_key, rows, mask->length,
                                   mask->length));
     if (!(mask->first_key = weft_calloc(2 * bytes, "the mask")))
         return WEFT_ERR_RESOURCE;
@@ -145,18 +145,18 @@ weft_span weft_mask_keys(const weft_mask *mask, size_t row, size_t position)
     return keys;
 }
 
-weft_reach weft_mask_reach(const weft_mask *mask, weft_span queries)
+weft_key_range weft_mask_key_range(const weft_mask *mask, weft_span queries)
 {
-    weft_reach reach = {0};
+    weft_key_range range = {0};
 
     for (size_t row = 0; row < mask->rows; row++) {
         for (size_t i = 0; i < queries.count; i++) {
             const weft_span keys = weft_mask_keys(mask, row, queries.start + i);
-            reach.keys = weft_span_hull(reach.keys, keys);
-            reach.pairs += (double)keys.count;
+            range.keys = weft_span_hull(range.keys, keys);
+            range.pairs += (double)keys.count;
         }
     }
-    return reach;
+    return range;
 }
 
 void weft_mask_write(const weft_mask *mask, const weft_span *runs, size_t tokens,

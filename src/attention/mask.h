@@ -26,18 +26,18 @@ void weft_mask_close(weft_mask *mask);
 weft_status weft_mask_for_call(const weft_mask *mask, int64_t window, weft_mask *result);
 
 /* Fails unless each of `rows` times `queries` intervals lies within `keys`. */
-weft_status weft_check_intervals(const int32_t *first_key, const int32_t *end_key, size_t rows,
+weft_status weft_intervals_check(const int32_t *first_key, const int32_t *end_key, size_t rows,
                                  size_t queries, size_t keys);
 
 weft_span weft_mask_keys(const weft_mask *mask, size_t row, size_t position);
 
 /* Of a run of queries, over all rows. */
-typedef struct weft_reach {
+typedef struct weft_key_range {
     weft_span keys; /* the shortest run that holds all that they see */
     double pairs;   /* of a query and a key that it sees */
-} weft_reach;
+} weft_key_range;
 
-weft_reach weft_mask_reach(const weft_mask *mask, weft_span queries);
+weft_key_range weft_mask_key_range(const weft_mask *mask, weft_span queries);
 
 /* Writes the intervals of `tokens` queries, which `runs` hold, as [rows][tokens]. */
 void weft_mask_write(const weft_mask *mask, const weft_span *runs, size_t tokens,

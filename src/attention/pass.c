@@ -4,11 +4,11 @@
 
 #include <string.h>
 
-weft_status weft_pass_post(const weft_pass *pass, weft_cargo cargo, weft_p2p_op *ops, size_t count,
-                           weft_work **work)
+weft_status weft_pass_post(const weft_pass *pass, weft_message_tag message, weft_p2p_op *ops,
+                           size_t count, weft_work **work)
 {
     /* Another thread's pass may be under way in the same group. */
-    const int tag = (int)((WEFT_CARGOES * pass->sequence + cargo) & INT32_MAX);
+    const int tag = (int)((WEFT_PASS_TAGS * pass->sequence + message) & INT32_MAX);
     size_t kept = 0;
 
     for (size_t i = 0; i < count; i++) {
@@ -20,7 +20,7 @@ weft_status weft_pass_post(const weft_pass *pass, weft_cargo cargo, weft_p2p_op 
     return kept > 0 ? weft_group_post(pass->plan->group, pass->kind, ops, kept, work) : WEFT_OK;
 }
 
-weft_status weft_pass_land(const weft_pass *pass, weft_work *work, weft_status status)
+weft_status weft_pass_wait(const weft_pass *pass, weft_work *work, weft_status status)
 {
     const char *name = weft_call_shapes[pass->kind].name;
     weft_error first;
@@ -51,11 +51,11 @@ static weft_status choose(weft_pass *pass, const weft_attention_args *given,
 
     WEFT_TRY(weft_shape_read(shape, given, args, plan->mask.length, plan->mask.rows));
     WEFT_TRY(weft_plan_schedule(plan, args->window, &pass->schedule));
-    shape->crew.kernels = plan->group->kernels;
-    const weft_prices prices = args->on_gpu != 0
-                                   ? weft_gpu_prices(shape->dtype, spans_hosts(plan->group))
-                                   : weft_host_prices();
-    pass->choice = weft_choose(plan->wanted, prices, shape, &plan->shards, pass->schedule);
+    shape->compute.kernels = plan->group->kernels;
+    const weft_unit_costs units = args->on_gpu != 0
+                                      ? weft_unit_costs_gpu(shape->dtype, spans_hosts(plan->group))
+                                      : weft_unit_costs_host();
+    pass->choice = weft_method_choose(plan->wanted, units, shape, &plan->shards, pass->schedule);
     return WEFT_OK;
 }
 
@@ -65,7 +65,7 @@ static void lay_out(weft_pass *pass, weft_arena *arena)
     pass->team = pass->own;
     pass->team.queries = pass->schedule->queries;
     if (pass->choice.team_size > 1)
-        weft_trade_lay_out(pass, arena);
+        weft_ulysses_lay_out(pass, arena);
     (pass->choice.method == WEFT_METHOD_ALL_GATHER ? weft_gather_lay_out
                                                    : weft_ring_lay_out)(pass, arena);
 }
@@ -124,10 +124,10 @@ static weft_status compute(weft_pass *pass)
 {
     WEFT_TRY(agree(pass));
     weft_local_find_delta(&pass->own, pass->given);
-    WEFT_TRY(weft_trade_inputs(pass));
+    WEFT_TRY(weft_ulysses_inputs(pass));
     WEFT_TRY(pass->choice.method == WEFT_METHOD_ALL_GATHER ? weft_gather_run(pass)
                                                            : weft_ring_run(pass));
-    WEFT_TRY(weft_trade_results(pass));
+    WEFT_TRY(weft_ulysses_results(pass));
     weft_local_round_results(&pass->own, pass->given);
     return WEFT_OK;
 }

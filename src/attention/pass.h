@@ -32,18 +32,23 @@ weft_status weft_ring_run(weft_pass *pass);
 void weft_gather_lay_out(weft_pass *pass, weft_arena *arena);
 weft_status weft_gather_run(weft_pass *pass);
 
-void weft_trade_lay_out(weft_pass *pass, weft_arena *arena);
-weft_status weft_trade_inputs(const weft_pass *pass);
-weft_status weft_trade_results(const weft_pass *pass);
+void weft_ulysses_lay_out(weft_pass *pass, weft_arena *arena);
+weft_status weft_ulysses_inputs(const weft_pass *pass);
+weft_status weft_ulysses_results(const weft_pass *pass);
 
-typedef enum weft_cargo { WEFT_KEYS, WEFT_GRADS, WEFT_TRADE, WEFT_CARGOES } weft_cargo;
+typedef enum weft_message_tag {
+    WEFT_KEYS_TAG,
+    WEFT_GRADS_TAG,
+    WEFT_ULYSSES_TAG,
+    WEFT_PASS_TAGS
+} weft_message_tag;
 
 /* Starts those of the ops that are not empty. If all are, `*work` is NULL. */
-weft_status weft_pass_post(const weft_pass *pass, weft_cargo cargo, weft_p2p_op *ops, size_t count,
-                           weft_work **work);
+weft_status weft_pass_post(const weft_pass *pass, weft_message_tag message, weft_p2p_op *ops,
+                           size_t count, weft_work **work);
 
 /* Waits for `work`, if any, even if `status` is a failure, because it uses the workspace. Returns
  * the first failure. */
-weft_status weft_pass_land(const weft_pass *pass, weft_work *work, weft_status status);
+weft_status weft_pass_wait(const weft_pass *pass, weft_work *work, weft_status status);
 
 #endif

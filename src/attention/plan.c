@@ -113,7 +113,7 @@ weft_status weft_plan_schedule(weft_attention_plan *plan, int64_t window, weft_s
     WEFT_TRY(weft_mask_for_call(&plan->mask, window, &mask));
     for (*schedule = plan->schedules; *schedule < plan->schedules + WEFT_PLAN_SCHEDULES;
          ++*schedule)
-        if ((*schedule)->reaches && (*schedule)->mask.window == mask.window)
+        if ((*schedule)->ranges && (*schedule)->mask.window == mask.window)
             return WEFT_OK;
     *schedule = &plan->schedules[plan->schedules_made++ % WEFT_PLAN_SCHEDULES];
     return weft_schedule_set_mask(*schedule, &plan->shards, &mask);

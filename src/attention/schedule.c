@@ -5,13 +5,13 @@ weft_status weft_schedule_set_mask(weft_schedule *schedule, const weft_shards *s
 {
     const weft_shard all = weft_shard_of(shards, 0, shards->ranks);
 
-    if (!schedule->reaches &&
-        !(schedule->reaches = weft_calloc(all.run_count * sizeof(weft_reach), "a schedule")))
+    if (!schedule->ranges &&
+        !(schedule->ranges = weft_calloc(all.run_count * sizeof(weft_key_range), "a schedule")))
         return WEFT_ERR_RESOURCE;
     schedule->mask = *mask;
     schedule->team_size = 0;
     for (size_t run = 0; run < all.run_count; run++)
-        schedule->reaches[run] = weft_mask_reach(mask, all.runs[run]);
+        schedule->ranges[run] = weft_mask_key_range(mask, all.runs[run]);
     return WEFT_OK;
 }
 
@@ -20,7 +20,7 @@ static weft_selection select_keys(weft_schedule *schedule, weft_shard owner, wef
 {
     weft_span *runs = weft_arena_take(&schedule->arena, owner.run_count * sizeof *runs);
     size_t *rows = weft_arena_take(&schedule->arena, owner.run_count * sizeof *rows);
-    const weft_reach *reaches = schedule->reaches + user.first_run;
+    const weft_key_range *ranges = schedule->ranges + user.first_run;
     weft_selection keys = {.runs = runs, .rows = rows};
 
     for (size_t run = 0, row = 0; runs && rows && run < owner.run_count; run++) {
@@ -28,7 +28,7 @@ static weft_selection select_keys(weft_schedule *schedule, weft_shard owner, wef
         weft_span seen = {0};
 
         for (size_t i = 0; i < user.run_count; i++)
-            seen = weft_span_hull(seen, weft_span_overlap(whole, reaches[i].keys));
+            seen = weft_span_hull(seen, weft_span_overlap(whole, ranges[i].keys));
         if (seen.count > 0) {
             rows[keys.run_count] = row + seen.start - whole.start;
             runs[keys.run_count++] = seen;
@@ -46,7 +46,7 @@ static size_t cut_tiles(weft_shard shard, weft_span *tiles)
 
     for (size_t run = 0, row = 0; run < shard.run_count; row += shard.runs[run++].count)
         count +=
-            weft_cut_tiles((weft_span){row, shard.runs[run].count}, tiles ? tiles + count : NULL);
+            weft_tiles_cut((weft_span){row, shard.runs[run].count}, tiles ? tiles + count : NULL);
     return count;
 }
 
@@ -71,18 +71,18 @@ static void make_steps(weft_schedule *schedule, const weft_shards *shards, size_
     const weft_shard own = weft_shard_of(shards, first, team_size);
 
     make_queries(schedule, own);
-    schedule->takes = weft_arena_take(&schedule->arena, steps * sizeof(weft_selection));
-    schedule->gives = weft_arena_take(&schedule->arena, steps * sizeof(weft_selection));
+    schedule->recv_keys = weft_arena_take(&schedule->arena, steps * sizeof(weft_selection));
+    schedule->send_keys = weft_arena_take(&schedule->arena, steps * sizeof(weft_selection));
     for (size_t step = 0; step < steps; step++) {
         const size_t back = (first + ranks - step * team_size) % ranks;
         const size_t ahead = (first + step * team_size) % ranks;
-        const weft_selection takes =
+        const weft_selection recv_keys =
             select_keys(schedule, weft_shard_of(shards, back, team_size), own);
-        const weft_selection gives =
+        const weft_selection send_keys =
             select_keys(schedule, own, weft_shard_of(shards, ahead, team_size));
-        if (schedule->takes && schedule->gives) {
-            schedule->takes[step] = takes;
-            schedule->gives[step] = gives;
+        if (schedule->recv_keys && schedule->send_keys) {
+            schedule->recv_keys[step] = recv_keys;
+            schedule->send_keys[step] = send_keys;
         }
     }
 }
@@ -104,6 +104,6 @@ weft_status weft_schedule_set_team(weft_schedule *schedule, const weft_shards *s
 
 void weft_schedule_close(weft_schedule *schedule)
 {
-    free(schedule->reaches);
+    free(schedule->ranges);
     free(schedule->arena.memory);
 }

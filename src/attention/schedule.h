@@ -6,14 +6,14 @@
 #include "attention/local.h"
 
 typedef struct weft_schedule {
-    weft_mask mask;      /* the plan's, with the window */
-    weft_reach *reaches; /* of each run of the layout; NULL: the schedule is unused */
+    weft_mask mask;         /* the plan's, with the window */
+    weft_key_range *ranges; /* of each run of the layout; NULL: the schedule is unused */
 
     size_t team_size;     /* 0: the rest is yet to be made */
     weft_queries queries; /* the team's */
     /* In step i the team takes keys from the team i places back, and gives to the one i ahead.
      * Step 0 is its own. */
-    weft_selection *takes, *gives;
+    weft_selection *recv_keys, *send_keys;
     weft_arena arena;
 } weft_schedule;
 

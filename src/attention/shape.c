@@ -61,7 +61,7 @@ weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
                      .scale = args->scale != 0 ? args->scale : 1 / sqrt((double)args->head_size),
                      .dtype = dtype,
                      .result_dtype = args->float32_results != 0 ? WEFT_FLOAT32 : dtype};
-    return weft_threads_read(args->threads, &shape->crew.threads);
+    return weft_threads_read(args->threads, &shape->compute.threads);
 }
 
 static weft_view view_of(weft_tensor tensor, weft_dtype dtype, size_t heads, size_t tokens,

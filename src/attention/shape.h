@@ -10,7 +10,7 @@ typedef struct weft_shape {
     size_t batch, heads, kv_heads, head_size;
     double scale;
     weft_dtype dtype, result_dtype;
-    weft_crew crew;
+    weft_compute_context compute;
 } weft_shape;
 
 /* The tensors of a pass. Each role is a bit of a weft_roles. */

@@ -6,11 +6,11 @@
 
 enum {
     TASK_TOKENS = 256,
-    LEAST_SHARED_ELEMENTS = 1 << 15, /* fewer take less time than waking the threads */
+    MIN_SHARED_ELEMENTS = 1 << 15, /* fewer take less time than waking the threads */
 };
 
 typedef struct row_job {
-    weft_crew crew;
+    weft_compute_context compute;
     weft_view to, a, b;
     float value;
 } row_job;
@@ -21,8 +21,8 @@ static void for_each_row(const row_job *job, row_function *run, size_t heads, si
 {
     const size_t tasks = weft_divide_up(tokens, TASK_TOKENS);
 
-#pragma omp parallel for num_threads(job->crew.threads) if (heads * tokens * job->a.width >= \
-                                                                LEAST_SHARED_ELEMENTS)
+#pragma omp parallel for num_threads(job->compute.threads) if (heads * tokens * job->a.width >= \
+                                                                   MIN_SHARED_ELEMENTS)
     for (size_t task = 0; task < heads * tasks; task++) {
         const weft_rows to = weft_view_rows(&job->to, task / tasks);
         const weft_rows a = weft_view_rows(&job->a, task / tasks);
@@ -40,7 +40,7 @@ static void copy_row(const row_job *job, void *to, const void *from, const void 
     if (job->to.dtype == job->a.dtype)
         memcpy(to, from, job->to.width * weft_dtype_size(job->to.dtype));
     else
-        job->crew.kernels->narrow(job->to.dtype, to, from, job->to.width);
+        job->compute.kernels->narrow(job->to.dtype, to, from, job->to.width);
 }
 
 static void add_row(const row_job *job, void *to, const void *a, const void *b)
@@ -61,22 +61,24 @@ static void dot_rows(const row_job *job, void *to, const void *a, const void *b)
 {
     float wide_a[WEFT_LONGEST_ROW], wide_b[WEFT_LONGEST_ROW], sum = 0;
 
-    job->crew.kernels->widen(job->a.dtype, wide_a, a, job->a.width);
-    job->crew.kernels->widen(job->b.dtype, wide_b, b, job->a.width);
+    job->compute.kernels->widen(job->a.dtype, wide_a, a, job->a.width);
+    job->compute.kernels->widen(job->b.dtype, wide_b, b, job->a.width);
 #pragma omp simd reduction(+ : sum)
     for (size_t i = 0; i < job->a.width; i++)
         sum += wide_a[i] * wide_b[i];
     *(float *)to = sum;
 }
 
-void weft_view_copy(weft_crew crew, weft_view to, weft_view from, size_t heads, size_t tokens)
+void weft_view_copy(weft_compute_context compute, weft_view to, weft_view from, size_t heads,
+                    size_t tokens)
 {
-    for_each_row(&(row_job){crew, to, from, from}, copy_row, heads, tokens);
+    for_each_row(&(row_job){compute, to, from, from}, copy_row, heads, tokens);
 }
 
-void weft_view_add(weft_crew crew, weft_view to, weft_view from, size_t heads, size_t tokens)
+void weft_view_add(weft_compute_context compute, weft_view to, weft_view from, size_t heads,
+                   size_t tokens)
 {
-    for_each_row(&(row_job){crew, to, to, from}, add_row, heads, tokens);
+    for_each_row(&(row_job){compute, to, to, from}, add_row, heads, tokens);
 }
 
 /* If the rows fill the memory from the first to the last, in whichever order. */
@@ -92,15 +94,16 @@ static void populate(const weft_view *view, size_t heads, size_t tokens)
         weft_pages_populate(first, bytes);
 }
 
-void weft_view_fill(weft_crew crew, weft_view to, float value, size_t heads, size_t tokens)
+void weft_view_fill(weft_compute_context compute, weft_view to, float value, size_t heads,
+                    size_t tokens)
 {
-    if (crew.threads == 1) /* several take their faults side by side */
+    if (compute.threads == 1) /* several take their faults side by side */
         populate(&to, heads, tokens);
-    for_each_row(&(row_job){crew, to, to, to, value}, fill_row, heads, tokens);
+    for_each_row(&(row_job){compute, to, to, to, value}, fill_row, heads, tokens);
 }
 
-void weft_view_dot(weft_crew crew, weft_view to, weft_view a, weft_view b, size_t heads,
-                   size_t tokens)
+void weft_view_dot(weft_compute_context compute, weft_view to, weft_view a, weft_view b,
+                   size_t heads, size_t tokens)
 {
-    for_each_row(&(row_job){crew, to, a, b}, dot_rows, heads, tokens);
+    for_each_row(&(row_job){compute, to, a, b}, dot_rows, heads, tokens);
 }

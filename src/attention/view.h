@@ -15,10 +15,10 @@ typedef struct weft_view {
 } weft_view;
 
 /* Who does the arithmetic. */
-typedef struct weft_crew {
+typedef struct weft_compute_context {
     const weft_kernels *kernels;
     size_t threads;
-} weft_crew;
+} weft_compute_context;
 
 /* [head][token][stride], with `width` elements of each row in use. */
 static inline weft_view weft_view_by_head(void *data, weft_dtype dtype, size_t tokens, size_t width,
@@ -53,14 +53,17 @@ static inline weft_rows weft_view_rows(const weft_view *view, size_t head)
 }
 
 /* The types are the same, or `from` is float32. */
-void weft_view_copy(weft_crew crew, weft_view to, weft_view from, size_t heads, size_t tokens);
+void weft_view_copy(weft_compute_context compute, weft_view to, weft_view from, size_t heads,
+                    size_t tokens);
 
 /* These take float32. */
-void weft_view_add(weft_crew crew, weft_view to, weft_view from, size_t heads, size_t tokens);
-void weft_view_fill(weft_crew crew, weft_view to, float value, size_t heads, size_t tokens);
+void weft_view_add(weft_compute_context compute, weft_view to, weft_view from, size_t heads,
+                   size_t tokens);
+void weft_view_fill(weft_compute_context compute, weft_view to, float value, size_t heads,
+                    size_t tokens);
 
 /* Sets each float32 of `to` to the dot product of two rows, which may have any types. */
-void weft_view_dot(weft_crew crew, weft_view to, weft_view a, weft_view b, size_t heads,
-                   size_t tokens);
+void weft_view_dot(weft_compute_context compute, weft_view to, weft_view a, weft_view b,
+                   size_t heads, size_t tokens);
 
 #endif

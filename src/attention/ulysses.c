@@ -5,14 +5,14 @@
 #include "attention/pass.h"
 
 /* What one member and this rank exchange of one tensor. Each side is [token][head][width]. */
-typedef struct deal {
+typedef struct peer_part {
     int rank;
     weft_span heads;  /* the member's, */
     weft_view theirs; /* and the message that has this rank's tokens of them */
     size_t tokens;    /* the member's, */
     weft_view mine;   /* and where the team's tensor has this rank's heads of them */
     size_t my_heads;
-} deal;
+} peer_part;
 
 static weft_roles roles_of(const weft_pass *pass, bool results)
 {
@@ -28,7 +28,7 @@ static weft_span heads_of(const weft_pass *pass, weft_role role, size_t member)
                                                  : heads;
 }
 
-static size_t my_place(const weft_pass *pass)
+static size_t team_rank(const weft_pass *pass)
 {
     return (size_t)pass->plan->group->rank % pass->choice.team_size;
 }
@@ -41,22 +41,23 @@ static weft_view take_view(const weft_view *like, size_t heads, size_t tokens, w
 }
 
 /* Calls come in the same order whenever `messages` starts over, and so give the same memory. */
-static deal deal_with(const weft_pass *pass, weft_role role, size_t member, weft_arena *messages)
+static peer_part peer_part_of(const weft_pass *pass, weft_role role, size_t member,
+                              weft_arena *messages)
 {
     const weft_shards *shards = &pass->plan->shards;
-    const size_t first = (size_t)pass->plan->group->rank - my_place(pass);
+    const size_t first = (size_t)pass->plan->group->rank - team_rank(pass);
     const weft_span heads = heads_of(pass, role, member);
     const weft_view mine = pass->team.views[role];
 
-    return (deal){
+    return (peer_part){
         .rank = (int)(first + member),
         .heads = heads,
-        .theirs = member == my_place(pass)
+        .theirs = member == team_rank(pass)
                       ? (weft_view){0}
                       : take_view(&pass->own.views[role], heads.count, pass->own.keys, messages),
         .tokens = weft_shard_of(shards, first + member, 1).tokens,
         .mine = weft_view_after(mine, 0, weft_shard_of(shards, first, member).tokens),
-        .my_heads = heads_of(pass, role, my_place(pass)).count,
+        .my_heads = heads_of(pass, role, team_rank(pass)).count,
     };
 }
 
@@ -66,23 +67,23 @@ static size_t message_bytes(const weft_pass *pass, bool results)
 
     for (weft_role role = WEFT_Q; role < WEFT_ROLES; role++)
         for (size_t member = 0; member < pass->choice.team_size; member++)
-            if (weft_roles_have(roles_of(pass, results), role) && member != my_place(pass))
+            if (weft_roles_have(roles_of(pass, results), role) && member != team_rank(pass))
                 take_view(&pass->own.views[role], heads_of(pass, role, member).count,
                           pass->own.keys, &measure);
     return measure.used;
 }
 
-void weft_trade_lay_out(weft_pass *pass, weft_arena *arena)
+void weft_ulysses_lay_out(weft_pass *pass, weft_arena *arena)
 {
     weft_local *team = &pass->team;
 
-    team->heads = heads_of(pass, WEFT_Q, my_place(pass));
-    team->kv_heads = heads_of(pass, WEFT_K, my_place(pass));
+    team->heads = heads_of(pass, WEFT_Q, team_rank(pass));
+    team->kv_heads = heads_of(pass, WEFT_K, team_rank(pass));
     team->keys = team->queries.tokens;
     for (weft_role role = WEFT_Q; role < WEFT_ROLES; role++)
         if (weft_roles_have(roles_of(pass, false) | roles_of(pass, true), role))
             team->views[role] =
-                take_view(&pass->own.views[role], heads_of(pass, role, my_place(pass)).count,
+                take_view(&pass->own.views[role], heads_of(pass, role, team_rank(pass)).count,
                           team->keys, arena);
     pass->messages =
         weft_arena_take(arena, weft_max(message_bytes(pass, false), message_bytes(pass, true)));
@@ -105,16 +106,16 @@ static void visit_messages(const weft_pass *pass, bool results)
         if (!weft_roles_have(roles_of(pass, results), role))
             continue;
         for (size_t member = 0; member < pass->choice.team_size; member++) {
-            const deal next = deal_with(pass, role, member, &messages);
+            const peer_part next = peer_part_of(pass, role, member, &messages);
             const weft_view whole = weft_view_after(own->views[role], next.heads.start, 0);
-            const weft_view part = member == my_place(pass) ? next.mine : next.theirs;
+            const weft_view part = member == team_rank(pass) ? next.mine : next.theirs;
 
             if (!results)
-                weft_view_copy(own->shape.crew, part, whole, next.heads.count, own->keys);
+                weft_view_copy(own->shape.compute, part, whole, next.heads.count, own->keys);
             else if (role == WEFT_LSE)
-                weft_view_copy(own->shape.crew, whole, part, next.heads.count, own->keys);
+                weft_view_copy(own->shape.compute, whole, part, next.heads.count, own->keys);
             else
-                weft_view_add(own->shape.crew, whole, part, next.heads.count, own->keys);
+                weft_view_add(own->shape.compute, whole, part, next.heads.count, own->keys);
         }
     }
 }
@@ -127,19 +128,19 @@ static weft_status exchange(const weft_pass *pass, bool results)
 
     for (weft_role role = WEFT_Q; role < WEFT_ROLES; role++) {
         for (size_t member = 0; member < pass->choice.team_size; member++) {
-            if (!weft_roles_have(roles_of(pass, results), role) || member == my_place(pass))
+            if (!weft_roles_have(roles_of(pass, results), role) || member == team_rank(pass))
                 continue;
-            const deal next = deal_with(pass, role, member, &messages);
+            const peer_part next = peer_part_of(pass, role, member, &messages);
             pass->ops[count++] = op_of(results, next.mine, next.my_heads, next.tokens, next.rank);
             pass->ops[count++] =
                 op_of(!results, next.theirs, next.heads.count, pass->own.keys, next.rank);
         }
     }
-    WEFT_TRY(weft_pass_post(pass, WEFT_TRADE, pass->ops, count, &work));
-    return weft_pass_land(pass, work, WEFT_OK);
+    WEFT_TRY(weft_pass_post(pass, WEFT_ULYSSES_TAG, pass->ops, count, &work));
+    return weft_pass_wait(pass, work, WEFT_OK);
 }
 
-weft_status weft_trade_inputs(const weft_pass *pass)
+weft_status weft_ulysses_inputs(const weft_pass *pass)
 {
     if (pass->choice.team_size == 1)
         return WEFT_OK;
@@ -147,7 +148,7 @@ weft_status weft_trade_inputs(const weft_pass *pass)
     return exchange(pass, false);
 }
 
-weft_status weft_trade_results(const weft_pass *pass)
+weft_status weft_ulysses_results(const weft_pass *pass)
 {
     if (pass->choice.team_size == 1)
         return WEFT_OK;
