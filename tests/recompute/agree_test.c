@@ -80,7 +80,7 @@ static void check_agreement(weft_group *group, int stage, int rank)
     CHECK_OK(weft_recompute_agree(group, &own, got, &plan, told));
     CHECK_OK(weft_recompute_solve(&worst, want, &wanted));
     check_plan(&worst, got, &plan);
-    CHECK(plan.extra_seconds > 0 && tally_plan(&own, got).peak <= own.budget_bytes);
+    CHECK(plan.extra_seconds > 0 && cost_of_plan(&own, got).peak <= own.budget_bytes);
     for (size_t i = 0; i < own.count; i++) {
         CHECK_EQ(got[i], want[i]);
         CHECK(told[i].kept_bytes == most[i].kept_bytes && told[i].seconds == most[i].seconds);

@@ -40,7 +40,7 @@ static inline void tally_children(const weft_recompute_problem *problem, const b
 }
 
 /* A plan that recomputes a pinned module takes for ever. */
-static inline tally tally_plan(const weft_recompute_problem *problem, const bool *recompute)
+static inline tally cost_of_plan(const weft_recompute_problem *problem, const bool *recompute)
 {
     const double others = problem->in_flight > 0 ? problem->in_flight - 1 : 0;
     tally sum = {0};
@@ -60,7 +60,7 @@ static inline bool same_seconds(double a, double b)
 static inline void check_plan(const weft_recompute_problem *problem, const bool *recompute,
                               const weft_recompute_plan *plan)
 {
-    tally sum = tally_plan(problem, recompute);
+    tally sum = cost_of_plan(problem, recompute);
 
     CHECK(sum.peak <= problem->budget_bytes);
     CHECK_EQ(plan->peak_bytes, sum.peak);

@@ -16,7 +16,7 @@ static size_t tally_all_plans(const weft_recompute_problem *problem, tally *all)
         bool recompute[MOST_FOR_BRUTE_FORCE] = {false};
         for (size_t i = 0; i < problem->count; i++)
             recompute[i] = subset >> i & 1;
-        all[count] = tally_plan(problem, recompute);
+        all[count] = cost_of_plan(problem, recompute);
         count += isfinite(all[count].seconds) != 0;
     }
     return count;

@@ -1,4 +1,4 @@
-#include "recompute/front.h"
+#include "recompute/pareto.h"
 
 #include "base/numbers.h"
 
@@ -16,7 +16,7 @@ typedef struct history {
 typedef struct partial {
     int64_t held;
     double seconds;
-    double promise; /* the least seconds of any whole plan that begins so */
+    double min_seconds; /* the least seconds of any whole plan that begins so */
     history history;
 } partial;
 
@@ -26,14 +26,14 @@ typedef struct front {
     size_t count;
 } front;
 
-typedef struct sweeper {
-    const weft_forest *forest;
-    const weft_outlook *outlook;
-    weft_sweep *sweep;
+typedef struct searcher {
+    const weft_module_tree *tree;
+    const weft_lower_bound *bound;
+    weft_pareto_search *search;
     front *fronts; /* for each place, and for the end */
     history *archive;
     size_t archived, capacity;
-} sweeper;
+} searcher;
 
 static weft_status out_of_memory(size_t plans)
 {
@@ -63,50 +63,51 @@ static double select_value(double *values, size_t count, ptrdiff_t rank)
     return values[rank];
 }
 
-static weft_status thin(front *self, weft_sweep *sweep)
+static weft_status truncate_front(front *self, weft_pareto_search *search)
 {
-    double *promises = weft_calloc(self->count * sizeof *promises, "thinning a front");
-    size_t ties = sweep->limit, count = 0;
+    double *bounds = weft_calloc(self->count * sizeof *bounds, "thinning a front");
+    size_t ties = search->limit, count = 0;
 
-    if (!promises)
+    if (!bounds)
         return WEFT_ERR_RESOURCE;
     for (size_t i = 0; i < self->count; i++)
-        promises[i] = self->plans[i].promise;
-    const double dropped = select_value(promises, self->count, (ptrdiff_t)sweep->limit);
+        bounds[i] = self->plans[i].min_seconds;
+    const double dropped = select_value(bounds, self->count, (ptrdiff_t)search->limit);
     for (size_t i = 0; i < self->count; i++)
-        ties -= promises[i] < dropped;
-    free(promises);
+        ties -= bounds[i] < dropped;
+    free(bounds);
 
     for (const partial *plan = self->plans; plan < self->plans + self->count; plan++) {
-        const bool wins_tie = plan->promise == dropped && ties > 0;
+        const bool wins_tie = plan->min_seconds == dropped && ties > 0;
         ties -= wins_tie;
-        if (plan->promise < dropped || wins_tie)
+        if (plan->min_seconds < dropped || wins_tie)
             self->plans[count++] = *plan;
     }
     self->count = count;
-    sweep->least_dropped = fmin(sweep->least_dropped, dropped);
+    search->least_dropped = fmin(search->least_dropped, dropped);
     return WEFT_OK;
 }
 
 /* Leaves the plans that can still fit and beat the cutoff. So each survivor of thinning fits. */
-static weft_status prune(sweeper *self, size_t place)
+static weft_status prune(searcher *self, size_t node)
 {
-    front *here = &self->fronts[place];
-    size_t count = 0, price = 0;
+    front *here = &self->fronts[node];
+    size_t count = 0, multiplier = 0;
 
-    self->sweep->effort += here->count;
+    self->search->effort += here->count;
     for (size_t i = 0; i < here->count; i++) {
         partial plan = here->plans[i];
-        plan.promise = plan.seconds + weft_outlook_seconds(self->outlook, place, plan.held, &price);
-        if (plan.promise < self->sweep->cutoff)
+        plan.min_seconds =
+            plan.seconds + weft_bound_seconds(self->bound, node, plan.held, &multiplier);
+        if (plan.min_seconds < self->search->cutoff)
             here->plans[count++] = plan;
     }
     here->count = count;
-    return count > self->sweep->limit ? thin(here, self->sweep) : WEFT_OK;
+    return count > self->search->limit ? truncate_front(here, self->search) : WEFT_OK;
 }
 
 /* Makes room in each plan for one more recomputed module. */
-static weft_status archive(sweeper *self, front *here)
+static weft_status archive(searcher *self, front *here)
 {
     const size_t needed = self->archived + here->count;
 
@@ -140,12 +141,12 @@ static void append(front *self, partial plan)
     self->plans[self->count++] = plan;
 }
 
-/* Merges the plans at `place`, after `choice`, into the front where that leads. */
-static weft_status advance(sweeper *self, size_t place, int choice)
+/* Merges the plans at `node`, after `kind`, into the front where that leads. */
+static weft_status extend(searcher *self, size_t node, int kind)
 {
-    const weft_move *move = &self->forest->places[place].moves[choice];
-    const front *from = &self->fronts[place];
-    front *to = &self->fronts[move->next];
+    const weft_tree_choice *choice = &self->tree->nodes[node].choices[kind];
+    const front *from = &self->fronts[node];
+    front *to = &self->fronts[choice->next];
     front merged = {malloc((from->count + to->count) * sizeof *merged.plans), 0};
     size_t old = 0;
 
@@ -153,12 +154,12 @@ static weft_status advance(sweeper *self, size_t place, int choice)
         return out_of_memory(from->count + to->count);
     for (size_t i = 0; i < from->count; i++) {
         partial plan = from->plans[i];
-        if (plan.held + move->working > self->outlook->room)
+        if (plan.held + choice->working > self->bound->room)
             break;
-        plan.held += move->held;
-        plan.seconds += move->seconds;
-        if (choice == WEFT_RECOMPUTE)
-            plan.history.module = (int32_t)self->forest->places[place].module;
+        plan.held += choice->held;
+        plan.seconds += choice->seconds;
+        if (kind == WEFT_RECOMPUTE)
+            plan.history.module = (int32_t)self->tree->nodes[node].module;
         while (old < to->count && to->plans[old].held <= plan.held)
             append(&merged, to->plans[old++]);
         append(&merged, plan);
@@ -168,56 +169,56 @@ static weft_status advance(sweeper *self, size_t place, int choice)
     free(to->plans);
     *to = merged;
     /* The end of a deep tree is reached from each of its levels. */
-    return to->count > 2 * self->sweep->limit ? prune(self, move->next) : WEFT_OK;
+    return to->count > 2 * self->search->limit ? prune(self, choice->next) : WEFT_OK;
 }
 
-static weft_status walk(sweeper *self)
+static weft_status visit_nodes(searcher *self)
 {
-    const size_t end = self->forest->count;
+    const size_t end = self->tree->count;
 
     self->fronts[0].plans = weft_calloc(sizeof(partial), "a front");
     if (!self->fronts[0].plans)
         return WEFT_ERR_RESOURCE;
     self->fronts[0].plans[self->fronts[0].count++].history = (history){-1, -1};
-    for (size_t place = 0; place < end; place++) {
-        front *here = &self->fronts[place];
-        WEFT_TRY(prune(self, place));
+    for (size_t node = 0; node < end; node++) {
+        front *here = &self->fronts[node];
+        WEFT_TRY(prune(self, node));
         WEFT_TRY(archive(self, here));
-        for (int choice = 0; choice < WEFT_CHOICES && here->count > 0; choice++)
-            WEFT_TRY(advance(self, place, choice));
+        for (int kind = 0; kind < WEFT_CHOICES && here->count > 0; kind++)
+            WEFT_TRY(extend(self, node, kind));
         free(here->plans);
         here->plans = NULL;
     }
     return prune(self, end);
 }
 
-static void write_choices(const sweeper *self, history latest)
+static void write_flags(const searcher *self, history latest)
 {
-    memset(self->sweep->choices, 0, self->forest->count * sizeof(bool));
+    memset(self->search->flags, 0, self->tree->count * sizeof(bool));
     for (;; latest = self->archive[latest.rest]) {
         if (latest.module >= 0)
-            self->sweep->choices[latest.module] = true;
+            self->search->flags[latest.module] = true;
         if (latest.rest < 0)
             return;
     }
 }
 
-weft_status weft_front_sweep(const weft_forest *forest, const weft_outlook *outlook,
-                             weft_sweep *sweep)
+weft_status weft_pareto_run(const weft_module_tree *tree, const weft_lower_bound *bound,
+                            weft_pareto_search *search)
 {
-    front *fronts = weft_calloc((forest->count + 1) * sizeof *fronts, "the fronts");
-    sweeper self = {.forest = forest, .outlook = outlook, .sweep = sweep, .fronts = fronts};
+    front *fronts = weft_calloc((tree->count + 1) * sizeof *fronts, "the fronts");
+    searcher self = {.tree = tree, .bound = bound, .search = search, .fronts = fronts};
 
     if (!fronts)
         return WEFT_ERR_RESOURCE;
-    sweep->least_dropped = INFINITY;
-    sweep->effort = 0;
-    const weft_status status = walk(&self);
-    const front *last = &fronts[forest->count];
-    sweep->found = status == WEFT_OK && last->count > 0;
-    if (sweep->found)
-        write_choices(&self, last->plans[last->count - 1].history);
-    for (size_t i = 0; i <= forest->count; i++)
+    search->least_dropped = INFINITY;
+    search->effort = 0;
+    const weft_status status = visit_nodes(&self);
+    const front *last = &fronts[tree->count];
+    search->found = status == WEFT_OK && last->count > 0;
+    if (search->found)
+        write_flags(&self, last->plans[last->count - 1].history);
+    for (size_t i = 0; i <= tree->count; i++)
         free(fronts[i].plans);
     free(fronts);
     free(self.archive);

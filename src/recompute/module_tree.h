@@ -1,6 +1,6 @@
 /* A checked problem, with its trees laid out so that a plan is a walk from place 0 to the end. */
-#ifndef WEFT_RECOMPUTE_FOREST_H
-#define WEFT_RECOMPUTE_FOREST_H
+#ifndef WEFT_RECOMPUTE_MODULE_TREE_H
+#define WEFT_RECOMPUTE_MODULE_TREE_H
 
 #include "base/error.h"
 
@@ -12,23 +12,23 @@
 enum { WEFT_KEEP, WEFT_RECOMPUTE, WEFT_CHOICES };
 
 /* A choice for a module. Keeping it leads on to its children, and recomputing it skips them. */
-typedef struct weft_move {
+typedef struct weft_tree_choice {
     size_t next;
     int64_t held;    /* from here on */
     int64_t working; /* beyond what was held before; unlimited if the choice is forbidden */
     double seconds;
-} weft_move;
+} weft_tree_choice;
 
-typedef struct weft_place {
+typedef struct weft_tree_node {
     size_t module;
-    weft_move moves[WEFT_CHOICES];
-} weft_place;
+    weft_tree_choice choices[WEFT_CHOICES];
+} weft_tree_node;
 
-typedef struct weft_forest {
+typedef struct weft_module_tree {
     weft_recompute_problem problem;
     size_t count;
-    weft_place *places; /* the modules in the order in which they start */
-} weft_forest;
+    weft_tree_node *nodes; /* the modules in the order in which they start */
+} weft_module_tree;
 
 /* What a walk adds up to. */
 typedef struct weft_cost {
@@ -38,17 +38,17 @@ typedef struct weft_cost {
     double seconds;
 } weft_cost;
 
-/* Call weft_forest_free whatever this returns. */
-weft_status weft_forest_read(const weft_recompute_problem *given, weft_forest *forest);
-void weft_forest_free(weft_forest *forest);
+/* Call weft_tree_free whatever this returns. */
+weft_status weft_tree_read(const weft_recompute_problem *given, weft_module_tree *tree);
+void weft_tree_free(weft_module_tree *tree);
 
 /* Static memory and the other micro-batches, if each holds `held`. */
-int64_t weft_forest_beside(const weft_forest *forest, int64_t held);
+int64_t weft_tree_other_bytes(const weft_module_tree *tree, int64_t held);
 
-/* `choices` has a flag for each module. */
-weft_cost weft_forest_cost(const weft_forest *forest, const bool *choices);
+/* `flags` has a flag for each module. */
+weft_cost weft_tree_cost(const weft_module_tree *tree, const bool *flags);
 
-static inline int64_t weft_more_bytes(int64_t a, int64_t b)
+static inline int64_t weft_max_bytes(int64_t a, int64_t b)
 {
     return a > b ? a : b;
 }
