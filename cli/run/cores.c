@@ -33,8 +33,8 @@ void cli_cores_find(cli_cores *cores)
     for (int id = 0; id < CPU_SETSIZE; id++)
         if (CPU_ISSET(id, &allowed))
             cores->cpus[cores->cpu_count++] =
-                (cli_cpu){id, weft_machine_fact(id, "topology/physical_package_id", 0),
-                          weft_machine_fact(id, "topology/core_id", id)};
+                (cli_cpu){id, weft_machine_number(id, "topology/physical_package_id", 0),
+                          weft_machine_number(id, "topology/core_id", id)};
     qsort(cores->cpus, (size_t)cores->cpu_count, sizeof *cores->cpus, by_place);
     for (int i = 0; i < cores->cpu_count; i++)
         cores->core_count += starts_core(cores, i);

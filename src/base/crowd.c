@@ -38,10 +38,10 @@ double weft_crowd_share(const weft_crowd *crowd)
 bool weft_crowd_adapt(const weft_crowd *crowd)
 {
     const double share = weft_crowd_share(crowd);
-    const bool is_crowded = CPU_COUNT(&crowd->mask) < crowd->ranks || share < 1;
+    const bool is_oversubscribed = CPU_COUNT(&crowd->mask) < crowd->ranks || share < 1;
 
     weft_threads_limit(share);
-    if (is_crowded)
-        weft_wait_set_crowded();
-    return is_crowded;
+    if (is_oversubscribed)
+        weft_wait_set_oversubscribed();
+    return is_oversubscribed;
 }

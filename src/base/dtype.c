@@ -32,7 +32,7 @@ static const struct {
 };
 
 /* For messages. They are never freed, so reading needs no lock, and only so many are kept. */
-enum { MOST_NAMES = 1024 };
+enum { MAX_NAMES = 1024 };
 
 typedef struct named_type {
     const struct named_type *next;
@@ -67,7 +67,7 @@ weft_status weft_dtype_named(weft_dtype base, const char *name, weft_dtype *dtyp
         return weft_fail(WEFT_ERR_INVALID, "dtype_named: %s is NULL", name ? "dtype" : "name");
     const uint64_t digest = (weft_hash_text(0, name) << WEFT_BASE_BITS) % WEFT_NAMED_TYPES;
     *dtype = (weft_dtype)(WEFT_NAMED_TYPES + digest + base);
-    if (name_count >= MOST_NAMES || find_named(*dtype))
+    if (name_count >= MAX_NAMES || find_named(*dtype))
         return WEFT_OK;
 
     named_type *type = weft_calloc(sizeof *type + strlen(name) + 1, "a type's name");

@@ -6,7 +6,7 @@
 
 enum { USUAL_CACHE_KIB = 32 << 10 };
 
-int weft_machine_fact(int cpu, const char *name, int fallback)
+int weft_machine_number(int cpu, const char *name, int fallback)
 {
     char path[128], text[16];
 
@@ -24,6 +24,6 @@ size_t weft_machine_cache_bytes(void)
     static atomic_int kib; /* threads that race here store the same */
 
     if (kib == 0)
-        kib = weft_machine_fact(0, "cache/index3/size", USUAL_CACHE_KIB);
+        kib = weft_machine_number(0, "cache/index3/size", USUAL_CACHE_KIB);
     return (size_t)kib << 10;
 }

@@ -13,7 +13,7 @@
 enum {
     HUGE_PAGE_BYTES = 2 << 20,
     /* Fewer faults are not worth a system call to look for them. */
-    LEAST_POPULATED_BYTES = 128 << 10,
+    MIN_POPULATED_BYTES = 128 << 10,
 };
 
 static weft_span whole_pages(const void *data, size_t bytes, size_t page)
@@ -50,7 +50,7 @@ void weft_pages_populate(void *data, size_t bytes)
     const weft_span pages = whole_pages(data, bytes, page);
     unsigned char resident = 1;
 
-    if (bytes < LEAST_POPULATED_BYTES || pages.count == 0 ||
+    if (bytes < MIN_POPULATED_BYTES || pages.count == 0 ||
         mincore((char *)data + pages.start + pages.count - page, page, &resident) != 0 ||
         (resident & 1))
         return;

@@ -12,7 +12,7 @@ bool weft_ticks_are_cycles;
 static anchor first;
 
 /* The tightest of a few tries, since an interrupt may fall between the readings. */
-static anchor drop_anchor(void)
+static anchor read_anchor(void)
 {
     uint64_t tightest = UINT64_MAX;
     anchor best = {0, 0};
@@ -37,7 +37,7 @@ __attribute__((constructor)) static void choose_ticks(void)
         return;
     weft_ticks_are_cycles = fgets(name, sizeof name, file) && strcmp(name, "tsc\n") == 0;
     fclose(file);
-    first = drop_anchor();
+    first = read_anchor();
 }
 
 /* Back from a later anchor, so that recent stamps are the most exact. The anchor stays while it
@@ -49,7 +49,7 @@ uint64_t weft_time_of(uint64_t ticks)
     if (!weft_ticks_are_cycles || ticks == 0)
         return ticks;
     if (ticks > last.ticks)
-        last = drop_anchor();
+        last = read_anchor();
     const double rate = (double)(last.time - first.time) / (double)(last.ticks - first.ticks);
     return last.time - (uint64_t)(int64_t)(rate * (double)(int64_t)(last.ticks - ticks));
 }

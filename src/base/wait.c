@@ -13,12 +13,12 @@
 #define AWAKE_NS UINT64_C(100000)
 /* A virtual machine's idle core may take longer than that to wake. Two ranks that slept as soon
  * would then wake each other in every round, for ever. */
-#define PATIENT_NS (2 * WEFT_MILLISECOND)
+#define MAX_AWAKE_NS (2 * WEFT_MILLISECOND)
 
 enum { SPINS_PER_CLOCK_READ = 32 };
 
 static bool (*_Atomic interrupt_check)(void);
-static atomic_bool crowded;
+static atomic_bool oversubscribed;
 static _Thread_local bool in_background, has_woken_someone;
 
 void weft_set_interrupt_check(bool (*check)(void))
@@ -33,9 +33,9 @@ uint64_t weft_timeout_until(uint64_t deadline)
                                   : 1 + (deadline > now ? deadline - now : 0) / WEFT_MILLISECOND;
 }
 
-void weft_wait_set_crowded(void)
+void weft_wait_set_oversubscribed(void)
 {
-    atomic_store(&crowded, true);
+    atomic_store(&oversubscribed, true);
 }
 
 void weft_wait_set_background(void)
@@ -80,8 +80,8 @@ void weft_eventcount_notify(weft_eventcount *eventcount)
     if (atomic_load_explicit(&eventcount->sleepers, memory_order_relaxed) == 0)
         return;
     has_woken_someone = true;
-    atomic_fetch_add(&eventcount->rings, 1);
-    syscall(SYS_futex, &eventcount->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    atomic_fetch_add(&eventcount->epoch, 1);
+    syscall(SYS_futex, &eventcount->epoch, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 static weft_poll yield(const weft_waiter *waiter)
@@ -92,7 +92,7 @@ static weft_poll yield(const weft_waiter *waiter)
 
 static bool spinning_pays(const weft_waiter *waiter)
 {
-    return waiter->for_peer && !atomic_load_explicit(&crowded, memory_order_relaxed);
+    return waiter->for_peer && !atomic_load_explicit(&oversubscribed, memory_order_relaxed);
 }
 
 static weft_poll spin(const weft_waiter *waiter)
@@ -121,11 +121,11 @@ static weft_poll sleep_for(const weft_waiter *waiter, uint64_t nanoseconds)
         return waiter->poll(waiter->context);
     }
     atomic_fetch_add(&eventcount->sleepers, 1);
-    const uint32_t rings = atomic_load(&eventcount->rings);
+    const uint32_t epoch = atomic_load(&eventcount->epoch);
     fence();
     const weft_poll state = waiter->poll(waiter->context);
     if (state == WEFT_POLL_IDLE)
-        syscall(SYS_futex, &eventcount->rings, FUTEX_WAIT, rings, &time, NULL, 0);
+        syscall(SYS_futex, &eventcount->epoch, FUTEX_WAIT, epoch, &time, NULL, 0);
     atomic_fetch_sub(&eventcount->sleepers, 1);
     return state == WEFT_POLL_IDLE ? waiter->poll(waiter->context) : state;
 }
@@ -145,14 +145,14 @@ static weft_status watch(const weft_waiter *waiter, weft_clock_thread **clock)
 
 /* How long to do without sleep. A caller has nothing else to do, but weft's own threads share their
  * cores with it, and stay only for a peer that they have woken. */
-static uint64_t patience(const weft_waiter *waiter)
+static uint64_t awake_time(const weft_waiter *waiter)
 {
     const bool expects_peer = !in_background || has_woken_someone;
 
     has_woken_someone = false;
     if (!waiter->eventcount)
         return 0;
-    return spinning_pays(waiter) && expects_peer ? PATIENT_NS : AWAKE_NS;
+    return spinning_pays(waiter) && expects_peer ? MAX_AWAKE_NS : AWAKE_NS;
 }
 
 static weft_status wait_by_clock(const weft_waiter *waiter, weft_clock_thread **clock)
@@ -162,7 +162,7 @@ static weft_status wait_by_clock(const weft_waiter *waiter, weft_clock_thread **
     uint64_t now = weft_now();
     const uint64_t deadline = waiter->timeout_ms ? weft_after(now, waiter->timeout_ms) : WEFT_NEVER;
     uint64_t next_watch = watched ? now + WEFT_CLOCK_PERIOD : WEFT_NEVER;
-    uint64_t idle_since = now, awake_ns = patience(waiter);
+    uint64_t idle_since = now, awake_ns = awake_time(waiter);
 
     for (;;) {
         const uint64_t wake = next_watch < deadline ? next_watch : deadline;
@@ -176,7 +176,7 @@ static weft_status wait_by_clock(const weft_waiter *waiter, weft_clock_thread **
         now = weft_now();
         if (state == WEFT_POLL_PROGRESS) {
             idle_since = now;
-            awake_ns = patience(waiter);
+            awake_ns = awake_time(waiter);
         }
         if (now >= next_watch) {
             WEFT_TRY(watch(waiter, clock));

@@ -11,7 +11,7 @@
 
 /* What waiters sleep on. Zero is a fresh bell, and it works in shared memory. */
 typedef struct weft_eventcount {
-    _Atomic uint32_t rings;
+    _Atomic uint32_t epoch;
     _Atomic uint32_t sleepers;
 } weft_eventcount;
 
@@ -44,7 +44,7 @@ weft_status weft_wait(const weft_waiter *waiter);
 uint64_t weft_timeout_until(uint64_t deadline);
 
 /* Says that ranks outnumber CPUs. From then on this process yields instead of spinning. */
-void weft_wait_set_crowded(void);
+void weft_wait_set_oversubscribed(void);
 
 /* Says that the calling thread is weft's own, so no interrupt is meant for its waits. */
 void weft_wait_set_background(void);

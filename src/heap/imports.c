@@ -100,7 +100,7 @@ static weft_status redirect_in(const object *self, int64_t table_tag, int64_t si
     return WEFT_OK;
 }
 
-static int visit(struct dl_phdr_info *info, size_t size, void *context)
+static int redirect_object(struct dl_phdr_info *info, size_t size, void *context)
 {
     request *wanted = context;
     const char *slash = strrchr(info->dlpi_name, '/');
@@ -120,6 +120,6 @@ weft_status weft_imports_redirect(const char *library, const char *symbol,
 {
     request wanted = {library, symbol, target, WEFT_OK};
 
-    dl_iterate_phdr(visit, &wanted);
+    dl_iterate_phdr(redirect_object, &wanted);
     return wanted.status;
 }

@@ -19,9 +19,8 @@
 #include <string.h>
 
 enum {
-    STRIDE_BYTES = 1
-        << 20,         /* allocated between checks; a check takes less time than writing them */
-    FRESH_BLOCKS = 16, /* an operator allocates all its results before it writes any */
+    CHECK_BYTES = 1 << 20, /* allocated between checks; a check takes less time than writing them */
+    FRESH_BLOCKS = 16,     /* an operator allocates all its results before it writes any */
 };
 
 /* A large block that may still take pages. Freeing it clears `data`, without the lock. */
@@ -37,7 +36,7 @@ static block fresh[FRESH_BLOCKS];
 static size_t fresh_count;
 static char watched[NAME_MAX + 1];
 
-static size_t still_to_come(void)
+static size_t pending_bytes(void)
 {
     size_t total = 0;
 
@@ -53,27 +52,27 @@ static size_t still_to_come(void)
 }
 
 /* What remains after trimming is in use, and a limit below that would only trim in vain. */
-static void check(size_t coming)
+static void check(size_t pending)
 {
     size_t resident;
 
     if (weft_resident_read(&resident) != WEFT_OK)
         return;
-    if (resident + coming > limit) {
+    if (resident + pending > limit) {
         weft_allocators_trim();
         if (weft_resident_read(&resident) != WEFT_OK)
             return;
-        limit = weft_max(limit, resident + STRIDE_BYTES);
+        limit = weft_max(limit, resident + CHECK_BYTES);
     }
-    weft_resident_expect(resident, coming);
+    weft_resident_expect(resident, pending);
 }
 
 void weft_limit_make_room(const void *data, size_t bytes)
 {
-    if (limit == SIZE_MAX || bytes < STRIDE_BYTES)
+    if (limit == SIZE_MAX || bytes < CHECK_BYTES)
         return;
     pthread_mutex_lock(&lock);
-    check(still_to_come() + weft_resident_missing(data, bytes));
+    check(pending_bytes() + weft_resident_missing(data, bytes));
     pthread_mutex_unlock(&lock);
 }
 
@@ -84,16 +83,16 @@ static int watched_allocate(void **data, size_t alignment, size_t bytes)
     if (error != 0)
         return error;
     weft_tally_add(*data, bytes);
-    if (atomic_fetch_add(&unchecked, bytes) + bytes < STRIDE_BYTES)
+    if (atomic_fetch_add(&unchecked, bytes) + bytes < CHECK_BYTES)
         return 0;
     unchecked = 0;
     pthread_mutex_lock(&lock);
-    if (bytes >= STRIDE_BYTES) {
+    if (bytes >= CHECK_BYTES) {
         block *oldest = &fresh[fresh_count++ % FRESH_BLOCKS];
         oldest->bytes = bytes;
         oldest->data = *data;
     }
-    check(still_to_come());
+    check(pending_bytes());
     pthread_mutex_unlock(&lock);
     return 0;
 }
@@ -103,7 +102,7 @@ static void watched_free(void *data)
     size_t resident;
 
     weft_tally_remove(data);
-    if (data && malloc_usable_size(data) >= STRIDE_BYTES) {
+    if (data && malloc_usable_size(data) >= CHECK_BYTES) {
         for (block *each = fresh; each < fresh + FRESH_BLOCKS; each++)
             atomic_compare_exchange_strong(&each->data, &(const void *){data}, NULL);
         if (weft_resident_is_metered()) /* a peak ends with a free */

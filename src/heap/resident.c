@@ -58,7 +58,7 @@ weft_status weft_resident_read(size_t *bytes)
     return status;
 }
 
-void weft_resident_expect(size_t bytes, size_t coming)
+void weft_resident_expect(size_t bytes, size_t pending)
 {
     if (!weft_resident_is_metered())
         return;
@@ -68,7 +68,7 @@ void weft_resident_expect(size_t bytes, size_t coming)
 
         if (meter->recent > explained)
             meter->buffer = weft_max(meter->buffer, meter->recent - explained);
-        meter->expected = bytes + coming;
+        meter->expected = bytes + pending;
         meter->recent = 0;
     }
     weft_process_unlock();

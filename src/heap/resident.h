@@ -8,7 +8,7 @@
 weft_status weft_resident_read(size_t *bytes);
 
 /* Tells the meters of a watched allocation: what is resident at it, and what it may yet add. */
-void weft_resident_expect(size_t bytes, size_t coming);
+void weft_resident_expect(size_t bytes, size_t pending);
 
 /* Whether any meter runs. */
 bool weft_resident_is_metered(void);
