@@ -16,17 +16,17 @@
 #define TARGET 1.05
 #define HOST_TARGET_US 15.0
 
-enum { TARGET_FROM = 1 << 20, MOST_TURNS = 9 };
+enum { TARGET_FROM = 1 << 20, MAX_REPEATS = 9 };
 
 typedef enum operation { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, OPERATIONS } operation;
-typedef enum contender { PLAIN, WITH_HANDLES, BLOCKING, CONTENDERS } contender;
+typedef enum variant { PLAIN, WITH_HANDLES, BLOCKING, VARIANTS } variant;
 
 static const char *const names[OPERATIONS] = {"all_reduce", "all_gather", "reduce_scatter",
                                               "all_to_all"};
 
 typedef struct bench {
     weft_group *group;
-    int rank, size, turns, calls;
+    int rank, size, repeats, calls;
     ncclComm_t comm;
     weft_stream *stream;
     float *src, *dst;
@@ -75,7 +75,7 @@ static weft_status call_weft(const bench *b, operation which, size_t block, weft
 }
 
 /* Seconds a call, until the GPU has finished the last, or `on_host` until that has been made. */
-static double time_turn(const bench *b, contender who, operation which, size_t block, bool on_host)
+static double time_calls(const bench *b, variant who, operation which, size_t block, bool on_host)
 {
     weft_work *work = NULL;
 
@@ -108,17 +108,17 @@ static int by_value(const void *a, const void *b)
 
 /* Prints a row of `medians`. */
 static void compare(const bench *b, operation which, size_t bytes, bool on_host,
-                    double medians[CONTENDERS])
+                    double medians[VARIANTS])
 {
     const size_t block = bytes / sizeof(float) / (size_t)b->size;
-    double times[CONTENDERS][MOST_TURNS];
+    double times[VARIANTS][MAX_REPEATS];
 
-    for (int turn = -1; turn < b->turns; turn++) /* the first warms up */
-        for (contender who = 0; who < CONTENDERS; who++)
-            times[who][turn < 0 ? 0 : turn] = time_turn(b, who, which, block, on_host);
-    for (contender who = 0; who < CONTENDERS; who++) {
-        qsort(times[who], (size_t)b->turns, sizeof(double), by_value);
-        medians[who] = times[who][b->turns / 2];
+    for (int repeat = -1; repeat < b->repeats; repeat++) /* the first warms up */
+        for (variant who = 0; who < VARIANTS; who++)
+            times[who][repeat < 0 ? 0 : repeat] = time_calls(b, who, which, block, on_host);
+    for (variant who = 0; who < VARIANTS; who++) {
+        qsort(times[who], (size_t)b->repeats, sizeof(double), by_value);
+        medians[who] = times[who][b->repeats / 2];
     }
     if (b->rank == 0)
         printf("%-15s %10zu %10.1f %10.1f %6.3f %10.1f %6.3f\n",
@@ -140,7 +140,7 @@ static void connect_plainly(bench *b)
 
 static void compare_all(const bench *b, size_t most, bool is_real, bool has_own_gpus)
 {
-    double medians[CONTENDERS], worst = 0;
+    double medians[VARIANTS], worst = 0;
 
     compare(b, ALL_REDUCE, 4 << 10, true, medians);
     const double extra_us = (medians[BLOCKING] - medians[PLAIN]) * 1e6;
@@ -164,12 +164,12 @@ static void compare_all(const bench *b, size_t most, bool is_real, bool has_own_
 
 int main(int count, char **arguments)
 {
-    const bool rehearsal = count > 1 && strcmp(arguments[1], "--mock") == 0;
+    const bool is_mock = count > 1 && strcmp(arguments[1], "--mock") == 0;
     bench b = {NULL};
     CUdeviceptr memory;
     int version, gpus;
 
-    if (rehearsal)
+    if (is_mock)
         fixture_pose(true);
     CHECK_OK(weft_group_create(NULL, &b.group));
     b.rank = weft_group_rank(b.group);
@@ -177,10 +177,10 @@ int main(int count, char **arguments)
     fixture_set_ranks(b.size);
     fixture gpu = fixture_open(b.rank);
     CHECK_OK(WEFT_CUDA(cuDeviceGetCount, &gpus));
-    const bool has_own_gpus = !rehearsal && b.size > 1 && gpus >= b.size;
+    const bool has_own_gpus = !is_mock && b.size > 1 && gpus >= b.size;
     const size_t most = has_own_gpus ? 256 << 20 : TARGET_FROM;
-    b.turns = rehearsal ? 1 : has_own_gpus ? MOST_TURNS : 3;
-    b.calls = rehearsal ? 1 : has_own_gpus ? 100 : 20;
+    b.repeats = is_mock ? 1 : has_own_gpus ? MAX_REPEATS : 3;
+    b.calls = is_mock ? 1 : has_own_gpus ? 100 : 20;
     b.stream = gpu.stream;
     CHECK_OK(weft_group_connect_gpu(b.group, gpu.device));
     CHECK_OK(weft_nccl_version(&version));
@@ -191,9 +191,9 @@ int main(int count, char **arguments)
 
     if (b.rank == 0)
         printf("%d ranks, NCCL %d, microseconds a call%s\n%-15s %10s %10s %10s %6s %10s %6s\n",
-               b.size, version, rehearsal ? " on the mock, which mean nothing" : "", "", "bytes",
+               b.size, version, is_mock ? " on the mock, which mean nothing" : "", "", "bytes",
                "NCCL", "weft", "ratio", "blocking", "ratio");
-    compare_all(&b, most, !rehearsal, has_own_gpus);
+    compare_all(&b, most, !is_mock, has_own_gpus);
     CHECK_OK(WEFT_CUDA(cuMemFreeAsync, memory, weft_stream_cuda(b.stream)));
     weft_nccl_library.ncclCommAbort(b.comm);
     weft_group_destroy(b.group);

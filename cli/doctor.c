@@ -155,15 +155,15 @@ static bool check_limits(void)
 {
     const uint64_t enough_bytes = UINT64_C(1) << 30;
     weft_text text = {""};
-    bool well =
+    bool healthy =
         check_limit("descriptors", RLIMIT_NOFILE, ENOUGH_DESCRIPTORS, "run `ulimit -n 1024`");
 
-    well &= check_limit("address space", RLIMIT_AS, enough_bytes, "run `ulimit -v unlimited`");
-    well &= check_limit("file size", RLIMIT_FSIZE, enough_bytes, "run `ulimit -f unlimited`");
+    healthy &= check_limit("address space", RLIMIT_AS, enough_bytes, "run `ulimit -v unlimited`");
+    healthy &= check_limit("file size", RLIMIT_FSIZE, enough_bytes, "run `ulimit -f unlimited`");
     weft_text_add(&text, "%d ranks a group, %d entries a stream, %d unfinished sends and receives",
                   WEFT_MAX_RANKS, WEFT_MAX_QUEUED, WEFT_MAX_TRANSFERS);
     doctor_show("weft's limits", text.chars);
-    return well;
+    return healthy;
 }
 
 static bool check_settings(void)
@@ -217,13 +217,13 @@ int cli_doctor(int argc, char **argv)
         return asked ? EXIT_SUCCESS : EXIT_USAGE;
     }
     doctor_show("version", weft_version());
-    bool well = check_isa();
-    well &= check_backend();
-    well &= check_secret();
+    bool healthy = check_isa();
+    healthy &= check_backend();
+    healthy &= check_secret();
     show_machine();
-    well &= doctor_check_gpus();
-    well &= check_limits();
-    well &= check_settings();
-    well &= self_test();
-    return well ? EXIT_SUCCESS : EXIT_FAILURE;
+    healthy &= doctor_check_gpus();
+    healthy &= check_limits();
+    healthy &= check_settings();
+    healthy &= self_test();
+    return healthy ? EXIT_SUCCESS : EXIT_FAILURE;
 }

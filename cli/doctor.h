@@ -4,10 +4,10 @@
 
 #include <stdbool.h>
 
-void doctor_show(const char *topic, const char *finding);
+void doctor_show(const char *topic, const char *value);
 
 /* Returns false. */
-bool doctor_problem(const char *topic, const char *finding, const char *remedy);
+bool doctor_problem(const char *topic, const char *value, const char *remedy);
 
 /* Shows the driver, the GPUs and NCCL. Having no GPU is no problem. */
 bool doctor_check_gpus(void);

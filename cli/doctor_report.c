@@ -3,13 +3,13 @@
 
 #include <stdio.h>
 
-void doctor_show(const char *topic, const char *finding)
+void doctor_show(const char *topic, const char *value)
 {
-    printf("%-17s %s\n", topic, finding);
+    printf("%-17s %s\n", topic, value);
 }
 
-bool doctor_problem(const char *topic, const char *finding, const char *remedy)
+bool doctor_problem(const char *topic, const char *value, const char *remedy)
 {
-    printf("%-17s PROBLEM: %s\n%-17s To mend it: %s.\n", topic, finding, "", remedy);
+    printf("%-17s PROBLEM: %s\n%-17s To mend it: %s.\n", topic, value, "", remedy);
     return false;
 }

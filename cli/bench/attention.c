@@ -11,17 +11,17 @@ enum { Q, K, V, GRAD_OUT, OUT, GRAD_Q, GRAD_K, GRAD_V, TENSORS, SAMPLES = 4 };
 
 /* A float64 reference for everything would take longer than the benchmark. So it checks a few
  * queries of the last head in full, and a few keys of the last KV head over all their queries. */
-typedef struct trial {
+typedef struct bench_case {
     const bench *bench;
     weft_attention_plan *plan;
     weft_attention_args args;
     size_t tokens, size;
     int64_t *positions;
     float *tensors[TENSORS];
-} trial;
+} bench_case;
 
 /* Any rank can make any row of the inputs. */
-static void make_row(const trial *self, int tensor, int64_t head, int64_t position, float *row)
+static void make_row(const bench_case *self, int tensor, int64_t head, int64_t position, float *row)
 {
     const uint64_t seed =
         weft_hash(weft_hash((uint64_t)tensor, (uint64_t)head), (uint64_t)position);
@@ -29,12 +29,12 @@ static void make_row(const trial *self, int tensor, int64_t head, int64_t positi
         row[d] = (float)(weft_hash(seed, d) >> 40) * 0x1p-23F - 1;
 }
 
-static float *row_of(const trial *self, int tensor, int64_t head, size_t token)
+static float *row_of(const bench_case *self, int tensor, int64_t head, size_t token)
 {
     return self->tensors[tensor] + ((size_t)head * self->tokens + token) * self->size;
 }
 
-static double dot(const trial *self, const float *a, const float *b)
+static double dot(const bench_case *self, const float *a, const float *b)
 {
     double sum = 0;
     for (size_t d = 0; d < self->size; d++)
@@ -56,13 +56,13 @@ typedef struct pair {
     double weight, grad_score;
 } pair;
 
-static void make_key(const trial *self, int64_t position, pair *with)
+static void make_key(const bench_case *self, int64_t position, pair *with)
 {
     make_row(self, K, self->args.kv_heads - 1, position, with->k);
     make_row(self, V, self->args.kv_heads - 1, position, with->v);
 }
 
-static void weigh(const trial *self, int64_t head, size_t token, pair *with)
+static void weigh(const bench_case *self, int64_t head, size_t token, pair *with)
 {
     const float *grad_out = row_of(self, GRAD_OUT, head, token);
     const double score = self->args.scale * dot(self, row_of(self, Q, head, token), with->k);
@@ -73,7 +73,7 @@ static void weigh(const trial *self, int64_t head, size_t token, pair *with)
         (dot(self, grad_out, with->v) - dot(self, grad_out, row_of(self, OUT, head, token)));
 }
 
-static void check_query(const trial *self, size_t token, int64_t wrong[2])
+static void check_query(const bench_case *self, size_t token, int64_t wrong[2])
 {
     const int64_t head = self->args.heads - 1;
     const int64_t end = self->bench->full ? self->bench->length : self->positions[token] + 1;
@@ -94,7 +94,7 @@ static void check_query(const trial *self, size_t token, int64_t wrong[2])
     wrong[1] += count_wrong(row_of(self, GRAD_Q, head, token), grad_q, self->size);
 }
 
-static weft_status check_key(const trial *self, int64_t position, int64_t *wrong)
+static weft_status check_key(const bench_case *self, int64_t position, int64_t *wrong)
 {
     const int64_t heads = self->args.heads, kv_head = self->args.kv_heads - 1;
     double grads[2][WEFT_MAX_HEAD_SIZE] = {0};
@@ -123,12 +123,12 @@ static weft_status check_key(const trial *self, int64_t position, int64_t *wrong
 
 static weft_status forward(void *context)
 {
-    return weft_attention_forward(((trial *)context)->plan, &((trial *)context)->args);
+    return weft_attention_forward(((bench_case *)context)->plan, &((bench_case *)context)->args);
 }
 
 static weft_status backward(void *context)
 {
-    return weft_attention_backward(((trial *)context)->plan, &((trial *)context)->args);
+    return weft_attention_backward(((bench_case *)context)->plan, &((bench_case *)context)->args);
 }
 
 /* The forward pass counts 4 S^2 D operations a head, the backward 2.5 times that, causal half. */
@@ -158,7 +158,7 @@ static void report(bench *self, bool is_backward, double seconds, int64_t wrong)
     self->rows++;
 }
 
-static weft_status measure(bench *owner, trial *self)
+static weft_status measure(bench *owner, bench_case *self)
 {
     int64_t wrong[2] = {0, 0};
     double seconds[2];
@@ -188,7 +188,7 @@ weft_status bench_attention(bench *self)
 {
     const weft_attention_options options = {
         .size = sizeof options, .length = self->length, .causal = !self->full};
-    trial each = {.bench = self, .size = (size_t)self->head_size};
+    bench_case each = {.bench = self, .size = (size_t)self->head_size};
 
     WEFT_TRY(weft_attention_plan_create(self->group, &options, &each.plan));
     each.tokens = (size_t)weft_attention_tokens(each.plan, self->rank);

@@ -47,7 +47,7 @@ enum {
     ATTENTION_BIT = 2 << BENCH_OPERATIONS,
 };
 
-#define MOST_BYTES (INT64_C(1) << 40)
+#define MAX_BYTES (INT64_C(1) << 40)
 
 /* The options that only the start needs. */
 typedef struct request {
@@ -59,14 +59,14 @@ typedef struct request {
 /* The timings would otherwise pass for the machine's. */
 static void warn_of_quota(const bench *self)
 {
-    int neighbours = 0;
+    int local_size = 0;
 
     for (int rank = 0; rank < self->size; rank++)
-        neighbours += weft_group_host(self->group, rank) == weft_group_host(self->group, 0);
-    if (self->rank == 0 && weft_quota_cpus() < neighbours)
+        local_size += weft_group_host(self->group, rank) == weft_group_host(self->group, 0);
+    if (self->rank == 0 && weft_quota_cpus() < local_size)
         cli_say(
             "the CPU quota is %g, for %d rank%s on this host, so the timings include its pauses",
-            weft_quota_cpus(), neighbours, neighbours == 1 ? "" : "s");
+            weft_quota_cpus(), local_size, local_size == 1 ? "" : "s");
 }
 
 static weft_status run_chosen(bench *self, unsigned chosen)
@@ -164,7 +164,7 @@ static bool read_size(const char *text, bench *self)
     while (*end != 0)
         end++;
     if (end < &self->sizes[BENCH_MAX_SIZES - 1])
-        return cli_number("--sizes", text, 1, MOST_BYTES, end);
+        return cli_number("--sizes", text, 1, MAX_BYTES, end);
     cli_say("--sizes has more than %d sizes, which is the limit", BENCH_MAX_SIZES - 1);
     return false;
 }
@@ -192,8 +192,8 @@ static int read_options(int argc, char **argv, bench *self, request *asked)
         int64_t *value, most;
     } numbers[] = {
         {"--ranks", 'n', &asked->ranks, WEFT_MAX_RANKS},
-        {"--min-bytes", 'b', &asked->min_bytes, MOST_BYTES},
-        {"--max-bytes", 'e', &asked->max_bytes, MOST_BYTES},
+        {"--min-bytes", 'b', &asked->min_bytes, MAX_BYTES},
+        {"--max-bytes", 'e', &asked->max_bytes, MAX_BYTES},
         {"--factor", 'f', &asked->factor, 1 << 20},
         {"--length", 'L', &self->length, INT32_MAX},
         {"--heads", 'H', &self->heads, 1024},

@@ -30,7 +30,7 @@ typedef struct bench_runner {
 } bench_runner;
 
 /* Times the runners in turns, so that a slow spell hits them alike. */
-weft_status bench_race(const bench *self, bench_runner *runners, size_t count);
+weft_status bench_time_interleaved(const bench *self, bench_runner *runners, size_t count);
 
 /* The same for one alone. */
 weft_status bench_time(const bench *self, weft_function *run, void *context, double *seconds);

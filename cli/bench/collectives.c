@@ -25,11 +25,11 @@ static const struct {
     [BENCH_SCATTER] = {"scatter", .scatters = true},
 };
 
-typedef struct trial {
+typedef struct bench_case {
     const bench *bench;
     bench_call call;
     size_t block; /* elements */
-} trial;
+} bench_case;
 
 const char *bench_operation_name(bench_operation operation)
 {
@@ -38,7 +38,7 @@ const char *bench_operation_name(bench_operation operation)
 
 static weft_status run_weft(void *context)
 {
-    const trial *self = context;
+    const bench_case *self = context;
     const bench_call *call = &self->call;
     weft_group *group = self->bench->group;
 
@@ -70,7 +70,7 @@ static weft_status run_weft(void *context)
 
 static weft_status run_rival(void *context)
 {
-    const trial *self = context;
+    const bench_case *self = context;
     const char *failure = self->bench->rival->run(&self->call);
     return failure ? weft_fail(WEFT_ERR_SYSTEM, "the rival failed: %s", failure) : WEFT_OK;
 }
@@ -96,7 +96,7 @@ static weft_span contributors(const bench_call *call, size_t block)
 }
 
 /* On fresh inputs, because sums in place have grown with every timed call. */
-static weft_status check(bench *owner, trial *self, weft_function *run, int64_t *wrong)
+static weft_status check(bench *owner, bench_case *self, weft_function *run, int64_t *wrong)
 {
     const bench_call *call = &self->call;
     const size_t offset = shapes[call->operation].scatters ? (size_t)call->rank * self->block : 0;
@@ -164,14 +164,14 @@ static void report(bench *self, const bench_call *call, const bench_runner *runn
     self->rows++;
 }
 
-static weft_status measure(bench *self, trial *each)
+static weft_status measure(bench *self, bench_case *each)
 {
     bench_runner runners[BENCH_MAX_RUNNERS] = {{run_weft, each}, {run_rival, each}};
     const size_t count = self->rival ? 2 : 1;
     int64_t wrong[BENCH_MAX_RUNNERS] = {0};
 
     fill(&each->call);
-    WEFT_TRY(bench_race(self, runners, count));
+    WEFT_TRY(bench_time_interleaved(self, runners, count));
     for (size_t i = 0; i < count; i++)
         WEFT_TRY(check(self, each, runners[i].run, &wrong[i]));
     if (self->rank == 0)
@@ -198,7 +198,7 @@ static weft_status measure_size(bench *self, bench_operation operation, size_t b
     const weft_buffer dst = {(char *)memory + (in_place ? 0 : room),
                              gathers ? blocks * block : block, dtype, NULL};
     const weft_status status =
-        measure(self, &(trial){self, {operation, self->rank, self->size, src, dst}, block});
+        measure(self, &(bench_case){self, {operation, self->rank, self->size, src, dst}, block});
     if (self->shared)
         weft_free(memory);
     else

@@ -40,15 +40,15 @@ typedef struct flag {
     _Alignas(2 * WEFT_CACHE_LINE) _Atomic uint64_t round;
 } flag;
 
-typedef struct flag_trial {
+typedef struct flag_case {
     flag *flags;
     int rank;
     uint64_t round;
-} flag_trial;
+} flag_case;
 
 static weft_status exchange_flags(void *context)
 {
-    flag_trial *self = context;
+    flag_case *self = context;
     uint64_t deadline = 0;
 
     if (self->rank > 1)
@@ -88,12 +88,12 @@ static weft_status map_flags(const bench *self, flag **flags)
 
 static weft_status time_flags(bench *self)
 {
-    flag_trial trial = {.rank = self->rank};
+    flag_case bench_case = {.rank = self->rank};
     double seconds;
 
-    WEFT_TRY(map_flags(self, &trial.flags));
-    const weft_status status = bench_time(self, exchange_flags, &trial, &seconds);
-    munmap(trial.flags, 2 * sizeof *trial.flags);
+    WEFT_TRY(map_flags(self, &bench_case.flags));
+    const weft_status status = bench_time(self, exchange_flags, &bench_case, &seconds);
+    munmap(bench_case.flags, 2 * sizeof *bench_case.flags);
     if (status == WEFT_OK)
         report(self, "flag_exchange", 0, seconds, 1e-6 / seconds, "million/s", "million_s");
     return status;

@@ -51,7 +51,7 @@ static weft_status calibrate(const bench *self, const bench_runner *runner, int 
     return WEFT_OK;
 }
 
-weft_status bench_race(const bench *self, bench_runner *runners, size_t count)
+weft_status bench_time_interleaved(const bench *self, bench_runner *runners, size_t count)
 {
     double samples[BENCH_MAX_RUNNERS][BENCH_MAX_REPEATS];
     int calls[BENCH_MAX_RUNNERS];
@@ -72,7 +72,7 @@ weft_status bench_time(const bench *self, weft_function *run, void *context, dou
 {
     bench_runner runner = {run, context};
 
-    WEFT_TRY(bench_race(self, &runner, 1));
+    WEFT_TRY(bench_time_interleaved(self, &runner, 1));
     *seconds = runner.seconds;
     return WEFT_OK;
 }

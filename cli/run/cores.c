@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-static int by_place(const void *a, const void *b)
+static int by_topology(const void *a, const void *b)
 {
     const cli_cpu *left = a, *right = b;
 
@@ -35,7 +35,7 @@ void cli_cores_find(cli_cores *cores)
             cores->cpus[cores->cpu_count++] =
                 (cli_cpu){id, weft_machine_number(id, "topology/physical_package_id", 0),
                           weft_machine_number(id, "topology/core_id", id)};
-    qsort(cores->cpus, (size_t)cores->cpu_count, sizeof *cores->cpus, by_place);
+    qsort(cores->cpus, (size_t)cores->cpu_count, sizeof *cores->cpus, by_topology);
     for (int i = 0; i < cores->cpu_count; i++)
         cores->core_count += starts_core(cores, i);
 }

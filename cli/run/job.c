@@ -22,19 +22,19 @@
 enum {
     REPORT_MS = 1000, /* after a failure, for the others to print their own errors */
     STOP_MS = 5000,   /* from a signal that asks the ranks to end, to one that makes them */
-    SWEEP_MS = 5000,
+    KILL_MS = 5000,
     SIGNAL_BASE = 128,
     SIGORPHANED = SIGALRM,
 };
 
-typedef struct keeper {
+typedef struct supervisor {
     const cli_job *job;
     pid_t pids[WEFT_MAX_RANKS]; /* 0: ended */
     int running, status;
     bool stopping;     /* the ranks have been told to end */
     bool suspended;    /* by Ctrl-Z, which does not stop the keeper */
     uint64_t deadline; /* for the next, firmer step */
-} keeper;
+} supervisor;
 
 static pid_t parent_of(const char *pid)
 {
@@ -52,7 +52,7 @@ static pid_t parent_of(const char *pid)
 }
 
 /* Kills the children. Their orphans become children, and go in the next pass. */
-static weft_poll poll_sweep(void *context)
+static weft_poll poll_kill(void *context)
 {
     pid_t reaped;
 
@@ -71,9 +71,9 @@ static weft_poll poll_sweep(void *context)
     return WEFT_POLL_IDLE;
 }
 
-static void sweep(void)
+static void kill_descendants(void)
 {
-    weft_wait(&(weft_waiter){.poll = poll_sweep, .timeout_ms = SWEEP_MS});
+    weft_wait(&(weft_waiter){.poll = poll_kill, .timeout_ms = KILL_MS});
 }
 
 static int exit_status(int wait_status)
@@ -82,7 +82,7 @@ static int exit_status(int wait_status)
                                     : WEXITSTATUS(wait_status);
 }
 
-static void signal_ranks(const keeper *self, int number)
+static void signal_ranks(const supervisor *self, int number)
 {
     for (int rank = 0; rank < self->job->ranks; rank++)
         if (self->pids[rank] > 0 && kill(-self->pids[rank], number) != 0)
@@ -90,7 +90,7 @@ static void signal_ranks(const keeper *self, int number)
 }
 
 /* The first time with `number`, the second time for good. */
-static void stop_ranks(keeper *self, int number)
+static void stop_ranks(supervisor *self, int number)
 {
     signal_ranks(self, self->stopping ? SIGKILL : number);
     signal_ranks(self, SIGCONT);
@@ -99,7 +99,7 @@ static void stop_ranks(keeper *self, int number)
     self->suspended = false;
 }
 
-static void note_failure(keeper *self, int rank, int wait_status)
+static void record_failure(supervisor *self, int rank, int wait_status)
 {
     if (WIFSIGNALED(wait_status))
         cli_say("rank %d was killed by signal %d (%s)", rank, WTERMSIG(wait_status),
@@ -114,7 +114,7 @@ static void note_failure(keeper *self, int rank, int wait_status)
 }
 
 /* `first` is the child that the signal was about, which ended before any other now waiting. */
-static void reap(keeper *self, pid_t first)
+static void reap(supervisor *self, pid_t first)
 {
     int wait_status;
 
@@ -125,7 +125,7 @@ static void reap(keeper *self, pid_t first)
             self->pids[rank] = 0;
             self->running--;
             if (wait_status != 0 && !self->stopping)
-                note_failure(self, rank, wait_status);
+                record_failure(self, rank, wait_status);
         }
     }
 }
@@ -142,7 +142,7 @@ static int next_signal(const sigset_t *signals, uint64_t deadline, siginfo_t *in
     return 0;
 }
 
-static void handle(keeper *self, int number, const siginfo_t *info)
+static void handle(supervisor *self, int number, const siginfo_t *info)
 {
     switch (number) {
     case SIGCHLD:
@@ -168,13 +168,14 @@ static void handle(keeper *self, int number, const siginfo_t *info)
     }
 }
 
-static int keep(const cli_job *job, pid_t command, const sigset_t *signals, const sigset_t *mask)
+static int supervise(const cli_job *job, pid_t command, const sigset_t *signals,
+                     const sigset_t *mask)
 {
-    keeper self = {.job = job, .running = job->ranks, .deadline = WEFT_NEVER};
+    supervisor self = {.job = job, .running = job->ranks, .deadline = WEFT_NEVER};
     siginfo_t info = {0};
 
     setsid();
-    prctl(PR_SET_NAME, "weft-keeper");
+    prctl(PR_SET_NAME, "weft-supervisor");
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     prctl(PR_SET_PDEATHSIG, SIGORPHANED);
     self.status = cli_start_ranks(job, mask, self.pids);
@@ -185,25 +186,25 @@ static int keep(const cli_job *job, pid_t command, const sigset_t *signals, cons
         if (number != SIGORPHANED)
             handle(&self, number, &info);
     }
-    sweep();
+    kill_descendants();
     return self.status;
 }
 
-static int relay(pid_t keeper_pid, const sigset_t *signals)
+static int forward_signals(pid_t supervisor_pid, const sigset_t *signals)
 {
     siginfo_t info;
     int wait_status = 0;
 
-    while (waitpid(keeper_pid, &wait_status, WNOHANG) == 0) {
+    while (waitpid(supervisor_pid, &wait_status, WNOHANG) == 0) {
         const int number = next_signal(signals, WEFT_NEVER, &info);
         if (number != SIGCHLD)
-            kill(keeper_pid, number);
+            kill(supervisor_pid, number);
         if (number == SIGTSTP)
             raise(SIGSTOP);
     }
     if (WIFSIGNALED(wait_status)) {
         cli_say("the process that kept the ranks was killed by signal %d", WTERMSIG(wait_status));
-        sweep();
+        kill_descendants();
     }
     return exit_status(wait_status);
 }
@@ -226,12 +227,13 @@ int cli_job_run(const cli_job *job)
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 
     fflush(NULL);
-    const pid_t keeper_pid = fork();
-    if (keeper_pid == 0)
-        _exit(keep(job, command, &signals, &mask));
-    if (keeper_pid < 0)
+    const pid_t supervisor_pid = fork();
+    if (supervisor_pid == 0)
+        _exit(supervise(job, command, &signals, &mask));
+    if (supervisor_pid < 0)
         cli_say("cannot start a process: %s", strerror(errno));
-    const int status = keeper_pid < 0 ? EXIT_FAILURE : relay(keeper_pid, &signals);
+    const int status =
+        supervisor_pid < 0 ? EXIT_FAILURE : forward_signals(supervisor_pid, &signals);
     sigprocmask(SIG_SETMASK, &mask, NULL);
     return status;
 }

@@ -77,7 +77,7 @@ static void prepare_rank(const cli_job *job, const cli_cores *cores, int rank, c
 static int start_rank(const cli_job *job, const cli_cores *cores, int rank, const sigset_t *mask,
                       pid_t *pid)
 {
-    const pid_t keeper = getpid();
+    const pid_t supervisor = getpid();
     int report[2], code = 0;
 
     if (pipe2(report, O_CLOEXEC) != 0)
@@ -86,7 +86,7 @@ static int start_rank(const cli_job *job, const cli_cores *cores, int rank, cons
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         prepare_rank(job, cores, rank, mask);
-        if (getppid() == keeper)
+        if (getppid() == supervisor)
             execvp(job->command[0], job->command);
         code = errno;
         _exit(write(report[1], &code, sizeof code) < 0 ? EXIT_FAILURE : EXIT_CANNOT_RUN);

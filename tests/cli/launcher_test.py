@@ -143,12 +143,12 @@ def test_ctrl_c_reaches_every_rank_once(job):
     assert process.returncode == 130
 
 
-@pytest.mark.parametrize("victim", ["command", "keeper", "ranks"])
+@pytest.mark.parametrize("victim", ["command", "supervisor", "ranks"])
 def test_nothing_survives_a_kill(job, victim):
     process, rows = job
     for pid in {
         "command": [process.pid],
-        "keeper": [rows[0][0]],
+        "supervisor": [rows[0][0]],
         "ranks": [row[1] for row in rows],
     }[victim]:
         os.kill(pid, signal.SIGKILL)
