@@ -1,9 +1,9 @@
 /* weft beside plain NCCL, from C: `weft run -n RANKS gpu_bench`.
  *
- * Plain NCCL is what its own benchmarks time: a blocking communicator, and calls back to back on
- * one stream. weft gets the same calls with handles, and then blocking, which adds two events
- * between streams to each. The three take turns, and a figure is the median of the slowest rank's
- * times. Ranks that share a GPU take turns on it, so then only the host's time means anything. */
+ * Plain NCCL is what nccl-tests times: a blocking communicator, and calls back to back on one
+ * stream. weft makes the same calls with handles, and then blocking, which adds two events between
+ * streams to each. The three variants alternate, and a figure is the median of the slowest rank's
+ * times. Ranks that share a GPU are time-sliced, so then only the host's time means anything. */
 #include "ccl/nccl/library.h"
 #include "device/cuda/driver.h"
 #include "gpu/fixture.h"
@@ -74,7 +74,7 @@ static weft_status call_weft(const bench *b, operation which, size_t block, weft
     return (which == ALL_GATHER ? weft_all_gather : weft_all_to_all)(b->group, src, dst, work);
 }
 
-/* Seconds a call, until the GPU has finished the last, or `on_host` until that has been made. */
+/* Seconds per call, until the GPU has finished the last call, or `on_host` until its launch. */
 static double time_calls(const bench *b, variant who, operation which, size_t block, bool on_host)
 {
     weft_work *work = NULL;

@@ -2,7 +2,7 @@
 #ifndef WEFT_CLI_COMMANDS_H
 #define WEFT_CLI_COMMANDS_H
 
-/* Each gets the arguments from its own name on, and returns the exit status. */
+/* Each gets the arguments from the command's name on, and returns the exit status. */
 int cli_run(int argc, char **argv);
 int cli_bench(int argc, char **argv);
 int cli_doctor(int argc, char **argv);

@@ -1,3 +1,4 @@
+/* `weft doctor`: checks the machine, the libraries and the settings, and runs a self-test. */
 #include "doctor.h"
 #include "commands.h"
 #include "options.h"
@@ -28,7 +29,7 @@ static const char usage[] =
     "\n"
     "Shows what weft finds here, tests it on 2 ranks, and says how to mend what is wrong.\n";
 
-/* The rank that admits the others at start-up holds up to half of these descriptors. */
+/* The bootstrap root holds up to half of these descriptors. */
 enum { ENOUGH_DESCRIPTORS = 128, SELF_TEST_TIMEOUT_MS = 10000 };
 
 static bool check_isa(void)
@@ -186,7 +187,7 @@ static bool check_settings(void)
     return true;
 }
 
-/* The benchmark checks every result, so a small one is the test. */
+/* The benchmark checks every result, so a short run serves as the self-test. */
 static bool self_test(void)
 {
     char *arguments[] = {"bench", "--max-bytes=1M", "--factor=256", "--length=200", "--repeats=1"};

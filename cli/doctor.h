@@ -1,4 +1,4 @@
-/* Between the parts of `weft doctor`. */
+/* What the files of `weft doctor` share. */
 #ifndef WEFT_CLI_DOCTOR_H
 #define WEFT_CLI_DOCTOR_H
 
@@ -6,7 +6,7 @@
 
 void doctor_show(const char *topic, const char *value);
 
-/* Returns false. */
+/* Prints a problem and its remedy. Returns false. */
 bool doctor_problem(const char *topic, const char *value, const char *remedy);
 
 /* Shows the driver, the GPUs and NCCL. Having no GPU is no problem. */

@@ -1,3 +1,4 @@
+/* `weft bench`: parses the options, starts the ranks and runs the chosen benchmarks. */
 #include "bench/bench.h"
 
 #include "bench/values.h"
@@ -40,7 +41,7 @@ static const char usage[] =
     "  --repeats N         timings to take the median of (9)\n"
     "  --json              print JSON instead of tables\n";
 
-/* What can be chosen: a bit for each collective, and then these. */
+/* The chosen benchmarks are a mask: one bit for each collective, then these. */
 enum {
     COLLECTIVE_BITS = (1 << BENCH_OPERATIONS) - 1,
     LIMITS_BIT = 1 << BENCH_OPERATIONS,
@@ -49,14 +50,14 @@ enum {
 
 #define MAX_BYTES (INT64_C(1) << 40)
 
-/* The options that only the start needs. */
+/* The options that the benchmarks themselves do not read. */
 typedef struct request {
     unsigned chosen;
     int64_t ranks, min_bytes, max_bytes, factor;
     const char *rival;
 } request;
 
-/* The timings would otherwise pass for the machine's. */
+/* Without a warning, throttled timings would look like the machine's speed. */
 static void warn_of_quota(const bench *self)
 {
     int local_size = 0;
@@ -127,7 +128,7 @@ static int run_rank(bench *self, const request *asked)
     return status != WEFT_OK;
 }
 
-/* These read a word of the command line, or say why they cannot. */
+/* The read_ functions parse one argument, or print why they cannot. */
 static bool read_choice(const char *name, request *asked)
 {
     unsigned bits = strcmp(name, "collectives") == 0 ? COLLECTIVE_BITS

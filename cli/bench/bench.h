@@ -29,13 +29,13 @@ typedef struct bench_runner {
     double seconds; /* the median for one call, on the rank that took longest */
 } bench_runner;
 
-/* Times the runners in turns, so that a slow spell hits them alike. */
+/* Times the runners alternately, so that a slow period affects them equally. */
 weft_status bench_time_interleaved(const bench *self, bench_runner *runners, size_t count);
 
-/* The same for one alone. */
+/* The same for a single function. */
 weft_status bench_time(const bench *self, weft_function *run, void *context, double *seconds);
 
-/* Adds up the ranks' `*wrong`, and notes the total. */
+/* Adds up the ranks' `*wrong`, and adds the total to `self->wrong`. */
 weft_status bench_count_wrong(bench *self, int64_t *wrong);
 
 /* Prints an object of the JSON list, from the text of its members. */

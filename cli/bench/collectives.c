@@ -83,7 +83,7 @@ static void fill(const bench_call *call)
     bench_fill(call->src, (bench_values){{(size_t)call->rank, 1}, 0});
 }
 
-/* Whose inputs make up that block of dst. */
+/* The ranks whose inputs make up `block` of dst. */
 static weft_span contributors(const bench_call *call, size_t block)
 {
     const size_t rank = (size_t)call->rank, size = (size_t)call->size;
@@ -95,7 +95,7 @@ static weft_span contributors(const bench_call *call, size_t block)
     return (weft_span){block, 1};
 }
 
-/* On fresh inputs, because sums in place have grown with every timed call. */
+/* Checks one call on fresh inputs, because in-place sums have grown with every timed call. */
 static weft_status check(bench *owner, bench_case *self, weft_function *run, int64_t *wrong)
 {
     const bench_call *call = &self->call;
@@ -113,7 +113,7 @@ static weft_status check(bench *owner, bench_case *self, weft_function *run, int
     return bench_count_wrong(owner, wrong);
 }
 
-/* What turns algorithm bandwidth into bus bandwidth, as nccl-tests defines it. */
+/* The ratio of bus bandwidth to algorithm bandwidth, as nccl-tests defines it. */
 static double bus_factor(const bench_call *call)
 {
     const double others = (double)(call->size - 1) / call->size;
@@ -123,7 +123,7 @@ static double bus_factor(const bench_call *call)
     return shapes[call->operation].scatters || shapes[call->operation].gathers ? others : 1;
 }
 
-/* Of this rank so far, with the benchmark's buffers. */
+/* This rank's peak so far, including the benchmark's buffers. */
 static long peak_resident_bytes(void)
 {
     struct rusage usage;

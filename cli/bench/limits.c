@@ -1,4 +1,4 @@
-/* What the machine allows, measured with none of weft's code in the way. */
+/* The machine's limits, measured without weft's code. */
 #include "bench/bench.h"
 
 #include "base/numbers.h"
@@ -170,7 +170,7 @@ __attribute__((target("avx512f"))) static weft_status multiply_add_16(void *cont
 static weft_status time_multiply_add(bench *self)
 {
     weft_function *run = multiply_add_4;
-    float value = 1; /* which the chains keep, so that they never leave the normal numbers */
+    float value = 1; /* a fixed point of the chains, so no value becomes subnormal */
     double seconds, lanes = 4;
 
 #if defined(__x86_64__)

@@ -31,8 +31,8 @@ static weft_status sample(const bench *self, const bench_runner *runner, int cal
     return weft_all_reduce(self->group, time, time, WEFT_MAX, NULL);
 }
 
-/* Warms up, and finds how many calls fill a sample. A stall must not pass for a slow call, so it
- * stops only when two tries in a row were long. */
+/* Warms up, and finds how many calls fill a sample. A stall must not count as a slow call, so this
+ * stops only after two long samples in a row. */
 static weft_status calibrate(const bench *self, const bench_runner *runner, int *calls)
 {
     double seconds = 0, before;

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-/* A prime, so that a shift shows. */
+/* The values repeat with a prime period, so that a shifted block is detected. */
 enum { PERIOD = 1021 };
 
 typedef struct period {
@@ -16,7 +16,7 @@ bool bench_has_type(weft_dtype dtype)
     return dtype >= WEFT_INT8 && dtype <= WEFT_FLOAT64;
 }
 
-/* Whole and small, so that it is exact in every type, and so is a sum until it is rounded. */
+/* A small integer, which every type holds exactly. A sum is exact until its final rounding. */
 static int64_t value_of(size_t rank, size_t index)
 {
     return (int64_t)(weft_hash(rank, index % PERIOD) % 127);

@@ -1,6 +1,6 @@
-/* Two processes watch a job: the command, and its child the keeper, whose children are the ranks.
- * Both inherit orphans, and each sweeps up when the other is killed, so nothing is left behind.
- * The keeper has a session of its own: a Ctrl-C reaches the ranks once, by being passed on. */
+/* Two processes watch a job: the command, and its child the supervisor, which forks the ranks. Both
+ * are subreapers, and each kills all descendants if the other dies, so no process is left. The
+ * supervisor has its own session, so Ctrl-C reaches the ranks only once, by being forwarded. */
 #include "run/job.h"
 
 #include "options.h"
@@ -21,7 +21,7 @@
 
 enum {
     REPORT_MS = 1000, /* after a failure, for the others to print their own errors */
-    STOP_MS = 5000,   /* from a signal that asks the ranks to end, to one that makes them */
+    STOP_MS = 5000,   /* from the signal that asks the ranks to end until SIGKILL */
     KILL_MS = 5000,
     SIGNAL_BASE = 128,
     SIGORPHANED = SIGALRM,
@@ -32,8 +32,8 @@ typedef struct supervisor {
     pid_t pids[WEFT_MAX_RANKS]; /* 0: ended */
     int running, status;
     bool stopping;     /* the ranks have been told to end */
-    bool suspended;    /* by Ctrl-Z, which does not stop the keeper */
-    uint64_t deadline; /* for the next, firmer step */
+    bool suspended;    /* by Ctrl-Z, which does not stop the supervisor */
+    uint64_t deadline; /* when to send the next signal */
 } supervisor;
 
 static pid_t parent_of(const char *pid)
@@ -89,7 +89,7 @@ static void signal_ranks(const supervisor *self, int number)
             kill(self->pids[rank], number);
 }
 
-/* The first time with `number`, the second time for good. */
+/* Sends `number` the first time, and SIGKILL the second time. */
 static void stop_ranks(supervisor *self, int number)
 {
     signal_ranks(self, self->stopping ? SIGKILL : number);
@@ -130,7 +130,7 @@ static void reap(supervisor *self, pid_t first)
     }
 }
 
-/* 0 at the deadline. */
+/* Returns the next signal, or 0 at the deadline. */
 static int next_signal(const sigset_t *signals, uint64_t deadline, siginfo_t *info)
 {
     for (uint64_t now; (now = weft_now()) < deadline;) {
@@ -181,7 +181,7 @@ static int supervise(const cli_job *job, pid_t command, const sigset_t *signals,
     self.status = cli_start_ranks(job, mask, self.pids);
     for (const bool started = self.status == 0;
          started && self.running > 0 && getppid() == command;) {
-        /* Without a deadline the keeper does not read the clock, which then stands still. */
+        /* Without a deadline the supervisor does not read the clock, which then stands still. */
         const int number = next_signal(signals, self.suspended ? WEFT_NEVER : self.deadline, &info);
         if (number != SIGORPHANED)
             handle(&self, number, &info);

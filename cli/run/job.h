@@ -16,7 +16,7 @@ typedef struct cli_job {
 /* Returns when no process of the job is left, with the status of the rank that failed first. */
 int cli_job_run(const cli_job *job);
 
-/* The same for this very program, with `argv` after its name. */
+/* Runs this executable as the ranks, with `argv` after its name. */
 int cli_job_run_self(int ranks, int argc, char **argv);
 
 /* In ranks.c, for job.c: starts the ranks, each in a process group of its own and with `mask` as

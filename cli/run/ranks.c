@@ -24,7 +24,7 @@ static void set_number(const char *name, int value, bool overwrite)
     setenv(name, text, overwrite);
 }
 
-/* For PyTorch's store. Without a loopback interface there is none, and C programs need none. */
+/* Sets MASTER_PORT for PyTorch's store. Without loopback it stays unset; C programs need none. */
 static void set_free_port(void)
 {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
@@ -73,7 +73,7 @@ static void prepare_rank(const cli_job *job, const cli_cores *cores, int rank, c
     sigprocmask(SIG_SETMASK, mask, NULL);
 }
 
-/* Returns 0 or an errno. That of a failed exec comes through a pipe, which a good one closes. */
+/* Returns 0 or an errno. A failed exec sends its errno through a pipe, which success closes. */
 static int start_rank(const cli_job *job, const cli_cores *cores, int rank, const sigset_t *mask,
                       pid_t *pid)
 {

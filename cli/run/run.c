@@ -1,3 +1,4 @@
+/* `weft run`: parses the options and starts the job. */
 #include "commands.h"
 #include "options.h"
 #include "run/job.h"

@@ -7,7 +7,7 @@
 #define WEFT_MAX_HEAD_SIZE 256
 #define WEFT_NO_WINDOW (-1)
 
-/* Which tokens a rank holds. Their number differs between ranks by at most one. */
+/* Which tokens a rank holds. The ranks' token counts differ by at most one. */
 typedef enum weft_layout {
     WEFT_LAYOUT_AUTO = 0,   /* contiguous for a full mask, head-tail for causal, else balanced */
     WEFT_LAYOUT_CONTIGUOUS, /* rank r of n holds part r of n */
@@ -17,14 +17,15 @@ typedef enum weft_layout {
 
 typedef enum weft_method {
     WEFT_METHOD_AUTO = 0,   /* the cheapest of the others for each call's shape */
-    WEFT_METHOD_RING,       /* one rank's keys after the other, the next on its way meanwhile */
+    WEFT_METHOD_RING,       /* one rank's keys at a time, while the next ones arrive */
     WEFT_METHOD_ALL_GATHER, /* all keys at once */
-    WEFT_METHOD_ULYSSES,    /* a rank trades its tokens' heads for its heads' tokens, and back */
-    WEFT_METHOD_HYBRID      /* Ulysses within teams of neighbouring ranks, and a ring of teams */
+    WEFT_METHOD_ULYSSES,    /* an all-to-all from split tokens to split heads, and back */
+    WEFT_METHOD_HYBRID      /* Ulysses within teams of consecutive ranks, a ring across teams */
 } weft_method;
 
-/* A query sees the keys that every given rule allows, which is one interval. If that is empty its
- * output is zeros. A rule with several rows has one for each batch row.
+/* The mask and the layout. A query sees the keys that all given rules allow, which form one
+ * interval. If the interval is empty, the query's output is zeros. A rule has either one row for
+ * the whole batch, or one row for each batch entry.
  *
  * Append only, without padding: fields beyond the caller's `size` read as zero. */
 typedef struct weft_attention_options {
@@ -40,15 +41,15 @@ typedef struct weft_attention_options {
     const int32_t *first_key, *end_key; /* [interval_rows][length], or both NULL */
     int64_t interval_rows;              /* 0: one */
     int32_t method;                     /* a weft_method */
-    int32_t team_size; /* of the hybrid method, and a divisor of the ranks; 0: the cheapest */
+    int32_t team_size; /* ranks per team of the hybrid method; divides the ranks; 0: the cheapest */
 } weft_attention_options;
 
-/* The layout and the mask, for calls of any batch and heads, one at a time. The process keeps one
- * workspace for all its plans, until one of them is destroyed. */
+/* A layout and a mask, for calls with any batch size and heads. A plan runs one call at a time. All
+ * plans of a process share one cached workspace, which destroying any plan frees. */
 typedef struct weft_attention_plan weft_attention_plan;
 
-/* [batch, heads, this rank's tokens, head size]. Strides count elements; the last dimension is
- * dense. All strides 0: the whole tensor is. */
+/* [batch, heads, this rank's tokens, head size]. Strides count elements, and the last dimension is
+ * contiguous. If all strides are 0, the whole tensor is contiguous. */
 typedef struct weft_tensor {
     void *data;
     int64_t batch_stride, head_stride, token_stride;
@@ -60,7 +61,7 @@ typedef struct weft_attention_args {
     size_t size; /* sizeof(weft_attention_args) */
     int64_t batch;
     int64_t heads;
-    int64_t kv_heads; /* of k and v; divides `heads`; 0: as many */
+    int64_t kv_heads; /* of k and v; divides `heads`; 0: equal to `heads` */
     int64_t head_size;
     double scale;    /* of the scores; 0: 1 / sqrt(head_size) */
     int32_t dtype;   /* WEFT_FLOAT32 (or 0), WEFT_BFLOAT16 or WEFT_FLOAT16; sums are float32 */
@@ -69,14 +70,14 @@ typedef struct weft_attention_args {
     weft_tensor out;      /* written by the forward pass, read by the backward pass */
     float *lse;           /* likewise: dense [batch, heads, tokens], the scores' log-sum-exp */
     weft_tensor grad_out; /* read by the backward pass */
-    weft_tensor grad_q, grad_k, grad_v; /* written by it */
-    int64_t window;          /* instead of the plan's, or WEFT_NO_WINDOW; 0: the plan's */
-    int64_t float32_results; /* nonzero: what the passes write is float32, whatever `dtype` is */
-    int64_t on_gpu; /* nonzero: weft_attention_choose weighs a GPU's costs. The passes take 0 */
+    weft_tensor grad_q, grad_k, grad_v; /* written by the backward pass */
+    int64_t window;          /* overrides the plan's, as does WEFT_NO_WINDOW; 0: the plan's */
+    int64_t float32_results; /* nonzero: outputs and gradients are float32, whatever `dtype` is */
+    int64_t on_gpu; /* nonzero: weft_attention_choose uses a GPU's costs. The passes need 0 */
 } weft_attention_args;
 
-/* A collective of `group`, which must outlive the plan. Options that differ are an error. The plan
- * copies their arrays. */
+/* Creates a plan. This is a collective of `group`, which must outlive the plan. All ranks must pass
+ * equal options. The plan copies the options' arrays. */
 WEFT_API weft_status weft_attention_plan_create(weft_group *group,
                                                 const weft_attention_options *options,
                                                 weft_attention_plan **plan);
@@ -85,7 +86,7 @@ WEFT_API void weft_attention_plan_destroy(weft_attention_plan *plan);
 /* How many tokens `rank` holds, which may be none; -1 if there is no such rank. */
 WEFT_API int64_t weft_attention_tokens(const weft_attention_plan *plan, int rank);
 
-/* Writes the global positions of those tokens, in their local order, which is ascending. */
+/* Writes the global positions of `rank`'s tokens, in their local order, which is ascending. */
 WEFT_API weft_status weft_attention_positions(const weft_attention_plan *plan, int rank,
                                               int64_t *positions);
 
@@ -93,35 +94,36 @@ WEFT_API weft_status weft_attention_positions(const weft_attention_plan *plan, i
  * NULL. */
 WEFT_API int64_t weft_attention_mask_rows(const weft_attention_plan *plan);
 
-/* Writes which keys those tokens see, each as [mask rows][tokens]. `window` is as in the args. */
+/* Writes the interval of keys that each of `rank`'s tokens sees. Both arrays are [mask
+ * rows][tokens]. `window` is as in weft_attention_args. */
 WEFT_API weft_status weft_attention_intervals(const weft_attention_plan *plan, int rank,
                                               int64_t window, int32_t *first_key, int32_t *end_key);
 
-/* Blocking collectives of the plan's group, on host memory. What a pass writes must not overlap its
- * other tensors. */
+/* The two passes: blocking collectives of the plan's group, on host memory. A pass's outputs must
+ * not overlap its other tensors. */
 WEFT_API weft_status weft_attention_forward(weft_attention_plan *plan,
                                             const weft_attention_args *args);
 WEFT_API weft_status weft_attention_backward(weft_attention_plan *plan,
                                              const weft_attention_args *args);
 
-/* A collective that checks and compares `args`, apart from the tensors, and says how a pass would
- * run them. The ring and the all-gather have teams of one. */
+/* Gives the method and team size that a pass would use for `args`. This is a collective, which
+ * checks and compares `args` but not the tensors. The ring and the all-gather have teams of one. */
 WEFT_API weft_status weft_attention_choose(weft_attention_plan *plan,
                                            const weft_attention_args *args, weft_method *method,
                                            int *team_size);
 
-/* For those who move the keys themselves: some queries against some keys, on one rank.
- * Append only, like the options. */
+/* A block of attention on one rank, for callers that move the keys themselves. Append only, like
+ * the options. */
 typedef struct weft_attention_block {
     size_t size;           /* sizeof(weft_attention_block) */
     int64_t queries, keys; /* the tokens of q and of k */
     /* Query i sees the rows of k from first_key[row][i] to before end_key[row][i]. */
     const int32_t *first_key, *end_key; /* [interval_rows][queries]; both NULL: all */
-    int64_t interval_rows;              /* the batch size, or 0 or 1 for one that serves all */
+    int64_t interval_rows;              /* the batch size; 0 or 1: one row for the whole batch */
 } weft_attention_block;
 
-/* Given the merged `out` and `lse` of all blocks, the backward pass writes this block's share of
- * the gradients. `args->window` must be 0. */
+/* Compute one block on this rank. The backward pass takes the merged `out` and `lse` of all blocks,
+ * and writes this block's contribution to the gradients. `args->window` must be 0. */
 WEFT_API weft_status weft_attention_block_forward(const weft_attention_block *block,
                                                   const weft_attention_args *args);
 WEFT_API weft_status weft_attention_block_backward(const weft_attention_block *block,

@@ -7,7 +7,7 @@
 typedef struct weft_stream weft_stream;
 
 typedef enum weft_dtype {
-    WEFT_BYTES = 1, /* anything else: it can be moved, but not reduced */
+    WEFT_BYTES = 1, /* opaque bytes, which can be moved but not reduced */
     WEFT_BOOL,
     WEFT_INT8,
     WEFT_UINT8,
@@ -28,15 +28,17 @@ typedef enum weft_dtype {
     WEFT_NAMED_TYPES = 0x40000000 /* the values from here on are those of weft_dtype_named */
 } weft_dtype;
 
-/* Contributions are combined in rank order, 16-bit floats in float32 and rounded once; across
- * hosts, within each and then host by host. So the bits of a result depend only on the values and
- * on which ranks share a host. Integer sums and products wrap around. For bool, sum and max mean
- * "any", product and min mean "all". For GPUs see gpu.h. */
+/* Reduction operators. Inputs are combined in rank order; 16-bit floats are combined in float32 and
+ * rounded once. Across hosts, each host combines its ranks' inputs first, and the hosts' results
+ * follow in order. So a result's bits depend only on the values and on which ranks share a host.
+ *
+ * Integer sums and products wrap around. For bool, sum and max mean "any", and product and min mean
+ * "all". For GPUs see gpu.h. */
 typedef enum weft_op {
     WEFT_SUM = 0,
     WEFT_PRODUCT,
-    WEFT_MIN,     /* NaN wins */
-    WEFT_MAX,     /* NaN wins */
+    WEFT_MIN,     /* propagates NaN */
+    WEFT_MAX,     /* propagates NaN */
     WEFT_AVG,     /* divides before rounding; integers round toward zero; not for bool */
     WEFT_BIT_AND, /* the bitwise three are for integers and bool */
     WEFT_BIT_OR,
@@ -48,13 +50,14 @@ typedef struct weft_buffer {
     void *data;
     size_t count; /* elements */
     weft_dtype dtype;
-    /* The stream that fills and uses it, and so its device. NULL: host memory, ready now. */
+    /* The stream that writes and uses the buffer, which also gives its device. NULL: host memory
+     * that is ready now. */
     weft_stream *stream;
 } weft_buffer;
 
-/* Gives a type that is counted, moved and reduced as `base`, which is one of the list above. But it
- * matches only a type of the same base and `name`, by a digest of 24 bits. So ranks whose bytes are
- * different structs, or whose floats are complex on one only, get a mismatch. */
+/* Makes a type that is counted, moved and reduced like `base`, a plain weft_dtype. The new type
+ * matches only types of the same base and `name`, compared by a 24-bit digest. So ranks get a
+ * mismatch if their bytes hold different structs, or if only one rank's floats are complex. */
 WEFT_API weft_status weft_dtype_named(weft_dtype base, const char *name, weft_dtype *dtype);
 
 /* Bytes of one element, or 0 if `dtype` is no type. */

@@ -1,5 +1,5 @@
-/* Keeping the process's resident memory near what it has in use. An allocator holds on to freed
- * blocks, and under large aligned ones, such as tensors, its heap grows to a multiple of the use.
+/* Keeps the process's resident memory close to the memory in use. An allocator holds on to freed
+ * blocks, and with large aligned blocks, such as tensors, its heap grows to a multiple of the use.
  *
  * Sizes here are of private resident memory: RssAnon in /proc/self/status. */
 #ifndef WEFT_HEAP_H
@@ -7,39 +7,39 @@
 
 #include <weft/status.h>
 
-/* Has the allocator return its free pages to the system: glibc's, jemalloc, tcmalloc or mimalloc.
- * With `workspaces`, it first frees those that attention and matrix products keep between calls.
- * `resident_bytes` (optional) gets what remains. */
+/* Makes the allocator (glibc's, jemalloc, tcmalloc or mimalloc) return its free pages to the
+ * system. With `workspaces`, first frees the scratch memory that attention and matrix products
+ * cache between calls. `resident_bytes` (optional) gets the resident size afterwards. */
 WEFT_API weft_status weft_heap_trim(bool workspaces, size_t *resident_bytes);
 
-/* From now on the allocator returns its free pages before an allocation takes the process past
- * `bytes`. No allocation fails for it: if more than that is in use, the limit rises to the most
- * that has been. No setting of the allocator changes. A later call replaces the limit, and SIZE_MAX
- * lifts it.
+/* Sets a soft limit: the allocator returns its free pages before an allocation takes the process
+ * past `bytes`. No allocation fails because of the limit. If more than `bytes` is in use, the limit
+ * rises to the peak use. No allocator setting changes. A later call replaces the limit, and
+ * SIZE_MAX lifts it.
  *
- * The allocations that it watches are weft's workspaces, and the calls of posix_memalign in the
- * loaded libraries whose file name is `library` (optional), such as "libc10.so". For that it
- * redirects their imports of posix_memalign and free, until the limit is replaced or lifted. */
+ * The limit watches weft's workspaces, and the calls of posix_memalign in loaded libraries whose
+ * file name is `library` (optional), such as "libc10.so". It redirects those libraries' imports of
+ * posix_memalign and free until it is replaced or lifted. */
 WEFT_API weft_status weft_heap_limit(size_t bytes, const char *library);
 
-/* Finds the peak of resident memory over a stretch of the program, and leaves VmHWM alone. A thread
- * samples it every millisecond, and so does a limit at each large allocation and free. */
+/* A meter finds the peak resident memory between its start and stop, without resetting VmHWM. It
+ * samples every millisecond, and at each large allocation and free that a limit watches. */
 typedef struct weft_heap_meter weft_heap_meter;
 
 WEFT_API weft_status weft_heap_meter_start(weft_heap_meter **meter);
 
 /* Frees the meter, and returns the peak. Ignores NULL.
  *
- * `buffer_bytes` (optional) gets the most that came and went between two allocations that a limit
- * watched, as an operator's own buffer does. A limit cannot see that coming, so leave room for it.
- */
+ * `buffer_bytes` (optional) gets the most memory that was allocated and freed again between two
+ * watched allocations, such as an operator's internal buffer. A limit cannot anticipate such
+ * memory, so leave room for it. */
 WEFT_API size_t weft_heap_meter_stop(weft_heap_meter *meter, size_t *buffer_bytes);
 
-/* Adds up the blocks that this thread gets from now on through the library that a limit watches,
- * until it frees them. A thread has one tally at a time. */
+/* Starts a tally: the total size of the unfreed blocks that this thread allocates from now on
+ * through the library that a limit watches. A thread has one tally at a time. */
 WEFT_API weft_status weft_heap_tally_start(void);
 
-/* What they take now, and the most since the last reading. Both are 0 without a tally. */
+/* Gives the tally's total, and its peak since the last read. Both are 0 without a tally. */
 WEFT_API weft_status weft_heap_tally_read(size_t *bytes, size_t *peak_bytes);
 
 WEFT_API void weft_heap_tally_stop(void);

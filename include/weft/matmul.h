@@ -1,4 +1,4 @@
-/* Grouped matrix products, alone or fused with their sum over the ranks. */
+/* Grouped matrix products (GEMMs), alone or fused with an all-reduce or a reduce-scatter. */
 #ifndef WEFT_MATMUL_H
 #define WEFT_MATMUL_H
 
@@ -15,7 +15,7 @@ typedef struct weft_matrix {
     int64_t row_stride, column_stride;
 } weft_matrix;
 
-/* One group of the product: y = x w + bias. Any size may be 0. */
+/* One product of the list: y = x w + bias. Any size may be 0. Errors call product i "group i". */
 typedef struct weft_matmul_problem {
     int64_t m, k, n;
     weft_matrix x;    /* [m, k] */
@@ -42,15 +42,15 @@ typedef struct weft_matmul_args {
 /* Computes each problem on this rank. Sums are float32, and are rounded once. No y may overlap
  * another matrix.
  *
- * With `work` it returns once queued: leave the matrices alone until that completes. Without, the
- * stream waits for it, or the caller does if there is none. */
+ * With a non-NULL `work`, returns once queued: leave the matrices alone until the handle ends. With
+ * a NULL `work`, `args->stream` waits for the call, or the caller does if there is no stream. */
 WEFT_API weft_status weft_matmul(const weft_matmul_args *args, weft_work **work);
 
-/* A collective, ordered like any other: y = (the sum over the ranks of x w) + bias. Each tile
- * travels as soon as it is finished, in float32, and every rank gets identical bits.
+/* A collective: y = (the sum over the ranks of x w) + bias. Each tile is sent in float32 as soon as
+ * it is computed, and every rank gets identical bits.
  *
  * The ranks must agree on the type, the number of problems, each m and n, and which problems have a
- * bias. k, the strides and the threads are each rank's own. The bias counts once: it is rank 0's.
+ * bias. k, the strides and the threads may differ. Only rank 0's bias is added.
  *
  * A bad argument or a mismatch fails the call on every rank, changes nothing and leaves the group
  * usable. A lost peer or a timeout breaks the group and leaves each y unspecified. */
@@ -61,9 +61,9 @@ WEFT_API weft_status weft_matmul_all_reduce(weft_group *group, const weft_matmul
 WEFT_API weft_status weft_matmul_reduce_scatter(weft_group *group, const weft_matmul_args *args,
                                                 weft_work **work);
 
-/* For callers that multiply with other kernels, on a GPU for instance: a blocking collective that
- * only compares what the two above compare. Problems with shares stand for a reduce-scatter. It
- * reads and writes no matrix. */
+/* A blocking collective that only compares the ranks' arguments as the two calls above do, for
+ * callers that multiply with other kernels, such as a GPU's. Problems with `shares` stand for a
+ * reduce-scatter. It reads and writes no matrix. */
 WEFT_API weft_status weft_matmul_agree(weft_group *group, const weft_matmul_args *args);
 
 /* Copies the [k, n] weight `w` to `packed`, which has room for k times n elements, with n rounded

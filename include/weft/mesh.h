@@ -1,4 +1,4 @@
-/* Meshes: the ranks of a group on a grid with named axes. */
+/* Meshes: the ranks of a group on a grid with named axes, like PyTorch's DeviceMesh. */
 #ifndef WEFT_MESH_H
 #define WEFT_MESH_H
 
@@ -22,7 +22,7 @@ WEFT_API weft_status weft_mesh_create(weft_group *group, const weft_axis *axes, 
 WEFT_API weft_status weft_mesh_coordinate(const weft_mesh *mesh, const char *axis, int *index);
 
 /* Makes the group of the ranks that differ from this one along the named axes only, numbered with
- * the last name varying fastest. Only they call. The caller destroys the group. */
+ * the last name varying fastest. Only those ranks call. The caller destroys the group. */
 WEFT_API weft_status weft_mesh_group(const weft_mesh *mesh, const char *const *axes, size_t count,
                                      weft_group **group);
 

@@ -1,17 +1,17 @@
-/* Sends and receives.
+/* Point-to-point sends and receives.
  *
  * They are independent of collectives and match in order per peer and tag; an unmatched message
  * never holds up a later one. They start in call order, each after the work on its buffers'
- * streams. `work` means what it does for collectives.
+ * streams. `work` has the same meaning as in collectives.h.
  *
- * A send ends when its buffer may be reused, which may or may not be before it is received.
- * A receive of another count or type than its message fails, drops the message and leaves the
- * buffer alone; the group still works. A call with a bad argument starts nothing.
+ * A send ends when its buffer may be reused, which may or may not be before it is received. If a
+ * receive's count or type differs from its message's, the receive fails, drops the message and
+ * leaves the buffer alone; the group stays usable. A call with a bad argument starts nothing.
  *
- * The group's timeout applies to a transfer that makes no progress. Until somebody waits for it,
- * each other call of the rank on the group restarts that clock. But a receive without a message,
- * and without a timeout of its own, is timed only while a thread or a stream waits for it. So it
- * may stay posted for ever. If its sender leaves before anyone has waited, it fails without
+ * The group's timeout applies to a transfer that makes no progress. While nobody waits for the
+ * transfer, each of the rank's other calls on the group restarts its timer. An unmatched receive
+ * without a timeout of its own is timed only while a thread or a stream waits for it, so it may
+ * stay posted for ever. If its sender leaves before anyone has waited, the receive fails without
  * breaking the group. */
 #ifndef WEFT_P2P_H
 #define WEFT_P2P_H
@@ -21,7 +21,7 @@
 /* As the peer of a receive: any rank. It is not -1, which `rank - 1` yields by accident. */
 #define WEFT_ANY_RANK INT32_MIN
 
-/* Sends and receives that may be unfinished on one rank of a group. */
+/* The most unfinished sends and receives on one rank of a group. */
 #define WEFT_MAX_TRANSFERS 65536
 
 typedef enum weft_p2p_kind { WEFT_SEND = 0, WEFT_RECV } weft_p2p_kind;

@@ -1,4 +1,4 @@
-/* Adaptive recompute: which modules keep their activations, and which make them again in the
+/* Adaptive recompute: which modules keep their activations, and which recompute them in the
  * backward pass, so that a step fits a memory budget in the least time. */
 #ifndef WEFT_RECOMPUTE_H
 #define WEFT_RECOMPUTE_H
@@ -33,10 +33,11 @@ typedef struct weft_recompute_problem {
     size_t count;
     int64_t static_bytes;
     int64_t budget_bytes;
-    double in_flight;            /* micro-batches whose activations are held at once; 0: one */
-    int32_t count_recomputation; /* nonzero: a recomputed module's kept_bytes come back while it
-                                  * runs, so working(m) is at least that */
-    int32_t front_limit;         /* the most partial plans to pursue at once; 0: by `count` */
+    double in_flight; /* micro-batches whose activations are held at once; 0: one */
+    /* Nonzero: a recomputed module holds its kept_bytes again while it runs, so working(m) is at
+     * least that. */
+    int32_t count_recomputation;
+    int32_t front_limit; /* the largest Pareto front to keep; 0: chosen from `count` */
 } weft_recompute_problem;
 
 /* Append only. */
@@ -44,32 +45,34 @@ typedef struct weft_recompute_plan {
     size_t size;                /* sizeof(weft_recompute_plan), set by the caller */
     int64_t peak_bytes;         /* within the budget */
     int64_t held_bytes;         /* by the modules, for one micro-batch */
-    int64_t least_budget_bytes; /* the smallest that any plan fits */
+    int64_t least_budget_bytes; /* the smallest budget that any plan fits */
     double extra_seconds;       /* of the recomputed modules */
     double loss_seconds; /* no plan that fits is faster by more than this; 0: it is optimal */
 } weft_recompute_plan;
 
-/* Finds the fastest plan that fits, and sets each of the `count` flags of `recompute`. No flagged
+/* Finds the fastest plan that fits, and writes a flag for each module to `recompute`. No flagged
  * module lies inside another.
  *
- * A budget that nothing fits is WEFT_ERR_INVALID, and sets only `plan->least_budget_bytes`. So is
- * a negative or NaN value, a cycle, or a module that keeps less than its children; those set it to
- * -1. A failure leaves `recompute` alone. */
+ * If no plan fits, returns WEFT_ERR_INVALID and sets only `plan->least_budget_bytes`. A negative or
+ * NaN value, a cycle, or a module that keeps less than its children is WEFT_ERR_INVALID too, and
+ * sets that field to -1. A failure leaves `recompute` alone. */
 WEFT_API weft_status weft_recompute_solve(const weft_recompute_problem *problem, bool *recompute,
                                           weft_recompute_plan *plan);
 
-/* A blocking collective of ranks that share layers: those along a mesh's tensor-, context- and
- * data-parallel axes. Each pipeline stage calls it with a group of its own.
+/* Finds one plan for ranks that share layers: those along a mesh's tensor-, context- and
+ * data-parallel axes. This is a blocking collective; each pipeline stage uses its own group.
  *
- * The ranks pass the same tree. All get rank 0's plan for the smallest budget and the largest of
- * every other value, and in `worst` (optional; may be `problem->modules`) the `count` modules that
- * it was made for. If it fails on one rank it fails on all, and the group stays usable. */
+ * All ranks pass the same tree. Rank 0 solves for the smallest budget and the largest of every
+ * other value, and all get its plan. `worst` (optional; may be `problem->modules`) gets the `count`
+ * modules with those largest values. A failure on one rank fails all, and the group stays
+ * usable. */
 WEFT_API weft_status weft_recompute_agree(weft_group *group, const weft_recompute_problem *problem,
                                           bool *recompute, weft_recompute_plan *plan,
                                           weft_recompute_module *worst);
 
 /* How many micro-batches `stage` (from 0) of `stages` holds at most, in a pipeline that alternates
- * forward and backward passes. With several virtual `chunks` a stage, that may be a fraction. */
+ * forward and backward passes. With several virtual `chunks` per stage, the result may be a
+ * fraction. */
 WEFT_API weft_status weft_recompute_in_flight(int stage, int stages, int micro_batches, int chunks,
                                               double *in_flight);
 

@@ -32,7 +32,7 @@ typedef enum weft_status {
 /* The version of the loaded library. All ranks of a group need the same one. */
 WEFT_API const char *weft_version(void);
 
-/* This thread's last failure, valid until its next one. Never NULL. */
+/* The message of this thread's last failure, valid until its next failure. Never NULL. */
 WEFT_API const char *weft_last_error(void);
 
 /* The name of `status`, such as "timeout", or "unknown" for a value outside the enumeration. */
@@ -42,9 +42,10 @@ WEFT_API const char *weft_status_name(weft_status status);
  * stores use it to say why they failed. */
 WEFT_API weft_status weft_set_error(weft_status status, const char *message);
 
-/* Every wait of the caller's threads runs `check` about 20 times a second, and ends with
- * WEFT_ERR_INTERRUPTED if it returns true. Interrupting a blocking call aborts its group;
- * interrupting a wait for a handle or a stream leaves the work running. NULL removes it. */
+/* Installs a hook, for Ctrl-C for instance; NULL removes it. Every wait on an application thread
+ * runs `check` about 20 times a second, and ends with WEFT_ERR_INTERRUPTED if it returns true.
+ * Interrupting a blocking call aborts its group; interrupting a wait for a handle or a stream
+ * leaves the work running. */
 WEFT_API void weft_set_interrupt_check(bool (*check)(void));
 
 #endif

@@ -1,4 +1,4 @@
-/* What weft found on this machine. */
+/* The instruction sets of the CPU kernels. */
 #ifndef WEFT_SYSTEM_H
 #define WEFT_SYSTEM_H
 

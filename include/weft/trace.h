@@ -4,9 +4,9 @@
 
 #include <weft/status.h>
 
-/* Writes the record into `folder` (NULL: WEFT_TRACE) in the Chrome trace format, as
- * weft-<job>-rank<r>.json, and merges the ranks' files that are there into weft-<job>.json.
- * When WEFT_TRACE is set, a failed collective or transfer, or an abort, does this by itself. */
+/* Writes the recorder to `folder` (NULL: WEFT_TRACE) in the Chrome trace format, as
+ * weft-<job>-rank<r>.json, and merges the ranks' files in that folder into weft-<job>.json. When
+ * WEFT_TRACE is set, a failed collective or transfer, or an abort, does this automatically. */
 WEFT_API weft_status weft_trace_write(const char *folder);
 
 /* Records a computation of the caller's, from now until weft_trace_end gets the returned number.

@@ -1,4 +1,4 @@
-/* The one-rank kernel and the merge, for callers who move the keys themselves. */
+/* The public one-rank kernel and merge, for callers that move the keys themselves. */
 #include "attention/local.h"
 #include "attention/mask.h"
 #include "base/settings.h"

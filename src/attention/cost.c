@@ -19,7 +19,7 @@ typedef struct team_load {
     double pairs, foreign_keys, tokens;
 } team_load;
 
-/* The most of each that any team has. Keys that two runs both reach count twice. */
+/* The maximum of each value over the teams. Keys that two runs both see count twice. */
 static team_load heaviest(const weft_shards *shards, const weft_schedule *schedule,
                           size_t team_size)
 {
@@ -42,7 +42,7 @@ static team_load heaviest(const weft_shards *shards, const weft_schedule *schedu
     return most;
 }
 
-/* Of the forward pass, on the busiest rank. */
+/* The cost of the forward pass on the busiest rank. */
 static double cost_of(weft_choice choice, weft_unit_costs units, const weft_shape *shape,
                       const weft_shards *shards, const weft_schedule *schedule)
 {
@@ -72,7 +72,7 @@ static weft_method method_of(size_t team_size, size_t ranks)
     return team_size == ranks ? WEFT_METHOD_ULYSSES : WEFT_METHOD_HYBRID;
 }
 
-/* If the ranks are prime, `only_hybrid` leaves nothing to choose from, and gives the ring. */
+/* If the number of ranks is prime, `only_hybrid` leaves no choice, and gives the ring. */
 static weft_choice cheapest_teams(bool only_hybrid, weft_unit_costs units, const weft_shape *shape,
                                   const weft_shards *shards, const weft_schedule *schedule)
 {

@@ -1,4 +1,4 @@
-/* Choosing the method. docs/attention.md states the model. */
+/* The cost model that chooses the method. docs/attention.md describes it. */
 #ifndef WEFT_ATTENTION_COST_H
 #define WEFT_ATTENTION_COST_H
 
@@ -9,16 +9,16 @@ typedef struct weft_choice {
     size_t team_size;
 } weft_choice;
 
-/* In floating-point operations. */
+/* The cost of moving a byte and of one exchange, in floating-point operations. */
 typedef struct weft_unit_costs {
     double byte, exchange;
 } weft_unit_costs;
 
-/* They are constants, so that a choice never varies between ranks or runs. */
+/* Unit costs are constants, so that a choice never varies between ranks or runs. */
 weft_unit_costs weft_unit_costs_host(void);
 weft_unit_costs weft_unit_costs_gpu(weft_dtype dtype, bool spans_hosts);
 
-/* The cheapest that `wanted` allows, where 0 allows any. All ranks come to the same. */
+/* The cheapest choice that `wanted` allows; 0 allows any. All ranks get the same result. */
 weft_choice weft_method_choose(weft_choice wanted, weft_unit_costs units, const weft_shape *shape,
                                const weft_shards *shards, const weft_schedule *schedule);
 

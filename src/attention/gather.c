@@ -1,4 +1,4 @@
-/* Every rank gets all keys in one collective, and their gradients go home in another. */
+/* The all-gather method: an all-gather brings all keys; a reduce-scatter returns gradients. */
 #include "attention/pass.h"
 
 #include <weft/collectives.h>

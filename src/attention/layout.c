@@ -1,4 +1,4 @@
-/* Every layout cuts the sequence into equal parts, and deals each rank the same number of them. */
+/* Every layout cuts the sequence into equal parts, and gives each rank equally many. */
 #include "attention/layout.h"
 
 #include "base/error.h"
@@ -10,7 +10,7 @@ enum {
     MIN_PART_TOKENS = 64, /* fewer queries in a tile would slow the kernel */
 };
 
-/* The busiest rank's work over the mean. Finer parts would make more keys travel, for little. */
+/* The accepted ratio of the busiest rank's work to the mean. Finer parts make more keys travel. */
 #define EVEN_ENOUGH 1.02
 
 typedef struct part {
@@ -42,7 +42,7 @@ static int by_rank_and_position(const void *left, const void *right)
     return (a->tokens.start > b->tokens.start) - (a->tokens.start < b->tokens.start);
 }
 
-/* Deals them there and back again, which is contiguous for one a rank and head-tail for two. */
+/* Assigns parts in zigzag order: contiguous for one part per rank, head-tail for two. */
 static void cut(part *parts, size_t length, size_t ranks, size_t each)
 {
     for (size_t i = 0; i < ranks * each; i++)
@@ -92,7 +92,7 @@ static double assign(part *parts, const weft_mask *mask, size_t ranks, size_t ea
     return total > 0 ? most * (double)ranks / total : 1;
 }
 
-/* Doubles the parts until the work is even, and returns how many a rank got. */
+/* Doubles the parts until the work is even, and returns the number of parts per rank. */
 static size_t balance(part *parts, const weft_mask *mask, size_t ranks)
 {
     const size_t most =

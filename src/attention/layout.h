@@ -4,14 +4,14 @@
 
 #include "attention/mask.h"
 
-/* Runs of global positions, none empty, rank after rank. So neighbours' tokens are one slice. */
+/* Non-empty runs of global positions, in rank order, so adjacent ranks' tokens form one slice. */
 typedef struct weft_shards {
     size_t ranks;
     weft_span *runs;
     size_t *first_run, *first_token; /* by rank, and one for the end */
 } weft_shards;
 
-/* The tokens of some neighbouring ranks. */
+/* The tokens of some consecutive ranks. */
 typedef struct weft_shard {
     const weft_span *runs;
     size_t first_run, run_count, tokens;

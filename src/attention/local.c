@@ -7,9 +7,9 @@
 #include <string.h>
 
 enum {
-    /* The backward pass cuts a head into shares until it has this many tasks, */
+    /* The backward pass partitions each head until there are this many tasks. */
     ENOUGH_TASKS = 32,
-    /* but no further than leaves each this many keys, over which to spread packing a query tile. */
+    /* Each partition keeps at least this many keys, to amortise packing a query tile. */
     MIN_SHARE_KEYS = 1536,
 };
 
@@ -219,9 +219,8 @@ static void run_forward(const step *self)
     }
 }
 
-/* Query tiles and key tiles are dealt into shares. In each wave every query share meets another key
- * share, so no two tasks write the same row, and the order of the sums depends on the shape alone.
- */
+/* Query tiles and key tiles are partitioned. Each wave pairs every query partition with another key
+ * partition, so no two tasks write one row, and the sums' order depends on the shape alone. */
 static void run_backward(const step *self)
 {
     const weft_local *local = self->local;

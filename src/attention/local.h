@@ -1,4 +1,4 @@
-/* One rank's arithmetic: its queries against a block of keys, spread over its threads. */
+/* One rank's arithmetic: its queries against a block of keys, on its OpenMP threads. */
 #ifndef WEFT_ATTENTION_LOCAL_H
 #define WEFT_ATTENTION_LOCAL_H
 
@@ -25,20 +25,20 @@ typedef struct weft_local {
     bool backward;
     weft_span heads, kv_heads; /* which of the whole batch's this rank computes */
     weft_queries queries;
-    size_t keys;                 /* this rank's own */
+    size_t keys;                 /* the number of this rank's own keys */
     weft_view views[WEFT_ROLES]; /* of those heads; results are float32 */
     float *scratch;
 } weft_local;
 
-/* The heads that one of a team computes, and the KV heads that they use. */
+/* The heads that a team's `member` computes, and the KV heads that they use. */
 weft_span weft_heads_of(const weft_shape *shape, size_t member, size_t team_size);
 weft_span weft_kv_heads_of(const weft_shape *shape, weft_span heads);
 
 /* Cuts `tokens` into tiles, and returns how many. */
 size_t weft_tiles_cut(weft_span tokens, weft_span *tiles);
 
-/* Makes the views of a rank that computes all heads of its own tokens. It writes to the `given`
- * ones where they are float32, and otherwise to sums in the arena. */
+/* Makes the views of a rank that computes all heads of its own tokens. Results go straight to
+ * `given` views that are float32, and otherwise to float32 sums in the arena. */
 void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *arena);
 void weft_local_find_delta(const weft_local *local, const weft_view *given);
 void weft_local_round_results(const weft_local *local, const weft_view *given);
@@ -46,7 +46,7 @@ void weft_local_round_results(const weft_local *local, const weft_view *given);
 size_t weft_block_elements(const weft_local *local, size_t tokens);
 size_t weft_grad_floats(const weft_local *local, size_t tokens);
 
-/* Clears what the blocks add to. */
+/* Clears the results that the blocks accumulate into. */
 void weft_local_begin(const weft_local *local);
 
 void weft_local_pack(const weft_local *local, const weft_selection *keys, void *block);

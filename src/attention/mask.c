@@ -70,7 +70,7 @@ static weft_status read_intervals(weft_mask *mask, const weft_attention_options 
     return WEFT_OK;
 }
 
-/* A window that hides nothing is none, so that it gets the layout and the schedule of none. */
+/* A window that hides nothing counts as no window, and so gets the same layout and schedule. */
 static weft_status read_window(weft_mask *mask, int64_t window)
 {
     if (window < WEFT_NO_WINDOW)

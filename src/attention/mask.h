@@ -13,7 +13,7 @@ typedef struct weft_mask {
     size_t window; /* 0: none */
 
     size_t document_rows, document_count; /* 0: none */
-    size_t *document_ends;                /* counting on from one row to the next */
+    size_t *document_ends;                /* cumulative over all rows */
     size_t interval_rows;                 /* 0: none */
     int32_t *first_key, *end_key;
 } weft_mask;
@@ -22,7 +22,7 @@ typedef struct weft_mask {
 weft_status weft_mask_open(weft_mask *mask, const weft_attention_options *options);
 void weft_mask_close(weft_mask *mask);
 
-/* The mask with a call's `window`. It borrows the other's arrays. */
+/* Gives the mask with a call's `window`. The result borrows the arrays of `mask`. */
 weft_status weft_mask_for_call(const weft_mask *mask, int64_t window, weft_mask *result);
 
 /* Fails unless each of `rows` times `queries` intervals lies within `keys`. */
@@ -31,10 +31,10 @@ weft_status weft_intervals_check(const int32_t *first_key, const int32_t *end_ke
 
 weft_span weft_mask_keys(const weft_mask *mask, size_t row, size_t position);
 
-/* Of a run of queries, over all rows. */
+/* The keys that a run of queries sees, over all rows. */
 typedef struct weft_key_range {
-    weft_span keys; /* the shortest run that holds all that they see */
-    double pairs;   /* of a query and a key that it sees */
+    weft_span keys; /* the shortest run that holds all visible keys */
+    double pairs;   /* the number of visible (query, key) pairs */
 } weft_key_range;
 
 weft_key_range weft_mask_key_range(const weft_mask *mask, weft_span queries);

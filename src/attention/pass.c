@@ -29,7 +29,7 @@ weft_status weft_pass_wait(const weft_pass *pass, weft_work *work, weft_status s
         return status;
     weft_error_keep(&first, status);
     status = weft_group_await(pass->plan->group, name, work);
-    /* The others are in the middle of the pass, and cannot be told in any other way. */
+    /* The peers are in the middle of the pass, so only breaking the group can tell them. */
     if (status == WEFT_ERR_RESOURCE)
         status = weft_group_break(pass->plan->group, name, status);
     return first.status != WEFT_OK ? weft_error_raise(&first) : status;
@@ -92,7 +92,7 @@ static weft_status prepare(weft_pass *pass, const weft_attention_args *given)
     return WEFT_OK;
 }
 
-/* The plan's values are among them, because ranks may come with different plans. */
+/* Compares the plan's values too, because ranks may pass different plans. */
 static weft_status agree(weft_pass *pass)
 {
     const weft_shape *shape = &pass->own.shape;

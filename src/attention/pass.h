@@ -1,8 +1,8 @@
-/* A forward or backward pass whose arguments have been checked.
+/* A forward or backward pass with checked arguments. It runs on the calling thread.
  *
- * Every method is two steps. Within a team of neighbouring ranks, tokens are traded for heads.
- * Between the teams, keys go round a ring or are gathered. The ring and the all-gather have teams
- * of one rank, and Ulysses has one team. */
+ * Every method has two levels. Within a team of consecutive ranks, an all-to-all exchanges tokens
+ * for heads. Between teams, keys go round a ring or are gathered. The ring and the all-gather have
+ * teams of one rank, and Ulysses has one team. */
 #ifndef WEFT_ATTENTION_PASS_H
 #define WEFT_ATTENTION_PASS_H
 
@@ -18,14 +18,14 @@ typedef struct weft_pass {
     weft_local own;  /* all heads of this rank's tokens */
     weft_local team; /* this rank's heads of the team's tokens; the same for a team of one */
 
-    void *workspace;              /* which holds the rest */
-    void *held, *next, *outgoing; /* blocks */
+    void *workspace;              /* holds the arrays below */
+    void *held, *next, *outgoing; /* blocks of keys and values */
     float *grads[2], *arriving;   /* blocks of gradients */
-    char *messages;               /* what is traded, as this rank's tokens have it */
+    char *messages;               /* the all-to-all's messages, for this rank's tokens */
     weft_p2p_op *ops;
 } weft_pass;
 
-/* Each step takes its part of the workspace, and runs. */
+/* Each method takes its part of the workspace, and then runs. */
 void weft_ring_lay_out(weft_pass *pass, weft_arena *arena);
 weft_status weft_ring_run(weft_pass *pass);
 
@@ -43,12 +43,12 @@ typedef enum weft_message_tag {
     WEFT_PASS_TAGS
 } weft_message_tag;
 
-/* Starts those of the ops that are not empty. If all are, `*work` is NULL. */
+/* Starts the non-empty `ops`. If all are empty, `*work` is NULL. */
 weft_status weft_pass_post(const weft_pass *pass, weft_message_tag message, weft_p2p_op *ops,
                            size_t count, weft_work **work);
 
-/* Waits for `work`, if any, even if `status` is a failure, because it uses the workspace. Returns
- * the first failure. */
+/* Waits for `work`, if any, even if `status` is a failure, because the transfer uses the workspace.
+ * Returns the first failure. */
 weft_status weft_pass_wait(const weft_pass *pass, weft_work *work, weft_status status);
 
 #endif

@@ -1,4 +1,4 @@
-/* The inside of an attention plan. */
+/* The state behind a public attention plan. */
 #ifndef WEFT_ATTENTION_PLAN_H
 #define WEFT_ATTENTION_PLAN_H
 
@@ -15,12 +15,12 @@ struct weft_attention_plan {
     weft_mask mask;
     weft_shards shards;
     weft_choice wanted;
-    int64_t values[WEFT_PLAN_FIELDS]; /* on which the ranks agree */
+    int64_t values[WEFT_PLAN_FIELDS]; /* what the ranks must agree on */
     weft_schedule schedules[WEFT_PLAN_SCHEDULES];
     size_t schedules_made;
 };
 
-/* What the plan's values mean, and after them a pass's. */
+/* The names and kinds of the plan's values, followed by those of a pass. */
 extern const weft_field weft_attention_fields[];
 
 /* The schedule for a call's `window`, with its mask set. */

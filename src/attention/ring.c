@@ -1,5 +1,5 @@
-/* In step i a rank computes on the keys of the rank i teams before it, while the next step's are on
- * their way. They come straight from their owner, so only those that it needs travel at all. */
+/* The ring method. In step i a rank computes on the keys of the rank i teams back, while the next
+ * step's keys arrive. Keys come straight from their owner, so only the needed ones travel. */
 #include "attention/pass.h"
 
 static size_t steps_of(const weft_pass *pass)
@@ -73,8 +73,7 @@ static weft_status post_grads(const weft_pass *pass, size_t step, weft_work **wo
     return weft_pass_post(pass, WEFT_GRADS_TAG, ops, WEFT_COUNT_OF(ops), work);
 }
 
-/* A step's gradients travel during the next, and their owner adds them in the order of the steps.
- */
+/* A step's gradients travel during the next step. Their owner adds them in step order. */
 weft_status weft_ring_run(weft_pass *pass)
 {
     const weft_schedule *schedule = pass->schedule;

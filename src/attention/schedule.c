@@ -15,7 +15,7 @@ weft_status weft_schedule_set_mask(weft_schedule *schedule, const weft_shards *s
     return WEFT_OK;
 }
 
-/* Of each of the owner's runs, from the first key that a query of the user sees to the last. */
+/* Selects, in each of the owner's runs, the keys from the first that `user` sees to the last. */
 static weft_selection select_keys(weft_schedule *schedule, weft_shard owner, weft_shard user)
 {
     weft_span *runs = weft_arena_take(&schedule->arena, owner.run_count * sizeof *runs);

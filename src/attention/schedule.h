@@ -1,4 +1,4 @@
-/* Who needs which keys, for one window and one size of team. Every rank works it out alone. */
+/* Which team needs which keys, for one window and team size. Each rank computes this alone. */
 #ifndef WEFT_ATTENTION_SCHEDULE_H
 #define WEFT_ATTENTION_SCHEDULE_H
 
@@ -9,15 +9,14 @@ typedef struct weft_schedule {
     weft_mask mask;         /* the plan's, with the window */
     weft_key_range *ranges; /* of each run of the layout; NULL: the schedule is unused */
 
-    size_t team_size;     /* 0: the rest is yet to be made */
+    size_t team_size;     /* 0: the fields below are not yet computed */
     weft_queries queries; /* the team's */
-    /* In step i the team takes keys from the team i places back, and gives to the one i ahead.
-     * Step 0 is its own. */
+    /* Step i receives keys from the team i back, and sends to the team i ahead. Step 0 is local. */
     weft_selection *recv_keys, *send_keys;
     weft_arena arena;
 } weft_schedule;
 
-/* Each replaces what the schedule held. Setting the same team size again costs nothing. */
+/* Both replace what the schedule held. Setting the same team size again costs nothing. */
 weft_status weft_schedule_set_mask(weft_schedule *schedule, const weft_shards *shards,
                                    const weft_mask *mask);
 weft_status weft_schedule_set_team(weft_schedule *schedule, const weft_shards *shards, size_t rank,

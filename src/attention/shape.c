@@ -118,7 +118,7 @@ weft_status weft_shape_views(const weft_shape *shape, const weft_attention_args 
             return weft_fail(WEFT_ERR_INVALID,
                              "%s is at %p, but must be aligned memory for this rank's %zu tokens",
                              given[role].name, data, tokens);
-        /* Strided tensors may interleave, so only the commonest overlap can be told for sure. */
+        /* Strided tensors may interleave, so only the commonest overlap can be detected. */
         for (weft_role other = WEFT_Q; other < role && weft_roles_have(written, role); other++)
             if (data == given[other].tensor.data)
                 return weft_fail(WEFT_ERR_INVALID,

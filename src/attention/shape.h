@@ -1,4 +1,4 @@
-/* A call's arguments, checked. */
+/* The checked arguments of an attention call. */
 #ifndef WEFT_ATTENTION_SHAPE_H
 #define WEFT_ATTENTION_SHAPE_H
 
@@ -44,8 +44,7 @@ static inline bool weft_roles_have(weft_roles roles, weft_role role)
     return (roles >> role & 1) != 0;
 }
 
-/* Fills in the defaults, and all of the crew but its kernels. No rank has more than `most_tokens`.
- */
+/* Fills in the defaults and the thread count. No rank has more than `most_tokens`. */
 weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
                             weft_attention_args *args, size_t most_tokens, size_t mask_rows);
 

@@ -1,16 +1,16 @@
-/* Ulysses: the members of a team trade all heads of their own tokens for some heads of all tokens.
+/* Ulysses' all-to-all: a team exchanges all heads of a rank's tokens for some heads of all tokens.
  *
- * They share out the heads of the whole batch, evenly or not. A KV head goes to every member that
- * has one of its query heads, and comes back as a part of its gradient from each. */
+ * The members divide the heads of the whole batch, evenly or not. A KV head goes to every member
+ * that has one of its query heads, and each returns a part of its gradient. */
 #include "attention/pass.h"
 
 /* What one member and this rank exchange of one tensor. Each side is [token][head][width]. */
 typedef struct peer_part {
     int rank;
-    weft_span heads;  /* the member's, */
-    weft_view theirs; /* and the message that has this rank's tokens of them */
-    size_t tokens;    /* the member's, */
-    weft_view mine;   /* and where the team's tensor has this rank's heads of them */
+    weft_span heads;  /* the peer's */
+    weft_view theirs; /* the message with this rank's tokens of those heads */
+    size_t tokens;    /* the peer's */
+    weft_view mine;   /* this rank's heads of those tokens, in the team's tensor */
     size_t my_heads;
 } peer_part;
 
@@ -40,7 +40,7 @@ static weft_view take_view(const weft_view *like, size_t heads, size_t tokens, w
     return weft_view_by_token(data, like->dtype, heads, like->width);
 }
 
-/* Calls come in the same order whenever `messages` starts over, and so give the same memory. */
+/* Every loop over `messages` calls this in the same order, and so gets the same memory. */
 static peer_part peer_part_of(const weft_pass *pass, weft_role role, size_t member,
                               weft_arena *messages)
 {

@@ -81,7 +81,7 @@ void weft_view_add(weft_compute_context compute, weft_view to, weft_view from, s
     for_each_row(&(row_job){compute, to, to, from}, add_row, heads, tokens);
 }
 
-/* If the rows fill the memory from the first to the last, in whichever order. */
+/* Populates the pages, if the rows are contiguous in any order. */
 static void populate(const weft_view *view, size_t heads, size_t tokens)
 {
     const size_t row_bytes = view->width * sizeof(float), bytes = heads * tokens * row_bytes;
@@ -97,7 +97,7 @@ static void populate(const weft_view *view, size_t heads, size_t tokens)
 void weft_view_fill(weft_compute_context compute, weft_view to, float value, size_t heads,
                     size_t tokens)
 {
-    if (compute.threads == 1) /* several take their faults side by side */
+    if (compute.threads == 1) /* several threads take their page faults in parallel */
         populate(&to, heads, tokens);
     for_each_row(&(row_job){compute, to, to, to, value}, fill_row, heads, tokens);
 }

@@ -9,12 +9,12 @@ typedef struct weft_view {
     char *data;
     weft_dtype dtype;
     size_t width;                                      /* elements of a row */
-    size_t first_head;                                 /* the one that the view calls 0 */
+    size_t first_head;                                 /* the head that the view numbers 0 */
     size_t row_heads;                                  /* of a batch row */
     ptrdiff_t batch_stride, head_stride, token_stride; /* bytes */
 } weft_view;
 
-/* Who does the arithmetic. */
+/* The kernel table and the number of threads that compute. */
 typedef struct weft_compute_context {
     const weft_kernels *kernels;
     size_t threads;
@@ -56,7 +56,7 @@ static inline weft_rows weft_view_rows(const weft_view *view, size_t head)
 void weft_view_copy(weft_compute_context compute, weft_view to, weft_view from, size_t heads,
                     size_t tokens);
 
-/* These take float32. */
+/* These two take float32 only. */
 void weft_view_add(weft_compute_context compute, weft_view to, weft_view from, size_t heads,
                    size_t tokens);
 void weft_view_fill(weft_compute_context compute, weft_view to, float value, size_t heads,

@@ -64,7 +64,7 @@ weft_clock_thread *weft_clock_thread_start(void)
     if (!self)
         return NULL;
     self->generation = weft_process_generation();
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* a failure here is nobody's error */
+    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* preserves the caller's last error */
     if (weft_thread_start_small(&self->thread, "weft-clock", read_periodically, self) == WEFT_OK)
         return self;
     weft_error_raise(&kept);

@@ -1,4 +1,4 @@
-/* The clock of all deadlines, which stands still while the process is suspended, and real time. */
+/* The deadline clock, which stops while the process is suspended, and real time. Lock-free. */
 #ifndef WEFT_BASE_CLOCK_H
 #define WEFT_BASE_CLOCK_H
 
@@ -8,7 +8,7 @@
 #define WEFT_MILLISECOND UINT64_C(1000000)
 #define WEFT_NEVER UINT64_MAX
 
-/* Whoever waits for a deadline reads weft_now at least this often. */
+/* A thread that waits for a deadline reads weft_now at least this often. */
 #define WEFT_CLOCK_PERIOD (50 * WEFT_MILLISECOND)
 
 /* Nanoseconds for deadlines, on a clock of this process's own. It is never 0.
@@ -20,7 +20,7 @@ uint64_t weft_now(void);
 /* A thread that reads the clock while a waiter runs the caller's code, which may take any time. */
 typedef struct weft_clock_thread weft_clock_thread;
 
-/* NULL if there is no thread to be had. Slow code then delays deadlines, and nothing fails. */
+/* NULL if no thread can start. Slow code then delays deadlines, but nothing fails. */
 weft_clock_thread *weft_clock_thread_start(void);
 void weft_clock_thread_stop(weft_clock_thread *self); /* ignores NULL */
 

@@ -1,4 +1,4 @@
-/* Whether the ranks of a machine have a CPU each, by their affinity masks and their quotas. */
+/* Detects whether a machine's ranks oversubscribe its CPUs, by affinity masks and quotas. */
 #ifndef WEFT_BASE_CROWD_H
 #define WEFT_BASE_CROWD_H
 
@@ -7,7 +7,7 @@
 #include <sched.h>
 #include <stdbool.h>
 
-/* What a rank may use. */
+/* The CPUs that a rank may use. */
 typedef struct weft_cpus {
     cpu_set_t mask;
     weft_quotas quotas;
@@ -15,21 +15,20 @@ typedef struct weft_cpus {
 
 void weft_cpus_find(weft_cpus *cpus);
 
-/* The ranks of a machine, as one of them sees them. Set `own`, and add them all, that one too. */
+/* A machine's ranks, as one rank sees them. Set `own`, then add every rank, including that one. */
 typedef struct weft_crowd {
     const weft_cpus *own;
     cpu_set_t mask;
     int ranks;
-    int sharers[WEFT_MAX_QUOTAS]; /* of each of its quotas */
+    int sharers[WEFT_MAX_QUOTAS]; /* the ranks that share each of `own`'s quotas */
 } weft_crowd;
 
 void weft_crowd_add(weft_crowd *crowd, const weft_cpus *cpus);
 
-/* The CPUs that its quotas leave the rank, if each is shared evenly; or INFINITY. */
+/* The rank's CPUs if each of its quotas is shared evenly; INFINITY without a quota. */
 double weft_crowd_share(const weft_crowd *crowd);
 
-/* Fits this process's waits and default threads to it. Says whether the ranks outnumber the CPUs.
- */
+/* Adapts this process's waits and default threads. Returns whether ranks outnumber CPUs. */
 bool weft_crowd_adapt(const weft_crowd *crowd);
 
 #endif

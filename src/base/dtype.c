@@ -31,7 +31,7 @@ static const struct {
     [WEFT_FLOAT8_E5M2FNUZ] = {"float8_e5m2fnuz", 1},
 };
 
-/* For messages. They are never freed, so reading needs no lock, and only so many are kept. */
+/* Type names, for messages. They are never freed, so reading needs no lock; hence the limit. */
 enum { MAX_NAMES = 1024 };
 
 typedef struct named_type {

@@ -1,4 +1,4 @@
-/* Recording, keeping and passing on failures. */
+/* Error messages. Each thread has its own last error, so nothing here takes a lock. */
 #ifndef WEFT_BASE_ERROR_H
 #define WEFT_BASE_ERROR_H
 
@@ -14,7 +14,7 @@ typedef struct weft_error {
 
 #define WEFT_PRINTF(position) __attribute__((format(printf, position, (position) + 1)))
 
-/* Returns a failed status, so use it only where nothing needs releasing. */
+/* Returns from the caller if `call` fails, so use it only where nothing needs releasing. */
 #define WEFT_TRY(call)                  \
     do {                                \
         const weft_status tried = call; \
@@ -28,7 +28,7 @@ WEFT_PRINTF(1) __attribute__((cold)) void weft_describe(const char *format, ...)
 /* Records a message and yields `status`. A macro, so that analysers see which status it is. */
 #define weft_fail(status, ...) (weft_describe(__VA_ARGS__), (weft_status)(status))
 
-/* Appends errno's reason, and says whether that is a shortage. */
+/* weft_describe with errno's reason appended. Returns whether a resource ran out. */
 WEFT_PRINTF(1) __attribute__((cold)) bool weft_describe_errno(const char *format, ...);
 
 #define weft_fail_errno(...) \
@@ -57,7 +57,7 @@ typedef struct weft_text {
 
 WEFT_PRINTF(2) void weft_text_add(weft_text *text, const char *format, ...);
 
-/* calloc that fails with the size and `purpose`. */
+/* calloc that records the size and `purpose` as the last error if it fails. */
 void *weft_calloc(size_t bytes, const char *purpose);
 
 #endif

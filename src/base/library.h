@@ -1,4 +1,4 @@
-/* Loading another library when it is first needed, so that weft runs where it is missing. */
+/* Loads another library on first use, so that weft runs where that library is missing. */
 #ifndef WEFT_BASE_LIBRARY_H
 #define WEFT_BASE_LIBRARY_H
 
@@ -10,8 +10,8 @@ typedef struct weft_symbol {
     bool optional;
 } weft_symbol;
 
-/* A table's member for the function `name`, typed by its declaration, and its symbol. Both
- * follow the header where it renames a function to a later version of it. */
+/* Declare a table's member for the function `name`, and its weft_symbol. Both follow a header macro
+ * that renames the function to a later version. */
 #define WEFT_SYMBOL_MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
 #define WEFT_SYMBOL(table, name) {WEFT_SYMBOL_TEXT(name), (void *)&(table).name},
 #define WEFT_SYMBOL_TEXT(name) #name

@@ -48,7 +48,7 @@ static inline weft_span weft_span_window(weft_span whole, size_t skip, size_t mo
     return (weft_span){whole.start + skip, weft_min(most, whole.count - skip)};
 }
 
-/* What lies in both; {0, 0} if nothing does. */
+/* The intersection; {0, 0} if it is empty. */
 static inline weft_span weft_span_overlap(weft_span a, weft_span b)
 {
     const size_t start = weft_max(a.start, b.start);
@@ -65,7 +65,7 @@ static inline weft_span weft_span_hull(weft_span a, weft_span b)
     return (weft_span){start, weft_max(a.start + a.count, b.start + b.count) - start};
 }
 
-/* Folds `value` into `hash` with SplitMix64's finaliser. It guards against accidents only. */
+/* Folds `value` into `hash` with SplitMix64's finaliser. The hash is not cryptographic. */
 static inline uint64_t weft_hash(uint64_t hash, uint64_t value)
 {
     uint64_t x = hash * 0x9e3779b97f4a7c15U + value + 1;

@@ -43,7 +43,7 @@ void *weft_pages_allocate(size_t bytes)
     return data;
 }
 
-/* The last whole page stands for all. */
+/* Only the last whole page is tested for residency. */
 void weft_pages_populate(void *data, size_t bytes)
 {
     const size_t page = (size_t)getpagesize();

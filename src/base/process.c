@@ -130,7 +130,7 @@ static weft_status start(pthread_t *thread, const pthread_attr_t *attributes, co
 {
     sigset_t blocked, previous;
 
-    /* Faults stay open, so that crash handlers work. */
+    /* Fault signals stay unblocked, so that crash handlers work. */
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);

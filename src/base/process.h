@@ -1,4 +1,4 @@
-/* State of the whole process, and what happens to it in a fork. */
+/* Process-wide state: the process lock, forks, exit handlers and starting threads. */
 #ifndef WEFT_BASE_PROCESS_H
 #define WEFT_BASE_PROCESS_H
 
@@ -10,10 +10,10 @@
 void weft_process_lock(void);
 void weft_process_unlock(void);
 
-/* Grows by one in each forked child. A handle remembers it, to know whose it is. */
+/* Grows by one in each forked child. A handle stores it, to detect use after a fork. */
 unsigned weft_process_generation(void);
 
-/* Tells this process from any other, on any host. Never 0. */
+/* An id that differs from that of any other process, on any host. Never 0. */
 uint64_t weft_process_id(void);
 
 /* Fails if the `thing` was made in another generation. */
@@ -33,7 +33,7 @@ typedef enum weft_exit_stage {
     WEFT_EXIT_STAGES
 } weft_exit_stage;
 
-/* Sets a stage's one function. All stages run before the exit handlers that exist by then. */
+/* Sets a stage's only function. All stages run before the exit handlers registered earlier. */
 void weft_process_at_exit(weft_exit_stage stage, void (*function)(int exit_status));
 
 /* Makes the stages run before the exit handlers that have been added since. */

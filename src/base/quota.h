@@ -12,7 +12,7 @@ typedef struct weft_quota {
     double cpus;     /* CPU time over elapsed time */
 } weft_quota;
 
-/* Those of a cgroup and its parents, the least first. */
+/* The quotas of a cgroup and its parents, smallest first. */
 typedef struct weft_quotas {
     weft_quota each[WEFT_MAX_QUOTAS];
 } weft_quotas;
@@ -21,10 +21,10 @@ typedef struct weft_quotas {
  * A cgroup that no mount shows, such as a container's parent, has no quota here. */
 weft_quotas weft_quotas_read(const char *root);
 
-/* This process's, read once. */
+/* This process's quotas, read once. */
 const weft_quotas *weft_quotas_own(void);
 
-/* The least of this process's, in CPUs, or INFINITY. */
+/* This process's smallest quota, in CPUs, or INFINITY. */
 double weft_quota_cpus(void);
 
 #endif

@@ -1,4 +1,4 @@
-/* The flight recorder: a ring of this process's latest calls and computations. */
+/* The flight recorder: a lock-free ring of this process's latest calls and computations. */
 #ifndef WEFT_BASE_RECORDER_H
 #define WEFT_BASE_RECORDER_H
 
@@ -26,7 +26,7 @@ typedef struct weft_record_name {
 
 weft_record_name weft_record_name_of(const char *name);
 
-/* Each returns or takes the record's number. One that has left the ring is ignored. */
+/* These return or take a record's number. They ignore a record that has left the ring. */
 uint64_t weft_record_open(const char name[WEFT_RECORD_NAME_BYTES], weft_track track, uint64_t group,
                           uint64_t sequence, uint64_t bytes, bool started);
 void weft_record_start(uint64_t number);

@@ -4,11 +4,11 @@
 
 #include <weft/status.h>
 
-/* Checks a caller's thread count. 0 means OpenMP's default, which knows no CPU quota, and so is cut
- * to this process's share of one unless OMP_NUM_THREADS is set. */
+/* Checks a caller's thread count. 0 means OpenMP's default. OpenMP ignores CPU quotas, so the
+ * default is cut to this process's share of its quota, unless OMP_NUM_THREADS is set. */
 weft_status weft_threads_read(int64_t given, size_t *threads);
 
-/* Says that this process's share is at most `cpus`. */
+/* Limits the default thread count to `cpus`. */
 void weft_threads_limit(double cpus);
 
 /* How many of `threads` can run all the time on `cpus`, but at least one. */
@@ -17,7 +17,7 @@ static inline int weft_threads_within(int threads, double cpus)
     return cpus >= threads ? threads : cpus >= 1 ? (int)cpus : 1;
 }
 
-/* Within the current parallel region. */
+/* The calling thread's index in the current parallel region. */
 size_t weft_thread_index(void);
 
 #endif

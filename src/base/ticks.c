@@ -40,8 +40,8 @@ __attribute__((constructor)) static void choose_ticks(void)
     first = read_anchor();
 }
 
-/* Back from a later anchor, so that recent stamps are the most exact. The anchor stays while it
- * serves, which keeps stamps in their order. */
+/* Interpolates back from a later anchor, so that recent stamps are the most exact. The anchor is
+ * renewed only for a newer stamp, which keeps stamps in order. */
 uint64_t weft_time_of(uint64_t ticks)
 {
     static _Thread_local anchor last;

@@ -18,7 +18,7 @@ static inline uint64_t weft_ticks(void)
     return weft_monotonic();
 }
 
-/* What weft_monotonic was at `ticks`. It keeps 0. */
+/* Converts `ticks` to weft_monotonic's time. 0 stays 0. */
 uint64_t weft_time_of(uint64_t ticks);
 
 #endif

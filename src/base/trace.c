@@ -20,7 +20,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A file has one event a line between these two, so merging needs no JSON parser. */
+/* A file has one event a line between OPENING and CLOSING, so merging needs no JSON parser. */
 #define OPENING "{\"traceEvents\": [\n"
 #define CLOSING "]}\n"
 
@@ -242,7 +242,7 @@ static weft_status write_trace(const char *path, const char *failure)
 
     weft_status status = write_file(folder, who, false, failure);
     if (status == WEFT_OK) {
-        /* The lock makes the last merge the fullest. If its holder is stuck, merge without it. */
+        /* The lock ensures that the last merge sees all files. If its holder is stuck, go on. */
         weft_wait(&(weft_waiter){.poll = lock_folder,
                                  .context = folder,
                                  .timeout_ms = LOCK_TIMEOUT_MS,

@@ -11,8 +11,8 @@
 
 /* About what a sleep and a wake-up cost together, so waiting awake wastes at most as much. */
 #define AWAKE_NS UINT64_C(100000)
-/* A virtual machine's idle core may take longer than that to wake. Two ranks that slept as soon
- * would then wake each other in every round, for ever. */
+/* A virtual machine's idle core may take longer than AWAKE_NS to wake. If two ranks slept that
+ * soon, they would have to wake each other in every round. */
 #define MAX_AWAKE_NS (2 * WEFT_MILLISECOND)
 
 enum { SPINS_PER_CLOCK_READ = 32 };
@@ -62,7 +62,7 @@ static void pause_core(void)
 #endif
 }
 
-/* A ringer and a sleeper each write, fence and read, so at least one sees the other. */
+/* A notifier and a sleeper each write, fence and read, so at least one sees the other. */
 static void fence(void)
 {
 #ifdef __SANITIZE_THREAD__
@@ -115,7 +115,7 @@ static weft_poll sleep_for(const weft_waiter *waiter, uint64_t nanoseconds)
         nanoseconds = WEFT_MILLISECOND;
     const struct timespec time = weft_timespec(nanoseconds);
     if (!eventcount) {
-        /* It refuses more entries than the process may have descriptors. */
+        /* ppoll refuses more entries than the process may have descriptors. */
         if (ppoll(waiter->fds, waiter->fd_count, &time, NULL) < 0 && errno != EINTR)
             nanosleep(&(struct timespec){0, WEFT_MILLISECOND}, NULL);
         return waiter->poll(waiter->context);
@@ -135,7 +135,7 @@ static weft_status watch(const weft_waiter *waiter, weft_clock_thread **clock)
     bool (*const interrupted)(void) =
         is_interruptible(waiter) ? atomic_load(&interrupt_check) : NULL;
 
-    /* The check may block too, as for Python's lock, and that is no suspension. */
+    /* The check may block, as on Python's GIL. The clock must not take that for a suspension. */
     if (!*clock && (interrupted || waiter->may_block))
         *clock = weft_clock_thread_start();
     if (interrupted && interrupted())
@@ -143,8 +143,8 @@ static weft_status watch(const weft_waiter *waiter, weft_clock_thread **clock)
     return waiter->watch ? waiter->watch(waiter->context) : WEFT_OK;
 }
 
-/* How long to do without sleep. A caller has nothing else to do, but weft's own threads share their
- * cores with it, and stay only for a peer that they have woken. */
+/* How long to wait before sleeping. An application thread has nothing else to do. weft's own
+ * threads share cores with the application, so they stay awake long only after waking a peer. */
 static uint64_t awake_time(const weft_waiter *waiter)
 {
     const bool expects_peer = !in_background || has_woken_someone;
@@ -184,7 +184,7 @@ static weft_status wait_by_clock(const weft_waiter *waiter, weft_clock_thread **
             next_watch = now + WEFT_CLOCK_PERIOD;
         }
         if (now >= deadline) {
-            /* The others may have come during the watch. */
+            /* The wait may have been satisfied during `watch`. */
             if (waiter->poll(waiter->context) == WEFT_POLL_DONE)
                 return WEFT_OK;
             return weft_fail(WEFT_ERR_TIMEOUT, "the wait timed out after %g s",

@@ -1,4 +1,4 @@
-/* The one function that waits. */
+/* The one wait loop: spin, yield, then sleep. Any thread may wait, and no lock is taken. */
 #ifndef WEFT_BASE_WAIT_H
 #define WEFT_BASE_WAIT_H
 
@@ -9,7 +9,7 @@
 #include <poll.h>
 #include <stdatomic.h>
 
-/* What waiters sleep on. Zero is a fresh bell, and it works in shared memory. */
+/* A futex with a count of sleepers. All zeros is a valid start, and it works in shared memory. */
 typedef struct weft_eventcount {
     _Atomic uint32_t epoch;
     _Atomic uint32_t sleepers;
@@ -22,11 +22,10 @@ typedef enum weft_poll { WEFT_POLL_IDLE, WEFT_POLL_PROGRESS, WEFT_POLL_DONE } we
 
 typedef struct weft_waiter {
     weft_poll (*poll)(void *context);
-    /* Optional, run 20 times a second, for checks that cost system calls. A failure ends the wait.
-     */
+    /* Optional: costly checks, run 20 times a second. A failure ends the wait. */
     weft_status (*watch)(void *context);
     void *context;
-    /* What ends a sleep early: a bell, or else input on descriptors, or else a millisecond. */
+    /* What ends a sleep: the eventcount, or else input on `fds`, or else a millisecond. */
     weft_eventcount *eventcount;
     struct pollfd *fds;
     size_t fd_count;
@@ -37,16 +36,16 @@ typedef struct weft_waiter {
 } weft_waiter;
 
 /* Spins and yields briefly, then sleeps, until `poll` says done. It may also fail as `watch` did,
- * or with WEFT_ERR_TIMEOUT or WEFT_ERR_INTERRUPTED, for which callers have better words. */
+ * or with WEFT_ERR_TIMEOUT or WEFT_ERR_INTERRUPTED, which callers reword. */
 weft_status weft_wait(const weft_waiter *waiter);
 
-/* As a weft_waiter's timeout: at least 1, or 0 for WEFT_NEVER. */
+/* Converts a deadline to a weft_waiter's timeout: at least 1, or 0 for WEFT_NEVER. */
 uint64_t weft_timeout_until(uint64_t deadline);
 
-/* Says that ranks outnumber CPUs. From then on this process yields instead of spinning. */
+/* Ranks outnumber CPUs, so from now on this process yields instead of spinning. */
 void weft_wait_set_oversubscribed(void);
 
-/* Says that the calling thread is weft's own, so no interrupt is meant for its waits. */
+/* Marks the calling thread as weft's own, so that its waits skip the interrupt check. */
 void weft_wait_set_background(void);
 bool weft_wait_is_background(void);
 

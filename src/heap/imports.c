@@ -12,7 +12,7 @@ enum { CALL_ENTRY = R_X86_64_JUMP_SLOT, ADDRESS_ENTRY = R_X86_64_GLOB_DAT };
 #elif defined(__aarch64__)
 enum { CALL_ENTRY = R_AARCH64_JUMP_SLOT, ADDRESS_ENTRY = R_AARCH64_GLOB_DAT };
 #else
-enum { CALL_ENTRY = -1, ADDRESS_ENTRY = -1 }; /* so nothing is redirected */
+enum { CALL_ENTRY = -1, ADDRESS_ENTRY = -1 }; /* on other CPUs nothing is redirected */
 #endif
 
 typedef struct request {

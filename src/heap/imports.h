@@ -1,4 +1,4 @@
-/* Redirecting the calls that a loaded library makes to another's function. */
+/* Redirects a loaded library's calls of an imported function. */
 #ifndef WEFT_HEAP_IMPORTS_H
 #define WEFT_HEAP_IMPORTS_H
 

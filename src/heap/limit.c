@@ -1,5 +1,5 @@
-/* Trimming costs a page fault for each page that is used again. So it waits until the limit is in
- * reach, and happens in the allocating thread, before the block is written. */
+/* Trimming costs a page fault for each page that is used again. So it happens only near the limit,
+ * in the allocating thread, before the new block is written. */
 #include "heap/limit.h"
 
 #include "base/error.h"
@@ -19,11 +19,11 @@
 #include <string.h>
 
 enum {
-    CHECK_BYTES = 1 << 20, /* allocated between checks; a check takes less time than writing them */
+    CHECK_BYTES = 1 << 20, /* allocated between checks; writing them takes longer than a check */
     FRESH_BLOCKS = 16,     /* an operator allocates all its results before it writes any */
 };
 
-/* A large block that may still take pages. Freeing it clears `data`, without the lock. */
+/* A large block whose pages may not all be resident yet. A free clears `data` without the lock. */
 typedef struct block {
     _Atomic(const void *) data;
     size_t bytes;
@@ -31,7 +31,8 @@ typedef struct block {
 
 static atomic_size_t limit = SIZE_MAX, unchecked;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for the rest, and to change `limit` */
+static pthread_mutex_t lock =
+    PTHREAD_MUTEX_INITIALIZER; /* guards the rest, and changes of `limit` */
 static block fresh[FRESH_BLOCKS];
 static size_t fresh_count;
 static char watched[NAME_MAX + 1];
@@ -51,7 +52,7 @@ static size_t pending_bytes(void)
     return total;
 }
 
-/* What remains after trimming is in use, and a limit below that would only trim in vain. */
+/* What remains after a trim is in use. The limit rises to that, or every check would trim. */
 static void check(size_t pending)
 {
     size_t resident;
@@ -111,7 +112,7 @@ static void watched_free(void *data)
     free(data);
 }
 
-/* Both pairs work on the same blocks, so they may change while blocks are in use. */
+/* The real and the watched functions share one allocator, so blocks may outlive a switch. */
 static weft_status redirect(const char *library, __typeof__(posix_memalign) *allocate,
                             __typeof__(free) *release)
 {
@@ -134,7 +135,7 @@ static weft_status watch(const char *library)
     return WEFT_OK;
 }
 
-/* The thread that held it is not in the child. */
+/* The thread that held the lock does not exist in a forked child. */
 static void reset_lock(void)
 {
     pthread_mutex_init(&lock, NULL);

@@ -1,4 +1,4 @@
-/* The limit on resident memory, for weft's own large allocations. */
+/* The limit on resident memory, for weft's own large allocations. Thread-safe. */
 #ifndef WEFT_HEAP_LIMIT_H
 #define WEFT_HEAP_LIMIT_H
 

@@ -17,7 +17,7 @@ enum { SAMPLE_MICROSECONDS = 1000, PAGES_AT_ONCE = 2048 };
 struct weft_heap_meter {
     weft_heap_meter *next;
     size_t peak, buffer;
-    size_t expected, recent; /* after the last watched allocation, and the peak since */
+    size_t expected, recent; /* resident after the last watched allocation; the peak since */
     unsigned generation;
     pthread_t thread;
     atomic_bool stops;
@@ -43,7 +43,7 @@ static weft_status read_statm(size_t *bytes)
     return status;
 }
 
-/* The lock covers the reading too: one from before a trim would look like a buffer after it. */
+/* The lock covers the read too: a stale value from before a trim would count as a buffer. */
 weft_status weft_resident_read(size_t *bytes)
 {
     if (!weft_resident_is_metered())
@@ -90,7 +90,7 @@ size_t weft_resident_missing(const void *data, size_t bytes)
         const size_t count = weft_min(PAGES_AT_ONCE, pages - first);
 
         if (mincore((char *)data - skip + first * page, count * page, resident) != 0)
-            break; /* another thread has freed it */
+            break; /* another thread has freed the block */
         for (size_t i = 0; i < count; i++)
             missing += !(resident[i] & 1);
     }

@@ -1,13 +1,13 @@
-/* What the kernel has resident for this process. */
+/* Measures this process's resident memory. Any thread; the process lock guards the meters. */
 #ifndef WEFT_HEAP_RESIDENT_H
 #define WEFT_HEAP_RESIDENT_H
 
 #include <weft/status.h>
 
-/* The private resident bytes. Every running meter learns of them. */
+/* Reads the private resident bytes, and updates every running meter. */
 weft_status weft_resident_read(size_t *bytes);
 
-/* Tells the meters of a watched allocation: what is resident at it, and what it may yet add. */
+/* Reports a watched allocation to the meters: the resident bytes, and those it may still add. */
 void weft_resident_expect(size_t bytes, size_t pending);
 
 /* Whether any meter runs. */

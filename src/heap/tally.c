@@ -57,7 +57,7 @@ void weft_tally_add(const void *data, size_t bytes)
 
     if (!self->entries || !data)
         return;
-    weft_tally_remove(data); /* which is known if another thread freed it */
+    weft_tally_remove(data); /* a stale entry remains if another thread freed the block */
     if (2 * self->count >= self->capacity && !grow(self)) {
         self->is_incomplete = true;
         return;

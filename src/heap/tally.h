@@ -1,5 +1,4 @@
-/* The blocks that this thread has allocated since its tally started. Without one these do nothing.
- */
+/* Counts the blocks that this thread allocates. Without a started tally these do nothing. */
 #ifndef WEFT_HEAP_TALLY_H
 #define WEFT_HEAP_TALLY_H
 

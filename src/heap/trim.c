@@ -10,7 +10,7 @@
 #include <pthread.h>
 #include <string.h>
 
-/* Those that the process lacks are NULL. */
+/* The allocators' trim functions. Those that the process lacks are NULL. */
 static int (*glibc_trim)(size_t pad);
 static int (*jemalloc_control)(const char *name, void *old, size_t *old_bytes, void *value,
                                size_t bytes);

@@ -1,4 +1,4 @@
-/* Having the process's allocator return its free pages to the system. */
+/* Makes the process's allocator return its free pages to the system. Thread-safe. */
 #ifndef WEFT_HEAP_TRIM_H
 #define WEFT_HEAP_TRIM_H
 

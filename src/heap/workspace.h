@@ -1,5 +1,5 @@
-/* The memory that a computation works in. The process keeps the last of each kind for the next
- * call, because fresh pages would cost as much as a small call. */
+/* Scratch memory for computations. The process caches the last workspace of each kind, because
+ * fresh pages would cost as much as a small call. Thread-safe, without a lock. */
 #ifndef WEFT_HEAP_WORKSPACE_H
 #define WEFT_HEAP_WORKSPACE_H
 
@@ -17,7 +17,7 @@ void *weft_workspace_take(weft_workspace_kind kind, size_t bytes);
 /* Ignores NULL. */
 void weft_workspace_give_back(weft_workspace_kind kind, void *memory);
 
-/* Frees the one that is kept, if any. */
+/* Frees the cached workspace, if any. */
 void weft_workspace_free_idle(weft_workspace_kind kind);
 
 #endif

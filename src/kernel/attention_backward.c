@@ -1,13 +1,14 @@
+/* The backward pass of attention, for one tile of queries. */
 #include "kernel/operands.h"
 
 enum {
-    /* Shares take turns of this many key tiles, so that a narrow mask's queries meet few shares. */
+    /* Key tiles go to the parts in stripes, so that a narrow mask's queries touch few parts. */
     STRIPE_TILES = 4,
-    /* Of a tile's weights: an odd number of cache lines, so that its rows spread over all sets. */
+    /* Row stride of the weights: an odd number of cache lines, to spread rows over all sets. */
     TILE_STRIDE = WEFT_TILE_QUERIES | WEFT_WIDEST_VECTOR,
 };
 
-/* A tile of queries, and what the key tiles need of it. */
+/* A tile of queries, and the scratch arrays that each key tile uses. */
 typedef struct workspace {
     _Alignas(WEFT_CACHE_LINE) float lse[WEFT_TILE_QUERIES], delta[WEFT_TILE_QUERIES];
     query_tile tile;
@@ -61,13 +62,13 @@ static void pack_queries(workspace *self, const weft_head *head)
     for (size_t lane = 0; lane < tile->queries.count; lane++) {
         const float *lse = weft_row(head->lse, tile->queries.start + lane);
         const float *delta = weft_row(head->delta, tile->queries.start + lane);
-        /* A query that sees no key has -infinity, which its scores must not be measured from. */
+        /* A query without keys has an lse of -infinity. Subtracting that would give NaN. */
         self->lse[lane] = *lse == -INFINITY ? 0 : (float)(*lse * M_LOG2E);
         self->delta[lane] = *delta * head->scale;
     }
 }
 
-/* Turns scores into weights, and the weights' gradients into those of the unscaled scores. */
+/* Turns scores into weights, and the weights' gradients into the unscaled scores' gradients. */
 static void softmax_backward(const workspace *self, const weft_head *head, weft_span lanes,
                              weft_span keys)
 {

@@ -1,10 +1,11 @@
+/* The forward pass of attention, for one tile of queries. */
 #include "kernel/operands.h"
 
 /* The online softmax of a panel's queries: the weights so far are 2^((score - max) * factor), and
  * add up to `sum`. */
 typedef struct softmax {
     float max[PANEL], sum[PANEL];
-    float rescale[PANEL]; /* what the last tile's new max did to older weights */
+    float rescale[PANEL]; /* the factor that the latest max applies to older weights */
 } softmax;
 
 /* Turns scores into weights. The vectors of a row are independent chains. */
@@ -47,7 +48,7 @@ static void softmax_add(softmax *state, float *scores, size_t rows, size_t width
         compute_weights(state, scores, rows, 1, factor);
 }
 
-/* Weighs the earlier blocks' result and this block's by their shares of the whole softmax. */
+/* Merges this block's result into the output, in proportion to their softmax sums. */
 static void merge(const weft_head *head, const query_panel *panel, const softmax *state,
                   const float *out_columns, float *spare)
 {

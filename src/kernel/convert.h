@@ -1,4 +1,4 @@
-/* Between float32 and the types that attention and products take: float32, bfloat16 and float16. */
+/* Conversions between float32 and the compute types: float32, bfloat16 and float16. */
 #ifndef WEFT_KERNEL_CONVERT_H
 #define WEFT_KERNEL_CONVERT_H
 
@@ -29,7 +29,7 @@ WEFT_INLINE void weft_widen(weft_dtype dtype, float *restrict to, const void *re
     }
 }
 
-/* LANES elements, straight into a register. */
+/* Loads LANES elements into a register. */
 WEFT_INLINE vec vec_widen(weft_dtype dtype, const void *from)
 {
     if (dtype == WEFT_FLOAT32)
@@ -76,7 +76,7 @@ WEFT_INLINE void weft_narrow(weft_dtype dtype, void *restrict to, const float *r
     }
 }
 
-/* LANES elements, straight from a register. Even float32 gets one pattern for NaN. */
+/* Stores LANES elements from a register. Even float32 gets one pattern for NaN. */
 WEFT_INLINE void vec_narrow(weft_dtype dtype, void *to, vec value)
 {
     typedef uint16_t halves __attribute__((vector_size(LANES * sizeof(uint16_t))));

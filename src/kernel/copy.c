@@ -2,15 +2,15 @@
 
 #include <stdatomic.h>
 
-/* The CPU's own prefetching stops at each page. This also reaches into the caller's next stride. */
+/* The hardware prefetcher stops at each page. This also reaches into the caller's next stride. */
 WEFT_INLINE void prefetch_ahead(const char *src)
 {
     enum { AHEAD_BYTES = 2 << 10 };
     __builtin_prefetch(src + AHEAD_BYTES, 0, 2);
 }
 
-/* The C library's memcpy changes its method with size and alignment. Copying backwards or with
- * `rep movsb`, it takes half as long again on pieces that stream in from memory. */
+/* The C library's memcpy changes its method with size and alignment. Copying backwards or with `rep
+ * movsb`, it takes half as long again on chunks that stream in from memory. */
 void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
 {
     size_t done = 0;
@@ -19,7 +19,7 @@ void WEFT_PER_ISA(weft_copy)(char *dst, const char *src, size_t bytes)
         prefetch_ahead(src + done);
         for (size_t at = done; at < done + WEFT_CACHE_LINE; at += sizeof(vec))
             memcpy(dst + at, src + at, sizeof(vec));
-        /* Or the compiler turns the loop back into memcpy. */
+        /* Without this fence the compiler turns the loop back into memcpy. */
         atomic_signal_fence(memory_order_seq_cst);
     }
     if (done < bytes)

@@ -1,4 +1,4 @@
-/* Built without instruction-set flags, because it must run everywhere. */
+/* Chooses the kernel table. Built without instruction-set flags, to run on any CPU. */
 #include "kernel/kernels.h"
 
 #include "base/error.h"

@@ -28,7 +28,7 @@ WEFT_INLINE void gather_singly(weft_dtype dtype, float *to, size_t stride, weft_
                 read_one(dtype, weft_matrix_from(from, dtype, row, column).data);
 }
 
-/* LANES rows of SQUARE columns, each of which is dense. */
+/* Transposes SQUARE dense columns of LANES rows. */
 WEFT_INLINE void transpose(weft_dtype dtype, float *to, size_t stride, weft_matrix from)
 {
     vec columns[SQUARE];

@@ -1,4 +1,4 @@
-/* Reading a matrix of any strides and of a product's three types as float32. */
+/* Reads a matrix of any strides and any compute type as float32. */
 #ifndef WEFT_KERNEL_GATHER_H
 #define WEFT_KERNEL_GATHER_H
 

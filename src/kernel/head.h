@@ -1,4 +1,4 @@
-/* What the attention kernels work on. */
+/* The arguments of the attention kernels. */
 #ifndef WEFT_KERNEL_HEAD_H
 #define WEFT_KERNEL_HEAD_H
 
@@ -60,12 +60,12 @@ static inline size_t weft_tile_scratch(size_t head_size)
  * `queries` are at most WEFT_TILE_QUERIES. */
 typedef void weft_forward_kernel(const weft_head *head, weft_span queries, float *scratch);
 
-/* Adds to the three gradients, for one of `parts` shares of the keys. */
+/* Adds to the three gradients, for partition `part` of `parts` of the keys. */
 typedef void weft_backward_kernel(const weft_head *head, weft_span queries, size_t part,
                                   size_t parts, float *scratch);
 
 /* Merges a query's result over other keys, whose weights 2^(score - max) add up to `sum`, into its
- * log-sum-exp, and says what the old and the other output count for. */
+ * log-sum-exp, and gives the factors for the old and the other output. */
 static inline void weft_merge_factors(float *lse, double max, double sum, float *old_factor,
                                       float *other_factor)
 {

@@ -1,4 +1,4 @@
-/* Arithmetic on one rank: one table per instruction set. */
+/* Arithmetic on one rank: one table per instruction set. Any thread may call a kernel. */
 #ifndef WEFT_KERNEL_KERNELS_H
 #define WEFT_KERNEL_KERNELS_H
 
@@ -8,12 +8,12 @@
 
 #include <weft/buffer.h>
 
-/* Combines `terms[0]` to `terms[input_count - 1]` in that order. `dst` may be one of them. */
+/* Combines `inputs[0]` to `inputs[input_count - 1]` in that order. `dst` may be an input. */
 typedef void weft_reduce_kernel(weft_dtype dtype, weft_op op, void *dst, const void *const *inputs,
                                 size_t input_count, size_t count);
 
-/* memcpy. Past the caches, it saves reading each line before writing it, but its stores are in no
- * order with any others until weft_streaming_fence. */
+/* memcpy. The non-temporal form does not read a line before writing it, but its stores are
+ * unordered with all others until weft_streaming_fence. */
 typedef void weft_copy_kernel(char *dst, const char *src, size_t bytes);
 
 /* Between float32 and `dtype`, which is float32, bfloat16 or float16. */

@@ -1,11 +1,11 @@
-/* A tile of a product: w is copied to panels a step at a time, and strips of x pass over them. */
+/* A tile of a product: each step copies part of w to panels, and strips of x pass over them. */
 #include "kernel/matmul_epilogue.h"
 #include "kernel/matmul_steps.h"
 
-/* Taking a few rows at once gives each panel a run of lines. */
+/* Copying a few rows at once writes consecutive cache lines of each panel. */
 enum { COPY_ROWS = 4 };
 
-/* Reads w along its rows, which are dense, but too short for the hardware to see streams. */
+/* For a w with dense rows. They are too short for the hardware prefetcher, hence our own. */
 WEFT_INLINE void copy_dense_rows(weft_dtype dtype, weft_matrix w, size_t depth, size_t columns,
                                  float *panels)
 {
@@ -62,7 +62,7 @@ typedef struct step {
     weft_span depth;
     const float *panels;
     size_t panel_stride;
-    weft_prefetch next; /* the part of w to fetch meanwhile */
+    weft_prefetch next; /* the part of w to prefetch meanwhile */
 } step;
 
 static bool takes_pairs(const weft_gemm_args *gemm)
@@ -99,8 +99,8 @@ static weft_prefetch prefetch_of(const void *start, size_t runs, size_t run_byte
                            (ptrdiff_t)stride - (ptrdiff_t)(lines * WEFT_CACHE_LINE)};
 }
 
-/* The step after `done`, which at the end of the depth is the first of the next columns. With few
- * rows, waiting for it would take a fifth of the time. */
+/* Prefetches the step after `done`, or at the end of the depth the first step of the next columns.
+ * With few rows, waiting for that memory would take a fifth of the time. */
 static weft_prefetch prefetch_after(const weft_product_tile *tile, weft_span done)
 {
     const weft_gemm_args *f = tile->gemm;
@@ -162,8 +162,8 @@ __attribute__((noinline)) static void multiply_prefetching(weft_product strip, w
     *next = prefetch;
 }
 
-/* The first `columns` of the strip. What a block and its part of the band will need arrives while
- * the block is computed. */
+/* Multiplies the first `columns` of the strip, interleaved with the `pending` epilogue. Each block
+ * prefetches its own output and its part of the epilogue. */
 WEFT_INLINE void multiply_along(const weft_product *strip, weft_format format, size_t columns,
                                 const epilogue_rows *pending, weft_prefetch *next)
 {
@@ -188,7 +188,7 @@ WEFT_INLINE void multiply_along(const weft_product *strip, weft_format format, s
     }
 }
 
-/* The same for a full strip of a float32 relay, with all that is then known as constants. */
+/* multiply_along for a full strip of a float32 ping-pong, with its known values as constants. */
 __attribute__((noinline)) static void multiply_ping_pong(weft_product strip, size_t panel_stride,
                                                          epilogue_rows pending, weft_prefetch *next)
 {

@@ -11,15 +11,15 @@ enum {
      * That step of w stays in cache while the rows of x pass. */
     WEFT_STEP_DEPTH = 512,
     WEFT_STEP_COLUMNS = 256,
-    /* With no more rows, w is read where it lies: copying it would cost more than the product. */
+    /* Up to this many rows w is read in place, because a copy would cost more than the product. */
     WEFT_SMALL_M_ROWS = 12,
-    /* The tiles of such a product are wide, so that they read w in long runs. */
+    /* Small-m tiles are wide, so that they read w in long runs. */
     WEFT_SMALL_M_COLUMNS = 2048,
-    /* Of a delivery that a tile makes on the side: the most terms, and rows at once. */
+    /* Of a deferred epilogue: the most inputs, and the rows handled at once. */
     WEFT_MAX_DEFERRED_INPUTS = 2,
     WEFT_EPILOGUE_ROWS = 6,
-    /* The rows of x that are converted at once, and how far apart they then lie: a power of two
-     * would put them all into one set of the cache. */
+    /* A slab is the rows of x that are converted at once. A stride that is a power of two would put
+     * them all into one cache set. */
     WEFT_SLAB_ROWS = 48,
     WEFT_SLAB_STRIDE = WEFT_STEP_DEPTH + WEFT_CACHE_LINE / sizeof(float),
     /* Fewer rows fit with more of the depth, which keeps the runs of w long. */
@@ -35,59 +35,58 @@ typedef struct weft_gemm_args {
     const void *bias; /* optional */
 } weft_gemm_args;
 
-/* A rectangle of y that becomes the sum of the terms, added in order and rounded once. The same
- * terms give the same bits, NaNs included. */
+/* An epilogue adds the inputs in order, rounds once and stores a rectangle of y. The same inputs
+ * give the same bits, NaNs included. */
 typedef struct weft_epilogue {
     weft_dtype dtype;
     weft_matrix y;
     size_t rows, columns;
     const void *const *inputs; /* of floats */
     size_t input_count;
-    size_t start, stride; /* of the rectangle in each term */
-    size_t row;           /* those before it are done */
-    /* In a relay: its only term is a full strip's rows, which are overwritten next. So other caches
-     * must give them up. */
+    size_t start, stride; /* of the rectangle in each input */
+    size_t row;           /* the first row that is not yet stored */
+    /* In a ping-pong, the only input is a full strip's rows, which this rank overwrites next. So
+     * they are prefetched for writing. */
     bool reuses_input;
 } weft_epilogue;
 
 typedef void weft_epilogue_kernel(const weft_epilogue *epilogue);
 
-/* Whether a tile can make the delivery on the side. */
+/* Whether this epilogue can be interleaved with a later tile's multiplications. */
 static inline bool weft_epilogue_can_defer(const weft_epilogue *epilogue)
 {
     return epilogue->input_count <= WEFT_MAX_DEFERRED_INPUTS && epilogue->y.column_stride == 1 &&
            epilogue->columns <= WEFT_STEP_COLUMNS && epilogue->columns % WEFT_PANEL_COLUMNS == 0;
 }
 
-/* Deliveries wait for memory, and products for the multipliers. So with each few rows that a tile
- * computes, it then delivers as many of the last of these, and takes it off the count when done. */
+/* A stack of deferred epilogues. An epilogue waits for memory and a product for the multipliers, so
+ * a tile runs some rows of the top epilogue with each strip, and pops it when done. */
 typedef struct weft_deferred {
     weft_epilogue *epilogues;
     size_t count;
 } weft_deferred;
 
-/* Which steps of the depth a call takes. The last can be added wherever the sums are by then. */
+/* Which steps of the depth a call takes. The last step may write to another buffer. */
 typedef enum weft_steps { WEFT_ALL_STEPS, WEFT_LEADING_STEPS, WEFT_LAST_STEP } weft_steps;
 
 /* A rectangle of x w + bias. Its bits do not depend on where it is cut. */
 typedef struct weft_product_tile {
     const weft_gemm_args *gemm;
     weft_span rows;
-    /* They start at a panel, and are at most WEFT_STEP_COLUMNS, or if thin WEFT_SMALL_M_COLUMNS. */
+    /* From a panel's start: at most WEFT_STEP_COLUMNS, or WEFT_SMALL_M_COLUMNS for small m. */
     weft_span columns;
     float *sums; /* the result, in rows that are rounded up to whole panels */
     size_t stride;
 
-    /* The rest is not for thin products. */
+    /* Small-m products ignore the remaining fields. */
     weft_steps steps;
-    const float
-        *leading_sums;       /* for the last step: what the early ones gave, with the same stride */
-    bool has_panels;         /* the scratch memory's last use was this step of these columns */
-    weft_deferred *deferred; /* optional */
-    bool accumulates;        /* a shallow product without a bias is added to what the sums hold */
+    const float *leading_sums; /* for the last step: the leading steps' result, same stride */
+    bool has_panels;           /* the scratch memory already holds this step of these columns */
+    weft_deferred *deferred;   /* optional */
+    bool accumulates;          /* add to `sums`; only for one step and no bias */
 } weft_product_tile;
 
-/* A thread's working space, for copies of x and w as float32. */
+/* One thread's scratch memory, for copies of x and w as float32. */
 typedef struct weft_matmul_scratch {
     _Alignas(WEFT_CACHE_LINE) float slab[WEFT_SLAB_ROWS * WEFT_SLAB_STRIDE];
     float panels[WEFT_STEP_DEPTH * WEFT_STEP_COLUMNS];
@@ -100,7 +99,7 @@ static inline bool weft_is_small_m(const weft_gemm_args *gemm)
     return gemm->rows <= WEFT_SMALL_M_ROWS;
 }
 
-/* For the three types that a product takes. */
+/* For the compute types only. */
 static inline size_t weft_element_bytes(weft_dtype dtype)
 {
     return dtype == WEFT_FLOAT32 ? sizeof(float) : sizeof(uint16_t);
@@ -116,7 +115,7 @@ static inline weft_matrix weft_matrix_from(weft_matrix matrix, weft_dtype dtype,
     return matrix;
 }
 
-/* Likewise for w. If it is packed, that part ends with the column's panel. */
+/* weft_matrix_from for w. If w is packed, the part ends with the column's panel. */
 static inline weft_matrix weft_weight_from(const weft_gemm_args *gemm, size_t row, size_t column)
 {
     if (!gemm->packed)

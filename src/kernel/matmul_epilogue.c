@@ -1,7 +1,7 @@
-/* The end of a product: adding the ranks' terms, and rounding them into y. */
+/* The epilogue of a product: adds the ranks' inputs and rounds the sum into y. */
 #include "kernel/matmul_epilogue.h"
 
-/* A strip's piece of a row of y is too short for the hardware to see a stream in it. */
+/* A strip's part of a row of y is too short for the hardware prefetcher. */
 enum { ROWS_AHEAD = 2 };
 
 static void prefetch_row(const weft_epilogue *epilogue, size_t row)
@@ -12,7 +12,7 @@ static void prefetch_row(const weft_epilogue *epilogue, size_t row)
         prefetch_to_write(weft_matrix_from(epilogue->y, epilogue->dtype, row, column).data);
 }
 
-/* Terms are padded to whole panels, so even the last columns are added as a vector. */
+/* Inputs are padded to whole panels, so even the last columns are added as a vector. */
 WEFT_INLINE vec add_inputs(const weft_epilogue *epilogue, size_t row, size_t column)
 {
     vec sum = vec_load(input_at(epilogue, 0, row, column));

@@ -1,5 +1,5 @@
-/* Making deliveries on the side of a product. Each strip takes a band of rows along, and delivers a
- * block of it after each block of its own. The rows' pages are then looked up side by side. */
+/* Interleaves deferred epilogues with a product. Each strip takes some rows of an epilogue, and
+ * stores a block of them after each block that it computes. The rows' TLB misses then overlap. */
 #ifndef WEFT_KERNEL_MATMUL_EPILOGUE_H
 #define WEFT_KERNEL_MATMUL_EPILOGUE_H
 
@@ -13,7 +13,7 @@ enum {
 
 _Static_assert((int)BLOCK_ROWS <= WEFT_EPILOGUE_ROWS, "the epilogue keeps up with a strip");
 
-/* Some rows of a delivery. */
+/* Some rows of an epilogue. */
 typedef struct epilogue_rows {
     size_t rows, columns;
     weft_dtype dtype;
@@ -31,7 +31,7 @@ WEFT_INLINE const float *input_at(const weft_epilogue *epilogue, size_t index, s
            column;
 }
 
-/* Ranks may add in different code, which picks different NaNs. A lone term is the same for all. */
+/* Ranks may add in different code, which picks different NaNs. A single input needs no fix. */
 WEFT_INLINE void store_vector(weft_dtype dtype, void *to, vec sum, bool added)
 {
     if (dtype == WEFT_FLOAT32 && !added)
@@ -73,7 +73,7 @@ WEFT_INLINE epilogue_rows take_rows(weft_deferred *deferred, size_t most_rows, s
     return taken;
 }
 
-/* A line of each row. */
+/* Prefetches one cache line of each row. */
 WEFT_INLINE void prefetch_lines(const void *first, ptrdiff_t stride, size_t rows, bool to_write)
 {
     const char *line = first;

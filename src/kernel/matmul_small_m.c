@@ -5,15 +5,15 @@
 enum {
     /* Streams often fall into one set of a cache of 8 ways, where x and the sums need room too. */
     ROW_STREAMS = 6,
-    /* Of a packed weight, and how much of its depth one gives in its turn. */
+    /* For a packed weight: the streams, and the depth that is read from each at a time. */
     PANEL_STREAMS = 4,
     PANEL_DEPTH = 16,
     /* The dot products that are kept in registers. Each column is a stream. */
     DOT_ROWS = 3,
     DOT_COLUMNS = 4,
-    /* The sums are kept apart from y, whose rows would often fall into one set too. */
+    /* The sums stay out of y, whose rows would often fall into one cache set too. */
     SUMS_STRIDE = WEFT_SMALL_M_COLUMNS + 5 * WEFT_PANEL_COLUMNS,
-    /* They lie in the scratch memory's panels, behind the only one that is needed. */
+    /* The sums lie in the scratch memory's panels, after the one panel in use. */
     SUMS_START = WEFT_SMALL_M_STEP_DEPTH * WEFT_PANEL_COLUMNS,
 };
 
@@ -61,7 +61,7 @@ WEFT_INLINE void multiply_typed(weft_dtype dtype, const weft_product *product, s
     multiply_panels(product, (weft_format){dtype, panel_stride}, 0);
 }
 
-/* The depth from `done` on. */
+/* Multiplies the depth from `done` on. */
 __attribute__((noinline)) static void multiply_rest(weft_dtype dtype, weft_product product,
                                                     size_t panel_stride, size_t done)
 {
@@ -117,7 +117,7 @@ static void multiply_packed(const weft_product_tile *tile, slab x, weft_span dep
     }
 }
 
-/* What cannot be read as vectors, such as the last columns, is copied to a panel first. */
+/* Columns that cannot be read as vectors, such as the last ones, are copied to a panel first. */
 static void multiply_unpacked(const weft_product_tile *tile, slab x, weft_span depth, float *panel)
 {
     const weft_gemm_args *gemm = tile->gemm;
@@ -195,7 +195,7 @@ WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, sl
         dots d = {x, .apart = apart, depth.count, tile->sums + column, tile->stride};
         size_t row = 0;
 
-        /* Beyond the last column it is repeated, into the padding of the sums. */
+        /* The last column is repeated beyond the end, into the padding of the sums. */
         for (size_t j = 0; j < DOT_COLUMNS; j++)
             d.columns[j] =
                 weft_matrix_from(w, dtype, 0, weft_min(column + j * apart, columns - 1)).data;

@@ -1,4 +1,4 @@
-/* What the kernels for thin products and for all others have in common. */
+/* Helpers that the small-m kernel and the general kernel share. */
 #ifndef WEFT_KERNEL_MATMUL_STEPS_H
 #define WEFT_KERNEL_MATMUL_STEPS_H
 
@@ -34,8 +34,8 @@ typedef struct slab {
     size_t stride;
 } slab;
 
-/* As many rows of one step of x as the slab holds: where they lie if they can be read there. A thin
- * product reads them at many depths at once, so it needs the slab's padding. */
+/* Gives up to a slab's rows of one step of x, in place if possible. A small-m product reads them at
+ * many depths at once, so it always needs the slab's padding. */
 WEFT_INLINE slab read_slab(const weft_gemm_args *gemm, weft_span rows, weft_span depth,
                            weft_matmul_scratch *scratch)
 {
@@ -51,7 +51,7 @@ WEFT_INLINE slab read_slab(const weft_gemm_args *gemm, weft_span rows, weft_span
     return (slab){scratch->slab, stride};
 }
 
-/* The columns of `product` from `column` on, which are whole panels. */
+/* Multiplies the columns of `product` from `column` on, which are whole panels. */
 WEFT_INLINE void multiply_panels(const weft_product *product, weft_format format, size_t column)
 {
     for (; column + BLOCK_COLUMNS <= product->columns; column += BLOCK_COLUMNS)

@@ -1,7 +1,7 @@
-/* The operands of a tile's products, and the two products that both passes make.
+/* The operands of an attention tile's products, and the two products that both passes make.
  *
  * Operands are floats, or pairs where the CPU multiplies bfloat16 itself. A pair holds two steps of
- * the product's depth, so an operand is paired along its rows or down its columns as that runs. */
+ * the product's depth, so an operand is paired along its rows or down its columns to match. */
 #ifndef WEFT_KERNEL_OPERANDS_H
 #define WEFT_KERNEL_OPERANDS_H
 
@@ -20,15 +20,14 @@ static inline size_t depth_of(const weft_head *head, size_t steps)
     return uses_pairs(head) ? weft_divide_up(steps, 2) : steps;
 }
 
-/* Of the kernels' own rows of the head's size: an odd number of cache lines, which spreads them
- * over all cache sets. */
+/* The row stride of scratch arrays: an odd number of cache lines, to spread over all sets. */
 static inline size_t row_stride(const weft_head *head)
 {
     return weft_padded_size(head->size) | WEFT_WIDEST_VECTOR;
 }
 
 /* The queries take the scale's sign, which is exact in any type. The exponential takes the rest,
- * with the change to base 2. It is never 0, which would turn a masked score into NaN. */
+ * with the change to base 2. The factor is never 0, which would turn a masked score into NaN. */
 static inline float score_factor(const weft_head *head)
 {
     return fmaxf(fabsf(head->scale) * (float)M_LOG2E, FLT_MIN);
@@ -88,7 +87,7 @@ static inline matrix keys_along(const weft_head *head, weft_rows block, const ke
     return (matrix){spare, stride};
 }
 
-/* The same tile for a product down its columns. Only pairs differ, and they leave `spare` free. */
+/* The same tile for a product down its columns. Only pairs need `spare`, which keys_along left. */
 static inline matrix keys_down(const weft_head *head, matrix along, const key_tile *keys,
                                float *spare)
 {
@@ -107,7 +106,7 @@ static inline matrix keys_down(const weft_head *head, matrix along, const key_ti
     return (matrix){spare, stride};
 }
 
-/* Each product fetches the rows that a later one needs: the CPU would not foresee them. */
+/* Each product prefetches the rows of a later product, which the CPU would not predict. */
 static inline weft_lines lines_of(weft_rows block, const key_tile *keys)
 {
     return (weft_lines){weft_row(block, keys->row),
@@ -140,7 +139,7 @@ static inline void dot_keys(matrix to, const weft_head *head, matrix along, weft
 }
 
 /* columns[query] = columns[query] * rescale[query] + the sum of weights[key][query] *
- * down[keys.start + key]. The weights are lost. */
+ * down[keys.start + key]. This overwrites the weights. */
 static inline void add_weighted_keys(float *columns, const float *rescale, const weft_head *head,
                                      matrix down, weft_span keys, matrix weights,
                                      const query_panel *panel, weft_lines ahead)

@@ -10,7 +10,7 @@ WEFT_INLINE prefetcher prefetcher_for(weft_lines lines, size_t blocks)
     return (prefetcher){lines, weft_divide_up(lines.count, weft_max(blocks, 1))};
 }
 
-/* A few lines before each block: all at once, they would hold up the product's own loads. */
+/* Prefetches a few lines before each block. All at once, they would delay the product's loads. */
 WEFT_INLINE void prefetch_some(prefetcher *self)
 {
     for (size_t line = weft_min(self->each, self->left.count); line > 0; line--) {
@@ -63,7 +63,7 @@ WEFT_INLINE void multiply_across(const weft_product *p, bool pairs)
 #define WITH_CONSTANT_PAIRS(function, p) \
     (HAS_PAIRS && (p)->pairs ? function(p, true) : function(p, false))
 
-/* Each restates what its contract says, so that the loops have it as constants. */
+/* These functions restate their contracts' strides, so that the loops see constants. */
 
 void WEFT_PER_ISA(weft_multiply_by_panel)(const weft_product *product)
 {

@@ -4,7 +4,7 @@
 
 #include "kernel/vector.h"
 
-/* A panel's register block has the sums of any other, in rows that divide the usual head sizes. */
+/* A panel's register block has as many sums as the others. Its rows divide usual head sizes. */
 enum {
     PANEL_VECTORS = 3,
     PANEL_ROWS = BLOCK_ROWS * BLOCK_VECTORS / PANEL_VECTORS,
@@ -34,7 +34,7 @@ typedef struct weft_product {
     bool add;
     bool pairs;           /* if HAS_PAIRS: the elements of `a` and `b` are pairs, along the depth */
     const float *rescale; /* with `add`, optional: a factor for each column of the old c */
-    weft_lines ahead;     /* optional: what the next product reads, to fetch meanwhile */
+    weft_lines ahead;     /* optional: what the next product reads, to prefetch meanwhile */
 } weft_product;
 
 /* c = a b, where the rows of a are dense and b is a panel. */

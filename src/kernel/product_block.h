@@ -20,15 +20,15 @@ WEFT_INLINE size_t column_offset(weft_format format, size_t column)
            weft_element_bytes(format.dtype);
 }
 
-/* Evenly spaced runs of cache lines, and how far fetching them has got. */
+/* A prefetch cursor over evenly spaced runs of cache lines. */
 typedef struct weft_prefetch {
     const char *line;
-    size_t lines_left, runs_left; /* in this run, and with it */
+    size_t lines_left, runs_left; /* in this run; including this run */
     size_t run_lines;
     ptrdiff_t gap; /* bytes from a run's end to the next one's start */
 } weft_prefetch;
 
-/* Past the last run it goes on, which does no harm. */
+/* Prefetching past the last run is harmless. */
 WEFT_INLINE void prefetch_next(weft_prefetch *prefetch)
 {
     __builtin_prefetch(prefetch->line, 0, 2);
@@ -56,8 +56,8 @@ WEFT_INLINE void add_step(vec sums[MAX_ROWS][MAX_VECTORS], const float *a, size_
     }
 }
 
-/* The sums start at zero and join c at the end, which also keeps rounding errors small. With a
- * `prefetch` it fetches a line every few steps, which is about as fast as memory delivers. */
+/* The sums start at zero and are added to c at the end, which keeps rounding errors small.
+ * `prefetch` advances one line every few steps, which is about the speed of memory. */
 WEFT_INLINE void multiply_block_prefetching(const weft_product *p, weft_format format, size_t row,
                                             size_t column, size_t rows, size_t vectors,
                                             weft_prefetch *prefetch)
@@ -100,7 +100,7 @@ WEFT_INLINE void multiply_block(const weft_product *p, weft_format format, size_
     multiply_block_prefetching(p, format, row, column, rows, vectors, NULL);
 }
 
-/* Those from `row` on, which are fewer than `most`. */
+/* Multiplies the rows from `row` on, which are fewer than `most`. */
 WEFT_INLINE void multiply_last_rows(const weft_product *p, weft_format format, size_t row,
                                     size_t column, size_t most, size_t vectors)
 {

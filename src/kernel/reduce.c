@@ -1,8 +1,8 @@
-/* Built with -fwrapv, so that signed sums and products wrap like unsigned ones. */
+/* Element-wise reductions. Built with -fwrapv, so that signed sums and products wrap. */
 #include "kernel/half.h"
 #include "kernel/sum_halves.h"
 
-/* Elements whose partial results stay in the first-level cache while the terms pass. */
+/* Elements whose partial results stay in the first-level cache while the inputs pass. */
 enum { BLOCK = 512 };
 
 __extension__ typedef __int128 int128;

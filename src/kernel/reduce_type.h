@@ -42,7 +42,7 @@ WEFT_INLINE ELEMENT TYPED(finish)(weft_op op, WIDE value, size_t input_count)
     return NARROW((WIDE)(op == WEFT_AVG ? value / (WIDE)input_count : value));
 }
 
-/* Needs two terms or more. Element i is read before it is written, so `dst` may be a term. */
+/* Needs two inputs or more. Element i is read before it is written, so `dst` may be an input. */
 WEFT_INLINE void TYPED(fold)(weft_op op, ELEMENT *dst, const void *const *inputs,
                              size_t input_count, size_t count)
 {

@@ -112,13 +112,13 @@ WEFT_INLINE size_t fold_halves(weft_dtype dtype, weft_op op, uint16_t *dst,
     return done;
 }
 
-/* Returns how many elements it has done: all whole vectors, or none if it has no faster way. */
+/* Returns the number of elements done: all whole vectors, or 0 if there is no fast path. */
 WEFT_INLINE size_t sum_halves(weft_dtype dtype, weft_op op, uint16_t *dst,
                               const void *const *inputs, size_t input_count, size_t count)
 {
     if ((op != WEFT_SUM && op != WEFT_AVG) || (dtype == WEFT_FLOAT16 && !CONVERTS_FLOAT16))
         return 0;
-    /* Two terms get a loop of their own. */
+    /* Two inputs get a loop of their own. */
     return input_count == 2 ? fold_halves(dtype, op, dst, inputs, 2, count)
                             : fold_halves(dtype, op, dst, inputs, input_count, count);
 }

@@ -1,4 +1,4 @@
-/* Which keys a tile of queries meets.
+/* Which keys a tile of queries sees.
  *
  * A tile keeps its queries across the vector lanes and its keys down the rows. So the softmax needs
  * no horizontal step, and keys and values are used where they lie. It is cut into panels of the
@@ -14,7 +14,7 @@ _Static_assert(WEFT_TILE_QUERIES % PANEL == 0, "a tile is whole panels");
 
 typedef struct query_panel {
     weft_span queries;
-    size_t width; /* their count, rounded up to whole vectors */
+    size_t width; /* the number of queries, rounded up to whole vectors */
     /* Each lane's keys. Spare lanes repeat the last query's. */
     int32_t first[PANEL], end[PANEL];
     size_t any_first, any_end; /* no query sees a key outside these */
@@ -30,13 +30,13 @@ typedef struct query_tile {
 
 typedef struct key_tile {
     size_t row, position, count;
-    size_t index; /* among the block's tiles, whichever the queries */
+    size_t index; /* among the block's tiles, independent of the queries */
 } key_tile;
 
 /* Where next_key_tile is in the block. Zero is the start. */
 typedef struct key_cursor {
     size_t run, run_row, run_index; /* the run, and its first row and tile */
-    size_t offset;                  /* within it */
+    size_t offset;                  /* within the run */
 } key_cursor;
 
 static inline void query_panel_init(query_panel *panel, const weft_head *head, weft_span queries)
@@ -70,8 +70,8 @@ static inline void query_tile_init(query_tile *tile, const weft_head *head, weft
     }
 }
 
-/* The next tile of which a query may see a key, trimmed to the keys that any may see. After the
- * last it is empty. */
+/* The next tile that holds a visible key, trimmed to the keys that any query may see. An empty tile
+ * marks the end. */
 static inline key_tile next_key_tile(const weft_head *head, const query_tile *tile,
                                      key_cursor *cursor)
 {

@@ -35,7 +35,7 @@ void weft_blocks_lay_out(weft_products *products)
     }
 }
 
-/* The last problem that starts no later than `key`, which is a block's number or else a place. */
+/* The last problem that starts at or before `key`, a block number or an offset in the sequence. */
 static const weft_problem *find_problem(const weft_products *products, size_t key, bool is_number)
 {
     const weft_problem *first = products->problems;
@@ -77,7 +77,7 @@ size_t weft_block_index_at(const weft_products *products, size_t offset)
 {
     const weft_problem *problem = find_problem(products, offset, false);
     const weft_gemm_args *f = &problem->gemm;
-    /* NOLINTBEGIN(clang-analyzer-core.DivideZero): a problem that holds a place has rows */
+    /* NOLINTBEGIN(clang-analyzer-core.DivideZero): a problem that holds an offset has rows */
     const size_t strip = weft_min((offset - problem->range.start) / (strip_columns(f) * f->rows),
                                   (f->columns - 1) / strip_columns(f));
     const weft_block whole = block_of(problem, strip, (weft_span){0, f->rows});

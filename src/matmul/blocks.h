@@ -1,4 +1,4 @@
-/* Where the results lie in their sequence, and the blocks in which they are computed. A block is
+/* Cuts the sequence of results (see products.h) into the blocks in which it is computed. A block is
  * some rows of a strip, and so a span of the sequence. */
 #ifndef WEFT_MATMUL_BLOCKS_H
 #define WEFT_MATMUL_BLOCKS_H
@@ -15,10 +15,10 @@ typedef struct weft_block {
     const weft_problem *problem;
     weft_span rows, columns;
     size_t stride;   /* of its rows in the sequence */
-    weft_span range; /* a product's last block also has the floats that fill up its grain */
+    weft_span range; /* in the sequence; a product's last block includes the padding */
 } weft_block;
 
-/* Gives the problems their places and their blocks. */
+/* Gives each problem its range in the sequence and its block numbers. */
 void weft_blocks_lay_out(weft_products *products);
 
 weft_block weft_block_get(const weft_products *products, size_t index);
@@ -29,8 +29,8 @@ size_t weft_block_index_at(const weft_products *products, size_t offset);
 /* Part `index` of about `parts` that threads can compute side by side. It may be empty. */
 weft_block weft_block_part(weft_block block, size_t index, size_t parts);
 
-/* The delivery for the first rectangle of `rest`, a span of the block, which loses it. Its terms
- * are left to the caller. It has no columns if it is only padding. */
+/* Takes the first rectangle off `rest`, a span of the block, and returns its epilogue. The caller
+ * sets the inputs. An epilogue of padding only has no columns. */
 weft_epilogue weft_block_take_epilogue(const weft_block *block, weft_span *rest);
 
 #endif

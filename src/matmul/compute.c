@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-/* Enough that uneven ones still end at about the same time. */
+/* Enough tasks that the threads finish together even if the tasks are uneven. */
 enum { TASKS_PER_THREAD = 4 };
 
 weft_status weft_gemm_workspace_open(weft_gemm_workspace *workspace, size_t threads)
@@ -72,7 +72,7 @@ static void compute_into_y(const weft_products *products, const weft_block *bloc
                                                  .stride = block->stride});
 }
 
-/* Into the workspace's sums if they are to hold `wave`, and without one into each y. */
+/* With `wave`, computes into the workspace's sums; without, into each y. */
 static void compute(const weft_products *products, weft_span blocks, const weft_span *wave,
                     const weft_gemm_workspace *workspace)
 {
@@ -99,7 +99,7 @@ weft_status weft_compute_locally(const weft_products *products)
     if (products->blocks == 0)
         return WEFT_OK;
     WEFT_TRY(weft_gemm_workspace_open(&workspace, products->threads));
-    if (products->threads == 1) /* several take their faults side by side */
+    if (products->threads == 1) /* several threads take their page faults in parallel */
         weft_products_populate(products);
     compute(products, (weft_span){0, products->blocks}, NULL, &workspace);
     weft_gemm_workspace_close(&workspace);
@@ -118,7 +118,7 @@ weft_span weft_compute_wave(const weft_products *products, size_t first,
 
         if (wave.count + next.range.count > products->threads * WEFT_BLOCK_FLOATS)
             break;
-        /* What fills up a grain travels too, so it must not be stale memory. */
+        /* The padding is sent too, so it must not be stale memory. */
         memset(workspace->sums + wave.count + used, 0, (next.range.count - used) * sizeof(float));
         wave.count += next.range.count;
     }

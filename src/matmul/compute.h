@@ -1,4 +1,4 @@
-/* Computing blocks on a rank's threads. */
+/* Computes blocks on a rank's OpenMP threads. */
 #ifndef WEFT_MATMUL_COMPUTE_H
 #define WEFT_MATMUL_COMPUTE_H
 
@@ -12,15 +12,15 @@ typedef struct weft_gemm_workspace {
 weft_status weft_gemm_workspace_open(weft_gemm_workspace *workspace, size_t threads);
 void weft_gemm_workspace_close(weft_gemm_workspace *workspace);
 
-/* Asks for the pages of each dense y that is fresh from the allocator, all at once. Faults one by
- * one cost more, and come in bursts for which the other ranks would wait. */
+/* Populates the pages of each dense y that is fresh from the allocator. Single page faults cost
+ * more, and come in bursts for which the other ranks would wait. */
 void weft_products_populate(const weft_products *products);
 
 /* Computes every product into its y. */
 weft_status weft_compute_locally(const weft_products *products);
 
 /* Computes as many blocks, from number `first` on, as keep the threads busy and fit the workspace's
- * sums. Returns the span of the sequence that those then hold. */
+ * sums. Returns the span of the sequence that the sums then hold. */
 weft_span weft_compute_wave(const weft_products *products, size_t first,
                             const weft_gemm_workspace *workspace);
 

@@ -21,7 +21,7 @@ static weft_block block_at(const weft_products *products, size_t offset)
     return weft_block_get(products, weft_block_index_at(products, offset));
 }
 
-/* The block at the start of `rest`. `taken` is their common span, which `rest` loses. */
+/* Returns the block at the start of `rest`, and moves their common span from `rest` to `taken`. */
 static weft_block take_block(const weft_products *products, weft_span *rest, weft_span *taken)
 {
     const weft_block block = block_at(products, rest->start);
@@ -31,7 +31,7 @@ static weft_block take_block(const weft_products *products, weft_span *rest, wef
     return block;
 }
 
-/* A piece is too small to share between threads, and must be whole rows. */
+/* A chunk is too small to share between threads, and must be whole rows. */
 static bool computes_in_place(const weft_products *products, const weft_block *block,
                               weft_span span)
 {
@@ -40,8 +40,8 @@ static bool computes_in_place(const weft_products *products, const weft_block *b
             (!weft_is_small_m(&block->problem->gemm) && block->stride == WEFT_STEP_COLUMNS));
 }
 
-/* A copy of w pays only if it serves the whole block. So if that takes several spans, the first
- * takes the early steps for all rows, and each then adds the last step where it travels from. */
+/* A copy of w pays only if it serves the whole block. If the block spans several chunks, the first
+ * computes the leading steps for all rows, and each chunk adds the last step in its send buffer. */
 static void compute_in_place(fusion *self, const weft_block *block, weft_span span, float *to,
                              bool accumulates)
 {
@@ -128,7 +128,7 @@ static void finish(void *context)
         self->products->kernels->epilogue(&self->epilogues[--self->deferred.count]);
 }
 
-/* Then the sequence is nothing but rows of full strips, each made in one step. */
+/* Ping-pong needs a sequence of only full strips, each computed in one step. */
 static bool can_ping_pong(const weft_products *products)
 {
     bool can = products->threads == 1 && !products->scatters;
@@ -144,7 +144,7 @@ static bool can_ping_pong(const weft_products *products)
     return can;
 }
 
-/* Makes the empty backlog deliver `span` of `block` from `floats`. */
+/* Defers the epilogue of `span` of `block`, from `floats`. No other epilogue may be deferred. */
 static weft_epilogue *defer_ping_pong(fusion *self, const weft_block *block, weft_span span,
                                       const float *floats)
 {
@@ -154,12 +154,13 @@ static weft_epilogue *defer_ping_pong(fusion *self, const weft_block *block, wef
     epilogue.input_count = 1;
     epilogue.reuses_input = true;
     run_or_defer(self, epilogue);
-    /* NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): the backlog copies the terms */
+    /* NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): run_or_defer copies the inputs */
     return self->epilogues;
 }
 
-/* `summed` and `span` are equally long, and each lies in one block. The delivery starts a band
- * ahead of the product that overwrites its rows, and stays so. */
+/* Stores `summed` from `floats`, and computes `span` over it. Both are equally long and lie in one
+ * block each. The epilogue stays WEFT_EPILOGUE_ROWS ahead of the product that overwrites its
+ * rows. */
 static void replace(fusion *self, weft_span summed, weft_span span, float *floats)
 {
     const weft_block from = block_at(self->products, summed.start);

@@ -1,4 +1,4 @@
-/* The public calls: checking, agreeing and ordering. */
+/* The public matmul calls: they check arguments, compare shapes across ranks and queue the work. */
 #include "group/submit.h"
 #include "matmul/compute.h"
 #include "matmul/fused.h"
@@ -34,7 +34,8 @@ static weft_status queue_local(weft_products *products, weft_work **work)
         free(products);
         return status;
     }
-    /* A stream may skip the function. If no callback can be had, a leak is the safe failure. */
+    /* A stream may skip the function. If the callback cannot be attached, a leak is the safe
+     * failure. */
     weft_work_notify(handle, release_products, products);
     if (work)
         *work = handle;
@@ -62,12 +63,12 @@ static const weft_field fields[] = {{.name = "the rows"},
                                     {.name = "the number of biases"},
                                     {"the shares", WEFT_FIELD_DIGEST}};
 
-/* Field by field, so that rows that differ are found before the shares that follow from them. */
+/* Field by field, so that a mismatch names differing rows, not the shares that follow from them. */
 static void fill_table(const weft_products *products, weft_call_kind kind, int64_t *table)
 {
     for (size_t i = 0; i < products->count; i++) {
         const weft_problem *problem = &products->problems[i];
-        /* Where the kind does not tell a reduce-scatter from an all-reduce, having shares does. */
+        /* weft_matmul_agree has one kind for both calls, so shares mark a reduce-scatter. */
         uint64_t shares = kind == WEFT_CALL_MATMUL_AGREE && problem->has_shares;
 
         for (int rank = 0; products->scatters && rank < products->group->size; rank++)

@@ -1,5 +1,5 @@
-/* Strided matrices may interleave, so only a dense one is sure to hold all between its ends. Of any
- * other, the first element stands for it. */
+/* Detects a y that overlaps another matrix. Strided matrices may interleave, so a dense matrix
+ * counts with its whole extent, and any other with its first element only. */
 #include "matmul/products.h"
 
 #include <stdlib.h>

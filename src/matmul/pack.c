@@ -1,4 +1,4 @@
-/* Packing a weight: its panels, in its own type. */
+/* Packs a weight into panels, in its own type. */
 #include "base/settings.h"
 #include "matmul/products.h"
 
@@ -29,7 +29,7 @@ static weft_status pack(weft_dtype dtype, int64_t k, int64_t n, weft_matrix w, w
     WEFT_TRY(weft_matrix_read(&w, "w", dtype, depth, columns));
     WEFT_TRY(weft_matrix_read(&packed, "packed", dtype, depth, columns));
     if (!w.data || !packed.data)
-        return WEFT_OK; /* which only an empty one may be */
+        return WEFT_OK; /* the weight is empty */
     if (w.data == packed.data)
         return weft_fail(WEFT_ERR_INVALID, "packed is the same memory as w, but must be its own");
 

@@ -41,7 +41,7 @@ weft_status weft_matrix_read(weft_matrix *matrix, const char *name, weft_dtype d
                          name, matrix->data, rows, columns);
     if (matrix->row_stride == 0 && matrix->column_stride == 0)
         *matrix = (weft_matrix){matrix->data, (int64_t)columns, 1};
-    /* Along a single element any stride will do, so it gets the one that a dense matrix has. */
+    /* A dimension of one element allows any stride, so it gets the dense one. */
     if (columns == 1)
         matrix->column_stride = 1;
     if (rows == 1)
@@ -105,7 +105,7 @@ static weft_status read_shape(weft_products *products, size_t index,
     return WEFT_OK;
 }
 
-/* Whether each element of `y` has a place of its own. */
+/* Whether all elements of `y` have distinct addresses. */
 static bool is_unique(weft_matrix y, size_t rows, size_t columns)
 {
     const size_t down = (size_t)llabs(y.row_stride), across = (size_t)llabs(y.column_stride);

@@ -10,14 +10,14 @@
 typedef struct weft_problem {
     weft_gemm_args gemm;
     weft_matrix y;
-    weft_span own_rows; /* those that y holds */
+    weft_span own_rows; /* the rows that y holds */
     bool has_bias;      /* even where this rank does not add it */
-    bool has_shares;    /* the caller gave them */
+    bool has_shares;    /* the caller passed shares */
     weft_span range;    /* in the sequence, in whole grains */
     size_t first_block; /* see blocks.h */
 } weft_problem;
 
-/* One flat block, which may be copied. After the problems come the ends of their shares. */
+/* One flat allocation, which may be copied. After the problems come the ends of their shares. */
 typedef struct weft_products {
     weft_compound_op op;
     weft_group *group; /* NULL for a local product */

@@ -10,8 +10,8 @@
 
 enum { ROOT = 0 };
 
-/* Values of which the largest is the worst, so that one reduction finds them all. A double holds
- * each exactly. */
+/* Costs for which larger is worse, so that one max-reduction finds the worst rank's. A double holds
+ * each value exactly. */
 typedef struct max_costs {
     double static_bytes, in_flight, count_recomputation;
     struct module_costs {
@@ -21,7 +21,7 @@ typedef struct max_costs {
     } nodes[];
 } max_costs;
 
-/* What comes before the list of recomputed modules. */
+/* The first broadcast. The list of `length` recomputed modules follows. */
 typedef struct plan_message {
     int64_t length;
     weft_recompute_plan plan;

@@ -7,7 +7,7 @@ enum { REFINEMENTS = 5, MIDDLE = WEFT_MULTIPLIERS / 2 };
 /* Lowers a line by more than rounding may have raised it. */
 #define SAFETY (1 - 1e-12)
 
-/* From 0.01% to a factor of 20,000 on either side, since most walks need prices near the middle. */
+/* Spreads from 0.01% to a factor of 20,000 on either side. Most plans need values near `middle`. */
 static void spread_multipliers(double *multipliers, double middle)
 {
     multipliers[0] = 0;
@@ -19,7 +19,7 @@ static void spread_multipliers(double *multipliers, double middle)
     }
 }
 
-/* Lowers `node` to what starting with `choice` achieves. */
+/* Lowers `node` to the bound for plans that start with `choice`. */
 static void relax(const weft_lower_bound *bound, const weft_tree_choice *choice,
                   weft_node_bound *node)
 {
@@ -31,8 +31,8 @@ static void relax(const weft_lower_bound *bound, const weft_tree_choice *choice,
         return;
     if (least_room < node->least_room)
         node->least_room = least_room;
-    /* The move needs its least room, so a steeper line may pass through a flatter one's value
-     * there. That is how the limits in mid-walk enter the bound. */
+    /* The choice needs its least room, so a steeper line may pass through a flatter line's value
+     * there. This brings the limits in mid-plan into the bound. */
     for (size_t i = 0; i < WEFT_MULTIPLIERS; i++) {
         const double multiplier = bound->multipliers[i];
         const double seconds = choice->seconds + after->intercepts[i] -
@@ -76,7 +76,7 @@ void weft_bound_compute(weft_lower_bound *bound, const weft_module_tree *tree)
 {
     double middle = mean_multiplier(tree);
 
-    /* Each round centres the prices on the one that bounded the whole walk best. */
+    /* Each round centres the multipliers on the one that gave the best bound for the whole plan. */
     for (int round = 0; round < REFINEMENTS; round++) {
         size_t best = 0;
         spread_multipliers(bound->multipliers, middle);
@@ -97,7 +97,7 @@ double weft_bound_seconds(const weft_lower_bound *bound, size_t at, int64_t held
 
     if (room < node->least_room)
         return INFINITY;
-    /* The lines' values rise to one summit, which moves to higher prices as the room shrinks. */
+    /* The bounds have one maximum, which moves to higher multipliers as the room shrinks. */
     for (size_t i = *multiplier; i < WEFT_MULTIPLIERS; i++) {
         const double seconds = SAFETY * node->intercepts[i] - bound->multipliers[i] * (double)room;
         if (seconds < highest)

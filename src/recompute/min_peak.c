@@ -3,14 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The way to a place that holds least. */
+/* The last step of the path to a node that holds the fewest bytes. */
 typedef struct path {
     int64_t held;
     size_t from;
     bool kind;
 } path;
 
-/* Finds the walk that holds least among those that never need more than `room`, if there is one. */
+/* Finds the plan that holds least among those that never need more than `room`, if there is one. */
 static bool hold_least(const weft_module_tree *tree, int64_t room, path *paths, bool *flags)
 {
     for (size_t at = 0; at <= tree->count; at++)
@@ -30,8 +30,8 @@ static bool hold_least(const weft_module_tree *tree, int64_t room, path *paths, 
     return true;
 }
 
-/* Less room can only mean more held, which the other micro-batches multiply. So this tries each
- * step of that trade. Each rules out a move for good, which bounds their number. */
+/* Less room can only mean more bytes held, which the other micro-batches multiply. This tries each
+ * step of that trade-off. Each step rules out a choice for good, which bounds their number. */
 static void descend(const weft_module_tree *tree, path *paths, bool *trial, bool *flags,
                     int64_t *least_held)
 {

@@ -14,7 +14,7 @@
 /* A module's links, as indices. */
 typedef struct tree_links {
     int32_t first_child, next_sibling;
-    int32_t node; /* -1 until it has one */
+    int32_t node; /* -1 until the module has a node */
 } tree_links;
 
 static weft_status check_settings(const weft_recompute_problem *problem)
@@ -94,7 +94,7 @@ static int32_t link_modules(const weft_recompute_problem *problem, tree_links *l
     return first_layer;
 }
 
-/* Lacks only where recomputing leads, and the children's share of what it keeps. */
+/* The caller sets where recomputing leads, and subtracts what the children keep. */
 static weft_tree_node node_of(const weft_recompute_problem *problem, size_t index, size_t next)
 {
     const weft_recompute_module *module = &problem->modules[index];

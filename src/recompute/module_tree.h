@@ -1,4 +1,4 @@
-/* A checked problem, with its trees laid out so that a plan is a walk from place 0 to the end. */
+/* A checked problem, as its modules in preorder. A plan is a path from node 0 to the end. */
 #ifndef WEFT_RECOMPUTE_MODULE_TREE_H
 #define WEFT_RECOMPUTE_MODULE_TREE_H
 
@@ -14,7 +14,7 @@ enum { WEFT_KEEP, WEFT_RECOMPUTE, WEFT_CHOICES };
 /* A choice for a module. Keeping it leads on to its children, and recomputing it skips them. */
 typedef struct weft_tree_choice {
     size_t next;
-    int64_t held;    /* from here on */
+    int64_t held;    /* from this node on */
     int64_t working; /* beyond what was held before; unlimited if the choice is forbidden */
     double seconds;
 } weft_tree_choice;
@@ -30,7 +30,7 @@ typedef struct weft_module_tree {
     weft_tree_node *nodes; /* the modules in the order in which they start */
 } weft_module_tree;
 
-/* What a walk adds up to. */
+/* The memory and time of a plan. */
 typedef struct weft_cost {
     int64_t held;
     int64_t top;  /* the most that one micro-batch needs at once */
@@ -45,7 +45,7 @@ void weft_tree_free(weft_module_tree *tree);
 /* Static memory and the other micro-batches, if each holds `held`. */
 int64_t weft_tree_other_bytes(const weft_module_tree *tree, int64_t held);
 
-/* `flags` has a flag for each module. */
+/* `flags` says for each module whether it is recomputed. */
 weft_cost weft_tree_cost(const weft_module_tree *tree, const bool *flags);
 
 static inline int64_t weft_max_bytes(int64_t a, int64_t b)

@@ -6,21 +6,21 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A list of recomputed modules, latest first. Plans share their common past. */
+/* A list of recomputed modules, latest first. Plans share their common prefix. */
 typedef struct history {
     int32_t module; /* -1: none */
     int32_t rest;   /* an index into the archive; -1: none */
 } history;
 
-/* The choices up to some place. */
+/* A plan's choices up to some node. */
 typedef struct partial {
     int64_t held;
     double seconds;
-    double min_seconds; /* the least seconds of any whole plan that begins so */
+    double min_seconds; /* a lower bound for any whole plan with this prefix */
     history history;
 } partial;
 
-/* From little memory and many seconds to much and few. */
+/* A Pareto front, sorted by rising memory and falling seconds. */
 typedef struct front {
     partial *plans;
     size_t count;
@@ -30,7 +30,7 @@ typedef struct searcher {
     const weft_module_tree *tree;
     const weft_lower_bound *bound;
     weft_pareto_search *search;
-    front *fronts; /* for each place, and for the end */
+    front *fronts; /* for each node, and for the end */
     history *archive;
     size_t archived, capacity;
 } searcher;
@@ -88,7 +88,7 @@ static weft_status truncate_front(front *self, weft_pareto_search *search)
     return WEFT_OK;
 }
 
-/* Leaves the plans that can still fit and beat the cutoff. So each survivor of thinning fits. */
+/* Keeps the plans that can still fit and beat the cutoff, so all that survive truncation fit. */
 static weft_status prune(searcher *self, size_t node)
 {
     front *here = &self->fronts[node];
@@ -129,7 +129,7 @@ static weft_status archive(searcher *self, front *here)
     return WEFT_OK;
 }
 
-/* Adds a plan that holds at least as much as the front's last, unless that is as good. */
+/* Adds a plan that holds at least as much as the front's last, unless the last is as fast. */
 static void append(front *self, partial plan)
 {
     if (self->count > 0) {
@@ -141,7 +141,7 @@ static void append(front *self, partial plan)
     self->plans[self->count++] = plan;
 }
 
-/* Merges the plans at `node`, after `kind`, into the front where that leads. */
+/* Extends the plans at `node` by a choice, and merges them into the next node's front. */
 static weft_status extend(searcher *self, size_t node, int kind)
 {
     const weft_tree_choice *choice = &self->tree->nodes[node].choices[kind];

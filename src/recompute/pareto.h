@@ -1,16 +1,16 @@
-/* The fastest walk, by carrying a Pareto front of partial plans from place to place. */
+/* Finds the fastest plan, by carrying a Pareto front of partial plans from node to node. */
 #ifndef WEFT_RECOMPUTE_PARETO_H
 #define WEFT_RECOMPUTE_PARETO_H
 
 #include "recompute/lower_bound.h"
 
 typedef struct weft_pareto_search {
-    size_t limit;  /* of a front; a longer one is thinned to its most promising plans */
-    double cutoff; /* only walks of fewer seconds are wanted */
-    bool *flags;   /* gets the fastest of those, if one is `found` */
+    size_t limit;  /* of a front; a longer one keeps the plans with the best lower bounds */
+    double cutoff; /* only plans of fewer seconds are wanted */
+    bool *flags;   /* gets the fastest such plan, if one is `found` */
     bool found;
-    double least_dropped; /* no walk that thinning lost has fewer seconds; infinite if none was */
-    size_t effort;        /* the partial plans that it looked at */
+    double least_dropped; /* a lower bound on the seconds of truncated plans; infinite if none */
+    size_t effort;        /* the number of partial plans examined */
 } weft_pareto_search;
 
 weft_status weft_pareto_run(const weft_module_tree *tree, const weft_lower_bound *bound,

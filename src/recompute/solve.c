@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum {
-    FIRST_LIMIT = 16, /* of a front. A narrow sweep finds a cutoff that keeps wide ones short */
+    FIRST_LIMIT = 16, /* of a front. A narrow search finds a cutoff that keeps wide ones short */
     WIDENING = 8,
     MIN_DEFAULT_LIMIT = 256,
     SEARCH_EFFORT = 1 << 23, /* partial plans, from which the default limit follows */
@@ -36,8 +36,8 @@ static double cutoff(const solver *self)
     return SAME * self->best_cost.seconds;
 }
 
-/* Sweeps with ever wider fronts, until one needs no thinning. Raises `*least` to the seconds that
- * every walk within the outlook's limits takes. Stops if it finds one that is `over` the budget. */
+/* Searches with ever wider fronts, until none is truncated. Raises `*least` to a lower bound for
+ * all plans within the bound's limits. Stops if the best plan is `over` the budget. */
 static weft_status widen(solver *self, double *least, bool *over)
 {
     weft_pareto_search search = {.limit = weft_min(FIRST_LIMIT, self->limit), .flags = self->trial};
@@ -63,9 +63,9 @@ static weft_status widen(solver *self, double *least, bool *over)
 
 /* Searches the plans that hold from `low` to `high` bytes, which take `least` seconds or more.
  *
- * The room in mid-walk depends on what the other micro-batches hold, which is known only at the
- * end. So assume the least, and split the range if the best walk then breaks the budget. That takes
- * both working memory and several micro-batches; otherwise one call does it. */
+ * The room in mid-plan depends on what the other micro-batches hold, which is known only at the
+ * end. So this assumes `low`, and splits the range if the best plan then breaks the budget. Only a
+ * problem with both working memory and several micro-batches needs a split. */
 static weft_status search_range(solver *self, int64_t low, int64_t high, double least)
 {
     bool over = false;

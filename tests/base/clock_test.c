@@ -144,7 +144,7 @@ static bool check_slowly(void)
     return false;
 }
 
-/* Looks for other hosts are slow, from the first that comes while the rank waits. */
+/* The store's lookups of other hosts are slow, from the first one during the rank's wait. */
 static weft_status agree_slowly(void *context, const char *key, char *value, size_t capacity)
 {
     const weft_store *store = context;

@@ -113,7 +113,7 @@ static void a_container_sees_its_own_quota(weft_test *t)
     /* Without a namespace, the path is the host's and the mount starts further down. */
     CHECK(least_of("2:cpu:/docker/7f/job\n", V1("/docker/7f", "/v1/box", "cpu")) == 0.5);
     CHECK(least_of("2:cpu:/docker/7fa\n", V1("/docker/7f", "/v1/box", "cpu")) == 0);
-    /* A mount from before the namespace shows a parent, or a stranger. */
+    /* A mount from before the namespace shows a parent, or an unrelated cgroup. */
     CHECK(least_of("0::/a\n", V2("/..", "/v2/pod")) == 3);
     CHECK(least_of("0::/\n", V2("/../b", "/v2/pod/b")) == 0);
     /* The process has been moved out of its namespace. */
@@ -138,7 +138,7 @@ static void what_cannot_be_read_is_no_quota(weft_test *t)
     }
 }
 
-/* That of the first of two ranks. */
+/* The CPU share of the first of two ranks. */
 static double share_of(weft_quotas first, weft_quotas second)
 {
     const weft_cpus ranks[] = {{.quotas = first}, {.quotas = second}};

@@ -18,7 +18,7 @@ static const weft_kernels *kernels_of(const weft_test *t)
     return kernels;
 }
 
-/* Reduces into the last term, which also shows that `dst` may be one. */
+/* Reduces into the last input, which also shows that `dst` may be one. */
 static void compare(const weft_kernels *kernels, weft_dtype dtype, weft_op op, size_t inputs,
                     size_t count, uint64_t (*element)(weft_dtype, size_t input, size_t index))
 {

@@ -159,7 +159,7 @@ static void ranks_that_disagree_are_named(weft_test *t)
     test_products_free(p);
 }
 
-/* A producer of zeros, whose rank dies or waits at a given place. */
+/* A producer of zeros, whose rank dies or waits at a given offset. */
 typedef struct script {
     weft_compound_op routine;
     weft_test *t;
@@ -230,7 +230,7 @@ static void a_stall_in_the_middle_times_out(weft_test *t)
     t->common->flags[0]++;
 }
 
-/* Rank 1 holds back its first piece until rank 0 has begun its second. */
+/* Rank 1 holds back its first chunk until rank 0 has begun its second. */
 static void await_a_later_chunk(weft_test *t, weft_span chunk)
 {
     if (t->rank == 0)

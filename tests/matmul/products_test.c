@@ -8,7 +8,7 @@ extern const weft_kernels weft_kernels_generic, weft_kernels_wide;
 
 static const weft_dtype dtypes[] = {WEFT_FLOAT32, WEFT_BFLOAT16, WEFT_FLOAT16};
 
-/* Each list has many pieces, and reaches one of the ways in which they are made. */
+/* Each list has many chunks, and exercises one way of computing them. */
 static const test_shape long_lists[][3] = {
     {{150, 20, 512, true}, {3, 9, 4200, true}, {77, 0, 300, true}},
     {{1100, 5, 290, .y = TEST_PADDED}, {0, 4, 8}, {30, 3, 256, .w = TEST_PACKED}},
@@ -57,7 +57,7 @@ static void local_products_match_float64(weft_test *t)
     }
 }
 
-/* Deeper than a thin step, with some depth and columns left over by every way of streaming. */
+/* Deeper than a small-m step, with some depth and columns left over by every way of streaming. */
 static void a_small_m_row_has_the_same_bits_in_any_batch(weft_test *t)
 {
     enum { K = WEFT_SMALL_M_STEP_DEPTH + 23, N = 83 };
@@ -152,7 +152,7 @@ static void float32_has_the_unfused_bits(weft_test *t)
     }
 }
 
-/* Two ranks relay a long list of shallow products, unless one of them cannot. */
+/* Two ranks ping-pong a long list of shallow products, unless one of them cannot. */
 static void ping_pong_gives_the_same_bits(weft_test *t)
 {
     static const test_shape shapes[] = {{1030, 3, 512, true},
@@ -173,8 +173,8 @@ static void ping_pong_gives_the_same_bits(weft_test *t)
     test_products_free(p);
 }
 
-/* Each rank's NaN has its own payload. With enough rows two ranks relay; with fewer, rank 1 stores
- * y in another way. */
+/* Each rank's NaN has its own payload. With enough rows two ranks ping-pong; with fewer, rank 1
+ * stores y in another way. */
 static void nans_are_the_same_on_all(weft_test *t)
 {
     enum { N = 256 };

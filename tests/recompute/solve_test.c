@@ -22,7 +22,7 @@ static size_t tally_all_plans(const weft_recompute_problem *problem, tally *all)
     return count;
 }
 
-/* Returns whether thinning lost time. */
+/* Returns whether truncating the fronts lost time. */
 static bool compare_at_budget(weft_recompute_problem problem, const tally *all, size_t count)
 {
     bool recompute[MOST_FOR_BRUTE_FORCE];

@@ -112,7 +112,7 @@ static double combine_floats(weft_dtype dtype, weft_op op, double a, double b)
     return dtype == WEFT_FLOAT64 ? result : (float)result;
 }
 
-/* Without `hosts` all terms lie on one. */
+/* Without `hosts` all inputs lie on one. */
 static uint64_t reduce_floats(weft_dtype dtype, weft_op op, const uint64_t *inputs,
                               const int *hosts, size_t count)
 {

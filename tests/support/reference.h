@@ -18,7 +18,7 @@ uint64_t reference_element(weft_dtype dtype, uint64_t random);
 bool reference_allows(weft_dtype dtype, weft_op op);
 uint64_t reference_reduce(weft_dtype dtype, weft_op op, const uint64_t *inputs, size_t count);
 
-/* The same for terms that lie on `hosts`, which are numbered from 0: each host's are combined
+/* The same for inputs that lie on `hosts`, which are numbered from 0: each host's are combined
  * first, and then the hosts' results. */
 uint64_t reference_reduce_by_host(weft_dtype dtype, weft_op op, const uint64_t *inputs,
                                   const int *hosts, size_t count);
