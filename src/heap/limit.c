@@ -4,10 +4,10 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "heap/allocators.h"
 #include "heap/imports.h"
 #include "heap/resident.h"
 #include "heap/tally.h"
-#include "heap/trim.h"
 
 #include <weft/heap.h>
 

@@ -1,8 +1,13 @@
 #include "heap/workspace.h"
 
+#include "base/error.h"
 #include "base/numbers.h"
 #include "base/pages.h"
+#include "heap/allocators.h"
 #include "heap/limit.h"
+#include "heap/resident.h"
+
+#include <weft/heap.h>
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -37,4 +42,13 @@ void weft_workspace_give_back(weft_workspace_kind kind, void *memory)
 void weft_workspace_free_idle(weft_workspace_kind kind)
 {
     free(atomic_exchange(&idle[kind], NULL));
+}
+
+weft_status weft_heap_trim(bool workspaces, size_t *resident_bytes)
+{
+    for (int kind = 0; workspaces && kind < WEFT_WORKSPACE_KINDS; kind++)
+        weft_workspace_free_idle(kind);
+    weft_allocators_find();
+    weft_allocators_trim();
+    return resident_bytes ? weft_in("heap_trim", weft_resident_read(resident_bytes)) : WEFT_OK;
 }

@@ -7,8 +7,6 @@
 
 #include <math.h>
 
-typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
-
 /* The floats of one vector of halves, in whatever order widening leaves them. */
 typedef struct widened {
     vec first, second;

@@ -24,4 +24,7 @@ weft_status weft_compute_locally(const weft_products *products);
 weft_span weft_compute_wave(const weft_products *products, size_t first,
                             const weft_gemm_workspace *workspace);
 
+/* In fused.c: runs a call whose compound operation is the first member of a weft_products. */
+weft_status weft_fused_run(const weft_call *call);
+
 #endif

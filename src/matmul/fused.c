@@ -1,5 +1,4 @@
-#include "matmul/fused.h"
-
+/* Matrix products as the producer of a sum over the ranks (see call/producer.h). */
 #include "group/produce.h"
 #include "matmul/compute.h"
 

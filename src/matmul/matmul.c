@@ -1,7 +1,6 @@
 /* The public matmul calls: they check arguments, compare shapes across ranks and queue the work. */
 #include "group/submit.h"
 #include "matmul/compute.h"
-#include "matmul/fused.h"
 
 #include <stdlib.h>
 

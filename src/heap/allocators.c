@@ -1,13 +1,8 @@
-#include "heap/trim.h"
-
-#include "base/error.h"
-#include "heap/resident.h"
-#include "heap/workspace.h"
-
-#include <weft/heap.h>
+#include "heap/allocators.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdbool.h>
 #include <string.h>
 
 /* The allocators' trim functions. Those that the process lacks are NULL. */
@@ -47,13 +42,4 @@ void weft_allocators_trim(void)
         tcmalloc_release();
     if (mimalloc_collect)
         mimalloc_collect(true);
-}
-
-weft_status weft_heap_trim(bool workspaces, size_t *resident_bytes)
-{
-    for (int kind = 0; workspaces && kind < WEFT_WORKSPACE_KINDS; kind++)
-        weft_workspace_free_idle(kind);
-    weft_allocators_find();
-    weft_allocators_trim();
-    return resident_bytes ? weft_in("heap_trim", weft_resident_read(resident_bytes)) : WEFT_OK;
 }
