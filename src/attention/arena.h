@@ -22,20 +22,15 @@ static inline void *weft_arena_take(weft_arena *arena, size_t bytes)
     return arena->memory && arena->used <= arena->bytes ? arena->memory + start : NULL;
 }
 
-/* Makes room for what has been taken, and starts over. The contents are lost. */
+/* Allocates what has been measured, and starts over. The arena must have no memory yet. */
 static inline weft_status weft_arena_reserve(weft_arena *arena)
 {
     const size_t bytes = weft_max(arena->used, WEFT_CACHE_LINE);
 
-    arena->used = 0;
-    if (bytes <= arena->bytes)
-        return WEFT_OK;
-    free(arena->memory);
-    arena->memory = weft_pages_allocate(bytes);
-    arena->bytes = arena->memory ? bytes : 0;
-    return arena->memory
-               ? WEFT_OK
-               : weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", bytes);
+    *arena = (weft_arena){weft_pages_allocate(bytes), bytes};
+    if (!arena->memory)
+        return weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", bytes);
+    return WEFT_OK;
 }
 
 #endif

@@ -22,9 +22,8 @@ static weft_status choose(weft_pass *pass, const weft_attention_args *given,
     WEFT_TRY(weft_shape_read(shape, given, args, plan->mask.length, plan->mask.rows));
     WEFT_TRY(weft_plan_schedule(plan, args->window, &pass->schedule));
     shape->compute.kernels = plan->group->kernels;
-    const weft_unit_costs units = args->on_gpu != 0
-                                      ? weft_unit_costs_gpu(shape->dtype, spans_hosts(plan->group))
-                                      : weft_unit_costs_host();
+    const weft_unit_costs units =
+        weft_unit_costs_of(args->on_gpu != 0, shape->dtype, spans_hosts(plan->group));
     pass->choice = weft_method_choose(plan->wanted, units, shape, &plan->shards, pass->schedule);
     return WEFT_OK;
 }
@@ -94,10 +93,10 @@ static weft_status compute(weft_pass *pass)
 {
     WEFT_TRY(agree(pass));
     weft_local_find_delta(&pass->own, pass->given);
-    WEFT_TRY(weft_ulysses_inputs(pass));
+    WEFT_TRY(pass->choice.team_size > 1 ? weft_ulysses_inputs(pass) : WEFT_OK);
     WEFT_TRY(pass->choice.method == WEFT_METHOD_ALL_GATHER ? weft_gather_run(pass)
                                                            : weft_ring_run(pass));
-    WEFT_TRY(weft_ulysses_results(pass));
+    WEFT_TRY(pass->choice.team_size > 1 ? weft_ulysses_results(pass) : WEFT_OK);
     weft_local_round_results(&pass->own, pass->given);
     return WEFT_OK;
 }

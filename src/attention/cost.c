@@ -1,17 +1,14 @@
 #include "attention/cost.h"
 
-/* A core of 100 GFLOP/s, 3 GB/s for packing and moving, and 20 microseconds a wait. */
-weft_unit_costs weft_unit_costs_host(void)
+weft_unit_costs weft_unit_costs_of(bool on_gpu, weft_dtype dtype, bool spans_hosts)
 {
-    return (weft_unit_costs){.byte = 32, .exchange = 2e6};
-}
+    /* A core of 100 GFLOP/s, 3 GB/s for packing and moving, and 20 microseconds a wait. */
+    if (!on_gpu)
+        return (weft_unit_costs){.byte = 32, .exchange = 2e6};
 
-/* An H100's published peaks, with NVLink or one adapter of 400 Gbit/s, and the same wait. */
-weft_unit_costs weft_unit_costs_gpu(weft_dtype dtype, bool spans_hosts)
-{
+    /* An H100's published peaks, with NVLink or one adapter of 400 Gbit/s, and the same wait. */
     const double flop_s = dtype == WEFT_FLOAT32 ? 67e12 : 989e12;
     const double bytes_s = spans_hosts ? 50e9 : 450e9;
-
     return (weft_unit_costs){.byte = flop_s / bytes_s, .exchange = flop_s * 20e-6};
 }
 

@@ -15,8 +15,7 @@ typedef struct weft_unit_costs {
 } weft_unit_costs;
 
 /* Unit costs are constants, so that a choice never varies between ranks or runs. */
-weft_unit_costs weft_unit_costs_host(void);
-weft_unit_costs weft_unit_costs_gpu(weft_dtype dtype, bool spans_hosts);
+weft_unit_costs weft_unit_costs_of(bool on_gpu, weft_dtype dtype, bool spans_hosts);
 
 /* The cheapest choice that `wanted` allows; 0 allows any. All ranks get the same result. */
 weft_choice weft_method_choose(weft_choice wanted, weft_unit_costs units, const weft_shape *shape,

@@ -8,8 +8,8 @@ void weft_gather_lay_out(weft_pass *pass, weft_arena *arena)
     const weft_local *own = &pass->team;
     const size_t length = pass->plan->mask.length;
 
-    pass->held = weft_arena_take(arena, weft_block_elements(own, length) *
-                                            weft_dtype_size(own->shape.dtype));
+    pass->blocks[0] = weft_arena_take(arena, weft_block_elements(own, length) *
+                                                 weft_dtype_size(own->shape.dtype));
     pass->grads[0] =
         weft_arena_take(arena, own->backward ? weft_grad_floats(own, length) * sizeof(float) : 0);
 }
@@ -22,7 +22,7 @@ static weft_buffer part_of(const weft_pass *pass, weft_message_tag message, size
     const weft_shards *shards = &pass->plan->shards;
     const weft_dtype dtype = message == WEFT_KEYS_TAG ? own->shape.dtype : WEFT_FLOAT32;
     const size_t each = (message == WEFT_KEYS_TAG ? weft_block_elements : weft_grad_floats)(own, 1);
-    char *const all = message == WEFT_KEYS_TAG ? pass->held : (void *)pass->grads[0];
+    char *const all = message == WEFT_KEYS_TAG ? pass->blocks[0] : (void *)pass->grads[0];
 
     return (weft_buffer){all + shards->first_token[first_rank] * each * weft_dtype_size(dtype),
                          weft_shard_of(shards, first_rank, ranks).tokens * each, dtype};

@@ -150,18 +150,13 @@ weft_status weft_shards_open(weft_shards *shards, weft_layout layout, const weft
         cut(parts, mask->length, ranks, each);
 
     shards->runs = weft_calloc(ranks * each * sizeof *shards->runs, "the layout");
-    shards->first_run = weft_calloc((ranks + 1) * sizeof(size_t), "the layout");
-    shards->first_token = weft_calloc((ranks + 1) * sizeof(size_t), "the layout");
-    const bool allocated = shards->runs && shards->first_run && shards->first_token;
-    if (allocated)
+    if (shards->runs)
         join_parts(shards, parts, each);
     free(parts);
-    return allocated ? WEFT_OK : WEFT_ERR_RESOURCE;
+    return shards->runs ? WEFT_OK : WEFT_ERR_RESOURCE;
 }
 
 void weft_shards_close(weft_shards *shards)
 {
     free(shards->runs);
-    free(shards->first_run);
-    free(shards->first_token);
 }

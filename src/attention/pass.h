@@ -18,10 +18,10 @@ typedef struct weft_pass {
     weft_local own;  /* all heads of this rank's tokens */
     weft_local team; /* this rank's heads of the team's tokens; the same for a team of one */
 
-    void *workspace;              /* holds the arrays below */
-    void *held, *next, *outgoing; /* blocks of keys and values */
-    float *grads[2], *arriving;   /* blocks of gradients */
-    char *messages;               /* the all-to-all's messages, for this rank's tokens */
+    void *workspace;            /* holds the arrays below */
+    void *blocks[2], *outgoing; /* blocks of keys and values */
+    float *grads[2], *arriving; /* blocks of gradients */
+    char *messages;             /* the all-to-all's messages, for this rank's tokens */
     weft_p2p_op *ops;
 } weft_pass;
 
@@ -32,6 +32,7 @@ weft_status weft_ring_run(weft_pass *pass);
 void weft_gather_lay_out(weft_pass *pass, weft_arena *arena);
 weft_status weft_gather_run(weft_pass *pass);
 
+/* Only for teams of several ranks. */
 void weft_ulysses_lay_out(weft_pass *pass, weft_arena *arena);
 weft_status weft_ulysses_inputs(const weft_pass *pass);
 weft_status weft_ulysses_results(const weft_pass *pass);

@@ -19,8 +19,8 @@ void weft_ring_lay_out(weft_pass *pass, weft_arena *arena)
         received[step % 2] = weft_max(received[step % 2], schedule->recv_keys[step].tokens);
         sent = weft_max(sent, step > 0 ? schedule->send_keys[step].tokens : 0);
     }
-    pass->held = weft_arena_take(arena, received[0] * key_bytes);
-    pass->next = weft_arena_take(arena, received[1] * key_bytes);
+    pass->blocks[0] = weft_arena_take(arena, received[0] * key_bytes);
+    pass->blocks[1] = weft_arena_take(arena, received[1] * key_bytes);
     pass->outgoing = weft_arena_take(arena, sent * key_bytes);
     pass->grads[0] = weft_arena_take(arena, received[0] * grad_bytes);
     pass->grads[1] = weft_arena_take(arena, received[1] * grad_bytes);
@@ -64,11 +64,11 @@ static weft_status post_keys(const weft_pass *pass, size_t step, void *block, we
 /* Starts returning the gradients of `step` to their keys' owner. */
 static weft_status post_grads(const weft_pass *pass, size_t step, weft_work **work)
 {
-    const size_t received = weft_grad_floats(&pass->team, pass->schedule->recv_keys[step].tokens);
-    const size_t sent = weft_grad_floats(&pass->team, pass->schedule->send_keys[step].tokens);
+    const size_t theirs = weft_grad_floats(&pass->team, pass->schedule->recv_keys[step].tokens);
+    const size_t mine = weft_grad_floats(&pass->team, pass->schedule->send_keys[step].tokens);
     weft_p2p_op ops[] = {
-        {WEFT_RECV, {pass->arriving, sent, WEFT_FLOAT32}, rank_ahead(pass, step)},
-        {WEFT_SEND, {pass->grads[step % 2], received, WEFT_FLOAT32}, rank_behind(pass, step)},
+        {WEFT_RECV, {pass->arriving, mine, WEFT_FLOAT32}, rank_ahead(pass, step)},
+        {WEFT_SEND, {pass->grads[step % 2], theirs, WEFT_FLOAT32}, rank_behind(pass, step)},
     };
     return weft_pass_post(pass, WEFT_GRADS_TAG, ops, WEFT_COUNT_OF(ops), work);
 }
@@ -78,7 +78,7 @@ weft_status weft_ring_run(weft_pass *pass)
 {
     const weft_schedule *schedule = pass->schedule;
     const weft_local *team = &pass->team;
-    void *const blocks[2] = {pass->held, pass->next};
+    void *const *blocks = pass->blocks;
     weft_work *keys_work, *grads_work = NULL;
 
     weft_local_pack(team, &schedule->recv_keys[0], blocks[0]);

@@ -142,16 +142,12 @@ static weft_status exchange(const weft_pass *pass, bool results)
 
 weft_status weft_ulysses_inputs(const weft_pass *pass)
 {
-    if (pass->choice.team_size == 1)
-        return WEFT_OK;
     visit_messages(pass, false);
     return exchange(pass, false);
 }
 
 weft_status weft_ulysses_results(const weft_pass *pass)
 {
-    if (pass->choice.team_size == 1)
-        return WEFT_OK;
     WEFT_TRY(exchange(pass, true));
     weft_local_begin(&pass->own);
     visit_messages(pass, true);

@@ -3,7 +3,6 @@
 #define WEFT_KERNEL_GATHER_H
 
 #include "kernel/convert.h"
-#include "kernel/matmul.h"
 
 /* Calls an inline `function` with `dtype` as a constant, so that each type gets its own loops. */
 #define WITH_CONSTANT_TYPE(function, dtype, ...)                       \

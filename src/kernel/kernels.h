@@ -2,7 +2,6 @@
 #ifndef WEFT_KERNEL_KERNELS_H
 #define WEFT_KERNEL_KERNELS_H
 
-#include "base/numbers.h"
 #include "kernel/head.h"
 #include "kernel/matmul.h"
 

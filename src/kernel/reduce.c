@@ -1,5 +1,4 @@
 /* Element-wise reductions. Built with -fwrapv, so that signed sums and products wrap. */
-#include "kernel/half.h"
 #include "kernel/sum_halves.h"
 
 /* Elements whose partial results stay in the first-level cache while the inputs pass. */

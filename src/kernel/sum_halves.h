@@ -3,9 +3,8 @@
 #ifndef WEFT_KERNEL_SUM_HALVES_H
 #define WEFT_KERNEL_SUM_HALVES_H
 
+#include "kernel/half.h"
 #include "kernel/vector.h"
-
-#include <math.h>
 
 /* The floats of one vector of halves, in whatever order widening leaves them. */
 typedef struct widened {

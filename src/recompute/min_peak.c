@@ -32,13 +32,15 @@ static bool hold_least(const weft_module_tree *tree, int64_t room, path *paths, 
 
 /* Less room can only mean more bytes held, which the other micro-batches multiply. This tries each
  * step of that trade-off. Each step rules out a choice for good, which bounds their number. */
-static void descend(const weft_module_tree *tree, path *paths, bool *trial, bool *flags,
-                    int64_t *least_held)
+weft_status weft_min_peak_plan(const weft_module_tree *tree, bool *flags, int64_t *least_held)
 {
+    path *paths = weft_calloc((tree->count + 1) * sizeof *paths, "the smallest plan");
+    bool *trial = weft_calloc(tree->count * sizeof *trial, "the smallest plan");
+    const weft_status status = paths && trial ? WEFT_OK : WEFT_ERR_RESOURCE;
     int64_t room = WEFT_UNLIMITED_BYTES - 1, least_peak = WEFT_UNLIMITED_BYTES;
 
     *least_held = WEFT_UNLIMITED_BYTES;
-    while (hold_least(tree, room, paths, trial)) {
+    while (status == WEFT_OK && hold_least(tree, room, paths, trial)) {
         const weft_cost cost = weft_tree_cost(tree, trial);
         if (cost.held < *least_held)
             *least_held = cost.held;
@@ -48,16 +50,6 @@ static void descend(const weft_module_tree *tree, path *paths, bool *trial, bool
         }
         room = least_peak - weft_tree_other_bytes(tree, cost.held) - 1;
     }
-}
-
-weft_status weft_min_peak_plan(const weft_module_tree *tree, bool *flags, int64_t *least_held)
-{
-    path *paths = weft_calloc((tree->count + 1) * sizeof *paths, "the smallest plan");
-    bool *trial = weft_calloc(tree->count * sizeof *trial, "the smallest plan");
-    const weft_status status = paths && trial ? WEFT_OK : WEFT_ERR_RESOURCE;
-
-    if (status == WEFT_OK)
-        descend(tree, paths, trial, flags, least_held);
     free(paths);
     free(trial);
     return status;
