@@ -10,7 +10,7 @@ enum {
     /* The backward pass partitions each head until there are this many tasks. */
     ENOUGH_TASKS = 32,
     /* Each partition keeps at least this many keys, to amortise packing a query tile. */
-    MIN_SHARE_KEYS = 1536,
+    MIN_PART_KEYS = 1536,
 };
 
 weft_span weft_heads_of(const weft_shape *shape, size_t member, size_t team_size)
@@ -225,20 +225,20 @@ static void run_backward(const step *self)
 {
     const weft_local *local = self->local;
     const size_t group = local->shape.heads / local->shape.kv_heads;
-    const size_t shares = weft_max(
-        1, weft_min(ENOUGH_TASKS / local->kv_heads.count, self->keys->tokens / MIN_SHARE_KEYS));
+    const size_t parts = weft_max(
+        1, weft_min(ENOUGH_TASKS / local->kv_heads.count, self->keys->tokens / MIN_PART_KEYS));
 
 #pragma omp parallel num_threads(local->shape.compute.threads)
-    for (size_t wave = 0; wave < shares; wave++) {
+    for (size_t wave = 0; wave < parts; wave++) {
 #pragma omp for schedule(dynamic)
-        for (size_t task = 0; task < local->kv_heads.count * shares; task++) {
+        for (size_t task = 0; task < local->kv_heads.count * parts; task++) {
             const weft_span users = weft_span_overlap(
-                local->heads, (weft_span){(local->kv_heads.start + task / shares) * group, group});
+                local->heads, (weft_span){(local->kv_heads.start + task / parts) * group, group});
             for (size_t i = 0; i < users.count; i++) {
                 const weft_head head = head_of(self, users.start - local->heads.start + i);
-                for (size_t tile = task % shares; tile < local->queries.tile_count; tile += shares)
+                for (size_t tile = task % parts; tile < local->queries.tile_count; tile += parts)
                     local->shape.compute.kernels->attention_backward(
-                        &head, local->queries.tiles[tile], (task + wave) % shares, shares,
+                        &head, local->queries.tiles[tile], (task + wave) % parts, parts,
                         scratch_of_thread(local));
             }
         }

@@ -27,10 +27,10 @@ static _Thread_local tally own;
 /* The block's entry, or the empty one where it belongs. */
 static entry *find(const tally *self, const void *data)
 {
-    size_t place = (size_t)((uint64_t)(uintptr_t)data * UINT64_C(0x9e3779b97f4a7c15) >> 32);
+    size_t slot = (size_t)((uint64_t)(uintptr_t)data * UINT64_C(0x9e3779b97f4a7c15) >> 32);
 
-    for (;; place++) {
-        entry *each = &self->entries[place & (self->capacity - 1)];
+    for (;; slot++) {
+        entry *each = &self->entries[slot & (self->capacity - 1)];
         if (!each->data || each->data == data)
             return each;
     }
@@ -79,8 +79,8 @@ void weft_tally_remove(const void *data)
     self->in_use -= found->bytes;
     found->data = NULL;
     /* The gap would hide the entries after it, so they are placed anew. */
-    for (size_t place = (size_t)(found - self->entries) + 1;; place++) {
-        entry *next = &self->entries[place & (self->capacity - 1)];
+    for (size_t slot = (size_t)(found - self->entries) + 1;; slot++) {
+        entry *next = &self->entries[slot & (self->capacity - 1)];
         const entry moved = *next;
 
         if (!moved.data)

@@ -57,26 +57,26 @@ static void two_blocks_make_the_whole(weft_test *t)
         {.length = LENGTH, .causal = true, .documents = documents, .document_count = 3}};
     problem p = problem_make(t->group, (shape){BATCH, HEADS, 1, SIZE, masks[t->parameter],
                                                WEFT_FLOAT16, .float32_results = true});
-    half *early = attend_to(&p, (weft_span){0, CUT});
-    half *late = attend_to(&p, (weft_span){CUT, LENGTH - CUT});
+    half *first = attend_to(&p, (weft_span){0, CUT});
+    half *second = attend_to(&p, (weft_span){CUT, LENGTH - CUT});
     float *out = p.local[OUT], *grad_q = p.local[GRAD_Q];
 
-    CHECK_OK(weft_attention_merge(ROWS, SIZE, late->out, late->lse, early->out, early->lse));
-    early->args.out = late->args.out;
-    early->args.lse = late->args.lse;
-    early->args.grad_q.data = early->out;
-    CHECK_OK(weft_attention_block_backward(&early->block, &early->args));
-    CHECK_OK(weft_attention_block_backward(&late->block, &late->args));
+    CHECK_OK(weft_attention_merge(ROWS, SIZE, second->out, second->lse, first->out, first->lse));
+    first->args.out = second->args.out;
+    first->args.lse = second->args.lse;
+    first->args.grad_q.data = first->out;
+    CHECK_OK(weft_attention_block_backward(&first->block, &first->args));
+    CHECK_OK(weft_attention_block_backward(&second->block, &second->args));
     for (size_t i = 0; i < (size_t)ROWS * SIZE; i++) {
         const size_t head = i / SIZE / LENGTH, token = i / SIZE % LENGTH;
         out[((head / HEADS * LENGTH + token) * HEADS + head % HEADS) * SIZE + i % SIZE] =
-            late->out[i];
-        grad_q[i] += early->out[i];
+            second->out[i];
+        grad_q[i] += first->out[i];
     }
     problem_check(&p);
     problem_free(&p);
-    free(early);
-    free(late);
+    free(first);
+    free(second);
 }
 
 static void nothing_merges_to_nothing(weft_test *t)

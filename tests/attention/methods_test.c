@@ -129,7 +129,7 @@ static void odd_shapes(weft_test *t)
         run_and_check(t, odd_shape(weft_hash(seed, round), t->size, &arrays));
 }
 
-/* Long enough for the backward pass to cut a head into shares. */
+/* Long enough for the backward pass to cut a head into partitions. */
 static void threads_do_not_change_the_bits(weft_test *t)
 {
     problem p = problem_make(

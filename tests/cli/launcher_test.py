@@ -23,7 +23,7 @@ def is_running(pid):
         return False
 
 
-def test_ranks_get_their_places_and_arguments_as_typed():
+def test_ranks_get_their_ranks_and_arguments_as_typed():
     script = 'echo "$WEFT_RANK $RANK $LOCAL_RANK $WEFT_SIZE $WORLD_SIZE $MASTER_ADDR $1 [$(cat)]"'
     result = weft_run("-n", "3", "sh", "-c", script, "sh", "$HOME; -n", input="typed")
     assert result.returncode == 0

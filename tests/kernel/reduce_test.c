@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_TERMS = 5, MOST_COUNT = 1 << 16 };
+enum { MAX_INPUTS = 5, MAX_COUNT = 1 << 16 };
 
 static const weft_kernels *kernels_of(const weft_test *t)
 {
@@ -22,8 +22,8 @@ static const weft_kernels *kernels_of(const weft_test *t)
 static void compare(const weft_kernels *kernels, weft_dtype dtype, weft_op op, size_t inputs,
                     size_t count, uint64_t (*element)(weft_dtype, size_t input, size_t index))
 {
-    void *arrays[MOST_TERMS];
-    uint64_t column[MOST_TERMS];
+    void *arrays[MAX_INPUTS] = {0};
+    uint64_t column[MAX_INPUTS];
 
     for (size_t input = 0; input < inputs; input++) {
         arrays[input] = test_alloc(count * weft_dtype_size(dtype));
@@ -53,7 +53,7 @@ static void every_type_and_reduction(weft_test *t)
 
     for (weft_dtype dtype = WEFT_BOOL; dtype <= WEFT_FLOAT64; dtype++)
         for (weft_op op = WEFT_SUM; op <= WEFT_BIT_XOR; op++)
-            for (size_t inputs = 1; inputs <= MOST_TERMS && reference_allows(dtype, op); inputs++)
+            for (size_t inputs = 1; inputs <= MAX_INPUTS && reference_allows(dtype, op); inputs++)
                 for (size_t i = 0; i < WEFT_COUNT_OF(counts); i++)
                     compare(kernels, dtype, op, inputs, counts[i], ordinary);
 }
@@ -89,7 +89,7 @@ static void every_16_bit_float(weft_test *t)
 {
     for (weft_dtype dtype = WEFT_FLOAT16; dtype <= WEFT_BFLOAT16; dtype++)
         for (weft_op op = WEFT_SUM; op <= WEFT_AVG; op++)
-            compare(kernels_of(t), dtype, op, 2, MOST_COUNT, every_pattern);
+            compare(kernels_of(t), dtype, op, 2, MAX_COUNT, every_pattern);
 }
 
 static void copies_at_any_alignment(weft_test *t)

@@ -163,7 +163,7 @@ static void ranks_that_disagree_are_named(weft_test *t)
 typedef struct script {
     weft_compound_op routine;
     weft_test *t;
-    void (*at_piece)(weft_test *t, weft_span chunk);
+    void (*at_chunk)(weft_test *t, weft_span chunk);
 } script;
 
 static void produce(void *context, weft_span chunk, float *to)
@@ -172,7 +172,7 @@ static void produce(void *context, weft_span chunk, float *to)
 
     for (size_t i = 0; i < chunk.count; i++)
         to[i] = 0;
-    self->at_piece(self->t, chunk);
+    self->at_chunk(self->t, chunk);
 }
 
 static void consume(void *context, weft_span span, const void *const *inputs, size_t input_count)
@@ -195,9 +195,9 @@ static weft_status run_script(const weft_call *call)
                               &(weft_producer){1 << 20, self, produce, consume, finish});
 }
 
-static weft_status play(weft_test *t, void (*at_piece)(weft_test *, weft_span))
+static weft_status play(weft_test *t, void (*at_chunk)(weft_test *, weft_span))
 {
-    const script self = {{sizeof self, run_script}, t, at_piece};
+    const script self = {{sizeof self, run_script}, t, at_chunk};
     weft_call call = {.kind = WEFT_CALL_MATMUL_ALL_REDUCE, .routine = &self.routine};
 
     if (t->parameter)

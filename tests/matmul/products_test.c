@@ -165,11 +165,11 @@ static void ping_pong_gives_the_same_bits(weft_test *t)
 
     t->group->kernels = tables[t->parameter];
     CHECK_OK(weft_matmul_all_reduce(t->group, &p->args, NULL));
-    const uint64_t relayed = test_products_check(p);
-    check_same_on_all(t, relayed);
+    const uint64_t ping_pong = test_products_check(p);
+    check_same_on_all(t, ping_pong);
     p->args.threads = 1 + t->rank;
     CHECK_OK(weft_matmul_all_reduce(t->group, &p->args, NULL));
-    CHECK(test_products_check(p) == relayed);
+    CHECK(test_products_check(p) == ping_pong);
     test_products_free(p);
 }
 

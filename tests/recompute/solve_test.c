@@ -56,7 +56,7 @@ static void equals_brute_force(weft_test *t)
     static tally all[1 << MOST_FOR_BRUTE_FORCE];
     const uint64_t rounds = test_setting("WEFT_TEST_ROUNDS", TEST_SANITIZED ? 300 : 3000);
     uint64_t seed = test_setting("WEFT_TEST_SEED", 1) + (uint64_t)t->rank;
-    int thinned = 0;
+    int truncated = 0;
 
     for (uint64_t round = 0; round < rounds; round++) {
         weft_recompute_module modules[MOST_FOR_BRUTE_FORCE];
@@ -72,10 +72,10 @@ static void equals_brute_force(weft_test *t)
         /* Just what some plan needs, and a byte less. */
         for (int i = 0; i < BUDGETS; i++) {
             problem.budget_bytes = all[test_random(&seed, count)].peak - i % 2;
-            thinned += compare_at_budget(problem, all, count);
+            truncated += compare_at_budget(problem, all, count);
         }
     }
-    CHECK(thinned > 0);
+    CHECK(truncated > 0);
 }
 
 /* Too many modules for brute force, but so few bytes that a table can list every sum. */

@@ -53,7 +53,7 @@ static weft_matrix lay_out(void **memory, weft_dtype dtype, test_layout layout, 
     return (weft_matrix){data, (int64_t)columns, 1};
 }
 
-static char *place(weft_matrix matrix, weft_dtype dtype, size_t row, size_t column)
+static char *address_of(weft_matrix matrix, weft_dtype dtype, size_t row, size_t column)
 {
     return (char *)matrix.data +
            ((int64_t)row * matrix.row_stride + (int64_t)column * matrix.column_stride) *
@@ -66,7 +66,7 @@ static weft_matrix fill(test_products *p, size_t problem, int which, weft_dtype 
     const weft_matrix matrix = lay_out(&p->memory[problem][which], dtype, layout, rows, columns);
 
     for (size_t i = 0; i < rows * columns; i++)
-        reference_store(dtype, place(matrix, dtype, i / columns, i % columns), 0,
+        reference_store(dtype, address_of(matrix, dtype, i / columns, i % columns), 0,
                         reference_encode(dtype, value_of(dtype, which, p->rank, problem, i)));
     return matrix;
 }
@@ -198,7 +198,7 @@ uint64_t test_products_check(test_products *p)
         double *want = reference_product(p, index);
 
         for (size_t i = 0; i < p->rows[index].count * s->n; i++) {
-            char *at = place(p->problems[index].y, dtype, i / s->n, i % s->n);
+            char *at = address_of(p->problems[index].y, dtype, i / s->n, i % s->n);
             const uint64_t bits = reference_load(dtype, at, 0);
             const double got = reference_decode(dtype, bits);
 
