@@ -24,7 +24,7 @@ typedef struct weft_communicator_setup {
 
 /* Nothing else may be called until `load` has succeeded. A communicator is ready when it has
  * connected, and again when the GPU has its last launch. Only a ready one takes a launch. */
-typedef struct weft_gpu_backend {
+typedef struct weft_ccl_ops {
     weft_status (*load)(int *version);
     /* Fails if `op` is beyond it for `dtype` on `size` ranks. */
     weft_status (*check_op)(weft_op op, weft_dtype dtype, int size);
@@ -36,10 +36,11 @@ typedef struct weft_gpu_backend {
     /* Waits until it is ready. */
     weft_status (*await)(weft_communicator *self, uint64_t timeout_ms);
     /* Returns when it is ready again. */
-    weft_status (*launch)(weft_communicator *self, const weft_call *call, weft_cuda_stream stream);
+    weft_status (*launch)(weft_communicator *self, const weft_call *call,
+                          weft_device_stream stream);
     /* For a communicator of two ranks: starts to launch those of `ops` that name `peer`. */
     weft_status (*start_transfers)(weft_communicator *self, const weft_p2p_op *ops, size_t count,
-                                   int peer, weft_cuda_stream stream);
+                                   int peer, weft_device_stream stream);
     /* Whether a thread may start a launch on it while that on another is unfinished. */
     bool (*launches_overlap)(const weft_communicator *self);
     /* Starts to abort it, after it has sent its last data if it `flushes`. A repeat does nothing.
@@ -47,9 +48,9 @@ typedef struct weft_gpu_backend {
     void (*leave)(weft_communicator *self, bool flushes);
     bool (*is_ending)(const weft_communicator *self);
     void (*close)(weft_communicator *self);
-} weft_gpu_backend;
+} weft_ccl_ops;
 
-extern const weft_gpu_backend weft_nccl;
+extern const weft_ccl_ops weft_nccl;
 
 static inline weft_text weft_nccl_version_text(int version)
 {

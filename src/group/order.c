@@ -10,10 +10,10 @@ WEFT_SLOW_PATH static weft_status add_stream(weft_uses *uses, weft_stream *strea
             return WEFT_OK;
     WEFT_TRY(weft_stream_check(stream));
     WEFT_TRY(weft_stream_check_room(stream));
-    if (uses->count > 0 && stream->cuda.device != uses->streams[0]->cuda.device)
+    if (uses->count > 0 && stream->native.device != uses->streams[0]->native.device)
         return weft_fail(WEFT_ERR_INVALID,
                          "the buffers' streams are on devices %d and %d, but must be on one",
-                         uses->streams[0]->cuda.device, stream->cuda.device);
+                         uses->streams[0]->native.device, stream->native.device);
     if (uses->count == WEFT_MAX_CALL_STREAMS)
         return weft_fail(WEFT_ERR_RESOURCE,
                          "the buffers have more than %d streams, which is the limit",
@@ -31,7 +31,7 @@ weft_status weft_uses_add(weft_uses *uses, weft_buffer buffer)
     WEFT_TRY(add_stream(uses, buffer.stream));
     /* A kernel that strayed would ruin the whole process's use of the GPU. */
     return weft_stream_is_gpu(buffer.stream) && buffer.count > 0
-               ? weft_cuda.check_memory(buffer.stream->cuda, buffer.data)
+               ? weft_cuda.check_pointer(buffer.stream->native, buffer.data)
                : WEFT_OK;
 }
 
@@ -59,7 +59,7 @@ weft_status weft_job_push(weft_job *job, weft_stream *stream, const weft_uses *u
     for (size_t i = 0; i < uses->count && status == WEFT_OK; i++)
         status = weft_stream_record(uses->streams[i], &job->inputs[job->task.input_count++]);
     for (size_t i = 0; i < uses->count && status == WEFT_OK && weft_stream_is_gpu(stream); i++)
-        status = weft_cuda.wait_for(stream->cuda, job->inputs[i]->event);
+        status = weft_cuda.wait_event(stream->native, job->inputs[i]->event);
     if (status == WEFT_OK)
         status = weft_stream_push(stream, &job->task);
     if (status != WEFT_OK)

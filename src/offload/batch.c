@@ -135,7 +135,8 @@ static size_t next_own(const weft_p2p_op *ops, size_t count, size_t start, weft_
     return start;
 }
 
-static weft_status copy_own(int rank, const weft_p2p_op *ops, size_t count, weft_cuda_stream stream)
+static weft_status copy_own(int rank, const weft_p2p_op *ops, size_t count,
+                            weft_device_stream stream)
 {
     for (size_t send = 0, receive = 0;; send++, receive++) {
         send = next_own(ops, count, send, WEFT_SEND, rank);
@@ -148,7 +149,7 @@ static weft_status copy_own(int rank, const weft_p2p_op *ops, size_t count, weft
     }
 }
 
-static weft_status launch(weft_gpu *gpu, const void *arguments, weft_cuda_stream stream)
+static weft_status launch(weft_gpu *gpu, const void *arguments, weft_device_stream stream)
 {
     const batch_arguments *batch = arguments;
 

@@ -44,7 +44,7 @@ static weft_status compare(weft_flight *self, void *arguments)
     return WEFT_OK;
 }
 
-static weft_status launch(weft_gpu *gpu, const void *call, weft_cuda_stream stream)
+static weft_status launch(weft_gpu *gpu, const void *call, weft_device_stream stream)
 {
     return weft_nccl.launch(atomic_load(&gpu->collectives), call, stream);
 }
@@ -57,7 +57,7 @@ static weft_status check(weft_group *group, const weft_call *call, const weft_us
     const weft_stream *on_host = atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]);
     weft_gpu *gpu;
 
-    WEFT_TRY(weft_gpu_bind(group, uses->streams[0]->cuda.device, &gpu));
+    WEFT_TRY(weft_gpu_bind(group, uses->streams[0]->native.device, &gpu));
     if (gpu->compare_first && on_host && weft_stream_is_current(on_host))
         return weft_fail(WEFT_ERR_INVALID,
                          "a function on the group's stream cannot wait for the comparison that "

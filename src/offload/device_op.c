@@ -168,7 +168,7 @@ static weft_status is_any_capturing(const weft_uses *uses, bool *capturing)
 {
     *capturing = false;
     for (size_t i = 0; i < uses->count && !*capturing; i++)
-        WEFT_TRY(weft_cuda.is_capturing(uses->streams[i]->cuda, capturing));
+        WEFT_TRY(weft_cuda.is_capturing(uses->streams[i]->native, capturing));
     return WEFT_OK;
 }
 
@@ -178,7 +178,7 @@ weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules
 {
     weft_held_call call = {rules->role, weft_call_shapes[kind].name,
                            .timeout_ms = weft_group_call_timeout(group)};
-    const int device = uses->streams[0]->cuda.device;
+    const int device = uses->streams[0]->native.device;
     weft_stream *stream;
     weft_work *work;
     int version;
@@ -203,7 +203,7 @@ weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules
         WEFT_TRY(rules->check_connected(atomic_load(&group->gpu), arguments));
 
     WEFT_TRY(weft_work_create(true, &work));
-    weft_status status = weft_cuda.take_event(device, &work->event);
+    weft_status status = weft_cuda.acquire_event(device, &work->event);
     if (status == WEFT_OK && !(*flight = weft_calloc(bytes, "a call on a GPU")))
         status = WEFT_ERR_RESOURCE;
     if (status != WEFT_OK) {
@@ -262,7 +262,7 @@ static weft_status hand_over(weft_flight *self, void *arguments, const weft_uses
 
 static weft_status enqueue(const weft_flight *plan, const void *arguments)
 {
-    const weft_cuda_stream stream = plan->stream->cuda;
+    const weft_device_stream stream = plan->stream->native;
 
     WEFT_TRY(weft_hold_begin(plan->hold, stream));
     WEFT_TRY(plan->rules->launch(plan->gpu, arguments, stream));

@@ -22,7 +22,7 @@ typedef struct weft_flight_rules {
     weft_status (*compare)(weft_flight *self, void *arguments);
     /* Optional: the verdict, if the comparison only brought the facts for it. */
     weft_status (*judge)(const weft_flight *self);
-    weft_status (*launch)(weft_gpu *gpu, const void *arguments, weft_cuda_stream stream);
+    weft_status (*launch)(weft_gpu *gpu, const void *arguments, weft_device_stream stream);
 } weft_flight_rules;
 
 /* The first member of a heap block. */

@@ -16,8 +16,8 @@ enum {
     FILLED = 1 << 4,  /* by the GPU, after the fill */
 };
 
-#define WRITE_STATE(state) ((weft_cuda_flag_op){.word = STATE, .value = (state)})
-#define AWAIT(first, bits) ((weft_cuda_flag_op){.waits = true, .word = (first), .value = (bits)})
+#define WRITE_STATE(state) ((weft_fence_op){.word = STATE, .value = (state)})
+#define AWAIT(first, bits) ((weft_fence_op){.waits = true, .word = (first), .value = (bits)})
 #define AWAIT_STATE(state, or_release) AWAIT(IS_RELEASED, (uint64_t)(state) << 32 | (or_release))
 
 static _Atomic uint32_t *word_of(const weft_hold *hold, int word)
@@ -74,7 +74,7 @@ static bool append(weft_holds *holds, weft_hold *hold)
 static void discard(weft_hold *hold)
 {
     if (hold->flags)
-        weft_cuda.give_back_flags(hold->owner->device, hold->flags);
+        weft_cuda.release_fence(hold->owner->device, hold->flags);
     free(hold);
 }
 
@@ -86,7 +86,7 @@ weft_status weft_hold_create(weft_holds *holds, const weft_held_call *call, size
     if (!hold)
         return WEFT_ERR_RESOURCE;
     *hold = (weft_hold){*call, holds};
-    weft_status status = weft_cuda.take_flags(holds->device, &hold->flags);
+    weft_status status = weft_cuda.acquire_fence(holds->device, &hold->flags);
     if (status == WEFT_OK && !append(holds, hold))
         status = refuse_closed();
     if (status == WEFT_OK)
@@ -120,25 +120,24 @@ void weft_hold_add_output(weft_hold *hold, void *data, size_t bytes, weft_dtype 
     hold->outputs[hold->output_count++] = output;
 }
 
-weft_status weft_hold_begin(weft_hold *hold, weft_cuda_stream stream)
+weft_status weft_hold_begin(weft_hold *hold, weft_device_stream stream)
 {
-    const weft_cuda_flag_op op =
-        hold->call.is_captured ? WRITE_STATE(STARTED) : AWAIT(IS_ADMITTED, 1);
+    const weft_fence_op op = hold->call.is_captured ? WRITE_STATE(STARTED) : AWAIT(IS_ADMITTED, 1);
 
     return hold->call.is_captured || hold->call.awaits_input
-               ? weft_cuda.queue_flag_ops(stream, hold->flags, &op, 1)
+               ? weft_cuda.queue_fence_ops(stream, hold->flags, &op, 1)
                : WEFT_OK;
 }
 
 /* The wait is queued before the hold is armed, so that its fill is never queued ahead of it. */
-weft_status weft_hold_end(weft_hold *hold, weft_cuda_stream stream)
+weft_status weft_hold_end(weft_hold *hold, weft_device_stream stream)
 {
-    const weft_cuda_flag_op ops[] = {WRITE_STATE(ARRIVED), AWAIT_STATE(FILLED, true),
-                                     WRITE_STATE(IDLE)};
+    const weft_fence_op ops[] = {WRITE_STATE(ARRIVED), AWAIT_STATE(FILLED, true),
+                                 WRITE_STATE(IDLE)};
 
     if (stops_stream(hold))
         WEFT_TRY(
-            weft_cuda.queue_flag_ops(stream, hold->flags, ops, hold->call.is_captured ? 3 : 2));
+            weft_cuda.queue_fence_ops(stream, hold->flags, ops, hold->call.is_captured ? 3 : 2));
     pthread_mutex_lock(&hold->owner->lock);
     const bool is_open = !hold->owner->are_closed;
     if (is_open)
@@ -269,8 +268,8 @@ bool weft_holds_close(weft_holds *holds)
 static weft_status fill(const weft_hold *hold, const weft_stream *stream)
 {
     for (const weft_output *each = hold->outputs; each < hold->outputs + hold->output_count; each++)
-        WEFT_TRY(weft_cuda.fill(stream->cuda, each->data, each->bytes, each->poison));
-    return weft_cuda.queue_flag_ops(stream->cuda, hold->flags, &WRITE_STATE(FILLED), 1);
+        WEFT_TRY(weft_cuda.fill(stream->native, each->data, each->bytes, each->poison));
+    return weft_cuda.queue_fence_ops(stream->native, hold->flags, &WRITE_STATE(FILLED), 1);
 }
 
 void weft_holds_fill_calls(weft_holds *holds)
@@ -278,8 +277,8 @@ void weft_holds_fill_calls(weft_holds *holds)
     for (const weft_hold *hold = holds->first; hold; hold = hold->next) {
         const weft_stream *stream = holds->fill_streams[hold->call.role];
         if (is_closed(hold) && !hold->call.is_captured &&
-            weft_cuda.queue_flag_ops(stream->cuda, hold->flags, &AWAIT_STATE(ARRIVED, false), 1) ==
-                WEFT_OK)
+            weft_cuda.queue_fence_ops(stream->native, hold->flags, &AWAIT_STATE(ARRIVED, false),
+                                      1) == WEFT_OK)
             fill(hold, stream);
     }
 }

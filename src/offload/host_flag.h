@@ -44,7 +44,7 @@ static inline bool weft_held_call_needs(const weft_held_call *call, int rank)
 typedef struct weft_hold {
     weft_held_call call;
     struct weft_holds *owner;
-    weft_cuda_flags *flags;
+    weft_device_fence *flags;
 
     /* Under the owner's lock. */
     struct weft_hold *previous, *next;
@@ -76,8 +76,8 @@ void weft_hold_add_output(weft_hold *hold, void *data, size_t bytes, weft_dtype 
 
 /* These go before and after the call's kernels. Once the second has succeeded, the hold is armed.
  */
-weft_status weft_hold_begin(weft_hold *hold, weft_cuda_stream stream);
-weft_status weft_hold_end(weft_hold *hold, weft_cuda_stream stream);
+weft_status weft_hold_begin(weft_hold *hold, weft_device_stream stream);
+weft_status weft_hold_end(weft_hold *hold, weft_device_stream stream);
 bool weft_hold_is_armed(weft_hold *hold);
 
 /* Lets the kernels start, if they await their input. */

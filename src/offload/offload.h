@@ -24,7 +24,7 @@ typedef struct weft_pair {
     _Atomic(weft_communicator *) communicator;
     /* Made on first use: a batch runs its peers side by side. */
     weft_stream *stream;
-    weft_cuda_event *event;
+    weft_device_event *event;
 } weft_pair;
 
 typedef enum weft_gpu_stage {

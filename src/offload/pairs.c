@@ -10,7 +10,7 @@ typedef struct batch {
     weft_gpu *gpu;
     const weft_p2p_op *ops;
     size_t count;
-    weft_cuda_stream stream;
+    weft_device_stream stream;
     int first_peer; /* its part runs on `stream` itself */
     weft_status status;
     uint8_t stages[WEFT_MAX_RANKS];
@@ -32,10 +32,11 @@ weft_status weft_pairs_check_connected(const weft_gpu *gpu, const weft_p2p_op *o
     return WEFT_OK;
 }
 
-static weft_status order(weft_cuda_stream earlier, weft_cuda_stream later, weft_cuda_event *event)
+static weft_status order(weft_device_stream earlier, weft_device_stream later,
+                         weft_device_event *event)
 {
     WEFT_TRY(weft_cuda.record(earlier, event));
-    return weft_cuda.wait_for(later, event);
+    return weft_cuda.wait_event(later, event);
 }
 
 static weft_status fork_stream(const batch *self, weft_pair *pair)
@@ -46,8 +47,8 @@ static weft_status fork_stream(const batch *self, weft_pair *pair)
     if (!pair->stream)
         WEFT_TRY(weft_stream_acquire(self->gpu->device, lane->priority, &pair->stream));
     if (!pair->event)
-        WEFT_TRY(weft_cuda.take_event(self->gpu->device, &pair->event));
-    return order(self->stream, pair->stream->cuda, pair->event);
+        WEFT_TRY(weft_cuda.acquire_event(self->gpu->device, &pair->event));
+    return order(self->stream, pair->stream->native, pair->event);
 }
 
 /* A launch that cannot overlap with others waits for the lower peers' launches. All ranks then take
@@ -66,7 +67,7 @@ static weft_status advance(batch *self, int peer, bool is_next)
         *stage = LAUNCHING;
         WEFT_TRY(weft_nccl.start_transfers(pair->communicator, self->ops, self->count, peer,
                                            peer == self->first_peer ? self->stream
-                                                                    : pair->stream->cuda));
+                                                                    : pair->stream->native));
         WEFT_TRY(weft_nccl.query(pair->communicator, &is_ready));
     }
     if (is_ready && *stage == LAUNCHING)
@@ -89,7 +90,7 @@ static weft_poll poll_parts(void *context)
 }
 
 weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t count,
-                              weft_cuda_stream stream, uint64_t timeout_ms)
+                              weft_device_stream stream, uint64_t timeout_ms)
 {
     batch self = {gpu, ops, count, stream, .first_peer = gpu->size};
 
@@ -112,6 +113,6 @@ weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t coun
 
     for (int peer = self.first_peer + 1; peer < gpu->size; peer++)
         if (self.stages[peer] != ABSENT)
-            WEFT_TRY(order(gpu->pairs[peer].stream->cuda, stream, gpu->pairs[peer].event));
+            WEFT_TRY(order(gpu->pairs[peer].stream->native, stream, gpu->pairs[peer].event));
     return WEFT_OK;
 }

@@ -9,6 +9,6 @@ weft_status weft_pairs_check_connected(const weft_gpu *gpu, const weft_p2p_op *o
 
 /* Returns when `stream` has the transfers with other ranks. It needs the lane's lock. */
 weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t count,
-                              weft_cuda_stream stream, uint64_t timeout_ms);
+                              weft_device_stream stream, uint64_t timeout_ms);
 
 #endif

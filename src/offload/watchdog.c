@@ -218,7 +218,7 @@ void weft_gpu_release(weft_gpu *gpu)
         weft_work_release(pair->exchange);
         weft_stream_release(pair->stream);
         if (pair->event)
-            weft_cuda.give_back(pair->event);
+            weft_cuda.release_event(pair->event);
     }
     weft_holds_free(&gpu->holds);
     free(gpu);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 typedef struct event_wait {
-    const weft_cuda_event *event;
+    const weft_device_event *event;
     weft_status (*watch)(void *context);
     void *context;
     weft_status status;
@@ -22,7 +22,7 @@ static weft_poll poll_event(void *context)
 }
 
 /* It does not spin: each query takes a lock of the driver's that launching needs too. */
-weft_status weft_shadow_await(const weft_cuda_event *event, weft_status (*watch)(void *context),
+weft_status weft_shadow_await(const weft_device_event *event, weft_status (*watch)(void *context),
                               void *context, uint64_t timeout_ms)
 {
     event_wait wait = {event, watch, context, WEFT_OK};
@@ -36,7 +36,7 @@ weft_status weft_shadow_check_live(const weft_stream *stream)
 {
     bool capturing;
 
-    WEFT_TRY(weft_cuda.is_capturing(stream->cuda, &capturing));
+    WEFT_TRY(weft_cuda.is_capturing(stream->native, &capturing));
     if (capturing)
         return weft_fail(
             WEFT_ERR_INVALID,
@@ -49,7 +49,7 @@ weft_status weft_shadow_prepare_hold(weft_stream *stream)
     WEFT_TRY(weft_shadow_check_live(stream));
     pthread_mutex_lock(&stream->lock);
     const weft_status status =
-        stream->gate ? WEFT_OK : weft_cuda.create_gate(stream->cuda.device, &stream->gate);
+        stream->flag ? WEFT_OK : weft_cuda.create_flag(stream->native.device, &stream->flag);
     pthread_mutex_unlock(&stream->lock);
     return status;
 }
@@ -58,43 +58,43 @@ weft_status weft_shadow_prepare_hold(weft_stream *stream)
 bool weft_shadow_is_held(weft_stream *stream)
 {
     const uint32_t tickets = atomic_load(&stream->tickets);
-    return tickets != 0 && atomic_load(stream->gate) != tickets;
+    return tickets != 0 && atomic_load(stream->flag) != tickets;
 }
 
 typedef struct opening {
     weft_task task;
-    uint32_t rndv_id;
+    uint32_t value;
 } opening;
 
 /* Threads may queue their tickets out of order, but each took its own after queueing its work. */
 static weft_status run_opening(weft_task *task, weft_stream *stream)
 {
-    const uint32_t rndv_id = ((opening *)task)->rndv_id;
+    const uint32_t value = ((opening *)task)->value;
 
-    if ((int32_t)(rndv_id - atomic_load(stream->gate)) > 0)
-        atomic_store(stream->gate, rndv_id);
+    if ((int32_t)(value - atomic_load(stream->flag)) > 0)
+        atomic_store(stream->flag, value);
     return WEFT_OK;
 }
 
 /* The opening is queued first, so that nothing ahead of it can be waiting behind the gate. */
-static weft_status hold(weft_stream *stream)
+static weft_status wait_flag(weft_stream *stream)
 {
-    const uint32_t rndv_id = atomic_fetch_add(&stream->tickets, 1) + 1;
+    const uint32_t value = atomic_fetch_add(&stream->tickets, 1) + 1;
     opening *task = weft_calloc(sizeof *task, "a stream's entry");
 
     if (!task)
         return WEFT_ERR_RESOURCE;
-    *task = (opening){{.run = run_opening}, rndv_id};
+    *task = (opening){{.run = run_opening}, value};
     const weft_status status = weft_stream_push(stream, &task->task);
     if (status == WEFT_OK)
-        return weft_cuda.hold(stream->cuda, stream->gate, rndv_id);
+        return weft_cuda.wait_flag(stream->native, stream->flag, value);
     free(task);
     return status;
 }
 
 void weft_shadow_hold(weft_stream *stream)
 {
-    const weft_status status = hold(stream);
+    const weft_status status = wait_flag(stream);
 
     if (status != WEFT_OK)
         weft_stream_stick(stream, status, true);

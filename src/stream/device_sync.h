@@ -7,7 +7,7 @@
 #include "stream/stream.h"
 
 /* Waits until the GPU has reached `event`, or `watch` or `timeout_ms` (0: none) end the wait. */
-weft_status weft_shadow_await(const weft_cuda_event *event, weft_status (*watch)(void *context),
+weft_status weft_shadow_await(const weft_device_event *event, weft_status (*watch)(void *context),
                               void *context, uint64_t timeout_ms);
 
 /* Fails if the stream is being captured into a graph, where the host can take no part. */

@@ -27,7 +27,7 @@ static weft_stream *take_pooled(int device, weft_priority priority, bool wraps)
     weft_stream **link = &pools[priority];
 
     weft_process_lock();
-    while (*link && ((*link)->cuda.device != device || (*link)->wraps != wraps))
+    while (*link && ((*link)->native.device != device || (*link)->wraps != wraps))
         link = &(*link)->next;
     weft_stream *stream = *link;
     if (stream)
@@ -36,29 +36,29 @@ static weft_stream *take_pooled(int device, weft_priority priority, bool wraps)
     return stream;
 }
 
-/* `cuda` has a handle only if the stream `wraps` it. */
-static weft_status take(weft_cuda_stream cuda, bool wraps, weft_priority priority,
+/* `native` has a handle only if the stream `wraps` it. */
+static weft_status take(weft_device_stream native, bool wraps, weft_priority priority,
                         weft_stream_owner owner, weft_stream **out)
 {
-    const bool owns_cuda = cuda.device != WEFT_HOST && !wraps;
-    weft_stream *stream = take_pooled(cuda.device, priority, wraps);
+    const bool owns_native = native.device != WEFT_HOST && !wraps;
+    weft_stream *stream = take_pooled(native.device, priority, wraps);
 
     *out = NULL;
-    if (owns_cuda && stream)
-        cuda = stream->cuda;
-    else if (owns_cuda)
-        WEFT_TRY(weft_cuda.create_stream(&cuda, priority));
+    if (owns_native && stream)
+        native = stream->native;
+    else if (owns_native)
+        WEFT_TRY(weft_cuda.create_stream(&native, priority));
     if (!stream && !(stream = weft_calloc(sizeof *stream, "a stream")))
         return WEFT_ERR_RESOURCE;
 
     weft_process_lock();
-    *stream = (weft_stream){.id = owns_cuda ? (int64_t)(uintptr_t)cuda.handle : ++last_id,
+    *stream = (weft_stream){.id = owns_native ? (int64_t)(uintptr_t)native.handle : ++last_id,
                             .priority = priority,
                             .generation = weft_process_generation(),
                             .owner = owner,
-                            .cuda = cuda,
+                            .native = native,
                             .wraps = wraps,
-                            .gate = stream->gate,
+                            .flag = stream->flag,
                             .tickets = atomic_load(&stream->tickets),
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .next = in_use};
@@ -74,23 +74,23 @@ weft_status weft_stream_open(int device, weft_priority priority, weft_stream_own
     if ((unsigned)priority > WEFT_PRIORITY_HIGH)
         return weft_fail(WEFT_ERR_INVALID, "priority is %d, which is no weft_priority",
                          (int)priority);
-    return take((weft_cuda_stream){device, NULL}, false, priority, owner, stream);
+    return take((weft_device_stream){device, NULL}, false, priority, owner, stream);
 }
 
-static weft_status wrap(weft_cuda_stream cuda, weft_stream **stream)
+static weft_status wrap(weft_device_stream native, weft_stream **stream)
 {
     weft_priority priority;
 
-    if (cuda.device < 0)
-        return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", cuda.device);
-    WEFT_TRY(weft_stream_check_request(cuda.device, stream));
-    WEFT_TRY(weft_cuda.inspect_stream(cuda, &priority));
-    return take(cuda, true, priority, (weft_stream_owner){0}, stream);
+    if (native.device < 0)
+        return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", native.device);
+    WEFT_TRY(weft_stream_check_request(native.device, stream));
+    WEFT_TRY(weft_cuda.inspect_stream(native, &priority));
+    return take(native, true, priority, (weft_stream_owner){0}, stream);
 }
 
 weft_status weft_stream_wrap_cuda(int device, void *cuda_stream, weft_stream **stream)
 {
-    return weft_in("stream_wrap_cuda", wrap((weft_cuda_stream){device, cuda_stream}, stream));
+    return weft_in("stream_wrap_cuda", wrap((weft_device_stream){device, cuda_stream}, stream));
 }
 
 void weft_stream_recycle(weft_stream *stream)
@@ -158,12 +158,12 @@ weft_priority weft_stream_priority(const weft_stream *stream)
 
 int weft_stream_device(const weft_stream *stream)
 {
-    return stream ? stream->cuda.device : WEFT_HOST;
+    return stream ? stream->native.device : WEFT_HOST;
 }
 
 void *weft_stream_cuda(const weft_stream *stream)
 {
-    return stream ? stream->cuda.handle : NULL;
+    return stream ? stream->native.handle : NULL;
 }
 
 weft_status weft_stream_from_id(int64_t id, weft_stream **stream)

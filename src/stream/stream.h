@@ -76,9 +76,9 @@ struct weft_stream {
     weft_watchdog watchdog;
 
     /* These stay with it in the pool. On the host there is only the device. */
-    weft_cuda_stream cuda;
+    weft_device_stream native;
     bool wraps;           /* the CUDA stream is the caller's */
-    weft_cuda_gate *gate; /* made on first use, under the lock */
+    weft_host_flag *flag; /* made on first use, under the lock */
     _Atomic uint32_t tickets;
 
     pthread_mutex_t lock; /* guards the rest */
@@ -99,7 +99,7 @@ struct weft_stream {
 
 static inline bool weft_stream_is_gpu(const weft_stream *stream)
 {
-    return stream->cuda.device != WEFT_HOST;
+    return stream->native.device != WEFT_HOST;
 }
 
 /* 0 for a stream that is not a group's. */

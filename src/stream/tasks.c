@@ -43,7 +43,7 @@ static weft_status time_out(const weft_stream *stream, uint64_t timeout_ms)
 
 static weft_status run_record(weft_task *task, weft_stream *stream)
 {
-    const weft_cuda_event *event = task->work->event;
+    const weft_device_event *event = task->work->event;
     const uint64_t timeout_ms = weft_stream_group_timeout(stream);
     weft_status status =
         event ? weft_shadow_await(event, weft_stream_check_group, stream, timeout_ms) : WEFT_OK;
@@ -83,8 +83,8 @@ static weft_status check_entry(const weft_stream *stream, weft_work **work)
 
 static weft_status mark_on_gpu(const weft_stream *stream, weft_work *work)
 {
-    WEFT_TRY(weft_cuda.take_event(stream->cuda.device, &work->event));
-    return weft_cuda.record(stream->cuda, work->event);
+    WEFT_TRY(weft_cuda.acquire_event(stream->native.device, &work->event));
+    return weft_cuda.record(stream->native, work->event);
 }
 
 static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **work)
@@ -165,7 +165,7 @@ static weft_status queue_wait(weft_stream *stream, weft_work *work)
     if (holds)
         WEFT_TRY(weft_shadow_prepare_hold(stream));
     else if (weft_stream_is_gpu(stream) && work->event)
-        WEFT_TRY(weft_cuda.wait_for(stream->cuda, work->event));
+        WEFT_TRY(weft_cuda.wait_event(stream->native, work->event));
 
     const user_task task = {.task.run = run_wait, .awaited = weft_work_retain(work)};
     const weft_status status = enqueue(stream, task, NULL);

@@ -32,7 +32,7 @@ weft_work *weft_work_retain(weft_work *work)
 void weft_work_discard(weft_work *work)
 {
     if (work && work->event)
-        weft_cuda.give_back(work->event);
+        weft_cuda.release_event(work->event);
     free(work);
 }
 

@@ -35,7 +35,7 @@ struct weft_work {
     /* Of a group's call: the group, and once a collective has succeeded, its number there. */
     const void *group;
     _Atomic uint64_t sequence;
-    weft_cuda_event *event; /* where it ends on a GPU, if it does */
+    weft_device_event *event; /* where it ends on a GPU, if it does */
     int sender;
     weft_eventcount eventcount;
     _Atomic(weft_listener *) listeners; /* newest first */

@@ -14,7 +14,7 @@ enum {
     /* For a thread to come out of a blocking communicator before that is revoked. */
     REVOKE_MS = 500,
     /* For the hosts to name a peer that NCCL has lost. They give it a second to be merely done. */
-    NAMING_MS = 2000,
+    DIAGNOSIS_MS = 2000,
 };
 
 _Static_assert(sizeof(weft_communicator_id) == sizeof(ncclUniqueId), "an id is NCCL's");
@@ -40,13 +40,13 @@ static weft_poll poll_state(void *self)
 /* ---- On the group's threads */
 
 /* Over a network NCCL hears of a rank's death at once, but does not say whose. */
-static bool awaits_naming(weft_communicator *self, ncclResult_t state)
+static bool awaits_diagnosis(weft_communicator *self, ncclResult_t state)
 {
     uint64_t since = 0;
 
     return state == ncclRemoteError &&
            (atomic_compare_exchange_strong(&self->lost_peer_at, &since, weft_now()) ||
-            weft_now() < weft_after(since, NAMING_MS));
+            weft_now() < weft_after(since, DIAGNOSIS_MS));
 }
 
 weft_status weft_communicator_query(weft_communicator *self, bool *is_ready)
@@ -59,7 +59,8 @@ weft_status weft_communicator_query(weft_communicator *self, bool *is_ready)
         (status = weft_error_raise(&self->open_failure)) == WEFT_OK) {
         const ncclResult_t state = self->lost_peer_at ? ncclRemoteError : state_of(self);
         *is_ready = state == ncclSuccess;
-        status = awaits_naming(self, state) ? WEFT_OK : weft_nccl_check("the communicator", state);
+        status =
+            awaits_diagnosis(self, state) ? WEFT_OK : weft_nccl_check("the communicator", state);
     }
     /* Only a broken group is aborted, so the group is asked last. */
     if (status == WEFT_OK)
@@ -132,7 +133,7 @@ weft_status weft_communicator_launch(weft_communicator *self,
                                  .timeout_ms = EAGER_MS,
                                  .uninterruptible = true});
     /* The communicator never becomes ready again, so the caller's wait for that fails. */
-    return status != WEFT_OK && awaits_naming(self, state_of(self)) ? WEFT_OK : status;
+    return status != WEFT_OK && awaits_diagnosis(self, state_of(self)) ? WEFT_OK : status;
 }
 
 /* ---- On the communicator's thread, which may outlive the group */

@@ -193,7 +193,7 @@ static bool moves_nothing(const collective *c)
     return true;
 }
 
-static weft_status launch(weft_communicator *self, const weft_call *call, weft_cuda_stream stream)
+static weft_status launch(weft_communicator *self, const weft_call *call, weft_device_stream stream)
 {
     const bool packs = call->blocks && (call->kind == WEFT_CALL_ALL_GATHER ||
                                         call->kind == WEFT_CALL_REDUCE_SCATTER);
@@ -235,7 +235,7 @@ static weft_status issue_transfers(ncclComm_t comm, const void *context)
 }
 
 static weft_status start_transfers(weft_communicator *self, const weft_p2p_op *ops, size_t count,
-                                   int peer, weft_cuda_stream stream)
+                                   int peer, weft_device_stream stream)
 {
     const transfers batch = {ops, count, peer, 1 - self->setup.rank, stream.handle};
     CUstreamCaptureMode outer;
@@ -244,7 +244,7 @@ static weft_status start_transfers(weft_communicator *self, const weft_p2p_op *o
     return weft_driver_leave(outer, weft_communicator_launch(self, issue_transfers, &batch));
 }
 
-const weft_gpu_backend weft_nccl = {
+const weft_ccl_ops weft_nccl = {
     .load = weft_nccl_load,
     .check_op = check_op,
     .make_id = weft_communicator_make_id,

@@ -17,13 +17,13 @@
     } while (0)
 
 /* Under the process lock. Events are kept, so that releasing a handle never calls the driver. */
-static weft_cuda_event *spare_events[WEFT_MAX_DEVICES];
-static weft_cuda_flags *spare_flags[WEFT_MAX_DEVICES];
+static weft_device_event *spare_events[WEFT_MAX_DEVICES];
+static weft_device_fence *spare_flags[WEFT_MAX_DEVICES];
 
 /* Pinning memory may wait for running kernels, so flags are made many at a time. */
 enum { FLAGS_AT_ONCE = 4096 };
 
-static weft_status create_entered(weft_cuda_stream *stream, weft_priority priority)
+static weft_status create_entered(weft_device_stream *stream, weft_priority priority)
 {
     int least, greatest;
     CUstream made;
@@ -36,12 +36,12 @@ static weft_status create_entered(weft_cuda_stream *stream, weft_priority priori
     return WEFT_OK;
 }
 
-static weft_status create_stream(weft_cuda_stream *stream, weft_priority priority)
+static weft_status create_stream(weft_device_stream *stream, weft_priority priority)
 {
     RETURN_ON(stream->device, create_entered(stream, priority));
 }
 
-static weft_status is_capturing_entered(weft_cuda_stream stream, bool *capturing)
+static weft_status is_capturing_entered(weft_device_stream stream, bool *capturing)
 {
     CUstreamCaptureStatus status;
 
@@ -50,12 +50,12 @@ static weft_status is_capturing_entered(weft_cuda_stream stream, bool *capturing
     return WEFT_OK;
 }
 
-static weft_status is_capturing(weft_cuda_stream stream, bool *capturing)
+static weft_status is_capturing(weft_device_stream stream, bool *capturing)
 {
     RETURN_ON(stream.device, is_capturing_entered(stream, capturing));
 }
 
-static weft_status inspect_entered(weft_cuda_stream stream, weft_priority *priority)
+static weft_status inspect_entered(weft_device_stream stream, weft_priority *priority)
 {
     CUcontext context;
     bool capturing;
@@ -76,12 +76,12 @@ static weft_status inspect_entered(weft_cuda_stream stream, weft_priority *prior
     return WEFT_OK;
 }
 
-static weft_status inspect_stream(weft_cuda_stream stream, weft_priority *priority)
+static weft_status inspect_stream(weft_device_stream stream, weft_priority *priority)
 {
     RETURN_ON(stream.device, inspect_entered(stream, priority));
 }
 
-static weft_status check_entered(weft_cuda_stream stream, const void *data)
+static weft_status check_entered(weft_device_stream stream, const void *data)
 {
     CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
                                    CU_POINTER_ATTRIBUTE_IS_MANAGED,
@@ -105,18 +105,18 @@ static weft_status check_entered(weft_cuda_stream stream, const void *data)
                            "a buffer has a CUDA stream, but CUDA knows no memory at %p", data);
 }
 
-static weft_status check_memory(weft_cuda_stream stream, const void *data)
+static weft_status check_pointer(weft_device_stream stream, const void *data)
 {
     RETURN_ON(stream.device, check_entered(stream, data));
 }
 
-static weft_status copy(weft_cuda_stream stream, void *dst, const void *src, size_t bytes)
+static weft_status copy(weft_device_stream stream, void *dst, const void *src, size_t bytes)
 {
     RETURN_ON(stream.device,
               WEFT_CUDA(cuMemcpyDtoDAsync, (uintptr_t)dst, (uintptr_t)src, bytes, stream.handle));
 }
 
-static weft_status fill(weft_cuda_stream stream, void *dst, size_t bytes, uint8_t value)
+static weft_status fill(weft_device_stream stream, void *dst, size_t bytes, uint8_t value)
 {
     RETURN_ON(stream.device,
               WEFT_CUDA(cuMemsetD8Async, (uintptr_t)dst, value, bytes, stream.handle));
@@ -127,7 +127,7 @@ static weft_status create_event(int device, CUevent *event)
     RETURN_ON(device, WEFT_CUDA(cuEventCreate, event, CU_EVENT_DISABLE_TIMING));
 }
 
-static weft_status take_event(int device, weft_cuda_event **event)
+static weft_status acquire_event(int device, weft_device_event **event)
 {
     CUevent handle;
 
@@ -138,19 +138,19 @@ static weft_status take_event(int device, weft_cuda_event **event)
     if (*event)
         return WEFT_OK;
 
-    weft_cuda_event *made = weft_calloc(sizeof *made, "an event");
+    weft_device_event *made = weft_calloc(sizeof *made, "an event");
     const weft_status status = made ? create_event(device, &handle) : WEFT_ERR_RESOURCE;
     if (status != WEFT_OK) {
         free(made);
         return status;
     }
-    *made = (weft_cuda_event){.device = device, .handle = handle};
+    *made = (weft_device_event){.device = device, .handle = handle};
     *event = made;
     return WEFT_OK;
 }
 
 /* A stream that waits for the event is not affected when its next user records it again. */
-static void give_back(weft_cuda_event *event)
+static void release_event(weft_device_event *event)
 {
     weft_process_lock();
     event->next = spare_events[event->device];
@@ -158,7 +158,7 @@ static void give_back(weft_cuda_event *event)
     weft_process_unlock();
 }
 
-static weft_status record_entered(weft_cuda_stream stream, weft_cuda_event *event)
+static weft_status record_entered(weft_device_stream stream, weft_device_event *event)
 {
     bool capturing;
 
@@ -168,17 +168,17 @@ static weft_status record_entered(weft_cuda_stream stream, weft_cuda_event *even
     return WEFT_OK;
 }
 
-static weft_status record(weft_cuda_stream stream, weft_cuda_event *event)
+static weft_status record(weft_device_stream stream, weft_device_event *event)
 {
     RETURN_ON(stream.device, record_entered(stream, event));
 }
 
-static weft_status wait_for(weft_cuda_stream stream, const weft_cuda_event *event)
+static weft_status wait_event(weft_device_stream stream, const weft_device_event *event)
 {
     RETURN_ON(stream.device, WEFT_CUDA(cuStreamWaitEvent, stream.handle, event->handle, 0));
 }
 
-static weft_status query_entered(const weft_cuda_event *event, bool *reached)
+static weft_status query_entered(const weft_device_event *event, bool *reached)
 {
     const CUresult result = weft_driver.cuEventQuery(event->handle);
 
@@ -186,7 +186,7 @@ static weft_status query_entered(const weft_cuda_event *event, bool *reached)
     return result == CUDA_ERROR_NOT_READY ? WEFT_OK : weft_driver_check("cuEventQuery", result);
 }
 
-static weft_status query(const weft_cuda_event *event, bool *reached)
+static weft_status query(const weft_device_event *event, bool *reached)
 {
     /* Asking about a captured event is an error, and spoils the graph. */
     *reached = event->captured;
@@ -195,38 +195,37 @@ static weft_status query(const weft_cuda_event *event, bool *reached)
     RETURN_ON(event->device, query_entered(event, reached));
 }
 
-static weft_status allocate_gate(int device, void **memory)
+static weft_status allocate_flag(int device, void **memory)
 {
     RETURN_ON(device,
-              WEFT_CUDA(cuMemHostAlloc, memory, sizeof(weft_cuda_gate), CU_MEMHOSTALLOC_DEVICEMAP));
+              WEFT_CUDA(cuMemHostAlloc, memory, sizeof(weft_host_flag), CU_MEMHOSTALLOC_DEVICEMAP));
 }
 
-static weft_status create_gate(int device, weft_cuda_gate **gate)
+static weft_status create_flag(int device, weft_host_flag **flag)
 {
     void *memory;
 
-    WEFT_TRY(allocate_gate(device, &memory));
-    *gate = memory;
-    atomic_store(*gate, 0);
+    WEFT_TRY(allocate_flag(device, &memory));
+    *flag = memory;
+    atomic_store(*flag, 0);
     return WEFT_OK;
 }
 
-static weft_status hold_entered(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t rndv_id)
+static weft_status hold_entered(weft_device_stream stream, weft_host_flag *flag, uint32_t value)
 {
     CUdeviceptr address;
 
-    WEFT_TRY(WEFT_CUDA(cuMemHostGetDevicePointer, &address, (void *)gate, 0));
-    return WEFT_CUDA(cuStreamWaitValue32, stream.handle, address, rndv_id,
-                     CU_STREAM_WAIT_VALUE_GEQ);
+    WEFT_TRY(WEFT_CUDA(cuMemHostGetDevicePointer, &address, (void *)flag, 0));
+    return WEFT_CUDA(cuStreamWaitValue32, stream.handle, address, value, CU_STREAM_WAIT_VALUE_GEQ);
 }
 
 /* Not by a host function that waits: CUDA may run those of all streams one at a time. */
-static weft_status hold(weft_cuda_stream stream, weft_cuda_gate *gate, uint32_t rndv_id)
+static weft_status wait_flag(weft_device_stream stream, weft_host_flag *flag, uint32_t value)
 {
-    RETURN_ON(stream.device, hold_entered(stream, gate, rndv_id));
+    RETURN_ON(stream.device, hold_entered(stream, flag, value));
 }
 
-static void give_back_flags(int device, weft_cuda_flags *flags)
+static void release_fence(int device, weft_device_fence *flags)
 {
     for (size_t i = 0; i < WEFT_COUNT_OF(flags->words); i++)
         atomic_store_explicit(&flags->words[i], 0, memory_order_relaxed);
@@ -238,7 +237,7 @@ static void give_back_flags(int device, weft_cuda_flags *flags)
 
 static weft_status add_flags_entered(int device)
 {
-    weft_cuda_flags *all;
+    weft_device_fence *all;
     CUdeviceptr address;
 
     WEFT_TRY(WEFT_CUDA(cuMemHostAlloc, (void **)&all, FLAGS_AT_ONCE * sizeof *all,
@@ -246,7 +245,7 @@ static weft_status add_flags_entered(int device)
     WEFT_TRY(WEFT_CUDA(cuMemHostGetDevicePointer, &address, all, 0));
     for (size_t i = 0; i < FLAGS_AT_ONCE; i++) {
         all[i].address = address + i * sizeof *all;
-        give_back_flags(device, &all[i]);
+        release_fence(device, &all[i]);
     }
     return WEFT_OK;
 }
@@ -256,7 +255,7 @@ static weft_status add_flags(int device)
     RETURN_ON(device, add_flags_entered(device));
 }
 
-static weft_status take_flags(int device, weft_cuda_flags **flags)
+static weft_status acquire_fence(int device, weft_device_fence **flags)
 {
     for (;;) {
         weft_process_lock();
@@ -269,10 +268,10 @@ static weft_status take_flags(int device, weft_cuda_flags **flags)
     }
 }
 
-static weft_status queue_flag_ops(weft_cuda_stream stream, const weft_cuda_flags *flags,
-                                  const weft_cuda_flag_op *ops, size_t count)
+static weft_status queue_fence_ops(weft_device_stream stream, const weft_device_fence *flags,
+                                   const weft_fence_op *ops, size_t count)
 {
-    CUstreamBatchMemOpParams batch[WEFT_MAX_FLAG_OPS];
+    CUstreamBatchMemOpParams batch[WEFT_MAX_FENCE_OPS];
 
     memset(batch, 0, sizeof batch);
     for (size_t i = 0; i < count; i++) {
@@ -292,22 +291,22 @@ static weft_status queue_flag_ops(weft_cuda_stream stream, const weft_cuda_flags
               WEFT_CUDA(cuStreamBatchMemOp, stream.handle, (unsigned)count, batch, 0));
 }
 
-const weft_cuda_calls weft_cuda = {
+const weft_device_ops weft_cuda = {
     .open = weft_driver_open,
     .create_stream = create_stream,
     .inspect_stream = inspect_stream,
     .is_capturing = is_capturing,
-    .check_memory = check_memory,
+    .check_pointer = check_pointer,
     .copy = copy,
     .fill = fill,
-    .take_event = take_event,
-    .give_back = give_back,
+    .acquire_event = acquire_event,
+    .release_event = release_event,
     .record = record,
-    .wait_for = wait_for,
+    .wait_event = wait_event,
     .query = query,
-    .create_gate = create_gate,
-    .hold = hold,
-    .take_flags = take_flags,
-    .give_back_flags = give_back_flags,
-    .queue_flag_ops = queue_flag_ops,
+    .create_flag = create_flag,
+    .wait_flag = wait_flag,
+    .acquire_fence = acquire_fence,
+    .release_fence = release_fence,
+    .queue_fence_ops = queue_fence_ops,
 };
