@@ -20,27 +20,27 @@ uint64_t weft_pairing_signature(const weft_call *call)
 }
 
 /* Whatever comes after a call from outside any callback is also queued after it, on every rank. */
-bool weft_pairing_is_certain(const weft_group *group, const weft_place *place)
+bool weft_pairing_is_certain(const weft_group *group, const weft_serial_entry *entry)
 {
-    return group->size == 1 || (place->origin.depth == 0 && weft_place_standing(place).is_first);
+    return group->size == 1 || (entry->origin.depth == 0 && weft_serial_locate(entry).is_first);
 }
 
-weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_place *place)
+weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_serial_entry *entry)
 {
     const uint64_t like_no_other = (uint64_t)group->rank + 1;
 
     /* A refusal reads no headers, so it cannot see that it has met the wrong call, and a routine
      * may turn into one. Both first make the ranks agree. */
-    if ((call->refusal || call->routine) && !weft_pairing_is_certain(group, place))
+    if ((call->refusal || call->routine) && !weft_pairing_is_certain(group, entry))
         return group->backend->run(
             group->state, &(weft_call){.kind = call->routine ? call->kind : WEFT_CALL_BARRIER,
                                        .origin = like_no_other,
                                        .sequence = call->sequence,
                                        .timeout_ms = call->timeout_ms,
                                        .awaited = call->awaited});
-    if (group->size > 1 && place->origin.depth > 0) {
-        const weft_standing standing = weft_place_standing(place);
-        call->origin = standing.leads_origin ? standing.origin : like_no_other;
+    if (group->size > 1 && entry->origin.depth > 0) {
+        const weft_serial_position position = weft_serial_locate(entry);
+        call->origin = position.is_first_of_origin ? position.origin : like_no_other;
     }
     const weft_status status = weft_run_in_turn(group, call);
     call->origin = 0;
@@ -49,18 +49,20 @@ weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_plac
 
 typedef struct offer {
     uint64_t origin, signature;
-    uint16_t leads_origin, is_first, is_overtaken, unused;
+    uint16_t is_first_of_origin, is_first, is_overtaken, unused;
 } offer;
 
-/* `place` is that of `call`, or of one that is queued. */
+/* `entry` is that of `call`, or of one that is queued. */
 static weft_status exchange_offers(weft_group *group, const weft_call *call,
-                                   const weft_place *place, offer *offers)
+                                   const weft_serial_entry *entry, offer *offers)
 {
-    const weft_standing standing = weft_place_standing(place);
-    const offer own = {
-        standing.origin,       place->is_taken ? place->signature : weft_pairing_signature(call),
-        standing.leads_origin, standing.is_first,
-        standing.is_overtaken, 0};
+    const weft_serial_position position = weft_serial_locate(entry);
+    const offer own = {position.origin,
+                       entry->is_listed ? entry->signature : weft_pairing_signature(call),
+                       position.is_first_of_origin,
+                       position.is_first,
+                       position.is_overtaken,
+                       0};
 
     return group->backend->run(group->state, &(weft_call){.kind = WEFT_CALL_ALL_GATHER,
                                                           .dtype = WEFT_BYTES,
@@ -83,7 +85,8 @@ static tally count(const offer *offers, int size)
     tally found = {true, true, -1, -1, -1};
 
     for (int rank = size - 1; rank >= 0; rank--) {
-        found.same_origin &= offers[rank].leads_origin && offers[rank].origin == offers[0].origin;
+        found.same_origin &=
+            offers[rank].is_first_of_origin && offers[rank].origin == offers[0].origin;
         found.same_signature &= offers[rank].signature == offers[0].signature;
         if (!offers[rank].is_first)
             found.not_first = rank;
@@ -133,22 +136,22 @@ static weft_status pause_for_callbacks(weft_group *group, const weft_call *call,
 
     if (open != WEFT_OK)
         return weft_group_break(group, operation, open);
-    weft_places_yield(group);
-    if (weft_places_await_change(changes, pause_ms) != WEFT_ERR_INTERRUPTED)
+    weft_serial_yield(group);
+    if (weft_serial_await_change(changes, pause_ms) != WEFT_ERR_INTERRUPTED)
         return WEFT_OK;
     return weft_group_interrupt(group, operation);
 }
 
-weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_place *place,
-                               weft_place **chosen)
+weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_serial_entry *entry,
+                               weft_serial_entry **chosen)
 {
     const uint64_t deadline = weft_after(weft_now(), call->timeout_ms);
     offer offers[WEFT_MAX_RANKS];
 
     /* The call that has the turn goes first, so that the queue's order changes only if it must. */
-    *chosen = place;
+    *chosen = entry;
     for (uint64_t pause_ms = 1;; pause_ms = weft_min(2 * pause_ms, LONGEST_PAUSE_MS)) {
-        const uint64_t changes = weft_places_changes();
+        const uint64_t changes = weft_serial_changes();
         WEFT_TRY(exchange_offers(group, call, *chosen, offers));
 
         const tally found = count(offers, group->size);
@@ -158,8 +161,8 @@ weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_pl
             return check_overtaking(group, call, found);
         if (weft_now() >= deadline)
             return time_out(group, call, found.not_first);
-        if (!offers[group->rank].is_first && weft_place_find_earliest(place) == *chosen)
+        if (!offers[group->rank].is_first && weft_serial_find_earliest(entry) == *chosen)
             WEFT_TRY(pause_for_callbacks(group, call, changes, pause_ms));
-        *chosen = weft_place_find_earliest(place);
+        *chosen = weft_serial_find_earliest(entry);
     }
 }

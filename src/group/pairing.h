@@ -2,7 +2,7 @@
  *
  * Callbacks race with each other and with the caller's threads, so ranks may queue the same
  * collectives in different orders. Each header therefore carries its call's origin
- * (stream/places.h). Equal origins pair at once, which costs nothing. Otherwise no buffer has
+ * (stream/serial_order.h). Equal origins pair at once, which costs nothing. Otherwise no buffer has
  * changed, and the ranks exchange offers until one of two things holds:
  *
  * - All offer the same origin, and no rank can still make an earlier call from that origin.
@@ -14,13 +14,13 @@
 
 #include "call/header.h"
 #include "group/group.h"
-#include "stream/places.h"
+#include "stream/serial_order.h"
 
 /* Equal for calls that could pair with each other. */
 uint64_t weft_pairing_signature(const weft_call *call);
 
 /* Whether a call is sure to be the one that the other ranks make next, with no look at theirs. */
-bool weft_pairing_is_certain(const weft_group *group, const weft_place *place);
+bool weft_pairing_is_certain(const weft_group *group, const weft_serial_entry *entry);
 
 static inline weft_status weft_run_in_turn(weft_group *group, const weft_call *call)
 {
@@ -29,12 +29,12 @@ static inline weft_status weft_run_in_turn(weft_group *group, const weft_call *c
 
 /* Runs `call`, which has the group's turn, if the ranks' origins are equal. If not, it fails with
  * WEFT_UNPAIRED on all of them. */
-weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_place *place);
+weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_serial_entry *entry);
 
 /* Follows WEFT_UNPAIRED. `*chosen` becomes the place of the call that all ranks run now, without an
- * origin: `place` itself, or that of a call further back in the queue. A failure breaks the group.
+ * origin: `entry` itself, or that of a call further back in the queue. A failure breaks the group.
  */
-weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_place *place,
-                               weft_place **chosen);
+weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_serial_entry *entry,
+                               weft_serial_entry **chosen);
 
 #endif

@@ -134,7 +134,7 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
     const char *name = weft_shape_of(call)->name;
     const uint64_t record = take_number(group, call, name, true);
     weft_status status = weft_order_blame(group, name, weft_stream_check_input(stream));
-    const bool is_plain = status == WEFT_OK && !weft_places_exist();
+    const bool is_plain = status == WEFT_OK && !weft_serial_has_entries();
 
     weft_turn_number(stream, call, record);
     if (is_plain)

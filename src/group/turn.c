@@ -7,7 +7,7 @@ typedef struct turn {
     weft_group *group;
     weft_stream *stream;
     weft_call *call;
-    weft_place *place;
+    weft_serial_entry *entry;
     uint64_t record;
     bool is_chosen; /* the ranks have agreed that it runs now */
 } turn;
@@ -66,13 +66,13 @@ static weft_status run_in_order(const turn *self, bool is_tried)
         return weft_run_in_turn(self->group, self->call);
     for (;; is_tried = false) {
         const weft_status status =
-            is_tried ? WEFT_UNPAIRED : weft_pairing_try(self->group, self->call, self->place);
-        weft_place *chosen;
+            is_tried ? WEFT_UNPAIRED : weft_pairing_try(self->group, self->call, self->entry);
+        weft_serial_entry *chosen;
 
         if (status != WEFT_UNPAIRED)
             return status;
-        WEFT_TRY(weft_pairing_agree(self->group, self->call, self->place, &chosen));
-        if (chosen == self->place)
+        WEFT_TRY(weft_pairing_agree(self->group, self->call, self->entry, &chosen));
+        if (chosen == self->entry)
             return weft_run_in_turn(self->group, self->call);
         WEFT_TRY(run_ahead(self, chosen->task));
         weft_turn_number(self->stream, self->call, self->record);
@@ -93,14 +93,14 @@ static weft_status refuse_in_order(turn self, weft_status status)
 /* `status` is as for weft_turn_run_here. */
 static weft_status take_turn(const turn *self, weft_status status)
 {
-    weft_place *place = self->place;
+    weft_serial_entry *entry = self->entry;
 
     status = status == WEFT_OK || status == WEFT_UNPAIRED
                  ? run_in_order(self, status == WEFT_UNPAIRED)
                  : refuse_in_order(*self, status);
-    if (status == WEFT_OK && place->is_taken && !self->call->refusal)
-        weft_places_overtake(place, self->group, place->signature);
-    weft_place_leave(place);
+    if (status == WEFT_OK && entry->is_listed && !self->call->refusal)
+        weft_serial_overtake(entry, self->group, entry->signature);
+    weft_serial_remove(entry);
     return status;
 }
 
@@ -108,34 +108,34 @@ WEFT_SLOW_PATH weft_status weft_turn_run_here(weft_group *group, weft_stream *st
                                               weft_call *call, uint64_t record, weft_status status)
 {
     const uint64_t signature = weft_pairing_signature(call);
-    weft_place place;
+    weft_serial_entry entry;
 
     /* An ordinary call from outside any callback needs a place only if the ranks disagree. */
-    if (status == WEFT_OK && !call->routine && !call->refusal && !weft_place_is_entered()) {
+    if (status == WEFT_OK && !call->routine && !call->refusal && !weft_serial_in_callback()) {
         status = weft_run_in_turn(group, call);
         if (status == WEFT_OK)
-            weft_places_overtake(NULL, group, signature);
+            weft_serial_overtake(NULL, group, signature);
         if (status != WEFT_UNPAIRED)
             return status;
     }
-    weft_place_take_for_call(&place, group, signature, NULL);
-    return take_turn(&(turn){group, stream, call, &place, record, false}, status);
+    weft_serial_add_call(&entry, group, signature, NULL);
+    return take_turn(&(turn){group, stream, call, &entry, record, false}, status);
 }
 
 bool weft_turn_try_refuse(weft_group *group, weft_stream *stream, const weft_call *refusal)
 {
     weft_call numbered = *refusal;
-    weft_place place = {0};
+    weft_serial_entry entry = {0};
 
-    if (weft_places_exist())
-        weft_place_take_for_call(&place, group, 0, NULL);
-    const bool may_refuse = weft_pairing_is_certain(group, &place);
-    weft_place_leave(&place);
+    if (weft_serial_has_entries())
+        weft_serial_add_call(&entry, group, 0, NULL);
+    const bool may_refuse = weft_pairing_is_certain(group, &entry);
+    weft_serial_remove(&entry);
 
-    numbered.sequence = stream->turns + 1;
+    numbered.sequence = stream->last_sequence + 1;
     if (!may_refuse || !group->backend->try_refuse(group->state, &numbered))
         return false;
-    stream->turns++;
+    stream->last_sequence++;
     return true;
 }
 
@@ -149,7 +149,7 @@ static weft_status run_header(const turn *self, weft_work *work)
 
 static weft_status run_queued(weft_queued_call *self, weft_stream *stream, bool is_chosen)
 {
-    const turn own = {self->job.group, stream, &self->call, &self->place, self->record, is_chosen};
+    const turn own = {self->job.group, stream, &self->call, &self->entry, self->record, is_chosen};
     weft_work *work = self->job.task.work;
 
     if (self->call.refusal || self->call.on_gpu)
@@ -169,7 +169,7 @@ static weft_status run_queued(weft_queued_call *self, weft_stream *stream, bool 
         if (self->original)
             self->original->sequence = self->call.sequence;
     } else if (!self->original) {
-        weft_stream_stick(stream, status, false);
+        weft_stream_set_sticky_error(stream, status, false);
     }
     return weft_conclude(self->record, status);
 }
@@ -189,16 +189,16 @@ static weft_status run_next(weft_task *task, weft_stream *stream)
 
 weft_status weft_turn_queue(weft_queued_call *self, weft_stream *stream, const weft_uses *uses)
 {
-    const bool needs_place = weft_places_exist();
+    const bool needs_entry = weft_serial_has_entries();
 
     self->job.task.run = run_next;
-    if (needs_place)
-        weft_place_take_for_call(&self->place, self->job.group, weft_pairing_signature(&self->call),
-                                 &self->job.task);
+    if (needs_entry)
+        weft_serial_add_call(&self->entry, self->job.group, weft_pairing_signature(&self->call),
+                             &self->job.task);
     const weft_status status = weft_job_push(&self->job, stream, uses);
     if (status != WEFT_OK)
-        weft_place_leave(&self->place);
-    else if (needs_place)
-        weft_places_note_change();
+        weft_serial_remove(&self->entry);
+    else if (needs_entry)
+        weft_serial_notify();
     return status;
 }

@@ -10,7 +10,7 @@ typedef struct weft_queued_call {
     weft_job job;
     weft_call call;
     weft_staging staging;
-    weft_place place;
+    weft_serial_entry entry;
     uint64_t record;
     weft_call *original; /* if its caller waits for it: gets its final number */
     int64_t copies[];    /* of the tables, the blocks, the routine or the refusal */
@@ -20,8 +20,8 @@ typedef struct weft_queued_call {
  * is the number that it was made with, unless the order has changed since. */
 static inline void weft_turn_number(weft_stream *stream, weft_call *call, uint64_t record)
 {
-    if (++stream->turns != call->sequence)
-        weft_record_renumber(record, call->sequence = stream->turns);
+    if (++stream->last_sequence != call->sequence)
+        weft_record_renumber(record, call->sequence = stream->last_sequence);
 }
 
 /* Runs a numbered call on the thread that has made it. `status` is a failure with which to refuse

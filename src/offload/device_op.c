@@ -85,8 +85,8 @@ static weft_status await_kernels(weft_flight *self)
     weft_record_start(self->record);
     WEFT_TRY(name_timeout(
         self,
-        weft_shadow_await(self->job.task.work->event, watch_kernels, self,
-                          self->job.task.timeout_ms),
+        weft_event_await(self->job.task.work->event, watch_kernels, self,
+                         self->job.task.timeout_ms),
         self->rules->role == WEFT_FOR_P2P
             ? "the GPUs: its peers have made the call, but it may be queued behind a send or "
               "receive that belongs in its batch"
@@ -115,7 +115,7 @@ static void drain(weft_flight *self, const weft_error *error)
     if (lane->drained_by == 0)
         lane->drained_by = weft_after(now, DRAINING_MS);
     if (now < lane->drained_by)
-        weft_shadow_await(work->event, NULL, NULL, (lane->drained_by - now) / WEFT_MILLISECOND + 1);
+        weft_event_await(work->event, NULL, NULL, (lane->drained_by - now) / WEFT_MILLISECOND + 1);
 }
 
 /* NCCL has the call whatever goes wrong, so every failure must break the group. */
@@ -136,7 +136,7 @@ static weft_status follow(weft_task *task, weft_stream *stream)
     weft_error_keep(&error, status);
     if (error.status != WEFT_OK) {
         drain(self, &error);
-        weft_stream_stick(stream, weft_error_raise(&error), false);
+        weft_stream_set_sticky_error(stream, weft_error_raise(&error), false);
     } else if (!self->call.is_captured) {
         weft_hold_retire(self->hold);
     }
@@ -157,10 +157,10 @@ static weft_status check_inputs(const weft_uses *uses, weft_stream *stream)
 
 static bool awaits_host(const weft_uses *uses, weft_stream *stream)
 {
-    bool is_held = weft_shadow_is_held(stream);
+    bool is_held = weft_host_flag_is_pending(stream);
 
     for (size_t i = 0; i < uses->count; i++)
-        is_held |= weft_shadow_is_held(uses->streams[i]);
+        is_held |= weft_host_flag_is_pending(uses->streams[i]);
     return is_held;
 }
 

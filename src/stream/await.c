@@ -71,7 +71,7 @@ static bool is_deadlocked(const weft_await *wait, const weft_stream *own)
             return true;
         self.pending = stream->search.next;
         stream->search.is_pending = false;
-        if (stream->wait && stream->wait->patience >= wait->patience)
+        if (stream->wait && stream->wait->priority >= wait->priority)
             need(&self, stream->wait);
         need_inputs(&self, stream);
     }
@@ -80,7 +80,7 @@ static bool is_deadlocked(const weft_await *wait, const weft_stream *own)
 
 /* A wait with a timeout of its own gives way first, since it would fail anyway. Of the others, the
  * latest does, which closed the cycle. A stream's own waits never do. */
-static uint64_t patience_of(const weft_await *self, const weft_stream *own)
+static uint64_t priority_of(const weft_await *self, const weft_stream *own)
 {
     if (!own->in_function)
         return WEFT_NEVER;
@@ -97,7 +97,7 @@ static weft_status inspect(weft_await *self)
     const weft_stream *stream = stream_of(self);
 
     if (own && !own->wait) {
-        self->patience = patience_of(self, own);
+        self->priority = priority_of(self, own);
         own->wait = self;
     }
     if (own && own->in_function && is_deadlocked(self, own))
@@ -151,18 +151,18 @@ weft_status weft_await_run(weft_await *self)
     if (self->work && self->is_timing)
         atomic_store(&self->work->waiting_since, 0);
     self->is_timing = false;
-    if (self->patience != 0) {
+    if (self->priority != 0) {
         weft_process_lock();
         weft_stream_current()->wait = NULL;
         weft_process_unlock();
-        self->patience = 0;
+        self->priority = 0;
     }
     return status != WEFT_OK ? status : self->failure;
 }
 
 /* Whether functions have had the awaited stream to themselves since `*calls` was read, which this
  * does again. */
-static bool is_held_by_functions(const weft_await *self, uint64_t *calls)
+static bool is_blocked_by_functions(const weft_await *self, uint64_t *calls)
 {
     const uint64_t before = *calls;
 
@@ -180,11 +180,11 @@ static weft_status await_on_groups_stream(weft_await *self)
     weft_status status;
     uint64_t calls = 0;
 
-    is_held_by_functions(self, &calls);
+    is_blocked_by_functions(self, &calls);
     do
         status = weft_await_run(self);
     while (status == WEFT_ERR_TIMEOUT && self->failure == WEFT_OK &&
-           !is_held_by_functions(self, &calls));
+           !is_blocked_by_functions(self, &calls));
     return status;
 }
 

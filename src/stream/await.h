@@ -22,7 +22,7 @@ struct weft_await {
 
     /* The rest starts as zero. */
     weft_status failure; /* of `check` or of the search, as opposed to a timeout or an interrupt */
-    uint64_t patience;   /* of the waits in a deadlock, the one with the least fails */
+    uint64_t priority;   /* of the waits in a deadlock, the one with the least fails */
     bool is_timing;      /* it has set the work's `waiting_since` */
 };
 

@@ -9,112 +9,114 @@
  * One that waits for a later one of its own lane loses its turn after a while, to a spare thread.
  * That only decides when callbacks start: their places (places.h) order their collectives.
  * Threads end when they have nothing to wait for, which leaves an idle process none. */
-enum { LANE_COUNT = 8, PATIENCE_MS = 500 };
+enum { QUEUE_COUNT = 8, HANDOVER_MS = 500 };
 
 /* Under the process lock, except for the atomics. */
-typedef struct callback_lane {
-    size_t listeners; /* made and not yet taken */
-    weft_listener *first, *last;
-    uint64_t turn; /* the run that has it, or 0 */
-    uint64_t turn_ends;
+typedef struct callback_queue {
+    size_t reserved; /* made and not yet taken */
+    weft_callback_node *first, *last;
+    uint64_t active_run; /* the run that has it, or 0 */
+    uint64_t handover_at;
     int idle_threads;
     unsigned generation;
     weft_eventcount eventcount;
     atomic_bool ready; /* there is a first, and no turn */
-} callback_lane;
+} callback_queue;
 
-static callback_lane lanes[LANE_COUNT];
+static callback_queue queues[QUEUE_COUNT];
 static uint64_t runs;
-static _Thread_local size_t next_lane;
+static _Thread_local size_t next_queue;
 static _Thread_local uint64_t own_run;
 
-static void *run_lane(void *context);
+static void *run_queue(void *context);
 
-static weft_status keep_one_idle(callback_lane *lane)
+static weft_status keep_one_idle(callback_queue *queue)
 {
     pthread_t thread;
 
-    if (lane->idle_threads > 0)
+    if (queue->idle_threads > 0)
         return WEFT_OK;
-    WEFT_TRY(weft_thread_start(&thread, "weft-callbacks", run_lane, lane));
+    WEFT_TRY(weft_thread_start(&thread, "weft-callbacks", run_queue, queue));
     pthread_detach(thread);
-    lane->idle_threads++;
+    queue->idle_threads++;
     return WEFT_OK;
 }
 
-static void unlock_lane(callback_lane *lane)
+static void unlock_queue(callback_queue *queue)
 {
-    atomic_store(&lane->ready, lane->first && !lane->turn);
+    atomic_store(&queue->ready, queue->first && !queue->active_run);
     weft_process_unlock();
 }
 
-static weft_poll poll_lane(void *context)
+static weft_poll poll_ready(void *context)
 {
-    callback_lane *lane = context;
-    return atomic_load(&lane->ready) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    callback_queue *queue = context;
+    return atomic_load(&queue->ready) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
 /* NULL tells the thread to end. */
-static weft_listener *take_turn(callback_lane *lane)
+static weft_callback_node *take_next(callback_queue *queue)
 {
     for (;;) {
-        const weft_status status = weft_wait(&(weft_waiter){.poll = poll_lane,
-                                                            .context = lane,
-                                                            .eventcount = &lane->eventcount,
-                                                            .timeout_ms = PATIENCE_MS});
+        const weft_status status = weft_wait(&(weft_waiter){.poll = poll_ready,
+                                                            .context = queue,
+                                                            .eventcount = &queue->eventcount,
+                                                            .timeout_ms = HANDOVER_MS});
         weft_process_lock();
-        weft_listener *listener = !lane->turn || weft_now() >= lane->turn_ends ? lane->first : NULL;
-        const bool needless = status != WEFT_OK && (lane->listeners == 0 || lane->idle_threads > 1);
-        lane->idle_threads -= listener || needless;
-        if (listener) {
-            lane->first = listener->next;
-            lane->turn = own_run = ++runs;
-            lane->turn_ends = weft_after(weft_now(), PATIENCE_MS);
-            if (--lane->listeners > 0)
-                keep_one_idle(lane);
+        weft_callback_node *node =
+            !queue->active_run || weft_now() >= queue->handover_at ? queue->first : NULL;
+        const bool needless =
+            status != WEFT_OK && (queue->reserved == 0 || queue->idle_threads > 1);
+        queue->idle_threads -= node || needless;
+        if (node) {
+            queue->first = node->next;
+            queue->active_run = own_run = ++runs;
+            queue->handover_at = weft_after(weft_now(), HANDOVER_MS);
+            if (--queue->reserved > 0)
+                keep_one_idle(queue);
         }
-        unlock_lane(lane);
-        if (listener || needless)
-            return listener;
+        unlock_queue(queue);
+        if (node || needless)
+            return node;
     }
 }
 
-static void *run_lane(void *context)
+static void *run_queue(void *context)
 {
-    callback_lane *lane = context;
+    callback_queue *queue = context;
 
     weft_wait_set_background();
-    next_lane = (size_t)(lane - lanes + 1) % LANE_COUNT;
-    for (weft_listener *listener; (listener = take_turn(lane));) {
-        const weft_error *error = &listener->work->error;
-        weft_place_enter(&listener->place);
-        listener->callback(listener->context, error->status,
-                           error->status == WEFT_OK ? "" : error->message);
-        weft_place_enter(NULL);
-        weft_place_leave(&listener->place);
+    next_queue = (size_t)(queue - queues + 1) % QUEUE_COUNT;
+    for (weft_callback_node *node; (node = take_next(queue));) {
+        const weft_error *error = &node->work->error;
+        weft_serial_enter(&node->entry);
+        node->callback(node->context, error->status,
+                       error->status == WEFT_OK ? "" : error->message);
+        weft_serial_enter(NULL);
+        weft_serial_remove(&node->entry);
         weft_process_lock();
-        lane->idle_threads++;
-        if (lane->turn == own_run)
-            lane->turn = 0;
-        unlock_lane(lane);
-        weft_work_release(listener->work);
-        free(listener);
+        queue->idle_threads++;
+        if (queue->active_run == own_run)
+            queue->active_run = 0;
+        unlock_queue(queue);
+        weft_work_release(node->work);
+        free(node);
     }
     return NULL;
 }
 
-uint64_t weft_callbacks_running(void)
+uint64_t weft_callback_queue_current_run(void)
 {
     return own_run;
 }
 
-void weft_callbacks_yield(uint64_t run)
+void weft_callback_queue_yield(uint64_t run)
 {
-    for (callback_lane *lane = lanes; run != 0 && lane < lanes + LANE_COUNT; lane++) {
-        if (lane->turn == run) {
-            lane->turn = 0;
-            atomic_store(&lane->ready, lane->first != NULL);
-            weft_eventcount_notify(&lane->eventcount);
+    for (callback_queue *queue = queues; run != 0 && queue < queues + QUEUE_COUNT; queue++) {
+        if (queue->active_run == run) {
+            queue->active_run = 0;
+            atomic_store(&queue->ready, queue->first != NULL);
+            weft_eventcount_notify(&queue->eventcount);
         }
     }
 }
@@ -142,46 +144,45 @@ static uint64_t name_of(weft_callback *callback)
     return dl_iterate_phdr(subtract_base, &address) ? address : 0;
 }
 
-static weft_status reserve(callback_lane *lane)
+static weft_status reserve(callback_queue *queue)
 {
-    if (lane->generation != weft_process_generation())
-        *lane = (callback_lane){.generation = weft_process_generation()};
-    WEFT_TRY(keep_one_idle(lane));
-    lane->listeners++;
+    if (queue->generation != weft_process_generation())
+        *queue = (callback_queue){.generation = weft_process_generation()};
+    WEFT_TRY(keep_one_idle(queue));
+    queue->reserved++;
     return WEFT_OK;
 }
 
-weft_status weft_listener_create(weft_work *work, weft_callback *callback, void *context,
-                                 bool is_passive, weft_listener **listener)
+weft_status weft_callback_node_create(weft_work *work, weft_callback *callback, void *context,
+                                      bool is_passive, weft_callback_node **node)
 {
-    callback_lane *lane = &lanes[next_lane];
-    weft_listener *made = weft_calloc(sizeof *made, "a callback");
+    callback_queue *queue = &queues[next_queue];
+    weft_callback_node *made = weft_calloc(sizeof *made, "a callback");
     if (!made)
         return WEFT_ERR_RESOURCE;
 
     weft_process_lock();
-    const weft_status status = reserve(lane);
+    const weft_status status = reserve(queue);
     weft_process_unlock();
     if (status != WEFT_OK) {
         free(made);
         return status;
     }
-    *made = (weft_listener){
-        .work = weft_work_retain(work), .callback = callback, .context = context, .lane = lane};
-    weft_place_take_for_callback(&made->place, is_passive ? 0 : name_of(callback), work,
-                                 is_passive);
-    *listener = made;
+    *made = (weft_callback_node){
+        .work = weft_work_retain(work), .callback = callback, .context = context, .queue = queue};
+    weft_serial_add_callback(&made->entry, is_passive ? 0 : name_of(callback), work, is_passive);
+    *node = made;
     return WEFT_OK;
 }
 
-void weft_listener_notify(weft_listener *listener)
+void weft_callback_queue_push(weft_callback_node *node)
 {
-    callback_lane *lane = listener->lane;
+    callback_queue *queue = node->queue;
 
-    listener->next = NULL;
+    node->next = NULL;
     weft_process_lock();
-    *(lane->first ? &lane->last->next : &lane->first) = listener;
-    lane->last = listener;
-    unlock_lane(lane);
-    weft_eventcount_notify(&lane->eventcount);
+    *(queue->first ? &queue->last->next : &queue->first) = node;
+    queue->last = node;
+    unlock_queue(queue);
+    weft_eventcount_notify(&queue->eventcount);
 }

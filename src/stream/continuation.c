@@ -1,13 +1,13 @@
 #include "base/numbers.h"
 #include "base/process.h"
-#include "stream/places.h"
+#include "stream/serial_order.h"
 
 #include <weft/continuation.h>
 
 #include <stdlib.h>
 
 struct weft_continuation {
-    weft_place place;
+    weft_serial_entry entry;
 };
 
 static weft_status create(const char *name, weft_work *after, weft_continuation **continuation)
@@ -20,7 +20,7 @@ static weft_status create(const char *name, weft_work *after, weft_continuation 
     WEFT_TRY(after ? weft_work_check(after) : WEFT_OK);
     if (!(*continuation = weft_calloc(sizeof **continuation, "a continuation")))
         return WEFT_ERR_RESOURCE;
-    weft_place_take_for_callback(&(*continuation)->place, weft_hash_text(0, name), after, false);
+    weft_serial_add_callback(&(*continuation)->entry, weft_hash_text(0, name), after, false);
     return WEFT_OK;
 }
 
@@ -36,15 +36,15 @@ weft_status weft_continuation_run(weft_continuation *continuation, weft_function
     if (!continuation || !function)
         return weft_fail(WEFT_ERR_INVALID, "continuation_run: %s is NULL",
                          continuation ? "function" : "continuation");
-    weft_place *outer = weft_place_enter(&continuation->place);
+    weft_serial_entry *outer = weft_serial_enter(&continuation->entry);
     const weft_status status = function(context);
-    weft_place_enter(outer);
+    weft_serial_enter(outer);
     return status;
 }
 
 void weft_continuation_release(weft_continuation *continuation)
 {
     if (continuation)
-        weft_place_leave(&continuation->place);
+        weft_serial_remove(&continuation->entry);
     free(continuation);
 }

@@ -22,8 +22,8 @@ static weft_poll poll_event(void *context)
 }
 
 /* It does not spin: each query takes a lock of the driver's that launching needs too. */
-weft_status weft_shadow_await(const weft_device_event *event, weft_status (*watch)(void *context),
-                              void *context, uint64_t timeout_ms)
+weft_status weft_event_await(const weft_device_event *event, weft_status (*watch)(void *context),
+                             void *context, uint64_t timeout_ms)
 {
     event_wait wait = {event, watch, context, WEFT_OK};
 
@@ -32,7 +32,7 @@ weft_status weft_shadow_await(const weft_device_event *event, weft_status (*watc
     return wait.status;
 }
 
-weft_status weft_shadow_check_live(const weft_stream *stream)
+weft_status weft_stream_check_not_capturing(const weft_stream *stream)
 {
     bool capturing;
 
@@ -44,9 +44,9 @@ weft_status weft_shadow_check_live(const weft_stream *stream)
     return WEFT_OK;
 }
 
-weft_status weft_shadow_prepare_hold(weft_stream *stream)
+weft_status weft_host_flag_prepare(weft_stream *stream)
 {
-    WEFT_TRY(weft_shadow_check_live(stream));
+    WEFT_TRY(weft_stream_check_not_capturing(stream));
     pthread_mutex_lock(&stream->lock);
     const weft_status status =
         stream->flag ? WEFT_OK : weft_cuda.create_flag(stream->native.device, &stream->flag);
@@ -55,21 +55,21 @@ weft_status weft_shadow_prepare_hold(weft_stream *stream)
 }
 
 /* A ticket is taken only once there is a gate. */
-bool weft_shadow_is_held(weft_stream *stream)
+bool weft_host_flag_is_pending(weft_stream *stream)
 {
-    const uint32_t tickets = atomic_load(&stream->tickets);
-    return tickets != 0 && atomic_load(stream->flag) != tickets;
+    const uint32_t flag_target = atomic_load(&stream->flag_target);
+    return flag_target != 0 && atomic_load(stream->flag) != flag_target;
 }
 
-typedef struct opening {
+typedef struct signal_task {
     weft_task task;
     uint32_t value;
-} opening;
+} signal_task;
 
 /* Threads may queue their tickets out of order, but each took its own after queueing its work. */
-static weft_status run_opening(weft_task *task, weft_stream *stream)
+static weft_status run_signal(weft_task *task, weft_stream *stream)
 {
-    const uint32_t value = ((opening *)task)->value;
+    const uint32_t value = ((signal_task *)task)->value;
 
     if ((int32_t)(value - atomic_load(stream->flag)) > 0)
         atomic_store(stream->flag, value);
@@ -79,12 +79,12 @@ static weft_status run_opening(weft_task *task, weft_stream *stream)
 /* The opening is queued first, so that nothing ahead of it can be waiting behind the gate. */
 static weft_status wait_flag(weft_stream *stream)
 {
-    const uint32_t value = atomic_fetch_add(&stream->tickets, 1) + 1;
-    opening *task = weft_calloc(sizeof *task, "a stream's entry");
+    const uint32_t value = atomic_fetch_add(&stream->flag_target, 1) + 1;
+    signal_task *task = weft_calloc(sizeof *task, "a stream's entry");
 
     if (!task)
         return WEFT_ERR_RESOURCE;
-    *task = (opening){{.run = run_opening}, value};
+    *task = (signal_task){{.run = run_signal}, value};
     const weft_status status = weft_stream_push(stream, &task->task);
     if (status == WEFT_OK)
         return weft_cuda.wait_flag(stream->native, stream->flag, value);
@@ -92,10 +92,10 @@ static weft_status wait_flag(weft_stream *stream)
     return status;
 }
 
-void weft_shadow_hold(weft_stream *stream)
+void weft_host_flag_enqueue(weft_stream *stream)
 {
     const weft_status status = wait_flag(stream);
 
     if (status != WEFT_OK)
-        weft_stream_stick(stream, status, true);
+        weft_stream_set_sticky_error(stream, status, true);
 }

@@ -7,19 +7,19 @@
 #include "stream/stream.h"
 
 /* Waits until the GPU has reached `event`, or `watch` or `timeout_ms` (0: none) end the wait. */
-weft_status weft_shadow_await(const weft_device_event *event, weft_status (*watch)(void *context),
-                              void *context, uint64_t timeout_ms);
+weft_status weft_event_await(const weft_device_event *event, weft_status (*watch)(void *context),
+                             void *context, uint64_t timeout_ms);
 
 /* Fails if the stream is being captured into a graph, where the host can take no part. */
-weft_status weft_shadow_check_live(const weft_stream *stream);
+weft_status weft_stream_check_not_capturing(const weft_stream *stream);
 
 /* Fails unless the stream can be held. */
-weft_status weft_shadow_prepare_hold(weft_stream *stream);
+weft_status weft_host_flag_prepare(weft_stream *stream);
 
 /* Whether the CUDA stream still waits for its queue. */
-bool weft_shadow_is_held(weft_stream *stream);
+bool weft_host_flag_is_pending(weft_stream *stream);
 
 /* Makes the CUDA stream wait until the queue has run what it now holds. A failure sticks. */
-void weft_shadow_hold(weft_stream *stream);
+void weft_host_flag_enqueue(weft_stream *stream);
 
 #endif

@@ -59,7 +59,7 @@ static weft_status take(weft_device_stream native, bool wraps, weft_priority pri
                             .native = native,
                             .wraps = wraps,
                             .flag = stream->flag,
-                            .tickets = atomic_load(&stream->tickets),
+                            .flag_target = atomic_load(&stream->flag_target),
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .next = in_use};
     in_use = *out = stream;

@@ -234,7 +234,7 @@ weft_status weft_stream_check_group(void *stream)
     return owner->group ? owner->check(owner->group) : WEFT_OK;
 }
 
-void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input)
+void weft_stream_set_sticky_error(weft_stream *stream, weft_status status, bool is_input)
 {
     pthread_mutex_lock(&stream->lock);
     if (stream->failure.status == WEFT_OK)

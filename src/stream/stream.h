@@ -29,7 +29,7 @@ typedef struct weft_task {
     struct weft_task *next;
     _Atomic uint64_t number; /* from 1; 0 until it is queued */
     bool has_run;            /* ahead of its turn */
-    uint64_t held_since;
+    uint64_t blocked_since;
 } weft_task;
 
 static inline bool weft_task_is_pending_call(const weft_task *task)
@@ -67,7 +67,7 @@ struct weft_stream {
     unsigned generation;
     weft_stream_owner owner; /* zero for the caller's own */
 
-    uint64_t turns; /* the collectives that it has run; written by whoever has its turn */
+    uint64_t last_sequence; /* the collectives that it has run; written by whoever has its turn */
 
     /* Written by its thread alone. */
     _Atomic uint64_t calls_begun;        /* tasks with a timeout, ever */
@@ -79,7 +79,7 @@ struct weft_stream {
     weft_device_stream native;
     bool wraps;           /* the CUDA stream is the caller's */
     weft_host_flag *flag; /* made on first use, under the lock */
-    _Atomic uint32_t tickets;
+    _Atomic uint32_t flag_target;
 
     pthread_mutex_t lock; /* guards the rest */
     weft_task *first, *last;
@@ -157,7 +157,7 @@ weft_status weft_stream_check_failure(weft_stream *stream);
 weft_status weft_stream_check_input(weft_stream *stream);
 
 /* Makes this thread's last error stick, unless an earlier one does. */
-void weft_stream_stick(weft_stream *stream, weft_status status, bool is_input);
+void weft_stream_set_sticky_error(weft_stream *stream, weft_status status, bool is_input);
 
 /* For a group: a stream that only weft_stream_close releases. */
 weft_status weft_stream_open(int device, weft_priority priority, weft_stream_owner owner,

@@ -26,7 +26,7 @@ static weft_status run_function(weft_task *task, weft_stream *stream)
     const weft_status status = self->function(self->context);
     weft_record_close(span, status);
     if (status != WEFT_OK)
-        weft_stream_stick(stream, status, true);
+        weft_stream_set_sticky_error(stream, status, true);
     return status;
 }
 
@@ -46,12 +46,12 @@ static weft_status run_record(weft_task *task, weft_stream *stream)
     const weft_device_event *event = task->work->event;
     const uint64_t timeout_ms = weft_stream_group_timeout(stream);
     weft_status status =
-        event ? weft_shadow_await(event, weft_stream_check_group, stream, timeout_ms) : WEFT_OK;
+        event ? weft_event_await(event, weft_stream_check_group, stream, timeout_ms) : WEFT_OK;
 
     if (status == WEFT_ERR_TIMEOUT) /* a group that is broken already keeps its first cause */
         status = time_out(stream, timeout_ms);
     if (status != WEFT_OK)
-        weft_stream_stick(stream, status, true);
+        weft_stream_set_sticky_error(stream, status, true);
     return weft_stream_check_failure(stream);
 }
 
@@ -68,7 +68,7 @@ static weft_status run_wait(weft_task *task, weft_stream *stream)
     else if (wait.failure == WEFT_OK)
         status = time_out(stream, wait.timeout_ms);
     if (status != WEFT_OK)
-        weft_stream_stick(stream, status, true);
+        weft_stream_set_sticky_error(stream, status, true);
     weft_work_release(wait.work);
     return status;
 }
@@ -116,7 +116,7 @@ static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **wor
 }
 
 /* Makes the queue of a stream on a GPU wait for all that its CUDA stream now holds. */
-static weft_status catch_up(weft_stream *stream)
+static weft_status sync_queue(weft_stream *stream)
 {
     weft_work *reached;
 
@@ -132,10 +132,10 @@ static weft_status queue_function(weft_stream *stream, user_task task, weft_work
         return weft_fail(WEFT_ERR_INVALID, "function is NULL");
     if (!weft_stream_is_gpu(stream))
         return enqueue(stream, task, work);
-    WEFT_TRY(weft_shadow_prepare_hold(stream));
-    WEFT_TRY(catch_up(stream));
+    WEFT_TRY(weft_host_flag_prepare(stream));
+    WEFT_TRY(sync_queue(stream));
     WEFT_TRY(enqueue(stream, task, work));
-    weft_shadow_hold(stream);
+    weft_host_flag_enqueue(stream);
     return WEFT_OK;
 }
 
@@ -161,9 +161,9 @@ static weft_status queue_wait(weft_stream *stream, weft_work *work)
     WEFT_TRY(weft_work_check(work));
     WEFT_TRY(check_entry(stream, NULL));
 
-    const bool holds = weft_stream_is_gpu(stream) && !work->event && !weft_work_done(work);
-    if (holds)
-        WEFT_TRY(weft_shadow_prepare_hold(stream));
+    const bool needs_flag = weft_stream_is_gpu(stream) && !work->event && !weft_work_done(work);
+    if (needs_flag)
+        WEFT_TRY(weft_host_flag_prepare(stream));
     else if (weft_stream_is_gpu(stream) && work->event)
         WEFT_TRY(weft_cuda.wait_event(stream->native, work->event));
 
@@ -171,8 +171,8 @@ static weft_status queue_wait(weft_stream *stream, weft_work *work)
     const weft_status status = enqueue(stream, task, NULL);
     if (status != WEFT_OK)
         weft_work_release(work);
-    else if (holds)
-        weft_shadow_hold(stream);
+    else if (needs_flag)
+        weft_host_flag_enqueue(stream);
     return status;
 }
 
@@ -224,8 +224,8 @@ weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
         return weft_fail(WEFT_ERR_INVALID,
                          "stream_wait: a function cannot wait for its own stream");
     if (weft_stream_is_gpu(stream)) {
-        WEFT_TRY(weft_in("stream_wait", weft_shadow_check_live(stream)));
-        WEFT_TRY(weft_in("stream_wait", catch_up(stream)));
+        WEFT_TRY(weft_in("stream_wait", weft_stream_check_not_capturing(stream)));
+        WEFT_TRY(weft_in("stream_wait", sync_queue(stream)));
     }
 
     weft_await wait = wait_for_all(stream);

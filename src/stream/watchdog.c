@@ -5,11 +5,11 @@
 enum { INTERVAL_MS = 50, GRACE_MS = 1000 };
 
 /* What the thread remembers between looks. A time of 0 means "not yet". */
-typedef struct history {
+typedef struct watchdog_state {
     weft_stream *stream;
     uint64_t calls_begun;
     uint64_t closing_since, broken_since;
-} history;
+} watchdog_state;
 
 static bool has_lasted(uint64_t *since, uint64_t now, uint64_t ms)
 {
@@ -19,7 +19,7 @@ static bool has_lasted(uint64_t *since, uint64_t now, uint64_t ms)
 }
 
 /* Every call that begins restarts the clocks of those behind it. */
-static weft_status check_queued_calls(history *self, uint64_t now, const char **operation)
+static weft_status check_queued_calls(watchdog_state *self, uint64_t now, const char **operation)
 {
     weft_stream *stream = self->stream;
     const uint64_t running_ms = atomic_load(&stream->running_timeout_ms);
@@ -28,10 +28,10 @@ static weft_status check_queued_calls(history *self, uint64_t now, const char **
     self->calls_begun = atomic_load(&stream->calls_begun);
     for (weft_task *task = stream->first; task; task = task->next) {
         if (has_advanced)
-            task->held_since = 0;
+            task->blocked_since = 0;
         if (!weft_task_is_pending_call(task) ||
             (running_ms != 0 && running_ms <= task->timeout_ms) ||
-            !has_lasted(&task->held_since, now, task->timeout_ms))
+            !has_lasted(&task->blocked_since, now, task->timeout_ms))
             continue;
         *operation = task->operation;
         return weft_fail(WEFT_ERR_TIMEOUT, "it timed out after %g s, queued behind %s",
@@ -42,7 +42,7 @@ static weft_status check_queued_calls(history *self, uint64_t now, const char **
     return WEFT_OK;
 }
 
-static void enforce_timeouts(history *self, uint64_t now)
+static void enforce_timeouts(watchdog_state *self, uint64_t now)
 {
     weft_stream *stream = self->stream;
     const uint64_t timeout_ms = weft_stream_group_timeout(stream);
@@ -59,7 +59,7 @@ static void enforce_timeouts(history *self, uint64_t now)
         stream->owner.fail(stream->owner.group, operation, status);
 }
 
-static void look(history *self)
+static void inspect(watchdog_state *self)
 {
     weft_stream *stream = self->stream;
     weft_watchdog *watchdog = &stream->watchdog;
@@ -96,7 +96,7 @@ static weft_poll poll_busy(void *stream)
 static void *run_watchdog(void *context)
 {
     weft_stream *stream = context;
-    history self = {stream};
+    watchdog_state self = {stream};
 
     weft_wait_set_background();
     while (!atomic_load(&stream->watchdog.stopping)) {
@@ -107,7 +107,7 @@ static void *run_watchdog(void *context)
                                  .eventcount = &stream->watchdog.eventcount,
                                  .timeout_ms = INTERVAL_MS});
         if (weft_stream_has_tasks(stream))
-            look(&self);
+            inspect(&self);
         else
             self.broken_since = 0;
     }

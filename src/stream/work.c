@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 /* Stands in the list of a work that has ended and notified all before it. */
-static weft_listener closed;
+static weft_callback_node closed;
 /* Likewise in the place of its hook. */
 static weft_end_hook ended;
 
@@ -42,9 +42,9 @@ void weft_work_release(weft_work *work)
         weft_work_discard(work);
 }
 
-static void notify_oldest_first(weft_listener *newest)
+static void push_oldest_first(weft_callback_node *newest)
 {
-    weft_listener *oldest = NULL, *next;
+    weft_callback_node *oldest = NULL, *next;
 
     for (; newest; newest = next) {
         next = newest->next;
@@ -53,7 +53,7 @@ static void notify_oldest_first(weft_listener *newest)
     }
     for (; oldest; oldest = next) {
         next = oldest->next;
-        weft_listener_notify(oldest);
+        weft_callback_queue_push(oldest);
     }
 }
 
@@ -66,9 +66,9 @@ static void end(weft_work *work, const weft_error *error)
         hook->run(hook, error->status);
     atomic_store_explicit(&work->done, true, memory_order_release);
     /* The list closes only when empty, so a late callback cannot overtake an earlier one. */
-    for (weft_listener *none = NULL;
-         !atomic_compare_exchange_strong(&work->listeners, &none, &closed); none = NULL)
-        notify_oldest_first(atomic_exchange(&work->listeners, NULL));
+    for (weft_callback_node *none = NULL;
+         !atomic_compare_exchange_strong(&work->callbacks, &none, &closed); none = NULL)
+        push_oldest_first(atomic_exchange(&work->callbacks, NULL));
     weft_eventcount_notify(&work->eventcount);
 }
 
@@ -156,18 +156,18 @@ int weft_work_sender(const weft_work *work)
 
 static weft_status attach(weft_work *work, weft_callback *callback, void *context, bool is_passive)
 {
-    weft_listener *listener;
+    weft_callback_node *node;
 
     WEFT_TRY(weft_work_check(work));
     if (!callback)
         return weft_fail(WEFT_ERR_INVALID, "callback is NULL");
-    WEFT_TRY(weft_listener_create(work, callback, context, is_passive, &listener));
+    WEFT_TRY(weft_callback_node_create(work, callback, context, is_passive, &node));
 
-    listener->next = atomic_load(&work->listeners);
-    while (listener->next != &closed)
-        if (atomic_compare_exchange_weak(&work->listeners, &listener->next, listener))
+    node->next = atomic_load(&work->callbacks);
+    while (node->next != &closed)
+        if (atomic_compare_exchange_weak(&work->callbacks, &node->next, node))
             return WEFT_OK;
-    weft_listener_notify(listener);
+    weft_callback_queue_push(node);
     return WEFT_OK;
 }
 

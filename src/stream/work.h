@@ -8,7 +8,7 @@
 
 #include <weft/stream.h>
 
-typedef struct weft_listener weft_listener;
+typedef struct weft_callback_node weft_callback_node;
 
 /* Work that is cancelled has ended without its task, which must then leave the buffers alone. */
 typedef enum weft_stage { WEFT_WORK_QUEUED, WEFT_WORK_BEGUN, WEFT_WORK_CANCELLED } weft_stage;
@@ -38,7 +38,7 @@ struct weft_work {
     weft_device_event *event; /* where it ends on a GPU, if it does */
     int sender;
     weft_eventcount eventcount;
-    _Atomic(weft_listener *) listeners; /* newest first */
+    _Atomic(weft_callback_node *) callbacks; /* newest first */
     _Atomic(weft_end_hook *) hook;
     weft_error error;
 };

@@ -4,18 +4,18 @@
  * It is one list of places. A callback has a place from when it is attached until it returns, and
  * what it calls or attaches goes just before that place. All else goes at the end. A collective has
  * a place until it has run, and needs none while the list is empty. */
-#ifndef WEFT_STREAM_PLACES_H
-#define WEFT_STREAM_PLACES_H
+#ifndef WEFT_STREAM_SERIAL_ORDER_H
+#define WEFT_STREAM_SERIAL_ORDER_H
 
 #include "stream/work.h"
 
 /* Where a callback comes from, in terms that all ranks share. They cannot simply count callbacks,
  * because some ranks may attach more than others. */
 typedef struct weft_origin {
-    uint64_t depth;     /* of callbacks within callbacks; 0 outside any */
-    uint64_t path;      /* a hash of their functions' names */
-    uint64_t outermost; /* the first of those names */
-    weft_work *anchor;  /* what the outermost was attached to, if that is known */
+    uint64_t depth;         /* of callbacks within callbacks; 0 outside any */
+    uint64_t path;          /* a hash of their functions' names */
+    uint64_t outermost;     /* the first of those names */
+    weft_work *attached_to; /* what the outermost was attached to, if that is known */
 } weft_origin;
 
 /* A Bloom filter of collectives, each known by its group and its signature: a hash of its
@@ -25,8 +25,8 @@ typedef struct weft_signatures {
 } weft_signatures;
 
 /* Zero until it is taken. */
-typedef struct weft_place {
-    bool is_taken;
+typedef struct weft_serial_entry {
+    bool is_listed;
     /* A passive callback, as of weft_work_notify, holds up only other passive ones' calls. */
     bool is_passive;
     unsigned generation;
@@ -36,63 +36,63 @@ typedef struct weft_place {
     const void *group;
     uint64_t signature;
     struct weft_task *task; /* NULL if its caller runs it */
-    uint64_t callback_run;  /* the weft_callbacks_running of its caller */
+    uint64_t callback_run;  /* the weft_callback_queue_current_run of its caller */
 
     /* Under the process lock. */
-    struct weft_place *earlier, *later;
+    struct weft_serial_entry *earlier, *later;
     weft_signatures overtaken_by; /* the later collectives that have run */
-} weft_place;
+} weft_serial_entry;
 
-extern atomic_bool weft_places_exist_flag;
+extern atomic_bool weft_serial_is_nonempty;
 
 /* While this is false, no callback is pending and collectives simply run in the order made. */
-static inline bool weft_places_exist(void)
+static inline bool weft_serial_has_entries(void)
 {
-    return atomic_load_explicit(&weft_places_exist_flag, memory_order_relaxed);
+    return atomic_load_explicit(&weft_serial_is_nonempty, memory_order_relaxed);
 }
 
 /* For a callback that this thread is attaching. `after` is optional. */
-void weft_place_take_for_callback(weft_place *place, uint64_t name, weft_work *after,
-                                  bool is_passive);
+void weft_serial_add_callback(weft_serial_entry *entry, uint64_t name, weft_work *after,
+                              bool is_passive);
 
 /* For a collective that this thread is making. */
-void weft_place_take_for_call(weft_place *place, const void *group, uint64_t signature,
-                              struct weft_task *task);
+void weft_serial_add_call(weft_serial_entry *entry, const void *group, uint64_t signature,
+                          struct weft_task *task);
 
 /* Does nothing unless the place is taken. */
-void weft_place_leave(weft_place *place);
+void weft_serial_remove(weft_serial_entry *entry);
 
-/* Makes `place`, or NULL, that of the callback that this thread runs. Returns the previous one. */
-weft_place *weft_place_enter(weft_place *place);
+/* Makes `entry`, or NULL, that of the callback that this thread runs. Returns the previous one. */
+weft_serial_entry *weft_serial_enter(weft_serial_entry *entry);
 
-bool weft_place_is_entered(void);
+bool weft_serial_in_callback(void);
 
 /* What a rank tells its peers about a collective. */
-typedef struct weft_standing {
+typedef struct weft_serial_position {
     uint64_t origin; /* a hash with its top bit set; 0 outside any callback */
     /* Nothing before it can still make a collective of its group: of its origin, or at all. */
-    bool leads_origin, is_first;
+    bool is_first_of_origin, is_first;
     bool is_overtaken; /* by a collective with its signature */
-} weft_standing;
+} weft_serial_position;
 
 /* A collective without a place was queued while the list was empty, so it is first. */
-weft_standing weft_place_standing(const weft_place *place);
+weft_serial_position weft_serial_locate(const weft_serial_entry *entry);
 
-/* The earliest collective that a callback has queued in the group of `place`, if that comes before
- * `place`; or else `place`. */
-weft_place *weft_place_find_earliest(weft_place *place);
+/* The earliest collective that a callback has queued in the group of `entry`, if that comes before
+ * `entry`; or else `entry`. */
+weft_serial_entry *weft_serial_find_earliest(weft_serial_entry *entry);
 
-/* Notes that a collective has run ahead of the places before `place`, or before the end if NULL. */
-void weft_places_overtake(const weft_place *place, const void *group, uint64_t signature);
+/* Notes that a collective has run ahead of the places before `entry`, or before the end if NULL. */
+void weft_serial_overtake(const weft_serial_entry *entry, const void *group, uint64_t signature);
 
 /* Lets other callbacks start while those that have collectives in `group` wait for them. */
-void weft_places_yield(const void *group);
+void weft_serial_yield(const void *group);
 
 /* A count that grows when a place is left or a collective with a place is queued. */
-uint64_t weft_places_changes(void);
-void weft_places_note_change(void);
+uint64_t weft_serial_changes(void);
+void weft_serial_notify(void);
 
 /* Waits until the count has passed `seen`, or fails as weft_wait does. */
-weft_status weft_places_await_change(uint64_t seen, uint64_t timeout_ms);
+weft_status weft_serial_await_change(uint64_t seen, uint64_t timeout_ms);
 
 #endif
