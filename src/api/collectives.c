@@ -14,8 +14,8 @@ static weft_status begin(const weft_group *group, const weft_call *call, weft_wo
     return weft_group_check(group, weft_shape_of(call)->name);
 }
 
-static weft_status take_turn(weft_group *group, weft_call *call, weft_status checked,
-                             const weft_uses *uses, weft_work **work)
+static weft_status submit(weft_group *group, weft_call *call, weft_status checked,
+                          const weft_uses *deps, weft_work **work)
 {
     weft_staging staging;
     const bool is_staged = weft_staging_may_be_set() && weft_staging_take(&staging);
@@ -25,28 +25,28 @@ static weft_status take_turn(weft_group *group, weft_call *call, weft_status che
     call->type_name = weft_dtype_name_bits(call->dtype);
     call->dtype = weft_dtype_base(call->dtype);
     if (is_staged)
-        return weft_group_submit_staged(group, call, uses, &staging, work);
-    return weft_uses_gpu(uses) ? weft_gpu_collective(group, call, uses, work)
-                               : weft_group_submit(group, call, uses, work);
+        return weft_group_submit_staged(group, call, deps, &staging, work);
+    return weft_uses_gpu(deps) ? weft_gpu_collective(group, call, deps, work)
+                               : weft_group_submit(group, call, deps, work);
 }
 
 static weft_status collective(weft_group *group, weft_call *call, weft_buffer src, weft_buffer dst,
                               weft_work **work)
 {
-    weft_uses uses;
+    weft_uses deps;
 
     WEFT_TRY(begin(group, call, work));
-    return take_turn(group, call, weft_check_call(group, call, src, dst, &uses), &uses, work);
+    return submit(group, call, weft_check_call(group, call, src, dst, &deps), &deps, work);
 }
 
 static weft_status list_collective(weft_group *group, weft_call *call, weft_buffer single,
                                    const weft_buffer *blocks, size_t count, weft_work **work)
 {
-    weft_uses uses;
+    weft_uses deps;
 
     WEFT_TRY(begin(group, call, work));
-    return take_turn(group, call, weft_check_list_call(group, call, single, blocks, count, &uses),
-                     &uses, work);
+    return submit(group, call, weft_check_list_call(group, call, single, blocks, count, &deps),
+                  &deps, work);
 }
 
 WEFT_FAST_PATH weft_status weft_barrier(weft_group *group, weft_work **work)

@@ -35,8 +35,8 @@ weft_status weft_group_open(weft_group_config *config, const weft_group_options 
         weft_error_keep(&config->failure, WEFT_ERR_RESOURCE);
     weft_error_keep(&config->failure, read_settings(config, options));
     if (!self) {
-        static const _Atomic uint64_t nobody;
-        config->owner = &nobody;
+        static const _Atomic uint64_t no_owner;
+        config->owner = &no_owner;
         return weft_start_up(config, &instance);
     }
     *self = (weft_group){.rank = config->rank,

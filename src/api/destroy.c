@@ -88,7 +88,7 @@ weft_status weft_group_finalize(weft_group *group, uint64_t timeout_ms)
 }
 
 /* For callers that get no status. It leaves the last error alone. */
-static void finalize_or_complain(weft_group *group)
+static void finalize_or_warn(weft_group *group)
 {
     weft_error kept;
 
@@ -123,7 +123,7 @@ static void finalize_all(int exit_status)
         if (group->generation != weft_process_generation())
             continue;
         if (exit_status == EXIT_SUCCESS)
-            finalize_or_complain(group);
+            finalize_or_warn(group);
         else
             finalize(group, deadline);
         group->is_exiting = false;
@@ -155,7 +155,7 @@ static bool unregister(const weft_group *group)
 
 /* ---- Destroying */
 
-static void *dismantle(void *context)
+static void *close_and_free(void *context)
 {
     weft_group *group = context;
 
@@ -164,7 +164,7 @@ static void *dismantle(void *context)
             weft_stream_close(atomic_load(&group->streams[i]));
     weft_gpu_close(group);
     group->backend->close(group->state);
-    weft_root_remove(group->root);
+    weft_root_group_remove(group->root);
     free(group);
     return NULL;
 }
@@ -180,7 +180,7 @@ static bool drain_streams(weft_group *group)
     return is_drained;
 }
 
-static void run_apart(void *(*main)(void *), weft_group *group)
+static void run_detached(void *(*main)(void *), weft_group *group)
 {
     pthread_t thread;
 
@@ -190,12 +190,12 @@ static void run_apart(void *(*main)(void *), weft_group *group)
 
 static void destroy(weft_group *group)
 {
-    finalize_or_complain(group);
+    finalize_or_warn(group);
     leave(group);
     if (drain_streams(group))
-        dismantle(group);
+        close_and_free(group);
     else /* that function may use the group */
-        run_apart(dismantle, group);
+        run_detached(close_and_free, group);
 }
 
 static void *destroy_in_background(void *group)
@@ -211,7 +211,7 @@ void weft_group_destroy(weft_group *group)
     if (!group || group->generation != weft_process_generation() || !unregister(group))
         return;
     if (runs_caller(group))
-        run_apart(destroy_in_background, group);
+        run_detached(destroy_in_background, group);
     else
         destroy(group);
 }

@@ -11,7 +11,7 @@ typedef struct start_up {
 } start_up;
 
 /* Under the process lock. The newest comes first. */
-static start_up *under_way;
+static start_up *in_progress;
 static unsigned list_generation;
 
 /* Ranks may be threads of one process, and a rank's number in the group depends on the order. */
@@ -33,9 +33,9 @@ static start_up *find_earlier(const start_up *self)
 static void enter(start_up *self)
 {
     weft_process_lock();
-    self->next = list_generation == weft_process_generation() ? under_way : NULL;
+    self->next = list_generation == weft_process_generation() ? in_progress : NULL;
     list_generation = weft_process_generation();
-    under_way = self;
+    in_progress = self;
     start_up *earlier = find_earlier(self);
     if (earlier)
         self->is_ambiguous = earlier->is_ambiguous = true;
@@ -44,7 +44,7 @@ static void enter(start_up *self)
 
 static void leave(const start_up *self)
 {
-    start_up **link = &under_way;
+    start_up **link = &in_progress;
 
     weft_process_lock();
     while (*link != self)
@@ -53,7 +53,7 @@ static void leave(const start_up *self)
     weft_process_unlock();
 }
 
-static weft_poll poll_turn(void *self)
+static weft_poll poll_first(void *self)
 {
     weft_process_lock();
     const bool is_first = !find_earlier(self);
@@ -86,7 +86,7 @@ weft_status weft_start_up(weft_group_config *config, weft_backend_instance *inst
 
     enter(&self);
     weft_status status = weft_wait(
-        &(weft_waiter){.poll = poll_turn, .context = &self, .timeout_ms = config->timeout_ms});
+        &(weft_waiter){.poll = poll_first, .context = &self, .timeout_ms = config->timeout_ms});
     if (status == WEFT_OK)
         status = open_backend(config, instance);
     leave(&self);

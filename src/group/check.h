@@ -4,12 +4,12 @@
 
 #include "group/order.h"
 
-/* `call` has its kind, root, reduction and tables. This fills in the rest, and `uses`. */
+/* `call` has its kind, root, reduction and tables. This fills in the rest, and `deps`. */
 weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffer src,
-                            weft_buffer dst, weft_uses *uses);
+                            weft_buffer dst, weft_uses *deps);
 
 /* The same for a call with `count` `blocks` on one side, and `single` on the other. */
 weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_buffer single,
-                                 const weft_buffer *blocks, size_t count, weft_uses *uses);
+                                 const weft_buffer *blocks, size_t count, weft_uses *deps);
 
 #endif

@@ -10,11 +10,12 @@ static void add(_Atomic uint64_t *counter, uint64_t amount)
         atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
 }
 
-static size_t others_in(weft_participants party, const weft_group *group, const weft_call *call)
+static size_t others_in(weft_participants participants, const weft_group *group,
+                        const weft_call *call)
 {
-    if (party == WEFT_EVERYONE)
+    if (participants == WEFT_EVERYONE)
         return (size_t)group->size - 1;
-    return party == WEFT_THE_ROOT && call->root != group->rank;
+    return participants == WEFT_THE_ROOT && call->root != group->rank;
 }
 
 void weft_count_call(weft_group *group, const weft_call *call)

@@ -48,7 +48,7 @@ static weft_status break_for_stream(void *group, const char *operation, weft_sta
 }
 
 WEFT_SLOW_PATH static weft_status make_stream(weft_group *group, int device,
-                                              _Atomic(weft_stream *) *place, weft_stream **stream)
+                                              _Atomic(weft_stream *) *slot, weft_stream **stream)
 {
     const weft_stream_owner owner = {group, &group->timeout_ms, check_for_stream, break_for_stream};
     weft_stream *none = NULL;
@@ -58,7 +58,7 @@ WEFT_SLOW_PATH static weft_status make_stream(weft_group *group, int device,
         WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high));
     WEFT_TRY(
         weft_stream_open(device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, owner, stream));
-    if (!atomic_compare_exchange_strong(place, &none, *stream)) {
+    if (!atomic_compare_exchange_strong(slot, &none, *stream)) {
         weft_stream_close(*stream); /* another thread was first */
         *stream = none;
     }
@@ -74,14 +74,14 @@ weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_str
 weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
                                  weft_stream **stream)
 {
-    _Atomic(weft_stream *) *place = &group->streams[WEFT_STREAM_ROLES + role];
+    _Atomic(weft_stream *) *slot = &group->streams[WEFT_STREAM_ROLES + role];
     weft_gpu *gpu;
 
     if (device == WEFT_HOST)
         return weft_group_stream(group, role, stream);
     WEFT_TRY(weft_gpu_bind(group, device, &gpu));
-    *stream = atomic_load(place);
-    return *stream ? WEFT_OK : make_stream(group, device, place, stream);
+    *stream = atomic_load(slot);
+    return *stream ? WEFT_OK : make_stream(group, device, slot, stream);
 }
 
 static weft_status query_stream(weft_group *group, const char *operation, weft_stream_role role,

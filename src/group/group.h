@@ -23,7 +23,7 @@ struct weft_group {
     const weft_kernels *kernels;
     weft_key key; /* its own, from which its subgroups' are derived */
     _Atomic uint64_t owner;
-    weft_root *root; /* NULL for a subgroup */
+    weft_root_group *root; /* NULL for a subgroup */
     bool high_priority;
     _Atomic uint64_t timeout_ms;
     _Atomic uint64_t sequence; /* of the last collective */
@@ -84,8 +84,8 @@ weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p
                             size_t count, weft_work **work);
 
 /* The same for the group's own small messages, which the counters leave out. */
-weft_status weft_group_tell(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
-                            size_t count, weft_work **work);
+weft_status weft_group_post_control(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                                    size_t count, weft_work **work);
 
 /* Waits for the group's `work` and releases it. Whatever it returns, the buffers are free. */
 weft_status weft_group_await(weft_group *group, const char *operation, weft_work *work);

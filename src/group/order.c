@@ -3,75 +3,75 @@
 #include "base/inlining.h"
 #include "stream/await.h"
 
-WEFT_SLOW_PATH static weft_status add_stream(weft_uses *uses, weft_stream *stream)
+WEFT_SLOW_PATH static weft_status add_stream(weft_uses *deps, weft_stream *stream)
 {
-    for (size_t i = 0; i < uses->count; i++)
-        if (uses->streams[i] == stream)
+    for (size_t i = 0; i < deps->count; i++)
+        if (deps->streams[i] == stream)
             return WEFT_OK;
     WEFT_TRY(weft_stream_check(stream));
     WEFT_TRY(weft_stream_check_room(stream));
-    if (uses->count > 0 && stream->native.device != uses->streams[0]->native.device)
+    if (deps->count > 0 && stream->native.device != deps->streams[0]->native.device)
         return weft_fail(WEFT_ERR_INVALID,
                          "the buffers' streams are on devices %d and %d, but must be on one",
-                         uses->streams[0]->native.device, stream->native.device);
-    if (uses->count == WEFT_MAX_CALL_STREAMS)
+                         deps->streams[0]->native.device, stream->native.device);
+    if (deps->count == WEFT_MAX_CALL_STREAMS)
         return weft_fail(WEFT_ERR_RESOURCE,
                          "the buffers have more than %d streams, which is the limit",
                          WEFT_MAX_CALL_STREAMS);
-    uses->streams[uses->count++] = stream;
+    deps->streams[deps->count++] = stream;
     return WEFT_OK;
 }
 
-weft_status weft_uses_add(weft_uses *uses, weft_buffer buffer)
+weft_status weft_uses_add(weft_uses *deps, weft_buffer buffer)
 {
     if (!buffer.stream) {
-        uses->caller |= buffer.count > 0;
+        deps->caller |= buffer.count > 0;
         return WEFT_OK;
     }
-    WEFT_TRY(add_stream(uses, buffer.stream));
+    WEFT_TRY(add_stream(deps, buffer.stream));
     /* A kernel that strayed would ruin the whole process's use of the GPU. */
     return weft_stream_is_gpu(buffer.stream) && buffer.count > 0
                ? weft_cuda.check_pointer(buffer.stream->native, buffer.data)
                : WEFT_OK;
 }
 
-weft_status weft_order_check(const weft_uses *uses, const weft_stream *stream,
+weft_status weft_order_check(const weft_uses *deps, const weft_stream *stream,
                              weft_work *const *work)
 {
-    if (!work && uses->caller && uses->count > 0 && weft_stream_is_current(stream))
+    if (!work && deps->caller && deps->count > 0 && weft_stream_is_current(stream))
         return weft_fail(WEFT_ERR_INVALID,
                          "a function on the group's stream cannot wait for a call "
                          "that has a buffer on a stream");
     return weft_stream_check_room(stream);
 }
 
-static void release_inputs(weft_job *job)
+static void release_inputs(weft_queued_op *self)
 {
-    while (job->task.input_count > 0)
-        weft_work_release(job->inputs[--job->task.input_count]);
+    while (self->task.input_count > 0)
+        weft_work_release(self->inputs[--self->task.input_count]);
 }
 
-weft_status weft_job_push(weft_job *job, weft_stream *stream, const weft_uses *uses)
+weft_status weft_queued_op_push(weft_queued_op *self, weft_stream *stream, const weft_uses *deps)
 {
     weft_status status = WEFT_OK;
 
-    job->task.inputs = job->inputs;
-    for (size_t i = 0; i < uses->count && status == WEFT_OK; i++)
-        status = weft_stream_record(uses->streams[i], &job->inputs[job->task.input_count++]);
-    for (size_t i = 0; i < uses->count && status == WEFT_OK && weft_stream_is_gpu(stream); i++)
-        status = weft_cuda.wait_event(stream->native, job->inputs[i]->event);
+    self->task.inputs = self->inputs;
+    for (size_t i = 0; i < deps->count && status == WEFT_OK; i++)
+        status = weft_stream_record(deps->streams[i], &self->inputs[self->task.input_count++]);
+    for (size_t i = 0; i < deps->count && status == WEFT_OK && weft_stream_is_gpu(stream); i++)
+        status = weft_cuda.wait_event(stream->native, self->inputs[i]->event);
     if (status == WEFT_OK)
-        status = weft_stream_push(stream, &job->task);
+        status = weft_stream_push(stream, &self->task);
     if (status != WEFT_OK)
-        release_inputs(job);
+        release_inputs(self);
     return status;
 }
 
-static weft_status await_input(const weft_job *job, weft_stream *stream, weft_work *input)
+static weft_status await_input(const weft_queued_op *self, weft_stream *stream, weft_work *input)
 {
     weft_await wait = {.work = input,
-                       .timeout_ms = job->task.timeout_ms,
-                       .dependent = job->task.work,
+                       .timeout_ms = self->task.timeout_ms,
+                       .dependent = self->task.work,
                        .check = weft_stream_check_group,
                        .context = stream};
     const weft_status status = weft_await_run(&wait);
@@ -81,12 +81,12 @@ static weft_status await_input(const weft_job *job, weft_stream *stream, weft_wo
     if (wait.failure != WEFT_OK)
         return status;
     if (status == WEFT_ERR_INTERRUPTED)
-        return weft_group_interrupt(job->group, job->task.operation);
-    return weft_group_break(job->group, job->task.operation,
+        return weft_group_interrupt(self->group, self->task.operation);
+    return weft_group_break(self->group, self->task.operation,
                             weft_in("its buffer's stream is late", status));
 }
 
-weft_status weft_order_blame(weft_group *group, const char *operation, weft_status status)
+weft_status weft_order_report_input(weft_group *group, const char *operation, weft_status status)
 {
     if (status == WEFT_OK)
         return WEFT_OK;
@@ -95,15 +95,15 @@ weft_status weft_order_blame(weft_group *group, const char *operation, weft_stat
                      weft_last_error());
 }
 
-weft_status weft_job_await_inputs(weft_job *job, weft_stream *stream)
+weft_status weft_queued_op_await_inputs(weft_queued_op *self, weft_stream *stream)
 {
     weft_status status = weft_stream_check_input(stream);
 
-    for (size_t i = 0; i < job->task.input_count && status == WEFT_OK; i++)
-        status = await_input(job, stream, job->inputs[i]);
-    release_inputs(job);
-    WEFT_TRY(weft_work_begin(job->task.work));
-    return weft_order_blame(job->group, job->task.operation, status);
+    for (size_t i = 0; i < self->task.input_count && status == WEFT_OK; i++)
+        status = await_input(self, stream, self->inputs[i]);
+    release_inputs(self);
+    WEFT_TRY(weft_work_begin(self->task.work));
+    return weft_order_report_input(self->group, self->task.operation, status);
 }
 
 weft_status weft_group_interrupt(weft_group *group, const char *operation)
@@ -147,19 +147,19 @@ weft_status weft_group_await(weft_group *group, const char *operation, weft_work
     return status;
 }
 
-weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *uses,
+weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *deps,
                              weft_work *handle, weft_work **work)
 {
     if (work) {
         *work = handle;
         return WEFT_OK;
     }
-    for (size_t i = 0; i < uses->count; i++) {
-        const weft_status status = weft_stream_wait_for(uses->streams[i], handle);
+    for (size_t i = 0; i < deps->count; i++) {
+        const weft_status status = weft_stream_wait_for(deps->streams[i], handle);
         if (status != WEFT_OK)
             return abandon(handle, weft_group_break(group, operation, status));
     }
-    if (weft_uses_block(uses))
+    if (weft_uses_block(deps))
         return weft_group_await(group, operation, handle);
     weft_work_release(handle);
     return WEFT_OK;

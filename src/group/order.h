@@ -11,53 +11,53 @@ typedef struct weft_uses {
     weft_stream *streams[WEFT_MAX_CALL_STREAMS];
 } weft_uses;
 
-static inline void weft_uses_init(weft_uses *uses)
+static inline void weft_uses_init(weft_uses *deps)
 {
-    uses->caller = false;
-    uses->count = 0;
+    deps->caller = false;
+    deps->count = 0;
 }
 
-weft_status weft_uses_add(weft_uses *uses, weft_buffer buffer);
+weft_status weft_uses_add(weft_uses *deps, weft_buffer buffer);
 
 /* All the streams are on one device. */
-static inline bool weft_uses_gpu(const weft_uses *uses)
+static inline bool weft_uses_gpu(const weft_uses *deps)
 {
-    return uses->count > 0 && weft_stream_is_gpu(uses->streams[0]);
+    return deps->count > 0 && weft_stream_is_gpu(deps->streams[0]);
 }
 
 /* Whether the caller of a call without `work` waits for it. */
-static inline bool weft_uses_block(const weft_uses *uses)
+static inline bool weft_uses_block(const weft_uses *deps)
 {
-    return uses->caller || uses->count == 0;
+    return deps->caller || deps->count == 0;
 }
 
 /* The start of a call's entry on one of the group's streams. */
-typedef struct weft_job {
+typedef struct weft_queued_op {
     weft_task task;
     weft_group *group;
     weft_work *inputs[WEFT_MAX_CALL_STREAMS];
-} weft_job;
+} weft_queued_op;
 
 /* Queues the job behind the work on the used streams. On failure it is still the caller's. */
-weft_status weft_job_push(weft_job *job, weft_stream *stream, const weft_uses *uses);
+weft_status weft_queued_op_push(weft_queued_op *self, weft_stream *stream, const weft_uses *deps);
 
 /* Waits for those streams, and then begins the work. If it fails, also because the work has been
  * cancelled, the call must refuse with this thread's last error. */
-weft_status weft_job_await_inputs(weft_job *job, weft_stream *stream);
+weft_status weft_queued_op_await_inputs(weft_queued_op *self, weft_stream *stream);
 
 /* Words the failure, if it is one, of the work that `operation` was to start after. */
-weft_status weft_order_blame(weft_group *group, const char *operation, weft_status status);
+weft_status weft_order_report_input(weft_group *group, const char *operation, weft_status status);
 
 /* Breaks the group because a blocking call was interrupted, and fails with WEFT_ERR_INTERRUPTED. */
 weft_status weft_group_interrupt(weft_group *group, const char *operation);
 
 /* Gives `handle` to the caller if `work` is set. Otherwise makes the used streams wait for it, and
  * the caller if it must. */
-weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *uses,
+weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *deps,
                              weft_work *handle, weft_work **work);
 
 /* Fails if the caller would wait for `stream` while running on it. */
-weft_status weft_order_check(const weft_uses *uses, const weft_stream *stream,
+weft_status weft_order_check(const weft_uses *deps, const weft_stream *stream,
                              weft_work *const *work);
 
 #endif

@@ -9,8 +9,8 @@ typedef struct member {
     uint64_t process; /* 0: not yet known */
 } member;
 
-struct weft_root {
-    weft_root *next;
+struct weft_root_group {
+    weft_root_group *next;
     unsigned generation;
     uint64_t owner;
     int job_rank, size;
@@ -20,7 +20,7 @@ struct weft_root {
     member members[]; /* by rising job rank */
 };
 
-static weft_root *roots; /* the newest first, under the process lock */
+static weft_root_group *roots; /* the newest first, under the process lock */
 static _Atomic uint64_t last_owner;
 
 static int by_job_rank(const void *a, const void *b)
@@ -28,18 +28,18 @@ static int by_job_rank(const void *a, const void *b)
     return ((const member *)a)->job_rank - ((const member *)b)->job_rank;
 }
 
-static weft_root *describe(const weft_group_config *config, bool is_part,
-                           const weft_backend_instance *instance)
+static weft_root_group *describe(const weft_group_config *config, bool is_part,
+                                 const weft_backend_instance *instance)
 {
-    weft_root *root = malloc(sizeof *root + (size_t)config->size * sizeof(member));
+    weft_root_group *root = malloc(sizeof *root + (size_t)config->size * sizeof(member));
 
     if (!root)
         return NULL;
-    *root = (weft_root){.generation = weft_process_generation(),
-                        .job_rank = config->job_ranks[config->rank],
-                        .size = config->size,
-                        .is_part = is_part,
-                        .creator = pthread_self()};
+    *root = (weft_root_group){.generation = weft_process_generation(),
+                              .job_rank = config->job_ranks[config->rank],
+                              .size = config->size,
+                              .is_part = is_part,
+                              .creator = pthread_self()};
     for (int rank = 0; rank < config->size; rank++) {
         const uint64_t process =
             instance ? instance->backend->process_of(instance->state, rank) : 0;
@@ -51,7 +51,7 @@ static weft_root *describe(const weft_group_config *config, bool is_part,
 }
 
 /* How many members the two have in common, or 0 if they cannot be of one rank of one job. */
-static int count_shared(const weft_root *new, const weft_root *old)
+static int count_shared(const weft_root_group *new, const weft_root_group *old)
 {
     int shared = 0;
 
@@ -71,9 +71,9 @@ static int count_shared(const weft_root *new, const weft_root *old)
                                                                                           : 0;
 }
 
-static bool fits_all_roots_of(const weft_root *root, uint64_t owner)
+static bool fits_all_roots_of(const weft_root_group *root, uint64_t owner)
 {
-    for (const weft_root *old = roots; old; old = old->next)
+    for (const weft_root_group *old = roots; old; old = old->next)
         if (old->owner == owner && count_shared(root, old) == 0)
             return false;
     return true;
@@ -81,12 +81,12 @@ static bool fits_all_roots_of(const weft_root *root, uint64_t owner)
 
 /* With the process lock: the owner of the root that has most in common with `root`, or a new one.
  */
-static uint64_t match(const weft_root *root)
+static uint64_t match(const weft_root_group *root)
 {
     uint64_t owner = 0;
     int most = 1;
 
-    for (const weft_root *old = roots; root && old; old = old->next) {
+    for (const weft_root_group *old = roots; root && old; old = old->next) {
         const int shared = count_shared(root, old);
         if (shared >= most && fits_all_roots_of(root, old->owner)) {
             most = shared;
@@ -99,7 +99,7 @@ static uint64_t match(const weft_root *root)
 uint64_t weft_owner_guess(const weft_group_config *config, bool is_part)
 {
     /* A whole job is as likely a new one, and then its ranks' numbers mean other processes. */
-    weft_root *root = is_part ? describe(config, is_part, NULL) : NULL;
+    weft_root_group *root = is_part ? describe(config, is_part, NULL) : NULL;
 
     weft_process_lock();
     const uint64_t owner = match(root);
@@ -109,9 +109,9 @@ uint64_t weft_owner_guess(const weft_group_config *config, bool is_part)
 }
 
 uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
-                         const weft_backend_instance *instance, weft_root **root)
+                         const weft_backend_instance *instance, weft_root_group **root)
 {
-    weft_root *self = *root = describe(config, is_part, instance);
+    weft_root_group *self = *root = describe(config, is_part, instance);
 
     weft_process_lock();
     const uint64_t owner = match(self);
@@ -124,9 +124,9 @@ uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
     return owner;
 }
 
-void weft_root_remove(weft_root *root)
+void weft_root_group_remove(weft_root_group *root)
 {
-    weft_root **link = &roots;
+    weft_root_group **link = &roots;
 
     if (!root)
         return;

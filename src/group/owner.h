@@ -6,7 +6,7 @@
 
 #include "backend/select.h"
 
-typedef struct weft_root weft_root;
+typedef struct weft_root_group weft_root_group;
 
 /* For a root group that is about to start, whose members' processes are not yet known: its likely
  * owner. `is_part` says that the job may have more ranks. */
@@ -15,8 +15,8 @@ uint64_t weft_owner_guess(const weft_group_config *config, bool is_part);
 /* For one that has formed: its owner, by which later groups are matched until `*root` is removed.
  * Without memory `*root` is NULL, and the group stands alone. */
 uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
-                         const weft_backend_instance *instance, weft_root **root);
+                         const weft_backend_instance *instance, weft_root_group **root);
 
-void weft_root_remove(weft_root *root); /* ignores NULL */
+void weft_root_group_remove(weft_root_group *root); /* ignores NULL */
 
 #endif

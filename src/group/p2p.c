@@ -9,17 +9,17 @@
 #include <stdlib.h>
 
 /* A batch that outlives its call. */
-typedef struct held_batch {
+typedef struct async_batch {
     weft_batch batch;
     weft_work *work;
     uint64_t record;
     weft_error refusal;
     weft_transfer transfers[];
-} held_batch;
+} async_batch;
 
 typedef struct queued_batch {
-    weft_job job;
-    held_batch *held;
+    weft_queued_op base;
+    async_batch *async;
     weft_staging staging;
 } queued_batch;
 
@@ -39,97 +39,97 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
                             WEFT_TRACK_P2P, group->key.address, 0, bytes, started);
 }
 
-static void conclude(const weft_batch *batch, uint64_t record)
+static void close_record(const weft_batch *batch, uint64_t record)
 {
-    weft_conclude(record, weft_error_raise(&batch->error));
+    weft_close_record(record, weft_error_raise(&batch->error));
 }
 
-static void finish_held(weft_batch *batch)
+static void finish_async(weft_batch *batch)
 {
-    held_batch *held = (held_batch *)batch;
+    async_batch *async = (async_batch *)batch;
 
-    for (size_t i = batch->count; i-- > 0 && !weft_work_done(held->work);)
-        if (held->transfers[i].op.kind == WEFT_RECV && held->transfers[i].finished &&
-            held->transfers[i].op.peer != WEFT_ANY_RANK)
-            held->work->sender = held->transfers[i].op.peer;
-    conclude(batch, held->record);
-    weft_work_finish(held->work, &batch->error);
-    free(held);
+    for (size_t i = batch->count; i-- > 0 && !weft_work_done(async->work);)
+        if (async->transfers[i].op.kind == WEFT_RECV && async->transfers[i].finished &&
+            async->transfers[i].op.peer != WEFT_ANY_RANK)
+            async->work->sender = async->transfers[i].op.peer;
+    close_record(batch, async->record);
+    weft_work_finish(async->work, &batch->error);
+    free(async);
 }
 
 /* `*work` is a second reference to the batch's handle. */
-static held_batch *hold(weft_group *group, weft_call_kind kind, weft_channel channel,
-                        const weft_p2p_op *ops, size_t count, weft_work **work)
+static async_batch *create_async(weft_group *group, weft_call_kind kind, weft_channel channel,
+                                 const weft_p2p_op *ops, size_t count, weft_work **work)
 {
-    held_batch *held = weft_calloc(sizeof *held + count * sizeof *held->transfers, "a batch");
+    async_batch *async = weft_calloc(sizeof *async + count * sizeof *async->transfers, "a batch");
 
-    if (!held || weft_work_create(true, &held->work) != WEFT_OK) {
-        free(held);
+    if (!async || weft_work_create(true, &async->work) != WEFT_OK) {
+        free(async);
         return NULL;
     }
-    held->work->group = group;
-    held->batch = (weft_batch){
+    async->work->group = group;
+    async->batch = (weft_batch){
         .kind = kind,
         .channel = channel,
-        .transfers = held->transfers,
+        .transfers = async->transfers,
         .count = count,
-        .on_done = finish_held,
-        .awaited = &held->work->awaited,
+        .on_done = finish_async,
+        .awaited = &async->work->awaited,
     };
     if (channel == WEFT_CHANNEL_USER && !weft_call_has_own_timeout())
-        held->batch.waiting_since = &held->work->waiting_since;
-    held->record = prepare(group, &held->batch, ops, false);
-    *work = weft_work_retain(held->work);
-    return held;
+        async->batch.waiting_since = &async->work->waiting_since;
+    async->record = prepare(group, &async->batch, ops, false);
+    *work = weft_work_retain(async->work);
+    return async;
 }
 
-static void start(weft_group *group, held_batch *held)
+static void start(weft_group *group, async_batch *async)
 {
-    weft_record_start(held->record);
-    weft_work_begin(held->work);
-    atomic_store(&held->work->stream, NULL); /* which does not wait for it */
-    group->backend->post(group->state, &held->batch);
+    weft_record_start(async->record);
+    weft_work_begin(async->work);
+    atomic_store(&async->work->stream, NULL); /* which does not wait for it */
+    group->backend->post(group->state, &async->batch);
 }
 
 /* With failed inputs the batch still takes its place in the order of messages, as refused. */
 static weft_status run_batch(weft_task *task, weft_stream *stream)
 {
     queued_batch *self = (queued_batch *)task;
-    held_batch *held = self->held;
-    weft_status status = weft_job_await_inputs(&self->job, stream);
+    async_batch *async = self->async;
+    weft_status status = weft_queued_op_await_inputs(&self->base, stream);
 
     if (status == WEFT_OK)
         status = weft_in(task->operation, weft_staging_copy_in(&self->staging));
-    weft_error_keep(&held->refusal, status);
-    if (held->refusal.status != WEFT_OK) {
-        held->batch.refusal = held->refusal.message;
-        held->batch.error = held->refusal;
+    weft_error_keep(&async->refusal, status);
+    if (async->refusal.status != WEFT_OK) {
+        async->batch.refusal = async->refusal.message;
+        async->batch.error = async->refusal;
     }
-    start(self->job.group, held);
+    start(self->base.group, async);
     return WEFT_OK;
 }
 
-static weft_status enqueue(weft_group *group, weft_stream *stream, held_batch *held,
-                           const weft_uses *uses, weft_staging staging)
+static weft_status enqueue(weft_group *group, weft_stream *stream, async_batch *async,
+                           const weft_uses *deps, weft_staging staging)
 {
     queued_batch *queued = weft_calloc(sizeof *queued, "a queued batch");
     weft_status status = WEFT_ERR_RESOURCE;
 
     if (queued) {
         *queued = (queued_batch){{{.run = run_batch,
-                                   .work = held->work,
+                                   .work = async->work,
                                    .only_starts = true,
-                                   .operation = weft_call_shapes[held->batch.kind].name,
-                                   .timeout_ms = held->batch.timeout_ms},
+                                   .operation = weft_call_shapes[async->batch.kind].name,
+                                   .timeout_ms = async->batch.timeout_ms},
                                   group},
-                                 held,
+                                 async,
                                  staging};
-        status = weft_job_push(&queued->job, stream, uses);
+        status = weft_queued_op_push(&queued->base, stream, deps);
     }
     if (status != WEFT_OK) {
         free(queued);
-        weft_error_keep(&held->batch.error, status);
-        finish_held(&held->batch);
+        weft_error_keep(&async->batch.error, status);
+        finish_async(&async->batch);
     }
     return status;
 }
@@ -148,45 +148,45 @@ static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_ca
     weft_batch batch = {.kind = kind, .transfers = transfers, .count = count};
     const uint64_t record = prepare(group, &batch, ops, true);
     weft_error_keep(&batch.error, group->backend->exchange(group->state, &batch, unclaim, stream));
-    conclude(&batch, record);
+    close_record(&batch, record);
     return batch.error.status;
 }
 
 /* Any other batch. It starts now if the stream is `claimed`, or is running the caller. */
-WEFT_SLOW_PATH static weft_status submit_held(weft_group *group, weft_stream *stream, bool claimed,
-                                              weft_call_kind kind, const weft_p2p_op *ops,
-                                              size_t count, const weft_uses *uses,
-                                              const weft_staging *staging, weft_work **work)
+WEFT_SLOW_PATH static weft_status submit_async(weft_group *group, weft_stream *stream, bool claimed,
+                                               weft_call_kind kind, const weft_p2p_op *ops,
+                                               size_t count, const weft_uses *deps,
+                                               const weft_staging *staging, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
-    const bool starts_now = claimed || (uses->count == 0 && weft_stream_is_current(stream));
+    const bool starts_now = claimed || (deps->count == 0 && weft_stream_is_current(stream));
     weft_work *handle;
-    held_batch *held = hold(group, kind, WEFT_CHANNEL_USER, ops, count, &handle);
+    async_batch *async = create_async(group, kind, WEFT_CHANNEL_USER, ops, count, &handle);
 
-    if (held && starts_now)
-        start(group, held);
+    if (async && starts_now)
+        start(group, async);
     if (claimed)
         weft_stream_unclaim(stream);
-    if (!held)
+    if (!async)
         return weft_in(name, WEFT_ERR_RESOURCE);
 
-    const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, held, uses, *staging);
+    const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, async, deps, *staging);
     if (status == WEFT_OK)
-        return weft_order_after(group, name, uses, handle, work);
+        return weft_order_after(group, name, deps, handle, work);
     weft_work_release(handle);
     return weft_in(name, status);
 }
 
 /* A transfer ends under the back end's lock, where the caller's code cannot run. */
 WEFT_SLOW_PATH static weft_status begin_staging(weft_group *group, weft_staging *staging,
-                                                const weft_uses *uses)
+                                                const weft_uses *deps)
 {
     weft_stream *stream;
 
     if (staging->copy_out)
         return weft_fail(WEFT_ERR_INVALID, "the call has a copy_out, but only collectives may");
     WEFT_TRY(weft_group_stream(group, WEFT_FOR_P2P, &stream));
-    return weft_staging_begin(staging, stream, uses, true);
+    return weft_staging_begin(staging, stream, deps, true);
 }
 
 WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
@@ -196,28 +196,28 @@ WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
     weft_staging staging = {NULL};
     const bool is_staged = weft_staging_may_be_set() && weft_staging_take(&staging);
     weft_stream *stream;
-    weft_uses uses;
+    weft_uses deps;
 
     if (work)
         *work = NULL;
     WEFT_TRY(weft_group_check(group, name));
-    WEFT_TRY(weft_in(name, weft_check_ops(group, ops, count, &uses)));
+    WEFT_TRY(weft_in(name, weft_check_ops(group, ops, count, &deps)));
     if (is_staged)
-        WEFT_TRY(weft_in(name, begin_staging(group, &staging, &uses)));
-    if (weft_uses_gpu(&uses))
-        return weft_gpu_batch(group, kind, ops, count, &uses, work);
+        WEFT_TRY(weft_in(name, begin_staging(group, &staging, &deps)));
+    if (weft_uses_gpu(&deps))
+        return weft_gpu_batch(group, kind, ops, count, &deps, work);
     WEFT_TRY(weft_in(name, weft_group_stream(group, WEFT_FOR_P2P, &stream)));
-    WEFT_TRY(weft_in(name, weft_order_check(&uses, stream, work)));
-    if (work || uses.count > 0)
+    WEFT_TRY(weft_in(name, weft_order_check(&deps, stream, work)));
+    if (work || deps.count > 0)
         WEFT_TRY(group->backend->check(group->state));
 
     weft_count_ops(group, ops, count);
     const bool ready =
-        uses.count == 0 && !staging.copy_in && weft_stream_check_input(stream) == WEFT_OK;
+        deps.count == 0 && !staging.copy_in && weft_stream_check_input(stream) == WEFT_OK;
     const bool claimed = ready && weft_stream_claim(stream);
     if (claimed && !work && count <= WEFT_SHORT_BATCH)
         return exchange_here(group, stream, kind, ops, count);
-    return submit_held(group, stream, claimed, kind, ops, count, &uses, &staging, work);
+    return submit_async(group, stream, claimed, kind, ops, count, &deps, &staging, work);
 }
 
 weft_status weft_send(weft_group *group, weft_buffer data, int peer, int tag, weft_work **work)
@@ -236,14 +236,14 @@ weft_status weft_batch_send_recv(weft_group *group, const weft_p2p_op *ops, size
     return submit(group, WEFT_CALL_BATCH, ops, count, work);
 }
 
-weft_status weft_group_tell(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
-                            size_t count, weft_work **work)
+weft_status weft_group_post_control(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                                    size_t count, weft_work **work)
 {
-    held_batch *held = hold(group, kind, WEFT_CHANNEL_PRIVATE, ops, count, work);
+    async_batch *async = create_async(group, kind, WEFT_CHANNEL_PRIVATE, ops, count, work);
 
-    if (!held)
+    if (!async)
         return weft_group_break(group, weft_call_shapes[kind].name, WEFT_ERR_RESOURCE);
-    start(group, held);
+    start(group, async);
     return WEFT_OK;
 }
 
@@ -251,5 +251,5 @@ weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p
                             size_t count, weft_work **work)
 {
     weft_count_ops(group, ops, count);
-    return weft_group_tell(group, kind, ops, count, work);
+    return weft_group_post_control(group, kind, ops, count, work);
 }

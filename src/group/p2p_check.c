@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-static weft_status check_op(const weft_group *group, const weft_p2p_op *op, weft_uses *uses)
+static weft_status check_op(const weft_group *group, const weft_p2p_op *op, weft_uses *deps)
 {
     if (op->kind != WEFT_SEND && op->kind != WEFT_RECV)
         return weft_fail(WEFT_ERR_INVALID, "kind is %d, but must be WEFT_SEND or WEFT_RECV",
@@ -15,7 +15,7 @@ static weft_status check_op(const weft_group *group, const weft_p2p_op *op, weft
         return weft_fail(WEFT_ERR_INVALID, "peer is %d, but must be from 0 to %d", op->peer,
                          group->size - 1);
     WEFT_TRY(weft_check_buffer(op->buffer, "the buffer"));
-    return weft_uses_add(uses, op->buffer);
+    return weft_uses_add(deps, op->buffer);
 }
 
 typedef struct extent {
@@ -95,16 +95,16 @@ static weft_status check_overlap(const weft_p2p_op *ops, size_t count, int rank)
 }
 
 weft_status weft_check_ops(const weft_group *group, const weft_p2p_op *ops, size_t count,
-                           weft_uses *uses)
+                           weft_uses *deps)
 {
-    weft_uses_init(uses);
+    weft_uses_init(deps);
     if (count > WEFT_MAX_TRANSFERS)
         return weft_fail(WEFT_ERR_RESOURCE, "count is %zu, but the limit is %d", count,
                          WEFT_MAX_TRANSFERS);
     if (!ops && count > 0)
         return weft_fail(WEFT_ERR_INVALID, "count is %zu, but ops is NULL", count);
     for (size_t i = 0; i < count; i++) {
-        const weft_status status = check_op(group, &ops[i], uses);
+        const weft_status status = check_op(group, &ops[i], deps);
         if (status != WEFT_OK)
             return count > 1 ? weft_fail(status, "ops[%zu]: %s", i, weft_last_error()) : status;
     }

@@ -8,6 +8,6 @@
 enum { WEFT_SHORT_BATCH = 16 };
 
 weft_status weft_check_ops(const weft_group *group, const weft_p2p_op *ops, size_t count,
-                           weft_uses *uses);
+                           weft_uses *deps);
 
 #endif

@@ -27,47 +27,47 @@ bool weft_pairing_is_certain(const weft_group *group, const weft_serial_entry *e
 
 weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_serial_entry *entry)
 {
-    const uint64_t like_no_other = (uint64_t)group->rank + 1;
+    const uint64_t unique_origin = (uint64_t)group->rank + 1;
 
     /* A refusal reads no headers, so it cannot see that it has met the wrong call, and a routine
      * may turn into one. Both first make the ranks agree. */
     if ((call->refusal || call->routine) && !weft_pairing_is_certain(group, entry))
         return group->backend->run(
             group->state, &(weft_call){.kind = call->routine ? call->kind : WEFT_CALL_BARRIER,
-                                       .origin = like_no_other,
+                                       .origin = unique_origin,
                                        .sequence = call->sequence,
                                        .timeout_ms = call->timeout_ms,
                                        .awaited = call->awaited});
     if (group->size > 1 && entry->origin.depth > 0) {
         const weft_serial_position position = weft_serial_locate(entry);
-        call->origin = position.is_first_of_origin ? position.origin : like_no_other;
+        call->origin = position.is_first_of_origin ? position.origin : unique_origin;
     }
-    const weft_status status = weft_run_in_turn(group, call);
+    const weft_status status = weft_group_run(group, call);
     call->origin = 0;
     return status;
 }
 
-typedef struct offer {
+typedef struct proposal {
     uint64_t origin, signature;
     uint16_t is_first_of_origin, is_first, is_overtaken, unused;
-} offer;
+} proposal;
 
 /* `entry` is that of `call`, or of one that is queued. */
-static weft_status exchange_offers(weft_group *group, const weft_call *call,
-                                   const weft_serial_entry *entry, offer *offers)
+static weft_status exchange_proposals(weft_group *group, const weft_call *call,
+                                      const weft_serial_entry *entry, proposal *proposals)
 {
     const weft_serial_position position = weft_serial_locate(entry);
-    const offer own = {position.origin,
-                       entry->is_listed ? entry->signature : weft_pairing_signature(call),
-                       position.is_first_of_origin,
-                       position.is_first,
-                       position.is_overtaken,
-                       0};
+    const proposal own = {position.origin,
+                          entry->is_listed ? entry->signature : weft_pairing_signature(call),
+                          position.is_first_of_origin,
+                          position.is_first,
+                          position.is_overtaken,
+                          0};
 
     return group->backend->run(group->state, &(weft_call){.kind = WEFT_CALL_ALL_GATHER,
                                                           .dtype = WEFT_BYTES,
                                                           .src = (const char *)&own,
-                                                          .dst = (char *)offers,
+                                                          .dst = (char *)proposals,
                                                           .count = sizeof own,
                                                           .sequence = call->sequence,
                                                           .timeout_ms = call->timeout_ms,
@@ -75,22 +75,22 @@ static weft_status exchange_offers(weft_group *group, const weft_call *call,
 }
 
 /* What the offers come to. */
-typedef struct tally {
+typedef struct summary {
     bool same_origin, same_signature;
     int not_first, overtaken, not_overtaken; /* each the lowest such rank, or -1 */
-} tally;
+} summary;
 
-static tally count(const offer *offers, int size)
+static summary summarize(const proposal *proposals, int size)
 {
-    tally found = {true, true, -1, -1, -1};
+    summary found = {true, true, -1, -1, -1};
 
     for (int rank = size - 1; rank >= 0; rank--) {
         found.same_origin &=
-            offers[rank].is_first_of_origin && offers[rank].origin == offers[0].origin;
-        found.same_signature &= offers[rank].signature == offers[0].signature;
-        if (!offers[rank].is_first)
+            proposals[rank].is_first_of_origin && proposals[rank].origin == proposals[0].origin;
+        found.same_signature &= proposals[rank].signature == proposals[0].signature;
+        if (!proposals[rank].is_first)
             found.not_first = rank;
-        *(offers[rank].is_overtaken ? &found.overtaken : &found.not_overtaken) = rank;
+        *(proposals[rank].is_overtaken ? &found.overtaken : &found.not_overtaken) = rank;
     }
     return found;
 }
@@ -98,7 +98,7 @@ static tally count(const offer *offers, int size)
 /* If a call overtook the callback on some ranks only, it may have paired with this one's
  * counterpart. Its result has been delivered, so only breaking the group can tell. Calls that
  * differ fail by themselves. */
-static weft_status check_overtaking(weft_group *group, const weft_call *call, tally found)
+static weft_status check_overtaking(weft_group *group, const weft_call *call, summary found)
 {
     if (found.overtaken < 0 || found.not_overtaken < 0 || !found.same_signature)
         return WEFT_OK;
@@ -146,22 +146,22 @@ weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_se
                                weft_serial_entry **chosen)
 {
     const uint64_t deadline = weft_after(weft_now(), call->timeout_ms);
-    offer offers[WEFT_MAX_RANKS];
+    proposal proposals[WEFT_MAX_RANKS];
 
     /* The call that has the turn goes first, so that the queue's order changes only if it must. */
     *chosen = entry;
     for (uint64_t pause_ms = 1;; pause_ms = weft_min(2 * pause_ms, LONGEST_PAUSE_MS)) {
         const uint64_t changes = weft_serial_changes();
-        WEFT_TRY(exchange_offers(group, call, *chosen, offers));
+        WEFT_TRY(exchange_proposals(group, call, *chosen, proposals));
 
-        const tally found = count(offers, group->size);
+        const summary found = summarize(proposals, group->size);
         if (found.same_origin)
             return WEFT_OK;
         if (found.not_first < 0)
             return check_overtaking(group, call, found);
         if (weft_now() >= deadline)
             return time_out(group, call, found.not_first);
-        if (!offers[group->rank].is_first && weft_serial_find_earliest(entry) == *chosen)
+        if (!proposals[group->rank].is_first && weft_serial_find_earliest(entry) == *chosen)
             WEFT_TRY(pause_for_callbacks(group, call, changes, pause_ms));
         *chosen = weft_serial_find_earliest(entry);
     }

@@ -22,7 +22,7 @@ uint64_t weft_pairing_signature(const weft_call *call);
 /* Whether a call is sure to be the one that the other ranks make next, with no look at theirs. */
 bool weft_pairing_is_certain(const weft_group *group, const weft_serial_entry *entry);
 
-static inline weft_status weft_run_in_turn(weft_group *group, const weft_call *call)
+static inline weft_status weft_group_run(weft_group *group, const weft_call *call)
 {
     return call->routine ? call->routine->run(call) : group->backend->run(group->state, call);
 }

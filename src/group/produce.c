@@ -9,109 +9,109 @@
 
 enum {
     /* Nothing hides the last piece's journey, and each piece pays the network's latency. */
-    LEAST_PIECE_FLOATS = 1 << 15,
-    MOST_PIECE_FLOATS = 1 << 18,
-    WANTED_PIECES = 16,
+    MIN_CHUNK_FLOATS = 1 << 15,
+    MAX_CHUNK_FLOATS = 1 << 18,
+    WANTED_CHUNKS = 16,
     /* A producer may make a few pieces in a burst, and then none for long. */
-    PIECES_IN_FLIGHT = 4,
+    MAX_PENDING = 4,
 };
 
-typedef struct flight {
+typedef struct pending_chunk {
     weft_group *group;
     weft_call call;
-    weft_span piece;
+    weft_span chunk;
     float *floats;
     int64_t *counts; /* with owners: how many of the floats go to each rank */
     weft_work *work; /* while the second thread has it */
-} flight;
+} pending_chunk;
 
 typedef struct pipeline {
     weft_group *group;
     const weft_call *call;
     const weft_producer *producer;
-    size_t piece_floats, pieces;
-    weft_stream *carrier; /* NULL if there is only one piece */
-    float *spare;         /* with owners: a piece before it is sorted */
-    size_t *places;       /* with owners: where each rank's next run goes */
-    flight flights[PIECES_IN_FLIGHT];
+    size_t chunk_floats, chunks;
+    weft_stream *comm_stream; /* NULL if there is only one piece */
+    float *unsorted;          /* with owners: a piece before it is sorted */
+    size_t *offsets;          /* with owners: where each rank's next run goes */
+    pending_chunk pending[MAX_PENDING];
 } pipeline;
 
 weft_status weft_group_refuse_routine(weft_group *group, const weft_call *call, weft_status status)
 {
-    return weft_refuse_in_turn(group, call, weft_in(weft_shape_of(call)->name, status));
+    return weft_execute_refusal(group, call, weft_in(weft_shape_of(call)->name, status));
 }
 
-static weft_status carry(void *context)
+static weft_status reduce_chunk(void *context)
 {
-    const flight *self = context;
+    const pending_chunk *self = context;
     return self->group->backend->run(self->group->state, &self->call);
 }
 
 /* A reduce-scatter wants each rank's floats together. */
-static void sort_by_owner(const pipeline *line, flight *self)
+static void sort_by_owner(const pipeline *pipe, pending_chunk *self)
 {
-    const size_t ranks = (size_t)line->group->size;
+    const size_t ranks = (size_t)pipe->group->size;
     int owner;
 
     memset(self->counts, 0, ranks * sizeof *self->counts);
-    for (weft_span rest = self->piece; rest.count > 0;) {
-        const weft_span run = weft_producer_take_run(line->producer, &rest, &owner);
+    for (weft_span rest = self->chunk; rest.count > 0;) {
+        const weft_span run = weft_producer_take_run(pipe->producer, &rest, &owner);
         self->counts[owner] += (int64_t)run.count;
     }
-    for (size_t rank = 0, place = 0; rank < ranks; place += (size_t)self->counts[rank++])
-        line->places[rank] = place;
-    for (weft_span rest = self->piece; rest.count > 0;) {
-        const weft_span run = weft_producer_take_run(line->producer, &rest, &owner);
-        memcpy(self->floats + line->places[owner], line->spare + (run.start - self->piece.start),
-               run.count * sizeof(float));
-        line->places[owner] += run.count;
+    for (size_t rank = 0, offset = 0; rank < ranks; offset += (size_t)self->counts[rank++])
+        pipe->offsets[rank] = offset;
+    for (weft_span rest = self->chunk; rest.count > 0;) {
+        const weft_span run = weft_producer_take_run(pipe->producer, &rest, &owner);
+        memcpy(self->floats + pipe->offsets[owner],
+               pipe->unsorted + (run.start - self->chunk.start), run.count * sizeof(float));
+        pipe->offsets[owner] += run.count;
     }
 }
 
-static weft_status launch(pipeline *line, flight *self, size_t index)
+static weft_status start_chunk(pipeline *pipe, pending_chunk *self, size_t index)
 {
-    const weft_producer *producer = line->producer;
+    const weft_producer *producer = pipe->producer;
 
-    self->piece = weft_span_window((weft_span){0, producer->count}, index * line->piece_floats,
-                                   line->piece_floats);
+    self->chunk = weft_span_window((weft_span){0, producer->count}, index * pipe->chunk_floats,
+                                   pipe->chunk_floats);
     self->call = (weft_call){.kind = WEFT_CALL_ALL_REDUCE,
                              .dtype = WEFT_FLOAT32,
                              .src = (char *)self->floats,
                              .dst = (char *)self->floats,
-                             .count = self->piece.count,
-                             .sequence = line->call->sequence,
-                             .timeout_ms = line->call->timeout_ms};
-    producer->produce(producer->context, self->piece,
-                      producer->find_owner ? line->spare : self->floats);
+                             .count = self->chunk.count,
+                             .sequence = pipe->call->sequence,
+                             .timeout_ms = pipe->call->timeout_ms};
+    producer->produce(producer->context, self->chunk,
+                      producer->find_owner ? pipe->unsorted : self->floats);
     if (producer->find_owner) {
-        sort_by_owner(line, self);
+        sort_by_owner(pipe, self);
         self->call.kind = WEFT_CALL_REDUCE_SCATTER_V;
-        self->call.dst = (char *)(self->floats + line->piece_floats);
+        self->call.dst = (char *)(self->floats + pipe->chunk_floats);
         self->call.count = 0;
         self->call.table = self->counts;
-        self->call.table_count = (size_t)line->group->size;
+        self->call.table_count = (size_t)pipe->group->size;
     }
-    if (!line->carrier)
-        return carry(self);
-    const weft_status status = weft_stream_run(line->carrier, carry, self, &self->work);
+    if (!pipe->comm_stream)
+        return reduce_chunk(self);
+    const weft_status status = weft_stream_run(pipe->comm_stream, reduce_chunk, self, &self->work);
     return status == WEFT_OK
                ? WEFT_OK
-               : weft_group_break(line->group, weft_shape_of(line->call)->name, status);
+               : weft_group_break(pipe->group, weft_shape_of(pipe->call)->name, status);
 }
 
-static weft_status land(const pipeline *line, flight *self)
+static weft_status finish_chunk(const pipeline *pipe, pending_chunk *self)
 {
-    const weft_producer *producer = line->producer;
+    const weft_producer *producer = pipe->producer;
     const void *sums = self->call.dst;
     weft_work *work = self->work;
 
     self->work = NULL;
     if (work)
-        WEFT_TRY(weft_group_await(line->group, weft_shape_of(line->call)->name, work));
-    for (weft_span rest = self->piece; rest.count > 0;) {
-        int owner = line->group->rank;
+        WEFT_TRY(weft_group_await(pipe->group, weft_shape_of(pipe->call)->name, work));
+    for (weft_span rest = self->chunk; rest.count > 0;) {
+        int owner = pipe->group->rank;
         const weft_span run = weft_producer_take_run(producer, &rest, &owner);
-        if (owner == line->group->rank) {
+        if (owner == pipe->group->rank) {
             producer->consume(producer->context, run, &sums, 1);
             sums = (const float *)sums + run.count;
         }
@@ -120,30 +120,30 @@ static weft_status land(const pipeline *line, flight *self)
     return WEFT_OK;
 }
 
-static weft_status run_pipeline(pipeline *line)
+static weft_status run_pipeline(pipeline *pipe)
 {
-    size_t landed = 0;
+    size_t finished = 0;
 
-    WEFT_TRY(line->group->backend->run(line->group->state, line->call));
-    for (size_t index = 0; index < line->pieces; index++) {
-        if (index - landed == PIECES_IN_FLIGHT)
-            WEFT_TRY(land(line, &line->flights[landed++ % PIECES_IN_FLIGHT]));
-        WEFT_TRY(launch(line, &line->flights[index % PIECES_IN_FLIGHT], index));
+    WEFT_TRY(pipe->group->backend->run(pipe->group->state, pipe->call));
+    for (size_t index = 0; index < pipe->chunks; index++) {
+        if (index - finished == MAX_PENDING)
+            WEFT_TRY(finish_chunk(pipe, &pipe->pending[finished++ % MAX_PENDING]));
+        WEFT_TRY(start_chunk(pipe, &pipe->pending[index % MAX_PENDING], index));
     }
-    while (landed < line->pieces)
-        WEFT_TRY(land(line, &line->flights[landed++ % PIECES_IN_FLIGHT]));
+    while (finished < pipe->chunks)
+        WEFT_TRY(finish_chunk(pipe, &pipe->pending[finished++ % MAX_PENDING]));
     return WEFT_OK;
 }
 
 /* One block holds the counts and places, and then the floats. With owners a flight has two pieces'
  * room, for its src and its dst. */
-static void *find_memory(pipeline *line)
+static void *allocate(pipeline *pipe)
 {
-    const bool owned = line->producer->find_owner;
-    const size_t flights = weft_min(line->pieces, PIECES_IN_FLIGHT);
-    const size_t ranks = (size_t)line->group->size, each = (1 + owned) * line->piece_floats;
-    const size_t tables = weft_round_up((flights + 1) * ranks * sizeof(int64_t), WEFT_CACHE_LINE);
-    const size_t bytes = tables + (flights * each + owned * line->piece_floats) * sizeof(float);
+    const bool owned = pipe->producer->find_owner;
+    const size_t pending = weft_min(pipe->chunks, MAX_PENDING);
+    const size_t ranks = (size_t)pipe->group->size, each = (1 + owned) * pipe->chunk_floats;
+    const size_t tables = weft_round_up((pending + 1) * ranks * sizeof(int64_t), WEFT_CACHE_LINE);
+    const size_t bytes = tables + (pending * each + owned * pipe->chunk_floats) * sizeof(float);
     char *memory = aligned_alloc(WEFT_CACHE_LINE, bytes);
 
     if (!memory) {
@@ -151,11 +151,11 @@ static void *find_memory(pipeline *line)
         return NULL;
     }
     float *floats = (float *)(memory + tables);
-    for (size_t i = 0; i < flights; i++)
-        line->flights[i] = (flight){line->group, .floats = floats + i * each,
-                                    .counts = (int64_t *)memory + i * ranks};
-    line->places = (size_t *)((int64_t *)memory + flights * ranks);
-    line->spare = floats + flights * each;
+    for (size_t i = 0; i < pending; i++)
+        pipe->pending[i] = (pending_chunk){pipe->group, .floats = floats + i * each,
+                                           .counts = (int64_t *)memory + i * ranks};
+    pipe->offsets = (size_t *)((int64_t *)memory + pending * ranks);
+    pipe->unsorted = floats + pending * each;
     return memory;
 }
 
@@ -163,26 +163,26 @@ static weft_status produce_in_pipeline(weft_group *group, const weft_call *call,
                                        const weft_producer *producer)
 {
     const size_t wanted =
-        weft_min(weft_max(producer->count / WANTED_PIECES, LEAST_PIECE_FLOATS), MOST_PIECE_FLOATS);
-    pipeline line = {group, call, producer, weft_round_up(wanted, WEFT_CHUNK_GRAIN)};
+        weft_min(weft_max(producer->count / WANTED_CHUNKS, MIN_CHUNK_FLOATS), MAX_CHUNK_FLOATS);
+    pipeline pipe = {group, call, producer, weft_round_up(wanted, WEFT_CHUNK_GRAIN)};
 
-    line.pieces = weft_divide_up(producer->count, line.piece_floats);
-    void *memory = find_memory(&line);
+    pipe.chunks = weft_divide_up(producer->count, pipe.chunk_floats);
+    void *memory = allocate(&pipe);
     weft_status status = memory ? WEFT_OK : WEFT_ERR_RESOURCE;
-    if (status == WEFT_OK && line.pieces > 1)
-        status = weft_stream_acquire(WEFT_HOST, WEFT_PRIORITY_HIGH, &line.carrier);
+    if (status == WEFT_OK && pipe.chunks > 1)
+        status = weft_stream_acquire(WEFT_HOST, WEFT_PRIORITY_HIGH, &pipe.comm_stream);
     status =
-        status == WEFT_OK ? run_pipeline(&line) : weft_group_refuse_routine(group, call, status);
+        status == WEFT_OK ? run_pipeline(&pipe) : weft_group_refuse_routine(group, call, status);
 
     /* What is still in flight ends at once, since a failure then has broken the group. */
-    for (flight *each = line.flights; each < line.flights + PIECES_IN_FLIGHT; each++) {
+    for (pending_chunk *each = pipe.pending; each < pipe.pending + MAX_PENDING; each++) {
         if (each->work) {
             weft_work_join(each->work);
             weft_work_release(each->work);
         }
     }
-    if (line.carrier)
-        weft_stream_release(line.carrier);
+    if (pipe.comm_stream)
+        weft_stream_release(pipe.comm_stream);
     free(memory);
     return status;
 }

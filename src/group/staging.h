@@ -22,7 +22,7 @@ bool weft_staging_take(weft_staging *staging);
 
 /* For a call that is about to go to `stream`: copies in now, if it need not wait for anything. */
 weft_status weft_staging_begin(weft_staging *staging, const weft_stream *stream,
-                               const weft_uses *uses, bool is_blocking);
+                               const weft_uses *deps, bool is_blocking);
 
 /* Each runs its copy, if there is one left. */
 weft_status weft_staging_copy_in(weft_staging *staging);

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const weft_uses no_uses;
+static const weft_uses no_deps;
 static const weft_staging no_staging;
 
 static uint64_t take_number(weft_group *group, weft_call *call,
@@ -38,8 +38,8 @@ static weft_queued_call *copy_call(weft_group *group, const weft_call *call)
 
     if (!self)
         return NULL;
-    self->job =
-        (weft_job){{.operation = weft_shape_of(call)->name, .timeout_ms = call->timeout_ms}, group};
+    self->base = (weft_queued_op){
+        {.operation = weft_shape_of(call)->name, .timeout_ms = call->timeout_ms}, group};
     self->call = *call;
     if (call->table)
         self->call.table = memcpy(self->copies, call->table, table);
@@ -66,24 +66,24 @@ static weft_status refuse_numbered(weft_group *group, const char *operation, wef
     call = weft_refusal_of(&call, &error);
     status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
     if (status == WEFT_OK && weft_stream_is_current(stream)) {
-        weft_turn_number(stream, &call, record);
-        weft_turn_run_here(group, stream, &call, record, WEFT_OK);
+        weft_assign_sequence(stream, &call, record);
+        weft_execute_here(group, stream, &call, record, WEFT_OK);
         published = true;
     } else if (status == WEFT_OK && weft_stream_claim(stream)) {
-        published = weft_turn_try_refuse(group, stream, &call);
+        published = weft_execute_try_refuse(group, stream, &call);
         weft_stream_unclaim(stream);
     }
     if (status == WEFT_OK && !published && group->backend->check(group->state) == WEFT_OK) {
         weft_queued_call *queued = copy_call(group, &call);
         if (queued)
             queued->record = record;
-        status = queued ? weft_turn_queue(queued, stream, &no_uses) : WEFT_ERR_RESOURCE;
+        status = queued ? weft_execute_later(queued, stream, &no_deps) : WEFT_ERR_RESOURCE;
         if (status != WEFT_OK)
             free(queued);
     }
     if (status != WEFT_OK)
         weft_group_break(group, operation, status);
-    return weft_conclude(record, weft_error_raise(&error));
+    return weft_close_record(record, weft_error_raise(&error));
 }
 
 WEFT_SLOW_PATH weft_status weft_group_refuse(weft_group *group, const char *operation,
@@ -102,28 +102,28 @@ weft_status weft_refuse(weft_group *group, const char *operation, const char *re
 }
 
 static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *call, uint64_t record,
-                           const weft_uses *uses, const weft_staging *staging, weft_work **work)
+                           const weft_uses *deps, const weft_staging *staging, weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
     weft_queued_call *queued = NULL;
     weft_work *handle = NULL;
 
-    weft_status status = weft_order_check(uses, stream, work);
+    weft_status status = weft_order_check(deps, stream, work);
     if (status == WEFT_OK)
         status = weft_work_create(true, &handle);
     if (status == WEFT_OK && !(queued = copy_call(group, call)))
         status = WEFT_ERR_RESOURCE;
     if (status == WEFT_OK) {
-        queued->job.task.work = weft_work_retain(handle);
+        queued->base.task.work = weft_work_retain(handle);
         queued->call.awaited = &handle->awaited;
         queued->staging = *staging;
         queued->record = record;
-        queued->original = !work && weft_uses_block(uses) ? call : NULL;
+        queued->original = !work && weft_uses_block(deps) ? call : NULL;
         handle->group = group;
-        status = weft_turn_queue(queued, stream, uses);
+        status = weft_execute_later(queued, stream, deps);
     }
     if (status == WEFT_OK)
-        return weft_order_after(group, name, uses, handle, work);
+        return weft_order_after(group, name, deps, handle, work);
     free(queued);
     weft_work_discard(handle);
     return refuse_numbered(group, name, *call, record, status);
@@ -133,21 +133,21 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
 {
     const char *name = weft_shape_of(call)->name;
     const uint64_t record = take_number(group, call, name, true);
-    weft_status status = weft_order_blame(group, name, weft_stream_check_input(stream));
+    weft_status status = weft_order_report_input(group, name, weft_stream_check_input(stream));
     const bool is_plain = status == WEFT_OK && !weft_serial_has_entries();
 
-    weft_turn_number(stream, call, record);
+    weft_assign_sequence(stream, call, record);
     if (is_plain)
-        status = weft_run_in_turn(group, call);
+        status = weft_group_run(group, call);
     if (!is_plain || status == WEFT_UNPAIRED)
-        status = weft_turn_run_here(group, stream, call, record, status);
+        status = weft_execute_here(group, stream, call, record, status);
     if (claimed)
         weft_stream_unclaim(stream);
-    return weft_conclude(record, status);
+    return weft_close_record(record, status);
 }
 
 WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *stream,
-                                                weft_call *call, const weft_uses *uses,
+                                                weft_call *call, const weft_uses *deps,
                                                 const weft_staging *staging, uint64_t *record,
                                                 weft_work **work)
 {
@@ -162,11 +162,11 @@ WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *
                 "a signal handler called it in the middle of another collective of the group"));
     const weft_status broken = group->backend->check(group->state);
     *record = take_number(group, call, name, broken != WEFT_OK);
-    return broken != WEFT_OK ? weft_conclude(*record, broken)
-                             : enqueue(group, stream, call, *record, uses, staging, work);
+    return broken != WEFT_OK ? weft_close_record(*record, broken)
+                             : enqueue(group, stream, call, *record, deps, staging, work);
 }
 
-weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *uses,
+weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *deps,
                               weft_work **work)
 {
     weft_stream *stream;
@@ -174,23 +174,23 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
 
     if (status != WEFT_OK)
         return weft_group_break(group, weft_shape_of(call)->name, status);
-    uses = uses ? uses : &no_uses;
-    if (!work && uses->count == 0) {
+    deps = deps ? deps : &no_deps;
+    if (!work && deps->count == 0) {
         if (weft_stream_claim(stream))
             return run_here(group, stream, call, true);
         /* A function on the stream has the turn already. */
         if (weft_stream_is_current(stream))
             return run_here(group, stream, call, false);
     }
-    if (weft_uses_gpu(uses))
+    if (weft_uses_gpu(deps))
         return weft_group_refuse(group, weft_shape_of(call)->name,
                                  weft_fail(WEFT_ERR_INVALID, "the stream is on a GPU, but the "
                                                              "operation works in host memory"));
-    return submit_queued(group, stream, call, uses, &no_staging, &(uint64_t){0}, work);
+    return submit_queued(group, stream, call, deps, &no_staging, &(uint64_t){0}, work);
 }
 
 WEFT_SLOW_PATH weft_status weft_group_submit_staged(weft_group *group, weft_call *call,
-                                                    const weft_uses *uses, weft_staging *staging,
+                                                    const weft_uses *deps, weft_staging *staging,
                                                     weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
@@ -198,12 +198,12 @@ WEFT_SLOW_PATH weft_status weft_group_submit_staged(weft_group *group, weft_call
     weft_status status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
 
     if (status == WEFT_OK)
-        status = weft_staging_begin(staging, stream, uses, !work);
+        status = weft_staging_begin(staging, stream, deps, !work);
     if (status != WEFT_OK)
         return weft_group_refuse(group, name, status);
-    if (work || staging->copy_in || uses->count > 0)
-        return submit_queued(group, stream, call, uses, staging, &(uint64_t){0}, work);
-    WEFT_TRY(weft_group_submit(group, call, uses, NULL));
+    if (work || staging->copy_in || deps->count > 0)
+        return submit_queued(group, stream, call, deps, staging, &(uint64_t){0}, work);
+    WEFT_TRY(weft_group_submit(group, call, deps, NULL));
     return weft_staging_copy_out(staging, group, name);
 }
 
@@ -215,7 +215,7 @@ weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *rec
 
     if (status != WEFT_OK)
         return weft_group_break(group, weft_shape_of(call)->name, status);
-    return submit_queued(group, stream, call, &no_uses, &no_staging, record, work);
+    return submit_queued(group, stream, call, &no_deps, &no_staging, record, work);
 }
 
 weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_field *fields,

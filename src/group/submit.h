@@ -2,14 +2,14 @@
 #ifndef WEFT_GROUP_SUBMIT_H
 #define WEFT_GROUP_SUBMIT_H
 
-#include "group/turn.h"
+#include "group/execute.h"
 
-/* `call` has been checked. `uses` may be NULL for a call without buffers. */
-weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *uses,
+/* `call` has been checked. `deps` may be NULL for a call without buffers. */
+weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *deps,
                               weft_work **work);
 
 /* The same between the copies of `staging`. */
-weft_status weft_group_submit_staged(weft_group *group, weft_call *call, const weft_uses *uses,
+weft_status weft_group_submit_staged(weft_group *group, weft_call *call, const weft_uses *deps,
                                      weft_staging *staging, weft_work **work);
 
 /* Gives a call on a GPU its turn on the host, where only its header travels; `work` ends with the

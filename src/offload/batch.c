@@ -55,8 +55,8 @@ static weft_status match(const weft_group *group, const char *operation, int sen
 static weft_status judge(const weft_flight *flight)
 {
     const batch_flight *self = (const batch_flight *)flight;
-    const char *operation = flight->job.task.operation;
-    const weft_group *group = flight->job.group;
+    const char *operation = flight->base.task.operation;
+    const weft_group *group = flight->base.group;
     const int rank = group->rank;
 
     for (const pairing *each = self->pairings; each < self->pairings + self->count; each++)
@@ -98,13 +98,13 @@ static weft_p2p_op carry(weft_p2p_kind kind, note *cargo, int peer, bool is_send
 static weft_status compare(weft_flight *flight, void *arguments)
 {
     batch_flight *self = (batch_flight *)flight;
-    weft_group *group = flight->job.group;
+    weft_group *group = flight->base.group;
     const batch_arguments *batch = arguments;
     weft_p2p_op *notes = weft_calloc(2 * batch->count * sizeof *notes, "comparing a batch");
     size_t bytes = 0;
 
     if (!notes)
-        return weft_in(flight->job.task.operation, WEFT_ERR_RESOURCE);
+        return weft_in(flight->base.task.operation, WEFT_ERR_RESOURCE);
     self->count = batch->count;
     for (size_t i = 0; i < batch->count; i++) {
         const weft_p2p_op *op = &batch->ops[i];
@@ -112,16 +112,16 @@ static weft_status compare(weft_flight *flight, void *arguments)
         *each = (pairing){.own = note_of(op), .kind = op->kind, .peer = op->peer};
         notes[2 * i] = carry(WEFT_SEND, &each->own, op->peer, op->kind == WEFT_SEND);
         notes[2 * i + 1] = carry(WEFT_RECV, &each->peers, op->peer, op->kind != WEFT_SEND);
-        if (op->kind == WEFT_RECV && flight->job.task.work->sender < 0)
-            flight->job.task.work->sender = op->peer;
+        if (op->kind == WEFT_RECV && flight->base.task.work->sender < 0)
+            flight->base.task.work->sender = op->peer;
         bytes += weft_buffer_bytes(op->buffer);
     }
     const weft_status status =
-        weft_group_tell(group, flight->kind, notes, 2 * batch->count, &flight->comparison);
+        weft_group_post_control(group, flight->kind, notes, 2 * batch->count, &flight->comparison);
     free(notes);
     WEFT_TRY(status);
     weft_count_ops(group, batch->ops, batch->count);
-    flight->record = weft_record_open(weft_record_name_of(flight->job.task.operation).chars,
+    flight->record = weft_record_open(weft_record_name_of(flight->base.task.operation).chars,
                                       WEFT_TRACK_P2P, group->key.address, 0, bytes, false);
     return WEFT_OK;
 }
@@ -192,7 +192,7 @@ static weft_status check(const weft_group *group, const weft_p2p_op *ops, size_t
 
 WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind,
                                           const weft_p2p_op *ops, size_t count,
-                                          const weft_uses *uses, weft_work **work)
+                                          const weft_uses *deps, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
     const size_t bytes = sizeof(batch_flight) + count * sizeof(pairing);
@@ -201,6 +201,6 @@ WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind
 
     WEFT_TRY(group->backend->check(group->state));
     WEFT_TRY(weft_in(name, check(group, ops, count)));
-    WEFT_TRY(weft_in(name, weft_flight_create(group, &rules, kind, &batch, uses, bytes, &flight)));
-    return weft_flight_launch(flight, &batch, uses, work);
+    WEFT_TRY(weft_in(name, weft_flight_create(group, &rules, kind, &batch, deps, bytes, &flight)));
+    return weft_flight_launch(flight, &batch, deps, work);
 }

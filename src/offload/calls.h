@@ -4,10 +4,10 @@
 
 #include "group/order.h"
 
-weft_status weft_gpu_collective(weft_group *group, weft_call *call, const weft_uses *uses,
+weft_status weft_gpu_collective(weft_group *group, weft_call *call, const weft_uses *deps,
                                 weft_work **work);
 
 weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
-                           size_t count, const weft_uses *uses, weft_work **work);
+                           size_t count, const weft_uses *deps, weft_work **work);
 
 #endif

@@ -20,7 +20,7 @@ static weft_status hold(weft_flight *self, const void *arguments)
 {
     const weft_call *call = arguments;
     const weft_call_shape *shape = weft_shape_of(call);
-    const int rank = self->job.group->rank, size = self->job.group->size;
+    const int rank = self->base.group->rank, size = self->base.group->size;
     weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
 
     memset(self->call.peers, 0xff, sizeof self->call.peers);
@@ -39,7 +39,7 @@ static weft_status compare(weft_flight *self, void *arguments)
 {
     weft_call *call = arguments;
 
-    WEFT_TRY(weft_group_compare(self->job.group, call, &self->record, &self->comparison));
+    WEFT_TRY(weft_group_compare(self->base.group, call, &self->record, &self->comparison));
     self->call.sequence = call->sequence;
     return WEFT_OK;
 }
@@ -52,12 +52,12 @@ static weft_status launch(weft_gpu *gpu, const void *call, weft_device_stream st
 static const weft_flight_rules rules = {WEFT_FOR_COLLECTIVES, check_connected, hold, compare,
                                         .launch = launch};
 
-static weft_status check(weft_group *group, const weft_call *call, const weft_uses *uses)
+static weft_status check(weft_group *group, const weft_call *call, const weft_uses *deps)
 {
     const weft_stream *on_host = atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]);
     weft_gpu *gpu;
 
-    WEFT_TRY(weft_gpu_bind(group, uses->streams[0]->native.device, &gpu));
+    WEFT_TRY(weft_gpu_bind(group, deps->streams[0]->native.device, &gpu));
     if (gpu->compare_first && on_host && weft_stream_is_current(on_host))
         return weft_fail(WEFT_ERR_INVALID,
                          "a function on the group's stream cannot wait for the comparison that "
@@ -67,16 +67,16 @@ static weft_status check(weft_group *group, const weft_call *call, const weft_us
 }
 
 WEFT_SLOW_PATH weft_status weft_gpu_collective(weft_group *group, weft_call *call,
-                                               const weft_uses *uses, weft_work **work)
+                                               const weft_uses *deps, weft_work **work)
 {
     weft_flight *flight = NULL;
 
     WEFT_TRY(group->backend->check(group->state));
-    weft_status status = check(group, call, uses);
+    weft_status status = check(group, call, deps);
     if (status == WEFT_OK)
-        status = weft_flight_create(group, &rules, call->kind, call, uses, sizeof *flight, &flight);
+        status = weft_flight_create(group, &rules, call->kind, call, deps, sizeof *flight, &flight);
     if (status != WEFT_OK)
         return weft_group_refuse(group, weft_shape_of(call)->name, status);
     call->on_gpu = true;
-    return weft_flight_launch(flight, call, uses, work);
+    return weft_flight_launch(flight, call, deps, work);
 }

@@ -17,7 +17,7 @@ static weft_status transfer(weft_group *group, weft_p2p_op op)
 {
     weft_work *work;
 
-    WEFT_TRY(weft_group_tell(group, WEFT_CALL_CONNECT_GPU, &op, 1, &work));
+    WEFT_TRY(weft_group_post_control(group, WEFT_CALL_CONNECT_GPU, &op, 1, &work));
     return weft_group_await(group, CONNECTING, work);
 }
 
@@ -60,7 +60,7 @@ static weft_status tell_first_call(weft_group *group, bool connects)
         weft_work *work;
         if (group->backend->is_gone(group->state, peer))
             continue;
-        WEFT_TRY(weft_group_tell(group, WEFT_CALL_CONNECT_GPU, &op, 1, &work));
+        WEFT_TRY(weft_group_post_control(group, WEFT_CALL_CONNECT_GPU, &op, 1, &work));
         weft_work_release(work);
     }
     return WEFT_OK;
@@ -153,8 +153,8 @@ static weft_status exchange_offers(weft_gpu *gpu, int peer)
     WEFT_TRY(weft_nccl.load(&pair->own.version));
     if (gpu->group->rank < peer)
         WEFT_TRY(weft_nccl.make_id(gpu->device, &pair->own.id));
-    WEFT_TRY(weft_group_tell(gpu->group, WEFT_CALL_CONNECT_PAIR, ops, WEFT_COUNT_OF(ops),
-                             &pair->exchange));
+    WEFT_TRY(weft_group_post_control(gpu->group, WEFT_CALL_CONNECT_PAIR, ops, WEFT_COUNT_OF(ops),
+                                     &pair->exchange));
     atomic_store(&pair->exchange->awaited, true);
     return WEFT_OK;
 }

@@ -27,7 +27,7 @@ typedef struct weft_flight_rules {
 
 /* The first member of a heap block. */
 struct weft_flight {
-    weft_job job;
+    weft_queued_op base;
     const weft_flight_rules *rules;
     weft_call_kind kind;
     weft_gpu *gpu;
@@ -43,11 +43,11 @@ struct weft_flight {
 /* Makes a flight at the start of `bytes`. It fails for whatever this rank can know by itself, and
  * has then started nothing. */
 weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules,
-                               weft_call_kind kind, const void *arguments, const weft_uses *uses,
+                               weft_call_kind kind, const void *arguments, const weft_uses *deps,
                                size_t bytes, weft_flight **flight);
 
 /* Takes over the flight, launches it, and orders the caller as weft_order_after does. */
-weft_status weft_flight_launch(weft_flight *self, void *arguments, const weft_uses *uses,
+weft_status weft_flight_launch(weft_flight *self, void *arguments, const weft_uses *deps,
                                weft_work **work);
 
 #endif

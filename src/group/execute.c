@@ -1,18 +1,18 @@
-#include "group/turn.h"
+#include "group/execute.h"
 
 #include "base/inlining.h"
 #include "base/trace.h"
 
-typedef struct turn {
+typedef struct execution {
     weft_group *group;
     weft_stream *stream;
     weft_call *call;
     weft_serial_entry *entry;
     uint64_t record;
     bool is_chosen; /* the ranks have agreed that it runs now */
-} turn;
+} execution;
 
-weft_status weft_conclude(uint64_t record, weft_status status)
+weft_status weft_close_record(uint64_t record, weft_status status)
 {
     weft_record_close(record, status);
     if (status != WEFT_OK)
@@ -28,7 +28,7 @@ weft_call weft_refusal_of(const weft_call *call, const weft_error *error)
                        .timeout_ms = call->timeout_ms};
 }
 
-weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call, weft_status status)
+weft_status weft_execute_refusal(weft_group *group, const weft_call *call, weft_status status)
 {
     weft_error error;
 
@@ -41,7 +41,7 @@ weft_status weft_refuse_in_turn(weft_group *group, const weft_call *call, weft_s
 static weft_status run_chosen(weft_task *task, weft_stream *stream);
 
 /* Runs a call from further back in the queue, under the number of this turn. */
-static weft_status run_ahead(const turn *self, weft_task *task)
+static weft_status run_ahead(const execution *self, weft_task *task)
 {
     weft_queued_call *queued = (weft_queued_call *)task;
 
@@ -60,10 +60,10 @@ static weft_status run_ahead(const turn *self, weft_task *task)
 }
 
 /* Runs the calls that the ranks put first, and then this one. */
-static weft_status run_in_order(const turn *self, bool is_tried)
+static weft_status run_in_order(const execution *self, bool is_tried)
 {
     if (self->is_chosen)
-        return weft_run_in_turn(self->group, self->call);
+        return weft_group_run(self->group, self->call);
     for (;; is_tried = false) {
         const weft_status status =
             is_tried ? WEFT_UNPAIRED : weft_pairing_try(self->group, self->call, self->entry);
@@ -73,13 +73,13 @@ static weft_status run_in_order(const turn *self, bool is_tried)
             return status;
         WEFT_TRY(weft_pairing_agree(self->group, self->call, self->entry, &chosen));
         if (chosen == self->entry)
-            return weft_run_in_turn(self->group, self->call);
+            return weft_group_run(self->group, self->call);
         WEFT_TRY(run_ahead(self, chosen->task));
-        weft_turn_number(self->stream, self->call, self->record);
+        weft_assign_sequence(self->stream, self->call, self->record);
     }
 }
 
-static weft_status refuse_in_order(turn self, weft_status status)
+static weft_status refuse_in_order(execution self, weft_status status)
 {
     weft_error error;
 
@@ -90,8 +90,8 @@ static weft_status refuse_in_order(turn self, weft_status status)
     return weft_error_raise(&error);
 }
 
-/* `status` is as for weft_turn_run_here. */
-static weft_status take_turn(const turn *self, weft_status status)
+/* `status` is as for weft_execute_here. */
+static weft_status execute(const execution *self, weft_status status)
 {
     weft_serial_entry *entry = self->entry;
 
@@ -104,25 +104,25 @@ static weft_status take_turn(const turn *self, weft_status status)
     return status;
 }
 
-WEFT_SLOW_PATH weft_status weft_turn_run_here(weft_group *group, weft_stream *stream,
-                                              weft_call *call, uint64_t record, weft_status status)
+WEFT_SLOW_PATH weft_status weft_execute_here(weft_group *group, weft_stream *stream,
+                                             weft_call *call, uint64_t record, weft_status status)
 {
     const uint64_t signature = weft_pairing_signature(call);
     weft_serial_entry entry;
 
     /* An ordinary call from outside any callback needs a place only if the ranks disagree. */
     if (status == WEFT_OK && !call->routine && !call->refusal && !weft_serial_in_callback()) {
-        status = weft_run_in_turn(group, call);
+        status = weft_group_run(group, call);
         if (status == WEFT_OK)
             weft_serial_overtake(NULL, group, signature);
         if (status != WEFT_UNPAIRED)
             return status;
     }
     weft_serial_add_call(&entry, group, signature, NULL);
-    return take_turn(&(turn){group, stream, call, &entry, record, false}, status);
+    return execute(&(execution){group, stream, call, &entry, record, false}, status);
 }
 
-bool weft_turn_try_refuse(weft_group *group, weft_stream *stream, const weft_call *refusal)
+bool weft_execute_try_refuse(weft_group *group, weft_stream *stream, const weft_call *refusal)
 {
     weft_call numbered = *refusal;
     weft_serial_entry entry = {0};
@@ -142,27 +142,28 @@ bool weft_turn_try_refuse(weft_group *group, weft_stream *stream, const weft_cal
 /* ---- Queued calls */
 
 /* For a refusal, and for a call on a GPU, whose record and failure are its flight's. */
-static weft_status run_header(const turn *self, weft_work *work)
+static weft_status run_header(const execution *self, weft_work *work)
 {
-    return take_turn(self, work ? weft_work_begin(work) : WEFT_OK);
+    return execute(self, work ? weft_work_begin(work) : WEFT_OK);
 }
 
 static weft_status run_queued(weft_queued_call *self, weft_stream *stream, bool is_chosen)
 {
-    const turn own = {self->job.group, stream, &self->call, &self->entry, self->record, is_chosen};
-    weft_work *work = self->job.task.work;
+    const execution own = {self->base.group, stream,       &self->call,
+                           &self->entry,     self->record, is_chosen};
+    weft_work *work = self->base.task.work;
 
     if (self->call.refusal || self->call.on_gpu)
         return run_header(&own, work);
-    weft_status status = weft_job_await_inputs(&self->job, stream);
-    const char *operation = self->job.task.operation;
+    weft_status status = weft_queued_op_await_inputs(&self->base, stream);
+    const char *operation = self->base.task.operation;
 
     weft_record_start(self->record);
     if (status == WEFT_OK)
         status = weft_in(operation, weft_staging_copy_in(&self->staging));
-    status = take_turn(&own, status);
+    status = execute(&own, status);
     if (status == WEFT_OK)
-        status = weft_staging_copy_out(&self->staging, self->job.group, operation);
+        status = weft_staging_copy_out(&self->staging, self->base.group, operation);
     /* A call that succeeded was not cancelled, so its caller is still there. */
     if (status == WEFT_OK) {
         atomic_store(&work->sequence, self->call.sequence);
@@ -171,7 +172,7 @@ static weft_status run_queued(weft_queued_call *self, weft_stream *stream, bool 
     } else if (!self->original) {
         weft_stream_set_sticky_error(stream, status, false);
     }
-    return weft_conclude(self->record, status);
+    return weft_close_record(self->record, status);
 }
 
 static weft_status run_chosen(weft_task *task, weft_stream *stream)
@@ -183,19 +184,19 @@ static weft_status run_next(weft_task *task, weft_stream *stream)
 {
     weft_queued_call *self = (weft_queued_call *)task;
 
-    weft_turn_number(stream, &self->call, self->record);
+    weft_assign_sequence(stream, &self->call, self->record);
     return run_queued(self, stream, false);
 }
 
-weft_status weft_turn_queue(weft_queued_call *self, weft_stream *stream, const weft_uses *uses)
+weft_status weft_execute_later(weft_queued_call *self, weft_stream *stream, const weft_uses *deps)
 {
     const bool needs_entry = weft_serial_has_entries();
 
-    self->job.task.run = run_next;
+    self->base.task.run = run_next;
     if (needs_entry)
-        weft_serial_add_call(&self->entry, self->job.group, weft_pairing_signature(&self->call),
-                             &self->job.task);
-    const weft_status status = weft_job_push(&self->job, stream, uses);
+        weft_serial_add_call(&self->entry, self->base.group, weft_pairing_signature(&self->call),
+                             &self->base.task);
+    const weft_status status = weft_queued_op_push(&self->base, stream, deps);
     if (status != WEFT_OK)
         weft_serial_remove(&self->entry);
     else if (needs_entry)
