@@ -10,22 +10,22 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-typedef struct note {
+typedef struct p2p_header {
     uint64_t count;
     int32_t dtype, tag;
-} note;
+} p2p_header;
 
-typedef struct pairing {
-    note own, peers;
+typedef struct header_pair {
+    p2p_header own, peers;
     weft_p2p_kind kind;
     int peer;
-} pairing;
+} header_pair;
 
-typedef struct batch_flight {
-    weft_flight flight;
+typedef struct batch_op {
+    weft_device_op device_op;
     size_t count;
-    pairing pairings[];
-} batch_flight;
+    header_pair headers[];
+} batch_op;
 
 typedef struct batch_arguments {
     const weft_p2p_op *ops;
@@ -33,13 +33,13 @@ typedef struct batch_arguments {
     uint64_t timeout_ms;
 } batch_arguments;
 
-static note note_of(const weft_p2p_op *op)
+static p2p_header header_of(const weft_p2p_op *op)
 {
-    return (note){op->buffer.count, (int32_t)op->buffer.dtype, op->tag};
+    return (p2p_header){op->buffer.count, (int32_t)op->buffer.dtype, op->tag};
 }
 
-static weft_status match(const weft_group *group, const char *operation, int sender, note sent,
-                         int receiver, note expected)
+static weft_status check_match(const weft_group *group, const char *operation, int sender,
+                               p2p_header sent, int receiver, p2p_header expected)
 {
     if (sent.count == expected.count && sent.dtype == expected.dtype && sent.tag == expected.tag)
         return WEFT_OK;
@@ -52,17 +52,17 @@ static weft_status match(const weft_group *group, const char *operation, int sen
                      sent.tag != expected.tag ? "; on a GPU they match in order, not by tag" : "");
 }
 
-static weft_status judge(const weft_flight *flight)
+static weft_status check_result(const weft_device_op *device_op)
 {
-    const batch_flight *self = (const batch_flight *)flight;
-    const char *operation = flight->base.task.operation;
-    const weft_group *group = flight->base.group;
+    const batch_op *self = (const batch_op *)device_op;
+    const char *operation = device_op->base.task.operation;
+    const weft_group *group = device_op->base.group;
     const int rank = group->rank;
 
-    for (const pairing *each = self->pairings; each < self->pairings + self->count; each++)
+    for (const header_pair *each = self->headers; each < self->headers + self->count; each++)
         WEFT_TRY(each->kind == WEFT_SEND
-                     ? match(group, operation, rank, each->own, each->peer, each->peers)
-                     : match(group, operation, each->peer, each->peers, rank, each->own));
+                     ? check_match(group, operation, rank, each->own, each->peer, each->peers)
+                     : check_match(group, operation, each->peer, each->peers, rank, each->own));
     return WEFT_OK;
 }
 
@@ -72,57 +72,59 @@ static weft_status check_connected(const weft_gpu *gpu, const void *arguments)
     return weft_pairs_check_connected(gpu, batch->ops, batch->count);
 }
 
-static weft_status hold(weft_flight *flight, const void *arguments)
+static weft_status create_fence(weft_device_op *device_op, const void *arguments)
 {
     const batch_arguments *batch = arguments;
     const weft_p2p_op *const end = batch->ops + batch->count;
 
     for (const weft_p2p_op *op = batch->ops; op < end; op++)
-        flight->call.peers[op->peer / 64] |= UINT64_C(1) << op->peer % 64;
-    WEFT_TRY(weft_hold_create(&flight->gpu->holds, &flight->call, batch->count, &flight->hold));
+        device_op->call.peers[op->peer / 64] |= UINT64_C(1) << op->peer % 64;
+    WEFT_TRY(weft_fence_create(&device_op->gpu->fences, &device_op->call, batch->count,
+                               &device_op->fence));
     for (const weft_p2p_op *op = batch->ops; op < end; op++)
         if (op->kind == WEFT_RECV)
-            weft_hold_add_output(flight->hold, op->buffer.data, weft_buffer_bytes(op->buffer),
-                                 op->buffer.dtype);
+            weft_fence_add_output(device_op->fence, op->buffer.data, weft_buffer_bytes(op->buffer),
+                                  op->buffer.dtype);
     return WEFT_OK;
 }
 
-static weft_p2p_op carry(weft_p2p_kind kind, note *cargo, int peer, bool is_senders)
+static weft_p2p_op header_message(weft_p2p_kind kind, p2p_header *header, int peer, bool is_senders)
 {
     return (weft_p2p_op){kind,
-                         {cargo, sizeof *cargo, WEFT_BYTES, NULL},
+                         {header, sizeof *header, WEFT_BYTES, NULL},
                          peer,
                          is_senders ? WEFT_TAG_SENDING : WEFT_TAG_RECEIVING};
 }
 
-static weft_status compare(weft_flight *flight, void *arguments)
+static weft_status compare(weft_device_op *device_op, void *arguments)
 {
-    batch_flight *self = (batch_flight *)flight;
-    weft_group *group = flight->base.group;
+    batch_op *self = (batch_op *)device_op;
+    weft_group *group = device_op->base.group;
     const batch_arguments *batch = arguments;
-    weft_p2p_op *notes = weft_calloc(2 * batch->count * sizeof *notes, "comparing a batch");
+    weft_p2p_op *messages = weft_calloc(2 * batch->count * sizeof *messages, "comparing a batch");
     size_t bytes = 0;
 
-    if (!notes)
-        return weft_in(flight->base.task.operation, WEFT_ERR_RESOURCE);
+    if (!messages)
+        return weft_in(device_op->base.task.operation, WEFT_ERR_RESOURCE);
     self->count = batch->count;
     for (size_t i = 0; i < batch->count; i++) {
         const weft_p2p_op *op = &batch->ops[i];
-        pairing *each = &self->pairings[i];
-        *each = (pairing){.own = note_of(op), .kind = op->kind, .peer = op->peer};
-        notes[2 * i] = carry(WEFT_SEND, &each->own, op->peer, op->kind == WEFT_SEND);
-        notes[2 * i + 1] = carry(WEFT_RECV, &each->peers, op->peer, op->kind != WEFT_SEND);
-        if (op->kind == WEFT_RECV && flight->base.task.work->sender < 0)
-            flight->base.task.work->sender = op->peer;
+        header_pair *each = &self->headers[i];
+        *each = (header_pair){.own = header_of(op), .kind = op->kind, .peer = op->peer};
+        messages[2 * i] = header_message(WEFT_SEND, &each->own, op->peer, op->kind == WEFT_SEND);
+        messages[2 * i + 1] =
+            header_message(WEFT_RECV, &each->peers, op->peer, op->kind != WEFT_SEND);
+        if (op->kind == WEFT_RECV && device_op->base.task.work->sender < 0)
+            device_op->base.task.work->sender = op->peer;
         bytes += weft_buffer_bytes(op->buffer);
     }
-    const weft_status status =
-        weft_group_post_control(group, flight->kind, notes, 2 * batch->count, &flight->comparison);
-    free(notes);
+    const weft_status status = weft_group_post_control(group, device_op->kind, messages,
+                                                       2 * batch->count, &device_op->comparison);
+    free(messages);
     WEFT_TRY(status);
     weft_count_ops(group, batch->ops, batch->count);
-    flight->record = weft_record_open(weft_record_name_of(flight->base.task.operation).chars,
-                                      WEFT_TRACK_P2P, group->key.address, 0, bytes, false);
+    device_op->record = weft_record_open(weft_record_name_of(device_op->base.task.operation).chars,
+                                         WEFT_TRACK_P2P, group->key.address, 0, bytes, false);
     return WEFT_OK;
 }
 
@@ -158,8 +160,8 @@ static weft_status launch(weft_gpu *gpu, const void *arguments, weft_device_stre
                              weft_max(batch->timeout_ms, batch->timeout_ms + WEFT_LAUNCH_SLACK_MS));
 }
 
-static const weft_flight_rules rules = {WEFT_FOR_P2P, check_connected, hold,
-                                        compare,      judge,           launch};
+static const weft_device_op_type type = {WEFT_FOR_P2P, check_connected, create_fence,
+                                         compare,      check_result,    launch};
 
 static weft_status check_own(const weft_group *group, const weft_p2p_op *ops, size_t count)
 {
@@ -173,8 +175,8 @@ static weft_status check_own(const weft_group *group, const weft_p2p_op *ops, si
         if (send == count || receive == count)
             return weft_fail(WEFT_ERR_INVALID,
                              "on a GPU a send to this rank and its receive must be in one batch");
-        WEFT_TRY(
-            match(group, "to this rank", rank, note_of(&ops[send]), rank, note_of(&ops[receive])));
+        WEFT_TRY(check_match(group, "to this rank", rank, header_of(&ops[send]), rank,
+                             header_of(&ops[receive])));
     }
 }
 
@@ -195,12 +197,13 @@ WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind
                                           const weft_uses *deps, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
-    const size_t bytes = sizeof(batch_flight) + count * sizeof(pairing);
+    const size_t bytes = sizeof(batch_op) + count * sizeof(header_pair);
     batch_arguments batch = {ops, count, weft_group_call_timeout(group)};
-    weft_flight *flight;
+    weft_device_op *device_op;
 
     WEFT_TRY(group->backend->check(group->state));
     WEFT_TRY(weft_in(name, check(group, ops, count)));
-    WEFT_TRY(weft_in(name, weft_flight_create(group, &rules, kind, &batch, deps, bytes, &flight)));
-    return weft_flight_launch(flight, &batch, deps, work);
+    WEFT_TRY(
+        weft_in(name, weft_device_op_create(group, &type, kind, &batch, deps, bytes, &device_op)));
+    return weft_device_op_launch(device_op, &batch, deps, work);
 }

@@ -16,7 +16,7 @@ static weft_status check_connected(const weft_gpu *gpu, const void *arguments)
 }
 
 /* The outputs are what it receives. A block that is also the source stays, unless it is reduced. */
-static weft_status hold(weft_flight *self, const void *arguments)
+static weft_status create_fence(weft_device_op *self, const void *arguments)
 {
     const weft_call *call = arguments;
     const weft_call_shape *shape = weft_shape_of(call);
@@ -24,18 +24,18 @@ static weft_status hold(weft_flight *self, const void *arguments)
     weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
 
     memset(self->call.peers, 0xff, sizeof self->call.peers);
-    WEFT_TRY(weft_hold_create(&self->gpu->holds, &self->call, shape->gathers ? (size_t)size : 1,
-                              &self->hold));
+    WEFT_TRY(weft_fence_create(&self->gpu->fences, &self->call, shape->gathers ? (size_t)size : 1,
+                               &self->fence));
     weft_call_spans(call, rank, size, sent, received);
-    for (int peer = 0; peer < size && (shape->gathers || self->hold->output_count == 0); peer++) {
+    for (int peer = 0; peer < size && (shape->gathers || self->fence->output_count == 0); peer++) {
         const uintptr_t block = (uintptr_t)call->dst + received[peer].start;
         if (peer != rank || shape->reduces || block != (uintptr_t)call->src + sent[peer].start)
-            weft_hold_add_output(self->hold, (void *)block, received[peer].count, call->dtype);
+            weft_fence_add_output(self->fence, (void *)block, received[peer].count, call->dtype);
     }
     return WEFT_OK;
 }
 
-static weft_status compare(weft_flight *self, void *arguments)
+static weft_status compare(weft_device_op *self, void *arguments)
 {
     weft_call *call = arguments;
 
@@ -49,8 +49,8 @@ static weft_status launch(weft_gpu *gpu, const void *call, weft_device_stream st
     return weft_nccl.launch(atomic_load(&gpu->collectives), call, stream);
 }
 
-static const weft_flight_rules rules = {WEFT_FOR_COLLECTIVES, check_connected, hold, compare,
-                                        .launch = launch};
+static const weft_device_op_type type = {WEFT_FOR_COLLECTIVES, check_connected, create_fence,
+                                         compare, .launch = launch};
 
 static weft_status check(weft_group *group, const weft_call *call, const weft_uses *deps)
 {
@@ -69,14 +69,15 @@ static weft_status check(weft_group *group, const weft_call *call, const weft_us
 WEFT_SLOW_PATH weft_status weft_gpu_collective(weft_group *group, weft_call *call,
                                                const weft_uses *deps, weft_work **work)
 {
-    weft_flight *flight = NULL;
+    weft_device_op *device_op = NULL;
 
     WEFT_TRY(group->backend->check(group->state));
     weft_status status = check(group, call, deps);
     if (status == WEFT_OK)
-        status = weft_flight_create(group, &rules, call->kind, call, deps, sizeof *flight, &flight);
+        status = weft_device_op_create(group, &type, call->kind, call, deps, sizeof *device_op,
+                                       &device_op);
     if (status != WEFT_OK)
         return weft_group_refuse(group, weft_shape_of(call)->name, status);
     call->on_gpu = true;
-    return weft_flight_launch(flight, call, deps, work);
+    return weft_device_op_launch(device_op, call, deps, work);
 }

@@ -49,7 +49,7 @@ static weft_status open_communicator(weft_gpu *gpu, int rank, int size, weft_com
  * So each rank tells rank 0 whether it begins by connecting, and rank 0 tells all whether all do.
  */
 
-static weft_status tell_first_call(weft_group *group, bool connects)
+static weft_status send_first_call(weft_group *group, bool connects)
 {
     static const bool answers[] = {false, true};
     const int first = group->rank == 0, end = group->rank == 0 ? group->size : 1;
@@ -69,20 +69,20 @@ static weft_status tell_first_call(weft_group *group, bool connects)
 weft_status weft_gpu_begin_transfers(weft_gpu *gpu)
 {
     return atomic_exchange(&gpu->has_first_call, true) ? WEFT_OK
-                                                       : tell_first_call(gpu->group, false);
+                                                       : send_first_call(gpu->group, false);
 }
 
 static weft_status begin_by_connecting(weft_group *group, bool *all_do)
 {
     if (group->rank != 0) {
-        WEFT_TRY(tell_first_call(group, true));
+        WEFT_TRY(send_first_call(group, true));
         return transfer(group, message(WEFT_RECV, 0, WEFT_TAG_FIRST_CALL, all_do, sizeof *all_do));
     }
     *all_do = true;
     for (int peer = 1; peer < group->size && *all_do; peer++)
         WEFT_TRY(
             transfer(group, message(WEFT_RECV, peer, WEFT_TAG_FIRST_CALL, all_do, sizeof *all_do)));
-    return tell_first_call(group, *all_do);
+    return send_first_call(group, *all_do);
 }
 
 /* ---- All ranks */
@@ -133,17 +133,17 @@ weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed)
         return WEFT_OK;
     weft_status status = weft_gpu_lock(&gpu->connecting);
     if (status != WEFT_OK)
-        return weft_gpu_give_up(gpu->group, CONNECTING, status);
+        return weft_gpu_fail_launch(gpu->group, CONNECTING, status);
     /* The group is broken before the next thread can try again. */
     if (!atomic_load(&gpu->collectives) && (status = connect_all(gpu, is_needed)) != WEFT_OK)
-        status = weft_gpu_give_up(gpu->group, CONNECTING, status);
+        status = weft_gpu_fail_launch(gpu->group, CONNECTING, status);
     pthread_mutex_unlock(&gpu->connecting);
     return status;
 }
 
 /* ---- A pair */
 
-static weft_status exchange_offers(weft_gpu *gpu, int peer)
+static weft_status exchange_info(weft_gpu *gpu, int peer)
 {
     weft_pair *pair = &gpu->pairs[peer];
     const weft_p2p_op ops[] = {
@@ -166,7 +166,7 @@ weft_status weft_gpu_connect_pair(weft_gpu *gpu, int peer)
     weft_communicator *communicator;
 
     if (!pair->exchange)
-        WEFT_TRY(exchange_offers(gpu, peer));
+        WEFT_TRY(exchange_info(gpu, peer));
     if (!weft_work_done(pair->exchange))
         return WEFT_OK;
     weft_work *exchange = pair->exchange;

@@ -12,21 +12,23 @@
 /* For the kernels to end and the outputs to be filled. Neither happens behind other work. */
 enum { DRAINING_MS = WEFT_ABORT_DELAY_MS + WEFT_FILL_MS + 500 };
 
-static weft_lane *lane_of(const weft_flight *self)
+static weft_comm_slot *slot_of(const weft_device_op *self)
 {
-    return &self->gpu->lanes[self->rules->role];
+    return &self->gpu->slots[self->type->role];
 }
 
 /* The GPU must not wait for the flight's task, which hears of earlier calls' ends late. */
 static void approve(weft_end_hook *hook, weft_status status)
 {
-    const weft_flight *self = (weft_flight *)((char *)hook - offsetof(weft_flight, on_verdict));
+    const weft_device_op *self =
+        (weft_device_op *)((char *)hook - offsetof(weft_device_op, on_compared));
 
-    if (status == WEFT_OK && (!self->rules->judge || self->rules->judge(self) == WEFT_OK))
-        weft_hold_approve(self->hold);
+    if (status == WEFT_OK &&
+        (!self->type->check_result || self->type->check_result(self) == WEFT_OK))
+        weft_fence_approve(self->fence);
 }
 
-static weft_status await_verdict(weft_flight *self)
+static weft_status await_comparison(weft_device_op *self)
 {
     weft_work *comparison = self->comparison;
 
@@ -34,20 +36,20 @@ static weft_status await_verdict(weft_flight *self)
         return WEFT_OK;
     self->comparison = NULL;
     WEFT_TRY(weft_group_await(self->base.group, self->base.task.operation, comparison));
-    return self->rules->judge ? self->rules->judge(self) : WEFT_OK;
+    return self->type->check_result ? self->type->check_result(self) : WEFT_OK;
 }
 
 /* ---- On the group's stream */
 
 static weft_poll poll_launched(void *self)
 {
-    return atomic_load(&((weft_flight *)self)->base.task.work->launched) ? WEFT_POLL_DONE
-                                                                         : WEFT_POLL_IDLE;
+    return atomic_load(&((weft_device_op *)self)->base.task.work->launched) ? WEFT_POLL_DONE
+                                                                            : WEFT_POLL_IDLE;
 }
 
 static weft_status watch_kernels(void *context)
 {
-    weft_flight *self = context;
+    weft_device_op *self = context;
     weft_group *group = self->base.group;
 
     WEFT_TRY(group->backend->check(group->state));
@@ -55,7 +57,8 @@ static weft_status watch_kernels(void *context)
 }
 
 /* Passes on `status`, and words it if it is a timeout. */
-static weft_status name_timeout(const weft_flight *self, weft_status status, const char *awaited)
+static weft_status describe_timeout(const weft_device_op *self, weft_status status,
+                                    const char *awaited)
 {
     return status == WEFT_ERR_TIMEOUT
                ? weft_gpu_time_out(self->base.group, &self->call, false, awaited)
@@ -63,7 +66,7 @@ static weft_status name_timeout(const weft_flight *self, weft_status status, con
 }
 
 /* The caller's thread has timeouts of its own, which say more, unless it is stuck inside NCCL. */
-static weft_status await_launch(weft_flight *self)
+static weft_status await_launch(weft_device_op *self)
 {
     const uint64_t timeout_ms = self->base.task.timeout_ms;
     const weft_waiter waiter = {
@@ -72,22 +75,22 @@ static weft_status await_launch(weft_flight *self)
         .context = self,
         .eventcount = &self->base.task.work->eventcount,
         .timeout_ms = weft_max(timeout_ms, timeout_ms + UINT64_C(2) * WEFT_LAUNCH_SLACK_MS)};
-    return name_timeout(self, weft_wait(&waiter), "NCCL to launch it");
+    return describe_timeout(self, weft_wait(&waiter), "NCCL to launch it");
 }
 
-static weft_status await_kernels(weft_flight *self)
+static weft_status await_kernels(weft_device_op *self)
 {
     const weft_group *group = self->base.group;
 
-    weft_hold_admit(self->hold);
+    weft_fence_start_kernels(self->fence);
     WEFT_TRY(await_launch(self));
     WEFT_TRY(group->backend->check(group->state));
     weft_record_start(self->record);
-    WEFT_TRY(name_timeout(
+    WEFT_TRY(describe_timeout(
         self,
         weft_event_await(self->base.task.work->event, watch_kernels, self,
                          self->base.task.timeout_ms),
-        self->rules->role == WEFT_FOR_P2P
+        self->type->role == WEFT_FOR_P2P
             ? "the GPUs: its peers have made the call, but it may be queued behind a send or "
               "receive that belongs in its batch"
             : "the GPUs: its peers have made the call, but earlier work may be holding up one of "
@@ -97,10 +100,10 @@ static weft_status await_kernels(weft_flight *self)
 }
 
 /* The queued calls of a broken group share one deadline. */
-static void drain(weft_flight *self, const weft_error *error)
+static void drain(weft_device_op *self, const weft_error *error)
 {
     weft_work *work = self->base.task.work;
-    weft_lane *lane = lane_of(self);
+    weft_comm_slot *slot = slot_of(self);
 
     weft_gpu_watchdog_stop(self->gpu);
     if (weft_wait(&(weft_waiter){.poll = poll_launched,
@@ -108,22 +111,22 @@ static void drain(weft_flight *self, const weft_error *error)
                                  .eventcount = &work->eventcount,
                                  .timeout_ms = self->base.task.timeout_ms}) != WEFT_OK)
         return;
-    if (weft_hold_is_armed(self->hold))
-        weft_gpu_note_failure(self->gpu, weft_error_raise(error));
+    if (weft_fence_is_armed(self->fence))
+        weft_gpu_record_failure(self->gpu, weft_error_raise(error));
 
     const uint64_t now = weft_now();
-    if (lane->drained_by == 0)
-        lane->drained_by = weft_after(now, DRAINING_MS);
-    if (now < lane->drained_by)
-        weft_event_await(work->event, NULL, NULL, (lane->drained_by - now) / WEFT_MILLISECOND + 1);
+    if (slot->drained_by == 0)
+        slot->drained_by = weft_after(now, DRAINING_MS);
+    if (now < slot->drained_by)
+        weft_event_await(work->event, NULL, NULL, (slot->drained_by - now) / WEFT_MILLISECOND + 1);
 }
 
 /* NCCL has the call whatever goes wrong, so every failure must break the group. */
-static weft_status follow(weft_task *task, weft_stream *stream)
+static weft_status track(weft_task *task, weft_stream *stream)
 {
-    weft_flight *self = (weft_flight *)task;
+    weft_device_op *self = (weft_device_op *)task;
     weft_group *group = self->base.group;
-    weft_status status = await_verdict(self);
+    weft_status status = await_comparison(self);
     weft_error error;
 
     if (status != WEFT_OK)
@@ -138,9 +141,9 @@ static weft_status follow(weft_task *task, weft_stream *stream)
         drain(self, &error);
         weft_stream_set_sticky_error(stream, weft_error_raise(&error), false);
     } else if (!self->call.is_captured) {
-        weft_hold_retire(self->hold);
+        weft_fence_retire(self->fence);
     }
-    atomic_fetch_sub(&self->gpu->in_flight, 1);
+    atomic_fetch_sub(&self->gpu->unfinished_ops, 1);
     return weft_close_record(self->record, weft_error_raise(&error));
 }
 
@@ -157,11 +160,11 @@ static weft_status check_inputs(const weft_uses *deps, weft_stream *stream)
 
 static bool awaits_host(const weft_uses *deps, weft_stream *stream)
 {
-    bool is_held = weft_host_flag_is_pending(stream);
+    bool is_pending = weft_host_flag_is_pending(stream);
 
     for (size_t i = 0; i < deps->count; i++)
-        is_held |= weft_host_flag_is_pending(deps->streams[i]);
-    return is_held;
+        is_pending |= weft_host_flag_is_pending(deps->streams[i]);
+    return is_pending;
 }
 
 static weft_status is_any_capturing(const weft_uses *deps, bool *capturing)
@@ -172,12 +175,12 @@ static weft_status is_any_capturing(const weft_uses *deps, bool *capturing)
     return WEFT_OK;
 }
 
-weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules,
-                               weft_call_kind kind, const void *arguments, const weft_uses *deps,
-                               size_t bytes, weft_flight **flight)
+weft_status weft_device_op_create(weft_group *group, const weft_device_op_type *type,
+                                  weft_call_kind kind, const void *arguments, const weft_uses *deps,
+                                  size_t bytes, weft_device_op **device_op)
 {
-    weft_held_call call = {rules->role, weft_call_shapes[kind].name,
-                           .timeout_ms = weft_group_call_timeout(group)};
+    weft_op_info call = {type->role, weft_call_shapes[kind].name,
+                         .timeout_ms = weft_group_call_timeout(group)};
     const int device = deps->streams[0]->native.device;
     weft_stream *stream;
     weft_work *work;
@@ -189,129 +192,130 @@ weft_status weft_flight_create(weft_group *group, const weft_flight_rules *rules
                          "on one device",
                          device);
     WEFT_TRY(weft_nccl.load(&version));
-    WEFT_TRY(weft_group_stream_on(group, rules->role, device, &stream));
+    WEFT_TRY(weft_group_stream_on(group, type->role, device, &stream));
     WEFT_TRY(weft_stream_check_room(stream));
     WEFT_TRY(is_any_capturing(deps, &call.is_captured));
     /* In this order, a function that fails meanwhile is seen by one of the two. */
     call.awaits_input = !call.is_captured && awaits_host(deps, stream);
     const weft_status inputs = check_inputs(deps, stream);
     /* A collective is refused in its turn. A batch has none, and its peers would take the next. */
-    if (inputs != WEFT_OK && rules->role == WEFT_FOR_P2P)
+    if (inputs != WEFT_OK && type->role == WEFT_FOR_P2P)
         return weft_group_break(group, weft_call_shapes[kind].name, inputs);
     WEFT_TRY(inputs);
     if (call.is_captured)
-        WEFT_TRY(rules->check_connected(atomic_load(&group->gpu), arguments));
+        WEFT_TRY(type->check_connected(atomic_load(&group->gpu), arguments));
 
     WEFT_TRY(weft_work_create(true, &work));
     weft_status status = weft_cuda.acquire_event(device, &work->event);
-    if (status == WEFT_OK && !(*flight = weft_calloc(bytes, "a call on a GPU")))
+    if (status == WEFT_OK && !(*device_op = weft_calloc(bytes, "a call on a GPU")))
         status = WEFT_ERR_RESOURCE;
     if (status != WEFT_OK) {
         weft_work_discard(work);
         return status;
     }
-    **flight = (weft_flight){
-        {{.run = follow, .work = work, .operation = call.operation, .timeout_ms = call.timeout_ms},
+    **device_op = (weft_device_op){
+        {{.run = track, .work = work, .operation = call.operation, .timeout_ms = call.timeout_ms},
          group},
-        rules,
+        type,
         kind,
         atomic_load(&group->gpu),
         stream,
         call,
-        .on_verdict = {approve}};
+        .on_compared = {approve}};
     return WEFT_OK;
 }
 
-static weft_status hold_and_push(weft_flight *self, const void *arguments, const weft_uses *deps,
-                                 weft_hold **hold)
+static weft_status fence_and_push(weft_device_op *self, const void *arguments,
+                                  const weft_uses *deps, weft_fence **fence)
 {
     weft_group *group = self->base.group;
-    weft_status status = self->rules->hold(self, arguments);
+    weft_status status = self->type->create_fence(self, arguments);
 
-    *hold = self->hold;
+    *fence = self->fence;
     if (status == WEFT_OK && self->comparison)
-        weft_work_hook(self->comparison, &self->on_verdict);
+        weft_work_hook(self->comparison, &self->on_compared);
     else if (status == WEFT_OK)
-        weft_hold_approve(self->hold);
+        weft_fence_approve(self->fence);
 
-    atomic_fetch_add(&self->gpu->in_flight, 1);
+    atomic_fetch_add(&self->gpu->unfinished_ops, 1);
     if (status == WEFT_OK &&
         (status = weft_queued_op_push(&self->base, self->stream, deps)) == WEFT_OK)
         return WEFT_OK;
-    atomic_fetch_sub(&self->gpu->in_flight, 1);
+    atomic_fetch_sub(&self->gpu->unfinished_ops, 1);
     weft_group_break(group, self->base.task.operation, status);
-    await_verdict(self); /* the comparison may be writing to the flight */
+    await_comparison(self); /* the comparison may be writing to the flight */
     return group->backend->check(group->state);
 }
 
 /* The task goes first, so that a mismatch is seen even if launching then waits for the peers. If it
  * succeeds, the flight is the stream's. */
-static weft_status hand_over(weft_flight *self, void *arguments, const weft_uses *deps,
-                             weft_hold **hold)
+static weft_status compare_and_push(weft_device_op *self, void *arguments, const weft_uses *deps,
+                                    weft_fence **fence)
 {
     weft_group *group = self->base.group;
 
-    WEFT_TRY(self->rules->compare(self, arguments));
-    weft_status status = self->gpu->compare_first ? await_verdict(self) : WEFT_OK;
+    WEFT_TRY(self->type->compare(self, arguments));
+    weft_status status = self->gpu->compare_first ? await_comparison(self) : WEFT_OK;
     /* Only a collective fails on all ranks alike. A batch's other peers would wait for it. */
-    if (status != WEFT_OK && self->rules->role == WEFT_FOR_P2P)
+    if (status != WEFT_OK && self->type->role == WEFT_FOR_P2P)
         status = group->backend->abort(group->state, status);
     if (status == WEFT_OK)
-        status = hold_and_push(self, arguments, deps, hold);
+        status = fence_and_push(self, arguments, deps, fence);
     return status == WEFT_OK ? WEFT_OK : weft_close_record(self->record, status);
 }
 
-static weft_status enqueue(const weft_flight *plan, const void *arguments)
+static weft_status enqueue(const weft_device_op *copy, const void *arguments)
 {
-    const weft_device_stream stream = plan->stream->native;
+    const weft_device_stream stream = copy->stream->native;
 
-    WEFT_TRY(weft_hold_begin(plan->hold, stream));
-    WEFT_TRY(plan->rules->launch(plan->gpu, arguments, stream));
-    WEFT_TRY(weft_hold_end(plan->hold, stream));
-    return weft_cuda.record(stream, plan->base.task.work->event);
+    WEFT_TRY(weft_fence_begin(copy->fence, stream));
+    WEFT_TRY(copy->type->launch(copy->gpu, arguments, stream));
+    WEFT_TRY(weft_fence_end(copy->fence, stream));
+    return weft_cuda.record(stream, copy->base.task.work->event);
 }
 
-static weft_status take_off(const weft_flight *plan, const void *arguments)
+static weft_status connect_and_enqueue(const weft_device_op *copy, const void *arguments)
 {
     weft_status status = WEFT_OK;
     weft_error error;
 
-    if (plan->rules->role == WEFT_FOR_COLLECTIVES)
-        WEFT_TRY(weft_gpu_connect(plan->gpu, true));
-    if ((status = enqueue(plan, arguments)) == WEFT_OK)
+    if (copy->type->role == WEFT_FOR_COLLECTIVES)
+        WEFT_TRY(weft_gpu_connect(copy->gpu, true));
+    if ((status = enqueue(copy, arguments)) == WEFT_OK)
         return WEFT_OK;
 
     /* The caller takes its buffers back now, and NCCL's own thread may yet launch the kernels. */
-    weft_error_keep(&error, weft_gpu_give_up(plan->base.group, plan->base.task.operation, status));
-    weft_gpu_watchdog_stop(plan->gpu);
-    weft_gpu_watchdog_await(plan->gpu);
+    weft_error_keep(&error,
+                    weft_gpu_fail_launch(copy->base.group, copy->base.task.operation, status));
+    weft_gpu_watchdog_stop(copy->gpu);
+    weft_gpu_watchdog_await(copy->gpu);
     return weft_error_raise(&error);
 }
 
-weft_status weft_flight_launch(weft_flight *self, void *arguments, const weft_uses *deps,
-                               weft_work **work)
+weft_status weft_device_op_launch(weft_device_op *self, void *arguments, const weft_uses *deps,
+                                  weft_work **work)
 {
-    weft_flight plan = *self;
-    weft_work *handle = weft_work_retain(plan.base.task.work);
-    weft_lane *lane = lane_of(self);
-    weft_status status = weft_gpu_lock(&lane->lock);
+    weft_device_op copy = *self;
+    weft_work *handle = weft_work_retain(copy.base.task.work);
+    weft_comm_slot *slot = slot_of(self);
+    weft_status status = weft_gpu_lock(&slot->lock);
 
     if (status != WEFT_OK)
-        status = weft_gpu_give_up(plan.base.group, plan.base.task.operation, status);
-    else if ((status = hand_over(self, arguments, deps, &plan.hold)) != WEFT_OK)
-        pthread_mutex_unlock(&lane->lock);
+        status = weft_gpu_fail_launch(copy.base.group, copy.base.task.operation, status);
+    else if ((status = compare_and_push(self, arguments, deps, &copy.fence)) != WEFT_OK)
+        pthread_mutex_unlock(&slot->lock);
     if (status != WEFT_OK) {
         weft_work_discard(handle);
         free(self);
         return status;
     }
-    status = take_off(&plan, arguments);
+    status = connect_and_enqueue(&copy, arguments);
     atomic_store(&handle->launched, true);
     weft_eventcount_notify(&handle->eventcount);
-    pthread_mutex_unlock(&lane->lock);
+    pthread_mutex_unlock(&slot->lock);
 
     if (status == WEFT_OK)
-        return weft_order_after(plan.base.group, plan.base.task.operation, deps, handle, work);
+        return weft_order_after(copy.base.group, copy.base.task.operation, deps, handle, work);
     weft_work_release(handle);
     return status;
 }

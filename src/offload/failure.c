@@ -7,7 +7,7 @@
 enum {
     PEER_CHECK_MS = 50,
     /* A rank may exit when its own part is done, a little before the others' is. */
-    PARTING_MS = 1000,
+    EXIT_GRACE_MS = 1000,
 };
 
 weft_status weft_gpu_lock(pthread_mutex_t *lock)
@@ -18,13 +18,13 @@ weft_status weft_gpu_lock(pthread_mutex_t *lock)
                      "a signal handler called it in the middle of another call of the group");
 }
 
-weft_status weft_gpu_give_up(weft_group *group, const char *operation, weft_status status)
+weft_status weft_gpu_fail_launch(weft_group *group, const char *operation, weft_status status)
 {
     return status == WEFT_ERR_INTERRUPTED ? weft_group_interrupt(group, operation)
                                           : weft_group_break(group, operation, status);
 }
 
-void weft_gpu_note_failure(weft_gpu *gpu, weft_status status)
+void weft_gpu_record_failure(weft_gpu *gpu, weft_status status)
 {
     pthread_mutex_lock(&gpu->lock);
     if (gpu->failure.status == WEFT_OK)
@@ -32,7 +32,7 @@ void weft_gpu_note_failure(weft_gpu *gpu, weft_status status)
     pthread_mutex_unlock(&gpu->lock);
 }
 
-static weft_text name_of(const weft_held_call *call, bool is_replay)
+static weft_text name_of(const weft_op_info *call, bool is_replay)
 {
     weft_text text = {""};
 
@@ -43,17 +43,17 @@ static weft_text name_of(const weft_held_call *call, bool is_replay)
 }
 
 /* A rank that destroys its group has done its part of every call, but not of every replay. */
-static int find_lost(const weft_group *group, const weft_held_call *call, bool is_replay)
+static int find_lost(const weft_group *group, const weft_op_info *call, bool is_replay)
 {
     for (int rank = 0; rank < group->size; rank++)
-        if (rank != group->rank && weft_held_call_needs(call, rank) &&
+        if (rank != group->rank && weft_op_needs_rank(call, rank) &&
             group->backend->is_gone(group->state, rank) &&
             (is_replay || !group->backend->has_destroyed(group->state, rank)))
             return rank;
     return -1;
 }
 
-weft_status weft_gpu_check_peers(weft_group *group, const weft_held_call *call, bool is_replay,
+weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bool is_replay,
                                  weft_peer_watch *watch)
 {
     const uint64_t now = weft_now();
@@ -63,7 +63,7 @@ weft_status weft_gpu_check_peers(weft_group *group, const weft_held_call *call, 
     if (now < watch->next_check)
         return WEFT_OK;
     const int lost = find_lost(group, call, is_replay);
-    watch->next_check = weft_after(now, lost < 0 ? PEER_CHECK_MS : PARTING_MS);
+    watch->next_check = weft_after(now, lost < 0 ? PEER_CHECK_MS : EXIT_GRACE_MS);
     if (lost < 0 || !watch->misses_peer) {
         watch->misses_peer = lost >= 0;
         return WEFT_OK;
@@ -77,7 +77,7 @@ weft_status weft_gpu_check_peers(weft_group *group, const weft_held_call *call, 
                                            name_of(call, is_replay).chars));
 }
 
-weft_status weft_gpu_time_out(weft_group *group, const weft_held_call *call, bool is_replay,
+weft_status weft_gpu_time_out(weft_group *group, const weft_op_info *call, bool is_replay,
                               const char *awaited)
 {
     weft_describe("%s timed out in %s (its timeout is %g s), waiting for %s",

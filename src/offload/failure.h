@@ -9,21 +9,21 @@
 weft_status weft_gpu_lock(pthread_mutex_t *lock);
 
 /* Breaks the group for a call that it failed to launch, unless it is broken already. */
-weft_status weft_gpu_give_up(weft_group *group, const char *operation, weft_status status);
+weft_status weft_gpu_fail_launch(weft_group *group, const char *operation, weft_status status);
 
 /* Keeps this thread's last error for weft_group_synchronize_gpu, unless an earlier one is kept. */
-void weft_gpu_note_failure(weft_gpu *gpu, weft_status status);
+void weft_gpu_record_failure(weft_gpu *gpu, weft_status status);
 
 /* Breaks the group if one of its communicators has failed, and fails if the group is broken. */
 weft_status weft_gpu_check_communicators(weft_gpu *gpu);
 
 /* Breaks the group if the call has gone on for a second without a rank that it needs. Between the
  * GPUs of a host, NCCL never notices that. */
-weft_status weft_gpu_check_peers(weft_group *group, const weft_held_call *call, bool is_replay,
+weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bool is_replay,
                                  weft_peer_watch *watch);
 
 /* Breaks the group because the call timed out while waiting for `awaited`. */
-weft_status weft_gpu_time_out(weft_group *group, const weft_held_call *call, bool is_replay,
+weft_status weft_gpu_time_out(weft_group *group, const weft_op_info *call, bool is_replay,
                               const char *awaited);
 
 #endif

@@ -8,7 +8,7 @@
 #include <weft/gpu.h>
 
 /* The host learns late what a GPU has done, so leaving gives calls this long to end. */
-enum { LANDING_MS = 1000 };
+enum { COMPLETION_MS = 1000 };
 
 weft_status weft_nccl_version(int *version)
 {
@@ -30,13 +30,13 @@ static weft_status create(weft_group *group, int device, weft_gpu **made)
                       .device = device,
                       .size = group->size,
                       .compare_first = compare_first,
-                      .lanes = {{PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP},
+                      .slots = {{PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP},
                                 {PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP}},
                       .connecting = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP,
                       .references = 1,
                       .lock = PTHREAD_MUTEX_INITIALIZER};
 
-    weft_status status = weft_holds_open(&gpu->holds, device);
+    weft_status status = weft_fences_open(&gpu->fences, device);
     if (status == WEFT_OK)
         status = weft_gpu_watchdog_start(gpu);
     if (status == WEFT_OK)
@@ -105,7 +105,7 @@ weft_status weft_gpu_finish(weft_group *group, uint64_t deadline)
 
 static bool has_unfinished_calls(weft_gpu *gpu)
 {
-    return atomic_load(&gpu->in_flight) > 0 || weft_holds_any_replay(&gpu->holds);
+    return atomic_load(&gpu->unfinished_ops) > 0 || weft_fences_any_replay(&gpu->fences);
 }
 
 weft_status weft_gpu_check_calls(weft_group *group)
@@ -115,7 +115,7 @@ weft_status weft_gpu_check_calls(weft_group *group)
     if (!gpu)
         return WEFT_OK;
     if (has_unfinished_calls(gpu))
-        weft_gpu_note_failure(gpu, group->backend->check(group->state));
+        weft_gpu_record_failure(gpu, group->backend->check(group->state));
     pthread_mutex_lock(&gpu->lock);
     const weft_status status = weft_error_raise(&gpu->failure);
     pthread_mutex_unlock(&gpu->lock);
@@ -135,7 +135,7 @@ weft_status weft_group_synchronize_gpu(weft_group *group)
 
 /* ---- Leaving */
 
-static weft_poll poll_landed(void *gpu)
+static weft_poll poll_completed(void *gpu)
 {
     return has_unfinished_calls(gpu) ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
@@ -143,12 +143,14 @@ static weft_poll poll_landed(void *gpu)
 void weft_gpu_leave(weft_group *group)
 {
     weft_gpu *gpu = atomic_load(&group->gpu);
-    const weft_waiter landing = {
-        .poll = poll_landed, .context = gpu, .timeout_ms = LANDING_MS, .uninterruptible = true};
+    const weft_waiter completion = {.poll = poll_completed,
+                                    .context = gpu,
+                                    .timeout_ms = COMPLETION_MS,
+                                    .uninterruptible = true};
 
     if (!gpu)
         return;
-    if (weft_wait(&landing) != WEFT_OK)
+    if (weft_wait(&completion) != WEFT_OK)
         group->backend->abort(group->state,
                               weft_fail(WEFT_ERR_PEER_LOST,
                                         "%s destroyed its group during a call on its GPU",

@@ -3,23 +3,23 @@
 #define WEFT_OFFLOAD_OFFLOAD_H
 
 #include "ccl/ccl.h"
-#include "offload/host_flag.h"
+#include "offload/fence.h"
 
 /* Collectives have a lane, and sends and receives another, so that neither holds up the other. */
-typedef struct weft_lane {
+typedef struct weft_comm_slot {
     pthread_mutex_t lock; /* held by a call until it is launched, so the GPU has the hosts' order */
     uint64_t drained_by;  /* once the group is broken, for the lane's stream alone */
-} weft_lane;
+} weft_comm_slot;
 
 /* What two ranks tell each other before their first transfer. */
-typedef struct weft_pair_offer {
+typedef struct weft_pair_info {
     int version;
     weft_communicator_id id; /* the lower rank's counts */
-} weft_pair_offer;
+} weft_pair_info;
 
 /* This rank and one peer, for sends and receives. The lane's lock guards it. */
 typedef struct weft_pair {
-    weft_pair_offer own, peers;
+    weft_pair_info own, peers;
     weft_work *exchange; /* of the offers, while that lasts */
     _Atomic(weft_communicator *) communicator;
     /* Made on first use: a batch runs its peers side by side. */
@@ -37,9 +37,9 @@ struct weft_gpu {
     weft_group *group;
     int device, size;
     bool compare_first;
-    weft_lane lanes[WEFT_STREAM_ROLES];
-    weft_holds holds;
-    atomic_int in_flight; /* calls */
+    weft_comm_slot slots[WEFT_STREAM_ROLES];
+    weft_fence_set fences;
+    atomic_int unfinished_ops; /* calls */
 
     pthread_mutex_t connecting;
     atomic_bool has_first_call;

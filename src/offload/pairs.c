@@ -41,11 +41,11 @@ static weft_status order(weft_device_stream earlier, weft_device_stream later,
 
 static weft_status fork_stream(const batch *self, weft_pair *pair)
 {
-    const weft_stream *lane =
+    const weft_stream *p2p_stream =
         atomic_load(&self->gpu->group->streams[WEFT_STREAM_ROLES + WEFT_FOR_P2P]);
 
     if (!pair->stream)
-        WEFT_TRY(weft_stream_acquire(self->gpu->device, lane->priority, &pair->stream));
+        WEFT_TRY(weft_stream_acquire(self->gpu->device, p2p_stream->priority, &pair->stream));
     if (!pair->event)
         WEFT_TRY(weft_cuda.acquire_event(self->gpu->device, &pair->event));
     return order(self->stream, pair->stream->native, pair->event);

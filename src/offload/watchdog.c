@@ -10,12 +10,12 @@ enum { CLOSE_MS = 3000 };
 
 /* ---- Watching */
 
-static weft_status watch_replay(void *group, weft_hold *hold)
+static weft_status watch_replay(void *group, weft_fence *fence)
 {
-    if (weft_now() >= weft_after(hold->since, hold->call.timeout_ms))
-        return weft_gpu_time_out(group, &hold->call, true,
+    if (weft_now() >= weft_after(fence->since, fence->call.timeout_ms))
+        return weft_gpu_time_out(group, &fence->call, true,
                                  "the GPUs: every rank must replay its graph");
-    return weft_gpu_check_peers(group, &hold->call, true, &hold->watch);
+    return weft_gpu_check_peers(group, &fence->call, true, &fence->watch);
 }
 
 static weft_status watch(void *context)
@@ -23,7 +23,7 @@ static weft_status watch(void *context)
     weft_gpu *gpu = context;
 
     WEFT_TRY(weft_gpu_check_communicators(gpu));
-    return weft_holds_watch_replays(&gpu->holds, watch_replay, gpu->group);
+    return weft_fences_watch_replays(&gpu->fences, watch_replay, gpu->group);
 }
 
 static weft_poll poll_leaving(void *gpu)
@@ -40,18 +40,18 @@ typedef struct shutdown {
     atomic_bool is_over;
 } shutdown;
 
-static void note_replays(shutdown *self)
+static void record_replay_failure(shutdown *self)
 {
-    if (self->cause.status != WEFT_OK && weft_holds_any_replay(&self->gpu->holds))
-        weft_gpu_note_failure(self->gpu, weft_error_raise(&self->cause));
+    if (self->cause.status != WEFT_OK && weft_fences_any_replay(&self->gpu->fences))
+        weft_gpu_record_failure(self->gpu, weft_error_raise(&self->cause));
 }
 
 static weft_poll poll_replays(void *context)
 {
     shutdown *self = context;
 
-    note_replays(self);
-    weft_holds_fill_replays(&self->gpu->holds);
+    record_replay_failure(self);
+    weft_fences_fill_replays(&self->gpu->fences);
     return atomic_load(&self->is_over) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
@@ -60,7 +60,7 @@ static void *run_fills(void *context)
     shutdown *self = context;
 
     weft_wait_set_background();
-    weft_holds_fill_calls(&self->gpu->holds);
+    weft_fences_fill_calls(&self->gpu->fences);
     weft_wait(&(weft_waiter){.poll = poll_replays, .context = self});
     return NULL;
 }
@@ -75,24 +75,24 @@ static weft_poll poll_communicators(void *context)
 {
     weft_gpu *gpu = context;
 
-    weft_holds_await_fill(&gpu->holds);
+    weft_fences_await_fill(&gpu->fences);
     for (int i = 0; i < atomic_load(&gpu->communicator_count); i++)
         if (weft_nccl.is_ending(gpu->communicators[i]))
             return WEFT_POLL_IDLE;
     return WEFT_POLL_DONE;
 }
 
-static weft_poll poll_filled(void *holds)
+static weft_poll poll_filled(void *fences)
 {
-    return weft_holds_await_fill(holds) ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+    return weft_fences_await_fill(fences) ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
-static void abort_communicators_of(weft_gpu *gpu, const weft_held_call *call)
+static void abort_communicators_of(weft_gpu *gpu, const weft_op_info *call)
 {
     if (call->role == WEFT_FOR_COLLECTIVES && atomic_load(&gpu->collectives))
         weft_nccl.leave(atomic_load(&gpu->collectives), false);
     for (int peer = 0; call->role == WEFT_FOR_P2P && peer < gpu->size; peer++)
-        if (weft_held_call_needs(call, peer) && atomic_load(&gpu->pairs[peer].communicator))
+        if (weft_op_needs_rank(call, peer) && atomic_load(&gpu->pairs[peer].communicator))
             weft_nccl.leave(atomic_load(&gpu->pairs[peer].communicator), false);
 }
 
@@ -100,9 +100,9 @@ static void abort_communicators_of(weft_gpu *gpu, const weft_held_call *call)
 static void abort_calls(weft_gpu *gpu)
 {
     weft_wait(&(weft_waiter){.poll = poll_never, .timeout_ms = WEFT_ABORT_DELAY_MS});
-    for (const weft_hold *hold = gpu->holds.first; hold; hold = hold->next)
-        abort_communicators_of(gpu, &hold->call);
-    weft_holds_admit_all(&gpu->holds);
+    for (const weft_fence *fence = gpu->fences.first; fence; fence = fence->next)
+        abort_communicators_of(gpu, &fence->call);
+    weft_fences_start_kernels(&gpu->fences);
     weft_wait(&(weft_waiter){.poll = poll_communicators, .context = gpu});
 }
 
@@ -110,20 +110,20 @@ static void stop(shutdown *self)
 {
     weft_gpu *gpu = self->gpu;
     const bool is_healthy = self->cause.status == WEFT_OK;
-    const bool has_holds = weft_holds_close(&gpu->holds);
+    const bool has_fences = weft_fences_close(&gpu->fences);
     pthread_t filler;
     const bool fills =
-        has_holds && weft_thread_start(&filler, "weft-fill", run_fills, self) == WEFT_OK;
+        has_fences && weft_thread_start(&filler, "weft-fill", run_fills, self) == WEFT_OK;
 
-    if (has_holds && !is_healthy)
+    if (has_fences && !is_healthy)
         abort_calls(gpu);
     for (int i = 0; i < atomic_load(&gpu->communicator_count); i++)
         weft_nccl.leave(gpu->communicators[i], is_healthy);
     weft_wait(&(weft_waiter){.poll = poll_communicators, .context = gpu});
     atomic_store(&gpu->stage, WEFT_GPU_STOPPED);
 
-    weft_wait(&(weft_waiter){.poll = poll_filled, .context = &gpu->holds});
-    weft_holds_release_all(&gpu->holds);
+    weft_wait(&(weft_waiter){.poll = poll_filled, .context = &gpu->fences});
+    weft_fences_release_all(&gpu->fences);
     atomic_store(&self->is_over, true);
     if (fills)
         pthread_join(filler, NULL);
@@ -220,6 +220,6 @@ void weft_gpu_release(weft_gpu *gpu)
         if (pair->event)
             weft_cuda.release_event(pair->event);
     }
-    weft_holds_free(&gpu->holds);
+    weft_fences_free(&gpu->fences);
     free(gpu);
 }

@@ -6,8 +6,8 @@
  * fills each call's outputs with NaN, and only then lets the first go on.
  *
  * Any thread may call the functions on one hold. Those on all holds are the watchdog's. */
-#ifndef WEFT_OFFLOAD_HOST_FLAG_H
-#define WEFT_OFFLOAD_HOST_FLAG_H
+#ifndef WEFT_OFFLOAD_FENCE_H
+#define WEFT_OFFLOAD_FENCE_H
 
 #include "group/group.h"
 
@@ -27,27 +27,27 @@ typedef struct weft_peer_watch {
 } weft_peer_watch;
 
 /* What a hold knows of its call. */
-typedef struct weft_held_call {
+typedef struct weft_op_info {
     weft_stream_role role;
     const char *operation;
     uint64_t sequence, timeout_ms;
     bool is_captured;  /* so the hold serves all replays, and lasts as long as the group */
     bool awaits_input; /* a function on an input's stream may yet fail, so the kernels wait too */
     uint64_t peers[WEFT_MAX_RANKS / 64]; /* a bit for each rank that it needs */
-} weft_held_call;
+} weft_op_info;
 
-static inline bool weft_held_call_needs(const weft_held_call *call, int rank)
+static inline bool weft_op_needs_rank(const weft_op_info *call, int rank)
 {
     return call->peers[rank / 64] >> rank % 64 & 1;
 }
 
-typedef struct weft_hold {
-    weft_held_call call;
-    struct weft_holds *owner;
-    weft_device_fence *flags;
+typedef struct weft_fence {
+    weft_op_info call;
+    struct weft_fence_set *owner;
+    weft_device_fence *words;
 
     /* Under the owner's lock. */
-    struct weft_hold *previous, *next;
+    struct weft_fence *previous, *next;
     bool is_approved, is_armed;
 
     /* The watchdog's. */
@@ -56,68 +56,68 @@ typedef struct weft_hold {
 
     size_t output_count;
     weft_output outputs[];
-} weft_hold;
+} weft_fence;
 
-typedef struct weft_holds {
+typedef struct weft_fence_set {
     int device;
     /* A lane's fills run in the order of its calls. The last stream is for replays. */
     weft_stream *fill_streams[WEFT_STREAM_ROLES + 1];
     pthread_mutex_t lock;
-    weft_hold *first, *last;
+    weft_fence *first, *last;
     bool are_closed; /* from then on the list stays as it is */
-} weft_holds;
+} weft_fence_set;
 
 /* ---- One call. A failure with WEFT_ERR_ABORTED means that the holds are closed. */
 
 /* With room for `outputs`. The holds own it. */
-weft_status weft_hold_create(weft_holds *holds, const weft_held_call *call, size_t outputs,
-                             weft_hold **made);
-void weft_hold_add_output(weft_hold *hold, void *data, size_t bytes, weft_dtype dtype);
+weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, size_t outputs,
+                              weft_fence **made);
+void weft_fence_add_output(weft_fence *fence, void *data, size_t bytes, weft_dtype dtype);
 
 /* These go before and after the call's kernels. Once the second has succeeded, the hold is armed.
  */
-weft_status weft_hold_begin(weft_hold *hold, weft_device_stream stream);
-weft_status weft_hold_end(weft_hold *hold, weft_device_stream stream);
-bool weft_hold_is_armed(weft_hold *hold);
+weft_status weft_fence_begin(weft_fence *fence, weft_device_stream stream);
+weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream);
+bool weft_fence_is_armed(weft_fence *fence);
 
 /* Lets the kernels start, if they await their input. */
-void weft_hold_admit(weft_hold *hold);
+void weft_fence_start_kernels(weft_fence *fence);
 
 /* Lets the stream go on after the kernels: the ranks agree on the call. */
-void weft_hold_approve(weft_hold *hold);
+void weft_fence_approve(weft_fence *fence);
 
 /* Frees a hold that no stream will come to any more. */
-void weft_hold_retire(weft_hold *hold);
+void weft_fence_retire(weft_fence *fence);
 
 /* ---- All calls of a group */
 
 /* Even if it fails, the holds must be freed. */
-weft_status weft_holds_open(weft_holds *holds, int device);
-void weft_holds_free(weft_holds *holds);
+weft_status weft_fences_open(weft_fence_set *fences, int device);
+void weft_fences_free(weft_fence_set *fences);
 
 /* Whether a stream is inside a replay of a captured call. Any thread may ask. */
-bool weft_holds_any_replay(weft_holds *holds);
+bool weft_fences_any_replay(weft_fence_set *fences);
 
 /* Calls `watch` for each replay whose kernels are running, until it fails. */
-weft_status weft_holds_watch_replays(weft_holds *holds,
-                                     weft_status (*watch)(void *context, weft_hold *hold),
-                                     void *context);
+weft_status weft_fences_watch_replays(weft_fence_set *fences,
+                                      weft_status (*watch)(void *context, weft_fence *fence),
+                                      void *context);
 
 /* Clears the flags of the calls that have not ended, and says whether there is any hold. */
-bool weft_holds_close(weft_holds *holds);
+bool weft_fences_close(weft_fence_set *fences);
 
 /* Queues the fills of all calls but the captured ones. CUDA may block it. */
-void weft_holds_fill_calls(weft_holds *holds);
+void weft_fences_fill_calls(weft_fence_set *fences);
 
 /* Queues the fills of the replays that wait for one now. CUDA may block it. */
-void weft_holds_fill_replays(weft_holds *holds);
+void weft_fences_fill_replays(weft_fence_set *fences);
 
-void weft_holds_admit_all(weft_holds *holds);
+void weft_fences_start_kernels(weft_fence_set *fences);
 
 /* Whether a stream waits for a fill, or will. It releases all once one has waited too long. */
-bool weft_holds_await_fill(weft_holds *holds);
+bool weft_fences_await_fill(weft_fence_set *fences);
 
 /* Lets all streams go on, now and from now on. */
-void weft_holds_release_all(weft_holds *holds);
+void weft_fences_release_all(weft_fence_set *fences);
 
 #endif

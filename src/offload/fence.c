@@ -1,0 +1,323 @@
+#include "offload/fence.h"
+
+#include <stdlib.h>
+
+/* A hold's flags. A stream waits on two neighbouring words at once, so the host and the GPU never
+ * have to write the same one to let it go on. */
+enum { IS_RELEASED, STATE, HAS_INPUT };
+
+/* The values of STATE. Only a replay is STARTED, and only a replay goes back to IDLE. */
+enum {
+    IDLE = 0,
+    STARTED = 1 << 0, /* by the GPU, before the kernels */
+    WATCHED = 1 << 1, /* by the watchdog, which so tells one replay from the next */
+    ARRIVED = 1 << 2, /* by the GPU, after the kernels */
+    FILLING = 1 << 3, /* by the host, so that a replay gets one fill */
+    FILLED = 1 << 4,  /* by the GPU, after the fill */
+};
+
+#define WRITE_STATE(state) ((weft_fence_op){.word = STATE, .value = (state)})
+#define AWAIT(first, bits) ((weft_fence_op){.waits = true, .word = (first), .value = (bits)})
+#define AWAIT_STATE(state, or_release) AWAIT(IS_RELEASED, (uint64_t)(state) << 32 | (or_release))
+
+static _Atomic uint32_t *word_of(const weft_fence *fence, int word)
+{
+    return &fence->words->words[word];
+}
+
+static uint32_t state_of(const weft_fence *fence)
+{
+    return atomic_load(word_of(fence, STATE));
+}
+
+static bool change_state(const weft_fence *fence, uint32_t from, uint32_t to)
+{
+    return atomic_compare_exchange_strong(word_of(fence, STATE), &from, to);
+}
+
+static void set_released(const weft_fence *fence, bool is_released)
+{
+    atomic_store(word_of(fence, IS_RELEASED), is_released);
+}
+
+/* A call without outputs need not wait. A replay does, since nothing else shows that it failed. */
+static bool stops_stream(const weft_fence *fence)
+{
+    return fence->output_count > 0 || fence->call.is_captured;
+}
+
+static bool is_closed(const weft_fence *fence)
+{
+    return fence->is_armed && stops_stream(fence) && !atomic_load(word_of(fence, IS_RELEASED));
+}
+
+static weft_status fail_closed(void)
+{
+    return weft_fail(WEFT_ERR_ABORTED, "the group is being destroyed");
+}
+
+/* ---- One call */
+
+static bool append(weft_fence_set *fences, weft_fence *fence)
+{
+    pthread_mutex_lock(&fences->lock);
+    const bool is_open = !fences->are_closed;
+    if (is_open) {
+        fence->previous = fences->last;
+        *(fences->last ? &fences->last->next : &fences->first) = fence;
+        fences->last = fence;
+    }
+    pthread_mutex_unlock(&fences->lock);
+    return is_open;
+}
+
+static void discard(weft_fence *fence)
+{
+    if (fence->words)
+        weft_cuda.release_fence(fence->owner->device, fence->words);
+    free(fence);
+}
+
+weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, size_t outputs,
+                              weft_fence **made)
+{
+    weft_fence *fence =
+        weft_calloc(sizeof *fence + outputs * sizeof *fence->outputs, "a call's hold");
+
+    if (!fence)
+        return WEFT_ERR_RESOURCE;
+    *fence = (weft_fence){*call, fences};
+    weft_status status = weft_cuda.acquire_fence(fences->device, &fence->words);
+    if (status == WEFT_OK && !append(fences, fence))
+        status = fail_closed();
+    if (status == WEFT_OK)
+        *made = fence;
+    else
+        discard(fence);
+    return status;
+}
+
+/* All ones is NaN in every floating-point type. A signed integer would read -1, a valid index. */
+static uint8_t poison_of(weft_dtype dtype)
+{
+    const bool is_signed =
+        dtype == WEFT_INT8 || dtype == WEFT_INT16 || dtype == WEFT_INT32 || dtype == WEFT_INT64;
+    return is_signed ? 0x80 : 0xff;
+}
+
+void weft_fence_add_output(weft_fence *fence, void *data, size_t bytes, weft_dtype dtype)
+{
+    const weft_output output = {data, bytes, poison_of(dtype)};
+
+    if (bytes == 0)
+        return;
+    if (fence->output_count > 0) {
+        weft_output *last = &fence->outputs[fence->output_count - 1];
+        if (last->data + last->bytes == output.data && last->poison == output.poison) {
+            last->bytes += bytes;
+            return;
+        }
+    }
+    fence->outputs[fence->output_count++] = output;
+}
+
+weft_status weft_fence_begin(weft_fence *fence, weft_device_stream stream)
+{
+    const weft_fence_op op = fence->call.is_captured ? WRITE_STATE(STARTED) : AWAIT(HAS_INPUT, 1);
+
+    return fence->call.is_captured || fence->call.awaits_input
+               ? weft_cuda.queue_fence_ops(stream, fence->words, &op, 1)
+               : WEFT_OK;
+}
+
+/* The wait is queued before the hold is armed, so that its fill is never queued ahead of it. */
+weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream)
+{
+    const weft_fence_op ops[] = {WRITE_STATE(ARRIVED), AWAIT_STATE(FILLED, true),
+                                 WRITE_STATE(IDLE)};
+
+    if (stops_stream(fence))
+        WEFT_TRY(
+            weft_cuda.queue_fence_ops(stream, fence->words, ops, fence->call.is_captured ? 3 : 2));
+    pthread_mutex_lock(&fence->owner->lock);
+    const bool is_open = !fence->owner->are_closed;
+    if (is_open)
+        fence->is_armed = true;
+    else
+        set_released(fence, true); /* the caller hears of this failure at once */
+    pthread_mutex_unlock(&fence->owner->lock);
+    return is_open ? WEFT_OK : fail_closed();
+}
+
+bool weft_fence_is_armed(weft_fence *fence)
+{
+    pthread_mutex_lock(&fence->owner->lock);
+    const bool is_armed = fence->is_armed;
+    pthread_mutex_unlock(&fence->owner->lock);
+    return is_armed;
+}
+
+void weft_fence_start_kernels(weft_fence *fence)
+{
+    atomic_store(word_of(fence, HAS_INPUT), true);
+}
+
+void weft_fence_approve(weft_fence *fence)
+{
+    pthread_mutex_lock(&fence->owner->lock);
+    if (!fence->owner->are_closed) {
+        fence->is_approved = true;
+        set_released(fence, true);
+    }
+    pthread_mutex_unlock(&fence->owner->lock);
+}
+
+void weft_fence_retire(weft_fence *fence)
+{
+    weft_fence_set *fences = fence->owner;
+
+    pthread_mutex_lock(&fences->lock);
+    const bool is_open = !fences->are_closed;
+    if (is_open) {
+        *(fence->previous ? &fence->previous->next : &fences->first) = fence->next;
+        *(fence->next ? &fence->next->previous : &fences->last) = fence->previous;
+    }
+    pthread_mutex_unlock(&fences->lock);
+    if (is_open)
+        discard(fence);
+}
+
+/* ---- All calls, while the group works */
+
+weft_status weft_fences_open(weft_fence_set *fences, int device)
+{
+    *fences = (weft_fence_set){device, .lock = PTHREAD_MUTEX_INITIALIZER};
+    for (size_t i = 0; i < WEFT_COUNT_OF(fences->fill_streams); i++)
+        WEFT_TRY(weft_stream_acquire(device, WEFT_PRIORITY_HIGH, &fences->fill_streams[i]));
+    return WEFT_OK;
+}
+
+/* The flags are not given back, since a stream may still come to them. */
+void weft_fences_free(weft_fence_set *fences)
+{
+    for (weft_fence *fence; (fence = fences->first); free(fence))
+        fences->first = fence->next;
+    for (size_t i = 0; i < WEFT_COUNT_OF(fences->fill_streams); i++)
+        weft_stream_release(fences->fill_streams[i]);
+}
+
+bool weft_fences_any_replay(weft_fence_set *fences)
+{
+    bool found = false;
+
+    pthread_mutex_lock(&fences->lock);
+    for (const weft_fence *fence = fences->first; fence && !found; fence = fence->next)
+        found = fence->call.is_captured && state_of(fence) != IDLE;
+    pthread_mutex_unlock(&fences->lock);
+    return found;
+}
+
+static weft_fence *next_captured(weft_fence_set *fences, const weft_fence *after)
+{
+    pthread_mutex_lock(&fences->lock);
+    weft_fence *fence = after ? after->next : fences->first;
+    while (fence && !(fence->call.is_captured && fence->is_armed))
+        fence = fence->next;
+    pthread_mutex_unlock(&fences->lock);
+    return fence;
+}
+
+weft_status weft_fences_watch_replays(weft_fence_set *fences,
+                                      weft_status (*watch)(void *context, weft_fence *fence),
+                                      void *context)
+{
+    for (weft_fence *fence = NULL; (fence = next_captured(fences, fence));) {
+        if (change_state(fence, STARTED, WATCHED)) {
+            fence->since = weft_now();
+            fence->watch = (weft_peer_watch){0};
+        }
+        if (state_of(fence) == WATCHED)
+            WEFT_TRY(watch(context, fence));
+    }
+    return WEFT_OK;
+}
+
+/* ---- All calls, once it has stopped */
+
+bool weft_fences_close(weft_fence_set *fences)
+{
+    pthread_mutex_lock(&fences->lock);
+    fences->are_closed = true;
+    for (weft_fence *fence = fences->first; fence; fence = fence->next) {
+        set_released(fence, !fence->is_armed);
+        fence->since = 0;
+    }
+    pthread_mutex_unlock(&fences->lock);
+    if (!fences->first)
+        return false;
+
+    /* A stream that got past its flag wrote ARRIVED first, and the pause lets that reach the host.
+     * Such a call has ended well, and its outputs may already hold something else. */
+    const struct timespec pause = weft_timespec(WEFT_MILLISECOND);
+    nanosleep(&pause, NULL);
+    for (const weft_fence *fence = fences->first; fence; fence = fence->next)
+        if (fence->is_approved && !fence->call.is_captured && state_of(fence) == ARRIVED)
+            set_released(fence, true);
+    return true;
+}
+
+static weft_status fill(const weft_fence *fence, const weft_stream *stream)
+{
+    for (const weft_output *each = fence->outputs; each < fence->outputs + fence->output_count;
+         each++)
+        WEFT_TRY(weft_cuda.fill(stream->native, each->data, each->bytes, each->poison));
+    return weft_cuda.queue_fence_ops(stream->native, fence->words, &WRITE_STATE(FILLED), 1);
+}
+
+void weft_fences_fill_calls(weft_fence_set *fences)
+{
+    for (const weft_fence *fence = fences->first; fence; fence = fence->next) {
+        const weft_stream *stream = fences->fill_streams[fence->call.role];
+        if (is_closed(fence) && !fence->call.is_captured &&
+            weft_cuda.queue_fence_ops(stream->native, fence->words, &AWAIT_STATE(ARRIVED, false),
+                                      1) == WEFT_OK)
+            fill(fence, stream);
+    }
+}
+
+void weft_fences_fill_replays(weft_fence_set *fences)
+{
+    for (const weft_fence *fence = fences->first; fence; fence = fence->next)
+        if (is_closed(fence) && fence->call.is_captured && change_state(fence, ARRIVED, FILLING))
+            fill(fence, fences->fill_streams[WEFT_STREAM_ROLES]);
+}
+
+void weft_fences_start_kernels(weft_fence_set *fences)
+{
+    for (weft_fence *fence = fences->first; fence; fence = fence->next)
+        weft_fence_start_kernels(fence);
+}
+
+void weft_fences_release_all(weft_fence_set *fences)
+{
+    for (const weft_fence *fence = fences->first; fence; fence = fence->next)
+        set_released(fence, true);
+}
+
+bool weft_fences_await_fill(weft_fence_set *fences)
+{
+    const uint64_t now = weft_now();
+    bool any = false;
+
+    for (weft_fence *fence = fences->first; fence; fence = fence->next) {
+        const uint32_t state = is_closed(fence) ? state_of(fence) : FILLED;
+        if (!(state & (ARRIVED | FILLING)))
+            fence->since = 0;
+        else if (fence->since == 0)
+            fence->since = now;
+        else if (now >= weft_after(fence->since, WEFT_FILL_MS))
+            weft_fences_release_all(fences);
+        any |= state != FILLED && (state != IDLE || !fence->call.is_captured);
+    }
+    return any;
+}
