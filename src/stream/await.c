@@ -201,3 +201,16 @@ weft_status weft_await_for_caller(weft_await *self, uint64_t timeout_ms)
     WEFT_TRY(weft_setting_timeout(0, &self->timeout_ms));
     return weft_await_run(self);
 }
+
+weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms)
+{
+    WEFT_TRY(weft_in("work_wait", weft_work_check(work)));
+    if (weft_stream_is_current(atomic_load(&work->stream)) && !weft_work_done(work))
+        return weft_fail(WEFT_ERR_INVALID,
+                         "work_wait: a function cannot wait for later work on its own stream");
+
+    const weft_status status = weft_await_for_caller(&(weft_await){.work = work}, timeout_ms);
+    if (status != WEFT_OK)
+        return weft_fail(status, "work_wait: %s; the work goes on", weft_last_error());
+    return weft_error_raise(&work->error);
+}

@@ -1,124 +1,28 @@
-#include "stream/callbacks.h"
-
-#include "base/process.h"
+/* Attaching the caller's callbacks to work handles. */
+#include "stream/serial_order.h"
 
 #include <link.h>
 #include <stdlib.h>
 
-/* A callback attached from inside another goes to the next lane, so the outer one can wait for it.
- * One that waits for a later one of its own lane loses its turn after a while, to a spare thread.
- * That only decides when callbacks start: their places (places.h) order their collectives.
- * Threads end when they have nothing to wait for, which leaves an idle process none. */
-enum { QUEUE_COUNT = 8, HANDOVER_MS = 500 };
+typedef struct user_callback {
+    weft_callback_node node;
+    weft_work *work;
+    weft_callback *function;
+    void *context;
+    weft_serial_entry entry;
+} user_callback;
 
-/* Under the process lock, except for the atomics. */
-typedef struct callback_queue {
-    size_t reserved; /* made and not yet taken */
-    weft_callback_node *first, *last;
-    uint64_t active_run; /* the run that has it, or 0 */
-    uint64_t handover_at;
-    int idle_threads;
-    unsigned generation;
-    weft_eventcount eventcount;
-    atomic_bool ready; /* there is a first, and no turn */
-} callback_queue;
-
-static callback_queue queues[QUEUE_COUNT];
-static uint64_t runs;
-static _Thread_local size_t next_queue;
-static _Thread_local uint64_t own_run;
-
-static void *run_queue(void *context);
-
-static weft_status keep_one_idle(callback_queue *queue)
+static void run(weft_callback_node *node)
 {
-    pthread_t thread;
+    user_callback *self = (user_callback *)node;
+    const weft_error *error = &self->work->error;
 
-    if (queue->idle_threads > 0)
-        return WEFT_OK;
-    WEFT_TRY(weft_thread_start(&thread, "weft-callbacks", run_queue, queue));
-    pthread_detach(thread);
-    queue->idle_threads++;
-    return WEFT_OK;
-}
-
-static void unlock_queue(callback_queue *queue)
-{
-    atomic_store(&queue->ready, queue->first && !queue->active_run);
-    weft_process_unlock();
-}
-
-static weft_poll poll_ready(void *context)
-{
-    callback_queue *queue = context;
-    return atomic_load(&queue->ready) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
-/* NULL tells the thread to end. */
-static weft_callback_node *take_next(callback_queue *queue)
-{
-    for (;;) {
-        const weft_status status = weft_wait(&(weft_waiter){.poll = poll_ready,
-                                                            .context = queue,
-                                                            .eventcount = &queue->eventcount,
-                                                            .timeout_ms = HANDOVER_MS});
-        weft_process_lock();
-        weft_callback_node *node =
-            !queue->active_run || weft_now() >= queue->handover_at ? queue->first : NULL;
-        const bool needless =
-            status != WEFT_OK && (queue->reserved == 0 || queue->idle_threads > 1);
-        queue->idle_threads -= node || needless;
-        if (node) {
-            queue->first = node->next;
-            queue->active_run = own_run = ++runs;
-            queue->handover_at = weft_after(weft_now(), HANDOVER_MS);
-            if (--queue->reserved > 0)
-                keep_one_idle(queue);
-        }
-        unlock_queue(queue);
-        if (node || needless)
-            return node;
-    }
-}
-
-static void *run_queue(void *context)
-{
-    callback_queue *queue = context;
-
-    weft_wait_set_background();
-    next_queue = (size_t)(queue - queues + 1) % QUEUE_COUNT;
-    for (weft_callback_node *node; (node = take_next(queue));) {
-        const weft_error *error = &node->work->error;
-        weft_serial_enter(&node->entry);
-        node->callback(node->context, error->status,
-                       error->status == WEFT_OK ? "" : error->message);
-        weft_serial_enter(NULL);
-        weft_serial_remove(&node->entry);
-        weft_process_lock();
-        queue->idle_threads++;
-        if (queue->active_run == own_run)
-            queue->active_run = 0;
-        unlock_queue(queue);
-        weft_work_release(node->work);
-        free(node);
-    }
-    return NULL;
-}
-
-uint64_t weft_callback_queue_current_run(void)
-{
-    return own_run;
-}
-
-void weft_callback_queue_yield(uint64_t run)
-{
-    for (callback_queue *queue = queues; run != 0 && queue < queues + QUEUE_COUNT; queue++) {
-        if (queue->active_run == run) {
-            queue->active_run = 0;
-            atomic_store(&queue->ready, queue->first != NULL);
-            weft_eventcount_notify(&queue->eventcount);
-        }
-    }
+    weft_serial_enter(&self->entry);
+    self->function(self->context, error->status, error->status == WEFT_OK ? "" : error->message);
+    weft_serial_enter(NULL);
+    weft_serial_remove(&self->entry);
+    weft_work_release(self->work);
+    free(self);
 }
 
 static int subtract_base(struct dl_phdr_info *object, size_t bytes, void *address)
@@ -144,45 +48,30 @@ static uint64_t name_of(weft_callback *callback)
     return dl_iterate_phdr(subtract_base, &address) ? address : 0;
 }
 
-static weft_status reserve(callback_queue *queue)
+static weft_status attach(weft_work *work, weft_callback *callback, void *context, bool is_passive)
 {
-    if (queue->generation != weft_process_generation())
-        *queue = (callback_queue){.generation = weft_process_generation()};
-    WEFT_TRY(keep_one_idle(queue));
-    queue->reserved++;
-    return WEFT_OK;
-}
-
-weft_status weft_callback_node_create(weft_work *work, weft_callback *callback, void *context,
-                                      bool is_passive, weft_callback_node **node)
-{
-    callback_queue *queue = &queues[next_queue];
-    weft_callback_node *made = weft_calloc(sizeof *made, "a callback");
-    if (!made)
-        return WEFT_ERR_RESOURCE;
-
-    weft_process_lock();
-    const weft_status status = reserve(queue);
-    weft_process_unlock();
+    WEFT_TRY(weft_work_check(work));
+    if (!callback)
+        return weft_fail(WEFT_ERR_INVALID, "callback is NULL");
+    user_callback *self = weft_calloc(sizeof *self, "a callback");
+    const weft_status status = self ? weft_callback_queue_reserve(&self->node) : WEFT_ERR_RESOURCE;
     if (status != WEFT_OK) {
-        free(made);
+        free(self);
         return status;
     }
-    *made = (weft_callback_node){
-        .work = weft_work_retain(work), .callback = callback, .context = context, .queue = queue};
-    weft_serial_add_callback(&made->entry, is_passive ? 0 : name_of(callback), work, is_passive);
-    *node = made;
+    *self = (user_callback){
+        {run, .queue = self->node.queue}, weft_work_retain(work), callback, context};
+    weft_serial_add_callback(&self->entry, is_passive ? 0 : name_of(callback), work, is_passive);
+    weft_work_add_callback(work, &self->node);
     return WEFT_OK;
 }
 
-void weft_callback_queue_push(weft_callback_node *node)
+weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *context)
 {
-    callback_queue *queue = node->queue;
+    return weft_in("work_on_done", attach(work, callback, context, false));
+}
 
-    node->next = NULL;
-    weft_process_lock();
-    *(queue->first ? &queue->last->next : &queue->first) = node;
-    queue->last = node;
-    unlock_queue(queue);
-    weft_eventcount_notify(&queue->eventcount);
+weft_status weft_work_notify(weft_work *work, weft_callback *callback, void *context)
+{
+    return weft_in("work_notify", attach(work, callback, context, true));
 }

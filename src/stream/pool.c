@@ -106,59 +106,10 @@ void weft_stream_recycle(weft_stream *stream)
     weft_process_unlock();
 }
 
-weft_status weft_stream_check(const weft_stream *stream)
-{
-    if (!stream)
-        return weft_fail(WEFT_ERR_INVALID, "stream is NULL");
-    WEFT_TRY(weft_process_check(stream->generation, "stream"));
-    if (atomic_load(&stream->id) == 0 && !weft_stream_is_current(stream))
-        return weft_fail(WEFT_ERR_INVALID, "the stream has been released");
-    return WEFT_OK;
-}
-
 weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream)
 {
     return weft_in("stream_acquire",
                    weft_stream_open(device, priority, (weft_stream_owner){0}, stream));
-}
-
-void weft_stream_release(weft_stream *stream)
-{
-    weft_work *end;
-
-    if (weft_stream_id(stream) == 0 || stream->owner.group ||
-        stream->generation != weft_process_generation())
-        return;
-    /* This keeps it out of the pool until the caller's kernels are through. */
-    if (weft_stream_is_gpu(stream) && !stream->wraps && weft_stream_record(stream, &end) == WEFT_OK)
-        weft_work_release(end);
-    weft_stream_retire(stream, false);
-}
-
-void weft_stream_begin_closing(weft_stream *stream)
-{
-    atomic_store(&stream->closing, true);
-}
-
-void weft_stream_close(weft_stream *stream)
-{
-    weft_stream_begin_closing(stream);
-    weft_stream_retire(stream, true);
-}
-
-int64_t weft_stream_id(const weft_stream *stream)
-{
-    return stream ? atomic_load(&stream->id) : 0;
-}
-
-weft_priority weft_stream_priority(const weft_stream *stream)
-{
-    return stream ? stream->priority : WEFT_PRIORITY_NORMAL;
-}
-
-int weft_stream_device(const weft_stream *stream)
-{
-    return stream ? stream->native.device : WEFT_HOST;
 }
 
 void *weft_stream_cuda(const weft_stream *stream)

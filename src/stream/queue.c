@@ -1,7 +1,6 @@
 /* A stream's queue and thread. */
 #include "stream/stream.h"
 
-#include "base/inlining.h"
 #include "base/numbers.h"
 #include "base/process.h"
 
@@ -10,9 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { CLAIMED = 1, ONE_TASK = 2, NICER_BY = 2, SHORTEST_SLICE_NS = 100000 };
-
-static _Thread_local weft_stream *current;
+enum { NICER_BY = 2, SHORTEST_SLICE_NS = 100000 };
 
 /* Best effort: a sandbox may refuse either call, and the stream works all the same. */
 static void apply_priority(weft_priority priority)
@@ -42,7 +39,7 @@ static weft_poll poll_queue(void *context)
     const bool released = atomic_load(&stream->id) == 0;
     const uint64_t load = atomic_load(&stream->load);
 
-    return !(load & CLAIMED) && (load > 0 || released) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    return !(load & WEFT_LOAD_CLAIMED) && (load > 0 || released) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
 /* NULL once the stream is released and empty. */
@@ -72,7 +69,7 @@ static void run_task(weft_stream *stream, weft_task *task)
     free(task);
     /* In this order, whoever has waited for the work finds the stream idle, and whoever has waited
      * for the stream finds the work ended. */
-    atomic_fetch_sub(&stream->load, ONE_TASK);
+    atomic_fetch_sub(&stream->load, WEFT_LOAD_ONE_TASK);
     if (work)
         weft_work_finish(work, &error);
     atomic_fetch_add(&stream->finished, 1);
@@ -83,7 +80,7 @@ static void *run_stream(void *context)
 {
     weft_stream *stream = context;
 
-    current = stream;
+    weft_stream_set_current(stream);
     weft_wait_set_background();
     apply_priority(stream->priority);
     for (weft_task *task; (task = take_task(stream));)
@@ -95,7 +92,7 @@ static void *run_stream(void *context)
 
 static weft_status check_load(const weft_stream *stream, uint64_t limit)
 {
-    if (atomic_load(&stream->load) / ONE_TASK < limit)
+    if (atomic_load(&stream->load) / WEFT_LOAD_ONE_TASK < limit)
         return WEFT_OK;
     return weft_fail(WEFT_ERR_RESOURCE,
                      "the stream already holds %d unfinished entries, which is the limit",
@@ -105,11 +102,6 @@ static weft_status check_load(const weft_stream *stream, uint64_t limit)
 weft_status weft_stream_check_room(const weft_stream *stream)
 {
     return check_load(stream, WEFT_MAX_QUEUED);
-}
-
-bool weft_stream_has_tasks(const weft_stream *stream)
-{
-    return atomic_load(&stream->load) >= ONE_TASK;
 }
 
 /* Whether the task may hold up a call for longer than its timeout, or be held up so itself. */
@@ -136,7 +128,7 @@ static void append(weft_stream *stream, weft_task *task)
     *(stream->first ? &stream->last->next : &stream->first) = task;
     stream->last = task;
     atomic_store_explicit(&task->number, stream->queued, memory_order_release);
-    atomic_fetch_add(&stream->load, ONE_TASK);
+    atomic_fetch_add(&stream->load, WEFT_LOAD_ONE_TASK);
 }
 
 weft_status weft_stream_push(weft_stream *stream, weft_task *task)
@@ -175,90 +167,6 @@ weft_status weft_stream_run_ahead(weft_stream *stream, weft_task *task,
     return weft_error_raise(&error);
 }
 
-void weft_stream_cancel_calls(weft_stream *stream, weft_status status)
-{
-    weft_error error;
-
-    weft_error_keep(&error, status);
-    pthread_mutex_lock(&stream->lock);
-    for (weft_task *task = stream->first; task; task = task->next)
-        if (weft_task_is_pending_call(task))
-            weft_work_cancel(task->work, &error);
-    pthread_mutex_unlock(&stream->lock);
-}
-
-bool weft_stream_claim(weft_stream *stream)
-{
-    uint64_t idle = 0;
-
-    if (!atomic_compare_exchange_strong(&stream->load, &idle, CLAIMED))
-        return false;
-    atomic_store_explicit(&stream->claimer, (const void *)&current, memory_order_relaxed);
-    return true;
-}
-
-bool weft_stream_is_claimed_here(const weft_stream *stream)
-{
-    return atomic_load_explicit(&stream->claimer, memory_order_relaxed) == (const void *)&current;
-}
-
-void weft_stream_unclaim(weft_stream *stream)
-{
-    atomic_store_explicit(&stream->claimer, NULL, memory_order_relaxed);
-    if (atomic_fetch_sub(&stream->load, CLAIMED) != CLAIMED)
-        weft_eventcount_notify(&stream->has_work);
-}
-
-weft_stream *weft_stream_current(void)
-{
-    return current;
-}
-
-bool weft_stream_is_current(const weft_stream *stream)
-{
-    return stream && stream == current;
-}
-
-weft_status weft_stream_check_open(const weft_stream *stream)
-{
-    if (atomic_load(&stream->closing))
-        return weft_fail(WEFT_ERR_ABORTED, "the stream's group was destroyed");
-    return WEFT_OK;
-}
-
-weft_status weft_stream_check_group(void *stream)
-{
-    const weft_stream_owner *owner = &((weft_stream *)stream)->owner;
-
-    WEFT_TRY(weft_stream_check_open(stream));
-    return owner->group ? owner->check(owner->group) : WEFT_OK;
-}
-
-void weft_stream_set_sticky_error(weft_stream *stream, weft_status status, bool is_input)
-{
-    pthread_mutex_lock(&stream->lock);
-    if (stream->failure.status == WEFT_OK)
-        weft_error_keep(&stream->failure, status);
-    if (stream->late_failure.status == WEFT_OK)
-        weft_error_keep(&stream->late_failure, status);
-    if (is_input)
-        stream->failure_is_input = true;
-    pthread_mutex_unlock(&stream->lock);
-}
-
-weft_status weft_stream_check_input(weft_stream *stream)
-{
-    return stream->failure_is_input ? weft_stream_check_failure(stream) : WEFT_OK;
-}
-
-WEFT_SLOW_PATH weft_status weft_stream_check_failure(weft_stream *stream)
-{
-    pthread_mutex_lock(&stream->lock);
-    const weft_status status = weft_error_raise(&stream->failure);
-    pthread_mutex_unlock(&stream->lock);
-    return status;
-}
-
 void weft_stream_retire(weft_stream *stream, bool join)
 {
     /* The thread recycles the stream, and needs this lock to get that far. */
@@ -275,4 +183,10 @@ void weft_stream_retire(weft_stream *stream, bool join)
         pthread_join(thread, NULL);
     else
         pthread_detach(thread);
+}
+
+void weft_stream_close(weft_stream *stream)
+{
+    weft_stream_begin_closing(stream);
+    weft_stream_retire(stream, true);
 }

@@ -2,7 +2,6 @@
 
 #include "base/numbers.h"
 #include "base/process.h"
-#include "stream/callbacks.h"
 #include "stream/stream.h"
 
 enum { SIGNATURE_WORDS = WEFT_COUNT_OF((weft_signatures){0}.words) };

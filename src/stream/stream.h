@@ -55,9 +55,10 @@ typedef struct weft_stream_search {
     weft_stream *next;
 } weft_stream_search;
 
+enum { WEFT_LOAD_CLAIMED = 1, WEFT_LOAD_ONE_TASK = 2 };
+
 struct weft_stream {
-    /* Twice the unfinished tasks, plus one while a caller has claimed the stream. */
-    _Atomic uint64_t load;
+    _Atomic uint64_t load;         /* the claim, if any, plus the unfinished tasks */
     _Atomic uint64_t finished;     /* tasks, ever */
     _Atomic int64_t id;            /* 0 once released */
     atomic_bool closing;           /* its group is being destroyed: wait for nothing more */
@@ -145,6 +146,7 @@ bool weft_stream_is_claimed_here(const weft_stream *stream);
 
 /* The stream whose thread this is, or NULL. */
 weft_stream *weft_stream_current(void);
+void weft_stream_set_current(weft_stream *stream);
 
 /* Whether the caller is a function running on `stream`, which may be NULL. */
 bool weft_stream_is_current(const weft_stream *stream);

@@ -1,6 +1,7 @@
 /* What callers put on streams: functions, records and waits. */
 #include "stream/stream.h"
 
+#include "base/process.h"
 #include "base/recorder.h"
 #include "stream/await.h"
 #include "stream/device_sync.h"
@@ -239,4 +240,17 @@ weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
     stream->failure_is_input = false;
     pthread_mutex_unlock(&stream->lock);
     return status;
+}
+
+void weft_stream_release(weft_stream *stream)
+{
+    weft_work *end;
+
+    if (weft_stream_id(stream) == 0 || stream->owner.group ||
+        stream->generation != weft_process_generation())
+        return;
+    /* This keeps it out of the pool until the caller's kernels are through. */
+    if (weft_stream_is_gpu(stream) && !stream->wraps && weft_stream_record(stream, &end) == WEFT_OK)
+        weft_work_release(end);
+    weft_stream_retire(stream, false);
 }

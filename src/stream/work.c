@@ -1,8 +1,6 @@
 #include "stream/work.h"
 
 #include "base/process.h"
-#include "stream/await.h"
-#include "stream/callbacks.h"
 
 #include <stdlib.h>
 
@@ -136,47 +134,16 @@ weft_status weft_work_check(const weft_work *work)
     return weft_process_check(work->generation, "work handle");
 }
 
-weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms)
-{
-    WEFT_TRY(weft_in("work_wait", weft_work_check(work)));
-    if (weft_stream_is_current(atomic_load(&work->stream)) && !weft_work_done(work))
-        return weft_fail(WEFT_ERR_INVALID,
-                         "work_wait: a function cannot wait for later work on its own stream");
-
-    const weft_status status = weft_await_for_caller(&(weft_await){.work = work}, timeout_ms);
-    if (status != WEFT_OK)
-        return weft_fail(status, "work_wait: %s; the work goes on", weft_last_error());
-    return weft_error_raise(&work->error);
-}
-
 int weft_work_sender(const weft_work *work)
 {
     return work && atomic_load(&work->done) ? work->sender : -1;
 }
 
-static weft_status attach(weft_work *work, weft_callback *callback, void *context, bool is_passive)
+void weft_work_add_callback(weft_work *work, weft_callback_node *node)
 {
-    weft_callback_node *node;
-
-    WEFT_TRY(weft_work_check(work));
-    if (!callback)
-        return weft_fail(WEFT_ERR_INVALID, "callback is NULL");
-    WEFT_TRY(weft_callback_node_create(work, callback, context, is_passive, &node));
-
     node->next = atomic_load(&work->callbacks);
     while (node->next != &closed)
         if (atomic_compare_exchange_weak(&work->callbacks, &node->next, node))
-            return WEFT_OK;
+            return;
     weft_callback_queue_push(node);
-    return WEFT_OK;
-}
-
-weft_status weft_work_on_done(weft_work *work, weft_callback *callback, void *context)
-{
-    return weft_in("work_on_done", attach(work, callback, context, false));
-}
-
-weft_status weft_work_notify(weft_work *work, weft_callback *callback, void *context)
-{
-    return weft_in("work_notify", attach(work, callback, context, true));
 }

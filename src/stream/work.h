@@ -5,10 +5,9 @@
 #include "base/error.h"
 #include "base/wait.h"
 #include "device/device.h"
+#include "stream/callback_queue.h"
 
 #include <weft/stream.h>
-
-typedef struct weft_callback_node weft_callback_node;
 
 /* Work that is cancelled has ended without its task, which must then leave the buffers alone. */
 typedef enum weft_stage { WEFT_WORK_QUEUED, WEFT_WORK_BEGUN, WEFT_WORK_CANCELLED } weft_stage;
@@ -56,6 +55,9 @@ void weft_work_discard(weft_work *work);
 
 /* Sets the work's one hook, or runs it now if the work has ended. */
 void weft_work_hook(weft_work *work, weft_end_hook *hook);
+
+/* Pushes a reserved node to its queue when the work has ended, after the nodes added earlier. */
+void weft_work_add_callback(weft_work *work, weft_callback_node *node);
 
 /* Takes the right to use the work's buffers. If it has been cancelled, this fails with why. */
 weft_status weft_work_begin(weft_work *work);
