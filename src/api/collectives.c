@@ -183,3 +183,10 @@ weft_status weft_alloc(weft_group *group, size_t bytes, void **memory)
     *memory = NULL;
     return weft_group_submit(group, &call, NULL, NULL);
 }
+
+weft_status weft_refuse(weft_group *group, const char *operation, const char *reason)
+{
+    operation = operation ? operation : "a call";
+    WEFT_TRY(weft_group_check(group, operation));
+    return weft_group_refuse(group, operation, weft_set_error(WEFT_ERR_INVALID, reason));
+}

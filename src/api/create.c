@@ -1,7 +1,6 @@
 /* Forming a group. */
-#include "group/group.h"
-
-#include "api/start_up.h"
+#include "api/internal.h"
+#include "api/owner.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"
@@ -173,16 +172,4 @@ static weft_status create(const weft_group_options *given, weft_group **group)
 weft_status weft_group_create(const weft_group_options *options, weft_group **group)
 {
     return weft_in("group_create", create(options, group));
-}
-
-const char *weft_group_backend(const weft_group *group)
-{
-    return group ? group->backend->name : NULL;
-}
-
-int weft_group_host(const weft_group *group, int rank)
-{
-    if (!group || rank < 0 || rank >= group->size)
-        return -1;
-    return group->backend->host_of ? group->backend->host_of(group->state, rank) : 0;
 }

@@ -1,7 +1,7 @@
 /* Leaving a group, by destroying it or by exiting: first its pending work ends, and what it has
  * sent arrives. */
-#include "group/group.h"
-
+#include "api/internal.h"
+#include "api/owner.h"
 #include "base/process.h"
 #include "offload/offload.h"
 

@@ -1,8 +1,7 @@
-#include "api/start_up.h"
-
+/* The start-ups in progress in this process. Groups with the same members bootstrap at the same
+ * address, so if a rank starts two at once, its peers cannot tell which is which. */
+#include "api/internal.h"
 #include "base/process.h"
-#include "base/wait.h"
-#include "call/diagnostics.h"
 
 typedef struct start_up {
     struct start_up *next;

@@ -1,3 +1,4 @@
+#include "api/internal.h"
 #include "base/settings.h"
 #include "group/submit.h"
 

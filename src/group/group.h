@@ -2,9 +2,9 @@
 #ifndef WEFT_GROUP_GROUP_H
 #define WEFT_GROUP_GROUP_H
 
-#include "backend/select.h"
+#include "call/backend.h"
 #include "call/diagnostics.h"
-#include "group/owner.h"
+#include "kernel/kernels.h"
 #include "stream/stream.h"
 
 typedef enum weft_stream_role {
@@ -23,7 +23,7 @@ struct weft_group {
     const weft_kernels *kernels;
     weft_key key; /* its own, from which its subgroups' are derived */
     _Atomic uint64_t owner;
-    weft_root_group *root; /* NULL for a subgroup */
+    struct weft_root_group *root; /* NULL for a subgroup */
     bool high_priority;
     _Atomic uint64_t timeout_ms;
     _Atomic uint64_t sequence; /* of the last collective */
@@ -50,24 +50,12 @@ uint64_t weft_group_call_timeout(const weft_group *group);
 /* Whether that is the thread's own, and not the group's. */
 bool weft_call_has_own_timeout(void);
 
+/* Makes a stream in `slot`, one of the group's `streams`, unless another thread does so first. */
+weft_status weft_group_make_stream(weft_group *group, int device, _Atomic(weft_stream *) *slot,
+                                   weft_stream **stream);
+
 /* Gets the stream for host memory, making it on first use. */
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);
-
-/* The same for any device that has been opened. */
-weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
-                                 weft_stream **stream);
-
-/* Forms the group that `config` describes, and fills in the roster's settings from `options`.
- * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */
-weft_status weft_group_open(weft_group_config *config, const weft_group_options *options,
-                            uint64_t owner, weft_group **group);
-
-/* Likewise for a subgroup, whose members have `ranks` in `parent`. */
-weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_group_config config,
-                               weft_group_options options, weft_group **group);
-
-/* Makes the process's exit finalize the group, if it is never destroyed. */
-void weft_group_register(weft_group *group);
 
 /* Takes this rank's turn in a collective with this thread's last error as the reason, and fails
  * with that error. */

@@ -4,8 +4,6 @@
 #include "base/recorder.h"
 #include "group/counters.h"
 
-#include <weft/collectives.h>
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -92,13 +90,6 @@ WEFT_SLOW_PATH weft_status weft_group_refuse(weft_group *group, const char *oper
     weft_call call = {.kind = WEFT_CALL_REFUSED};
     const uint64_t record = take_number(group, &call, weft_record_name_of(operation).chars, true);
     return refuse_numbered(group, operation, call, record, status);
-}
-
-weft_status weft_refuse(weft_group *group, const char *operation, const char *reason)
-{
-    operation = operation ? operation : "a call";
-    WEFT_TRY(weft_group_check(group, operation));
-    return weft_group_refuse(group, operation, weft_set_error(WEFT_ERR_INVALID, reason));
 }
 
 static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *call, uint64_t record,

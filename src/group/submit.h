@@ -17,4 +17,9 @@ weft_status weft_group_submit_staged(weft_group *group, weft_call *call, const w
 weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *record,
                                weft_work **work);
 
+/* Starts checked sends and receives of host buffers. It is in p2p.c. */
+weft_status weft_group_submit_batch(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                                    size_t count, const weft_uses *deps,
+                                    const weft_staging *staging, weft_work **work);
+
 #endif

@@ -1,7 +1,6 @@
 #include "offload/offload.h"
 
 #include "base/settings.h"
-#include "offload/connect.h"
 #include "offload/failure.h"
 #include "offload/watchdog.h"
 
@@ -71,24 +70,17 @@ weft_status weft_gpu_bind(weft_group *group, int device, weft_gpu **gpu)
     return WEFT_OK;
 }
 
-static weft_status prepare(weft_group *group, int device, weft_gpu **gpu)
+weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
+                                 weft_stream **stream)
 {
-    int version;
-
-    if (device < 0)
-        return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", device);
-    WEFT_TRY(weft_cuda.open(device));
-    WEFT_TRY(weft_nccl.load(&version));
-    return weft_gpu_bind(group, device, gpu);
-}
-
-weft_status weft_group_connect_gpu(weft_group *group, int device)
-{
+    _Atomic(weft_stream *) *slot = &group->streams[WEFT_STREAM_ROLES + role];
     weft_gpu *gpu;
 
-    WEFT_TRY(weft_group_check(group, "group_connect_gpu"));
-    WEFT_TRY(weft_in("group_connect_gpu", prepare(group, device, &gpu)));
-    return weft_gpu_connect(gpu, false);
+    if (device == WEFT_HOST)
+        return weft_group_stream(group, role, stream);
+    WEFT_TRY(weft_gpu_bind(group, device, &gpu));
+    *stream = atomic_load(slot);
+    return *stream ? WEFT_OK : weft_group_make_stream(group, device, slot, stream);
 }
 
 /* ---- Failures that the caller has to ask for */
@@ -120,17 +112,6 @@ weft_status weft_gpu_check_calls(weft_group *group)
     const weft_status status = weft_error_raise(&gpu->failure);
     pthread_mutex_unlock(&gpu->lock);
     return status;
-}
-
-weft_status weft_group_synchronize_gpu(weft_group *group)
-{
-    weft_error waited = {WEFT_OK};
-
-    WEFT_TRY(weft_group_check(group, "group_synchronize_gpu"));
-    if (group->backend->check(group->state) == WEFT_OK)
-        weft_error_keep(&waited, weft_gpu_finish(group, WEFT_NEVER));
-    WEFT_TRY(weft_gpu_check_calls(group));
-    return weft_error_raise(&waited);
 }
 
 /* ---- Leaving */

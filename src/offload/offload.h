@@ -71,6 +71,10 @@ enum {
 /* Gets the group's side on `device`, making it on first use. It fails for a second device. */
 weft_status weft_gpu_bind(weft_group *group, int device, weft_gpu **gpu);
 
+/* The same for any device that has been opened. */
+weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
+                                 weft_stream **stream);
+
 /* Waits until `deadline` for the calls on the GPU, if the group has used one. */
 weft_status weft_gpu_finish(weft_group *group, uint64_t deadline);
 

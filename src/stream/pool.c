@@ -106,12 +106,6 @@ void weft_stream_recycle(weft_stream *stream)
     weft_process_unlock();
 }
 
-weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream)
-{
-    return weft_in("stream_acquire",
-                   weft_stream_open(device, priority, (weft_stream_owner){0}, stream));
-}
-
 void *weft_stream_cuda(const weft_stream *stream)
 {
     return stream ? stream->native.handle : NULL;
@@ -133,4 +127,10 @@ weft_status weft_stream_from_id(int64_t id, weft_stream **stream)
         return weft_fail(WEFT_ERR_INVALID,
                          "stream_from_id: no stream has the id %" PRId64 "; was it released?", id);
     return weft_in("stream_from_id", weft_stream_check(found));
+}
+
+weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream)
+{
+    return weft_in("stream_acquire",
+                   weft_stream_open(device, priority, (weft_stream_owner){0}, stream));
 }

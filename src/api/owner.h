@@ -1,8 +1,8 @@
 /* Which of a process's groups belong to one rank of one job: the `owner` of their nodes in the
  * wait-for graph. A subgroup has its parent's. A root group is matched against the other root
  * groups by its members' job ranks and processes. */
-#ifndef WEFT_GROUP_OWNER_H
-#define WEFT_GROUP_OWNER_H
+#ifndef WEFT_API_OWNER_H
+#define WEFT_API_OWNER_H
 
 #include "backend/select.h"
 

@@ -1,4 +1,4 @@
-#include "group/owner.h"
+#include "api/owner.h"
 
 #include "base/process.h"
 

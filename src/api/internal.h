@@ -1,0 +1,24 @@
+/* What the files of api/ share. */
+#ifndef WEFT_API_INTERNAL_H
+#define WEFT_API_INTERNAL_H
+
+#include "backend/select.h"
+#include "group/group.h"
+
+/* Forms the group that `config` describes, and fills in the roster's settings from `options`.
+ * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */
+weft_status weft_group_open(weft_group_config *config, const weft_group_options *options,
+                            uint64_t owner, weft_group **group);
+
+/* Likewise for a subgroup, whose members have `ranks` in `parent`. */
+weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_group_config config,
+                               weft_group_options options, weft_group **group);
+
+/* Makes the process's exit finalize the group, if it is never destroyed. */
+void weft_group_register(weft_group *group);
+
+/* As weft_backend_open. Such start-ups run in turn, and each then breaks its group and fails, which
+ * also tells the other ranks. */
+weft_status weft_start_up(weft_group_config *config, weft_backend_instance *instance);
+
+#endif
