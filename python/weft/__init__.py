@@ -3,6 +3,7 @@
 from weft import _core
 from weft._calls import Recv, Send
 from weft._core import isa
+from weft._device import nccl_version
 from weft._errors import (
     AbortedError,
     Error,
@@ -16,7 +17,6 @@ from weft._errors import (
     ResourceError,
     TimedOutError,
 )
-from weft._gpu import nccl_version
 from weft._groups import Counters, Group, Mesh, synchronize
 from weft._streams import Stream, Work
 from weft._trace import trace_span, trace_write

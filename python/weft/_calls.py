@@ -18,8 +18,8 @@ from weft._arguments import (
     milliseconds,
     reduction,
 )
+from weft._device import CurrentStreams, GpuWork, device_of
 from weft._errors import InvalidArgumentError
-from weft._gpu import CurrentStreams, GpuWork, device_of
 from weft._streams import HOST, Stream, Work
 
 Copy: TypeAlias = Callable[[], object] | None

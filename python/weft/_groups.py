@@ -19,6 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 from weft import _core
 from weft._arguments import dimensions, integer, milliseconds
 from weft._calls import Calls
+from weft._device import CurrentStreams
 from weft._errors import (
     AbortedError,
     Error,
@@ -29,7 +30,6 @@ from weft._errors import (
     was_raised,
 )
 from weft._exit import fail_at_exit, finalize_at_exit, is_failing, open_groups
-from weft._gpu import CurrentStreams
 from weft._streams import HOST, Stream
 
 _HASTE_MS = 500  # as in a failed exit of the process

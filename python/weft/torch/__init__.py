@@ -8,6 +8,8 @@ check_torch_version()
 
 from weft.torch._all_to_all import all_to_all, all_to_all_vc
 from weft.torch._attention.context_parallel import ContextParallel
+from weft.torch._c10d.lifecycle import Options
+from weft.torch._c10d.process_group import register_backend
 from weft.torch._groups import alloc, get_coll_stream_id, get_p2p_stream_id, weft_group
 from weft.torch._matmul.functions import (
     PackedWeight,
@@ -16,8 +18,6 @@ from weft.torch._matmul.functions import (
     grouped_matmul_reduce_scatter,
     pack_weight,
 )
-from weft.torch._membership import Options
-from weft.torch._process_group import register_backend
 from weft.torch._recompute import RecomputePolicy, auto_recompute, micro_batches_in_flight
 
 __all__ = [

@@ -14,12 +14,12 @@ from torch.autograd import forward_ad
 from weft import InvalidArgumentError
 from weft._arguments import count_matrix, integer
 from weft._calls import Calls
-from weft.torch._call import Call
-from weft.torch._dispatch import is_intercepted, taking_turn
+from weft.torch._c10d.call import Call
+from weft.torch._c10d.dispatch import is_intercepted, taking_turn
+from weft.torch._c10d.work import TorchWork
 from weft.torch._groups import AnyGroup, name_of, named, place_in, weft_group
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_no_tangent, host_buffer, values_of
-from weft.torch._work import TorchWork
 
 
 @torch.library.custom_op("weft::all_to_all", mutates_args=())

@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import weft
 from weft._streams import HOST
-from weft.torch._backend import backend_of
-from weft.torch._membership import join
-from weft.torch._process_group import job_group, job_ranks_of
+from weft.torch._c10d.backend import backend_of
+from weft.torch._c10d.lifecycle import join
+from weft.torch._c10d.process_group import job_group, job_ranks_of
 
 AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | weft.Group | None
 Device: TypeAlias = torch.device | str

@@ -12,8 +12,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor, wai
 
 from weft import _core
 from weft._arguments import DESCRIBERS, Buffer, element_type
+from weft._device import CurrentStreams
 from weft._errors import InvalidArgumentError
-from weft._gpu import CurrentStreams
 from weft._groups import Group
 
 # What attention and matrix products compute in, with C's codes.

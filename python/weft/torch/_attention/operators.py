@@ -12,7 +12,7 @@ from weft.torch._attention.checks import check_inputs, check_mask
 from weft.torch._attention.gradients import data_parallel, graph
 from weft.torch._attention.guard import setup
 from weft.torch._attention.plan import Plan
-from weft.torch._dispatch import taking_turn
+from weft.torch._c10d.dispatch import taking_turn
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_no_tangent, values_of
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from weft import InvalidArgumentError
 from weft._arguments import integer
-from weft.torch._dispatch import is_intercepted, taking_turn
+from weft.torch._c10d.dispatch import is_intercepted, taking_turn
 from weft.torch._groups import AnyGroup, name_of, weft_group
 from weft.torch._matmul import operators
 from weft.torch._matmul.dtensor import Layout, has_dtensor

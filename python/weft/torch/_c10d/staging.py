@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from weft.torch._reduction import Reduction
+from weft.torch._c10d.reduction import Reduction
 from weft.torch._tensors import host_buffer, is_plain, name_type, values_of
 
 # The caller's tensors, each with the stand-in that gets its result.

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch._C._distributed_c10d import WorkResult
 
 import weft
+from weft._device import GpuWork
 from weft._errors import unrecorded
-from weft._gpu import GpuWork
-from weft.torch._cuda import copy_back_behind, future_of
-from weft.torch._futures import future_after
-from weft.torch._staging import Copies, copy_back
+from weft.torch._c10d.futures import future_after
+from weft.torch._c10d.staging import Copies, copy_back
+from weft.torch._device import copy_back_behind, future_of
 
 
 def _work_result(error: Exception | None) -> int:

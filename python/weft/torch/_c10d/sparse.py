@@ -10,7 +10,7 @@ from torch import Tensor
 
 import weft
 from weft._calls import Calls
-from weft.torch._reduction import Reduction
+from weft.torch._c10d.reduction import Reduction
 from weft.torch._tensors import all_gather_rows
 
 

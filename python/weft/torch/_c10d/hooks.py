@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from weft.torch._backend import backend_of
+from weft.torch._c10d.backend import backend_of
 from weft.torch._compat import HOOK_CLASSES, HOOK_TIMES
 
 _RECORDER_SIZES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"

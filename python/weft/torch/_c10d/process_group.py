@@ -14,16 +14,16 @@ from torch._C._distributed_c10d import HashStore, Store
 
 import weft
 from weft.torch import _compat
-from weft.torch._backend import WeftBackend, backend_of
-from weft.torch._call import NO_TIMEOUT
-from weft.torch._dispatch import Dispatch, current, is_intercepted, why_undispatched
-from weft.torch._hooks import watch_hooks
-from weft.torch._lazy_views import register_kernels
-from weft.torch._membership import NAME, join, keep_alive
-from weft.torch._shortcuts import SHORTCUTS
+from weft.torch._c10d.backend import WeftBackend, backend_of
+from weft.torch._c10d.call import NO_TIMEOUT
+from weft.torch._c10d.dispatch import Dispatch, current, is_intercepted, why_undispatched
+from weft.torch._c10d.fast_path import SHORTCUTS
+from weft.torch._c10d.hooks import watch_hooks
+from weft.torch._c10d.lazy_views import register_kernels
+from weft.torch._c10d.lifecycle import NAME, join, keep_alive
+from weft.torch._c10d.teardown import watch_teardown
+from weft.torch._c10d.work import TorchWork
 from weft.torch._support import never_compile
-from weft.torch._teardown import watch_teardown
-from weft.torch._work import TorchWork
 
 
 class WeftProcessGroup(_compat.ProcessGroup):

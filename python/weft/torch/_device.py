@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from weft._gpu import GpuWork
-from weft.torch._staging import Copies, copy_back
+from weft._device import GpuWork
+from weft.torch._c10d.staging import Copies, copy_back
 
 
 def _behind(work: GpuWork) -> torch.cuda.Stream:

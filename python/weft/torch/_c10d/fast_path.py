@@ -16,8 +16,8 @@ from torch import Tensor
 from weft import _core
 from weft._arguments import NO_BUFFER, Buffer
 from weft._streams import HOST
-from weft.torch._backend import WeftBackend
-from weft.torch._reduction import OPS
+from weft.torch._c10d.backend import WeftBackend
+from weft.torch._c10d.reduction import OPS
 from weft.torch._tensors import host_buffer
 
 _OPS = {op: _core.OPS[name] for op, name in OPS.items()}

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
 
-from weft.torch._backend import backend_of
+from weft.torch._c10d.backend import backend_of
 
 _library = torch.library.Library("c10d", "IMPL")
 

@@ -14,9 +14,9 @@ from torch.distributed.distributed_c10d import SHRINK_ABORT, GroupName
 
 import weft
 from weft._exit import is_failing
+from weft.torch._c10d.teardown import raised_after_teardown
+from weft.torch._c10d.work import TorchWork
 from weft.torch._compat import Backend, check_may_sit_out_split
-from weft.torch._teardown import raised_after_teardown
-from weft.torch._work import TorchWork
 
 NAME = "weft"
 
@@ -40,6 +40,9 @@ class Options(Backend.Options):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Options:
         return replace(self)
+
+
+Options.__module__ = "weft.torch"  # so that pickles hold the public name
 
 
 def join(

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import weft
+from weft.torch._c10d.work import TorchWork
 from weft.torch._tensors import is_wrapper, values_of
-from weft.torch._work import TorchWork
 
 
 def is_intercepted() -> bool:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 import weft
 from weft._calls import Calls
-from weft.torch._dispatch import Dispatch, current
-from weft.torch._reduction import Reduction
-from weft.torch._staging import Staging, copy_back
-from weft.torch._work import TorchWork
+from weft.torch._c10d.dispatch import Dispatch, current
+from weft.torch._c10d.reduction import Reduction
+from weft.torch._c10d.staging import Staging, copy_back
+from weft.torch._c10d.work import TorchWork
 
 NO_TIMEOUT = timedelta(milliseconds=-1)  # in PyTorch's options: the group's own holds
 

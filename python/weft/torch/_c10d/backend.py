@@ -14,12 +14,12 @@ from torch import Tensor
 
 import weft
 from weft._calls import Calls
-from weft.torch._call import NO_TIMEOUT, Call
-from weft.torch._dispatch import current
-from weft.torch._membership import Membership
-from weft.torch._reduction import Reduction
-from weft.torch._sparse import SparseSum
-from weft.torch._work import TorchWork
+from weft.torch._c10d.call import NO_TIMEOUT, Call
+from weft.torch._c10d.dispatch import current
+from weft.torch._c10d.lifecycle import Membership
+from weft.torch._c10d.reduction import Reduction
+from weft.torch._c10d.sparse import SparseSum
+from weft.torch._c10d.work import TorchWork
 
 
 def _root_tensor(tensors: Sequence[Tensor], opts: Any) -> Tensor:
