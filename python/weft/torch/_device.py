@@ -1,38 +1,66 @@
-"""What a Work does differently for CUDA tensors: it orders streams, and leaves the host alone."""
+"""PyTorch's accelerator. No other module names `torch.cuda`, so another vendor plugs in here."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
-from weft._device import GpuWork
-from weft.torch._c10d.staging import Copies, copy_back
+import weft
+
+TYPE = "cuda"  # as in `torch.device`
+DISPATCH_KEY = torch._C.DispatchKey.CUDA
 
 
-def _behind(work: GpuWork) -> torch.cuda.Stream:
-    """The work's own stream, where anything that is queued now comes after it."""
-    return torch.cuda.ExternalStream(work.stream.id, work.stream.device)
+def is_built() -> bool:
+    """Whether PyTorch supports the accelerator. This does not start it, so forks still work."""
+    return bool(torch.backends.cuda.is_built())
 
 
-def copy_back_behind(work: GpuWork, copies: Copies) -> GpuWork:
-    """Queues the copies now, so that they happen once, whichever streams wait for the result."""
-    stream = _behind(work)
-    with torch.cuda.stream(stream):
-        copy_back(copies)
-    for pair in copies:
-        for tensor in pair:
-            tensor.record_stream(stream)
-    return work.extended()
+def is_initialized() -> bool:
+    return bool(torch.cuda.is_initialized())
 
 
-def future_of(work: GpuWork | None, result: Sequence[Tensor]) -> torch.futures.Future[list[Tensor]]:
-    """It is complete at once, as NCCL's are, and makes its users' streams wait for the work."""
-    future: torch.futures.Future[list[Tensor]] = torch.futures.Future(devices=[result[0].device])
-    context: AbstractContextManager[object]
-    context = torch.cuda.stream(_behind(work)) if work else nullcontext()
-    with context:
-        future.set_result(list(result))
-    return future
+def holds(tensor: object) -> bool:
+    """Whether `tensor` is a tensor on the accelerator."""
+    return getattr(tensor, "is_cuda", False)
+
+
+def current_index() -> int:
+    return torch.cuda.current_device()
+
+
+def architecture(device: torch.device) -> int:
+    """The major number of the compute capability."""
+    return torch.cuda.get_device_capability(device)[0]
+
+
+def current_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(index)
+
+
+def current_raw_stream(index: int) -> int:
+    """The vendor's handle of the current stream."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def as_torch_stream(stream: weft.Stream) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(stream.id, stream.device)
+
+
+def use_stream(stream: torch.cuda.Stream) -> AbstractContextManager[object]:
+    """Makes `stream` the current stream for a block."""
+    return torch.cuda.stream(stream)
+
+
+def is_capturing() -> bool:
+    """Whether the current stream is being captured into a graph."""
+    return torch.cuda.is_current_stream_capturing()
+
+
+def can_use_fused_attention(sample: Tensor) -> tuple[bool, bool]:
+    """Whether the flash and the memory-efficient kernel accept `sample` as q, k and v."""
+    cuda = torch.backends.cuda
+    call = cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False)
+    return cuda.can_use_flash_attention(call), cuda.can_use_efficient_attention(call)

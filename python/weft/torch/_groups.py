@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import weft
 from weft._streams import HOST
+from weft.torch import _device
 from weft.torch._c10d.backend import backend_of
 from weft.torch._c10d.lifecycle import join
 from weft.torch._c10d.process_group import job_group, job_ranks_of
@@ -91,11 +92,11 @@ def _number_of(device: Device) -> int:
     kind, _, index = str(device).partition(":")
     if kind == "cpu":
         return HOST
-    if kind != "cuda" or not (index == "" or index.isdecimal()):
+    if kind != _device.TYPE or not (index == "" or index.isdecimal()):
         raise weft.InvalidArgumentError(
             f"the device is {device}, but weft has streams only for the CPU and CUDA"
         )
-    return int(index) if index else torch.cuda.current_device()
+    return int(index) if index else _device.current_index()
 
 
 def get_coll_stream_id(device: Device, group: AnyGroup = None) -> int:

@@ -15,6 +15,7 @@ from weft._arguments import DESCRIBERS, Buffer, element_type
 from weft._device import CurrentStreams
 from weft._errors import InvalidArgumentError
 from weft._groups import Group
+from weft.torch import _device
 
 # What attention and matrix products compute in, with C's codes.
 FLOAT_TYPES = {
@@ -39,7 +40,7 @@ def values_of(tensor: Tensor, name: str, *, in_place: bool = False, lazy: bool =
         return tensor
     if type(tensor) not in ORDINARY:
         tensor = _unwrap(tensor, name, in_place)
-    if not tensor.is_cpu and not tensor.is_cuda:
+    if not tensor.is_cpu and not _device.holds(tensor):
         raise InvalidArgumentError(f"{name} is on {tensor.device}, but must be on the CPU or CUDA")
     if kind := _special_kind(tensor):
         raise InvalidArgumentError(f"{name} is {kind}, but must be dense")
@@ -65,7 +66,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 def autocast(tensor: Tensor) -> Tensor:
     """As autocast treats the operands of PyTorch's own products and attention."""
     device = tensor.device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+    if device not in ("cpu", _device.TYPE) or not torch.is_autocast_enabled(device):
         return tensor
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
@@ -201,12 +202,8 @@ def _describe(tensor: Tensor, name: str, _written: bool) -> tuple[Buffer, int]:
     return _named((tensor.data_ptr(), tensor.numel() * parts, code), tensor), parts
 
 
-def _current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
 DESCRIBERS[Tensor] = _describe
-CurrentStreams.find = _current_stream
+CurrentStreams.find = _device.current_raw_stream
 
 
 def all_gather_rows(

@@ -15,9 +15,9 @@ from typing import ClassVar, TypeAlias
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
+from weft.torch import _device
 from weft.torch._attention.pieces import Band, Piece, pack
 
 aten = torch.ops.aten
@@ -338,11 +338,11 @@ def allowed(q: Tensor) -> Kernels:
     with torch.enable_grad():
         sample = q.new_empty((1, 1, 64, padded_size(q))).requires_grad_()
         best = _BACKENDS.get(torch._fused_sdp_choice(sample, sample, sample), Math)
-        call = cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False)
+        flash, efficient = _device.can_use_fused_attention(sample)
         usable: dict[type[Kernel], bool] = {
             best: best is not Cudnn or not _CUDNN_IS_RAGGED,
-            Flash: cuda.can_use_flash_attention(call),
-            Efficient: cuda.can_use_efficient_attention(call),
+            Flash: flash,
+            Efficient: efficient,
             Math: True,
         }
     return tuple(kernel for kernel, is_usable in usable.items() if is_usable)

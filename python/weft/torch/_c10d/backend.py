@@ -14,6 +14,7 @@ from torch import Tensor
 
 import weft
 from weft._calls import Calls
+from weft.torch import _device
 from weft.torch._c10d.call import NO_TIMEOUT, Call
 from weft.torch._c10d.dispatch import current
 from weft.torch._c10d.lifecycle import Membership
@@ -465,7 +466,7 @@ class WeftBackend(Membership):
     @property
     def supports_coalescing(self) -> bool:
         """NCCL needs `batch_isend_irecv` as one batch. On the CPU each transfer goes by itself."""
-        return bool(torch.cuda.is_initialized())
+        return _device.is_initialized()
 
     def start_coalescing(self) -> None:
         self._batch, current.coalesced = _Batch(), []

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import weft
 from weft._calls import Calls
+from weft.torch import _device
 from weft.torch._c10d.dispatch import Dispatch, current
 from weft.torch._c10d.reduction import Reduction
 from weft.torch._c10d.staging import Staging, copy_back
@@ -97,17 +98,17 @@ class Call(Staging):
             function()
             return
         device = tensors[0].get_device()
-        current = torch.cuda.current_stream(device)
-        own = torch.cuda.ExternalStream(self._group.collective_stream(device).id, device)
+        current = _device.current_stream(device)
+        own = _device.as_torch_stream(self._group.collective_stream(device))
         own.wait_stream(current)
         if not self._asynchronous or tensors[0].is_sparse:
             current.wait_stream(own)
             function()
             return
-        with torch.cuda.stream(own):
+        with _device.use_stream(own):
             function()
         for tensor in tensors:
-            if tensor.is_cuda:
+            if _device.holds(tensor):
                 tensor.record_stream(own)
 
     def _staged(self, method: object) -> Calls:

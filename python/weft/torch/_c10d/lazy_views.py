@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
 
+from weft.torch import _device
 from weft.torch._c10d.backend import backend_of
 
 _library = torch.library.Library("c10d", "IMPL")
@@ -23,7 +24,7 @@ def _pass_through(operator: Any, key: DispatchKey, group_index: int) -> None:
     below = torch._C._dispatch_keyset_full_after(key)
 
     def kernel(keys: DispatchKeySet, *args: Any) -> Any:
-        device = "cuda" if keys.has(DispatchKey.CUDA) else "cpu"
+        device = _device.TYPE if keys.has(_device.DISPATCH_KEY) else "cpu"
         if backend_of(dist.ProcessGroup.unbox(args[group_index]), device):
             return operator.redispatch(keys & below, *args)
         return fallback.call_boxed(keys, *args)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 
 import weft
-from weft.torch import _compat
+from weft.torch import _compat, _device
 from weft.torch._c10d.backend import WeftBackend, backend_of
 from weft.torch._c10d.call import NO_TIMEOUT
 from weft.torch._c10d.dispatch import Dispatch, current, is_intercepted, why_undispatched
@@ -191,7 +191,7 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
         group.abort("with enable_reconfigure, it has no members until reconfigure is called")
     else:
         group = join(given.store, *place, given.timeout, options, job_ranks or None, job_group())
-        if bound is not None and bound.type == "cuda" and backends.get("cuda") == NAME:
+        if bound is not None and bound.type == _device.TYPE and backends.get(bound.type) == NAME:
             group.connect_gpu(bound.index)
     backend = WeftBackend(group, given.timeout, given.global_ranks_in_group, job_ranks, place)
     if not is_alone:
@@ -205,8 +205,7 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
 def register_backend() -> None:
     """Makes `init_process_group("weft")` work. It is also the back end's entry point."""
     if NAME.upper() not in dist.Backend._plugins:
-        # Asking whether there is a GPU would start CUDA, after which a process cannot fork.
-        devices = ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
+        devices = ["cpu", _device.TYPE] if _device.is_built() else ["cpu"]
         _compat.register_backend(NAME, _create, devices, WeftProcessGroup)
         register_kernels()
         watch_hooks()

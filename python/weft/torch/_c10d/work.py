@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, cast
 
@@ -15,14 +16,35 @@ from torch._C._distributed_c10d import WorkResult
 import weft
 from weft._device import GpuWork
 from weft._errors import unrecorded
+from weft.torch import _device
 from weft.torch._c10d.futures import future_after
 from weft.torch._c10d.staging import Copies, copy_back
-from weft.torch._device import copy_back_behind, future_of
 
 
 def _work_result(error: Exception | None) -> int:
     failure = WorkResult.TIMEOUT if isinstance(error, weft.TimedOutError) else WorkResult.COMM_ERROR
     return int((WorkResult.SUCCESS if error is None else failure).value)
+
+
+def _queue_copy_back(work: GpuWork, copies: Copies) -> GpuWork:
+    """Queues the copies on the work's stream, so they run once, however many streams wait."""
+    stream = _device.as_torch_stream(work.stream)
+    with _device.use_stream(stream):
+        copy_back(copies)
+    for pair in copies:
+        for tensor in pair:
+            tensor.record_stream(stream)
+    return work.extended()
+
+
+def _device_future(
+    work: GpuWork | None, result: list[Tensor]
+) -> torch.futures.Future[list[Tensor]]:
+    """Complete at once, as NCCL's futures are. It makes its users' streams wait for the work."""
+    future: torch.futures.Future[list[Tensor]] = torch.futures.Future(devices=[result[0].device])
+    with _device.use_stream(_device.as_torch_stream(work.stream)) if work else nullcontext():
+        future.set_result(list(result))
+    return future
 
 
 class TorchWork(dist.Work):
@@ -40,7 +62,7 @@ class TorchWork(dist.Work):
         super().__init__()
         self._transfer = work
         if copies and isinstance(work, GpuWork):
-            work, copies = copy_back_behind(work, copies), ()
+            work, copies = _queue_copy_back(work, copies), ()
         self._work = work
         self._result = list(result)
         self._copies = copies
@@ -102,7 +124,7 @@ class TorchWork(dist.Work):
 
     def _is_on_gpu(self) -> bool:
         # An all-gather of several tensors a rank has lists here.
-        return bool(self._result) and getattr(self._result[0], "is_cuda", False)
+        return bool(self._result) and _device.holds(self._result[0])
 
     def get_future_result(self) -> torch.futures.Future[int]:
         """How the work ended. Through it PyTorch's flight recorder tells a call that hangs."""
@@ -111,7 +133,7 @@ class TorchWork(dist.Work):
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         with unrecorded():  # nobody may ever look at the future
             if self._future is None and self._is_on_gpu() and self.is_success():
-                self._future = future_of(cast(GpuWork | None, self._work), self._result)
+                self._future = _device_future(cast(GpuWork | None, self._work), self._result)
             if self._future is None:
                 self._future = future_after(self._work, self.result)
         return self._future

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from weft.torch import _device
+
 _ALIGNMENT = 16  # bytes, of every row that it loads or stores
 _MOST_GROUPS = 1023
 # On other GPUs, and for other types, PyTorch loops over the groups and waits for the device.
@@ -25,9 +27,9 @@ def takes(x: Tensor, weight: Tensor) -> bool:
         and x.stride() == (k, 1)
         and weight.stride() in ((k * n, n, 1), (k * n, 1, k))
         and all(each % _ALIGNMENT == 0 for each in (2 * k, 2 * n, x.data_ptr(), weight.data_ptr()))
-        and torch.cuda.get_device_capability(x.device)[0] in _ARCHITECTURES
+        and _device.architecture(x.device) in _ARCHITECTURES
         # A graph's replay would read the groups' ends from host memory that has been reused.
-        and not torch.cuda.is_current_stream_capturing()
+        and not _device.is_capturing()
     )
 
 
