@@ -19,6 +19,8 @@ typedef struct handle {
     bool closed;
 } handle;
 
+/* Once, as the module loads. On failure an exception is set. */
+bool runtime_init(void);
 bool handle_type_init(void);
 
 /* Takes over `pointer`, even on failure. */
@@ -62,6 +64,6 @@ PyObject *work_new(weft_work *work, PyObject *keep);
 int to_stream(PyObject *object, void *out);
 
 extern PyMethodDef group_methods[], call_methods[], stream_methods[], attention_methods[];
-extern PyMethodDef recompute_methods[], matmul_methods[], heap_methods[];
+extern PyMethodDef recompute_methods[], matmul_methods[], heap_methods[], runtime_methods[];
 
 #endif

@@ -56,3 +56,19 @@ int to_handle(PyObject *object, void *out)
     return !((handle *)object)->closed ||
            succeeded(weft_set_error(WEFT_ERR_INVALID, "the group has been closed"));
 }
+
+void call_begin(handle *used)
+{
+    if (used)
+        used->calls++;
+    call_resume();
+}
+
+bool call_end(handle *used, weft_status status)
+{
+    call_pause();
+    const bool well = succeeded(status) && !PyErr_Occurred();
+    if (used && --used->calls == 0 && used->closed)
+        handle_close(used);
+    return well;
+}

@@ -1,4 +1,4 @@
-/* The module, and how the library's threads, waits and errors meet the interpreter. */
+/* Between the library and the interpreter: errors, the GIL, signals and the exit. */
 #include "binding.h"
 
 #include <pthread.h>
@@ -49,22 +49,6 @@ void call_resume(void)
 bool is_in_call(void)
 {
     return released != NULL;
-}
-
-void call_begin(handle *used)
-{
-    if (used)
-        used->calls++;
-    call_resume();
-}
-
-bool call_end(handle *used, weft_status status)
-{
-    call_pause();
-    const bool well = succeeded(status) && !PyErr_Occurred();
-    if (used && --used->calls == 0 && used->closed)
-        handle_close(used);
-    return well;
 }
 
 static bool check_signals(void)
@@ -122,10 +106,11 @@ weft_status error_from_exception(weft_status status)
 static PyObject *prepare_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     atomic_store(&exiting, true);
-    call_begin(NULL);
+    call_resume();
     for (int waited = 0; atomic_load(&visitors) > 0 && waited < EXIT_PATIENCE_MS; waited++)
         usleep(1000);
-    return call_end(NULL, WEFT_OK) ? Py_NewRef(Py_None) : NULL;
+    call_pause();
+    Py_RETURN_NONE;
 }
 
 static PyObject *fail_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -143,50 +128,10 @@ static void replace_exit_status(int status, void *Py_UNUSED(context))
     }
 }
 
-static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
-{
-    return PyUnicode_FromString(weft_version());
-}
-
-static PyObject *isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
-{
-    const char *name;
-    return succeeded(weft_isa(&name)) ? PyUnicode_FromString(name) : NULL;
-}
-
-static PyObject *trace_write(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    const char *folder;
-    Py_ssize_t length;
-
-    if (!PyArg_ParseTuple(args, "z#", &folder, &length))
-        return NULL;
-    call_begin(NULL);
-    return call_end(NULL, weft_trace_write(folder)) ? Py_NewRef(Py_None) : NULL;
-}
-
-static PyObject *trace_begin(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    const char *name;
-    return PyArg_ParseTuple(args, "s", &name) ? PyLong_FromUnsignedLongLong(weft_trace_begin(name))
-                                              : NULL;
-}
-
-static PyObject *trace_end(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    unsigned long long span;
-
-    if (!PyArg_ParseTuple(args, "K", &span))
-        return NULL;
-    weft_trace_end(span);
-    Py_RETURN_NONE;
-}
-
-static PyMethodDef runtime_methods[] = {
-    {"prepare_exit", prepare_exit, METH_NOARGS}, {"fail_exit", fail_exit, METH_NOARGS},
-    {"version", version, METH_NOARGS},           {"isa", isa, METH_NOARGS},
-    {"trace_write", trace_write, METH_VARARGS},  {"trace_begin", trace_begin, METH_VARARGS},
-    {"trace_end", trace_end, METH_VARARGS},      {NULL},
+PyMethodDef runtime_methods[] = {
+    {"prepare_exit", prepare_exit, METH_NOARGS},
+    {"fail_exit", fail_exit, METH_NOARGS},
+    {NULL},
 };
 
 static void forget_visitors(void)
@@ -194,50 +139,17 @@ static void forget_visitors(void)
     atomic_store(&visitors, 0);
 }
 
-static bool add_enumerations(PyObject *module)
+bool runtime_init(void)
 {
-    PyObject *dtypes = PyDict_New(), *ops = PyDict_New();
-    bool well = dtypes && ops;
-
-    for (int value = 0; well && (weft_dtype_name(value) || weft_op_name(value)); value++) {
-        PyObject *number = PyLong_FromLong(value);
-        const char *dtype = weft_dtype_name(value), *op = weft_op_name(value);
-        well = number && (!dtype || PyDict_SetItemString(dtypes, dtype, number) == 0) &&
-               (!op || PyDict_SetItemString(ops, op, number) == 0);
-        Py_XDECREF(number);
-    }
-    well = well && PyModule_AddObjectRef(module, "DTYPES", dtypes) == 0 &&
-           PyModule_AddObjectRef(module, "OPS", ops) == 0 &&
-           PyModule_AddIntConstant(module, "ANY_RANK", WEFT_ANY_RANK) == 0;
-    Py_XDECREF(dtypes);
-    Py_XDECREF(ops);
-    return well;
-}
-
-PyMODINIT_FUNC PyInit__core(void); /* NOLINT(bugprone-reserved-identifier) */
-
-PyMODINIT_FUNC PyInit__core(void) /* NOLINT(bugprone-reserved-identifier) */
-{
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "weft._core", .m_size = -1,
-                                     .m_methods = runtime_methods};
     PyObject *errors = PyImport_ImportModule("weft._errors");
 
     make_error = errors ? PyObject_GetAttrString(errors, "make_error") : NULL;
     record_error = make_error ? PyObject_GetAttrString(errors, "record_error") : NULL;
     Py_XDECREF(errors);
-    PyObject *module = record_error && handle_type_init() ? PyModule_Create(&definition) : NULL;
-    if (!module || PyModule_AddFunctions(module, group_methods) != 0 ||
-        PyModule_AddFunctions(module, call_methods) != 0 ||
-        PyModule_AddFunctions(module, stream_methods) != 0 ||
-        PyModule_AddFunctions(module, recompute_methods) != 0 ||
-        PyModule_AddFunctions(module, heap_methods) != 0 ||
-        PyModule_AddFunctions(module, matmul_methods) != 0 ||
-        PyModule_AddFunctions(module, attention_methods) != 0 || !add_enumerations(module)) {
-        Py_XDECREF(module);
-        return NULL;
-    }
+    if (!record_error)
+        return false;
     weft_set_interrupt_check(check_signals);
     on_exit(replace_exit_status, NULL);
     pthread_atfork(NULL, NULL, forget_visitors);
-    return module;
+    return true;
 }

@@ -1,21 +1,14 @@
-"""Finishing groups' pending work when Python exits. The C library does the rest in `exit`."""
+"""How a process exits: whether it is failing, its status, and hooks in forked workers."""
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import os
 import sys
-import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from weft import _core
-from weft._errors import Error, unrecorded
+from weft._errors import Error
 
-if TYPE_CHECKING:
-    from weft._groups import Group
-
-_groups: weakref.WeakSet[Group] = weakref.WeakSet()
 _watched_pids: set[int] = set()
 _failed_pids: set[int] = set()
 
@@ -28,10 +21,6 @@ def is_failing() -> bool:
     return not isinstance(error, GeneratorExit | StopIteration | StopAsyncIteration | None)
 
 
-def open_groups() -> list[Group]:
-    return [group for group in _groups if not group.closed]
-
-
 def fail_at_exit(failure: Error | None) -> None:
     """For a failure that there is no caller to raise to: the process must not end with status 0."""
     if failure:
@@ -40,32 +29,15 @@ def fail_at_exit(failure: Error | None) -> None:
         _core.fail_exit()
 
 
-def _before_exit() -> None:
-    """Queued calls may need Python, for a stream's function or a staged tensor."""
-    for group in [] if hasattr(sys, "last_value") else open_groups():
-        for stream in group.collective_stream, group.p2p_stream:
-            with contextlib.suppress(Error), unrecorded():
-                stream().wait()
-        group._wait_for_replays()
-        if group._gpu_failure():
-            fail_at_exit(group._finalize(in_haste=True))
-    _core.prepare_exit()
-
-
-def _before_worker_exit() -> None:
-    for group in open_groups():
-        fail_at_exit(group._finalize(in_haste=is_failing()))
-
-
-def _at_worker_exit() -> None:
+def _set_worker_status() -> None:
     if os.getpid() in _failed_pids and not is_failing():
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
 
 
-def finalize_at_exit(group: Group) -> None:
-    _groups.add(group)
+def at_worker_exit(finalize: Callable[[], None]) -> None:
+    """If this process is a forked worker of multiprocessing, runs `finalize` once as it ends."""
     if "multiprocessing" not in sys.modules or os.getpid() in _watched_pids:
         return
     import multiprocessing.util
@@ -73,8 +45,5 @@ def finalize_at_exit(group: Group) -> None:
     # A forked worker of multiprocessing ends with `os._exit`, which runs no exit handler.
     _watched_pids.add(os.getpid())
     if multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
-        multiprocessing.util.Finalize(None, _before_worker_exit, exitpriority=0)
-        multiprocessing.util.Finalize(None, _at_worker_exit, exitpriority=-sys.maxsize)
-
-
-atexit.register(_before_exit)
+        multiprocessing.util.Finalize(None, finalize, exitpriority=0)
+        multiprocessing.util.Finalize(None, _set_worker_status, exitpriority=-sys.maxsize)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import math
 import os
 import sys
 import time
 import warnings
+import weakref
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -29,10 +31,12 @@ from weft._errors import (
     unrecorded,
     was_raised,
 )
-from weft._exit import fail_at_exit, finalize_at_exit, is_failing, open_groups
+from weft._exit import at_worker_exit, fail_at_exit, is_failing
 from weft._streams import HOST, Stream
 
 _HASTE_MS = 500  # as in a failed exit of the process
+
+_groups: weakref.WeakSet[Group] = weakref.WeakSet()
 
 
 class _SharedBytes:
@@ -149,7 +153,8 @@ class Group(Calls):
         self._formed_at = time.monotonic()
         self.closed = False
         self.rank, self.size = _core.group_place(handle)
-        finalize_at_exit(self)
+        _groups.add(self)
+        at_worker_exit(_before_worker_exit)
 
     @classmethod
     def _of(cls, handle: _core.Handle) -> Group:
@@ -356,8 +361,32 @@ class Mesh:
         return self._groups[axes]
 
 
+def _open_groups() -> list[Group]:
+    return [group for group in _groups if not group.closed]
+
+
 def synchronize() -> None:
     """Waits for the calls on CUDA tensors of all open groups, and raises the failure of any."""
-    for group in open_groups():
+    for group in _open_groups():
         with contextlib.suppress(ForkedError):  # a parent's group
             group.synchronize()
+
+
+def _before_exit() -> None:
+    """Queued calls may need Python, for a stream's function or a staged tensor."""
+    for group in [] if hasattr(sys, "last_value") else _open_groups():
+        for stream in group.collective_stream, group.p2p_stream:
+            with contextlib.suppress(Error), unrecorded():
+                stream().wait()
+        group._wait_for_replays()
+        if group._gpu_failure():
+            fail_at_exit(group._finalize(in_haste=True))
+    _core.prepare_exit()
+
+
+def _before_worker_exit() -> None:
+    for group in _open_groups():
+        fail_at_exit(group._finalize(in_haste=is_failing()))
+
+
+atexit.register(_before_exit)  # the C library does the rest in `exit`
