@@ -1,0 +1,138 @@
+"""PyTorch's later groups are subgroups of the default group, and yet independent of each other."""
+
+import inspect
+import itertools
+import pickle
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import BIN, die, on_torch_ranks, run_ranks, wait_until
+
+import weft
+import weft.torch
+from weft.torch import weft_group
+
+TIMEOUT = timedelta(seconds=60)
+
+
+@pytest.fixture
+def two_hosts(monkeypatch):
+    """The even ranks are on one host, and the odd ranks on another."""
+    doctor = subprocess.run([BIN / "weft", "doctor"], capture_output=True, text=True)
+    if "over UCX" not in doctor.stdout:
+        pytest.skip("weft has no UCX here")
+    monkeypatch.setenv("WEFT_TEST_HOSTS", "01")
+
+
+@pytest.fixture(params=["one_host", "two_hosts"])
+def hosts(request):
+    if request.param == "two_hosts":
+        request.getfixturevalue("two_hosts")
+
+
+def members(group):
+    """Each member's rank in the job, in the group's order."""
+    ranks = torch.empty(group.size(), dtype=torch.int64)
+    dist.all_gather_single(ranks, torch.tensor([dist.get_rank()]), group)
+    return ranks.tolist()
+
+
+@pytest.mark.usefixtures("hosts")
+@on_torch_ranks(3)
+def test_only_members_call_and_their_order_holds(rank):
+    if rank > 0:
+        assert members(dist.new_group([2, 1], TIMEOUT, use_local_synchronization=True)) == [1, 2]
+    if rank > 0 and "sort_ranks" in inspect.signature(dist.new_group).parameters:
+        group = dist.new_group([2, 1], TIMEOUT, use_local_synchronization=True, sort_ranks=False)
+        assert members(group) == [2, 1]
+        with pytest.raises(weft.MismatchError, match=r"rank 0 \(rank 2 of the job\) has 2 elem"):
+            dist.all_reduce(torch.ones(rank), group=group)
+    dist.barrier()
+
+
+@pytest.mark.usefixtures("hosts")
+@on_torch_ranks(2)
+def test_two_threads_make_groups_of_the_same_ranks_at_once(rank):
+    world = dist.distributed_c10d._world
+    with ThreadPoolExecutor() as pool:
+        if rank == 1:
+            dist.barrier()  # rank 0 is now inside both calls
+        futures = []
+        for _ in range(2):
+            count = world.group_count  # it names the group, so the threads must start in order
+            futures.append(pool.submit(dist.new_group, timeout=TIMEOUT))
+            wait_until(lambda count=count: world.group_count > count)
+        if rank == 0:
+            dist.barrier()
+        groups = [future.result() for future in futures]
+    # If the ranks had paired the groups crosswise, the counts would differ.
+    for count, group in enumerate(groups, 1):
+        dist.all_reduce(total := torch.ones(count), group=group)
+        assert total.tolist() == [2] * count
+
+
+@pytest.mark.usefixtures("hosts")
+@on_torch_ranks(2)
+def test_a_late_rank_does_not_join_the_next_group(rank):
+    if rank == 1:
+        dist.barrier()
+    late = rf"^group_create: rank {rank} timed out in start-up.* rank {1 - rank} \(never arrived\)"
+    with pytest.raises(weft.TimedOutError, match=late):
+        dist.new_group(timeout=timedelta(seconds=0.3))
+    if rank == 0:
+        dist.barrier()
+    assert members(dist.new_group(timeout=TIMEOUT)) == [0, 1]
+
+
+@pytest.mark.usefixtures("hosts")
+@on_torch_ranks(3)
+def test_a_broken_group_leaves_the_others_working(rank):
+    first, second = dist.new_group(timeout=TIMEOUT), dist.new_group(timeout=TIMEOUT)
+    for broken in first, dist.group.WORLD:
+        dist.barrier(second)
+        if rank == 1:
+            weft_group(broken).abort()
+        with pytest.raises(weft.AbortedError, match="rank 1 aborted"):
+            dist.barrier(broken)
+        assert members(second) == members(dist.new_group(timeout=TIMEOUT)) == [0, 1, 2]
+
+
+@pytest.mark.usefixtures("hosts")
+@on_torch_ranks(3)
+def test_survivors_make_a_group_after_rank_0_has_died(rank):
+    if rank == 0:
+        die()
+    with pytest.raises(weft.PeerLostError, match="rank 0 died"):
+        dist.barrier()
+    assert members(dist.new_group([1, 2], TIMEOUT)) == [1, 2]
+
+
+@pytest.mark.usefixtures("hosts")
+def test_options_are_not_inherited_and_groups_end_in_any_order(tmp_path):
+    def rank_main(rank):
+        store, high = dist.FileStore(str(tmp_path / "store"), -1), weft.torch.Options(True)
+        for order in itertools.permutations(range(2)):  # with the same store and group names
+            dist.init_process_group("weft", None, TIMEOUT, 2, rank, store, pg_options=high)
+            groups = [dist.new_group(timeout=TIMEOUT, pg_options=each) for each in (None, high)]
+            streams = [weft_group(group).collective_stream() for group in groups]
+            assert [stream.high_priority for stream in streams] == [False, True]
+            # PyTorch does not know this subgroup, so it outlives the default group.
+            last = weft.Group(rank, 2, store=store, job_ranks=[0, 1], job=weft_group())
+            for index in order if rank else order[::-1]:
+                dist.destroy_process_group(groups[index])
+                dist.barrier()
+            dist.destroy_process_group()
+            with last:
+                last.barrier()
+
+    run_ranks(2, rank_main)
+
+
+def test_options_are_pickled_under_their_public_name():
+    saved = pickle.dumps(weft.torch.Options(is_high_priority_stream=True), 0)
+    assert saved.startswith(b"cweft.torch\nOptions\n")
+    assert pickle.loads(saved).is_high_priority_stream
