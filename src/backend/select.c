@@ -108,9 +108,9 @@ static weft_status settle_in(site *self, const char *toward)
         WEFT_TRY(weft_host_hash_find(config->label, &info->where));
         WEFT_TRY(weft_interface_for(route, &self->interface));
     }
-    info->endpoint = self->interface.address;
+    info->address = self->interface.address;
     WEFT_TRY(weft_hmac_load(NULL));
-    return weft_tcp_listen(&info->endpoint, &self->meeting.listener);
+    return weft_tcp_listen(&info->address, &self->meeting.listener);
 }
 
 /* A failure to listen becomes the roster's, so that the others are told. */

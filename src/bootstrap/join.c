@@ -17,13 +17,13 @@
 enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96 };
 
 /* A user's jobs may share a secret, but not an address. */
-weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *endpoint,
+weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *address,
                                     weft_secret *secret)
 {
     const weft_key *key = &meeting->config.key;
 
     WEFT_TRY(weft_hmac(&key->secret, "hub", &key->address, sizeof key->address, secret));
-    return weft_handshake_secret(secret, endpoint, secret);
+    return weft_handshake_secret(secret, address, secret);
 }
 
 weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict)
@@ -143,7 +143,7 @@ static weft_status visit(weft_meeting *meeting, const weft_sockaddr *hub, uint64
     weft_secret secret;
 
     WEFT_TRY(weft_meeting_hub_secret(meeting, hub, &secret));
-    const weft_tcp_wait line = {weft_tcp_dial(hub), weft_after(weft_now(), WELCOME_MS)};
+    const weft_tcp_wait line = {weft_tcp_connect(hub), weft_after(weft_now(), WELCOME_MS)};
     if (line.fd < 0 && (errno == EMFILE || errno == ENFILE))
         return weft_fail_errno("cannot reach the other ranks");
     const weft_status status = line.fd < 0 ? weft_fail(WEFT_RETRY, "%s", strerror(errno))
@@ -200,15 +200,15 @@ bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hu
 static weft_status try_last_entry(search *self)
 {
     weft_meeting *meeting = self->meeting;
-    const weft_text endpoint = weft_sockaddr_text(&meeting->info.endpoint);
+    const weft_text address = weft_sockaddr_text(&meeting->info.address);
     const uint64_t number =
-        weft_hash(weft_hash_text(meeting->info.where.host, endpoint.chars), weft_monotonic());
+        weft_hash(weft_hash_text(meeting->info.where.host, address.chars), weft_monotonic());
     char own[ENTRY_BYTES] = "", entry[ENTRY_BYTES];
     uint64_t theirs;
     weft_sockaddr hub;
 
     if (meeting->listener >= 0)
-        snprintf(own, sizeof own, "%016" PRIx64 " %.64s", number, endpoint.chars);
+        snprintf(own, sizeof own, "%016" PRIx64 " %.64s", number, address.chars);
     memcpy(entry, own, sizeof own);
     WEFT_TRY(skip_to_last_entry(self));
     WEFT_TRY(agree_on_entry(self, self->index, entry));
@@ -242,7 +242,7 @@ static weft_status meet_by_store(weft_meeting *meeting)
 
     if (status != WEFT_ERR_TIMEOUT)
         return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
-    const weft_text own = weft_sockaddr_text(&meeting->info.endpoint);
+    const weft_text own = weft_sockaddr_text(&meeting->info.address);
     return weft_fail(status,
                      "%s timed out in start-up (its timeout is %g s): the hosts do not reach "
                      "each other (%s). This rank is at %s; WEFT_INTERFACE chooses another network",
@@ -263,7 +263,7 @@ static weft_status meet_by_parent(weft_meeting *meeting)
         hub = config->parent_ranks[rank] < config->parent_ranks[hub] ? rank : hub;
     if (hub == config->rank) {
         weft_signpost sign = {.meeting = number,
-                              .port = weft_sockaddr_port(&meeting->info.endpoint)};
+                              .port = weft_sockaddr_port(&meeting->info.address)};
         WEFT_TRY(meeting->listener >= 0 ? WEFT_OK : weft_error_raise(&config->failure));
         weft_remote_monitor_post(meeting->parent, &sign);
         status = weft_hub_run(meeting, number, NULL, NULL);
@@ -275,10 +275,10 @@ static weft_status meet_by_parent(weft_meeting *meeting)
     /* The hub may still be in an earlier meeting of the same ranks. */
     while (status == WEFT_RETRY) {
         const weft_tcp_wait how = {-1, meeting->deadline, watch_hub, &(hub_wait){meeting, hub}};
-        weft_sockaddr endpoint;
+        weft_sockaddr address;
         status = weft_now() < meeting->deadline
                      ? weft_remote_monitor_seek(meeting->parent, config->parent_ranks[hub], number,
-                                                how, &endpoint)
+                                                how, &address)
                      : WEFT_ERR_TIMEOUT;
         if (status == WEFT_ERR_PEER_LOST)
             return weft_diagnose_loss(
@@ -288,7 +288,7 @@ static weft_status meet_by_parent(weft_meeting *meeting)
         if (status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED)
             return blame_hub(meeting, status, (silence){hub, WEFT_NEVER_ARRIVED});
         if (status == WEFT_OK)
-            status = visit(meeting, &endpoint, number);
+            status = visit(meeting, &address, number);
     }
     return status;
 }

@@ -54,8 +54,8 @@ typedef struct weft_verdict {
     weft_secret salt; /* of the group's secret, which so stays unknown to whoever reads the store */
 } weft_verdict;
 
-/* The secret for handshakes with the hub at `endpoint`. */
-weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *endpoint,
+/* The secret for handshakes with the hub at `address`. */
+weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *address,
                                     weft_secret *secret);
 
 /* Takes the results from a good verdict. */

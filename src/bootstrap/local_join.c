@@ -86,7 +86,7 @@ static weft_poll poll_answer(void *context)
 {
     guest *self = context;
     self->arrival =
-        weft_socket_receive(self->host.fd, &self->answer, sizeof self->answer, &self->memory);
+        weft_unix_receive(self->host.fd, &self->answer, sizeof self->answer, &self->memory);
     return self->arrival == WEFT_NOTHING_YET ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
@@ -96,7 +96,7 @@ static weft_status greet(guest *self)
     const weft_group_config *config = self->config;
     weft_segment *segment;
 
-    weft_socket_send(self->host.fd, &self->greeting, sizeof self->greeting, -1);
+    weft_unix_send(self->host.fd, &self->greeting, sizeof self->greeting, -1);
     if (self->greeting.failure.status != WEFT_OK)
         return weft_error_raise(&self->greeting.failure);
 
@@ -107,7 +107,7 @@ static weft_status greet(guest *self)
                                                   .timeout_ms = config->timeout_ms});
     if (status != WEFT_OK)
         return weft_fail(status, "%s: process %d, which arrived first, has not answered",
-                         weft_last_error(), (int)weft_socket_peer(self->host.fd));
+                         weft_last_error(), (int)weft_unix_peer(self->host.fd));
     if (self->arrival == WEFT_HUNG_UP)
         return WEFT_OK;
     self->answer.message[sizeof self->answer.message - 1] = '\0';
@@ -122,7 +122,7 @@ static weft_status greet(guest *self)
         weft_local_monitor_enter(self->monitor, segment);
     } else {
         carry_failure(self, status);
-        weft_socket_send(self->host.fd, &self->greeting, sizeof self->greeting, -1);
+        weft_unix_send(self->host.fd, &self->greeting, sizeof self->greeting, -1);
     }
     return status;
 }
@@ -130,7 +130,7 @@ static weft_status greet(guest *self)
 /* One try to be a guest, or else the host. */
 static weft_status attend(guest *self, bool *over)
 {
-    WEFT_TRY(weft_socket_connect(&self->config->key, &self->host.fd));
+    WEFT_TRY(weft_unix_connect(&self->config->key, &self->host.fd));
     if (self->host.fd >= 0) {
         const weft_status status = greet(self);
         weft_fd_close(self->host.fd);

@@ -22,14 +22,14 @@ typedef struct host {
 static int answer(host *self, int fd, weft_greeting *greeting)
 {
     /* A process in another PID namespace has no number here, but must still count as a claim. */
-    const pid_t peer = weft_socket_peer(fd), process = peer > 0 ? peer : -1;
+    const pid_t peer = weft_unix_peer(fd), process = peer > 0 ? peer : -1;
     weft_error reply = {WEFT_OK, ""};
 
     weft_greeting_terminate(greeting);
     if (!weft_secrets_equal(&greeting->secret, &self->config->key.secret)) {
         self->monitor->control->has_turned_away = true;
         reply = (weft_error){WEFT_ERR_INVALID, "the group at this address has another key"};
-        weft_socket_send(fd, &reply, sizeof reply, -1);
+        weft_unix_send(fd, &reply, sizeof reply, -1);
         return -1;
     }
     /* One that has heard of this meeting's failure is back for the next. */
@@ -43,7 +43,7 @@ static int answer(host *self, int fd, weft_greeting *greeting)
 
     weft_error_keep(&reply, weft_local_monitor_check(self->monitor));
     const bool admitted = reply.status == WEFT_OK;
-    weft_socket_send(fd, &reply, sizeof reply, admitted ? self->monitor->segment->fd : -1);
+    weft_unix_send(fd, &reply, sizeof reply, admitted ? self->monitor->segment->fd : -1);
     return admitted ? greeting->rank : -1;
 }
 
@@ -51,7 +51,7 @@ static void serve(host *self, size_t visitor)
 {
     const int fd = self->fds[visitor].fd, rank = self->admitted[visitor];
     weft_greeting greeting;
-    const weft_arrival arrival = weft_socket_receive(fd, &greeting, sizeof greeting, NULL);
+    const weft_arrival arrival = weft_unix_receive(fd, &greeting, sizeof greeting, NULL);
 
     if (arrival == WEFT_NOTHING_YET)
         return;
@@ -67,7 +67,7 @@ static void accept_visitors(host *self)
 {
     size_t place = 1;
 
-    for (int fd; (fd = weft_socket_accept(self->fds[0].fd)) >= 0;) {
+    for (int fd; (fd = weft_unix_accept(self->fds[0].fd)) >= 0;) {
         while (place <= MAX_VISITORS && self->fds[place].fd >= 0)
             place++;
         if (place > MAX_VISITORS) {
@@ -123,7 +123,7 @@ static weft_status listen_with_room(const weft_key *key, int *listener)
     const int spare = open("/", O_PATH | O_CLOEXEC);
     if (spare < 0)
         return weft_fail_errno("cannot receive the other ranks");
-    const weft_status status = weft_socket_listen(key, listener);
+    const weft_status status = weft_unix_listen(key, listener);
     close(spare);
     return status;
 }

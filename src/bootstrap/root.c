@@ -104,17 +104,17 @@ static void serve(hub *self, size_t place)
 {
     visitor *guest = &self->visitors[place];
     const int fd = self->fds[place].fd;
-    weft_flow flow = weft_handshake_advance(&guest->handshake, fd);
+    weft_io result = weft_handshake_advance(&guest->handshake, fd);
 
-    self->has_turned_away |= flow == WEFT_CUT && errno == EACCES;
-    if (flow == WEFT_WHOLLY)
-        flow = weft_tcp_read(fd, &guest->visit, sizeof guest->visit, &guest->received);
-    if (flow == WEFT_PARTLY)
+    self->has_turned_away |= result == WEFT_IO_CLOSED && errno == EACCES;
+    if (result == WEFT_IO_DONE)
+        result = weft_tcp_read(fd, &guest->visit, sizeof guest->visit, &guest->received);
+    if (result == WEFT_IO_PENDING)
         return;
     guest->received = 0;
-    if (flow == WEFT_WHOLLY && guest->rank < 0) {
+    if (result == WEFT_IO_DONE && guest->rank < 0) {
         admit(self, place);
-    } else if (flow == WEFT_WHOLLY) {
+    } else if (result == WEFT_IO_DONE) {
         give_up(self, guest->rank, guest->visit.gave_up, guest->visit.timeout_ms);
     } else {
         if (guest->rank >= 0)
@@ -131,7 +131,7 @@ static size_t find_place(hub *self)
         const visitor *guest = &self->visitors[place];
 
         self->next_place = place + 1 < self->places ? place + 1 : 0;
-        if (self->fds[place].fd < 0 || weft_handshake_is_stranger(&guest->handshake) ||
+        if (self->fds[place].fd < 0 || weft_handshake_is_unverified(&guest->handshake) ||
             (tries >= self->places && (guest->rank < 0 || self->verdict.error.status != WEFT_OK)))
             return place;
     }
@@ -212,7 +212,7 @@ static weft_status preside(hub *self)
     own.failure = config->failure;
     fail(self, weft_guest_judge(&self->guests, config, &own, getpid()));
     meeting->infos[config->rank] = meeting->info;
-    WEFT_TRY(weft_meeting_hub_secret(meeting, &meeting->info.endpoint, &self->secret));
+    WEFT_TRY(weft_meeting_hub_secret(meeting, &meeting->info.address, &self->secret));
     WEFT_TRY(weft_random(&self->verdict.id, sizeof self->verdict.id));
     WEFT_TRY(weft_random(&self->verdict.salt, sizeof self->verdict.salt));
     WEFT_TRY(weft_meeting_conclude(meeting, &self->verdict));

@@ -52,13 +52,13 @@ static void free_line(weft_lines *lines, weft_line *line)
     free(line);
 }
 
-weft_line *weft_line_dial(weft_lines *lines, const weft_sockaddr *endpoint, int rank)
+weft_line *weft_line_dial(weft_lines *lines, const weft_sockaddr *address, int rank)
 {
     weft_secret secret;
 
     errno = ENOMEM;
-    return weft_handshake_secret(&lines->secret, endpoint, &secret) == WEFT_OK
-               ? add_line(lines, weft_tcp_dial(endpoint), rank, &secret)
+    return weft_handshake_secret(&lines->secret, address, &secret) == WEFT_OK
+               ? add_line(lines, weft_tcp_connect(address), rank, &secret)
                : NULL;
 }
 
@@ -80,20 +80,20 @@ void weft_line_write(weft_line *line, weft_note note, const void *payload)
 static int read_note(weft_line *line)
 {
     weft_note *note = &line->note;
-    weft_flow flow = WEFT_WHOLLY;
+    weft_io result = WEFT_IO_DONE;
 
     if (!line->payload) {
-        flow = weft_tcp_read(line->fd, note, sizeof *note, &line->received);
-        if (flow != WEFT_WHOLLY)
-            return flow == WEFT_PARTLY ? EAGAIN : errno;
+        result = weft_tcp_read(line->fd, note, sizeof *note, &line->received);
+        if (result != WEFT_IO_DONE)
+            return result == WEFT_IO_PENDING ? EAGAIN : errno;
         if (note->bytes > WEFT_TRANSPORT_ADDRESS_BYTES)
             return EPROTO;
         line->received = 0;
         if (!(line->payload = malloc(note->bytes + 1)))
             return ENOMEM;
     }
-    flow = weft_tcp_read(line->fd, line->payload, note->bytes, &line->received);
-    return flow == WEFT_WHOLLY ? 0 : flow == WEFT_PARTLY ? EAGAIN : errno;
+    result = weft_tcp_read(line->fd, line->payload, note->bytes, &line->received);
+    return result == WEFT_IO_DONE ? 0 : result == WEFT_IO_PENDING ? EAGAIN : errno;
 }
 
 /* Returns 0 once the handshake is done, and otherwise as read_note. */
@@ -106,9 +106,9 @@ static int authenticate(weft_lines *lines, weft_line *line)
         epoll_ctl(lines->events, EPOLL_CTL_MOD, line->fd,
                   &(struct epoll_event){EPOLLIN, {.ptr = line}});
     }
-    const weft_flow flow = weft_handshake_advance(&line->handshake, line->fd);
-    if (flow != WEFT_WHOLLY)
-        return flow == WEFT_PARTLY ? EAGAIN : errno == EACCES ? EPROTO : errno;
+    const weft_io result = weft_handshake_advance(&line->handshake, line->fd);
+    if (result != WEFT_IO_DONE)
+        return result == WEFT_IO_PENDING ? EAGAIN : errno == EACCES ? EPROTO : errno;
     if (line->handshake.is_client)
         lines->on_connected(lines->context, line);
     return 0;
@@ -136,7 +136,7 @@ static void make_room(weft_lines *lines)
     int strangers = 0;
 
     for (weft_line *line = lines->first; line; line = line->next) {
-        if (line->rank < 0 && weft_handshake_is_stranger(&line->handshake)) {
+        if (line->rank < 0 && weft_handshake_is_unverified(&line->handshake)) {
             oldest = line;
             strangers++;
         }
@@ -206,7 +206,7 @@ weft_status weft_lines_start(weft_lines *lines)
                   &(struct epoll_event){EPOLLIN, {.ptr = NULL}}) != 0)
         status = weft_fail_errno("cannot watch the other ranks");
     else
-        status = weft_handshake_secret(&lines->secret, &lines->endpoint, &lines->listeners_secret);
+        status = weft_handshake_secret(&lines->secret, &lines->address, &lines->listeners_secret);
     if (status == WEFT_OK)
         status = weft_thread_start(&lines->thread, "weft-sentinel", run, lines);
     if (status != WEFT_OK)

@@ -33,7 +33,7 @@ typedef struct weft_line {
 typedef struct weft_lines {
     weft_secret secret; /* the group's */
     int listener;
-    weft_sockaddr endpoint; /* the listener's */
+    weft_sockaddr address; /* the listener's */
     /* Called with the lock held. The line is freed after `on_end`, whose code is an errno. */
     void (*on_connected)(void *context, weft_line *line);
     void (*on_note)(void *context, weft_line *line, const weft_note *note, const char *payload);
@@ -59,7 +59,7 @@ void weft_lines_close(weft_lines *lines);
 void weft_lines_serve(weft_lines *lines);
 
 /* These two need the lock. Dialling gives NULL and errno on failure. */
-weft_line *weft_line_dial(weft_lines *lines, const weft_sockaddr *endpoint, int rank);
+weft_line *weft_line_dial(weft_lines *lines, const weft_sockaddr *address, int rank);
 void weft_line_write(weft_line *line, weft_note note, const void *payload);
 
 #endif

@@ -189,7 +189,7 @@ static void dial(weft_remote_monitor *self, int rank)
     if (other->line || other->exit_reason || rank == self->setup.rank ||
         weft_now() < other->next_dial)
         return;
-    other->line = weft_line_dial(&self->lines, &self->setup.infos[rank].endpoint, rank);
+    other->line = weft_line_dial(&self->lines, &self->setup.infos[rank].address, rank);
     if (!other->line && errno == ECONNREFUSED)
         conclude_gone(self, rank);
     else if (!other->line)
@@ -505,7 +505,7 @@ static weft_poll poll_search(void *context)
     weft_tcp_wait line = self->how;
     weft_status status = WEFT_ERR_PEER_LOST;
 
-    line.fd = weft_tcp_dial(&self->monitor->setup.infos[self->rank].endpoint);
+    line.fd = weft_tcp_connect(&self->monitor->setup.infos[self->rank].address);
     if (line.fd >= 0)
         status = weft_handshake_run(&self->secret, &line);
     else if (errno == EMFILE || errno == ENFILE)
@@ -525,15 +525,15 @@ static weft_poll poll_search(void *context)
 }
 
 weft_status weft_remote_monitor_seek(weft_remote_monitor *monitor, int rank, uint64_t meeting,
-                                     weft_tcp_wait how, weft_sockaddr *endpoint)
+                                     weft_tcp_wait how, weft_sockaddr *address)
 {
     search self = {monitor, rank, how, .question = {SEEK, 0, meeting}};
 
-    WEFT_TRY(weft_handshake_secret(&monitor->setup.secret, &monitor->setup.infos[rank].endpoint,
+    WEFT_TRY(weft_handshake_secret(&monitor->setup.secret, &monitor->setup.infos[rank].address,
                                    &self.secret));
     WEFT_TRY(weft_wait(&(weft_waiter){
         .poll = poll_search, .context = &self, .timeout_ms = weft_timeout_until(how.deadline)}));
-    *endpoint = weft_sockaddr_at(monitor->setup.infos[rank].endpoint, (int)self.answer.value);
+    *address = weft_sockaddr_at(monitor->setup.infos[rank].address, (int)self.answer.value);
     return weft_error_raise(&self.outcome);
 }
 
@@ -568,7 +568,7 @@ weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup,
     self->peers[setup->rank].address = memcpy(address, setup->address, setup->address_bytes);
     self->lines = (weft_lines){.secret = setup->secret,
                                .listener = setup->listener,
-                               .endpoint = setup->infos[setup->rank].endpoint,
+                               .address = setup->infos[setup->rank].address,
                                .on_connected = on_connected,
                                .on_note = on_note,
                                .on_end = on_end,

@@ -101,6 +101,6 @@ void weft_remote_monitor_remove(weft_remote_monitor *monitor, weft_signpost *sig
 /* Waits until `rank` has posted the way to `meeting`, as `how` says but on a connection of its own.
  * WEFT_ERR_PEER_LOST: the rank has a fate. */
 weft_status weft_remote_monitor_seek(weft_remote_monitor *monitor, int rank, uint64_t meeting,
-                                     weft_tcp_wait how, weft_sockaddr *endpoint);
+                                     weft_tcp_wait how, weft_sockaddr *address);
 
 #endif

@@ -39,71 +39,71 @@ weft_status weft_handshake_verify(weft_handshake *self, const weft_proof *messag
     return WEFT_OK;
 }
 
-static bool is_own_turn(const weft_handshake *self)
+static bool sends_next(const weft_handshake *self)
 {
     return (self->messages % 2 == 0) == self->is_client;
 }
 
-static weft_flow cut(int code)
+static weft_io closed(int code)
 {
     errno = code;
-    return WEFT_CUT;
+    return WEFT_IO_CLOSED;
 }
 
 /* A new connection has room for a message, so one that takes a part has failed. */
-static weft_flow send_next(weft_handshake *self, int fd)
+static weft_io send_next(weft_handshake *self, int fd)
 {
     weft_proof message;
 
     if (weft_handshake_compose(self, &message) != WEFT_OK)
-        return cut(ENOMEM);
-    const weft_flow flow = weft_tcp_write(fd, &message, sizeof message, &(size_t){0});
-    return flow == WEFT_PARTLY ? cut(EPIPE) : flow;
+        return closed(ENOMEM);
+    const weft_io result = weft_tcp_write(fd, &message, sizeof message, &(size_t){0});
+    return result == WEFT_IO_PENDING ? closed(EPIPE) : result;
 }
 
-static weft_flow receive_next(weft_handshake *self, int fd)
+static weft_io receive_next(weft_handshake *self, int fd)
 {
     static const weft_proof refusal;
-    const weft_flow flow =
+    const weft_io result =
         weft_tcp_read(fd, &self->incoming, sizeof self->incoming, &self->received);
 
-    if (flow != WEFT_WHOLLY)
-        return flow;
+    if (result != WEFT_IO_DONE)
+        return result;
     self->received = 0;
     const weft_status status = weft_handshake_verify(self, &self->incoming);
     if (status != WEFT_ERR_REFUSED)
-        return status == WEFT_OK ? WEFT_WHOLLY : cut(ENOMEM);
+        return status == WEFT_OK ? WEFT_IO_DONE : closed(ENOMEM);
     if (!self->is_client)
         weft_tcp_write(fd, &refusal, sizeof refusal, &(size_t){0});
-    return cut(EACCES);
+    return closed(EACCES);
 }
 
-weft_flow weft_handshake_advance(weft_handshake *self, int fd)
+weft_io weft_handshake_advance(weft_handshake *self, int fd)
 {
-    weft_flow flow = WEFT_WHOLLY;
+    weft_io result = WEFT_IO_DONE;
     weft_error kept;
 
     if (weft_handshake_is_done(self))
-        return flow;
+        return result;
     /* A caller's thread may get here on the way to reporting an error of its own. */
     weft_error_keep(&kept, WEFT_ERR_SYSTEM);
-    while (flow == WEFT_WHOLLY && !weft_handshake_is_done(self))
-        flow = is_own_turn(self) ? send_next(self, fd) : receive_next(self, fd);
+    while (result == WEFT_IO_DONE && !weft_handshake_is_done(self))
+        result = sends_next(self) ? send_next(self, fd) : receive_next(self, fd);
     const int code = errno;
     weft_error_raise(&kept);
     errno = code;
-    return flow;
+    return result;
 }
 
-weft_status weft_handshake_run(const weft_secret *secret, const weft_tcp_wait *how)
+weft_status weft_handshake_run(const weft_secret *secret, const weft_tcp_wait *wait)
 {
     weft_handshake self = {*secret, .is_client = true};
     weft_proof message;
 
     WEFT_TRY(weft_handshake_compose(&self, &message));
-    WEFT_TRY(weft_tcp_send(how, &message, sizeof message));
-    WEFT_TRY(weft_tcp_receive(how, &message, sizeof message));
+    WEFT_TRY(weft_tcp_send(wait, &message, sizeof message));
+    WEFT_TRY(weft_tcp_receive(wait, &message, sizeof message));
     WEFT_TRY(weft_handshake_verify(&self, &message));
     WEFT_TRY(weft_handshake_compose(&self, &message));
-    return weft_tcp_send(how, &message, sizeof message);
+    return weft_tcp_send(wait, &message, sizeof message);
 }

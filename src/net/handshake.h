@@ -38,11 +38,12 @@ weft_status weft_handshake_secret(const weft_secret *secret, const weft_sockaddr
 weft_status weft_handshake_compose(weft_handshake *self, weft_proof *message);
 weft_status weft_handshake_verify(weft_handshake *self, const weft_proof *message);
 
-/* Goes as far as it can on a connected socket. A wrong proof is WEFT_CUT with the errno EACCES. */
-weft_flow weft_handshake_advance(weft_handshake *self, int fd);
+/* Goes as far as it can on a connected socket. A wrong proof is WEFT_IO_CLOSED with the errno
+ * EACCES. */
+weft_io weft_handshake_advance(weft_handshake *self, int fd);
 
 /* The client's whole part, with waiting. */
-weft_status weft_handshake_run(const weft_secret *secret, const weft_tcp_wait *how);
+weft_status weft_handshake_run(const weft_secret *secret, const weft_tcp_wait *wait);
 
 static inline bool weft_handshake_is_done(const weft_handshake *self)
 {
@@ -51,7 +52,7 @@ static inline bool weft_handshake_is_done(const weft_handshake *self)
 
 /* On a server: whether the client has shown nothing yet. Such connections are closed first when
  * there are too many. */
-static inline bool weft_handshake_is_stranger(const weft_handshake *self)
+static inline bool weft_handshake_is_unverified(const weft_handshake *self)
 {
     return self->messages == 0;
 }

@@ -124,7 +124,7 @@ static weft_status follow_default_route(weft_interface *interface)
     return weft_fail(WEFT_ERR_INVALID, "this host has no network interface that is up");
 }
 
-bool weft_name_misleads(const char *host, const weft_sockaddr *target)
+bool weft_name_is_local_alias(const char *host, const weft_sockaddr *target)
 {
     struct in6_addr number;
     return weft_sockaddr_is_loopback(target) && strcmp(host, "localhost") != 0 &&
@@ -147,7 +147,7 @@ weft_status weft_interface_for(weft_route route, weft_interface *interface)
         return follow_default_route(interface);
     WEFT_TRY(route.timeout_ms != 0 ? weft_sockaddr_await(route.toward, 1, route.timeout_ms, &target)
                                    : weft_sockaddr_resolve(route.toward, 1, &target));
-    if (weft_name_misleads(route.toward, &target))
+    if (weft_name_is_local_alias(route.toward, &target))
         return follow_default_route(interface);
     /* Where loopback is all there is, the other networks were an earlier run's. */
     if (route.spans_networks && weft_sockaddr_is_loopback(&target) &&

@@ -25,7 +25,7 @@ typedef struct weft_interface {
 
 /* Whether the name `host` has resolved to loopback, as `target`, although other hosts reach it by
  * the network. Debian maps a host's own name so. */
-bool weft_name_misleads(const char *host, const weft_sockaddr *target);
+bool weft_name_is_local_alias(const char *host, const weft_sockaddr *target);
 
 /* What shows the way to a job's other ranks. */
 typedef struct weft_route {

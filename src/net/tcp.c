@@ -13,7 +13,7 @@
 
 enum { DEFER_SECONDS = 3, LEAST_PAUSE_MS = 50, LONGEST_PAUSE_MS = 1000 };
 
-static weft_status resolve(const char *host, int port, int flags, weft_sockaddr *endpoint)
+static weft_status resolve(const char *host, int port, int flags, weft_sockaddr *address)
 {
     struct addrinfo *found;
     const int code = getaddrinfo(
@@ -28,44 +28,44 @@ static weft_status resolve(const char *host, int port, int flags, weft_sockaddr 
     for (const struct addrinfo *each = found; each && best->ai_family != AF_INET;
          each = each->ai_next)
         best = each->ai_family == AF_INET ? each : best;
-    memset(endpoint, 0, sizeof *endpoint);
-    memcpy(endpoint, best->ai_addr, best->ai_addrlen);
-    *endpoint = weft_sockaddr_at(*endpoint, port);
+    memset(address, 0, sizeof *address);
+    memcpy(address, best->ai_addr, best->ai_addrlen);
+    *address = weft_sockaddr_at(*address, port);
     freeaddrinfo(found);
     return WEFT_OK;
 }
 
-weft_status weft_sockaddr_resolve(const char *host, int port, weft_sockaddr *endpoint)
+weft_status weft_sockaddr_resolve(const char *host, int port, weft_sockaddr *address)
 {
-    return resolve(host, port, 0, endpoint);
+    return resolve(host, port, 0, address);
 }
 
-typedef struct search {
+typedef struct lookup {
     const char *host;
     int port;
-    weft_sockaddr *endpoint;
+    weft_sockaddr *address;
     uint64_t pause_ms, next_try;
     weft_error outcome;
-} search;
+} lookup;
 
-static weft_poll poll_search(void *context)
+static weft_poll poll_lookup(void *context)
 {
-    search *self = context;
+    lookup *self = context;
 
     if (weft_now() < self->next_try)
         return WEFT_POLL_IDLE;
-    weft_error_keep(&self->outcome, resolve(self->host, self->port, 0, self->endpoint));
+    weft_error_keep(&self->outcome, resolve(self->host, self->port, 0, self->address));
     self->next_try = weft_after(weft_now(), self->pause_ms);
     self->pause_ms = weft_min(2 * self->pause_ms, LONGEST_PAUSE_MS);
     return self->outcome.status == WEFT_ERR_INVALID ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
 weft_status weft_sockaddr_await(const char *host, int port, uint64_t timeout_ms,
-                                weft_sockaddr *endpoint)
+                                weft_sockaddr *address)
 {
-    search self = {host, port, endpoint, LEAST_PAUSE_MS};
+    lookup self = {host, port, address, LEAST_PAUSE_MS};
     const weft_status status = weft_wait(&(weft_waiter){
-        .poll = poll_search, .context = &self, .timeout_ms = timeout_ms, .may_block = true});
+        .poll = poll_lookup, .context = &self, .timeout_ms = timeout_ms, .may_block = true});
 
     if (status == WEFT_ERR_TIMEOUT)
         return weft_fail(status, "%s (tried for %g s)", self.outcome.message,
@@ -88,40 +88,39 @@ weft_status weft_sockaddr_split(const char *text, char host[NI_MAXHOST], int *po
     return WEFT_OK;
 }
 
-weft_status weft_sockaddr_parse(const char *text, weft_sockaddr *endpoint)
+weft_status weft_sockaddr_parse(const char *text, weft_sockaddr *address)
 {
     char host[NI_MAXHOST];
     int port;
 
     WEFT_TRY(weft_sockaddr_split(text, host, &port));
-    return resolve(host, port, AI_NUMERICHOST, endpoint);
+    return resolve(host, port, AI_NUMERICHOST, address);
 }
 
-weft_text weft_sockaddr_text(const weft_sockaddr *endpoint)
+weft_text weft_sockaddr_text(const weft_sockaddr *address)
 {
-    const bool v4 = endpoint->any.sa_family == AF_INET;
+    const bool v4 = address->any.sa_family == AF_INET;
     char host[INET6_ADDRSTRLEN] = "";
     weft_text text = {""};
 
-    inet_ntop(endpoint->any.sa_family,
-              v4 ? (const void *)&endpoint->v4.sin_addr : &endpoint->v6.sin6_addr, host,
-              sizeof host);
-    weft_text_add(&text, v4 ? "%s:%d" : "[%s]:%d", host, weft_sockaddr_port(endpoint));
+    inet_ntop(address->any.sa_family,
+              v4 ? (const void *)&address->v4.sin_addr : &address->v6.sin6_addr, host, sizeof host);
+    weft_text_add(&text, v4 ? "%s:%d" : "[%s]:%d", host, weft_sockaddr_port(address));
     return text;
 }
 
-bool weft_sockaddr_is_loopback(const weft_sockaddr *endpoint)
+bool weft_sockaddr_is_loopback(const weft_sockaddr *address)
 {
-    if (endpoint->any.sa_family == AF_INET)
-        return ntohl(endpoint->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-    return IN6_IS_ADDR_LOOPBACK(&endpoint->v6.sin6_addr);
+    if (address->any.sa_family == AF_INET)
+        return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
 }
 
-static int open_socket(const weft_sockaddr *endpoint)
+static int open_socket(const weft_sockaddr *address)
 {
     weft_process_lock();
     const int fd = weft_fd_adopt(
-        socket(endpoint->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+        socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     weft_process_unlock();
     /* Accepted connections inherit this. */
     if (fd >= 0)
@@ -137,20 +136,20 @@ static int discard(int fd)
     return -1;
 }
 
-weft_status weft_tcp_listen(weft_sockaddr *endpoint, int *fd)
+weft_status weft_tcp_listen(weft_sockaddr *address, int *fd)
 {
-    const weft_text name = weft_sockaddr_text(endpoint);
-    socklen_t size = weft_sockaddr_size(endpoint);
+    const weft_text name = weft_sockaddr_text(address);
+    socklen_t size = weft_sockaddr_size(address);
 
-    *fd = open_socket(endpoint);
+    *fd = open_socket(address);
     /* A fixed port may still have the closed connections of the last run. */
-    if (*fd >= 0 && weft_sockaddr_port(endpoint) != 0)
+    if (*fd >= 0 && weft_sockaddr_port(address) != 0)
         setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     /* A peer's first message is then there when it is accepted, and sets it apart from a flood. */
     if (*fd >= 0)
         setsockopt(*fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &(int){DEFER_SECONDS}, sizeof(int));
-    if (*fd >= 0 && bind(*fd, &endpoint->any, size) == 0 && listen(*fd, SOMAXCONN) == 0 &&
-        getsockname(*fd, &endpoint->any, &size) == 0)
+    if (*fd >= 0 && bind(*fd, &address->any, size) == 0 && listen(*fd, SOMAXCONN) == 0 &&
+        getsockname(*fd, &address->any, &size) == 0)
         return WEFT_OK;
     *fd = discard(*fd);
     const int code = errno;
@@ -167,23 +166,23 @@ int weft_tcp_accept(int listener)
     return fd;
 }
 
-int weft_tcp_dial(const weft_sockaddr *endpoint)
+int weft_tcp_connect(const weft_sockaddr *address)
 {
-    const int fd = open_socket(endpoint);
-    socklen_t size = weft_sockaddr_size(endpoint);
+    const int fd = open_socket(address);
+    socklen_t size = weft_sockaddr_size(address);
     weft_sockaddr own;
 
-    if (fd < 0 || (connect(fd, &endpoint->any, size) != 0 && errno != EINPROGRESS))
+    if (fd < 0 || (connect(fd, &address->any, size) != 0 && errno != EINPROGRESS))
         return discard(fd);
     /* Given the port that it dials, where nobody listens, a socket would connect to itself. */
-    if (getsockname(fd, &own.any, &size) == 0 && memcmp(&own, endpoint, size) == 0) {
+    if (getsockname(fd, &own.any, &size) == 0 && memcmp(&own, address, size) == 0) {
         errno = ECONNREFUSED;
         return discard(fd);
     }
     return fd;
 }
 
-static weft_flow move(int fd, char *data, size_t bytes, size_t *done, bool writes)
+static weft_io move(int fd, char *data, size_t bytes, size_t *done, bool writes)
 {
     while (*done < bytes) {
         const ssize_t moved = writes ? send(fd, data + *done, bytes - *done, MSG_NOSIGNAL)
@@ -191,65 +190,64 @@ static weft_flow move(int fd, char *data, size_t bytes, size_t *done, bool write
         if (moved == 0)
             errno = ECONNRESET;
         if (moved <= 0)
-            return errno == EAGAIN || errno == EINTR ? WEFT_PARTLY : WEFT_CUT;
+            return errno == EAGAIN || errno == EINTR ? WEFT_IO_PENDING : WEFT_IO_CLOSED;
         *done += (size_t)moved;
     }
-    return WEFT_WHOLLY;
+    return WEFT_IO_DONE;
 }
 
-weft_flow weft_tcp_read(int fd, void *data, size_t bytes, size_t *done)
+weft_io weft_tcp_read(int fd, void *data, size_t bytes, size_t *done)
 {
     return move(fd, data, bytes, done, false);
 }
 
-weft_flow weft_tcp_write(int fd, const void *data, size_t bytes, size_t *done)
+weft_io weft_tcp_write(int fd, const void *data, size_t bytes, size_t *done)
 {
     return move(fd, (char *)data, bytes, done, true);
 }
 
-typedef struct passage {
-    const weft_tcp_wait *how;
+typedef struct transfer {
+    const weft_tcp_wait *wait;
     char *data;
     size_t bytes, done;
     bool writes;
-    int cut_by; /* an errno */
-} passage;
+    int error; /* an errno */
+} transfer;
 
-static weft_poll poll_passage(void *context)
+static weft_poll poll_transfer(void *context)
 {
-    passage *self = context;
-    const weft_flow flow = move(self->how->fd, self->data, self->bytes, &self->done, self->writes);
+    transfer *self = context;
+    const weft_io result = move(self->wait->fd, self->data, self->bytes, &self->done, self->writes);
 
-    self->cut_by = flow == WEFT_CUT ? errno : 0;
-    return flow == WEFT_PARTLY ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+    self->error = result == WEFT_IO_CLOSED ? errno : 0;
+    return result == WEFT_IO_PENDING ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
-static weft_status watch_passage(void *context)
+static weft_status watch_transfer(void *context)
 {
-    const weft_tcp_wait *how = ((passage *)context)->how;
-    return how->watch ? how->watch(how->context) : WEFT_OK;
+    const weft_tcp_wait *wait = ((transfer *)context)->wait;
+    return wait->watch ? wait->watch(wait->context) : WEFT_OK;
 }
 
-static weft_status await_passage(passage *self)
+static weft_status await_transfer(transfer *self)
 {
-    struct pollfd line = {self->how->fd, self->writes ? POLLOUT : POLLIN, 0};
+    struct pollfd polled = {self->wait->fd, self->writes ? POLLOUT : POLLIN, 0};
 
-    WEFT_TRY(weft_wait(&(weft_waiter){.poll = poll_passage,
-                                      .watch = watch_passage,
+    WEFT_TRY(weft_wait(&(weft_waiter){.poll = poll_transfer,
+                                      .watch = watch_transfer,
                                       .context = self,
-                                      .fds = &line,
+                                      .fds = &polled,
                                       .fd_count = 1,
-                                      .timeout_ms = weft_timeout_until(self->how->deadline)}));
-    return self->cut_by == 0 ? WEFT_OK
-                             : weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(self->cut_by));
+                                      .timeout_ms = weft_timeout_until(self->wait->deadline)}));
+    return self->error == 0 ? WEFT_OK : weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(self->error));
 }
 
-weft_status weft_tcp_send(const weft_tcp_wait *how, const void *data, size_t bytes)
+weft_status weft_tcp_send(const weft_tcp_wait *wait, const void *data, size_t bytes)
 {
-    return await_passage(&(passage){how, (char *)data, bytes, .writes = true});
+    return await_transfer(&(transfer){wait, (char *)data, bytes, .writes = true});
 }
 
-weft_status weft_tcp_receive(const weft_tcp_wait *how, void *data, size_t bytes)
+weft_status weft_tcp_receive(const weft_tcp_wait *wait, void *data, size_t bytes)
 {
-    return await_passage(&(passage){how, data, bytes, .writes = false});
+    return await_transfer(&(transfer){wait, data, bytes, .writes = false});
 }

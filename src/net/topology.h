@@ -10,8 +10,8 @@
 /* What every rank learns of every other at start-up. */
 typedef struct weft_peer_info {
     weft_host_hash where;
-    weft_sockaddr endpoint; /* of its sentinel */
-    uint64_t process;       /* its weft_process_id */
+    weft_sockaddr address; /* of its sentinel */
+    uint64_t process;      /* its weft_process_id */
     weft_cpus cpus;
 } weft_peer_info;
 

@@ -49,7 +49,7 @@ static weft_status discard(int *fd, weft_status status)
     return status;
 }
 
-weft_status weft_socket_listen(const weft_key *key, int *fd)
+weft_status weft_unix_listen(const weft_key *key, int *fd)
 {
     struct sockaddr_un address;
     const socklen_t length = address_of(key, &address);
@@ -60,7 +60,7 @@ weft_status weft_socket_listen(const weft_key *key, int *fd)
     return discard(fd, errno == EADDRINUSE ? WEFT_OK : weft_fail_errno("cannot listen for ranks"));
 }
 
-weft_status weft_socket_connect(const weft_key *key, int *fd)
+weft_status weft_unix_connect(const weft_key *key, int *fd)
 {
     struct sockaddr_un address;
     const socklen_t length = address_of(key, &address);
@@ -78,7 +78,7 @@ weft_status weft_socket_connect(const weft_key *key, int *fd)
     return WEFT_OK;
 }
 
-int weft_socket_accept(int listener)
+int weft_unix_accept(int listener)
 {
     weft_process_lock();
     int fd = weft_fd_adopt(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
@@ -90,42 +90,42 @@ int weft_socket_accept(int listener)
     return fd;
 }
 
-pid_t weft_socket_peer(int fd)
+pid_t weft_unix_peer(int fd)
 {
     return credentials_of(fd).pid;
 }
 
-void weft_socket_send(int fd, const void *message, size_t bytes, int attached)
+void weft_unix_send(int fd, const void *message, size_t bytes, int attached)
 {
     struct iovec data = {(void *)message, bytes};
-    struct msghdr envelope = {.msg_iov = &data, .msg_iovlen = 1};
+    struct msghdr packet = {.msg_iov = &data, .msg_iovlen = 1};
     control rights = {.bytes = {0}};
 
     if (attached >= 0) {
-        envelope.msg_control = rights.bytes;
-        envelope.msg_controllen = sizeof rights.bytes;
+        packet.msg_control = rights.bytes;
+        packet.msg_controllen = sizeof rights.bytes;
         rights.header.cmsg_len = CMSG_LEN(sizeof attached);
         rights.header.cmsg_level = SOL_SOCKET;
         rights.header.cmsg_type = SCM_RIGHTS;
         memcpy(CMSG_DATA(&rights.header), &attached, sizeof attached);
     }
-    if (sendmsg(fd, &envelope, MSG_NOSIGNAL) < 0)
+    if (sendmsg(fd, &packet, MSG_NOSIGNAL) < 0)
         shutdown(fd, SHUT_RDWR);
 }
 
-weft_arrival weft_socket_receive(int fd, void *message, size_t bytes, int *attached)
+weft_arrival weft_unix_receive(int fd, void *message, size_t bytes, int *attached)
 {
     struct iovec data = {message, bytes};
     control rights = {.bytes = {0}};
-    struct msghdr envelope = {.msg_iov = &data,
-                              .msg_iovlen = 1,
-                              .msg_control = attached ? rights.bytes : NULL,
-                              .msg_controllen = attached ? CMSG_LEN(sizeof(int)) : 0};
+    struct msghdr packet = {.msg_iov = &data,
+                            .msg_iovlen = 1,
+                            .msg_control = attached ? rights.bytes : NULL,
+                            .msg_controllen = attached ? CMSG_LEN(sizeof(int)) : 0};
     int passed = -1;
 
     memset(message, 0, bytes);
     weft_process_lock();
-    const ssize_t received = recvmsg(fd, &envelope, MSG_CMSG_CLOEXEC);
+    const ssize_t received = recvmsg(fd, &packet, MSG_CMSG_CLOEXEC);
     const bool nothing_yet = received < 0 && (errno == EAGAIN || errno == EINTR);
     if (rights.header.cmsg_type == SCM_RIGHTS && rights.header.cmsg_len == CMSG_LEN(sizeof passed))
         memcpy(&passed, CMSG_DATA(&rights.header), sizeof passed);

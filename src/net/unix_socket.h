@@ -11,22 +11,22 @@
 #include <sys/types.h>
 
 /* Both give -1 for "not now": the address is taken, or nobody accepts there. */
-weft_status weft_socket_listen(const weft_key *key, int *fd);
-weft_status weft_socket_connect(const weft_key *key, int *fd);
+weft_status weft_unix_listen(const weft_key *key, int *fd);
+weft_status weft_unix_connect(const weft_key *key, int *fd);
 
 /* -1 if nobody is waiting, or with EACCES if the visitor was another user's and is sent away. */
-int weft_socket_accept(int listener);
+int weft_unix_accept(int listener);
 
-pid_t weft_socket_peer(int fd);
+pid_t weft_unix_peer(int fd);
 
 /* Sends one message, with the descriptor `attached` unless that is -1. A failure shows on the
  * receiving side, as a closed connection. */
-void weft_socket_send(int fd, const void *message, size_t bytes, int attached);
+void weft_unix_send(int fd, const void *message, size_t bytes, int attached);
 
 typedef enum weft_arrival { WEFT_NOTHING_YET, WEFT_MESSAGE, WEFT_HUNG_UP } weft_arrival;
 
 /* A shorter message is filled up with zeros. `attached` may be NULL; it gets -1 if no descriptor
  * came, or if there was no room for one. */
-weft_arrival weft_socket_receive(int fd, void *message, size_t bytes, int *attached);
+weft_arrival weft_unix_receive(int fd, void *message, size_t bytes, int *attached);
 
 #endif

@@ -70,10 +70,10 @@ static void handshakes(weft_test *t)
             test_mutate(&seed, memcpy(sent, good, sizeof good), sizeof *good, sizeof sent);
 
         CHECK(write(pair[0], sent, count) == (ssize_t)count);
-        const weft_flow flow = weft_handshake_advance(&server, pair[1]);
-        refusals += flow == WEFT_CUT && errno == EACCES;
-        CHECK(flow != WEFT_WHOLLY);
-        CHECK_EQ(weft_handshake_is_stranger(&server),
+        const weft_io result = weft_handshake_advance(&server, pair[1]);
+        refusals += result == WEFT_IO_CLOSED && errno == EACCES;
+        CHECK(result != WEFT_IO_DONE);
+        CHECK_EQ(weft_handshake_is_unverified(&server),
                  count < sizeof *good || memcmp(sent, good, sizeof *good) != 0);
         for (int end = 0; end < 2; end++)
             CHECK(read(pair[end], replies, sizeof replies) > 0 || errno == EAGAIN);
@@ -113,23 +113,23 @@ static void ignore_news(void *context, const weft_error *cause)
 }
 
 /* Returns a connection on which the sentinel believes notes from rank 1. */
-static weft_tcp_wait introduce(const weft_sockaddr *endpoint)
+static weft_tcp_wait introduce(const weft_sockaddr *address)
 {
-    const weft_tcp_wait line = {weft_tcp_dial(endpoint), UINT64_MAX};
+    const weft_tcp_wait line = {weft_tcp_connect(address), UINT64_MAX};
     weft_secret bound;
 
-    CHECK_OK(weft_handshake_secret(&secret, endpoint, &bound));
+    CHECK_OK(weft_handshake_secret(&secret, address, &bound));
     CHECK_OK(weft_handshake_run(&bound, &line));
     CHECK_OK(weft_tcp_send(&line, &(weft_note){.value = 1}, sizeof(weft_note)));
     return line;
 }
 
 /* Notes of every kind, each with a damaged answer as its payload. */
-static void send_notes(weft_remote_monitor *monitor, const weft_sockaddr *endpoint, uint64_t *seed,
+static void send_notes(weft_remote_monitor *monitor, const weft_sockaddr *address, uint64_t *seed,
                        uint64_t count)
 {
     enum { KINDS = 12, ROOM = 1024 };
-    const weft_tcp_wait line = introduce(endpoint);
+    const weft_tcp_wait line = introduce(address);
     weft_chain chain;
     char replies[1 << 16];
 
@@ -162,17 +162,17 @@ static void notes_to_a_sentinel(weft_test *t)
     int listener, silent;
 
     (void)t;
-    CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &cards[1].endpoint));
-    CHECK_OK(weft_tcp_listen(&cards[1].endpoint, &silent));
+    CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &cards[1].address));
+    CHECK_OK(weft_tcp_listen(&cards[1].address, &silent));
     cards[2] = cards[1];
     for (uint64_t round = test_fuzz_rounds(5000) / NOTES; round > 0; round--) {
-        cards[0].endpoint = weft_sockaddr_at(cards[1].endpoint, 0);
-        CHECK_OK(weft_tcp_listen(&cards[0].endpoint, &listener));
+        cards[0].address = weft_sockaddr_at(cards[1].address, 0);
+        CHECK_OK(weft_tcp_listen(&cards[0].address, &listener));
         CHECK_OK(weft_remote_monitor_start(
             &(weft_remote_monitor_setup){0, 3, secret, cards, listener, "", .job_ranks = job_ranks,
                                          .owner = &owner, .on_news = ignore_news},
             &monitor));
-        send_notes(monitor, &cards[0].endpoint, &seed, NOTES);
+        send_notes(monitor, &cards[0].address, &seed, NOTES);
         broken += weft_remote_monitor_is_broken(monitor);
         weft_remote_monitor_stop(monitor);
         for (int fd; (fd = weft_tcp_accept(silent)) >= 0;)

@@ -27,7 +27,7 @@ static int await_host(const weft_test *t)
     int fd = -1;
 
     for (; fd < 0; test_sleep(0.001))
-        CHECK_OK(weft_socket_connect(&key, &fd));
+        CHECK_OK(weft_unix_connect(&key, &fd));
     return fd;
 }
 
@@ -99,8 +99,8 @@ static void greet_without_the_secret(const weft_test *t)
     weft_error answer;
     int memory;
 
-    weft_socket_send(fd, &greeting, sizeof greeting, -1);
-    while (weft_socket_receive(fd, &answer, sizeof answer, &memory) == WEFT_NOTHING_YET)
+    weft_unix_send(fd, &greeting, sizeof greeting, -1);
+    while (weft_unix_receive(fd, &answer, sizeof answer, &memory) == WEFT_NOTHING_YET)
         test_sleep(0.001);
     CHECK_FAILS(weft_error_raise(&answer), WEFT_ERR_INVALID, "has another key");
     CHECK_EQ(memory, -1);
@@ -171,11 +171,11 @@ static void the_host_turns_other_users_away(weft_test *t)
     int listener, fd;
     char byte;
 
-    CHECK_OK(weft_socket_listen(&key, &listener));
-    CHECK_OK(weft_socket_connect(&key, &fd));
+    CHECK_OK(weft_unix_listen(&key, &listener));
+    CHECK_OK(weft_unix_connect(&key, &fd));
     CHECK(seteuid(NOBODY) == 0);
-    CHECK_EQ(weft_socket_accept(listener), -1);
-    CHECK_EQ(weft_socket_receive(fd, &byte, 1, NULL), WEFT_HUNG_UP);
+    CHECK_EQ(weft_unix_accept(listener), -1);
+    CHECK_EQ(weft_unix_receive(fd, &byte, 1, NULL), WEFT_HUNG_UP);
     CHECK(seteuid(0) == 0);
 }
 

@@ -117,7 +117,7 @@ static void pester(const weft_sockaddr *port, int *fds, size_t count)
     for (size_t i = 0; i < count; i++) {
         for (size_t word = 0; word < WEFT_COUNT_OF(noise); word++)
             noise[word] = test_random(&seed, UINT64_MAX);
-        const weft_tcp_wait line = {fds[i] = weft_tcp_dial(port), UINT64_MAX};
+        const weft_tcp_wait line = {fds[i] = weft_tcp_connect(port), UINT64_MAX};
         CHECK(line.fd >= 0);
         if (i % 3 > 0) /* the rest stay silent */
             weft_tcp_send(&line, noise, test_random(&seed, sizeof noise));
@@ -158,7 +158,7 @@ static void a_timeout_tells_of_a_stranger(weft_test *t)
         return;
     }
     const weft_sockaddr hub = await_hub(t);
-    const weft_tcp_wait line = {weft_tcp_dial(&hub), UINT64_MAX};
+    const weft_tcp_wait line = {weft_tcp_connect(&hub), UINT64_MAX};
     CHECK(weft_handshake_run(&(weft_secret){{0}}, &line) != WEFT_OK);
     weft_fd_close(line.fd);
 }
@@ -175,7 +175,7 @@ static void the_stores_key_ends_with_start_up(weft_test *t)
     CHECK_OK(weft_meeting_hub_secret(meeting, &hub, &secrets[0]));
     CHECK_OK(weft_handshake_secret(&meeting->config.key.secret, &hub, &secrets[1]));
     for (size_t i = 0; i < WEFT_COUNT_OF(secrets); i++) {
-        const weft_tcp_wait line = {weft_tcp_dial(&hub), UINT64_MAX};
+        const weft_tcp_wait line = {weft_tcp_connect(&hub), UINT64_MAX};
         CHECK_EQ(weft_handshake_run(&secrets[i], &line), WEFT_ERR_REFUSED);
         weft_fd_close(line.fd);
     }

@@ -19,23 +19,23 @@ typedef struct query {
     weft_error outcome;
 } query;
 
-static weft_status send_request(const weft_tcp_wait *line, const weft_store_request *request)
+static weft_status send_request(const weft_tcp_wait *connection, const weft_store_request *request)
 {
     char bytes[WEFT_STORE_REQUEST_BYTES];
-    return weft_tcp_send(line, bytes, weft_store_request_write(request, bytes));
+    return weft_tcp_send(connection, bytes, weft_store_request_write(request, bytes));
 }
 
-static weft_status ask(const weft_tcp_wait *line, const weft_store_request *request,
+static weft_status ask(const weft_tcp_wait *connection, const weft_store_request *request,
                        char reply[WEFT_STORE_TEXT_BYTES])
 {
     uint64_t length;
 
-    WEFT_TRY(send_request(line, request));
-    WEFT_TRY(weft_tcp_receive(line, &length, sizeof length));
+    WEFT_TRY(send_request(connection, request));
+    WEFT_TRY(weft_tcp_receive(connection, &length, sizeof length));
     if (length >= WEFT_STORE_TEXT_BYTES)
         return weft_fail(WEFT_ERR_INVALID, "what answers there is no store of this job");
     reply[length] = '\0';
-    return weft_tcp_receive(line, reply, length);
+    return weft_tcp_receive(connection, reply, length);
 }
 
 static weft_status compose(weft_handshake *handshake, weft_store_request *request)
@@ -48,7 +48,7 @@ static weft_status compose(weft_handshake *handshake, weft_store_request *reques
 }
 
 /* It may find instead that the server is PyTorch's. */
-static weft_status authenticate(weft_store_client *client, const weft_tcp_wait *line)
+static weft_status authenticate(weft_store_client *client, const weft_tcp_wait *connection)
 {
     weft_handshake handshake = {client->job->secret, .is_client = true};
     weft_store_request request = {"", ""};
@@ -56,7 +56,7 @@ static weft_status authenticate(weft_store_client *client, const weft_tcp_wait *
     weft_proof proof;
 
     WEFT_TRY(compose(&handshake, &request));
-    WEFT_TRY(ask(line, &request, reply));
+    WEFT_TRY(ask(connection, &request, reply));
     client->is_pytorchs = reply[0] == '\0';
     if (client->is_pytorchs)
         return WEFT_OK;
@@ -68,7 +68,7 @@ static weft_status authenticate(weft_store_client *client, const weft_tcp_wait *
                          "0's. If it is one of the ranks, " WEFT_SECRET_ADVICE,
                          client->job->source.chars);
     WEFT_TRY(compose(&handshake, &request));
-    return send_request(line, &request);
+    return send_request(connection, &request);
 }
 
 void weft_store_client_close(weft_store_client *client)
@@ -78,38 +78,39 @@ void weft_store_client_close(weft_store_client *client)
     client->is_connected = false;
 }
 
-static weft_status dial(weft_store_client *client, weft_tcp_wait *line)
+static weft_status connect_to_server(weft_store_client *client, weft_tcp_wait *connection)
 {
-    line->fd = client->fd = weft_tcp_dial(&client->server);
+    connection->fd = client->fd = weft_tcp_connect(&client->server);
     client->is_connected = client->fd >= 0;
     return client->is_connected ? WEFT_OK : weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(errno));
 }
 
-static weft_status converse(query *self)
+static weft_status exchange(query *self)
 {
     weft_store_client *client = self->client;
-    weft_tcp_wait line = {client->fd, weft_after(weft_now(), weft_min(TRY_MS, client->timeout_ms))};
+    weft_tcp_wait connection = {client->fd,
+                                weft_after(weft_now(), weft_min(TRY_MS, client->timeout_ms))};
 
     if (!client->is_connected && !client->is_pytorchs) {
-        WEFT_TRY(dial(client, &line));
-        WEFT_TRY(authenticate(client, &line));
+        WEFT_TRY(connect_to_server(client, &connection));
+        WEFT_TRY(authenticate(client, &connection));
     }
     if (client->is_pytorchs) {
         weft_store_client_close(client);
-        WEFT_TRY(dial(client, &line));
+        WEFT_TRY(connect_to_server(client, &connection));
     }
-    return ask(&line, &self->request, self->stored);
+    return ask(&connection, &self->request, self->stored);
 }
 
 static weft_status try_once(query *self)
 {
     const bool was_connected = self->client->is_connected;
-    weft_status status = converse(self);
+    weft_status status = exchange(self);
 
     /* The server closes idle connections when it needs their places. */
     if (status == WEFT_ERR_PEER_LOST && was_connected) {
         weft_store_client_close(self->client);
-        status = converse(self);
+        status = exchange(self);
     }
     if (status != WEFT_OK || self->client->is_pytorchs)
         weft_store_client_close(self->client);

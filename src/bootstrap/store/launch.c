@@ -84,7 +84,7 @@ static weft_status host_store(weft_launch *launch)
     const weft_sockaddr *given = &launch->client.server;
     const weft_secret *secret = &launch->job.secret;
     const bool has_other_name =
-        weft_name_misleads(launch->toward, given) ||
+        weft_name_is_local_alias(launch->toward, given) ||
         (strcmp(launch->toward, "localhost") == 0 && weft_launcher_spans_hosts(launch->size));
     weft_interface interface;
 
@@ -174,7 +174,7 @@ static const char *directory_of_mpirun(void)
 }
 
 /* Whether WEFT_KEY is also where the ranks meet, which it can be only on one host. */
-static bool meets_at_key(const weft_group_options *options, const weft_launch *launch)
+static bool bootstraps_from_key(const weft_group_options *options, const weft_launch *launch)
 {
     const char *master = weft_setting("MASTER_ADDR");
 
@@ -192,7 +192,7 @@ static bool meets_at_key(const weft_group_options *options, const weft_launch *l
 }
 
 /* A user's jobs may share a key, so whatever else tells them apart is part of the address. */
-static weft_status meet_at_key(weft_launch *launch)
+static weft_status use_key_as_address(weft_launch *launch)
 {
     const char *id = weft_setting("WEFT_RUN_ID"), *run = id ? id : weft_setting("MASTER_PORT");
 
@@ -211,8 +211,8 @@ static weft_status agree_as_launched(const weft_group_options *options, weft_lau
         return agree_at_url(store + strlen(scheme), options, launch);
     if (store)
         return agree_in_directory(store, "WEFT_STORE", launch);
-    if (meets_at_key(options, launch))
-        return meet_at_key(launch);
+    if (bootstraps_from_key(options, launch))
+        return use_key_as_address(launch);
     if (launch->size == 1)
         return weft_random(&launch->key, sizeof launch->key);
     if (!weft_setting("MASTER_ADDR") && directory_of_mpirun())
@@ -249,7 +249,7 @@ weft_status weft_launch_open(const weft_group_options *options, const weft_secre
                               : agree_as_launched(options, launch);
 }
 
-static bool has_seen_stranger(const weft_launch *launch)
+static bool has_rejected_a_process(const weft_launch *launch)
 {
     const char *const traces[] = {WEFT_TURNED_AWAY_ENTRY,
                                   launch->job.is_set ? WEFT_KEY_ENTRY : first_secret_entry};
@@ -270,7 +270,7 @@ void weft_launch_close(weft_launch *launch, weft_status status)
 
     /* Without an address, the store itself has timed out. */
     if (status == WEFT_ERR_TIMEOUT && launch->shared.agree && launch->key.address != 0 &&
-        has_seen_stranger(launch)) {
+        has_rejected_a_process(launch)) {
         weft_report_turned_away(status);
         if (launch->servers[0]) /* the other ranks are about to ask too */
             usleep(LINGER_MICROSECONDS);

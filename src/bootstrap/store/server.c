@@ -14,23 +14,23 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_VISITORS = 128, MAX_ENTRIES = 16384, PAUSE_MICROSECONDS = 10000 };
+enum { MAX_CLIENTS = 128, MAX_ENTRIES = 16384, PAUSE_MICROSECONDS = 10000 };
 
-typedef struct visitor {
+typedef struct client {
     weft_handshake handshake;
-    uint64_t last_visit; /* a reading of the server's `visits` */
+    uint64_t last_active; /* a reading of the server's `activity` */
     size_t count;
     char bytes[WEFT_STORE_REQUEST_BYTES];
-} visitor;
+} client;
 
 struct weft_store_server {
     pthread_t thread;
     int port;
     weft_secret secret;
-    uint64_t visits;
+    uint64_t activity;
     bool has_turned_away;
-    struct pollfd fds[MAX_VISITORS + 1]; /* the visitors, then the listener; -1: free */
-    visitor visitors[MAX_VISITORS];
+    struct pollfd fds[MAX_CLIENTS + 1]; /* the visitors, then the listener; -1: free */
+    client clients[MAX_CLIENTS];
 };
 
 typedef struct entry {
@@ -68,7 +68,7 @@ static bool reply(int fd, const char *text)
 {
     char bytes[WEFT_STORE_REQUEST_BYTES];
     return weft_tcp_write(fd, bytes, weft_store_string_write(text, bytes), &(size_t){0}) ==
-           WEFT_WHOLLY;
+           WEFT_IO_DONE;
 }
 
 /* This and the next two return false to close the connection. */
@@ -100,50 +100,51 @@ static bool answer(const weft_store_server *self, int fd, weft_store_request *re
     return agreed && reply(fd, request->value);
 }
 
-static bool take_requests(weft_store_server *self, visitor *guest, int fd)
+static bool take_requests(weft_store_server *self, client *peer, int fd)
 {
-    const weft_flow flow = weft_tcp_read(fd, guest->bytes, sizeof guest->bytes, &guest->count);
+    const weft_io result = weft_tcp_read(fd, peer->bytes, sizeof peer->bytes, &peer->count);
     weft_store_request request;
     weft_parse outcome;
     size_t taken;
 
-    while ((outcome = weft_store_request_parse(guest->bytes, guest->count, &request, &taken)) ==
+    while ((outcome = weft_store_request_parse(peer->bytes, peer->count, &request, &taken)) ==
            WEFT_PARSED) {
-        if (!(weft_handshake_is_done(&guest->handshake)
+        if (!(weft_handshake_is_done(&peer->handshake)
                   ? answer(self, fd, &request)
-                  : authenticate(self, &guest->handshake, fd, request.key)))
+                  : authenticate(self, &peer->handshake, fd, request.key)))
             return false;
-        guest->count -= taken;
-        memmove(guest->bytes, guest->bytes + taken, guest->count);
+        peer->count -= taken;
+        memmove(peer->bytes, peer->bytes + taken, peer->count);
     }
     self->has_turned_away |= outcome == WEFT_MALFORMED;
-    return outcome == WEFT_INCOMPLETE && flow != WEFT_CUT;
+    return outcome == WEFT_INCOMPLETE && result != WEFT_IO_CLOSED;
 }
 
-static void serve(weft_store_server *self, size_t place)
+static void serve(weft_store_server *self, size_t slot)
 {
-    self->visitors[place].last_visit = ++self->visits;
-    if (take_requests(self, &self->visitors[place], self->fds[place].fd))
+    self->clients[slot].last_active = ++self->activity;
+    if (take_requests(self, &self->clients[slot], self->fds[slot].fd))
         return;
-    weft_fd_close(self->fds[place].fd);
-    self->fds[place].fd = -1;
+    weft_fd_close(self->fds[slot].fd);
+    self->fds[slot].fd = -1;
 }
 
-static bool goes_before(const visitor *a, const visitor *b)
+static bool is_evicted_before(const client *a, const client *b)
 {
-    const bool is_stranger = weft_handshake_is_stranger(&a->handshake);
-    return is_stranger != weft_handshake_is_stranger(&b->handshake) ? is_stranger
-                                                                    : a->last_visit < b->last_visit;
+    const bool is_unverified = weft_handshake_is_unverified(&a->handshake);
+    return is_unverified != weft_handshake_is_unverified(&b->handshake)
+               ? is_unverified
+               : a->last_active < b->last_active;
 }
 
-static size_t find_place(const weft_store_server *self)
+static size_t find_slot(const weft_store_server *self)
 {
     size_t best = 0;
 
-    for (size_t place = 0; place < MAX_VISITORS; place++) {
-        if (self->fds[place].fd < 0)
-            return place;
-        best = goes_before(&self->visitors[place], &self->visitors[best]) ? place : best;
+    for (size_t slot = 0; slot < MAX_CLIENTS; slot++) {
+        if (self->fds[slot].fd < 0)
+            return slot;
+        best = is_evicted_before(&self->clients[slot], &self->clients[best]) ? slot : best;
     }
     return best;
 }
@@ -153,18 +154,18 @@ static void *run(void *context)
     weft_store_server *self = context;
 
     for (;;) {
-        const bool polled = poll(self->fds, MAX_VISITORS + 1, -1) > 0;
-        for (size_t place = 0; polled && place < MAX_VISITORS; place++)
-            if (self->fds[place].fd >= 0 && self->fds[place].revents)
-                serve(self, place);
+        const bool polled = poll(self->fds, MAX_CLIENTS + 1, -1) > 0;
+        for (size_t slot = 0; polled && slot < MAX_CLIENTS; slot++)
+            if (self->fds[slot].fd >= 0 && self->fds[slot].revents)
+                serve(self, slot);
 
-        const int fd = weft_tcp_accept(self->fds[MAX_VISITORS].fd);
+        const int fd = weft_tcp_accept(self->fds[MAX_CLIENTS].fd);
         if (fd >= 0) {
-            const size_t place = find_place(self);
-            weft_fd_close(self->fds[place].fd);
-            self->fds[place].fd = fd;
-            self->visitors[place] = (visitor){.handshake = {self->secret}};
-            serve(self, place);
+            const size_t slot = find_slot(self);
+            weft_fd_close(self->fds[slot].fd);
+            self->fds[slot].fd = fd;
+            self->clients[slot] = (client){.handshake = {self->secret}};
+            serve(self, slot);
         } else if (errno == EINVAL) { /* the listener was shut down */
             return NULL;
         } else if (errno != EAGAIN || !polled) { /* descriptors have run out */
@@ -196,32 +197,32 @@ static bool listens_at(int port)
  * threads. So this grows it before the server's thread exists. */
 static void make_room_for_descriptors(int listener)
 {
-    const int highest = fcntl(listener, F_DUPFD_CLOEXEC, listener + MAX_VISITORS);
+    const int highest = fcntl(listener, F_DUPFD_CLOEXEC, listener + MAX_CLIENTS);
 
     if (highest >= 0)
         close(highest);
 }
 
-weft_status weft_store_server_start(weft_sockaddr endpoint, const weft_secret *secret,
+weft_status weft_store_server_start(weft_sockaddr address, const weft_secret *secret,
                                     weft_store_server **server)
 {
     int listener;
 
     *server = NULL;
     WEFT_TRY(weft_hmac_load(NULL));
-    weft_status status = weft_tcp_listen(&endpoint, &listener);
+    weft_status status = weft_tcp_listen(&address, &listener);
     if (status != WEFT_OK)
-        return errno == EADDRINUSE && listens_at(weft_sockaddr_port(&endpoint))
+        return errno == EADDRINUSE && listens_at(weft_sockaddr_port(&address))
                    ? WEFT_OK
                    : weft_in("rank 0 must host the store", status);
 
     make_room_for_descriptors(listener);
     weft_store_server *self = weft_calloc(sizeof *self, "the store");
     if (self) {
-        self->port = weft_sockaddr_port(&endpoint);
+        self->port = weft_sockaddr_port(&address);
         self->secret = *secret;
-        for (size_t place = 0; place <= MAX_VISITORS; place++)
-            self->fds[place] = (struct pollfd){place < MAX_VISITORS ? -1 : listener, POLLIN, 0};
+        for (size_t slot = 0; slot <= MAX_CLIENTS; slot++)
+            self->fds[slot] = (struct pollfd){slot < MAX_CLIENTS ? -1 : listener, POLLIN, 0};
     }
     status = self ? weft_thread_start(&self->thread, "weft-store", run, self) : WEFT_ERR_RESOURCE;
     if (status == WEFT_OK) {
@@ -237,9 +238,9 @@ void weft_store_server_stop(weft_store_server *server)
 {
     if (!server)
         return;
-    shutdown(server->fds[MAX_VISITORS].fd, SHUT_RDWR);
+    shutdown(server->fds[MAX_CLIENTS].fd, SHUT_RDWR);
     pthread_join(server->thread, NULL);
-    for (size_t place = 0; place <= MAX_VISITORS; place++)
-        weft_fd_close(server->fds[place].fd);
+    for (size_t slot = 0; slot <= MAX_CLIENTS; slot++)
+        weft_fd_close(server->fds[slot].fd);
     free(server);
 }

@@ -13,7 +13,7 @@ typedef struct weft_store_server weft_store_server;
 /* Serves those who know `secret` from a thread, on that address alone. If this process has a store
  * at that port already, such as PyTorch's, `*server` is NULL. Another's is an error: it may be an
  * earlier run's. */
-weft_status weft_store_server_start(weft_sockaddr endpoint, const weft_secret *secret,
+weft_status weft_store_server_start(weft_sockaddr address, const weft_secret *secret,
                                     weft_store_server **server);
 
 /* Takes NULL too. */

@@ -113,13 +113,13 @@ static void set_number(const char *name, int value)
 
 static int free_port(void)
 {
-    weft_sockaddr endpoint;
+    weft_sockaddr address;
     int fd;
 
-    CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &endpoint));
-    CHECK_OK(weft_tcp_listen(&endpoint, &fd));
+    CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &address));
+    CHECK_OK(weft_tcp_listen(&address, &fd));
     weft_fd_close(fd);
-    return weft_sockaddr_port(&endpoint);
+    return weft_sockaddr_port(&address);
 }
 
 /* Rank 0 comes last, so the others wait for its store. Then they make a second group at once. */

@@ -129,16 +129,16 @@ static void the_first_proposal_stays(weft_test *t)
 /* A request with no handshake before it. */
 static void propose_unproven(const weft_sockaddr *server, const char *key)
 {
-    const weft_tcp_wait line = {weft_tcp_dial(server), UINT64_MAX};
+    const weft_tcp_wait connection = {weft_tcp_connect(server), UINT64_MAX};
     weft_store_request request = {"", "theirs"};
     char bytes[ROOM];
 
     snprintf(request.key, sizeof request.key, "/%s", key);
-    CHECK_OK(weft_tcp_send(&line, bytes, weft_store_request_write(&request, bytes)));
+    CHECK_OK(weft_tcp_send(&connection, bytes, weft_store_request_write(&request, bytes)));
     memset(bytes, 0, sizeof bytes);
-    CHECK_EQ(weft_tcp_receive(&line, bytes, sizeof bytes), WEFT_ERR_PEER_LOST);
+    CHECK_EQ(weft_tcp_receive(&connection, bytes, sizeof bytes), WEFT_ERR_PEER_LOST);
     CHECK(!memmem(bytes, sizeof bytes, "ours", 4));
-    weft_fd_close(line.fd);
+    weft_fd_close(connection.fd);
 }
 
 static void a_stranger_neither_reads_nor_writes(weft_test *t)
@@ -208,11 +208,11 @@ static void bad_visitors_neither_crash_nor_stall_it(weft_test *t)
     (void)t;
     check_agreement(&client, "weft-key", "kept", "kept");
     for (int i = 0; i < VISITORS; i++) {
-        const weft_tcp_wait line = {fds[i] = weft_tcp_dial(&client.server), UINT64_MAX};
+        const weft_tcp_wait connection = {fds[i] = weft_tcp_connect(&client.server), UINT64_MAX};
         const size_t count = mutant(&seed, flood);
-        CHECK(line.fd >= 0);
+        CHECK(connection.fd >= 0);
         if (i % 2 == 0)
-            weft_tcp_send(&line, flood, i % 50 == 0 ? FLOOD : count);
+            weft_tcp_send(&connection, flood, i % 50 == 0 ? FLOOD : count);
         if (i % 40 == 0)
             check_agreement(&client, "weft-key", "other", "kept");
     }
