@@ -23,6 +23,7 @@ void weft_runtime_release(weft_runtime *runtime)
 {
     if (--runtime->references > 0)
         return;
+    weft_router_destroy(runtime->router);
     weft_fd_close(runtime->listener);
     pthread_mutex_destroy(&runtime->transport.lock);
     free(runtime);
@@ -31,7 +32,12 @@ void weft_runtime_release(weft_runtime *runtime)
 weft_status weft_runtime_start_monitor(weft_runtime *runtime, weft_remote_monitor_setup *setup,
                                        weft_remote_monitor **monitor)
 {
-    setup->listener = runtime->listener;
-    runtime->listener = -1;
+    if (!runtime->router) {
+        const int listener = runtime->listener;
+        runtime->listener = -1;
+        WEFT_TRY(weft_router_create(setup->rank, setup->size, setup->infos, &setup->secret,
+                                    listener, &runtime->router));
+    }
+    setup->router = runtime->router;
     return weft_remote_monitor_start(setup, monitor);
 }

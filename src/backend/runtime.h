@@ -1,4 +1,5 @@
-/* What the groups of one job across hosts share in a process. It ends with its last group. */
+/* What the groups of one job across hosts share in a process. The job's first group makes
+ * the runtime, subgroups inherit it, and it ends with its last group. */
 #ifndef WEFT_BACKEND_RUNTIME_H
 #define WEFT_BACKEND_RUNTIME_H
 
@@ -8,7 +9,8 @@
 typedef struct weft_runtime {
     atomic_int references;
     weft_transport_context transport;
-    int listener;
+    int listener;        /* until the router takes it over */
+    weft_router *router; /* started by the first group */
 } weft_runtime;
 
 weft_runtime *weft_runtime_create(void);

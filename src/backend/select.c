@@ -82,6 +82,7 @@ static weft_status check_one_host(const void *store)
 typedef struct site {
     weft_meeting meeting;
     weft_interface interface;
+    weft_reservation reservation; /* a subgroup's */
 } site;
 
 static bool asks_for_ucx(const weft_group_config *config)
@@ -103,14 +104,18 @@ static weft_status settle_in(site *self, const char *toward)
     if (config->parent) {
         const weft_hosts_parent parent = weft_hosts_as_parent(config->parent);
         info->where = parent.infos[parent.rank].where;
+        info->address = parent.infos[parent.rank].address;
         self->interface = parent.runtime->transport.interface;
     } else {
         WEFT_TRY(weft_host_hash_find(config->label, &info->where));
         WEFT_TRY(weft_interface_for(route, &self->interface));
     }
-    info->address = self->interface.address;
+    self->meeting.address = self->interface.address;
     WEFT_TRY(weft_hmac_load(NULL));
-    return weft_tcp_listen(&info->address, &self->meeting.listener);
+    WEFT_TRY(weft_tcp_listen(&self->meeting.address, &self->meeting.listener));
+    if (!config->parent)
+        info->address = self->meeting.address;
+    return WEFT_OK;
 }
 
 /* A failure to listen becomes the roster's, so that the others are told. */
@@ -121,17 +126,28 @@ static site *make_site(const weft_group_config *config, const char *toward)
     if (!self)
         return NULL;
     self->meeting.config = *config;
-    self->meeting.parent = config->parent ? weft_hosts_as_parent(config->parent).monitor : NULL;
     self->meeting.listener = -1;
 
     const weft_status status = settle_in(self, toward);
     if (config->failure.status == WEFT_OK)
         weft_error_keep(&self->meeting.config.failure, status);
+    if (config->parent) {
+        const weft_hosts_parent parent = weft_hosts_as_parent(config->parent);
+        self->meeting.parent = parent.monitor;
+        self->meeting.parent_infos = parent.infos;
+        self->meeting.router = parent.runtime->router;
+        self->reservation.address = config->key.address;
+        self->reservation.port = weft_sockaddr_port(&self->meeting.address);
+        weft_router_reserve(self->meeting.router, &self->reservation);
+        self->meeting.info.group_id = self->reservation.id;
+    }
     return self;
 }
 
 static weft_status close_site(site *self, weft_status status)
 {
+    if (self->meeting.router)
+        weft_router_unreserve(self->meeting.router, &self->reservation);
     weft_fd_close(self->meeting.listener);
     free(self);
     return status;
@@ -140,12 +156,19 @@ static weft_status close_site(site *self, weft_status status)
 static weft_status open_net(site *place, weft_backend_instance *instance)
 {
     weft_meeting *meeting = &place->meeting;
-    weft_runtime *runtime = weft_runtime_create();
+    void *parent = meeting->config.parent;
+    weft_runtime *runtime =
+        parent ? weft_runtime_retain(weft_hosts_as_parent(parent).runtime) : weft_runtime_create();
 
     if (!runtime)
         return WEFT_ERR_RESOURCE;
-    runtime->transport.interface = place->interface;
-    runtime->listener = meeting->listener;
+    if (parent) {
+        place->reservation.port = 0;
+        weft_fd_close(meeting->listener);
+    } else {
+        runtime->transport.interface = place->interface;
+        runtime->listener = meeting->listener;
+    }
     meeting->listener = -1;
     const weft_status status =
         weft_hosts_open(&(weft_hosts_setup){&meeting->config, runtime, meeting->infos, meeting->id,

@@ -14,7 +14,7 @@
 
 /* A hub that is slower to welcome is passed over, which it notices. One that is slower to give a
  * verdict on a guest's timeout is blamed for it. */
-enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96 };
+enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96, RETRY_MICROSECONDS = 1000 };
 
 /* A user's jobs may share a secret, but not an address. */
 weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *address,
@@ -99,7 +99,7 @@ static weft_status watch_hub(void *context)
     return WEFT_OK;
 }
 
-static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line,
+static weft_status converse(weft_meeting *meeting, const weft_sockaddr *hub, weft_tcp_wait *line,
                             const weft_secret *secret, uint64_t number)
 {
     weft_visit visit;
@@ -114,7 +114,9 @@ static weft_status converse(weft_meeting *meeting, const weft_tcp_wait *line,
     visit.process = getpid();
     visit.timeout_ms = meeting->config.timeout_ms;
 
-    weft_status status = weft_handshake_run(secret, line);
+    weft_status status = weft_handshake_connect(hub, secret, line);
+    if (status == WEFT_ERR_RESOURCE)
+        return status;
     if (status == WEFT_OK)
         status = weft_tcp_send(line, &visit, sizeof visit);
     if (status == WEFT_OK)
@@ -143,11 +145,8 @@ static weft_status visit(weft_meeting *meeting, const weft_sockaddr *hub, uint64
     weft_secret secret;
 
     WEFT_TRY(weft_meeting_hub_secret(meeting, hub, &secret));
-    const weft_tcp_wait line = {weft_tcp_connect(hub), weft_after(weft_now(), WELCOME_MS)};
-    if (line.fd < 0 && (errno == EMFILE || errno == ENFILE))
-        return weft_fail_errno("cannot reach the other ranks");
-    const weft_status status = line.fd < 0 ? weft_fail(WEFT_RETRY, "%s", strerror(errno))
-                                           : converse(meeting, &line, &secret, number);
+    weft_tcp_wait line = {-1, weft_after(weft_now(), WELCOME_MS)};
+    const weft_status status = converse(meeting, hub, &line, &secret, number);
     weft_fd_close(line.fd);
     return status == WEFT_RETRY ? weft_in(name.chars, status) : status;
 }
@@ -191,16 +190,16 @@ static weft_status check_not_passed_over(void *context)
 
 bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hub)
 {
-    char *address;
+    char *rest;
 
-    *number = strtoull(entry, &address, 16);
-    return *address == ' ' && weft_sockaddr_parse(address + 1, hub) == WEFT_OK;
+    *number = strtoull(entry, &rest, 16);
+    return *rest == ' ' && weft_sockaddr_parse(rest + 1, hub) == WEFT_OK;
 }
 
 static weft_status try_last_entry(search *self)
 {
     weft_meeting *meeting = self->meeting;
-    const weft_text address = weft_sockaddr_text(&meeting->info.address);
+    const weft_text address = weft_sockaddr_text(&meeting->address);
     const uint64_t number =
         weft_hash(weft_hash_text(meeting->info.where.host, address.chars), weft_monotonic());
     char own[ENTRY_BYTES] = "", entry[ENTRY_BYTES];
@@ -242,7 +241,7 @@ static weft_status meet_by_store(weft_meeting *meeting)
 
     if (status != WEFT_ERR_TIMEOUT)
         return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
-    const weft_text own = weft_sockaddr_text(&meeting->info.address);
+    const weft_text own = weft_sockaddr_text(&meeting->address);
     return weft_fail(status,
                      "%s timed out in start-up (its timeout is %g s): the hosts do not reach "
                      "each other (%s). This rank is at %s; WEFT_INTERFACE chooses another network",
@@ -251,6 +250,17 @@ static weft_status meet_by_store(weft_meeting *meeting)
 }
 
 /* ---- A subgroup */
+
+static const char *exit_reason_of(const hub_wait *self)
+{
+    return weft_remote_monitor_exit_reason(self->meeting->parent,
+                                           self->meeting->config.parent_ranks[self->hub]);
+}
+
+static weft_status watch_lookup(void *context)
+{
+    return exit_reason_of(context) ? WEFT_ERR_PEER_LOST : watch_hub(context);
+}
 
 static weft_status meet_by_parent(weft_meeting *meeting)
 {
@@ -261,34 +271,29 @@ static weft_status meet_by_parent(weft_meeting *meeting)
 
     for (int rank = 1; rank < config->size; rank++)
         hub = config->parent_ranks[rank] < config->parent_ranks[hub] ? rank : hub;
-    if (hub == config->rank) {
-        weft_signpost sign = {.meeting = number,
-                              .port = weft_sockaddr_port(&meeting->info.address)};
-        WEFT_TRY(meeting->listener >= 0 ? WEFT_OK : weft_error_raise(&config->failure));
-        weft_remote_monitor_post(meeting->parent, &sign);
-        status = weft_hub_run(meeting, number, NULL, NULL);
-        weft_remote_monitor_remove(meeting->parent, &sign);
-        return status;
-    }
+    if (hub == config->rank)
+        return meeting->listener >= 0 ? weft_hub_run(meeting, number, NULL, NULL)
+                                      : weft_error_raise(&config->failure);
     if (config->failure.status != WEFT_OK)
         meeting->deadline = weft_after(weft_now(), WEFT_COURTESY_MS);
     /* The hub may still be in an earlier meeting of the same ranks. */
-    while (status == WEFT_RETRY) {
-        const weft_tcp_wait how = {-1, meeting->deadline, watch_hub, &(hub_wait){meeting, hub}};
-        weft_sockaddr address;
+    for (hub_wait wait = {meeting, hub}; status == WEFT_RETRY;) {
+        const weft_tcp_wait how = {-1, meeting->deadline, watch_lookup, &wait};
+        weft_sockaddr address = meeting->parent_infos[config->parent_ranks[hub]].address;
         status = weft_now() < meeting->deadline
-                     ? weft_remote_monitor_seek(meeting->parent, config->parent_ranks[hub], number,
-                                                how, &address)
+                     ? weft_router_lookup(meeting->router, number, how, &address)
                      : WEFT_ERR_TIMEOUT;
-        if (status == WEFT_ERR_PEER_LOST)
-            return weft_diagnose_loss(
-                weft_bootstrap_names(meeting, config->rank), hub,
-                weft_remote_monitor_exit_reason(meeting->parent, config->parent_ranks[hub]),
-                "start-up");
+        if (status == WEFT_ERR_PEER_LOST && exit_reason_of(&wait))
+            return weft_diagnose_loss(weft_bootstrap_names(meeting, config->rank), hub,
+                                      exit_reason_of(&wait), "start-up");
         if (status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED)
             return blame_hub(meeting, status, (silence){hub, WEFT_NEVER_ARRIVED});
         if (status == WEFT_OK)
             status = visit(meeting, &address, number);
+        else if (status == WEFT_ERR_PEER_LOST)
+            status = WEFT_RETRY;
+        if (status == WEFT_RETRY)
+            usleep(RETRY_MICROSECONDS);
     }
     return status;
 }

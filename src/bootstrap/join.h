@@ -14,9 +14,14 @@
 
 typedef struct weft_meeting {
     weft_group_config config;
-    weft_remote_monitor *parent; /* of a subgroup */
+    /* A subgroup's. */
+    weft_remote_monitor *parent;
+    const weft_peer_info *parent_infos;
+    weft_router *router;
+
     weft_peer_info info;
-    int listener; /* at the card's endpoint; -1 if the roster's failure is that there is none */
+    int listener;          /* -1 if the config's failure is that there is none */
+    weft_sockaddr address; /* of the listener */
     uint64_t deadline;
 
     /* The results. */

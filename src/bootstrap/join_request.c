@@ -84,7 +84,7 @@ weft_status weft_guest_judge(weft_guest_list *list, const weft_group_config *con
                          "the ranks differ in asking for the ucx or hosts back end: %s asks "
                          "for %s, %s for %s",
                          own.chars, backend_of(config), other.chars, greeting->backend);
-    if (greeting->order != config->order && !config->parent)
+    if (greeting->order != config->order && (!config->parent || config->store))
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in job_ranks: rank %d and rank %d give different lists",
                          config->rank, rank);

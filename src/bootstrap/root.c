@@ -212,7 +212,7 @@ static weft_status preside(hub *self)
     own.failure = config->failure;
     fail(self, weft_guest_judge(&self->guests, config, &own, getpid()));
     meeting->infos[config->rank] = meeting->info;
-    WEFT_TRY(weft_meeting_hub_secret(meeting, &meeting->info.address, &self->secret));
+    WEFT_TRY(weft_meeting_hub_secret(meeting, &meeting->address, &self->secret));
     WEFT_TRY(weft_random(&self->verdict.id, sizeof self->verdict.id));
     WEFT_TRY(weft_random(&self->verdict.salt, sizeof self->verdict.salt));
     WEFT_TRY(weft_meeting_conclude(meeting, &self->verdict));

@@ -13,219 +13,223 @@
 #include <unistd.h>
 
 enum {
-    MOST_STRANGERS = 64, /* lines without a proof so far; the oldest makes room */
-    EVENTS_AT_ONCE = 64,
+    MAX_UNVERIFIED = 64, /* connections without a proof so far; the oldest makes room */
+    MAX_EVENTS = 64,
     PAUSE_MICROSECONDS = 10000,
 };
 
-static weft_line *add_line(weft_lines *lines, int fd, int rank, const weft_secret *secret)
+static weft_connection *add(weft_connections *self, int fd, weft_handshake handshake)
 {
-    weft_line *line = fd >= 0 ? malloc(sizeof *line) : NULL;
-    struct epoll_event event = {rank >= 0 ? EPOLLOUT : EPOLLIN, {.ptr = line}};
+    weft_connection *connection = fd >= 0 ? malloc(sizeof *connection) : NULL;
+    struct epoll_event event = {handshake.is_client ? EPOLLOUT : EPOLLIN, {.ptr = connection}};
 
-    if (!line || epoll_ctl(lines->events, EPOLL_CTL_ADD, fd, &event) != 0) {
+    if (!connection || epoll_ctl(self->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
         const int code = errno;
         weft_fd_close(fd);
-        free(line);
+        free(connection);
         errno = code;
         return NULL;
     }
-    *line = (weft_line){.next = lines->first,
-                        .fd = fd,
-                        .is_dialling = rank >= 0,
-                        .handshake = {*secret, .is_client = rank >= 0},
-                        .rank = rank};
-    return lines->first = line;
+    *connection = (weft_connection){.fd = fd, event.events, handshake, .peer = -1};
+    weft_list_append(&self->list, &connection->link);
+    return connection;
 }
 
-static void free_line(weft_lines *lines, weft_line *line)
+static void destroy(weft_connections *self, weft_connection *connection)
 {
-    weft_line **link = &lines->first;
-
-    while (*link != line)
-        link = &(*link)->next;
-    *link = line->next;
+    weft_list_remove(&self->list, &connection->link);
     /* Closing alone would not do while a child that was just forked has the descriptor too. */
-    epoll_ctl(lines->events, EPOLL_CTL_DEL, line->fd, NULL);
-    weft_fd_close(line->fd);
-    free(line->payload);
-    free(line);
+    epoll_ctl(self->epoll, EPOLL_CTL_DEL, connection->fd, NULL);
+    weft_fd_close(connection->fd);
+    free(connection->send_queue);
+    free(connection->payload);
+    free(connection);
 }
 
-weft_line *weft_line_dial(weft_lines *lines, const weft_sockaddr *address, int rank)
+weft_connection *weft_connection_open(weft_connections *self, const weft_sockaddr *address)
 {
-    weft_secret secret;
+    weft_handshake handshake = {.is_client = true};
 
     errno = ENOMEM;
-    return weft_handshake_secret(&lines->secret, address, &secret) == WEFT_OK
-               ? add_line(lines, weft_tcp_connect(address), rank, &secret)
+    return weft_handshake_secret(&self->secret, address, &handshake.secret) == WEFT_OK
+               ? add(self, weft_tcp_connect(address), handshake)
                : NULL;
 }
 
-/* Notes are few and small, so a line that has no room for one is as good as cut. What has come on
- * it is still read: a peer's last words may be there. */
-void weft_line_write(weft_line *line, weft_note note, const void *payload)
+/* What has arrived is still read, because the peer's GOODBYE or BREAK may be there. */
+static void fail_writes(weft_connection *connection, int code)
 {
-    struct iovec parts[] = {{&note, sizeof note}, {(void *)payload, note.bytes}};
-
-    const ssize_t sent =
-        sendmsg(line->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
-    if (sent == (ssize_t)(sizeof note + note.bytes) || line->failure != 0)
-        return;
-    line->failure = sent < 0 ? errno : EAGAIN;
-    shutdown(line->fd, SHUT_RD);
+    connection->write_error = code;
+    connection->queued = 0;
+    shutdown(connection->fd, SHUT_RD);
 }
 
-/* Returns 0 after a whole note, EAGAIN, or why the line has ended. */
-static int read_note(weft_line *line)
+/* Writes what the socket takes, and has epoll report room for the rest. */
+static void flush(weft_connections *self, weft_connection *connection)
 {
-    weft_note *note = &line->note;
-    weft_io result = WEFT_IO_DONE;
+    char *queue = connection->send_queue;
+    size_t sent = 0;
 
-    if (!line->payload) {
-        result = weft_tcp_read(line->fd, note, sizeof *note, &line->received);
-        if (result != WEFT_IO_DONE)
-            return result == WEFT_IO_PENDING ? EAGAIN : errno;
-        if (note->bytes > WEFT_TRANSPORT_ADDRESS_BYTES)
-            return EPROTO;
-        line->received = 0;
-        if (!(line->payload = malloc(note->bytes + 1)))
-            return ENOMEM;
+    if (weft_tcp_write(connection->fd, queue, connection->queued, &sent) == WEFT_IO_CLOSED)
+        fail_writes(connection, errno);
+    else if (sent > 0)
+        memmove(queue, queue + sent, connection->queued -= sent);
+
+    struct epoll_event event = {EPOLLIN | (connection->queued ? EPOLLOUT : 0), {.ptr = connection}};
+    if (event.events != connection->events)
+        epoll_ctl(self->epoll, EPOLL_CTL_MOD, connection->fd, &event);
+    connection->events = event.events;
+}
+
+void weft_connection_send(weft_connections *self, weft_connection *connection, weft_monitor_msg msg,
+                          const void *payload)
+{
+    const size_t queued = connection->queued + sizeof msg + msg.bytes;
+
+    if (connection->write_error != 0)
+        return;
+    char *queue = realloc(connection->send_queue, queued);
+    if (!queue) {
+        fail_writes(connection, ENOMEM);
+        return;
     }
-    result = weft_tcp_read(line->fd, line->payload, note->bytes, &line->received);
+    memcpy(queue + connection->queued, &msg, sizeof msg);
+    if (msg.bytes > 0)
+        memcpy(queue + queued - msg.bytes, payload, msg.bytes);
+    connection->send_queue = queue;
+    connection->queued = queued;
+    flush(self, connection);
+}
+
+/* Returns 0 when done, EAGAIN, or why the connection has ended. So do the next two. */
+static int code_of(weft_io result)
+{
     return result == WEFT_IO_DONE ? 0 : result == WEFT_IO_PENDING ? EAGAIN : errno;
 }
 
-/* Returns 0 once the handshake is done, and otherwise as read_note. */
-static int authenticate(weft_lines *lines, weft_line *line)
+static int read_message(weft_connection *connection)
 {
-    if (weft_handshake_is_done(&line->handshake))
+    weft_monitor_msg *msg = &connection->msg;
+    size_t *received = &connection->received;
+
+    if (!connection->payload) {
+        const int code = code_of(weft_tcp_read(connection->fd, msg, sizeof *msg, received));
+        if (code != 0 || msg->bytes > WEFT_TRANSPORT_ADDRESS_BYTES)
+            return code != 0 ? code : EPROTO;
+        *received = 0;
+        if (!(connection->payload = malloc(msg->bytes + 1)))
+            return ENOMEM;
+    }
+    return code_of(weft_tcp_read(connection->fd, connection->payload, msg->bytes, received));
+}
+
+static int authenticate(weft_connections *self, weft_connection *connection)
+{
+    if (weft_handshake_is_done(&connection->handshake))
         return 0;
-    if (line->is_dialling) {
-        line->is_dialling = false;
-        epoll_ctl(lines->events, EPOLL_CTL_MOD, line->fd,
-                  &(struct epoll_event){EPOLLIN, {.ptr = line}});
-    }
-    const weft_io result = weft_handshake_advance(&line->handshake, line->fd);
-    if (result != WEFT_IO_DONE)
-        return result == WEFT_IO_PENDING ? EAGAIN : errno == EACCES ? EPROTO : errno;
-    if (line->handshake.is_client)
-        lines->on_connected(lines->context, line);
-    return 0;
+    const int code = code_of(weft_handshake_advance(&connection->handshake, connection->fd));
+    if (code == 0 && connection->handshake.is_client)
+        self->on_connect(self->context, connection);
+    return code == EACCES ? EPROTO : code;
 }
 
-static void serve_line(weft_lines *lines, weft_line *line)
+static void serve(weft_connections *self, weft_connection *connection)
 {
-    int code = authenticate(lines, line);
-
-    while (code == 0 && (code = read_note(line)) == 0) {
-        lines->on_note(lines->context, line, &line->note, line->payload);
-        free(line->payload);
-        line->payload = NULL;
-        line->received = 0;
+    flush(self, connection);
+    int code = authenticate(self, connection);
+    while (code == 0 && (code = read_message(connection)) == 0) {
+        self->on_message(self->context, connection);
+        free(connection->payload);
+        connection->payload = NULL;
+        connection->received = 0;
     }
-    if (code == EAGAIN && line->failure == 0)
+    if (code == EAGAIN && connection->write_error == 0)
         return;
-    lines->on_end(lines->context, line, line->failure != 0 ? line->failure : code);
-    free_line(lines, line);
+    self->on_close(self->context, connection,
+                   connection->write_error != 0 ? connection->write_error : code);
+    destroy(self, connection);
 }
 
-static void make_room(weft_lines *lines)
+static void evict_unverified(weft_connections *self)
 {
-    weft_line *oldest = NULL;
-    int strangers = 0;
+    weft_connection *oldest = NULL;
+    int count = 0;
 
-    for (weft_line *line = lines->first; line; line = line->next) {
-        if (line->rank < 0 && weft_handshake_is_unverified(&line->handshake)) {
-            oldest = line;
-            strangers++;
-        }
-    }
-    if (oldest && strangers >= MOST_STRANGERS)
-        free_line(lines, oldest);
+    WEFT_FOR_EACH (weft_connection, each, &self->list)
+        if (each->peer < 0 && weft_handshake_is_unverified(&each->handshake) && count++ == 0)
+            oldest = each;
+    if (oldest && count >= MAX_UNVERIFIED)
+        destroy(self, oldest);
 }
 
-/* False if descriptors have run out. */
-static bool accept_lines(weft_lines *lines)
+static bool accept_some(weft_connections *self)
 {
-    for (int turn = 0; turn < MOST_STRANGERS / 2; turn++) {
-        weft_line *line =
-            add_line(lines, weft_tcp_accept(lines->listener), -1, &lines->listeners_secret);
-        if (!line)
+    for (int i = 0; i < MAX_UNVERIFIED / 2; i++) {
+        weft_connection *connection =
+            add(self, weft_tcp_accept(self->listener), (weft_handshake){self->listener_secret});
+        if (!connection)
             return errno == EAGAIN;
-        serve_line(lines, line);
-        make_room(lines);
+        serve(self, connection);
+        evict_unverified(self);
     }
     return true;
 }
 
-static bool serve(weft_lines *lines)
+bool weft_connections_progress(weft_connections *self)
 {
-    struct epoll_event events[EVENTS_AT_ONCE];
-    bool has_visitors = false;
+    struct epoll_event events[MAX_EVENTS];
+    bool can_accept = false;
 
-    pthread_mutex_lock(&lines->lock);
-    const int count = epoll_wait(lines->events, events, EVENTS_AT_ONCE, 0);
+    pthread_mutex_lock(&self->lock);
+    const int count = epoll_wait(self->epoll, events, MAX_EVENTS, 0);
     for (int i = 0; i < count; i++) {
-        has_visitors |= !events[i].data.ptr;
+        can_accept |= !events[i].data.ptr;
         if (events[i].data.ptr)
-            serve_line(lines, events[i].data.ptr);
+            serve(self, events[i].data.ptr);
     }
-    const bool well = !has_visitors || accept_lines(lines);
-    pthread_mutex_unlock(&lines->lock);
-    return well;
-}
-
-void weft_lines_serve(weft_lines *lines)
-{
-    serve(lines);
+    const bool has_descriptors = !can_accept || accept_some(self);
+    pthread_mutex_unlock(&self->lock);
+    return has_descriptors;
 }
 
 static void *run(void *context)
 {
-    weft_lines *lines = context;
-    struct pollfd fds[] = {{lines->stop, POLLIN, 0}, {lines->events, POLLIN, 0}};
+    weft_connections *self = context;
+    struct pollfd fds[] = {{self->stop, POLLIN, 0}, {self->epoll, POLLIN, 0}};
 
     while (fds[0].revents == 0)
-        if (poll(fds, WEFT_COUNT_OF(fds), -1) < 0 || !serve(lines))
+        if (poll(fds, WEFT_COUNT_OF(fds), -1) < 0 || !weft_connections_progress(self))
             usleep(PAUSE_MICROSECONDS);
     return NULL;
 }
 
-weft_status weft_lines_start(weft_lines *lines)
+weft_status weft_connections_start(weft_connections *self, const weft_sockaddr *address)
 {
-    weft_status status;
-
-    pthread_mutex_init(&lines->lock, NULL);
+    pthread_mutex_init(&self->lock, NULL);
     weft_process_lock();
-    lines->events = weft_fd_adopt(epoll_create1(EPOLL_CLOEXEC));
-    lines->stop = weft_fd_adopt(eventfd(0, EFD_CLOEXEC));
+    self->epoll = weft_fd_adopt(epoll_create1(EPOLL_CLOEXEC));
+    self->stop = weft_fd_adopt(eventfd(0, EFD_CLOEXEC));
     weft_process_unlock();
-    if (lines->events < 0 || lines->stop < 0 ||
-        epoll_ctl(lines->events, EPOLL_CTL_ADD, lines->listener,
+    if (self->epoll < 0 || self->stop < 0 ||
+        epoll_ctl(self->epoll, EPOLL_CTL_ADD, self->listener,
                   &(struct epoll_event){EPOLLIN, {.ptr = NULL}}) != 0)
-        status = weft_fail_errno("cannot watch the other ranks");
-    else
-        status = weft_handshake_secret(&lines->secret, &lines->address, &lines->listeners_secret);
-    if (status == WEFT_OK)
-        status = weft_thread_start(&lines->thread, "weft-sentinel", run, lines);
-    if (status != WEFT_OK)
-        weft_lines_close(lines);
-    return status;
+        return weft_fail_errno("cannot watch the other ranks");
+    WEFT_TRY(weft_handshake_secret(&self->secret, address, &self->listener_secret));
+    WEFT_TRY(weft_thread_start(&self->thread, "weft-monitor", run, self));
+    self->has_thread = true;
+    return WEFT_OK;
 }
 
-void weft_lines_stop(weft_lines *lines)
+void weft_connections_stop(weft_connections *self)
 {
-    eventfd_write(lines->stop, 1);
-    pthread_join(lines->thread, NULL);
-}
-
-void weft_lines_close(weft_lines *lines)
-{
-    weft_fd_close(lines->listener);
-    while (lines->first)
-        free_line(lines, lines->first);
-    weft_fd_close(lines->events);
-    weft_fd_close(lines->stop);
-    pthread_mutex_destroy(&lines->lock);
+    if (self->has_thread) {
+        eventfd_write(self->stop, 1);
+        pthread_join(self->thread, NULL);
+    }
+    weft_fd_close(self->listener);
+    WEFT_FOR_EACH (weft_connection, each, &self->list)
+        destroy(self, each);
+    weft_fd_close(self->epoll);
+    weft_fd_close(self->stop);
+    pthread_mutex_destroy(&self->lock);
 }

@@ -1,65 +1,60 @@
-/* A rank's TCP connections to its peers' sentinels, the notes on them, and the thread that reads
- * those. Anyone may connect to its port; a line carries notes only after a handshake. */
+/* The monitor's TCP listener, its connections, and the thread weft-monitor that serves them. Anyone
+ * may connect to the port, so a connection carries messages only after a handshake. Nothing here
+ * waits for a peer. */
 #ifndef WEFT_MONITOR_CONNECTION_H
 #define WEFT_MONITOR_CONNECTION_H
 
+#include "base/list.h"
+#include "monitor/message.h"
 #include "net/handshake.h"
 
 #include <pthread.h>
 
-typedef struct weft_note {
-    uint32_t kind;
-    uint32_t bytes; /* of the payload that follows */
-    uint64_t value;
-} weft_note;
-
-typedef struct weft_line {
-    struct weft_line *next;
+typedef struct weft_connection {
+    weft_link link;
     int fd;
-    bool is_dialling; /* until TCP has connected */
+    uint32_t events; /* that epoll watches */
     weft_handshake handshake;
-    int failure; /* the errno of a write */
-    size_t received;
-    weft_note note;
+    char *send_queue; /* the bytes that the socket has not taken yet */
+    size_t queued, received;
+    int write_error; /* an errno */
+    weft_monitor_msg msg;
     char *payload;
 
-    /* The sentinel's. */
-    int rank;      /* -1: not known */
-    bool is_known; /* the other end has introduced itself */
-    bool is_seeking;
-    uint64_t sought;
-} weft_line;
+    /* The router's. */
+    int peer; /* -1: none */
+    bool is_established, is_lookup;
+    uint64_t lookup_address;
+} weft_connection;
 
-typedef struct weft_lines {
-    weft_secret secret; /* the group's */
+typedef struct weft_connections {
+    weft_secret secret;
     int listener;
-    weft_sockaddr address; /* the listener's */
-    /* Called with the lock held. The line is freed after `on_end`, whose code is an errno. */
-    void (*on_connected)(void *context, weft_line *line);
-    void (*on_note)(void *context, weft_line *line, const weft_note *note, const char *payload);
-    void (*on_end)(void *context, weft_line *line, int code);
+    /* Called with the lock held. The connection is freed after `on_close`, which gets an errno. */
+    void (*on_connect)(void *context, weft_connection *connection);
+    void (*on_message)(void *context, weft_connection *connection);
+    void (*on_close)(void *context, weft_connection *connection, int code);
     void *context;
 
-    /* Set by weft_lines_start. */
-    weft_secret listeners_secret;
+    /* Set by weft_connections_start. */
+    weft_secret listener_secret;
     pthread_mutex_t lock;
-    weft_line *first; /* the newest */
-    int events, stop;
+    weft_list list;
+    int epoll, stop;
+    bool has_thread;
     pthread_t thread;
-} weft_lines;
+} weft_connections;
 
-/* On failure it has closed the listener. */
-weft_status weft_lines_start(weft_lines *lines);
+/* `address` is the listener's. Call weft_connections_stop after a failure too. */
+weft_status weft_connections_start(weft_connections *self, const weft_sockaddr *address);
+void weft_connections_stop(weft_connections *self);
 
-/* Ends the thread. Notes can still be written, without the lock, until the lines are closed. */
-void weft_lines_stop(weft_lines *lines);
-void weft_lines_close(weft_lines *lines);
+/* Does the thread's work once, without waiting. False if descriptors have run out. */
+bool weft_connections_progress(weft_connections *self);
 
-/* Does what the thread does, once, without waiting. */
-void weft_lines_serve(weft_lines *lines);
-
-/* These two need the lock. Dialling gives NULL and errno on failure. */
-weft_line *weft_line_dial(weft_lines *lines, const weft_sockaddr *address, int rank);
-void weft_line_write(weft_line *line, weft_note note, const void *payload);
+/* These two need the lock. Opening gives NULL and errno on failure. */
+weft_connection *weft_connection_open(weft_connections *self, const weft_sockaddr *address);
+void weft_connection_send(weft_connections *self, weft_connection *connection, weft_monitor_msg msg,
+                          const void *payload);
 
 #endif

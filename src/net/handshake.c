@@ -95,11 +95,16 @@ weft_io weft_handshake_advance(weft_handshake *self, int fd)
     return result;
 }
 
-weft_status weft_handshake_run(const weft_secret *secret, const weft_tcp_wait *wait)
+weft_status weft_handshake_connect(const weft_sockaddr *server, const weft_secret *secret,
+                                   weft_tcp_wait *wait)
 {
     weft_handshake self = {*secret, .is_client = true};
     weft_proof message;
 
+    if ((wait->fd = weft_tcp_connect(server)) < 0)
+        return errno == EMFILE || errno == ENFILE
+                   ? weft_fail_errno("cannot reach the other ranks")
+                   : weft_fail(WEFT_ERR_PEER_LOST, "%s", strerror(errno));
     WEFT_TRY(weft_handshake_compose(&self, &message));
     WEFT_TRY(weft_tcp_send(wait, &message, sizeof message));
     WEFT_TRY(weft_tcp_receive(wait, &message, sizeof message));

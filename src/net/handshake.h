@@ -42,8 +42,10 @@ weft_status weft_handshake_verify(weft_handshake *self, const weft_proof *messag
  * EACCES. */
 weft_io weft_handshake_advance(weft_handshake *self, int fd);
 
-/* The client's whole part, with waiting. */
-weft_status weft_handshake_run(const weft_secret *secret, const weft_tcp_wait *wait);
+/* Connects `wait->fd` and runs the client's whole part. Close the descriptor after a failure too.
+ */
+weft_status weft_handshake_connect(const weft_sockaddr *server, const weft_secret *secret,
+                                   weft_tcp_wait *wait);
 
 static inline bool weft_handshake_is_done(const weft_handshake *self)
 {

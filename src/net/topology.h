@@ -10,7 +10,8 @@
 /* What every rank learns of every other at start-up. */
 typedef struct weft_peer_info {
     weft_host_hash where;
-    weft_sockaddr address; /* of its sentinel */
+    weft_sockaddr address; /* of its router */
+    uint32_t group_id;     /* of the group in that router */
     uint64_t process;      /* its weft_process_id */
     weft_cpus cpus;
 } weft_peer_info;

@@ -4,10 +4,39 @@
 #include <dirent.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 
-enum { GROUPS = 4 };
+#if __has_include(<ucp/api/ucp.h>)
+#include "transport/ucx/library.h"
+
+static __typeof__(ucp_init_version) *real_ucp_init;
+static int ucx_contexts;
+
+static ucs_status_t count_context(unsigned major, unsigned minor, const ucp_params_t *params,
+                                  const ucp_config_t *config, ucp_context_h *context)
+{
+    ucx_contexts++;
+    return real_ucp_init(major, minor, params, config, context);
+}
+
+static void count_contexts(void)
+{
+    CHECK_OK(weft_network->load(NULL));
+    real_ucp_init = weft_ucx.ucp_init_version;
+    weft_ucx.ucp_init_version = count_context;
+}
+#else /* the test is disabled without UCX */
+static int ucx_contexts;
+
+static void count_contexts(void)
+{
+}
+#endif
+
+enum { GROUPS = 10 };
 
 typedef struct resources {
     int threads, descriptors;
@@ -18,6 +47,21 @@ static resources held(void)
     return (resources){test_count_entries("/proc/self/task"), test_count_entries("/proc/self/fd")};
 }
 
+static void split_many(weft_test *t, void (*use)(weft_group *), weft_group *groups[GROUPS])
+{
+    for (int i = 0; i < GROUPS; i++) {
+        CHECK_OK(weft_group_split(t->group, 0, 0, NULL, &groups[i]));
+        use(groups[i]);
+    }
+}
+
+static void destroy_many(weft_test *t, weft_group *groups[GROUPS])
+{
+    test_meet(t, t->size);
+    for (int i = 0; i < GROUPS; i++)
+        weft_group_destroy(groups[i]);
+}
+
 /* Checks what each of several more groups adds. The test's own group has paid for what a process
  * needs only once. */
 static void check_groups(weft_test *t, void (*use)(weft_group *), resources most)
@@ -26,18 +70,13 @@ static void check_groups(weft_test *t, void (*use)(weft_group *), resources most
 
     use(t->group);
     const resources before = held();
-    for (int i = 0; i < GROUPS; i++) {
-        CHECK_OK(weft_group_split(t->group, 0, 0, NULL, &groups[i]));
-        use(groups[i]);
-    }
+    split_many(t, use, groups);
     const resources after = held();
     if (after.threads - before.threads > GROUPS * most.threads ||
         after.descriptors - before.descriptors > GROUPS * most.descriptors)
         test_fail(__FILE__, __LINE__, "%d groups hold %d threads and %d descriptors", GROUPS,
                   after.threads - before.threads, after.descriptors - before.descriptors);
-    test_meet(t, t->size);
-    for (int i = 0; i < GROUPS; i++)
-        weft_group_destroy(groups[i]);
+    destroy_many(t, groups);
 }
 
 static void use_asynchronously(weft_group *group)
@@ -65,10 +104,91 @@ static void asynchronous_calls_on_one_host(weft_test *t)
     check_groups(t, use_asynchronously, (resources){.threads = 3, .descriptors = 1});
 }
 
-/* On 4 hosts: log2(4) is 2, and a small call connects to the 3 other ranks. */
+/* On 4 hosts, where a small call connects to the 3 other ranks. */
 static void blocking_calls_across_hosts(weft_test *t)
 {
-    check_groups(t, test_group_works, (resources){.threads = 2, .descriptors = 13 + 2 * 2 + 3 * 3});
+    check_groups(t, test_group_works, (resources){.threads = 1, .descriptors = 7 + 2 * 3});
+}
+
+static int count_threads_named(const char *name)
+{
+    DIR *tasks = opendir("/proc/self/task");
+    int count = 0;
+
+    CHECK(tasks);
+    for (const struct dirent *entry; (entry = readdir(tasks));) {
+        weft_text path = {""};
+        char found[32];
+        weft_text_add(&path, "/proc/self/task/%s/comm", entry->d_name);
+        FILE *file = fopen(path.chars, "r");
+        count += file && fscanf(file, "%31s", found) == 1 && strcmp(found, name) == 0;
+        if (file)
+            fclose(file);
+    }
+    closedir(tasks);
+    return count;
+}
+
+static int count_listeners(void)
+{
+    DIR *descriptors = opendir("/proc/self/fd");
+    int count = 0;
+
+    CHECK(descriptors);
+    for (const struct dirent *entry; (entry = readdir(descriptors));) {
+        int listens = 0;
+        getsockopt((int)strtol(entry->d_name, NULL, 10), SOL_SOCKET, SO_ACCEPTCONN, &listens,
+                   &(socklen_t){sizeof listens});
+        count += listens;
+    }
+    closedir(descriptors);
+    return count;
+}
+
+/* A group's UCX worker has a TCP listener of its own. */
+static void subgroups_share_the_runtime(weft_test *t)
+{
+    weft_group *groups[GROUPS];
+    const int inherited = count_listeners();
+
+    count_contexts();
+    CHECK_OK(weft_group_create(&t->options, &t->group));
+    const int of_a_worker = count_listeners() - inherited - 1;
+    split_many(t, test_group_works, groups);
+    CHECK_EQ(count_listeners() - inherited, 1 + (1 + GROUPS) * of_a_worker);
+    CHECK_EQ(ucx_contexts, 1);
+    CHECK_EQ(count_threads_named("weft-monitor"), 1);
+
+    weft_group_destroy(t->group); /* the runtime ends with its last group, not with its first */
+    CHECK_OK(weft_group_split(groups[0], 0, 0, NULL, &t->group));
+    destroy_many(t, groups);
+    test_group_works(t->group);
+    CHECK_EQ(ucx_contexts, 1);
+    weft_group_destroy(t->group);
+    t->group = NULL;
+    CHECK_EQ(count_listeners(), inherited);
+}
+
+static void a_broken_subgroup_leaves_the_others_working(weft_test *t)
+{
+    weft_group *groups[GROUPS];
+
+    split_many(t, test_group_works, groups);
+    test_meet(t, t->size);
+    if (t->rank == 1) {
+        weft_group_abort(groups[0], "on purpose");
+        weft_group_destroy(groups[1]);
+        groups[1] = NULL;
+    }
+    CHECK_FAILS(weft_barrier(groups[0], NULL), WEFT_ERR_ABORTED, "on purpose");
+    if (t->rank != 1)
+        CHECK_FAILS(weft_barrier(groups[1], NULL), WEFT_ERR_PEER_LOST,
+                    "rank 1 destroyed its group");
+    for (int i = 2; i < GROUPS; i++)
+        test_group_works(groups[i]);
+    test_group_works(t->group);
+    CHECK(!weft_group_is_gone(t->group, 1));
+    destroy_many(t, groups);
 }
 
 static uint64_t tcp_bytes_received(void)
@@ -123,6 +243,8 @@ int main(void)
     RUN(blocking_calls_on_one_host, 4, .hosts = "0", .processes = true);
     RUN(asynchronous_calls_on_one_host, 4, .hosts = "0", .processes = true);
     RUN(blocking_calls_across_hosts, 4, .hosts = "0123", .processes = true);
+    RUN(subgroups_share_the_runtime, 3, .hosts = "011", .processes = true, .no_group = true);
+    RUN(a_broken_subgroup_leaves_the_others_working, 4, .hosts = "0121");
     for (size_t i = 0; i < WEFT_COUNT_OF(sends); i++)
         RUN(a_send_takes_its_transport, 3, .parameter = i, .hosts = sends[i].hosts,
             .processes = true);

@@ -5,7 +5,6 @@
 #include "bootstrap/join.h"
 #include "bootstrap/join_request.h"
 #include "bootstrap/store/protocol.h"
-#include "monitor/connection.h"
 #include "support/fuzz.h"
 #include "support/harness.h"
 
@@ -112,74 +111,79 @@ static void ignore_news(void *context, const weft_error *cause)
     (void)context, (void)cause;
 }
 
-/* Returns a connection on which the sentinel believes notes from rank 1. */
-static weft_tcp_wait introduce(const weft_sockaddr *address)
+/* Returns a connection on which the router accepts messages from rank 1. */
+static weft_tcp_wait connect_as_rank_1(const weft_sockaddr *address)
 {
-    const weft_tcp_wait line = {weft_tcp_connect(address), UINT64_MAX};
+    weft_tcp_wait connection = {.deadline = UINT64_MAX};
+    weft_monitor_msg msg = {WEFT_MSG_CONNECT, .value = 1};
     weft_secret bound;
 
     CHECK_OK(weft_handshake_secret(&secret, address, &bound));
-    CHECK_OK(weft_handshake_run(&bound, &line));
-    CHECK_OK(weft_tcp_send(&line, &(weft_note){.value = 1}, sizeof(weft_note)));
-    return line;
+    CHECK_OK(weft_handshake_connect(address, &bound, &connection));
+    CHECK_OK(weft_tcp_send(&connection, &msg, sizeof msg));
+    CHECK_OK(weft_tcp_receive(&connection, &msg, sizeof msg));
+    CHECK_EQ(msg.kind, WEFT_MSG_ACCEPT);
+    return connection;
 }
 
-/* Notes of every kind, each with a damaged answer as its payload. */
-static void send_notes(weft_remote_monitor *monitor, const weft_sockaddr *address, uint64_t *seed,
-                       uint64_t count)
+/* Messages of every kind, some for an unknown group, each with a damaged status as its payload. */
+static void send_messages(weft_remote_monitor *monitor, const weft_sockaddr *address,
+                          uint64_t *seed, uint64_t count)
 {
-    enum { KINDS = 12, ROOM = 1024 };
-    const weft_tcp_wait line = introduce(address);
+    enum { ROOM = 1024 };
+    const weft_tcp_wait connection = connect_as_rank_1(address);
     weft_chain chain;
     char replies[1 << 16];
 
     for (; count > 0; count--) {
         struct {
-            weft_note note;
+            weft_monitor_msg msg;
             char payload[ROOM];
-        } sent = {{(uint32_t)test_random(seed, KINDS), .value = test_random(seed, 5) - 1}};
+        } sent = {{(uint32_t)test_random(seed, WEFT_MSG_KINDS + 1), .group = count % 8 == 0,
+                   .value = test_random(seed, 5) - 1}};
         const size_t sizes[] = {0, sizeof(weft_error),
                                 sizeof(weft_report) + offsetof(weft_chain, hops)};
 
-        sent.note.bytes = (uint32_t)test_mutate(seed, sent.payload, sizes[count % 3], ROOM);
-        CHECK_OK(weft_tcp_send(&line, &sent, sizeof sent.note + sent.note.bytes));
+        sent.msg.bytes = (uint32_t)test_mutate(seed, sent.payload, sizes[count % 3], ROOM);
+        CHECK_OK(weft_tcp_send(&connection, &sent, sizeof sent.msg + sent.msg.bytes));
         weft_remote_monitor_catch_up(monitor);
         weft_node_trace(weft_remote_monitor_node(monitor), 1, &chain);
         weft_chain_describe(&chain, &(weft_text){""}, WEFT_MESSAGE_BYTES / 2);
-        weft_tcp_read(line.fd, replies, sizeof replies, &(size_t){0});
+        weft_tcp_read(connection.fd, replies, sizeof replies, &(size_t){0});
     }
-    weft_fd_close(line.fd);
+    weft_fd_close(connection.fd);
 }
 
-/* A rank's fate is for good, so each few notes get a new sentinel. */
-static void notes_to_a_sentinel(weft_test *t)
+/* A rank's exit reason is final, so every few messages get a new monitor. */
+static void messages_to_a_monitor(weft_test *t)
 {
-    enum { NOTES = 100 };
+    enum { MESSAGES = 100 };
     static const _Atomic uint64_t owner = 1;
     uint64_t seed = test_setting("WEFT_TEST_SEED", 0), broken = 0;
-    weft_peer_info cards[3] = {0};
+    weft_peer_info infos[3] = {0};
     weft_remote_monitor *monitor;
-    int listener, silent;
+    weft_router *router;
+    int listeners[3]; /* ranks 1 and 2 never answer at theirs */
 
     (void)t;
-    CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &cards[1].address));
-    CHECK_OK(weft_tcp_listen(&cards[1].address, &silent));
-    cards[2] = cards[1];
-    for (uint64_t round = test_fuzz_rounds(5000) / NOTES; round > 0; round--) {
-        cards[0].address = weft_sockaddr_at(cards[1].address, 0);
-        CHECK_OK(weft_tcp_listen(&cards[0].address, &listener));
+    for (uint64_t round = test_fuzz_rounds(5000) / MESSAGES; round > 0; round--) {
+        for (int rank = 0; rank < 3; rank++) {
+            CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &infos[rank].address));
+            CHECK_OK(weft_tcp_listen(&infos[rank].address, &listeners[rank]));
+        }
+        CHECK_OK(weft_router_create(0, 3, infos, &secret, listeners[0], &router));
         CHECK_OK(weft_remote_monitor_start(
-            &(weft_remote_monitor_setup){0, 3, secret, cards, listener, "", .job_ranks = job_ranks,
+            &(weft_remote_monitor_setup){0, 3, secret, infos, router, "", .job_ranks = job_ranks,
                                          .owner = &owner, .on_news = ignore_news},
             &monitor));
-        send_notes(monitor, &cards[0].address, &seed, NOTES);
+        send_messages(monitor, &infos[0].address, &seed, MESSAGES);
         broken += weft_remote_monitor_is_broken(monitor);
         weft_remote_monitor_stop(monitor);
-        for (int fd; (fd = weft_tcp_accept(silent)) >= 0;)
-            weft_fd_close(fd);
+        weft_router_destroy(router);
+        weft_fd_close(listeners[1]);
+        weft_fd_close(listeners[2]);
     }
     CHECK(broken > 0);
-    weft_fd_close(silent);
 }
 
 int main(void)
@@ -187,6 +191,6 @@ int main(void)
     RUN(texts_from_the_store, 1, .no_group = true);
     RUN(handshakes, 1, .no_group = true);
     RUN(greetings, 1, .no_group = true);
-    RUN(notes_to_a_sentinel, 1, .no_group = true);
+    RUN(messages_to_a_monitor, 1, .no_group = true);
     return test_finish();
 }

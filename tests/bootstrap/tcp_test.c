@@ -158,8 +158,8 @@ static void a_timeout_tells_of_a_stranger(weft_test *t)
         return;
     }
     const weft_sockaddr hub = await_hub(t);
-    const weft_tcp_wait line = {weft_tcp_connect(&hub), UINT64_MAX};
-    CHECK(weft_handshake_run(&(weft_secret){{0}}, &line) != WEFT_OK);
+    weft_tcp_wait line = {.deadline = UINT64_MAX};
+    CHECK(weft_handshake_connect(&hub, &(weft_secret){{0}}, &line) != WEFT_OK);
     weft_fd_close(line.fd);
 }
 
@@ -175,8 +175,8 @@ static void the_stores_key_ends_with_start_up(weft_test *t)
     CHECK_OK(weft_meeting_hub_secret(meeting, &hub, &secrets[0]));
     CHECK_OK(weft_handshake_secret(&meeting->config.key.secret, &hub, &secrets[1]));
     for (size_t i = 0; i < WEFT_COUNT_OF(secrets); i++) {
-        const weft_tcp_wait line = {weft_tcp_connect(&hub), UINT64_MAX};
-        CHECK_EQ(weft_handshake_run(&secrets[i], &line), WEFT_ERR_REFUSED);
+        weft_tcp_wait line = {.deadline = UINT64_MAX};
+        CHECK_EQ(weft_handshake_connect(&hub, &secrets[i], &line), WEFT_ERR_REFUSED);
         weft_fd_close(line.fd);
     }
     test_group_works(t->group);
