@@ -1,3 +1,4 @@
+#include "api/internal.h"
 #include "base/dtype.h"
 #include "base/inlining.h"
 #include "group/check.h"
@@ -26,7 +27,7 @@ static weft_status submit(weft_group *group, weft_call *call, weft_status checke
     call->dtype = weft_dtype_base(call->dtype);
     if (is_staged)
         return weft_group_submit_staged(group, call, deps, &staging, work);
-    return weft_uses_gpu(deps) ? weft_gpu_collective(group, call, deps, work)
+    return weft_uses_gpu(deps) ? weft_gpu_collective(group, weft_vendor_choose(), call, deps, work)
                                : weft_group_submit(group, call, deps, work);
 }
 

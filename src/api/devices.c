@@ -4,33 +4,51 @@
 
 #include <weft/gpu.h>
 
-static weft_status query_stream(weft_group *group, const char *operation, weft_stream_role role,
-                                int device, weft_stream **stream)
+static const weft_device_ops *ops_of(int device)
 {
-    WEFT_TRY(weft_group_check(group, operation));
-    WEFT_TRY(weft_in(operation, weft_stream_check_request(device, stream)));
-    return weft_in(operation, weft_group_stream_on(group, role, device, stream));
+    return device >= 0 ? weft_vendor_choose()->device : NULL;
+}
+
+weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream)
+{
+    return weft_stream_acquire_on(ops_of(device), device, priority, stream);
+}
+
+static weft_status find_stream(weft_group *group, weft_stream_role role, int device,
+                               weft_stream **stream)
+{
+    weft_gpu *gpu;
+
+    WEFT_TRY(weft_stream_check_request(ops_of(device), device, stream));
+    if (device == WEFT_HOST)
+        return weft_group_stream(group, role, stream);
+    WEFT_TRY(weft_gpu_bind(group, weft_vendor_choose(), device, &gpu));
+    return weft_gpu_stream(gpu, role, stream);
 }
 
 weft_status weft_group_collective_stream(weft_group *group, int device, weft_stream **stream)
 {
-    return query_stream(group, "group_collective_stream", WEFT_FOR_COLLECTIVES, device, stream);
+    WEFT_TRY(weft_group_check(group, "group_collective_stream"));
+    return weft_in("group_collective_stream",
+                   find_stream(group, WEFT_FOR_COLLECTIVES, device, stream));
 }
 
 weft_status weft_group_p2p_stream(weft_group *group, int device, weft_stream **stream)
 {
-    return query_stream(group, "group_p2p_stream", WEFT_FOR_P2P, device, stream);
+    WEFT_TRY(weft_group_check(group, "group_p2p_stream"));
+    return weft_in("group_p2p_stream", find_stream(group, WEFT_FOR_P2P, device, stream));
 }
 
 static weft_status prepare(weft_group *group, int device, weft_gpu **gpu)
 {
+    const weft_ccl_ops *ccl = weft_vendor_choose();
     int version;
 
     if (device < 0)
         return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", device);
-    WEFT_TRY(weft_cuda.open(device));
-    WEFT_TRY(weft_nccl.load(&version));
-    return weft_gpu_bind(group, device, gpu);
+    WEFT_TRY(ccl->device->open(device));
+    WEFT_TRY(ccl->load(&version));
+    return weft_gpu_bind(group, ccl, device, gpu);
 }
 
 weft_status weft_group_connect_gpu(weft_group *group, int device)

@@ -3,7 +3,12 @@
 #define WEFT_API_INTERNAL_H
 
 #include "backend/select.h"
+#include "ccl/ccl.h"
 #include "group/group.h"
+
+/* The process's collective library, and through it the device table. A process has one vendor,
+ * because the API names a device by number alone. Only calls that use a GPU ask. */
+const weft_ccl_ops *weft_vendor_choose(void);
 
 /* Forms the group that `config` describes, and fills in the roster's settings from `options`.
  * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */

@@ -1,63 +1,58 @@
-/* What a group needs to move buffers that are on a GPU. Its host's back end does all the rest. */
+/* A vendor's collective library, as a table of thin calls. communicator.h adds the thread, the
+ * lock, the timeouts and the abort. */
 #ifndef WEFT_CCL_CCL_H
 #define WEFT_CCL_CCL_H
 
-#include "call/backend.h"
+#include "call/batch.h"
 #include "device/device.h"
 
-/* One rank's end of a set of connected GPUs, which runs one call at a time. */
-typedef struct weft_communicator weft_communicator;
+/* The library's own communicator. */
+typedef struct weft_ccl_comm {
+    int rank, size;
+    /* `init` sets the rest. */
+    void *handle;
+    bool launches_overlap; /* a thread may launch here while its launch on another is unfinished */
+    bool needs_revoke;     /* a launch may block, and `revoke` ends it */
+} weft_ccl_comm;
 
-/* What its ranks must share to find each other. */
-typedef struct weft_communicator_id {
-    char bytes[128];
-} weft_communicator_id;
+typedef struct weft_ccl_collective {
+    const weft_call *call;
+    const weft_ccl_comm *comm;
+    weft_device_stream stream;
+    const char *src; /* the call's buffers, or scratch memory in place of a list of blocks */
+    char *dst;
+    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS]; /* in bytes; never all empty */
+} weft_ccl_collective;
 
-typedef struct weft_communicator_setup {
-    int rank, size, device;
-    weft_communicator_id id;
-    /* The group on the hosts, which the communicator breaks when it fails, and this rank there. */
-    const weft_backend *host;
-    void *host_state;
-    int host_rank;
-} weft_communicator_setup;
-
-/* Nothing else may be called until `load` has succeeded. A communicator is ready when it has
- * connected, and again when the GPU has its last launch. Only a ready one takes a launch. */
 typedef struct weft_ccl_ops {
+    const char *name; /* for messages */
+    const weft_device_ops *device;
+    size_t id_bytes;
+    /* Two results of `async_error`, besides 0. `remote_error` means that a peer may have died. */
+    int in_progress, remote_error;
+
+    /* Comes before any other call, and may be repeated. */
     weft_status (*load)(int *version);
-    /* Fails if `op` is beyond it for `dtype` on `size` ranks. */
-    weft_status (*check_op)(weft_op op, weft_dtype dtype, int size);
-    weft_status (*make_id)(int device, weft_communicator_id *id);
-    /* Starts to connect. */
-    weft_status (*open)(const weft_communicator_setup *setup, weft_communicator **made);
-    /* Never waits. It fails if the communicator or the group has. */
-    weft_status (*query)(weft_communicator *self, bool *is_ready);
-    /* Waits until it is ready. */
-    weft_status (*await)(weft_communicator *self, uint64_t timeout_ms);
-    /* Returns when it is ready again. */
-    weft_status (*launch)(weft_communicator *self, const weft_call *call,
-                          weft_device_stream stream);
-    /* For a communicator of two ranks: starts to launch those of `ops` that name `peer`. */
-    weft_status (*start_transfers)(weft_communicator *self, const weft_p2p_op *ops, size_t count,
-                                   int peer, weft_device_stream stream);
-    /* Whether a thread may start a launch on it while that on another is unfinished. */
-    bool (*launches_overlap)(const weft_communicator *self);
-    /* Starts to abort it, after it has sent its last data if it `flushes`. A repeat does nothing.
-     */
-    void (*leave)(weft_communicator *self, bool flushes);
-    bool (*is_ending)(const weft_communicator *self);
-    void (*close)(weft_communicator *self);
+    weft_text (*version_text)(int version);
+    /* Fails, naming `what`, if the library's `result` is an error. */
+    weft_status (*check)(const char *what, int result);
+    /* What the library lacks for this reduction, such as "bitwise reductions", or NULL. */
+    const char *(*check_op)(weft_op op, weft_dtype dtype, int size);
+
+    /* The rest, but `async_error`, is called with the device entered. Only `revoke` may overlap
+     * with another call on its communicator. A call may go on in the background for as long as
+     * `async_error` is `in_progress`. */
+    weft_status (*get_unique_id)(void *id);
+    /* If `init` sets the handle, `abort` follows even after a failure. Both may block. */
+    weft_status (*init)(weft_ccl_comm *comm, const void *id);
+    weft_status (*launch)(const weft_ccl_collective *collective);
+    /* On a communicator of two ranks: launches those of `ops` that name `peer`, side by side. */
+    weft_status (*launch_batch)(const weft_ccl_comm *comm, const weft_p2p_op *ops, size_t count,
+                                int peer, weft_device_stream stream);
+    int (*async_error)(void *handle);
+    weft_status (*finalize)(void *handle); /* hands the last data to the network */
+    void (*revoke)(void *handle);          /* only with `needs_revoke`; frees nothing */
+    void (*abort)(void *handle);           /* ends the kernels, and frees the communicator */
 } weft_ccl_ops;
-
-extern const weft_ccl_ops weft_nccl;
-
-static inline weft_text weft_nccl_version_text(int version)
-{
-    weft_text text = {""};
-
-    weft_text_add(&text, "%d.%d.%d", version / 10000, version / 100 % 100, version % 100);
-    return text;
-}
 
 #endif

@@ -30,8 +30,8 @@ static weft_status break_for_stream(void *group, const char *operation, weft_sta
     return status;
 }
 
-WEFT_SLOW_PATH weft_status weft_group_make_stream(weft_group *group, int device,
-                                                  _Atomic(weft_stream *) *slot,
+WEFT_SLOW_PATH weft_status weft_group_make_stream(weft_group *group, const weft_device_ops *ops,
+                                                  int device, _Atomic(weft_stream *) *slot,
                                                   weft_stream **stream)
 {
     const weft_stream_owner owner = {group, &group->timeout_ms, check_for_stream, break_for_stream};
@@ -40,8 +40,8 @@ WEFT_SLOW_PATH weft_status weft_group_make_stream(weft_group *group, int device,
 
     if (!high)
         WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high));
-    WEFT_TRY(
-        weft_stream_open(device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, owner, stream));
+    WEFT_TRY(weft_stream_open(ops, device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, owner,
+                              stream));
     if (!atomic_compare_exchange_strong(slot, &none, *stream)) {
         weft_stream_close(*stream); /* another thread was first */
         *stream = none;
@@ -53,7 +53,7 @@ weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_str
 {
     *stream = atomic_load_explicit(&group->streams[role], memory_order_acquire);
     return *stream ? WEFT_OK
-                   : weft_group_make_stream(group, WEFT_HOST, &group->streams[role], stream);
+                   : weft_group_make_stream(group, NULL, WEFT_HOST, &group->streams[role], stream);
 }
 
 uint64_t weft_set_thread_timeout(uint64_t timeout_ms)

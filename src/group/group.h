@@ -51,8 +51,8 @@ uint64_t weft_group_call_timeout(const weft_group *group);
 bool weft_call_has_own_timeout(void);
 
 /* Makes a stream in `slot`, one of the group's `streams`, unless another thread does so first. */
-weft_status weft_group_make_stream(weft_group *group, int device, _Atomic(weft_stream *) *slot,
-                                   weft_stream **stream);
+weft_status weft_group_make_stream(weft_group *group, const weft_device_ops *ops, int device,
+                                   _Atomic(weft_stream *) *slot, weft_stream **stream);
 
 /* Gets the stream for host memory, making it on first use. */
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);

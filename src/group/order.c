@@ -31,7 +31,7 @@ weft_status weft_uses_add(weft_uses *deps, weft_buffer buffer)
     WEFT_TRY(add_stream(deps, buffer.stream));
     /* A kernel that strayed would ruin the whole process's use of the GPU. */
     return weft_stream_is_gpu(buffer.stream) && buffer.count > 0
-               ? weft_cuda.check_pointer(buffer.stream->native, buffer.data)
+               ? weft_device_check_pointer(buffer.stream->native, buffer.data)
                : WEFT_OK;
 }
 
@@ -59,7 +59,7 @@ weft_status weft_queued_op_push(weft_queued_op *self, weft_stream *stream, const
     for (size_t i = 0; i < deps->count && status == WEFT_OK; i++)
         status = weft_stream_record(deps->streams[i], &self->inputs[self->task.input_count++]);
     for (size_t i = 0; i < deps->count && status == WEFT_OK && weft_stream_is_gpu(stream); i++)
-        status = weft_cuda.wait_event(stream->native, self->inputs[i]->event);
+        status = WEFT_ON_DEVICE(stream->native, wait_event, self->inputs[i]->event);
     if (status == WEFT_OK)
         status = weft_stream_push(stream, &self->task);
     if (status != WEFT_OK)

@@ -170,7 +170,7 @@ static weft_status produce_in_pipeline(weft_group *group, const weft_call *call,
     void *memory = allocate(&pipe);
     weft_status status = memory ? WEFT_OK : WEFT_ERR_RESOURCE;
     if (status == WEFT_OK && pipe.chunks > 1)
-        status = weft_stream_acquire(WEFT_HOST, WEFT_PRIORITY_HIGH, &pipe.comm_stream);
+        status = weft_stream_acquire_on(NULL, WEFT_HOST, WEFT_PRIORITY_HIGH, &pipe.comm_stream);
     status =
         status == WEFT_OK ? run_pipeline(&pipe) : weft_group_refuse_routine(group, call, status);
 

@@ -146,8 +146,8 @@ static weft_status copy_own(int rank, const weft_p2p_op *ops, size_t count,
         if (send == count)
             return WEFT_OK;
         if (ops[send].buffer.count > 0)
-            WEFT_TRY(weft_cuda.copy(stream, ops[receive].buffer.data, ops[send].buffer.data,
-                                    weft_buffer_bytes(ops[send].buffer)));
+            WEFT_TRY(WEFT_ON_DEVICE(stream, copy_async, ops[receive].buffer.data,
+                                    ops[send].buffer.data, weft_buffer_bytes(ops[send].buffer)));
     }
 }
 
@@ -180,7 +180,8 @@ static weft_status check_own(const weft_group *group, const weft_p2p_op *ops, si
     }
 }
 
-static weft_status check(const weft_group *group, const weft_p2p_op *ops, size_t count)
+static weft_status check(const weft_group *group, const weft_ccl_ops *ccl, const weft_p2p_op *ops,
+                         size_t count)
 {
     if (count > WEFT_MAX_TRANSFERS / 2)
         return weft_fail(WEFT_ERR_RESOURCE, "count is %zu, but on a GPU the limit is %d", count,
@@ -188,12 +189,13 @@ static weft_status check(const weft_group *group, const weft_p2p_op *ops, size_t
     for (size_t i = 0; i < count; i++)
         if (ops[i].peer == WEFT_ANY_RANK)
             return weft_fail(WEFT_ERR_INVALID,
-                             "peer is WEFT_ANY_RANK, but NCCL cannot receive from any rank");
+                             "peer is WEFT_ANY_RANK, but %s cannot receive from any rank",
+                             ccl->name);
     return check_own(group, ops, count);
 }
 
-WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind,
-                                          const weft_p2p_op *ops, size_t count,
+WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, const weft_ccl_ops *ccl,
+                                          weft_call_kind kind, const weft_p2p_op *ops, size_t count,
                                           const weft_uses *deps, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
@@ -202,8 +204,8 @@ WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, weft_call_kind kind
     weft_device_op *device_op;
 
     WEFT_TRY(group->backend->check(group->state));
-    WEFT_TRY(weft_in(name, check(group, ops, count)));
-    WEFT_TRY(
-        weft_in(name, weft_device_op_create(group, &type, kind, &batch, deps, bytes, &device_op)));
+    WEFT_TRY(weft_in(name, check(group, ccl, ops, count)));
+    WEFT_TRY(weft_in(
+        name, weft_device_op_create(group, ccl, &type, kind, &batch, deps, bytes, &device_op)));
     return weft_device_op_launch(device_op, &batch, deps, work);
 }

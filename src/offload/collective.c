@@ -46,35 +46,40 @@ static weft_status compare(weft_device_op *self, void *arguments)
 
 static weft_status launch(weft_gpu *gpu, const void *call, weft_device_stream stream)
 {
-    return weft_nccl.launch(atomic_load(&gpu->collectives), call, stream);
+    return weft_communicator_launch(atomic_load(&gpu->collectives), call, stream);
 }
 
 static const weft_device_op_type type = {WEFT_FOR_COLLECTIVES, check_connected, create_fence,
                                          compare, .launch = launch};
 
-static weft_status check(weft_group *group, const weft_call *call, const weft_uses *deps)
+static weft_status check(weft_group *group, const weft_ccl_ops *ccl, const weft_call *call,
+                         const weft_uses *deps)
 {
     const weft_stream *on_host = atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]);
     weft_gpu *gpu;
 
-    WEFT_TRY(weft_gpu_bind(group, deps->streams[0]->native.device, &gpu));
+    WEFT_TRY(weft_gpu_bind(group, ccl, deps->streams[0]->native.device, &gpu));
     if (gpu->compare_first && on_host && weft_stream_is_current(on_host))
         return weft_fail(WEFT_ERR_INVALID,
                          "a function on the group's stream cannot wait for the comparison that "
                          "WEFT_COMPARE_FIRST asks for");
-    return weft_shape_of(call)->reduces ? weft_nccl.check_op(call->op, call->dtype, group->size)
-                                        : WEFT_OK;
+    const char *lack =
+        weft_shape_of(call)->reduces ? ccl->check_op(call->op, call->dtype, group->size) : NULL;
+    return lack ? weft_fail(WEFT_ERR_INVALID, "op is %s for %s on a GPU, but %s has no %s",
+                            weft_op_name(call->op), weft_dtype_name(call->dtype), ccl->name, lack)
+                : WEFT_OK;
 }
 
-WEFT_SLOW_PATH weft_status weft_gpu_collective(weft_group *group, weft_call *call,
-                                               const weft_uses *deps, weft_work **work)
+WEFT_SLOW_PATH weft_status weft_gpu_collective(weft_group *group, const weft_ccl_ops *ccl,
+                                               weft_call *call, const weft_uses *deps,
+                                               weft_work **work)
 {
     weft_device_op *device_op = NULL;
 
     WEFT_TRY(group->backend->check(group->state));
-    weft_status status = check(group, call, deps);
+    weft_status status = check(group, ccl, call, deps);
     if (status == WEFT_OK)
-        status = weft_device_op_create(group, &type, call->kind, call, deps, sizeof *device_op,
+        status = weft_device_op_create(group, ccl, &type, call->kind, call, deps, sizeof *device_op,
                                        &device_op);
     if (status != WEFT_OK)
         return weft_group_refuse(group, weft_shape_of(call)->name, status);

@@ -5,6 +5,8 @@
 #include "offload/failure.h"
 #include "offload/watchdog.h"
 
+#include <stdlib.h>
+
 #define CONNECTING "connecting the GPUs"
 
 static weft_p2p_op message(weft_p2p_kind direction, int peer, int tag, const void *data,
@@ -21,28 +23,26 @@ static weft_status transfer(weft_group *group, weft_p2p_op op)
     return weft_group_await(group, CONNECTING, work);
 }
 
-static weft_status check_version(weft_group *group, int own, int peer, int peers)
+static weft_status check_version(const weft_gpu *gpu, int own, int peer, int peers)
 {
+    const weft_group *group = gpu->group;
     const bool is_first = group->rank < peer;
 
     if (own == peers)
         return WEFT_OK;
     return group->backend->abort(
         group->state,
-        weft_fail(WEFT_ERR_MISMATCH, "the ranks differ in NCCL's version: %s has %s, %s has %s",
-                  weft_group_name(group, is_first ? group->rank : peer).chars,
-                  weft_nccl_version_text(is_first ? own : peers).chars,
+        weft_fail(WEFT_ERR_MISMATCH, "the ranks differ in %s's version: %s has %s, %s has %s",
+                  gpu->ccl->name, weft_group_name(group, is_first ? group->rank : peer).chars,
+                  gpu->ccl->version_text(is_first ? own : peers).chars,
                   weft_group_name(group, is_first ? peer : group->rank).chars,
-                  weft_nccl_version_text(is_first ? peers : own).chars));
+                  gpu->ccl->version_text(is_first ? peers : own).chars));
 }
 
-static weft_status open_communicator(weft_gpu *gpu, int rank, int size, weft_communicator_id id,
-                                     weft_communicator **made)
+static weft_status make_id(const weft_gpu *gpu, void *id)
 {
-    const weft_group *group = gpu->group;
-    const weft_communicator_setup setup = {rank,           size,         gpu->device, id,
-                                           group->backend, group->state, group->rank};
-    return weft_gpu_watchdog_add(gpu, &setup, made);
+    const weft_device_stream on = {gpu->ccl->device, gpu->device};
+    return WEFT_ENTERED(on, gpu->ccl->get_unique_id(id));
 }
 
 /* ---- First calls. Connecting ahead of time must not wait for ranks that only send and receive.
@@ -88,24 +88,26 @@ static weft_status begin_by_connecting(weft_group *group, bool *all_do)
 /* ---- All ranks */
 
 /* Nobody gets the id until all have come, so that NCCL never waits for a rank that is busy. */
-static weft_status share_id(weft_group *group, int device, weft_communicator_id *id)
+static weft_status share_id(const weft_gpu *gpu, void *id)
 {
+    const size_t bytes = gpu->ccl->id_bytes;
+    weft_group *group = gpu->group;
     int version;
 
-    WEFT_TRY(weft_nccl.load(&version));
+    WEFT_TRY(gpu->ccl->load(&version));
     if (group->rank != 0) {
         WEFT_TRY(
             transfer(group, message(WEFT_SEND, 0, WEFT_TAG_CONNECT, &version, sizeof version)));
-        return transfer(group, message(WEFT_RECV, 0, WEFT_TAG_CONNECT, id, sizeof *id));
+        return transfer(group, message(WEFT_RECV, 0, WEFT_TAG_CONNECT, id, bytes));
     }
     for (int peer = 1; peer < group->size; peer++) {
         int peers = 0;
         WEFT_TRY(transfer(group, message(WEFT_RECV, peer, WEFT_TAG_CONNECT, &peers, sizeof peers)));
-        WEFT_TRY(check_version(group, version, peer, peers));
+        WEFT_TRY(check_version(gpu, version, peer, peers));
     }
-    WEFT_TRY(weft_nccl.make_id(device, id));
+    WEFT_TRY(make_id(gpu, id));
     for (int peer = 1; peer < group->size; peer++)
-        WEFT_TRY(transfer(group, message(WEFT_SEND, peer, WEFT_TAG_CONNECT, id, sizeof *id)));
+        WEFT_TRY(transfer(group, message(WEFT_SEND, peer, WEFT_TAG_CONNECT, id, bytes)));
     return WEFT_OK;
 }
 
@@ -113,16 +115,19 @@ static weft_status connect_all(weft_gpu *gpu, bool is_needed)
 {
     weft_group *group = gpu->group;
     weft_communicator *communicator;
-    weft_communicator_id id;
 
     WEFT_TRY(group->backend->check(group->state));
     if (!atomic_exchange(&gpu->has_first_call, true))
         WEFT_TRY(begin_by_connecting(group, &gpu->began_together));
     if (!is_needed && !gpu->began_together)
         return WEFT_OK;
-    WEFT_TRY(share_id(group, gpu->device, &id));
-    WEFT_TRY(open_communicator(gpu, group->rank, group->size, id, &communicator));
-    WEFT_TRY(weft_nccl.await(communicator, weft_group_call_timeout(group)));
+    void *id = weft_calloc(gpu->ccl->id_bytes, "a communicator's id");
+    weft_status status = id ? share_id(gpu, id) : WEFT_ERR_RESOURCE;
+    if (status == WEFT_OK)
+        status = weft_gpu_watchdog_add(gpu, group->rank, group->size, id, &communicator);
+    free(id);
+    WEFT_TRY(status);
+    WEFT_TRY(weft_communicator_await(communicator, weft_group_call_timeout(group)));
     atomic_store(&gpu->collectives, communicator);
     return WEFT_OK;
 }
@@ -146,13 +151,17 @@ weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed)
 static weft_status exchange_info(weft_gpu *gpu, int peer)
 {
     weft_pair *pair = &gpu->pairs[peer];
-    const weft_p2p_op ops[] = {
-        message(WEFT_SEND, peer, WEFT_TAG_PAIR, &pair->own, sizeof pair->own),
-        message(WEFT_RECV, peer, WEFT_TAG_PAIR, &pair->peers, sizeof pair->peers)};
+    const size_t bytes = sizeof *pair->own + gpu->ccl->id_bytes;
 
-    WEFT_TRY(weft_nccl.load(&pair->own.version));
+    if ((!pair->own && !(pair->own = weft_calloc(bytes, "a communicator's id"))) ||
+        (!pair->peers && !(pair->peers = weft_calloc(bytes, "a communicator's id"))))
+        return WEFT_ERR_RESOURCE;
+    WEFT_TRY(gpu->ccl->load(&pair->own->version));
     if (gpu->group->rank < peer)
-        WEFT_TRY(weft_nccl.make_id(gpu->device, &pair->own.id));
+        WEFT_TRY(make_id(gpu, pair->own->id));
+
+    const weft_p2p_op ops[] = {message(WEFT_SEND, peer, WEFT_TAG_PAIR, pair->own, bytes),
+                               message(WEFT_RECV, peer, WEFT_TAG_PAIR, pair->peers, bytes)};
     WEFT_TRY(weft_group_post_control(gpu->group, WEFT_CALL_CONNECT_PAIR, ops, WEFT_COUNT_OF(ops),
                                      &pair->exchange));
     atomic_store(&pair->exchange->awaited, true);
@@ -172,9 +181,9 @@ weft_status weft_gpu_connect_pair(weft_gpu *gpu, int peer)
     weft_work *exchange = pair->exchange;
     pair->exchange = NULL;
     WEFT_TRY(weft_group_await(gpu->group, CONNECTING, exchange));
-    WEFT_TRY(check_version(gpu->group, pair->own.version, peer, pair->peers.version));
-    WEFT_TRY(open_communicator(gpu, is_higher, 2, is_higher ? pair->peers.id : pair->own.id,
-                               &communicator));
+    WEFT_TRY(check_version(gpu, pair->own->version, peer, pair->peers->version));
+    WEFT_TRY(weft_gpu_watchdog_add(gpu, is_higher, 2, is_higher ? pair->peers->id : pair->own->id,
+                                   &communicator));
     atomic_store(&pair->communicator, communicator);
     return WEFT_OK;
 }

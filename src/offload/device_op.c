@@ -75,7 +75,12 @@ static weft_status await_launch(weft_device_op *self)
         .context = self,
         .eventcount = &self->base.task.work->eventcount,
         .timeout_ms = weft_max(timeout_ms, timeout_ms + UINT64_C(2) * WEFT_LAUNCH_SLACK_MS)};
-    return describe_timeout(self, weft_wait(&waiter), "NCCL to launch it");
+    const weft_status status = weft_wait(&waiter);
+    weft_text awaited = {""};
+
+    if (status == WEFT_ERR_TIMEOUT)
+        weft_text_add(&awaited, "%s to launch it", self->gpu->ccl->name);
+    return describe_timeout(self, status, awaited.chars);
 }
 
 static weft_status await_kernels(weft_device_op *self)
@@ -171,19 +176,21 @@ static weft_status is_any_capturing(const weft_uses *deps, bool *capturing)
 {
     *capturing = false;
     for (size_t i = 0; i < deps->count && !*capturing; i++)
-        WEFT_TRY(weft_cuda.is_capturing(deps->streams[i]->native, capturing));
+        WEFT_TRY(WEFT_ON_DEVICE(deps->streams[i]->native, is_capturing, capturing));
     return WEFT_OK;
 }
 
-weft_status weft_device_op_create(weft_group *group, const weft_device_op_type *type,
-                                  weft_call_kind kind, const void *arguments, const weft_uses *deps,
-                                  size_t bytes, weft_device_op **device_op)
+weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
+                                  const weft_device_op_type *type, weft_call_kind kind,
+                                  const void *arguments, const weft_uses *deps, size_t bytes,
+                                  weft_device_op **device_op)
 {
     weft_op_info call = {type->role, weft_call_shapes[kind].name,
                          .timeout_ms = weft_group_call_timeout(group)};
     const int device = deps->streams[0]->native.device;
     weft_stream *stream;
     weft_work *work;
+    weft_gpu *gpu;
     int version;
 
     if (deps->caller)
@@ -191,8 +198,9 @@ weft_status weft_device_op_create(weft_group *group, const weft_device_op_type *
                          "one buffer is on GPU %d and another has no stream, but a call's must be "
                          "on one device",
                          device);
-    WEFT_TRY(weft_nccl.load(&version));
-    WEFT_TRY(weft_group_stream_on(group, type->role, device, &stream));
+    WEFT_TRY(ccl->load(&version));
+    WEFT_TRY(weft_gpu_bind(group, ccl, device, &gpu));
+    WEFT_TRY(weft_gpu_stream(gpu, type->role, &stream));
     WEFT_TRY(weft_stream_check_room(stream));
     WEFT_TRY(is_any_capturing(deps, &call.is_captured));
     /* In this order, a function that fails meanwhile is seen by one of the two. */
@@ -203,10 +211,10 @@ weft_status weft_device_op_create(weft_group *group, const weft_device_op_type *
         return weft_group_break(group, weft_call_shapes[kind].name, inputs);
     WEFT_TRY(inputs);
     if (call.is_captured)
-        WEFT_TRY(type->check_connected(atomic_load(&group->gpu), arguments));
+        WEFT_TRY(type->check_connected(gpu, arguments));
 
     WEFT_TRY(weft_work_create(true, &work));
-    weft_status status = weft_cuda.acquire_event(device, &work->event);
+    weft_status status = weft_event_acquire(stream->native, &work->event);
     if (status == WEFT_OK && !(*device_op = weft_calloc(bytes, "a call on a GPU")))
         status = WEFT_ERR_RESOURCE;
     if (status != WEFT_OK) {
@@ -218,7 +226,7 @@ weft_status weft_device_op_create(weft_group *group, const weft_device_op_type *
          group},
         type,
         kind,
-        atomic_load(&group->gpu),
+        gpu,
         stream,
         call,
         .on_compared = {approve}};
@@ -271,7 +279,7 @@ static weft_status enqueue(const weft_device_op *copy, const void *arguments)
     WEFT_TRY(weft_fence_begin(copy->fence, stream));
     WEFT_TRY(copy->type->launch(copy->gpu, arguments, stream));
     WEFT_TRY(weft_fence_end(copy->fence, stream));
-    return weft_cuda.record(stream, copy->base.task.work->event);
+    return weft_event_record(stream, copy->base.task.work->event);
 }
 
 static weft_status connect_and_enqueue(const weft_device_op *copy, const void *arguments)

@@ -42,9 +42,10 @@ struct weft_device_op {
 
 /* Makes a flight at the start of `bytes`. It fails for whatever this rank can know by itself, and
  * has then started nothing. */
-weft_status weft_device_op_create(weft_group *group, const weft_device_op_type *type,
-                                  weft_call_kind kind, const void *arguments, const weft_uses *deps,
-                                  size_t bytes, weft_device_op **device_op);
+weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
+                                  const weft_device_op_type *type, weft_call_kind kind,
+                                  const void *arguments, const weft_uses *deps, size_t bytes,
+                                  weft_device_op **device_op);
 
 /* Takes over the flight, launches it, and orders the caller as weft_order_after does. */
 weft_status weft_device_op_launch(weft_device_op *self, void *arguments, const weft_uses *deps,

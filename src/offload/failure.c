@@ -91,6 +91,6 @@ weft_status weft_gpu_check_communicators(weft_gpu *gpu)
     bool is_ready;
 
     for (int i = 0; i < atomic_load(&gpu->communicator_count); i++)
-        WEFT_TRY(weft_nccl.query(gpu->communicators[i], &is_ready));
+        WEFT_TRY(weft_communicator_query(gpu->communicators[i], &is_ready));
     return gpu->group->backend->check(gpu->group->state);
 }

@@ -2,10 +2,6 @@
 
 #include <stdlib.h>
 
-/* A hold's flags. A stream waits on two neighbouring words at once, so the host and the GPU never
- * have to write the same one to let it go on. */
-enum { IS_RELEASED, STATE, HAS_INPUT };
-
 /* The values of STATE. Only a replay is STARTED, and only a replay goes back to IDLE. */
 enum {
     IDLE = 0,
@@ -16,28 +12,29 @@ enum {
     FILLED = 1 << 4,  /* by the GPU, after the fill */
 };
 
-#define WRITE_STATE(state) ((weft_fence_op){.word = STATE, .value = (state)})
-#define AWAIT(first, bits) ((weft_fence_op){.waits = true, .word = (first), .value = (bits)})
-#define AWAIT_STATE(state, or_release) AWAIT(IS_RELEASED, (uint64_t)(state) << 32 | (or_release))
-
-static _Atomic uint32_t *word_of(const weft_fence *fence, int word)
+static uint32_t read_word(const weft_fence *fence, weft_fence_word word)
 {
-    return &fence->words->words[word];
+    return fence->owner->ops->read_fence(fence->words, word);
 }
 
 static uint32_t state_of(const weft_fence *fence)
 {
-    return atomic_load(word_of(fence, STATE));
+    return read_word(fence, WEFT_FENCE_STATE);
 }
 
 static bool change_state(const weft_fence *fence, uint32_t from, uint32_t to)
 {
-    return atomic_compare_exchange_strong(word_of(fence, STATE), &from, to);
+    return fence->owner->ops->change_state(fence->words, from, to);
 }
 
 static void set_released(const weft_fence *fence, bool is_released)
 {
-    atomic_store(word_of(fence, IS_RELEASED), is_released);
+    fence->owner->ops->write_fence(fence->words, WEFT_FENCE_RELEASED, is_released);
+}
+
+static weft_status queue_op(const weft_fence *fence, weft_device_stream stream, weft_fence_op op)
+{
+    return WEFT_ON_DEVICE(stream, queue_fence_ops, fence->words, &op, 1);
 }
 
 /* A call without outputs need not wait. A replay does, since nothing else shows that it failed. */
@@ -48,7 +45,7 @@ static bool stops_stream(const weft_fence *fence)
 
 static bool is_closed(const weft_fence *fence)
 {
-    return fence->is_armed && stops_stream(fence) && !atomic_load(word_of(fence, IS_RELEASED));
+    return fence->is_armed && stops_stream(fence) && !read_word(fence, WEFT_FENCE_RELEASED);
 }
 
 static weft_status fail_closed(void)
@@ -74,7 +71,7 @@ static bool append(weft_fence_set *fences, weft_fence *fence)
 static void discard(weft_fence *fence)
 {
     if (fence->words)
-        weft_cuda.release_fence(fence->owner->device, fence->words);
+        fence->owner->ops->release_fence(fence->owner->device, fence->words);
     free(fence);
 }
 
@@ -87,7 +84,7 @@ weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, 
     if (!fence)
         return WEFT_ERR_RESOURCE;
     *fence = (weft_fence){*call, fences};
-    weft_status status = weft_cuda.acquire_fence(fences->device, &fence->words);
+    weft_status status = fences->ops->acquire_fence(fences->device, &fence->words);
     if (status == WEFT_OK && !append(fences, fence))
         status = fail_closed();
     if (status == WEFT_OK)
@@ -123,22 +120,22 @@ void weft_fence_add_output(weft_fence *fence, void *data, size_t bytes, weft_dty
 
 weft_status weft_fence_begin(weft_fence *fence, weft_device_stream stream)
 {
-    const weft_fence_op op = fence->call.is_captured ? WRITE_STATE(STARTED) : AWAIT(HAS_INPUT, 1);
-
-    return fence->call.is_captured || fence->call.awaits_input
-               ? weft_cuda.queue_fence_ops(stream, fence->words, &op, 1)
-               : WEFT_OK;
+    if (fence->call.is_captured)
+        return queue_op(fence, stream, (weft_fence_op){WEFT_WRITE_STATE, STARTED});
+    return fence->call.awaits_input ? queue_op(fence, stream, (weft_fence_op){WEFT_AWAIT_START})
+                                    : WEFT_OK;
 }
 
 /* The wait is queued before the hold is armed, so that its fill is never queued ahead of it. */
 weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream)
 {
-    const weft_fence_op ops[] = {WRITE_STATE(ARRIVED), AWAIT_STATE(FILLED, true),
-                                 WRITE_STATE(IDLE)};
+    const weft_fence_op ops[] = {{WEFT_WRITE_STATE, ARRIVED},
+                                 {WEFT_AWAIT_STATE_OR_RELEASE, FILLED},
+                                 {WEFT_WRITE_STATE, IDLE}};
 
     if (stops_stream(fence))
-        WEFT_TRY(
-            weft_cuda.queue_fence_ops(stream, fence->words, ops, fence->call.is_captured ? 3 : 2));
+        WEFT_TRY(WEFT_ON_DEVICE(stream, queue_fence_ops, fence->words, ops,
+                                fence->call.is_captured ? 3 : 2));
     pthread_mutex_lock(&fence->owner->lock);
     const bool is_open = !fence->owner->are_closed;
     if (is_open)
@@ -159,7 +156,7 @@ bool weft_fence_is_armed(weft_fence *fence)
 
 void weft_fence_start_kernels(weft_fence *fence)
 {
-    atomic_store(word_of(fence, HAS_INPUT), true);
+    fence->owner->ops->write_fence(fence->words, WEFT_FENCE_STARTS, true);
 }
 
 void weft_fence_approve(weft_fence *fence)
@@ -189,11 +186,11 @@ void weft_fence_retire(weft_fence *fence)
 
 /* ---- All calls, while the group works */
 
-weft_status weft_fences_open(weft_fence_set *fences, int device)
+weft_status weft_fences_open(weft_fence_set *fences, const weft_device_ops *ops, int device)
 {
-    *fences = (weft_fence_set){device, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *fences = (weft_fence_set){ops, device, .lock = PTHREAD_MUTEX_INITIALIZER};
     for (size_t i = 0; i < WEFT_COUNT_OF(fences->fill_streams); i++)
-        WEFT_TRY(weft_stream_acquire(device, WEFT_PRIORITY_HIGH, &fences->fill_streams[i]));
+        WEFT_TRY(weft_stream_acquire_on(ops, device, WEFT_PRIORITY_HIGH, &fences->fill_streams[i]));
     return WEFT_OK;
 }
 
@@ -270,8 +267,8 @@ static weft_status fill(const weft_fence *fence, const weft_stream *stream)
 {
     for (const weft_output *each = fence->outputs; each < fence->outputs + fence->output_count;
          each++)
-        WEFT_TRY(weft_cuda.fill(stream->native, each->data, each->bytes, each->poison));
-    return weft_cuda.queue_fence_ops(stream->native, fence->words, &WRITE_STATE(FILLED), 1);
+        WEFT_TRY(WEFT_ON_DEVICE(stream->native, fill_async, each->data, each->bytes, each->poison));
+    return queue_op(fence, stream->native, (weft_fence_op){WEFT_WRITE_STATE, FILLED});
 }
 
 void weft_fences_fill_calls(weft_fence_set *fences)
@@ -279,8 +276,7 @@ void weft_fences_fill_calls(weft_fence_set *fences)
     for (const weft_fence *fence = fences->first; fence; fence = fence->next) {
         const weft_stream *stream = fences->fill_streams[fence->call.role];
         if (is_closed(fence) && !fence->call.is_captured &&
-            weft_cuda.queue_fence_ops(stream->native, fence->words, &AWAIT_STATE(ARRIVED, false),
-                                      1) == WEFT_OK)
+            queue_op(fence, stream->native, (weft_fence_op){WEFT_AWAIT_STATE, ARRIVED}) == WEFT_OK)
             fill(fence, stream);
     }
 }

@@ -59,6 +59,7 @@ typedef struct weft_fence {
 } weft_fence;
 
 typedef struct weft_fence_set {
+    const weft_device_ops *ops;
     int device;
     /* A lane's fills run in the order of its calls. The last stream is for replays. */
     weft_stream *fill_streams[WEFT_STREAM_ROLES + 1];
@@ -92,7 +93,7 @@ void weft_fence_retire(weft_fence *fence);
 /* ---- All calls of a group */
 
 /* Even if it fails, the holds must be freed. */
-weft_status weft_fences_open(weft_fence_set *fences, int device);
+weft_status weft_fences_open(weft_fence_set *fences, const weft_device_ops *ops, int device);
 void weft_fences_free(weft_fence_set *fences);
 
 /* Whether a stream is inside a replay of a captured call. Any thread may ask. */

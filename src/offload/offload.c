@@ -4,19 +4,10 @@
 #include "offload/failure.h"
 #include "offload/watchdog.h"
 
-#include <weft/gpu.h>
-
 /* The host learns late what a GPU has done, so leaving gives calls this long to end. */
 enum { COMPLETION_MS = 1000 };
 
-weft_status weft_nccl_version(int *version)
-{
-    if (!version)
-        return weft_fail(WEFT_ERR_INVALID, "nccl_version: version is NULL");
-    return weft_in("nccl_version", weft_nccl.load(version));
-}
-
-static weft_status create(weft_group *group, int device, weft_gpu **made)
+static weft_status create(weft_group *group, const weft_ccl_ops *ccl, int device, weft_gpu **made)
 {
     bool compare_first = false;
 
@@ -26,6 +17,7 @@ static weft_status create(weft_group *group, int device, weft_gpu **made)
     if (!gpu)
         return WEFT_ERR_RESOURCE;
     *gpu = (weft_gpu){.group = group,
+                      .ccl = ccl,
                       .device = device,
                       .size = group->size,
                       .compare_first = compare_first,
@@ -35,7 +27,7 @@ static weft_status create(weft_group *group, int device, weft_gpu **made)
                       .references = 1,
                       .lock = PTHREAD_MUTEX_INITIALIZER};
 
-    weft_status status = weft_fences_open(&gpu->fences, device);
+    weft_status status = weft_fences_open(&gpu->fences, ccl->device, device);
     if (status == WEFT_OK)
         status = weft_gpu_watchdog_start(gpu);
     if (status == WEFT_OK)
@@ -52,12 +44,12 @@ static void destroy(weft_gpu *gpu)
     weft_gpu_release(gpu);
 }
 
-weft_status weft_gpu_bind(weft_group *group, int device, weft_gpu **gpu)
+weft_status weft_gpu_bind(weft_group *group, const weft_ccl_ops *ccl, int device, weft_gpu **gpu)
 {
     weft_gpu *none = NULL;
 
     if (!(*gpu = atomic_load(&group->gpu))) {
-        WEFT_TRY(create(group, device, gpu));
+        WEFT_TRY(create(group, ccl, device, gpu));
         if (!atomic_compare_exchange_strong(&group->gpu, &none, *gpu)) {
             destroy(*gpu); /* another thread was first */
             *gpu = none;
@@ -70,17 +62,14 @@ weft_status weft_gpu_bind(weft_group *group, int device, weft_gpu **gpu)
     return WEFT_OK;
 }
 
-weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
-                                 weft_stream **stream)
+weft_status weft_gpu_stream(weft_gpu *gpu, weft_stream_role role, weft_stream **stream)
 {
-    _Atomic(weft_stream *) *slot = &group->streams[WEFT_STREAM_ROLES + role];
-    weft_gpu *gpu;
+    _Atomic(weft_stream *) *slot = &gpu->group->streams[WEFT_STREAM_ROLES + role];
 
-    if (device == WEFT_HOST)
-        return weft_group_stream(group, role, stream);
-    WEFT_TRY(weft_gpu_bind(group, device, &gpu));
     *stream = atomic_load(slot);
-    return *stream ? WEFT_OK : weft_group_make_stream(group, device, slot, stream);
+    return *stream
+               ? WEFT_OK
+               : weft_group_make_stream(gpu->group, gpu->ccl->device, gpu->device, slot, stream);
 }
 
 /* ---- Failures that the caller has to ask for */

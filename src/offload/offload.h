@@ -2,7 +2,7 @@
 #ifndef WEFT_OFFLOAD_OFFLOAD_H
 #define WEFT_OFFLOAD_OFFLOAD_H
 
-#include "ccl/ccl.h"
+#include "ccl/communicator.h"
 #include "offload/fence.h"
 
 /* Collectives have a lane, and sends and receives another, so that neither holds up the other. */
@@ -14,13 +14,13 @@ typedef struct weft_comm_slot {
 /* What two ranks tell each other before their first transfer. */
 typedef struct weft_pair_info {
     int version;
-    weft_communicator_id id; /* the lower rank's counts */
+    char id[]; /* the lower rank's is used */
 } weft_pair_info;
 
 /* This rank and one peer, for sends and receives. The lane's lock guards it. */
 typedef struct weft_pair {
-    weft_pair_info own, peers;
-    weft_work *exchange; /* of the offers, while that lasts */
+    weft_pair_info *own, *peers; /* allocated on first use */
+    weft_work *exchange;         /* of the offers, while that lasts */
     _Atomic(weft_communicator *) communicator;
     /* Made on first use: a batch runs its peers side by side. */
     weft_stream *stream;
@@ -35,6 +35,7 @@ typedef enum weft_gpu_stage {
 
 struct weft_gpu {
     weft_group *group;
+    const weft_ccl_ops *ccl;
     int device, size;
     bool compare_first;
     weft_comm_slot slots[WEFT_STREAM_ROLES];
@@ -69,11 +70,10 @@ enum {
 };
 
 /* Gets the group's side on `device`, making it on first use. It fails for a second device. */
-weft_status weft_gpu_bind(weft_group *group, int device, weft_gpu **gpu);
+weft_status weft_gpu_bind(weft_group *group, const weft_ccl_ops *ccl, int device, weft_gpu **gpu);
 
-/* The same for any device that has been opened. */
-weft_status weft_group_stream_on(weft_group *group, weft_stream_role role, int device,
-                                 weft_stream **stream);
+/* Gets the group's stream on the GPU, making it on first use. */
+weft_status weft_gpu_stream(weft_gpu *gpu, weft_stream_role role, weft_stream **stream);
 
 /* Waits until `deadline` for the calls on the GPU, if the group has used one. */
 weft_status weft_gpu_finish(weft_group *group, uint64_t deadline);

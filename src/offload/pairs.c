@@ -35,8 +35,8 @@ weft_status weft_pairs_check_connected(const weft_gpu *gpu, const weft_p2p_op *o
 static weft_status order(weft_device_stream earlier, weft_device_stream later,
                          weft_device_event *event)
 {
-    WEFT_TRY(weft_cuda.record(earlier, event));
-    return weft_cuda.wait_event(later, event);
+    WEFT_TRY(weft_event_record(earlier, event));
+    return WEFT_ON_DEVICE(later, wait_event, event);
 }
 
 static weft_status fork_stream(const batch *self, weft_pair *pair)
@@ -45,9 +45,10 @@ static weft_status fork_stream(const batch *self, weft_pair *pair)
         atomic_load(&self->gpu->group->streams[WEFT_STREAM_ROLES + WEFT_FOR_P2P]);
 
     if (!pair->stream)
-        WEFT_TRY(weft_stream_acquire(self->gpu->device, p2p_stream->priority, &pair->stream));
+        WEFT_TRY(weft_stream_acquire_on(self->stream.ops, self->gpu->device, p2p_stream->priority,
+                                        &pair->stream));
     if (!pair->event)
-        WEFT_TRY(weft_cuda.acquire_event(self->gpu->device, &pair->event));
+        WEFT_TRY(weft_event_acquire(self->stream, &pair->event));
     return order(self->stream, pair->stream->native, pair->event);
 }
 
@@ -61,14 +62,14 @@ static weft_status advance(batch *self, int peer, bool is_next)
 
     if (!pair->communicator)
         return weft_gpu_connect_pair(self->gpu, peer);
-    WEFT_TRY(weft_nccl.query(pair->communicator, &is_ready));
+    WEFT_TRY(weft_communicator_query(pair->communicator, &is_ready));
     if (is_ready && *stage == WAITING &&
-        (is_next || weft_nccl.launches_overlap(pair->communicator))) {
+        (is_next || weft_communicator_launches_overlap(pair->communicator))) {
         *stage = LAUNCHING;
-        WEFT_TRY(weft_nccl.start_transfers(pair->communicator, self->ops, self->count, peer,
-                                           peer == self->first_peer ? self->stream
-                                                                    : pair->stream->native));
-        WEFT_TRY(weft_nccl.query(pair->communicator, &is_ready));
+        WEFT_TRY(weft_communicator_start_batch(pair->communicator, self->ops, self->count, peer,
+                                               peer == self->first_peer ? self->stream
+                                                                        : pair->stream->native));
+        WEFT_TRY(weft_communicator_query(pair->communicator, &is_ready));
     }
     if (is_ready && *stage == LAUNCHING)
         *stage = LAUNCHED;
@@ -107,9 +108,8 @@ weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t coun
 
     const weft_status status = weft_wait(&(weft_waiter){
         .poll = poll_parts, .context = &self, .timeout_ms = timeout_ms, .may_block = true});
-    if (status == WEFT_ERR_TIMEOUT)
-        return weft_in("NCCL is still connecting to a peer", status);
-    WEFT_TRY(status != WEFT_OK ? status : self.status);
+    WEFT_TRY(weft_communicator_describe_wait(gpu->ccl, status));
+    WEFT_TRY(self.status);
 
     for (int peer = self.first_peer + 1; peer < gpu->size; peer++)
         if (self.stages[peer] != ABSENT)

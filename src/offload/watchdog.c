@@ -77,7 +77,7 @@ static weft_poll poll_communicators(void *context)
 
     weft_fences_await_fill(&gpu->fences);
     for (int i = 0; i < atomic_load(&gpu->communicator_count); i++)
-        if (weft_nccl.is_ending(gpu->communicators[i]))
+        if (weft_communicator_is_ending(gpu->communicators[i]))
             return WEFT_POLL_IDLE;
     return WEFT_POLL_DONE;
 }
@@ -90,10 +90,10 @@ static weft_poll poll_filled(void *fences)
 static void abort_communicators_of(weft_gpu *gpu, const weft_op_info *call)
 {
     if (call->role == WEFT_FOR_COLLECTIVES && atomic_load(&gpu->collectives))
-        weft_nccl.leave(atomic_load(&gpu->collectives), false);
+        weft_communicator_leave(atomic_load(&gpu->collectives), false);
     for (int peer = 0; call->role == WEFT_FOR_P2P && peer < gpu->size; peer++)
         if (weft_op_needs_rank(call, peer) && atomic_load(&gpu->pairs[peer].communicator))
-            weft_nccl.leave(atomic_load(&gpu->pairs[peer].communicator), false);
+            weft_communicator_leave(atomic_load(&gpu->pairs[peer].communicator), false);
 }
 
 /* Idle communicators wait, so that their aborts hold up no fill of a replay. */
@@ -118,7 +118,7 @@ static void stop(shutdown *self)
     if (has_fences && !is_healthy)
         abort_calls(gpu);
     for (int i = 0; i < atomic_load(&gpu->communicator_count); i++)
-        weft_nccl.leave(gpu->communicators[i], is_healthy);
+        weft_communicator_leave(gpu->communicators[i], is_healthy);
     weft_wait(&(weft_waiter){.poll = poll_communicators, .context = gpu});
     atomic_store(&gpu->stage, WEFT_GPU_STOPPED);
 
@@ -162,12 +162,16 @@ weft_status weft_gpu_watchdog_start(weft_gpu *gpu)
     return status;
 }
 
-weft_status weft_gpu_watchdog_add(weft_gpu *gpu, const weft_communicator_setup *setup,
+weft_status weft_gpu_watchdog_add(weft_gpu *gpu, int rank, int size, const void *id,
                                   weft_communicator **made)
 {
+    const weft_group *group = gpu->group;
+    const weft_communicator_setup setup = {gpu->ccl,       rank,         size,       gpu->device,
+                                           group->backend, group->state, group->rank};
+
     pthread_mutex_lock(&gpu->lock);
     const weft_status status = atomic_load(&gpu->stage) == WEFT_GPU_WATCHED
-                                   ? weft_nccl.open(setup, made)
+                                   ? weft_communicator_open(&setup, id, made)
                                    : weft_fail(WEFT_ERR_ABORTED, "the group is being destroyed");
     if (status == WEFT_OK) {
         gpu->communicators[atomic_load(&gpu->communicator_count)] = *made;
@@ -213,12 +217,13 @@ void weft_gpu_release(weft_gpu *gpu)
     if (atomic_fetch_sub(&gpu->references, 1) > 1)
         return;
     for (int i = 0; i < gpu->communicator_count; i++)
-        weft_nccl.close(gpu->communicators[i]);
+        weft_communicator_close(gpu->communicators[i]);
     for (const weft_pair *pair = gpu->pairs; pair < gpu->pairs + gpu->size; pair++) {
         weft_work_release(pair->exchange);
         weft_stream_release(pair->stream);
-        if (pair->event)
-            weft_cuda.release_event(pair->event);
+        weft_event_release(pair->event);
+        free(pair->own);
+        free(pair->peers);
     }
     weft_fences_free(&gpu->fences);
     free(gpu);

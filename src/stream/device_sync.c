@@ -14,7 +14,7 @@ static weft_poll poll_event(void *context)
     event_wait *wait = context;
     bool reached;
 
-    wait->status = weft_cuda.query(wait->event, &reached);
+    wait->status = weft_event_query(wait->event, &reached);
     /* The polls are a millisecond apart, so the watch can afford to run at each. */
     if (wait->status == WEFT_OK && !reached && wait->watch)
         wait->status = wait->watch(wait->context);
@@ -36,7 +36,7 @@ weft_status weft_stream_check_not_capturing(const weft_stream *stream)
 {
     bool capturing;
 
-    WEFT_TRY(weft_cuda.is_capturing(stream->native, &capturing));
+    WEFT_TRY(WEFT_ON_DEVICE(stream->native, is_capturing, &capturing));
     if (capturing)
         return weft_fail(
             WEFT_ERR_INVALID,
@@ -49,16 +49,15 @@ weft_status weft_host_flag_prepare(weft_stream *stream)
     WEFT_TRY(weft_stream_check_not_capturing(stream));
     pthread_mutex_lock(&stream->lock);
     const weft_status status =
-        stream->flag ? WEFT_OK : weft_cuda.create_flag(stream->native.device, &stream->flag);
+        stream->flag ? WEFT_OK : WEFT_ON_DEVICE(stream->native, create_flag, &stream->flag);
     pthread_mutex_unlock(&stream->lock);
     return status;
 }
 
-/* A ticket is taken only once there is a gate. */
 bool weft_host_flag_is_pending(weft_stream *stream)
 {
-    const uint32_t flag_target = atomic_load(&stream->flag_target);
-    return flag_target != 0 && atomic_load(stream->flag) != flag_target;
+    const uint32_t target = atomic_load(&stream->flag_target);
+    return atomic_load(&stream->flag_value) != target;
 }
 
 typedef struct signal_task {
@@ -71,8 +70,10 @@ static weft_status run_signal(weft_task *task, weft_stream *stream)
 {
     const uint32_t value = ((signal_task *)task)->value;
 
-    if ((int32_t)(value - atomic_load(stream->flag)) > 0)
-        atomic_store(stream->flag, value);
+    if ((int32_t)(value - atomic_load(&stream->flag_value)) > 0) {
+        atomic_store(&stream->flag_value, value);
+        stream->native.ops->signal_flag(stream->flag, value);
+    }
     return WEFT_OK;
 }
 
@@ -87,7 +88,7 @@ static weft_status wait_flag(weft_stream *stream)
     *task = (signal_task){{.run = run_signal}, value};
     const weft_status status = weft_stream_push(stream, &task->task);
     if (status == WEFT_OK)
-        return weft_cuda.wait_flag(stream->native, stream->flag, value);
+        return WEFT_ON_DEVICE(stream->native, wait_flag, stream->flag, value);
     free(task);
     return status;
 }

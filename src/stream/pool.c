@@ -4,22 +4,21 @@
 
 #include "base/process.h"
 
-#include <weft/gpu.h>
-
 #include <inttypes.h>
 
 /* Under the process lock. */
 static weft_stream *in_use, *pools[WEFT_PRIORITY_HIGH + 1];
 static int64_t last_id;
 
-weft_status weft_stream_check_request(int device, weft_stream *const *stream)
+weft_status weft_stream_check_request(const weft_device_ops *ops, int device,
+                                      weft_stream *const *stream)
 {
     if (!stream)
         return weft_fail(WEFT_ERR_INVALID, "stream is NULL");
     if (device < WEFT_HOST)
         return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be WEFT_HOST (%d) or a GPU's",
                          device, WEFT_HOST);
-    return device == WEFT_HOST ? WEFT_OK : weft_cuda.open(device);
+    return device == WEFT_HOST ? WEFT_OK : ops->open(device);
 }
 
 static weft_stream *take_pooled(int device, weft_priority priority, bool wraps)
@@ -47,7 +46,7 @@ static weft_status take(weft_device_stream native, bool wraps, weft_priority pri
     if (owns_native && stream)
         native = stream->native;
     else if (owns_native)
-        WEFT_TRY(weft_cuda.create_stream(&native, priority));
+        WEFT_TRY(WEFT_ON_DEVICE(native, create_stream, priority, &native.handle));
     if (!stream && !(stream = weft_calloc(sizeof *stream, "a stream")))
         return WEFT_ERR_RESOURCE;
 
@@ -59,6 +58,7 @@ static weft_status take(weft_device_stream native, bool wraps, weft_priority pri
                             .native = native,
                             .wraps = wraps,
                             .flag = stream->flag,
+                            .flag_value = atomic_load(&stream->flag_value),
                             .flag_target = atomic_load(&stream->flag_target),
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .next = in_use};
@@ -67,30 +67,25 @@ static weft_status take(weft_device_stream native, bool wraps, weft_priority pri
     return WEFT_OK;
 }
 
-weft_status weft_stream_open(int device, weft_priority priority, weft_stream_owner owner,
-                             weft_stream **stream)
+weft_status weft_stream_open(const weft_device_ops *ops, int device, weft_priority priority,
+                             weft_stream_owner owner, weft_stream **stream)
 {
-    WEFT_TRY(weft_stream_check_request(device, stream));
+    WEFT_TRY(weft_stream_check_request(ops, device, stream));
     if ((unsigned)priority > WEFT_PRIORITY_HIGH)
         return weft_fail(WEFT_ERR_INVALID, "priority is %d, which is no weft_priority",
                          (int)priority);
-    return take((weft_device_stream){device, NULL}, false, priority, owner, stream);
+    return take((weft_device_stream){ops, device}, false, priority, owner, stream);
 }
 
-static weft_status wrap(weft_device_stream native, weft_stream **stream)
+weft_status weft_stream_wrap(weft_device_stream native, weft_stream **stream)
 {
     weft_priority priority;
 
     if (native.device < 0)
         return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", native.device);
-    WEFT_TRY(weft_stream_check_request(native.device, stream));
-    WEFT_TRY(weft_cuda.inspect_stream(native, &priority));
+    WEFT_TRY(weft_stream_check_request(native.ops, native.device, stream));
+    WEFT_TRY(WEFT_ON_DEVICE(native, inspect_stream, &priority));
     return take(native, true, priority, (weft_stream_owner){0}, stream);
-}
-
-weft_status weft_stream_wrap_cuda(int device, void *cuda_stream, weft_stream **stream)
-{
-    return weft_in("stream_wrap_cuda", wrap((weft_device_stream){device, cuda_stream}, stream));
 }
 
 void weft_stream_recycle(weft_stream *stream)
@@ -104,11 +99,6 @@ void weft_stream_recycle(weft_stream *stream)
     stream->next = pools[stream->priority];
     pools[stream->priority] = stream;
     weft_process_unlock();
-}
-
-void *weft_stream_cuda(const weft_stream *stream)
-{
-    return stream ? stream->native.handle : NULL;
 }
 
 weft_status weft_stream_from_id(int64_t id, weft_stream **stream)
@@ -129,8 +119,9 @@ weft_status weft_stream_from_id(int64_t id, weft_stream **stream)
     return weft_in("stream_from_id", weft_stream_check(found));
 }
 
-weft_status weft_stream_acquire(int device, weft_priority priority, weft_stream **stream)
+weft_status weft_stream_acquire_on(const weft_device_ops *ops, int device, weft_priority priority,
+                                   weft_stream **stream)
 {
     return weft_in("stream_acquire",
-                   weft_stream_open(device, priority, (weft_stream_owner){0}, stream));
+                   weft_stream_open(ops, device, priority, (weft_stream_owner){0}, stream));
 }

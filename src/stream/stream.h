@@ -78,9 +78,9 @@ struct weft_stream {
 
     /* These stay with it in the pool. On the host there is only the device. */
     weft_device_stream native;
-    bool wraps;           /* the CUDA stream is the caller's */
-    weft_host_flag *flag; /* made on first use, under the lock */
-    _Atomic uint32_t flag_target;
+    bool wraps;                               /* the CUDA stream is the caller's */
+    weft_host_flag *flag;                     /* made on first use, under the lock */
+    _Atomic uint32_t flag_target, flag_value; /* the last awaited, and the last signalled */
 
     pthread_mutex_t lock; /* guards the rest */
     weft_task *first, *last;
@@ -122,7 +122,8 @@ bool weft_stream_has_tasks(const weft_stream *stream);
 weft_status weft_stream_check(const weft_stream *stream);
 
 /* Fails unless `device` exists and there is a place to put its stream. */
-weft_status weft_stream_check_request(int device, weft_stream *const *stream);
+weft_status weft_stream_check_request(const weft_device_ops *ops, int device,
+                                      weft_stream *const *stream);
 
 /* Fails if WEFT_MAX_QUEUED tasks wait. Pushing works up to twice that, so that refusals fit. */
 weft_status weft_stream_check_room(const weft_stream *stream);
@@ -161,9 +162,14 @@ weft_status weft_stream_check_input(weft_stream *stream);
 /* Makes this thread's last error stick, unless an earlier one does. */
 void weft_stream_set_sticky_error(weft_stream *stream, weft_status status, bool is_input);
 
+/* As weft_stream_acquire, with the device's table. The second wraps a caller's own stream. */
+weft_status weft_stream_acquire_on(const weft_device_ops *ops, int device, weft_priority priority,
+                                   weft_stream **stream);
+weft_status weft_stream_wrap(weft_device_stream native, weft_stream **stream);
+
 /* For a group: a stream that only weft_stream_close releases. */
-weft_status weft_stream_open(int device, weft_priority priority, weft_stream_owner owner,
-                             weft_stream **stream);
+weft_status weft_stream_open(const weft_device_ops *ops, int device, weft_priority priority,
+                             weft_stream_owner owner, weft_stream **stream);
 
 /* Waits as weft_stream_wait does, but returns only a failure that comes meanwhile. */
 weft_status weft_stream_finish(weft_stream *stream, uint64_t timeout_ms);

@@ -84,8 +84,8 @@ static weft_status check_entry(const weft_stream *stream, weft_work **work)
 
 static weft_status mark_on_gpu(const weft_stream *stream, weft_work *work)
 {
-    WEFT_TRY(weft_cuda.acquire_event(stream->native.device, &work->event));
-    return weft_cuda.record(stream->native, work->event);
+    WEFT_TRY(weft_event_acquire(stream->native, &work->event));
+    return weft_event_record(stream->native, work->event);
 }
 
 static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **work)
@@ -166,7 +166,7 @@ static weft_status queue_wait(weft_stream *stream, weft_work *work)
     if (needs_flag)
         WEFT_TRY(weft_host_flag_prepare(stream));
     else if (weft_stream_is_gpu(stream) && work->event)
-        WEFT_TRY(weft_cuda.wait_event(stream->native, work->event));
+        WEFT_TRY(WEFT_ON_DEVICE(stream->native, wait_event, work->event));
 
     const user_task task = {.task.run = run_wait, .awaited = weft_work_retain(work)};
     const weft_status status = enqueue(stream, task, NULL);

@@ -29,8 +29,8 @@ weft_work *weft_work_retain(weft_work *work)
 
 void weft_work_discard(weft_work *work)
 {
-    if (work && work->event)
-        weft_cuda.release_event(work->event);
+    if (work)
+        weft_event_release(work->event);
     free(work);
 }
 

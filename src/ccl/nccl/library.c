@@ -19,14 +19,15 @@ weft_nccl_functions weft_nccl_library;
 static weft_error failure;
 static int loaded_version;
 
-weft_status weft_nccl_check(const char *what, ncclResult_t result)
+weft_status weft_nccl_check(const char *what, int result)
 {
     if (result == ncclSuccess || result == ncclInProgress)
         return WEFT_OK;
     /* It ignores the communicator, and keeps one message for the process. */
     const char *detail = weft_nccl_library.ncclGetLastError(NULL);
-    return weft_fail(WEFT_ERR_SYSTEM, "%s failed with NCCL error %d: %s%s%s", what, (int)result,
-                     weft_nccl_library.ncclGetErrorString(result), *detail ? ": " : "", detail);
+    return weft_fail(WEFT_ERR_SYSTEM, "%s failed with NCCL error %d: %s%s%s", what, result,
+                     weft_nccl_library.ncclGetErrorString((ncclResult_t)result),
+                     *detail ? ": " : "", detail);
 }
 
 /* Finds NCCL's wheel in the environment that weft is installed in. `path` has PATH_MAX bytes. */
@@ -60,6 +61,14 @@ static const char *choose_file(char *path)
     if (named)
         return named;
     return !dlopen(SONAME, RTLD_NOW | RTLD_NOLOAD) && find_wheel(path) ? path : SONAME;
+}
+
+weft_text weft_nccl_version_text(int version)
+{
+    weft_text text = {""};
+
+    weft_text_add(&text, "%d.%d.%d", version / 10000, version / 100 % 100, version % 100);
+    return text;
 }
 
 static void load(void)

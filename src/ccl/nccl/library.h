@@ -32,14 +32,16 @@ typedef struct weft_nccl_functions {
 } weft_nccl_functions;
 
 extern weft_nccl_functions weft_nccl_library;
+extern const weft_ccl_ops weft_nccl_ops;
 
 weft_status weft_nccl_load(int *version);
+weft_text weft_nccl_version_text(int version);
 
 /* Where it has been loaded from. */
 const char *weft_nccl_file(void);
 
 /* ncclInProgress counts as success. `what` failed otherwise, and NCCL's own account is added. */
-weft_status weft_nccl_check(const char *what, ncclResult_t result);
+weft_status weft_nccl_check(const char *what, int result);
 
 /* Calls a function of NCCL's, and gives a status. */
 #define WEFT_NCCL(function, ...) weft_nccl_check(#function, weft_nccl_library.function(__VA_ARGS__))

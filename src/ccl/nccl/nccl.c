@@ -1,6 +1,5 @@
 /* weft's calls as NCCL's. Whatever is only moved travels as bytes. */
-#include "base/dtype.h"
-#include "ccl/nccl/communicator.h"
+#include "ccl/nccl/library.h"
 #include "device/cuda/driver.h"
 
 #define NO_TYPE ((ncclDataType_t) - 1)
@@ -36,30 +35,16 @@ static ncclRedOp_t op_of(weft_op op, weft_dtype dtype, int size)
     return ops[op == WEFT_AVG && size == 1 ? WEFT_SUM : op][dtype == WEFT_BOOL];
 }
 
-static weft_status check_op(weft_op op, weft_dtype dtype, int size)
+static const char *check_op(weft_op op, weft_dtype dtype, int size)
 {
-    const ncclDataType_t type = type_of(dtype);
-    const char *lack = NULL;
-
-    if (type == NO_TYPE)
-        lack = "reductions of that type";
-    else if (op_of(op, dtype, size) == NO_OP)
-        lack = "bitwise reductions";
-    else if (op_of(op, dtype, size) == ncclAvg && type <= ncclUint64)
-        lack = "exact average of integers, since its sum wraps: add in a wider type, and divide";
-    return lack ? weft_fail(WEFT_ERR_INVALID, "op is %s for %s on a GPU, but NCCL has no %s",
-                            weft_op_name(op), weft_dtype_name(dtype), lack)
-                : WEFT_OK;
+    if (type_of(dtype) == NO_TYPE)
+        return "reductions of that type";
+    if (op_of(op, dtype, size) == NO_OP)
+        return "bitwise reductions";
+    if (op_of(op, dtype, size) == ncclAvg && type_of(dtype) <= ncclUint64)
+        return "exact average of integers, since its sum wraps: add in a wider type, and divide";
+    return NULL;
 }
-
-typedef struct collective {
-    const weft_call *call;
-    int rank, size;
-    cudaStream_t stream;
-    const char *src; /* the call's, unless scratch memory stands in for a list */
-    char *dst;
-    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
-} collective;
 
 static weft_status send_bytes(const void *data, size_t bytes, int peer, ncclComm_t comm,
                               cudaStream_t stream)
@@ -79,182 +64,164 @@ static char *at(const char *base, weft_span span)
     return (char *)((uintptr_t)base + span.start);
 }
 
-static weft_status exchange_blocks(ncclComm_t comm, const collective *c)
+static weft_status exchange_blocks(ncclComm_t comm, const weft_ccl_collective *c)
 {
-    for (int peer = 0; peer < c->size; peer++) {
+    for (int peer = 0; peer < c->comm->size; peer++) {
         const weft_span out = c->sent[peer], in = c->received[peer];
-        WEFT_TRY(send_bytes(at(c->src, out), out.count, peer, comm, c->stream));
-        WEFT_TRY(receive_bytes(at(c->dst, in), in.count, peer, comm, c->stream));
+        WEFT_TRY(send_bytes(at(c->src, out), out.count, peer, comm, c->stream.handle));
+        WEFT_TRY(receive_bytes(at(c->dst, in), in.count, peer, comm, c->stream.handle));
     }
     return WEFT_OK;
 }
 
-static weft_status broadcast_each_block(ncclComm_t comm, const collective *c)
+static weft_status broadcast_each_block(ncclComm_t comm, const weft_ccl_collective *c)
 {
-    for (int root = 0; root < c->size; root++) {
+    for (int root = 0; root < c->comm->size; root++) {
         const weft_span block = c->received[root];
         char *dst = at(c->dst, block);
         if (block.count > 0)
-            WEFT_TRY(WEFT_NCCL(ncclBroadcast, root == c->rank ? c->src : dst, dst, block.count,
-                               ncclUint8, root, comm, c->stream));
+            WEFT_TRY(WEFT_NCCL(ncclBroadcast, root == c->comm->rank ? c->src : dst, dst,
+                               block.count, ncclUint8, root, comm, c->stream.handle));
     }
     return WEFT_OK;
 }
 
-static weft_status reduce_each_block(ncclComm_t comm, const collective *c)
+static weft_status reduce_each_block(ncclComm_t comm, const weft_ccl_collective *c)
 {
     const weft_call *call = c->call;
 
-    for (int root = 0; root < c->size; root++)
+    for (int root = 0; root < c->comm->size; root++)
         if (call->table[root] > 0)
             WEFT_TRY(WEFT_NCCL(ncclReduce, at(c->src, c->sent[root]),
-                               root == c->rank ? c->dst : NULL, (size_t)call->table[root],
-                               type_of(call->dtype), op_of(call->op, call->dtype, c->size), root,
-                               comm, c->stream));
+                               root == c->comm->rank ? c->dst : NULL, (size_t)call->table[root],
+                               type_of(call->dtype), op_of(call->op, call->dtype, c->comm->size),
+                               root, comm, c->stream.handle));
     return WEFT_OK;
 }
 
-static weft_status issue_collective(ncclComm_t comm, const void *context)
+static weft_status issue_collective(ncclComm_t comm, const weft_ccl_collective *c)
 {
-    const collective *c = context;
+    cudaStream_t stream = c->stream.handle;
     const weft_call *call = c->call;
     const size_t count = call->count, bytes = count * weft_dtype_size(call->dtype);
     const ncclDataType_t type = type_of(call->dtype);
-    const ncclRedOp_t op = op_of(call->op, call->dtype, c->size);
+    const ncclRedOp_t op = op_of(call->op, call->dtype, c->comm->size);
 
     switch (call->kind) {
     case WEFT_CALL_BROADCAST:
-        return WEFT_NCCL(ncclBroadcast, c->dst, c->dst, bytes, ncclUint8, call->root, comm,
-                         c->stream);
+        return WEFT_NCCL(ncclBroadcast, c->dst, c->dst, bytes, ncclUint8, call->root, comm, stream);
     case WEFT_CALL_ALL_REDUCE:
-        return WEFT_NCCL(ncclAllReduce, c->src, c->dst, count, type, op, comm, c->stream);
+        return WEFT_NCCL(ncclAllReduce, c->src, c->dst, count, type, op, comm, stream);
     case WEFT_CALL_REDUCE:
-        return WEFT_NCCL(ncclReduce, c->src, c->dst, count, type, op, call->root, comm, c->stream);
+        return WEFT_NCCL(ncclReduce, c->src, c->dst, count, type, op, call->root, comm, stream);
     case WEFT_CALL_REDUCE_SCATTER:
-        return WEFT_NCCL(ncclReduceScatter, c->src, c->dst, count, type, op, comm, c->stream);
+        return WEFT_NCCL(ncclReduceScatter, c->src, c->dst, count, type, op, comm, stream);
     case WEFT_CALL_ALL_GATHER:
-        return WEFT_NCCL(ncclAllGather, c->src, c->dst, bytes, ncclUint8, comm, c->stream);
+        return WEFT_NCCL(ncclAllGather, c->src, c->dst, bytes, ncclUint8, comm, stream);
     case WEFT_CALL_ALL_GATHER_V:
         return broadcast_each_block(comm, c);
     case WEFT_CALL_REDUCE_SCATTER_V:
         return reduce_each_block(comm, c);
     default:
         if (call->kind == WEFT_CALL_ALL_TO_ALL && weft_nccl_library.ncclAlltoAll)
-            return WEFT_NCCL(ncclAlltoAll, c->src, c->dst, bytes, ncclUint8, comm, c->stream);
+            return WEFT_NCCL(ncclAlltoAll, c->src, c->dst, bytes, ncclUint8, comm, stream);
         return exchange_blocks(comm, c);
     }
 }
 
-static weft_status launch_and_await(weft_communicator *self, const collective *c)
+static weft_status start_group(void)
 {
-    WEFT_TRY(weft_communicator_launch(self, issue_collective, c));
-    return weft_communicator_await(self, c->call->timeout_ms);
+    return weft_nccl_check("ncclGroupStart", weft_nccl_library.ncclGroupStart());
 }
 
-/* Copies a list's blocks to or from `packed`. */
-static weft_status copy_blocks(const collective *c, CUdeviceptr packed, size_t bytes, bool packs)
+/* Also follows a failure: an open group would swallow this thread's later calls, even PyTorch's. */
+static weft_status end_group(weft_status status)
 {
-    for (int i = 0; i < c->size; i++, packed += bytes) {
-        const CUdeviceptr block = (uintptr_t)c->call->blocks[i].data;
-        WEFT_TRY(WEFT_CUDA(cuMemcpyDtoDAsync, packs ? packed : block, packs ? block : packed, bytes,
-                           c->stream));
+    const ncclResult_t ended = weft_nccl_library.ncclGroupEnd();
+    return status != WEFT_OK ? status : weft_nccl_check("ncclGroupEnd", ended);
+}
+
+static weft_status launch(const weft_ccl_collective *c)
+{
+    WEFT_TRY(start_group());
+    return end_group(issue_collective(c->comm->handle, c));
+}
+
+static weft_status launch_batch(const weft_ccl_comm *comm, const weft_p2p_op *ops, size_t count,
+                                int peer, weft_device_stream stream)
+{
+    const int other = 1 - comm->rank;
+    weft_status status = WEFT_OK;
+
+    WEFT_TRY(start_group());
+    for (const weft_p2p_op *op = ops; op < ops + count && status == WEFT_OK; op++) {
+        const size_t bytes = op->peer == peer ? weft_buffer_bytes(op->buffer) : 0;
+        status = op->kind == WEFT_SEND
+                     ? send_bytes(op->buffer.data, bytes, other, comm->handle, stream.handle)
+                     : receive_bytes(op->buffer.data, bytes, other, comm->handle, stream.handle);
     }
-    return WEFT_OK;
+    return end_group(status);
 }
 
-/* Others may have one buffer where this rank has a list, and NCCL needs one call of all. */
-static weft_status launch_packed(weft_communicator *self, collective *c)
+static weft_status get_unique_id(void *id)
 {
-    const size_t bytes = c->call->count * weft_dtype_size(c->call->dtype);
-    const bool scatters = weft_shape_of(c->call)->scatters;
-    CUdeviceptr packed;
-
-    WEFT_TRY(WEFT_CUDA(cuMemAllocAsync, &packed, bytes * (size_t)c->size, c->stream));
-    if (scatters)
-        c->src = (const char *)(uintptr_t)packed;
-    else
-        c->dst = (char *)(uintptr_t)packed;
-
-    weft_status status = scatters ? copy_blocks(c, packed, bytes, true) : WEFT_OK;
-    if (status == WEFT_OK)
-        status = launch_and_await(self, c);
-    if (status == WEFT_OK && !scatters)
-        status = copy_blocks(c, packed, bytes, false);
-    weft_driver.cuMemFreeAsync(packed, c->stream);
-    return status;
+    return WEFT_NCCL(ncclGetUniqueId, id);
 }
 
-/* Such a call is not passed on, because NCCL 2.28 leaks memory for a group without calls. */
-static bool moves_nothing(const collective *c)
+static weft_status init(weft_ccl_comm *comm, const void *id)
 {
-    for (int peer = 0; peer < c->size; peer++)
-        if (c->sent[peer].count > 0 || c->received[peer].count > 0)
-            return false;
-    return true;
+    ncclConfig_t config = WEFT_NCCL_CONFIG(false);
+    int version;
+
+    WEFT_TRY(weft_nccl_load(&version));
+    const ncclResult_t result = weft_nccl_library.ncclCommInitRankConfig(
+        (ncclComm_t *)&comm->handle, comm->size, *(const ncclUniqueId *)id, comm->rank, &config);
+    const bool is_blocking = result == ncclSuccess; /* NCCL_COMM_BLOCKING overrides the config */
+    /* Before 2.27 a thread has room for one unfinished group. */
+    comm->launches_overlap = !is_blocking && version >= NCCL_VERSION(2, 27, 0);
+    comm->needs_revoke = is_blocking && weft_nccl_library.ncclCommRevoke;
+    return weft_nccl_check("ncclCommInitRankConfig", result);
 }
 
-static weft_status launch(weft_communicator *self, const weft_call *call, weft_device_stream stream)
+static int async_error(void *handle)
 {
-    const bool packs = call->blocks && (call->kind == WEFT_CALL_ALL_GATHER ||
-                                        call->kind == WEFT_CALL_REDUCE_SCATTER);
-    CUstreamCaptureMode outer;
-    collective c; /* not zeroed, for its size */
-
-    c.call = call;
-    c.rank = self->setup.rank;
-    c.size = self->setup.size;
-    c.stream = stream.handle;
-    c.src = call->src;
-    c.dst = call->dst;
-    weft_call_spans(call, c.rank, c.size, c.sent, c.received);
-    if (moves_nothing(&c))
-        return WEFT_OK;
-
-    WEFT_TRY(weft_driver_enter(stream.device, &outer));
-    return weft_driver_leave(outer, packs ? launch_packed(self, &c) : launch_and_await(self, &c));
+    ncclResult_t state = ncclSuccess;
+    const ncclResult_t asked = weft_nccl_library.ncclCommGetAsyncError(handle, &state);
+    return (int)(asked != ncclSuccess ? asked : state);
 }
 
-typedef struct transfers {
-    const weft_p2p_op *ops;
-    size_t count;
-    int peer, other; /* in the group, and in the communicator */
-    cudaStream_t stream;
-} transfers;
-
-static weft_status issue_transfers(ncclComm_t comm, const void *context)
+static weft_status finalize(void *handle)
 {
-    const transfers *batch = context;
-
-    for (const weft_p2p_op *op = batch->ops; op < batch->ops + batch->count; op++) {
-        const size_t bytes = op->peer == batch->peer ? weft_buffer_bytes(op->buffer) : 0;
-        WEFT_TRY(op->kind == WEFT_SEND
-                     ? send_bytes(op->buffer.data, bytes, batch->other, comm, batch->stream)
-                     : receive_bytes(op->buffer.data, bytes, batch->other, comm, batch->stream));
-    }
-    return WEFT_OK;
+    return WEFT_NCCL(ncclCommFinalize, handle);
 }
 
-static weft_status start_transfers(weft_communicator *self, const weft_p2p_op *ops, size_t count,
-                                   int peer, weft_device_stream stream)
+static void revoke_comm(void *handle)
 {
-    const transfers batch = {ops, count, peer, 1 - self->setup.rank, stream.handle};
-    CUstreamCaptureMode outer;
-
-    WEFT_TRY(weft_driver_enter(stream.device, &outer));
-    return weft_driver_leave(outer, weft_communicator_launch(self, issue_transfers, &batch));
+    weft_nccl_library.ncclCommRevoke(handle, 0);
 }
 
-const weft_ccl_ops weft_nccl = {
+/* This also ends a healthy communicator, because ncclCommDestroy may wait for the peers. */
+static void abort_comm(void *handle)
+{
+    weft_nccl_library.ncclCommAbort(handle);
+}
+
+const weft_ccl_ops weft_nccl_ops = {
+    .name = "NCCL",
+    .device = &weft_cuda_ops,
+    .id_bytes = sizeof(ncclUniqueId),
+    .in_progress = ncclInProgress,
+    .remote_error = ncclRemoteError,
     .load = weft_nccl_load,
+    .version_text = weft_nccl_version_text,
+    .check = weft_nccl_check,
     .check_op = check_op,
-    .make_id = weft_communicator_make_id,
-    .open = weft_communicator_open,
-    .query = weft_communicator_query,
-    .await = weft_communicator_await,
+    .get_unique_id = get_unique_id,
+    .init = init,
     .launch = launch,
-    .start_transfers = start_transfers,
-    .launches_overlap = weft_communicator_launches_overlap,
-    .leave = weft_communicator_leave,
-    .is_ending = weft_communicator_is_ending,
-    .close = weft_communicator_close,
+    .launch_batch = launch_batch,
+    .async_error = async_error,
+    .finalize = finalize,
+    .revoke = revoke_comm,
+    .abort = abort_comm,
 };

@@ -83,19 +83,21 @@ CUcontext weft_driver_context(int device)
     return atomic_load(&contexts[device]);
 }
 
-weft_status weft_driver_enter(int device, CUstreamCaptureMode *outer)
+/* In relaxed mode, weft's calls cannot invalidate a graph that some thread is capturing. */
+weft_status weft_driver_enter(int device, uintptr_t *saved)
 {
-    *outer = CU_STREAM_CAPTURE_MODE_RELAXED;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+
     WEFT_TRY(WEFT_CUDA(cuCtxPushCurrent, weft_driver_context(device)));
-    weft_driver.cuThreadExchangeStreamCaptureMode(outer);
+    weft_driver.cuThreadExchangeStreamCaptureMode(&mode);
+    *saved = mode;
     return WEFT_OK;
 }
 
-weft_status weft_driver_leave(CUstreamCaptureMode outer, weft_status status)
+weft_status weft_driver_leave(uintptr_t saved, weft_status status)
 {
-    CUcontext left;
-
-    weft_driver.cuThreadExchangeStreamCaptureMode(&outer);
-    weft_driver.cuCtxPopCurrent(&left);
+    weft_driver.cuThreadExchangeStreamCaptureMode(
+        &(CUstreamCaptureMode){(CUstreamCaptureMode)saved});
+    weft_driver.cuCtxPopCurrent(&(CUcontext){NULL});
     return status;
 }

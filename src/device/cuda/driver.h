@@ -3,9 +3,9 @@
 #ifndef WEFT_DEVICE_CUDA_DRIVER_H
 #define WEFT_DEVICE_CUDA_DRIVER_H
 
-#include "base/error.h"
 #include "base/library.h"
 #include "device/cuda/api.h"
+#include "device/device.h"
 
 #define WEFT_DRIVER_FUNCTIONS(X)         \
     X(cuInit)                            \
@@ -43,8 +43,7 @@ typedef struct weft_driver_functions {
 } weft_driver_functions;
 
 extern weft_driver_functions weft_driver;
-
-enum { WEFT_MAX_DEVICES = 64 };
+extern const weft_device_ops weft_cuda_ops;
 
 /* The file that is loaded, and resolving `weft_driver` from it. Neither needs a GPU. */
 const char *weft_driver_file(void);
@@ -53,11 +52,8 @@ weft_status weft_driver_load(void);
 /* Loads and starts the driver, and gets the device's primary context: the runtime's. */
 weft_status weft_driver_open(int device);
 CUcontext weft_driver_context(int device);
-
-/* Calls for an opened device go between these two. They make it this thread's, and keep the calls
- * from spoiling a graph that some thread is capturing. Leaving passes on `status`. */
-weft_status weft_driver_enter(int device, CUstreamCaptureMode *outer);
-weft_status weft_driver_leave(CUstreamCaptureMode outer, weft_status status);
+weft_status weft_driver_enter(int device, uintptr_t *saved);
+weft_status weft_driver_leave(uintptr_t saved, weft_status status);
 
 weft_status weft_driver_check(const char *function, CUresult result);
 

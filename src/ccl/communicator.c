@@ -1,0 +1,333 @@
+#include "ccl/communicator.h"
+
+#include "base/process.h"
+#include "base/wait.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    /* A launch takes NCCL's thread tens of microseconds, unless it has to connect. */
+    EAGER_MS = 2,
+    /* For a healthy communicator to hand its last data to the network. */
+    FLUSH_MS = 1000,
+    /* For a thread to come out of a blocking communicator before that is revoked. */
+    REVOKE_MS = 500,
+    /* For the hosts to name a peer that NCCL has lost. They give it a second to be merely done. */
+    DIAGNOSIS_MS = 2000,
+};
+
+struct weft_communicator {
+    weft_communicator_setup setup;
+    pthread_mutex_t lock;
+    /* `is_open` publishes these two. The handle is NULL again once the abort has begun. */
+    weft_ccl_comm comm;
+    weft_error open_failure;
+    atomic_bool is_open;
+
+    _Atomic uint64_t lost_peer_at; /* when the library first reported a remote error */
+    bool flushes;                  /* published by `is_leaving` */
+    atomic_bool is_leaving, has_ended;
+    atomic_int references; /* its thread's and the group's */
+    weft_eventcount eventcount;
+    char id[];
+};
+
+/* "In progress" while another thread is in the library. That thread asks when it comes out. */
+static int state_of(weft_communicator *self)
+{
+    if (pthread_mutex_trylock(&self->lock) != 0)
+        return self->setup.ccl->in_progress;
+    const int state = self->comm.handle ? self->setup.ccl->async_error(self->comm.handle) : 0;
+    pthread_mutex_unlock(&self->lock);
+    return state;
+}
+
+static weft_poll poll_state(void *context)
+{
+    weft_communicator *self = context;
+    return state_of(self) == self->setup.ccl->in_progress ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+}
+
+/* ---- On the group's threads */
+
+/* Over a network NCCL hears of a rank's death at once, but does not say whose. */
+static bool awaits_diagnosis(weft_communicator *self, int state)
+{
+    uint64_t since = 0;
+
+    return state == self->setup.ccl->remote_error &&
+           (atomic_compare_exchange_strong(&self->lost_peer_at, &since, weft_now()) ||
+            weft_now() < weft_after(since, DIAGNOSIS_MS));
+}
+
+weft_status weft_communicator_query(weft_communicator *self, bool *is_ready)
+{
+    const weft_communicator_setup *setup = &self->setup;
+    weft_status status = WEFT_OK;
+
+    *is_ready = false;
+    if (atomic_load(&self->is_open) &&
+        (status = weft_error_raise(&self->open_failure)) == WEFT_OK) {
+        const int state = self->lost_peer_at ? setup->ccl->remote_error : state_of(self);
+        *is_ready = state == 0;
+        status =
+            awaits_diagnosis(self, state) ? WEFT_OK : setup->ccl->check("the communicator", state);
+    }
+    /* Only a broken group is aborted, so the group is asked last. */
+    if (status == WEFT_OK)
+        return setup->host->check(setup->host_state);
+    weft_describe("on rank %d, %s", setup->host_rank, weft_last_error());
+    return setup->host->abort(setup->host_state, status);
+}
+
+typedef struct ready_wait {
+    weft_communicator *self;
+    weft_status status;
+} ready_wait;
+
+static weft_poll poll_ready(void *context)
+{
+    ready_wait *wait = context;
+    bool is_ready;
+
+    wait->status = weft_communicator_query(wait->self, &is_ready);
+    return is_ready || wait->status != WEFT_OK ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+weft_status weft_communicator_describe_wait(const weft_ccl_ops *ccl, weft_status status)
+{
+    if (status == WEFT_ERR_TIMEOUT)
+        weft_describe("%s is still connecting to a peer: %s", ccl->name, weft_last_error());
+    return status;
+}
+
+weft_status weft_communicator_await(weft_communicator *self, uint64_t timeout_ms)
+{
+    ready_wait wait = {self};
+    const weft_waiter waiter = {.poll = poll_ready, .context = &wait, .timeout_ms = timeout_ms};
+
+    WEFT_TRY(weft_communicator_describe_wait(self->setup.ccl, weft_wait(&waiter)));
+    return wait.status;
+}
+
+bool weft_communicator_launches_overlap(const weft_communicator *self)
+{
+    return self->comm.launches_overlap;
+}
+
+static weft_poll poll_state_eagerly(void *self)
+{
+    return poll_state(self) == WEFT_POLL_DONE ? WEFT_POLL_DONE : WEFT_POLL_PROGRESS;
+}
+
+/* Unlocks after a launch that gave `status`, and briefly polls for the launch to end. */
+static weft_status end_launch(weft_communicator *self, weft_status status)
+{
+    pthread_mutex_unlock(&self->lock);
+    if (status == WEFT_OK)
+        weft_wait(&(weft_waiter){.poll = poll_state_eagerly,
+                                 .context = self,
+                                 .eventcount = &self->eventcount,
+                                 .timeout_ms = EAGER_MS,
+                                 .uninterruptible = true});
+    /* The communicator never becomes ready again, so the caller's wait reports the failure. */
+    return status != WEFT_OK && awaits_diagnosis(self, state_of(self)) ? WEFT_OK : status;
+}
+
+weft_status weft_communicator_start_batch(weft_communicator *self, const weft_p2p_op *ops,
+                                          size_t count, int peer, weft_device_stream stream)
+{
+    uintptr_t saved;
+
+    WEFT_TRY(stream.ops->enter(stream.device, &saved));
+    pthread_mutex_lock(&self->lock);
+    const weft_status status =
+        self->comm.handle ? self->setup.ccl->launch_batch(&self->comm, ops, count, peer, stream)
+                          : WEFT_OK;
+    return stream.ops->leave(saved, end_launch(self, status));
+}
+
+static weft_status launch_and_await(weft_communicator *self, const weft_ccl_collective *c)
+{
+    pthread_mutex_lock(&self->lock);
+    WEFT_TRY(end_launch(self, self->comm.handle ? self->setup.ccl->launch(c) : WEFT_OK));
+    return weft_communicator_await(self, c->call->timeout_ms);
+}
+
+/* Copies a list's blocks to or from `packed`. */
+static weft_status copy_blocks(const weft_ccl_collective *c, char *packed, size_t bytes, bool packs)
+{
+    for (int i = 0; i < c->comm->size; i++, packed += bytes) {
+        char *block = c->call->blocks[i].data;
+        WEFT_TRY(c->stream.ops->copy_async(c->stream, packs ? packed : block,
+                                           packs ? block : packed, bytes));
+    }
+    return WEFT_OK;
+}
+
+/* A peer may have one buffer where this rank has a list, and all ranks must make the same call. */
+static weft_status launch_packed(weft_communicator *self, weft_ccl_collective *c)
+{
+    const size_t bytes = c->call->count * weft_dtype_size(c->call->dtype);
+    const bool scatters = weft_shape_of(c->call)->scatters;
+    void *packed;
+
+    WEFT_TRY(c->stream.ops->alloc_async(c->stream, bytes * (size_t)c->comm->size, &packed));
+    if (scatters)
+        c->src = packed;
+    else
+        c->dst = packed;
+
+    weft_status status = scatters ? copy_blocks(c, packed, bytes, true) : WEFT_OK;
+    if (status == WEFT_OK)
+        status = launch_and_await(self, c);
+    if (status == WEFT_OK && !scatters)
+        status = copy_blocks(c, packed, bytes, false);
+    c->stream.ops->free_async(c->stream, packed);
+    return status;
+}
+
+/* Such a call is not passed on, because some libraries leak memory for an empty launch. */
+static bool moves_nothing(const weft_ccl_collective *c)
+{
+    for (int peer = 0; peer < c->comm->size; peer++)
+        if (c->sent[peer].count > 0 || c->received[peer].count > 0)
+            return false;
+    return true;
+}
+
+weft_status weft_communicator_launch(weft_communicator *self, const weft_call *call,
+                                     weft_device_stream stream)
+{
+    const bool packs = call->blocks && (call->kind == WEFT_CALL_ALL_GATHER ||
+                                        call->kind == WEFT_CALL_REDUCE_SCATTER);
+    weft_ccl_collective c; /* too large to zero */
+
+    c.call = call;
+    c.comm = &self->comm;
+    c.stream = stream;
+    c.src = call->src;
+    c.dst = call->dst;
+    weft_call_spans(call, c.comm->rank, c.comm->size, c.sent, c.received);
+    if (moves_nothing(&c))
+        return WEFT_OK;
+    return WEFT_ENTERED(stream, packs ? launch_packed(self, &c) : launch_and_await(self, &c));
+}
+
+/* ---- On the communicator's thread, which may outlive the group */
+
+/* A kernel ends before its data has left the host, and aborting would drop that. */
+static void flush(weft_communicator *self)
+{
+    pthread_mutex_lock(&self->lock);
+    const weft_status status = self->setup.ccl->finalize(self->comm.handle);
+    pthread_mutex_unlock(&self->lock);
+
+    if (status == WEFT_OK)
+        weft_wait(&(weft_waiter){.poll = poll_state, .context = self, .timeout_ms = FLUSH_MS});
+}
+
+static weft_poll poll_lock(void *lock)
+{
+    return pthread_mutex_trylock(lock) == 0 ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+/* A call on a blocking communicator may wait for a peer. Revoking ends it, and frees nothing. */
+static void lock_or_revoke(weft_communicator *self)
+{
+    if (self->comm.needs_revoke) {
+        if (weft_wait(&(weft_waiter){
+                .poll = poll_lock, .context = &self->lock, .timeout_ms = REVOKE_MS}) == WEFT_OK)
+            return;
+        self->setup.ccl->revoke(self->comm.handle);
+    }
+    pthread_mutex_lock(&self->lock);
+}
+
+/* Even a healthy communicator is aborted, because ncclCommDestroy may wait for the peers. The abort
+ * frees it, so no other thread may be inside NCCL with it. */
+static void shut_down(weft_communicator *self)
+{
+    if (self->flushes)
+        flush(self);
+    lock_or_revoke(self);
+    void *handle = self->comm.handle;
+    self->comm.handle = NULL;
+    pthread_mutex_unlock(&self->lock);
+    self->setup.ccl->abort(handle);
+}
+
+static weft_poll poll_leaving(void *self)
+{
+    return atomic_load(&((weft_communicator *)self)->is_leaving) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+static void *run(void *context)
+{
+    weft_communicator *self = context;
+    const weft_ccl_ops *ccl = self->setup.ccl;
+    uintptr_t saved;
+
+    weft_wait_set_background();
+    const weft_status entered = ccl->device->enter(self->setup.device, &saved);
+    weft_error_keep(&self->open_failure,
+                    entered == WEFT_OK ? ccl->init(&self->comm, self->id) : entered);
+    weft_process_renew_exit(); /* pending calls end before CUDA's and NCCL's exit handlers run */
+    atomic_store(&self->is_open, true);
+
+    weft_wait(
+        &(weft_waiter){.poll = poll_leaving, .context = self, .eventcount = &self->eventcount});
+    if (self->comm.handle)
+        shut_down(self);
+    if (entered == WEFT_OK)
+        ccl->device->leave(saved, WEFT_OK);
+    atomic_store(&self->has_ended, true);
+    weft_communicator_close(self);
+    return NULL;
+}
+
+/* ---- Opening and closing */
+
+weft_status weft_communicator_open(const weft_communicator_setup *setup, const void *id,
+                                   weft_communicator **made)
+{
+    weft_communicator *self = weft_calloc(sizeof *self + setup->ccl->id_bytes, "a communicator");
+    pthread_t thread;
+
+    if (!self)
+        return WEFT_ERR_RESOURCE;
+    *self = (weft_communicator){.setup = *setup,
+                                .lock = PTHREAD_MUTEX_INITIALIZER,
+                                .comm = {setup->rank, setup->size},
+                                .references = 2};
+    memcpy(self->id, id, setup->ccl->id_bytes);
+    const weft_status status = weft_thread_start(&thread, "weft-ccl", run, self);
+    if (status != WEFT_OK) {
+        free(self);
+        return status;
+    }
+    pthread_detach(thread);
+    *made = self;
+    return WEFT_OK;
+}
+
+void weft_communicator_leave(weft_communicator *self, bool flushes)
+{
+    if (atomic_load(&self->is_leaving))
+        return;
+    self->flushes = flushes;
+    atomic_store(&self->is_leaving, true);
+    weft_eventcount_notify(&self->eventcount);
+}
+
+bool weft_communicator_is_ending(const weft_communicator *self)
+{
+    return atomic_load(&self->is_leaving) && !atomic_load(&self->has_ended);
+}
+
+void weft_communicator_close(weft_communicator *self)
+{
+    if (atomic_fetch_sub(&self->references, 1) == 1)
+        free(self);
+}
