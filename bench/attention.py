@@ -24,10 +24,10 @@ from timing import (
     median_ratio,
     print_heading,
     print_row,
-    race,
     resident,
     rounds_of,
     rounds_with_peak,
+    time_interleaved,
 )
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -107,7 +107,7 @@ def bfloat16(alone: weft.Group) -> None:
                 partial(scaled_dot_product_attention, is_causal=True),
                 halves,
             )
-        passes = [race(calls, REPEATS) for calls in passes_of(rivals)]
+        passes = [time_interleaved(calls, REPEATS) for calls in passes_of(rivals)]
         for name in list(rivals)[1:]:
             print_row(head_size, name, *(f"{each[name] / each['weft']:.2f}x" for each in passes))
 
@@ -156,7 +156,7 @@ def masks(alone: weft.Group) -> None:
     rivals = {
         name: both_passes(ContextParallel(LONG, alone, **mask)) for name, mask in cases.items()
     }
-    seconds = race(rivals, REPEATS)
+    seconds = time_interleaved(rivals, REPEATS)
     print_heading("Mask", "Of the causal work", "Seconds", "Speed")
     for name, mask in cases.items():
         share = pairs_of(**mask, length=LONG).sum() / pairs_of(None, None, LONG).sum()

@@ -85,7 +85,7 @@ def time_calls(run: Callable[[], object], calls: int) -> Time:
     return Time(first.elapsed_time(last) / 1e3 / calls, host / calls)
 
 
-def race(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Time]:
+def time_interleaved(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Time]:
     """Medians. The rivals take turns, in both orders, since a GPU slows down as it warms."""
     slowest = max(time_calls(run, 1).total for run in rivals.values())
     calls = min(100, max(1, round(ROUND_SECONDS / slowest)))
@@ -124,7 +124,10 @@ class Bench:
                 if not (got.float() - want.float()).norm() <= 0.02 * want.float().norm():
                     sys.exit(f"{name} and {next(iter(rivals))} differ on {case}")
         rounds = 1 if self.tiny else ROUNDS
-        return {"forward": race(forward, rounds), "backward": race(backward, rounds)}
+        return {
+            "forward": time_interleaved(forward, rounds),
+            "backward": time_interleaved(backward, rounds),
+        }
 
     def against_pytorch(self) -> list[float]:
         print("\n### weft on one rank, beside scaled_dot_product_attention\n")
@@ -214,9 +217,9 @@ def main() -> None:
         bench = Bench(group, tiny)
         ratios = bench.against_pytorch()
         met = sum(ratio <= TARGET for ratio in ratios)
-        verdict = "not judged at this size" if tiny else "met" if met == len(ratios) else "missed"
+        outcome = "not judged at this size" if tiny else "met" if met == len(ratios) else "missed"
         print(
-            f"\nThe target, within 5% of PyTorch, is {verdict}: {met} of {len(ratios)} rows are "
+            f"\nThe target, within 5% of PyTorch, is {outcome}: {met} of {len(ratios)} rows are "
             f"within it, and the worst ratio is {max(ratios):.3f}."
         )
         bench.kernels()

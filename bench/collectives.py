@@ -12,7 +12,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from plots import SIZES, plot_bandwidth
-from timing import chosen_parts, print_heading, print_row, race, start_with_gloo
+from timing import chosen_parts, print_heading, print_row, start_with_gloo, time_interleaved
 from torch import Tensor
 
 REPEATS = 9
@@ -56,7 +56,10 @@ def compare(name: str, size: int, groups: dict[str, dist.ProcessGroup]) -> dict[
         rivals[rival]()
         results.append(written.clone())
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    return {rival: time * 1e6 for rival, time in race(rivals, REPEATS, SAMPLE_SECONDS).items()}
+    return {
+        rival: time * 1e6
+        for rival, time in time_interleaved(rivals, REPEATS, SAMPLE_SECONDS).items()
+    }
 
 
 def describe(ours: float, gloos: float) -> str:

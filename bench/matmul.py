@@ -23,10 +23,10 @@ from timing import (
     median_ratio,
     print_heading,
     print_row,
-    race,
     rounds_of,
     rounds_with_peak,
     start_with_gloo,
+    time_interleaved,
 )
 from torch import Tensor
 
@@ -157,7 +157,7 @@ def layouts() -> None:
                 "packed": partial(layer.by_weft, weight=packed),
             }
             check_alike(rivals, 1e-4 if dtype == torch.float32 else 0.05)
-            theirs, *ours = race(rivals, 3).values()
+            theirs, *ours = time_interleaved(rivals, 3).values()
             cells = [cell for s in ours for cell in (f"{1e3 * s:.1f}", f"{theirs / s:.2f}x")]
             name = str(dtype).removeprefix("torch.")
             print_row(f"{rows}, {name}, {order}", f"{1e3 * theirs:.1f}", *cells)

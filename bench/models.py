@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from timing import chosen_parts, print_heading, print_row, race, start_with_gloo
+from timing import chosen_parts, print_heading, print_row, start_with_gloo, time_interleaved
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -118,7 +118,7 @@ def main() -> None:
     for title, prepare in map(PARTS.__getitem__, names):
         steps = {name: prepare(group) for name, group in groups.items()}
         check(steps, groups["weft"])
-        ours, gloos = race(steps, REPEATS).values()
+        ours, gloos = time_interleaved(steps, REPEATS).values()
         print_row(title, f"{ours:.2f}", f"{gloos:.2f}", f"{gloos / ours:.2f}x")
         del steps
     dist.destroy_process_group()

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-WORKSHOP = ROOT / "build" / "mpi"
+BUILD_FOLDER = ROOT / "build" / "mpi"
 WEFT = Path(sys.executable).parent / "weft"
 PACKAGES = {"Open MPI": "openmpi", "MPICH": "mpich"}
 
@@ -59,7 +59,7 @@ class Mpi:
             options += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
         return [self.mpiexec, "-n", ranks, *options]
 
-    def race(self, ranks: int, *arguments: object) -> list[Row]:
+    def time_interleaved(self, ranks: int, *arguments: object) -> list[Row]:
         """Both libraries live in the same processes, and take turns on the same buffers."""
         with tempfile.TemporaryDirectory() as store:
             return run_bench(
@@ -70,7 +70,7 @@ class Mpi:
 
 
 def _install(package: str) -> Path:
-    variable, home = f"{package.upper()}_HOME", WORKSHOP / package
+    variable, home = f"{package.upper()}_HOME", BUILD_FOLDER / package
     if variable in os.environ:
         return Path(os.environ[variable]).resolve()
     if not (home / "bin" / "mpiexec").exists():
@@ -88,8 +88,8 @@ def _install(package: str) -> Path:
 @cache
 def find(name: str) -> Mpi:
     """One of PACKAGES, ready to race."""
-    home, rival = _install(PACKAGES[name]), WORKSHOP / f"{PACKAGES[name]}.so"
-    WORKSHOP.mkdir(parents=True, exist_ok=True)
+    home, rival = _install(PACKAGES[name]), BUILD_FOLDER / f"{PACKAGES[name]}.so"
+    BUILD_FOLDER.mkdir(parents=True, exist_ok=True)
     # conda-forge's wrappers would look for its own compiler.
     compiler = dict.fromkeys(("OMPI_CC", "MPICH_CC"), os.environ.get("CC", "cc"))
     flags = ["-O2", "-shared", "-fPIC", "-Iinclude", "-Icli", f"-Wl,-rpath,{home / 'lib'}"]

@@ -26,7 +26,7 @@ CALLS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"
 OVER_LOOPBACK = {"WEFT_BACKEND": "ucx", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def race_open_mpi() -> None:
+def compare_open_mpi() -> None:
     mpi = mpis.find("Open MPI")
     launcher = [mpi.mpiexec, "-n", 2, "--bind-to", "core", "--allow-run-as-root"]
     launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp"]
@@ -47,7 +47,7 @@ def race_open_mpi() -> None:
     print(f"\nGeometric mean: **{mean:.2f}x**\n", flush=True)
 
 
-def race_gloo() -> None:
+def compare_gloo() -> None:
     print("Through PyTorch, microseconds for weft and for Gloo, and their ratio:\n", flush=True)
     command = [mpis.WEFT, "run", "-n", "2", sys.executable, mpis.ROOT / "bench/collectives.py"]
     subprocess.check_call([str(word) for word in command], env=os.environ | OVER_LOOPBACK)
@@ -70,7 +70,7 @@ def time_overlap() -> None:
         sys.exit("a rank of slow_link.py failed")
 
 
-PARTS = {"mpi": race_open_mpi, "gloo": race_gloo, "overlap": time_overlap}
+PARTS = {"mpi": compare_open_mpi, "gloo": compare_gloo, "overlap": time_overlap}
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers
-from timing import print_heading, print_row, race, time_once
+from timing import print_heading, print_row, time_interleaved, time_once
 from torch._C._distributed_c10d import HashStore
 from torch.utils.checkpoint import checkpoint
 
@@ -84,7 +84,7 @@ def time_solver() -> None:
                 kept = sum(node.kept_bytes for node in nodes if node.parent == NO_PARENT)
                 budget = int(share * in_flight * kept)
                 runs[str(len(nodes))] = functools.partial(solve, nodes, budget, in_flight, counting)
-            small, large = race(runs, repeats=1).values()
+            small, large = time_interleaved(runs, repeats=1).values()
             plans = [run() for run in runs.values()]
             losses = [plan.loss_seconds / plan.extra_seconds for plan in plans]
             times = (f"{1e3 * small:.0f} ms", f"{1e3 * large:.0f} ms", f"{large / small:.0f}")

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from timing import print_heading, print_row, race
+from timing import print_heading, print_row, time_interleaved
 
 import weft.torch
 
@@ -33,7 +33,7 @@ def limit_link(bytes_per_second: float | None) -> None:
 
 
 def seconds_of(run: Run) -> float:
-    return race({"": run}, 1)[""]
+    return time_interleaved({"": run}, 1)[""]
 
 
 def compare(name: str, work: Run, transfer: Run, transfer_bytes: int, share: float) -> None:

@@ -52,7 +52,7 @@ def time_once(run: Callable[[], object], calls: int) -> float:
     return float(seconds)
 
 
-def race(
+def time_interleaved(
     rivals: Mapping[str, Callable[[], object]], repeats: int, least_seconds: float = 0.0
 ) -> dict[str, float]:
     """Median seconds a call. The rivals take turns, so that a slow spell hits them alike."""
@@ -68,8 +68,8 @@ def race(
 
 def rounds_of(rivals: Mapping[str, Callable[[], object]], count: int) -> list[dict[str, float]]:
     """Each round's seconds. The order is shuffled, since each inherits the last one's caches."""
-    dice = random.Random(0)  # the same on all ranks
-    orders = (dice.sample(list(rivals), len(rivals)) for _ in range(count))
+    rng = random.Random(0)  # the same on all ranks
+    orders = (rng.sample(list(rivals), len(rivals)) for _ in range(count))
     return [{name: time_once(rivals[name], 1) for name in order} for order in orders]
 
 

@@ -60,12 +60,12 @@ def microseconds(time: float) -> str:
     return f"{time:.{2 if time < 10 else 1 if time < 100 else 0}f}"
 
 
-def race(names: Iterable[str], ranks: int, *arguments: object) -> dict[str, list[Cell]]:
+def time_interleaved(names: Iterable[str], ranks: int, *arguments: object) -> dict[str, list[Cell]]:
     """The cells of each operation. The MPIs take turns, launch by launch."""
     launches: dict[str, list[list[Row]]] = {name: [] for name in names}
     for _ in range(LAUNCHES):
         for name, done in launches.items():
-            done.append(mpis.find(name).race(ranks, *arguments))
+            done.append(mpis.find(name).time_interleaved(ranks, *arguments))
     cells = defaultdict(list)
     for index, row in enumerate(next(iter(launches.values()))[0]):
         by_mpi = {name: [rows[index] for rows in done] for name, done in launches.items()}
@@ -73,7 +73,7 @@ def race(names: Iterable[str], ranks: int, *arguments: object) -> dict[str, list
     return cells
 
 
-def print_race(cells: dict[str, list[Cell]], labels: Iterable[str]) -> None:
+def print_comparison(cells: dict[str, list[Cell]], labels: Iterable[str]) -> None:
     print_heading("Call", *labels)
     for operation, row in cells.items():
         print_row(operation, *row)
@@ -84,8 +84,8 @@ def print_race(cells: dict[str, list[Cell]], labels: Iterable[str]) -> None:
 def pairs() -> None:
     """2 ranks: weft's microseconds, and its speed against the faster MPI (O or M)"""
     print(*(f"{name} {mpis.find(name).version()}" for name in mpis.PACKAGES), sep=", ", end="\n\n")
-    cells = race(mpis.PACKAGES, 2, *options(SIZES.values()), *OPERATIONS)
-    print_race(cells, SIZES)
+    cells = time_interleaved(mpis.PACKAGES, 2, *options(SIZES.values()), *OPERATIONS)
+    print_comparison(cells, SIZES)
     times = {
         operation: {name: [cell.times[name] for cell in row] for name in row[0].times}
         for operation, row in cells.items()
@@ -98,7 +98,7 @@ def shared() -> None:
     arguments = [*options(LARGE.values()), "--shared", "all_reduce"]
     print_heading("all_reduce", *LARGE, "Geometric mean")
     for title, more in {"Out of place": [], "In place": ["--in-place"]}.items():
-        row = race(mpis.PACKAGES, 2, *arguments, *more)["all_reduce"]
+        row = time_interleaved(mpis.PACKAGES, 2, *arguments, *more)["all_reduce"]
         print_row(title, *row, f"**{geometric_mean(cell.ratio for cell in row):.2f}x**")
 
 
@@ -106,7 +106,9 @@ def crowded() -> None:
     """More ranks than cores, against Open MPI"""
     for ranks in (factor * len(os.sched_getaffinity(0)) for factor in (2, 4)):
         print(f"{ranks} ranks\n")
-        print_race(race(["Open MPI"], ranks, *options(SIZES.values()), *OPERATIONS), SIZES)
+        print_comparison(
+            time_interleaved(["Open MPI"], ranks, *options(SIZES.values()), *OPERATIONS), SIZES
+        )
         print()
 
 

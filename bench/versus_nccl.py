@@ -63,7 +63,7 @@ def time_burst(run: Callable[[], object], calls: int) -> Tensor:
     return seconds / calls
 
 
-def race(
+def time_interleaved(
     call: Callable[..., object], groups: Groups, calls: int, seconds: float
 ) -> tuple[list[float], list[float]]:
     """The groups' median times on the host, and in all. They take turns for about `seconds`."""
@@ -79,9 +79,9 @@ def race(
     return on_host, in_all
 
 
-def judge(figure: str, is_met: bool, target: str) -> None:
-    verdict = f"{figure}, which {'meets' if is_met else 'misses'} the target of {target}."
-    say(f"Verdict: {'the mock measured nothing.' if IS_MOCK else verdict}")
+def report_target(figure: str, is_met: bool, target: str) -> None:
+    outcome = f"{figure}, which {'meets' if is_met else 'misses'} the target of {target}."
+    say(f"Verdict: {'the mock measured nothing.' if IS_MOCK else outcome}")
 
 
 def host(groups: Groups) -> None:
@@ -98,10 +98,10 @@ def host(groups: Groups) -> None:
     print_heading("Call", *(f"{name}, µs" for name in groups), "Extra, µs")
     extras = []
     for name, call in (("blocking", functools.partial(dist.all_reduce, data)), ("wait", then_wait)):
-        (nccl, ours), _ = race(call, groups, 16, 3)
+        (nccl, ours), _ = time_interleaved(call, groups, 16, 3)
         extras.append(ours - nccl)
         print_row(name, *(f"{1e6 * each:.1f}" for each in (nccl, ours, ours - nccl)))
-    judge(
+    report_target(
         f"with NCCL_COMM_BLOCKING {blocking}, the host takes {1e6 * max(extras):.1f} µs more",
         max(extras) <= MOST_EXTRA_SECONDS,
         f"{1e6 * MOST_EXTRA_SECONDS:.0f} µs",
@@ -127,7 +127,7 @@ def bandwidth(groups: Groups) -> None:
     ratios = []
     for mebibytes in (1,) if IS_MOCK else (1, 8) if is_shared else (1, 4, 16, 64, 256):
         for name, call in collectives_of(mebibytes).items():
-            _, (nccl, ours) = race(call, groups, 2 if is_shared else 50, 0.5)
+            _, (nccl, ours) = time_interleaved(call, groups, 2 if is_shared else 50, 0.5)
             ratios.append(ours / nccl)
             print_row(
                 name, mebibytes, f"{1e6 * nccl:.0f}", f"{1e6 * ours:.0f}", f"{ours / nccl:.2f}"
@@ -136,7 +136,7 @@ def bandwidth(groups: Groups) -> None:
         say("Verdict: bandwidth means nothing here, since the ranks take turns on one GPU.")
     else:
         figure = f"the worst ratio is {max(ratios):.3f} (median {statistics.median(ratios):.3f})"
-        judge(figure, max(ratios) <= MOST_RATIO, f"{MOST_RATIO}")
+        report_target(figure, max(ratios) <= MOST_RATIO, f"{MOST_RATIO}")
 
 
 def main() -> None:

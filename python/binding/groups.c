@@ -112,7 +112,7 @@ static PyObject *group_split(PyObject *Py_UNUSED(module), PyObject *args)
     return group_result(parent, status, group);
 }
 
-static PyObject *group_place(PyObject *Py_UNUSED(module), PyObject *object)
+static PyObject *group_rank_and_size(PyObject *Py_UNUSED(module), PyObject *object)
 {
     handle *group;
     return to_handle(object, (void *)&group) ? Py_BuildValue("ii", weft_group_rank(group->pointer),
@@ -342,7 +342,7 @@ PyMethodDef group_methods[] = {
     {"group_create", group_create, METH_VARARGS},
     {"group_subset", group_subset, METH_VARARGS},
     {"group_split", group_split, METH_VARARGS},
-    {"group_place", group_place, METH_O},
+    {"group_rank_and_size", group_rank_and_size, METH_O},
     {"group_backend", group_backend, METH_O},
     {"group_host", group_host, METH_VARARGS},
     {"group_is_gone", group_is_gone, METH_VARARGS},

@@ -67,8 +67,8 @@ void call_begin(handle *used)
 bool call_end(handle *used, weft_status status)
 {
     call_pause();
-    const bool well = succeeded(status) && !PyErr_Occurred();
+    const bool ok = succeeded(status) && !PyErr_Occurred();
     if (used && --used->calls == 0 && used->closed)
         handle_close(used);
-    return well;
+    return ok;
 }

@@ -65,16 +65,16 @@ static PyObject *matmul(PyObject *Py_UNUSED(module), PyObject *args)
     if (!problems)
         return PyErr_NoMemory();
 
-    bool well = true;
-    for (size_t i = 0; well && i < a.count; i++)
-        well = read_problem(PyList_GetItem(list, (Py_ssize_t)i), group, &problems[i]);
-    if (well) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < a.count; i++)
+        ok = read_problem(PyList_GetItem(list, (Py_ssize_t)i), group, &problems[i]);
+    if (ok) {
         a.problems = problems;
         call_begin(group);
-        well = call_end(group, dispatch(name, group, &a));
+        ok = call_end(group, dispatch(name, group, &a));
     }
     PyMem_Free(problems);
-    return well ? Py_NewRef(Py_None) : NULL;
+    return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 PyMethodDef matmul_methods[] = {{"matmul", matmul, METH_VARARGS}, {NULL}};

@@ -49,21 +49,21 @@ static PyMethodDef module_methods[] = {
 static bool add_enumerations(PyObject *module)
 {
     PyObject *dtypes = PyDict_New(), *ops = PyDict_New();
-    bool well = dtypes && ops;
+    bool ok = dtypes && ops;
 
-    for (int value = 0; well && (weft_dtype_name(value) || weft_op_name(value)); value++) {
+    for (int value = 0; ok && (weft_dtype_name(value) || weft_op_name(value)); value++) {
         PyObject *number = PyLong_FromLong(value);
         const char *dtype = weft_dtype_name(value), *op = weft_op_name(value);
-        well = number && (!dtype || PyDict_SetItemString(dtypes, dtype, number) == 0) &&
-               (!op || PyDict_SetItemString(ops, op, number) == 0);
+        ok = number && (!dtype || PyDict_SetItemString(dtypes, dtype, number) == 0) &&
+             (!op || PyDict_SetItemString(ops, op, number) == 0);
         Py_XDECREF(number);
     }
-    well = well && PyModule_AddObjectRef(module, "DTYPES", dtypes) == 0 &&
-           PyModule_AddObjectRef(module, "OPS", ops) == 0 &&
-           PyModule_AddIntConstant(module, "ANY_RANK", WEFT_ANY_RANK) == 0;
+    ok = ok && PyModule_AddObjectRef(module, "DTYPES", dtypes) == 0 &&
+         PyModule_AddObjectRef(module, "OPS", ops) == 0 &&
+         PyModule_AddIntConstant(module, "ANY_RANK", WEFT_ANY_RANK) == 0;
     Py_XDECREF(dtypes);
     Py_XDECREF(ops);
-    return well;
+    return ok;
 }
 
 PyMODINIT_FUNC PyInit__core(void); /* NOLINT(bugprone-reserved-identifier) */

@@ -5,13 +5,13 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-enum { EXIT_PATIENCE_MS = 2000 };
+enum { EXIT_WAIT_MS = 2000 };
 
 static PyObject *make_error, *record_error;
 static _Thread_local PyThreadState *released; /* while this thread is in the library */
 static atomic_bool exiting;
 static _Atomic pid_t failed_process;
-static atomic_int visitors; /* the library's threads that are running Python */
+static atomic_int python_threads; /* the library's threads that are running Python */
 
 PyObject *error_new(weft_status status, const char *message)
 {
@@ -66,9 +66,9 @@ static bool check_signals(void)
 
 bool python_enter(PyGILState_STATE *state)
 {
-    atomic_fetch_add(&visitors, 1);
+    atomic_fetch_add(&python_threads, 1);
     if (atomic_load(&exiting)) {
-        atomic_fetch_sub(&visitors, 1);
+        atomic_fetch_sub(&python_threads, 1);
         return false;
     }
     *state = PyGILState_Ensure();
@@ -78,7 +78,7 @@ bool python_enter(PyGILState_STATE *state)
 void python_leave(PyGILState_STATE state)
 {
     PyGILState_Release(state);
-    atomic_fetch_sub(&visitors, 1);
+    atomic_fetch_sub(&python_threads, 1);
 }
 
 bool python_is_exiting(void)
@@ -107,7 +107,7 @@ static PyObject *prepare_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
 {
     atomic_store(&exiting, true);
     call_resume();
-    for (int waited = 0; atomic_load(&visitors) > 0 && waited < EXIT_PATIENCE_MS; waited++)
+    for (int waited = 0; atomic_load(&python_threads) > 0 && waited < EXIT_WAIT_MS; waited++)
         usleep(1000);
     call_pause();
     Py_RETURN_NONE;
@@ -134,9 +134,9 @@ PyMethodDef runtime_methods[] = {
     {NULL},
 };
 
-static void forget_visitors(void)
+static void forget_python_threads(void)
 {
-    atomic_store(&visitors, 0);
+    atomic_store(&python_threads, 0);
 }
 
 bool runtime_init(void)
@@ -150,6 +150,6 @@ bool runtime_init(void)
         return false;
     weft_set_interrupt_check(check_signals);
     on_exit(replace_exit_status, NULL);
-    pthread_atfork(NULL, NULL, forget_visitors);
+    pthread_atfork(NULL, NULL, forget_python_threads);
     return true;
 }

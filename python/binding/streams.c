@@ -3,7 +3,8 @@
 
 #include <weft/gpu.h>
 
-static void let_go(void *object, weft_status Py_UNUSED(status), const char *Py_UNUSED(message))
+static void release_object(void *object, weft_status Py_UNUSED(status),
+                           const char *Py_UNUSED(message))
 {
     PyGILState_STATE state;
 
@@ -17,7 +18,7 @@ static void destroy_work(handle *self)
 {
     /* If no callback can be had, leaking the buffers is the safe failure. */
     if (self->keep && !weft_work_done(self->pointer))
-        weft_work_notify(self->pointer, let_go, Py_NewRef(self->keep));
+        weft_work_notify(self->pointer, release_object, Py_NewRef(self->keep));
     weft_work_release(self->pointer);
 }
 
@@ -47,11 +48,11 @@ static PyObject *work_wait(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "O&K", to_handle, &work, &timeout_ms))
         return NULL;
     call_begin(work);
-    const bool well = call_end(work, weft_work_wait(work->pointer, timeout_ms));
+    const bool ok = call_end(work, weft_work_wait(work->pointer, timeout_ms));
     /* A future keeps its work's handle, and should not keep the buffers with it. */
     if (weft_work_done(work->pointer))
         Py_CLEAR(work->keep);
-    return well ? Py_NewRef(Py_None) : NULL;
+    return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 static void call_back(void *function, weft_status status, const char *message)

@@ -42,19 +42,19 @@ def _stream_id(stream: Stream, device: int) -> int:
         raise InvalidArgumentError(f"stream is {stream!r}, but must be a weft.Stream")
     if stream.device != device:
         raise InvalidArgumentError(
-            f"the stream is on {_place(stream.device)}, but the arrays are on {_place(device)}"
+            f"the stream is on {_where(stream.device)}, but the arrays are on {_where(device)}"
         )
     return stream.id
 
 
-def _place(device: int) -> str:
+def _where(device: int) -> str:
     return "the host" if device == HOST else f"GPU {device}"
 
 
 def _common_device(first: int, second: int) -> int:
     if first != second:
         raise InvalidArgumentError(
-            f"the arrays are on {_place(first)} and on {_place(second)}, but must be on one device"
+            f"the arrays are on {_where(first)} and on {_where(second)}, but must be on one device"
         )
     return first
 

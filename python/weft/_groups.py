@@ -34,7 +34,7 @@ from weft._errors import (
 from weft._exit import at_worker_exit, fail_at_exit, is_failing
 from weft._streams import HOST, Stream
 
-_HASTE_MS = 500  # as in a failed exit of the process
+_URGENT_CLOSE_MS = 500  # as in a failed exit of the process
 
 _groups: weakref.WeakSet[Group] = weakref.WeakSet()
 
@@ -152,7 +152,7 @@ class Group(Calls):
         self._current = CurrentStreams()
         self._formed_at = time.monotonic()
         self.closed = False
-        self.rank, self.size = _core.group_place(handle)
+        self.rank, self.size = _core.group_rank_and_size(handle)
         _groups.add(self)
         at_worker_exit(_before_worker_exit)
 
@@ -266,14 +266,14 @@ class Group(Calls):
 
         It raises the failure of a call on the GPU, unless that has been raised before.
         """
-        self._close(in_haste=is_failing())
+        self._close(is_urgent=is_failing())
 
-    def _close(self, in_haste: bool) -> None:
+    def _close(self, is_urgent: bool) -> None:
         if self.closed:
             return
         self.closed = True
         try:
-            failure = self._finalize(in_haste)
+            failure = self._finalize(is_urgent)
         finally:
             _core.group_close(self._handle)
             self._current.close()
@@ -282,21 +282,21 @@ class Group(Calls):
         elif failure:
             raise failure
 
-    def _finalize(self, in_haste: bool) -> Error | None:
+    def _finalize(self, is_urgent: bool) -> Error | None:
         """Returns a failure on the GPU that the program has not been told of.
 
         The peers of a failing rank may wait for it in another group, so it cannot wait long.
         """
-        if not in_haste:
+        if not is_urgent:
             self._wait_for_replays()
         try:
             with unrecorded():
-                _core.group_finalize(self._handle, _HASTE_MS if in_haste else 0)
+                _core.group_finalize(self._handle, _URGENT_CLOSE_MS if is_urgent else 0)
         except ForkedError:
             return None
         except Error as error:
             if not self._gpu_failure():
-                if isinstance(error, TimedOutError) and not in_haste:
+                if isinstance(error, TimedOutError) and not is_urgent:
                     raise
                 message = f"the group was closed with unfinished work: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=4)
@@ -380,13 +380,13 @@ def _before_exit() -> None:
                 stream().wait()
         group._wait_for_replays()
         if group._gpu_failure():
-            fail_at_exit(group._finalize(in_haste=True))
+            fail_at_exit(group._finalize(is_urgent=True))
     _core.prepare_exit()
 
 
 def _before_worker_exit() -> None:
     for group in _open_groups():
-        fail_at_exit(group._finalize(in_haste=is_failing()))
+        fail_at_exit(group._finalize(is_urgent=is_failing()))
 
 
 atexit.register(_before_exit)  # the C library does the rest in `exit`

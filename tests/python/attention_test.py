@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import weft
 from weft.torch import ContextParallel
-from weft.torch._attention import pieces
+from weft.torch._attention import problems
 from weft.torch._attention.kernels import Math
 
 METHODS = ("ring", "all_gather", "ulysses", "hybrid", "auto")
@@ -137,7 +137,7 @@ def test_pytorchs_kernels_on_long_runs(_rank):
 
 
 @on_torch_ranks(1)
-def test_pieces_cover_any_rising_intervals_exactly(_rank):
+def test_problems_cover_any_rising_intervals_exactly(_rank):
     for seed in range(300):
         pick = random.Random(seed)
         steps = []
@@ -147,10 +147,10 @@ def test_pieces_cover_any_rising_intervals_exactly(_rank):
         intervals[0] = intervals.amin(0)
         want = [range(*each) for each in intervals.T.tolist()]
         got = [range(0)] * len(want)
-        for piece in pieces.pack(pieces.cut(intervals), lambda _: True):
-            for band in piece.bands:
-                assert band.is_kept_by(piece.left, piece.right)
-                as_packed = band._replace(left=piece.left, right=piece.right)
+        for problem in problems.pack(problems.cut(intervals), lambda _: True):
+            for band in problem.bands:
+                assert band.is_kept_by(problem.left, problem.right)
+                as_packed = band._replace(left=problem.left, right=problem.right)
                 for tile in as_packed.tiles(4):
                     for query in tile.queries:
                         assert not got[query]

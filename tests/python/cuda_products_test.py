@@ -27,9 +27,9 @@ def assert_rounded_once(got, want):
 
 def operands(seed, dtype, k, n):
     """x, the weight and the bias, in float64 but with the values of `dtype`."""
-    dice = torch.Generator().manual_seed(seed)
-    tensors = [torch.randn(shape, generator=dice) for shape in ((sum(ROWS), k), (len(ROWS), k, n))]
-    tensors.append(torch.randn(len(ROWS), n, generator=dice.manual_seed(0)))
+    rng = torch.Generator().manual_seed(seed)
+    tensors = [torch.randn(shape, generator=rng) for shape in ((sum(ROWS), k), (len(ROWS), k, n))]
+    tensors.append(torch.randn(len(ROWS), n, generator=rng.manual_seed(0)))
     return [each.to(dtype).double().requires_grad_() for each in tensors]
 
 
@@ -88,7 +88,7 @@ def test_an_expert_layer(rank, open_gpu):
 @on_torch_ranks(2, 3)
 def test_products_with_their_sum(rank, open_gpu):
     gpu, size = open_gpu(rank), dist.get_world_size()
-    portable.PIECE_FLOATS = 1000
+    portable.CHUNK_FLOATS = 1000
     parts = {
         grouped_matmul_all_reduce: lambda y: y,
         grouped_matmul_reduce_scatter: lambda y: y.tensor_split(size)[rank],

@@ -34,7 +34,7 @@ def test_pytorch_stores_serve_groups_in_turn(world, tmp_path):
 
 
 @on_ranks(1)
-def test_threads_meet_in_a_hash_store(_world):
+def test_threads_bootstrap_through_a_hash_store(_world):
     store, sums = dist.HashStore(), [np.array([1]), np.array([2])]
 
     def add(rank):

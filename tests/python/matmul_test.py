@@ -30,7 +30,7 @@ both_paths = pytest.mark.parametrize("path", ["c", "portable"])
 def take(path):
     if path == "portable":
         operators.runs_in_c = lambda _: False
-        portable.PIECE_FLOATS = 500
+        portable.CHUNK_FLOATS = 500
 
 
 def check(found, expected, dtype):

@@ -276,7 +276,7 @@ def test_a_group_says_where_its_ranks_are(group):
             query(2)
 
 
-def test_ranks_can_meet_in_a_directory(tmp_path):
+def test_ranks_can_bootstrap_through_a_directory(tmp_path):
     def rank_main(rank):
         os.environ.clear()
         group = weft.Group(1 - rank, 2, directory=tmp_path / "store")

@@ -65,8 +65,8 @@ def run_test(suite, case, name, backend):
                 deadline = min(deadline, time.monotonic() + 2)
         codes = {process.exitcode for process in ranks}
         skips = {skip.exit_code for skip in TEST_SKIPS.values()}
-        verdict = "passed" if codes == {0} else "skipped" if codes & skips else "failed"
-        return verdict, Path(folder, "log").read_text()
+        outcome = "passed" if codes == {0} else "skipped" if codes & skips else "failed"
+        return outcome, Path(folder, "log").read_text()
 
 
 def run_suite(posing_as, backends, wanted, results):
@@ -110,11 +110,11 @@ def run_beside_gloo(parts):
 
     both = verdicts("gloo", ["gloo", "weft"], selected)
     for backend, results in both.items():
-        print(f"{backend}: {dict(Counter(verdict for verdict, _ in results.values()))}")
+        print(f"{backend}: {dict(Counter(outcome for outcome, _ in results.values()))}")
     required = {
         name: both["weft"][name]
-        for name, (verdict, _) in both["gloo"].items()
-        if verdict == "passed"
+        for name, (outcome, _) in both["gloo"].items()
+        if outcome == "passed"
     }
 
     exchanges = verdicts(
@@ -125,7 +125,7 @@ def run_beside_gloo(parts):
     exchanges = {name: result for name, result in exchanges.items() if result[0] != "skipped"}
     print(
         "weft, in MPI's all-to-all tests: "
-        f"{dict(Counter(verdict for verdict, _ in exchanges.values()))}"
+        f"{dict(Counter(outcome for outcome, _ in exchanges.values()))}"
     )
     return required | exchanges
 
@@ -134,7 +134,7 @@ def main():
     importlib.import_module("torch._dynamo")  # once, instead of in every rank
     arguments = sys.argv[1:]
     required = run_recorded() if arguments == ["--collectives"] else run_beside_gloo(arguments)
-    failures = {name: log for name, (verdict, log) in required.items() if verdict != "passed"}
+    failures = {name: log for name, (outcome, log) in required.items() if outcome != "passed"}
     for name, log in failures.items():
         print(f"\nFAILED {name}: {required[name][0]}\n{log[-1500:]}")
     print(f"{len(required) - len(failures)} passed, {len(failures)} failed")

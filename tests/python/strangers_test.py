@@ -190,13 +190,13 @@ def listening_ports():
 
 def test_garbage_at_every_port_of_a_rank_stops_nothing():
     def rank_main(rank):
-        dice = random.Random(rank)
+        rng = random.Random(rank)
         with weft.Group(backend="ucx") as group, contextlib.ExitStack() as connections:
             ports = listening_ports()
             assert len(ports) == 2  # weft's and UCX's
             for port in 100 * ports:
                 line = connections.enter_context(socket.create_connection(("127.0.0.1", port)))
-                line.sendall(dice.randbytes(dice.choice([0, 3, 48, 2000])))
+                line.sendall(rng.randbytes(rng.choice([0, 3, 48, 2000])))
                 group.all_reduce(total := np.ones(1))
                 assert total[0] == 2
             group.split(0).barrier()

@@ -171,11 +171,11 @@ def test_pytorchs_parallelisms(rank, kind):
 @on_torch_ranks(2)
 def test_setting_up_is_not_charged(_rank):
     """DistributedDataParallel allocates its buckets anew in its second step."""
-    settled, fresh = DistributedDataParallel(llama()), DistributedDataParallel(llama())
-    step = plain_step(settled, 64)
+    warmed_up, fresh = DistributedDataParallel(llama()), DistributedDataParallel(llama())
+    step = plain_step(warmed_up, 64)
     for _ in range(2):
-        outcome(settled, step)
-    (limit,) = budgets_between(settled, step, settled.module.model.layers, [0.05])
+        outcome(warmed_up, step)
+    (limit,) = budgets_between(warmed_up, step, warmed_up.module.model.layers, [0.05])
     auto_recompute(fresh, step := plain_step(fresh, 64), limit)
     assert outcome(fresh, step)[0] <= limit
 

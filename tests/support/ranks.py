@@ -37,12 +37,12 @@ _may_die = ctypes.c_bool()  # in a rank, its flag in shared memory
 
 def _stall_at_random(longest):
     """As test_stall in harness.h, before the lines of a test."""
-    dice, visits = random.Random(), collections.Counter()
+    rng, visits = random.Random(), collections.Counter()
 
     def on_line(frame, _event, _argument):
         visits[frame.f_lineno] += 1
-        if dice.randrange(4 * visits[frame.f_lineno]) == 0:
-            time.sleep(dice.uniform(0, longest))
+        if rng.randrange(4 * visits[frame.f_lineno]) == 0:
+            time.sleep(rng.uniform(0, longest))
         return on_line
 
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_name.startswith("test_") else None)
@@ -88,8 +88,8 @@ def run_ranks(size, function):
     for process in ranks:
         process.join(1)
         process.kill()
-    is_well = None not in codes and 0 in codes and not any(map(has_failed, range(size)))
-    assert is_well, f"the ranks ended with {codes}"
+    is_ok = None not in codes and 0 in codes and not any(map(has_failed, range(size)))
+    assert is_ok, f"the ranks ended with {codes}"
 
 
 def _on(sizes, run):

@@ -15,9 +15,9 @@ from weft import InvalidArgumentError
 from weft._arguments import count_matrix, integer
 from weft._calls import Calls
 from weft.torch._c10d.call import Call
-from weft.torch._c10d.dispatch import is_intercepted, taking_turn
+from weft.torch._c10d.dispatch import is_intercepted, refusing_undispatched
 from weft.torch._c10d.work import TorchWork
-from weft.torch._groups import AnyGroup, name_of, named, place_in, weft_group
+from weft.torch._groups import AnyGroup, name_of, named, rank_and_size_in, weft_group
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_no_tangent, host_buffer, values_of
 
@@ -70,7 +70,7 @@ def all_to_all(
     """`all_to_all_single` that returns its output, and has a gradient. Splits count rows."""
     if torch.compiler.is_compiling():
         return _call_all_to_all(input, output_split_sizes, input_split_sizes, group)
-    with taking_turn(weft_group(group), "all_to_all", input):
+    with refusing_undispatched(weft_group(group), "all_to_all", input):
         if not isinstance(input, Tensor):
             raise InvalidArgumentError(f"input is a {type(input).__name__}, but must be a tensor")
         check_no_tangent(input)
@@ -85,7 +85,7 @@ def _call_all_to_all(
     input_split_sizes: Sequence[int] | None,
     group: AnyGroup,
 ) -> Tensor:
-    _, size = place_in(group)
+    _, size = rank_and_size_in(group)
     even = [(input.shape[0] if input.ndim else 0) // size] * size
     output: Tensor = _all_to_all(
         input,
@@ -165,14 +165,14 @@ def all_to_all_vc(
         work = call.work([output])
         return work if async_op else None
 
-    rank, size = place_in(group)
+    rank, size = rank_and_size_in(group)
     if torch.compiler.is_compiling():
         # Of a jagged matrix nothing is left, and the operator refuses that on every rank.
         square = all(len(row) == len(matrix) for row in matrix)
         flat = [count for row in matrix for count in row if square]
         result = _all_to_all_vc(output, input, flat, rank, name_of(group))
     else:
-        with taking_turn(weft_group(group), "all_to_all_vc", input):
+        with refusing_undispatched(weft_group(group), "all_to_all_vc", input):
             if not is_intercepted():
                 values_of(output, "output", in_place=True)
             check_no_tangent(input)

@@ -371,7 +371,7 @@ def _forwarder(name: str) -> Callable[..., Any]:
     return method
 
 
-class _Keeper(dist.ProcessGroup):
+class _WorkHolder(dist.ProcessGroup):
     """Gets C++ to hold a Work's Python half, which it does only with what an override returns."""
 
     def __init__(self, work: dist.Work) -> None:
@@ -421,7 +421,7 @@ def _kernel(name: str, operator: Any) -> Callable[..., Any]:
             given.append(_options_of(arguments))
         # A transfer in a batch has no Work of its own.
         work = getattr(group._backend, name)(*given) or c10d.FakeWork()
-        boxed = _Keeper(work).boxed_work()
+        boxed = _WorkHolder(work).boxed_work()
         return (args[0], boxed) if returns_outputs else boxed
 
     return kernel
@@ -558,4 +558,4 @@ else:
     ProcessGroup = _PlainGroup
     for _name in _OPERATORS:
         setattr(ProcessGroup, _name, _forwarder(_name))
-never_compile(ProcessGroup, _Keeper)
+never_compile(ProcessGroup, _WorkHolder)

@@ -16,13 +16,13 @@ import weft
 from weft._streams import HOST
 from weft.torch import _device
 from weft.torch._c10d.backend import backend_of
-from weft.torch._c10d.lifecycle import join
+from weft.torch._c10d.lifecycle import create_group
 from weft.torch._c10d.process_group import job_group, job_ranks_of
 
 AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | weft.Group | None
 Device: TypeAlias = torch.device | str
 
-_companions: WeakKeyDictionary[dist.ProcessGroup, weft.Group] = WeakKeyDictionary()
+_for_other_backends: WeakKeyDictionary[dist.ProcessGroup, weft.Group] = WeakKeyDictionary()
 _unknown_to_torch: WeakValueDictionary[str, weft.Group] = WeakValueDictionary()
 
 
@@ -56,18 +56,18 @@ def weft_group(group: AnyGroup = None) -> weft.Group:
     group = _as_process_group(group)
     if backend := backend_of(group):
         return backend.group
-    if group not in _companions:
+    if group not in _for_other_backends:
         members = list(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
         job_ranks = job_ranks_of(members) if len(members) == group.size() else None
         store = group.get_group_store()
         job = job_group() if job_ranks else None
-        _companions[group] = join(
+        _for_other_backends[group] = create_group(
             store, group.rank(), group.size(), default_pg_timeout, job_ranks=job_ranks, job=job
         )
-    return _companions[group]
+    return _for_other_backends[group]
 
 
-def place_in(group: AnyGroup) -> tuple[int, int]:
+def rank_and_size_in(group: AnyGroup) -> tuple[int, int]:
     """The rank and the size. Unlike `weft_group`, this is never a collective."""
     if isinstance(group, weft.Group):
         return group.rank, group.size

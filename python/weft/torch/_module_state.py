@@ -78,7 +78,7 @@ class Walk:
             self._share(vars(value).get("_modules"))
             self._add_module(value, depth)
         else:
-            self._add_variables(self._finder.meet(value), depth + 1)
+            self._add_variables(self._finder.discover(value), depth + 1)
         return record
 
     def _share(self, value: Any) -> None:
@@ -97,7 +97,7 @@ class Walk:
         if not kind.write:
             is_constant = _Node not in map(type, node.parts)
             self._records[id(value)] = value if is_constant else node
-        self._add_variables(self._finder.meet(value), depth + 1)
+        self._add_variables(self._finder.discover(value), depth + 1)
         return self._records[id(value)]
 
     def _add_module(self, module: nn.Module, depth: int) -> None:
@@ -109,7 +109,7 @@ class Walk:
         if isinstance(module, torch.jit.ScriptModule):
             self.add(list(module.buffers(recurse=False)))
         self._add_variables([Variable(module, "__dict__"), Variable(module, "__class__")], depth)
-        self._add_variables(self._finder.meet(module), depth + 1)
+        self._add_variables(self._finder.discover(module), depth + 1)
 
     def _add_variables(self, variables: Iterable[Variable], depth: int) -> None:
         for variable in variables:
@@ -181,8 +181,8 @@ class RandomState:
             if each is random or isinstance(each, random.Random):
                 yield each.getstate, each.setstate
             elif isinstance(each, np.random.Generator):
-                place = (each.bit_generator, "state")
-                yield functools.partial(getattr, *place), functools.partial(setattr, *place)
+                attribute = (each.bit_generator, "state")
+                yield functools.partial(getattr, *attribute), functools.partial(setattr, *attribute)
             else:
                 yield each.get_state, each.set_state
 

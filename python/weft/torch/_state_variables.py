@@ -72,22 +72,22 @@ class VariableFinder:
         self._owners: dict[int, Any] = {}
         self._classes: set[type] = set()
 
-    def meet(self, value: Any) -> list[Variable]:
+    def discover(self, value: Any) -> list[Variable]:
         """Returns the variables that have come into reach with `value`."""
         cls = type(value)
         if cls is types.FunctionType:
-            return self._meet_function(value) + self._meet_function(inspect.unwrap(value))
+            return self._discover_function(value) + self._discover_function(inspect.unwrap(value))
         if cls in (types.MethodType, staticmethod, classmethod, property):
-            return self.meet(value.fget if cls is property else value.__func__)
+            return self.discover(value.fget if cls is property else value.__func__)
         if cls is types.ModuleType:
-            return self._meet_owners([vars(value)] if _is_own(value.__name__) else [])
+            return self._discover_owners([vars(value)] if _is_own(value.__name__) else [])
         cls = value if issubclass(cls, type) else cls
         if cls in self._classes:
             return []
         self._classes.add(cls)
-        return self._meet_owners([base for base in cls.__mro__ if _is_own(module_of(base))])
+        return self._discover_owners([base for base in cls.__mro__ if _is_own(module_of(base))])
 
-    def _meet_function(self, function: Any) -> list[Variable]:
+    def _discover_function(self, function: Any) -> list[Variable]:
         namespace = getattr(function, "__globals__", None)
         if namespace is None or not _is_own(str(namespace.get("__name__"))):
             return []
@@ -95,7 +95,7 @@ class VariableFinder:
         self._names |= (new := names - self._names)
         return [*(Variable(namespace, each) for each in used), *_among(self._owners.values(), new)]
 
-    def _meet_owners(self, owners: list[Any]) -> list[Variable]:
+    def _discover_owners(self, owners: list[Any]) -> list[Variable]:
         new = {id(each): each for each in owners if id(each) not in self._owners}
         self._owners.update(new)
         return list(_among(new.values(), self._names))

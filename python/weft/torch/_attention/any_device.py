@@ -19,7 +19,7 @@ from weft.torch._attention import kernels
 from weft.torch._attention.plan import Plan, Shape
 from weft.torch._attention.schedule import Index, Member, Schedule, Step, Tokens
 
-Parcels: TypeAlias = list[tuple[int, Sequence[Tensor]]]  # for each peer
+PeerParts: TypeAlias = list[tuple[int, Sequence[Tensor]]]  # for each peer
 
 # Of attention's sends, so that a receive of the program's own cannot take one unnoticed.
 _TAG = 0x6174746E
@@ -27,14 +27,14 @@ _TAG = 0x6174746E
 _schedules: WeakKeyDictionary[Plan, dict[object, Schedule]] = WeakKeyDictionary()
 
 
-def _exchange(group: weft.Group, sent: Parcels, received: Parcels) -> Callable[[], object]:
+def _exchange(group: weft.Group, sent: PeerParts, received: PeerParts) -> Callable[[], object]:
     """Starts one batch, and returns how to wait for it. On a GPU it is the stream that waits.
 
     There transfers match by their order, so every rank must start its batches in one order.
     """
     transfers: list[weft.Send | weft.Recv] = [
-        *(weft.Send(each.contiguous(), peer, _TAG) for peer, parcel in sent for each in parcel),
-        *(weft.Recv(each, peer, _TAG) for peer, parcel in received for each in parcel),
+        *(weft.Send(each.contiguous(), peer, _TAG) for peer, part in sent for each in part),
+        *(weft.Recv(each, peer, _TAG) for peer, part in received for each in part),
     ]
     transfers = [each for each in transfers if each.data.numel()]
     work = group.batch_send_recv(transfers, async_op=True) if transfers else None
@@ -87,15 +87,19 @@ class _Pass:
     def _share(self, member: Member, of_keys: bool) -> slice:
         return member.kv_heads if of_keys else member.heads
 
-    def _swap(self, sent: dict[int, list[Tensor]], room: Callable[[Member], list[Tensor]]) -> Any:
+    def _swap(
+        self, sent: dict[int, list[Tensor]], allocate: Callable[[Member], list[Tensor]]
+    ) -> Any:
         """Within the team. Returns what each member has sent to this rank."""
         rank, members = self.group.rank, self.schedule.members
         own = sent.pop(rank)
-        received = {peer: room(members[peer]) for peer in sent}
+        received = {peer: allocate(members[peer]) for peer in sent}
         _exchange(self.group, [*sent.items()], [*received.items()])()
         return {**received, rank: own}
 
-    def trade_in(self, tensors: Sequence[Tensor], of_keys: Sequence[bool]) -> Sequence[Tensor]:
+    def tokens_to_heads(
+        self, tensors: Sequence[Tensor], of_keys: Sequence[bool]
+    ) -> Sequence[Tensor]:
         """This rank's heads of the team's tokens."""
         members = self.schedule.members
         if len(members) == 1:
@@ -125,17 +129,17 @@ class _Pass:
                     whole.index_copy_(1, member.tokens, part)
         return team
 
-    def trade_out(
-        self, team: Sequence[Tensor], models: Sequence[Tensor], of_keys: Sequence[bool]
+    def heads_to_tokens(
+        self, team: Sequence[Tensor], templates: Sequence[Tensor], of_keys: Sequence[bool]
     ) -> Sequence[Tensor]:
         """All heads of this rank's tokens, in the shapes of `models`."""
         members = self.schedule.members
         if len(members) == 1:
-            pairs = zip(team, models, strict=True)
+            pairs = zip(team, templates, strict=True)
             return [each.view(like.shape) for each, like in pairs] if self.schedule.folds else team
-        team = [each.to(like.dtype) for each, like in zip(team, models, strict=True)]
+        team = [each.to(like.dtype) for each, like in zip(team, templates, strict=True)]
 
-        def room(member: Member) -> list[Tensor]:
+        def allocate(member: Member) -> list[Tensor]:
             return [
                 each.new_empty(
                     (1, self._own.token_count, _count(self._share(member, key)), each.shape[3])
@@ -144,8 +148,8 @@ class _Pass:
             ]
 
         sent = {rank: [_select(each, one.tokens) for each in team] for rank, one in members.items()}
-        parts, results = self._swap(sent, room), []
-        for index, (like, is_key) in enumerate(zip(models, of_keys, strict=True)):
+        parts, results = self._swap(sent, allocate), []
+        for index, (like, is_key) in enumerate(zip(templates, of_keys, strict=True)):
             batch, tokens, heads, size = like.shape
             shares = [parts[rank][index] for rank in members]
             if sum(each.shape[2] for each in shares) == batch * heads:
@@ -162,11 +166,15 @@ class _Pass:
         held: list[tuple[Step, Sequence[Tensor]]] = [(self.schedule.own, (k, v))]
         for steps in self.schedule.rounds:
             coming: list[tuple[Step, Sequence[Tensor]]] = [
-                (step, (_new_with(step.taken, k), _new_with(step.taken, v))) for step in steps
+                (step, (_new_with(step.recv_count, k), _new_with(step.recv_count, v)))
+                for step in steps
             ]
             wait = _exchange(
                 self.group,
-                [(step.target, (_select(k, step.given), _select(v, step.given))) for step in steps],
+                [
+                    (step.target, (_select(k, step.send_keys), _select(v, step.send_keys)))
+                    for step in steps
+                ],
                 [(step.source, block) for step, block in coming],
             )
             yield held
@@ -205,9 +213,9 @@ def forward(
     """The output and the log-sum-exp, with any strides. The output may still be float32."""
     with _open(plan, shape, allowed, q) as run:
         inputs = _enter((q, k, v))
-        results = _forward(run, *run.trade_in(inputs, (False, True, True)))
-        models = inputs[0], inputs[0].new_empty((*inputs[0].shape[:3], 1), dtype=torch.float32)
-        out, lse = run.trade_out(results, models, (False, False))
+        results = _forward(run, *run.tokens_to_heads(inputs, (False, True, True)))
+        templates = inputs[0], inputs[0].new_empty((*inputs[0].shape[:3], 1), dtype=torch.float32)
+        out, lse = run.heads_to_tokens(results, templates, (False, False))
         return _leave(out, shape.head_size), _leave(lse, 1)[..., 0]
 
 
@@ -217,8 +225,10 @@ def backward(
     """Likewise the gradients of q, k and v, from q, k, v, out and its gradient."""
     with _open(plan, shape, allowed, inputs[0]) as run:
         inputs = [*_enter(inputs), lse.transpose(1, 2)[..., None]]
-        grads = _backward(run, *run.trade_in(inputs, (False, True, True, False, False, False)))
-        grads = run.trade_out(grads, inputs[:3], (False, True, True))
+        grads = _backward(
+            run, *run.tokens_to_heads(inputs, (False, True, True, False, False, False))
+        )
+        grads = run.heads_to_tokens(grads, inputs[:3], (False, True, True))
         return [_leave(each, shape.head_size) for each in grads]
 
 
@@ -266,19 +276,19 @@ def _backward(run: _Pass, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> Se
                 total.add(keys, part)
         return sums
 
-    def send_home(held: list[tuple[Step, Sequence[Tensor]]]) -> Callable[[], None]:
+    def return_gradients(held: list[tuple[Step, Sequence[Tensor]]]) -> Callable[[], None]:
         """Computes the gradients of other ranks' keys. Returns how to add those of this one's."""
-        sent: Parcels = []
-        received: Parcels = []
+        sent: PeerParts = []
+        received: PeerParts = []
         for step, block in held:
             sums = attend(step, block, [_Sum(each) for each in block])
             sent.append((step.source, [each.total().to(k.dtype) for each in sums]))
-            received.append((step.target, [_new_with(_count(step.given), k) for _ in sums]))
-        wait, given = _exchange(run.group, sent, received), [step.given for step, _ in held]
+            received.append((step.target, [_new_with(_count(step.send_keys), k) for _ in sums]))
+        wait, send_keys = _exchange(run.group, sent, received), [step.send_keys for step, _ in held]
 
         def add() -> None:
             wait()
-            for tokens, (_, parts) in zip(given, received, strict=True):
+            for tokens, (_, parts) in zip(send_keys, received, strict=True):
                 for total, part in zip(grad_kv, parts, strict=True):
                     total.add(tokens, part)
 
@@ -289,7 +299,7 @@ def _backward(run: _Pass, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> Se
     # A round's gradients travel during the next.
     pending: list[Callable[[], None]] = []
     for held in blocks:
-        pending.append(send_home(held))
+        pending.append(return_gradients(held))
         if len(pending) > 1:
             pending.pop(0)()
     for add in pending:

@@ -50,9 +50,9 @@ def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, wind
 
 def band(tokens: int, causal: bool, window: int, device: torch.device) -> Tensor:
     """Which keys each query sees, in a sequence of one document."""
-    reach = tokens if window == NO_WINDOW else min(window, tokens)
+    span = tokens if window == NO_WINDOW else min(window, tokens)
     everything = torch.ones(tokens, tokens, dtype=torch.bool, device=device)
-    return everything.tril(0 if causal else reach - 1).triu(1 - reach)
+    return everything.tril(0 if causal else span - 1).triu(1 - span)
 
 
 def seen_by(mask: Tensor) -> Tensor | None:
@@ -66,9 +66,9 @@ def seen_by(mask: Tensor) -> Tensor | None:
 def _as_a_model_builds_it(plan: Plan, window: int) -> Tensor:
     """From its configuration, taking the shard for the whole sequence."""
     window = plan.window if window == PLANS_WINDOW else window
-    reach = plan.own_tokens if window == NO_WINDOW else min(window, plan.own_tokens)
+    span = plan.own_tokens if window == NO_WINDOW else min(window, plan.own_tokens)
     queries = torch.arange(plan.own_tokens, device="cpu")[None]
-    return torch.stack([queries + 1 - reach, queries + (1 if plan.causal else reach)])
+    return torch.stack([queries + 1 - span, queries + (1 if plan.causal else span)])
 
 
 def _among_own_tokens(plan: Plan, window: int) -> Tensor:

@@ -27,8 +27,8 @@ class Chunks:
         by_rank = [plan.positions(each) for each in range(size)]
         wanted = [each[each // chunk == rank] - rank * chunk for each in by_rank]
         self.order = torch.cat(wanted)
-        self.given = [len(each) for each in wanted]
-        self.taken: list[int] = (by_rank[rank] // chunk).bincount(minlength=size).tolist()
+        self.send_counts = [len(each) for each in wanted]
+        self.recv_counts: list[int] = (by_rank[rank] // chunk).bincount(minlength=size).tolist()
 
 
 def _find_axis(plan: Plan, tensors: tuple[Tensor, Tensor, Tensor]) -> tuple[DTensor, int] | str:
@@ -75,10 +75,14 @@ def attention(
     def to_plan(tensor: Tensor) -> Tensor:
         assert isinstance(tensor, DTensor)
         by_token = tensor.to_local().movedim(TOKENS, 0)[order]
-        return all_to_all(by_token, chunks.taken, chunks.given, group).movedim(0, TOKENS)
+        return all_to_all(by_token, chunks.recv_counts, chunks.send_counts, group).movedim(
+            0, TOKENS
+        )
 
     out = attend(*(to_plan(each) for each in tensors)).movedim(TOKENS, 0)
-    chunk = all_to_all(out, chunks.given, chunks.taken, group)[order.argsort()].movedim(0, TOKENS)
+    chunk = all_to_all(out, chunks.send_counts, chunks.recv_counts, group)[order.argsort()].movedim(
+        0, TOKENS
+    )
     _, heads, length, size = q.shape
     strides = heads * length * size, length * size, size, 1
     return DTensor.from_local(

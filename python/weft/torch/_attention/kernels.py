@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from weft.torch import _device
-from weft.torch._attention.pieces import Band, Piece, pack
+from weft.torch._attention.problems import Band, Problem, pack
 
 aten = torch.ops.aten
 
@@ -72,14 +72,14 @@ def _by_token(lse: Tensor) -> Tensor:
     return lse.transpose(1, 2)[..., None]
 
 
-def _hidden(piece: Piece, like: Tensor) -> Tensor:
+def _hidden(problem: Problem, like: Tensor) -> Tensor:
     """[query, key], of a single band."""
-    queries, keys = piece.most_queries, piece.most_keys
+    queries, keys = problem.most_queries, problem.most_keys
     seen = like.new_ones((queries, keys), dtype=torch.bool)
-    if piece.left is not None:
-        seen.triu_(keys - queries - piece.left)
-    if piece.right is not None:
-        seen.tril_(keys - queries + piece.right)
+    if problem.left is not None:
+        seen.triu_(keys - queries - problem.left)
+    if problem.right is not None:
+        seen.tril_(keys - queries + problem.right)
     return seen.logical_not_()
 
 
@@ -89,17 +89,17 @@ class Kernel(ABC):
     # A band that it does not take is cut into tiles of so many queries, each with a mask tensor.
     tile_height: ClassVar[int | None] = None
 
-    def __init__(self, piece: Piece, like: Tensor) -> None:
-        self.piece = piece
+    def __init__(self, problem: Problem, like: Tensor) -> None:
+        self.problem = problem
         self.starts: Sequence[Tensor | None] = None, None  # of the sequences' queries and keys
-        if len(piece.bands) > 1:
-            lengths = [[0, 0]] + [[len(band.queries), len(band.keys)] for band in piece.bands]
+        if len(problem.bands) > 1:
+            lengths = [[0, 0]] + [[len(band.queries), len(band.keys)] for band in problem.bands]
             starts = torch.tensor(lengths, device="cpu").cumsum(0).int()
             self.starts = [upload(each, like) for each in starts.T]
 
     @staticmethod
     @abstractmethod
-    def takes(piece: Piece) -> bool:
+    def takes(problem: Problem) -> bool:
         """Whether it computes the piece without a mask tensor."""
 
     @abstractmethod
@@ -115,18 +115,21 @@ class Kernel(ABC):
 
 class Cudnn(Kernel):
     @staticmethod
-    def takes(piece: Piece) -> bool:
+    def takes(problem: Problem) -> bool:
         """Its causal mask starts at the top left. A small piece is not worth its compilation."""
-        queries, keys = piece.most_queries, piece.most_keys
-        is_plain = piece.right is None or (piece.right == 0 and queries == keys)
+        queries, keys = problem.most_queries, problem.most_keys
+        is_plain = problem.right is None or (problem.right == 0 and queries == keys)
         return (
-            is_plain and piece.left is None and len(piece.bands) == 1 and min(queries, keys) >= 64
+            is_plain
+            and problem.left is None
+            and len(problem.bands) == 1
+            and min(queries, keys) >= 64
         )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         inputs = (each.transpose(1, 2) for each in (q, k, v))
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
-            *inputs, None, True, 0.0, self.piece.right == 0, scale=scale
+            *inputs, None, True, 0.0, self.problem.right == 0, scale=scale
         )
         return out.transpose(1, 2), lse.transpose(1, 2)
 
@@ -140,26 +143,26 @@ class Cudnn(Kernel):
         grads = aten._scaled_dot_product_cudnn_attention_backward.default(
             *(each.transpose(1, 2) for each in tensors),
             _by_head(lse)[..., None],
-            *(seed, seed, None, None, None, q.shape[1], k.shape[1], 0.0, self.piece.right == 0),
+            *(seed, seed, None, None, None, q.shape[1], k.shape[1], 0.0, self.problem.right == 0),
             scale=scale,
         )
         return [each.transpose(1, 2) for each in grads]
 
 
 class Flash(Kernel):
-    def __init__(self, piece: Piece, like: Tensor) -> None:
-        super().__init__(piece, like)
-        self.is_packed = len(piece.bands) > 1
+    def __init__(self, problem: Problem, like: Tensor) -> None:
+        super().__init__(problem, like)
+        self.is_packed = len(problem.bands) > 1
         # For sequences of one query each, it would put a group's heads in the place of the tokens,
         # and return the log-sum-exp in that order.
-        most_queries = max(piece.most_queries, 2) if self.is_packed else piece.most_queries
-        self.arguments = *self.starts, most_queries, piece.most_keys, 0.0, piece.right == 0
-        self.window = {"window_size_left": piece.left, "window_size_right": piece.right}
+        most_queries = max(problem.most_queries, 2) if self.is_packed else problem.most_queries
+        self.arguments = *self.starts, most_queries, problem.most_keys, 0.0, problem.right == 0
+        self.window = {"window_size_left": problem.left, "window_size_right": problem.right}
 
     @staticmethod
-    def takes(piece: Piece) -> bool:
-        is_kept = piece.bands[0].is_kept_by(piece.left, piece.right)
-        return is_kept and len(piece.bands) <= _MOST_SEQUENCES
+    def takes(problem: Problem) -> bool:
+        is_kept = problem.bands[0].is_kept_by(problem.left, problem.right)
+        return is_kept and len(problem.bands) <= _MOST_SEQUENCES
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         inputs = (q[0], k[0], v[0]) if self.is_packed else (q, k, v)
@@ -191,54 +194,54 @@ class Efficient(Kernel):
     _NO_MASK, _TOP_LEFT, _BOTTOM_RIGHT = range(3)
     _LSE_MULTIPLE, _BIAS_MULTIPLE = 32, 16
 
-    def __init__(self, piece: Piece, like: Tensor) -> None:
-        super().__init__(piece, like)
+    def __init__(self, problem: Problem, like: Tensor) -> None:
+        super().__init__(problem, like)
         self.mask = self._NO_MASK
-        if self.takes(piece) and piece.right == 0:
-            is_square = len(piece.queries) == len(piece.keys)
+        if self.takes(problem) and problem.right == 0:
+            is_square = len(problem.queries) == len(problem.keys)
             self.mask = self._TOP_LEFT if is_square else self._BOTTOM_RIGHT
         # Its log-sum-exp is [sequence, head, lse_width].
-        self.lse_width = piece.most_queries + -piece.most_queries % self._LSE_MULTIPLE
-        self.lse_places = None
-        if len(piece.bands) > 1:
+        self.lse_width = problem.most_queries + -problem.most_queries % self._LSE_MULTIPLE
+        self.lse_indices = None
+        if len(problem.bands) > 1:
             starts = itertools.count(0, self.lse_width)
-            places = [
-                torch.arange(len(b.queries), device="cpu") + next(starts) for b in piece.bands
+            indices = [
+                torch.arange(len(b.queries), device="cpu") + next(starts) for b in problem.bands
             ]
-            self.lse_places = upload(torch.cat(places), like)
+            self.lse_indices = upload(torch.cat(indices), like)
 
     @staticmethod
-    def takes(piece: Piece) -> bool:
+    def takes(problem: Problem) -> bool:
         """It pads every sequence to the longest, so those of one call must be alike."""
-        count = len(piece.bands)
-        is_alike = count * piece.most_queries <= 4 * len(piece.queries)
-        return piece.left is None and not piece.right and is_alike and Flash.takes(piece)
+        count = len(problem.bands)
+        is_alike = count * problem.most_queries <= 4 * len(problem.queries)
+        return problem.left is None and not problem.right and is_alike and Flash.takes(problem)
 
     def _bias(self, q: Tensor, heads: int) -> Tensor | None:
-        if self.takes(self.piece):
+        if self.takes(self.problem):
             return None
-        queries, keys = self.piece.most_queries, self.piece.most_keys
+        queries, keys = self.problem.most_queries, self.problem.most_keys
         bias = q.new_zeros((queries, keys + -keys % self._BIAS_MULTIPLE))[:, :keys]
-        return bias.masked_fill_(_hidden(self.piece, q), -torch.inf).expand(len(q), heads, -1, -1)
+        return bias.masked_fill_(_hidden(self.problem, q), -torch.inf).expand(len(q), heads, -1, -1)
 
     def _unpadded(self, lse: Tensor) -> Tensor:
-        if self.lse_places is None:
-            return _by_token(lse[..., : self.piece.most_queries])
-        return _by_token(lse.transpose(0, 1).flatten(1).index_select(1, self.lse_places)[None])
+        if self.lse_indices is None:
+            return _by_token(lse[..., : self.problem.most_queries])
+        return _by_token(lse.transpose(0, 1).flatten(1).index_select(1, self.lse_indices)[None])
 
     def _padded(self, lse: Tensor) -> Tensor:
         """With infinity, which gives the queries beyond the last no weight."""
         lse = _by_head(lse)
-        if self.lse_places is None:
+        if self.lse_indices is None:
             missing = self.lse_width - lse.shape[2]
             return F.pad(lse, (0, missing), value=torch.inf) if missing else lse
-        padded = lse.new_full((lse.shape[1], len(self.piece.bands), self.lse_width), torch.inf)
-        padded.flatten(1).index_copy_(1, self.lse_places, lse[0])
+        padded = lse.new_full((lse.shape[1], len(self.problem.bands), self.lse_width), torch.inf)
+        padded.flatten(1).index_copy_(1, self.lse_indices, lse[0])
         return padded.transpose(0, 1).contiguous()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         group, bias = q.shape[2] // k.shape[2], self._bias(q, k.shape[2])
-        lengths = *self.starts, self.piece.most_queries, self.piece.most_keys
+        lengths = *self.starts, self.problem.most_queries, self.problem.most_keys
         outs, lses = [], []
         for head in range(group):
             out, lse, *_ = aten._efficient_attention_forward.default(
@@ -252,7 +255,7 @@ class Efficient(Kernel):
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
     ) -> Sequence[Tensor]:
         group, bias = q.shape[2] // k.shape[2], self._bias(q, k.shape[2])
-        lengths = *self.starts, self.piece.most_queries, self.piece.most_keys
+        lengths = *self.starts, self.problem.most_queries, self.problem.most_keys
         seed = q.new_empty((), dtype=torch.int64)  # dropout's, which is not read
         of_q: list[Tensor] = []
         of_kv: list[Tensor] = []
@@ -282,13 +285,13 @@ class Math(Kernel):
     tile_height = 128
 
     @staticmethod
-    def takes(piece: Piece) -> bool:
+    def takes(problem: Problem) -> bool:
         return False
 
     def _scores(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
         """[batch, query, KV head, head of its group, key]."""
         scores = torch.einsum("bqhgd,bkhd->bqhgk", _grouped(q, k), k.float()).mul_(scale)
-        return scores.masked_fill_(_hidden(self.piece, q)[:, None, None], -torch.inf)
+        return scores.masked_fill_(_hidden(self.problem, q)[:, None, None], -torch.inf)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         with torch.autocast(q.device.type, enabled=False):
@@ -351,10 +354,10 @@ def allowed(q: Tensor) -> Kernels:
 def assign(bands: Iterable[Band], kernels: Kernels, like: Tensor, packs: bool) -> Iterator[Kernel]:
     """Gives each piece to the first kernel that can run it. `packs`: there is one batch row."""
     packer = next(kernel for kernel in kernels if kernel is not Cudnn)
-    for piece in pack(bands, packer.takes) if packs else map(Piece.of, bands):
-        kernel = next(each for each in kernels if each.takes(piece) or each.tile_height)
-        if kernel.tile_height and not kernel.takes(piece):
-            tiles = piece.bands[0].tiles(kernel.tile_height)
-            yield from (kernel(Piece.of(tile), like) for tile in tiles)
+    for problem in pack(bands, packer.takes) if packs else map(Problem.of, bands):
+        kernel = next(each for each in kernels if each.takes(problem) or each.tile_height)
+        if kernel.tile_height and not kernel.takes(problem):
+            tiles = problem.bands[0].tiles(kernel.tile_height)
+            yield from (kernel(Problem.of(tile), like) for tile in tiles)
         else:
-            yield kernel(piece, like)
+            yield kernel(problem, like)

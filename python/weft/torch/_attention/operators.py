@@ -12,7 +12,7 @@ from weft.torch._attention.checks import check_inputs, check_mask
 from weft.torch._attention.gradients import data_parallel, graph
 from weft.torch._attention.guard import setup
 from weft.torch._attention.plan import Plan
-from weft.torch._c10d.dispatch import taking_turn
+from weft.torch._c10d.dispatch import refusing_undispatched
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_no_tangent, values_of
 
@@ -154,6 +154,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, number: int,
     """Calls the operator, and fails on every rank if the dispatcher keeps the call from it."""
     if torch.compiler.is_compiling():
         return _attention(q, k, v, mask, number, *rest)
-    with taking_turn(Plan.numbered(number).group, "attention_forward", q, k, v, mask):
+    with refusing_undispatched(Plan.numbered(number).group, "attention_forward", q, k, v, mask):
         check_no_tangent(q, k, v)
         return _attention(q, k, v, mask, number, *rest)

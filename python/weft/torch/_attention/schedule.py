@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from weft.torch._attention import kernels, pieces
+from weft.torch._attention import kernels, problems
 from weft.torch._attention.plan import Plan, Shape
 
 Index: TypeAlias = tuple[slice, ...]  # of [batch, token, head, size]
@@ -27,10 +27,10 @@ class Call(NamedTuple):
 
 class Step(NamedTuple):
     source: int  # the rank whose keys this one takes,
-    taken: int  # how many,
+    recv_count: int  # how many,
     calls: list[Call]  # and what it does with them. No two calls share a query's head
     target: int  # the rank that takes this one's keys,
-    given: Tokens  # and which
+    send_keys: Tokens  # and which
 
 
 class Member(NamedTuple):
@@ -122,10 +122,10 @@ class Schedule:
 
     def _step(self, plan: Plan, distance: int, like: Tensor) -> Step:
         source, target = ((self._rank + way * distance) % plan.group.size for way in (-1, 1))
-        taken, intervals = self._needs(plan, self._rank, source)
-        given = self._needs(plan, target, self._rank)[0] if distance else taken
+        recv_keys, intervals = self._needs(plan, self._rank, source)
+        send_keys = self._needs(plan, target, self._rank)[0] if distance else recv_keys
         calls = list(self._calls(intervals, like)) if self._shape.batch else []
-        return Step(source, len(taken), calls, target, _as_tokens(given, like))
+        return Step(source, len(recv_keys), calls, target, _as_tokens(send_keys, like))
 
     def _heads(self, mask_rows: int) -> Iterator[tuple[int, slice, slice]]:
         """A mask row, some of this rank's heads to which it applies, and their KV heads."""
@@ -144,8 +144,10 @@ class Schedule:
     def _calls(self, intervals: Tensor, like: Tensor) -> Iterator[Call]:
         packs = self.folds or self._team_size > 1 or self._shape.batch == 1
         for row, heads, kv_heads in self._heads(intervals.shape[1]):
-            for kernel in kernels.assign(pieces.cut(intervals[:, row]), self._allowed, like, packs):
-                queries, keys = kernel.piece.queries, kernel.piece.keys
+            for kernel in kernels.assign(
+                problems.cut(intervals[:, row]), self._allowed, like, packs
+            ):
+                queries, keys = kernel.problem.queries, kernel.problem.keys
                 yield Call(
                     kernel,
                     (slice(None), slice(queries.start, queries.stop), heads),

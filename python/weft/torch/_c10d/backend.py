@@ -17,7 +17,7 @@ from weft._calls import Calls
 from weft.torch import _device
 from weft.torch._c10d.call import NO_TIMEOUT, Call
 from weft.torch._c10d.dispatch import current
-from weft.torch._c10d.lifecycle import Membership
+from weft.torch._c10d.lifecycle import BackendLifecycle
 from weft.torch._c10d.reduction import Reduction
 from weft.torch._c10d.sparse import SparseSum
 from weft.torch._c10d.work import TorchWork
@@ -100,7 +100,7 @@ class _Extension:
         return self.first is not None and self.first.has_ended()
 
 
-class WeftBackend(Membership):
+class WeftBackend(BackendLifecycle):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.calls = 0  # collectives, sends and receives: PyTorch's sequence number
@@ -395,11 +395,11 @@ class WeftBackend(Membership):
         self, first: Calls, pairs: list[tuple[Tensor, Tensor]], op: str, timeout: float | None
     ) -> None:
         """A turn for each type. It blocks, since the ranks must first agree on their number."""
-        turns = torch.empty(self.group.size, dtype=torch.int64, device="cpu")
-        first.all_gather(turns.new_tensor([len(pairs)]), turns, timeout=timeout)
-        if (turns != len(pairs)).any():
+        type_counts = torch.empty(self.group.size, dtype=torch.int64, device="cpu")
+        first.all_gather(type_counts.new_tensor([len(pairs)]), type_counts, timeout=timeout)
+        if (type_counts != len(pairs)).any():
             raise weft.MismatchError(
-                f"reduce_scatter: the ranks differ in their number of types: {turns.tolist()}"
+                f"reduce_scatter: the ranks differ in their number of types: {type_counts.tolist()}"
             )
         for src, dst in pairs:
             self.group.reduce_scatter(src, dst, op, timeout=timeout)

@@ -46,7 +46,7 @@ def why_undispatched(arguments: Iterable[Any], error: Exception | None) -> Excep
 
 
 @contextlib.contextmanager
-def taking_turn(group: weft.Group, name: str, *arguments: Any) -> Generator[None]:
+def refusing_undispatched(group: weft.Group, name: str, *arguments: Any) -> Generator[None]:
     """For a block that calls a collective operator: refuses the call if that never reaches weft.
 
     The dispatcher may reject a tensor, or serve it with a kernel that only computes shapes. The

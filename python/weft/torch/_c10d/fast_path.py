@@ -22,7 +22,7 @@ from weft.torch._tensors import host_buffer
 
 _OPS = {op: _core.OPS[name] for op, name in OPS.items()}
 
-Shortcut = Callable[[WeftBackend, tuple[Any, ...]], bool]
+FastPath = Callable[[WeftBackend, tuple[Any, ...]], bool]
 
 
 def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
@@ -37,10 +37,10 @@ def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
     return addresses[1:] if len(set(addresses)) == len(addresses) else None
 
 
-def _for_tensors(name: str, reduces: bool = False, rooted: bool = False) -> Shortcut:
+def _for_tensors(name: str, reduces: bool = False, rooted: bool = False) -> FastPath:
     """For a method that takes an output and an input, or a list of one tensor that is both."""
 
-    def shortcut(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
+    def fast_path(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
         group = backend.group
         if len(args) == 3:
             dst, src = host_buffer(args[0]), host_buffer(args[1])
@@ -56,14 +56,14 @@ def _for_tensors(name: str, reduces: bool = False, rooted: bool = False) -> Shor
         _core.collective(group._handle, name, src, dst, op, root, b"", None, None)
         return True
 
-    return shortcut
+    return fast_path
 
 
-def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortcut:
+def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> FastPath:
     """For a method that gathers into a list or scatters from one. If `rooted`, only there."""
     scatters = "scatter" in name
 
-    def shortcut(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
+    def fast_path(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
         group, (outputs, inputs, opts) = backend.group, args
         own, lists = (outputs, inputs) if scatters else (inputs, outputs)
         single = host_buffer(own[0]) if len(own) == 1 else None
@@ -83,7 +83,7 @@ def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> Shortc
         _core.list_collective(group._handle, name, single, addresses, op, root)
         return True
 
-    return shortcut
+    return fast_path
 
 
 def _barrier(backend: WeftBackend, _args: tuple[Any, ...]) -> bool:
@@ -108,7 +108,7 @@ def _all_to_all(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
     return True
 
 
-SHORTCUTS: dict[str, Shortcut] = {
+FAST_PATHS: dict[str, FastPath] = {
     "barrier": _barrier,
     "broadcast": _for_tensors("broadcast", rooted=True),
     "allreduce": _for_tensors("all_reduce", reduces=True),

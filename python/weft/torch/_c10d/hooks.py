@@ -29,7 +29,7 @@ def _hooks_of(group: dist.ProcessGroup) -> set[object]:
     return backend.hooks if backend else set()
 
 
-def _is_unasked(kind: type, group: dist.ProcessGroup) -> bool:
+def _is_implicit_recorder(kind: type, group: dist.ProcessGroup) -> bool:
     """Whether it is the flight recorder that PyTorch gives a group before it registers that.
 
     In a group with shortcuts it would miss the blocking calls, and such a record misleads.
@@ -50,7 +50,7 @@ def _watch_class(kind: Any) -> None:
     @functools.wraps(attach)
     def watched_attach(pg: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         handle = attach(pg, *args, **kwargs)
-        if _is_unasked(kind, pg):
+        if _is_implicit_recorder(kind, pg):
             remove(handle)
         else:
             hooks, entry = _hooks_of(pg), object()

@@ -20,7 +20,7 @@ from weft.torch._compat import Backend, check_may_sit_out_split
 
 NAME = "weft"
 
-_Self = TypeVar("_Self", bound="Membership")
+_Self = TypeVar("_Self", bound="BackendLifecycle")
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Options(Backend.Options):
 Options.__module__ = "weft.torch"  # so that pickles hold the public name
 
 
-def join(
+def create_group(
     store: Store,
     rank: int,
     size: int,
@@ -68,7 +68,7 @@ def join(
 
 # A process group of PyTorch's own may hold only the C++ half of its back end. These are the Python
 # halves.
-_bare_backends: list[Membership] = []
+_bare_backends: list[BackendLifecycle] = []
 
 
 def keep_alive(backend: _Self) -> _Self:
@@ -76,7 +76,7 @@ def keep_alive(backend: _Self) -> _Self:
     return backend
 
 
-class Membership(Backend):
+class BackendLifecycle(Backend):
     """`global_ranks` are the members' ranks in PyTorch's default group, and empty for that one.
 
     `job_ranks` are those that weft's messages give. They differ once the default group has shrunk.
@@ -88,22 +88,22 @@ class Membership(Backend):
         timeout: timedelta,
         global_ranks: Sequence[int] = (),
         job_ranks: Sequence[int] = (),
-        place: tuple[int, int] | None = None,
+        rank_and_size: tuple[int, int] | None = None,
     ) -> None:
-        self.place = place or (group.rank, group.size)
-        super().__init__(*self.place)
+        self.rank_and_size = rank_and_size or (group.rank, group.size)
+        super().__init__(*self.rank_and_size)
         self.group = group
         self.global_ranks = list(global_ranks)
-        self.job_ranks = list(job_ranks or range(self.place[1]))
+        self.job_ranks = list(job_ranks or range(self.rank_and_size[1]))
         self.timeout = timeout
         self._group_name = GroupName("")
         self._has_shrunk = False  # so some members may be stuck
 
     def rank(self) -> int:
-        return self.place[0]
+        return self.rank_and_size[0]
 
     def size(self) -> int:
-        return self.place[1]
+        return self.rank_and_size[1]
 
     def getBackendName(self) -> str:
         return NAME
@@ -141,7 +141,7 @@ class Membership(Backend):
 
     def shutdown(self) -> None:
         with raised_after_teardown():
-            self.group._close(in_haste=self._has_shrunk or is_failing())
+            self.group._close(is_urgent=self._has_shrunk or is_failing())
 
     supports_splitting = supports_shrinking = True
 
@@ -182,7 +182,9 @@ class Membership(Backend):
         return smaller
 
     def merge(self: _Self, store: Store, opts: Backend.Options, rank: int, size: int) -> _Self:
-        return keep_alive(type(self)(join(store, rank, size, opts._timeout, opts), opts._timeout))
+        return keep_alive(
+            type(self)(create_group(store, rank, size, opts._timeout, opts), opts._timeout)
+        )
 
     # ---- Reconfiguring: the same process group gets other members
 
@@ -226,9 +228,9 @@ class Membership(Backend):
         host, _, port = handles[0].split(":", 2)[-1].rpartition(":")
         store = TCPStore(host, int(port), timeout=timeout) if host else self._store
         store = PrefixStore(f"{NAME}/reconfigure/{handles[0]}/{opts.uuid}", store)
-        group = join(store, handles.index(own), len(handles), timeout)
-        old, self.group, self.place = self.group, group, (group.rank, group.size)
+        group = create_group(store, handles.index(own), len(handles), timeout)
+        old, self.group, self.rank_and_size = self.group, group, (group.rank, group.size)
         self.global_ranks, self.job_ranks = [], list(range(group.size))
         self.set_timeout(self.timeout)
-        old._close(in_haste=True)
+        old._close(is_urgent=True)
         return TorchWork(None, [])

@@ -17,10 +17,10 @@ from weft.torch import _compat, _device
 from weft.torch._c10d.backend import WeftBackend, backend_of
 from weft.torch._c10d.call import NO_TIMEOUT
 from weft.torch._c10d.dispatch import Dispatch, current, is_intercepted, why_undispatched
-from weft.torch._c10d.fast_path import SHORTCUTS
+from weft.torch._c10d.fast_path import FAST_PATHS
 from weft.torch._c10d.hooks import watch_hooks
 from weft.torch._c10d.lazy_views import register_kernels
-from weft.torch._c10d.lifecycle import NAME, join, keep_alive
+from weft.torch._c10d.lifecycle import NAME, create_group, keep_alive
 from weft.torch._c10d.teardown import watch_teardown
 from weft.torch._c10d.work import TorchWork
 from weft.torch._support import never_compile
@@ -42,10 +42,10 @@ class WeftProcessGroup(_compat.ProcessGroup):
 
     # Most calls ask for these, and the inherited ones take 2 us each to find no override.
     def rank(self) -> int:
-        return self._backend.place[0]
+        return self._backend.rank_and_size[0]
 
     def size(self) -> int:
-        return self._backend.place[1]
+        return self._backend.rank_and_size[1]
 
     getRank, getSize = rank, size  # as C++ asks
 
@@ -113,7 +113,7 @@ def _fail(backend: WeftBackend, name: str, given: tuple[Any, ...], error: Except
 
 def _override(name: str) -> Callable[..., Any]:
     inherited = getattr(_compat.ProcessGroup, name)
-    shortcut = SHORTCUTS.get(name)
+    fast_path = FAST_PATHS.get(name)
     modes, profiler = torch._C._len_torch_dispatch_stack, torch.autograd.profiler
 
     def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:
@@ -121,12 +121,12 @@ def _override(name: str) -> Callable[..., Any]:
         given = (*args, *kwargs.values()) if kwargs else args
         opts = given[-1] if given else None
         if (
-            shortcut
+            fast_path
             and getattr(opts, "asyncOp", True) is False
             and opts.timeout == NO_TIMEOUT  # type: ignore[union-attr]
             and not (backend.hooks or modes() or profiler._is_profiler_enabled)
             and (not kwargs or kwargs.keys() == {"opts"})
-            and shortcut(backend, given)
+            and fast_path(backend, given)
         ):
             return None
 
@@ -184,16 +184,20 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
     is_alone = set(backends.values()) == {NAME}
     if not is_alone:
         _compat.check_may_mix(backends)
-    place = given.group_rank, given.group_size
+    rank_and_size = given.group_rank, given.group_size
     job_ranks = job_ranks_of(given.global_ranks_in_group)
     if _compat.wants_reconfigure(given) and is_alone:
-        group = join(HashStore(), 0, 1, given.timeout)
+        group = create_group(HashStore(), 0, 1, given.timeout)
         group.abort("with enable_reconfigure, it has no members until reconfigure is called")
     else:
-        group = join(given.store, *place, given.timeout, options, job_ranks or None, job_group())
+        group = create_group(
+            given.store, *rank_and_size, given.timeout, options, job_ranks or None, job_group()
+        )
         if bound is not None and bound.type == _device.TYPE and backends.get(bound.type) == NAME:
             group.connect_gpu(bound.index)
-    backend = WeftBackend(group, given.timeout, given.global_ranks_in_group, job_ranks, place)
+    backend = WeftBackend(
+        group, given.timeout, given.global_ranks_in_group, job_ranks, rank_and_size
+    )
     if not is_alone:
         # A process group would take the place of the one that gets the other devices' back ends.
         return keep_alive(backend)

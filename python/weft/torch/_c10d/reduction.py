@@ -76,21 +76,21 @@ class Reduction(NamedTuple):
                 "floats, or integers and a whole factor"
             )
 
-    def scale(self, terms: Tensor) -> Tensor:
+    def scale(self, inputs: Tensor) -> Tensor:
         """Multiplies by the factor, in place."""
-        self.check_factor(terms.dtype)
+        self.check_factor(inputs.dtype)
         factor = self.factor
         if isinstance(factor, Tensor):
             factor = values_of(factor, "the factor").detach().reshape(())
         if factor is None:
-            return terms
-        return terms.mul_(factor if _is_inexact(terms.dtype) else int(factor))
+            return inputs
+        return inputs.mul_(factor if _is_inexact(inputs.dtype) else int(factor))
 
-    def combine(self, terms: Sequence[Tensor]) -> Tensor:
+    def combine(self, inputs: Sequence[Tensor]) -> Tensor:
         """A new tensor with the reduction of two or more of this rank's."""
-        dtype = terms[0].dtype
+        dtype = inputs[0].dtype
         if self.op == "avg" and not _is_inexact(dtype):
             raise ValueError(f"the type is {dtype}, but the mean of several tensors needs floats")
         wide = torch.promote_types(dtype, torch.float32) if _is_inexact(dtype) else dtype
-        total: Tensor = functools.reduce(_OF_TWO[self.op], (t.detach().to(wide) for t in terms))
-        return (total / len(terms) if self.op == "avg" else total).to(dtype)
+        total: Tensor = functools.reduce(_OF_TWO[self.op], (t.detach().to(wide) for t in inputs))
+        return (total / len(inputs) if self.op == "avg" else total).to(dtype)

@@ -23,7 +23,7 @@ class SparseSum:
         reduction.check_factor(tensors[0].dtype)
         self._tensors, self._reduction = tensors, reduction
         self._own = tensors[0]
-        self._facts = np.array([0, self._own.sparse_dim(), *self._own.shape], np.int64)
+        self._header = np.array([0, self._own.sparse_dim(), *self._own.shape], np.int64)
 
     def read(self) -> None:
         """Finds what this rank adds: the sum of its tensors, coalesced."""
@@ -32,20 +32,20 @@ class SparseSum:
         if self._reduction.factor is not None:
             self._own = self._own.clone()
             self._reduction.scale(self._own.values())
-        self._facts[0] = self._own._nnz()
+        self._header[0] = self._own._nnz()
 
     def all_reduce(self, first: Calls, group: weft.Group, timeout: float | None) -> None:
         """Always blocks, because the later steps depend on the sizes that the first finds."""
-        everyones = np.empty((group.size, len(self._facts)), np.int64)
-        first.all_gather(self._facts, everyones, timeout=timeout)
-        for rank, (_, *layout) in enumerate(everyones.tolist()):
-            if layout != (expected := everyones[0, 1:].tolist()):
+        gathered = np.empty((group.size, len(self._header)), np.int64)
+        first.all_gather(self._header, gathered, timeout=timeout)
+        for rank, (_, *layout) in enumerate(gathered.tolist()):
+            if layout != (expected := gathered[0, 1:].tolist()):
                 raise weft.MismatchError(
                     "all_reduce: the ranks differ in sparse dimensions and shape: rank 0 has "
                     f"{expected}, rank {rank} has {layout}"
                 )
 
-        own, rows = self._own, everyones[:, 0].tolist()
+        own, rows = self._own, gathered[:, 0].tolist()
         indices = all_gather_rows(group, own.indices().T, rows, timeout).T
         values = all_gather_rows(group, own.values(), rows, timeout)
         total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=False)

@@ -18,8 +18,8 @@ Copies: TypeAlias = Sequence[tuple[Tensor, Tensor]]
 def copy_back(copies: Copies) -> None:
     # Inference mode, because only it may write both to leaves and to inference tensors.
     with torch._C._InferenceMode(True):
-        for tensor, stand_in in copies:
-            tensor.copy_(_shaped_as(stand_in, tensor))
+        for tensor, staging in copies:
+            tensor.copy_(_shaped_as(staging, tensor))
 
 
 def _shaped_as(tensor: Tensor, other: Tensor) -> Tensor:
@@ -44,15 +44,15 @@ class Staging:
     def _fill_on_gpu(self, function: Callable[[], object], _tensors: Sequence[Tensor]) -> None:
         function()
 
-    def fill(self, stand_in: Tensor, function: Callable[[], object], *sources: Tensor) -> Tensor:
+    def fill(self, staging: Tensor, function: Callable[[], object], *sources: Tensor) -> Tensor:
         """Returns `stand_in`, which `function` fills from `sources` before the call reads it."""
-        if not stand_in.is_cpu:
-            self._fill_on_gpu(function, (stand_in, *sources))
-        elif stand_in.is_inference():  # the stream's thread is not in that mode
+        if not staging.is_cpu:
+            self._fill_on_gpu(function, (staging, *sources))
+        elif staging.is_inference():  # the stream's thread is not in that mode
             self.fills.append(torch.inference_mode()(function))
         else:
             self.fills.append(function)
-        return stand_in
+        return staging
 
     def output(self, tensor: Tensor) -> Tensor:
         """The ordinary tensor in which the values of a caller's output lie."""
@@ -92,10 +92,10 @@ class Staging:
 
     def read_reduced(self, tensors: Sequence[Tensor], reduction: Reduction) -> Tensor:
         """The reduction of two or more tensors that are alike."""
-        terms = [self.read(tensor) for tensor in tensors]
-        reduction.combine([term.new_empty(0) for term in terms])  # raises if it cannot be done
-        total = terms[0].new_empty(terms[0].shape)
-        return self.fill(total, lambda: total.copy_(reduction.combine(terms)), *terms)
+        inputs = [self.read(tensor) for tensor in tensors]
+        reduction.combine([each.new_empty(0) for each in inputs])  # raises if it cannot be done
+        total = inputs[0].new_empty(inputs[0].shape)
+        return self.fill(total, lambda: total.copy_(reduction.combine(inputs)), *inputs)
 
     def write(self, tensor: Tensor) -> Tensor:
         """The tensor, or a stand-in that is copied to it in the end."""
@@ -105,15 +105,15 @@ class Staging:
     def update(self, tensor: Tensor) -> Tensor:
         """For a tensor that is read and written."""
         tensor = self.output(tensor)
-        stand_in = self._readable(tensor)
-        if stand_in is not tensor:
-            self.copies.append((tensor, stand_in))
-        return stand_in
+        staging = self._readable(tensor)
+        if staging is not tensor:
+            self.copies.append((tensor, staging))
+        return staging
 
-    def copy_to(self, tensors: Sequence[Tensor], stand_in: Tensor) -> Tensor:
+    def copy_to(self, tensors: Sequence[Tensor], staging: Tensor) -> Tensor:
         """Gives each of the tensors what `stand_in` holds in the end, and returns that."""
-        self.copies += [(self.output(tensor), stand_in) for tensor in tensors]
-        return stand_in
+        self.copies += [(self.output(tensor), staging) for tensor in tensors]
+        return staging
 
     def compare_each(self, tensors: Sequence[Tensor]) -> None:
         """Makes the ranks compare the size and type of each tensor, though these are joined."""
@@ -130,13 +130,13 @@ class Staging:
             raise ValueError(f"the tensors' types are {dtypes}, but a reduction needs one")
         # Mixed types travel as bytes, each part aligned for any type.
         widths = [tensor.numel() // rows * (tensor.itemsize if mixed else 1) for tensor in tensors]
-        places = [-(-width // 16) * 16 for width in widths] if mixed else widths
+        padded_widths = [-(-width // 16) * 16 for width in widths] if mixed else widths
         dtype = torch.uint8 if mixed or not dtypes else dtypes[0]
         like = tensors[0] if tensors else torch.empty(0, device="cpu")
-        joined = like.new_empty((rows, sum(places)), dtype=dtype)
+        joined = like.new_empty((rows, sum(padded_widths)), dtype=dtype)
         if self._layout:
             name_type(joined, self._layout)
-        parts = joined.split_with_sizes(places, 1)
+        parts = joined.split_with_sizes(padded_widths, 1)
         return joined, [
             (tensor, part[:, :width].view(each) if mixed else part)
             for tensor, part, width, each in zip(tensors, parts, widths, dtypes, strict=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from weft import InvalidArgumentError
 from weft._arguments import integer
-from weft.torch._c10d.dispatch import is_intercepted, taking_turn
+from weft.torch._c10d.dispatch import is_intercepted, refusing_undispatched
 from weft.torch._groups import AnyGroup, name_of, weft_group
 from weft.torch._matmul import operators
 from weft.torch._matmul.dtensor import Layout, has_dtensor
@@ -174,7 +174,7 @@ def _fused(reduction: str, group: AnyGroup, *arguments: Any) -> list[Tensor]:
         if any(tensor.is_meta for tensor in operands.tensors()):
             raise InvalidArgumentError("a tensor is on the meta device, but must have values")
     if _needs_operator(operands):
-        with taking_turn(ranks, name, operands):
+        with refusing_undispatched(ranks, name, operands):
             outputs = operators.sum_operator(*operands, reduction, name_of(group))
     else:
         outputs = operators.multiply_and_sum(operands, reduction, ranks)

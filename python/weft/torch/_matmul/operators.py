@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import weft
-from weft.torch._groups import named, place_in, weft_group
+from weft.torch._groups import named, rank_and_size_in, weft_group
 from weft.torch._matmul import grouped_kernel, portable
 from weft.torch._matmul.operands import Operands, host_values
 from weft.torch._matmul.problems import (
@@ -110,8 +110,8 @@ def sum_operator(*arguments: Any) -> list[Tensor]:
 
 def _sum_shapes(*arguments: Any) -> list[Tensor]:
     *operands, reduction, group_name = arguments
-    place = place_in(named(group_name)) if reduction == "reduce_scatter" else ()
-    return _new_outputs(Operands(*operands), *place)
+    rank_and_size = rank_and_size_in(named(group_name)) if reduction == "reduce_scatter" else ()
+    return _new_outputs(Operands(*operands), *rank_and_size)
 
 
 @torch.library.custom_op("weft::gather_shares", mutates_args=())

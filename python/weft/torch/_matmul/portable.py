@@ -11,21 +11,21 @@ import weft
 from weft.torch._matmul.problems import Problem, overlaps, unpack
 
 # The sums travel in pieces of about this many floats, each while the next is computed.
-PIECE_FLOATS = 1 << 21
+CHUNK_FLOATS = 1 << 21
 
 
-def _factor(matrix: Tensor) -> Tensor:
+def _operand(matrix: Tensor) -> Tensor:
     """Only CUDA multiplies 16-bit floats into float32."""
     return matrix if matrix.is_cuda else matrix.float()
 
 
 def _weight(problem: Problem) -> Tensor:
-    return _factor(unpack(problem.w, problem.y.shape[1]) if problem.w.ndim == 3 else problem.w)
+    return _operand(unpack(problem.w, problem.y.shape[1]) if problem.w.ndim == 3 else problem.w)
 
 
 def _multiply(x: Tensor, w: Tensor, bias: Tensor | None, sums: Tensor) -> None:
     if w.dtype == torch.float32:
-        torch.mm(_factor(x), w, out=sums)
+        torch.mm(_operand(x), w, out=sums)
     else:
         torch.mm(x, w, out_dtype=torch.float32, out=sums)
     if bias is not None:
@@ -46,9 +46,9 @@ class Sum:
     def __init__(self, problems: Sequence[Problem]) -> None:
         self._problems = problems
         self._scatters = bool(problems[0].shares)
-        self._terms = self._floats([len(p.x) * p.y.shape[1] for p in problems])
+        self._partials = self._floats([len(p.x) * p.y.shape[1] for p in problems])
         sizes = [p.y.numel() for p in problems]
-        self._sums = self._floats(sizes) if self._scatters else self._terms
+        self._sums = self._floats(sizes) if self._scatters else self._partials
         self._results = self._sums.split_with_sizes(sizes)
 
     def _floats(self, sizes: list[int]) -> Tensor:
@@ -71,18 +71,18 @@ class Sum:
         made = sent = received = 0
         for problem in self._problems:
             w, n = _weight(problem), problem.y.shape[1]
-            height = max(PIECE_FLOATS // max(n, 1), 1)
+            height = max(CHUNK_FLOATS // max(n, 1), 1)
             for row in range(0, len(problem.x), height):
                 x = problem.x[row : row + height]
-                terms = self._terms[made : made + len(x) * n]
-                _multiply(x, w, problem.bias if group.rank == 0 else None, terms.view(len(x), n))
-                made += len(terms)
+                partials = self._partials[made : made + len(x) * n]
+                _multiply(x, w, problem.bias if group.rank == 0 else None, partials.view(len(x), n))
+                made += len(partials)
                 if self._scatters:
                     counts = [rows * n for rows in overlaps(row, len(x), problem.shares)]
                     own = self._sums[received : received + counts[group.rank]]
-                    works.append(group.reduce_scatter(terms, own, counts=counts, async_op=True))
+                    works.append(group.reduce_scatter(partials, own, counts=counts, async_op=True))
                     received += len(own)
-                elif made - sent >= PIECE_FLOATS // 2 or made == len(self._terms) > sent:
-                    works.append(group.all_reduce(self._terms[sent:made], async_op=True))
+                elif made - sent >= CHUNK_FLOATS // 2 or made == len(self._partials) > sent:
+                    works.append(group.all_reduce(self._partials[sent:made], async_op=True))
                     sent = made
         return works

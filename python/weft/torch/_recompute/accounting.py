@@ -56,7 +56,7 @@ def _operators(events: list[Event]) -> int:
     return sum(event.signature is not None for event in events)
 
 
-class _Ledger:
+class _LayerAccounts:
     """For one call of a layer. A saved tensor is the innermost module's that all its savers are in.
 
     Tensors that full recompute does not free belong to none, apart from the layer's own inputs.
@@ -142,17 +142,17 @@ def _uses_by_module(trace: Trace, copies: dict[str, int]) -> defaultdict[str, li
     )
     uses = defaultdict(list)
     for layer in trace.layer_calls:
-        for use in _Ledger(trace, layer, users, copies).uses(layer.calls[0], set()):
+        for use in _LayerAccounts(trace, layer, users, copies).uses(layer.calls[0], set()):
             uses[use.name].append(use)
     return uses
 
 
 def _in_running_order(parts: list[Part], order: dict[str, int]) -> list[Part]:
     """A layer that did not run stays behind the one that was defined before it."""
-    places, place = {}, -1
+    indices, index = {}, -1
     for part in parts:
-        places[part.name] = place = order.get(part.name, place)
-    return sorted(parts, key=lambda part: places[part.name])
+        indices[part.name] = index = order.get(part.name, index)
+    return sorted(parts, key=lambda part: indices[part.name])
 
 
 def make_profile(

@@ -17,7 +17,7 @@ class Budget(NamedTuple):
     wanted: int
     most: int  # if nothing fits `wanted`: a guess at an optimizer is no reason to refuse
 
-    def settled_for(self, peak: int) -> int:
+    def for_peak(self, peak: int) -> int:
         """The budget of a plan with that peak, which is at most `most`."""
         if peak > self.wanted:
             warnings.warn(

@@ -41,7 +41,7 @@ from weft.torch._recompute.tracing import Trace
 _ATTEMPTS = 4
 # A step that leaves this share of its peak behind is taken to be setting something up, as
 # DistributedDataParallel's first two do, and is run again.
-_UNSETTLED_SHARE, _MOST_RUNS = 0.01, 3
+_WARM_UP_SHARE, _MOST_RUNS = 0.01, 3
 # A saved profile whose prediction is off by this factor is of another batch.
 _STALE = 1.1
 # Resident memory differs from run to run, and the smallest budget that an error names must work.
@@ -82,7 +82,7 @@ class _Trials:
         self.other_bytes = self.growth.other_bytes(tensor_peak, meter.live)
         loaded = max(self.ranks.gather(file_bytes() - self.files_before))
         self.code_bytes = min(max(0, loaded), _MOST_CODE_BYTES)
-        return all(self.ranks.gather(meter.live <= _UNSETTLED_SHARE * tensor_peak))
+        return all(self.ranks.gather(meter.live <= _WARM_UP_SHARE * tensor_peak))
 
     def profile(self, parts: list[Part]) -> Profile:
         for _ in range(_MOST_RUNS):
@@ -98,11 +98,11 @@ class _Trials:
         others = in_other_micro_batches(plan.in_flight, plan.held_bytes)
         for _ in range(_MOST_RUNS):
             meter = Meter(self.device)
-            settled = self._run(meter, patches_for(self.model, plan, profile))
+            is_steady = self._run(meter, patches_for(self.model, plan, profile))
             tensors = max(meter.peaks.values()) + others
             own = tensors + charged(self.other_bytes, tensors, self.ranks.threads)
             peak = max(self.ranks.gather(own))
-            if settled or peak <= plan.budget_bytes:
+            if is_steady or peak <= plan.budget_bytes:
                 break
         return peak
 
@@ -122,7 +122,7 @@ def _fit(
     def adopt(plan: Plan, predicted: int) -> RecomputePolicy:
         plan = replace(
             plan,
-            budget_bytes=budget.settled_for(predicted),
+            budget_bytes=budget.for_peak(predicted),
             predicted_peak_bytes=predicted,
             correction_bytes=max(plan.correction_bytes, code_bytes()),
         )

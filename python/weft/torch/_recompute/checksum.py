@@ -43,7 +43,7 @@ def local_values(tensor: Tensor) -> Tensor | None:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def place_of(values: Tensor) -> object:
+def memory_key(values: Tensor) -> object:
     """Tensors that exist together and have one place have one checksum."""
     is_flat = values.is_contiguous()
     layout = (values.numel(), values.shape[-1:]) if is_flat else (values.shape, values.stride())
@@ -51,7 +51,7 @@ def place_of(values: Tensor) -> object:
 
 
 @functools.lru_cache(maxsize=256)
-def _places(count: int) -> np.ndarray:
+def _sample_indices(count: int) -> np.ndarray:
     """Evenly spread, at a step that shares no factor with any dimension."""
     step = max(1, count // _SAMPLES)
     while math.gcd(step, count) != 1:
@@ -67,12 +67,12 @@ def _line(values: Tensor, whole: bool) -> Tensor:
         values = values.view(getattr(torch, f"int{8 * values.itemsize}"))
     if (count := values.numel()) < 2 * _SAMPLES:
         return values.to(torch.float32, copy=True).reshape(-1)
-    places = _places(count)
+    indices = _sample_indices(count)
     if values.is_cpu:
-        line = values.take(torch.from_numpy(places))
+        line = values.take(torch.from_numpy(indices))
     else:
-        step = int(places[1] - places[0])
-        line = values.take(torch.arange(int(places[0]), count, step, device=values.device))
+        step = int(indices[1] - indices[0])
+        line = values.take(torch.arange(int(indices[0]), count, step, device=values.device))
     if whole and values.is_floating_point():
         line = torch.cat([line, values.sum(-1 if values.shape[-1] > 8 else None).reshape(-1)])
     return line.float()
@@ -104,9 +104,9 @@ class Checksum:
         """Raises if `values` differ. On an accelerator that happens as the backward pass ends, so
         that the host waits for the device only once."""
         task = torch._C._current_graph_task_id()
-        if task != -1 and self._checked == (task, place_of(values)):
+        if task != -1 and self._checked == (task, memory_key(values)):
             return
-        self._checked = task, place_of(values)
+        self._checked = task, memory_key(values)
         first, second = self._sums, self._sums_of(values)
         if isinstance(first, tuple):
             assert isinstance(second, tuple)

@@ -37,7 +37,7 @@ def bytes_of(storage: torch.UntypedStorage) -> Tensor:
 
 
 @contextmanager
-def _without_announcements() -> Generator[None]:
+def _without_profiler_log() -> Generator[None]:
     """The profiler logs each start and stop, and a missing GPU. All other text passes."""
     with tempfile.TemporaryFile() as capture, open(os.dup(2), "wb") as stderr:
         os.dup2(capture.fileno(), 2)
@@ -154,7 +154,7 @@ class Meter:
         config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
         activities = {_profiler.ProfilerActivity.CPU}
         enable: Any = _autograd._enable_profiler
-        with _without_announcements():
+        with _without_profiler_log():
             _autograd._prepare_profiler(config, activities)
             enable(config, activities, {_profiler.RecordScope.USER_SCOPE})
         self._has_profiler = True
@@ -162,7 +162,7 @@ class Meter:
             yield
         finally:
             self._has_profiler = False
-            with _without_announcements():
+            with _without_profiler_log():
                 result = _autograd._disable_profiler()
         self._read(result.experimental_event_tree())
 

@@ -121,7 +121,7 @@ class RecomputePolicy:
             plan = fastest_plan(profile, wanted, plan.in_flight, plan.correction_bytes, ranks)
             if plan.predicted_peak_bytes > most:
                 raise too_small(ranks, most, plan.predicted_peak_bytes)
-            plan = replace(plan, budget_bytes=agreed.settled_for(plan.predicted_peak_bytes))
+            plan = replace(plan, budget_bytes=agreed.for_peak(plan.predicted_peak_bytes))
         with replacing_policy(model):
             return cls(model, plan, profile, None)._limit_heap(model, growth)
 

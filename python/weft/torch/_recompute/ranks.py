@@ -19,7 +19,7 @@ from weft.torch._groups import AnyGroup, weft_group
 
 # Whether and why a rank failed. No collective of a model's has this odd size.
 _REPORT = struct.Struct("B508s")
-_WELL, _FAILED_IN_WEFT, _FAILED = range(3)
+_OK, _FAILED_IN_WEFT, _FAILED = range(3)
 _MOST_STRAY_CALLS = 10_000
 
 
@@ -95,7 +95,7 @@ class Ranks:
             if isinstance(error, weft.RefusedError | weft.MismatchError)
             else _FAILED
         )
-        own = _WELL if error is None else own
+        own = _OK if error is None else own
         text = str(error) if isinstance(error, weft.Error) else f"{type(error).__name__}: {error}"
         text = text.removeprefix(f"{self.operation}: ")
         report = np.frombuffer(_REPORT.pack(own, text.encode(errors="replace")), np.uint8)

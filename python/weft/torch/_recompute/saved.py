@@ -17,7 +17,7 @@ from torch import Tensor
 
 import weft
 from weft.torch._module_state import holds_values
-from weft.torch._recompute.checksum import Checksum, is_on_cpu, local_values, place_of
+from weft.torch._recompute.checksum import Checksum, is_on_cpu, local_values, memory_key
 from weft.torch._recompute.environment import Unobserved
 from weft.torch._recompute.state import CallState
 from weft.torch._recompute.tensors import version_of
@@ -102,7 +102,7 @@ class SavedTensors:
             values = local_values(tensor)
             # An accelerator's kernels save workspaces and seeds that they never wrote.
             if values is not None and (saving.requires_grad or is_on_cpu(values)):
-                if (key := place_of(values)) not in checksums:
+                if (key := memory_key(values)) not in checksums:
                     whole = holds_last or values.numel() <= _WHOLE_ELEMENTS
                     checksums[key] = Checksum(values, whole)
                 saving.checksum = checksums[key]

@@ -59,15 +59,15 @@ class Snapshot:
         """Pieces of the tensor, each with room of its size as a tensor and as bytes."""
         staging = torch.frombuffer(self._staging, dtype=torch.uint8)
         for plain in plain_tensors(tensor):
-            for piece in _pieces(plain.data) if plain.numel() else ():
-                room = staging[: piece.nbytes].view(piece.dtype).view(piece.shape)
-                yield piece, room, memoryview(self._staging)[: piece.nbytes]
+            for chunk in _split(plain.data) if plain.numel() else ():
+                room = staging[: chunk.nbytes].view(chunk.dtype).view(chunk.shape)
+                yield chunk, room, memoryview(self._staging)[: chunk.nbytes]
 
     def _write(self, tensor: Tensor) -> int:
         start = self._file.tell()
         try:
-            for piece, room, data in self._chunks(tensor):
-                room.copy_(piece)
+            for chunk, room, data in self._chunks(tensor):
+                room.copy_(chunk)
                 self._file.write(data)
             self._file.flush()
         except OSError as error:
@@ -81,12 +81,12 @@ class Snapshot:
         """Returns whether the tensor had changed. One that has not is not written."""
         changed = False
         self._file.seek(start)
-        for piece, room, data in self._chunks(tensor):
+        for chunk, room, data in self._chunks(tensor):
             saved = self._file.read(len(data))
-            room.copy_(piece)
+            room.copy_(chunk)
             if not self._staging.startswith(saved):
                 data[:] = saved
-                piece.copy_(room)
+                chunk.copy_(room)
                 changed = True
         return changed
 
@@ -124,7 +124,7 @@ class Snapshot:
         self._random.restore()
 
 
-def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+def _split(tensor: Tensor) -> Iterator[Tensor]:
     """Views of at most a chunk each, whatever the strides. An expanded element appears once."""
     for dim, stride in enumerate(tensor.stride()):
         tensor = tensor.narrow(dim, 0, min(1, tensor.shape[dim])) if stride == 0 else tensor
@@ -133,4 +133,4 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         return
     rows = _CHUNK_BYTES // (tensor.nbytes // len(tensor))
     for part in tensor.split(rows) if rows else tensor.unbind():
-        yield from _pieces(part)
+        yield from _split(part)

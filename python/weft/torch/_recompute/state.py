@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 import weft
 from weft.torch._module_state import RandomState, Walk, holds_values, rebuild
 from weft.torch._recompute.environment import Environment, Unobserved, keep_wefts_hooks
-from weft.torch._recompute.tensors import StateTensor, is_small, stand_in
+from weft.torch._recompute.tensors import StateTensor, is_small, leaf_like
 
 
 class Invocation(NamedTuple):
@@ -55,10 +55,10 @@ class CallState:
         self._variables = [variable for variable, _ in walk.variables]
         self._records += [record for _, record in walk.variables]
 
-        places = {id(each): i for i, each in enumerate(inputs)}
+        indices = {id(each): i for i, each in enumerate(inputs)}
         with Unobserved():
             self._slots = [
-                places[id(each)] if id(each) in places else StateTensor(each, is_trial)
+                indices[id(each)] if id(each) in indices else StateTensor(each, is_trial)
                 for each in walk.tensors
             ]
             self._tensors = [each for each in self._slots if isinstance(each, StateTensor)]
@@ -105,7 +105,7 @@ class CallState:
         with Unobserved():
             # Hooks that the second run registers on its inputs must not reach the real graph.
             needs = zip(inputs, self._inputs_need_grad, strict=True)
-            inputs = [stand_in(each, each.detach(), needs_grad) for each, needs_grad in needs]
+            inputs = [leaf_like(each, each.detach(), needs_grad) for each, needs_grad in needs]
             tensors = [
                 inputs[each] if isinstance(each, int) else each.for_second_run()
                 for each in self._slots

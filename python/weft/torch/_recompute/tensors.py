@@ -51,7 +51,7 @@ def is_copied_as_bytes(tensor: Tensor) -> bool:
     return _mark(tensor).is_whole
 
 
-def stand_in(tensor: Tensor, values: Tensor, requires_grad: bool) -> Tensor:
+def leaf_like(tensor: Tensor, values: Tensor, requires_grad: bool) -> Tensor:
     """A leaf that has `values`, with the class and the attributes of `tensor`."""
     if not is_wrapper(tensor):  # whose own detach and clone see to both
         if type(values) is not type(tensor):
@@ -85,7 +85,7 @@ class StateTensor:
         if self.is_written:
             CHANGING[self.tensor] = True
         if not self.tensor.is_leaf:  # its graph may hold this call
-            self.tensor = stand_in(self.tensor, self.tensor.detach(), self._requires_grad)
+            self.tensor = leaf_like(self.tensor, self.tensor.detach(), self._requires_grad)
 
     def has_changed(self) -> bool:
         return _mark(self.tensor) != self._mark
@@ -111,6 +111,6 @@ class StateTensor:
             values = tensor.detach()  # which takes any hook that the run registers again
         else:
             return tensor
-        result = stand_in(tensor, values, self._requires_grad)
+        result = leaf_like(tensor, values, self._requires_grad)
         # Autograd lets no operator write to a leaf that needs a gradient.
         return result.clone() if self.is_written and not self._was_leaf else result

@@ -30,7 +30,7 @@ def watch(
     if all(sources.values()):
         return
     by_use = graph.with_users(sources)
-    for node, index, parameter in graph.parameters_that_meet_data():
+    for node, index, parameter in graph.parameters_multiplied_by_data():
         owner = owners.get(parameter, parameter)
 
         def hook(grads: tuple[Tensor, ...], _: object, at: int = index, of: Tensor = owner) -> None:

@@ -60,7 +60,7 @@ def _broadcasts(node: Node) -> bool:
     return any(each and _shape(each, at) != _shape(node) for each, at in node.next_functions)
 
 
-def _factors(node: Node) -> list[tuple[int, Node | None]]:
+def _operands(node: Node) -> list[tuple[int, Node | None]]:
     """The inputs of a product, without its bias, each with its index. A constant is None."""
     if not _is(node, _PRODUCTS) and not (_is(node, _SCALINGS) and _broadcasts(node)):
         return []
@@ -134,14 +134,14 @@ class Graph:
             for node in self.nodes
             if any(
                 each not in trained and not isinstance(_leaf_of(each), nn.Parameter)
-                for _, each in _factors(node)
+                for _, each in _operands(node)
             )
         ]
 
-    def parameters_that_meet_data(self) -> Iterator[tuple[Node, int, nn.Parameter]]:
+    def parameters_multiplied_by_data(self) -> Iterator[tuple[Node, int, nn.Parameter]]:
         """Each after the product in which it does, and the index of its factor there."""
         for node in self._products_with_data():
-            for index, each in _factors(node):
+            for index, each in _operands(node):
                 while each is not None and _leaf_of(each) is None:
                     each = next(_inputs(each), None)
                 if isinstance(leaf := _leaf_of(each), nn.Parameter):

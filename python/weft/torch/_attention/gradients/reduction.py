@@ -128,7 +128,7 @@ def reduce_gradients(group: weft.Group, model: nn.Module) -> None:
     with group._refusing("reduce_gradients"):
         found = [total_in(each.grad) for _, each in named]
     # A rank's tokens may miss a parameter, such as an expert, that another's reach.
-    facts = torch.tensor(
+    flags = torch.tensor(
         [
             [each.grad is not None for _, each in named],
             [each is None or each.copy is not None for each in found],
@@ -137,8 +137,8 @@ def reduce_gradients(group: weft.Group, model: nn.Module) -> None:
         dtype=torch.bool,
         device="cpu",
     )
-    group.all_reduce(facts, op="max")
-    reached, changed, scaled = facts
+    group.all_reduce(flags, op="max")
+    reached, changed, scaled = flags
     parameters = [each for _, each in named]
 
     detached.check("reduce_gradients", group, named)

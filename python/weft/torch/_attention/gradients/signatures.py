@@ -39,8 +39,8 @@ def signature(tensor: Tensor | None) -> Tensor:
 def differing(group: weft.Group, signatures: Sequence[Tensor]) -> list[bool]:
     """A collective. Values that are not finite differ from none, since a loss scaler skips them."""
     own = torch.stack(list(signatures))
-    group.all_gather(own, everyones := own.new_empty((group.size, *own.shape)))
-    rounding, projections = everyones[..., 0].amax(0), everyones[..., 1:]
+    group.all_gather(own, gathered := own.new_empty((group.size, *own.shape)))
+    rounding, projections = gathered[..., 0].amax(0), gathered[..., 1:]
     spread = (projections.amax(0) - projections.amin(0)).amax(1)
     differs: list[bool] = (spread > rounding).tolist()
     return differs

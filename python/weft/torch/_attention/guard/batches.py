@@ -33,12 +33,12 @@ def source_of(values: Iterable[object]) -> int:
     return hash(tuple(map(int, digests))) if digests else 0
 
 
-def exchange(group: weft.Group, facts: Sequence[int]) -> list[list[int]]:
+def exchange(group: weft.Group, values: Sequence[int]) -> list[list[int]]:
     """A collective that gives every rank's values of each fact."""
-    everyones = torch.empty(group.size, len(facts), dtype=torch.int64, device="cpu")
-    group.all_gather(torch.tensor(facts, dtype=torch.int64, device="cpu"), everyones)
-    by_fact: list[list[int]] = everyones.T.tolist()
-    return by_fact
+    gathered = torch.empty(group.size, len(values), dtype=torch.int64, device="cpu")
+    group.all_gather(torch.tensor(values, dtype=torch.int64, device="cpu"), gathered)
+    by_value: list[list[int]] = gathered.T.tolist()
+    return by_value
 
 
 def check_same(operation: str, what: str, digests: list[int]) -> None:

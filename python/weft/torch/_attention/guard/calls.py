@@ -35,7 +35,7 @@ class _Inside(threading.local):
 
 _inside = _Inside()
 # What the probes found, by the conditions under which they ran.
-_findings: WeakKeyDictionary[nn.Module, dict[object, Any]] = WeakKeyDictionary()
+_probe_results: WeakKeyDictionary[nn.Module, dict[object, Any]] = WeakKeyDictionary()
 
 
 class _Call(NamedTuple):
@@ -73,16 +73,16 @@ def _probed(
 ) -> Any:
     """What `examine` finds. It runs again when the conditions or the module's parts change."""
     parts = tuple((type(each), each.training) for each in module.modules())
-    findings, key = _findings.setdefault(module, {}), (hash(parts), conditions)
-    if findings.get(key) is None:
+    results, key = _probe_results.setdefault(module, {}), (hash(parts), conditions)
+    if results.get(key) is None:
         # A checkpoint or a counter of operators around the call must not see the probe.
         with scope.own_block(active), torch.no_grad(), _disable_current_modes():
             try:
-                findings[key] = examine()
+                results[key] = examine()
             finally:
                 # PyTorch 2.10 would reuse the probe's casts of the weights, which have no gradient.
                 torch.clear_autocast_cache()
-    return findings[key]
+    return results[key]
 
 
 def _check_module(

@@ -86,9 +86,9 @@ def shifts(tokens: int, input: Tensor, index: Any) -> bool:
     """As x[:, 1:] and x[:, :-1], which pair each token with the next."""
     parts = index if isinstance(index, tuple) else ()
     dim = 0
-    for place, part in enumerate(parts):
+    for position, part in enumerate(parts):
         if part is Ellipsis:
-            dim = input.ndim - sum(each is not None for each in parts[place + 1 :])
+            dim = input.ndim - sum(each is not None for each in parts[position + 1 :])
         elif _drops_one(part) and input.size(dim) == tokens:
             return True
         dim += part is not None and part is not Ellipsis

@@ -138,14 +138,14 @@ class _Examination:
         others = [each for each in tree_leaves(arguments) if id(each) not in self._guesses[0]]
         self._probe = Probe(module, others)
 
-        tokens, dice = plan.own_tokens, torch.Generator().manual_seed(0)
+        tokens, rng = plan.own_tokens, torch.Generator().manual_seed(0)
         self._in_order = torch.arange(tokens, device="cpu")
-        shuffled = torch.randperm(tokens, generator=dice, device="cpu")
+        shuffled = torch.randperm(tokens, generator=rng, device="cpu")
         self._watched = shuffled[: min(max(2, tokens // 4), _MOST_WATCHED, tokens - 1)]
         self._replaced = self._watched[self._in_order % len(self._watched)]
         self._replaced[self._watched] = self._watched
-        self._moves = torch.empty_like(shuffled)  # a cycle, so that no token keeps its index
-        self._moves[shuffled] = shuffled.roll(1)
+        self._permutation = torch.empty_like(shuffled)  # a cycle, so that no token keeps its index
+        self._permutation[shuffled] = shuffled.roll(1)
 
     def _run(self, forward_pass: _Rearranged, guess: Guess) -> _Outcome:
         arranged = {key: forward_pass.shard(self._tensors[key], dim) for key, dim in guess.items()}
@@ -191,7 +191,7 @@ class _Examination:
             return None
 
     def _examine(self, own: _Outcome) -> None:
-        moved = self._replaced[self._moves], self._moves.argsort()[self._watched]
+        moved = self._replaced[self._permutation], self._permutation.argsort()[self._watched]
         if not own.attention and {} in self._guesses:  # nothing shows that it gets any tokens
             return None
         if own.shifts_for_loss:
@@ -230,12 +230,12 @@ class _Examination:
             if name is not None:
                 values = dict(samples)[name].float().cpu()
                 projection.copy_(values @ noise((values.shape[1], 8)))
-        plan.group.all_gather(own, everyones := own.new_empty((len(ranks), *own.shape)))
+        plan.group.all_gather(own, gathered := own.new_empty((len(ranks), *own.shape)))
 
         positions = [plan.document_positions[:, plan.positions(rank)[watched]] for rank in ranks]
         if all(torch.equal(each, positions[0]) for each in positions):
             return
-        for name, by_rank in zip(names, everyones.unbind(1), strict=True):
+        for name, by_rank in zip(names, gathered.unbind(1), strict=True):
             first = by_rank[0]
             if (by_rank - first).norm() < 0.1 * (first - first[0]).norm():
                 raise Unsplittable(

@@ -41,9 +41,9 @@ def replaced(value: Any, tensors: dict[int, Tensor], depth: int = _DEPTH) -> Any
             return tensors.get(id(leaf), leaf)
         if not any(id(each) in tensors for _, each in tensors_in(leaf, depth)):
             return leaf
-        twin = copy.copy(leaf)
+        clone = copy.copy(leaf)
         for name, field in _fields(leaf).items():
-            object.__setattr__(twin, name, replaced(field, tensors, depth - 1))
-        return twin
+            object.__setattr__(clone, name, replaced(field, tensors, depth - 1))
+        return clone
 
     return tree_map(replace, value)

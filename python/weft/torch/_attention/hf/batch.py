@@ -52,8 +52,8 @@ def prepare_batch(plan: Plan, input_ids: Tensor, labels: Tensor) -> dict[str, An
                 f"be [{rows if rows > 1 else 'batch'}, {plan.length}]"
             )
         digests = [int(batches.digest(each)) for each in (input_ids, labels)]
-    everyones = batches.exchange(plan.group, [len(input_ids), *digests])
-    for name, of_ranks in zip(("sizes", "input_ids", "labels"), everyones, strict=True):
+    gathered = batches.exchange(plan.group, [len(input_ids), *digests])
+    for name, of_ranks in zip(("sizes", "input_ids", "labels"), gathered, strict=True):
         batches.check_same("prepare_batch", name, of_ranks)
 
     positions = plan.document_positions.to(input_ids.device)

@@ -21,7 +21,7 @@ from weft.torch._attention.hf.batch import has_edited_labels
 from weft.torch._attention.hf.probe import (
     POOLER_OUTPUT,
     FailsUnsplit,
-    Finding,
+    ProbeResult,
     is_split,
     probe_length,
     probe_model,
@@ -147,7 +147,9 @@ def _check_own_positions(plan: Plan, config: Any, given: Tensor, has_mask: bool)
         raise Unsplittable(reason)
 
 
-def _position_ids(plan: Plan, model: Any, arguments: dict[str, Any], finding: Finding) -> Tensor:
+def _position_ids(
+    plan: Plan, model: Any, arguments: dict[str, Any], probe_result: ProbeResult
+) -> Tensor:
     """A collective, which also compares the ranks' batches.
 
     Positions that are left out, or are the plan's, stand for the model's own numbering.
@@ -163,9 +165,9 @@ def _position_ids(plan: Plan, model: Any, arguments: dict[str, Any], finding: Fi
     if not all(agree):
         config = model.config.get_text_config()
         _check_own_positions(plan, config, given, "attention_mask" in arguments)
-    elif finding.positions.counts_tokens:
+    elif probe_result.positions.counts_tokens:
         input_ids = plan.gather(inputs, 1) if "input_ids" in arguments else None
-        whole = finding.positions.counted(input_ids, plan.document_positions)
+        whole = probe_result.positions.counted(input_ids, plan.document_positions)
         return whole[:, plan.positions(plan.group.rank)].to(inputs.device)
     return given if "position_ids" in arguments else plans.expand(len(inputs), -1)
 
@@ -180,23 +182,25 @@ def _conditions(plan: Plan, model: Any, arguments: dict[str, Any]) -> object:
 
 
 def _adapt(
-    plan: Plan, model: Any, arguments: dict[str, Any], finding: Finding, undo: ExitStack
+    plan: Plan, model: Any, arguments: dict[str, Any], probe_result: ProbeResult, undo: ExitStack
 ) -> tuple[Tensor, Tensor] | None:
     """Completes `arguments`. Returns the labels and their count if weft must compute the loss."""
-    if plan.longest_document > finding.longest:
-        raise Unsplittable(f"in {type(model).__name__}, {finding.why_not_longer}")
-    undo.enter_context(without_masks_for(finding.named_windows))
-    position_ids = _position_ids(plan, model, arguments, finding)
+    if plan.longest_document > probe_result.longest:
+        raise Unsplittable(f"in {type(model).__name__}, {probe_result.why_not_longer}")
+    undo.enter_context(without_masks_for(probe_result.named_windows))
+    position_ids = _position_ids(plan, model, arguments, probe_result)
     is_complete = position_ids is arguments.get("position_ids") and "attention_mask" in arguments
-    is_plain = is_complete and not (finding.positions.needs_hooks or finding.replaces_loss)
+    is_plain = is_complete and not (
+        probe_result.positions.needs_hooks or probe_result.replaces_loss
+    )
     if not is_plain and scope.checkpoint_frames():
         raise Unsplittable(
             f"a checkpoint holds all of {type(model).__name__}, whose second run would lack the "
             "positions and the loss that weft supplies: checkpoint its layers instead"
         )
     arguments["position_ids"] = position_ids
-    finding.positions.hook(plan.own_positions, undo)
-    return _pop_labels(arguments) if finding.replaces_loss else None
+    probe_result.positions.hook(plan.own_positions, undo)
+    return _pop_labels(arguments) if probe_result.replaces_loss else None
 
 
 def _pop_labels(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -223,7 +227,7 @@ def prepare(
     forward: Callable[..., Any],
     args: Any,
     kwargs: dict[str, Any],
-    probed: Callable[[object, Callable[[], Finding]], Finding],
+    probed: Callable[[object, Callable[[], ProbeResult]], ProbeResult],
     undo: ExitStack,
 ) -> tuple[Any, dict[str, Any], Callable[[Any], Any]]:
     """The arguments for `forward`, and a function for its result. `undo` closes after the call."""
@@ -256,11 +260,11 @@ def prepare(
         adapters.share_balancing_loss(model)
         examine = functools.partial(probe_model, plan, module, model, invoke, arguments)
         try:
-            finding = probed(_conditions(plan, model, arguments), examine)
+            probe_result = probed(_conditions(plan, model, arguments), examine)
         except FailsUnsplit as error:
             # The call itself will probably raise the model's own error, which says more.
-            finding, refusal = Finding(adapters.Positions(model)), str(error)
-        labels = _adapt(plan, model, arguments, finding, undo)
+            probe_result, refusal = ProbeResult(adapters.Positions(model)), str(error)
+        labels = _adapt(plan, model, arguments, probe_result, undo)
     else:  # the probe of a module around this one, whose tokens are out of order
         adapters.Positions(model).hook(plan.own_positions, undo)
         if all(key in arguments for key in _OF_THE_LOSS):  # its own loss may shift within the shard

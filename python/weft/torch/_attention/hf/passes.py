@@ -17,7 +17,7 @@ from weft.torch._attention.guard.probe import Pass
 class _LocalMask:
     tensor: Tensor
     size: int  # as transformers counts it
-    reach: int  # as weft does
+    span: int  # as weft does
     is_needed: bool  # it is no plain window, or a layer that got it did not name that
 
 
@@ -37,9 +37,9 @@ class WholePass(Pass):
 
     def note_local_mask(self, mask: Tensor, size: int, rule: Callable[..., Tensor] | None) -> None:
         """A window or a chunk of `size` tokens, which may be too long to show in `mask`."""
-        reach = size if self._causal else size + 1
-        is_window = rule is not None and _is_window(rule, self._causal, reach, mask.device)
-        self._local_masks.append(_LocalMask(mask, size, reach, not is_window))
+        span = size if self._causal else size + 1
+        is_window = rule is not None and _is_window(rule, self._causal, span, mask.device)
+        self._local_masks.append(_LocalMask(mask, size, span, not is_window))
 
     def named_windows(self) -> frozenset[int]:
         """The sizes of the masks that say no more than the windows that their layers name."""
@@ -49,7 +49,7 @@ class WholePass(Pass):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int) -> Tensor:
         masked = math.inf
         if local := next((each for each in self._local_masks if each.tensor is mask), None):
-            masked = local.reach
+            masked = local.span
             local.is_needed |= self.layers_window != masked
         elif mask is not None:  # the model may have made it from any of them
             for each in self._local_masks:
@@ -83,11 +83,11 @@ def _is_band(mask: Tensor, causal: bool, window: float) -> bool:
     return seen is not None and bool(torch.all(seen == wanted))
 
 
-def _is_window(rule: Callable[..., Tensor], causal: bool, reach: int, device: torch.device) -> bool:
+def _is_window(rule: Callable[..., Tensor], causal: bool, span: int, device: torch.device) -> bool:
     """Asks the rule of a mask about the first queries for which a chunk would differ."""
-    keys = torch.arange(2 * reach + 2, device=device)
-    queries, first = keys[reach : reach + 2, None], keys[:1]
-    wanted = (queries - reach < keys) & (keys < queries + (1 if causal else reach))
+    keys = torch.arange(2 * span + 2, device=device)
+    queries, first = keys[span : span + 2, None], keys[:1]
+    wanted = (queries - span < keys) & (keys < queries + (1 if causal else span))
     return bool(torch.all(rule(first, first, queries, keys) == wanted))
 
 

@@ -33,7 +33,7 @@ _LONGEST = 45
 POOLER_OUTPUT = "pooler_output"
 
 
-class Finding(NamedTuple):
+class ProbeResult(NamedTuple):
     positions: Positions
     replaces_loss: bool = False  # the model's is no share, so weft computes one from the logits
     longest: float = math.inf  # the longest document for which the masks are right
@@ -80,11 +80,11 @@ class _Examination:
             if isinstance(value, bool | int | float | str) and name != "num_items_in_batch"
         } | {"use_cache": False}
 
-        length, dice = probe_length(plan), torch.Generator().manual_seed(0)
+        length, rng = probe_length(plan), torch.Generator().manual_seed(0)
         given = arguments["input_ids" if "input_ids" in arguments else "inputs_embeds"]
         config = model.config.get_text_config()
         words = config.vocab_size
-        self._ids = torch.randint(words, (1, length), generator=dice, device="cpu").to(given.device)
+        self._ids = torch.randint(words, (1, length), generator=rng, device="cpu").to(given.device)
         # A model may act on such a token anywhere in the row, as ESM counts the masked ones.
         for index, name in ((1, "mask_token_id"), (3, "eos_token_id")):
             if isinstance(token := getattr(config, name, None), int) and 0 <= token < words:
@@ -96,7 +96,7 @@ class _Examination:
             self._inputs["token_type_ids"] = torch.zeros_like(self._ids)
         self._inputs["attention_mask"] = torch.ones_like(self._ids)
         self._in_order = torch.arange(length, device="cpu")
-        shuffled = torch.randperm(length, generator=dice, device="cpu")
+        shuffled = torch.randperm(length, generator=rng, device="cpu")
         self._shards = [each.sort().values for each in shuffled.tensor_split(3)]
         if not is_split(plan):
             self._shards = [self._in_order]
@@ -194,7 +194,7 @@ class _Examination:
             "loss of your own"
         )
 
-    def _examine(self) -> Finding:
+    def _examine(self) -> ProbeResult:
         try:
             whole, output = self._run_whole(self._ids)
         except FailsUnsplit as error:
@@ -207,9 +207,9 @@ class _Examination:
         outputs = [each for _, each in shards]
         replaces_loss = self._has_labels and self._replaces_loss(output, outputs, bound)
         limit = whole.longest, whole.why_not_longer
-        return Finding(self._positions, replaces_loss, *limit, whole.named_windows())
+        return ProbeResult(self._positions, replaces_loss, *limit, whole.named_windows())
 
-    def conclude(self) -> Finding:
+    def conclude(self) -> ProbeResult:
         def sample() -> list[Sample]:
             whole, output = self._run_whole()
             per_token = [(name, each) for name, each in _tensors(output) if each.ndim == 3]
@@ -224,7 +224,7 @@ def probe_model(
     model: nn.Module,
     invoke: Callable[..., Any],
     arguments: dict[str, Any],
-) -> Finding:
+) -> ProbeResult:
     """Raises Unsplittable unless calls like this one give one process's results on shards.
 
     `invoke` calls `module`, which is `model` or a wrapper around it.

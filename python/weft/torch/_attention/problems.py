@@ -58,7 +58,7 @@ def _is_same_limit(own: int | None, other: int | None, tokens: int) -> bool:
     return own == other or (own is None and other is not None and other >= tokens - 1)
 
 
-class Piece(NamedTuple):
+class Problem(NamedTuple):
     """The work of one kernel call: a band, or several that follow each other without a gap."""
 
     bands: tuple[Band, ...]
@@ -68,8 +68,8 @@ class Piece(NamedTuple):
     most_keys: int
 
     @staticmethod
-    def of(band: Band) -> Piece:
-        return Piece((band,), band.left, band.right, len(band.queries), len(band.keys))
+    def of(band: Band) -> Problem:
+        return Problem((band,), band.left, band.right, len(band.queries), len(band.keys))
 
     @property
     def queries(self) -> range:
@@ -79,7 +79,7 @@ class Piece(NamedTuple):
     def keys(self) -> range:
         return range(self.bands[0].keys.start, self.bands[-1].keys.stop)
 
-    def joined(self, band: Band) -> Piece | None:
+    def joined(self, band: Band) -> Problem | None:
         if (band.queries.start, band.keys.start) != (self.queries.stop, self.keys.stop):
             return None
         bands = *self.bands, band
@@ -89,7 +89,7 @@ class Piece(NamedTuple):
         if not all(each.is_kept_by(left, right) for each in unchecked):
             return None
         most = max(self.most_queries, len(band.queries)), max(self.most_keys, len(band.keys))
-        return Piece(bands, left, right, *most)
+        return Problem(bands, left, right, *most)
 
 
 def _where(condition: Tensor) -> list[int]:
@@ -128,12 +128,12 @@ def cut(intervals: Tensor) -> Iterator[Band]:
             top = band.queries.stop
 
 
-def pack(bands: Iterable[Band], is_taken: Callable[[Piece], bool]) -> list[Piece]:
+def pack(bands: Iterable[Band], is_taken: Callable[[Problem], bool]) -> list[Problem]:
     """Joins neighbours for a kernel that takes sequences of variable length."""
-    pieces: list[Piece] = []
+    problems: list[Problem] = []
     for band in bands:
-        if pieces and (longer := pieces[-1].joined(band)) and is_taken(longer):
-            pieces[-1] = longer
+        if problems and (longer := problems[-1].joined(band)) and is_taken(longer):
+            problems[-1] = longer
         else:
-            pieces.append(Piece.of(band))
-    return pieces
+            problems.append(Problem.of(band))
+    return problems
