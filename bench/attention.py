@@ -207,7 +207,7 @@ def footprint(length: int) -> None:
         Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
         before = resident("VmRSS")
         both_passes(ContextParallel(length, group, method="ring"), 1, 32)()
-        sys.stdout.write(f"{resident('VmHWM') - before}\n")  # in one piece, beside other ranks
+        sys.stdout.write(f"{resident('VmHWM') - before}\n")  # one write, as other ranks print too
 
 
 def memory(_alone: weft.Group) -> None:

@@ -86,7 +86,7 @@ def time_calls(run: Callable[[], object], calls: int) -> Time:
 
 
 def time_interleaved(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Time]:
-    """Medians. The rivals take turns, in both orders, since a GPU slows down as it warms."""
+    """Medians. The rivals are interleaved, in both orders, since a GPU slows down as it warms."""
     slowest = max(time_calls(run, 1).total for run in rivals.values())
     calls = min(100, max(1, round(ROUND_SECONDS / slowest)))
     times: dict[str, list[Time]] = {name: [] for name in rivals}

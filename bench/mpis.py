@@ -60,7 +60,7 @@ class Mpi:
         return [self.mpiexec, "-n", ranks, *options]
 
     def time_interleaved(self, ranks: int, *arguments: object) -> list[Row]:
-        """Both libraries live in the same processes, and take turns on the same buffers."""
+        """Both libraries live in the same processes, and alternate on the same buffers."""
         with tempfile.TemporaryDirectory() as store:
             return run_bench(
                 self.on_this_host(ranks),
@@ -87,7 +87,7 @@ def _install(package: str) -> Path:
 
 @cache
 def find(name: str) -> Mpi:
-    """One of PACKAGES, ready to race."""
+    """One of PACKAGES, installed and with its rival library built."""
     home, rival = _install(PACKAGES[name]), BUILD_FOLDER / f"{PACKAGES[name]}.so"
     BUILD_FOLDER.mkdir(parents=True, exist_ok=True)
     # conda-forge's wrappers would look for its own compiler.

@@ -1,7 +1,8 @@
 """weft over TCP:  python bench/network.py [mpi] [gloo] [overlap]
 
-mpi and gloo race those libraries on 2 ranks over loopback. overlap runs bench/slow_link.py on two
-hosts. All of it happens in network namespaces of its own, which takes root or user namespaces.
+mpi and gloo compare weft with those libraries on 2 ranks over loopback. overlap runs
+bench/slow_link.py on two hosts. All parts run in network namespaces of their own, which takes root
+or user namespaces.
 """
 
 from __future__ import annotations

@@ -205,7 +205,7 @@ def time_middle_budget(training: Training, path: Path, repeats: int) -> None:
         f"{len(enough)} whole layers": lambda: checkpointed(enough),
         "weft": lambda: attached(planned()),
     }
-    # Steps are too long for `race`, which warms every rival up and reports only at the end.
+    # Steps are too long for `time_interleaved`, which warms each rival up and reports at the end.
     print_heading("Round", *settings)
     rounds = []
     for index in range(repeats):
@@ -243,7 +243,7 @@ def serve_steps(
 
 
 def compare_resident(arguments: argparse.Namespace, budget: int, path: Path) -> bool:
-    """Each way has a process, since it shapes the heap. They take turns, in changing order."""
+    """Each way has a process, since it shapes the heap. They alternate, in changing order."""
     spawn, pipes = multiprocessing.get_context("spawn"), {}
     for name in ("weft", "plain", *arguments.rivals):
         pipes[name], other_end = spawn.Pipe()

@@ -55,7 +55,7 @@ def time_once(run: Callable[[], object], calls: int) -> float:
 def time_interleaved(
     rivals: Mapping[str, Callable[[], object]], repeats: int, least_seconds: float = 0.0
 ) -> dict[str, float]:
-    """Median seconds a call. The rivals take turns, so that a slow spell hits them alike."""
+    """Median seconds a call. The rivals are interleaved, so a slow spell hits them alike."""
     calls = dict.fromkeys(rivals, 1)
     for name, run in rivals.items():
         while time_once(run, calls[name]) * calls[name] < least_seconds:

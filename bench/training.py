@@ -1,6 +1,6 @@
 """The example's training step against plain PyTorch:  weft run -n 2 python bench/training.py
 
-The ranks split one sequence. In its turn, rank 0 trains on all of it alone, on all their cores.
+The ranks split one sequence. For comparison, rank 0 trains on all of it alone, on all their cores.
 """
 
 from __future__ import annotations

@@ -61,7 +61,7 @@ def microseconds(time: float) -> str:
 
 
 def time_interleaved(names: Iterable[str], ranks: int, *arguments: object) -> dict[str, list[Cell]]:
-    """The cells of each operation. The MPIs take turns, launch by launch."""
+    """The cells of each operation. The MPIs alternate, launch by launch."""
     launches: dict[str, list[list[Row]]] = {name: [] for name in names}
     for _ in range(LAUNCHES):
         for name, done in launches.items():

@@ -66,7 +66,7 @@ def time_burst(run: Callable[[], object], calls: int) -> Tensor:
 def time_interleaved(
     call: Callable[..., object], groups: Groups, calls: int, seconds: float
 ) -> tuple[list[float], list[float]]:
-    """The groups' median times on the host, and in all. They take turns for about `seconds`."""
+    """The groups' median times on the host, and in all. They alternate for about `seconds`."""
     rivals = [functools.partial(call, group=group) for group in groups.values()]
     calls, seconds = (2, 0.0) if IS_MOCK else (calls, seconds)
     for run in rivals:  # NCCL connects on first use

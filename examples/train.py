@@ -90,7 +90,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def choose_device(on_cpu: bool) -> torch.device:
-    """A host's ranks take its GPUs in turn."""
+    """A host's ranks take its GPUs round-robin."""
     if on_cpu or not torch.cuda.is_available():
         return torch.device("cpu")
     rank, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()

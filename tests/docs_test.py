@@ -22,7 +22,7 @@ def examples(language):
 
 
 EXAMPLES, C_EXAMPLES = examples("python"), examples("c")
-# What each piece of C takes for granted, and what holds after it. None: it is only compiled.
+# What each C snippet takes for granted, and what holds after it. None: it is only compiled.
 SURROUNDINGS = {
     "gpus.md-0": ("int device = 0; void *cuda_stream = 0, *data = 0; size_t count = 0;", None),
     "matmul.md-0": (

@@ -1,4 +1,4 @@
-/* Attention plans. A collective takes the plan's group too, to be sure that it is open. */
+/* Attention plans. A collective takes the plan's group too, to check that it is still open. */
 #include "binding.h"
 
 static void *address_of(unsigned long long number)
@@ -120,7 +120,7 @@ static PyObject *attention_choose(PyObject *Py_UNUSED(module), PyObject *args)
     return Py_BuildValue("ii", (int)method, team_size);
 }
 
-/* With the four gradients it is the backward pass. */
+/* Runs the forward pass or, given the four gradients, the backward pass. */
 static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
 {
     enum { FORWARD_ARGUMENTS = 8 };

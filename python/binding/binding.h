@@ -15,7 +15,7 @@ typedef struct handle {
     void *pointer; /* NULL once destroyed */
     void (*destroy)(struct handle *self);
     PyObject *keep; /* what the object uses, such as a work's buffers */
-    int calls; /* in progress without the GIL; the last one out of a closed handle destroys it */
+    int calls;      /* in progress without the GIL; the last to end destroys a closed handle */
     bool closed;
 } handle;
 
@@ -26,30 +26,31 @@ bool handle_type_init(void);
 /* Takes over `pointer`, even on failure. */
 PyObject *handle_new(void *pointer, void (*destroy)(handle *self), PyObject *keep);
 
-/* For PyArg_ParseTuple's O&, to a `handle *`. It refuses a closed one. */
+/* For PyArg_ParseTuple's O&, to a `handle *`. A closed handle is an error. */
 int to_handle(PyObject *object, void *out);
 
 void handle_close(handle *self);
 
-/* A library call goes between these two, without the GIL and with `used` (optional) kept alive.
- * Ending returns false with an exception set if the call failed. */
+/* These two bracket a library call: they release the GIL and keep `used` (optional) alive.
+ * If the call failed, call_end returns false with an exception set. */
 void call_begin(handle *used);
 bool call_end(handle *used, weft_status status);
 
-/* Around Python that the library calls back on the calling thread, and that may call it again. */
+/* Retake and release the GIL around a Python callback that the library runs on the calling thread.
+ * The callback may call the library again. */
 void call_pause(void);
 void call_resume(void);
 
 /* Whether this thread is between call_begin and call_end, and not paused. */
 bool is_in_call(void);
 
-/* The same verdict, for a call that kept the GIL. */
+/* As call_end, for a call that kept the GIL. */
 bool succeeded(weft_status status);
 
 /* An instance of the exception for `status`. */
 PyObject *error_new(weft_status status, const char *message);
 
-/* For the library's threads. Entering takes the GIL, unless the interpreter is going away. */
+/* For the library's threads. python_enter takes the GIL, or fails if Python is exiting. */
 bool python_enter(PyGILState_STATE *state);
 void python_leave(PyGILState_STATE state);
 bool python_is_exiting(void);

@@ -171,7 +171,7 @@ static void stage(PyObject *staging)
                              PyTuple_GetItem(staging, 1) != Py_None ? copy_out : NULL, staging);
 }
 
-/* A call that failed early may not have taken them. */
+/* A call that failed its checks may not have consumed the staging copies. */
 static void unstage(const PyObject *staging)
 {
     if (staging != Py_None)

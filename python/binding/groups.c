@@ -11,7 +11,7 @@ static void destroy_group(handle *self)
     call_resume(); /* its streams may be running Python */
     weft_group_destroy(self->pointer);
     call_pause();
-    /* A destructor cannot raise, so a Ctrl-C that has ended the wait comes again. */
+    /* A destructor cannot raise, so a Ctrl-C that ended the wait is signalled again. */
     if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
         PyErr_SetInterrupt();
     else if (PyErr_Occurred())
@@ -307,7 +307,7 @@ static PyObject *mesh_create(PyObject *Py_UNUSED(module), PyObject *args)
     return handle_new(mesh, destroy_mesh, NULL);
 }
 
-/* These take the mesh's group too, to be sure that it is open. */
+/* The next two take the mesh's group too, to check that it is still open. */
 static PyObject *mesh_coordinate(PyObject *Py_UNUSED(module), PyObject *args)
 {
     handle *group, *mesh;

@@ -14,7 +14,7 @@ static PyObject *heap_trim(PyObject *Py_UNUSED(module), PyObject *args)
                : NULL;
 }
 
-/* None lifts it. */
+/* A size of None lifts the limit. */
 static PyObject *heap_limit(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *size;
@@ -27,7 +27,7 @@ static PyObject *heap_limit(PyObject *Py_UNUSED(module), PyObject *args)
                                                                            : NULL;
 }
 
-/* While a function runs. */
+/* Measures the peak while `function` runs. */
 static PyObject *heap_peak(PyObject *Py_UNUSED(module), PyObject *function)
 {
     weft_heap_meter *meter;

@@ -46,7 +46,7 @@ static weft_status dispatch(const char *name, const handle *group, const weft_ma
     return weft_matmul_agree(group->pointer, args);
 }
 
-/* Without a group it is the local product. */
+/* Without a group, computes the local product. */
 static PyObject *matmul(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_matmul_args a = {.size = sizeof a};

@@ -24,7 +24,7 @@ static PyObject *run(handle *group, const weft_recompute_problem *problem,
                          plan.extra_seconds, plan.loss_seconds);
 }
 
-/* With a group, its ranks agree. */
+/* With a group, all ranks get the same plan. */
 static PyObject *recompute_solve(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_recompute_problem problem = {.size = sizeof problem};

@@ -119,7 +119,7 @@ static PyObject *fail_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args
     Py_RETURN_NONE;
 }
 
-/* Python's exit handlers cannot change the status. This one runs after them, and after weft's. */
+/* Python's exit handlers cannot change the status. This handler runs after theirs and weft's. */
 static void replace_exit_status(int status, void *Py_UNUSED(context))
 {
     if (status == EXIT_SUCCESS && atomic_load(&failed_process) == getpid()) {

@@ -16,7 +16,7 @@ static void release_object(void *object, weft_status Py_UNUSED(status),
 
 static void destroy_work(handle *self)
 {
-    /* If no callback can be had, leaking the buffers is the safe failure. */
+    /* If the callback cannot be attached, the buffers leak, which is safer than freeing them. */
     if (self->keep && !weft_work_done(self->pointer))
         weft_work_notify(self->pointer, release_object, Py_NewRef(self->keep));
     weft_work_release(self->pointer);
@@ -112,7 +112,7 @@ static weft_status make_call(void *context)
     return WEFT_OK;
 }
 
-/* It also releases the continuation, since a traceback could keep the handle alive. */
+/* Also releases the continuation, since a traceback could keep the handle alive. */
 static PyObject *continuation_call(PyObject *Py_UNUSED(module), PyObject *args)
 {
     python_call call = {NULL};

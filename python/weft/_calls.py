@@ -84,7 +84,7 @@ class Calls:
     _staging: tuple[Copy, Copy] | None = None
 
     def _staged(self, copy_in: Copy, copy_out: Copy) -> Calls:
-        """The same calls, each between these two copies, in the group's order (staging.h)."""
+        """The same calls, but each runs between these two copies, in the group's order."""
         calls = Calls()
         calls._handle, calls._current = self._handle, self._current
         calls.rank, calls.size = self.rank, self.size
@@ -92,7 +92,7 @@ class Calls:
         return calls
 
     def refuse(self, operation: str, reason: object) -> NoReturn:
-        """Takes this rank's turn in a collective that it cannot make, and raises on every rank."""
+        """Takes part in a collective that this rank cannot make, so that every rank raises."""
         text = str(reason).replace("\0", " ").encode(errors="replace").decode()
         try:
             _core.refuse(self._handle, operation, text)
@@ -113,7 +113,7 @@ class Calls:
     def _gpu_result(
         self, handle: _core.Handle | None, current: Stream, p2p: bool, arrays: list[Array] | None
     ) -> Work | None:
-        """A blocking call keeps nothing alive: the current stream waits before it uses any more."""
+        """A blocking call keeps no array alive, because the current stream waits for the call."""
         device = self._current.device = current.device
         if handle is None:
             return None

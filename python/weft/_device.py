@@ -21,9 +21,9 @@ def nccl_version() -> tuple[int, int, int]:
 
 
 class CurrentStreams:
-    """The framework's streams, as weft's. A group has its own, since failures stick to them."""
+    """Wraps the framework's streams. Each group has its own wrappers, since errors are sticky."""
 
-    # From a device to its current cudaStream_t. Whoever makes weft take its arrays sets this.
+    # Maps a device to its current cudaStream_t. The framework's module, weft.torch, sets this.
     find: ClassVar[Callable[[int], int]]
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class CurrentStreams:
 
 
 class GpuWork(Work):
-    """Work on the current CUDA stream's arrays. As in PyTorch, `wait` holds that stream."""
+    """Work on GPU arrays. As in PyTorch, `wait` blocks the current stream and not the host."""
 
     __slots__ = ("_arrays", "_origin", "_streams", "stream")
 
@@ -53,7 +53,7 @@ class GpuWork(Work):
         origin: Stream | None = None,
         arrays: list[Array] | None = None,
     ) -> None:
-        """It runs on `stream`. The handle keeps `arrays` alive, which were in use on `origin`."""
+        """The work runs on `stream`. The handle keeps alive `arrays`, which `origin` was using."""
         super().__init__(handle)
         self.stream = stream
         self._streams = streams
@@ -66,7 +66,7 @@ class GpuWork(Work):
             self.synchronize(timeout)
         current = self._streams.get(self._streams.device)
         current.wait_for(self)
-        # A caching allocator may now reuse them: it does so only for later work on that stream.
+        # A caching allocator may now reuse the arrays, since it does so only on their own stream.
         if current is self._origin:
             self._arrays.clear()
 

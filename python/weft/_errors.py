@@ -98,6 +98,6 @@ def unrecorded() -> Generator[None]:
 
 
 def was_raised(cause: Error, since: float) -> bool:
-    """Every error of a broken group quotes its first cause, though a long one not to its end."""
+    """Every error of a broken group quotes the first cause, but may cut a long one short."""
     start = str(cause)[:256]
     return any(when >= since and start in message for when, message in _raised.copy())

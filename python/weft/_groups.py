@@ -118,14 +118,15 @@ class Group(Calls):
     ) -> None:
         """Joins all ranks of the job, as launched unless `rank` and `size` say otherwise.
 
-        Without `weft run` the ranks meet through a `directory` or a `store`. That is one of
+        Without `weft run` the ranks bootstrap through a `directory` or a `store`. A store is one of
         PyTorch's, or a function `store(key, value)` that atomically stores `value` unless `key` is
-        taken, and returns what is stored. An empty `value` only looks: it must not take the key,
-        and gets "" if that is free.
+        taken, and returns what is stored. An empty `value` is a lookup: the function must not take
+        the key, and returns "" if the key is free.
 
         If the group is part of a larger job, `job_ranks` lists each member's rank there, for error
         messages and traces. `job` is a group that all members are in: its secret then admits them,
-        whoever else can use the store.
+        whoever else can use the store. With both, and without `backend` or `host_label`, the new
+        group is a subgroup of `job` and shares its runtime.
         """
         if not isinstance(job, Group | None):
             raise InvalidArgumentError(f"job is {job!r}, but must be a weft.Group")
@@ -285,7 +286,7 @@ class Group(Calls):
     def _finalize(self, is_urgent: bool) -> Error | None:
         """Returns a failure on the GPU that the program has not been told of.
 
-        The peers of a failing rank may wait for it in another group, so it cannot wait long.
+        `is_urgent` bounds the wait, since a failing rank's peers may wait for it in another group.
         """
         if not is_urgent:
             self._wait_for_replays()
@@ -303,7 +304,7 @@ class Group(Calls):
         return self._take_unseen_failure()
 
     def _wait_for_replays(self) -> None:
-        """Those of a CUDA graph are known only to the stream that they were launched on."""
+        """Only the stream that launched a CUDA graph knows of the graph's replays."""
         if self._current.device != HOST:
             with contextlib.suppress(Error), unrecorded():
                 self._current.get(self._current.device).wait()

@@ -25,11 +25,11 @@ class Work:
         self._handle = handle
 
     def done(self) -> bool:
-        """Whether the work has ended, well or not."""
+        """Whether the work has ended, with success or failure."""
         return _core.work_done(self._handle)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Raises the work's failure, or after `timeout` seconds TimedOutError; it then goes on."""
+        """Raises the work's failure, or TimedOutError after `timeout` seconds; the work goes on."""
         _core.work_wait(self._handle, milliseconds(timeout))
 
     def synchronize(self, timeout: float | None = None) -> None:
@@ -82,7 +82,7 @@ def _checked(function: Callable[..., object]) -> Callable[..., object]:
 class Stream:
     """An ordered queue of functions and communication, with a thread of its own.
 
-    A failure sticks: the stream skips its functions until `wait` has raised it.
+    An error is sticky: the stream skips its functions until `wait` has raised the error.
     """
 
     def __init__(self, device: int = HOST, *, high_priority: bool = False) -> None:
@@ -134,7 +134,7 @@ class Stream:
         _core.stream_wait_for(self.id, work._handle)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Waits for everything queued so far, then raises and clears the failure that stuck."""
+        """Waits for everything queued so far, then raises and clears any sticky error."""
         _core.stream_wait(self.id, milliseconds(timeout))
 
     def close(self) -> None:

@@ -84,7 +84,7 @@ def test_every_combination_matches_float64(_rank, kernels):
     for mask, dtype in itertools.product(masks, DTYPES):
         problem = Problem((2, 3, 61, 16), 1, dtype, mask)
         ways = list(itertools.product(METHODS, LAYOUTS))
-        # Python takes its time over each piece, so that path meets each method once.
+        # The Python path is slow, so it runs each method only once.
         for method, layout in ways if kernels == "weft" else ways[DTYPES.index(dtype) :: 3]:
             problem.check(plan_for(kernels, 61, **mask, method=method, layout=layout))
 

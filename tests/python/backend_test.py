@@ -85,7 +85,7 @@ def test_collectives_match_gloo(rank, async_op):
     size, gloo = dist.get_world_size(), dist.new_group(backend="gloo")
     for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.complex64):
         want = run_every_call(rank, size, maker(rank, dtype), group=gloo)
-        # In the last pass one rank takes the shortcuts, and the others the back end's path.
+        # In the last pass one rank takes the fast paths, and the others the back end's path.
         for strided in (False, True, rank > 0):
             assert_close(
                 run_every_call(rank, size, maker(rank, dtype, strided), async_op=async_op),

@@ -173,7 +173,7 @@ def test_every_kernel_mask_layout_and_method_matches_float64(rank, open_gpu):
         enumerate(masks_of(length)), enumerate(choices)
     ):
         problem = Problem(gpu, (2, 4, length, 32), 2, dtype, mask)
-        # The ways take turns, since cuDNN compiles for the shapes of each.
+        # The ways alternate, since cuDNN compiles for the shapes of each.
         for way in ways if FULL else [ways[(row + 4 * column + 5 * (size - 2)) % len(ways)]]:
             with sdpa_kernel(kernel) if kernel else contextlib.nullcontext():
                 problem.check(**way)
@@ -406,7 +406,7 @@ def test_memory_grows_with_the_length_and_not_its_square(rank, open_gpu):
     tracemalloc.start()  # for good: stopping it can crash a thread that is entering Python
     short, long, ways = 2048 * size, 8192 * size, ways_of(size)
     cases = itertools.product(growing_masks(short), (torch.float16, torch.float32))
-    # Flash gives a small piece to more multiprocessors, with partial results of a bounded size.
+    # Flash spreads a small problem over more multiprocessors, with bounded partial results.
     spares = 2**24 if REAL else 0, 0, 0
     # cuDNN would compile for every length. check_one_call shows that it gets no other tensor.
     with sdpa_kernel([FLASH, EFFICIENT]):

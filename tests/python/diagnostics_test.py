@@ -31,7 +31,7 @@ def all_reduce(group, timeout):
 
 
 def is_satisfied(message, expected, timeout):
-    """Shares rank 0's verdict, which must be good in the last try."""
+    """Broadcasts rank 0's message, which must be the expected one in the last try."""
     dist.broadcast_object_list(shared := [message])
     assert expected in shared[0] or timeout < TIMEOUTS[-1], shared[0]
     return expected in shared[0]

@@ -1,4 +1,4 @@
-"""Groups that meet in PyTorch's stores or know their job's ranks, and calls with own timeouts."""
+"""Groups that use PyTorch's stores or know their job's ranks, and calls with their own timeouts."""
 
 import json
 import threading

@@ -37,7 +37,7 @@ def total(group=None):
 
 
 def blocking_calls():
-    """Each of those that have a shortcut."""
+    """Each blocking call that has a fast path."""
     rank, one = dist.get_rank(), torch.ones(2)
     pair = [torch.ones(2), torch.ones(2)]
     return [
@@ -74,7 +74,7 @@ def test_premul_sum(rank):
             assert_close([block, part], [want.chunk(2)[rank]] * 2)
             assert_close([rooted, own], [want if rank else data[0], data[rank]])
 
-    # Each term overflows float16, and their sum does not.
+    # Each scaled input overflows float16, and their sum does not.
     value = torch.tensor([-300.0 if rank else 301.0], dtype=torch.float16)
     dist.all_reduce(value, dist._make_nccl_premul_sum(1000.0))
     assert value == 1000

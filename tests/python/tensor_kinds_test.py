@@ -231,7 +231,7 @@ def test_what_has_no_values_is_refused_on_every_rank(rank):
         with pytest.raises(weft.Error, match=message):
             cp.attention(q, q, kind(q) if rank else q)
 
-    if rank == 0:  # tracing takes no turn
+    if rank == 0:  # tracing makes no collective
         with FakeTensorMode():
             dist.all_reduce(torch.ones(2))
             assert weft.torch.all_to_all(torch.ones(2)).shape == (2,)

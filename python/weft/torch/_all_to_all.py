@@ -167,7 +167,7 @@ def all_to_all_vc(
 
     rank, size = rank_and_size_in(group)
     if torch.compiler.is_compiling():
-        # Of a jagged matrix nothing is left, and the operator refuses that on every rank.
+        # A jagged matrix becomes an empty list, which the operator refuses on every rank.
         square = all(len(row) == len(matrix) for row in matrix)
         flat = [count for row in matrix for count in row if square]
         result = _all_to_all_vc(output, input, flat, rank, name_of(group))

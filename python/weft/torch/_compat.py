@@ -35,14 +35,14 @@ _OLD_NAMES = {
     "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
     "all_to_all_single": "alltoall_base",
 }
-# Those that a subclass must have too, since C++ does not lead them to its new ones.
+# The old names that a subclass must define too, since C++ does not forward them to the new ones.
 ALIASES = {
     name: old_name
     for name, old_name in _OLD_NAMES.items()
     if torch_is_before("2.14" if old_name.startswith("_") else "2.13")
 }
 
-# Hooks run in the C++ that calls a back end, so they need one that it can hold.
+# Hooks run in the C++ that calls a back end, so they need a back end that C++ can hold.
 HOOK_CLASSES = (c10d.NanCheckHook, c10d.FlightRecorderHook) if _HOLDS_PYTHON_BACKENDS else ()
 HOOK_TIMES = ("pre", "post") if _HOLDS_PYTHON_BACKENDS else ()
 
@@ -54,7 +54,7 @@ def _needs(release: str, what: str) -> InvalidArgumentError:
 
 
 def factor_of(op: Any) -> Any:
-    """Of a PREMUL_SUM. Older releases show it only to pickle."""
+    """The factor of a PREMUL_SUM. Older releases expose it only to pickle."""
     return op.factor if hasattr(op, "factor") else op.__getstate__()[1]
 
 
@@ -87,7 +87,7 @@ def fsdp_parameter_groups(state: Any) -> list[Any] | None:
 
 
 def bound(function: Any, instance: object) -> Callable[..., Any]:
-    """As a method. Older compilers can trace no way of making one."""
+    """Binds `function` to `instance`. Older compilers cannot trace the making of a bound method."""
     if torch.compiler.is_compiling():
         return functools.partial(function, instance)
     method: Callable[..., Any] = function.__get__(instance)
@@ -148,7 +148,7 @@ class _HoldingGroup(dist.ProcessGroup):
             return super().split_group(ranks, *args, **kwargs) if self.rank() in ranks else None
 
 
-# ---- Before 2.14: their stand-ins
+# ---- Before 2.14: replacements for those classes
 
 
 class _PlainBackend:
@@ -344,7 +344,7 @@ def _is_watched() -> bool:
 
 
 def _forwarder(name: str) -> Callable[..., Any]:
-    """A method that calls the back end: at once, or through the dispatcher if that has a part."""
+    """A method that calls the back end: directly, or through the dispatcher if that is needed."""
     own_name = name if hasattr(dist.ProcessGroup, name) else _OLD_NAMES[name]
     inherited, has_options = getattr(dist.ProcessGroup, own_name), name not in _TRANSFERS
 
@@ -429,7 +429,7 @@ def _kernel(name: str, operator: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _route_operators() -> torch.library.Library:
-    """Leads c10d's operators to weft's back end, just before PyTorch's kernels look for one.
+    """Routes c10d's operators to weft's back end, just before PyTorch's kernels look for one.
 
     Other back ends' calls then pass through Python too, so this waits until a call needs it.
     """
@@ -442,7 +442,7 @@ def _route_operators() -> torch.library.Library:
 
 @functools.cache
 def _route_inductors_all_gather() -> torch.library.Library:
-    """Its C++ calls the one method of PyTorch's own use that Python cannot override."""
+    """Inductor's all-gather calls the only ProcessGroup method that Python cannot override."""
     operator = torch.ops._c10d_functional.all_gather_into_tensor_out.default
 
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From PyTorch's groups to weft's, and what they offer beyond `torch.distributed`."""
+"""Maps PyTorch's groups to weft.Groups, and exposes what those offer beyond `torch.distributed`."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _as_process_group(group: AnyGroup) -> dist.ProcessGroup:
 def weft_group(group: AnyGroup = None) -> weft.Group:
     """The weft.Group of a process group or 1-D mesh. Its methods take tensors.
 
-    For a group on another back end, the first call is a collective that makes one beside it.
+    For a group on another back end, the first call is a collective that creates the weft.Group.
     """
     if isinstance(group, weft.Group):
         return group

@@ -73,7 +73,7 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def check_no_tangent(*tensors: Tensor) -> None:
-    """For operators, which would drop it."""
+    """Refuses forward-mode tangents, which weft's operators would drop."""
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
@@ -121,7 +121,7 @@ def _special_kind(tensor: Tensor) -> str:
 
 
 def _check_memory(tensor: Tensor, name: str, in_place: bool) -> None:
-    """That the elements lie in the storage, and if they are written, apart from each other."""
+    """Checks that the elements lie in the storage and, if they are written, do not overlap."""
     count, shape, strides = tensor.numel(), tensor.shape, tensor.stride()
     if count == 0:
         return
@@ -144,7 +144,7 @@ def _check_memory(tensor: Tensor, name: str, in_place: bool) -> None:
 
 
 def _distinct_offsets(tensor: Tensor, span: int) -> int:
-    """Dimensions can interleave without meeting, so only the offsets themselves tell."""
+    """Dimensions can interleave without overlapping, so only the offsets themselves tell."""
     return len(torch.arange(span, device="cpu").as_strided(tensor.shape, tensor.stride()).unique())
 
 
@@ -164,7 +164,7 @@ _DIRECT_TYPES = {
 def host_buffer(tensor: Tensor) -> Buffer | None:
     """The buffer of a plain CPU tensor that `values_of` would return as it is, or else None.
 
-    This is the quick test for small calls. It may say None of a good tensor.
+    This is the quick test for small calls. It may return None for a usable tensor.
     """
     if type(tensor) not in ORDINARY or not tensor.is_cpu or tensor.is_nested:
         return None

@@ -21,16 +21,16 @@ from weft.torch._attention.schedule import Index, Member, Schedule, Step, Tokens
 
 PeerParts: TypeAlias = list[tuple[int, Sequence[Tensor]]]  # for each peer
 
-# Of attention's sends, so that a receive of the program's own cannot take one unnoticed.
+# The tag of attention's sends, so that the program's own receives do not match them unnoticed.
 _TAG = 0x6174746E
 
 _schedules: WeakKeyDictionary[Plan, dict[object, Schedule]] = WeakKeyDictionary()
 
 
 def _exchange(group: weft.Group, sent: PeerParts, received: PeerParts) -> Callable[[], object]:
-    """Starts one batch, and returns how to wait for it. On a GPU it is the stream that waits.
+    """Starts one batch, and returns a function that waits for it. On a GPU the stream waits.
 
-    There transfers match by their order, so every rank must start its batches in one order.
+    GPU transfers match by their order, so every rank must start its batches in the same order.
     """
     transfers: list[weft.Send | weft.Recv] = [
         *(weft.Send(each.contiguous(), peer, _TAG) for peer, part in sent for each in part),
@@ -90,7 +90,7 @@ class _Pass:
     def _swap(
         self, sent: dict[int, list[Tensor]], allocate: Callable[[Member], list[Tensor]]
     ) -> Any:
-        """Within the team. Returns what each member has sent to this rank."""
+        """An all-to-all within the team. Returns what each member has sent to this rank."""
         rank, members = self.group.rank, self.schedule.members
         own = sent.pop(rank)
         received = {peer: allocate(members[peer]) for peer in sent}
@@ -100,7 +100,7 @@ class _Pass:
     def tokens_to_heads(
         self, tensors: Sequence[Tensor], of_keys: Sequence[bool]
     ) -> Sequence[Tensor]:
-        """This rank's heads of the team's tokens."""
+        """Ulysses' first all-to-all: returns this rank's heads of all the team's tokens."""
         members = self.schedule.members
         if len(members) == 1:
             return (
@@ -132,7 +132,7 @@ class _Pass:
     def heads_to_tokens(
         self, team: Sequence[Tensor], templates: Sequence[Tensor], of_keys: Sequence[bool]
     ) -> Sequence[Tensor]:
-        """All heads of this rank's tokens, in the shapes of `models`."""
+        """The reverse: returns all heads of this rank's tokens, in the shapes of `templates`."""
         members = self.schedule.members
         if len(members) == 1:
             pairs = zip(team, templates, strict=True)
@@ -194,7 +194,7 @@ def _open(plan: Plan, shape: Shape, allowed: kernels.Kernels, q: Tensor) -> Gene
             plan.group.connect_gpu(q.get_device())  # a rank may have nothing to send or receive
         yield _Pass(plan, shape, known[key])
     except BaseException as error:
-        # The others are in the middle of the pass, and cannot be told in any other way.
+        # The other ranks are in the middle of the pass, so only an abort can tell them.
         plan.group.abort(f"attention failed: {error!r}")
         raise
 
@@ -277,7 +277,7 @@ def _backward(run: _Pass, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> Se
         return sums
 
     def return_gradients(held: list[tuple[Step, Sequence[Tensor]]]) -> Callable[[], None]:
-        """Computes the gradients of other ranks' keys. Returns how to add those of this one's."""
+        """Sends the gradients of other ranks' keys. Returns a function that adds those received."""
         sent: PeerParts = []
         received: PeerParts = []
         for step, block in held:

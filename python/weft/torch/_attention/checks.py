@@ -1,4 +1,4 @@
-"""What C cannot know of a call's tensors."""
+"""Checks of an attention call's tensors and mask, which the C library cannot make."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from weft.torch._attention.plan import NO_WINDOW, PLANS_WINDOW, Plan, Shape
 from weft.torch._tensors import FLOAT_TYPES
 
-# Of a mask at a time, so that checking it takes no memory of its size.
+# A mask is checked so many queries at a time, so that the check needs little memory.
 _COMPARED_QUERIES = 1024
 
 
@@ -64,7 +64,7 @@ def seen_by(mask: Tensor) -> Tensor | None:
 
 
 def _as_a_model_builds_it(plan: Plan, window: int) -> Tensor:
-    """From its configuration, taking the shard for the whole sequence."""
+    """The key intervals that a model derives from its configuration, taking the shard as whole."""
     window = plan.window if window == PLANS_WINDOW else window
     span = plan.own_tokens if window == NO_WINDOW else min(window, plan.own_tokens)
     queries = torch.arange(plan.own_tokens, device="cpu")[None]

@@ -1,7 +1,7 @@
 """PyTorch's attention kernels, behind one interface.
 
 Tensors are [batch, token, head, size], and k and v may have fewer heads than q. The log-sum-exp is
-float32, with a size of 1. A backward pass takes the `out` and `lse` of all keys, not of its piece.
+float32, with a size of 1. A backward pass takes the `out` and `lse` of all keys, not just its own.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def laid_like(model: Tensor, tensor: Tensor) -> Tensor:
 
 
 def upload(values: Tensor, like: Tensor) -> Tensor:
-    """To the device of `like`. The host waits for that, so it is for what a plan keeps."""
+    """Copies to the device of `like`. The host waits, so use this only for what a plan caches."""
     return like.new_empty(values.shape, dtype=values.dtype).copy_(values)
 
 
@@ -84,7 +84,7 @@ def _hidden(problem: Problem, like: Tensor) -> Tensor:
 
 
 class Kernel(ABC):
-    """A kernel that is set up for one piece."""
+    """A kernel that is set up for one problem."""
 
     # A band that it does not take is cut into tiles of so many queries, each with a mask tensor.
     tile_height: ClassVar[int | None] = None
@@ -100,7 +100,7 @@ class Kernel(ABC):
     @staticmethod
     @abstractmethod
     def takes(problem: Problem) -> bool:
-        """Whether it computes the piece without a mask tensor."""
+        """Whether the kernel computes the problem without a mask tensor."""
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -116,7 +116,7 @@ class Kernel(ABC):
 class Cudnn(Kernel):
     @staticmethod
     def takes(problem: Problem) -> bool:
-        """Its causal mask starts at the top left. A small piece is not worth its compilation."""
+        """cuDNN's causal mask starts at the top left. A small problem is not worth compiling."""
         queries, keys = problem.most_queries, problem.most_keys
         is_plain = problem.right is None or (problem.right == 0 and queries == keys)
         return (
@@ -352,7 +352,7 @@ def allowed(q: Tensor) -> Kernels:
 
 
 def assign(bands: Iterable[Band], kernels: Kernels, like: Tensor, packs: bool) -> Iterator[Kernel]:
-    """Gives each piece to the first kernel that can run it. `packs`: there is one batch row."""
+    """Gives each problem to the first kernel that can run it. `packs`: there is one batch row."""
     packer = next(kernel for kernel in kernels if kernel is not Cudnn)
     for problem in pack(bands, packer.takes) if packs else map(Problem.of, bands):
         kernel = next(each for each in kernels if each.takes(problem) or each.tile_height)

@@ -1,4 +1,4 @@
-"""Some queries against some keys, cut into pieces that need no mask tensor."""
+"""Cuts a mask into bands, and packs the bands into problems that need no mask tensor."""
 
 from __future__ import annotations
 

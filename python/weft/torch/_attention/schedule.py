@@ -26,15 +26,15 @@ class Call(NamedTuple):
 
 
 class Step(NamedTuple):
-    source: int  # the rank whose keys this one takes,
-    recv_count: int  # how many,
-    calls: list[Call]  # and what it does with them. No two calls share a query's head
-    target: int  # the rank that takes this one's keys,
-    send_keys: Tokens  # and which
+    source: int  # the rank whose keys this rank receives
+    recv_count: int  # of those keys
+    calls: list[Call]  # the kernel calls on those keys; no two share a query's head
+    target: int  # the rank that receives this rank's keys
+    send_keys: Tokens  # the keys that `target` needs
 
 
 class Member(NamedTuple):
-    """Of this rank's team. The heads of all batch rows are counted through."""
+    """A member of this rank's team. Heads are numbered consecutively across the batch rows."""
 
     tokens: Tokens  # its own, among the team's
     token_count: int
@@ -57,7 +57,7 @@ def _whole_groups(start: int, stop: int, group: int) -> Iterator[tuple[int, int]
 
 
 class Schedule:
-    """It holds nothing of its plan, which it must not keep alive."""
+    """Holds no reference to its plan, since the schedule must not keep the plan alive."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Schedule:
         return range(first, first + self._team_size)
 
     def _positions(self, plan: Plan, rank: int) -> tuple[Tensor, Tensor]:
-        """Those of its team, and where each lies if the members' tokens are joined by rank."""
+        """The positions of `rank`'s team, and their indices when the shards are joined by rank."""
         positions, order = torch.cat([plan.positions(each) for each in self._team(rank)]).sort()
         return positions, order
 

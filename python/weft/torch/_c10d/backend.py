@@ -1,4 +1,4 @@
-"""The methods that `torch.distributed` calls, each as calls on a weft.Group."""
+"""The methods that `torch.distributed` calls, each mapped to calls on a weft.Group."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class _Batch:
 
 
 class _Extension:
-    """Time that is added to the timeout until the first call that got it has ended."""
+    """Extra time for each call's timeout, until the first extended call has ended."""
 
     def __init__(self, time: timedelta) -> None:
         self.time = time
@@ -104,7 +104,7 @@ class WeftBackend(BackendLifecycle):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.calls = 0  # collectives, sends and receives: PyTorch's sequence number
-        self.hooks: set[object] = set()  # whatever must see each call, which rules out shortcuts
+        self.hooks: set[object] = set()  # each must see every call, so none takes a fast path
         self._batch: _Batch | None = None
         self._extensions: list[_Extension] = []
 
@@ -181,11 +181,11 @@ class WeftBackend(BackendLifecycle):
                     f"of {block.numel()} of {block.dtype}"
                 )
 
-    # ---- Collectives. Each starts with one turn in the group, whatever its lists hold: otherwise
-    # ranks whose lists differ would fall out of step.
+    # ---- Collectives. Each starts with exactly one weft collective, whatever its lists hold.
+    # Otherwise ranks whose lists differ would fall out of step.
 
     def barrier(self, opts: Any = None) -> TorchWork:
-        """A blocking one first waits for the GPU's collectives, as NCCL's does."""
+        """A blocking barrier first waits for the GPU's collectives, as on NCCL."""
         with self._call("barrier", opts) as call:
             call.start(self._barrier)
         return call.work([])
@@ -196,7 +196,7 @@ class WeftBackend(BackendLifecycle):
         return self.group.barrier(async_op=async_op, timeout=timeout)
 
     def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
-        """Every barrier of weft's names the late ranks. This one also does so in Gloo's words."""
+        """Every weft barrier names the late ranks. This method adds Gloo's wording."""
         try:
             self.barrier(opts).wait()
         except weft.TimedOutError as error:
@@ -394,7 +394,7 @@ class WeftBackend(BackendLifecycle):
     def _reduce_scatter_each(
         self, first: Calls, pairs: list[tuple[Tensor, Tensor]], op: str, timeout: float | None
     ) -> None:
-        """A turn for each type. It blocks, since the ranks must first agree on their number."""
+        """One collective a type. It blocks, since the ranks first compare their number of types."""
         type_counts = torch.empty(self.group.size, dtype=torch.int64, device="cpu")
         first.all_gather(type_counts.new_tensor([len(pairs)]), type_counts, timeout=timeout)
         if (type_counts != len(pairs)).any():
@@ -439,7 +439,7 @@ class WeftBackend(BackendLifecycle):
     def _transfer(
         self, tensors: list[Tensor], kind: type[weft.Send | weft.Recv], peer: Any, tag: int
     ) -> TorchWork | None:
-        # An error ends a batch, since PyTorch then never does.
+        # An error must end the batch, since PyTorch then never calls `end_coalescing`.
         batch, self._batch = self._batch, None
         coalesced, current.coalesced = current.coalesced, None
         call = self._call(kind.__name__.lower(), None)
@@ -475,7 +475,7 @@ class WeftBackend(BackendLifecycle):
         self._batch, current.coalesced = None, None
 
     def end_coalescing(self) -> TorchWork:
-        """Its Work is the only one that the caller gets, so it covers any collectives too."""
+        """The caller gets only this Work, so it also covers the coalesced collectives."""
         if dispatch := current.dispatch_in(self.group):
             dispatch.reached = True
         call = Call(self.group, "batch_send_recv", dispatch=dispatch)

@@ -1,4 +1,4 @@
-"""One call of the back end: its turn in the group, from its tensors to its Work."""
+"""One call of the back end, from staging its tensors to returning its Work."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from weft.torch._c10d.reduction import Reduction
 from weft.torch._c10d.staging import Staging, copy_back
 from weft.torch._c10d.work import TorchWork
 
-NO_TIMEOUT = timedelta(milliseconds=-1)  # in PyTorch's options: the group's own holds
+NO_TIMEOUT = timedelta(milliseconds=-1)  # in PyTorch's options: use the group's timeout
 
 _UNPROFILED = contextlib.nullcontext()
 
@@ -42,7 +42,7 @@ class _NumberedWork(TorchWork):
 
 
 class Call(Staging):
-    """As a context, it turns an exception before `start` into a refusal."""
+    """As a context manager, a Call turns an exception before `start` into a refusal."""
 
     __slots__ = (
         "_asynchronous",
@@ -93,7 +93,7 @@ class Call(Staging):
         return tensor
 
     def _fill_on_gpu(self, function: Callable[[], object], tensors: Sequence[Tensor]) -> None:
-        """Behind the group's earlier collectives, which a send does not follow."""
+        """Runs `function` after the group's earlier collectives. A send does not wait for those."""
         if self._name == "send":
             function()
             return
@@ -115,7 +115,7 @@ class Call(Staging):
         fills, copies = self.fills, self.copies
         copy_in = (lambda: [fill() for fill in fills]) if fills else None
         copy_out = None
-        # The Work does the others: a receive is not ordered, and a GPU has streams for that.
+        # Otherwise the Work copies back: receives are not ordered, and a GPU orders by streams.
         is_collective = method is not Calls.batch_send_recv
         if copies and self._asynchronous and is_collective and copies[0][0].is_cpu:
             copy_out, self.copies = functools.partial(copy_back, copies), []
@@ -131,7 +131,7 @@ class Call(Staging):
     def run(self, function: Callable[..., None], *args: Any) -> None:
         """Like `start`, for a function that blocks for several collectives.
 
-        Its first argument is for the first of those alone, since each use repeats the copies in.
+        `function` uses its first argument for the first collective only: each use copies in again.
         """
         self._asynchronous = False
         self.start(lambda first, async_op, timeout: function(first, *args, timeout))

@@ -1,4 +1,4 @@
-"""A call's way through PyTorch's dispatcher, which may drop it or exchange its tensors."""
+"""Tracks a call through PyTorch's dispatcher, which may drop the call or replace its tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from weft.torch._tensors import is_wrapper, values_of
 
 
 def is_intercepted() -> bool:
-    """Whether a dispatch mode is active. One that traces or replays rightly keeps a call back."""
+    """Whether a dispatch mode is active. A mode that traces or replays may rightly drop a call."""
     return torch._C._len_torch_dispatch_stack() > 0
 
 
@@ -111,7 +111,7 @@ class _Current(threading.local):
     coalesced: list[TorchWork] | None = None  # the Works that `end_coalescing` waits for
 
     def dispatch_in(self, group: weft.Group) -> Dispatch | None:
-        """None too for the call that a hook makes in another group."""
+        """The dispatch in progress, or None, as for a hook's call in another group."""
         dispatch = self.dispatch
         return dispatch if dispatch and dispatch.group is group else None
 

@@ -1,8 +1,8 @@
 """Blocking collectives on ordinary tensors, straight to C.
 
-PyTorch's dispatcher and a Work cost many times what a small collective does. A shortcut takes the
+PyTorch's dispatcher and a Work cost many times what a small collective does. A fast path takes the
 back end and the arguments of its method. It makes the same call and returns True, or does
-nothing and returns False: all that is unusual is left to the back end.
+nothing and returns False, which leaves every unusual case to the back end.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ FastPath = Callable[[WeftBackend, tuple[Any, ...]], bool]
 
 
 def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
-    """Of tensors that have the size and type of `like`, and lie apart from it and each other."""
+    """The addresses of `parts`, if all have the size and type of `like` and none is repeated."""
     addresses = [like[0]]
     for part in parts:
         block = host_buffer(part)
         if block is None or block[1] != like[1] or block[2] != like[2]:
             return None
         addresses.append(block[0])
-    # Gloo lets one tensor stand in several places.
+    # Gloo allows one tensor to appear several times.
     return addresses[1:] if len(set(addresses)) == len(addresses) else None
 
 

@@ -1,7 +1,7 @@
 """Orders the collectives that the callbacks of PyTorch's futures make.
 
 A callback runs on the thread that completes its future, or at once if the future is complete, and
-which of the two differs between ranks. So weft must see where each one is attached. PyTorch has no
+ranks may differ in that. So weft must see where each callback is attached. PyTorch has no
 hook for that, and `then` and `collect_all` return its own type, so this wraps that type's methods.
 """
 

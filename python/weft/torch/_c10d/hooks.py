@@ -1,8 +1,8 @@
 """Which hooks a process group has.
 
-Hooks run in PyTorch's dispatcher, so a group that has any must take no shortcut. PyTorch keeps them
-in C++ and cannot be asked for them. So the functions that attach and remove them are wrapped, and
-tell the group's back end.
+Hooks run in PyTorch's dispatcher, so a group that has any must not take the fast paths. PyTorch
+keeps hooks in C++ and has no query for them. So this module wraps the functions that attach and
+remove hooks, and tells the group's back end.
 """
 
 from __future__ import annotations
@@ -30,9 +30,9 @@ def _hooks_of(group: dist.ProcessGroup) -> set[object]:
 
 
 def _is_implicit_recorder(kind: type, group: dist.ProcessGroup) -> bool:
-    """Whether it is the flight recorder that PyTorch gives a group before it registers that.
+    """Whether this is the flight recorder that PyTorch attaches by default to a new group.
 
-    In a group with shortcuts it would miss the blocking calls, and such a record misleads.
+    That recorder would miss the calls that take a fast path, and a partial record misleads.
     """
     backend = backend_of(group, "cpu")
     return (

@@ -1,4 +1,4 @@
-"""The half of the back end that keeps its weft.Group: members, timeout and state."""
+"""Creating, splitting, shrinking, reconfiguring and closing a back end's weft.Group."""
 
 from __future__ import annotations
 
@@ -54,7 +54,11 @@ def create_group(
     job_ranks: Sequence[int] | None = None,
     job: weft.Group | None = None,
 ) -> weft.Group:
-    """The weft.Group of the ranks that share `store`."""
+    """The weft.Group of the ranks that share `store`. With `job` and `job_ranks`, it is a subgroup.
+
+    `job.subset` would not do for `new_group`. A subset is identified by its members alone, whereas
+    the store also tells apart two threads' groups, or a timed-out group and the next.
+    """
     return weft.Group(
         rank,
         size,
@@ -66,8 +70,8 @@ def create_group(
     )
 
 
-# A process group of PyTorch's own may hold only the C++ half of its back end. These are the Python
-# halves.
+# PyTorch's own ProcessGroup may hold only the C++ half of a back end. This list keeps the Python
+# halves alive.
 _bare_backends: list[BackendLifecycle] = []
 
 
@@ -79,7 +83,7 @@ def keep_alive(backend: _Self) -> _Self:
 class BackendLifecycle(Backend):
     """`global_ranks` are the members' ranks in PyTorch's default group, and empty for that one.
 
-    `job_ranks` are those that weft's messages give. They differ once the default group has shrunk.
+    `job_ranks` are the ranks in weft's messages. The two differ once the default group has shrunk.
     """
 
     def __init__(
@@ -145,7 +149,7 @@ class BackendLifecycle(Backend):
 
     supports_splitting = supports_shrinking = True
 
-    # ---- Groups out of this one
+    # ---- Derived groups
 
     def _subset(self: _Self, ranks: Sequence[int], timeout: timedelta, opts: Any) -> _Self:
         group = self.group.subset(
@@ -164,14 +168,14 @@ class BackendLifecycle(Backend):
         return None
 
     def perform_nocolor_split(self, _device: torch.device) -> None:
-        """PyTorch calls it on the ranks that a new group leaves out. Here they need do nothing."""
+        """PyTorch calls this on the ranks that a new group leaves out. On weft they do nothing."""
 
     def shrink(
         self: _Self, excluded: list[int], flags: int = 0, opts: Backend.Options | None = None
     ) -> _Self:
         """The excluded ranks take no part, so they may be dead or stuck."""
         if flags & SHRINK_ABORT:
-            # First, since it frees the survivors that still wait for an excluded rank.
+            # Abort first, to release the survivors that still wait for an excluded rank.
             self.group.abort(f"it shrinks, without the ranks {excluded}")
         survivors = [rank for rank in range(self.group.size) if rank not in excluded]
         timeout = self.timeout if opts is None or isinstance(opts, Options) else opts._timeout
@@ -192,11 +196,11 @@ class BackendLifecycle(Backend):
 
     @property
     def supports_reconfigure(self) -> bool:
-        """Only weft's process group asks this object for its rank. That in C++ cannot change."""
+        """Only a WeftProcessGroup asks this object for its rank. The C++ class fixes its own."""
         return self.has_own_process_group
 
     def enter_process_group(self, store: Store) -> None:
-        """Weft's own process group holds this object from now on."""
+        """Notes that a WeftProcessGroup holds this object from now on."""
         self.has_own_process_group = True
         _bare_backends[:] = [each for each in _bare_backends if each is not self]
         self._store = store
@@ -214,7 +218,7 @@ class BackendLifecycle(Backend):
         return f"{NAME}:{self._token}:{address}"
 
     def reconfigure(self, opts: Any) -> TorchWork:
-        """The members meet in the first one's store. Pending work fails."""
+        """The new members bootstrap through the first handle's store. Pending work fails."""
         own, given = self.get_reconfigure_handle(), opts.handles
         handles = sorted(given) if isinstance(given, set) else list(given)
         if own not in handles or len(set(handles)) != len(handles):

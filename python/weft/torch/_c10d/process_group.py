@@ -27,8 +27,8 @@ from weft.torch._support import never_compile
 
 
 class WeftProcessGroup(_compat.ProcessGroup):
-    """Adds three things to PyTorch's: shortcuts, the back end's own Work, and a refusal on every
-    rank of a call that fails in the dispatcher."""
+    """Adds three things to ProcessGroup: fast paths, the back end's own Work, and an error on every
+    rank when a call fails in one rank's dispatcher."""
 
     _backend: WeftBackend
 
@@ -40,7 +40,7 @@ class WeftProcessGroup(_compat.ProcessGroup):
         for device in devices:
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
 
-    # Most calls ask for these, and the inherited ones take 2 us each to find no override.
+    # Most calls ask for the rank and size, and the inherited methods take 2 us to find no override.
     def rank(self) -> int:
         return self._backend.rank_and_size[0]
 
@@ -58,7 +58,7 @@ class WeftProcessGroup(_compat.ProcessGroup):
     # PyTorch's type stub has another name for `ranks` than its binding.
     def split_group(self, ranks: list[int], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         child = super().split_group(ranks, *args, **kwargs)
-        # A hook has been shown that child, and may have attached others to it.
+        # A post-hook has seen that child and may have attached hooks to it, so the child must stay.
         return child if child is None or self._backend.has_post_hook() else _adopted(child)
 
     def merge_remote_group(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +66,7 @@ class WeftProcessGroup(_compat.ProcessGroup):
 
 
 def _adopted(plain: dist.ProcessGroup) -> WeftProcessGroup:
-    """In the place of a group that PyTorch's C++ has made around a back end of weft's."""
+    """Replaces a process group that PyTorch's C++ has made around a weft back end."""
     if isinstance(plain, WeftProcessGroup):
         return plain
     devices = [device.type for device in plain._device_types]
@@ -157,20 +157,20 @@ never_compile(WeftProcessGroup, WeftBackend, TorchWork)
 
 
 def job_ranks_of(global_ranks: list[int]) -> list[int]:
-    """From ranks in the default group to those that they had before it shrank, if it did."""
+    """Maps ranks in the default group to the ranks that they had before any shrinking."""
     world = backend_of(dist.group.WORLD) if dist.group.WORLD else None
     return [world.job_ranks[rank] for rank in global_ranks] if world else global_ranks
 
 
 def job_group() -> weft.Group | None:
-    """The default group, whose secret keeps the store's other users out of later groups."""
+    """The default group, if it is weft's. Later groups share its runtime and its secret."""
     world = backend_of(dist.group.WORLD) if dist.group.WORLD else None
     is_whole = world and not world.group.closed and world.group.size == world.size()
     return world.group if world and is_whole else None
 
 
 def _devices_of_new_group() -> tuple[dict[str, str], torch.device | None]:
-    """Each device's back end, and `device_id`. PyTorch tells a creator neither."""
+    """Each device's back end, and `device_id`. PyTorch passes neither to a back end's creator."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
@@ -199,7 +199,7 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
         group, given.timeout, given.global_ranks_in_group, job_ranks, rank_and_size
     )
     if not is_alone:
-        # A process group would take the place of the one that gets the other devices' back ends.
+        # Returning a process group would replace the one that holds the other devices' back ends.
         return keep_alive(backend)
     process_group = WeftProcessGroup(given.store, backend, backends)
     process_group.bound_device_id = bound

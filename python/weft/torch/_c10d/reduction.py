@@ -1,4 +1,4 @@
-"""PyTorch's reductions as weft's, and the parts of them that a rank does alone."""
+"""Maps PyTorch's reductions to weft's, and does their local steps: scaling and combining."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _NAMES = {
     ReduceOp.BXOR: "bit_xor",
 }
 
-# By a ReduceOp's hash, which is its kind, and much quicker to read. PREMUL_SUM is not here.
+# Keyed by a ReduceOp's hash, which equals its kind and is quicker to read. PREMUL_SUM is not here.
 OPS = {hash(ReduceOp(kind)): name for kind, name in _NAMES.items()}
 
 _OF_TWO: dict[str, Any] = {
@@ -45,7 +45,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 class Reduction(NamedTuple):
     op: str = "sum"
-    factor: float | Tensor | None = None  # of PREMUL_SUM: this rank's terms are multiplied by it
+    factor: float | Tensor | None = None  # of PREMUL_SUM, which multiplies this rank's inputs
 
     @classmethod
     def of(cls, opts: Any) -> Reduction:
@@ -56,9 +56,9 @@ class Reduction(NamedTuple):
         return cls(op) if op else cls("sum", factor_of(given))
 
     def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
-        """The type in which the terms travel.
+        """The type in which the inputs are sent.
 
-        C cannot add float8. 16-bit terms with a factor are widened too, so that they neither
+        C cannot add float8. 16-bit inputs with a factor are widened too, so that they neither
         overflow nor round before the sum.
         """
         narrow = 1 if self.factor is None else 2
@@ -87,7 +87,7 @@ class Reduction(NamedTuple):
         return inputs.mul_(factor if _is_inexact(inputs.dtype) else int(factor))
 
     def combine(self, inputs: Sequence[Tensor]) -> Tensor:
-        """A new tensor with the reduction of two or more of this rank's."""
+        """Reduces two or more of this rank's tensors into a new tensor."""
         dtype = inputs[0].dtype
         if self.op == "avg" and not _is_inexact(dtype):
             raise ValueError(f"the type is {dtype}, but the mean of several tensors needs floats")

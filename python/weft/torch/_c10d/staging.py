@@ -1,4 +1,4 @@
-"""Stand-ins for the tensors that weft cannot use where they lie."""
+"""Staging tensors: contiguous copies of the tensors that weft cannot use in place."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from weft.torch._c10d.reduction import Reduction
 from weft.torch._tensors import host_buffer, is_plain, name_type, values_of
 
-# The caller's tensors, each with the stand-in that gets its result.
+# The caller's tensors, each with the staging tensor that gets its result.
 Copies: TypeAlias = Sequence[tuple[Tensor, Tensor]]
 
 
@@ -27,10 +27,10 @@ def _shaped_as(tensor: Tensor, other: Tensor) -> Tensor:
 
 
 class Staging:
-    """The tensors of one call. Stand-ins lie on their tensors' device.
+    """The tensors of one call. A staging tensor is on the same device as the caller's tensor.
 
-    Earlier calls may still be writing the tensors, so `fill` gives the stand-ins their values when
-    the call has its turn.
+    Earlier calls may still be writing the caller's tensors, so `fill` defers each copy until this
+    call runs.
     """
 
     __slots__ = ("_layout", "_reduction", "copies", "fills")
@@ -45,7 +45,7 @@ class Staging:
         function()
 
     def fill(self, staging: Tensor, function: Callable[[], object], *sources: Tensor) -> Tensor:
-        """Returns `stand_in`, which `function` fills from `sources` before the call reads it."""
+        """Returns `staging`, which `function` fills from `sources` before the call reads it."""
         if not staging.is_cpu:
             self._fill_on_gpu(function, (staging, *sources))
         elif staging.is_inference():  # the stream's thread is not in that mode
@@ -98,7 +98,7 @@ class Staging:
         return self.fill(total, lambda: total.copy_(reduction.combine(inputs)), *inputs)
 
     def write(self, tensor: Tensor) -> Tensor:
-        """The tensor, or a stand-in that is copied to it in the end."""
+        """The tensor, or a staging tensor that is copied to it after the call."""
         tensor = self.output(tensor)
         return tensor if self._usable(tensor) else self.write_all([tensor])
 
@@ -111,7 +111,7 @@ class Staging:
         return staging
 
     def copy_to(self, tensors: Sequence[Tensor], staging: Tensor) -> Tensor:
-        """Gives each of the tensors what `stand_in` holds in the end, and returns that."""
+        """Returns `staging`, which is copied to each of `tensors` after the call."""
         self.copies += [(self.output(tensor), staging) for tensor in tensors]
         return staging
 
@@ -123,7 +123,7 @@ class Staging:
     def _joined(
         self, tensors: Sequence[Tensor], rows: int
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-        """Room for the tensors, and each one's part of it. Row i has block i of every tensor."""
+        """A joint buffer, and each tensor's part of it. Row i has block i of every tensor."""
         dtypes = [self._dtype_for(tensor) for tensor in tensors]
         mixed = len(set(dtypes)) > 1
         if mixed and self._reduction:

@@ -48,9 +48,9 @@ def _device_future(
 
 
 class TorchWork(dist.Work):
-    """Ends when `work`, if any, has, and the stand-ins have been copied to the caller's tensors.
+    """Completes once `work`, if any, has ended and the staging tensors have been copied back.
 
-    For CUDA tensors it behaves as NCCL's: waiting holds the current stream, and not the host.
+    For CUDA tensors, waiting blocks the current stream and not the host, as on NCCL.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class TorchWork(dist.Work):
         return bool(self._result) and _device.holds(self._result[0])
 
     def get_future_result(self) -> torch.futures.Future[int]:
-        """How the work ended. Through it PyTorch's flight recorder tells a call that hangs."""
+        """How the work ended. PyTorch's flight recorder uses this to detect a call that hangs."""
         return future_after(self._work, unrecorded()(lambda: _work_result(self.exception())))
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:

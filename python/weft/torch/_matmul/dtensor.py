@@ -137,7 +137,7 @@ class Layout:
                     )
 
     def _local(self, tensor: Tensor, partial_under: _Split) -> Tensor:
-        """Under that split, each rank computes only a term of the tensor's gradient."""
+        """Under the split `partial_under`, each rank computes a partial sum of the gradient."""
         is_partial = [split == partial_under for split in self._splits]
         if not isinstance(tensor, DTensor):
             if not any(is_partial) or not tensor.requires_grad:

@@ -115,7 +115,7 @@ def _for_this_rank(
 
 
 def _needs_operator(operands: Operands) -> bool:
-    """PyTorch's dispatcher costs as much as a small product, so plain inference passes it by."""
+    """PyTorch's dispatcher costs as much as a small product, so plain inference bypasses it."""
     return _is_traced() or any(
         type(tensor) not in (Tensor, torch.nn.Parameter)
         or (tensor.requires_grad and torch.is_grad_enabled())

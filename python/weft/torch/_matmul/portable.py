@@ -10,7 +10,7 @@ from torch import Tensor
 import weft
 from weft.torch._matmul.problems import Problem, overlaps, unpack
 
-# The sums travel in pieces of about this many floats, each while the next is computed.
+# The sums are reduced in chunks of about this many floats, each while the next is computed.
 CHUNK_FLOATS = 1 << 21
 
 
@@ -41,7 +41,7 @@ def multiply(problems: Sequence[Problem]) -> None:
 
 
 class Sum:
-    """The sum over the ranks. It takes its memory first, while a rank can still refuse."""
+    """The sum over the ranks. The constructor allocates, since a rank can then still refuse."""
 
     def __init__(self, problems: Sequence[Problem]) -> None:
         self._problems = problems

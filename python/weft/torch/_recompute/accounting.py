@@ -114,7 +114,7 @@ class _LayerAccounts:
 
 
 def _most_at_once(sizes: Iterable[tuple[int, int]]) -> int:
-    """From rounds and bytes."""
+    """The most bytes in any one round, from pairs of round and bytes."""
     by_round: Counter[int] = Counter()
     for round_, size in sizes:
         by_round[round_] += size

@@ -71,7 +71,7 @@ class _Trials:
         self.snapshot.drop_new_gradients()
 
     def _run(self, meter: Meter, patches: Iterable[Patch]) -> bool:
-        """Returns whether the step had settled on all ranks."""
+        """Returns whether the step was past its warm-up on all ranks."""
         with self.ranks.together():
             try:
                 with attached(patches), self.growth.under_lowest_limit(), meter.running():
@@ -130,7 +130,7 @@ def _fit(
         return policy._limit_heap(trials.model, trials.growth)
 
     def code_bytes() -> int:
-        """It gets room where there is some. The kernel can drop it, so it refuses no budget."""
+        """Library code gets room if there is any. Linux can drop it, so it fails no budget."""
         return 0 if wanted < _LEAST_BUDGET_WITH_CODE else trials.code_bytes
 
     if saved:  # so that the first trial does not break the budget
@@ -144,7 +144,7 @@ def _fit(
             return adopt(plan, max(peak, predicted))
         if saved and measure(plan) > _STALE * predicted:
             return _fit(trials, parts, None, budget, in_flight)
-        # Ever more than it missed by, in case a tighter plan misses by more.
+        # Correct by a growing multiple of the miss, in case a tighter plan misses by more.
         correction += (peak - predicted) << attempt
 
     # Measurements have the last word, so that the budget which the error names does work.

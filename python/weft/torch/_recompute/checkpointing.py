@@ -74,7 +74,7 @@ def run_checkpointed(
 
 
 class Patch:
-    """Stands in for a module's forward method. Names and hooks stay, and a copy gets its own."""
+    """Replaces a module's forward method. Names and hooks stay, and a copy gets its own."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

@@ -44,7 +44,7 @@ def local_values(tensor: Tensor) -> Tensor | None:
 
 
 def memory_key(values: Tensor) -> object:
-    """Tensors that exist together and have one place have one checksum."""
+    """Live tensors with equal keys have equal values, and so can share a checksum."""
     is_flat = values.is_contiguous()
     layout = (values.numel(), values.shape[-1:]) if is_flat else (values.shape, values.stride())
     return values.data_ptr(), values.dtype, layout, values.is_conj(), values.is_neg()

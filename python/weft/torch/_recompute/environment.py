@@ -138,7 +138,7 @@ def keep_wefts_hooks(first: dict[str, Any], present: dict[str, Any]) -> None:
 
 
 class Environment:
-    """As it is now. Its objects are `parts`, which the caller records, since they have state."""
+    """The present environment. The caller records its objects, `parts`, since they have state."""
 
     def __init__(self) -> None:
         self._settings = _read_settings()
@@ -154,7 +154,7 @@ class Environment:
         ]
 
     def enter(self, parts: list[Any], undo: ExitStack) -> None:
-        """Brings it back, from a copy of its parts, until `undo` is closed."""
+        """Restores the environment, from a copy of its parts, until `undo` is closed."""
         function_modes, dispatch_modes, *values = parts
         if (settings := _read_settings()) != self._settings:
             undo.callback(_write_settings, settings)

@@ -38,7 +38,7 @@ def _repeated(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def _in_lists(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
-    """The outermost blocks that stand in a list, of whatever classes."""
+    """The outermost blocks that are in a list, of whatever classes."""
     is_list = isinstance(module, _LISTS)
     is_stack = is_list and _repeated(filter(_is_block, module.children()))
     if listed and _is_callable(module) and not is_stack and _has_parameters(module):

@@ -126,7 +126,7 @@ class Meter:
             self.peaks[self._phase] = max(self.peaks[self._phase], peak)
 
     def running(self) -> AbstractContextManager[None]:
-        """All hear of an operator's temporaries too, but the profiler takes 1 KiB an event."""
+        """Each method sees operators' temporaries, but the profiler costs 1 KiB an event."""
         if self.device.type != "cpu":
             return self._tallying(_allocator_tally(self.device))
         return self._tallying(_heap_tally()) if _is_tallied(self.device) else self._profiling()

@@ -22,7 +22,7 @@ class Needs(NamedTuple):
 
 
 def _copies(optimizer: optim.Optimizer, options: Mapping[str, Any]) -> int | None:
-    """Of each parameter in the state, if that is known."""
+    """How many copies of each parameter the optimizer's state holds, if that is known."""
     momentum = bool(options.get("momentum"))
     if isinstance(optimizer, optim.SGD | optim.Muon):
         return int(momentum)

@@ -18,7 +18,7 @@ from weft.torch._recompute.solver import NO_PARENT, Node, solve
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one way to recompute a module."""
+    """The cost of one way to recompute a module."""
 
     held_bytes: int
     nanoseconds: int

@@ -101,8 +101,8 @@ class Ranks:
         report = np.frombuffer(_REPORT.pack(own, text.encode(errors="replace")), np.uint8)
         reports = np.empty((self.group.size, _REPORT.size), np.uint8)
 
-        # Ranks that are still in the step may be waiting in one of its collectives. Meeting this
-        # one instead fails theirs, which brings them here.
+        # Ranks that are still in the step may be waiting in one of its collectives. This all-gather
+        # mismatches with that collective and fails it, which brings those ranks here.
         for attempt in range(1, _MOST_STRAY_CALLS + 1):
             try:
                 self.group.all_gather(report, reports)

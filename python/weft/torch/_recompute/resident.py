@@ -48,7 +48,7 @@ def _lift(model_id: int) -> None:
 
 
 class Growth:
-    """Of resident memory from now on. It counts nothing for a model on an accelerator."""
+    """The growth of resident memory from now on. It is zero for a model on an accelerator."""
 
     def __init__(self, device: torch.device) -> None:
         self._is_counted = device.type == "cpu"
@@ -59,7 +59,7 @@ class Growth:
 
     @contextmanager
     def under_lowest_limit(self) -> Generator[None]:
-        """So that a step's peak is what it needs."""
+        """Frees all that can be freed inside the block, so a step's peak is what it needs."""
         if self._is_counted:
             _measuring.add(self)
         try:
@@ -97,7 +97,7 @@ class Growth:
             _apply_limits()
 
     def lift_limit(self) -> None:
-        """Unless a later policy has replaced it."""
+        """Lifts this object's limit, unless a later policy has replaced the limit."""
         for model_id, (owner, _, _) in _limits.copy().items():
             if owner is self:
                 _lift(model_id)

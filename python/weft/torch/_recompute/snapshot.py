@@ -56,7 +56,7 @@ class Snapshot:
         self._random = RandomState([device], self._walk.generators)
 
     def _chunks(self, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor, memoryview]]:
-        """Pieces of the tensor, each with room of its size as a tensor and as bytes."""
+        """The tensor's chunks, each with a staging buffer of its size as a tensor and as bytes."""
         staging = torch.frombuffer(self._staging, dtype=torch.uint8)
         for plain in plain_tensors(tensor):
             for chunk in _split(plain.data) if plain.numel() else ():

@@ -91,7 +91,7 @@ class CallState:
         return f"a tensor of shape {list(tensor.shape)}"
 
     def likely_cause(self) -> str:
-        """Of a second run that differs from the first."""
+        """The likely cause of a second run that differs from the first."""
         with Unobserved():
             if lost := [self.name_of(each.tensor) for each in self._tensors if each.is_lost()]:
                 return f"{', '.join(lost)} changed in place: change it after the backward pass"

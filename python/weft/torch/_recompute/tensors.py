@@ -1,4 +1,4 @@
-"""The tensors in a module's state, and their stand-ins in a second run."""
+"""The tensors in a module's state, and the copies that replace them in a second run."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def leaf_like(tensor: Tensor, values: Tensor, requires_grad: bool) -> Tensor:
 
 
 class StateTensor:
-    """A tensor as the first run found it. A second run reads it, but writes only to a stand-in.
+    """A tensor as the first run found it. A second run reads it, but writes only to a copy.
 
     A trial, which does not yet know what changes, copies no large tensor.
     """

@@ -43,7 +43,7 @@ class Event(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """Of a module. `start` and the ends count the events of its layer's call."""
+    """A call of a module. `start` and the ends count the events of its layer's call."""
 
     name: str
     inputs: set[Storage]
@@ -104,7 +104,7 @@ class Trace:
         self._clock += event.seconds
 
     def _see(self, tree: object, watch: bool = False) -> set[Storage]:
-        """Samples of watched tensors reveal writes that pass the dispatcher by, as weft's do."""
+        """Samples of watched tensors reveal writes that bypass the dispatcher, as weft's do."""
         layer, storages = self.layer_calls[-1], set()
         for tensor in plain_tensors(tree):
             memory = tensor.untyped_storage()

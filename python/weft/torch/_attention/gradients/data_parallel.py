@@ -178,7 +178,7 @@ def adopt(group: weft.Group, module: nn.Module) -> None:
 
 
 def adopt_running(group: weft.Group) -> None:
-    """The same for the wrappers around a call of attention, which a block may lie inside of."""
+    """As `adopt`, for the wrappers that are running now. A block may lie inside such a wrapper."""
     if ddp := _running_ddp():
         adopt(group, ddp)
     for module in list(_module_state_mapping):

@@ -36,7 +36,7 @@ def watch(
         def hook(grads: tuple[Tensor, ...], _: object, at: int = index, of: Tensor = owner) -> None:
             _signatures[of] = signature(grads[at])
 
-        # One that only the whole loss uses counts once already.
+        # A parameter that only the whole loss uses is already counted once.
         if not sources[node] and by_use[node] != Source.WHOLE:
             undo.enter_context(node.register_hook(hook))
 

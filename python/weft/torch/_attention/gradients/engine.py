@@ -1,4 +1,4 @@
-"""Planning each backward pass that meets a reduced gradient, `cp.unshard` or `cp.sum`.
+"""Planning each backward pass that involves a reduced gradient, `cp.unshard` or `cp.sum`.
 
 Hooks alone cannot do it: they run too late to see the graph, or to tell a pass through attention
 from one that is the same on all ranks. So the function that starts autograd's engine is replaced.

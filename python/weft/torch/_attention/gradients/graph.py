@@ -56,7 +56,7 @@ def _shape(node: Node, output: int = 0) -> list[int]:
 
 
 def _broadcasts(node: Node) -> bool:
-    """As a temperature does over logits, where a term of weight decay would not."""
+    """Whether an input is broadcast, as a temperature is over logits and weight decay is not."""
     return any(each and _shape(each, at) != _shape(node) for each, at in node.next_functions)
 
 
@@ -127,7 +127,7 @@ class Graph:
         return found
 
     def _products_with_data(self) -> list[Node]:
-        """Those with a factor that depends on no parameter."""
+        """The products with an operand that depends on no parameter."""
         trained = self._after({each for each in self.nodes if any(parameter_edges(each))})
         return [
             node
@@ -139,7 +139,7 @@ class Graph:
         ]
 
     def parameters_multiplied_by_data(self) -> Iterator[tuple[Node, int, nn.Parameter]]:
-        """Each after the product in which it does, and the index of its factor there."""
+        """Yields the product's node, the index of the operand, and the parameter."""
         for node in self._products_with_data():
             for index, each in _operands(node):
                 while each is not None and _leaf_of(each) is None:
@@ -148,9 +148,9 @@ class Graph:
                     yield node, index, leaf
 
     def used_on_both_sides(self, sources: dict[Node, Source]) -> Node | None:
-        """A node that leads into a shard, meets a whole value too, and may hold no tokens.
+        """A node that feeds a shard, is combined with a whole value too, and may hold no tokens.
 
-        Its gradient would be partly a share and partly whole. A share of the loss is none such.
+        Its gradient would be partly a share and partly whole. A share of the loss does not count.
         """
         if Source.BOTH not in sources.values():
             return None

@@ -15,7 +15,7 @@ _sources = WeakTensorKeyDictionary()
 
 
 def digest(tensor: Tensor) -> Tensor:
-    """Of a tensor's elements and their order, as one int64 on its device."""
+    """A digest of a tensor's elements and their order, as one int64 on its device."""
     weights = torch.arange(1, tensor.numel() + 1, device=tensor.device) * 0x5851F42D4C957F2D
     weights = (weights ^ (weights >> 31)) | 1
     return ((tensor.flatten().long() + 0x14057B7EF767814F) * weights).sum()
@@ -34,7 +34,7 @@ def source_of(values: Iterable[object]) -> int:
 
 
 def exchange(group: weft.Group, values: Sequence[int]) -> list[list[int]]:
-    """A collective that gives every rank's values of each fact."""
+    """An all-gather. Row i of the result holds every rank's `values[i]`."""
     gathered = torch.empty(group.size, len(values), dtype=torch.int64, device="cpu")
     group.all_gather(torch.tensor(values, dtype=torch.int64, device="cpu"), gathered)
     by_value: list[list[int]] = gathered.T.tolist()

@@ -73,17 +73,17 @@ def _recurrence(tokens: int, input: Tensor, *more: Any) -> bool:
 
 
 def _stack(tokens: int, tensors: Any, *_: Any, **__: Any) -> bool:
-    """As a loop over the tokens ends."""
+    """Matches the stack that ends a loop over the tokens."""
     return len(tensors) == tokens > 4 and tensors[0].ndim > 1
 
 
 def _pad(tokens: int, input: Tensor, pad: Any, *_: Any, **__: Any) -> bool:
-    """As a shift by one token, or a causal convolution, begins."""
+    """Matches the padding that begins a shift by one token, or a causal convolution."""
     return any(pad[i] > 0 and _along(tokens, input, -1 - i // 2) for i in range(0, len(pad), 2))
 
 
 def shifts(tokens: int, input: Tensor, index: Any) -> bool:
-    """As x[:, 1:] and x[:, :-1], which pair each token with the next."""
+    """Matches x[:, 1:] and x[:, :-1], which pair each token with the next."""
     parts = index if isinstance(index, tuple) else ()
     dim = 0
     for position, part in enumerate(parts):
@@ -103,7 +103,7 @@ def _drops_one(part: Any) -> bool:
 
 
 def _softmax(tokens: int, input: Tensor, *_: Any, **__: Any) -> bool:
-    """Of [batch, heads, tokens, tokens]."""
+    """Matches a softmax of [batch, heads, tokens, tokens]."""
     return input.ndim == 4 and input.size(2) == input.size(3) == tokens
 
 

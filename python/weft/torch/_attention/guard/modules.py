@@ -4,7 +4,7 @@ It keeps the shard's shape, because a module may hold tables that were made for 
 compares the module's own pass with two others:
 
 - Most tokens are replaced. If those that stay change too, the module mixes tokens.
-- The tokens also trade places. If they then change, the module has positions of its own, and those
+- The tokens are also permuted. If they then change, the module has positions of its own, and those
   must differ between the ranks.
 """
 

@@ -52,7 +52,7 @@ class Pass:
         return Sample(name, by_token(tensor, dim))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int) -> Tensor:
-        """Stands in for attention."""
+        """Replaces attention during the probe."""
         self.attention_calls += 1
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             where = f"{name} of attention call {self.attention_calls}"
@@ -67,7 +67,7 @@ class Pass:
         """Gets each of the model's calls of PyTorch."""
 
     def unshard(self, shard: Tensor, dim: int, length: int) -> Tensor:
-        """Stands in for `cp.unshard`, after which a model may mix tokens as it likes."""
+        """Replaces `cp.unshard`, after which a model may mix tokens as it likes."""
         if shard.is_floating_point():
             self.samples.append(self.sample("the input of cp.unshard", shard, dim))
         shape = list(shard.shape)

@@ -23,7 +23,7 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def tensors_in(value: Any, depth: int = _DEPTH) -> Iterator[tuple[str, Tensor]]:
-    """Each with its path."""
+    """Yields each tensor with its path."""
     for path, leaf in tree_leaves_with_path(value):
         if isinstance(leaf, Tensor):
             yield keystr(path), leaf

@@ -1,4 +1,4 @@
-"""Standing in for transformers' `sdpa` function, which alone is told a layer's window."""
+"""Replaces transformers' `sdpa` function, which is the only place that learns a layer's window."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ def _positional_names(*modules: nn.Module) -> list[str]:
 
 
 def _check_caller(model: nn.Module) -> None:
-    """A call of `forward` passes the guard by, which then sees only the backbone."""
+    """A direct call of `forward` bypasses the guard, which then sees only the backbone."""
     for frame, _ in traceback.walk_stack(None):
         caller = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
         if caller is not model and isinstance(caller, nn.Module) and _is_text_model(caller):
@@ -173,7 +173,7 @@ def _position_ids(
 
 
 def _conditions(plan: Plan, model: Any, arguments: dict[str, Any]) -> object:
-    """What a probe's finding depends on, besides the model's parts."""
+    """What a probe's result depends on, besides the model's parts."""
     settings = tuple(
         (key, value if isinstance(value, bool | str) else None) for key, value in arguments.items()
     )
