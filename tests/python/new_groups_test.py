@@ -1,16 +1,22 @@
 """PyTorch's later groups are subgroups of the default group, and yet independent of each other."""
 
+import contextlib
 import inspect
 import itertools
+import os
 import pickle
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import BIN, die, on_torch_ranks, run_ranks, wait_until
+from strangers_test import listening_ports
+from torch.distributed.device_mesh import init_device_mesh
 
 import weft
 import weft.torch
@@ -39,6 +45,49 @@ def members(group):
     ranks = torch.empty(group.size(), dtype=torch.int64)
     dist.all_gather_single(ranks, torch.tensor([dist.get_rank()]), group)
     return ranks.tolist()
+
+
+class Resources(NamedTuple):
+    monitor_threads: int
+    ucx_contexts: int
+    listeners: int
+
+
+@pytest.mark.usefixtures("two_hosts")
+def test_later_groups_share_the_default_groups_runtime(tmp_path):
+    def rank_main(rank):
+        log = tmp_path / f"ucx{rank}.log"
+        os.environ.update(UCX_LOG_LEVEL="debug", UCX_LOG_FILE=str(log))
+
+        def resources():
+            threads = []
+            for path in Path("/proc/self/task").glob("*/comm"):
+                with contextlib.suppress(OSError):  # the thread has ended
+                    threads.append(path.read_text().strip())
+            contexts = log.read_text().count("created ucp context")
+            return Resources(threads.count("weft-monitor"), contexts, len(listening_ports()))
+
+        store = dist.FileStore(str(tmp_path / "store"), -1)
+        dist.init_process_group("weft", None, TIMEOUT, 4, rank, store)
+        # Over TCP each UCX worker listens too, and each group across hosts has its own worker.
+        assert resources() == Resources(1, 1, 1 + 1)
+
+        groups = [dist.new_group(ranks, TIMEOUT) for ranks in 5 * [[0, 1, 2, 3], [1, 2, 3]]]
+        groups += init_device_mesh("cpu", (2, 2)).get_all_groups()
+        groups.append(dist.group.WORLD.split_group([0, 1, 2, 3]))
+        groups = [group for group in groups if isinstance(group, dist.ProcessGroup)]
+        assert all(rank in members(group) for group in groups)
+        workers = sum(weft_group(group).backend == "hosts" for group in groups)
+        assert workers == (12 if rank else 7)  # one axis of the mesh lies within a host
+        assert resources() == Resources(1, 1, 2 + workers)
+
+        with weft.Group(rank, 4, store=store):  # the control: a root group shares nothing
+            assert resources() == Resources(2, 2, 4 + workers)
+        groups[-1].shutdown()  # PyTorch keeps no list of the groups that this method splits off
+        dist.destroy_process_group()
+        assert resources() == Resources(0, 2, 0)  # the log counts the contexts ever made
+
+    run_ranks(4, rank_main)
 
 
 @pytest.mark.usefixtures("hosts")
@@ -89,6 +138,18 @@ def test_a_late_rank_does_not_join_the_next_group(rank):
 
 
 @pytest.mark.usefixtures("hosts")
+@on_torch_ranks(4)
+def test_rank_lists_that_differ(rank):
+    ranks = [0, 1, 3] if rank == 1 else [0, 1, 2]
+    if rank < 2:
+        with pytest.raises(
+            weft.MismatchError, match="^group_create: the ranks differ in job_ranks"
+        ):
+            dist.new_group(ranks, TIMEOUT)
+    dist.barrier()
+
+
+@pytest.mark.usefixtures("hosts")
 @on_torch_ranks(3)
 def test_a_broken_group_leaves_the_others_working(rank):
     first, second = dist.new_group(timeout=TIMEOUT), dist.new_group(timeout=TIMEOUT)
@@ -109,6 +170,8 @@ def test_survivors_make_a_group_after_rank_0_has_died(rank):
     with pytest.raises(weft.PeerLostError, match="rank 0 died"):
         dist.barrier()
     assert members(dist.new_group([1, 2], TIMEOUT)) == [1, 2]
+    with pytest.raises(weft.PeerLostError, match="^group_create: rank 0 died.* in start-up"):
+        dist.new_group(timeout=TIMEOUT)
 
 
 @pytest.mark.usefixtures("hosts")
