@@ -80,7 +80,7 @@ static weft_status check_one_host(const void *store)
 
 /* A meeting, and the interface that its listener is on. */
 typedef struct site {
-    weft_meeting meeting;
+    weft_bootstrap meeting;
     weft_interface interface;
     weft_reservation reservation; /* a subgroup's */
 } site;
@@ -155,7 +155,7 @@ static weft_status close_site(site *self, weft_status status)
 
 static weft_status open_net(site *place, weft_backend_instance *instance)
 {
-    weft_meeting *meeting = &place->meeting;
+    weft_bootstrap *meeting = &place->meeting;
     void *parent = meeting->config.parent;
     weft_runtime *runtime =
         parent ? weft_runtime_retain(weft_hosts_as_parent(parent).runtime) : weft_runtime_create();

@@ -17,8 +17,8 @@
 enum { WELCOME_MS = 3000, VERDICT_MS = 1000, ENTRY_BYTES = 96, RETRY_MICROSECONDS = 1000 };
 
 /* A user's jobs may share a secret, but not an address. */
-weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *address,
-                                    weft_secret *secret)
+weft_status weft_root_secret(const weft_bootstrap *meeting, const weft_sockaddr *address,
+                             weft_secret *secret)
 {
     const weft_key *key = &meeting->config.key;
 
@@ -26,7 +26,7 @@ weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sock
     return weft_handshake_secret(secret, address, secret);
 }
 
-weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict)
+weft_status weft_meeting_conclude(weft_bootstrap *meeting, const weft_join_reply *verdict)
 {
     meeting->id = verdict->id;
     return weft_hmac(&meeting->config.key.secret, "group", &verdict->salt, sizeof verdict->salt,
@@ -34,8 +34,8 @@ weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *ver
 }
 
 /* With a good verdict come the cards. It fails only if the hub does not answer. */
-static weft_status receive_verdict(weft_meeting *meeting, weft_tcp_wait *line, weft_visit *visit,
-                                   weft_verdict *verdict)
+static weft_status receive_verdict(weft_bootstrap *meeting, weft_tcp_wait *line, weft_visit *visit,
+                                   weft_join_reply *verdict)
 {
     weft_status status = weft_tcp_receive(line, verdict, sizeof *verdict);
 
@@ -69,7 +69,7 @@ static bool is_silent(const void *context, int rank, weft_text *state)
 }
 
 /* Words the failure of a wait for the hub, which is `rank`. */
-static weft_status blame_hub(const weft_meeting *meeting, weft_status status, silence hub)
+static weft_status blame_hub(const weft_bootstrap *meeting, weft_status status, silence hub)
 {
     const weft_rank_names names = weft_bootstrap_names(meeting, meeting->config.rank);
 
@@ -81,7 +81,7 @@ static weft_status blame_hub(const weft_meeting *meeting, weft_status status, si
 
 /* A guest's wait for the hub. */
 typedef struct hub_wait {
-    const weft_meeting *meeting;
+    const weft_bootstrap *meeting;
     int hub;
 } hub_wait;
 
@@ -99,16 +99,16 @@ static weft_status watch_hub(void *context)
     return WEFT_OK;
 }
 
-static weft_status converse(weft_meeting *meeting, const weft_sockaddr *hub, weft_tcp_wait *line,
+static weft_status converse(weft_bootstrap *meeting, const weft_sockaddr *hub, weft_tcp_wait *line,
                             const weft_secret *secret, uint64_t number)
 {
     weft_visit visit;
-    weft_welcome welcome;
-    weft_verdict verdict;
+    weft_join_ack welcome;
+    weft_join_reply verdict;
 
     memset(&visit, 0, sizeof visit); /* its padding travels too */
-    visit.greeting = weft_greeting_of(&meeting->config);
-    visit.greeting.failure = meeting->config.failure;
+    visit.request = weft_join_request_make(&meeting->config);
+    visit.request.failure = meeting->config.failure;
     visit.hub = number;
     visit.info = meeting->info;
     visit.process = getpid();
@@ -139,12 +139,12 @@ static weft_status converse(weft_meeting *meeting, const weft_sockaddr *hub, wef
 }
 
 /* Fails with WEFT_RETRY if that hub is not there, or has stepped down. */
-static weft_status visit(weft_meeting *meeting, const weft_sockaddr *hub, uint64_t number)
+static weft_status visit(weft_bootstrap *meeting, const weft_sockaddr *hub, uint64_t number)
 {
     const weft_text name = weft_sockaddr_text(hub);
     weft_secret secret;
 
-    WEFT_TRY(weft_meeting_hub_secret(meeting, hub, &secret));
+    WEFT_TRY(weft_root_secret(meeting, hub, &secret));
     weft_tcp_wait line = {-1, weft_after(weft_now(), WELCOME_MS)};
     const weft_status status = converse(meeting, hub, &line, &secret, number);
     weft_fd_close(line.fd);
@@ -154,7 +154,7 @@ static weft_status visit(weft_meeting *meeting, const weft_sockaddr *hub, uint64
 /* ---- A job's first group */
 
 typedef struct search {
-    weft_meeting *meeting;
+    weft_bootstrap *meeting;
     uint64_t index; /* of the entry in the store */
     weft_error outcome;
 } search;
@@ -188,7 +188,7 @@ static weft_status check_not_passed_over(void *context)
     return next[0] == '\0' ? WEFT_OK : weft_fail(WEFT_RETRY, "a rank could not reach the hub");
 }
 
-bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hub)
+bool weft_root_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hub)
 {
     char *rest;
 
@@ -198,7 +198,7 @@ bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hu
 
 static weft_status try_last_entry(search *self)
 {
-    weft_meeting *meeting = self->meeting;
+    weft_bootstrap *meeting = self->meeting;
     const weft_text address = weft_sockaddr_text(&meeting->address);
     const uint64_t number =
         weft_hash(weft_hash_text(meeting->info.where.host, address.chars), weft_monotonic());
@@ -213,10 +213,10 @@ static weft_status try_last_entry(search *self)
     WEFT_TRY(agree_on_entry(self, self->index, entry));
     if (strcmp(entry, own) == 0)
         return own[0] == '\0' ? WEFT_RETRY
-                              : weft_hub_run(meeting, number, check_not_passed_over, self);
+                              : weft_root_run(meeting, number, check_not_passed_over, self);
 
     const weft_status status =
-        weft_hub_entry_parse(entry, &theirs, &hub) ? visit(meeting, &hub, theirs) : WEFT_RETRY;
+        weft_root_entry_parse(entry, &theirs, &hub) ? visit(meeting, &hub, theirs) : WEFT_RETRY;
     self->index += status == WEFT_RETRY;
     return status;
 }
@@ -229,14 +229,14 @@ static weft_poll poll_search(void *context)
     return self->outcome.status == WEFT_RETRY ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
-static weft_status meet_by_store(weft_meeting *meeting)
+static weft_status meet_by_store(weft_bootstrap *meeting)
 {
     const weft_group_config *config = &meeting->config;
     search self = {meeting};
     const weft_status status = weft_wait(
         &(weft_waiter){.poll = poll_search,
                        .context = &self,
-                       .timeout_ms = meeting->listener >= 0 ? config->timeout_ms : WEFT_COURTESY_MS,
+                       .timeout_ms = meeting->listener >= 0 ? config->timeout_ms : WEFT_REPORT_MS,
                        .may_block = true});
 
     if (status != WEFT_ERR_TIMEOUT)
@@ -262,7 +262,7 @@ static weft_status watch_lookup(void *context)
     return exit_reason_of(context) ? WEFT_ERR_PEER_LOST : watch_hub(context);
 }
 
-static weft_status meet_by_parent(weft_meeting *meeting)
+static weft_status meet_by_parent(weft_bootstrap *meeting)
 {
     const weft_group_config *config = &meeting->config;
     const uint64_t number = config->key.address;
@@ -272,10 +272,10 @@ static weft_status meet_by_parent(weft_meeting *meeting)
     for (int rank = 1; rank < config->size; rank++)
         hub = config->parent_ranks[rank] < config->parent_ranks[hub] ? rank : hub;
     if (hub == config->rank)
-        return meeting->listener >= 0 ? weft_hub_run(meeting, number, NULL, NULL)
+        return meeting->listener >= 0 ? weft_root_run(meeting, number, NULL, NULL)
                                       : weft_error_raise(&config->failure);
     if (config->failure.status != WEFT_OK)
-        meeting->deadline = weft_after(weft_now(), WEFT_COURTESY_MS);
+        meeting->deadline = weft_after(weft_now(), WEFT_REPORT_MS);
     /* The hub may still be in an earlier meeting of the same ranks. */
     for (hub_wait wait = {meeting, hub}; status == WEFT_RETRY;) {
         const weft_tcp_wait how = {-1, meeting->deadline, watch_lookup, &wait};
@@ -298,7 +298,7 @@ static weft_status meet_by_parent(weft_meeting *meeting)
     return status;
 }
 
-weft_status weft_meet_across_hosts(weft_meeting *meeting)
+weft_status weft_meet_across_hosts(weft_bootstrap *meeting)
 {
     const weft_error *own_failure = &meeting->config.failure;
 

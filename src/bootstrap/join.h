@@ -12,7 +12,7 @@
 #include "call/diagnostics.h"
 #include "monitor/remote.h"
 
-typedef struct weft_meeting {
+typedef struct weft_bootstrap {
     weft_group_config config;
     /* A subgroup's. */
     weft_remote_monitor *parent;
@@ -28,17 +28,17 @@ typedef struct weft_meeting {
     weft_peer_info infos[WEFT_MAX_RANKS];
     uint64_t id;
     weft_secret secret; /* as in weft_backend_instance */
-} weft_meeting;
+} weft_bootstrap;
 
-weft_status weft_meet_across_hosts(weft_meeting *meeting);
+weft_status weft_meet_across_hosts(weft_bootstrap *meeting);
 
 /* Reads a hub's entry in the store, which may be any text. */
-bool weft_hub_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hub);
+bool weft_root_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hub);
 
 /* The rest is between meeting.c and hub.c. */
 
 typedef struct weft_visit {
-    weft_greeting greeting;
+    weft_join_request request;
     uint64_t hub; /* the number by which it knows the hub, since ports are reused */
     weft_peer_info info;
     int32_t process;
@@ -48,32 +48,32 @@ typedef struct weft_visit {
 } weft_visit;
 
 /* The hub answers at once with this, and later with a verdict and, if that is good, the cards. */
-typedef struct weft_welcome {
+typedef struct weft_join_ack {
     uint64_t hub;
     int64_t rank;
-} weft_welcome;
+} weft_join_ack;
 
-typedef struct weft_verdict {
+typedef struct weft_join_reply {
     weft_error error;
     uint64_t id;
     weft_secret salt; /* of the group's secret, which so stays unknown to whoever reads the store */
-} weft_verdict;
+} weft_join_reply;
 
 /* The secret for handshakes with the hub at `address`. */
-weft_status weft_meeting_hub_secret(const weft_meeting *meeting, const weft_sockaddr *address,
-                                    weft_secret *secret);
+weft_status weft_root_secret(const weft_bootstrap *meeting, const weft_sockaddr *address,
+                             weft_secret *secret);
 
 /* Takes the results from a good verdict. */
-weft_status weft_meeting_conclude(weft_meeting *meeting, const weft_verdict *verdict);
+weft_status weft_meeting_conclude(weft_bootstrap *meeting, const weft_join_reply *verdict);
 
-static inline weft_rank_names weft_bootstrap_names(const weft_meeting *meeting, int speaker)
+static inline weft_rank_names weft_bootstrap_names(const weft_bootstrap *meeting, int speaker)
 {
     return (weft_rank_names){speaker, meeting->config.size, meeting->config.job_ranks,
                              meeting->config.start_up};
 }
 
 /* Plays the hub with that number. A failure of `watch` ends the meeting for all. */
-weft_status weft_hub_run(weft_meeting *meeting, uint64_t number, weft_status (*watch)(void *),
-                         void *context);
+weft_status weft_root_run(weft_bootstrap *meeting, uint64_t number, weft_status (*watch)(void *),
+                          void *context);
 
 #endif

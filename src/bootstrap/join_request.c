@@ -16,26 +16,26 @@ static const char *backend_of(const weft_group_config *config)
     return config->backend && strcmp(config->backend, "shm") != 0 ? config->backend : "neither";
 }
 
-weft_greeting weft_greeting_of(const weft_group_config *config)
+weft_join_request weft_join_request_make(const weft_group_config *config)
 {
-    weft_greeting greeting = {.rank = config->rank,
-                              .size = config->size,
-                              .order = config->order,
-                              .thread = (uint64_t)syscall(SYS_gettid)};
+    weft_join_request request = {.rank = config->rank,
+                                 .size = config->size,
+                                 .order = config->order,
+                                 .thread = (uint64_t)syscall(SYS_gettid)};
 
-    snprintf(greeting.version, sizeof greeting.version, "%s", weft_version());
-    snprintf(greeting.backend, sizeof greeting.backend, "%s", backend_of(config));
-    return greeting;
+    snprintf(request.version, sizeof request.version, "%s", weft_version());
+    snprintf(request.backend, sizeof request.backend, "%s", backend_of(config));
+    return request;
 }
 
-void weft_greeting_terminate(weft_greeting *greeting)
+void weft_join_request_terminate(weft_join_request *request)
 {
-    greeting->version[sizeof greeting->version - 1] = '\0';
-    greeting->backend[sizeof greeting->backend - 1] = '\0';
-    greeting->failure.message[sizeof greeting->failure.message - 1] = '\0';
+    request->version[sizeof request->version - 1] = '\0';
+    request->backend[sizeof request->backend - 1] = '\0';
+    request->failure.message[sizeof request->failure.message - 1] = '\0';
 }
 
-bool weft_guest_is_back(weft_guest_list *list, uint64_t caller)
+bool weft_joiner_is_back(weft_joiner_list *list, uint64_t caller)
 {
     for (int i = 0; i < list->caller_count; i++)
         if (list->callers[i] == caller)
@@ -58,37 +58,37 @@ static weft_text name_of(const weft_group_config *config, int rank)
     return text;
 }
 
-weft_status weft_guest_judge(weft_guest_list *list, const weft_group_config *config,
-                             const weft_greeting *greeting, int process)
+weft_status weft_join_request_check(weft_joiner_list *list, const weft_group_config *config,
+                                    const weft_join_request *request, int process)
 {
-    const int rank = greeting->rank;
+    const int rank = request->rank;
     const bool in_range = rank >= 0 && rank < config->size;
     const int rival = in_range ? list->claims[rank] : 0;
     const weft_text own = name_of(config, config->rank), other = name_of(config, rank);
 
     if (in_range && rival == 0)
         list->claims[rank] = process;
-    if (strcmp(greeting->version, weft_version()) != 0)
+    if (strcmp(request->version, weft_version()) != 0)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in weft's version: %s has %s, %s has %s", own.chars,
-                         weft_version(), other.chars, greeting->version);
-    if (greeting->failure.status != WEFT_OK)
+                         weft_version(), other.chars, request->version);
+    if (request->failure.status != WEFT_OK)
         return weft_fail(WEFT_ERR_REFUSED, "%s cannot join: %s", other.chars,
-                         greeting->failure.message);
-    if (greeting->size != config->size || !in_range)
+                         request->failure.message);
+    if (request->size != config->size || !in_range)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in the group's size: %s has %d, %s has %d", own.chars,
-                         config->size, other.chars, greeting->size);
-    if (strcmp(greeting->backend, backend_of(config)) != 0)
+                         config->size, other.chars, request->size);
+    if (strcmp(request->backend, backend_of(config)) != 0)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in asking for the ucx or hosts back end: %s asks "
                          "for %s, %s for %s",
-                         own.chars, backend_of(config), other.chars, greeting->backend);
-    if (greeting->order != config->order && (!config->parent || config->store))
+                         own.chars, backend_of(config), other.chars, request->backend);
+    if (request->order != config->order && (!config->parent || config->store))
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in job_ranks: rank %d and rank %d give different lists",
                          config->rank, rank);
-    if (greeting->order != config->order)
+    if (request->order != config->order)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "processes %d and %d list the group's ranks in different orders",
                          (int)getpid(), process);
@@ -98,7 +98,8 @@ weft_status weft_guest_judge(weft_guest_list *list, const weft_group_config *con
     return WEFT_OK;
 }
 
-bool weft_guests_are_told(weft_guest_list *list, const weft_group_config *config, weft_status cause)
+bool weft_guests_are_told(weft_joiner_list *list, const weft_group_config *config,
+                          weft_status cause)
 {
     const bool urgent = cause != WEFT_ERR_MISMATCH && cause != WEFT_ERR_REFUSED;
 

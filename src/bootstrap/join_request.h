@@ -5,10 +5,10 @@
 #include "bootstrap/config.h"
 
 /* How long a rank that cannot join looks for someone to tell. */
-enum { WEFT_COURTESY_MS = 500 };
+enum { WEFT_REPORT_MS = 500 };
 
 /* The secret and the version must stay first, for any other version to be told apart. */
-typedef struct weft_greeting {
+typedef struct weft_join_request {
     weft_secret secret; /* on a Unix socket. Over TCP it is zero, and a handshake comes first */
     char version[32];
     char backend[8];
@@ -16,30 +16,30 @@ typedef struct weft_greeting {
     uint64_t order;
     uint64_t thread;
     weft_error failure;
-} weft_greeting;
+} weft_join_request;
 
-weft_greeting weft_greeting_of(const weft_group_config *config);
+weft_join_request weft_join_request_make(const weft_group_config *config);
 
 /* Ends the texts of a greeting that has been received. */
-void weft_greeting_terminate(weft_greeting *greeting);
+void weft_join_request_terminate(weft_join_request *request);
 
 /* What the first rank to arrive knows of the later ones. */
-typedef struct weft_guest_list {
+typedef struct weft_joiner_list {
     int claims[WEFT_MAX_RANKS];       /* the process that has come as each rank; 0: none */
     uint64_t callers[WEFT_MAX_RANKS]; /* each thread that has greeted */
     int caller_count;
     uint64_t linger_until;
-} weft_guest_list;
+} weft_joiner_list;
 
 /* Notes the caller, and says whether it has greeted before. */
-bool weft_guest_is_back(weft_guest_list *list, uint64_t caller);
+bool weft_joiner_is_back(weft_joiner_list *list, uint64_t caller);
 
 /* Notes the claim of `process`, and fails if the group cannot form with it. */
-weft_status weft_guest_judge(weft_guest_list *list, const weft_group_config *config,
-                             const weft_greeting *greeting, int process);
+weft_status weft_join_request_check(weft_joiner_list *list, const weft_group_config *config,
+                                    const weft_join_request *request, int process);
 
 /* After a failure the first rank stays to tell those still to come. Says whether that is over. */
-bool weft_guests_are_told(weft_guest_list *list, const weft_group_config *config,
+bool weft_guests_are_told(weft_joiner_list *list, const weft_group_config *config,
                           weft_status cause);
 
 #endif

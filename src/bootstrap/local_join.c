@@ -6,7 +6,7 @@
 typedef struct guest {
     const weft_group_config *config;
     weft_local_monitor *monitor;
-    weft_greeting greeting;
+    weft_join_request request;
     struct pollfd host;
     weft_error answer;
     weft_arrival arrival;
@@ -76,10 +76,10 @@ static weft_status await_opening(const weft_group_config *config, weft_local_mon
 
 static void carry_failure(guest *self, weft_status status)
 {
-    if (self->greeting.failure.status != WEFT_OK)
+    if (self->request.failure.status != WEFT_OK)
         return;
-    weft_error_keep(&self->greeting.failure, status);
-    self->give_up_at = weft_after(weft_now(), WEFT_COURTESY_MS);
+    weft_error_keep(&self->request.failure, status);
+    self->give_up_at = weft_after(weft_now(), WEFT_REPORT_MS);
 }
 
 static weft_poll poll_answer(void *context)
@@ -96,9 +96,9 @@ static weft_status greet(guest *self)
     const weft_group_config *config = self->config;
     weft_segment *segment;
 
-    weft_unix_send(self->host.fd, &self->greeting, sizeof self->greeting, -1);
-    if (self->greeting.failure.status != WEFT_OK)
-        return weft_error_raise(&self->greeting.failure);
+    weft_unix_send(self->host.fd, &self->request, sizeof self->request, -1);
+    if (self->request.failure.status != WEFT_OK)
+        return weft_error_raise(&self->request.failure);
 
     weft_status status = weft_wait(&(weft_waiter){.poll = poll_answer,
                                                   .context = self,
@@ -122,7 +122,7 @@ static weft_status greet(guest *self)
         weft_local_monitor_enter(self->monitor, segment);
     } else {
         carry_failure(self, status);
-        weft_unix_send(self->host.fd, &self->greeting, sizeof self->greeting, -1);
+        weft_unix_send(self->host.fd, &self->request, sizeof self->request, -1);
     }
     return status;
 }
@@ -137,8 +137,8 @@ static weft_status attend(guest *self, bool *over)
         *over = self->monitor->segment != NULL;
         return status == WEFT_OK && *over ? await_opening(self->config, self->monitor) : status;
     }
-    if (self->greeting.failure.status != WEFT_OK)
-        return weft_now() < self->give_up_at ? WEFT_OK : weft_error_raise(&self->greeting.failure);
+    if (self->request.failure.status != WEFT_OK)
+        return weft_now() < self->give_up_at ? WEFT_OK : weft_error_raise(&self->request.failure);
 
     const weft_status status = weft_host_meeting(self->config, self->monitor, over);
     if (*over || status == WEFT_OK)
@@ -171,18 +171,18 @@ weft_status weft_meet(const weft_group_config *config, weft_local_monitor *monit
     guest self = {.config = config,
                   .monitor = monitor,
                   .host.events = POLLIN,
-                  .greeting = weft_greeting_of(config)};
+                  .request = weft_join_request_make(config)};
 
     if (config->size == 1)
         return meet_alone(config, monitor);
-    self.greeting.secret = config->key.secret;
+    self.request.secret = config->key.secret;
     if (config->failure.status != WEFT_OK)
         carry_failure(&self, weft_error_raise(&config->failure));
 
     const weft_status status = weft_wait(&(weft_waiter){
         .poll = poll_attendance, .context = &self, .timeout_ms = config->timeout_ms});
-    if (self.greeting.failure.status != WEFT_OK && status != WEFT_ERR_INTERRUPTED)
-        return weft_error_raise(&self.greeting.failure);
+    if (self.request.failure.status != WEFT_OK && status != WEFT_ERR_INTERRUPTED)
+        return weft_error_raise(&self.request.failure);
     if (status == WEFT_ERR_TIMEOUT)
         return weft_fail(status, "%s: the process at the group's address does not admit this rank",
                          weft_last_error());

@@ -15,47 +15,48 @@ typedef struct host {
     weft_local_monitor *monitor;
     struct pollfd fds[1 + MAX_VISITORS]; /* the listener, then the visitors; -1: free */
     int admitted[1 + MAX_VISITORS];      /* the rank that a visitor was let in as, or -1 */
-    weft_guest_list guests;
+    weft_joiner_list guests;
 } host;
 
 /* Returns the rank that the visitor is let in as, or -1. */
-static int answer(host *self, int fd, weft_greeting *greeting)
+static int answer(host *self, int fd, weft_join_request *request)
 {
     /* A process in another PID namespace has no number here, but must still count as a claim. */
     const pid_t peer = weft_unix_peer(fd), process = peer > 0 ? peer : -1;
     weft_error reply = {WEFT_OK, ""};
 
-    weft_greeting_terminate(greeting);
-    if (!weft_secrets_equal(&greeting->secret, &self->config->key.secret)) {
+    weft_join_request_terminate(request);
+    if (!weft_secrets_equal(&request->secret, &self->config->key.secret)) {
         self->monitor->control->has_turned_away = true;
         reply = (weft_error){WEFT_ERR_INVALID, "the group at this address has another key"};
         weft_unix_send(fd, &reply, sizeof reply, -1);
         return -1;
     }
     /* One that has heard of this meeting's failure is back for the next. */
-    if (weft_guest_is_back(&self->guests, weft_hash((uint64_t)process, greeting->thread)) &&
+    if (weft_joiner_is_back(&self->guests, weft_hash((uint64_t)process, request->thread)) &&
         weft_local_monitor_is_broken(self->monitor))
         return -1;
 
-    const weft_status status = weft_guest_judge(&self->guests, self->config, greeting, process);
+    const weft_status status =
+        weft_join_request_check(&self->guests, self->config, request, process);
     if (status != WEFT_OK)
         weft_local_monitor_break(self->monitor, status);
 
     weft_error_keep(&reply, weft_local_monitor_check(self->monitor));
     const bool admitted = reply.status == WEFT_OK;
     weft_unix_send(fd, &reply, sizeof reply, admitted ? self->monitor->segment->fd : -1);
-    return admitted ? greeting->rank : -1;
+    return admitted ? request->rank : -1;
 }
 
 static void serve(host *self, size_t visitor)
 {
     const int fd = self->fds[visitor].fd, rank = self->admitted[visitor];
-    weft_greeting greeting;
-    const weft_arrival arrival = weft_unix_receive(fd, &greeting, sizeof greeting, NULL);
+    weft_join_request request;
+    const weft_arrival arrival = weft_unix_receive(fd, &request, sizeof request, NULL);
 
     if (arrival == WEFT_NOTHING_YET)
         return;
-    if (arrival == WEFT_MESSAGE && (self->admitted[visitor] = answer(self, fd, &greeting)) >= 0)
+    if (arrival == WEFT_MESSAGE && (self->admitted[visitor] = answer(self, fd, &request)) >= 0)
         return;
     if (rank >= 0 && atomic_load(&self->monitor->control->members[rank].state) == WEFT_ABSENT)
         weft_local_monitor_lose(self->monitor, rank, "start-up");

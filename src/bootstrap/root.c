@@ -20,14 +20,14 @@ typedef struct visitor {
 } visitor;
 
 typedef struct hub {
-    weft_meeting *meeting;
+    weft_bootstrap *meeting;
     uint64_t number;
     weft_status (*watch)(void *context);
     void *context;
     weft_secret secret;
     bool has_turned_away;
-    weft_guest_list guests;
-    weft_verdict verdict;
+    weft_joiner_list guests;
+    weft_join_reply verdict;
     int admitted;
     size_t places, next_place;
     struct pollfd fds[WEFT_MAX_RANKS + SPARE_PLACES + 1]; /* the visitors, then the listener */
@@ -77,9 +77,9 @@ static void admit(hub *self, size_t place)
 {
     const weft_group_config *config = &self->meeting->config;
     weft_visit *visit = &self->visitors[place].visit;
-    const weft_welcome welcome = {self->number, config->rank};
+    const weft_join_ack welcome = {self->number, config->rank};
 
-    weft_greeting_terminate(&visit->greeting);
+    weft_join_request_terminate(&visit->request);
     if (visit->hub != self->number) {
         hang_up(self, place);
         return;
@@ -87,15 +87,15 @@ static void admit(hub *self, size_t place)
     /* One that has heard of this meeting's failure is back for the next. It is kept waiting, or it
      * would become the next hub, and latecomers would go there and never hear. */
     const uint64_t process = weft_hash(visit->info.where.host, (uint64_t)visit->process);
-    if (weft_guest_is_back(&self->guests, weft_hash(process, visit->greeting.thread)) &&
+    if (weft_joiner_is_back(&self->guests, weft_hash(process, visit->request.thread)) &&
         self->verdict.error.status != WEFT_OK)
         return;
     weft_tcp_write(self->fds[place].fd, &welcome, sizeof welcome, &(size_t){0});
-    fail(self, weft_guest_judge(&self->guests, config, &visit->greeting, visit->process));
+    fail(self, weft_join_request_check(&self->guests, config, &visit->request, visit->process));
     /* After a failure the rank only marks a visitor as one to be told. */
-    self->visitors[place].rank = self->verdict.error.status == WEFT_OK ? visit->greeting.rank : 0;
+    self->visitors[place].rank = self->verdict.error.status == WEFT_OK ? visit->request.rank : 0;
     if (self->verdict.error.status == WEFT_OK) {
-        self->meeting->infos[visit->greeting.rank] = visit->info;
+        self->meeting->infos[visit->request.rank] = visit->info;
         self->admitted++;
     }
 }
@@ -154,7 +154,7 @@ static void accept_visitors(hub *self)
 /* A guest that cannot be told is dead, which its peers' sentinels will find. */
 static void tell_guests(hub *self)
 {
-    const weft_meeting *meeting = self->meeting;
+    const weft_bootstrap *meeting = self->meeting;
 
     for (size_t place = 0; place < self->places; place++) {
         const weft_tcp_wait line = {self->fds[place].fd, weft_after(weft_now(), ANSWER_MS)};
@@ -205,14 +205,14 @@ static weft_status watch_meeting(void *context)
 
 static weft_status preside(hub *self)
 {
-    weft_meeting *meeting = self->meeting;
+    weft_bootstrap *meeting = self->meeting;
     const weft_group_config *config = &meeting->config;
-    weft_greeting own = weft_greeting_of(config);
+    weft_join_request own = weft_join_request_make(config);
 
     own.failure = config->failure;
-    fail(self, weft_guest_judge(&self->guests, config, &own, getpid()));
+    fail(self, weft_join_request_check(&self->guests, config, &own, getpid()));
     meeting->infos[config->rank] = meeting->info;
-    WEFT_TRY(weft_meeting_hub_secret(meeting, &meeting->address, &self->secret));
+    WEFT_TRY(weft_root_secret(meeting, &meeting->address, &self->secret));
     WEFT_TRY(weft_random(&self->verdict.id, sizeof self->verdict.id));
     WEFT_TRY(weft_random(&self->verdict.salt, sizeof self->verdict.salt));
     WEFT_TRY(weft_meeting_conclude(meeting, &self->verdict));
@@ -232,8 +232,8 @@ static weft_status preside(hub *self)
     return status == WEFT_ERR_INTERRUPTED ? status : self->verdict.error.status;
 }
 
-weft_status weft_hub_run(weft_meeting *meeting, uint64_t number, weft_status (*watch)(void *),
-                         void *context)
+weft_status weft_root_run(weft_bootstrap *meeting, uint64_t number, weft_status (*watch)(void *),
+                          void *context)
 {
     const size_t places = (size_t)meeting->config.size + SPARE_PLACES;
     hub *self = weft_calloc(sizeof *self + places * sizeof(visitor), "start-up");

@@ -29,11 +29,11 @@ static char *mutant_of(uint64_t *seed, const char *good)
 
 static void texts_from_the_store(weft_test *t)
 {
-    static const char *const hubs[] = {"00000000000000ff 127.0.0.1:80", "ff [::1]:65535"};
+    static const char *const roots[] = {"00000000000000ff 127.0.0.1:80", "ff [::1]:65535"};
     uint64_t seed = test_setting("WEFT_TEST_SEED", 0), parsed[3] = {0}, number;
     const uint64_t rounds = test_fuzz_rounds(20000);
     char key[WEFT_SECRET_TEXT_BYTES], message[WEFT_STORE_TEXT_BYTES];
-    weft_sockaddr hub;
+    weft_sockaddr root;
     weft_secret read;
     weft_proof proof = {{5, 6}, secret};
 
@@ -42,10 +42,10 @@ static void texts_from_the_store(weft_test *t)
     weft_store_proof_format(&proof, message);
     for (uint64_t round = 0; round < rounds; round++) {
         char *texts[] = {mutant_of(&seed, key), mutant_of(&seed, message),
-                         mutant_of(&seed, hubs[round % 2])};
+                         mutant_of(&seed, roots[round % 2])};
         parsed[0] += weft_secret_parse(texts[0], "it", &read) == WEFT_OK;
         parsed[1] += weft_store_proof_parse(texts[1], &proof);
-        parsed[2] += weft_hub_entry_parse(texts[2], &number, &hub);
+        parsed[2] += weft_root_entry_parse(texts[2], &number, &root);
         for (size_t i = 0; i < WEFT_COUNT_OF(texts); i++)
             free(texts[i]);
     }
@@ -80,29 +80,29 @@ static void handshakes(weft_test *t)
     CHECK(refusals > 0 && close(pair[0]) == 0 && close(pair[1]) == 0);
 }
 
-static void greetings(weft_test *t)
+static void join_requests(weft_test *t)
 {
-    const weft_group_config host = {0, 3, .job_ranks = job_ranks},
-                            guest = {1, 3, .job_ranks = job_ranks};
+    const weft_group_config root = {0, 3, .job_ranks = job_ranks},
+                            joiner = {1, 3, .job_ranks = job_ranks};
     uint64_t seed = test_setting("WEFT_TEST_SEED", 0), admitted = 0;
-    weft_greeting *greeting = test_alloc(sizeof *greeting);
-    weft_guest_list *list = test_alloc(sizeof *list);
-    const weft_greeting good = weft_greeting_of(&guest);
+    weft_join_request *request = test_alloc(sizeof *request);
+    weft_joiner_list *list = test_alloc(sizeof *list);
+    const weft_join_request good = weft_join_request_make(&joiner);
 
     (void)t;
     for (uint64_t round = test_fuzz_rounds(20000); round > 0; round--) {
-        *greeting = good;
-        test_mutate(&seed, greeting, offsetof(weft_greeting, failure.message), sizeof *greeting);
+        *request = good;
+        test_mutate(&seed, request, offsetof(weft_join_request, failure.message), sizeof *request);
         memset(list->claims, 0, sizeof job_ranks);
-        weft_greeting_terminate(greeting);
-        weft_guest_is_back(list, greeting->thread);
-        if (weft_guest_judge(list, &host, greeting, 1) != WEFT_OK)
+        weft_join_request_terminate(request);
+        weft_joiner_is_back(list, request->thread);
+        if (weft_join_request_check(list, &root, request, 1) != WEFT_OK)
             continue;
-        CHECK(greeting->size == 3 && greeting->rank >= 0 && greeting->rank < 3);
+        CHECK(request->size == 3 && request->rank >= 0 && request->rank < 3);
         admitted++;
     }
     CHECK(admitted > 0);
-    free(greeting);
+    free(request);
     free(list);
 }
 
@@ -190,7 +190,7 @@ int main(void)
 {
     RUN(texts_from_the_store, 1, .no_group = true);
     RUN(handshakes, 1, .no_group = true);
-    RUN(greetings, 1, .no_group = true);
+    RUN(join_requests, 1, .no_group = true);
     RUN(messages_to_a_monitor, 1, .no_group = true);
     return test_finish();
 }

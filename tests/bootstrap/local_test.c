@@ -21,7 +21,7 @@ static weft_key key_of(const weft_test *t)
 }
 
 /* Returns a connection, once the host listens. */
-static int await_host(const weft_test *t)
+static int await_root(const weft_test *t)
 {
     const weft_key key = key_of(t);
     int fd = -1;
@@ -31,16 +31,16 @@ static int await_host(const weft_test *t)
     return fd;
 }
 
-void take_turns(const weft_test *t)
+void await_first_rank(const weft_test *t)
 {
     if (t->rank != (int)t->parameter)
-        weft_fd_close(await_host(t));
+        weft_fd_close(await_root(t));
 }
 
 static void sizes_differ(weft_test *t)
 {
     t->options.ranks = t->rank == 2 ? 4 : 3;
-    CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "the group's size");
+    CHECK_FAILS(create_after_first_rank(t), WEFT_ERR_MISMATCH, "the group's size");
     CHECK_CONTAINS(weft_last_error(), "rank 2 has 4");
 }
 
@@ -48,7 +48,7 @@ static void one_rank_has_a_bad_setting(weft_test *t)
 {
     if (t->rank == 1)
         setenv("WEFT_ISA", "mmx", true);
-    CHECK_FAILS(create_in_turn(t), t->rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED,
+    CHECK_FAILS(create_after_first_rank(t), t->rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED,
                 "WEFT_ISA is \"mmx\"");
 }
 
@@ -71,7 +71,7 @@ static void descriptors_run_out(weft_test *t)
     getrlimit(RLIMIT_NOFILE, &limit);
     t->options.timeout_ms = t->rank == 0 && t->parameter == 0 ? 200 : TEST_TIMEOUT_MS;
     if (t->rank == 1 && t->parameter > 0)
-        weft_fd_close(await_host(t));
+        weft_fd_close(await_root(t));
     if (t->rank == 1)
         leave_descriptors(t->parameter);
     const weft_status status = weft_group_create(&t->options, &t->group);
@@ -92,14 +92,15 @@ static void start_up_can_be_interrupted(weft_test *t)
 }
 
 /* No public call gives a process the group's address with another secret. */
-static void greet_without_the_secret(const weft_test *t)
+static void request_without_the_secret(const weft_test *t)
 {
-    const weft_greeting greeting = weft_greeting_of(&(weft_group_config){.rank = 1, .size = 2});
-    const int fd = await_host(t);
+    const weft_join_request request =
+        weft_join_request_make(&(weft_group_config){.rank = 1, .size = 2});
+    const int fd = await_root(t);
     weft_error answer;
     int memory;
 
-    weft_unix_send(fd, &greeting, sizeof greeting, -1);
+    weft_unix_send(fd, &request, sizeof request, -1);
     while (weft_unix_receive(fd, &answer, sizeof answer, &memory) == WEFT_NOTHING_YET)
         test_sleep(0.001);
     CHECK_FAILS(weft_error_raise(&answer), WEFT_ERR_INVALID, "has another key");
@@ -127,7 +128,7 @@ static void a_store_may_fail_with_any_status(weft_test *t)
 }
 
 /* Process 2 poses as rank 1 before the real one comes: as another job, then as another user. */
-static void strangers_cannot_join(weft_test *t)
+static void outsiders_cannot_join(weft_test *t)
 {
     t->options.ranks = 2;
     if (t->rank < 2) {
@@ -136,10 +137,10 @@ static void strangers_cannot_join(weft_test *t)
         test_group_works(t->group);
         return;
     }
-    const int silent = await_host(t), babbling = await_host(t);
+    const int silent = await_root(t), babbling = await_root(t);
     CHECK(write(babbling, "hello", 5) == 5);
     t->options.rank = 1;
-    greet_without_the_secret(t);
+    request_without_the_secret(t);
     if (geteuid() == 0) { /* or main reports a skip */
         CHECK(seteuid(NOBODY) == 0);
         CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_INVALID,
@@ -153,19 +154,19 @@ static void strangers_cannot_join(weft_test *t)
 }
 
 /* Process 2 is a stranger, and rank 2 never comes. */
-static void a_timeout_tells_of_a_stranger(weft_test *t)
+static void a_timeout_tells_of_an_outsider(weft_test *t)
 {
     t->options.ranks = 3;
     t->options.timeout_ms = test_short_timeout(400);
     if (t->rank == 2)
-        greet_without_the_secret(t);
+        request_without_the_secret(t);
     else
         CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_TIMEOUT,
                     "without the job's secret was turned away");
 }
 
 /* The host's own guard, which a guest that skips its check would meet. */
-static void the_host_turns_other_users_away(weft_test *t)
+static void the_root_rejects_other_users(weft_test *t)
 {
     const weft_key key = key_of(t);
     int listener, fd;
@@ -179,28 +180,28 @@ static void the_host_turns_other_users_away(weft_test *t)
     CHECK(seteuid(0) == 0);
 }
 
-#define MEET(test, ranks, value) \
+#define RUN_BOOTSTRAP(test, ranks, value) \
     RUN(test, ranks, .parameter = (value), .processes = true, .no_group = true)
 
 int main(void)
 {
     for (uint64_t i = 0; i < 2; i++) {
-        MEET(a_rank_never_starts, 2, i);
-        MEET(two_claim_one_rank, 3, i);
-        MEET(sizes_differ, 3, 2 * i);
-        MEET(versions_differ, 2, i);
-        MEET(a_rank_dies_while_others_are_to_come, 2, i);
-        MEET(descriptors_run_out, 2, i);
+        RUN_BOOTSTRAP(a_rank_never_starts, 2, i);
+        RUN_BOOTSTRAP(two_claim_one_rank, 3, i);
+        RUN_BOOTSTRAP(sizes_differ, 3, 2 * i);
+        RUN_BOOTSTRAP(versions_differ, 2, i);
+        RUN_BOOTSTRAP(a_rank_dies_while_others_are_to_come, 2, i);
+        RUN_BOOTSTRAP(descriptors_run_out, 2, i);
     }
-    MEET(one_rank_has_a_bad_setting, 3, 0);
-    MEET(start_up_can_be_interrupted, 1, 0);
-    MEET(a_store_may_fail_with_any_status, 1, 0);
-    MEET(strangers_cannot_join, 3, 0);
-    MEET(a_timeout_tells_of_a_stranger, 3, 0);
+    RUN_BOOTSTRAP(one_rank_has_a_bad_setting, 3, 0);
+    RUN_BOOTSTRAP(start_up_can_be_interrupted, 1, 0);
+    RUN_BOOTSTRAP(a_store_may_fail_with_any_status, 1, 0);
+    RUN_BOOTSTRAP(outsiders_cannot_join, 3, 0);
+    RUN_BOOTSTRAP(a_timeout_tells_of_an_outsider, 3, 0);
     if (geteuid() == 0)
-        MEET(the_host_turns_other_users_away, 1, 0);
+        RUN_BOOTSTRAP(the_root_rejects_other_users, 1, 0);
     else
-        test_skip("the_host_turns_other_users_away", "only root can pose as another user");
+        test_skip("the_root_rejects_other_users", "only root can pose as another user");
     RUN(a_subgroups_member_is_already_dead, 3, .processes = true);
     return test_finish();
 }

@@ -14,9 +14,9 @@ const char *weft_version(void)
     return version;
 }
 
-weft_status create_in_turn(weft_test *t)
+weft_status create_after_first_rank(weft_test *t)
 {
-    take_turns(t);
+    await_first_rank(t);
     return weft_group_create(&t->options, &t->group);
 }
 
@@ -41,7 +41,7 @@ void a_rank_never_starts(weft_test *t)
              (double)timeout_ms / 1000);
     t->options.ranks = 4;
     t->options.timeout_ms = t->rank == 0 ? timeout_ms : TEST_TIMEOUT_MS;
-    CHECK_FAILS(create_in_turn(t), WEFT_ERR_TIMEOUT, words);
+    CHECK_FAILS(create_after_first_rank(t), WEFT_ERR_TIMEOUT, words);
     CHECK(t->group == NULL);
 }
 
@@ -50,7 +50,7 @@ void two_claim_one_rank(weft_test *t)
     t->options.rank = t->rank > 0;
     if (t->rank == 0 && t->parameter == 1) /* so late that a rival is back for its next try */
         test_sleep(0.3);
-    CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "both claim rank 1");
+    CHECK_FAILS(create_after_first_rank(t), WEFT_ERR_MISMATCH, "both claim rank 1");
 
     t->options.rank = t->rank; /* and the next try works */
     CHECK_OK(weft_group_create(&t->options, &t->group));
@@ -100,7 +100,7 @@ void a_rank_dies_while_others_are_to_come(weft_test *t)
     pthread_t thread;
 
     t->options.ranks = 3;
-    take_turns(t);
+    await_first_rank(t);
     if (t->rank == 1)
         CHECK_EQ(pthread_create(&thread, NULL, die_after_arrival, t), 0);
     ticking = t;
@@ -114,6 +114,6 @@ void a_rank_dies_while_others_are_to_come(weft_test *t)
 void versions_differ(weft_test *t)
 {
     version = t->rank == 1 ? "9.9.9" : version;
-    CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "rank 1 has 9.9.9");
+    CHECK_FAILS(create_after_first_rank(t), WEFT_ERR_MISMATCH, "rank 1 has 9.9.9");
     CHECK_CONTAINS(weft_last_error(), "rank 0 has " WEFT_VERSION);
 }

@@ -6,10 +6,10 @@
 #include "support/harness.h"
 
 /* Each program defines this: on any other rank it returns once the first one listens. */
-void take_turns(const weft_test *t);
+void await_first_rank(const weft_test *t);
 
 /* Takes turns, and then creates the test's group. */
-weft_status create_in_turn(weft_test *t);
+weft_status create_after_first_rank(weft_test *t);
 
 /* Lowers the limit so that at most `count` more can be opened. */
 void leave_descriptors(uint64_t count);

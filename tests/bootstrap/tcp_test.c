@@ -17,41 +17,42 @@ static void put(const weft_test *t, const char *key, const char *value)
     CHECK_OK(weft_store_agree(t->options.store, key, text, sizeof text));
 }
 
-static weft_sockaddr await_hub(const weft_test *t)
+static weft_sockaddr await_root(const weft_test *t)
 {
     char entry[128] = "";
-    weft_sockaddr hub;
+    weft_sockaddr root;
 
     for (; entry[0] == '\0'; test_sleep(0.001))
         CHECK_OK(weft_store_agree(t->options.store, "weft-hub-0", entry, sizeof entry));
-    CHECK_OK(weft_sockaddr_parse(strchr(entry, ' ') + 1, &hub));
-    return hub;
+    CHECK_OK(weft_sockaddr_parse(strchr(entry, ' ') + 1, &root));
+    return root;
 }
 
-void take_turns(const weft_test *t)
+void await_first_rank(const weft_test *t)
 {
     put(t, "weft-more-hosts", "yes");
     if (t->rank != (int)t->parameter)
-        await_hub(t);
+        await_root(t);
 }
 
 static void sizes_differ(weft_test *t)
 {
     t->options.ranks = t->rank == 1 ? 3 : 2;
-    CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "rank 1 has 3");
+    CHECK_FAILS(create_after_first_rank(t), WEFT_ERR_MISMATCH, "rank 1 has 3");
 }
 
 static void back_ends_differ(weft_test *t)
 {
     t->options.backend = t->rank == 1 ? "ucx" : NULL;
-    CHECK_FAILS(create_in_turn(t), WEFT_ERR_MISMATCH, "asking for the ucx or hosts back end");
+    CHECK_FAILS(create_after_first_rank(t), WEFT_ERR_MISMATCH,
+                "asking for the ucx or hosts back end");
 }
 
 static void fail_on_rank_1(weft_test *t, const char *name, weft_status status, const char *words)
 {
     if (t->rank == 1)
         setenv(name, "nonsense", true);
-    CHECK_FAILS(create_in_turn(t), t->rank == 1 ? status : WEFT_ERR_REFUSED, words);
+    CHECK_FAILS(create_after_first_rank(t), t->rank == 1 ? status : WEFT_ERR_REFUSED, words);
     if (t->rank == 0)
         CHECK_CONTAINS(weft_last_error(), "rank 1 cannot join");
 }
@@ -75,7 +76,7 @@ static void start_up_can_be_interrupted(weft_test *t)
 {
     t->options.ranks = 3;
     interrupt_rank_1_after_arrival(t);
-    CHECK_FAILS(create_in_turn(t), t->rank == 1 ? WEFT_ERR_INTERRUPTED : WEFT_ERR_ABORTED,
+    CHECK_FAILS(create_after_first_rank(t), t->rank == 1 ? WEFT_ERR_INTERRUPTED : WEFT_ERR_ABORTED,
                 "rank 1 was interrupted in start-up");
 }
 
@@ -110,33 +111,33 @@ static void an_earlier_runs_store_does_not_confuse(weft_test *t)
     weft_fd_close(listener);
 }
 
-static void pester(const weft_sockaddr *port, int *fds, size_t count)
+static void flood(const weft_sockaddr *port, int *fds, size_t count)
 {
     uint64_t seed = 1, noise[256];
 
     for (size_t i = 0; i < count; i++) {
         for (size_t word = 0; word < WEFT_COUNT_OF(noise); word++)
             noise[word] = test_random(&seed, UINT64_MAX);
-        const weft_tcp_wait line = {fds[i] = weft_tcp_connect(port), UINT64_MAX};
-        CHECK(line.fd >= 0);
+        const weft_tcp_wait connection = {fds[i] = weft_tcp_connect(port), UINT64_MAX};
+        CHECK(connection.fd >= 0);
         if (i % 3 > 0) /* the rest stay silent */
-            weft_tcp_send(&line, noise, test_random(&seed, sizeof noise));
+            weft_tcp_send(&connection, noise, test_random(&seed, sizeof noise));
     }
 }
 
 /* At the hub's port, which becomes its sentinel's; more of them than either has places for. */
-static void strangers_neither_enter_nor_stall(weft_test *t)
+static void outsiders_neither_enter_nor_stall(weft_test *t)
 {
     int fds[2][150];
-    weft_sockaddr hub;
+    weft_sockaddr root;
 
     if (t->rank == 1) {
-        hub = await_hub(t);
-        pester(&hub, fds[0], WEFT_COUNT_OF(fds[0]));
+        root = await_root(t);
+        flood(&root, fds[0], WEFT_COUNT_OF(fds[0]));
     }
-    CHECK_OK(create_in_turn(t));
+    CHECK_OK(create_after_first_rank(t));
     if (t->rank == 1)
-        pester(&hub, fds[1], WEFT_COUNT_OF(fds[1]));
+        flood(&root, fds[1], WEFT_COUNT_OF(fds[1]));
     test_group_works(t->group);
 
     weft_group *again;
@@ -148,39 +149,39 @@ static void strangers_neither_enter_nor_stall(weft_test *t)
 }
 
 /* Process 2 is a stranger, and rank 2 never comes. */
-static void a_timeout_tells_of_a_stranger(weft_test *t)
+static void a_timeout_tells_of_an_outsider(weft_test *t)
 {
     t->options.ranks = 3;
     t->options.timeout_ms = test_short_timeout(500);
     if (t->rank < 2) {
-        CHECK_FAILS(create_in_turn(t), WEFT_ERR_TIMEOUT,
+        CHECK_FAILS(create_after_first_rank(t), WEFT_ERR_TIMEOUT,
                     "rank 2 (never arrived). A process of another user or without the job's");
         return;
     }
-    const weft_sockaddr hub = await_hub(t);
-    weft_tcp_wait line = {.deadline = UINT64_MAX};
-    CHECK(weft_handshake_connect(&hub, &(weft_secret){{0}}, &line) != WEFT_OK);
-    weft_fd_close(line.fd);
+    const weft_sockaddr root = await_root(t);
+    weft_tcp_wait connection = {.deadline = UINT64_MAX};
+    CHECK(weft_handshake_connect(&root, &(weft_secret){{0}}, &connection) != WEFT_OK);
+    weft_fd_close(connection.fd);
 }
 
 /* The store's key admits a guest to the hub, but nobody to the formed group at the same port. */
 static void the_stores_key_ends_with_start_up(weft_test *t)
 {
-    weft_meeting *meeting = test_alloc(sizeof *meeting);
+    weft_bootstrap *bootstrap = test_alloc(sizeof *bootstrap);
     weft_secret secrets[2];
 
-    CHECK_OK(create_in_turn(t));
-    const weft_sockaddr hub = await_hub(t);
-    CHECK_OK(weft_key_agree(t->options.store, &meeting->config.key));
-    CHECK_OK(weft_meeting_hub_secret(meeting, &hub, &secrets[0]));
-    CHECK_OK(weft_handshake_secret(&meeting->config.key.secret, &hub, &secrets[1]));
+    CHECK_OK(create_after_first_rank(t));
+    const weft_sockaddr root = await_root(t);
+    CHECK_OK(weft_key_agree(t->options.store, &bootstrap->config.key));
+    CHECK_OK(weft_root_secret(bootstrap, &root, &secrets[0]));
+    CHECK_OK(weft_handshake_secret(&bootstrap->config.key.secret, &root, &secrets[1]));
     for (size_t i = 0; i < WEFT_COUNT_OF(secrets); i++) {
-        weft_tcp_wait line = {.deadline = UINT64_MAX};
-        CHECK_EQ(weft_handshake_connect(&hub, &secrets[i], &line), WEFT_ERR_REFUSED);
-        weft_fd_close(line.fd);
+        weft_tcp_wait connection = {.deadline = UINT64_MAX};
+        CHECK_EQ(weft_handshake_connect(&root, &secrets[i], &connection), WEFT_ERR_REFUSED);
+        weft_fd_close(connection.fd);
     }
     test_group_works(t->group);
-    free(meeting);
+    free(bootstrap);
 }
 
 static void a_subgroups_member_is_already_dead(weft_test *t)
@@ -211,7 +212,7 @@ static void a_subgroups_member_never_comes(weft_test *t)
 }
 
 /* Rank 1 has one descriptor left, which its listener takes. */
-static void a_subgroups_guest_runs_out_of_descriptors(weft_test *t)
+static void a_subgroups_joiner_runs_out_of_descriptors(weft_test *t)
 {
     struct rlimit limit;
     weft_group *group;
@@ -228,33 +229,33 @@ static void a_subgroups_guest_runs_out_of_descriptors(weft_test *t)
     test_group_works(t->group);
 }
 
-#define MEET(test, ranks, value) \
+#define RUN_BOOTSTRAP(test, ranks, value) \
     RUN(test, ranks, .parameter = (value), .processes = true, .no_group = true, .hosts = "012")
 
 int main(void)
 {
     for (uint64_t i = 0; i < 2; i++) {
-        MEET(a_rank_never_starts, 2, i);
-        MEET(two_claim_one_rank, 3, i);
-        MEET(sizes_differ, 2, i);
-        MEET(versions_differ, 2, i);
-        MEET(one_rank_has_a_bad_setting, 2, i);
-        MEET(a_rank_dies_while_others_are_to_come, 2, i);
+        RUN_BOOTSTRAP(a_rank_never_starts, 2, i);
+        RUN_BOOTSTRAP(two_claim_one_rank, 3, i);
+        RUN_BOOTSTRAP(sizes_differ, 2, i);
+        RUN_BOOTSTRAP(versions_differ, 2, i);
+        RUN_BOOTSTRAP(one_rank_has_a_bad_setting, 2, i);
+        RUN_BOOTSTRAP(a_rank_dies_while_others_are_to_come, 2, i);
         RUN(a_subgroups_member_is_already_dead, 3, .parameter = i, .processes = true,
             .hosts = "012");
         RUN(a_subgroups_member_never_comes, 2, .parameter = i, .hosts = "01");
     }
-    RUN(a_subgroups_guest_runs_out_of_descriptors, 2, .processes = true, .hosts = "01");
-    MEET(back_ends_differ, 2, 0);
-    MEET(one_rank_has_no_such_interface, 2, 0);
-    MEET(one_host_lacks_ucx, 2, 0);
-    MEET(start_up_can_be_interrupted, 2, 0);
-    MEET(strangers_neither_enter_nor_stall, 2, 0);
-    MEET(a_timeout_tells_of_a_stranger, 3, 0);
-    MEET(the_stores_key_ends_with_start_up, 2, 0);
-    MEET(an_earlier_runs_store_does_not_confuse, 3, 0);
+    RUN(a_subgroups_joiner_runs_out_of_descriptors, 2, .processes = true, .hosts = "01");
+    RUN_BOOTSTRAP(back_ends_differ, 2, 0);
+    RUN_BOOTSTRAP(one_rank_has_no_such_interface, 2, 0);
+    RUN_BOOTSTRAP(one_host_lacks_ucx, 2, 0);
+    RUN_BOOTSTRAP(start_up_can_be_interrupted, 2, 0);
+    RUN_BOOTSTRAP(outsiders_neither_enter_nor_stall, 2, 0);
+    RUN_BOOTSTRAP(a_timeout_tells_of_an_outsider, 3, 0);
+    RUN_BOOTSTRAP(the_stores_key_ends_with_start_up, 2, 0);
+    RUN_BOOTSTRAP(an_earlier_runs_store_does_not_confuse, 3, 0);
     if (!TEST_SANITIZED)
-        MEET(an_earlier_runs_store_does_not_confuse, 3, 1);
+        RUN_BOOTSTRAP(an_earlier_runs_store_does_not_confuse, 3, 1);
     /* Ranks that the store sends to the network find that they share a host after all. */
     RUN(an_earlier_runs_store_does_not_confuse, 2, .processes = true, .no_group = true);
     return test_finish();
