@@ -4,12 +4,12 @@
 
 #include <stdlib.h>
 
-weft_runtime *weft_runtime_create(void)
+weft_runtime *weft_runtime_create(const weft_interface *interface, int listener)
 {
     weft_runtime *runtime = weft_calloc(sizeof *runtime, "start-up");
 
     if (runtime)
-        *runtime = (weft_runtime){1, {.lock = PTHREAD_MUTEX_INITIALIZER}, -1};
+        *runtime = (weft_runtime){1, {*interface, PTHREAD_MUTEX_INITIALIZER}, listener};
     return runtime;
 }
 

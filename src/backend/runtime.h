@@ -13,7 +13,8 @@ typedef struct weft_runtime {
     weft_router *router; /* started by the first group */
 } weft_runtime;
 
-weft_runtime *weft_runtime_create(void);
+/* Takes over `listener`, unless it returns NULL. */
+weft_runtime *weft_runtime_create(const weft_interface *interface, int listener);
 weft_runtime *weft_runtime_retain(weft_runtime *runtime);
 void weft_runtime_release(weft_runtime *runtime);
 

@@ -5,9 +5,7 @@
 #include "backend/hosts.h"
 #include "backend/shm.h"
 #include "base/numbers.h"
-#include "base/process.h"
-#include "bootstrap/join.h"
-#include "transport/transport.h"
+#include "bootstrap/tcp_join.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -78,106 +76,6 @@ static weft_status check_one_host(const void *store)
     return has_more ? weft_fail(WEFT_RETRY, "the job has several hosts") : WEFT_OK;
 }
 
-/* A meeting, and the interface that its listener is on. */
-typedef struct site {
-    weft_bootstrap meeting;
-    weft_interface interface;
-    weft_reservation reservation; /* a subgroup's */
-} site;
-
-static bool asks_for_ucx(const weft_group_config *config)
-{
-    return config->backend == weft_backend_ucx.name;
-}
-
-static weft_status settle_in(site *self, const char *toward)
-{
-    const weft_group_config *config = &self->meeting.config;
-
-    weft_peer_info *info = &self->meeting.info;
-    /* A rank that cannot join waits for no name. */
-    const weft_route route = {toward, config->failure.status == WEFT_OK ? config->timeout_ms : 0,
-                              config->spans_networks};
-
-    info->process = weft_process_id();
-    weft_cpus_find(&info->cpus);
-    if (config->parent) {
-        const weft_hosts_parent parent = weft_hosts_as_parent(config->parent);
-        info->where = parent.infos[parent.rank].where;
-        info->address = parent.infos[parent.rank].address;
-        self->interface = parent.runtime->transport.interface;
-    } else {
-        WEFT_TRY(weft_host_hash_find(config->label, &info->where));
-        WEFT_TRY(weft_interface_for(route, &self->interface));
-    }
-    self->meeting.address = self->interface.address;
-    WEFT_TRY(weft_hmac_load(NULL));
-    WEFT_TRY(weft_tcp_listen(&self->meeting.address, &self->meeting.listener));
-    if (!config->parent)
-        info->address = self->meeting.address;
-    return WEFT_OK;
-}
-
-/* A failure to listen becomes the roster's, so that the others are told. */
-static site *make_site(const weft_group_config *config, const char *toward)
-{
-    site *self = weft_calloc(sizeof *self, "start-up");
-
-    if (!self)
-        return NULL;
-    self->meeting.config = *config;
-    self->meeting.listener = -1;
-
-    const weft_status status = settle_in(self, toward);
-    if (config->failure.status == WEFT_OK)
-        weft_error_keep(&self->meeting.config.failure, status);
-    if (config->parent) {
-        const weft_hosts_parent parent = weft_hosts_as_parent(config->parent);
-        self->meeting.parent = parent.monitor;
-        self->meeting.parent_infos = parent.infos;
-        self->meeting.router = parent.runtime->router;
-        self->reservation.address = config->key.address;
-        self->reservation.port = weft_sockaddr_port(&self->meeting.address);
-        weft_router_reserve(self->meeting.router, &self->reservation);
-        self->meeting.info.group_id = self->reservation.id;
-    }
-    return self;
-}
-
-static weft_status close_site(site *self, weft_status status)
-{
-    if (self->meeting.router)
-        weft_router_unreserve(self->meeting.router, &self->reservation);
-    weft_fd_close(self->meeting.listener);
-    free(self);
-    return status;
-}
-
-static weft_status open_net(site *place, weft_backend_instance *instance)
-{
-    weft_bootstrap *meeting = &place->meeting;
-    void *parent = meeting->config.parent;
-    weft_runtime *runtime =
-        parent ? weft_runtime_retain(weft_hosts_as_parent(parent).runtime) : weft_runtime_create();
-
-    if (!runtime)
-        return WEFT_ERR_RESOURCE;
-    if (parent) {
-        place->reservation.port = 0;
-        weft_fd_close(meeting->listener);
-    } else {
-        runtime->transport.interface = place->interface;
-        runtime->listener = meeting->listener;
-    }
-    meeting->listener = -1;
-    const weft_status status =
-        weft_hosts_open(&(weft_hosts_setup){&meeting->config, runtime, meeting->infos, meeting->id,
-                                            meeting->secret},
-                        instance);
-    weft_runtime_release(runtime);
-    return status;
-}
-
 /* Whether `ranks` (NULL: all) need no network. */
 static bool share_a_host(const weft_group_config *config, const weft_peer_info *infos,
                          const int *ranks)
@@ -185,43 +83,68 @@ static bool share_a_host(const weft_group_config *config, const weft_peer_info *
     for (int i = 1; i < config->size; i++)
         if (infos[ranks ? ranks[i] : i].where.host != infos[ranks ? ranks[0] : 0].where.host)
             return false;
-    return !asks_for_ucx(config);
+    return config->backend != weft_backend_ucx.name;
 }
 
-static weft_status open_by_network(const weft_group_config *config, weft_backend_instance *instance)
+/* `inherited` is the parent's runtime, or NULL for a job's first group. */
+static weft_status open_hosts(weft_bootstrap *bootstrap, weft_runtime *inherited,
+                              weft_backend_instance *instance)
 {
-    if (config->parent &&
-        share_a_host(config, weft_hosts_as_parent(config->parent).infos, config->parent_ranks))
-        return weft_shm_open(config, instance);
-    if (config->no_secret)
-        WEFT_TRY(weft_error_raise(config->no_secret));
-
-    site *place = make_site(config, config->toward);
-    if (!place)
+    weft_runtime *runtime = inherited
+                                ? weft_runtime_retain(inherited)
+                                : weft_runtime_create(&bootstrap->interface, bootstrap->listener);
+    if (!runtime)
         return WEFT_ERR_RESOURCE;
-    weft_status status = weft_meet_across_hosts(&place->meeting);
-    if (status == WEFT_OK && share_a_host(config, place->meeting.infos, NULL)) {
-        weft_group_config local = *config;
-        local.key = (weft_key){place->meeting.id, place->meeting.secret};
-        status = weft_shm_open(&local, instance);
-    } else if (status == WEFT_OK) {
-        status = open_net(place, instance);
-    }
-    return close_site(place, status);
+    bootstrap->listener = -1;
+
+    const weft_hosts_setup setup = {&bootstrap->config, runtime, bootstrap->infos, bootstrap->id,
+                                    bootstrap->secret};
+    const weft_status status = weft_hosts_open(&setup, instance);
+    weft_runtime_release(runtime);
+    return status;
 }
 
-static weft_status exchange_cards(site *place, const weft_group_config *config, void *shm)
+static weft_status open_by_network(weft_group_config config, weft_backend_instance *instance)
+{
+    const weft_hosts_parent parent =
+        config.parent ? weft_hosts_as_parent(config.parent) : (weft_hosts_parent){0};
+
+    if (!config.parent)
+        WEFT_TRY(read_entry(config.store, more_networks_entry, &config.spans_networks));
+    else if (share_a_host(&config, parent.infos, config.parent_ranks))
+        return weft_shm_open(&config, instance);
+    if (config.no_secret)
+        WEFT_TRY(weft_error_raise(config.no_secret));
+
+    weft_bootstrap *bootstrap = weft_tcp_bootstrap_open(
+        &config, config.toward,
+        (weft_bootstrap_parent){parent.infos, parent.monitor,
+                                config.parent ? parent.runtime->router : NULL});
+    weft_status status = bootstrap ? weft_tcp_bootstrap_run(bootstrap) : WEFT_ERR_RESOURCE;
+    if (status == WEFT_OK && share_a_host(&config, bootstrap->infos, NULL)) {
+        config.key = (weft_key){bootstrap->id, bootstrap->secret};
+        status = weft_shm_open(&config, instance);
+    } else if (status == WEFT_OK) {
+        status = open_hosts(bootstrap, parent.runtime, instance);
+    }
+    weft_tcp_bootstrap_close(bootstrap);
+    return status;
+}
+
+/* A rank without a `bootstrap`, or with a failure in it, refuses the call. */
+static weft_status all_gather_infos(weft_bootstrap *bootstrap, uint64_t timeout_ms, void *shm)
 {
     weft_call call = {WEFT_CALL_ALL_GATHER, WEFT_BYTES, .count = sizeof(weft_peer_info),
-                      .timeout_ms = config->timeout_ms};
+                      .timeout_ms = timeout_ms};
     weft_error own;
     weft_text refusal = {""};
 
     weft_error_keep(&own,
-                    place ? weft_error_raise(&place->meeting.config.failure) : WEFT_ERR_RESOURCE);
-    if (place && own.status == WEFT_OK) {
-        call.src = (const char *)&place->meeting.info;
-        call.dst = (char *)place->meeting.infos;
+                    bootstrap ? weft_error_raise(&bootstrap->config.failure) : WEFT_ERR_RESOURCE);
+    if (bootstrap && own.status == WEFT_OK) {
+        const weft_peer_info info = bootstrap->infos[bootstrap->config.rank];
+        call.src = (const char *)&info;
+        call.dst = (char *)bootstrap->infos;
         return weft_backend_shm.run(shm, &call);
     }
     weft_text_add(&refusal, "to join: %s", own.message);
@@ -231,27 +154,26 @@ static weft_status exchange_cards(site *place, const weft_group_config *config, 
     return weft_error_raise(&own);
 }
 
-static weft_status open_instead(const weft_group_config *config, weft_backend_instance *instance)
+/* The ranks of the shm group in `instance` have asked for a network back end. That group serves as
+ * their bootstrap, and stays if they need no network. */
+static weft_status replace_shm(const weft_group_config *config, weft_backend_instance *instance)
 {
-    site *place = make_site(config, "127.0.0.1");
-    void *shm = instance->state;
-    const weft_status status = exchange_cards(place, config, shm);
+    weft_bootstrap *bootstrap =
+        weft_tcp_bootstrap_open(config, "127.0.0.1", (weft_bootstrap_parent){0});
+    weft_status status = all_gather_infos(bootstrap, config->timeout_ms, instance->state);
+    const bool stays = status == WEFT_OK && share_a_host(config, bootstrap->infos, NULL);
 
-    if (status == WEFT_OK && share_a_host(config, place->meeting.infos, NULL))
-        return close_site(place, WEFT_OK);
-    weft_backend_shm.leave(shm);
-    weft_backend_shm.close(shm);
-    if (!place)
-        return status;
-    place->meeting.id = weft_hash(config->key.address, instance->id);
-    place->meeting.secret = instance->secret;
-    return close_site(place, status == WEFT_OK ? open_net(place, instance) : status);
-}
-
-static weft_status open_across_hosts(weft_group_config config, weft_backend_instance *instance)
-{
-    WEFT_TRY(read_entry(config.store, more_networks_entry, &config.spans_networks));
-    return open_by_network(&config, instance);
+    if (!stays) {
+        weft_backend_shm.leave(instance->state);
+        weft_backend_shm.close(instance->state);
+    }
+    if (!stays && status == WEFT_OK) {
+        bootstrap->id = weft_hash(config->key.address, instance->id);
+        bootstrap->secret = instance->secret;
+        status = open_hosts(bootstrap, NULL, instance);
+    }
+    weft_tcp_bootstrap_close(bootstrap);
+    return status;
 }
 
 static weft_status open_on_one_host(const weft_group_config *config,
@@ -266,7 +188,7 @@ static weft_status open_on_one_host(const weft_group_config *config,
         local.context = config->store;
     }
     WEFT_TRY(weft_shm_open(&local, instance));
-    return config->backend ? open_instead(config, instance) : WEFT_OK;
+    return config->backend ? replace_shm(config, instance) : WEFT_OK;
 }
 
 weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance)
@@ -274,8 +196,8 @@ weft_status weft_backend_open(const weft_group_config *config, weft_backend_inst
     if (config->size == 1 || config->backend == weft_backend_shm.name)
         return weft_shm_open(config, instance);
     if (config->parent)
-        return open_by_network(config, instance);
+        return open_by_network(*config, instance);
 
     const weft_status status = open_on_one_host(config, instance);
-    return status == WEFT_RETRY && config->store ? open_across_hosts(*config, instance) : status;
+    return status == WEFT_RETRY && config->store ? open_by_network(*config, instance) : status;
 }

@@ -1,79 +1,75 @@
-/* Start-up across hosts. One rank is the hub. Each other proves over TCP that it has the secret,
- * greets it and stays connected, so that its death shows, until the hub answers with everyone's
- * cards or with why not.
+/* The bootstrap: how the ranks of a new group find and admit each other. One rank is the root. The
+ * others are joiners, and each sends the root a join request. After a failure the root lingers, so
+ * that late joiners learn the cause too.
  *
- * The hub of a job is the first to write its address into the store, as weft-hub-0. If nobody
- * answers there, the entry is an earlier group's, and the next number serves. The hub of a subgroup
- * is its lowest rank, whose sentinel in the parent tells the way. */
+ * local_join.h runs it over a Unix socket, and tcp_join.h over TCP, on the caller's thread. */
 #ifndef WEFT_BOOTSTRAP_JOIN_H
 #define WEFT_BOOTSTRAP_JOIN_H
 
 #include "bootstrap/join_request.h"
-#include "call/diagnostics.h"
 #include "monitor/remote.h"
+
+/* What a subgroup uses of a parent that spans hosts. */
+typedef struct weft_bootstrap_parent {
+    const weft_peer_info *infos;
+    weft_remote_monitor *monitor;
+    weft_router *router;
+} weft_bootstrap_parent;
 
 typedef struct weft_bootstrap {
     weft_group_config config;
-    /* A subgroup's. */
-    weft_remote_monitor *parent;
-    const weft_peer_info *parent_infos;
-    weft_router *router;
-
-    weft_peer_info info;
-    int listener;          /* -1 if the config's failure is that there is none */
-    weft_sockaddr address; /* of the listener */
+    weft_local_monitor *local; /* over a Unix socket; NULL over TCP */
+    int listener;              /* or -1 */
     uint64_t deadline;
 
-    /* The results. */
-    weft_peer_info infos[WEFT_MAX_RANKS];
+    /* The rest serves only over TCP. */
+    weft_bootstrap_parent parent; /* zeros for a job's first group */
+    weft_reservation reservation; /* in the parent's router */
+    weft_interface interface;     /* a first group's */
+    weft_sockaddr address;        /* the listener's */
+    int root;                     /* its rank, once that is known */
+    uint64_t root_id;
+    uint64_t entry; /* the number of the store's entry that names the root */
+    /* The results. `id` and `secret` are as in weft_backend_instance. */
     uint64_t id;
-    weft_secret secret; /* as in weft_backend_instance */
+    weft_secret secret;
+    weft_peer_info infos[]; /* by rank */
 } weft_bootstrap;
 
-weft_status weft_meet_across_hosts(weft_bootstrap *meeting);
+/* Repeats `attempt`, which joins a root or is the root, while no root admits or refuses this rank.
+ * At the timeout `explain` words the error, given the last attempt's. A failure in the config comes
+ * before any other, and is reported only briefly unless this rank `may_be_root`. */
+weft_status weft_bootstrap_run(weft_bootstrap *self, bool may_be_root,
+                               weft_status (*attempt)(weft_bootstrap *),
+                               weft_status (*explain)(weft_bootstrap *, const char *last_error));
 
-/* Reads a hub's entry in the store, which may be any text. */
-bool weft_root_entry_parse(const char *entry, uint64_t *number, weft_sockaddr *hub);
+/* Records this thread's last error as the reason why this rank cannot join. */
+void weft_bootstrap_set_failure(weft_bootstrap *self, weft_status status);
 
-/* The rest is between meeting.c and hub.c. */
+/* Admits joiners at `self->listener` until all have come, or a failure has been told. */
+weft_status weft_root_run(weft_bootstrap *self);
 
-typedef struct weft_visit {
-    weft_join_request request;
-    uint64_t hub; /* the number by which it knows the hub, since ports are reused */
-    weft_peer_info info;
-    int32_t process;
-    /* A guest that gives up visits again with these, since only the hub knows who is missing. */
-    weft_status gave_up;
-    uint64_t timeout_ms;
-} weft_visit;
-
-/* The hub answers at once with this, and later with a verdict and, if that is good, the cards. */
-typedef struct weft_join_ack {
-    uint64_t hub;
-    int64_t rank;
-} weft_join_ack;
-
-typedef struct weft_join_reply {
-    weft_error error;
-    uint64_t id;
-    weft_secret salt; /* of the group's secret, which so stays unknown to whoever reads the store */
-} weft_join_reply;
-
-/* The secret for handshakes with the hub at `address`. */
-weft_status weft_root_secret(const weft_bootstrap *meeting, const weft_sockaddr *address,
+/* The secret for handshakes with the root at `address`. */
+weft_status weft_root_secret(const weft_bootstrap *self, const weft_sockaddr *address,
                              weft_secret *secret);
 
-/* Takes the results from a good verdict. */
-weft_status weft_meeting_conclude(weft_bootstrap *meeting, const weft_join_reply *verdict);
+/* Takes the group's id and secret from a good reply over TCP. */
+weft_status weft_bootstrap_finish(weft_bootstrap *self, const weft_join_reply *reply);
 
-static inline weft_rank_names weft_bootstrap_names(const weft_bootstrap *meeting, int speaker)
+/* For the ranks that have entered the shared memory. The first breaks the group if one of them is
+ * gone. The second breaks it because the wait for the others failed with `status`. */
+weft_status weft_bootstrap_watch_local(void *monitor);
+weft_status weft_bootstrap_give_up_local(const weft_bootstrap *self, weft_status status);
+
+static inline bool weft_bootstrap_is_absent(const void *monitor, int rank)
 {
-    return (weft_rank_names){speaker, meeting->config.size, meeting->config.job_ranks,
-                             meeting->config.start_up};
+    return ((const weft_local_monitor *)monitor)->control->members[rank].state == WEFT_ABSENT;
 }
 
-/* Plays the hub with that number. A failure of `watch` ends the meeting for all. */
-weft_status weft_root_run(weft_bootstrap *meeting, uint64_t number, weft_status (*watch)(void *),
-                          void *context);
+static inline weft_rank_names weft_bootstrap_names(const weft_bootstrap *self, int speaker)
+{
+    return (weft_rank_names){speaker, self->config.size, self->config.job_ranks,
+                             self->config.start_up};
+}
 
 #endif

@@ -1,6 +1,5 @@
 #include "bootstrap/join_request.h"
 
-#include "base/wait.h"
 #include "call/diagnostics.h"
 
 #include <stdio.h>
@@ -8,24 +7,23 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A loss is urgent. */
-enum { LINGER_MS = 3000, URGENT_LINGER_MS = 300 };
-
 static const char *backend_of(const weft_group_config *config)
 {
     return config->backend && strcmp(config->backend, "shm") != 0 ? config->backend : "neither";
 }
 
-weft_join_request weft_join_request_make(const weft_group_config *config)
+void weft_join_request_init(weft_join_request *request, const weft_group_config *config)
 {
-    weft_join_request request = {.rank = config->rank,
-                                 .size = config->size,
-                                 .order = config->order,
-                                 .thread = (uint64_t)syscall(SYS_gettid)};
-
-    snprintf(request.version, sizeof request.version, "%s", weft_version());
-    snprintf(request.backend, sizeof request.backend, "%s", backend_of(config));
-    return request;
+    memset(request, 0, sizeof *request); /* its padding travels too */
+    snprintf(request->version, sizeof request->version, "%s", weft_version());
+    snprintf(request->backend, sizeof request->backend, "%s", backend_of(config));
+    request->rank = config->rank;
+    request->size = config->size;
+    request->order = config->order;
+    request->thread = (uint64_t)syscall(SYS_gettid);
+    request->failure = config->failure;
+    request->process = getpid();
+    request->timeout_ms = config->timeout_ms;
 }
 
 void weft_join_request_terminate(weft_join_request *request)
@@ -35,17 +33,7 @@ void weft_join_request_terminate(weft_join_request *request)
     request->failure.message[sizeof request->failure.message - 1] = '\0';
 }
 
-bool weft_joiner_is_back(weft_joiner_list *list, uint64_t caller)
-{
-    for (int i = 0; i < list->caller_count; i++)
-        if (list->callers[i] == caller)
-            return true;
-    if (list->caller_count < WEFT_MAX_RANKS)
-        list->callers[list->caller_count++] = caller;
-    return false;
-}
-
-/* `rank` comes from a greeting, so it may lie outside the group. */
+/* `rank` comes from a request, so it may lie outside the group. */
 static weft_text name_of(const weft_group_config *config, int rank)
 {
     weft_text text = {""};
@@ -58,16 +46,16 @@ static weft_text name_of(const weft_group_config *config, int rank)
     return text;
 }
 
-weft_status weft_join_request_check(weft_joiner_list *list, const weft_group_config *config,
+weft_status weft_join_request_check(int *claims, const weft_group_config *config,
                                     const weft_join_request *request, int process)
 {
     const int rank = request->rank;
     const bool in_range = rank >= 0 && rank < config->size;
-    const int rival = in_range ? list->claims[rank] : 0;
+    const int rival = in_range ? claims[rank] : 0;
     const weft_text own = name_of(config, config->rank), other = name_of(config, rank);
 
     if (in_range && rival == 0)
-        list->claims[rank] = process;
+        claims[rank] = process;
     if (strcmp(request->version, weft_version()) != 0)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in weft's version: %s has %s, %s has %s", own.chars,
@@ -96,15 +84,4 @@ weft_status weft_join_request_check(weft_joiner_list *list, const weft_group_con
         return weft_fail(WEFT_ERR_MISMATCH, "processes %d and %d both claim %s", rival, process,
                          other.chars);
     return WEFT_OK;
-}
-
-bool weft_guests_are_told(weft_joiner_list *list, const weft_group_config *config,
-                          weft_status cause)
-{
-    const bool urgent = cause != WEFT_ERR_MISMATCH && cause != WEFT_ERR_REFUSED;
-
-    if (list->linger_until == 0)
-        list->linger_until = weft_after(weft_now(), urgent ? URGENT_LINGER_MS : LINGER_MS);
-    return cause == WEFT_RETRY || list->caller_count >= config->size - 1 ||
-           weft_now() >= list->linger_until;
 }

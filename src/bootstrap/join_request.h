@@ -1,13 +1,11 @@
-/* What a rank says of itself at start-up, on one host or across many, and whether it may stay. */
+/* The messages of the bootstrap, and the rules by which the root admits a joiner. Their layout
+ * never changes, because builds with different protocols must be able to refuse each other. */
 #ifndef WEFT_BOOTSTRAP_JOIN_REQUEST_H
 #define WEFT_BOOTSTRAP_JOIN_REQUEST_H
 
 #include "bootstrap/config.h"
+#include "net/topology.h"
 
-/* How long a rank that cannot join looks for someone to tell. */
-enum { WEFT_REPORT_MS = 500 };
-
-/* The secret and the version must stay first, for any other version to be told apart. */
 typedef struct weft_join_request {
     weft_secret secret; /* on a Unix socket. Over TCP it is zero, and a handshake comes first */
     char version[32];
@@ -15,31 +13,39 @@ typedef struct weft_join_request {
     int32_t rank, size;
     uint64_t order;
     uint64_t thread;
-    weft_error failure;
+    weft_error failure; /* why this rank cannot join */
+
+    /* The rest serves only over TCP. */
+    uint64_t root_id; /* names the root, since ports are reused */
+    weft_peer_info info;
+    int32_t process;
+    /* A joiner that gives up repeats its request with these. Only the root knows who is missing. */
+    weft_status gave_up;
+    uint64_t timeout_ms;
 } weft_join_request;
 
-weft_join_request weft_join_request_make(const weft_group_config *config);
+/* Over TCP the root sends this at once. */
+typedef struct weft_join_ack {
+    uint64_t root_id;
+    int64_t rank;
+} weft_join_ack;
 
-/* Ends the texts of a greeting that has been received. */
+/* On a Unix socket a good reply comes at once, with the memfd. Over TCP it comes when all ranks
+ * have joined, and every rank's weft_peer_info follows. */
+typedef struct weft_join_reply {
+    weft_error error;
+    uint64_t id;
+    weft_secret salt; /* keeps the group's secret from whoever reads the store */
+} weft_join_reply;
+
+void weft_join_request_init(weft_join_request *request, const weft_group_config *config);
+
+/* Ends the texts of a request that has been received. */
 void weft_join_request_terminate(weft_join_request *request);
 
-/* What the first rank to arrive knows of the later ones. */
-typedef struct weft_joiner_list {
-    int claims[WEFT_MAX_RANKS];       /* the process that has come as each rank; 0: none */
-    uint64_t callers[WEFT_MAX_RANKS]; /* each thread that has greeted */
-    int caller_count;
-    uint64_t linger_until;
-} weft_joiner_list;
-
-/* Notes the caller, and says whether it has greeted before. */
-bool weft_joiner_is_back(weft_joiner_list *list, uint64_t caller);
-
-/* Notes the claim of `process`, and fails if the group cannot form with it. */
-weft_status weft_join_request_check(weft_joiner_list *list, const weft_group_config *config,
+/* Fails if the group cannot form with this request from `process`. `claims` records the process
+ * that has come as each rank, and starts as zeros. */
+weft_status weft_join_request_check(int *claims, const weft_group_config *config,
                                     const weft_join_request *request, int process);
-
-/* After a failure the first rank stays to tell those still to come. Says whether that is over. */
-bool weft_guests_are_told(weft_joiner_list *list, const weft_group_config *config,
-                          weft_status cause);
 
 #endif

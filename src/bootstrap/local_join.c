@@ -1,52 +1,70 @@
 #include "bootstrap/local_join.h"
 
 #include "base/process.h"
+#include "bootstrap/join.h"
 #include "net/unix_socket.h"
 
-typedef struct guest {
-    const weft_group_config *config;
-    weft_local_monitor *monitor;
+#include <fcntl.h>
+#include <unistd.h>
+
+typedef struct reply_wait {
+    struct pollfd root;
+    weft_io result;
+    weft_error error; /* the start of a weft_join_reply */
+    int memfd;
+} reply_wait;
+
+static weft_poll poll_reply(void *context)
+{
+    reply_wait *self = context;
+
+    self->result = weft_unix_receive(self->root.fd, &self->error, sizeof self->error, &self->memfd);
+    return self->result == WEFT_IO_PENDING ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+}
+
+/* Returns the failure that the request carries. */
+static weft_status send_request(const weft_bootstrap *self, int fd)
+{
     weft_join_request request;
-    struct pollfd host;
-    weft_error answer;
-    weft_arrival arrival;
-    int memory;
-    uint64_t give_up_at; /* set with `greeting.failure` */
-    weft_error outcome;
-} guest;
 
-static bool is_absent(const void *monitor, int rank)
-{
-    return atomic_load(&((const weft_local_monitor *)monitor)->control->members[rank].state) ==
-           WEFT_ABSENT;
+    weft_join_request_init(&request, &self->config);
+    request.secret = self->config.key.secret;
+    weft_unix_send(fd, &request, sizeof request, -1);
+    return weft_error_raise(&request.failure);
 }
 
-weft_status weft_meeting_create_segment(const weft_group_config *config, weft_segment **segment)
+/* Succeeds without entering if the root disconnects, as it does when its bootstrap is over. */
+static weft_status join(weft_bootstrap *self, int fd)
 {
-    weft_secret secret;
+    const weft_group_config *config = &self->config;
+    reply_wait reply = {{fd, POLLIN, 0}};
+    weft_segment *segment;
 
-    WEFT_TRY(weft_random(&secret, sizeof secret));
-    WEFT_TRY(weft_segment_create(config->rank, config->size, segment));
-    (*segment)->control->secret = secret;
+    WEFT_TRY(send_request(self, fd));
+    weft_status status = weft_wait(&(weft_waiter){.poll = poll_reply,
+                                                  .context = &reply,
+                                                  .fds = &reply.root,
+                                                  .fd_count = 1,
+                                                  .timeout_ms = config->timeout_ms});
+    if (status != WEFT_OK)
+        return weft_fail(status, "%s: process %d, which arrived first, has not answered",
+                         weft_last_error(), (int)weft_unix_peer(fd));
+    if (reply.result == WEFT_IO_CLOSED)
+        return WEFT_OK;
+    reply.error.message[sizeof reply.error.message - 1] = '\0';
+    WEFT_TRY(weft_error_raise(&reply.error));
+
+    if (reply.memfd < 0)
+        status = weft_fail(WEFT_ERR_RESOURCE, "cannot receive the group's memory: a file "
+                                              "descriptor is needed: raise ulimit -n");
+    else
+        status = weft_segment_attach(reply.memfd, config->rank, config->size, &segment);
+    if (status != WEFT_OK) {
+        weft_bootstrap_set_failure(self, status);
+        return send_request(self, fd);
+    }
+    weft_local_monitor_enter(self->local, segment);
     return WEFT_OK;
-}
-
-weft_status weft_meeting_watch(weft_local_monitor *monitor)
-{
-    for (int rank = 0; rank < monitor->size; rank++)
-        if (weft_local_monitor_is_gone(monitor, rank) && !atomic_load(&monitor->control->open))
-            return weft_local_monitor_lose(monitor, rank, "start-up");
-    if (monitor->node)
-        weft_node_publish_wait(monitor->node, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent,
-                               monitor);
-    return WEFT_OK;
-}
-
-weft_status weft_meeting_give_up(const weft_group_config *config, weft_local_monitor *monitor,
-                                 weft_status status)
-{
-    return weft_local_monitor_give_up(monitor, status, "start-up", config->timeout_ms, is_absent,
-                                      monitor);
 }
 
 static weft_poll poll_open(void *context)
@@ -56,135 +74,98 @@ static weft_poll poll_open(void *context)
     return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-static weft_status watch_open(void *monitor)
+static weft_status await_open(const weft_bootstrap *self)
 {
-    return weft_meeting_watch(monitor);
-}
-
-static weft_status await_opening(const weft_group_config *config, weft_local_monitor *monitor)
-{
+    weft_shm_control *control = self->local->control;
     const weft_status status = weft_wait(&(weft_waiter){.poll = poll_open,
-                                                        .watch = watch_open,
-                                                        .context = monitor,
-                                                        .eventcount = &monitor->control->eventcount,
-                                                        .timeout_ms = config->timeout_ms});
+                                                        .watch = weft_bootstrap_watch_local,
+                                                        .context = self->local,
+                                                        .eventcount = &control->eventcount,
+                                                        .timeout_ms = self->config.timeout_ms});
 
     if (status != WEFT_OK)
-        return weft_meeting_give_up(config, monitor, status);
-    return atomic_load(&monitor->control->open) ? WEFT_OK : weft_local_monitor_check(monitor);
+        return weft_bootstrap_give_up_local(self, status);
+    return atomic_load(&control->open) ? WEFT_OK : weft_local_monitor_check(self->local);
 }
 
-static void carry_failure(guest *self, weft_status status)
+static weft_status create_segment(const weft_group_config *config, weft_segment **segment)
 {
-    if (self->request.failure.status != WEFT_OK)
-        return;
-    weft_error_keep(&self->request.failure, status);
-    self->give_up_at = weft_after(weft_now(), WEFT_REPORT_MS);
+    weft_secret secret;
+
+    WEFT_TRY(weft_random(&secret, sizeof secret));
+    WEFT_TRY(weft_segment_create(config->rank, config->size, segment));
+    (*segment)->control->secret = secret;
+    return WEFT_OK;
 }
 
-static weft_poll poll_answer(void *context)
+/* Listens only if a descriptor is left for joiners: a root without one could tell nobody. */
+static weft_status listen_with_room(const weft_key *key, int *listener)
 {
-    guest *self = context;
-    self->arrival =
-        weft_unix_receive(self->host.fd, &self->answer, sizeof self->answer, &self->memory);
-    return self->arrival == WEFT_NOTHING_YET ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+    const int spare = open("/", O_PATH | O_CLOEXEC);
+    if (spare < 0)
+        return weft_fail_errno("cannot receive the other ranks");
+    const weft_status status = weft_unix_listen(key, listener);
+    close(spare);
+    return status;
 }
 
-/* Succeeds without entering if the host hung up, as one does whose meeting is over. */
-static weft_status greet(guest *self)
+/* Succeeds without entering if another rank has just become the root. */
+static weft_status try_as_root(weft_bootstrap *self)
 {
-    const weft_group_config *config = self->config;
     weft_segment *segment;
 
-    weft_unix_send(self->host.fd, &self->request, sizeof self->request, -1);
-    if (self->request.failure.status != WEFT_OK)
-        return weft_error_raise(&self->request.failure);
-
-    weft_status status = weft_wait(&(weft_waiter){.poll = poll_answer,
-                                                  .context = self,
-                                                  .fds = &self->host,
-                                                  .fd_count = 1,
-                                                  .timeout_ms = config->timeout_ms});
-    if (status != WEFT_OK)
-        return weft_fail(status, "%s: process %d, which arrived first, has not answered",
-                         weft_last_error(), (int)weft_unix_peer(self->host.fd));
-    if (self->arrival == WEFT_HUNG_UP)
-        return WEFT_OK;
-    self->answer.message[sizeof self->answer.message - 1] = '\0';
-    WEFT_TRY(weft_error_raise(&self->answer));
-
-    if (self->memory < 0)
-        status = weft_fail(WEFT_ERR_RESOURCE, "cannot receive the group's memory: a file "
-                                              "descriptor is needed: raise ulimit -n");
-    else
-        status = weft_segment_attach(self->memory, config->rank, config->size, &segment);
+    WEFT_TRY(create_segment(&self->config, &segment));
+    weft_status status = listen_with_room(&self->config.key, &self->listener);
+    if (self->listener < 0) {
+        weft_segment_release(segment);
+        return status;
+    }
+    weft_local_monitor_enter(self->local, segment);
+    status = weft_root_run(self);
+    /* The address is free again before any rank can want it for its next group. */
+    weft_fd_close(self->listener);
     if (status == WEFT_OK) {
-        weft_local_monitor_enter(self->monitor, segment);
-    } else {
-        carry_failure(self, status);
-        weft_unix_send(self->host.fd, &self->request, sizeof self->request, -1);
+        atomic_store(&segment->control->open, true);
+        weft_eventcount_notify(&segment->control->eventcount);
     }
     return status;
 }
 
-/* One try to be a guest, or else the host. */
-static weft_status attend(guest *self, bool *over)
+static weft_status attempt(weft_bootstrap *self)
 {
-    WEFT_TRY(weft_unix_connect(&self->config->key, &self->host.fd));
-    if (self->host.fd >= 0) {
-        const weft_status status = greet(self);
-        weft_fd_close(self->host.fd);
-        *over = self->monitor->segment != NULL;
-        return status == WEFT_OK && *over ? await_opening(self->config, self->monitor) : status;
+    weft_status status = WEFT_OK;
+    int fd;
+
+    WEFT_TRY(weft_unix_connect(&self->config.key, &fd));
+    if (fd >= 0) {
+        status = join(self, fd);
+        weft_fd_close(fd);
+        return self->local->segment ? await_open(self) : status;
     }
-    if (self->request.failure.status != WEFT_OK)
-        return weft_now() < self->give_up_at ? WEFT_OK : weft_error_raise(&self->request.failure);
-
-    const weft_status status = weft_host_meeting(self->config, self->monitor, over);
-    if (*over || status == WEFT_OK)
+    if (self->config.failure.status == WEFT_OK)
+        status = try_as_root(self);
+    if (self->local->segment)
         return status;
-    carry_failure(self, status);
+    weft_bootstrap_set_failure(self, status); /* a later root may still be told */
     return WEFT_OK;
 }
 
-static weft_poll poll_attendance(void *context)
+static weft_status explain(weft_bootstrap *self, const char *last_error)
 {
-    guest *self = context;
-    bool over = false;
-
-    weft_error_keep(&self->outcome, attend(self, &over));
-    return over || self->outcome.status != WEFT_OK ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
-static weft_status meet_alone(const weft_group_config *config, weft_local_monitor *monitor)
-{
-    weft_segment *segment;
-
-    WEFT_TRY(weft_error_raise(&config->failure));
-    WEFT_TRY(weft_meeting_create_segment(config, &segment));
-    weft_local_monitor_enter(monitor, segment);
-    return WEFT_OK;
+    (void)self, (void)last_error;
+    return weft_fail(WEFT_ERR_TIMEOUT,
+                     "%s: the process at the group's address does not admit this rank",
+                     weft_last_error());
 }
 
 weft_status weft_meet(const weft_group_config *config, weft_local_monitor *monitor)
 {
-    guest self = {.config = config,
-                  .monitor = monitor,
-                  .host.events = POLLIN,
-                  .request = weft_join_request_make(config)};
+    weft_segment *segment;
 
-    if (config->size == 1)
-        return meet_alone(config, monitor);
-    self.request.secret = config->key.secret;
-    if (config->failure.status != WEFT_OK)
-        carry_failure(&self, weft_error_raise(&config->failure));
-
-    const weft_status status = weft_wait(&(weft_waiter){
-        .poll = poll_attendance, .context = &self, .timeout_ms = config->timeout_ms});
-    if (self.request.failure.status != WEFT_OK && status != WEFT_ERR_INTERRUPTED)
-        return weft_error_raise(&self.request.failure);
-    if (status == WEFT_ERR_TIMEOUT)
-        return weft_fail(status, "%s: the process at the group's address does not admit this rank",
-                         weft_last_error());
-    return status != WEFT_OK ? status : weft_error_raise(&self.outcome);
+    if (config->size > 1)
+        return weft_bootstrap_run(&(weft_bootstrap){*config, monitor, -1}, false, attempt, explain);
+    WEFT_TRY(weft_error_raise(&config->failure));
+    WEFT_TRY(create_segment(config, &segment));
+    weft_local_monitor_enter(monitor, segment);
+    return WEFT_OK;
 }

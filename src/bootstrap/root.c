@@ -1,48 +1,61 @@
-/* The hub's side of the meeting. */
+/* The root's side of the bootstrap. On a Unix socket an admitted joiner enters the shared memory
+ * and disconnects, and the first cause is kept in that memory. Over TCP a joiner stays connected
+ * until the reply, so that its death shows. */
 #include "bootstrap/join.h"
 
 #include "base/process.h"
-#include "base/wait.h"
 #include "net/handshake.h"
+#include "net/unix_socket.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-/* Places for connections that have not said who they are. With none free, they take turns. */
-enum { SPARE_PLACES = 64, ANSWER_MS = 3000 };
+enum {
+    SPARE_SLOTS = 64, /* for connections that have not said who they are */
+    REPLY_MS = 3000,
+    LINGER_MS = 3000,       /* after a mismatch or a refusal */
+    URGENT_LINGER_MS = 300, /* after a loss or a timeout */
+};
 
-typedef struct visitor {
-    int rank; /* -1 until it is admitted */
+typedef struct joiner {
+    int rank; /* -1 until it is admitted. After a failure, any rank marks it as one to be told */
     weft_handshake handshake;
     size_t received;
-    weft_visit visit;
-} visitor;
+    weft_join_request request;
+} joiner;
 
-typedef struct hub {
-    weft_bootstrap *meeting;
-    uint64_t number;
-    weft_status (*watch)(void *context);
-    void *context;
+typedef struct root {
+    weft_bootstrap *bootstrap;
+    const weft_group_config *config;
+    weft_local_monitor *local;
     weft_secret secret;
+    weft_join_reply reply; /* its error is the first cause */
+    uint64_t linger_until;
     bool has_turned_away;
-    weft_joiner_list guests;
-    weft_join_reply verdict;
-    int admitted;
-    size_t places, next_place;
-    struct pollfd fds[WEFT_MAX_RANKS + SPARE_PLACES + 1]; /* the visitors, then the listener */
-    visitor visitors[];
-} hub;
+    int claims[WEFT_MAX_RANKS];
+    uint64_t threads[WEFT_MAX_RANKS]; /* that have sent a request */
+    int thread_count;
+    size_t slots, next_slot;
+    struct pollfd fds[WEFT_MAX_RANKS + SPARE_SLOTS + 1]; /* the joiners, then the listener */
+    joiner joiners[];
+} root;
 
-static void fail(hub *self, weft_status status)
+static bool has_failed(const root *self)
 {
-    if (self->verdict.error.status == WEFT_OK)
-        weft_error_keep(&self->verdict.error, status);
+    return self->reply.error.status != WEFT_OK;
+}
+
+static void fail(root *self, weft_status status)
+{
+    if (status != WEFT_OK && !has_failed(self))
+        weft_error_keep(&self->reply.error,
+                        self->local ? weft_local_monitor_break(self->local, status) : status);
 }
 
 static bool is_absent(const void *context, int rank)
 {
-    return ((const hub *)context)->guests.claims[rank] == 0;
+    const root *self = context;
+    return self->local ? weft_bootstrap_is_absent(self->local, rank) : self->claims[rank] == 0;
 }
 
 static bool describe_absent(const void *context, int rank, weft_text *state)
@@ -51,205 +64,271 @@ static bool describe_absent(const void *context, int rank, weft_text *state)
     return is_absent(context, rank);
 }
 
-static void give_up(hub *self, int rank, weft_status status, uint64_t timeout_ms)
+/* Over TCP: the wait of `rank`, which is the root or a joiner, has failed with `status`. */
+static void give_up(root *self, int rank, weft_status status, uint64_t timeout_ms)
 {
-    status = weft_diagnose_wait(weft_bootstrap_names(self->meeting, rank), status, "start-up",
+    status = weft_diagnose_wait(weft_bootstrap_names(self->bootstrap, rank), status, "start-up",
                                 timeout_ms, describe_absent, self);
     if (self->has_turned_away)
         weft_report_turned_away(status);
     fail(self, status);
 }
 
-static void lose(hub *self, int rank, const char *exit_reason)
+static void lose(root *self, int rank, const char *exit_reason)
 {
-    const weft_rank_names names = weft_bootstrap_names(self->meeting, self->meeting->config.rank);
-    fail(self, weft_diagnose_loss(names, rank, exit_reason, "start-up"));
+    const weft_rank_names names = weft_bootstrap_names(self->bootstrap, self->config->rank);
+
+    fail(self, self->local ? weft_local_monitor_lose(self->local, rank, "start-up")
+                           : weft_diagnose_loss(names, rank, exit_reason, "start-up"));
 }
 
-static void hang_up(hub *self, size_t place)
+static void disconnect(root *self, size_t slot)
 {
-    weft_fd_close(self->fds[place].fd);
-    self->fds[place].fd = -1;
-    self->visitors[place].rank = -1;
+    weft_fd_close(self->fds[slot].fd);
+    self->fds[slot].fd = -1;
+    self->joiners[slot].rank = -1;
 }
 
-static void admit(hub *self, size_t place)
+/* Records the sending thread, and says whether it has sent a request before. */
+static bool is_repeated(root *self, const weft_join_request *request)
 {
-    const weft_group_config *config = &self->meeting->config;
-    weft_visit *visit = &self->visitors[place].visit;
-    const weft_join_ack welcome = {self->number, config->rank};
+    const uint64_t process = weft_hash(request->info.where.host, (uint64_t)request->process);
+    const uint64_t thread = weft_hash(process, request->thread);
 
-    weft_join_request_terminate(&visit->request);
-    if (visit->hub != self->number) {
-        hang_up(self, place);
+    for (int i = 0; i < self->thread_count; i++)
+        if (self->threads[i] == thread)
+            return true;
+    if (self->thread_count < WEFT_MAX_RANKS)
+        self->threads[self->thread_count++] = thread;
+    return false;
+}
+
+static void admit(root *self, joiner *from, int fd)
+{
+    weft_join_request *request = &from->request;
+    const weft_join_ack ack = {self->bootstrap->root_id, self->config->rank};
+
+    /* A joiner that knows of this bootstrap's failure is back for the next. It is kept waiting, or
+     * it would become the next root, and late joiners would go there and never learn the cause. */
+    if (is_repeated(self, request) && has_failed(self))
         return;
-    }
-    /* One that has heard of this meeting's failure is back for the next. It is kept waiting, or it
-     * would become the next hub, and latecomers would go there and never hear. */
-    const uint64_t process = weft_hash(visit->info.where.host, (uint64_t)visit->process);
-    if (weft_joiner_is_back(&self->guests, weft_hash(process, visit->request.thread)) &&
-        self->verdict.error.status != WEFT_OK)
-        return;
-    weft_tcp_write(self->fds[place].fd, &welcome, sizeof welcome, &(size_t){0});
-    fail(self, weft_join_request_check(&self->guests, config, &visit->request, visit->process));
-    /* After a failure the rank only marks a visitor as one to be told. */
-    self->visitors[place].rank = self->verdict.error.status == WEFT_OK ? visit->request.rank : 0;
-    if (self->verdict.error.status == WEFT_OK) {
-        self->meeting->infos[visit->request.rank] = visit->info;
-        self->admitted++;
-    }
+    if (!self->local)
+        weft_tcp_write(fd, &ack, sizeof ack, &(size_t){0});
+    weft_join_request_terminate(request);
+    fail(self, weft_join_request_check(self->claims, self->config, request, request->process));
+    from->rank = has_failed(self) ? 0 : request->rank;
+    if (!has_failed(self) && self->local)
+        weft_unix_send(fd, &self->reply, sizeof self->reply, self->local->segment->fd);
+    else if (!has_failed(self))
+        self->bootstrap->infos[request->rank] = request->info;
 }
 
-static void serve(hub *self, size_t place)
+/* This and the next read an authenticated request for this root, or end the connection. */
+static weft_io receive_local(root *self, joiner *from, int fd)
 {
-    visitor *guest = &self->visitors[place];
-    const int fd = self->fds[place].fd;
-    weft_io result = weft_handshake_advance(&guest->handshake, fd);
+    static const weft_error wrong_key = {WEFT_ERR_INVALID,
+                                         "the group at this address has another key"};
+    const weft_io result = weft_unix_receive(fd, &from->request, sizeof from->request, NULL);
+
+    if (result != WEFT_IO_DONE)
+        return result;
+    /* A process in another PID namespace has no number here, but must still count as a claim. */
+    const pid_t process = weft_unix_peer(fd);
+    from->request.process = process > 0 ? process : -1;
+    if (weft_secrets_equal(&from->request.secret, &self->config->key.secret))
+        return WEFT_IO_DONE;
+    self->local->control->has_turned_away = true;
+    weft_unix_send(fd, &wrong_key, sizeof wrong_key, -1);
+    return WEFT_IO_CLOSED;
+}
+
+static weft_io receive_tcp(root *self, joiner *from, int fd)
+{
+    weft_io result = weft_handshake_advance(&from->handshake, fd);
 
     self->has_turned_away |= result == WEFT_IO_CLOSED && errno == EACCES;
     if (result == WEFT_IO_DONE)
-        result = weft_tcp_read(fd, &guest->visit, sizeof guest->visit, &guest->received);
-    if (result == WEFT_IO_PENDING)
-        return;
-    guest->received = 0;
-    if (result == WEFT_IO_DONE && guest->rank < 0) {
-        admit(self, place);
+        result = weft_tcp_read(fd, &from->request, sizeof from->request, &from->received);
+    if (result != WEFT_IO_DONE)
+        return result;
+    from->received = 0;
+    return from->request.root_id == self->bootstrap->root_id ? WEFT_IO_DONE : WEFT_IO_CLOSED;
+}
+
+static void serve(root *self, size_t slot)
+{
+    joiner *from = &self->joiners[slot];
+    const int fd = self->fds[slot].fd;
+    const weft_io result = (self->local ? receive_local : receive_tcp)(self, from, fd);
+
+    if (result == WEFT_IO_DONE && (from->rank < 0 || self->local)) {
+        admit(self, from, fd);
     } else if (result == WEFT_IO_DONE) {
-        give_up(self, guest->rank, guest->visit.gave_up, guest->visit.timeout_ms);
-    } else {
-        if (guest->rank >= 0)
-            lose(self, guest->rank, WEFT_DIED);
-        hang_up(self, place);
+        give_up(self, from->rank, from->request.gave_up, from->request.timeout_ms);
+    } else if (result == WEFT_IO_CLOSED) {
+        if (from->rank >= 0 && (!self->local || is_absent(self, from->rank)))
+            lose(self, from->rank, WEFT_DIED);
+        disconnect(self, slot);
     }
 }
 
-/* The next place that is free or a stranger's. With none, that of a guest who is not admitted. */
-static size_t find_place(hub *self)
+/* The next slot that is free or unverified. With none, that of a joiner that is not admitted. */
+static size_t find_slot(root *self)
 {
     for (size_t tries = 0;; tries++) {
-        const size_t place = self->next_place;
-        const visitor *guest = &self->visitors[place];
+        const size_t slot = self->next_slot;
+        const joiner *holder = &self->joiners[slot];
 
-        self->next_place = place + 1 < self->places ? place + 1 : 0;
-        if (self->fds[place].fd < 0 || weft_handshake_is_unverified(&guest->handshake) ||
-            (tries >= self->places && (guest->rank < 0 || self->verdict.error.status != WEFT_OK)))
-            return place;
+        self->next_slot = slot + 1 < self->slots ? slot + 1 : 0;
+        if (self->fds[slot].fd < 0 ||
+            (!self->local && weft_handshake_is_unverified(&holder->handshake)) ||
+            (tries >= self->slots && (holder->rank < 0 || has_failed(self))))
+            return slot;
     }
 }
 
-static void accept_visitors(hub *self)
+static void accept_joiners(root *self)
 {
-    for (size_t turn = 0; turn < SPARE_PLACES; turn++) {
-        const int fd = weft_tcp_accept(self->meeting->listener);
+    for (size_t i = 0; i < SPARE_SLOTS; i++) {
+        const int fd = (self->local ? weft_unix_accept : weft_accept)(self->bootstrap->listener);
+        if (fd < 0 && errno == EACCES && self->local)
+            self->local->control->has_turned_away = true;
         if (fd < 0)
             return;
-        const size_t place = find_place(self);
-        hang_up(self, place);
-        self->fds[place].fd = fd;
-        self->visitors[place] = (visitor){.rank = -1, .handshake = {self->secret}};
-        serve(self, place);
+        const size_t slot = find_slot(self);
+        disconnect(self, slot);
+        self->fds[slot].fd = fd;
+        self->joiners[slot] = (joiner){.rank = -1, .handshake = {self->secret}};
+        serve(self, slot);
     }
 }
 
-/* A guest that cannot be told is dead, which its peers' sentinels will find. */
-static void tell_guests(hub *self)
+/* A joiner that cannot be told is dead, which the monitors will find. */
+static void send_replies(root *self)
 {
-    const weft_bootstrap *meeting = self->meeting;
-
-    for (size_t place = 0; place < self->places; place++) {
-        const weft_tcp_wait line = {self->fds[place].fd, weft_after(weft_now(), ANSWER_MS)};
-        if (self->visitors[place].rank < 0)
+    for (size_t slot = 0; slot < self->slots; slot++) {
+        const weft_tcp_wait wait = {self->fds[slot].fd, weft_after(weft_now(), REPLY_MS)};
+        if (self->joiners[slot].rank < 0)
             continue;
-        if (weft_tcp_send(&line, &self->verdict, sizeof self->verdict) == WEFT_OK &&
-            self->verdict.error.status == WEFT_OK)
-            weft_tcp_send(&line, meeting->infos,
-                          (size_t)meeting->config.size * sizeof(weft_peer_info));
-        hang_up(self, place);
+        if (weft_tcp_send(&wait, &self->reply, sizeof self->reply) == WEFT_OK && !has_failed(self))
+            weft_tcp_send(&wait, self->bootstrap->infos,
+                          (size_t)self->config->size * sizeof(weft_peer_info));
+        disconnect(self, slot);
     }
 }
 
-static weft_poll poll_visitors(void *context)
+static bool has_lingered(root *self)
 {
-    hub *self = context;
-    const weft_group_config *config = &self->meeting->config;
+    const weft_status cause = self->reply.error.status;
+    const bool is_urgent = cause != WEFT_ERR_MISMATCH && cause != WEFT_ERR_REFUSED;
 
-    for (size_t place = 0; place < self->places; place++)
-        if (self->fds[place].fd >= 0 && self->fds[place].revents)
-            serve(self, place);
-    accept_visitors(self);
-    if (self->verdict.error.status == WEFT_OK)
-        return self->admitted == config->size ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-    tell_guests(self);
-    return weft_guests_are_told(&self->guests, config, self->verdict.error.status) ? WEFT_POLL_DONE
-                                                                                   : WEFT_POLL_IDLE;
+    if (self->linger_until == 0)
+        self->linger_until = weft_after(weft_now(), is_urgent ? URGENT_LINGER_MS : LINGER_MS);
+    return cause == WEFT_RETRY || self->thread_count >= self->config->size - 1 ||
+           weft_now() >= self->linger_until;
 }
 
-static weft_status watch_meeting(void *context)
+static weft_poll poll_joiners(void *context)
 {
-    hub *self = context;
-    const weft_group_config *config = &self->meeting->config;
+    root *self = context;
 
-    if (self->watch && self->verdict.error.status == WEFT_OK)
-        fail(self, self->watch(self->context));
-    for (int rank = 0; self->meeting->parent && rank < config->size; rank++) {
-        const char *exit_reason =
-            self->guests.claims[rank] == 0
-                ? weft_remote_monitor_exit_reason(self->meeting->parent, config->parent_ranks[rank])
-                : NULL;
+    if (self->local) /* a joiner may have broken the group */
+        fail(self, weft_local_monitor_check(self->local));
+    for (size_t slot = 0; slot < self->slots; slot++)
+        if (self->fds[slot].fd >= 0 && (self->fds[slot].revents || self->local))
+            serve(self, slot);
+    accept_joiners(self);
+    if (has_failed(self)) {
+        send_replies(self);
+        return has_lingered(self) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    }
+    for (int rank = 0; rank < self->config->size; rank++)
+        if (is_absent(self, rank))
+            return WEFT_POLL_IDLE;
+    return WEFT_POLL_DONE;
+}
+
+/* Why a rank that has not arrived never will, or NULL. */
+static const char *exit_reason_of(const root *self, int rank)
+{
+    const weft_group_config *config = self->config;
+    weft_remote_monitor *parent = self->bootstrap->parent.monitor;
+
+    if (parent)
+        return weft_remote_monitor_exit_reason(parent, config->parent_ranks[rank]);
+    return config->is_gone && config->is_gone(config->context, rank) ? WEFT_DIED : NULL;
+}
+
+/* A failure is only recorded here. poll_joiners ends the wait, after lingering. */
+static weft_status watch_joiners(void *context)
+{
+    root *self = context;
+    const weft_group_config *config = self->config;
+
+    if (config->watch && !has_failed(self))
+        fail(self, config->watch(config->context));
+    if (self->local)
+        weft_bootstrap_watch_local(self->local);
+    else
+        weft_node_publish_wait(config->start_up, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent,
+                               self);
+    for (int rank = 0; rank < config->size; rank++) {
+        const char *exit_reason = self->claims[rank] == 0 ? exit_reason_of(self, rank) : NULL;
         if (exit_reason)
             lose(self, rank, exit_reason);
     }
-    weft_node_publish_wait(config->start_up, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent, self);
     return WEFT_OK;
 }
 
-static weft_status preside(hub *self)
+static weft_status run(root *self)
 {
-    weft_bootstrap *meeting = self->meeting;
-    const weft_group_config *config = &meeting->config;
-    weft_join_request own = weft_join_request_make(config);
+    weft_bootstrap *bootstrap = self->bootstrap;
+    const weft_group_config *config = self->config;
+    weft_join_request own;
 
-    own.failure = config->failure;
-    fail(self, weft_join_request_check(&self->guests, config, &own, getpid()));
-    meeting->infos[config->rank] = meeting->info;
-    WEFT_TRY(weft_root_secret(meeting, &meeting->address, &self->secret));
-    WEFT_TRY(weft_random(&self->verdict.id, sizeof self->verdict.id));
-    WEFT_TRY(weft_random(&self->verdict.salt, sizeof self->verdict.salt));
-    WEFT_TRY(weft_meeting_conclude(meeting, &self->verdict));
-
+    weft_join_request_init(&own, config);
+    fail(self, weft_join_request_check(self->claims, config, &own, own.process));
+    if (!self->local) {
+        WEFT_TRY(weft_root_secret(bootstrap, &bootstrap->address, &self->secret));
+        WEFT_TRY(weft_random(&self->reply.id, sizeof self->reply.id));
+        WEFT_TRY(weft_random(&self->reply.salt, sizeof self->reply.salt));
+        WEFT_TRY(weft_bootstrap_finish(bootstrap, &self->reply));
+    }
     const weft_status status =
-        weft_wait(&(weft_waiter){.poll = poll_visitors,
-                                 .watch = watch_meeting,
+        weft_wait(&(weft_waiter){.poll = poll_joiners,
+                                 .watch = watch_joiners,
                                  .context = self,
                                  .fds = self->fds,
-                                 .fd_count = self->places + 1,
-                                 .timeout_ms = weft_timeout_until(meeting->deadline),
+                                 .fd_count = self->slots + 1,
+                                 .timeout_ms = weft_timeout_until(bootstrap->deadline),
                                  .may_block = config->store != NULL});
+    if (self->local)
+        return status == WEFT_OK ? weft_local_monitor_check(self->local)
+                                 : weft_bootstrap_give_up_local(bootstrap, status);
     if (status != WEFT_OK)
         give_up(self, config->rank, status, config->timeout_ms);
-    tell_guests(self);
-    weft_error_raise(&self->verdict.error);
-    return status == WEFT_ERR_INTERRUPTED ? status : self->verdict.error.status;
+    send_replies(self);
+    weft_error_raise(&self->reply.error);
+    return status == WEFT_ERR_INTERRUPTED ? status : self->reply.error.status;
 }
 
-weft_status weft_root_run(weft_bootstrap *meeting, uint64_t number, weft_status (*watch)(void *),
-                          void *context)
+weft_status weft_root_run(weft_bootstrap *self)
 {
-    const size_t places = (size_t)meeting->config.size + SPARE_PLACES;
-    hub *self = weft_calloc(sizeof *self + places * sizeof(visitor), "start-up");
+    const size_t slots = (size_t)self->config.size + SPARE_SLOTS;
+    root *state = weft_calloc(sizeof *state + slots * sizeof(joiner), "start-up");
 
-    if (!self)
+    if (!state)
         return WEFT_ERR_RESOURCE;
-    *self = (hub){meeting, number, watch, context, .admitted = 1, .places = places};
-    for (size_t place = 0; place < places; place++) {
-        self->fds[place] = (struct pollfd){-1, POLLIN, 0};
-        self->visitors[place].rank = -1;
+    *state = (root){self, &self->config, self->local, .slots = slots};
+    for (size_t slot = 0; slot < slots; slot++) {
+        state->fds[slot] = (struct pollfd){-1, POLLIN, 0};
+        state->joiners[slot].rank = -1;
     }
-    self->fds[places] = (struct pollfd){meeting->listener, POLLIN, 0};
+    state->fds[slots] = (struct pollfd){self->listener, POLLIN, 0};
 
-    const weft_status status = preside(self);
-    for (size_t place = 0; place < places; place++)
-        hang_up(self, place);
-    free(self);
+    const weft_status status = run(state);
+    for (size_t slot = 0; slot < slots; slot++)
+        disconnect(state, slot);
+    free(state);
     return status;
 }

@@ -166,7 +166,7 @@ static bool accept_some(weft_connections *self)
 {
     for (int i = 0; i < MAX_UNVERIFIED / 2; i++) {
         weft_connection *connection =
-            add(self, weft_tcp_accept(self->listener), (weft_handshake){self->listener_secret});
+            add(self, weft_accept(self->listener), (weft_handshake){self->listener_secret});
         if (!connection)
             return errno == EAGAIN;
         serve(self, connection);

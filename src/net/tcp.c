@@ -158,7 +158,7 @@ weft_status weft_tcp_listen(weft_sockaddr *address, int *fd)
     return status;
 }
 
-int weft_tcp_accept(int listener)
+int weft_accept(int listener)
 {
     weft_process_lock();
     const int fd = weft_fd_adopt(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));

@@ -49,7 +49,7 @@ static inline socklen_t weft_sockaddr_size(const weft_sockaddr *address)
 weft_status weft_tcp_listen(weft_sockaddr *address, int *fd);
 
 /* Both give -1 and errno on failure. A connection that fails later does so in a read or write. */
-int weft_tcp_accept(int listener);
+int weft_accept(int listener);
 int weft_tcp_connect(const weft_sockaddr *address);
 
 typedef enum weft_io { WEFT_IO_PENDING, WEFT_IO_DONE, WEFT_IO_CLOSED } weft_io;

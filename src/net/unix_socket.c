@@ -1,7 +1,8 @@
 #include "net/unix_socket.h"
 
-#include "base/error.h"
 #include "base/process.h"
+
+#include <weft/group.h>
 
 #include <errno.h>
 #include <inttypes.h>
@@ -80,9 +81,8 @@ weft_status weft_unix_connect(const weft_key *key, int *fd)
 
 int weft_unix_accept(int listener)
 {
-    weft_process_lock();
-    int fd = weft_fd_adopt(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    weft_process_unlock();
+    int fd = weft_accept(listener);
+
     if (fd >= 0 && credentials_of(fd).uid != geteuid()) {
         discard(&fd, WEFT_OK);
         errno = EACCES;
@@ -113,7 +113,7 @@ void weft_unix_send(int fd, const void *message, size_t bytes, int attached)
         shutdown(fd, SHUT_RDWR);
 }
 
-weft_arrival weft_unix_receive(int fd, void *message, size_t bytes, int *attached)
+weft_io weft_unix_receive(int fd, void *message, size_t bytes, int *attached)
 {
     struct iovec data = {message, bytes};
     control rights = {.bytes = {0}};
@@ -132,5 +132,5 @@ weft_arrival weft_unix_receive(int fd, void *message, size_t bytes, int *attache
     if (attached)
         *attached = weft_fd_adopt(passed);
     weft_process_unlock();
-    return received > 0 ? WEFT_MESSAGE : nothing_yet ? WEFT_NOTHING_YET : WEFT_HUNG_UP;
+    return received > 0 ? WEFT_IO_DONE : nothing_yet ? WEFT_IO_PENDING : WEFT_IO_CLOSED;
 }

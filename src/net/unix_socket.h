@@ -5,10 +5,7 @@
 #define WEFT_NET_UNIX_SOCKET_H
 
 #include "base/secret.h"
-
-#include <weft/group.h>
-
-#include <sys/types.h>
+#include "net/tcp.h"
 
 /* Both give -1 for "not now": the address is taken, or nobody accepts there. */
 weft_status weft_unix_listen(const weft_key *key, int *fd);
@@ -23,10 +20,8 @@ pid_t weft_unix_peer(int fd);
  * receiving side, as a closed connection. */
 void weft_unix_send(int fd, const void *message, size_t bytes, int attached);
 
-typedef enum weft_arrival { WEFT_NOTHING_YET, WEFT_MESSAGE, WEFT_HUNG_UP } weft_arrival;
-
 /* A shorter message is filled up with zeros. `attached` may be NULL; it gets -1 if no descriptor
  * came, or if there was no room for one. */
-weft_arrival weft_unix_receive(int fd, void *message, size_t bytes, int *attached);
+weft_io weft_unix_receive(int fd, void *message, size_t bytes, int *attached);
 
 #endif

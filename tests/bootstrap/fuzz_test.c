@@ -2,9 +2,9 @@
  * store/server_test.c. Most of it comes only after a handshake, which these tests therefore make.
  */
 #include "base/process.h"
-#include "bootstrap/join.h"
-#include "bootstrap/join_request.h"
 #include "bootstrap/store/protocol.h"
+#include "bootstrap/tcp_join.h"
+#include "net/handshake.h"
 #include "support/fuzz.h"
 #include "support/harness.h"
 
@@ -86,24 +86,24 @@ static void join_requests(weft_test *t)
                             joiner = {1, 3, .job_ranks = job_ranks};
     uint64_t seed = test_setting("WEFT_TEST_SEED", 0), admitted = 0;
     weft_join_request *request = test_alloc(sizeof *request);
-    weft_joiner_list *list = test_alloc(sizeof *list);
-    const weft_join_request good = weft_join_request_make(&joiner);
+    int *claims = test_alloc(sizeof job_ranks);
+    weft_join_request good;
 
     (void)t;
+    weft_join_request_init(&good, &joiner);
     for (uint64_t round = test_fuzz_rounds(20000); round > 0; round--) {
         *request = good;
         test_mutate(&seed, request, offsetof(weft_join_request, failure.message), sizeof *request);
-        memset(list->claims, 0, sizeof job_ranks);
+        memset(claims, 0, sizeof job_ranks);
         weft_join_request_terminate(request);
-        weft_joiner_is_back(list, request->thread);
-        if (weft_join_request_check(list, &root, request, 1) != WEFT_OK)
+        if (weft_join_request_check(claims, &root, request, 1) != WEFT_OK)
             continue;
         CHECK(request->size == 3 && request->rank >= 0 && request->rank < 3);
         admitted++;
     }
     CHECK(admitted > 0);
     free(request);
-    free(list);
+    free(claims);
 }
 
 static void ignore_news(void *context, const weft_error *cause)

@@ -94,14 +94,14 @@ static void start_up_can_be_interrupted(weft_test *t)
 /* No public call gives a process the group's address with another secret. */
 static void request_without_the_secret(const weft_test *t)
 {
-    const weft_join_request request =
-        weft_join_request_make(&(weft_group_config){.rank = 1, .size = 2});
+    weft_join_request request;
     const int fd = await_root(t);
     weft_error answer;
     int memory;
 
+    weft_join_request_init(&request, &(weft_group_config){.rank = 1, .size = 2});
     weft_unix_send(fd, &request, sizeof request, -1);
-    while (weft_unix_receive(fd, &answer, sizeof answer, &memory) == WEFT_NOTHING_YET)
+    while (weft_unix_receive(fd, &answer, sizeof answer, &memory) == WEFT_IO_PENDING)
         test_sleep(0.001);
     CHECK_FAILS(weft_error_raise(&answer), WEFT_ERR_INVALID, "has another key");
     CHECK_EQ(memory, -1);
@@ -176,7 +176,7 @@ static void the_root_rejects_other_users(weft_test *t)
     CHECK_OK(weft_unix_connect(&key, &fd));
     CHECK(seteuid(NOBODY) == 0);
     CHECK_EQ(weft_unix_accept(listener), -1);
-    CHECK_EQ(weft_unix_receive(fd, &byte, 1, NULL), WEFT_HUNG_UP);
+    CHECK_EQ(weft_unix_receive(fd, &byte, 1, NULL), WEFT_IO_CLOSED);
     CHECK(seteuid(0) == 0);
 }
 

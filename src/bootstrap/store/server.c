@@ -159,7 +159,7 @@ static void *run(void *context)
             if (self->fds[slot].fd >= 0 && self->fds[slot].revents)
                 serve(self, slot);
 
-        const int fd = weft_tcp_accept(self->fds[MAX_CLIENTS].fd);
+        const int fd = weft_accept(self->fds[MAX_CLIENTS].fd);
         if (fd >= 0) {
             const size_t slot = find_slot(self);
             weft_fd_close(self->fds[slot].fd);
