@@ -7,6 +7,17 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+static weft_text version_text(void)
+{
+    weft_text text = {""};
+
+    weft_text_add(&text, "%s (protocol %d)", weft_version(), WEFT_PROTOCOL);
+    return text;
+}
+
+_Static_assert(sizeof(WEFT_VERSION " (protocol 99)") <= sizeof (weft_join_request){0}.version,
+               "it fits");
+
 static const char *backend_of(const weft_group_config *config)
 {
     return config->backend && strcmp(config->backend, "shm") != 0 ? config->backend : "neither";
@@ -15,7 +26,7 @@ static const char *backend_of(const weft_group_config *config)
 void weft_join_request_init(weft_join_request *request, const weft_group_config *config)
 {
     memset(request, 0, sizeof *request); /* its padding travels too */
-    snprintf(request->version, sizeof request->version, "%s", weft_version());
+    snprintf(request->version, sizeof request->version, "%.31s", version_text().chars);
     snprintf(request->backend, sizeof request->backend, "%s", backend_of(config));
     request->rank = config->rank;
     request->size = config->size;
@@ -56,10 +67,10 @@ weft_status weft_join_request_check(int *claims, const weft_group_config *config
 
     if (in_range && rival == 0)
         claims[rank] = process;
-    if (strcmp(request->version, weft_version()) != 0)
+    if (strcmp(request->version, version_text().chars) != 0)
         return weft_fail(WEFT_ERR_MISMATCH,
                          "the ranks differ in weft's version: %s has %s, %s has %s", own.chars,
-                         weft_version(), other.chars, request->version);
+                         version_text().chars, other.chars, request->version);
     if (request->failure.status != WEFT_OK)
         return weft_fail(WEFT_ERR_REFUSED, "%s cannot join: %s", other.chars,
                          request->failure.message);

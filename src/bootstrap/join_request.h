@@ -6,9 +6,12 @@
 #include "bootstrap/config.h"
 #include "net/topology.h"
 
+/* Rises with every change of the layout of shared memory or of any message between ranks. */
+#define WEFT_PROTOCOL 1
+
 typedef struct weft_join_request {
     weft_secret secret; /* on a Unix socket. Over TCP it is zero, and a handshake comes first */
-    char version[32];
+    char version[32];   /* with the protocol, since builds without one compare only this text */
     char backend[8];
     int32_t rank, size;
     uint64_t order;

@@ -37,6 +37,26 @@ void await_first_rank(const weft_test *t)
         weft_fd_close(await_root(t));
 }
 
+static weft_status exchange(const weft_test *t, const weft_join_request *request)
+{
+    const int fd = await_root(t);
+    weft_error answer;
+    int memory;
+
+    weft_unix_send(fd, request, sizeof *request, -1);
+    while (weft_unix_receive(fd, &answer, sizeof answer, &memory) == WEFT_IO_PENDING)
+        test_sleep(0.001);
+    CHECK_EQ(memory, -1);
+    weft_fd_close(fd);
+    return weft_error_raise(&answer);
+}
+
+weft_status send_join_request(const weft_test *t, weft_join_request *request)
+{
+    request->secret = key_of(t).secret;
+    return exchange(t, request);
+}
+
 static void sizes_differ(weft_test *t)
 {
     t->options.ranks = t->rank == 2 ? 4 : 3;
@@ -95,17 +115,9 @@ static void start_up_can_be_interrupted(weft_test *t)
 static void request_without_the_secret(const weft_test *t)
 {
     weft_join_request request;
-    const int fd = await_root(t);
-    weft_error answer;
-    int memory;
 
     weft_join_request_init(&request, &(weft_group_config){.rank = 1, .size = 2});
-    weft_unix_send(fd, &request, sizeof request, -1);
-    while (weft_unix_receive(fd, &answer, sizeof answer, &memory) == WEFT_IO_PENDING)
-        test_sleep(0.001);
-    CHECK_FAILS(weft_error_raise(&answer), WEFT_ERR_INVALID, "has another key");
-    CHECK_EQ(memory, -1);
-    weft_fd_close(fd);
+    CHECK_FAILS(exchange(t, &request), WEFT_ERR_INVALID, "has another key");
 }
 
 static weft_status fail_after_the_key(void *context, const char *name, char *value, size_t capacity)
@@ -193,6 +205,7 @@ int main(void)
         RUN_BOOTSTRAP(a_rank_dies_while_others_are_to_come, 2, i);
         RUN_BOOTSTRAP(descriptors_run_out, 2, i);
     }
+    RUN_BOOTSTRAP(protocols_differ, 2, 0);
     RUN_BOOTSTRAP(one_rank_has_a_bad_setting, 3, 0);
     RUN_BOOTSTRAP(start_up_can_be_interrupted, 1, 0);
     RUN_BOOTSTRAP(a_store_may_fail_with_any_status, 1, 0);

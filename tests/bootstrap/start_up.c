@@ -115,5 +115,19 @@ void versions_differ(weft_test *t)
 {
     version = t->rank == 1 ? "9.9.9" : version;
     CHECK_FAILS(create_after_first_rank(t), WEFT_ERR_MISMATCH, "rank 1 has 9.9.9");
-    CHECK_CONTAINS(weft_last_error(), "rank 0 has " WEFT_VERSION);
+    CHECK_CONTAINS(weft_last_error(), "rank 0 has " WEFT_VERSION " (protocol ");
+}
+
+/* Rank 1 sends what the same release did before it had a protocol number. */
+void protocols_differ(weft_test *t)
+{
+    weft_join_request request;
+    weft_text words = {""};
+
+    weft_text_add(&words, "rank 0 has %s (protocol %d), rank 1 has %s", version, WEFT_PROTOCOL,
+                  version);
+    weft_join_request_init(&request, &(weft_group_config){.rank = 1, .size = 2});
+    snprintf(request.version, sizeof request.version, "%s", version);
+    CHECK_FAILS(t->rank == 0 ? create_after_first_rank(t) : send_join_request(t, &request),
+                WEFT_ERR_MISMATCH, words.chars);
 }

@@ -3,10 +3,14 @@
 #ifndef WEFT_BACKEND_START_UP_H
 #define WEFT_BACKEND_START_UP_H
 
+#include "bootstrap/join_request.h"
 #include "support/harness.h"
 
 /* Each program defines this: on any other rank it returns once the first one listens. */
 void await_first_rank(const weft_test *t);
+
+/* And this: it sends the root a request with the group's key, and returns the reply's error. */
+weft_status send_join_request(const weft_test *t, weft_join_request *request);
 
 /* Takes turns, and then creates the test's group. */
 weft_status create_after_first_rank(weft_test *t);
@@ -21,5 +25,6 @@ void a_rank_never_starts(weft_test *t);
 void two_claim_one_rank(weft_test *t);
 void a_rank_dies_while_others_are_to_come(weft_test *t);
 void versions_differ(weft_test *t);
+void protocols_differ(weft_test *t);
 
 #endif

@@ -1,7 +1,7 @@
 /* Start-up across hosts. Most cases run with either rank first, and so as the hub. */
 #include "base/process.h"
-#include "bootstrap/join.h"
 #include "bootstrap/start_up.h"
+#include "bootstrap/tcp_join.h"
 #include "net/handshake.h"
 
 #include <stdio.h>
@@ -33,6 +33,27 @@ void await_first_rank(const weft_test *t)
     put(t, "weft-more-hosts", "yes");
     if (t->rank != (int)t->parameter)
         await_root(t);
+}
+
+weft_status send_join_request(const weft_test *t, weft_join_request *request)
+{
+    weft_sockaddr root = await_root(t);
+    weft_tcp_wait connection = {.deadline = UINT64_MAX};
+    weft_bootstrap bootstrap;
+    char entry[128] = "";
+    weft_secret secret;
+    weft_join_reply reply;
+
+    CHECK_OK(weft_store_agree(t->options.store, "weft-hub-0", entry, sizeof entry));
+    CHECK(weft_root_entry_parse(entry, &request->root_id, &root));
+    CHECK_OK(weft_key_agree(t->options.store, &bootstrap.config.key));
+    CHECK_OK(weft_root_secret(&bootstrap, &root, &secret));
+    CHECK_OK(weft_handshake_connect(&root, &secret, &connection));
+    CHECK_OK(weft_tcp_send(&connection, request, sizeof *request));
+    CHECK_OK(weft_tcp_receive(&connection, &(weft_join_ack){0}, sizeof(weft_join_ack)));
+    CHECK_OK(weft_tcp_receive(&connection, &reply, sizeof reply));
+    weft_fd_close(connection.fd);
+    return weft_error_raise(&reply.error);
 }
 
 static void sizes_differ(weft_test *t)
@@ -246,6 +267,7 @@ int main(void)
         RUN(a_subgroups_member_never_comes, 2, .parameter = i, .hosts = "01");
     }
     RUN(a_subgroups_joiner_runs_out_of_descriptors, 2, .processes = true, .hosts = "01");
+    RUN_BOOTSTRAP(protocols_differ, 2, 0);
     RUN_BOOTSTRAP(back_ends_differ, 2, 0);
     RUN_BOOTSTRAP(one_rank_has_no_such_interface, 2, 0);
     RUN_BOOTSTRAP(one_host_lacks_ucx, 2, 0);

@@ -1,0 +1,59 @@
+/* What ranks exchange has the layout that WEFT_PROTOCOL stands for. */
+#include "bootstrap/join_request.h"
+#include "monitor/message.h"
+#include "support/harness.h"
+
+#define FIELD(type, field) offsetof(type, field), sizeof(type)
+
+/* After a change of layout, raise WEFT_PROTOCOL and append the digest that this test prints. */
+static const uint64_t digests[] = {[1] = 0x5f92c2f9db8b7d29};
+
+static void the_layout_is_that_of_the_protocol(weft_test *t)
+{
+    static const size_t layout[] = {
+        FIELD(weft_rank_state, last_call),
+        FIELD(weft_rank_state, cause),
+        FIELD(weft_shm_control, secret),
+        FIELD(weft_shm_control, members),
+        FIELD(weft_slot, inline_data),
+        FIELD(weft_slot, payload),
+        FIELD(weft_fifo, space),
+        FIELD(weft_chain, hops),
+        FIELD(weft_monitor_msg, value),
+        FIELD(weft_peer_info, group_id),
+        sizeof(weft_header),
+        sizeof(weft_chain_slot),
+        WEFT_SLOT_ROOM,
+        WEFT_FIFO_CHUNKS,
+        WEFT_FIFO_SWAP_BUFFERS,
+        WEFT_MSG_KINDS,
+    };
+    uint64_t digest = 0;
+
+    (void)t;
+    for (size_t i = 0; i < WEFT_COUNT_OF(layout); i++)
+        digest = weft_hash(digest, layout[i]);
+    CHECK_EQ(WEFT_COUNT_OF(digests), WEFT_PROTOCOL + 1);
+    if (digest != digests[WEFT_COUNT_OF(digests) - 1])
+        test_fail(__FILE__, __LINE__, "the layout has changed: its digest is %#llx",
+                  (unsigned long long)digest);
+}
+
+/* These numbers hold for every protocol. Otherwise two builds could not refuse each other. */
+static void the_bootstraps_messages_never_change(weft_test *t)
+{
+    (void)t;
+    CHECK_EQ(offsetof(weft_join_request, version), 32);
+    CHECK_EQ(offsetof(weft_join_request, rank), 72);
+    CHECK_EQ(offsetof(weft_join_request, root_id), 616);
+    CHECK_EQ(sizeof(weft_join_request), 888);
+    CHECK_EQ(sizeof(weft_join_ack), 16);
+    CHECK_EQ(sizeof(weft_join_reply), 560);
+}
+
+int main(void)
+{
+    RUN(the_layout_is_that_of_the_protocol, 1, .no_group = true);
+    RUN(the_bootstraps_messages_never_change, 1, .no_group = true);
+    return test_finish();
+}
