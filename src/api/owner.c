@@ -1,5 +1,6 @@
 #include "api/owner.h"
 
+#include "base/list.h"
 #include "base/process.h"
 
 #include <stdlib.h>
@@ -10,7 +11,7 @@ typedef struct member {
 } member;
 
 struct weft_root_group {
-    weft_root_group *next;
+    weft_link link;
     unsigned generation;
     uint64_t owner;
     int job_rank, size;
@@ -20,7 +21,7 @@ struct weft_root_group {
     member members[]; /* by rising job rank */
 };
 
-static weft_root_group *roots; /* the newest first, under the process lock */
+static weft_list roots; /* under the process lock */
 static _Atomic uint64_t last_owner;
 
 static int by_job_rank(const void *a, const void *b)
@@ -73,7 +74,7 @@ static int count_shared(const weft_root_group *new, const weft_root_group *old)
 
 static bool fits_all_roots_of(const weft_root_group *root, uint64_t owner)
 {
-    for (const weft_root_group *old = roots; old; old = old->next)
+    WEFT_FOR_EACH (weft_root_group, old, &roots)
         if (old->owner == owner && count_shared(root, old) == 0)
             return false;
     return true;
@@ -84,11 +85,11 @@ static bool fits_all_roots_of(const weft_root_group *root, uint64_t owner)
 static uint64_t match(const weft_root_group *root)
 {
     uint64_t owner = 0;
-    int most = 1;
+    int most = 0;
 
-    for (const weft_root_group *old = roots; root && old; old = old->next) {
-        const int shared = count_shared(root, old);
-        if (shared >= most && fits_all_roots_of(root, old->owner)) {
+    WEFT_FOR_EACH (weft_root_group, old, &roots) {
+        const int shared = root ? count_shared(root, old) : 0;
+        if (shared > most && fits_all_roots_of(root, old->owner)) {
             most = shared;
             owner = old->owner;
         }
@@ -117,8 +118,7 @@ uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
     const uint64_t owner = match(self);
     if (self) {
         self->owner = owner;
-        self->next = roots;
-        roots = self;
+        weft_list_append(&roots, &self->link);
     }
     weft_process_unlock();
     return owner;
@@ -126,14 +126,10 @@ uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
 
 void weft_root_group_remove(weft_root_group *root)
 {
-    weft_root_group **link = &roots;
-
     if (!root)
         return;
     weft_process_lock();
-    while (*link != root)
-        link = &(*link)->next;
-    *link = root->next;
+    weft_list_remove(&roots, &root->link);
     weft_process_unlock();
     free(root);
 }

@@ -4,13 +4,13 @@
 #include "base/process.h"
 
 typedef struct start_up {
-    struct start_up *next;
+    weft_link link;
     const weft_group_config *config;
     bool is_ambiguous;
 } start_up;
 
-/* Under the process lock. The newest comes first. */
-static start_up *in_progress;
+/* Under the process lock. */
+static weft_list in_progress;
 static unsigned list_generation;
 
 /* Ranks may be threads of one process, and a rank's number in the group depends on the order. */
@@ -22,33 +22,23 @@ static bool collide(const weft_group_config *a, const weft_group_config *b)
 
 static start_up *find_earlier(const start_up *self)
 {
-    start_up *other = self->next;
+    start_up *other = WEFT_ITEM(start_up, self->link.previous);
 
     while (other && !collide(self->config, other->config))
-        other = other->next;
+        other = WEFT_ITEM(start_up, other->link.previous);
     return other;
 }
 
 static void enter(start_up *self)
 {
     weft_process_lock();
-    self->next = list_generation == weft_process_generation() ? in_progress : NULL;
+    if (list_generation != weft_process_generation())
+        in_progress = (weft_list){0};
     list_generation = weft_process_generation();
-    in_progress = self;
+    weft_list_append(&in_progress, &self->link);
     start_up *earlier = find_earlier(self);
     if (earlier)
         self->is_ambiguous = earlier->is_ambiguous = true;
-    weft_process_unlock();
-}
-
-static void leave(const start_up *self)
-{
-    start_up **link = &in_progress;
-
-    weft_process_lock();
-    while (*link != self)
-        link = &(*link)->next;
-    *link = self->next;
     weft_process_unlock();
 }
 
@@ -88,7 +78,9 @@ weft_status weft_start_up(weft_group_config *config, weft_backend_instance *inst
         &(weft_waiter){.poll = poll_first, .context = &self, .timeout_ms = config->timeout_ms});
     if (status == WEFT_OK)
         status = open_backend(config, instance);
-    leave(&self);
+    weft_process_lock();
+    weft_list_remove(&in_progress, &self.link);
+    weft_process_unlock();
     if (!self.is_ambiguous || status == WEFT_ERR_INTERRUPTED)
         return status;
 

@@ -59,11 +59,8 @@ static bool append(weft_fence_set *fences, weft_fence *fence)
 {
     pthread_mutex_lock(&fences->lock);
     const bool is_open = !fences->are_closed;
-    if (is_open) {
-        fence->previous = fences->last;
-        *(fences->last ? &fences->last->next : &fences->first) = fence;
-        fences->last = fence;
-    }
+    if (is_open)
+        weft_list_append(&fences->list, &fence->link);
     pthread_mutex_unlock(&fences->lock);
     return is_open;
 }
@@ -175,10 +172,8 @@ void weft_fence_retire(weft_fence *fence)
 
     pthread_mutex_lock(&fences->lock);
     const bool is_open = !fences->are_closed;
-    if (is_open) {
-        *(fence->previous ? &fence->previous->next : &fences->first) = fence->next;
-        *(fence->next ? &fence->next->previous : &fences->last) = fence->previous;
-    }
+    if (is_open)
+        weft_list_remove(&fences->list, &fence->link);
     pthread_mutex_unlock(&fences->lock);
     if (is_open)
         discard(fence);
@@ -197,8 +192,8 @@ weft_status weft_fences_open(weft_fence_set *fences, const weft_device_ops *ops,
 /* The flags are not given back, since a stream may still come to them. */
 void weft_fences_free(weft_fence_set *fences)
 {
-    for (weft_fence *fence; (fence = fences->first); free(fence))
-        fences->first = fence->next;
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list)
+        free(fence);
     for (size_t i = 0; i < WEFT_COUNT_OF(fences->fill_streams); i++)
         weft_stream_release(fences->fill_streams[i]);
 }
@@ -208,8 +203,8 @@ bool weft_fences_any_replay(weft_fence_set *fences)
     bool found = false;
 
     pthread_mutex_lock(&fences->lock);
-    for (const weft_fence *fence = fences->first; fence && !found; fence = fence->next)
-        found = fence->call.is_captured && state_of(fence) != IDLE;
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list)
+        found |= fence->call.is_captured && state_of(fence) != IDLE;
     pthread_mutex_unlock(&fences->lock);
     return found;
 }
@@ -217,9 +212,9 @@ bool weft_fences_any_replay(weft_fence_set *fences)
 static weft_fence *next_captured(weft_fence_set *fences, const weft_fence *after)
 {
     pthread_mutex_lock(&fences->lock);
-    weft_fence *fence = after ? after->next : fences->first;
+    weft_fence *fence = WEFT_ITEM(weft_fence, after ? after->link.next : fences->list.first);
     while (fence && !(fence->call.is_captured && fence->is_armed))
-        fence = fence->next;
+        fence = WEFT_ITEM(weft_fence, fence->link.next);
     pthread_mutex_unlock(&fences->lock);
     return fence;
 }
@@ -245,19 +240,19 @@ bool weft_fences_close(weft_fence_set *fences)
 {
     pthread_mutex_lock(&fences->lock);
     fences->are_closed = true;
-    for (weft_fence *fence = fences->first; fence; fence = fence->next) {
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list) {
         set_released(fence, !fence->is_armed);
         fence->since = 0;
     }
     pthread_mutex_unlock(&fences->lock);
-    if (!fences->first)
+    if (!fences->list.first)
         return false;
 
     /* A stream that got past its flag wrote ARRIVED first, and the pause lets that reach the host.
      * Such a call has ended well, and its outputs may already hold something else. */
     const struct timespec pause = weft_timespec(WEFT_MILLISECOND);
     nanosleep(&pause, NULL);
-    for (const weft_fence *fence = fences->first; fence; fence = fence->next)
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list)
         if (fence->is_approved && !fence->call.is_captured && state_of(fence) == ARRIVED)
             set_released(fence, true);
     return true;
@@ -273,7 +268,7 @@ static weft_status fill(const weft_fence *fence, const weft_stream *stream)
 
 void weft_fences_fill_calls(weft_fence_set *fences)
 {
-    for (const weft_fence *fence = fences->first; fence; fence = fence->next) {
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list) {
         const weft_stream *stream = fences->fill_streams[fence->call.role];
         if (is_closed(fence) && !fence->call.is_captured &&
             queue_op(fence, stream->native, (weft_fence_op){WEFT_AWAIT_STATE, ARRIVED}) == WEFT_OK)
@@ -283,20 +278,20 @@ void weft_fences_fill_calls(weft_fence_set *fences)
 
 void weft_fences_fill_replays(weft_fence_set *fences)
 {
-    for (const weft_fence *fence = fences->first; fence; fence = fence->next)
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list)
         if (is_closed(fence) && fence->call.is_captured && change_state(fence, ARRIVED, FILLING))
             fill(fence, fences->fill_streams[WEFT_STREAM_ROLES]);
 }
 
 void weft_fences_start_kernels(weft_fence_set *fences)
 {
-    for (weft_fence *fence = fences->first; fence; fence = fence->next)
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list)
         weft_fence_start_kernels(fence);
 }
 
 void weft_fences_release_all(weft_fence_set *fences)
 {
-    for (const weft_fence *fence = fences->first; fence; fence = fence->next)
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list)
         set_released(fence, true);
 }
 
@@ -305,7 +300,7 @@ bool weft_fences_await_fill(weft_fence_set *fences)
     const uint64_t now = weft_now();
     bool any = false;
 
-    for (weft_fence *fence = fences->first; fence; fence = fence->next) {
+    WEFT_FOR_EACH (weft_fence, fence, &fences->list) {
         const uint32_t state = is_closed(fence) ? state_of(fence) : FILLED;
         if (!(state & (ARRIVED | FILLING)))
             fence->since = 0;

@@ -9,6 +9,7 @@
 #ifndef WEFT_OFFLOAD_FENCE_H
 #define WEFT_OFFLOAD_FENCE_H
 
+#include "base/list.h"
 #include "group/group.h"
 
 /* How long a stream waits for its fill. CUDA may have queued the fill behind that very stream. */
@@ -47,7 +48,7 @@ typedef struct weft_fence {
     weft_device_fence *words;
 
     /* Under the owner's lock. */
-    struct weft_fence *previous, *next;
+    weft_link link;
     bool is_approved, is_armed;
 
     /* The watchdog's. */
@@ -64,7 +65,7 @@ typedef struct weft_fence_set {
     /* A lane's fills run in the order of its calls. The last stream is for replays. */
     weft_stream *fill_streams[WEFT_STREAM_ROLES + 1];
     pthread_mutex_t lock;
-    weft_fence *first, *last;
+    weft_list list;
     bool are_closed; /* from then on the list stays as it is */
 } weft_fence_set;
 

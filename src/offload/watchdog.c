@@ -100,7 +100,7 @@ static void abort_communicators_of(weft_gpu *gpu, const weft_op_info *call)
 static void abort_calls(weft_gpu *gpu)
 {
     weft_wait(&(weft_waiter){.poll = poll_never, .timeout_ms = WEFT_ABORT_DELAY_MS});
-    for (const weft_fence *fence = gpu->fences.first; fence; fence = fence->next)
+    WEFT_FOR_EACH (weft_fence, fence, &gpu->fences.list)
         abort_communicators_of(gpu, &fence->call);
     weft_fences_start_kernels(&gpu->fences);
     weft_wait(&(weft_waiter){.poll = poll_communicators, .context = gpu});

@@ -7,7 +7,7 @@
 #include <inttypes.h>
 
 /* Under the process lock. */
-static weft_stream *in_use, *pools[WEFT_PRIORITY_HIGH + 1];
+static weft_list in_use, pools[WEFT_PRIORITY_HIGH + 1];
 static int64_t last_id;
 
 weft_status weft_stream_check_request(const weft_device_ops *ops, int device,
@@ -23,14 +23,12 @@ weft_status weft_stream_check_request(const weft_device_ops *ops, int device,
 
 static weft_stream *take_pooled(int device, weft_priority priority, bool wraps)
 {
-    weft_stream **link = &pools[priority];
-
     weft_process_lock();
-    while (*link && ((*link)->native.device != device || (*link)->wraps != wraps))
-        link = &(*link)->next;
-    weft_stream *stream = *link;
+    weft_stream *stream = WEFT_ITEM(weft_stream, pools[priority].last);
+    while (stream && (stream->native.device != device || stream->wraps != wraps))
+        stream = WEFT_ITEM(weft_stream, stream->link.previous);
     if (stream)
-        *link = stream->next;
+        weft_list_remove(&pools[priority], &stream->link);
     weft_process_unlock();
     return stream;
 }
@@ -60,9 +58,9 @@ static weft_status take(weft_device_stream native, bool wraps, weft_priority pri
                             .flag = stream->flag,
                             .flag_value = atomic_load(&stream->flag_value),
                             .flag_target = atomic_load(&stream->flag_target),
-                            .lock = PTHREAD_MUTEX_INITIALIZER,
-                            .next = in_use};
-    in_use = *out = stream;
+                            .lock = PTHREAD_MUTEX_INITIALIZER};
+    weft_list_append(&in_use, &stream->link);
+    *out = stream;
     weft_process_unlock();
     return WEFT_OK;
 }
@@ -90,14 +88,9 @@ weft_status weft_stream_wrap(weft_device_stream native, weft_stream **stream)
 
 void weft_stream_recycle(weft_stream *stream)
 {
-    weft_stream **link = &in_use;
-
     weft_process_lock();
-    while (*link != stream)
-        link = &(*link)->next;
-    *link = stream->next;
-    stream->next = pools[stream->priority];
-    pools[stream->priority] = stream;
+    weft_list_remove(&in_use, &stream->link);
+    weft_list_append(&pools[stream->priority], &stream->link);
     weft_process_unlock();
 }
 
@@ -107,9 +100,9 @@ weft_status weft_stream_from_id(int64_t id, weft_stream **stream)
         return weft_fail(WEFT_ERR_INVALID, "stream_from_id: stream is NULL");
 
     weft_process_lock();
-    weft_stream *found = id > 0 ? in_use : NULL;
+    weft_stream *found = WEFT_ITEM(weft_stream, id > 0 ? in_use.last : NULL);
     while (found && atomic_load(&found->id) != id)
-        found = found->next;
+        found = WEFT_ITEM(weft_stream, found->link.previous);
     weft_process_unlock();
 
     *stream = found;

@@ -2,6 +2,7 @@
 #ifndef WEFT_STREAM_STREAM_H
 #define WEFT_STREAM_STREAM_H
 
+#include "base/list.h"
 #include "stream/watchdog.h"
 #include "stream/work.h"
 
@@ -95,7 +96,7 @@ struct weft_stream {
     /* Under the process lock. */
     const weft_await *wait; /* of its thread, once that has lasted */
     weft_stream_search search;
-    weft_stream *next; /* in the pool's lists */
+    weft_link link; /* in the pool's lists */
 };
 
 static inline bool weft_stream_is_gpu(const weft_stream *stream)
