@@ -3,7 +3,7 @@
 #include "base/inlining.h"
 #include "group/check.h"
 #include "group/submit.h"
-#include "offload/calls.h"
+#include "offload/offload.h"
 
 #include <weft/collectives.h>
 #include <weft/memory.h>

@@ -1,8 +1,8 @@
 #include "api/internal.h"
 #include "base/inlining.h"
-#include "group/p2p_check.h"
+#include "group/check.h"
 #include "group/submit.h"
-#include "offload/calls.h"
+#include "offload/offload.h"
 
 /* A transfer ends under the back end's lock, where the caller's code cannot run. */
 WEFT_SLOW_PATH static weft_status begin_staging(weft_group *group, weft_staging *staging,

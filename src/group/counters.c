@@ -1,4 +1,4 @@
-#include "group/counters.h"
+#include "group/group.h"
 
 #include "base/settings.h"
 

@@ -28,16 +28,6 @@ weft_call weft_refusal_of(const weft_call *call, const weft_error *error)
                        .timeout_ms = call->timeout_ms};
 }
 
-weft_status weft_execute_refusal(weft_group *group, const weft_call *call, weft_status status)
-{
-    weft_error error;
-
-    weft_error_keep(&error, status);
-    const weft_call refusal = weft_refusal_of(call, &error);
-    group->backend->run(group->state, &refusal);
-    return weft_error_raise(&error);
-}
-
 static weft_status run_chosen(weft_task *task, weft_stream *stream);
 
 /* Runs a call from further back in the queue, under the number of this turn. */
@@ -141,20 +131,15 @@ bool weft_execute_try_refuse(weft_group *group, weft_stream *stream, const weft_
 
 /* ---- Queued calls */
 
-/* For a refusal, and for a call on a GPU, whose record and failure are its flight's. */
-static weft_status run_header(const execution *self, weft_work *work)
-{
-    return execute(self, work ? weft_work_begin(work) : WEFT_OK);
-}
-
 static weft_status run_queued(weft_queued_call *self, weft_stream *stream, bool is_chosen)
 {
     const execution own = {self->base.group, stream,       &self->call,
                            &self->entry,     self->record, is_chosen};
     weft_work *work = self->base.task.work;
 
+    /* Only the header travels. For a GPU call, the weft_device_op closes the record. */
     if (self->call.refusal || self->call.on_gpu)
-        return run_header(&own, work);
+        return execute(&own, work ? weft_work_begin(work) : WEFT_OK);
     weft_status status = weft_queued_op_await_inputs(&self->base, stream);
     const char *operation = self->base.task.operation;
 

@@ -41,7 +41,4 @@ weft_call weft_refusal_of(const weft_call *call, const weft_error *error);
 /* Closes a call's record, and writes the trace if it failed. Passes on `status`. */
 weft_status weft_close_record(uint64_t record, weft_status status);
 
-/* For a routine: refuses `call` with this thread's last error, and fails with that. */
-weft_status weft_execute_refusal(weft_group *group, const weft_call *call, weft_status status);
-
 #endif

@@ -81,4 +81,8 @@ weft_status weft_group_await(weft_group *group, const char *operation, weft_work
 /* Breaks the group with this thread's last error, for a rank that cannot even take its turn. */
 weft_status weft_group_break(weft_group *group, const char *operation, weft_status status);
 
+/* Both add to the group's counters. */
+void weft_count_call(weft_group *group, const weft_call *call);
+void weft_count_ops(weft_group *group, const weft_p2p_op *ops, size_t count);
+
 #endif

@@ -80,10 +80,8 @@ static weft_status await_input(const weft_queued_op *self, weft_stream *stream, 
         return weft_work_done(input) ? weft_error_raise(&input->error) : WEFT_OK;
     if (wait.failure != WEFT_OK)
         return status;
-    if (status == WEFT_ERR_INTERRUPTED)
-        return weft_group_interrupt(self->group, self->task.operation);
-    return weft_group_break(self->group, self->task.operation,
-                            weft_in("its buffer's stream is late", status));
+    return weft_group_fail_call(self->group, self->task.operation,
+                                weft_in("its buffer's stream is late", status));
 }
 
 weft_status weft_order_report_input(weft_group *group, const char *operation, weft_status status)
@@ -106,11 +104,13 @@ weft_status weft_queued_op_await_inputs(weft_queued_op *self, weft_stream *strea
     return weft_order_report_input(self->group, self->task.operation, status);
 }
 
-weft_status weft_group_interrupt(weft_group *group, const char *operation)
+weft_status weft_group_fail_call(weft_group *group, const char *operation, weft_status status)
 {
     weft_error error;
 
-    weft_error_keep(&error, weft_fail(WEFT_ERR_INTERRUPTED, "%s was interrupted in %s",
+    if (status != WEFT_ERR_INTERRUPTED)
+        return weft_group_break(group, operation, status);
+    weft_error_keep(&error, weft_fail(status, "%s was interrupted in %s",
                                       weft_group_name(group, group->rank).chars, operation));
     group->backend->abort(group->state, WEFT_ERR_ABORTED);
     return weft_error_raise(&error);
@@ -134,7 +134,7 @@ weft_status weft_group_await(weft_group *group, const char *operation, weft_work
     weft_status status = weft_await_run(&(weft_await){.work = work});
 
     if (status == WEFT_ERR_INTERRUPTED)
-        return abandon(work, weft_group_interrupt(group, operation));
+        return abandon(work, weft_group_fail_call(group, operation, status));
     /* A deadlock. The cancelled call becomes a refusal, which leaves the group usable. */
     if (status != WEFT_OK) {
         weft_error error;

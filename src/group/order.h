@@ -48,8 +48,8 @@ weft_status weft_queued_op_await_inputs(weft_queued_op *self, weft_stream *strea
 /* Words the failure, if it is one, of the work that `operation` was to start after. */
 weft_status weft_order_report_input(weft_group *group, const char *operation, weft_status status);
 
-/* Breaks the group because a blocking call was interrupted, and fails with WEFT_ERR_INTERRUPTED. */
-weft_status weft_group_interrupt(weft_group *group, const char *operation);
+/* As weft_group_break, but an interrupted call fails with WEFT_ERR_INTERRUPTED. */
+weft_status weft_group_fail_call(weft_group *group, const char *operation, weft_status status);
 
 /* Gives `handle` to the caller if `work` is set. Otherwise makes the used streams wait for it, and
  * the caller if it must. */

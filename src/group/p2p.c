@@ -1,7 +1,6 @@
 #include "base/inlining.h"
 #include "base/recorder.h"
-#include "group/counters.h"
-#include "group/p2p_check.h"
+#include "group/check.h"
 #include "group/submit.h"
 
 #include <stdlib.h>
@@ -37,11 +36,6 @@ static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op 
                             WEFT_TRACK_P2P, group->key.address, 0, bytes, started);
 }
 
-static void close_record(const weft_batch *batch, uint64_t record)
-{
-    weft_close_record(record, weft_error_raise(&batch->error));
-}
-
 static void finish_async(weft_batch *batch)
 {
     async_batch *async = (async_batch *)batch;
@@ -50,7 +44,7 @@ static void finish_async(weft_batch *batch)
         if (async->transfers[i].op.kind == WEFT_RECV && async->transfers[i].finished &&
             async->transfers[i].op.peer != WEFT_ANY_RANK)
             async->work->sender = async->transfers[i].op.peer;
-    close_record(batch, async->record);
+    weft_close_record(async->record, weft_error_raise(&batch->error));
     weft_work_finish(async->work, &batch->error);
     free(async);
 }
@@ -146,8 +140,7 @@ static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_ca
     weft_batch batch = {.kind = kind, .transfers = transfers, .count = count};
     const uint64_t record = prepare(group, &batch, ops, true);
     weft_error_keep(&batch.error, group->backend->exchange(group->state, &batch, unclaim, stream));
-    close_record(&batch, record);
-    return batch.error.status;
+    return weft_close_record(record, weft_error_raise(&batch.error));
 }
 
 /* Any other batch. It starts now if the stream is `claimed`, or is running the caller. */

@@ -1,4 +1,4 @@
-#include "group/p2p_check.h"
+#include "group/check.h"
 
 #include "base/dtype.h"
 

@@ -139,7 +139,7 @@ static weft_status pause_for_callbacks(weft_group *group, const weft_call *call,
     weft_serial_yield(group);
     if (weft_serial_await_change(changes, pause_ms) != WEFT_ERR_INTERRUPTED)
         return WEFT_OK;
-    return weft_group_interrupt(group, operation);
+    return weft_group_fail_call(group, operation, WEFT_ERR_INTERRUPTED);
 }
 
 weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_serial_entry *entry,

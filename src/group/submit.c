@@ -2,7 +2,6 @@
 
 #include "base/inlining.h"
 #include "base/recorder.h"
-#include "group/counters.h"
 
 #include <stdlib.h>
 #include <string.h>

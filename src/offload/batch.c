@@ -2,8 +2,6 @@
  * hosts exchange a note of what they expect, in that same order. */
 #include "base/inlining.h"
 #include "base/recorder.h"
-#include "group/counters.h"
-#include "offload/calls.h"
 #include "offload/device_op.h"
 #include "offload/pairs.h"
 
@@ -137,33 +135,9 @@ static size_t next_own(const weft_p2p_op *ops, size_t count, size_t start, weft_
     return start;
 }
 
-static weft_status copy_own(int rank, const weft_p2p_op *ops, size_t count,
-                            weft_device_stream stream)
-{
-    for (size_t send = 0, receive = 0;; send++, receive++) {
-        send = next_own(ops, count, send, WEFT_SEND, rank);
-        receive = next_own(ops, count, receive, WEFT_RECV, rank);
-        if (send == count)
-            return WEFT_OK;
-        if (ops[send].buffer.count > 0)
-            WEFT_TRY(WEFT_ON_DEVICE(stream, copy_async, ops[receive].buffer.data,
-                                    ops[send].buffer.data, weft_buffer_bytes(ops[send].buffer)));
-    }
-}
-
-static weft_status launch(weft_gpu *gpu, const void *arguments, weft_device_stream stream)
-{
-    const batch_arguments *batch = arguments;
-
-    WEFT_TRY(copy_own(gpu->group->rank, batch->ops, batch->count, stream));
-    return weft_pairs_launch(gpu, batch->ops, batch->count, stream,
-                             weft_max(batch->timeout_ms, batch->timeout_ms + WEFT_LAUNCH_SLACK_MS));
-}
-
-static const weft_device_op_type type = {WEFT_FOR_P2P, check_connected, create_fence,
-                                         compare,      check_result,    launch};
-
-static weft_status check_own(const weft_group *group, const weft_p2p_op *ops, size_t count)
+/* Pairs this rank's sends to itself with their receives. With a `stream`, also copies the data. */
+static weft_status pair_own(const weft_group *group, const weft_p2p_op *ops, size_t count,
+                            const weft_device_stream *stream)
 {
     const int rank = group->rank;
 
@@ -177,8 +151,23 @@ static weft_status check_own(const weft_group *group, const weft_p2p_op *ops, si
                              "on a GPU a send to this rank and its receive must be in one batch");
         WEFT_TRY(check_match(group, "to this rank", rank, header_of(&ops[send]), rank,
                              header_of(&ops[receive])));
+        if (stream && ops[send].buffer.count > 0)
+            WEFT_TRY(WEFT_ON_DEVICE(*stream, copy_async, ops[receive].buffer.data,
+                                    ops[send].buffer.data, weft_buffer_bytes(ops[send].buffer)));
     }
 }
+
+static weft_status launch(weft_gpu *gpu, const void *arguments, weft_device_stream stream)
+{
+    const batch_arguments *batch = arguments;
+
+    WEFT_TRY(pair_own(gpu->group, batch->ops, batch->count, &stream));
+    return weft_pairs_launch(gpu, batch->ops, batch->count, stream,
+                             weft_max(batch->timeout_ms, batch->timeout_ms + WEFT_LAUNCH_SLACK_MS));
+}
+
+static const weft_device_op_type type = {WEFT_FOR_P2P, check_connected, create_fence,
+                                         compare,      check_result,    launch};
 
 static weft_status check(const weft_group *group, const weft_ccl_ops *ccl, const weft_p2p_op *ops,
                          size_t count)
@@ -191,7 +180,7 @@ static weft_status check(const weft_group *group, const weft_ccl_ops *ccl, const
             return weft_fail(WEFT_ERR_INVALID,
                              "peer is WEFT_ANY_RANK, but %s cannot receive from any rank",
                              ccl->name);
-    return check_own(group, ops, count);
+    return pair_own(group, ops, count, NULL);
 }
 
 WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, const weft_ccl_ops *ccl,

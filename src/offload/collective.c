@@ -1,7 +1,6 @@
 /* A collective on a GPU takes its turn on the host too, where only its header travels. */
 #include "base/inlining.h"
 #include "group/submit.h"
-#include "offload/calls.h"
 #include "offload/device_op.h"
 
 #include <string.h>

@@ -1,7 +1,6 @@
 /* The hosts use messages for this and no collective, since the ranks' first calls may differ. */
 #include "offload/connect.h"
 
-#include "group/order.h"
 #include "offload/failure.h"
 #include "offload/watchdog.h"
 
@@ -138,10 +137,10 @@ weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed)
         return WEFT_OK;
     weft_status status = weft_gpu_lock(&gpu->connecting);
     if (status != WEFT_OK)
-        return weft_gpu_fail_launch(gpu->group, CONNECTING, status);
+        return weft_group_fail_call(gpu->group, CONNECTING, status);
     /* The group is broken before the next thread can try again. */
     if (!atomic_load(&gpu->collectives) && (status = connect_all(gpu, is_needed)) != WEFT_OK)
-        status = weft_gpu_fail_launch(gpu->group, CONNECTING, status);
+        status = weft_group_fail_call(gpu->group, CONNECTING, status);
     pthread_mutex_unlock(&gpu->connecting);
     return status;
 }

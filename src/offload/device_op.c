@@ -56,52 +56,35 @@ static weft_status watch_kernels(void *context)
     return weft_gpu_check_peers(group, &self->call, false, &self->watch);
 }
 
-/* Passes on `status`, and words it if it is a timeout. */
-static weft_status describe_timeout(const weft_device_op *self, weft_status status,
-                                    const char *awaited)
+static weft_status await_kernels(weft_device_op *self)
 {
-    return status == WEFT_ERR_TIMEOUT
-               ? weft_gpu_time_out(self->base.group, &self->call, false, awaited)
-               : status;
-}
-
-/* The caller's thread has timeouts of its own, which say more, unless it is stuck inside NCCL. */
-static weft_status await_launch(weft_device_op *self)
-{
+    weft_group *group = self->base.group;
+    weft_work *work = self->base.task.work;
     const uint64_t timeout_ms = self->base.task.timeout_ms;
-    const weft_waiter waiter = {
+
+    weft_fence_start_kernels(self->fence);
+    /* The caller's thread times out first, with a better message, unless it is stuck in the
+     * library. */
+    weft_status status = weft_wait(&(weft_waiter){
         .poll = poll_launched,
         .watch = watch_kernels,
         .context = self,
-        .eventcount = &self->base.task.work->eventcount,
-        .timeout_ms = weft_max(timeout_ms, timeout_ms + UINT64_C(2) * WEFT_LAUNCH_SLACK_MS)};
-    const weft_status status = weft_wait(&waiter);
-    weft_text awaited = {""};
-
+        .eventcount = &work->eventcount,
+        .timeout_ms = weft_max(timeout_ms, timeout_ms + UINT64_C(2) * WEFT_LAUNCH_SLACK_MS)});
     if (status == WEFT_ERR_TIMEOUT)
-        weft_text_add(&awaited, "%s to launch it", self->gpu->ccl->name);
-    return describe_timeout(self, status, awaited.chars);
-}
-
-static weft_status await_kernels(weft_device_op *self)
-{
-    const weft_group *group = self->base.group;
-
-    weft_fence_start_kernels(self->fence);
-    WEFT_TRY(await_launch(self));
+        return weft_gpu_time_out(group, &self->call, false, self->gpu->ccl->name, " to launch it");
+    WEFT_TRY(status);
     WEFT_TRY(group->backend->check(group->state));
     weft_record_start(self->record);
-    WEFT_TRY(describe_timeout(
-        self,
-        weft_event_await(self->base.task.work->event, watch_kernels, self,
-                         self->base.task.timeout_ms),
-        self->type->role == WEFT_FOR_P2P
-            ? "the GPUs: its peers have made the call, but it may be queued behind a send or "
-              "receive that belongs in its batch"
-            : "the GPUs: its peers have made the call, but earlier work may be holding up one of "
-              "their streams"));
-    /* An abort ends the kernels too. */
-    return weft_gpu_check_communicators(self->gpu);
+    status = weft_event_await(work->event, watch_kernels, self, timeout_ms);
+    if (status == WEFT_ERR_TIMEOUT)
+        return weft_gpu_time_out(
+            group, &self->call, false, "the GPUs: its peers have made the call, but ",
+            self->type->role == WEFT_FOR_P2P
+                ? "it may be queued behind a send or receive that belongs in its batch"
+                : "earlier work may be holding up one of their streams");
+    /* An abort ends the kernels too, so their end does not prove success. */
+    return status != WEFT_OK ? status : weft_gpu_check_communicators(self->gpu);
 }
 
 /* The queued calls of a broken group share one deadline. */
@@ -294,9 +277,8 @@ static weft_status connect_and_enqueue(const weft_device_op *copy, const void *a
 
     /* The caller takes its buffers back now, and NCCL's own thread may yet launch the kernels. */
     weft_error_keep(&error,
-                    weft_gpu_fail_launch(copy->base.group, copy->base.task.operation, status));
-    weft_gpu_watchdog_stop(copy->gpu);
-    weft_gpu_watchdog_await(copy->gpu);
+                    weft_group_fail_call(copy->base.group, copy->base.task.operation, status));
+    weft_gpu_watchdog_finish(copy->gpu);
     return weft_error_raise(&error);
 }
 
@@ -309,7 +291,7 @@ weft_status weft_device_op_launch(weft_device_op *self, void *arguments, const w
     weft_status status = weft_gpu_lock(&slot->lock);
 
     if (status != WEFT_OK)
-        status = weft_gpu_fail_launch(copy.base.group, copy.base.task.operation, status);
+        status = weft_group_fail_call(copy.base.group, copy.base.task.operation, status);
     else if ((status = compare_and_push(self, arguments, deps, &copy.fence)) != WEFT_OK)
         pthread_mutex_unlock(&slot->lock);
     if (status != WEFT_OK) {

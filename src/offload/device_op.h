@@ -3,7 +3,6 @@
 #ifndef WEFT_OFFLOAD_DEVICE_OP_H
 #define WEFT_OFFLOAD_DEVICE_OP_H
 
-#include "group/order.h"
 #include "offload/offload.h"
 
 typedef struct weft_device_op weft_device_op;

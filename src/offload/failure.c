@@ -1,7 +1,5 @@
 #include "offload/failure.h"
 
-#include "group/order.h"
-
 #include <inttypes.h>
 
 enum {
@@ -16,12 +14,6 @@ weft_status weft_gpu_lock(pthread_mutex_t *lock)
         return WEFT_OK;
     return weft_fail(WEFT_ERR_ABORTED,
                      "a signal handler called it in the middle of another call of the group");
-}
-
-weft_status weft_gpu_fail_launch(weft_group *group, const char *operation, weft_status status)
-{
-    return status == WEFT_ERR_INTERRUPTED ? weft_group_interrupt(group, operation)
-                                          : weft_group_break(group, operation, status);
 }
 
 void weft_gpu_record_failure(weft_gpu *gpu, weft_status status)
@@ -78,11 +70,11 @@ weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bo
 }
 
 weft_status weft_gpu_time_out(weft_group *group, const weft_op_info *call, bool is_replay,
-                              const char *awaited)
+                              const char *awaited, const char *detail)
 {
-    weft_describe("%s timed out in %s (its timeout is %g s), waiting for %s",
+    weft_describe("%s timed out in %s (its timeout is %g s), waiting for %s%s",
                   weft_group_name(group, group->rank).chars, name_of(call, is_replay).chars,
-                  (double)call->timeout_ms / 1000, awaited);
+                  (double)call->timeout_ms / 1000, awaited, detail);
     return group->backend->abort(group->state, WEFT_ERR_TIMEOUT);
 }
 

@@ -8,9 +8,6 @@
  * check while holding it. */
 weft_status weft_gpu_lock(pthread_mutex_t *lock);
 
-/* Breaks the group for a call that it failed to launch, unless it is broken already. */
-weft_status weft_gpu_fail_launch(weft_group *group, const char *operation, weft_status status);
-
 /* Keeps this thread's last error for weft_group_synchronize_gpu, unless an earlier one is kept. */
 void weft_gpu_record_failure(weft_gpu *gpu, weft_status status);
 
@@ -24,6 +21,6 @@ weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bo
 
 /* Breaks the group because the call timed out while waiting for `awaited`. */
 weft_status weft_gpu_time_out(weft_group *group, const weft_op_info *call, bool is_replay,
-                              const char *awaited);
+                              const char *awaited, const char *detail);
 
 #endif

@@ -39,8 +39,7 @@ static weft_status create(weft_group *group, const weft_ccl_ops *ccl, int device
 
 static void destroy(weft_gpu *gpu)
 {
-    weft_gpu_watchdog_stop(gpu);
-    weft_gpu_watchdog_await(gpu);
+    weft_gpu_watchdog_finish(gpu);
     weft_gpu_release(gpu);
 }
 

@@ -3,6 +3,7 @@
 #define WEFT_OFFLOAD_OFFLOAD_H
 
 #include "ccl/communicator.h"
+#include "group/order.h"
 #include "offload/fence.h"
 
 /* Collectives have a lane, and sends and receives another, so that neither holds up the other. */
@@ -84,5 +85,12 @@ weft_status weft_gpu_check_calls(weft_group *group);
 /* As for a back end: the first ends all waits, and the second follows the streams' end. */
 void weft_gpu_leave(weft_group *group);
 void weft_gpu_close(weft_group *group);
+
+weft_status weft_gpu_collective(weft_group *group, const weft_ccl_ops *ccl, weft_call *call,
+                                const weft_uses *deps, weft_work **work);
+
+weft_status weft_gpu_batch(weft_group *group, const weft_ccl_ops *ccl, weft_call_kind kind,
+                           const weft_p2p_op *ops, size_t count, const weft_uses *deps,
+                           weft_work **work);
 
 #endif

@@ -13,8 +13,8 @@ enum { CLOSE_MS = 3000 };
 static weft_status watch_replay(void *group, weft_fence *fence)
 {
     if (weft_now() >= weft_after(fence->since, fence->call.timeout_ms))
-        return weft_gpu_time_out(group, &fence->call, true,
-                                 "the GPUs: every rank must replay its graph");
+        return weft_gpu_time_out(group, &fence->call, true, "the GPUs",
+                                 ": every rank must replay its graph");
     return weft_gpu_check_peers(group, &fence->call, true, &fence->watch);
 }
 
@@ -187,29 +187,22 @@ void weft_gpu_watchdog_stop(weft_gpu *gpu)
     weft_eventcount_notify(&gpu->eventcount);
 }
 
-typedef struct stage_wait {
-    weft_gpu *gpu;
-    weft_gpu_stage stage;
-} stage_wait;
-
-static weft_poll poll_stage(void *context)
+static weft_poll poll_stopping(void *gpu)
 {
-    const stage_wait *wait = context;
-    return atomic_load(&wait->gpu->stage) >= wait->stage ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    return ((weft_gpu *)gpu)->stage != WEFT_GPU_WATCHED ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-static void await_stage(weft_gpu *gpu, weft_gpu_stage stage, uint64_t timeout_ms)
+static weft_poll poll_stopped(void *gpu)
 {
-    weft_wait(&(weft_waiter){.poll = poll_stage,
-                             .context = &(stage_wait){gpu, stage},
-                             .timeout_ms = timeout_ms,
-                             .uninterruptible = true});
+    return ((weft_gpu *)gpu)->stage == WEFT_GPU_STOPPED ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-void weft_gpu_watchdog_await(weft_gpu *gpu)
+void weft_gpu_watchdog_finish(weft_gpu *gpu)
 {
-    await_stage(gpu, WEFT_GPU_STOPPING, 0);
-    await_stage(gpu, WEFT_GPU_STOPPED, CLOSE_MS);
+    weft_gpu_watchdog_stop(gpu);
+    weft_wait(&(weft_waiter){.poll = poll_stopping, .context = gpu, .uninterruptible = true});
+    weft_wait(&(weft_waiter){
+        .poll = poll_stopped, .context = gpu, .timeout_ms = CLOSE_MS, .uninterruptible = true});
 }
 
 void weft_gpu_release(weft_gpu *gpu)

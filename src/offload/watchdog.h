@@ -20,7 +20,7 @@ weft_status weft_gpu_watchdog_add(weft_gpu *gpu, int rank, int size, const void 
 void weft_gpu_watchdog_stop(weft_gpu *gpu);
 
 /* Waits until it has ended the communicators, but not for long. */
-void weft_gpu_watchdog_await(weft_gpu *gpu);
+void weft_gpu_watchdog_finish(weft_gpu *gpu);
 
 /* Drops the group's reference to `gpu`. The watchdog has the other. */
 void weft_gpu_release(weft_gpu *gpu);

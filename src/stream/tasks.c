@@ -82,12 +82,6 @@ static weft_status check_entry(const weft_stream *stream, weft_work **work)
     return weft_stream_check_room(stream);
 }
 
-static weft_status mark_on_gpu(const weft_stream *stream, weft_work *work)
-{
-    WEFT_TRY(weft_event_acquire(stream->native, &work->event));
-    return weft_event_record(stream->native, work->event);
-}
-
 static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **work)
 {
     weft_work *handle = NULL;
@@ -103,8 +97,9 @@ static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **wor
         handle->group_timeout_ms = weft_stream_group_timeout(stream);
         task->task.work = weft_work_retain(handle);
     }
-    if (handle && entry.task.run == run_record && weft_stream_is_gpu(stream))
-        status = mark_on_gpu(stream, handle);
+    if (handle && entry.task.run == run_record && weft_stream_is_gpu(stream) &&
+        (status = weft_event_acquire(stream->native, &handle->event)) == WEFT_OK)
+        status = weft_event_record(stream->native, handle->event);
     if (status == WEFT_OK)
         status = weft_stream_push(stream, &task->task);
     if (status != WEFT_OK) {

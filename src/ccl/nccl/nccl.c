@@ -46,16 +46,13 @@ static const char *check_op(weft_op op, weft_dtype dtype, int size)
     return NULL;
 }
 
-static weft_status send_bytes(const void *data, size_t bytes, int peer, ncclComm_t comm,
-                              cudaStream_t stream)
+static weft_status transfer(weft_p2p_kind kind, void *data, size_t bytes, int peer, ncclComm_t comm,
+                            cudaStream_t stream)
 {
-    return bytes > 0 ? WEFT_NCCL(ncclSend, data, bytes, ncclUint8, peer, comm, stream) : WEFT_OK;
-}
-
-static weft_status receive_bytes(void *data, size_t bytes, int peer, ncclComm_t comm,
-                                 cudaStream_t stream)
-{
-    return bytes > 0 ? WEFT_NCCL(ncclRecv, data, bytes, ncclUint8, peer, comm, stream) : WEFT_OK;
+    if (bytes == 0)
+        return WEFT_OK;
+    return kind == WEFT_SEND ? WEFT_NCCL(ncclSend, data, bytes, ncclUint8, peer, comm, stream)
+                             : WEFT_NCCL(ncclRecv, data, bytes, ncclUint8, peer, comm, stream);
 }
 
 /* Computed as numbers, since the base may be NULL where a block is empty. */
@@ -68,8 +65,8 @@ static weft_status exchange_blocks(ncclComm_t comm, const weft_ccl_collective *c
 {
     for (int peer = 0; peer < c->comm->size; peer++) {
         const weft_span out = c->sent[peer], in = c->received[peer];
-        WEFT_TRY(send_bytes(at(c->src, out), out.count, peer, comm, c->stream.handle));
-        WEFT_TRY(receive_bytes(at(c->dst, in), in.count, peer, comm, c->stream.handle));
+        WEFT_TRY(transfer(WEFT_SEND, at(c->src, out), out.count, peer, comm, c->stream.handle));
+        WEFT_TRY(transfer(WEFT_RECV, at(c->dst, in), in.count, peer, comm, c->stream.handle));
     }
     return WEFT_OK;
 }
@@ -156,9 +153,7 @@ static weft_status launch_batch(const weft_ccl_comm *comm, const weft_p2p_op *op
     WEFT_TRY(start_group());
     for (const weft_p2p_op *op = ops; op < ops + count && status == WEFT_OK; op++) {
         const size_t bytes = op->peer == peer ? weft_buffer_bytes(op->buffer) : 0;
-        status = op->kind == WEFT_SEND
-                     ? send_bytes(op->buffer.data, bytes, other, comm->handle, stream.handle)
-                     : receive_bytes(op->buffer.data, bytes, other, comm->handle, stream.handle);
+        status = transfer(op->kind, op->buffer.data, bytes, other, comm->handle, stream.handle);
     }
     return end_group(status);
 }
