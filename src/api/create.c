@@ -122,7 +122,7 @@ static weft_status check_job_ranks(const int *ranks, size_t count, int size)
     return WEFT_OK;
 }
 
-/* A bad list leaves each rank its own number, under which it tells the others. */
+/* After a bad list each rank keeps its own number, so that it can still report the error. */
 static weft_status read_job_ranks(const weft_group_options *options, int size, int *job_ranks)
 {
     for (int rank = 0; rank < size; rank++)

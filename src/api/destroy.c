@@ -1,5 +1,5 @@
-/* Leaving a group, by destroying it or by exiting: first its pending work ends, and what it has
- * sent arrives. */
+/* Leaving a group, by destroying it or by exiting. Pending work and sent data are finished
+ * first. */
 #include "api/internal.h"
 #include "api/owner.h"
 #include "base/process.h"
@@ -33,7 +33,7 @@ static bool ends_all_waiting(weft_status status)
     return status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED;
 }
 
-/* A mismatch is one call's, so the rest still goes on. The first failure is the result. */
+/* A mismatch fails only one call, so the later steps still run. The first failure is the result. */
 static weft_status finalize(weft_group *group, uint64_t deadline)
 {
     weft_status status = WEFT_OK;
@@ -87,7 +87,7 @@ weft_status weft_group_finalize(weft_group *group, uint64_t timeout_ms)
     return weft_in("group_finalize", weft_error_raise(&outcome));
 }
 
-/* For callers that get no status. It leaves the last error alone. */
+/* For callers that cannot return a status. This thread's last error is preserved. */
 static void finalize_or_warn(weft_group *group)
 {
     weft_error kept;
@@ -114,7 +114,7 @@ static weft_group *take_open_group(void)
     return group;
 }
 
-/* The peers of a rank that fails may be waiting for it in another group, so it cannot wait long. */
+/* A failing rank waits only briefly, because its peers may be waiting for it in another group. */
 static void finalize_all(int exit_status)
 {
     const uint64_t deadline = weft_after(weft_now(), FAILED_EXIT_MS);
@@ -139,7 +139,7 @@ void weft_group_register(weft_group *group)
     weft_process_unlock();
 }
 
-/* False if another thread is finalizing it for the process's exit. */
+/* False if another thread is finalizing the group for the process's exit. */
 static bool unregister(const weft_group *group)
 {
     weft_group **link = &open_groups;
@@ -194,7 +194,7 @@ static void destroy(weft_group *group)
     leave(group);
     if (drain_streams(group))
         close_and_free(group);
-    else /* that function may use the group */
+    else /* the stuck function may still use the group */
         run_detached(close_and_free, group);
 }
 
@@ -207,7 +207,7 @@ static void *destroy_in_background(void *group)
 
 void weft_group_destroy(weft_group *group)
 {
-    /* A forked child has neither the threads nor the memory, and must not speak for its parent. */
+    /* A forked child has neither the threads nor the memory, and must not act for its parent. */
     if (!group || group->generation != weft_process_generation() || !unregister(group))
         return;
     if (runs_caller(group))

@@ -10,8 +10,8 @@
  * because the API names a device by number alone. Only calls that use a GPU ask. */
 const weft_ccl_ops *weft_vendor_choose(void);
 
-/* Forms the group that `config` describes, and fills in the roster's settings from `options`.
- * With a bad setting, or if `roster->failure` is set, it only tells the other ranks. */
+/* Opens the group that `config` describes, and fills in `config`'s settings from `options`. With a
+ * bad setting, or with `config->failure` set, the rank only reports that failure to its peers. */
 weft_status weft_group_open(weft_group_config *config, const weft_group_options *options,
                             uint64_t owner, weft_group **group);
 
@@ -22,8 +22,8 @@ weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_
 /* Makes the process's exit finalize the group, if it is never destroyed. */
 void weft_group_register(weft_group *group);
 
-/* As weft_backend_open. Such start-ups run in turn, and each then breaks its group and fails, which
- * also tells the other ranks. */
+/* As weft_backend_open. Start-ups that collide run one after the other, and each then breaks its
+ * group and fails, which also informs the other ranks. */
 weft_status weft_start_up(weft_group_config *config, weft_backend_instance *instance);
 
 #endif

@@ -134,7 +134,7 @@ weft_status weft_mesh_group(const weft_mesh *mesh, const char *const *axes, size
     if (!mesh || (!axes && count > 0))
         return weft_fail(WEFT_ERR_INVALID, "mesh_group: %s is NULL", mesh ? "axes" : "mesh");
     ranks[0] = mesh->group->rank;
-    /* From the fastest axis to the slowest, each repeats the list so far at each of its indices. */
+    /* From the fastest axis to the slowest, each axis repeats the list so far at each index. */
     while (count-- > 0) {
         const mesh_axis *axis = find(mesh, axes[count]);
         if (!axis)

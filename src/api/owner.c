@@ -51,7 +51,7 @@ static weft_root_group *describe(const weft_group_config *config, bool is_part,
     return root;
 }
 
-/* How many members the two have in common, or 0 if they cannot be of one rank of one job. */
+/* The number of members in common, or 0 if the groups cannot belong to one rank of one job. */
 static int count_shared(const weft_root_group *new, const weft_root_group *old)
 {
     int shared = 0;
@@ -80,8 +80,7 @@ static bool fits_all_roots_of(const weft_root_group *root, uint64_t owner)
     return true;
 }
 
-/* With the process lock: the owner of the root that has most in common with `root`, or a new one.
- */
+/* Under the process lock: the owner of the group most like `root`, or a new owner. */
 static uint64_t match(const weft_root_group *root)
 {
     uint64_t owner = 0;
@@ -99,7 +98,7 @@ static uint64_t match(const weft_root_group *root)
 
 uint64_t weft_owner_guess(const weft_group_config *config, bool is_part)
 {
-    /* A whole job is as likely a new one, and then its ranks' numbers mean other processes. */
+    /* A whole job may well be a new job, in which the same ranks are other processes. */
     weft_root_group *root = is_part ? describe(config, is_part, NULL) : NULL;
 
     weft_process_lock();

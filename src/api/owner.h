@@ -8,12 +8,12 @@
 
 typedef struct weft_root_group weft_root_group;
 
-/* For a root group that is about to start, whose members' processes are not yet known: its likely
- * owner. `is_part` says that the job may have more ranks. */
+/* The likely owner of a root group that is about to start, whose members' processes are still
+ * unknown. `is_part` says that the job may have more ranks. */
 uint64_t weft_owner_guess(const weft_group_config *config, bool is_part);
 
-/* For one that has formed: its owner, by which later groups are matched until `*root` is removed.
- * Without memory `*root` is NULL, and the group stands alone. */
+/* The owner of a root group that has opened. Later groups are matched against the group until
+ * `*root` is removed. Without memory `*root` is NULL, and nothing matches the group. */
 uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
                          const weft_backend_instance *instance, weft_root_group **root);
 

@@ -4,7 +4,7 @@
 #include "group/submit.h"
 #include "offload/offload.h"
 
-/* A transfer ends under the back end's lock, where the caller's code cannot run. */
+/* copy_out is refused: a transfer ends under the back end's lock, where user code cannot run. */
 WEFT_SLOW_PATH static weft_status begin_staging(weft_group *group, weft_staging *staging,
                                                 const weft_uses *deps)
 {

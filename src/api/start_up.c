@@ -13,7 +13,7 @@ typedef struct start_up {
 static weft_list in_progress;
 static unsigned list_generation;
 
-/* Ranks may be threads of one process, and a rank's number in the group depends on the order. */
+/* Compares job ranks: ranks may be threads, and a group rank depends on the members' order. */
 static bool collide(const weft_group_config *a, const weft_group_config *b)
 {
     return a->key.address == b->key.address && a->size > 1 &&

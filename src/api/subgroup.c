@@ -24,7 +24,7 @@ static weft_status check_members(const weft_group *parent, const int *ranks, siz
     return WEFT_OK;
 }
 
-/* The address depends on the set of members alone, so those who order it differently still meet. */
+/* The address ignores the members' order, so ranks that disagree on it still find each other. */
 static weft_status subset(weft_group *parent, const int *ranks, size_t count,
                           const weft_group_options *given, weft_group **group)
 {

@@ -39,9 +39,9 @@ typedef struct weft_ccl_ops {
     /* What the library lacks for this reduction, such as "bitwise reductions", or NULL. */
     const char *(*check_op)(weft_op op, weft_dtype dtype, int size);
 
-    /* The rest, but `async_error`, is called with the device entered. Only `revoke` may overlap
+    /* The rest, except `async_error`, is called with the device entered. Only `revoke` may overlap
      * with another call on its communicator. A call may go on in the background for as long as
-     * `async_error` is `in_progress`. */
+     * `async_error` says `in_progress`. */
     weft_status (*get_unique_id)(void *id);
     /* If `init` sets the handle, `abort` follows even after a failure. Both may block. */
     weft_status (*init)(weft_ccl_comm *comm, const void *id);

@@ -7,13 +7,14 @@
 #include <string.h>
 
 enum {
-    /* A launch takes NCCL's thread tens of microseconds, unless it has to connect. */
+    /* A launch takes the library's thread tens of microseconds, unless the launch has to
+     * connect. */
     EAGER_MS = 2,
     /* For a healthy communicator to hand its last data to the network. */
     FLUSH_MS = 1000,
-    /* For a thread to come out of a blocking communicator before that is revoked. */
+    /* For a thread to leave a blocking communicator before the communicator is revoked. */
     REVOKE_MS = 500,
-    /* For the hosts to name a peer that NCCL has lost. They give it a second to be merely done. */
+    /* For the hosts to name a lost peer. They first wait a second, in case it exited normally. */
     DIAGNOSIS_MS = 2000,
 };
 
@@ -51,7 +52,7 @@ static weft_poll poll_state(void *context)
 
 /* ---- On the group's threads */
 
-/* Over a network NCCL hears of a rank's death at once, but does not say whose. */
+/* Over a network the library notices a rank's death at once, but cannot say which rank died. */
 static bool awaits_diagnosis(weft_communicator *self, int state)
 {
     uint64_t since = 0;
@@ -74,7 +75,8 @@ weft_status weft_communicator_query(weft_communicator *self, bool *is_ready)
         status =
             awaits_diagnosis(self, state) ? WEFT_OK : setup->ccl->check("the communicator", state);
     }
-    /* Only a broken group is aborted, so the group is asked last. */
+    /* The group is checked last, so that a success caused by an abort is reported as the
+     * failure. */
     if (status == WEFT_OK)
         return setup->host->check(setup->host_state);
     weft_describe("on rank %d, %s", setup->host_rank, weft_last_error());
@@ -217,7 +219,7 @@ weft_status weft_communicator_launch(weft_communicator *self, const weft_call *c
 
 /* ---- On the communicator's thread, which may outlive the group */
 
-/* A kernel ends before its data has left the host, and aborting would drop that. */
+/* A kernel ends before its data has left the host, and an abort would drop that data. */
 static void flush(weft_communicator *self)
 {
     pthread_mutex_lock(&self->lock);
@@ -233,7 +235,7 @@ static weft_poll poll_lock(void *lock)
     return pthread_mutex_trylock(lock) == 0 ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-/* A call on a blocking communicator may wait for a peer. Revoking ends it, and frees nothing. */
+/* A call on a blocking communicator may be waiting for a peer. Revoking ends that call. */
 static void lock_or_revoke(weft_communicator *self)
 {
     if (self->comm.needs_revoke) {
@@ -245,8 +247,7 @@ static void lock_or_revoke(weft_communicator *self)
     pthread_mutex_lock(&self->lock);
 }
 
-/* Even a healthy communicator is aborted, because ncclCommDestroy may wait for the peers. The abort
- * frees it, so no other thread may be inside NCCL with it. */
+/* The abort frees the communicator, so no other thread may be in the library with it. */
 static void shut_down(weft_communicator *self)
 {
     if (self->flushes)
@@ -273,7 +274,7 @@ static void *run(void *context)
     const weft_status entered = ccl->device->enter(self->setup.device, &saved);
     weft_error_keep(&self->open_failure,
                     entered == WEFT_OK ? ccl->init(&self->comm, self->id) : entered);
-    weft_process_renew_exit(); /* pending calls end before CUDA's and NCCL's exit handlers run */
+    weft_process_renew_exit(); /* pending calls must end before the vendor's exit handlers run */
     atomic_store(&self->is_open, true);
 
     weft_wait(
@@ -286,8 +287,6 @@ static void *run(void *context)
     weft_communicator_close(self);
     return NULL;
 }
-
-/* ---- Opening and closing */
 
 weft_status weft_communicator_open(const weft_communicator_setup *setup, const void *id,
                                    weft_communicator **made)

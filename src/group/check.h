@@ -1,4 +1,4 @@
-/* Checking a collective's arguments on one rank. */
+/* Checking the arguments of collectives, sends and receives on one rank. */
 #ifndef WEFT_GROUP_CHECK_H
 #define WEFT_GROUP_CHECK_H
 
@@ -12,7 +12,7 @@ weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffe
 weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_buffer single,
                                  const weft_buffer *blocks, size_t count, weft_uses *deps);
 
-/* Lists up to this long are checked and run without allocating. */
+/* Batches up to this length are checked and run without allocating. */
 enum { WEFT_SHORT_BATCH = 16 };
 
 weft_status weft_check_ops(const weft_group *group, const weft_p2p_op *ops, size_t count,

@@ -9,7 +9,7 @@ typedef struct execution {
     weft_call *call;
     weft_serial_entry *entry;
     uint64_t record;
-    bool is_chosen; /* the ranks have agreed that it runs now */
+    bool is_chosen; /* the ranks have agreed that this call runs now */
 } execution;
 
 weft_status weft_close_record(uint64_t record, weft_status status)
@@ -30,7 +30,7 @@ weft_call weft_refusal_of(const weft_call *call, const weft_error *error)
 
 static weft_status run_chosen(weft_task *task, weft_stream *stream);
 
-/* Runs a call from further back in the queue, under the number of this turn. */
+/* Runs a call from further back in the queue, under the current sequence number. */
 static weft_status run_ahead(const execution *self, weft_task *task)
 {
     weft_queued_call *queued = (weft_queued_call *)task;
@@ -43,13 +43,13 @@ static weft_status run_ahead(const execution *self, weft_task *task)
                       "different orders; wait for the callback before the next collective"));
     queued->call.sequence = self->call->sequence;
     weft_record_renumber(queued->record, queued->call.sequence);
-    /* Other failures are that call's own. */
+    /* Any other failure belongs to the queued call, not to the current call. */
     return weft_stream_run_ahead(self->stream, task, run_chosen) == WEFT_ERR_INTERRUPTED
                ? WEFT_ERR_INTERRUPTED
                : WEFT_OK;
 }
 
-/* Runs the calls that the ranks put first, and then this one. */
+/* Runs any calls that the ranks agree to put first, and then the current call. */
 static weft_status run_in_order(const execution *self, bool is_tried)
 {
     if (self->is_chosen)
@@ -100,7 +100,7 @@ WEFT_SLOW_PATH weft_status weft_execute_here(weft_group *group, weft_stream *str
     const uint64_t signature = weft_pairing_signature(call);
     weft_serial_entry entry;
 
-    /* An ordinary call from outside any callback needs a place only if the ranks disagree. */
+    /* An ordinary call outside any callback needs a serial entry only if the ranks disagree. */
     if (status == WEFT_OK && !call->routine && !call->refusal && !weft_serial_in_callback()) {
         status = weft_group_run(group, call);
         if (status == WEFT_OK)
@@ -149,7 +149,7 @@ static weft_status run_queued(weft_queued_call *self, weft_stream *stream, bool 
     status = execute(&own, status);
     if (status == WEFT_OK)
         status = weft_staging_copy_out(&self->staging, self->base.group, operation);
-    /* A call that succeeded was not cancelled, so its caller is still there. */
+    /* A call that succeeded was not cancelled, so `original` is still valid. */
     if (status == WEFT_OK) {
         atomic_store(&work->sequence, self->call.sequence);
         if (self->original)

@@ -1,4 +1,4 @@
-/* A formed group: its streams, its timeout, and breaking it. */
+/* An open group: its streams, its timeout, and breaking it. */
 #include "group/group.h"
 
 #include "base/inlining.h"

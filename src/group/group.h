@@ -1,4 +1,5 @@
-/* The inside of a group, and what it offers the algorithms built on it. */
+/* A group's state, and the calls that the parallel algorithms use. Any thread may call. The fields
+ * are fixed once the group is open, or atomic. */
 #ifndef WEFT_GROUP_GROUP_H
 #define WEFT_GROUP_GROUP_H
 
@@ -21,7 +22,7 @@ struct weft_group {
     const weft_backend *backend;
     void *state;
     const weft_kernels *kernels;
-    weft_key key; /* its own, from which its subgroups' are derived */
+    weft_key key; /* the keys of subgroups are derived from it */
     _Atomic uint64_t owner;
     struct weft_root_group *root; /* NULL for a subgroup */
     bool high_priority;
@@ -29,9 +30,9 @@ struct weft_group {
     _Atomic uint64_t sequence; /* of the last collective */
     _Atomic uint64_t exchanges, bytes_sent, bytes_received;
     _Atomic(weft_stream *) streams[2 * WEFT_STREAM_ROLES]; /* the host's, then the GPU's */
-    _Atomic(weft_gpu *) gpu;                               /* NULL until one is used */
+    _Atomic(weft_gpu *) gpu;                               /* NULL until the group uses a GPU */
     atomic_bool has_left, is_exiting;
-    weft_group *next; /* among the process's, under the process lock */
+    weft_group *next; /* in the process's list, under the process lock */
     int job_ranks[];
 };
 
@@ -47,7 +48,7 @@ weft_status weft_group_check(const weft_group *group, const char *operation);
 /* The timeout of a call that this thread makes now. */
 uint64_t weft_group_call_timeout(const weft_group *group);
 
-/* Whether that is the thread's own, and not the group's. */
+/* Whether this thread has overridden the groups' timeouts. */
 bool weft_call_has_own_timeout(void);
 
 /* Makes a stream in `slot`, one of the group's `streams`, unless another thread does so first. */
@@ -57,28 +58,27 @@ weft_status weft_group_make_stream(weft_group *group, const weft_device_ops *ops
 /* Gets the stream for host memory, making it on first use. */
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);
 
-/* Takes this rank's turn in a collective with this thread's last error as the reason, and fails
- * with that error. */
+/* Takes part in a collective as a refusal, and fails. This thread's last error is the reason. */
 weft_status weft_group_refuse(weft_group *group, const char *operation, weft_status status);
 
 /* A blocking collective that opens a larger operation. It fails on all ranks unless they pass the
- * same `values`; `fields` say what each means. `sequence` (optional) gets the call's number. */
+ * same `values`, which `fields` name. `sequence` (optional) gets the call's sequence number. */
 weft_status weft_group_agree(weft_group *group, weft_call_kind kind, const weft_field *fields,
                              const int64_t *values, size_t count, uint64_t *sequence);
 
-/* Starts sends and receives of the operation `kind`, which no user's call can match. Their buffers
- * are in host memory, ready, and not checked. */
+/* Starts sends and receives for the operation `kind`, on the private channel. The buffers must be
+ * in host memory and ready, and are not checked. */
 weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
                             size_t count, weft_work **work);
 
-/* The same for the group's own small messages, which the counters leave out. */
+/* The same for control messages, which the counters leave out. */
 weft_status weft_group_post_control(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
                                     size_t count, weft_work **work);
 
-/* Waits for the group's `work` and releases it. Whatever it returns, the buffers are free. */
+/* Waits for the group's `work` and releases it. The buffers are free even after a failure. */
 weft_status weft_group_await(weft_group *group, const char *operation, weft_work *work);
 
-/* Breaks the group with this thread's last error, for a rank that cannot even take its turn. */
+/* Breaks the group with this thread's last error, for a rank that cannot even refuse a call. */
 weft_status weft_group_break(weft_group *group, const char *operation, weft_status status);
 
 /* Both add to the group's counters. */

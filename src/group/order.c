@@ -29,7 +29,7 @@ weft_status weft_uses_add(weft_uses *deps, weft_buffer buffer)
         return WEFT_OK;
     }
     WEFT_TRY(add_stream(deps, buffer.stream));
-    /* A kernel that strayed would ruin the whole process's use of the GPU. */
+    /* A kernel with a bad pointer would make the GPU unusable for the whole process. */
     return weft_stream_is_gpu(buffer.stream) && buffer.count > 0
                ? weft_device_check_pointer(buffer.stream->native, buffer.data)
                : WEFT_OK;
@@ -116,8 +116,8 @@ weft_status weft_group_fail_call(weft_group *group, const char *operation, weft_
     return weft_error_raise(&error);
 }
 
-/* Gets the buffers back from the work of a group that has been broken for that purpose, and passes
- * on `status`. A GPU has its work before the group's stream begins it. */
+/* Takes the buffers back from the work of a broken group, and returns `status`. Work on a GPU
+ * cannot be cancelled, because the GPU has it before the group's stream begins it. */
 static weft_status abandon(weft_work *work, weft_status status)
 {
     weft_error error;

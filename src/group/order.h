@@ -4,7 +4,7 @@
 
 #include "group/group.h"
 
-/* Where a call's buffers come from. */
+/* The streams on which a call's buffers depend. */
 typedef struct weft_uses {
     bool caller; /* some buffer has no stream */
     size_t count;
@@ -31,28 +31,28 @@ static inline bool weft_uses_block(const weft_uses *deps)
     return deps->caller || deps->count == 0;
 }
 
-/* The start of a call's entry on one of the group's streams. */
+/* The first member of a call's entry in one of the group's streams. */
 typedef struct weft_queued_op {
     weft_task task;
     weft_group *group;
     weft_work *inputs[WEFT_MAX_CALL_STREAMS];
 } weft_queued_op;
 
-/* Queues the job behind the work on the used streams. On failure it is still the caller's. */
+/* Queues the operation behind the work on `deps`. After a failure the caller still owns `self`. */
 weft_status weft_queued_op_push(weft_queued_op *self, weft_stream *stream, const weft_uses *deps);
 
-/* Waits for those streams, and then begins the work. If it fails, also because the work has been
- * cancelled, the call must refuse with this thread's last error. */
+/* Waits for those streams, and then begins the work. After a failure, which includes cancelled
+ * work, the call must refuse with this thread's last error. */
 weft_status weft_queued_op_await_inputs(weft_queued_op *self, weft_stream *stream);
 
-/* Words the failure, if it is one, of the work that `operation` was to start after. */
+/* If `status` is a failure, reports it as that of the work that `operation` depends on. */
 weft_status weft_order_report_input(weft_group *group, const char *operation, weft_status status);
 
 /* As weft_group_break, but an interrupted call fails with WEFT_ERR_INTERRUPTED. */
 weft_status weft_group_fail_call(weft_group *group, const char *operation, weft_status status);
 
-/* Gives `handle` to the caller if `work` is set. Otherwise makes the used streams wait for it, and
- * the caller if it must. */
+/* Gives `handle` to the caller if `work` is set. Otherwise the streams of `deps` wait for the
+ * handle, and so does the caller if a buffer has no stream. */
 weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *deps,
                              weft_work *handle, weft_work **work);
 

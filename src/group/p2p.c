@@ -20,7 +20,7 @@ typedef struct queued_batch {
     weft_staging staging;
 } queued_batch;
 
-/* Fills in `batch`, whose transfers have their room, and returns the number of its record. */
+/* Fills in `batch`, whose `transfers` are allocated, and returns its record's number. */
 static uint64_t prepare(weft_group *group, weft_batch *batch, const weft_p2p_op *ops, bool started)
 {
     static const weft_record_name private_name = {"exchange"};
@@ -79,11 +79,11 @@ static void start(weft_group *group, async_batch *async)
 {
     weft_record_start(async->record);
     weft_work_begin(async->work);
-    atomic_store(&async->work->stream, NULL); /* which does not wait for it */
+    atomic_store(&async->work->stream, NULL); /* the stream only starts the batch */
     group->backend->post(group->state, &async->batch);
 }
 
-/* With failed inputs the batch still takes its place in the order of messages, as refused. */
+/* If an input failed, the batch is still posted, as a refusal, to keep the order of messages. */
 static weft_status run_batch(weft_task *task, weft_stream *stream)
 {
     queued_batch *self = (queued_batch *)task;
@@ -131,8 +131,7 @@ static void unclaim(void *stream)
     weft_stream_unclaim(stream);
 }
 
-/* For a short blocking batch on a claimed stream, which it gives back once the batch has started.
- */
+/* Runs a short blocking batch. The claim on the stream ends once the batch has started. */
 static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_call_kind kind,
                                  const weft_p2p_op *ops, size_t count)
 {
@@ -143,7 +142,7 @@ static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_ca
     return weft_close_record(record, weft_error_raise(&batch.error));
 }
 
-/* Any other batch. It starts now if the stream is `claimed`, or is running the caller. */
+/* Any other batch. It starts now if the stream is `claimed` or is running the caller. */
 WEFT_SLOW_PATH static weft_status submit_async(weft_group *group, weft_stream *stream, bool claimed,
                                                weft_call_kind kind, const weft_p2p_op *ops,
                                                size_t count, const weft_uses *deps,

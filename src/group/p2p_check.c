@@ -48,8 +48,7 @@ static bool returns_to_itself(const weft_p2p_op *ops, const extent *a, const ext
            one->peer == rank && other->peer == rank && one->tag == other->tag;
 }
 
-/* In the order of their starts, a buffer overlaps an earlier one if it does the furthest-reaching.
- */
+/* Sorted by start, a buffer overlaps some earlier buffer only if it overlaps the furthest one. */
 static weft_status find_overlap(const weft_p2p_op *ops, extent *extents, size_t count, int rank)
 {
     const extent *furthest[2] = {NULL, NULL}; /* by kind */

@@ -4,8 +4,8 @@
 
 #include <inttypes.h>
 
-/* A rank that waits for a callback offers again after a pause, in case its peers' offers have
- * changed. The longest lets weft_wait check for an interrupt. */
+/* A rank that waits for a callback proposes again after a pause, in case its peers' proposals have
+ * changed. The longest pause lets weft_wait check for an interrupt. */
 enum { LONGEST_PAUSE_MS = 64 };
 
 uint64_t weft_pairing_signature(const weft_call *call)
@@ -19,7 +19,7 @@ uint64_t weft_pairing_signature(const weft_call *call)
     return hash;
 }
 
-/* Whatever comes after a call from outside any callback is also queued after it, on every rank. */
+/* Outside callbacks, every later call is also queued later, on every rank. */
 bool weft_pairing_is_certain(const weft_group *group, const weft_serial_entry *entry)
 {
     return group->size == 1 || (entry->origin.depth == 0 && weft_serial_locate(entry).is_first);
@@ -29,8 +29,8 @@ weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_seri
 {
     const uint64_t unique_origin = (uint64_t)group->rank + 1;
 
-    /* A refusal reads no headers, so it cannot see that it has met the wrong call, and a routine
-     * may turn into one. Both first make the ranks agree. */
+    /* A refusal reads no headers, so it cannot detect a wrong pairing, and a compound operation may
+     * become a refusal. Both therefore make the ranks agree first. */
     if ((call->refusal || call->routine) && !weft_pairing_is_certain(group, entry))
         return group->backend->run(
             group->state, &(weft_call){.kind = call->routine ? call->kind : WEFT_CALL_BARRIER,
@@ -52,7 +52,7 @@ typedef struct proposal {
     uint16_t is_first_of_origin, is_first, is_overtaken, unused;
 } proposal;
 
-/* `entry` is that of `call`, or of one that is queued. */
+/* `entry` belongs to `call`, or to a queued call. */
 static weft_status exchange_proposals(weft_group *group, const weft_call *call,
                                       const weft_serial_entry *entry, proposal *proposals)
 {
@@ -74,7 +74,6 @@ static weft_status exchange_proposals(weft_group *group, const weft_call *call,
                                                           .awaited = call->awaited});
 }
 
-/* What the offers come to. */
 typedef struct summary {
     bool same_origin, same_signature;
     int not_first, overtaken, not_overtaken; /* each the lowest such rank, or -1 */
@@ -95,9 +94,9 @@ static summary summarize(const proposal *proposals, int size)
     return found;
 }
 
-/* If a call overtook the callback on some ranks only, it may have paired with this one's
- * counterpart. Its result has been delivered, so only breaking the group can tell. Calls that
- * differ fail by themselves. */
+/* If a call overtook the callback on some ranks only, that call may have paired with the callback's
+ * call on the others. Its result has been delivered, so the group must break. Calls with different
+ * signatures fail by themselves. */
 static weft_status check_overtaking(weft_group *group, const weft_call *call, summary found)
 {
     if (found.overtaken < 0 || found.not_overtaken < 0 || !found.same_signature)
@@ -148,7 +147,7 @@ weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_se
     const uint64_t deadline = weft_after(weft_now(), call->timeout_ms);
     proposal proposals[WEFT_MAX_RANKS];
 
-    /* The call that has the turn goes first, so that the queue's order changes only if it must. */
+    /* The current call is proposed first, so that the queue's order changes only if it must. */
     *chosen = entry;
     for (uint64_t pause_ms = 1;; pause_ms = weft_min(2 * pause_ms, LONGEST_PAUSE_MS)) {
         const uint64_t changes = weft_serial_changes();

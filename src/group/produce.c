@@ -1,5 +1,5 @@
-/* On a back end that takes no producer, each piece is an ordinary float32 reduction. A second
- * thread runs those, so that a piece travels while the next ones are made. */
+/* If the back end takes no producer, each chunk is an ordinary float32 reduction. A second thread
+ * runs the reductions, so that one chunk travels while the next chunks are computed. */
 #include "group/produce.h"
 
 #include "group/submit.h"
@@ -8,11 +8,11 @@
 #include <string.h>
 
 enum {
-    /* Nothing hides the last piece's journey, and each piece pays the network's latency. */
+    /* Large chunks expose the last chunk's transfer, and small chunks add network latency. */
     MIN_CHUNK_FLOATS = 1 << 15,
     MAX_CHUNK_FLOATS = 1 << 18,
     WANTED_CHUNKS = 16,
-    /* A producer may make a few pieces in a burst, and then none for long. */
+    /* A producer may make a few chunks in a burst, and then none for a long time. */
     MAX_PENDING = 4,
 };
 
@@ -22,7 +22,7 @@ typedef struct pending_chunk {
     weft_span chunk;
     float *floats;
     int64_t *counts; /* with owners: how many of the floats go to each rank */
-    weft_work *work; /* while the second thread has it */
+    weft_work *work; /* set while the second thread reduces the chunk */
 } pending_chunk;
 
 typedef struct pipeline {
@@ -30,8 +30,8 @@ typedef struct pipeline {
     const weft_call *call;
     const weft_producer *producer;
     size_t chunk_floats, chunks;
-    weft_stream *comm_stream; /* NULL if there is only one piece */
-    float *unsorted;          /* with owners: a piece before it is sorted */
+    weft_stream *comm_stream; /* NULL if there is only one chunk */
+    float *unsorted;          /* with owners: a chunk before it is sorted */
     size_t *offsets;          /* with owners: where each rank's next run goes */
     pending_chunk pending[MAX_PENDING];
 } pipeline;
@@ -52,7 +52,7 @@ static weft_status reduce_chunk(void *context)
     return self->group->backend->run(self->group->state, &self->call);
 }
 
-/* A reduce-scatter wants each rank's floats together. */
+/* A reduce-scatter needs each rank's floats to be contiguous. */
 static void sort_by_owner(const pipeline *pipe, pending_chunk *self)
 {
     const size_t ranks = (size_t)pipe->group->size;
@@ -140,8 +140,8 @@ static weft_status run_pipeline(pipeline *pipe)
     return WEFT_OK;
 }
 
-/* One block holds the counts and places, and then the floats. With owners a flight has two pieces'
- * room, for its src and its dst. */
+/* One block holds the counts, the offsets and the floats. With owners, a pending chunk has separate
+ * room for its src and its dst. */
 static void *allocate(pipeline *pipe)
 {
     const bool owned = pipe->producer->find_owner;
@@ -179,7 +179,7 @@ static weft_status produce_in_pipeline(weft_group *group, const weft_call *call,
     status =
         status == WEFT_OK ? run_pipeline(&pipe) : weft_group_refuse_routine(group, call, status);
 
-    /* What is still in flight ends at once, since a failure then has broken the group. */
+    /* Chunks are still pending only if the group has broken, so they end at once. */
     for (pending_chunk *each = pipe.pending; each < pipe.pending + MAX_PENDING; each++) {
         if (each->work) {
             weft_work_join(each->work);
@@ -192,7 +192,7 @@ static weft_status produce_in_pipeline(weft_group *group, const weft_call *call,
     return status;
 }
 
-/* As an all-reduce of the whole sequence counts, or a reduce-scatter. */
+/* Counts the bytes of an all-reduce, or a reduce-scatter, of the whole sequence. */
 static void count_bytes(weft_group *group, const weft_producer *producer)
 {
     const size_t peers = (size_t)group->size - 1;
@@ -216,7 +216,7 @@ weft_status weft_group_produce(weft_group *group, const weft_call *call,
                                    ? group->backend->produce(group->state, call, producer)
                                    : produce_in_pipeline(group, call, producer);
 
-    if (status != WEFT_UNPAIRED) /* it would count twice */
+    if (status != WEFT_UNPAIRED) /* an unpaired call runs again */
         count_bytes(group, producer);
     return status;
 }

@@ -31,7 +31,7 @@ WEFT_SLOW_PATH bool weft_staging_take(weft_staging *staging)
 weft_status weft_staging_begin(weft_staging *staging, const weft_stream *stream,
                                const weft_uses *deps, bool is_blocking)
 {
-    /* A blocking call of a function on the stream runs inside that function. */
+    /* A blocking call from a function on the stream runs inside that function. */
     const bool is_first =
         !weft_stream_has_tasks(stream) || (is_blocking && weft_stream_is_current(stream));
 
@@ -48,7 +48,7 @@ weft_status weft_staging_copy_in(weft_staging *staging)
     return copy_in ? weft_in("copying in", copy_in(staging->context)) : WEFT_OK;
 }
 
-/* Later calls would read the stale values, and send them. */
+/* A failure breaks the group, because later calls would read and send the stale values. */
 weft_status weft_staging_copy_out(const weft_staging *staging, weft_group *group,
                                   const char *operation)
 {

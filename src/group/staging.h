@@ -17,14 +17,14 @@ static inline bool weft_staging_may_be_set(void)
     return atomic_load_explicit(&weft_threads_with_staging, memory_order_relaxed) != 0;
 }
 
-/* Takes this thread's copies. False if it has none. */
+/* Takes the copy functions that this thread has set. False if there are none. */
 bool weft_staging_take(weft_staging *staging);
 
-/* For a call that is about to go to `stream`: copies in now, if it need not wait for anything. */
+/* For a call that is about to go to `stream`: copies in now, unless earlier work is pending. */
 weft_status weft_staging_begin(weft_staging *staging, const weft_stream *stream,
                                const weft_uses *deps, bool is_blocking);
 
-/* Each runs its copy, if there is one left. */
+/* Each runs its copy function, unless that is unset or has run. */
 weft_status weft_staging_copy_in(weft_staging *staging);
 weft_status weft_staging_copy_out(const weft_staging *staging, weft_group *group,
                                   const char *operation);

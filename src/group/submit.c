@@ -51,7 +51,7 @@ static weft_queued_call *copy_call(weft_group *group, const weft_call *call)
     return self;
 }
 
-/* Takes the turn of `call`, which has its number, and fails with this thread's last error. */
+/* Takes part in the numbered `call` as a refusal, and fails with this thread's last error. */
 static weft_status refuse_numbered(weft_group *group, const char *operation, weft_call call,
                                    uint64_t record, weft_status status)
 {
@@ -143,7 +143,8 @@ WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *
 {
     const char *name = weft_shape_of(call)->name;
 
-    /* The interrupted call cannot end before this one, nor can the other ranks know their order. */
+    /* The interrupted call cannot end before this call, and peers cannot know the order of the
+     * two. */
     if (weft_stream_is_claimed_here(stream))
         weft_group_break(
             group, name,
@@ -168,7 +169,7 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
     if (!work && deps->count == 0) {
         if (weft_stream_claim(stream))
             return run_here(group, stream, call, true);
-        /* A function on the stream has the turn already. */
+        /* A function on the stream holds the stream already. */
         if (weft_stream_is_current(stream))
             return run_here(group, stream, call, false);
     }

@@ -1,4 +1,5 @@
-/* Giving a collective its turn: on the calling thread if nothing is queued, else on the stream. */
+/* Submitting a call, which runs on the calling thread if nothing is queued, or else on the
+ * stream. */
 #ifndef WEFT_GROUP_SUBMIT_H
 #define WEFT_GROUP_SUBMIT_H
 
@@ -8,16 +9,16 @@
 weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *deps,
                               weft_work **work);
 
-/* The same between the copies of `staging`. */
+/* The same, between the two copies of `staging`. */
 weft_status weft_group_submit_staged(weft_group *group, weft_call *call, const weft_uses *deps,
                                      weft_staging *staging, weft_work **work);
 
-/* Gives a call on a GPU its turn on the host, where only its header travels; `work` ends with the
- * verdict. Once this has succeeded, the call's `record` is the caller's to start and close. */
+/* Compares a GPU call's header between the hosts; `work` ends with the result. After a success the
+ * caller must start and close `record`. */
 weft_status weft_group_compare(weft_group *group, weft_call *call, uint64_t *record,
                                weft_work **work);
 
-/* Starts checked sends and receives of host buffers. It is in p2p.c. */
+/* Starts checked sends and receives of host buffers. */
 weft_status weft_group_submit_batch(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
                                     size_t count, const weft_uses *deps,
                                     const weft_staging *staging, weft_work **work);

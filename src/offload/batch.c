@@ -1,5 +1,5 @@
-/* NCCL pairs sends and receives by their order alone, and believes both ends. So for each, the two
- * hosts exchange a note of what they expect, in that same order. */
+/* Sends and receives on a GPU. The library pairs them by order alone and checks nothing, so the two
+ * hosts exchange a header for each transfer, in the same order. */
 #include "base/inlining.h"
 #include "base/recorder.h"
 #include "offload/device_op.h"
@@ -126,7 +126,7 @@ static weft_status compare(weft_device_op *device_op, void *arguments)
     return WEFT_OK;
 }
 
-/* The first op from `start` on that is of `kind` and stays on this rank, or `count`. */
+/* The first op from `start` on that has `kind` and names this rank, or `count`. */
 static size_t next_own(const weft_p2p_op *ops, size_t count, size_t start, weft_p2p_kind kind,
                        int rank)
 {

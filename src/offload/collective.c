@@ -1,4 +1,4 @@
-/* A collective on a GPU takes its turn on the host too, where only its header travels. */
+/* Collectives on a GPU. Each is also a collective on the hosts, where only its header travels. */
 #include "base/inlining.h"
 #include "group/submit.h"
 #include "offload/device_op.h"
@@ -14,7 +14,7 @@ static weft_status check_connected(const weft_gpu *gpu, const void *arguments)
                                        "into a graph: run it once before");
 }
 
-/* The outputs are what it receives. A block that is also the source stays, unless it is reduced. */
+/* The outputs are the received blocks, except an unreduced block that is also the source. */
 static weft_status create_fence(weft_device_op *self, const void *arguments)
 {
     const weft_call *call = arguments;

@@ -1,4 +1,4 @@
-/* The hosts use messages for this and no collective, since the ranks' first calls may differ. */
+/* The hosts use messages here and no collective, because the ranks' first calls may differ. */
 #include "offload/connect.h"
 
 #include "offload/failure.h"
@@ -44,10 +44,8 @@ static weft_status make_id(const weft_gpu *gpu, void *id)
     return WEFT_ENTERED(on, gpu->ccl->get_unique_id(id));
 }
 
-/* ---- First calls. Connecting ahead of time must not wait for ranks that only send and receive.
- * So each rank tells rank 0 whether it begins by connecting, and rank 0 tells all whether all do.
- */
-
+/* Connecting ahead of time must not wait for ranks that only send and receive. So each rank tells
+ * rank 0 whether its first call connects, and rank 0 tells every rank whether all do. */
 static weft_status send_first_call(weft_group *group, bool connects)
 {
     static const bool answers[] = {false, true};
@@ -84,9 +82,8 @@ static weft_status begin_by_connecting(weft_group *group, bool *all_do)
     return send_first_call(group, *all_do);
 }
 
-/* ---- All ranks */
-
-/* Nobody gets the id until all have come, so that NCCL never waits for a rank that is busy. */
+/* Rank 0 sends the id only when all ranks have arrived, so the library never waits for a busy
+ * rank. */
 static weft_status share_id(const weft_gpu *gpu, void *id)
 {
     const size_t bytes = gpu->ccl->id_bytes;
@@ -138,14 +135,12 @@ weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed)
     weft_status status = weft_gpu_lock(&gpu->connecting);
     if (status != WEFT_OK)
         return weft_group_fail_call(gpu->group, CONNECTING, status);
-    /* The group is broken before the next thread can try again. */
+    /* Break the group under the lock, so that the next thread does not try again. */
     if (!atomic_load(&gpu->collectives) && (status = connect_all(gpu, is_needed)) != WEFT_OK)
         status = weft_group_fail_call(gpu->group, CONNECTING, status);
     pthread_mutex_unlock(&gpu->connecting);
     return status;
 }
-
-/* ---- A pair */
 
 static weft_status exchange_info(weft_gpu *gpu, int peer)
 {

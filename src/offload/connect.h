@@ -5,14 +5,14 @@
 
 #include "offload/offload.h"
 
-/* Makes the communicator for collectives with all other ranks, unless that has been done. If it
- * `is_needed` now, it also waits for ranks that began with a send or receive. */
+/* Makes the communicator for collectives, unless it exists. Only if it `is_needed` now does this
+ * wait for ranks whose first call was a send or receive. */
 weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed);
 
 /* Comes before every send or receive. */
 weft_status weft_gpu_begin_transfers(weft_gpu *gpu);
 
-/* Takes the pair with `peer` a step towards having a communicator, without waiting. */
+/* Advances the connection with `peer` by a step, without waiting. */
 weft_status weft_gpu_connect_pair(weft_gpu *gpu, int peer);
 
 #endif

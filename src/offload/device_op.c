@@ -9,7 +9,7 @@
 
 #include <stdlib.h>
 
-/* For the kernels to end and the outputs to be filled. Neither happens behind other work. */
+/* For the kernels to end and the outputs to be filled, unless other work is queued before them. */
 enum { DRAINING_MS = WEFT_ABORT_DELAY_MS + WEFT_FILL_MS + 500 };
 
 static weft_comm_slot *slot_of(const weft_device_op *self)
@@ -17,7 +17,7 @@ static weft_comm_slot *slot_of(const weft_device_op *self)
     return &self->gpu->slots[self->type->role];
 }
 
-/* The GPU must not wait for the flight's task, which hears of earlier calls' ends late. */
+/* Runs when the comparison ends. The tracking task would be too late: it polls earlier calls. */
 static void approve(weft_end_hook *hook, weft_status status)
 {
     const weft_device_op *self =
@@ -109,7 +109,7 @@ static void drain(weft_device_op *self, const weft_error *error)
         weft_event_await(work->event, NULL, NULL, (slot->drained_by - now) / WEFT_MILLISECOND + 1);
 }
 
-/* NCCL has the call whatever goes wrong, so every failure must break the group. */
+/* The library has the call whatever goes wrong, so every failure must break the group. */
 static weft_status track(weft_task *task, weft_stream *stream)
 {
     weft_device_op *self = (weft_device_op *)task;
@@ -186,10 +186,10 @@ weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
     WEFT_TRY(weft_gpu_stream(gpu, type->role, &stream));
     WEFT_TRY(weft_stream_check_room(stream));
     WEFT_TRY(is_any_capturing(deps, &call.is_captured));
-    /* In this order, a function that fails meanwhile is seen by one of the two. */
+    /* In this order, one of the two checks sees a function that fails meanwhile. */
     call.awaits_input = !call.is_captured && awaits_host(deps, stream);
     const weft_status inputs = check_inputs(deps, stream);
-    /* A collective is refused in its turn. A batch has none, and its peers would take the next. */
+    /* Only a collective can be refused. A batch's peers would match the next batch instead. */
     if (inputs != WEFT_OK && type->role == WEFT_FOR_P2P)
         return weft_group_break(group, weft_call_shapes[kind].name, inputs);
     WEFT_TRY(inputs);
@@ -234,12 +234,12 @@ static weft_status fence_and_push(weft_device_op *self, const void *arguments,
         return WEFT_OK;
     atomic_fetch_sub(&self->gpu->unfinished_ops, 1);
     weft_group_break(group, self->base.task.operation, status);
-    await_comparison(self); /* the comparison may be writing to the flight */
+    await_comparison(self); /* the comparison may be writing to `self` */
     return group->backend->check(group->state);
 }
 
-/* The task goes first, so that a mismatch is seen even if launching then waits for the peers. If it
- * succeeds, the flight is the stream's. */
+/* The task is queued before the launch, so that a mismatch is seen even if the launch waits for the
+ * peers. After a success the stream owns `self`. */
 static weft_status compare_and_push(weft_device_op *self, void *arguments, const weft_uses *deps,
                                     weft_fence **fence)
 {
@@ -247,7 +247,7 @@ static weft_status compare_and_push(weft_device_op *self, void *arguments, const
 
     WEFT_TRY(self->type->compare(self, arguments));
     weft_status status = self->gpu->compare_first ? await_comparison(self) : WEFT_OK;
-    /* Only a collective fails on all ranks alike. A batch's other peers would wait for it. */
+    /* Only a collective fails on all ranks alike. A batch's other peers would go on waiting. */
     if (status != WEFT_OK && self->type->role == WEFT_FOR_P2P)
         status = group->backend->abort(group->state, status);
     if (status == WEFT_OK)
@@ -275,7 +275,7 @@ static weft_status connect_and_enqueue(const weft_device_op *copy, const void *a
     if ((status = enqueue(copy, arguments)) == WEFT_OK)
         return WEFT_OK;
 
-    /* The caller takes its buffers back now, and NCCL's own thread may yet launch the kernels. */
+    /* The caller takes its buffers back now, but the library's thread may still launch kernels. */
     weft_error_keep(&error,
                     weft_group_fail_call(copy->base.group, copy->base.task.operation, status));
     weft_gpu_watchdog_finish(copy->gpu);

@@ -1,5 +1,5 @@
-/* A call in flight on a GPU. The caller's thread launches it, and a task on the group's stream
- * follows it: that waits for the hosts' verdict and then for the GPU, and ends the handle. */
+/* A call in progress on a GPU. The caller's thread launches it. A task on the group's stream tracks
+ * it: the task waits for the hosts' comparison and then for the GPU, and completes the handle. */
 #ifndef WEFT_OFFLOAD_DEVICE_OP_H
 #define WEFT_OFFLOAD_DEVICE_OP_H
 
@@ -7,10 +7,10 @@
 
 typedef struct weft_device_op weft_device_op;
 
-/* Of several waits with one timeout, the one whose message says most should end first. */
+/* Staggers the waits that share a timeout, so that the most informative message comes first. */
 enum { WEFT_LAUNCH_SLACK_MS = 250 };
 
-/* Where collectives and batches differ. `arguments` are the caller's, and end with its call. */
+/* Where collectives and batches differ. `arguments` are valid only until the caller returns. */
 typedef struct weft_device_op_type {
     weft_stream_role role;
     /* Fails if the call needs a communicator that does not exist yet. */
@@ -19,7 +19,7 @@ typedef struct weft_device_op_type {
     weft_status (*create_fence)(weft_device_op *self, const void *arguments);
     /* Starts the hosts' comparison, and sets `comparison`, `record` and any sequence number. */
     weft_status (*compare)(weft_device_op *self, void *arguments);
-    /* Optional: the verdict, if the comparison only brought the facts for it. */
+    /* Optional: checks the headers, if the comparison only exchanged them. */
     weft_status (*check_result)(const weft_device_op *self);
     weft_status (*launch)(weft_gpu *gpu, const void *arguments, weft_device_stream stream);
 } weft_device_op_type;
@@ -39,14 +39,14 @@ struct weft_device_op {
     weft_peer_watch watch;
 };
 
-/* Makes a flight at the start of `bytes`. It fails for whatever this rank can know by itself, and
- * has then started nothing. */
+/* Makes an operation at the start of a block of `bytes`. It fails for any error that this rank can
+ * find alone, and has then started nothing. */
 weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
                                   const weft_device_op_type *type, weft_call_kind kind,
                                   const void *arguments, const weft_uses *deps, size_t bytes,
                                   weft_device_op **device_op);
 
-/* Takes over the flight, launches it, and orders the caller as weft_order_after does. */
+/* Takes over the operation, launches it, and orders the caller as weft_order_after does. */
 weft_status weft_device_op_launch(weft_device_op *self, void *arguments, const weft_uses *deps,
                                   weft_work **work);
 

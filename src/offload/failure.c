@@ -4,7 +4,7 @@
 
 enum {
     PEER_CHECK_MS = 50,
-    /* A rank may exit when its own part is done, a little before the others' is. */
+    /* A rank may exit when its own part is done, a little before the others finish theirs. */
     EXIT_GRACE_MS = 1000,
 };
 

@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-/* The values of STATE. Only a replay is STARTED, and only a replay goes back to IDLE. */
+/* A fence's states. Only a replay is STARTED, and only a replay goes back to IDLE. */
 enum {
     IDLE = 0,
     STARTED = 1 << 0, /* by the GPU, before the kernels */
-    WATCHED = 1 << 1, /* by the watchdog, which so tells one replay from the next */
+    WATCHED = 1 << 1, /* by the watchdog, to tell one replay from the next */
     ARRIVED = 1 << 2, /* by the GPU, after the kernels */
     FILLING = 1 << 3, /* by the host, so that a replay gets one fill */
     FILLED = 1 << 4,  /* by the GPU, after the fill */
@@ -52,8 +52,6 @@ static weft_status fail_closed(void)
 {
     return weft_fail(WEFT_ERR_ABORTED, "the group is being destroyed");
 }
-
-/* ---- One call */
 
 static bool append(weft_fence_set *fences, weft_fence *fence)
 {
@@ -123,7 +121,7 @@ weft_status weft_fence_begin(weft_fence *fence, weft_device_stream stream)
                                     : WEFT_OK;
 }
 
-/* The wait is queued before the hold is armed, so that its fill is never queued ahead of it. */
+/* The wait is queued before the fence is armed, so the fill is never queued ahead of the wait. */
 weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream)
 {
     const weft_fence_op ops[] = {{WEFT_WRITE_STATE, ARRIVED},
@@ -138,7 +136,7 @@ weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream)
     if (is_open)
         fence->is_armed = true;
     else
-        set_released(fence, true); /* the caller hears of this failure at once */
+        set_released(fence, true); /* the caller gets this failure at once */
     pthread_mutex_unlock(&fence->owner->lock);
     return is_open ? WEFT_OK : fail_closed();
 }
@@ -189,7 +187,7 @@ weft_status weft_fences_open(weft_fence_set *fences, const weft_device_ops *ops,
     return WEFT_OK;
 }
 
-/* The flags are not given back, since a stream may still come to them. */
+/* The device's words are not released, because a stream may still reach them. */
 void weft_fences_free(weft_fence_set *fences)
 {
     WEFT_FOR_EACH (weft_fence, fence, &fences->list)
@@ -248,8 +246,8 @@ bool weft_fences_close(weft_fence_set *fences)
     if (!fences->list.first)
         return false;
 
-    /* A stream that got past its flag wrote ARRIVED first, and the pause lets that reach the host.
-     * Such a call has ended well, and its outputs may already hold something else. */
+    /* A stream that passed its fence wrote ARRIVED first, and the pause lets that write reach the
+     * host. Such a call has succeeded, and its outputs may already hold newer data. */
     const struct timespec pause = weft_timespec(WEFT_MILLISECOND);
     nanosleep(&pause, NULL);
     WEFT_FOR_EACH (weft_fence, fence, &fences->list)

@@ -1,18 +1,18 @@
-/* Keeps the output of a failed call on a GPU from passing for a result.
+/* Fences keep the output of a failed call on a GPU from being read as a result.
  *
- * After a call's kernels its CUDA stream waits for a flag in host memory. The host sets the flag
- * once the ranks have agreed on the call, which is usually before the kernels end. When the group
- * breaks, the flags of unfinished calls are cleared before NCCL is aborted. Another stream then
- * fills each call's outputs with NaN, and only then lets the first go on.
+ * After a call's kernels, its stream waits at a fence. The host releases the fence once the ranks
+ * have agreed on the call, usually before the kernels end. When the group breaks, the fences of
+ * unfinished calls close again before the communicators are aborted. Another stream then fills each
+ * call's outputs with NaN, and only then lets the first stream go on.
  *
- * Any thread may call the functions on one hold. Those on all holds are the watchdog's. */
+ * Any thread may call weft_fence_*. Unless noted, only the watchdog calls weft_fences_*. */
 #ifndef WEFT_OFFLOAD_FENCE_H
 #define WEFT_OFFLOAD_FENCE_H
 
 #include "base/list.h"
 #include "group/group.h"
 
-/* How long a stream waits for its fill. CUDA may have queued the fill behind that very stream. */
+/* How long a stream waits for its fill, which the driver may have queued behind that stream. */
 enum { WEFT_FILL_MS = 1500 };
 
 typedef struct weft_output {
@@ -21,20 +21,19 @@ typedef struct weft_output {
     uint8_t poison;
 } weft_output;
 
-/* A rank's absence, as whoever watches a call has seen it. */
+/* The state of weft_gpu_check_peers for one call. */
 typedef struct weft_peer_watch {
     uint64_t next_check;
     bool misses_peer;
 } weft_peer_watch;
 
-/* What a hold knows of its call. */
 typedef struct weft_op_info {
     weft_stream_role role;
     const char *operation;
     uint64_t sequence, timeout_ms;
-    bool is_captured;  /* so the hold serves all replays, and lasts as long as the group */
-    bool awaits_input; /* a function on an input's stream may yet fail, so the kernels wait too */
-    uint64_t peers[WEFT_MAX_RANKS / 64]; /* a bit for each rank that it needs */
+    bool is_captured;  /* so the fence serves all replays, and lasts as long as the group */
+    bool awaits_input; /* a function on an input's stream may still fail, so the kernels wait too */
+    uint64_t peers[WEFT_MAX_RANKS / 64]; /* a bit for each rank that the call needs */
 } weft_op_info;
 
 static inline bool weft_op_needs_rank(const weft_op_info *call, int rank)
@@ -51,8 +50,8 @@ typedef struct weft_fence {
     weft_link link;
     bool is_approved, is_armed;
 
-    /* The watchdog's. */
-    uint64_t since; /* of the replay that it watches, or of the wait for the fill */
+    /* Used only by the watchdog. */
+    uint64_t since; /* the start of the watched replay, or of the wait for the fill */
     weft_peer_watch watch;
 
     size_t output_count;
@@ -62,22 +61,21 @@ typedef struct weft_fence {
 typedef struct weft_fence_set {
     const weft_device_ops *ops;
     int device;
-    /* A lane's fills run in the order of its calls. The last stream is for replays. */
+    /* One for each role, so that fills run in the order of their calls, and a last for replays. */
     weft_stream *fill_streams[WEFT_STREAM_ROLES + 1];
     pthread_mutex_t lock;
     weft_list list;
-    bool are_closed; /* from then on the list stays as it is */
+    bool are_closed; /* from then on the list does not change */
 } weft_fence_set;
 
-/* ---- One call. A failure with WEFT_ERR_ABORTED means that the holds are closed. */
+/* ---- One call. WEFT_ERR_ABORTED means that the set is closed. */
 
-/* With room for `outputs`. The holds own it. */
+/* The fence has room for `outputs`, and belongs to the set. */
 weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, size_t outputs,
                               weft_fence **made);
 void weft_fence_add_output(weft_fence *fence, void *data, size_t bytes, weft_dtype dtype);
 
-/* These go before and after the call's kernels. Once the second has succeeded, the hold is armed.
- */
+/* These go before and after the call's kernels. The second arms the fence. */
 weft_status weft_fence_begin(weft_fence *fence, weft_device_stream stream);
 weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream);
 bool weft_fence_is_armed(weft_fence *fence);
@@ -88,35 +86,34 @@ void weft_fence_start_kernels(weft_fence *fence);
 /* Lets the stream go on after the kernels: the ranks agree on the call. */
 void weft_fence_approve(weft_fence *fence);
 
-/* Frees a hold that no stream will come to any more. */
+/* Frees a fence that no stream will reach any more. */
 void weft_fence_retire(weft_fence *fence);
 
 /* ---- All calls of a group */
 
-/* Even if it fails, the holds must be freed. */
+/* Any thread may open and free the set. Free it even if opening failed. */
 weft_status weft_fences_open(weft_fence_set *fences, const weft_device_ops *ops, int device);
 void weft_fences_free(weft_fence_set *fences);
 
 /* Whether a stream is inside a replay of a captured call. Any thread may ask. */
 bool weft_fences_any_replay(weft_fence_set *fences);
 
-/* Calls `watch` for each replay whose kernels are running, until it fails. */
+/* Calls `watch` for each replay whose kernels are running, until `watch` fails. */
 weft_status weft_fences_watch_replays(weft_fence_set *fences,
                                       weft_status (*watch)(void *context, weft_fence *fence),
                                       void *context);
 
-/* Clears the flags of the calls that have not ended, and says whether there is any hold. */
+/* Closes the fences of unfinished calls, and says whether the set has any fence. */
 bool weft_fences_close(weft_fence_set *fences);
 
-/* Queues the fills of all calls but the captured ones. CUDA may block it. */
+/* Queue the fills of uncaptured calls, and of replays that now wait for a fill. The driver may
+ * block both, so they run on a thread of their own. */
 void weft_fences_fill_calls(weft_fence_set *fences);
-
-/* Queues the fills of the replays that wait for one now. CUDA may block it. */
 void weft_fences_fill_replays(weft_fence_set *fences);
 
 void weft_fences_start_kernels(weft_fence_set *fences);
 
-/* Whether a stream waits for a fill, or will. It releases all once one has waited too long. */
+/* Whether a stream waits for a fill, or will. After WEFT_FILL_MS this releases all fences. */
 bool weft_fences_await_fill(weft_fence_set *fences);
 
 /* Lets all streams go on, now and from now on. */

@@ -4,7 +4,7 @@
 #include "offload/failure.h"
 #include "offload/watchdog.h"
 
-/* The host learns late what a GPU has done, so leaving gives calls this long to end. */
+/* The host learns late what a GPU has done, so a leaving rank gives its calls this long to end. */
 enum { COMPLETION_MS = 1000 };
 
 static weft_status create(weft_group *group, const weft_ccl_ops *ccl, int device, weft_gpu **made)
@@ -71,8 +71,6 @@ weft_status weft_gpu_stream(weft_gpu *gpu, weft_stream_role role, weft_stream **
                : weft_group_make_stream(gpu->group, gpu->ccl->device, gpu->device, slot, stream);
 }
 
-/* ---- Failures that the caller has to ask for */
-
 weft_status weft_gpu_finish(weft_group *group, uint64_t deadline)
 {
     for (size_t i = WEFT_STREAM_ROLES; i < WEFT_COUNT_OF(group->streams); i++) {
@@ -101,8 +99,6 @@ weft_status weft_gpu_check_calls(weft_group *group)
     pthread_mutex_unlock(&gpu->lock);
     return status;
 }
-
-/* ---- Leaving */
 
 static weft_poll poll_completed(void *gpu)
 {

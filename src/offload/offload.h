@@ -1,4 +1,5 @@
-/* A group's side on a GPU: its device, its communicators and their beginning and end. */
+/* Running a group's calls on a GPU: the device, the communicators, and their set-up and
+ * shutdown. */
 #ifndef WEFT_OFFLOAD_OFFLOAD_H
 #define WEFT_OFFLOAD_OFFLOAD_H
 
@@ -6,31 +7,31 @@
 #include "group/order.h"
 #include "offload/fence.h"
 
-/* Collectives have a lane, and sends and receives another, so that neither holds up the other. */
+/* Collectives have one slot, and sends and receives another, so that neither holds up the other. */
 typedef struct weft_comm_slot {
-    pthread_mutex_t lock; /* held by a call until it is launched, so the GPU has the hosts' order */
-    uint64_t drained_by;  /* once the group is broken, for the lane's stream alone */
+    pthread_mutex_t lock; /* held until a call is launched, so the GPU has the hosts' order */
+    uint64_t drained_by;  /* a deadline once the group is broken; only the slot's stream uses it */
 } weft_comm_slot;
 
-/* What two ranks tell each other before their first transfer. */
+/* What two ranks exchange before their first transfer. */
 typedef struct weft_pair_info {
     int version;
     char id[]; /* the lower rank's is used */
 } weft_pair_info;
 
-/* This rank and one peer, for sends and receives. The lane's lock guards it. */
+/* This rank and one peer, for sends and receives. The lock of their slot guards it. */
 typedef struct weft_pair {
     weft_pair_info *own, *peers; /* allocated on first use */
-    weft_work *exchange;         /* of the offers, while that lasts */
+    weft_work *exchange;         /* of `own` and `peers`, while in progress */
     _Atomic(weft_communicator *) communicator;
-    /* Made on first use: a batch runs its peers side by side. */
+    /* Made on first use, so that a batch can run its peers' transfers side by side. */
     weft_stream *stream;
     weft_device_event *event;
 } weft_pair;
 
 typedef enum weft_gpu_stage {
     WEFT_GPU_WATCHED,
-    WEFT_GPU_STOPPING, /* from here on the watchdog leaves the group alone */
+    WEFT_GPU_STOPPING, /* from here on the watchdog does not touch the group */
     WEFT_GPU_STOPPED
 } weft_gpu_stage;
 
@@ -41,7 +42,7 @@ struct weft_gpu {
     bool compare_first;
     weft_comm_slot slots[WEFT_STREAM_ROLES];
     weft_fence_set fences;
-    atomic_int unfinished_ops; /* calls */
+    atomic_int unfinished_ops;
 
     pthread_mutex_t connecting;
     atomic_bool has_first_call;
@@ -61,7 +62,7 @@ struct weft_gpu {
     weft_pair pairs[];
 };
 
-/* Of the hosts' messages about the GPUs, on the private channel. */
+/* Tags of the hosts' control messages, on the private channel. */
 enum {
     WEFT_TAG_FIRST_CALL = INT32_MIN,
     WEFT_TAG_CONNECT,
@@ -70,7 +71,7 @@ enum {
     WEFT_TAG_RECEIVING
 };
 
-/* Gets the group's side on `device`, making it on first use. It fails for a second device. */
+/* Gets the group's GPU state, making it on first use. It fails for a second device. */
 weft_status weft_gpu_bind(weft_group *group, const weft_ccl_ops *ccl, int device, weft_gpu **gpu);
 
 /* Gets the group's stream on the GPU, making it on first use. */
@@ -82,10 +83,11 @@ weft_status weft_gpu_finish(weft_group *group, uint64_t deadline);
 /* Fails if a call on the GPU has failed after it returned, or is bound to. */
 weft_status weft_gpu_check_calls(weft_group *group);
 
-/* As for a back end: the first ends all waits, and the second follows the streams' end. */
+/* As for a back end: `leave` ends all waits, and `close` follows when the streams have ended. */
 void weft_gpu_leave(weft_group *group);
 void weft_gpu_close(weft_group *group);
 
+/* Both take checked arguments whose buffers are on a GPU. */
 weft_status weft_gpu_collective(weft_group *group, const weft_ccl_ops *ccl, weft_call *call,
                                 const weft_uses *deps, weft_work **work);
 

@@ -11,7 +11,7 @@ typedef struct batch {
     const weft_p2p_op *ops;
     size_t count;
     weft_device_stream stream;
-    int first_peer; /* its part runs on `stream` itself */
+    int first_peer; /* this peer's transfers run on `stream` itself */
     weft_status status;
     uint8_t stages[WEFT_MAX_RANKS];
 } batch;
@@ -52,8 +52,8 @@ static weft_status fork_stream(const batch *self, weft_pair *pair)
     return order(self->stream, pair->stream->native, pair->event);
 }
 
-/* A launch that cannot overlap with others waits for the lower peers' launches. All ranks then take
- * their pairs in one order, so that no cycle forms. */
+/* A launch that cannot overlap with others waits for the lower peers' launches. All ranks then
+ * launch their pairs in one order, so no cycle of waits forms. */
 static weft_status advance(batch *self, int peer, bool is_next)
 {
     weft_pair *pair = &self->gpu->pairs[peer];

@@ -5,10 +5,8 @@
 
 #include <stdlib.h>
 
-/* For the abort. It lasts as long as any graph with the communicator's calls is alive. */
+/* The wait for the abort, which lasts while any graph with the communicator's calls is alive. */
 enum { CLOSE_MS = 3000 };
-
-/* ---- Watching */
 
 static weft_status watch_replay(void *group, weft_fence *fence)
 {
@@ -31,8 +29,8 @@ static weft_poll poll_leaving(void *gpu)
     return atomic_load(&((weft_gpu *)gpu)->is_leaving) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-/* ---- Stopping. The fills are queued before the abort, which holds up other calls to CUDA while it
- * waits for the whole device to free its memory. */
+/* ---- Stopping. The fills are queued before the abort, because the abort blocks other calls to the
+ * driver while it waits for the whole device. */
 
 typedef struct shutdown {
     weft_gpu *gpu;
@@ -96,7 +94,7 @@ static void abort_communicators_of(weft_gpu *gpu, const weft_op_info *call)
             weft_communicator_leave(atomic_load(&gpu->pairs[peer].communicator), false);
 }
 
-/* Idle communicators wait, so that their aborts hold up no fill of a replay. */
+/* Idle communicators are aborted later, so that their aborts hold up no fill of a replay. */
 static void abort_calls(weft_gpu *gpu)
 {
     weft_wait(&(weft_waiter){.poll = poll_never, .timeout_ms = WEFT_ABORT_DELAY_MS});

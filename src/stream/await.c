@@ -1,6 +1,6 @@
-/* Only a stream's thread can hold up work, so only such threads can deadlock. Each publishes a wait
- * that has lasted, and a function's wait then searches for a chain of dependencies that leads back
- * to its own stream. The search holds the process lock, which keeps streams out of the pool and
+/* Only a stream's thread can hold up work, so only such threads can deadlock. Each publishes its
+ * wait after 50 ms. A function's wait then searches for a chain of dependencies that leads back to
+ * its own stream. The search holds the process lock, which keeps streams out of the pool and
  * published waits alive. */
 #include "stream/await.h"
 
@@ -8,15 +8,13 @@
 #include "base/process.h"
 #include "base/settings.h"
 
-/* The stream that has yet to get to what is awaited, or NULL. Call it under the process lock. */
+/* Under the process lock: the stream that has yet to run the awaited task, or NULL. */
 static weft_stream *stream_of(const weft_await *self)
 {
     if (!self->work)
         return self->stream;
     return weft_work_done(self->work) ? NULL : atomic_load(&self->work->stream);
 }
-
-/* ---- The search */
 
 typedef struct search {
     uint64_t number;
@@ -46,7 +44,7 @@ static void need(search *self, const weft_await *wait)
                    wait->work ? atomic_load(&wait->work->task_number) : wait->tasks);
 }
 
-/* A stream's lock comes before the process lock. If it is taken, the next search will see more. */
+/* A stream's lock comes before the process lock, so only try. The next search tries again. */
 static void need_inputs(search *self, weft_stream *stream)
 {
     if (pthread_mutex_trylock(&stream->lock) != 0)
@@ -78,8 +76,8 @@ static bool is_deadlocked(const weft_await *wait, const weft_stream *own)
     return false;
 }
 
-/* A wait with a timeout of its own gives way first, since it would fail anyway. Of the others, the
- * latest does, which closed the cycle. A stream's own waits never do. */
+/* A wait with its own timeout fails first, since it would fail anyway. Among the others the latest
+ * fails, because it closed the cycle. Waits outside functions never fail this way. */
 static uint64_t priority_of(const weft_await *self, const weft_stream *own)
 {
     if (!own->in_function)
@@ -88,8 +86,6 @@ static uint64_t priority_of(const weft_await *self, const weft_stream *own)
     return self->is_own_timeout ? weft_min(weft_after(now, self->timeout_ms), WEFT_NEVER / 2)
                                 : WEFT_NEVER - now;
 }
-
-/* ---- Waiting */
 
 static weft_status inspect(weft_await *self)
 {
@@ -160,8 +156,7 @@ weft_status weft_await_run(weft_await *self)
     return status != WEFT_OK ? status : self->failure;
 }
 
-/* Whether functions have had the awaited stream to themselves since `*calls` was read, which this
- * does again. */
+/* Whether the awaited stream has run only functions since `*calls` was read. Updates `*calls`. */
 static bool is_blocked_by_functions(const weft_await *self, uint64_t *calls)
 {
     const uint64_t before = *calls;
@@ -174,7 +169,7 @@ static bool is_blocked_by_functions(const weft_await *self, uint64_t *calls)
     return in_function && *calls == before;
 }
 
-/* All else on a group's stream has a timeout of its own, whose message says more. */
+/* Only functions make this wait time out. A call has its own timeout, with a better message. */
 static weft_status await_on_groups_stream(weft_await *self)
 {
     weft_status status;

@@ -1,4 +1,4 @@
-/* Waiting for work or for a stream, and finding the waits that can never end. */
+/* Waiting for work or for a stream, with deadlock detection. */
 #ifndef WEFT_STREAM_AWAIT_H
 #define WEFT_STREAM_AWAIT_H
 
@@ -11,10 +11,10 @@ struct weft_await {
     uint64_t tasks;
 
     uint64_t timeout_ms; /* 0: none */
-    /* The caller asked for the timeout, so it may go on afterwards and unblock other waits. */
+    /* The caller chose the timeout, and so may go on afterwards and unblock other waits. */
     bool is_own_timeout;
     bool uninterruptible;
-    /* Optional: the call on whose behalf this waits. The wait succeeds once that is cancelled. */
+    /* Optional: the call that needs this wait. The wait succeeds once that call is cancelled. */
     weft_work *dependent;
     /* Optional, run at every poll. A failure ends the wait. */
     weft_status (*check)(void *context);
@@ -22,19 +22,16 @@ struct weft_await {
 
     /* The rest starts as zero. */
     weft_status failure; /* of `check` or of the search, as opposed to a timeout or an interrupt */
-    uint64_t priority;   /* of the waits in a deadlock, the one with the least fails */
-    bool is_timing;      /* it has set the work's `waiting_since` */
+    uint64_t priority;   /* in a deadlock, the wait with the lowest fails */
+    bool is_timing;      /* this wait has set the work's `waiting_since` */
 };
 
-/* Succeeds when the work has ended, well or not. Besides the failures of `check` and weft_wait, it
- * fails with
- * - WEFT_ERR_INVALID if what it awaits depends on the calling thread;
- * - a group's first cause, if a function goes on holding the awaited stream of that broken group.
- */
+/* Succeeds when the work has ended, even with an error. Fails as `check` or weft_wait do, or with
+ * - WEFT_ERR_INVALID if the awaited task depends on the calling thread;
+ * - a group's first cause, if a function goes on holding the stream of that broken group. */
 weft_status weft_await_run(weft_await *self);
 
-/* For weft_work_wait and weft_stream_wait, where `timeout_ms` is the caller's and 0 stands for the
- * group's or the default. */
+/* For weft_work_wait and weft_stream_wait. A timeout of 0 means the group's, or the default. */
 weft_status weft_await_for_caller(weft_await *self, uint64_t timeout_ms);
 
 #endif

@@ -4,22 +4,22 @@
 #include "base/process.h"
 #include "base/wait.h"
 
-/* A callback attached from inside another goes to the next lane, so the outer one can wait for it.
- * One that waits for a later one of its own lane loses its turn after a while, to a spare thread.
- * That only decides when callbacks start: their places (places.h) order their collectives.
- * Threads end when they have nothing to wait for, which leaves an idle process none. */
+/* A queue runs one callback at a time. A callback attached from inside another goes to the next
+ * queue, so the outer callback can wait for it. After HANDOVER_MS a spare thread starts the next
+ * callback anyway, in case the running callback waits for it. This only decides when callbacks
+ * start; serial_order.h orders their collectives. Idle threads end, so an idle process has none. */
 enum { QUEUE_COUNT = 8, HANDOVER_MS = 500 };
 
 /* Under the process lock, except for the atomics. */
 typedef struct callback_queue {
-    size_t reserved; /* made and not yet taken */
+    size_t reserved; /* nodes that have not started yet */
     weft_callback_node *first, *last;
-    uint64_t active_run; /* the run that has it, or 0 */
+    uint64_t active_run; /* the run that holds the queue, or 0 */
     uint64_t handover_at;
     int idle_threads;
     unsigned generation;
     weft_eventcount eventcount;
-    atomic_bool ready; /* there is a first, and no turn */
+    atomic_bool ready; /* a node is queued, and no run holds the queue */
 } callback_queue;
 
 static callback_queue queues[QUEUE_COUNT];

@@ -19,7 +19,7 @@ void weft_callback_queue_push(weft_callback_node *node);
 /* A number for this thread's run of a callback, or 0 if it runs none. */
 uint64_t weft_callback_queue_current_run(void);
 
-/* Lets the next callback start although that run goes on. Call it under the process lock. */
+/* Under the process lock: lets the next callback start although `run` goes on. */
 void weft_callback_queue_yield(uint64_t run);
 
 #endif

@@ -40,8 +40,8 @@ static int subtract_base(struct dl_phdr_info *object, size_t bytes, void *addres
     return 0;
 }
 
-/* A function's offset in its program or library, which unlike its address is the same on all ranks.
- * Generated code has none, and gets 0. */
+/* A function's offset in its program or library. Unlike the address, the offset is the same on all
+ * ranks. Generated code has none, and gets 0. */
 static uint64_t name_of(weft_callback *callback)
 {
     uintptr_t address = (uintptr_t)callback;

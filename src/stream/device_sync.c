@@ -15,13 +15,13 @@ static weft_poll poll_event(void *context)
     bool reached;
 
     wait->status = weft_event_query(wait->event, &reached);
-    /* The polls are a millisecond apart, so the watch can afford to run at each. */
+    /* The polls are a millisecond apart, so `watch` can run at every poll. */
     if (wait->status == WEFT_OK && !reached && wait->watch)
         wait->status = wait->watch(wait->context);
     return wait->status != WEFT_OK || reached ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-/* It does not spin: each query takes a lock of the driver's that launching needs too. */
+/* This does not spin, because each query takes a driver lock that launches need too. */
 weft_status weft_event_await(const weft_device_event *event, weft_status (*watch)(void *context),
                              void *context, uint64_t timeout_ms)
 {
@@ -65,7 +65,7 @@ typedef struct signal_task {
     uint32_t value;
 } signal_task;
 
-/* Threads may queue their tickets out of order, but each took its own after queueing its work. */
+/* Threads may queue their values out of order, but each took its value after queueing its work. */
 static weft_status run_signal(weft_task *task, weft_stream *stream)
 {
     const uint32_t value = ((signal_task *)task)->value;
@@ -77,7 +77,7 @@ static weft_status run_signal(weft_task *task, weft_stream *stream)
     return WEFT_OK;
 }
 
-/* The opening is queued first, so that nothing ahead of it can be waiting behind the gate. */
+/* The signal is queued first, so that no task ahead of it can depend on the device's wait. */
 static weft_status wait_flag(weft_stream *stream)
 {
     const uint32_t value = atomic_fetch_add(&stream->flag_target, 1) + 1;

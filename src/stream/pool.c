@@ -1,5 +1,5 @@
-/* The pool of streams, and their ids. A stream in the pool has no thread. Its memory is kept, so
- * a pointer used after its release gives an error for as long as the stream lies there. */
+/* The pool of streams, and their ids. A pooled stream has no thread. Its memory is kept, so using a
+ * released stream gives an error for as long as the stream is in the pool. */
 #include "stream/stream.h"
 
 #include "base/process.h"

@@ -67,8 +67,8 @@ static void run_task(weft_stream *stream, weft_task *task)
     atomic_store_explicit(&stream->in_function, task->is_function, memory_order_relaxed);
     weft_error_keep(&error, task->has_run ? WEFT_OK : task->run(task, stream));
     free(task);
-    /* In this order, whoever has waited for the work finds the stream idle, and whoever has waited
-     * for the stream finds the work ended. */
+    /* In this order, a thread that waited for the work finds the stream idle, and a thread that
+     * waited for the stream finds the work ended. */
     atomic_fetch_sub(&stream->load, WEFT_LOAD_ONE_TASK);
     if (work)
         weft_work_finish(work, &error);
@@ -104,7 +104,7 @@ weft_status weft_stream_check_room(const weft_stream *stream)
     return check_load(stream, WEFT_MAX_QUEUED);
 }
 
-/* Whether the task may hold up a call for longer than its timeout, or be held up so itself. */
+/* Whether the task may delay a call past the call's timeout, or be delayed so itself. */
 static bool needs_watchdog(const weft_stream *stream, const weft_task *task)
 {
     return stream->owner.group &&
@@ -169,7 +169,7 @@ weft_status weft_stream_run_ahead(weft_stream *stream, weft_task *task,
 
 void weft_stream_retire(weft_stream *stream, bool join)
 {
-    /* The thread recycles the stream, and needs this lock to get that far. */
+    /* The stream's thread needs this lock before it can recycle the stream. */
     pthread_mutex_lock(&stream->lock);
     const bool started = stream->started;
     const pthread_t thread = stream->thread;

@@ -10,7 +10,7 @@ enum { SIGNATURE_WORDS = WEFT_COUNT_OF((weft_signatures){0}.words) };
 static weft_serial_entry *first, *last;
 static unsigned list_generation;
 
-/* Copies of what the list holds, so that most calls need not take the lock. */
+/* Copies of the list's state, so that most calls need not take the lock. */
 atomic_bool weft_serial_is_nonempty;
 static _Atomic uint64_t last_overtaken_by[SIGNATURE_WORDS];
 
@@ -36,8 +36,6 @@ static void unlock_list(void)
     atomic_store_explicit(&weft_serial_is_nonempty, last != NULL, memory_order_relaxed);
     weft_process_unlock();
 }
-
-/* ---- Taking and leaving */
 
 weft_serial_entry *weft_serial_enter(weft_serial_entry *entry)
 {
@@ -109,9 +107,7 @@ void weft_serial_remove(weft_serial_entry *entry)
     weft_serial_notify();
 }
 
-/* ---- Overtaking */
-
-/* The group only turns each word, so within a group all ranks have the same false positives. */
+/* The group only rotates each word, so all ranks of a group have the same false positives. */
 static weft_signatures filter_of(const void *group, uint64_t signature)
 {
     uint64_t shifts = weft_hash(0, (uintptr_t)group);
@@ -130,7 +126,7 @@ static bool includes(const weft_signatures *set, const weft_signatures *part)
     return true;
 }
 
-/* Whatever has overtaken a place has overtaken all before it, so the walk can stop early. */
+/* A call that overtook an entry also overtook all earlier entries, so the walk can stop early. */
 void weft_serial_overtake(const weft_serial_entry *entry, const void *group, uint64_t signature)
 {
     const weft_signatures filter = filter_of(group, signature);
@@ -148,10 +144,8 @@ void weft_serial_overtake(const weft_serial_entry *entry, const void *group, uin
     unlock_list();
 }
 
-/* ---- Standing */
-
-/* Tells one outermost callback from another. Only of the group's own work do all its ranks know the
- * same number. */
+/* Identifies the outermost callback. Ranks share a sequence number only for the group's own
+ * work. */
 static uint64_t outermost_id(const weft_origin *origin, const void *group)
 {
     const bool is_shared = origin->attached_to && origin->attached_to->group == group;
@@ -159,8 +153,8 @@ static uint64_t outermost_id(const weft_origin *origin, const void *group)
                      is_shared ? 1 + atomic_load(&origin->attached_to->sequence) : 0);
 }
 
-/* Whether `other` is, or may yet make, a collective that has to be ordered against `call`.
- * Collectives from outside callbacks are not: they keep the order of their group's queue. */
+/* Whether `other` is, or may still make, a collective that must be ordered against `call`.
+ * Collectives from outside callbacks need not be: they keep the order of their group's queue. */
 static bool competes_with(const weft_serial_entry *other, const weft_serial_entry *call)
 {
     if (other->group)
@@ -168,7 +162,7 @@ static bool competes_with(const weft_serial_entry *other, const weft_serial_entr
     return !other->is_passive || call->is_passive;
 }
 
-/* An outer callback of the same family may yet attach one with the origin of `call`. */
+/* Under one outermost callback, an outer callback may still attach one with `call`'s origin. */
 static bool may_share_origin(const weft_serial_entry *other, const weft_serial_entry *call)
 {
     return outermost_id(&other->origin, call->group) == outermost_id(&call->origin, call->group) &&
@@ -213,8 +207,6 @@ weft_serial_entry *weft_serial_find_earliest(weft_serial_entry *entry)
     unlock_list();
     return each;
 }
-
-/* ---- Waiting for earlier callbacks */
 
 void weft_serial_yield(const void *group)
 {

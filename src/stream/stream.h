@@ -1,4 +1,5 @@
-/* The inside of a stream: a queue of tasks and the thread that runs them. */
+/* A stream: a queue of tasks, and the thread that runs them. Any thread may push. A thread "holds"
+ * the stream if it is the stream's thread, or has claimed the idle stream. */
 #ifndef WEFT_STREAM_STREAM_H
 #define WEFT_STREAM_STREAM_H
 
@@ -14,22 +15,22 @@ typedef struct weft_await weft_await;
 
 /* The first member of a heap block, which the stream frees once the task has run. */
 typedef struct weft_task {
-    /* Its status ends `work`, if there is one, unless the task `only_starts` that. */
+    /* The status ends `work`, if there is any, unless the task `only_starts` the work. */
     weft_status (*run)(struct weft_task *task, weft_stream *stream);
     weft_work *work;
     bool only_starts;
-    bool is_function; /* of the caller's, so it may take any time */
-    /* What it will wait for. */
+    bool is_function; /* a user's function, which may take any time */
+    /* The work that the task will wait for. */
     weft_work *const *inputs;
     size_t input_count;
-    /* For a group's call. The caller's own entries have no timeout. */
+    /* For a group's call. A user's tasks have no timeout. */
     const char *operation;
     uint64_t timeout_ms;
 
-    /* The stream's, under its lock. */
+    /* Under the stream's lock. */
     struct weft_task *next;
     _Atomic uint64_t number; /* from 1; 0 until it is queued */
-    bool has_run;            /* ahead of its turn */
+    bool has_run;            /* through weft_stream_run_ahead */
     uint64_t blocked_since;
 } weft_task;
 
@@ -38,7 +39,7 @@ static inline bool weft_task_is_pending_call(const weft_task *task)
     return task->timeout_ms != 0 && !task->has_run && task->work && !weft_work_done(task->work);
 }
 
-/* A group, as its streams know it. */
+/* The group that owns a stream. */
 typedef struct weft_stream_owner {
     void *group;
     const _Atomic uint64_t *timeout_ms;
@@ -48,9 +49,9 @@ typedef struct weft_stream_owner {
     weft_status (*fail)(void *group, const char *operation, weft_status status);
 } weft_stream_owner;
 
-/* A stream's part in the search for a deadlock. */
+/* A stream's state in the search for a deadlock. */
 typedef struct weft_stream_search {
-    uint64_t number; /* of the search for which the rest holds */
+    uint64_t number; /* of the search that set the other fields */
     uint64_t tasks;  /* that must finish */
     bool is_pending;
     weft_stream *next;
@@ -62,39 +63,39 @@ struct weft_stream {
     _Atomic uint64_t load;         /* the claim, if any, plus the unfinished tasks */
     _Atomic uint64_t finished;     /* tasks, ever */
     _Atomic int64_t id;            /* 0 once released */
-    atomic_bool closing;           /* its group is being destroyed: wait for nothing more */
-    _Atomic(const void *) claimer; /* tells its thread from any other */
+    atomic_bool closing;           /* the group is being destroyed, so all waits end */
+    _Atomic(const void *) claimer; /* identifies the claiming thread */
     weft_eventcount has_work, has_finished;
     weft_priority priority;
     unsigned generation;
-    weft_stream_owner owner; /* zero for the caller's own */
+    weft_stream_owner owner; /* zero for a user's stream */
 
-    uint64_t last_sequence; /* the collectives that it has run; written by whoever has its turn */
+    uint64_t last_sequence; /* of the last collective run; written by the holder */
 
-    /* Written by its thread alone. */
+    /* Written only by the stream's thread. */
     _Atomic uint64_t calls_begun;        /* tasks with a timeout, ever */
     _Atomic uint64_t running_timeout_ms; /* of the last task begun */
     atomic_bool in_function;
     weft_watchdog watchdog;
 
-    /* These stay with it in the pool. On the host there is only the device. */
+    /* These survive in the pool. A host stream has only `native.device`. */
     weft_device_stream native;
-    bool wraps;                               /* the CUDA stream is the caller's */
+    bool wraps;                               /* the native stream is the user's */
     weft_host_flag *flag;                     /* made on first use, under the lock */
     _Atomic uint32_t flag_target, flag_value; /* the last awaited, and the last signalled */
 
     pthread_mutex_t lock; /* guards the rest */
     weft_task *first, *last;
     uint64_t queued;             /* tasks, ever */
-    uint64_t longest_timeout_ms; /* of the tasks since it was last empty */
+    uint64_t longest_timeout_ms; /* of the tasks since the queue was last empty */
     bool started;
     pthread_t thread;
     weft_error failure;
     weft_error late_failure;      /* the first since weft_stream_finish began */
-    atomic_bool failure_is_input; /* it did not come from a collective on this stream */
+    atomic_bool failure_is_input; /* `failure` did not come from a collective on this stream */
 
     /* Under the process lock. */
-    const weft_await *wait; /* of its thread, once that has lasted */
+    const weft_await *wait; /* of the stream's thread, after 50 ms */
     weft_stream_search search;
     weft_link link; /* in the pool's lists */
 };
@@ -113,7 +114,7 @@ static inline uint64_t weft_stream_group_timeout(const weft_stream *stream)
 /* Fails if the stream's group is being destroyed. */
 weft_status weft_stream_check_open(const weft_stream *stream);
 
-/* The same, and also if the group is broken. It serves as the check of a wait. */
+/* The same, and also if the group is broken. It fits weft_await's `check`. */
 weft_status weft_stream_check_group(void *stream);
 
 /* Whether any task is queued or running. */
@@ -122,7 +123,7 @@ bool weft_stream_has_tasks(const weft_stream *stream);
 /* Fails unless `stream` is one that this process may use. */
 weft_status weft_stream_check(const weft_stream *stream);
 
-/* Fails unless `device` exists and there is a place to put its stream. */
+/* Fails unless `device` exists and `stream` is not NULL. */
 weft_status weft_stream_check_request(const weft_device_ops *ops, int device,
                                       weft_stream *const *stream);
 
@@ -132,18 +133,18 @@ weft_status weft_stream_check_room(const weft_stream *stream);
 /* On success the stream owns `task`, and its reference to `task->work`. */
 weft_status weft_stream_push(weft_stream *stream, weft_task *task);
 
-/* For whoever has the stream's turn: does a queued task now, by `run`, and returns its status. */
+/* For the stream's holder: runs a queued task now, through `run`, and returns its status. */
 weft_status weft_stream_run_ahead(weft_stream *stream, weft_task *task,
                                   weft_status (*run)(weft_task *task, weft_stream *stream));
 
-/* Ends the queued calls with this thread's last error. Their tasks stay, to take their turns. */
+/* Ends the queued calls with this thread's last error. Their tasks stay, and run as refusals. */
 void weft_stream_cancel_calls(weft_stream *stream, weft_status status);
 
-/* Takes the turn of an idle stream, to run something on the calling thread. */
+/* Claims an idle stream, to run a call on the calling thread. */
 bool weft_stream_claim(weft_stream *stream);
 void weft_stream_unclaim(weft_stream *stream);
 
-/* Whether this thread has the claim, and has come back in through the interrupt check. */
+/* Whether this thread has the claim, which means that a signal handler has re-entered weft. */
 bool weft_stream_is_claimed_here(const weft_stream *stream);
 
 /* The stream whose thread this is, or NULL. */
@@ -153,14 +154,14 @@ void weft_stream_set_current(weft_stream *stream);
 /* Whether the caller is a function running on `stream`, which may be NULL. */
 bool weft_stream_is_current(const weft_stream *stream);
 
-/* Fails with what has stuck to the stream, if anything. */
+/* Fails with the stream's sticky error, if any. */
 weft_status weft_stream_check_failure(weft_stream *stream);
 
-/* Fails if the stream's own functions, or work that it waited for, have failed. A failed collective
- * does not count: after a mismatch the group's next one runs. */
+/* Fails if the stream's functions, or work that the stream waited for, have failed. A failed
+ * collective does not count, because the group stays usable after a mismatch. */
 weft_status weft_stream_check_input(weft_stream *stream);
 
-/* Makes this thread's last error stick, unless an earlier one does. */
+/* Makes this thread's last error the sticky error, unless the stream has one. */
 void weft_stream_set_sticky_error(weft_stream *stream, weft_status status, bool is_input);
 
 /* As weft_stream_acquire, with the device's table. The second wraps a caller's own stream. */
@@ -178,13 +179,14 @@ weft_status weft_stream_finish(weft_stream *stream, uint64_t timeout_ms);
 /* Ends the stream's waits, and makes it skip its functions and cancel its calls. */
 void weft_stream_begin_closing(weft_stream *stream);
 
-/* Then waits for its tasks. False if a function will not return; the calls have ended even so. */
+/* Then waits for the tasks. False if a function does not return; the calls have ended even so. */
 bool weft_stream_drain(weft_stream *stream);
 
-/* Does the first, and returns when the tasks are through, however long they take. */
+/* Begins closing, and returns when the tasks have ended, however long they take. */
 void weft_stream_close(weft_stream *stream);
 
-/* Between queue.c and pool.c. Retiring lets the thread, if any, finish and then recycle. */
+/* Retiring lets the stream's thread, if any, finish. Recycling then returns the stream to the
+ * pool. */
 void weft_stream_retire(weft_stream *stream, bool join);
 void weft_stream_recycle(weft_stream *stream);
 

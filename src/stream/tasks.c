@@ -31,8 +31,7 @@ static weft_status run_function(weft_task *task, weft_stream *stream)
     return status;
 }
 
-/* A wait that the caller has put on a group's stream holds up the group's calls, so it breaks the
- * group when it times out, as they do. */
+/* A user's wait on a group's stream holds up the group's calls, so its timeout breaks the group. */
 static weft_status time_out(const weft_stream *stream, uint64_t timeout_ms)
 {
     return stream->owner.fail(
@@ -111,7 +110,7 @@ static weft_status enqueue(weft_stream *stream, user_task entry, weft_work **wor
     return status;
 }
 
-/* Makes the queue of a stream on a GPU wait for all that its CUDA stream now holds. */
+/* Makes a GPU stream's host queue wait for all work now on the native stream. */
 static weft_status sync_queue(weft_stream *stream)
 {
     weft_work *reached;
@@ -177,7 +176,7 @@ weft_status weft_stream_wait_for(weft_stream *stream, weft_work *work)
     return weft_in("stream_wait_for", queue_wait(stream, work));
 }
 
-/* A wait for all that the stream now holds. */
+/* A wait for all tasks queued so far. */
 static weft_await wait_for_all(weft_stream *stream)
 {
     pthread_mutex_lock(&stream->lock);
@@ -244,7 +243,7 @@ void weft_stream_release(weft_stream *stream)
     if (weft_stream_id(stream) == 0 || stream->owner.group ||
         stream->generation != weft_process_generation())
         return;
-    /* This keeps it out of the pool until the caller's kernels are through. */
+    /* The record keeps the stream out of the pool until the user's kernels have ended. */
     if (weft_stream_is_gpu(stream) && !stream->wraps && weft_stream_record(stream, &end) == WEFT_OK)
         weft_work_release(end);
     weft_stream_retire(stream, false);

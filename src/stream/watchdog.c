@@ -1,10 +1,10 @@
 #include "base/process.h"
 #include "stream/stream.h"
 
-/* A function usually returns soon after its group breaks, and waits for it are then complete. */
+/* A function usually returns soon after its group breaks, so waits give it a grace period. */
 enum { INTERVAL_MS = 50, GRACE_MS = 1000 };
 
-/* What the thread remembers between looks. A time of 0 means "not yet". */
+/* What the thread keeps between inspections. A time of 0 means "not yet". */
 typedef struct watchdog_state {
     weft_stream *stream;
     uint64_t calls_begun;
@@ -18,7 +18,7 @@ static bool has_lasted(uint64_t *since, uint64_t now, uint64_t ms)
     return now >= weft_after(*since, ms);
 }
 
-/* Every call that begins restarts the clocks of those behind it. */
+/* Each call that begins restarts the clocks of the calls behind it. */
 static weft_status check_queued_calls(watchdog_state *self, uint64_t now, const char **operation)
 {
     weft_stream *stream = self->stream;
@@ -65,10 +65,11 @@ static void inspect(watchdog_state *self)
     weft_watchdog *watchdog = &stream->watchdog;
     const uint64_t now = weft_now(), finished = atomic_load(&stream->finished);
 
-    if (atomic_load(&stream->claimer)) /* a blocking call has the turn, and its own timeout */
+    if (atomic_load(
+            &stream->claimer)) /* a blocking call holds the stream, and has its own timeout */
         return;
     enforce_timeouts(self, now);
-    /* A call ends by itself when the group breaks, and so do those behind it. */
+    /* A running call ends by itself when the group breaks, and so do the calls behind it. */
     if (atomic_load(&stream->running_timeout_ms) != 0)
         return;
 

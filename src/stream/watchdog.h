@@ -1,7 +1,7 @@
-/* The watchdog of a group's stream. The stream's own thread cannot end the calls in its queue while
- * it runs one of the caller's functions, or a call with a longer timeout than theirs. So a second
- * thread starts when either first happens. It breaks the group when a call has been held up for its
- * timeout, and cancels the queued calls of a group that is broken or being destroyed. */
+/* The watchdog of a group's stream. The stream's thread cannot end queued calls while it runs a
+ * user's function, or a call with a longer timeout. So a second thread starts when either first
+ * happens. That thread breaks the group when a call has been held up for its timeout, and cancels
+ * the queued calls of a group that is broken or being destroyed. */
 #ifndef WEFT_STREAM_WATCHDOG_H
 #define WEFT_STREAM_WATCHDOG_H
 
@@ -17,12 +17,12 @@ typedef struct weft_watchdog {
     pthread_t thread;
     atomic_bool stopping;
     weft_eventcount eventcount;
-    /* The number of a task that still ran a second after the group broke. It publishes `cause`. */
+    /* The number of a task that still ran a second after the group broke. Publishes `cause`. */
     _Atomic uint64_t stuck_task;
     weft_error cause;
 } weft_watchdog;
 
-/* Starts it unless it runs. Call it under the stream's lock. */
+/* Under the stream's lock: starts the watchdog, unless it is running. */
 weft_status weft_watchdog_start(weft_stream *stream);
 
 /* For the stream's thread, as it ends. */

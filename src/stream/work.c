@@ -4,9 +4,9 @@
 
 #include <stdlib.h>
 
-/* Stands in the list of a work that has ended and notified all before it. */
+/* Replaces the list of callbacks once the work has ended and all of them have been pushed. */
 static weft_callback_node closed;
-/* Likewise in the place of its hook. */
+/* Likewise replaces the hook. */
 static weft_end_hook ended;
 
 weft_status weft_work_create(bool self_timed, weft_work **work)
@@ -76,7 +76,7 @@ void weft_work_hook(weft_work *work, weft_end_hook *hook)
         hook->run(hook, work->error.status);
 }
 
-/* Moves queued work to `stage`. Returns the stage that it was in. */
+/* Moves queued work to `stage`. Returns the previous stage. */
 static weft_stage leave_queue(weft_work *work, weft_stage stage)
 {
     weft_stage found = WEFT_WORK_QUEUED;
@@ -89,7 +89,7 @@ weft_status weft_work_begin(weft_work *work)
 {
     if (leave_queue(work, WEFT_WORK_BEGUN) != WEFT_WORK_CANCELLED)
         return WEFT_OK;
-    weft_work_join(work); /* whoever cancelled it may still be writing why */
+    weft_work_join(work); /* the cancelling thread may still be writing the error */
     return weft_error_raise(&work->error);
 }
 
@@ -115,7 +115,7 @@ static weft_poll poll_done(void *work)
 
 bool weft_work_done(const weft_work *work)
 {
-    /* In a forked child it never would be, and waiting says why. */
+    /* In a forked child the work would never end, and waiting reports that. */
     return !work || work->generation != weft_process_generation() || atomic_load(&work->done);
 }
 

@@ -1,4 +1,4 @@
-/* The inside of a work handle. */
+/* A work handle's state. Any thread may call; there is no lock. */
 #ifndef WEFT_STREAM_WORK_H
 #define WEFT_STREAM_WORK_H
 
@@ -9,11 +9,11 @@
 
 #include <weft/stream.h>
 
-/* Work that is cancelled has ended without its task, which must then leave the buffers alone. */
+/* Cancelled work has ended without its task, so the task must not touch the buffers. */
 typedef enum weft_stage { WEFT_WORK_QUEUED, WEFT_WORK_BEGUN, WEFT_WORK_CANCELLED } weft_stage;
 
-/* weft's own reaction to the end of a work. It runs on the thread that ends the work, perhaps under
- * a back end's lock, and before any wait for the work returns. */
+/* An internal reaction to the end of work. The hook runs on the thread that ends the work, perhaps
+ * under a back end's lock, and before any wait for the work returns. */
 typedef struct weft_end_hook {
     void (*run)(struct weft_end_hook *self, weft_status status);
 } weft_end_hook;
@@ -23,18 +23,18 @@ struct weft_work {
     _Atomic weft_stage stage;
     atomic_bool done;               /* publishes `error` and `sender` */
     atomic_bool awaited;            /* somebody has waited for it */
-    _Atomic uint64_t waiting_since; /* of a wait that goes on, once that has lasted; or 0 */
-    atomic_bool launched;           /* on a GPU: the caller's thread is through with it */
+    _Atomic uint64_t waiting_since; /* the start of a wait that has lasted 50 ms, or 0 */
+    atomic_bool launched;           /* on a GPU: the caller's thread has finished launching */
     unsigned generation;
-    bool self_timed;           /* it has a deadline of its own, as a group's work has */
+    bool self_timed;           /* the work has its own deadline, as a group's work has */
     uint64_t group_timeout_ms; /* for a function or a record on a group's stream; or else 0 */
-    /* The stream that has yet to get to it, if any, and the number of its task there. */
+    /* The stream that has yet to run the work's task, if any, and that task's number. */
     _Atomic(weft_stream *) stream;
     _Atomic uint64_t task_number;
-    /* Of a group's call: the group, and once a collective has succeeded, its number there. */
+    /* For a group's call: the group, and a successful collective's sequence number. */
     const void *group;
     _Atomic uint64_t sequence;
-    weft_device_event *event; /* where it ends on a GPU, if it does */
+    weft_device_event *event; /* marks the end of work on a GPU */
     int sender;
     weft_eventcount eventcount;
     _Atomic(weft_callback_node *) callbacks; /* newest first */
@@ -50,7 +50,7 @@ weft_status weft_work_check(const weft_work *work);
 
 weft_work *weft_work_retain(weft_work *work);
 
-/* Frees a work, or NULL, that nobody else has seen, whatever references it counts. */
+/* Frees work that no other thread has seen, whatever its reference count. Ignores NULL. */
 void weft_work_discard(weft_work *work);
 
 /* Sets the work's one hook, or runs it now if the work has ended. */
@@ -59,16 +59,16 @@ void weft_work_hook(weft_work *work, weft_end_hook *hook);
 /* Pushes a reserved node to its queue when the work has ended, after the nodes added earlier. */
 void weft_work_add_callback(weft_work *work, weft_callback_node *node);
 
-/* Takes the right to use the work's buffers. If it has been cancelled, this fails with why. */
+/* Takes the right to use the work's buffers. For cancelled work this fails with the reason. */
 weft_status weft_work_begin(weft_work *work);
 
-/* Ends the work with `error` unless it has begun, and says whether it did. */
+/* Ends the work with `error` unless the work has begun, and says whether it did. */
 bool weft_work_cancel(weft_work *work, const weft_error *error);
 
-/* Ends the work, unless it has been cancelled. It takes over the reference of whoever did it. */
+/* Ends the work, unless it has been cancelled, and releases the caller's reference. */
 void weft_work_finish(weft_work *work, const weft_error *error);
 
-/* Waits for work that is certain to end, because its group has been broken for instance. */
+/* Waits for work that is certain to end, for instance because its group is broken. */
 void weft_work_join(weft_work *work);
 
 #endif

@@ -1,5 +1,6 @@
 /* The part of NCCL's API that weft uses, so that building needs no nccl.h.
- * tests/gpu/headers_test.py compares it with that header, whose types it takes if it came first. */
+ * tests/gpu/headers_test.py includes nccl.h first, to compare these prototypes with the real
+ * ones. */
 #ifndef WEFT_CCL_NCCL_API_H
 #define WEFT_CCL_NCCL_API_H
 

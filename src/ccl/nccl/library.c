@@ -23,7 +23,7 @@ weft_status weft_nccl_check(const char *what, int result)
 {
     if (result == ncclSuccess || result == ncclInProgress)
         return WEFT_OK;
-    /* It ignores the communicator, and keeps one message for the process. */
+    /* NCCL ignores the communicator here, and keeps one message for the process. */
     const char *detail = weft_nccl_library.ncclGetLastError(NULL);
     return weft_fail(WEFT_ERR_SYSTEM, "%s failed with NCCL error %d: %s%s%s", what, result,
                      weft_nccl_library.ncclGetErrorString((ncclResult_t)result),
@@ -52,8 +52,8 @@ static bool find_wheel(char *path)
     return exists;
 }
 
-/* A process has one NCCL. The wheel comes before the system's, since PyTorch, if it is imported
- * later, takes whichever is loaded and may need its own. */
+/* A process has one NCCL. The wheel's comes before the system's, because a PyTorch that is imported
+ * later takes whichever is loaded, and may need the wheel's version. */
 static const char *choose_file(char *path)
 {
     const char *named = weft_setting("WEFT_NCCL_LIBRARY");
@@ -84,7 +84,7 @@ static void load(void)
 
     if (status == WEFT_OK)
         status = WEFT_NCCL(ncclGetVersion, &loaded_version);
-    /* Older ones launch on the caller's thread, which only an unsafe abort gets out of NCCL. */
+    /* Older versions launch on the caller's thread, which only an unsafe abort gets out of NCCL. */
     if (status == WEFT_OK && loaded_version < NCCL_VERSION(2, 23, 0))
         status = weft_fail(WEFT_ERR_SYSTEM, "%s is version %s", weft_nccl_file(),
                            weft_nccl_version_text(loaded_version).chars);

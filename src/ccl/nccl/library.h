@@ -37,10 +37,10 @@ extern const weft_ccl_ops weft_nccl_ops;
 weft_status weft_nccl_load(int *version);
 weft_text weft_nccl_version_text(int version);
 
-/* Where it has been loaded from. */
+/* The file from which NCCL was loaded. */
 const char *weft_nccl_file(void);
 
-/* ncclInProgress counts as success. `what` failed otherwise, and NCCL's own account is added. */
+/* ncclInProgress counts as success. An error's message names `what`, and adds NCCL's own text. */
 weft_status weft_nccl_check(const char *what, int result);
 
 /* Calls a function of NCCL's, and gives a status. */

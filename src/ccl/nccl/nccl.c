@@ -1,4 +1,4 @@
-/* weft's calls as NCCL's. Whatever is only moved travels as bytes. */
+/* The library table for NCCL. Data that is moved but not reduced travels as bytes. */
 #include "ccl/nccl/library.h"
 #include "device/cuda/driver.h"
 
@@ -55,7 +55,7 @@ static weft_status transfer(weft_p2p_kind kind, void *data, size_t bytes, int pe
                              : WEFT_NCCL(ncclRecv, data, bytes, ncclUint8, peer, comm, stream);
 }
 
-/* Computed as numbers, since the base may be NULL where a block is empty. */
+/* Integer arithmetic, because the base may be NULL if the block is empty. */
 static char *at(const char *base, weft_span span)
 {
     return (char *)((uintptr_t)base + span.start);

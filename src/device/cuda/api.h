@@ -1,5 +1,6 @@
 /* The part of CUDA's driver API that weft uses, as of CUDA 12, so that building needs no toolkit.
- * tests/gpu/headers_test.py compares it with cuda.h, whose types it takes if that came first. */
+ * tests/gpu/headers_test.py includes cuda.h first, to compare these prototypes with the real
+ * ones. */
 #ifndef WEFT_DEVICE_CUDA_API_H
 #define WEFT_DEVICE_CUDA_API_H
 

@@ -1,5 +1,6 @@
-/* CUDA's driver. Unlike the runtime it has one name for all versions, it is there when a program
- * has linked the runtime statically, and it changes devices without making a context on any. */
+/* CUDA's driver, which weft uses instead of the runtime. The driver has one name for all versions,
+ * exists even if the runtime is linked statically, and switches devices without making a
+ * context. */
 #ifndef WEFT_DEVICE_CUDA_DRIVER_H
 #define WEFT_DEVICE_CUDA_DRIVER_H
 
@@ -45,11 +46,12 @@ typedef struct weft_driver_functions {
 extern weft_driver_functions weft_driver;
 extern const weft_device_ops weft_cuda_ops;
 
-/* The file that is loaded, and resolving `weft_driver` from it. Neither needs a GPU. */
+/* The driver's file, and loading `weft_driver` from that file. Neither needs a GPU. */
 const char *weft_driver_file(void);
 weft_status weft_driver_load(void);
 
-/* Loads and starts the driver, and gets the device's primary context: the runtime's. */
+/* Loads and starts the driver, and gets the device's primary context, which the runtime uses
+ * too. */
 weft_status weft_driver_open(int device);
 CUcontext weft_driver_context(int device);
 weft_status weft_driver_enter(int device, uintptr_t *saved);
