@@ -1,4 +1,4 @@
-/* What `weft doctor` says of GPUs. */
+/* The part of `weft doctor` that reports on GPUs. */
 #include "doctor.h"
 
 #include "base/settings.h"

@@ -191,7 +191,7 @@ static void subgroups_have_their_own_communicators(weft_test *t)
     finish(&gpu);
 }
 
-/* NCCL's own would leave the last element unwritten. */
+/* ncclAvg would leave the last element unwritten. */
 static void one_rank_averages_every_element(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);

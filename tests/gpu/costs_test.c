@@ -1,5 +1,4 @@
-/* What one call costs the host once its group is warm: threads, allocations and synchronisations.
- */
+/* What a call costs the host in a warm group: threads, allocations and synchronisations. */
 #include "gpu/fixture.h"
 
 #include <pthread.h>
@@ -84,7 +83,7 @@ static void a_call_starts_no_thread_and_never_waits(weft_test *t)
 
     call(t, src, dst);
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
-    /* Events come from a pool, which this makes large enough. */
+    /* These calls grow the pool of events to the size that the measured calls need. */
     fixture_controls()->events_lag = true;
     for (int i = 0; i < CALLS + WARM_UP; i++)
         call(t, src, dst);
@@ -102,7 +101,7 @@ static void a_call_starts_no_thread_and_never_waits(weft_test *t)
     CHECK_EQ(spent.nccl_threads, t->parameter & BLOCKING_COMMUNICATOR ? 0 : CALLS);
     CHECK_EQ(spent.cuda_allocations, 0);
     CHECK_EQ(spent.synchronizations, 0);
-    /* A batch's notes may also arrive early, and are then kept. */
+    /* A batch's headers may also arrive unexpected, and are then copied to the heap. */
     CHECK(spent.heap_allocations >= CALLS);
     CHECK(spent.heap_allocations <= CALLS * (t->parameter & TRANSFERS ? 11 : 8) + 2);
     fixture_close(&gpu);

@@ -1,4 +1,4 @@
-/* Where plain NCCL would hang or give garbage. Each test ends with its stream running again. */
+/* Failures where plain NCCL would hang or give garbage. Each test ends with its stream running. */
 #include "gpu/fixture.h"
 #include "support/suspension.h"
 
@@ -39,7 +39,7 @@ static const char *const verdicts[QUARRELS] = {
     [REFUSAL] = "all_reduce: op is bit_xor for int32 on a GPU, but NCCL has no bitwise",
 };
 
-/* Rank 1 is the odd one. */
+/* Rank 1 makes the call that differs. */
 static weft_status disagree(weft_test *t, quarrel how, weft_buffer src, weft_buffer dst)
 {
     const int64_t odd = t->rank, matrix[] = {1, 1 + odd, 1, 1}, received[] = {1 + odd, 1};
@@ -66,7 +66,7 @@ static weft_status status_of(quarrel how, int rank)
     return how != REFUSAL ? WEFT_ERR_MISMATCH : rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED;
 }
 
-/* In the second half of the parameters it is the group's first call. */
+/* In the second half of the parameters, the mismatch is the group's first call. */
 static void a_disagreement_is_named_and_breaks_the_group(weft_test *t)
 {
     const quarrel how = t->parameter % QUARRELS;
@@ -154,7 +154,7 @@ static void a_lost_rank_is_named(weft_test *t)
     fixture_finish(t, &gpu);
 }
 
-/* Rank 1's GPU is later than a dead rank would be given. */
+/* Rank 1's GPU is delayed for longer than the grace period of a dead rank. */
 static void a_rank_may_leave_after_its_last_call(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
@@ -173,7 +173,7 @@ static void a_rank_may_leave_after_its_last_call(weft_test *t)
     CHECK(fixture_is_real() || fixture_controls()->communicators == 0);
 }
 
-/* The parameter says whether the late rank has made the call, with its stream held. */
+/* The parameter says whether the late rank has made the call, on a delayed stream. */
 static void a_timeout_frees_the_gpu(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
@@ -451,7 +451,7 @@ static void a_failed_call_closes_its_nccl_group(weft_test *t)
 }
 
 /* The parameter says whether the communicator blocks, so that the caller itself is inside NCCL. The
- * mock ends the process if it is aborted under that thread. */
+ * mock ends the process if the communicator is aborted under that thread. */
 static void a_launch_that_is_stuck_comes_back(weft_test *t)
 {
     setenv("NCCL_COMM_BLOCKING", t->parameter ? "1" : "0", true);

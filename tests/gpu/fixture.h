@@ -23,8 +23,8 @@ bool fixture_is_real(void);
 /* Chooses the mock that later ranks load: as NCCL 2.28.9, or as 2.26.2. */
 void fixture_pose(bool recent);
 
-/* How many of a test's ranks or cases to take: fewer in `make test-gpu`, since a real GPU takes
- * seconds to start each rank. */
+/* How many ranks or cases a test takes: `few` in `make test-gpu`, because a real GPU takes seconds
+ * to start each rank. */
 int fixture_take(int all, int few);
 
 /* Says how many ranks will open a GPU. If they outnumber the GPUs, they share them. */
@@ -38,7 +38,7 @@ void fixture_run(const char *name, void (*test)(weft_test *), test_setup setup, 
 
 mock_controls *fixture_controls(void);
 
-/* The ranks take the GPUs in turn. */
+/* Ranks get the GPUs round-robin. */
 fixture fixture_open(int rank);
 void fixture_close(fixture *self);
 
@@ -50,7 +50,7 @@ int fixture_priority(void *cuda_stream);
 weft_buffer fixture_buffer(fixture *self, size_t count, weft_dtype dtype);
 void *fixture_on_host(const fixture *self, weft_buffer buffer);
 
-/* All three only queue their work on the buffer's stream, and weft knows nothing of it. */
+/* These three only queue work on the buffer's stream, without weft. */
 void fixture_upload(const fixture *self, weft_buffer buffer);
 void fixture_download(const fixture *self, weft_buffer buffer);
 void fixture_delay(weft_stream *stream, double seconds);
@@ -58,7 +58,7 @@ void fixture_delay(weft_stream *stream, double seconds);
 /* Waits as CUDA's users do, without weft. */
 void fixture_synchronize(weft_stream *stream);
 
-/* A buffer of `count` int32s that gets `value` on the GPU, and reading the last of them back. */
+/* Makes `count` int32s with `value` on the GPU; reads the last int32 back. */
 weft_buffer fixture_filled(fixture *self, size_t count, int32_t value);
 int32_t fixture_read(const fixture *self, weft_buffer buffer);
 
@@ -68,9 +68,7 @@ int32_t fixture_read(const fixture *self, weft_buffer buffer);
 /* A failure is known when the call returns, or comes through the stream. */
 weft_status fixture_outcome(fixture *self, weft_status status);
 
-/* Destroys the test's group, which may be broken, and closes the fixture once its kernels are
- * through.
- */
+/* Destroys the test's group, which may be broken, and closes the fixture after its kernels. */
 void fixture_finish(weft_test *t, fixture *self);
 
 /* Checks that an all-reduce on the GPU gives the right sum. */

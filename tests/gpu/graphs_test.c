@@ -19,7 +19,7 @@ static void a_graph_replays_its_calls(weft_test *t)
     CHECK_OK(weft_group_connect_gpu(t->group, gpu.device));
     CHECK_OK(weft_batch_send_recv(t->group, shift, 2, NULL));
 
-    /* weft's threads are still asking CUDA about this one during the capture. */
+    /* weft's threads are still polling this call's event during the capture. */
     fixture_delay(gpu.stream, 0.05);
     CHECK_OK(weft_all_reduce(t->group, got, got, WEFT_SUM, &live));
     CHECK_OK(weft_stream_wait_for(gpu.stream, live));

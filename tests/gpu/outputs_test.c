@@ -57,7 +57,7 @@ static void only_the_outputs_of_failed_calls_are_filled(weft_test *t)
                       sent = fixture_filled(&gpu, COUNT, 7), got = fixture_filled(&gpu, COUNT, 8);
     const weft_p2p_op shift[] = {{WEFT_SEND, src, 1 - t->rank}, {WEFT_RECV, got, 1 - t->rank}};
 
-    /* NCCL connects each algorithm at its first use, which may wait for a held stream. */
+    /* NCCL connects each algorithm at its first use, which may wait for a delayed stream. */
     CHECK_OK(weft_all_gather(t->group, own, whole, NULL));
     CHECK_OK(weft_broadcast(t->group, sent, 0, NULL));
     CHECK_OK(weft_batch_send_recv(t->group, shift, 2, NULL));

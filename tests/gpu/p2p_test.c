@@ -214,7 +214,8 @@ static void a_group_that_never_sends_has_one_communicator(weft_test *t)
     fixture_close(&gpu);
 }
 
-/* Rank 1 takes its part of rank 0's batch only once rank 2 has had its own, and passed that on. */
+/* Rank 1 receives its part of rank 0's batch only after rank 2 has received and forwarded its
+ * own. */
 static void a_batch_serves_its_peers_in_any_order(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);

@@ -23,7 +23,7 @@ static void a_pool_has_real_priorities(weft_test *t)
     CHECK(weft_stream_id(found) != weft_stream_id(high));
     weft_stream_release(found);
 
-    /* It is not handed out while its last user's work is running, but afterwards it is. */
+    /* A stream is not reused while its last user's work is running, but afterwards it is. */
     void *const handle = weft_stream_cuda(normal);
     CHECK_OK(weft_stream_run(normal, test_hold, &t->common->flags[0], NULL));
     weft_stream_release(normal);
@@ -56,7 +56,7 @@ static void a_groups_stream_is_made_once(weft_test *t)
     CHECK(weft_group_collective_stream(group, gpu.device, &after) == WEFT_OK && after == before);
     CHECK(weft_group_p2p_stream(group, gpu.device, &p2p) == WEFT_OK && p2p != before);
 
-    /* The call runs on it, so work that a framework puts there by its id comes after. */
+    /* The call runs on that stream, so work that a framework queues there by id comes later. */
     weft_buffer sum = fixture_filled(&gpu, 1, 1);
     CHECK_OK(weft_all_reduce(group, sum, sum, WEFT_SUM, &work));
     CHECK_OK(

@@ -1,5 +1,5 @@
-/* Every function that weft loads is in the real libraries. That takes no GPU: without a driver, the
- * toolkit's stub of it is asked. */
+/* Every function that weft loads is in the real libraries. This needs no GPU: without a driver, the
+ * test loads the toolkit's stub. */
 #include "ccl/nccl/library.h"
 #include "device/cuda/driver.h"
 #include "gpu/fixture.h"

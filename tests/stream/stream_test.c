@@ -42,7 +42,7 @@ static void handles_tie_streams_together(weft_test *t)
     CHECK_OK(weft_stream_record(first, &event));
     CHECK_OK(weft_stream_wait_for(second, event));
     CHECK_OK(weft_stream_run(second, plus_one, &value, NULL));
-    weft_stream_release(first); /* it still finishes what is queued */
+    weft_stream_release(first); /* a released stream still finishes its queue */
 
     CHECK_FAILS(weft_work_wait(event, 20), WEFT_ERR_TIMEOUT,
                 "timed out after 0.02 s; the work goes on");

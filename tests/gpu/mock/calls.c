@@ -3,7 +3,7 @@
 
 enum { EVERYONE = -1 };
 
-/* Any collective: who gives, who takes, and which side has a block for each rank. */
+/* Any collective: who sends, who receives, and which side has a block for each rank. */
 typedef struct pattern {
     int giver, taker;
     bool scatters, gathers, reduces;

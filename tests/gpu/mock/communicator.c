@@ -74,7 +74,7 @@ static void *finish_job(ncclComm_t comm, ncclResult_t result)
     return NULL;
 }
 
-/* The id is the path of an open file, which so needs no name. */
+/* The id is the /proc path of an open memfd, so no file needs a name. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
     const int fd = memfd_create("mock", MFD_CLOEXEC);
@@ -159,7 +159,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
 }
 
 #if MOCK_VERSION >= NCCL_VERSION(2, 28, 7)
-/* It frees nothing, so another thread may be inside NCCL. */
+/* Revoking frees nothing, so another thread may be inside NCCL. */
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
 {
     if (flags != 0 || atomic_exchange(&comm->revoked, true))

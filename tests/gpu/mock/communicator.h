@@ -17,11 +17,11 @@ struct ncclComm {
     ncclComm_t next;
 };
 
-/* A call adds to the kernel that the first gives, and returns what the second makes of `result`. */
+/* A call adds its transfers to the kernel from begin_call, and returns the result of end_call. */
 kernel *begin_call(ncclComm_t comm, CUstream stream);
 ncclResult_t end_call(ncclResult_t result);
 
-/* Notes the reason for ncclGetLastError. */
+/* Keeps the reason for ncclGetLastError. */
 ncclResult_t warn(ncclResult_t result, const char *reason);
 
 #endif

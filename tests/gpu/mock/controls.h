@@ -1,4 +1,4 @@
-/* What tests can ask of the mock and tell it, through its variable `mock`. */
+/* The mock's counters and faults, which tests reach through its variable `mock`. */
 #ifndef WEFT_GPU_MOCK_CONTROLS_H
 #define WEFT_GPU_MOCK_CONTROLS_H
 

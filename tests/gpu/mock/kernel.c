@@ -18,7 +18,7 @@ size_t width_of(ncclDataType_t type)
     return type <= ncclBfloat16 ? widths[type] : 0;
 }
 
-/* ---- Arithmetic, on elements as bits. It knows no infinities or NaNs of 16 bits. */
+/* ---- Arithmetic on elements as bits, without 16-bit infinities or NaNs */
 
 static int fraction_bits(ncclDataType_t type)
 {

@@ -32,7 +32,7 @@ typedef struct transfer {
     size_t bytes, moved;
 } transfer;
 
-/* Of `ranks` arrays that lie in `terms`, one after the other. */
+/* Reduces `ranks` arrays that lie in `inputs`, one after the other. */
 typedef struct reduction {
     char *dst, *terms;
     size_t count;
@@ -41,8 +41,8 @@ typedef struct reduction {
     ncclRedOp_t op;
 } reduction;
 
-/* Of a communicator. Its abort waits for its jobs, and for its kernels: those that are queued, and
- * those in graphs that still exist. */
+/* A communicator's activity. The abort waits for its jobs and for its kernels, whether queued or in
+ * graphs that still exist. */
 typedef struct activity {
     atomic_bool aborted, has_lost_peer;
     atomic_int jobs, kernels;

@@ -28,7 +28,7 @@ struct CUstream_st {
     CUstream next;
 };
 
-/* A place in a stream, or in its capture. */
+/* A position in a stream, or in its capture. */
 struct CUevent_st {
     int device;
     CUstream stream;

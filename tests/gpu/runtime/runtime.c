@@ -284,7 +284,7 @@ FORWARD(cudaStreamEndCapture, (CUstream stream, CUgraph *graph), cuStreamEndCapt
 FORWARD(cudaGraphLaunch, (CUgraphExec instance, CUstream stream), cuGraphLaunch(instance, stream))
 FORWARD(cudaGraphExecDestroy, (CUgraphExec instance), cuGraphExecDestroy(instance))
 
-/* ---- Events. None is freed, since a stream may still note its time. */
+/* ---- Events. None is freed, since a stream may still record its time. */
 
 typedef struct event {
     CUevent handle;
