@@ -5,7 +5,7 @@
 
 #include <weft/counters.h>
 
-typedef enum manner { BLOCKING, STREAM_WAITS, HOST_WAITS, MANNERS } manner;
+typedef enum mode { BLOCKING, STREAM_WAITS, HOST_WAITS, MODES } mode;
 
 static weft_buffer moved(weft_buffer buffer, const char *from, char *to)
 {
@@ -14,7 +14,7 @@ static weft_buffer moved(weft_buffer buffer, const char *from, char *to)
 }
 
 /* Only events order the upload, the call and the download, so a missing one gives wrong bytes. */
-static void run_trial(fixture *gpu, trial each, manner how)
+static void run_trial(fixture *gpu, trial each, mode how)
 {
     weft_work *work = NULL;
 
@@ -46,20 +46,20 @@ static void finish(fixture *gpu)
     fixture_close(gpu);
 }
 
-static void every_collective_in_every_manner(weft_test *t)
+static void every_collective_in_every_mode(weft_test *t)
 {
     static const size_t counts[] = {0, 1, 1009, 70001};
     fixture gpu = fixture_open(t->rank);
     uint64_t seed = 0;
 
     for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
-        for (size_t i = 0; i < WEFT_COUNT_OF(counts) * MANNERS; i++) {
-            const size_t count = counts[i / MANNERS];
+        for (size_t i = 0; i < WEFT_COUNT_OF(counts) * MODES; i++) {
+            const size_t count = counts[i / MODES];
             const bool in_place = test_random(&seed, 2) == 1;
-            if (count < 10000 || i % MANNERS == kind % MANNERS)
+            if (count < 10000 || i % MODES == kind % MODES)
                 run_trial(&gpu,
                           (trial){t->group, kind, WEFT_INT32, WEFT_SUM, count, seed, in_place},
-                          i % MANNERS);
+                          i % MODES);
         }
     }
     finish(&gpu);
@@ -205,7 +205,7 @@ static void one_rank_averages_every_element(weft_test *t)
 int main(void)
 {
     for (int ranks = 1; ranks <= (TEST_SANITIZED ? 3 : fixture_take(4, 3)); ranks++)
-        RUN_ON_GPUS(every_collective_in_every_manner, ranks);
+        RUN_ON_GPUS(every_collective_in_every_mode, ranks);
     /* NCCL averages by multiplying, which is exact for these. */
     RUN_ON_GPUS(every_type_and_reduction, TEST_SANITIZED ? 2 : fixture_take(4, 2));
     RUN_ON_GPUS(calls_keep_their_order, 2);
@@ -215,8 +215,8 @@ int main(void)
     RUN_ON_GPUS(subgroups_have_their_own_communicators, fixture_take(4, 3));
     RUN_ON_GPUS(one_rank_averages_every_element, 1);
     RUN_ON_MOCK(all_to_all_follows_the_loaded_version, 3, .parameter = true);
-    fixture_pose(false);
+    fixture_choose_nccl(false);
     RUN_ON_MOCK(all_to_all_follows_the_loaded_version, 3, .parameter = false);
-    RUN_ON_MOCK(every_collective_in_every_manner, 3);
+    RUN_ON_MOCK(every_collective_in_every_mode, 3);
     return test_finish();
 }

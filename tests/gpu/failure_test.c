@@ -16,7 +16,7 @@ static weft_status sum(fixture *gpu, weft_group *group, size_t count)
     return fixture_outcome(gpu, weft_all_reduce(group, data, data, WEFT_SUM, NULL));
 }
 
-typedef enum quarrel {
+typedef enum mismatch {
     COUNT,
     TYPE,
     REDUCTION,
@@ -25,10 +25,10 @@ typedef enum quarrel {
     MATRIX,
     SPLITS,
     REFUSAL,
-    QUARRELS
-} quarrel;
+    MISMATCHES
+} mismatch;
 
-static const char *const verdicts[QUARRELS] = {
+static const char *const messages[MISMATCHES] = {
     [COUNT] = "differ in count: rank 0 has 4 elements, rank 1 has 3 elements",
     [TYPE] = "differ in type: rank 0 has int32, rank 1 has float32",
     [REDUCTION] = "differ in reduction: rank 0 has sum, rank 1 has max",
@@ -40,7 +40,7 @@ static const char *const verdicts[QUARRELS] = {
 };
 
 /* Rank 1 makes the call that differs. */
-static weft_status disagree(weft_test *t, quarrel how, weft_buffer src, weft_buffer dst)
+static weft_status disagree(weft_test *t, mismatch how, weft_buffer src, weft_buffer dst)
 {
     const int64_t odd = t->rank, matrix[] = {1, 1 + odd, 1, 1}, received[] = {1 + odd, 1};
     int32_t on_host[4] = {0};
@@ -61,7 +61,7 @@ static weft_status disagree(weft_test *t, quarrel how, weft_buffer src, weft_buf
     return weft_all_reduce(t->group, src, dst, odd ? op : WEFT_SUM, NULL);
 }
 
-static weft_status status_of(quarrel how, int rank)
+static weft_status status_of(mismatch how, int rank)
 {
     return how != REFUSAL ? WEFT_ERR_MISMATCH : rank == 1 ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED;
 }
@@ -69,18 +69,18 @@ static weft_status status_of(quarrel how, int rank)
 /* In the second half of the parameters, the mismatch is the group's first call. */
 static void a_disagreement_is_named_and_breaks_the_group(weft_test *t)
 {
-    const quarrel how = t->parameter % QUARRELS;
+    const mismatch how = t->parameter % MISMATCHES;
     fixture gpu = fixture_open(t->rank);
     const weft_buffer src = fixture_filled(&gpu, 4, 1), dst = fixture_filled(&gpu, 4, 0);
     weft_group *next;
 
-    if (t->parameter < QUARRELS)
+    if (t->parameter < MISMATCHES)
         fixture_group_works(&gpu, t->group);
     CHECK_FAILS(fixture_outcome(&gpu, disagree(t, how, src, dst)), status_of(how, t->rank),
-                verdicts[how]);
+                messages[how]);
     test_meet(t, t->size);
-    CHECK_FAILS(sum(&gpu, t->group, 1), status_of(how, 0), verdicts[how]);
-    CHECK_FAILS(weft_barrier(t->group, NULL), status_of(how, 0), verdicts[how]);
+    CHECK_FAILS(sum(&gpu, t->group, 1), status_of(how, 0), messages[how]);
+    CHECK_FAILS(weft_barrier(t->group, NULL), status_of(how, 0), messages[how]);
     fixture_synchronize(gpu.stream);
 
     CHECK_OK(weft_group_subset(t->group, (int[]){1, 0}, 2, NULL, &next));
@@ -94,10 +94,10 @@ static void comparing_first_changes_nothing(weft_test *t)
     fixture gpu = fixture_open(t->rank);
     const weft_buffer src = fixture_filled(&gpu, 4, 1), dst = fixture_filled(&gpu, 4, 7);
 
-    for (quarrel how = 0; how < 2 * QUARRELS; how++) {
-        CHECK_FAILS(disagree(t, how % QUARRELS, src, dst), status_of(how % QUARRELS, t->rank),
-                    verdicts[how % QUARRELS]);
-        if (how >= QUARRELS)
+    for (mismatch how = 0; how < 2 * MISMATCHES; how++) {
+        CHECK_FAILS(disagree(t, how % MISMATCHES, src, dst), status_of(how % MISMATCHES, t->rank),
+                    messages[how % MISMATCHES]);
+        if (how >= MISMATCHES)
             fixture_group_works(&gpu, t->group);
     }
     CHECK_EQ(fixture_read(&gpu, dst), 7);
@@ -290,7 +290,7 @@ static weft_status queue_sum(void *context)
 }
 
 /* The parameter says whether rank 1 makes a callback's call after the main thread's later one. */
-static void calls_from_callbacks_cannot_change_places(weft_test *t)
+static void calls_from_callbacks_cannot_be_reordered(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
     queued_sum sums[] = {{t->group, fixture_filled(&gpu, 1, 1)},
@@ -492,7 +492,7 @@ static void the_abort_waits_for_a_thread_in_nccl(weft_test *t)
 /* The parameter says whether the first call is a transfer. */
 static void ranks_need_one_version(weft_test *t)
 {
-    fixture_pose(t->rank == 0);
+    fixture_choose_nccl(t->rank == 0);
     fixture gpu = fixture_open(t->rank);
 
     const weft_buffer data = fixture_filled(&gpu, 1, 1);
@@ -516,7 +516,8 @@ static void a_missing_nccl_is_a_refusal(weft_test *t)
 
 int main(void)
 {
-    for (uint64_t i = 0; i < 2 * (uint64_t)QUARRELS; i += (uint64_t)fixture_take(1, QUARRELS - 1))
+    for (uint64_t i = 0; i < 2 * (uint64_t)MISMATCHES;
+         i += (uint64_t)fixture_take(1, MISMATCHES - 1))
         RUN_ON_GPUS(a_disagreement_is_named_and_breaks_the_group, 2, .parameter = i);
     for (moment when = 0; when < MOMENTS; when++)
         RUN_ON_GPUS(a_lost_rank_is_named, 2, .parameter = when, .processes = true);
@@ -528,7 +529,7 @@ int main(void)
     RUN_ON_MOCK(a_call_behind_a_function_fails, 1, .parameter = true);
     RUN_ON_MOCK(a_function_cannot_wait_for_a_call_behind_it, 2);
     for (uint64_t swapped = 0; swapped < 2; swapped++)
-        RUN_ON_MOCK(calls_from_callbacks_cannot_change_places, 2, .parameter = swapped);
+        RUN_ON_MOCK(calls_from_callbacks_cannot_be_reordered, 2, .parameter = swapped);
     RUN_ON_GPUS(a_failed_input_reaches_the_peers, 2);
     RUN_ON_MOCK(a_send_after_a_failure_reaches_its_peer, 2);
     RUN_ON_GPUS(an_interrupt_ends_the_first_call, 2, .processes = true);

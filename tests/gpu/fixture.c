@@ -41,7 +41,7 @@ bool fixture_is_real(void)
     return which && strcmp(which, "real") == 0;
 }
 
-void fixture_pose(bool recent)
+void fixture_choose_nccl(bool recent)
 {
     char program[PATH_MAX] = "", file[PATH_MAX + 32];
 
@@ -66,7 +66,7 @@ void fixture_set_ranks(int count)
 void fixture_run(const char *name, void (*test)(weft_test *), test_setup setup, bool needs_mock)
 {
     if (!getenv("WEFT_CUDA_LIBRARY"))
-        fixture_pose(true);
+        fixture_choose_nccl(true);
     fixture_set_ranks(setup.ranks);
     if (!needs_mock || !fixture_is_real())
         test_run(name, test, setup);

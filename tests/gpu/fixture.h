@@ -21,7 +21,7 @@ typedef struct fixture {
 bool fixture_is_real(void);
 
 /* Chooses the mock that later ranks load: as NCCL 2.28.9, or as 2.26.2. */
-void fixture_pose(bool recent);
+void fixture_choose_nccl(bool recent);
 
 /* How many ranks or cases a test takes: `few` in `make test-gpu`, because a real GPU takes seconds
  * to start each rank. */

@@ -71,14 +71,14 @@ static void clear(const fixture *gpu, weft_buffer buffer)
     fixture_upload(gpu, buffer);
 }
 
-typedef enum exit_reason { DIES, DESTROYS, ABORTS, IDLES, FATES } exit_reason;
+typedef enum exit_reason { DIES, DESTROYS, ABORTS, IDLES, OUTCOMES } exit_reason;
 
 /* Rank 0 only replays, and waits as CUDA's users do. */
 static void a_replay_ends_without_its_peer(weft_test *t)
 {
-    static const weft_status statuses[FATES] = {WEFT_ERR_PEER_LOST, WEFT_ERR_PEER_LOST,
-                                                WEFT_ERR_ABORTED, WEFT_ERR_TIMEOUT};
-    static const char *const messages[FATES] = {
+    static const weft_status statuses[OUTCOMES] = {WEFT_ERR_PEER_LOST, WEFT_ERR_PEER_LOST,
+                                                   WEFT_ERR_ABORTED, WEFT_ERR_TIMEOUT};
+    static const char *const messages[OUTCOMES] = {
         "rank 1 died or exited, but rank 0 needed its GPU in a replay of all_reduce #2",
         "rank 1 destroyed its group, but rank 0 needed its GPU in a replay of all_reduce #2",
         "rank 1 aborted", "rank 0 timed out in a replay of all_reduce #2"};
@@ -153,7 +153,7 @@ int main(void)
 {
     RUN_ON_GPUS(a_graph_replays_its_calls, 2, .processes = true);
     RUN_ON_GPUS(a_graph_replays_a_ring, 3, .processes = true);
-    for (exit_reason how = 0; how < (exit_reason)fixture_take(FATES, 1); how++)
+    for (exit_reason how = 0; how < (exit_reason)fixture_take(OUTCOMES, 1); how++)
         RUN_ON_GPUS(a_replay_ends_without_its_peer, 2, .parameter = how, .processes = true);
     RUN_ON_GPUS(a_mismatch_at_capture_spoils_the_replays, 2, .processes = true);
     return test_finish();

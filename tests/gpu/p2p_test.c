@@ -256,9 +256,9 @@ int main(void)
     RUN_ON_GPUS(a_batch_serves_its_peers_in_any_order, 3);
 
     /* In both of these a thread makes one launch at a time. */
-    fixture_pose(false);
+    fixture_choose_nccl(false);
     RUN_ON_MOCK(a_batch_shifts_both_ways, 4);
-    fixture_pose(true);
+    fixture_choose_nccl(true);
     setenv("NCCL_COMM_BLOCKING", "1", true);
     RUN_ON_GPUS(a_batch_shifts_both_ways, 3, .processes = true);
     return test_finish();

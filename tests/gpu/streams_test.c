@@ -124,7 +124,7 @@ static weft_status fail(void *context)
     return weft_set_error(WEFT_ERR_FUNCTION, "no data");
 }
 
-static void a_failure_sticks_and_the_gpu_goes_on(weft_test *t)
+static void an_error_is_sticky_and_the_gpu_goes_on(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
     int32_t value = 1;
@@ -186,7 +186,7 @@ int main(void)
     RUN_ON_GPUS(a_pool_has_real_priorities, 1, .no_group = true);
     RUN_ON_GPUS(a_groups_stream_is_made_once, 2, .no_group = true);
     RUN_ON_GPUS(functions_and_events_keep_the_order, 1);
-    RUN_ON_GPUS(a_failure_sticks_and_the_gpu_goes_on, 1);
+    RUN_ON_GPUS(an_error_is_sticky_and_the_gpu_goes_on, 1);
     if (!fixture_is_real())
         unsetenv("CUDA_VISIBLE_DEVICES"); /* it needs two */
     RUN_ON_MOCK(bad_devices_and_addresses_are_refused, 1);

@@ -57,7 +57,7 @@ static void handles_tie_streams_together(weft_test *t)
     test_await_no_threads();
 }
 
-static void failures_stick_until_waited_for(weft_test *t)
+static void errors_are_sticky_until_waited_for(weft_test *t)
 {
     weft_stream *first = new_stream(WEFT_PRIORITY_NORMAL), *second = new_stream(WEFT_PRIORITY_HIGH);
     weft_work *skipped;
@@ -168,21 +168,21 @@ static void the_queue_has_a_limit(weft_test *t)
     weft_stream_release(stream);
 }
 
-typedef struct listener {
+typedef struct callback_state {
     weft_work *work;
     pthread_t caller;
     atomic_int stage;
-} listener;
+} callback_state;
 
 static void inner(void *context, weft_status status, const char *message)
 {
     CHECK(status == WEFT_ERR_FUNCTION && strcmp(message, "oops") == 0);
-    CHECK_EQ(((listener *)context)->stage++, 1);
+    CHECK_EQ(((callback_state *)context)->stage++, 1);
 }
 
 static void outer(void *context, weft_status status, const char *message)
 {
-    listener *self = context;
+    callback_state *self = context;
 
     CHECK(status == WEFT_ERR_FUNCTION && strcmp(message, "oops") == 0);
     CHECK(!pthread_equal(self->caller, pthread_self()));
@@ -194,13 +194,13 @@ static void outer(void *context, weft_status status, const char *message)
 static void last(void *context, weft_status status, const char *message)
 {
     (void)status, (void)message;
-    CHECK_EQ(((listener *)context)->stage++, 2);
+    CHECK_EQ(((callback_state *)context)->stage++, 2);
 }
 
 static void callbacks_run_in_order_and_may_nest(weft_test *t)
 {
     weft_stream *stream = new_stream(WEFT_PRIORITY_NORMAL);
-    listener self = {.caller = pthread_self()};
+    callback_state self = {.caller = pthread_self()};
 
     CHECK_OK(weft_stream_run(stream, test_hold, &t->common->flags[0], NULL));
     CHECK_OK(weft_stream_run(stream, fail, "oops", &self.work));
@@ -237,7 +237,7 @@ static void a_callback_may_wait_for_a_later_one(weft_test *t)
 int main(void)
 {
     RUN(handles_tie_streams_together, 1, .no_group = true);
-    RUN(failures_stick_until_waited_for, 1, .no_group = true);
+    RUN(errors_are_sticky_until_waited_for, 1, .no_group = true);
     RUN(a_refused_function_gives_no_handle, 1, .no_group = true);
     RUN(ids_lead_back_until_released, 1, .no_group = true);
     RUN(normal_streams_give_way, 1, .parameter = WEFT_PRIORITY_NORMAL, .no_group = true);

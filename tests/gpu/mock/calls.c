@@ -31,9 +31,9 @@ static ncclResult_t collective(pattern how, const void *input, void *output, siz
     char *src = includes(how.giver, rank) ? host_address(input, comm->device) : NULL;
     char *dst = includes(how.taker, rank) ? host_address(output, comm->device) : NULL;
     if (dst && how.reduces) {
-        char *terms = zeroed(bytes * (size_t)comm->size);
-        kernel_add_reduction(job, (reduction){dst, terms, count, comm->size, type, how.op});
-        dst = terms;
+        char *inputs = zeroed(bytes * (size_t)comm->size);
+        kernel_add_reduction(job, (reduction){dst, inputs, count, comm->size, type, how.op});
+        dst = inputs;
     }
     for (int peer = 0; peer < comm->size; peer++) {
         const size_t block = (size_t)peer * bytes;

@@ -86,24 +86,24 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 }
 
 /* NCCL tells hosts apart by NCCL_HOSTID, if that is set. */
-static void *meet(void *context)
+static void *connect_ranks(void *context)
 {
     ncclComm_t comm = context;
-    __typeof__(*comm->fabric->places) *places = comm->fabric->places;
+    __typeof__(*comm->fabric->locations) *locations = comm->fabric->locations;
     const char *host = getenv("NCCL_HOSTID");
 
-    snprintf(places[comm->rank].host, sizeof places->host, "%s", host ? host : "");
-    places[comm->rank].device = comm->device;
+    snprintf(locations[comm->rank].host, sizeof locations->host, "%s", host ? host : "");
+    locations[comm->rank].device = comm->device;
     comm->fabric->arrived++;
     while (comm->fabric->arrived < comm->size)
         if (usleep(LATE_US), comm->activity.aborted)
             return finish_job(comm, ncclRemoteError);
     for (int rank = 0; rank < comm->size; rank++)
         for (int other = 0; other < rank; other++)
-            if (memcmp(&places[rank], &places[other], sizeof *places) == 0)
+            if (memcmp(&locations[rank], &locations[other], sizeof *locations) == 0)
                 return finish_job(comm, warn(ncclInvalidUsage, "Duplicate GPU detected"));
     for (int rank = 0; rank < comm->size; rank++)
-        if (strcmp(places[rank].host, places[comm->rank].host) != 0)
+        if (strcmp(locations[rank].host, locations[comm->rank].host) != 0)
             comm->fabric->pipes[comm->rank][rank].remote_sender = getpid();
     return finish_job(comm, ncclSuccess);
 }
@@ -126,7 +126,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
     **comm = (struct ncclComm){rank, size, current_device(), blocking, shared};
     (*comm)->next = atomic_exchange(&communicators, *comm);
     mock.communicators++;
-    return progress(*comm, meet, blocking);
+    return progress(*comm, connect_ranks, blocking);
 }
 
 static ncclResult_t state_of(ncclComm_t comm)

@@ -120,11 +120,11 @@ static void reduce(const reduction *job)
     for (size_t i = 0, count = written_count(job); i < count; i++) {
         uint64_t result = 0;
         for (int rank = job->ranks - 1; rank >= 0; rank--) {
-            uint64_t term = 0;
-            memcpy(&term, job->terms + ((size_t)rank * job->count + i) * width, width);
-            result = rank == job->ranks - 1     ? term
-                     : job->type >= ncclFloat16 ? combine_floats(job, result, term)
-                                                : combine_integers(job, result, term);
+            uint64_t input = 0;
+            memcpy(&input, job->inputs + ((size_t)rank * job->count + i) * width, width);
+            result = rank == job->ranks - 1     ? input
+                     : job->type >= ncclFloat16 ? combine_floats(job, result, input)
+                                                : combine_integers(job, result, input);
         }
         result = job->op == ncclAvg ? divide(job, result) : result;
         memcpy(job->dst + i * width, &result, width);
@@ -155,7 +155,7 @@ static bool advance(transfer *job, bool is_stale)
     return true;
 }
 
-static bool has_turn(const kernel *self, const transfer *job)
+static bool is_next_in_pipe(const kernel *self, const transfer *job)
 {
     for (const transfer *other = self->transfers; other < job; other++)
         if (other->pipe == job->pipe && other->sends == job->sends && other->moved < other->bytes)
@@ -186,7 +186,7 @@ static void move_and_reduce(kernel *self)
             return;
         }
         for (transfer *job = self->transfers; job < end; job++) {
-            moved |= has_turn(self, job) && advance(job, false);
+            moved |= is_next_in_pipe(self, job) && advance(job, false);
             unfinished |= job->moved < job->bytes;
             if (has_lost_sender(job))
                 self->activity->has_lost_peer = true;
@@ -211,7 +211,7 @@ static void destroy_kernel(step *base)
     kernel *self = (kernel *)base;
 
     for (size_t i = 0; i < self->reduction_count; i++)
-        free(self->reductions[i].terms);
+        free(self->reductions[i].inputs);
     free(self->reductions);
     free(self->transfers);
     self->activity->kernels--;

@@ -21,7 +21,7 @@ typedef struct fabric {
     struct {
         char host[64];
         int device;
-    } places[DEVICES];                 /* of the ranks that have arrived */
+    } locations[DEVICES];              /* of the ranks that have arrived */
     byte_pipe pipes[DEVICES][DEVICES]; /* from, to */
 } fabric;
 
@@ -34,7 +34,7 @@ typedef struct transfer {
 
 /* Reduces `ranks` arrays that lie in `inputs`, one after the other. */
 typedef struct reduction {
-    char *dst, *terms;
+    char *dst, *inputs;
     size_t count;
     int ranks;
     ncclDataType_t type;

@@ -306,7 +306,7 @@ CUresult cudaEventDestroy(event *self)
     return CUDA_SUCCESS;
 }
 
-static void note_time(void *context)
+static void record_time(void *context)
 {
     struct timespec now;
 
@@ -318,7 +318,7 @@ CUresult cudaEventRecord(event *self, CUstream stream)
 {
     TRY(enter());
     if (self->is_timed)
-        TRY(cuLaunchHostFunc(stream, note_time, self));
+        TRY(cuLaunchHostFunc(stream, record_time, self));
     return cuEventRecord(self->handle, stream);
 }
 
