@@ -91,7 +91,7 @@ static void every_type_and_reduction(weft_test *t)
                 continue;
             if (!nccl_has(dtype, op))
                 CHECK_FAILS(weft_all_reduce(t->group, data, data, op, NULL), WEFT_ERR_INVALID,
-                            "on a GPU, but NCCL has no");
+                            BY_VENDOR("on a GPU, but NCCL has no", "on a GPU, but MockCCL has no"));
             for (size_t i = 0; i < WEFT_COUNT_OF(reducing) && nccl_has(dtype, op); i++, seed++)
                 run_trial(&gpu, (trial){t->group, reducing[i], dtype, op, 37, seed, seed % 3 == 0},
                           BLOCKING);

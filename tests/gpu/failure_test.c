@@ -398,8 +398,10 @@ static void an_asynchronous_error_is_reported(weft_test *t)
     fixture_controls()->kernels_hang = true;
     const weft_status status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
     fixture_controls()->network_is_down = t->rank == 1;
-    CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_SYSTEM,
-                "on rank 1, the communicator failed with NCCL error 6: remote error: the network");
+    CHECK_FAILS(
+        fixture_outcome(&gpu, status), WEFT_ERR_SYSTEM,
+        BY_VENDOR("on rank 1, the communicator failed with NCCL error 6: remote error: the network",
+                  "on rank 1, the communicator failed with MockCCL error 21"));
     fixture_finish(t, &gpu);
 }
 
@@ -463,6 +465,7 @@ static void a_launch_that_is_stuck_comes_back(weft_test *t)
         CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(500)));
     fixture_controls()->launches_block = true;
     CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_TIMEOUT, "all_reduce");
+    CHECK_CONTAINS(weft_last_error(), BY_VENDOR("NCCL ", "MockCCL "));
     CHECK_EQ(fixture_controls()->revocations, t->parameter);
     fixture_finish(t, &gpu);
 }
@@ -496,10 +499,12 @@ static void ranks_need_one_version(weft_test *t)
     fixture gpu = fixture_open(t->rank);
 
     const weft_buffer data = fixture_filled(&gpu, 1, 1);
-    CHECK_FAILS(
-        t->parameter ? (t->rank ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL)
-                     : weft_group_connect_gpu(t->group, gpu.device),
-        WEFT_ERR_MISMATCH, "differ in NCCL's version: rank 0 has 2.28.9, rank 1 has 2.26.2");
+    CHECK_FAILS(t->parameter
+                    ? (t->rank ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL)
+                    : weft_group_connect_gpu(t->group, gpu.device),
+                WEFT_ERR_MISMATCH,
+                BY_VENDOR("differ in NCCL's version: rank 0 has 2.28.9, rank 1 has 2.26.2",
+                          "differ in MockCCL's version: rank 0 has v22809, rank 1 has v22602"));
     fixture_finish(t, &gpu);
 }
 

@@ -1,7 +1,9 @@
 #include "gpu/fixture.h"
 
+#include "api/internal.h"
 #include "device/cuda/driver.h"
 #include "gpu/mock/api.h"
+#include "gpu/second_vendor.h"
 
 #include <dlfcn.h>
 #include <libgen.h>
@@ -39,6 +41,30 @@ bool fixture_is_real(void)
 {
     const char *which = getenv("WEFT_TEST_GPUS");
     return which && strcmp(which, "real") == 0;
+}
+
+bool fixture_has_second_vendor(void)
+{
+    const char *which = getenv("WEFT_TEST_VENDOR");
+    return which && strcmp(which, "second") == 0;
+}
+
+/* The linker sends weft's calls of weft_vendor_choose here. */
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+__typeof__(weft_vendor_choose) __real_weft_vendor_choose, __wrap_weft_vendor_choose;
+
+const weft_ccl_ops *__wrap_weft_vendor_choose(void)
+{
+    return fixture_has_second_vendor() ? second_vendor() : __real_weft_vendor_choose();
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+static weft_status wrap(int device, void *handle, weft_stream **stream)
+{
+    return fixture_has_second_vendor()
+               ? weft_stream_wrap((weft_device_stream){second_vendor()->device, device, handle},
+                                  stream)
+               : weft_stream_wrap_cuda(device, handle, stream);
 }
 
 void fixture_choose_nccl(bool recent)
@@ -134,7 +160,7 @@ fixture fixture_open(int rank)
     CHECK_CUDA(weft_driver.cuCtxPushCurrent(weft_driver_context(device)));
     CHECK_CUDA(weft_driver.cuMemHostAlloc((void **)&self.host, FIXTURE_BYTES, 0));
     CHECK_CUDA(cuda.cuMemAlloc(&memory, FIXTURE_BYTES));
-    CHECK_OK(weft_stream_wrap_cuda(device, fixture_create_stream(), &self.stream));
+    CHECK_OK(wrap(device, fixture_create_stream(), &self.stream));
     self.memory = (char *)(uintptr_t)memory;
     return self;
 }
@@ -228,7 +254,7 @@ void fixture_finish(weft_test *t, fixture *self)
     CHECK_OK(weft_group_collective_stream(t->group, self->device, &streams[0]));
     CHECK_OK(weft_group_p2p_stream(t->group, self->device, &streams[1]));
     for (int i = 0; i < 2; i++)
-        CHECK_OK(weft_stream_wrap_cuda(self->device, weft_stream_cuda(streams[i]), &wrapped[i]));
+        CHECK_OK(wrap(self->device, weft_stream_cuda(streams[i]), &wrapped[i]));
     weft_group_destroy(t->group);
     t->group = NULL;
     for (int i = 0; i < 2; i++) {

@@ -19,6 +19,10 @@ typedef struct fixture {
 } fixture;
 
 bool fixture_is_real(void);
+bool fixture_has_second_vendor(void);
+
+/* The text that a message has with the first vendor's tables, or with the second's. */
+#define BY_VENDOR(first, second) (fixture_has_second_vendor() ? (second) : (first))
 
 /* Chooses the mock that later ranks load: as NCCL 2.28.9, or as 2.26.2. */
 void fixture_choose_nccl(bool recent);

@@ -106,7 +106,8 @@ static void what_nccl_cannot_do_starts_nothing(weft_test *t)
     int32_t on_host = 0;
 
     CHECK_FAILS(weft_recv(t->group, one, WEFT_ANY_RANK, 0, NULL), WEFT_ERR_INVALID,
-                "recv: peer is WEFT_ANY_RANK, but NCCL cannot");
+                BY_VENDOR("recv: peer is WEFT_ANY_RANK, but NCCL cannot",
+                          "recv: peer is WEFT_ANY_RANK, but MockCCL cannot"));
     CHECK_FAILS(weft_send(t->group, one, t->rank, 0, NULL), WEFT_ERR_INVALID,
                 "must be in one batch");
     weft_p2p_op ops[] = {{WEFT_SEND, one, t->rank}, {WEFT_RECV, two, t->rank}};

@@ -166,7 +166,8 @@ static void bad_devices_and_addresses_are_refused(weft_test *t)
     CHECK_FAILS(weft_broadcast(t->group, elsewhere, 0, NULL), WEFT_ERR_INVALID,
                 "a buffer is on GPU 1, but its stream on GPU 0");
     data.data = &on_host;
-    CHECK_FAILS(weft_broadcast(t->group, data, 0, NULL), WEFT_ERR_INVALID, "CUDA knows no memory");
+    CHECK_FAILS(weft_broadcast(t->group, data, 0, NULL), WEFT_ERR_INVALID,
+                BY_VENDOR("CUDA knows no memory", "MockRT knows no memory"));
     fixture_group_works(&gpu, t->group);
     CHECK_FAILS(weft_group_p2p_stream(t->group, 1, &stream), WEFT_ERR_INVALID,
                 "device is 1, but this rank already uses GPU 0");
