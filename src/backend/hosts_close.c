@@ -176,7 +176,7 @@ void weft_hosts_close(void *state)
     weft_fd_close(hier->wake);
     pthread_mutex_destroy(&hier->lock);
     free(hier->turn.records);
-    free(hier->turn.workshop);
+    free(hier->turn.workspace);
     weft_runtime_release(hier->runtime);
     free(hier);
 }

@@ -73,7 +73,7 @@ static weft_status equip(weft_hier_group *hier, const weft_secret *secret)
     if (hier->wake < 0)
         return weft_fail_errno("cannot wait for the network");
     if (!(hier->turn.records =
-              weft_calloc(weft_records_bytes(&hier->topology), "a group's headers")))
+              weft_calloc(weft_header_exchange_bytes(&hier->topology), "a group's headers")))
         return WEFT_ERR_RESOURCE;
     WEFT_TRY(weft_office_open(&hier->office, &hier->depot));
     WEFT_TRY(weft_hmac(secret, "wire", "", 0, &token));

@@ -83,7 +83,7 @@ static weft_status shm_produce(void *state, const weft_call *call, const weft_pr
 
 static bool shm_try_refuse(void *state, const weft_call *call)
 {
-    return weft_rounds_is_settled(&((shm *)state)->rounds) && shm_run(state, call) == WEFT_OK;
+    return weft_rounds_all_arrived(&((shm *)state)->rounds) && shm_run(state, call) == WEFT_OK;
 }
 
 static void shm_post(void *state, weft_batch *batch)
@@ -152,7 +152,7 @@ static void shm_close(void *state)
 {
     shm *self = state;
 
-    weft_alloc_disown(&self->rounds);
+    weft_alloc_detach(&self->rounds);
     weft_courier_close(&self->courier);
     weft_node_remove(&self->node);
     weft_local_monitor_depart(&self->monitor);

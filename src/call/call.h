@@ -119,10 +119,10 @@ static inline const weft_call_shape *weft_shape_of(const weft_call *call)
     return &weft_call_shapes[call->kind];
 }
 
-static inline bool weft_participants_include(weft_participants party, const weft_call *call,
+static inline bool weft_participants_include(weft_participants participants, const weft_call *call,
                                              int rank)
 {
-    return party == WEFT_EVERYONE || (party == WEFT_THE_ROOT && rank == call->root);
+    return participants == WEFT_EVERYONE || (participants == WEFT_THE_ROOT && rank == call->root);
 }
 
 /* Adds to `name` what entry `index` of the table means. NULL if the call has no fields. */

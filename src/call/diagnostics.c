@@ -6,8 +6,8 @@
 /* How a message's bytes are shared out. */
 enum {
     /* Leaves room for the operation's name in front, and for the count of the ranks not named. */
-    LONGEST_LIST = WEFT_MESSAGE_BYTES - 48,
-    LONGEST_CHAINS = 280,
+    MAX_LIST_BYTES = WEFT_MESSAGE_BYTES - 48,
+    MAX_CHAINS_BYTES = 280,
 };
 
 weft_text weft_rank_name(const int *job_ranks, int rank)
@@ -80,7 +80,7 @@ static void add_earlier_failure(weft_text *text, const char *failure)
 static void add_chain(weft_text *chains, const weft_chain *chain)
 {
     weft_text_add(chains, chains->chars[0] == '\0' ? ". In the job, " : "; ");
-    weft_chain_describe(chain, chains, chain->failure[0] ? LONGEST_CHAINS / 2 : LONGEST_CHAINS);
+    weft_chain_describe(chain, chains, chain->failure[0] ? MAX_CHAINS_BYTES / 2 : MAX_CHAINS_BYTES);
 }
 
 void weft_diagnose_self(const weft_node *node, weft_status status)
@@ -132,7 +132,7 @@ typedef struct explanation {
 } explanation;
 
 /* Whether the chain adds to a late rank's `state`, which across hosts may give its end already. */
-static bool is_news(const weft_chain *chain, const weft_text *state)
+static bool adds_information(const weft_chain *chain, const weft_text *state)
 {
     if (chain->count > 0 || chain->end == WEFT_END_FAILED || chain->end == WEFT_END_STOPPED)
         return true;
@@ -142,7 +142,7 @@ static bool is_news(const weft_chain *chain, const weft_text *state)
 }
 
 /* Describes the chain that is the likeliest cause, and then others that end elsewhere. */
-static void explain(weft_rank_names names, weft_lateness *is_late, const void *context,
+static void explain(weft_rank_names names, weft_is_late *is_late, const void *context,
                     explanation *why)
 {
     struct {
@@ -156,10 +156,10 @@ static void explain(weft_rank_names names, weft_lateness *is_late, const void *c
         if (rank == names.node->setup.rank || !is_late(context, rank, &state))
             continue;
         weft_node_trace(names.node, rank, &chain);
-        found[rank].end = is_news(&chain, &state) ? (int)chain.end : -1;
+        found[rank].end = adds_information(&chain, &state) ? (int)chain.end : -1;
         found[rank].last = chain.last;
     }
-    while (strlen(why->chains.chars) < LONGEST_CHAINS / 2) {
+    while (strlen(why->chains.chars) < MAX_CHAINS_BYTES / 2) {
         int best = -1;
         for (int rank = 0; rank < names.size; rank++)
             if (found[rank].end > (best < 0 ? -1 : found[best].end))
@@ -177,7 +177,7 @@ static void explain(weft_rank_names names, weft_lateness *is_late, const void *c
 }
 
 /* Names at least one, and more while `text` stays within `room`. */
-static void list_late_ranks(weft_rank_names names, weft_lateness *is_late, const void *context,
+static void list_late_ranks(weft_rank_names names, weft_is_late *is_late, const void *context,
                             weft_text *text, size_t room)
 {
     int named = 0, unnamed = 0;
@@ -202,7 +202,7 @@ static void list_late_ranks(weft_rank_names names, weft_lateness *is_late, const
 }
 
 weft_status weft_diagnose_wait(weft_rank_names names, weft_status status, const char *during,
-                               uint64_t timeout_ms, weft_lateness *is_late, const void *context)
+                               uint64_t timeout_ms, weft_is_late *is_late, const void *context)
 {
     weft_text text = weft_rank_name(names.job_ranks, names.rank);
     explanation why = {{""}, {""}};
@@ -217,7 +217,7 @@ weft_status weft_diagnose_wait(weft_rank_names names, weft_status status, const 
         strlen(why.chains.chars) +
         (why.failure.chars[0] ? strlen(WEFT_EARLIER_FAILURE) + strlen(why.failure.chars) : 0);
     list_late_ranks(names, is_late, context, &text,
-                    LONGEST_LIST - weft_min(reserved, LONGEST_LIST));
+                    MAX_LIST_BYTES - weft_min(reserved, MAX_LIST_BYTES));
     weft_text_add(&text, "%s", why.chains.chars);
     add_earlier_failure(&text, why.failure.chars);
     return weft_fail(status, "%s", text.chars);

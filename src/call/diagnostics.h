@@ -48,11 +48,11 @@ weft_status weft_diagnose_loss(weft_rank_names names, int rank, const char *exit
 weft_status weft_diagnose_unreceived(weft_rank_names names, int sender, int tag);
 
 /* Whether `rank` is late. If so it adds to `state` what is known of it. */
-typedef bool weft_lateness(const void *context, int rank, weft_text *state);
+typedef bool weft_is_late(const void *context, int rank, weft_text *state);
 
 /* Fails because a wait in `during` did, with a timeout or an interrupt. The status is the one for
  * the other ranks. After the late ranks it says what those wait for in turn. */
 weft_status weft_diagnose_wait(weft_rank_names names, weft_status status, const char *during,
-                               uint64_t timeout_ms, weft_lateness *is_late, const void *context);
+                               uint64_t timeout_ms, weft_is_late *is_late, const void *context);
 
 #endif

@@ -12,21 +12,21 @@ enum { WEFT_CHUNK_GRAIN = 256 };
 typedef struct weft_producer {
     size_t count; /* the same on all ranks */
     void *context;
-    /* Writes this rank's floats of `piece`, which may be empty. The pieces come in order. */
-    void (*produce)(void *context, weft_span piece, float *to);
-    /* Takes a span of the result, which is the sum of `terms` in that order. It may go on reading
+    /* Writes this rank's floats of `chunk`, which may be empty. The pieces come in order. */
+    void (*produce)(void *context, weft_span chunk, float *to);
+    /* Takes a span of the result, which is the sum of `inputs` in that order. It may go on reading
      * them until `finish`, so that a `produce` in between hides the wait for their memory. */
-    void (*consume)(void *context, weft_span span, const void *const *terms, size_t term_count);
+    void (*consume)(void *context, weft_span span, const void *const *inputs, size_t input_count);
     void (*finish)(void *context);
     /* Optional, if each float goes to one rank only: which rank gets the one at `start`, and how
      * many in a row it gets from there. */
     size_t (*find_owner)(void *context, size_t start, int *rank);
     /* Optional, if pieces take short and even times to make. Two ranks that both offer `lead` may
      * pass each piece's memory to and fro, which touches it the fewest times. Rank 0 takes the
-     * result of `summed` from `floats`, and replaces it with its terms of `piece`; either may be
+     * result of `summed` from `floats`, and replaces it with its terms of `chunk`; either may be
      * empty. Rank 1 adds its terms, and takes the result. */
-    void (*lead)(void *context, weft_span summed, weft_span piece, float *floats);
-    void (*follow)(void *context, weft_span piece, float *floats);
+    void (*lead)(void *context, weft_span summed, weft_span chunk, float *floats);
+    void (*follow)(void *context, weft_span chunk, float *floats);
 } weft_producer;
 
 /* Takes the next run with one owner off `rest`. Without owners that is all of it, and `*owner`

@@ -7,7 +7,7 @@
 
 /* A wait looks at this many of the ranks that it needs, since each costs system calls. Ranks that
  * are late together mostly have one cause. */
-enum { MOST_INSPECTED = 8 };
+enum { MAX_INSPECTED = 8 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* The newest first. So in a group across hosts, shared memory is asked before the network. */
@@ -120,7 +120,7 @@ WEFT_SLOW_PATH void weft_node_publish_wait(weft_node *node, weft_wait_kind kind,
     int inspected = 0;
 
     pthread_mutex_lock(&lock);
-    for (int rank = 0; rank < own->size && inspected < MOST_INSPECTED; rank++) {
+    for (int rank = 0; rank < own->size && inspected < MAX_INSPECTED; rank++) {
         if (rank == own->rank || !awaits(context, rank))
             continue;
         trace(node, rank, &chain);

@@ -136,15 +136,15 @@ weft_status weft_local_monitor_lose(weft_local_monitor *monitor, int rank, const
             : weft_diagnose_loss(weft_local_monitor_names(monitor), rank, exit_reason, during));
 }
 
-typedef struct suspicion {
+typedef struct late_query {
     const weft_local_monitor *monitor;
     bool (*is_late)(const void *context, int rank);
     const void *context;
-} suspicion;
+} late_query;
 
 static bool describe_late(const void *context, int rank, weft_text *state)
 {
-    const suspicion *self = context;
+    const late_query *self = context;
     const weft_rank_state *member = &self->monitor->control->members[rank];
 
     if (atomic_load(&member->state) == WEFT_ABSENT)
@@ -168,7 +168,7 @@ weft_status weft_local_monitor_give_up(weft_local_monitor *monitor, weft_status 
                               ? hier_parent->give_up(hier_parent->state, status, during, timeout_ms)
                               : weft_diagnose_wait(weft_local_monitor_names(monitor), status,
                                                    during, timeout_ms, describe_late,
-                                                   &(suspicion){monitor, is_late, context}));
+                                                   &(late_query){monitor, is_late, context}));
     if (status != WEFT_ERR_INTERRUPTED)
         return weft_local_monitor_break(monitor, own.status);
     weft_local_monitor_break(monitor, WEFT_ERR_ABORTED);

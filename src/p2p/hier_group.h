@@ -22,12 +22,12 @@
 typedef struct weft_turn {
     const weft_call *call; /* as the group made it; a turn's own may be a step of that */
     uint64_t number;
-    char *records;  /* see records.c */
-    void *workshop; /* see bulk.c; made on first use */
+    char *records;   /* see records.c */
+    void *workspace; /* see bulk.c; made on first use */
     weft_header headers[WEFT_MAX_RANKS];
     weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
     int64_t counts[WEFT_MAX_RANKS];
-    const void *terms[WEFT_MAX_RANKS];
+    const void *inputs[WEFT_MAX_RANKS];
 } weft_turn;
 
 typedef struct weft_hier_group {

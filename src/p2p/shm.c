@@ -74,7 +74,7 @@ static void take_payload(weft_mailbox *box, weft_shm_peer *link, const weft_fram
                          const char *early, char *to)
 {
     if (!early)
-        weft_frame_pop(&link->duplex, &box->copier, frame, (weft_destination){to, false});
+        weft_fifo_pop(&link->pair, &box->copier, frame, (weft_destination){to, false});
     else if (to && frame->bytes > 0)
         memcpy(to, early, frame->bytes);
 }
@@ -102,7 +102,7 @@ static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const we
         take_payload(box, link, frame, early,
                      fits(box, receive, frame) ? receive->op.buffer.data : NULL);
         link->matched_bytes += weft_frame_footprint(frame);
-        atomic_store_explicit(&link->duplex.in.queue->matched, link->matched_bytes,
+        atomic_store_explicit(&link->pair.in.fifo->matched, link->matched_bytes,
                               memory_order_relaxed);
     }
     finish(box, receive);
@@ -179,7 +179,7 @@ static void count_piece(weft_mailbox *box, weft_transfer_list *list, size_t byte
 
 static size_t next_piece(const weft_shm_peer *link, const weft_transfer *send)
 {
-    return weft_min(weft_transfer_bytes(send) - send->moved, weft_fifo_pair_chunk(&link->duplex));
+    return weft_min(weft_transfer_bytes(send) - send->moved, weft_fifo_pair_chunk(&link->pair));
 }
 
 static char *rest_of(const weft_transfer *transfer)
@@ -194,10 +194,10 @@ static void take_piece(weft_mailbox *box, weft_shm_peer *link, const weft_frame 
         rest_of(receive), weft_copier_is_large(&box->copier, weft_transfer_bytes(receive))};
 
     if (send && next_piece(link, send) == frame->bytes &&
-        weft_frame_trade(&link->duplex, &box->copier, frame, destination, rest_of(send)))
+        weft_fifo_pop_push(&link->pair, &box->copier, frame, destination, rest_of(send)))
         count_piece(box, &link->streaming, frame->bytes);
     else
-        weft_frame_pop(&link->duplex, &box->copier, frame, destination);
+        weft_fifo_pop(&link->pair, &box->copier, frame, destination);
     count_piece(box, &link->filling, frame->bytes);
 }
 
@@ -207,7 +207,7 @@ static bool take_frame(weft_mailbox *box, int peer)
     weft_frame frame;
 
     /* With nothing unfinished, frames are better left in the queue than put on the heap. */
-    if (!box->batches || !weft_frame_peek(&link->duplex, &frame))
+    if (!box->batches || !weft_fifo_peek(&link->pair, &frame))
         return false;
     if (frame.kind == WEFT_FRAME_DATA) {
         take_piece(box, link, &frame);
@@ -225,12 +225,12 @@ static bool may_send_eagerly(weft_shm_peer *link, const weft_frame *frame)
 {
     const uint64_t after = link->eager_bytes + weft_frame_footprint(frame);
 
-    if (frame->bytes > weft_fifo_pair_chunk(&link->duplex))
+    if (frame->bytes > weft_fifo_pair_chunk(&link->pair))
         return false;
     if (after > link->eager_limit)
         link->eager_limit =
-            atomic_load_explicit(&link->duplex.out.queue->matched, memory_order_relaxed) +
-            EAGER_QUEUES * link->duplex.ring_bytes;
+            atomic_load_explicit(&link->pair.out.fifo->matched, memory_order_relaxed) +
+            EAGER_QUEUES * link->pair.ring_bytes;
     return after <= link->eager_limit;
 }
 
@@ -266,8 +266,8 @@ static bool announce(weft_mailbox *box, weft_shm_peer *link, weft_transfer *send
         frame.bytes = 0;
         frame.rndv_id = send->rndv_id = ++link->tickets;
     }
-    if (!weft_frame_push(&link->duplex, &box->copier, &frame,
-                         refusal ? refusal : send->op.buffer.data))
+    if (!weft_fifo_push(&link->pair, &box->copier, &frame,
+                        refusal ? refusal : send->op.buffer.data))
         return false;
 
     list_remove(&link->unsent, NULL);
@@ -285,7 +285,7 @@ static bool answer(weft_mailbox *box, weft_shm_peer *link, weft_transfer *receiv
     const weft_frame frame = {.kind = receive->declined ? WEFT_FRAME_DECLINE : WEFT_FRAME_ACCEPT,
                               .rndv_id = receive->rndv_id};
 
-    if (!weft_frame_push(&link->duplex, &box->copier, &frame, NULL))
+    if (!weft_fifo_push(&link->pair, &box->copier, &frame, NULL))
         return false;
     list_remove(&link->unsent, NULL);
     if (receive->declined || weft_transfer_bytes(receive) == 0)
@@ -300,9 +300,9 @@ static bool send_piece(weft_mailbox *box, weft_shm_peer *link, const weft_transf
     const weft_frame frame = {.kind = WEFT_FRAME_DATA, .bytes = (uint32_t)next_piece(link, send)};
 
     /* While the peer streams too, its next piece brings a parcel, which beats the ring. */
-    if (link->duplex.parcel_count == 0 && link->filling.first)
+    if (link->pair.swap_count == 0 && link->filling.first)
         return false;
-    if (!weft_frame_push(&link->duplex, &box->copier, &frame, rest_of(send)))
+    if (!weft_fifo_push(&link->pair, &box->copier, &frame, rest_of(send)))
         return false;
     count_piece(box, &link->streaming, frame.bytes);
     return true;
@@ -439,7 +439,7 @@ weft_status weft_mailbox_open(weft_mailbox *box, weft_local_monitor *monitor)
     if (!box->links)
         return WEFT_ERR_RESOURCE;
     for (int peer = 0; peer < monitor->size; peer++)
-        box->links[peer].duplex = weft_fifo_pair_between(monitor->segment, monitor->rank, peer);
+        box->links[peer].pair = weft_fifo_pair_between(monitor->segment, monitor->rank, peer);
     return WEFT_OK;
 }
 

@@ -12,7 +12,7 @@ typedef struct weft_transfer_list {
 
 /* The traffic with one peer. An unfinished transfer is in one of these lists, or in `posted`. */
 typedef struct weft_shm_peer {
-    weft_fifo_pair duplex;
+    weft_fifo_pair pair;
     weft_transfer_list unsent;         /* sends to announce, and receives that owe an answer */
     weft_transfer_list offered;        /* sends that wait for an answer */
     weft_transfer_list streaming;      /* sends that were accepted */

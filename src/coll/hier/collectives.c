@@ -4,7 +4,7 @@
 
 #include <weft/memory.h>
 
-weft_status weft_host_step(weft_hier_group *hier, weft_call step)
+weft_status weft_local_step(weft_hier_group *hier, weft_call step)
 {
     step.sequence = hier->turn.call->sequence;
     step.timeout_ms = hier->turn.call->timeout_ms;
@@ -34,10 +34,10 @@ static void begin_turn(weft_hier_group *hier)
 /* `refusal` is "<operation>: <reason>". */
 static void announce_refusal(weft_hier_group *hier, const char *refusal)
 {
-    weft_text words = weft_rank_name(hier->job_ranks, hier->rank);
+    weft_text text = weft_rank_name(hier->job_ranks, hier->rank);
 
-    weft_text_add(&words, " refused %s", refusal);
-    weft_records_refuse(hier, words.chars, 0);
+    weft_text_add(&text, " refused %s", refusal);
+    weft_header_exchange_refuse(hier, text.chars, 0);
 }
 
 bool weft_net_refuse(weft_hier_group *hier, const weft_call *call, bool may_wait)
@@ -57,16 +57,16 @@ static weft_status allocate(weft_hier_group *hier, const weft_call *call)
     weft_error failure;
     bool is_done;
 
-    weft_error_keep(&failure, weft_host_step(hier, *call));
+    weft_error_keep(&failure, weft_local_step(hier, *call));
     begin_turn(hier);
     if (failure.status != WEFT_OK) {
         if (failure.status == WEFT_ERR_REFUSED) /* by a neighbour, whom the message names */
-            weft_records_refuse(hier, failure.message, 0);
+            weft_header_exchange_refuse(hier, failure.message, 0);
         else
             announce_refusal(hier, failure.message);
         return weft_error_raise(&failure);
     }
-    weft_error_keep(&failure, weft_records_exchange(hier, call, &is_done));
+    weft_error_keep(&failure, weft_header_exchange(hier, call, &is_done));
     if (failure.status != WEFT_OK) {
         weft_free(*call->allocated);
         *call->allocated = NULL;
@@ -79,12 +79,12 @@ weft_status weft_net_collective(weft_hier_group *hier, const weft_call *call)
     bool is_done;
 
     begin_turn(hier);
-    const weft_status status = weft_records_exchange(hier, call, &is_done);
+    const weft_status status = weft_header_exchange(hier, call, &is_done);
     if (status == WEFT_ERR_MISMATCH && weft_backend_shm.check(hier->shm) == WEFT_OK &&
         !weft_remote_monitor_is_broken(hier->monitor))
         return weft_discord_explain(hier, call);
     WEFT_TRY(status);
     if (call->kind == WEFT_CALL_ALLOC)
         return allocate(hier, call);
-    return is_done ? WEFT_OK : weft_bulk_move(hier, call);
+    return is_done ? WEFT_OK : weft_large_run(hier, call);
 }

@@ -15,21 +15,21 @@ bool weft_net_refuse(weft_hier_group *hier, const weft_call *call, bool may_wait
 /* The rest is between the collectives' files. */
 
 /* Runs `step` among the ranks of this host, where the leader is rank 0. */
-weft_status weft_host_step(weft_hier_group *hier, weft_call step);
+weft_status weft_local_step(weft_hier_group *hier, weft_call step);
 
 /* Starts parcels of the turn: first `receives` of them to come in, then the rest to go out. */
 void weft_turn_post(weft_hier_group *hier, weft_fragment *fragments, size_t receives, size_t count);
 
-size_t weft_records_bytes(const weft_topology *topology);
+size_t weft_header_exchange_bytes(const weft_topology *topology);
 
 /* Fails with WEFT_ERR_MISMATCH, and no message, if the ranks disagree. `*is_done`: the call's data
  * came along. */
-weft_status weft_records_exchange(weft_hier_group *hier, const weft_call *call, bool *is_done);
+weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, bool *is_done);
 
 /* Tells the other hosts, without waiting, that the turn is refused in these words. */
-void weft_records_refuse(weft_hier_group *hier, const char *words, int first_step);
+void weft_header_exchange_refuse(weft_hier_group *hier, const char *text, int first_step);
 
-weft_status weft_bulk_move(weft_hier_group *hier, const weft_call *call);
+weft_status weft_large_run(weft_hier_group *hier, const weft_call *call);
 
 weft_status weft_discord_explain(weft_hier_group *hier, const weft_call *call);
 

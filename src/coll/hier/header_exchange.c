@@ -16,24 +16,24 @@
 enum { ALIGNMENT = 16 };
 
 /* What a leader knows so far; the greater wins. */
-typedef enum finding { AGREEMENT, DISAGREEMENT, REFUSAL } finding;
+typedef enum check_result { AGREED, MISMATCHED, REFUSED } check_result;
 
 typedef struct record {
     weft_header header;
-    uint32_t finding;
+    uint32_t check_result;
     uint32_t bytes;
     _Alignas(ALIGNMENT) char payload[];
 } record;
 
-static size_t most_bytes(const weft_topology *topology)
+static size_t max_bytes(const weft_topology *topology)
 {
-    return WEFT_CARGO_BYTES + (size_t)topology->hosts * (sizeof(record) + ALIGNMENT);
+    return WEFT_MAX_INLINE_TOTAL_BYTES + (size_t)topology->hosts * (sizeof(record) + ALIGNMENT);
 }
 
 /* A message from ranks that disagree may be as long again. */
-size_t weft_records_bytes(const weft_topology *topology)
+size_t weft_header_exchange_bytes(const weft_topology *topology)
 {
-    return 2 * most_bytes(topology);
+    return 2 * max_bytes(topology);
 }
 
 static record *next_record(record *each)
@@ -47,7 +47,7 @@ static int leader_at(const weft_hier_group *hier, int distance)
                                                      hier->topology.hosts);
 }
 
-static bool leads(const weft_hier_group *hier)
+static bool is_leader(const weft_hier_group *hier)
 {
     return hier->topology.local_rank[hier->rank] == 0;
 }
@@ -67,26 +67,26 @@ static weft_status compare_within_host(weft_hier_group *hier, const weft_call *c
     *own = (record){weft_header_of(call, hier->rank, hier->size)};
     if (hier->local_size == 1)
         return WEFT_OK;
-    WEFT_TRY(weft_host_step(hier, (weft_call){WEFT_CALL_ALL_GATHER, WEFT_BYTES,
-                                              .src = (const char *)&own->header,
-                                              .dst = (char *)headers, .count = sizeof *headers}));
-    own->finding = agree(headers, hier->local_size) ? AGREEMENT : DISAGREEMENT;
+    WEFT_TRY(weft_local_step(hier, (weft_call){WEFT_CALL_ALL_GATHER, WEFT_BYTES,
+                                               .src = (const char *)&own->header,
+                                               .dst = (char *)headers, .count = sizeof *headers}));
+    own->check_result = agree(headers, hier->local_size) ? AGREED : MISMATCHED;
     own->header = headers[0];
     for (int i = 1; call->kind == WEFT_CALL_ALL_TO_ALL_V && i < hier->local_size; i++)
         own->header.digest += headers[i].digest;
     return WEFT_OK;
 }
 
-void weft_records_refuse(weft_hier_group *hier, const char *words, int first_step)
+void weft_header_exchange_refuse(weft_hier_group *hier, const char *text, int first_step)
 {
     _Alignas(record) char message[sizeof(record) + WEFT_MESSAGE_BYTES];
-    const size_t bytes = strnlen(words, WEFT_MESSAGE_BYTES - 1);
+    const size_t bytes = strnlen(text, WEFT_MESSAGE_BYTES - 1);
 
-    memcpy(message, &(record){.finding = REFUSAL, .bytes = (uint32_t)bytes}, sizeof(record));
-    memcpy(message + sizeof(record), words, bytes);
+    memcpy(message, &(record){.check_result = REFUSED, .bytes = (uint32_t)bytes}, sizeof(record));
+    memcpy(message + sizeof(record), text, bytes);
     pthread_mutex_lock(&hier->lock);
     for (int step = first_step;
-         leads(hier) && hier->depot.transport && 1 << step < hier->topology.hosts; step++)
+         is_leader(hier) && hier->depot.transport && 1 << step < hier->topology.hosts; step++)
         weft_depot_send_copy(&hier->depot, leader_at(hier, -(1 << step)),
                              (weft_fragment_header){.kind = WEFT_FRAGMENT_COLLECTIVE,
                                                     .stream = hier->turn.number,
@@ -116,19 +116,19 @@ static bool digests_cancel(const weft_hier_group *hier, record *each)
 
 /* Leaves the finding in the leader's own record, which the others follow, host by host from this
  * one on. After a refusal its payload is the words. */
-static weft_status circulate(weft_hier_group *hier, record *own)
+static weft_status bruck_all_gather(weft_hier_group *hier, record *own)
 {
     const int hosts = hier->topology.hosts;
 
     memset(own->payload + own->bytes, 0, weft_round_up(own->bytes, ALIGNMENT) - own->bytes);
     for (int step = 0, known = 1; known < hosts; step++, known *= 2) {
-        const bool agreed = own->finding == AGREEMENT;
+        const bool agreed = own->check_result == AGREED;
         const int count = known < hosts - known ? known : hosts - known;
-        record *news = (record *)((char *)own + bytes_of_records(own, agreed ? known : 1));
+        record *received = (record *)((char *)own + bytes_of_records(own, agreed ? known : 1));
         weft_fragment fragments[] = {{.label.part = (uint32_t)step,
                                       .peer = leader_at(hier, known),
-                                      .data = (char *)news,
-                                      .bytes = most_bytes(&hier->topology)},
+                                      .data = (char *)received,
+                                      .bytes = max_bytes(&hier->topology)},
                                      {.label.part = (uint32_t)step,
                                       .peer = leader_at(hier, -known),
                                       .data = (char *)own,
@@ -137,83 +137,85 @@ static weft_status circulate(weft_hier_group *hier, record *own)
 
         weft_turn_post(hier, fragments, 1, 2);
         WEFT_TRY(weft_net_settle(hier, weft_net_await(hier, fragments, 2)));
-        if (news->finding == REFUSAL) {
-            memmove(own, news, sizeof *news + news->bytes);
+        if (received->check_result == REFUSED) {
+            memmove(own, received, sizeof *received + received->bytes);
             own->payload[own->bytes++] = '\0';
-            weft_records_refuse(hier, own->payload, step + 1);
+            weft_header_exchange_refuse(hier, own->payload, step + 1);
             return WEFT_OK;
         }
-        if (news->finding == DISAGREEMENT || !agree((weft_header[]){own->header, news->header}, 2))
-            own->finding = DISAGREEMENT;
+        if (received->check_result == MISMATCHED ||
+            !agree((weft_header[]){own->header, received->header}, 2))
+            own->check_result = MISMATCHED;
     }
-    if (own->finding == AGREEMENT && own->header.kind == WEFT_CALL_ALL_TO_ALL_V &&
+    if (own->check_result == AGREED && own->header.kind == WEFT_CALL_ALL_TO_ALL_V &&
         !digests_cancel(hier, own))
-        own->finding = DISAGREEMENT;
+        own->check_result = MISMATCHED;
     return WEFT_OK;
 }
 
 static weft_status broadcast(weft_hier_group *hier, void *data, size_t bytes)
 {
-    return weft_host_step(hier, (weft_call){WEFT_CALL_BROADCAST, WEFT_BYTES, .src = data,
-                                            .dst = data, .count = bytes});
+    return weft_local_step(hier, (weft_call){WEFT_CALL_BROADCAST, WEFT_BYTES, .src = data,
+                                             .dst = data, .count = bytes});
 }
 
-static weft_status tell_neighbours(weft_hier_group *hier, record *own, bool has_cargo)
+static weft_status broadcast_result(weft_hier_group *hier, record *own, bool is_inline)
 {
     struct {
-        uint32_t finding, bytes;
-    } summary = {own->finding, 0};
+        uint32_t check_result, bytes;
+    } summary = {own->check_result, 0};
 
-    if (leads(hier) && (own->finding == REFUSAL || (own->finding == AGREEMENT && has_cargo)))
-        summary.bytes =
-            (uint32_t)bytes_of_records(own, own->finding == REFUSAL ? 1 : hier->topology.hosts);
+    if (is_leader(hier) &&
+        (own->check_result == REFUSED || (own->check_result == AGREED && is_inline)))
+        summary.bytes = (uint32_t)bytes_of_records(
+            own, own->check_result == REFUSED ? 1 : hier->topology.hosts);
     WEFT_TRY(broadcast(hier, &summary, sizeof summary));
-    own->finding = summary.finding;
+    own->check_result = summary.check_result;
     return summary.bytes > 0 ? broadcast(hier, own, summary.bytes) : WEFT_OK;
 }
 
-static void unload(const weft_cargo *cargo, record *each)
+static void unpack(const weft_inline_data *plan, record *each)
 {
-    weft_hier_group *hier = cargo->hier;
+    weft_hier_group *hier = plan->hier;
 
     for (int i = 0; i < hier->topology.hosts; i++, each = next_record(each))
-        hier->turn.terms[(hier->host + i) % hier->topology.hosts] = each->payload;
-    weft_cargo_unload(cargo, hier->turn.terms);
+        hier->turn.inputs[(hier->host + i) % hier->topology.hosts] = each->payload;
+    weft_inline_unpack(plan, hier->turn.inputs);
 }
 
-weft_status weft_records_exchange(weft_hier_group *hier, const weft_call *call, bool *is_done)
+weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, bool *is_done)
 {
     record *own = (record *)hier->turn.records;
     const bool moves = weft_shape_of(call)->senders != WEFT_NOBODY && !call->on_gpu;
-    weft_cargo cargo;
+    weft_inline_data plan;
     size_t bytes = 0;
     const weft_status status = compare_within_host(hier, call, own);
 
     if (status == WEFT_ERR_REFUSED) {
         weft_error refusal;
         weft_error_keep(&refusal, status);
-        weft_records_refuse(hier, refusal.message, 0);
+        weft_header_exchange_refuse(hier, refusal.message, 0);
         return weft_error_raise(&refusal);
     }
     WEFT_TRY(status);
     if (moves)
         weft_call_spans(call, hier->rank, hier->size, hier->turn.sent, hier->turn.received);
 
-    const bool has_cargo =
-        moves && own->finding == AGREEMENT && weft_cargo_plan(&cargo, hier, call);
-    if (has_cargo)
-        WEFT_TRY(weft_cargo_load(&cargo, own->payload, &bytes));
+    const bool is_inline =
+        moves && own->check_result == AGREED && weft_inline_plan(&plan, hier, call);
+    if (is_inline)
+        WEFT_TRY(weft_inline_pack(&plan, own->payload, &bytes));
     own->bytes = (uint32_t)bytes;
-    if (leads(hier))
-        WEFT_TRY(circulate(hier, own));
+    if (is_leader(hier))
+        WEFT_TRY(bruck_all_gather(hier, own));
     if (hier->local_size > 1)
-        WEFT_TRY(tell_neighbours(hier, own, has_cargo));
-    if (own->finding == REFUSAL)
+        WEFT_TRY(broadcast_result(hier, own, is_inline));
+    if (own->check_result == REFUSED)
         return weft_fail(WEFT_ERR_REFUSED, "%s", own->payload);
-    if (own->finding == DISAGREEMENT)
+    if (own->check_result == MISMATCHED)
         return WEFT_ERR_MISMATCH;
-    if (has_cargo)
-        unload(&cargo, own);
-    *is_done = has_cargo || !moves;
+    if (is_inline)
+        unpack(&plan, own);
+    *is_done = is_inline || !moves;
     return WEFT_OK;
 }

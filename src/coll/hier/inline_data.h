@@ -7,23 +7,23 @@
 #include "coll/hier/partial.h"
 
 /* The most that the loads of all hosts hold together. */
-enum { WEFT_CARGO_BYTES = 128 << 10 };
+enum { WEFT_MAX_INLINE_TOTAL_BYTES = 128 << 10 };
 
-typedef struct weft_cargo {
+typedef struct weft_inline_data {
     weft_hier_group *hier;
     const weft_call *call;
     const weft_call_shape *shape;
     weft_partial form;
     size_t all_blocks; /* elements */
-} weft_cargo;
+} weft_inline_data;
 
 /* False if the call is too large. Ranks with equal headers decide that alike. */
-bool weft_cargo_plan(weft_cargo *cargo, weft_hier_group *hier, const weft_call *call);
+bool weft_inline_plan(weft_inline_data *plan, weft_hier_group *hier, const weft_call *call);
 
 /* A step for all ranks of the host. Their leader gets its load, and every rank its size. */
-weft_status weft_cargo_load(const weft_cargo *cargo, char *load, size_t *bytes);
+weft_status weft_inline_pack(const weft_inline_data *plan, char *payload, size_t *bytes);
 
 /* Writes dst from each host's load. It uses up the pointers. */
-void weft_cargo_unload(const weft_cargo *cargo, const void **loads);
+void weft_inline_unpack(const weft_inline_data *plan, const void **payloads);
 
 #endif

@@ -66,7 +66,7 @@ typedef union sums {
     int64_t halves[2 * BLOCK];
 } sums;
 
-static void conclude(const weft_partial *form, char *dst, sums *total, size_t count)
+static void write_result(const weft_partial *form, char *dst, sums *total, size_t count)
 {
     const weft_dtype dtype = form->call->dtype;
     const size_t width = weft_dtype_size(dtype);
@@ -86,23 +86,23 @@ static void conclude(const weft_partial *form, char *dst, sums *total, size_t co
     }
 }
 
-void weft_partial_finish(const weft_partial *form, char *dst, const void **terms, size_t term_count,
-                         size_t count)
+void weft_partial_finish(const weft_partial *form, char *dst, const void **inputs,
+                         size_t input_count, size_t count)
 {
     const size_t width = weft_dtype_size(form->call->dtype);
     sums total;
 
     if (form->is_plain && form->op == form->call->op) {
         if (count > 0)
-            form->kernels->reduce(form->dtype, form->op, dst, terms, term_count, count);
+            form->kernels->reduce(form->dtype, form->op, dst, inputs, input_count, count);
         return;
     }
     for (size_t start = 0; start < count; start += BLOCK) {
         const size_t length = weft_min(BLOCK, count - start);
-        form->kernels->reduce(form->dtype, form->op, &total, terms, term_count,
+        form->kernels->reduce(form->dtype, form->op, &total, inputs, input_count,
                               length * form->words);
-        conclude(form, dst + start * width, &total, length);
-        for (size_t i = 0; i < term_count; i++)
-            terms[i] = (const char *)terms[i] + length * form->width;
+        write_result(form, dst + start * width, &total, length);
+        for (size_t i = 0; i < input_count; i++)
+            inputs[i] = (const char *)inputs[i] + length * form->width;
     }
 }

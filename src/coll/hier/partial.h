@@ -22,8 +22,8 @@ weft_partial weft_partial_of(const weft_hier_group *hier, const weft_call *call)
 /* Puts `count` of one rank's elements into the form. */
 void weft_partial_make(const weft_partial *form, void *to, const void *from, size_t count);
 
-/* Combines the hosts' `terms` in their order into the call's result. It uses up the pointers. */
-void weft_partial_finish(const weft_partial *form, char *dst, const void **terms, size_t term_count,
-                         size_t count);
+/* Combines the hosts' `inputs` in their order into the call's result. It uses up the pointers. */
+void weft_partial_finish(const weft_partial *form, char *dst, const void **inputs,
+                         size_t input_count, size_t count);
 
 #endif

@@ -143,9 +143,9 @@ WEFT_SLOW_PATH weft_status weft_shm_alloc(weft_rounds *rounds, const weft_call *
     return WEFT_OK;
 }
 
-weft_alloc_place weft_alloc_find(const weft_rounds *rounds, const char *data, size_t bytes)
+weft_alloc_location weft_alloc_find(const weft_rounds *rounds, const char *data, size_t bytes)
 {
-    weft_alloc_place place = {0, NULL, 0};
+    weft_alloc_location place = {0, NULL, 0};
 
     if (rounds->allocations == 0 || bytes == 0)
         return place;
@@ -153,13 +153,13 @@ weft_alloc_place weft_alloc_find(const weft_rounds *rounds, const char *data, si
     for (const allocation *each = allocations; each; each = each->next) {
         const size_t into = (uintptr_t)data - (uintptr_t)(each->base + each->mine.start);
         if (each->rounds == rounds && into < each->mine.count && bytes <= each->mine.count - into)
-            place = (weft_alloc_place){each->number, each->base, each->mine.start + into};
+            place = (weft_alloc_location){each->number, each->base, each->mine.start + into};
     }
     weft_process_unlock();
     return place;
 }
 
-void weft_alloc_disown(const weft_rounds *rounds)
+void weft_alloc_detach(const weft_rounds *rounds)
 {
     weft_process_lock();
     for (allocation *each = allocations; each; each = each->next)

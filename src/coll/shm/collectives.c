@@ -7,28 +7,28 @@
 
 enum {
     /* Below this, staging a block costs less than the round that reading it directly adds. */
-    LEAST_DIRECT_BYTES = 4 << 10,
+    MIN_DIRECT_BYTES = 4 << 10,
     /* Up to these, one round in which every rank adds everything beats two that share the work. Two
      * ranks move as many bytes either way, so only the adding counts. */
-    MOST_UNSHARED_BYTES = 2 << 10,
-    MOST_UNSHARED_BYTES_OF_PAIR = 256 << 10,
-    MOST_UNSHARED_HALF_BYTES_OF_PAIR = 8 << 10,
+    MAX_UNSPLIT_BYTES = 2 << 10,
+    MAX_UNSPLIT_BYTES_OF_PAIR = 256 << 10,
+    MAX_UNSPLIT_HALF_BYTES_OF_PAIR = 8 << 10,
 };
 
-_Static_assert(MOST_UNSHARED_BYTES < LEAST_DIRECT_BYTES,
+_Static_assert(MAX_UNSPLIT_BYTES < MIN_DIRECT_BYTES,
                "more than two ranks must not add everything directly");
 
 /* What a rank says in an opening round. For two ranks it fits beside the flag. */
-typedef struct notice {
+typedef struct preamble {
     uint64_t longest;
-    uint32_t allocation; /* of its src; 0: that is private */
-    uint32_t wants_help; /* to add, if the buffers are read directly */
-    uint64_t blocks[];   /* for each peer, as offsets in the allocation */
-} notice;
+    uint32_t allocation;  /* of its src; 0: that is private */
+    uint32_t wants_split; /* to add, if the buffers are read directly */
+    uint64_t blocks[];    /* for each peer, as offsets in the allocation */
+} preamble;
 
-static size_t notice_bytes(const weft_rounds *rounds)
+static size_t preamble_bytes(const weft_rounds *rounds)
 {
-    return sizeof(notice) + (size_t)rounds->size * sizeof(uint64_t);
+    return sizeof(preamble) + (size_t)rounds->size * sizeof(uint64_t);
 }
 
 static size_t extent(const weft_span *spans, int count)
@@ -48,78 +48,83 @@ static size_t total(const weft_span *spans, int count)
 }
 
 /* A round without data, in which the ranks learn the longest block and whose buffers are shared. */
-static weft_status open_route(weft_rounds *rounds, weft_route *route, bool *help_wanted)
+static weft_status exchange_preamble(weft_rounds *rounds, weft_pipeline *pipeline,
+                                     bool *split_wanted)
 {
     const size_t src_bytes = extent(rounds->sent, rounds->size);
     /* To read the others' blocks a rank must have the allocation mapped. Using it proves that. */
-    const weft_alloc_place used =
-        src_bytes > 0 ? weft_alloc_find(rounds, route->src, src_bytes)
-                      : weft_alloc_find(rounds, route->dst, extent(rounds->received, rounds->size));
+    const weft_alloc_location used =
+        src_bytes > 0
+            ? weft_alloc_find(rounds, pipeline->src, src_bytes)
+            : weft_alloc_find(rounds, pipeline->dst, extent(rounds->received, rounds->size));
     const uint32_t allocation = used.allocation <= UINT32_MAX ? (uint32_t)used.allocation : 0;
-    notice *mine = weft_rounds_outgoing(rounds, notice_bytes(rounds));
+    preamble *mine = weft_rounds_outgoing(rounds, preamble_bytes(rounds));
 
     /* A rank that added everything in place would overwrite what its peers are reading. */
-    *mine = (notice){0, allocation, .wants_help = route->src == route->dst || route->uncached};
+    *mine = (preamble){0, allocation,
+                       .wants_split = pipeline->src == pipeline->dst || pipeline->non_temporal};
     for (int peer = 0; peer < rounds->size; peer++) {
         mine->longest = weft_max(mine->longest, rounds->sent[peer].count);
         mine->blocks[peer] = used.offset + rounds->sent[peer].start;
     }
     WEFT_TRY(weft_rounds_exchange(rounds));
 
-    route->direct = allocation != 0;
+    pipeline->direct = allocation != 0;
     for (int peer = 0; peer < rounds->size; peer++) {
-        const notice *theirs = weft_rounds_incoming(rounds, peer, notice_bytes(rounds));
-        route->longest = weft_max(route->longest, theirs->longest);
-        route->direct &= theirs->allocation == allocation;
-        *help_wanted |= theirs->wants_help != 0;
-        if (route->direct)
+        const preamble *theirs = weft_rounds_incoming(rounds, peer, preamble_bytes(rounds));
+        pipeline->longest = weft_max(pipeline->longest, theirs->longest);
+        pipeline->direct &= theirs->allocation == allocation;
+        *split_wanted |= theirs->wants_split != 0;
+        if (pipeline->direct)
             rounds->sources[peer] = used.base + theirs->blocks[rounds->rank];
     }
     return WEFT_OK;
 }
 
-static bool shares_the_work(const weft_rounds *rounds, const weft_route *route, bool help_wanted)
+static bool splits_reduction(const weft_rounds *rounds, const weft_pipeline *pipeline,
+                             bool split_wanted)
 {
     const weft_dtype dtype = rounds->call->dtype;
 
-    if (!route->reduces || route->scatters)
+    if (!pipeline->reduces || pipeline->scatters)
         return false;
     if (rounds->size > 2)
-        return route->longest > MOST_UNSHARED_BYTES;
+        return pipeline->longest > MAX_UNSPLIT_BYTES;
     /* Helping the root of a pair would move half as many bytes again. */
-    if (rounds->size == 1 || !route->mutual)
+    if (rounds->size == 1 || !pipeline->mutual)
         return false;
     if ((dtype == WEFT_BFLOAT16 || dtype == WEFT_FLOAT16) &&
-        route->longest > MOST_UNSHARED_HALF_BYTES_OF_PAIR)
+        pipeline->longest > MAX_UNSPLIT_HALF_BYTES_OF_PAIR)
         return true;
-    return route->direct ? help_wanted : route->longest > MOST_UNSHARED_BYTES_OF_PAIR;
+    return pipeline->direct ? split_wanted : pipeline->longest > MAX_UNSPLIT_BYTES_OF_PAIR;
 }
 
-WEFT_SLOW_PATH static weft_status route_call(weft_rounds *rounds, const weft_call *call,
-                                             size_t bytes)
+WEFT_SLOW_PATH static weft_status run_pipelined(weft_rounds *rounds, const weft_call *call,
+                                                size_t bytes)
 {
     const weft_call_shape *shape = weft_shape_of(call);
-    weft_route route = {call->src,
-                        call->dst,
-                        shape->scatters,
-                        shape->reduces,
-                        .mutual = shape->senders == shape->receivers,
-                        .longest = bytes};
-    bool help_wanted = false;
+    weft_pipeline pipeline = {call->src,
+                              call->dst,
+                              shape->scatters,
+                              shape->reduces,
+                              .mutual = shape->senders == shape->receivers,
+                              .longest = bytes};
+    bool split_wanted = false;
 
     weft_call_spans(call, rounds->rank, rounds->size, rounds->sent, rounds->received);
-    route.uncached = weft_copier_is_large(
+    pipeline.non_temporal = weft_copier_is_large(
         &rounds->copier, total(rounds->received, shape->reduces ? 1 : rounds->size));
-    if (shape->uneven || (rounds->allocations > 0 && bytes >= LEAST_DIRECT_BYTES))
-        WEFT_TRY(open_route(rounds, &route, &help_wanted));
+    if (shape->uneven || (rounds->allocations > 0 && bytes >= MIN_DIRECT_BYTES))
+        WEFT_TRY(exchange_preamble(rounds, &pipeline, &split_wanted));
 
-    const weft_status status = shares_the_work(rounds, &route, help_wanted)
-                                   ? weft_reduce_in_parts(rounds, &route)
-                                   : weft_route_run(rounds, &route);
-    if (route.uncached)
+    const weft_status status = splits_reduction(rounds, &pipeline, split_wanted)
+                                   ? weft_reduce_scatter_allgather(rounds, &pipeline)
+                                   : weft_pipeline_run(rounds, &pipeline);
+    if (pipeline.non_temporal)
         weft_streaming_fence();
     /* A peer that gave up on a round has its buffer back, and may have changed it under us. */
-    return status == WEFT_OK && route.direct ? weft_local_monitor_check(rounds->monitor) : status;
+    return status == WEFT_OK && pipeline.direct ? weft_local_monitor_check(rounds->monitor)
+                                                : status;
 }
 
 /* Ranks that choose different ways have different headers, and go no further than one round. */
@@ -129,7 +134,7 @@ weft_status weft_shm_collective(weft_rounds *rounds, const weft_call *call)
 
     if (weft_shape_of(call)->senders == WEFT_NOBODY)
         return weft_rounds_exchange(rounds);
-    if (bytes <= WEFT_MOST_BRIEF_BYTES && !weft_shape_of(call)->uneven)
-        return weft_brief_run(rounds, call, bytes);
-    return route_call(rounds, call, bytes);
+    if (bytes <= WEFT_MAX_SMALL_BYTES && !weft_shape_of(call)->uneven)
+        return weft_small_run(rounds, call, bytes);
+    return run_pipelined(rounds, call, bytes);
 }

@@ -7,9 +7,9 @@ enum {
     DELAY = 2,
     BUFFERS = 2 * DELAY,
     /* Up to this, one round in which every rank adds everything beats sharing the work. */
-    MOST_UNSHARED_FLOATS = 1024,
+    MAX_UNSPLIT_FLOATS = 1024,
     /* In a relay each rank waits out a step or two of the other's, at the start or at the end. */
-    LEAST_RELAY_PIECES = 48,
+    MIN_PING_PONG_CHUNKS = 48,
 };
 
 typedef struct sum {
@@ -17,7 +17,7 @@ typedef struct sum {
     const weft_producer *producer;
     /* Each rank adds one part of a piece, and passes that on behind a later piece. */
     bool in_parts;
-    size_t buffer_floats, piece_floats;
+    size_t buffer_floats, chunk_floats;
 } sum;
 
 static size_t slot_floats(const weft_rounds *rounds)
@@ -25,17 +25,17 @@ static size_t slot_floats(const weft_rounds *rounds)
     return rounds->monitor->segment->slot_bytes / sizeof(float);
 }
 
-/* Hands this rank's share of `piece` to the producer, when `board->pieces` hold the terms. */
-static void consume(weft_rounds *rounds, const weft_producer *producer, weft_span piece)
+/* Hands this rank's share of `chunk` to the producer, when `board->pieces` hold the terms. */
+static void consume(weft_rounds *rounds, const weft_producer *producer, weft_span chunk)
 {
-    for (weft_span rest = piece; rest.count > 0;) {
+    for (weft_span rest = chunk; rest.count > 0;) {
         int owner = rounds->rank;
         const weft_span run = weft_producer_take_run(producer, &rest, &owner);
 
         if (owner == rounds->rank)
-            producer->consume(producer->context, run, rounds->pieces, (size_t)rounds->size);
+            producer->consume(producer->context, run, rounds->inputs, (size_t)rounds->size);
         for (int rank = 0; rank < rounds->size; rank++)
-            rounds->pieces[rank] = (const float *)rounds->pieces[rank] + run.count;
+            rounds->inputs[rank] = (const float *)rounds->inputs[rank] + run.count;
     }
 }
 
@@ -46,7 +46,7 @@ static weft_status sum_in_one_round(weft_rounds *rounds, const weft_producer *pr
     producer->produce(producer->context, all, weft_rounds_outgoing(rounds, SIZE_MAX));
     WEFT_TRY(weft_rounds_exchange(rounds));
     for (int rank = 0; rank < rounds->size; rank++)
-        rounds->pieces[rank] = weft_rounds_incoming(rounds, rank, SIZE_MAX);
+        rounds->inputs[rank] = weft_rounds_incoming(rounds, rank, SIZE_MAX);
     consume(rounds, producer, all);
     producer->finish(producer->context);
     return WEFT_OK;
@@ -58,10 +58,10 @@ static float *buffer_of(const sum *self, int rank, size_t step)
     return (float *)slot->payload + step / 2 % 2 * self->buffer_floats;
 }
 
-static weft_span piece_of(const sum *self, size_t step)
+static weft_span chunk_of(const sum *self, size_t step)
 {
-    return weft_span_window((weft_span){0, self->producer->count}, step * self->piece_floats,
-                            self->piece_floats);
+    return weft_span_window((weft_span){0, self->producer->count}, step * self->chunk_floats,
+                            self->chunk_floats);
 }
 
 static size_t part_floats(const weft_rounds *rounds, size_t floats)
@@ -70,10 +70,10 @@ static size_t part_floats(const weft_rounds *rounds, size_t floats)
                          WEFT_CACHE_LINE / sizeof(float));
 }
 
-static weft_span part_of(const weft_rounds *rounds, weft_span piece, int rank)
+static weft_span part_of(const weft_rounds *rounds, weft_span chunk, int rank)
 {
-    const size_t each = part_floats(rounds, piece.count);
-    return weft_span_window(piece, (size_t)rank * each, each);
+    const size_t each = part_floats(rounds, chunk.count);
+    return weft_span_window(chunk, (size_t)rank * each, each);
 }
 
 static void gather_parts(const sum *self, size_t step)
@@ -83,9 +83,9 @@ static void gather_parts(const sum *self, size_t step)
     /* Each rank starts with itself, so that they do not all read one peer at once. */
     for (int i = 0; i < rounds->size; i++) {
         const int peer = (rounds->rank + i) % rounds->size;
-        const void *sums = buffer_of(self, peer, step) + self->piece_floats;
+        const void *sums = buffer_of(self, peer, step) + self->chunk_floats;
         self->producer->consume(self->producer->context,
-                                part_of(rounds, piece_of(self, step - DELAY), peer), &sums, 1);
+                                part_of(rounds, chunk_of(self, step - DELAY), peer), &sums, 1);
     }
 }
 
@@ -93,44 +93,44 @@ static void gather_parts(const sum *self, size_t step)
 static void take(const sum *self, size_t step)
 {
     weft_rounds *rounds = self->rounds;
-    const weft_span piece = piece_of(self, step);
-    const weft_span mine = self->in_parts ? part_of(rounds, piece, rounds->rank) : piece;
+    const weft_span chunk = chunk_of(self, step);
+    const weft_span mine = self->in_parts ? part_of(rounds, chunk, rounds->rank) : chunk;
 
     for (int rank = 0; rank < rounds->size; rank++)
-        rounds->pieces[rank] = buffer_of(self, rank, step) + (mine.start - piece.start);
+        rounds->inputs[rank] = buffer_of(self, rank, step) + (mine.start - chunk.start);
     if (!self->in_parts) {
-        consume(rounds, self->producer, piece);
+        consume(rounds, self->producer, chunk);
         return;
     }
     rounds->kernels->reduce(WEFT_FLOAT32, WEFT_SUM,
-                            buffer_of(self, rounds->rank, step + DELAY) + self->piece_floats,
-                            rounds->pieces, (size_t)rounds->size, mine.count);
+                            buffer_of(self, rounds->rank, step + DELAY) + self->chunk_floats,
+                            rounds->inputs, (size_t)rounds->size, mine.count);
     if (step >= DELAY)
         gather_parts(self, step);
 }
 
-static void step_side_by_side(const sum *self, size_t step)
+static void step_in_parallel(const sum *self, size_t step)
 {
     const weft_producer *producer = self->producer;
 
     if (step >= DELAY)
         take(self, step - DELAY);
-    producer->produce(producer->context, piece_of(self, step),
+    producer->produce(producer->context, chunk_of(self, step),
                       buffer_of(self, self->rounds->rank, step));
     producer->finish(producer->context);
 }
 
 /* Rank 0's buffers go to rank 1 and back. */
-static void step_in_relay(const sum *self, size_t step)
+static void step_ping_pong(const sum *self, size_t step)
 {
     const weft_producer *producer = self->producer;
 
     if (self->rounds->rank == 0)
         producer->lead(producer->context,
-                       step >= BUFFERS ? piece_of(self, step - BUFFERS) : (weft_span){0, 0},
-                       piece_of(self, step), buffer_of(self, 0, step));
+                       step >= BUFFERS ? chunk_of(self, step - BUFFERS) : (weft_span){0, 0},
+                       chunk_of(self, step), buffer_of(self, 0, step));
     else if (step >= DELAY)
-        producer->follow(producer->context, piece_of(self, step - DELAY),
+        producer->follow(producer->context, chunk_of(self, step - DELAY),
                          buffer_of(self, 0, step - DELAY));
 }
 
@@ -139,17 +139,18 @@ static weft_status sum_in_steps(weft_rounds *rounds, const weft_producer *produc
     const size_t buffer = slot_floats(rounds) / 2;
     const size_t room = in_parts ? buffer - part_floats(rounds, buffer) : buffer;
     const sum self = {rounds, producer, in_parts, buffer, room - room % WEFT_CHUNK_GRAIN};
-    const size_t pieces = weft_divide_up(producer->count, self.piece_floats);
-    bool relay = rounds->size == 2 && producer->lead && pieces >= LEAST_RELAY_PIECES;
+    const size_t chunks = weft_divide_up(producer->count, self.chunk_floats);
+    bool ping_pong = rounds->size == 2 && producer->lead && chunks >= MIN_PING_PONG_CHUNKS;
 
     /* The first round frees both slots, and the last gives them back to ordinary rounds. */
-    *(bool *)weft_rounds_outgoing(rounds, sizeof relay) = relay;
+    *(bool *)weft_rounds_outgoing(rounds, sizeof ping_pong) = ping_pong;
     WEFT_TRY(weft_rounds_exchange(rounds));
-    relay = relay && *(const bool *)weft_rounds_incoming(rounds, 1 - rounds->rank, sizeof relay);
+    ping_pong = ping_pong &&
+                *(const bool *)weft_rounds_incoming(rounds, 1 - rounds->rank, sizeof ping_pong);
 
-    const size_t steps = pieces + (in_parts || relay ? BUFFERS : DELAY);
+    const size_t steps = chunks + (in_parts || ping_pong ? BUFFERS : DELAY);
     for (size_t step = 0; step < steps; step++) {
-        (relay ? step_in_relay : step_side_by_side)(&self, step);
+        (ping_pong ? step_ping_pong : step_in_parallel)(&self, step);
         WEFT_TRY(step + 1 < steps ? weft_rounds_run_ahead(rounds) : weft_rounds_exchange(rounds));
     }
     return WEFT_OK;
@@ -159,7 +160,7 @@ weft_status weft_shm_produce(weft_rounds *rounds, const weft_call *call,
                              const weft_producer *producer)
 {
     const bool in_parts =
-        !producer->find_owner && rounds->size > 2 && producer->count > MOST_UNSHARED_FLOATS;
+        !producer->find_owner && rounds->size > 2 && producer->count > MAX_UNSPLIT_FLOATS;
 
     WEFT_TRY(weft_rounds_begin(rounds, call));
     /* Ranks that decide this differently have different headers, and go no further. */

@@ -6,6 +6,6 @@
 
 /* Each rank reduces one part of the buffer and passes it on. The others only copy that, so rounding
  * cannot differ between ranks. It overwrites `board->sent`. */
-weft_status weft_reduce_in_parts(weft_rounds *rounds, const weft_route *route);
+weft_status weft_reduce_scatter_allgather(weft_rounds *rounds, const weft_pipeline *pipeline);
 
 #endif

@@ -13,7 +13,7 @@ static bool is_missing(const void *context, int rank)
     return atomic_load_explicit(&slot->round, memory_order_acquire) < round;
 }
 
-bool weft_rounds_is_settled(weft_rounds *rounds)
+bool weft_rounds_all_arrived(weft_rounds *rounds)
 {
     while (rounds->arrived < rounds->size &&
            (rounds->arrived == rounds->rank || !is_missing(rounds, rounds->arrived)))
@@ -25,7 +25,7 @@ static weft_poll poll_round(void *context)
 {
     weft_rounds *rounds = context;
     const bool over =
-        weft_rounds_is_settled(rounds) || weft_local_monitor_is_stopping(rounds->monitor);
+        weft_rounds_all_arrived(rounds) || weft_local_monitor_is_stopping(rounds->monitor);
     return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
@@ -59,7 +59,7 @@ static weft_status watch_round(void *context)
     return WEFT_OK;
 }
 
-static weft_status abandon_round(weft_rounds *rounds, weft_status status)
+static weft_status fail_round(weft_rounds *rounds, weft_status status)
 {
     const weft_text call = weft_name_call(rounds->call);
 
@@ -82,15 +82,15 @@ WEFT_SLOW_PATH static weft_status await_stragglers(weft_rounds *rounds)
                                  .eventcount = &rounds->monitor->control->eventcount,
                                  .timeout_ms = rounds->call->timeout_ms,
                                  .for_peer = true});
-    if (status != WEFT_OK || !weft_rounds_is_settled(rounds))
-        status = abandon_round(rounds, status);
+    if (status != WEFT_OK || !weft_rounds_all_arrived(rounds))
+        status = fail_round(rounds, status);
     weft_node_end_wait(rounds->monitor->node, WEFT_IN_COLLECTIVE);
     return status;
 }
 
 static weft_status await_round(weft_rounds *rounds)
 {
-    return weft_rounds_is_settled(rounds) ? WEFT_OK : await_stragglers(rounds);
+    return weft_rounds_all_arrived(rounds) ? WEFT_OK : await_stragglers(rounds);
 }
 
 static weft_header *next_header(const weft_rounds *rounds)
@@ -107,7 +107,7 @@ static void publish(weft_rounds *rounds)
 
 /* Only a rank that sees the round complete rings the bell. Sleepers need no earlier call, and the
  * fence in ringing would hold up the reading of the other flags. */
-static weft_status take_part(weft_rounds *rounds)
+static weft_status publish_and_wait(weft_rounds *rounds)
 {
     publish(rounds);
     WEFT_TRY(await_round(rounds));
@@ -147,12 +147,12 @@ weft_status weft_rounds_exchange(weft_rounds *rounds)
 {
     if (rounds->compared) {
         WEFT_TRY(weft_local_monitor_check(rounds->monitor));
-        return take_part(rounds);
+        return publish_and_wait(rounds);
     }
     rounds->compared = true;
     weft_header *header = next_header(rounds);
     *header = weft_header_of(rounds->call, rounds->rank, rounds->size);
-    WEFT_TRY(take_part(rounds));
+    WEFT_TRY(publish_and_wait(rounds));
     return all_headers_are(rounds, header) ? WEFT_OK : weft_rounds_compare(rounds);
 }
 

@@ -24,7 +24,7 @@ typedef struct weft_rounds {
     weft_header headers[WEFT_MAX_RANKS];
     weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
     const char *sources[WEFT_MAX_RANKS];
-    const void *pieces[WEFT_MAX_RANKS];
+    const void *inputs[WEFT_MAX_RANKS];
 } weft_rounds;
 
 /* `rounds` is all zeros. */
@@ -35,7 +35,7 @@ void weft_rounds_open(weft_rounds *rounds, weft_local_monitor *monitor,
 weft_status weft_rounds_begin(weft_rounds *rounds, const weft_call *call);
 
 /* Whether beginning would not wait. */
-bool weft_rounds_is_settled(weft_rounds *rounds);
+bool weft_rounds_all_arrived(weft_rounds *rounds);
 
 /* Publishes the begun call as refused, for the reason given, without waiting. */
 void weft_rounds_refuse(weft_rounds *rounds, const char *refusal);

@@ -2,22 +2,22 @@
 
 /* Blocks lie beside the flag if they all fit there. Otherwise one for a single reader takes its
  * lane, and one for all readers the slot. */
-typedef struct brief {
+typedef struct small_call {
     const weft_call *call;
     const weft_call_shape *shape;
     size_t bytes;
     size_t spacing; /* from one rank's block to the next in src and beside the flag; 0: one block */
-    bool in_lanes;
-} brief;
+    bool in_pair_buffers;
+} small_call;
 
-static const char *block_for(const brief *self, int peer)
+static const char *block_for(const small_call *self, int peer)
 {
     if (self->call->blocks && self->shape->scatters)
         return self->call->blocks[peer].data;
     return self->call->src + (size_t)peer * self->spacing;
 }
 
-static char *place_for(const brief *self, int peer)
+static char *destination_for(const small_call *self, int peer)
 {
     if (!self->shape->gathers)
         return self->call->dst;
@@ -25,58 +25,59 @@ static char *place_for(const brief *self, int peer)
                               : self->call->dst + (size_t)peer * self->bytes;
 }
 
-static void stage(const weft_rounds *rounds, const brief *self)
+static void stage(const weft_rounds *rounds, const small_call *self)
 {
     for (int peer = 0; peer < rounds->size; peer++) {
         if (peer == rounds->rank)
             continue;
-        char *to = self->in_lanes ? weft_rounds_pair_buffer(rounds, peer)
-                                  : (char *)weft_rounds_outgoing(rounds, self->bytes) +
-                                        (size_t)peer * self->spacing;
+        char *to = self->in_pair_buffers ? weft_rounds_pair_buffer(rounds, peer)
+                                         : (char *)weft_rounds_outgoing(rounds, self->bytes) +
+                                               (size_t)peer * self->spacing;
         weft_copier_copy(&rounds->copier, false, to, block_for(self, peer), self->bytes);
         if (!self->shape->scatters)
             return;
     }
 }
 
-static inline const char *block_from(const weft_rounds *rounds, const brief *self, int peer)
+static inline const char *block_from(const weft_rounds *rounds, const small_call *self, int peer)
 {
     if (peer == rounds->rank)
         return block_for(self, peer);
-    if (self->in_lanes)
+    if (self->in_pair_buffers)
         return weft_rounds_pair_buffer(rounds, peer);
     return (const char *)weft_rounds_incoming(rounds, peer, self->bytes) +
            (size_t)rounds->rank * self->spacing;
 }
 
-static void deliver(weft_rounds *rounds, const brief *self)
+static void deliver(weft_rounds *rounds, const small_call *self)
 {
     const weft_call *call = self->call;
     const bool from_root = self->shape->senders == WEFT_THE_ROOT;
 
     if (self->shape->reduces) {
         for (int peer = 0; peer < rounds->size; peer++)
-            rounds->pieces[peer] = block_from(rounds, self, peer);
-        rounds->kernels->reduce(call->dtype, call->op, call->dst, rounds->pieces,
+            rounds->inputs[peer] = block_from(rounds, self, peer);
+        rounds->kernels->reduce(call->dtype, call->op, call->dst, rounds->inputs,
                                 (size_t)rounds->size, call->count);
         return;
     }
     const int end = from_root ? call->root + 1 : rounds->size;
     for (int peer = from_root ? call->root : 0; peer < end; peer++) {
         const char *from = block_from(rounds, self, peer);
-        char *to = place_for(self, peer);
+        char *to = destination_for(self, peer);
         if (to != from)
             weft_copier_copy(&rounds->copier, false, to, from, self->bytes);
     }
 }
 
-weft_status weft_brief_run(weft_rounds *rounds, const weft_call *call, size_t bytes)
+weft_status weft_small_run(weft_rounds *rounds, const weft_call *call, size_t bytes)
 {
     const weft_call_shape *shape = weft_shape_of(call);
     const size_t spacing = shape->scatters ? bytes : 0;
-    const bool is_tiny = bytes + spacing * ((size_t)rounds->size - 1) <= WEFT_INLINE_BYTES;
-    const brief self = {call, shape, bytes, spacing,
-                        .in_lanes = !is_tiny && (shape->scatters || rounds->size == 2)};
+    const bool is_inline = bytes + spacing * ((size_t)rounds->size - 1) <= WEFT_INLINE_BYTES;
+    const small_call self = {call, shape, bytes, spacing,
+                             .in_pair_buffers =
+                                 !is_inline && (shape->scatters || rounds->size == 2)};
 
     if (bytes > 0 && weft_participants_include(shape->senders, call, rounds->rank))
         stage(rounds, &self);

@@ -5,9 +5,9 @@
 #include "coll/shm/rounds.h"
 
 /* Of a block. It fits any lane. */
-enum { WEFT_MOST_BRIEF_BYTES = WEFT_MIN_PAIR_BUFFER_BYTES };
+enum { WEFT_MAX_SMALL_BYTES = WEFT_MIN_PAIR_BUFFER_BYTES };
 
 /* One round, for a call whose blocks all have `bytes`. */
-weft_status weft_brief_run(weft_rounds *rounds, const weft_call *call, size_t bytes);
+weft_status weft_small_run(weft_rounds *rounds, const weft_call *call, size_t bytes);
 
 #endif

@@ -5,15 +5,15 @@
 
 enum {
     /* Below this, main memory's latency outweighs any gain. */
-    LEAST_STREAMED_BYTES = 8 << 10,
+    MIN_NON_TEMPORAL_BYTES = 8 << 10,
     /* A trial times this many pieces each way, and its verdict holds for the rest of the period. */
-    TRIAL_PIECES = 3,
-    PERIOD_PIECES = 512,
-    WARM_UP_PIECES = 32, /* before the first trial, so that it finds the pages mapped */
+    SAMPLE_CHUNKS = 3,
+    PERIOD_CHUNKS = 512,
+    WARM_UP_CHUNKS = 32, /* before the first trial, so that it finds the pages mapped */
 };
 
 /* Streaming must win by this much, since the reader then has further to go. */
-#define STREAMING_HANDICAP 1.3
+#define NON_TEMPORAL_MARGIN 1.3
 
 weft_copier weft_copier_for(const weft_kernels *kernels, int ranks)
 {
@@ -28,29 +28,29 @@ static void send_by(const weft_copier *copier, bool non_temporal, char *to, cons
         weft_streaming_fence();
 }
 
-static void send_on_trial(weft_copier *copier, unsigned piece, char *to, const char *from,
-                          size_t bytes)
+static void send_timed(weft_copier *copier, unsigned chunk, char *to, const char *from,
+                       size_t bytes)
 {
-    const bool non_temporal = copier->sends_non_temporal != (piece >= TRIAL_PIECES);
+    const bool non_temporal = copier->sends_non_temporal != (chunk >= SAMPLE_CHUNKS);
     const uint64_t start = weft_monotonic();
 
     send_by(copier, non_temporal, to, from, bytes);
     const double cost = (double)(weft_monotonic() - start) / (double)bytes;
-    if (piece % TRIAL_PIECES == 0 || cost < copier->best[non_temporal])
+    if (chunk % SAMPLE_CHUNKS == 0 || cost < copier->best[non_temporal])
         copier->best[non_temporal] = cost;
-    if (piece == 2 * TRIAL_PIECES - 1)
-        copier->sends_non_temporal = copier->best[true] * STREAMING_HANDICAP < copier->best[false];
+    if (chunk == 2 * SAMPLE_CHUNKS - 1)
+        copier->sends_non_temporal = copier->best[true] * NON_TEMPORAL_MARGIN < copier->best[false];
 }
 
 void weft_copier_send(weft_copier *copier, char *to, const char *from, size_t bytes)
 {
-    if (bytes < LEAST_STREAMED_BYTES) {
+    if (bytes < MIN_NON_TEMPORAL_BYTES) {
         weft_copier_copy(copier, false, to, from, bytes);
         return;
     }
-    const unsigned piece = (copier->pieces++ - WARM_UP_PIECES) % PERIOD_PIECES;
-    if (piece < 2 * TRIAL_PIECES)
-        send_on_trial(copier, piece, to, from, bytes);
+    const unsigned chunk = (copier->chunks++ - WARM_UP_CHUNKS) % PERIOD_CHUNKS;
+    if (chunk < 2 * SAMPLE_CHUNKS)
+        send_timed(copier, chunk, to, from, bytes);
     else
         send_by(copier, copier->sends_non_temporal, to, from, bytes);
 }

@@ -17,7 +17,7 @@ typedef struct weft_copier {
     const weft_kernels *kernels;
     size_t cache_bytes; /* this rank's share of the last-level cache */
     bool sends_non_temporal;
-    unsigned pieces; /* sent so far */
+    unsigned chunks; /* sent so far */
     double best[2];  /* of the trial: nanoseconds a byte, through the caches and past them */
 } weft_copier;
 

@@ -1,135 +1,135 @@
 #include "transport/shm/fifo.h"
 
-static char *ring_of(const weft_fifo_pair *duplex, const weft_fifo_end *end)
+static char *ring_of(const weft_fifo_pair *pair, const weft_fifo_end *end)
 {
-    return end->queue->space + weft_fifo_cells(duplex->ring_bytes) * sizeof(weft_cell);
+    return end->fifo->space + weft_fifo_cells(pair->ring_bytes) * sizeof(weft_cell);
 }
 
-static char *parcel_at(const weft_fifo_pair *duplex, uint8_t parcel)
+static char *swap_buffer_at(const weft_fifo_pair *pair, uint8_t swap_buffer)
 {
-    const size_t index = (size_t)parcel - 1;
-    const bool is_own = (index < WEFT_FIFO_SWAP_BUFFERS) == duplex->is_first;
+    const size_t index = (size_t)swap_buffer - 1;
+    const bool is_own = (index < WEFT_FIFO_SWAP_BUFFERS) == pair->is_first;
 
-    return ring_of(duplex, is_own ? &duplex->out : &duplex->in) + duplex->ring_bytes +
-           index % WEFT_FIFO_SWAP_BUFFERS * weft_fifo_pair_chunk(duplex);
+    return ring_of(pair, is_own ? &pair->out : &pair->in) + pair->ring_bytes +
+           index % WEFT_FIFO_SWAP_BUFFERS * weft_fifo_pair_chunk(pair);
 }
 
 weft_fifo_pair weft_fifo_pair_between(const weft_segment *segment, int rank, int peer)
 {
-    weft_fifo_pair duplex = {.out.queue = weft_segment_fifo(segment, rank, peer),
-                             .in.queue = weft_segment_fifo(segment, peer, rank),
-                             .ring_bytes = segment->ring_bytes,
-                             .is_first = rank <= peer,
-                             .parcel_count = WEFT_FIFO_SWAP_BUFFERS};
+    weft_fifo_pair pair = {.out.fifo = weft_segment_fifo(segment, rank, peer),
+                           .in.fifo = weft_segment_fifo(segment, peer, rank),
+                           .ring_bytes = segment->ring_bytes,
+                           .is_first = rank <= peer,
+                           .swap_count = WEFT_FIFO_SWAP_BUFFERS};
 
     for (size_t i = 0; i < WEFT_FIFO_SWAP_BUFFERS; i++)
-        duplex.parcels[i] = (uint8_t)(1 + i + (duplex.is_first ? 0 : WEFT_FIFO_SWAP_BUFFERS));
-    return duplex;
+        pair.swap_buffers[i] = (uint8_t)(1 + i + (pair.is_first ? 0 : WEFT_FIFO_SWAP_BUFFERS));
+    return pair;
 }
 
-static bool is_tiny(const weft_frame *frame)
+static bool is_inline(const weft_frame *frame)
 {
     return frame->bytes <= sizeof((weft_cell){0}).inline_data;
 }
 
 /* Payloads start on cache lines. One that would wrap around starts the next lap instead. */
-static weft_span place_in_ring(const weft_fifo_pair *duplex, const weft_fifo_end *end, size_t bytes)
+static weft_span place_in_ring(const weft_fifo_pair *pair, const weft_fifo_end *end, size_t bytes)
 {
-    const size_t to_the_end = duplex->ring_bytes - (end->bytes & (duplex->ring_bytes - 1));
+    const size_t to_the_end = pair->ring_bytes - (end->bytes & (pair->ring_bytes - 1));
     return (weft_span){end->bytes + (bytes > to_the_end ? to_the_end : 0),
                        weft_round_up(bytes, WEFT_CACHE_LINE)};
 }
 
 /* Moves that end past the payload, and returns its address. */
-static char *pass_ring(const weft_fifo_pair *duplex, weft_fifo_end *end, weft_span place)
+static char *skip_payload(const weft_fifo_pair *pair, weft_fifo_end *end, weft_span place)
 {
     end->bytes = place.start + place.count;
-    return ring_of(duplex, end) + (place.start & (duplex->ring_bytes - 1));
+    return ring_of(pair, end) + (place.start & (pair->ring_bytes - 1));
 }
 
 /* For one more cell, and for the ring's bytes up to `end`. */
-static bool has_room(weft_fifo_pair *duplex, uint64_t end)
+static bool has_room(weft_fifo_pair *pair, uint64_t end)
 {
-    const weft_fifo *queue = duplex->out.queue;
+    const weft_fifo *fifo = pair->out.fifo;
 
-    if (duplex->out.cells < duplex->cell_limit && end <= duplex->byte_limit)
+    if (pair->out.cells < pair->cell_limit && end <= pair->byte_limit)
         return true;
-    duplex->cell_limit = atomic_load_explicit(&queue->cells_read, memory_order_acquire) +
-                         weft_fifo_cells(duplex->ring_bytes);
-    duplex->byte_limit =
-        atomic_load_explicit(&queue->bytes_read, memory_order_acquire) + duplex->ring_bytes;
-    return duplex->out.cells < duplex->cell_limit && end <= duplex->byte_limit;
+    pair->cell_limit = atomic_load_explicit(&fifo->cells_read, memory_order_acquire) +
+                       weft_fifo_cells(pair->ring_bytes);
+    pair->byte_limit =
+        atomic_load_explicit(&fifo->bytes_read, memory_order_acquire) + pair->ring_bytes;
+    return pair->out.cells < pair->cell_limit && end <= pair->byte_limit;
 }
 
-static void publish(weft_fifo_pair *duplex, const weft_frame *frame, uint8_t parcel)
+static void publish(weft_fifo_pair *pair, const weft_frame *frame, uint8_t swap_buffer)
 {
-    weft_cell *cell = weft_fifo_pair_cell(duplex, &duplex->out);
+    weft_cell *cell = weft_fifo_pair_cell(pair, &pair->out);
 
     cell->frame = *frame;
-    cell->frame.parcel = parcel;
-    atomic_store_explicit(&cell->number, ++duplex->out.cells, memory_order_release);
+    cell->frame.swap_buffer = swap_buffer;
+    atomic_store_explicit(&cell->number, ++pair->out.cells, memory_order_release);
 }
 
-static void consume(weft_fifo_pair *duplex)
+static void consume(weft_fifo_pair *pair)
 {
-    atomic_store_explicit(&duplex->in.queue->bytes_read, duplex->in.bytes, memory_order_release);
-    atomic_store_explicit(&duplex->in.queue->cells_read, ++duplex->in.cells, memory_order_release);
+    atomic_store_explicit(&pair->in.fifo->bytes_read, pair->in.bytes, memory_order_release);
+    atomic_store_explicit(&pair->in.fifo->cells_read, ++pair->in.cells, memory_order_release);
 }
 
-bool weft_frame_push(weft_fifo_pair *duplex, weft_copier *copier, const weft_frame *frame,
-                     const char *payload)
+bool weft_fifo_push(weft_fifo_pair *pair, weft_copier *copier, const weft_frame *frame,
+                    const char *payload)
 {
-    const bool in_ring = !is_tiny(frame) && duplex->parcel_count == 0;
-    const weft_span place = place_in_ring(duplex, &duplex->out, in_ring ? frame->bytes : 0);
-    uint8_t parcel = 0;
+    const bool in_ring = !is_inline(frame) && pair->swap_count == 0;
+    const weft_span place = place_in_ring(pair, &pair->out, in_ring ? frame->bytes : 0);
+    uint8_t swap_buffer = 0;
 
-    if (!has_room(duplex, place.start + place.count))
+    if (!has_room(pair, place.start + place.count))
         return false;
     if (in_ring) {
-        weft_copier_send(copier, pass_ring(duplex, &duplex->out, place), payload, frame->bytes);
-    } else if (!is_tiny(frame)) {
-        parcel = duplex->parcels[--duplex->parcel_count];
-        weft_copier_copy(copier, false, parcel_at(duplex, parcel), payload, frame->bytes);
+        weft_copier_send(copier, skip_payload(pair, &pair->out, place), payload, frame->bytes);
+    } else if (!is_inline(frame)) {
+        swap_buffer = pair->swap_buffers[--pair->swap_count];
+        weft_copier_copy(copier, false, swap_buffer_at(pair, swap_buffer), payload, frame->bytes);
     } else if (frame->bytes > 0) {
-        memcpy(weft_fifo_pair_cell(duplex, &duplex->out)->inline_data, payload, frame->bytes);
+        memcpy(weft_fifo_pair_cell(pair, &pair->out)->inline_data, payload, frame->bytes);
     }
-    publish(duplex, frame, parcel);
+    publish(pair, frame, swap_buffer);
     return true;
 }
 
-void weft_frame_pop(weft_fifo_pair *duplex, const weft_copier *copier, const weft_frame *frame,
-                    weft_destination destination)
+void weft_fifo_pop(weft_fifo_pair *pair, const weft_copier *copier, const weft_frame *frame,
+                   weft_destination destination)
 {
-    const char *payload = weft_fifo_pair_cell(duplex, &duplex->in)->inline_data;
+    const char *payload = weft_fifo_pair_cell(pair, &pair->in)->inline_data;
 
-    if (frame->parcel != 0) {
-        payload = parcel_at(duplex, frame->parcel);
-        duplex->parcels[duplex->parcel_count++] = frame->parcel;
-    } else if (!is_tiny(frame)) {
-        payload = pass_ring(duplex, &duplex->in, place_in_ring(duplex, &duplex->in, frame->bytes));
+    if (frame->swap_buffer != 0) {
+        payload = swap_buffer_at(pair, frame->swap_buffer);
+        pair->swap_buffers[pair->swap_count++] = frame->swap_buffer;
+    } else if (!is_inline(frame)) {
+        payload = skip_payload(pair, &pair->in, place_in_ring(pair, &pair->in, frame->bytes));
     }
     if (destination.to && frame->bytes > 0)
-        weft_copier_copy(copier, destination.uncached, destination.to, payload, frame->bytes);
-    if (destination.uncached)
+        weft_copier_copy(copier, destination.non_temporal, destination.to, payload, frame->bytes);
+    if (destination.non_temporal)
         weft_streaming_fence();
-    consume(duplex);
+    consume(pair);
 }
 
-bool weft_frame_trade(weft_fifo_pair *duplex, const weft_copier *copier, const weft_frame *frame,
-                      weft_destination destination, const char *payload)
+bool weft_fifo_pop_push(weft_fifo_pair *pair, const weft_copier *copier, const weft_frame *frame,
+                        weft_destination destination, const char *payload)
 {
-    if (frame->parcel == 0 || !has_room(duplex, duplex->out.bytes))
+    if (frame->swap_buffer == 0 || !has_room(pair, pair->out.bytes))
         return false;
-    char *parcel = parcel_at(duplex, frame->parcel);
+    char *swap_buffer = swap_buffer_at(pair, frame->swap_buffer);
     for (size_t start = 0; start < frame->bytes; start += WEFT_STRIDE_BYTES) {
         const size_t bytes = weft_min(WEFT_STRIDE_BYTES, frame->bytes - start);
-        weft_copier_copy(copier, destination.uncached, destination.to + start, parcel + start,
-                         bytes);
-        weft_copier_copy(copier, false, parcel + start, payload + start, bytes);
+        weft_copier_copy(copier, destination.non_temporal, destination.to + start,
+                         swap_buffer + start, bytes);
+        weft_copier_copy(copier, false, swap_buffer + start, payload + start, bytes);
     }
-    if (destination.uncached)
+    if (destination.non_temporal)
         weft_streaming_fence();
-    consume(duplex);
-    publish(duplex, frame, frame->parcel);
+    consume(pair);
+    publish(pair, frame, frame->swap_buffer);
     return true;
 }

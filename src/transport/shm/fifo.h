@@ -24,7 +24,7 @@ typedef enum weft_frame_kind {
 
 typedef struct weft_frame {
     uint8_t kind, channel;
-    uint8_t parcel; /* the duplex's: that of the payload, from 1, or 0 */
+    uint8_t swap_buffer; /* the duplex's: that of the payload, from 1, or 0 */
     uint32_t dtype;
     int32_t tag;
     uint32_t bytes; /* of the payload: at most weft_fifo_pair_chunk */
@@ -46,7 +46,7 @@ static inline size_t weft_frame_footprint(const weft_frame *frame)
 
 /* Either end of a queue. */
 typedef struct weft_fifo_end {
-    weft_fifo *queue;
+    weft_fifo *fifo;
     uint64_t cells, bytes; /* that have passed it */
 } weft_fifo_end;
 
@@ -56,33 +56,33 @@ typedef struct weft_fifo_pair {
     size_t ring_bytes;
     uint64_t cell_limit, byte_limit; /* how far `out` may go, when it last looked */
     bool is_first;                   /* of the two ranks, so `out` has the first parcels */
-    size_t parcel_count;
-    uint8_t parcels[2 * WEFT_FIFO_SWAP_BUFFERS]; /* that this rank holds, the freshest last */
+    size_t swap_count;
+    uint8_t swap_buffers[2 * WEFT_FIFO_SWAP_BUFFERS]; /* that this rank holds, the freshest last */
 } weft_fifo_pair;
 
 weft_fifo_pair weft_fifo_pair_between(const weft_segment *segment, int rank, int peer);
 
-static inline size_t weft_fifo_pair_chunk(const weft_fifo_pair *duplex)
+static inline size_t weft_fifo_pair_chunk(const weft_fifo_pair *pair)
 {
-    return duplex->ring_bytes / WEFT_FIFO_CHUNKS;
+    return pair->ring_bytes / WEFT_FIFO_CHUNKS;
 }
 
-static inline weft_cell *weft_fifo_pair_cell(const weft_fifo_pair *duplex, const weft_fifo_end *end)
+static inline weft_cell *weft_fifo_pair_cell(const weft_fifo_pair *pair, const weft_fifo_end *end)
 {
-    const size_t cells = weft_fifo_cells(duplex->ring_bytes);
-    return (weft_cell *)end->queue->space + (end->cells & (cells - 1));
+    const size_t cells = weft_fifo_cells(pair->ring_bytes);
+    return (weft_cell *)end->fifo->space + (end->cells & (cells - 1));
 }
 
 /* False if there is no room yet. */
-bool weft_frame_push(weft_fifo_pair *duplex, weft_copier *copier, const weft_frame *frame,
-                     const char *payload);
+bool weft_fifo_push(weft_fifo_pair *pair, weft_copier *copier, const weft_frame *frame,
+                    const char *payload);
 
 /* False if the queue is empty. */
-static inline bool weft_frame_peek(const weft_fifo_pair *duplex, weft_frame *frame)
+static inline bool weft_fifo_peek(const weft_fifo_pair *pair, weft_frame *frame)
 {
-    const weft_cell *cell = weft_fifo_pair_cell(duplex, &duplex->in);
+    const weft_cell *cell = weft_fifo_pair_cell(pair, &pair->in);
 
-    if (atomic_load_explicit(&cell->number, memory_order_acquire) != duplex->in.cells + 1)
+    if (atomic_load_explicit(&cell->number, memory_order_acquire) != pair->in.cells + 1)
         return false;
     *frame = cell->frame;
     return true;
@@ -91,16 +91,16 @@ static inline bool weft_frame_peek(const weft_fifo_pair *duplex, weft_frame *fra
 /* Where a payload goes. */
 typedef struct weft_destination {
     char *to; /* NULL: nowhere */
-    bool uncached;
+    bool non_temporal;
 } weft_destination;
 
 /* Removes the frame that was peeked at. */
-void weft_frame_pop(weft_fifo_pair *duplex, const weft_copier *copier, const weft_frame *frame,
-                    weft_destination destination);
+void weft_fifo_pop(weft_fifo_pair *pair, const weft_copier *copier, const weft_frame *frame,
+                   weft_destination destination);
 
 /* Pops `frame` and pushes one like it with `payload` in the same parcel, stride by stride, which
  * overlaps reading memory with writing it. False, with nothing done, if it cannot. */
-bool weft_frame_trade(weft_fifo_pair *duplex, const weft_copier *copier, const weft_frame *frame,
-                      weft_destination destination, const char *payload);
+bool weft_fifo_pop_push(weft_fifo_pair *pair, const weft_copier *copier, const weft_frame *frame,
+                        weft_destination destination, const char *payload);
 
 #endif

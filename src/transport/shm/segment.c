@@ -17,7 +17,7 @@
 enum {
     SLOT_BYTES = 128 << 10, /* what a rank writes and reads in a round fits a second-level cache */
     RING_BYTES = 256 << 10,
-    LEAST_RING_BYTES = 16 << 10,
+    MIN_RING_BYTES = 16 << 10,
     INBOUND_BYTES = 4 << 20, /* a rank's rings shrink to stay within this */
 };
 
@@ -33,21 +33,21 @@ static void lay_out(weft_segment *segment, int size, char *base)
     segment->pair_buffer_bytes =
         segment->slot_bytes / weft_max(ranks - 1, 1) / WEFT_CACHE_LINE * WEFT_CACHE_LINE;
     segment->ring_bytes = RING_BYTES;
-    while (segment->ring_bytes > LEAST_RING_BYTES && ranks * segment->ring_bytes > INBOUND_BYTES)
+    while (segment->ring_bytes > MIN_RING_BYTES && ranks * segment->ring_bytes > INBOUND_BYTES)
         segment->ring_bytes /= 2;
 
     const size_t slots = sizeof(weft_shm_control) + ranks * sizeof(weft_rank_state);
     const size_t pair_buffers = slots + 2 * ranks * (sizeof(weft_slot) + WEFT_SLOT_ROOM);
-    const size_t queues = weft_round_up(pair_buffers + ranks * ranks * segment->pair_buffer_bytes,
-                                        _Alignof(weft_fifo));
-    const size_t chains = queues + ranks * ranks * weft_fifo_bytes(segment->ring_bytes);
+    const size_t fifos = weft_round_up(pair_buffers + ranks * ranks * segment->pair_buffer_bytes,
+                                       _Alignof(weft_fifo));
+    const size_t chains = fifos + ranks * ranks * weft_fifo_bytes(segment->ring_bytes);
     const size_t end = chains + ranks * sizeof(weft_chain_slot);
     segment->bytes = weft_round_up(end, (size_t)getpagesize());
     if (base) {
         segment->control = (weft_shm_control *)base;
         segment->slots = base + slots;
         segment->pair_buffers = base + pair_buffers;
-        segment->queues = base + queues;
+        segment->fifos = base + fifos;
         segment->chains = (weft_chain_slot *)(base + chains);
     }
 }

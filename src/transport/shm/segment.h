@@ -90,7 +90,7 @@ typedef struct weft_segment {
     size_t ring_bytes; /* of a queue; a power of two */
     size_t bytes;      /* of the mapping; weft_alloc's memory lies beyond */
     weft_shm_control *control;
-    char *slots, *pair_buffers, *queues;
+    char *slots, *pair_buffers, *fifos;
     weft_chain_slot *chains; /* by rank */
     int fd;
     uint64_t inode;
@@ -135,7 +135,7 @@ static inline char *weft_segment_pair_buffer(const weft_segment *segment, int fr
 static inline weft_fifo *weft_segment_fifo(const weft_segment *segment, int from, int to)
 {
     const size_t index = (size_t)to * (size_t)segment->size + (size_t)from;
-    return (weft_fifo *)(segment->queues + index * weft_fifo_bytes(segment->ring_bytes));
+    return (weft_fifo *)(segment->fifos + index * weft_fifo_bytes(segment->ring_bytes));
 }
 
 #endif
