@@ -1,4 +1,4 @@
-/* What a group needs of a back end. */
+/* The interface between a group and its back end. */
 #ifndef WEFT_CALL_BACKEND_H
 #define WEFT_CALL_BACKEND_H
 
@@ -6,15 +6,15 @@
 #include "call/batch.h"
 #include "call/producer.h"
 
-/* Whole collectives, so that a back end keeps its own algorithms. The group runs one at a time;
- * everything else may come from any thread. */
+/* The operations take whole collectives, so that a back end chooses its own algorithms. The group
+ * runs one collective at a time; all other operations may be called from any thread. */
 typedef struct weft_backend {
     const char *name;
     weft_status (*run)(void *state, const weft_call *call);
-    /* Optional: compares the headers of `call` and sums what `producer` makes. Without it the group
-     * runs `call`, and then an ordinary reduction a piece, all under the call's sequence number. */
+    /* Optional: compares the headers of `call`, and sums the inputs from `producer`. Without it the
+     * group runs `call` and then one ordinary reduction a chunk, all under one sequence number. */
     weft_status (*produce)(void *state, const weft_call *call, const weft_producer *producer);
-    /* Runs a refusal if that takes no waiting. */
+    /* Runs a refusal, unless that would have to wait. Returns whether it ran. */
     bool (*try_refuse)(void *state, const weft_call *call);
     /* Starts a batch, which ends through `on_done` even if it cannot start. */
     void (*post)(void *state, weft_batch *batch);
@@ -28,27 +28,27 @@ typedef struct weft_backend {
     /* Whether a rank that is gone destroyed its group, instead of dying or exiting. */
     bool (*has_destroyed)(void *state, int rank);
     uint64_t (*process_of)(void *state, int rank); /* its weft_process_id */
-    /* For a failure of this rank's own: adds to this thread's last error what may have led to it.
-     * That is another group's failure, and for a timeout the ranks that this one waits for. */
+    /* Adds the likely cause of this rank's own failure to the thread's last error: another group's
+     * failure or, for a timeout, the ranks that this rank waits for. */
     void (*explain)(void *state, weft_status status);
     /* Optional: the number of a rank's host. Without it all ranks are on host 0. */
     int (*host_of)(void *state, int rank);
     /* Optional: what this rank has sent to other hosts so far. */
     void (*count_network)(void *state, uint64_t *messages, uint64_t *bytes);
-    /* For a rank that will make no more calls: waits for its asynchronous sends, and for
-     * `timeout_ms` at most until they have arrived. Peers that need another call of its fail
+    /* For a rank that will make no more calls: waits for its asynchronous sends, and at most
+     * `timeout_ms` for their delivery. Peers that need another call from this rank fail
      * meanwhile. */
     weft_status (*finalize)(void *state, uint64_t deadline, uint64_t timeout_ms);
-    /* Ends this rank's waits, now and from now on. `close` follows when its threads are out. */
+    /* Ends this rank's current and future waits. `close` follows when no thread is in a call. */
     void (*leave)(void *state);
     void (*close)(void *state);
 } weft_backend;
 
-/* One rank's part in a group. */
+/* An open back end, for one rank of one group. */
 typedef struct weft_backend_instance {
     const weft_backend *backend;
     void *state;
-    uint64_t id; /* tells the group from any other with its key; the same on all its ranks */
+    uint64_t id; /* the same on all ranks, and unique among groups with one key */
     /* New with each group, and known to its members alone, even if its key came from a store. */
     weft_secret secret;
 } weft_backend_instance;

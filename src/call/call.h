@@ -28,7 +28,7 @@ typedef enum weft_call_kind {
     WEFT_CALL_ALL_TO_ALL_VC,
     WEFT_CALL_SPLIT,
     WEFT_CALL_ALLOC,
-    /* These only compare their tables, to open a larger operation. */
+    /* These only compare their tables, as the first step of a larger operation. */
     WEFT_CALL_MESH,
     WEFT_CALL_ATTENTION_PLAN,
     WEFT_CALL_ATTENTION_FORWARD,
@@ -38,7 +38,7 @@ typedef enum weft_call_kind {
     WEFT_CALL_MATMUL_ALL_REDUCE,
     WEFT_CALL_MATMUL_REDUCE_SCATTER,
     WEFT_CALL_MATMUL_AGREE,
-    /* No collectives, but they too can be a rank's last call. */
+    /* These are not collectives, but can be a rank's last call. */
     WEFT_CALL_SEND,
     WEFT_CALL_RECV,
     WEFT_CALL_BATCH,
@@ -47,10 +47,10 @@ typedef enum weft_call_kind {
     WEFT_CALL_KINDS
 } weft_call_kind;
 
-/* Who sends, or who receives. */
+/* The ranks that send, or that receive. */
 typedef enum weft_participants { WEFT_NOBODY, WEFT_EVERYONE, WEFT_THE_ROOT } weft_participants;
 
-/* Every collective is a point in this space, so one check and one routing serve them all. */
+/* The data flow of a collective. The checks and the host algorithms depend only on this. */
 typedef struct weft_call_shape {
     char name[WEFT_RECORD_NAME_BYTES];
     weft_participants senders, receivers;
@@ -58,8 +58,7 @@ typedef struct weft_call_shape {
     bool gathers;  /* dst has a block from each rank, instead of one */
     bool reduces;
     bool uneven; /* the blocks' sizes come from the table */
-    /* Optional: what `count` counts, if not elements. The table then has `count` entries a field.
-     */
+    /* Optional: the unit of `count`, if not elements. Each field then has `count` table entries. */
     const char *item;
 } weft_call_shape;
 
@@ -73,8 +72,8 @@ typedef struct weft_field {
 
 typedef struct weft_call weft_call;
 
-/* An operation that takes one turn of its group, and gives the back end its calls itself. It starts
- * a block of `bytes`, which is copied if the call is queued. */
+/* An operation that takes one sequence number, and calls the back end itself. The struct is the
+ * first member of a block of `bytes`, which is copied if the call is queued. */
 typedef struct weft_compound_op {
     size_t bytes;
     weft_status (*run)(const weft_call *call);
@@ -89,8 +88,8 @@ struct weft_call {
     const char *src;
     char *dst;
     size_t count; /* elements of a block, unless uneven */
-    /* Optional: where each rank's block lies, in whichever of src and dst has blocks. That one is
-     * then the lowest of their addresses. */
+    /* Optional: the address of each rank's block. Whichever of src and dst has blocks then holds
+     * the lowest of these addresses. */
     const weft_buffer *blocks;
 
     /* The same on all ranks, except for all_to_all_v, where it holds the send counts. */
@@ -99,10 +98,10 @@ struct weft_call {
     const int64_t *recv_counts;      /* of all_to_all_v */
     const weft_field *fields;        /* of an operation's table */
     const weft_compound_op *routine; /* optional */
-    /* The buffers are on a GPU, where NCCL moves them. A host's back end only compares the headers
-     * and tables. */
+    /* The buffers are on an accelerator, whose library moves the data. The back end only compares
+     * the headers and tables. */
     bool on_gpu;
-    /* Stands for the callback that made the call, or 0. See WEFT_UNPAIRED. */
+    /* Identifies the callback that made the call, or 0. See WEFT_UNPAIRED. */
     uint64_t origin;
 
     size_t alloc_bytes;
@@ -132,7 +131,7 @@ const weft_field *weft_call_field(const weft_call *call, size_t index, weft_text
 size_t weft_call_sends(const weft_call *call, int rank, int peer, int size);
 size_t weft_call_receives(const weft_call *call, int rank, int peer, int size);
 
-/* Where in src, and in dst, those elements lie for each peer, in bytes. */
+/* The byte ranges of those elements in src and in dst, by peer. */
 void weft_call_spans(const weft_call *call, int rank, int size, weft_span *sent,
                      weft_span *received);
 

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* How a message's bytes are shared out. */
+/* The limits on the parts of a message. */
 enum {
     /* Leaves room for the operation's name in front, and for the count of the ranks not named. */
     MAX_LIST_BYTES = WEFT_MESSAGE_BYTES - 48,
@@ -34,7 +34,7 @@ weft_text weft_name_transfer(const weft_transfer *transfer)
     const weft_call_kind kind = transfer->batch->kind;
     weft_text text = {""};
 
-    /* The hosts' own messages about a transfer on a GPU say nothing of its direction. */
+    /* The control messages of a transfer on an accelerator do not show its direction. */
     if (transfer->batch->channel != WEFT_CHANNEL_USER && kind >= WEFT_CALL_SEND) {
         weft_text_add(&text, "%s", weft_call_shapes[kind].name);
         return text;
@@ -60,7 +60,7 @@ void weft_describe_last_call(uint64_t last_call, weft_text *text)
         weft_text_add(text, " #%" PRIu64, last_call >> 8);
 }
 
-/* A failure that does not fit loses its middle: its end may name the rank that began it all. */
+/* A failure that does not fit loses its middle, since its end may name the root cause. */
 static void add_earlier_failure(weft_text *text, const char *failure)
 {
     static const char gap[] = " ... ";
@@ -126,7 +126,7 @@ weft_status weft_diagnose_unreceived(weft_rank_names names, int sender, int tag)
                               WEFT_DESTROYED, during.chars);
 }
 
-/* What holds the late ranks up. */
+/* Why the late ranks are late. */
 typedef struct explanation {
     weft_text chains, failure;
 } explanation;
@@ -176,7 +176,7 @@ static void explain(weft_rank_names names, weft_is_late *is_late, const void *co
     }
 }
 
-/* Names at least one, and more while `text` stays within `room`. */
+/* Names at least one late rank, and more while `text` stays within `room`. */
 static void list_late_ranks(weft_rank_names names, weft_is_late *is_late, const void *context,
                             weft_text *text, size_t room)
 {

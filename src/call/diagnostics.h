@@ -1,14 +1,14 @@
-/* The words for a rank that is lost or late, whichever back end finds it. */
+/* The error messages about a rank that is lost or late, for all back ends. */
 #ifndef WEFT_CALL_DIAGNOSTICS_H
 #define WEFT_CALL_DIAGNOSTICS_H
 
 #include "call/batch.h"
 
-/* Who speaks, and of whom. */
+/* The reporting rank, and the table that maps group ranks to job ranks in error messages. */
 typedef struct weft_rank_names {
     int rank, size;
     const int *job_ranks;
-    const weft_node *node; /* optional: through which to learn what holds the others up */
+    const weft_node *node; /* optional: for asking what the late ranks wait for */
 } weft_rank_names;
 
 #define WEFT_DIED "died or exited"
@@ -22,7 +22,7 @@ weft_text weft_rank_name(const int *job_ranks, int rank);
 weft_text weft_name_call(const weft_call *call);
 weft_text weft_name_transfer(const weft_transfer *transfer);
 
-/* A rank's last call in one word, which others may read at any time, and its description. */
+/* A rank's last call, packed into one word so that peers can read it atomically. */
 static inline uint64_t weft_last_call(weft_call_kind kind, uint64_t sequence)
 {
     return sequence << 8 | kind;
@@ -40,18 +40,18 @@ static inline weft_hop weft_hop_of(const weft_call *call)
 /* As `explain` of weft_backend. */
 void weft_diagnose_self(const weft_node *node, weft_status status);
 
-/* Fails because `rank` met its `exit_reason`. `during` names the call that needed it. */
+/* Fails because `rank` is gone, for `exit_reason`. `during` names the call that needed it. */
 weft_status weft_diagnose_loss(weft_rank_names names, int rank, const char *exit_reason,
                                const char *during);
 
 /* For a rank that is finalizing its group: fails because `sender` waits for it in a send. */
 weft_status weft_diagnose_unreceived(weft_rank_names names, int sender, int tag);
 
-/* Whether `rank` is late. If so it adds to `state` what is known of it. */
+/* Whether `rank` is late. If so, it adds the rank's last known activity to `state`. */
 typedef bool weft_is_late(const void *context, int rank, weft_text *state);
 
-/* Fails because a wait in `during` did, with a timeout or an interrupt. The status is the one for
- * the other ranks. After the late ranks it says what those wait for in turn. */
+/* Describes a timeout or an interrupt in `during`, and returns the status for the other ranks. The
+ * message lists the late ranks, and then what those are waiting for. */
 weft_status weft_diagnose_wait(weft_rank_names names, weft_status status, const char *during,
                                uint64_t timeout_ms, weft_is_late *is_late, const void *context);
 

@@ -56,7 +56,7 @@ weft_agreement weft_headers_compare(const weft_header *headers, int size)
     return headers[0].has_origin ? WEFT_HEADERS_DIFFER : WEFT_TABLES_DIFFER;
 }
 
-/* Describes the first respect in which `header` differs from `other`, and returns its name. */
+/* Describes the first field in which `header` differs from `other`, and returns its name. */
 static const char *describe(weft_text *text, const weft_header *header, const weft_header *other)
 {
     if (header->kind != other->kind) {

@@ -4,18 +4,17 @@
 
 #include "call/diagnostics.h"
 
-/* How a call fails, on every rank and with no message, if the headers differ and some have an
- * origin. The ranks may then only have got to their calls in different orders. It never reaches a
- * caller. */
+/* The internal status of a call whose headers differ, if some rank made it from a callback. The
+ * ranks may merely have reached their calls in different orders. All ranks get this status. */
 #define WEFT_UNPAIRED ((weft_status)64)
 
 typedef struct weft_header {
     uint32_t kind : 8, op : 6, on_gpu : 1, has_origin : 1, root : 16;
     uint32_t dtype;
     uint64_t count; /* for all_to_all_v, which has none, the origin */
-    /* Of the origin and the table. For all_to_all_v, a hash of each (from, to, count) that the rank
-     * sends, less one of each that it expects: over all ranks that adds up to zero if they agree.
-     */
+    /* A hash of the origin and the table. For all_to_all_v: a hash of each (from, to, count) that
+     * the rank sends, minus a hash of each that it expects, so that the ranks' digests sum to
+     * zero. */
     uint64_t digest;
 } weft_header;
 

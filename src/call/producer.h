@@ -1,36 +1,36 @@
-/* A sum over the ranks whose terms are made piece by piece, where they travel from. */
+/* A sum over the ranks whose inputs are computed chunk by chunk, directly into the send buffers. */
 #ifndef WEFT_CALL_PRODUCER_H
 #define WEFT_CALL_PRODUCER_H
 
 #include "base/numbers.h"
 
-/* Pieces start at multiples of this many floats. */
+/* Chunks start at multiples of this many floats. */
 enum { WEFT_CHUNK_GRAIN = 256 };
 
-/* Each rank has a sequence of `count` floats, which nobody holds whole. The back end chooses the
- * pieces, and calls back on the thread that has the group's turn. */
+/* Each rank contributes `count` floats, which are never all in memory. The back end chooses the
+ * chunks, and calls these functions on the thread that runs the collective. */
 typedef struct weft_producer {
     size_t count; /* the same on all ranks */
     void *context;
-    /* Writes this rank's floats of `chunk`, which may be empty. The pieces come in order. */
+    /* Writes this rank's floats of `chunk`, which may be empty. The chunks come in order. */
     void (*produce)(void *context, weft_span chunk, float *to);
-    /* Takes a span of the result, which is the sum of `inputs` in that order. It may go on reading
-     * them until `finish`, so that a `produce` in between hides the wait for their memory. */
+    /* Takes a span of the result: the sum of `inputs`, in that order. The inputs stay valid until
+     * `finish`, so a `produce` in between can hide the latency of reading them. */
     void (*consume)(void *context, weft_span span, const void *const *inputs, size_t input_count);
     void (*finish)(void *context);
-    /* Optional, if each float goes to one rank only: which rank gets the one at `start`, and how
-     * many in a row it gets from there. */
+    /* Optional, for a reduce-scatter: sets the rank that gets the float at `start`, and returns how
+     * many consecutive floats that rank gets. */
     size_t (*find_owner)(void *context, size_t start, int *rank);
-    /* Optional, if pieces take short and even times to make. Two ranks that both offer `lead` may
-     * pass each piece's memory to and fro, which touches it the fewest times. Rank 0 takes the
-     * result of `summed` from `floats`, and replaces it with its terms of `chunk`; either may be
-     * empty. Rank 1 adds its terms, and takes the result. */
+    /* Optional, if all chunks take about the same short time. Two ranks that both have these
+     * functions pass each chunk's buffer back and forth (ping-pong), which minimises cache-line
+     * transfers. Rank 0 takes the result of `summed` from `floats`, and overwrites it with its
+     * inputs of `chunk`; either span may be empty. Rank 1 adds its inputs, and takes the result. */
     void (*lead)(void *context, weft_span summed, weft_span chunk, float *floats);
     void (*follow)(void *context, weft_span chunk, float *floats);
 } weft_producer;
 
-/* Takes the next run with one owner off `rest`. Without owners that is all of it, and `*owner`
- * stays. */
+/* Removes the next span with a single owner from `rest`. Without `find_owner` that is all of
+ * `rest`, and `*owner` is unchanged. */
 static inline weft_span weft_producer_take_run(const weft_producer *producer, weft_span *rest,
                                                int *owner)
 {

@@ -10,7 +10,7 @@ enum {
     /* A rank that has not renewed its chain for this long is frozen, or held by a debugger. */
     STALE_MS = 2000,
     READ_TRIES = 8,
-    ENDING_BYTES = 100, /* the most that an abridged rest of a chain takes, with its end */
+    ENDING_BYTES = 100, /* for an abridged rest of a chain, and its end */
 };
 
 _Static_assert((int)WEFT_CALL_KINDS <= (int)WEFT_FAILED_SINCE, "the bit is free");
@@ -37,7 +37,7 @@ static bool is_transfer(const weft_hop *hop)
     return hop->kind == WEFT_CALL_SEND || hop->kind == WEFT_CALL_RECV;
 }
 
-/* Across hosts a rank waits in a collective for a peer that only waits in it too. */
+/* Across hosts, a rank may wait in a collective for a peer that is waiting in the same one. */
 static bool share_a_collective(const weft_hop *a, const weft_hop *b)
 {
     return a->group == b->group && a->number == b->number && a->number != 0 && !is_transfer(a) &&
@@ -78,7 +78,7 @@ void weft_chain_prepend(weft_chain *chain, weft_hop hop)
     chain->hops[0] = hop;
 }
 
-/* ---- Words */
+/* ---- Messages */
 
 static void describe_wait(const weft_hop *hop, weft_text *text)
 {
@@ -199,7 +199,7 @@ void weft_slot_read_chain(const weft_chain_slot *slot, int rank, uint64_t last_c
         }
         sched_yield();
     }
-    /* A rank that has gone on to block elsewhere is held up by that, and not by its failure. */
+    /* A rank that has since blocked elsewhere is delayed by that wait, and not by its failure. */
     if (last_call & WEFT_FAILED_SINCE && (chain->count == 0 || chain->hops[0].is_asynchronous)) {
         weft_chain_start(chain, rank, WEFT_END_FAILED);
         weft_slot_read_failure(slot, last_call, chain->failure);

@@ -9,7 +9,7 @@
 
 #include <stdatomic.h>
 
-/* One rank's wait. The rank that it waits for makes the next hop, or is the chain's last. */
+/* One rank's wait. The awaited rank is that of the next hop, or the chain's `last`. */
 typedef struct weft_hop {
     int32_t rank;
     uint32_t group;  /* an id that is the same on all of the group's ranks */
@@ -20,10 +20,9 @@ typedef struct weft_hop {
     uint32_t is_asynchronous;
 } weft_hop;
 
-/* What the last rank is doing. Of several chains, the one whose end is listed later here is the
- * likelier cause of a hang. */
+/* The state of the chain's last rank. A later value is a likelier cause of a hang. */
 typedef enum weft_chain_end {
-    WEFT_END_GONE, /* whoever needs it will fail by itself */
+    WEFT_END_GONE, /* a rank that needs it detects the loss itself */
     WEFT_END_UNKNOWN,
     WEFT_END_CYCLE, /* which an asynchronous hop may yet break */
     WEFT_END_BUSY,
@@ -51,10 +50,10 @@ static inline size_t weft_chain_bytes(const weft_chain *chain)
 /* Makes a chain without hops. */
 void weft_chain_start(weft_chain *chain, int rank, weft_chain_end end);
 
-/* Copies a chain that came from another process. False if those bytes are not one. */
+/* Copies a chain from another process. Returns false if the bytes are malformed. */
 bool weft_chain_parse(weft_chain *chain, const void *data, size_t bytes);
 
-/* For the chain of a rank that `rank` waits for in `group`: ends it where it leads back there. */
+/* `rank` waits in `group` for the owner of `chain`. Ends the chain where it returns to `rank`. */
 void weft_chain_cut_cycle(weft_chain *chain, int rank, uint32_t group);
 
 void weft_chain_prepend(weft_chain *chain, weft_hop hop);
@@ -63,8 +62,8 @@ void weft_chain_prepend(weft_chain *chain, weft_hop hop);
  * chain that would make `text` longer than `room`. */
 void weft_chain_describe(const weft_chain *chain, weft_text *text, size_t room);
 
-/* Where a rank publishes its chain, for any thread or process to read without a lock. Zero is an
- * empty one. One thread writes at a time. */
+/* A seqlock in which a rank publishes its chain, for any thread or process to read. Zero is an
+ * empty slot. One thread writes at a time. */
 typedef struct weft_chain_slot {
     _Atomic uint64_t version; /* odd during a write */
     _Atomic uint64_t written_at;
@@ -83,7 +82,7 @@ void weft_slot_write_failure(weft_chain_slot *slot, const weft_text *failure);
 void weft_slot_read_failure(const weft_chain_slot *slot, uint64_t last_call,
                             char failure[WEFT_MESSAGE_BYTES]);
 
-/* What the slot and the last call say of `rank`, which is there and not stopped. */
+/* Reads the chain of `rank`, which is alive and not stopped. */
 void weft_slot_read_chain(const weft_chain_slot *slot, int rank, uint64_t last_call,
                           weft_chain *chain);
 

@@ -5,8 +5,8 @@
 #include <pthread.h>
 #include <string.h>
 
-/* A wait looks at this many of the ranks that it needs, since each costs system calls. Ranks that
- * are late together mostly have one cause. */
+/* A wait inspects only this many of the ranks that it needs, since each costs system calls. Ranks
+ * that are late together usually have one cause. */
 enum { MAX_INSPECTED = 8 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -84,7 +84,7 @@ static void publish(const weft_node *node)
             weft_slot_write_chain(each->setup.slot, best);
 }
 
-/* ---- These take it. */
+/* ---- These functions take the lock. */
 
 void weft_node_add(weft_node *node, const weft_node_setup *setup)
 {
@@ -155,7 +155,7 @@ WEFT_SLOW_PATH void weft_node_publish_failure(weft_node *node, const char *cause
 {
     if (node->has_failed)
         return;
-    /* Of a failure that follows from another, only the first is passed on. */
+    /* If this failure follows from another, only the original is published. */
     const char *earlier = strstr(cause, WEFT_EARLIER_FAILURE);
     weft_text first = {""};
     weft_text_add(&first, "%s", earlier ? earlier + strlen(WEFT_EARLIER_FAILURE) : cause);
@@ -171,7 +171,7 @@ WEFT_SLOW_PATH void weft_node_publish_failure(weft_node *node, const char *cause
         if (other->on_failure)
             other->on_failure(other->state);
     }
-    /* Only now, since a thread that passes by may end the process with its error. */
+    /* Set last: a thread that sees the flag returns its error, and may end the process. */
     node->has_failed = true;
     pthread_mutex_unlock(&lock);
 }

@@ -19,7 +19,7 @@ typedef enum weft_wait_kind {
     WEFT_WAIT_KINDS
 } weft_wait_kind;
 
-/* A rank's place in one group. */
+/* A node stands for one rank in one group. */
 typedef struct weft_node_setup {
     /* Equal for the nodes of one rank of one job: a process may hold several ranks and jobs. */
     const _Atomic uint64_t *owner;
@@ -27,12 +27,12 @@ typedef struct weft_node_setup {
     int rank, size;
     const int *job_ranks;
 
-    /* The rest is NULL for a group that is starting, which learns of its members through others. */
+    /* The rest is NULL during a group's start-up, which inspects ranks through other groups. */
     weft_chain_slot *slot; /* where the peers read */
     _Atomic uint64_t *last_call;
     /* Gives the chain of the member `rank`, as far as that is known without waiting. */
     void (*inspect)(void *state, int rank, weft_chain *chain);
-    void (*on_failure)(void *state); /* optional: the slot has got one */
+    void (*on_failure)(void *state); /* optional: called when the slot gets a failure */
     void *state;
 } weft_node_setup;
 
@@ -49,13 +49,13 @@ void weft_node_remove(weft_node *node);
 /* Whether a wait needs the member `rank`. */
 typedef bool weft_awaits(const void *context, int rank);
 
-/* Publishes or renews a wait, from its watch. The node fills in the hop's rank and group. */
+/* Publishes or renews a wait, from a waiter's `watch`. The node sets the hop's rank and group. */
 void weft_node_publish_wait(weft_node *node, weft_wait_kind kind, weft_hop hop, weft_awaits *awaits,
                             const void *context);
 
 void weft_node_withdraw_wait(weft_node *node, weft_wait_kind kind);
 
-/* Withdraws a wait if it was published. Most never are, and pay one load. */
+/* Withdraws a wait if it was published. Most waits never are, and cost one load. */
 static inline void weft_node_end_wait(weft_node *node, weft_wait_kind kind)
 {
     if (atomic_load_explicit(&node->is_waiting[kind], memory_order_relaxed))
@@ -69,7 +69,7 @@ void weft_node_trace(const weft_node *node, int rank, weft_chain *chain);
  */
 void weft_node_publish_failure(weft_node *node, const char *cause);
 
-/* In a message, what follows this is the failure that led to it. */
+/* In an error message, this text introduces the failure that led to the error. */
 #define WEFT_EARLIER_FAILURE ". Earlier, in another group: "
 
 #endif

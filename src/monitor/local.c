@@ -59,7 +59,8 @@ void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
     monitor->node = node;
 }
 
-/* A failure of start-up is published by the group, and one of a whole by its sentinel. */
+/* The group publishes a failure of start-up, and the remote monitor that of a group across
+ * hosts. */
 WEFT_SLOW_PATH static weft_status raise_cause(const weft_local_monitor *monitor,
                                               const weft_error *cause)
 {
@@ -81,7 +82,8 @@ weft_status weft_local_monitor_break(weft_local_monitor *monitor, weft_status st
     weft_shm_control *control = monitor->control;
     int nobody = 0;
 
-    /* The cause is whole before anyone is pointed to it, even if this process dies in between. */
+    /* The cause is written before `first_failed` points to it, in case this process dies in
+     * between. */
     weft_process_lock();
     if (!monitor->has_cause)
         weft_error_keep(&control->members[monitor->rank].cause, status);

@@ -1,4 +1,5 @@
-/* One rank's view of the others: who is there, and whether the group is broken. */
+/* Failure detection among the ranks of one host, through their shared memory: who is alive, and why
+ * the group broke. Any thread may call these functions. */
 #ifndef WEFT_MONITOR_LOCAL_H
 #define WEFT_MONITOR_LOCAL_H
 
@@ -30,7 +31,7 @@ typedef struct weft_local_monitor {
     bool has_cause;         /* under the process lock */
 } weft_local_monitor;
 
-/* Takes this rank's place in `segment`, and gives it up. */
+/* Marks this rank as present in `segment`, and as departed. */
 void weft_local_monitor_enter(weft_local_monitor *monitor, weft_segment *segment);
 void weft_local_monitor_depart(weft_local_monitor *monitor);
 
@@ -48,7 +49,7 @@ static inline bool weft_local_monitor_is_broken(const weft_local_monitor *monito
     return atomic_load_explicit(&monitor->control->first_failed, memory_order_acquire) != 0;
 }
 
-/* Whether a wait should end, although what it waits for is missing. */
+/* Whether every wait should end, because the group is broken or this rank is leaving. */
 static inline bool weft_local_monitor_is_stopping(const weft_local_monitor *monitor)
 {
     return weft_local_monitor_is_broken(monitor) ||

@@ -31,7 +31,7 @@ bool weft_inline_plan(weft_inline_data *plan, weft_hier_group *hier, const weft_
     size_t bytes = 0;
 
     *plan = (weft_inline_data){hier, call, shape, weft_partial_of(hier, call)};
-    /* The blocks of an uneven all-to-all could not be found by the receiver's number alone. */
+    /* The receiver could not locate its blocks of an uneven all-to-all from its rank alone. */
     if (shape->uneven && shape->scatters && shape->gathers)
         return false;
     for (int rank = 0; rank < hier->size; rank++)

@@ -15,12 +15,13 @@ weft_partial weft_partial_of(const weft_hier_group *hier, const weft_call *call)
 {
     weft_partial form = {hier->kernels, call, hier->size, call->dtype, call->op, .words = 1};
 
-    /* Where every host is one rank, the ordinary kernel sees all terms at once. */
+    /* With one rank a host, the ordinary kernel sees all inputs at once. */
     if (weft_shape_of(call)->reduces && !hier->is_flat) {
         form.op = call->op == WEFT_AVG ? WEFT_SUM : call->op;
         if (is_half(call->dtype) && (form.op == WEFT_SUM || form.op == WEFT_PRODUCT))
             form.dtype = WEFT_FLOAT32;
-        /* An average of integers needs their exact sum, so their two halves are added apart. */
+        /* An average of integers needs the exact sum, so the high and low halves are summed
+         * separately. */
         if (call->op == WEFT_AVG && call->dtype < WEFT_FLOAT16) {
             form.dtype = WEFT_INT64;
             form.words = 2;

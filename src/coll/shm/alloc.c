@@ -26,18 +26,18 @@ static allocation *allocations; /* under the process lock */
 
 static void discard(allocation *self)
 {
-    /* Peers may keep their mappings, so the pages must be given back by hand. A forked child only
-     * lets go: its parent still uses them. */
+    /* Peers may keep their mappings, so munmap alone would not free the pages. A forked child only
+     * unmaps, since its parent still uses them. */
     if (self->generation == weft_process_generation())
         madvise(self->base + self->mine.start, self->mine.count, MADV_REMOVE);
     munmap(self->base, self->bytes);
     free(self);
 }
 
-/* Commits the pages now, when a shortage is an error, rather than at first touch, when it kills. */
+/* Commits the pages now, when a shortage is an error. At first touch it would kill the process. */
 static weft_status commit(int fd, size_t start, size_t bytes)
 {
-    const size_t most = (size_t)16 << 20; /* a signal undoes a call's work, so keep each short */
+    const size_t most = (size_t)16 << 20; /* a signal undoes an fallocate, so keep each short */
 
     for (size_t done = 0; done < bytes;) {
         const size_t step = weft_min(most, bytes - done);

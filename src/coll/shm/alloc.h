@@ -11,13 +11,13 @@ typedef struct weft_alloc_location {
     size_t offset;
 } weft_alloc_location;
 
-/* The collective, for a call that the board has begun. */
+/* Runs the collective, after weft_rounds_begin. */
 weft_status weft_shm_alloc(weft_rounds *rounds, const weft_call *call);
 
-/* The allocation of this group in whose part for this rank the bytes lie. */
+/* Finds the allocation of this group whose part for this rank contains the bytes. */
 weft_alloc_location weft_alloc_find(const weft_rounds *rounds, const char *data, size_t bytes);
 
-/* Cuts the ties of the group's allocations, which stay valid until freed. */
+/* Detaches the allocations from a closing group. They stay valid until weft_free. */
 void weft_alloc_detach(const weft_rounds *rounds);
 
 #endif

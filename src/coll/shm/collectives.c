@@ -8,8 +8,8 @@
 enum {
     /* Below this, staging a block costs less than the round that reading it directly adds. */
     MIN_DIRECT_BYTES = 4 << 10,
-    /* Up to these, one round in which every rank adds everything beats two that share the work. Two
-     * ranks move as many bytes either way, so only the adding counts. */
+    /* Up to these sizes, one round in which every rank reduces everything beats two rounds that
+     * split the work. Two ranks move as many bytes either way, so only the arithmetic counts. */
     MAX_UNSPLIT_BYTES = 2 << 10,
     MAX_UNSPLIT_BYTES_OF_PAIR = 256 << 10,
     MAX_UNSPLIT_HALF_BYTES_OF_PAIR = 8 << 10,
@@ -18,11 +18,11 @@ enum {
 _Static_assert(MAX_UNSPLIT_BYTES < MIN_DIRECT_BYTES,
                "more than two ranks must not add everything directly");
 
-/* What a rank says in an opening round. For two ranks it fits beside the flag. */
+/* The data of an opening round. For two ranks it is inline. */
 typedef struct preamble {
     uint64_t longest;
     uint32_t allocation;  /* of its src; 0: that is private */
-    uint32_t wants_split; /* to add, if the buffers are read directly */
+    uint32_t wants_split; /* of the reduction, if the buffers are read directly */
     uint64_t blocks[];    /* for each peer, as offsets in the allocation */
 } preamble;
 
@@ -52,7 +52,7 @@ static weft_status exchange_preamble(weft_rounds *rounds, weft_pipeline *pipelin
                                      bool *split_wanted)
 {
     const size_t src_bytes = extent(rounds->sent, rounds->size);
-    /* To read the others' blocks a rank must have the allocation mapped. Using it proves that. */
+    /* To read the others' blocks a rank must have the allocation mapped, which using it proves. */
     const weft_alloc_location used =
         src_bytes > 0
             ? weft_alloc_find(rounds, pipeline->src, src_bytes)
@@ -90,7 +90,7 @@ static bool splits_reduction(const weft_rounds *rounds, const weft_pipeline *pip
         return false;
     if (rounds->size > 2)
         return pipeline->longest > MAX_UNSPLIT_BYTES;
-    /* Helping the root of a pair would move half as many bytes again. */
+    /* Splitting a reduce between two ranks would move half as many bytes again. */
     if (rounds->size == 1 || !pipeline->mutual)
         return false;
     if ((dtype == WEFT_BFLOAT16 || dtype == WEFT_FLOAT16) &&
@@ -122,12 +122,12 @@ WEFT_SLOW_PATH static weft_status run_pipelined(weft_rounds *rounds, const weft_
                                    : weft_pipeline_run(rounds, &pipeline);
     if (pipeline.non_temporal)
         weft_streaming_fence();
-    /* A peer that gave up on a round has its buffer back, and may have changed it under us. */
+    /* A peer that timed out has returned to its caller, which may have changed the source since. */
     return status == WEFT_OK && pipeline.direct ? weft_local_monitor_check(rounds->monitor)
                                                 : status;
 }
 
-/* Ranks that choose different ways have different headers, and go no further than one round. */
+/* Ranks that choose different algorithms have different headers, and stop after one round. */
 weft_status weft_shm_collective(weft_rounds *rounds, const weft_call *call)
 {
     const size_t bytes = call->count * weft_dtype_size(call->dtype);

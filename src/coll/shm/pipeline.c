@@ -3,13 +3,13 @@
 typedef struct copy_loop {
     weft_rounds *rounds;
     const weft_pipeline *pipeline;
-    bool in_pair_buffers; /* each piece has one reader; otherwise one in the slot serves all */
-    bool swaps;           /* what a rank reads from a lane, it replaces */
+    bool in_pair_buffers; /* each chunk has one reader; otherwise it is in the slot */
+    bool swaps;           /* a rank overwrites the pair buffer as it reads it */
     size_t chunk;         /* bytes */
 } copy_loop;
 
-/* One-way pieces move along the slots. Lines that a reader's own cache has let go by then are twice
- * as fast to overwrite. */
+/* One-way chunks rotate through the slot's whole room. Lines that the reader's private cache has
+ * evicted by then are twice as fast to overwrite. */
 static size_t slot_offset(const copy_loop *self, uint64_t round)
 {
     const size_t step = weft_round_up(self->chunk, WEFT_CACHE_LINE);
@@ -34,7 +34,7 @@ static const char *incoming(const copy_loop *self, int peer)
                      slot_offset(self, self->rounds->round);
 }
 
-/* These two move the `part` of the piece that starts `skip` bytes into each block. */
+/* `stage` and `deliver_*` move `part` of the chunk that starts `skip` bytes into each block. */
 static void stage(const copy_loop *self, size_t skip, weft_span part)
 {
     weft_rounds *rounds = self->rounds;
@@ -54,7 +54,7 @@ static void stage(const copy_loop *self, size_t skip, weft_span part)
     }
 }
 
-/* This rank's own share comes straight from src. */
+/* This rank's own block comes straight from src. */
 static const char *source_of(const copy_loop *self, int peer, size_t skip, size_t start)
 {
     const weft_rounds *rounds = self->rounds;
@@ -103,8 +103,8 @@ static void deliver_copies(const copy_loop *self, size_t skip, weft_span part)
     }
 }
 
-/* Delivers the piece of `bytes` at `skip`, and stages the next if there is one. Doing both stride
- * by stride overlaps reading memory with writing it. */
+/* Delivers the chunk of `bytes` at `skip`, and stages the next if there is one. Alternating the two
+ * by stride overlaps reads with writes. */
 static void deliver_and_stage(const copy_loop *self, size_t skip, size_t bytes)
 {
     const weft_pipeline *pipeline = self->pipeline;

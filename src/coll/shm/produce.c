@@ -1,6 +1,6 @@
-/* A long sum treats a rank's two slots as four buffers. Each step fills one, and meanwhile reads
- * those of two steps before. So a rank may be a step ahead of the others, and the small delays that
- * each meets in computing do not add up. */
+/* A long sum divides a rank's two slots into four buffers. Each step fills one buffer, and reads
+ * the buffers of two steps before. A rank may so be a step ahead of the others, and the jitter of
+ * their computing does not accumulate. */
 #include "coll/shm/produce.h"
 
 enum {
@@ -8,14 +8,14 @@ enum {
     BUFFERS = 2 * DELAY,
     /* Up to this, one round in which every rank adds everything beats sharing the work. */
     MAX_UNSPLIT_FLOATS = 1024,
-    /* In a relay each rank waits out a step or two of the other's, at the start or at the end. */
+    /* In ping-pong each rank idles for a step or two, at the start or at the end. */
     MIN_PING_PONG_CHUNKS = 48,
 };
 
 typedef struct sum {
     weft_rounds *rounds;
     const weft_producer *producer;
-    /* Each rank adds one part of a piece, and passes that on behind a later piece. */
+    /* Each rank reduces one part of a chunk, and publishes that sum along with a later chunk. */
     bool in_parts;
     size_t buffer_floats, chunk_floats;
 } sum;
@@ -25,7 +25,7 @@ static size_t slot_floats(const weft_rounds *rounds)
     return rounds->monitor->segment->slot_bytes / sizeof(float);
 }
 
-/* Hands this rank's share of `chunk` to the producer, when `board->pieces` hold the terms. */
+/* Gives the producer this rank's share of `chunk`, whose inputs are in `rounds->inputs`. */
 static void consume(weft_rounds *rounds, const weft_producer *producer, weft_span chunk)
 {
     for (weft_span rest = chunk; rest.count > 0;) {

@@ -1,4 +1,4 @@
-/* Sums whose pieces are produced straight into the slots. */
+/* Sums whose inputs a producer computes directly into the slots. */
 #ifndef WEFT_COLL_SHM_PRODUCE_H
 #define WEFT_COLL_SHM_PRODUCE_H
 

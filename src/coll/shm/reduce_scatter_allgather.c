@@ -1,8 +1,8 @@
-/* A pipeline over the pieces of each part. Between two rounds a rank stages piece k of the others'
- * parts, reduces piece k-1 of its own, and collects piece k-2 of theirs. */
+/* A pipeline over the chunks of each part. Between two rounds a rank stages chunk k of the others'
+ * parts, reduces chunk k-1 of its own, and collects chunk k-2 of theirs. */
 #include "coll/shm/reduce_scatter_allgather.h"
 
-/* Longer than a copy's, since each has three parts to set up. */
+/* Longer than a copy's stride, since each stride sets up three phases. */
 enum { STRIDE_BYTES = 4 * WEFT_STRIDE_BYTES };
 
 typedef struct schedule {
@@ -14,8 +14,9 @@ typedef struct schedule {
     bool receives;
 } schedule;
 
-/* Terms travel in lanes, and sums in the slots. Two ranks keep both in their lanes, whose halves
- * change roles at each step: a sum replaces its term, and the next term replaces the sum. */
+/* Inputs travel in the pair buffers, and sums in the slots. Two ranks keep both in their pair
+ * buffers, whose halves alternate: a sum overwrites its input, and the next input overwrites the
+ * sum. */
 static char *input_buffer(const schedule *self, int peer, size_t step)
 {
     const bool is_pair = self->rounds->size == 2;
@@ -38,7 +39,7 @@ static const char *sum_buffer(const schedule *self, int peer)
     return input_buffer(self, peer, self->pipeline->direct ? 0 : self->step);
 }
 
-/* Where in the buffer that stride lies, of the piece of `rank`'s part that is `age` steps old. */
+/* The bytes of the buffer for `stride` of the chunk of `rank`'s part that is `age` steps old. */
 static weft_span locate(const schedule *self, int rank, size_t age, weft_span stride)
 {
     const size_t skip = (self->step - age) * self->chunk + stride.start;
@@ -83,7 +84,8 @@ static void reduce(const schedule *self, weft_span stride)
 static void collect(const schedule *self, weft_span stride)
 {
     const weft_rounds *rounds = self->rounds;
-    /* On a direct route it is a peer that has just read these lines. */
+    /* In a direct pipeline, a peer has just read these lines, so they are not in this rank's
+     * cache. */
     const bool non_temporal = self->pipeline->direct ? self->pipeline->non_temporal
                                                      : weft_pipeline_bypasses_cache(self->pipeline);
 
@@ -95,7 +97,7 @@ static void collect(const schedule *self, weft_span stride)
     }
 }
 
-/* In this order, because each may overwrite what the one before has read. */
+/* The order matters: each phase may overwrite what the previous one has read. */
 static void take_step(const schedule *self, size_t chunks)
 {
     const bool collects = self->step >= 2 && self->receives;

@@ -1,11 +1,11 @@
-/* An all-reduce or a reduce in which the ranks share the arithmetic. */
+/* An all-reduce or a reduce as a reduce-scatter and an all-gather. */
 #ifndef WEFT_COLL_SHM_REDUCE_SCATTER_ALLGATHER_H
 #define WEFT_COLL_SHM_REDUCE_SCATTER_ALLGATHER_H
 
 #include "coll/shm/pipeline.h"
 
-/* Each rank reduces one part of the buffer and passes it on. The others only copy that, so rounding
- * cannot differ between ranks. It overwrites `board->sent`. */
+/* Each rank reduces one part of the buffer, and the others only copy that part, so rounding cannot
+ * differ between ranks. It overwrites `rounds->sent`. */
 weft_status weft_reduce_scatter_allgather(weft_rounds *rounds, const weft_pipeline *pipeline);
 
 #endif

@@ -40,7 +40,7 @@ static weft_hop hop_of(const weft_rounds *rounds)
     return hop;
 }
 
-/* The flag is read after the death is seen, so a rank may exit right after its last call. */
+/* The flag is read again after the death is seen, so a rank may exit right after its last call. */
 static weft_status watch_round(void *context)
 {
     const weft_rounds *rounds = context;
@@ -105,8 +105,8 @@ static void publish(weft_rounds *rounds)
     rounds->arrived = 0;
 }
 
-/* Only a rank that sees the round complete rings the bell. Sleepers need no earlier call, and the
- * fence in ringing would hold up the reading of the other flags. */
+/* Only a rank that sees the round complete notifies. Sleepers cannot proceed sooner, and the
+ * notification's fence would delay reading the other flags. */
 static weft_status publish_and_wait(weft_rounds *rounds)
 {
     publish(rounds);

@@ -1,12 +1,12 @@
 #include "coll/shm/small.h"
 
-/* Blocks lie beside the flag if they all fit there. Otherwise one for a single reader takes its
- * lane, and one for all readers the slot. */
+/* The blocks are inline if they all fit. Otherwise a block for a single reader goes in the pair
+ * buffer, and a block for all readers in the slot. */
 typedef struct small_call {
     const weft_call *call;
     const weft_call_shape *shape;
     size_t bytes;
-    size_t spacing; /* from one rank's block to the next in src and beside the flag; 0: one block */
+    size_t spacing; /* between blocks, in src and inline; 0: there is one block */
     bool in_pair_buffers;
 } small_call;
 

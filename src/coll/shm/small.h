@@ -1,10 +1,10 @@
-/* Collectives so small that their time goes on instructions and not on bytes. */
+/* The one-round path, for collectives whose time goes on instructions and not on bytes. */
 #ifndef WEFT_COLL_SHM_SMALL_H
 #define WEFT_COLL_SHM_SMALL_H
 
 #include "coll/shm/rounds.h"
 
-/* Of a block. It fits any lane. */
+/* The largest block. It fits any pair buffer. */
 enum { WEFT_MAX_SMALL_BYTES = WEFT_MIN_PAIR_BUFFER_BYTES };
 
 /* One round, for a call whose blocks all have `bytes`. */

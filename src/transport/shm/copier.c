@@ -6,13 +6,13 @@
 enum {
     /* Below this, main memory's latency outweighs any gain. */
     MIN_NON_TEMPORAL_BYTES = 8 << 10,
-    /* A trial times this many pieces each way, and its verdict holds for the rest of the period. */
+    /* Each period begins by timing this many chunks with each kind of store. */
     SAMPLE_CHUNKS = 3,
     PERIOD_CHUNKS = 512,
-    WARM_UP_CHUNKS = 32, /* before the first trial, so that it finds the pages mapped */
+    WARM_UP_CHUNKS = 32, /* before the first samples, so that the pages are mapped */
 };
 
-/* Streaming must win by this much, since the reader then has further to go. */
+/* Non-temporal stores must win by this factor, since the reader then loads from main memory. */
 #define NON_TEMPORAL_MARGIN 1.3
 
 weft_copier weft_copier_for(const weft_kernels *kernels, int ranks)

@@ -32,7 +32,7 @@ static bool is_inline(const weft_frame *frame)
     return frame->bytes <= sizeof((weft_cell){0}).inline_data;
 }
 
-/* Payloads start on cache lines. One that would wrap around starts the next lap instead. */
+/* Payloads start on cache lines. A payload that would wrap around starts at offset 0 instead. */
 static weft_span place_in_ring(const weft_fifo_pair *pair, const weft_fifo_end *end, size_t bytes)
 {
     const size_t to_the_end = pair->ring_bytes - (end->bytes & (pair->ring_bytes - 1));
@@ -40,14 +40,14 @@ static weft_span place_in_ring(const weft_fifo_pair *pair, const weft_fifo_end *
                        weft_round_up(bytes, WEFT_CACHE_LINE)};
 }
 
-/* Moves that end past the payload, and returns its address. */
+/* Moves `end` past the payload, and returns the payload's address. */
 static char *skip_payload(const weft_fifo_pair *pair, weft_fifo_end *end, weft_span place)
 {
     end->bytes = place.start + place.count;
     return ring_of(pair, end) + (place.start & (pair->ring_bytes - 1));
 }
 
-/* For one more cell, and for the ring's bytes up to `end`. */
+/* Whether there is room for one more cell, and for the ring's bytes up to `end`. */
 static bool has_room(weft_fifo_pair *pair, uint64_t end)
 {
     const weft_fifo *fifo = pair->out.fifo;

@@ -1,12 +1,10 @@
-/* Frames in the queues between two ranks.
+/* The two single-producer, single-consumer FIFOs between a pair of ranks. They carry the frames of
+ * p2p/shm.c.
  *
- * A small message travels at once, and waits on the receiver's heap if it is early. A large one is
- * offered, and its data follows when a receive has answered. So whatever is in a queue can always
- * be taken out, and an unmatched message holds up nothing.
- *
- * A frame takes one cell, a cache line whose number is its flag. Its payload lies in the cell if it
- * fits, and otherwise in the ring or in a parcel. Whoever receives a parcel keeps it for its own
- * next send, so traffic that goes both ways writes lines that are already in the sender's cache. */
+ * A frame takes one cell: a cache line, whose number is its flag. The payload is inline in the cell
+ * if it fits, and otherwise in a swap buffer or in the ring. The receiver of a swap buffer reuses
+ * it for its next send. The buffer is then already in its cache, so each line crosses between cores
+ * once. */
 #ifndef WEFT_TRANSPORT_SHM_FIFO_H
 #define WEFT_TRANSPORT_SHM_FIFO_H
 
@@ -24,40 +22,40 @@ typedef enum weft_frame_kind {
 
 typedef struct weft_frame {
     uint8_t kind, channel;
-    uint8_t swap_buffer; /* the duplex's: that of the payload, from 1, or 0 */
+    uint8_t swap_buffer; /* that of the payload, from 1, or 0; set by the FIFO */
     uint32_t dtype;
     int32_t tag;
     uint32_t bytes; /* of the payload: at most weft_fifo_pair_chunk */
     uint64_t count;
-    uint64_t rndv_id; /* names an offer */
+    uint64_t rndv_id;
 } weft_frame;
 
 typedef struct weft_cell {
-    _Atomic uint64_t number; /* of the frame in its queue, from 1 */
+    _Atomic uint64_t number; /* of the frame in its FIFO, from 1 */
     weft_frame frame;
     char inline_data[WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_frame)];
 } weft_cell;
 
-/* What a frame counts for, when a sender's lead is measured. */
+/* The credit that an eager frame uses. */
 static inline size_t weft_frame_footprint(const weft_frame *frame)
 {
     return sizeof(weft_cell) + frame->bytes;
 }
 
-/* Either end of a queue. */
+/* Either end of a FIFO. */
 typedef struct weft_fifo_end {
     weft_fifo *fifo;
     uint64_t cells, bytes; /* that have passed it */
 } weft_fifo_end;
 
-/* One rank's ends of both queues that join it to a peer. */
+/* One rank's ends of both FIFOs to a peer. */
 typedef struct weft_fifo_pair {
     weft_fifo_end out, in;
     size_t ring_bytes;
-    uint64_t cell_limit, byte_limit; /* how far `out` may go, when it last looked */
-    bool is_first;                   /* of the two ranks, so `out` has the first parcels */
+    uint64_t cell_limit, byte_limit; /* for `out`, from the counters as last read */
+    bool is_first;                   /* of the two ranks, so `out` has the first swap buffers */
     size_t swap_count;
-    uint8_t swap_buffers[2 * WEFT_FIFO_SWAP_BUFFERS]; /* that this rank holds, the freshest last */
+    uint8_t swap_buffers[2 * WEFT_FIFO_SWAP_BUFFERS]; /* that this rank owns, the newest last */
 } weft_fifo_pair;
 
 weft_fifo_pair weft_fifo_pair_between(const weft_segment *segment, int rank, int peer);
@@ -77,7 +75,7 @@ static inline weft_cell *weft_fifo_pair_cell(const weft_fifo_pair *pair, const w
 bool weft_fifo_push(weft_fifo_pair *pair, weft_copier *copier, const weft_frame *frame,
                     const char *payload);
 
-/* False if the queue is empty. */
+/* False if the FIFO is empty. */
 static inline bool weft_fifo_peek(const weft_fifo_pair *pair, weft_frame *frame)
 {
     const weft_cell *cell = weft_fifo_pair_cell(pair, &pair->in);
@@ -98,8 +96,9 @@ typedef struct weft_destination {
 void weft_fifo_pop(weft_fifo_pair *pair, const weft_copier *copier, const weft_frame *frame,
                    weft_destination destination);
 
-/* Pops `frame` and pushes one like it with `payload` in the same parcel, stride by stride, which
- * overlaps reading memory with writing it. False, with nothing done, if it cannot. */
+/* Pops `frame`, and pushes an equal frame with `payload` in the same swap buffer. The two copies
+ * alternate by stride, which overlaps reads with writes. Returns false, with nothing done, if
+ * `frame` has no swap buffer or there is no room. */
 bool weft_fifo_pop_push(weft_fifo_pair *pair, const weft_copier *copier, const weft_frame *frame,
                         weft_destination destination, const char *payload);
 

@@ -1,6 +1,7 @@
-/* A rank shows that it lives by a record lock on one byte of the file. The kernel drops that lock
- * when the process ends, and a forked child does not inherit it. It also drops it when the process
- * closes any descriptor of the file, so ranks that share a process close theirs together. */
+/* Each rank holds a record lock on one byte of the memfd, which shows that it is alive. The kernel
+ * drops the lock when the process ends, and a forked child does not inherit it. Closing any
+ * descriptor of the file drops the lock too, so ranks that share a process close theirs
+ * together. */
 #include "transport/shm/segment.h"
 
 #include "base/process.h"
@@ -15,7 +16,7 @@
 #include <unistd.h>
 
 enum {
-    SLOT_BYTES = 128 << 10, /* what a rank writes and reads in a round fits a second-level cache */
+    SLOT_BYTES = 128 << 10, /* a round's data then fits the second-level cache */
     RING_BYTES = 256 << 10,
     MIN_RING_BYTES = 16 << 10,
     INBOUND_BYTES = 4 << 20, /* a rank's rings shrink to stay within this */
@@ -77,7 +78,7 @@ static weft_status map_new(int fd, const struct stat *info, int size, weft_segme
         goto failed;
     }
     madvise(base, segment->bytes, MADV_DONTFORK);
-    /* A core dump would touch every unused queue. */
+    /* A core dump would fault in every unused FIFO. */
     madvise(base, segment->bytes, MADV_DONTDUMP);
 
     lay_out(segment, size, base);
@@ -189,7 +190,7 @@ bool weft_segment_is_stopped(const weft_segment *segment, int rank)
     struct flock lock = lock_of(rank);
     char path[32], line[64] = "";
 
-    /* A holder in a PID namespace that this process cannot see has no number. */
+    /* The kernel gives no PID for a lock holder in another PID namespace. */
     if (fcntl(segment->fd, F_GETLK, &lock) != 0 || lock.l_type == F_UNLCK || lock.l_pid <= 0)
         return false;
     snprintf(path, sizeof path, "/proc/%d/stat", (int)lock.l_pid);

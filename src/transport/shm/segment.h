@@ -1,4 +1,5 @@
-/* A group's shared memory: an unnamed file, its layout, and who still holds it. */
+/* A group's shared memory: its layout in a memfd, and which ranks' processes are still alive. Any
+ * change of the layout needs a new WEFT_PROTOCOL. */
 #ifndef WEFT_TRANSPORT_SHM_SEGMENT_H
 #define WEFT_TRANSPORT_SHM_SEGMENT_H
 
@@ -11,20 +12,20 @@
 
 #include <weft/group.h>
 
-/* Two lines, because CPUs fetch them in pairs. */
+/* Two cache lines, because CPUs prefetch them in pairs. */
 #define WEFT_CACHE_ALIGNED _Alignas(2 * WEFT_CACHE_LINE)
 
 typedef enum weft_attach_state { WEFT_ABSENT, WEFT_PRESENT, WEFT_DEPARTED } weft_attach_state;
 
 enum { WEFT_RANK_WORDS = WEFT_MAX_RANKS / 64 };
 
-/* NOLINTBEGIN(clang-analyzer-optin.performance.Padding): it keeps writers off each other's lines */
+/* the padding avoids false sharing */
 typedef struct weft_rank_state {
     WEFT_CACHE_ALIGNED _Atomic weft_attach_state state;
     atomic_bool is_closing;          /* it is finalizing its group, and makes no more calls */
-    atomic_bool has_announced_all;   /* and all its sends are in their queues */
-    weft_eventcount fifo_eventcount; /* rung when one of its queues changes */
-    _Atomic uint64_t senders[WEFT_RANK_WORDS];     /* the ranks that have used their queue to it */
+    atomic_bool has_announced_all;   /* and all its envelopes are in their FIFOs */
+    weft_eventcount fifo_eventcount; /* notified when one of its FIFOs changes */
+    _Atomic uint64_t senders[WEFT_RANK_WORDS];     /* the ranks that have written to it */
     WEFT_CACHE_ALIGNED _Atomic uint64_t last_call; /* sequence << 8 | kind */
     uint64_t process;                              /* its weft_process_id */
     weft_cpus cpus;
@@ -34,10 +35,9 @@ typedef struct weft_rank_state {
 typedef struct weft_shm_control {
     WEFT_CACHE_ALIGNED atomic_bool open; /* start-up is over */
     atomic_int first_failed;             /* one more than the rank whose cause broke the group */
-    atomic_bool has_turned_away;         /* a process, during start-up */
+    atomic_bool has_turned_away;         /* start-up has rejected a process */
     weft_secret secret;                  /* as in weft_backend_instance */
-    WEFT_CACHE_ALIGNED weft_eventcount
-        eventcount; /* rung for each round, for opening and for breaking */
+    WEFT_CACHE_ALIGNED weft_eventcount eventcount; /* notified for a round, opening and breaking */
     weft_rank_state members[];
 } weft_shm_control;
 
@@ -48,7 +48,8 @@ enum {
     WEFT_SLOT_ROOM = 1 << 20,
 };
 
-/* A rank has two and fills them in turn. The flag, the header and a tiny payload share a line. */
+/* A rank has two slots, and alternates between them. The flag (`round`), the header and inline data
+ * share a cache line. */
 typedef struct weft_slot {
     _Atomic uint64_t round;
     weft_header header;
@@ -56,19 +57,19 @@ typedef struct weft_slot {
     WEFT_CACHE_ALIGNED char payload[];
 } weft_slot;
 
-/* From one rank to another; see frame.h. The counters are the reader's, and only grow. */
+/* From one rank to another; see fifo.h. The reader writes the counters, which only grow. */
 typedef struct weft_fifo {
     WEFT_CACHE_ALIGNED _Atomic uint64_t cells_read;
     _Atomic uint64_t bytes_read;
-    _Atomic uint64_t matched;        /* the footprint of eager frames that have met their receive */
-    WEFT_CACHE_ALIGNED char space[]; /* the cells, the ring and the parcels */
+    _Atomic uint64_t matched;        /* the footprint of the eager messages that have matched */
+    WEFT_CACHE_ALIGNED char space[]; /* the cells, the ring and the swap buffers */
 } weft_fifo;
 /* NOLINTEND(clang-analyzer-optin.performance.Padding) */
 
 enum {
-    /* A payload takes at most this part of a ring, so that writing and reading overlap. */
+    /* A payload takes at most one chunk of the ring, so that writing and reading overlap. */
     WEFT_FIFO_CHUNKS = 8,
-    WEFT_FIFO_SWAP_BUFFERS = 2, /* of one piece each */
+    WEFT_FIFO_SWAP_BUFFERS = 2, /* of one chunk each */
 };
 
 static inline size_t weft_fifo_cells(size_t ring_bytes)
@@ -82,12 +83,12 @@ static inline size_t weft_fifo_bytes(size_t ring_bytes)
            WEFT_FIFO_SWAP_BUFFERS * (ring_bytes / WEFT_FIFO_CHUNKS);
 }
 
-/* Ranks that are threads of one process share one of these, and so one mapping. */
+/* Ranks that are threads of one process share this struct, and so one mapping. */
 typedef struct weft_segment {
     int size;
     size_t slot_bytes; /* of a payload */
     size_t pair_buffer_bytes;
-    size_t ring_bytes; /* of a queue; a power of two */
+    size_t ring_bytes; /* of a FIFO; a power of two */
     size_t bytes;      /* of the mapping; weft_alloc's memory lies beyond */
     weft_shm_control *control;
     char *slots, *pair_buffers, *fifos;
@@ -108,7 +109,7 @@ weft_status weft_segment_attach(int fd, int rank, int size, weft_segment **segme
 
 void weft_segment_release(weft_segment *segment);
 
-/* Whether the process of a rank that has attached is still there. It makes a system call. */
+/* Whether the process of an attached rank is alive. It makes a system call. */
 bool weft_segment_is_held(weft_segment *segment, int rank);
 
 /* Whether that process is stopped by a signal, as far as this one can see it in /proc. */
@@ -123,7 +124,7 @@ static inline weft_slot *weft_segment_slot(const weft_segment *segment, int rank
     return (weft_slot *)(segment->slots + index * (sizeof(weft_slot) + WEFT_SLOT_ROOM));
 }
 
-/* Two ranks share two lanes, and swap them every round. */
+/* Two ranks share two pair buffers, and swap them every round. */
 static inline char *weft_segment_pair_buffer(const weft_segment *segment, int from, int to,
                                              uint64_t round)
 {
