@@ -1,5 +1,5 @@
 /* Finding the ranks that a wait has lost, and those that it has waited for too long. */
-#include "p2p/hier_group.h"
+#include "coll/hier/hier_group.h"
 
 enum {
     /* What a rank sent before it went travels apart from the news of that, and may be slower.

@@ -4,7 +4,7 @@
 #ifndef WEFT_COLL_HIER_COLLECTIVES_H
 #define WEFT_COLL_HIER_COLLECTIVES_H
 
-#include "p2p/hier_group.h"
+#include "coll/hier/hier_group.h"
 
 /* For the call that the thread has entered, or for a step of it. */
 weft_status weft_net_collective(weft_hier_group *hier, const weft_call *call);

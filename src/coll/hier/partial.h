@@ -3,7 +3,7 @@
 #ifndef WEFT_COLL_HIER_PARTIAL_H
 #define WEFT_COLL_HIER_PARTIAL_H
 
-#include "p2p/hier_group.h"
+#include "coll/hier/hier_group.h"
 
 typedef struct weft_partial {
     const weft_kernels *kernels;

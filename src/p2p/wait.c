@@ -1,6 +1,6 @@
 /* Who advances the depot. A waiting caller does so itself for a while, and then sleeps on the bell.
  * Only the porter sleeps on the wire, so that no thread misses what another has taken from it. */
-#include "p2p/hier_group.h"
+#include "coll/hier/hier_group.h"
 
 #include "backend/shm.h"
 #include "base/process.h"

@@ -3,7 +3,7 @@
 
 #include "backend/shm.h"
 #include "base/process.h"
-#include "p2p/hier_group.h"
+#include "coll/hier/hier_group.h"
 
 #include <stdlib.h>
 

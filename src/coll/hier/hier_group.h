@@ -6,8 +6,8 @@
  *   office    makes sends and receives out of parcels
  *   turn      makes a collective out of parcels and of steps within the host (collectives.h)
  *   porter    the thread that advances the depot when no caller does */
-#ifndef WEFT_P2P_HIER_GROUP_H
-#define WEFT_P2P_HIER_GROUP_H
+#ifndef WEFT_COLL_HIER_HIER_GROUP_H
+#define WEFT_COLL_HIER_HIER_GROUP_H
 
 #include "base/wait.h"
 #include "call/diagnostics.h"
