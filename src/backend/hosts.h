@@ -30,24 +30,4 @@ typedef struct weft_hosts_parent {
 
 weft_hosts_parent weft_hosts_as_parent(const void *state);
 
-/* The rest is between hosts.c, open.c and close.c. */
-
-struct weft_hier_group;
-
-/* Runs a collective. */
-weft_status weft_hosts_run(void *state, const weft_call *call);
-
-/* For a rank that leaves: breaks the group if it has a collective under way. */
-void weft_hosts_break_if_running(struct weft_hier_group *hier);
-
-/* As `finalize` of weft_backend. */
-weft_status weft_hosts_finalize(void *state, uint64_t deadline, uint64_t timeout_ms);
-
-/* Both take a state in any stage of opening. */
-void weft_hosts_leave(void *state);
-void weft_hosts_close(void *state);
-
-/* Makes the process's exit shut the wire of a group that is never destroyed. */
-void weft_hosts_enrol(struct weft_hier_group *hier);
-
 #endif

@@ -1,215 +1,244 @@
-/* Opening a group across hosts: the ranks exchange cards, and then each starts its sentinel, its
- * wire, the group of its host and its porter. */
+/* Assembling a back end. Across hosts a rank opens its transport, its remote monitor, the local
+ * group of its host, and its progress threads, in that order. */
 #include "backend/hosts.h"
-
 #include "backend/shm.h"
-#include "base/process.h"
+#include "backend/state.h"
+#include "bootstrap/local_join.h"
 #include "coll/hier/collectives.h"
+#include "coll/hier/header_exchange.h"
+#include "p2p/p2p.h"
 
-#include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 
-static void on_news(void *context, const weft_error *cause)
+static void init_state(weft_shm_state *self, const weft_group_config *config)
 {
-    weft_hier_group *hier = context;
-
-    if (cause && hier->shm)
-        weft_backend_shm.abort(hier->shm, weft_error_raise(cause));
-    weft_net_wake(hier);
+    self->monitor.names = (weft_rank_names){config->rank, config->size, config->job_ranks};
+    weft_p2p_init(&self->p2p, &self->monitor);
 }
 
-static void on_work(void *hier)
+/* Bootstraps the ranks of this host. */
+static weft_status open_local_group(weft_shm_state *self, const weft_group_config *config)
 {
-    weft_net_wake(hier);
+    weft_local_monitor *local = &self->monitor.local;
+
+    local->rank = config->rank;
+    local->size = config->size;
+    local->job_ranks = config->job_ranks;
+    local->hier_parent = config->hier_parent;
+    local->node = config->start_up;
+    const weft_status status = weft_meet(config, local);
+    if (status != WEFT_OK && local->control && local->control->has_turned_away)
+        weft_report_turned_away(status);
+    WEFT_TRY(status);
+    WEFT_TRY(weft_p2p_open_shm(&self->p2p));
+    weft_local_monitor_add_node(local, &self->node, config->owner, config->key.address);
+    weft_rounds_open(&self->rounds, local, config->kernels);
+
+    weft_crowd crowd = {&weft_local_monitor_own_state(local)->cpus};
+    for (int rank = 0; rank < local->size; rank++)
+        weft_crowd_add(&crowd, &local->control->members[rank].cpus);
+    weft_crowd_adapt(&crowd);
+    self->monitor.has_local = true;
+    return WEFT_OK;
 }
 
-static void on_letter(void *hier, const weft_fragment_header *label, const char *payload,
-                      size_t bytes)
+weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance *instance)
 {
-    weft_office_take(&((weft_hier_group *)hier)->office, label, payload, bytes);
+    weft_shm_state *self =
+        config->failure.status == WEFT_OK ? weft_calloc(sizeof *self, "a group") : NULL;
+
+    if (!self) { /* This rank only tells the others why it cannot join. */
+        weft_group_config failed = *config;
+        if (failed.failure.status == WEFT_OK)
+            weft_error_keep(&failed.failure, WEFT_ERR_RESOURCE);
+        return weft_meet(
+            &failed, &(weft_local_monitor){config->rank, config->size, .node = config->start_up});
+    }
+    init_state(self, config);
+    const weft_status status = open_local_group(self, config);
+    if (status != WEFT_OK) {
+        weft_shm_close(self);
+        return status;
+    }
+    const weft_segment *segment = self->monitor.local.segment;
+    self->monitor.names.node = &self->node;
+    *instance =
+        (weft_backend_instance){&weft_backend_shm, self, segment->inode, segment->control->secret};
+    return WEFT_OK;
 }
 
-static weft_hier_group *make_net(const weft_hosts_setup *setup)
+/* ---- Across hosts */
+
+static void init_hosts(weft_hosts_state *self, const weft_hosts_setup *setup)
 {
     const weft_group_config *config = setup->config;
-    weft_hier_group *hier = weft_calloc(sizeof *hier, "a group");
+    weft_hier_group *hier = &self->hier;
 
-    if (!hier)
-        return NULL;
-    hier->rank = config->rank;
-    hier->size = config->size;
-    hier->job_ranks = config->job_ranks;
-    hier->kernels = config->kernels;
-    hier->runtime = weft_runtime_retain(setup->runtime);
-    memcpy(hier->infos, setup->infos, (size_t)hier->size * sizeof *hier->infos);
-    weft_topology_init(&hier->topology, hier->infos, hier->size,
+    init_state(&self->base, config);
+    self->runtime = weft_runtime_retain(setup->runtime);
+    memcpy(self->infos, setup->infos, (size_t)config->size * sizeof *self->infos);
+    *hier = (weft_hier_group){config->rank,
+                              config->size,
+                              .kernels = config->kernels,
+                              .monitor = &self->base.monitor,
+                              .p2p = &self->base.p2p,
+                              .local_group = &self->base.rounds};
+    weft_topology_init(&hier->topology, self->infos, hier->size,
                        config->backend == weft_backend_ucx.name);
     hier->host = hier->topology.host_of[hier->rank];
     hier->local_size = weft_topology_local_size(&hier->topology, hier->host);
     hier->is_flat = hier->topology.hosts == hier->size;
-    const weft_crowd crowd = weft_cards_crowd(hier->infos, hier->size, hier->rank);
-    hier->is_crowded = weft_crowd_adapt(&crowd);
-    hier->depot = (weft_depot){.rank = hier->rank,
-                               .job_ranks = hier->job_ranks,
-                               .topology = &hier->topology,
-                               .on_letter = on_letter,
-                               .on_work = on_work,
-                               .context = hier};
-    weft_net_speak_for_host(hier, (uint32_t)setup->id);
-    for (int index = 0; index < hier->local_size; index++)
-        hier->host_job_ranks[index] = hier->job_ranks[hier->hier_parent.ranks[index]];
-    pthread_mutex_init(&hier->lock, NULL);
-    weft_process_lock();
-    hier->wake = weft_fd_adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    weft_process_unlock();
-    return hier;
+    weft_monitor_span_hosts(hier->monitor, &hier->topology, (uint32_t)setup->id);
+    for (int i = 0; i < hier->local_size; i++)
+        self->local_job_ranks[i] = config->job_ranks[hier->monitor->parent.ranks[i]];
+    const weft_crowd crowd = weft_cards_crowd(self->infos, hier->size, hier->rank);
+    hier->p2p->is_oversubscribed = weft_crowd_adapt(&crowd);
 }
 
-static weft_status equip(weft_hier_group *hier, const weft_secret *secret)
+static weft_status open_transport(weft_hosts_state *self, const weft_secret *secret)
 {
+    weft_hier_group *hier = &self->hier;
     weft_secret token;
 
-    if (hier->wake < 0)
-        return weft_fail_errno("cannot wait for the network");
-    if (!(hier->turn.records =
-              weft_calloc(weft_header_exchange_bytes(&hier->topology), "a group's headers")))
+    hier->records = weft_calloc(weft_header_exchange_bytes(&hier->topology), "a group's headers");
+    if (!hier->records)
         return WEFT_ERR_RESOURCE;
-    WEFT_TRY(weft_office_open(&hier->office, &hier->depot));
-    WEFT_TRY(weft_hmac(secret, "wire", "", 0, &token));
-    WEFT_TRY(weft_depot_open(&hier->depot, &hier->runtime->transport, token.words[0]));
-    weft_hosts_enrol(hier);
+    WEFT_TRY(weft_hmac(secret, "transport", "", 0, &token));
+    WEFT_TRY(weft_p2p_open_net(hier->p2p, &self->runtime->transport, token.words[0]));
+    weft_hosts_register(self);
     return WEFT_OK;
 }
 
-static weft_status start_sentinel(weft_hier_group *hier, const weft_hosts_setup *meeting)
+static void on_monitor_event(void *context, const weft_error *cause)
 {
-    weft_remote_monitor_setup setup = {hier->rank,
-                                       hier->size,
-                                       meeting->secret,
-                                       hier->infos,
+    weft_hosts_state *self = context;
 
-                                       .address = "",
-                                       .job_ranks = hier->job_ranks,
-                                       .owner = meeting->config->owner,
-                                       .id = hier->hier_parent.id,
-                                       .on_news = on_news,
-                                       .context = hier};
-
-    if (hier->depot.transport)
-        setup.address = weft_network->address(hier->depot.transport, &setup.address_bytes);
-    WEFT_TRY(weft_runtime_start_monitor(hier->runtime, &setup, &hier->monitor));
-    hier->depot.monitor = hier->monitor;
-    return WEFT_OK;
+    weft_eventcount_notify(&self->monitor_events);
+    if (!self->base.monitor.has_local)
+        return;
+    if (cause)
+        weft_local_monitor_break(&self->base.monitor.local, weft_error_raise(cause));
+    weft_p2p_wake(&self->base.p2p);
 }
 
-static weft_poll poll_lines(void *context)
+static weft_poll poll_connections(void *context)
 {
-    weft_hier_group *hier = context;
+    const weft_monitor *monitor = context;
+    const int rank = monitor->names.rank, size = monitor->names.size;
     bool all = true;
 
-    for (int distance = 1; distance < hier->size; distance *= 2)
-        all &= weft_remote_monitor_knows(hier->monitor, (hier->rank + distance) % hier->size);
+    for (int distance = 1; distance < size; distance *= 2)
+        all &= weft_remote_monitor_knows(monitor->remote, (rank + distance) % size);
     return all ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-/* Without lines this rank's news reaches nobody. The barrier finds ranks that never answer. */
-static void await_lines(weft_hier_group *hier, uint64_t timeout_ms)
+static weft_status start_remote_monitor(weft_hosts_state *self, const weft_hosts_setup *setup)
 {
-    enum { MOST_MS = 3000 };
+    enum { MAX_CONNECT_MS = 3000 };
+    const weft_group_config *config = setup->config;
+    const weft_transport *transport = self->base.p2p.net.fragments.transport;
+    weft_monitor *monitor = &self->base.monitor;
+    weft_remote_monitor_setup remote = {.rank = config->rank,
+                                        .size = config->size,
+                                        .secret = setup->secret,
+                                        .infos = self->infos,
+                                        .address = "",
+                                        .job_ranks = config->job_ranks,
+                                        .owner = config->owner,
+                                        .id = monitor->parent.id,
+                                        .on_news = on_monitor_event,
+                                        .context = self};
 
-    weft_wait(&(weft_waiter){.poll = poll_lines,
-                             .context = hier,
-                             .eventcount = &hier->eventcount,
-                             .timeout_ms = weft_min(timeout_ms, MOST_MS),
+    if (transport)
+        remote.address = transport->ops->address(transport, &remote.address_bytes);
+    WEFT_TRY(weft_runtime_start_monitor(self->runtime, &remote, &monitor->remote));
+    monitor->names.node = weft_remote_monitor_node(monitor->remote);
+    /* Without connections this rank's failure would reach nobody. The barrier at the end of
+     * start-up finds the ranks that never answer. */
+    weft_wait(&(weft_waiter){.poll = poll_connections,
+                             .context = monitor,
+                             .eventcount = &self->monitor_events,
+                             .timeout_ms = weft_min(config->timeout_ms, MAX_CONNECT_MS),
                              .uninterruptible = true});
+    return WEFT_OK;
 }
 
-static bool is_neighbour_gone(const void *context, int index)
+static bool is_local_rank_gone(const void *context, int local_rank)
 {
-    const weft_hier_group *hier = context;
-    return weft_remote_monitor_exit_reason(hier->monitor, hier->hier_parent.ranks[index]) != NULL;
+    const weft_monitor *monitor = context;
+    return weft_remote_monitor_exit_reason(monitor->remote, monitor->parent.ranks[local_rank]);
 }
 
-static weft_status check_whole(const void *hier)
+static weft_status check_remote(const void *monitor)
 {
-    return weft_remote_monitor_check(((const weft_hier_group *)hier)->monitor);
+    return weft_remote_monitor_check(((const weft_monitor *)monitor)->remote);
 }
 
-static weft_status open_host(weft_hier_group *hier, const weft_hosts_setup *meeting)
+static weft_status open_host(weft_hosts_state *self, const weft_hosts_setup *setup)
 {
-    weft_backend_instance part;
+    const weft_hier_group *hier = &self->hier;
 
-    WEFT_TRY(weft_shm_open(
+    WEFT_TRY(open_local_group(
+        &self->base,
         &(weft_group_config){.rank = hier->topology.local_rank[hier->rank],
                              .size = hier->local_size,
-                             .key = {weft_hash(meeting->id, (uint64_t)hier->host), meeting->secret},
-                             .job_ranks = hier->host_job_ranks,
-                             .owner = meeting->config->owner,
-                             .timeout_ms = meeting->config->timeout_ms,
+                             .key = {weft_hash(setup->id, (uint64_t)hier->host), setup->secret},
+                             .job_ranks = self->local_job_ranks,
+                             .owner = setup->config->owner,
+                             .timeout_ms = setup->config->timeout_ms,
                              .kernels = hier->kernels,
-                             .is_gone = is_neighbour_gone,
-                             .watch = check_whole,
-                             .context = hier,
-                             .hier_parent = &hier->hier_parent},
-        &part));
-    hier->shm = hier->depot.shm = part.state;
-    /* The news of an earlier break has passed it by. */
-    const weft_status status = weft_remote_monitor_check(hier->monitor);
-    return status == WEFT_OK ? WEFT_OK : weft_backend_shm.abort(hier->shm, status);
+                             .is_gone = is_local_rank_gone,
+                             .watch = check_remote,
+                             .context = hier->monitor,
+                             .hier_parent = &hier->monitor->parent}));
+    /* The group may have failed before the local group existed. Pass that failure on now. */
+    const weft_status status = check_remote(hier->monitor);
+    return status == WEFT_OK ? weft_p2p_start_threads(hier->p2p)
+                             : weft_local_monitor_break(&hier->monitor->local, status);
 }
 
-/* Tells the others, unless the group is broken already, and keeps this rank's own error. */
-static weft_status withdraw(weft_hier_group *hier, weft_status status)
+static weft_status start_hosts(weft_hosts_state *self, const weft_hosts_setup *setup)
 {
+    const weft_group_config *config = setup->config;
     weft_error own;
 
-    weft_error_keep(&own, status);
-    weft_remote_monitor_break(
-        hier->monitor, weft_fail(WEFT_ERR_REFUSED, "%s cannot join: %s",
-                                 weft_rank_name(hier->job_ranks, hier->rank).chars, own.message));
+    /* A rank whose transport fails still starts its monitor, to tell the others. */
+    weft_error_keep(&own, open_transport(self, &setup->secret));
+    WEFT_TRY(start_remote_monitor(self, setup));
+    if (own.status == WEFT_OK)
+        weft_error_keep(&own, open_host(self, setup));
+    if (own.status == WEFT_OK) /* This connects the leaders, and shows that the transport works. */
+        return weft_hier_run(&self->hier,
+                             &(weft_call){WEFT_CALL_BARRIER, .timeout_ms = config->timeout_ms});
+    weft_monitor_break(&self->base.monitor,
+                       weft_fail(WEFT_ERR_REFUSED, "%s cannot join: %s",
+                                 weft_rank_name(config->job_ranks, config->rank).chars,
+                                 own.message));
     return weft_error_raise(&own);
-}
-
-static weft_status start(weft_hier_group *hier, const weft_hosts_setup *meeting)
-{
-    const uint64_t timeout_ms = meeting->config->timeout_ms;
-    weft_error own;
-
-    weft_error_keep(&own, equip(hier, &meeting->secret));
-    WEFT_TRY(start_sentinel(hier, meeting));
-    await_lines(hier, timeout_ms);
-
-    weft_status status = weft_error_raise(&own);
-    if (status == WEFT_OK)
-        status = open_host(hier, meeting);
-    if (status == WEFT_OK)
-        status = weft_porter_start(hier);
-    if (status != WEFT_OK)
-        return withdraw(hier, status);
-    /* This connects the leaders, and shows that UCX reaches them. */
-    return weft_hosts_run(hier, &(weft_call){WEFT_CALL_BARRIER, .timeout_ms = timeout_ms});
 }
 
 weft_status weft_hosts_open(const weft_hosts_setup *setup, weft_backend_instance *instance)
 {
-    weft_hier_group *hier = make_net(setup);
-    const weft_status status = hier ? start(hier, setup) : WEFT_ERR_RESOURCE;
+    const bool is_ucx = setup->config->backend == weft_backend_ucx.name;
+    weft_hosts_state *self = weft_calloc(sizeof *self, "a group");
 
-    if (status == WEFT_OK) {
-        *instance = (weft_backend_instance){setup->config->backend == weft_backend_ucx.name
-                                                ? &weft_backend_ucx
-                                                : &weft_backend_hosts,
-                                            hier, setup->id, setup->secret};
-    } else if (hier) {
-        weft_hosts_leave(hier);
-        weft_hosts_close(hier);
+    if (!self)
+        return WEFT_ERR_RESOURCE;
+    init_hosts(self, setup);
+    const weft_status status = start_hosts(self, setup);
+    if (status != WEFT_OK) {
+        weft_hosts_leave(self);
+        weft_hosts_close(self);
+        return status;
     }
-    return status;
+    *instance = (weft_backend_instance){is_ucx ? &weft_backend_ucx : &weft_backend_hosts, self,
+                                        setup->id, setup->secret};
+    return WEFT_OK;
 }
 
 weft_hosts_parent weft_hosts_as_parent(const void *state)
 {
-    const weft_hier_group *hier = state;
-    return (weft_hosts_parent){hier->rank, hier->runtime, hier->infos, hier->monitor};
+    const weft_hosts_state *self = state;
+    return (weft_hosts_parent){self->hier.rank, self->runtime, self->infos,
+                               self->base.monitor.remote};
 }

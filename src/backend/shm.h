@@ -9,7 +9,4 @@ extern const weft_backend weft_backend_shm;
 
 weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance *instance);
 
-/* For a part of a group across hosts: says that this rank makes no more collectives. */
-void weft_shm_set_closing(void *state);
-
 #endif

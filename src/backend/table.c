@@ -1,142 +1,149 @@
-/* The table of the two back ends. */
+/* The tables of the back ends `shm`, `hosts` and `ucx`. */
 #include "backend/hosts.h"
-
+#include "backend/shm.h"
+#include "backend/state.h"
 #include "coll/hier/collectives.h"
+#include "coll/shm/collectives.h"
+#include "p2p/p2p.h"
 
 #include <string.h>
 
-weft_status weft_hosts_run(void *state, const weft_call *call)
+static weft_shm_state *shm(void *state)
 {
-    weft_hier_group *hier = state;
+    return state;
+}
 
-    weft_net_enter(hier, call);
-    if (atomic_load(&hier->leaving))
-        weft_hosts_break_if_running(hier);
-    weft_status status = weft_remote_monitor_check(hier->monitor);
-    if (status == WEFT_OK && call->kind == WEFT_CALL_REFUSED)
-        weft_net_refuse(hier, call, true);
-    else if (status == WEFT_OK)
-        status = weft_net_settle(hier, weft_net_collective(hier, call));
-    weft_net_exit(hier);
-    return status;
+static weft_hosts_state *hosts(void *state)
+{
+    return state;
+}
+
+/* ---- All back ends */
+
+static void post(void *state, weft_batch *batch)
+{
+    weft_p2p_post(&shm(state)->p2p, batch);
+}
+
+static weft_status exchange(void *state, weft_batch *batch, void (*started)(void *), void *context)
+{
+    return weft_p2p_exchange(&shm(state)->p2p, batch, started, context);
+}
+
+static weft_status finalize(void *state, uint64_t deadline, uint64_t timeout_ms)
+{
+    return weft_p2p_finalize(&shm(state)->p2p, deadline, timeout_ms);
+}
+
+static weft_status check(void *state)
+{
+    weft_monitor_catch_up(&shm(state)->monitor);
+    return weft_monitor_check(&shm(state)->monitor);
+}
+
+static weft_status abort_group(void *state, weft_status status)
+{
+    return weft_monitor_break(&shm(state)->monitor, status);
+}
+
+static void explain(void *state, weft_status status)
+{
+    weft_diagnose_self(shm(state)->monitor.names.node, status);
+}
+
+#define COMMON_OPS                                                            \
+    .post = post, .exchange = exchange, .finalize = finalize, .check = check, \
+    .abort = abort_group, .explain = explain
+
+/* ---- One host */
+
+static weft_status shm_run(void *state, const weft_call *call)
+{
+    return weft_shm_run(&shm(state)->rounds, call);
+}
+
+static weft_status shm_produce(void *state, const weft_call *call, const weft_producer *producer)
+{
+    return weft_shm_run_producer(&shm(state)->rounds, call, producer);
+}
+
+static bool shm_try_refuse(void *state, const weft_call *call)
+{
+    return weft_shm_try_refuse(&shm(state)->rounds, call);
+}
+
+static bool shm_is_gone(void *state, int rank)
+{
+    return weft_local_monitor_is_gone(&shm(state)->monitor.local, rank);
+}
+
+static bool shm_has_destroyed(void *state, int rank)
+{
+    return weft_local_monitor_has_departed(&shm(state)->monitor.local, rank);
+}
+
+static uint64_t shm_process_of(void *state, int rank)
+{
+    return shm(state)->monitor.local.control->members[rank].process;
+}
+
+const weft_backend weft_backend_shm = {
+    .name = "shm",
+    COMMON_OPS,
+    .run = shm_run,
+    .produce = shm_produce,
+    .try_refuse = shm_try_refuse,
+    .is_gone = shm_is_gone,
+    .has_destroyed = shm_has_destroyed,
+    .process_of = shm_process_of,
+    .leave = weft_shm_leave,
+    .close = weft_shm_close,
+};
+
+/* ---- Across hosts */
+
+static weft_status hosts_run(void *state, const weft_call *call)
+{
+    return weft_hier_run(&hosts(state)->hier, call);
 }
 
 static bool hosts_try_refuse(void *state, const weft_call *call)
 {
-    weft_hier_group *hier = state;
-
-    weft_net_enter(hier, call);
-    const bool refused = weft_net_refuse(hier, call, false);
-    weft_net_exit(hier);
-    return refused;
-}
-
-static void hosts_post(void *state, weft_batch *batch)
-{
-    weft_hier_group *hier = state;
-    const bool asynchronous = batch->on_done != NULL;
-
-    if (batch->channel == WEFT_CHANNEL_USER)
-        weft_net_note_call(hier, batch->kind, 0);
-    pthread_mutex_lock(&hier->lock);
-    weft_office_post(&hier->office, batch, weft_net_check(hier));
-    weft_net_advance(hier);
-    const bool needs_porter = asynchronous && hier->office.batches;
-    pthread_mutex_unlock(&hier->lock);
-    if (needs_porter)
-        weft_net_wake(hier);
-}
-
-typedef struct batch_wait {
-    weft_hier_group *hier;
-    weft_batch *batch;
-} batch_wait;
-
-static bool is_batch_done(void *context)
-{
-    return atomic_load(&((batch_wait *)context)->batch->done);
-}
-
-static void watch_batches(void *context)
-{
-    weft_net_watch_batches(((batch_wait *)context)->hier);
-}
-
-static weft_status hosts_exchange(void *state, weft_batch *batch, void (*started)(void *),
-                                  void *context)
-{
-    weft_hier_group *hier = state;
-
-    hosts_post(hier, batch);
-    started(context);
-    weft_status status = weft_net_wait(
-        hier, &(weft_net_waiter){is_batch_done, watch_batches, &(batch_wait){hier, batch}});
-    if (status == WEFT_OK)
-        return weft_error_raise(&batch->error);
-
-    /* Interrupted. The buffers go back to the caller, so the batch cannot stay. */
-    pthread_mutex_lock(&hier->lock);
-    if (!atomic_load(&batch->done))
-        status = weft_net_abandon(hier, batch, status);
-    pthread_mutex_unlock(&hier->lock);
-    return weft_net_settle(hier, status);
-}
-
-static weft_status hosts_check(void *state)
-{
-    weft_hier_group *hier = state;
-
-    weft_net_catch_up(hier);
-    return weft_remote_monitor_check(hier->monitor);
-}
-
-static weft_status hosts_abort(void *state, weft_status status)
-{
-    return weft_remote_monitor_break(((weft_hier_group *)state)->monitor, status);
+    return weft_hier_try_refuse(&hosts(state)->hier, call);
 }
 
 static bool hosts_is_gone(void *state, int rank)
 {
-    return weft_remote_monitor_is_gone(((weft_hier_group *)state)->monitor, rank);
+    return weft_remote_monitor_is_gone(shm(state)->monitor.remote, rank);
 }
 
 static bool hosts_has_destroyed(void *state, int rank)
 {
-    const char *exit_reason =
-        weft_remote_monitor_exit_reason(((weft_hier_group *)state)->monitor, rank);
+    const char *exit_reason = weft_remote_monitor_exit_reason(shm(state)->monitor.remote, rank);
     return exit_reason && strcmp(exit_reason, WEFT_DESTROYED) == 0;
 }
 
 static uint64_t hosts_process_of(void *state, int rank)
 {
-    return ((const weft_hier_group *)state)->infos[rank].process;
-}
-
-static void hosts_explain(void *state, weft_status status)
-{
-    weft_diagnose_self(weft_remote_monitor_node(((weft_hier_group *)state)->monitor), status);
+    return hosts(state)->infos[rank].process;
 }
 
 static int hosts_host_of(void *state, int rank)
 {
-    return ((const weft_hier_group *)state)->topology.host_of[rank];
+    return hosts(state)->hier.topology.host_of[rank];
 }
 
 static void hosts_count_network(void *state, uint64_t *messages, uint64_t *bytes)
 {
-    const weft_hier_group *hier = state;
-
-    *messages = atomic_load(&hier->depot.messages);
-    *bytes = atomic_load(&hier->depot.bytes);
+    *messages = atomic_load(&shm(state)->p2p.net.fragments.messages);
+    *bytes = atomic_load(&shm(state)->p2p.net.fragments.bytes);
 }
 
-#define FUNCTIONS                                                                             \
-    .run = weft_hosts_run, .try_refuse = hosts_try_refuse, .post = hosts_post,                \
-    .exchange = hosts_exchange, .check = hosts_check, .abort = hosts_abort,                   \
-    .is_gone = hosts_is_gone, .has_destroyed = hosts_has_destroyed, .host_of = hosts_host_of, \
-    .process_of = hosts_process_of, .explain = hosts_explain,                                 \
-    .count_network = hosts_count_network, .finalize = weft_hosts_finalize,                    \
-    .leave = weft_hosts_leave, .close = weft_hosts_close
+#define HOSTS_OPS                                                                                  \
+    COMMON_OPS, .run = hosts_run, .try_refuse = hosts_try_refuse, .is_gone = hosts_is_gone,        \
+        .has_destroyed = hosts_has_destroyed, .process_of = hosts_process_of,                      \
+        .host_of = hosts_host_of, .count_network = hosts_count_network, .leave = weft_hosts_leave, \
+        .close = weft_hosts_close
 
-const weft_backend weft_backend_hosts = {.name = "hosts", FUNCTIONS};
-const weft_backend weft_backend_ucx = {.name = "ucx", FUNCTIONS};
+const weft_backend weft_backend_hosts = {.name = "hosts", HOSTS_OPS};
+const weft_backend weft_backend_ucx = {.name = "ucx", HOSTS_OPS};

@@ -36,6 +36,13 @@ static inline void weft_list_append(weft_list *list, weft_link *link)
     list->last = link;
 }
 
+static inline void weft_list_prepend(weft_list *list, weft_link *link)
+{
+    *link = (weft_link){list->first, NULL};
+    *(list->first ? &list->first->previous : &list->last) = link;
+    list->first = link;
+}
+
 static inline void weft_list_remove(weft_list *list, const weft_link *link)
 {
     *(link->previous ? &link->previous->next : &list->first) = link->next;

@@ -8,7 +8,7 @@
 typedef struct weft_rank_names {
     int rank, size;
     const int *job_ranks;
-    const weft_node *node; /* optional: for asking what the late ranks wait for */
+    weft_node *node; /* optional: for asking what the late ranks wait for */
 } weft_rank_names;
 
 #define WEFT_DIED "died or exited"
@@ -21,6 +21,12 @@ weft_text weft_rank_name(const int *job_ranks, int rank);
 /* "all_reduce #2", and "a send with tag 7". */
 weft_text weft_name_call(const weft_call *call);
 weft_text weft_name_transfer(const weft_transfer *transfer);
+
+/* Across hosts, start-up ends with a barrier that has no sequence number. */
+static inline weft_text weft_name_hier_call(const weft_call *call)
+{
+    return call->sequence == 0 ? (weft_text){"start-up"} : weft_name_call(call);
+}
 
 /* A rank's last call, packed into one word so that peers can read it atomically. */
 static inline uint64_t weft_last_call(weft_call_kind kind, uint64_t sequence)

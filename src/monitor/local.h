@@ -6,13 +6,12 @@
 #include "call/diagnostics.h"
 #include "transport/shm/segment.h"
 
-/* The group across hosts of which a group on one host is a part. It words that one's failures, in
- * its own numbers and calls, and each function returns its first cause. */
+/* The group across hosts of which a local group is one host's part. The parent describes the local
+ * group's failures, with its own ranks and calls. `lose` and `give_up` return its first cause. */
 typedef struct weft_hier_parent {
     void *state;
-    const int *ranks;                /* of the part's members */
-    uint32_t id;                     /* as in weft_hop */
-    const _Atomic uint64_t *running; /* its collective, as weft_last_call gives it; or 0 */
+    const int *ranks; /* of the local group's members */
+    uint32_t id;      /* as in weft_hop */
     weft_text (*name)(void *state, int rank);
     weft_status (*lose)(void *state, int rank, const char *exit_reason, const char *during);
     weft_status (*give_up)(void *state, weft_status status, const char *during,
@@ -23,11 +22,11 @@ typedef struct weft_local_monitor {
     int rank, size;
     const int *job_ranks;
     const weft_hier_parent *hier_parent; /* or NULL */
-    weft_node *node; /* in the wait-for graph; until it has its own, the roster's */
+    weft_node *node;                     /* in the wait-for graph; during start-up, the config's */
     weft_segment *segment;
     weft_shm_control *control;
     atomic_bool leaving;
-    atomic_bool has_called; /* since the courier last looked */
+    atomic_bool has_called; /* since the batches were last watched */
     bool has_cause;         /* under the process lock */
 } weft_local_monitor;
 
@@ -42,6 +41,11 @@ void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
 static inline weft_rank_names weft_local_monitor_names(const weft_local_monitor *monitor)
 {
     return (weft_rank_names){monitor->rank, monitor->size, monitor->job_ranks, monitor->node};
+}
+
+static inline weft_rank_state *weft_local_monitor_own_state(const weft_local_monitor *monitor)
+{
+    return &monitor->control->members[monitor->rank];
 }
 
 static inline bool weft_local_monitor_is_broken(const weft_local_monitor *monitor)

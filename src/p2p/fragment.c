@@ -1,349 +1,231 @@
 #include "p2p/fragment.h"
 
-#include "backend/shm.h"
-#include "base/wait.h"
-#include "call/diagnostics.h"
-
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
-_Static_assert(sizeof(weft_fragment_header) == WEFT_TRANSPORT_HEADER_BYTES,
-               "a label is a message's head");
+_Static_assert(sizeof(weft_fragment_header) == WEFT_TRANSPORT_HEADER_BYTES, "the header fits");
 
-typedef struct weft_shelf {
-    weft_fragment_list posted; /* receives without a parcel */
-    weft_fragment_list early;  /* copies of parcels without a receive */
-} weft_shelf;
+/* When a connection fails, the failure event that explains it usually follows within this. */
+enum { ERROR_GRACE_MS = 3000 };
 
-typedef struct weft_copy {
+typedef struct weft_peer_queues {
+    weft_list posted;     /* receives whose fragment has not arrived */
+    weft_list unexpected; /* copies of fragments that have no receive yet */
+    uint64_t last_arrival_at, error_since;
+} peer_queues;
+
+/* A fragment that this file owns. */
+typedef struct fragment_copy {
     weft_fragment fragment;
-    struct weft_copy *next, **link;
+    weft_link link;
     char bytes[];
-} weft_copy;
+} fragment_copy;
 
-typedef struct weft_local {
-    weft_batch batch;
-    weft_transfer transfer;
-    weft_fragment *fragment;
-    struct weft_local *next;
-} weft_local;
-
-static void append(weft_fragment_list *list, weft_fragment *fragment)
+static weft_fragment *take_by_id(weft_list *list, const weft_fragment_header *header)
 {
-    fragment->next = NULL;
-    *(list->first ? &list->last->next : &list->first) = fragment;
-    list->last = fragment;
+    WEFT_FOR_EACH (weft_fragment, each, list) {
+        if (each->header.kind == header->kind && each->header.id == header->id &&
+            each->header.part == header->part) {
+            weft_list_remove(list, &each->link);
+            return each;
+        }
+    }
+    return NULL;
 }
 
-/* Empties the list, and returns its chain. */
-static weft_fragment *take_all(weft_fragment_list *list)
-{
-    weft_fragment *first = list->first;
-
-    list->first = NULL;
-    return first;
-}
-
-static weft_fragment *take_match(weft_fragment_list *list, const weft_fragment_header *label)
-{
-    weft_fragment *previous = NULL, *each = list->first;
-
-    for (; each; previous = each, each = each->next)
-        if (each->label.kind == label->kind && each->label.stream == label->stream &&
-            each->label.part == label->part)
-            break;
-    if (!each)
-        return NULL;
-    *(previous ? &previous->next : &list->first) = each->next;
-    if (list->last == each)
-        list->last = previous;
-    return each;
-}
-
-void weft_depot_fail(weft_depot *depot, weft_status status)
-{
-    weft_remote_monitor_break(depot->monitor,
-                              weft_fail(status, "%s %s",
-                                        weft_rank_name(depot->job_ranks, depot->rank).chars,
-                                        weft_last_error()));
-}
-
-static void end(weft_completion *completion, bool well)
+/* The fragment's own callback runs later, since the transport may not be used from its callbacks.
+ */
+static void complete(weft_completion *completion, bool succeeded)
 {
     weft_fragment *fragment = (weft_fragment *)completion;
 
-    fragment->went_well = well;
-    append(&fragment->depot->ended, fragment);
+    fragment->succeeded = succeeded;
+    weft_list_append(&fragment->owner->completed, &fragment->link);
 }
-
-static void adopt(weft_depot *depot, weft_fragment *fragment)
-{
-    fragment->completion.on_done = end;
-    fragment->depot = depot;
-    fragment->state = WEFT_IN_FLIGHT;
-    fragment->claim = NULL;
-}
-
-/* ---- The depot's own parcels */
 
 static void free_copy(weft_fragment *fragment)
 {
-    weft_copy *copy = (weft_copy *)fragment;
+    fragment_copy *copy = (fragment_copy *)fragment;
 
-    *copy->link = copy->next;
-    if (copy->next)
-        copy->next->link = copy->link;
+    weft_list_remove(&fragment->owner->copies, &copy->link);
     free(copy);
 }
 
-static weft_fragment *make_copy(weft_depot *depot, int peer, weft_fragment_header label,
-                                const void *data, size_t bytes)
+static weft_fragment *make_copy(weft_fragments *self, weft_fragment fragment, const void *data)
 {
-    weft_copy *copy = malloc(sizeof *copy + bytes);
+    fragment_copy *copy = malloc(sizeof *copy + fragment.bytes);
 
     if (!copy) {
-        weft_depot_fail(
-            depot, weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes for a message", bytes));
+        weft_monitor_fail(self->monitor,
+                          weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes for a message",
+                                    fragment.bytes));
         return NULL;
     }
-    *copy = (weft_copy){
-        {.label = label, .peer = peer, .data = copy->bytes, .bytes = bytes, .on_end = free_copy},
-        depot->copies,
-        &depot->copies};
-    if (copy->next)
-        copy->next->link = &copy->next;
-    depot->copies = copy;
-    if (bytes > 0)
-        memcpy(copy->bytes, data, bytes);
-    adopt(depot, &copy->fragment);
+    fragment.data = copy->bytes;
+    fragment.on_done = free_copy;
+    fragment.owner = self;
+    copy->fragment = fragment;
+    weft_list_append(&self->copies, &copy->link);
+    if (fragment.bytes > 0)
+        memcpy(copy->bytes, data, fragment.bytes);
     return &copy->fragment;
 }
 
-void weft_depot_send_copy(weft_depot *depot, int peer, weft_fragment_header label, const void *data,
-                          size_t bytes)
-{
-    weft_fragment *copy = make_copy(depot, peer, label, data, bytes);
-
-    if (copy)
-        weft_depot_send(depot, copy);
-}
-
-/* ---- Within a host */
-
-static bool is_local(const weft_depot *depot, int peer)
-{
-    return depot->topology->host_of[peer] == depot->topology->host_of[depot->rank];
-}
-
-/* On the thread that advanced the host's group, with its lock held. */
-static void on_local_done(weft_batch *batch)
-{
-    weft_local *local = (weft_local *)batch;
-    weft_depot *depot = local->fragment->depot;
-
-    local->next = atomic_load(&depot->local_ended);
-    while (!atomic_compare_exchange_weak(&depot->local_ended, &local->next, local))
-        continue;
-    depot->on_work(depot->context);
-}
-
-/* Shared memory matches in order for each tag, and both ends post a stream's parts in order. */
-static void post_locally(weft_depot *depot, weft_fragment *fragment, weft_p2p_kind kind)
-{
-    weft_local *local = weft_calloc(sizeof *local, "a transfer");
-    const bool of_turn = fragment->label.kind == WEFT_FRAGMENT_COLLECTIVE;
-
-    if (!local) {
-        weft_depot_fail(depot, WEFT_ERR_RESOURCE);
-        return;
-    }
-    local->fragment = fragment;
-    local->transfer.op = (weft_p2p_op){kind,
-                                       {fragment->data, fragment->bytes, WEFT_BYTES, NULL},
-                                       depot->topology->local_rank[fragment->peer],
-                                       of_turn ? -1 : (int)(fragment->label.stream & INT32_MAX)};
-    local->batch = (weft_batch){.kind = fragment->call_kind,
-                                .channel = WEFT_CHANNEL_PRIVATE,
-                                .transfers = &local->transfer,
-                                .count = 1,
-                                .timeout_ms = UINT64_MAX,
-                                .refusal = fragment->data ? NULL : "dropped",
-                                .on_done = on_local_done};
-    depot->local_count++;
-    weft_backend_shm.post(depot->shm, &local->batch);
-}
-
-static void collect_local(weft_depot *depot)
-{
-    if (!atomic_load_explicit(&depot->local_ended, memory_order_relaxed))
-        return;
-    for (weft_local *local = atomic_exchange(&depot->local_ended, NULL), *next; local;
-         local = next) {
-        next = local->next;
-        if (weft_error_raise(&local->batch.error) != WEFT_OK && depot->transport)
-            weft_remote_monitor_break(depot->monitor, local->batch.error.status);
-        end(&local->fragment->completion, local->batch.error.status == WEFT_OK);
-        depot->local_count--;
-        free(local);
-    }
-}
-
-/* ---- Between hosts */
-
-/* Gives a receive its parcel, which has either `data` or a `claim`. */
-static void fill(weft_depot *depot, weft_fragment *receive, const void *data, void *claim,
+/* Gives a receive its fragment, which has either `data` or a rendezvous descriptor. */
+static void fill(weft_fragments *self, weft_fragment *receive, const void *data, void *rndv_desc,
                  size_t bytes)
 {
     if (bytes > receive->bytes) {
-        weft_depot_fail(depot,
-                        weft_fail(WEFT_ERR_SYSTEM, "got %zu bytes from rank %d instead of %zu",
-                                  bytes, receive->peer, receive->bytes));
+        weft_monitor_fail(self->monitor,
+                          weft_fail(WEFT_ERR_SYSTEM, "got %zu bytes from rank %d instead of %zu",
+                                    bytes, receive->peer, receive->bytes));
         return;
     }
     receive->bytes = bytes;
-    receive->claim = claim;
-    if (claim) {
-        append(&depot->outbox, receive);
+    receive->rndv_desc = rndv_desc;
+    if (rndv_desc) {
+        weft_list_append(&self->send_queue, &receive->link);
         return;
     }
     if (receive->data && data)
         memcpy(receive->data, data, bytes);
-    end(&receive->completion, true);
+    complete(&receive->completion, true);
 }
 
-static bool is_stale(const weft_depot *depot, const weft_fragment_header *label)
+/* Only a refused collective leaves fragments over, and those are always eager. */
+static bool is_stale(const weft_fragments *self, const weft_fragment_header *header)
 {
-    return label->kind == WEFT_FRAGMENT_COLLECTIVE && label->stream < depot->turn;
+    return header->kind == WEFT_MESSAGE_COLLECTIVE && header->id < self->collective_id;
 }
 
-static void on_arrival(void *context, const void *head, void *data, size_t bytes, bool offered)
+static void on_arrival(void *argument, const void *raw, void *data, size_t bytes, bool is_rndv)
 {
-    weft_depot *depot = context;
-    weft_fragment_header label;
+    weft_fragments *self = argument;
+    weft_fragment_header header;
 
-    memcpy(&label, head, sizeof label);
-    /* Only a refused turn leaves parcels over, and those are never offered. */
-    if (!depot->transport || label.sender < 0 || label.sender >= depot->topology->size ||
-        is_stale(depot, &label))
+    memcpy(&header, raw, sizeof header);
+    if (!self->transport || header.sender < 0 || header.sender >= self->monitor->names.size ||
+        is_stale(self, &header))
         return;
-    depot->heard_at[label.sender] = weft_now();
-    if (label.kind > WEFT_LABEL_PIECE) {
-        depot->on_letter(depot->context, &label, data, offered ? 0 : bytes);
-        depot->has_ended = true;
+    peer_queues *peer = &self->peers[header.sender];
+    peer->last_arrival_at = weft_now();
+    if (header.kind != WEFT_MESSAGE_DATA && header.kind != WEFT_MESSAGE_COLLECTIVE) {
+        self->on_envelope(self, &header, data, is_rndv ? 0 : bytes);
+        self->has_completed = true;
         return;
     }
-    weft_shelf *shelf = &depot->shelves[label.sender];
-    weft_fragment *fragment = take_match(&shelf->posted, &label);
+    weft_fragment *fragment = take_by_id(&peer->posted, &header);
     if (fragment) {
-        fill(depot, fragment, data, offered ? data : NULL, bytes);
-    } else if ((fragment = make_copy(depot, label.sender, label, data, offered ? 0 : bytes))) {
+        fill(self, fragment, data, is_rndv ? data : NULL, bytes);
+        return;
+    }
+    fragment = make_copy(self,
+                         (weft_fragment){.header = header,
+                                         .direction = WEFT_RECV,
+                                         .peer = header.sender,
+                                         .bytes = is_rndv ? 0 : bytes,
+                                         .rndv_desc = is_rndv ? data : NULL},
+                         data);
+    if (fragment) {
         fragment->bytes = bytes;
-        fragment->claim = offered ? data : NULL;
-        append(&shelf->early, fragment);
+        weft_list_append(&peer->unexpected, &fragment->link);
     }
 }
 
-/* ---- Both ways */
-
-void weft_depot_receive(weft_depot *depot, weft_fragment *fragment)
+void weft_fragments_post(weft_fragments *self, weft_fragment *fragment)
 {
-    adopt(depot, fragment);
-    if (!depot->transport)
+    fragment->completion.on_done = complete;
+    fragment->owner = self;
+    fragment->header.sender = (int16_t)self->monitor->names.rank;
+    if (!self->transport)
         return;
-    if (is_local(depot, fragment->peer)) {
-        post_locally(depot, fragment, WEFT_RECV);
+    if (fragment->direction == WEFT_SEND) {
+        weft_list_append(&self->send_queue, &fragment->link);
         return;
     }
-    weft_shelf *shelf = &depot->shelves[fragment->peer];
-    weft_fragment *early = take_match(&shelf->early, &fragment->label);
-    if (early) {
-        fill(depot, fragment, early->data, early->claim, early->bytes);
-        free_copy(early);
+    peer_queues *peer = &self->peers[fragment->peer];
+    weft_fragment *arrived = take_by_id(&peer->unexpected, &fragment->header);
+    if (arrived) {
+        fill(self, fragment, arrived->data, arrived->rndv_desc, arrived->bytes);
+        free_copy(arrived);
     } else {
-        append(&shelf->posted, fragment);
+        weft_list_append(&peer->posted, &fragment->link);
     }
 }
 
-void weft_depot_send(weft_depot *depot, weft_fragment *fragment)
+void weft_fragments_send_copy(weft_fragments *self, int peer, weft_fragment_header header,
+                              const void *data, size_t bytes)
 {
-    adopt(depot, fragment);
-    fragment->label.sender = (int16_t)depot->rank;
-    if (depot->transport && fragment->label.kind <= WEFT_LABEL_PIECE &&
-        is_local(depot, fragment->peer))
-        post_locally(depot, fragment, WEFT_SEND);
-    else if (depot->transport)
-        append(&depot->outbox, fragment);
+    const weft_fragment send = {
+        .header = header, .direction = WEFT_SEND, .peer = peer, .bytes = bytes};
+    weft_fragment *copy = self->transport ? make_copy(self, send, data) : NULL;
+
+    if (copy)
+        weft_fragments_post(self, copy);
 }
 
-void weft_depot_begin_turn(weft_depot *depot, uint64_t turn)
+void weft_fragments_next_collective(weft_fragments *self)
 {
-    depot->turn = turn;
-    for (weft_copy *copy = depot->copies, *next; copy; copy = next) {
+    self->collective_id++;
+    WEFT_FOR_EACH (fragment_copy, copy, &self->copies) {
         weft_fragment *fragment = &copy->fragment;
-        next = copy->next;
-        if (fragment->label.sender == depot->rank || !is_stale(depot, &fragment->label))
-            continue;
-        take_match(&depot->shelves[fragment->peer].early, &fragment->label);
-        free_copy(fragment);
-    }
-}
-
-/* ---- Advancing */
-
-static void count_up(_Atomic uint64_t *counter, uint64_t amount)
-{
-    atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
-}
-
-static void put_on_wire(weft_depot *depot, weft_fragment *fragment)
-{
-    if (fragment->claim && fragment->data) {
-        weft_network->recv_data(depot->transport, fragment->peer, fragment->claim, fragment->data,
-                                fragment->bytes, &fragment->completion);
-    } else if (fragment->claim) {
-        weft_network->release_data(depot->transport, fragment->peer, fragment->claim);
-        end(&fragment->completion, true);
-    } else {
-        /* A piece waits for its receive whatever its size, which bounds the receiver's heap. */
-        weft_network->send(depot->transport, fragment->peer, &fragment->label, fragment->data,
-                           fragment->bytes,
-                           fragment->label.kind == WEFT_LABEL_PIECE ||
-                               fragment->bytes > WEFT_TRANSPORT_EAGER_BYTES,
-                           &fragment->completion);
-        if (!is_local(depot, fragment->peer)) {
-            count_up(&depot->messages, 1);
-            count_up(&depot->bytes, sizeof fragment->label + fragment->bytes);
+        if (fragment->direction == WEFT_RECV && is_stale(self, &fragment->header)) {
+            weft_list_remove(&self->peers[fragment->peer].unexpected, &fragment->link);
+            free_copy(fragment);
         }
     }
 }
 
-/* Connects on first use. A failure shows as the link's fault. */
-static bool connect_to(weft_depot *depot, int peer)
+/* ---- Progress */
+
+static void submit(weft_fragments *self, weft_fragment *fragment)
 {
-    if (weft_network->is_connected(depot->transport, peer))
+    weft_transport *transport = self->transport;
+
+    if (fragment->rndv_desc && fragment->data) {
+        transport->ops->recv_data(transport, fragment->peer, fragment->rndv_desc, fragment->data,
+                                  fragment->bytes, &fragment->completion);
+    } else if (fragment->rndv_desc) {
+        transport->ops->release_data(transport, fragment->peer, fragment->rndv_desc);
+        complete(&fragment->completion, true);
+    } else {
+        /* Rendezvous data waits for its receive whatever its size, which bounds the peer's heap. */
+        const bool is_rndv = fragment->header.kind == WEFT_MESSAGE_DATA ||
+                             fragment->bytes > WEFT_TRANSPORT_EAGER_BYTES;
+        transport->ops->send(transport, fragment->peer, &fragment->header, fragment->data,
+                             fragment->bytes, is_rndv, &fragment->completion);
+        atomic_fetch_add_explicit(&self->messages, 1, memory_order_relaxed);
+        atomic_fetch_add_explicit(&self->bytes, sizeof fragment->header + fragment->bytes,
+                                  memory_order_relaxed);
+    }
+}
+
+/* Connects on first use. A failure shows as the endpoint's error. */
+static bool connect_to(const weft_fragments *self, int peer)
+{
+    weft_transport *transport = self->transport;
+
+    if (transport->ops->is_connected(transport, peer))
         return true;
-    const void *address = weft_remote_monitor_address(depot->monitor, peer);
+    const void *address = weft_remote_monitor_address(self->monitor->remote, peer);
     if (address)
-        weft_network->connect(depot->transport, peer, address);
+        transport->ops->connect(transport, peer, address);
     return false;
 }
 
-static bool dispatch(weft_depot *depot)
+static bool submit_queued(weft_fragments *self)
 {
+    weft_list queued = self->send_queue;
     bool moved = false;
 
-    for (weft_fragment *fragment = take_all(&depot->outbox), *next; fragment; fragment = next) {
-        next = fragment->next;
-        if (fragment->peer == depot->rank) {
-            depot->on_letter(depot->context, &fragment->label, fragment->data, fragment->bytes);
-            end(&fragment->completion, true);
-        } else if (weft_remote_monitor_exit_reason(depot->monitor, fragment->peer)) {
-            end(&fragment->completion, false);
-        } else if (connect_to(depot, fragment->peer)) {
-            put_on_wire(depot, fragment);
+    self->send_queue = (weft_list){NULL, NULL};
+    WEFT_FOR_EACH (weft_fragment, fragment, &queued) {
+        if (weft_remote_monitor_exit_reason(self->monitor->remote, fragment->peer)) {
+            complete(&fragment->completion, false);
+        } else if (connect_to(self, fragment->peer)) {
+            submit(self, fragment);
         } else {
-            append(&depot->outbox, fragment);
+            weft_list_append(&self->send_queue, &fragment->link);
             continue;
         }
         moved = true;
@@ -351,60 +233,108 @@ static bool dispatch(weft_depot *depot)
     return moved;
 }
 
-static bool settle(weft_depot *depot)
+static bool run_queues(weft_fragments *self)
 {
     bool moved = false;
 
     do {
-        collect_local(depot);
-        for (weft_fragment *fragment = take_all(&depot->ended), *next; fragment; fragment = next) {
-            next = fragment->next;
-            fragment->state = fragment->went_well ? WEFT_DELIVERED : WEFT_FAILED;
-            if (fragment->on_end)
-                fragment->on_end(fragment);
-            moved = depot->has_ended = true;
+        for (weft_link *link; (link = weft_list_pop(&self->completed));) {
+            weft_fragment *fragment = WEFT_ITEM(weft_fragment, link);
+            fragment->state = fragment->succeeded ? WEFT_DELIVERED : WEFT_FAILED;
+            if (fragment->on_done)
+                fragment->on_done(fragment);
+            moved = self->has_completed = true;
         }
-    } while (depot->ended.first || (depot->outbox.first && dispatch(depot)));
+    } while (self->send_queue.first && submit_queued(self));
     return moved;
 }
 
-bool weft_depot_advance(weft_depot *depot)
+bool weft_fragments_progress(weft_fragments *self, bool polls)
 {
-    if (!depot->transport)
-        return false;
-    /* Progress costs a system call, which the caller may no longer need. */
-    if (settle(depot))
-        return true;
-    const bool moved = weft_network->progress(depot->transport);
-    return settle(depot) || moved;
+    /* Polling costs a system call, which the caller may no longer need. */
+    const bool has_completed = run_queues(self);
+    if (has_completed || !polls)
+        return has_completed;
+    const bool moved = self->transport->ops->progress(self->transport);
+    self->has_completed |= moved && self->is_flushing; /* a flush completes no fragment */
+    return run_queues(self) || moved;
 }
 
-weft_status weft_depot_open(weft_depot *depot, weft_transport_context *context, uint64_t token)
-{
-    const int size = depot->topology->size;
+/* ---- Peers */
 
-    depot->shelves = weft_calloc((size_t)size * sizeof *depot->shelves, "a group's links");
-    if (!depot->shelves)
+static bool is_quiet(const weft_fragments *self, int rank, uint64_t event_at)
+{
+    return event_at != WEFT_NEVER &&
+           weft_now() >=
+               weft_after(weft_max(event_at, self->peers[rank].last_arrival_at), WEFT_GRACE_MS);
+}
+
+bool weft_fragments_is_closing(const weft_fragments *self, int rank)
+{
+    return self->transport &&
+           is_quiet(self, rank, weft_remote_monitor_closing_since(self->monitor->remote, rank));
+}
+
+bool weft_fragments_is_lost(weft_fragments *self, int rank, weft_text *exit_reason)
+{
+    weft_remote_monitor *remote = self->monitor->remote;
+    const uint64_t now = weft_now(), gone_since = weft_remote_monitor_gone_since(remote, rank);
+
+    if (!self->transport)
+        return false;
+    if (gone_since != WEFT_NEVER) {
+        weft_text_add(exit_reason, "%s", weft_remote_monitor_exit_reason(remote, rank));
+        return is_quiet(self, rank, gone_since);
+    }
+    const char *error = self->transport->ops->error(self->transport, rank);
+    if (!error)
+        return false;
+    if (self->peers[rank].error_since == 0)
+        self->peers[rank].error_since = now;
+    weft_text_add(exit_reason, "cannot be reached (%s: %s)", self->transport->ops->name, error);
+    return now >= weft_after(self->peers[rank].error_since, ERROR_GRACE_MS);
+}
+
+int weft_fragments_find_unflushed(weft_fragments *self)
+{
+    weft_transport *transport = self->transport;
+
+    if (!transport)
+        return -1;
+    if (self->send_queue.first) /* a flush covers only what the transport has been given */
+        return WEFT_ITEM(weft_fragment, self->send_queue.first)->peer;
+    if (!self->is_flushing)
+        transport->ops->flush(transport);
+    self->is_flushing = true;
+    for (int peer = 0; peer < self->monitor->names.size; peer++)
+        if (!transport->ops->is_flushed(transport, peer) &&
+            !weft_remote_monitor_exit_reason(self->monitor->remote, peer))
+            return peer;
+    return -1;
+}
+
+weft_status weft_fragments_open(weft_fragments *self, weft_transport_context *context,
+                                uint64_t token)
+{
+    const weft_rank_names *names = &self->monitor->names;
+
+    if (!(self->peers = weft_calloc((size_t)names->size * sizeof *self->peers, "a group's links")))
         return WEFT_ERR_RESOURCE;
     return weft_network->open(
-        &(weft_transport_setup){context, depot->rank, size, token, on_arrival, depot},
-        &depot->transport);
+        &(weft_transport_setup){context, names->rank, names->size, token, on_arrival, self},
+        &self->transport);
 }
 
-void weft_depot_shut(weft_depot *depot)
+void weft_fragments_close(weft_fragments *self)
 {
-    weft_transport *transport = depot->transport;
+    weft_transport *transport = self->transport;
 
-    depot->transport = NULL;
+    self->transport = NULL;
     if (transport)
-        weft_network->close(transport);
-    for (; depot->local_count > 0; sched_yield())
-        collect_local(depot);
-    for (weft_copy *copy = depot->copies, *next; copy; copy = next) {
-        next = copy->next;
-        free(copy);
-    }
-    free(depot->shelves);
-    depot->copies = NULL;
-    depot->shelves = NULL;
+        transport->ops->close(transport);
+    for (weft_link *link; (link = weft_list_pop(&self->copies));)
+        free(WEFT_ITEM(fragment_copy, link));
+    free(self->peers);
+    self->peers = NULL;
+    self->send_queue = self->completed = (weft_list){NULL, NULL};
 }

@@ -1,113 +1,100 @@
-/* Parcels: runs of bytes that both ends know to expect, matched by their labels. They cross the
- * wire between hosts, and shared memory within one. Nothing here waits or locks. */
+/* Fragments: the single transfers to and from ranks on other hosts. Both ends know a fragment's id
+ * in advance, so it is looked up exactly and never matched by tag. Nothing here waits, and
+ * everything needs the lock of weft_p2p. */
 #ifndef WEFT_P2P_FRAGMENT_H
 #define WEFT_P2P_FRAGMENT_H
 
-#include "call/backend.h"
-#include "monitor/remote.h"
+#include "p2p/match.h"
 #include "transport/transport.h"
 
-/* The most that one parcel should hold, so that a long transfer shows progress. */
+/* The largest fragment, so that a long transfer shows progress and does not time out. */
 enum { WEFT_FRAGMENT_BYTES = 4 << 20 };
 
-typedef enum weft_fragment_kind {
-    /* These meet the receive with their peer, kind, `stream` and `part`. */
-    WEFT_FRAGMENT_COLLECTIVE, /* of the collective that has the group's turn `stream` */
-    WEFT_LABEL_PIECE,         /* of the offered message with the ticket `stream` */
-    /* These are letters. They go to `on_letter`, and by the wire even within a host. */
-    WEFT_LABEL_MESSAGE,
-    WEFT_LABEL_OFFER,
-    WEFT_LABEL_REFUSAL,
-    WEFT_LABEL_CREDIT,
-} weft_fragment_kind;
+/* A rank's last messages travel apart from the event of its exit, and may be slower. So the rank
+ * counts as lost only this long after the event, or after its last message if that is later. */
+enum { WEFT_GRACE_MS = 300 };
 
+/* A DATA or COLLECTIVE fragment goes to the receive with the same peer, kind, `id` and `part`. The
+ * other kinds go to `on_envelope`. */
 typedef struct weft_fragment_header {
-    uint64_t token; /* the wire's */
-    uint8_t kind, channel;
+    uint64_t token;        /* the transport's */
+    uint8_t kind, channel; /* a weft_message_kind and a weft_channel */
     int16_t sender;
     uint32_t dtype;
     int32_t tag;
     uint32_t part;
     union {
-        uint64_t stream;
-        uint64_t count; /* of a letter */
+        uint64_t id;    /* a rendezvous' id, or the number of a collective's header exchange */
+        uint64_t count; /* an envelope's elements, or credits */
     };
 } weft_fragment_header;
 
+/* A wait for a failed fragment goes on until it has detected why the peer is unreachable. */
 typedef enum weft_fragment_state {
     WEFT_IN_FLIGHT,
     WEFT_DELIVERED,
-    WEFT_FAILED /* whoever needs it finds out why by watching its peer */
+    WEFT_FAILED
 } weft_fragment_state;
 
 typedef struct weft_fragment {
-    weft_completion completion; /* the depot's */
-    weft_fragment_header label;
+    weft_completion completion; /* private */
+    weft_fragment_header header;
+    weft_p2p_kind direction;
     int peer;
-    weft_call_kind call_kind;
-    char *data;                                     /* a receive without any drops what comes */
-    size_t bytes;                                   /* of a receive, the most; then what came */
-    void (*on_end)(struct weft_fragment *fragment); /* optional; called from weft_depot_advance */
+    char *data;   /* a receive without it discards */
+    size_t bytes; /* of a receive: the limit, and then the size */
+    void (*on_done)(struct weft_fragment *fragment); /* optional; called during progress */
     weft_fragment_state state;
-    bool is_expendable; /* a send that may fail without harm */
+    bool may_fail; /* a send whose failure harms nobody */
 
-    /* The depot's. */
-    bool went_well;
-    struct weft_depot *depot;
-    struct weft_fragment *next;
-    void *claim;
+    /* Private. */
+    bool succeeded;
+    struct weft_fragments *owner;
+    weft_link link;
+    void *rndv_desc;
 } weft_fragment;
 
-typedef struct weft_fragment_list {
-    weft_fragment *first, *last;
-} weft_fragment_list;
-
-typedef struct weft_depot {
-    int rank;
-    const int *job_ranks;
-    const weft_topology *topology;
-    weft_remote_monitor *monitor;
-    weft_transport *transport; /* NULL once shut */
-    void *shm;                 /* the state of this host's group */
+typedef struct weft_fragments {
+    weft_monitor *monitor;
     /* `payload` lasts only during the call. */
-    void (*on_letter)(void *context, const weft_fragment_header *label, const char *payload,
-                      size_t bytes);
-    /* Called from any thread when there is something to advance. */
-    void (*on_work)(void *context);
-    void *context;
+    void (*on_envelope)(struct weft_fragments *self, const weft_fragment_header *header,
+                        const char *payload, size_t bytes);
+    weft_transport *transport;        /* NULL once closed */
+    bool has_completed;               /* a fragment or an envelope; the caller clears it */
+    bool is_flushing;                 /* likewise cleared by the caller */
+    _Atomic uint64_t messages, bytes; /* sent so far */
 
-    bool has_ended;                    /* a parcel or a letter; the caller clears it */
-    uint64_t heard_at[WEFT_MAX_RANKS]; /* when something last came from each peer */
-    _Atomic uint64_t messages, bytes;  /* sent to other hosts */
+    uint64_t collective_id; /* fragments of earlier collectives are discarded */
+    weft_list send_queue, completed;
+    weft_list copies;
+    struct weft_peer_queues *peers;
+} weft_fragments;
 
-    uint64_t turn;                    /* parcels of earlier ones are dropped */
-    weft_fragment_list outbox, ended; /* for the wire, and back from it */
-    struct weft_shelf *shelves;       /* by peer */
-    struct weft_copy *copies;         /* the depot's own parcels */
-    size_t local_count;               /* parcels in shared memory */
-    _Atomic(struct weft_local *) local_ended;
-} weft_depot;
+/* The caller has set `monitor` and `on_envelope`. */
+weft_status weft_fragments_open(weft_fragments *self, weft_transport_context *context,
+                                uint64_t token);
 
-/* Opens the wire. The fields up to `context` are the caller's to set, the sentinel and the host's
- * group before the first parcel. */
-weft_status weft_depot_open(weft_depot *depot, weft_transport_context *context, uint64_t token);
+/* Afterwards no fragment is touched or completed. A repeat does nothing. */
+void weft_fragments_close(weft_fragments *self);
 
-/* Afterwards no parcel is touched or ended. The host's group must be broken or left. */
-void weft_depot_shut(weft_depot *depot);
+/* These take effect in the next progress, in their order for each peer. */
+void weft_fragments_post(weft_fragments *self, weft_fragment *fragment);
+void weft_fragments_send_copy(weft_fragments *self, int peer, weft_fragment_header header,
+                              const void *data, size_t bytes);
 
-/* These take effect in the next advance, in their order for each peer. */
-void weft_depot_send(weft_depot *depot, weft_fragment *fragment);
-void weft_depot_receive(weft_depot *depot, weft_fragment *fragment);
-void weft_depot_send_copy(weft_depot *depot, int peer, weft_fragment_header label, const void *data,
-                          size_t bytes);
+/* Raises `collective_id`. */
+void weft_fragments_next_collective(weft_fragments *self);
 
-/* Drops the parcels of turns before this one, now and as they come. */
-void weft_depot_begin_turn(weft_depot *depot, uint64_t turn);
+/* Returns whether anything moved. Only if it `polls` does it ask the transport for events. */
+bool weft_fragments_progress(weft_fragments *self, bool polls);
 
-/* Moves what can be moved, and says whether that was anything. */
-bool weft_depot_advance(weft_depot *depot);
+/* Whether nothing more can come from `rank`. If so, it adds the reason to `exit_reason`. */
+bool weft_fragments_is_lost(weft_fragments *self, int rank, weft_text *exit_reason);
 
-/* Breaks the group with this thread's last error, which is this rank's own trouble. */
-void weft_depot_fail(weft_depot *depot, weft_status status);
+/* Whether `rank` makes no more calls, and all that it has sent is here. */
+bool weft_fragments_is_closing(const weft_fragments *self, int rank);
+
+/* Starts a flush, unless `is_flushing`. Returns a live peer that has not confirmed it, or -1. */
+int weft_fragments_find_unflushed(weft_fragments *self);
 
 #endif

@@ -1,11 +1,107 @@
-#include "call/batch.h"
+#include "p2p/match.h"
 
-#include "base/wait.h"
-#include "call/diagnostics.h"
+#include "base/inlining.h"
 
 #include <inttypes.h>
+#include <string.h>
 
-void weft_batch_end(weft_batch *batch)
+static void keep_first_error(weft_batch *batch, weft_status status)
+{
+    if (batch->error.status == WEFT_OK)
+        weft_error_keep(&batch->error, status);
+}
+
+weft_unexpected *weft_match_create_unexpected(weft_matcher *self, const weft_envelope *envelope)
+{
+    weft_unexpected *message =
+        weft_calloc(sizeof *message + envelope->bytes, "a message that came before its receive");
+
+    if (message)
+        message->envelope = *envelope;
+    else
+        weft_monitor_fail(self->monitor, WEFT_ERR_RESOURCE);
+    return message;
+}
+
+WEFT_SLOW_PATH static weft_status describe_unfit(const weft_matcher *self,
+                                                 const weft_transfer *receive,
+                                                 const weft_envelope *envelope, const char *payload)
+{
+    const weft_p2p_op *op = &receive->op;
+    const weft_text sender = weft_rank_name(self->monitor->names.job_ranks, op->peer);
+
+    if (envelope->kind == WEFT_MESSAGE_REFUSAL)
+        return weft_fail(WEFT_ERR_REFUSED, "%s refused %.*s", sender.chars, (int)envelope->bytes,
+                         payload);
+    return weft_fail(WEFT_ERR_MISMATCH,
+                     "%s: %s sent %" PRIu64
+                     " elements of %s with tag %d, but the receive is for %zu of %s",
+                     weft_call_shapes[receive->batch->kind].name, sender.chars, envelope->count,
+                     weft_dtype_name(envelope->dtype), op->tag, op->buffer.count,
+                     weft_dtype_name(op->buffer.dtype));
+}
+
+bool weft_match_accept(const weft_matcher *self, weft_transfer *receive,
+                       const weft_envelope *envelope, const char *payload)
+{
+    const weft_buffer *buffer = &receive->op.buffer;
+
+    receive->op.peer = envelope->sender;
+    receive->rndv_id = envelope->rndv_id;
+    receive->is_matched = true;
+    if (receive->batch->refusal)
+        return false;
+    if (envelope->kind != WEFT_MESSAGE_REFUSAL && envelope->count == buffer->count &&
+        envelope->dtype == buffer->dtype)
+        return true;
+    keep_first_error(receive->batch, describe_unfit(self, receive, envelope, payload));
+    return false;
+}
+
+void weft_match_deliver(weft_matcher *self, weft_transfer *receive, const weft_envelope *envelope,
+                        const char *payload)
+{
+    if (weft_match_accept(self, receive, envelope, payload) && envelope->count > 0)
+        memcpy(receive->op.buffer.data, payload,
+               weft_min(envelope->bytes, weft_transfer_bytes(receive)));
+    weft_match_finish(self, receive);
+}
+
+static weft_list *list_of(weft_matcher *self, const weft_batch *batch)
+{
+    return batch->channel == WEFT_CHANNEL_COLLECTIVE ? &self->collective_batches : &self->batches;
+}
+
+/* `change` is 1 or -1. */
+static void count(weft_matcher *self, const weft_batch *batch, int change)
+{
+    if (batch->channel != WEFT_CHANNEL_COLLECTIVE)
+        self->transfers += (size_t)change * batch->count;
+    if (batch->on_done && batch->has_local)
+        self->asynchronous_local += (size_t)change;
+    if (batch->on_done && batch->has_remote)
+        self->asynchronous_remote += (size_t)change;
+}
+
+void weft_match_classify(const weft_matcher *self, weft_batch *batch)
+{
+    for (weft_transfer *each = batch->transfers; each < batch->transfers + batch->count; each++) {
+        const bool is_any = each->op.peer == WEFT_ANY_RANK;
+        const bool is_local = is_any || weft_monitor_local_rank(self->monitor, each->op.peer) >= 0;
+        each->batch = batch;
+        batch->has_local |= is_local;
+        batch->has_remote |= is_any ? self->monitor->remote != NULL : !is_local;
+    }
+}
+
+void weft_match_add(weft_matcher *self, weft_batch *batch)
+{
+    batch->unfinished = batch->count + 1;
+    weft_list_prepend(list_of(self, batch), &batch->link);
+    count(self, batch, 1);
+}
+
+static void complete(weft_batch *batch)
 {
     if (batch->node)
         weft_node_withdraw_wait(batch->node, WEFT_IN_TRANSFER);
@@ -15,183 +111,43 @@ void weft_batch_end(weft_batch *batch)
         atomic_store_explicit(&batch->done, true, memory_order_release);
 }
 
-void weft_batch_fail(weft_batch *batch, weft_status status)
+void weft_match_release(weft_matcher *self, weft_batch *batch)
 {
-    if (batch->error.status == WEFT_OK)
-        weft_error_keep(&batch->error, status);
-}
+    const bool is_blocking = !batch->on_done;
 
-weft_status weft_batch_check_room(const weft_batch *batch, size_t unfinished)
-{
-    if (unfinished + batch->count <= WEFT_MAX_TRANSFERS)
-        return WEFT_OK;
-    return weft_fail(WEFT_ERR_RESOURCE,
-                     "%s: %zu sends and receives are unfinished, and %zu more pass the limit of %d",
-                     weft_call_shapes[batch->kind].name, unfinished, batch->count,
-                     WEFT_MAX_TRANSFERS);
-}
-
-void weft_batch_enlist(weft_batch *batch, weft_batch **list)
-{
-    batch->next = *list;
-    batch->link = list;
-    if (batch->next)
-        batch->next->link = &batch->next;
-    *list = batch;
-    batch->unfinished = batch->count + 1;
-    for (size_t i = 0; i < batch->count; i++)
-        batch->transfers[i].batch = batch;
-}
-
-bool weft_receive_fits(weft_transfer *receive, uint64_t count, weft_dtype dtype,
-                       const int *job_ranks)
-{
-    const weft_p2p_op *op = &receive->op;
-
-    if (receive->batch->refusal)
-        return false;
-    if (count == op->buffer.count && dtype == op->buffer.dtype)
-        return true;
-    weft_batch_fail(receive->batch,
-                    weft_fail(WEFT_ERR_MISMATCH,
-                              "%s: %s sent %" PRIu64
-                              " elements of %s with tag %d, but the receive is for %zu of %s",
-                              weft_call_shapes[receive->batch->kind].name,
-                              weft_rank_name(job_ranks, op->peer).chars, count,
-                              weft_dtype_name(dtype), op->tag, op->buffer.count,
-                              weft_dtype_name(op->buffer.dtype)));
-    return false;
-}
-
-const weft_transfer *weft_batch_first_unfinished(const weft_batch *batch)
-{
-    const weft_transfer *transfer = batch->transfers;
-    while (transfer->finished)
-        transfer++;
-    return transfer;
-}
-
-bool weft_batch_awaits(const weft_batch *batch, int rank, int self)
-{
-    for (const weft_transfer *each = batch->transfers; each < batch->transfers + batch->count;
-         each++)
-        if (!each->finished &&
-            (each->op.peer == rank || (each->op.peer == WEFT_ANY_RANK && rank != self)))
-            return true;
-    return false;
-}
-
-/* The rank whose loss, or `or_closing` too, leaves the transfer without hope; or -1. */
-static int lost_peer(const weft_transfer *transfer, const weft_losses *losses, bool or_closing)
-{
-    const bool any = transfer->op.peer == WEFT_ANY_RANK;
-    int lost = -1;
-
-    for (int rank = any ? 0 : transfer->op.peer;
-         rank < (any ? losses->size : transfer->op.peer + 1); rank++) {
-        if (rank == losses->rank)
-            continue;
-        if (!losses->is_lost(losses->context, rank) &&
-            !(or_closing && losses->is_closing(losses->context, rank)))
-            return -1;
-        lost = rank;
-    }
-    return lost;
-}
-
-const weft_transfer *weft_batches_find_unreachable(const weft_batch *list,
-                                                   const weft_losses *losses, int *lost)
-{
-    for (; list; list = list->next)
-        for (size_t i = 0; i < list->count; i++)
-            if (!list->transfers[i].finished &&
-                (*lost = lost_peer(&list->transfers[i], losses, false)) >= 0)
-                return &list->transfers[i];
-    return NULL;
-}
-
-static bool is_unmatched_receive(const weft_transfer *transfer)
-{
-    return !transfer->finished && transfer->op.kind == WEFT_RECV && transfer->rndv_id == 0;
-}
-
-static bool is_awaited(const weft_batch *batch)
-{
-    return !batch->awaited || atomic_load(batch->awaited);
-}
-
-weft_transfer *weft_batches_find_orphan(const weft_batch *list, const weft_losses *losses,
-                                        int *lost)
-{
-    for (; list; list = list->next)
-        for (weft_transfer *each = list->transfers; each < list->transfers + list->count; each++)
-            if (list->channel == WEFT_CHANNEL_USER && is_unmatched_receive(each) &&
-                (*lost = lost_peer(each, losses, true)) >= 0 &&
-                (!is_awaited(list) || lost_peer(each, losses, false) < 0))
-                return each;
-    return NULL;
-}
-
-static bool has_data(const weft_batch *batch)
-{
-    for (size_t i = 0; i < batch->count; i++)
-        if (!batch->transfers[i].finished && !is_unmatched_receive(&batch->transfers[i]))
-            return true;
-    return false;
-}
-
-bool weft_batches_have_data(const weft_batch *list)
-{
-    while (list && !(list->on_done && has_data(list)))
-        list = list->next;
-    return list != NULL;
-}
-
-/* Since when nothing has happened that restarts the batch's clock. */
-static uint64_t start_of_clock(const weft_batch *batch, bool has_called, uint64_t now)
-{
-    if (batch->idle_since == 0 || (has_called && !is_awaited(batch)))
-        return now;
-    if (!batch->waiting_since || has_data(batch))
-        return batch->idle_since;
-    /* A receive may stay posted, as for a request to stop, while nobody needs its message. */
-    const uint64_t waiting_since = atomic_load(batch->waiting_since);
-    return waiting_since == 0 ? now : weft_max(batch->idle_since, waiting_since);
-}
-
-weft_batch *weft_batches_find_late(weft_batch *list, bool has_called)
-{
-    const uint64_t now = weft_now();
-
-    for (; list; list = list->next) {
-        list->idle_since = start_of_clock(list, has_called, now);
-        if (now >= weft_after(list->idle_since, list->timeout_ms))
-            break;
-    }
-    return list;
-}
-
-static bool is_peer_of(const void *context, int rank)
-{
-    const weft_batch *batch = context;
-    return weft_batch_awaits(batch, rank, batch->node->setup.rank);
-}
-
-void weft_batches_publish_wait(weft_batch *list, weft_node *node)
-{
-    weft_batch *oldest = NULL;
-
-    for (; list; list = list->next)
-        if (is_awaited(list))
-            oldest = list;
-    if (!oldest)
+    if (--batch->unfinished > 0)
         return;
-    const weft_p2p_op *op = &weft_batch_first_unfinished(oldest)->op;
-    const weft_hop of_user = {.kind = op->kind == WEFT_SEND ? WEFT_CALL_SEND : WEFT_CALL_RECV,
-                              .number = (uint64_t)op->tag};
-    oldest->node = node;
-    weft_node_publish_wait(node, WEFT_IN_TRANSFER,
-                           oldest->channel == WEFT_CHANNEL_USER ? of_user
-                                                                : (weft_hop){.kind = oldest->kind},
-                           is_peer_of, oldest);
+    weft_list_remove(list_of(self, batch), &batch->link);
+    count(self, batch, -1);
+    complete(batch);
+    if (is_blocking) /* its caller may be asleep, if this is another thread */
+        weft_eventcount_notify(self->eventcount);
+}
+
+void weft_match_cancel(weft_matcher *self, weft_transfer *receive, weft_status status)
+{
+    keep_first_error(receive->batch, status);
+    weft_list_remove(&self->posted, &receive->link);
+    weft_match_finish(self, receive);
+}
+
+void weft_match_fail_all(weft_matcher *self, weft_status status)
+{
+    weft_list *const lists[] = {&self->batches, &self->collective_batches};
+    weft_error cause;
+
+    weft_error_keep(&cause, status);
+    for (size_t i = 0; i < WEFT_COUNT_OF(lists); i++) {
+        WEFT_FOR_EACH (weft_batch, batch, lists[i]) {
+            batch->error = cause;
+            batch->unfinished = 1;
+            weft_match_release(self, batch);
+        }
+    }
+}
+
+void weft_batch_reject(weft_batch *batch, weft_status status)
+{
+    weft_error_keep(&batch->error, status);
+    complete(batch);
 }

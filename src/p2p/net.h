@@ -1,42 +1,27 @@
-/* A rank's unfinished sends and receives in a group across hosts. Nothing here waits or locks.
- *
- * A small message travels in its letter, and waits on the receiver's heap if it is early. A large
- * one is offered, and its pieces move once a receive has met the offer. Letters to ranks of the
- * same host take the wire too, so that a receive from any rank has one place to look. */
+/* The eager and rendezvous protocols between hosts, over fragments. The transport has a rendezvous
+ * of its own for each fragment, so an RTS needs no CTS. Everything needs the lock of weft_p2p. */
 #ifndef WEFT_P2P_NET_H
 #define WEFT_P2P_NET_H
 
 #include "p2p/fragment.h"
 
-typedef struct weft_office {
-    weft_depot *depot;
-    weft_batch *batches;         /* unfinished, newest first */
-    size_t transfers;            /* of those */
-    _Atomic size_t asynchronous; /* likewise: the batches that no caller advances */
+typedef struct weft_net_p2p {
+    weft_fragments fragments;
+    weft_matcher *matcher;
+    weft_list requests;
+    struct weft_net_peer *peers; /* by rank */
+} weft_net_p2p;
 
-    weft_transfer *posted, **posted_end;    /* receives without a message */
-    struct weft_letter *early, **early_end; /* messages without a receive */
-    struct weft_shipment *shipments;        /* transfers under way */
-    struct weft_account *accounts;          /* by peer */
-} weft_office;
+weft_status weft_net_p2p_open(weft_net_p2p *self, weft_matcher *matcher,
+                              weft_transport_context *context, uint64_t token);
 
-weft_status weft_office_open(weft_office *office, weft_depot *depot);
-void weft_office_close(weft_office *office);
+/* Closes the transport, after which no buffer is touched. A repeat does nothing. */
+void weft_net_p2p_close(weft_net_p2p *self);
 
-/* Starts a batch, or ends it with `status` if that is a failure. */
-void weft_office_post(weft_office *office, weft_batch *batch, weft_status status);
+void weft_net_p2p_send(weft_net_p2p *self, weft_transfer *send);
 
-/* The depot's `on_letter`. */
-void weft_office_take(weft_office *office, const weft_fragment_header *label, const char *payload,
-                      size_t bytes);
-
-/* Ends a receive that has no message with this thread's last error. */
-void weft_office_cancel(weft_office *office, weft_transfer *receive, weft_status status);
-
-/* An offer that has no receive, or NULL. */
-const weft_fragment_header *weft_office_find_offer(const weft_office *office);
-
-/* Once the depot is shut: ends every unfinished batch with this thread's last error. */
-void weft_office_fail_all(weft_office *office, weft_status status);
+/* Starts a receive that has matched this message. */
+void weft_net_p2p_receive(weft_net_p2p *self, weft_transfer *receive, const weft_envelope *envelope,
+                          const char *payload);
 
 #endif

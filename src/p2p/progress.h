@@ -1,34 +1,46 @@
-/* Who advances the mailbox: a blocking caller itself, and a thread for asynchronous batches. */
+/* The progress engine: one rank's sends and receives in one group, over shared memory and the
+ * network. Each peer has one transport at every size.
+ *
+ * One lock guards the matcher and both protocols. A blocking caller makes progress itself (wait.h),
+ * and two threads do so for asynchronous batches. The functions here need the lock. */
 #ifndef WEFT_P2P_PROGRESS_H
 #define WEFT_P2P_PROGRESS_H
 
+#include "p2p/net.h"
 #include "p2p/shm.h"
 
-#include <pthread.h>
+typedef struct weft_p2p {
+    weft_monitor *monitor;
+    pthread_mutex_t lock;
+    weft_matcher matcher;
+    weft_shm_p2p shm;
+    weft_net_p2p net;       /* zero on one host */
+    atomic_bool is_stopped; /* all batches have failed, and no buffer is touched any more */
 
-typedef struct weft_courier {
-    weft_local_monitor *monitor;
-    atomic_bool wanted; /* the thread has batches to advance */
-    weft_eventcount wake;
+    /* For wait.c. */
+    bool has_shm_thread, has_net_thread;
+    pthread_t shm_thread, net_thread;
+    bool is_oversubscribed;
+    int wake_fd;                   /* the net thread's eventfd, or -1 */
+    _Atomic uint64_t caller_polls; /* of the transport */
+    atomic_bool is_backing_off;
+} weft_p2p;
 
-    pthread_mutex_t lock; /* guards the rest */
-    weft_mailbox box;
-    bool started;
-    pthread_t thread;
-} weft_courier;
+/* Fails if the group is broken, or this rank is leaving it. It needs no lock. */
+weft_status weft_p2p_check(const weft_p2p *self);
 
-weft_status weft_courier_open(weft_courier *courier, weft_local_monitor *monitor);
+/* Starts the transfers of a classified batch. They move in the next progress. */
+void weft_p2p_start(weft_p2p *self, weft_batch *batch);
 
-/* As `post` and `exchange` of weft_backend. */
-void weft_courier_post(weft_courier *courier, weft_batch *batch);
-weft_status weft_courier_exchange(weft_courier *courier, weft_batch *batch, void (*started)(void *),
-                                  void *context);
+/* One pass, which returns whether anything moved. Polling the network costs a system call, so it is
+ * optional. If the check fails, the pass stops the engine. */
+bool weft_p2p_progress(weft_p2p *self, bool polls_net);
 
-/* As `finalize` of weft_backend. A message in a queue needs its sender no more. */
-weft_status weft_courier_finalize(weft_courier *courier, uint64_t deadline);
+/* Whether nothing more can come from `rank`. If so, it adds the reason to `exit_reason`. What the
+ * rank sent last may still need a progress. */
+bool weft_p2p_is_lost(weft_p2p *self, int rank, weft_text *exit_reason);
 
-/* Once the rank is leaving: fails what is unfinished, and ends the thread. */
-void weft_courier_stop(weft_courier *courier);
-void weft_courier_close(weft_courier *courier);
+/* Whether `rank` is finalizing its group, and has delivered all its envelopes. */
+bool weft_p2p_is_closing(const weft_p2p *self, int rank);
 
 #endif

@@ -1,454 +1,442 @@
+/* On one host an eager message is one frame, and a rank reads its FIFOs only while it has a batch.
+ *
+ * In a group across hosts, a send to a local rank completes as early as one over the network, since
+ * a program cannot know which it makes. So eager messages there have the network's limits, and may
+ * take several frames. A sender whose FIFO stays full asks the peer's progress thread to drain it.
+ */
 #include "p2p/shm.h"
+
+#include "transport/shm/fifo.h"
+#include "transport/transport.h"
 
 #include <stdlib.h>
 
 enum {
-    /* A sender may be this many queues' worth of eager frames ahead of the receives. Then it offers
-     * even small messages, which bounds the receiver's heap without refusing anything. */
-    EAGER_QUEUES = 16,
-    /* How long a peer that has been seen alive is trusted with eager messages. */
+    CREDIT_RINGS = 16, /* the credits on one host, in rings */
+    /* After a peer was seen alive, it gets eager messages for this long without another check. */
     TRUST_MS = 250,
+    /* A FIFO must stay full this long before a drain is asked for. A receiving peer is quicker. */
+    DRAIN_DELAY_NS = 30000,
 };
 
-typedef struct weft_early_message {
-    struct weft_early_message *next;
-    int sender;
-    weft_frame frame;
-    char payload[];
-} weft_early_message;
+/* The state for one peer. An unfinished transfer is in one of these lists, or posted. */
+typedef struct weft_shm_peer {
+    weft_fifo_pair fifos;
+    weft_rank_state *state;
+    int rank, local_rank;
+    weft_list send_queue;         /* sends before their envelope, and receives that owe an answer */
+    weft_list awaiting_cts;       /* sends */
+    weft_list sending, receiving; /* the data of a rendezvous, in the order of the CTSs */
+    uint64_t last_rndv_id;
+    uint64_t credits_used, credit_limit; /* by this rank, ever */
+    uint64_t credits_returned;
+    uint64_t seen_alive_at, full_since;
 
-static void list_append(weft_transfer_list *list, weft_transfer *transfer)
+    /* The eager message that is arriving, which has either a receive or a place on the heap. */
+    weft_transfer *eager_receive;
+    weft_unexpected *eager_message;
+    size_t eager_arrived;
+} shm_peer;
+
+static shm_peer *peer_of(const weft_shm_p2p *self, int rank)
 {
-    transfer->next = NULL;
-    *(list->first ? &list->last->next : &list->first) = transfer;
-    list->last = transfer;
+    return &self->peers[weft_monitor_local_rank(self->matcher->monitor, rank)];
 }
 
-/* Removes the transfer after `previous`, or the first if that is NULL. */
-static weft_transfer *list_remove(weft_transfer_list *list, weft_transfer *previous)
+static bool spans_hosts(const weft_shm_p2p *self)
 {
-    weft_transfer **link = previous ? &previous->next : &list->first;
-    weft_transfer *transfer = *link;
-
-    *link = transfer->next;
-    if (list->last == transfer)
-        list->last = previous;
-    return transfer;
+    return self->monitor->hier_parent != NULL;
 }
 
-static void finish_batch(weft_mailbox *box, weft_batch *batch)
+static weft_transfer *first_of(const weft_list *list)
 {
-    const bool blocking = !batch->on_done;
-
-    *batch->link = batch->next;
-    if (batch->next)
-        batch->next->link = batch->link;
-    box->transfers -= batch->count;
-    weft_batch_end(batch);
-    if (blocking) /* its caller may be asleep, if this is another thread */
-        weft_eventcount_notify(&box->monitor->control->members[box->monitor->rank].fifo_eventcount);
+    return WEFT_ITEM(weft_transfer, list->first);
 }
 
-static void finish(weft_mailbox *box, weft_transfer *transfer)
+static bool has_batches(const weft_shm_p2p *self)
 {
-    transfer->finished = true;
-    transfer->batch->idle_since = 0;
-    if (--transfer->batch->unfinished == 0)
-        finish_batch(box, transfer->batch);
+    return self->matcher->batches.first || self->matcher->collective_batches.first;
 }
 
-/* ---- Receiving */
-
-static bool matches(const weft_transfer *receive, int sender, const weft_frame *frame)
+static size_t next_chunk(const shm_peer *peer, const weft_transfer *send)
 {
-    return weft_receive_matches(receive, sender, frame->channel, frame->tag);
-}
-
-static bool fits(const weft_mailbox *box, weft_transfer *receive, const weft_frame *frame)
-{
-    return weft_receive_fits(receive, frame->count, frame->dtype, box->monitor->job_ranks);
-}
-
-/* Takes a message's payload from the heap if it came `early`, and otherwise from the queue. */
-static void take_payload(weft_mailbox *box, weft_shm_peer *link, const weft_frame *frame,
-                         const char *early, char *to)
-{
-    if (!early)
-        weft_fifo_pop(&link->pair, &box->copier, frame, (weft_destination){to, false});
-    else if (to && frame->bytes > 0)
-        memcpy(to, early, frame->bytes);
-}
-
-static void meet(weft_mailbox *box, weft_transfer *receive, int sender, const weft_frame *frame,
-                 const char *early)
-{
-    weft_shm_peer *link = &box->links[sender];
-
-    receive->op.peer = sender;
-    if (frame->kind == WEFT_FRAME_OFFER) {
-        take_payload(box, link, frame, early, NULL);
-        receive->rndv_id = frame->rndv_id;
-        receive->declined = !fits(box, receive, frame);
-        list_append(&link->unsent, receive);
-        return;
-    }
-    if (frame->kind == WEFT_FRAME_REFUSAL) {
-        char reason[WEFT_MESSAGE_BYTES] = "";
-        take_payload(box, link, frame, early, reason);
-        weft_batch_fail(receive->batch,
-                        weft_fail(WEFT_ERR_REFUSED, "%s refused %s",
-                                  weft_local_monitor_name(box->monitor, sender).chars, reason));
-    } else {
-        take_payload(box, link, frame, early,
-                     fits(box, receive, frame) ? receive->op.buffer.data : NULL);
-        link->matched_bytes += weft_frame_footprint(frame);
-        atomic_store_explicit(&link->pair.in.fifo->matched, link->matched_bytes,
-                              memory_order_relaxed);
-    }
-    finish(box, receive);
-}
-
-static void start_receive(weft_mailbox *box, weft_transfer *receive)
-{
-    for (weft_early_message **link = &box->early; *link; link = &(*link)->next) {
-        weft_early_message *message = *link;
-        if (!matches(receive, message->sender, &message->frame))
-            continue;
-        *link = message->next;
-        if (!message->next)
-            box->early_end = link;
-        meet(box, receive, message->sender, &message->frame, message->payload);
-        free(message);
-        return;
-    }
-    list_append(&box->posted, receive);
-}
-
-static bool take_message(weft_mailbox *box, int sender, const weft_frame *frame)
-{
-    weft_transfer *previous = NULL;
-
-    for (weft_transfer *each = box->posted.first; each; previous = each, each = each->next) {
-        if (matches(each, sender, frame)) {
-            meet(box, list_remove(&box->posted, previous), sender, frame, NULL);
-            return true;
-        }
-    }
-    weft_early_message *message =
-        weft_calloc(sizeof *message + frame->bytes, "a message that came before its receive");
-    if (!message) {
-        weft_local_monitor_break(
-            box->monitor, weft_fail(WEFT_ERR_RESOURCE, "%s %s",
-                                    weft_local_monitor_name(box->monitor, box->monitor->rank).chars,
-                                    weft_last_error()));
-        return false;
-    }
-    message->sender = sender;
-    message->frame = *frame;
-    take_payload(box, &box->links[sender], frame, NULL, message->payload);
-    *box->early_end = message;
-    box->early_end = &message->next;
-    return true;
-}
-
-static void take_answer(weft_mailbox *box, weft_shm_peer *link, const weft_frame *frame)
-{
-    weft_transfer *previous = NULL;
-
-    for (weft_transfer *each = link->offered.first; each->rndv_id != frame->rndv_id;
-         each = each->next)
-        previous = each;
-    weft_transfer *send = list_remove(&link->offered, previous);
-    take_payload(box, link, frame, NULL, NULL);
-    if (frame->kind == WEFT_FRAME_ACCEPT && weft_transfer_bytes(send) > 0)
-        list_append(&link->streaming, send);
-    else
-        finish(box, send);
-}
-
-/* Counts a piece of the list's first transfer, which ends with its last. */
-static void count_piece(weft_mailbox *box, weft_transfer_list *list, size_t bytes)
-{
-    weft_transfer *transfer = list->first;
-
-    transfer->moved += bytes;
-    transfer->batch->idle_since = 0;
-    if (transfer->moved == weft_transfer_bytes(transfer))
-        finish(box, list_remove(list, NULL));
-}
-
-static size_t next_piece(const weft_shm_peer *link, const weft_transfer *send)
-{
-    return weft_min(weft_transfer_bytes(send) - send->moved, weft_fifo_pair_chunk(&link->pair));
+    return weft_min(weft_transfer_bytes(send) - send->moved, weft_fifo_pair_chunk(&peer->fifos));
 }
 
 static char *rest_of(const weft_transfer *transfer)
 {
-    return (char *)transfer->op.buffer.data + transfer->moved;
+    return transfer->moved ? (char *)transfer->op.buffer.data + transfer->moved
+                           : transfer->op.buffer.data;
 }
 
-static void take_piece(weft_mailbox *box, weft_shm_peer *link, const weft_frame *frame)
+/* Counts a chunk of the list's first transfer, which finishes with its last chunk. */
+static void count_chunk(weft_shm_p2p *self, weft_list *list, size_t bytes)
 {
-    const weft_transfer *receive = link->filling.first, *send = link->streaming.first;
+    weft_transfer *transfer = first_of(list);
+
+    transfer->moved += bytes;
+    transfer->batch->idle_since = 0;
+    if (transfer->moved < weft_transfer_bytes(transfer))
+        return;
+    weft_list_pop(list);
+    weft_match_finish(self->matcher, transfer);
+}
+
+/* ---- Receiving */
+
+static void return_credits(shm_peer *peer, size_t bytes)
+{
+    peer->credits_returned += WEFT_ENVELOPE_CREDIT + bytes;
+    atomic_store_explicit(&peer->fifos.in.fifo->credits_returned, peer->credits_returned,
+                          memory_order_relaxed);
+}
+
+void weft_shm_p2p_receive(weft_shm_p2p *self, weft_transfer *receive, const weft_envelope *envelope,
+                          const char *payload)
+{
+    shm_peer *peer = peer_of(self, envelope->sender);
+
+    if (envelope->kind == WEFT_MESSAGE_RTS) {
+        receive->is_rejected = !weft_match_accept(self->matcher, receive, envelope, NULL);
+        weft_list_append(&peer->send_queue, &receive->link);
+        return;
+    }
+    if (envelope->kind == WEFT_MESSAGE_EAGER)
+        return_credits(peer, envelope->bytes);
+    weft_match_deliver(self->matcher, receive, envelope, payload);
+}
+
+static void pop(weft_shm_p2p *self, shm_peer *peer, const weft_frame *frame, char *to)
+{
+    weft_fifo_pop(&peer->fifos, &self->copier, frame, (weft_destination){to, false});
+}
+
+static void take_eager_frame(weft_shm_p2p *self, shm_peer *peer, const weft_frame *frame)
+{
+    weft_transfer *receive = peer->eager_receive;
+
+    pop(self, peer, frame, receive->is_rejected ? NULL : rest_of(receive));
+    receive->moved += frame->bytes;
+    if (receive->moved < frame->total_bytes)
+        return;
+    peer->eager_receive = NULL;
+    return_credits(peer, receive->moved);
+    weft_match_finish(self->matcher, receive);
+}
+
+/* The message is matched only when it is complete, so a receive never finds half of one. */
+static void take_unexpected_frame(weft_shm_p2p *self, shm_peer *peer, const weft_frame *frame)
+{
+    weft_unexpected *message = peer->eager_message;
+
+    pop(self, peer, frame, message->payload + peer->eager_arrived);
+    peer->eager_arrived += frame->bytes;
+    if (peer->eager_arrived < message->envelope.bytes)
+        return;
+    peer->eager_message = NULL;
+    peer->eager_arrived = 0;
+    weft_transfer *receive = weft_match_posted(self->matcher, &message->envelope);
+    if (!receive) {
+        weft_list_append(&self->matcher->unexpected, &message->link);
+        return;
+    }
+    weft_shm_p2p_receive(self, receive, &message->envelope, message->payload);
+    free(message);
+}
+
+static bool take_envelope(weft_shm_p2p *self, shm_peer *peer, const weft_frame *frame)
+{
+    const bool is_rts = frame->kind == WEFT_MESSAGE_RTS;
+    const weft_envelope envelope = {frame->kind,
+                                    frame->channel,
+                                    peer->rank,
+                                    frame->tag,
+                                    frame->dtype,
+                                    frame->count,
+                                    is_rts ? frame->rndv_id : 0,
+                                    is_rts ? 0 : frame->total_bytes};
+    /* A refusal's text needs a buffer, so it always takes the heap. */
+    weft_transfer *receive =
+        frame->kind == WEFT_MESSAGE_REFUSAL ? NULL : weft_match_posted(self->matcher, &envelope);
+
+    if (!receive) {
+        if (!(peer->eager_message = weft_match_create_unexpected(self->matcher, &envelope)))
+            return false;
+        take_unexpected_frame(self, peer, frame);
+    } else if (is_rts) {
+        pop(self, peer, frame, NULL);
+        weft_shm_p2p_receive(self, receive, &envelope, NULL);
+    } else {
+        receive->is_rejected = !weft_match_accept(self->matcher, receive, &envelope, NULL);
+        peer->eager_receive = receive;
+        take_eager_frame(self, peer, frame);
+    }
+    return true;
+}
+
+static void take_answer(weft_shm_p2p *self, shm_peer *peer, const weft_frame *frame)
+{
+    pop(self, peer, frame, NULL);
+    WEFT_FOR_EACH (weft_transfer, send, &peer->awaiting_cts) {
+        if (send->rndv_id != frame->rndv_id)
+            continue;
+        weft_list_remove(&peer->awaiting_cts, &send->link);
+        if (frame->kind == WEFT_MESSAGE_CTS && weft_transfer_bytes(send) > 0)
+            weft_list_append(&peer->sending, &send->link);
+        else
+            weft_match_finish(self->matcher, send);
+        return;
+    }
+}
+
+static void take_data(weft_shm_p2p *self, shm_peer *peer, const weft_frame *frame)
+{
+    const weft_transfer *receive = first_of(&peer->receiving), *send = first_of(&peer->sending);
     const weft_destination destination = {
-        rest_of(receive), weft_copier_is_large(&box->copier, weft_transfer_bytes(receive))};
+        rest_of(receive), weft_copier_is_large(&self->copier, weft_transfer_bytes(receive))};
 
-    if (send && next_piece(link, send) == frame->bytes &&
-        weft_fifo_pop_push(&link->pair, &box->copier, frame, destination, rest_of(send)))
-        count_piece(box, &link->streaming, frame->bytes);
+    if (send && next_chunk(peer, send) == frame->bytes &&
+        weft_fifo_pop_push(&peer->fifos, &self->copier, frame, destination, rest_of(send)))
+        count_chunk(self, &peer->sending, frame->bytes);
     else
-        weft_fifo_pop(&link->pair, &box->copier, frame, destination);
-    count_piece(box, &link->filling, frame->bytes);
+        weft_fifo_pop(&peer->fifos, &self->copier, frame, destination);
+    count_chunk(self, &peer->receiving, frame->bytes);
 }
 
-static bool take_frame(weft_mailbox *box, int peer)
+static bool take_frame(weft_shm_p2p *self, shm_peer *peer)
 {
-    weft_shm_peer *link = &box->links[peer];
     weft_frame frame;
 
-    /* With nothing unfinished, frames are better left in the queue than put on the heap. */
-    if (!box->batches || !weft_fifo_peek(&link->pair, &frame))
+    if (!weft_fifo_peek(&peer->fifos, &frame))
         return false;
-    if (frame.kind == WEFT_FRAME_DATA) {
-        take_piece(box, link, &frame);
-    } else if (frame.kind == WEFT_FRAME_ACCEPT || frame.kind == WEFT_FRAME_DECLINE) {
-        take_answer(box, link, &frame);
-    } else {
-        return take_message(box, peer, &frame);
-    }
+    if (frame.kind == WEFT_MESSAGE_DATA)
+        take_data(self, peer, &frame);
+    else if (frame.kind == WEFT_MESSAGE_CTS || frame.kind == WEFT_MESSAGE_REJECT)
+        take_answer(self, peer, &frame);
+    else if (peer->eager_receive)
+        take_eager_frame(self, peer, &frame);
+    else if (peer->eager_message)
+        take_unexpected_frame(self, peer, &frame);
+    else
+        return take_envelope(self, peer, &frame);
     return true;
 }
 
 /* ---- Sending */
 
-static bool may_send_eagerly(weft_shm_peer *link, const weft_frame *frame)
+/* An eager send to a dead peer would report success. Rendezvous gets no CTS, and so the wait
+ * detects the loss. */
+static bool seems_alive(const weft_shm_p2p *self, shm_peer *peer)
 {
-    const uint64_t after = link->eager_bytes + weft_frame_footprint(frame);
-
-    if (frame->bytes > weft_fifo_pair_chunk(&link->pair))
-        return false;
-    if (after > link->eager_limit)
-        link->eager_limit =
-            atomic_load_explicit(&link->pair.out.fifo->matched, memory_order_relaxed) +
-            EAGER_QUEUES * link->pair.ring_bytes;
-    return after <= link->eager_limit;
-}
-
-/* An eager send to the dead would succeed. An offer stays unanswered, and so finds the loss. */
-static bool seems_alive(const weft_mailbox *box, int peer)
-{
-    weft_shm_peer *link = &box->links[peer];
     const uint64_t now = weft_monotonic_coarse();
 
-    if (now < weft_after(link->seen_alive, TRUST_MS))
-        return atomic_load(&box->monitor->control->members[peer].state) == WEFT_PRESENT;
-    if (weft_local_monitor_is_gone(box->monitor, peer))
+    if (now < weft_after(peer->seen_alive_at, TRUST_MS))
+        return atomic_load(&peer->state->state) == WEFT_PRESENT;
+    if (weft_local_monitor_is_gone(self->monitor, peer->local_rank))
         return false;
-    link->seen_alive = now;
+    peer->seen_alive_at = now;
     return true;
 }
 
-static bool announce(weft_mailbox *box, weft_shm_peer *link, weft_transfer *send)
+static bool may_send_eagerly(const weft_shm_p2p *self, shm_peer *peer, const weft_transfer *send)
+{
+    const size_t bytes = weft_transfer_bytes(send);
+    const uint64_t needed = peer->credits_used + WEFT_ENVELOPE_CREDIT + bytes;
+
+    if (bytes > weft_fifo_pair_chunk(&peer->fifos) &&
+        (!spans_hosts(self) || send->batch->channel == WEFT_CHANNEL_COLLECTIVE ||
+         bytes > WEFT_TRANSPORT_EAGER_BYTES))
+        return false;
+    if (needed > peer->credit_limit)
+        peer->credit_limit =
+            atomic_load_explicit(&peer->fifos.out.fifo->credits_returned, memory_order_relaxed) +
+            (spans_hosts(self) ? WEFT_CREDIT_BYTES : CREDIT_RINGS * peer->fifos.ring_bytes);
+    return needed <= peer->credit_limit && seems_alive(self, peer);
+}
+
+/* Pushes an envelope, or the next frame of an eager message. */
+static bool push_envelope(weft_shm_p2p *self, shm_peer *peer, weft_transfer *send)
 {
     const char *refusal = send->batch->refusal;
-    weft_frame frame = {.kind = WEFT_FRAME_EAGER,
+    weft_frame frame = {.kind = WEFT_MESSAGE_EAGER,
                         .channel = (uint8_t)send->batch->channel,
                         .dtype = send->op.buffer.dtype,
                         .tag = send->op.tag,
-                        .count = send->op.buffer.count,
-                        .bytes = (uint32_t)weft_min(weft_transfer_bytes(send), UINT32_MAX)};
+                        .count = send->op.buffer.count};
 
     if (refusal) {
-        frame.kind = WEFT_FRAME_REFUSAL;
-        frame.bytes = (uint32_t)strnlen(refusal, WEFT_MESSAGE_BYTES - 1);
-    } else if (!may_send_eagerly(link, &frame) || !seems_alive(box, send->op.peer)) {
-        frame.kind = WEFT_FRAME_OFFER;
-        frame.bytes = 0;
-        frame.rndv_id = send->rndv_id = ++link->tickets;
+        frame.kind = WEFT_MESSAGE_REFUSAL;
+        frame.total_bytes = frame.bytes = (uint32_t)strnlen(refusal, WEFT_MESSAGE_BYTES - 1);
+    } else if (send->moved > 0 || may_send_eagerly(self, peer, send)) {
+        frame.total_bytes = weft_transfer_bytes(send);
+        frame.bytes = (uint32_t)next_chunk(peer, send);
+    } else {
+        frame.kind = WEFT_MESSAGE_RTS;
+        frame.rndv_id = send->rndv_id = ++peer->last_rndv_id;
     }
-    if (!weft_fifo_push(&link->pair, &box->copier, &frame,
-                        refusal ? refusal : send->op.buffer.data))
+    if (!weft_fifo_push(&peer->fifos, &self->copier, &frame, refusal ? refusal : rest_of(send)))
         return false;
 
-    list_remove(&link->unsent, NULL);
-    if (frame.kind == WEFT_FRAME_EAGER)
-        link->eager_bytes += weft_frame_footprint(&frame);
-    if (frame.kind == WEFT_FRAME_OFFER)
-        list_append(&link->offered, send);
+    if (frame.kind == WEFT_MESSAGE_EAGER) {
+        peer->credits_used += (send->moved == 0 ? WEFT_ENVELOPE_CREDIT : 0) + frame.bytes;
+        count_chunk(self, &peer->send_queue, frame.bytes);
+        return true;
+    }
+    weft_list_pop(&peer->send_queue);
+    if (refusal)
+        weft_match_finish(self->matcher, send);
     else
-        finish(box, send);
+        weft_list_append(&peer->awaiting_cts, &send->link);
     return true;
 }
 
-static bool answer(weft_mailbox *box, weft_shm_peer *link, weft_transfer *receive)
+static bool push_answer(weft_shm_p2p *self, shm_peer *peer, weft_transfer *receive)
 {
-    const weft_frame frame = {.kind = receive->declined ? WEFT_FRAME_DECLINE : WEFT_FRAME_ACCEPT,
+    const weft_frame frame = {.kind = receive->is_rejected ? WEFT_MESSAGE_REJECT : WEFT_MESSAGE_CTS,
                               .rndv_id = receive->rndv_id};
 
-    if (!weft_fifo_push(&link->pair, &box->copier, &frame, NULL))
+    if (!weft_fifo_push(&peer->fifos, &self->copier, &frame, NULL))
         return false;
-    list_remove(&link->unsent, NULL);
-    if (receive->declined || weft_transfer_bytes(receive) == 0)
-        finish(box, receive);
+    weft_list_pop(&peer->send_queue);
+    if (receive->is_rejected || weft_transfer_bytes(receive) == 0)
+        weft_match_finish(self->matcher, receive);
     else
-        list_append(&link->filling, receive);
+        weft_list_append(&peer->receiving, &receive->link);
     return true;
 }
 
-static bool send_piece(weft_mailbox *box, weft_shm_peer *link, const weft_transfer *send)
+static bool push_data(weft_shm_p2p *self, shm_peer *peer, const weft_transfer *send)
 {
-    const weft_frame frame = {.kind = WEFT_FRAME_DATA, .bytes = (uint32_t)next_piece(link, send)};
+    const weft_frame frame = {.kind = WEFT_MESSAGE_DATA, .bytes = (uint32_t)next_chunk(peer, send)};
 
-    /* While the peer streams too, its next piece brings a parcel, which beats the ring. */
-    if (link->pair.swap_count == 0 && link->filling.first)
+    /* While the peer sends too, its next chunk brings a swap buffer, which is faster than the ring.
+     */
+    if (peer->fifos.swap_count == 0 && peer->receiving.first)
         return false;
-    if (!weft_fifo_push(&link->pair, &box->copier, &frame, rest_of(send)))
+    if (!weft_fifo_push(&peer->fifos, &self->copier, &frame, rest_of(send)))
         return false;
-    count_piece(box, &link->streaming, frame.bytes);
+    count_chunk(self, &peer->sending, frame.bytes);
     return true;
 }
 
-static bool give_frame(weft_mailbox *box, int peer)
+static void request_drain(weft_shm_p2p *self, shm_peer *peer)
 {
-    weft_shm_peer *link = &box->links[peer];
-    weft_transfer *next = link->unsent.first;
-
-    if (next)
-        return next->op.kind == WEFT_SEND ? announce(box, link, next) : answer(box, link, next);
-    return link->streaming.first && send_piece(box, link, link->streaming.first);
+    if (peer->full_since == WEFT_NEVER) /* requested already */
+        return;
+    const uint64_t now = weft_monotonic();
+    if (peer->full_since == 0)
+        peer->full_since = now;
+    if (now - peer->full_since < DRAIN_DELAY_NS) {
+        self->is_stalled = true;
+        return;
+    }
+    peer->full_since = WEFT_NEVER;
+    atomic_store(&peer->state->needs_drain, true);
+    weft_eventcount_notify(&peer->state->thread_eventcount);
 }
 
-/* ---- Both */
+static bool push_frame(weft_shm_p2p *self, shm_peer *peer)
+{
+    weft_transfer *next = first_of(&peer->send_queue);
 
-/* Tells `peer` to look at the queue from this rank. Unused queues are never touched, and so take no
+    if (!next)
+        return peer->sending.first && push_data(self, peer, first_of(&peer->sending));
+    const bool pushed = next->op.kind == WEFT_SEND ? push_envelope(self, peer, next)
+                                                   : push_answer(self, peer, next);
+    if (pushed)
+        peer->full_since = 0;
+    else if (spans_hosts(self))
+        request_drain(self, peer);
+    return pushed;
+}
+
+/* ---- Progress */
+
+/* Tells a peer to poll the FIFO from this rank. Unused FIFOs are never touched, and so take no
  * memory. */
-static void use_link(weft_mailbox *box, int peer)
+static void use_peer(weft_shm_p2p *self, const shm_peer *peer)
 {
-    const int rank = box->monitor->rank;
-    const uint64_t bit = UINT64_C(1) << (peer % 64);
+    const int rank = self->monitor->rank;
+    uint64_t *word = &self->used[peer->local_rank / 64];
+    const uint64_t bit = UINT64_C(1) << (peer->local_rank % 64);
 
-    if (!(box->used[peer / 64] & bit))
-        atomic_fetch_or(&box->monitor->control->members[peer].senders[rank / 64],
-                        UINT64_C(1) << (rank % 64));
-    box->used[peer / 64] |= bit;
+    if (!(*word & bit))
+        atomic_fetch_or(&peer->state->senders[rank / 64], UINT64_C(1) << (rank % 64));
+    *word |= bit;
 }
 
-/* Gives and takes in turn, a bounded number of frames, so that no peer keeps the others waiting. */
-static bool advance_link(weft_mailbox *box, int peer)
+void weft_shm_p2p_send(weft_shm_p2p *self, weft_transfer *send)
 {
-    int steps = 0;
+    shm_peer *peer = peer_of(self, send->op.peer);
 
-    for (; box->batches && steps < 2 * WEFT_FIFO_CHUNKS; steps++) {
-        const bool gave = give_frame(box, peer), took = take_frame(box, peer);
-        if (!gave && !took)
+    use_peer(self, peer);
+    weft_list_append(&peer->send_queue, &send->link);
+}
+
+/* Pushes and pops alternately. The steps are bounded, so that no peer starves the others. Without a
+ * batch, frames stay in the FIFO, which saves their copy to the heap. */
+static bool progress_peer(weft_shm_p2p *self, shm_peer *peer, bool drains)
+{
+    const size_t limit =
+        drains ? weft_fifo_cells(peer->fifos.ring_bytes) : 2 * (size_t)WEFT_FIFO_CHUNKS;
+    size_t steps = 0;
+
+    for (; (drains || has_batches(self)) && steps < limit; steps++) {
+        const bool pushed = push_frame(self, peer);
+        const bool popped = (drains || has_batches(self)) && take_frame(self, peer);
+        if (!pushed && !popped)
             break;
-        weft_eventcount_notify(&box->monitor->control->members[peer].fifo_eventcount);
+        weft_eventcount_notify(&peer->state->fifo_eventcount);
     }
     return steps > 0;
 }
 
-bool weft_mailbox_advance(weft_mailbox *box)
+bool weft_shm_p2p_progress(weft_shm_p2p *self)
 {
-    weft_rank_state *self = &box->monitor->control->members[box->monitor->rank];
+    weft_rank_state *own = &self->monitor->control->members[self->monitor->rank];
+    const bool drains = atomic_load_explicit(&own->needs_drain, memory_order_relaxed) &&
+                        atomic_exchange(&own->needs_drain, false);
     bool moved = false;
 
-    for (int word = 0; word * 64 < box->monitor->size; word++) {
-        uint64_t monitor = box->used[word] | atomic_load(&self->senders[word]);
-        for (; monitor != 0; monitor &= monitor - 1) {
-            const int peer = word * 64 + __builtin_ctzll(monitor);
-            use_link(box, peer);
-            moved |= advance_link(box, peer);
+    self->is_stalled = false;
+    for (int word = 0; word * 64 < self->monitor->size; word++) {
+        uint64_t active = self->used[word] | atomic_load(&own->senders[word]);
+        for (; active != 0; active &= active - 1) {
+            shm_peer *peer = &self->peers[word * 64 + __builtin_ctzll(active)];
+            use_peer(self, peer);
+            moved |= progress_peer(self, peer, drains);
         }
     }
-    return moved;
+    return moved || self->is_stalled;
 }
 
-void weft_mailbox_post(weft_mailbox *box, weft_batch *batch)
+bool weft_shm_p2p_has_sent_all_envelopes(const weft_shm_p2p *self)
 {
-    weft_batch_enlist(batch, &box->batches);
-    box->transfers += batch->count;
-    for (size_t i = 0; i < batch->count; i++) {
-        weft_transfer *transfer = &batch->transfers[i];
-        if (transfer->op.kind == WEFT_RECV) {
-            start_receive(box, transfer);
-        } else {
-            use_link(box, transfer->op.peer);
-            list_append(&box->links[transfer->op.peer].unsent, transfer);
-        }
-    }
-    if (--batch->unfinished == 0)
-        finish_batch(box, batch);
-}
-
-void weft_mailbox_cancel(weft_mailbox *box, weft_transfer *receive, weft_status status)
-{
-    weft_transfer *previous = NULL;
-
-    for (weft_transfer *each = box->posted.first; each != receive; each = each->next)
-        previous = each;
-    weft_batch_fail(receive->batch, status);
-    finish(box, list_remove(&box->posted, previous));
-}
-
-bool weft_mailbox_has_announced_all(const weft_mailbox *box)
-{
-    for (int peer = 0; peer < box->monitor->size; peer++)
-        if (box->links[peer].unsent.first)
+    for (int peer = 0; peer < self->monitor->size; peer++)
+        if (self->peers[peer].send_queue.first)
             return false;
     return true;
 }
 
-bool weft_mailbox_find_offer(const weft_mailbox *box, int *sender, int *tag)
+weft_status weft_shm_p2p_open(weft_shm_p2p *self, weft_matcher *matcher)
 {
-    const weft_early_message *message = box->early;
-
-    while (message && message->frame.kind != WEFT_FRAME_OFFER)
-        message = message->next;
-    if (message) {
-        *sender = message->sender;
-        *tag = message->frame.tag;
-    }
-    return message != NULL;
-}
-
-void weft_mailbox_fail_all(weft_mailbox *box, weft_status status)
-{
-    weft_error cause;
-
-    weft_error_keep(&cause, status);
-    box->posted = (weft_transfer_list){NULL, NULL};
-    for (int peer = 0; peer < box->monitor->size; peer++) {
-        weft_shm_peer *link = &box->links[peer];
-        link->unsent = link->offered = link->streaming = link->filling = box->posted;
-    }
-    while (box->batches) {
-        box->batches->error = cause;
-        finish_batch(box, box->batches);
-    }
-}
-
-weft_status weft_mailbox_open(weft_mailbox *box, weft_local_monitor *monitor)
-{
+    weft_local_monitor *monitor = &matcher->monitor->local;
     const weft_kernels *kernels;
 
     WEFT_TRY(weft_kernels_select(&kernels));
-    *box = (weft_mailbox){.monitor = monitor,
-                          .copier = weft_copier_for(kernels, monitor->size),
-                          .early_end = &box->early};
-    box->links = weft_calloc((size_t)monitor->size * sizeof *box->links, "a group's queues");
-    if (!box->links)
-        return WEFT_ERR_RESOURCE;
-    for (int peer = 0; peer < monitor->size; peer++)
-        box->links[peer].pair = weft_fifo_pair_between(monitor->segment, monitor->rank, peer);
-    return WEFT_OK;
+    *self = (weft_shm_p2p){matcher, monitor, weft_copier_for(kernels, monitor->size)};
+    self->peers = weft_calloc((size_t)monitor->size * sizeof *self->peers, "a group's queues");
+    for (int peer = 0; self->peers && peer < monitor->size; peer++)
+        self->peers[peer] =
+            (shm_peer){weft_fifo_pair_between(monitor->segment, monitor->rank, peer),
+                       &monitor->control->members[peer],
+                       spans_hosts(self) ? monitor->hier_parent->ranks[peer] : peer, peer};
+    return self->peers ? WEFT_OK : WEFT_ERR_RESOURCE;
 }
 
-void weft_mailbox_close(weft_mailbox *box)
+void weft_shm_p2p_close(weft_shm_p2p *self)
 {
-    while (box->early) {
-        weft_early_message *message = box->early;
-        box->early = message->next;
-        free(message);
-    }
-    free(box->links);
+    for (int peer = 0; self->peers && peer < self->monitor->size; peer++)
+        free(self->peers[peer].eager_message);
+    free(self->peers);
 }

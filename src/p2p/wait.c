@@ -1,209 +1,216 @@
-/* Who advances the depot. A waiting caller does so itself for a while, and then sleeps on the bell.
- * Only the porter sleeps on the wire, so that no thread misses what another has taken from it. */
-#include "coll/hier/hier_group.h"
+#include "p2p/wait.h"
 
-#include "backend/shm.h"
 #include "base/process.h"
+#include "p2p/watch.h"
 
 #include <sys/eventfd.h>
 
 enum {
-    /* While callers come and go, the porter keeps off the wire, or each message would wake it. */
-    NAP_MS = 5,
+    /* While callers poll the transport, the net thread does not arm it, and sleeps this long
+     * instead. Otherwise every message would wake that thread. */
+    BACKOFF_MS = 5,
     WATCH_MS = 50,
     IDLE_MS = 1000,
-    LAST_ROUNDS = 16,
 };
 
-/* A peer takes this long over one parcel, and waking from a sleep would add much to that. */
-#define PATIENCE_NS WEFT_MILLISECOND
+/* A caller polls the network this long after its last progress. A peer needs that much for one
+ * fragment, and waking from a sleep would add to it. */
+#define NET_POLL_NS WEFT_MILLISECOND
 
-weft_status weft_net_check(const weft_hier_group *hier)
+static bool is_done(const weft_p2p_waiter *self)
 {
-    WEFT_TRY(weft_remote_monitor_check(hier->monitor));
-    if (atomic_load(&hier->leaving))
-        return weft_fail(WEFT_ERR_ABORTED,
-                         "the group was destroyed before a send or receive ended");
-    return WEFT_OK;
+    return self->batch ? atomic_load(&self->batch->done)
+                       : self->p2p->is_stopped || self->is_done(self);
 }
 
-static void shut_down(weft_hier_group *hier)
+/* Decides whether a caller keeps polling the network, or leaves that to the net thread. */
+static bool stays_awake(weft_p2p_waiter *self, bool moved)
 {
-    /* What has arrived before the news still counts. */
-    for (int round = 0; round < LAST_ROUNDS && weft_depot_advance(&hier->depot); round++)
-        continue;
-    weft_depot_shut(&hier->depot);
-    weft_office_fail_all(&hier->office, weft_net_check(hier));
+    weft_p2p *p2p = self->p2p;
+
+    /* weft's own threads share their cores with the caller's computing, and so never stay. */
+    if (moved || self->awake_until == 0)
+        self->awake_until =
+            p2p->is_oversubscribed || weft_wait_is_background() ? 1 : weft_now() + NET_POLL_NS;
+    if (moved || weft_now() < self->awake_until)
+        return true;
+    /* A waiter counts as a sleeper from before its last poll. */
+    if (atomic_load(&p2p->matcher.eventcount->sleepers) > 0 &&
+        atomic_exchange(&p2p->is_backing_off, false))
+        eventfd_write(p2p->wake_fd, 1);
+    return false;
 }
 
-bool weft_net_advance(weft_hier_group *hier)
+static weft_poll poll_waiter(void *context)
 {
-    bool moved = hier->depot.transport != NULL;
+    weft_p2p_waiter *self = context;
+    weft_p2p *p2p = self->p2p;
 
-    if (moved && (weft_remote_monitor_is_broken(hier->monitor) || atomic_load(&hier->leaving)))
-        shut_down(hier);
-    else
-        moved = weft_depot_advance(&hier->depot);
-    if (hier->depot.has_ended || (moved && !hier->depot.transport))
-        weft_eventcount_notify(&hier->eventcount);
-    hier->depot.has_ended = false;
-    return moved;
-}
-
-weft_status weft_net_settle(weft_hier_group *hier, weft_status status)
-{
-    weft_error outcome;
-
-    if (status == WEFT_OK)
-        return WEFT_OK;
-    weft_error_keep(&outcome, status);
-    /* A neighbour's cause comes through shared memory sooner than by its line. */
-    const weft_status local = weft_backend_shm.check(hier->shm);
-    if (local != WEFT_OK)
-        weft_remote_monitor_break(hier->monitor, local);
-    pthread_mutex_lock(&hier->lock);
-    weft_net_advance(hier);
-    pthread_mutex_unlock(&hier->lock);
-    return weft_error_raise(&outcome);
-}
-
-weft_status weft_net_fail(weft_hier_group *hier, weft_status status)
-{
-    weft_depot_fail(&hier->depot, status);
-    return weft_remote_monitor_check(hier->monitor);
-}
-
-void weft_net_wake(weft_hier_group *hier)
-{
-    eventfd_write(hier->wake, 1);
-    weft_eventcount_notify(&hier->eventcount);
-}
-
-/* A thread in weft_net_wait. */
-typedef struct caller {
-    weft_hier_group *hier;
-    const weft_net_waiter *waiter;
-    bool is_patient;
-    uint64_t awake_until; /* 0: count from the next idle poll */
-} caller;
-
-static weft_poll poll_caller(void *context)
-{
-    caller *self = context;
-    weft_hier_group *hier = self->hier;
-
-    pthread_mutex_lock(&hier->lock);
-    const bool moved = !self->waiter->is_done(self->waiter->context) && weft_net_advance(hier);
-    const bool done = self->waiter->is_done(self->waiter->context) || !hier->depot.transport;
-    atomic_store_explicit(&hier->visits,
-                          atomic_load_explicit(&hier->visits, memory_order_relaxed) + 1,
-                          memory_order_relaxed);
-    pthread_mutex_unlock(&hier->lock);
+    pthread_mutex_lock(&p2p->lock);
+    const bool moved = !is_done(self) && weft_p2p_progress(p2p, self->polls_net);
+    const bool done = is_done(self);
+    if (self->polls_net)
+        atomic_store_explicit(&p2p->caller_polls,
+                              atomic_load_explicit(&p2p->caller_polls, memory_order_relaxed) + 1,
+                              memory_order_relaxed);
+    pthread_mutex_unlock(&p2p->lock);
 
     if (done)
         return WEFT_POLL_DONE;
-    if (moved || self->awake_until == 0)
-        self->awake_until = self->is_patient ? weft_now() + PATIENCE_NS : 1;
-    if (moved || weft_now() < self->awake_until)
-        return WEFT_POLL_PROGRESS;
-    /* A waiter counts as a sleeper from before its last poll. */
-    if (atomic_load(&hier->eventcount.sleepers) > 0 && atomic_exchange(&hier->is_napping, false))
-        eventfd_write(hier->wake, 1);
-    return WEFT_POLL_IDLE;
+    return (self->polls_net ? stays_awake(self, moved) : moved) ? WEFT_POLL_PROGRESS
+                                                                : WEFT_POLL_IDLE;
 }
 
-static weft_status watch_caller(void *context)
+static weft_status watch_waiter(void *context)
 {
-    const caller *self = context;
+    const weft_p2p_waiter *self = context;
 
-    pthread_mutex_lock(&self->hier->lock);
-    if (self->waiter->watch && self->hier->depot.transport)
-        self->waiter->watch(self->waiter->context);
-    pthread_mutex_unlock(&self->hier->lock);
+    pthread_mutex_lock(&self->p2p->lock);
+    if (self->watch && !self->p2p->is_stopped)
+        self->watch(self);
+    pthread_mutex_unlock(&self->p2p->lock);
     return WEFT_OK;
 }
 
-weft_status weft_net_wait(weft_hier_group *hier, const weft_net_waiter *waiter)
+weft_status weft_p2p_wait(weft_p2p_waiter *waiter)
 {
-    /* weft's own threads share their core with the caller's computing. */
-    caller self = {hier, waiter, !hier->is_crowded && !weft_wait_is_background()};
-
-    return weft_wait(&(weft_waiter){.poll = poll_caller,
-                                    .watch = watch_caller,
-                                    .context = &self,
-                                    .eventcount = &hier->eventcount,
+    return weft_wait(&(weft_waiter){.poll = poll_waiter,
+                                    .watch = watch_waiter,
+                                    .context = waiter,
+                                    .eventcount = waiter->p2p->matcher.eventcount,
                                     .timeout_ms = waiter->timeout_ms,
                                     .for_peer = true});
 }
 
-static bool is_needed(const weft_hier_group *hier)
+void weft_p2p_watch_batches(const weft_p2p_waiter *waiter)
 {
-    return atomic_load(&hier->eventcount.sleepers) > 0 ||
-           atomic_load(&hier->office.asynchronous) > 0;
+    weft_p2p_watch(waiter->p2p);
 }
 
-static void rest(const weft_hier_group *hier, int transport, int timeout_ms)
-{
-    struct pollfd fds[] = {{hier->wake, POLLIN, 0}, {transport, POLLIN, 0}};
-    eventfd_t count;
+/* ---- The shm progress thread */
 
-    if (poll(fds, WEFT_COUNT_OF(fds), timeout_ms) > 0 && fds[0].revents)
-        eventfd_read(hier->wake, &count);
+static bool is_shm_idle(const weft_p2p_waiter *waiter)
+{
+    return atomic_load(&waiter->p2p->matcher.asynchronous_local) == 0 &&
+           !atomic_load(&weft_local_monitor_own_state(&waiter->p2p->monitor->local)->needs_drain);
 }
 
-static void attend(weft_hier_group *hier, uint64_t *next_watch)
+static weft_poll poll_for_work(void *waiter)
 {
-    pthread_mutex_lock(&hier->lock);
-    if (hier->office.batches && weft_now() >= *next_watch) {
-        weft_net_watch_batches(hier);
-        *next_watch = weft_after(weft_now(), WATCH_MS);
-    }
-    const bool moved = weft_net_advance(hier);
-    if (moved && hier->is_flushing) /* a flush ends no parcel */
-        weft_eventcount_notify(&hier->eventcount);
-    weft_transport *transport = hier->depot.transport;
-    const bool rests = !moved && (!transport || weft_network->arm(transport));
-    const int descriptor = transport ? weft_network->event_fd(transport) : -1;
-    const bool has_work = hier->office.batches || hier->depot.outbox.first;
-    pthread_mutex_unlock(&hier->lock);
-
-    if (rests)
-        rest(hier, descriptor, has_work ? WATCH_MS : IDLE_MS);
+    return is_shm_idle(waiter) && !((weft_p2p_waiter *)waiter)->p2p->is_stopped ? WEFT_POLL_IDLE
+                                                                                : WEFT_POLL_DONE;
 }
 
-static void *run_porter(void *context)
+static void *run_shm_thread(void *context)
 {
-    weft_hier_group *hier = context;
-    uint64_t seen = 0, next_watch = 0;
+    weft_p2p *self = context;
+    weft_p2p_waiter waiter = {self, .is_done = is_shm_idle, .watch = weft_p2p_watch_batches};
+    weft_rank_state *own = weft_local_monitor_own_state(&self->monitor->local);
 
     weft_wait_set_background();
-    while (!atomic_load(&hier->is_dismissed)) {
-        const uint64_t visits = atomic_load_explicit(&hier->visits, memory_order_relaxed);
-
-        atomic_store(&hier->is_napping, visits != seen);
-        const bool naps = visits != seen && !is_needed(hier);
-        if (naps)
-            rest(hier, -1, NAP_MS);
-        atomic_store(&hier->is_napping, false);
-        if (!naps)
-            attend(hier, &next_watch);
-        seen = visits;
+    while (!self->is_stopped) {
+        weft_p2p_wait(&waiter);
+        weft_wait(&(weft_waiter){
+            .poll = poll_for_work, .context = &waiter, .eventcount = &own->thread_eventcount});
     }
     return NULL;
 }
 
-weft_status weft_porter_start(weft_hier_group *hier)
+weft_status weft_p2p_start_shm_thread(weft_p2p *self)
 {
-    WEFT_TRY(weft_thread_start(&hier->porter, "weft-porter", run_porter, hier));
-    hier->has_porter = true;
+    if (!self->has_shm_thread)
+        WEFT_TRY(weft_thread_start(&self->shm_thread, "weft-shm", run_shm_thread, self));
+    self->has_shm_thread = true;
     return WEFT_OK;
 }
 
-void weft_porter_stop(weft_hier_group *hier)
+/* ---- The net progress thread. Only it sleeps on the transport's descriptor, so that no sleeper
+ * misses an event which another thread has consumed. */
+
+static void sleep_on(const weft_p2p *self, int event_fd, int timeout_ms)
 {
-    if (!hier->has_porter)
-        return;
-    atomic_store(&hier->is_dismissed, true);
-    eventfd_write(hier->wake, 1);
-    pthread_join(hier->porter, NULL);
+    struct pollfd fds[] = {{self->wake_fd, POLLIN, 0}, {event_fd, POLLIN, 0}};
+    eventfd_t count;
+
+    if (poll(fds, WEFT_COUNT_OF(fds), timeout_ms) > 0 && fds[0].revents)
+        eventfd_read(self->wake_fd, &count);
+}
+
+static void progress_or_sleep(weft_p2p *self, uint64_t *next_watch)
+{
+    pthread_mutex_lock(&self->lock);
+    if (self->matcher.batches.first && weft_now() >= *next_watch) {
+        weft_p2p_watch(self);
+        *next_watch = weft_after(weft_now(), WATCH_MS);
+    }
+    const bool moved = weft_p2p_progress(self, true);
+    weft_transport *transport = self->net.fragments.transport;
+    const int event_fd = !moved && transport && transport->ops->arm(transport)
+                             ? transport->ops->event_fd(transport)
+                             : -1;
+    const bool has_work = self->matcher.batches.first || self->net.fragments.send_queue.first;
+    pthread_mutex_unlock(&self->lock);
+
+    if (event_fd >= 0)
+        sleep_on(self, event_fd, has_work ? WATCH_MS : IDLE_MS);
+}
+
+static bool is_net_thread_needed(const weft_p2p *self)
+{
+    return atomic_load(&self->matcher.eventcount->sleepers) > 0 ||
+           atomic_load(&self->matcher.asynchronous_remote) > 0;
+}
+
+static void *run_net_thread(void *context)
+{
+    weft_p2p *self = context;
+    uint64_t seen = 0, next_watch = 0;
+
+    weft_wait_set_background();
+    while (!self->is_stopped) {
+        const uint64_t polls = atomic_load_explicit(&self->caller_polls, memory_order_relaxed);
+
+        atomic_store(&self->is_backing_off, polls != seen);
+        const bool backs_off = polls != seen && !is_net_thread_needed(self);
+        if (backs_off)
+            sleep_on(self, -1, BACKOFF_MS);
+        atomic_store(&self->is_backing_off, false);
+        if (!backs_off)
+            progress_or_sleep(self, &next_watch);
+        seen = polls;
+    }
+    return NULL;
+}
+
+weft_status weft_p2p_start_net_thread(weft_p2p *self)
+{
+    if (!self->has_net_thread)
+        WEFT_TRY(weft_thread_start(&self->net_thread, "weft-net", run_net_thread, self));
+    self->has_net_thread = true;
+    return WEFT_OK;
+}
+
+void weft_p2p_wake(const weft_p2p *self)
+{
+    eventfd_write(self->wake_fd, 1);
+    weft_eventcount_notify(self->matcher.eventcount);
+}
+
+void weft_p2p_stop(weft_p2p *self)
+{
+    pthread_mutex_lock(&self->lock);
+    weft_p2p_progress(self, true);
+    const bool joins_shm = self->has_shm_thread, joins_net = self->has_net_thread;
+    self->has_shm_thread = self->has_net_thread = false;
+    pthread_mutex_unlock(&self->lock);
+
+    if (joins_shm) {
+        weft_eventcount_notify(
+            &weft_local_monitor_own_state(&self->monitor->local)->thread_eventcount);
+        pthread_join(self->shm_thread, NULL);
+    }
+    if (joins_net) {
+        weft_p2p_wake(self);
+        pthread_join(self->net_thread, NULL);
+    }
 }

@@ -1,347 +1,201 @@
-/* Finding the ranks that a wait has lost, and those that it has waited for too long. */
-#include "coll/hier/hier_group.h"
+#include "p2p/watch.h"
 
-enum {
-    /* What a rank sent before it went travels apart from the news of that, and may be slower.
-     * This counts from the news or from its last message, whichever came later. */
-    GRACE_MS = 300,
-    /* When a connection fails, the news of why is usually close behind. */
-    FAULT_GRACE_MS = 3000,
-    SURVEY_MS = 500,
-    /* A rank that has been away this long takes in the news before it starts a call. */
-    AWAY_MS = 1,
-};
-
-static _Thread_local const weft_call *own_call;
-
-void weft_net_catch_up(weft_hier_group *hier)
+static const weft_transfer *first_unfinished(const weft_batch *batch)
 {
-    const uint64_t now = weft_monotonic();
+    const weft_transfer *transfer = batch->transfers;
 
-    if (now > weft_after(atomic_exchange(&hier->last_start_at, now), AWAY_MS))
-        weft_remote_monitor_catch_up(hier->monitor);
+    while (transfer->finished)
+        transfer++;
+    return transfer;
 }
 
-void weft_net_note_call(weft_hier_group *hier, weft_call_kind kind, uint64_t sequence)
+static bool is_unmatched_receive(const weft_transfer *transfer)
 {
-    weft_remote_monitor_note_call(hier->monitor, kind, sequence);
-    atomic_store_explicit(&hier->has_called, true, memory_order_relaxed);
-    weft_net_catch_up(hier);
+    return !transfer->finished && transfer->op.kind == WEFT_RECV && !transfer->is_matched;
 }
 
-void weft_net_enter(weft_hier_group *hier, const weft_call *call)
+static bool is_awaited(const weft_batch *batch)
 {
-    own_call = hier->turn.call = call;
-    weft_net_note_call(hier, call->kind, call->sequence);
-    /* A refusal waits for nobody, so a rank that leaves meanwhile breaks nothing. */
-    if (call->kind != WEFT_CALL_REFUSED)
-        atomic_store(&hier->running, weft_last_call(call->kind, call->sequence));
+    return !batch->awaited || atomic_load(batch->awaited);
 }
 
-void weft_net_exit(weft_hier_group *hier)
+/* ---- Lost peers */
+
+typedef enum peer_state { UNKNOWN, ALIVE, CLOSING, LOST } peer_state;
+
+/* Each rank is checked once in a watch. So a progress after the check sees its last messages. */
+typedef struct snapshot {
+    weft_p2p *p2p;
+    uint8_t states[WEFT_MAX_RANKS];
+} snapshot;
+
+static peer_state state_of(snapshot *self, int rank)
 {
-    own_call = NULL;
-    atomic_store(&hier->running, 0);
+    if (self->states[rank] == UNKNOWN)
+        self->states[rank] = weft_p2p_is_lost(self->p2p, rank, &(weft_text){""}) ? LOST
+                             : weft_p2p_is_closing(self->p2p, rank)              ? CLOSING
+                                                                                 : ALIVE;
+    return self->states[rank];
 }
 
-static weft_text name_call(const weft_call *call)
+/* If every possible peer of the transfer has reached `state`, the last of them. Otherwise -1. */
+static int find_lost_peer(snapshot *self, const weft_transfer *transfer, peer_state state)
 {
-    return call->sequence == 0 ? (weft_text){"start-up"} : weft_name_call(call);
-}
+    const weft_rank_names *names = &self->p2p->monitor->names;
+    const bool is_any = transfer->op.peer == WEFT_ANY_RANK;
+    const int end = is_any ? names->size : transfer->op.peer + 1;
+    int lost = -1;
 
-static weft_status lose(weft_hier_group *hier, int rank, const char *exit_reason,
-                        const char *during)
-{
-    return weft_remote_monitor_break(
-        hier->monitor, weft_diagnose_loss(weft_hier_names(hier), rank, exit_reason, during));
-}
-
-static bool is_quiet(const weft_hier_group *hier, int rank, uint64_t news)
-{
-    return news != WEFT_NEVER &&
-           weft_now() >= weft_after(weft_max(news, hier->depot.heard_at[rank]), GRACE_MS);
-}
-
-/* With the lock: whether `rank` makes no more calls, and what it has sent is here. */
-static bool is_closing(void *context, int rank)
-{
-    weft_hier_group *hier = context;
-    return is_quiet(hier, rank, weft_remote_monitor_closing_since(hier->monitor, rank));
-}
-
-/* With the lock. If nothing more can come from `rank`, it says so and adds why to `exit_reason`. */
-static bool is_beyond_hope(weft_hier_group *hier, int rank, weft_text *exit_reason)
-{
-    const uint64_t now = weft_now(), since = weft_remote_monitor_gone_since(hier->monitor, rank);
-    const char *fault =
-        hier->depot.transport ? weft_network->error(hier->depot.transport, rank) : NULL;
-
-    if (since != WEFT_NEVER) {
-        weft_text_add(exit_reason, "%s", weft_remote_monitor_exit_reason(hier->monitor, rank));
-        return is_quiet(hier, rank, since);
+    for (int rank = is_any ? 0 : transfer->op.peer; rank < end; rank++) {
+        if (rank == names->rank)
+            continue;
+        if (state_of(self, rank) < state)
+            return -1;
+        lost = rank;
     }
-    if (!fault)
-        return false;
-    if (hier->faulty_since[rank] == 0)
-        hier->faulty_since[rank] = now;
-    weft_text_add(exit_reason, "cannot be reached (UCX: %s)", fault);
-    return now >= weft_after(hier->faulty_since[rank], FAULT_GRACE_MS);
+    return lost;
+}
+
+/* A user's receive for which no message will come. It fails without breaking the group if nobody
+ * has waited for it, or if its sender is only closing, and may still have other messages to
+ * deliver. */
+static int fails_alone(snapshot *self, const weft_transfer *transfer)
+{
+    if (transfer->batch->channel != WEFT_CHANNEL_USER || !is_unmatched_receive(transfer) ||
+        (is_awaited(transfer->batch) && find_lost_peer(self, transfer, LOST) >= 0))
+        return -1;
+    return find_lost_peer(self, transfer, CLOSING);
+}
+
+static int is_unreachable(snapshot *self, const weft_transfer *transfer)
+{
+    return transfer->finished ? -1 : find_lost_peer(self, transfer, LOST);
+}
+
+/* Finds a transfer for which `test` gives a rank, after progress has taken that rank's messages. */
+static weft_transfer *find_transfer(snapshot *self, int (*test)(snapshot *, const weft_transfer *),
+                                    int *rank)
+{
+    weft_transfer *found;
+
+    do {
+        found = NULL;
+        WEFT_FOR_EACH (weft_batch, batch, &self->p2p->matcher.batches)
+            for (size_t i = 0; !found && i < batch->count; i++)
+                if ((*rank = test(self, &batch->transfers[i])) >= 0)
+                    found = &batch->transfers[i];
+    } while (found && weft_p2p_progress(self->p2p, true));
+    return found;
+}
+
+static weft_text exit_reason_of(weft_p2p *self, int rank)
+{
+    weft_text reason = {""};
+    return weft_p2p_is_lost(self, rank, &reason) ? reason : (weft_text){WEFT_DESTROYED};
+}
+
+static void watch_peers(weft_p2p *self)
+{
+    snapshot peers = {self};
+    weft_transfer *transfer;
+    int rank;
+
+    while ((transfer = find_transfer(&peers, fails_alone, &rank)))
+        weft_match_cancel(&self->matcher, transfer,
+                          weft_diagnose_loss(self->monitor->names, rank,
+                                             exit_reason_of(self, rank).chars,
+                                             weft_name_transfer(transfer).chars));
+    if ((transfer = find_transfer(&peers, is_unreachable, &rank)))
+        weft_monitor_lose(self->monitor, rank, exit_reason_of(self, rank).chars,
+                          weft_name_transfer(transfer).chars);
 }
 
 /* ---- Timeouts */
 
-typedef struct survey {
-    weft_hier_group *hier;
-    uint64_t since;
-    uint64_t sequence; /* of a collective, for which all ranks are asked; else 0 */
-    bool awaited[WEFT_MAX_RANKS];
-    bool has_laggards; /* some rank has not begun the collective, or does not say */
-} survey;
-
-static weft_poll poll_survey(void *context)
+static bool has_data(const weft_batch *batch)
 {
-    survey *self = context;
-    weft_remote_monitor *monitor = self->hier->monitor;
-    bool complete = true;
-    weft_report report;
-
-    self->has_laggards = false;
-    for (int rank = 0; rank < self->hier->size; rank++) {
-        if (self->sequence == 0 && !self->awaited[rank])
-            continue;
-        const bool answered = weft_remote_monitor_report(monitor, rank, self->since, &report);
-        complete &= answered || weft_remote_monitor_exit_reason(monitor, rank);
-        self->has_laggards |=
-            self->sequence != 0 && (!answered || report.sequence < self->sequence);
-    }
-    return complete || weft_remote_monitor_is_broken(monitor) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
-static bool is_late(const void *context, int rank, weft_text *state)
-{
-    const survey *self = context;
-    weft_remote_monitor *monitor = self->hier->monitor;
-    weft_report report;
-
-    if (!self->has_laggards && !self->awaited[rank])
-        return false;
-    if (weft_remote_monitor_report(monitor, rank, self->since, &report)) {
-        weft_describe_last_call(report.last_call, state);
-        return !self->has_laggards || report.sequence < self->sequence;
-    }
-    const char *exit_reason = weft_remote_monitor_exit_reason(monitor, rank);
-    weft_text_add(state, "%s", exit_reason ? exit_reason : WEFT_NO_ANSWER);
-    return true;
-}
-
-/* The rank that a collective waits for may only be waiting itself, so all are asked. */
-static weft_status give_up(survey *self, weft_status status, const char *during,
-                           uint64_t timeout_ms)
-{
-    weft_hier_group *hier = self->hier;
-    weft_error own;
-
-    self->since = weft_now();
-    if (status != WEFT_ERR_INTERRUPTED)
-        weft_wait(&(weft_waiter){.poll = poll_survey,
-                                 .context = self,
-                                 .timeout_ms = SURVEY_MS,
-                                 .uninterruptible = true});
-    weft_error_keep(
-        &own, weft_diagnose_wait(weft_hier_names(hier), status, during, timeout_ms, is_late, self));
-    const weft_status cause = weft_remote_monitor_break(hier->monitor, own.status);
-    return status == WEFT_ERR_INTERRUPTED ? weft_fail(status, "%s", own.message) : cause;
-}
-
-/* ---- Sends and receives */
-
-weft_status weft_net_abandon(weft_hier_group *hier, const weft_batch *batch, weft_status status)
-{
-    const weft_text during = weft_name_transfer(weft_batch_first_unfinished(batch));
-    survey self = {hier};
-
-    for (int rank = 0; rank < hier->size; rank++)
-        self.awaited[rank] = weft_batch_awaits(batch, rank, hier->rank);
-    return give_up(&self, status, during.chars, batch->timeout_ms);
-}
-
-static bool is_lost(void *hier, int rank)
-{
-    return is_beyond_hope(hier, rank, &(weft_text){""});
-}
-
-static void cancel_orphans(weft_hier_group *hier, const weft_losses *losses)
-{
-    int rank;
-
-    for (weft_transfer *orphan;
-         (orphan = weft_batches_find_orphan(hier->office.batches, losses, &rank));) {
-        weft_text exit_reason = {""};
-        if (weft_net_advance(hier))
-            continue;
-        const bool is_gone = is_beyond_hope(hier, rank, &exit_reason);
-        weft_office_cancel(&hier->office, orphan,
-                           weft_diagnose_loss(weft_hier_names(hier), rank,
-                                              is_gone ? exit_reason.chars : WEFT_DESTROYED,
-                                              weft_name_transfer(orphan).chars));
-    }
-}
-
-void weft_net_watch_batches(weft_hier_group *hier)
-{
-    const weft_losses losses = {hier->rank, hier->size, is_lost, is_closing, hier};
-    const weft_transfer *hopeless;
-    weft_text exit_reason = {""};
-    int rank;
-
-    cancel_orphans(hier, &losses);
-    /* What a dead rank sent still counts, so look again after its death is seen. */
-    do
-        hopeless = weft_batches_find_unreachable(hier->office.batches, &losses, &rank);
-    while (hopeless && weft_net_advance(hier));
-    if (hopeless) {
-        const weft_text during = weft_name_transfer(hopeless);
-        is_beyond_hope(hier, rank, &exit_reason);
-        lose(hier, rank, exit_reason.chars, during.chars);
-        return;
-    }
-    weft_batches_publish_wait(hier->office.batches, weft_remote_monitor_node(hier->monitor));
-    const weft_batch *late =
-        weft_batches_find_late(hier->office.batches, atomic_exchange(&hier->has_called, false));
-    if (late)
-        weft_net_abandon(hier, late, WEFT_ERR_TIMEOUT);
-}
-
-/* ---- Collectives */
-
-typedef struct expectation {
-    weft_hier_group *hier;
-    const weft_fragment *next, *end; /* those before `next` are in */
-} expectation;
-
-static bool is_in(const weft_fragment *fragment)
-{
-    return fragment->state == WEFT_DELIVERED ||
-           (fragment->state == WEFT_FAILED && fragment->is_expendable);
-}
-
-static bool are_all_in(void *context)
-{
-    expectation *self = context;
-
-    while (self->next < self->end && is_in(self->next))
-        self->next++;
-    return self->next == self->end;
-}
-
-/* No rank ends a collective before all have begun it. So if a rank has died while `peer` has not
- * begun this one, the wait is in vain, however long `peer` may take to find that out. */
-static bool died_too_soon(weft_hier_group *hier, int dead, int peer)
-{
-    const uint64_t since = weft_remote_monitor_gone_since(hier->monitor, dead);
-    weft_report report;
-
-    return weft_now() >= weft_after(since, GRACE_MS) &&
-           weft_remote_monitor_report(hier->monitor, peer, since, &report) &&
-           report.sequence < hier->turn.call->sequence;
-}
-
-static bool is_expected(const void *context, int rank)
-{
-    const expectation *self = context;
-
-    for (const weft_fragment *fragment = self->next; fragment < self->end; fragment++)
-        if (fragment->peer == rank && !is_in(fragment))
+    for (size_t i = 0; i < batch->count; i++)
+        if (!batch->transfers[i].finished && !is_unmatched_receive(&batch->transfers[i]))
             return true;
     return false;
 }
 
-static void watch_parcels(void *context)
+bool weft_p2p_has_data_in_flight(const weft_p2p *self)
 {
-    const expectation *self = context;
-    weft_hier_group *hier = self->hier;
-    const int dead = weft_remote_monitor_first_dead(hier->monitor);
-    const weft_text during = name_call(hier->turn.call);
+    WEFT_FOR_EACH (weft_batch, batch, &self->matcher.batches)
+        if (batch->on_done && has_data(batch))
+            return true;
+    return false;
+}
 
-    for (const weft_fragment *fragment = self->next; fragment < self->end; fragment++) {
-        weft_text exit_reason = {""};
-        if (is_in(fragment))
-            continue;
-        const bool is_gone = is_beyond_hope(hier, fragment->peer, &exit_reason);
-        if (is_gone || is_closing(hier, fragment->peer)) {
-            while (!is_in(fragment) && weft_net_advance(hier))
-                continue;
-            if (!is_in(fragment))
-                lose(hier, fragment->peer, is_gone ? exit_reason.chars : WEFT_DESTROYED,
-                     during.chars);
-        } else if (dead >= 0 && died_too_soon(hier, dead, fragment->peer)) {
-            lose(hier, dead, WEFT_DIED, during.chars);
+/* When the batch's timeout last restarted. `has_called`: the rank made a call since the last watch.
+ */
+static uint64_t start_of_timeout(const weft_batch *batch, bool has_called, uint64_t now)
+{
+    if (batch->idle_since == 0 || (has_called && !is_awaited(batch)))
+        return now;
+    if (!batch->waiting_since || has_data(batch))
+        return batch->idle_since;
+    /* A receive may stay posted while nobody needs its message, as for a request to stop. */
+    const uint64_t waiting_since = atomic_load(batch->waiting_since);
+    return waiting_since == 0 ? now : weft_max(batch->idle_since, waiting_since);
+}
+
+weft_status weft_p2p_give_up(weft_p2p *self, const weft_batch *batch, weft_status status)
+{
+    const weft_rank_names *names = &self->monitor->names;
+    weft_failed_wait wait = {weft_name_transfer(first_unfinished(batch)), batch->timeout_ms};
+
+    for (int rank = 0; rank < names->size; rank++)
+        wait.awaited[rank] = weft_batch_awaits(batch, rank, names->rank);
+    return weft_monitor_give_up(self->monitor, status, &wait);
+}
+
+static void watch_timeouts(weft_p2p *self)
+{
+    const bool has_called = atomic_exchange(&self->monitor->local.has_called, false);
+    const uint64_t now = weft_now();
+
+    WEFT_FOR_EACH (weft_batch, batch, &self->matcher.batches) {
+        batch->idle_since = start_of_timeout(batch, has_called, now);
+        if (now >= weft_after(batch->idle_since, batch->timeout_ms)) {
+            weft_p2p_give_up(self, batch, WEFT_ERR_TIMEOUT);
+            return;
         }
     }
-    weft_node_publish_wait(weft_remote_monitor_node(hier->monitor), WEFT_IN_COLLECTIVE,
-                           weft_hop_of(hier->turn.call), is_expected, self);
 }
 
-static weft_status await_parcels(weft_hier_group *hier, const weft_fragment *fragments,
-                                 size_t count)
+static bool is_peer_of(const void *context, int rank)
 {
-    const weft_call *call = hier->turn.call;
-    expectation self = {hier, fragments, fragments + count};
-    const weft_status status =
-        weft_net_wait(hier, &(weft_net_waiter){are_all_in, watch_parcels, &self, call->timeout_ms});
-
-    if (status == WEFT_OK)
-        return self.next == self.end ? WEFT_OK : weft_net_check(hier);
-
-    const weft_text during = name_call(call);
-    survey asked = {hier, .sequence = call->sequence};
-    pthread_mutex_lock(&hier->lock);
-    for (; self.next < self.end; self.next++)
-        asked.awaited[self.next->peer] |= !is_in(self.next);
-    pthread_mutex_unlock(&hier->lock);
-    return give_up(&asked, status, during.chars, call->timeout_ms);
+    const weft_batch *batch = context;
+    return weft_batch_awaits(batch, rank, batch->node->setup.rank);
 }
 
-weft_status weft_net_await(weft_hier_group *hier, const weft_fragment *fragments, size_t count)
+/* Publishes the oldest batch that somebody waits for. A receive that is only posted delays nobody.
+ */
+static void publish_wait(weft_p2p *self)
 {
-    const weft_status status = await_parcels(hier, fragments, count);
+    weft_batch *oldest = NULL;
 
-    weft_node_end_wait(weft_remote_monitor_node(hier->monitor), WEFT_IN_COLLECTIVE);
-    return status;
+    WEFT_FOR_EACH (weft_batch, batch, &self->matcher.batches)
+        if (is_awaited(batch))
+            oldest = batch;
+    if (!oldest)
+        return;
+    const weft_p2p_op *op = &first_unfinished(oldest)->op;
+    weft_hop hop = {.kind = oldest->kind};
+    if (oldest->channel == WEFT_CHANNEL_USER)
+        hop = (weft_hop){.kind = op->kind == WEFT_SEND ? WEFT_CALL_SEND : WEFT_CALL_RECV,
+                         .number = (uint64_t)op->tag};
+    oldest->node = self->monitor->names.node;
+    weft_node_publish_wait(oldest->node, WEFT_IN_TRANSFER, hop, is_peer_of, oldest);
 }
 
-/* ---- The host's group, whose calls are steps of this one's */
-
-static weft_text name_for_host(void *state, int rank)
+void weft_p2p_watch(weft_p2p *self)
 {
-    return weft_rank_name(((const weft_hier_group *)state)->job_ranks, rank);
-}
-
-static weft_status lose_for_host(void *hier, int rank, const char *exit_reason, const char *during)
-{
-    const weft_text call = own_call ? name_call(own_call) : (weft_text){""};
-    return lose(hier, rank, exit_reason, own_call ? call.chars : during);
-}
-
-static weft_status give_up_for_host(void *state, weft_status status, const char *during,
-                                    uint64_t timeout_ms)
-{
-    weft_hier_group *hier = state;
-    const weft_text call = own_call ? name_call(own_call) : (weft_text){""};
-    survey self = {hier, .sequence = own_call ? own_call->sequence : 0};
-
-    for (int rank = 0; rank < hier->size; rank++)
-        self.awaited[rank] = rank != hier->rank && hier->topology.host_of[rank] == hier->host;
-    return give_up(&self, status, own_call ? call.chars : during, timeout_ms);
-}
-
-void weft_net_speak_for_host(weft_hier_group *hier, uint32_t id)
-{
-    hier->hier_parent = (weft_hier_parent){hier,
-                                           weft_topology_ranks(&hier->topology, hier->host),
-                                           id,
-                                           &hier->running,
-                                           name_for_host,
-                                           lose_for_host,
-                                           give_up_for_host};
+    watch_peers(self);
+    if (weft_monitor_is_stopping(self->monitor))
+        return;
+    publish_wait(self);
+    watch_timeouts(self);
 }

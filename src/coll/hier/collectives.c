@@ -1,90 +1,115 @@
 #include "coll/hier/collectives.h"
 
-#include "backend/shm.h"
+#include "coll/hier/header_exchange.h"
+#include "coll/hier/large.h"
+#include "coll/hier/step.h"
+#include "coll/mismatch.h"
+#include "coll/shm/collectives.h"
 
 #include <weft/memory.h>
-
-weft_status weft_local_step(weft_hier_group *hier, weft_call step)
-{
-    step.sequence = hier->turn.call->sequence;
-    step.timeout_ms = hier->turn.call->timeout_ms;
-    step.awaited = hier->turn.call->awaited;
-    return weft_backend_shm.run(hier->shm, &step);
-}
-
-void weft_turn_post(weft_hier_group *hier, weft_fragment *fragments, size_t receives, size_t count)
-{
-    pthread_mutex_lock(&hier->lock);
-    for (size_t i = 0; i < count; i++) {
-        fragments[i].label.stream = hier->turn.number;
-        fragments[i].call_kind = hier->turn.call->kind;
-        (i < receives ? weft_depot_receive : weft_depot_send)(&hier->depot, &fragments[i]);
-    }
-    weft_net_advance(hier);
-    pthread_mutex_unlock(&hier->lock);
-}
-
-static void begin_turn(weft_hier_group *hier)
-{
-    pthread_mutex_lock(&hier->lock);
-    weft_depot_begin_turn(&hier->depot, ++hier->turn.number);
-    pthread_mutex_unlock(&hier->lock);
-}
 
 /* `refusal` is "<operation>: <reason>". */
 static void announce_refusal(weft_hier_group *hier, const char *refusal)
 {
-    weft_text text = weft_rank_name(hier->job_ranks, hier->rank);
+    weft_text text = weft_rank_name(hier->monitor->names.job_ranks, hier->rank);
 
     weft_text_add(&text, " refused %s", refusal);
-    weft_header_exchange_refuse(hier, text.chars, 0);
+    weft_header_exchange_refuse(hier, text.chars);
 }
 
-bool weft_net_refuse(weft_hier_group *hier, const weft_call *call, bool may_wait)
-{
-    if (hier->local_size > 1 && may_wait)
-        weft_backend_shm.run(hier->shm, call);
-    else if (hier->local_size > 1 && !weft_backend_shm.try_refuse(hier->shm, call))
-        return false;
-    begin_turn(hier);
-    announce_refusal(hier, call->refusal);
-    return true;
-}
-
-/* Each host allocates for its own ranks, and a second turn makes that fail on all or on none. */
+/* Each host allocates for its own ranks. A second exchange makes that fail on all hosts or none. */
 static weft_status allocate(weft_hier_group *hier, const weft_call *call)
 {
     weft_error failure;
     bool is_done;
 
     weft_error_keep(&failure, weft_local_step(hier, *call));
-    begin_turn(hier);
-    if (failure.status != WEFT_OK) {
-        if (failure.status == WEFT_ERR_REFUSED) /* by a neighbour, whom the message names */
-            weft_header_exchange_refuse(hier, failure.message, 0);
-        else
-            announce_refusal(hier, failure.message);
-        return weft_error_raise(&failure);
-    }
-    weft_error_keep(&failure, weft_header_exchange(hier, call, &is_done));
-    if (failure.status != WEFT_OK) {
-        weft_free(*call->allocated);
-        *call->allocated = NULL;
+    if (failure.status == WEFT_ERR_REFUSED) { /* by a local rank, which the message names */
+        weft_header_exchange_refuse(hier, failure.message);
+    } else if (failure.status != WEFT_OK) {
+        announce_refusal(hier, failure.message);
+    } else {
+        weft_error_keep(&failure, weft_header_exchange(hier, call, &is_done));
+        if (failure.status != WEFT_OK) {
+            weft_free(*call->allocated);
+            *call->allocated = NULL;
+        }
     }
     return weft_error_raise(&failure);
 }
 
-weft_status weft_net_collective(weft_hier_group *hier, const weft_call *call)
+static weft_status run_collective(void *hier, const weft_call *call)
 {
     bool is_done;
 
-    begin_turn(hier);
-    const weft_status status = weft_header_exchange(hier, call, &is_done);
-    if (status == WEFT_ERR_MISMATCH && weft_backend_shm.check(hier->shm) == WEFT_OK &&
-        !weft_remote_monitor_is_broken(hier->monitor))
-        return weft_discord_explain(hier, call);
-    WEFT_TRY(status);
+    WEFT_TRY(weft_header_exchange(hier, call, &is_done));
     if (call->kind == WEFT_CALL_ALLOC)
         return allocate(hier, call);
     return is_done ? WEFT_OK : weft_large_run(hier, call);
+}
+
+static weft_status fail(void *hier, weft_status status)
+{
+    return weft_monitor_fail(((weft_hier_group *)hier)->monitor, status);
+}
+
+static void begin_call(weft_hier_group *hier, const weft_call *call)
+{
+    hier->monitor->call = hier->local_group->outer = call;
+    weft_monitor_note_call(hier->monitor, call->kind, call->sequence);
+    /* A refusal waits for nobody, so a rank that leaves during one breaks nothing. */
+    if (call->kind != WEFT_CALL_REFUSED)
+        atomic_store(&hier->running, weft_last_call(call->kind, call->sequence));
+}
+
+static void end_call(weft_hier_group *hier)
+{
+    hier->monitor->call = hier->local_group->outer = NULL;
+    atomic_store(&hier->running, 0);
+}
+
+weft_status weft_hier_run(weft_hier_group *hier, const weft_call *call)
+{
+    begin_call(hier, call);
+    if (atomic_load(&hier->monitor->local.leaving))
+        weft_hier_break_if_running(hier);
+    weft_status status = weft_monitor_check(hier->monitor);
+    if (status == WEFT_OK && call->kind == WEFT_CALL_REFUSED) {
+        if (hier->local_size > 1)
+            weft_shm_run(hier->local_group, call);
+        announce_refusal(hier, call->refusal);
+    } else if (status == WEFT_OK) {
+        status = run_collective(hier, call);
+        if (status == WEFT_MISMATCHED)
+            status = weft_mismatch_explain(
+                &(weft_mismatch_search){hier->monitor->names, run_collective, fail, hier}, call);
+        status = weft_hier_release_buffers(hier, status);
+    }
+    end_call(hier);
+    return status;
+}
+
+bool weft_hier_try_refuse(weft_hier_group *hier, const weft_call *call)
+{
+    begin_call(hier, call);
+    const bool refused = hier->local_size == 1 || weft_shm_try_refuse(hier->local_group, call);
+    if (refused)
+        announce_refusal(hier, call->refusal);
+    end_call(hier);
+    return refused;
+}
+
+void weft_hier_break_if_running(weft_hier_group *hier)
+{
+    const uint64_t running = atomic_load(&hier->running);
+    const weft_rank_names *names = &hier->monitor->names;
+
+    if (running == 0)
+        return;
+    const weft_text call =
+        weft_name_call(&(weft_call){.kind = running & 0xff, .sequence = running >> 8});
+    weft_describe("%s %s during %s", weft_rank_name(names->job_ranks, names->rank).chars,
+                  WEFT_DESTROYED, call.chars);
+    weft_diagnose_self(names->node, WEFT_ERR_PEER_LOST);
+    weft_monitor_break(hier->monitor, WEFT_ERR_PEER_LOST);
 }

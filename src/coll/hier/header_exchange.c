@@ -1,21 +1,22 @@
-/* The exchange that opens every collective, in one pattern whatever the call: otherwise ranks that
- * disagree would pick different algorithms and never meet.
+/* The pattern of messages is the same for every call. Otherwise ranks that disagree would choose
+ * different algorithms, and wait for each other for ever.
  *
- * The ranks of a host compare their headers in shared memory, and their leader writes the host's
- * record: the header, and for a small call the host's data or partial result. In step k each leader
- * sends the records that it has to the leader 2^k hosts before it (Bruck's all-gather). So after
- * ceil(log2 H) steps all have all, each record having entered each host once. A leader that learns
- * of a disagreement passes on only that, and one that learns of a refusal passes it on for all the
- * remaining steps at once, and is done. */
-#include "coll/hier/collectives.h"
+ * The ranks of a host compare their headers in shared memory. Their leader then writes the host's
+ * record: the header and, for a small call, the host's data or partial result. In step k each
+ * leader sends the records that it has to the leader 2^k hosts before it (Bruck's all-gather).
+ * After ceil(log2 H) steps every leader has all records, and each has entered each host once. A
+ * leader that learns of a mismatch forwards only that. A leader that learns of a refusal forwards
+ * it for all remaining steps at once, and returns. */
+#include "coll/hier/header_exchange.h"
 
 #include "coll/hier/inline_data.h"
+#include "coll/hier/step.h"
 
 #include <string.h>
 
 enum { ALIGNMENT = 16 };
 
-/* What a leader knows so far; the greater wins. */
+/* What a leader knows so far. A later value overrides an earlier one. */
 typedef enum check_result { AGREED, MISMATCHED, REFUSED } check_result;
 
 typedef struct record {
@@ -30,7 +31,7 @@ static size_t max_bytes(const weft_topology *topology)
     return WEFT_MAX_INLINE_TOTAL_BYTES + (size_t)topology->hosts * (sizeof(record) + ALIGNMENT);
 }
 
-/* A message from ranks that disagree may be as long again. */
+/* A message from ranks that disagree may need the same room again. */
 size_t weft_header_exchange_bytes(const weft_topology *topology)
 {
     return 2 * max_bytes(topology);
@@ -62,7 +63,7 @@ static bool agree(const weft_header *headers, int count)
 
 static weft_status compare_within_host(weft_hier_group *hier, const weft_call *call, record *own)
 {
-    weft_header *headers = hier->turn.headers;
+    weft_header *headers = hier->headers;
 
     *own = (record){weft_header_of(call, hier->rank, hier->size)};
     if (hier->local_size == 1)
@@ -77,23 +78,37 @@ static weft_status compare_within_host(weft_hier_group *hier, const weft_call *c
     return WEFT_OK;
 }
 
-void weft_header_exchange_refuse(weft_hier_group *hier, const char *text, int first_step)
+static void begin_exchange(weft_hier_group *hier)
+{
+    pthread_mutex_lock(&hier->p2p->lock);
+    weft_fragments_next_collective(&hier->p2p->net.fragments);
+    pthread_mutex_unlock(&hier->p2p->lock);
+}
+
+/* Sends a refusal in place of the records of all steps from `first_step` on. */
+static void send_refusal(weft_hier_group *hier, const char *text, int first_step)
 {
     _Alignas(record) char message[sizeof(record) + WEFT_MESSAGE_BYTES];
     const size_t bytes = strnlen(text, WEFT_MESSAGE_BYTES - 1);
+    weft_fragments *fragments = &hier->p2p->net.fragments;
 
     memcpy(message, &(record){.check_result = REFUSED, .bytes = (uint32_t)bytes}, sizeof(record));
     memcpy(message + sizeof(record), text, bytes);
-    pthread_mutex_lock(&hier->lock);
-    for (int step = first_step;
-         is_leader(hier) && hier->depot.transport && 1 << step < hier->topology.hosts; step++)
-        weft_depot_send_copy(&hier->depot, leader_at(hier, -(1 << step)),
-                             (weft_fragment_header){.kind = WEFT_FRAGMENT_COLLECTIVE,
-                                                    .stream = hier->turn.number,
-                                                    .part = (uint32_t)step},
-                             message, sizeof(record) + bytes);
-    weft_net_advance(hier);
-    pthread_mutex_unlock(&hier->lock);
+    pthread_mutex_lock(&hier->p2p->lock);
+    for (int step = first_step; is_leader(hier) && 1 << step < hier->topology.hosts; step++)
+        weft_fragments_send_copy(fragments, leader_at(hier, -(1 << step)),
+                                 (weft_fragment_header){.kind = WEFT_MESSAGE_COLLECTIVE,
+                                                        .id = fragments->collective_id,
+                                                        .part = (uint32_t)step},
+                                 message, sizeof(record) + bytes);
+    weft_p2p_progress(hier->p2p, true);
+    pthread_mutex_unlock(&hier->p2p->lock);
+}
+
+void weft_header_exchange_refuse(weft_hier_group *hier, const char *text)
+{
+    begin_exchange(hier);
+    send_refusal(hier, text, 0);
 }
 
 static size_t bytes_of_records(record *first, int count)
@@ -114,8 +129,8 @@ static bool digests_cancel(const weft_hier_group *hier, record *each)
     return sum == 0;
 }
 
-/* Leaves the finding in the leader's own record, which the others follow, host by host from this
- * one on. After a refusal its payload is the words. */
+/* Leaves the result in the leader's own record, after which come those of the next hosts,
+ * cyclically. After a refusal, the own record's payload is its text. */
 static weft_status bruck_all_gather(weft_hier_group *hier, record *own)
 {
     const int hosts = hier->topology.hosts;
@@ -125,22 +140,23 @@ static weft_status bruck_all_gather(weft_hier_group *hier, record *own)
         const bool agreed = own->check_result == AGREED;
         const int count = known < hosts - known ? known : hosts - known;
         record *received = (record *)((char *)own + bytes_of_records(own, agreed ? known : 1));
-        weft_fragment fragments[] = {{.label.part = (uint32_t)step,
+        weft_fragment fragments[] = {{.direction = WEFT_RECV,
                                       .peer = leader_at(hier, known),
                                       .data = (char *)received,
                                       .bytes = max_bytes(&hier->topology)},
-                                     {.label.part = (uint32_t)step,
+                                     {.direction = WEFT_SEND,
                                       .peer = leader_at(hier, -known),
                                       .data = (char *)own,
                                       .bytes = agreed ? bytes_of_records(own, count) : sizeof *own,
-                                      .is_expendable = true}};
+                                      .may_fail = true}};
+        const weft_step exchange = {(uint32_t)step, fragments, 2};
 
-        weft_turn_post(hier, fragments, 1, 2);
-        WEFT_TRY(weft_net_settle(hier, weft_net_await(hier, fragments, 2)));
+        weft_step_post(hier, &exchange);
+        WEFT_TRY(weft_hier_release_buffers(hier, weft_step_wait(hier, &exchange)));
         if (received->check_result == REFUSED) {
             memmove(own, received, sizeof *received + received->bytes);
             own->payload[own->bytes++] = '\0';
-            weft_header_exchange_refuse(hier, own->payload, step + 1);
+            send_refusal(hier, own->payload, step + 1);
             return WEFT_OK;
         }
         if (received->check_result == MISMATCHED ||
@@ -179,27 +195,28 @@ static void unpack(const weft_inline_data *plan, record *each)
     weft_hier_group *hier = plan->hier;
 
     for (int i = 0; i < hier->topology.hosts; i++, each = next_record(each))
-        hier->turn.inputs[(hier->host + i) % hier->topology.hosts] = each->payload;
-    weft_inline_unpack(plan, hier->turn.inputs);
+        hier->inputs[(hier->host + i) % hier->topology.hosts] = each->payload;
+    weft_inline_unpack(plan, hier->inputs);
 }
 
 weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, bool *is_done)
 {
-    record *own = (record *)hier->turn.records;
+    record *own = (record *)hier->records;
     const bool moves = weft_shape_of(call)->senders != WEFT_NOBODY && !call->on_gpu;
     weft_inline_data plan;
     size_t bytes = 0;
-    const weft_status status = compare_within_host(hier, call, own);
 
+    begin_exchange(hier);
+    const weft_status status = compare_within_host(hier, call, own);
     if (status == WEFT_ERR_REFUSED) {
         weft_error refusal;
         weft_error_keep(&refusal, status);
-        weft_header_exchange_refuse(hier, refusal.message, 0);
+        send_refusal(hier, refusal.message, 0);
         return weft_error_raise(&refusal);
     }
     WEFT_TRY(status);
     if (moves)
-        weft_call_spans(call, hier->rank, hier->size, hier->turn.sent, hier->turn.received);
+        weft_call_spans(call, hier->rank, hier->size, hier->sent, hier->received);
 
     const bool is_inline =
         moves && own->check_result == AGREED && weft_inline_plan(&plan, hier, call);
@@ -213,7 +230,7 @@ weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, b
     if (own->check_result == REFUSED)
         return weft_fail(WEFT_ERR_REFUSED, "%s", own->payload);
     if (own->check_result == MISMATCHED)
-        return WEFT_ERR_MISMATCH;
+        return WEFT_MISMATCHED;
     if (is_inline)
         unpack(&plan, own);
     *is_done = is_inline || !moves;

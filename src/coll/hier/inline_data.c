@@ -1,6 +1,6 @@
 #include "coll/hier/inline_data.h"
 
-#include "coll/hier/collectives.h"
+#include "coll/hier/step.h"
 
 #include <string.h>
 
@@ -48,7 +48,7 @@ static void write_share(const weft_inline_data *plan, char *to)
     const size_t width = weft_dtype_size(plan->call->dtype);
 
     for (int peer = 0; peer < hier->size; peer++) {
-        const weft_span block = hier->turn.sent[peer];
+        const weft_span block = hier->sent[peer];
         if (block.count == 0 || (omits_own_block(plan) && peer == hier->rank))
             continue;
         weft_partial_make(&plan->form, to, plan->call->src + block.start, block.count / width);
@@ -67,9 +67,9 @@ weft_status weft_inline_pack(const weft_inline_data *plan, char *payload, size_t
 
     *bytes = 0;
     for (int i = 0; i < (plan->shape->reduces ? 1 : hier->local_size); i++) {
-        hier->turn.counts[i] = (int64_t)share_of(plan, local_ranks[i]);
+        hier->counts[i] = (int64_t)share_of(plan, local_ranks[i]);
         mine = local_ranks[i] == hier->rank ? payload + *bytes : mine;
-        *bytes += (size_t)hier->turn.counts[i];
+        *bytes += (size_t)hier->counts[i];
     }
     write_share(plan, mine);
     if (hier->local_size == 1 || *bytes == 0)
@@ -79,7 +79,7 @@ weft_status weft_inline_pack(const weft_inline_data *plan, char *payload, size_t
                                                  .src = payload, .dst = payload,
                                                  .count = *bytes / form->width * form->words});
     return weft_local_step(hier, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
-                                             .dst = payload, .table = hier->turn.counts,
+                                             .dst = payload, .table = hier->counts,
                                              .table_count = (size_t)hier->local_size});
 }
 
@@ -90,7 +90,7 @@ static const char *find_block(const weft_inline_data *plan, const char *share, i
     const weft_hier_group *hier = plan->hier;
 
     if (sender == hier->rank && (hier->is_flat || !plan->shape->reduces))
-        return plan->call->src + hier->turn.sent[sender].start;
+        return plan->call->src + hier->sent[sender].start;
     if (omits_own_block(plan) && sender < hier->rank)
         before -= block_of(plan, sender);
     return share + before * plan->form.width;
@@ -100,7 +100,7 @@ void weft_inline_unpack(const weft_inline_data *plan, const void **payloads)
 {
     const weft_hier_group *hier = plan->hier;
     const weft_call *call = plan->call;
-    const weft_span *received = hier->turn.received;
+    const weft_span *received = hier->received;
     size_t before = 0;
 
     for (int rank = 0; plan->shape->scatters && rank < hier->rank; rank++)

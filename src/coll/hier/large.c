@@ -1,48 +1,47 @@
-/* The data of a large collective, once the ranks agree on the call.
+/* Every rank owns a block, and has a rail peer on each other host. Three phases make all calls:
  *
- * Every rank owns a block, and has a deputy on each other host. Three phases make all calls:
+ *   reduce-scatter  Each host reduces a block at the owner's rail peer, which sends it to the
+ * owner. all-gather      Each owner sends its block to its rail peers, which share it within their
+ * hosts. direct          Ranks send blocks straight to each other, since each block has one
+ * receiver.
  *
- *   sum     Each host reduces a block at its owner's deputy, which sends that to the owner.
- *   spread  Each owner sends its block to its deputies, which share it within their hosts.
- *   deal    Ranks send blocks straight to each other, since each has one receiver anyway.
+ * So a block crosses to or from a host once, as in a ring, and all of a host's ranks share that
+ * work. Blocks move chunk by chunk, and a call's second phase works on a chunk while its first
+ * works on the next:
  *
- * So a block crosses to or from a host once, which is what a ring moves, and all of a host's ranks
- * share that work. Blocks move piece by piece, and a call's second phase starts on a piece while
- * its first works on the next:
- *
- *   all-reduce  sum, spread     reduce-scatter  sum
- *   reduce      sum, deal       all-gather      spread
- *   broadcast   deal, spread    all others      deal */
-#include "coll/hier/collectives.h"
+ *   all_reduce  reduce-scatter, all-gather     reduce_scatter  reduce-scatter
+ *   reduce      reduce-scatter, direct         all_gather      all-gather
+ *   broadcast   direct, all-gather             all others      direct */
+#include "coll/hier/large.h"
 
 #include "base/machine.h"
 #include "coll/hier/partial.h"
+#include "coll/hier/step.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 enum {
-    /* A piece has a lane's worth of each block. */
+    /* A chunk has one slice of each block. */
     CHUNK_BYTES = 8 << 20,
     MIN_SLICE_BYTES = 32 << 10,
     MAX_SLICE_BYTES = 1 << 20,
-    /* The parts that records.c uses come first. */
+    /* The header exchange uses the parts below this. */
     FIRST_PART = 32,
 };
 
-/* What one phase needs for one piece. Each phase has two, and fills them in turn. */
+/* The state of one phase for one chunk. Each phase alternates between two of these. */
 typedef struct stage_buffers {
-    weft_fragment *fragments;
-    size_t receives, count;
-    uint32_t part;
-    char *pack;      /* a lane for each rank: the windows of the blocks, deputy by deputy */
-    char *incoming;  /* a lane for each host */
-    const char *own; /* this host's term of the sum */
+    weft_step step;
+    weft_batch local;
+    char *pack;      /* a slice for each rank, ordered by the local rank that handles it */
+    char *incoming;  /* a slice for each host */
+    const char *own; /* this host's input to the reduction */
 } stage_buffers;
 
-/* A group's working space, kept from call to call. */
+/* Kept from call to call. */
 typedef struct large_workspace {
-    stage_buffers stages[2][2]; /* by phase, then by the piece's parity */
+    stage_buffers stages[2][2]; /* by phase, then by the chunk's parity */
     size_t slice_bytes;
     size_t cache_bytes; /* this rank's share */
     weft_span blocks[WEFT_MAX_RANKS];
@@ -55,11 +54,11 @@ typedef struct transfer_plan {
     large_workspace *workspace;
     weft_partial form;
     size_t width;               /* of the call's elements */
-    size_t slice_bytes, chunks; /* bytes of a block in a piece, and their number */
-    const weft_span *blocks;    /* by owner: in src for a sum, in dst for a spread */
-    const char *own;            /* this rank's block, to spread */
-    char *result;               /* of its block's sum; NULL: it is only passed on */
-    int root_host;              /* has a broadcast's root, so it needs no blocks; or -1 */
+    size_t slice_bytes, chunks; /* of a block in one chunk; and the number of chunks */
+    const weft_span *blocks;    /* by owner: in src to reduce, in dst to gather */
+    const char *own;            /* this rank's block, for the all-gather */
+    char *result;               /* of reducing that block; NULL: only the root gets it */
+    int root_host;              /* of a broadcast, which needs no blocks; or -1 */
 } transfer_plan;
 
 typedef struct phase {
@@ -73,7 +72,7 @@ static weft_span window(const transfer_plan *self, weft_span block, size_t chunk
     return weft_span_window(block, chunk * self->slice_bytes, self->slice_bytes);
 }
 
-/* The bytes that a piece of the rank's block has on its way. */
+/* The bytes of a slice of the rank's block on the network. */
 static size_t bytes_of(const transfer_plan *self, const weft_partial *form, int rank, size_t chunk)
 {
     return window(self, self->blocks[rank], chunk).count / self->width *
@@ -92,20 +91,6 @@ static void copy_to_dst(const transfer_plan *self, weft_span part, const char *f
         memcpy(to, from, part.count);
 }
 
-/* Receives must be added before sends. */
-static void add_send(stage_buffers *stage, int peer, const char *data, size_t bytes)
-{
-    if (bytes > 0)
-        stage->fragments[stage->count++] = (weft_fragment){
-            .label.part = stage->part, .peer = peer, .data = (char *)data, .bytes = bytes};
-}
-
-static void add_receive(stage_buffers *stage, int peer, char *data, size_t bytes)
-{
-    add_send(stage, peer, data, bytes);
-    stage->receives = stage->count;
-}
-
 /* Each rank starts after itself, so that they do not all send to one peer at once. */
 static int rank_after(const weft_hier_group *hier, int distance)
 {
@@ -122,20 +107,20 @@ static bool is_rail_peer_of(const weft_hier_group *hier, int rank)
     return weft_topology_rail_peer(&hier->topology, hier->host, rank) == hier->rank;
 }
 
-/* Sets the places in a pack, and the bytes of each deputy's part of it in the turn's counts.
- * Returns where this rank's part starts. */
+/* Sets the blocks' offsets in a pack, and in `counts` the bytes that each local rank handles.
+ * Returns the offset of this rank's part. */
 static size_t lay_out_pack(const transfer_plan *self, const weft_partial *form, size_t chunk)
 {
     weft_hier_group *hier = self->hier;
     size_t starts[WEFT_MAX_RANKS], end = 0;
 
-    memset(hier->turn.counts, 0, (size_t)hier->local_size * sizeof *hier->turn.counts);
+    memset(hier->counts, 0, (size_t)hier->local_size * sizeof *hier->counts);
     for (int rank = 0; rank < hier->size; rank++) {
-        int64_t *count = &hier->turn.counts[hier->topology.local_rank[rank] % hier->local_size];
+        int64_t *count = &hier->counts[hier->topology.local_rank[rank] % hier->local_size];
         self->workspace->offsets[rank] = (size_t)*count;
         *count += (int64_t)bytes_of(self, form, rank, chunk);
     }
-    for (int i = 0; i < hier->local_size; end += (size_t)hier->turn.counts[i++])
+    for (int i = 0; i < hier->local_size; end += (size_t)hier->counts[i++])
         starts[i] = end;
     for (int rank = 0; rank < hier->size; rank++)
         self->workspace->offsets[rank] +=
@@ -143,7 +128,7 @@ static size_t lay_out_pack(const transfer_plan *self, const weft_partial *form, 
     return starts[hier->topology.local_rank[hier->rank]];
 }
 
-/* ---- Sum */
+/* ---- Reduce-scatter */
 
 static weft_status reduce_within_host(const transfer_plan *self, stage_buffers *stage, size_t chunk)
 {
@@ -159,11 +144,10 @@ static weft_status reduce_within_host(const transfer_plan *self, stage_buffers *
     if (hier->local_size == 1)
         return WEFT_OK;
     for (int i = 0; i < hier->local_size; i++)
-        hier->turn.counts[i] /= (int64_t)weft_dtype_size(form->dtype);
-    return weft_local_step(hier,
-                           (weft_call){WEFT_CALL_REDUCE_SCATTER_V, form->dtype, form->op,
-                                       .src = stage->pack, .dst = mine, .table = hier->turn.counts,
-                                       .table_count = (size_t)hier->local_size});
+        hier->counts[i] /= (int64_t)weft_dtype_size(form->dtype);
+    return weft_local_step(hier, (weft_call){WEFT_CALL_REDUCE_SCATTER_V, form->dtype, form->op,
+                                             .src = stage->pack, .dst = mine, .table = hier->counts,
+                                             .table_count = (size_t)hier->local_size});
 }
 
 static weft_status start_reduce_scatter(const transfer_plan *self, stage_buffers *stage,
@@ -175,10 +159,10 @@ static weft_status start_reduce_scatter(const transfer_plan *self, stage_buffers
     if (packs)
         WEFT_TRY(reduce_within_host(self, stage, chunk));
     for (int i = 1; i < hier->topology.hosts; i++)
-        add_receive(stage,
-                    weft_topology_rail_peer(&hier->topology, host_after(hier, i), hier->rank),
-                    stage->incoming + (size_t)host_after(hier, i) * self->workspace->slice_bytes,
-                    bytes_of(self, &self->form, hier->rank, chunk));
+        weft_step_add(hier, &stage->step, WEFT_RECV,
+                      weft_topology_rail_peer(&hier->topology, host_after(hier, i), hier->rank),
+                      stage->incoming + (size_t)host_after(hier, i) * self->workspace->slice_bytes,
+                      bytes_of(self, &self->form, hier->rank, chunk));
     for (int i = 0; i < hier->size; i++) {
         const int owner = rank_after(hier, i);
         const char *input = packs
@@ -187,12 +171,13 @@ static weft_status start_reduce_scatter(const transfer_plan *self, stage_buffers
         if (owner == hier->rank)
             stage->own = input;
         else if (is_rail_peer_of(hier, owner))
-            add_send(stage, owner, input, bytes_of(self, &self->form, owner, chunk));
+            weft_step_add(hier, &stage->step, WEFT_SEND, owner, input,
+                          bytes_of(self, &self->form, owner, chunk));
     }
     return WEFT_OK;
 }
 
-/* A result that is only passed on waits in the second phase's bay. */
+/* A result that only goes to the root waits in the second phase's buffers. */
 static char *result_of(const transfer_plan *self, size_t chunk)
 {
     return self->result ? self->result + chunk * self->slice_bytes
@@ -206,16 +191,16 @@ static weft_status finish_reduce_scatter(const transfer_plan *self, stage_buffer
     const size_t count = bytes_of(self, NULL, hier->rank, chunk) / self->width;
 
     for (int host = 0; host < hier->topology.hosts; host++)
-        hier->turn.inputs[host] =
-            host == hier->host ? stage->own
-                               : stage->incoming + (size_t)host * self->workspace->slice_bytes;
+        hier->inputs[host] = host == hier->host
+                                 ? stage->own
+                                 : stage->incoming + (size_t)host * self->workspace->slice_bytes;
     if (count > 0)
-        weft_partial_finish(&self->form, result_of(self, chunk), hier->turn.inputs,
+        weft_partial_finish(&self->form, result_of(self, chunk), hier->inputs,
                             (size_t)hier->topology.hosts, count);
     return WEFT_OK;
 }
 
-/* ---- Spread */
+/* ---- All-gather */
 
 static weft_status start_all_gather(const transfer_plan *self, stage_buffers *stage, size_t chunk)
 {
@@ -232,13 +217,13 @@ static weft_status start_all_gather(const transfer_plan *self, stage_buffers *st
         char *to = hier->local_size > 1 ? stage->pack + self->workspace->offsets[owner]
                                         : self->call->dst + part.start;
         if (owner != hier->rank && is_rail_peer_of(hier, owner))
-            add_receive(stage, owner, to, part.count);
+            weft_step_add(hier, &stage->step, WEFT_RECV, owner, to, part.count);
     }
     for (int i = 1; i < hier->topology.hosts; i++)
         if (host_after(hier, i) != self->root_host)
-            add_send(stage,
-                     weft_topology_rail_peer(&hier->topology, host_after(hier, i), hier->rank), own,
-                     own_bytes);
+            weft_step_add(hier, &stage->step, WEFT_SEND,
+                          weft_topology_rail_peer(&hier->topology, host_after(hier, i), hier->rank),
+                          own, own_bytes);
     if (own && hier->local_size > 1)
         memcpy(stage->pack + self->workspace->offsets[hier->rank], own, own_bytes);
     else if (own)
@@ -246,7 +231,7 @@ static weft_status start_all_gather(const transfer_plan *self, stage_buffers *st
     return WEFT_OK;
 }
 
-/* On the root's host, a broadcast keeps pace with the pieces that leave it. */
+/* On the root's host, a local broadcast keeps pace with the chunks that leave it. */
 static weft_status broadcast_within_host(const transfer_plan *self, size_t chunk)
 {
     const weft_call *call = self->call;
@@ -269,7 +254,7 @@ static weft_status finish_all_gather(const transfer_plan *self, stage_buffers *s
         return broadcast_within_host(self, chunk);
     const char *mine = stage->pack + lay_out_pack(self, NULL, chunk);
     WEFT_TRY(weft_local_step(hier, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
-                                               .dst = stage->pack, .table = hier->turn.counts,
+                                               .dst = stage->pack, .table = hier->counts,
                                                .table_count = (size_t)hier->local_size}));
     for (int owner = 0; owner < hier->size; owner++)
         copy_to_dst(self, window(self, self->blocks[owner], chunk),
@@ -277,7 +262,7 @@ static weft_status finish_all_gather(const transfer_plan *self, stage_buffers *s
     return WEFT_OK;
 }
 
-/* ---- Deal: the turn's spans, or for `reduce`, each sum to the root */
+/* ---- Direct: the spans of `sent` and `received`, or for `reduce` each result to the root */
 
 static weft_status start_direct(const transfer_plan *self, stage_buffers *stage, size_t chunk)
 {
@@ -286,12 +271,13 @@ static weft_status start_direct(const transfer_plan *self, stage_buffers *stage,
 
     for (int i = 1; i < hier->size; i++) {
         const int peer = rank_after(hier, hier->size - i);
-        const weft_span part = window(self, hier->turn.received[peer], chunk);
-        add_receive(stage, peer, call->dst + part.start, part.count);
+        const weft_span part = window(self, hier->received[peer], chunk);
+        weft_step_add(hier, &stage->step, WEFT_RECV, peer, call->dst + part.start, part.count);
     }
     for (int i = 1; i < hier->size; i++) {
-        const weft_span part = window(self, hier->turn.sent[rank_after(hier, i)], chunk);
-        add_send(stage, rank_after(hier, i), call->src + part.start, part.count);
+        const weft_span part = window(self, hier->sent[rank_after(hier, i)], chunk);
+        weft_step_add(hier, &stage->step, WEFT_SEND, rank_after(hier, i), call->src + part.start,
+                      part.count);
     }
     return WEFT_OK;
 }
@@ -299,8 +285,8 @@ static weft_status start_direct(const transfer_plan *self, stage_buffers *stage,
 static weft_status finish_direct(const transfer_plan *self, stage_buffers *stage, size_t chunk)
 {
     const weft_hier_group *hier = self->hier;
-    const weft_span from = window(self, hier->turn.sent[hier->rank], chunk),
-                    to = window(self, hier->turn.received[hier->rank], chunk);
+    const weft_span from = window(self, hier->sent[hier->rank], chunk),
+                    to = window(self, hier->received[hier->rank], chunk);
 
     (void)stage;
     copy_to_dst(self, to, self->call->src + from.start);
@@ -313,11 +299,13 @@ static weft_status start_gather(const transfer_plan *self, stage_buffers *stage,
     const int root = self->call->root;
 
     if (hier->rank != root)
-        add_send(stage, root, result_of(self, chunk), bytes_of(self, NULL, hier->rank, chunk));
+        weft_step_add(hier, &stage->step, WEFT_SEND, root, result_of(self, chunk),
+                      bytes_of(self, NULL, hier->rank, chunk));
     for (int owner = 0; hier->rank == root && owner < hier->size; owner++) {
         const weft_span part = window(self, self->blocks[owner], chunk);
         if (owner != root)
-            add_receive(stage, owner, self->call->dst + part.start, part.count);
+            weft_step_add(hier, &stage->step, WEFT_RECV, owner, self->call->dst + part.start,
+                          part.count);
     }
     return WEFT_OK;
 }
@@ -335,10 +323,9 @@ static weft_status start(const transfer_plan *self, const phase *const *phases, 
 
     if (!phases[which] || chunk >= self->chunks)
         return WEFT_OK;
-    stage->receives = stage->count = 0;
-    stage->part = (uint32_t)(FIRST_PART + 2 * chunk + which);
+    weft_step_reset(&stage->step, (uint32_t)(FIRST_PART + 2 * chunk + which));
     WEFT_TRY(phases[which]->start(self, stage, chunk));
-    weft_turn_post(self->hier, stage->fragments, stage->receives, stage->count);
+    weft_step_post(self->hier, &stage->step);
     return WEFT_OK;
 }
 
@@ -349,11 +336,11 @@ static weft_status finish(const transfer_plan *self, const phase *const *phases,
 
     if (!phases[which] || chunk >= self->chunks)
         return WEFT_OK;
-    WEFT_TRY(weft_net_await(self->hier, stage->fragments, stage->count));
+    WEFT_TRY(weft_step_wait(self->hier, &stage->step));
     return phases[which]->finish ? phases[which]->finish(self, stage, chunk) : WEFT_OK;
 }
 
-/* A piece before the first wraps around, and so lies past the last. */
+/* A chunk index before the first wraps around, and so lies past the last. */
 static weft_status run(const transfer_plan *self, const phase *first, const phase *second)
 {
     const phase *const phases[] = {first, second};
@@ -378,7 +365,7 @@ static size_t count_pieces(const transfer_plan *self, const weft_span *blocks)
     return weft_divide_up(longest, self->slice_bytes);
 }
 
-/* For a call with one block: splits that among the ranks, except those of the informed host. */
+/* For a call with one block: splits it among the ranks, except those of a broadcast's root host. */
 static const weft_span *split(const transfer_plan *self)
 {
     const weft_hier_group *hier = self->hier;
@@ -403,8 +390,8 @@ static weft_status run_broadcast(transfer_plan *self)
     const int root = self->call->root;
 
     for (int rank = 0; rank < hier->size; rank++) {
-        hier->turn.sent[rank] = hier->rank == root ? self->blocks[rank] : (weft_span){0, 0};
-        hier->turn.received[rank] = rank == root ? self->blocks[hier->rank] : (weft_span){0, 0};
+        hier->sent[rank] = hier->rank == root ? self->blocks[rank] : (weft_span){0, 0};
+        hier->received[rank] = rank == root ? self->blocks[hier->rank] : (weft_span){0, 0};
     }
     return run(self, &direct, &all_gather);
 }
@@ -412,11 +399,13 @@ static weft_status run_broadcast(transfer_plan *self)
 /* One allocation, whose pages cost nothing until a call needs them. */
 static large_workspace *create_workspace(const weft_hier_group *hier)
 {
-    const size_t size = (size_t)hier->size, fragments = 2 * size * sizeof(weft_fragment);
+    const size_t size = (size_t)hier->size, count = 2 * size;
     const size_t slice_bytes =
         weft_min(weft_max(CHUNK_BYTES / size, MIN_SLICE_BYTES), MAX_SLICE_BYTES) / WEFT_CACHE_LINE *
         WEFT_CACHE_LINE;
-    const size_t head = weft_round_up(sizeof(large_workspace) + 4 * fragments, WEFT_CACHE_LINE);
+    const size_t head = weft_round_up(
+        sizeof(large_workspace) + 4 * count * (sizeof(weft_fragment) + sizeof(weft_transfer)),
+        WEFT_CACHE_LINE);
     large_workspace *workspace =
         weft_calloc(head + (4 * size + 2 * (size_t)hier->topology.hosts) * slice_bytes,
                     "a large collective's pieces");
@@ -426,11 +415,15 @@ static large_workspace *create_workspace(const weft_hier_group *hier)
     char *packs = (char *)workspace + head, *incoming = packs + 4 * size * slice_bytes;
     workspace->slice_bytes = slice_bytes;
     workspace->cache_bytes = weft_machine_cache_bytes() / (size_t)hier->local_size;
-    for (size_t i = 0; i < 4; i++)
-        workspace->stages[i / 2][i % 2] = (stage_buffers){
-            .fragments = (weft_fragment *)(workspace + 1) + i * 2 * size,
-            .pack = packs + i * size * slice_bytes,
-            .incoming = incoming + i % 2 * (size_t)hier->topology.hosts * slice_bytes};
+    weft_fragment *fragments = (weft_fragment *)(workspace + 1);
+    weft_transfer *transfers = (weft_transfer *)(fragments + 4 * count);
+    for (size_t i = 0; i < 4; i++) {
+        stage_buffers *stage = &workspace->stages[i / 2][i % 2];
+        *stage = (stage_buffers){{.fragments = fragments + i * count, .local = &stage->local},
+                                 {.transfers = transfers + i * count},
+                                 packs + i * size * slice_bytes,
+                                 incoming + i % 2 * (size_t)hier->topology.hosts * slice_bytes};
+    }
     return workspace;
 }
 
@@ -439,11 +432,11 @@ static weft_status move(weft_hier_group *hier, const weft_call *call)
     const weft_call_shape *shape = weft_shape_of(call);
     transfer_plan self = {hier,
                           call,
-                          hier->turn.workspace,
+                          hier->workspace,
                           weft_partial_of(hier, call),
                           weft_dtype_size(call->dtype),
                           .root_host = -1};
-    const weft_span *sent = hier->turn.sent, *received = hier->turn.received;
+    const weft_span *sent = hier->sent, *received = hier->received;
 
     self.slice_bytes = self.workspace->slice_bytes / self.form.width * self.width;
     if (!shape->reduces && (shape->scatters || shape->receivers == WEFT_THE_ROOT)) {
@@ -471,7 +464,7 @@ static weft_status move(weft_hier_group *hier, const weft_call *call)
 
 weft_status weft_large_run(weft_hier_group *hier, const weft_call *call)
 {
-    if (!hier->turn.workspace && !(hier->turn.workspace = create_workspace(hier)))
-        return weft_net_fail(hier, WEFT_ERR_RESOURCE);
+    if (!hier->workspace && !(hier->workspace = create_workspace(hier)))
+        return weft_monitor_fail(hier->monitor, WEFT_ERR_RESOURCE);
     return move(hier, call);
 }

@@ -2,6 +2,7 @@
 
 #include "base/inlining.h"
 #include "coll/shm/alloc.h"
+#include "coll/shm/produce.h"
 #include "coll/shm/reduce_scatter_allgather.h"
 #include "coll/shm/small.h"
 
@@ -128,7 +129,7 @@ WEFT_SLOW_PATH static weft_status run_pipelined(weft_rounds *rounds, const weft_
 }
 
 /* Ranks that choose different algorithms have different headers, and stop after one round. */
-weft_status weft_shm_collective(weft_rounds *rounds, const weft_call *call)
+static weft_status move_data(weft_rounds *rounds, const weft_call *call)
 {
     const size_t bytes = call->count * weft_dtype_size(call->dtype);
 
@@ -137,4 +138,59 @@ weft_status weft_shm_collective(weft_rounds *rounds, const weft_call *call)
     if (bytes <= WEFT_MAX_SMALL_BYTES && !weft_shape_of(call)->uneven)
         return weft_small_run(rounds, call, bytes);
     return run_pipelined(rounds, call, bytes);
+}
+
+/* A step of the mismatch search. The rank's last call stays the failed one. */
+static weft_status run_search_step(void *context, const weft_call *step)
+{
+    weft_rounds *rounds = context;
+
+    rounds->call = step;
+    weft_rounds_reopen(rounds);
+    return move_data(rounds, step);
+}
+
+static weft_status fail_search(void *context, weft_status status)
+{
+    weft_local_monitor *monitor = ((weft_rounds *)context)->monitor;
+    const weft_text self = weft_local_monitor_name(monitor, monitor->rank);
+
+    return weft_local_monitor_break(monitor,
+                                    weft_fail(status, "%s %s", self.chars, weft_last_error()));
+}
+
+WEFT_SLOW_PATH static weft_status explain_mismatch(weft_rounds *rounds, const weft_call *call)
+{
+    const weft_mismatch_search search = {weft_local_monitor_names(rounds->monitor), run_search_step,
+                                         fail_search, rounds};
+
+    rounds->outer = call;
+    const weft_status status = weft_mismatch_explain(&search, call);
+    rounds->outer = NULL;
+    return status;
+}
+
+WEFT_FAST_PATH weft_status weft_shm_run(weft_rounds *rounds, const weft_call *call)
+{
+    WEFT_TRY(weft_rounds_begin(rounds, call));
+    if (call->kind == WEFT_CALL_REFUSED) {
+        weft_rounds_refuse(rounds, call->refusal);
+        return WEFT_OK;
+    }
+    const weft_status status = call->on_gpu                    ? weft_rounds_exchange(rounds)
+                               : call->kind == WEFT_CALL_ALLOC ? weft_shm_alloc(rounds, call)
+                                                               : move_data(rounds, call);
+    return status == WEFT_MISMATCHED ? explain_mismatch(rounds, call) : status;
+}
+
+bool weft_shm_try_refuse(weft_rounds *rounds, const weft_call *call)
+{
+    return weft_rounds_all_arrived(rounds) && weft_shm_run(rounds, call) == WEFT_OK;
+}
+
+weft_status weft_shm_run_producer(weft_rounds *rounds, const weft_call *call,
+                                  const weft_producer *producer)
+{
+    const weft_status status = weft_shm_produce(rounds, call, producer);
+    return status == WEFT_MISMATCHED ? explain_mismatch(rounds, call) : status;
 }

@@ -29,15 +29,9 @@ static weft_poll poll_round(void *context)
     return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-/* A part's call is a step of its whole's. */
-static weft_hop hop_of(const weft_rounds *rounds)
+static const weft_call *named_call(const weft_rounds *rounds)
 {
-    const weft_hier_parent *hier_parent = rounds->monitor->hier_parent;
-    const uint64_t running = hier_parent ? atomic_load(hier_parent->running) : 0;
-    weft_hop hop = weft_hop_of(rounds->call);
-
-    hop.kind = running != 0 ? running & 0xff : hop.kind;
-    return hop;
+    return rounds->outer ? rounds->outer : rounds->call;
 }
 
 /* The flag is read again after the death is seen, so a rank may exit right after its last call. */
@@ -50,18 +44,18 @@ static weft_status watch_round(void *context)
             (weft_local_monitor_is_closing(rounds->monitor, rank) ||
              weft_local_monitor_is_gone(rounds->monitor, rank)) &&
             is_missing(rounds, rank)) {
-            const weft_text call = weft_name_call(rounds->call);
+            const weft_text call = weft_name_call(named_call(rounds));
             return weft_local_monitor_lose(rounds->monitor, rank, call.chars);
         }
     }
-    weft_node_publish_wait(rounds->monitor->node, WEFT_IN_COLLECTIVE, hop_of(rounds), is_missing,
-                           rounds);
+    weft_node_publish_wait(rounds->monitor->node, WEFT_IN_COLLECTIVE,
+                           weft_hop_of(named_call(rounds)), is_missing, rounds);
     return WEFT_OK;
 }
 
 static weft_status fail_round(weft_rounds *rounds, weft_status status)
 {
-    const weft_text call = weft_name_call(rounds->call);
+    const weft_text call = weft_name_call(named_call(rounds));
 
     if (status != WEFT_OK)
         return weft_local_monitor_give_up(rounds->monitor, status, call.chars,
@@ -143,6 +137,20 @@ static bool all_headers_are(const weft_rounds *rounds, const weft_header *header
     return header->kind != WEFT_CALL_ALL_TO_ALL_V;
 }
 
+WEFT_SLOW_PATH static weft_status compare_headers(weft_rounds *rounds)
+{
+    for (int rank = 0; rank < rounds->size; rank++) {
+        rounds->headers[rank] =
+            weft_segment_slot(rounds->monitor->segment, rank, rounds->round)->header;
+        if (rounds->headers[rank].kind == WEFT_CALL_REFUSED)
+            return weft_fail(WEFT_ERR_REFUSED, "%s refused %s",
+                             weft_local_monitor_name(rounds->monitor, rank).chars,
+                             (const char *)weft_rounds_incoming(rounds, rank, WEFT_MESSAGE_BYTES));
+    }
+    return weft_headers_compare(rounds->headers, rounds->size) == WEFT_AGREED ? WEFT_OK
+                                                                              : WEFT_MISMATCHED;
+}
+
 weft_status weft_rounds_exchange(weft_rounds *rounds)
 {
     if (rounds->compared) {
@@ -153,7 +161,7 @@ weft_status weft_rounds_exchange(weft_rounds *rounds)
     weft_header *header = next_header(rounds);
     *header = weft_header_of(rounds->call, rounds->rank, rounds->size);
     WEFT_TRY(publish_and_wait(rounds));
-    return all_headers_are(rounds, header) ? WEFT_OK : weft_rounds_compare(rounds);
+    return all_headers_are(rounds, header) ? WEFT_OK : compare_headers(rounds);
 }
 
 weft_status weft_rounds_run_ahead(weft_rounds *rounds)

@@ -6,6 +6,7 @@
 #ifndef WEFT_COLL_SHM_ROUNDS_H
 #define WEFT_COLL_SHM_ROUNDS_H
 
+#include "coll/mismatch.h"
 #include "monitor/local.h"
 #include "transport/shm/copier.h"
 
@@ -17,6 +18,7 @@ typedef struct weft_rounds {
     uint64_t round; /* the last that this rank has published */
     int arrived;    /* the ranks below this are known to have published it too */
     const weft_call *call;
+    const weft_call *outer; /* optional: the call of which `call` is a step, which errors name */
     bool ahead;             /* this rank waits for the round before `round` */
     bool compared;          /* the call's first round, with the headers, is over */
     uint64_t allocations;   /* the calls of weft_alloc so far; the same on all ranks */
@@ -43,7 +45,7 @@ bool weft_rounds_all_arrived(weft_rounds *rounds);
 void weft_rounds_refuse(weft_rounds *rounds, const char *refusal);
 
 /* Runs one round. A call's first round also compares the headers, and fails on all ranks or
- * none. */
+ * none: with WEFT_ERR_REFUSED, or with WEFT_MISMATCHED. */
 weft_status weft_rounds_exchange(weft_rounds *rounds);
 
 /* Publishes a round, but waits only for the previous one. No slot becomes free, so the caller
@@ -55,9 +57,6 @@ static inline void weft_rounds_reopen(weft_rounds *rounds)
 {
     rounds->compared = false;
 }
-
-/* In compare.c: the verdict on the headers of the last round. */
-weft_status weft_rounds_compare(weft_rounds *rounds);
 
 /* Data of up to `bytes` is inline, in the flag's cache line, if it fits there. */
 static inline char *weft_slot_space(weft_slot *slot, size_t bytes)

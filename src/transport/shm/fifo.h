@@ -11,23 +11,17 @@
 #include "transport/shm/copier.h"
 #include "transport/shm/segment.h"
 
-typedef enum weft_frame_kind {
-    WEFT_FRAME_EAGER,   /* a message with its data */
-    WEFT_FRAME_REFUSAL, /* in place of a message, the text of why there is none */
-    WEFT_FRAME_OFFER,   /* a message without its data */
-    WEFT_FRAME_ACCEPT,  /* the answers to an offer */
-    WEFT_FRAME_DECLINE,
-    WEFT_FRAME_DATA /* the next piece of the oldest accepted offer */
-} weft_frame_kind;
-
 typedef struct weft_frame {
-    uint8_t kind, channel;
-    uint8_t swap_buffer; /* that of the payload, from 1, or 0; set by the FIFO */
+    uint8_t kind, channel; /* see p2p/match.h */
+    uint8_t swap_buffer;   /* that of the payload, from 1, or 0; set by the FIFO */
     uint32_t dtype;
     int32_t tag;
     uint32_t bytes; /* of the payload: at most weft_fifo_pair_chunk */
     uint64_t count;
-    uint64_t rndv_id;
+    union {
+        uint64_t rndv_id;
+        uint64_t total_bytes; /* of an eager message, over all its frames */
+    };
 } weft_frame;
 
 typedef struct weft_cell {
@@ -35,12 +29,6 @@ typedef struct weft_cell {
     weft_frame frame;
     char inline_data[WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_frame)];
 } weft_cell;
-
-/* The credit that an eager frame uses. */
-static inline size_t weft_frame_footprint(const weft_frame *frame)
-{
-    return sizeof(weft_cell) + frame->bytes;
-}
 
 /* Either end of a FIFO. */
 typedef struct weft_fifo_end {

@@ -22,9 +22,11 @@ enum { WEFT_RANK_WORDS = WEFT_MAX_RANKS / 64 };
 /* the padding avoids false sharing */
 typedef struct weft_rank_state {
     WEFT_CACHE_ALIGNED _Atomic weft_attach_state state;
-    atomic_bool is_closing;          /* it is finalizing its group, and makes no more calls */
-    atomic_bool has_announced_all;   /* and all its envelopes are in their FIFOs */
-    weft_eventcount fifo_eventcount; /* notified when one of its FIFOs changes */
+    atomic_bool is_closing;             /* it is finalizing its group, and makes no more calls */
+    atomic_bool has_sent_all_envelopes; /* and all its envelopes are in their FIFOs */
+    weft_eventcount fifo_eventcount;    /* notified when one of its FIFOs changes */
+    weft_eventcount thread_eventcount;  /* on which its idle progress thread sleeps */
+    atomic_bool needs_drain;            /* a FIFO to it is full */
     _Atomic uint64_t senders[WEFT_RANK_WORDS];     /* the ranks that have written to it */
     WEFT_CACHE_ALIGNED _Atomic uint64_t last_call; /* sequence << 8 | kind */
     uint64_t process;                              /* its weft_process_id */
@@ -61,8 +63,8 @@ typedef struct weft_slot {
 typedef struct weft_fifo {
     WEFT_CACHE_ALIGNED _Atomic uint64_t cells_read;
     _Atomic uint64_t bytes_read;
-    _Atomic uint64_t matched;        /* the footprint of the eager messages that have matched */
-    WEFT_CACHE_ALIGNED char space[]; /* the cells, the ring and the swap buffers */
+    _Atomic uint64_t credits_returned; /* for eager messages that have matched */
+    WEFT_CACHE_ALIGNED char space[];   /* the cells, the ring and the swap buffers */
 } weft_fifo;
 /* NOLINTEND(clang-analyzer-optin.performance.Padding) */
 

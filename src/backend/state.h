@@ -1,0 +1,38 @@
+/* The state of the back ends, which open.c assembles and close.c takes apart. `hosts` and `ucx` are
+ * `shm` with a network added: `ucx` merely counts every rank as a host. */
+#ifndef WEFT_BACKEND_STATE_H
+#define WEFT_BACKEND_STATE_H
+
+#include "backend/runtime.h"
+#include "coll/hier/hier_group.h"
+
+typedef struct weft_shm_state {
+    weft_monitor monitor;
+    weft_p2p p2p;
+    weft_rounds rounds;
+    weft_node node; /* of the ranks of this host */
+} weft_shm_state;
+
+typedef struct weft_hosts_state {
+    weft_shm_state base;
+    weft_hier_group hier;
+    weft_runtime *runtime;
+    weft_peer_info infos[WEFT_MAX_RANKS];
+    int local_job_ranks[WEFT_MAX_RANKS];
+    weft_eventcount monitor_events; /* for start-up */
+    weft_link link;                 /* among the process's, if it is registered */
+    bool is_registered;
+    atomic_bool has_left;
+} weft_hosts_state;
+
+/* `leave` and `close` of weft_backend. They take a state in any stage of opening. */
+void weft_shm_leave(void *state);
+void weft_shm_close(void *state);
+void weft_hosts_leave(void *state);
+void weft_hosts_close(void *state);
+
+/* Makes the process's exit close the transport of a group that is never destroyed. No thread may be
+ * inside UCX when its destructors run. */
+void weft_hosts_register(weft_hosts_state *self);
+
+#endif

@@ -1,0 +1,70 @@
+/* One rank's failure detection for its whole group: the local monitor and, in a group across hosts,
+ * the remote monitor too. All ranks here are the group's. Any thread may call these functions. */
+#ifndef WEFT_MONITOR_MONITOR_H
+#define WEFT_MONITOR_MONITOR_H
+
+#include "monitor/local.h"
+#include "monitor/status_query.h"
+
+typedef struct weft_monitor {
+    weft_rank_names names;
+    weft_local_monitor local;
+    atomic_bool has_local; /* `local` is open; across hosts that happens after `remote` */
+
+    /* The rest is zero on one host. */
+    weft_remote_monitor *remote;
+    const weft_topology *topology;
+    weft_hier_parent parent;
+    const weft_call *call; /* the running collective, for its own thread */
+    _Atomic uint64_t last_start_at;
+} weft_monitor;
+
+/* Makes the failures of the local group those of the group across hosts. */
+void weft_monitor_span_hosts(weft_monitor *self, const weft_topology *topology, uint32_t id);
+
+/* The rank's number on this host, or -1 if it is on another. */
+static inline int weft_monitor_local_rank(const weft_monitor *self, int rank)
+{
+    const weft_topology *topology = self->topology;
+
+    if (!topology)
+        return rank;
+    return topology->host_of[rank] == topology->host_of[self->names.rank]
+               ? topology->local_rank[rank]
+               : -1;
+}
+
+/* Whether every wait should end, because this rank is leaving or the group is broken. */
+static inline bool weft_monitor_is_stopping(const weft_monitor *self)
+{
+    return atomic_load_explicit(&self->local.leaving, memory_order_relaxed) ||
+           weft_local_monitor_is_broken(&self->local) ||
+           (self->remote && weft_remote_monitor_is_broken(self->remote));
+}
+
+/* Reads pending failure events, if this rank has not started a call for a while. */
+void weft_monitor_catch_up(weft_monitor *self);
+
+/* Records a call that starts. `sequence` is 0 for a send or receive. */
+void weft_monitor_note_call(weft_monitor *self, weft_call_kind kind, uint64_t sequence);
+
+/* Fails with the first cause if the group is broken. */
+weft_status weft_monitor_check(weft_monitor *self);
+
+/* The next four break the group, unless it is broken, and return the first cause. */
+
+/* The cause is this thread's last error. */
+weft_status weft_monitor_break(weft_monitor *self, weft_status status);
+
+/* The cause is this rank's name, followed by this thread's last error. */
+weft_status weft_monitor_fail(weft_monitor *self, weft_status status);
+
+/* The cause is that `rank` is gone. `during` names the call that needed it. */
+weft_status weft_monitor_lose(weft_monitor *self, int rank, const char *exit_reason,
+                              const char *during);
+
+/* The cause is a timeout or an interrupt. An interrupt is also what this rank gets back. */
+weft_status weft_monitor_give_up(weft_monitor *self, weft_status status,
+                                 const weft_failed_wait *wait);
+
+#endif
