@@ -103,7 +103,7 @@ lint: $(VENV)/.weft-requirements-dev
 	"$(BIN)/mypy"
 	$(if $(strip $(UNTIDY)),@echo "skipped: clang-tidy (no headers for $(strip $(UNTIDY)))")
 	printf '%s\n' $(filter-out $(UNTIDY),$(filter %.c,$(C_FILES))) | xargs -P $$(nproc) -I {} "$(BIN)/clang-tidy" --quiet {} -- \
-		-std=c11 -D_GNU_SOURCE -DWEFT_ISA_NAME=generic -DPy_LIMITED_API=0x030a0000 -Iinclude -Isrc -Itests $(TIDY_BUDGET) \
+		-std=c11 -D_GNU_SOURCE -DWEFT_ISA_NAME=generic -DPy_LIMITED_API=0x030a0000 -Iinclude -Isrc -Itests -Icli $(TIDY_BUDGET) \
 		-isystem "$$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 format: $(VENV)/.weft-requirements-dev

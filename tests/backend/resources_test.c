@@ -215,9 +215,8 @@ static const struct {
     transport expected;
 } sends[] = {
     {"000", 4 << 10, SHARED_MEMORY}, {"000", 1 << 20, SHARED_MEMORY},
-    {"001", 4 << 10, TCP}, /* although both ranks are on one host */
-    {"001", 1 << 20, SHARED_MEMORY}, {"010", 4 << 10, TCP},
-    {"010", 1 << 20, TCP},
+    {"001", 4 << 10, SHARED_MEMORY}, {"001", 1 << 20, SHARED_MEMORY},
+    {"010", 4 << 10, TCP},           {"010", 1 << 20, TCP},
 };
 
 /* From rank 0 to rank 1. */

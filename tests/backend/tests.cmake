@@ -1,10 +1,24 @@
 # The groups' tests again, over the network: see support/hosts.h.
 set(namespaces ${CMAKE_CURRENT_SOURCE_DIR}/support/namespaces.sh)
 
-# UCX is not instrumented: it crashes the thread sanitizer, or draws its false reports.
-function(weft_needs_ucx)
+# UCX is not instrumented, and crashes the thread sanitizer. That build gets another transport.
+if(WEFT_SANITIZE MATCHES thread)
+  add_library(weft_socket_transport OBJECT transport/socket_transport.c)
+  target_link_libraries(weft_socket_transport PRIVATE weft_internal)
+  target_include_directories(weft_socket_transport PRIVATE .)
+  target_sources(weft_test_support INTERFACE $<TARGET_OBJECTS:weft_socket_transport>)
+endif()
+
+function(weft_needs_transport)
   set_property(TEST ${ARGN} APPEND PROPERTY LABELS network)
-  if(NOT WEFT_HAS_UCX OR WEFT_SANITIZE MATCHES thread)
+  if(NOT WEFT_HAS_UCX AND NOT WEFT_SANITIZE MATCHES thread)
+    set_tests_properties(${ARGN} PROPERTIES DISABLED ON)
+  endif()
+endfunction()
+
+function(weft_needs_ucx)
+  weft_needs_transport(${ARGN})
+  if(WEFT_SANITIZE MATCHES thread)
     set_tests_properties(${ARGN} PROPERTIES DISABLED ON)
   endif()
 endfunction()
@@ -22,11 +36,12 @@ function(weft_add_layout place hosts)
     set(name ${program}_on_${place}_${hosts})
     weft_add_test(${name} ${full} COMMAND ${launcher} $<TARGET_FILE:${program}>
                   ENVIRONMENT WEFT_TEST_HOSTS=${hosts})
-    weft_needs_ucx(${name})
+    weft_needs_transport(${name})
   endforeach()
 endfunction()
 
-weft_needs_ucx(backend_hosts bootstrap_tcp backend_cluster backend_resources transport_ucx)
+weft_needs_transport(backend_hosts bootstrap_tcp p2p_across_hosts)
+weft_needs_ucx(backend_cluster backend_resources transport_ucx)
 
 set(conformance group_collectives group_errors group_p2p group_same_bits group_fault)
 weft_add_layout(loopback 01021 ${conformance} group_failure group_program group_subgroup)

@@ -6,7 +6,7 @@ foreach(millicpus 1500 5000)
   set(command ${quota} ${millicpus} $<TARGET_FILE:base_quota>)
   weft_add_test(${name} COMMAND ${command})
   weft_add_test(${name}_on_loopback_01 COMMAND ${command} ENVIRONMENT WEFT_TEST_HOSTS=01)
-  weft_needs_ucx(${name}_on_loopback_01)
+  weft_needs_transport(${name}_on_loopback_01)
 endforeach()
 
 weft_add_test(cli_run_under_a_quota OUTPUT "^1 thread$"

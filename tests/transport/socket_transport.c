@@ -1,0 +1,357 @@
+/* A transport over Unix datagram sockets. It replaces UCX under the thread sanitizer, which cannot
+ * run UCX. Ranks may be threads or processes of one network namespace.
+ *
+ * It holds weft to the table's contract: it aborts if two threads are in it at once, if a handler
+ * uses it, or if a peer is not connected. It reads a send's buffers as late as it may. */
+#include "base/list.h"
+#include "base/numbers.h"
+#include "support/harness.h"
+#include "transport/transport.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/uio.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+enum { PACKET_BYTES = 60 << 10 };
+
+typedef enum packet_kind { EAGER, RTS, CTS, DATA, ACK } packet_kind;
+
+typedef struct packet {
+    packet_kind kind;
+    int sender;
+    uint64_t id;
+    size_t offset, total;
+    char header[WEFT_TRANSPORT_HEADER_BYTES];
+} packet;
+
+/* A packet to send, or a rendezvous that waits for one. */
+typedef struct operation {
+    weft_link link;
+    packet packet;
+    const void *header;
+    char *data;
+    weft_completion *completion;
+} operation;
+
+typedef struct endpoint {
+    int fd;
+    bool is_connected;
+    int error;
+    weft_list queue, sends, receives;
+    char *eager; /* the message that is arriving */
+} endpoint;
+
+typedef struct socket_transport {
+    weft_transport base;
+    weft_transport_setup setup;
+    struct sockaddr_un address;
+    int fd, epoll;
+    uint64_t last_id;
+    bool has_event; /* for the next progress to report */
+    atomic_bool is_in_use;
+    char payload[PACKET_BYTES];
+    endpoint endpoints[];
+} socket_transport;
+
+/* Relaxed, so that the check itself orders no threads and hides no race. */
+static socket_transport *enter(const weft_transport *transport)
+{
+    socket_transport *self = (socket_transport *)transport;
+    CHECK(!atomic_exchange_explicit(&self->is_in_use, true, memory_order_relaxed));
+    return self;
+}
+
+static void leave(socket_transport *self)
+{
+    atomic_store_explicit(&self->is_in_use, false, memory_order_relaxed);
+}
+
+static struct sockaddr_un address_of(uint64_t token, int rank)
+{
+    struct sockaddr_un address = {AF_UNIX};
+    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "weft-test-%" PRIx64 "-%d", token,
+             rank);
+    return address;
+}
+
+static void connect_to(socket_transport *self, int peer, const struct sockaddr_un *address)
+{
+    endpoint *to = &self->endpoints[peer];
+
+    if (to->is_connected)
+        return;
+    to->is_connected = true;
+    to->fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (connect(to->fd, (const struct sockaddr *)address, sizeof *address) != 0)
+        to->error = errno;
+    epoll_ctl(self->epoll, EPOLL_CTL_ADD, to->fd, &(struct epoll_event){EPOLLONESHOT});
+}
+
+static void enqueue(socket_transport *self, int peer, operation added)
+{
+    operation *copy = test_alloc(sizeof *copy);
+
+    *copy = added;
+    copy->packet.sender = self->setup.rank;
+    weft_list_append(&self->endpoints[peer].queue, &copy->link);
+}
+
+static void finish(weft_list *list, operation *done, bool succeeded)
+{
+    weft_list_remove(list, &done->link);
+    if (done->completion)
+        done->completion->on_done(done->completion, succeeded);
+    free(done);
+}
+
+static void move_to(weft_list *to, weft_list *from, operation *moved)
+{
+    weft_list_remove(from, &moved->link);
+    weft_list_append(to, &moved->link);
+}
+
+static bool send_packet(endpoint *to, operation *next)
+{
+    packet *sent = &next->packet;
+    const bool has_data = sent->kind == EAGER || sent->kind == DATA;
+    const size_t bytes = has_data ? weft_min(sent->total - sent->offset, PACKET_BYTES) : 0;
+    struct iovec parts[] = {{sent, sizeof *sent},
+                            {bytes ? next->data + sent->offset : NULL, bytes}};
+
+    if (next->header)
+        memcpy(sent->header, next->header, sizeof sent->header);
+    if (!to->error && writev(to->fd, parts, 2) < 0 && (to->error = errno) == EAGAIN) {
+        to->error = 0;
+        return false;
+    }
+    sent->offset += bytes;
+    if (!to->error && has_data && sent->offset < sent->total)
+        return true;
+    if (to->error || sent->kind == EAGER || sent->kind == ACK)
+        finish(&to->queue, next, !to->error);
+    else
+        move_to(sent->kind == CTS ? &to->receives : &to->sends, &to->queue, next);
+    return true;
+}
+
+static operation *find(const weft_list *list, uint64_t id)
+{
+    WEFT_FOR_EACH (operation, each, list)
+        if (each->packet.id == id)
+            return each;
+    test_fail(__FILE__, __LINE__, "no rendezvous has the id %" PRIu64, id);
+}
+
+static void take_packet(socket_transport *self, const packet *got, size_t bytes)
+{
+    const weft_transport_setup *setup = &self->setup;
+    endpoint *from = &self->endpoints[got->sender];
+    const bool is_last = got->offset + bytes == got->total;
+    const struct sockaddr_un address = address_of(setup->token, got->sender);
+
+    connect_to(self, got->sender, &address);
+    if (got->kind == EAGER) {
+        from->eager = got->offset == 0 ? test_alloc(got->total) : from->eager;
+        memcpy(from->eager + got->offset, self->payload, bytes);
+        if (!is_last)
+            return;
+        setup->handler(setup->argument, got->header, from->eager, got->total, false);
+        free(from->eager);
+        from->eager = NULL;
+    } else if (got->kind == RTS) { /* The descriptor is the id. */
+        setup->handler(setup->argument, got->header, (void *)(uintptr_t)got->id, got->total, true);
+    } else if (got->kind == CTS) {
+        operation *send = find(&from->sends, got->id);
+        send->packet.kind = DATA;
+        move_to(&from->queue, &from->sends, send);
+    } else if (got->kind == DATA) {
+        operation *receive = find(&from->receives, got->id);
+        memcpy(receive->data + got->offset, self->payload, bytes);
+        if (!is_last)
+            return;
+        enqueue(self, got->sender, (operation){.packet = {ACK, .id = got->id}});
+        finish(&from->receives, receive, true);
+    } else {
+        finish(&from->sends, find(&from->sends, got->id), true);
+    }
+}
+
+static bool send_queued(socket_transport *self)
+{
+    bool moved = false;
+
+    for (endpoint *to = self->endpoints; to < self->endpoints + self->setup.size; to++)
+        while (to->queue.first && send_packet(to, WEFT_ITEM(operation, to->queue.first)))
+            moved = true;
+    return moved;
+}
+
+static bool socket_progress(weft_transport *transport)
+{
+    socket_transport *self = enter(transport);
+    packet got;
+    const ssize_t bytes =
+        readv(self->fd, (struct iovec[]){{&got, sizeof got}, {self->payload, PACKET_BYTES}}, 2);
+
+    if (bytes > 0)
+        take_packet(self, &got, (size_t)bytes - sizeof got);
+    const bool moved = send_queued(self) || bytes > 0 || self->has_event;
+    self->has_event = false;
+    leave(self);
+    return moved;
+}
+
+static bool socket_arm(weft_transport *transport)
+{
+    socket_transport *self = enter(transport);
+
+    for (endpoint *to = self->endpoints; to < self->endpoints + self->setup.size; to++)
+        if (to->is_connected)
+            epoll_ctl(self->epoll, EPOLL_CTL_MOD, to->fd,
+                      &(struct epoll_event){EPOLLONESHOT | (to->queue.first ? EPOLLOUT : 0)});
+    const bool is_armed = !self->has_event;
+    leave(self);
+    return is_armed;
+}
+
+static void start(weft_transport *transport, int peer, operation added)
+{
+    socket_transport *self = enter(transport);
+
+    CHECK(self->endpoints[peer].is_connected);
+    if (added.packet.kind == RTS)
+        added.packet.id = ++self->last_id;
+    enqueue(self, peer, added);
+    /* As with UCX, a sleeper on the descriptor must learn of what is still queued. */
+    epoll_ctl(self->epoll, EPOLL_CTL_MOD, self->endpoints[peer].fd,
+              &(struct epoll_event){EPOLLONESHOT | EPOLLOUT});
+    leave(self);
+}
+
+static void socket_send(weft_transport *self, int peer, void *header, const void *data,
+                        size_t bytes, bool is_rndv, weft_completion *completion)
+{
+    CHECK(is_rndv || bytes <= WEFT_TRANSPORT_EAGER_BYTES);
+    start(self, peer,
+          (operation){
+              {NULL}, {is_rndv ? RTS : EAGER, .total = bytes}, header, (char *)data, completion});
+}
+
+static void socket_recv_data(weft_transport *self, int peer, void *rndv_desc, void *data,
+                             size_t bytes, weft_completion *completion)
+{
+    start(self, peer,
+          (operation){
+              {NULL}, {CTS, .id = (uintptr_t)rndv_desc, .total = bytes}, NULL, data, completion});
+}
+
+static void socket_release_data(weft_transport *self, int peer, void *rndv_desc)
+{
+    start(self, peer, (operation){.packet = {ACK, .id = (uintptr_t)rndv_desc}});
+}
+
+static const void *socket_address(const weft_transport *transport, size_t *bytes)
+{
+    *bytes = sizeof(struct sockaddr_un);
+    return &((const socket_transport *)transport)->address;
+}
+
+/* The event makes weft look again, as the end of UCX's wireup does. */
+static void socket_connect(weft_transport *transport, int peer, const void *address)
+{
+    socket_transport *self = enter(transport);
+    struct sockaddr_un copy;
+
+    memcpy(&copy, address, sizeof copy);
+    connect_to(self, peer, &copy);
+    self->has_event = true;
+    leave(self);
+}
+
+static const endpoint *endpoint_of(const weft_transport *transport, int peer)
+{
+    return &((const socket_transport *)transport)->endpoints[peer];
+}
+
+static bool socket_is_connected(const weft_transport *self, int peer)
+{
+    return endpoint_of(self, peer)->is_connected;
+}
+
+static const char *socket_error(const weft_transport *self, int peer)
+{
+    return endpoint_of(self, peer)->error ? "the socket has no reader" : NULL;
+}
+
+static int socket_event_fd(const weft_transport *self)
+{
+    return ((const socket_transport *)self)->epoll;
+}
+
+/* A datagram that has been written is with its receiver, so a flush only waits for the queues. */
+static void socket_flush(weft_transport *self)
+{
+    leave(enter(self));
+}
+
+static bool socket_is_flushed(weft_transport *self, int peer)
+{
+    return !endpoint_of(self, peer)->queue.first;
+}
+
+static void socket_close(weft_transport *transport)
+{
+    socket_transport *self = enter(transport);
+
+    for (endpoint *each = self->endpoints; each < self->endpoints + self->setup.size; each++) {
+        weft_list *const lists[] = {&each->queue, &each->sends, &each->receives};
+        for (size_t i = 0; i < WEFT_COUNT_OF(lists); i++)
+            for (weft_link *link; (link = weft_list_pop(lists[i]));)
+                free(WEFT_ITEM(operation, link));
+        free(each->eager);
+        if (each->is_connected)
+            close(each->fd);
+    }
+    close(self->fd);
+    close(self->epoll);
+    free(self);
+}
+
+static weft_status socket_load(const char **version)
+{
+    if (version)
+        *version = "1";
+    return WEFT_OK;
+}
+
+static weft_status socket_open(const weft_transport_setup *setup, weft_transport **transport)
+{
+    socket_transport *self = test_alloc(sizeof *self + (size_t)setup->size * sizeof(endpoint));
+
+    self->base.ops = weft_network;
+    self->setup = *setup;
+    self->address = address_of(setup->token, setup->rank);
+    self->fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    self->epoll = epoll_create1(EPOLL_CLOEXEC);
+    CHECK(bind(self->fd, (struct sockaddr *)&self->address, sizeof self->address) == 0);
+    CHECK(epoll_ctl(self->epoll, EPOLL_CTL_ADD, self->fd, &(struct epoll_event){EPOLLIN}) == 0);
+    *transport = &self->base;
+    return WEFT_OK;
+}
+
+__attribute__((constructor)) static void replace_ucx(void)
+{
+    static const weft_transport_ops ops = {
+        "sockets",        socket_load,         socket_open,       socket_address,
+        socket_connect,   socket_is_connected, socket_error,      socket_send,
+        socket_recv_data, socket_release_data, socket_progress,   socket_arm,
+        socket_event_fd,  socket_flush,        socket_is_flushed, socket_close};
+
+    weft_network = &ops;
+}
