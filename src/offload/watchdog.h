@@ -1,6 +1,6 @@
 /* The thread that watches a group's GPU for the library's errors, and watches replays of captured
  * calls. Once the group is broken or left, the thread closes the fences and ends the communicators.
- * It queues nothing on the device, because the driver may block behind a hung kernel. */
+ * Until then it queues nothing on the device, because the driver may block behind a hung kernel. */
 #ifndef WEFT_OFFLOAD_WATCHDOG_H
 #define WEFT_OFFLOAD_WATCHDOG_H
 
