@@ -1,5 +1,6 @@
 #include "device/device.h"
 
+#include "base/inlining.h"
 #include "base/process.h"
 
 #include <stdlib.h>
@@ -25,7 +26,7 @@ static weft_status check_pointer(weft_device_stream stream, const void *data)
                      stream.ops->name, stream.ops->name, data);
 }
 
-weft_status weft_device_check_pointer(weft_device_stream stream, const void *data)
+WEFT_SLOW_PATH weft_status weft_device_check_pointer(weft_device_stream stream, const void *data)
 {
     return WEFT_ENTERED(stream, check_pointer(stream, data));
 }
