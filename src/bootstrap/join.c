@@ -1,7 +1,5 @@
 #include "bootstrap/join.h"
 
-#include "net/handshake.h"
-
 /* How long a rank that cannot join looks for a root to tell. */
 enum { REPORT_MS = 500 };
 

@@ -98,14 +98,17 @@ static weft_status create_segment(const weft_group_config *config, weft_segment 
     return WEFT_OK;
 }
 
-/* Listens only if a descriptor is left for joiners: a root without one could tell nobody. */
+/* Listens only if descriptors are left for the server and a joiner, or the root could tell nobody.
+ */
 static weft_status listen_with_room(const weft_key *key, int *listener)
 {
-    const int spare = open("/", O_PATH | O_CLOEXEC);
-    if (spare < 0)
+    int spare[2];
+
+    if (pipe2(spare, O_CLOEXEC) != 0)
         return weft_fail_errno("cannot receive the other ranks");
     const weft_status status = weft_unix_listen(key, listener);
-    close(spare);
+    close(spare[0]);
+    close(spare[1]);
     return status;
 }
 

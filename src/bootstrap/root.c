@@ -3,23 +3,21 @@
  * until the reply, so that its death shows. */
 #include "bootstrap/join.h"
 
-#include "base/process.h"
-#include "net/handshake.h"
+#include "net/server.h"
 #include "net/unix_socket.h"
 
 #include <errno.h>
-#include <stdlib.h>
 
 enum {
-    SPARE_SLOTS = 64, /* for connections that have not said who they are */
+    SPARE_SOCKETS = 64, /* for connections that have not said who they are */
     REPLY_MS = 3000,
     LINGER_MS = 3000,       /* after a mismatch or a refusal */
     URGENT_LINGER_MS = 300, /* after a loss or a timeout */
 };
 
 typedef struct joiner {
-    int rank; /* -1 until it is admitted. After a failure, any rank marks it as one to be told */
-    weft_handshake handshake;
+    weft_socket socket; /* pinned once it is admitted, or is to be told of a failure */
+    int rank;
     size_t received;
     weft_join_request request;
 } joiner;
@@ -28,16 +26,13 @@ typedef struct root {
     weft_bootstrap *bootstrap;
     const weft_group_config *config;
     weft_local_monitor *local;
-    weft_secret secret;
+    weft_server server;
     weft_join_reply reply; /* its error is the first cause */
     uint64_t linger_until;
     bool has_turned_away;
     int claims[WEFT_MAX_RANKS];
     uint64_t threads[WEFT_MAX_RANKS]; /* that have sent a request */
     int thread_count;
-    size_t slots, next_slot;
-    struct pollfd fds[WEFT_MAX_RANKS + SPARE_SLOTS + 1]; /* the joiners, then the listener */
-    joiner joiners[];
 } root;
 
 static bool has_failed(const root *self)
@@ -82,13 +77,6 @@ static void lose(root *self, int rank, const char *exit_reason)
                            : weft_diagnose_loss(names, rank, exit_reason, "start-up"));
 }
 
-static void disconnect(root *self, size_t slot)
-{
-    weft_fd_close(self->fds[slot].fd);
-    self->fds[slot].fd = -1;
-    self->joiners[slot].rank = -1;
-}
-
 /* Records the sending thread, and says whether it has sent a request before. */
 static bool is_repeated(root *self, const weft_join_request *request)
 {
@@ -103,8 +91,9 @@ static bool is_repeated(root *self, const weft_join_request *request)
     return false;
 }
 
-static void admit(root *self, joiner *from, int fd)
+static void admit(root *self, joiner *from)
 {
+    const int fd = from->socket.fd;
     weft_join_request *request = &from->request;
     const weft_join_ack ack = {self->bootstrap->root_id, self->config->rank};
 
@@ -116,6 +105,7 @@ static void admit(root *self, joiner *from, int fd)
         weft_tcp_write(fd, &ack, sizeof ack, &(size_t){0});
     weft_join_request_terminate(request);
     fail(self, weft_join_request_check(self->claims, self->config, request, request->process));
+    from->socket.is_pinned = true;
     from->rank = has_failed(self) ? 0 : request->rank;
     if (!has_failed(self) && self->local)
         weft_unix_send(fd, &self->reply, sizeof self->reply, self->local->segment->fd);
@@ -124,8 +114,9 @@ static void admit(root *self, joiner *from, int fd)
 }
 
 /* This and the next read an authenticated request for this root, or end the connection. */
-static weft_io receive_local(root *self, joiner *from, int fd)
+static weft_io receive_local(root *self, joiner *from)
 {
+    const int fd = from->socket.fd;
     static const weft_error wrong_key = {WEFT_ERR_INVALID,
                                          "the group at this address has another key"};
     const weft_io result = weft_unix_receive(fd, &from->request, sizeof from->request, NULL);
@@ -142,9 +133,10 @@ static weft_io receive_local(root *self, joiner *from, int fd)
     return WEFT_IO_CLOSED;
 }
 
-static weft_io receive_tcp(root *self, joiner *from, int fd)
+static weft_io receive_tcp(root *self, joiner *from)
 {
-    weft_io result = weft_handshake_advance(&from->handshake, fd);
+    const int fd = from->socket.fd;
+    weft_io result = weft_handshake_advance(&from->socket.handshake, fd);
 
     self->has_turned_away |= result == WEFT_IO_CLOSED && errno == EACCES;
     if (result == WEFT_IO_DONE)
@@ -155,65 +147,33 @@ static weft_io receive_tcp(root *self, joiner *from, int fd)
     return from->request.root_id == self->bootstrap->root_id ? WEFT_IO_DONE : WEFT_IO_CLOSED;
 }
 
-static void serve(root *self, size_t slot)
+static bool serve(void *context, weft_socket *socket)
 {
-    joiner *from = &self->joiners[slot];
-    const int fd = self->fds[slot].fd;
-    const weft_io result = (self->local ? receive_local : receive_tcp)(self, from, fd);
+    root *self = context;
+    joiner *from = (joiner *)socket;
+    const weft_io result = (self->local ? receive_local : receive_tcp)(self, from);
 
-    if (result == WEFT_IO_DONE && (from->rank < 0 || self->local)) {
-        admit(self, from, fd);
-    } else if (result == WEFT_IO_DONE) {
+    if (result == WEFT_IO_DONE && (!socket->is_pinned || self->local))
+        admit(self, from);
+    else if (result == WEFT_IO_DONE)
         give_up(self, from->rank, from->request.gave_up, from->request.timeout_ms);
-    } else if (result == WEFT_IO_CLOSED) {
-        if (from->rank >= 0 && (!self->local || is_absent(self, from->rank)))
-            lose(self, from->rank, WEFT_DIED);
-        disconnect(self, slot);
-    }
-}
-
-/* The next slot that is free or unverified. With none, that of a joiner that is not admitted. */
-static size_t find_slot(root *self)
-{
-    for (size_t tries = 0;; tries++) {
-        const size_t slot = self->next_slot;
-        const joiner *holder = &self->joiners[slot];
-
-        self->next_slot = slot + 1 < self->slots ? slot + 1 : 0;
-        if (self->fds[slot].fd < 0 ||
-            (!self->local && weft_handshake_is_unverified(&holder->handshake)) ||
-            (tries >= self->slots && (holder->rank < 0 || has_failed(self))))
-            return slot;
-    }
-}
-
-static void accept_joiners(root *self)
-{
-    for (size_t i = 0; i < SPARE_SLOTS; i++) {
-        const int fd = (self->local ? weft_unix_accept : weft_accept)(self->bootstrap->listener);
-        if (fd < 0 && errno == EACCES && self->local)
-            self->local->control->has_turned_away = true;
-        if (fd < 0)
-            return;
-        const size_t slot = find_slot(self);
-        disconnect(self, slot);
-        self->fds[slot].fd = fd;
-        self->joiners[slot] = (joiner){.rank = -1, .handshake = {self->secret}};
-        serve(self, slot);
-    }
+    else if (result == WEFT_IO_CLOSED && socket->is_pinned &&
+             (!self->local || is_absent(self, from->rank)))
+        lose(self, from->rank, WEFT_DIED);
+    return result != WEFT_IO_CLOSED;
 }
 
 /* A joiner that cannot be told is dead, which the monitors will find. */
 static void send_replies(root *self)
 {
-    for (size_t slot = 0; slot < self->slots; slot++) {
-        const weft_tcp_wait wait = {self->fds[slot].fd, weft_after(weft_now(), REPLY_MS)};
-        if (self->joiners[slot].rank < 0)
+    WEFT_FOR_EACH (weft_socket, socket, &self->server.sockets) {
+        const weft_tcp_wait wait = {socket->fd, weft_after(weft_now(), REPLY_MS)};
+        if (!socket->is_pinned)
             continue;
         if (weft_tcp_send(&wait, &self->reply, sizeof self->reply) == WEFT_OK && !has_failed(self))
             weft_tcp_send(&wait, self->bootstrap->infos,
                           (size_t)self->config->size * sizeof(weft_peer_info));
-        disconnect(self, slot);
+        weft_server_close(&self->server, socket);
     }
 }
 
@@ -234,10 +194,8 @@ static weft_poll poll_joiners(void *context)
 
     if (self->local) /* a joiner may have broken the group */
         fail(self, weft_local_monitor_check(self->local));
-    for (size_t slot = 0; slot < self->slots; slot++)
-        if (self->fds[slot].fd >= 0 && (self->fds[slot].revents || self->local))
-            serve(self, slot);
-    accept_joiners(self);
+    if (weft_server_progress(&self->server) == EACCES && self->local)
+        self->local->control->has_turned_away = true;
     if (has_failed(self)) {
         send_replies(self);
         return has_lingered(self) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
@@ -286,10 +244,11 @@ static weft_status run(root *self)
     const weft_group_config *config = self->config;
     weft_join_request own;
 
+    WEFT_TRY(weft_server_start(&self->server, NULL));
     weft_join_request_init(&own, config);
     fail(self, weft_join_request_check(self->claims, config, &own, own.process));
     if (!self->local) {
-        WEFT_TRY(weft_root_secret(bootstrap, &bootstrap->address, &self->secret));
+        WEFT_TRY(weft_root_secret(bootstrap, &bootstrap->address, &self->server.secret));
         WEFT_TRY(weft_random(&self->reply.id, sizeof self->reply.id));
         WEFT_TRY(weft_random(&self->reply.salt, sizeof self->reply.salt));
         WEFT_TRY(weft_bootstrap_finish(bootstrap, &self->reply));
@@ -298,8 +257,8 @@ static weft_status run(root *self)
         weft_wait(&(weft_waiter){.poll = poll_joiners,
                                  .watch = watch_joiners,
                                  .context = self,
-                                 .fds = self->fds,
-                                 .fd_count = self->slots + 1,
+                                 .fds = &(struct pollfd){self->server.epoll, POLLIN, 0},
+                                 .fd_count = 1,
                                  .timeout_ms = weft_timeout_until(bootstrap->deadline),
                                  .may_block = config->store != NULL});
     if (self->local)
@@ -314,21 +273,13 @@ static weft_status run(root *self)
 
 weft_status weft_root_run(weft_bootstrap *self)
 {
-    const size_t slots = (size_t)self->config.size + SPARE_SLOTS;
-    root *state = weft_calloc(sizeof *state + slots * sizeof(joiner), "start-up");
+    root state = {self,
+                  &self->config,
+                  self->local,
+                  {self->listener, self->local ? weft_unix_accept : weft_accept, sizeof(joiner),
+                   self->config.size + SPARE_SOCKETS, serve, .context = &state}};
+    const weft_status status = run(&state);
 
-    if (!state)
-        return WEFT_ERR_RESOURCE;
-    *state = (root){self, &self->config, self->local, .slots = slots};
-    for (size_t slot = 0; slot < slots; slot++) {
-        state->fds[slot] = (struct pollfd){-1, POLLIN, 0};
-        state->joiners[slot].rank = -1;
-    }
-    state->fds[slots] = (struct pollfd){self->listener, POLLIN, 0};
-
-    const weft_status status = run(state);
-    for (size_t slot = 0; slot < slots; slot++)
-        disconnect(state, slot);
-    free(state);
+    weft_server_stop(&state.server);
     return status;
 }

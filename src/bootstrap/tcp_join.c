@@ -1,13 +1,11 @@
 #include "bootstrap/tcp_join.h"
 
 #include "base/process.h"
-#include "net/handshake.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum {
     ACK_MS = 3000,   /* a slower root is replaced, which it notices */

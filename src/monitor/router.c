@@ -2,7 +2,6 @@
 
 #include "base/clock.h"
 #include "base/process.h"
-#include "monitor/connection.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -31,7 +30,8 @@ typedef struct deferred_msg {
 } deferred_msg;
 
 struct weft_router {
-    weft_connections connections;
+    weft_server server;
+    weft_secret secret;
     int rank, size;
     uint32_t last_id;
     weft_reservation first_group; /* in `reservations` until that group attaches */
@@ -41,24 +41,26 @@ struct weft_router {
 
 void weft_router_lock(weft_router *self)
 {
-    pthread_mutex_lock(&self->connections.lock);
+    pthread_mutex_lock(&self->server.lock);
 }
 
 void weft_router_unlock(weft_router *self)
 {
-    pthread_mutex_unlock(&self->connections.lock);
+    pthread_mutex_unlock(&self->server.lock);
 }
 
 void weft_router_progress(weft_router *self)
 {
-    weft_connections_progress(&self->connections);
+    weft_router_lock(self);
+    weft_server_progress(&self->server);
+    weft_router_unlock(self);
 }
 
 static void send_control(weft_router *self, weft_connection *connection, weft_monitor_msg_kind kind,
                          int value)
 {
     const weft_monitor_msg msg = {kind, .value = (uint64_t)value};
-    weft_connection_send(&self->connections, connection, msg, NULL);
+    weft_connection_send(&self->server, connection, msg, NULL);
 }
 
 /* ---- One connection to each peer */
@@ -72,10 +74,14 @@ static void notify_groups(weft_router *self, int peer, weft_peer_event event)
 bool weft_router_connect(weft_router *self, int peer)
 {
     peer_state *state = &self->peers[peer];
+    weft_handshake handshake = {.is_client = true};
 
     if (state->connection || weft_now() < state->next_attempt)
         return state->connection && state->connection->is_established;
-    state->connection = weft_connection_open(&self->connections, &state->address);
+    errno = ENOMEM;
+    if (weft_handshake_secret(&self->secret, &state->address, &handshake.secret) == WEFT_OK)
+        state->connection = (weft_connection *)weft_server_add(
+            &self->server, weft_tcp_connect(&state->address), handshake);
     if (state->connection)
         state->connection->peer = peer;
     else if (errno == ECONNREFUSED)
@@ -95,13 +101,7 @@ void weft_router_send(weft_router *self, int peer, weft_monitor_msg msg, const v
     weft_connection *connection = self->peers[peer].connection;
 
     if (connection && connection->is_established)
-        weft_connection_send(&self->connections, connection, msg, payload);
-}
-
-static void on_connect(void *context, weft_connection *connection)
-{
-    weft_router *self = context;
-    send_control(self, connection, WEFT_MSG_CONNECT, self->rank);
+        weft_connection_send(&self->server, connection, msg, payload);
 }
 
 static void establish(weft_router *self, int peer, weft_connection *connection)
@@ -116,8 +116,7 @@ static void establish(weft_router *self, int peer, weft_connection *connection)
 /* The shutdown makes epoll report the connection, which is then freed. */
 static void abandon_attempt(peer_state *state)
 {
-    state->connection->peer = -1;
-    shutdown(state->connection->fd, SHUT_RDWR);
+    shutdown(state->connection->socket.fd, SHUT_RDWR);
     state->connection = NULL;
 }
 
@@ -127,8 +126,8 @@ static void answer_connect(weft_router *self, int peer, weft_connection *incomin
 {
     weft_connection *own = self->peers[peer].connection;
 
-    if (own &&
-        (own->is_established || (self->rank < peer && weft_handshake_is_done(&own->handshake)))) {
+    if (own && (own->is_established ||
+                (self->rank < peer && weft_handshake_is_done(&own->socket.handshake)))) {
         send_control(self, incoming, WEFT_MSG_REJECT, 0);
         /* The peer may have lost the established connection. Only a write shows that here. */
         weft_router_send(self, peer, (weft_monitor_msg){WEFT_MSG_REJECT}, NULL);
@@ -140,14 +139,17 @@ static void answer_connect(weft_router *self, int peer, weft_connection *incomin
     establish(self, peer, incoming);
 }
 
-static void on_close(void *context, weft_connection *connection, int code)
+/* Whether the connection is its peer's, established or as an attempt. */
+static bool has_peer(const weft_router *self, const weft_connection *connection)
 {
-    weft_router *self = context;
+    return self->peers[connection->peer].connection == connection;
+}
+
+static void handle_loss(weft_router *self, weft_connection *connection, int code)
+{
     const int peer = connection->peer;
     const bool is_reset = code == ECONNRESET || code == EPIPE || code == EPROTO;
 
-    if (peer < 0)
-        return;
     self->peers[peer].connection = NULL;
     if (connection->is_established)
         notify_groups(self, peer, WEFT_PEER_DISCONNECTED);
@@ -170,7 +172,7 @@ static void defer(weft_router *self, int peer, const weft_monitor_msg *msg, cons
         memcpy(copy->payload, payload, msg->bytes);
         weft_list_append(&self->deferred, &copy->link);
     } else if (self->peers[peer].connection) { /* the peer reconnects, and repeats its state */
-        shutdown(self->peers[peer].connection->fd, SHUT_RDWR);
+        shutdown(self->peers[peer].connection->socket.fd, SHUT_RDWR);
     }
 }
 
@@ -234,8 +236,8 @@ void weft_router_reserve(weft_router *self, weft_reservation *reservation)
     weft_router_lock(self);
     reservation->id = ++self->last_id;
     weft_list_append(&self->reservations, &reservation->link);
-    WEFT_FOR_EACH (weft_connection, each, &self->connections.list)
-        answer_lookup(self, each);
+    WEFT_FOR_EACH (weft_socket, each, &self->server.sockets)
+        answer_lookup(self, (weft_connection *)each);
     weft_router_unlock(self);
 }
 
@@ -253,7 +255,7 @@ weft_status weft_router_lookup(const weft_router *self, uint64_t address, weft_t
     weft_monitor_msg msg = {WEFT_MSG_LOOKUP, .value = address};
     weft_secret secret;
 
-    WEFT_TRY(weft_handshake_secret(&self->connections.secret, root, &secret));
+    WEFT_TRY(weft_handshake_secret(&self->secret, root, &secret));
     weft_status status = weft_handshake_connect(root, &secret, &wait);
     if (status == WEFT_OK)
         status = weft_tcp_send(&wait, &msg, sizeof msg);
@@ -267,18 +269,17 @@ weft_status weft_router_lookup(const weft_router *self, uint64_t address, weft_t
 
 /* ---- Starting and stopping */
 
-static void on_message(void *context, weft_connection *connection)
+static void handle_message(weft_router *self, weft_connection *connection)
 {
-    weft_router *self = context;
     const weft_monitor_msg *msg = &connection->msg;
     const int peer = connection->peer;
 
     if (connection->is_established) {
         if (msg->kind >= WEFT_MSG_HELLO)
             dispatch(self, peer, msg, connection->payload);
-    } else if (peer >= 0 && msg->kind == WEFT_MSG_ACCEPT) {
+    } else if (has_peer(self, connection) && msg->kind == WEFT_MSG_ACCEPT) {
         establish(self, peer, connection);
-    } else if (peer >= 0) {
+    } else if (has_peer(self, connection)) {
         abandon_attempt(&self->peers[peer]);
         self->peers[peer].next_attempt = weft_after(weft_now(), RECONNECT_MS);
     } else if (msg->kind == WEFT_MSG_CONNECT && msg->value < (uint64_t)self->size) {
@@ -290,21 +291,45 @@ static void on_message(void *context, weft_connection *connection)
     }
 }
 
+static bool serve(void *context, weft_socket *socket)
+{
+    weft_router *self = context;
+    weft_connection *connection = (weft_connection *)socket;
+    const bool was_connecting =
+        socket->handshake.is_client && !weft_handshake_is_done(&socket->handshake);
+    int code = weft_connection_advance(&self->server, connection);
+
+    if (code == 0 && was_connecting)
+        send_control(self, connection, WEFT_MSG_CONNECT, self->rank);
+    while (code == 0 && (code = weft_connection_receive(connection)) == 0)
+        handle_message(self, connection);
+    if (code != EAGAIN && has_peer(self, connection))
+        handle_loss(self, connection, code);
+    return code == EAGAIN;
+}
+
 weft_status weft_router_create(int rank, int size, const weft_peer_info *infos,
                                const weft_secret *secret, int listener, weft_router **router)
 {
+    weft_secret bound;
+    weft_status status = weft_handshake_secret(secret, &infos[rank].address, &bound);
     weft_router *self = weft_calloc(sizeof *self + (size_t)size * sizeof(peer_state), "a group");
 
-    if (!self) {
+    if (!self || status != WEFT_OK) {
         weft_fd_close(listener);
-        return WEFT_ERR_RESOURCE;
+        free(self);
+        return status != WEFT_OK ? status : WEFT_ERR_RESOURCE;
     }
-    *self = (weft_router){{*secret, listener, on_connect, on_message, on_close, self}, rank, size};
+    *self = (weft_router){{listener, weft_accept, sizeof(weft_connection), 0, serve,
+                           weft_connection_free, self, bound},
+                          *secret,
+                          rank,
+                          size};
     for (int peer = 0; peer < size; peer++)
         self->peers[peer].address = infos[peer].address;
     weft_list_append(&self->reservations, &self->first_group.link);
 
-    const weft_status status = weft_connections_start(&self->connections, &infos[rank].address);
+    status = weft_server_start(&self->server, "weft-monitor");
     if (status == WEFT_OK)
         *router = self;
     else
@@ -316,7 +341,8 @@ void weft_router_destroy(weft_router *self)
 {
     if (!self)
         return;
-    weft_connections_stop(&self->connections);
+    weft_server_stop(&self->server);
+    weft_fd_close(self->server.listener);
     WEFT_FOR_EACH (deferred_msg, each, &self->deferred)
         free(each);
     free(self);

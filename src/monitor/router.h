@@ -1,5 +1,5 @@
 /* Carries the monitor messages of all groups of a job, over one connection to each peer. A peer is
- * a rank of the job's first group.
+ * a rank of the job's first group. The thread weft-monitor serves the connections.
  *
  * Each rank numbers its groups, and reserves the id before the group's bootstrap, in which the
  * peers learn it. So a message for a reserved id waits for the group to start, and a message for an
@@ -9,9 +9,7 @@
 #ifndef WEFT_MONITOR_ROUTER_H
 #define WEFT_MONITOR_ROUTER_H
 
-#include "base/list.h"
-#include "base/secret.h"
-#include "monitor/message.h"
+#include "monitor/connection.h"
 #include "net/topology.h"
 
 typedef struct weft_router weft_router;

@@ -128,7 +128,7 @@ static int open_socket(const weft_sockaddr *address)
     return fd;
 }
 
-static int discard(int fd)
+int weft_discard(int fd)
 {
     const int code = errno;
     weft_fd_close(fd);
@@ -151,7 +151,7 @@ weft_status weft_tcp_listen(weft_sockaddr *address, int *fd)
     if (*fd >= 0 && bind(*fd, &address->any, size) == 0 && listen(*fd, SOMAXCONN) == 0 &&
         getsockname(*fd, &address->any, &size) == 0)
         return WEFT_OK;
-    *fd = discard(*fd);
+    *fd = weft_discard(*fd);
     const int code = errno;
     const weft_status status = weft_fail_errno("cannot listen at %s", name.chars);
     errno = code;
@@ -173,11 +173,11 @@ int weft_tcp_connect(const weft_sockaddr *address)
     weft_sockaddr own;
 
     if (fd < 0 || (connect(fd, &address->any, size) != 0 && errno != EINPROGRESS))
-        return discard(fd);
+        return weft_discard(fd);
     /* Given the port that it dials, where nobody listens, a socket would connect to itself. */
     if (getsockname(fd, &own.any, &size) == 0 && memcmp(&own, address, size) == 0) {
         errno = ECONNREFUSED;
-        return discard(fd);
+        return weft_discard(fd);
     }
     return fd;
 }

@@ -52,6 +52,9 @@ weft_status weft_tcp_listen(weft_sockaddr *address, int *fd);
 int weft_accept(int listener);
 int weft_tcp_connect(const weft_sockaddr *address);
 
+/* Closes `fd`, and returns -1 with errno unchanged. */
+int weft_discard(int fd);
+
 typedef enum weft_io { WEFT_IO_PENDING, WEFT_IO_DONE, WEFT_IO_CLOSED } weft_io;
 
 /* Each moves what it can of the `bytes` past `*done`, and adds to that. WEFT_IO_CLOSED sets errno.

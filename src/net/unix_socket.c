@@ -45,8 +45,7 @@ static weft_status open_socket(int *fd)
 
 static weft_status discard(int *fd, weft_status status)
 {
-    weft_fd_close(*fd);
-    *fd = -1;
+    *fd = weft_discard(*fd);
     return status;
 }
 
@@ -81,13 +80,12 @@ weft_status weft_unix_connect(const weft_key *key, int *fd)
 
 int weft_unix_accept(int listener)
 {
-    int fd = weft_accept(listener);
+    const int fd = weft_accept(listener);
 
-    if (fd >= 0 && credentials_of(fd).uid != geteuid()) {
-        discard(&fd, WEFT_OK);
-        errno = EACCES;
-    }
-    return fd;
+    if (fd < 0 || credentials_of(fd).uid == geteuid())
+        return fd;
+    errno = EACCES;
+    return weft_discard(fd);
 }
 
 pid_t weft_unix_peer(int fd)

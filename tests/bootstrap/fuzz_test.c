@@ -4,7 +4,6 @@
 #include "base/process.h"
 #include "bootstrap/store/protocol.h"
 #include "bootstrap/tcp_join.h"
-#include "net/handshake.h"
 #include "support/fuzz.h"
 #include "support/harness.h"
 

@@ -1,6 +1,6 @@
 /* What ranks exchange has the layout that WEFT_PROTOCOL stands for. */
 #include "bootstrap/join_request.h"
-#include "monitor/message.h"
+#include "monitor/connection.h"
 #include "support/harness.h"
 
 #define FIELD(type, field) offsetof(type, field), sizeof(type)

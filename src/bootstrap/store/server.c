@@ -1,36 +1,29 @@
-/* Anyone on the network may connect. So a visitor gets a fixed buffer, is never waited for, and
- * loses its place to a newer one when all are taken, strangers first. A rank that this befalls
- * tries again. */
+/* A client gets a fixed buffer. A rank whose connection is evicted connects again. */
 #include "bootstrap/store/server.h"
 
 #include "base/process.h"
 #include "bootstrap/store/protocol.h"
+#include "net/server.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_CLIENTS = 128, MAX_ENTRIES = 16384, PAUSE_MICROSECONDS = 10000 };
+enum { MAX_CLIENTS = 128, MAX_ENTRIES = 16384 };
 
 typedef struct client {
-    weft_handshake handshake;
-    uint64_t last_active; /* a reading of the server's `activity` */
+    weft_socket socket;
     size_t count;
     char bytes[WEFT_STORE_REQUEST_BYTES];
 } client;
 
 struct weft_store_server {
-    pthread_t thread;
+    weft_server server;
     int port;
-    weft_secret secret;
-    uint64_t activity;
     bool has_turned_away;
-    struct pollfd fds[MAX_CLIENTS + 1]; /* the visitors, then the listener; -1: free */
-    client clients[MAX_CLIENTS];
 };
 
 typedef struct entry {
@@ -100,8 +93,11 @@ static bool answer(const weft_store_server *self, int fd, weft_store_request *re
     return agreed && reply(fd, request->value);
 }
 
-static bool take_requests(weft_store_server *self, client *peer, int fd)
+static bool serve(void *context, weft_socket *socket)
 {
+    weft_store_server *self = context;
+    client *peer = (client *)socket;
+    const int fd = socket->fd;
     const weft_io result = weft_tcp_read(fd, peer->bytes, sizeof peer->bytes, &peer->count);
     weft_store_request request;
     weft_parse outcome;
@@ -109,69 +105,15 @@ static bool take_requests(weft_store_server *self, client *peer, int fd)
 
     while ((outcome = weft_store_request_parse(peer->bytes, peer->count, &request, &taken)) ==
            WEFT_PARSED) {
-        if (!(weft_handshake_is_done(&peer->handshake)
+        if (!(weft_handshake_is_done(&socket->handshake)
                   ? answer(self, fd, &request)
-                  : authenticate(self, &peer->handshake, fd, request.key)))
+                  : authenticate(self, &socket->handshake, fd, request.key)))
             return false;
         peer->count -= taken;
         memmove(peer->bytes, peer->bytes + taken, peer->count);
     }
     self->has_turned_away |= outcome == WEFT_MALFORMED;
     return outcome == WEFT_INCOMPLETE && result != WEFT_IO_CLOSED;
-}
-
-static void serve(weft_store_server *self, size_t slot)
-{
-    self->clients[slot].last_active = ++self->activity;
-    if (take_requests(self, &self->clients[slot], self->fds[slot].fd))
-        return;
-    weft_fd_close(self->fds[slot].fd);
-    self->fds[slot].fd = -1;
-}
-
-static bool is_evicted_before(const client *a, const client *b)
-{
-    const bool is_unverified = weft_handshake_is_unverified(&a->handshake);
-    return is_unverified != weft_handshake_is_unverified(&b->handshake)
-               ? is_unverified
-               : a->last_active < b->last_active;
-}
-
-static size_t find_slot(const weft_store_server *self)
-{
-    size_t best = 0;
-
-    for (size_t slot = 0; slot < MAX_CLIENTS; slot++) {
-        if (self->fds[slot].fd < 0)
-            return slot;
-        best = is_evicted_before(&self->clients[slot], &self->clients[best]) ? slot : best;
-    }
-    return best;
-}
-
-static void *run(void *context)
-{
-    weft_store_server *self = context;
-
-    for (;;) {
-        const bool polled = poll(self->fds, MAX_CLIENTS + 1, -1) > 0;
-        for (size_t slot = 0; polled && slot < MAX_CLIENTS; slot++)
-            if (self->fds[slot].fd >= 0 && self->fds[slot].revents)
-                serve(self, slot);
-
-        const int fd = weft_accept(self->fds[MAX_CLIENTS].fd);
-        if (fd >= 0) {
-            const size_t slot = find_slot(self);
-            weft_fd_close(self->fds[slot].fd);
-            self->fds[slot].fd = fd;
-            self->clients[slot] = (client){.handshake = {self->secret}};
-            serve(self, slot);
-        } else if (errno == EINVAL) { /* the listener was shut down */
-            return NULL;
-        } else if (errno != EAGAIN || !polled) { /* descriptors have run out */
-            usleep(PAUSE_MICROSECONDS);
-        }
-    }
 }
 
 static bool listens_at(int port)
@@ -218,19 +160,18 @@ weft_status weft_store_server_start(weft_sockaddr address, const weft_secret *se
 
     make_room_for_descriptors(listener);
     weft_store_server *self = weft_calloc(sizeof *self, "the store");
-    if (self) {
-        self->port = weft_sockaddr_port(&address);
-        self->secret = *secret;
-        for (size_t slot = 0; slot <= MAX_CLIENTS; slot++)
-            self->fds[slot] = (struct pollfd){slot < MAX_CLIENTS ? -1 : listener, POLLIN, 0};
-    }
-    status = self ? weft_thread_start(&self->thread, "weft-store", run, self) : WEFT_ERR_RESOURCE;
-    if (status == WEFT_OK) {
-        *server = self;
-    } else {
+    if (!self) {
         weft_fd_close(listener);
-        free(self);
+        return WEFT_ERR_RESOURCE;
     }
+    *self = (weft_store_server){
+        {listener, weft_accept, sizeof(client), MAX_CLIENTS, serve, NULL, self, *secret},
+        weft_sockaddr_port(&address)};
+    status = weft_server_start(&self->server, "weft-store");
+    if (status == WEFT_OK)
+        *server = self;
+    else
+        weft_store_server_stop(self);
     return status;
 }
 
@@ -238,9 +179,7 @@ void weft_store_server_stop(weft_store_server *server)
 {
     if (!server)
         return;
-    shutdown(server->fds[MAX_CLIENTS].fd, SHUT_RDWR);
-    pthread_join(server->thread, NULL);
-    for (size_t slot = 0; slot <= MAX_CLIENTS; slot++)
-        weft_fd_close(server->fds[slot].fd);
+    weft_server_stop(&server->server);
+    weft_fd_close(server->server.listener);
     free(server);
 }
