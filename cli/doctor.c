@@ -9,8 +9,9 @@
 #include "base/quota.h"
 #include "base/settings.h"
 #include "base/trace.h"
+#include "bootstrap/store/job_secret.h"
 #include "bootstrap/store/launchers.h"
-#include "net/host_id.h"
+#include "net/interface.h"
 
 #include <weft/weft.h>
 

@@ -1,4 +1,4 @@
-/* A secret of 256 bits: its text, its file in the user's home, and HMACs with it. */
+/* A secret of 256 bits: its text, and HMACs with it. */
 #ifndef WEFT_BASE_SECRET_H
 #define WEFT_BASE_SECRET_H
 
@@ -33,10 +33,6 @@ weft_status weft_secret_generate(char text[WEFT_SECRET_TEXT_BYTES]);
 
 /* `source` is what the message calls the text. The message never shows the text. */
 weft_status weft_secret_parse(const char *text, const char *source, weft_secret *secret);
-
-/* Reads ~/.weft/key, and first makes it if it is missing and `may_make`. `path` gets the file's
- * name. A file that is there but unfit is WEFT_ERR_INVALID. */
-weft_status weft_secret_read_home(bool may_make, weft_secret *secret, weft_text *path);
 
 /* It takes the same time wherever the two differ. */
 bool weft_secrets_equal(const weft_secret *a, const weft_secret *b);

@@ -1,9 +1,17 @@
 #include "bootstrap/store/job_secret.h"
 
 #include "base/settings.h"
+#include "bootstrap/store/directory.h"
 
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pwd.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 bool weft_is_within_launch(const char *variable, const weft_group_options *options, int size)
 {
@@ -96,4 +104,76 @@ weft_status weft_job_secret_find(weft_job_secret *self, const weft_group_options
     }
     weft_job_secret_take(self, &secret, source.chars);
     return WEFT_OK;
+}
+
+/* ---- The file in the user's home */
+
+static weft_status find_folder(char folder[PATH_MAX])
+{
+    const char *home = weft_setting("HOME");
+    struct passwd entry, *user = NULL;
+    char texts[4096];
+
+    if (!home && getpwuid_r(geteuid(), &entry, texts, sizeof texts, &user) == 0 && user)
+        home = user->pw_dir;
+    if (!home)
+        return weft_fail(WEFT_ERR_SYSTEM, "HOME is not set");
+    if (snprintf(folder, PATH_MAX, "%s/.weft", home) >= PATH_MAX)
+        return weft_fail(WEFT_ERR_SYSTEM, "HOME is longer than a path may be");
+    return WEFT_OK;
+}
+
+/* Of several ranks that make it at once, one wins, and all read that one's. */
+static weft_status make_file(const char *folder)
+{
+    const weft_store store = weft_directory_store(folder);
+    char text[WEFT_SECRET_TEXT_BYTES];
+
+    WEFT_TRY(weft_secret_generate(text));
+    return store.agree(store.context, "key", text, sizeof text);
+}
+
+static weft_status read_file(int fd, const char *path, weft_secret *secret)
+{
+    char text[4 * WEFT_SECRET_TEXT_BYTES] = "";
+    struct stat info;
+
+    if (fd < 0 || fstat(fd, &info) != 0 || read(fd, text, sizeof text - 1) < 0)
+        return weft_fail_errno("cannot read %s", path);
+    if (info.st_uid != geteuid())
+        return weft_fail(WEFT_ERR_INVALID, "%s belongs to user %u, but must be this user's", path,
+                         (unsigned)info.st_uid);
+    if (info.st_mode & (S_IRWXG | S_IRWXO))
+        return weft_fail(WEFT_ERR_INVALID,
+                         "%s has the mode %o, so other users may know it: delete it, or run "
+                         "`chmod 600` on it",
+                         path, (unsigned)info.st_mode & ACCESSPERMS);
+    if (weft_secret_parse(text, path, secret) != WEFT_OK)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "%s must hold %d hexadecimal digits and nothing else: delete it to get a "
+                         "new one",
+                         path, WEFT_SECRET_TEXT_BYTES - 1);
+    return WEFT_OK;
+}
+
+weft_status weft_secret_read_home(bool may_make, weft_secret *secret, weft_text *path)
+{
+    enum { FLAGS = O_RDONLY | O_CLOEXEC | O_NONBLOCK };
+    char folder[PATH_MAX], file[PATH_MAX + sizeof "/key"];
+
+    WEFT_TRY(find_folder(folder));
+    snprintf(file, sizeof file, "%s/key", folder);
+    weft_text_add(path, "%s", file);
+
+    int fd = open(file, FLAGS);
+    if (fd < 0 && errno == ENOENT) {
+        if (!may_make)
+            return weft_fail(WEFT_ERR_RESOURCE, "%s, which is made on first use", file);
+        WEFT_TRY(make_file(folder));
+        fd = open(file, FLAGS);
+    }
+    const weft_status status = read_file(fd, file, secret);
+    if (fd >= 0)
+        close(fd);
+    return status;
 }

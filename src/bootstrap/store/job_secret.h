@@ -27,6 +27,10 @@ weft_status weft_job_secret_try_key(weft_job_secret *self, bool of_weft_run);
 weft_status weft_job_secret_find(weft_job_secret *self, const weft_group_options *options, int size,
                                  weft_error *absence);
 
+/* Reads ~/.weft/key, and first makes it if it is missing and `may_make`. `path` gets the file's
+ * name. A file that is there but unfit is WEFT_ERR_INVALID. */
+weft_status weft_secret_read_home(bool may_make, weft_secret *secret, weft_text *path);
+
 /* For `weft run`: sets WEFT_RUN_ID, and WEFT_KEY unless the user has. */
 weft_status weft_job_secret_export(void);
 

@@ -5,7 +5,7 @@
 #include "base/settings.h"
 #include "bootstrap/store/directory.h"
 #include "bootstrap/store/launchers.h"
-#include "net/host_id.h"
+#include "net/interface.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,5 @@
 /* A secret's text and file, the HMAC, and the handshake. */
+#include "bootstrap/store/job_secret.h"
 #include "net/handshake.h"
 #include "support/harness.h"
 
