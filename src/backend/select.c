@@ -56,10 +56,10 @@ static weft_status read_entry(const weft_store *store, const char *name, bool *i
 static weft_status announce_host(const weft_group_config *config)
 {
     char own[ENTRY_BYTES], first[ENTRY_BYTES];
-    weft_host_hash where;
+    weft_host_hash host_hash;
 
-    WEFT_TRY(weft_host_hash_find(NULL, &where));
-    snprintf(own, sizeof own, "%0*" PRIx64 " %" PRIx64, DIGITS, where.host,
+    WEFT_TRY(weft_host_hash_find(NULL, &host_hash));
+    snprintf(own, sizeof own, "%0*" PRIx64 " %" PRIx64, DIGITS, host_hash.host,
              weft_hash_text(0, config->label ? config->label : ""));
     memcpy(first, own, sizeof own);
     WEFT_TRY(weft_store_agree(config->store, first_host_entry, first, sizeof first));
@@ -81,7 +81,8 @@ static bool share_a_host(const weft_group_config *config, const weft_peer_info *
                          const int *ranks)
 {
     for (int i = 1; i < config->size; i++)
-        if (infos[ranks ? ranks[i] : i].where.host != infos[ranks ? ranks[0] : 0].where.host)
+        if (infos[ranks ? ranks[i] : i].host_hash.host !=
+            infos[ranks ? ranks[0] : 0].host_hash.host)
             return false;
     return config->backend != weft_backend_ucx.name;
 }

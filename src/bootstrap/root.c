@@ -80,7 +80,7 @@ static void lose(root *self, int rank, const char *exit_reason)
 /* Records the sending thread, and says whether it has sent a request before. */
 static bool is_repeated(root *self, const weft_join_request *request)
 {
-    const uint64_t process = weft_hash(request->info.where.host, (uint64_t)request->process);
+    const uint64_t process = weft_hash(request->info.host_hash.host, (uint64_t)request->process);
     const uint64_t thread = weft_hash(process, request->thread);
 
     for (int i = 0; i < self->thread_count; i++)

@@ -159,7 +159,7 @@ bool weft_root_entry_parse(const char *entry, uint64_t *root_id, weft_sockaddr *
 static weft_status attempt_by_store(weft_bootstrap *self)
 {
     const weft_text listener = weft_sockaddr_text(&self->address);
-    const uint64_t host = self->infos[self->config.rank].where.host;
+    const uint64_t host = self->infos[self->config.rank].host_hash.host;
     char own[ENTRY_BYTES] = "", entry[ENTRY_BYTES];
     weft_sockaddr root;
 
@@ -259,7 +259,7 @@ static weft_status start_listening(weft_bootstrap *self, const char *toward)
         *info = self->parent.infos[config->parent_ranks[config->rank]];
         self->address = weft_sockaddr_at(info->address, 0);
     } else {
-        WEFT_TRY(weft_host_hash_find(config->label, &info->where));
+        WEFT_TRY(weft_host_hash_find(config->label, &info->host_hash));
         WEFT_TRY(weft_interface_for(route, &self->interface));
         self->address = self->interface.address;
     }

@@ -16,15 +16,15 @@ static uint64_t identify_kernel(void)
     return weft_hash_text(0, known ? boot : "");
 }
 
-weft_status weft_host_hash_find(const char *label, weft_host_hash *where)
+weft_status weft_host_hash_find(const char *label, weft_host_hash *host_hash)
 {
     struct stat namespace = {0};
     uint64_t addresses; /* clones of a running virtual machine differ in nothing else */
 
     WEFT_TRY(weft_interfaces_digest(&addresses));
     stat("/proc/thread-self/ns/net", &namespace);
-    where->machine = identify_kernel();
-    where->host = weft_hash_text(weft_hash(weft_hash(where->machine, namespace.st_ino), addresses),
-                                 label ? label : "");
+    host_hash->machine = identify_kernel();
+    host_hash->host = weft_hash_text(
+        weft_hash(weft_hash(host_hash->machine, namespace.st_ino), addresses), label ? label : "");
     return WEFT_OK;
 }

@@ -14,6 +14,6 @@ typedef struct weft_host_hash {
 } weft_host_hash;
 
 /* `label` may be NULL. */
-weft_status weft_host_hash_find(const char *label, weft_host_hash *where);
+weft_status weft_host_hash_find(const char *label, weft_host_hash *host_hash);
 
 #endif

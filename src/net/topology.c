@@ -1,6 +1,7 @@
 #include "net/topology.h"
 
-void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, int size, bool apart)
+void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, int size,
+                        bool is_flat)
 {
     int placed = 0;
 
@@ -12,8 +13,8 @@ void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, in
         if (topology->host_of[leader] >= 0)
             continue;
         topology->first[topology->hosts] = placed;
-        for (int rank = leader; rank < (apart ? leader + 1 : size); rank++) {
-            if (infos[rank].where.host != infos[leader].where.host)
+        for (int rank = leader; rank < (is_flat ? leader + 1 : size); rank++) {
+            if (infos[rank].host_hash.host != infos[leader].host_hash.host)
                 continue;
             topology->host_of[rank] = topology->hosts;
             topology->local_rank[rank] = placed - topology->first[topology->hosts];
@@ -29,7 +30,7 @@ weft_crowd weft_cards_crowd(const weft_peer_info *infos, int size, int rank)
     weft_crowd crowd = {&infos[rank].cpus};
 
     for (const weft_peer_info *info = infos; info < infos + size; info++)
-        if (info->where.machine == infos[rank].where.machine)
+        if (info->host_hash.machine == infos[rank].host_hash.machine)
             weft_crowd_add(&crowd, &info->cpus);
     return crowd;
 }

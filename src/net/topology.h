@@ -9,7 +9,7 @@
 
 /* What every rank learns of every other at start-up. */
 typedef struct weft_peer_info {
-    weft_host_hash where;
+    weft_host_hash host_hash;
     weft_sockaddr address; /* of its router */
     uint32_t group_id;     /* of the group in that router */
     uint64_t process;      /* its weft_process_id */
@@ -24,8 +24,9 @@ typedef struct weft_topology {
     int first[WEFT_MAX_RANKS + 1];                           /* each host's place among those */
 } weft_topology;
 
-/* With `apart`, every rank counts as a host. */
-void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, int size, bool apart);
+/* With `is_flat`, every rank counts as a host. */
+void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, int size,
+                        bool is_flat);
 
 static inline int weft_topology_local_size(const weft_topology *topology, int host)
 {

@@ -105,7 +105,7 @@ static void join_requests(weft_test *t)
     free(claims);
 }
 
-static void ignore_news(void *context, const weft_error *cause)
+static void ignore_event(void *context, const weft_error *cause)
 {
     (void)context, (void)cause;
 }
@@ -173,7 +173,7 @@ static void messages_to_a_monitor(weft_test *t)
         CHECK_OK(weft_router_create(0, 3, infos, &secret, listeners[0], &router));
         CHECK_OK(weft_remote_monitor_start(
             &(weft_remote_monitor_setup){0, 3, secret, infos, router, "", .job_ranks = job_ranks,
-                                         .owner = &owner, .on_news = ignore_news},
+                                         .owner = &owner, .on_news = ignore_event},
             &monitor));
         send_messages(monitor, &infos[0].address, &seed, MESSAGES);
         broken += weft_remote_monitor_is_broken(monitor);

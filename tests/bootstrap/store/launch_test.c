@@ -27,7 +27,7 @@ static const char *const pairs[][2] = {{"RANK", "WORLD_SIZE"},
                                        {"PMI_ID", "WEFT_SIZE"}};
 
 /* The directory is reused from run to run, with the key that the first one left. */
-static void launchers_meet_in_a_directory(weft_test *t)
+static void launchers_bootstrap_in_a_directory(weft_test *t)
 {
     setenv(pairs[t->parameter][0], (char[]){(char)('0' + t->rank), '\0'}, true);
     setenv(pairs[t->parameter][1], "3", true);
@@ -137,7 +137,7 @@ static void meet_at_rank_0(weft_test *t, const char *rank, const char *size)
     }
 }
 
-static void launchers_meet_at_the_master(weft_test *t)
+static void launchers_bootstrap_at_the_master(weft_test *t)
 {
     setenv("MASTER_ADDR", "localhost", true);
     setenv("WORLD_SIZE", "3", true);
@@ -147,7 +147,7 @@ static void launchers_meet_at_the_master(weft_test *t)
     meet_at_rank_0(t, "RANK", "WORLD_SIZE");
 }
 
-static void launchers_meet_at_a_url(weft_test *t)
+static void launchers_bootstrap_at_a_url(weft_test *t)
 {
     weft_text url = {""};
 
@@ -216,13 +216,13 @@ int main(void)
     CHECK(mkdtemp(directory));
     RUN(without_a_launcher_the_group_has_one_rank, 1, .no_group = true);
     for (uint64_t launcher = 0; launcher < WEFT_COUNT_OF(pairs); launcher++)
-        RUN(launchers_meet_in_a_directory, 3, .parameter = launcher, .processes = true,
+        RUN(launchers_bootstrap_in_a_directory, 3, .parameter = launcher, .processes = true,
             .no_group = true);
     RUN(a_rank_without_a_size_never_runs_alone, 1, .no_group = true);
     RUN(launchers_run_inside_slurm, 1, .no_group = true);
-    RUN(launchers_meet_at_the_master, 3, .parameter = (uint64_t)free_port(), .processes = true,
+    RUN(launchers_bootstrap_at_the_master, 3, .parameter = (uint64_t)free_port(), .processes = true,
         .no_group = true);
-    RUN(launchers_meet_at_a_url, 3, .parameter = (uint64_t)free_port(), .processes = true,
+    RUN(launchers_bootstrap_at_a_url, 3, .parameter = (uint64_t)free_port(), .processes = true,
         .no_group = true);
     RUN(srun_needs_no_settings, 3, .parameter = (uint64_t)getpid(), .processes = true,
         .no_group = true);

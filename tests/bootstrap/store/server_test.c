@@ -141,13 +141,13 @@ static void propose_unproven(const weft_sockaddr *server, const char *key)
     weft_fd_close(connection.fd);
 }
 
-static void a_stranger_neither_reads_nor_writes(weft_test *t)
+static void an_outsider_neither_reads_nor_writes(weft_test *t)
 {
     weft_store_client client;
     weft_store_server *server = start_server(&client);
-    weft_store_client stranger = {client.server, TEST_TIMEOUT_MS,
+    weft_store_client outsider = {client.server, TEST_TIMEOUT_MS,
                                   &(weft_job_secret){true, {{1, 2, 3, 5}}, {"a guess"}}};
-    const weft_store store = weft_tcp_store(&stranger);
+    const weft_store store = weft_tcp_store(&outsider);
     char value[WEFT_STORE_TEXT_BYTES] = "theirs";
 
     (void)t;
@@ -163,7 +163,7 @@ static void a_stranger_neither_reads_nor_writes(weft_test *t)
     weft_store_server_stop(server);
 }
 
-static void more_clients_than_places_take_turns(weft_test *t)
+static void evicted_clients_reconnect(weft_test *t)
 {
     enum { CLIENTS = 200 };
     weft_store_client *clients = test_alloc(CLIENTS * sizeof *clients);
@@ -196,18 +196,18 @@ static void it_listens_on_the_given_address_only(weft_test *t)
 }
 
 /* Garbage, requests that claim or have megabytes, and more silent visitors than it has places. */
-static void bad_visitors_neither_crash_nor_stall_it(weft_test *t)
+static void bad_clients_neither_crash_nor_stall_it(weft_test *t)
 {
-    enum { VISITORS = 400, FLOOD = 4 << 20 };
+    enum { CLIENTS = 400, FLOOD = 4 << 20 };
     weft_store_client client;
     weft_store_server *server = start_server(&client);
     char *flood = test_alloc(FLOOD);
     uint64_t seed = 0;
-    int fds[VISITORS];
+    int fds[CLIENTS];
 
     (void)t;
     check_agreement(&client, "weft-key", "kept", "kept");
-    for (int i = 0; i < VISITORS; i++) {
+    for (int i = 0; i < CLIENTS; i++) {
         const weft_tcp_wait connection = {fds[i] = weft_tcp_connect(&client.server), UINT64_MAX};
         const size_t count = mutant(&seed, flood);
         CHECK(connection.fd >= 0);
@@ -217,7 +217,7 @@ static void bad_visitors_neither_crash_nor_stall_it(weft_test *t)
             check_agreement(&client, "weft-key", "other", "kept");
     }
     check_agreement(&client, "last", "value", "value");
-    for (int i = 0; i < VISITORS; i++)
+    for (int i = 0; i < CLIENTS; i++)
         weft_fd_close(fds[i]);
     weft_store_server_stop(server);
     free(flood);
@@ -227,9 +227,9 @@ int main(void)
 {
     RUN(the_parser_takes_only_what_a_client_writes, 1, .no_group = true);
     RUN(the_first_proposal_stays, 1, .no_group = true);
-    RUN(a_stranger_neither_reads_nor_writes, 1, .no_group = true);
-    RUN(more_clients_than_places_take_turns, 1, .no_group = true);
+    RUN(an_outsider_neither_reads_nor_writes, 1, .no_group = true);
+    RUN(evicted_clients_reconnect, 1, .no_group = true);
     RUN(it_listens_on_the_given_address_only, 1, .no_group = true);
-    RUN(bad_visitors_neither_crash_nor_stall_it, 1, .no_group = true);
+    RUN(bad_clients_neither_crash_nor_stall_it, 1, .no_group = true);
     return test_finish();
 }
