@@ -1,5 +1,5 @@
-/* Choosing a back end. Ranks first try to meet on one host, which opens no port and loads no
- * library, and turn to the network once the store shows that the job has a second host. */
+/* Choosing a back end. Ranks first try the bootstrap for one host, which opens no port and loads no
+ * library, and switch to TCP once the store shows that the job has a second host. */
 #include "backend/select.h"
 
 #include "backend/hosts.h"
@@ -52,7 +52,7 @@ static weft_status read_entry(const weft_store *store, const char *name, bool *i
 }
 
 /* A host is its network namespace and then its label. The entries may be an earlier run's, which
- * only makes one host's ranks meet by the network. */
+ * only makes one host's ranks bootstrap over TCP. */
 static weft_status announce_host(const weft_group_config *config)
 {
     char own[ENTRY_BYTES], first[ENTRY_BYTES];

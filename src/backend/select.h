@@ -8,7 +8,7 @@
 /* Sets `*wanted` to `name`, or if that is NULL to WEFT_BACKEND, or to NULL for the best. */
 weft_status weft_backend_choose(const char *name, const char **wanted);
 
-/* Meets the other ranks, and opens the back end that suits where they turn out to be. */
+/* Runs the bootstrap, and opens the back end that suits the ranks' hosts. */
 weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance);
 
 /* Fails with what to install unless groups can span hosts. `version` is UCX's. */

@@ -34,11 +34,10 @@ weft_status weft_secret_generate(char text[WEFT_SECRET_TEXT_BYTES]);
 /* `source` is what the message calls the text. The message never shows the text. */
 weft_status weft_secret_parse(const char *text, const char *source, weft_secret *secret);
 
-/* It takes the same time wherever the two differ. */
+/* Compares in constant time. */
 bool weft_secrets_equal(const weft_secret *a, const weft_secret *b);
 
-/* A name for the secret that anyone may see, since it leaves 192 bits unknown. It proves nothing.
- */
+/* A public name for the secret, which leaves 192 bits unknown and proves nothing. */
 uint64_t weft_secret_digest(const weft_secret *secret);
 weft_text weft_secret_name(const weft_secret *secret); /* the same in hexadecimal */
 

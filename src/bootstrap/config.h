@@ -6,25 +6,23 @@
 #include "kernel/kernels.h"
 #include "monitor/local.h"
 
-/* Ends a meeting that is to go on in another place. It never reaches a caller. */
+/* The bootstrap must retry, with another root or over TCP. No caller sees this status. */
 #define WEFT_RETRY WEFT_ERR_FUNCTION
 
-/* The group to be formed. A back end keeps only `job_ranks`, `owner` and `hier_parent`, which
- * outlive it.
- */
+/* A back end keeps only `job_ranks`, `owner` and `hier_parent`, which outlive it. */
 typedef struct weft_group_config {
     int rank, size;
     weft_key key;
     uint64_t order;                /* a digest of `job_ranks`, on which the members must agree */
     const int *job_ranks;          /* each member's rank in the job, for messages */
     const _Atomic uint64_t *owner; /* of its nodes in the wait-for graph */
-    weft_node *start_up; /* the node for the waits of start-up; NULL for a `hier_parent`'s part */
+    weft_node *start_up; /* the node for the bootstrap's waits; NULL with a `hier_parent` */
     uint64_t timeout_ms;
     const weft_kernels *kernels;
     /* If this rank cannot join, it only tells the others why. */
     weft_error failure;
     /* Optional: whether a member is known to be gone before it arrives, and a check whose failure
-     * ends the meeting. */
+     * ends the bootstrap. */
     bool (*is_gone)(const void *context, int rank);
     weft_status (*watch)(const void *context);
     const void *context;
@@ -39,7 +37,7 @@ typedef struct weft_group_config {
     bool spans_networks;         /* its hosts differ in more than their labels */
     const weft_error *no_secret; /* optional: why the key's secret may not be trusted at a port */
     /* A subgroup has the state of its parent's back end, which is `backend`, and its members'
-     * numbers there. */
+     * ranks there. It does not use `store`. */
     void *parent;
     const int *parent_ranks;
 } weft_group_config;

@@ -56,8 +56,8 @@ weft_status weft_root_secret(const weft_bootstrap *self, const weft_sockaddr *ad
 /* Takes the group's id and secret from a good reply over TCP. */
 weft_status weft_bootstrap_finish(weft_bootstrap *self, const weft_join_reply *reply);
 
-/* For the ranks that have entered the shared memory. The first breaks the group if one of them is
- * gone. The second breaks it because the wait for the others failed with `status`. */
+/* For the ranks that have entered the shared memory. The first breaks the group if such a rank
+ * is gone. The second breaks the group because the wait for the others failed with `status`. */
 weft_status weft_bootstrap_watch_local(void *monitor);
 weft_status weft_bootstrap_give_up_local(const weft_bootstrap *self, weft_status status);
 

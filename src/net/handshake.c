@@ -50,7 +50,7 @@ static weft_io closed(int code)
     return WEFT_IO_CLOSED;
 }
 
-/* A new connection has room for a message, so one that takes a part has failed. */
+/* A new connection has room for a message, so a partial write is a failure. */
 static weft_io send_next(weft_handshake *self, int fd)
 {
     weft_proof message;

@@ -1,7 +1,7 @@
 /* Mutual authentication on a new TCP connection, by challenge and response. The client and the
- * server take turns, and each message holds an HMAC of its number and of the nonces so far:
+ * server alternate, and each message holds an HMAC of its number and of the nonces so far:
  *
- *   1  client  its nonce   the server can tell a peer from a stranger without waiting
+ *   1  client  its nonce   the server can tell a peer from an outsider without waiting
  *   2  server  its nonce   the client now knows that the server has the secret
  *   3  client              the server now knows that message 1 was no replay */
 #ifndef WEFT_NET_HANDSHAKE_H
@@ -38,12 +38,10 @@ weft_status weft_handshake_secret(const weft_secret *secret, const weft_sockaddr
 weft_status weft_handshake_compose(weft_handshake *self, weft_proof *message);
 weft_status weft_handshake_verify(weft_handshake *self, const weft_proof *message);
 
-/* Goes as far as it can on a connected socket. A wrong proof is WEFT_IO_CLOSED with the errno
- * EACCES. */
+/* Goes as far as it can without waiting. A wrong proof is WEFT_IO_CLOSED with EACCES. */
 weft_io weft_handshake_advance(weft_handshake *self, int fd);
 
-/* Connects `wait->fd` and runs the client's whole part. Close the descriptor after a failure too.
- */
+/* Connects `wait->fd` and runs the client's side. Close the descriptor after a failure too. */
 weft_status weft_handshake_connect(const weft_sockaddr *server, const weft_secret *secret,
                                    weft_tcp_wait *wait);
 
@@ -52,8 +50,7 @@ static inline bool weft_handshake_is_done(const weft_handshake *self)
     return self->messages == WEFT_HANDSHAKE_MESSAGES;
 }
 
-/* On a server: whether the client has shown nothing yet. Such connections are closed first when
- * there are too many. */
+/* On a server: whether the client has shown no proof yet. */
 static inline bool weft_handshake_is_unverified(const weft_handshake *self)
 {
     return self->messages == 0;

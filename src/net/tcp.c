@@ -174,7 +174,7 @@ int weft_tcp_connect(const weft_sockaddr *address)
 
     if (fd < 0 || (connect(fd, &address->any, size) != 0 && errno != EINPROGRESS))
         return weft_discard(fd);
-    /* Given the port that it dials, where nobody listens, a socket would connect to itself. */
+    /* If nobody listens and the kernel picks the server's port, the socket connects to itself. */
     if (getsockname(fd, &own.any, &size) == 0 && memcmp(&own, address, size) == 0) {
         errno = ECONNREFUSED;
         return weft_discard(fd);

@@ -1,5 +1,4 @@
-/* TCP sockets, for start-up and for news of ranks; never for data. All are adopted descriptors
- * that never block. */
+/* TCP sockets for the bootstrap and the monitor. All are adopted descriptors that never block. */
 #ifndef WEFT_NET_TCP_H
 #define WEFT_NET_TCP_H
 
@@ -14,7 +13,7 @@ typedef union weft_sockaddr {
     struct sockaddr_in6 v6;
 } weft_sockaddr;
 
-/* `host` is a name or a number. A name with both kinds of address gives its IPv4 one. */
+/* `host` is a name or a number. IPv4 is preferred. */
 weft_status weft_sockaddr_resolve(const char *host, int port, weft_sockaddr *address);
 
 /* Likewise, but a name may appear late, as a container's does, so it tries until the timeout. */
@@ -28,7 +27,7 @@ weft_text weft_sockaddr_text(const weft_sockaddr *address);
 
 bool weft_sockaddr_is_loopback(const weft_sockaddr *address);
 
-/* The port lies at the same place in both kinds. */
+/* The port lies at the same offset in IPv4 and IPv6. */
 static inline int weft_sockaddr_port(const weft_sockaddr *address)
 {
     return ntohs(address->v4.sin_port);
@@ -57,12 +56,11 @@ int weft_discard(int fd);
 
 typedef enum weft_io { WEFT_IO_PENDING, WEFT_IO_DONE, WEFT_IO_CLOSED } weft_io;
 
-/* Each moves what it can of the `bytes` past `*done`, and adds to that. WEFT_IO_CLOSED sets errno.
- */
+/* Each moves what it can of the `bytes` past `*done`, and advances it. A close sets errno. */
 weft_io weft_tcp_read(int fd, void *data, size_t bytes, size_t *done);
 weft_io weft_tcp_write(int fd, const void *data, size_t bytes, size_t *done);
 
-/* How to wait for all of a message. A connection that is cut fails with WEFT_ERR_PEER_LOST. */
+/* How to wait for all of a message. A closed connection fails with WEFT_ERR_PEER_LOST. */
 typedef struct weft_tcp_wait {
     int fd;
     uint64_t deadline;

@@ -21,7 +21,7 @@ typedef struct weft_topology {
     int size, hosts;
     int host_of[WEFT_MAX_RANKS], local_rank[WEFT_MAX_RANKS]; /* by rank */
     int members[WEFT_MAX_RANKS];                             /* the ranks, host by host */
-    int first[WEFT_MAX_RANKS + 1];                           /* each host's place among those */
+    int first[WEFT_MAX_RANKS + 1];                           /* each host's start in `members` */
 } weft_topology;
 
 /* With `is_flat`, every rank counts as a host. */
@@ -39,7 +39,7 @@ static inline const int *weft_topology_ranks(const weft_topology *topology, int 
     return topology->members + topology->first[host];
 }
 
-/* The rank that acts for `rank` on `host`. On its own host that is itself. */
+/* The rank that handles the blocks of `rank` on `host`: `rank` itself on its own host. */
 static inline int weft_topology_rail_peer(const weft_topology *topology, int host, int rank)
 {
     return weft_topology_ranks(

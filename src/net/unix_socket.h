@@ -11,7 +11,7 @@
 weft_status weft_unix_listen(const weft_key *key, int *fd);
 weft_status weft_unix_connect(const weft_key *key, int *fd);
 
-/* -1 if nobody is waiting, or with EACCES if the visitor was another user's and is sent away. */
+/* -1 if nobody is waiting, or with EACCES if the client was another user's and is rejected. */
 int weft_unix_accept(int listener);
 
 pid_t weft_unix_peer(int fd);

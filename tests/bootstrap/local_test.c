@@ -1,4 +1,4 @@
-/* What can go wrong at start-up. Each case runs with either rank first, and so as the host. */
+/* What can go wrong at start-up. Each case runs with either rank first, and so as the root. */
 #include "base/process.h"
 #include "bootstrap/join_request.h"
 #include "bootstrap/start_up.h"
@@ -20,7 +20,7 @@ static weft_key key_of(const weft_test *t)
     return key;
 }
 
-/* Returns a connection, once the host listens. */
+/* Returns a connection, once the root listens. */
 static int await_root(const weft_test *t)
 {
     const weft_key key = key_of(t);
@@ -83,7 +83,7 @@ static void a_subgroups_member_is_already_dead(weft_test *t)
                 "rank 1 died");
 }
 
-/* Rank 1 has as many descriptors left as the parameter says, and a guest needs two. */
+/* Rank 1 has as many descriptors left as the parameter says, and a joiner needs two. */
 static void descriptors_run_out(weft_test *t)
 {
     struct rlimit limit;
@@ -165,7 +165,7 @@ static void outsiders_cannot_join(weft_test *t)
     weft_fd_close(babbling);
 }
 
-/* Process 2 is a stranger, and rank 2 never comes. */
+/* Process 2 is an outsider, and rank 2 never comes. */
 static void a_timeout_tells_of_an_outsider(weft_test *t)
 {
     t->options.ranks = 3;
@@ -177,7 +177,7 @@ static void a_timeout_tells_of_an_outsider(weft_test *t)
                     "without the job's secret was turned away");
 }
 
-/* The host's own guard, which a guest that skips its check would meet. */
+/* The root's own guard, which a joiner that skips its check would reach. */
 static void the_root_rejects_other_users(weft_test *t)
 {
     const weft_key key = key_of(t);

@@ -1,7 +1,7 @@
-/* The cases that start-up on one host (meeting_test.c) shares with that across hosts (hub_test.c).
+/* The cases that start-up on one host (local_test.c) shares with that across hosts (tcp_test.c).
  * The parameter names the rank that arrives first. */
-#ifndef WEFT_BACKEND_START_UP_H
-#define WEFT_BACKEND_START_UP_H
+#ifndef WEFT_BOOTSTRAP_START_UP_H
+#define WEFT_BOOTSTRAP_START_UP_H
 
 #include "bootstrap/join_request.h"
 #include "support/harness.h"
@@ -12,7 +12,7 @@ void await_first_rank(const weft_test *t);
 /* And this: it sends the root a request with the group's key, and returns the reply's error. */
 weft_status send_join_request(const weft_test *t, weft_join_request *request);
 
-/* Takes turns, and then creates the test's group. */
+/* Waits for the first rank, and then creates the test's group. */
 weft_status create_after_first_rank(weft_test *t);
 
 /* Lowers the limit so that at most `count` more can be opened. */

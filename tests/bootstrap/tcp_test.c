@@ -1,4 +1,4 @@
-/* Start-up across hosts. Most cases run with either rank first, and so as the hub. */
+/* Start-up across hosts. Most cases run with either rank first, and so as the root. */
 #include "base/process.h"
 #include "bootstrap/start_up.h"
 #include "bootstrap/tcp_join.h"
@@ -101,8 +101,9 @@ static void start_up_can_be_interrupted(weft_test *t)
                 "rank 1 was interrupted in start-up");
 }
 
-/* Earlier runs have left a key, a host, hubs that are gone, a damaged entry, and last the hub that
- * the parameter names: 0 one that is gone, 1 a program that now has its port and says nothing. */
+/* Earlier runs have left a key, a host, roots that are gone, a damaged entry, and last the root
+ * that the parameter names: 0 one that is gone, 1 a program that now has its port and says nothing.
+ */
 static void an_earlier_runs_store_does_not_confuse(weft_test *t)
 {
     weft_sockaddr taken;
@@ -124,7 +125,7 @@ static void an_earlier_runs_store_does_not_confuse(weft_test *t)
     }
     test_await(&t->common->flags[0], 1);
     for (int run = 0; run < 2; run++) {
-        weft_group *earlier = t->group; /* whose sentinel is now at the last hub's port */
+        weft_group *earlier = t->group; /* whose router is now at the last root's port */
         CHECK_OK(weft_group_create(&t->options, &t->group));
         test_group_works(t->group);
         weft_group_destroy(earlier);
@@ -146,7 +147,7 @@ static void flood(const weft_sockaddr *port, int *fds, size_t count)
     }
 }
 
-/* At the hub's port, which becomes its sentinel's; more of them than either has places for. */
+/* At the root's port, which becomes its router's; more of them than either keeps. */
 static void outsiders_neither_enter_nor_stall(weft_test *t)
 {
     int fds[2][150];
@@ -169,7 +170,7 @@ static void outsiders_neither_enter_nor_stall(weft_test *t)
         weft_fd_close(fds[i % 2][i / 2]);
 }
 
-/* Process 2 is a stranger, and rank 2 never comes. */
+/* Process 2 is an outsider, and rank 2 never comes. */
 static void a_timeout_tells_of_an_outsider(weft_test *t)
 {
     t->options.ranks = 3;
@@ -185,7 +186,7 @@ static void a_timeout_tells_of_an_outsider(weft_test *t)
     weft_fd_close(connection.fd);
 }
 
-/* The store's key admits a guest to the hub, but nobody to the formed group at the same port. */
+/* The store's key admits a joiner to the root, but nobody to the formed group at the same port. */
 static void the_stores_key_ends_with_start_up(weft_test *t)
 {
     weft_bootstrap *bootstrap = test_alloc(sizeof *bootstrap);

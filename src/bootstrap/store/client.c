@@ -47,7 +47,7 @@ static weft_status compose(weft_handshake *handshake, weft_store_request *reques
     return WEFT_OK;
 }
 
-/* It may find instead that the server is PyTorch's. */
+/* The first reply may show instead that the server is PyTorch's. */
 static weft_status authenticate(weft_store_client *client, const weft_tcp_wait *connection)
 {
     weft_handshake handshake = {client->job->secret, .is_client = true};
@@ -107,7 +107,7 @@ static weft_status try_once(query *self)
     const bool was_connected = self->client->is_connected;
     weft_status status = exchange(self);
 
-    /* The server closes idle connections when it needs their places. */
+    /* The server evicts idle connections when it has too many. */
     if (status == WEFT_ERR_PEER_LOST && was_connected) {
         weft_store_client_close(self->client);
         status = exchange(self);
@@ -144,7 +144,7 @@ static weft_poll poll_query(void *context)
     weft_error_keep(&self->outcome, try_once(self));
     const uint64_t now = weft_now();
     self->next_try = now + weft_min((now - self->began) / 4, LONGEST_PAUSE_MS * WEFT_MILLISECOND);
-    /* A look is repeated by its caller, who has other things to watch. */
+    /* A read is not retried here: its caller repeats it, and has other things to watch. */
     if (!is_out_of_reach(self->outcome.status) || self->request.value[0] == '\0')
         return WEFT_POLL_DONE;
     look_up_again(self);

@@ -36,7 +36,7 @@ static weft_status read_value(const char *path, char *value, size_t capacity)
     struct stat info;
     ssize_t length;
 
-    if (fd < 0) /* a look may find nothing */
+    if (fd < 0) /* a read may find nothing */
         return errno == ENOENT && !*value ? WEFT_OK : weft_fail_errno("cannot read %s", path);
     if (fstat(fd, &info) != 0 || (length = read(fd, value, capacity - 1)) < 0)
         status = weft_fail_errno("cannot read %s", path);

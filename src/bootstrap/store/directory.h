@@ -1,4 +1,4 @@
-/* A store in a directory that all ranks see: a file a key. */
+/* A store in a directory that all ranks see: one file for each key. */
 #ifndef WEFT_BOOTSTRAP_STORE_DIRECTORY_H
 #define WEFT_BOOTSTRAP_STORE_DIRECTORY_H
 

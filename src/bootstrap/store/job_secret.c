@@ -123,7 +123,7 @@ static weft_status find_folder(char folder[PATH_MAX])
     return WEFT_OK;
 }
 
-/* Of several ranks that make it at once, one wins, and all read that one's. */
+/* If several ranks make the file at once, the first wins, and all read its secret. */
 static weft_status make_file(const char *folder)
 {
     const weft_store store = weft_directory_store(folder);

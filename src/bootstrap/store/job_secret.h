@@ -22,7 +22,7 @@ void weft_job_secret_take(weft_job_secret *self, const weft_secret *secret, cons
  * next leave a secret that is set already. */
 weft_status weft_job_secret_try_key(weft_job_secret *self, bool of_weft_run);
 
-/* For ranks that meet at a port: takes WEFT_KEY, the launcher's secret or the home directory's. If
+/* For a job that opens a port: takes WEFT_KEY, the launcher's secret or the home directory's. If
  * there is none, `absence` says why. */
 weft_status weft_job_secret_find(weft_job_secret *self, const weft_group_options *options, int size,
                                  weft_error *absence);

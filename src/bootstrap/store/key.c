@@ -11,7 +11,7 @@ weft_status weft_store_agree(const weft_store *store, const char *name, char *va
         return weft_fail(WEFT_ERR_INVALID, "the store's agree function is NULL");
     weft_describe("the store failed without a message");
     const weft_status status = store->agree(store->context, name, value, capacity);
-    if (status != WEFT_OK) /* meetings use that one status to say "go on elsewhere" */
+    if (status != WEFT_OK) /* WEFT_ERR_FUNCTION would be taken for WEFT_RETRY */
         return status == WEFT_ERR_FUNCTION ? WEFT_ERR_SYSTEM : status;
     value[capacity - 1] = '\0';
     return WEFT_OK;

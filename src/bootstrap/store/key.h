@@ -1,4 +1,4 @@
-/* A group's key: where its ranks meet, and the proof that they belong. */
+/* A group's key: the address of its bootstrap, and the secret that admits a rank. */
 #ifndef WEFT_BOOTSTRAP_STORE_KEY_H
 #define WEFT_BOOTSTRAP_STORE_KEY_H
 

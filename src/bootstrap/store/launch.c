@@ -69,7 +69,7 @@ static weft_status agree_in(weft_store store, weft_launch *launch)
     return announce_secret(launch);
 }
 
-/* Only the user can read its entries, so the key there is a secret already. */
+/* Only the user can read the directory, so the key there is a secret already. */
 static weft_status agree_in_directory(const char *directory, const char *source,
                                       weft_launch *launch)
 {
@@ -77,8 +77,8 @@ static weft_status agree_in_directory(const char *directory, const char *source,
     return weft_in(source, agree_in(weft_directory_store(directory), launch));
 }
 
-/* A name that is loopback here is this host's real address to the others, so it gets both. For
- * "localhost" that takes the launcher's word, since a job on one host must open no port. */
+/* A name that is loopback here is this host's real address to the others, so the store listens on
+ * both. For "localhost" the launcher must show a second host, since one host must open no port. */
 static weft_status host_store(weft_launch *launch)
 {
     const weft_sockaddr *given = &launch->client.server;
@@ -98,8 +98,8 @@ static weft_status host_store(weft_launch *launch)
     return WEFT_OK;
 }
 
-/* At that port of `toward`, where rank 0 hosts the store unless torchrun does. With
- * torchrun's, the ranks of one host open no port, and can do without a secret. */
+/* The store is at `port` of `toward`, where rank 0 hosts it unless torchrun does. With torchrun's
+ * store, the ranks of one host open no port, and can do without a secret. */
 static weft_status agree_by_tcp(int port, const char *source, const weft_group_options *options,
                                 weft_launch *launch)
 {
@@ -166,14 +166,14 @@ static void take_first_host(const char *list, char *host, size_t capacity)
     host[length] = '\0';
 }
 
-/* Open MPI makes one for each job on each host, and removes it afterwards. */
+/* Open MPI makes a directory for each job on each host, and removes it afterwards. */
 static const char *directory_of_mpirun(void)
 {
     const char *here = getenv("OMPI_COMM_WORLD_LOCAL_SIZE"), *all = getenv("OMPI_COMM_WORLD_SIZE");
     return here && all && strcmp(here, all) == 0 ? weft_setting("PMIX_SERVER_TMPDIR") : NULL;
 }
 
-/* Whether WEFT_KEY is also where the ranks meet, which it can be only on one host. */
+/* Whether WEFT_KEY also gives the bootstrap's address, which works only on one host. */
 static bool bootstraps_from_key(const weft_group_options *options, const weft_launch *launch)
 {
     const char *master = weft_setting("MASTER_ADDR");

@@ -15,7 +15,7 @@ typedef struct launcher {
     bool is_also_sruns;             /* a plug-in of srun copies Slurm's values to them */
 } launcher;
 
-/* One launcher may run another, whose ranks then have the variables of both. The inner come first.
+/* One launcher may run another, whose ranks have the variables of both. Inner launchers come first.
  */
 static const launcher launchers[] = {
     {"WEFT_RANK", "WEFT_SIZE"},
@@ -51,7 +51,7 @@ static bool repeats_slurm(const launcher *self)
            are_equal(self->size, slurm->size);
 }
 
-/* The innermost that gives a size, or NULL. */
+/* The innermost launcher that gives a size, or NULL. */
 static const launcher *find_sized(void)
 {
     for (const launcher *each = launchers; each < end; each++)
@@ -69,7 +69,7 @@ static bool is_slurms_doing(const launcher *self, const char *rank)
     return (self->size || self->is_also_sruns) && are_equal(self->rank, slurm->rank);
 }
 
-/* The innermost that gives a rank and no size, or NULL. */
+/* The innermost launcher that gives a rank and no size, or NULL. */
 static const launcher *find_unsized(void)
 {
     for (const launcher *each = launchers; each < end; each++) {

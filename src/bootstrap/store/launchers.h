@@ -4,8 +4,8 @@
 
 #include <weft/status.h>
 
-/* Without a launcher that is rank 0 of 1. It fails if one gives a rank but no size, since a job of
- * several ranks must never pass for several jobs of one. */
+/* Gives rank 0 of 1 without a launcher. It fails if a launcher gives a rank but no size, since a
+ * job of several ranks must never pass for several jobs of one. */
 weft_status weft_launcher_read(int *rank, int *size);
 
 /* Whether a launcher started this process as one of its ranks. */

@@ -6,7 +6,7 @@
  * Each string follows its length (8 bytes). The reply is one such string: what is stored.
  *
  * weft's server first needs a handshake, whose messages travel as the keys of requests without a
- * value, and as its reply. To PyTorch's server the first is a look that finds nothing. That server
+ * value, and as its reply. To PyTorch's server the first is a read that finds nothing. That server
  * takes one request a connection, and weft's any number. */
 #ifndef WEFT_BOOTSTRAP_STORE_PROTOCOL_H
 #define WEFT_BOOTSTRAP_STORE_PROTOCOL_H

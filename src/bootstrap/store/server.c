@@ -32,7 +32,7 @@ typedef struct entry {
     weft_store_request stored;
 } entry;
 
-/* They outlive the server: a quick rank may ask for its next group's key while rank 0 still
+/* The entries outlive the server: a quick rank may ask for its next group's key while rank 0 still
  * serves the last one's, and must get the answer that the slow ranks will. */
 static entry *entries; /* under the process lock */
 static int entry_count;

@@ -195,7 +195,7 @@ static void it_listens_on_the_given_address_only(weft_test *t)
     weft_store_server_stop(server);
 }
 
-/* Garbage, requests that claim or have megabytes, and more silent visitors than it has places. */
+/* Garbage, requests that claim or have megabytes, and more silent clients than it keeps. */
 static void bad_clients_neither_crash_nor_stall_it(weft_test *t)
 {
     enum { CLIENTS = 400, FLOOD = 4 << 20 };
