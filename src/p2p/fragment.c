@@ -200,35 +200,29 @@ static void submit(weft_fragments *self, weft_fragment *fragment)
     }
 }
 
-/* Connects on first use. A failure shows as the endpoint's error. */
-static bool connect_to(const weft_fragments *self, int peer)
-{
-    weft_transport *transport = self->transport;
-
-    if (transport->ops->is_connected(transport, peer))
-        return true;
-    const void *address = weft_remote_monitor_address(self->monitor->remote, peer);
-    if (address)
-        transport->ops->connect(transport, peer, address);
-    return false;
-}
-
+/* Submits what can go, and only then connects for the rest. An endpoint that connected in between
+ * would let a later fragment overtake. A failure to connect shows as the endpoint's error. */
 static bool submit_queued(weft_fragments *self)
 {
-    weft_list queued = self->send_queue;
+    weft_remote_monitor *remote = self->monitor->remote;
+    weft_transport *transport = self->transport;
     bool moved = false;
 
-    self->send_queue = (weft_list){NULL, NULL};
-    WEFT_FOR_EACH (weft_fragment, fragment, &queued) {
-        if (weft_remote_monitor_exit_reason(self->monitor->remote, fragment->peer)) {
-            complete(&fragment->completion, false);
-        } else if (connect_to(self, fragment->peer)) {
-            submit(self, fragment);
-        } else {
-            weft_list_append(&self->send_queue, &fragment->link);
+    WEFT_FOR_EACH (weft_fragment, fragment, &self->send_queue) {
+        const bool is_gone = weft_remote_monitor_exit_reason(remote, fragment->peer) != NULL;
+        if (!is_gone && !transport->ops->is_connected(transport, fragment->peer))
             continue;
-        }
+        weft_list_remove(&self->send_queue, &fragment->link);
+        if (is_gone)
+            complete(&fragment->completion, false);
+        else
+            submit(self, fragment);
         moved = true;
+    }
+    WEFT_FOR_EACH (weft_fragment, fragment, &self->send_queue) {
+        const void *address = weft_remote_monitor_address(remote, fragment->peer);
+        if (address)
+            transport->ops->connect(transport, fragment->peer, address);
     }
     return moved;
 }

@@ -332,11 +332,11 @@ static void use_parents_handles(weft_test *t, weft_stream *stream, weft_work *wo
     weft_group_abort(t->group, NULL);
     weft_group_destroy(t->group);
 
-    if (test_over_network()) {
-        CHECK_FAILS(weft_group_create(&t->options, &own), WEFT_ERR_FORKED, "with spawn or exec");
-    } else {
+    if (!test_over_network()) {
         CHECK_OK(weft_group_create(&t->options, &own));
         test_group_works(own);
+    } else if (!TEST_UNDER_TSAN) { /* which has no UCX, and lets a fork start no thread */
+        CHECK_FAILS(weft_group_create(&t->options, &own), WEFT_ERR_FORKED, "with spawn or exec");
     }
     _exit(EXIT_SUCCESS);
 }

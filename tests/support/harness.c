@@ -19,12 +19,6 @@ enum { MOST_RETRIES = 5, EXIT_TOO_SLOW = 75, EXIT_ON_PURPOSE = 3 };
 
 typedef enum outcome { PASSED, FAILED, TOO_SLOW } outcome;
 
-#ifdef __SANITIZE_THREAD__
-enum { RANKS_ARE_THREADS = 1 };
-#else
-enum { RANKS_ARE_THREADS = 0 };
-#endif
-
 typedef struct launch {
     void (*test)(weft_test *);
     test_setup setup;
@@ -160,7 +154,7 @@ static outcome await_processes(pid_t *pids, int count, const test_common *common
 static outcome run_once(void (*test)(weft_test *), test_setup setup)
 {
     const int processes =
-        RANKS_ARE_THREADS && !setup.processes && !test_hosts_are_namespaces() ? 1 : setup.ranks;
+        TEST_UNDER_TSAN && !setup.processes && !test_hosts_are_namespaces() ? 1 : setup.ranks;
     launch ranks[TEST_MAX_RANKS];
     pid_t pids[TEST_MAX_RANKS];
 
@@ -220,7 +214,7 @@ bool test_is_full(void)
 
 bool test_is_brief(void)
 {
-    return RANKS_ARE_THREADS && !test_is_full();
+    return TEST_UNDER_TSAN && !test_is_full();
 }
 
 int test_finish(void)

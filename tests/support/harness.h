@@ -65,6 +65,12 @@ enum { TEST_SANITIZED = 1 };
 enum { TEST_SANITIZED = 0 };
 #endif
 
+#ifdef __SANITIZE_THREAD__
+enum { TEST_UNDER_TSAN = 1 };
+#else
+enum { TEST_UNDER_TSAN = 0 };
+#endif
+
 /* For a reference's inner loops, which touch only their own memory and are slow under sanitizers.
  */
 #define TEST_UNCHECKED __attribute__((no_sanitize("address", "thread", "undefined")))

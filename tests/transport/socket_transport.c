@@ -20,7 +20,7 @@
 
 enum { PACKET_BYTES = 60 << 10 };
 
-typedef enum packet_kind { EAGER, RTS, CTS, DATA, ACK } packet_kind;
+typedef enum packet_kind { EAGER, RTS, CTS, DATA, FLUSH, ACK } packet_kind;
 
 typedef struct packet {
     packet_kind kind;
@@ -44,7 +44,9 @@ typedef struct endpoint {
     bool is_connected;
     int error;
     weft_list queue, sends, receives;
-    char *eager; /* the message that is arriving */
+    bool is_used;
+    uint64_t flush_id; /* until the peer has confirmed it */
+    char *eager;       /* the message that is arriving */
 } endpoint;
 
 typedef struct socket_transport {
@@ -177,7 +179,10 @@ static void take_packet(socket_transport *self, const packet *got, size_t bytes)
             return;
         enqueue(self, got->sender, (operation){.packet = {ACK, .id = got->id}});
         finish(&from->receives, receive, true);
+    } else if (got->kind == FLUSH) {
+        enqueue(self, got->sender, (operation){.packet = {ACK, .id = got->id}});
     } else {
+        from->flush_id = got->id == from->flush_id ? 0 : from->flush_id;
         finish(&from->sends, find(&from->sends, got->id), true);
     }
 }
@@ -225,8 +230,11 @@ static void start(weft_transport *transport, int peer, operation added)
     socket_transport *self = enter(transport);
 
     CHECK(self->endpoints[peer].is_connected);
-    if (added.packet.kind == RTS)
+    self->endpoints[peer].is_used = true;
+    if (added.packet.kind == RTS || added.packet.kind == FLUSH)
         added.packet.id = ++self->last_id;
+    if (added.packet.kind == FLUSH)
+        self->endpoints[peer].flush_id = added.packet.id;
     enqueue(self, peer, added);
     /* As with UCX, a sleeper on the descriptor must learn of what is still queued. */
     epoll_ctl(self->epoll, EPOLL_CTL_MOD, self->endpoints[peer].fd,
@@ -294,15 +302,16 @@ static int socket_event_fd(const weft_transport *self)
     return ((const socket_transport *)self)->epoll;
 }
 
-/* A datagram that has been written is with its receiver, so a flush only waits for the queues. */
 static void socket_flush(weft_transport *self)
 {
-    leave(enter(self));
+    for (int peer = 0; peer < ((const socket_transport *)self)->setup.size; peer++)
+        if (endpoint_of(self, peer)->is_used)
+            start(self, peer, (operation){.packet = {FLUSH}});
 }
 
 static bool socket_is_flushed(weft_transport *self, int peer)
 {
-    return !endpoint_of(self, peer)->queue.first;
+    return endpoint_of(self, peer)->flush_id == 0 || endpoint_of(self, peer)->error;
 }
 
 static void socket_close(weft_transport *transport)
@@ -323,6 +332,8 @@ static void socket_close(weft_transport *transport)
     free(self);
 }
 
+static const weft_transport_ops *ucx;
+
 static weft_status socket_load(const char **version)
 {
     if (version)
@@ -332,6 +343,8 @@ static weft_status socket_load(const char **version)
 
 static weft_status socket_open(const weft_transport_setup *setup, weft_transport **transport)
 {
+    if (getenv("WEFT_UCX_LIBRARY")) /* a test of a library that is missing */
+        return ucx->open(setup, transport);
     socket_transport *self = test_alloc(sizeof *self + (size_t)setup->size * sizeof(endpoint));
 
     self->base.ops = weft_network;
@@ -353,5 +366,6 @@ __attribute__((constructor)) static void replace_ucx(void)
         socket_recv_data, socket_release_data, socket_progress,   socket_arm,
         socket_event_fd,  socket_flush,        socket_is_flushed, socket_close};
 
+    ucx = weft_network;
     weft_network = &ops;
 }
