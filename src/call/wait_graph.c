@@ -11,12 +11,12 @@ enum { MAX_INSPECTED = 8 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* The newest first. So in a group across hosts, shared memory is asked before the network. */
-static weft_node *nodes;
+static weft_list nodes;
 
 static void forget_parents_nodes(void)
 {
     pthread_mutex_init(&lock, NULL);
-    nodes = NULL;
+    nodes = (weft_list){NULL, NULL};
 }
 
 __attribute__((constructor)) static void watch_forks(void)
@@ -45,7 +45,7 @@ static void trace(const weft_node *node, int rank, weft_chain *chain)
     const int job_rank = own->job_ranks[rank];
 
     weft_chain_start(chain, job_rank, WEFT_END_UNKNOWN);
-    for (const weft_node *each = nodes; each; each = each->next) {
+    WEFT_FOR_EACH (weft_node, each, &nodes) {
         const bool serves = each->setup.inspect && are_of_one_rank(each, node) &&
                             (!own->inspect || each->setup.group == own->group);
         const int member = serves ? find_member(each, job_rank) : -1;
@@ -75,11 +75,11 @@ static void publish(const weft_node *node)
 {
     const weft_chain *best = NULL;
 
-    for (const weft_node *each = nodes; each; each = each->next)
+    WEFT_FOR_EACH (weft_node, each, &nodes)
         for (int kind = 0; kind < WEFT_WAIT_KINDS && are_of_one_rank(each, node); kind++)
             if (each->is_waiting[kind] && (!best || explains_rank_better(&each->waits[kind], best)))
                 best = &each->waits[kind];
-    for (const weft_node *each = nodes; each; each = each->next)
+    WEFT_FOR_EACH (weft_node, each, &nodes)
         if (each->setup.slot && are_of_one_rank(each, node))
             weft_slot_write_chain(each->setup.slot, best);
 }
@@ -93,22 +93,18 @@ void weft_node_add(weft_node *node, const weft_node_setup *setup)
     for (int kind = 0; kind < WEFT_WAIT_KINDS; kind++)
         atomic_init(&node->is_waiting[kind], false);
     pthread_mutex_lock(&lock);
-    node->next = nodes;
-    nodes = node;
+    weft_list_prepend(&nodes, &node->link);
     pthread_mutex_unlock(&lock);
 }
 
 void weft_node_remove(weft_node *node)
 {
-    weft_node **link = &nodes;
-
     for (int kind = 0; kind < WEFT_WAIT_KINDS; kind++)
         weft_node_end_wait(node, kind);
     pthread_mutex_lock(&lock);
-    while (*link && *link != node)
-        link = &(*link)->next;
-    if (*link) /* not in a child that was forked during start-up */
-        *link = node->next;
+    WEFT_FOR_EACH (weft_node, each, &nodes)
+        if (each == node) /* not found in a child that was forked during start-up */
+            weft_list_remove(&nodes, &node->link);
     pthread_mutex_unlock(&lock);
 }
 
@@ -161,10 +157,10 @@ WEFT_SLOW_PATH void weft_node_publish_failure(weft_node *node, const char *cause
     weft_text_add(&first, "%s", earlier ? earlier + strlen(WEFT_EARLIER_FAILURE) : cause);
 
     pthread_mutex_lock(&lock);
-    for (const weft_node *each = nodes; each && !node->has_failed; each = each->next) {
+    WEFT_FOR_EACH (weft_node, each, &nodes) {
         const weft_node_setup *other = &each->setup;
-        if (!other->slot || !are_of_one_rank(each, node) || other->group == node->setup.group ||
-            atomic_load(other->last_call) & WEFT_FAILED_SINCE)
+        if (node->has_failed || !other->slot || !are_of_one_rank(each, node) ||
+            other->group == node->setup.group || atomic_load(other->last_call) & WEFT_FAILED_SINCE)
             continue;
         weft_slot_write_failure(other->slot, &first);
         atomic_fetch_or(other->last_call, WEFT_FAILED_SINCE);

@@ -10,6 +10,7 @@
 #ifndef WEFT_CALL_WAIT_GRAPH_H
 #define WEFT_CALL_WAIT_GRAPH_H
 
+#include "base/list.h"
 #include "call/wait_chain.h"
 
 /* A group has one wait of each kind at a time. Start-up counts as a collective. */
@@ -38,7 +39,7 @@ typedef struct weft_node_setup {
 
 typedef struct weft_node {
     weft_node_setup setup;
-    struct weft_node *next;
+    weft_link link;
     atomic_bool has_failed, is_waiting[WEFT_WAIT_KINDS];
     weft_chain waits[WEFT_WAIT_KINDS];
 } weft_node;

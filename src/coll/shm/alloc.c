@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 typedef struct allocation {
-    struct allocation *next;
+    weft_link link;
     const weft_rounds *rounds;
     uint64_t number;
     unsigned generation;
@@ -22,7 +22,7 @@ typedef struct allocation {
     weft_span mine;
 } allocation;
 
-static allocation *allocations; /* under the process lock */
+static weft_list allocations; /* under the process lock */
 
 static void discard(allocation *self)
 {
@@ -136,8 +136,7 @@ WEFT_SLOW_PATH weft_status weft_shm_alloc(weft_rounds *rounds, const weft_call *
         return status;
     }
     weft_process_lock();
-    self->next = allocations;
-    allocations = self;
+    weft_list_prepend(&allocations, &self->link);
     weft_process_unlock();
     *call->allocated = self->base + mine.start;
     return WEFT_OK;
@@ -150,7 +149,7 @@ weft_alloc_location weft_alloc_find(const weft_rounds *rounds, const char *data,
     if (rounds->allocations == 0 || bytes == 0)
         return place;
     weft_process_lock();
-    for (const allocation *each = allocations; each; each = each->next) {
+    WEFT_FOR_EACH (allocation, each, &allocations) {
         const size_t into = (uintptr_t)data - (uintptr_t)(each->base + each->mine.start);
         if (each->rounds == rounds && into < each->mine.count && bytes <= each->mine.count - into)
             place = (weft_alloc_location){each->number, each->base, each->mine.start + into};
@@ -162,7 +161,7 @@ weft_alloc_location weft_alloc_find(const weft_rounds *rounds, const char *data,
 void weft_alloc_detach(const weft_rounds *rounds)
 {
     weft_process_lock();
-    for (allocation *each = allocations; each; each = each->next)
+    WEFT_FOR_EACH (allocation, each, &allocations)
         if (each->rounds == rounds)
             each->rounds = NULL;
     weft_process_unlock();
@@ -170,16 +169,16 @@ void weft_alloc_detach(const weft_rounds *rounds)
 
 weft_status weft_free(void *memory)
 {
-    allocation **link = &allocations;
+    allocation *self = NULL;
 
     if (!memory)
         return WEFT_OK;
     weft_process_lock();
-    while (*link && (*link)->base + (*link)->mine.start != memory)
-        link = &(*link)->next;
-    allocation *self = *link;
+    WEFT_FOR_EACH (allocation, each, &allocations)
+        if (each->base + each->mine.start == memory)
+            self = each;
     if (self)
-        *link = self->next;
+        weft_list_remove(&allocations, &self->link);
     weft_process_unlock();
     if (!self)
         return weft_fail(WEFT_ERR_INVALID, "free: %p is not from weft_alloc, or was freed", memory);

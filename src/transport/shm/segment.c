@@ -22,7 +22,7 @@ enum {
     INBOUND_BYTES = 4 << 20, /* a rank's rings shrink to stay within this */
 };
 
-static weft_segment *segments; /* under the process lock */
+static weft_list segments; /* under the process lock */
 
 static void lay_out(weft_segment *segment, int size, char *base)
 {
@@ -87,8 +87,8 @@ static weft_status map_new(int fd, const struct stat *info, int size, weft_segme
     segment->fd = fd;
     segment->generation = weft_process_generation();
     segment->inode = info->st_ino;
-    segment->next = segments;
-    *out = segments = segment;
+    weft_list_prepend(&segments, &segment->link);
+    *out = segment;
     return WEFT_OK;
 failed:
     free(segment);
@@ -101,9 +101,11 @@ static weft_status find_or_map(int fd, int size, weft_segment **out)
 
     if (fstat(fd, &info) != 0)
         return weft_fail_errno("cannot inspect the group's memory");
-    for (*out = segments; *out; *out = (*out)->next)
-        if ((*out)->inode == info.st_ino && (*out)->generation == weft_process_generation())
+    WEFT_FOR_EACH (weft_segment, each, &segments) {
+        *out = each;
+        if (each->inode == info.st_ino && each->generation == weft_process_generation())
             return WEFT_OK;
+    }
     return map_new(fd, &info, size, out);
 }
 
@@ -158,14 +160,10 @@ weft_status weft_segment_create(int rank, int size, weft_segment **segment)
 
 void weft_segment_release(weft_segment *segment)
 {
-    weft_segment **link = &segments;
-
     weft_process_lock();
     const bool last = --segment->users == 0;
-    while (last && *link != segment)
-        link = &(*link)->next;
     if (last)
-        *link = segment->next;
+        weft_list_remove(&segments, &segment->link);
     weft_process_unlock();
     if (!last)
         return;

@@ -4,7 +4,7 @@
 #define WEFT_TRANSPORT_SHM_SEGMENT_H
 
 #include "base/crowd.h"
-#include "base/error.h"
+#include "base/list.h"
 #include "base/secret.h"
 #include "base/wait.h"
 #include "call/header.h"
@@ -98,7 +98,7 @@ typedef struct weft_segment {
     int fd;
     uint64_t inode;
 
-    struct weft_segment *next; /* the rest is under the process lock */
+    weft_link link; /* the rest is under the process lock */
     unsigned generation;
     int users;
     int fds[]; /* by rank; -1 for those of other processes */
