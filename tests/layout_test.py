@@ -1,58 +1,59 @@
-"""The project's own rules: which folder may use which, and what the library exports."""
+"""The project's own rules: the layout of the C source, and what the library exports."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import layout
 import pytest
-from ranks import ROOT
+from layout import ROOT
 
 import weft
 
-# A folder may use itself and those of a lower level.
-LEVELS = {
-    "weft": 0,
-    "base": 1,
-    "heap": 2,
-    "kernel": 2,
-    "stream": 3,
-    "store": 4,
-    "backend": 5,
-    "group": 6,
-    "attention": 7,
-    "matmul": 7,
-    "recompute": 7,
-}
-SOURCES = sorted([*ROOT.glob("include/weft/*.h"), *ROOT.glob("src/**/*.[ch]")])
+SOURCES = layout.read_sources()
 PACKAGE = Path(weft.__file__).parent
 
 
-def forbidden_includes(folder, text):
-    included = re.findall(r'#\s*include\s+(?:"([^"]+)"|<(weft/[^>]+)>)', text)
-    return [
-        path
-        for path in map("".join, included)
-        if ((other := path.split("/")[0]) != folder and LEVELS.get(other, 99) >= LEVELS[folder])
-        or (folder != "backend" and path.startswith("backend/") and path.count("/") > 1)
-    ]
+def test_src_has_the_planned_folders_and_none_is_too_long():
+    lines = layout.lines_by_folder(SOURCES)
+    assert {name[4:] for name in lines if name.startswith("src/")} == set(layout.MAY_USE)
+    assert {name: count for name, count in lines.items() if count > layout.MAX_LINES} == {}
 
 
-def test_each_folder_uses_only_those_before_it():
-    assert len(SOURCES) > 50
-    found = {
-        str(path): forbidden_includes(path.relative_to(ROOT).parts[1], path.read_text())
-        for path in SOURCES
-    }
-    assert not {path: includes for path, includes in found.items() if includes}
+def test_the_rules_have_no_cycle():
+    assert layout.find_cycle(layout.MAY_USE) == []
+
+
+def test_each_folder_uses_only_what_it_may():
+    assert layout.forbidden_uses(SOURCES) == []
+
+
+def test_no_files_use_each_other_in_a_cycle():
+    assert layout.cycles(SOURCES) == []
+
+
+def test_only_the_vendors_files_name_the_vendor():
+    assert layout.vendor_mentions(SOURCES) == []
+
+
+def calling(function):
+    return f"\nvoid weft_planted(void)\n{{\n    {function}();\n}}\n"
 
 
 @pytest.mark.parametrize(
-    ("folder", "path"),
-    [("base", "group/group.h"), ("stream", "../group/group.h"), ("group", "coll/shm/rounds.h")],
+    ("check", "path", "added"),
+    [
+        (layout.forbidden_uses, "src/base/wait.c", '#include "group/group.h"'),
+        (layout.forbidden_uses, "src/stream/work.c", '#include "../group/group.h"'),
+        (layout.forbidden_uses, "src/p2p/match.c", calling("weft_all_reduce")),
+        (layout.cycles, "src/p2p/match.c", calling("weft_p2p_post")),
+        (layout.cycles, "src/p2p/match.h", '#include "p2p/shm.h"'),
+        (layout.vendor_mentions, "src/p2p/match.c", "/* cudaFree */"),
+    ],
 )
-def test_that_check_sees_a_violation(folder, path):
-    assert forbidden_includes(folder, f'#include "{path}"') == [path]
+def test_the_checks_see_a_planted_fault(check, path, added):
+    assert path[:-2] in "".join(check({**SOURCES, path: SOURCES[path] + added}))
 
 
 def test_the_library_exports_its_headers_and_nothing_else():

@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-MOST_LINES = 5000
+MAX_LINES = 5000
 
 # What a folder of src/ may use besides itself, base/ and the public headers' types.
 P2P = {"kernel", "net", "call", "transport", "monitor"}
