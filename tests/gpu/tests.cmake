@@ -37,11 +37,11 @@ weft_add_mock(mock_old 22602)
 add_library(weft_gpu_fixture OBJECT gpu/fixture.c gpu/second_vendor.c)
 target_link_options(weft_gpu_fixture INTERFACE LINKER:--wrap=weft_vendor_choose)
 target_link_libraries(weft_gpu_fixture PUBLIC weft_test_support weft_static)
-add_dependencies(weft_gpu_fixture mock_recent mock_old)
 
 add_executable(gpu_bench ${PROJECT_SOURCE_DIR}/bench/nccl.c)
 foreach(program ${gpu_tests} gpu_bench)
   target_link_libraries(${program} PRIVATE weft_gpu_fixture)
+  add_dependencies(${program} mock_recent mock_old)
 endforeach()
 
 target_link_options(gpu_costs PRIVATE LINKER:--wrap=pthread_create,--wrap=calloc,--wrap=malloc)
