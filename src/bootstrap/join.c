@@ -55,8 +55,7 @@ void weft_bootstrap_set_failure(weft_bootstrap *self, weft_status status)
     self->deadline = weft_after(weft_now(), REPORT_MS);
 }
 
-/* A user's jobs may share a secret, but not a key's address. The label is fixed for all protocols.
- */
+/* A user's jobs may share a secret, but not a key's address. All protocols use this label. */
 weft_status weft_root_secret(const weft_bootstrap *self, const weft_sockaddr *address,
                              weft_secret *secret)
 {

@@ -98,8 +98,7 @@ static weft_status create_segment(const weft_group_config *config, weft_segment 
     return WEFT_OK;
 }
 
-/* Listens only if descriptors are left for the server and a joiner, or the root could tell nobody.
- */
+/* A root without descriptors for its server and a joiner could tell nobody, so it checks first. */
 static weft_status listen_with_room(const weft_key *key, int *listener)
 {
     int spare[2];

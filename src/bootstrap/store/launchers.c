@@ -15,8 +15,7 @@ typedef struct launcher {
     bool is_also_sruns;             /* a plug-in of srun copies Slurm's values to them */
 } launcher;
 
-/* One launcher may run another, whose ranks have the variables of both. Inner launchers come first.
- */
+/* One launcher may run another, whose ranks have the variables of both. The inner come first. */
 static const launcher launchers[] = {
     {"WEFT_RANK", "WEFT_SIZE"},
     {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
