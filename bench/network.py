@@ -1,8 +1,8 @@
-"""weft over TCP:  python bench/network.py [mpi] [gloo] [overlap]
+"""weft over TCP:  python bench/network.py [mpi] [gloo] [overlap] [local]
 
 mpi and gloo compare weft with those libraries on 2 ranks over loopback. overlap runs
-bench/slow_link.py on two hosts. All parts run in network namespaces of their own, which takes root
-or user namespaces.
+bench/slow_link.py on two hosts, and local runs bench/local_send.c. All parts run in network
+namespaces of their own, which takes root or user namespaces.
 """
 
 from __future__ import annotations
@@ -11,9 +11,14 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
+import uuid
+from pathlib import Path
 
 import mpis
 from timing import chosen_parts
+
+import weft
 
 SIZES = {
     "16 B": "16",
@@ -71,7 +76,35 @@ def time_overlap() -> None:
         sys.exit("a rank of slow_link.py failed")
 
 
-PARTS = {"mpi": compare_open_mpi, "gloo": compare_gloo, "overlap": time_overlap}
+def time_local_send() -> None:
+    """The second host gets a boot id of its own, or its rank would count as sharing the cores."""
+    package = Path(weft.__file__).parent
+    job = {"WORLD_SIZE": "3", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29501"}
+    with tempfile.TemporaryDirectory() as folder:
+        program, boot_id = Path(folder, "local_send"), Path(folder, "boot_id")
+        boot_id.write_text(f"{uuid.uuid4()}\n")
+        flags = ["-O2", "-D_GNU_SOURCE", f"-I{package / 'include'}", f"-L{package / 'lib'}"]
+        flags += [f"-Wl,-rpath,{package / 'lib'}", "-lweft"]
+        source = mpis.ROOT / "bench/local_send.c"
+        subprocess.check_call([os.environ.get("CC", "cc"), source, "-o", program, *flags])
+        mount = 'mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$1"'
+        hosts = [["host0"], ["host0"], ["host1", "sh", "-c", mount, str(boot_id)]]
+        ranks = [
+            subprocess.Popen(
+                ["ip", "netns", "exec", *host, program], env=os.environ | job | {"RANK": str(rank)}
+            )
+            for rank, host in enumerate(hosts)
+        ]
+        if [rank.wait() for rank in ranks] != [0, 0, 0]:
+            sys.exit("a rank of local_send.c failed")
+
+
+PARTS = {
+    "mpi": compare_open_mpi,
+    "gloo": compare_gloo,
+    "overlap": time_overlap,
+    "local": time_local_send,
+}
 
 
 def main() -> None:
