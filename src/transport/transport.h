@@ -5,7 +5,7 @@
 #ifndef WEFT_TRANSPORT_TRANSPORT_H
 #define WEFT_TRANSPORT_TRANSPORT_H
 
-#include "net/host_id.h"
+#include "net/interface.h"
 
 #include <pthread.h>
 

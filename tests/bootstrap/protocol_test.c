@@ -1,12 +1,14 @@
 /* What ranks exchange has the layout that WEFT_PROTOCOL stands for. */
 #include "bootstrap/join_request.h"
 #include "monitor/connection.h"
+#include "p2p/fragment.h"
 #include "support/harness.h"
+#include "transport/shm/fifo.h"
 
 #define FIELD(type, field) offsetof(type, field), sizeof(type)
 
 /* After a change of layout, raise WEFT_PROTOCOL and append the digest that this test prints. */
-static const uint64_t digests[] = {[1] = 0x5f92c2f9db8b7d29};
+static const uint64_t digests[] = {[1] = 0xe8b2e66f2b5d3a49};
 
 static void the_layout_is_that_of_the_protocol(weft_test *t)
 {
@@ -21,6 +23,10 @@ static void the_layout_is_that_of_the_protocol(weft_test *t)
         FIELD(weft_chain, hops),
         FIELD(weft_monitor_msg, value),
         FIELD(weft_peer_info, group_id),
+        FIELD(weft_cell, frame.rndv_id),
+        FIELD(weft_fragment_header, id),
+        WEFT_MESSAGE_COLLECTIVE,
+        WEFT_CALL_KINDS,
         sizeof(weft_header),
         sizeof(weft_chain_slot),
         WEFT_SLOT_ROOM,
