@@ -1,7 +1,5 @@
 #include "stream/work.h"
 
-#include "base/process.h"
-
 #include <stdlib.h>
 
 /* Replaces the list of callbacks once the work has ended and all of them have been pushed. */
@@ -125,13 +123,6 @@ void weft_work_join(weft_work *work)
                              .context = work,
                              .eventcount = &work->eventcount,
                              .uninterruptible = true});
-}
-
-weft_status weft_work_check(const weft_work *work)
-{
-    if (!work)
-        return weft_fail(WEFT_ERR_INVALID, "work is NULL");
-    return weft_process_check(work->generation, "work handle");
 }
 
 int weft_work_sender(const weft_work *work)

@@ -3,6 +3,7 @@
 #define WEFT_STREAM_WORK_H
 
 #include "base/error.h"
+#include "base/process.h"
 #include "base/wait.h"
 #include "device/device.h"
 #include "stream/callback_queue.h"
@@ -46,7 +47,12 @@ struct weft_work {
 weft_status weft_work_create(bool self_timed, weft_work **work);
 
 /* Fails unless `work` is one that this process may use. */
-weft_status weft_work_check(const weft_work *work);
+static inline weft_status weft_work_check(const weft_work *work)
+{
+    if (!work)
+        return weft_fail(WEFT_ERR_INVALID, "work is NULL");
+    return weft_process_check(work->generation, "work handle");
+}
 
 weft_work *weft_work_retain(weft_work *work);
 
