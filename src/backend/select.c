@@ -110,7 +110,7 @@ static weft_status open_by_network(weft_group_config config, weft_backend_instan
     const weft_hosts_parent parent =
         config.parent ? weft_hosts_as_parent(config.parent) : (weft_hosts_parent){0};
 
-    if (!config.parent)
+    if (!parent.infos)
         WEFT_TRY(read_entry(config.store, more_networks_entry, &config.spans_networks));
     else if (share_a_host(&config, parent.infos, config.parent_ranks))
         return weft_shm_open(&config, instance);
@@ -120,7 +120,7 @@ static weft_status open_by_network(weft_group_config config, weft_backend_instan
     weft_bootstrap *bootstrap = weft_tcp_bootstrap_open(
         &config, config.toward,
         (weft_bootstrap_parent){parent.infos, parent.monitor,
-                                config.parent ? parent.runtime->router : NULL});
+                                parent.runtime ? parent.runtime->router : NULL});
     weft_status status = bootstrap ? weft_tcp_bootstrap_run(bootstrap) : WEFT_ERR_RESOURCE;
     if (status == WEFT_OK && share_a_host(&config, bootstrap->infos, NULL)) {
         config.key = (weft_key){bootstrap->id, bootstrap->secret};

@@ -8,6 +8,7 @@
 
 #include "bootstrap/join_request.h"
 #include "monitor/remote.h"
+#include "net/interface.h"
 
 /* What a subgroup uses of a parent that spans hosts. */
 typedef struct weft_bootstrap_parent {

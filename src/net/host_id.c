@@ -1,6 +1,7 @@
 #include "net/host_id.h"
 
 #include "base/numbers.h"
+#include "net/interface.h"
 
 #include <stdio.h>
 #include <sys/stat.h>

@@ -3,7 +3,7 @@
 #ifndef WEFT_NET_HOST_ID_H
 #define WEFT_NET_HOST_ID_H
 
-#include "net/interface.h"
+#include "base/error.h"
 
 typedef struct weft_host_hash {
     /* Equal for the processes of one running kernel, which share its cores. */

@@ -4,6 +4,7 @@
 
 #include "base/crowd.h"
 #include "net/host_id.h"
+#include "net/tcp.h"
 
 #include <weft/group.h>
 
