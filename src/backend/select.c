@@ -152,7 +152,8 @@ static weft_status all_gather_infos(weft_bootstrap *bootstrap, uint64_t timeout_
     call.kind = WEFT_CALL_REFUSED;
     call.refusal = refusal.chars;
     weft_backend_shm.run(shm, &call);
-    return weft_error_raise(&own);
+    weft_error_raise(&own);
+    return bootstrap ? own.status : WEFT_ERR_RESOURCE;
 }
 
 /* The ranks of the shm group in `instance` have asked for a network back end. That group serves as
