@@ -2,7 +2,7 @@
 #ifndef WEFT_NET_TOPOLOGY_H
 #define WEFT_NET_TOPOLOGY_H
 
-#include "base/crowd.h"
+#include "base/cpu_sharing.h"
 #include "net/host_id.h"
 #include "net/tcp.h"
 

@@ -1,7 +1,7 @@
 /* What only the back ends for several hosts have. tests.cmake runs the groups' tests over them. */
+#include "support/cases.h"
 #include "support/costs.h"
 #include "support/reference.h"
-#include "support/trial.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* The ways that bytes take through shared memory, each pushed past its first piece and lap. */
 #include "base/machine.h"
 #include "base/ticks.h"
-#include "support/trial.h"
+#include "support/cases.h"
 #include "transport/shm/copier.h"
 
 #include <stdlib.h>

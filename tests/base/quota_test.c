@@ -1,5 +1,5 @@
 /* Reading CPU quotas from files laid out as Linux's, and, under support/quota.sh, obeying them. */
-#include "base/crowd.h"
+#include "base/cpu_sharing.h"
 #include "base/error.h"
 #include "base/threads.h"
 #include "base/wait.h"

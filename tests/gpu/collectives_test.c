@@ -1,7 +1,7 @@
 /* Every collective on a GPU, against the same reference as on the host. */
 #include "gpu/fixture.h"
+#include "support/cases.h"
 #include "support/reference.h"
-#include "support/trial.h"
 
 #include <weft/counters.h>
 

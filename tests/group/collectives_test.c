@@ -1,6 +1,6 @@
 #include "base/machine.h"
+#include "support/cases.h"
 #include "support/reference.h"
-#include "support/trial.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "support/program.h"
 
 #include "base/error.h"
-#include "support/trial.h"
+#include "support/cases.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #ifndef WEFT_TRANSPORT_SHM_SEGMENT_H
 #define WEFT_TRANSPORT_SHM_SEGMENT_H
 
-#include "base/crowd.h"
+#include "base/cpu_sharing.h"
 #include "base/list.h"
 #include "base/secret.h"
 #include "base/wait.h"

@@ -1,4 +1,4 @@
-#include "base/crowd.h"
+#include "base/cpu_sharing.h"
 
 #include "base/threads.h"
 #include "base/wait.h"

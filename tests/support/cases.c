@@ -1,4 +1,4 @@
-#include "support/trial.h"
+#include "support/cases.h"
 
 #include "support/reference.h"
 

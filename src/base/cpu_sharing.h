@@ -1,6 +1,6 @@
 /* Detects whether a machine's ranks oversubscribe its CPUs, by affinity masks and quotas. */
-#ifndef WEFT_BASE_CROWD_H
-#define WEFT_BASE_CROWD_H
+#ifndef WEFT_BASE_CPU_SHARING_H
+#define WEFT_BASE_CPU_SHARING_H
 
 #include "base/quota.h"
 

@@ -1,6 +1,6 @@
 /* One collective on made-up data, checked against the reference. */
-#ifndef WEFT_SUPPORT_TRIAL_H
-#define WEFT_SUPPORT_TRIAL_H
+#ifndef WEFT_SUPPORT_CASES_H
+#define WEFT_SUPPORT_CASES_H
 
 #include "support/harness.h"
 
