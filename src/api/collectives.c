@@ -16,7 +16,7 @@ static weft_status begin(const weft_group *group, const weft_call *call, weft_wo
 }
 
 static weft_status submit(weft_group *group, weft_call *call, weft_status checked,
-                          const weft_uses *deps, weft_work **work)
+                          const weft_stream_deps *deps, weft_work **work)
 {
     weft_staging staging;
     const bool is_staged = weft_staging_may_be_set() && weft_staging_take(&staging);
@@ -27,14 +27,15 @@ static weft_status submit(weft_group *group, weft_call *call, weft_status checke
     call->dtype = weft_dtype_base(call->dtype);
     if (is_staged)
         return weft_group_submit_staged(group, call, deps, &staging, work);
-    return weft_uses_gpu(deps) ? weft_gpu_collective(group, weft_vendor_choose(), call, deps, work)
-                               : weft_group_submit(group, call, deps, work);
+    return weft_stream_deps_gpu(deps)
+               ? weft_gpu_collective(group, weft_vendor_choose(), call, deps, work)
+               : weft_group_submit(group, call, deps, work);
 }
 
 static weft_status collective(weft_group *group, weft_call *call, weft_buffer src, weft_buffer dst,
                               weft_work **work)
 {
-    weft_uses deps;
+    weft_stream_deps deps;
 
     WEFT_TRY(begin(group, call, work));
     return submit(group, call, weft_check_call(group, call, src, dst, &deps), &deps, work);
@@ -43,7 +44,7 @@ static weft_status collective(weft_group *group, weft_call *call, weft_buffer sr
 static weft_status list_collective(weft_group *group, weft_call *call, weft_buffer single,
                                    const weft_buffer *blocks, size_t count, weft_work **work)
 {
-    weft_uses deps;
+    weft_stream_deps deps;
 
     WEFT_TRY(begin(group, call, work));
     return submit(group, call, weft_check_list_call(group, call, single, blocks, count, &deps),

@@ -6,7 +6,7 @@
 
 /* copy_out is refused: a transfer ends under the back end's lock, where user code cannot run. */
 WEFT_SLOW_PATH static weft_status begin_staging(weft_group *group, weft_staging *staging,
-                                                const weft_uses *deps)
+                                                const weft_stream_deps *deps)
 {
     weft_stream *stream;
 
@@ -22,7 +22,7 @@ WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
     const char *name = weft_call_shapes[kind].name;
     weft_staging staging = {NULL};
     const bool is_staged = weft_staging_may_be_set() && weft_staging_take(&staging);
-    weft_uses deps;
+    weft_stream_deps deps;
 
     if (work)
         *work = NULL;
@@ -30,7 +30,7 @@ WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
     WEFT_TRY(weft_in(name, weft_check_ops(group, ops, count, &deps)));
     if (is_staged)
         WEFT_TRY(weft_in(name, begin_staging(group, &staging, &deps)));
-    if (weft_uses_gpu(&deps))
+    if (weft_stream_deps_gpu(&deps))
         return weft_gpu_batch(group, weft_vendor_choose(), kind, ops, count, &deps, work);
     return weft_group_submit_batch(group, kind, ops, count, &deps, &staging, work);
 }

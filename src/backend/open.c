@@ -26,7 +26,7 @@ static weft_status open_local_group(weft_shm_state *self, const weft_group_confi
     local->job_ranks = config->job_ranks;
     local->hier_parent = config->hier_parent;
     local->node = config->start_up;
-    const weft_status status = weft_meet(config, local);
+    const weft_status status = weft_local_bootstrap_run(config, local);
     if (status != WEFT_OK && local->control && local->control->has_turned_away)
         weft_report_turned_away(status);
     WEFT_TRY(status);
@@ -34,10 +34,10 @@ static weft_status open_local_group(weft_shm_state *self, const weft_group_confi
     weft_local_monitor_add_node(local, &self->node, config->owner, config->key.address);
     weft_rounds_open(&self->rounds, local, config->kernels);
 
-    weft_crowd crowd = {&weft_local_monitor_own_state(local)->cpus};
+    weft_cpu_sharing sharing = {&weft_local_monitor_own_state(local)->cpus};
     for (int rank = 0; rank < local->size; rank++)
-        weft_crowd_add(&crowd, &local->control->members[rank].cpus);
-    weft_crowd_adapt(&crowd);
+        weft_cpu_sharing_add(&sharing, &local->control->members[rank].cpus);
+    weft_cpu_sharing_apply(&sharing);
     self->monitor.has_local = true;
     return WEFT_OK;
 }
@@ -51,7 +51,7 @@ weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance
         weft_group_config failed = *config;
         if (failed.failure.status == WEFT_OK)
             weft_error_keep(&failed.failure, WEFT_ERR_RESOURCE);
-        return weft_meet(
+        return weft_local_bootstrap_run(
             &failed, &(weft_local_monitor){config->rank, config->size, .node = config->start_up});
     }
     init_state(self, config);
@@ -91,8 +91,9 @@ static void init_hosts(weft_hosts_state *self, const weft_hosts_setup *setup)
     weft_monitor_span_hosts(hier->monitor, &hier->topology, (uint32_t)setup->id);
     for (int i = 0; i < hier->local_size; i++)
         self->local_job_ranks[i] = config->job_ranks[hier->monitor->parent.ranks[i]];
-    const weft_crowd crowd = weft_cards_crowd(self->infos, hier->size, hier->rank);
-    hier->p2p->is_oversubscribed = weft_crowd_adapt(&crowd);
+    const weft_cpu_sharing sharing =
+        weft_peer_infos_cpu_sharing(self->infos, hier->size, hier->rank);
+    hier->p2p->is_oversubscribed = weft_cpu_sharing_apply(&sharing);
 }
 
 static weft_status open_transport(weft_hosts_state *self, const weft_secret *secret)
@@ -146,7 +147,7 @@ static weft_status start_remote_monitor(weft_hosts_state *self, const weft_hosts
                                         .job_ranks = config->job_ranks,
                                         .owner = config->owner,
                                         .id = monitor->parent.id,
-                                        .on_news = on_monitor_event,
+                                        .on_event = on_monitor_event,
                                         .context = self};
 
     if (transport)

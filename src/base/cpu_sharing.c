@@ -13,32 +13,32 @@ void weft_cpus_find(weft_cpus *cpus)
     cpus->quotas = *weft_quotas_own();
 }
 
-void weft_crowd_add(weft_crowd *crowd, const weft_cpus *cpus)
+void weft_cpu_sharing_add(weft_cpu_sharing *sharing, const weft_cpus *cpus)
 {
-    CPU_OR(&crowd->mask, &crowd->mask, &cpus->mask);
-    crowd->ranks++;
+    CPU_OR(&sharing->mask, &sharing->mask, &cpus->mask);
+    sharing->ranks++;
     for (int own = 0; own < WEFT_MAX_QUOTAS; own++)
         for (int other = 0; other < WEFT_MAX_QUOTAS; other++)
-            crowd->sharers[own] +=
-                crowd->own->quotas.each[own].cgroup == cpus->quotas.each[other].cgroup;
+            sharing->sharers[own] +=
+                sharing->own->quotas.each[own].cgroup == cpus->quotas.each[other].cgroup;
 }
 
-double weft_crowd_share(const weft_crowd *crowd)
+double weft_cpu_sharing_quota(const weft_cpu_sharing *sharing)
 {
-    const weft_quota *quotas = crowd->own->quotas.each;
+    const weft_quota *quotas = sharing->own->quotas.each;
     double least = INFINITY;
 
     for (int i = 0; i < WEFT_MAX_QUOTAS && quotas[i].cgroup != 0; i++) {
-        const double share = quotas[i].cpus / crowd->sharers[i];
+        const double share = quotas[i].cpus / sharing->sharers[i];
         least = share < least ? share : least;
     }
     return least;
 }
 
-bool weft_crowd_adapt(const weft_crowd *crowd)
+bool weft_cpu_sharing_apply(const weft_cpu_sharing *sharing)
 {
-    const double share = weft_crowd_share(crowd);
-    const bool is_oversubscribed = CPU_COUNT(&crowd->mask) < crowd->ranks || share < 1;
+    const double share = weft_cpu_sharing_quota(sharing);
+    const bool is_oversubscribed = CPU_COUNT(&sharing->mask) < sharing->ranks || share < 1;
 
     weft_threads_limit(share);
     if (is_oversubscribed)

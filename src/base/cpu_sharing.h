@@ -16,19 +16,19 @@ typedef struct weft_cpus {
 void weft_cpus_find(weft_cpus *cpus);
 
 /* A machine's ranks, as one rank sees them. Set `own`, then add every rank, including that one. */
-typedef struct weft_crowd {
+typedef struct weft_cpu_sharing {
     const weft_cpus *own;
     cpu_set_t mask;
     int ranks;
     int sharers[WEFT_MAX_QUOTAS]; /* the ranks that share each of `own`'s quotas */
-} weft_crowd;
+} weft_cpu_sharing;
 
-void weft_crowd_add(weft_crowd *crowd, const weft_cpus *cpus);
+void weft_cpu_sharing_add(weft_cpu_sharing *sharing, const weft_cpus *cpus);
 
 /* The rank's CPUs if each of its quotas is shared evenly; INFINITY without a quota. */
-double weft_crowd_share(const weft_crowd *crowd);
+double weft_cpu_sharing_quota(const weft_cpu_sharing *sharing);
 
 /* Adapts this process's waits and default threads. Returns whether ranks outnumber CPUs. */
-bool weft_crowd_adapt(const weft_crowd *crowd);
+bool weft_cpu_sharing_apply(const weft_cpu_sharing *sharing);
 
 #endif

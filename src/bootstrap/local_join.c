@@ -160,7 +160,7 @@ static weft_status explain(weft_bootstrap *self, const char *last_error)
                      weft_last_error());
 }
 
-weft_status weft_meet(const weft_group_config *config, weft_local_monitor *monitor)
+weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_local_monitor *monitor)
 {
     weft_segment *segment;
 

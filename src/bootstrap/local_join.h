@@ -7,6 +7,6 @@
 #include "bootstrap/config.h"
 
 /* Returns when all ranks have entered `monitor`. On failure the caller still departs from it. */
-weft_status weft_meet(const weft_group_config *config, weft_local_monitor *monitor);
+weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_local_monitor *monitor);
 
 #endif

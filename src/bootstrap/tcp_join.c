@@ -40,7 +40,7 @@ static bool describe_root(const void *context, int rank, weft_text *state)
 }
 
 /* Words the failure of a wait for the root. `state` says what is known of the root. */
-static weft_status blame_root(const weft_bootstrap *self, weft_status status, const char *state)
+static weft_status diagnose_root(const weft_bootstrap *self, weft_status status, const char *state)
 {
     const weft_rank_names names = weft_bootstrap_names(self, self->config.rank);
 
@@ -91,7 +91,7 @@ static weft_status exchange(weft_bootstrap *self, const weft_sockaddr *address, 
     if (status == WEFT_OK)
         status = weft_tcp_receive(wait, &ack, sizeof ack);
     if (status == WEFT_ERR_INTERRUPTED)
-        return blame_root(self, status, "");
+        return diagnose_root(self, status, "");
     if (status != WEFT_OK)
         return status == WEFT_ERR_RESOURCE ? status : WEFT_RETRY;
     if (ack.root_id != self->root_id || ack.rank < 0 || ack.rank >= WEFT_MAX_RANKS)
@@ -101,7 +101,8 @@ static weft_status exchange(weft_bootstrap *self, const weft_sockaddr *address, 
     self->root = (int)ack.rank % self->config.size;
     status = receive_reply(self, wait->fd, &request, &reply);
     if (status != WEFT_OK)
-        return blame_root(self, status, status == WEFT_ERR_PEER_LOST ? WEFT_DIED : WEFT_NO_ANSWER);
+        return diagnose_root(self, status,
+                             status == WEFT_ERR_PEER_LOST ? WEFT_DIED : WEFT_NO_ANSWER);
     WEFT_TRY(weft_error_raise(&reply.error));
     return weft_bootstrap_finish(self, &reply);
 }
@@ -202,10 +203,10 @@ static weft_status attempt_by_parent(weft_bootstrap *self)
         return self->listener >= 0 ? weft_root_run(self) : self->config.failure.status;
     const weft_status status = weft_router_lookup(self->parent.router, self->root_id, wait, &root);
     if (status == WEFT_ERR_PEER_LOST)
-        return exit_reason_of_root(self) ? blame_root(self, status, exit_reason_of_root(self))
+        return exit_reason_of_root(self) ? diagnose_root(self, status, exit_reason_of_root(self))
                                          : WEFT_RETRY;
     if (status == WEFT_ERR_TIMEOUT || status == WEFT_ERR_INTERRUPTED)
-        return blame_root(self, status, WEFT_NEVER_ARRIVED);
+        return diagnose_root(self, status, WEFT_NEVER_ARRIVED);
     return status == WEFT_OK ? join(self, &root) : status;
 }
 
@@ -216,7 +217,7 @@ static weft_status explain(weft_bootstrap *self, const char *last_error)
     const weft_group_config *config = &self->config;
 
     if (config->parent)
-        return blame_root(self, WEFT_ERR_TIMEOUT, WEFT_NEVER_ARRIVED);
+        return diagnose_root(self, WEFT_ERR_TIMEOUT, WEFT_NEVER_ARRIVED);
     return weft_fail(WEFT_ERR_TIMEOUT,
                      "%s timed out in start-up (its timeout is %g s): the hosts do not reach "
                      "each other (%s). This rank is at %s; WEFT_INTERFACE chooses another network",

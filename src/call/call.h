@@ -95,9 +95,9 @@ struct weft_call {
     /* The same on all ranks, except for all_to_all_v, where it holds the send counts. */
     const int64_t *table;
     size_t table_count;
-    const int64_t *recv_counts;      /* of all_to_all_v */
-    const weft_field *fields;        /* of an operation's table */
-    const weft_compound_op *routine; /* optional */
+    const int64_t *recv_counts;          /* of all_to_all_v */
+    const weft_field *fields;            /* of an operation's table */
+    const weft_compound_op *compound_op; /* optional */
     /* The buffers are on an accelerator, whose library moves the data. The back end only compares
      * the headers and tables. */
     bool on_gpu;

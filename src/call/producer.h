@@ -25,8 +25,8 @@ typedef struct weft_producer {
      * functions pass each chunk's buffer back and forth (ping-pong), which minimises cache-line
      * transfers. Rank 0 takes the result of `summed` from `floats`, and overwrites it with its
      * inputs of `chunk`; either span may be empty. Rank 1 adds its inputs, and takes the result. */
-    void (*lead)(void *context, weft_span summed, weft_span chunk, float *floats);
-    void (*follow)(void *context, weft_span chunk, float *floats);
+    void (*ping_pong_first)(void *context, weft_span summed, weft_span chunk, float *floats);
+    void (*ping_pong_second)(void *context, weft_span chunk, float *floats);
 } weft_producer;
 
 /* Removes the next span with a single owner from `rest`. Without `find_owner` that is all of

@@ -160,26 +160,26 @@ static weft_status check_overlap(const weft_group *group, const weft_call *call,
 }
 
 weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffer src,
-                            weft_buffer dst, weft_uses *deps)
+                            weft_buffer dst, weft_stream_deps *deps)
 {
     const weft_call_shape *shape = weft_shape_of(call);
     const bool sends = weft_participants_include(shape->senders, call, group->rank);
     const bool receives = weft_participants_include(shape->receivers, call, group->rank);
     const bool one_buffer = call->kind == WEFT_CALL_BROADCAST;
 
-    weft_uses_init(deps);
+    weft_stream_deps_init(deps);
     if (call->root < 0 || call->root >= group->size)
         return weft_fail(WEFT_ERR_INVALID, "root is %d, but must be from 0 to %d", call->root,
                          group->size - 1);
     if (sends) {
         WEFT_TRY(weft_check_buffer(src, one_buffer ? "data" : "src"));
-        WEFT_TRY(weft_uses_add(deps, src));
+        WEFT_TRY(weft_stream_deps_add(deps, src));
         call->src = src.data;
         call->dtype = src.dtype;
     }
     if (receives) {
         WEFT_TRY(weft_check_buffer(dst, one_buffer ? "data" : "dst"));
-        WEFT_TRY(weft_uses_add(deps, dst));
+        WEFT_TRY(weft_stream_deps_add(deps, dst));
         call->dst = dst.data;
         call->dtype = dst.dtype;
     }
@@ -214,7 +214,7 @@ static weft_status check_block(const weft_group *group, const weft_call *call, w
 }
 
 weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_buffer single,
-                                 const weft_buffer *blocks, size_t count, weft_uses *deps)
+                                 const weft_buffer *blocks, size_t count, weft_stream_deps *deps)
 {
     const weft_call_shape *shape = weft_shape_of(call);
 
@@ -224,16 +224,16 @@ weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_
     if (!blocks || count != (size_t)group->size)
         return weft_fail(WEFT_ERR_INVALID, "the list has %zu blocks, but the group has %d ranks",
                          blocks ? count : 0, group->size);
-    weft_uses_init(deps);
+    weft_stream_deps_init(deps);
     WEFT_TRY(weft_check_buffer(single, shape->scatters ? "dst" : "src"));
-    WEFT_TRY(weft_uses_add(deps, single));
+    WEFT_TRY(weft_stream_deps_add(deps, single));
 
     char *lowest = blocks[0].data;
     for (int i = 0; i < group->size; i++) {
         const weft_status status = check_block(group, call, single, blocks, i);
         if (status != WEFT_OK)
             return weft_fail(status, "block %d: %s", i, weft_last_error());
-        WEFT_TRY(weft_uses_add(deps, blocks[i]));
+        WEFT_TRY(weft_stream_deps_add(deps, blocks[i]));
         lowest = (uintptr_t)blocks[i].data < (uintptr_t)lowest ? blocks[i].data : lowest;
     }
     call->src = shape->scatters ? lowest : single.data;

@@ -6,16 +6,16 @@
 
 /* `call` has its kind, root, reduction and tables. This fills in the rest, and `deps`. */
 weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffer src,
-                            weft_buffer dst, weft_uses *deps);
+                            weft_buffer dst, weft_stream_deps *deps);
 
 /* The same for a call with `count` `blocks` on one side, and `single` on the other. */
 weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_buffer single,
-                                 const weft_buffer *blocks, size_t count, weft_uses *deps);
+                                 const weft_buffer *blocks, size_t count, weft_stream_deps *deps);
 
 /* Batches up to this length are checked and run without allocating. */
 enum { WEFT_SHORT_BATCH = 16 };
 
 weft_status weft_check_ops(const weft_group *group, const weft_p2p_op *ops, size_t count,
-                           weft_uses *deps);
+                           weft_stream_deps *deps);
 
 #endif

@@ -101,7 +101,7 @@ WEFT_SLOW_PATH weft_status weft_execute_here(weft_group *group, weft_stream *str
     weft_serial_entry entry;
 
     /* An ordinary call outside any callback needs a serial entry only if the ranks disagree. */
-    if (status == WEFT_OK && !call->routine && !call->refusal && !weft_serial_in_callback()) {
+    if (status == WEFT_OK && !call->compound_op && !call->refusal && !weft_serial_in_callback()) {
         status = weft_group_run(group, call);
         if (status == WEFT_OK)
             weft_serial_overtake(NULL, group, signature);
@@ -173,7 +173,8 @@ static weft_status run_next(weft_task *task, weft_stream *stream)
     return run_queued(self, stream, false);
 }
 
-weft_status weft_execute_later(weft_queued_call *self, weft_stream *stream, const weft_uses *deps)
+weft_status weft_execute_later(weft_queued_call *self, weft_stream *stream,
+                               const weft_stream_deps *deps)
 {
     const bool needs_entry = weft_serial_has_entries();
 

@@ -31,7 +31,8 @@ weft_status weft_execute_here(weft_group *group, weft_stream *stream, weft_call 
                               uint64_t record, weft_status status);
 
 /* Queues a call. After a failure the caller still owns `self`. */
-weft_status weft_execute_later(weft_queued_call *self, weft_stream *stream, const weft_uses *deps);
+weft_status weft_execute_later(weft_queued_call *self, weft_stream *stream,
+                               const weft_stream_deps *deps);
 
 /* Publishes a refusal on the claimed `stream`, if that takes no waiting. */
 bool weft_execute_try_refuse(weft_group *group, weft_stream *stream, const weft_call *refusal);

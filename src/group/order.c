@@ -3,7 +3,7 @@
 #include "base/inlining.h"
 #include "stream/await.h"
 
-WEFT_SLOW_PATH static weft_status add_stream(weft_uses *deps, weft_stream *stream)
+WEFT_SLOW_PATH static weft_status add_stream(weft_stream_deps *deps, weft_stream *stream)
 {
     for (size_t i = 0; i < deps->count; i++)
         if (deps->streams[i] == stream)
@@ -22,7 +22,7 @@ WEFT_SLOW_PATH static weft_status add_stream(weft_uses *deps, weft_stream *strea
     return WEFT_OK;
 }
 
-weft_status weft_uses_add(weft_uses *deps, weft_buffer buffer)
+weft_status weft_stream_deps_add(weft_stream_deps *deps, weft_buffer buffer)
 {
     if (!buffer.stream) {
         deps->caller |= buffer.count > 0;
@@ -35,7 +35,7 @@ weft_status weft_uses_add(weft_uses *deps, weft_buffer buffer)
                : WEFT_OK;
 }
 
-weft_status weft_order_check(const weft_uses *deps, const weft_stream *stream,
+weft_status weft_order_check(const weft_stream_deps *deps, const weft_stream *stream,
                              weft_work *const *work)
 {
     if (!work && deps->caller && deps->count > 0 && weft_stream_is_current(stream))
@@ -51,7 +51,8 @@ static void release_inputs(weft_queued_op *self)
         weft_work_release(self->inputs[--self->task.input_count]);
 }
 
-weft_status weft_queued_op_push(weft_queued_op *self, weft_stream *stream, const weft_uses *deps)
+weft_status weft_queued_op_push(weft_queued_op *self, weft_stream *stream,
+                                const weft_stream_deps *deps)
 {
     weft_status status = WEFT_OK;
 
@@ -147,7 +148,7 @@ weft_status weft_group_await(weft_group *group, const char *operation, weft_work
     return status;
 }
 
-weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *deps,
+weft_status weft_order_after(weft_group *group, const char *operation, const weft_stream_deps *deps,
                              weft_work *handle, weft_work **work)
 {
     if (work) {
@@ -159,7 +160,7 @@ weft_status weft_order_after(weft_group *group, const char *operation, const wef
         if (status != WEFT_OK)
             return abandon(handle, weft_group_break(group, operation, status));
     }
-    if (weft_uses_block(deps))
+    if (weft_stream_deps_block(deps))
         return weft_group_await(group, operation, handle);
     weft_work_release(handle);
     return WEFT_OK;

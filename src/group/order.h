@@ -5,28 +5,28 @@
 #include "group/group.h"
 
 /* The streams on which a call's buffers depend. */
-typedef struct weft_uses {
+typedef struct weft_stream_deps {
     bool caller; /* some buffer has no stream */
     size_t count;
     weft_stream *streams[WEFT_MAX_CALL_STREAMS];
-} weft_uses;
+} weft_stream_deps;
 
-static inline void weft_uses_init(weft_uses *deps)
+static inline void weft_stream_deps_init(weft_stream_deps *deps)
 {
     deps->caller = false;
     deps->count = 0;
 }
 
-weft_status weft_uses_add(weft_uses *deps, weft_buffer buffer);
+weft_status weft_stream_deps_add(weft_stream_deps *deps, weft_buffer buffer);
 
 /* All the streams are on one device. */
-static inline bool weft_uses_gpu(const weft_uses *deps)
+static inline bool weft_stream_deps_gpu(const weft_stream_deps *deps)
 {
     return deps->count > 0 && weft_stream_is_gpu(deps->streams[0]);
 }
 
 /* Whether the caller of a call without `work` waits for it. */
-static inline bool weft_uses_block(const weft_uses *deps)
+static inline bool weft_stream_deps_block(const weft_stream_deps *deps)
 {
     return deps->caller || deps->count == 0;
 }
@@ -39,7 +39,8 @@ typedef struct weft_queued_op {
 } weft_queued_op;
 
 /* Queues the operation behind the work on `deps`. After a failure the caller still owns `self`. */
-weft_status weft_queued_op_push(weft_queued_op *self, weft_stream *stream, const weft_uses *deps);
+weft_status weft_queued_op_push(weft_queued_op *self, weft_stream *stream,
+                                const weft_stream_deps *deps);
 
 /* Waits for those streams, and then begins the work. After a failure, which includes cancelled
  * work, the call must refuse with this thread's last error. */
@@ -53,11 +54,11 @@ weft_status weft_group_fail_call(weft_group *group, const char *operation, weft_
 
 /* Gives `handle` to the caller if `work` is set. Otherwise the streams of `deps` wait for the
  * handle, and so does the caller if a buffer has no stream. */
-weft_status weft_order_after(weft_group *group, const char *operation, const weft_uses *deps,
+weft_status weft_order_after(weft_group *group, const char *operation, const weft_stream_deps *deps,
                              weft_work *handle, weft_work **work);
 
 /* Fails if the caller would wait for `stream` while running on it. */
-weft_status weft_order_check(const weft_uses *deps, const weft_stream *stream,
+weft_status weft_order_check(const weft_stream_deps *deps, const weft_stream *stream,
                              weft_work *const *work);
 
 #endif

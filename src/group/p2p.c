@@ -102,7 +102,7 @@ static weft_status run_batch(weft_task *task, weft_stream *stream)
 }
 
 static weft_status enqueue(weft_group *group, weft_stream *stream, async_batch *async,
-                           const weft_uses *deps, weft_staging staging)
+                           const weft_stream_deps *deps, weft_staging staging)
 {
     queued_batch *queued = weft_calloc(sizeof *queued, "a queued batch");
     weft_status status = WEFT_ERR_RESOURCE;
@@ -145,7 +145,7 @@ static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_ca
 /* Any other batch. It starts now if the stream is `claimed` or is running the caller. */
 WEFT_SLOW_PATH static weft_status submit_async(weft_group *group, weft_stream *stream, bool claimed,
                                                weft_call_kind kind, const weft_p2p_op *ops,
-                                               size_t count, const weft_uses *deps,
+                                               size_t count, const weft_stream_deps *deps,
                                                const weft_staging *staging, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
@@ -168,7 +168,7 @@ WEFT_SLOW_PATH static weft_status submit_async(weft_group *group, weft_stream *s
 }
 
 weft_status weft_group_submit_batch(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
-                                    size_t count, const weft_uses *deps,
+                                    size_t count, const weft_stream_deps *deps,
                                     const weft_staging *staging, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;

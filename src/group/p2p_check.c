@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-static weft_status check_op(const weft_group *group, const weft_p2p_op *op, weft_uses *deps)
+static weft_status check_op(const weft_group *group, const weft_p2p_op *op, weft_stream_deps *deps)
 {
     if (op->kind != WEFT_SEND && op->kind != WEFT_RECV)
         return weft_fail(WEFT_ERR_INVALID, "kind is %d, but must be WEFT_SEND or WEFT_RECV",
@@ -15,7 +15,7 @@ static weft_status check_op(const weft_group *group, const weft_p2p_op *op, weft
         return weft_fail(WEFT_ERR_INVALID, "peer is %d, but must be from 0 to %d", op->peer,
                          group->size - 1);
     WEFT_TRY(weft_check_buffer(op->buffer, "the buffer"));
-    return weft_uses_add(deps, op->buffer);
+    return weft_stream_deps_add(deps, op->buffer);
 }
 
 typedef struct extent {
@@ -94,9 +94,9 @@ static weft_status check_overlap(const weft_p2p_op *ops, size_t count, int rank)
 }
 
 weft_status weft_check_ops(const weft_group *group, const weft_p2p_op *ops, size_t count,
-                           weft_uses *deps)
+                           weft_stream_deps *deps)
 {
-    weft_uses_init(deps);
+    weft_stream_deps_init(deps);
     if (count > WEFT_MAX_TRANSFERS)
         return weft_fail(WEFT_ERR_RESOURCE, "count is %zu, but the limit is %d", count,
                          WEFT_MAX_TRANSFERS);

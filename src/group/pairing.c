@@ -31,9 +31,9 @@ weft_status weft_pairing_try(weft_group *group, weft_call *call, const weft_seri
 
     /* A refusal reads no headers, so it cannot detect a wrong pairing, and a compound operation may
      * become a refusal. Both therefore make the ranks agree first. */
-    if ((call->refusal || call->routine) && !weft_pairing_is_certain(group, entry))
+    if ((call->refusal || call->compound_op) && !weft_pairing_is_certain(group, entry))
         return group->backend->run(
-            group->state, &(weft_call){.kind = call->routine ? call->kind : WEFT_CALL_BARRIER,
+            group->state, &(weft_call){.kind = call->compound_op ? call->kind : WEFT_CALL_BARRIER,
                                        .origin = unique_origin,
                                        .sequence = call->sequence,
                                        .timeout_ms = call->timeout_ms,

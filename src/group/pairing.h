@@ -24,7 +24,8 @@ bool weft_pairing_is_certain(const weft_group *group, const weft_serial_entry *e
 
 static inline weft_status weft_group_run(weft_group *group, const weft_call *call)
 {
-    return call->routine ? call->routine->run(call) : group->backend->run(group->state, call);
+    return call->compound_op ? call->compound_op->run(call)
+                             : group->backend->run(group->state, call);
 }
 
 /* Runs `call` if the ranks' origins are equal, and else fails with WEFT_UNPAIRED on all ranks. */

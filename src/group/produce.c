@@ -36,7 +36,7 @@ typedef struct pipeline {
     pending_chunk pending[MAX_PENDING];
 } pipeline;
 
-weft_status weft_group_refuse_routine(weft_group *group, const weft_call *call, weft_status status)
+weft_status weft_group_refuse_compound(weft_group *group, const weft_call *call, weft_status status)
 {
     weft_error error;
 
@@ -177,7 +177,7 @@ static weft_status produce_in_pipeline(weft_group *group, const weft_call *call,
     if (status == WEFT_OK && pipe.chunks > 1)
         status = weft_stream_acquire_on(NULL, WEFT_HOST, WEFT_PRIORITY_HIGH, &pipe.comm_stream);
     status =
-        status == WEFT_OK ? run_pipeline(&pipe) : weft_group_refuse_routine(group, call, status);
+        status == WEFT_OK ? run_pipeline(&pipe) : weft_group_refuse_compound(group, call, status);
 
     /* Chunks are still pending only if the group has broken, so they end at once. */
     for (pending_chunk *each = pipe.pending; each < pipe.pending + MAX_PENDING; each++) {

@@ -10,6 +10,7 @@ weft_status weft_group_produce(weft_group *group, const weft_call *call,
                                const weft_producer *producer);
 
 /* Takes part as a refusal, and fails. This thread's last error is the reason. */
-weft_status weft_group_refuse_routine(weft_group *group, const weft_call *call, weft_status status);
+weft_status weft_group_refuse_compound(weft_group *group, const weft_call *call,
+                                       weft_status status);
 
 #endif

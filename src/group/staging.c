@@ -29,13 +29,13 @@ WEFT_SLOW_PATH bool weft_staging_take(weft_staging *staging)
 }
 
 weft_status weft_staging_begin(weft_staging *staging, const weft_stream *stream,
-                               const weft_uses *deps, bool is_blocking)
+                               const weft_stream_deps *deps, bool is_blocking)
 {
     /* A blocking call from a function on the stream runs inside that function. */
     const bool is_first =
         !weft_stream_has_tasks(stream) || (is_blocking && weft_stream_is_current(stream));
 
-    if (weft_uses_gpu(deps))
+    if (weft_stream_deps_gpu(deps))
         return weft_fail(WEFT_ERR_INVALID, "the call is staged, but its buffers are on a GPU");
     return is_first && deps->count == 0 ? weft_staging_copy_in(staging) : WEFT_OK;
 }

@@ -22,7 +22,7 @@ bool weft_staging_take(weft_staging *staging);
 
 /* For a call that is about to go to `stream`: copies in now, unless earlier work is pending. */
 weft_status weft_staging_begin(weft_staging *staging, const weft_stream *stream,
-                               const weft_uses *deps, bool is_blocking);
+                               const weft_stream_deps *deps, bool is_blocking);
 
 /* Each runs its copy function, unless that is unset or has run. */
 weft_status weft_staging_copy_in(weft_staging *staging);

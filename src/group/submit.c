@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const weft_uses no_deps;
+static const weft_stream_deps no_deps;
 static const weft_staging no_staging;
 
 static uint64_t take_number(weft_group *group, weft_call *call,
@@ -28,10 +28,10 @@ static weft_queued_call *copy_call(weft_group *group, const weft_call *call)
     const size_t table = call->table_count * sizeof *call->table;
     const size_t text = call->refusal ? strlen(call->refusal) + 1 : 0;
     const size_t blocks = call->blocks ? (size_t)group->size * sizeof *call->blocks : 0;
-    const size_t routine = call->routine ? call->routine->bytes : 0;
-    weft_queued_call *self =
-        weft_calloc(sizeof *self + (call->recv_counts ? 2 : 1) * table + blocks + routine + text,
-                    "a queued call");
+    const size_t compound_op = call->compound_op ? call->compound_op->bytes : 0;
+    weft_queued_call *self = weft_calloc(sizeof *self + (call->recv_counts ? 2 : 1) * table +
+                                             blocks + compound_op + text,
+                                         "a queued call");
 
     if (!self)
         return NULL;
@@ -44,8 +44,9 @@ static weft_queued_call *copy_call(weft_group *group, const weft_call *call)
         self->call.recv_counts = memcpy(self->copies + call->table_count, call->recv_counts, table);
     if (call->blocks)
         self->call.blocks = memcpy(self->copies, call->blocks, blocks);
-    if (call->routine)
-        self->call.routine = memcpy(self->copies + call->table_count, call->routine, routine);
+    if (call->compound_op)
+        self->call.compound_op =
+            memcpy(self->copies + call->table_count, call->compound_op, compound_op);
     if (call->refusal)
         self->call.refusal = memcpy(self->copies, call->refusal, text);
     return self;
@@ -92,7 +93,8 @@ WEFT_SLOW_PATH weft_status weft_group_refuse(weft_group *group, const char *oper
 }
 
 static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *call, uint64_t record,
-                           const weft_uses *deps, const weft_staging *staging, weft_work **work)
+                           const weft_stream_deps *deps, const weft_staging *staging,
+                           weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
     weft_queued_call *queued = NULL;
@@ -108,7 +110,7 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *ca
         queued->call.awaited = &handle->awaited;
         queued->staging = *staging;
         queued->record = record;
-        queued->original = !work && weft_uses_block(deps) ? call : NULL;
+        queued->original = !work && weft_stream_deps_block(deps) ? call : NULL;
         handle->group = group;
         status = weft_execute_later(queued, stream, deps);
     }
@@ -137,7 +139,7 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
 }
 
 WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *stream,
-                                                weft_call *call, const weft_uses *deps,
+                                                weft_call *call, const weft_stream_deps *deps,
                                                 const weft_staging *staging, uint64_t *record,
                                                 weft_work **work)
 {
@@ -157,7 +159,7 @@ WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *
                              : enqueue(group, stream, call, *record, deps, staging, work);
 }
 
-weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_uses *deps,
+weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_stream_deps *deps,
                               weft_work **work)
 {
     weft_stream *stream;
@@ -173,7 +175,7 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
         if (weft_stream_is_current(stream))
             return run_here(group, stream, call, false);
     }
-    if (weft_uses_gpu(deps))
+    if (weft_stream_deps_gpu(deps))
         return weft_group_refuse(group, weft_shape_of(call)->name,
                                  weft_fail(WEFT_ERR_INVALID, "the stream is on a GPU, but the "
                                                              "operation works in host memory"));
@@ -181,8 +183,8 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_use
 }
 
 WEFT_SLOW_PATH weft_status weft_group_submit_staged(weft_group *group, weft_call *call,
-                                                    const weft_uses *deps, weft_staging *staging,
-                                                    weft_work **work)
+                                                    const weft_stream_deps *deps,
+                                                    weft_staging *staging, weft_work **work)
 {
     const char *name = weft_shape_of(call)->name;
     weft_stream *stream;

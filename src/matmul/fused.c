@@ -225,12 +225,12 @@ static size_t find_owner(void *context, size_t start, int *rank)
 
 weft_status weft_fused_run(const weft_call *call)
 {
-    const weft_products *products = (const weft_products *)call->routine;
+    const weft_products *products = (const weft_products *)call->compound_op;
     fusion self = {products, .deferred.epilogues = self.epilogues};
     weft_status status = weft_gemm_workspace_open(&self.workspace, products->threads);
 
     if (status != WEFT_OK)
-        return weft_group_refuse_routine(products->group, call, status);
+        return weft_group_refuse_compound(products->group, call, status);
     weft_products_populate(products);
     status = weft_group_produce(products->group, call,
                                 &(weft_producer){products->floats, &self, produce, consume, finish,

@@ -89,18 +89,18 @@ static weft_status submit(weft_products *products, weft_call_kind kind, weft_wor
                       .fields = fields};
     int64_t *table = weft_calloc((call.table_count + 1) * sizeof *table, "a table of shapes");
     weft_status status = table ? WEFT_OK : WEFT_ERR_RESOURCE;
-    weft_uses uses;
+    weft_stream_deps deps;
 
-    weft_uses_init(&uses);
+    weft_stream_deps_init(&deps);
     if (status == WEFT_OK && kind != WEFT_CALL_MATMUL_AGREE) {
         products->op.run = weft_fused_run;
-        call.routine = &products->op;
-        status = weft_uses_add(&uses, (weft_buffer){.count = 1, .stream = products->stream});
+        call.compound_op = &products->op;
+        status = weft_stream_deps_add(&deps, (weft_buffer){.count = 1, .stream = products->stream});
     }
     if (status == WEFT_OK) {
         fill_table(products, kind, table);
         call.table = table;
-        status = weft_group_submit(products->group, &call, &uses, work);
+        status = weft_group_submit(products->group, &call, &deps, work);
     } else {
         status = weft_group_refuse(products->group, weft_shape_of(&call)->name, status);
     }

@@ -18,7 +18,7 @@ typedef enum weft_monitor_msg_kind {
     WEFT_MSG_HELLO,    /* with the sender's transport address; `value` is its id for the group */
     WEFT_MSG_NO_GROUP, /* answers HELLO: the sender has destroyed or never started the group */
     WEFT_MSG_QUERY,
-    WEFT_MSG_STATUS,  /* answers QUERY, with a weft_report and a weft_chain */
+    WEFT_MSG_STATUS,  /* answers QUERY, with a weft_rank_status and a weft_chain */
     WEFT_MSG_FAILURE, /* of the sender's other group, with its text; empty: the sender went on */
     WEFT_MSG_CLOSING, /* the sender makes no more calls */
     WEFT_MSG_GOODBYE, /* the sender has destroyed the group */

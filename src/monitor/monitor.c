@@ -11,7 +11,7 @@ void weft_monitor_catch_up(weft_monitor *self)
                    last = atomic_load_explicit(&self->last_start_at, memory_order_relaxed);
     atomic_store_explicit(&self->last_start_at, now, memory_order_relaxed);
     if (now > weft_after(last, CATCH_UP_MS))
-        weft_remote_monitor_catch_up(self->remote);
+        weft_remote_monitor_progress(self->remote);
 }
 
 void weft_monitor_note_call(weft_monitor *self, weft_call_kind kind, uint64_t sequence)

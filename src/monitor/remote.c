@@ -17,7 +17,7 @@ enum {
 #define VANISHED "died, exited or destroyed its group"
 
 typedef struct status_payload {
-    weft_report report;
+    weft_rank_status report;
     weft_chain chain; /* as far as it is in use */
 } status_payload;
 
@@ -36,7 +36,7 @@ typedef struct member {
     uint64_t queried_at, reported_for; /* of the open query, or 0; and of the answered query */
     uint64_t silent_since;             /* when a report was first wanted in vain, or 0 */
     uint64_t answered_at;
-    weft_report report;
+    weft_rank_status report;
     void *chain; /* from the last STATUS */
     size_t chain_bytes;
     char *failure; /* from the last FAILURE, or NULL */
@@ -90,7 +90,7 @@ static void send_status(weft_remote_monitor *self, int rank)
 {
     status_payload own;
 
-    own.report = (weft_report){self->last_call, self->sequence};
+    own.report = (weft_rank_status){self->last_call, self->sequence};
     weft_slot_read_chain(&self->slot, self->setup.job_ranks[self->setup.rank], own.report.last_call,
                          &own.chain);
     send_to(self, rank, WEFT_MSG_STATUS, 0, &own,
@@ -151,7 +151,7 @@ static void record_cause(weft_remote_monitor *self, const weft_error *cause)
     send_to(self, ALL_LINKED, WEFT_MSG_BREAK, 0, &self->cause, sizeof self->cause);
     self->broken = true;
     weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* this thread may be in a call of another group */
-    self->setup.on_news(self->setup.context, &self->cause);
+    self->setup.on_event(self->setup.context, &self->cause);
     weft_error_raise(&kept);
 }
 
@@ -198,7 +198,7 @@ static void on_message(void *context, int peer, const weft_monitor_msg *msg, con
         other->silent_since = 0;
         other->is_answering = other->has_answered = true;
         link_member(self, rank);
-        self->setup.on_news(self->setup.context, NULL);
+        self->setup.on_event(self->setup.context, NULL);
     } else if (msg->kind == WEFT_MSG_GOODBYE || msg->kind == WEFT_MSG_NO_GROUP) {
         set_exit_reason(self, rank, other->has_answered ? WEFT_DESTROYED : VANISHED);
     } else if (msg->kind == WEFT_MSG_QUERY) {
@@ -317,7 +317,7 @@ int weft_remote_monitor_first_dead(const weft_remote_monitor *self)
     return self->first_dead;
 }
 
-void weft_remote_monitor_catch_up(weft_remote_monitor *self)
+void weft_remote_monitor_progress(weft_remote_monitor *self)
 {
     weft_router_progress(self->setup.router);
 }
@@ -341,7 +341,7 @@ weft_status weft_remote_monitor_break(weft_remote_monitor *self, weft_status sta
     weft_error cause;
 
     weft_error_keep(&cause, status);
-    weft_remote_monitor_catch_up(self); /* another rank may have been first */
+    weft_remote_monitor_progress(self); /* another rank may have been first */
     weft_router_lock(self->setup.router);
     record_cause(self, &cause);
     weft_router_unlock(self->setup.router);
@@ -369,15 +369,15 @@ void weft_remote_monitor_note_call(weft_remote_monitor *self, weft_call_kind kin
         announce_failure(self);
 }
 
-bool weft_remote_monitor_report(weft_remote_monitor *self, int rank, uint64_t since,
-                                weft_report *report)
+bool weft_remote_monitor_query(weft_remote_monitor *self, int rank, uint64_t since,
+                               weft_rank_status *report)
 {
     member *other = linked(self, rank);
     const bool is_self = rank == self->setup.rank;
 
     weft_router_lock(self->setup.router);
     const bool fresh = is_self || other->reported_for >= since;
-    *report = is_self ? (weft_report){self->last_call, self->sequence} : other->report;
+    *report = is_self ? (weft_rank_status){self->last_call, self->sequence} : other->report;
     if (!fresh && other->silent_since == 0)
         other->silent_since = weft_now();
     /* One query at a time, so that the send queue to a stopped rank does not grow. */
@@ -397,7 +397,7 @@ static void inspect(void *state, int rank, weft_chain *chain)
     const int job_rank = self->setup.job_ranks[rank];
     const uint64_t now = weft_now();
 
-    weft_remote_monitor_report(self, rank, now, &(weft_report){0});
+    weft_remote_monitor_query(self, rank, now, &(weft_rank_status){0});
     weft_router_lock(self->setup.router);
     if (other->exit_reason) {
         weft_chain_start(chain, job_rank, WEFT_END_GONE);

@@ -30,7 +30,7 @@ typedef struct weft_remote_monitor_setup {
     uint32_t id;
     /* Called when an address has come, or with the cause when the group has broken. It runs under
      * the router's lock on any thread of the job, so it may neither block nor call a monitor. */
-    void (*on_news)(void *context, const weft_error *cause);
+    void (*on_event)(void *context, const weft_error *cause);
     void *context;
 } weft_remote_monitor_setup;
 
@@ -47,7 +47,7 @@ void weft_remote_monitor_stop(weft_remote_monitor *self);
 weft_node *weft_remote_monitor_node(weft_remote_monitor *self);
 
 /* Handles the messages that have arrived, on the calling thread. */
-void weft_remote_monitor_catch_up(weft_remote_monitor *self);
+void weft_remote_monitor_progress(weft_remote_monitor *self);
 
 /* These five link to `rank` if need be, and say what is known so far: whether the rank has answered
  * or is gone; its address, or NULL; two times, or WEFT_NEVER; why it is gone, or NULL. */
@@ -72,17 +72,17 @@ weft_status weft_remote_monitor_check(weft_remote_monitor *self);
 weft_status weft_remote_monitor_break(weft_remote_monitor *self, weft_status status);
 
 /* What a rank is doing. */
-typedef struct weft_report {
+typedef struct weft_rank_status {
     uint64_t last_call; /* as weft_last_call gives it */
     uint64_t sequence;  /* of its last collective */
-} weft_report;
+} weft_rank_status;
 
 /* Records this rank's call; `sequence` is 0 for a send or receive. */
 void weft_remote_monitor_note_call(weft_remote_monitor *self, weft_call_kind kind,
                                    uint64_t sequence);
 
 /* Gives the report of `rank` if it was queried at `since` or later, and otherwise queries it. */
-bool weft_remote_monitor_report(weft_remote_monitor *self, int rank, uint64_t since,
-                                weft_report *report);
+bool weft_remote_monitor_query(weft_remote_monitor *self, int rank, uint64_t since,
+                               weft_rank_status *report);
 
 #endif

@@ -18,13 +18,13 @@ static weft_poll poll_answers(void *context)
     query *self = context;
     const uint64_t sequence = self->wait->sequence;
     bool complete = true;
-    weft_report report;
+    weft_rank_status report;
 
     self->has_stragglers = false;
     for (int rank = 0; rank < self->size; rank++) {
         if (sequence == 0 && !self->wait->awaited[rank])
             continue;
-        const bool answered = weft_remote_monitor_report(self->monitor, rank, self->since, &report);
+        const bool answered = weft_remote_monitor_query(self->monitor, rank, self->since, &report);
         complete &= answered || weft_remote_monitor_exit_reason(self->monitor, rank);
         self->has_stragglers |= sequence != 0 && (!answered || report.sequence < sequence);
     }
@@ -35,11 +35,11 @@ static weft_poll poll_answers(void *context)
 static bool is_late(const void *context, int rank, weft_text *state)
 {
     const query *self = context;
-    weft_report report;
+    weft_rank_status report;
 
     if (!self->has_stragglers && !self->wait->awaited[rank])
         return false;
-    if (weft_remote_monitor_report(self->monitor, rank, self->since, &report)) {
+    if (weft_remote_monitor_query(self->monitor, rank, self->since, &report)) {
         weft_describe_last_call(report.last_call, state);
         return !self->has_stragglers || report.sequence < self->wait->sequence;
     }

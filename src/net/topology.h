@@ -48,6 +48,6 @@ static inline int weft_topology_rail_peer(const weft_topology *topology, int hos
 }
 
 /* The ranks on the machine of `rank`. */
-weft_crowd weft_cards_crowd(const weft_peer_info *infos, int size, int rank);
+weft_cpu_sharing weft_peer_infos_cpu_sharing(const weft_peer_info *infos, int size, int rank);
 
 #endif

@@ -185,7 +185,7 @@ static weft_status check(const weft_group *group, const weft_ccl_ops *ccl, const
 
 WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, const weft_ccl_ops *ccl,
                                           weft_call_kind kind, const weft_p2p_op *ops, size_t count,
-                                          const weft_uses *deps, weft_work **work)
+                                          const weft_stream_deps *deps, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
     const size_t bytes = sizeof(batch_op) + count * sizeof(header_pair);

@@ -52,7 +52,7 @@ static const weft_device_op_type type = {WEFT_FOR_COLLECTIVES, check_connected, 
                                          compare, .launch = launch};
 
 static weft_status check(weft_group *group, const weft_ccl_ops *ccl, const weft_call *call,
-                         const weft_uses *deps)
+                         const weft_stream_deps *deps)
 {
     const weft_stream *on_host = atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]);
     weft_gpu *gpu;
@@ -70,7 +70,7 @@ static weft_status check(weft_group *group, const weft_ccl_ops *ccl, const weft_
 }
 
 WEFT_SLOW_PATH weft_status weft_gpu_collective(weft_group *group, const weft_ccl_ops *ccl,
-                                               weft_call *call, const weft_uses *deps,
+                                               weft_call *call, const weft_stream_deps *deps,
                                                weft_work **work)
 {
     weft_device_op *device_op = NULL;

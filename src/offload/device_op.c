@@ -137,7 +137,7 @@ static weft_status track(weft_task *task, weft_stream *stream)
 
 /* ---- On the caller's thread */
 
-static weft_status check_inputs(const weft_uses *deps, weft_stream *stream)
+static weft_status check_inputs(const weft_stream_deps *deps, weft_stream *stream)
 {
     weft_status status = weft_stream_check_input(stream);
 
@@ -146,7 +146,7 @@ static weft_status check_inputs(const weft_uses *deps, weft_stream *stream)
     return weft_in("earlier work on its stream failed", status);
 }
 
-static bool awaits_host(const weft_uses *deps, weft_stream *stream)
+static bool awaits_host(const weft_stream_deps *deps, weft_stream *stream)
 {
     bool is_pending = weft_host_flag_is_pending(stream);
 
@@ -155,7 +155,7 @@ static bool awaits_host(const weft_uses *deps, weft_stream *stream)
     return is_pending;
 }
 
-static weft_status is_any_capturing(const weft_uses *deps, bool *capturing)
+static weft_status is_any_capturing(const weft_stream_deps *deps, bool *capturing)
 {
     *capturing = false;
     for (size_t i = 0; i < deps->count && !*capturing; i++)
@@ -165,7 +165,7 @@ static weft_status is_any_capturing(const weft_uses *deps, bool *capturing)
 
 weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
                                   const weft_device_op_type *type, weft_call_kind kind,
-                                  const void *arguments, const weft_uses *deps, size_t bytes,
+                                  const void *arguments, const weft_stream_deps *deps, size_t bytes,
                                   weft_device_op **device_op)
 {
     weft_op_info call = {type->role, weft_call_shapes[kind].name,
@@ -217,7 +217,7 @@ weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
 }
 
 static weft_status fence_and_push(weft_device_op *self, const void *arguments,
-                                  const weft_uses *deps, weft_fence **fence)
+                                  const weft_stream_deps *deps, weft_fence **fence)
 {
     weft_group *group = self->base.group;
     weft_status status = self->type->create_fence(self, arguments);
@@ -240,8 +240,8 @@ static weft_status fence_and_push(weft_device_op *self, const void *arguments,
 
 /* The task is queued before the launch, so that a mismatch is seen even if the launch waits for the
  * peers. After a success the stream owns `self`. */
-static weft_status compare_and_push(weft_device_op *self, void *arguments, const weft_uses *deps,
-                                    weft_fence **fence)
+static weft_status compare_and_push(weft_device_op *self, void *arguments,
+                                    const weft_stream_deps *deps, weft_fence **fence)
 {
     weft_group *group = self->base.group;
 
@@ -282,8 +282,8 @@ static weft_status connect_and_enqueue(const weft_device_op *copy, const void *a
     return weft_error_raise(&error);
 }
 
-weft_status weft_device_op_launch(weft_device_op *self, void *arguments, const weft_uses *deps,
-                                  weft_work **work)
+weft_status weft_device_op_launch(weft_device_op *self, void *arguments,
+                                  const weft_stream_deps *deps, weft_work **work)
 {
     weft_device_op copy = *self;
     weft_work *handle = weft_work_retain(copy.base.task.work);

@@ -43,11 +43,11 @@ struct weft_device_op {
  * find alone, and has then started nothing. */
 weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
                                   const weft_device_op_type *type, weft_call_kind kind,
-                                  const void *arguments, const weft_uses *deps, size_t bytes,
+                                  const void *arguments, const weft_stream_deps *deps, size_t bytes,
                                   weft_device_op **device_op);
 
 /* Takes over the operation, launches it, and orders the caller as weft_order_after does. */
-weft_status weft_device_op_launch(weft_device_op *self, void *arguments, const weft_uses *deps,
-                                  weft_work **work);
+weft_status weft_device_op_launch(weft_device_op *self, void *arguments,
+                                  const weft_stream_deps *deps, weft_work **work);
 
 #endif

@@ -89,10 +89,10 @@ void weft_gpu_close(weft_group *group);
 
 /* Both take checked arguments whose buffers are on a GPU. */
 weft_status weft_gpu_collective(weft_group *group, const weft_ccl_ops *ccl, weft_call *call,
-                                const weft_uses *deps, weft_work **work);
+                                const weft_stream_deps *deps, weft_work **work);
 
 weft_status weft_gpu_batch(weft_group *group, const weft_ccl_ops *ccl, weft_call_kind kind,
-                           const weft_p2p_op *ops, size_t count, const weft_uses *deps,
+                           const weft_p2p_op *ops, size_t count, const weft_stream_deps *deps,
                            weft_work **work);
 
 #endif

@@ -174,11 +174,11 @@ int main(void)
     RUN(windows_may_change_from_call_to_call, 3);
     RUN(odd_shapes, 6);
     for (int ranks = 1; ranks <= 4; ranks++)
-        RUN(every_combination, ranks, .full = test_is_brief() && ranks != 2 && ranks != 4);
+        RUN(every_combination, ranks, .full = test_is_reduced() && ranks != 2 && ranks != 4);
     for (size_t isa = 0; weft_isa_available(isa); isa++) {
         setenv("WEFT_ISA", weft_isa_available(isa), true);
         for (int ranks = 1; ranks <= 4; ranks++)
-            RUN(odd_shapes, ranks, .parameter = isa, .full = test_is_brief() && isa > 0);
+            RUN(odd_shapes, ranks, .parameter = isa, .full = test_is_reduced() && isa > 0);
     }
     return test_finish();
 }

@@ -36,10 +36,10 @@ static void a_partition_is_named_at_the_timeout(weft_test *t)
 
     if (t->rank == 0) /* an earlier try may have left the link cut */
         COMMAND("nft", "add table ip cut; delete table ip cut");
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     CHECK_OK(weft_group_create(&t->options, &t->group));
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(1000)));
     if (t->rank == 0) { /* in the middle of whichever call the stream has reached */
         for (int i = 0; i < 200; i++, weft_work_release(work))
@@ -62,13 +62,13 @@ static void a_partition_is_named_at_the_timeout(weft_test *t)
                                &survivors));
     test_group_works(survivors);
     weft_group_destroy(survivors);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 0)
         COMMAND("nft", "delete table ip cut");
     free(data.data);
 }
 
-/* An offered message's send ends while its data is still in the kernel's buffers. */
+/* A rendezvous send ends while its data is still in the kernel's buffers. */
 static void a_slow_link_loses_no_pending_send(weft_test *t)
 {
     enum { COUNT = 1 << 18 };
@@ -172,7 +172,7 @@ static void localhost_serves_all_hosts_of_a_launcher(weft_test *t)
     setenv(t->parameter ? "SLURM_STEP_NUM_TASKS" : "WORLD_SIZE", "3", true);
     setenv(t->parameter ? "SLURM_STEP_NUM_NODES" : "LOCAL_WORLD_SIZE",
            t->parameter || t->rank != 1 ? "2" : "1", true);
-    if (t->parameter) { /* which on one host would meet without a store */
+    if (t->parameter) { /* which on one host would need no store */
         setenv("WEFT_SIZE", "3", true);
         setenv("WEFT_KEY", "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef",
                true);
@@ -189,7 +189,7 @@ static void localhost_is_otherwise_closed_and_says_so(weft_test *t)
     t->options.timeout_ms = 300;
     setenv("SLURM_STEP_NUM_TASKS", "4", true);
     setenv("SLURM_STEP_NUM_NODES", "2", true);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     CHECK_FAILS(weft_group_create(&t->options, &t->group), WEFT_ERR_TIMEOUT,
                 t->rank == 0 ? "No other host can join, because localhost is loopback"
                              : "the store at 10.77.0.1:29503 did not answer");
@@ -202,7 +202,7 @@ static void labels_on_one_host_keep_to_loopback(weft_test *t)
     CHECK_OK(weft_group_create(&t->options, &t->group));
     CHECK_EQ(weft_group_host(t->group, 1), 1);
     COMMAND("sh", "-c", "ss -Hltn | grep -q 127.0.0.1 && ! ss -Hltn | grep -v 127.0.0.1");
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
 }
 
 static void *publish_name(void *t)

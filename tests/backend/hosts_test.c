@@ -10,8 +10,8 @@
 enum {
     RIDING_BYTES = 128 << 10,
     EAGER_BYTES = 256 << 10,
-    LANE_BYTES = 1 << 20,
-    PARCEL_BYTES = 4 << 20
+    SLICE_BYTES = 1 << 20,
+    FRAGMENT_BYTES = 4 << 20
 };
 
 /* On the hosts 7, 2, 7, 5, 2. */
@@ -75,29 +75,29 @@ static void sizes_around_every_threshold(weft_test *t)
                                  RIDING_BYTES / n / n, EAGER_BYTES};
     uint64_t seed = 0;
 
-    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
+    for (case_kind kind = 0; kind < CASE_KINDS; kind++) {
         for (size_t i = 0; i < 2 * WEFT_COUNT_OF(thresholds); i++) {
             const bool in_place = test_random(&seed, 2) == 1;
             if (!TEST_SANITIZED || test_random(&seed, 4) == 0)
-                trial_run((trial){t->group, kind, WEFT_INT64, WEFT_SUM,
-                                  thresholds[i / 2] / 8 + i % 2, seed, in_place},
-                          false);
+                case_run((test_case){t->group, kind, WEFT_INT64, WEFT_SUM,
+                                     thresholds[i / 2] / 8 + i % 2, seed, in_place},
+                         false);
         }
     }
 }
 
-/* Three pieces, so that each bay is used again. */
-static void many_pieces(weft_test *t)
+/* Three chunks, so that each stage's buffers are used again. */
+static void many_chunks(weft_test *t)
 {
-    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
-        const bool is_split = kind <= TRIAL_REDUCE;
-        const bool is_dealt = kind == TRIAL_GATHER || kind == TRIAL_SCATTER;
-        const size_t bytes = is_dealt ? 2 * (size_t)PARCEL_BYTES
-                                      : 2 * (size_t)LANE_BYTES * (is_split ? (size_t)t->size : 1);
+    for (case_kind kind = 0; kind < CASE_KINDS; kind++) {
+        const bool is_split = kind <= CASE_REDUCE;
+        const bool is_direct = kind == CASE_GATHER || kind == CASE_SCATTER;
+        const size_t bytes = is_direct ? 2 * (size_t)FRAGMENT_BYTES
+                                       : 2 * (size_t)SLICE_BYTES * (is_split ? (size_t)t->size : 1);
         if (!TEST_SANITIZED || kind % 3 == 1)
-            trial_run(
-                (trial){t->group, kind, WEFT_INT64, WEFT_SUM, bytes / 8 + 7, kind, kind % 2 == 0},
-                kind % 3 == 0);
+            case_run((test_case){t->group, kind, WEFT_INT64, WEFT_SUM, bytes / 8 + 7, kind,
+                                 kind % 2 == 0},
+                     kind % 3 == 0);
     }
 }
 
@@ -109,23 +109,23 @@ static void large_reductions_of_every_form(weft_test *t)
     } forms[] = {{WEFT_FLOAT16, WEFT_AVG}, {WEFT_BFLOAT16, WEFT_PRODUCT}, {WEFT_BFLOAT16, WEFT_MAX},
                  {WEFT_FLOAT32, WEFT_AVG}, {WEFT_FLOAT64, WEFT_AVG},      {WEFT_INT8, WEFT_AVG},
                  {WEFT_UINT64, WEFT_AVG},  {WEFT_BOOL, WEFT_SUM}};
-    static const trial_kind kinds[] = {TRIAL_ALL_REDUCE, TRIAL_REDUCE, TRIAL_REDUCE_SCATTER_V};
+    static const case_kind kinds[] = {CASE_ALL_REDUCE, CASE_REDUCE, CASE_REDUCE_SCATTER_V};
 
     for (size_t i = 0; i < WEFT_COUNT_OF(forms); i++)
-        trial_run(
-            (trial){t->group, kinds[i % 3], forms[i].dtype, forms[i].op, 70001, i, i % 2 == 0},
+        case_run(
+            (test_case){t->group, kinds[i % 3], forms[i].dtype, forms[i].op, 70001, i, i % 2 == 0},
             false);
 }
 
 static void counters_match_the_formulas(weft_test *t)
 {
-    test_check_costs(t->group, LANE_BYTES + 4096);
+    test_check_costs(t->group, SLICE_BYTES + 4096);
 }
 
-/* Rank 0 sends to its neighbour, rank 2, and to another host. Each first drops one message. */
+/* Rank 0 sends to rank 2, on its host, and to another host. Each first discards one message. */
 static void long_messages_arrive_or_are_dropped(weft_test *t)
 {
-    enum { COUNT = 2 * PARCEL_BYTES / 4 + 3 };
+    enum { COUNT = 2 * FRAGMENT_BYTES / 4 + 3 };
     int32_t *data = test_alloc(COUNT * sizeof *data);
     const weft_buffer buffer = {data, COUNT, WEFT_INT32, NULL};
 
@@ -168,7 +168,7 @@ static void what_was_sent_outlives_an_exit(weft_test *t)
 static void a_death_is_named_behind_a_busy_rank(weft_test *t)
 {
     test_group_works(t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 3)
         test_die(t);
     if (t->rank != 0)
@@ -178,10 +178,10 @@ static void a_death_is_named_behind_a_busy_rank(weft_test *t)
     for (int rank = 0; rank < t->size; rank++)
         CHECK_EQ(weft_group_is_gone(t->group, rank), rank == 3);
     t->common->flags[0] = 1;
-    test_meet(t, t->size - 1);
+    test_barrier(t, t->size - 1);
 }
 
-/* On the hosts 0, 1, 1. The neighbours wait in shared memory, where they are ranks 0 and 1. */
+/* On the hosts 0, 1, 1. Those of host 1 wait in shared memory, where they are ranks 0 and 1. */
 static void a_hosts_failures_use_the_groups_words(weft_test *t)
 {
     const uint64_t timeout_ms = test_short_timeout(500);
@@ -193,7 +193,7 @@ static void a_hosts_failures_use_the_groups_words(weft_test *t)
     }
     if (t->rank == 1)
         CHECK_OK(weft_group_set_timeout(t->group, timeout_ms));
-    test_meet(t, 2);
+    test_barrier(t, 2);
     snprintf(words, sizeof words,
              "rank 1 timed out in barrier #1 (its timeout is %g s), waiting for rank 2 (last call: "
              "none)",
@@ -209,8 +209,8 @@ int main(void)
     RUN(sums_go_host_by_host, 4, .hosts = "01");
     RUN(sizes_around_every_threshold, 2, .parameter = 2, .hosts = "ucx");
     RUN(sizes_around_every_threshold, 4, .parameter = 3, .hosts = "0121");
-    RUN(many_pieces, 2, .hosts = "ucx");
-    RUN(many_pieces, 4, .hosts = "0121");
+    RUN(many_chunks, 2, .hosts = "ucx");
+    RUN(many_chunks, 4, .hosts = "0121");
     RUN(large_reductions_of_every_form, 3, .hosts = "011");
     RUN(counters_match_the_formulas, 3, .hosts = "ucx");
     RUN(counters_match_the_formulas, 6, .hosts = "012");

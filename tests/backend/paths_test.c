@@ -1,4 +1,4 @@
-/* The ways that bytes take through shared memory, each pushed past its first piece and lap. */
+/* The paths through shared memory, each pushed past its first chunk and once around its buffer. */
 #include "base/machine.h"
 #include "base/ticks.h"
 #include "support/cases.h"
@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-enum { SLOT_BYTES = 128 << 10, PIECE_BYTES = 32 << 10, MOST_BYTES = 5 * SLOT_BYTES };
+enum { SLOT_BYTES = 128 << 10, CHUNK_BYTES = 32 << 10, MOST_BYTES = 5 * SLOT_BYTES };
 
 static size_t cache_bytes;
 
@@ -29,45 +29,47 @@ static void sweep_sums(weft_test *t, char *arena)
             const bool in_place = manner < 2 ? manner : t->rank % 2;
             const weft_dtype dtype = seed % 4 == 0 ? WEFT_BFLOAT16 : WEFT_FLOAT32;
             const size_t count = bytes / weft_dtype_size(dtype);
-            trial_run((trial){t->group, TRIAL_ALL_REDUCE, dtype, op, count, seed, in_place, arena},
-                      false);
+            case_run(
+                (test_case){t->group, CASE_ALL_REDUCE, dtype, op, count, seed, in_place, arena},
+                false);
             if (manner == (int)i % 3)
-                trial_run((trial){t->group, TRIAL_REDUCE, dtype, op, count, seed, in_place, arena},
-                          false);
+                case_run(
+                    (test_case){t->group, CASE_REDUCE, dtype, op, count, seed, in_place, arena},
+                    false);
         }
     }
 }
 
-static void sums_of_many_pieces(weft_test *t)
+static void sums_of_many_chunks(weft_test *t)
 {
     void *arena;
 
     sweep_sums(t, NULL);
-    CHECK_OK(weft_alloc(t->group, trial_bytes(MOST_BYTES, WEFT_UINT8, t->size), &arena));
+    CHECK_OK(weft_alloc(t->group, case_bytes(MOST_BYTES, WEFT_UINT8, t->size), &arena));
     sweep_sums(t, arena);
     CHECK_OK(weft_free(arena));
 }
 
-static void blocks_around_a_lane(weft_test *t)
+static void blocks_around_a_pair_buffer(weft_test *t)
 {
-    const size_t lane = SLOT_BYTES / (size_t)(t->size - 1) / 64 * 64;
-    const size_t sizes[] = {1 << 10, lane, 2 * lane};
+    const size_t pair_buffer = SLOT_BYTES / (size_t)(t->size - 1) / 64 * 64;
+    const size_t sizes[] = {1 << 10, pair_buffer, 2 * pair_buffer};
 
-    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++)
+    for (case_kind kind = 0; kind < CASE_KINDS; kind++)
         for (size_t i = 0; i < 2 * WEFT_COUNT_OF(sizes); i++)
-            trial_run((trial){t->group, kind, WEFT_INT64, WEFT_SUM, sizes[i / 2] / 8 + i % 2, i,
-                              (i + kind) % 3 == 0},
-                      false);
+            case_run((test_case){t->group, kind, WEFT_INT64, WEFT_SUM, sizes[i / 2] / 8 + i % 2, i,
+                                 (i + kind) % 3 == 0},
+                     false);
 }
 
 /* From within a cell to several rings, the same on both ranks. */
 static size_t random_size(uint64_t *state)
 {
-    static const size_t most[] = {30, 30, 3000, PIECE_BYTES + 2, PIECE_BYTES + 2, MOST_BYTES};
+    static const size_t most[] = {30, 30, 3000, CHUNK_BYTES + 2, CHUNK_BYTES + 2, MOST_BYTES};
     return test_random(state, most[test_random(state, WEFT_COUNT_OF(most))]);
 }
 
-/* Spells of traffic one way use up the sender's parcels and lap the ring; others trade parcels. */
+/* One-way traffic uses up the sender's swap buffers and wraps the ring. Two-way traffic swaps. */
 static void messages_of_mixed_sizes(weft_test *t)
 {
     enum { MOST_OPS = 6 };
@@ -115,15 +117,15 @@ static void copy_slowly(char *dst, const char *src, size_t bytes)
 
 static void a_sender_follows_the_faster_way(weft_test *t)
 {
-    static char from[PIECE_BYTES], to[PIECE_BYTES];
+    static char from[CHUNK_BYTES], to[CHUNK_BYTES];
     weft_kernels kernels = {.copy = copy_slowly, .copy_non_temporal = copy_fast};
     weft_copier copier = weft_copier_for(&kernels, t->size);
 
-    for (int turn = 0; turn < 2; turn++) {
-        for (int piece = 0; piece < 64; piece++)
+    for (int period = 0; period < 2; period++) {
+        for (int chunk = 0; chunk < 64; chunk++)
             weft_copier_send(&copier, to, from, sizeof from);
         slow_copies = fast_copies = 0;
-        for (int piece = 64; piece < 512; piece++)
+        for (int chunk = 64; chunk < 512; chunk++)
             weft_copier_send(&copier, to, from, sizeof from);
         CHECK_EQ(slow_copies, 0);
         CHECK_EQ(fast_copies, 512 - 64);
@@ -166,15 +168,15 @@ int main(void)
 
     for (size_t i = 0; i < WEFT_COUNT_OF(caches); i++) {
         cache_bytes = caches[i];
-        RUN(sums_of_many_pieces, 2);
-        RUN(blocks_around_a_lane, 2 + (int)i);
-        RUN(messages_of_mixed_sizes, 2, .full = test_is_brief() && i > 0);
+        RUN(sums_of_many_chunks, 2);
+        RUN(blocks_around_a_pair_buffer, 2 + (int)i);
+        RUN(messages_of_mixed_sizes, 2, .full = test_is_reduced() && i > 0);
         if (!TEST_SANITIZED || i == 0)
-            RUN(sums_of_many_pieces, 3 + (int)i, .full = test_is_brief());
+            RUN(sums_of_many_chunks, 3 + (int)i, .full = test_is_reduced());
     }
     RUN(a_sender_follows_the_faster_way, 1, .no_group = true);
     RUN(ticks_tell_the_time, 1, .no_group = true);
-    for (size_t isa = 0; weft_isa_available(isa) && !test_is_brief(); isa++)
+    for (size_t isa = 0; weft_isa_available(isa) && !test_is_reduced(); isa++)
         RUN(plain_copies_at_any_alignment, 1, .parameter = isa, .no_group = true);
     return test_finish();
 }

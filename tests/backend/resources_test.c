@@ -57,7 +57,7 @@ static void split_many(weft_test *t, void (*use)(weft_group *), weft_group *grou
 
 static void destroy_many(weft_test *t, weft_group *groups[GROUPS])
 {
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     for (int i = 0; i < GROUPS; i++)
         weft_group_destroy(groups[i]);
 }
@@ -174,7 +174,7 @@ static void a_broken_subgroup_leaves_the_others_working(weft_test *t)
     weft_group *groups[GROUPS];
 
     split_many(t, test_group_works, groups);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1) {
         weft_group_abort(groups[0], "on purpose");
         weft_group_destroy(groups[1]);
@@ -227,13 +227,13 @@ static void a_send_takes_its_transport(weft_test *t)
     const weft_buffer data = {test_alloc(bytes), bytes, WEFT_BYTES, NULL};
     const uint64_t before = tcp_bytes_received();
 
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     for (int i = 0; t->rank < 2 && i < MESSAGES; i++)
         CHECK_OK((t->rank == 0 ? weft_send : weft_recv)(t->group, data, 1 - t->rank, 0, NULL));
     if (t->rank == 1)
         CHECK_EQ(tcp_bytes_received() >= before + MESSAGES * bytes / 2 ? TCP : SHARED_MEMORY,
                  sends[t->parameter].expected);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     free(data.data);
 }
 

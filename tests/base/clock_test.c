@@ -114,7 +114,7 @@ static void a_suspension_does_not_count(weft_test *t)
         test_sleep(0.06);
         test_suspend(t, 0, suspension);
     }
-    test_meet(t, 2);
+    test_barrier(t, 2);
     t->common->flags[1] = 1;
     test_group_works(t->group);
     for (waiting where = 0; where < IN_HANDLE; where++)
@@ -124,7 +124,7 @@ static void a_suspension_does_not_count(weft_test *t)
 /* Rank 1 lets rank 0 run for moments only. */
 static void a_starved_rank_still_times_out(weft_test *t)
 {
-    test_meet(t, 2);
+    test_barrier(t, 2);
     if (t->rank == 0) {
         CHECK_OK(weft_group_set_timeout(t->group, 300));
         CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT, "rank 0 timed out");
@@ -132,7 +132,7 @@ static void a_starved_rank_still_times_out(weft_test *t)
     }
     for (; t->rank == 1 && !t->common->flags[0]; test_sleep(0.005))
         test_suspend(t, 0, 0.15);
-    test_meet(t, 2);
+    test_barrier(t, 2);
 }
 
 static int slow_calls;
@@ -174,7 +174,7 @@ static void slow_code_of_the_callers_counts(weft_test *t)
         test_store_destroy(store);
     }
     CHECK(slow_calls == 1 || slow_calls == 2);
-    test_meet(t, 2);
+    test_barrier(t, 2);
     weft_group_destroy(t->group);
     t->group = NULL;
     test_await_no_threads();

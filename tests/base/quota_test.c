@@ -142,11 +142,11 @@ static void what_cannot_be_read_is_no_quota(weft_test *t)
 static double share_of(weft_quotas first, weft_quotas second)
 {
     const weft_cpus ranks[] = {{.quotas = first}, {.quotas = second}};
-    weft_crowd crowd = {&ranks[0]};
+    weft_cpu_sharing sharing = {&ranks[0]};
 
-    weft_crowd_add(&crowd, &ranks[0]);
-    weft_crowd_add(&crowd, &ranks[1]);
-    return weft_crowd_share(&crowd);
+    weft_cpu_sharing_add(&sharing, &ranks[0]);
+    weft_cpu_sharing_add(&sharing, &ranks[1]);
+    return weft_cpu_sharing_quota(&sharing);
 }
 
 static void a_quota_is_shared_by_the_ranks_below_it(weft_test *t)

@@ -141,11 +141,11 @@ static void send_messages(weft_remote_monitor *monitor, const weft_sockaddr *add
         } sent = {{(uint32_t)test_random(seed, WEFT_MSG_KINDS + 1), .group = count % 8 == 0,
                    .value = test_random(seed, 5) - 1}};
         const size_t sizes[] = {0, sizeof(weft_error),
-                                sizeof(weft_report) + offsetof(weft_chain, hops)};
+                                sizeof(weft_rank_status) + offsetof(weft_chain, hops)};
 
         sent.msg.bytes = (uint32_t)test_mutate(seed, sent.payload, sizes[count % 3], ROOM);
         CHECK_OK(weft_tcp_send(&connection, &sent, sizeof sent.msg + sent.msg.bytes));
-        weft_remote_monitor_catch_up(monitor);
+        weft_remote_monitor_progress(monitor);
         weft_node_trace(weft_remote_monitor_node(monitor), 1, &chain);
         weft_chain_describe(&chain, &(weft_text){""}, WEFT_MESSAGE_BYTES / 2);
         weft_tcp_read(connection.fd, replies, sizeof replies, &(size_t){0});
@@ -173,7 +173,7 @@ static void messages_to_a_monitor(weft_test *t)
         CHECK_OK(weft_router_create(0, 3, infos, &secret, listeners[0], &router));
         CHECK_OK(weft_remote_monitor_start(
             &(weft_remote_monitor_setup){0, 3, secret, infos, router, "", .job_ranks = job_ranks,
-                                         .owner = &owner, .on_news = ignore_event},
+                                         .owner = &owner, .on_event = ignore_event},
             &monitor));
         send_messages(monitor, &infos[0].address, &seed, MESSAGES);
         broken += weft_remote_monitor_is_broken(monitor);

@@ -76,7 +76,7 @@ static void a_subgroups_member_is_already_dead(weft_test *t)
 {
     weft_group *group;
 
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1)
         test_die(t);
     CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,

@@ -211,13 +211,13 @@ static void a_subgroups_member_is_already_dead(weft_test *t)
     char words[32];
     weft_group *group;
 
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == (int)t->parameter)
         test_die(t);
     snprintf(words, sizeof words, "rank %d died", (int)t->parameter);
     CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,
                 words);
-    test_meet(t, t->size - 1);
+    test_barrier(t, t->size - 1);
 }
 
 static void a_subgroups_member_never_comes(weft_test *t)

@@ -14,30 +14,30 @@ static weft_buffer moved(weft_buffer buffer, const char *from, char *to)
 }
 
 /* Only events order the upload, the call and the download, so a missing one gives wrong bytes. */
-static void run_trial(fixture *gpu, trial each, mode how)
+static void run_case(fixture *gpu, test_case each, mode how)
 {
     weft_work *work = NULL;
 
     each.arena = gpu->host;
     each.stream = gpu->stream;
     each.any_order = true;
-    trial_prepare(&each);
+    case_prepare(&each);
     const weft_buffer all = {gpu->memory, each.bytes, WEFT_BYTES, gpu->stream};
-    trial on_gpu = each;
+    test_case on_gpu = each;
     on_gpu.src = moved(each.src, gpu->host, gpu->memory);
     on_gpu.dst = moved(each.dst, gpu->host, gpu->memory);
 
     if (each.seed % 4 == 0)
         fixture_delay(gpu->stream, 0.004);
     fixture_upload(gpu, all);
-    CHECK_OK(trial_start(&on_gpu, how == BLOCKING ? NULL : &work));
+    CHECK_OK(case_start(&on_gpu, how == BLOCKING ? NULL : &work));
     if (how != BLOCKING)
         CHECK_OK(how == STREAM_WAITS ? weft_stream_wait_for(gpu->stream, work)
                                      : weft_work_wait(work, 0));
     weft_work_release(work);
     fixture_download(gpu, all);
     fixture_synchronize(gpu->stream);
-    trial_verify(&each);
+    case_verify(&each);
 }
 
 static void finish(fixture *gpu)
@@ -52,14 +52,14 @@ static void every_collective_in_every_mode(weft_test *t)
     fixture gpu = fixture_open(t->rank);
     uint64_t seed = 0;
 
-    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
+    for (case_kind kind = 0; kind < CASE_KINDS; kind++) {
         for (size_t i = 0; i < WEFT_COUNT_OF(counts) * MODES; i++) {
             const size_t count = counts[i / MODES];
             const bool in_place = test_random(&seed, 2) == 1;
             if (count < 10000 || i % MODES == kind % MODES)
-                run_trial(&gpu,
-                          (trial){t->group, kind, WEFT_INT32, WEFT_SUM, count, seed, in_place},
-                          i % MODES);
+                run_case(&gpu,
+                         (test_case){t->group, kind, WEFT_INT32, WEFT_SUM, count, seed, in_place},
+                         i % MODES);
         }
     }
     finish(&gpu);
@@ -75,16 +75,16 @@ static bool nccl_has(weft_dtype dtype, weft_op op)
 
 static void every_type_and_reduction(weft_test *t)
 {
-    static const trial_kind reducing[] = {TRIAL_ALL_REDUCE, TRIAL_REDUCE, TRIAL_REDUCE_SCATTER,
-                                          TRIAL_REDUCE_SCATTER_V};
-    static const trial_kind moving[] = {TRIAL_BROADCAST, TRIAL_ALL_GATHER, TRIAL_ALL_GATHER_V,
-                                        TRIAL_ALL_TO_ALL, TRIAL_ALL_TO_ALL_VC};
+    static const case_kind reducing[] = {CASE_ALL_REDUCE, CASE_REDUCE, CASE_REDUCE_SCATTER,
+                                         CASE_REDUCE_SCATTER_V};
+    static const case_kind moving[] = {CASE_BROADCAST, CASE_ALL_GATHER, CASE_ALL_GATHER_V,
+                                       CASE_ALL_TO_ALL, CASE_ALL_TO_ALL_VC};
     fixture gpu = fixture_open(t->rank);
     uint64_t seed = 0;
 
     for (weft_dtype dtype = WEFT_BYTES; dtype <= WEFT_FLOAT64; dtype++) {
         for (size_t i = 0; i < WEFT_COUNT_OF(moving); i++)
-            run_trial(&gpu, (trial){t->group, moving[i], dtype, WEFT_SUM, 37, seed++}, BLOCKING);
+            run_case(&gpu, (test_case){t->group, moving[i], dtype, WEFT_SUM, 37, seed++}, BLOCKING);
         for (weft_op op = WEFT_SUM; op <= WEFT_BIT_XOR; op++) {
             const weft_buffer data = {gpu.memory, 8, dtype, gpu.stream};
             if (!reference_allows(dtype, op))
@@ -93,8 +93,9 @@ static void every_type_and_reduction(weft_test *t)
                 CHECK_FAILS(weft_all_reduce(t->group, data, data, op, NULL), WEFT_ERR_INVALID,
                             BY_VENDOR("on a GPU, but NCCL has no", "on a GPU, but MockCCL has no"));
             for (size_t i = 0; i < WEFT_COUNT_OF(reducing) && nccl_has(dtype, op); i++, seed++)
-                run_trial(&gpu, (trial){t->group, reducing[i], dtype, op, 37, seed, seed % 3 == 0},
-                          BLOCKING);
+                run_case(&gpu,
+                         (test_case){t->group, reducing[i], dtype, op, 37, seed, seed % 3 == 0},
+                         BLOCKING);
         }
     }
     finish(&gpu);
@@ -109,9 +110,9 @@ static void all_to_all_follows_the_loaded_version(weft_test *t)
 
     CHECK_OK(weft_nccl_version(&version));
     CHECK_EQ(version >= 22803, t->parameter);
-    for (trial_kind kind = TRIAL_ALL_TO_ALL; kind < TRIAL_KINDS; kind++) {
+    for (case_kind kind = CASE_ALL_TO_ALL; kind < CASE_KINDS; kind++) {
         const int launches = controls->launches;
-        run_trial(&gpu, (trial){t->group, kind, WEFT_FLOAT16, WEFT_SUM, 1009, 4}, BLOCKING);
+        run_case(&gpu, (test_case){t->group, kind, WEFT_FLOAT16, WEFT_SUM, 1009, 4}, BLOCKING);
         CHECK(controls->launches - launches <= 1); /* one group, or none with nothing to move */
     }
     CHECK(controls->launches > 1);
@@ -196,9 +197,9 @@ static void one_rank_averages_every_element(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
 
-    for (trial_kind kind = TRIAL_ALL_REDUCE; kind < TRIAL_KINDS; kind++)
-        run_trial(&gpu, (trial){t->group, kind, WEFT_FLOAT32, WEFT_AVG, 4097, 1}, BLOCKING);
-    run_trial(&gpu, (trial){t->group, TRIAL_ALL_REDUCE, WEFT_INT8, WEFT_AVG, 5, 1}, BLOCKING);
+    for (case_kind kind = CASE_ALL_REDUCE; kind < CASE_KINDS; kind++)
+        run_case(&gpu, (test_case){t->group, kind, WEFT_FLOAT32, WEFT_AVG, 4097, 1}, BLOCKING);
+    run_case(&gpu, (test_case){t->group, CASE_ALL_REDUCE, WEFT_INT8, WEFT_AVG, 5, 1}, BLOCKING);
     finish(&gpu);
 }
 

@@ -89,7 +89,7 @@ static void a_call_starts_no_thread_and_never_waits(weft_test *t)
         call(t, src, dst);
     fixture_controls()->events_lag = false;
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
 
     const costs spent = make_calls(t, &gpu, src, dst, CALLS);
     if (t->rank == 0)

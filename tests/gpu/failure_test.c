@@ -78,7 +78,7 @@ static void a_disagreement_is_named_and_breaks_the_group(weft_test *t)
         fixture_group_works(&gpu, t->group);
     CHECK_FAILS(fixture_outcome(&gpu, disagree(t, how, src, dst)), status_of(how, t->rank),
                 messages[how]);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     CHECK_FAILS(sum(&gpu, t->group, 1), status_of(how, 0), messages[how]);
     CHECK_FAILS(weft_barrier(t->group, NULL), status_of(how, 0), messages[how]);
     fixture_synchronize(gpu.stream);
@@ -132,7 +132,7 @@ static void a_lost_rank_is_named(weft_test *t)
         status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
     if (when != BEFORE_THE_CALL) /* the hosts take their calls in order */
         CHECK_OK(weft_barrier(t->group, NULL));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1) {
         if (when != DESTROYING)
             test_die(t);
@@ -298,10 +298,10 @@ static void calls_from_callbacks_cannot_be_reordered(weft_test *t)
     weft_continuation *continuation;
 
     fixture_group_works(&gpu, t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     CHECK_OK(weft_continuation_create("callback", NULL, &continuation));
-    for (int turn = 0; turn < 2; turn++) {
-        const int i = turn ^ (t->parameter && t->rank == 1);
+    for (int step = 0; step < 2; step++) {
+        const int i = step ^ (t->parameter && t->rank == 1);
         const weft_status status =
             i == 0 ? weft_continuation_run(continuation, queue_sum, &sums[0]) : queue_sum(&sums[1]);
         CHECK(status == WEFT_OK || (t->parameter && status == WEFT_ERR_MISMATCH));
@@ -334,7 +334,7 @@ static void a_failed_input_reaches_the_peers(weft_test *t)
     if (t->rank == 1)
         CHECK_OK(weft_stream_run(gpu.stream, fail_when_told, &t->common->flags[0], NULL));
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     t->common->flags[0] = 1;
     CHECK_EQ(fixture_read(&gpu, data), FIXTURE_POISON);
     CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_FUNCTION, "no data");
@@ -348,7 +348,7 @@ static void a_send_after_a_failure_reaches_its_peer(weft_test *t)
     weft_work *failed;
 
     fixture_group_works(&gpu, t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1) {
         t->common->flags[0] = 1;
         CHECK_OK(weft_stream_run(gpu.stream, fail_when_told, &t->common->flags[0], &failed));
@@ -394,7 +394,7 @@ static void an_asynchronous_error_is_reported(weft_test *t)
     const weft_buffer data = fixture_filled(&gpu, 1, 1);
 
     fixture_group_works(&gpu, t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     fixture_controls()->kernels_hang = true;
     const weft_status status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
     fixture_controls()->network_is_down = t->rank == 1;
@@ -412,7 +412,7 @@ static void a_suspension_does_not_count(weft_test *t)
     const weft_buffer data = fixture_filled(&gpu, 1, 1);
 
     fixture_group_works(&gpu, t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     fixture_controls()->kernels_hang = true;
     if (t->rank == 0) {
         test_await(&t->common->flags[0], 1);
@@ -429,7 +429,7 @@ static void a_suspension_does_not_count(weft_test *t)
     CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_TIMEOUT, "rank 0 timed out");
     if (t->rank == 0)
         test_check_waited(t, start, 0.6, 0.7);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     fixture_finish(t, &gpu);
 }
 
@@ -441,7 +441,7 @@ static void a_failed_call_closes_its_nccl_group(weft_test *t)
     const weft_p2p_op ops[] = {{WEFT_SEND, src, 1 - t->rank}, {WEFT_RECV, dst, 1 - t->rank}};
 
     fixture_group_works(&gpu, t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     fixture_controls()->failing_transfer = t->rank == 1 ? (int)t->parameter : 0;
     const weft_status status =
         t->parameter < 3 ? weft_batch_send_recv(t->group, ops, 2, NULL)
@@ -460,7 +460,7 @@ static void a_launch_that_is_stuck_comes_back(weft_test *t)
     fixture gpu = fixture_open(t->rank);
 
     fixture_group_works(&gpu, t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 0)
         CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(500)));
     fixture_controls()->launches_block = true;

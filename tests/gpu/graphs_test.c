@@ -90,7 +90,7 @@ static void a_replay_ends_without_its_peer(weft_test *t)
 
     fixture_group_works(&gpu, t->group);
     CHECK_OK(weft_batch_send_recv(t->group, shift, 2, NULL)); /* an idle communicator beside it */
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (how == IDLES)
         weft_set_thread_timeout(test_short_timeout(1000));
     fixture_begin_capture(gpu.stream);
@@ -101,7 +101,7 @@ static void a_replay_ends_without_its_peer(weft_test *t)
     fixture_replay(graph, gpu.stream);
     CHECK(fixture_read(&gpu, first) == 2 && fixture_read(&gpu, second) == 2);
     CHECK_OK(weft_group_synchronize_gpu(t->group));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
 
     if (t->rank == 1) {
         if (how == DIES)

@@ -33,7 +33,7 @@ static void a_mismatch_gives_nan_even_if_the_kernels_end(weft_test *t)
     CHECK_OK(weft_stream_run(on_host, test_hold, &t->common->flags[0], NULL));
     CHECK_OK(weft_all_reduce(t->group, data, data, t->rank ? WEFT_MAX : WEFT_SUM, NULL));
     fixture_download(&gpu, data);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     test_sleep(0.1);
     t->common->flags[0] = 1;
 
@@ -70,7 +70,7 @@ static void only_the_outputs_of_failed_calls_are_filled(weft_test *t)
     CHECK_OK(weft_batch_send_recv(t->group, shift, 2, NULL));
     CHECK_OK(weft_broadcast(t->group, sent, 0, NULL));
     CHECK_OK(weft_barrier(t->group, NULL));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1)
         test_die(t);
 
@@ -93,11 +93,11 @@ static void a_peers_abort_gives_no_result(weft_test *t)
     const weft_buffer data = fixture_filled(&gpu, COUNT, 1);
 
     fixture_group_works(&gpu, t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     fixture_controls()->kernels_hang = t->rank == 1;
     CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
     CHECK_OK(weft_barrier(t->group, NULL));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     const double began = test_seconds();
     if (t->rank == 1)
         weft_group_abort(t->group, "enough");
@@ -134,7 +134,7 @@ static void a_fill_that_cannot_run_hangs_nothing(weft_test *t)
     fixture_controls()->has_one_queue = true;
     for (int call = 0; t->rank == 0 && call < 50; call++)
         CHECK_OK(weft_all_reduce(t->group, data, data, WEFT_SUM, NULL));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1)
         test_die(t);
     fixture_synchronize(gpu.stream);

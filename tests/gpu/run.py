@@ -253,9 +253,9 @@ class Session:
         return self.report(Result(name, problem, tests, time.monotonic() - began), log)
 
     def run_all(self, parts):
-        lanes = max(1, len(os.sched_getaffinity(0)) // 4)
+        workers = max(1, len(os.sched_getaffinity(0)) // 4)
         results = []
-        with ThreadPoolExecutor(lanes) as pool:
+        with ThreadPoolExecutor(workers) as pool:
             for stage in (WORKING, FAILING, TIMING):
                 results += pool.map(self.run, [p for p in parts if PARTS[p].stage == stage])
         return results

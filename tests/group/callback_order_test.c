@@ -154,7 +154,7 @@ static void an_overtaken_callback_breaks_the_group(weft_test *t)
     else
         CHECK_OK(weft_barrier(t->group, NULL));
     CHECK_OK(try_sum(t->group, 1));
-    test_meet(t, 2);
+    test_barrier(t, 2);
     overtaken = 1;
     if (t->rank == 0)
         test_await(&late.done, 1);
@@ -171,12 +171,12 @@ static void a_doubt_that_lasts_times_out(weft_test *t)
 
     after_barrier(t->group, t->rank == 0 ? one : another, t->rank == 0 ? &unsure : &idle);
     if (t->rank == 1) {
-        test_meet(t, 2);
+        test_barrier(t, 2);
         CHECK_OK(weft_group_set_timeout(t->group, 300));
         do_job(&unsure);
         test_await(&idle.done, 1);
     } else {
-        test_meet(t, 2);
+        test_barrier(t, 2);
         test_await(&unsure.done, 1);
     }
     CHECK_EQ(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT);

@@ -1,5 +1,5 @@
 /* Random programs of collectives and callbacks, with random delays on each rank. A program's serial
- * meaning is that every call meets the same call on the other ranks. */
+ * meaning is that every call matches the same call on the other ranks. */
 #include "support/harness.h"
 
 #include <stdlib.h>

@@ -20,13 +20,13 @@ size_t weft_machine_cache_bytes(void)
 static size_t list_thresholds(int ranks, size_t *counts)
 {
     static const size_t bytes[] = {4, 32, 64, 2 << 10, 4 << 10, SLOT_BYTES};
-    const size_t lane = SLOT_BYTES / weft_max((size_t)ranks - 1, 1) / 64 * 64 / 4;
+    const size_t pair_buffer = SLOT_BYTES / weft_max((size_t)ranks - 1, 1) / 64 * 64 / 4;
     size_t count = 0;
 
     for (; count < WEFT_COUNT_OF(bytes); count++)
         counts[count] = bytes[count] / 4;
     counts[count++] = 8 / (size_t)ranks;
-    counts[count++] = lane;
+    counts[count++] = pair_buffer;
     counts[count++] = CACHE_BYTES / 4 / (size_t)ranks;
     counts[count++] = CACHE_BYTES / 4 / (size_t)ranks / (size_t)ranks;
     return count;
@@ -38,11 +38,11 @@ static void sweep_thresholds(weft_test *t, char *arena)
     const size_t threshold_count = list_thresholds(t->size, thresholds);
     uint64_t seed = 0;
 
-    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
+    for (case_kind kind = 0; kind < CASE_KINDS; kind++) {
         for (size_t i = 0; i < 3 * threshold_count; i++) {
             if (!test_takes_case(i + kind, 4))
                 continue;
-            trial each = {
+            test_case each = {
                 t->group,      kind, WEFT_FLOAT32, WEFT_SUM, thresholds[i / 3] + i % 3 - 1,
                 .arena = arena};
             /* Sanitizers are slow, so there the two manners take turns. */
@@ -50,7 +50,7 @@ static void sweep_thresholds(weft_test *t, char *arena)
                  manner += 1 + TEST_SANITIZED) {
                 each.in_place = test_random(&seed, 2) == 1;
                 each.seed = seed;
-                trial_run(each, manner == 1);
+                case_run(each, manner == 1);
             }
         }
     }
@@ -65,32 +65,32 @@ static void the_same_in_shared_buffers(weft_test *t)
 {
     void *arena;
 
-    CHECK_OK(weft_alloc(t->group, trial_bytes(MOST_COUNT, WEFT_FLOAT32, t->size), &arena));
+    CHECK_OK(weft_alloc(t->group, case_bytes(MOST_COUNT, WEFT_FLOAT32, t->size), &arena));
     sweep_thresholds(t, arena);
     CHECK_OK(weft_free(arena));
 }
 
 static void many_rounds(weft_test *t)
 {
-    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++)
-        trial_run((trial){t->group, kind, WEFT_INT64, WEFT_SUM, 3 * SLOT_BYTES / 8 + 5, kind,
-                          kind % 2 == 0},
-                  false);
+    for (case_kind kind = 0; kind < CASE_KINDS; kind++)
+        case_run((test_case){t->group, kind, WEFT_INT64, WEFT_SUM, 3 * SLOT_BYTES / 8 + 5, kind,
+                             kind % 2 == 0},
+                 false);
 }
 
 static void every_type_and_reduction(weft_test *t)
 {
     uint64_t seed = 0;
 
-    for (trial_kind kind = 0; kind < TRIAL_KINDS; kind++) {
-        const bool reduces = kind == TRIAL_ALL_REDUCE || kind == TRIAL_REDUCE ||
-                             kind == TRIAL_REDUCE_SCATTER || kind == TRIAL_REDUCE_SCATTER_V;
+    for (case_kind kind = 0; kind < CASE_KINDS; kind++) {
+        const bool reduces = kind == CASE_ALL_REDUCE || kind == CASE_REDUCE ||
+                             kind == CASE_REDUCE_SCATTER || kind == CASE_REDUCE_SCATTER_V;
         for (weft_dtype dtype = WEFT_BYTES; dtype <= WEFT_FLOAT64; dtype++)
             for (weft_op op = WEFT_SUM; op <= (reduces ? WEFT_BIT_XOR : WEFT_SUM); op++, seed++)
                 if (!reduces || reference_allows(dtype, op))
-                    trial_run((trial){t->group, kind, dtype, op, seed % 4 == 0 ? 2111 : 3, seed,
-                                      seed % 3 == 0},
-                              seed % 5 < 2);
+                    case_run((test_case){t->group, kind, dtype, op, seed % 4 == 0 ? 2111 : 3, seed,
+                                         seed % 3 == 0},
+                             seed % 5 < 2);
     }
 }
 
@@ -164,7 +164,7 @@ int main(void)
     for (size_t i = 0; i < WEFT_COUNT_OF(sizes); i++) {
         if (test_over_network() ? !test_takes_size(sizes[i]) : TEST_SANITIZED && sizes[i] > 4)
             continue;
-        if (test_is_brief() && sizes[i] != 2 && sizes[i] != 3)
+        if (test_is_reduced() && sizes[i] != 2 && sizes[i] != 3)
             continue;
         RUN(sizes_around_every_threshold, sizes[i]);
         RUN(the_same_in_shared_buffers, sizes[i]);

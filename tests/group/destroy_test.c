@@ -109,7 +109,7 @@ static void a_stopped_receiver_gets_everything(weft_test *t)
         return;
     }
     CHECK_OK(weft_group_create(&t->options, &t->group));
-    test_meet(t, 2);
+    test_barrier(t, 2);
     if (t->rank == 0) {
         test_stop(t, 1);
         t->common->flags[0] = 1;
@@ -127,7 +127,7 @@ static void a_delivery_that_times_out_is_reported(weft_test *t)
 {
     int32_t value = 0;
 
-    test_meet(t, 2);
+    test_barrier(t, 2);
     if (t->rank == 1) {
         test_await(&t->common->finished, 1);
         return;
@@ -149,7 +149,7 @@ static void a_peer_that_cannot_receive_ends_the_wait(weft_test *t)
     const obstacle how = (obstacle)t->parameter;
     weft_work *work = NULL;
 
-    test_meet(t, 2);
+    test_barrier(t, 2);
     t->common->when = test_seconds();
     if (t->rank == 0) {
         CHECK_OK(weft_send(t->group, large, 1, 0, &work));
@@ -178,7 +178,7 @@ static void a_rank_may_leave_at_once(weft_test *t)
 {
     weft_work *work;
 
-    test_meet(t, 2);
+    test_barrier(t, 2);
     t->common->when = test_seconds();
     if (t->rank == 1) {
         while (!weft_group_is_gone(t->group, 0))

@@ -90,7 +90,7 @@ static void follow_ring(weft_test *t, origin from, ending how, uint64_t timeout_
     const ring self = make_ring(t, from);
     const int last = t->size - 1;
 
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 0) {
         if (how == STOPPED)
             test_stop(t, last);
@@ -194,7 +194,7 @@ static void a_blocking_wait_counts_most(weft_test *t)
     for (size_t i = 0; t->rank == 1 && i < WEFT_COUNT_OF(works); i++)
         test_complete(works[i]);
     destroy_ring(self);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     weft_group_destroy(other);
 }
 
@@ -218,7 +218,7 @@ static void a_call_that_is_held_up_names_the_late_rank(weft_test *t)
     await_timeout(t);
     if (t->rank == 2)
         CHECK_OK(weft_barrier(self.next, NULL));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     destroy_ring(self);
 }
 
@@ -229,7 +229,7 @@ static void each_cause_is_named(weft_test *t)
 
     if (t->rank < 3)
         CHECK_OK(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &front));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 0) {
         test_stop(t, 1);
         time_out(t, front, TIMEOUT_MS,
@@ -283,13 +283,13 @@ static void a_wait_that_has_ended_is_forgotten(weft_test *t)
                                                                     2 - t->rank, 0, NULL)
                            : weft_barrier(group, NULL));
     }
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 0) {
         CHECK_OK(weft_group_set_timeout(self.next, 100));
         CHECK_FAILS(weft_barrier(self.next, NULL), WEFT_ERR_TIMEOUT, "waiting for rank 1");
         CHECK(!strstr(weft_last_error(), "In the job"));
     }
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     destroy_ring(self);
 }
 
@@ -313,14 +313,14 @@ static void the_first_failure_is_passed_on(weft_test *t)
     const reaction how = t->parameter % REACTIONS;
     ring self = make_ring(t, t->parameter / REACTIONS);
 
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1 || t->rank == 2)
         wait_for_next(t, self.next);
     if (t->rank >= 2)
         test_die(t);
     if (how == GOES_ON)
         CHECK_OK(weft_barrier(t->rank == 0 ? self.next : self.previous, NULL));
-    test_meet(t, 2);
+    test_barrier(t, 2);
     if (t->rank == 0) {
         weft_set_thread_timeout(how == LINGERS ? test_short_timeout(100) : 0);
         CHECK_FAILS(weft_barrier(self.next, NULL), outcomes[how].status, outcomes[how].words);
@@ -334,7 +334,7 @@ static void the_first_failure_is_passed_on(weft_test *t)
         self.previous = NULL;
     }
     if (how != DIES && how != GOES_ON)
-        test_meet(t, 2);
+        test_barrier(t, 2);
     destroy_ring(self);
 }
 

@@ -80,7 +80,7 @@ static void survivors_name_the_lost_rank(weft_test *t)
     weft_work *work;
 
     test_group_works(t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1) {
         for (int i = 0; where == IN_TRANSFERS && i < 1000 &&
                         weft_all_reduce(t->group, large, large, WEFT_SUM, &work) == WEFT_OK;
@@ -101,7 +101,7 @@ static void a_rank_may_exit_after_its_last_call(weft_test *t)
     int32_t value = t->rank == 1 ? 42 : 0;
 
     test_group_works(t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1) {
         CHECK_OK(weft_send(t->group, INT32(value), 0, 0, NULL));
         test_die(t);
@@ -143,7 +143,7 @@ static void a_timeout_names_the_late_ranks(weft_test *t)
 
     CHECK_OK(weft_group_split(t->group, 0, 0, NULL, &other));
     test_group_works(t->group);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1)
         test_await(&t->common->flags[0], 1);
     if (t->rank == 2)
@@ -196,7 +196,7 @@ static void abort_ends_every_wait(weft_test *t)
     CHECK_OK(weft_stream_run(held.stream, test_hold, &t->common->flags[t->rank], NULL));
     CHECK_OK(weft_recv(t->group, (weft_buffer){NULL, 0, WEFT_BYTES, NULL}, 1, 0, &pending[0]));
     CHECK_OK(weft_broadcast(t->group, held, 1, &pending[1]));
-    test_meet(t, t->size - 1);
+    test_barrier(t, t->size - 1);
     const bool aborts = t->rank == 0;
     if (aborts)
         CHECK_EQ(pthread_create(&thread, NULL, abort_soon, t->group), 0);

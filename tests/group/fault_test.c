@@ -41,7 +41,7 @@ static int count_shared_mappings(void)
     return count;
 }
 
-static void check_verdict(const fault *self, weft_status status)
+static void check_result(const fault *self, weft_status status)
 {
     char name[32];
 
@@ -78,7 +78,7 @@ static void no_hang_no_wrong_result_no_leak(weft_test *t)
     self.delay = (double)test_random(&seed, 20000) * 1e-6;
     const int descriptors = test_count_entries("/proc/self/fd");
     CHECK_OK(weft_group_create(&t->options, &t->group));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (self.stops)
         CHECK_OK(weft_group_set_timeout(t->group, STOP_TIMEOUT_MS));
     if (t->rank == self.victim)
@@ -87,7 +87,7 @@ static void no_hang_no_wrong_result_no_leak(weft_test *t)
     const weft_status status = program_run(&(program){{t->group, t->group}, seed, INT32_MAX});
     if (t->rank == self.victim) /* only if a busy machine made the timeout come first */
         test_sleep(TEST_TIMEOUT_MS / 1e3);
-    check_verdict(&self, status);
+    check_result(&self, status);
     survivors_go_on(&self);
 
     weft_group_destroy(t->group);

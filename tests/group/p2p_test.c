@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The largest eager message, and a queue. */
-enum { EAGER_BYTES = 32 << 10, QUEUE_BYTES = 256 << 10, LARGE = 3 * QUEUE_BYTES + 7 };
+/* On one host: the largest eager message, and a FIFO's ring. */
+enum { EAGER_BYTES = 32 << 10, RING_BYTES = 256 << 10, LARGE = 3 * RING_BYTES + 7 };
 
 static weft_buffer empty(size_t bytes)
 {
@@ -28,8 +28,8 @@ static void check_and_free(weft_buffer buffer, uint64_t seed)
 
 static void ring_at_every_threshold(weft_test *t)
 {
-    static const size_t thresholds[] = {1,           32,   EAGER_BYTES, 2 * (size_t)EAGER_BYTES,
-                                        QUEUE_BYTES, LARGE};
+    static const size_t thresholds[] = {1,          32,   EAGER_BYTES, 2 * (size_t)EAGER_BYTES,
+                                        RING_BYTES, LARGE};
     const int next = (t->rank + 1) % t->size, previous = (t->rank + t->size - 1) % t->size;
 
     for (size_t i = 0; i < 3 * WEFT_COUNT_OF(thresholds); i++) {
@@ -39,7 +39,7 @@ static void ring_at_every_threshold(weft_test *t)
                                        {WEFT_RECV, empty(bytes), previous, -5}};
             weft_work *work = NULL;
 
-            /* Batches and single calls meet each other. */
+            /* Batches and single calls match each other. */
             if ((manner + t->rank) % 3 < 2) {
                 CHECK_OK(weft_batch_send_recv(t->group, ops, 2,
                                               (manner + t->rank) % 3 == 1 ? &work : NULL));
@@ -75,7 +75,8 @@ static void batches_cannot_deadlock(weft_test *t)
     CHECK_OK(weft_batch_send_recv(t->group, NULL, 0, NULL));
 }
 
-/* More early bytes than a sender may be ahead by, large ones among them, received last first. */
+/* More unexpected bytes than a sender has credits for, large messages among them, received in
+ * reverse. */
 static void unmatched_messages_hold_up_nothing(weft_test *t)
 {
     enum { MESSAGES = 400 };

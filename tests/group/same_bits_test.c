@@ -56,8 +56,8 @@ static void wherever_the_values_lie(weft_test *t)
 /* Rounding after each addition would give 258. */
 static void bfloat16_rounds_once(weft_test *t)
 {
-    static const double terms[] = {256, 1, 1, 2};
-    uint16_t value[] = {(uint16_t)reference_encode(WEFT_BFLOAT16, terms[t->rank])};
+    static const double inputs[] = {256, 1, 1, 2};
+    uint16_t value[] = {(uint16_t)reference_encode(WEFT_BFLOAT16, inputs[t->rank])};
 
     CHECK_OK(weft_all_reduce(t->group, BUFFER(value, WEFT_BFLOAT16), BUFFER(value, WEFT_BFLOAT16),
                              WEFT_SUM, NULL));

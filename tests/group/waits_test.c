@@ -60,7 +60,7 @@ static void calls_behind_a_function_fail_and_leave_their_buffers(weft_test *t)
         value = 1;
         CHECK_OK(p2p ? weft_send(t->group, INT32(value), 0, 0, &work)
                      : weft_broadcast(t->group, INT32(value), 1, &work));
-        test_meet(t, 2);
+        test_barrier(t, 2);
         test_await(&t->common->flags[0], 1);
         if (aborts)
             weft_group_abort(t->group, "enough");
@@ -70,7 +70,7 @@ static void calls_behind_a_function_fail_and_leave_their_buffers(weft_test *t)
         weft_stream_release(follower);
         return;
     }
-    test_meet(t, 2);
+    test_barrier(t, 2);
     start_holding(stream, &stage, NULL);
     CHECK_OK(weft_group_set_timeout(t->group, aborts ? TEST_TIMEOUT_MS : SHORT_MS));
     CHECK_OK(p2p ? weft_recv(t->group, INT32(value), 1, 0, &work)
@@ -103,7 +103,7 @@ static void a_blocking_call_behind_a_function_times_out(weft_test *t)
     stop_holding(&stage);
 }
 
-static weft_status nap(void *stop)
+static weft_status sleep_until_stopped(void *stop)
 {
     if (!*(atomic_int *)stop)
         test_sleep(0.02);
@@ -115,7 +115,8 @@ static void short_functions_add_up(weft_test *t)
     atomic_int stop = 0;
 
     for (int i = 0; i < 5000; i++)
-        CHECK_EQ(weft_stream_run(stream_of(t->group, false), nap, &stop, NULL), WEFT_OK);
+        CHECK_EQ(weft_stream_run(stream_of(t->group, false), sleep_until_stopped, &stop, NULL),
+                 WEFT_OK);
     CHECK_OK(weft_group_set_timeout(t->group, SHORT_MS));
     CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT, "queued behind a function");
     stop = 1;

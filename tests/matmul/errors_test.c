@@ -161,7 +161,7 @@ static void ranks_that_disagree_are_named(weft_test *t)
 
 /* A producer of zeros, whose rank dies or waits at a given offset. */
 typedef struct script {
-    weft_compound_op routine;
+    weft_compound_op compound_op;
     weft_test *t;
     void (*at_chunk)(weft_test *t, weft_span chunk);
 } script;
@@ -190,7 +190,7 @@ static void finish(void *context)
 
 static weft_status run_script(const weft_call *call)
 {
-    script *self = (script *)call->routine;
+    script *self = (script *)call->compound_op;
     return weft_group_produce(self->t->group, call,
                               &(weft_producer){1 << 20, self, produce, consume, finish});
 }
@@ -198,7 +198,7 @@ static weft_status run_script(const weft_call *call)
 static weft_status play(weft_test *t, void (*at_chunk)(weft_test *, weft_span))
 {
     const script self = {{sizeof self, run_script}, t, at_chunk};
-    weft_call call = {.kind = WEFT_CALL_MATMUL_ALL_REDUCE, .routine = &self.routine};
+    weft_call call = {.kind = WEFT_CALL_MATMUL_ALL_REDUCE, .compound_op = &self.compound_op};
 
     if (t->parameter)
         test_use_pipeline(t->group);

@@ -283,18 +283,18 @@ static void the_counters_see_the_sums(weft_test *t)
 
 int main(void)
 {
-    for (size_t isa = 0; weft_isa_available(isa) && !test_is_brief(); isa++) {
+    for (size_t isa = 0; weft_isa_available(isa) && !test_is_reduced(); isa++) {
         RUN(local_products_match_float64, 1, .parameter = isa, .no_group = true);
         RUN(a_small_m_row_has_the_same_bits_in_any_batch, 1, .parameter = isa, .no_group = true);
     }
     for (int ranks = 1; ranks <= 4; ranks++) {
-        RUN(all_reduce_matches_float64, ranks, .full = test_is_brief() && ranks != 2);
-        RUN(reduce_scatter_matches_float64, ranks, .full = test_is_brief() && ranks != 3);
-        RUN(float32_has_the_unfused_bits, ranks, .full = test_is_brief());
+        RUN(all_reduce_matches_float64, ranks, .full = test_is_reduced() && ranks != 2);
+        RUN(reduce_scatter_matches_float64, ranks, .full = test_is_reduced() && ranks != 3);
+        RUN(float32_has_the_unfused_bits, ranks, .full = test_is_reduced());
     }
     RUN(the_pipeline_matches_float64, 3);
-    RUN(wide_kernels_match_float64, 2, .full = test_is_brief());
-    RUN(generic_kernels_match_float64, 2, .full = test_is_brief());
+    RUN(wide_kernels_match_float64, 2, .full = test_is_reduced());
+    RUN(generic_kernels_match_float64, 2, .full = test_is_reduced());
     for (size_t i = 0; i < WEFT_COUNT_OF(dtypes); i++)
         RUN(ping_pong_gives_the_same_bits, 2, .parameter = i);
     RUN(nans_are_the_same_on_all, 2, .parameter = 200);

@@ -47,7 +47,7 @@ static void sends_complete_before_their_receives(weft_test *t)
 
     for (int i = 0; t->rank == 0 && i < messages * t->size; i++)
         send_filled(t, bytes, i / messages, i % messages, (uint64_t)i);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     for (int tag = 0; tag < messages; tag++)
         receive_filled(t, bytes, 0, tag, (uint64_t)t->rank * messages + tag);
 }
@@ -60,7 +60,7 @@ static void a_sender_may_leave_before_its_receiver_starts(weft_test *t)
         weft_group_destroy(t->group);
         t->group = NULL;
     }
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     for (int i = t->rank - 1; t->rank > 0 && i < 8; i += 2)
         receive_filled(t, EAGER_BYTES, 0, 0, (uint64_t)i);
 }
@@ -83,7 +83,7 @@ static void a_larger_send_waits_for_its_receive(weft_test *t)
         CHECK_OK(weft_send(t->group, data, 1, 0, &work));
     test_group_works(t->group);
     CHECK(!work || !weft_work_done(work));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1)
         receive_filled(t, data.count, 0, 0, 1);
     if (work)
@@ -98,10 +98,10 @@ static void a_wrong_receive_discards_every_frame(weft_test *t)
 
     if (t->rank == 1)
         CHECK_OK(weft_recv(t->group, wrong, 0, 0, &work));
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     for (uint64_t i = 0; t->rank == 0 && i < 3; i++)
         send_filled(t, EAGER_BYTES, 1, 0, i);
-    test_meet(t, t->size);
+    test_barrier(t, t->size);
     if (t->rank == 1) { /* One message was expected, and the next is unexpected. */
         CHECK_FAILS(weft_work_wait(work, 0), WEFT_ERR_MISMATCH, "sent 262144 elements");
         weft_work_release(work);

@@ -7,22 +7,22 @@
 
 enum { GUARD_BYTES = 64, TAIL = 3, POISON = 0xa5 };
 
-static bool is_one_of(const trial *self, unsigned kinds)
+static bool is_one_of(const test_case *self, unsigned kinds)
 {
     return (kinds >> self->kind & 1) != 0;
 }
 
-#define KIND(name) (1U << TRIAL_##name)
+#define KIND(name) (1U << CASE_##name)
 #define EXCHANGES (KIND(ALL_TO_ALL) | KIND(ALL_TO_ALL_V) | KIND(ALL_TO_ALL_VC))
 #define SCATTERS (EXCHANGES | KIND(SCATTER) | KIND(REDUCE_SCATTER) | KIND(REDUCE_SCATTER_V))
 #define GATHERS (EXCHANGES | KIND(ALL_GATHER) | KIND(GATHER) | KIND(ALL_GATHER_V))
 #define REDUCES (KIND(ALL_REDUCE) | KIND(REDUCE) | KIND(REDUCE_SCATTER) | KIND(REDUCE_SCATTER_V))
 
-trial trial_random(weft_group *group, uint64_t *state, size_t most_count)
+test_case case_random(weft_group *group, uint64_t *state, size_t most_count)
 {
-    trial self = {.group = group};
+    test_case self = {.group = group};
 
-    self.kind = test_random(state, TRIAL_KINDS);
+    self.kind = test_random(state, CASE_KINDS);
     do {
         self.dtype = WEFT_BYTES + test_random(state, WEFT_FLOAT64);
         self.op = test_random(state, WEFT_BIT_XOR + 1);
@@ -33,18 +33,18 @@ trial trial_random(weft_group *group, uint64_t *state, size_t most_count)
     return self;
 }
 
-size_t trial_bytes(size_t count, weft_dtype dtype, int ranks)
+size_t case_bytes(size_t count, weft_dtype dtype, int ranks)
 {
     return 2 * (count * (size_t)ranks + TAIL) * weft_dtype_size(dtype) + 3 * (size_t)GUARD_BYTES;
 }
 
-static size_t count_between(const trial *self, int from, int to)
+static size_t count_between(const test_case *self, int from, int to)
 {
     if (is_one_of(self, KIND(BROADCAST) | KIND(SCATTER)) && from != self->root)
         return 0;
     if (is_one_of(self, KIND(REDUCE) | KIND(GATHER)) && to != self->root)
         return 0;
-    if (self->kind < TRIAL_ALL_GATHER_V)
+    if (self->kind < CASE_ALL_GATHER_V)
         return self->count;
 
     const int row = is_one_of(self, GATHERS) ? from : 0,
@@ -55,7 +55,7 @@ static size_t count_between(const trial *self, int from, int to)
 }
 
 /* Where the block for `to` starts in the src of `from`; for `size`, where the last one ends. */
-static size_t src_start(const trial *self, int from, int to)
+static size_t src_start(const test_case *self, int from, int to)
 {
     size_t start = 0;
     for (int peer = 0; peer < to && is_one_of(self, SCATTERS); peer++)
@@ -63,7 +63,7 @@ static size_t src_start(const trial *self, int from, int to)
     return start;
 }
 
-static size_t dst_start(const trial *self, int from)
+static size_t dst_start(const test_case *self, int from)
 {
     size_t start = 0;
     for (int peer = 0; peer < from && is_one_of(self, GATHERS); peer++)
@@ -71,7 +71,7 @@ static size_t dst_start(const trial *self, int from)
     return start;
 }
 
-static uint64_t input(const trial *self, int rank, size_t index)
+static uint64_t input(const test_case *self, int rank, size_t index)
 {
     const uint64_t random = weft_hash(self->seed + (uint64_t)rank, index);
     const int small = (int)(random % 4) + 1;
@@ -84,10 +84,10 @@ static uint64_t input(const trial *self, int rank, size_t index)
     return reference_element(self->dtype, random);
 }
 
-void trial_prepare(trial *self)
+void case_prepare(test_case *self)
 {
     const size_t width = weft_dtype_size(self->dtype),
-                 tail = self->kind >= TRIAL_ALL_GATHER_V ? TAIL : 0;
+                 tail = self->kind >= CASE_ALL_GATHER_V ? TAIL : 0;
     const int rank = self->rank = weft_group_rank(self->group),
               size = self->size = weft_group_size(self->group);
     size_t sent = 0, received = 0;
@@ -106,7 +106,7 @@ void trial_prepare(trial *self)
     self->memory = self->arena ? self->arena : test_alloc(self->bytes);
     memset(self->memory, POISON, self->bytes);
     char *src = self->memory + GUARD_BYTES, *dst = src + (sent + tail) * width + GUARD_BYTES;
-    if (self->kind == TRIAL_BROADCAST ||
+    if (self->kind == CASE_BROADCAST ||
         (self->in_place && !is_one_of(self, EXCHANGES) && received > 0)) {
         if (!is_one_of(self, SCATTERS))
             src = dst + dst_start(self, rank) * width;
@@ -120,7 +120,7 @@ void trial_prepare(trial *self)
     self->before = memcpy(test_alloc(self->bytes), self->memory, self->bytes);
 }
 
-static weft_status start_uneven(const trial *self, weft_work **work)
+static weft_status start_uneven(const test_case *self, weft_work **work)
 {
     const size_t size = (size_t)self->size;
     int64_t row[TEST_MAX_RANKS], column[TEST_MAX_RANKS], matrix[TEST_MAX_RANKS * TEST_MAX_RANKS];
@@ -131,16 +131,16 @@ static weft_status start_uneven(const trial *self, weft_work **work)
         column[i] = self->matrix[i][self->rank];
         memcpy(matrix + i * size, self->matrix[i], size * sizeof *matrix);
     }
-    if (self->kind == TRIAL_ALL_GATHER_V)
+    if (self->kind == CASE_ALL_GATHER_V)
         return weft_all_gather_v(self->group, self->src, self->dst, column, size, work);
-    if (self->kind == TRIAL_REDUCE_SCATTER_V)
+    if (self->kind == CASE_REDUCE_SCATTER_V)
         return weft_reduce_scatter_v(self->group, self->src, self->dst, row, size, self->op, work);
-    if (self->kind == TRIAL_ALL_TO_ALL_V)
+    if (self->kind == CASE_ALL_TO_ALL_V)
         return weft_all_to_all_v(self->group, self->src, self->dst, row, column, size, work);
     return weft_all_to_all_vc(self->group, self->src, self->dst, matrix, size * size, work);
 }
 
-static weft_status start_listed(const trial *self, weft_work **work)
+static weft_status start_listed(const test_case *self, weft_work **work)
 {
     const size_t size = (size_t)self->size;
     weft_buffer blocks[TEST_MAX_RANKS];
@@ -151,16 +151,16 @@ static weft_status start_listed(const trial *self, weft_work **work)
         blocks[i].data =
             (char *)blocks[i].data + i * blocks[i].count * weft_dtype_size(self->dtype);
     }
-    if (self->kind == TRIAL_ALL_GATHER)
+    if (self->kind == CASE_ALL_GATHER)
         return weft_all_gather_list(self->group, self->src, blocks, size, work);
-    if (self->kind == TRIAL_GATHER)
+    if (self->kind == CASE_GATHER)
         return weft_gather_list(self->group, self->src, blocks, size, self->root, work);
-    if (self->kind == TRIAL_SCATTER)
+    if (self->kind == CASE_SCATTER)
         return weft_scatter_list(self->group, blocks, size, self->dst, self->root, work);
     return weft_reduce_scatter_list(self->group, blocks, size, self->dst, self->op, work);
 }
 
-weft_status trial_start(trial *self, weft_work **work)
+weft_status case_start(test_case *self, weft_work **work)
 {
     const bool lists = weft_hash(self->seed, (uint64_t)self->rank) % 3 == 0;
 
@@ -168,42 +168,42 @@ weft_status trial_start(trial *self, weft_work **work)
         is_one_of(self, KIND(ALL_GATHER) | KIND(GATHER) | KIND(SCATTER) | KIND(REDUCE_SCATTER)))
         return start_listed(self, work);
     switch (self->kind) {
-    case TRIAL_BROADCAST:
+    case CASE_BROADCAST:
         return weft_broadcast(self->group, self->dst, self->root, work);
-    case TRIAL_ALL_REDUCE:
+    case CASE_ALL_REDUCE:
         return weft_all_reduce(self->group, self->src, self->dst, self->op, work);
-    case TRIAL_REDUCE:
+    case CASE_REDUCE:
         return weft_reduce(self->group, self->src, self->dst, self->op, self->root, work);
-    case TRIAL_ALL_GATHER:
+    case CASE_ALL_GATHER:
         return weft_all_gather(self->group, self->src, self->dst, work);
-    case TRIAL_GATHER:
+    case CASE_GATHER:
         return weft_gather(self->group, self->src, self->dst, self->root, work);
-    case TRIAL_SCATTER:
+    case CASE_SCATTER:
         return weft_scatter(self->group, self->src, self->dst, self->root, work);
-    case TRIAL_REDUCE_SCATTER:
+    case CASE_REDUCE_SCATTER:
         return weft_reduce_scatter(self->group, self->src, self->dst, self->op, work);
-    case TRIAL_ALL_TO_ALL:
+    case CASE_ALL_TO_ALL:
         return weft_all_to_all(self->group, self->src, self->dst, work);
     default:
         return start_uneven(self, work);
     }
 }
 
-static void expect_reduction(const trial *self, char *dst)
+static void expect_reduction(const test_case *self, char *dst)
 {
     const size_t start = src_start(self, 0, self->rank);
-    uint64_t terms[TEST_MAX_RANKS];
+    uint64_t inputs[TEST_MAX_RANKS];
 
     for (size_t i = 0; i < (size_t)self->matrix[0][self->rank]; i++) {
         for (int from = 0; from < self->size; from++)
-            terms[from] = input(self, from, start + i);
+            inputs[from] = input(self, from, start + i);
         reference_store(self->dtype, dst, i,
-                        reference_reduce_by_host(self->dtype, self->op, terms, self->hosts,
+                        reference_reduce_by_host(self->dtype, self->op, inputs, self->hosts,
                                                  (size_t)self->size));
     }
 }
 
-static void expect_blocks(const trial *self, char *dst)
+static void expect_blocks(const test_case *self, char *dst)
 {
     for (int from = 0; from < self->size; from++) {
         const size_t there = src_start(self, from, self->rank), here = dst_start(self, from);
@@ -212,7 +212,7 @@ static void expect_blocks(const trial *self, char *dst)
     }
 }
 
-void trial_verify(trial *self)
+void case_verify(test_case *self)
 {
     char *dst = self->before + ((char *)self->dst.data - self->memory);
 
@@ -224,23 +224,23 @@ void trial_verify(trial *self)
         test_fail(__FILE__, __LINE__, "wrong bytes: kind %d, %zu of %s, %s, in place %d, arena %d",
                   (int)self->kind, self->count, weft_dtype_name(self->dtype),
                   weft_op_name(self->op), self->in_place, self->arena != NULL);
-    trial_free(self);
+    case_free(self);
 }
 
-void trial_free(trial *self)
+void case_free(test_case *self)
 {
     if (!self->arena)
         free(self->memory);
     free(self->before);
 }
 
-void trial_run(trial self, bool asynchronous)
+void case_run(test_case self, bool asynchronous)
 {
     weft_work *work = NULL;
 
-    trial_prepare(&self);
-    CHECK_OK(trial_start(&self, asynchronous ? &work : NULL));
+    case_prepare(&self);
+    CHECK_OK(case_start(&self, asynchronous ? &work : NULL));
     if (asynchronous)
         test_complete(work);
-    trial_verify(&self);
+    case_verify(&self);
 }

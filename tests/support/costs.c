@@ -48,10 +48,10 @@ static meter start_meter(weft_group *group)
     return self;
 }
 
-static void check_broadcast(meter *self, char *data, size_t block, size_t lane)
+static void check_broadcast(meter *self, char *data, size_t block, size_t slice_bytes)
 {
     const size_t n = (size_t)weft_group_size(self->group), outside = n - n / self->hosts;
-    const size_t pieces = weft_divide_up(block, lane);
+    const size_t chunks = weft_divide_up(block, slice_bytes);
     const int rank = weft_group_rank(self->group);
 
     CHECK_OK(weft_broadcast(self->group, (weft_buffer){data, outside * block, WEFT_BYTES, NULL}, 0,
@@ -59,7 +59,7 @@ static void check_broadcast(meter *self, char *data, size_t block, size_t lane)
     const size_t copies = rank == 0                                 ? outside
                           : weft_group_host(self->group, rank) == 0 ? 0
                                                                     : self->hosts - 2;
-    expect(self, copies * pieces, copies * block);
+    expect(self, copies * chunks, copies * block);
 }
 
 static size_t private_bytes(void)
@@ -79,8 +79,8 @@ void test_check_costs(weft_group *group, size_t block)
 {
     meter self = start_meter(group);
     const size_t n = (size_t)weft_group_size(group), others = self.hosts - 1;
-    const size_t lane = weft_min(weft_max(8 * (size_t)MIB / n, 32 << 10), MIB) / 64 * 64;
-    const size_t pieces = weft_divide_up(block, lane), outside = n - n / self.hosts;
+    const size_t slice_bytes = weft_min(weft_max(8 * (size_t)MIB / n, 32 << 10), MIB) / 64 * 64;
+    const size_t chunks = weft_divide_up(block, slice_bytes), outside = n - n / self.hosts;
     const weft_buffer src = {test_alloc(n * block), n * block / 4, WEFT_FLOAT32, NULL},
                       dst = {test_alloc(n * block), n * block / 4, WEFT_FLOAT32, NULL},
                       one = {dst.data, block / 4, WEFT_FLOAT32, NULL},
@@ -88,21 +88,21 @@ void test_check_costs(weft_group *group, size_t block)
 
     memset(src.data, 1, n * block);
     memset(dst.data, 1, n * block);
-    const size_t memory = private_bytes() + (4 * n + 2 * self.hosts) * lane + outside * MIB;
+    const size_t memory = private_bytes() + (4 * n + 2 * self.hosts) * slice_bytes + outside * MIB;
 
     CHECK_OK(weft_barrier(group, NULL));
     expect(&self, 0, 0);
     CHECK_OK(weft_all_reduce(group, small, small, WEFT_SUM, NULL));
     expect(&self, 0, self.leads ? others * SMALL : 0);
     CHECK_OK(weft_all_reduce(group, src, dst, WEFT_SUM, NULL));
-    expect(&self, 2 * others * pieces, 2 * others * block);
+    expect(&self, 2 * others * chunks, 2 * others * block);
     CHECK_OK(weft_reduce_scatter(group, src, one, WEFT_SUM, NULL));
-    expect(&self, others * pieces, others * block);
+    expect(&self, others * chunks, others * block);
     CHECK_OK(weft_all_gather(group, one, src, NULL));
-    expect(&self, others * pieces, others * block);
+    expect(&self, others * chunks, others * block);
     CHECK_OK(weft_all_to_all(group, src, dst, NULL));
     expect(&self, outside * weft_divide_up(block, 4 * (size_t)MIB), outside * block);
-    check_broadcast(&self, dst.data, block, lane);
+    check_broadcast(&self, dst.data, block, slice_bytes);
     CHECK(private_bytes() <= memory || TEST_SANITIZED);
     free(src.data);
     free(dst.data);

@@ -107,7 +107,7 @@ static pid_t start_process(launch *ranks, int count)
     exit(EXIT_SUCCESS);
 }
 
-static outcome judge(const test_common *common, int rank, int status)
+static outcome check_exit(const test_common *common, int rank, int status)
 {
     const int number = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
 
@@ -143,7 +143,7 @@ static outcome await_processes(pid_t *pids, int count, const test_common *common
             if (pids[rank] == 0 || waitpid(pids[rank], &status, WNOHANG) != pids[rank])
                 continue;
             if (result == PASSED)
-                result = judge(common, rank, status);
+                result = check_exit(common, rank, status);
             pids[rank] = 0;
             left--;
         }
@@ -212,7 +212,7 @@ bool test_is_full(void)
     return getenv("WEFT_TEST_FULL") != NULL;
 }
 
-bool test_is_brief(void)
+bool test_is_reduced(void)
 {
     return TEST_UNDER_TSAN && !test_is_full();
 }
@@ -273,10 +273,10 @@ void test_await(atomic_int *counter, int value)
         CHECK(test_seconds() < deadline);
 }
 
-void test_meet(weft_test *t, int ranks)
+void test_barrier(weft_test *t, int ranks)
 {
-    CHECK(t->meetings < WEFT_COUNT_OF(t->common->arrivals));
-    atomic_int *arrivals = &t->common->arrivals[t->meetings++];
+    CHECK(t->barriers < WEFT_COUNT_OF(t->common->arrivals));
+    atomic_int *arrivals = &t->common->arrivals[t->barriers++];
     ++*arrivals;
     test_await(arrivals, ranks);
 }

@@ -20,7 +20,7 @@ typedef struct test_common {
     atomic_bool may_fail[TEST_MAX_RANKS];  /* by test_exit_with_failure */
     atomic_int finished;
     atomic_int flags[4];
-    atomic_int arrivals[4]; /* at each test_meet */
+    atomic_int arrivals[4]; /* at each test_barrier */
     _Atomic double when;
     atomic_bool has_short_timeout;
 } test_common;
@@ -31,7 +31,7 @@ typedef struct weft_test {
     weft_group_options options; /* with which it is made */
     test_common *common;
     uint64_t parameter;
-    size_t meetings;
+    size_t barriers;
 } weft_test;
 
 typedef struct test_setup {
@@ -76,7 +76,7 @@ enum { TEST_UNDER_TSAN = 0 };
 #define TEST_UNCHECKED __attribute__((no_sanitize("address", "thread", "undefined")))
 
 /* Whether to take fewer sizes and rounds: under the thread sanitizer, unless the run is full. */
-bool test_is_brief(void);
+bool test_is_reduced(void);
 
 _Noreturn __attribute__((format(printf, 3, 4))) void test_fail(const char *file, int line,
                                                                const char *format, ...);
@@ -127,7 +127,7 @@ void test_await(atomic_int *counter, int value);
 
 /* A barrier of `ranks` ranks without weft. A rank that breaks the group needs one before, or a slow
  * peer meets the failure a call early. */
-void test_meet(weft_test *t, int ranks);
+void test_barrier(weft_test *t, int ranks);
 
 /* By SIGKILL, so that no orderly shutdown warns the others. */
 _Noreturn void test_die(weft_test *t);

@@ -16,7 +16,7 @@ enum {
 
 typedef struct step {
     enum { IDLE, COLLECTIVE, MESSAGING } kind;
-    trial trial;
+    test_case collective;
     weft_p2p_op ops[2 * MESSAGES];
     uint64_t seeds[2 * MESSAGES];
     size_t op_count;
@@ -33,14 +33,14 @@ static uint8_t message_byte(uint64_t seed, size_t index)
  * so a call that starts early or is not waited for gives wrong bytes. */
 static weft_status restore_inputs(void *context)
 {
-    trial *self = context;
+    test_case *self = context;
     memcpy(self->memory, self->before, self->bytes);
     return WEFT_OK;
 }
 
 static weft_status verify_on_stream(void *context)
 {
-    trial_verify(&((step *)context)->trial);
+    case_verify(&((step *)context)->collective);
     ((step *)context)->kind = IDLE;
     return WEFT_OK;
 }
@@ -51,15 +51,16 @@ static weft_status start_collective(step *self, weft_group *group, uint64_t *sha
     const uint64_t manner = test_random(own, 4);
 
     self->kind = COLLECTIVE;
-    self->trial = trial_random(group, shared, MOST_COUNT);
-    self->trial.in_place = test_random(own, 2) == 1;
-    self->trial.stream = self->stream = manner >= 2 ? streams[test_random(own, STREAMS)] : NULL;
-    trial_prepare(&self->trial);
+    self->collective = case_random(group, shared, MOST_COUNT);
+    self->collective.in_place = test_random(own, 2) == 1;
+    self->collective.stream = self->stream =
+        manner >= 2 ? streams[test_random(own, STREAMS)] : NULL;
+    case_prepare(&self->collective);
     if (self->stream) {
-        memset(self->trial.memory, 0, self->trial.bytes);
-        CHECK_OK(weft_stream_run(self->stream, restore_inputs, &self->trial, NULL));
+        memset(self->collective.memory, 0, self->collective.bytes);
+        CHECK_OK(weft_stream_run(self->stream, restore_inputs, &self->collective, NULL));
     }
-    WEFT_TRY(trial_start(&self->trial, manner % 2 == 1 ? &self->works[0] : NULL));
+    WEFT_TRY(case_start(&self->collective, manner % 2 == 1 ? &self->works[0] : NULL));
     if (manner == 3)
         CHECK_OK(weft_stream_wait_for(self->stream, self->works[0]));
     if (self->stream)
@@ -125,7 +126,7 @@ static void finish(step *self, weft_error *failure)
         weft_work_release(reached);
     }
     if (self->kind == COLLECTIVE)
-        (failure->status == WEFT_OK ? trial_verify : trial_free)(&self->trial);
+        (failure->status == WEFT_OK ? case_verify : case_free)(&self->collective);
     for (size_t i = 0; i < self->op_count; i++) {
         uint8_t *data = self->ops[i].buffer.data;
         for (size_t at = 0; failure->status == WEFT_OK && at < self->ops[i].buffer.count; at++)

@@ -121,5 +121,5 @@ def alloc(
     ranks = weft_group(group)
     with ranks._refusing("alloc"):
         # NumPy lacks some of PyTorch's types, but has one of each size.
-        carrier = "complex128" if dtype.itemsize == 16 else f"i{dtype.itemsize}"
-    return torch.from_numpy(ranks.alloc(shape, carrier)).view(dtype)
+        same_size = "complex128" if dtype.itemsize == 16 else f"i{dtype.itemsize}"
+    return torch.from_numpy(ranks.alloc(shape, same_size)).view(dtype)

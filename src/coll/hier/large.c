@@ -356,7 +356,7 @@ static weft_status run(const transfer_plan *self, const phase *first, const phas
 
 /* ---- From a call to its phases */
 
-static size_t count_pieces(const transfer_plan *self, const weft_span *blocks)
+static size_t count_chunks(const transfer_plan *self, const weft_span *blocks)
 {
     size_t longest = 0;
 
@@ -441,13 +441,13 @@ static weft_status move(weft_hier_group *hier, const weft_call *call)
     self.slice_bytes = self.workspace->slice_bytes / self.form.width * self.width;
     if (!shape->reduces && (shape->scatters || shape->receivers == WEFT_THE_ROOT)) {
         self.slice_bytes = WEFT_FRAGMENT_BYTES;
-        self.chunks = weft_max(count_pieces(&self, sent), count_pieces(&self, received));
+        self.chunks = weft_max(count_chunks(&self, sent), count_chunks(&self, received));
         return run(&self, &direct, NULL);
     }
     if (shape->senders == WEFT_THE_ROOT)
         self.root_host = hier->topology.host_of[call->root];
     self.blocks = shape->scatters ? sent : shape->gathers ? received : split(&self);
-    self.chunks = count_pieces(&self, self.blocks);
+    self.chunks = count_chunks(&self, self.blocks);
     if (shape->gathers) {
         self.own = call->src;
         return run(&self, &all_gather, NULL);

@@ -93,10 +93,10 @@ static bool awaits(const void *context, int rank)
 static bool died_before_start(const weft_monitor *monitor, int dead, int peer)
 {
     const uint64_t since = weft_remote_monitor_gone_since(monitor->remote, dead);
-    weft_report report;
+    weft_rank_status report;
 
     return weft_now() >= weft_after(since, WEFT_GRACE_MS) &&
-           weft_remote_monitor_report(monitor->remote, peer, since, &report) &&
+           weft_remote_monitor_query(monitor->remote, peer, since, &report) &&
            report.sequence < monitor->call->sequence;
 }
 

@@ -126,12 +126,12 @@ static void step_ping_pong(const sum *self, size_t step)
     const weft_producer *producer = self->producer;
 
     if (self->rounds->rank == 0)
-        producer->lead(producer->context,
-                       step >= BUFFERS ? chunk_of(self, step - BUFFERS) : (weft_span){0, 0},
-                       chunk_of(self, step), buffer_of(self, 0, step));
+        producer->ping_pong_first(
+            producer->context, step >= BUFFERS ? chunk_of(self, step - BUFFERS) : (weft_span){0, 0},
+            chunk_of(self, step), buffer_of(self, 0, step));
     else if (step >= DELAY)
-        producer->follow(producer->context, chunk_of(self, step - DELAY),
-                         buffer_of(self, 0, step - DELAY));
+        producer->ping_pong_second(producer->context, chunk_of(self, step - DELAY),
+                                   buffer_of(self, 0, step - DELAY));
 }
 
 static weft_status sum_in_steps(weft_rounds *rounds, const weft_producer *producer, bool in_parts)
@@ -140,7 +140,8 @@ static weft_status sum_in_steps(weft_rounds *rounds, const weft_producer *produc
     const size_t room = in_parts ? buffer - part_floats(rounds, buffer) : buffer;
     const sum self = {rounds, producer, in_parts, buffer, room - room % WEFT_CHUNK_GRAIN};
     const size_t chunks = weft_divide_up(producer->count, self.chunk_floats);
-    bool ping_pong = rounds->size == 2 && producer->lead && chunks >= MIN_PING_PONG_CHUNKS;
+    bool ping_pong =
+        rounds->size == 2 && producer->ping_pong_first && chunks >= MIN_PING_PONG_CHUNKS;
 
     /* The first round frees both slots, and the last gives them back to ordinary rounds. */
     *(bool *)weft_rounds_outgoing(rounds, sizeof ping_pong) = ping_pong;

@@ -123,7 +123,7 @@ static int free_port(void)
 }
 
 /* Rank 0 comes last, so the others wait for its store. Then they make a second group at once. */
-static void meet_at_rank_0(weft_test *t, const char *rank, const char *size)
+static void use_store_at_rank_0(weft_test *t, const char *rank, const char *size)
 {
     set_number(rank, t->rank);
     set_number(size, t->size);
@@ -144,7 +144,7 @@ static void launchers_bootstrap_at_the_master(weft_test *t)
     setenv("RANK", "1", true);
     CHECK_FAILS(weft_group_create(NULL, &t->group), WEFT_ERR_INVALID, "so MASTER_PORT must be too");
     set_number("MASTER_PORT", (int)t->parameter);
-    meet_at_rank_0(t, "RANK", "WORLD_SIZE");
+    use_store_at_rank_0(t, "RANK", "WORLD_SIZE");
 }
 
 static void launchers_bootstrap_at_a_url(weft_test *t)
@@ -153,7 +153,7 @@ static void launchers_bootstrap_at_a_url(weft_test *t)
 
     weft_text_add(&url, "tcp://127.0.0.1:%d", (int)t->parameter);
     setenv("WEFT_STORE", url.chars, true);
-    meet_at_rank_0(t, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+    use_store_at_rank_0(t, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
 }
 
 /* The step's first host is 127.0.0.1, written as Slurm would write a range of names. */
@@ -162,7 +162,7 @@ static void srun_needs_no_settings(weft_test *t)
     setenv("SLURM_STEP_NODELIST", "127.[0,4].0.[1-3,7],127.0.0.9", true);
     set_number("SLURM_JOB_ID", (int)t->parameter);
     setenv("SLURM_STEP_ID", "0", true);
-    meet_at_rank_0(t, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+    use_store_at_rank_0(t, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
 }
 
 static void a_bad_variable_is_named(weft_test *t)

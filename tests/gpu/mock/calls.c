@@ -10,9 +10,9 @@ typedef struct pattern {
     ncclRedOp_t op;
 } pattern;
 
-static bool includes(int party, int rank)
+static bool includes(int participants, int rank)
 {
-    return party == EVERYONE || party == rank;
+    return participants == EVERYONE || participants == rank;
 }
 
 static ncclResult_t collective(pattern how, const void *input, void *output, size_t count,
