@@ -82,7 +82,7 @@ weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_
     config.parent = parent->state;
     config.parent_ranks = ranks;
     config.is_gone = is_gone_from_parent;
-    config.context = &(members){parent, ranks};
+    config.gone_context = &(members){parent, ranks};
     options.backend = parent->backend->name;
     return weft_group_open(&config, &options, parent->owner, group);
 }
@@ -93,9 +93,11 @@ static bool find_in_job(const weft_group_options *options, const weft_group_conf
                         int *ranks)
 {
     const weft_group *job = options->job;
+    const char *backend = getenv("WEFT_BACKEND");
     int found = 0;
 
-    if (!job || !options->job_ranks || options->backend || options->host_label)
+    if (!job || !options->job_ranks || options->backend || options->host_label ||
+        (backend && strcmp(backend, job->backend->name) != 0))
         return false;
     for (int i = 0; i < config->size; i++)
         for (int rank = 0; rank < job->size; rank++)

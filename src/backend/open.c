@@ -1,13 +1,13 @@
 /* Assembling a back end. Across hosts a rank opens its transport, its remote monitor, the local
  * group of its host, and its progress threads, in that order. */
-#include "backend/hosts.h"
-#include "backend/shm.h"
-#include "backend/state.h"
+#include "backend/open.h"
+
 #include "bootstrap/local_join.h"
 #include "coll/hier/collectives.h"
 #include "coll/hier/header_exchange.h"
 #include "p2p/p2p.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static void init_state(weft_shm_state *self, const weft_group_config *config)
@@ -69,14 +69,13 @@ weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance
 
 /* ---- Across hosts */
 
-static void init_hosts(weft_hosts_state *self, const weft_hosts_setup *setup)
+static void init_hosts(weft_hosts_state *self, const weft_bootstrap *bootstrap)
 {
-    const weft_group_config *config = setup->config;
+    const weft_group_config *config = &bootstrap->config;
     weft_hier_group *hier = &self->hier;
 
     init_state(&self->base, config);
-    self->runtime = weft_runtime_retain(setup->runtime);
-    memcpy(self->infos, setup->infos, (size_t)config->size * sizeof *self->infos);
+    memcpy(self->infos, bootstrap->infos, (size_t)config->size * sizeof *self->infos);
     *hier = (weft_hier_group){config->rank,
                               config->size,
                               .kernels = config->kernels,
@@ -88,7 +87,7 @@ static void init_hosts(weft_hosts_state *self, const weft_hosts_setup *setup)
     hier->host = hier->topology.host_of[hier->rank];
     hier->local_size = weft_topology_local_size(&hier->topology, hier->host);
     hier->is_flat = hier->topology.hosts == hier->size;
-    weft_monitor_span_hosts(hier->monitor, &hier->topology, (uint32_t)setup->id);
+    weft_monitor_span_hosts(hier->monitor, &hier->topology, (uint32_t)bootstrap->id);
     for (int i = 0; i < hier->local_size; i++)
         self->local_job_ranks[i] = config->job_ranks[hier->monitor->parent.ranks[i]];
     const weft_cpu_sharing sharing =
@@ -133,15 +132,15 @@ static weft_poll poll_connections(void *context)
     return all ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-static weft_status start_remote_monitor(weft_hosts_state *self, const weft_hosts_setup *setup)
+static weft_status start_remote_monitor(weft_hosts_state *self, const weft_bootstrap *bootstrap)
 {
     enum { MAX_CONNECT_MS = 3000 };
-    const weft_group_config *config = setup->config;
+    const weft_group_config *config = &bootstrap->config;
     const weft_transport *transport = self->base.p2p.net.fragments.transport;
     weft_monitor *monitor = &self->base.monitor;
     weft_remote_monitor_setup remote = {.rank = config->rank,
                                         .size = config->size,
-                                        .secret = setup->secret,
+                                        .secret = bootstrap->secret,
                                         .infos = self->infos,
                                         .address = "",
                                         .job_ranks = config->job_ranks,
@@ -175,39 +174,40 @@ static weft_status check_remote(const void *monitor)
     return weft_remote_monitor_check(((const weft_monitor *)monitor)->remote);
 }
 
-static weft_status open_host(weft_hosts_state *self, const weft_hosts_setup *setup)
+static weft_status open_host(weft_hosts_state *self, const weft_bootstrap *bootstrap)
 {
     const weft_hier_group *hier = &self->hier;
 
     WEFT_TRY(open_local_group(
-        &self->base,
-        &(weft_group_config){.rank = hier->topology.local_rank[hier->rank],
-                             .size = hier->local_size,
-                             .key = {weft_hash(setup->id, (uint64_t)hier->host), setup->secret},
-                             .job_ranks = self->local_job_ranks,
-                             .owner = setup->config->owner,
-                             .timeout_ms = setup->config->timeout_ms,
-                             .kernels = hier->kernels,
-                             .is_gone = is_local_rank_gone,
-                             .watch = check_remote,
-                             .context = hier->monitor,
-                             .hier_parent = &hier->monitor->parent}));
+        &self->base, &(weft_group_config){
+                         .rank = hier->topology.local_rank[hier->rank],
+                         .size = hier->local_size,
+                         .key = {weft_hash(bootstrap->id, (uint64_t)hier->host), bootstrap->secret},
+                         .job_ranks = self->local_job_ranks,
+                         .owner = bootstrap->config.owner,
+                         .timeout_ms = bootstrap->config.timeout_ms,
+                         .kernels = hier->kernels,
+                         .is_gone = is_local_rank_gone,
+                         .watch = check_remote,
+                         .gone_context = hier->monitor,
+                         .context = hier->monitor,
+                         .hier_parent = &hier->monitor->parent}));
     /* The group may have failed before the local group existed. Pass that failure on now. */
     const weft_status status = check_remote(hier->monitor);
     return status == WEFT_OK ? weft_p2p_start_threads(hier->p2p)
                              : weft_local_monitor_break(&hier->monitor->local, status);
 }
 
-static weft_status start_hosts(weft_hosts_state *self, const weft_hosts_setup *setup)
+static weft_status start_hosts(weft_hosts_state *self, const weft_bootstrap *bootstrap)
 {
-    const weft_group_config *config = setup->config;
+    const weft_group_config *config = &bootstrap->config;
     weft_error own;
 
     /* A rank whose transport fails still starts its monitor, to tell the others. */
-    weft_error_keep(&own, open_transport(self, &setup->secret));
-    WEFT_TRY(start_remote_monitor(self, setup));
+    weft_error_keep(&own, open_transport(self, &bootstrap->secret));
+    WEFT_TRY(start_remote_monitor(self, bootstrap));
     if (own.status == WEFT_OK)
-        weft_error_keep(&own, open_host(self, setup));
+        weft_error_keep(&own, open_host(self, bootstrap));
     if (own.status == WEFT_OK) /* This connects the leaders, and shows that the transport works. */
         return weft_hier_run(&self->hier,
                              &(weft_call){WEFT_CALL_BARRIER, .timeout_ms = config->timeout_ms});
@@ -218,28 +218,28 @@ static weft_status start_hosts(weft_hosts_state *self, const weft_hosts_setup *s
     return weft_error_raise(&own);
 }
 
-weft_status weft_hosts_open(const weft_hosts_setup *setup, weft_backend_instance *instance)
+weft_status weft_hosts_open(weft_bootstrap *bootstrap, weft_backend_instance *instance)
 {
-    const bool is_ucx = setup->config->backend == weft_backend_ucx.name;
+    const bool is_ucx = bootstrap->config.backend == weft_backend_ucx.name;
+    const weft_hosts_state *parent = bootstrap->config.parent;
     weft_hosts_state *self = weft_calloc(sizeof *self, "a group");
 
-    if (!self)
+    if (self)
+        self->runtime = parent ? weft_runtime_retain(parent->runtime)
+                               : weft_runtime_create(&bootstrap->interface, bootstrap->listener);
+    if (!self || !self->runtime) {
+        free(self);
         return WEFT_ERR_RESOURCE;
-    init_hosts(self, setup);
-    const weft_status status = start_hosts(self, setup);
+    }
+    bootstrap->listener = -1;
+    init_hosts(self, bootstrap);
+    const weft_status status = start_hosts(self, bootstrap);
     if (status != WEFT_OK) {
         weft_hosts_leave(self);
         weft_hosts_close(self);
         return status;
     }
     *instance = (weft_backend_instance){is_ucx ? &weft_backend_ucx : &weft_backend_hosts, self,
-                                        setup->id, setup->secret};
+                                        bootstrap->id, bootstrap->secret};
     return WEFT_OK;
-}
-
-weft_hosts_parent weft_hosts_as_parent(const void *state)
-{
-    const weft_hosts_state *self = state;
-    return (weft_hosts_parent){self->hier.rank, self->runtime, self->infos,
-                               self->base.monitor.remote};
 }

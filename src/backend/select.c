@@ -2,8 +2,7 @@
  * library, and switch to TCP once the store shows that the job has a second host. */
 #include "backend/select.h"
 
-#include "backend/hosts.h"
-#include "backend/shm.h"
+#include "backend/open.h"
 #include "base/numbers.h"
 #include "bootstrap/tcp_join.h"
 
@@ -55,10 +54,14 @@ static weft_status read_entry(const weft_store *store, const char *name, bool *i
  * only makes one host's ranks bootstrap over TCP. */
 static weft_status announce_host(const weft_group_config *config)
 {
+    const weft_hosts_state *parent = config->parent;
     char own[ENTRY_BYTES], first[ENTRY_BYTES];
     weft_host_hash host_hash;
 
-    WEFT_TRY(weft_host_hash_find(NULL, &host_hash));
+    if (parent)
+        host_hash = parent->infos[parent->hier.rank].host_hash;
+    else
+        WEFT_TRY(weft_host_hash_find(NULL, &host_hash));
     snprintf(own, sizeof own, "%0*" PRIx64 " %" PRIx64, DIGITS, host_hash.host,
              weft_hash_text(0, config->label ? config->label : ""));
     memcpy(first, own, sizeof own);
@@ -87,46 +90,28 @@ static bool share_a_host(const weft_group_config *config, const weft_peer_info *
     return config->backend != weft_backend_ucx.name;
 }
 
-/* `inherited` is the parent's runtime, or NULL for a job's first group. */
-static weft_status open_hosts(weft_bootstrap *bootstrap, weft_runtime *inherited,
-                              weft_backend_instance *instance)
-{
-    weft_runtime *runtime = inherited
-                                ? weft_runtime_retain(inherited)
-                                : weft_runtime_create(&bootstrap->interface, bootstrap->listener);
-    if (!runtime)
-        return WEFT_ERR_RESOURCE;
-    bootstrap->listener = -1;
-
-    const weft_hosts_setup setup = {&bootstrap->config, runtime, bootstrap->infos, bootstrap->id,
-                                    bootstrap->secret};
-    const weft_status status = weft_hosts_open(&setup, instance);
-    weft_runtime_release(runtime);
-    return status;
-}
-
 static weft_status open_by_network(weft_group_config config, weft_backend_instance *instance)
 {
-    const weft_hosts_parent parent =
-        config.parent ? weft_hosts_as_parent(config.parent) : (weft_hosts_parent){0};
+    const weft_hosts_state *parent = config.parent;
 
-    if (!parent.infos)
+    if (!parent)
         WEFT_TRY(read_entry(config.store, more_networks_entry, &config.spans_networks));
-    else if (share_a_host(&config, parent.infos, config.parent_ranks))
+    else if (!config.store && share_a_host(&config, parent->infos, config.parent_ranks))
         return weft_shm_open(&config, instance);
     if (config.no_secret)
         WEFT_TRY(weft_error_raise(config.no_secret));
 
     weft_bootstrap *bootstrap = weft_tcp_bootstrap_open(
         &config, config.toward,
-        (weft_bootstrap_parent){parent.infos, parent.monitor,
-                                parent.runtime ? parent.runtime->router : NULL});
+        parent ? (weft_bootstrap_parent){parent->infos, parent->base.monitor.remote,
+                                         parent->runtime->router}
+               : (weft_bootstrap_parent){0});
     weft_status status = bootstrap ? weft_tcp_bootstrap_run(bootstrap) : WEFT_ERR_RESOURCE;
     if (status == WEFT_OK && share_a_host(&config, bootstrap->infos, NULL)) {
         config.key = (weft_key){bootstrap->id, bootstrap->secret};
         status = weft_shm_open(&config, instance);
     } else if (status == WEFT_OK) {
-        status = open_hosts(bootstrap, parent.runtime, instance);
+        status = weft_hosts_open(bootstrap, instance);
     }
     weft_tcp_bootstrap_close(bootstrap);
     return status;
@@ -172,7 +157,7 @@ static weft_status replace_shm(const weft_group_config *config, weft_backend_ins
     if (!stays && status == WEFT_OK) {
         bootstrap->id = weft_hash(config->key.address, instance->id);
         bootstrap->secret = instance->secret;
-        status = open_hosts(bootstrap, NULL, instance);
+        status = weft_hosts_open(bootstrap, instance);
     }
     weft_tcp_bootstrap_close(bootstrap);
     return status;
@@ -190,14 +175,14 @@ static weft_status open_on_one_host(const weft_group_config *config,
         local.context = config->store;
     }
     WEFT_TRY(weft_shm_open(&local, instance));
-    return config->backend ? replace_shm(config, instance) : WEFT_OK;
+    return config->backend && !config->parent ? replace_shm(config, instance) : WEFT_OK;
 }
 
 weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance)
 {
     if (config->size == 1 || config->backend == weft_backend_shm.name)
         return weft_shm_open(config, instance);
-    if (config->parent)
+    if (config->parent && (!config->store || config->backend == weft_backend_ucx.name))
         return open_by_network(*config, instance);
 
     const weft_status status = open_on_one_host(config, instance);

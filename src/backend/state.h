@@ -1,10 +1,12 @@
-/* The state of the back ends, which open.c assembles and close.c takes apart. `hosts` and `ucx` are
- * `shm` with a network added: `ucx` merely counts every rank as a host. */
+/* The state and the tables of the back ends. Those across hosts extend the one for one host. */
 #ifndef WEFT_BACKEND_STATE_H
 #define WEFT_BACKEND_STATE_H
 
 #include "backend/runtime.h"
+#include "call/backend.h"
 #include "coll/hier/hier_group.h"
+
+extern const weft_backend weft_backend_shm, weft_backend_hosts, weft_backend_ucx;
 
 typedef struct weft_shm_state {
     weft_monitor monitor;

@@ -1,6 +1,4 @@
 /* The tables of the back ends `shm`, `hosts` and `ucx`. */
-#include "backend/hosts.h"
-#include "backend/shm.h"
 #include "backend/state.h"
 #include "coll/hier/collectives.h"
 #include "coll/shm/collectives.h"

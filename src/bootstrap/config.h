@@ -25,7 +25,7 @@ typedef struct weft_group_config {
      * ends the bootstrap. */
     bool (*is_gone)(const void *context, int rank);
     weft_status (*watch)(const void *context);
-    const void *context;
+    const void *gone_context, *context;
 
     const char *backend;                 /* the name that was asked for, or NULL */
     const weft_hier_parent *hier_parent; /* optional */
@@ -37,7 +37,7 @@ typedef struct weft_group_config {
     bool spans_networks;         /* its hosts differ in more than their labels */
     const weft_error *no_secret; /* optional: why the key's secret may not be trusted at a port */
     /* A subgroup has the state of its parent's back end, which is `backend`, and its members'
-     * ranks there. It does not use `store`. */
+     * ranks there. Without a `store` it finds its root through the parent. */
     void *parent;
     const int *parent_ranks;
 } weft_group_config;

@@ -214,7 +214,7 @@ static const char *exit_reason_of(const root *self, int rank)
 
     if (parent)
         return weft_remote_monitor_exit_reason(parent, config->parent_ranks[rank]);
-    return config->is_gone && config->is_gone(config->context, rank) ? WEFT_DIED : NULL;
+    return config->is_gone && config->is_gone(config->gone_context, rank) ? WEFT_DIED : NULL;
 }
 
 /* A failure is only recorded here. poll_joiners ends the wait, after lingering. */

@@ -117,7 +117,7 @@ static weft_status join(weft_bootstrap *self, const weft_sockaddr *address)
     return status == WEFT_RETRY ? weft_in(weft_sockaddr_text(address).chars, status) : status;
 }
 
-/* ---- A job's first group */
+/* ---- With a store */
 
 /* The entries' names never change, so that builds with different protocols find each other. */
 static weft_status agree_on_entry(const weft_bootstrap *self, uint64_t step,
@@ -179,7 +179,7 @@ static weft_status attempt_by_store(weft_bootstrap *self)
     return status;
 }
 
-/* ---- A subgroup */
+/* ---- A subgroup without a store */
 
 static const char *exit_reason_of_root(const weft_bootstrap *self)
 {
@@ -216,7 +216,7 @@ static weft_status explain(weft_bootstrap *self, const char *last_error)
 {
     const weft_group_config *config = &self->config;
 
-    if (config->parent)
+    if (!config->store)
         return diagnose_root(self, WEFT_ERR_TIMEOUT, WEFT_NEVER_ARRIVED);
     return weft_fail(WEFT_ERR_TIMEOUT,
                      "%s timed out in start-up (its timeout is %g s): the hosts do not reach "
@@ -229,22 +229,24 @@ static weft_status explain(weft_bootstrap *self, const char *last_error)
 weft_status weft_tcp_bootstrap_run(weft_bootstrap *self)
 {
     weft_group_config *config = &self->config;
+    weft_status status;
 
-    if (!config->parent) {
+    if (config->store) {
         config->watch = check_not_replaced;
         config->context = self;
-        return weft_bootstrap_run(self, self->listener >= 0, attempt_by_store, explain);
+        status = weft_bootstrap_run(self, self->listener >= 0, attempt_by_store, explain);
+    } else {
+        self->root_id = config->key.address;
+        for (int rank = 1; rank < config->size; rank++)
+            if (config->parent_ranks[rank] < config->parent_ranks[self->root])
+                self->root = rank;
+        status = weft_bootstrap_run(self, self->root == config->rank, attempt_by_parent, explain);
     }
-    self->root_id = config->key.address;
-    for (int rank = 1; rank < config->size; rank++)
-        if (config->parent_ranks[rank] < config->parent_ranks[self->root])
-            self->root = rank;
-
-    const weft_status status =
-        weft_bootstrap_run(self, self->root == config->rank, attempt_by_parent, explain);
-    self->reservation.port = 0;
-    weft_fd_close(self->listener);
-    self->listener = -1;
+    if (config->parent) {
+        self->reservation.port = 0;
+        weft_fd_close(self->listener);
+        self->listener = -1;
+    }
     return status;
 }
 

@@ -1,8 +1,8 @@
 /* The bootstrap across hosts, in which the ranks exchange their weft_peer_info.
  *
- * The root of a job's first group is the first rank to write its address into the store. If nobody
- * answers there, the entry is an earlier run's, and the next entry serves. The root of a subgroup
- * is its lowest rank in the parent, whose router tells the port. */
+ * With a store, the root is the first rank to write its address there. If nobody answers at that
+ * address, the entry is an earlier run's, and the next entry serves. Without a store, the root of a
+ * subgroup is its lowest rank in the parent, whose router tells the port. */
 #ifndef WEFT_BOOTSTRAP_TCP_JOIN_H
 #define WEFT_BOOTSTRAP_TCP_JOIN_H
 

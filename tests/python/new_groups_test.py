@@ -140,12 +140,25 @@ def test_a_late_rank_does_not_join_the_next_group(rank):
 @pytest.mark.usefixtures("hosts")
 @on_torch_ranks(4)
 def test_rank_lists_that_differ(rank):
-    ranks = [0, 1, 3] if rank == 1 else [0, 1, 2]
-    if rank < 2:
-        with pytest.raises(
-            weft.MismatchError, match="^group_create: the ranks differ in job_ranks"
-        ):
-            dist.new_group(ranks, TIMEOUT)
+    # In the second case the lowest ranks differ too, and only one list spans both hosts.
+    for lists in {0: [0, 1, 2], 1: [0, 1, 3]}, {1: [1, 2], 2: [0, 2]}:
+        if rank in lists:
+            with pytest.raises(
+                weft.MismatchError, match="^group_create: the ranks differ in job_ranks"
+            ):
+                dist.new_group(lists[rank], TIMEOUT)
+        else:
+            dist.new_group([(rank + 1) % 4])  # PyTorch names a group by counting these calls
+        dist.barrier()
+
+
+@pytest.mark.usefixtures("hosts")
+@on_torch_ranks(3)
+def test_a_timeout_names_every_missing_rank(rank):
+    if rank == 2:
+        late = r"waiting for rank 0 \(never arrived\), rank 1 \(never arrived\)"
+        with pytest.raises(weft.TimedOutError, match=late):
+            dist.new_group(timeout=timedelta(seconds=0.3))
     dist.barrier()
 
 

@@ -105,7 +105,7 @@ def find_cycle(graph):
 
 
 def cycles(sources):
-    """A cycle of includes, and one of calls. A .c file and its header's inline code count as one."""
+    """A cycle of includes, and one of calls. A .c file and its header count as one."""
     includes, calls = find_uses(sources)
     modules = {}
     for path, text in sources.items():
