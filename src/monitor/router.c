@@ -110,6 +110,7 @@ static void establish(weft_router *self, int peer, weft_connection *connection)
     connection->is_established = true;
     self->peers[peer].connection = connection;
     self->peers[peer].resets = 0;
+    self->peers[peer].next_attempt = 0; /* so that a loss is followed by an attempt at once */
     notify_groups(self, peer, WEFT_PEER_CONNECTED);
 }
 

@@ -1,4 +1,5 @@
 /* Routers of one process on loopback, each with a group that records its messages. */
+#include "base/process.h"
 #include "monitor/router.h"
 #include "support/harness.h"
 
@@ -46,15 +47,20 @@ static void attach(weft_router *router, recorder *group, uint32_t id)
     weft_router_unlock(router);
 }
 
+static void listen_on_loopback(int ranks, weft_peer_info *infos, int *listeners)
+{
+    for (int rank = 0; rank < ranks; rank++) {
+        CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &infos[rank].address));
+        CHECK_OK(weft_tcp_listen(&infos[rank].address, &listeners[rank]));
+    }
+}
+
 static void start(fixture *self)
 {
     weft_peer_info infos[RANKS] = {0};
     int listeners[RANKS];
 
-    for (int rank = 0; rank < RANKS; rank++) {
-        CHECK_OK(weft_sockaddr_resolve("127.0.0.1", 0, &infos[rank].address));
-        CHECK_OK(weft_tcp_listen(&infos[rank].address, &listeners[rank]));
-    }
+    listen_on_loopback(RANKS, infos, listeners);
     for (int rank = 0; rank < RANKS; rank++) {
         CHECK_OK(
             weft_router_create(rank, RANKS, infos, &secret, listeners[rank], &self->routers[rank]));
@@ -106,6 +112,65 @@ static void crossing_connections_leave_one(weft_test *t)
     }
 }
 
+static bool starts_to_connect(weft_router *router, int peer)
+{
+    weft_router_lock(router);
+    const bool starts =
+        !weft_router_connect(router, peer) && weft_router_has_connection(router, peer);
+    weft_router_unlock(router);
+    return starts;
+}
+
+/* Accepts a router's connection at `address`, and rejects its CONNECT. */
+static void reject_attempt(int listener, const weft_sockaddr *address)
+{
+    weft_tcp_wait connection = {.deadline = UINT64_MAX};
+    weft_handshake handshake = {0};
+    weft_monitor_msg msg;
+
+    CHECK_OK(weft_handshake_secret(&secret, address, &handshake.secret));
+    while ((connection.fd = weft_accept(listener)) < 0)
+        test_sleep(0.001);
+    while (weft_handshake_advance(&handshake, connection.fd) == WEFT_IO_PENDING)
+        test_sleep(0.001);
+    CHECK_OK(weft_tcp_receive(&connection, &msg, sizeof msg));
+    CHECK_EQ(msg.kind, WEFT_MSG_CONNECT);
+    CHECK_OK(weft_tcp_send(&connection, &(weft_monitor_msg){WEFT_MSG_REJECT}, sizeof msg));
+    CHECK_EQ(weft_tcp_receive(&connection, &msg, sizeof msg), WEFT_ERR_PEER_LOST);
+    weft_fd_close(connection.fd);
+}
+
+/* The test plays rank 0, whose connection wins a crossing and then ends. Only a new attempt shows
+ * whether rank 0 has died, so the pause after the rejection must be over. */
+static void a_rejection_does_not_delay_reconnecting(weft_test *t)
+{
+    weft_tcp_wait connection = {.deadline = UINT64_MAX};
+    weft_monitor_msg msg = {WEFT_MSG_CONNECT};
+    weft_peer_info infos[2] = {0};
+    int listeners[2];
+    weft_router *router;
+    weft_secret bound;
+    recorder group;
+
+    (void)t;
+    listen_on_loopback(2, infos, listeners);
+    CHECK_OK(weft_router_create(1, 2, infos, &secret, listeners[1], &router));
+    attach(router, &group, 0);
+    CHECK(starts_to_connect(router, 0));
+    reject_attempt(listeners[0], &infos[0].address);
+
+    CHECK_OK(weft_handshake_secret(&secret, &infos[1].address, &bound));
+    CHECK_OK(weft_handshake_connect(&infos[1].address, &bound, &connection));
+    CHECK_OK(weft_tcp_send(&connection, &msg, sizeof msg));
+    CHECK_OK(weft_tcp_receive(&connection, &msg, sizeof msg));
+    CHECK_EQ(msg.kind, WEFT_MSG_ACCEPT);
+    weft_fd_close(connection.fd);
+    test_await(&group.disconnects, 1);
+    CHECK(starts_to_connect(router, 0));
+    weft_router_destroy(router);
+    weft_fd_close(listeners[0]);
+}
+
 /* The parameter says whether the reserved group starts, or is given up. */
 static void a_message_waits_for_a_reserved_group(weft_test *t)
 {
@@ -154,6 +219,7 @@ static void a_stalled_peer_delays_no_other_and_loses_nothing(weft_test *t)
 int main(void)
 {
     RUN(crossing_connections_leave_one, 1, .no_group = true);
+    RUN(a_rejection_does_not_delay_reconnecting, 1, .no_group = true);
     for (uint64_t starts = 0; starts < 2; starts++)
         RUN(a_message_waits_for_a_reserved_group, 1, .parameter = starts, .no_group = true);
     RUN(a_stalled_peer_delays_no_other_and_loses_nothing, 1, .no_group = true);
