@@ -40,7 +40,7 @@ function(weft_add_layout place hosts)
   endforeach()
 endfunction()
 
-weft_needs_transport(backend_hosts bootstrap_tcp p2p_across_hosts)
+weft_needs_transport(backend_hosts bootstrap_tcp monitor_subgroups p2p_across_hosts)
 weft_needs_ucx(backend_cluster backend_resources transport_ucx)
 
 set(conformance group_collectives group_errors group_p2p group_same_bits group_fault)
