@@ -139,6 +139,30 @@ static void receives_from_any_rank_mix_local_and_remote_senders(weft_test *t)
     test_group_works(t->group);
 }
 
+/* A busy rank keeps rank 0's backlog from emptying. Rank 2's one message must not wait for that. */
+static void a_busy_sender_does_not_starve_a_local_one(weft_test *t)
+{
+    enum { BACKLOG = 8, ROUNDS = 50 };
+    const int busy = (int)t->parameter;
+    atomic_int *sent = &t->common->flags[0], *received = &t->common->flags[1];
+    int32_t sender = t->rank;
+
+    if (t->rank == 2)
+        CHECK_OK(weft_send(t->group, INT32(sender), 0, 0, NULL));
+    test_barrier(t, t->size);
+    for (; t->rank == busy && *sent < ROUNDS; ++*sent) {
+        test_await(received, *sent - BACKLOG);
+        CHECK_OK(weft_send(t->group, INT32(sender), 0, 0, NULL));
+    }
+    for (; t->rank == 0 && *received <= ROUNDS; ++*received) {
+        test_await(sent, (int)weft_min((size_t)*received + BACKLOG, ROUNDS));
+        if (*received == 0) /* lets the progress thread take in a remote rank's backlog */
+            test_sleep(0.05);
+        CHECK_OK(weft_recv(t->group, INT32(sender), WEFT_ANY_RANK, 0, NULL));
+        CHECK(sender == busy || *received <= 2 * BACKLOG);
+    }
+}
+
 int main(void)
 {
     static const size_t sizes[] = {200, (32 << 10) + 1, EAGER_BYTES, 3 * (size_t)EAGER_BYTES};
@@ -153,5 +177,7 @@ int main(void)
     RUN(both_ranks_send_first, 3, .hosts = "001");
     RUN(a_larger_send_waits_for_its_receive, 3, .hosts = "001");
     RUN(a_wrong_receive_discards_every_frame, 3, .hosts = "001");
+    RUN(a_busy_sender_does_not_starve_a_local_one, 4, .parameter = 1, .hosts = "0001");
+    RUN(a_busy_sender_does_not_starve_a_local_one, 4, .parameter = 3, .hosts = "0001");
     return test_finish();
 }
