@@ -4,9 +4,12 @@
 
 #include <inttypes.h>
 
-static weft_status check_counts(const int64_t *counts, size_t count, const char *name, int size)
+/* The sum is in bytes, because a rank may have no buffer that bounds the other ranks' counts. */
+static weft_status check_counts(const weft_call *call, const int64_t *counts, const char *name,
+                                int size)
 {
-    int64_t sum = 0;
+    const size_t count = call->table_count, width = weft_dtype_size(call->dtype);
+    int64_t sum = 0, bytes;
 
     if (count != (size_t)size)
         return weft_fail(WEFT_ERR_INVALID, "%s has %zu entries, but the group has %d ranks", name,
@@ -17,10 +20,11 @@ static weft_status check_counts(const int64_t *counts, size_t count, const char 
         if (counts[i] < 0)
             return weft_fail(WEFT_ERR_INVALID, "%s[%zu] is %" PRId64 ", but must not be negative",
                              name, i, counts[i]);
-        if (__builtin_add_overflow(sum, counts[i], &sum))
+        if (__builtin_mul_overflow(counts[i], width, &bytes) ||
+            __builtin_add_overflow(sum, bytes, &sum))
             return weft_fail(WEFT_ERR_INVALID,
-                             "%s[%zu] is %" PRId64 ", with which the sum overflows", name, i,
-                             counts[i]);
+                             "%s[%zu] is %" PRId64 ", with which the sum overflows in bytes", name,
+                             i, counts[i]);
     }
     return WEFT_OK;
 }
@@ -62,9 +66,9 @@ static weft_status check_tables(const weft_call *call, int size)
     if (call->kind == WEFT_CALL_ALL_TO_ALL_VC)
         return check_matrix(call->table, call->table_count, size);
     if (call->kind != WEFT_CALL_ALL_TO_ALL_V)
-        return check_counts(call->table, call->table_count, "counts", size);
-    WEFT_TRY(check_counts(call->table, call->table_count, "send_counts", size));
-    return check_counts(call->recv_counts, call->table_count, "recv_counts", size);
+        return check_counts(call, call->table, "counts", size);
+    WEFT_TRY(check_counts(call, call->table, "send_counts", size));
+    return check_counts(call, call->recv_counts, "recv_counts", size);
 }
 
 /* Elements of src that belong to the ranks before `end`, and of dst. */
@@ -88,18 +92,22 @@ static weft_status check_uneven(const weft_group *group, const weft_call *call, 
                                 weft_buffer dst)
 {
     const weft_call_shape *shape = weft_shape_of(call);
+    const int rank = group->rank, size = group->size;
 
-    WEFT_TRY(check_tables(call, group->size));
-    const size_t sent = sent_before(group, call, shape->scatters ? group->size : 1);
-    const size_t received = received_before(group, call, shape->gathers ? group->size : 1);
+    WEFT_TRY(check_tables(call, size));
+    /* A lone block goes to or comes from the root, which is rank 0 in a call that has none. */
+    const size_t sent = shape->scatters ? sent_before(group, call, size)
+                                        : weft_call_sends(call, rank, call->root, size);
+    const size_t received = shape->gathers ? received_before(group, call, size)
+                                           : weft_call_receives(call, rank, call->root, size);
     if (src.count < sent)
         return weft_fail(WEFT_ERR_INVALID,
                          "src has %zu elements, but the counts make rank %d send %zu", src.count,
-                         group->rank, sent);
+                         rank, sent);
     if (dst.count < received)
         return weft_fail(WEFT_ERR_INVALID,
                          "dst has %zu elements, but the counts make rank %d receive %zu", dst.count,
-                         group->rank, received);
+                         rank, received);
     return WEFT_OK;
 }
 
