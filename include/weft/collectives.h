@@ -76,6 +76,17 @@ WEFT_API weft_status weft_reduce_scatter_list(weft_group *group, const weft_buff
 WEFT_API weft_status weft_all_gather_v(weft_group *group, weft_buffer src, weft_buffer dst,
                                        const int64_t *counts, size_t count, weft_work **work);
 
+/* weft_gather with block i of `counts[i]` elements. All ranks pass the same n counts, not only the
+ * root. The other ranks' `dst` is ignored. */
+WEFT_API weft_status weft_gather_v(weft_group *group, weft_buffer src, weft_buffer dst,
+                                   const int64_t *counts, size_t count, int root, weft_work **work);
+
+/* weft_scatter with block i of `counts[i]` elements. All ranks pass the same n counts, not only the
+ * root. The other ranks' `src` is ignored. */
+WEFT_API weft_status weft_scatter_v(weft_group *group, weft_buffer src, weft_buffer dst,
+                                    const int64_t *counts, size_t count, int root,
+                                    weft_work **work);
+
 /* weft_reduce_scatter with block i of `counts[i]` elements. All ranks pass the same n counts. */
 WEFT_API weft_status weft_reduce_scatter_v(weft_group *group, weft_buffer src, weft_buffer dst,
                                            const int64_t *counts, size_t count, weft_op op,

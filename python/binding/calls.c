@@ -14,6 +14,8 @@ typedef enum call_kind {
     REDUCE_SCATTER,
     ALL_TO_ALL,
     ALL_GATHER_V,
+    GATHER_V,
+    SCATTER_V,
     REDUCE_SCATTER_V,
     ALL_TO_ALL_V,
     ALL_TO_ALL_VC,
@@ -38,6 +40,8 @@ static const char *const names[] = {
     [REDUCE_SCATTER] = "reduce_scatter",
     [ALL_TO_ALL] = "all_to_all",
     [ALL_GATHER_V] = "all_gather_v",
+    [GATHER_V] = "gather_v",
+    [SCATTER_V] = "scatter_v",
     [REDUCE_SCATTER_V] = "reduce_scatter_v",
     [ALL_TO_ALL_V] = "all_to_all_v",
     [ALL_TO_ALL_VC] = "all_to_all_vc",
@@ -102,6 +106,10 @@ static weft_status dispatch(weft_group *group, const call *c, weft_work **work)
         return weft_all_to_all(group, c->src, c->dst, work);
     case ALL_GATHER_V:
         return weft_all_gather_v(group, c->src, c->dst, c->counts, c->count, work);
+    case GATHER_V:
+        return weft_gather_v(group, c->src, c->dst, c->counts, c->count, c->root, work);
+    case SCATTER_V:
+        return weft_scatter_v(group, c->src, c->dst, c->counts, c->count, c->root, work);
     case REDUCE_SCATTER_V:
         return weft_reduce_scatter_v(group, c->src, c->dst, c->counts, c->count, c->op, work);
     case ALL_TO_ALL_V:

@@ -146,8 +146,10 @@ class Calls:
         try:
             timeout_ms = 0 if timeout is None else milliseconds(timeout)
             root = integer(root, "root")
-            reads = name != "broadcast" and (name != "scatter" or root == self.rank)
-            writes = name not in ("reduce", "gather") or root == self.rank
+            reads = name != "broadcast" and (
+                name not in ("scatter", "scatter_v") or root == self.rank
+            )
+            writes = name not in ("reduce", "gather", "gather_v") or root == self.rank
             source = target = NO_BUFFER
             parts = 1
             if reads:
@@ -261,26 +263,30 @@ class Calls:
         src: Array,
         dst: Array = None,
         root: int = 0,
+        counts: Any = None,
         *,
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: float | None = None,
     ) -> Work | None:
-        """Only the root needs `dst`."""
-        return self._collective("gather", src, dst, async_op, stream, timeout, root=root)
+        """Only the root needs `dst`. With `counts`, which all pass, rank i gives `counts[i]`."""
+        name = "gather" if counts is None else "gather_v"
+        return self._collective(name, src, dst, async_op, stream, timeout, root=root, table=counts)
 
     def scatter(
         self,
         src: Array,
         dst: Array,
         root: int = 0,
+        counts: Any = None,
         *,
         async_op: bool = False,
         stream: Stream | None = None,
         timeout: float | None = None,
     ) -> Work | None:
-        """Only the root needs `src`."""
-        return self._collective("scatter", src, dst, async_op, stream, timeout, root=root)
+        """Only the root needs `src`. With `counts`, which all pass, rank i gets `counts[i]`."""
+        name = "scatter" if counts is None else "scatter_v"
+        return self._collective(name, src, dst, async_op, stream, timeout, root=root, table=counts)
 
     def reduce_scatter(
         self,

@@ -148,6 +148,22 @@ weft_status weft_all_gather_v(weft_group *group, weft_buffer src, weft_buffer ds
     return collective(group, &call, src, dst, work);
 }
 
+weft_status weft_gather_v(weft_group *group, weft_buffer src, weft_buffer dst,
+                          const int64_t *counts, size_t count, int root, weft_work **work)
+{
+    weft_call call = {
+        .kind = WEFT_CALL_GATHER_V, .root = root, .table = counts, .table_count = count};
+    return collective(group, &call, src, dst, work);
+}
+
+weft_status weft_scatter_v(weft_group *group, weft_buffer src, weft_buffer dst,
+                           const int64_t *counts, size_t count, int root, weft_work **work)
+{
+    weft_call call = {
+        .kind = WEFT_CALL_SCATTER_V, .root = root, .table = counts, .table_count = count};
+    return collective(group, &call, src, dst, work);
+}
+
 weft_status weft_reduce_scatter_v(weft_group *group, weft_buffer src, weft_buffer dst,
                                   const int64_t *counts, size_t count, weft_op op, weft_work **work)
 {

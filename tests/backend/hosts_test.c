@@ -91,7 +91,8 @@ static void many_chunks(weft_test *t)
 {
     for (case_kind kind = 0; kind < CASE_KINDS; kind++) {
         const bool is_split = kind <= CASE_REDUCE;
-        const bool is_direct = kind == CASE_GATHER || kind == CASE_SCATTER;
+        const bool is_direct = kind == CASE_GATHER || kind == CASE_SCATTER ||
+                               kind == CASE_GATHER_V || kind == CASE_SCATTER_V;
         const size_t bytes = is_direct ? 2 * (size_t)FRAGMENT_BYTES
                                        : 2 * (size_t)SLICE_BYTES * (is_split ? (size_t)t->size : 1);
         if (!TEST_SANITIZED || kind % 3 == 1)

@@ -8,7 +8,7 @@
 #define FIELD(type, field) offsetof(type, field), sizeof(type)
 
 /* After a change of layout, raise WEFT_PROTOCOL and append the digest that this test prints. */
-static const uint64_t digests[] = {[1] = 0xe8b2e66f2b5d3a49};
+static const uint64_t digests[] = {[1] = 0xe8b2e66f2b5d3a49, [2] = 0x70568ce88d467351};
 
 static void the_layout_is_that_of_the_protocol(weft_test *t)
 {
@@ -39,9 +39,11 @@ static void the_layout_is_that_of_the_protocol(weft_test *t)
     (void)t;
     for (size_t i = 0; i < WEFT_COUNT_OF(layout); i++)
         digest = weft_hash(digest, layout[i]);
-    CHECK_EQ(WEFT_COUNT_OF(digests), WEFT_PROTOCOL + 1);
-    if (digest != digests[WEFT_COUNT_OF(digests) - 1])
-        test_fail(__FILE__, __LINE__, "the layout has changed: its digest is %#llx",
+    if (WEFT_COUNT_OF(digests) != WEFT_PROTOCOL + 1 ||
+        digest != digests[WEFT_COUNT_OF(digests) - 1])
+        test_fail(__FILE__, __LINE__,
+                  "the layout's digest is %#llx, which must be the last in the list, at index "
+                  "WEFT_PROTOCOL",
                   (unsigned long long)digest);
 }
 

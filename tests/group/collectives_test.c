@@ -123,6 +123,28 @@ static void listed_blocks_may_lie_anywhere(weft_test *t)
     CHECK_EQ(mine, t->size * (10 + t->rank));
 }
 
+/* Only rank 1 has a block, so the others may have no memory at all. */
+static void empty_blocks_need_no_memory(weft_test *t)
+{
+    const int64_t counts[] = {0, (int64_t)t->parameter, 0};
+    const size_t bytes = t->parameter * sizeof(int32_t);
+    const weft_buffer none = {NULL, 0, WEFT_INT32, NULL};
+    const weft_buffer first = {test_alloc(bytes + 1), t->parameter, WEFT_INT32, NULL},
+                      second = {test_alloc(bytes + 1), t->parameter, WEFT_INT32, NULL};
+    const weft_buffer own = t->rank == 1 ? first : none;
+
+    for (int root = 0; root < t->size; root++) {
+        memset(first.data, 1 + root, bytes);
+        CHECK_OK(weft_gather_v(t->group, own, second, counts, 3, root, NULL));
+        memset(first.data, 0, bytes);
+        CHECK_OK(weft_scatter_v(t->group, second, own, counts, 3, root, NULL));
+        for (size_t i = 0; t->rank == 1 && i < bytes; i++)
+            CHECK_EQ(((char *)first.data)[i], 1 + root);
+    }
+    free(first.data);
+    free(second.data);
+}
+
 static uint64_t encode(weft_dtype dtype, int value)
 {
     return dtype == WEFT_INT32 ? (uint64_t)value : reference_encode(dtype, value);
@@ -173,6 +195,9 @@ int main(void)
         RUN(barrier_waits_for_the_last, sizes[i]);
     }
     RUN(listed_blocks_may_lie_anywhere, 3);
+    RUN(empty_blocks_need_no_memory, 3, .parameter = 0);
+    RUN(empty_blocks_need_no_memory, 3, .parameter = 5);
+    RUN(empty_blocks_need_no_memory, 3, .parameter = 1100000);
     RUN(upstream_count_matrices, 2);
     RUN(upstream_count_matrices, 4);
     return test_finish();

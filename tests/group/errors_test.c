@@ -105,6 +105,12 @@ static void ranks_differ(weft_test *t)
              "counts[1]: rank 0 has 2, rank 2 has 3");
     mismatch(weft_reduce_scatter_v(g, src(9), dst(9), counts, RANKS, WEFT_SUM, b->work),
              "counts[1]: rank 0 has 2, rank 2 has 3");
+    mismatch(weft_gather_v(g, src(9), dst(9), counts, RANKS, 1, b->work),
+             "counts[1]: rank 0 has 2, rank 2 has 3");
+    mismatch(weft_scatter_v(g, src(9), dst(9), counts, RANKS, 1, b->work),
+             "counts[1]: rank 0 has 2, rank 2 has 3");
+    mismatch(weft_scatter_v(g, src(9), dst(9), ones, RANKS, odd, b->work),
+             "root: rank 0 has root 0, rank 2 has root 1");
     mismatch(weft_all_to_all_v(g, src(9), dst(9), ones, expected, RANKS, b->work),
              "rank 1 sends 1 elements to rank 2, which expects 5");
     mismatch(weft_all_to_all_vc(g, src(9), dst(9), matrix, 9, b->work),
@@ -196,6 +202,39 @@ static void one_rank_passes_bad_counts(weft_test *t)
     end(t);
 }
 
+static void one_rank_passes_bad_counts_with_a_root(weft_test *t)
+{
+    static const int64_t good[] = {1, 2, 3}, negative[] = {1, -2, 3};
+    begin(t);
+    weft_group *g = t->group;
+    weft_work **w = b->work;
+
+    for (int root = 0; root < RANKS; root++) {
+        REFUSED(weft_gather_v(g, src(2), dst(6), good, 3, root, w),
+                "gather_v: src has 2 elements, but the counts make rank 2 send 3");
+        REFUSED(weft_scatter_v(g, src(6), dst(2), good, 3, root, w),
+                "scatter_v: dst has 2 elements, but the counts make rank 2 receive 3");
+        REFUSED(weft_gather_v(g, src(3), dst(6), NULL, 3, root, w), "gather_v: counts is NULL");
+        REFUSED(weft_scatter_v(g, src(6), dst(3), negative, 3, root, w),
+                "scatter_v: counts[1] is -2, but must not be negative");
+    }
+    REFUSED(weft_gather_v(g, src(3), dst(5), good, 3, ODD_ONE, w),
+            "dst has 5 elements, but the counts make rank 2 receive 6");
+    REFUSED(weft_scatter_v(g, src(5), dst(3), good, 3, ODD_ONE, w),
+            "src has 5 elements, but the counts make rank 2 send 6");
+    REFUSED(weft_gather_v(g, dst(3), dst(6), good, 3, ODD_ONE, w),
+            "src must be this rank's block of dst");
+    REFUSED(weft_scatter_v(g, src(6), src(3), good, 3, ODD_ONE, w),
+            "dst must be this rank's block of src");
+    REFUSED(weft_gather_v(g, src(3), dst(6), good, 3, 3, w), "root is 3, but must be from 0 to 2");
+
+    /* No buffer of this rank bounds the others' counts, and these bytes add up to 2^64. */
+    const int64_t wrapping[] = {((int64_t)1 << 62) - ELEMENTS, 0, ELEMENTS};
+    REFUSED(weft_gather_v(g, src(ELEMENTS), dst(0), wrapping, 3, 0, w),
+            "counts[0] is 4611686018427237904, with which the sum overflows");
+    end(t);
+}
+
 /* The others make no call until rank 0 is back from all of its own. */
 static void refusals_do_not_wait(weft_test *t)
 {
@@ -263,6 +302,7 @@ int main(void)
         RUN(ranks_differ, RANKS, .parameter = manner);
         RUN(one_rank_passes_bad_buffers, RANKS, .parameter = manner);
         RUN(one_rank_passes_bad_counts, RANKS, .parameter = manner);
+        RUN(one_rank_passes_bad_counts_with_a_root, RANKS, .parameter = manner);
     }
     RUN(named_types_match_by_name, RANKS);
     RUN(refusals_do_not_wait, RANKS);

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -55,6 +56,10 @@ def test_moving_any_type(group, async_op):
         )
         check(group.gather, every if rank == 0 else np.zeros_like(every), mine)
         check(group.scatter, every[0, 2 * rank : 2 * rank + 2], mine if rank == 0 else None)
+        packed, root = np.concatenate([every[p, :p] for p in counts], dtype=dtype), size // 2
+        at_root = packed if rank == root else np.zeros_like(packed)
+        check(group.gather, at_root, mine[:rank], root=root, counts=counts)
+        check(group.scatter, mine[:rank], at_root, root=root, counts=counts)
         check(group.all_to_all, every[:, 2 * rank : 2 * rank + 2], mine)
         check(
             group.all_to_all, every[:, rank], mine, send_counts=[1] * size, recv_counts=[1] * size
@@ -63,6 +68,33 @@ def test_moving_any_type(group, async_op):
         data = mine.copy()
         finish(group.broadcast(data, size - 1, async_op=async_op))
         assert_array_equal(data, every[-1])
+
+
+@on_ranks(3)
+def test_gather_and_scatter_with_counts(group, tmp_path):
+    rank, counts = group.rank, [2, 0, 3]
+    whole = np.array([1.0, 2, 3, 4, 5]) if rank == 2 else None
+    own = whole[2:] if rank == 2 else np.zeros(counts[rank])
+    group.scatter(whole, own, 2, counts)
+    assert own.tolist() == [[1, 2], [], [3, 4, 5]][rank]
+    own *= 10
+    group.gather(own, whole, 2, counts)
+    assert rank != 2 or whole.tolist() == [10, 20, 30, 40, 50]
+
+    folder = tmp_path / str(rank)
+    folder.mkdir()
+    weft.trace_write(folder)
+    events = json.loads(next(folder.glob("*-rank*.json")).read_text())["traceEvents"]
+    recorded = {e["name"]: e["args"]["bytes"] for e in events if e["name"].endswith("_v")}
+    assert recorded == {"scatter_v": 8 * counts[rank], "gather_v": 40 if rank == 2 else 0}
+
+    with pytest.raises(weft.MismatchError, match=r"gather_v .*counts\[0\]: rank 0 has 2, rank 1"):
+        group.gather(own, whole, 2, [1, 0, 3] if rank == 1 else counts)
+    with pytest.raises(
+        weft.InvalidArgumentError if rank == 0 else weft.RefusedError,
+        match="scatter_v: dst has 1 elements, but the counts make rank 0 receive 2",
+    ):
+        group.scatter(whole, own[:1] if rank == 0 else own, 2, counts)
 
 
 @on_ranks(3)

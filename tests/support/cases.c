@@ -2,6 +2,8 @@
 
 #include "support/reference.h"
 
+#include <weft/counters.h>
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,8 +16,14 @@ static bool is_one_of(const test_case *self, unsigned kinds)
 
 #define KIND(name) (1U << CASE_##name)
 #define EXCHANGES (KIND(ALL_TO_ALL) | KIND(ALL_TO_ALL_V) | KIND(ALL_TO_ALL_VC))
-#define SCATTERS (EXCHANGES | KIND(SCATTER) | KIND(REDUCE_SCATTER) | KIND(REDUCE_SCATTER_V))
-#define GATHERS (EXCHANGES | KIND(ALL_GATHER) | KIND(GATHER) | KIND(ALL_GATHER_V))
+#define SCATTERS \
+    (EXCHANGES | KIND(SCATTER) | KIND(SCATTER_V) | KIND(REDUCE_SCATTER) | KIND(REDUCE_SCATTER_V))
+#define GATHERS (EXCHANGES | KIND(ALL_GATHER) | KIND(GATHER) | KIND(ALL_GATHER_V) | KIND(GATHER_V))
+#define FROM_ROOT (KIND(BROADCAST) | KIND(SCATTER) | KIND(SCATTER_V))
+#define TO_ROOT (KIND(REDUCE) | KIND(GATHER) | KIND(GATHER_V))
+#define UNEVEN                                                                        \
+    (KIND(ALL_GATHER_V) | KIND(GATHER_V) | KIND(SCATTER_V) | KIND(REDUCE_SCATTER_V) | \
+     KIND(ALL_TO_ALL_V) | KIND(ALL_TO_ALL_VC))
 #define REDUCES (KIND(ALL_REDUCE) | KIND(REDUCE) | KIND(REDUCE_SCATTER) | KIND(REDUCE_SCATTER_V))
 
 test_case case_random(weft_group *group, uint64_t *state, size_t most_count)
@@ -40,11 +48,11 @@ size_t case_bytes(size_t count, weft_dtype dtype, int ranks)
 
 static size_t count_between(const test_case *self, int from, int to)
 {
-    if (is_one_of(self, KIND(BROADCAST) | KIND(SCATTER)) && from != self->root)
+    if (is_one_of(self, FROM_ROOT) && from != self->root)
         return 0;
-    if (is_one_of(self, KIND(REDUCE) | KIND(GATHER)) && to != self->root)
+    if (is_one_of(self, TO_ROOT) && to != self->root)
         return 0;
-    if (self->kind < CASE_ALL_GATHER_V)
+    if (!is_one_of(self, UNEVEN))
         return self->count;
 
     const int row = is_one_of(self, GATHERS) ? from : 0,
@@ -86,8 +94,7 @@ static uint64_t input(const test_case *self, int rank, size_t index)
 
 void case_prepare(test_case *self)
 {
-    const size_t width = weft_dtype_size(self->dtype),
-                 tail = self->kind >= CASE_ALL_GATHER_V ? TAIL : 0;
+    const size_t width = weft_dtype_size(self->dtype), tail = is_one_of(self, UNEVEN) ? TAIL : 0;
     const int rank = self->rank = weft_group_rank(self->group),
               size = self->size = weft_group_size(self->group);
     size_t sent = 0, received = 0;
@@ -120,24 +127,41 @@ void case_prepare(test_case *self)
     self->before = memcpy(test_alloc(self->bytes), self->memory, self->bytes);
 }
 
-static weft_status start_uneven(const test_case *self, weft_work **work)
+/* Away from the root, the `rooted` kinds must ignore the buffer, so they get nothing or garbage. */
+static weft_buffer only_at_root(const test_case *self, unsigned rooted, weft_buffer buffer)
+{
+    const weft_buffer garbage = {(void *)1, SIZE_MAX, 99, (weft_stream *)1};
+
+    if (!is_one_of(self, rooted) || self->rank == self->root)
+        return buffer;
+    return (weft_buffer[]){
+        buffer, {0}, garbage}[weft_hash(self->seed, (uint64_t)self->rank) / 3 % 3];
+}
+
+static weft_status start_uneven(const test_case *self, weft_buffer src, weft_buffer dst,
+                                weft_work **work)
 {
     const size_t size = (size_t)self->size;
+    const int own = is_one_of(self, FROM_ROOT | TO_ROOT) ? self->root : self->rank;
     int64_t row[TEST_MAX_RANKS], column[TEST_MAX_RANKS], matrix[TEST_MAX_RANKS * TEST_MAX_RANKS];
 
     /* On the stack, so that a queued call which did not copy them would read garbage. */
     for (size_t i = 0; i < size; i++) {
-        row[i] = self->matrix[self->rank][i];
-        column[i] = self->matrix[i][self->rank];
+        row[i] = self->matrix[own][i];
+        column[i] = self->matrix[i][own];
         memcpy(matrix + i * size, self->matrix[i], size * sizeof *matrix);
     }
     if (self->kind == CASE_ALL_GATHER_V)
-        return weft_all_gather_v(self->group, self->src, self->dst, column, size, work);
+        return weft_all_gather_v(self->group, src, dst, column, size, work);
+    if (self->kind == CASE_GATHER_V)
+        return weft_gather_v(self->group, src, dst, column, size, self->root, work);
+    if (self->kind == CASE_SCATTER_V)
+        return weft_scatter_v(self->group, src, dst, row, size, self->root, work);
     if (self->kind == CASE_REDUCE_SCATTER_V)
-        return weft_reduce_scatter_v(self->group, self->src, self->dst, row, size, self->op, work);
+        return weft_reduce_scatter_v(self->group, src, dst, row, size, self->op, work);
     if (self->kind == CASE_ALL_TO_ALL_V)
-        return weft_all_to_all_v(self->group, self->src, self->dst, row, column, size, work);
-    return weft_all_to_all_vc(self->group, self->src, self->dst, matrix, size * size, work);
+        return weft_all_to_all_v(self->group, src, dst, row, column, size, work);
+    return weft_all_to_all_vc(self->group, src, dst, matrix, size * size, work);
 }
 
 static weft_status start_listed(const test_case *self, weft_work **work)
@@ -163,6 +187,8 @@ static weft_status start_listed(const test_case *self, weft_work **work)
 weft_status case_start(test_case *self, weft_work **work)
 {
     const bool lists = weft_hash(self->seed, (uint64_t)self->rank) % 3 == 0;
+    const weft_buffer src = only_at_root(self, FROM_ROOT, self->src),
+                      dst = only_at_root(self, TO_ROOT, self->dst);
 
     if (lists &&
         is_one_of(self, KIND(ALL_GATHER) | KIND(GATHER) | KIND(SCATTER) | KIND(REDUCE_SCATTER)))
@@ -171,21 +197,21 @@ weft_status case_start(test_case *self, weft_work **work)
     case CASE_BROADCAST:
         return weft_broadcast(self->group, self->dst, self->root, work);
     case CASE_ALL_REDUCE:
-        return weft_all_reduce(self->group, self->src, self->dst, self->op, work);
+        return weft_all_reduce(self->group, src, dst, self->op, work);
     case CASE_REDUCE:
-        return weft_reduce(self->group, self->src, self->dst, self->op, self->root, work);
+        return weft_reduce(self->group, src, dst, self->op, self->root, work);
     case CASE_ALL_GATHER:
-        return weft_all_gather(self->group, self->src, self->dst, work);
+        return weft_all_gather(self->group, src, dst, work);
     case CASE_GATHER:
-        return weft_gather(self->group, self->src, self->dst, self->root, work);
+        return weft_gather(self->group, src, dst, self->root, work);
     case CASE_SCATTER:
-        return weft_scatter(self->group, self->src, self->dst, self->root, work);
+        return weft_scatter(self->group, src, dst, self->root, work);
     case CASE_REDUCE_SCATTER:
-        return weft_reduce_scatter(self->group, self->src, self->dst, self->op, work);
+        return weft_reduce_scatter(self->group, src, dst, self->op, work);
     case CASE_ALL_TO_ALL:
-        return weft_all_to_all(self->group, self->src, self->dst, work);
+        return weft_all_to_all(self->group, src, dst, work);
     default:
-        return start_uneven(self, work);
+        return start_uneven(self, src, dst, work);
     }
 }
 
@@ -234,13 +260,33 @@ void case_free(test_case *self)
     free(self->before);
 }
 
+static void check_counters(const test_case *self, weft_counters expected)
+{
+    const size_t width = weft_dtype_size(self->dtype);
+    weft_counters now = {.size = sizeof now};
+
+    for (int peer = 0; peer < self->size; peer++) {
+        if (peer == self->rank)
+            continue;
+        expected.bytes_sent += (size_t)self->matrix[self->rank][peer] * width;
+        expected.bytes_received += (size_t)self->matrix[peer][self->rank] * width;
+    }
+    CHECK_OK(weft_group_counters(self->group, &now));
+    CHECK_EQ(now.collectives, expected.collectives + 1);
+    CHECK_EQ(now.bytes_sent, expected.bytes_sent);
+    CHECK_EQ(now.bytes_received, expected.bytes_received);
+}
+
 void case_run(test_case self, bool asynchronous)
 {
+    weft_counters before = {.size = sizeof before};
     weft_work *work = NULL;
 
     case_prepare(&self);
+    CHECK_OK(weft_group_counters(self.group, &before));
     CHECK_OK(case_start(&self, asynchronous ? &work : NULL));
     if (asynchronous)
         test_complete(work);
+    check_counters(&self, before);
     case_verify(&self);
 }

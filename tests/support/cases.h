@@ -14,6 +14,8 @@ typedef enum case_kind {
     CASE_REDUCE_SCATTER,
     CASE_ALL_TO_ALL,
     CASE_ALL_GATHER_V,
+    CASE_GATHER_V,
+    CASE_SCATTER_V,
     CASE_REDUCE_SCATTER_V,
     CASE_ALL_TO_ALL_V,
     CASE_ALL_TO_ALL_VC,
@@ -53,7 +55,7 @@ weft_status case_start(test_case *self, weft_work **work);
 void case_verify(test_case *self);
 void case_free(test_case *self);
 
-/* All of it, blocking or through a handle. */
+/* All of it, blocking or through a handle. Also checks the group's counters. */
 void case_run(test_case self, bool asynchronous);
 
 #endif
