@@ -23,8 +23,8 @@ static weft_status check_counts(const weft_call *call, const int64_t *counts, co
         if (__builtin_mul_overflow(counts[i], width, &bytes) ||
             __builtin_add_overflow(sum, bytes, &sum))
             return weft_fail(WEFT_ERR_INVALID,
-                             "%s[%zu] is %" PRId64 ", with which the sum overflows in bytes", name,
-                             i, counts[i]);
+                             "%s[%zu] is %" PRId64 ", with which the sum overflows", name, i,
+                             counts[i]);
     }
     return WEFT_OK;
 }
