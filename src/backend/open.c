@@ -132,26 +132,31 @@ static weft_poll poll_connections(void *context)
     return all ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-static weft_status start_remote_monitor(weft_hosts_state *self, const weft_bootstrap *bootstrap)
+static weft_status start_remote_monitor(weft_hosts_state *self, weft_bootstrap *bootstrap)
 {
     enum { MAX_CONNECT_MS = 3000 };
     const weft_group_config *config = &bootstrap->config;
     const weft_transport *transport = self->base.p2p.net.fragments.transport;
     weft_monitor *monitor = &self->base.monitor;
+
+    if (!config->parent) {
+        WEFT_TRY(weft_router_create(config->rank, config->size, self->infos, &bootstrap->secret,
+                                    bootstrap->listener, &self->runtime->router));
+        bootstrap->listener = -1;
+    }
     weft_remote_monitor_setup remote = {.rank = config->rank,
                                         .size = config->size,
-                                        .secret = bootstrap->secret,
                                         .infos = self->infos,
+                                        .router = self->runtime->router,
                                         .address = "",
                                         .job_ranks = config->job_ranks,
                                         .owner = config->owner,
                                         .id = monitor->parent.id,
                                         .on_event = on_monitor_event,
                                         .context = self};
-
     if (transport)
         remote.address = transport->ops->address(transport, &remote.address_bytes);
-    WEFT_TRY(weft_runtime_start_monitor(self->runtime, &remote, &monitor->remote));
+    WEFT_TRY(weft_remote_monitor_start(&remote, &monitor->remote));
     monitor->names.node = weft_remote_monitor_node(monitor->remote);
     /* Without connections this rank's failure would reach nobody. The barrier at the end of
      * start-up finds the ranks that never answer. */
@@ -198,7 +203,7 @@ static weft_status open_host(weft_hosts_state *self, const weft_bootstrap *boots
                              : weft_local_monitor_break(&hier->monitor->local, status);
 }
 
-static weft_status start_hosts(weft_hosts_state *self, const weft_bootstrap *bootstrap)
+static weft_status start_hosts(weft_hosts_state *self, weft_bootstrap *bootstrap)
 {
     const weft_group_config *config = &bootstrap->config;
     weft_error own;
@@ -225,13 +230,12 @@ weft_status weft_hosts_open(weft_bootstrap *bootstrap, weft_backend_instance *in
     weft_hosts_state *self = weft_calloc(sizeof *self, "a group");
 
     if (self)
-        self->runtime = parent ? weft_runtime_retain(parent->runtime)
-                               : weft_runtime_create(&bootstrap->interface, bootstrap->listener);
+        self->runtime =
+            weft_runtime_acquire(parent ? parent->runtime : NULL, &bootstrap->interface);
     if (!self || !self->runtime) {
         free(self);
         return WEFT_ERR_RESOURCE;
     }
-    bootstrap->listener = -1;
     init_hosts(self, bootstrap);
     const weft_status status = start_hosts(self, bootstrap);
     if (status != WEFT_OK) {

@@ -244,7 +244,6 @@ static weft_status run(root *self)
     const weft_group_config *config = self->config;
     weft_join_request own;
 
-    WEFT_TRY(weft_server_start(&self->server, NULL));
     weft_join_request_init(&own, config);
     fail(self, weft_join_request_check(self->claims, config, &own, own.process));
     if (!self->local) {
@@ -278,8 +277,9 @@ weft_status weft_root_run(weft_bootstrap *self)
                   self->local,
                   {self->listener, self->local ? weft_unix_accept : weft_accept, sizeof(joiner),
                    self->config.size + SPARE_SOCKETS, serve, .context = &state}};
-    const weft_status status = run(&state);
 
+    WEFT_TRY(weft_server_start(&state.server, NULL));
+    const weft_status status = run(&state);
     weft_server_stop(&state.server);
     return status;
 }

@@ -19,7 +19,6 @@ typedef struct weft_remote_monitor weft_remote_monitor;
 
 typedef struct weft_remote_monitor_setup {
     int rank, size;
-    weft_secret secret; /* the group's; the first group's also serves the router */
     const weft_peer_info *infos;
     weft_router *router;
     const void *address; /* of this rank's transport; it is copied */

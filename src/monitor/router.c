@@ -313,14 +313,11 @@ weft_status weft_router_create(int rank, int size, const weft_peer_info *infos,
                                const weft_secret *secret, int listener, weft_router **router)
 {
     weft_secret bound;
-    weft_status status = weft_handshake_secret(secret, &infos[rank].address, &bound);
-    weft_router *self = weft_calloc(sizeof *self + (size_t)size * sizeof(peer_state), "a group");
 
-    if (!self || status != WEFT_OK) {
-        weft_fd_close(listener);
-        free(self);
-        return status != WEFT_OK ? status : WEFT_ERR_RESOURCE;
-    }
+    WEFT_TRY(weft_handshake_secret(secret, &infos[rank].address, &bound));
+    weft_router *self = weft_calloc(sizeof *self + (size_t)size * sizeof(peer_state), "a group");
+    if (!self)
+        return WEFT_ERR_RESOURCE;
     *self = (weft_router){{listener, weft_accept, sizeof(weft_connection), 0, serve,
                            weft_connection_free, self, bound},
                           *secret,
@@ -330,11 +327,11 @@ weft_status weft_router_create(int rank, int size, const weft_peer_info *infos,
         self->peers[peer].address = infos[peer].address;
     weft_list_append(&self->reservations, &self->first_group.link);
 
-    status = weft_server_start(&self->server, "weft-monitor");
+    const weft_status status = weft_server_start(&self->server, "weft-monitor");
     if (status == WEFT_OK)
         *router = self;
     else
-        weft_router_destroy(self);
+        free(self);
     return status;
 }
 

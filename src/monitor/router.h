@@ -14,7 +14,7 @@
 
 typedef struct weft_router weft_router;
 
-/* The arguments are the first group's. The router takes over `listener`, even on failure. */
+/* The arguments are the first group's. The router takes over `listener`, unless it fails. */
 weft_status weft_router_create(int rank, int size, const weft_peer_info *infos,
                                const weft_secret *secret, int listener, weft_router **router);
 void weft_router_destroy(weft_router *self); /* ignores NULL */

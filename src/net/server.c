@@ -122,6 +122,19 @@ static void *run(void *context)
     return NULL;
 }
 
+void weft_server_stop(weft_server *self)
+{
+    if (self->stop >= 0) {
+        eventfd_write(self->stop, 1);
+        pthread_join(self->thread, NULL);
+    }
+    WEFT_FOR_EACH (weft_socket, each, &self->sockets)
+        weft_server_close(self, each);
+    weft_fd_close(self->epoll);
+    weft_fd_close(self->stop);
+    pthread_mutex_destroy(&self->lock);
+}
+
 weft_status weft_server_start(weft_server *self, const char *thread_name)
 {
     pthread_mutex_init(&self->lock, NULL);
@@ -135,20 +148,9 @@ weft_status weft_server_start(weft_server *self, const char *thread_name)
         status = weft_fail_errno("cannot watch the other ranks");
     else if (thread_name)
         status = weft_thread_start(&self->thread, thread_name, run, self);
-    if (status != WEFT_OK)
-        self->stop = weft_discard(self->stop);
-    return status;
-}
-
-void weft_server_stop(weft_server *self)
-{
-    if (self->stop >= 0) {
-        eventfd_write(self->stop, 1);
-        pthread_join(self->thread, NULL);
+    if (status != WEFT_OK) {
+        self->stop = weft_discard(self->stop); /* there is no thread to join */
+        weft_server_stop(self);
     }
-    WEFT_FOR_EACH (weft_socket, each, &self->sockets)
-        weft_server_close(self, each);
-    weft_fd_close(self->epoll);
-    weft_fd_close(self->stop);
-    pthread_mutex_destroy(&self->lock);
+    return status;
 }

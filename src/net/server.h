@@ -35,8 +35,7 @@ typedef struct weft_server {
     pthread_t thread;
 } weft_server;
 
-/* Without a `thread_name` the owner calls weft_server_progress whenever `epoll` is readable. Call
- * weft_server_stop after a failure too. */
+/* Without a `thread_name` the owner calls weft_server_progress whenever `epoll` is readable. */
 weft_status weft_server_start(weft_server *self, const char *thread_name);
 void weft_server_stop(weft_server *self);
 

@@ -172,7 +172,7 @@ static void messages_to_a_monitor(weft_test *t)
         }
         CHECK_OK(weft_router_create(0, 3, infos, &secret, listeners[0], &router));
         CHECK_OK(weft_remote_monitor_start(
-            &(weft_remote_monitor_setup){0, 3, secret, infos, router, "", .job_ranks = job_ranks,
+            &(weft_remote_monitor_setup){0, 3, infos, router, "", .job_ranks = job_ranks,
                                          .owner = &owner, .on_event = ignore_event},
             &monitor));
         send_messages(monitor, &infos[0].address, &seed, MESSAGES);

@@ -160,18 +160,17 @@ weft_status weft_store_server_start(weft_sockaddr address, const weft_secret *se
 
     make_room_for_descriptors(listener);
     weft_store_server *self = weft_calloc(sizeof *self, "the store");
-    if (!self) {
-        weft_fd_close(listener);
-        return WEFT_ERR_RESOURCE;
-    }
-    *self = (weft_store_server){
-        {listener, weft_accept, sizeof(client), MAX_CLIENTS, serve, NULL, self, *secret},
-        weft_sockaddr_port(&address)};
-    status = weft_server_start(&self->server, "weft-store");
-    if (status == WEFT_OK)
+    if (self)
+        *self = (weft_store_server){
+            {listener, weft_accept, sizeof(client), MAX_CLIENTS, serve, NULL, self, *secret},
+            weft_sockaddr_port(&address)};
+    status = self ? weft_server_start(&self->server, "weft-store") : WEFT_ERR_RESOURCE;
+    if (status == WEFT_OK) {
         *server = self;
-    else
-        weft_store_server_stop(self);
+        return WEFT_OK;
+    }
+    weft_fd_close(listener);
+    free(self);
     return status;
 }
 
