@@ -113,7 +113,6 @@ static void on_monitor_event(void *context, const weft_error *cause)
 {
     weft_hosts_state *self = context;
 
-    weft_eventcount_notify(&self->monitor_events);
     if (!self->base.monitor.has_local)
         return;
     if (cause)
@@ -121,20 +120,8 @@ static void on_monitor_event(void *context, const weft_error *cause)
     weft_p2p_wake(&self->base.p2p);
 }
 
-static weft_poll poll_connections(void *context)
-{
-    const weft_monitor *monitor = context;
-    const int rank = monitor->names.rank, size = monitor->names.size;
-    bool all = true;
-
-    for (int distance = 1; distance < size; distance *= 2)
-        all &= weft_remote_monitor_knows(monitor->remote, (rank + distance) % size);
-    return all ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
 static weft_status start_remote_monitor(weft_hosts_state *self, weft_bootstrap *bootstrap)
 {
-    enum { MAX_CONNECT_MS = 3000 };
     const weft_group_config *config = &bootstrap->config;
     const weft_transport *transport = self->base.p2p.net.fragments.transport;
     weft_monitor *monitor = &self->base.monitor;
@@ -156,15 +143,8 @@ static weft_status start_remote_monitor(weft_hosts_state *self, weft_bootstrap *
                                         .context = self};
     if (transport)
         remote.address = transport->ops->address(transport, &remote.address_bytes);
-    WEFT_TRY(weft_remote_monitor_start(&remote, &monitor->remote));
+    WEFT_TRY(weft_remote_monitor_start(&remote, config->timeout_ms, &monitor->remote));
     monitor->names.node = weft_remote_monitor_node(monitor->remote);
-    /* Without connections this rank's failure would reach nobody. The barrier at the end of
-     * start-up finds the ranks that never answer. */
-    weft_wait(&(weft_waiter){.poll = poll_connections,
-                             .context = monitor,
-                             .eventcount = &self->monitor_events,
-                             .timeout_ms = weft_min(config->timeout_ms, MAX_CONNECT_MS),
-                             .uninterruptible = true});
     return WEFT_OK;
 }
 

@@ -21,8 +21,7 @@ typedef struct weft_hosts_state {
     weft_runtime *runtime;
     weft_peer_info infos[WEFT_MAX_RANKS];
     int local_job_ranks[WEFT_MAX_RANKS];
-    weft_eventcount monitor_events; /* for start-up */
-    weft_link link;                 /* among the process's, if it is registered */
+    weft_link link; /* among the process's, if it is registered */
     bool is_registered;
     atomic_bool has_left;
 } weft_hosts_state;

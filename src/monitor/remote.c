@@ -9,6 +9,7 @@
 #include <string.h>
 
 enum {
+    FIRST_LINKS_MS = 3000,
     FIRST_ANSWER_MS = 500,
     SILENCE_MS = 500, /* after which a rank that leaves a query open counts as silent */
     STATUS_LIFE_MS = 1000,
@@ -48,6 +49,7 @@ struct weft_remote_monitor {
     atomic_bool broken;
     atomic_int first_dead;
     _Atomic uint64_t last_call, sequence;
+    weft_eventcount hellos; /* for start-up */
     weft_node node;
     weft_chain_slot slot;
     weft_error cause; /* written once, before `broken` */
@@ -198,6 +200,7 @@ static void on_message(void *context, int peer, const weft_monitor_msg *msg, con
         other->silent_since = 0;
         other->is_answering = other->has_answered = true;
         link_member(self, rank);
+        weft_eventcount_notify(&self->hellos);
         self->setup.on_event(self->setup.context, NULL);
     } else if (msg->kind == WEFT_MSG_GOODBYE || msg->kind == WEFT_MSG_NO_GROUP) {
         set_exit_reason(self, rank, other->has_answered ? WEFT_DESTROYED : VANISHED);
@@ -271,12 +274,6 @@ uint64_t weft_remote_monitor_closing_since(weft_remote_monitor *self, int rank)
 const char *weft_remote_monitor_exit_reason(weft_remote_monitor *self, int rank)
 {
     return linked(self, rank)->exit_reason;
-}
-
-bool weft_remote_monitor_knows(weft_remote_monitor *self, int rank)
-{
-    const member *other = linked(self, rank);
-    return other->has_answered || other->exit_reason || rank == self->setup.rank;
 }
 
 typedef struct probe {
@@ -436,7 +433,19 @@ static weft_status init_members(weft_remote_monitor *self, const weft_remote_mon
     return WEFT_OK;
 }
 
-weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup,
+static weft_poll poll_first_links(void *context)
+{
+    weft_remote_monitor *self = context;
+    bool all = true;
+
+    for (int distance = 1; distance < self->setup.size; distance *= 2) {
+        const member *other = linked(self, (self->setup.rank + distance) % self->setup.size);
+        all &= other->has_answered || other->exit_reason;
+    }
+    return all ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup, uint64_t timeout_ms,
                                       weft_remote_monitor **monitor)
 {
     weft_remote_monitor *self =
@@ -453,8 +462,6 @@ weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup,
     self->first_dead = -1;
     weft_router_lock(setup->router);
     weft_router_attach(setup->router, &self->entry);
-    for (int distance = 1; distance < setup->size; distance *= 2)
-        link_member(self, (setup->rank + distance) % setup->size);
     weft_router_unlock(setup->router);
     weft_node_add(&self->node, &(weft_node_setup){.owner = setup->owner,
                                                   .group = setup->id,
@@ -467,6 +474,11 @@ weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup,
                                                   .on_failure = announce_failure,
                                                   .state = self});
     *monitor = self;
+    weft_wait(&(weft_waiter){.poll = poll_first_links,
+                             .context = self,
+                             .eventcount = &self->hellos,
+                             .timeout_ms = weft_min(timeout_ms, FIRST_LINKS_MS),
+                             .uninterruptible = true});
     return WEFT_OK;
 }
 

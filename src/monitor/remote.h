@@ -33,7 +33,9 @@ typedef struct weft_remote_monitor_setup {
     void *context;
 } weft_remote_monitor_setup;
 
-weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup,
+/* Waits briefly for the ranks 1, 2, 4, ... places away, since without a link this rank's failure
+ * would reach nobody. The barrier at the end of start-up finds the ranks that never answer. */
+weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup, uint64_t timeout_ms,
                                       weft_remote_monitor **monitor);
 
 /* Tells the peers that this rank is finalizing its group, and makes no more calls. */
@@ -48,9 +50,8 @@ weft_node *weft_remote_monitor_node(weft_remote_monitor *self);
 /* Handles the messages that have arrived, on the calling thread. */
 void weft_remote_monitor_progress(weft_remote_monitor *self);
 
-/* These five link to `rank` if need be, and say what is known so far: whether the rank has answered
- * or is gone; its address, or NULL; two times, or WEFT_NEVER; why it is gone, or NULL. */
-bool weft_remote_monitor_knows(weft_remote_monitor *self, int rank);
+/* These four link to `rank` if need be, and say what is known so far: its address, or NULL; two
+ * times, or WEFT_NEVER; why it is gone, or NULL. */
 const void *weft_remote_monitor_address(weft_remote_monitor *self, int rank);
 uint64_t weft_remote_monitor_gone_since(weft_remote_monitor *self, int rank);
 uint64_t weft_remote_monitor_closing_since(weft_remote_monitor *self, int rank);

@@ -174,7 +174,7 @@ static void messages_to_a_monitor(weft_test *t)
         CHECK_OK(weft_remote_monitor_start(
             &(weft_remote_monitor_setup){0, 3, infos, router, "", .job_ranks = job_ranks,
                                          .owner = &owner, .on_event = ignore_event},
-            &monitor));
+            1, &monitor));
         send_messages(monitor, &infos[0].address, &seed, MESSAGES);
         broken += weft_remote_monitor_is_broken(monitor);
         weft_remote_monitor_stop(monitor);
