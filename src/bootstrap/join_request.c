@@ -47,12 +47,12 @@ void weft_join_request_terminate(weft_join_request *request)
 /* `rank` comes from a request, so it may lie outside the group. */
 static weft_text name_of(const weft_group_config *config, int rank)
 {
+    const weft_hier_parent *parent = config->hier_parent;
     weft_text text = {""};
 
     if (rank >= 0 && rank < config->size)
-        return config->hier_parent ? config->hier_parent->name(config->hier_parent->state,
-                                                               config->hier_parent->ranks[rank])
-                                   : weft_rank_name(config->job_ranks, rank);
+        return parent ? weft_rank_name(parent->job_ranks, parent->ranks[rank])
+                      : weft_rank_name(config->job_ranks, rank);
     weft_text_add(&text, "rank %d", rank);
     return text;
 }

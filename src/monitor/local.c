@@ -112,7 +112,7 @@ bool weft_local_monitor_has_departed(const weft_local_monitor *monitor, int rank
 weft_text weft_local_monitor_name(const weft_local_monitor *monitor, int rank)
 {
     const weft_hier_parent *hier_parent = monitor->hier_parent;
-    return hier_parent ? hier_parent->name(hier_parent->state, hier_parent->ranks[rank])
+    return hier_parent ? weft_rank_name(hier_parent->job_ranks, hier_parent->ranks[rank])
                        : weft_rank_name(monitor->job_ranks, rank);
 }
 

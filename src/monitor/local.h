@@ -10,9 +10,9 @@
  * group's failures, with its own ranks and calls. `lose` and `give_up` return its first cause. */
 typedef struct weft_hier_parent {
     void *state;
-    const int *ranks; /* of the local group's members */
-    uint32_t id;      /* as in weft_hop */
-    weft_text (*name)(void *state, int rank);
+    const int *ranks;     /* of the local group's members */
+    uint32_t id;          /* as in weft_hop */
+    const int *job_ranks; /* the parent's */
     weft_status (*lose)(void *state, int rank, const char *exit_reason, const char *during);
     weft_status (*give_up)(void *state, weft_status status, const char *during,
                            uint64_t timeout_ms);

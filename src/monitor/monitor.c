@@ -38,16 +38,10 @@ weft_status weft_monitor_break(weft_monitor *self, weft_status status)
                         : weft_local_monitor_break(&self->local, status);
 }
 
-static weft_text name_rank(void *state, int rank)
-{
-    return weft_rank_name(((const weft_monitor *)state)->names.job_ranks, rank);
-}
-
 weft_status weft_monitor_fail(weft_monitor *self, weft_status status)
 {
-    return weft_monitor_break(
-        self,
-        weft_fail(status, "%s %s", name_rank(self, self->names.rank).chars, weft_last_error()));
+    const weft_text own = weft_rank_name(self->names.job_ranks, self->names.rank);
+    return weft_monitor_break(self, weft_fail(status, "%s %s", own.chars, weft_last_error()));
 }
 
 weft_status weft_monitor_lose(weft_monitor *self, int rank, const char *exit_reason,
@@ -101,5 +95,6 @@ void weft_monitor_span_hosts(weft_monitor *self, const weft_topology *topology, 
     const int *ranks = weft_topology_ranks(topology, topology->host_of[self->names.rank]);
 
     self->topology = topology;
-    self->parent = (weft_hier_parent){self, ranks, id, name_rank, lose_local, give_up_local};
+    self->parent =
+        (weft_hier_parent){self, ranks, id, self->names.job_ranks, lose_local, give_up_local};
 }

@@ -25,9 +25,8 @@ typedef struct status_payload {
 _Static_assert(sizeof(status_payload) <= WEFT_TRANSPORT_ADDRESS_BYTES, "a message holds it");
 
 typedef struct member {
-    int peer;          /* in the router */
-    uint32_t group_id; /* the member's own id for this group */
-    bool is_wanted;    /* to be linked whenever its connection is up */
+    int peer;       /* in the router */
+    bool is_wanted; /* to be linked whenever its connection is up */
     /* Whether HELLO went to it and came from it on the present connection, and ever came. */
     atomic_bool is_linked, is_answering, has_answered;
     _Atomic(void *) address; /* NULL too if the rank has no transport */
@@ -63,14 +62,13 @@ enum { ALL_LINKED = -1 };
 static void send_to(weft_remote_monitor *self, int rank, weft_monitor_msg_kind kind, uint64_t value,
                     const void *payload, size_t bytes)
 {
-    const int end = rank == ALL_LINKED ? self->setup.size : rank + 1;
+    weft_monitor_msg msg = {kind, (uint32_t)bytes, .value = value};
 
-    for (const member *to = &self->members[rank == ALL_LINKED ? 0 : rank]; to < self->members + end;
-         to++)
-        if (to->is_linked)
-            weft_router_send(self->setup.router, to->peer,
-                             (weft_monitor_msg){kind, (uint32_t)bytes, to->group_id, value},
-                             payload);
+    for (int to = 0; to < self->setup.size; to++) {
+        msg.group = self->setup.infos[to].group_id;
+        if ((rank == to || rank == ALL_LINKED) && self->members[to].is_linked)
+            weft_router_send(self->setup.router, self->members[to].peer, msg, payload);
+    }
 }
 
 /* Says whether another group of this rank's has failed. */
@@ -169,7 +167,7 @@ static void link_member(weft_remote_monitor *self, int rank)
     if (!weft_router_connect(self->setup.router, other->peer))
         return;
     other->is_linked = true;
-    send_to(self, rank, WEFT_MSG_HELLO, own->group_id, own->address, self->setup.address_bytes);
+    send_to(self, rank, WEFT_MSG_HELLO, self->entry.id, own->address, self->setup.address_bytes);
     if (self->broken)
         send_to(self, rank, WEFT_MSG_BREAK, 0, &self->cause, sizeof self->cause);
     if (self->last_call & WEFT_FAILED_SINCE)
@@ -420,7 +418,6 @@ static weft_status init_members(weft_remote_monitor *self, const weft_remote_mon
     for (int rank = 0; rank < setup->size; rank++) {
         member *each = &self->members[rank];
         each->peer = weft_router_find_peer(setup->router, &setup->infos[rank].address);
-        each->group_id = setup->infos[rank].group_id;
         each->gone_since = each->closing_since = WEFT_NEVER;
         if (each->peer < 0)
             return weft_fail(WEFT_ERR_MISMATCH, "%s is not in this rank's parent group",
