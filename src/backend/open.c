@@ -90,8 +90,12 @@ static void init_hosts(weft_hosts_state *self, const weft_bootstrap *bootstrap)
     weft_monitor_span_hosts(hier->monitor, &hier->topology, (uint32_t)bootstrap->id);
     for (int i = 0; i < hier->local_size; i++)
         self->local_job_ranks[i] = config->job_ranks[hier->monitor->parent.ranks[i]];
-    const weft_cpu_sharing sharing =
-        weft_peer_infos_cpu_sharing(self->infos, hier->size, hier->rank);
+
+    const weft_peer_info *own = &self->infos[hier->rank];
+    weft_cpu_sharing sharing = {&own->cpus};
+    for (int rank = 0; rank < hier->size; rank++)
+        if (self->infos[rank].host_hash.machine == own->host_hash.machine)
+            weft_cpu_sharing_add(&sharing, &self->infos[rank].cpus);
     hier->p2p->is_oversubscribed = weft_cpu_sharing_apply(&sharing);
 }
 

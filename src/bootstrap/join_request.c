@@ -37,13 +37,6 @@ void weft_join_request_init(weft_join_request *request, const weft_group_config 
     request->timeout_ms = config->timeout_ms;
 }
 
-void weft_join_request_terminate(weft_join_request *request)
-{
-    request->version[sizeof request->version - 1] = '\0';
-    request->backend[sizeof request->backend - 1] = '\0';
-    request->failure.message[sizeof request->failure.message - 1] = '\0';
-}
-
 /* `rank` comes from a request, so it may lie outside the group. */
 static weft_text name_of(const weft_group_config *config, int rank)
 {
@@ -58,13 +51,16 @@ static weft_text name_of(const weft_group_config *config, int rank)
 }
 
 weft_status weft_join_request_check(int *claims, const weft_group_config *config,
-                                    const weft_join_request *request, int process)
+                                    weft_join_request *request, int process)
 {
     const int rank = request->rank;
     const bool in_range = rank >= 0 && rank < config->size;
     const int rival = in_range ? claims[rank] : 0;
     const weft_text own = name_of(config, config->rank), other = name_of(config, rank);
 
+    request->version[sizeof request->version - 1] = '\0';
+    request->backend[sizeof request->backend - 1] = '\0';
+    request->failure.message[sizeof request->failure.message - 1] = '\0';
     if (in_range && rival == 0)
         claims[rank] = process;
     if (strcmp(request->version, version_text().chars) != 0)

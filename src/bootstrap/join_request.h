@@ -43,12 +43,9 @@ typedef struct weft_join_reply {
 
 void weft_join_request_init(weft_join_request *request, const weft_group_config *config);
 
-/* Ends the texts of a request that has been received. */
-void weft_join_request_terminate(weft_join_request *request);
-
-/* Fails if the group cannot form with this request from `process`. `claims` records the process
- * that has come as each rank, and starts as zeros. */
+/* Fails if the group cannot form with this request from `process`, whose texts it first terminates.
+ * `claims` records the process that has come as each rank, and starts as zeros. */
 weft_status weft_join_request_check(int *claims, const weft_group_config *config,
-                                    const weft_join_request *request, int process);
+                                    weft_join_request *request, int process);
 
 #endif

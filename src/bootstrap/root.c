@@ -103,7 +103,6 @@ static void admit(root *self, joiner *from)
         return;
     if (!self->local)
         weft_tcp_write(fd, &ack, sizeof ack, &(size_t){0});
-    weft_join_request_terminate(request);
     fail(self, weft_join_request_check(self->claims, self->config, request, request->process));
     from->socket.is_pinned = true;
     from->rank = has_failed(self) ? 0 : request->rank;

@@ -255,15 +255,14 @@ static weft_status start_listening(weft_bootstrap *self, const char *toward)
     const weft_group_config *config = &self->config;
     weft_peer_info *info = &self->infos[config->rank];
     /* A rank that cannot join waits for no name. */
-    const weft_route route = {toward, config->failure.status == WEFT_OK ? config->timeout_ms : 0,
-                              config->spans_networks};
+    const uint64_t timeout_ms = config->failure.status == WEFT_OK ? config->timeout_ms : 0;
 
     if (config->parent) {
         *info = self->parent.infos[config->parent_ranks[config->rank]];
         self->address = weft_sockaddr_at(info->address, 0);
     } else {
         WEFT_TRY(weft_host_hash_find(config->label, &info->host_hash));
-        WEFT_TRY(weft_interface_for(route, &self->interface));
+        WEFT_TRY(weft_interface_for(toward, timeout_ms, config->spans_networks, &self->interface));
         self->address = self->interface.address;
     }
     info->process = weft_process_id();

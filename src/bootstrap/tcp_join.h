@@ -9,7 +9,7 @@
 #include "bootstrap/join.h"
 
 /* Listens, and fills in this rank's info. A failure of that goes into the config, so that the other
- * ranks are told. `toward` is as in weft_route. NULL if memory has run out. */
+ * ranks are told. `toward` is as in weft_interface_for. NULL if memory has run out. */
 weft_bootstrap *weft_tcp_bootstrap_open(const weft_group_config *config, const char *toward,
                                         weft_bootstrap_parent parent);
 

@@ -113,7 +113,8 @@ bool weft_name_is_local_alias(const char *host, const weft_sockaddr *target)
            inet_pton(target->any.sa_family, host, &number) != 1;
 }
 
-weft_status weft_interface_for(weft_route route, weft_interface *interface)
+weft_status weft_interface_for(const char *toward, uint64_t timeout_ms, bool spans_networks,
+                               weft_interface *interface)
 {
     const char *name = weft_setting("WEFT_INTERFACE");
     weft_sockaddr target;
@@ -125,15 +126,15 @@ weft_status weft_interface_for(weft_route route, weft_interface *interface)
                          name);
     if (name)
         return WEFT_OK;
-    if (!route.toward)
+    if (!toward)
         return follow_default_route(interface);
-    WEFT_TRY(route.timeout_ms != 0 ? weft_sockaddr_await(route.toward, 1, route.timeout_ms, &target)
-                                   : weft_sockaddr_resolve(route.toward, 1, &target));
-    if (weft_name_is_local_alias(route.toward, &target))
+    WEFT_TRY(timeout_ms != 0 ? weft_sockaddr_await(toward, 1, timeout_ms, &target)
+                             : weft_sockaddr_resolve(toward, 1, &target));
+    if (weft_name_is_local_alias(toward, &target))
         return follow_default_route(interface);
     /* Where loopback is all there is, the other networks were an earlier run's. */
-    if (route.spans_networks && weft_sockaddr_is_loopback(&target) &&
+    if (spans_networks && weft_sockaddr_is_loopback(&target) &&
         follow_default_route(interface) == WEFT_OK)
         return WEFT_OK;
-    return follow_route(route.toward, target, interface);
+    return follow_route(toward, target, interface);
 }

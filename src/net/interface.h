@@ -18,20 +18,15 @@ weft_status weft_interfaces_digest(uint64_t *digest);
  * the network. Debian maps a host's own name so. */
 bool weft_name_is_local_alias(const char *host, const weft_sockaddr *target);
 
-/* Hints at the route to a job's other ranks. */
-typedef struct weft_route {
-    const char *toward;  /* optional: a host of the job */
-    uint64_t timeout_ms; /* for its name to appear; 0: it must be there */
-    bool spans_networks; /* some rank has another loopback than this one */
-} weft_route;
-
-/* Chooses the interface that WEFT_INTERFACE names; else the route to `toward`, unless that is a
- * loopback that the other ranks lack; else the default route. It sends nothing. */
-weft_status weft_interface_for(weft_route route, weft_interface *interface);
+/* Chooses the interface that WEFT_INTERFACE names; else the route to `toward`, which is a host of
+ * the job or NULL; else the default route. It sends nothing, and waits up to `timeout_ms` for the
+ * name to appear. With `spans_networks` some rank has another loopback, so loopback is avoided. */
+weft_status weft_interface_for(const char *toward, uint64_t timeout_ms, bool spans_networks,
+                               weft_interface *interface);
 
 static inline weft_status weft_interface_choose(const char *toward, weft_interface *interface)
 {
-    return weft_interface_for((weft_route){toward}, interface);
+    return weft_interface_for(toward, 0, false, interface);
 }
 
 #endif

@@ -24,13 +24,3 @@ void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, in
     }
     topology->first[topology->hosts] = placed;
 }
-
-weft_cpu_sharing weft_peer_infos_cpu_sharing(const weft_peer_info *infos, int size, int rank)
-{
-    weft_cpu_sharing sharing = {&infos[rank].cpus};
-
-    for (const weft_peer_info *info = infos; info < infos + size; info++)
-        if (info->host_hash.machine == infos[rank].host_hash.machine)
-            weft_cpu_sharing_add(&sharing, &info->cpus);
-    return sharing;
-}

@@ -47,7 +47,4 @@ static inline int weft_topology_rail_peer(const weft_topology *topology, int hos
         topology, host)[topology->local_rank[rank] % weft_topology_local_size(topology, host)];
 }
 
-/* The ranks on the machine of `rank`. */
-weft_cpu_sharing weft_peer_infos_cpu_sharing(const weft_peer_info *infos, int size, int rank);
-
 #endif

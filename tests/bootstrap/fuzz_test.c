@@ -94,7 +94,6 @@ static void join_requests(weft_test *t)
         *request = good;
         test_mutate(&seed, request, offsetof(weft_join_request, failure.message), sizeof *request);
         memset(claims, 0, sizeof job_ranks);
-        weft_join_request_terminate(request);
         if (weft_join_request_check(claims, &root, request, 1) != WEFT_OK)
             continue;
         CHECK(request->size == 3 && request->rank >= 0 && request->rank < 3);

@@ -118,15 +118,6 @@ static weft_status agree_by_tcp(int port, const char *source, const weft_group_o
     return agree_in(weft_tcp_store(&launch->client), launch);
 }
 
-static weft_status agree_at_url(const char *host_and_port, const weft_group_options *options,
-                                weft_launch *launch)
-{
-    int port;
-
-    WEFT_TRY(weft_in("WEFT_STORE", weft_sockaddr_split(host_and_port, launch->toward, &port)));
-    return agree_by_tcp(port, "WEFT_STORE", options, launch);
-}
-
 /* Steps that run at once on one host must not share a port. */
 static int64_t port_of_slurm_step(void)
 {
@@ -206,9 +197,13 @@ static weft_status agree_as_launched(const weft_group_options *options, weft_lau
 {
     static const char scheme[] = "tcp://";
     const char *store = weft_setting("WEFT_STORE");
+    int port;
 
-    if (store && strncmp(store, scheme, strlen(scheme)) == 0)
-        return agree_at_url(store + strlen(scheme), options, launch);
+    if (store && strncmp(store, scheme, strlen(scheme)) == 0) {
+        WEFT_TRY(weft_in("WEFT_STORE",
+                         weft_sockaddr_split(store + strlen(scheme), launch->toward, &port)));
+        return agree_by_tcp(port, "WEFT_STORE", options, launch);
+    }
     if (store)
         return agree_in_directory(store, "WEFT_STORE", launch);
     if (bootstraps_from_key(options, launch))
