@@ -1,8 +1,6 @@
 /* Assembling a back end. Across hosts a rank opens its transport, its remote monitor, the local
  * group of its host, and its progress threads, in that order. */
-#include "backend/open.h"
-
-#include "bootstrap/local_join.h"
+#include "backend/state.h"
 #include "coll/hier/collectives.h"
 #include "coll/hier/header_exchange.h"
 #include "p2p/p2p.h"

@@ -2,9 +2,8 @@
  * library, and switch to TCP once the store shows that the job has a second host. */
 #include "backend/select.h"
 
-#include "backend/open.h"
+#include "backend/state.h"
 #include "base/numbers.h"
-#include "bootstrap/tcp_join.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,8 +1,10 @@
-/* The state and the tables of the back ends. Those across hosts extend the one for one host. */
+/* The back ends' state, tables, opening and closing. `shm` serves one host. `hosts` extends it with
+ * UCX between hosts, and `ucx` is the same with every rank counted as a host. */
 #ifndef WEFT_BACKEND_STATE_H
 #define WEFT_BACKEND_STATE_H
 
 #include "backend/runtime.h"
+#include "bootstrap/join.h"
 #include "call/backend.h"
 #include "coll/hier/hier_group.h"
 
@@ -25,6 +27,12 @@ typedef struct weft_hosts_state {
     bool is_registered;
     atomic_bool has_left;
 } weft_hosts_state;
+
+/* Runs the bootstrap on one host too. */
+weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance *instance);
+
+/* After the bootstrap across hosts. A job's first group makes the runtime, from its listener. */
+weft_status weft_hosts_open(weft_bootstrap *bootstrap, weft_backend_instance *instance);
 
 /* `leave` and `close` of weft_backend. They take a state in any stage of opening. */
 void weft_shm_leave(void *state);

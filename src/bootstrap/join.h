@@ -2,7 +2,7 @@
  * others are joiners, and each sends the root a join request. After a failure the root lingers, so
  * that late joiners learn the cause too.
  *
- * local_join.h runs it over a Unix socket, and tcp_join.h over TCP, on the caller's thread. */
+ * local_join.c runs it over a Unix socket, and tcp_join.c over TCP, on the caller's thread. */
 #ifndef WEFT_BOOTSTRAP_JOIN_H
 #define WEFT_BOOTSTRAP_JOIN_H
 
@@ -36,6 +36,25 @@ typedef struct weft_bootstrap {
     weft_secret secret;
     weft_peer_info infos[]; /* by rank */
 } weft_bootstrap;
+
+/* On one host. Returns when all ranks have entered `monitor`. Depart from it on failure too. */
+weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_local_monitor *monitor);
+
+/* Across hosts. Listens, and fills in this rank's info. A failure goes into the config, so that the
+ * other ranks are told. `toward` is as in weft_interface_for. NULL if memory has run out. */
+weft_bootstrap *weft_tcp_bootstrap_open(const weft_group_config *config, const char *toward,
+                                        weft_bootstrap_parent parent);
+
+/* Afterwards only a first group still has its listener, which is for the router. */
+weft_status weft_tcp_bootstrap_run(weft_bootstrap *self);
+
+/* Call it once the group has started or failed. It ignores NULL. */
+void weft_tcp_bootstrap_close(weft_bootstrap *self);
+
+/* Reads a root's entry in the store, which may be any text. */
+bool weft_root_entry_parse(const char *entry, uint64_t *root_id, weft_sockaddr *address);
+
+/* ---- What both share */
 
 /* Repeats `attempt`, which joins a root or is the root, while no root admits or refuses this rank.
  * At the timeout `explain` words the error, given the last attempt's. A failure in the config comes

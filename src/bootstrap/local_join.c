@@ -1,7 +1,9 @@
-#include "bootstrap/local_join.h"
+/* The bootstrap on one host. The first rank to arrive is the root: it listens on a Unix socket at
+ * the key's address, and passes the shared memory to each joiner. So every rank that has arrived is
+ * watched, whichever is late, and two claims to one rank are always found. */
+#include "bootstrap/join.h"
 
 #include "base/process.h"
-#include "bootstrap/join.h"
 #include "net/unix_socket.h"
 
 #include <fcntl.h>

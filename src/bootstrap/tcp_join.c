@@ -1,4 +1,9 @@
-#include "bootstrap/tcp_join.h"
+/* The bootstrap across hosts, in which the ranks exchange their weft_peer_info.
+ *
+ * With a store, the root is the first rank to write its address there. If nobody answers at that
+ * address, the entry is an earlier run's, and the next entry serves. Without a store, the root of a
+ * subgroup is its lowest rank in the parent, whose router tells the port. */
+#include "bootstrap/join.h"
 
 #include "base/process.h"
 

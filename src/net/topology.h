@@ -1,12 +1,23 @@
-/* Which ranks share a host. */
+/* Which host this process is on, and which ranks share a host. Host names play no part, since
+ * containers share them and /etc/hosts maps them to loopback. */
 #ifndef WEFT_NET_TOPOLOGY_H
 #define WEFT_NET_TOPOLOGY_H
 
 #include "base/cpu_sharing.h"
-#include "net/host_id.h"
 #include "net/tcp.h"
 
 #include <weft/group.h>
+
+typedef struct weft_host_hash {
+    /* Equal for the processes of one running kernel, which share its cores. */
+    uint64_t machine;
+    /* Equal for those that also share a network namespace, and so reach each other's Unix sockets,
+     * and that have the same label. */
+    uint64_t host;
+} weft_host_hash;
+
+/* `label` may be NULL. */
+weft_status weft_host_hash_find(const char *label, weft_host_hash *host_hash);
 
 /* What every rank learns of every other at start-up. */
 typedef struct weft_peer_info {

@@ -2,8 +2,8 @@
  * store/server_test.c. Most of it comes only after a handshake, which these tests therefore make.
  */
 #include "base/process.h"
+#include "bootstrap/join.h"
 #include "bootstrap/store/protocol.h"
-#include "bootstrap/tcp_join.h"
 #include "support/fuzz.h"
 #include "support/harness.h"
 

@@ -1,7 +1,7 @@
 /* Start-up across hosts. Most cases run with either rank first, and so as the root. */
 #include "base/process.h"
+#include "bootstrap/join.h"
 #include "bootstrap/start_up.h"
-#include "bootstrap/tcp_join.h"
 #include "net/handshake.h"
 
 #include <stdio.h>
