@@ -54,15 +54,13 @@ static void *churn(void *context)
 static void threads_make_and_break_subgroups(weft_test *t)
 {
     worker workers[MEMBERS];
-    int count = 0;
 
-    for (int absent = 0; absent < RANKS; absent++) {
+    for (int i = 0; i < MEMBERS; i++) {
+        const int absent = i < t->rank ? i : i + 1;
         const int ranks[MEMBERS] = {(absent + 1) % RANKS, (absent + 2) % RANKS,
                                     (absent + 3) % RANKS};
-        if (absent == t->rank)
-            continue;
-        workers[count].seed = test_setting("WEFT_TEST_SEED", 0) * RANKS + (uint64_t)absent;
-        CHECK_OK(weft_group_subset(t->group, ranks, MEMBERS, NULL, &workers[count++].group));
+        workers[i].seed = test_setting("WEFT_TEST_SEED", 0) * RANKS + (uint64_t)absent;
+        CHECK_OK(weft_group_subset(t->group, ranks, MEMBERS, NULL, &workers[i].group));
     }
     for (int i = 0; i < MEMBERS; i++)
         CHECK(pthread_create(&workers[i].thread, NULL, churn, &workers[i]) == 0);
