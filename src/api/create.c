@@ -1,6 +1,5 @@
 /* Forming a group. */
 #include "api/internal.h"
-#include "api/owner.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/trace.h"

@@ -1,7 +1,6 @@
 /* Leaving a group, by destroying it or by exiting. Pending work and sent data are finished
  * first. */
 #include "api/internal.h"
-#include "api/owner.h"
 #include "base/process.h"
 #include "offload/offload.h"
 

@@ -1,6 +1,6 @@
 /* Public calls that name a device by its number. */
 #include "api/internal.h"
-#include "offload/connect.h"
+#include "offload/offload.h"
 
 #include <weft/gpu.h>
 

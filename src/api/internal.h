@@ -26,4 +26,17 @@ void weft_group_register(weft_group *group);
  * group and fails, which also informs the other ranks. */
 weft_status weft_start_up(weft_group_config *config, weft_backend_instance *instance);
 
+typedef struct weft_root_group weft_root_group;
+
+/* The likely owner of a root group that is about to start, whose members' processes are still
+ * unknown. `is_part` says that the job may have more ranks. */
+uint64_t weft_owner_guess(const weft_group_config *config, bool is_part);
+
+/* The owner of a root group that has opened. Later groups are matched against the group until
+ * `*root` is removed. Without memory `*root` is NULL, and nothing matches the group. */
+uint64_t weft_owner_find(const weft_group_config *config, bool is_part,
+                         const weft_backend_instance *instance, weft_root_group **root);
+
+void weft_root_group_remove(weft_root_group *root); /* ignores NULL */
+
 #endif

@@ -1,5 +1,7 @@
-#include "api/owner.h"
-
+/* Which of a process's groups belong to one rank of one job: the `owner` of their nodes in the
+ * wait-for graph. A subgroup has its parent's. A root group is matched against the other root
+ * groups by its members' job ranks and processes. */
+#include "api/internal.h"
 #include "base/list.h"
 #include "base/process.h"
 

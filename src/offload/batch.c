@@ -3,7 +3,6 @@
 #include "base/inlining.h"
 #include "base/recorder.h"
 #include "offload/device_op.h"
-#include "offload/pairs.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
-/* The hosts use messages here and no collective, because the ranks' first calls may differ. */
-#include "offload/connect.h"
-
+/* Making a group's communicators: one of all ranks at the first collective, and one for a pair of
+ * ranks at their first transfer. The hosts use messages here and no collective, because the ranks'
+ * first calls may differ. */
 #include "offload/failure.h"
 #include "offload/watchdog.h"
 

@@ -2,7 +2,6 @@
 
 #include "base/recorder.h"
 #include "group/submit.h"
-#include "offload/connect.h"
 #include "offload/failure.h"
 #include "offload/watchdog.h"
 #include "stream/device_sync.h"

@@ -87,6 +87,23 @@ weft_status weft_gpu_check_calls(weft_group *group);
 void weft_gpu_leave(weft_group *group);
 void weft_gpu_close(weft_group *group);
 
+/* Makes the communicator for collectives, unless it exists. Only if it `is_needed` now does this
+ * wait for ranks whose first call was a send or receive. */
+weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed);
+
+/* Comes before every send or receive. */
+weft_status weft_gpu_begin_transfers(weft_gpu *gpu);
+
+/* Advances the connection with `peer` by a step, without waiting. */
+weft_status weft_gpu_connect_pair(weft_gpu *gpu, int peer);
+
+/* Fails if a transfer's pair has yet to connect, which a capture does not allow. */
+weft_status weft_pairs_check_connected(const weft_gpu *gpu, const weft_p2p_op *ops, size_t count);
+
+/* Returns when `stream` has the transfers with other ranks. The caller holds the slot's lock. */
+weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t count,
+                              weft_device_stream stream, uint64_t timeout_ms);
+
 /* Both take checked arguments whose buffers are on a GPU. */
 weft_status weft_gpu_collective(weft_group *group, const weft_ccl_ops *ccl, weft_call *call,
                                 const weft_stream_deps *deps, weft_work **work);

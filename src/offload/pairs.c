@@ -1,8 +1,6 @@
 /* Each pair connects and launches at its own pace, and on a stream of its own: a peer may answer
  * the batch with single calls, in an order that depends on the batch's other peers. */
-#include "offload/pairs.h"
-
-#include "offload/connect.h"
+#include "offload/offload.h"
 
 typedef enum part_stage { ABSENT, WAITING, LAUNCHING, LAUNCHED } part_stage;
 
