@@ -60,7 +60,8 @@ static void leave(weft_group *group)
 {
     if (atomic_exchange(&group->has_left, true))
         return;
-    weft_gpu_leave(group);
+    if (atomic_load(&group->gpu))
+        weft_gpu_leave(atomic_load(&group->gpu));
     group->backend->leave(group->state);
     for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++)
         if (atomic_load(&group->streams[i]))
@@ -161,7 +162,8 @@ static void *close_and_free(void *context)
     for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++)
         if (atomic_load(&group->streams[i]))
             weft_stream_close(atomic_load(&group->streams[i]));
-    weft_gpu_close(group);
+    if (atomic_load(&group->gpu))
+        weft_gpu_close(atomic_load(&group->gpu));
     group->backend->close(group->state);
     weft_root_group_remove(group->root);
     free(group);

@@ -20,10 +20,9 @@ static weft_status find_stream(weft_group *group, weft_stream_role role, int dev
     weft_gpu *gpu;
 
     WEFT_TRY(weft_stream_check_request(ops_of(device), device, stream));
-    if (device == WEFT_HOST)
-        return weft_group_stream(group, role, stream);
-    WEFT_TRY(weft_gpu_bind(group, weft_vendor_choose(), device, &gpu));
-    return weft_gpu_stream(gpu, role, stream);
+    if (device != WEFT_HOST)
+        WEFT_TRY(weft_gpu_bind(group, weft_vendor_choose(), device, &gpu));
+    return weft_group_stream_on(group, ops_of(device), device, role, stream);
 }
 
 weft_status weft_group_collective_stream(weft_group *group, int device, weft_stream **stream)

@@ -30,14 +30,18 @@ static weft_status break_for_stream(void *group, const char *operation, weft_sta
     return status;
 }
 
-WEFT_SLOW_PATH weft_status weft_group_make_stream(weft_group *group, const weft_device_ops *ops,
-                                                  int device, _Atomic(weft_stream *) *slot,
-                                                  weft_stream **stream)
+WEFT_SLOW_PATH weft_status weft_group_stream_on(weft_group *group, const weft_device_ops *ops,
+                                                int device, weft_stream_role role,
+                                                weft_stream **stream)
 {
+    _Atomic(weft_stream *) *slot =
+        &group->streams[(device == WEFT_HOST ? 0 : WEFT_STREAM_ROLES) + role];
     const weft_stream_owner owner = {group, &group->timeout_ms, check_for_stream, break_for_stream};
     weft_stream *none = NULL;
     bool high = group->high_priority;
 
+    if ((*stream = atomic_load(slot)))
+        return WEFT_OK;
     if (!high)
         WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high));
     WEFT_TRY(weft_stream_open(ops, device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, owner,
@@ -52,8 +56,7 @@ WEFT_SLOW_PATH weft_status weft_group_make_stream(weft_group *group, const weft_
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream)
 {
     *stream = atomic_load_explicit(&group->streams[role], memory_order_acquire);
-    return *stream ? WEFT_OK
-                   : weft_group_make_stream(group, NULL, WEFT_HOST, &group->streams[role], stream);
+    return *stream ? WEFT_OK : weft_group_stream_on(group, NULL, WEFT_HOST, role, stream);
 }
 
 uint64_t weft_set_thread_timeout(uint64_t timeout_ms)

@@ -51,11 +51,11 @@ uint64_t weft_group_call_timeout(const weft_group *group);
 /* Whether this thread has overridden the groups' timeouts. */
 bool weft_call_has_own_timeout(void);
 
-/* Makes a stream in `slot`, one of the group's `streams`, unless another thread does so first. */
-weft_status weft_group_make_stream(weft_group *group, const weft_device_ops *ops, int device,
-                                   _Atomic(weft_stream *) *slot, weft_stream **stream);
+/* Gets the group's stream on `device`, making it on first use. A GPU must be bound to the group. */
+weft_status weft_group_stream_on(weft_group *group, const weft_device_ops *ops, int device,
+                                 weft_stream_role role, weft_stream **stream);
 
-/* Gets the stream for host memory, making it on first use. */
+/* The same for host memory. */
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);
 
 /* Takes part in a collective as a refusal, and fails. This thread's last error is the reason. */

@@ -14,8 +14,10 @@ static weft_p2p_op message(weft_p2p_kind direction, int peer, int tag, const voi
     return (weft_p2p_op){direction, {(void *)data, bytes, WEFT_BYTES, NULL}, peer, tag};
 }
 
-static weft_status transfer(weft_group *group, weft_p2p_op op)
+static weft_status transfer(weft_group *group, weft_p2p_kind direction, int peer, int tag,
+                            void *data, size_t bytes)
 {
+    const weft_p2p_op op = message(direction, peer, tag, data, bytes);
     weft_work *work;
 
     WEFT_TRY(weft_group_post_control(group, WEFT_CALL_CONNECT_GPU, &op, 1, &work));
@@ -73,12 +75,11 @@ static weft_status begin_by_connecting(weft_group *group, bool *all_do)
 {
     if (group->rank != 0) {
         WEFT_TRY(send_first_call(group, true));
-        return transfer(group, message(WEFT_RECV, 0, WEFT_TAG_FIRST_CALL, all_do, sizeof *all_do));
+        return transfer(group, WEFT_RECV, 0, WEFT_TAG_FIRST_CALL, all_do, sizeof *all_do);
     }
     *all_do = true;
     for (int peer = 1; peer < group->size && *all_do; peer++)
-        WEFT_TRY(
-            transfer(group, message(WEFT_RECV, peer, WEFT_TAG_FIRST_CALL, all_do, sizeof *all_do)));
+        WEFT_TRY(transfer(group, WEFT_RECV, peer, WEFT_TAG_FIRST_CALL, all_do, sizeof *all_do));
     return send_first_call(group, *all_do);
 }
 
@@ -92,18 +93,17 @@ static weft_status share_id(const weft_gpu *gpu, void *id)
 
     WEFT_TRY(gpu->ccl->load(&version));
     if (group->rank != 0) {
-        WEFT_TRY(
-            transfer(group, message(WEFT_SEND, 0, WEFT_TAG_CONNECT, &version, sizeof version)));
-        return transfer(group, message(WEFT_RECV, 0, WEFT_TAG_CONNECT, id, bytes));
+        WEFT_TRY(transfer(group, WEFT_SEND, 0, WEFT_TAG_CONNECT, &version, sizeof version));
+        return transfer(group, WEFT_RECV, 0, WEFT_TAG_CONNECT, id, bytes);
     }
     for (int peer = 1; peer < group->size; peer++) {
         int peers = 0;
-        WEFT_TRY(transfer(group, message(WEFT_RECV, peer, WEFT_TAG_CONNECT, &peers, sizeof peers)));
+        WEFT_TRY(transfer(group, WEFT_RECV, peer, WEFT_TAG_CONNECT, &peers, sizeof peers));
         WEFT_TRY(check_version(gpu, version, peer, peers));
     }
     WEFT_TRY(make_id(gpu, id));
     for (int peer = 1; peer < group->size; peer++)
-        WEFT_TRY(transfer(group, message(WEFT_SEND, peer, WEFT_TAG_CONNECT, id, bytes)));
+        WEFT_TRY(transfer(group, WEFT_SEND, peer, WEFT_TAG_CONNECT, id, bytes));
     return WEFT_OK;
 }
 

@@ -98,7 +98,7 @@ static void drain(weft_device_op *self, const weft_error *error)
                                  .eventcount = &work->eventcount,
                                  .timeout_ms = self->base.task.timeout_ms}) != WEFT_OK)
         return;
-    if (weft_fence_is_armed(self->fence))
+    if (self->fence->is_armed) /* published by `launched` */
         weft_gpu_record_failure(self->gpu, weft_error_raise(error));
 
     const uint64_t now = weft_now();
@@ -182,7 +182,7 @@ weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
                          device);
     WEFT_TRY(ccl->load(&version));
     WEFT_TRY(weft_gpu_bind(group, ccl, device, &gpu));
-    WEFT_TRY(weft_gpu_stream(gpu, type->role, &stream));
+    WEFT_TRY(weft_group_stream_on(group, ccl->device, device, type->role, &stream));
     WEFT_TRY(weft_stream_check_room(stream));
     WEFT_TRY(is_any_capturing(deps, &call.is_captured));
     /* In this order, one of the two checks sees a function that fails meanwhile. */
@@ -266,12 +266,12 @@ static weft_status enqueue(const weft_device_op *copy, const void *arguments)
 
 static weft_status connect_and_enqueue(const weft_device_op *copy, const void *arguments)
 {
-    weft_status status = WEFT_OK;
     weft_error error;
 
     if (copy->type->role == WEFT_FOR_COLLECTIVES)
         WEFT_TRY(weft_gpu_connect(copy->gpu, true));
-    if ((status = enqueue(copy, arguments)) == WEFT_OK)
+    const weft_status status = enqueue(copy, arguments);
+    if (status == WEFT_OK)
         return WEFT_OK;
 
     /* The caller takes its buffers back now, but the library's thread may still launch kernels. */

@@ -141,14 +141,6 @@ weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream)
     return is_open ? WEFT_OK : fail_closed();
 }
 
-bool weft_fence_is_armed(weft_fence *fence)
-{
-    pthread_mutex_lock(&fence->owner->lock);
-    const bool is_armed = fence->is_armed;
-    pthread_mutex_unlock(&fence->owner->lock);
-    return is_armed;
-}
-
 void weft_fence_start_kernels(weft_fence *fence)
 {
     fence->owner->ops->write_fence(fence->words, WEFT_FENCE_STARTS, true);
@@ -207,29 +199,24 @@ bool weft_fences_any_replay(weft_fence_set *fences)
     return found;
 }
 
-static weft_fence *next_captured(weft_fence_set *fences, const weft_fence *after)
+/* Whether a replay's kernels are running. A new replay restarts the fence's clocks. */
+static bool is_replaying(weft_fence *fence)
+{
+    if (change_state(fence, STARTED, WATCHED)) {
+        fence->since = weft_now();
+        fence->watch = (weft_peer_watch){0};
+    }
+    return state_of(fence) == WATCHED;
+}
+
+weft_fence *weft_fences_next_replay(weft_fence_set *fences, const weft_fence *after)
 {
     pthread_mutex_lock(&fences->lock);
     weft_fence *fence = WEFT_ITEM(weft_fence, after ? after->link.next : fences->list.first);
-    while (fence && !(fence->call.is_captured && fence->is_armed))
+    while (fence && !(fence->call.is_captured && fence->is_armed && is_replaying(fence)))
         fence = WEFT_ITEM(weft_fence, fence->link.next);
     pthread_mutex_unlock(&fences->lock);
     return fence;
-}
-
-weft_status weft_fences_watch_replays(weft_fence_set *fences,
-                                      weft_status (*watch)(void *context, weft_fence *fence),
-                                      void *context)
-{
-    for (weft_fence *fence = NULL; (fence = next_captured(fences, fence));) {
-        if (change_state(fence, STARTED, WATCHED)) {
-            fence->since = weft_now();
-            fence->watch = (weft_peer_watch){0};
-        }
-        if (state_of(fence) == WATCHED)
-            WEFT_TRY(watch(context, fence));
-    }
-    return WEFT_OK;
 }
 
 /* ---- All calls, once it has stopped */
@@ -279,12 +266,6 @@ void weft_fences_fill_replays(weft_fence_set *fences)
     WEFT_FOR_EACH (weft_fence, fence, &fences->list)
         if (is_closed(fence) && fence->call.is_captured && change_state(fence, ARRIVED, FILLING))
             fill(fence, fences->fill_streams[WEFT_STREAM_ROLES]);
-}
-
-void weft_fences_start_kernels(weft_fence_set *fences)
-{
-    WEFT_FOR_EACH (weft_fence, fence, &fences->list)
-        weft_fence_start_kernels(fence);
 }
 
 void weft_fences_release_all(weft_fence_set *fences)

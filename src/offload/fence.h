@@ -78,7 +78,6 @@ void weft_fence_add_output(weft_fence *fence, void *data, size_t bytes, weft_dty
 /* These go before and after the call's kernels. The second arms the fence. */
 weft_status weft_fence_begin(weft_fence *fence, weft_device_stream stream);
 weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream);
-bool weft_fence_is_armed(weft_fence *fence);
 
 /* Lets the kernels start, if they await their input. */
 void weft_fence_start_kernels(weft_fence *fence);
@@ -98,10 +97,8 @@ void weft_fences_free(weft_fence_set *fences);
 /* Whether a stream is inside a replay of a captured call. Any thread may ask. */
 bool weft_fences_any_replay(weft_fence_set *fences);
 
-/* Calls `watch` for each replay whose kernels are running, until `watch` fails. */
-weft_status weft_fences_watch_replays(weft_fence_set *fences,
-                                      weft_status (*watch)(void *context, weft_fence *fence),
-                                      void *context);
+/* The first fence, or the next one `after`, whose kernels are running in a replay; or NULL. */
+weft_fence *weft_fences_next_replay(weft_fence_set *fences, const weft_fence *after);
 
 /* Closes the fences of unfinished calls, and says whether the set has any fence. */
 bool weft_fences_close(weft_fence_set *fences);
@@ -110,8 +107,6 @@ bool weft_fences_close(weft_fence_set *fences);
  * block both, so they run on a thread of their own. */
 void weft_fences_fill_calls(weft_fence_set *fences);
 void weft_fences_fill_replays(weft_fence_set *fences);
-
-void weft_fences_start_kernels(weft_fence_set *fences);
 
 /* Whether a stream waits for a fill, or will. After WEFT_FILL_MS this releases all fences. */
 bool weft_fences_await_fill(weft_fence_set *fences);

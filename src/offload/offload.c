@@ -37,7 +37,7 @@ static weft_status create(weft_group *group, const weft_ccl_ops *ccl, int device
     return status;
 }
 
-static void destroy(weft_gpu *gpu)
+void weft_gpu_close(weft_gpu *gpu)
 {
     weft_gpu_watchdog_finish(gpu);
     weft_gpu_release(gpu);
@@ -50,7 +50,7 @@ weft_status weft_gpu_bind(weft_group *group, const weft_ccl_ops *ccl, int device
     if (!(*gpu = atomic_load(&group->gpu))) {
         WEFT_TRY(create(group, ccl, device, gpu));
         if (!atomic_compare_exchange_strong(&group->gpu, &none, *gpu)) {
-            destroy(*gpu); /* another thread was first */
+            weft_gpu_close(*gpu); /* another thread was first */
             *gpu = none;
         }
     }
@@ -59,16 +59,6 @@ weft_status weft_gpu_bind(weft_group *group, const weft_ccl_ops *ccl, int device
                          "device is %d, but this rank already uses GPU %d in the group", device,
                          (*gpu)->device);
     return WEFT_OK;
-}
-
-weft_status weft_gpu_stream(weft_gpu *gpu, weft_stream_role role, weft_stream **stream)
-{
-    _Atomic(weft_stream *) *slot = &gpu->group->streams[WEFT_STREAM_ROLES + role];
-
-    *stream = atomic_load(slot);
-    return *stream
-               ? WEFT_OK
-               : weft_group_make_stream(gpu->group, gpu->ccl->device, gpu->device, slot, stream);
 }
 
 weft_status weft_gpu_finish(weft_group *group, uint64_t deadline)
@@ -105,28 +95,17 @@ static weft_poll poll_completed(void *gpu)
     return has_unfinished_calls(gpu) ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
-void weft_gpu_leave(weft_group *group)
+void weft_gpu_leave(weft_gpu *gpu)
 {
-    weft_gpu *gpu = atomic_load(&group->gpu);
-    const weft_waiter completion = {.poll = poll_completed,
-                                    .context = gpu,
-                                    .timeout_ms = COMPLETION_MS,
-                                    .uninterruptible = true};
+    const weft_group *group = gpu->group;
 
-    if (!gpu)
-        return;
-    if (weft_wait(&completion) != WEFT_OK)
+    if (weft_wait(&(weft_waiter){.poll = poll_completed,
+                                 .context = gpu,
+                                 .timeout_ms = COMPLETION_MS,
+                                 .uninterruptible = true}) != WEFT_OK)
         group->backend->abort(group->state,
                               weft_fail(WEFT_ERR_PEER_LOST,
                                         "%s destroyed its group during a call on its GPU",
                                         weft_group_name(group, group->rank).chars));
     weft_gpu_watchdog_stop(gpu);
-}
-
-void weft_gpu_close(weft_group *group)
-{
-    weft_gpu *gpu = atomic_load(&group->gpu);
-
-    if (gpu)
-        destroy(gpu);
 }

@@ -74,9 +74,6 @@ enum {
 /* Gets the group's GPU state, making it on first use. It fails for a second device. */
 weft_status weft_gpu_bind(weft_group *group, const weft_ccl_ops *ccl, int device, weft_gpu **gpu);
 
-/* Gets the group's stream on the GPU, making it on first use. */
-weft_status weft_gpu_stream(weft_gpu *gpu, weft_stream_role role, weft_stream **stream);
-
 /* Waits until `deadline` for the calls on the GPU, if the group has used one. */
 weft_status weft_gpu_finish(weft_group *group, uint64_t deadline);
 
@@ -84,8 +81,8 @@ weft_status weft_gpu_finish(weft_group *group, uint64_t deadline);
 weft_status weft_gpu_check_calls(weft_group *group);
 
 /* As for a back end: `leave` ends all waits, and `close` follows when the streams have ended. */
-void weft_gpu_leave(weft_group *group);
-void weft_gpu_close(weft_group *group);
+void weft_gpu_leave(weft_gpu *gpu);
+void weft_gpu_close(weft_gpu *gpu);
 
 /* Makes the communicator for collectives, unless it exists. Only if it `is_needed` now does this
  * wait for ranks whose first call was a send or receive. */

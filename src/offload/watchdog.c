@@ -8,20 +8,18 @@
 /* The wait for the abort, which lasts while any graph with the communicator's calls is alive. */
 enum { CLOSE_MS = 3000 };
 
-static weft_status watch_replay(void *group, weft_fence *fence)
-{
-    if (weft_now() >= weft_after(fence->since, fence->call.timeout_ms))
-        return weft_gpu_time_out(group, &fence->call, true, "the GPUs",
-                                 ": every rank must replay its graph");
-    return weft_gpu_check_peers(group, &fence->call, true, &fence->watch);
-}
-
 static weft_status watch(void *context)
 {
     weft_gpu *gpu = context;
 
     WEFT_TRY(weft_gpu_check_communicators(gpu));
-    return weft_fences_watch_replays(&gpu->fences, watch_replay, gpu->group);
+    for (weft_fence *fence = NULL; (fence = weft_fences_next_replay(&gpu->fences, fence));) {
+        if (weft_now() >= weft_after(fence->since, fence->call.timeout_ms))
+            return weft_gpu_time_out(gpu->group, &fence->call, true, "the GPUs",
+                                     ": every rank must replay its graph");
+        WEFT_TRY(weft_gpu_check_peers(gpu->group, &fence->call, true, &fence->watch));
+    }
+    return WEFT_OK;
 }
 
 static weft_poll poll_leaving(void *gpu)
@@ -38,17 +36,12 @@ typedef struct shutdown {
     atomic_bool is_over;
 } shutdown;
 
-static void record_replay_failure(shutdown *self)
-{
-    if (self->cause.status != WEFT_OK && weft_fences_any_replay(&self->gpu->fences))
-        weft_gpu_record_failure(self->gpu, weft_error_raise(&self->cause));
-}
-
 static weft_poll poll_replays(void *context)
 {
     shutdown *self = context;
 
-    record_replay_failure(self);
+    if (self->cause.status != WEFT_OK && weft_fences_any_replay(&self->gpu->fences))
+        weft_gpu_record_failure(self->gpu, weft_error_raise(&self->cause));
     weft_fences_fill_replays(&self->gpu->fences);
     return atomic_load(&self->is_over) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
@@ -100,7 +93,8 @@ static void abort_calls(weft_gpu *gpu)
     weft_wait(&(weft_waiter){.poll = poll_never, .timeout_ms = WEFT_ABORT_DELAY_MS});
     WEFT_FOR_EACH (weft_fence, fence, &gpu->fences.list)
         abort_communicators_of(gpu, &fence->call);
-    weft_fences_start_kernels(&gpu->fences);
+    WEFT_FOR_EACH (weft_fence, fence, &gpu->fences.list)
+        weft_fence_start_kernels(fence);
     weft_wait(&(weft_waiter){.poll = poll_communicators, .context = gpu});
 }
 
