@@ -73,8 +73,7 @@ static weft_status await_input(const weft_queued_op *self, weft_stream *stream, 
     weft_await wait = {.work = input,
                        .timeout_ms = self->task.timeout_ms,
                        .dependent = self->task.work,
-                       .check = weft_stream_check_group,
-                       .context = stream};
+                       .waiter = stream};
     const weft_status status = weft_await_run(&wait);
 
     if (status == WEFT_OK)

@@ -186,8 +186,7 @@ static weft_status produce_in_pipeline(weft_group *group, const weft_call *call,
             weft_work_release(each->work);
         }
     }
-    if (pipe.comm_stream)
-        weft_stream_release(pipe.comm_stream);
+    weft_stream_release(pipe.comm_stream);
     free(memory);
     return status;
 }

@@ -128,7 +128,7 @@ static weft_poll poll_awaited(void *context)
         return WEFT_POLL_DONE;
     if (self->dependent && weft_work_done(self->dependent))
         return WEFT_POLL_DONE;
-    self->failure = self->check ? self->check(self->context) : WEFT_OK;
+    self->failure = self->waiter ? weft_stream_check_group(self->waiter) : WEFT_OK;
     return self->failure == WEFT_OK ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 

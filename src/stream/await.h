@@ -16,17 +16,17 @@ struct weft_await {
     bool uninterruptible;
     /* Optional: the call that needs this wait. The wait succeeds once that call is cancelled. */
     weft_work *dependent;
-    /* Optional, run at every poll. A failure ends the wait. */
-    weft_status (*check)(void *context);
-    void *context;
+    /* Optional: the stream that waits. The wait fails once its group is broken or destroyed. */
+    weft_stream *waiter;
 
     /* The rest starts as zero. */
-    weft_status failure; /* of `check` or of the search, as opposed to a timeout or an interrupt */
+    weft_status failure; /* of `waiter` or of the search, as opposed to a timeout or an interrupt */
     uint64_t priority;   /* in a deadlock, the wait with the lowest fails */
     bool is_timing;      /* this wait has set the work's `waiting_since` */
 };
 
-/* Succeeds when the work has ended, even with an error. Fails as `check` or weft_wait do, or with
+/* Succeeds when the work has ended, even with an error. Fails for `waiter`, as weft_wait does, or
+ * with
  * - WEFT_ERR_INVALID if the awaited task depends on the calling thread;
  * - a group's first cause, if a function goes on holding the stream of that broken group. */
 weft_status weft_await_run(weft_await *self);

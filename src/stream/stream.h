@@ -114,7 +114,7 @@ static inline uint64_t weft_stream_group_timeout(const weft_stream *stream)
 /* Fails if the stream's group is being destroyed. */
 weft_status weft_stream_check_open(const weft_stream *stream);
 
-/* The same, and also if the group is broken. It fits weft_await's `check`. */
+/* The same, and also if the group is broken. It fits weft_event_await's `watch`. */
 weft_status weft_stream_check_group(void *stream);
 
 /* Whether any task is queued or running. */

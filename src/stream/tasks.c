@@ -59,8 +59,7 @@ static weft_status run_wait(weft_task *task, weft_stream *stream)
 {
     weft_await wait = {.work = ((user_task *)task)->awaited,
                        .timeout_ms = weft_stream_group_timeout(stream),
-                       .check = weft_stream_check_group,
-                       .context = stream};
+                       .waiter = stream};
     weft_status status = weft_await_run(&wait);
 
     if (status == WEFT_OK)
