@@ -70,8 +70,7 @@ static void leave(weft_group *group)
 
 static bool runs_caller(const weft_group *group)
 {
-    const weft_stream *current = weft_stream_current();
-    return current && current->owner.group == group;
+    return weft_current_stream && weft_current_stream->owner.group == group;
 }
 
 weft_status weft_group_finalize(weft_group *group, uint64_t timeout_ms)

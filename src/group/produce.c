@@ -2,7 +2,7 @@
  * runs the reductions, so that one chunk travels while the next chunks are computed. */
 #include "group/produce.h"
 
-#include "group/submit.h"
+#include "group/execute.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "offload/device_op.h"
 
 #include "base/recorder.h"
-#include "group/submit.h"
+#include "group/execute.h"
 #include "offload/failure.h"
 #include "offload/watchdog.h"
 #include "stream/device_sync.h"

@@ -48,19 +48,11 @@ static bool is_closed(const weft_fence *fence)
     return fence->is_armed && stops_stream(fence) && !read_word(fence, WEFT_FENCE_RELEASED);
 }
 
-static weft_status fail_closed(void)
+/* Under the set's lock. */
+static weft_status check_open(const weft_fence_set *fences)
 {
-    return weft_fail(WEFT_ERR_ABORTED, "the group is being destroyed");
-}
-
-static bool append(weft_fence_set *fences, weft_fence *fence)
-{
-    pthread_mutex_lock(&fences->lock);
-    const bool is_open = !fences->are_closed;
-    if (is_open)
-        weft_list_append(&fences->list, &fence->link);
-    pthread_mutex_unlock(&fences->lock);
-    return is_open;
+    return fences->are_closed ? weft_fail(WEFT_ERR_ABORTED, "the group is being destroyed")
+                              : WEFT_OK;
 }
 
 static void discard(weft_fence *fence)
@@ -80,8 +72,10 @@ weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, 
         return WEFT_ERR_RESOURCE;
     *fence = (weft_fence){*call, fences};
     weft_status status = fences->ops->acquire_fence(fences->device, &fence->words);
-    if (status == WEFT_OK && !append(fences, fence))
-        status = fail_closed();
+    pthread_mutex_lock(&fences->lock);
+    if (status == WEFT_OK && (status = check_open(fences)) == WEFT_OK)
+        weft_list_append(&fences->list, &fence->link);
+    pthread_mutex_unlock(&fences->lock);
     if (status == WEFT_OK)
         *made = fence;
     else
@@ -132,13 +126,13 @@ weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream)
         WEFT_TRY(WEFT_ON_DEVICE(stream, queue_fence_ops, fence->words, ops,
                                 fence->call.is_captured ? 3 : 2));
     pthread_mutex_lock(&fence->owner->lock);
-    const bool is_open = !fence->owner->are_closed;
-    if (is_open)
+    const weft_status status = check_open(fence->owner);
+    if (status == WEFT_OK)
         fence->is_armed = true;
     else
         set_released(fence, true); /* the caller gets this failure at once */
     pthread_mutex_unlock(&fence->owner->lock);
-    return is_open ? WEFT_OK : fail_closed();
+    return status;
 }
 
 void weft_fence_start_kernels(weft_fence *fence)

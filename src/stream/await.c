@@ -89,7 +89,7 @@ static uint64_t priority_of(const weft_await *self, const weft_stream *own)
 
 static weft_status inspect(weft_await *self)
 {
-    weft_stream *own = weft_stream_current();
+    weft_stream *own = weft_current_stream;
     const weft_stream *stream = stream_of(self);
 
     if (own && !own->wait) {
@@ -149,7 +149,7 @@ weft_status weft_await_run(weft_await *self)
     self->is_timing = false;
     if (self->priority != 0) {
         weft_process_lock();
-        weft_stream_current()->wait = NULL;
+        weft_current_stream->wait = NULL;
         weft_process_unlock();
         self->priority = 0;
     }

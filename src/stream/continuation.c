@@ -1,5 +1,4 @@
 #include "base/numbers.h"
-#include "base/process.h"
 #include "stream/serial_order.h"
 
 #include <weft/continuation.h>

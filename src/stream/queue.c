@@ -80,7 +80,7 @@ static void *run_stream(void *context)
 {
     weft_stream *stream = context;
 
-    weft_stream_set_current(stream);
+    weft_current_stream = stream;
     weft_wait_set_background();
     apply_priority(stream->priority);
     for (weft_task *task; (task = take_task(stream));)

@@ -4,21 +4,11 @@
 #include "base/inlining.h"
 #include "base/process.h"
 
-static _Thread_local weft_stream *current;
-
-void weft_stream_set_current(weft_stream *stream)
-{
-    current = stream;
-}
-
-weft_stream *weft_stream_current(void)
-{
-    return current;
-}
+_Thread_local weft_stream *weft_current_stream;
 
 bool weft_stream_is_current(const weft_stream *stream)
 {
-    return stream && stream == current;
+    return stream && stream == weft_current_stream;
 }
 
 weft_status weft_stream_check(const weft_stream *stream)
@@ -89,13 +79,13 @@ bool weft_stream_claim(weft_stream *stream)
 
     if (!atomic_compare_exchange_strong(&stream->load, &idle, WEFT_LOAD_CLAIMED))
         return false;
-    atomic_store_explicit(&stream->claimer, (const void *)&current, memory_order_relaxed);
+    atomic_store_explicit(&stream->claimer, &weft_current_stream, memory_order_relaxed);
     return true;
 }
 
 bool weft_stream_is_claimed_here(const weft_stream *stream)
 {
-    return atomic_load_explicit(&stream->claimer, memory_order_relaxed) == (const void *)&current;
+    return atomic_load_explicit(&stream->claimer, memory_order_relaxed) == &weft_current_stream;
 }
 
 void weft_stream_unclaim(weft_stream *stream)

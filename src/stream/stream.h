@@ -148,8 +148,7 @@ void weft_stream_unclaim(weft_stream *stream);
 bool weft_stream_is_claimed_here(const weft_stream *stream);
 
 /* The stream whose thread this is, or NULL. */
-weft_stream *weft_stream_current(void);
-void weft_stream_set_current(weft_stream *stream);
+extern _Thread_local weft_stream *weft_current_stream;
 
 /* Whether the caller is a function running on `stream`, which may be NULL. */
 bool weft_stream_is_current(const weft_stream *stream);
