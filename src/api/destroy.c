@@ -1,5 +1,4 @@
-/* Leaving a group, by destroying it or by exiting. Pending work and sent data are finished
- * first. */
+/* Leaving a group, by destroying it or by exiting. Pending work and sends are finished first. */
 #include "api/internal.h"
 #include "base/process.h"
 #include "offload/offload.h"

@@ -7,8 +7,7 @@
 #include <string.h>
 
 enum {
-    /* A launch takes the library's thread tens of microseconds, unless the launch has to
-     * connect. */
+    /* The library's thread launches in tens of microseconds, unless it has to connect. */
     EAGER_MS = 2,
     /* For a healthy communicator to hand its last data to the network. */
     FLUSH_MS = 1000,
@@ -75,8 +74,7 @@ weft_status weft_communicator_query(weft_communicator *self, bool *is_ready)
         status =
             awaits_diagnosis(self, state) ? WEFT_OK : setup->ccl->check("the communicator", state);
     }
-    /* The group is checked last, so that a success caused by an abort is reported as the
-     * failure. */
+    /* An abort can look like success, so the group is checked last. */
     if (status == WEFT_OK)
         return setup->host->check(setup->host_state);
     weft_describe("on rank %d, %s", setup->host_rank, weft_last_error());

@@ -145,8 +145,7 @@ WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *
 {
     const char *name = weft_shape_of(call)->name;
 
-    /* The interrupted call cannot end before this call, and peers cannot know the order of the
-     * two. */
+    /* The interrupted call cannot end before this call, and peers cannot know their order. */
     if (weft_stream_is_claimed_here(stream))
         weft_group_break(
             group, name,

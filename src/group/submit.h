@@ -1,5 +1,4 @@
-/* Submitting a call, which runs on the calling thread if nothing is queued, or else on the
- * stream. */
+/* Submitting a call. It runs on the calling thread if nothing is queued, or else on the stream. */
 #ifndef WEFT_GROUP_SUBMIT_H
 #define WEFT_GROUP_SUBMIT_H
 

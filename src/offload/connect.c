@@ -83,8 +83,7 @@ static weft_status begin_by_connecting(weft_group *group, bool *all_do)
     return send_first_call(group, *all_do);
 }
 
-/* Rank 0 sends the id only when all ranks have arrived, so the library never waits for a busy
- * rank. */
+/* Rank 0 sends the id once all ranks have arrived, so the library never waits for a busy rank. */
 static weft_status share_id(const weft_gpu *gpu, void *id)
 {
     const size_t bytes = gpu->ccl->id_bytes;

@@ -46,7 +46,7 @@ typedef struct weft_fence {
     struct weft_fence_set *owner;
     weft_device_fence *words;
 
-    /* Under the owner's lock. */
+    /* Under the owner's lock. `is_armed` is final once the call has been launched. */
     weft_link link;
     bool is_approved, is_armed;
 

@@ -1,5 +1,4 @@
-/* Running a group's calls on a GPU: the device, the communicators, and their set-up and
- * shutdown. */
+/* Running a group's calls on a GPU: its device and communicators, from set-up to shutdown. */
 #ifndef WEFT_OFFLOAD_OFFLOAD_H
 #define WEFT_OFFLOAD_OFFLOAD_H
 

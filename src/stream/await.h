@@ -25,8 +25,8 @@ struct weft_await {
     bool is_timing;      /* this wait has set the work's `waiting_since` */
 };
 
-/* Succeeds when the work has ended, even with an error. Fails for `waiter`, as weft_wait does, or
- * with
+/* Succeeds when the work has ended, even with an error. Fails as weft_wait does, or with
+ * - the failure of `waiter`'s group;
  * - WEFT_ERR_INVALID if the awaited task depends on the calling thread;
  * - a group's first cause, if a function goes on holding the stream of that broken group. */
 weft_status weft_await_run(weft_await *self);

@@ -144,8 +144,7 @@ void weft_serial_overtake(const weft_serial_entry *entry, const void *group, uin
     unlock_list();
 }
 
-/* Identifies the outermost callback. Ranks share a sequence number only for the group's own
- * work. */
+/* Identifies the outermost callback. Ranks share sequence numbers only within `group`. */
 static uint64_t outermost_id(const weft_origin *origin, const void *group)
 {
     const bool is_shared = origin->attached_to && origin->attached_to->group == group;

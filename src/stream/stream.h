@@ -184,8 +184,7 @@ bool weft_stream_drain(weft_stream *stream);
 /* Begins closing, and returns when the tasks have ended, however long they take. */
 void weft_stream_close(weft_stream *stream);
 
-/* Retiring lets the stream's thread, if any, finish. Recycling then returns the stream to the
- * pool. */
+/* Retiring lets the stream's thread, if any, finish. Recycling then pools the stream. */
 void weft_stream_retire(weft_stream *stream, bool join);
 void weft_stream_recycle(weft_stream *stream);
 

@@ -65,8 +65,8 @@ static void inspect(watchdog_state *self)
     weft_watchdog *watchdog = &stream->watchdog;
     const uint64_t now = weft_now(), finished = atomic_load(&stream->finished);
 
-    if (atomic_load(
-            &stream->claimer)) /* a blocking call holds the stream, and has its own timeout */
+    /* A blocking call holds the stream, and has its own timeout. */
+    if (atomic_load(&stream->claimer))
         return;
     enforce_timeouts(self, now);
     /* A running call ends by itself when the group breaks, and so do the calls behind it. */

@@ -50,8 +50,7 @@ extern const weft_device_ops weft_cuda_ops;
 const char *weft_driver_file(void);
 weft_status weft_driver_load(void);
 
-/* Loads and starts the driver, and gets the device's primary context, which the runtime uses
- * too. */
+/* Loads and starts the driver, and gets the device's primary context, as the runtime does. */
 weft_status weft_driver_open(int device);
 CUcontext weft_driver_context(int device);
 weft_status weft_driver_enter(int device, uintptr_t *saved);
