@@ -8,7 +8,7 @@
 
 void weft_p2p_init(weft_p2p *self, weft_monitor *monitor)
 {
-    *self = (weft_p2p){monitor, PTHREAD_MUTEX_INITIALIZER, {monitor}, .wake_fd = -1};
+    *self = (weft_p2p){monitor, PTHREAD_MUTEX_INITIALIZER, .matcher = {monitor}, .wake_fd = -1};
 }
 
 weft_status weft_p2p_open_net(weft_p2p *self, weft_transport_context *context, uint64_t token)
@@ -24,20 +24,9 @@ weft_status weft_p2p_open_net(weft_p2p *self, weft_transport_context *context, u
 weft_status weft_p2p_open_shm(weft_p2p *self)
 {
     pthread_mutex_lock(&self->lock);
-    self->matcher.eventcount =
-        &weft_local_monitor_own_state(&self->monitor->local)->fifo_eventcount;
+    self->own = weft_local_monitor_own_state(&self->monitor->local);
+    self->matcher.eventcount = &self->own->fifo_eventcount;
     const weft_status status = weft_shm_p2p_open(&self->shm, &self->matcher);
-    pthread_mutex_unlock(&self->lock);
-    return status;
-}
-
-/* The shm thread starts at once, since a local peer may ask it to drain a FIFO at any time. */
-weft_status weft_p2p_start_threads(weft_p2p *self)
-{
-    pthread_mutex_lock(&self->lock);
-    weft_status status = weft_p2p_start_net_thread(self);
-    if (status == WEFT_OK && self->monitor->local.size > 1)
-        status = weft_p2p_start_shm_thread(self);
     pthread_mutex_unlock(&self->lock);
     return status;
 }
@@ -65,8 +54,7 @@ static weft_status admit(weft_p2p *self, weft_batch *batch)
             "%s: %zu sends and receives are unfinished, and %zu more pass the limit of %d", name,
             self->matcher.transfers, batch->count, WEFT_MAX_TRANSFERS);
     weft_match_classify(&self->matcher, batch);
-    /* A rank that is alone on its host needs no thread for its own FIFO: the net thread polls it.
-     */
+    /* Across hosts the threads run already. The net thread serves a lone rank's own FIFO. */
     if (batch->on_done && !self->has_net_thread)
         return weft_in(name, weft_p2p_start_shm_thread(self));
     return WEFT_OK;
@@ -97,8 +85,7 @@ void weft_p2p_post(weft_p2p *self, weft_batch *batch)
     /* One pass may have left work for a thread that is already asleep. */
     weft_eventcount_notify(self->matcher.eventcount);
     if (is_asynchronous && has_local)
-        weft_eventcount_notify(
-            &weft_local_monitor_own_state(&self->monitor->local)->thread_eventcount);
+        weft_eventcount_notify(&self->own->thread_eventcount);
     if (is_asynchronous && wakes_net)
         weft_p2p_wake(self);
 }
@@ -113,8 +100,8 @@ weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch, void (*started)
     /* The wait tells the net thread that a caller is polling, so a remote batch never skips it. */
     if (!batch->has_remote && atomic_load(&batch->done))
         return weft_error_raise(&batch->error);
-    const weft_status status = weft_p2p_wait(&(weft_p2p_waiter){
-        self, batch, .watch = weft_p2p_watch_batches, .polls_net = batch->has_remote});
+    const weft_status status =
+        weft_p2p_wait(&(weft_p2p_waiter){self, batch, .polls_net = batch->has_remote});
     if (status == WEFT_OK)
         return weft_error_raise(&batch->error);
 
@@ -168,10 +155,9 @@ static bool has_sent_all(const weft_p2p_waiter *waiter)
 static void watch_closing(const weft_p2p_waiter *waiter)
 {
     weft_p2p *self = waiter->p2p;
-    weft_rank_state *own = weft_local_monitor_own_state(&self->monitor->local);
 
-    own->is_closing = true;
-    own->has_sent_all_envelopes = weft_shm_p2p_has_sent_all_envelopes(&self->shm);
+    self->own->is_closing = true;
+    self->own->has_sent_all_envelopes = weft_shm_p2p_has_sent_all_envelopes(&self->shm);
     WEFT_FOR_EACH (weft_unexpected, message, &self->matcher.unexpected) {
         const weft_envelope *envelope = &message->envelope;
         if (envelope->kind == WEFT_MESSAGE_RTS && envelope->channel != WEFT_CHANNEL_COLLECTIVE) {

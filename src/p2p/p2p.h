@@ -4,12 +4,11 @@
 
 #include "p2p/wait.h"
 
-/* The stages of opening, in their order. One host skips the second and the last. The engine can be
- * stopped and closed after any stage. */
+/* The stages of opening, in their order. One host skips the second. The engine can be stopped and
+ * closed after any stage. */
 void weft_p2p_init(weft_p2p *self, weft_monitor *monitor);
 weft_status weft_p2p_open_net(weft_p2p *self, weft_transport_context *context, uint64_t token);
 weft_status weft_p2p_open_shm(weft_p2p *self); /* once the local monitor is open */
-weft_status weft_p2p_start_threads(weft_p2p *self);
 
 /* After weft_p2p_stop. */
 void weft_p2p_close(weft_p2p *self);

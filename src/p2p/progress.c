@@ -32,7 +32,7 @@ static void start_transfer(weft_p2p *self, weft_transfer *transfer)
     /* Unexpected messages match first, and a pass ends with its last batch. So a busy sender would
      * starve the ranks whose messages are still in their FIFOs. */
     if (transfer->op.peer == WEFT_ANY_RANK && self->monitor->remote)
-        atomic_store(&weft_local_monitor_own_state(&self->monitor->local)->needs_drain, true);
+        atomic_store(&self->own->needs_drain, true);
     weft_unexpected *message = weft_match_or_post(&self->matcher, transfer);
     if (!message)
         return;

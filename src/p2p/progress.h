@@ -12,6 +12,7 @@
 typedef struct weft_p2p {
     weft_monitor *monitor;
     pthread_mutex_t lock;
+    weft_rank_state *own; /* this rank's, in shared memory */
     weft_matcher matcher;
     weft_shm_p2p shm;
     weft_net_p2p net;       /* zero on one host */

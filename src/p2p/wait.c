@@ -66,7 +66,9 @@ static weft_status watch_waiter(void *context)
     const weft_p2p_waiter *self = context;
 
     pthread_mutex_lock(&self->p2p->lock);
-    if (self->watch && !self->p2p->is_stopped)
+    if (!self->watch)
+        weft_p2p_watch(self->p2p);
+    else if (!self->p2p->is_stopped)
         self->watch(self);
     pthread_mutex_unlock(&self->p2p->lock);
     return WEFT_OK;
@@ -82,17 +84,12 @@ weft_status weft_p2p_wait(weft_p2p_waiter *waiter)
                                     .for_peer = true});
 }
 
-void weft_p2p_watch_batches(const weft_p2p_waiter *waiter)
-{
-    weft_p2p_watch(waiter->p2p);
-}
-
 /* ---- The shm progress thread */
 
 static bool is_shm_idle(const weft_p2p_waiter *waiter)
 {
     return atomic_load(&waiter->p2p->matcher.asynchronous_local) == 0 &&
-           !atomic_load(&weft_local_monitor_own_state(&waiter->p2p->monitor->local)->needs_drain);
+           !atomic_load(&waiter->p2p->own->needs_drain);
 }
 
 static weft_poll poll_for_work(void *waiter)
@@ -104,14 +101,14 @@ static weft_poll poll_for_work(void *waiter)
 static void *run_shm_thread(void *context)
 {
     weft_p2p *self = context;
-    weft_p2p_waiter waiter = {self, .is_done = is_shm_idle, .watch = weft_p2p_watch_batches};
-    weft_rank_state *own = weft_local_monitor_own_state(&self->monitor->local);
+    weft_p2p_waiter waiter = {self, .is_done = is_shm_idle};
 
     weft_wait_set_background();
     while (!self->is_stopped) {
         weft_p2p_wait(&waiter);
-        weft_wait(&(weft_waiter){
-            .poll = poll_for_work, .context = &waiter, .eventcount = &own->thread_eventcount});
+        weft_wait(&(weft_waiter){.poll = poll_for_work,
+                                 .context = &waiter,
+                                 .eventcount = &self->own->thread_eventcount});
     }
     return NULL;
 }
@@ -182,12 +179,16 @@ static void *run_net_thread(void *context)
     return NULL;
 }
 
-weft_status weft_p2p_start_net_thread(weft_p2p *self)
+/* The shm thread starts at once, since a local peer may ask it to drain a FIFO at any time. */
+weft_status weft_p2p_start_threads(weft_p2p *self)
 {
-    if (!self->has_net_thread)
-        WEFT_TRY(weft_thread_start(&self->net_thread, "weft-net", run_net_thread, self));
-    self->has_net_thread = true;
-    return WEFT_OK;
+    pthread_mutex_lock(&self->lock);
+    weft_status status = weft_thread_start(&self->net_thread, "weft-net", run_net_thread, self);
+    self->has_net_thread = status == WEFT_OK;
+    if (status == WEFT_OK && self->monitor->local.size > 1)
+        status = weft_p2p_start_shm_thread(self);
+    pthread_mutex_unlock(&self->lock);
+    return status;
 }
 
 void weft_p2p_wake(const weft_p2p *self)
@@ -205,8 +206,7 @@ void weft_p2p_stop(weft_p2p *self)
     pthread_mutex_unlock(&self->lock);
 
     if (joins_shm) {
-        weft_eventcount_notify(
-            &weft_local_monitor_own_state(&self->monitor->local)->thread_eventcount);
+        weft_eventcount_notify(&self->own->thread_eventcount);
         pthread_join(self->shm_thread, NULL);
     }
     if (joins_net) {

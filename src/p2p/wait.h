@@ -8,8 +8,8 @@
 
 typedef struct weft_p2p_waiter {
     weft_p2p *p2p;
-    /* The wait is for `batch`, or else until `is_done`. The functions run with the lock. `watch` is
-     * optional, and ends the wait by breaking the group. */
+    /* The wait is for `batch`, or else until `is_done`. The functions run with the lock. `watch`
+     * ends the wait by breaking the group. The default is weft_p2p_watch. */
     const weft_batch *batch;
     bool (*is_done)(const struct weft_p2p_waiter *self);
     void (*watch)(const struct weft_p2p_waiter *self);
@@ -22,12 +22,11 @@ typedef struct weft_p2p_waiter {
 /* Makes progress until the waiter is done or the engine has stopped. It fails as weft_wait does. */
 weft_status weft_p2p_wait(weft_p2p_waiter *waiter);
 
-/* A `watch` for a wait for any batch. */
-void weft_p2p_watch_batches(const weft_p2p_waiter *waiter);
-
-/* Each needs the lock, and does nothing if its thread is running. */
+/* Needs the lock, and does nothing if the thread is running. */
 weft_status weft_p2p_start_shm_thread(weft_p2p *self);
-weft_status weft_p2p_start_net_thread(weft_p2p *self);
+
+/* The last stage of opening a group across hosts. */
+weft_status weft_p2p_start_threads(weft_p2p *self);
 
 /* Makes the net thread, and every waiter, poll again. */
 void weft_p2p_wake(const weft_p2p *self);
