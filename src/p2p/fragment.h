@@ -44,6 +44,7 @@ typedef struct weft_fragment {
     char *data;   /* a receive without it discards */
     size_t bytes; /* of a receive: the limit, and then the size */
     void (*on_done)(struct weft_fragment *fragment); /* optional; called during progress */
+    void *context;
     weft_fragment_state state;
     bool may_fail; /* a send whose failure harms nobody */
 

@@ -6,16 +6,10 @@
 enum { FRAGMENTS_IN_FLIGHT = 2 };
 
 typedef struct weft_net_peer {
-    uint32_t envelopes_sent, envelopes_received;
-    uint64_t rts_sent, rts_received; /* an RTS's number is its rendezvous id */
-    size_t credits_used;             /* by this rank, and not yet returned */
-    size_t credits_owed;             /* to the peer, for messages that have matched */
+    uint32_t envelopes_sent, envelopes_received; /* an RTS's number is its rendezvous id */
+    size_t credits_used;                         /* by this rank, and not yet returned */
+    size_t credits_owed;                         /* to the peer, for messages that have matched */
 } net_peer;
-
-typedef struct request_fragment {
-    weft_fragment fragment;
-    struct request *request;
-} request_fragment;
 
 /* A send, or a rendezvous receive, in progress. */
 typedef struct request {
@@ -26,22 +20,23 @@ typedef struct request {
     size_t bytes, started; /* of the data */
     int unfinished;        /* fragments */
     char filler;           /* the data of an empty message */
-    request_fragment envelope, in_flight[FRAGMENTS_IN_FLIGHT];
+    weft_fragment envelope, in_flight[FRAGMENTS_IN_FLIGHT];
 } request;
 
 static void on_fragment_done(weft_fragment *fragment);
 
-static void post(request *self, request_fragment *slot, weft_fragment fragment)
+static void post(request *self, weft_fragment *slot, weft_fragment fragment)
 {
     fragment.direction = self->transfer->op.kind;
     fragment.peer = self->transfer->op.peer;
     fragment.on_done = on_fragment_done;
-    *slot = (request_fragment){fragment, self};
+    fragment.context = self;
+    *slot = fragment;
     self->unfinished++;
-    weft_fragments_post(&self->owner->fragments, &slot->fragment);
+    weft_fragments_post(&self->owner->fragments, slot);
 }
 
-static void post_next_data(request *self, request_fragment *slot)
+static void post_next_data(request *self, weft_fragment *slot)
 {
     const weft_span span =
         weft_span_window((weft_span){0, self->bytes}, self->started, WEFT_FRAGMENT_BYTES);
@@ -59,13 +54,13 @@ static void post_next_data(request *self, request_fragment *slot)
 /* After a failure the transfer stays unfinished, until the loss of its peer breaks the group. */
 static void on_fragment_done(weft_fragment *fragment)
 {
-    request *self = ((request_fragment *)fragment)->request;
+    request *self = fragment->context;
 
     if (fragment->state == WEFT_FAILED)
         return;
     self->transfer->batch->idle_since = 0;
-    if (fragment != &self->envelope.fragment)
-        post_next_data(self, (request_fragment *)fragment);
+    if (fragment != &self->envelope)
+        post_next_data(self, fragment);
     if (--self->unfinished > 0)
         return;
     weft_list_remove(&self->owner->requests, &self->link);
@@ -121,9 +116,8 @@ void weft_net_p2p_send(weft_net_p2p *self, weft_transfer *send)
         envelope.data = op->buffer.data;
         envelope.bytes = bytes;
         peer->credits_used += WEFT_ENVELOPE_CREDIT + bytes;
-    } else {
-        send->rndv_id = ++peer->rts_sent;
     }
+    send->rndv_id = envelope.header.part;
     post(sending, &sending->envelope, envelope);
     if (envelope.header.kind == WEFT_MESSAGE_RTS)
         start_data(sending, op->buffer.data, bytes);
@@ -176,9 +170,8 @@ static void on_envelope(weft_fragments *fragments, const weft_fragment_header *h
             weft_fail(WEFT_ERR_SYSTEM, "got rank %d's messages out of order", header->sender));
         return;
     }
-    const uint64_t rndv_id = header->kind == WEFT_MESSAGE_RTS ? ++peer->rts_received : 0;
     const weft_envelope envelope = {header->kind,  header->channel, header->sender, header->tag,
-                                    header->dtype, header->count,   rndv_id,        bytes};
+                                    header->dtype, header->count,   header->part,   bytes};
     weft_transfer *receive = weft_match_posted(self->matcher, &envelope);
     if (receive) {
         weft_net_p2p_receive(self, receive, &envelope, payload);
