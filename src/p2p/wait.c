@@ -142,9 +142,7 @@ static void progress_or_sleep(weft_p2p *self, uint64_t *next_watch)
     }
     const bool moved = weft_p2p_progress(self, true);
     weft_transport *transport = self->net.fragments.transport;
-    const int event_fd = !moved && transport && transport->ops->arm(transport)
-                             ? transport->ops->event_fd(transport)
-                             : -1;
+    const int event_fd = !moved && transport ? transport->ops->arm(transport) : -1;
     const bool has_work = self->matcher.batches.first || self->net.fragments.send_queue.first;
     pthread_mutex_unlock(&self->lock);
 

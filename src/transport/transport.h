@@ -73,9 +73,8 @@ typedef struct weft_transport_ops {
     void (*release_data)(weft_transport *self, int peer, void *rndv_desc);
     /* Returns whether anything moved. */
     bool (*progress)(weft_transport *self);
-    /* After `arm` has succeeded, the descriptor becomes readable when there is progress to make. */
-    bool (*arm)(weft_transport *self);
-    int (*event_fd)(const weft_transport *self);
+    /* Returns a descriptor that becomes readable at the next event, or -1 if one is pending. */
+    int (*arm)(weft_transport *self);
     /* Starts to flush every endpoint that was used. An endpoint is flushed when the peer's
      * transport has confirmed everything, or the connection has failed. */
     void (*flush)(weft_transport *self);

@@ -212,7 +212,7 @@ static bool socket_progress(weft_transport *transport)
     return moved;
 }
 
-static bool socket_arm(weft_transport *transport)
+static int socket_arm(weft_transport *transport)
 {
     socket_transport *self = enter(transport);
 
@@ -220,9 +220,9 @@ static bool socket_arm(weft_transport *transport)
         if (to->is_connected)
             epoll_ctl(self->epoll, EPOLL_CTL_MOD, to->fd,
                       &(struct epoll_event){EPOLLONESHOT | (to->queue.first ? EPOLLOUT : 0)});
-    const bool is_armed = !self->has_event;
+    const int event_fd = self->has_event ? -1 : self->epoll;
     leave(self);
-    return is_armed;
+    return event_fd;
 }
 
 static void start(weft_transport *transport, int peer, operation added)
@@ -297,11 +297,6 @@ static const char *socket_error(const weft_transport *self, int peer)
     return endpoint_of(self, peer)->error ? "the socket has no reader" : NULL;
 }
 
-static int socket_event_fd(const weft_transport *self)
-{
-    return ((const socket_transport *)self)->epoll;
-}
-
 static void socket_flush(weft_transport *self)
 {
     for (int peer = 0; peer < ((const socket_transport *)self)->setup.size; peer++)
@@ -361,10 +356,9 @@ static weft_status socket_open(const weft_transport_setup *setup, weft_transport
 __attribute__((constructor)) static void replace_ucx(void)
 {
     static const weft_transport_ops ops = {
-        "sockets",        socket_load,         socket_open,       socket_address,
-        socket_connect,   socket_is_connected, socket_error,      socket_send,
-        socket_recv_data, socket_release_data, socket_progress,   socket_arm,
-        socket_event_fd,  socket_flush,        socket_is_flushed, socket_close};
+        "sockets",           socket_load,  socket_open,  socket_address,    socket_connect,
+        socket_is_connected, socket_error, socket_send,  socket_recv_data,  socket_release_data,
+        socket_progress,     socket_arm,   socket_flush, socket_is_flushed, socket_close};
 
     ucx = weft_network;
     weft_network = &ops;

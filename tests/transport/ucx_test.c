@@ -53,9 +53,9 @@ static void a_transport_that_connects_wakes_its_sleeper(weft_test *t)
     CHECK_EQ(weft_network->error(transports[0], 1) != NULL, hides_events);
 
     if (!hides_events) {
-        struct pollfd sleeper = {weft_network->event_fd(transports[1]), POLLIN, 0};
-        while (weft_network->progress(transports[1]) || !weft_network->arm(transports[1]) ||
-               poll(&sleeper, 1, 0) > 0)
+        struct pollfd sleeper = {-1, POLLIN, 0};
+        while (weft_network->progress(transports[1]) ||
+               (sleeper.fd = weft_network->arm(transports[1])) < 0 || poll(&sleeper, 1, 0) > 0)
             continue;
         weft_network->send(transports[0], 1, header, NULL, 0, false, &completion);
         CHECK_EQ(poll(&sleeper, 1, TEST_TIMEOUT_MS), 1);

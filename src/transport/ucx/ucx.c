@@ -257,14 +257,10 @@ static bool ucx_progress(weft_transport *transport)
     return (self->is_connecting && progress_wireup(self)) || moved;
 }
 
-static bool ucx_arm(weft_transport *transport)
+static int ucx_arm(weft_transport *transport)
 {
-    return weft_ucx.ucp_worker_arm(worker_of(transport)->handle) == UCS_OK;
-}
-
-static int ucx_event_fd(const weft_transport *transport)
-{
-    return worker_of(transport)->event_fd;
+    const worker *self = worker_of(transport);
+    return weft_ucx.ucp_worker_arm(self->handle) == UCS_OK ? self->event_fd : -1;
 }
 
 static void ucx_flush(weft_transport *transport)
@@ -300,7 +296,7 @@ static weft_poll poll_requests(void *argument)
     worker *self = argument;
 
     while (!free_requests(self, false))
-        if (weft_ucx.ucp_worker_progress(self->handle) == 0 && ucx_arm(&self->base))
+        if (weft_ucx.ucp_worker_progress(self->handle) == 0 && ucx_arm(&self->base) >= 0)
             return WEFT_POLL_IDLE;
     return WEFT_POLL_DONE;
 }
@@ -408,7 +404,6 @@ static const weft_transport_ops ops = {
     .release_data = ucx_release_data,
     .progress = ucx_progress,
     .arm = ucx_arm,
-    .event_fd = ucx_event_fd,
     .flush = ucx_flush,
     .is_flushed = ucx_is_flushed,
     .close = ucx_close,
