@@ -60,26 +60,24 @@ static struct flock lock_of(int rank)
 
 static weft_status map_new(int fd, const struct stat *info, int size, weft_segment **out)
 {
-    weft_segment *segment = weft_calloc(sizeof *segment + (size_t)size * sizeof(int), "a group");
-    weft_status status;
+    weft_segment layout;
 
-    if (!segment)
-        return WEFT_ERR_RESOURCE;
-    lay_out(segment, size, NULL);
+    lay_out(&layout, size, NULL);
     /* Mapping past the end succeeds, then raises SIGBUS on access. */
-    if ((size_t)info->st_size < segment->bytes) {
-        status = weft_fail(WEFT_ERR_MISMATCH, "the group's memory has %zu bytes, but needs %zu",
-                           (size_t)info->st_size, segment->bytes);
-        goto failed;
+    if ((size_t)info->st_size < layout.bytes)
+        return weft_fail(WEFT_ERR_MISMATCH, "the group's memory has %zu bytes, but needs %zu",
+                         (size_t)info->st_size, layout.bytes);
+    char *base = mmap(NULL, layout.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (base == MAP_FAILED)
+        return weft_fail_errno("cannot map %zu bytes of shared memory", layout.bytes);
+    weft_segment *segment = weft_calloc(sizeof *segment + (size_t)size * sizeof(int), "a group");
+    if (!segment) {
+        munmap(base, layout.bytes);
+        return WEFT_ERR_RESOURCE;
     }
-    char *base = mmap(NULL, segment->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (base == MAP_FAILED) {
-        status = weft_fail_errno("cannot map %zu bytes of shared memory", segment->bytes);
-        goto failed;
-    }
-    madvise(base, segment->bytes, MADV_DONTFORK);
+    madvise(base, layout.bytes, MADV_DONTFORK);
     /* A core dump would fault in every unused FIFO. */
-    madvise(base, segment->bytes, MADV_DONTDUMP);
+    madvise(base, layout.bytes, MADV_DONTDUMP);
 
     lay_out(segment, size, base);
     for (int rank = 0; rank < size; rank++)
@@ -90,9 +88,6 @@ static weft_status map_new(int fd, const struct stat *info, int size, weft_segme
     weft_list_prepend(&segments, &segment->link);
     *out = segment;
     return WEFT_OK;
-failed:
-    free(segment);
-    return status;
 }
 
 static weft_status find_or_map(int fd, int size, weft_segment **out)
