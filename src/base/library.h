@@ -17,7 +17,7 @@ typedef struct weft_symbol {
 #define WEFT_SYMBOL_TEXT(name) #name
 
 /* Resolves the symbols from `file`, which stays loaded. A library of that name which the process
- * has loaded already is used, wherever it came from. */
+ * has loaded already is used, wherever it came from. NULL stands for the global scope. */
 weft_status weft_library_load(const char *file, const weft_symbol *symbols, size_t count);
 
 /* The file from which `function` was loaded. */

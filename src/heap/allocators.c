@@ -1,9 +1,9 @@
 #include "heap/allocators.h"
 
-#include <dlfcn.h>
+#include "base/library.h"
+#include "base/numbers.h"
+
 #include <pthread.h>
-#include <stdbool.h>
-#include <string.h>
 
 /* The allocators' trim functions. Those that the process lacks are NULL. */
 static int (*glibc_trim)(size_t pad);
@@ -12,18 +12,15 @@ static int (*jemalloc_control)(const char *name, void *old, size_t *old_bytes, v
 static void (*tcmalloc_release)(void);
 static void (*mimalloc_collect)(bool force);
 
-static void find(const char *name, void *pointer)
-{
-    const void *address = dlsym(RTLD_DEFAULT, name);
-    memcpy(pointer, (const void *)&address, sizeof address);
-}
-
 static void find_all(void)
 {
-    find("malloc_trim", (void *)&glibc_trim);
-    find("mallctl", (void *)&jemalloc_control);
-    find("MallocExtension_ReleaseFreeMemory", (void *)&tcmalloc_release);
-    find("mi_collect", (void *)&mimalloc_collect);
+    static const weft_symbol symbols[] = {
+        {"malloc_trim", (void *)&glibc_trim, .optional = true},
+        {"mallctl", (void *)&jemalloc_control, .optional = true},
+        {"MallocExtension_ReleaseFreeMemory", (void *)&tcmalloc_release, .optional = true},
+        {"mi_collect", (void *)&mimalloc_collect, .optional = true}};
+
+    weft_library_load(NULL, symbols, WEFT_COUNT_OF(symbols));
 }
 
 void weft_allocators_find(void)

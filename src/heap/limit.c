@@ -31,8 +31,8 @@ typedef struct block {
 
 static atomic_size_t limit = SIZE_MAX, unchecked;
 
-static pthread_mutex_t lock =
-    PTHREAD_MUTEX_INITIALIZER; /* guards the rest, and changes of `limit` */
+/* Guards the rest, and changes of `limit`. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static block fresh[FRESH_BLOCKS];
 static size_t fresh_count;
 static char watched[NAME_MAX + 1];
@@ -141,14 +141,13 @@ static void reset_lock(void)
     pthread_mutex_init(&lock, NULL);
 }
 
-static void prepare_for_forks(void)
+__attribute__((constructor)) static void watch_forks(void)
 {
     pthread_atfork(NULL, NULL, reset_lock);
 }
 
 weft_status weft_heap_limit(size_t bytes, const char *library)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     const char *name = "heap_limit";
 
     if (library && (strlen(library) > NAME_MAX || strchr(library, '/')))
@@ -156,7 +155,6 @@ weft_status weft_heap_limit(size_t bytes, const char *library)
                          "%s: library is \"%.64s\", but must be a file's name without its folder",
                          name, library);
     weft_allocators_find();
-    pthread_once(&once, prepare_for_forks);
     pthread_mutex_lock(&lock);
     const weft_status status = watch(library && bytes != SIZE_MAX ? library : "");
     if (status == WEFT_OK)

@@ -53,40 +53,37 @@ static bool grow(tally *self)
 
 void weft_tally_add(const void *data, size_t bytes)
 {
-    tally *self = &own;
-
-    if (!self->entries || !data)
+    if (!own.entries || !data)
         return;
     weft_tally_remove(data); /* a stale entry remains if another thread freed the block */
-    if (2 * self->count >= self->capacity && !grow(self)) {
-        self->is_incomplete = true;
+    if (2 * own.count >= own.capacity && !grow(&own)) {
+        own.is_incomplete = true;
         return;
     }
-    *find(self, data) = (entry){data, bytes};
-    self->count++;
-    self->in_use += bytes;
-    self->peak = weft_max(self->peak, self->in_use);
+    *find(&own, data) = (entry){data, bytes};
+    own.count++;
+    own.in_use += bytes;
+    own.peak = weft_max(own.peak, own.in_use);
 }
 
 void weft_tally_remove(const void *data)
 {
-    tally *self = &own;
-    entry *found = self->entries ? find(self, data) : NULL;
+    entry *found = own.entries ? find(&own, data) : NULL;
 
     if (!found || !found->data)
         return;
-    self->count--;
-    self->in_use -= found->bytes;
+    own.count--;
+    own.in_use -= found->bytes;
     found->data = NULL;
     /* The gap would hide the entries after it, so they are placed anew. */
-    for (size_t slot = (size_t)(found - self->entries) + 1;; slot++) {
-        entry *next = &self->entries[slot & (self->capacity - 1)];
+    for (size_t slot = (size_t)(found - own.entries) + 1;; slot++) {
+        entry *next = &own.entries[slot & (own.capacity - 1)];
         const entry moved = *next;
 
         if (!moved.data)
             return;
         next->data = NULL;
-        *find(self, moved.data) = moved;
+        *find(&own, moved.data) = moved;
     }
 }
 
