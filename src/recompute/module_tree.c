@@ -174,16 +174,16 @@ int64_t weft_tree_other_bytes(const weft_module_tree *tree, int64_t held)
 weft_cost weft_tree_cost(const weft_module_tree *tree, const bool *flags)
 {
     weft_cost cost = {0};
+    int64_t top = 0; /* the most that one micro-batch needs at once */
 
     for (size_t at = 0; at < tree->count;) {
         const weft_tree_node *node = &tree->nodes[at];
         const weft_tree_choice *choice = &node->choices[flags[node->module]];
-        cost.top = weft_max_bytes(cost.top, cost.held + choice->working);
+        top = weft_max_bytes(top, cost.held + choice->working);
         cost.held += choice->held;
         cost.seconds += choice->seconds;
         at = choice->next;
     }
-    cost.top = weft_max_bytes(cost.top, cost.held);
-    cost.peak = cost.top + weft_tree_other_bytes(tree, cost.held);
+    cost.peak = weft_max_bytes(top, cost.held) + weft_tree_other_bytes(tree, cost.held);
     return cost;
 }

@@ -33,7 +33,6 @@ typedef struct weft_module_tree {
 /* The memory and time of a plan. */
 typedef struct weft_cost {
     int64_t held;
-    int64_t top;  /* the most that one micro-batch needs at once */
     int64_t peak; /* with static memory and the other micro-batches */
     double seconds;
 } weft_cost;
