@@ -56,7 +56,7 @@ typedef struct weft_matcher {
 
 static inline bool weft_matches(const weft_transfer *receive, const weft_envelope *envelope)
 {
-    return (receive->op.peer == envelope->sender || receive->op.peer == WEFT_ANY_RANK) &&
+    return (receive->op.peer == WEFT_ANY_RANK || receive->op.peer == envelope->sender) &&
            receive->op.tag == envelope->tag && receive->batch->channel == envelope->channel;
 }
 

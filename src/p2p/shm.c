@@ -65,8 +65,9 @@ static size_t next_chunk(const shm_peer *peer, const weft_transfer *send)
 
 static char *rest_of(const weft_transfer *transfer)
 {
-    return transfer->moved ? (char *)transfer->op.buffer.data + transfer->moved
-                           : transfer->op.buffer.data;
+    /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it takes a link for a whole object */
+    char *data = transfer->op.buffer.data;
+    return transfer->moved ? data + transfer->moved : data;
 }
 
 /* Counts a chunk of the list's first transfer, which finishes with its last chunk. */

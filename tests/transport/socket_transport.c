@@ -90,6 +90,7 @@ static void connect_to(socket_transport *self, int peer, const struct sockaddr_u
         return;
     to->is_connected = true;
     to->fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    CHECK(to->fd >= 0);
     if (connect(to->fd, (const struct sockaddr *)address, sizeof *address) != 0)
         to->error = errno;
     epoll_ctl(self->epoll, EPOLL_CTL_ADD, to->fd, &(struct epoll_event){EPOLLONESHOT});
@@ -347,6 +348,7 @@ static weft_status socket_open(const weft_transport_setup *setup, weft_transport
     self->address = address_of(setup->token, setup->rank);
     self->fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     self->epoll = epoll_create1(EPOLL_CLOEXEC);
+    CHECK(self->fd >= 0 && self->epoll >= 0);
     CHECK(bind(self->fd, (struct sockaddr *)&self->address, sizeof self->address) == 0);
     CHECK(epoll_ctl(self->epoll, EPOLL_CTL_ADD, self->fd, &(struct epoll_event){EPOLLIN}) == 0);
     *transport = &self->base;
