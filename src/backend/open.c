@@ -8,10 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void init_state(weft_shm_state *self, const weft_group_config *config)
+static weft_rank_names names_of(const weft_group_config *config)
 {
-    self->monitor.names = (weft_rank_names){config->rank, config->size, config->job_ranks};
-    weft_p2p_init(&self->p2p, &self->monitor);
+    return (weft_rank_names){config->rank, config->size, config->job_ranks, config->start_up};
 }
 
 /* Bootstraps the ranks of this host. */
@@ -22,15 +21,17 @@ static weft_status open_local_group(weft_shm_state *self, const weft_group_confi
     local->rank = config->rank;
     local->size = config->size;
     local->job_ranks = config->job_ranks;
-    local->hier_parent = config->hier_parent;
     local->node = config->start_up;
-    const weft_status status = weft_local_bootstrap_run(config, local);
+    const weft_status status = weft_local_bootstrap_run(config, &self->monitor);
     if (status != WEFT_OK && local->control && local->control->has_turned_away)
         weft_report_turned_away(status);
     WEFT_TRY(status);
     WEFT_TRY(weft_p2p_open_shm(&self->p2p));
-    weft_local_monitor_add_node(local, &self->node, config->owner, config->key.address);
-    weft_rounds_open(&self->rounds, local, config->kernels);
+    weft_local_monitor_add_node(
+        local, &self->node, config->owner,
+        config->hier_parent ? self->monitor.names.node->setup.group
+                            : (uint32_t)weft_hash(config->key.address, local->segment->inode));
+    weft_rounds_open(&self->rounds, &self->monitor, config->kernels);
 
     weft_cpu_sharing sharing = {&weft_local_monitor_own_state(local)->cpus};
     for (int rank = 0; rank < local->size; rank++)
@@ -50,9 +51,11 @@ weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance
         if (failed.failure.status == WEFT_OK)
             weft_error_keep(&failed.failure, WEFT_ERR_RESOURCE);
         return weft_local_bootstrap_run(
-            &failed, &(weft_local_monitor){config->rank, config->size, .node = config->start_up});
+            &failed, &(weft_monitor){names_of(config),
+                                     {config->rank, config->size, .node = config->start_up}});
     }
-    init_state(self, config);
+    self->monitor.names = names_of(config);
+    weft_p2p_init(&self->p2p, &self->monitor);
     const weft_status status = open_local_group(self, config);
     if (status != WEFT_OK) {
         weft_shm_close(self);
@@ -72,7 +75,8 @@ static void init_hosts(weft_hosts_state *self, const weft_bootstrap *bootstrap)
     const weft_group_config *config = &bootstrap->config;
     weft_hier_group *hier = &self->hier;
 
-    init_state(&self->base, config);
+    self->base.monitor.names = names_of(config);
+    weft_p2p_init(&self->base.p2p, &self->base.monitor);
     memcpy(self->infos, bootstrap->infos, (size_t)config->size * sizeof *self->infos);
     *hier = (weft_hier_group){config->rank,
                               config->size,
@@ -85,9 +89,10 @@ static void init_hosts(weft_hosts_state *self, const weft_bootstrap *bootstrap)
     hier->host = hier->topology.host_of[hier->rank];
     hier->local_size = weft_topology_local_size(&hier->topology, hier->host);
     hier->is_flat = hier->topology.hosts == hier->size;
-    weft_monitor_span_hosts(hier->monitor, &hier->topology, (uint32_t)bootstrap->id);
+    hier->monitor->topology = &hier->topology;
+    hier->monitor->local.group_ranks = weft_topology_ranks(&hier->topology, hier->host);
     for (int i = 0; i < hier->local_size; i++)
-        self->local_job_ranks[i] = config->job_ranks[hier->monitor->parent.ranks[i]];
+        self->local_job_ranks[i] = config->job_ranks[weft_monitor_group_rank(hier->monitor, i)];
 
     const weft_peer_info *own = &self->infos[hier->rank];
     weft_cpu_sharing sharing = {&own->cpus};
@@ -140,7 +145,7 @@ static weft_status start_remote_monitor(weft_hosts_state *self, weft_bootstrap *
                                         .address = "",
                                         .job_ranks = config->job_ranks,
                                         .owner = config->owner,
-                                        .id = monitor->parent.id,
+                                        .id = (uint32_t)bootstrap->id,
                                         .on_event = on_monitor_event,
                                         .context = self};
     if (transport)
@@ -153,7 +158,8 @@ static weft_status start_remote_monitor(weft_hosts_state *self, weft_bootstrap *
 static bool is_local_rank_gone(const void *context, int local_rank)
 {
     const weft_monitor *monitor = context;
-    return weft_remote_monitor_exit_reason(monitor->remote, monitor->parent.ranks[local_rank]);
+    return weft_remote_monitor_exit_reason(monitor->remote,
+                                           weft_monitor_group_rank(monitor, local_rank));
 }
 
 static weft_status check_remote(const void *monitor)
@@ -178,7 +184,7 @@ static weft_status open_host(weft_hosts_state *self, const weft_bootstrap *boots
                          .watch = check_remote,
                          .gone_context = hier->monitor,
                          .context = hier->monitor,
-                         .hier_parent = &hier->monitor->parent}));
+                         .hier_parent = hier->monitor}));
     /* The group may have failed before the local group existed. Pass that failure on now. */
     const weft_status status = check_remote(hier->monitor);
     return status == WEFT_OK ? weft_p2p_start_threads(hier->p2p)

@@ -77,7 +77,7 @@ static bool shm_is_gone(void *state, int rank)
 
 static bool shm_has_destroyed(void *state, int rank)
 {
-    return weft_local_monitor_has_departed(&shm(state)->monitor.local, rank);
+    return shm(state)->monitor.local.control->members[rank].state == WEFT_DEPARTED;
 }
 
 static uint64_t shm_process_of(void *state, int rank)

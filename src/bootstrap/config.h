@@ -4,12 +4,12 @@
 
 #include "bootstrap/store/key.h"
 #include "kernel/kernels.h"
-#include "monitor/local.h"
+#include "monitor/monitor.h"
 
 /* The bootstrap must retry, with another root or over TCP. No caller sees this status. */
 #define WEFT_RETRY WEFT_ERR_FUNCTION
 
-/* A back end keeps only `job_ranks`, `owner` and `hier_parent`, which outlive it. */
+/* A back end keeps only `job_ranks` and `owner`, which outlive it. */
 typedef struct weft_group_config {
     int rank, size;
     weft_key key;
@@ -27,8 +27,8 @@ typedef struct weft_group_config {
     weft_status (*watch)(const void *context);
     const void *gone_context, *context;
 
-    const char *backend;                 /* the name that was asked for, or NULL */
-    const weft_hier_parent *hier_parent; /* optional */
+    const char *backend;             /* the name that was asked for, or NULL */
+    const weft_monitor *hier_parent; /* for the local group of a group across hosts */
 
     /* How ranks on other hosts are found. A job's first group may have a store, a host by whose
      * route to choose an interface, and a label that sets this rank's host apart. */

@@ -74,11 +74,11 @@ weft_status weft_bootstrap_finish(weft_bootstrap *self, const weft_join_reply *r
 
 weft_status weft_bootstrap_watch_local(void *monitor)
 {
-    weft_local_monitor *local = monitor;
+    weft_local_monitor *local = &((weft_monitor *)monitor)->local;
 
     for (int rank = 0; rank < local->size; rank++)
         if (weft_local_monitor_is_gone(local, rank) && !atomic_load(&local->control->open))
-            return weft_local_monitor_lose(local, rank, "start-up");
+            return weft_monitor_lose_local(monitor, rank, "start-up");
     if (local->node)
         weft_node_publish_wait(local->node, WEFT_IN_COLLECTIVE, (weft_hop){0},
                                weft_bootstrap_is_absent, local);
@@ -87,6 +87,7 @@ weft_status weft_bootstrap_watch_local(void *monitor)
 
 weft_status weft_bootstrap_give_up_local(const weft_bootstrap *self, weft_status status)
 {
-    return weft_local_monitor_give_up(self->local, status, "start-up", self->config.timeout_ms,
-                                      weft_bootstrap_is_absent, self->local);
+    return weft_monitor_give_up_local(self->monitor, status, (weft_text){"start-up"},
+                                      self->config.timeout_ms, weft_bootstrap_is_absent,
+                                      self->local);
 }

@@ -19,7 +19,8 @@ typedef struct weft_bootstrap_parent {
 
 typedef struct weft_bootstrap {
     weft_group_config config;
-    weft_local_monitor *local; /* over a Unix socket; NULL over TCP */
+    weft_monitor *monitor;     /* these two over a Unix socket; NULL over TCP */
+    weft_local_monitor *local; /* the monitor's */
     int listener;              /* or -1 */
     uint64_t deadline;
 
@@ -38,7 +39,7 @@ typedef struct weft_bootstrap {
 } weft_bootstrap;
 
 /* On one host. Returns when all ranks have entered `monitor`. Depart from it on failure too. */
-weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_local_monitor *monitor);
+weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_monitor *monitor);
 
 /* Across hosts. Listens, and fills in this rank's info. A failure goes into the config, so that the
  * other ranks are told. `toward` is as in weft_interface_for. NULL if memory has run out. */

@@ -40,11 +40,11 @@ void weft_join_request_init(weft_join_request *request, const weft_group_config 
 /* `rank` comes from a request, so it may lie outside the group. */
 static weft_text name_of(const weft_group_config *config, int rank)
 {
-    const weft_hier_parent *parent = config->hier_parent;
+    const weft_monitor *parent = config->hier_parent;
     weft_text text = {""};
 
     if (rank >= 0 && rank < config->size)
-        return parent ? weft_rank_name(parent->job_ranks, parent->ranks[rank])
+        return parent ? weft_monitor_local_name(parent, rank)
                       : weft_rank_name(config->job_ranks, rank);
     weft_text_add(&text, "rank %d", rank);
     return text;

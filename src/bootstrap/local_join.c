@@ -71,7 +71,7 @@ static weft_status join(weft_bootstrap *self, int fd)
 
 static weft_poll poll_open(void *context)
 {
-    const weft_local_monitor *monitor = context;
+    const weft_local_monitor *monitor = &((weft_monitor *)context)->local;
     const bool over = atomic_load(&monitor->control->open) || weft_local_monitor_is_broken(monitor);
     return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
@@ -81,7 +81,7 @@ static weft_status await_open(const weft_bootstrap *self)
     weft_shm_control *control = self->local->control;
     const weft_status status = weft_wait(&(weft_waiter){.poll = poll_open,
                                                         .watch = weft_bootstrap_watch_local,
-                                                        .context = self->local,
+                                                        .context = self->monitor,
                                                         .eventcount = &control->eventcount,
                                                         .timeout_ms = self->config.timeout_ms});
 
@@ -162,14 +162,15 @@ static weft_status explain(weft_bootstrap *self, const char *last_error)
                      weft_last_error());
 }
 
-weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_local_monitor *monitor)
+weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_monitor *monitor)
 {
     weft_segment *segment;
 
     if (config->size > 1)
-        return weft_bootstrap_run(&(weft_bootstrap){*config, monitor, -1}, false, attempt, explain);
+        return weft_bootstrap_run(&(weft_bootstrap){*config, monitor, &monitor->local, -1}, false,
+                                  attempt, explain);
     WEFT_TRY(weft_error_raise(&config->failure));
     WEFT_TRY(create_segment(config, &segment));
-    weft_local_monitor_enter(monitor, segment);
+    weft_local_monitor_enter(&monitor->local, segment);
     return WEFT_OK;
 }

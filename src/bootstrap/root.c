@@ -73,7 +73,7 @@ static void lose(root *self, int rank, const char *exit_reason)
 {
     const weft_rank_names names = weft_bootstrap_names(self->bootstrap, self->config->rank);
 
-    fail(self, self->local ? weft_local_monitor_lose(self->local, rank, "start-up")
+    fail(self, self->local ? weft_monitor_lose_local(self->bootstrap->monitor, rank, "start-up")
                            : weft_diagnose_loss(names, rank, exit_reason, "start-up"));
 }
 
@@ -225,7 +225,7 @@ static weft_status watch_joiners(void *context)
     if (config->watch && !has_failed(self))
         fail(self, config->watch(config->context));
     if (self->local)
-        weft_bootstrap_watch_local(self->local);
+        weft_bootstrap_watch_local(self->bootstrap->monitor);
     else
         weft_node_publish_wait(config->start_up, WEFT_IN_COLLECTIVE, (weft_hop){0}, is_absent,
                                self);

@@ -31,8 +31,8 @@ static weft_call broadcast(int64_t *values, size_t count, int root)
 static weft_status find_unequal_pair(const weft_mismatch_search *self, const weft_call *call,
                                      int64_t *tables)
 {
-    const size_t size = (size_t)self->names.size, bytes = size * sizeof *tables;
-    int64_t *own = tables + 2 * size * (size_t)self->names.rank;
+    const size_t size = (size_t)self->monitor->names.size, bytes = size * sizeof *tables;
+    int64_t *own = tables + 2 * size * (size_t)self->monitor->names.rank;
 
     memcpy(own, call->table, bytes);
     memcpy(own + size, call->recv_counts, bytes);
@@ -42,7 +42,8 @@ static weft_status find_unequal_pair(const weft_mismatch_search *self, const wef
         const int64_t sent = tables[2 * size * from + to],
                       expected = tables[2 * size * to + size + from];
         if (sent != expected)
-            return weft_mismatch_of_pair(call, self->names, (int)from, (int)to, sent, expected);
+            return weft_mismatch_of_pair(call, self->monitor->names, (int)from, (int)to, sent,
+                                         expected);
     }
     return WEFT_OK;
 }
@@ -63,26 +64,26 @@ static weft_status find_unequal_entry(const weft_mismatch_search *self, const we
     WEFT_TRY(run(self, call, broadcast(other, count, rank)));
     for (size_t i = 0; i < count; i++)
         if (first[i] != other[i])
-            return weft_mismatch_of_tables(call, self->names, i, first[i], rank, other[i]);
+            return weft_mismatch_of_tables(call, self->monitor->names, i, first[i], rank, other[i]);
     return WEFT_OK;
 }
 
 WEFT_SLOW_PATH weft_status weft_mismatch_explain(const weft_mismatch_search *search,
                                                  const weft_call *call)
 {
-    const int size = search->names.size;
-    const weft_header own = weft_header_of(call, search->names.rank, size);
+    const int size = search->monitor->names.size;
+    const weft_header own = weft_header_of(call, search->monitor->names.rank, size);
     weft_header headers[WEFT_MAX_RANKS];
 
     WEFT_TRY(run(search, call, all_gather(&own, headers, sizeof own)));
     const weft_agreement agreement = weft_headers_compare(headers, size);
     if (agreement == WEFT_HEADERS_DIFFER)
-        return weft_mismatch_of_headers(call, search->names, headers);
+        return weft_mismatch_of_headers(call, search->monitor->names, headers);
     if (agreement == WEFT_TABLES_DIFFER) {
         const size_t count = 2 * call->table_count * (call->recv_counts ? (size_t)size : 1);
         int64_t *tables = weft_calloc((count + 1) * sizeof *tables, "comparing tables of counts");
         if (!tables)
-            return search->fail(search->context, WEFT_ERR_RESOURCE);
+            return weft_monitor_fail(search->monitor, WEFT_ERR_RESOURCE);
         const weft_status status = call->recv_counts
                                        ? find_unequal_pair(search, call, tables)
                                        : find_unequal_entry(search, call, headers, tables);

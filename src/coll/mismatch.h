@@ -2,17 +2,15 @@
 #ifndef WEFT_COLL_MISMATCH_H
 #define WEFT_COLL_MISMATCH_H
 
-#include "call/header.h"
+#include "monitor/monitor.h"
 
 /* The internal status, on all ranks, of a call whose headers differ. The search must follow. */
 #define WEFT_MISMATCHED ((weft_status)65)
 
 typedef struct weft_mismatch_search {
-    weft_rank_names names;
+    weft_monitor *monitor;
     /* Runs an all-gather or a broadcast as a step of the failed call. */
     weft_status (*run)(void *context, const weft_call *step);
-    /* Breaks the group because of this rank's own failure. */
-    weft_status (*fail)(void *context, weft_status status);
     void *context;
 } weft_mismatch_search;
 

@@ -42,13 +42,11 @@ static void inspect(void *state, int rank, weft_chain *chain)
 }
 
 void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
-                                 const _Atomic uint64_t *owner, uint64_t address)
+                                 const _Atomic uint64_t *owner, uint32_t id)
 {
-    const uint32_t id = (uint32_t)weft_hash(address, monitor->segment->inode);
-
     weft_node_add(
         node, &(weft_node_setup){.owner = owner,
-                                 .group = monitor->hier_parent ? monitor->hier_parent->id : id,
+                                 .group = id,
                                  .rank = monitor->rank,
                                  .size = monitor->size,
                                  .job_ranks = monitor->job_ranks,
@@ -64,7 +62,7 @@ void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
 WEFT_SLOW_PATH static weft_status raise_cause(const weft_local_monitor *monitor,
                                               const weft_error *cause)
 {
-    if (!monitor->hier_parent && monitor->node->setup.slot)
+    if (!monitor->group_ranks && monitor->node->setup.slot)
         weft_node_publish_failure(monitor->node, cause->message);
     return weft_error_raise(cause);
 }
@@ -104,75 +102,8 @@ bool weft_local_monitor_is_gone(const weft_local_monitor *monitor, int rank)
            (state == WEFT_PRESENT && !weft_segment_is_held(monitor->segment, rank));
 }
 
-bool weft_local_monitor_has_departed(const weft_local_monitor *monitor, int rank)
-{
-    return atomic_load(&monitor->control->members[rank].state) == WEFT_DEPARTED;
-}
-
-weft_text weft_local_monitor_name(const weft_local_monitor *monitor, int rank)
-{
-    const weft_hier_parent *hier_parent = monitor->hier_parent;
-    return hier_parent ? weft_rank_name(hier_parent->job_ranks, hier_parent->ranks[rank])
-                       : weft_rank_name(monitor->job_ranks, rank);
-}
-
 const char *weft_local_monitor_exit_reason(const weft_local_monitor *monitor, int rank)
 {
-    return weft_local_monitor_has_departed(monitor, rank) ||
-                   weft_local_monitor_is_closing(monitor, rank)
-               ? WEFT_DESTROYED
-               : WEFT_DIED;
-}
-
-weft_status weft_local_monitor_lose(weft_local_monitor *monitor, int rank, const char *during)
-{
-    const char *exit_reason = weft_local_monitor_exit_reason(monitor, rank);
-    const weft_hier_parent *hier_parent = monitor->hier_parent;
-
-    if (weft_local_monitor_is_broken(monitor))
-        return weft_local_monitor_check(monitor);
-    return weft_local_monitor_break(
-        monitor,
-        hier_parent
-            ? hier_parent->lose(hier_parent->state, hier_parent->ranks[rank], exit_reason, during)
-            : weft_diagnose_loss(weft_local_monitor_names(monitor), rank, exit_reason, during));
-}
-
-typedef struct late_query {
-    const weft_local_monitor *monitor;
-    bool (*is_late)(const void *context, int rank);
-    const void *context;
-} late_query;
-
-static bool describe_late(const void *context, int rank, weft_text *state)
-{
-    const late_query *self = context;
-    const weft_rank_state *member = &self->monitor->control->members[rank];
-
-    if (atomic_load(&member->state) == WEFT_ABSENT)
-        weft_text_add(state, WEFT_NEVER_ARRIVED);
-    else
-        weft_describe_last_call(atomic_load(&member->last_call), state);
-    return self->is_late(self->context, rank);
-}
-
-weft_status weft_local_monitor_give_up(weft_local_monitor *monitor, weft_status status,
-                                       const char *during, uint64_t timeout_ms,
-                                       bool (*is_late)(const void *context, int rank),
-                                       const void *context)
-{
-    const weft_hier_parent *hier_parent = monitor->hier_parent;
-    weft_error own;
-
-    if (weft_local_monitor_is_broken(monitor) && status != WEFT_ERR_INTERRUPTED)
-        return weft_local_monitor_check(monitor);
-    weft_error_keep(&own, hier_parent
-                              ? hier_parent->give_up(hier_parent->state, status, during, timeout_ms)
-                              : weft_diagnose_wait(weft_local_monitor_names(monitor), status,
-                                                   during, timeout_ms, describe_late,
-                                                   &(late_query){monitor, is_late, context}));
-    if (status != WEFT_ERR_INTERRUPTED)
-        return weft_local_monitor_break(monitor, own.status);
-    weft_local_monitor_break(monitor, WEFT_ERR_ABORTED);
-    return weft_fail(status, "%s", own.message);
+    const weft_rank_state *member = &monitor->control->members[rank];
+    return member->state == WEFT_DEPARTED || member->is_closing ? WEFT_DESTROYED : WEFT_DIED;
 }

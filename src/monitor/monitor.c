@@ -51,9 +51,22 @@ weft_status weft_monitor_lose(weft_monitor *self, int rank, const char *exit_rea
     return weft_monitor_break(self, weft_diagnose_loss(self->names, rank, exit_reason, during));
 }
 
-static bool is_awaited(const void *wait, int rank)
+typedef struct local_wait {
+    const weft_local_monitor *monitor;
+    const weft_failed_wait *wait;
+} local_wait;
+
+/* On one host the late ranks' last calls are in shared memory. */
+static bool is_late(const void *context, int rank, weft_text *state)
 {
-    return ((const weft_failed_wait *)wait)->awaited[rank];
+    const local_wait *self = context;
+    const weft_rank_state *member = &self->monitor->control->members[rank];
+
+    if (atomic_load(&member->state) == WEFT_ABSENT)
+        weft_text_add(state, WEFT_NEVER_ARRIVED);
+    else
+        weft_describe_last_call(atomic_load(&member->last_call), state);
+    return self->wait->awaited[rank];
 }
 
 weft_status weft_monitor_give_up(weft_monitor *self, weft_status status,
@@ -61,40 +74,41 @@ weft_status weft_monitor_give_up(weft_monitor *self, weft_status status,
 {
     weft_error own;
 
-    if (!self->remote)
-        return weft_local_monitor_give_up(&self->local, status, wait->during.chars,
-                                          wait->timeout_ms, is_awaited, wait);
-    weft_error_keep(&own, weft_status_query_diagnose(self->remote, self->names, status, wait));
+    if (status != WEFT_ERR_INTERRUPTED)
+        WEFT_TRY(weft_monitor_check(self));
+    weft_error_keep(&own, self->remote
+                              ? weft_status_query_diagnose(self->remote, self->names, status, wait)
+                              : weft_diagnose_wait(self->names, status, wait->during.chars,
+                                                   wait->timeout_ms, is_late,
+                                                   &(local_wait){&self->local, wait}));
     const weft_status cause = weft_monitor_break(self, own.status);
     return status == WEFT_ERR_INTERRUPTED ? weft_fail(status, "%s", own.message) : cause;
 }
 
-/* ---- The local group's failures. They come from its start-up, or from a step of `call`. */
-
-static weft_status lose_local(void *state, int rank, const char *exit_reason, const char *during)
+weft_status weft_monitor_lose_local(weft_monitor *self, int local_rank, const char *during)
 {
-    weft_monitor *self = state;
-    return weft_monitor_lose(self, rank, exit_reason,
-                             self->call ? weft_name_hier_call(self->call).chars : during);
+    const char *exit_reason = weft_local_monitor_exit_reason(&self->local, local_rank);
+    const int rank = weft_monitor_group_rank(self, local_rank);
+
+    WEFT_TRY(weft_local_monitor_check(&self->local));
+    return weft_local_monitor_break(&self->local,
+                                    weft_monitor_lose(self, rank, exit_reason, during));
 }
 
-static weft_status give_up_local(void *state, weft_status status, const char *during,
-                                 uint64_t timeout_ms)
+weft_status weft_monitor_give_up_local(weft_monitor *self, weft_status status, weft_text during,
+                                       uint64_t timeout_ms, weft_awaits *awaits,
+                                       const void *context)
 {
-    weft_monitor *self = state;
-    weft_failed_wait wait = {{""}, timeout_ms, self->call ? self->call->sequence : 0};
+    weft_failed_wait wait = {during, timeout_ms, self->call ? self->call->sequence : 0};
+    weft_error own;
 
-    weft_text_add(&wait.during, "%s", self->call ? weft_name_hier_call(self->call).chars : during);
-    for (int rank = 0; rank < self->names.size; rank++)
-        wait.awaited[rank] = rank != self->names.rank && weft_monitor_local_rank(self, rank) >= 0;
-    return weft_monitor_give_up(self, status, &wait);
-}
-
-void weft_monitor_span_hosts(weft_monitor *self, const weft_topology *topology, uint32_t id)
-{
-    const int *ranks = weft_topology_ranks(topology, topology->host_of[self->names.rank]);
-
-    self->topology = topology;
-    self->parent =
-        (weft_hier_parent){self, ranks, id, self->names.job_ranks, lose_local, give_up_local};
+    /* Across hosts the status query finds the late ranks, among all of this host's. */
+    for (int rank = 0; rank < self->local.size; rank++)
+        wait.awaited[weft_monitor_group_rank(self, rank)] =
+            self->remote ? rank != self->local.rank : awaits(context, rank);
+    weft_error_keep(&own, weft_monitor_give_up(self, status, &wait));
+    if (status != WEFT_ERR_INTERRUPTED)
+        return weft_local_monitor_break(&self->local, own.status);
+    weft_local_monitor_break(&self->local, WEFT_ERR_ABORTED);
+    return weft_error_raise(&own);
 }

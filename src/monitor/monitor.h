@@ -1,5 +1,6 @@
 /* One rank's failure detection for its whole group: the local monitor and, in a group across hosts,
- * the remote monitor too. All ranks here are the group's. Any thread may call these functions. */
+ * the remote monitor too. Ranks are the group's, unless they are called local. Any thread may call
+ * these functions. */
 #ifndef WEFT_MONITOR_MONITOR_H
 #define WEFT_MONITOR_MONITOR_H
 
@@ -10,17 +11,15 @@ typedef struct weft_monitor {
     weft_rank_names names;
     weft_local_monitor local;
     atomic_bool has_local; /* `local` is open; across hosts that happens after `remote` */
+    /* For the collective's own thread: the call whose steps it is running, if any. Errors name it.
+     */
+    const weft_call *call;
 
     /* The rest is zero on one host. */
     weft_remote_monitor *remote;
     const weft_topology *topology;
-    weft_hier_parent parent;
-    const weft_call *call; /* the running collective, for its own thread */
     _Atomic uint64_t last_start_at;
 } weft_monitor;
-
-/* Makes the failures of the local group those of the group across hosts. */
-void weft_monitor_span_hosts(weft_monitor *self, const weft_topology *topology, uint32_t id);
 
 /* The rank's number on this host, or -1 if it is on another. */
 static inline int weft_monitor_local_rank(const weft_monitor *self, int rank)
@@ -32,6 +31,16 @@ static inline int weft_monitor_local_rank(const weft_monitor *self, int rank)
     return topology->host_of[rank] == topology->host_of[self->names.rank]
                ? topology->local_rank[rank]
                : -1;
+}
+
+static inline int weft_monitor_group_rank(const weft_monitor *self, int local_rank)
+{
+    return self->local.group_ranks ? self->local.group_ranks[local_rank] : local_rank;
+}
+
+static inline weft_text weft_monitor_local_name(const weft_monitor *self, int local_rank)
+{
+    return weft_rank_name(self->names.job_ranks, weft_monitor_group_rank(self, local_rank));
 }
 
 /* Whether every wait should end, because this rank is leaving or the group is broken. */
@@ -51,7 +60,7 @@ void weft_monitor_note_call(weft_monitor *self, weft_call_kind kind, uint64_t se
 /* Fails with the first cause if the group is broken. */
 weft_status weft_monitor_check(weft_monitor *self);
 
-/* The next four break the group, unless it is broken, and return the first cause. */
+/* The rest break the group, unless it is broken, and return the first cause. */
 
 /* The cause is this thread's last error. */
 weft_status weft_monitor_break(weft_monitor *self, weft_status status);
@@ -66,5 +75,11 @@ weft_status weft_monitor_lose(weft_monitor *self, int rank, const char *exit_rea
 /* The cause is a timeout or an interrupt. An interrupt is also what this rank gets back. */
 weft_status weft_monitor_give_up(weft_monitor *self, weft_status status,
                                  const weft_failed_wait *wait);
+
+/* The same two for a wait in shared memory. They break that too, even before `has_local`. */
+weft_status weft_monitor_lose_local(weft_monitor *self, int local_rank, const char *during);
+weft_status weft_monitor_give_up_local(weft_monitor *self, weft_status status, weft_text during,
+                                       uint64_t timeout_ms, weft_awaits *awaits,
+                                       const void *context);
 
 #endif

@@ -45,7 +45,7 @@ static shm_peer *peer_of(const weft_shm_p2p *self, int rank)
 
 static bool spans_hosts(const weft_shm_p2p *self)
 {
-    return self->monitor->hier_parent != NULL;
+    return self->monitor->group_ranks != NULL;
 }
 
 static weft_transfer *first_of(const weft_list *list)
@@ -431,7 +431,7 @@ weft_status weft_shm_p2p_open(weft_shm_p2p *self, weft_matcher *matcher)
         self->peers[peer] =
             (shm_peer){weft_fifo_pair_between(monitor->segment, monitor->rank, peer),
                        &monitor->control->members[peer],
-                       spans_hosts(self) ? monitor->hier_parent->ranks[peer] : peer, peer};
+                       weft_monitor_group_rank(matcher->monitor, peer), peer};
     return self->peers ? WEFT_OK : WEFT_ERR_RESOURCE;
 }
 

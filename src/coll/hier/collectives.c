@@ -48,14 +48,9 @@ static weft_status run_collective(void *hier, const weft_call *call)
     return is_done ? WEFT_OK : weft_large_run(hier, call);
 }
 
-static weft_status fail(void *hier, weft_status status)
-{
-    return weft_monitor_fail(((weft_hier_group *)hier)->monitor, status);
-}
-
 static void begin_call(weft_hier_group *hier, const weft_call *call)
 {
-    hier->monitor->call = hier->local_group->outer = call;
+    hier->monitor->call = call;
     weft_monitor_note_call(hier->monitor, call->kind, call->sequence);
     /* A refusal waits for nobody, so a rank that leaves during one breaks nothing. */
     if (call->kind != WEFT_CALL_REFUSED)
@@ -64,7 +59,7 @@ static void begin_call(weft_hier_group *hier, const weft_call *call)
 
 static void end_call(weft_hier_group *hier)
 {
-    hier->monitor->call = hier->local_group->outer = NULL;
+    hier->monitor->call = NULL;
     atomic_store(&hier->running, 0);
 }
 
@@ -82,7 +77,7 @@ weft_status weft_hier_run(weft_hier_group *hier, const weft_call *call)
         status = run_collective(hier, call);
         if (status == WEFT_MISMATCHED)
             status = weft_mismatch_explain(
-                &(weft_mismatch_search){hier->monitor->names, run_collective, fail, hier}, call);
+                &(weft_mismatch_search){hier->monitor, run_collective, hier}, call);
         status = weft_hier_release_buffers(hier, status);
     }
     end_call(hier);

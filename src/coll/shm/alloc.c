@@ -52,7 +52,7 @@ static weft_status commit(int fd, size_t start, size_t bytes)
 static weft_status map(const weft_rounds *rounds, size_t start, size_t bytes, weft_span mine,
                        allocation **out)
 {
-    const int fd = rounds->monitor->segment->fd;
+    const int fd = rounds->segment->fd;
 
     WEFT_TRY(weft_segment_check_size(start + bytes));
     allocation *self = weft_calloc(sizeof *self, "an allocation's record");
@@ -99,7 +99,7 @@ static weft_status share_sizes(weft_rounds *rounds, size_t wanted, size_t *bytes
     for (int rank = 0; rank < rounds->size; rank++) {
         const size_t asked = *(const size_t *)weft_rounds_incoming(rounds, rank, sizeof wanted);
         if (asked > memory || *bytes + asked > memory) {
-            const weft_text who = weft_local_monitor_name(rounds->monitor, rank);
+            const weft_text who = weft_monitor_local_name(rounds->monitor, rank);
             return weft_fail(WEFT_ERR_RESOURCE,
                              "alloc: %s asks for %zu bytes and those before it for %zu, but the "
                              "machine has %zu",
@@ -115,7 +115,7 @@ static weft_status share_sizes(weft_rounds *rounds, size_t wanted, size_t *bytes
 
 WEFT_SLOW_PATH weft_status weft_shm_alloc(weft_rounds *rounds, const weft_call *call)
 {
-    const size_t start = rounds->monitor->segment->bytes + rounds->allocated_bytes;
+    const size_t start = rounds->segment->bytes + rounds->allocated_bytes;
     weft_span mine = {0, 0};
     allocation *self = NULL;
     size_t bytes;

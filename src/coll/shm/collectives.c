@@ -124,7 +124,7 @@ WEFT_SLOW_PATH static weft_status run_pipelined(weft_rounds *rounds, const weft_
     if (pipeline.non_temporal)
         weft_streaming_fence();
     /* A peer that timed out has returned to its caller, which may have changed the source since. */
-    return status == WEFT_OK && pipeline.direct ? weft_local_monitor_check(rounds->monitor)
+    return status == WEFT_OK && pipeline.direct ? weft_local_monitor_check(&rounds->monitor->local)
                                                 : status;
 }
 
@@ -150,23 +150,13 @@ static weft_status run_search_step(void *context, const weft_call *step)
     return move_data(rounds, step);
 }
 
-static weft_status fail_search(void *context, weft_status status)
-{
-    weft_local_monitor *monitor = ((weft_rounds *)context)->monitor;
-    const weft_text self = weft_local_monitor_name(monitor, monitor->rank);
-
-    return weft_local_monitor_break(monitor,
-                                    weft_fail(status, "%s %s", self.chars, weft_last_error()));
-}
-
+/* Only a group on one host gets here: across hosts, the ranks agree on every local step. */
 WEFT_SLOW_PATH static weft_status explain_mismatch(weft_rounds *rounds, const weft_call *call)
 {
-    const weft_mismatch_search search = {weft_local_monitor_names(rounds->monitor), run_search_step,
-                                         fail_search, rounds};
-
-    rounds->outer = call;
-    const weft_status status = weft_mismatch_explain(&search, call);
-    rounds->outer = NULL;
+    rounds->monitor->call = call;
+    const weft_status status = weft_mismatch_explain(
+        &(weft_mismatch_search){rounds->monitor, run_search_step, rounds}, call);
+    rounds->monitor->call = NULL;
     return status;
 }
 

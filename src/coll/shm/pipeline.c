@@ -125,7 +125,7 @@ static void deliver_and_stage(const copy_loop *self, size_t skip, size_t bytes)
 weft_status weft_pipeline_run(weft_rounds *rounds, const weft_pipeline *pipeline)
 {
     const bool in_pair_buffers = rounds->size == 2 ? pipeline->mutual : pipeline->scatters;
-    const weft_segment *segment = rounds->monitor->segment;
+    const weft_segment *segment = rounds->segment;
     const size_t chunk = weft_min(pipeline->longest, in_pair_buffers ? segment->pair_buffer_bytes
                                                                      : segment->slot_bytes);
     const copy_loop self = {rounds, pipeline, in_pair_buffers,

@@ -22,7 +22,7 @@ typedef struct sum {
 
 static size_t slot_floats(const weft_rounds *rounds)
 {
-    return rounds->monitor->segment->slot_bytes / sizeof(float);
+    return rounds->segment->slot_bytes / sizeof(float);
 }
 
 /* Gives the producer this rank's share of `chunk`, whose inputs are in `rounds->inputs`. */
@@ -54,7 +54,7 @@ static weft_status sum_in_one_round(weft_rounds *rounds, const weft_producer *pr
 
 static float *buffer_of(const sum *self, int rank, size_t step)
 {
-    weft_slot *slot = weft_segment_slot(self->rounds->monitor->segment, rank, step);
+    weft_slot *slot = weft_segment_slot(self->rounds->segment, rank, step);
     return (float *)slot->payload + step / 2 % 2 * self->buffer_floats;
 }
 

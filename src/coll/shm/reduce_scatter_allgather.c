@@ -118,7 +118,7 @@ static void take_step(const schedule *self, size_t chunks)
 
 weft_status weft_reduce_scatter_allgather(weft_rounds *rounds, const weft_pipeline *pipeline)
 {
-    const size_t buffer_bytes = rounds->monitor->segment->pair_buffer_bytes;
+    const size_t buffer_bytes = rounds->segment->pair_buffer_bytes;
     const size_t part =
         weft_round_up(weft_divide_up(pipeline->longest, (size_t)rounds->size), WEFT_CACHE_LINE);
     schedule self = {rounds,

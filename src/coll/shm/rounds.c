@@ -9,7 +9,7 @@ static bool is_missing(const void *context, int rank)
 {
     const weft_rounds *rounds = context;
     const uint64_t round = rounds->round - rounds->ahead;
-    weft_slot *slot = weft_segment_slot(rounds->monitor->segment, rank, round);
+    weft_slot *slot = weft_segment_slot(rounds->segment, rank, round);
     return atomic_load_explicit(&slot->round, memory_order_acquire) < round;
 }
 
@@ -24,14 +24,14 @@ bool weft_rounds_all_arrived(weft_rounds *rounds)
 static weft_poll poll_round(void *context)
 {
     weft_rounds *rounds = context;
-    const bool over =
-        weft_rounds_all_arrived(rounds) || weft_local_monitor_is_stopping(rounds->monitor);
+    const bool over = weft_rounds_all_arrived(rounds) || weft_monitor_is_stopping(rounds->monitor);
     return over ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-static const weft_call *named_call(const weft_rounds *rounds)
+static weft_text name_call(const weft_rounds *rounds)
 {
-    return rounds->outer ? rounds->outer : rounds->call;
+    const weft_call *outer = rounds->monitor->call;
+    return outer ? weft_name_hier_call(outer) : weft_name_call(rounds->call);
 }
 
 /* The flag is read again after the death is seen, so a rank may exit right after its last call. */
@@ -41,30 +41,31 @@ static weft_status watch_round(void *context)
 
     for (int rank = rounds->arrived; rank < rounds->size; rank++) {
         if (is_missing(rounds, rank) &&
-            (weft_local_monitor_is_closing(rounds->monitor, rank) ||
-             weft_local_monitor_is_gone(rounds->monitor, rank)) &&
-            is_missing(rounds, rank)) {
-            const weft_text call = weft_name_call(named_call(rounds));
-            return weft_local_monitor_lose(rounds->monitor, rank, call.chars);
-        }
+            (rounds->segment->control->members[rank].is_closing ||
+             weft_local_monitor_is_gone(&rounds->monitor->local, rank)) &&
+            is_missing(rounds, rank))
+            return weft_monitor_lose_local(rounds->monitor, rank, name_call(rounds).chars);
     }
-    weft_node_publish_wait(rounds->monitor->node, WEFT_IN_COLLECTIVE,
-                           weft_hop_of(named_call(rounds)), is_missing, rounds);
+    weft_node_publish_wait(
+        rounds->monitor->local.node, WEFT_IN_COLLECTIVE,
+        weft_hop_of(rounds->monitor->call ? rounds->monitor->call : rounds->call), is_missing,
+        rounds);
     return WEFT_OK;
 }
 
 static weft_status fail_round(weft_rounds *rounds, weft_status status)
 {
-    const weft_text call = weft_name_call(named_call(rounds));
+    const weft_text call = name_call(rounds);
 
     if (status != WEFT_OK)
-        return weft_local_monitor_give_up(rounds->monitor, status, call.chars,
-                                          rounds->call->timeout_ms, is_missing, rounds);
-    const weft_text self = weft_local_monitor_name(rounds->monitor, rounds->rank);
-    /* The wait was stopped. Unless the group is broken already, this rank is leaving it. */
+        return weft_monitor_give_up_local(rounds->monitor, status, call, rounds->call->timeout_ms,
+                                          is_missing, rounds);
+    /* The wait was stopped. Unless the group is broken, this rank is leaving it. */
+    WEFT_TRY(weft_monitor_check(rounds->monitor));
+    const weft_text self = weft_monitor_local_name(rounds->monitor, rounds->rank);
     weft_describe("%s destroyed its group during %s", self.chars, call.chars);
-    weft_diagnose_self(rounds->monitor->node, WEFT_ERR_PEER_LOST);
-    return weft_local_monitor_break(rounds->monitor, WEFT_ERR_PEER_LOST);
+    weft_diagnose_self(rounds->monitor->local.node, WEFT_ERR_PEER_LOST);
+    return weft_local_monitor_break(&rounds->monitor->local, WEFT_ERR_PEER_LOST);
 }
 
 WEFT_SLOW_PATH static weft_status await_stragglers(weft_rounds *rounds)
@@ -73,12 +74,12 @@ WEFT_SLOW_PATH static weft_status await_stragglers(weft_rounds *rounds)
         weft_wait(&(weft_waiter){.poll = poll_round,
                                  .watch = watch_round,
                                  .context = rounds,
-                                 .eventcount = &rounds->monitor->control->eventcount,
+                                 .eventcount = &rounds->segment->control->eventcount,
                                  .timeout_ms = rounds->call->timeout_ms,
                                  .for_peer = true});
     if (status != WEFT_OK || !weft_rounds_all_arrived(rounds))
         status = fail_round(rounds, status);
-    weft_node_end_wait(rounds->monitor->node, WEFT_IN_COLLECTIVE);
+    weft_node_end_wait(rounds->monitor->local.node, WEFT_IN_COLLECTIVE);
     return status;
 }
 
@@ -89,12 +90,12 @@ static weft_status await_round(weft_rounds *rounds)
 
 static weft_header *next_header(const weft_rounds *rounds)
 {
-    return &weft_segment_slot(rounds->monitor->segment, rounds->rank, rounds->round + 1)->header;
+    return &weft_segment_slot(rounds->segment, rounds->rank, rounds->round + 1)->header;
 }
 
 static void publish(weft_rounds *rounds)
 {
-    weft_slot *slot = weft_segment_slot(rounds->monitor->segment, rounds->rank, ++rounds->round);
+    weft_slot *slot = weft_segment_slot(rounds->segment, rounds->rank, ++rounds->round);
     atomic_store_explicit(&slot->round, rounds->round, memory_order_release);
     rounds->arrived = 0;
 }
@@ -105,7 +106,7 @@ static weft_status publish_and_wait(weft_rounds *rounds)
 {
     publish(rounds);
     WEFT_TRY(await_round(rounds));
-    weft_eventcount_notify(&rounds->monitor->control->eventcount);
+    weft_eventcount_notify(&rounds->segment->control->eventcount);
     return WEFT_OK;
 }
 
@@ -113,8 +114,8 @@ weft_status weft_rounds_begin(weft_rounds *rounds, const weft_call *call)
 {
     rounds->call = call;
     rounds->compared = false;
-    WEFT_TRY(weft_local_monitor_check(rounds->monitor));
-    weft_local_monitor_note_call(rounds->monitor, call->kind, call->sequence);
+    WEFT_TRY(weft_local_monitor_check(&rounds->monitor->local));
+    weft_local_monitor_note_call(&rounds->monitor->local, call->kind, call->sequence);
     return rounds->arrived == rounds->size ? WEFT_OK : await_stragglers(rounds);
 }
 
@@ -123,14 +124,14 @@ WEFT_SLOW_PATH void weft_rounds_refuse(weft_rounds *rounds, const char *refusal)
     snprintf(weft_rounds_outgoing(rounds, WEFT_MESSAGE_BYTES), WEFT_MESSAGE_BYTES, "%s", refusal);
     *next_header(rounds) = (weft_header){.kind = WEFT_CALL_REFUSED};
     publish(rounds);
-    weft_eventcount_notify(&rounds->monitor->control->eventcount);
+    weft_eventcount_notify(&rounds->segment->control->eventcount);
 }
 
 /* The usual case, in few instructions. The digests of all_to_all_v must cancel instead. */
 static bool all_headers_are(const weft_rounds *rounds, const weft_header *header)
 {
     for (int rank = 0; rank < rounds->size; rank++) {
-        const weft_slot *slot = weft_segment_slot(rounds->monitor->segment, rank, rounds->round);
+        const weft_slot *slot = weft_segment_slot(rounds->segment, rank, rounds->round);
         if (rank != rounds->rank && memcmp(&slot->header, header, sizeof *header) != 0)
             return false;
     }
@@ -140,11 +141,10 @@ static bool all_headers_are(const weft_rounds *rounds, const weft_header *header
 WEFT_SLOW_PATH static weft_status compare_headers(weft_rounds *rounds)
 {
     for (int rank = 0; rank < rounds->size; rank++) {
-        rounds->headers[rank] =
-            weft_segment_slot(rounds->monitor->segment, rank, rounds->round)->header;
+        rounds->headers[rank] = weft_segment_slot(rounds->segment, rank, rounds->round)->header;
         if (rounds->headers[rank].kind == WEFT_CALL_REFUSED)
             return weft_fail(WEFT_ERR_REFUSED, "%s refused %s",
-                             weft_local_monitor_name(rounds->monitor, rank).chars,
+                             weft_monitor_local_name(rounds->monitor, rank).chars,
                              (const char *)weft_rounds_incoming(rounds, rank, WEFT_MESSAGE_BYTES));
     }
     return weft_headers_compare(rounds->headers, rounds->size) == WEFT_AGREED ? WEFT_OK
@@ -154,7 +154,7 @@ WEFT_SLOW_PATH static weft_status compare_headers(weft_rounds *rounds)
 weft_status weft_rounds_exchange(weft_rounds *rounds)
 {
     if (rounds->compared) {
-        WEFT_TRY(weft_local_monitor_check(rounds->monitor));
+        WEFT_TRY(weft_local_monitor_check(&rounds->monitor->local));
         return publish_and_wait(rounds);
     }
     rounds->compared = true;
@@ -166,9 +166,9 @@ weft_status weft_rounds_exchange(weft_rounds *rounds)
 
 weft_status weft_rounds_run_ahead(weft_rounds *rounds)
 {
-    WEFT_TRY(weft_local_monitor_check(rounds->monitor));
+    WEFT_TRY(weft_local_monitor_check(&rounds->monitor->local));
     publish(rounds);
-    weft_eventcount_notify(&rounds->monitor->control->eventcount);
+    weft_eventcount_notify(&rounds->segment->control->eventcount);
     rounds->ahead = true;
     const weft_status status = await_round(rounds);
     rounds->ahead = false;
@@ -176,11 +176,12 @@ weft_status weft_rounds_run_ahead(weft_rounds *rounds)
     return status;
 }
 
-void weft_rounds_open(weft_rounds *rounds, weft_local_monitor *monitor, const weft_kernels *kernels)
+void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_kernels *kernels)
 {
     rounds->monitor = monitor;
+    rounds->segment = monitor->local.segment;
     rounds->kernels = kernels;
-    rounds->copier = weft_copier_for(kernels, monitor->size);
-    rounds->rank = monitor->rank;
-    rounds->size = monitor->size;
+    rounds->copier = weft_copier_for(kernels, monitor->local.size);
+    rounds->rank = monitor->local.rank;
+    rounds->size = monitor->local.size;
 }

@@ -7,18 +7,18 @@
 #define WEFT_COLL_SHM_ROUNDS_H
 
 #include "coll/mismatch.h"
-#include "monitor/local.h"
+#include "monitor/monitor.h"
 #include "transport/shm/copier.h"
 
 typedef struct weft_rounds {
-    weft_local_monitor *monitor;
+    weft_monitor *monitor;
+    weft_segment *segment;
     const weft_kernels *kernels;
     weft_copier copier;
     int rank, size;
     uint64_t round; /* the last that this rank has published */
     int arrived;    /* the ranks below this are known to have published it too */
     const weft_call *call;
-    const weft_call *outer; /* optional: the call of which `call` is a step, which errors name */
     bool ahead;             /* this rank waits for the round before `round` */
     bool compared;          /* the call's first round, with the headers, is over */
     uint64_t allocations;   /* the calls of weft_alloc so far; the same on all ranks */
@@ -32,8 +32,7 @@ typedef struct weft_rounds {
 } weft_rounds;
 
 /* `rounds` is all zeros. */
-void weft_rounds_open(weft_rounds *rounds, weft_local_monitor *monitor,
-                      const weft_kernels *kernels);
+void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_kernels *kernels);
 
 /* Starts `call`. A refusal waits for nobody, so the next call first waits here for its round. */
 weft_status weft_rounds_begin(weft_rounds *rounds, const weft_call *call);
@@ -67,13 +66,13 @@ static inline char *weft_slot_space(weft_slot *slot, size_t bytes)
 /* Where this rank writes for the next round, and where it reads what `rank` wrote for the last. */
 static inline void *weft_rounds_outgoing(const weft_rounds *rounds, size_t bytes)
 {
-    return weft_slot_space(
-        weft_segment_slot(rounds->monitor->segment, rounds->rank, rounds->round + 1), bytes);
+    return weft_slot_space(weft_segment_slot(rounds->segment, rounds->rank, rounds->round + 1),
+                           bytes);
 }
 
 static inline const void *weft_rounds_incoming(const weft_rounds *rounds, int rank, size_t bytes)
 {
-    return weft_slot_space(weft_segment_slot(rounds->monitor->segment, rank, rounds->round), bytes);
+    return weft_slot_space(weft_segment_slot(rounds->segment, rank, rounds->round), bytes);
 }
 
 /* Where `peer` wrote for this rank in the last round, and where this rank writes for `peer` in the
@@ -81,7 +80,7 @@ static inline const void *weft_rounds_incoming(const weft_rounds *rounds, int ra
  * once. */
 static inline char *weft_rounds_pair_buffer(const weft_rounds *rounds, int peer)
 {
-    return weft_segment_pair_buffer(rounds->monitor->segment, peer, rounds->rank, rounds->round);
+    return weft_segment_pair_buffer(rounds->segment, peer, rounds->rank, rounds->round);
 }
 
 /* The number of the call's elements in `bytes`. */
