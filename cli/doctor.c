@@ -7,10 +7,10 @@
 
 #include "backend/select.h"
 #include "base/quota.h"
+#include "base/recorder.h"
 #include "base/settings.h"
-#include "base/trace.h"
 #include "bootstrap/store/job_secret.h"
-#include "bootstrap/store/launchers.h"
+#include "bootstrap/store/launch.h"
 #include "net/interface.h"
 
 #include <weft/weft.h>

@@ -8,7 +8,7 @@
 
 #include "base/dtype.h"
 #include "base/quota.h"
-#include "bootstrap/store/launchers.h"
+#include "bootstrap/store/launch.h"
 
 #include <dlfcn.h>
 #include <getopt.h>

@@ -1,8 +1,8 @@
 /* Forming a group. */
 #include "api/internal.h"
 #include "base/process.h"
+#include "base/recorder.h"
 #include "base/settings.h"
-#include "base/trace.h"
 #include "bootstrap/store/launch.h"
 
 #include <stdlib.h>

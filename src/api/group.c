@@ -1,7 +1,7 @@
 /* Public queries and settings of an open group. */
 #include "group/group.h"
+#include "base/recorder.h"
 #include "base/settings.h"
-#include "base/trace.h"
 
 int weft_group_rank(const weft_group *group)
 {

@@ -1,8 +1,8 @@
 /* Assembling a back end. Across hosts a rank opens its transport, its remote monitor, the local
  * group of its host, and its progress threads, in that order. */
 #include "backend/state.h"
+#include "coll/hier/algorithms.h"
 #include "coll/hier/collectives.h"
-#include "coll/hier/header_exchange.h"
 #include "p2p/p2p.h"
 
 #include <stdlib.h>

@@ -39,4 +39,13 @@ uint64_t weft_record_next(void);
 /* Copies a record, unless it has left the ring or is being written. */
 bool weft_record_read(uint64_t number, weft_record *record);
 
+/* Names this process in its trace. Only the first call counts, which is the first group's. */
+void weft_trace_identify(uint64_t job, int rank);
+
+/* Fails if WEFT_TRACE names something that is not, and cannot be made, a folder to write in. */
+weft_status weft_trace_check_setting(void);
+
+/* If WEFT_TRACE is set, writes the trace with this thread's last error, which stays unchanged. */
+void weft_trace_failure(void);
+
 #endif

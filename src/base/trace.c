@@ -1,10 +1,10 @@
-#include "base/trace.h"
+/* Writes the flight recorder to trace files. Any thread may call these. */
 #include "base/inlining.h"
+#include "base/recorder.h"
 
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/process.h"
-#include "base/recorder.h"
 #include "base/settings.h"
 #include "base/wait.h"
 

@@ -1,7 +1,7 @@
 #include "group/execute.h"
 
 #include "base/inlining.h"
-#include "base/trace.h"
+#include "base/recorder.h"
 
 typedef struct execution {
     weft_group *group;

@@ -3,8 +3,8 @@
 
 #include "base/inlining.h"
 #include "base/process.h"
+#include "base/recorder.h"
 #include "base/settings.h"
-#include "base/trace.h"
 
 static _Thread_local uint64_t thread_timeout_ms;
 /* While this is 0, calls skip the look-up of thread-local storage, which is a function call. */

@@ -85,4 +85,14 @@ weft_status weft_group_break(weft_group *group, const char *operation, weft_stat
 void weft_count_call(weft_group *group, const weft_call *call);
 void weft_count_ops(weft_group *group, const weft_p2p_op *ops, size_t count);
 
+/* Sums the chunks of `producer` over the ranks. Call this and the next from the compound operation
+ * of `call`. Nothing is consumed unless the ranks' calls agree. Inputs are added in the order of
+ * the group's all-reduce. */
+weft_status weft_group_produce(weft_group *group, const weft_call *call,
+                               const weft_producer *producer);
+
+/* Takes part as a refusal, and fails. This thread's last error is the reason. */
+weft_status weft_group_refuse_compound(weft_group *group, const weft_call *call,
+                                       weft_status status);
+
 #endif

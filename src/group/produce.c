@@ -1,6 +1,6 @@
 /* If the back end takes no producer, each chunk is an ordinary float32 reduction. A second thread
  * runs the reductions, so that one chunk travels while the next chunks are computed. */
-#include "group/produce.h"
+#include "group/group.h"
 
 #include "group/execute.h"
 

@@ -1,4 +1,5 @@
-#include "heap/allocators.h"
+/* Makes the process's allocator return its free pages to the system. Thread-safe. */
+#include "heap/internal.h"
 
 #include "base/library.h"
 #include "base/numbers.h"

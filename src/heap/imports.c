@@ -1,4 +1,5 @@
-#include "heap/imports.h"
+/* Redirects a loaded library's calls of an imported function. */
+#include "heap/internal.h"
 
 #include "base/error.h"
 

@@ -1,13 +1,10 @@
 /* Trimming costs a page fault for each page that is used again. So it happens only near the limit,
  * in the allocating thread, before the new block is written. */
-#include "heap/limit.h"
+#include "heap/internal.h"
 
 #include "base/error.h"
 #include "base/numbers.h"
-#include "heap/allocators.h"
-#include "heap/imports.h"
 #include "heap/resident.h"
-#include "heap/tally.h"
 
 #include <weft/heap.h>
 

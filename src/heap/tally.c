@@ -1,4 +1,5 @@
-#include "heap/tally.h"
+/* Counts the blocks that this thread allocates. Without a started tally these do nothing. */
+#include "heap/internal.h"
 
 #include "base/error.h"
 #include "base/numbers.h"

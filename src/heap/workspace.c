@@ -3,8 +3,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/pages.h"
-#include "heap/allocators.h"
-#include "heap/limit.h"
+#include "heap/internal.h"
 #include "heap/resident.h"
 
 #include <weft/heap.h>

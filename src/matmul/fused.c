@@ -1,5 +1,5 @@
 /* Matrix products as the producer of a sum over the ranks (see call/producer.h). */
-#include "group/produce.h"
+#include "group/group.h"
 #include "matmul/compute.h"
 
 #include <string.h>

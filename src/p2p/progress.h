@@ -44,4 +44,14 @@ bool weft_p2p_is_lost(weft_p2p *self, int rank, weft_text *exit_reason);
 /* Whether `rank` is finalizing its group, and has delivered all its envelopes. */
 bool weft_p2p_is_closing(const weft_p2p *self, int rank);
 
+/* The periodic check. It breaks the group if a batch is late or cannot complete. The next progress
+ * then fails them all. */
+void weft_p2p_watch(weft_p2p *self);
+
+/* Breaks the group because a wait for `batch` failed with `status`. See weft_monitor_give_up. */
+weft_status weft_p2p_give_up(weft_p2p *self, const weft_batch *batch, weft_status status);
+
+/* Whether an asynchronous batch has an unfinished send, or a receive that has matched. */
+bool weft_p2p_has_data_in_flight(const weft_p2p *self);
+
 #endif

@@ -1,7 +1,7 @@
 #include "p2p/wait.h"
 
 #include "base/process.h"
-#include "p2p/watch.h"
+#include "p2p/progress.h"
 
 #include <sys/eventfd.h>
 

@@ -1,4 +1,5 @@
-#include "p2p/watch.h"
+/* The periodic check of unfinished batches for lost peers and timeouts. These need the lock. */
+#include "p2p/progress.h"
 
 static const weft_transfer *first_unfinished(const weft_batch *batch)
 {

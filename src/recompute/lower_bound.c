@@ -1,4 +1,5 @@
-#include "recompute/lower_bound.h"
+/* A Lagrangian lower bound on the seconds that a plan still takes, from each node on. */
+#include "recompute/search.h"
 
 #include <math.h>
 

@@ -1,4 +1,5 @@
-#include "recompute/min_peak.h"
+/* The plan with the lowest peak, however slow. */
+#include "recompute/search.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,5 @@
-#include "recompute/pareto.h"
+/* Finds the fastest plan, by carrying a Pareto front of partial plans from node to node. */
+#include "recompute/search.h"
 
 #include "base/numbers.h"
 

@@ -2,8 +2,7 @@
 
 #include "base/numbers.h"
 #include "base/settings.h"
-#include "recompute/min_peak.h"
-#include "recompute/pareto.h"
+#include "recompute/search.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,5 +1,5 @@
 /* The meter, the tally and bad arguments. tests/recompute/ tries the limit on tensors. */
-#include "heap/tally.h"
+#include "heap/internal.h"
 #include "support/harness.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "group/produce.h"
+#include "group/group.h"
 #include "group/submit.h"
 #include "support/products.h"
 

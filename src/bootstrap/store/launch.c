@@ -4,7 +4,6 @@
 #include "base/numbers.h"
 #include "base/settings.h"
 #include "bootstrap/store/directory.h"
-#include "bootstrap/store/launchers.h"
 #include "net/interface.h"
 
 #include <stdio.h>

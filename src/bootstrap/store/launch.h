@@ -6,6 +6,8 @@
 #include "bootstrap/store/key.h"
 #include "bootstrap/store/server.h"
 
+#include <weft/status.h>
+
 typedef struct weft_launch {
     int rank, size;
     weft_key key;
@@ -30,5 +32,15 @@ weft_status weft_launch_open(const weft_group_options *options, const weft_secre
 
 /* `status` is that of start-up. A timeout's message gains what may have kept a rank out. */
 void weft_launch_close(weft_launch *launch, weft_status status);
+
+/* Gives rank 0 of 1 without a launcher. It fails if a launcher gives a rank but no size, since a
+ * job of several ranks must never pass for several jobs of one. */
+weft_status weft_launcher_read(int *rank, int *size);
+
+/* Whether a launcher started this process as one of its ranks. */
+bool weft_launcher_is_present(void);
+
+/* Whether a launcher of `size` ranks says that they are on several hosts. */
+bool weft_launcher_spans_hosts(int size);
 
 #endif

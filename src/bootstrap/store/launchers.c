@@ -1,4 +1,5 @@
-#include "bootstrap/store/launchers.h"
+/* What a launcher's variables say of this process. */
+#include "bootstrap/store/launch.h"
 
 #include "base/error.h"
 #include "base/numbers.h"

@@ -1,7 +1,6 @@
 #include "coll/hier/collectives.h"
 
-#include "coll/hier/header_exchange.h"
-#include "coll/hier/large.h"
+#include "coll/hier/algorithms.h"
 #include "coll/hier/step.h"
 #include "coll/mismatch.h"
 #include "coll/shm/collectives.h"

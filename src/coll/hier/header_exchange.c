@@ -7,7 +7,7 @@
  * After ceil(log2 H) steps every leader has all records, and each has entered each host once. A
  * leader that learns of a mismatch forwards only that. A leader that learns of a refusal forwards
  * it for all remaining steps at once, and returns. */
-#include "coll/hier/header_exchange.h"
+#include "coll/hier/algorithms.h"
 
 #include "coll/hier/inline_data.h"
 #include "coll/hier/step.h"

@@ -12,7 +12,7 @@
  *   all_reduce  reduce-scatter, all-gather     reduce_scatter  reduce-scatter
  *   reduce      reduce-scatter, direct         all_gather      all-gather
  *   broadcast   direct, all-gather             all others      direct */
-#include "coll/hier/large.h"
+#include "coll/hier/algorithms.h"
 
 #include "base/machine.h"
 #include "coll/hier/partial.h"

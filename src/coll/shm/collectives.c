@@ -1,10 +1,8 @@
 #include "coll/shm/collectives.h"
 
 #include "base/inlining.h"
+#include "coll/shm/algorithms.h"
 #include "coll/shm/alloc.h"
-#include "coll/shm/produce.h"
-#include "coll/shm/reduce_scatter_allgather.h"
-#include "coll/shm/small.h"
 
 enum {
     /* Below this, staging a block costs less than the round that reading it directly adds. */

@@ -1,4 +1,6 @@
-#include "coll/shm/pipeline.h"
+/* The chunked copy loop, which moves blocks through shared memory, or reads them directly from
+ * weft_alloc's buffers. */
+#include "coll/shm/algorithms.h"
 
 typedef struct copy_loop {
     weft_rounds *rounds;

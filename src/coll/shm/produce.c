@@ -1,7 +1,7 @@
 /* A long sum divides a rank's two slots into four buffers. Each step fills one buffer, and reads
  * the buffers of two steps before. A rank may so be a step ahead of the others, and the jitter of
  * their computing does not accumulate. */
-#include "coll/shm/produce.h"
+#include "coll/shm/algorithms.h"
 
 enum {
     DELAY = 2,

@@ -1,6 +1,6 @@
-/* A pipeline over the chunks of each part. Between two rounds a rank stages chunk k of the others'
+/* A pipelined all-reduce or reduce. Between two rounds a rank stages chunk k of the others'
  * parts, reduces chunk k-1 of its own, and collects chunk k-2 of theirs. */
-#include "coll/shm/reduce_scatter_allgather.h"
+#include "coll/shm/algorithms.h"
 
 /* Longer than a copy's stride, since each stride sets up three phases. */
 enum { STRIDE_BYTES = 4 * WEFT_STRIDE_BYTES };

@@ -1,4 +1,5 @@
-#include "coll/shm/small.h"
+/* The one-round path, for collectives whose time goes on instructions and not on bytes. */
+#include "coll/shm/algorithms.h"
 
 /* The blocks are inline if they all fit. Otherwise a block for a single reader goes in the pair
  * buffer, and a block for all readers in the slot. */

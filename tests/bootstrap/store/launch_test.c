@@ -1,5 +1,5 @@
 #include "base/process.h"
-#include "bootstrap/store/launchers.h"
+#include "bootstrap/store/launch.h"
 #include "net/tcp.h"
 #include "support/harness.h"
 

@@ -1,6 +1,6 @@
-/* The exchange of headers that opens every collective across hosts. */
-#ifndef WEFT_COLL_HIER_HEADER_EXCHANGE_H
-#define WEFT_COLL_HIER_HEADER_EXCHANGE_H
+/* The two parts of a collective across hosts, which collectives.c runs. */
+#ifndef WEFT_COLL_HIER_ALGORITHMS_H
+#define WEFT_COLL_HIER_ALGORITHMS_H
 
 #include "coll/hier/hier_group.h"
 
@@ -12,5 +12,8 @@ weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, b
 
 /* Takes the place of an exchange, and tells the other hosts `text` without waiting. */
 void weft_header_exchange_refuse(weft_hier_group *hier, const char *text);
+
+/* After a header exchange in which the ranks agreed on `call`. */
+weft_status weft_large_run(weft_hier_group *hier, const weft_call *call);
 
 #endif

@@ -1,9 +1,15 @@
-/* The chunked copy loop, which moves blocks through shared memory, or reads them directly from
- * weft_alloc's buffers. */
-#ifndef WEFT_COLL_SHM_PIPELINE_H
-#define WEFT_COLL_SHM_PIPELINE_H
+/* The algorithms on one host, among which collectives.c chooses. */
+#ifndef WEFT_COLL_SHM_ALGORITHMS_H
+#define WEFT_COLL_SHM_ALGORITHMS_H
 
+#include "call/producer.h"
 #include "coll/shm/rounds.h"
+
+/* The largest block. It fits any pair buffer. */
+enum { WEFT_MAX_SMALL_BYTES = WEFT_MIN_PAIR_BUFFER_BYTES };
+
+/* One round, for a call whose blocks all have `bytes`. */
+weft_status weft_small_run(weft_rounds *rounds, const weft_call *call, size_t bytes);
 
 /* This rank sends `rounds->sent[peer]` of `src` and receives `rounds->received[peer]` of `dst`. */
 typedef struct weft_pipeline {
@@ -26,5 +32,14 @@ static inline bool weft_pipeline_bypasses_cache(const weft_pipeline *pipeline)
 /* Takes a round for each chunk of the longest block, and at least one. A direct pipeline takes only
  * one round, at its end. */
 weft_status weft_pipeline_run(weft_rounds *rounds, const weft_pipeline *pipeline);
+
+/* Each rank reduces one part of the buffer, and the others only copy that part, so rounding cannot
+ * differ between ranks. It overwrites `rounds->sent`. */
+weft_status weft_reduce_scatter_allgather(weft_rounds *rounds, const weft_pipeline *pipeline);
+
+/* Sums what `producer` computes into the slots. The first round compares the headers of `call`,
+ * before anything is consumed. */
+weft_status weft_shm_produce(weft_rounds *rounds, const weft_call *call,
+                             const weft_producer *producer);
 
 #endif
