@@ -74,13 +74,11 @@ static bool runs_caller(const weft_group *group)
 
 weft_status weft_group_finalize(weft_group *group, uint64_t timeout_ms)
 {
-    weft_error outcome;
-
     WEFT_TRY(weft_group_check(group, "group_finalize"));
     if (runs_caller(group))
         return WEFT_OK;
-    weft_error_keep(&outcome,
-                    finalize(group, timeout_ms ? weft_after(weft_now(), timeout_ms) : WEFT_NEVER));
+    const weft_error outcome = weft_error_capture(
+        finalize(group, timeout_ms ? weft_after(weft_now(), timeout_ms) : WEFT_NEVER));
     leave(group);
     return weft_in("group_finalize", weft_error_raise(&outcome));
 }
@@ -88,9 +86,7 @@ weft_status weft_group_finalize(weft_group *group, uint64_t timeout_ms)
 /* For callers that cannot return a status. This thread's last error is preserved. */
 static void finalize_or_warn(weft_group *group)
 {
-    weft_error kept;
-
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM);
+    const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM);
     if (finalize(group, WEFT_NEVER) != WEFT_OK)
         fprintf(stderr, "weft: %s left a group with unfinished work: %s\n",
                 weft_group_name(group, group->rank).chars, weft_last_error());

@@ -71,7 +71,6 @@ static weft_status open_backend(weft_group_config *config, weft_backend_instance
 weft_status weft_start_up(weft_group_config *config, weft_backend_instance *instance)
 {
     start_up self = {.config = config};
-    weft_error error;
 
     enter(&self);
     weft_status status = weft_wait(
@@ -84,11 +83,11 @@ weft_status weft_start_up(weft_group_config *config, weft_backend_instance *inst
     if (!self.is_ambiguous || status == WEFT_ERR_INTERRUPTED)
         return status;
 
-    weft_error_keep(&error,
-                    weft_fail(WEFT_ERR_MISMATCH,
-                              "two threads of %s made groups of the same members at once, so the "
-                              "ranks cannot tell which belong together: make one after the other",
-                              weft_rank_name(config->job_ranks, config->rank).chars));
+    const weft_error error = weft_error_capture(
+        weft_fail(WEFT_ERR_MISMATCH,
+                  "two threads of %s made groups of the same members at once, so the "
+                  "ranks cannot tell which belong together: make one after the other",
+                  weft_rank_name(config->job_ranks, config->rank).chars));
     if (status == WEFT_OK) {
         instance->backend->abort(instance->state, error.status);
         instance->backend->leave(instance->state);

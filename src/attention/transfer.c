@@ -20,11 +20,10 @@ weft_status weft_pass_post(const weft_pass *pass, weft_message_tag message, weft
 weft_status weft_pass_wait(const weft_pass *pass, weft_work *work, weft_status status)
 {
     const char *name = weft_call_shapes[pass->kind].name;
-    weft_error first;
 
     if (!work)
         return status;
-    weft_error_keep(&first, status);
+    const weft_error first = weft_error_capture(status);
     status = weft_group_await(pass->plan->group, name, work);
     /* The peers are in the middle of the pass, so only breaking the group can tell them. */
     if (status == WEFT_ERR_RESOURCE)

@@ -11,9 +11,9 @@
 void weft_shm_leave(void *state)
 {
     weft_shm_state *self = state;
-    weft_error kept;
 
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* destroying a group keeps the last error */
+    const weft_error kept =
+        weft_error_capture(WEFT_ERR_SYSTEM); /* destroying a group keeps the last error */
     atomic_store(&self->monitor.local.leaving, true);
     if (self->monitor.has_local)
         weft_eventcount_notify(&self->monitor.local.control->eventcount);
@@ -36,11 +36,10 @@ void weft_shm_close(void *state)
 void weft_hosts_leave(void *state)
 {
     weft_hosts_state *self = state;
-    weft_error kept;
 
     if (!self->base.monitor.remote || atomic_exchange(&self->has_left, true))
         return;
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM);
+    const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM);
     /* Before the flag, so that no wait ends with a vaguer cause. After it, for a collective that
      * began in between. */
     weft_hier_break_if_running(&self->hier);

@@ -194,10 +194,9 @@ static weft_status open_host(weft_hosts_state *self, const weft_bootstrap *boots
 static weft_status start_hosts(weft_hosts_state *self, weft_bootstrap *bootstrap)
 {
     const weft_group_config *config = &bootstrap->config;
-    weft_error own;
 
     /* A rank whose transport fails still starts its monitor, to tell the others. */
-    weft_error_keep(&own, open_transport(self, &bootstrap->secret));
+    weft_error own = weft_error_capture(open_transport(self, &bootstrap->secret));
     WEFT_TRY(start_remote_monitor(self, bootstrap));
     if (own.status == WEFT_OK)
         weft_error_keep(&own, open_host(self, bootstrap));

@@ -121,18 +121,16 @@ static weft_status all_gather_infos(weft_bootstrap *bootstrap, uint64_t timeout_
 {
     weft_call call = {WEFT_CALL_ALL_GATHER, WEFT_BYTES, .count = sizeof(weft_peer_info),
                       .timeout_ms = timeout_ms};
-    weft_error own;
-    weft_text refusal = {""};
 
-    weft_error_keep(&own,
-                    bootstrap ? weft_error_raise(&bootstrap->config.failure) : WEFT_ERR_RESOURCE);
+    const weft_error own = weft_error_capture(
+        bootstrap ? weft_error_raise(&bootstrap->config.failure) : WEFT_ERR_RESOURCE);
     if (bootstrap && own.status == WEFT_OK) {
         const weft_peer_info info = bootstrap->infos[bootstrap->config.rank];
         call.src = (const char *)&info;
         call.dst = (char *)bootstrap->infos;
         return weft_backend_shm.run(shm, &call);
     }
-    weft_text_add(&refusal, "to join: %s", own.message);
+    weft_text refusal = weft_format("to join: %s", own.message);
     call.kind = WEFT_CALL_REFUSED;
     call.refusal = refusal.chars;
     weft_backend_shm.run(shm, &call);

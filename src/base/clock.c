@@ -59,12 +59,12 @@ static void *read_periodically(void *context)
 weft_clock_thread *weft_clock_thread_start(void)
 {
     weft_clock_thread *self = calloc(1, sizeof *self);
-    weft_error kept;
 
     if (!self)
         return NULL;
     self->generation = weft_process_generation();
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* preserves the caller's last error */
+    const weft_error kept =
+        weft_error_capture(WEFT_ERR_SYSTEM); /* preserves the caller's last error */
     if (weft_thread_start_small(&self->thread, "weft-clock", read_periodically, self) == WEFT_OK)
         return self;
     weft_error_raise(&kept);

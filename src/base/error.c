@@ -14,6 +14,16 @@ static void text_add(weft_text *text, const char *format, va_list arguments)
     vsnprintf(text->chars + used, sizeof text->chars - used, format, arguments);
 }
 
+weft_text weft_format(const char *format, ...)
+{
+    weft_text text = {""};
+    va_list arguments;
+    va_start(arguments, format);
+    text_add(&text, format, arguments);
+    va_end(arguments);
+    return text;
+}
+
 void weft_text_add(weft_text *text, const char *format, ...)
 {
     va_list arguments;
@@ -55,6 +65,13 @@ void weft_error_keep(weft_error *error, weft_status status)
     error->status = status;
     if (status != WEFT_OK)
         memcpy(error->message, last_error.chars, sizeof error->message);
+}
+
+weft_error weft_error_capture(weft_status status)
+{
+    weft_error error = {status};
+    weft_error_keep(&error, status);
+    return error;
 }
 
 void *weft_calloc(size_t bytes, const char *purpose)

@@ -43,6 +43,9 @@ static inline weft_status weft_in(const char *operation, weft_status status)
 /* Keeps `status` and this thread's last error in `error`. */
 void weft_error_keep(weft_error *error, weft_status status);
 
+/* The same, as a value. */
+weft_error weft_error_capture(weft_status status);
+
 /* Makes `error` this thread's last, if it is a failure, and returns its status. */
 static inline weft_status weft_error_raise(const weft_error *error)
 {
@@ -55,6 +58,7 @@ typedef struct weft_text {
     char chars[WEFT_MESSAGE_BYTES];
 } weft_text;
 
+WEFT_PRINTF(1) weft_text weft_format(const char *format, ...);
 WEFT_PRINTF(2) void weft_text_add(weft_text *text, const char *format, ...);
 
 /* calloc that records the size and `purpose` as the last error if it fails. */

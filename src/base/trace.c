@@ -274,11 +274,10 @@ WEFT_SLOW_PATH void weft_trace_failure(void)
 {
     static _Atomic uint64_t last_written;
     const char *path = weft_setting("WEFT_TRACE");
-    weft_error failure;
 
     if (!path)
         return;
-    weft_error_keep(&failure, WEFT_ERR_SYSTEM);
+    const weft_error failure = weft_error_capture(WEFT_ERR_SYSTEM);
     /* A broken group repeats its first cause for every call, and one trace of that is enough. */
     const uint64_t digest = weft_hash_text(weft_process_generation(), failure.message);
     if (atomic_exchange(&last_written, digest) != digest)

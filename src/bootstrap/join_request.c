@@ -9,10 +9,7 @@
 
 static weft_text version_text(void)
 {
-    weft_text text = {""};
-
-    weft_text_add(&text, "%s (protocol %d)", weft_version(), WEFT_PROTOCOL);
-    return text;
+    return weft_format("%s (protocol %d)", weft_version(), WEFT_PROTOCOL);
 }
 
 _Static_assert(sizeof(WEFT_VERSION " (protocol 99)") <= sizeof (weft_join_request){0}.version,
@@ -41,13 +38,11 @@ void weft_join_request_init(weft_join_request *request, const weft_group_config 
 static weft_text name_of(const weft_group_config *config, int rank)
 {
     const weft_monitor *parent = config->hier_parent;
-    weft_text text = {""};
 
     if (rank >= 0 && rank < config->size)
         return parent ? weft_monitor_local_name(parent, rank)
                       : weft_rank_name(config->job_ranks, rank);
-    weft_text_add(&text, "rank %d", rank);
-    return text;
+    return weft_format("rank %d", rank);
 }
 
 weft_status weft_join_request_check(int *claims, const weft_group_config *config,

@@ -12,9 +12,7 @@ enum {
 
 weft_text weft_rank_name(const int *job_ranks, int rank)
 {
-    weft_text text = {""};
-
-    weft_text_add(&text, "rank %d", rank);
+    weft_text text = weft_format("rank %d", rank);
     if (job_ranks[rank] != rank)
         weft_text_add(&text, " (rank %d of the job)", job_ranks[rank]);
     return text;
@@ -22,10 +20,7 @@ weft_text weft_rank_name(const int *job_ranks, int rank)
 
 weft_text weft_name_call(const weft_call *call)
 {
-    weft_text text = {""};
-
-    weft_text_add(&text, "%s #%" PRIu64, weft_shape_of(call)->name, call->sequence);
-    return text;
+    return weft_format("%s #%" PRIu64, weft_shape_of(call)->name, call->sequence);
 }
 
 weft_text weft_name_transfer(const weft_transfer *transfer)
@@ -119,9 +114,7 @@ weft_status weft_diagnose_loss(weft_rank_names names, int rank, const char *exit
 
 weft_status weft_diagnose_unreceived(weft_rank_names names, int sender, int tag)
 {
-    weft_text during = {""};
-
-    weft_text_add(&during, "a send with tag %d", tag);
+    const weft_text during = weft_format("a send with tag %d", tag);
     return weft_diagnose_loss((weft_rank_names){sender, names.size, names.job_ranks}, names.rank,
                               WEFT_DESTROYED, during.chars);
 }

@@ -93,7 +93,6 @@ static weft_status mismatch(const weft_call *call, const char *what, const char 
 weft_status weft_mismatch_of_headers(const weft_call *call, weft_rank_names names,
                                      const weft_header *headers)
 {
-    weft_text text = {""};
     int other = 1, like_rank_0 = 0;
 
     for (int rank = 0; rank < names.size; rank++)
@@ -104,7 +103,7 @@ weft_status weft_mismatch_of_headers(const weft_call *call, weft_rank_names name
     for (int rank = 0; rank < names.size; rank++)
         like_rank_0 += same_call(&headers[rank], &headers[0]);
 
-    weft_text_add(&text, "%s ", weft_rank_name(names.job_ranks, 0).chars);
+    weft_text text = weft_format("%s ", weft_rank_name(names.job_ranks, 0).chars);
     const char *what = describe(&text, &headers[0], &headers[other]);
     weft_text_add(&text, ", %s ", weft_rank_name(names.job_ranks, other).chars);
     describe(&text, &headers[other], &headers[0]);
@@ -149,10 +148,9 @@ weft_status weft_mismatch_of_tables(const weft_call *call, weft_rank_names names
 weft_status weft_mismatch_of_pair(const weft_call *call, weft_rank_names names, int from, int to,
                                   int64_t sent, int64_t expected)
 {
-    weft_text text = {""};
-
-    weft_text_add(&text, "%s sends %" PRId64 " elements to %s, which expects %" PRId64,
-                  weft_rank_name(names.job_ranks, from).chars, sent,
-                  weft_rank_name(names.job_ranks, to).chars, expected);
+    const weft_text text =
+        weft_format("%s sends %" PRId64 " elements to %s, which expects %" PRId64,
+                    weft_rank_name(names.job_ranks, from).chars, sent,
+                    weft_rank_name(names.job_ranks, to).chars, expected);
     return mismatch(call, "counts", text.chars);
 }

@@ -153,8 +153,7 @@ WEFT_SLOW_PATH void weft_node_publish_failure(weft_node *node, const char *cause
         return;
     /* If this failure follows from another, only the original is published. */
     const char *earlier = strstr(cause, WEFT_EARLIER_FAILURE);
-    weft_text first = {""};
-    weft_text_add(&first, "%s", earlier ? earlier + strlen(WEFT_EARLIER_FAILURE) : cause);
+    weft_text first = weft_format("%s", earlier ? earlier + strlen(WEFT_EARLIER_FAILURE) : cause);
 
     pthread_mutex_lock(&lock);
     WEFT_FOR_EACH (weft_node, each, &nodes) {

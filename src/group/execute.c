@@ -71,9 +71,7 @@ static weft_status run_in_order(const execution *self, bool is_tried)
 
 static weft_status refuse_in_order(execution self, weft_status status)
 {
-    weft_error error;
-
-    weft_error_keep(&error, status);
+    weft_error error = weft_error_capture(status);
     weft_call refusal = weft_refusal_of(self.call, &error);
     self.call = &refusal;
     run_in_order(&self, false);

@@ -106,12 +106,10 @@ weft_status weft_queued_op_await_inputs(weft_queued_op *self, weft_stream *strea
 
 weft_status weft_group_fail_call(weft_group *group, const char *operation, weft_status status)
 {
-    weft_error error;
-
     if (status != WEFT_ERR_INTERRUPTED)
         return weft_group_break(group, operation, status);
-    weft_error_keep(&error, weft_fail(status, "%s was interrupted in %s",
-                                      weft_group_name(group, group->rank).chars, operation));
+    const weft_error error = weft_error_capture(weft_fail(
+        status, "%s was interrupted in %s", weft_group_name(group, group->rank).chars, operation));
     group->backend->abort(group->state, WEFT_ERR_ABORTED);
     return weft_error_raise(&error);
 }
@@ -120,9 +118,7 @@ weft_status weft_group_fail_call(weft_group *group, const char *operation, weft_
  * cannot be cancelled, because the GPU has it before the group's stream begins it. */
 static weft_status abandon(weft_work *work, weft_status status)
 {
-    weft_error error;
-
-    weft_error_keep(&error, status);
+    weft_error error = weft_error_capture(status);
     if (work->event || !weft_work_cancel(work, &error))
         weft_work_join(work);
     weft_work_release(work);

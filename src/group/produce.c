@@ -38,9 +38,7 @@ typedef struct pipeline {
 
 weft_status weft_group_refuse_compound(weft_group *group, const weft_call *call, weft_status status)
 {
-    weft_error error;
-
-    weft_error_keep(&error, weft_in(weft_shape_of(call)->name, status));
+    weft_error error = weft_error_capture(weft_in(weft_shape_of(call)->name, status));
     const weft_call refusal = weft_refusal_of(call, &error);
     group->backend->run(group->state, &refusal);
     return weft_error_raise(&error);

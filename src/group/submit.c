@@ -57,10 +57,9 @@ static weft_status refuse_numbered(weft_group *group, const char *operation, wef
                                    uint64_t record, weft_status status)
 {
     weft_stream *stream;
-    weft_error error;
     bool published = false;
 
-    weft_error_keep(&error, weft_in(operation, status));
+    weft_error error = weft_error_capture(weft_in(operation, status));
     call = weft_refusal_of(&call, &error);
     status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);
     if (status == WEFT_OK && weft_stream_is_current(stream)) {

@@ -72,15 +72,12 @@ static bool is_late(const void *context, int rank, weft_text *state)
 weft_status weft_monitor_give_up(weft_monitor *self, weft_status status,
                                  const weft_failed_wait *wait)
 {
-    weft_error own;
-
     if (status != WEFT_ERR_INTERRUPTED)
         WEFT_TRY(weft_monitor_check(self));
-    weft_error_keep(&own, self->remote
-                              ? weft_status_query_diagnose(self->remote, self->names, status, wait)
-                              : weft_diagnose_wait(self->names, status, wait->during.chars,
-                                                   wait->timeout_ms, is_late,
-                                                   &(local_wait){&self->local, wait}));
+    const weft_error own = weft_error_capture(
+        self->remote ? weft_status_query_diagnose(self->remote, self->names, status, wait)
+                     : weft_diagnose_wait(self->names, status, wait->during.chars, wait->timeout_ms,
+                                          is_late, &(local_wait){&self->local, wait}));
     const weft_status cause = weft_monitor_break(self, own.status);
     return status == WEFT_ERR_INTERRUPTED ? weft_fail(status, "%s", own.message) : cause;
 }
@@ -100,13 +97,12 @@ weft_status weft_monitor_give_up_local(weft_monitor *self, weft_status status, w
                                        const void *context)
 {
     weft_failed_wait wait = {during, timeout_ms, self->call ? self->call->sequence : 0};
-    weft_error own;
 
     /* Across hosts the status query finds the late ranks, among all of this host's. */
     for (int rank = 0; rank < self->local.size; rank++)
         wait.awaited[weft_monitor_group_rank(self, rank)] =
             self->remote ? rank != self->local.rank : awaits(context, rank);
-    weft_error_keep(&own, weft_monitor_give_up(self, status, &wait));
+    const weft_error own = weft_error_capture(weft_monitor_give_up(self, status, &wait));
     if (status != WEFT_ERR_INTERRUPTED)
         return weft_local_monitor_break(&self->local, own.status);
     weft_local_monitor_break(&self->local, WEFT_ERR_ABORTED);

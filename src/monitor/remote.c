@@ -140,8 +140,6 @@ static void record_death(weft_remote_monitor *self, int rank)
 
 static void record_cause(weft_remote_monitor *self, const weft_error *cause)
 {
-    weft_error kept;
-
     if (self->broken)
         return;
     self->cause = (weft_error){cause->status};
@@ -150,7 +148,8 @@ static void record_cause(weft_remote_monitor *self, const weft_error *cause)
     /* The peers come first, because a caller that has the error may end the process. */
     send_to(self, ALL_LINKED, WEFT_MSG_BREAK, 0, &self->cause, sizeof self->cause);
     self->broken = true;
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* this thread may be in a call of another group */
+    const weft_error kept =
+        weft_error_capture(WEFT_ERR_SYSTEM); /* this thread may be in a call of another group */
     self->setup.on_event(self->setup.context, &self->cause);
     weft_error_raise(&kept);
 }
@@ -296,9 +295,7 @@ static weft_poll poll_probe(void *context)
 
 bool weft_remote_monitor_is_gone(weft_remote_monitor *self, int rank)
 {
-    weft_error kept;
-
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* a timeout here is no error */
+    const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM); /* a timeout here is no error */
     weft_wait(&(weft_waiter){.poll = poll_probe,
                              .context = &(probe){self, rank},
                              .timeout_ms = FIRST_ANSWER_MS,
@@ -333,9 +330,7 @@ weft_status weft_remote_monitor_check(weft_remote_monitor *self)
 
 weft_status weft_remote_monitor_break(weft_remote_monitor *self, weft_status status)
 {
-    weft_error cause;
-
-    weft_error_keep(&cause, status);
+    weft_error cause = weft_error_capture(status);
     weft_remote_monitor_progress(self); /* another rank may have been first */
     weft_router_lock(self->setup.router);
     record_cause(self, &cause);

@@ -81,12 +81,11 @@ static weft_io receive_next(weft_handshake *self, int fd)
 weft_io weft_handshake_advance(weft_handshake *self, int fd)
 {
     weft_io result = WEFT_IO_DONE;
-    weft_error kept;
 
     if (weft_handshake_is_done(self))
         return result;
     /* A caller's thread may get here on the way to reporting an error of its own. */
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM);
+    const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM);
     while (result == WEFT_IO_DONE && !weft_handshake_is_done(self))
         result = sends_next(self) ? send_next(self, fd) : receive_next(self, fd);
     const int code = errno;

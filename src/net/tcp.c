@@ -101,12 +101,10 @@ weft_text weft_sockaddr_text(const weft_sockaddr *address)
 {
     const bool v4 = address->any.sa_family == AF_INET;
     char host[INET6_ADDRSTRLEN] = "";
-    weft_text text = {""};
 
     inet_ntop(address->any.sa_family,
               v4 ? (const void *)&address->v4.sin_addr : &address->v6.sin6_addr, host, sizeof host);
-    weft_text_add(&text, v4 ? "%s:%d" : "[%s]:%d", host, weft_sockaddr_port(address));
-    return text;
+    return weft_format(v4 ? "%s:%d" : "[%s]:%d", host, weft_sockaddr_port(address));
 }
 
 bool weft_sockaddr_is_loopback(const weft_sockaddr *address)

@@ -113,7 +113,6 @@ static weft_status track(weft_task *task, weft_stream *stream)
     weft_device_op *self = (weft_device_op *)task;
     weft_group *group = self->base.group;
     weft_status status = await_comparison(self);
-    weft_error error;
 
     if (status != WEFT_OK)
         group->backend->abort(group->state, status);
@@ -122,7 +121,7 @@ static weft_status track(weft_task *task, weft_stream *stream)
     if (status != WEFT_OK)
         status = weft_group_break(group, self->base.task.operation, status);
 
-    weft_error_keep(&error, status);
+    weft_error error = weft_error_capture(status);
     if (error.status != WEFT_OK) {
         drain(self, &error);
         weft_stream_set_sticky_error(stream, weft_error_raise(&error), false);
@@ -265,8 +264,6 @@ static weft_status enqueue(const weft_device_op *copy, const void *arguments)
 
 static weft_status connect_and_enqueue(const weft_device_op *copy, const void *arguments)
 {
-    weft_error error;
-
     if (copy->type->role == WEFT_FOR_COLLECTIVES)
         WEFT_TRY(weft_gpu_connect(copy->gpu, true));
     const weft_status status = enqueue(copy, arguments);
@@ -274,8 +271,8 @@ static weft_status connect_and_enqueue(const weft_device_op *copy, const void *a
         return WEFT_OK;
 
     /* The caller takes its buffers back now, but the library's thread may still launch kernels. */
-    weft_error_keep(&error,
-                    weft_group_fail_call(copy->base.group, copy->base.task.operation, status));
+    const weft_error error = weft_error_capture(
+        weft_group_fail_call(copy->base.group, copy->base.task.operation, status));
     weft_gpu_watchdog_finish(copy->gpu);
     return weft_error_raise(&error);
 }

@@ -26,9 +26,7 @@ void weft_gpu_record_failure(weft_gpu *gpu, weft_status status)
 
 static weft_text name_of(const weft_op_info *call, bool is_replay)
 {
-    weft_text text = {""};
-
-    weft_text_add(&text, "%s%s", is_replay ? "a replay of " : "", call->operation);
+    weft_text text = weft_format("%s%s", is_replay ? "a replay of " : "", call->operation);
     if (call->sequence > 0)
         weft_text_add(&text, " #%" PRIu64, call->sequence);
     return text;

@@ -93,8 +93,6 @@ void weft_p2p_post(weft_p2p *self, weft_batch *batch)
 weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch, void (*started)(void *),
                               void *context)
 {
-    weft_error interruption;
-
     weft_p2p_post(self, batch);
     started(context);
     /* The wait tells the net thread that a caller is polling, so a remote batch never skips it. */
@@ -107,8 +105,8 @@ weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch, void (*started)
 
     /* The wait was interrupted. The buffers go back to the caller, so the batch cannot stay. */
     pthread_mutex_lock(&self->lock);
-    weft_error_keep(&interruption,
-                    atomic_load(&batch->done) ? status : weft_p2p_give_up(self, batch, status));
+    const weft_error interruption = weft_error_capture(
+        atomic_load(&batch->done) ? status : weft_p2p_give_up(self, batch, status));
     weft_p2p_progress(self, false);
     pthread_mutex_unlock(&self->lock);
     return weft_error_raise(&interruption);

@@ -62,10 +62,9 @@ static weft_task *take_task(weft_stream *stream)
 static void run_task(weft_stream *stream, weft_task *task)
 {
     weft_work *work = task->only_starts || task->has_run ? NULL : task->work;
-    weft_error error;
 
     atomic_store_explicit(&stream->in_function, task->is_function, memory_order_relaxed);
-    weft_error_keep(&error, task->has_run ? WEFT_OK : task->run(task, stream));
+    weft_error error = weft_error_capture(task->has_run ? WEFT_OK : task->run(task, stream));
     free(task);
     /* In this order, a thread that waited for the work finds the stream idle, and a thread that
      * waited for the stream finds the work ended. */
@@ -154,14 +153,12 @@ weft_status weft_stream_push(weft_stream *stream, weft_task *task)
 weft_status weft_stream_run_ahead(weft_stream *stream, weft_task *task,
                                   weft_status (*run)(weft_task *task, weft_stream *stream))
 {
-    weft_error error;
-
     pthread_mutex_lock(&stream->lock);
     task->has_run = true;
     if (task->work)
         atomic_store(&task->work->stream, NULL);
     pthread_mutex_unlock(&stream->lock);
-    weft_error_keep(&error, run(task, stream));
+    weft_error error = weft_error_capture(run(task, stream));
     if (task->work)
         weft_work_finish(task->work, &error);
     return weft_error_raise(&error);

@@ -63,9 +63,7 @@ bool weft_stream_has_tasks(const weft_stream *stream)
 
 void weft_stream_cancel_calls(weft_stream *stream, weft_status status)
 {
-    weft_error error;
-
-    weft_error_keep(&error, status);
+    weft_error error = weft_error_capture(status);
     pthread_mutex_lock(&stream->lock);
     for (weft_task *task = stream->first; task; task = task->next)
         if (weft_task_is_pending_call(task))

@@ -36,9 +36,9 @@ static const char first_secret_entry[] = "weft-secret";
 static weft_status agree_in_scope(void *context, const char *name, char *value, size_t capacity)
 {
     const weft_launch *launch = context;
-    weft_text scoped = {""};
 
-    weft_text_add(&scoped, "%s-%s", name, weft_secret_name(&launch->job.secret).chars);
+    const weft_text scoped =
+        weft_format("%s-%s", name, weft_secret_name(&launch->job.secret).chars);
     return weft_store_agree(&launch->shared, scoped.chars, value, capacity);
 }
 
@@ -249,9 +249,8 @@ static bool has_rejected_a_process(const weft_launch *launch)
                                   launch->job.is_set ? WEFT_KEY_ENTRY : first_secret_entry};
     char value[2 * WEFT_SECRET_TEXT_BYTES] = "";
     weft_status status = WEFT_OK;
-    weft_error kept;
 
-    weft_error_keep(&kept, WEFT_ERR_TIMEOUT);
+    const weft_error kept = weft_error_capture(WEFT_ERR_TIMEOUT);
     for (size_t i = 0; i < WEFT_COUNT_OF(traces) && status == WEFT_OK && !*value; i++)
         status = weft_store_agree(&launch->shared, traces[i], value, sizeof value);
     weft_error_raise(&kept);

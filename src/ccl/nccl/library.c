@@ -65,10 +65,7 @@ static const char *choose_file(char *path)
 
 weft_text weft_nccl_version_text(int version)
 {
-    weft_text text = {""};
-
-    weft_text_add(&text, "%d.%d.%d", version / 10000, version / 100 % 100, version % 100);
-    return text;
+    return weft_format("%d.%d.%d", version / 10000, version / 100 % 100, version % 100);
 }
 
 static void load(void)

@@ -19,10 +19,9 @@ static void announce_refusal(weft_hier_group *hier, const char *refusal)
 /* Each host allocates for its own ranks. A second exchange makes that fail on all hosts or none. */
 static weft_status allocate(weft_hier_group *hier, const weft_call *call)
 {
-    weft_error failure;
     bool is_done;
 
-    weft_error_keep(&failure, weft_local_step(hier, *call));
+    weft_error failure = weft_error_capture(weft_local_step(hier, *call));
     if (failure.status == WEFT_ERR_REFUSED) { /* by a local rank, which the message names */
         weft_header_exchange_refuse(hier, failure.message);
     } else if (failure.status != WEFT_OK) {

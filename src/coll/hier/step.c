@@ -161,11 +161,9 @@ weft_status weft_step_wait(weft_hier_group *hier, const weft_step *step)
 
 weft_status weft_hier_release_buffers(weft_hier_group *hier, weft_status status)
 {
-    weft_error outcome;
-
     if (status == WEFT_OK)
         return WEFT_OK;
-    weft_error_keep(&outcome, status);
+    const weft_error outcome = weft_error_capture(status);
     pthread_mutex_lock(&hier->p2p->lock);
     weft_p2p_progress(hier->p2p, true);
     pthread_mutex_unlock(&hier->p2p->lock);

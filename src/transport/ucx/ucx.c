@@ -306,14 +306,14 @@ static void ucx_close(weft_transport *transport)
     const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                        .flags = UCP_EP_CLOSE_FLAG_FORCE};
     worker *self = worker_of(transport);
-    weft_error kept;
 
     weft_ucx_capture_log();
     free_requests(self, true);
     for (endpoint *each = self->endpoints; each < self->endpoints + self->setup.size; each++)
         if (each->handle)
             each->request = weft_ucx.ucp_ep_close_nbx(each->handle, &force);
-    weft_error_keep(&kept, WEFT_ERR_SYSTEM); /* a timeout here must not replace the last error */
+    const weft_error kept =
+        weft_error_capture(WEFT_ERR_SYSTEM); /* a timeout here must not replace the last error */
     weft_wait(&(weft_waiter){.poll = poll_requests,
                              .context = self,
                              .fds = &(struct pollfd){self->event_fd, POLLIN, 0},
