@@ -12,6 +12,7 @@
 #include "bootstrap/store/job_secret.h"
 #include "bootstrap/store/launch.h"
 #include "net/interface.h"
+#include "transport/transport.h"
 
 #include <weft/weft.h>
 
@@ -68,7 +69,7 @@ static bool check_backend(void)
 
     if (weft_backend_choose(NULL, &wanted) != WEFT_OK)
         return doctor_problem("back ends", weft_last_error(), "unset WEFT_BACKEND");
-    if (weft_backend_check_network(&version) != WEFT_OK) {
+    if (weft_network->load(&version) != WEFT_OK) {
         if (wanted && strcmp(wanted, "shm") != 0)
             return doctor_problem("back ends", weft_last_error(), "do so, or unset WEFT_BACKEND");
         weft_text_add(&text, "shm, for the ranks of one host; %s", weft_last_error());

@@ -30,11 +30,6 @@ weft_status weft_backend_choose(const char *name, const char **wanted)
     return WEFT_OK;
 }
 
-weft_status weft_backend_check_network(const char **version)
-{
-    return weft_network->load(version);
-}
-
 static weft_status set_entry(const weft_store *store, const char *name)
 {
     return weft_store_agree(store, name, (char[ENTRY_BYTES]){"yes"}, ENTRY_BYTES);

@@ -11,7 +11,4 @@ weft_status weft_backend_choose(const char *name, const char **wanted);
 /* Runs the bootstrap, and opens the back end that suits the ranks' hosts. */
 weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance);
 
-/* Fails with what to install unless groups can span hosts. `version` is UCX's. */
-weft_status weft_backend_check_network(const char **version);
-
 #endif

@@ -56,7 +56,7 @@ const weft_field *weft_call_field(const weft_call *call, size_t index, weft_text
     return field;
 }
 
-static size_t elements(const weft_call *call, int from, int to, int size)
+size_t weft_call_sends(const weft_call *call, int from, int to, int size)
 {
     const weft_call_shape *shape = weft_shape_of(call);
 
@@ -70,14 +70,10 @@ static size_t elements(const weft_call *call, int from, int to, int size)
     return (size_t)call->table[shape->scatters ? to : from];
 }
 
-size_t weft_call_sends(const weft_call *call, int rank, int peer, int size)
-{
-    return elements(call, rank, peer, size);
-}
-
 size_t weft_call_receives(const weft_call *call, int rank, int peer, int size)
 {
-    return call->recv_counts ? (size_t)call->recv_counts[peer] : elements(call, peer, rank, size);
+    return call->recv_counts ? (size_t)call->recv_counts[peer]
+                             : weft_call_sends(call, peer, rank, size);
 }
 
 void weft_call_spans(const weft_call *call, int rank, int size, weft_span *sent,

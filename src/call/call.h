@@ -129,8 +129,8 @@ static inline bool weft_participants_include(weft_participants participants, con
 /* Adds to `name` what entry `index` of the table means. NULL if the call has no fields. */
 const weft_field *weft_call_field(const weft_call *call, size_t index, weft_text *name);
 
-/* Elements that `rank` sends to `peer`, and that it receives from it, in a group of `size`. */
-size_t weft_call_sends(const weft_call *call, int rank, int peer, int size);
+/* The elements that `from` sends to `to`, and that `rank` receives from `peer`. */
+size_t weft_call_sends(const weft_call *call, int from, int to, int size);
 size_t weft_call_receives(const weft_call *call, int rank, int peer, int size);
 
 /* The byte ranges of those elements in src and in dst, by peer. */

@@ -4,6 +4,8 @@
 
 #include "call/diagnostics.h"
 
+#include <string.h>
+
 /* The internal status of a call whose headers differ, if some rank made it from a callback. The
  * ranks may merely have reached their calls in different orders. All ranks get this status. */
 #define WEFT_UNPAIRED ((weft_status)64)
@@ -20,6 +22,11 @@ typedef struct weft_header {
 
 weft_header weft_header_of(const weft_call *call, int rank, int size);
 
+static inline bool weft_is_same_call(const weft_header *a, const weft_header *b)
+{
+    return memcmp(a, b, offsetof(weft_header, digest)) == 0;
+}
+
 typedef enum weft_agreement {
     WEFT_AGREED,
     WEFT_HEADERS_DIFFER,
@@ -28,14 +35,5 @@ typedef enum weft_agreement {
 
 /* Every rank comes to the same result. No header may be a refusal. */
 weft_agreement weft_headers_compare(const weft_header *headers, int size);
-
-/* Each fails with WEFT_ERR_MISMATCH, naming the ranks and both values; or the first with
- * WEFT_UNPAIRED. */
-weft_status weft_mismatch_of_headers(const weft_call *call, weft_rank_names names,
-                                     const weft_header *headers);
-weft_status weft_mismatch_of_tables(const weft_call *call, weft_rank_names names, size_t index,
-                                    int64_t of_rank_0, int rank, int64_t of_rank);
-weft_status weft_mismatch_of_pair(const weft_call *call, weft_rank_names names, int from, int to,
-                                  int64_t sent, int64_t expected);
 
 #endif

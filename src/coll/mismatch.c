@@ -2,8 +2,101 @@
 
 #include "base/inlining.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
+
+/* ---- Messages */
+
+/* Describes the first field in which `header` differs from `other`, and returns its name. */
+static const char *describe(weft_text *text, const weft_header *header, const weft_header *other)
+{
+    if (header->kind != other->kind) {
+        weft_text_add(text, "called %s", weft_call_shapes[header->kind].name);
+        return "operation";
+    }
+    if (header->on_gpu != other->on_gpu) {
+        weft_text_add(text, "has its buffers on %s", header->on_gpu ? "a GPU" : "the host");
+        return "device";
+    }
+    if (header->dtype != other->dtype) {
+        weft_text_add(text, "has %s", weft_dtype_name(header->dtype));
+        return "type";
+    }
+    if (header->count != other->count) {
+        const char *item = weft_call_shapes[header->kind].item;
+        weft_text_add(text, "has %" PRIu64 " %ss", header->count, item ? item : "element");
+        return "count";
+    }
+    if (header->root != other->root) {
+        weft_text_add(text, "has root %d", header->root);
+        return "root";
+    }
+    weft_text_add(text, "has %s", weft_op_name(header->op));
+    return "reduction";
+}
+
+static weft_status mismatch(const weft_call *call, const char *what, const char *values)
+{
+    return weft_fail(WEFT_ERR_MISMATCH, "%s #%" PRIu64 ": the ranks differ in %s: %s",
+                     weft_shape_of(call)->name, call->sequence, what, values);
+}
+
+static weft_status mismatch_of_headers(const weft_call *call, weft_rank_names names,
+                                       const weft_header *headers)
+{
+    int other = 1, like_rank_0 = 0;
+
+    for (int rank = 0; rank < names.size; rank++)
+        if (headers[rank].has_origin)
+            return WEFT_UNPAIRED;
+    while (weft_is_same_call(&headers[other], &headers[0]))
+        other++;
+    for (int rank = 0; rank < names.size; rank++)
+        like_rank_0 += weft_is_same_call(&headers[rank], &headers[0]);
+
+    weft_text text = weft_format("%s ", weft_rank_name(names.job_ranks, 0).chars);
+    const char *what = describe(&text, &headers[0], &headers[other]);
+    weft_text_add(&text, ", %s ", weft_rank_name(names.job_ranks, other).chars);
+    describe(&text, &headers[other], &headers[0]);
+    if (names.size > 2)
+        weft_text_add(&text, " (%d of %d ranks made rank 0's call)", like_rank_0, names.size);
+    return mismatch(call, what, text.chars);
+}
+
+static void add_value(weft_text *text, const weft_field *field, int64_t value)
+{
+    double real;
+
+    memcpy(&real, &value, sizeof real);
+    if (field && field->format == WEFT_FIELD_REAL)
+        weft_text_add(text, "%.17g", real);
+    else if (field && field->format == WEFT_FIELD_DTYPE && weft_dtype_name((weft_dtype)value))
+        weft_text_add(text, "%s", weft_dtype_name((weft_dtype)value));
+    else if (field && field->format == WEFT_FIELD_DIGEST)
+        weft_text_add(text, "digest %016" PRIx64, (uint64_t)value);
+    else
+        weft_text_add(text, "%" PRId64, value);
+}
+
+static weft_status mismatch_of_tables(const weft_call *call, weft_rank_names names, size_t index,
+                                      int64_t of_rank_0, int rank, int64_t of_rank)
+{
+    weft_text what = {""}, values = {""};
+    const weft_field *field = weft_call_field(call, index, &what);
+
+    if (!field && call->kind == WEFT_CALL_ALL_TO_ALL_VC)
+        weft_text_add(&what, "count[%zu][%zu]", index / (size_t)names.size,
+                      index % (size_t)names.size);
+    else if (!field)
+        weft_text_add(&what, "counts[%zu]", index);
+    weft_text_add(&values, "%s has ", weft_rank_name(names.job_ranks, 0).chars);
+    add_value(&values, field, of_rank_0);
+    weft_text_add(&values, ", %s has ", weft_rank_name(names.job_ranks, rank).chars);
+    add_value(&values, field, of_rank);
+    return mismatch(call, what.chars, values.chars);
+}
+
+/* ---- The search */
 
 static weft_status run(const weft_mismatch_search *self, const weft_call *call, weft_call step)
 {
@@ -31,8 +124,9 @@ static weft_call broadcast(int64_t *values, size_t count, int root)
 static weft_status find_unequal_pair(const weft_mismatch_search *self, const weft_call *call,
                                      int64_t *tables)
 {
-    const size_t size = (size_t)self->monitor->names.size, bytes = size * sizeof *tables;
-    int64_t *own = tables + 2 * size * (size_t)self->monitor->names.rank;
+    const weft_rank_names *names = &self->monitor->names;
+    const size_t size = (size_t)names->size, bytes = size * sizeof *tables;
+    int64_t *own = tables + 2 * size * (size_t)names->rank;
 
     memcpy(own, call->table, bytes);
     memcpy(own + size, call->recv_counts, bytes);
@@ -42,8 +136,12 @@ static weft_status find_unequal_pair(const weft_mismatch_search *self, const wef
         const int64_t sent = tables[2 * size * from + to],
                       expected = tables[2 * size * to + size + from];
         if (sent != expected)
-            return weft_mismatch_of_pair(call, self->monitor->names, (int)from, (int)to, sent,
-                                         expected);
+            return mismatch(call, "counts",
+                            weft_format("%s sends %" PRId64
+                                        " elements to %s, which expects %" PRId64,
+                                        weft_rank_name(names->job_ranks, (int)from).chars, sent,
+                                        weft_rank_name(names->job_ranks, (int)to).chars, expected)
+                                .chars);
     }
     return WEFT_OK;
 }
@@ -64,7 +162,7 @@ static weft_status find_unequal_entry(const weft_mismatch_search *self, const we
     WEFT_TRY(run(self, call, broadcast(other, count, rank)));
     for (size_t i = 0; i < count; i++)
         if (first[i] != other[i])
-            return weft_mismatch_of_tables(call, self->monitor->names, i, first[i], rank, other[i]);
+            return mismatch_of_tables(call, self->monitor->names, i, first[i], rank, other[i]);
     return WEFT_OK;
 }
 
@@ -78,7 +176,7 @@ WEFT_SLOW_PATH weft_status weft_mismatch_explain(const weft_mismatch_search *sea
     WEFT_TRY(run(search, call, all_gather(&own, headers, sizeof own)));
     const weft_agreement agreement = weft_headers_compare(headers, size);
     if (agreement == WEFT_HEADERS_DIFFER)
-        return weft_mismatch_of_headers(call, search->monitor->names, headers);
+        return mismatch_of_headers(call, search->monitor->names, headers);
     if (agreement == WEFT_TABLES_DIFFER) {
         const size_t count = 2 * call->table_count * (call->recv_counts ? (size_t)size : 1);
         int64_t *tables = weft_calloc((count + 1) * sizeof *tables, "comparing tables of counts");

@@ -133,8 +133,7 @@ weft_status weft_group_await(weft_group *group, const char *operation, weft_work
         return abandon(work, weft_group_fail_call(group, operation, status));
     /* A deadlock. The cancelled call becomes a refusal, which leaves the group usable. */
     if (status != WEFT_OK) {
-        weft_error error;
-        weft_error_keep(&error, weft_in(operation, status));
+        const weft_error error = weft_error_capture(weft_in(operation, status));
         if (!weft_work_cancel(work, &error))
             return abandon(work, weft_group_break(group, operation, status));
     }

@@ -209,8 +209,7 @@ weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, b
     begin_exchange(hier);
     const weft_status status = compare_within_host(hier, call, own);
     if (status == WEFT_ERR_REFUSED) {
-        weft_error refusal;
-        weft_error_keep(&refusal, status);
+        const weft_error refusal = weft_error_capture(status);
         send_refusal(hier, refusal.message, 0);
         return weft_error_raise(&refusal);
     }
