@@ -5,7 +5,7 @@
 #define WEFT_MONITOR_MONITOR_H
 
 #include "monitor/local.h"
-#include "monitor/status_query.h"
+#include "monitor/remote.h"
 
 typedef struct weft_monitor {
     weft_rank_names names;
@@ -72,7 +72,15 @@ weft_status weft_monitor_fail(weft_monitor *self, weft_status status);
 weft_status weft_monitor_lose(weft_monitor *self, int rank, const char *exit_reason,
                               const char *during);
 
-/* The cause is a timeout or an interrupt. An interrupt is also what this rank gets back. */
+typedef struct weft_failed_wait {
+    weft_text during;
+    uint64_t timeout_ms;
+    uint64_t sequence; /* of a collective; else 0 */
+    bool awaited[WEFT_MAX_RANKS];
+} weft_failed_wait;
+
+/* The cause is a timeout or an interrupt. An interrupt is also what this rank gets back. Across
+ * hosts it waits up to half a second for the late ranks' answers. */
 weft_status weft_monitor_give_up(weft_monitor *self, weft_status status,
                                  const weft_failed_wait *wait);
 

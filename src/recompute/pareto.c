@@ -1,8 +1,6 @@
 /* Finds the fastest plan, by carrying a Pareto front of partial plans from node to node. */
 #include "recompute/search.h"
 
-#include "base/numbers.h"
-
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

@@ -10,10 +10,8 @@
 /* `refusal` is "<operation>: <reason>". */
 static void announce_refusal(weft_hier_group *hier, const char *refusal)
 {
-    weft_text text = weft_rank_name(hier->monitor->names.job_ranks, hier->rank);
-
-    weft_text_add(&text, " refused %s", refusal);
-    weft_header_exchange_refuse(hier, text.chars);
+    const weft_text self = weft_rank_name(hier->monitor->names.job_ranks, hier->rank);
+    weft_header_exchange_refuse(hier, weft_format("%s refused %s", self.chars, refusal).chars);
 }
 
 /* Each host allocates for its own ranks. A second exchange makes that fail on all hosts or none. */

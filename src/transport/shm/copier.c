@@ -1,7 +1,7 @@
 #include "transport/shm/copier.h"
 
+#include "base/clock.h"
 #include "base/machine.h"
-#include "base/wait.h"
 
 enum {
     /* Below this, main memory's latency outweighs any gain. */
