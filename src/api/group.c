@@ -28,7 +28,7 @@ int weft_group_host(const weft_group *group, int rank)
 bool weft_group_is_gone(const weft_group *group, int rank)
 {
     return weft_group_check(group, "group_is_gone") == WEFT_OK && rank >= 0 && rank < group->size &&
-           group->backend->is_gone(group->state, rank);
+           group->backend->exit_reason(group->state, rank);
 }
 
 weft_status weft_group_set_timeout(weft_group *group, uint64_t timeout_ms)

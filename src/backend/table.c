@@ -4,8 +4,6 @@
 #include "coll/shm/collectives.h"
 #include "p2p/p2p.h"
 
-#include <string.h>
-
 static weft_shm_state *shm(void *state)
 {
     return state;
@@ -70,14 +68,13 @@ static bool shm_try_refuse(void *state, const weft_call *call)
     return weft_shm_try_refuse(&shm(state)->rounds, call);
 }
 
-static bool shm_is_gone(void *state, int rank)
+static const char *shm_exit_reason(void *state, int rank)
 {
-    return weft_local_monitor_is_gone(&shm(state)->monitor.local, rank);
-}
+    const weft_local_monitor *local = &shm(state)->monitor.local;
 
-static bool shm_has_destroyed(void *state, int rank)
-{
-    return shm(state)->monitor.local.control->members[rank].state == WEFT_DEPARTED;
+    if (!weft_local_monitor_is_gone(local, rank))
+        return NULL;
+    return local->control->members[rank].state == WEFT_DEPARTED ? WEFT_DESTROYED : WEFT_DIED;
 }
 
 static uint64_t shm_process_of(void *state, int rank)
@@ -91,8 +88,7 @@ const weft_backend weft_backend_shm = {
     .run = shm_run,
     .produce = shm_produce,
     .try_refuse = shm_try_refuse,
-    .is_gone = shm_is_gone,
-    .has_destroyed = shm_has_destroyed,
+    .exit_reason = shm_exit_reason,
     .process_of = shm_process_of,
     .leave = weft_shm_leave,
     .close = weft_shm_close,
@@ -110,15 +106,9 @@ static bool hosts_try_refuse(void *state, const weft_call *call)
     return weft_hier_try_refuse(&hosts(state)->hier, call);
 }
 
-static bool hosts_is_gone(void *state, int rank)
+static const char *hosts_exit_reason(void *state, int rank)
 {
-    return weft_remote_monitor_is_gone(shm(state)->monitor.remote, rank);
-}
-
-static bool hosts_has_destroyed(void *state, int rank)
-{
-    const char *exit_reason = weft_remote_monitor_exit_reason(shm(state)->monitor.remote, rank);
-    return exit_reason && strcmp(exit_reason, WEFT_DESTROYED) == 0;
+    return weft_remote_monitor_probe(shm(state)->monitor.remote, rank);
 }
 
 static uint64_t hosts_process_of(void *state, int rank)
@@ -138,8 +128,8 @@ static void hosts_count_network(void *state, uint64_t *messages, uint64_t *bytes
 }
 
 #define HOSTS_OPS                                                                                  \
-    COMMON_OPS, .run = hosts_run, .try_refuse = hosts_try_refuse, .is_gone = hosts_is_gone,        \
-        .has_destroyed = hosts_has_destroyed, .process_of = hosts_process_of,                      \
+    COMMON_OPS, .run = hosts_run, .try_refuse = hosts_try_refuse,                                  \
+        .exit_reason = hosts_exit_reason, .process_of = hosts_process_of,                          \
         .host_of = hosts_host_of, .count_network = hosts_count_network, .leave = weft_hosts_leave, \
         .close = weft_hosts_close
 

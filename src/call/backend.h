@@ -24,9 +24,8 @@ typedef struct weft_backend {
     weft_status (*check)(void *state);
     /* Breaks the group with this thread's last error, and returns the first cause. */
     weft_status (*abort)(void *state, weft_status status);
-    bool (*is_gone)(void *state, int rank);
-    /* Whether a rank that is gone destroyed its group, instead of dying or exiting. */
-    bool (*has_destroyed)(void *state, int rank);
+    /* Why `rank` is gone, such as WEFT_DESTROYED, or NULL if it is not. */
+    const char *(*exit_reason)(void *state, int rank);
     uint64_t (*process_of)(void *state, int rank); /* its weft_process_id */
     /* Adds the likely cause of this rank's own failure to the thread's last error: another group's
      * failure or, for a timeout, the ranks that this rank waits for. */

@@ -293,7 +293,7 @@ static weft_poll poll_probe(void *context)
     return is_known ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-bool weft_remote_monitor_is_gone(weft_remote_monitor *self, int rank)
+const char *weft_remote_monitor_probe(weft_remote_monitor *self, int rank)
 {
     const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM); /* a timeout here is no error */
     weft_wait(&(weft_waiter){.poll = poll_probe,
@@ -301,7 +301,7 @@ bool weft_remote_monitor_is_gone(weft_remote_monitor *self, int rank)
                              .timeout_ms = FIRST_ANSWER_MS,
                              .uninterruptible = true});
     weft_error_raise(&kept);
-    return self->members[rank].exit_reason != NULL;
+    return self->members[rank].exit_reason;
 }
 
 int weft_remote_monitor_first_dead(const weft_remote_monitor *self)

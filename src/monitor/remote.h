@@ -57,8 +57,8 @@ uint64_t weft_remote_monitor_gone_since(weft_remote_monitor *self, int rank);
 uint64_t weft_remote_monitor_closing_since(weft_remote_monitor *self, int rank);
 const char *weft_remote_monitor_exit_reason(weft_remote_monitor *self, int rank);
 
-/* Likewise, but it waits a moment for the first answer. */
-bool weft_remote_monitor_is_gone(weft_remote_monitor *self, int rank);
+/* The exit reason, or NULL, after waiting a moment for the first answer. */
+const char *weft_remote_monitor_probe(weft_remote_monitor *self, int rank);
 
 /* The first rank known to have died, or -1. */
 int weft_remote_monitor_first_dead(const weft_remote_monitor *self);

@@ -57,7 +57,7 @@ static weft_status send_first_call(weft_group *group, bool connects)
         const weft_p2p_op op =
             message(WEFT_SEND, peer, WEFT_TAG_FIRST_CALL, &answers[connects], sizeof *answers);
         weft_work *work;
-        if (group->backend->is_gone(group->state, peer))
+        if (group->backend->exit_reason(group->state, peer))
             continue;
         WEFT_TRY(weft_group_post_control(group, WEFT_CALL_CONNECT_GPU, &op, 1, &work));
         weft_work_release(work);

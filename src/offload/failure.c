@@ -1,6 +1,7 @@
 #include "offload/failure.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 enum {
     PEER_CHECK_MS = 50,
@@ -35,11 +36,12 @@ static weft_text name_of(const weft_op_info *call, bool is_replay)
 /* A rank that destroys its group has done its part of every call, but not of every replay. */
 static int find_lost(const weft_group *group, const weft_op_info *call, bool is_replay)
 {
-    for (int rank = 0; rank < group->size; rank++)
-        if (rank != group->rank && weft_op_needs_rank(call, rank) &&
-            group->backend->is_gone(group->state, rank) &&
-            (is_replay || !group->backend->has_destroyed(group->state, rank)))
+    for (int rank = 0; rank < group->size; rank++) {
+        const bool is_needed = rank != group->rank && weft_op_needs_rank(call, rank);
+        const char *reason = is_needed ? group->backend->exit_reason(group->state, rank) : NULL;
+        if (reason && (is_replay || strcmp(reason, WEFT_DESTROYED) != 0))
             return rank;
+    }
     return -1;
 }
 
@@ -58,13 +60,13 @@ weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bo
         watch->misses_peer = lost >= 0;
         return WEFT_OK;
     }
-    const bool destroyed = group->backend->has_destroyed(group->state, lost);
-    return group->backend->abort(group->state,
-                                 weft_fail(WEFT_ERR_PEER_LOST, "%s %s, but %s needed its GPU in %s",
-                                           weft_group_name(group, lost).chars,
-                                           destroyed ? "destroyed its group" : "died or exited",
-                                           weft_group_name(group, group->rank).chars,
-                                           name_of(call, is_replay).chars));
+    const bool destroyed =
+        strcmp(group->backend->exit_reason(group->state, lost), WEFT_DESTROYED) == 0;
+    return group->backend->abort(
+        group->state,
+        weft_fail(WEFT_ERR_PEER_LOST, "%s %s, but %s needed its GPU in %s",
+                  weft_group_name(group, lost).chars, destroyed ? WEFT_DESTROYED : WEFT_DIED,
+                  weft_group_name(group, group->rank).chars, name_of(call, is_replay).chars));
 }
 
 weft_status weft_gpu_time_out(weft_group *group, const weft_op_info *call, bool is_replay,

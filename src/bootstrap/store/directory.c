@@ -1,4 +1,4 @@
-#include "bootstrap/store/directory.h"
+#include "bootstrap/store/key.h"
 
 #include "base/error.h"
 

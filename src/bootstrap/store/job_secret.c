@@ -1,7 +1,7 @@
 #include "bootstrap/store/job_secret.h"
 
 #include "base/settings.h"
-#include "bootstrap/store/directory.h"
+#include "bootstrap/store/key.h"
 
 #include <errno.h>
 #include <fcntl.h>

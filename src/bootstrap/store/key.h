@@ -1,10 +1,15 @@
-/* A group's key: the address of its bootstrap, and the secret that admits a rank. */
+/* Stores, and agreeing in one on a key: the bootstrap's address, and the secret that admits a rank.
+ */
 #ifndef WEFT_BOOTSTRAP_STORE_KEY_H
 #define WEFT_BOOTSTRAP_STORE_KEY_H
 
 #include "base/secret.h"
 
 #include <weft/group.h>
+
+/* A store with one file for each key. `path` is made if it is missing, and must outlive the store.
+ */
+weft_store weft_directory_store(const char *path);
 
 /* Calls a store that may be the caller's, and so may forget its message or its final zero. */
 weft_status weft_store_agree(const weft_store *store, const char *name, char *value,

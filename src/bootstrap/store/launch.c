@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/settings.h"
-#include "bootstrap/store/directory.h"
 #include "net/interface.h"
 
 #include <stdio.h>
