@@ -229,9 +229,11 @@ static bool take_frame(weft_shm_p2p *self, shm_peer *peer)
  * detects the loss. */
 static bool seems_alive(const weft_shm_p2p *self, shm_peer *peer)
 {
+    const weft_remote_monitor *remote = self->matcher->monitor->remote;
+    const bool knows_a_death = remote && weft_remote_monitor_first_dead(remote) >= 0;
     const uint64_t now = weft_monotonic_coarse();
 
-    if (now < weft_after(peer->seen_alive_at, TRUST_MS))
+    if (now < weft_after(peer->seen_alive_at, TRUST_MS) && !knows_a_death)
         return atomic_load(&peer->state->state) == WEFT_PRESENT;
     if (weft_local_monitor_is_gone(self->monitor, peer->local_rank))
         return false;

@@ -163,6 +163,24 @@ static void a_busy_sender_does_not_starve_a_local_one(weft_test *t)
     }
 }
 
+/* Rank 1 was alive at the first send, a moment before. */
+static void a_send_to_a_rank_known_to_be_dead_fails(weft_test *t)
+{
+    int32_t value = 0;
+
+    if (t->rank < 2)
+        CHECK_OK(
+            (t->rank == 0 ? weft_send : weft_recv)(t->group, INT32(value), 1 - t->rank, 0, NULL));
+    test_barrier(t, t->size);
+    if (t->rank == 1)
+        test_die(t);
+    while (!weft_group_is_gone(t->group, 1))
+        test_sleep(0.001);
+    if (t->rank == 0)
+        CHECK_FAILS(weft_send(t->group, INT32(value), 1, 0, NULL), WEFT_ERR_PEER_LOST,
+                    "rank 1 died");
+}
+
 int main(void)
 {
     static const size_t sizes[] = {200, (32 << 10) + 1, EAGER_BYTES, 3 * (size_t)EAGER_BYTES};
@@ -179,5 +197,6 @@ int main(void)
     RUN(a_wrong_receive_discards_every_frame, 3, .hosts = "001");
     RUN(a_busy_sender_does_not_starve_a_local_one, 4, .parameter = 1, .hosts = "0001");
     RUN(a_busy_sender_does_not_starve_a_local_one, 4, .parameter = 3, .hosts = "0001");
+    RUN(a_send_to_a_rank_known_to_be_dead_fails, 3, .hosts = "001", .processes = true);
     return test_finish();
 }
