@@ -21,8 +21,10 @@ static weft_status read_settings(weft_group_config *config, const weft_group_opt
     return weft_error_raise(&config->failure);
 }
 
-weft_status weft_group_open(weft_group_config *config, const weft_group_options *options,
-                            uint64_t owner, weft_group **group)
+/* Opens the group that `config` describes, and fills in `config`'s settings from `options`. With a
+ * bad setting, or with `config->failure` set, the rank only reports that failure to its peers. */
+static weft_status open_group(weft_group_config *config, const weft_group_options *options,
+                              uint64_t owner, weft_group **group)
 {
     weft_group *self = weft_calloc(sizeof *self + (size_t)config->size * sizeof(int), "a group");
     weft_backend_instance instance;
@@ -83,7 +85,7 @@ weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_
     config.is_gone = is_gone_from_parent;
     config.gone_context = &(members){parent, ranks};
     options.backend = parent->backend->name;
-    return weft_group_open(&config, &options, parent->owner, group);
+    return open_group(&config, &options, parent->owner, group);
 }
 
 /* Whether the options describe a subgroup of `options->job`. If so, `ranks` gets the members' ranks
@@ -163,8 +165,8 @@ static weft_status create(const weft_group_options *given, weft_group **group)
         weft_error_keep(&config.failure, read_job_ranks(&options, launch.size, job_ranks));
         status = find_in_job(&options, &config, ranks)
                      ? weft_subgroup_open(options.job, ranks, config, options, group)
-                     : weft_group_open(&config, &options,
-                                       weft_owner_guess(&config, options.job_ranks != NULL), group);
+                     : open_group(&config, &options,
+                                  weft_owner_guess(&config, options.job_ranks != NULL), group);
     }
     weft_launch_close(&launch, status);
     return status;

@@ -86,7 +86,7 @@ weft_status weft_group_finalize(weft_group *group, uint64_t timeout_ms)
 /* For callers that cannot return a status. This thread's last error is preserved. */
 static void finalize_or_warn(weft_group *group)
 {
-    const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM);
+    const weft_error kept = weft_error_save();
     if (finalize(group, WEFT_NEVER) != WEFT_OK)
         fprintf(stderr, "weft: %s left a group with unfinished work: %s\n",
                 weft_group_name(group, group->rank).chars, weft_last_error());

@@ -10,11 +10,6 @@
  * because the API names a device by number alone. Only calls that use a GPU ask. */
 const weft_ccl_ops *weft_vendor_choose(void);
 
-/* Opens the group that `config` describes, and fills in `config`'s settings from `options`. With a
- * bad setting, or with `config->failure` set, the rank only reports that failure to its peers. */
-weft_status weft_group_open(weft_group_config *config, const weft_group_options *options,
-                            uint64_t owner, weft_group **group);
-
 /* Likewise for a subgroup, whose members have `ranks` in `parent`. */
 weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_group_config config,
                                weft_group_options options, weft_group **group);

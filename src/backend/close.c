@@ -11,9 +11,7 @@
 void weft_shm_leave(void *state)
 {
     weft_shm_state *self = state;
-
-    const weft_error kept =
-        weft_error_capture(WEFT_ERR_SYSTEM); /* destroying a group keeps the last error */
+    const weft_error kept = weft_error_save();
     atomic_store(&self->monitor.local.leaving, true);
     if (self->monitor.has_local)
         weft_eventcount_notify(&self->monitor.local.control->eventcount);
@@ -39,7 +37,7 @@ void weft_hosts_leave(void *state)
 
     if (!self->base.monitor.remote || atomic_exchange(&self->has_left, true))
         return;
-    const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM);
+    const weft_error kept = weft_error_save();
     /* Before the flag, so that no wait ends with a vaguer cause. After it, for a collective that
      * began in between. */
     weft_hier_break_if_running(&self->hier);

@@ -63,8 +63,7 @@ weft_clock_thread *weft_clock_thread_start(void)
     if (!self)
         return NULL;
     self->generation = weft_process_generation();
-    const weft_error kept =
-        weft_error_capture(WEFT_ERR_SYSTEM); /* preserves the caller's last error */
+    const weft_error kept = weft_error_save();
     if (weft_thread_start_small(&self->thread, "weft-clock", read_periodically, self) == WEFT_OK)
         return self;
     weft_error_raise(&kept);

@@ -46,6 +46,12 @@ void weft_error_keep(weft_error *error, weft_status status);
 /* The same, as a value. */
 weft_error weft_error_capture(weft_status status);
 
+/* For code that must leave the last error alone: save it, and raise it afterwards. */
+static inline weft_error weft_error_save(void)
+{
+    return weft_error_capture(WEFT_ERR_SYSTEM);
+}
+
 /* Makes `error` this thread's last, if it is a failure, and returns its status. */
 static inline weft_status weft_error_raise(const weft_error *error)
 {

@@ -58,7 +58,6 @@ static weft_status refuse_numbered(weft_group *group, const char *operation, wef
 {
     weft_stream *stream;
     bool published = false;
-
     weft_error error = weft_error_capture(weft_in(operation, status));
     call = weft_refusal_of(&call, &error);
     status = weft_group_stream(group, WEFT_FOR_COLLECTIVES, &stream);

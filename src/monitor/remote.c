@@ -148,8 +148,7 @@ static void record_cause(weft_remote_monitor *self, const weft_error *cause)
     /* The peers come first, because a caller that has the error may end the process. */
     send_to(self, ALL_LINKED, WEFT_MSG_BREAK, 0, &self->cause, sizeof self->cause);
     self->broken = true;
-    const weft_error kept =
-        weft_error_capture(WEFT_ERR_SYSTEM); /* this thread may be in a call of another group */
+    const weft_error kept = weft_error_save(); /* this thread may be in a call of another group */
     self->setup.on_event(self->setup.context, &self->cause);
     weft_error_raise(&kept);
 }
@@ -295,7 +294,7 @@ static weft_poll poll_probe(void *context)
 
 const char *weft_remote_monitor_probe(weft_remote_monitor *self, int rank)
 {
-    const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM); /* a timeout here is no error */
+    const weft_error kept = weft_error_save();
     weft_wait(&(weft_waiter){.poll = poll_probe,
                              .context = &(probe){self, rank},
                              .timeout_ms = FIRST_ANSWER_MS,

@@ -85,7 +85,7 @@ weft_io weft_handshake_advance(weft_handshake *self, int fd)
     if (weft_handshake_is_done(self))
         return result;
     /* A caller's thread may get here on the way to reporting an error of its own. */
-    const weft_error kept = weft_error_capture(WEFT_ERR_SYSTEM);
+    const weft_error kept = weft_error_save();
     while (result == WEFT_IO_DONE && !weft_handshake_is_done(self))
         result = sends_next(self) ? send_next(self, fd) : receive_next(self, fd);
     const int code = errno;

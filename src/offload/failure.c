@@ -60,8 +60,8 @@ weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bo
         watch->misses_peer = lost >= 0;
         return WEFT_OK;
     }
-    const bool destroyed =
-        strcmp(group->backend->exit_reason(group->state, lost), WEFT_DESTROYED) == 0;
+    const char *reason = group->backend->exit_reason(group->state, lost);
+    const bool destroyed = reason && strcmp(reason, WEFT_DESTROYED) == 0;
     return group->backend->abort(
         group->state,
         weft_fail(WEFT_ERR_PEER_LOST, "%s %s, but %s needed its GPU in %s",

@@ -134,7 +134,6 @@ void weft_match_cancel(weft_matcher *self, weft_transfer *receive, weft_status s
 void weft_match_fail_all(weft_matcher *self, weft_status status)
 {
     weft_list *const lists[] = {&self->batches, &self->collective_batches};
-
     const weft_error cause = weft_error_capture(status);
     for (size_t i = 0; i < WEFT_COUNT_OF(lists); i++) {
         WEFT_FOR_EACH (weft_batch, batch, lists[i]) {

@@ -35,7 +35,6 @@ static const char first_secret_entry[] = "weft-secret";
 static weft_status agree_in_scope(void *context, const char *name, char *value, size_t capacity)
 {
     const weft_launch *launch = context;
-
     const weft_text scoped =
         weft_format("%s-%s", name, weft_secret_name(&launch->job.secret).chars);
     return weft_store_agree(&launch->shared, scoped.chars, value, capacity);

@@ -18,7 +18,6 @@ static void announce_refusal(weft_hier_group *hier, const char *refusal)
 static weft_status allocate(weft_hier_group *hier, const weft_call *call)
 {
     bool is_done;
-
     weft_error failure = weft_error_capture(weft_local_step(hier, *call));
     if (failure.status == WEFT_ERR_REFUSED) { /* by a local rank, which the message names */
         weft_header_exchange_refuse(hier, failure.message);

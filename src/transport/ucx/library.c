@@ -125,7 +125,6 @@ static bool add_rdma_ports(weft_text *devices)
 static void set_default(ucp_config_t *config, const char *name, const char *value)
 {
     static const char tcp[] = "TCP_";
-
     const weft_text variable = weft_format("UCX_%s", name);
     if (!prefixes_transports && strncmp(name, tcp, strlen(tcp)) == 0)
         name += strlen(tcp);

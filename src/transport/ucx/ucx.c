@@ -312,8 +312,7 @@ static void ucx_close(weft_transport *transport)
     for (endpoint *each = self->endpoints; each < self->endpoints + self->setup.size; each++)
         if (each->handle)
             each->request = weft_ucx.ucp_ep_close_nbx(each->handle, &force);
-    const weft_error kept =
-        weft_error_capture(WEFT_ERR_SYSTEM); /* a timeout here must not replace the last error */
+    const weft_error kept = weft_error_save();
     weft_wait(&(weft_waiter){.poll = poll_requests,
                              .context = self,
                              .fds = &(struct pollfd){self->event_fd, POLLIN, 0},
