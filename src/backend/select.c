@@ -84,6 +84,16 @@ static bool share_a_host(const weft_group_config *config, const weft_peer_info *
     return config->backend != weft_backend_ucx.name;
 }
 
+static weft_bootstrap *open_tcp(const weft_group_config *config, const char *toward)
+{
+    const weft_hosts_state *parent = config->parent;
+    return weft_tcp_bootstrap_open(config, toward,
+                                   parent ? (weft_bootstrap_parent){parent->infos,
+                                                                    parent->base.monitor.remote,
+                                                                    parent->runtime->router}
+                                          : (weft_bootstrap_parent){0});
+}
+
 static weft_status open_by_network(weft_group_config config, weft_backend_instance *instance)
 {
     const weft_hosts_state *parent = config.parent;
@@ -95,11 +105,7 @@ static weft_status open_by_network(weft_group_config config, weft_backend_instan
     if (config.no_secret)
         WEFT_TRY(weft_error_raise(config.no_secret));
 
-    weft_bootstrap *bootstrap = weft_tcp_bootstrap_open(
-        &config, config.toward,
-        parent ? (weft_bootstrap_parent){parent->infos, parent->base.monitor.remote,
-                                         parent->runtime->router}
-               : (weft_bootstrap_parent){0});
+    weft_bootstrap *bootstrap = open_tcp(&config, config.toward);
     weft_status status = bootstrap ? weft_tcp_bootstrap_run(bootstrap) : WEFT_ERR_RESOURCE;
     if (status == WEFT_OK && share_a_host(&config, bootstrap->infos, NULL)) {
         config.key = (weft_key){bootstrap->id, bootstrap->secret};
@@ -116,7 +122,6 @@ static weft_status all_gather_infos(weft_bootstrap *bootstrap, uint64_t timeout_
 {
     weft_call call = {WEFT_CALL_ALL_GATHER, WEFT_BYTES, .count = sizeof(weft_peer_info),
                       .timeout_ms = timeout_ms};
-
     const weft_error own = weft_error_capture(
         bootstrap ? weft_error_raise(&bootstrap->config.failure) : WEFT_ERR_RESOURCE);
     if (bootstrap && own.status == WEFT_OK) {
@@ -137,8 +142,7 @@ static weft_status all_gather_infos(weft_bootstrap *bootstrap, uint64_t timeout_
  * their bootstrap, and stays if they need no network. */
 static weft_status replace_shm(const weft_group_config *config, weft_backend_instance *instance)
 {
-    weft_bootstrap *bootstrap =
-        weft_tcp_bootstrap_open(config, "127.0.0.1", (weft_bootstrap_parent){0});
+    weft_bootstrap *bootstrap = open_tcp(config, "127.0.0.1");
     weft_status status = all_gather_infos(bootstrap, config->timeout_ms, instance->state);
     const bool stays = status == WEFT_OK && share_a_host(config, bootstrap->infos, NULL);
 
@@ -167,14 +171,16 @@ static weft_status open_on_one_host(const weft_group_config *config,
         local.context = config->store;
     }
     WEFT_TRY(weft_shm_open(&local, instance));
-    return config->backend && !config->parent ? replace_shm(config, instance) : WEFT_OK;
+    const bool may_use_network =
+        config->parent ? config->backend == weft_backend_ucx.name : config->backend != NULL;
+    return may_use_network ? replace_shm(config, instance) : WEFT_OK;
 }
 
 weft_status weft_backend_open(const weft_group_config *config, weft_backend_instance *instance)
 {
     if (config->size == 1 || config->backend == weft_backend_shm.name)
         return weft_shm_open(config, instance);
-    if (config->parent && (!config->store || config->backend == weft_backend_ucx.name))
+    if (config->parent && !config->store)
         return open_by_network(*config, instance);
 
     const weft_status status = open_on_one_host(config, instance);

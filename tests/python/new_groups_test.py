@@ -212,3 +212,20 @@ def test_options_are_pickled_under_their_public_name():
     saved = pickle.dumps(weft.torch.Options(is_high_priority_stream=True), 0)
     assert saved.startswith(b"cweft.torch\nOptions\n")
     assert pickle.loads(saved).is_high_priority_stream
+
+
+@pytest.mark.usefixtures("two_hosts")
+@pytest.mark.parametrize("backend", ["ucx", "hosts"])
+def test_a_subgroups_member_with_a_bad_list_tells_the_others(backend, tmp_path):
+    def rank_main(rank):
+        del os.environ["WEFT_BACKEND"], os.environ["WEFT_HOST_LABEL"]
+        store = dist.FileStore(str(tmp_path / "store"), -1)
+        label = str(rank) if backend == "hosts" else None
+        with weft.Group(rank, 2, store=store, backend=backend, host_label=label) as job:
+            with weft.Group(rank, 2, store=store, job_ranks=[0, 1], job=job) as good:
+                good.barrier()
+                assert good.backend == backend
+            with pytest.raises(weft.Error, match="job_ranks lists rank 1 twice"):
+                weft.Group(rank, 2, store=store, job_ranks=[rank, 1], job=job, timeout=20)
+
+    run_ranks(2, rank_main)
