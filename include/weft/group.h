@@ -37,10 +37,11 @@ typedef struct weft_group_options {
     const int *job_ranks;    /* each member's global rank, for messages; NULL: its own */
     size_t job_rank_count;   /* the group's size, if `job_ranks` is set; the list is copied */
     /* A group that contains all members. Its secret then authenticates them, so others with access
-     * to the store cannot join. With `job_ranks`, and without `backend` or `host_label`, the new
-     * group is a subgroup of `job` and shares its runtime. NULL: the secret is WEFT_KEY, or as
-     * docs/clusters.md says. */
+     * to the store cannot join. NULL: the secret is WEFT_KEY, or as docs/clusters.md says. */
     const weft_group *job;
+    /* Nonzero, on all members: the group takes its back end and hosts from `job`, and shares that
+     * group's runtime. `job_ranks` must then be the members' true ranks. */
+    uint64_t as_subgroup;
 } weft_group_options;
 
 /* Creates the group of all ranks of the job, and returns when all have joined. With NULL options,

@@ -32,6 +32,7 @@ def group_create(
     backend: str | None,
     host_label: str | None,
     job_ranks: bytes | None,
+    as_subgroup: bool,
     job: Handle = ...,
     /,
 ) -> Handle: ...

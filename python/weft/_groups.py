@@ -115,6 +115,7 @@ class Group(Calls):
         host_label: str | None = None,
         job_ranks: Iterable[int] | None = None,
         job: Group | None = None,
+        as_subgroup: bool = False,
     ) -> None:
         """Joins all ranks of the job, as launched unless `rank` and `size` say otherwise.
 
@@ -125,8 +126,8 @@ class Group(Calls):
 
         If the group is part of a larger job, `job_ranks` lists each member's rank there, for error
         messages and traces. `job` is a group that all members are in: its secret then admits them,
-        whoever else can use the store. With both, and without `backend` or `host_label`, the new
-        group is a subgroup of `job` and shares its runtime.
+        whoever else can use the store. With `as_subgroup`, on all members, the new group takes
+        its back end and hosts from `job`, and shares that group's runtime.
         """
         if not isinstance(job, Group | None):
             raise InvalidArgumentError(f"job is {job!r}, but must be a weft.Group")
@@ -144,6 +145,7 @@ class Group(Calls):
                 backend,
                 host_label,
                 None if job_ranks is None else _rank_list(job_ranks, "job_ranks"),
+                as_subgroup,
                 *([job._handle] if job else []),
             )
         )

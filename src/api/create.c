@@ -97,7 +97,7 @@ static bool find_in_job(const weft_group_options *options, const weft_group_conf
     const char *backend = getenv("WEFT_BACKEND");
     int found = 0;
 
-    if (!job || !options->job_ranks || options->backend || options->host_label ||
+    if (!options->as_subgroup || config->failure.status != WEFT_OK ||
         (backend && strcmp(backend, job->backend->name) != 0))
         return false;
     for (int i = 0; i < config->size; i++)
@@ -130,6 +130,8 @@ static weft_status read_job_ranks(const weft_group_options *options, int size, i
 {
     for (int rank = 0; rank < size; rank++)
         job_ranks[rank] = rank;
+    if (options->as_subgroup && (!options->job || options->backend || options->host_label))
+        return weft_fail(WEFT_ERR_INVALID, "as_subgroup needs a job, and no backend or host_label");
     if (!options->job_ranks && options->job_rank_count == 0)
         return WEFT_OK;
     WEFT_TRY(check_job_ranks(options->job_ranks, options->job_rank_count, size));

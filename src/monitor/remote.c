@@ -414,8 +414,10 @@ static weft_status init_members(weft_remote_monitor *self, const weft_remote_mon
         each->peer = weft_router_find_peer(setup->router, &setup->infos[rank].address);
         each->gone_since = each->closing_since = WEFT_NEVER;
         if (each->peer < 0)
-            return weft_fail(WEFT_ERR_MISMATCH, "%s is not in this rank's parent group",
-                             weft_rank_name(setup->job_ranks, rank).chars);
+            return weft_fail(
+                WEFT_ERR_MISMATCH,
+                "%s does not share this rank's runtime: all members must set as_subgroup alike",
+                weft_rank_name(setup->job_ranks, rank).chars);
     }
     void *address = weft_calloc(setup->address_bytes + 1, "a group");
     if (!address)

@@ -197,7 +197,9 @@ def test_options_are_not_inherited_and_groups_end_in_any_order(tmp_path):
             streams = [weft_group(group).collective_stream() for group in groups]
             assert [stream.high_priority for stream in streams] == [False, True]
             # PyTorch does not know this subgroup, so it outlives the default group.
-            last = weft.Group(rank, 2, store=store, job_ranks=[0, 1], job=weft_group())
+            last = weft.Group(
+                rank, 2, store=store, job_ranks=[0, 1], job=weft_group(), as_subgroup=True
+            )
             for index in order if rank else order[::-1]:
                 dist.destroy_process_group(groups[index])
                 dist.barrier()
@@ -222,10 +224,29 @@ def test_a_subgroups_member_with_a_bad_list_tells_the_others(backend, tmp_path):
         store = dist.FileStore(str(tmp_path / "store"), -1)
         label = str(rank) if backend == "hosts" else None
         with weft.Group(rank, 2, store=store, backend=backend, host_label=label) as job:
-            with weft.Group(rank, 2, store=store, job_ranks=[0, 1], job=job) as good:
+            with weft.Group(
+                rank, 2, store=store, job_ranks=[0, 1], job=job, as_subgroup=True
+            ) as good:
                 good.barrier()
                 assert good.backend == backend
             with pytest.raises(weft.Error, match="job_ranks lists rank 1 twice"):
-                weft.Group(rank, 2, store=store, job_ranks=[rank, 1], job=job, timeout=20)
+                weft.Group(
+                    rank, 2, store=store, job_ranks=[rank, 1], job=job, as_subgroup=True, timeout=20
+                )
+
+    run_ranks(2, rank_main)
+
+
+@pytest.mark.usefixtures("two_hosts")
+def test_only_as_subgroup_takes_the_jobs_hosts(tmp_path):
+    def rank_main(rank):
+        del os.environ["WEFT_BACKEND"], os.environ["WEFT_HOST_LABEL"]
+        options = {"store": dist.FileStore(str(tmp_path / "store"), -1), "timeout": 20}
+        with weft.Group(rank, 2, **options) as job:
+            options |= {"job": job, "job_ranks": [0, 1], "host_label": "other" if rank else None}
+            with weft.Group(rank, 2, **options) as alone:
+                assert (job.backend, alone.backend) == ("shm", "hosts")
+            with pytest.raises(weft.Error, match="as_subgroup needs a job, and no backend or host"):
+                weft.Group(rank, 2, as_subgroup=True, **options)
 
     run_ranks(2, rank_main)

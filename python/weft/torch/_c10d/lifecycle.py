@@ -67,6 +67,7 @@ def create_group(
         high_priority=getattr(options, "is_high_priority_stream", False),
         job_ranks=job_ranks,
         job=job,
+        as_subgroup=job is not None and job_ranks is not None,
     )
 
 
