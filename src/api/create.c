@@ -154,15 +154,15 @@ static weft_status create(const weft_group_options *given, weft_group **group)
 
     weft_status status =
         weft_launch_open(&options, options.job ? &options.job->key.secret : NULL, &launch);
-    weft_group_config config = {.rank = launch.rank,
-                                .size = launch.size,
-                                .key = launch.key,
-                                .job_ranks = job_ranks,
-                                .store = launch.store.agree ? &launch.store : NULL,
-                                .toward = launch.toward[0] != '\0' ? launch.toward : NULL,
-                                .label = options.host_label ? options.host_label
-                                                            : weft_setting("WEFT_HOST_LABEL"),
-                                .no_secret = &launch.no_secret};
+    weft_group_config config = {
+        .rank = launch.rank,
+        .size = launch.size,
+        .key = launch.key,
+        .job_ranks = job_ranks,
+        .store = launch.store.agree ? &launch.store : NULL,
+        .route_host = launch.route_host[0] != '\0' ? launch.route_host : NULL,
+        .label = options.host_label ? options.host_label : weft_setting("WEFT_HOST_LABEL"),
+        .secret_error = &launch.secret_error};
     if (status == WEFT_OK) {
         weft_error_keep(&config.failure, read_job_ranks(&options, launch.size, job_ranks));
         status = find_in_job(&options, &config, ranks)

@@ -84,10 +84,10 @@ static bool share_a_host(const weft_group_config *config, const weft_peer_info *
     return config->backend != weft_backend_ucx.name;
 }
 
-static weft_bootstrap *open_tcp(const weft_group_config *config, const char *toward)
+static weft_bootstrap *open_tcp(const weft_group_config *config, const char *route_host)
 {
     const weft_hosts_state *parent = config->parent;
-    return weft_tcp_bootstrap_open(config, toward,
+    return weft_tcp_bootstrap_open(config, route_host,
                                    parent ? (weft_bootstrap_parent){parent->infos,
                                                                     parent->base.monitor.remote,
                                                                     parent->runtime->router}
@@ -102,10 +102,10 @@ static weft_status open_by_network(weft_group_config config, weft_backend_instan
         WEFT_TRY(read_entry(config.store, more_networks_entry, &config.spans_networks));
     else if (!config.store && share_a_host(&config, parent->infos, config.parent_ranks))
         return weft_shm_open(&config, instance);
-    if (config.no_secret)
-        WEFT_TRY(weft_error_raise(config.no_secret));
+    if (config.secret_error)
+        WEFT_TRY(weft_error_raise(config.secret_error));
 
-    weft_bootstrap *bootstrap = open_tcp(&config, config.toward);
+    weft_bootstrap *bootstrap = open_tcp(&config, config.route_host);
     weft_status status = bootstrap ? weft_tcp_bootstrap_run(bootstrap) : WEFT_ERR_RESOURCE;
     if (status == WEFT_OK && share_a_host(&config, bootstrap->infos, NULL)) {
         config.key = (weft_key){bootstrap->id, bootstrap->secret};

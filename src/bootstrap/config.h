@@ -33,9 +33,10 @@ typedef struct weft_group_config {
     /* How ranks on other hosts are found. A job's first group may have a store, a host by whose
      * route to choose an interface, and a label that sets this rank's host apart. */
     const weft_store *store;
-    const char *toward, *label;
-    bool spans_networks;         /* its hosts differ in more than their labels */
-    const weft_error *no_secret; /* optional: why the key's secret may not be trusted at a port */
+    const char *route_host, *label;
+    bool spans_networks; /* its hosts differ in more than their labels */
+    const weft_error
+        *secret_error; /* optional: why the key's secret may not be trusted at a port */
     /* A subgroup has the state of its parent's back end, which is `backend`, and its members'
      * ranks there. Without a `store` it finds its root through the parent. */
     void *parent;

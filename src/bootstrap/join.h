@@ -42,8 +42,8 @@ typedef struct weft_bootstrap {
 weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_monitor *monitor);
 
 /* Across hosts. Listens, and fills in this rank's info. A failure goes into the config, so that the
- * other ranks are told. `toward` is as in weft_interface_for. NULL if memory has run out. */
-weft_bootstrap *weft_tcp_bootstrap_open(const weft_group_config *config, const char *toward,
+ * other ranks are told. `route_host` is as in weft_interface_for. NULL if memory has run out. */
+weft_bootstrap *weft_tcp_bootstrap_open(const weft_group_config *config, const char *route_host,
                                         weft_bootstrap_parent parent);
 
 /* Afterwards only a first group still has its listener, which is for the router. */

@@ -255,7 +255,7 @@ weft_status weft_tcp_bootstrap_run(weft_bootstrap *self)
     return status;
 }
 
-static weft_status start_listening(weft_bootstrap *self, const char *toward)
+static weft_status start_listening(weft_bootstrap *self, const char *route_host)
 {
     const weft_group_config *config = &self->config;
     weft_peer_info *info = &self->infos[config->rank];
@@ -267,7 +267,8 @@ static weft_status start_listening(weft_bootstrap *self, const char *toward)
         self->address = weft_sockaddr_at(info->address, 0);
     } else {
         WEFT_TRY(weft_host_hash_find(config->label, &info->host_hash));
-        WEFT_TRY(weft_interface_for(toward, timeout_ms, config->spans_networks, &self->interface));
+        WEFT_TRY(
+            weft_interface_for(route_host, timeout_ms, config->spans_networks, &self->interface));
         self->address = self->interface.address;
     }
     info->process = weft_process_id();
@@ -276,7 +277,7 @@ static weft_status start_listening(weft_bootstrap *self, const char *toward)
     return weft_tcp_listen(&self->address, &self->listener);
 }
 
-weft_bootstrap *weft_tcp_bootstrap_open(const weft_group_config *config, const char *toward,
+weft_bootstrap *weft_tcp_bootstrap_open(const weft_group_config *config, const char *route_host,
                                         weft_bootstrap_parent parent)
 {
     weft_bootstrap *self =
@@ -285,7 +286,7 @@ weft_bootstrap *weft_tcp_bootstrap_open(const weft_group_config *config, const c
     if (!self)
         return NULL;
     *self = (weft_bootstrap){*config, .listener = -1, .parent = parent};
-    weft_bootstrap_set_failure(self, start_listening(self, toward));
+    weft_bootstrap_set_failure(self, start_listening(self, route_host));
     if (parent.router) {
         self->reservation.address = config->key.address;
         self->reservation.port = weft_sockaddr_port(&self->address);

@@ -103,7 +103,7 @@ static weft_status run(const weft_mismatch_search *self, const weft_call *call, 
     step.sequence = call->sequence;
     step.timeout_ms = call->timeout_ms;
     const weft_status status = self->run(self->context, &step);
-    return status != WEFT_MISMATCHED
+    return status != WEFT_DISAGREED
                ? status
                : weft_fail(WEFT_ERR_MISMATCH, "%s: the ranks' tables differ in length",
                            weft_shape_of(call)->name);

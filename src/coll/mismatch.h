@@ -5,7 +5,7 @@
 #include "monitor/monitor.h"
 
 /* The internal status, on all ranks, of a call whose headers differ. The search must follow. */
-#define WEFT_MISMATCHED ((weft_status)65)
+#define WEFT_DISAGREED ((weft_status)65)
 
 typedef struct weft_mismatch_search {
     weft_monitor *monitor;

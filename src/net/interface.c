@@ -113,7 +113,7 @@ bool weft_name_is_local_alias(const char *host, const weft_sockaddr *target)
            inet_pton(target->any.sa_family, host, &number) != 1;
 }
 
-weft_status weft_interface_for(const char *toward, uint64_t timeout_ms, bool spans_networks,
+weft_status weft_interface_for(const char *route_host, uint64_t timeout_ms, bool spans_networks,
                                weft_interface *interface)
 {
     const char *name = weft_setting("WEFT_INTERFACE");
@@ -126,15 +126,15 @@ weft_status weft_interface_for(const char *toward, uint64_t timeout_ms, bool spa
                          name);
     if (name)
         return WEFT_OK;
-    if (!toward)
+    if (!route_host)
         return follow_default_route(interface);
-    WEFT_TRY(timeout_ms != 0 ? weft_sockaddr_await(toward, 1, timeout_ms, &target)
-                             : weft_sockaddr_resolve(toward, 1, &target));
-    if (weft_name_is_local_alias(toward, &target))
+    WEFT_TRY(timeout_ms != 0 ? weft_sockaddr_await(route_host, 1, timeout_ms, &target)
+                             : weft_sockaddr_resolve(route_host, 1, &target));
+    if (weft_name_is_local_alias(route_host, &target))
         return follow_default_route(interface);
     /* Where loopback is all there is, the other networks were an earlier run's. */
     if (spans_networks && weft_sockaddr_is_loopback(&target) &&
         follow_default_route(interface) == WEFT_OK)
         return WEFT_OK;
-    return follow_route(toward, target, interface);
+    return follow_route(route_host, target, interface);
 }

@@ -18,15 +18,16 @@ weft_status weft_interfaces_digest(uint64_t *digest);
  * the network. Debian maps a host's own name so. */
 bool weft_name_is_local_alias(const char *host, const weft_sockaddr *target);
 
-/* Chooses the interface that WEFT_INTERFACE names; else the route to `toward`, which is a host of
- * the job or NULL; else the default route. It sends nothing, and waits up to `timeout_ms` for the
- * name to appear. With `spans_networks` some rank has another loopback, so loopback is avoided. */
-weft_status weft_interface_for(const char *toward, uint64_t timeout_ms, bool spans_networks,
+/* Chooses the interface that WEFT_INTERFACE names; else the route to `route_host`, which is a host
+ * of the job or NULL; else the default route. It sends nothing, and waits up to `timeout_ms` for
+ * the name to appear. With `spans_networks` some rank has another loopback, so loopback is avoided.
+ */
+weft_status weft_interface_for(const char *route_host, uint64_t timeout_ms, bool spans_networks,
                                weft_interface *interface);
 
-static inline weft_status weft_interface_choose(const char *toward, weft_interface *interface)
+static inline weft_status weft_interface_choose(const char *route_host, weft_interface *interface)
 {
-    return weft_interface_for(toward, 0, false, interface);
+    return weft_interface_for(route_host, 0, false, interface);
 }
 
 #endif

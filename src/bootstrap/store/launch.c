@@ -81,8 +81,8 @@ static weft_status host_store(weft_launch *launch)
     const weft_sockaddr *given = &launch->client.server;
     const weft_secret *secret = &launch->job.secret;
     const bool has_other_name =
-        weft_name_is_local_alias(launch->toward, given) ||
-        (strcmp(launch->toward, "localhost") == 0 && weft_launcher_spans_hosts(launch->size));
+        weft_name_is_local_alias(launch->route_host, given) ||
+        (strcmp(launch->route_host, "localhost") == 0 && weft_launcher_spans_hosts(launch->size));
     weft_interface interface;
 
     WEFT_TRY(weft_store_server_start(*given, secret, &launch->servers[0]));
@@ -95,21 +95,22 @@ static weft_status host_store(weft_launch *launch)
     return WEFT_OK;
 }
 
-/* The store is at `port` of `toward`, where rank 0 hosts it unless torchrun does. With torchrun's
- * store, the ranks of one host open no port, and can do without a secret. */
+/* The store is at `port` of `route_host`, where rank 0 hosts it unless torchrun does. With
+ * torchrun's store, the ranks of one host open no port, and can do without a secret. */
 static weft_status agree_by_tcp(int port, const char *source, const weft_group_options *options,
                                 weft_launch *launch)
 {
     const char *agent = weft_setting("TORCHELASTIC_USE_AGENT_STORE");
 
-    WEFT_TRY(weft_in(source, weft_sockaddr_await(launch->toward, port, launch->client.timeout_ms,
-                                                 &launch->client.server)));
-    launch->client.host = launch->toward;
+    WEFT_TRY(
+        weft_in(source, weft_sockaddr_await(launch->route_host, port, launch->client.timeout_ms,
+                                            &launch->client.server)));
+    launch->client.host = launch->route_host;
     launch->client.is_pytorchs = agent && strcmp(agent, "True") == 0;
-    WEFT_TRY(weft_job_secret_find(&launch->job, options, launch->size, &launch->no_secret));
+    WEFT_TRY(weft_job_secret_find(&launch->job, options, launch->size, &launch->secret_error));
     launch->client.job = &launch->job;
     if (!launch->client.is_pytorchs)
-        WEFT_TRY(weft_error_raise(&launch->no_secret));
+        WEFT_TRY(weft_error_raise(&launch->secret_error));
     if (launch->rank == 0 && !launch->client.is_pytorchs)
         WEFT_TRY(host_store(launch));
     return agree_in(weft_tcp_store(&launch->client), launch);
@@ -198,7 +199,7 @@ static weft_status agree_as_launched(const weft_group_options *options, weft_lau
 
     if (store && strncmp(store, scheme, strlen(scheme)) == 0) {
         WEFT_TRY(weft_in("WEFT_STORE",
-                         weft_sockaddr_split(store + strlen(scheme), launch->toward, &port)));
+                         weft_sockaddr_split(store + strlen(scheme), launch->route_host, &port)));
         return agree_by_tcp(port, "WEFT_STORE", options, launch);
     }
     if (store)
@@ -209,7 +210,7 @@ static weft_status agree_as_launched(const weft_group_options *options, weft_lau
         return weft_random(&launch->key, sizeof launch->key);
     if (!weft_setting("MASTER_ADDR") && directory_of_mpirun())
         return agree_in_directory(directory_of_mpirun(), "PMIX_SERVER_TMPDIR", launch);
-    if (launch->toward[0] != '\0')
+    if (launch->route_host[0] != '\0')
         return agree_at_master(options, launch);
     return weft_fail(WEFT_ERR_INVALID,
                      "this is rank %d of %d, with no way to find the others: start the job with "
@@ -226,9 +227,10 @@ weft_status weft_launch_open(const weft_group_options *options, const weft_secre
     /* A bad value is reported later, when the other ranks can be told. */
     weft_setting_timeout(options->timeout_ms, &launch->client.timeout_ms);
     if (weft_setting("MASTER_ADDR"))
-        snprintf(launch->toward, sizeof launch->toward, "%s", weft_setting("MASTER_ADDR"));
+        snprintf(launch->route_host, sizeof launch->route_host, "%s", weft_setting("MASTER_ADDR"));
     else if (weft_setting("SLURM_STEP_NODELIST"))
-        take_first_host(weft_setting("SLURM_STEP_NODELIST"), launch->toward, sizeof launch->toward);
+        take_first_host(weft_setting("SLURM_STEP_NODELIST"), launch->route_host,
+                        sizeof launch->route_host);
     if (inherited)
         weft_job_secret_take(&launch->job, inherited, "the job's first group");
 
@@ -268,7 +270,7 @@ void weft_launch_close(weft_launch *launch, weft_status status)
     } else if (status == WEFT_ERR_TIMEOUT && launch->is_confined) {
         weft_describe("%s. No other host can join, because %s is loopback: if the job has several, "
                       "give this rank the address that they use",
-                      weft_last_error(), launch->toward);
+                      weft_last_error(), launch->route_host);
     }
     weft_store_client_close(&launch->client);
     for (size_t i = 0; i < WEFT_COUNT_OF(launch->servers); i++)

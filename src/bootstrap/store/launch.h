@@ -11,9 +11,9 @@
 typedef struct weft_launch {
     int rank, size;
     weft_key key;
-    weft_error no_secret;    /* why the job may open no port, if so */
-    weft_store store;        /* without `agree` if the key was given: the job has one host */
-    char toward[NI_MAXHOST]; /* a host of the job, for choosing an interface; or empty */
+    weft_error secret_error;     /* why the job may open no port, if so */
+    weft_store store;            /* without `agree` if the key was given: the job has one host */
+    char route_host[NI_MAXHOST]; /* a host of the job, for choosing an interface; or empty */
 
     /* With a secret that is not from the store, `store` adds its digest to the names of the entries
      * in `shared`. So processes with different secrets never find each other. */

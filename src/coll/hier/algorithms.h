@@ -7,7 +7,7 @@
 /* The size of `records` in weft_hier_group. */
 size_t weft_header_exchange_bytes(const weft_topology *topology);
 
-/* Fails with WEFT_MISMATCHED if the ranks disagree. `*is_done`: the call's data was inline. */
+/* Fails with WEFT_DISAGREED if the ranks disagree. `*is_done`: the call's data was inline. */
 weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, bool *is_done);
 
 /* Takes the place of an exchange, and tells the other hosts `text` without waiting. */

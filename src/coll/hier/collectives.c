@@ -70,7 +70,7 @@ weft_status weft_hier_run(weft_hier_group *hier, const weft_call *call)
         announce_refusal(hier, call->refusal);
     } else if (status == WEFT_OK) {
         status = run_collective(hier, call);
-        if (status == WEFT_MISMATCHED)
+        if (status == WEFT_DISAGREED)
             status = weft_mismatch_explain(
                 &(weft_mismatch_search){hier->monitor, run_collective, hier}, call);
         status = weft_hier_release_buffers(hier, status);

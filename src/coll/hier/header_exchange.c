@@ -229,7 +229,7 @@ weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, b
     if (own->check_result == REFUSED)
         return weft_fail(WEFT_ERR_REFUSED, "%s", own->payload);
     if (own->check_result == MISMATCHED)
-        return WEFT_MISMATCHED;
+        return WEFT_DISAGREED;
     if (is_inline)
         unpack(&plan, own);
     *is_done = is_inline || !moves;

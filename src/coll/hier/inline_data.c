@@ -77,7 +77,7 @@ weft_status weft_inline_pack(const weft_inline_data *plan, char *payload, size_t
     if (plan->shape->reduces)
         return weft_local_step(hier, (weft_call){WEFT_CALL_REDUCE, form->dtype, form->op,
                                                  .src = payload, .dst = payload,
-                                                 .count = *bytes / form->width * form->words});
+                                                 .count = *bytes / form->width * form->components});
     return weft_local_step(hier, (weft_call){WEFT_CALL_ALL_GATHER_V, WEFT_BYTES, .src = mine,
                                              .dst = payload, .table = hier->counts,
                                              .table_count = (size_t)hier->local_size});

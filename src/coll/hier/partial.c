@@ -13,7 +13,7 @@ static bool is_half(weft_dtype dtype)
 
 weft_partial weft_partial_of(const weft_hier_group *hier, const weft_call *call)
 {
-    weft_partial form = {hier->kernels, call, hier->size, call->dtype, call->op, .words = 1};
+    weft_partial form = {hier->kernels, call, hier->size, call->dtype, call->op, .components = 1};
 
     /* With one rank a host, the ordinary kernel sees all inputs at once. */
     if (weft_shape_of(call)->reduces && !hier->is_flat) {
@@ -24,10 +24,10 @@ weft_partial weft_partial_of(const weft_hier_group *hier, const weft_call *call)
          * separately. */
         if (call->op == WEFT_AVG && call->dtype < WEFT_FLOAT16) {
             form.dtype = WEFT_INT64;
-            form.words = 2;
+            form.components = 2;
         }
     }
-    form.width = form.words * weft_dtype_size(form.dtype);
+    form.width = form.components * weft_dtype_size(form.dtype);
     form.is_plain = form.width == weft_dtype_size(call->dtype);
     return form;
 }
@@ -54,7 +54,7 @@ void weft_partial_make(const weft_partial *form, void *to, const void *from, siz
         memcpy(to, from, count * form->width);
     else if (is_half(dtype))
         form->kernels->widen(dtype, to, from, count);
-    for (size_t i = 0; form->words == 2 && i < count; i++) {
+    for (size_t i = 0; form->components == 2 && i < count; i++) {
         const int128 value = load_integer(dtype, (const char *)from + i * weft_dtype_size(dtype));
         halves[2 * i] = (int64_t)(value & UINT32_MAX);
         halves[2 * i + 1] = (int64_t)(value >> 32);
@@ -72,7 +72,7 @@ static void write_result(const weft_partial *form, char *dst, sums *total, size_
     const weft_dtype dtype = form->call->dtype;
     const size_t width = weft_dtype_size(dtype);
 
-    if (form->words == 2) {
+    if (form->components == 2) {
         for (size_t i = 0; i < count; i++) {
             const int128 sum = total->halves[2 * i + 1] * ((int128)1 << 32) + total->halves[2 * i];
             memcpy(dst + i * width, &(uint64_t){(uint64_t)(sum / form->ranks)}, width);
@@ -101,7 +101,7 @@ void weft_partial_finish(const weft_partial *form, char *dst, const void **input
     for (size_t start = 0; start < count; start += BLOCK) {
         const size_t length = weft_min(BLOCK, count - start);
         form->kernels->reduce(form->dtype, form->op, &total, inputs, input_count,
-                              length * form->words);
+                              length * form->components);
         write_result(form, dst + start * width, &total, length);
         for (size_t i = 0; i < input_count; i++)
             inputs[i] = (const char *)inputs[i] + length * form->width;

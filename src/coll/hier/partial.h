@@ -9,11 +9,11 @@ typedef struct weft_partial {
     const weft_kernels *kernels;
     const weft_call *call;
     int ranks;
-    weft_dtype dtype; /* of the partial results */
-    weft_op op;       /* that combines them */
-    size_t words;     /* elements of that type for each of the call's */
-    size_t width;     /* bytes for each of the call's elements */
-    bool is_plain;    /* a rank's values are their own partial results */
+    weft_dtype dtype;  /* of the partial results */
+    weft_op op;        /* that combines them */
+    size_t components; /* elements of that type for each of the call's */
+    size_t width;      /* bytes for each of the call's elements */
+    bool is_plain;     /* a rank's values are their own partial results */
 } weft_partial;
 
 /* For a call that reduces nothing, the plain form. */

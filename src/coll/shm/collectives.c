@@ -168,7 +168,7 @@ WEFT_FAST_PATH weft_status weft_shm_run(weft_rounds *rounds, const weft_call *ca
     const weft_status status = call->on_gpu                    ? weft_rounds_exchange(rounds)
                                : call->kind == WEFT_CALL_ALLOC ? weft_shm_alloc(rounds, call)
                                                                : move_data(rounds, call);
-    return status == WEFT_MISMATCHED ? explain_mismatch(rounds, call) : status;
+    return status == WEFT_DISAGREED ? explain_mismatch(rounds, call) : status;
 }
 
 bool weft_shm_try_refuse(weft_rounds *rounds, const weft_call *call)
@@ -180,5 +180,5 @@ weft_status weft_shm_run_producer(weft_rounds *rounds, const weft_call *call,
                                   const weft_producer *producer)
 {
     const weft_status status = weft_shm_produce(rounds, call, producer);
-    return status == WEFT_MISMATCHED ? explain_mismatch(rounds, call) : status;
+    return status == WEFT_DISAGREED ? explain_mismatch(rounds, call) : status;
 }

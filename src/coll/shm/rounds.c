@@ -148,7 +148,7 @@ WEFT_SLOW_PATH static weft_status compare_headers(weft_rounds *rounds)
                              (const char *)weft_rounds_incoming(rounds, rank, WEFT_MESSAGE_BYTES));
     }
     return weft_headers_compare(rounds->headers, rounds->size) == WEFT_AGREED ? WEFT_OK
-                                                                              : WEFT_MISMATCHED;
+                                                                              : WEFT_DISAGREED;
 }
 
 weft_status weft_rounds_exchange(weft_rounds *rounds)

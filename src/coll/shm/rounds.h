@@ -44,7 +44,7 @@ bool weft_rounds_all_arrived(weft_rounds *rounds);
 void weft_rounds_refuse(weft_rounds *rounds, const char *refusal);
 
 /* Runs one round. A call's first round also compares the headers, and fails on all ranks or
- * none: with WEFT_ERR_REFUSED, or with WEFT_MISMATCHED. */
+ * none: with WEFT_ERR_REFUSED, or with WEFT_DISAGREED. */
 weft_status weft_rounds_exchange(weft_rounds *rounds);
 
 /* Publishes a round, but waits only for the previous one. No slot becomes free, so the caller
