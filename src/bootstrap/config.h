@@ -6,7 +6,7 @@
 #include "kernel/kernels.h"
 #include "monitor/monitor.h"
 
-/* The bootstrap must retry, with another root or over TCP. No caller sees this status. */
+/* The bootstrap must retry, with another root or over TCP. The value is the same in all builds. */
 #define WEFT_RETRY WEFT_ERR_FUNCTION
 
 /* A back end keeps only `job_ranks` and `owner`, which outlive it. */

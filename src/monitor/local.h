@@ -15,7 +15,7 @@ typedef struct weft_local_monitor {
     weft_shm_control *control;
     atomic_bool leaving;
     atomic_bool has_called; /* since the batches were last watched */
-    bool has_cause;         /* under the process lock */
+    bool has_cause;         /* this rank has written its cause; under the process lock */
 } weft_local_monitor;
 
 /* Marks this rank as present in `segment`, and as departed. */

@@ -50,8 +50,8 @@ weft_node *weft_remote_monitor_node(weft_remote_monitor *self);
 /* Handles the messages that have arrived, on the calling thread. */
 void weft_remote_monitor_progress(weft_remote_monitor *self);
 
-/* These four link to `rank` if need be, and say what is known so far: its address, or NULL; two
- * times, or WEFT_NEVER; why it is gone, or NULL. */
+/* These four link to `rank` if need be, and give what is known so far. An unknown address or exit
+ * reason is NULL. The time since which it is gone, or closing, is WEFT_NEVER if it is not. */
 const void *weft_remote_monitor_address(weft_remote_monitor *self, int rank);
 uint64_t weft_remote_monitor_gone_since(weft_remote_monitor *self, int rank);
 uint64_t weft_remote_monitor_closing_since(weft_remote_monitor *self, int rank);

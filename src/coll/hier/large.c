@@ -1,9 +1,8 @@
 /* Every rank owns a block, and has a rail peer on each other host. Three phases make all calls:
  *
- *   reduce-scatter  Each host reduces a block at the owner's rail peer, which sends it to the
- * owner. all-gather      Each owner sends its block to its rail peers, which share it within their
- * hosts. direct          Ranks send blocks straight to each other, since each block has one
- * receiver.
+ *   reduce-scatter  Each host reduces a block at the owner's rail peer, which sends it on.
+ *   all-gather      Each owner sends its block to its rail peers, which share it locally.
+ *   direct          Ranks send blocks straight to their receivers, if each block has only one.
  *
  * So a block crosses to or from a host once, as in a ring, and all of a host's ranks share that
  * work. Blocks move chunk by chunk, and a call's second phase works on a chunk while its first
