@@ -88,8 +88,8 @@ weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_
     return open_group(&config, &options, parent->owner, group);
 }
 
-/* Whether the options describe a subgroup of `options->job`. If so, `ranks` gets the members' ranks
- * in that group. */
+/* Whether the group becomes a subgroup of `options->job`, which it cannot if WEFT_BACKEND names
+ * another back end. If so, `ranks` gets the members' ranks in that group. */
 static bool find_in_job(const weft_group_options *options, const weft_group_config *config,
                         int *ranks)
 {

@@ -12,10 +12,9 @@ enum {
 
 weft_text weft_rank_name(const int *job_ranks, int rank)
 {
-    weft_text text = weft_format("rank %d", rank);
-    if (job_ranks[rank] != rank)
-        weft_text_add(&text, " (rank %d of the job)", job_ranks[rank]);
-    return text;
+    return job_ranks[rank] == rank
+               ? weft_format("rank %d", rank)
+               : weft_format("rank %d (rank %d of the job)", rank, job_ranks[rank]);
 }
 
 weft_text weft_name_call(const weft_call *call)
@@ -27,21 +26,15 @@ weft_text weft_name_transfer(const weft_transfer *transfer)
 {
     const weft_p2p_op *op = &transfer->op;
     const weft_call_kind kind = transfer->batch->kind;
-    weft_text text = {""};
+    const char *name = weft_call_shapes[kind].name;
+    const char *what = op->kind == WEFT_SEND       ? "a send"
+                       : op->peer == WEFT_ANY_RANK ? "a receive from any rank"
+                                                   : "a receive";
 
-    /* The control messages of a transfer on an accelerator do not show its direction. */
-    if (transfer->batch->channel != WEFT_CHANNEL_USER && kind >= WEFT_CALL_SEND) {
-        weft_text_add(&text, "%s", weft_call_shapes[kind].name);
-        return text;
-    }
-    weft_text_add(&text, op->kind == WEFT_SEND ? "a send" : "a receive");
-    if (op->peer == WEFT_ANY_RANK)
-        weft_text_add(&text, " from any rank");
     if (transfer->batch->channel == WEFT_CHANNEL_USER)
-        weft_text_add(&text, " with tag %d", op->tag);
-    else
-        weft_text_add(&text, " of %s", weft_call_shapes[kind].name);
-    return text;
+        return weft_format("%s with tag %d", what, op->tag);
+    /* The control messages of a transfer on an accelerator do not show its direction. */
+    return kind >= WEFT_CALL_SEND ? weft_format("%s", name) : weft_format("%s of %s", what, name);
 }
 
 void weft_describe_last_call(uint64_t last_call, weft_text *text)

@@ -63,36 +63,35 @@ static weft_status mismatch_of_headers(const weft_call *call, weft_rank_names na
     return mismatch(call, what, text.chars);
 }
 
-static void add_value(weft_text *text, const weft_field *field, int64_t value)
+static weft_text format_value(const weft_field *field, int64_t value)
 {
     double real;
 
     memcpy(&real, &value, sizeof real);
     if (field && field->format == WEFT_FIELD_REAL)
-        weft_text_add(text, "%.17g", real);
-    else if (field && field->format == WEFT_FIELD_DTYPE && weft_dtype_name((weft_dtype)value))
-        weft_text_add(text, "%s", weft_dtype_name((weft_dtype)value));
-    else if (field && field->format == WEFT_FIELD_DIGEST)
-        weft_text_add(text, "digest %016" PRIx64, (uint64_t)value);
-    else
-        weft_text_add(text, "%" PRId64, value);
+        return weft_format("%.17g", real);
+    if (field && field->format == WEFT_FIELD_DTYPE && weft_dtype_name((weft_dtype)value))
+        return weft_format("%s", weft_dtype_name((weft_dtype)value));
+    if (field && field->format == WEFT_FIELD_DIGEST)
+        return weft_format("digest %016" PRIx64, (uint64_t)value);
+    return weft_format("%" PRId64, value);
 }
 
 static weft_status mismatch_of_tables(const weft_call *call, weft_rank_names names, size_t index,
                                       int64_t of_rank_0, int rank, int64_t of_rank)
 {
-    weft_text what = {""}, values = {""};
+    const size_t size = (size_t)names.size;
+    weft_text what = {""};
     const weft_field *field = weft_call_field(call, index, &what);
+    const weft_text values = weft_format(
+        "%s has %s, %s has %s", weft_rank_name(names.job_ranks, 0).chars,
+        format_value(field, of_rank_0).chars, weft_rank_name(names.job_ranks, rank).chars,
+        format_value(field, of_rank).chars);
 
     if (!field && call->kind == WEFT_CALL_ALL_TO_ALL_VC)
-        weft_text_add(&what, "count[%zu][%zu]", index / (size_t)names.size,
-                      index % (size_t)names.size);
+        what = weft_format("count[%zu][%zu]", index / size, index % size);
     else if (!field)
-        weft_text_add(&what, "counts[%zu]", index);
-    weft_text_add(&values, "%s has ", weft_rank_name(names.job_ranks, 0).chars);
-    add_value(&values, field, of_rank_0);
-    weft_text_add(&values, ", %s has ", weft_rank_name(names.job_ranks, rank).chars);
-    add_value(&values, field, of_rank);
+        what = weft_format("counts[%zu]", index);
     return mismatch(call, what.chars, values.chars);
 }
 

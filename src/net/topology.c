@@ -35,7 +35,6 @@ void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, in
 {
     int placed = 0;
 
-    topology->size = size;
     topology->hosts = 0;
     for (int rank = 0; rank < size; rank++)
         topology->host_of[rank] = -1;

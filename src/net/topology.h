@@ -30,7 +30,7 @@ typedef struct weft_peer_info {
 
 /* Hosts are numbered in the order of their lowest ranks, and so are the ranks of a host. */
 typedef struct weft_topology {
-    int size, hosts;
+    int hosts;
     int host_of[WEFT_MAX_RANKS], local_rank[WEFT_MAX_RANKS]; /* by rank */
     int members[WEFT_MAX_RANKS];                             /* the ranks, host by host */
     int first[WEFT_MAX_RANKS + 1];                           /* each host's start in `members` */

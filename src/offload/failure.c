@@ -27,10 +27,10 @@ void weft_gpu_record_failure(weft_gpu *gpu, weft_status status)
 
 static weft_text name_of(const weft_op_info *call, bool is_replay)
 {
-    weft_text text = weft_format("%s%s", is_replay ? "a replay of " : "", call->operation);
-    if (call->sequence > 0)
-        weft_text_add(&text, " #%" PRIu64, call->sequence);
-    return text;
+    const char *prefix = is_replay ? "a replay of " : "";
+    return call->sequence > 0
+               ? weft_format("%s%s #%" PRIu64, prefix, call->operation, call->sequence)
+               : weft_format("%s%s", prefix, call->operation);
 }
 
 /* A rank that destroys its group has done its part of every call, but not of every replay. */

@@ -134,14 +134,13 @@ static void set_default(ucp_config_t *config, const char *name, const char *valu
 
 static void configure(ucp_config_t *config, const weft_interface *interface)
 {
-    weft_text devices = {""}, segment = {""};
-
-    weft_text_add(&devices, "%s", interface->name);
+    weft_text devices = weft_format("%s", interface->name);
     const bool rdma = !weft_sockaddr_is_loopback(&interface->address) && add_rdma_ports(&devices);
+
     set_default(config, "NET_DEVICES", devices.chars);
     set_default(config, "TLS", rdma ? "ib,tcp" : "tcp");
     /* Each segment costs two system calls, and the default for sending is 8 KiB. */
-    weft_text_add(&segment, "%d", WEFT_TRANSPORT_EAGER_BYTES + 1024);
+    const weft_text segment = weft_format("%d", WEFT_TRANSPORT_EAGER_BYTES + 1024);
     set_default(config, "TCP_TX_SEG_SIZE", segment.chars);
     set_default(config, "TCP_RX_SEG_SIZE", segment.chars);
     /* A blocking connect to a host that is cut off would outlast the group's timeout. */
