@@ -243,7 +243,7 @@ static bool run_queues(weft_fragments *self)
     return moved;
 }
 
-bool weft_fragments_progress(weft_fragments *self, bool polls)
+WEFT_SLOW_PATH bool weft_fragments_progress(weft_fragments *self, bool polls)
 {
     /* Polling costs a system call, which the caller may no longer need. */
     const bool has_completed = run_queues(self);

@@ -1,7 +1,5 @@
 #include "p2p/match.h"
 
-#include "base/inlining.h"
-
 #include <inttypes.h>
 #include <string.h>
 
@@ -11,7 +9,8 @@ static void keep_first_error(weft_batch *batch, weft_status status)
         weft_error_keep(&batch->error, status);
 }
 
-weft_unexpected *weft_match_create_unexpected(weft_matcher *self, const weft_envelope *envelope)
+WEFT_SLOW_PATH weft_unexpected *weft_match_create_unexpected(weft_matcher *self,
+                                                             const weft_envelope *envelope)
 {
     weft_unexpected *message =
         weft_calloc(sizeof *message + envelope->bytes, "a message that came before its receive");
@@ -121,7 +120,7 @@ void weft_match_release(weft_matcher *self, weft_batch *batch)
     count(self, batch, -1);
     complete(batch);
     if (is_blocking) /* its caller may be asleep, if this is another thread */
-        weft_eventcount_notify(self->eventcount);
+        weft_match_wake_waiters(self);
 }
 
 void weft_match_cancel(weft_matcher *self, weft_transfer *receive, weft_status status)

@@ -8,6 +8,7 @@
 #ifndef WEFT_P2P_MATCH_H
 #define WEFT_P2P_MATCH_H
 
+#include "base/inlining.h"
 #include "monitor/monitor.h"
 
 enum {
@@ -53,6 +54,13 @@ typedef struct weft_matcher {
     _Atomic size_t asynchronous_local, asynchronous_remote;
     weft_list posted, unexpected;
 } weft_matcher;
+
+/* Waiters count themselves as sleepers and then poll under the lock, so this needs no fence. */
+static inline void weft_match_wake_waiters(const weft_matcher *self)
+{
+    if (atomic_load_explicit(&self->eventcount->sleepers, memory_order_relaxed) > 0)
+        weft_eventcount_notify(self->eventcount);
+}
 
 static inline bool weft_matches(const weft_transfer *receive, const weft_envelope *envelope)
 {

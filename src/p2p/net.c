@@ -90,7 +90,7 @@ static void start_data(request *self, char *data, size_t bytes)
         post_next_data(self, &self->in_flight[i]);
 }
 
-void weft_net_p2p_send(weft_net_p2p *self, weft_transfer *send)
+WEFT_SLOW_PATH void weft_net_p2p_send(weft_net_p2p *self, weft_transfer *send)
 {
     const weft_p2p_op *op = &send->op;
     const char *refusal = send->batch->refusal;
@@ -136,8 +136,8 @@ static void return_credits(weft_net_p2p *self, int sender, size_t bytes)
     peer->credits_owed = 0;
 }
 
-void weft_net_p2p_receive(weft_net_p2p *self, weft_transfer *receive, const weft_envelope *envelope,
-                          const char *payload)
+WEFT_SLOW_PATH void weft_net_p2p_receive(weft_net_p2p *self, weft_transfer *receive,
+                                         const weft_envelope *envelope, const char *payload)
 {
     if (envelope->kind == WEFT_MESSAGE_EAGER)
         return_credits(self, envelope->sender, envelope->bytes);

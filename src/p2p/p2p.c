@@ -60,7 +60,7 @@ static weft_status admit(weft_p2p *self, weft_batch *batch)
     return WEFT_OK;
 }
 
-void weft_p2p_post(weft_p2p *self, weft_batch *batch)
+WEFT_FAST_PATH void weft_p2p_post(weft_p2p *self, weft_batch *batch)
 {
     const bool is_asynchronous = batch->on_done != NULL;
 
@@ -83,7 +83,7 @@ void weft_p2p_post(weft_p2p *self, weft_batch *batch)
     if (!has_unfinished)
         return;
     /* One pass may have left work for a thread that is already asleep. */
-    weft_eventcount_notify(self->matcher.eventcount);
+    weft_match_wake_waiters(&self->matcher);
     if (is_asynchronous && has_local)
         weft_eventcount_notify(&self->own->thread_eventcount);
     if (is_asynchronous && wakes_net)

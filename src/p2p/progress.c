@@ -1,7 +1,5 @@
 #include "p2p/progress.h"
 
-#include "base/inlining.h"
-
 #include <stdlib.h>
 
 enum { LAST_PASSES = 16 };
@@ -60,7 +58,7 @@ static bool run_pass(weft_p2p *self, bool polls_net)
         return moved;
     moved |= weft_fragments_progress(fragments, polls_net);
     if (fragments->has_completed)
-        weft_eventcount_notify(self->matcher.eventcount);
+        weft_match_wake_waiters(&self->matcher);
     fragments->has_completed = false;
     return moved;
 }

@@ -30,7 +30,7 @@ typedef struct weft_p2p {
 /* Fails if the group is broken, or this rank is leaving it. It needs no lock. */
 weft_status weft_p2p_check(const weft_p2p *self);
 
-/* Starts the transfers of a classified batch. They move in the next progress. */
+/* Starts the transfers of a classified batch. A progress must follow. */
 void weft_p2p_start(weft_p2p *self, weft_batch *batch);
 
 /* One pass, which returns whether anything moved. Polling the network costs a system call, so it is

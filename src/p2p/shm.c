@@ -374,6 +374,8 @@ void weft_shm_p2p_send(weft_shm_p2p *self, weft_transfer *send)
 
     use_peer(self, peer);
     weft_list_append(&peer->send_queue, &send->link);
+    if (peer->send_queue.first == &send->link && push_frame(self, peer))
+        weft_eventcount_notify(&peer->state->fifo_eventcount);
 }
 
 /* Pushes and pops alternately. The steps are bounded, so that no peer starves the others. Without a
@@ -402,7 +404,7 @@ bool weft_shm_p2p_progress(weft_shm_p2p *self)
     bool moved = false;
 
     self->is_stalled = false;
-    for (int word = 0; word * 64 < self->monitor->size; word++) {
+    for (int word = 0; (drains || has_batches(self)) && word * 64 < self->monitor->size; word++) {
         uint64_t active = self->used[word] | atomic_load(&own->senders[word]);
         for (; active != 0; active &= active - 1) {
             shm_peer *peer = &self->peers[word * 64 + __builtin_ctzll(active)];

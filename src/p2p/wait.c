@@ -41,7 +41,7 @@ static bool stays_awake(weft_p2p_waiter *self, bool moved)
     return false;
 }
 
-static weft_poll poll_waiter(void *context)
+WEFT_FAST_PATH static weft_poll poll_waiter(void *context)
 {
     weft_p2p_waiter *self = context;
     weft_p2p *p2p = self->p2p;
