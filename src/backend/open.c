@@ -78,12 +78,8 @@ static void init_hosts(weft_hosts_state *self, const weft_bootstrap *bootstrap)
     self->base.monitor.names = names_of(config);
     weft_p2p_init(&self->base.p2p, &self->base.monitor);
     memcpy(self->infos, bootstrap->infos, (size_t)config->size * sizeof *self->infos);
-    *hier = (weft_hier_group){config->rank,
-                              config->size,
-                              .kernels = config->kernels,
-                              .monitor = &self->base.monitor,
-                              .p2p = &self->base.p2p,
-                              .local_group = &self->base.rounds};
+    *hier = (weft_hier_group){config->rank, config->size, .monitor = &self->base.monitor,
+                              .p2p = &self->base.p2p, .local_group = &self->base.rounds};
     weft_topology_init(&hier->topology, self->infos, hier->size,
                        config->backend == weft_backend_ucx.name);
     hier->host = hier->topology.host_of[hier->rank];
@@ -179,7 +175,7 @@ static weft_status open_host(weft_hosts_state *self, const weft_bootstrap *boots
                          .job_ranks = self->local_job_ranks,
                          .owner = bootstrap->config.owner,
                          .timeout_ms = bootstrap->config.timeout_ms,
-                         .kernels = hier->kernels,
+                         .kernels = bootstrap->config.kernels,
                          .is_gone = is_local_rank_gone,
                          .watch = check_remote,
                          .gone_context = hier->monitor,

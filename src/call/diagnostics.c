@@ -93,11 +93,11 @@ void weft_diagnose_self(const weft_node *node, weft_status status)
 weft_status weft_diagnose_loss(weft_rank_names names, int rank, const char *exit_reason,
                                const char *during)
 {
-    weft_text text = weft_rank_name(names.job_ranks, rank);
+    weft_text text =
+        weft_format("%s %s, but %s needed it in %s", weft_rank_name(names.job_ranks, rank).chars,
+                    exit_reason, weft_rank_name(names.job_ranks, names.rank).chars, during);
     weft_chain chain;
 
-    weft_text_add(&text, " %s, but %s needed it in %s", exit_reason,
-                  weft_rank_name(names.job_ranks, names.rank).chars, during);
     if (names.node) {
         weft_node_trace(names.node, rank, &chain);
         add_earlier_failure(&text, chain.count == 0 ? chain.failure : "");

@@ -119,9 +119,8 @@ void weft_chain_describe(const weft_chain *chain, weft_text *text, size_t room)
         describe_wait(hop, &clause);
         weft_text_add(&clause, " for rank %d", next < end ? next->rank : chain->last);
         if (next < end && strlen(text->chars) + strlen(clause.chars) + ENDING_BYTES > room) {
-            clause = (weft_text){""};
-            weft_text_add(&clause, " waits through %td more rank%s for rank %d", end - hop - 1,
-                          end - hop == 2 ? "" : "s", chain->last);
+            clause = weft_format(" waits through %td more rank%s for rank %d", end - hop - 1,
+                                 end - hop == 2 ? "" : "s", chain->last);
             next = end;
         }
         weft_text_add(text, "%s%s", which, clause.chars);

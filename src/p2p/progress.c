@@ -74,7 +74,7 @@ WEFT_SLOW_PATH static bool stop(weft_p2p *self)
     weft_match_fail_all(&self->matcher, weft_p2p_check(self));
     self->is_stopped = true;
     if (self->matcher.eventcount)
-        weft_eventcount_notify(self->matcher.eventcount);
+        weft_match_wake_waiters(&self->matcher);
     return true;
 }
 

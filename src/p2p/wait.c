@@ -50,9 +50,7 @@ WEFT_FAST_PATH static weft_poll poll_waiter(void *context)
     const bool moved = !is_done(self) && weft_p2p_progress(p2p, self->polls_net);
     const bool done = is_done(self);
     if (self->polls_net)
-        atomic_store_explicit(&p2p->caller_polls,
-                              atomic_load_explicit(&p2p->caller_polls, memory_order_relaxed) + 1,
-                              memory_order_relaxed);
+        atomic_fetch_add_explicit(&p2p->caller_polls, 1, memory_order_relaxed);
     pthread_mutex_unlock(&p2p->lock);
 
     if (done)

@@ -11,7 +11,6 @@ typedef struct weft_hier_group {
     int host, local_size; /* this rank's host, and its number of ranks */
     bool is_flat;         /* every host has one rank */
     weft_topology topology;
-    const weft_kernels *kernels;
     weft_monitor *monitor;
     weft_p2p *p2p;
     weft_rounds *local_group;

@@ -85,7 +85,7 @@ static void copy_to_dst(const transfer_plan *self, weft_span part, const char *f
     if (part.count == 0 || to == from)
         return;
     if (self->chunks * self->slice_bytes * (size_t)self->hier->size > self->workspace->cache_bytes)
-        self->hier->kernels->copy_non_temporal(to, from, part.count);
+        self->hier->local_group->kernels->copy_non_temporal(to, from, part.count);
     else
         memcpy(to, from, part.count);
 }

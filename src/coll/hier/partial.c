@@ -13,7 +13,8 @@ static bool is_half(weft_dtype dtype)
 
 weft_partial weft_partial_of(const weft_hier_group *hier, const weft_call *call)
 {
-    weft_partial form = {hier->kernels, call, hier->size, call->dtype, call->op, .components = 1};
+    weft_partial form = {
+        hier->local_group->kernels, call, hier->size, call->dtype, call->op, .components = 1};
 
     /* With one rank a host, the ordinary kernel sees all inputs at once. */
     if (weft_shape_of(call)->reduces && !hier->is_flat) {
