@@ -97,7 +97,7 @@ static bool find_in_job(const weft_group_options *options, const weft_group_conf
     const char *backend = getenv("WEFT_BACKEND");
     int found = 0;
 
-    if (!options->as_subgroup || config->failure.status != WEFT_OK ||
+    if (!job || !options->as_subgroup || config->failure.status != WEFT_OK ||
         (backend && strcmp(backend, job->backend->name) != 0))
         return false;
     for (int i = 0; i < config->size; i++)
