@@ -344,6 +344,7 @@ static bool push_frame(weft_shm_p2p *self, shm_peer *peer)
 
     if (!next)
         return peer->sending.first && push_data(self, peer, first_of(&peer->sending));
+    /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it takes a link for a whole object */
     const bool pushed = next->op.kind == WEFT_SEND ? push_envelope(self, peer, next)
                                                    : push_answer(self, peer, next);
     if (pushed)
