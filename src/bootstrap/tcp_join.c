@@ -128,10 +128,8 @@ static weft_status join(weft_bootstrap *self, const weft_sockaddr *address)
 static weft_status agree_on_entry(const weft_bootstrap *self, uint64_t step,
                                   char entry[ENTRY_BYTES])
 {
-    char name[32];
-
-    snprintf(name, sizeof name, "weft-hub-%" PRIu64, self->entry + step);
-    return weft_store_agree(self->config.store, name, entry, ENTRY_BYTES);
+    const weft_text name = weft_format("weft-hub-%" PRIu64, self->entry + step);
+    return weft_store_agree(self->config.store, name.chars, entry, ENTRY_BYTES);
 }
 
 /* Entries are written in order, so doubling steps pass those of many earlier runs quickly. */

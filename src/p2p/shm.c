@@ -399,7 +399,7 @@ static bool progress_peer(weft_shm_p2p *self, shm_peer *peer, bool drains)
 
 bool weft_shm_p2p_progress(weft_shm_p2p *self)
 {
-    weft_rank_state *own = &self->monitor->control->members[self->monitor->rank];
+    weft_rank_state *own = weft_local_monitor_own_state(self->monitor);
     const bool drains = atomic_load_explicit(&own->needs_drain, memory_order_relaxed) &&
                         atomic_exchange(&own->needs_drain, false);
     bool moved = false;
