@@ -72,17 +72,6 @@ static void one_rank_has_a_bad_setting(weft_test *t)
                 "WEFT_ISA is \"mmx\"");
 }
 
-static void a_subgroups_member_is_already_dead(weft_test *t)
-{
-    weft_group *group;
-
-    test_barrier(t, t->size);
-    if (t->rank == 1)
-        test_die(t);
-    CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,
-                "rank 1 died");
-}
-
 /* Rank 1 has as many descriptors left as the parameter says, and a joiner needs two. */
 static void descriptors_run_out(weft_test *t)
 {
@@ -215,6 +204,6 @@ int main(void)
         RUN_BOOTSTRAP(the_root_rejects_other_users, 1, 0);
     else
         test_skip("the_root_rejects_other_users", "only root can pose as another user");
-    RUN(a_subgroups_member_is_already_dead, 3, .processes = true);
+    RUN(a_subgroups_member_is_already_dead, 3, .parameter = 1, .processes = true);
     return test_finish();
 }

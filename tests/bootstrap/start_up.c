@@ -131,3 +131,17 @@ void protocols_differ(weft_test *t)
     CHECK_FAILS(t->rank == 0 ? create_after_first_rank(t) : send_join_request(t, &request),
                 WEFT_ERR_MISMATCH, words.chars);
 }
+
+void a_subgroups_member_is_already_dead(weft_test *t)
+{
+    char words[32];
+    weft_group *group;
+
+    test_barrier(t, t->size);
+    if (t->rank == (int)t->parameter)
+        test_die(t);
+    snprintf(words, sizeof words, "rank %d died", (int)t->parameter);
+    CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,
+                words);
+    test_barrier(t, t->size - 1);
+}

@@ -27,4 +27,7 @@ void a_rank_dies_while_others_are_to_come(weft_test *t);
 void versions_differ(weft_test *t);
 void protocols_differ(weft_test *t);
 
+/* Here the parameter names the rank that dies. */
+void a_subgroups_member_is_already_dead(weft_test *t);
+
 #endif

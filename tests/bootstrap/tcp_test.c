@@ -206,20 +206,6 @@ static void the_stores_key_ends_with_start_up(weft_test *t)
     free(bootstrap);
 }
 
-static void a_subgroups_member_is_already_dead(weft_test *t)
-{
-    char words[32];
-    weft_group *group;
-
-    test_barrier(t, t->size);
-    if (t->rank == (int)t->parameter)
-        test_die(t);
-    snprintf(words, sizeof words, "rank %d died", (int)t->parameter);
-    CHECK_FAILS(weft_group_subset(t->group, (int[]){0, 1, 2}, 3, NULL, &group), WEFT_ERR_PEER_LOST,
-                words);
-    test_barrier(t, t->size - 1);
-}
-
 static void a_subgroups_member_never_comes(weft_test *t)
 {
     char words[64];
