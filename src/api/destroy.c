@@ -175,14 +175,6 @@ static bool drain_streams(weft_group *group)
     return is_drained;
 }
 
-static void run_detached(void *(*main)(void *), weft_group *group)
-{
-    pthread_t thread;
-
-    if (weft_thread_start(&thread, "weft-destroy", main, group) == WEFT_OK)
-        pthread_detach(thread);
-}
-
 static void destroy(weft_group *group)
 {
     finalize_or_warn(group);
@@ -190,7 +182,7 @@ static void destroy(weft_group *group)
     if (drain_streams(group))
         close_and_free(group);
     else /* the stuck function may still use the group */
-        run_detached(close_and_free, group);
+        weft_thread_start_detached("weft-destroy", close_and_free, group);
 }
 
 static void *destroy_in_background(void *group)
@@ -206,7 +198,7 @@ void weft_group_destroy(weft_group *group)
     if (!group || group->generation != weft_process_generation() || !unregister(group))
         return;
     if (runs_caller(group))
-        run_detached(destroy_in_background, group);
+        weft_thread_start_detached("weft-destroy", destroy_in_background, group);
     else
         destroy(group);
 }

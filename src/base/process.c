@@ -153,6 +153,15 @@ weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)
     return start(thread, NULL, name, main, context);
 }
 
+weft_status weft_thread_start_detached(const char *name, void *(*main)(void *), void *context)
+{
+    pthread_t thread;
+
+    WEFT_TRY(start(&thread, NULL, name, main, context));
+    pthread_detach(thread);
+    return WEFT_OK;
+}
+
 weft_status weft_thread_start_small(pthread_t *thread, const char *name, void *(*main)(void *),
                                     void *context)
 {

@@ -43,7 +43,10 @@ void weft_process_renew_exit(void);
 weft_status weft_thread_start(pthread_t *thread, const char *name, void *(*main)(void *),
                               void *context);
 
-/* The same with a small stack, for a thread that runs nothing of the caller's. */
+/* The same for a thread that nobody joins. */
+weft_status weft_thread_start_detached(const char *name, void *(*main)(void *), void *context);
+
+/* A joinable thread with a small stack, which runs nothing of the caller's. */
 weft_status weft_thread_start_small(pthread_t *thread, const char *name, void *(*main)(void *),
                                     void *context);
 

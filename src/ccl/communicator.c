@@ -290,7 +290,6 @@ weft_status weft_communicator_open(const weft_communicator_setup *setup, const v
                                    weft_communicator **made)
 {
     weft_communicator *self = weft_calloc(sizeof *self + setup->ccl->id_bytes, "a communicator");
-    pthread_t thread;
 
     if (!self)
         return WEFT_ERR_RESOURCE;
@@ -299,12 +298,11 @@ weft_status weft_communicator_open(const weft_communicator_setup *setup, const v
                                 .comm = {setup->rank, setup->size},
                                 .references = 2};
     memcpy(self->id, id, setup->ccl->id_bytes);
-    const weft_status status = weft_thread_start(&thread, "weft-ccl", run, self);
+    const weft_status status = weft_thread_start_detached("weft-ccl", run, self);
     if (status != WEFT_OK) {
         free(self);
         return status;
     }
-    pthread_detach(thread);
     *made = self;
     return WEFT_OK;
 }

@@ -143,13 +143,9 @@ static void *run(void *context)
 
 weft_status weft_gpu_watchdog_start(weft_gpu *gpu)
 {
-    pthread_t thread;
-
     atomic_fetch_add(&gpu->references, 1);
-    const weft_status status = weft_thread_start(&thread, "weft-gpu", run, gpu);
-    if (status == WEFT_OK)
-        pthread_detach(thread);
-    else
+    const weft_status status = weft_thread_start_detached("weft-gpu", run, gpu);
+    if (status != WEFT_OK)
         atomic_fetch_sub(&gpu->references, 1);
     return status;
 }

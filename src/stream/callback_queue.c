@@ -31,12 +31,9 @@ static void *run_queue(void *context);
 
 static weft_status keep_one_idle(callback_queue *queue)
 {
-    pthread_t thread;
-
     if (queue->idle_threads > 0)
         return WEFT_OK;
-    WEFT_TRY(weft_thread_start(&thread, "weft-callbacks", run_queue, queue));
-    pthread_detach(thread);
+    WEFT_TRY(weft_thread_start_detached("weft-callbacks", run_queue, queue));
     queue->idle_threads++;
     return WEFT_OK;
 }
