@@ -22,9 +22,14 @@ static weft_status watch(void *context)
     return WEFT_OK;
 }
 
+static weft_poll poll_flag(void *flag)
+{
+    return atomic_load((atomic_bool *)flag) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
 static weft_poll poll_leaving(void *gpu)
 {
-    return atomic_load(&((weft_gpu *)gpu)->is_leaving) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    return poll_flag(&((weft_gpu *)gpu)->is_leaving);
 }
 
 /* ---- Stopping. The fills are queued before the abort, because the abort blocks other calls to the
@@ -33,7 +38,7 @@ static weft_poll poll_leaving(void *gpu)
 typedef struct shutdown {
     weft_gpu *gpu;
     weft_error cause; /* WEFT_OK if the group was left in good order */
-    atomic_bool is_over;
+    atomic_bool is_over, have_fills_ended;
 } shutdown;
 
 static weft_poll poll_replays(void *context)
@@ -43,7 +48,7 @@ static weft_poll poll_replays(void *context)
     if (self->cause.status != WEFT_OK && weft_fences_any_replay(&self->gpu->fences))
         weft_gpu_record_failure(self->gpu, weft_error_raise(&self->cause));
     weft_fences_fill_replays(&self->gpu->fences);
-    return atomic_load(&self->is_over) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+    return poll_flag(&self->is_over);
 }
 
 static void *run_fills(void *context)
@@ -53,6 +58,7 @@ static void *run_fills(void *context)
     weft_wait_set_background();
     weft_fences_fill_calls(&self->gpu->fences);
     weft_wait(&(weft_waiter){.poll = poll_replays, .context = self});
+    atomic_store(&self->have_fills_ended, true);
     return NULL;
 }
 
@@ -103,9 +109,9 @@ static void stop(shutdown *self)
     weft_gpu *gpu = self->gpu;
     const bool is_healthy = self->cause.status == WEFT_OK;
     const bool has_fences = weft_fences_close(&gpu->fences);
-    pthread_t filler;
+    /* Detached, since the process may exit once the stage is STOPPED, before any join. */
     const bool fills =
-        has_fences && weft_thread_start(&filler, "weft-fill", run_fills, self) == WEFT_OK;
+        has_fences && weft_thread_start_detached("weft-fill", run_fills, self) == WEFT_OK;
 
     if (has_fences && !is_healthy)
         abort_calls(gpu);
@@ -118,7 +124,7 @@ static void stop(shutdown *self)
     weft_fences_release_all(&gpu->fences);
     atomic_store(&self->is_over, true);
     if (fills)
-        pthread_join(filler, NULL);
+        weft_wait(&(weft_waiter){.poll = poll_flag, .context = &self->have_fills_ended});
 }
 
 static void *run(void *context)

@@ -170,6 +170,8 @@ void weft_stream_retire(weft_stream *stream, bool join)
     pthread_mutex_lock(&stream->lock);
     const bool started = stream->started;
     const pthread_t thread = stream->thread;
+    if (started && !join) /* before the thread can end, since the process may exit then */
+        pthread_detach(thread);
     atomic_store(&stream->id, 0);
     weft_eventcount_notify(&stream->has_work);
     pthread_mutex_unlock(&stream->lock);
@@ -178,8 +180,6 @@ void weft_stream_retire(weft_stream *stream, bool join)
         weft_stream_recycle(stream);
     else if (join)
         pthread_join(thread, NULL);
-    else
-        pthread_detach(thread);
 }
 
 void weft_stream_close(weft_stream *stream)

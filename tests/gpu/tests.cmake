@@ -38,6 +38,13 @@ add_library(weft_gpu_fixture OBJECT gpu/fixture.c gpu/second_vendor.c)
 target_link_options(weft_gpu_fixture INTERFACE LINKER:--wrap=weft_vendor_choose)
 target_link_libraries(weft_gpu_fixture PUBLIC weft_test_support weft_static)
 
+if(WEFT_SANITIZE MATCHES thread)
+  add_executable(gpu_late_joins gpu/outputs_test.c gpu/late_joins.c)
+  target_link_options(gpu_late_joins PRIVATE LINKER:--wrap=pthread_join,--wrap=pthread_detach)
+  weft_add_test(gpu_late_joins COMMAND $<TARGET_FILE:gpu_late_joins>)
+  list(APPEND gpu_tests gpu_late_joins)
+endif()
+
 add_executable(gpu_bench ${PROJECT_SOURCE_DIR}/bench/nccl.c)
 foreach(program ${gpu_tests} gpu_bench)
   target_link_libraries(${program} PRIVATE weft_gpu_fixture)
