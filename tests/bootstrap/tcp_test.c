@@ -21,10 +21,11 @@ static weft_sockaddr await_root(const weft_test *t)
 {
     char entry[128] = "";
     weft_sockaddr root;
+    uint64_t root_id;
 
     for (; entry[0] == '\0'; test_sleep(0.001))
         CHECK_OK(weft_store_agree(t->options.store, "weft-hub-0", entry, sizeof entry));
-    CHECK_OK(weft_sockaddr_parse(strchr(entry, ' ') + 1, &root));
+    CHECK(weft_root_entry_parse(entry, &root_id, &root));
     return root;
 }
 

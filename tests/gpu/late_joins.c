@@ -5,11 +5,9 @@
 
 #include <pthread.h>
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
-int __real_pthread_join(pthread_t thread, void **result);
-int __real_pthread_detach(pthread_t thread);
-int __wrap_pthread_join(pthread_t thread, void **result);
-int __wrap_pthread_detach(pthread_t thread);
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+__typeof__(pthread_join) __real_pthread_join, __wrap_pthread_join;
+__typeof__(pthread_detach) __real_pthread_detach, __wrap_pthread_detach;
 
 static void delay(void)
 {
@@ -28,4 +26,4 @@ int __wrap_pthread_detach(pthread_t thread)
     delay();
     return __real_pthread_detach(thread);
 }
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+/* NOLINTEND(bugprone-reserved-identifier) */
