@@ -20,6 +20,12 @@ void weft_eventcount_notify(weft_eventcount *eventcount);
 
 typedef enum weft_poll { WEFT_POLL_IDLE, WEFT_POLL_PROGRESS, WEFT_POLL_DONE } weft_poll;
 
+/* The `poll` that waits for an atomic_bool to be set. */
+static inline weft_poll weft_poll_flag(void *flag)
+{
+    return atomic_load((atomic_bool *)flag) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
 typedef struct weft_waiter {
     weft_poll (*poll)(void *context);
     /* Optional: costly checks, run 20 times a second. A failure ends the wait. */

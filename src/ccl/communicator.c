@@ -257,11 +257,6 @@ static void shut_down(weft_communicator *self)
     self->setup.ccl->abort(handle);
 }
 
-static weft_poll poll_leaving(void *self)
-{
-    return atomic_load(&((weft_communicator *)self)->is_leaving) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
 static void *run(void *context)
 {
     weft_communicator *self = context;
@@ -275,8 +270,8 @@ static void *run(void *context)
     weft_process_renew_exit(); /* pending calls must end before the vendor's exit handlers run */
     atomic_store(&self->is_open, true);
 
-    weft_wait(
-        &(weft_waiter){.poll = poll_leaving, .context = self, .eventcount = &self->eventcount});
+    weft_wait(&(weft_waiter){
+        .poll = weft_poll_flag, .context = &self->is_leaving, .eventcount = &self->eventcount});
     if (self->comm.handle)
         shut_down(self);
     if (entered == WEFT_OK)

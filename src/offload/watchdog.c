@@ -22,14 +22,9 @@ static weft_status watch(void *context)
     return WEFT_OK;
 }
 
-static weft_poll poll_flag(void *flag)
-{
-    return atomic_load((atomic_bool *)flag) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
 static weft_poll poll_leaving(void *gpu)
 {
-    return poll_flag(&((weft_gpu *)gpu)->is_leaving);
+    return weft_poll_flag(&((weft_gpu *)gpu)->is_leaving);
 }
 
 /* ---- Stopping. The fills are queued before the abort, because the abort blocks other calls to the
@@ -48,7 +43,7 @@ static weft_poll poll_replays(void *context)
     if (self->cause.status != WEFT_OK && weft_fences_any_replay(&self->gpu->fences))
         weft_gpu_record_failure(self->gpu, weft_error_raise(&self->cause));
     weft_fences_fill_replays(&self->gpu->fences);
-    return poll_flag(&self->is_over);
+    return weft_poll_flag(&self->is_over);
 }
 
 static void *run_fills(void *context)
@@ -124,7 +119,7 @@ static void stop(shutdown *self)
     weft_fences_release_all(&gpu->fences);
     atomic_store(&self->is_over, true);
     if (fills)
-        weft_wait(&(weft_waiter){.poll = poll_flag, .context = &self->have_fills_ended});
+        weft_wait(&(weft_waiter){.poll = weft_poll_flag, .context = &self->have_fills_ended});
 }
 
 static void *run(void *context)

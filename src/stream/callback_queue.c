@@ -44,18 +44,12 @@ static void unlock_queue(callback_queue *queue)
     weft_process_unlock();
 }
 
-static weft_poll poll_ready(void *context)
-{
-    callback_queue *queue = context;
-    return atomic_load(&queue->ready) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
 /* NULL tells the thread to end. */
 static weft_callback_node *take_next(callback_queue *queue)
 {
     for (;;) {
-        const weft_status status = weft_wait(&(weft_waiter){.poll = poll_ready,
-                                                            .context = queue,
+        const weft_status status = weft_wait(&(weft_waiter){.poll = weft_poll_flag,
+                                                            .context = &queue->ready,
                                                             .eventcount = &queue->eventcount,
                                                             .timeout_ms = HANDOVER_MS});
         weft_process_lock();

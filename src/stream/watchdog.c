@@ -83,15 +83,11 @@ static void inspect(watchdog_state *self)
         atomic_store(&watchdog->stuck_task, finished + 1);
 }
 
-static weft_poll poll_stopping(void *context)
+static weft_poll poll_busy(void *context)
 {
-    const weft_stream *stream = context;
-    return atomic_load(&stream->watchdog.stopping) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
-static weft_poll poll_busy(void *stream)
-{
-    return weft_stream_has_tasks(stream) ? WEFT_POLL_DONE : poll_stopping(stream);
+    weft_stream *stream = context;
+    return weft_stream_has_tasks(stream) ? WEFT_POLL_DONE
+                                         : weft_poll_flag(&stream->watchdog.stopping);
 }
 
 static void *run_watchdog(void *context)
@@ -103,8 +99,8 @@ static void *run_watchdog(void *context)
     while (!atomic_load(&stream->watchdog.stopping)) {
         weft_wait(
             &(weft_waiter){.poll = poll_busy, .context = stream, .eventcount = &stream->has_work});
-        weft_wait(&(weft_waiter){.poll = poll_stopping,
-                                 .context = stream,
+        weft_wait(&(weft_waiter){.poll = weft_poll_flag,
+                                 .context = &stream->watchdog.stopping,
                                  .eventcount = &stream->watchdog.eventcount,
                                  .timeout_ms = INTERVAL_MS});
         if (weft_stream_has_tasks(stream))
