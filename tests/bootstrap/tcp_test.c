@@ -17,15 +17,14 @@ static void put(const weft_test *t, const char *key, const char *value)
     CHECK_OK(weft_store_agree(t->options.store, key, text, sizeof text));
 }
 
-static weft_sockaddr await_root(const weft_test *t)
+static weft_sockaddr await_root(const weft_test *t, uint64_t *root_id)
 {
     char entry[128] = "";
     weft_sockaddr root;
-    uint64_t root_id;
 
     for (; entry[0] == '\0'; test_sleep(0.001))
         CHECK_OK(weft_store_agree(t->options.store, "weft-hub-0", entry, sizeof entry));
-    CHECK(weft_root_entry_parse(entry, &root_id, &root));
+    CHECK(weft_root_entry_parse(entry, root_id, &root));
     return root;
 }
 
@@ -33,20 +32,17 @@ void await_first_rank(const weft_test *t)
 {
     put(t, "weft-more-hosts", "yes");
     if (t->rank != (int)t->parameter)
-        await_root(t);
+        await_root(t, &(uint64_t){0});
 }
 
 weft_status send_join_request(const weft_test *t, weft_join_request *request)
 {
-    weft_sockaddr root = await_root(t);
+    const weft_sockaddr root = await_root(t, &request->root_id);
     weft_tcp_wait connection = {.deadline = UINT64_MAX};
     weft_bootstrap bootstrap;
-    char entry[128] = "";
     weft_secret secret;
     weft_join_reply reply;
 
-    CHECK_OK(weft_store_agree(t->options.store, "weft-hub-0", entry, sizeof entry));
-    CHECK(weft_root_entry_parse(entry, &request->root_id, &root));
     CHECK_OK(weft_key_agree(t->options.store, &bootstrap.config.key));
     CHECK_OK(weft_root_secret(&bootstrap, &root, &secret));
     CHECK_OK(weft_handshake_connect(&root, &secret, &connection));
@@ -155,7 +151,7 @@ static void outsiders_neither_enter_nor_stall(weft_test *t)
     weft_sockaddr root;
 
     if (t->rank == 1) {
-        root = await_root(t);
+        root = await_root(t, &(uint64_t){0});
         flood(&root, fds[0], WEFT_COUNT_OF(fds[0]));
     }
     CHECK_OK(create_after_first_rank(t));
@@ -181,7 +177,7 @@ static void a_timeout_tells_of_an_outsider(weft_test *t)
                     "rank 2 (never arrived). A process of another user or without the job's");
         return;
     }
-    const weft_sockaddr root = await_root(t);
+    const weft_sockaddr root = await_root(t, &(uint64_t){0});
     weft_tcp_wait connection = {.deadline = UINT64_MAX};
     CHECK(weft_handshake_connect(&root, &(weft_secret){{0}}, &connection) != WEFT_OK);
     weft_fd_close(connection.fd);
@@ -194,7 +190,7 @@ static void the_stores_key_ends_with_start_up(weft_test *t)
     weft_secret secrets[2];
 
     CHECK_OK(create_after_first_rank(t));
-    const weft_sockaddr root = await_root(t);
+    const weft_sockaddr root = await_root(t, &(uint64_t){0});
     CHECK_OK(weft_key_agree(t->options.store, &bootstrap->config.key));
     CHECK_OK(weft_root_secret(bootstrap, &root, &secrets[0]));
     CHECK_OK(weft_handshake_secret(&bootstrap->config.key.secret, &root, &secrets[1]));
