@@ -60,12 +60,14 @@ test-gpu:
 # These two need gcc-aarch64-linux-gnu and qemu-user, and the second clang too.
 AARCH64 := --toolchain cmake/aarch64.cmake
 QEMU_AARCH64 := qemu-aarch64 -L /usr/aarch64-linux-gnu
+KERNEL_TESTS := kernel_reduce kernel_attention kernel_matmul
 test-aarch64: $(VENV)/.weft-requirements
-	$(call c_build,$(BUILD)/aarch64-quick,$(AARCH64) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-Og,weft_cli kernel_reduce)
-	$(QEMU_AARCH64) $(BUILD)/aarch64-quick/tests/kernel_reduce
+	$(call c_build,$(BUILD)/aarch64-quick,$(AARCH64) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-Og,weft_cli $(KERNEL_TESTS))
+	for test in $(KERNEL_TESTS); do \
+		WEFT_TEST_ROUNDS=10 $(QEMU_AARCH64) $(BUILD)/aarch64-quick/tests/$$test || exit; done
 
 # Emulation is slow, so it runs only some tests.
-EMULATED := kernel_reduce kernel_attention group_collectives
+EMULATED := $(KERNEL_TESTS) group_collectives
 test-portable: $(VENV)/.weft-requirements
 	$(call c_tests,$(BUILD)/clang,-DCMAKE_C_COMPILER=clang)
 	$(call c_build,$(BUILD)/aarch64,$(AARCH64),weft weft_cli $(EMULATED))

@@ -17,18 +17,39 @@ function(weft_add_test name)
                                           ENVIRONMENT "${test_ENVIRONMENT}")
 endfunction()
 
-# AVX-512's tile shapes in plain vector C, so that they are tested on any CPU. GCC takes minutes to
-# optimise vectors that are wider than the CPU's.
-weft_add_kernels(wide -DWEFT_WIDE_VECTORS -Wno-psabi -fno-sanitize=thread -Og)
+file(GLOB support CONFIGURE_DEPENDS support/*.c)
+add_library(weft_test_support STATIC ${support})
+
+# SIMDe runs the kernels of each x86 instruction set that this CPU lacks. It always runs the newest,
+# so that a machine that has them all notices an intrinsic that SIMDe lacks.
+find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h)
+function(weft_emulate name cpu_flag)
+  file(STRINGS /proc/cpuinfo has_it REGEX "^flags.* ${cpu_flag}( |$)" LIMIT_COUNT 1)
+  if(has_it AND NOT name STREQUAL avx512_bf16 AND NOT DEFINED ENV{WEFT_TEST_FULL})
+    return()
+  endif()
+  string(TOUPPER ${name} upper)
+  # GCC takes minutes to optimise vectors that are wider than the CPU's.
+  weft_add_kernels(emulated_${name} -DEMULATE_${upper} -Wno-psabi -fno-sanitize=thread -Og)
+  target_include_directories(weft_kernels_emulated_${name} SYSTEM PRIVATE support/simde
+                                                                          ${SIMDE_INCLUDE_DIR})
+  target_compile_options(weft_kernels_emulated_${name} PRIVATE "SHELL:-include immintrin.h")
+  target_sources(weft_test_support PRIVATE $<TARGET_OBJECTS:weft_kernels_emulated_${name}>)
+  set_property(SOURCE support/tables.c APPEND PROPERTY COMPILE_DEFINITIONS HAS_EMULATED_${upper})
+endfunction()
+if(SIMDE_INCLUDE_DIR AND NOT CMAKE_CROSSCOMPILING)
+  weft_emulate(avx2 avx2)
+  weft_emulate(avx512 avx512f)
+  weft_emulate(avx512_bf16 avx512_bf16)
+endif()
+
 # The generic table has the same source, and these checks would triple the others' time to build.
-foreach(table wide avx2 avx512 avx512_bf16 neon)
+foreach(table avx2 avx512 avx512_bf16 neon emulated_avx2 emulated_avx512 emulated_avx512_bf16)
   if(TARGET weft_kernels_${table} AND WEFT_SANITIZE AND NOT DEFINED ENV{WEFT_TEST_FULL})
     target_compile_options(weft_kernels_${table} PRIVATE -fno-sanitize=undefined)
   endif()
 endforeach()
 
-file(GLOB support CONFIGURE_DEPENDS support/*.c)
-add_library(weft_test_support STATIC ${support} $<TARGET_OBJECTS:weft_kernels_wide>)
 target_include_directories(weft_test_support PUBLIC .)
 target_link_libraries(weft_test_support PUBLIC weft_internal)
 # The references' arithmetic would otherwise take most of a sanitized test's time.
@@ -47,7 +68,7 @@ endforeach()
 
 # These start no thread.
 if(WEFT_SANITIZE MATCHES thread)
-  set_property(TEST kernel_attention kernel_reduce recompute_solve APPEND PROPERTY LABELS full)
+  set_property(TEST kernel_attention kernel_matmul kernel_reduce recompute_solve APPEND PROPERTY LABELS full)
 endif()
 
 set(weft_run $<TARGET_FILE:weft_cli> run)

@@ -38,7 +38,7 @@ WEFT_INLINE vec vec_widen(weft_dtype dtype, const void *from)
     const __m256i halves = _mm256_loadu_si256(from);
     return dtype == WEFT_FLOAT16 ? (vec)_mm512_cvtph_ps(halves)
                                  : (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16);
-#elif defined(__AVX2__) && !defined(WEFT_WIDE_VECTORS)
+#elif defined(__AVX2__)
     const __m128i halves = _mm_loadu_si128(from);
     return dtype == WEFT_FLOAT16 ? (vec)_mm256_cvtph_ps(halves)
                                  : (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);

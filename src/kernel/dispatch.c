@@ -15,7 +15,7 @@ extern const weft_kernels weft_kernels_generic, weft_kernels_avx2, weft_kernels_
 #define CPU_HAS_AVX512 \
     (CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq") && CPU_HAS("avx512vl"))
 
-static const weft_kernels *available(size_t index)
+const weft_kernels *weft_kernels_available(size_t index)
 {
     const weft_kernels *tables[4];
     size_t count = 0;
@@ -44,7 +44,7 @@ weft_status weft_kernels_select(const weft_kernels **kernels)
     const char *wanted = getenv("WEFT_ISA");
     weft_text names = {""};
 
-    for (size_t i = 0; (*kernels = available(i)); i++) {
+    for (size_t i = 0; (*kernels = weft_kernels_available(i)); i++) {
         if (!wanted || strcmp(wanted, (*kernels)->name) == 0)
             return WEFT_OK;
         weft_text_add(&names, "%s%s", i > 0 ? ", " : "", (*kernels)->name);
@@ -66,5 +66,6 @@ weft_status weft_isa(const char **name)
 
 const char *weft_isa_available(size_t index)
 {
-    return available(index) ? available(index)->name : NULL;
+    const weft_kernels *kernels = weft_kernels_available(index);
+    return kernels ? kernels->name : NULL;
 }

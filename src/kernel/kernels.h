@@ -31,6 +31,9 @@ typedef struct weft_kernels {
     weft_epilogue_kernel *epilogue;
 } weft_kernels;
 
+/* The tables that this CPU runs, best first. NULL after the last. */
+const weft_kernels *weft_kernels_available(size_t index);
+
 /* The best table that this CPU runs, or the one that WEFT_ISA names. */
 weft_status weft_kernels_select(const weft_kernels **kernels);
 

@@ -43,7 +43,7 @@ WEFT_INLINE void store_vector(weft_dtype dtype, void *to, vec sum, bool added)
 /* Takes a line from any cache that shares it. Without -mprfchw the built-in would only read it. */
 WEFT_INLINE void prefetch_to_write(const void *line)
 {
-#if defined(__AVX2__)
+#if defined(__x86_64__) && defined(__AVX2__)
     __asm__("prefetchw %0" : : "m"(*(const char *)line));
 #else
     __builtin_prefetch(line, 1);

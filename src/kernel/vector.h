@@ -12,9 +12,8 @@
 #include <arm_neon.h>
 #endif
 
-/* A product keeps BLOCK_ROWS by BLOCK_VECTORS sums in registers, and needs a few more beside.
- * WEFT_WIDE_VECTORS gives AVX-512's shapes to any CPU, for the tests. */
-#if defined(__AVX512F__) || defined(WEFT_WIDE_VECTORS)
+/* A product keeps BLOCK_ROWS by BLOCK_VECTORS sums in registers, and needs a few more beside. */
+#if defined(__AVX512F__)
 enum { LANES = 16, BLOCK_ROWS = 6, BLOCK_VECTORS = 4 };
 #elif defined(__AVX2__)
 enum { LANES = 8, BLOCK_ROWS = 6, BLOCK_VECTORS = 2 };
@@ -25,7 +24,7 @@ enum { LANES = 4, BLOCK_ROWS = 6, BLOCK_VECTORS = 2 };
 #endif
 
 /* Whether products can take "pairs": words that hold two bfloat16s, the earlier in the low half. */
-#if defined(__AVX512BF16__) || defined(WEFT_WIDE_VECTORS)
+#if defined(__AVX512BF16__)
 enum { HAS_PAIRS = 1 };
 #else
 enum { HAS_PAIRS = 0 };
@@ -72,7 +71,7 @@ WEFT_INLINE vec vec_max(vec a, vec b)
     return _mm512_max_ps(a, b);
 #elif defined(__AVX2__)
     return _mm256_max_ps(a, b);
-#elif defined(__x86_64__) && !defined(WEFT_WIDE_VECTORS)
+#elif defined(__x86_64__)
     return _mm_max_ps(a, b);
 #elif defined(WEFT_NEON)
     return vmaxq_f32(a, b);

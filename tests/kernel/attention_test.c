@@ -1,13 +1,11 @@
 /* The tile kernels on masks of arbitrary intervals, with the keys in two blocks. */
-#include "kernel/kernels.h"
 #include "support/harness.h"
 #include "support/reference.h"
+#include "support/tables.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-extern const weft_kernels weft_kernels_wide;
 
 enum { MOST_TOKENS = 260, MOST_SIZE = 256, ELEMENTS = MOST_TOKENS * MOST_SIZE, SHARES = 2 };
 
@@ -143,22 +141,14 @@ static void check_problem(const weft_kernels *kernels, uint64_t seed)
 
 static void tiles_match_float64(weft_test *t)
 {
-    const weft_kernels *kernels = &weft_kernels_wide;
-
-    if (weft_isa_available(t->parameter)) {
-        setenv("WEFT_ISA", weft_isa_available(t->parameter), true);
-        CHECK_OK(weft_kernels_select(&kernels));
-    }
-    for (uint64_t seed = 0; seed < 90; seed += TEST_SANITIZED ? 7 : 1)
-        check_problem(kernels, seed);
+    /* Seven is coprime to the periods of the types and sizes, so a sample has them all. */
+    for (uint64_t i = 0; i < test_setting("WEFT_TEST_ROUNDS", TEST_SANITIZED ? 13 : 90); i++)
+        check_problem(test_kernels(t->parameter), 7 * i % 90);
 }
 
 int main(void)
 {
-    size_t isa = 0;
-
-    do
+    for (size_t isa = 0; test_kernels(isa); isa++)
         RUN(tiles_match_float64, 1, .parameter = isa, .no_group = true);
-    while (weft_isa_available(isa++));
     return test_finish();
 }

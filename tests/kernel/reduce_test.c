@@ -1,22 +1,12 @@
-#include "kernel/kernels.h"
 #include "support/harness.h"
 #include "support/reference.h"
+#include "support/tables.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { MAX_INPUTS = 5, MAX_COUNT = 1 << 16 };
-
-static const weft_kernels *kernels_of(const weft_test *t)
-{
-    const weft_kernels *kernels;
-
-    setenv("WEFT_ISA", weft_isa_available(t->parameter), true);
-    CHECK_OK(weft_kernels_select(&kernels));
-    CHECK_CONTAINS(kernels->name, weft_isa_available(t->parameter));
-    return kernels;
-}
 
 /* Reduces into the last input, which also shows that `dst` may be one. */
 static void compare(const weft_kernels *kernels, weft_dtype dtype, weft_op op, size_t inputs,
@@ -49,7 +39,7 @@ static uint64_t ordinary(weft_dtype dtype, size_t input, size_t index)
 static void every_type_and_reduction(weft_test *t)
 {
     static const size_t counts[] = {0, 1, 15, 67, 511, 512, 513, 1100};
-    const weft_kernels *kernels = kernels_of(t);
+    const weft_kernels *kernels = test_kernels(t->parameter);
 
     for (weft_dtype dtype = WEFT_BOOL; dtype <= WEFT_FLOAT64; dtype++)
         for (weft_op op = WEFT_SUM; op <= WEFT_BIT_XOR; op++)
@@ -75,7 +65,7 @@ static void special_floats(weft_test *t)
     for (weft_dtype dtype = WEFT_FLOAT16; dtype <= WEFT_FLOAT64; dtype++)
         for (weft_op op = WEFT_SUM; op <= WEFT_AVG; op++)
             for (size_t inputs = 2; inputs <= 4; inputs++)
-                compare(kernels_of(t), dtype, op, inputs, 3001, special);
+                compare(test_kernels(t->parameter), dtype, op, inputs, 3001, special);
 }
 
 static uint64_t every_pattern(weft_dtype dtype, size_t input, size_t index)
@@ -89,12 +79,12 @@ static void every_16_bit_float(weft_test *t)
 {
     for (weft_dtype dtype = WEFT_FLOAT16; dtype <= WEFT_BFLOAT16; dtype++)
         for (weft_op op = WEFT_SUM; op <= WEFT_AVG; op++)
-            compare(kernels_of(t), dtype, op, 2, MAX_COUNT, every_pattern);
+            compare(test_kernels(t->parameter), dtype, op, 2, MAX_COUNT, every_pattern);
 }
 
 static void copies_at_any_alignment(weft_test *t)
 {
-    const weft_kernels *kernels = kernels_of(t);
+    const weft_kernels *kernels = test_kernels(t->parameter);
     char src[300];
 
     for (size_t i = 0; i < sizeof src; i++)
@@ -111,15 +101,14 @@ static void copies_at_any_alignment(weft_test *t)
 
 int main(void)
 {
-    for (size_t isa = 0; weft_isa_available(isa); isa++) {
+    for (size_t isa = 0; test_kernels(isa); isa++) {
         RUN(every_type_and_reduction, 1, .parameter = isa, .no_group = true);
         RUN(copies_at_any_alignment, 1, .parameter = isa, .no_group = true);
         RUN(special_floats, 1, .parameter = isa, .no_group = true);
         RUN(every_16_bit_float, 1, .parameter = isa, .no_group = true);
     }
 #ifdef __x86_64__
-    if (strcmp(weft_isa_available(0), "avx512_bf16") != 0)
-        test_skip("avx512_bf16", "the kernel tests run only what this CPU has");
+    test_skip_missing_kernels();
 #endif
     return test_finish();
 }

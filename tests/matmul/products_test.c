@@ -1,10 +1,9 @@
 #include "group/group.h"
 #include "support/products.h"
+#include "support/tables.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-extern const weft_kernels weft_kernels_generic, weft_kernels_wide;
 
 static const weft_dtype dtypes[] = {WEFT_FLOAT32, WEFT_BFLOAT16, WEFT_FLOAT16};
 
@@ -114,16 +113,9 @@ static void the_pipeline_matches_float64(weft_test *t)
     reduce_scatter_matches_float64(t);
 }
 
-/* AVX-512's shapes, and its products of pairs of bfloat16. */
-static void wide_kernels_match_float64(weft_test *t)
+static void every_table_matches_float64(weft_test *t)
 {
-    t->group->kernels = &weft_kernels_wide;
-    all_reduce_matches_float64(t);
-}
-
-static void generic_kernels_match_float64(weft_test *t)
-{
-    t->group->kernels = &weft_kernels_generic;
+    t->group->kernels = test_kernels(t->parameter);
     all_reduce_matches_float64(t);
 }
 
@@ -159,11 +151,10 @@ static void ping_pong_gives_the_same_bits(weft_test *t)
                                         {0, 9, 7},
                                         {13, 40, 256, .y = TEST_PADDED},
                                         {333, 2, 768, true, .w = TEST_PACKED, .uneven_k = true}};
-    const weft_kernels *tables[] = {t->group->kernels, &weft_kernels_wide, &weft_kernels_generic};
-    test_products *p =
-        test_products_make(t->rank, 2, dtypes[t->parameter], TEST_ALL_ROWS, shapes, 4);
+    test_products *p = test_products_make(t->rank, 2, dtypes[t->parameter % WEFT_COUNT_OF(dtypes)],
+                                          TEST_ALL_ROWS, shapes, 4);
 
-    t->group->kernels = tables[t->parameter];
+    t->group->kernels = test_kernels(t->parameter / WEFT_COUNT_OF(dtypes));
     CHECK_OK(weft_matmul_all_reduce(t->group, &p->args, NULL));
     const uint64_t ping_pong = test_products_check(p);
     check_same_on_all(t, ping_pong);
@@ -293,10 +284,10 @@ int main(void)
         RUN(float32_has_the_unfused_bits, ranks, .full = test_is_reduced());
     }
     RUN(the_pipeline_matches_float64, 3);
-    RUN(wide_kernels_match_float64, 2, .full = test_is_reduced());
-    RUN(generic_kernels_match_float64, 2, .full = test_is_reduced());
-    for (size_t i = 0; i < WEFT_COUNT_OF(dtypes); i++)
-        RUN(ping_pong_gives_the_same_bits, 2, .parameter = i);
+    for (size_t isa = 1; test_kernels(isa); isa++)
+        RUN(every_table_matches_float64, 2, .parameter = isa, .full = test_is_reduced());
+    for (size_t i = 0; test_kernels(i / WEFT_COUNT_OF(dtypes)); i++)
+        RUN(ping_pong_gives_the_same_bits, 2, .parameter = i, .full = i > 2 && i % 4 != 0);
     RUN(nans_are_the_same_on_all, 2, .parameter = 200);
     RUN(nans_are_the_same_on_all, 2, .parameter = 3300);
     RUN(nans_are_the_same_on_all, 3, .parameter = 200);
