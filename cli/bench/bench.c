@@ -33,6 +33,7 @@ static const char usage[] =
     "  -d, --type T,T,...  of the collectives' elements, from int8 to float64 (float32)\n"
     "  --in-place          give all_reduce and reduce one buffer\n"
     "  --shared            use buffers from weft_alloc\n"
+    "  --rewrite           write each call's source before the call, outside the timing\n"
     "  --rival FILE        time this shared object's collectives too, as one rank of its launcher\n"
     "  --length N          tokens of attention, over all ranks (4096)\n"
     "  --heads N, --kv-heads N, --head-size N   (4, as many, 64)\n"
@@ -203,12 +204,13 @@ static int read_options(int argc, char **argv, bench *self, request *asked)
         {"--threads", 'T', &self->threads, 1024},
         {"--repeats", 'R', &self->repeats, BENCH_MAX_REPEATS},
     };
-    enum { OTHERS = 8, NUMBERS = WEFT_COUNT_OF(numbers) };
+    enum { OTHERS = 9, NUMBERS = WEFT_COUNT_OF(numbers) };
     struct option options[OTHERS + NUMBERS + 1] = {
         {"json", no_argument, NULL, 'J'},        {"shared", no_argument, NULL, 'S'},
         {"in-place", no_argument, NULL, 'I'},    {"full", no_argument, NULL, 'F'},
         {"sizes", required_argument, NULL, 'Z'}, {"type", required_argument, NULL, 'd'},
-        {"rival", required_argument, NULL, 'V'}, {"help", no_argument, NULL, 'h'}};
+        {"rival", required_argument, NULL, 'V'}, {"rewrite", no_argument, NULL, 'W'},
+        {"help", no_argument, NULL, 'h'}};
 
     for (size_t i = 0; i < NUMBERS; i++)
         options[OTHERS + i] =
@@ -221,6 +223,7 @@ static int read_options(int argc, char **argv, bench *self, request *asked)
         self->json |= option == 'J';
         self->shared |= option == 'S';
         self->in_place |= option == 'I';
+        self->rewrite |= option == 'W';
         self->full |= option == 'F';
         asked->rival = option == 'V' ? optarg : asked->rival;
         if ((option == 'Z' && !read_list(optarg, read_size, self)) ||

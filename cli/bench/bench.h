@@ -13,7 +13,7 @@ enum { BENCH_MAX_SIZES = 64, BENCH_MAX_REPEATS = 1000, BENCH_MAX_RUNNERS = 2 };
 typedef struct bench {
     weft_group *group;
     int rank, size;
-    bool json, shared, in_place, full;
+    bool json, shared, in_place, rewrite, full;
     int64_t sizes[BENCH_MAX_SIZES]; /* bytes; 0 after the last */
     unsigned types;                 /* a bit for each weft_dtype */
     int64_t repeats;
@@ -27,6 +27,9 @@ typedef struct bench_runner {
     weft_function *run;
     void *context;
     double seconds; /* the median for one call, on the rank that took longest */
+    /* Optional: writes the inputs of the next `batch` calls, and is not timed. */
+    void (*rewrite)(void *context);
+    int batch;
 } bench_runner;
 
 /* Times the runners alternately, so that a slow period affects them equally. */

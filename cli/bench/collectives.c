@@ -25,10 +25,17 @@ static const struct {
     [BENCH_SCATTER] = {"scatter", .scatters = true},
 };
 
+/* With --rewrite, small calls are timed in batches, so that the barrier and the clock do not dilute
+ * their time. Each call of a batch has a source of its own, and all of them fit in a core's cache.
+ */
+enum { BATCH_BYTES = 128 << 10, MAX_BATCH = 256, SOURCE_ALIGNMENT = 64 };
+
 typedef struct bench_case {
     const bench *bench;
-    bench_call call;
-    size_t block; /* elements */
+    bench_call first, call;    /* of a batch: its first call, and its next */
+    size_t block;              /* elements */
+    size_t batch;              /* calls */
+    size_t src_step, dst_step; /* bytes from one call's buffer to the next call's */
 } bench_case;
 
 const char *bench_operation_name(bench_operation operation)
@@ -36,12 +43,8 @@ const char *bench_operation_name(bench_operation operation)
     return shapes[operation].name;
 }
 
-static weft_status run_weft(void *context)
+static weft_status call_weft(weft_group *group, const bench_call *call)
 {
-    const bench_case *self = context;
-    const bench_call *call = &self->call;
-    weft_group *group = self->bench->group;
-
     switch (call->operation) {
     case BENCH_ALL_REDUCE:
         return weft_all_reduce(group, call->src, call->dst, WEFT_SUM, NULL);
@@ -68,10 +71,29 @@ static weft_status run_weft(void *context)
     }
 }
 
+static void advance(bench_case *self)
+{
+    if (self->batch > 1) {
+        self->call.src.data = (char *)self->call.src.data + self->src_step;
+        self->call.dst.data = (char *)self->call.dst.data + self->dst_step;
+    }
+}
+
+static weft_status run_weft(void *context)
+{
+    bench_case *self = context;
+    const weft_status status = call_weft(self->bench->group, &self->call);
+
+    advance(self);
+    return status;
+}
+
 static weft_status run_rival(void *context)
 {
-    const bench_case *self = context;
+    bench_case *self = context;
     const char *failure = self->bench->rival->run(&self->call);
+
+    advance(self);
     return failure ? weft_fail(WEFT_ERR_SYSTEM, "the rival failed: %s", failure) : WEFT_OK;
 }
 
@@ -81,6 +103,19 @@ static void fill(const bench_call *call)
 
     bench_fill(call->dst, (bench_values){{0, keeps_dst}, 0});
     bench_fill(call->src, (bench_values){{(size_t)call->rank, 1}, 0});
+}
+
+/* Writes the sources of a batch with ordinary stores, which leaves them in this core's cache. */
+static void rewrite(void *context)
+{
+    bench_case *self = context;
+    const bool broadcasts = self->first.operation == BENCH_BROADCAST;
+    weft_buffer sources = broadcasts ? self->first.dst : self->first.src;
+
+    self->call = self->first;
+    sources.count += (self->batch - 1) * self->src_step / weft_dtype_size(sources.dtype);
+    if (!broadcasts || self->first.rank == 0)
+        bench_fill(sources, (bench_values){{(size_t)self->first.rank, 1}, 0});
 }
 
 /* The ranks whose inputs make up `block` of dst. */
@@ -98,12 +133,13 @@ static weft_span contributors(const bench_call *call, size_t block)
 /* Checks one call on fresh inputs, because in-place sums have grown with every timed call. */
 static weft_status check(bench *owner, bench_case *self, weft_function *run, int64_t *wrong)
 {
-    const bench_call *call = &self->call;
+    const bench_call *call = &self->first;
     const size_t offset = shapes[call->operation].scatters ? (size_t)call->rank * self->block : 0;
     const bool receives = !shapes[call->operation].only_to_root || call->rank == 0;
     weft_buffer block = {call->dst.data, self->block, call->dst.dtype, NULL};
 
     fill(call);
+    self->call = *call;
     WEFT_TRY(run(self));
     *wrong = 0;
     for (size_t i = 0; receives && i * self->block < call->dst.count; i++) {
@@ -170,12 +206,16 @@ static weft_status measure(bench *self, bench_case *each)
     const size_t count = self->rival ? 2 : 1;
     int64_t wrong[BENCH_MAX_RUNNERS] = {0};
 
-    fill(&each->call);
+    for (size_t i = 0; self->rewrite && i < count; i++) {
+        runners[i].rewrite = rewrite;
+        runners[i].batch = (int)each->batch;
+    }
+    fill(&each->first);
     WEFT_TRY(bench_time_interleaved(self, runners, count));
     for (size_t i = 0; i < count; i++)
         WEFT_TRY(check(self, each, runners[i].run, &wrong[i]));
     if (self->rank == 0)
-        report(self, &each->call, runners, wrong);
+        report(self, &each->first, runners, wrong);
     return WEFT_OK;
 }
 
@@ -185,7 +225,9 @@ static weft_status measure_size(bench *self, bench_operation operation, size_t b
     const bool scatters = shapes[operation].scatters, gathers = shapes[operation].gathers;
     const size_t blocks = scatters || gathers ? (size_t)self->size : 1;
     const size_t width = weft_dtype_size(dtype), block = weft_divide_up(bytes, width * blocks);
-    const size_t page = (size_t)getpagesize(), room = weft_round_up(blocks * block * width, page);
+    const size_t step = weft_round_up(blocks * block * width, SOURCE_ALIGNMENT);
+    const size_t batch = self->rewrite ? weft_min(weft_max(BATCH_BYTES / step, 1), MAX_BATCH) : 1;
+    const size_t page = (size_t)getpagesize(), room = weft_round_up(batch * step, page);
     const bool in_place = self->in_place && shapes[operation].reduces && !scatters;
     void *memory;
 
@@ -197,8 +239,10 @@ static weft_status measure_size(bench *self, bench_operation operation, size_t b
     const weft_buffer src = {memory, scatters ? blocks * block : block, dtype, NULL};
     const weft_buffer dst = {(char *)memory + (in_place ? 0 : room),
                              gathers ? blocks * block : block, dtype, NULL};
+    const bench_call call = {operation, self->rank, self->size, src, dst};
+    const bool reads_dst = in_place || (operation == BENCH_BROADCAST && self->rank == 0);
     const weft_status status =
-        measure(self, &(bench_case){self, {operation, self->rank, self->size, src, dst}, block});
+        measure(self, &(bench_case){self, call, call, block, batch, step, reads_dst ? step : 0});
     if (self->shared)
         weft_free(memory);
     else

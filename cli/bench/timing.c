@@ -9,26 +9,59 @@
 #include <stdlib.h>
 
 /* Long enough that the clock and the barrier before it do not count. */
-#define SAMPLE_SECONDS 0.004
+#define SAMPLE_SECONDS 0.002
 
 static int ascending(const void *a, const void *b)
 {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static weft_status sample(const bench *self, const bench_runner *runner, int calls, double *seconds)
+/* The seconds for one of `calls` calls in a row, on the rank that took longest. */
+static weft_status time_calls(const bench *self, const bench_runner *runner, int calls,
+                              double *seconds)
 {
     const weft_buffer time = {seconds, 1, WEFT_FLOAT64, NULL};
 
-    /* A short call should not pay for what the runner before it left in the caches. */
-    if (calls > 1)
-        WEFT_TRY(runner->run(runner->context));
     WEFT_TRY(weft_barrier(self->group, NULL));
     const uint64_t start = weft_monotonic();
     for (int i = 0; i < calls; i++)
         WEFT_TRY(runner->run(runner->context));
     *seconds = (double)(weft_monotonic() - start) * 1e-9 / calls;
     return weft_all_reduce(self->group, time, time, WEFT_MAX, NULL);
+}
+
+/* No rank writes while another is being timed: the clocks start after a barrier, and an all-reduce
+ * follows them. Subtracting the writing's time from a loop of both would favour a library whose
+ * sender returns early, and writes while the receiver still copies. */
+static weft_status time_batch(const bench *self, const bench_runner *runner, double *seconds)
+{
+    runner->rewrite(runner->context);
+    /* A rank that waits for a slower writer falls asleep, and must wake before the last barrier. */
+    WEFT_TRY(weft_barrier(self->group, NULL));
+    return time_calls(self, runner, runner->batch, seconds);
+}
+
+/* The seconds for one call, over at least `calls` calls. An untimed call or batch comes first,
+ * because a short call should not pay for what the runner before it left in the caches. */
+static weft_status sample(const bench *self, const bench_runner *runner, int calls, double *seconds)
+{
+    if (!runner->rewrite) {
+        if (calls > 1)
+            WEFT_TRY(runner->run(runner->context));
+        return time_calls(self, runner, calls, seconds);
+    }
+
+    const int batches = (calls + runner->batch - 1) / runner->batch;
+    double each;
+
+    if (calls > 1)
+        WEFT_TRY(time_batch(self, runner, &each));
+    *seconds = 0;
+    for (int i = 0; i < batches; i++) {
+        WEFT_TRY(time_batch(self, runner, &each));
+        *seconds += each / batches;
+    }
+    return WEFT_OK;
 }
 
 /* Warms up, and finds how many calls fill a sample. A stall must not count as a slow call, so this

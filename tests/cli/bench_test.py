@@ -62,11 +62,23 @@ def test_limits():
     assert rows[1]["gb_s"] == pytest.approx(2**20 / rows[1]["time_us"] / 1e3, rel=1e-2, abs=1e-3)
 
 
-def test_a_rivals_wrong_results_and_failures_are_reported(tmp_path):
-    rival = tmp_path / "rival.so"
-    source = ROOT / "tests/cli/idle_rival.c"
+def bench_with_rival(name, folder):
+    rival = folder / "rival.so"
+    source = ROOT / f"tests/cli/{name}_rival.c"
     subprocess.check_call(["cc", "-shared", "-fPIC", f"-I{ROOT}/include", source, "-o", rival])
-    command = ["run", "-n", "2", BIN / "weft", "bench", "--rival", rival, "--sizes", "8K"]
+    return ["run", "-n", "2", BIN / "weft", "bench", "--rival", rival]
+
+
+def test_rewrite_gives_every_call_a_fresh_source(tmp_path):
+    command = [*bench_with_rival("spoiling", tmp_path), "--sizes", "200,48K,160K", "--in-place"]
+    assert "the source is stale" in weft(*command, "all_gather").stderr
+
+    rows = results(*command, "--rewrite", "all_reduce", "all_gather", "broadcast", status=1)
+    assert [row["wrong"] for row in rows] == [0] * 9
+
+
+def test_a_rivals_wrong_results_and_failures_are_reported(tmp_path):
+    command = [*bench_with_rival("idle", tmp_path), "--sizes", "8K"]
 
     rows = results(*command, "all_to_all", "broadcast", status=1)
     assert [(row["wrong"], row["rival_wrong"]) for row in rows] == [(0, 4096), (0, 2048)]
