@@ -1,12 +1,14 @@
-"""Getting Open MPI and MPICH, and running `weft bench` with one of them as its rival.
+"""Getting Open MPI, MPICH and Intel MPI, and running `weft bench` with one of them as its rival.
 
-OPENMPI_HOME and MPICH_HOME name installations to use. Otherwise they come from conda-forge.
+OPENMPI_HOME, MPICH_HOME and INTELMPI_HOME name installations to use. Otherwise the first two come
+from conda-forge, and Intel MPI, which exists only for x86-64, from PyPI.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -22,6 +24,8 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD_FOLDER = ROOT / "build" / "mpi"
 WEFT = Path(sys.executable).parent / "weft"
 PACKAGES = {"Open MPI": "openmpi", "MPICH": "mpich"}
+if platform.machine() == "x86_64":
+    PACKAGES["Intel MPI"] = "intelmpi"
 
 Row = dict[str, Any]
 
@@ -57,6 +61,14 @@ class Mpi:
         if self.name == "Open MPI":
             options += ["--allow-run-as-root", "--oversubscribe"]
             options += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+        elif self.name == "MPICH":
+            options += ["-iface", "lo"]
+        else:
+            # Intel MPI binds its ranks by default, and finds its tuning files under its root.
+            options = ["-iface", "lo", "-genv", "I_MPI_ROOT", str(self.home)]
+            options += ["-genv", "I_MPI_FABRICS", "shm"]
+            if crowded:
+                options += ["-genv", "I_MPI_PIN", "0", "-genv", "I_MPI_WAIT_MODE", "1"]
         return [self.mpiexec, "-n", ranks, *options]
 
     def time_interleaved(self, ranks: int, *arguments: object) -> list[Row]:
@@ -73,7 +85,12 @@ def _install(package: str) -> Path:
     variable, home = f"{package.upper()}_HOME", BUILD_FOLDER / package
     if variable in os.environ:
         return Path(os.environ[variable]).resolve()
-    if not (home / "bin" / "mpiexec").exists():
+    if (home / "bin" / "mpiexec").exists():
+        return home
+    if package == "intelmpi":
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--ignore-installed"]
+        subprocess.check_call([*pip, "--prefix", home, "impi-rt", "impi-devel"], stdout=sys.stderr)
+    else:
         conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
         if conda is None:
             sys.exit(f"{package} is needed: install micromamba, or set {variable} to its prefix")
@@ -91,11 +108,11 @@ def find(name: str) -> Mpi:
     home, rival = _install(PACKAGES[name]), BUILD_FOLDER / f"{PACKAGES[name]}.so"
     BUILD_FOLDER.mkdir(parents=True, exist_ok=True)
     # conda-forge's wrappers would look for its own compiler.
-    compiler = dict.fromkeys(("OMPI_CC", "MPICH_CC"), os.environ.get("CC", "cc"))
+    compiler = dict.fromkeys(("OMPI_CC", "MPICH_CC", "I_MPI_CC"), os.environ.get("CC", "cc"))
     flags = ["-O2", "-shared", "-fPIC", "-Iinclude", "-Icli", f"-Wl,-rpath,{home / 'lib'}"]
     subprocess.check_call(
         [home / "bin" / "mpicc", *flags, "bench/mpi_rival.c", "-o", rival],
         cwd=ROOT,
-        env=os.environ | compiler,
+        env=os.environ | compiler | {"I_MPI_ROOT": str(home)},
     )
     return Mpi(name, home, rival)

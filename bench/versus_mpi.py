@@ -1,11 +1,13 @@
-"""weft's collectives against Open MPI, MPICH and the machine's limits:  python bench/versus_mpi.py
+"""weft's collectives against three MPIs and the machine's limits:  python bench/versus_mpi.py
 
-Arguments select the parts. Each launches `weft bench` several times, and takes the median.
+Each part launches `weft bench` several times, and takes the median. The options narrow the parts
+that compare with MPI.
 """
 
 from __future__ import annotations
 
 import os
+from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean, median
@@ -13,12 +15,37 @@ from statistics import geometric_mean, median
 import mpis
 from mpis import Row
 from plots import SIZES, plot_bandwidth
-from timing import chosen_parts, print_heading, print_row
+from timing import print_heading, print_row
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv")
 LARGE = {label: size for label, size in SIZES.items() if size >= 1 << 20}
-LAUNCHES = int(os.environ.get("WEFT_BENCH_LAUNCHES", "5"))
-REPEATS = 5
+LAUNCHES = int(os.environ.get("WEFT_BENCH_LAUNCHES", "3"))
+REPEATS = 3
+# Most sizes lie between powers of two, because a library is weakest just past its thresholds.
+KIB, MIB = 1 << 10, 1 << 20
+PAIR_SIZES = (
+    16,
+    200,
+    KIB,
+    1536,
+    6 * KIB,
+    32 * KIB,
+    48 * KIB,
+    160 * KIB,
+    MIB,
+    1536 * KIB,
+    6 * MIB,
+    16 * MIB,
+    64 * MIB,
+)
+CROWDED_SIZES = (KIB, 6 * KIB, 48 * KIB, 160 * KIB, MIB, 6 * MIB)
+# The options of `weft bench` for each state of the source buffer.
+SOURCES = {"unchanged": (), "rewritten": ("--rewrite",)}
+
+
+def label(size: int) -> str:
+    unit, name = (MIB, "MiB") if size >= MIB else (KIB, "KiB") if size >= KIB else (1, "B")
+    return f"{size / unit:.4g} {name}"
 
 
 def options(sizes: Iterable[int]) -> list[object]:
@@ -47,6 +74,8 @@ class Cell:
         ratios = {name: median_ratio(rows, rows, "rival_time_us") for name, rows in by_mpi.items()}
         self.rival = min(ratios, key=ratios.__getitem__)
         self.ratio = ratios[self.rival]
+        first = by_mpi[self.rival][0]
+        self.name = f"{first['operation']} of {label(first['bytes'])}"
         time = middle([row for rows in by_mpi.values() for row in rows], "time_us")
         self.times = {"weft": time} | {
             name: middle(rows, "rival_time_us") for name, rows in by_mpi.items()
@@ -56,11 +85,14 @@ class Cell:
         return f"{microseconds(self.times['weft'])}, **{self.ratio:.2f}x** {self.rival[0]}"
 
 
+Table = dict[str, list[Cell]]
+
+
 def microseconds(time: float) -> str:
     return f"{time:.{2 if time < 10 else 1 if time < 100 else 0}f}"
 
 
-def time_interleaved(names: Iterable[str], ranks: int, *arguments: object) -> dict[str, list[Cell]]:
+def time_interleaved(names: Iterable[str], ranks: int, *arguments: object) -> Table:
     """The cells of each operation. The MPIs alternate, launch by launch."""
     launches: dict[str, list[list[Row]]] = {name: [] for name in names}
     for _ in range(LAUNCHES):
@@ -73,46 +105,71 @@ def time_interleaved(names: Iterable[str], ranks: int, *arguments: object) -> di
     return cells
 
 
-def print_comparison(cells: dict[str, list[Cell]], labels: Iterable[str]) -> None:
-    print_heading("Call", *labels)
-    for operation, row in cells.items():
+def compare(
+    chosen: Namespace, names: Sequence[str], ranks: int, sizes: Sequence[int], *more: str
+) -> Table:
+    """Prints the table of the chosen operations."""
+    arguments = [*options(sizes), *more, *chosen.operations]
+    table = time_interleaved(names, ranks, *arguments)
+    print_heading("Call", *map(label, sizes))
+    for operation, row in table.items():
         print_row(operation, *row)
-    ratios = [cell.ratio for row in cells.values() for cell in row]
-    print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst cell {min(ratios):.2f}x.")
+    print()
+    return table
 
 
-def pairs() -> None:
-    """2 ranks: weft's microseconds, and its speed against the faster MPI (O or M)"""
-    print(*(f"{name} {mpis.find(name).version()}" for name in mpis.PACKAGES), sep=", ", end="\n\n")
-    cells = time_interleaved(mpis.PACKAGES, 2, *options(SIZES.values()), *OPERATIONS)
-    print_comparison(cells, SIZES)
-    times = {
-        operation: {name: [cell.times[name] for cell in row] for name in row[0].times}
-        for operation, row in cells.items()
-    }
-    plot_bandwidth("versus_mpi", "2 ranks, float32", times, columns=3)
+def summary(table: Table) -> str:
+    cells = [cell for row in table.values() for cell in row]
+    worst, mean = (
+        min(cells, key=lambda cell: cell.ratio),
+        geometric_mean(cell.ratio for cell in cells),
+    )
+    return (
+        f"geometric mean {mean:.2f}x, worst cell {worst.ratio:.2f}x ({worst.name}), "
+        f"{sum(cell.ratio < 1 for cell in cells)} of {len(cells)} cells under 1x."
+    )
 
 
-def shared() -> None:
+def pairs(chosen: Namespace) -> None:
+    """2 ranks: weft's microseconds, and its speed against the fastest MPI (O, M or I)"""
+    names, sizes = chosen.mpis or list(mpis.PACKAGES), chosen.sizes or PAIR_SIZES
+    print(*(f"{name} {mpis.find(name).version()}" for name in names), sep=", ", end="\n\n")
+    for source in chosen.sources:
+        table = compare(chosen, names, 2, sizes, *SOURCES[source])
+        print(f"Source {source}: {summary(table)}\n", flush=True)
+        times = {
+            operation: {name: [cell.times[name] for cell in row] for name in row[0].times}
+            for operation, row in table.items()
+        }
+        labels = {label(size): size for size in sizes}
+        plot_bandwidth(
+            f"versus_mpi_{source}", f"2 ranks, float32, source {source}", times, 3, labels
+        )
+
+
+def shared(chosen: Namespace) -> None:
     """All-reduce in weft_alloc's buffers, likewise"""
-    arguments = [*options(LARGE.values()), "--shared", "all_reduce"]
-    print_heading("all_reduce", *LARGE, "Geometric mean")
+    sizes = chosen.sizes or list(LARGE.values())
+    arguments = [*options(sizes), "--shared", "all_reduce"]
+    print_heading("all_reduce", *map(label, sizes), "Geometric mean")
     for title, more in {"Out of place": [], "In place": ["--in-place"]}.items():
-        row = time_interleaved(mpis.PACKAGES, 2, *arguments, *more)["all_reduce"]
+        row = time_interleaved(chosen.mpis or mpis.PACKAGES, 2, *arguments, *more)["all_reduce"]
         print_row(title, *row, f"**{geometric_mean(cell.ratio for cell in row):.2f}x**")
 
 
-def crowded() -> None:
-    """More ranks than cores, against Open MPI"""
-    for ranks in (factor * len(os.sched_getaffinity(0)) for factor in (2, 4)):
-        print(f"{ranks} ranks\n")
-        print_comparison(
-            time_interleaved(["Open MPI"], ranks, *options(SIZES.values()), *OPERATIONS), SIZES
-        )
-        print()
+def crowded(chosen: Namespace) -> None:
+    """More ranks than cores, from 1 KiB, against the faster of Open MPI and Intel MPI"""
+    # MPICH spins without yielding the core, so each of its calls takes milliseconds.
+    names = chosen.mpis or [name for name in mpis.PACKAGES if name != "MPICH"]
+    sizes = chosen.sizes or CROWDED_SIZES
+    cores = len(os.sched_getaffinity(0))
+    for ranks in chosen.ranks or (2 * cores, 4 * cores):
+        for source in chosen.sources:
+            table = compare(chosen, names, ranks, sizes, *SOURCES[source])
+            print(f"{ranks} ranks, source {source}: {summary(table)}\n", flush=True)
 
 
-def halves() -> None:
+def halves(_: Namespace) -> None:
     """All-reduce of 16-bit floats: the speed against float32's, for the same bytes"""
     types = ("float16", "bfloat16", "float32")
     rows = alone(*options(SIZES.values()), "--type", ",".join(types), "all_reduce")
@@ -123,10 +180,10 @@ def halves() -> None:
         print_row(name, *(f"{ratio:.2f}x" for ratio in (*ratios, geometric_mean(ratios))))
 
 
-def limits() -> None:
+def limits(_: Namespace) -> None:
     """What the machine allows 2 ranks"""
-    all_reduce, flags, _, peak = alone(*options([16]), "all_reduce", "limits")
-    _, *copies, _ = alone(*options(LARGE.values()), "limits")
+    all_reduce, flags, _copy, peak = alone(*options([16]), "all_reduce", "limits")
+    copies = alone(*options(LARGE.values()), "limits")[1:-1]
     print_heading("Limit", "Median", "Least", "Most")
     for title, rows, field, digits in (
         ("Flag exchange (µs)", flags, "time_us", 3),
@@ -141,7 +198,7 @@ def limits() -> None:
     print(f"\nAn all-reduce of 16 B takes {median_ratio(all_reduce, flags):.2f} flag exchanges.")
 
 
-def level() -> None:
+def level(_: Namespace) -> None:
     """From 64 MiB to 640 MiB"""
     sizes = (64 << 20, 640 << 20)
     print_heading("Call", "GB/s at 64 MiB", "At 640 MiB", "Time a byte", "Other memory (MiB)")
@@ -161,15 +218,36 @@ def level() -> None:
         )
 
 
-PARTS: dict[str, Callable[[], None]] = {
+PARTS: dict[str, Callable[[Namespace], None]] = {
     part.__name__: part for part in (limits, pairs, shared, halves, crowded, level)
 }
 
 
+def parse_size(text: str) -> int:
+    unit = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}.get(text[-1:], 1)
+    return int(float(text.rstrip("KMG")) * unit)
+
+
+def parse_arguments() -> Namespace:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (all)")
+    parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
+    parser.add_argument("--sizes", nargs="+", type=parse_size, help="such as 200 1.5K 6M")
+    parser.add_argument("--mpis", nargs="+", choices=mpis.PACKAGES.values())
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES)
+    parser.add_argument("--ranks", nargs="+", type=int, help="of the part crowded")
+    chosen = parser.parse_args()
+    if unknown := set(chosen.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}")
+    chosen.mpis = [name for name, each in mpis.PACKAGES.items() if each in (chosen.mpis or ())]
+    return chosen
+
+
 def main() -> None:
-    for name in chosen_parts(PARTS):
+    chosen = parse_arguments()
+    for name in chosen.parts or PARTS:
         print(f"\n## {PARTS[name].__doc__}\n", flush=True)
-        PARTS[name]()
+        PARTS[name](chosen)
 
 
 if __name__ == "__main__":
