@@ -21,9 +21,9 @@ static void post(void *state, weft_batch *batch)
     weft_p2p_post(&shm(state)->p2p, batch);
 }
 
-static weft_status exchange(void *state, weft_batch *batch, void (*started)(void *), void *context)
+static weft_status exchange(void *state, weft_batch *batch)
 {
-    return weft_p2p_exchange(&shm(state)->p2p, batch, started, context);
+    return weft_p2p_exchange(&shm(state)->p2p, batch);
 }
 
 static weft_status finalize(void *state, uint64_t deadline, uint64_t timeout_ms)

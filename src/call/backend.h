@@ -18,8 +18,8 @@ typedef struct weft_backend {
     bool (*try_refuse)(void *state, const weft_call *call);
     /* Starts a batch, which ends through `on_done` even if it cannot start. */
     void (*post)(void *state, weft_batch *batch);
-    /* Starts a batch, calls `started`, and waits for the batch. */
-    weft_status (*exchange)(void *state, weft_batch *batch, void (*started)(void *), void *context);
+    /* Starts a batch, and waits for it. */
+    weft_status (*exchange)(void *state, weft_batch *batch);
     /* Fails with the first cause if the group is broken. */
     weft_status (*check)(void *state);
     /* Breaks the group with this thread's last error, and returns the first cause. */

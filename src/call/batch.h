@@ -35,6 +35,8 @@ typedef struct weft_batch {
     /* Optional: why the buffers cannot be used. Sends then carry this text, and receives discard.
      */
     const char *refusal;
+    /* Optional: called once, by the posting thread, under the back end's lock. */
+    void (*on_post)(struct weft_batch *batch);
     /* Called once, from any thread, and may free the batch. NULL for a blocking batch. */
     void (*on_done)(struct weft_batch *batch);
     /* For an asynchronous batch: until this is true, the rank's other calls restart its timeout. */

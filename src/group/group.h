@@ -16,6 +16,19 @@ typedef enum weft_stream_role {
 
 typedef struct weft_gpu weft_gpu;
 
+/* A group's counters are the sum of one tally for each kind of writer. The last two have one
+ * thread at a time, and so spare a blocking call three locked instructions. */
+typedef enum weft_tally_writer {
+    WEFT_ANY_THREAD,
+    WEFT_STREAM_HOLDER, /* of the stream for collectives on the host */
+    WEFT_LOCK_HOLDER,   /* of the back end's lock for sends and receives */
+    WEFT_TALLY_WRITERS
+} weft_tally_writer;
+
+typedef struct weft_tally {
+    _Atomic uint64_t collectives, exchanges, bytes_sent, bytes_received;
+} weft_tally;
+
 struct weft_group {
     int rank, size;
     unsigned generation;
@@ -27,8 +40,7 @@ struct weft_group {
     struct weft_root_group *root; /* NULL for a subgroup */
     bool high_priority;
     _Atomic uint64_t timeout_ms;
-    _Atomic uint64_t sequence; /* of the last collective */
-    _Atomic uint64_t exchanges, bytes_sent, bytes_received;
+    weft_tally tallies[WEFT_TALLY_WRITERS];
     _Atomic(weft_stream *) streams[2 * WEFT_STREAM_ROLES]; /* the host's, then the GPU's */
     _Atomic(weft_gpu *) gpu;                               /* NULL until the group uses a GPU */
     atomic_bool has_left, is_exiting;
@@ -81,9 +93,10 @@ weft_status weft_group_await(weft_group *group, const char *operation, weft_work
 /* Breaks the group with this thread's last error, for a rank that cannot even refuse a call. */
 weft_status weft_group_break(weft_group *group, const char *operation, weft_status status);
 
-/* Both add to the group's counters. */
-void weft_count_call(weft_group *group, const weft_call *call);
-void weft_count_ops(weft_group *group, const weft_p2p_op *ops, size_t count);
+/* Both add to the group's counters. The first returns the number of collectives so far. */
+uint64_t weft_count_call(weft_group *group, weft_tally_writer writer, const weft_call *call);
+void weft_count_ops(weft_group *group, weft_tally_writer writer, const weft_p2p_op *ops,
+                    size_t count);
 
 /* Sums the chunks of `producer` over the ranks. Call this and the next from the compound operation
  * of `call`. Nothing is consumed unless the ranks' calls agree. Inputs are added in the order of

@@ -5,6 +5,13 @@
 
 #include <stdlib.h>
 
+/* A short batch, for which its caller waits. */
+typedef struct blocking_batch {
+    weft_batch batch;
+    weft_group *group;
+    const weft_p2p_op *ops;
+} blocking_batch;
+
 /* A batch that outlives its call. */
 typedef struct async_batch {
     weft_batch batch;
@@ -126,39 +133,43 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, async_batch *
     return status;
 }
 
-static void unclaim(void *stream)
+static void count_blocking(weft_batch *batch)
 {
-    weft_stream_unclaim(stream);
+    const blocking_batch *self = (blocking_batch *)batch;
+
+    weft_count_ops(self->group, WEFT_LOCK_HOLDER, self->ops, batch->count);
 }
 
-/* Runs a short blocking batch. The claim on the stream ends once the batch has started. */
-static weft_status exchange_here(weft_group *group, weft_stream *stream, weft_call_kind kind,
-                                 const weft_p2p_op *ops, size_t count)
+static weft_status exchange_here(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
+                                 size_t count)
 {
     weft_transfer transfers[WEFT_SHORT_BATCH];
-    weft_batch batch = {.kind = kind, .transfers = transfers, .count = count};
-    const uint64_t record = prepare(group, &batch, ops, true);
-    weft_error_keep(&batch.error, group->backend->exchange(group->state, &batch, unclaim, stream));
-    return weft_close_record(record, weft_error_raise(&batch.error));
+    blocking_batch self = {
+        {.kind = kind, .transfers = transfers, .count = count, .on_post = count_blocking},
+        group,
+        ops};
+    const uint64_t record = prepare(group, &self.batch, ops, true);
+
+    return weft_close_record(record, group->backend->exchange(group->state, &self.batch));
 }
 
-/* Any other batch. It starts now if the stream is `claimed` or is running the caller. */
-WEFT_SLOW_PATH static weft_status submit_async(weft_group *group, weft_stream *stream, bool claimed,
-                                               weft_call_kind kind, const weft_p2p_op *ops,
-                                               size_t count, const weft_stream_deps *deps,
+/* Any other batch. It starts now if it `is_ready`, or if the stream is running the caller. */
+WEFT_SLOW_PATH static weft_status submit_async(weft_group *group, weft_stream *stream,
+                                               bool is_ready, weft_call_kind kind,
+                                               const weft_p2p_op *ops, size_t count,
+                                               const weft_stream_deps *deps,
                                                const weft_staging *staging, weft_work **work)
 {
     const char *name = weft_call_shapes[kind].name;
-    const bool starts_now = claimed || (deps->count == 0 && weft_stream_is_current(stream));
+    const bool starts_now = is_ready || (deps->count == 0 && weft_stream_is_current(stream));
     weft_work *handle;
-    async_batch *async = create_async(group, kind, WEFT_CHANNEL_USER, ops, count, &handle);
 
-    if (async && starts_now)
-        start(group, async);
-    if (claimed)
-        weft_stream_unclaim(stream);
+    weft_count_ops(group, WEFT_ANY_THREAD, ops, count);
+    async_batch *async = create_async(group, kind, WEFT_CHANNEL_USER, ops, count, &handle);
     if (!async)
         return weft_in(name, WEFT_ERR_RESOURCE);
+    if (starts_now)
+        start(group, async);
 
     const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, async, deps, *staging);
     if (status == WEFT_OK)
@@ -179,13 +190,12 @@ weft_status weft_group_submit_batch(weft_group *group, weft_call_kind kind, cons
     if (work || deps->count > 0)
         WEFT_TRY(group->backend->check(group->state));
 
-    weft_count_ops(group, ops, count);
-    const bool ready =
-        deps->count == 0 && !staging->copy_in && weft_stream_check_input(stream) == WEFT_OK;
-    const bool claimed = ready && weft_stream_claim(stream);
-    if (claimed && !work && count <= WEFT_SHORT_BATCH)
-        return exchange_here(group, stream, kind, ops, count);
-    return submit_async(group, stream, claimed, kind, ops, count, deps, staging, work);
+    /* The stream need not be claimed, since the back end's lock orders concurrent batches. */
+    const bool is_ready = deps->count == 0 && !staging->copy_in && !weft_stream_has_tasks(stream) &&
+                          weft_stream_check_input(stream) == WEFT_OK;
+    if (is_ready && !work && count <= WEFT_SHORT_BATCH)
+        return exchange_here(group, kind, ops, count);
+    return submit_async(group, stream, is_ready, kind, ops, count, deps, staging, work);
 }
 
 weft_status weft_group_post_control(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
@@ -202,6 +212,6 @@ weft_status weft_group_post_control(weft_group *group, weft_call_kind kind, cons
 weft_status weft_group_post(weft_group *group, weft_call_kind kind, const weft_p2p_op *ops,
                             size_t count, weft_work **work)
 {
-    weft_count_ops(group, ops, count);
+    weft_count_ops(group, WEFT_ANY_THREAD, ops, count);
     return weft_group_post_control(group, kind, ops, count, work);
 }

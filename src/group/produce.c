@@ -201,8 +201,9 @@ static void count_bytes(weft_group *group, const weft_producer *producer)
         own += owner == group->rank ? run.count : 0;
     }
     const size_t sent = producer->find_owner ? producer->count - own : peers * own;
-    atomic_fetch_add_explicit(&group->bytes_sent, sent * sizeof(float), memory_order_relaxed);
-    atomic_fetch_add_explicit(&group->bytes_received, peers * own * sizeof(float),
+    weft_tally *tally = &group->tallies[WEFT_ANY_THREAD];
+    atomic_fetch_add_explicit(&tally->bytes_sent, sent * sizeof(float), memory_order_relaxed);
+    atomic_fetch_add_explicit(&tally->bytes_received, peers * own * sizeof(float),
                               memory_order_relaxed);
 }
 

@@ -9,15 +9,14 @@
 static const weft_stream_deps no_deps;
 static const weft_staging no_staging;
 
-static uint64_t take_number(weft_group *group, weft_call *call,
+static uint64_t take_number(weft_group *group, weft_tally_writer writer, weft_call *call,
                             const char name[WEFT_RECORD_NAME_BYTES], bool started)
 {
     size_t count = call->count;
 
     for (int peer = 0; weft_shape_of(call)->uneven && peer < group->size; peer++)
         count += weft_call_receives(call, group->rank, peer, group->size);
-    weft_count_call(group, call);
-    call->sequence = atomic_fetch_add_explicit(&group->sequence, 1, memory_order_relaxed) + 1;
+    call->sequence = weft_count_call(group, writer, call);
     call->timeout_ms = weft_group_call_timeout(group);
     return weft_record_open(name, WEFT_TRACK_COLLECTIVE, group->key.address, call->sequence,
                             count * weft_dtype_size(call->dtype), started);
@@ -86,7 +85,8 @@ WEFT_SLOW_PATH weft_status weft_group_refuse(weft_group *group, const char *oper
                                              weft_status status)
 {
     weft_call call = {.kind = WEFT_CALL_REFUSED};
-    const uint64_t record = take_number(group, &call, weft_record_name_of(operation).chars, true);
+    const uint64_t record =
+        take_number(group, WEFT_ANY_THREAD, &call, weft_record_name_of(operation).chars, true);
     return refuse_numbered(group, operation, call, record, status);
 }
 
@@ -122,7 +122,7 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *ca
 static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *call, bool claimed)
 {
     const char *name = weft_shape_of(call)->name;
-    const uint64_t record = take_number(group, call, name, true);
+    const uint64_t record = take_number(group, WEFT_STREAM_HOLDER, call, name, true);
     weft_status status = weft_order_report_input(group, name, weft_stream_check_input(stream));
     const bool is_plain = status == WEFT_OK && !weft_serial_has_entries();
 
@@ -151,7 +151,7 @@ WEFT_SLOW_PATH static weft_status submit_queued(weft_group *group, weft_stream *
                 WEFT_ERR_ABORTED,
                 "a signal handler called it in the middle of another collective of the group"));
     const weft_status broken = group->backend->check(group->state);
-    *record = take_number(group, call, name, broken != WEFT_OK);
+    *record = take_number(group, WEFT_ANY_THREAD, call, name, broken != WEFT_OK);
     return broken != WEFT_OK ? weft_close_record(*record, broken)
                              : enqueue(group, stream, call, *record, deps, staging, work);
 }

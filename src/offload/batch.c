@@ -119,7 +119,7 @@ static weft_status compare(weft_device_op *device_op, void *arguments)
                                                        2 * batch->count, &device_op->comparison);
     free(messages);
     WEFT_TRY(status);
-    weft_count_ops(group, batch->ops, batch->count);
+    weft_count_ops(group, WEFT_ANY_THREAD, batch->ops, batch->count);
     device_op->record = weft_record_open(weft_record_name_of(device_op->base.task.operation).chars,
                                          WEFT_TRACK_P2P, group->key.address, 0, bytes, false);
     return WEFT_OK;

@@ -67,6 +67,8 @@ WEFT_FAST_PATH void weft_p2p_post(weft_p2p *self, weft_batch *batch)
     if (batch->channel == WEFT_CHANNEL_USER)
         weft_monitor_note_call(self->monitor, batch->kind, 0);
     pthread_mutex_lock(&self->lock);
+    if (batch->on_post)
+        batch->on_post(batch);
     const weft_status status = admit(self, batch);
     /* These are read now, since an asynchronous batch may be freed as soon as it starts. */
     const bool has_local = batch->has_local, has_remote = batch->has_remote;
@@ -90,11 +92,9 @@ WEFT_FAST_PATH void weft_p2p_post(weft_p2p *self, weft_batch *batch)
         weft_p2p_wake(self);
 }
 
-weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch, void (*started)(void *),
-                              void *context)
+weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch)
 {
     weft_p2p_post(self, batch);
-    started(context);
     /* The wait tells the net thread that a caller is polling, so a remote batch never skips it. */
     if (!batch->has_remote && atomic_load(&batch->done))
         return weft_error_raise(&batch->error);

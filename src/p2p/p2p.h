@@ -15,8 +15,7 @@ void weft_p2p_close(weft_p2p *self);
 
 /* As in weft_backend. */
 void weft_p2p_post(weft_p2p *self, weft_batch *batch);
-weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch, void (*started)(void *),
-                              void *context);
+weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch);
 weft_status weft_p2p_finalize(weft_p2p *self, uint64_t deadline, uint64_t timeout_ms);
 
 #endif
