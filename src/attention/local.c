@@ -25,12 +25,17 @@ weft_span weft_kv_heads_of(const weft_shape *shape, weft_span heads)
         first, heads.count > 0 ? weft_divide_up(heads.start + heads.count, group) - first : 0};
 }
 
+/* The short tile is the first, which under a causal mask has the least work. */
 size_t weft_tiles_cut(weft_span tokens, weft_span *tiles)
 {
     const size_t count = weft_divide_up(tokens.count, WEFT_TILE_QUERIES);
 
-    for (size_t i = 0; tiles && i < count; i++)
-        tiles[i] = weft_span_window(tokens, i * WEFT_TILE_QUERIES, WEFT_TILE_QUERIES);
+    for (size_t i = count, left = tokens.count; tiles && i > 0; i--) {
+        const size_t queries = weft_min(left, WEFT_TILE_QUERIES);
+
+        left -= queries;
+        tiles[i - 1] = (weft_span){tokens.start + left, queries};
+    }
     return count;
 }
 

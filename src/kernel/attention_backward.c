@@ -1,18 +1,20 @@
 /* The backward pass of attention, for one tile of queries. */
+#include "kernel/exp2.h"
 #include "kernel/operands.h"
 
 enum {
     /* Key tiles go to the parts in stripes, so that a narrow mask's queries touch few parts. */
     STRIPE_TILES = 4,
     /* Row stride of the weights: an odd number of cache lines, to spread rows over all sets. */
-    TILE_STRIDE = WEFT_TILE_QUERIES | WEFT_WIDEST_VECTOR,
+    TILE_STRIDE = WEFT_BACKWARD_QUERIES | WEFT_WIDEST_VECTOR,
 };
 
 /* A tile of queries, and the scratch arrays that each key tile uses. */
 typedef struct workspace {
-    _Alignas(WEFT_CACHE_LINE) float lse[WEFT_TILE_QUERIES], delta[WEFT_TILE_QUERIES];
+    _Alignas(WEFT_CACHE_LINE) float lse[WEFT_BACKWARD_QUERIES], delta[WEFT_BACKWARD_QUERIES];
     query_tile tile;
-    float *weights, *grads, *spare; /* [key][query] */
+    float *weights, *grads;             /* [key][query] */
+    float *weights_along, *grads_along; /* the same arrays, or copies paired along the queries */
     float *k_spare, *v_spare;
     float *q_rows, *grad_out_rows;
     float *q_columns, *grad_out_columns, *grad_q_columns; /* panel after panel */
@@ -24,14 +26,16 @@ static void lay_out(workspace *self, const weft_head *head, float *scratch)
 
     self->weights = scratch;
     self->grads = self->weights + tile_floats;
-    self->spare = self->grads + tile_floats;
-    self->k_spare = self->spare + tile_floats;
+    float *const pairs = self->grads + tile_floats;
+    self->weights_along = uses_pairs(head) ? pairs : self->weights;
+    self->grads_along = uses_pairs(head) ? pairs + WEFT_BACKWARD_QUERIES / 2 : self->grads;
+    self->k_spare = pairs + tile_floats;
     self->v_spare = self->k_spare + WEFT_TILE_KEYS * row_stride(head);
     self->q_rows = self->v_spare + WEFT_TILE_KEYS * row_stride(head);
-    self->grad_out_rows = self->q_rows + WEFT_TILE_QUERIES * row_stride(head);
-    self->q_columns = self->grad_out_rows + WEFT_TILE_QUERIES * row_stride(head);
-    self->grad_out_columns = self->q_columns + WEFT_TILE_QUERIES * head->size;
-    self->grad_q_columns = self->grad_out_columns + WEFT_TILE_QUERIES * head->size;
+    self->grad_out_rows = self->q_rows + WEFT_BACKWARD_QUERIES * row_stride(head);
+    self->q_columns = self->grad_out_rows + WEFT_BACKWARD_QUERIES * row_stride(head);
+    self->grad_out_columns = self->q_columns + WEFT_BACKWARD_QUERIES * head->size;
+    self->grad_q_columns = self->grad_out_columns + WEFT_BACKWARD_QUERIES * head->size;
 }
 
 static void pack_rows(float *to, const weft_head *head, weft_rows from, weft_span queries)
@@ -68,30 +72,64 @@ static void pack_queries(workspace *self, const weft_head *head)
     }
 }
 
-/* Turns scores into weights, and the weights' gradients into the unscaled scores' gradients. */
-static void softmax_backward(const workspace *self, const weft_head *head, weft_span lanes,
-                             weft_span keys)
+/* Turns some keys' scores into weights, and the weights' gradients into the unscaled scores'
+ * gradients. `keys` are an even number. */
+WEFT_INLINE void compute_weights(const workspace *self, const weft_head *head, weft_span keys,
+                                 size_t lane, size_t vectors, bool pairs)
 {
     const float factor = score_factor(head), scale = head->scale;
-    float *const scores = self->weights + keys.start * TILE_STRIDE;
-    float *const grads = self->grads + keys.start * TILE_STRIDE;
+    const size_t start = keys.start * TILE_STRIDE;
+    float *const scores = self->weights + start + lane, *const grads = self->grads + start + lane;
+    float *const pair_weights = self->weights_along + start + lane / 2;
+    float *const pair_grads = self->grads_along + start + lane / 2;
+    const float *const lse = self->lse + lane, *const delta = self->delta + lane;
 
-    for (size_t lane = lanes.start; lane < lanes.start + lanes.count; lane += LANES) {
-        const vec lse = vec_load(&self->lse[lane]), delta = vec_load(&self->delta[lane]);
-#pragma GCC unroll 2
-        for (size_t at = lane; at < keys.count * TILE_STRIDE; at += TILE_STRIDE) {
-            const vec weight = vec_exp2(vec_load(scores + at) * factor - lse, 1);
-            vec_store(scores + at, weight);
-            vec_store(grads + at, weight * (vec_load(grads + at) * scale - delta));
+    for (size_t row = 0; row < keys.count; row += 2) {
+        vec x[EXP2_MOST_VECTORS];
+
+#pragma GCC unroll 6
+        for (size_t i = 0; i < 2 * vectors; i++)
+            x[i] = vec_load(scores + (row + i % 2) * TILE_STRIDE + i / 2 * LANES) * factor -
+                   vec_load(lse + i / 2 * LANES);
+        exp2_each(x, 2 * vectors, 1, pairs);
+#pragma GCC unroll 6
+        for (size_t i = 0; i < 2 * vectors; i++) {
+            const size_t at = (row + i % 2) * TILE_STRIDE, column = i / 2 * LANES;
+            const vec weight = x[i];
+
+            x[i] = weight * (vec_load(grads + at + column) * scale - vec_load(delta + column));
+            if (pairs) {
+                vec_store_pairs(pair_weights + at + column / 2, weight);
+                vec_store_pairs(pair_grads + at + column / 2, x[i]);
+            } else {
+                vec_store(scores + at + column, weight);
+            }
         }
+#pragma GCC unroll 3
+        for (size_t j = 0; j < vectors; j++)
+            store_rows((matrix){grads + j * LANES, TILE_STRIDE}, row, x[2 * j], x[2 * j + 1],
+                       pairs);
     }
 }
 
-static void clear_keys(const workspace *self, size_t lane, size_t first, size_t end)
+WEFT_INLINE void softmax_backward(const workspace *self, const weft_head *head, weft_span keys,
+                                  weft_span lanes, bool pairs)
 {
+    if (lanes.count == PANEL)
+        compute_weights(self, head, keys, lanes.start, PANEL_VECTORS, pairs);
+    else
+        for (size_t lane = 0; lane < lanes.count; lane += LANES)
+            compute_weights(self, head, keys, lanes.start + lane, 1, pairs);
+}
+
+static void clear_keys(const workspace *self, const weft_head *head, size_t lane, size_t first,
+                       size_t end)
+{
+    const size_t bytes = depth_of(head, PANEL) * sizeof(float);
+
     for (size_t key = first; key < end; key++) {
-        memset(self->weights + key * TILE_STRIDE + lane, 0, PANEL * sizeof(float));
-        memset(self->grads + key * TILE_STRIDE + lane, 0, PANEL * sizeof(float));
+        memset(self->weights_along + key * TILE_STRIDE + depth_of(head, lane), 0, bytes);
+        memset(self->grads_along + key * TILE_STRIDE + depth_of(head, lane), 0, bytes);
     }
 }
 
@@ -102,16 +140,23 @@ static void compute_panel_weights(const workspace *self, const weft_head *head, 
     const query_panel *panel = &self->tile.panels[index];
     const weft_span seen = keys_seen(panel, keys);
     const size_t lane = index * PANEL, at = seen.start * TILE_STRIDE + lane;
-    const matrix scores = {self->weights + at, TILE_STRIDE};
+    const matrix scores = {self->weights + at, TILE_STRIDE},
+                 grads = {self->grads + at, TILE_STRIDE};
+    const weft_product of_grads =
+        dot_keys(grads, head, v, seen, self->grad_out_columns + lane * head->size, panel,
+                 panel_lines(head->grad_v, keys, &self->tile, index));
+    const weft_product of_scores = dot_keys(
+        scores, head, k, seen, self->q_columns + lane * head->size, panel, (weft_lines){0});
 
-    dot_keys((matrix){self->grads + at, TILE_STRIDE}, head, v, seen,
-             self->grad_out_columns + lane * head->size, panel,
-             panel_lines(head->grad_v, keys, index));
-    dot_keys(scores, head, k, seen, self->q_columns + lane * head->size, panel, (weft_lines){0});
+    WEFT_PER_ISA(weft_multiply_by_panel)(&of_grads);
+    WEFT_PER_ISA(weft_multiply_by_panel)(&of_scores);
     mask_scores(scores, panel, (weft_span){keys->position + seen.start, seen.count});
-    softmax_backward(self, head, (weft_span){lane, panel->width}, seen);
-    clear_keys(self, lane, 0, seen.start);
-    clear_keys(self, lane, seen.start + seen.count, keys->count);
+    pad_to_even(grads, seen.count, 0);
+    const weft_span even = {seen.start, pad_to_even(scores, seen.count, -INFINITY)};
+    WITH_CONSTANT_PAIRS(uses_pairs(head), softmax_backward, self, head, even,
+                        (weft_span){lane, panel->width});
+    clear_keys(self, head, lane, 0, seen.start);
+    clear_keys(self, head, lane, seen.start + seen.count, keys->count);
 }
 
 /* block[key] += the sum of weights[key][query] * rows[query]. */
@@ -121,13 +166,10 @@ static void add_weighted_queries(weft_rows block, const workspace *self, const w
 {
     const size_t queries = self->tile.queries.count;
 
-    for (size_t key = 0; uses_pairs(head) && key < keys->count; key++)
-        weft_narrow(WEFT_BFLOAT16, self->spare + key * TILE_STRIDE, weights + key * TILE_STRIDE,
-                    weft_round_up(queries, LANES));
     WEFT_PER_ISA(weft_add_to_rows)(&(weft_product){.rows = keys->count,
                                                    .columns = weft_round_up(head->size, LANES),
                                                    .depth = depth_of(head, queries),
-                                                   .a = uses_pairs(head) ? self->spare : weights,
+                                                   .a = weights,
                                                    .a_row_stride = TILE_STRIDE,
                                                    .b = rows,
                                                    .b_stride = row_stride(head),
@@ -146,9 +188,9 @@ static void process_key_tile(const workspace *self, const weft_head *head, const
 
     for (size_t i = 0; i < tile->panel_count; i++)
         compute_panel_weights(self, head, i, k, v, keys);
-    add_weighted_queries(head->grad_v, self, head, self->weights, self->grad_out_rows, keys,
+    add_weighted_queries(head->grad_v, self, head, self->weights_along, self->grad_out_rows, keys,
                          lines_of(head->grad_k, keys));
-    add_weighted_queries(head->grad_k, self, head, self->grads, self->q_rows, keys,
+    add_weighted_queries(head->grad_k, self, head, self->grads_along, self->q_rows, keys,
                          lines_of(head->v, next));
 
     const matrix down = keys_down(head, k, keys, self->k_spare);
@@ -156,7 +198,7 @@ static void process_key_tile(const workspace *self, const weft_head *head, const
         const weft_span seen = keys_seen(&tile->panels[i], keys);
         add_weighted_keys(self->grad_q_columns + i * PANEL * head->size, NULL, head, down, seen,
                           (matrix){self->grads + seen.start * TILE_STRIDE + i * PANEL, TILE_STRIDE},
-                          &tile->panels[i], panel_lines(head->k, next, i));
+                          &tile->panels[i], panel_lines(head->k, next, tile, i));
     }
 }
 
@@ -185,8 +227,8 @@ static key_tile next_tile_of_part(const weft_head *head, const query_tile *tile,
     return keys;
 }
 
-void WEFT_PER_ISA(weft_attention_backward)(const weft_head *head, weft_span queries, size_t part,
-                                           size_t parts, float *scratch)
+static void process_queries(const weft_head *head, weft_span queries, size_t part, size_t parts,
+                            float *scratch)
 {
     workspace self = {0};
     key_cursor cursor = {0};
@@ -204,4 +246,12 @@ void WEFT_PER_ISA(weft_attention_backward)(const weft_head *head, weft_span quer
     }
     for (size_t i = 0; i < self.tile.panel_count; i++)
         add_to_grad_q(&self, head, i);
+}
+
+void WEFT_PER_ISA(weft_attention_backward)(const weft_head *head, weft_span queries, size_t part,
+                                           size_t parts, float *scratch)
+{
+    for (size_t skip = 0; skip < queries.count; skip += WEFT_BACKWARD_QUERIES)
+        process_queries(head, weft_span_window(queries, skip, WEFT_BACKWARD_QUERIES), part, parts,
+                        scratch);
 }

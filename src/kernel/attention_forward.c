@@ -1,52 +1,6 @@
 /* The forward pass of attention, for one tile of queries. */
 #include "kernel/operands.h"
-
-/* The online softmax of a panel's queries: the weights so far are 2^((score - max) * factor), and
- * add up to `sum`. */
-typedef struct softmax {
-    float max[PANEL], sum[PANEL];
-    float rescale[PANEL]; /* the factor that the latest max applies to older weights */
-} softmax;
-
-/* Turns scores into weights. The vectors of a row are independent chains. */
-WEFT_INLINE void compute_weights(softmax *state, float *scores, size_t rows, size_t vectors,
-                                 float factor)
-{
-    vec max[PANEL_VECTORS], sum[PANEL_VECTORS];
-
-    for (size_t j = 0; j < vectors; j++) {
-        max[j] = vec_load(state->max + j * LANES);
-        sum[j] = (vec){0};
-    }
-    for (const float *row = scores; row < scores + rows * PANEL; row += PANEL)
-        for (size_t j = 0; j < vectors; j++)
-            max[j] = vec_max(vec_load(row + j * LANES), max[j]);
-    for (float *row = scores; row < scores + rows * PANEL; row += PANEL) {
-#pragma GCC unroll 3
-        for (size_t j = 0; j < vectors; j++) {
-            const vec weight = vec_exp2(vec_load(row + j * LANES) - max[j], factor);
-            vec_store(row + j * LANES, weight);
-            sum[j] += weight;
-        }
-    }
-    for (size_t j = 0, lane = 0; j < vectors; j++, lane += LANES) {
-        const vec rescale = vec_exp2(vec_load(state->max + lane) - max[j], factor);
-
-        vec_store(state->max + lane, max[j]);
-        vec_store(state->rescale + lane, rescale);
-        vec_store(state->sum + lane, vec_load(state->sum + lane) * rescale + sum[j]);
-    }
-}
-
-static void softmax_add(softmax *state, float *scores, size_t rows, size_t width, float factor)
-{
-    if (width == PANEL)
-        compute_weights(state, scores, rows, PANEL_VECTORS, factor);
-    else if (width > LANES)
-        compute_weights(state, scores, rows, 2, factor);
-    else
-        compute_weights(state, scores, rows, 1, factor);
-}
+#include "kernel/softmax.h"
 
 /* Merges this block's result into the output, in proportion to their softmax sums. */
 static void merge(const weft_head *head, const query_panel *panel, const softmax *state,
@@ -58,11 +12,13 @@ static void merge(const weft_head *head, const query_panel *panel, const softmax
         float *out = weft_row(head->out, panel->queries.start + lane);
         float old_factor, new_factor;
 
-        if (state->sum[lane] == 0)
+        if (state->sums.exact[lane] == 0)
             continue;
         weft_merge_factors(weft_row(head->lse, panel->queries.start + lane),
-                           (double)state->max[lane] * score_factor(head), state->sum[lane],
+                           (double)state->base[lane] * score_factor(head), state->sums.exact[lane],
                            &old_factor, &new_factor);
+        if (uses_pairs(head))
+            new_factor *= state->sums.exact[lane] / state->sums.rounded[lane];
 #pragma omp simd
         for (size_t d = 0; d < head->size; d++)
             out[d] = out[d] * old_factor + rows.data[lane * rows.stride + d] * new_factor;
@@ -76,8 +32,7 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
     const matrix scores = {v_spare + key_floats, PANEL};
     float *const q_columns = scores.data + (size_t)WEFT_TILE_KEYS * PANEL;
     float *const out_columns = q_columns + head->size * WEFT_TILE_QUERIES;
-    const float factor = score_factor(head);
-    _Alignas(WEFT_CACHE_LINE) softmax states[TILE_PANELS] = {0};
+    softmax states[TILE_PANELS];
     key_cursor cursor = {0};
     query_tile tile;
 
@@ -88,9 +43,7 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
     for (size_t i = 0; i < tile.panel_count; i++) {
         pack_columns(q_columns + i * panel_floats, head, head->q, &tile.panels[i],
                      score_sign(head));
-        /* Finite, so that a masked score minus the max is -infinity and not NaN. */
-        for (size_t lane = 0; lane < PANEL; lane++)
-            states[i].max[lane] = -FLT_MAX;
+        softmax_init(&states[i], score_factor(head));
     }
     memset(out_columns, 0, tile.panel_count * panel_floats * sizeof(float));
 
@@ -105,12 +58,13 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
 
             if (seen.count == 0)
                 continue;
-            dot_keys(scores, head, k, seen, q_columns + i * panel_floats, panel,
-                     panel_lines(head->k, &next, i));
-            mask_scores(scores, panel, (weft_span){keys.position + seen.start, seen.count});
-            softmax_add(&states[i], scores.data, seen.count, panel->width, factor);
-            add_weighted_keys(out_columns + i * panel_floats, states[i].rescale, head, v, seen,
-                              scores, panel, panel_lines(head->v, &next, i));
+            const weft_product product =
+                dot_keys(scores, head, k, seen, q_columns + i * panel_floats, panel,
+                         panel_lines(head->k, &next, &tile, i));
+            const float *rescale = WEFT_PER_ISA(weft_softmax_add)(&states[i], &product, panel,
+                                                                  keys.position + seen.start);
+            add_weighted_keys(out_columns + i * panel_floats, rescale, head, v, seen, scores, panel,
+                              panel_lines(head->v, &next, &tile, i));
         }
         keys = next;
     }

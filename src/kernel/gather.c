@@ -28,18 +28,30 @@ WEFT_INLINE void gather_singly(weft_dtype dtype, float *to, size_t stride, weft_
                 read_one(dtype, weft_matrix_from(from, dtype, row, column).data);
 }
 
+/* In each quad, two lanes of `a` and then two of `b`, which two bits of `lanes` each choose. */
+#if defined(__AVX512F__)
+#define SHUFFLE _mm512_shuffle_ps
+#elif defined(__AVX2__)
+#define SHUFFLE _mm256_shuffle_ps
+#else
+#define SHUFFLE(a, b, lanes) \
+    ((vec){(a)[(lanes) & 3], (a)[(lanes) >> 2 & 3], (b)[(lanes) >> 4 & 3], (b)[(lanes) >> 6]})
+#endif
+
 /* Transposes SQUARE dense columns of LANES rows. */
 WEFT_INLINE void transpose(weft_dtype dtype, float *to, size_t stride, weft_matrix from)
 {
-    vec columns[SQUARE];
+    vec x[SQUARE];
 
     for (size_t i = 0; i < SQUARE; i++)
-        columns[i] = vec_widen(dtype, weft_matrix_from(from, dtype, 0, i).data);
+        x[i] = vec_widen(dtype, weft_matrix_from(from, dtype, 0, i).data);
+    const vec low01 = SHUFFLE(x[0], x[1], 0x44), high01 = SHUFFLE(x[0], x[1], 0xee);
+    const vec low23 = SHUFFLE(x[2], x[3], 0x44), high23 = SHUFFLE(x[2], x[3], 0xee);
+    const vec rows[SQUARE] = {SHUFFLE(low01, low23, 0x88), SHUFFLE(low01, low23, 0xdd),
+                              SHUFFLE(high01, high23, 0x88), SHUFFLE(high01, high23, 0xdd)};
 #pragma GCC unroll 16
-    for (size_t row = 0; row < LANES; row++) {
-        const quad four = {columns[0][row], columns[1][row], columns[2][row], columns[3][row]};
-        memcpy(to + row * stride, &four, sizeof four);
-    }
+    for (size_t row = 0; row < LANES; row++)
+        memcpy(to + row * stride, (const quad *)&rows[row % SQUARE] + row / SQUARE, sizeof(quad));
 }
 
 WEFT_INLINE void gather_columns(weft_dtype dtype, float *to, size_t stride, weft_matrix from,

@@ -9,7 +9,8 @@
 #include <math.h>
 
 enum {
-    WEFT_TILE_QUERIES = 96,
+    WEFT_TILE_QUERIES = 192,
+    WEFT_BACKWARD_QUERIES = 96, /* at a time, since the backward pass keeps more for each query */
     WEFT_TILE_KEYS = 120,
     WEFT_WIDEST_VECTOR = 16, /* floats */
     WEFT_LONGEST_ROW = 256,
@@ -48,10 +49,11 @@ static inline size_t weft_padded_size(size_t head_size)
     return weft_round_up(head_size, WEFT_WIDEST_VECTOR);
 }
 
-/* Floats of cache-aligned scratch memory that a call of either attention kernel needs. */
+/* Floats of cache-aligned scratch memory that a call of either attention kernel needs. The
+ * backward pass needs more. */
 static inline size_t weft_tile_scratch(size_t head_size)
 {
-    const size_t queries = WEFT_TILE_QUERIES + WEFT_WIDEST_VECTOR;
+    const size_t queries = WEFT_BACKWARD_QUERIES + WEFT_WIDEST_VECTOR;
     const size_t size = weft_padded_size(head_size) + WEFT_WIDEST_VECTOR;
     return (3 * queries + 2 * size) * WEFT_TILE_KEYS + 5 * size * queries;
 }

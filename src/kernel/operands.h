@@ -38,6 +38,17 @@ static inline float score_sign(const weft_head *head)
     return copysignf(1, head->scale);
 }
 
+/* Stores a vector of `row`, which is even, and of the next row, for a product down the columns. */
+WEFT_INLINE void store_rows(matrix to, size_t row, vec first, vec second, bool pairs)
+{
+    if (pairs) {
+        vec_store(to.data + row / 2 * to.stride, vec_pair(first, second));
+    } else {
+        vec_store(to.data + row * to.stride, first);
+        vec_store(to.data + (row + 1) * to.stride, second);
+    }
+}
+
 /* In place, if the head uses pairs: row i becomes rows 2i and 2i + 1. */
 static inline void pair_down(const weft_head *head, matrix m, size_t rows, size_t columns)
 {
@@ -100,7 +111,12 @@ static inline matrix keys_down(const weft_head *head, matrix along, const key_ti
         const uint16_t *low = (const uint16_t *)(along.data + key * along.stride);
         const uint16_t *high = last ? low : low + 2 * along.stride;
         float *restrict to = spare + key / 2 * stride;
-        for (size_t d = 0; d < size; d++)
+        size_t d = 0;
+
+        for (; !last && d + LANES <= size; d += LANES)
+            vec_store(to + d, (vec)((uvec)vec_widen(WEFT_BFLOAT16, low + d) >> 16 |
+                                    (uvec)vec_widen(WEFT_BFLOAT16, high + d)));
+        for (; d < size; d++)
             to[d] = weft_bits_float(low[d] | (last ? 0 : (uint32_t)high[d] << 16));
     }
     return (matrix){spare, stride};
@@ -113,38 +129,38 @@ static inline weft_lines lines_of(weft_rows block, const key_tile *keys)
                         keys->count * (size_t)block.stride / WEFT_CACHE_LINE};
 }
 
-static inline weft_lines panel_lines(weft_rows block, const key_tile *keys, size_t panel)
+static inline weft_lines panel_lines(weft_rows block, const key_tile *keys, const query_tile *tile,
+                                     size_t panel)
 {
     const weft_lines all = lines_of(block, keys);
-    const size_t each = all.count / TILE_PANELS;
+    const size_t each = weft_divide_up(all.count, tile->panel_count);
 
     return (weft_lines){all.start + panel * each * WEFT_CACHE_LINE, each};
 }
 
-/* to[key][query] = along[keys.start + key] . columns[query]. */
-static inline void dot_keys(matrix to, const weft_head *head, matrix along, weft_span keys,
-                            const float *columns, const query_panel *panel, weft_lines ahead)
+/* The product to[key][query] = along[keys.start + key] . columns[query]. */
+static inline weft_product dot_keys(matrix to, const weft_head *head, matrix along, weft_span keys,
+                                    const float *columns, const query_panel *panel,
+                                    weft_lines ahead)
 {
-    WEFT_PER_ISA(weft_multiply_by_panel)(
-        &(weft_product){.rows = keys.count,
-                        .columns = panel->width,
-                        .depth = depth_of(head, head->size),
-                        .a = along.data + keys.start * along.stride,
-                        .a_row_stride = along.stride,
-                        .b = columns,
-                        .c = to.data,
-                        .c_stride = to.stride,
-                        .pairs = uses_pairs(head),
-                        .ahead = ahead});
+    return (weft_product){.rows = keys.count,
+                          .columns = panel->width,
+                          .depth = depth_of(head, head->size),
+                          .a = along.data + keys.start * along.stride,
+                          .a_row_stride = along.stride,
+                          .b = columns,
+                          .c = to.data,
+                          .c_stride = to.stride,
+                          .pairs = uses_pairs(head),
+                          .ahead = ahead};
 }
 
 /* columns[query] = columns[query] * rescale[query] + the sum of weights[key][query] *
- * down[keys.start + key]. This overwrites the weights. */
+ * down[keys.start + key]. The weights come from store_rows. */
 static inline void add_weighted_keys(float *columns, const float *rescale, const weft_head *head,
                                      matrix down, weft_span keys, matrix weights,
                                      const query_panel *panel, weft_lines ahead)
 {
-    pair_down(head, weights, keys.count, panel->width);
     WEFT_PER_ISA(weft_add_to_panel)(
         &(weft_product){.rows = head->size,
                         .columns = panel->width,

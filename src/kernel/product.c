@@ -1,24 +1,4 @@
-#include "kernel/product_block.h"
-
-typedef struct prefetcher {
-    weft_lines left;
-    size_t each;
-} prefetcher;
-
-WEFT_INLINE prefetcher prefetcher_for(weft_lines lines, size_t blocks)
-{
-    return (prefetcher){lines, weft_divide_up(lines.count, weft_max(blocks, 1))};
-}
-
-/* Prefetches a few lines before each block. All at once, they would delay the product's loads. */
-WEFT_INLINE void prefetch_some(prefetcher *self)
-{
-    for (size_t line = weft_min(self->each, self->left.count); line > 0; line--) {
-        __builtin_prefetch(self->left.start, 0, 2);
-        self->left.start += WEFT_CACHE_LINE;
-        self->left.count--;
-    }
-}
+#include "kernel/product_steps.h"
 
 WEFT_INLINE void multiply_down(const weft_product *p, bool pairs, size_t column, size_t rows,
                                size_t vectors, prefetcher *ahead)
@@ -27,15 +7,18 @@ WEFT_INLINE void multiply_down(const weft_product *p, bool pairs, size_t column,
     size_t row = 0;
 
     for (; row + rows <= p->rows; row += rows) {
-        prefetch_some(ahead);
-        multiply_block(p, format, row, column, rows, vectors);
+        block_cursor at = block_at(p, row, column, rows, vectors, pairs);
+        vec sums[MAX_ROWS][MAX_VECTORS] = {0};
+
+        add_last_steps(sums, p, &at, ahead);
+        store_block(p, sums, row, column, rows, vectors);
     }
     multiply_last_rows(p, format, row, column, rows, vectors);
 }
 
 WEFT_INLINE void multiply_one_panel(const weft_product *p, bool pairs)
 {
-    prefetcher ahead = prefetcher_for(p->ahead, p->rows / PANEL_ROWS);
+    prefetcher ahead = prefetcher_for(p, p->rows / PANEL_ROWS);
 
     if (p->columns == PANEL)
         multiply_down(p, pairs, 0, PANEL_ROWS, PANEL_VECTORS, &ahead);
@@ -47,8 +30,7 @@ WEFT_INLINE void multiply_one_panel(const weft_product *p, bool pairs)
 
 WEFT_INLINE void multiply_across(const weft_product *p, bool pairs)
 {
-    prefetcher ahead =
-        prefetcher_for(p->ahead, p->rows / BLOCK_ROWS * (p->columns / BLOCK_COLUMNS));
+    prefetcher ahead = prefetcher_for(p, p->rows / BLOCK_ROWS * (p->columns / BLOCK_COLUMNS));
     size_t column = 0;
 
     for (; column + BLOCK_COLUMNS <= p->columns; column += BLOCK_COLUMNS)
@@ -60,9 +42,6 @@ WEFT_INLINE void multiply_across(const weft_product *p, bool pairs)
         multiply_down(p, pairs, column, MAX_ROWS, 1, &ahead);
 }
 
-#define WITH_CONSTANT_PAIRS(function, p) \
-    (HAS_PAIRS && (p)->pairs ? function(p, true) : function(p, false))
-
 /* These functions restate their contracts' strides, so that the loops see constants. */
 
 void WEFT_PER_ISA(weft_multiply_by_panel)(const weft_product *product)
@@ -72,7 +51,7 @@ void WEFT_PER_ISA(weft_multiply_by_panel)(const weft_product *product)
     p.a_depth_stride = 1;
     p.b_stride = PANEL;
     p.add = false;
-    WITH_CONSTANT_PAIRS(multiply_one_panel, &p);
+    WITH_CONSTANT_PAIRS(p.pairs, multiply_one_panel, &p);
 }
 
 void WEFT_PER_ISA(weft_add_to_panel)(const weft_product *product)
@@ -82,7 +61,7 @@ void WEFT_PER_ISA(weft_add_to_panel)(const weft_product *product)
     p.a_row_stride = 1;
     p.c_stride = PANEL;
     p.add = true;
-    WITH_CONSTANT_PAIRS(multiply_one_panel, &p);
+    WITH_CONSTANT_PAIRS(p.pairs, multiply_one_panel, &p);
 }
 
 void WEFT_PER_ISA(weft_add_to_rows)(const weft_product *product)
@@ -92,5 +71,5 @@ void WEFT_PER_ISA(weft_add_to_rows)(const weft_product *product)
     p.a_depth_stride = 1;
     p.add = true;
     p.rescale = NULL;
-    WITH_CONSTANT_PAIRS(multiply_across, &p);
+    WITH_CONSTANT_PAIRS(p.pairs, multiply_across, &p);
 }

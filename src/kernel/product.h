@@ -37,6 +37,10 @@ typedef struct weft_product {
     weft_lines ahead;     /* optional: what the next product reads, to prefetch meanwhile */
 } weft_product;
 
+/* Calls an inline `function` with `pairs` as its last argument, and a constant. */
+#define WITH_CONSTANT_PAIRS(pairs, function, ...) \
+    (HAS_PAIRS && (pairs) ? function(__VA_ARGS__, true) : function(__VA_ARGS__, false))
+
 /* c = a b, where the rows of a are dense and b is a panel. */
 void WEFT_PER_ISA(weft_multiply_by_panel)(const weft_product *product);
 

@@ -56,6 +56,25 @@ WEFT_INLINE void add_step(vec sums[MAX_ROWS][MAX_VECTORS], const float *a, size_
     }
 }
 
+WEFT_INLINE void store_block(const weft_product *p, vec sums[MAX_ROWS][MAX_VECTORS], size_t row,
+                             size_t column, size_t rows, size_t vectors)
+{
+    const size_t c_stride = p->c_stride;
+    const bool add = p->add;
+    const float *rescale = p->rescale;
+    float *c = p->c + row * c_stride + column;
+
+#pragma GCC unroll 4
+    for (size_t j = 0; j < vectors; j++) {
+        const vec keep = rescale ? vec_load(rescale + column + j * LANES) : vec_splat(1);
+#pragma GCC unroll 8
+        for (size_t i = 0; i < rows; i++) {
+            float *to = c + i * c_stride + j * LANES;
+            vec_store(to, add ? vec_load(to) * keep + sums[i][j] : sums[i][j]);
+        }
+    }
+}
+
 /* The sums start at zero and are added to c at the end, which keeps rounding errors small.
  * `prefetch` advances one line every few steps, which is about the speed of memory. */
 WEFT_INLINE void multiply_block_prefetching(const weft_product *p, weft_format format, size_t row,
@@ -64,10 +83,9 @@ WEFT_INLINE void multiply_block_prefetching(const weft_product *p, weft_format f
 {
     enum { STEPS_PER_LINE = LANES > 8 ? 2 : 4 };
     const size_t row_stride = p->a_row_stride, depth_stride = p->a_depth_stride;
-    const size_t b_stride = p->b_stride * weft_element_bytes(format.dtype), c_stride = p->c_stride;
+    const size_t b_stride = p->b_stride * weft_element_bytes(format.dtype);
     const float *a = p->a + row * row_stride;
     const char *b = (const char *)p->b + column_offset(format, column);
-    float *c = p->c + row * c_stride + column;
     vec sums[MAX_ROWS][MAX_VECTORS] = {0};
     size_t k = p->depth;
 
@@ -80,18 +98,7 @@ WEFT_INLINE void multiply_block_prefetching(const weft_product *p, weft_format f
 #pragma GCC unroll 4
     for (; k > 0; k--, a += depth_stride, b += b_stride)
         add_step(sums, a, row_stride, b, format, rows, vectors);
-
-    const bool add = p->add;
-    const float *rescale = p->rescale;
-#pragma GCC unroll 4
-    for (size_t j = 0; j < vectors; j++) {
-        const vec keep = rescale ? vec_load(rescale + column + j * LANES) : vec_splat(1);
-#pragma GCC unroll 8
-        for (size_t i = 0; i < rows; i++) {
-            float *to = c + i * c_stride + j * LANES;
-            vec_store(to, add ? vec_load(to) * keep + sums[i][j] : sums[i][j]);
-        }
-    }
+    store_block(p, sums, row, column, rows, vectors);
 }
 
 WEFT_INLINE void multiply_block(const weft_product *p, weft_format format, size_t row,

@@ -11,6 +11,7 @@
 enum { TILE_PANELS = WEFT_TILE_QUERIES / PANEL };
 
 _Static_assert(WEFT_TILE_QUERIES % PANEL == 0, "a tile is whole panels");
+_Static_assert(WEFT_TILE_KEYS % 2 == 0, "a tile has room for pad_to_even");
 
 typedef struct query_panel {
     weft_span queries;
@@ -104,20 +105,37 @@ static inline weft_span keys_seen(const query_panel *panel, const key_tile *keys
     return first < end ? (weft_span){start, end - keys->position - start} : (weft_span){0, 0};
 }
 
+static inline bool sees_all(const query_panel *panel, weft_span positions)
+{
+    return positions.start >= panel->all_first &&
+           positions.start + positions.count <= panel->all_end;
+}
+
 /* Sets scores[key][query] to -infinity where the query does not see the key. */
 static inline void mask_scores(matrix scores, const query_panel *panel, weft_span positions)
 {
-    if (positions.start >= panel->all_first && positions.start + positions.count <= panel->all_end)
+    if (sees_all(panel, positions))
         return;
-    for (size_t lane = 0; lane < panel->width; lane += LANES) {
-        const ivec first = ivec_load(&panel->first[lane]), end = ivec_load(&panel->end[lane]);
-        for (size_t key = 0; key < positions.count; key++) {
-            const int32_t position = (int32_t)(positions.start + key);
-            float *score = scores.data + key * scores.stride + lane;
-            vec_store(score, vec_select((first <= position) & (end > position), vec_load(score),
-                                        vec_splat(-INFINITY)));
+    for (size_t key = 0; key < positions.count; key++) {
+        const int32_t position = (int32_t)(positions.start + key);
+        float *row = scores.data + key * scores.stride;
+
+        if (sees_all(panel, (weft_span){positions.start + key, 1}))
+            continue;
+        for (size_t lane = 0; lane < panel->width; lane += LANES) {
+            const ivec first = ivec_load(&panel->first[lane]), end = ivec_load(&panel->end[lane]);
+            vec_store(row + lane, vec_select((first <= position) & (end > position),
+                                             vec_load(row + lane), vec_splat(-INFINITY)));
         }
     }
+}
+
+/* Adds a row of `value` to an odd number of a panel's rows, and returns the new number. */
+static inline size_t pad_to_even(matrix panel, size_t rows, float value)
+{
+    for (size_t lane = 0; rows % 2 == 1 && lane < PANEL; lane++)
+        panel.data[rows * panel.stride + lane] = value;
+    return weft_round_up(rows, 2);
 }
 
 #endif

@@ -80,10 +80,36 @@ WEFT_INLINE vec vec_max(vec a, vec b)
 #endif
 }
 
+/* Likewise. */
+WEFT_INLINE vec vec_min(vec a, vec b)
+{
+#if defined(__AVX512F__)
+    return _mm512_min_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_min_ps(a, b);
+#elif defined(__x86_64__)
+    return _mm_min_ps(a, b);
+#elif defined(WEFT_NEON)
+    return vminq_f32(a, b);
+#else
+    return vec_select(a < b, a, b);
+#endif
+}
+
 /* Rounds to bfloat16, ties away from zero. */
 WEFT_INLINE vec vec_pair(vec low, vec high)
 {
     return (vec)(((uvec)low + 0x8000) >> 16 | (((uvec)high + 0x8000) & 0xffff0000));
+}
+
+/* Stores neighbouring lanes as LANES / 2 pairs. Only if HAS_PAIRS. */
+WEFT_INLINE void vec_store_pairs(float *to, vec value)
+{
+#if defined(__AVX512BF16__)
+    _mm256_storeu_si256((void *)to, (__m256i)_mm512_cvtneps_pbh(value));
+#else
+    (void)to, (void)value;
+#endif
 }
 
 WEFT_INLINE vec vec_splat_pair(const float *pair)
@@ -102,26 +128,6 @@ WEFT_INLINE vec vec_add_pair_products(vec sum, vec a, vec b)
     sum += (vec)((uvec)a & 0xffff0000) * (vec)((uvec)b & 0xffff0000);
     return sum + (vec)((uvec)a << 16) * (vec)((uvec)b << 16);
 #endif
-}
-
-/* 2^(x * factor) up to 2^127, within 2e-7 relative. It keeps NaN, and gives 0 below 2^-100:
- * subnormal weights would slow the products that follow. */
-WEFT_INLINE vec vec_exp2(vec x, float factor)
-{
-    /* Adding 1.5 * 2^23 rounds the power and leaves it, with the exponent's bias, in the low bits.
-     */
-    const float shifter = 0x1.8p23F + 127;
-    const vec shifted = x * factor + shifter;
-    const vec fraction = x * factor - (shifted - shifter);
-    const vec power = (vec)((ivec)shifted << 23);
-
-    /* A minimax fit of 2^f on [-1/2, 1/2] that is exact at 0. */
-    vec fit = fraction * 0.00132647272F + 0.00967151269F;
-    fit = fit * fraction + 0.0555073374F;
-    fit = fit * fraction + 0.240222421F;
-    fit = fit * fraction + 0.693146978F;
-    fit = fit * fraction + 1.0F;
-    return vec_select(shifted < shifter - 100, (vec){0}, fit * power);
 }
 
 #endif

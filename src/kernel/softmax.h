@@ -1,0 +1,38 @@
+/* The forward pass's online softmax, for a panel of queries. */
+#ifndef WEFT_KERNEL_SOFTMAX_H
+#define WEFT_KERNEL_SOFTMAX_H
+
+#include "kernel/tile.h"
+
+#include <float.h>
+
+typedef struct weight_sums {
+    _Alignas(WEFT_CACHE_LINE) float exact[PANEL];
+    /* With pairs, of the weights in bfloat16. Dividing by it cancels a lone weight's rounding. */
+    float rounded[PANEL];
+} weight_sums;
+
+/* The weights so far are 2^((score - base) * factor). */
+typedef struct softmax {
+    weight_sums sums;
+    float base[PANEL];
+    float rescale[PANEL]; /* the factor that the latest move of the base applies to older weights */
+    float factor;
+    bool steady; /* whether the next keys' weights are likely to stay in range with this base */
+} softmax;
+
+static inline void softmax_init(softmax *state, float factor)
+{
+    *state = (softmax){.factor = factor};
+    /* Finite, so that a masked score minus the base is -infinity and not NaN. */
+    for (size_t lane = 0; lane < PANEL; lane++)
+        state->base[lane] = -FLT_MAX;
+}
+
+/* Computes the scores of the keys from `position` on, and leaves their weights in the product's c,
+ * which is a panel. Returns the factors for the older weights, or NULL if those stay as they are.
+ */
+const float *WEFT_PER_ISA(weft_softmax_add)(softmax *state, const weft_product *scores,
+                                            const query_panel *panel, size_t position);
+
+#endif
