@@ -10,9 +10,10 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -62,54 +63,52 @@ def passes_of(
     return [forward, backward]
 
 
-def kernel(alone: weft.Group) -> None:
-    print(f"\nGFLOP/s on one core, float32, 4 heads of {SHORT} tokens\n")
+def against_the_peak(alone: weft.Group, dtype: str, masks: Sequence[str]) -> None:
+    print(f"\nGFLOP/s on one core, {dtype}, 4 heads of {SHORT} tokens\n")
     print_heading("Head size, mask", "Pass", "Peak", "weft", "Of the peak", "PyTorch", "Ratio")
-    for head_size in (64, 128):
-        for causal in (False, True):
-            cp, qkv = ContextParallel(SHORT, alone, causal), inputs(4, SHORT, head_size)
-            pytorch = partial(scaled_dot_product_attention, is_causal=causal)
-            passes = passes_of({"weft": (cp.attention, qkv), "PyTorch": (pytorch, qkv)})
-            for name, factor, calls in zip(("forward", "backward"), (4, 10), passes, strict=True):
-                gflop = 4 * factor * SHORT**2 * head_size * (0.5 if causal else 1) / 1e9
-                rounds = rounds_with_peak(calls, gflop, REPEATS)
-                peak, ours, theirs = (
-                    f"{gflop / median(each[rival] for each in rounds):.1f}"
-                    for rival in ("peak", *calls)
-                )
-                print_row(
-                    f"{head_size}, {'causal' if causal else 'full'}",
-                    name,
-                    peak,
-                    ours,
-                    f"{median_ratio(rounds, 'peak', 'weft'):.0%}",
-                    theirs,
-                    f"{median_ratio(rounds, 'PyTorch', 'weft'):.2f}x",
-                )
+    for head_size, mask in product((64, 128), masks):
+        causal = mask == "causal"
+        cp = ContextParallel(SHORT, alone, causal)
+        qkv = inputs(4, SHORT, head_size, dtype=getattr(torch, dtype))
+        pytorch = partial(scaled_dot_product_attention, is_causal=causal)
+        passes = passes_of({"weft": (cp.attention, qkv), "PyTorch": (pytorch, qkv)})
+        gflop = 4 * 2 * SHORT**2 * head_size * (0.5 if causal else 1) / 1e9  # of one product
+        forward = rounds_with_peak(passes[0], 2 * gflop, REPEATS, dtype)
+        backward = rounds_with_peak(passes[1], 5 * gflop, REPEATS, dtype)
+        both = [
+            {rival: first[rival] + second[rival] for rival in first}
+            for first, second in zip(forward, backward, strict=True)
+        ]
+        for name, products, rounds in (
+            ("forward", 2, forward),
+            ("backward", 5, backward),
+            ("both", 7, both),
+        ):
+            peak, ours, theirs = (
+                f"{products * gflop / median(each[rival] for each in rounds):.1f}"
+                for rival in ("peak", "weft", "PyTorch")
+            )
+            print_row(
+                f"{head_size}, {mask}",
+                name,
+                peak,
+                ours,
+                f"{median_ratio(rounds, 'peak', 'weft'):.1%}",
+                theirs,
+                f"{median_ratio(rounds, 'PyTorch', 'weft'):.2f}x",
+            )
+
+
+def kernel(alone: weft.Group) -> None:
+    against_the_peak(alone, "float32", ("full", "causal"))
 
 
 def bfloat16(alone: weft.Group) -> None:
-    print(f"\nThe speed of weft's bfloat16 on one core, 2 heads of {SHORT} tokens, causal\n")
-    print_heading("Head size", "Against", "Forward", "Backward")
-    for head_size in (64, 128):
-        cp, halves = (
-            ContextParallel(SHORT, alone),
-            inputs(2, SHORT, head_size, dtype=torch.bfloat16),
-        )
-        floats = [each.detach().float().requires_grad_() for each in halves]
-        rivals: dict[str, tuple[Attend, list[Tensor]]] = {
-            "weft": (cp.attention, halves),
-            "weft's float32": (cp.attention, floats),
-        }
-        # Without BF16 instructions PyTorch's backward pass would take minutes.
-        if weft.isa() == "avx512_bf16":
-            rivals["PyTorch's bfloat16"] = (
-                partial(scaled_dot_product_attention, is_causal=True),
-                halves,
-            )
-        passes = [time_interleaved(calls, REPEATS) for calls in passes_of(rivals)]
-        for name in list(rivals)[1:]:
-            print_row(head_size, name, *(f"{each[name] / each['weft']:.2f}x" for each in passes))
+    """The peak is that of the BF16 instructions."""
+    if weft.isa() == "avx512_bf16":
+        against_the_peak(alone, "bfloat16", ("causal",))
+    else:
+        print(f"\nbfloat16: not measured, since {weft.isa()} has no BF16 instructions")
 
 
 def both_passes(cp: ContextParallel, heads: int = 2, size: int = 64) -> Callable[[], object]:

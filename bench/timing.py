@@ -74,13 +74,13 @@ def rounds_of(rivals: Mapping[str, Callable[[], object]], count: int) -> list[di
 
 
 def rounds_with_peak(
-    rivals: Mapping[str, Callable[[], object]], gflop: float, count: int
+    rivals: Mapping[str, Callable[[], object]], gflop: float, count: int, dtype: str = "float32"
 ) -> list[dict[str, float]]:
     """Likewise, with the seconds that `gflop` would take at the core's "peak" in that round."""
     peaks: list[float] = []
 
     def measure_peak() -> None:
-        peaks.append(run_bench([], ["limits", "-n", 1, "--sizes", 16])[-1]["gflop_s"])
+        peaks.append(run_bench([], ["limits", "-n", 1, "--sizes", 16, "-d", dtype])[-1]["gflop_s"])
 
     rounds = rounds_of({"peak": measure_peak, **rivals}, count)
     return [each | {"peak": gflop / peak} for each, peak in zip(rounds, peaks, strict=True)]

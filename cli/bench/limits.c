@@ -165,16 +165,40 @@ __attribute__((target("avx512f"))) static weft_status multiply_add_16(void *cont
 {
     MULTIPLY_ADD(__m512, _mm512_fmadd_ps);
 }
+
+/* A lane takes two products. That has a longer latency, and so needs more chains. */
+__attribute__((target("avx512f,avx512bf16"))) static weft_status multiply_add_pairs(void *context)
+{
+    const __m512bh factor = (__m512bh)_mm512_set1_ps(*(float *)context);
+    __m512 sums[2 * CHAINS];
+
+    for (int i = 0; i < 2 * CHAINS; i++)
+        sums[i] = _mm512_set1_ps((float)i);
+    for (int step = 0; step < STEPS / 2; step++)
+#pragma GCC unroll 24
+        for (int i = 0; i < 2 * CHAINS; i++)
+            sums[i] = _mm512_dpbf16_ps(sums[i], factor, factor);
+    for (int i = 1; i < 2 * CHAINS; i++)
+        sums[0] += sums[i];
+    *(float *)context = sums[0][0] > 0;
+    return WEFT_OK;
+}
 #endif
 
+/* In float32, or with the CPU's BF16 instructions if bfloat16 is the only type asked for. */
 static weft_status time_multiply_add(bench *self)
 {
+    const char *name = "multiply_add";
     weft_function *run = multiply_add_4;
     float value = 1; /* a fixed point of the chains, so no value becomes subnormal */
     double seconds, lanes = 4;
 
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f")) {
+    if (self->types == 1U << WEFT_BFLOAT16 && __builtin_cpu_supports("avx512bf16")) {
+        name = "bfloat16_dot";
+        run = multiply_add_pairs;
+        lanes = 32;
+    } else if (__builtin_cpu_supports("avx512f")) {
         run = multiply_add_16;
         lanes = 16;
     } else if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -183,8 +207,8 @@ static weft_status time_multiply_add(bench *self)
     }
 #endif
     WEFT_TRY(bench_time(self, run, &value, &seconds));
-    report(self, "multiply_add", 0, seconds, 2 * lanes * CHAINS * STEPS / seconds / 1e9,
-           "GFLOP/s a core", "gflop_s");
+    report(self, name, 0, seconds, 2 * lanes * CHAINS * STEPS / seconds / 1e9, "GFLOP/s a core",
+           "gflop_s");
     return WEFT_OK;
 }
 

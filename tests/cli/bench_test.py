@@ -2,6 +2,7 @@ import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from ranks import BIN, DEADLINE, ROOT
@@ -60,6 +61,12 @@ def test_limits():
     rows = results("bench", "limits", "--sizes", "1M")
     assert [row["operation"] for row in rows] == ["flag_exchange", "copy", "multiply_add"]
     assert rows[1]["gb_s"] == pytest.approx(2**20 / rows[1]["time_us"] / 1e3, rel=1e-2, abs=1e-3)
+
+
+def test_the_peak_of_bfloat16_needs_its_instructions():
+    has_them = "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
+    *_, peak = results("bench", "limits", "--sizes", "16", "-d", "bfloat16")
+    assert peak["operation"] == ("bfloat16_dot" if has_them else "multiply_add")
 
 
 def bench_with_rival(name, folder):
