@@ -92,10 +92,16 @@ static void fill(weft_fragments *self, weft_fragment *receive, const void *data,
     complete(&receive->completion, true);
 }
 
-/* Only a refused collective leaves fragments over, and those are always eager. */
+/* Only a refused or mismatched collective leaves fragments over, and those are always eager. */
 static bool is_stale(const weft_fragments *self, const weft_fragment_header *header)
 {
     return header->kind == WEFT_MESSAGE_COLLECTIVE && header->id < self->collective_id;
+}
+
+static bool has_receive(const weft_fragment_header *header)
+{
+    return header->kind == WEFT_MESSAGE_CTS || header->kind == WEFT_MESSAGE_DATA ||
+           header->kind == WEFT_MESSAGE_COLLECTIVE;
 }
 
 static void on_arrival(void *argument, const void *raw, void *data, size_t bytes, bool is_rndv)
@@ -109,7 +115,7 @@ static void on_arrival(void *argument, const void *raw, void *data, size_t bytes
         return;
     peer_queues *peer = &self->peers[header.sender];
     peer->last_arrival_at = weft_now();
-    if (header.kind != WEFT_MESSAGE_DATA && header.kind != WEFT_MESSAGE_COLLECTIVE) {
+    if (!has_receive(&header)) {
         self->on_envelope(self, &header, data, is_rndv ? 0 : bytes);
         self->has_completed = true;
         return;
@@ -189,9 +195,7 @@ static void submit(weft_fragments *self, weft_fragment *fragment)
         transport->ops->release_data(transport, fragment->peer, fragment->rndv_desc);
         complete(&fragment->completion, true);
     } else {
-        /* Rendezvous data waits for its receive whatever its size, which bounds the peer's heap. */
-        const bool is_rndv = fragment->header.kind == WEFT_MESSAGE_DATA ||
-                             fragment->bytes > WEFT_TRANSPORT_EAGER_BYTES;
+        const bool is_rndv = fragment->is_synchronous || fragment->bytes > self->eager_bytes;
         transport->ops->send(transport, fragment->peer, &fragment->header, fragment->data,
                              fragment->bytes, is_rndv, &fragment->completion);
         atomic_fetch_add_explicit(&self->messages, 1, memory_order_relaxed);
@@ -314,9 +318,11 @@ weft_status weft_fragments_open(weft_fragments *self, weft_transport_context *co
 
     if (!(self->peers = weft_calloc((size_t)names->size * sizeof *self->peers, "a group's links")))
         return WEFT_ERR_RESOURCE;
-    return weft_network->open(
+    WEFT_TRY(weft_network->open(
         &(weft_transport_setup){context, names->rank, names->size, token, on_arrival, self},
-        &self->transport);
+        &self->transport));
+    self->eager_bytes = self->transport->eager_bytes;
+    return WEFT_OK;
 }
 
 void weft_fragments_close(weft_fragments *self)

@@ -7,15 +7,15 @@
 #include "p2p/match.h"
 #include "transport/transport.h"
 
-/* The largest fragment, so that a long transfer shows progress and does not time out. */
-enum { WEFT_FRAGMENT_BYTES = 4 << 20 };
+/* The largest fragment. A long transfer takes many, and so shows progress and does not time out. */
+enum { WEFT_FRAGMENT_BYTES = WEFT_TRANSPORT_MESSAGE_BYTES };
 
 /* A rank's last messages travel apart from the event of its exit, and may be slower. So the rank
  * counts as lost only this long after the event, or after its last message if that is later. */
 enum { WEFT_GRACE_MS = 300 };
 
-/* A DATA or COLLECTIVE fragment goes to the receive with the same peer, kind, `id` and `part`. The
- * other kinds go to `on_envelope`. */
+/* A CTS, DATA or COLLECTIVE fragment goes to the receive with the same peer, kind, `id` and `part`.
+ * The other kinds go to `on_envelope`. */
 typedef struct weft_fragment_header {
     uint64_t token;        /* the transport's */
     uint8_t kind, channel; /* a weft_message_kind and a weft_channel */
@@ -46,7 +46,8 @@ typedef struct weft_fragment {
     void (*on_done)(struct weft_fragment *fragment); /* optional; called during progress */
     void *context;
     weft_fragment_state state;
-    bool may_fail; /* a send whose failure harms nobody */
+    bool may_fail;       /* a send whose failure harms nobody */
+    bool is_synchronous; /* a send that waits for its receive even if it could be eager */
 
     /* Private. */
     bool succeeded;
@@ -61,6 +62,7 @@ typedef struct weft_fragments {
     void (*on_envelope)(struct weft_fragments *self, const weft_fragment_header *header,
                         const char *payload, size_t bytes);
     weft_transport *transport;        /* NULL once closed */
+    size_t eager_bytes;               /* the transport's; constant, so it needs no lock */
     bool has_completed;               /* a fragment or an envelope; the caller clears it */
     bool is_flushing;                 /* likewise cleared by the caller */
     _Atomic uint64_t messages, bytes; /* sent so far */

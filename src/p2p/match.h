@@ -22,9 +22,9 @@ typedef enum weft_message_kind {
     WEFT_MESSAGE_EAGER,
     WEFT_MESSAGE_REFUSAL, /* the payload says why the sender has no message */
     WEFT_MESSAGE_RTS,
-    WEFT_MESSAGE_DATA, /* of a rendezvous */
-    WEFT_MESSAGE_CTS,  /* shared memory only: the two answers to an RTS */
-    WEFT_MESSAGE_REJECT,
+    WEFT_MESSAGE_DATA,      /* of a rendezvous */
+    WEFT_MESSAGE_CTS,       /* the answer to an RTS */
+    WEFT_MESSAGE_REJECT,    /* shared memory only: the other answer */
     WEFT_MESSAGE_CREDIT,    /* network only */
     WEFT_MESSAGE_COLLECTIVE /* network only: a fragment of a collective */
 } weft_message_kind;

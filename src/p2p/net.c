@@ -3,7 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FRAGMENTS_IN_FLIGHT = 2 };
+enum {
+    FRAGMENTS_IN_FLIGHT = 2,
+    /* Eager fragments complete at once while the receiver keeps up. One in this many is
+     * synchronous, or a long send would hold the lock to its end. */
+    SYNCHRONOUS_PERIOD = 8,
+};
 
 typedef struct weft_net_peer {
     uint32_t envelopes_sent, envelopes_received; /* an RTS's number is its rendezvous id */
@@ -19,15 +24,13 @@ typedef struct request {
     char *data;            /* NULL: the data is discarded */
     size_t bytes, started; /* of the data */
     int unfinished;        /* fragments */
-    char filler;           /* the data of an empty message */
-    weft_fragment envelope, in_flight[FRAGMENTS_IN_FLIGHT];
+    weft_fragment envelope, cts, in_flight[FRAGMENTS_IN_FLIGHT];
 } request;
 
 static void on_fragment_done(weft_fragment *fragment);
 
 static void post(request *self, weft_fragment *slot, weft_fragment fragment)
 {
-    fragment.direction = self->transfer->op.kind;
     fragment.peer = self->transfer->op.peer;
     fragment.on_done = on_fragment_done;
     fragment.context = self;
@@ -40,15 +43,34 @@ static void post_next_data(request *self, weft_fragment *slot)
 {
     const weft_span span =
         weft_span_window((weft_span){0, self->bytes}, self->started, WEFT_FRAGMENT_BYTES);
+    const uint32_t part = (uint32_t)(span.start / WEFT_FRAGMENT_BYTES);
 
     self->started += span.count;
     if (span.count > 0)
         post(self, slot,
-             (weft_fragment){.header = {.kind = WEFT_MESSAGE_DATA,
-                                        .id = self->transfer->rndv_id,
-                                        .part = (uint32_t)(span.start / WEFT_FRAGMENT_BYTES)},
-                             .data = self->data ? self->data + span.start : NULL,
-                             .bytes = span.count});
+             (weft_fragment){
+                 .header = {.kind = WEFT_MESSAGE_DATA, .id = self->transfer->rndv_id, .part = part},
+                 .direction = self->transfer->op.kind,
+                 .data = self->data ? self->data + span.start : NULL,
+                 .bytes = span.count,
+                 .is_synchronous = part > 0 && part % SYNCHRONOUS_PERIOD == 0});
+}
+
+static void start_data(request *self)
+{
+    for (size_t i = 0; i < FRAGMENTS_IN_FLIGHT; i++)
+        post_next_data(self, &self->in_flight[i]);
+}
+
+/* Prepares for `data`, and sends or awaits the CTS. That tells the sender that the receives are
+ * posted, so the data can be eager without filling the receiver's heap. */
+static void post_cts(request *self, weft_p2p_kind direction, char *data, size_t bytes)
+{
+    self->data = data;
+    self->bytes = bytes;
+    post(self, &self->cts,
+         (weft_fragment){.header = {.kind = WEFT_MESSAGE_CTS, .id = self->transfer->rndv_id},
+                         .direction = direction});
 }
 
 /* After a failure the transfer stays unfinished, until the loss of its peer breaks the group. */
@@ -59,8 +81,10 @@ static void on_fragment_done(weft_fragment *fragment)
     if (fragment->state == WEFT_FAILED)
         return;
     self->transfer->batch->idle_since = 0;
-    if (fragment != &self->envelope)
+    if (fragment->header.kind == WEFT_MESSAGE_DATA)
         post_next_data(self, fragment);
+    else if (fragment == &self->cts && fragment->direction == WEFT_RECV)
+        start_data(self);
     if (--self->unfinished > 0)
         return;
     weft_list_remove(&self->owner->requests, &self->link);
@@ -82,14 +106,6 @@ static request *create_request(weft_net_p2p *owner, weft_transfer *transfer)
     return self;
 }
 
-static void start_data(request *self, char *data, size_t bytes)
-{
-    self->data = bytes > 0 ? data : &self->filler;
-    self->bytes = weft_max(bytes, 1);
-    for (size_t i = 0; i < FRAGMENTS_IN_FLIGHT; i++)
-        post_next_data(self, &self->in_flight[i]);
-}
-
 WEFT_SLOW_PATH void weft_net_p2p_send(weft_net_p2p *self, weft_transfer *send)
 {
     const weft_p2p_op *op = &send->op;
@@ -102,7 +118,8 @@ WEFT_SLOW_PATH void weft_net_p2p_send(weft_net_p2p *self, weft_transfer *send)
                                          .dtype = op->buffer.dtype,
                                          .tag = op->tag,
                                          .part = peer->envelopes_sent++,
-                                         .count = op->buffer.count}};
+                                         .count = op->buffer.count},
+                              .direction = WEFT_SEND};
 
     if (!sending)
         return;
@@ -120,7 +137,7 @@ WEFT_SLOW_PATH void weft_net_p2p_send(weft_net_p2p *self, weft_transfer *send)
     send->rndv_id = envelope.header.part;
     post(sending, &sending->envelope, envelope);
     if (envelope.header.kind == WEFT_MESSAGE_RTS)
-        start_data(sending, op->buffer.data, bytes);
+        post_cts(sending, WEFT_RECV, op->buffer.data, bytes);
 }
 
 static void return_credits(weft_net_p2p *self, int sender, size_t bytes)
@@ -147,9 +164,11 @@ WEFT_SLOW_PATH void weft_net_p2p_receive(weft_net_p2p *self, weft_transfer *rece
     }
     const bool takes_data = weft_match_accept(self->matcher, receive, envelope, NULL);
     request *receiving = create_request(self, receive);
-    if (receiving)
-        start_data(receiving, takes_data ? receive->op.buffer.data : NULL,
-                   envelope->count * weft_dtype_size(envelope->dtype));
+    if (!receiving)
+        return;
+    post_cts(receiving, WEFT_SEND, takes_data ? receive->op.buffer.data : NULL,
+             envelope->count * weft_dtype_size(envelope->dtype));
+    start_data(receiving);
 }
 
 static void on_envelope(weft_fragments *fragments, const weft_fragment_header *header,

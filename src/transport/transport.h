@@ -10,8 +10,11 @@
 #include <pthread.h>
 
 enum {
-    /* The longest eager message. It fits one of UCX's TCP segments. */
+    /* Every transport takes eager messages of this length. */
     WEFT_TRANSPORT_EAGER_BYTES = 256 << 10,
+    /* The longest message. With its headers it fits eight of the 64 KiB packets that Linux makes of
+     * a TCP stream. 512 KiB would need a ninth, and even a short packet costs microseconds. */
+    WEFT_TRANSPORT_MESSAGE_BYTES = 504 << 10,
     WEFT_TRANSPORT_HEADER_BYTES = 32,
     WEFT_TRANSPORT_ADDRESS_BYTES = 16 << 10, /* at most */
 };
@@ -19,6 +22,7 @@ enum {
 /* An implementation's state begins with this. */
 typedef struct weft_transport {
     const struct weft_transport_ops *ops;
+    size_t eager_bytes; /* the longest eager message; at least WEFT_TRANSPORT_EAGER_BYTES */
 } weft_transport;
 
 /* What the transports of one job share. The first to open makes `handle`, and the last to close

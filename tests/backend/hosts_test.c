@@ -10,8 +10,9 @@
 enum {
     RIDING_BYTES = 128 << 10,
     EAGER_BYTES = 256 << 10,
-    SLICE_BYTES = 1 << 20,
-    FRAGMENT_BYTES = 4 << 20
+    SLICE_BYTES = 504 << 10,
+    /* Far enough into a send, or into a block among 4 ranks, to reach a synchronous fragment. */
+    LONG_BYTES = 17 * SLICE_BYTES
 };
 
 /* On the hosts 7, 2, 7, 5, 2. */
@@ -70,9 +71,9 @@ static void sums_go_host_by_host(weft_test *t)
 static void sizes_around_every_threshold(weft_test *t)
 {
     const size_t n = (size_t)t->size, hosts = t->parameter;
-    const size_t thresholds[] = {RIDING_BYTES,         RIDING_BYTES / hosts,
-                                 RIDING_BYTES / n,     RIDING_BYTES / hosts / n,
-                                 RIDING_BYTES / n / n, EAGER_BYTES};
+    const size_t thresholds[] = {
+        RIDING_BYTES,         RIDING_BYTES / hosts, RIDING_BYTES / n, RIDING_BYTES / hosts / n,
+        RIDING_BYTES / n / n, EAGER_BYTES,          SLICE_BYTES};
     uint64_t seed = 0;
 
     for (case_kind kind = 0; kind < CASE_KINDS; kind++) {
@@ -93,13 +94,58 @@ static void many_chunks(weft_test *t)
         const bool is_split = kind <= CASE_REDUCE;
         const bool is_direct = kind == CASE_GATHER || kind == CASE_SCATTER ||
                                kind == CASE_GATHER_V || kind == CASE_SCATTER_V;
-        const size_t bytes = is_direct ? 2 * (size_t)FRAGMENT_BYTES
-                                       : 2 * (size_t)SLICE_BYTES * (is_split ? (size_t)t->size : 1);
+        const size_t bytes =
+            is_direct ? LONG_BYTES : 2 * (size_t)SLICE_BYTES * (is_split ? (size_t)t->size : 1);
         if (!TEST_SANITIZED || kind % 3 == 1)
             case_run((test_case){t->group, kind, WEFT_INT64, WEFT_SUM, bytes / 8 + 7, kind,
                                  kind % 2 == 0},
                      kind % 3 == 0);
     }
+}
+
+static void check_filled(const char *data, size_t bytes, int value)
+{
+    CHECK(data[0] == value && memcmp(data, data + 1, bytes - 1) == 0);
+}
+
+/* A root sends its first chunk before it knows whether the others agree. The last rank does not. */
+static void a_failed_broadcast_delivers_nothing(weft_test *t)
+{
+    enum { BYTES = 5 * SLICE_BYTES };
+    const int last = t->size - 1, is_last = t->rank == last;
+    char *data = memset(test_alloc(BYTES), t->rank + 1, BYTES);
+    const weft_buffer all = {data, BYTES, WEFT_BYTES, NULL},
+                      less = {data, BYTES - (size_t)is_last, WEFT_BYTES, NULL};
+
+    CHECK_FAILS(weft_broadcast(t->group, less, 0, NULL), WEFT_ERR_MISMATCH, "differ in count");
+    CHECK_FAILS(weft_broadcast(t->group, all, is_last ? last : 0, NULL), WEFT_ERR_MISMATCH,
+                "differ in root");
+    if (is_last)
+        CHECK_EQ(weft_refuse(t->group, "broadcast", "no reason"), WEFT_ERR_INVALID);
+    else
+        CHECK_FAILS(weft_broadcast(t->group, all, 0, NULL), WEFT_ERR_REFUSED, "no reason");
+    check_filled(data, BYTES, t->rank + 1);
+
+    memset(data, t->rank == 0 ? 100 : 0, BYTES);
+    CHECK_OK(weft_broadcast(t->group, all, 0, NULL));
+    check_filled(data, BYTES, 100);
+    free(data);
+}
+
+/* The root's first chunk cannot reach rank 1, and yet the root reports rank 1's reason. */
+static void a_refusal_outlives_the_receiver_of_a_broadcast(weft_test *t)
+{
+    static char data[2 * SLICE_BYTES];
+
+    test_group_works(t->group);
+    if (t->rank == 1) {
+        CHECK_EQ(weft_refuse(t->group, "broadcast", "last words"), WEFT_ERR_INVALID);
+        test_die(t);
+    }
+    while (!weft_group_is_gone(t->group, 1))
+        test_sleep(0.001);
+    CHECK_FAILS(weft_broadcast(t->group, BUFFER(data, WEFT_BYTES), 0, NULL), WEFT_ERR_REFUSED,
+                "last words");
 }
 
 static void large_reductions_of_every_form(weft_test *t)
@@ -126,7 +172,7 @@ static void counters_match_the_formulas(weft_test *t)
 /* Rank 0 sends to rank 2, on its host, and to another host. Each first discards one message. */
 static void long_messages_arrive_or_are_dropped(weft_test *t)
 {
-    enum { COUNT = 2 * FRAGMENT_BYTES / 4 + 3 };
+    enum { COUNT = LONG_BYTES / 4 + 3 };
     int32_t *data = test_alloc(COUNT * sizeof *data);
     const weft_buffer buffer = {data, COUNT, WEFT_INT32, NULL};
 
@@ -136,7 +182,7 @@ static void long_messages_arrive_or_are_dropped(weft_test *t)
         CHECK_OK(weft_send(t->group, buffer, 1 + i / 2, 0, NULL));
     if (t->rank != 0) {
         CHECK_FAILS(weft_recv(t->group, INT32(data[1]), 0, 0, NULL), WEFT_ERR_MISMATCH,
-                    "sent 2097155 elements");
+                    "sent 2193411 elements");
         CHECK_EQ(data[1], 0);
         CHECK_OK(weft_recv(t->group, buffer, WEFT_ANY_RANK, 0, NULL));
     }
@@ -212,6 +258,9 @@ int main(void)
     RUN(sizes_around_every_threshold, 4, .parameter = 3, .hosts = "0121");
     RUN(many_chunks, 2, .hosts = "ucx");
     RUN(many_chunks, 4, .hosts = "0121");
+    for (int ranks = 2; ranks <= 5; ranks += 3)
+        RUN(a_failed_broadcast_delivers_nothing, ranks, .hosts = "ucx");
+    RUN(a_refusal_outlives_the_receiver_of_a_broadcast, 2, .hosts = "ucx", .processes = true);
     RUN(large_reductions_of_every_form, 3, .hosts = "011");
     RUN(counters_match_the_formulas, 3, .hosts = "ucx");
     RUN(counters_match_the_formulas, 6, .hosts = "012");

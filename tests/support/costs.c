@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LABEL = 32, RECORD = 32, SMALL = 256, MIB = 1 << 20 };
+enum { LABEL = 32, RECORD = 32, SMALL = 256, MIB = 1 << 20, FRAGMENT = 504 << 10 };
 
 typedef struct meter {
     weft_group *group;
@@ -79,7 +79,8 @@ void test_check_costs(weft_group *group, size_t block)
 {
     meter self = start_meter(group);
     const size_t n = (size_t)weft_group_size(group), others = self.hosts - 1;
-    const size_t slice_bytes = weft_min(weft_max(8 * (size_t)MIB / n, 32 << 10), MIB) / 64 * 64;
+    const size_t slice_bytes =
+        weft_min(weft_max(8 * (size_t)MIB / n, 32 << 10), FRAGMENT) / 64 * 64;
     const size_t chunks = weft_divide_up(block, slice_bytes), outside = n - n / self.hosts;
     const weft_buffer src = {test_alloc(n * block), n * block / 4, WEFT_FLOAT32, NULL},
                       dst = {test_alloc(n * block), n * block / 4, WEFT_FLOAT32, NULL},
@@ -101,7 +102,7 @@ void test_check_costs(weft_group *group, size_t block)
     CHECK_OK(weft_all_gather(group, one, src, NULL));
     expect(&self, others * chunks, others * block);
     CHECK_OK(weft_all_to_all(group, src, dst, NULL));
-    expect(&self, outside * weft_divide_up(block, 4 * (size_t)MIB), outside * block);
+    expect(&self, outside * weft_divide_up(block, FRAGMENT), outside * block);
     check_broadcast(&self, dst.data, block, slice_bytes);
     CHECK(private_bytes() <= memory || TEST_SANITIZED);
     free(src.data);

@@ -246,7 +246,7 @@ static void start(weft_transport *transport, int peer, operation added)
 static void socket_send(weft_transport *self, int peer, void *header, const void *data,
                         size_t bytes, bool is_rndv, weft_completion *completion)
 {
-    CHECK(is_rndv || bytes <= WEFT_TRANSPORT_EAGER_BYTES);
+    CHECK(bytes <= (is_rndv ? WEFT_TRANSPORT_MESSAGE_BYTES : self->eager_bytes));
     start(self, peer,
           (operation){
               {NULL}, {is_rndv ? RTS : EAGER, .total = bytes}, header, (char *)data, completion});
@@ -343,7 +343,9 @@ static weft_status socket_open(const weft_transport_setup *setup, weft_transport
         return ucx->open(setup, transport);
     socket_transport *self = test_alloc(sizeof *self + (size_t)setup->size * sizeof(endpoint));
 
-    self->base.ops = weft_network;
+    /* Even ranks send as over TCP, and odd ranks as over RDMA. */
+    self->base = (weft_transport){weft_network, setup->rank % 2 == 0 ? WEFT_TRANSPORT_MESSAGE_BYTES
+                                                                     : WEFT_TRANSPORT_EAGER_BYTES};
     self->setup = *setup;
     self->address = address_of(setup->token, setup->rank);
     self->fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);

@@ -130,8 +130,9 @@ static bool digests_cancel(const weft_hier_group *hier, record *each)
 }
 
 /* Leaves the result in the leader's own record, after which come those of the next hosts,
- * cyclically. After a refusal, the own record's payload is its text. */
-static weft_status bruck_all_gather(weft_hier_group *hier, record *own)
+ * cyclically. After a refusal, the own record's payload is its text. `large` is the call if it has
+ * data that is not inline, and otherwise NULL. */
+static weft_status bruck_all_gather(weft_hier_group *hier, record *own, const weft_call *large)
 {
     const int hosts = hier->topology.hosts;
 
@@ -152,6 +153,8 @@ static weft_status bruck_all_gather(weft_hier_group *hier, record *own)
         const weft_step exchange = {(uint32_t)step, fragments, 2};
 
         weft_step_post(hier, &exchange);
+        if (large && agreed && 2 * known >= hosts)
+            WEFT_TRY(weft_hier_release_buffers(hier, weft_large_send_ahead(hier, large)));
         WEFT_TRY(weft_hier_release_buffers(hier, weft_step_wait(hier, &exchange)));
         if (received->check_result == REFUSED) {
             memmove(own, received, sizeof *received + received->bytes);
@@ -223,7 +226,7 @@ weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, b
         WEFT_TRY(weft_inline_pack(&plan, own->payload, &bytes));
     own->bytes = (uint32_t)bytes;
     if (is_leader(hier))
-        WEFT_TRY(bruck_all_gather(hier, own));
+        WEFT_TRY(bruck_all_gather(hier, own, moves && !is_inline ? call : NULL));
     if (hier->local_size > 1)
         WEFT_TRY(broadcast_result(hier, own, is_inline));
     if (own->check_result == REFUSED)

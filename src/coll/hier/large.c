@@ -24,7 +24,8 @@ enum {
     /* A chunk has one slice of each block. */
     CHUNK_BYTES = 8 << 20,
     MIN_SLICE_BYTES = 32 << 10,
-    MAX_SLICE_BYTES = 1 << 20,
+    /* A receiver keeps on its heap what arrives early. Together its peers may lead by this. */
+    AHEAD_BYTES = 32 << 20,
     /* The header exchange uses the parts below this. */
     FIRST_PART = 32,
 };
@@ -58,6 +59,7 @@ typedef struct transfer_plan {
     const char *own;            /* this rank's block, for the all-gather */
     char *result;               /* of reducing that block; NULL: only the root gets it */
     int root_host;              /* of a broadcast, which needs no blocks; or -1 */
+    bool has_sent_ahead;        /* the first chunk, during the header exchange */
 } transfer_plan;
 
 typedef struct phase {
@@ -315,6 +317,14 @@ static const phase reduce_scatter = {start_reduce_scatter, finish_reduce_scatter
 
 /* ---- The pipeline */
 
+/* Eager sends need no answer, so a rank that only sends would outrun its receivers. Every few
+ * chunks it therefore waits for them. */
+static bool is_synchronous(const transfer_plan *self, size_t chunk)
+{
+    const size_t period = weft_divide_up(AHEAD_BYTES, self->slice_bytes * (size_t)self->hier->size);
+    return chunk > 0 && chunk % period == 0;
+}
+
 static weft_status start(const transfer_plan *self, const phase *const *phases, size_t which,
                          size_t chunk)
 {
@@ -323,7 +333,11 @@ static weft_status start(const transfer_plan *self, const phase *const *phases, 
     if (!phases[which] || chunk >= self->chunks)
         return WEFT_OK;
     weft_step_reset(&stage->step, (uint32_t)(FIRST_PART + 2 * chunk + which));
+    if (self->has_sent_ahead && which == 0 && chunk == 0)
+        return WEFT_OK;
     WEFT_TRY(phases[which]->start(self, stage, chunk));
+    for (size_t i = 0; i < stage->step.count; i++)
+        stage->step.fragments[i].is_synchronous = is_synchronous(self, chunk);
     weft_step_post(self->hier, &stage->step);
     return WEFT_OK;
 }
@@ -383,16 +397,32 @@ static const weft_span *split(const transfer_plan *self)
     return self->workspace->blocks;
 }
 
-static weft_status run_broadcast(transfer_plan *self)
+static bool is_broadcast(const weft_call_shape *shape)
+{
+    return shape->senders == WEFT_THE_ROOT && !shape->scatters;
+}
+
+static void plan_broadcast(transfer_plan *self)
 {
     weft_hier_group *hier = self->hier;
     const int root = self->call->root;
 
+    self->root_host = hier->topology.host_of[root];
+    self->blocks = split(self);
+    self->chunks = count_chunks(self, self->blocks);
+    self->own = self->call->dst + self->blocks[hier->rank].start;
     for (int rank = 0; rank < hier->size; rank++) {
         hier->sent[rank] = hier->rank == root ? self->blocks[rank] : (weft_span){0, 0};
         hier->received[rank] = rank == root ? self->blocks[hier->rank] : (weft_span){0, 0};
     }
-    return run(self, &direct, &all_gather);
+}
+
+/* Only an eager send may precede the check, since a peer that disagrees posts no receive. With
+ * several ranks a host, the root need not be a leader, and most receivers are not. */
+static bool sends_ahead(const weft_hier_group *hier, const weft_call *call)
+{
+    return is_broadcast(weft_shape_of(call)) && call->root == hier->rank && hier->is_flat &&
+           hier->p2p->net.fragments.eager_bytes >= WEFT_FRAGMENT_BYTES;
 }
 
 /* One allocation, whose pages cost nothing until a call needs them. */
@@ -400,8 +430,8 @@ static large_workspace *create_workspace(const weft_hier_group *hier)
 {
     const size_t size = (size_t)hier->size, count = 2 * size;
     const size_t slice_bytes =
-        weft_min(weft_max(CHUNK_BYTES / size, MIN_SLICE_BYTES), MAX_SLICE_BYTES) / WEFT_CACHE_LINE *
-        WEFT_CACHE_LINE;
+        weft_min(weft_max(CHUNK_BYTES / size, MIN_SLICE_BYTES), WEFT_FRAGMENT_BYTES) /
+        WEFT_CACHE_LINE * WEFT_CACHE_LINE;
     const size_t head = weft_round_up(
         sizeof(large_workspace) + 4 * count * (sizeof(weft_fragment) + sizeof(weft_transfer)),
         WEFT_CACHE_LINE);
@@ -426,25 +456,62 @@ static large_workspace *create_workspace(const weft_hier_group *hier)
     return workspace;
 }
 
-static weft_status move(weft_hier_group *hier, const weft_call *call)
+static weft_status ensure_workspace(weft_hier_group *hier)
 {
-    const weft_call_shape *shape = weft_shape_of(call);
+    if (!hier->workspace && !(hier->workspace = create_workspace(hier)))
+        return weft_monitor_fail(hier->monitor, WEFT_ERR_RESOURCE);
+    return WEFT_OK;
+}
+
+static transfer_plan begin_plan(weft_hier_group *hier, const weft_call *call)
+{
     transfer_plan self = {hier,
                           call,
                           hier->workspace,
                           weft_partial_of(hier, call),
                           weft_dtype_size(call->dtype),
                           .root_host = -1};
-    const weft_span *sent = hier->sent, *received = hier->received;
 
     self.slice_bytes = self.workspace->slice_bytes / self.form.width * self.width;
+    return self;
+}
+
+weft_status weft_large_send_ahead(weft_hier_group *hier, const weft_call *call)
+{
+    if (!sends_ahead(hier, call))
+        return WEFT_OK;
+    WEFT_TRY(ensure_workspace(hier));
+
+    transfer_plan self = begin_plan(hier, call);
+    stage_buffers *stage = &self.workspace->stages[0][0];
+
+    plan_broadcast(&self);
+    weft_step_reset(&stage->step, FIRST_PART);
+    WEFT_TRY(start_direct(&self, stage, 0));
+    for (size_t i = 0; i < stage->step.count; i++)
+        stage->step.fragments[i].may_fail = true; /* a rank that has refused may leave */
+    weft_step_post(hier, &stage->step);
+    return weft_step_wait(hier, &stage->step);
+}
+
+weft_status weft_large_run(weft_hier_group *hier, const weft_call *call)
+{
+    WEFT_TRY(ensure_workspace(hier));
+
+    const weft_call_shape *shape = weft_shape_of(call);
+    const weft_span *sent = hier->sent, *received = hier->received;
+    transfer_plan self = begin_plan(hier, call);
+
+    if (is_broadcast(shape)) {
+        plan_broadcast(&self);
+        self.has_sent_ahead = sends_ahead(hier, call);
+        return run(&self, &direct, &all_gather);
+    }
     if (!shape->reduces && (shape->scatters || shape->receivers == WEFT_THE_ROOT)) {
         self.slice_bytes = WEFT_FRAGMENT_BYTES;
         self.chunks = weft_max(count_chunks(&self, sent), count_chunks(&self, received));
         return run(&self, &direct, NULL);
     }
-    if (shape->senders == WEFT_THE_ROOT)
-        self.root_host = hier->topology.host_of[call->root];
     self.blocks = shape->scatters ? sent : shape->gathers ? received : split(&self);
     self.chunks = count_chunks(&self, self.blocks);
     if (shape->gathers) {
@@ -453,17 +520,8 @@ static weft_status move(weft_hier_group *hier, const weft_call *call)
     }
     if (weft_participants_include(shape->receivers, call, hier->rank))
         self.own = self.result = call->dst + (shape->scatters ? 0 : self.blocks[hier->rank].start);
-    if (!shape->reduces)
-        return run_broadcast(&self);
     return run(&self, &reduce_scatter,
                shape->scatters                     ? NULL
                : shape->receivers == WEFT_THE_ROOT ? &gather_to_root
                                                    : &all_gather);
-}
-
-weft_status weft_large_run(weft_hier_group *hier, const weft_call *call)
-{
-    if (!hier->workspace && !(hier->workspace = create_workspace(hier)))
-        return weft_monitor_fail(hier->monitor, WEFT_ERR_RESOURCE);
-    return move(hier, call);
 }

@@ -140,7 +140,7 @@ static void configure(ucp_config_t *config, const weft_interface *interface)
     set_default(config, "NET_DEVICES", devices.chars);
     set_default(config, "TLS", rdma ? "ib,tcp" : "tcp");
     /* Each segment costs two system calls, and the default for sending is 8 KiB. */
-    const weft_text segment = weft_format("%d", WEFT_TRANSPORT_EAGER_BYTES + 1024);
+    const weft_text segment = weft_format("%d", WEFT_TRANSPORT_MESSAGE_BYTES + 1024);
     set_default(config, "TCP_TX_SEG_SIZE", segment.chars);
     set_default(config, "TCP_RX_SEG_SIZE", segment.chars);
     /* A blocking connect to a host that is cut off would outlast the group's timeout. */

@@ -3,6 +3,7 @@
  * A connection opens with a wireup message each way, sent once the sender's endpoint is up. UCX's
  * own handshake comes with the first larger message, and so never finds a half-made endpoint. If it
  * did, and the peer died just then, UCX 1.13 would abort the process. */
+#include "base/numbers.h"
 #include "base/wait.h"
 #include "transport/ucx/library.h"
 
@@ -350,7 +351,8 @@ static ucs_status_t start_worker(worker *self)
     ucs_status_t status =
         weft_ucx.ucp_worker_create(self->setup.context->handle, &params, &self->handle);
 
-    self->attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS;
+    self->attributes.field_mask =
+        UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER;
     if (status == UCS_OK)
         status = set_handler(self, MESSAGE_ID, on_message);
     if (status == UCS_OK)
@@ -386,6 +388,9 @@ static weft_status ucx_open(const weft_transport_setup *setup, weft_transport **
         ucx_close(&self->base);
         return status;
     }
+    /* Over TCP a rendezvous saves no copy, so whatever fits one segment goes eagerly. A header may
+     * fill the shortest segment of the worker's transports, which with RDMA is a few KiB. */
+    self->base.eager_bytes = weft_max(self->attributes.max_am_header, WEFT_TRANSPORT_EAGER_BYTES);
     *transport = &self->base;
     return WEFT_OK;
 }
