@@ -1,56 +1,95 @@
 """weft over TCP:  python bench/network.py [mpi] [gloo] [overlap] [local]
 
-mpi and gloo compare weft with those libraries on 2 ranks over loopback. overlap runs
-bench/slow_link.py on two hosts, and local runs bench/local_send.c. All parts run in network
-namespaces of their own, which takes root or user namespaces.
+mpi and gloo compare weft with those libraries on 2 ranks over loopback, and mpi also times the bare
+exchange that bounds a small broadcast. overlap runs bench/slow_link.py on two hosts, and local runs
+bench/local_send.c. All parts run in network namespaces of their own, which takes root or user
+namespaces.
 """
 
 from __future__ import annotations
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import uuid
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import geometric_mean, median
+from typing import NamedTuple
 
 import mpis
-from timing import chosen_parts
+from timing import chosen_parts, print_heading, print_row
 
 import weft
 
-SIZES = {
-    "16 B": "16",
-    "1 KiB": "1K",
-    "32 KiB": "32K",
-    "1 MiB": "1M",
-    "16 MiB": "16M",
-    "64 MiB": "64M",
-}
+# Open MPI's root waits for its receiver only from 64 KiB on.
+EAGER_SIZES = ["16", "1K", "6K", "48K"]
+SIZES = [*EAGER_SIZES, "96K", "160K", "384K", "1M", "1536K", "6M", "16M", "64M"]
+# A connection's congestion control can hold either library back for a whole launch.
+LAUNCHES = int(os.environ.get("WEFT_BENCH_LAUNCHES", "5"))
 CALLS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 OVER_LOOPBACK = {"WEFT_BACKEND": "ucx", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def compare_open_mpi() -> None:
-    mpi = mpis.find("Open MPI")
+class Cell(NamedTuple):
+    time_us: float
+    speed: float  # against the rival
+
+    def __str__(self) -> str:
+        return f"{self.time_us:.{1 if self.time_us < 100 else 0}f}, **{self.speed:.2f}x**"
+
+
+def time_against(
+    rival: Path, mpi: mpis.Mpi, sizes: Sequence[str], calls: Sequence[str]
+) -> dict[str, list[Cell]]:
+    """Each call's medians over the launches."""
     launcher = [mpi.mpiexec, "-n", 2, "--bind-to", "core", "--allow-run-as-root"]
     launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp"]
     launcher += ["--mca", "btl_tcp_if_include", "lo"]
-    arguments = ["--rival", mpi.rival, "--sizes", ",".join(SIZES.values()), *CALLS]
+    arguments = ["--rival", rival, "--repeats", 3, "--sizes", ",".join(sizes), *calls]
     # Two builds of UCX cannot share a process, so weft takes the one that Open MPI links, if any.
     library = mpi.home / "lib/libucp.so.0"
     ucx = {"WEFT_UCX_LIBRARY": str(library)} if library.exists() else {}
-    rows = mpis.run_bench(launcher, arguments, OVER_LOOPBACK | ucx)
+    launches = [mpis.run_bench(launcher, arguments, OVER_LOOPBACK | ucx) for _ in range(LAUNCHES)]
 
-    print(f"Microseconds for weft and for Open MPI {mpi.version()}, and their ratio:\n")
-    print("| Call |", " | ".join(SIZES), "|\n| --- |" + " --: |" * len(SIZES))
+    table = defaultdict(list)
+    for rows in zip(*launches, strict=True):
+        speed = median(row["rival_time_us"] / row["time_us"] for row in rows)
+        table[rows[0]["operation"]].append(Cell(median(row["time_us"] for row in rows), speed))
+    return table
+
+
+def print_broadcast_bound(mpi: mpis.Mpi, against_mpi: Sequence[Cell]) -> None:
+    rival = mpis.BUILD_FOLDER / "tcp.so"
+    flags = ["-O2", "-shared", "-fPIC", "-Iinclude", "-Icli"]
+    compiler = os.environ.get("CC", "cc")
+    subprocess.check_call([compiler, *flags, "bench/tcp_rival.c", "-o", rival], cwd=mpis.ROOT)
+    against_bare = time_against(rival, mpi, EAGER_SIZES, ["broadcast"])["broadcast"]
+    bounds = [
+        Cell(bare.time_us * bare.speed, cell.speed / bare.speed)
+        for bare, cell in zip(against_bare, against_mpi, strict=False)
+    ]
+
+    print("A checked broadcast needs a message each way. On a bare socket that takes:\n")
+    print_heading("Broadcast", *EAGER_SIZES)
+    print_row("The bare exchange, against Open MPI", *bounds)
+    print_row("weft, against the bare exchange", *against_bare)
+    print(flush=True)
+
+
+def compare_open_mpi() -> None:
+    mpi = mpis.find("Open MPI")
+    table = time_against(mpi.rival, mpi, SIZES, CALLS)
+
+    print(f"weft's microseconds, and its speed against Open MPI {mpi.version()}:\n")
+    print_heading("Call", *SIZES)
     for call in CALLS:
-        times = [(row["time_us"], row["rival_time_us"]) for row in rows if row["operation"] == call]
-        cells = [f"{ours:.0f} / {theirs:.0f}, **{theirs / ours:.2f}x**" for ours, theirs in times]
-        print(f"| {call} |", " | ".join(cells), "|")
-    mean = statistics.geometric_mean(row["rival_time_us"] / row["time_us"] for row in rows)
+        print_row(call, *table[call])
+    mean = geometric_mean(cell.speed for row in table.values() for cell in row)
     print(f"\nGeometric mean: **{mean:.2f}x**\n", flush=True)
+    print_broadcast_bound(mpi, table["broadcast"])
 
 
 def compare_gloo() -> None:
