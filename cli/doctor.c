@@ -174,12 +174,14 @@ static bool check_settings(void)
     uint64_t timeout_ms;
     weft_text text = {""};
     int rank, size;
+    weft_switch one_copy;
     bool flag;
 
     if (weft_launcher_read(&rank, &size) != WEFT_OK ||
         weft_setting_timeout(0, &timeout_ms) != WEFT_OK ||
         weft_setting_flag("WEFT_HIGH_PRIORITY", &flag) != WEFT_OK ||
         weft_setting_flag("WEFT_COMPARE_FIRST", &flag) != WEFT_OK ||
+        weft_setting_switch("WEFT_ONE_COPY", &one_copy) != WEFT_OK ||
         weft_trace_check_setting() != WEFT_OK)
         return doctor_problem("settings", weft_last_error(), "correct that variable, or unset it");
     weft_text_add(&text, "timeout %g s; %s", (double)timeout_ms / 1000,
@@ -214,6 +216,8 @@ static bool self_test(void)
 
 int cli_doctor(int argc, char **argv)
 {
+    if (argc == 2 && strcmp(argv[1], DOCTOR_PROBE_OPTION) == 0)
+        return doctor_run_probe_rank();
     if (argc > 1) {
         const bool asked = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;
         fputs(usage, asked ? stdout : stderr);
@@ -227,6 +231,6 @@ int cli_doctor(int argc, char **argv)
     healthy &= doctor_check_gpus();
     healthy &= check_limits();
     healthy &= check_settings();
-    healthy &= self_test();
+    healthy &= self_test() && doctor_show_tuning();
     return healthy ? EXIT_SUCCESS : EXIT_FAILURE;
 }

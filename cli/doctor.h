@@ -12,4 +12,9 @@ bool doctor_problem(const char *topic, const char *value, const char *remedy);
 /* Shows the driver, the GPUs and NCCL. Having no GPU is no problem. */
 bool doctor_check_gpus(void);
 
+/* Shows what the probe chooses. It runs this executable as 2 ranks, with the option below. */
+bool doctor_show_tuning(void);
+int doctor_run_probe_rank(void);
+#define DOCTOR_PROBE_OPTION "--probe-rank"
+
 #endif

@@ -17,6 +17,7 @@ static weft_status read_settings(weft_group_config *config, const weft_group_opt
     WEFT_TRY(timeout);
     WEFT_TRY(weft_kernels_select(&config->kernels));
     WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high_priority));
+    WEFT_TRY(weft_setting_switch("WEFT_ONE_COPY", &config->one_copy));
     WEFT_TRY(weft_trace_check_setting());
     return weft_error_raise(&config->failure);
 }

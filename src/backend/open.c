@@ -1,8 +1,10 @@
 /* Assembling a back end. Across hosts a rank opens its transport, its remote monitor, the local
  * group of its host, and its progress threads, in that order. */
 #include "backend/state.h"
+#include "base/team.h"
 #include "coll/hier/algorithms.h"
 #include "coll/hier/collectives.h"
+#include "coll/shm/probe.h"
 #include "p2p/p2p.h"
 
 #include <stdlib.h>
@@ -31,13 +33,17 @@ static weft_status open_local_group(weft_shm_state *self, const weft_group_confi
         local, &self->node, config->owner,
         config->hier_parent ? self->monitor.names.node->setup.group
                             : (uint32_t)weft_hash(config->key.address, local->segment->inode));
-    weft_rounds_open(&self->rounds, &self->monitor, config->kernels);
+    weft_rounds_open(&self->rounds, &self->monitor, &local->segment->slots, config->kernels);
 
     weft_cpu_sharing sharing = {&weft_local_monitor_own_state(local)->cpus};
     for (int rank = 0; rank < local->size; rank++)
         weft_cpu_sharing_add(&sharing, &local->control->members[rank].cpus);
-    weft_cpu_sharing_apply(&sharing);
+    const bool is_oversubscribed = weft_cpu_sharing_apply(&sharing);
+    self->rounds.cores = weft_min(weft_cpu_sharing_cores(), WEFT_MAX_TEAM);
     self->monitor.has_local = true;
+    WEFT_TRY(
+        weft_probe_run(&self->rounds, config->one_copy, is_oversubscribed, config->timeout_ms));
+    weft_p2p_tune(&self->p2p, config->kernels, &self->rounds.tuning);
     return WEFT_OK;
 }
 
@@ -176,6 +182,7 @@ static weft_status open_host(weft_hosts_state *self, const weft_bootstrap *boots
                          .owner = bootstrap->config.owner,
                          .timeout_ms = bootstrap->config.timeout_ms,
                          .kernels = bootstrap->config.kernels,
+                         .one_copy = bootstrap->config.one_copy,
                          .is_gone = is_local_rank_gone,
                          .watch = check_remote,
                          .gone_context = hier->monitor,

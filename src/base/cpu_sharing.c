@@ -6,6 +6,8 @@
 #include <math.h>
 #include <string.h>
 
+static atomic_int own_cores = CPU_SETSIZE; /* the fewest in any group so far */
+
 void weft_cpus_find(weft_cpus *cpus)
 {
     if (sched_getaffinity(0, sizeof cpus->mask, &cpus->mask) != 0)
@@ -39,9 +41,22 @@ bool weft_cpu_sharing_apply(const weft_cpu_sharing *sharing)
 {
     const double share = weft_cpu_sharing_quota(sharing);
     const bool is_oversubscribed = CPU_COUNT(&sharing->mask) < sharing->ranks || share < 1;
+    const int cores = weft_threads_within(CPU_COUNT(&sharing->own->mask),
+                                          (double)CPU_COUNT(&sharing->mask) / sharing->ranks);
+    int fewest = atomic_load(&own_cores);
 
+    while (cores < fewest && !atomic_compare_exchange_weak(&own_cores, &fewest, cores))
+        continue;
     weft_threads_limit(share);
     if (is_oversubscribed)
         weft_wait_set_oversubscribed();
     return is_oversubscribed;
+}
+
+size_t weft_cpu_sharing_cores(void)
+{
+    size_t threads = 1;
+
+    weft_threads_read(0, &threads);
+    return (size_t)weft_threads_within((int)threads, atomic_load(&own_cores));
 }

@@ -31,4 +31,7 @@ double weft_cpu_sharing_quota(const weft_cpu_sharing *sharing);
 /* Adapts this process's waits and default threads. Returns whether ranks outnumber CPUs. */
 bool weft_cpu_sharing_apply(const weft_cpu_sharing *sharing);
 
+/* The cores that this rank has to itself, up to its default number of threads. */
+size_t weft_cpu_sharing_cores(void);
+
 #endif

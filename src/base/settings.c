@@ -53,6 +53,15 @@ weft_status weft_setting_flag(const char *name, bool *value)
                      name, text);
 }
 
+weft_status weft_setting_switch(const char *name, weft_switch *value)
+{
+    bool is_on = false;
+
+    WEFT_TRY(weft_setting_flag(name, &is_on));
+    *value = !getenv(name) ? WEFT_SWITCH_AUTO : is_on ? WEFT_SWITCH_ON : WEFT_SWITCH_OFF;
+    return WEFT_OK;
+}
+
 weft_status weft_setting_timeout(uint64_t timeout_ms, uint64_t *value)
 {
     int64_t fallback = DEFAULT_TIMEOUT_MS;

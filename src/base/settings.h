@@ -11,6 +11,11 @@ const char *weft_setting(const char *name);
 weft_status weft_setting_number(const char *name, int64_t least, int64_t most, int64_t *value);
 weft_status weft_setting_flag(const char *name, bool *value);
 
+/* A flag whose default is for weft to decide. */
+typedef enum weft_switch { WEFT_SWITCH_AUTO, WEFT_SWITCH_OFF, WEFT_SWITCH_ON } weft_switch;
+
+weft_status weft_setting_switch(const char *name, weft_switch *value);
+
 /* `timeout_ms`, or if that is 0, WEFT_TIMEOUT_MS or ten minutes. */
 weft_status weft_setting_timeout(uint64_t timeout_ms, uint64_t *value);
 

@@ -2,6 +2,7 @@
 #ifndef WEFT_BOOTSTRAP_CONFIG_H
 #define WEFT_BOOTSTRAP_CONFIG_H
 
+#include "base/settings.h"
 #include "bootstrap/store/key.h"
 #include "kernel/kernels.h"
 #include "monitor/monitor.h"
@@ -19,6 +20,7 @@ typedef struct weft_group_config {
     weft_node *start_up; /* the node for the bootstrap's waits; NULL with a `hier_parent` */
     uint64_t timeout_ms;
     const weft_kernels *kernels;
+    weft_switch one_copy; /* WEFT_ONE_COPY */
     /* If this rank cannot join, it only tells the others why. */
     weft_error failure;
     /* Optional: whether a member is known to be gone before it arrives, and a check whose failure

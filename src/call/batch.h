@@ -22,7 +22,8 @@ typedef struct weft_transfer {
     struct weft_batch *batch;
     weft_link link;
     uint64_t rndv_id;
-    size_t moved; /* bytes */
+    uint64_t source; /* of a receive: where it may read in the sender's process, or 0 */
+    size_t moved;    /* bytes */
     bool is_matched, is_rejected, finished;
 } weft_transfer;
 
@@ -51,6 +52,7 @@ typedef struct weft_batch {
     uint64_t idle_since;
     weft_node *node;            /* once its wait has been published there */
     bool has_local, has_remote; /* peers on this host, and on others */
+    bool has_receive;
     atomic_bool done;
 } weft_batch;
 

@@ -27,6 +27,7 @@ const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
                                  .uneven = true},
     [WEFT_CALL_SPLIT] = {"group_split", ALL_TO_ALL, .gathers = true},
     [WEFT_CALL_ALLOC] = {.name = "alloc"},
+    [WEFT_CALL_PROBE] = {.name = "start-up"},
     [WEFT_CALL_MESH] = {.name = "mesh_create"},
     [WEFT_CALL_ATTENTION_PLAN] = {.name = "attention_plan_create"},
     [WEFT_CALL_ATTENTION_FORWARD] = {.name = "attention_forward"},

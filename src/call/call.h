@@ -30,6 +30,7 @@ typedef enum weft_call_kind {
     WEFT_CALL_ALL_TO_ALL_VC,
     WEFT_CALL_SPLIT,
     WEFT_CALL_ALLOC,
+    WEFT_CALL_PROBE,
     /* These only compare their tables, as the first step of a larger operation. */
     WEFT_CALL_MESH,
     WEFT_CALL_ATTENTION_PLAN,

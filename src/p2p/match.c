@@ -88,6 +88,7 @@ void weft_match_classify(const weft_matcher *self, weft_batch *batch)
         const bool is_any = each->op.peer == WEFT_ANY_RANK;
         const bool is_local = is_any || weft_monitor_local_rank(self->monitor, each->op.peer) >= 0;
         each->batch = batch;
+        batch->has_receive |= each->op.kind == WEFT_RECV;
         batch->has_local |= is_local;
         batch->has_remote |= is_any ? self->monitor->remote != NULL : !is_local;
     }

@@ -20,11 +20,11 @@ enum {
 typedef enum weft_message_kind {
     /* These three are envelopes, and match a receive. */
     WEFT_MESSAGE_EAGER,
-    WEFT_MESSAGE_REFUSAL, /* the payload says why the sender has no message */
-    WEFT_MESSAGE_RTS,
+    WEFT_MESSAGE_REFUSAL,   /* the payload says why the sender has no message */
+    WEFT_MESSAGE_RTS,       /* in shared memory, the payload may be the data's address */
     WEFT_MESSAGE_DATA,      /* of a rendezvous */
     WEFT_MESSAGE_CTS,       /* the answer to an RTS */
-    WEFT_MESSAGE_REJECT,    /* shared memory only: the other answer */
+    WEFT_MESSAGE_FIN,       /* shared memory only: the receiver has read the data, or rejects it */
     WEFT_MESSAGE_CREDIT,    /* network only */
     WEFT_MESSAGE_COLLECTIVE /* network only: a fragment of a collective */
 } weft_message_kind;
@@ -106,7 +106,7 @@ bool weft_match_accept(const weft_matcher *self, weft_transfer *receive,
 void weft_match_deliver(weft_matcher *self, weft_transfer *receive, const weft_envelope *envelope,
                         const char *payload);
 
-/* Points the transfers to their batch, and sets its `has_local` and `has_remote`. */
+/* Points the transfers to their batch, and sets its `has_` fields. */
 void weft_match_classify(const weft_matcher *self, weft_batch *batch);
 
 /* Adds a classified batch. It counts one extra transfer as unfinished, which keeps it alive while

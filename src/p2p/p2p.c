@@ -31,6 +31,14 @@ weft_status weft_p2p_open_shm(weft_p2p *self)
     return status;
 }
 
+void weft_p2p_tune(weft_p2p *self, const weft_kernels *kernels, const weft_tuning *tuning)
+{
+    pthread_mutex_lock(&self->lock);
+    self->shm.tuning = *tuning;
+    self->shm.copier = weft_copier_for(kernels, tuning, self->monitor->local.size);
+    pthread_mutex_unlock(&self->lock);
+}
+
 void weft_p2p_close(weft_p2p *self)
 {
     weft_net_p2p_close(&self->net);

@@ -9,6 +9,7 @@
 void weft_p2p_init(weft_p2p *self, weft_monitor *monitor);
 weft_status weft_p2p_open_net(weft_p2p *self, weft_transport_context *context, uint64_t token);
 weft_status weft_p2p_open_shm(weft_p2p *self); /* once the local monitor is open */
+void weft_p2p_tune(weft_p2p *self, const weft_kernels *kernels, const weft_tuning *tuning);
 
 /* After weft_p2p_stop. */
 void weft_p2p_close(weft_p2p *self);

@@ -1,5 +1,7 @@
 #include "p2p/progress.h"
 
+#include "transport/shm/one_copy.h"
+
 #include <stdlib.h>
 
 enum { LAST_PASSES = 16 };
@@ -71,6 +73,8 @@ WEFT_SLOW_PATH static bool stop(weft_p2p *self)
     for (int pass = 0; self->has_net_thread && pass < LAST_PASSES && run_pass(self, true); pass++)
         continue;
     weft_net_p2p_close(&self->net);
+    if (self->own)
+        weft_one_copy_forbid(self->monitor->local.segment, self->monitor->local.rank);
     weft_match_fail_all(&self->matcher, weft_p2p_check(self));
     self->is_stopped = true;
     if (self->matcher.eventcount)

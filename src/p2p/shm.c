@@ -7,6 +7,7 @@
 #include "p2p/shm.h"
 
 #include "transport/shm/fifo.h"
+#include "transport/shm/one_copy.h"
 #include "transport/transport.h"
 
 #include <stdlib.h>
@@ -31,6 +32,7 @@ typedef struct weft_shm_peer {
     uint64_t credits_used, credit_limit; /* by this rank, ever */
     uint64_t credits_returned;
     uint64_t seen_alive_at, full_since;
+    bool is_unreadable; /* by one copy */
 
     /* The eager message that is arriving, which has either a receive or a place on the heap. */
     weft_transfer *eager_receive;
@@ -58,9 +60,20 @@ static bool has_batches(const weft_shm_p2p *self)
     return self->matcher->batches.first || self->matcher->collective_batches.first;
 }
 
-static size_t next_chunk(const shm_peer *peer, const weft_transfer *send)
+static weft_traffic traffic_of(const shm_peer *peer, const weft_transfer *send)
 {
-    return weft_min(weft_transfer_bytes(send) - send->moved, weft_fifo_pair_chunk(&peer->fifos));
+    return send->batch->has_receive || peer->receiving.first ? WEFT_TWO_WAY : WEFT_ONE_WAY;
+}
+
+/* One-way chunks are short, so that the receiver starts early. Two-way traffic keeps both ranks
+ * busy anyway, and fills its swap buffers. */
+static size_t next_chunk(const weft_shm_p2p *self, const shm_peer *peer, const weft_transfer *send,
+                         bool has_swap_buffer)
+{
+    const size_t most = has_swap_buffer && traffic_of(peer, send) == WEFT_TWO_WAY
+                            ? weft_min(self->tuning.chunk_bytes, peer->fifos.layout.swap_bytes)
+                            : weft_fifo_pair_chunk(&peer->fifos);
+    return weft_min(weft_transfer_bytes(send) - send->moved, most);
 }
 
 static char *rest_of(const weft_transfer *transfer)
@@ -99,6 +112,8 @@ void weft_shm_p2p_receive(weft_shm_p2p *self, weft_transfer *receive, const weft
 
     if (envelope->kind == WEFT_MESSAGE_RTS) {
         receive->is_rejected = !weft_match_accept(self->matcher, receive, envelope, NULL);
+        if (envelope->bytes > 0)
+            memcpy(&receive->source, payload, sizeof receive->source);
         weft_list_append(&peer->send_queue, &receive->link);
         return;
     }
@@ -155,7 +170,7 @@ static bool take_envelope(weft_shm_p2p *self, shm_peer *peer, const weft_frame *
                                     frame->dtype,
                                     frame->count,
                                     is_rts ? frame->rndv_id : 0,
-                                    is_rts ? 0 : frame->total_bytes};
+                                    is_rts ? frame->bytes : frame->total_bytes};
     /* A refusal's text needs a buffer, so it always takes the heap. */
     weft_transfer *receive =
         frame->kind == WEFT_MESSAGE_REFUSAL ? NULL : weft_match_posted(self->matcher, &envelope);
@@ -165,8 +180,9 @@ static bool take_envelope(weft_shm_p2p *self, shm_peer *peer, const weft_frame *
             return false;
         take_unexpected_frame(self, peer, frame);
     } else if (is_rts) {
-        pop(self, peer, frame, NULL);
-        weft_shm_p2p_receive(self, receive, &envelope, NULL);
+        char address[sizeof receive->source];
+        pop(self, peer, frame, address);
+        weft_shm_p2p_receive(self, receive, &envelope, address);
     } else {
         receive->is_rejected = !weft_match_accept(self->matcher, receive, &envelope, NULL);
         peer->eager_receive = receive;
@@ -182,7 +198,7 @@ static void take_answer(weft_shm_p2p *self, shm_peer *peer, const weft_frame *fr
         if (send->rndv_id != frame->rndv_id)
             continue;
         weft_list_remove(&peer->awaiting_cts, &send->link);
-        if (frame->kind == WEFT_MESSAGE_CTS && weft_transfer_bytes(send) > 0)
+        if (frame->kind == WEFT_MESSAGE_CTS)
             weft_list_append(&peer->sending, &send->link);
         else
             weft_match_finish(self->matcher, send);
@@ -194,9 +210,9 @@ static void take_data(weft_shm_p2p *self, shm_peer *peer, const weft_frame *fram
 {
     const weft_transfer *receive = first_of(&peer->receiving), *send = first_of(&peer->sending);
     const weft_destination destination = {
-        rest_of(receive), weft_copier_is_large(&self->copier, weft_transfer_bytes(receive))};
+        rest_of(receive), weft_copier_bypasses_cache(&self->copier, weft_transfer_bytes(receive))};
 
-    if (send && next_chunk(peer, send) == frame->bytes &&
+    if (send && next_chunk(self, peer, send, true) == frame->bytes &&
         weft_fifo_pop_push(&peer->fifos, &self->copier, frame, destination, rest_of(send)))
         count_chunk(self, &peer->sending, frame->bytes);
     else
@@ -212,7 +228,7 @@ static bool take_frame(weft_shm_p2p *self, shm_peer *peer)
         return false;
     if (frame.kind == WEFT_MESSAGE_DATA)
         take_data(self, peer, &frame);
-    else if (frame.kind == WEFT_MESSAGE_CTS || frame.kind == WEFT_MESSAGE_REJECT)
+    else if (frame.kind == WEFT_MESSAGE_CTS || frame.kind == WEFT_MESSAGE_FIN)
         take_answer(self, peer, &frame);
     else if (peer->eager_receive)
         take_eager_frame(self, peer, &frame);
@@ -241,26 +257,53 @@ static bool seems_alive(const weft_shm_p2p *self, shm_peer *peer)
     return true;
 }
 
-static bool may_send_eagerly(const weft_shm_p2p *self, shm_peer *peer, const weft_transfer *send)
+static bool offers_one_copy(const weft_shm_p2p *self, const shm_peer *peer,
+                            const weft_transfer *send)
 {
-    const size_t bytes = weft_transfer_bytes(send);
+    return peer->local_rank != self->monitor->rank &&
+           weft_tuning_prefers_one_copy(&self->tuning, traffic_of(peer, send),
+                                        weft_transfer_bytes(send));
+}
+
+static bool has_credits(const weft_shm_p2p *self, shm_peer *peer, size_t bytes)
+{
     const uint64_t needed = peer->credits_used + WEFT_ENVELOPE_CREDIT + bytes;
 
-    if (bytes > weft_fifo_pair_chunk(&peer->fifos) &&
-        (!spans_hosts(self) || send->batch->channel == WEFT_CHANNEL_COLLECTIVE ||
-         bytes > WEFT_TRANSPORT_EAGER_BYTES))
-        return false;
     if (needed > peer->credit_limit)
         peer->credit_limit =
             atomic_load_explicit(&peer->fifos.out.fifo->credits_returned, memory_order_relaxed) +
-            (spans_hosts(self) ? WEFT_CREDIT_BYTES : CREDIT_RINGS * peer->fifos.ring_bytes);
-    return needed <= peer->credit_limit && seems_alive(self, peer);
+            self->credits;
+    return needed <= peer->credit_limit;
+}
+
+/* A batch that also receives must wait for a peer anyway. So its larger sends skip the rendezvous
+ * too, if they fit at once, and leave room and credits for small ones. */
+static bool fits_at_once(const weft_shm_p2p *self, shm_peer *peer, const weft_transfer *send)
+{
+    const size_t bytes = weft_transfer_bytes(send);
+
+    return send->batch->has_receive && !offers_one_copy(self, peer, send) &&
+           (bytes == next_chunk(self, peer, send, peer->fifos.swap_count > 0) ||
+            weft_fifo_has_room(&peer->fifos, bytes + 2 * weft_fifo_pair_chunk(&peer->fifos))) &&
+           has_credits(self, peer, bytes + self->credits / 4 * 3);
+}
+
+static bool may_send_eagerly(const weft_shm_p2p *self, shm_peer *peer, const weft_transfer *send)
+{
+    const size_t bytes = weft_transfer_bytes(send);
+    const bool is_small = bytes <= weft_fifo_pair_chunk(&peer->fifos) ||
+                          (spans_hosts(self) && send->batch->channel != WEFT_CHANNEL_COLLECTIVE &&
+                           bytes <= WEFT_TRANSPORT_EAGER_BYTES);
+
+    return (is_small ? has_credits(self, peer, bytes) : fits_at_once(self, peer, send)) &&
+           seems_alive(self, peer);
 }
 
 /* Pushes an envelope, or the next frame of an eager message. */
 static bool push_envelope(weft_shm_p2p *self, shm_peer *peer, weft_transfer *send)
 {
-    const char *refusal = send->batch->refusal;
+    const char *refusal = send->batch->refusal, *payload = refusal ? refusal : rest_of(send);
+    const uint64_t address = (uintptr_t)payload;
     weft_frame frame = {.kind = WEFT_MESSAGE_EAGER,
                         .channel = (uint8_t)send->batch->channel,
                         .dtype = send->op.buffer.dtype,
@@ -272,12 +315,14 @@ static bool push_envelope(weft_shm_p2p *self, shm_peer *peer, weft_transfer *sen
         frame.total_bytes = frame.bytes = (uint32_t)strnlen(refusal, WEFT_MESSAGE_BYTES - 1);
     } else if (send->moved > 0 || may_send_eagerly(self, peer, send)) {
         frame.total_bytes = weft_transfer_bytes(send);
-        frame.bytes = (uint32_t)next_chunk(peer, send);
+        frame.bytes = (uint32_t)next_chunk(self, peer, send, peer->fifos.swap_count > 0);
     } else {
         frame.kind = WEFT_MESSAGE_RTS;
         frame.rndv_id = send->rndv_id = ++peer->last_rndv_id;
+        frame.bytes = offers_one_copy(self, peer, send) ? sizeof address : 0;
+        payload = (const char *)&address;
     }
-    if (!weft_fifo_push(&peer->fifos, &self->copier, &frame, refusal ? refusal : rest_of(send)))
+    if (!weft_fifo_push(&peer->fifos, &self->copier, &frame, payload))
         return false;
 
     if (frame.kind == WEFT_MESSAGE_EAGER) {
@@ -293,24 +338,41 @@ static bool push_envelope(weft_shm_p2p *self, shm_peer *peer, weft_transfer *sen
     return true;
 }
 
+/* After one failure, the peer's messages are all staged. */
+static void try_one_copy(weft_shm_p2p *self, shm_peer *peer, weft_transfer *receive)
+{
+    const size_t bytes = weft_transfer_bytes(receive);
+
+    peer->is_unreadable =
+        !weft_one_copy_read(self->monitor->segment, self->monitor->rank, peer->local_rank,
+                            receive->op.buffer.data, receive->source, bytes);
+    receive->moved = peer->is_unreadable ? 0 : bytes;
+    receive->source = 0;
+}
+
 static bool push_answer(weft_shm_p2p *self, shm_peer *peer, weft_transfer *receive)
 {
-    const weft_frame frame = {.kind = receive->is_rejected ? WEFT_MESSAGE_REJECT : WEFT_MESSAGE_CTS,
+    if (receive->source != 0 && !receive->is_rejected && !peer->is_unreadable)
+        try_one_copy(self, peer, receive);
+    const bool wants_data = !receive->is_rejected && receive->moved < weft_transfer_bytes(receive);
+    const weft_frame frame = {.kind = wants_data ? WEFT_MESSAGE_CTS : WEFT_MESSAGE_FIN,
                               .rndv_id = receive->rndv_id};
 
     if (!weft_fifo_push(&peer->fifos, &self->copier, &frame, NULL))
         return false;
     weft_list_pop(&peer->send_queue);
-    if (receive->is_rejected || weft_transfer_bytes(receive) == 0)
-        weft_match_finish(self->matcher, receive);
-    else
+    if (wants_data)
         weft_list_append(&peer->receiving, &receive->link);
+    else
+        weft_match_finish(self->matcher, receive);
     return true;
 }
 
 static bool push_data(weft_shm_p2p *self, shm_peer *peer, const weft_transfer *send)
 {
-    const weft_frame frame = {.kind = WEFT_MESSAGE_DATA, .bytes = (uint32_t)next_chunk(peer, send)};
+    const weft_frame frame = {
+        .kind = WEFT_MESSAGE_DATA,
+        .bytes = (uint32_t)next_chunk(self, peer, send, peer->fifos.swap_count > 0)};
 
     /* While the peer sends too, its next chunk brings a swap buffer, which is faster than the ring.
      */
@@ -384,7 +446,7 @@ void weft_shm_p2p_send(weft_shm_p2p *self, weft_transfer *send)
 static bool progress_peer(weft_shm_p2p *self, shm_peer *peer, bool drains)
 {
     const size_t limit =
-        drains ? weft_fifo_cells(peer->fifos.ring_bytes) : 2 * (size_t)WEFT_FIFO_CHUNKS;
+        drains ? weft_fifo_cells(peer->fifos.layout) : 2 * (size_t)WEFT_FIFO_CHUNKS;
     size_t steps = 0;
 
     for (; (drains || has_batches(self)) && steps < limit; steps++) {
@@ -427,10 +489,10 @@ bool weft_shm_p2p_has_sent_all_envelopes(const weft_shm_p2p *self)
 weft_status weft_shm_p2p_open(weft_shm_p2p *self, weft_matcher *matcher)
 {
     weft_local_monitor *monitor = &matcher->monitor->local;
-    const weft_kernels *kernels;
 
-    WEFT_TRY(weft_kernels_select(&kernels));
-    *self = (weft_shm_p2p){matcher, monitor, weft_copier_for(kernels, monitor->size)};
+    *self = (weft_shm_p2p){matcher, monitor};
+    self->credits = spans_hosts(self) ? WEFT_CREDIT_BYTES
+                                      : CREDIT_RINGS * monitor->segment->fifo_layout.ring_bytes;
     self->peers = weft_calloc((size_t)monitor->size * sizeof *self->peers, "a group's queues");
     for (int peer = 0; self->peers && peer < monitor->size; peer++)
         self->peers[peer] =

@@ -10,6 +10,8 @@ typedef struct weft_shm_p2p {
     weft_matcher *matcher;
     weft_local_monitor *monitor;
     weft_copier copier;
+    weft_tuning tuning;
+    size_t credits;                 /* for each peer */
     uint64_t used[WEFT_RANK_WORDS]; /* the peers that this rank has written to */
     struct weft_shm_peer *peers;    /* by local rank */
     bool is_stalled;                /* during a pass: a full FIFO needs another look soon */

@@ -1,8 +1,8 @@
 /* The paths through shared memory, each pushed past its first chunk and once around its buffer. */
 #include "base/machine.h"
 #include "base/ticks.h"
+#include "coll/shm/probe.h"
 #include "support/cases.h"
-#include "transport/shm/copier.h"
 
 #include <stdlib.h>
 
@@ -53,7 +53,7 @@ static void sums_of_many_chunks(weft_test *t)
 static void blocks_around_a_pair_buffer(weft_test *t)
 {
     const size_t pair_buffer = SLOT_BYTES / (size_t)(t->size - 1) / 64 * 64;
-    const size_t sizes[] = {1 << 10, pair_buffer, 2 * pair_buffer};
+    const size_t sizes[] = {1 << 10, 8 << 10, pair_buffer, 2 * pair_buffer};
 
     for (case_kind kind = 0; kind < CASE_KINDS; kind++)
         for (size_t i = 0; i < 2 * WEFT_COUNT_OF(sizes); i++)
@@ -65,7 +65,8 @@ static void blocks_around_a_pair_buffer(weft_test *t)
 /* From within a cell to several rings, the same on both ranks. */
 static size_t random_size(uint64_t *state)
 {
-    static const size_t most[] = {30, 30, 3000, CHUNK_BYTES + 2, CHUNK_BYTES + 2, MOST_BYTES};
+    static const size_t most[] = {
+        30, 30, 3000, CHUNK_BYTES + 2, CHUNK_BYTES + 2, SLOT_BYTES + 2, MOST_BYTES};
     return test_random(state, most[test_random(state, WEFT_COUNT_OF(most))]);
 }
 
@@ -119,7 +120,7 @@ static void a_sender_follows_the_faster_way(weft_test *t)
 {
     static char from[CHUNK_BYTES], to[CHUNK_BYTES];
     weft_kernels kernels = {.copy = copy_slowly, .copy_non_temporal = copy_fast};
-    weft_copier copier = weft_copier_for(&kernels, t->size);
+    weft_copier copier = weft_copier_for(&kernels, &(weft_tuning){0}, t->size);
 
     for (int period = 0; period < 2; period++) {
         for (int chunk = 0; chunk < 64; chunk++)
@@ -150,6 +151,23 @@ static void plain_copies_at_any_alignment(weft_test *t)
     }
 }
 
+static void string_copies_at_any_distance(weft_test *t)
+{
+    enum { BYTES = 9001, PAGE = 4096 };
+    static char memory[8 * PAGE];
+    weft_copier copier = {.uses_string_copy = true};
+
+    (void)t;
+    CHECK_OK(weft_kernels_select(&copier.kernels));
+    for (size_t i = 0; i < BYTES; i++)
+        memory[i] = (char)(1 + i % 127);
+    for (char *to = memory + (size_t)4 * PAGE - 2; to < memory + (size_t)4 * PAGE + 70; to++) {
+        memset(to - 1, 0, BYTES + 2);
+        weft_copier_copy(&copier, false, to, memory, BYTES);
+        CHECK(memcmp(to, memory, BYTES) == 0 && to[-1] == 0 && to[BYTES] == 0);
+    }
+}
+
 static void ticks_tell_the_time(weft_test *t)
 {
     const uint64_t slack = 20000;
@@ -166,8 +184,13 @@ int main(void)
 {
     static const size_t caches[] = {64 << 10, 1 << 30};
 
-    for (size_t i = 0; i < WEFT_COUNT_OF(caches); i++) {
+    for (size_t setup = 0; setup < (TEST_SANITIZED ? 2 : 4); setup++) {
+        const size_t i = setup % 2;
+
         cache_bytes = caches[i];
+        weft_probe_remember(&(weft_tuning){.uses_string_copy = setup == 1 || setup == 2,
+                                           .uses_non_temporal = true,
+                                           .chunk_bytes = SLOT_BYTES});
         RUN(sums_of_many_chunks, 2);
         RUN(blocks_around_a_pair_buffer, 2 + (int)i);
         RUN(messages_of_mixed_sizes, 2, .full = test_is_reduced() && i > 0);
@@ -175,6 +198,7 @@ int main(void)
             RUN(sums_of_many_chunks, 3 + (int)i, .full = test_is_reduced());
     }
     RUN(a_sender_follows_the_faster_way, 1, .no_group = true);
+    RUN(string_copies_at_any_distance, 1, .no_group = true);
     RUN(ticks_tell_the_time, 1, .no_group = true);
     for (size_t isa = 0; weft_isa_available(isa) && !test_is_reduced(); isa++)
         RUN(plain_copies_at_any_alignment, 1, .parameter = isa, .no_group = true);

@@ -65,3 +65,10 @@ target_sources(bootstrap_tcp PRIVATE bootstrap/start_up.c)
 target_link_options(transport_ucx PRIVATE LINKER:--export-dynamic)
 
 target_compile_definitions(backend_cluster PRIVATE TEST_NAMESPACES="${namespaces}")
+
+target_link_options(backend_tuning PRIVATE LINKER:--wrap=weft_team_start)
+
+# The probe seldom chooses one copy on some CPUs, so these tests also run with it forced.
+foreach(program group_p2p group_fault)
+  weft_add_test(${program}_with_one_copy COMMAND $<TARGET_FILE:${program}> ENVIRONMENT WEFT_ONE_COPY=1)
+endforeach()

@@ -8,7 +8,8 @@
 #define FIELD(type, field) offsetof(type, field), sizeof(type)
 
 /* After a change of layout, raise WEFT_PROTOCOL and append the digest that this test prints. */
-static const uint64_t digests[] = {[1] = 0xe8b2e66f2b5d3a49, [2] = 0x70568ce88d467351};
+static const uint64_t digests[] = {
+    [1] = 0xe8b2e66f2b5d3a49, [2] = 0x70568ce88d467351, [3] = 0x240a571288a47736};
 
 static void the_layout_is_that_of_the_protocol(weft_test *t)
 {
@@ -17,8 +18,8 @@ static void the_layout_is_that_of_the_protocol(weft_test *t)
         FIELD(weft_rank_state, cause),
         FIELD(weft_shm_control, secret),
         FIELD(weft_shm_control, members),
-        FIELD(weft_slot, inline_data),
-        FIELD(weft_slot, payload),
+        FIELD(weft_flag_line, message.data),
+        FIELD(weft_tuning, one_copy_bytes),
         FIELD(weft_fifo, space),
         FIELD(weft_chain, hops),
         FIELD(weft_monitor_msg, value),
@@ -29,7 +30,7 @@ static void the_layout_is_that_of_the_protocol(weft_test *t)
         WEFT_CALL_KINDS,
         sizeof(weft_header),
         sizeof(weft_chain_slot),
-        WEFT_SLOT_ROOM,
+        WEFT_SLOT_BYTES,
         WEFT_FIFO_CHUNKS,
         WEFT_FIFO_SWAP_BUFFERS,
         WEFT_MSG_KINDS,

@@ -12,6 +12,8 @@ enum {
     MAX_UNSPLIT_BYTES = 2 << 10,
     MAX_UNSPLIT_BYTES_OF_PAIR = 256 << 10,
     MAX_UNSPLIT_HALF_BYTES_OF_PAIR = 8 << 10,
+    /* A thread's share of a call. Copying it takes ten times as long as starting the thread. */
+    THREAD_BYTES = 4 << 20,
 };
 
 _Static_assert(MAX_UNSPLIT_BYTES < MIN_DIRECT_BYTES,
@@ -20,9 +22,10 @@ _Static_assert(MAX_UNSPLIT_BYTES < MIN_DIRECT_BYTES,
 /* The data of an opening round. For two ranks it is inline. */
 typedef struct preamble {
     uint64_t longest;
-    uint32_t allocation;  /* of its src; 0: that is private */
-    uint32_t wants_split; /* of the reduction, if the buffers are read directly */
-    uint64_t blocks[];    /* for each peer, as offsets in the allocation */
+    uint32_t allocation; /* of its src; 0: that is private */
+    bool wants_split;    /* of the reduction, if the buffers are read directly */
+    uint8_t cores;
+    uint64_t blocks[]; /* for each peer: offsets in the allocation, or else addresses */
 } preamble;
 
 static size_t preamble_bytes(const weft_rounds *rounds)
@@ -46,9 +49,16 @@ static size_t total(const weft_span *spans, int count)
     return sum;
 }
 
-/* A round without data, in which the ranks learn the longest block and whose buffers are shared. */
+/* What the ranks' preambles say together. */
+typedef struct agreement {
+    bool wants_split;
+    bool is_private; /* every rank's src, so `rounds->sources` holds addresses */
+    size_t cores;    /* the fewest */
+} agreement;
+
+/* A round without data, in which the ranks learn the longest block and where their blocks lie. */
 static weft_status exchange_preamble(weft_rounds *rounds, weft_pipeline *pipeline,
-                                     bool *split_wanted)
+                                     agreement *agreed)
 {
     const size_t src_bytes = extent(rounds->sent, rounds->size);
     /* To read the others' blocks a rank must have the allocation mapped, which using it proves. */
@@ -58,26 +68,55 @@ static weft_status exchange_preamble(weft_rounds *rounds, weft_pipeline *pipelin
             : weft_alloc_find(rounds, pipeline->dst, extent(rounds->received, rounds->size));
     const uint32_t allocation = used.allocation <= UINT32_MAX ? (uint32_t)used.allocation : 0;
     preamble *mine = weft_rounds_outgoing(rounds, preamble_bytes(rounds));
+    const uint64_t start = allocation != 0 ? used.offset : (uintptr_t)pipeline->src;
 
-    /* A rank that added everything in place would overwrite what its peers are reading. */
+    /* A rank that added everything in place would overwrite what its peers are reading. A queued
+     * call overlaps with the caller's computing, which needs the rank's other cores. */
     *mine = (preamble){0, allocation,
-                       .wants_split = pipeline->src == pipeline->dst || pipeline->non_temporal};
+                       .wants_split = pipeline->src == pipeline->dst || pipeline->non_temporal,
+                       .cores = weft_wait_is_background() ? 1 : (uint8_t)rounds->cores};
     for (int peer = 0; peer < rounds->size; peer++) {
         mine->longest = weft_max(mine->longest, rounds->sent[peer].count);
-        mine->blocks[peer] = used.offset + rounds->sent[peer].start;
+        mine->blocks[peer] = start + rounds->sent[peer].start;
     }
     WEFT_TRY(weft_rounds_exchange(rounds));
 
-    pipeline->direct = allocation != 0;
+    *agreed = (agreement){.is_private = true, .cores = WEFT_MAX_TEAM};
+    pipeline->allocation = allocation != 0 ? used.base : NULL;
     for (int peer = 0; peer < rounds->size; peer++) {
         const preamble *theirs = weft_rounds_incoming(rounds, peer, preamble_bytes(rounds));
         pipeline->longest = weft_max(pipeline->longest, theirs->longest);
-        pipeline->direct &= theirs->allocation == allocation;
-        *split_wanted |= theirs->wants_split != 0;
-        if (pipeline->direct)
-            rounds->sources[peer] = used.base + theirs->blocks[rounds->rank];
+        if (theirs->allocation != allocation)
+            pipeline->allocation = NULL;
+        agreed->wants_split |= theirs->wants_split;
+        agreed->is_private &= theirs->allocation == 0;
+        agreed->cores = weft_min(agreed->cores, theirs->cores);
+        rounds->sources[peer] = theirs->blocks[rounds->rank];
     }
     return WEFT_OK;
+}
+
+static bool may_read_directly(const weft_rounds *rounds, size_t bytes)
+{
+    return rounds->allocations > 0 && bytes >= MIN_DIRECT_BYTES;
+}
+
+/* A block that several ranks read is staged only once anyway, and they would contend to pin it. */
+static bool prefers_one_copy(const weft_rounds *rounds, const weft_pipeline *pipeline)
+{
+    const bool has_one_reader = rounds->size == 2 || pipeline->scatters ||
+                                weft_shape_of(rounds->call)->receivers == WEFT_THE_ROOT;
+
+    return !pipeline->reduces && has_one_reader &&
+           weft_tuning_prefers_one_copy(
+               &rounds->tuning, pipeline->mutual ? WEFT_TWO_WAY : WEFT_ONE_WAY, pipeline->longest);
+}
+
+/* The threads for which the call has work. */
+static size_t count_shares(const weft_rounds *rounds, const weft_pipeline *pipeline)
+{
+    const bool has_blocks = pipeline->scatters || weft_shape_of(rounds->call)->gathers;
+    return pipeline->longest * (has_blocks ? (size_t)rounds->size : 1) / THREAD_BYTES;
 }
 
 static bool splits_reduction(const weft_rounds *rounds, const weft_pipeline *pipeline,
@@ -95,7 +134,31 @@ static bool splits_reduction(const weft_rounds *rounds, const weft_pipeline *pip
     if ((dtype == WEFT_BFLOAT16 || dtype == WEFT_FLOAT16) &&
         pipeline->longest > MAX_UNSPLIT_HALF_BYTES_OF_PAIR)
         return true;
-    return pipeline->direct ? split_wanted : pipeline->longest > MAX_UNSPLIT_BYTES_OF_PAIR;
+    return pipeline->allocation ? split_wanted : pipeline->longest > MAX_UNSPLIT_BYTES_OF_PAIR;
+}
+
+static weft_status run_algorithm(weft_rounds *rounds, const weft_pipeline *pipeline,
+                                 agreement agreed)
+{
+    if (agreed.is_private && prefers_one_copy(rounds, pipeline))
+        return weft_one_copy_run(rounds, pipeline);
+    WEFT_TRY(splits_reduction(rounds, pipeline, agreed.wants_split)
+                 ? weft_reduce_scatter_allgather(rounds, pipeline)
+                 : weft_pipeline_run(rounds, pipeline));
+    /* A peer that timed out has returned to its caller, which may have changed the source since. */
+    return pipeline->allocation ? weft_local_monitor_check(&rounds->monitor->local) : WEFT_OK;
+}
+
+WEFT_SLOW_PATH static weft_status run_with_team(weft_rounds *rounds, weft_pipeline pipeline,
+                                                agreement agreed)
+{
+    weft_team team;
+
+    weft_team_start(&team, pipeline.threads);
+    pipeline.team = &team;
+    const weft_status status = run_algorithm(rounds, &pipeline, agreed);
+    weft_team_stop(&team);
+    return status;
 }
 
 WEFT_SLOW_PATH static weft_status run_pipelined(weft_rounds *rounds, const weft_call *call,
@@ -108,22 +171,28 @@ WEFT_SLOW_PATH static weft_status run_pipelined(weft_rounds *rounds, const weft_
                               shape->reduces,
                               .mutual = shape->senders == shape->receivers,
                               .longest = bytes};
-    bool split_wanted = false;
+    agreement agreed = {.cores = 1};
 
     weft_call_spans(call, rounds->rank, rounds->size, rounds->sent, rounds->received);
-    pipeline.non_temporal = weft_copier_is_large(
+    pipeline.non_temporal = weft_copier_bypasses_cache(
         &rounds->copier, total(rounds->received, shape->reduces ? 1 : rounds->size));
-    if (shape->uneven || (rounds->allocations > 0 && bytes >= MIN_DIRECT_BYTES))
-        WEFT_TRY(exchange_preamble(rounds, &pipeline, &split_wanted));
+    if (shape->uneven || may_read_directly(rounds, bytes) || prefers_one_copy(rounds, &pipeline) ||
+        count_shares(rounds, &pipeline) > 1)
+        WEFT_TRY(exchange_preamble(rounds, &pipeline, &agreed));
 
-    const weft_status status = splits_reduction(rounds, &pipeline, split_wanted)
-                                   ? weft_reduce_scatter_allgather(rounds, &pipeline)
-                                   : weft_pipeline_run(rounds, &pipeline);
+    pipeline.threads = weft_max(weft_min(agreed.cores, count_shares(rounds, &pipeline)), 1);
+    const weft_status status = pipeline.threads > 1 ? run_with_team(rounds, pipeline, agreed)
+                                                    : run_algorithm(rounds, &pipeline, agreed);
     if (pipeline.non_temporal)
         weft_streaming_fence();
-    /* A peer that timed out has returned to its caller, which may have changed the source since. */
-    return status == WEFT_OK && pipeline.direct ? weft_local_monitor_check(&rounds->monitor->local)
-                                                : status;
+    return status;
+}
+
+static bool is_small(const weft_rounds *rounds, size_t bytes)
+{
+    return bytes <= WEFT_MAX_SMALL_BYTES ||
+           (bytes <= WEFT_MAX_SMALL_BYTES_OF_PAIR && rounds->size == 2 &&
+            !may_read_directly(rounds, bytes));
 }
 
 /* Ranks that choose different algorithms have different headers, and stop after one round. */
@@ -133,7 +202,7 @@ static weft_status move_data(weft_rounds *rounds, const weft_call *call)
 
     if (weft_shape_of(call)->senders == WEFT_NOBODY)
         return weft_rounds_exchange(rounds);
-    if (bytes <= WEFT_MAX_SMALL_BYTES && !weft_shape_of(call)->uneven)
+    if (is_small(rounds, bytes) && !weft_shape_of(call)->uneven)
         return weft_small_run(rounds, call, bytes);
     return run_pipelined(rounds, call, bytes);
 }

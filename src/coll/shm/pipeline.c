@@ -8,9 +8,11 @@ typedef struct copy_loop {
     bool in_pair_buffers; /* each chunk has one reader; otherwise it is in the slot */
     bool swaps;           /* a rank overwrites the pair buffer as it reads it */
     size_t chunk;         /* bytes */
+    size_t skip;          /* the bytes of each block before the chunk that is being delivered */
+    weft_copier *copiers; /* by member of the team, since sending changes a copier */
 } copy_loop;
 
-/* One-way chunks rotate through the slot's whole room. Lines that the reader's private cache has
+/* One-way chunks rotate through the whole slot. Lines that the reader's private cache has
  * evicted by then are twice as fast to overwrite. */
 static size_t slot_offset(const copy_loop *self, uint64_t round)
 {
@@ -18,7 +20,7 @@ static size_t slot_offset(const copy_loop *self, uint64_t round)
 
     if (self->pipeline->mutual || step == 0)
         return 0;
-    return round / 2 % (WEFT_SLOT_ROOM / step) * step;
+    return round / 2 % (WEFT_SLOT_BYTES / step) * step;
 }
 
 static char *outgoing(const copy_loop *self, int peer)
@@ -36,57 +38,60 @@ static const char *incoming(const copy_loop *self, int peer)
                      slot_offset(self, self->rounds->round);
 }
 
-/* `stage` and `deliver_*` move `part` of the chunk that starts `skip` bytes into each block. */
-static void stage(const copy_loop *self, size_t skip, weft_span part)
+/* Stages `part` of the chunk that starts `skip` bytes into each block. */
+static void stage(const copy_loop *self, size_t member, size_t skip, weft_span part)
 {
-    weft_rounds *rounds = self->rounds;
+    const weft_rounds *rounds = self->rounds;
 
     for (int peer = 0; peer < rounds->size; peer++) {
         const weft_span span = weft_span_window(rounds->sent[peer], skip + part.start, part.count);
         if (peer == rounds->rank || span.count == 0)
             continue;
         char *to = outgoing(self, peer) + part.start;
+        const char *from = self->pipeline->src + span.start;
         if (self->swaps)
-            weft_copier_copy(&rounds->copier, false, to, self->pipeline->src + span.start,
-                             span.count);
+            weft_copier_copy(&self->copiers[member], false, to, from, span.count);
         else
-            weft_copier_send(&rounds->copier, to, self->pipeline->src + span.start, span.count);
+            weft_copier_send(&self->copiers[member], to, from, span.count);
         if (!self->pipeline->scatters)
             return;
     }
 }
 
 /* This rank's own block comes straight from src. */
-static const char *source_of(const copy_loop *self, int peer, size_t skip, size_t start)
+static const char *source_of(const copy_loop *self, int peer, size_t start)
 {
     const weft_rounds *rounds = self->rounds;
 
     if (peer == rounds->rank)
-        return self->pipeline->src + rounds->sent[peer].start + skip + start;
-    return (self->pipeline->direct ? rounds->sources[peer] + skip : incoming(self, peer)) + start;
+        return self->pipeline->src + rounds->sent[peer].start + self->skip + start;
+    if (self->pipeline->allocation)
+        return self->pipeline->allocation + rounds->sources[peer] + start;
+    return incoming(self, peer) + start;
 }
 
-static void deliver_sum(const copy_loop *self, size_t skip, weft_span part)
+static void deliver_sum(const copy_loop *self, weft_span part)
 {
-    weft_rounds *rounds = self->rounds;
+    const weft_rounds *rounds = self->rounds;
     const weft_call *call = rounds->call;
     const weft_span span =
-        weft_span_window(rounds->received[rounds->rank], skip + part.start, part.count);
+        weft_span_window(rounds->received[rounds->rank], self->skip + part.start, part.count);
     const bool non_temporal = weft_pipeline_bypasses_cache(self->pipeline);
     _Alignas(WEFT_CACHE_LINE) char sum[WEFT_STRIDE_BYTES];
+    const void *inputs[WEFT_MAX_RANKS];
 
     if (span.count == 0)
         return;
     for (int peer = 0; peer < rounds->size; peer++)
-        rounds->inputs[peer] = source_of(self, peer, skip, part.start);
+        inputs[peer] = source_of(self, peer, part.start);
     char *to = self->pipeline->dst + span.start;
-    rounds->kernels->reduce(call->dtype, call->op, non_temporal ? sum : to, rounds->inputs,
+    rounds->kernels->reduce(call->dtype, call->op, non_temporal ? sum : to, inputs,
                             (size_t)rounds->size, weft_rounds_elements(rounds, span.count));
     if (non_temporal)
         weft_copier_copy(&rounds->copier, true, to, sum, span.count);
 }
 
-static void deliver_copies(const copy_loop *self, size_t skip, weft_span part)
+static void deliver_copies(const copy_loop *self, weft_span part)
 {
     const weft_rounds *rounds = self->rounds;
     const weft_pipeline *pipeline = self->pipeline;
@@ -94,9 +99,9 @@ static void deliver_copies(const copy_loop *self, size_t skip, weft_span part)
     /* Each rank starts with itself, so that they do not all read one peer at once. */
     for (int step = 0, peer = rounds->rank; step < rounds->size; step++) {
         const weft_span span =
-            weft_span_window(rounds->received[peer], skip + part.start, part.count);
+            weft_span_window(rounds->received[peer], self->skip + part.start, part.count);
         if (span.count > 0) {
-            const char *from = source_of(self, peer, skip, part.start);
+            const char *from = source_of(self, peer, part.start);
             if (pipeline->dst + span.start != from)
                 weft_copier_copy(&rounds->copier, pipeline->non_temporal,
                                  pipeline->dst + span.start, from, span.count);
@@ -105,44 +110,72 @@ static void deliver_copies(const copy_loop *self, size_t skip, weft_span part)
     }
 }
 
-/* Delivers the chunk of `bytes` at `skip`, and stages the next if there is one. Alternating the two
- * by stride overlaps reads with writes. */
-static void deliver_and_stage(const copy_loop *self, size_t skip, size_t bytes)
+static void stage_first(void *context, size_t member, weft_span slice)
 {
-    const weft_pipeline *pipeline = self->pipeline;
-    const bool has_next = skip + bytes < pipeline->longest;
-    const bool interleaves = has_next && self->swaps;
-    const size_t stride = interleaves || pipeline->non_temporal ? WEFT_STRIDE_BYTES : bytes;
+    stage(context, member, 0, slice);
+}
 
-    for (size_t start = 0; start < bytes; start += stride) {
-        const weft_span part = {start, weft_min(stride, bytes - start)};
-        (pipeline->reduces ? deliver_sum : deliver_copies)(self, skip, part);
+/* Delivers a slice of the chunk, and stages that of the next if there is one. Alternating the two
+ * by stride overlaps reads with writes. */
+static void deliver_and_stage(void *context, size_t member, weft_span slice)
+{
+    const copy_loop *self = context;
+    const weft_pipeline *pipeline = self->pipeline;
+    const size_t next = self->skip + self->chunk;
+    const bool has_next = next < pipeline->longest, interleaves = has_next && self->swaps;
+    const size_t stride =
+        interleaves || pipeline->non_temporal
+            ? weft_copier_stride(&self->rounds->copier, pipeline->non_temporal, slice.count)
+            : slice.count;
+
+    for (size_t done = 0; done < slice.count; done += stride) {
+        const weft_span part = weft_span_window(slice, done, stride);
+        (pipeline->reduces ? deliver_sum : deliver_copies)(self, part);
         if (interleaves)
-            stage(self, skip + bytes, part);
+            stage(self, member, next, part);
     }
     if (has_next && !interleaves)
-        stage(self, skip + bytes, (weft_span){0, bytes});
+        stage(self, member, next, slice);
+    if (pipeline->non_temporal && pipeline->team)
+        weft_streaming_fence();
+}
+
+size_t weft_pipeline_chunk(const weft_rounds *rounds, const weft_pipeline *pipeline, size_t bytes,
+                           size_t buffers)
+{
+    const size_t total = weft_min(rounds->tuning.chunk_bytes * pipeline->threads, WEFT_SLOT_BYTES);
+    const size_t most =
+        weft_max(total / buffers / WEFT_CACHE_LINE * WEFT_CACHE_LINE, WEFT_MIN_PAIR_BUFFER_BYTES);
+
+    if (bytes <= most)
+        return bytes;
+    return weft_round_up(weft_divide_up(bytes, weft_divide_up(bytes, most)), WEFT_CACHE_LINE);
 }
 
 weft_status weft_pipeline_run(weft_rounds *rounds, const weft_pipeline *pipeline)
 {
-    const bool in_pair_buffers = rounds->size == 2 ? pipeline->mutual : pipeline->scatters;
-    const weft_segment *segment = rounds->segment;
-    const size_t chunk = weft_min(pipeline->longest, in_pair_buffers ? segment->pair_buffer_bytes
-                                                                     : segment->slot_bytes);
-    const copy_loop self = {rounds, pipeline, in_pair_buffers,
-                            .swaps = in_pair_buffers && pipeline->mutual, chunk};
-    size_t skip = 0;
+    const size_t peers = (size_t)rounds->size - 1;
+    const bool in_pair_buffers = peers == 1 ? pipeline->mutual : peers > 1 && pipeline->scatters;
+    weft_copier copiers[WEFT_MAX_TEAM];
+    copy_loop self = {rounds,
+                      pipeline,
+                      in_pair_buffers,
+                      .swaps = in_pair_buffers && pipeline->mutual,
+                      .chunk = pipeline->longest,
+                      .copiers = pipeline->team ? copiers : &rounds->copier};
 
-    if (pipeline->direct) {
-        deliver_and_stage(&self, 0, pipeline->longest);
+    for (size_t member = 0; pipeline->team && member < pipeline->team->size; member++)
+        copiers[member] = rounds->copier;
+    if (pipeline->allocation) {
+        weft_pipeline_share(pipeline, deliver_and_stage, &self, self.chunk);
         return weft_rounds_exchange(rounds);
     }
-    stage(&self, 0, (weft_span){0, chunk});
+    self.chunk = weft_pipeline_chunk(rounds, pipeline, self.chunk, in_pair_buffers ? peers : 1);
+    weft_pipeline_share(pipeline, stage_first, &self, self.chunk);
     do {
         WEFT_TRY(weft_rounds_exchange(rounds));
-        deliver_and_stage(&self, skip, chunk);
-        skip += chunk;
-    } while (skip < pipeline->longest);
+        weft_pipeline_share(pipeline, deliver_and_stage, &self, self.chunk);
+        self.skip += self.chunk;
+    } while (self.skip < pipeline->longest);
     return WEFT_OK;
 }

@@ -4,6 +4,8 @@
 #include "coll/shm/algorithms.h"
 
 enum {
+    /* Of a slot. A round's data then fits the second-level cache, beside the product's. */
+    USED_BYTES = 128 << 10,
     DELAY = 2,
     BUFFERS = 2 * DELAY,
     /* Up to this, one round in which every rank adds everything beats sharing the work. */
@@ -22,7 +24,7 @@ typedef struct sum {
 
 static size_t slot_floats(const weft_rounds *rounds)
 {
-    return rounds->segment->slot_bytes / sizeof(float);
+    return weft_max(USED_BYTES, (size_t)rounds->size * WEFT_MIN_PAIR_BUFFER_BYTES) / sizeof(float);
 }
 
 /* Gives the producer this rank's share of `chunk`, whose inputs are in `rounds->inputs`. */
@@ -54,8 +56,8 @@ static weft_status sum_in_one_round(weft_rounds *rounds, const weft_producer *pr
 
 static float *buffer_of(const sum *self, int rank, size_t step)
 {
-    weft_slot *slot = weft_segment_slot(self->rounds->segment, rank, step);
-    return (float *)slot->payload + step / 2 % 2 * self->buffer_floats;
+    return (float *)weft_slots_slot(&self->rounds->slots, rank, step) +
+           step / 2 % 2 * self->buffer_floats;
 }
 
 static weft_span chunk_of(const sum *self, size_t step)

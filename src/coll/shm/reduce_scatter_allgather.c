@@ -3,14 +3,14 @@
 #include "coll/shm/algorithms.h"
 
 /* Longer than a copy's stride, since each stride sets up three phases. */
-enum { STRIDE_BYTES = 4 * WEFT_STRIDE_BYTES };
+enum { MIN_STRIDE_BYTES = 4 * WEFT_STRIDE_BYTES };
 
 typedef struct schedule {
     weft_rounds *rounds;
     const weft_pipeline *pipeline;
     const weft_span *parts;
     size_t chunk; /* bytes */
-    size_t step;
+    size_t chunks, step;
     bool receives;
 } schedule;
 
@@ -25,18 +25,18 @@ static char *input_buffer(const schedule *self, int peer, size_t step)
 
 static char *own_sum_buffer(const schedule *self)
 {
-    const weft_rounds *rounds = self->rounds;
+    weft_rounds *rounds = self->rounds;
 
     if (rounds->size > 2)
         return weft_rounds_outgoing(rounds, SIZE_MAX);
-    return input_buffer(self, 1 - rounds->rank, self->pipeline->direct ? 0 : self->step - 1);
+    return input_buffer(self, 1 - rounds->rank, self->pipeline->allocation ? 0 : self->step - 1);
 }
 
 static const char *sum_buffer(const schedule *self, int peer)
 {
     if (self->rounds->size > 2)
         return weft_rounds_incoming(self->rounds, peer, SIZE_MAX);
-    return input_buffer(self, peer, self->pipeline->direct ? 0 : self->step);
+    return input_buffer(self, peer, self->pipeline->allocation ? 0 : self->step);
 }
 
 /* The bytes of the buffer for `stride` of the chunk of `rank`'s part that is `age` steps old. */
@@ -61,20 +61,21 @@ static void stage(const schedule *self, weft_span stride)
 
 static void reduce(const schedule *self, weft_span stride)
 {
-    weft_rounds *rounds = self->rounds;
+    const weft_rounds *rounds = self->rounds;
     const weft_pipeline *pipeline = self->pipeline;
     const weft_span span = locate(self, rounds->rank, 1, stride);
     char *sum = own_sum_buffer(self) + stride.start;
+    const void *inputs[WEFT_MAX_RANKS];
 
     for (int peer = 0; peer < rounds->size; peer++) {
         if (peer == rounds->rank)
-            rounds->inputs[peer] = pipeline->src + span.start;
-        else if (pipeline->direct)
-            rounds->inputs[peer] = rounds->sources[peer] + span.start;
+            inputs[peer] = pipeline->src + span.start;
+        else if (pipeline->allocation)
+            inputs[peer] = pipeline->allocation + rounds->sources[peer] + span.start;
         else
-            rounds->inputs[peer] = input_buffer(self, peer, self->step - 1) + stride.start;
+            inputs[peer] = input_buffer(self, peer, self->step - 1) + stride.start;
     }
-    rounds->kernels->reduce(rounds->call->dtype, rounds->call->op, sum, rounds->inputs,
+    rounds->kernels->reduce(rounds->call->dtype, rounds->call->op, sum, inputs,
                             (size_t)rounds->size, weft_rounds_elements(rounds, span.count));
     if (self->receives)
         weft_copier_copy(&rounds->copier, weft_pipeline_bypasses_cache(pipeline),
@@ -86,8 +87,9 @@ static void collect(const schedule *self, weft_span stride)
     const weft_rounds *rounds = self->rounds;
     /* In a direct pipeline, a peer has just read these lines, so they are not in this rank's
      * cache. */
-    const bool non_temporal = self->pipeline->direct ? self->pipeline->non_temporal
-                                                     : weft_pipeline_bypasses_cache(self->pipeline);
+    const bool non_temporal = self->pipeline->allocation
+                                  ? self->pipeline->non_temporal
+                                  : weft_pipeline_bypasses_cache(self->pipeline);
 
     for (int peer = 0; peer < rounds->size; peer++) {
         const weft_span span = locate(self, peer, 2, stride);
@@ -98,15 +100,21 @@ static void collect(const schedule *self, weft_span stride)
 }
 
 /* The order matters: each phase may overwrite what the previous one has read. */
-static void take_step(const schedule *self, size_t chunks)
+static void take_step(void *context, size_t member, weft_span slice)
 {
+    const schedule *self = context;
+    const weft_pipeline *pipeline = self->pipeline;
     const bool collects = self->step >= 2 && self->receives;
-    const bool reduces = self->step >= 1 && self->step <= chunks;
-    const bool stages = self->step < chunks && !self->pipeline->direct;
-    const size_t most = reduces ? STRIDE_BYTES : self->chunk;
+    const bool reduces = self->step >= 1 && self->step <= self->chunks;
+    const bool stages = self->step < self->chunks && !pipeline->allocation;
+    const size_t most = reduces ? weft_max(MIN_STRIDE_BYTES,
+                                           weft_copier_stride(&self->rounds->copier,
+                                                              pipeline->non_temporal, slice.count))
+                                : slice.count;
 
-    for (size_t start = 0; start < self->chunk; start += most) {
-        const weft_span stride = {start, weft_min(most, self->chunk - start)};
+    (void)member;
+    for (size_t done = 0; done < slice.count; done += most) {
+        const weft_span stride = weft_span_window(slice, done, most);
         if (collects)
             collect(self, stride);
         if (reduces)
@@ -114,28 +122,28 @@ static void take_step(const schedule *self, size_t chunks)
         if (stages)
             stage(self, stride);
     }
+    if (pipeline->non_temporal && pipeline->team)
+        weft_streaming_fence();
 }
 
 weft_status weft_reduce_scatter_allgather(weft_rounds *rounds, const weft_pipeline *pipeline)
 {
-    const size_t buffer_bytes = rounds->segment->pair_buffer_bytes;
-    const size_t part =
-        weft_round_up(weft_divide_up(pipeline->longest, (size_t)rounds->size), WEFT_CACHE_LINE);
+    const size_t ranks = (size_t)rounds->size;
+    const size_t part = weft_round_up(weft_divide_up(pipeline->longest, ranks), WEFT_CACHE_LINE);
     schedule self = {rounds,
                      pipeline,
                      .parts = rounds->sent,
-                     .chunk = weft_min(part, rounds->size == 2 ? buffer_bytes / 2 : buffer_bytes),
-                     .step = pipeline->direct ? 1 : 0,
+                     .chunk = weft_pipeline_chunk(rounds, pipeline, part, weft_max(ranks - 1, 2)),
+                     .step = pipeline->allocation ? 1 : 0,
                      .receives = rounds->received[rounds->rank].count > 0};
-    const size_t chunks = weft_divide_up(part, self.chunk);
 
-    for (int rank = 0; rank < rounds->size; rank++)
-        rounds->sent[rank] =
-            weft_span_window((weft_span){0, pipeline->longest}, (size_t)rank * part, part);
-    for (; self.step <= chunks; self.step++) {
-        take_step(&self, chunks);
+    self.chunks = weft_divide_up(part, self.chunk);
+    for (size_t rank = 0; rank < ranks; rank++)
+        rounds->sent[rank] = weft_span_window((weft_span){0, pipeline->longest}, rank * part, part);
+    for (; self.step <= self.chunks; self.step++) {
+        weft_pipeline_share(pipeline, take_step, &self, self.chunk);
         WEFT_TRY(weft_rounds_exchange(rounds));
     }
-    take_step(&self, chunks);
+    weft_pipeline_share(pipeline, take_step, &self, self.chunk);
     return WEFT_OK;
 }

@@ -9,14 +9,16 @@ static bool is_missing(const void *context, int rank)
 {
     const weft_rounds *rounds = context;
     const uint64_t round = rounds->round - rounds->ahead;
-    weft_slot *slot = weft_segment_slot(rounds->segment, rank, round);
-    return atomic_load_explicit(&slot->round, memory_order_acquire) < round;
+    const weft_flag_line *line = weft_slots_flag_line(&rounds->slots, rank, round);
+
+    return rank != rounds->rank && rank < rounds->size &&
+           (int32_t)(atomic_load_explicit(&line->rounds[rank & 1], memory_order_acquire) -
+                     (uint32_t)round) < 0;
 }
 
 bool weft_rounds_all_arrived(weft_rounds *rounds)
 {
-    while (rounds->arrived < rounds->size &&
-           (rounds->arrived == rounds->rank || !is_missing(rounds, rounds->arrived)))
+    while (rounds->arrived < rounds->size && !is_missing(rounds, rounds->arrived))
         rounds->arrived++;
     return rounds->arrived == rounds->size;
 }
@@ -70,13 +72,12 @@ static weft_status fail_round(weft_rounds *rounds, weft_status status)
 
 WEFT_SLOW_PATH static weft_status await_stragglers(weft_rounds *rounds)
 {
-    weft_status status =
-        weft_wait(&(weft_waiter){.poll = poll_round,
-                                 .watch = watch_round,
-                                 .context = rounds,
-                                 .eventcount = &rounds->segment->control->eventcount,
-                                 .timeout_ms = rounds->call->timeout_ms,
-                                 .for_peer = true});
+    weft_status status = weft_wait(&(weft_waiter){.poll = poll_round,
+                                                  .watch = watch_round,
+                                                  .context = rounds,
+                                                  .eventcount = rounds->slots.eventcount,
+                                                  .timeout_ms = rounds->call->timeout_ms,
+                                                  .for_peer = true});
     if (status != WEFT_OK || !weft_rounds_all_arrived(rounds))
         status = fail_round(rounds, status);
     weft_node_end_wait(rounds->monitor->local.node, WEFT_IN_COLLECTIVE);
@@ -88,15 +89,20 @@ static weft_status await_round(weft_rounds *rounds)
     return weft_rounds_all_arrived(rounds) ? WEFT_OK : await_stragglers(rounds);
 }
 
-static weft_header *next_header(const weft_rounds *rounds)
+static weft_inline_message *next_message(weft_rounds *rounds)
 {
-    return &weft_segment_slot(rounds->segment, rounds->rank, rounds->round + 1)->header;
+    return &rounds->messages[(rounds->round + 1) & 1];
 }
 
-static void publish(weft_rounds *rounds)
+/* `message` is optional. */
+static void publish(weft_rounds *rounds, const weft_inline_message *message)
 {
-    weft_slot *slot = weft_segment_slot(rounds->segment, rounds->rank, ++rounds->round);
-    atomic_store_explicit(&slot->round, rounds->round, memory_order_release);
+    weft_flag_line *line = weft_slots_flag_line(&rounds->slots, rounds->rank, ++rounds->round);
+
+    if (message)
+        line->message = *message;
+    atomic_store_explicit(&line->rounds[rounds->rank & 1], (uint32_t)rounds->round,
+                          memory_order_release);
     rounds->arrived = 0;
 }
 
@@ -104,9 +110,9 @@ static void publish(weft_rounds *rounds)
  * notification's fence would delay reading the other flags. */
 static weft_status publish_and_wait(weft_rounds *rounds)
 {
-    publish(rounds);
+    publish(rounds, next_message(rounds));
     WEFT_TRY(await_round(rounds));
-    weft_eventcount_notify(&rounds->segment->control->eventcount);
+    weft_eventcount_notify(rounds->slots.eventcount);
     return WEFT_OK;
 }
 
@@ -122,26 +128,25 @@ weft_status weft_rounds_begin(weft_rounds *rounds, const weft_call *call)
 WEFT_SLOW_PATH void weft_rounds_refuse(weft_rounds *rounds, const char *refusal)
 {
     snprintf(weft_rounds_outgoing(rounds, WEFT_MESSAGE_BYTES), WEFT_MESSAGE_BYTES, "%s", refusal);
-    *next_header(rounds) = (weft_header){.kind = WEFT_CALL_REFUSED};
-    publish(rounds);
-    weft_eventcount_notify(&rounds->segment->control->eventcount);
+    next_message(rounds)->header = (weft_header){.kind = WEFT_CALL_REFUSED};
+    publish(rounds, next_message(rounds));
+    weft_eventcount_notify(rounds->slots.eventcount);
 }
 
 /* The usual case, in few instructions. The digests of all_to_all_v must cancel instead. */
 static bool all_headers_are(const weft_rounds *rounds, const weft_header *header)
 {
-    for (int rank = 0; rank < rounds->size; rank++) {
-        const weft_slot *slot = weft_segment_slot(rounds->segment, rank, rounds->round);
-        if (rank != rounds->rank && memcmp(&slot->header, header, sizeof *header) != 0)
+    for (int rank = 0; rank < rounds->size; rank++)
+        if (rank != rounds->rank &&
+            memcmp(&weft_rounds_message(rounds, rank)->header, header, sizeof *header) != 0)
             return false;
-    }
     return header->kind != WEFT_CALL_ALL_TO_ALL_V;
 }
 
 WEFT_SLOW_PATH static weft_status compare_headers(weft_rounds *rounds)
 {
     for (int rank = 0; rank < rounds->size; rank++) {
-        rounds->headers[rank] = weft_segment_slot(rounds->segment, rank, rounds->round)->header;
+        rounds->headers[rank] = weft_rounds_message(rounds, rank)->header;
         if (rounds->headers[rank].kind == WEFT_CALL_REFUSED)
             return weft_fail(WEFT_ERR_REFUSED, "%s refused %s",
                              weft_monitor_local_name(rounds->monitor, rank).chars,
@@ -158,7 +163,7 @@ weft_status weft_rounds_exchange(weft_rounds *rounds)
         return publish_and_wait(rounds);
     }
     rounds->compared = true;
-    weft_header *header = next_header(rounds);
+    weft_header *header = &next_message(rounds)->header;
     *header = weft_header_of(rounds->call, rounds->rank, rounds->size);
     WEFT_TRY(publish_and_wait(rounds));
     return all_headers_are(rounds, header) ? WEFT_OK : compare_headers(rounds);
@@ -167,8 +172,8 @@ weft_status weft_rounds_exchange(weft_rounds *rounds)
 weft_status weft_rounds_run_ahead(weft_rounds *rounds)
 {
     WEFT_TRY(weft_local_monitor_check(&rounds->monitor->local));
-    publish(rounds);
-    weft_eventcount_notify(&rounds->segment->control->eventcount);
+    publish(rounds, NULL);
+    weft_eventcount_notify(rounds->slots.eventcount);
     rounds->ahead = true;
     const weft_status status = await_round(rounds);
     rounds->ahead = false;
@@ -176,12 +181,20 @@ weft_status weft_rounds_run_ahead(weft_rounds *rounds)
     return status;
 }
 
-void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_kernels *kernels)
+void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_slots *slots,
+                      const weft_kernels *kernels)
 {
     rounds->monitor = monitor;
     rounds->segment = monitor->local.segment;
+    rounds->slots = *slots;
     rounds->kernels = kernels;
-    rounds->copier = weft_copier_for(kernels, monitor->local.size);
+    rounds->cores = 1;
     rounds->rank = monitor->local.rank;
-    rounds->size = monitor->local.size;
+    rounds->size = (int)slots->ranks;
+}
+
+void weft_rounds_tune(weft_rounds *rounds, const weft_tuning *tuning)
+{
+    rounds->tuning = *tuning;
+    rounds->copier = weft_copier_for(rounds->kernels, tuning, rounds->monitor->local.size);
 }

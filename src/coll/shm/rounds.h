@@ -1,5 +1,5 @@
 /* The rounds of which all collectives on one host are made. In a round every rank fills a slot,
- * sets that slot's flag, and waits for all flags. A rank alternates between two slots, so by the
+ * sets its flag, and waits for all flags. A rank alternates between two slots, so by the
  * time it refills one, every peer has set the flag of a later round and has finished reading.
  *
  * Only the thread that runs the group's collective uses this state. */
@@ -13,8 +13,11 @@
 typedef struct weft_rounds {
     weft_monitor *monitor;
     weft_segment *segment;
+    weft_slots slots;
     const weft_kernels *kernels;
+    weft_tuning tuning;
     weft_copier copier;
+    size_t cores; /* that this rank may use for a large call */
     int rank, size;
     uint64_t round; /* the last that this rank has published */
     int arrived;    /* the ranks below this are known to have published it too */
@@ -24,15 +27,23 @@ typedef struct weft_rounds {
     uint64_t allocations;   /* the calls of weft_alloc so far; the same on all ranks */
     size_t allocated_bytes; /* likewise, freed ones included */
 
+    /* This rank's own, by the parity of the round. Reading one back from its flag line would fetch
+     * the line from the peer. */
+    weft_inline_message messages[2];
+
     /* Scratch arrays by rank, so that a call allocates nothing. */
     weft_header headers[WEFT_MAX_RANKS];
     weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
-    const char *sources[WEFT_MAX_RANKS];
+    uint64_t sources[WEFT_MAX_RANKS]; /* offsets in an allocation, or addresses in the peers */
     const void *inputs[WEFT_MAX_RANKS];
 } weft_rounds;
 
-/* `rounds` is all zeros. */
-void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_kernels *kernels);
+/* `rounds` is all zeros. It runs among the first ranks of the host, as many as `slots` is for. */
+void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_slots *slots,
+                      const weft_kernels *kernels);
+
+/* All ranks set the same tuning, between the same two calls. */
+void weft_rounds_tune(weft_rounds *rounds, const weft_tuning *tuning);
 
 /* Starts `call`. A refusal waits for nobody, so the next call first waits here for its round. */
 weft_status weft_rounds_begin(weft_rounds *rounds, const weft_call *call);
@@ -47,8 +58,8 @@ void weft_rounds_refuse(weft_rounds *rounds, const char *refusal);
  * none: with WEFT_ERR_REFUSED, or with WEFT_DISAGREED. */
 weft_status weft_rounds_exchange(weft_rounds *rounds);
 
-/* Publishes a round, but waits only for the previous one. No slot becomes free, so the caller
- * subdivides the slots itself. An ordinary round must come first and last. */
+/* Publishes a round, but waits only for the previous one. It has no inline data. No slot becomes
+ * free, so the caller subdivides the slots itself. An ordinary round must come first and last. */
 weft_status weft_rounds_run_ahead(weft_rounds *rounds);
 
 /* Makes the next round compare headers again, so that a rank may still refuse the call. */
@@ -57,22 +68,27 @@ static inline void weft_rounds_reopen(weft_rounds *rounds)
     rounds->compared = false;
 }
 
-/* Data of up to `bytes` is inline, in the flag's cache line, if it fits there. */
-static inline char *weft_slot_space(weft_slot *slot, size_t bytes)
+/* The header and inline data that `rank` published in the last round. */
+static inline const weft_inline_message *weft_rounds_message(const weft_rounds *rounds, int rank)
 {
-    return bytes <= sizeof slot->inline_data ? slot->inline_data : slot->payload;
+    return rank == rounds->rank
+               ? &rounds->messages[rounds->round & 1]
+               : &weft_slots_flag_line(&rounds->slots, rank, rounds->round)->message;
 }
 
-/* Where this rank writes for the next round, and where it reads what `rank` wrote for the last. */
-static inline void *weft_rounds_outgoing(const weft_rounds *rounds, size_t bytes)
+/* Where this rank writes for the next round, and where it reads what `rank` wrote for the last.
+ * Data of up to `bytes` is inline if it fits, and otherwise in the slot. */
+static inline void *weft_rounds_outgoing(weft_rounds *rounds, size_t bytes)
 {
-    return weft_slot_space(weft_segment_slot(rounds->segment, rounds->rank, rounds->round + 1),
-                           bytes);
+    return bytes <= WEFT_INLINE_BYTES
+               ? rounds->messages[(rounds->round + 1) & 1].data
+               : weft_slots_slot(&rounds->slots, rounds->rank, rounds->round + 1);
 }
 
 static inline const void *weft_rounds_incoming(const weft_rounds *rounds, int rank, size_t bytes)
 {
-    return weft_slot_space(weft_segment_slot(rounds->segment, rank, rounds->round), bytes);
+    return bytes <= WEFT_INLINE_BYTES ? weft_rounds_message(rounds, rank)->data
+                                      : weft_slots_slot(&rounds->slots, rank, rounds->round);
 }
 
 /* Where `peer` wrote for this rank in the last round, and where this rank writes for `peer` in the
@@ -80,7 +96,7 @@ static inline const void *weft_rounds_incoming(const weft_rounds *rounds, int ra
  * once. */
 static inline char *weft_rounds_pair_buffer(const weft_rounds *rounds, int peer)
 {
-    return weft_segment_pair_buffer(rounds->segment, peer, rounds->rank, rounds->round);
+    return weft_slots_pair_buffer(&rounds->slots, peer, rounds->rank, rounds->round);
 }
 
 /* The number of the call's elements in `bytes`. */

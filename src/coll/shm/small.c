@@ -26,7 +26,7 @@ static char *destination_for(const small_call *self, int peer)
                               : self->call->dst + (size_t)peer * self->bytes;
 }
 
-static void stage(const weft_rounds *rounds, const small_call *self)
+static void stage(weft_rounds *rounds, const small_call *self)
 {
     for (int peer = 0; peer < rounds->size; peer++) {
         if (peer == rounds->rank)
@@ -34,7 +34,10 @@ static void stage(const weft_rounds *rounds, const small_call *self)
         char *to = self->in_pair_buffers ? weft_rounds_pair_buffer(rounds, peer)
                                          : (char *)weft_rounds_outgoing(rounds, self->bytes) +
                                                (size_t)peer * self->spacing;
-        weft_copier_copy(&rounds->copier, false, to, block_for(self, peer), self->bytes);
+        if (self->bytes > WEFT_MAX_SMALL_BYTES && self->shape->senders != self->shape->receivers)
+            weft_copier_send(&rounds->copier, to, block_for(self, peer), self->bytes);
+        else
+            weft_copier_copy(&rounds->copier, false, to, block_for(self, peer), self->bytes);
         if (!self->shape->scatters)
             return;
     }

@@ -4,6 +4,7 @@
 #include "base/machine.h"
 
 enum {
+    MIN_STRING_SEND_BYTES = 1 << 10,
     /* Below this, main memory's latency outweighs any gain. */
     MIN_NON_TEMPORAL_BYTES = 8 << 10,
     /* Each period begins by timing this many chunks with each kind of store. */
@@ -15,15 +16,39 @@ enum {
 /* Non-temporal stores must win by this factor, since the reader then loads from main memory. */
 #define NON_TEMPORAL_MARGIN 1.3
 
-weft_copier weft_copier_for(const weft_kernels *kernels, int ranks)
+/* An output bypasses the cache once it would evict its input. A string copy fetches no lines
+ * either, so it stays ahead until the output alone nearly fills the cache. */
+weft_copier weft_copier_for(const weft_kernels *kernels, const weft_tuning *tuning, int ranks)
 {
-    return (weft_copier){kernels, .cache_bytes = weft_machine_cache_bytes() / (size_t)ranks};
+    const size_t quarter = weft_machine_cache_bytes() / (size_t)ranks / 4;
+    const size_t cached_bytes = tuning->uses_string_copy ? 3 * quarter : quarter;
+
+    return (weft_copier){kernels, tuning->uses_string_copy,
+                         .max_cached_bytes = tuning->uses_non_temporal ? cached_bytes : SIZE_MAX};
+}
+
+void weft_copier_copy_string(const weft_copier *copier, char *to, const char *from, size_t bytes)
+{
+    /* The sanitizers would not see the instruction's accesses. */
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+    /* Some CPUs copy byte by byte if `to` lies just after `from`, modulo the page size. */
+    const uintptr_t distance = ((uintptr_t)to - (uintptr_t)from) % 4096;
+
+    if (distance == 0 || distance >= WEFT_CACHE_LINE) {
+        __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+        return;
+    }
+#endif
+    copier->kernels->copy(to, from, bytes);
 }
 
 static void send_by(const weft_copier *copier, bool non_temporal, char *to, const char *from,
                     size_t bytes)
 {
-    weft_copier_copy(copier, non_temporal, to, from, bytes);
+    if (copier->uses_string_copy && !non_temporal && bytes > MIN_STRING_SEND_BYTES)
+        weft_copier_copy_string(copier, to, from, bytes);
+    else
+        weft_copier_copy(copier, non_temporal, to, from, bytes);
     if (non_temporal)
         weft_streaming_fence();
 }
@@ -45,7 +70,7 @@ static void send_timed(weft_copier *copier, unsigned chunk, char *to, const char
 void weft_copier_send(weft_copier *copier, char *to, const char *from, size_t bytes)
 {
     if (bytes < MIN_NON_TEMPORAL_BYTES) {
-        weft_copier_copy(copier, false, to, from, bytes);
+        send_by(copier, false, to, from, bytes);
         return;
     }
     const unsigned chunk = (copier->chunks++ - WARM_UP_CHUNKS) % PERIOD_CHUNKS;

@@ -1,10 +1,10 @@
 /* The two single-producer, single-consumer FIFOs between a pair of ranks. They carry the frames of
  * p2p/shm.c.
  *
- * A frame takes one cell: a cache line, whose number is its flag. The payload is inline in the cell
+ * A frame takes one cell: a cache line, whose stamp is its flag. The payload is inline in the cell
  * if it fits, and otherwise in a swap buffer or in the ring. The receiver of a swap buffer reuses
  * it for its next send. The buffer is then already in its cache, so each line crosses between cores
- * once. */
+ * once. Two swap cells travel back and forth in the same way, and stand in for the FIFOs' cells. */
 #ifndef WEFT_TRANSPORT_SHM_FIFO_H
 #define WEFT_TRANSPORT_SHM_FIFO_H
 
@@ -16,7 +16,7 @@ typedef struct weft_frame {
     uint8_t swap_buffer;   /* that of the payload, from 1, or 0; set by the FIFO */
     uint32_t dtype;
     int32_t tag;
-    uint32_t bytes; /* of the payload: at most weft_fifo_pair_chunk */
+    uint32_t bytes; /* of the payload: at most a chunk of the ring, or a swap buffer */
     uint64_t count;
     union {
         uint64_t rndv_id;
@@ -25,7 +25,7 @@ typedef struct weft_frame {
 } weft_frame;
 
 typedef struct weft_cell {
-    _Atomic uint64_t number; /* of the frame in its FIFO, from 1 */
+    _Atomic uint64_t stamp;
     weft_frame frame;
     char inline_data[WEFT_CACHE_LINE - sizeof(uint64_t) - sizeof(weft_frame)];
 } weft_cell;
@@ -33,13 +33,15 @@ typedef struct weft_cell {
 /* Either end of a FIFO. */
 typedef struct weft_fifo_end {
     weft_fifo *fifo;
-    uint64_t cells, bytes; /* that have passed it */
+    uint64_t sender;
+    uint64_t cells, bytes, swap_cells; /* that have passed it */
 } weft_fifo_end;
 
 /* One rank's ends of both FIFOs to a peer. */
 typedef struct weft_fifo_pair {
     weft_fifo_end out, in;
-    size_t ring_bytes;
+    weft_fifo_layout layout;
+    const weft_cell *peeked;
     uint64_t cell_limit, byte_limit; /* for `out`, from the counters as last read */
     bool is_first;                   /* of the two ranks, so `out` has the first swap buffers */
     size_t swap_count;
@@ -50,26 +52,47 @@ weft_fifo_pair weft_fifo_pair_between(const weft_segment *segment, int rank, int
 
 static inline size_t weft_fifo_pair_chunk(const weft_fifo_pair *pair)
 {
-    return pair->ring_bytes / WEFT_FIFO_CHUNKS;
+    return pair->layout.ring_bytes / WEFT_FIFO_CHUNKS;
 }
 
 static inline weft_cell *weft_fifo_pair_cell(const weft_fifo_pair *pair, const weft_fifo_end *end)
 {
-    const size_t cells = weft_fifo_cells(pair->ring_bytes);
+    const size_t cells = weft_fifo_cells(pair->layout);
     return (weft_cell *)end->fifo->space + (end->cells & (cells - 1));
 }
 
-/* False if there is no room yet. */
+/* Each rank starts with its own FIFO's swap cell, and sends the two in the order that they come. */
+static inline weft_cell *weft_fifo_next_swap_cell(const weft_fifo_end *end,
+                                                  const weft_fifo_end *other)
+{
+    return (weft_cell *)(end->swap_cells % 2 == 0 ? end : other)->fifo->swap_cell;
+}
+
+/* The next frame's number, from 1, and its sender, since both ranks write a swap cell. */
+static inline uint64_t weft_fifo_next_stamp(const weft_fifo_end *end)
+{
+    return (end->cells + 1) * WEFT_MAX_RANKS + end->sender;
+}
+
+/* Whether the outgoing ring has `bytes` free. */
+bool weft_fifo_has_room(weft_fifo_pair *pair, size_t bytes);
+
+/* False if there is no room yet. A payload larger than a chunk needs a swap buffer at hand. */
 bool weft_fifo_push(weft_fifo_pair *pair, weft_copier *copier, const weft_frame *frame,
                     const char *payload);
 
 /* False if the FIFO is empty. */
-static inline bool weft_fifo_peek(const weft_fifo_pair *pair, weft_frame *frame)
+static inline bool weft_fifo_peek(weft_fifo_pair *pair, weft_frame *frame)
 {
-    const weft_cell *cell = weft_fifo_pair_cell(pair, &pair->in);
+    const uint64_t stamp = weft_fifo_next_stamp(&pair->in);
+    const weft_cell *cell = weft_fifo_next_swap_cell(&pair->in, &pair->out);
 
-    if (atomic_load_explicit(&cell->number, memory_order_acquire) != pair->in.cells + 1)
-        return false;
+    if (atomic_load_explicit(&cell->stamp, memory_order_acquire) != stamp) {
+        cell = weft_fifo_pair_cell(pair, &pair->in);
+        if (atomic_load_explicit(&cell->stamp, memory_order_acquire) != stamp)
+            return false;
+    }
+    pair->peeked = cell;
     *frame = cell->frame;
     return true;
 }

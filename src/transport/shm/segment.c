@@ -16,7 +16,6 @@
 #include <unistd.h>
 
 enum {
-    SLOT_BYTES = 128 << 10, /* a round's data then fits the second-level cache */
     RING_BYTES = 256 << 10,
     MIN_RING_BYTES = 16 << 10,
     INBOUND_BYTES = 4 << 20, /* a rank's rings shrink to stay within this */
@@ -24,33 +23,61 @@ enum {
 
 static weft_list segments; /* under the process lock */
 
+/* Takes the pages for `bytes` at the end of the layout so far. Without a `base` it only counts. */
+static void *take(weft_segment *segment, char *base, size_t bytes)
+{
+    const size_t start = segment->bytes;
+
+    segment->bytes += weft_round_up(bytes, (size_t)getpagesize());
+    return base ? base + start : NULL;
+}
+
+static void lay_out_slots(weft_segment *segment, char *base, size_t ranks, weft_slots *slots)
+{
+    _Static_assert(WEFT_SLOT_BYTES >= WEFT_MAX_RANKS * WEFT_MIN_PAIR_BUFFER_BYTES, "for any size");
+    slots->ranks = ranks;
+    slots->pair_buffer_bytes =
+        WEFT_SLOT_BYTES / weft_max(ranks - 1, 1) / WEFT_CACHE_LINE * WEFT_CACHE_LINE;
+    slots->flag_lines = take(segment, base, 2 * ranks * sizeof(weft_flag_line));
+    slots->slots = take(segment, base, 2 * ranks * WEFT_SLOT_BYTES);
+    slots->pair_buffers = take(segment, base, ranks * ranks * slots->pair_buffer_bytes);
+}
+
+static weft_fifo_layout lay_out_fifo(size_t ranks)
+{
+    weft_fifo_layout layout = {RING_BYTES, RING_BYTES};
+
+    while (layout.ring_bytes > MIN_RING_BYTES && ranks * layout.ring_bytes > INBOUND_BYTES)
+        layout.ring_bytes /= 2;
+    while (ranks * layout.swap_bytes > INBOUND_BYTES / 4)
+        layout.swap_bytes /= 2;
+    return layout;
+}
+
 static void lay_out(weft_segment *segment, int size, char *base)
 {
     const size_t ranks = (size_t)size;
 
     segment->size = size;
-    segment->slot_bytes = weft_max(SLOT_BYTES, ranks * WEFT_MIN_PAIR_BUFFER_BYTES);
-    _Static_assert(WEFT_SLOT_ROOM >= WEFT_MAX_RANKS * WEFT_MIN_PAIR_BUFFER_BYTES, "a payload fits");
-    segment->pair_buffer_bytes =
-        segment->slot_bytes / weft_max(ranks - 1, 1) / WEFT_CACHE_LINE * WEFT_CACHE_LINE;
-    segment->ring_bytes = RING_BYTES;
-    while (segment->ring_bytes > MIN_RING_BYTES && ranks * segment->ring_bytes > INBOUND_BYTES)
-        segment->ring_bytes /= 2;
+    segment->fifo_layout = lay_out_fifo(ranks);
 
-    const size_t slots = sizeof(weft_shm_control) + ranks * sizeof(weft_rank_state);
-    const size_t pair_buffers = slots + 2 * ranks * (sizeof(weft_slot) + WEFT_SLOT_ROOM);
-    const size_t fifos = weft_round_up(pair_buffers + ranks * ranks * segment->pair_buffer_bytes,
-                                       _Alignof(weft_fifo));
-    const size_t chains = fifos + ranks * ranks * weft_fifo_bytes(segment->ring_bytes);
-    const size_t end = chains + ranks * sizeof(weft_chain_slot);
-    segment->bytes = weft_round_up(end, (size_t)getpagesize());
+    segment->bytes = 0;
+    segment->control =
+        take(segment, base, sizeof(weft_shm_control) + ranks * sizeof(weft_rank_state));
+    lay_out_slots(segment, base, ranks, &segment->slots);
+    lay_out_slots(segment, base, size > 1 ? 2 : 0, &segment->probe_slots);
+    segment->fifos = take(segment, base, ranks * ranks * weft_fifo_bytes(segment->fifo_layout));
+    segment->chains = take(segment, base, ranks * sizeof(weft_chain_slot));
     if (base) {
-        segment->control = (weft_shm_control *)base;
-        segment->slots = base + slots;
-        segment->pair_buffers = base + pair_buffers;
-        segment->fifos = base + fifos;
-        segment->chains = (weft_chain_slot *)(base + chains);
+        segment->slots.eventcount = &segment->control->eventcount;
+        segment->probe_slots.eventcount = &segment->control->probe_eventcount;
     }
+}
+
+void weft_segment_trim_probe(const weft_segment *segment)
+{
+    char *start = segment->probe_slots.slots;
+    madvise(start, (size_t)(segment->fifos - start), MADV_REMOVE);
 }
 
 static struct flock lock_of(int rank)
@@ -168,25 +195,39 @@ void weft_segment_release(weft_segment *segment)
     free(segment);
 }
 
+/* A process does not see its own locks. */
+static bool is_in_this_process(const weft_segment *segment, int rank)
+{
+    weft_process_lock();
+    const bool is_here = segment->fds[rank] >= 0;
+    weft_process_unlock();
+    return is_here;
+}
+
 bool weft_segment_is_held(weft_segment *segment, int rank)
 {
     struct flock lock = lock_of(rank);
-
-    weft_process_lock();
-    const bool in_this_process = segment->fds[rank] >= 0;
-    weft_process_unlock();
-    return in_this_process || fcntl(segment->fd, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+    return is_in_this_process(segment, rank) || fcntl(segment->fd, F_GETLK, &lock) != 0 ||
+           lock.l_type != F_UNLCK;
 }
 
-bool weft_segment_is_stopped(const weft_segment *segment, int rank)
+pid_t weft_segment_holder(weft_segment *segment, int rank)
 {
     struct flock lock = lock_of(rank);
+
+    if (fcntl(segment->fd, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK)
+        return lock.l_pid > 0 ? lock.l_pid : 0;
+    return is_in_this_process(segment, rank) ? getpid() : 0;
+}
+
+bool weft_segment_is_stopped(weft_segment *segment, int rank)
+{
+    const pid_t process = weft_segment_holder(segment, rank);
     char path[32], line[64] = "";
 
-    /* The kernel gives no PID for a lock holder in another PID namespace. */
-    if (fcntl(segment->fd, F_GETLK, &lock) != 0 || lock.l_type == F_UNLCK || lock.l_pid <= 0)
+    if (process == 0 || process == getpid())
         return false;
-    snprintf(path, sizeof path, "/proc/%d/stat", (int)lock.l_pid);
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)process);
     const int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
