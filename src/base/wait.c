@@ -15,11 +15,18 @@
  * soon, they would have to wake each other in every round. */
 #define MAX_AWAKE_NS (2 * WEFT_MILLISECOND)
 
+/* A peer on the same core may spin for AWAKE_NS before it yields back. Any other program would keep
+ * the core for a time slice, which is longer than this. */
+#define BRIEF_YIELD_NS (3 * AWAKE_NS)
+
 enum { SPINS_PER_CLOCK_READ = 32 };
 
 static bool (*_Atomic interrupt_check)(void);
 static atomic_bool oversubscribed;
 static _Thread_local bool in_background, has_woken_someone;
+/* The last yield was brief and ended its wait, as when Linux has put a peer on this core. Spinning
+ * would only hold up such a peer. */
+static _Thread_local bool has_yielded_to_peer;
 
 void weft_set_interrupt_check(bool (*check)(void))
 {
@@ -88,6 +95,14 @@ static weft_poll yield(const weft_waiter *waiter)
 {
     sched_yield();
     return waiter->poll(waiter->context);
+}
+
+static weft_poll yield_to_peer(const weft_waiter *waiter, uint64_t now)
+{
+    const weft_poll state = yield(waiter);
+
+    has_yielded_to_peer = state == WEFT_POLL_DONE && weft_now() - now < BRIEF_YIELD_NS;
+    return state;
 }
 
 static bool spinning_pays(const weft_waiter *waiter)
@@ -169,8 +184,10 @@ static weft_status wait_by_clock(const weft_waiter *waiter, weft_clock_thread **
         weft_poll state;
         if (now - idle_since >= awake_ns)
             state = sleep_for(waiter, wake - now);
+        else if (spinning_pays(waiter) && (has_yielded_to_peer || now - idle_since >= AWAKE_NS))
+            state = yield_to_peer(waiter, now);
         else
-            state = now - idle_since < AWAKE_NS ? spin(waiter) : yield(waiter);
+            state = spin(waiter);
         if (state == WEFT_POLL_DONE)
             return WEFT_OK;
         now = weft_now();
