@@ -98,6 +98,12 @@ WEFT_API weft_status weft_all_to_all_v(weft_group *group, weft_buffer src, weft_
                                        const int64_t *send_counts, const int64_t *recv_counts,
                                        size_t count, weft_work **work);
 
+/* weft_all_to_all_v with two lists of `count` = n buffers of one type: sends `src[j]` to rank j and
+ * receives `dst[j]` from it. A block of `dst` may overlap no other block. Ranks may mix this with
+ * weft_all_to_all_v. */
+WEFT_API weft_status weft_all_to_all_list(weft_group *group, const weft_buffer *src,
+                                          const weft_buffer *dst, size_t count, weft_work **work);
+
 /* Rank i sends `matrix[i * n + j]` elements to rank j. All ranks pass the same n * n counts. */
 WEFT_API weft_status weft_all_to_all_vc(weft_group *group, weft_buffer src, weft_buffer dst,
                                         const int64_t *matrix, size_t matrix_count,

@@ -17,6 +17,9 @@ WEFT_API bool weft_work_done(const weft_work *work);
  * when the group breaks, even if queued behind a function, and does not touch its buffers
  * afterwards.
  *
+ * With a timeout of 0, the wait may itself run the group's small calls up to this one, once all
+ * ranks have reached them.
+ *
  * If a stream's function waits for work that is queued behind it, directly or through other streams
  * and calls, the wait returns WEFT_ERR_INVALID within about 0.1 s, and the work continues. */
 WEFT_API weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms);

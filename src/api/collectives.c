@@ -183,6 +183,18 @@ weft_status weft_all_to_all_v(weft_group *group, weft_buffer src, weft_buffer ds
     return collective(group, &call, src, dst, work);
 }
 
+weft_status weft_all_to_all_list(weft_group *group, const weft_buffer *src, const weft_buffer *dst,
+                                 size_t count, weft_work **work)
+{
+    weft_call call = {.kind = WEFT_CALL_ALL_TO_ALL_V};
+    int64_t counts[2][WEFT_MAX_RANKS];
+    weft_stream_deps deps;
+
+    WEFT_TRY(begin(group, &call, work));
+    return submit(group, &call, weft_check_lists_call(group, &call, src, dst, count, counts, &deps),
+                  &deps, work);
+}
+
 weft_status weft_all_to_all_vc(weft_group *group, weft_buffer src, weft_buffer dst,
                                const int64_t *matrix, size_t matrix_count, weft_work **work)
 {

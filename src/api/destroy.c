@@ -1,6 +1,7 @@
 /* Leaving a group, by destroying it or by exiting. Pending work and sends are finished first. */
 #include "api/internal.h"
 #include "base/process.h"
+#include "group/progress.h"
 #include "offload/offload.h"
 
 #include <stdio.h>
@@ -153,6 +154,7 @@ static void *close_and_free(void *context)
 {
     weft_group *group = context;
 
+    weft_progress_join(group);
     for (size_t i = 0; i < WEFT_COUNT_OF(group->streams); i++)
         if (atomic_load(&group->streams[i]))
             weft_stream_close(atomic_load(&group->streams[i]));

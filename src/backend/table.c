@@ -68,6 +68,16 @@ static bool shm_try_refuse(void *state, const weft_call *call)
     return weft_shm_try_refuse(&shm(state)->rounds, call);
 }
 
+static bool shm_arrive(void *state, weft_call_kind kind, uint64_t sequence)
+{
+    return weft_local_monitor_arrive(&shm(state)->monitor.local, kind, sequence);
+}
+
+static void shm_progress(void *state)
+{
+    weft_p2p_poll(&shm(state)->p2p);
+}
+
 static const char *shm_exit_reason(void *state, int rank)
 {
     const weft_local_monitor *local = &shm(state)->monitor.local;
@@ -88,6 +98,8 @@ const weft_backend weft_backend_shm = {
     .run = shm_run,
     .produce = shm_produce,
     .try_refuse = shm_try_refuse,
+    .arrive = shm_arrive,
+    .progress = shm_progress,
     .exit_reason = shm_exit_reason,
     .process_of = shm_process_of,
     .leave = weft_shm_leave,

@@ -16,10 +16,15 @@ typedef struct weft_backend {
     weft_status (*produce)(void *state, const weft_call *call, const weft_producer *producer);
     /* Runs a refusal, unless that would have to wait. Returns whether it ran. */
     bool (*try_refuse)(void *state, const weft_call *call);
+    /* Optional: tells the peers that this rank has reached a collective, and returns whether all
+     * of them have. It does not wait, and may be repeated. */
+    bool (*arrive)(void *state, weft_call_kind kind, uint64_t sequence);
     /* Starts a batch, which ends through `on_done` even if it cannot start. */
     void (*post)(void *state, weft_batch *batch);
     /* Starts a batch, and waits for it. */
     weft_status (*exchange)(void *state, weft_batch *batch);
+    /* Optional: advances the batches that have started, without waiting. */
+    void (*progress)(void *state);
     /* Fails with the first cause if the group is broken. */
     weft_status (*check)(void *state);
     /* Breaks the group with this thread's last error, and returns the first cause. */

@@ -77,18 +77,26 @@ size_t weft_call_receives(const weft_call *call, int rank, int peer, int size)
                              : weft_call_sends(call, peer, rank, size);
 }
 
+/* An empty block may have any address. */
+static size_t offset_of(weft_buffer block, const char *lowest)
+{
+    return block.count > 0 ? (uintptr_t)block.data - (uintptr_t)lowest : 0;
+}
+
 void weft_call_spans(const weft_call *call, int rank, int size, weft_span *sent,
                      weft_span *received)
 {
     const weft_call_shape *shape = weft_shape_of(call);
     const size_t width = weft_dtype_size(call->dtype);
+    const weft_buffer *src_blocks = shape->scatters ? call->blocks : NULL;
+    const weft_buffer *dst_blocks = shape->scatters ? call->recv_blocks : call->blocks;
     size_t src_at = 0, dst_at = 0;
 
     for (int peer = 0; peer < size; peer++) {
-        if (call->blocks && shape->scatters)
-            src_at = (uintptr_t)call->blocks[peer].data - (uintptr_t)call->src;
-        else if (call->blocks)
-            dst_at = (uintptr_t)call->blocks[peer].data - (uintptr_t)call->dst;
+        if (src_blocks)
+            src_at = offset_of(src_blocks[peer], call->src);
+        if (dst_blocks)
+            dst_at = offset_of(dst_blocks[peer], call->dst);
         sent[peer] = (weft_span){src_at, width * weft_call_sends(call, rank, peer, size)};
         received[peer] = (weft_span){dst_at, width * weft_call_receives(call, rank, peer, size)};
         src_at += shape->scatters ? sent[peer].count : 0;

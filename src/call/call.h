@@ -94,6 +94,7 @@ struct weft_call {
     /* Optional: the address of each rank's block. Whichever of src and dst has blocks then holds
      * the lowest of these addresses. */
     const weft_buffer *blocks;
+    const weft_buffer *recv_blocks; /* of an all_to_all_v of lists, whose `blocks` are src's */
 
     /* The same on all ranks, except for all_to_all_v, where it holds the send counts. */
     const int64_t *table;

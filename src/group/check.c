@@ -221,6 +221,26 @@ static weft_status check_block(const weft_group *group, const weft_call *call, w
     return WEFT_OK;
 }
 
+static weft_status check_length(const weft_group *group, const weft_buffer *blocks, size_t count)
+{
+    if (blocks && count == (size_t)group->size)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID, "the list has %zu blocks, but the group has %d ranks",
+                     blocks ? count : 0, group->size);
+}
+
+/* Of the blocks that are not empty, unless all are. */
+static char *lowest_address(const weft_buffer *blocks, size_t count)
+{
+    const weft_buffer *lowest = blocks;
+
+    for (const weft_buffer *each = blocks; each < blocks + count; each++)
+        if (each->count > 0 &&
+            (lowest->count == 0 || (uintptr_t)each->data < (uintptr_t)lowest->data))
+            lowest = each;
+    return lowest->data;
+}
+
 weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_buffer single,
                                  const weft_buffer *blocks, size_t count, weft_stream_deps *deps)
 {
@@ -229,25 +249,63 @@ weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_
     if (!weft_participants_include(shape->scatters ? shape->senders : shape->receivers, call,
                                    group->rank))
         return weft_check_call(group, call, single, single, deps);
-    if (!blocks || count != (size_t)group->size)
-        return weft_fail(WEFT_ERR_INVALID, "the list has %zu blocks, but the group has %d ranks",
-                         blocks ? count : 0, group->size);
+    WEFT_TRY(check_length(group, blocks, count));
     weft_stream_deps_init(deps);
     WEFT_TRY(weft_check_buffer(single, shape->scatters ? "dst" : "src"));
     WEFT_TRY(weft_stream_deps_add(deps, single));
 
-    char *lowest = blocks[0].data;
     for (int i = 0; i < group->size; i++) {
         const weft_status status = check_block(group, call, single, blocks, i);
         if (status != WEFT_OK)
             return weft_fail(status, "block %d: %s", i, weft_last_error());
         WEFT_TRY(weft_stream_deps_add(deps, blocks[i]));
-        lowest = (uintptr_t)blocks[i].data < (uintptr_t)lowest ? blocks[i].data : lowest;
     }
+    char *lowest = lowest_address(blocks, count);
     call->src = shape->scatters ? lowest : single.data;
     call->dst = shape->scatters ? single.data : lowest;
     call->blocks = blocks;
     call->count = single.count;
     call->dtype = single.dtype;
     return shape->reduces ? weft_check_op(call->op, call->dtype) : WEFT_OK;
+}
+
+static weft_status check_side(const weft_group *group, const weft_call *call,
+                              const weft_buffer *blocks, int64_t *counts, weft_stream_deps *deps)
+{
+    for (int i = 0; i < group->size; i++) {
+        const weft_status status = weft_check_buffer(blocks[i], "it");
+        if (status != WEFT_OK)
+            return weft_fail(status, "block %d: %s", i, weft_last_error());
+        if (blocks[i].dtype != call->dtype)
+            return weft_fail(WEFT_ERR_INVALID, "block %d is %s, but src's first block is %s", i,
+                             weft_dtype_name(blocks[i].dtype), weft_dtype_name(call->dtype));
+        WEFT_TRY(weft_stream_deps_add(deps, blocks[i]));
+        counts[i] = (int64_t)blocks[i].count;
+    }
+    return WEFT_OK;
+}
+
+weft_status weft_check_lists_call(const weft_group *group, weft_call *call, const weft_buffer *src,
+                                  const weft_buffer *dst, size_t count,
+                                  int64_t counts[2][WEFT_MAX_RANKS], weft_stream_deps *deps)
+{
+    weft_stream_deps_init(deps);
+    WEFT_TRY(weft_in("src", check_length(group, src, count)));
+    WEFT_TRY(weft_in("dst", check_length(group, dst, count)));
+    call->dtype = src->dtype;
+    WEFT_TRY(weft_in("src", check_side(group, call, src, counts[0], deps)));
+    WEFT_TRY(weft_in("dst", check_side(group, call, dst, counts[1], deps)));
+    for (size_t i = 0; i < count; i++)
+        for (size_t other = 0; other < count; other++)
+            if (overlap(dst[i], src[other]) || (other < i && overlap(dst[i], dst[other])))
+                return weft_fail(WEFT_ERR_INVALID,
+                                 "dst's block %zu overlaps another block, but is written", i);
+    call->src = lowest_address(src, count);
+    call->dst = lowest_address(dst, count);
+    call->blocks = src;
+    call->recv_blocks = dst;
+    call->table = counts[0];
+    call->recv_counts = counts[1];
+    call->table_count = count;
+    return check_tables(call, group->size);
 }

@@ -43,6 +43,7 @@ struct weft_group {
     weft_tally tallies[WEFT_TALLY_WRITERS];
     _Atomic(weft_stream *) streams[2 * WEFT_STREAM_ROLES]; /* the host's, then the GPU's */
     _Atomic(weft_gpu *) gpu;                               /* NULL until the group uses a GPU */
+    atomic_int progressing; /* the threads in progress.h's functions */
     atomic_bool has_left, is_exiting;
     weft_group *next; /* in the process's list, under the process lock */
     int job_ranks[];

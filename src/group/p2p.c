@@ -1,6 +1,7 @@
 #include "base/inlining.h"
 #include "base/recorder.h"
 #include "group/check.h"
+#include "group/progress.h"
 #include "group/submit.h"
 
 #include <stdlib.h>
@@ -168,8 +169,10 @@ WEFT_SLOW_PATH static weft_status submit_async(weft_group *group, weft_stream *s
     async_batch *async = create_async(group, kind, WEFT_CHANNEL_USER, ops, count, &handle);
     if (!async)
         return weft_in(name, WEFT_ERR_RESOURCE);
-    if (starts_now)
+    if (starts_now) {
+        handle->progress = group->backend->progress ? weft_progress_transfers : NULL;
         start(group, async);
+    }
 
     const weft_status status = starts_now ? WEFT_OK : enqueue(group, stream, async, deps, *staging);
     if (status == WEFT_OK)

@@ -2,24 +2,42 @@
 
 #include "base/inlining.h"
 #include "base/recorder.h"
+#include "group/progress.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+enum { MAX_BRIEF_BYTES = 128 << 10 };
+
 static const weft_stream_deps no_deps;
 static const weft_staging no_staging;
 
-static uint64_t take_number(weft_group *group, weft_tally_writer writer, weft_call *call,
-                            const char name[WEFT_RECORD_NAME_BYTES], bool started)
+/* Of one block or, if the blocks are uneven, of all that this rank receives. */
+static size_t bytes_of(const weft_group *group, const weft_call *call)
 {
     size_t count = call->count;
 
     for (int peer = 0; weft_shape_of(call)->uneven && peer < group->size; peer++)
         count += weft_call_receives(call, group->rank, peer, group->size);
+    return count * weft_dtype_size(call->dtype);
+}
+
+static uint64_t take_number(weft_group *group, weft_tally_writer writer, weft_call *call,
+                            const char name[WEFT_RECORD_NAME_BYTES], bool started)
+{
     call->sequence = weft_count_call(group, writer, call);
     call->timeout_ms = weft_group_call_timeout(group);
     return weft_record_open(name, WEFT_TRACK_COLLECTIVE, group->key.address, call->sequence,
-                            count * weft_dtype_size(call->dtype), started);
+                            bytes_of(group, call), started);
+}
+
+/* Copies `bytes` to `*room`, and advances that. NULL stays NULL. */
+static const void *copy_to(char **room, const void *from, size_t bytes)
+{
+    if (!from)
+        return NULL;
+    *room += bytes;
+    return memcpy(*room - bytes, from, bytes);
 }
 
 static weft_queued_call *copy_call(weft_group *group, const weft_call *call)
@@ -28,26 +46,22 @@ static weft_queued_call *copy_call(weft_group *group, const weft_call *call)
     const size_t text = call->refusal ? strlen(call->refusal) + 1 : 0;
     const size_t blocks = call->blocks ? (size_t)group->size * sizeof *call->blocks : 0;
     const size_t compound_op = call->compound_op ? call->compound_op->bytes : 0;
-    weft_queued_call *self = weft_calloc(sizeof *self + (call->recv_counts ? 2 : 1) * table +
-                                             blocks + compound_op + text,
-                                         "a queued call");
+    const size_t sides = call->recv_counts ? 2 : 1;
+    weft_queued_call *self =
+        weft_calloc(sizeof *self + sides * (table + blocks) + compound_op + text, "a queued call");
 
     if (!self)
         return NULL;
+    char *room = (char *)self->copies;
     self->base = (weft_queued_op){
         {.operation = weft_shape_of(call)->name, .timeout_ms = call->timeout_ms}, group};
     self->call = *call;
-    if (call->table)
-        self->call.table = memcpy(self->copies, call->table, table);
-    if (call->recv_counts)
-        self->call.recv_counts = memcpy(self->copies + call->table_count, call->recv_counts, table);
-    if (call->blocks)
-        self->call.blocks = memcpy(self->copies, call->blocks, blocks);
-    if (call->compound_op)
-        self->call.compound_op =
-            memcpy(self->copies + call->table_count, call->compound_op, compound_op);
-    if (call->refusal)
-        self->call.refusal = memcpy(self->copies, call->refusal, text);
+    self->call.table = copy_to(&room, call->table, table);
+    self->call.recv_counts = copy_to(&room, call->recv_counts, table);
+    self->call.blocks = copy_to(&room, call->blocks, blocks);
+    self->call.recv_blocks = copy_to(&room, call->recv_blocks, blocks);
+    self->call.compound_op = copy_to(&room, call->compound_op, compound_op);
+    self->call.refusal = copy_to(&room, call->refusal, text);
     return self;
 }
 
@@ -90,6 +104,14 @@ WEFT_SLOW_PATH weft_status weft_group_refuse(weft_group *group, const char *oper
     return refuse_numbered(group, operation, call, record, status);
 }
 
+/* Whether the call ends within microseconds once all ranks have reached it. */
+static bool is_brief(const weft_group *group, const weft_call *call, const weft_stream_deps *deps,
+                     const weft_staging *staging)
+{
+    return deps->count == 0 && !staging->copy_in && !staging->copy_out && !call->compound_op &&
+           !call->on_gpu && bytes_of(group, call) <= MAX_BRIEF_BYTES;
+}
+
 static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *call, uint64_t record,
                            const weft_stream_deps *deps, const weft_staging *staging,
                            weft_work **work)
@@ -109,7 +131,9 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *ca
         queued->staging = *staging;
         queued->record = record;
         queued->original = !work && weft_stream_deps_block(deps) ? call : NULL;
+        queued->base.task.is_claimable = is_brief(group, call, deps, staging);
         handle->group = group;
+        handle->progress = group->backend->arrive ? weft_progress_collectives : NULL;
         status = weft_execute_later(queued, stream, deps);
     }
     if (status == WEFT_OK)

@@ -67,6 +67,20 @@ WEFT_SLOW_PATH static weft_status raise_cause(const weft_local_monitor *monitor,
     return weft_error_raise(cause);
 }
 
+bool weft_local_monitor_arrive(weft_local_monitor *monitor, weft_call_kind kind, uint64_t sequence)
+{
+    const weft_rank_state *members = monitor->control->members;
+    const uint64_t least = weft_last_call(WEFT_CALL_NONE, sequence);
+
+    /* Peers poll this cache line, so a repeated call leaves it alone. */
+    if (atomic_load(&members[monitor->rank].last_call) < least)
+        weft_local_monitor_note_call(monitor, kind, sequence);
+    for (int rank = 0; rank < monitor->size; rank++)
+        if (atomic_load(&members[rank].last_call) < least)
+            return false;
+    return true;
+}
+
 weft_status weft_local_monitor_check(const weft_local_monitor *monitor)
 {
     const int first_failed = atomic_load(&monitor->control->first_failed);

@@ -44,6 +44,9 @@ static inline void weft_local_monitor_note_call(weft_local_monitor *monitor, wef
                           weft_last_call(kind, sequence), memory_order_relaxed);
 }
 
+/* Notes the call, and returns whether every rank has noted that collective or a later one. */
+bool weft_local_monitor_arrive(weft_local_monitor *monitor, weft_call_kind kind, uint64_t sequence);
+
 /* Fails with the first cause if the group is broken. */
 weft_status weft_local_monitor_check(const weft_local_monitor *monitor);
 

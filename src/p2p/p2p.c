@@ -120,6 +120,16 @@ weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch)
     return weft_error_raise(&interruption);
 }
 
+void weft_p2p_poll(weft_p2p *self)
+{
+    pthread_mutex_lock(&self->lock);
+    const bool has_more = weft_p2p_progress(self, false) && self->matcher.batches.first;
+    pthread_mutex_unlock(&self->lock);
+    /* The caller may stop polling, and leave the rest to a thread that is already asleep. */
+    if (has_more)
+        weft_match_wake_waiters(&self->matcher);
+}
+
 /* ---- Finalizing */
 
 static bool is_flushed(const weft_p2p_waiter *waiter)

@@ -17,6 +17,7 @@ void weft_p2p_close(weft_p2p *self);
 /* As in weft_backend. */
 void weft_p2p_post(weft_p2p *self, weft_batch *batch);
 weft_status weft_p2p_exchange(weft_p2p *self, weft_batch *batch);
+void weft_p2p_poll(weft_p2p *self);
 weft_status weft_p2p_finalize(weft_p2p *self, uint64_t deadline, uint64_t timeout_ms);
 
 #endif

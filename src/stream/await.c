@@ -203,6 +203,12 @@ weft_status weft_work_wait(weft_work *work, uint64_t timeout_ms)
     if (weft_stream_is_current(atomic_load(&work->stream)) && !weft_work_done(work))
         return weft_fail(WEFT_ERR_INVALID,
                          "work_wait: a function cannot wait for later work on its own stream");
+    /* Progress may run a whole call. A timeout could not end that, and on a stream's thread the
+     * search for deadlocks would not see it. */
+    if (work->progress && timeout_ms == 0 && !weft_current_stream && !weft_work_done(work)) {
+        atomic_store(&work->awaited, true);
+        work->progress(work);
+    }
 
     const weft_status status = weft_await_for_caller(&(weft_await){.work = work}, timeout_ms);
     if (status != WEFT_OK)

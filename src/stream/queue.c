@@ -42,21 +42,34 @@ static weft_poll poll_queue(void *context)
     return !(load & WEFT_LOAD_CLAIMED) && (load > 0 || released) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-/* NULL once the stream is released and empty. */
-static weft_task *take_task(weft_stream *stream)
+/* Under the lock. */
+static weft_task *pop(weft_stream *stream)
 {
-    weft_wait(
-        &(weft_waiter){.poll = poll_queue, .context = stream, .eventcount = &stream->has_work});
-    pthread_mutex_lock(&stream->lock);
     weft_task *task = stream->first;
+
     if (task) {
         stream->first = task->next;
         atomic_store_explicit(&stream->running_timeout_ms, task->timeout_ms, memory_order_relaxed);
         if (task->timeout_ms != 0)
             atomic_fetch_add_explicit(&stream->calls_begun, 1, memory_order_relaxed);
     }
-    pthread_mutex_unlock(&stream->lock);
     return task;
+}
+
+/* NULL once the stream is released and empty. */
+static weft_task *take_task(weft_stream *stream)
+{
+    for (;;) {
+        weft_wait(
+            &(weft_waiter){.poll = poll_queue, .context = stream, .eventcount = &stream->has_work});
+        pthread_mutex_lock(&stream->lock);
+        /* A waiter may have claimed the task since the poll. */
+        const bool is_ready = poll_queue(stream) == WEFT_POLL_DONE;
+        weft_task *task = is_ready ? pop(stream) : NULL;
+        pthread_mutex_unlock(&stream->lock);
+        if (is_ready)
+            return task;
+    }
 }
 
 static void run_task(weft_stream *stream, weft_task *task)
@@ -73,6 +86,14 @@ static void run_task(weft_stream *stream, weft_task *task)
         weft_work_finish(work, &error);
     atomic_fetch_add(&stream->finished, 1);
     weft_eventcount_notify(&stream->has_finished);
+}
+
+void weft_stream_run_first(weft_stream *stream)
+{
+    pthread_mutex_lock(&stream->lock);
+    weft_task *task = pop(stream);
+    pthread_mutex_unlock(&stream->lock);
+    run_task(stream, task);
 }
 
 static void *run_stream(void *context)

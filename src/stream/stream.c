@@ -81,6 +81,19 @@ bool weft_stream_claim(weft_stream *stream)
     return true;
 }
 
+weft_task *weft_stream_claim_first(weft_stream *stream)
+{
+    pthread_mutex_lock(&stream->lock);
+    weft_task *task = stream->first;
+    const bool claims = task && task->is_claimable && !task->has_run &&
+                        task->number == atomic_load(&stream->finished) + 1 &&
+                        !(atomic_fetch_or(&stream->load, WEFT_LOAD_CLAIMED) & WEFT_LOAD_CLAIMED);
+    if (claims)
+        atomic_store_explicit(&stream->claimer, &weft_current_stream, memory_order_relaxed);
+    pthread_mutex_unlock(&stream->lock);
+    return claims ? task : NULL;
+}
+
 bool weft_stream_is_claimed_here(const weft_stream *stream)
 {
     return atomic_load_explicit(&stream->claimer, memory_order_relaxed) == &weft_current_stream;

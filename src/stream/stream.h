@@ -1,5 +1,5 @@
 /* A stream: a queue of tasks, and the thread that runs them. Any thread may push. A thread "holds"
- * the stream if it is the stream's thread, or has claimed the idle stream. */
+ * the stream if it is the stream's thread, or has claimed the stream. */
 #ifndef WEFT_STREAM_STREAM_H
 #define WEFT_STREAM_STREAM_H
 
@@ -19,7 +19,8 @@ typedef struct weft_task {
     weft_status (*run)(struct weft_task *task, weft_stream *stream);
     weft_work *work;
     bool only_starts;
-    bool is_function; /* a user's function, which may take any time */
+    bool is_function;  /* a user's function, which may take any time */
+    bool is_claimable; /* by weft_stream_claim_first */
     /* The work that the task will wait for. */
     weft_work *const *inputs;
     size_t input_count;
@@ -72,7 +73,7 @@ struct weft_stream {
 
     uint64_t last_sequence; /* of the last collective run; written by the holder */
 
-    /* Written only by the stream's thread. */
+    /* Written only by the thread that runs a task. */
     _Atomic uint64_t calls_begun;        /* tasks with a timeout, ever */
     _Atomic uint64_t running_timeout_ms; /* of the last task begun */
     atomic_bool in_function;
@@ -143,6 +144,11 @@ void weft_stream_cancel_calls(weft_stream *stream, weft_status status);
 /* Claims an idle stream, to run a call on the calling thread. */
 bool weft_stream_claim(weft_stream *stream);
 void weft_stream_unclaim(weft_stream *stream);
+
+/* For a waiter: claims the stream and returns its first task, if that is claimable and no task is
+ * running. The claimer may then run that task. Otherwise it stays queued. */
+weft_task *weft_stream_claim_first(weft_stream *stream);
+void weft_stream_run_first(weft_stream *stream);
 
 /* Whether this thread has the claim, which means that a signal handler has re-entered weft. */
 bool weft_stream_is_claimed_here(const weft_stream *stream);

@@ -65,7 +65,7 @@ static void inspect(watchdog_state *self)
     weft_watchdog *watchdog = &stream->watchdog;
     const uint64_t now = weft_now(), finished = atomic_load(&stream->finished);
 
-    /* A blocking call holds the stream, and has its own timeout. */
+    /* A caller runs a call, which has its own timeout. */
     if (atomic_load(&stream->claimer))
         return;
     enforce_timeouts(self, now);

@@ -33,8 +33,10 @@ struct weft_work {
     _Atomic(weft_stream *) stream;
     _Atomic uint64_t task_number;
     /* For a group's call: the group, and a successful collective's sequence number. */
-    const void *group;
+    void *group;
     _Atomic uint64_t sequence;
+    /* Optional: what a caller does to advance the work before it waits. */
+    void (*progress)(weft_work *work);
     weft_device_event *event; /* marks the end of work on a GPU */
     int sender;
     weft_eventcount eventcount;

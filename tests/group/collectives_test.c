@@ -123,6 +123,28 @@ static void listed_blocks_may_lie_anywhere(weft_test *t)
     CHECK_EQ(mine, t->size * (10 + t->rank));
 }
 
+/* Each block is an allocation of its own, and an empty one has none. */
+static void both_lists_may_lie_anywhere(weft_test *t)
+{
+    weft_buffer src[TEST_MAX_RANKS], dst[TEST_MAX_RANKS];
+
+    for (int peer = t->size - 1; peer >= 0; peer--) {
+        const size_t sent = (size_t)((t->rank + 2 * peer) % 3) * t->parameter,
+                     received = (size_t)((peer + 2 * t->rank) % 3) * t->parameter;
+        dst[peer] = (weft_buffer){received ? test_alloc(4 * received) : NULL, received, WEFT_INT32};
+        src[peer] = (weft_buffer){sent ? test_alloc(4 * sent) : NULL, sent, WEFT_INT32};
+        for (size_t i = 0; i < sent; i++)
+            ((int32_t *)src[peer].data)[i] = 100 * (int)i + 10 * t->rank + peer;
+    }
+    CHECK_OK(weft_all_to_all_list(t->group, src, dst, (size_t)t->size, NULL));
+    for (int peer = 0; peer < t->size; peer++) {
+        for (size_t i = 0; i < dst[peer].count; i++)
+            CHECK_EQ(((int32_t *)dst[peer].data)[i], 100 * (int)i + 10 * peer + t->rank);
+        free(src[peer].data);
+        free(dst[peer].data);
+    }
+}
+
 /* Only rank 1 has a block, so the others may have no memory at all. */
 static void empty_blocks_need_no_memory(weft_test *t)
 {
@@ -194,6 +216,8 @@ int main(void)
         RUN(every_type_and_reduction, sizes[i]);
         RUN(barrier_waits_for_the_last, sizes[i]);
     }
+    RUN(both_lists_may_lie_anywhere, 4, 1);
+    RUN(both_lists_may_lie_anywhere, 2, 100003);
     RUN(listed_blocks_may_lie_anywhere, 3);
     RUN(empty_blocks_need_no_memory, 3, .parameter = 0);
     RUN(empty_blocks_need_no_memory, 3, .parameter = 5);

@@ -166,6 +166,15 @@ static void one_rank_passes_bad_buffers(weft_test *t)
             "block 1: it overlaps block 0");
     REFUSED(weft_scatter_list(g, (weft_buffer[]){src(1), src(2), src(1)}, 3, dst(1), 2, w),
             "block 1: it has 2 elements of int32, but must have 1");
+    const weft_buffer sent[] = {src(1), src(2), src(0)};
+    REFUSED(weft_all_to_all_list(g, sent, NULL, 3, w), "dst: the list has 0 blocks");
+    REFUSED(weft_all_to_all_list(g, sent, (weft_buffer[]){dst(0), dst(1), dst(1)}, 3, w),
+            "dst's block 2 overlaps another block");
+    REFUSED(weft_all_to_all_list(g, sent, (weft_buffer[]){dst(0), src(1), dst(1)}, 3, w),
+            "dst's block 1 overlaps another block");
+    REFUSED(weft_all_to_all_list(g, sent, (weft_buffer[]){dst(0), typed(dst(1), WEFT_INT8), dst(0)},
+                                 3, w),
+            "dst: block 1 is int8, but src's first block is int32");
     b->handle = NULL;
     REFUSED(weft_refuse(g, "my_call", "100% \"wrong\""), "my_call: 100% \"wrong\"");
     end(t);

@@ -184,6 +184,22 @@ static weft_status start_listed(const test_case *self, weft_work **work)
     return weft_reduce_scatter_list(self->group, blocks, size, self->dst, self->op, work);
 }
 
+static weft_status start_with_two_lists(const test_case *self, weft_work **work)
+{
+    const size_t width = weft_dtype_size(self->dtype);
+    weft_buffer src[TEST_MAX_RANKS], dst[TEST_MAX_RANKS];
+
+    for (int peer = 0; peer < self->size; peer++) {
+        src[peer] = self->src;
+        src[peer].data = (char *)self->src.data + src_start(self, self->rank, peer) * width;
+        src[peer].count = (size_t)self->matrix[self->rank][peer];
+        dst[peer] = self->dst;
+        dst[peer].data = (char *)self->dst.data + dst_start(self, peer) * width;
+        dst[peer].count = (size_t)self->matrix[peer][self->rank];
+    }
+    return weft_all_to_all_list(self->group, src, dst, (size_t)self->size, work);
+}
+
 weft_status case_start(test_case *self, weft_work **work)
 {
     const bool lists = weft_hash(self->seed, (uint64_t)self->rank) % 3 == 0;
@@ -193,6 +209,8 @@ weft_status case_start(test_case *self, weft_work **work)
     if (lists &&
         is_one_of(self, KIND(ALL_GATHER) | KIND(GATHER) | KIND(SCATTER) | KIND(REDUCE_SCATTER)))
         return start_listed(self, work);
+    if (lists && self->kind == CASE_ALL_TO_ALL_V)
+        return start_with_two_lists(self, work);
     switch (self->kind) {
     case CASE_BROADCAST:
         return weft_broadcast(self->group, self->dst, self->root, work);
