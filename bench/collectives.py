@@ -42,6 +42,7 @@ def calls_for(size: int) -> Calls:
         "reduce": (partial(dist.reduce, dst, 0), dst if is_root else src),
         "all_gather": (partial(dist.all_gather, dsts, src[:count]), dst),
         "reduce_scatter": (partial(dist.reduce_scatter, dst[:count], srcs), dst),
+        "all_to_all": (partial(dist.all_to_all, dsts, srcs), dst),
         "gather": (partial(dist.gather, src[:count], dsts if is_root else None, 0), dst),
         "scatter": (partial(dist.scatter, dst[:count], srcs if is_root else None, 0), dst),
     }

@@ -64,7 +64,17 @@ PyObject *work_new(weft_work *work, PyObject *keep);
 /* For O&, from an id or None to a `weft_stream *`. */
 int to_stream(PyObject *object, void *out);
 
+typedef struct host_tensor {
+    weft_buffer buffer;
+    int64_t rows; /* -1 for a scalar */
+} host_tensor;
+
+/* Whether `tensor` is an ordinary contiguous CPU tensor, whose memory holds its values. It leaves
+ * only an exception such as KeyboardInterrupt set. */
+bool read_tensor(PyObject *tensor, host_tensor *out);
+
 extern PyMethodDef group_methods[], call_methods[], stream_methods[], attention_methods[];
 extern PyMethodDef recompute_methods[], matmul_methods[], heap_methods[], runtime_methods[];
+extern PyMethodDef tensor_methods[], tensor_call_methods[];
 
 #endif

@@ -1,33 +1,7 @@
 /* Collectives, sends and receives. Each returns a handle if it was given something to keep alive,
  * and otherwise blocks. Two optional arguments follow: the call's own timeout in milliseconds, and
  * (copy_in, copy_out) as for weft_stage_next_call, which the caller keeps alive. */
-#include "binding.h"
-
-typedef enum call_kind {
-    BARRIER,
-    BROADCAST,
-    ALL_REDUCE,
-    REDUCE,
-    ALL_GATHER,
-    GATHER,
-    SCATTER,
-    REDUCE_SCATTER,
-    ALL_TO_ALL,
-    ALL_GATHER_V,
-    GATHER_V,
-    SCATTER_V,
-    REDUCE_SCATTER_V,
-    ALL_TO_ALL_V,
-    ALL_TO_ALL_VC,
-} call_kind;
-
-typedef struct call {
-    call_kind kind;
-    weft_buffer src, dst;
-    int op, root;
-    const int64_t *counts; /* for all_to_all_v: those sent, then those received */
-    size_t count;
-} call;
+#include "calls.h"
 
 static const char *const names[] = {
     [BARRIER] = "barrier",
@@ -60,8 +34,7 @@ static PyObject *index_names(void)
     return kinds;
 }
 
-/* For O&, from a collective's name. */
-static int to_kind(PyObject *name, void *out)
+int to_kind(PyObject *name, void *out)
 {
     static PyObject *kinds;
 
@@ -85,7 +58,7 @@ static int to_buffer(PyObject *object, void *out)
     return 1;
 }
 
-static weft_status dispatch(weft_group *group, const call *c, weft_work **work)
+weft_status dispatch(weft_group *group, const call *c, weft_work **work)
 {
     switch (c->kind) {
     case BROADCAST:
@@ -119,23 +92,6 @@ static weft_status dispatch(weft_group *group, const call *c, weft_work **work)
         return weft_all_to_all_vc(group, c->src, c->dst, c->counts, c->count, work);
     default:
         return weft_barrier(group, work);
-    }
-}
-
-/* The buffer that is not a list is `c->src`, whichever way the data goes. */
-static weft_status dispatch_list(weft_group *group, const call *c, const weft_buffer *blocks)
-{
-    switch (c->kind) {
-    case ALL_GATHER:
-        return weft_all_gather_list(group, c->src, blocks, c->count, NULL);
-    case GATHER:
-        return weft_gather_list(group, c->src, blocks, c->count, c->root, NULL);
-    case SCATTER:
-        return weft_scatter_list(group, blocks, c->count, c->src, c->root, NULL);
-    case REDUCE_SCATTER:
-        return weft_reduce_scatter_list(group, blocks, c->count, c->src, c->op, NULL);
-    default:
-        return weft_refuse(group, NULL, "this collective takes no list");
     }
 }
 
@@ -225,29 +181,6 @@ static PyObject *collective(PyObject *Py_UNUSED(module), PyObject *args)
     return finish(group, timeout_ms, status, work, keep);
 }
 
-/* Always blocks. The list holds the addresses of blocks like the one buffer. */
-static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    unsigned long long timeout_ms = 0;
-    weft_buffer blocks[WEFT_MAX_RANKS];
-    PyObject *list;
-    handle *group;
-    call c;
-
-    if (!PyArg_ParseTuple(args, "O&O&O&O!ii|K", to_handle, &group, to_kind, &c.kind, to_buffer,
-                          &c.src, &PyList_Type, &list, &c.op, &c.root, &timeout_ms))
-        return NULL;
-    c.count = (size_t)Py_MIN(PyList_Size(list), WEFT_MAX_RANKS);
-    for (size_t i = 0; i < c.count; i++) {
-        blocks[i] = c.src;
-        blocks[i].data = PyLong_AsVoidPtr(PyList_GetItem(list, (Py_ssize_t)i));
-    }
-    if (PyErr_Occurred())
-        return NULL;
-    begin(group, timeout_ms);
-    return finish(group, timeout_ms, dispatch_list(group->pointer, &c, blocks), NULL, NULL);
-}
-
 static bool read_ops(PyObject *list, weft_stream *stream, weft_p2p_op *ops, Py_ssize_t count)
 {
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -316,7 +249,6 @@ static PyObject *dtype_named(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyMethodDef call_methods[] = {{"dtype_named", dtype_named, METH_VARARGS},
                               {"collective", collective, METH_VARARGS},
-                              {"list_collective", list_collective, METH_VARARGS},
                               {"transfer", transfer, METH_VARARGS},
                               {"refuse", refuse, METH_VARARGS},
                               {NULL}};

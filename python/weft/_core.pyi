@@ -1,5 +1,6 @@
 from collections.abc import Callable
-from typing import NoReturn, TypeAlias, final
+from types import NotImplementedType
+from typing import Any, NoReturn, TypeAlias, final
 
 from weft._errors import Error
 
@@ -7,6 +8,7 @@ from weft._errors import Error
 class Handle: ...
 
 _Buffer: TypeAlias = tuple[int, int, int]  # address, count, dtype
+_Outcome: TypeAlias = Handle | NotImplementedType | None
 _Options: TypeAlias = tuple[int, bool]  # timeout in milliseconds, high priority
 _Copy: TypeAlias = Callable[[], object] | None
 _Shape: TypeAlias = tuple[int, int, int, int, int, float, int, int, bool]
@@ -70,16 +72,6 @@ def collective(
     staging: tuple[_Copy, _Copy] | None = None,
     /,
 ) -> Handle | None: ...
-def list_collective(
-    group: Handle,
-    name: str,
-    single: _Buffer,
-    addresses: list[int],
-    op: int,
-    root: int,
-    timeout_ms: int = 0,
-    /,
-) -> None: ...
 def transfer(
     group: Handle,
     ops: list[tuple[bool, _Buffer, int, int]],
@@ -89,6 +81,29 @@ def transfer(
     staging: tuple[_Copy, _Copy] | None = None,
     /,
 ) -> Handle | None: ...
+def use_tensors(capsule: object, classes: set[type], dtypes: dict[Any, int], /) -> None: ...
+def host_buffer(tensor: object, /) -> _Buffer | None: ...
+def tensor_collective(
+    group: Handle, name: str, output: object, input: object, op: int, root: int, keep: object, /
+) -> _Outcome: ...
+def list_collective(
+    group: Handle, name: str, own: object, lists: object, op: int, root: int, keep: object, /
+) -> _Outcome: ...
+def tensor_all_to_all(
+    group: Handle,
+    output: object,
+    input: object,
+    output_splits: object,
+    input_splits: object,
+    keep: object,
+    /,
+) -> _Outcome: ...
+def list_all_to_all(
+    group: Handle, outputs: object, inputs: object, keep: object, /
+) -> _Outcome: ...
+def tensor_transfer(
+    group: Handle, receives: bool, tensors: object, peer: object, tag: object, /
+) -> _Outcome: ...
 def refuse(group: Handle, operation: str, reason: str, /) -> NoReturn: ...
 def work_done(work: Handle, /) -> bool: ...
 def work_sender(work: Handle, /) -> int: ...

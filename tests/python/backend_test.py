@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import BIN, DEADLINE, needs_torch, on_torch_ranks, torch_has, wait_until
+from torch._C._distributed_c10d import AllToAllOptions
 from torch.testing import assert_close
 
 import weft
@@ -189,6 +190,29 @@ def test_sends_and_receives(rank):
     torch.futures.wait_all([work.get_future() for work in works + sends])
     assert_close(column, torch.stack([torch.zeros(4), data_of(before, 4, 2)[:, 0]], 1))
     assert early == 9
+
+
+@on_torch_ranks(3)
+def test_a_call_in_flight_keeps_its_tensors(rank):
+    size = dist.get_world_size()
+    inputs = [torch.full((rank + 2 * peer,), 10.0 * rank + peer) for peer in range(size)]
+    outputs = [torch.empty(peer + 2 * rank) for peer in range(size)]
+    results, alive = list(outputs), [weakref.ref(each) for each in inputs]
+    go = dist.new_group()
+    if rank > 0:
+        dist.barrier(go)
+    work = dist.group.WORLD.alltoall(outputs, inputs, AllToAllOptions())
+    inputs.clear()
+    outputs.clear()
+    if rank == 0:
+        assert all(each() is not None for each in alive) and not work.is_completed()
+        dist.barrier(go)
+    work.wait()
+    assert all(each() is None for each in alive)
+    assert [each.tolist() for each in results] == [
+        [10.0 * peer + rank] * (peer + 2 * rank) for peer in range(size)
+    ]
+    assert list(map(id, work.result())) == list(map(id, results))
 
 
 @on_torch_ranks(2)

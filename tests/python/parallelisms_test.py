@@ -1,13 +1,15 @@
 """What PyTorch builds on a back end, each against one process."""
 
 import copy
+import os
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks, on_torch_ranks
+from ranks import needs_torch, on_ranks, on_torch_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -66,6 +68,29 @@ def test_data_parallel(rank, hook):
 
     tolerance = {"atol": 1e-3, "rtol": 0} if hook is default_hooks.fp16_compress_hook else {}
     assert_trains_like_one_process(wrap, share_of(rank), **tolerance)
+
+
+def is_in_shared_memory(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, permissions = line.split()[:2]
+        start, end = (int(each, 16) for each in addresses.split("-"))
+        if start <= tensor.data_ptr() < end:
+            return permissions.endswith("s")
+    return False
+
+
+@needs_torch("2.14", "DDP's buckets from a Python back end")
+@pytest.mark.parametrize("shares", [False, True])
+@on_torch_ranks(2)
+def test_data_parallel_takes_shared_buckets_on_request(rank, shares):
+    os.environ["DDP_DISABLE_COMM_MEM"] = "0" if shares else "1"
+    plain, batches = nn.Linear(64, 64), torch.randn(3, 6, 64)  # large enough to be read directly
+    model = DistributedDataParallel(copy.deepcopy(plain), gradient_as_bucket_view=True)
+    train(plain, batches)
+    train(model, batches[:, 3 * rank : 3 * rank + 3])
+    assert_close(weights(model), weights(plain))
+    model(batches[0]).sum().backward()
+    assert is_in_shared_memory(model.module.weight.grad) == shares
 
 
 @on_torch_ranks(2)

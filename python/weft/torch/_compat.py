@@ -163,9 +163,6 @@ class _PlainBackend:
     def name(self) -> str:
         return str(self.getBackendName())  # type: ignore[attr-defined]
 
-    def supports_tensor_alloc(self, _device: torch.device) -> bool:
-        return False
-
     def eager_connect_single_device(self, _device: torch.device) -> None:
         """weft has connected as it made the group."""
 

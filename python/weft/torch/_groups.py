@@ -18,6 +18,7 @@ from weft.torch import _device
 from weft.torch._c10d.backend import backend_of
 from weft.torch._c10d.lifecycle import create_group
 from weft.torch._c10d.process_group import job_group, job_ranks_of
+from weft.torch._tensors import shared_zeros
 
 AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | weft.Group | None
 Device: TypeAlias = torch.device | str
@@ -118,8 +119,4 @@ def alloc(
     shape: int | Sequence[int], dtype: torch.dtype = torch.float32, group: AnyGroup = None
 ) -> torch.Tensor:
     """A collective: zeros that peers read directly, when every rank's source lies in its own."""
-    ranks = weft_group(group)
-    with ranks._refusing("alloc"):
-        # NumPy lacks some of PyTorch's types, but has one of each size.
-        same_size = "complex128" if dtype.itemsize == 16 else f"i{dtype.itemsize}"
-    return torch.from_numpy(ranks.alloc(shape, same_size)).view(dtype)
+    return shared_zeros(weft_group(group), shape, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -23,7 +24,7 @@ FLOAT_TYPES = {
 }
 
 # The classes whose memory is known to hold their values.
-ORDINARY = {Tensor, torch.nn.Parameter}
+ORDINARY: set[type] = {Tensor, torch.nn.Parameter}
 
 
 def values_of(tensor: Tensor, name: str, *, in_place: bool = False, lazy: bool = False) -> Tensor:
@@ -160,24 +161,19 @@ _DIRECT_TYPES = {
     if name != "bytes" and "float8" not in name
 }
 
+_core.use_tensors(Tensor.__dlpack_c_exchange_api__, ORDINARY, _DIRECT_TYPES)
 
-def host_buffer(tensor: Tensor) -> Buffer | None:
-    """The buffer of a plain CPU tensor that `values_of` would return as it is, or else None.
+# The buffer of a plain CPU tensor that `values_of` would return as it is, or else None. This is the
+# quick test for small calls, and may return None for a usable tensor.
+host_buffer = _core.host_buffer
 
-    This is the quick test for small calls. It may return None for a usable tensor.
-    """
-    if type(tensor) not in ORDINARY or not tensor.is_cpu or tensor.is_nested:
-        return None
-    code = _DIRECT_TYPES.get(tensor.dtype)
-    try:
-        if code is None or not tensor.is_contiguous() or tensor.is_neg():
-            return None
-        address = tensor.data_ptr()
-    except RuntimeError:  # sparse, or wrapped by torch.func
-        return None
-    count = tensor.numel()
-    # Without memory, the address is the storage offset in bytes.
-    return (address, count, code) if address > 8 * tensor.storage_offset() or not count else None
+
+def shared_zeros(group: Group, shape: int | Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A collective: a tensor in memory from `group.alloc`."""
+    with group._refusing("alloc"):
+        # NumPy lacks some of PyTorch's types, but has one of each size.
+        same_size = "complex128" if dtype.itemsize == 16 else f"i{dtype.itemsize}"
+    return torch.from_numpy(group.alloc(shape, same_size)).view(dtype)
 
 
 def name_type(joined: Tensor, name: str) -> None:

@@ -15,12 +15,13 @@ from torch import Tensor
 import weft
 from weft._calls import Calls
 from weft.torch import _device
-from weft.torch._c10d.call import NO_TIMEOUT, Call
+from weft.torch._c10d.call import Call
 from weft.torch._c10d.dispatch import current
 from weft.torch._c10d.lifecycle import BackendLifecycle
 from weft.torch._c10d.reduction import Reduction
 from weft.torch._c10d.sparse import SparseSum
-from weft.torch._c10d.work import TorchWork
+from weft.torch._c10d.work import NO_TIMEOUT, TorchWork
+from weft.torch._tensors import shared_zeros
 
 
 def _root_tensor(tensors: Sequence[Tensor], opts: Any) -> Tensor:
@@ -121,6 +122,17 @@ class WeftBackend(BackendLifecycle):
         """Lengthens the timeout of the calls from now on, until the first of them has ended."""
         self._extensions.append(extension := _Extension(timeout))
         self.hooks.add(extension)
+
+    def supports_tensor_alloc(self, device: int | torch.device) -> bool:
+        """Only for DDP, which passes the CPU's index of -1, and keeps its buckets. FSDP2 passes a
+        device, and allocates for each collective, which would cost more than the copy it saves."""
+        return isinstance(device, int) and device < 0 and self.group.backend == "shm"
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A collective for the CPU, whose memory the peers then read directly."""
+        if device.type != "cpu":
+            return torch.empty(size, dtype=dtype, device=device)
+        return shared_zeros(self.group, size, dtype)
 
     def _extended(self, timeout: timedelta) -> timedelta:
         self.hooks -= {each for each in self._extensions if each.has_expired()}

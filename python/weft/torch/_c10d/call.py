@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,9 +16,7 @@ from weft.torch import _device
 from weft.torch._c10d.dispatch import Dispatch, current
 from weft.torch._c10d.reduction import Reduction
 from weft.torch._c10d.staging import Staging, copy_back
-from weft.torch._c10d.work import TorchWork
-
-NO_TIMEOUT = timedelta(milliseconds=-1)  # in PyTorch's options: use the group's timeout
+from weft.torch._c10d.work import NO_TIMEOUT, TorchWork
 
 _UNPROFILED = contextlib.nullcontext()
 
@@ -29,16 +26,6 @@ def profiled(name: str) -> contextlib.AbstractContextManager[object]:
     if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function(f"weft:{name}")
     return _UNPROFILED
-
-
-class _NumberedWork(TorchWork):
-    """A Work that knows its call's sequence number and timeout, as Gloo's does."""
-
-    number = 0
-    timeout = NO_TIMEOUT
-
-    def _get_sequence_number(self) -> int:
-        return self.number
 
 
 class Call(Staging):
@@ -140,7 +127,7 @@ class Call(Staging):
         return self._work is None or self._work.done()
 
     def work(self, result: Sequence[Any]) -> TorchWork:
-        work = _NumberedWork(self._work, result, self.copies)
+        work = TorchWork(self._work, result, self.copies)
         work.number, work.timeout = self.reported
         if self._dispatch:
             self._dispatch.work = work

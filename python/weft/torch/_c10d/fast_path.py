@@ -1,123 +1,178 @@
-"""Blocking collectives on ordinary tensors, straight to C.
+"""Calls on ordinary CPU tensors, straight to C.
 
-PyTorch's dispatcher and a Work cost many times what a small collective does. A fast path takes the
-back end and the arguments of its method. It makes the same call and returns True, or does
-nothing and returns False, which leaves every unusual case to the back end.
+PyTorch's dispatcher and the back end's staging cost many times what a small call does. A fast path
+takes the group's handle, the arguments of a back end's method, and `result`. It makes the same call
+as that method, or does nothing and returns NotImplemented, which leaves every unusual case to the
+back end. A blocking call has None as `result`. An asynchronous call has an empty list, which gets
+the Work's result, and returns its handle.
 """
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeAlias
 
 from torch import Tensor
+from torch.distributed import Work
 
+import weft
 from weft import _core
-from weft._arguments import NO_BUFFER, Buffer
-from weft._streams import HOST
-from weft.torch._c10d.backend import WeftBackend
+from weft._arguments import NO_BUFFER
 from weft.torch._c10d.reduction import OPS
-from weft.torch._tensors import host_buffer
+from weft.torch._c10d.work import TorchWork
 
 _OPS = {op: _core.OPS[name] for op, name in OPS.items()}
 
-FastPath = Callable[[WeftBackend, tuple[Any, ...]], bool]
+Result: TypeAlias = list[Tensor] | None
+FastPath: TypeAlias = Callable[["_core.Handle", tuple[Any, ...], Result], Any]
 
 
-def _addresses(parts: list[Tensor], like: Buffer) -> list[int] | None:
-    """The addresses of `parts`, if all have the size and type of `like` and none is repeated."""
-    addresses = [like[0]]
-    for part in parts:
-        block = host_buffer(part)
-        if block is None or block[1] != like[1] or block[2] != like[2]:
-            return None
-        addresses.append(block[0])
-    # Gloo allows one tensor to appear several times.
-    return addresses[1:] if len(set(addresses)) == len(addresses) else None
+class DirectWork(TorchWork):
+    """The Work of a fast path. It has nothing to copy back, and is quick to make and to await."""
 
+    __slots__ = ("_handle", "_result", "number", "timeout")
 
-def _for_tensors(name: str, reduces: bool = False, rooted: bool = False) -> FastPath:
-    """For a method that takes an output and an input, or a list of one tensor that is both."""
+    def __init__(
+        self, handle: _core.Handle, result: list[Tensor], number: int, timeout: timedelta
+    ) -> None:
+        Work.__init__(self)
+        self._handle = handle
+        self._result = result
+        self.number = number
+        self.timeout = timeout
 
-    def fast_path(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
-        group = backend.group
-        if len(args) == 3:
-            dst, src = host_buffer(args[0]), host_buffer(args[1])
-        else:
-            dst = src = host_buffer(args[0][0]) if len(args[0]) == 1 else None
-        op = _OPS.get(hash(args[-1].reduceOp)) if reduces else 0
-        root = args[-1].rootRank if rooted else 0
-        if src is None or dst is None or op is None or not 0 <= root < group.size:
-            return False
-        if rooted and args[-1].rootTensor:
-            return False
-        backend.calls += 1
-        _core.collective(group._handle, name, src, dst, op, root, b"", None, None)
+    @property
+    def _work(self) -> weft.Work:  # type: ignore[override]
+        return weft.Work(self._handle)
+
+    _transfer = _work
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            return super().wait(timeout)
+        _core.work_wait(self._handle, 0)
         return True
 
-    return fast_path
+
+def _keep(result: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> object:
+    """Fills `result`, and returns what the call keeps alive. The caller may reuse its lists."""
+    result += outputs
+    return (*outputs, *inputs)
 
 
-def _for_lists(name: str, reduces: bool = False, rooted: bool = False) -> FastPath:
-    """For a method that gathers into a list or scatters from one. If `rooted`, only there."""
-    scatters = "scatter" in name
+def _in_place(name: str, reduces: bool = False, rooted: bool = False) -> FastPath:
+    """For a method that takes a list of one tensor."""
 
-    def fast_path(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
-        group, (outputs, inputs, opts) = backend.group, args
-        own, lists = (outputs, inputs) if scatters else (inputs, outputs)
-        single = host_buffer(own[0]) if len(own) == 1 else None
+    def fast_path(group: _core.Handle, args: tuple[Any, ...], result: Result) -> Any:
+        tensors, opts = args
         op = _OPS.get(hash(opts.reduceOp)) if reduces else 0
-        root = opts.rootRank if rooted else 0
-        if single is None or op is None or not 0 <= root < group.size:
-            return False
-        addresses: list[int] | None = []
-        if not rooted or root == group.rank:
-            is_whole = len(lists) == 1 and len(lists[0]) == group.size
-            addresses = _addresses(lists[0], single) if is_whole else None
-        elif lists:
-            return False
-        if addresses is None:
-            return False
-        backend.calls += 1
-        _core.list_collective(group._handle, name, single, addresses, op, root)
-        return True
+        if op is None or len(tensors) != 1 or (rooted and opts.rootTensor):
+            return NotImplemented
+        tensor, root = tensors[0], opts.rootRank if rooted else 0
+        if result is not None:
+            result.append(tensor)
+        keep = None if result is None else tensor
+        return _core.tensor_collective(group, name, tensor, tensor, op, root, keep)
 
     return fast_path
 
 
-def _barrier(backend: WeftBackend, _args: tuple[Any, ...]) -> bool:
-    group = backend.group
-    if group._current.device != HOST:  # the back end first waits for the GPU's calls
-        return False
-    backend.calls += 1
-    _core.collective(group._handle, "barrier", NO_BUFFER, NO_BUFFER, 0, 0, b"", None, None)
-    return True
+def _single(name: str, reduces: bool = False, rooted: bool = False) -> FastPath:
+    """For a method that takes an output and an input."""
+
+    def fast_path(group: _core.Handle, args: tuple[Any, ...], result: Result) -> Any:
+        output, input, opts = args
+        if (op := _OPS.get(hash(opts.reduceOp)) if reduces else 0) is None:
+            return NotImplemented
+        root = opts.rootRank if rooted else 0
+        keep = None if result is None else _keep(result, [output], [input])
+        return _core.tensor_collective(group, name, output, input, op, root, keep)
+
+    return fast_path
 
 
-def _all_to_all(backend: WeftBackend, args: tuple[Any, ...]) -> bool:
-    group, (output, input, output_splits, input_splits, _) = backend.group, args
-    src, dst, size = host_buffer(input), host_buffer(output), group.size
-    if output_splits or input_splits or not (src and dst and input.ndim and output.ndim):
-        return False
-    if src[0] == dst[0] or input.shape[0] % size or output.shape[0] % size:
-        return False
-    counts = array("q", [src[1] // size] * size + [dst[1] // size] * size).tobytes()
-    backend.calls += 1
-    _core.collective(group._handle, "all_to_all_v", src, dst, 0, 0, counts, None, None)
-    return True
+def _coalesced(single: FastPath) -> FastPath:
+    """Functional collectives call a coalesced method with one output and one input."""
+
+    def fast_path(group: _core.Handle, args: tuple[Any, ...], result: Result) -> Any:
+        outputs, inputs, opts = args
+        if len(outputs) != 1 or len(inputs) != 1:
+            return NotImplemented
+        return single(group, (outputs[0], inputs[0], opts), result)
+
+    return fast_path
 
 
-FAST_PATHS: dict[str, FastPath] = {
-    "barrier": _barrier,
-    "broadcast": _for_tensors("broadcast", rooted=True),
-    "allreduce": _for_tensors("all_reduce", reduces=True),
-    "reduce": _for_tensors("reduce", reduces=True, rooted=True),
-    "all_gather_single": _for_tensors("all_gather"),
-    "reduce_scatter_single": _for_tensors("reduce_scatter", reduces=True),
-    "allgather": _for_lists("all_gather"),
-    "gather": _for_lists("gather", rooted=True),
-    "scatter": _for_lists("scatter", rooted=True),
-    "reduce_scatter": _for_lists("reduce_scatter", reduces=True),
-    "all_to_all_single": _all_to_all,
+def _gathering(name: str, rooted: bool = False) -> FastPath:
+    def fast_path(group: _core.Handle, args: tuple[Any, ...], result: Result) -> Any:
+        lists, own, opts = args
+        keep = None if result is None else _keep(result, lists[0] if lists else [], own)
+        root = opts.rootRank if rooted else 0
+        return _core.list_collective(group, name, own, lists, 0, root, keep)
+
+    return fast_path
+
+
+def _scattering(name: str, reduces: bool = False, rooted: bool = False) -> FastPath:
+    def fast_path(group: _core.Handle, args: tuple[Any, ...], result: Result) -> Any:
+        own, lists, opts = args
+        if (op := _OPS.get(hash(opts.reduceOp)) if reduces else 0) is None:
+            return NotImplemented
+        keep = None if result is None else _keep(result, own, lists[0] if lists else [])
+        root = opts.rootRank if rooted else 0
+        return _core.list_collective(group, name, own, lists, op, root, keep)
+
+    return fast_path
+
+
+def _barrier(group: _core.Handle, _args: tuple[Any, ...], result: Result) -> Any:
+    return _core.collective(group, "barrier", NO_BUFFER, NO_BUFFER, 0, 0, b"", None, result)
+
+
+def _all_to_all_single(group: _core.Handle, args: tuple[Any, ...], result: Result) -> Any:
+    output, input, output_splits, input_splits, _ = args
+    keep = None if result is None else _keep(result, [output], [input])
+    return _core.tensor_all_to_all(group, output, input, output_splits, input_splits, keep)
+
+
+def _all_to_all(group: _core.Handle, args: tuple[Any, ...], result: Result) -> Any:
+    outputs, inputs, _ = args
+    keep = None if result is None else _keep(result, outputs, inputs)
+    return _core.list_all_to_all(group, outputs, inputs, keep)
+
+
+def _transfer(receives: bool, has_peer: bool = True) -> FastPath:
+    def fast_path(group: _core.Handle, args: tuple[Any, ...], result: Any) -> Any:
+        tensors, peer, tag = args if has_peer else (args[0], None, args[1])
+        result += tensors
+        return _core.tensor_transfer(group, receives, tensors, peer, tag)
+
+    return fast_path
+
+
+_all_gather = _single("all_gather")
+_reduce_scatter = _single("reduce_scatter", reduces=True)
+
+# Each with the number of arguments that it takes. ProcessGroup's methods have other forms too.
+FAST_PATHS: dict[str, tuple[FastPath, int]] = {
+    "barrier": (_barrier, 1),
+    "broadcast": (_in_place("broadcast", rooted=True), 2),
+    "allreduce": (_in_place("all_reduce", reduces=True), 2),
+    "allreduce_coalesced": (_in_place("all_reduce", reduces=True), 2),
+    "reduce": (_in_place("reduce", reduces=True, rooted=True), 2),
+    "all_gather_single": (_all_gather, 3),
+    "all_gather_single_coalesced": (_coalesced(_all_gather), 3),
+    "reduce_scatter_single": (_reduce_scatter, 3),
+    "reduce_scatter_single_coalesced": (_coalesced(_reduce_scatter), 3),
+    "gather_single": (_single("gather", rooted=True), 3),
+    "allgather": (_gathering("all_gather"), 3),
+    "gather": (_gathering("gather", rooted=True), 3),
+    "scatter": (_scattering("scatter", rooted=True), 3),
+    "reduce_scatter": (_scattering("reduce_scatter", reduces=True), 3),
+    "all_to_all_single": (_all_to_all_single, 5),
+    "alltoall": (_all_to_all, 3),
+    "send": (_transfer(receives=False), 3),
+    "recv": (_transfer(receives=True), 3),
+    "recv_anysource": (_transfer(receives=True, has_peer=False), 2),
 }

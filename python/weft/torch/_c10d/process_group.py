@@ -13,16 +13,16 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 
 import weft
+from weft._streams import HOST
 from weft.torch import _compat, _device
 from weft.torch._c10d.backend import WeftBackend, backend_of
-from weft.torch._c10d.call import NO_TIMEOUT
 from weft.torch._c10d.dispatch import Dispatch, current, is_intercepted, why_undispatched
-from weft.torch._c10d.fast_path import FAST_PATHS
+from weft.torch._c10d.fast_path import FAST_PATHS, DirectWork, Result
 from weft.torch._c10d.hooks import watch_hooks
 from weft.torch._c10d.lazy_views import register_kernels
 from weft.torch._c10d.lifecycle import NAME, create_group, keep_alive
 from weft.torch._c10d.teardown import watch_teardown
-from weft.torch._c10d.work import TorchWork
+from weft.torch._c10d.work import NO_TIMEOUT, TorchWork
 from weft.torch._support import never_compile
 
 
@@ -113,22 +113,33 @@ def _fail(backend: WeftBackend, name: str, given: tuple[Any, ...], error: Except
 
 def _override(name: str) -> Callable[..., Any]:
     inherited = getattr(_compat.ProcessGroup, name)
-    fast_path = FAST_PATHS.get(name)
+    fast_path, arity = FAST_PATHS.get(name, (None, 0))
+    is_transfer, is_barrier = name in _TRANSFERS, name == "barrier"
     modes, profiler = torch._C._len_torch_dispatch_stack, torch.autograd.profiler
+    registers_work = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 
     def method(self: WeftProcessGroup, *args: Any, **kwargs: Any) -> Any:
         backend = self._backend
         given = (*args, *kwargs.values()) if kwargs else args
-        opts = given[-1] if given else None
         if (
             fast_path
-            and getattr(opts, "asyncOp", True) is False
-            and opts.timeout == NO_TIMEOUT  # type: ignore[union-attr]
+            and len(given) == arity
+            and (is_transfer or getattr(given[-1], "timeout", None) == NO_TIMEOUT)
             and not (backend.hooks or modes() or profiler._is_profiler_enabled)
-            and (not kwargs or kwargs.keys() == {"opts"})
-            and fast_path(backend, given)
+            and (not kwargs or (len(kwargs) == 1 and "opts" in kwargs))
+            and (not is_barrier or backend.group._current.device == HOST)  # or it awaits the GPU
         ):
-            return None
+            result: Result = [] if is_transfer or given[-1].asyncOp else None
+            if result is None or (
+                backend._batch is None and current.coalesced is None and not registers_work()
+            ):
+                backend.calls += 1  # first, since a call that fails counts too
+                handle = fast_path(backend.group._handle, given, result)
+                if handle is None:
+                    return None
+                if handle is not NotImplemented:
+                    return DirectWork(handle, result or [], backend.calls, backend.timeout)
+                backend.calls -= 1
 
         outer = current.dispatch
         dispatch = current.dispatch = Dispatch(backend.group, given)
@@ -153,7 +164,7 @@ for _name in (*_COLLECTIVES, *_TRANSFERS):
     setattr(WeftProcessGroup, _name, _override(_name))
 for _name, _old_name in _compat.ALIASES.items():
     setattr(WeftProcessGroup, _old_name, getattr(WeftProcessGroup, _name))
-never_compile(WeftProcessGroup, WeftBackend, TorchWork)
+never_compile(WeftProcessGroup, WeftBackend, TorchWork, DirectWork)
 
 
 def job_ranks_of(global_ranks: list[int]) -> list[int]:

@@ -20,6 +20,8 @@ from weft.torch import _device
 from weft.torch._c10d.futures import future_after
 from weft.torch._c10d.staging import Copies, copy_back
 
+NO_TIMEOUT = timedelta(milliseconds=-1)  # in PyTorch's options: use the group's timeout
+
 
 def _work_result(error: Exception | None) -> int:
     failure = WorkResult.TIMEOUT if isinstance(error, weft.TimedOutError) else WorkResult.COMM_ERROR
@@ -53,6 +55,11 @@ class TorchWork(dist.Work):
     For CUDA tensors, waiting blocks the current stream and not the host, as on NCCL.
     """
 
+    number = 0  # the call's sequence number
+    timeout = NO_TIMEOUT
+    _copies: Copies = ()
+    _future: torch.futures.Future[list[Tensor]] | None = None
+
     def __init__(
         self,
         work: weft.Work | None,
@@ -67,25 +74,27 @@ class TorchWork(dist.Work):
         self._result = list(result)
         self._copies = copies
         self._copying = threading.Lock()
-        self._future: torch.futures.Future[list[Tensor]] | None = None
         if copies and work:
             self.get_future()  # so that the results arrive even if nobody waits
         elif copies:
             self._copy_back()
 
+    def _get_sequence_number(self) -> int:
+        return self.number
+
     def _ended(self) -> bool:
         return self._work is None or self._work.done()
 
     def _copy_back(self) -> None:
-        with self._copying:
-            copy_back(self._copies)
-            self._copies = ()
+        if self._copies:
+            with self._copying:
+                copy_back(self._copies)
+                self._copies = ()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._work:
             self._work.wait(timeout.total_seconds() if timeout else None)
-        if self._copies:
-            self._copy_back()
+        self._copy_back()
         return True
 
     def exception(self) -> Any:
