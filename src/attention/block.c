@@ -76,7 +76,7 @@ static void describe_queries(problem *self)
 static weft_status run_block(const weft_attention_block *block, const weft_attention_args *args,
                              bool backward)
 {
-    problem self = {.local.backward = backward};
+    problem self = {.local = {.backward = backward, .only_block = true}};
     const weft_local *local = &self.local;
     weft_arena arena = {0};
 
@@ -89,8 +89,7 @@ static weft_status run_block(const weft_attention_block *block, const weft_atten
     const weft_selection keys = {local->keys, 1, &(weft_span){0, local->keys}, &(size_t){0}};
     weft_local_find_delta(local, self.given);
     weft_local_begin(local);
-    weft_local_pack(local, &keys, self.packed);
-    weft_local_attend(local, &keys, self.packed, self.grads);
+    weft_local_attend(local, &keys, weft_local_pack_own(local, &keys, self.packed), self.grads);
     if (backward)
         weft_local_add_grads(local, &keys, self.grads);
     weft_local_round_results(local, self.given);

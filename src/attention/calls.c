@@ -48,6 +48,7 @@ static weft_status prepare(weft_pass *pass, const weft_attention_args *given)
     weft_attention_args args;
 
     own->backward = pass->kind == WEFT_CALL_ATTENTION_BACKWARD;
+    own->only_block = plan->group->size == 1;
     own->queries.tokens = own->keys = tokens;
     WEFT_TRY(choose(pass, given, &args));
     WEFT_TRY(weft_shape_views(&own->shape, &args, own->backward, tokens, tokens, pass->given));

@@ -44,6 +44,12 @@ static weft_roles results_of(const weft_local *local)
     return local->backward ? WEFT_BACKWARD_RESULTS : WEFT_FORWARD_RESULTS;
 }
 
+/* The results that several blocks or tiles add to. */
+static weft_roles sums_of(const weft_local *local)
+{
+    return local->backward || !local->only_block ? results_of(local) : 0;
+}
+
 static size_t heads_in(const weft_local *local, weft_role role)
 {
     return weft_roles_have(WEFT_KEY_ROLES, role) ? local->kv_heads.count : local->heads.count;
@@ -72,7 +78,7 @@ void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *a
         arena, shape->compute.threads * weft_tile_scratch(shape->head_size) * sizeof(float));
     for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++) {
         const bool rounded =
-            weft_roles_have(results_of(local), role) && given[role].dtype != WEFT_FLOAT32;
+            weft_roles_have(sums_of(local), role) && given[role].dtype != WEFT_FLOAT32;
         local->views[role] =
             rounded ? take_floats(local, role, shape->head_size, arena) : given[role];
     }
@@ -90,18 +96,22 @@ void weft_local_find_delta(const weft_local *local, const weft_view *given)
 void weft_local_round_results(const weft_local *local, const weft_view *given)
 {
     for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++)
-        if (weft_roles_have(results_of(local), role) && given[role].dtype != WEFT_FLOAT32)
+        if (weft_roles_have(sums_of(local), role) && given[role].dtype != WEFT_FLOAT32)
             weft_view_copy(local->shape.compute, given[role], local->views[role],
                            heads_in(local, role), tokens_in(local, role));
 }
 
 void weft_local_begin(const weft_local *local)
 {
-    for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++)
+    for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++) {
+        const size_t heads = heads_in(local, role), tokens = tokens_in(local, role);
+
         if (weft_roles_have(results_of(local), role))
+            weft_view_populate(local->shape.compute, local->views[role], heads, tokens);
+        if (weft_roles_have(sums_of(local), role))
             weft_view_fill(local->shape.compute, local->views[role],
-                           role == WEFT_LSE ? -INFINITY : 0, heads_in(local, role),
-                           tokens_in(local, role));
+                           role == WEFT_LSE ? -INFINITY : 0, heads, tokens);
+    }
 }
 
 size_t weft_block_elements(const weft_local *local, size_t tokens)
@@ -151,6 +161,25 @@ void weft_local_pack(const weft_local *local, const weft_selection *keys, void *
     move_runs(local, WEFT_V, keys, block);
 }
 
+/* The kernels need dense rows, and read pairs of 16-bit elements as words. */
+static bool kernels_can_read(const weft_view *view)
+{
+    const uintptr_t offsets =
+        (uintptr_t)view->data | (uintptr_t)(view->batch_stride | view->head_stride);
+
+    return view->token_stride == (ptrdiff_t)(view->width * weft_dtype_size(view->dtype)) &&
+           offsets % sizeof(float) == 0;
+}
+
+void *weft_local_pack_own(const weft_local *local, const weft_selection *keys, void *block)
+{
+    if (keys->tokens > 0 && keys->tokens == local->keys &&
+        kernels_can_read(&local->views[WEFT_K]) && kernels_can_read(&local->views[WEFT_V]))
+        return NULL;
+    weft_local_pack(local, keys, block);
+    return block;
+}
+
 void weft_local_add_grads(const weft_local *local, const weft_selection *keys, float *grads)
 {
     move_runs(local, WEFT_GRAD_K, keys, grads);
@@ -166,8 +195,10 @@ typedef struct step {
 
 static weft_rows key_rows(const step *self, weft_role role, size_t kv_head)
 {
-    const weft_view view = block_view(
-        self->local, role, role >= WEFT_GRAD_K ? self->grads : self->block, self->keys->tokens);
+    void *block = role >= WEFT_GRAD_K ? self->grads : self->block;
+    const weft_view view =
+        block ? block_view(self->local, role, block, self->keys->tokens) : self->local->views[role];
+
     return weft_view_rows(&view, kv_head);
 }
 
@@ -183,6 +214,7 @@ static weft_head head_of(const step *self, size_t index)
         .size = shape->head_size,
         .scale = (float)shape->scale,
         .dtype = shape->dtype,
+        .only_block = local->only_block,
         .first_key = queries->first_key + mask_start,
         .end_key = queries->end_key + mask_start,
         .q = weft_view_rows(&local->views[WEFT_Q], index),
@@ -201,6 +233,7 @@ static weft_head head_of(const step *self, size_t index)
         head.grad_v = key_rows(self, WEFT_GRAD_V, kv_head);
     } else {
         head.out = weft_view_rows(&local->views[WEFT_OUT], index);
+        head.out_dtype = local->views[WEFT_OUT].dtype;
     }
     return head;
 }
@@ -255,7 +288,8 @@ void weft_local_attend(const weft_local *local, const weft_selection *keys, void
 {
     if (local->backward)
         memset(grads, 0, weft_grad_floats(local, keys->tokens) * sizeof(float));
-    if (local->heads.count == 0 || local->queries.tokens == 0 || keys->tokens == 0)
+    if (local->heads.count == 0 || local->queries.tokens == 0 ||
+        (keys->tokens == 0 && sums_of(local) != 0))
         return;
 
     const uint64_t span =

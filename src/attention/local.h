@@ -23,10 +23,11 @@ typedef struct weft_selection {
 typedef struct weft_local {
     weft_shape shape;
     bool backward;
+    bool only_block;           /* one block has all the keys */
     weft_span heads, kv_heads; /* which of the whole batch's this rank computes */
     weft_queries queries;
     size_t keys;                 /* the number of this rank's own keys */
-    weft_view views[WEFT_ROLES]; /* of those heads; results are float32 */
+    weft_view views[WEFT_ROLES]; /* of those heads */
     float *scratch;
 } weft_local;
 
@@ -38,7 +39,7 @@ weft_span weft_kv_heads_of(const weft_shape *shape, weft_span heads);
 size_t weft_tiles_cut(weft_span tokens, weft_span *tiles);
 
 /* Makes the views of a rank that computes all heads of its own tokens. Results go straight to
- * `given` views that are float32, and otherwise to float32 sums in the arena. */
+ * `given` views, unless they are sums of another type than float32: those are in the arena. */
 void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *arena);
 void weft_local_find_delta(const weft_local *local, const weft_view *given);
 void weft_local_round_results(const weft_local *local, const weft_view *given);
@@ -46,13 +47,17 @@ void weft_local_round_results(const weft_local *local, const weft_view *given);
 size_t weft_block_elements(const weft_local *local, size_t tokens);
 size_t weft_grad_floats(const weft_local *local, size_t tokens);
 
-/* Clears the results that the blocks accumulate into. */
+/* Prepares the results for the first block. */
 void weft_local_begin(const weft_local *local);
 
 void weft_local_pack(const weft_local *local, const weft_selection *keys, void *block);
 
+/* For keys that do not travel. Returns `block`, or NULL if they can be used where they lie. */
+void *weft_local_pack_own(const weft_local *local, const weft_selection *keys, void *block);
+
 /* The forward pass merges the block's result into the output. The backward pass adds to the
- * queries' gradient, and sets `grads` to what they contribute to the block's. */
+ * queries' gradient, and sets `grads` to what they contribute to the block's. A NULL `block` is
+ * this rank's own keys. */
 void weft_local_attend(const weft_local *local, const weft_selection *keys, void *block,
                        float *grads);
 

@@ -80,14 +80,14 @@ weft_status weft_ring_run(weft_pass *pass)
     const weft_local *team = &pass->team;
     void *const *blocks = pass->blocks;
     weft_work *keys_work, *grads_work = NULL;
+    void *own = weft_local_pack_own(team, &schedule->recv_keys[0], blocks[0]);
 
-    weft_local_pack(team, &schedule->recv_keys[0], blocks[0]);
     weft_local_begin(team);
     for (size_t step = 0; step < steps_of(pass); step++) {
         const weft_status status = post_keys(pass, step + 1, blocks[1 - step % 2], &keys_work);
 
         if (status == WEFT_OK)
-            weft_local_attend(team, &schedule->recv_keys[step], blocks[step % 2],
+            weft_local_attend(team, &schedule->recv_keys[step], step > 0 ? blocks[step % 2] : own,
                               pass->grads[step % 2]);
         WEFT_TRY(weft_pass_wait(pass, keys_work, weft_pass_wait(pass, grads_work, status)));
         if (!team->backward)

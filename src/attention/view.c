@@ -81,15 +81,16 @@ void weft_view_add(weft_compute_context compute, weft_view to, weft_view from, s
     for_each_row(&(row_job){compute, to, to, from}, add_row, heads, tokens);
 }
 
-/* Populates the pages, if the rows are contiguous in any order. */
-static void populate(const weft_view *view, size_t heads, size_t tokens)
+/* Several threads take their page faults in parallel instead. */
+void weft_view_populate(weft_compute_context compute, weft_view view, size_t heads, size_t tokens)
 {
-    const size_t row_bytes = view->width * sizeof(float), bytes = heads * tokens * row_bytes;
+    const size_t row_bytes = view.width * weft_dtype_size(view.dtype);
+    const size_t bytes = heads * tokens * row_bytes;
 
-    if (bytes == 0)
+    if (bytes == 0 || compute.threads > 1)
         return;
-    char *first = weft_view_rows(view, 0).data;
-    const char *last = weft_row(weft_view_rows(view, heads - 1), tokens - 1);
+    char *first = weft_view_rows(&view, 0).data;
+    const char *last = weft_row(weft_view_rows(&view, heads - 1), tokens - 1);
     if (last - first == (ptrdiff_t)(bytes - row_bytes))
         weft_pages_populate(first, bytes);
 }
@@ -97,8 +98,6 @@ static void populate(const weft_view *view, size_t heads, size_t tokens)
 void weft_view_fill(weft_compute_context compute, weft_view to, float value, size_t heads,
                     size_t tokens)
 {
-    if (compute.threads == 1) /* several threads take their page faults in parallel */
-        populate(&to, heads, tokens);
     for_each_row(&(row_job){compute, to, to, to, value}, fill_row, heads, tokens);
 }
 

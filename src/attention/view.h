@@ -56,6 +56,9 @@ static inline weft_rows weft_view_rows(const weft_view *view, size_t head)
 void weft_view_copy(weft_compute_context compute, weft_view to, weft_view from, size_t heads,
                     size_t tokens);
 
+/* Gives pages to rows that are about to be written, if they are contiguous in any order. */
+void weft_view_populate(weft_compute_context compute, weft_view view, size_t heads, size_t tokens);
+
 /* These two take float32 only. */
 void weft_view_add(weft_compute_context compute, weft_view to, weft_view from, size_t heads,
                    size_t tokens);

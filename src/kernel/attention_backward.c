@@ -140,8 +140,8 @@ static void compute_panel_weights(const workspace *self, const weft_head *head, 
     const query_panel *panel = &self->tile.panels[index];
     const weft_span seen = keys_seen(panel, keys);
     const size_t lane = index * PANEL, at = seen.start * TILE_STRIDE + lane;
-    const matrix scores = {self->weights + at, TILE_STRIDE},
-                 grads = {self->grads + at, TILE_STRIDE};
+    const matrix scores = {self->weights + at, TILE_STRIDE};
+    const matrix grads = {self->grads + at, TILE_STRIDE};
     const weft_product of_grads =
         dot_keys(grads, head, v, seen, self->grad_out_columns + lane * head->size, panel,
                  panel_lines(head->grad_v, keys, &self->tile, index));

@@ -2,26 +2,47 @@
 #include "kernel/operands.h"
 #include "kernel/softmax.h"
 
-/* Merges this block's result into the output, in proportion to their softmax sums. */
-static void merge(const weft_head *head, const query_panel *panel, const softmax *state,
-                  const float *out_columns, float *spare)
+/* Merges this block's result into a query's output, in proportion to their softmax sums. */
+static void merge(const weft_head *head, size_t query, const float *row, softmax_total total)
+{
+    float *out = weft_row(head->out, query);
+    float old_factor, new_factor;
+
+    if (total.sum == 0)
+        return;
+    weft_merge_factors(weft_row(head->lse, query), total.power, total.sum, &old_factor,
+                       &new_factor);
+    new_factor *= (float)total.sum / total.divisor;
+#pragma omp simd
+    for (size_t d = 0; d < head->size; d++)
+        out[d] = out[d] * old_factor + row[d] * new_factor;
+}
+
+/* Sets a query's output, and overwrites `row`. */
+static void set(const weft_head *head, size_t query, float *row, softmax_total total)
+{
+    const float factor = 1 / total.divisor;
+    float *lse = weft_row(head->lse, query);
+
+    *lse = total.sum == 0 ? -INFINITY : (float)((total.power + log2(total.sum)) * M_LN2);
+    for (size_t d = 0; d < head->size; d += LANES)
+        vec_store(row + d, total.sum == 0 ? (vec){0} : vec_load(row + d) * factor);
+    weft_narrow(head->out_dtype, weft_row(head->out, query), row, head->size);
+}
+
+static void finish(const weft_head *head, const query_panel *panel, const softmax *state,
+                   const float *out_columns, float *spare)
 {
     const matrix rows = unpack_columns(spare, head, out_columns, panel);
 
     for (size_t lane = 0; lane < panel->queries.count; lane++) {
-        float *out = weft_row(head->out, panel->queries.start + lane);
-        float old_factor, new_factor;
+        const size_t query = panel->queries.start + lane;
+        const softmax_total total = softmax_total_of(state, lane, uses_pairs(head));
 
-        if (state->sums.exact[lane] == 0)
-            continue;
-        weft_merge_factors(weft_row(head->lse, panel->queries.start + lane),
-                           (double)state->base[lane] * score_factor(head), state->sums.exact[lane],
-                           &old_factor, &new_factor);
-        if (uses_pairs(head))
-            new_factor *= state->sums.exact[lane] / state->sums.rounded[lane];
-#pragma omp simd
-        for (size_t d = 0; d < head->size; d++)
-            out[d] = out[d] * old_factor + rows.data[lane * rows.stride + d] * new_factor;
+        if (head->only_block)
+            set(head, query, rows.data + lane * rows.stride, total);
+        else
+            merge(head, query, rows.data + lane * rows.stride, total);
     }
 }
 
@@ -38,7 +59,7 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
 
     query_tile_init(&tile, head, queries);
     key_tile keys = next_key_tile(head, &tile, &cursor);
-    if (keys.count == 0)
+    if (keys.count == 0 && !head->only_block)
         return;
     for (size_t i = 0; i < tile.panel_count; i++) {
         pack_columns(q_columns + i * panel_floats, head, head->q, &tile.panels[i],
@@ -69,5 +90,5 @@ void WEFT_PER_ISA(weft_attention_forward)(const weft_head *head, weft_span queri
         keys = next;
     }
     for (size_t i = 0; i < tile.panel_count; i++)
-        merge(head, &tile.panels[i], &states[i], out_columns + i * panel_floats, k_spare);
+        finish(head, &tile.panels[i], &states[i], out_columns + i * panel_floats, k_spare);
 }

@@ -30,7 +30,9 @@ static inline void *weft_row(weft_rows rows, size_t index)
 typedef struct weft_head {
     size_t size;
     float scale;
-    weft_dtype dtype; /* of q, k, v and grad_out; the rest is float32 */
+    weft_dtype dtype;     /* of q, k, v and grad_out; the rest is float32 */
+    bool only_block;      /* no other block has keys */
+    weft_dtype out_dtype; /* the only block may round its output */
 
     /* By query. Query i sees the keys at the positions from first_key[i] to before end_key[i]. */
     const int32_t *first_key, *end_key;
@@ -59,7 +61,7 @@ static inline size_t weft_tile_scratch(size_t head_size)
 }
 
 /* Merges the block's part of attention into `out` and `lse`, which start as 0 and -infinity.
- * `queries` are at most WEFT_TILE_QUERIES. */
+ * The only block sets them instead. `queries` are at most WEFT_TILE_QUERIES. */
 typedef void weft_forward_kernel(const weft_head *head, weft_span queries, float *scratch);
 
 /* Adds to the three gradients, for partition `part` of `parts` of the keys. */

@@ -140,7 +140,7 @@ static void move_base(softmax *state, const weft_product *p)
         /* A base that has just risen far, or has met no key yet, is likely to move again. */
         steady &=
             (state->sums.exact[lane] == 0 ? state->base[lane] > -FLT_MAX
-                                          : state->rescale[lane] > 1.0F / (1 << MOST_POWER / 2));
+                                          : state->rescale[lane] > 1.0F / (1 << (MOST_POWER / 2)));
         state->sums.exact[lane] *= state->rescale[lane];
         state->sums.rounded[lane] *= state->rescale[lane];
     }

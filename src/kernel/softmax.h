@@ -29,6 +29,18 @@ static inline void softmax_init(softmax *state, float factor)
         state->base[lane] = -FLT_MAX;
 }
 
+/* A query's weights are 2^(score * factor - power), and add up to `sum`. */
+typedef struct softmax_total {
+    double power, sum;
+    float divisor; /* of the weighted values */
+} softmax_total;
+
+static inline softmax_total softmax_total_of(const softmax *state, size_t lane, bool pairs)
+{
+    return (softmax_total){(double)state->base[lane] * state->factor, state->sums.exact[lane],
+                           (pairs ? state->sums.rounded : state->sums.exact)[lane]};
+}
+
 /* Computes the scores of the keys from `position` on, and leaves their weights in the product's c,
  * which is a panel. Returns the factors for the older weights, or NULL if those stay as they are.
  */

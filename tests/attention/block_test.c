@@ -89,6 +89,16 @@ static void nothing_merges_to_nothing(weft_test *t)
     CHECK_FAILS(weft_attention_merge(1, 1, &out, NULL, &out, &lse), WEFT_ERR_INVALID, "NULL");
 }
 
+static void a_block_without_keys_gives_nothing(weft_test *t)
+{
+    problem p = problem_make(t->group, (shape){1, 1, 1, 1, {.length = 1}});
+
+    CHECK_OK(weft_attention_block_forward(
+        &(weft_attention_block){sizeof(weft_attention_block), 1, 0}, &p.args));
+    CHECK(*(float *)p.local[OUT] == 0 && *p.args.lse == -INFINITY);
+    problem_free(&p);
+}
+
 static void bad_blocks_are_refused(weft_test *t)
 {
     problem p = problem_make(t->group, (shape){1, 1, 1, 1, {.length = 1}});
@@ -106,6 +116,7 @@ int main(void)
     RUN(two_blocks_make_the_whole, 1, .parameter = 0);
     RUN(two_blocks_make_the_whole, 1, .parameter = 1);
     RUN(nothing_merges_to_nothing, 1, .no_group = true);
+    RUN(a_block_without_keys_gives_nothing, 1);
     RUN(bad_blocks_are_refused, 1);
     return test_finish();
 }
