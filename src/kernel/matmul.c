@@ -2,55 +2,6 @@
 #include "kernel/matmul_epilogue.h"
 #include "kernel/matmul_steps.h"
 
-/* Copying a few rows at once writes consecutive cache lines of each panel. */
-enum { COPY_ROWS = 4 };
-
-/* For a w with dense rows. They are too short for the hardware prefetcher, hence our own. */
-WEFT_INLINE void copy_dense_rows(weft_dtype dtype, weft_matrix w, size_t depth, size_t columns,
-                                 float *panels)
-{
-    const size_t width = weft_element_bytes(dtype);
-    const ptrdiff_t stride = (ptrdiff_t)w.row_stride * (ptrdiff_t)width;
-
-    for (size_t first = 0; first < depth; first += COPY_ROWS) {
-        const size_t rows = weft_min(COPY_ROWS, depth - first);
-
-        for (size_t column = 0; column < columns; column += WEFT_PANEL_COLUMNS) {
-            const char *from = weft_matrix_from(w, dtype, first, column).data;
-            float *to = panels + column * depth + first * WEFT_PANEL_COLUMNS;
-
-            for (size_t k = 0; k < rows; k++, from += stride, to += WEFT_PANEL_COLUMNS) {
-                __builtin_prefetch(from + COPY_ROWS * stride, 0, 2);
-                for (size_t i = 0; i < WEFT_PANEL_COLUMNS; i += LANES)
-                    vec_store(to + i, vec_widen(dtype, from + i * width));
-            }
-        }
-    }
-}
-
-void WEFT_PER_ISA(weft_copy_panels)(const weft_gemm_args *gemm, weft_span depth, weft_span columns,
-                                    float *panels)
-{
-    size_t column = 0;
-
-    if (!gemm->packed && gemm->w.column_stride == 1) {
-        column = columns.count / WEFT_PANEL_COLUMNS * WEFT_PANEL_COLUMNS;
-        WITH_CONSTANT_TYPE(copy_dense_rows, gemm->dtype,
-                           weft_weight_from(gemm, depth.start, columns.start), depth.count, column,
-                           panels);
-    }
-    for (; column < columns.count; column += WEFT_PANEL_COLUMNS) {
-        const weft_span part = weft_span_window(columns, column, WEFT_PANEL_COLUMNS);
-        float *panel = panels + column * depth.count;
-
-        if (part.count < WEFT_PANEL_COLUMNS)
-            memset(panel, 0, depth.count * WEFT_PANEL_COLUMNS * sizeof *panel);
-        WEFT_PER_ISA(weft_gather_floats)
-        (gemm->dtype, panel, WEFT_PANEL_COLUMNS, weft_weight_from(gemm, depth.start, part.start),
-         depth.count, part.count);
-    }
-}
-
 /* Eight rows go as four and four: two rows alone could not keep the multipliers busy. */
 static size_t strip_rows(size_t left)
 {
@@ -65,42 +16,8 @@ typedef struct step {
     weft_prefetch next; /* the part of w to prefetch meanwhile */
 } step;
 
-static bool takes_pairs(const weft_gemm_args *gemm)
-{
-    return HAS_PAIRS && gemm->dtype == WEFT_BFLOAT16;
-}
-
-static void pair_panel(float *panel, size_t depth)
-{
-    for (size_t k = 0; k < depth; k += 2) {
-        for (size_t i = 0; i < WEFT_PANEL_COLUMNS; i += LANES) {
-            const float *low = panel + k * WEFT_PANEL_COLUMNS + i;
-            const vec high = k + 1 < depth ? vec_load(low + WEFT_PANEL_COLUMNS) : (vec){0};
-            vec_store(panel + k / 2 * WEFT_PANEL_COLUMNS + i, vec_pair(vec_load(low), high));
-        }
-    }
-}
-
-static void pair_row(float *row, size_t depth)
-{
-    float pairs[WEFT_STEP_DEPTH / 2];
-
-    row[depth] = 0;
-    for (size_t k = 0; k < weft_divide_up(depth, 2); k++)
-        pairs[k] =
-            weft_bits_float(weft_float_bits(row[2 * k]) >> 16 | weft_float_bits(row[2 * k + 1]));
-    memcpy(row, pairs, weft_divide_up(depth, 2) * sizeof *pairs);
-}
-
-static weft_prefetch prefetch_of(const void *start, size_t runs, size_t run_bytes, int64_t stride)
-{
-    const size_t lines = weft_divide_up(run_bytes, WEFT_CACHE_LINE);
-    return (weft_prefetch){start, lines, runs, lines,
-                           (ptrdiff_t)stride - (ptrdiff_t)(lines * WEFT_CACHE_LINE)};
-}
-
 /* Prefetches the step after `done`, or at the end of the depth the first step of the next columns.
- * With few rows, waiting for that memory would take a fifth of the time. */
+ * Waiting for that memory would take up to a fifth of the time. */
 static weft_prefetch prefetch_after(const weft_product_tile *tile, weft_span done)
 {
     const weft_gemm_args *f = tile->gemm;
@@ -110,38 +27,21 @@ static weft_prefetch prefetch_after(const weft_product_tile *tile, weft_span don
     const weft_span columns = weft_span_window(
         (weft_span){0, f->columns}, tile->columns.start + (goes_on ? 0 : tile->columns.count),
         tile->columns.count);
-    const size_t width = weft_element_bytes(f->dtype);
 
-    if (tile->has_panels || columns.count == 0)
-        return (weft_prefetch){0};
-    const weft_matrix w = weft_weight_from(f, depth.start, columns.start);
-    if (f->packed)
-        return prefetch_of(w.data, weft_divide_up(columns.count, WEFT_PANEL_COLUMNS),
-                           depth.count * WEFT_PANEL_COLUMNS * width,
-                           (int64_t)(f->depth * WEFT_PANEL_COLUMNS * width));
-    if (w.column_stride == 1)
-        return prefetch_of(w.data, depth.count, columns.count * width,
-                           w.row_stride * (int64_t)width);
-    if (w.row_stride == 1)
-        return prefetch_of(w.data, columns.count, depth.count * width,
-                           w.column_stride * (int64_t)width);
-    return (weft_prefetch){0};
+    return tile->has_panels ? (weft_prefetch){0} : prefetch_of(f, depth, columns);
 }
 
 static step read_step(const weft_product_tile *tile, weft_span depth, weft_matmul_scratch *scratch)
 {
     const weft_gemm_args *gemm = tile->gemm;
+    const size_t stride = words_in(gemm->dtype, depth.count) * WEFT_PANEL_COLUMNS;
 
     if (gemm->packed && gemm->dtype == WEFT_FLOAT32)
         return (step){depth, weft_weight_from(gemm, depth.start, tile->columns.start).data,
                       gemm->depth * WEFT_PANEL_COLUMNS, prefetch_after(tile, depth)};
-    if (!tile->has_panels) {
-        WEFT_PER_ISA(weft_copy_panels)(gemm, depth, tile->columns, scratch->panels);
-        for (size_t at = 0; takes_pairs(gemm) && at < tile->columns.count; at += WEFT_PANEL_COLUMNS)
-            pair_panel(scratch->panels + at * depth.count, depth.count);
-    }
-    return (step){depth, scratch->panels, depth.count * WEFT_PANEL_COLUMNS,
-                  prefetch_after(tile, depth)};
+    if (!tile->has_panels)
+        WEFT_PER_ISA(weft_copy_panels)(gemm, depth, tile->columns, scratch->panels, stride);
+    return (step){depth, scratch->panels, stride, prefetch_after(tile, depth)};
 }
 
 /* One block of a full strip. */
@@ -215,7 +115,8 @@ WEFT_INLINE void multiply_strip(const weft_product *strip, weft_format format,
         return;
     }
     multiply_along(strip, format, whole, &pending, next);
-    multiply_panels(strip, format, whole);
+    for (size_t column = whole; column < strip->columns; column += LANES)
+        multiply_panel(strip, format, column, 1);
 }
 
 /* `rows` count from the tile's first. */
@@ -254,30 +155,47 @@ static void multiply_step(const weft_product_tile *tile, weft_span depth,
 
     for (size_t row = 0; row < tile->rows.count; row += WEFT_SLAB_ROWS) {
         const weft_span rows = weft_span_window(tile->rows, row, WEFT_SLAB_ROWS);
-        const slab x = read_slab(tile->gemm, rows, depth, scratch);
+        const slab x = WEFT_PER_ISA(weft_read_slab)(tile->gemm, rows, depth, scratch->slab);
 
-        if (takes_pairs(tile->gemm)) {
-            for (size_t i = 0; i < rows.count; i++)
-                pair_row(scratch->slab + i * WEFT_SLAB_STRIDE, depth.count);
+        if (takes_pairs(tile->gemm->dtype))
             multiply_slab(tile, &w, x, (weft_span){row, rows.count}, true);
-        } else {
+        else
             multiply_slab(tile, &w, x, (weft_span){row, rows.count}, false);
-        }
     }
 }
 
-void WEFT_PER_ISA(weft_matmul_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
+static void multiply_steps(const weft_product_tile *tile, weft_matmul_scratch *scratch)
 {
     const size_t depth = tile->gemm->depth;
     const size_t last = depth > 0 ? (depth - 1) / WEFT_STEP_DEPTH * WEFT_STEP_DEPTH : 0;
     const size_t end = tile->steps == WEFT_LEADING_STEPS ? last : depth;
 
-    if (weft_is_small_m(tile->gemm)) {
-        WEFT_PER_ISA(weft_small_m_tile)(tile, scratch);
-        return;
-    }
     if (depth == 0 && tile->steps != WEFT_LEADING_STEPS)
         start_sums(tile, tile->sums, tile->rows.count);
     for (size_t k = tile->steps == WEFT_LAST_STEP ? last : 0; k < end; k += WEFT_STEP_DEPTH)
         multiply_step(tile, (weft_span){k, weft_min(WEFT_STEP_DEPTH, end - k)}, scratch);
+}
+
+/* For so few rows, transposing w pays only if that yields pairs. */
+static bool prefers_dots(const weft_gemm_args *gemm)
+{
+    return gemm->rows <= MOST_DOT_ROWS && has_long_columns(gemm) && !takes_pairs(gemm->dtype);
+}
+
+void WEFT_PER_ISA(weft_matmul_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
+{
+    weft_product_tile patches = *tile, rest = *tile;
+
+    if (weft_is_small_m(tile->gemm) || prefers_dots(tile->gemm)) {
+        WEFT_PER_ISA(weft_small_m_tile)(tile, scratch);
+        return;
+    }
+    if (weft_has_few_rows(tile->gemm) && tile->columns.count >= PATCH_COLUMNS) {
+        patches.columns.count -= tile->columns.count % PATCH_COLUMNS;
+        WEFT_PER_ISA(weft_few_rows_tile)(&patches, scratch);
+        rest.columns = weft_span_window(tile->columns, patches.columns.count, SIZE_MAX);
+        rest.sums += patches.columns.count;
+    }
+    if (rest.columns.count > 0)
+        multiply_steps(&rest, scratch);
 }

@@ -11,8 +11,10 @@ enum {
      * That step of w stays in cache while the rows of x pass. */
     WEFT_STEP_DEPTH = 512,
     WEFT_STEP_COLUMNS = 256,
-    /* Up to this many rows w is read in place, because a copy would cost more than the product. */
-    WEFT_SMALL_M_ROWS = 12,
+    /* Up to this many rows only memory's speed counts, so w is read in place, in long streams. */
+    WEFT_SMALL_M_ROWS = 3,
+    /* Up to this many rows, a copy of w pays only if it stays in the first-level cache. */
+    WEFT_FEW_ROWS = 96,
     /* Small-m tiles are wide, so that they read w in long runs. */
     WEFT_SMALL_M_COLUMNS = 2048,
     /* Of a deferred epilogue: the most inputs, and the rows handled at once. */
@@ -22,8 +24,8 @@ enum {
      * them all into one cache set. */
     WEFT_SLAB_ROWS = 48,
     WEFT_SLAB_STRIDE = WEFT_STEP_DEPTH + WEFT_CACHE_LINE / sizeof(float),
-    /* Fewer rows fit with more of the depth, which keeps the runs of w long. */
-    WEFT_SMALL_M_STEP_DEPTH = WEFT_STEP_DEPTH * WEFT_SLAB_ROWS / WEFT_SMALL_M_ROWS,
+    /* Small-m steps are deep, which keeps the runs of w long. */
+    WEFT_SMALL_M_STEP_DEPTH = 2048,
 };
 
 /* x is [rows, depth] and w is [depth, columns]. The strides are filled in. */
@@ -78,7 +80,7 @@ typedef struct weft_product_tile {
     float *sums; /* the result, in rows that are rounded up to whole panels */
     size_t stride;
 
-    /* Small-m products ignore the remaining fields. */
+    /* A product of few rows takes all steps at once, and may leave the epilogues deferred. */
     weft_steps steps;
     const float *leading_sums; /* for the last step: the leading steps' result, same stride */
     bool has_panels;           /* the scratch memory already holds this step of these columns */
@@ -86,7 +88,7 @@ typedef struct weft_product_tile {
     bool accumulates;          /* add to `sums`; only for one step and no bias */
 } weft_product_tile;
 
-/* One thread's scratch memory, for copies of x and w as float32. */
+/* One thread's scratch memory, for copies of x and w. */
 typedef struct weft_matmul_scratch {
     _Alignas(WEFT_CACHE_LINE) float slab[WEFT_SLAB_ROWS * WEFT_SLAB_STRIDE];
     float panels[WEFT_STEP_DEPTH * WEFT_STEP_COLUMNS];
@@ -97,6 +99,12 @@ typedef void weft_matmul_kernel(const weft_product_tile *tile, weft_matmul_scrat
 static inline bool weft_is_small_m(const weft_gemm_args *gemm)
 {
     return gemm->rows <= WEFT_SMALL_M_ROWS;
+}
+
+/* Small m counts as few too. */
+static inline bool weft_has_few_rows(const weft_gemm_args *gemm)
+{
+    return gemm->rows <= WEFT_FEW_ROWS;
 }
 
 /* For the compute types only. */

@@ -1,5 +1,5 @@
-/* Products of a few rows, as in decoding. Memory bounds them, so they read w once, in its own type,
- * as a few long streams side by side: that is what memory delivers fastest. */
+/* Products of very few rows, as in decoding. Memory bounds them, so they read w once, in its own
+ * type, as a few long streams side by side: that is what memory delivers fastest. */
 #include "kernel/matmul_steps.h"
 
 enum {
@@ -13,12 +13,15 @@ enum {
     DOT_COLUMNS = 4,
     /* The sums stay out of y, whose rows would often fall into one cache set too. */
     SUMS_STRIDE = WEFT_SMALL_M_COLUMNS + 5 * WEFT_PANEL_COLUMNS,
+    /* The last step takes any rest that is less than a vector. */
+    MOST_DEPTH = WEFT_SMALL_M_STEP_DEPTH + WEFT_WIDEST_VECTOR,
     /* The sums lie in the scratch memory's panels, after the one panel in use. */
-    SUMS_START = WEFT_SMALL_M_STEP_DEPTH * WEFT_PANEL_COLUMNS,
+    SUMS_START = MOST_DEPTH * WEFT_PANEL_COLUMNS,
 };
 
-_Static_assert(SUMS_START + WEFT_SMALL_M_ROWS * SUMS_STRIDE <= WEFT_STEP_DEPTH * WEFT_STEP_COLUMNS,
+_Static_assert(SUMS_START + MOST_DOT_ROWS * SUMS_STRIDE <= WEFT_STEP_DEPTH * WEFT_STEP_COLUMNS,
                "the sums fit");
+_Static_assert(WEFT_SMALL_M_ROWS == 3, "each number of rows has its own loops");
 
 WEFT_INLINE weft_product product_of(const weft_product_tile *tile, slab x, size_t depth)
 {
@@ -35,13 +38,17 @@ WEFT_INLINE weft_product product_of(const weft_product_tile *tile, slab x, size_
 
 WEFT_INLINE void multiply_rows(weft_product product, weft_format format, size_t rows)
 {
-    product.rows = rows;
-    multiply_panels(&product, format, 0);
+    size_t column = 0;
+
+    for (; column + BLOCK_COLUMNS <= product.columns; column += BLOCK_COLUMNS)
+        multiply_block(&product, format, 0, column, rows, BLOCK_VECTORS);
+    for (; BLOCK_COLUMNS > WEFT_PANEL_COLUMNS && column < product.columns; column += LANES)
+        multiply_block(&product, format, 0, column, rows, 1);
 }
 
-/* The blocks are so shallow that their loops must know the depth, and at best the rows. */
-WEFT_INLINE void multiply_shallow(weft_dtype dtype, weft_product product, size_t panel_stride,
-                                  size_t depth)
+/* The streams' blocks are so shallow that their loops must know the depth and the rows. */
+WEFT_INLINE void multiply_depth(weft_dtype dtype, weft_product product, size_t panel_stride,
+                                size_t depth)
 {
     const weft_format format = {dtype, panel_stride};
 
@@ -53,12 +60,7 @@ WEFT_INLINE void multiply_shallow(weft_dtype dtype, weft_product product, size_t
     else if (product.rows == 2)
         multiply_rows(product, format, 2);
     else
-        multiply_panels(&product, format, 0);
-}
-
-WEFT_INLINE void multiply_typed(weft_dtype dtype, const weft_product *product, size_t panel_stride)
-{
-    multiply_panels(product, (weft_format){dtype, panel_stride}, 0);
+        multiply_rows(product, format, 3);
 }
 
 /* Multiplies the depth from `done` on. */
@@ -69,7 +71,7 @@ __attribute__((noinline)) static void multiply_rest(weft_dtype dtype, weft_produ
     product.a += done;
     product.b = (const char *)product.b + done * product.b_stride * weft_element_bytes(dtype);
     if (product.depth > 0)
-        WITH_CONSTANT_TYPE(multiply_typed, dtype, &product, panel_stride);
+        WITH_CONSTANT_TYPE(multiply_depth, dtype, product, panel_stride, product.depth);
 }
 
 /* Each stream is a part of the depth, and gives a row at a time. */
@@ -82,7 +84,7 @@ __attribute__((noinline)) static void stream_rows(weft_dtype dtype, const weft_p
     product.b_stride = part * whole->b_stride;
     for (size_t k = 0; k < part; k++, product.a++) {
         product.b = (const char *)whole->b + k * whole->b_stride * weft_element_bytes(dtype);
-        WITH_CONSTANT_TYPE(multiply_shallow, dtype, product, WEFT_PANEL_COLUMNS, ROW_STREAMS);
+        WITH_CONSTANT_TYPE(multiply_depth, dtype, product, WEFT_PANEL_COLUMNS, ROW_STREAMS);
     }
     multiply_rest(dtype, *whole, WEFT_PANEL_COLUMNS, part * ROW_STREAMS);
 }
@@ -98,7 +100,7 @@ __attribute__((noinline)) static void stream_panels(weft_dtype dtype, const weft
     product.b_stride = WEFT_PANEL_COLUMNS;
     for (; k + PANEL_DEPTH <= whole->depth; k += PANEL_DEPTH, product.a += PANEL_DEPTH) {
         product.b = (const char *)whole->b + k * WEFT_PANEL_COLUMNS * weft_element_bytes(dtype);
-        WITH_CONSTANT_TYPE(multiply_shallow, dtype, product, panel_stride, PANEL_DEPTH);
+        WITH_CONSTANT_TYPE(multiply_depth, dtype, product, panel_stride, PANEL_DEPTH);
     }
     multiply_rest(dtype, *whole, panel_stride, k);
 }
@@ -132,13 +134,18 @@ static void multiply_unpacked(const weft_product_tile *tile, slab x, weft_span d
     }
     for (size_t column = product.columns; column < tile->columns.count;
          column += WEFT_PANEL_COLUMNS) {
-        WEFT_PER_ISA(weft_copy_panels)
-        (gemm, depth, weft_span_window(tile->columns, column, WEFT_PANEL_COLUMNS), panel);
+        const size_t count = weft_min(WEFT_PANEL_COLUMNS, tile->columns.count - column);
+
+        if (count < WEFT_PANEL_COLUMNS)
+            memset(panel, 0, depth.count * WEFT_PANEL_COLUMNS * sizeof *panel);
+        WEFT_PER_ISA(weft_gather_floats)(gemm->dtype, panel, WEFT_PANEL_COLUMNS,
+                                         weft_matrix_from(w, gemm->dtype, 0, column), depth.count,
+                                         count);
         product = product_of(tile, x, depth.count);
         product.columns = WEFT_PANEL_COLUMNS;
         product.b = panel;
         product.c += column;
-        WEFT_PER_ISA(weft_add_to_rows)(&product);
+        multiply_rest(WEFT_FLOAT32, product, WEFT_PANEL_COLUMNS, 0);
     }
 }
 
@@ -146,7 +153,7 @@ typedef struct dots {
     slab x;
     const char *columns[DOT_COLUMNS]; /* of w, each dense */
     size_t apart;                     /* how many columns lie between them */
-    size_t depth;                     /* whole vectors */
+    size_t depth;                     /* at least LANES */
     float *sums;
     size_t stride;
 } dots;
@@ -161,27 +168,38 @@ WEFT_INLINE float add_lanes(vec lanes)
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-WEFT_INLINE void dot_block(weft_dtype dtype, const dots *d, size_t row, size_t rows)
+/* Adds the products of one vector of the depth, in the lanes of `mask`. */
+WEFT_INLINE void add_dots(weft_dtype dtype, vec sums[DOT_ROWS][DOT_COLUMNS], const dots *d,
+                          size_t k, ivec mask, size_t rows)
 {
-    const size_t width = weft_element_bytes(dtype);
-    const float *x = d->x.data + row * d->x.stride;
-    vec sums[DOT_ROWS][DOT_COLUMNS] = {0};
-
-    for (size_t k = 0; k < d->depth; k += LANES) {
 #pragma GCC unroll 4
-        for (size_t j = 0; j < DOT_COLUMNS; j++) {
-            const vec w = vec_widen(dtype, d->columns[j] + k * width);
+    for (size_t j = 0; j < DOT_COLUMNS; j++) {
+        const ivec w = (ivec)vec_widen(dtype, d->columns[j] + k * weft_element_bytes(dtype));
 
 #pragma GCC unroll 3
-            for (size_t i = 0; i < rows; i++)
-                sums[i][j] += vec_load(x + i * d->x.stride + k) * w;
-        }
+        for (size_t i = 0; i < rows; i++)
+            sums[i][j] +=
+                (vec)(mask & (ivec)vec_load(d->x.data + i * d->x.stride + k)) * (vec)(mask & w);
     }
+}
+
+/* The last vector may overlap the one before it, and then only its new lanes count. */
+WEFT_INLINE void dot_block(weft_dtype dtype, const dots *d, size_t rows)
+{
+    static const int32_t lanes[WEFT_WIDEST_VECTOR] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                      8, 9, 10, 11, 12, 13, 14, 15};
+    const int32_t overlap = (int32_t)(-d->depth % LANES);
+    vec sums[DOT_ROWS][DOT_COLUMNS] = {0};
+
+    for (size_t k = 0; k + LANES <= d->depth; k += LANES)
+        add_dots(dtype, sums, d, k, ~(ivec){0}, rows);
+    if (overlap > 0)
+        add_dots(dtype, sums, d, d->depth - LANES, ivec_load(lanes) >= overlap, rows);
 #pragma GCC unroll 3
     for (size_t i = 0; i < rows; i++)
 #pragma GCC unroll 4
         for (size_t j = 0; j < DOT_COLUMNS; j++)
-            d->sums[(row + i) * d->stride + j * d->apart] += add_lanes(sums[i][j]);
+            d->sums[i * d->stride + j * d->apart] += add_lanes(sums[i][j]);
 }
 
 WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, slab x,
@@ -192,19 +210,22 @@ WEFT_INLINE void dot_columns(weft_dtype dtype, const weft_product_tile *tile, sl
     const size_t apart = weft_divide_up(columns, DOT_COLUMNS);
 
     for (size_t column = 0; column < apart; column++) {
-        dots d = {x, .apart = apart, depth.count, tile->sums + column, tile->stride};
-        size_t row = 0;
+        dots d = {x, .apart = apart, depth.count, .stride = tile->stride};
 
         /* The last column is repeated beyond the end, into the padding of the sums. */
         for (size_t j = 0; j < DOT_COLUMNS; j++)
             d.columns[j] =
                 weft_matrix_from(w, dtype, 0, weft_min(column + j * apart, columns - 1)).data;
-        for (; row + DOT_ROWS <= rows; row += DOT_ROWS)
-            dot_block(dtype, &d, row, DOT_ROWS);
-        if (rows - row == 2)
-            dot_block(dtype, &d, row, 2);
-        else if (rows - row == 1)
-            dot_block(dtype, &d, row, 1);
+        for (size_t row = 0; row < rows; row += DOT_ROWS) {
+            d.x.data = x.data + row * x.stride;
+            d.sums = tile->sums + row * tile->stride + column;
+            if (rows - row == 1)
+                dot_block(dtype, &d, 1);
+            else if (rows - row == 2)
+                dot_block(dtype, &d, 2);
+            else
+                dot_block(dtype, &d, DOT_ROWS);
+        }
     }
 }
 
@@ -212,33 +233,32 @@ static void multiply_step(const weft_product_tile *tile, weft_span depth,
                           weft_matmul_scratch *scratch)
 {
     const weft_gemm_args *gemm = tile->gemm;
-    slab x = read_slab(gemm, tile->rows, depth, scratch);
+    const slab x = {scratch->slab, MOST_DEPTH};
 
-    if (gemm->packed) {
+    WEFT_PER_ISA(weft_gather_floats)(
+        gemm->dtype, scratch->slab, MOST_DEPTH,
+        weft_matrix_from(gemm->x, gemm->dtype, tile->rows.start, depth.start), tile->rows.count,
+        depth.count);
+    if (gemm->packed)
         multiply_packed(tile, x, depth);
-        return;
-    }
-    if (gemm->w.row_stride == 1 && depth.count >= LANES) {
-        const size_t whole = depth.count / LANES * LANES;
-
-        WITH_CONSTANT_TYPE(dot_columns, gemm->dtype, tile, x, (weft_span){depth.start, whole});
-        depth = weft_span_window(depth, whole, SIZE_MAX);
-        x.data += whole;
-    }
-    if (depth.count > 0)
+    else if (has_long_columns(gemm))
+        WITH_CONSTANT_TYPE(dot_columns, gemm->dtype, tile, x, depth);
+    else
         multiply_unpacked(tile, x, depth, scratch->panels);
 }
 
 void WEFT_PER_ISA(weft_small_m_tile)(const weft_product_tile *tile, weft_matmul_scratch *scratch)
 {
-    const weft_span depth = {0, tile->gemm->depth};
+    const size_t depth = tile->gemm->depth;
     weft_product_tile own = *tile;
 
     own.sums = scratch->panels + SUMS_START;
     own.stride = SUMS_STRIDE;
     start_sums(&own, own.sums, own.rows.count);
-    for (size_t k = 0; k < depth.count; k += WEFT_SMALL_M_STEP_DEPTH)
-        multiply_step(&own, weft_span_window(depth, k, WEFT_SMALL_M_STEP_DEPTH), scratch);
+    for (weft_span step = {0, 0}; step.start < depth; step.start += step.count) {
+        step.count = depth - step.start < MOST_DEPTH ? depth - step.start : WEFT_SMALL_M_STEP_DEPTH;
+        multiply_step(&own, step, scratch);
+    }
     for (size_t row = 0; row < own.rows.count; row++)
         memcpy(tile->sums + row * tile->stride, own.sums + row * own.stride,
                padded_columns(tile) * sizeof(float));

@@ -1,7 +1,11 @@
 #include "matmul/blocks.h"
 
-/* Narrower parts would spend their time reading x. */
-enum { MIN_PART_COLUMNS = 64 };
+enum {
+    /* Narrower parts would spend their time reading x. */
+    MIN_PART_COLUMNS = 64,
+    /* Whole register blocks, which are 6 or 4 rows. */
+    ROW_MULTIPLE = 12,
+};
 
 _Static_assert(WEFT_CHUNK_GRAIN % WEFT_STEP_COLUMNS == 0, "chunks cut full strips between rows");
 
@@ -15,10 +19,9 @@ static size_t blocks_in_strip(const weft_gemm_args *gemm)
     return weft_divide_up(gemm->rows, WEFT_BLOCK_ROWS);
 }
 
-/* As even as whole register blocks allow, which are 6 or 4 rows. */
 static size_t rows_in_part(size_t rows, size_t parts)
 {
-    return weft_round_up(weft_max(weft_divide_up(rows, weft_max(parts, 1)), 1), WEFT_SMALL_M_ROWS);
+    return weft_round_up(weft_max(weft_divide_up(rows, weft_max(parts, 1)), 1), ROW_MULTIPLE);
 }
 
 void weft_blocks_lay_out(weft_products *products)

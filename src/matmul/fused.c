@@ -36,7 +36,7 @@ static bool computes_in_place(const weft_products *products, const weft_block *b
 {
     return products->threads == 1 &&
            (span.count == block->range.count ||
-            (!weft_is_small_m(&block->problem->gemm) && block->stride == WEFT_STEP_COLUMNS));
+            (!weft_has_few_rows(&block->problem->gemm) && block->stride == WEFT_STEP_COLUMNS));
 }
 
 /* A copy of w pays only if it serves the whole block. If the block spans several chunks, the first
@@ -137,7 +137,7 @@ static bool can_ping_pong(const weft_products *products)
         const weft_gemm_args *f = &problem->gemm;
 
         can &= problem->range.count == 0 ||
-               (!weft_is_small_m(f) && f->depth > 0 && f->depth <= WEFT_STEP_DEPTH &&
+               (!weft_has_few_rows(f) && f->depth > 0 && f->depth <= WEFT_STEP_DEPTH &&
                 f->columns % WEFT_STEP_COLUMNS == 0 && problem->y.column_stride == 1);
     }
     return can;

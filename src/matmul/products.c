@@ -10,6 +10,9 @@
 
 enum { MAX_PROBLEMS = 1 << 20 };
 
+/* Reading a weight takes as long as multiplying so many rows by it. */
+enum { READING_ROWS = 12 };
+
 /* Far beyond any memory, and small enough that no size derived from it overflows. */
 #define MAX_ELEMENTS 0x1p42
 
@@ -157,9 +160,8 @@ static weft_status read_problems(weft_products *products, const weft_matmul_args
             status = read_matrices(problem, &args->problems[i], args->bias_dtype);
         if (status != WEFT_OK)
             return weft_fail(status, "group %zu: %s", i, weft_last_error());
-        /* Reading a weight takes as long as multiplying a few rows by it. */
         if (f->rows > 0)
-            work += (double)(f->rows + WEFT_SMALL_M_ROWS) * (double)f->depth * (double)f->columns;
+            work += (double)(f->rows + READING_ROWS) * (double)f->depth * (double)f->columns;
     }
     products->threads = work < MIN_SHARED_WORK ? 1 : products->threads;
     weft_blocks_lay_out(products);

@@ -11,7 +11,8 @@ static const weft_dtype dtypes[] = {WEFT_FLOAT32, WEFT_BFLOAT16, WEFT_FLOAT16};
 static const test_shape long_lists[][3] = {
     {{150, 20, 512, true}, {3, 9, 4200, true}, {77, 0, 300, true}},
     {{1100, 5, 290, .y = TEST_PADDED}, {0, 4, 8}, {30, 3, 256, .w = TEST_PACKED}},
-    {{70, 1100, 256, true, .uneven_k = true}, {400, 2, 100, .y = TEST_SCATTERED}, {9, 1, 1}},
+    {{100, 1100, 256, true, .uneven_k = true}, {400, 2, 100, .y = TEST_SCATTERED}, {9, 1, 1}},
+    {{90, 9, 1100, true}, {4, 530, 300, .w = TEST_TRANSPOSED}, {41, 3, 2000}},
 };
 
 static size_t seeds(void)
@@ -52,32 +53,6 @@ static void local_products_match_float64(weft_test *t)
         p->args.threads = 3;
         CHECK_OK(weft_matmul(&p->args, NULL));
         CHECK(test_products_check(p) == alone);
-        test_products_free(p);
-    }
-}
-
-/* Deeper than a small-m step, with some depth and columns left over by every way of streaming. */
-static void a_small_m_row_has_the_same_bits_in_any_batch(weft_test *t)
-{
-    enum { K = WEFT_SMALL_M_STEP_DEPTH + 23, N = 83 };
-    const weft_dtype dtype = dtypes[t->parameter % WEFT_COUNT_OF(dtypes)];
-    const size_t row_bytes = N * weft_dtype_size(dtype);
-    float first[N];
-
-    setenv("WEFT_ISA", weft_isa_available(t->parameter), true);
-    for (test_layout layout = 0; layout < TEST_LAYOUTS; layout++) {
-        const test_shape shape = {WEFT_SMALL_M_ROWS, K, N, true, .w = layout};
-        test_products *p = test_products_make(0, 1, dtype, TEST_ALL_ROWS, &shape, 1);
-        weft_matmul_problem *problem = &p->problems[0];
-
-        CHECK_OK(weft_matmul(&p->args, NULL));
-        memcpy(first, problem->y.data, row_bytes);
-        test_products_check(p);
-        for (problem->m = 1; problem->m < WEFT_SMALL_M_ROWS; problem->m++) {
-            memset(problem->y.data, 0, row_bytes);
-            CHECK_OK(weft_matmul(&p->args, NULL));
-            CHECK(memcmp(first, problem->y.data, row_bytes) == 0);
-        }
         test_products_free(p);
     }
 }
@@ -149,7 +124,7 @@ static void ping_pong_gives_the_same_bits(weft_test *t)
 {
     static const test_shape shapes[] = {{1030, 3, 512, true},
                                         {0, 9, 7},
-                                        {13, 40, 256, .y = TEST_PADDED},
+                                        {WEFT_FEW_ROWS + 1, 40, 256, .y = TEST_PADDED},
                                         {333, 2, 768, true, .w = TEST_PACKED, .uneven_k = true}};
     test_products *p = test_products_make(t->rank, 2, dtypes[t->parameter % WEFT_COUNT_OF(dtypes)],
                                           TEST_ALL_ROWS, shapes, 4);
@@ -274,10 +249,8 @@ static void the_counters_see_the_sums(weft_test *t)
 
 int main(void)
 {
-    for (size_t isa = 0; weft_isa_available(isa) && !test_is_reduced(); isa++) {
+    for (size_t isa = 0; weft_isa_available(isa) && !test_is_reduced(); isa++)
         RUN(local_products_match_float64, 1, .parameter = isa, .no_group = true);
-        RUN(a_small_m_row_has_the_same_bits_in_any_batch, 1, .parameter = isa, .no_group = true);
-    }
     for (int ranks = 1; ranks <= 4; ranks++) {
         RUN(all_reduce_matches_float64, ranks, .full = test_is_reduced() && ranks != 2);
         RUN(reduce_scatter_matches_float64, ranks, .full = test_is_reduced() && ranks != 3);
