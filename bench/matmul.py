@@ -1,6 +1,6 @@
 """The fused matmul against the unfused pair of calls, and its product against the core's peak.
 
-weft run -n 2 python bench/matmul.py [fused] [product] [layouts]
+weft run -n 2 python bench/matmul.py [fused] [product] [layouts] [row_counts]
 """
 
 from __future__ import annotations
@@ -10,9 +10,11 @@ import os
 # NumPy's OpenBLAS reads it when it is loaded.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import itertools
 import statistics
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,7 @@ import weft.torch
 
 SIXTEENTHS = (1, 3, 2, 1, 4, 1, 2, 2)  # of the rows, for each group
 COLUMNS = 2048
+TYPES = torch.float32, torch.bfloat16
 # Rows in all, k, and how many rounds are timed.
 CASES = [
     (16, 256, 1001),
@@ -43,6 +46,10 @@ CASES = [
     (4096, 256, 201),
     (4096, 2048, 41),
 ]
+# A group's rows: around the kernels' limits and register blocks, and between the powers of two.
+ROWS = (*range(1, 10), 12, 13, 16, 17, 19, 25, 32, 33, 49, 64, 65, 96, 97, 128, 200, 300, 512, 1021)
+# The groups, k, n and the most rows. Eight weights come from memory, and one from the cache.
+WEIGHTS = [(1, 2048, 2048, 1021), (1, 1000, 3000, 200), (8, 2048, 2048, 19)]
 
 
 class Layer:
@@ -144,10 +151,22 @@ def product() -> None:
     print_row(peak, ours, f"{median_ratio(rounds, 'peak', 'weft'):.0%}", *theirs, f"{against:.2f}x")
 
 
+def is_measured(dtype: torch.dtype) -> bool:
+    """Without BF16 instructions PyTorch emulates them, so slowly that a ratio says nothing."""
+    return dtype != torch.bfloat16 or "bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def layouts() -> None:
     print("\nMilliseconds on one core, k = 2048\n")
     print_heading("Rows, type, weight", "PyTorch", "weft", "Ratio", "weft, packed", "Ratio")
     for rows, dtype in ((16, torch.float32), (16, torch.bfloat16), (512, torch.float32)):
+        if not is_measured(dtype):
+            print_row(f"{rows}, {name_of(dtype)}", "not measured", *[""] * 4)
+            continue
         layer = Layer(rows, 2048, dtype)
         packed = weft.torch.pack_weight(layer.weight)
         for order in ("[k, n]", "[n, k]"):
@@ -159,13 +178,50 @@ def layouts() -> None:
             check_alike(rivals, 1e-4 if dtype == torch.float32 else 0.05)
             theirs, *ours = time_interleaved(rivals, 3).values()
             cells = [cell for s in ours for cell in (f"{1e3 * s:.1f}", f"{theirs / s:.2f}x")]
-            name = str(dtype).removeprefix("torch.")
-            print_row(f"{rows}, {name}, {order}", f"{1e3 * theirs:.1f}", *cells)
+            print_row(f"{rows}, {name_of(dtype)}, {order}", f"{1e3 * theirs:.1f}", *cells)
             layer.weight = layer.weight.mT.contiguous().mT
 
 
+def speed_against_pytorch(weight: Tensor, rows: int) -> float:
+    """With so many rows in each group. PyTorch gets its views for free, and allocates nothing."""
+    groups, depth, columns = weight.shape
+    x = torch.randn(groups * rows, depth).to(weight.dtype)
+    y = x.new_empty(len(x), columns)
+    parts = list(zip(x.split(rows), weight, y.split(rows), strict=True))
+    arguments = (x, weight[0]) if groups == 1 else (x, weight, None, [rows] * groups, 3, 1)
+
+    def by_pytorch() -> Tensor:
+        for left, right, out in parts:
+            torch.mm(left, right, out=out)
+        return y
+
+    rivals = {"PyTorch": by_pytorch, "weft": lambda: weft.torch.grouped_matmul(*arguments)[0]}
+    check_alike(rivals, 1e-4 if weight.dtype == torch.float32 else 0.05)
+    return median_ratio(rounds_of(rivals, 5 + 60 // (groups * rows)), "PyTorch", "weft")
+
+
+def row_counts() -> None:
+    print("\nSpeed against PyTorch on one core, over a group's row counts\n")
+    print_heading("Groups, k, n", "Type, weight", "Rows", "Geometric mean", "Worst", "At rows")
+    worst = []
+    for (groups, depth, columns, most), dtype in itertools.product(WEIGHTS, TYPES):
+        shape = f"{groups}, {depth}, {columns}"
+        if not is_measured(dtype):
+            print_row(shape, name_of(dtype), "", "not measured", "", "")
+            continue
+        plain = (torch.randn(depth, columns) / depth**0.5).to(dtype).repeat(groups, 1, 1)
+        for order, weight in (("[k, n]", plain), ("[n, k]", plain.mT.contiguous().mT)):
+            speeds = {m: speed_against_pytorch(weight, m) for m in ROWS if m <= most}
+            least, at = min((speed, m) for m, speed in speeds.items())
+            mean, kind = statistics.geometric_mean(speeds.values()), f"{name_of(dtype)}, {order}"
+            print_row(shape, kind, f"1 to {most}", f"{mean:.2f}x", f"{least:.2f}x", at)
+            worst.append((least, at, kind))
+    least, at, kind = min(worst)
+    print_row("The worst row count", kind, "", "", f"{least:.2f}x", at)
+
+
 def main() -> None:
-    wanted = chosen_parts(["fused", "product", "layouts"])
+    wanted = chosen_parts(["fused", "product", "layouts", "row_counts"])
     torch.set_num_threads(1)
     groups = start_with_gloo()
     rank = dist.get_rank()
@@ -177,7 +233,7 @@ def main() -> None:
     # The rest is rank 0's alone, and starts a job of its own.
     for name in ("RANK", "WORLD_SIZE", "WEFT_RANK", "WEFT_SIZE", "WEFT_KEY"):
         os.environ.pop(name, None)
-    for part in (product, layouts):
+    for part in (product, layouts, row_counts):
         if rank == 0 and part.__name__ in wanted:
             part()
 

@@ -1,8 +1,10 @@
 """cp.attention, on weft's kernels and on PyTorch's."""
 
 import itertools
+import os
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from torch.testing import assert_close
 import weft
 from weft.torch import ContextParallel
 from weft.torch._attention import problems
-from weft.torch._attention.kernels import Math
+from weft.torch._attention.kernels import CpuFlash, Math
 
 METHODS = ("ring", "all_gather", "ulysses", "hybrid", "auto")
 LAYOUTS = ("contiguous", "head_tail", "balanced")
@@ -27,7 +29,7 @@ on_both_kernels = pytest.mark.parametrize("kernels", ["weft", "PyTorch"])
 
 def plan_for(kernels, length, **options):
     cp = ContextParallel(length, **options)
-    cp._plan.uses_pytorchs_kernels = kernels == "PyTorch"
+    cp._plan.pytorchs_types = set(DTYPES if kernels == "PyTorch" else ())
     return cp
 
 
@@ -134,6 +136,23 @@ def test_odd_shapes(_rank, kernels):
 def test_pytorchs_kernels_on_long_runs(_rank):
     for mask in ({}, {"window": 300}, {"documents": [700, 30, 1570]}):
         Problem((1, 1, 2300, 8), 1, torch.float32, mask).check(plan_for("PyTorch", 2300, **mask))
+
+
+@pytest.mark.parametrize("choices", [("pytorch", "pytorch"), ("pytorch", "weft")])
+@on_torch_ranks(2)
+def test_the_rule_for_amx(rank, choices):
+    os.environ["WEFT_BFLOAT16_KERNELS"] = choices[rank]
+    for shape, dtype, mask, options in (
+        ((1, 2, 1300, 8), torch.bfloat16, {}, {"layout": "contiguous"}),
+        ((1, 2, 1300, 8), torch.bfloat16, {"window": 600}, {"method": "all_gather"}),
+        ((2, 4, 90, 5), torch.bfloat16, {"documents": [50, 1, 39]}, {"method": "ulysses"}),
+        ((1, 2, 90, 8), torch.float16, {}, {}),
+    ):
+        problem = Problem(shape, shape[1] // 2, dtype, mask)
+        spy = mock.patch.object(CpuFlash, "backward", autospec=True, side_effect=CpuFlash.backward)
+        with spy as backward:
+            problem.check(ContextParallel(shape[2], **mask, **options))
+        assert backward.called == (dtype == torch.bfloat16 and "weft" not in choices)
 
 
 @on_torch_ranks(1)

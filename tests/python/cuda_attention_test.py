@@ -251,7 +251,8 @@ def check_the_ring(gpu, size):
 def check_the_method(gpu, rank):
     """A CPU hides this ring's exchanges behind its kernels. A GPU would only wait for them."""
     cp = ContextParallel(384, causal=False)
-    cp._plan.uses_pytorchs_kernels = True  # so that the CPU's batches pass through Python too
+    # So that the CPU's batches pass through Python too.
+    cp._plan.pytorchs_types = {torch.float16}
     inputs = [torch.zeros(1, heads, 128, 64, dtype=torch.float16) for heads in (8, 2, 2)]
     for place, exchanges in ((torch.Tensor.cpu, 2), (gpu, 1)):
         with mock.patch.object(cp.group, "batch_send_recv", wraps=cp.group.batch_send_recv) as send:

@@ -1,8 +1,10 @@
-"""Grouped products against float64, in C and by the path that CUDA tensors take."""
+"""Grouped products against float64, in C and by the paths that CUDA and AMX take."""
 
 import itertools
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -42,13 +44,13 @@ def check(found, expected, dtype):
 class Case:
     """Every rank's operands, each with its own k, and this rank's in the form that a mode takes."""
 
-    def __init__(self, rank, size, dtype, mode, variant):
+    def __init__(self, rank, size, dtype, mode, variant, make=torch.randn):
         self.rank, self.mode, self.dtype = rank, mode, dtype
         one_weight, transposed, counts = variant % 2, variant // 2 % 2, variant % 3 == 0
         columns = [37 if mode >= 2 or one_weight else 16 + 7 * g for g in range(len(ROWS))]
 
         def random(*shape, dtype=dtype):
-            return torch.randn(shape).to(dtype).requires_grad_()
+            return make(shape).to(dtype).requires_grad_()
 
         self.bias = [random(n, dtype=torch.float32 if transposed else dtype) for n in columns]
         self.x = [[random(m, 19 + 5 * r) for m in ROWS] for r in range(size)]
@@ -111,6 +113,68 @@ def test_every_mode_and_type_matches_float64(rank, path):
             first = y.detach().clone()
             dist.broadcast(first, 0)
             assert torch.equal(first, y)
+
+
+def small_integers(shape):
+    """Their products are exact in bfloat16, however often they are rounded."""
+    return torch.randint(-1, 2, shape)
+
+
+@on_torch_ranks(1, 2, 3)
+def test_pytorchs_bfloat16_kernels_match_float64(rank):
+    os.environ["WEFT_BFLOAT16_KERNELS"] = "pytorch"
+    size = dist.get_world_size()
+    for mode, variant in itertools.product(range(4), range(4)):
+        case = Case(rank, size, torch.bfloat16, mode, variant, small_integers)
+        case.check(grouped_matmul, [rank])
+        case.check(grouped_matmul_all_reduce, range(size))
+        case.check(grouped_matmul_reduce_scatter, range(size), lambda y: y.tensor_split(size)[rank])
+    # A local product with a bfloat16 bias still rounds once.
+    Case(rank, size, torch.bfloat16, 3, 1).check(grouped_matmul, [rank])
+
+
+@pytest.mark.parametrize("choices", [("pytorch", "pytorch"), ("pytorch", "weft"), (None, None)])
+@pytest.mark.parametrize("has_amx", [False, True])
+@on_torch_ranks(2)
+def test_the_rule_for_amx(rank, choices, has_amx):
+    del os.environ["WEFT_BFLOAT16_KERNELS"]
+    if choices[rank]:
+        os.environ["WEFT_BFLOAT16_KERNELS"] = choices[rank]
+    torch.cpu._is_amx_tile_supported = torch.cpu._init_amx = lambda: has_amx
+    prefers = [each == "pytorch" if each else has_amx for each in choices]
+    counts = [3, 4, 0, 48, 49]
+    options = {"group_list": counts, "split_item": 3, "group_list_type": 1}
+
+    def rows_in_pytorch(function, dtype=torch.bfloat16, prepare=lambda w: w):
+        x, w = small_integers((sum(counts), 30)), small_integers((len(counts), 30, 21))
+        want = torch.cat([a @ b for a, b in zip(x.split(counts), w, strict=True)])
+        with mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
+            [y] = function(x.to(dtype), prepare(w.to(dtype)), **options)
+        assert torch.equal(y.long(), want if function is grouped_matmul else 2 * want)
+        return [len(call.args[0]) for call in mm.call_args_list]
+
+    assert rows_in_pytorch(grouped_matmul) == [4, 48, 49] * prefers[rank]
+    assert rows_in_pytorch(grouped_matmul, prepare=pack_weight) == [49] * prefers[rank]
+    assert rows_in_pytorch(grouped_matmul_all_reduce) == [4, 48, 49] * all(prefers)
+    assert rows_in_pytorch(grouped_matmul_all_reduce, torch.float16) == []
+
+
+@on_torch_ranks(2)
+def test_errors_reach_every_rank_with_pytorchs_kernels(rank):
+    good = {**GOOD, "x": X.bfloat16(), "weight": W.bfloat16(), "group_list": [1, 1, 6]}
+    os.environ["WEFT_BFLOAT16_KERNELS"] = "amx" if rank else "pytorch"
+    with pytest.raises(weft.Error, match='KERNELS is "amx", but must be weft or pytorch'):
+        grouped_matmul_all_reduce(**good)
+    os.environ["WEFT_BFLOAT16_KERNELS"] = "pytorch"
+    for function in (grouped_matmul_all_reduce, grouped_matmul_reduce_scatter):
+        for changes, message in (
+            BAD[1],
+            ({"group_list": [1, 2, 6]}, "the rows of group 1: rank 0 has 0, rank 1 has 1"),
+            ({"x": X, "weight": W}, "the ranks differ"),
+        ):
+            with pytest.raises(weft.Error, match=message):
+                function(**{**good, **changes} if rank == 1 else good)
+        assert (function(**good)[0] == 8).all()
 
 
 @on_torch_ranks(1, 2, 3, 4)
@@ -225,8 +289,11 @@ def test_errors_reach_every_rank(rank, path):
         (grouped_matmul_all_reduce, grouped_matmul_reduce_scatter)[rank](X, W[0])
     with forward_ad.dual_level(), pytest.raises(weft.Error, match="has a tangent"):
         grouped_matmul_all_reduce(forward_ad.make_dual(X, X) if rank else X, W[0])
-    with pytest.raises(weft.InvalidArgumentError, match="grouped_matmul: " + BAD[0][1]):
-        grouped_matmul(**{**GOOD, **BAD[0][0]})
+    for changes, message in BAD:
+        # The local product takes more forms, and words one error differently.
+        if not message.startswith(("split_item is 3", "split_item is 2", "meta", "x is empty")):
+            with pytest.raises(weft.InvalidArgumentError, match=f"grouped_matmul: .*{message}"):
+                grouped_matmul(**{**GOOD, **changes})
     with pytest.raises(weft.InvalidArgumentError, match=r"pack_weight: the weight is \[4\]"):
         pack_weight(X[0])
 
@@ -238,6 +305,35 @@ def test_a_product_that_fails_halfway_breaks_the_group(rank):
         portable._multiply = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError if rank == 1 else weft.Error, match="division by zero"):
         grouped_matmul_all_reduce(**GOOD)
+
+
+@pytest.mark.parametrize("kernels", ["weft", "pytorch"])
+@on_torch_ranks(1)
+def test_the_shortcut_takes_only_plain_calls(_rank, kernels):
+    os.environ["WEFT_BFLOAT16_KERNELS"] = kernels
+    x, w = small_integers((6, 4)).bfloat16(), small_integers((3, 4, 5)).bfloat16()
+    one = x.double() @ w[0].double()
+    each = torch.cat([one[:1], x[1:].double() @ w[2].double()])
+    for arguments, expected, is_plain in (
+        ((x, w[0]), [one], True),
+        (([x], [w[0].T.contiguous().T]), [one], True),
+        ((x, w, None, [1, 0, 5], 3, 1), [each], True),
+        ((x, w.mT.contiguous().mT, None, torch.tensor([1, 1, 6]), 2), [each], True),
+        ((x, w, None, [1, 1, 6], 1), each.split([1, 0, 5]), False),
+        ((x, w[:1]), [one], False),
+        ((x[None], w[0]), [one[None]], False),
+        ((x, torch._neg_view(w[0])), [-one], False),
+        ((x, w[0].clone().requires_grad_()), [one], False),
+    ):
+        with mock.patch.object(operators, "multiply", wraps=operators.multiply) as general:
+            check(grouped_matmul(*arguments), expected, torch.bfloat16)
+        assert general.called != is_plain
+    with torch.autocast("cpu"):
+        check(grouped_matmul(x.float(), w[0].float()), [one], torch.bfloat16)
+    with forward_ad.dual_level(), pytest.raises(weft.Error, match="has a tangent"):
+        grouped_matmul(forward_ad.make_dual(x, x), w[0])
+    with pytest.raises(weft.InvalidArgumentError, match="x has 3 columns"):
+        grouped_matmul(x[:, 1:].contiguous(), w[0])
 
 
 @on_ranks(1)

@@ -140,9 +140,9 @@ def command_lines():
         yield from (
             f"weft {command}: {flag}" for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", usage)
         )
-    for path in ROOT.glob("src/**/*.c"):
+    for path in (*ROOT.glob("src/**/*.c"), *ROOT.glob("python/**/*.py")):
         yield from (
-            f"Variable {name}" for name in re.findall(r'"(WEFT_[A-Z_]+)"', path.read_text())
+            f"Variable {name}" for name in re.findall(r'"(WEFT_[A-Z0-9_]+)"', path.read_text())
         )
 
 

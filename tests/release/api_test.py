@@ -15,7 +15,7 @@ def test_the_api_has_only_grown():
 def test_every_variable_is_in_the_manual():
     page = (api.ROOT / "docs/settings.md").read_text()
     first_cells = re.findall(r"^\|([^|]*)", page, re.MULTILINE)
-    listed = re.findall(r"WEFT_[A-Z_]+", "".join(first_cells))
+    listed = re.findall(r"WEFT_[A-Z0-9_]+", "".join(first_cells))
     read = {line.split()[1] for line in api.recorded() if line.startswith("Variable")}
     assert read == set(listed)
 

@@ -55,6 +55,7 @@ def _rank_main(function, rank, size, key, may_die):
     faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
     os.environ.update(WEFT_KEY=key, WEFT_TIMEOUT_MS="60000", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(WEFT_RANK=str(rank), WEFT_SIZE=str(size), WEFT_INTERFACE="lo")
+    os.environ.setdefault("WEFT_BFLOAT16_KERNELS", "weft")  # on a CPU with AMX too
     hosts = os.environ.get("WEFT_TEST_HOSTS")  # as in hosts.h
     if hosts == "ucx":
         os.environ.update(WEFT_BACKEND="ucx")

@@ -1,4 +1,4 @@
-"""A plan run with PyTorch's kernels, for devices that weft has no kernels for.
+"""A plan run with PyTorch's kernels, on GPUs and on CPUs with AMX.
 
 Inside a pass, tensors are [batch, token, head, size]. A result that one kernel call gives whole is
 passed on as it is, so one rank with a plain mask does only what PyTorch's own attention does.

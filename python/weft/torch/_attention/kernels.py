@@ -83,6 +83,13 @@ def _hidden(problem: Problem, like: Tensor) -> Tensor:
     return seen.logical_not_()
 
 
+def _is_full_or_causal(problem: Problem) -> bool:
+    """For kernels that take one sequence, and whose causal mask starts at the top left."""
+    is_square = problem.most_queries == problem.most_keys
+    is_plain = problem.right is None or (problem.right == 0 and is_square)
+    return is_plain and problem.left is None and len(problem.bands) == 1
+
+
 class Kernel(ABC):
     """A kernel that is set up for one problem."""
 
@@ -116,15 +123,8 @@ class Kernel(ABC):
 class Cudnn(Kernel):
     @staticmethod
     def takes(problem: Problem) -> bool:
-        """cuDNN's causal mask starts at the top left. A small problem is not worth compiling."""
-        queries, keys = problem.most_queries, problem.most_keys
-        is_plain = problem.right is None or (problem.right == 0 and queries == keys)
-        return (
-            is_plain
-            and problem.left is None
-            and len(problem.bands) == 1
-            and min(queries, keys) >= 64
-        )
+        """A small problem is not worth compiling."""
+        return _is_full_or_causal(problem) and min(problem.most_queries, problem.most_keys) >= 64
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         inputs = (each.transpose(1, 2) for each in (q, k, v))
@@ -279,6 +279,38 @@ def _interleaved(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.stack(parts, 3).flatten(2, 3)
 
 
+class CpuFlash(Kernel):
+    """The kernel of `scaled_dot_product_attention` on the CPU."""
+
+    tile_height = 256
+
+    @staticmethod
+    def takes(problem: Problem) -> bool:
+        return _is_full_or_causal(problem)
+
+    def _options(self, q: Tensor, scale: float) -> dict[str, object]:
+        if self.takes(self.problem):
+            return {"dropout_p": 0.0, "is_causal": self.problem.right == 0, "scale": scale}
+        hidden = _hidden(self.problem, q)
+        bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return {"dropout_p": 0.0, "is_causal": False, "attn_mask": bias, "scale": scale}
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
+            *(each.transpose(1, 2) for each in (q, k, v)), **self._options(q, scale)
+        )
+        return out.transpose(1, 2), _by_token(lse)
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
+    ) -> Sequence[Tensor]:
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *(each.transpose(1, 2) for each in (grad, q, k, v, out, lse[..., 0])),
+            **self._options(q, scale),
+        )
+        return [each.transpose(1, 2) for each in grads]
+
+
 class Math(Kernel):
     """Plain operators in float32, for what no fused kernel can or may do."""
 
@@ -337,7 +369,7 @@ def allowed(q: Tensor) -> Kernels:
     a tensor with a gradient, since some GPUs have only the forward pass for large heads.
     """
     if not q.is_cuda:
-        return (Math,)
+        return (CpuFlash,) if q.dtype == torch.bfloat16 else (Math,)
     with torch.enable_grad():
         sample = q.new_empty((1, 1, 64, padded_size(q))).requires_grad_()
         best = _BACKENDS.get(torch._fused_sdp_choice(sample, sample, sample), Math)

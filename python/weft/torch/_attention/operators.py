@@ -77,7 +77,7 @@ def _attention(
             scope.check_compiled_call()
         if mask is not None:
             check_mask(plan, values_of(mask, "the mask"), window)
-        if allowed := kernels.allowed(q) if q.is_cuda or plan.uses_pytorchs_kernels else ():
+        if allowed := kernels.allowed(q) if plan.uses_pytorchs_kernels(q) else ():
             plan.forward_kernels[shape.dtype, shape.head_size] = allowed
         else:
             inputs = [_readable(tensor) for tensor in (q, k, v)]
@@ -115,7 +115,7 @@ def _attention_backward(
             raise ValueError("out, lse and grad_out must be those of the forward pass")
         inputs = [q, k, v, out.to(q), grad_out.to(q)]
         lse = lse.to(q.device, torch.float32).contiguous()
-        if q.is_cuda or plan.uses_pytorchs_kernels:
+        if plan.uses_pytorchs_kernels(q):
             allowed = plan.forward_kernels.get((shape.dtype, shape.head_size)) or kernels.allowed(q)
         else:
             allowed, grads = (), _backward_shapes(q, k, v)

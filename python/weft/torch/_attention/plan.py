@@ -15,6 +15,7 @@ from torch import Tensor
 import weft
 from weft import _core
 from weft._arguments import integer
+from weft.torch._amx import all_prefer_pytorch
 from weft.torch._attention.kernels import Kernels
 from weft.torch._tensors import all_gather_rows
 
@@ -107,7 +108,8 @@ class Plan:
         self.tokens = [_core.plan_tokens(self._handle, rank) for rank in range(group.size)]
         self.own_tokens = self.tokens[group.rank]
         self.longest_document = max(map(max, self.documents or [[self.length]]))
-        self.uses_pytorchs_kernels = False  # on the CPU too, where the tests can check that path
+        # The types that PyTorch's kernels compute on the CPU too.
+        self.pytorchs_types = {torch.bfloat16} if all_prefer_pytorch(group) else set()
         # By type and head size. A backward pass may come after the end of `with sdpa_kernel(...)`.
         self.forward_kernels: dict[tuple[int, int], Kernels] = {}
         self._workspace_in_use = threading.Lock()
@@ -121,6 +123,9 @@ class Plan:
                 "attention: keep the ContextParallel until the backward pass has run"
             )
         return _plans[number]
+
+    def uses_pytorchs_kernels(self, q: Tensor) -> bool:
+        return q.is_cuda or q.dtype in self.pytorchs_types
 
     def positions(self, rank: int) -> Tensor:
         positions = torch.empty(self.tokens[rank], dtype=torch.int64, device="cpu")

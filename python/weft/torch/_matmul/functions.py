@@ -13,7 +13,7 @@ from weft import InvalidArgumentError
 from weft._arguments import integer
 from weft.torch._c10d.dispatch import is_intercepted, refusing_undispatched
 from weft.torch._groups import AnyGroup, name_of, weft_group
-from weft.torch._matmul import operators
+from weft.torch._matmul import operators, shortcut
 from weft.torch._matmul.dtensor import Layout, has_dtensor
 from weft.torch._matmul.operands import PANEL_COLUMNS, Operands
 from weft.torch._tensors import autocast, check_no_tangent, values_of
@@ -138,6 +138,10 @@ def grouped_matmul(
     group, or one [groups, k, n]. With `split_item` 0 or 1 the result holds a tensor for each group,
     and with 2 or 3 one for all, with their rows stacked.
     """
+    if bias is None and not _is_traced():
+        y = shortcut.multiply(x, weight, group_list, split_item, group_list_type)
+        if y is not None:
+            return [y]
     try:
         given = _read(x, weight, bias, group_list, split_item, group_list_type)
         operands, layout = _for_this_rank(given)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import weft
+from weft.torch._amx import all_prefer_pytorch
 from weft.torch._groups import named, rank_and_size_in, weft_group
-from weft.torch._matmul import grouped_kernel, portable
+from weft.torch._matmul import amx, grouped_kernel, portable
 from weft.torch._matmul.operands import Operands, host_values
 from weft.torch._matmul.problems import (
     Problem,
@@ -44,10 +45,19 @@ def _new_outputs(operands: Operands, rank: int = 0, ranks: int = 1) -> list[Tens
 
 
 def _multiply(problems: Sequence[Problem]) -> None:
-    if problems and runs_in_c(problems[0].x):
-        describe(problems).run()
-    else:
+    if not problems or not runs_in_c(problems[0].x):
         portable.multiply(problems)
+    elif problems := amx.multiply(problems) if amx.applies_to(problems[0].x) else problems:
+        describe(problems).run()
+
+
+def _multiply_into(outputs: list[Tensor], operands: Operands) -> None:
+    x, packed = operands.x[0], bool(operands.packed_columns)
+    uses_amx = amx.applies_to(x) and amx.takes(max(operands.group_rows()), packed)
+    if runs_in_c(x) and not uses_amx and is_expert_layer(operands):
+        describe_expert_layer(operands, outputs[0]).run()
+    else:
+        _multiply(list_problems(operands, outputs, None))
 
 
 def _expert_weight(operands: Operands) -> Tensor | None:
@@ -65,15 +75,13 @@ def multiply(operands: Operands) -> list[Tensor]:
     if weight is not None and grouped_kernel.takes(operands.x[0], weight):
         return [grouped_kernel.multiply(operands.x[0], weight, operands.group_rows())]
     outputs = _new_outputs(operands)
-    if runs_in_c(outputs[0]) and is_expert_layer(operands):
-        describe_expert_layer(operands, outputs[0]).run()
-    else:
-        _multiply(list_problems(operands, outputs, None))
+    _multiply_into(outputs, operands)
     return outputs
 
 
 def multiply_and_sum(operands: Operands, reduction: str, group: weft.Group) -> list[Tensor]:
     scatters = reduction == "reduce_scatter"
+    has_amx, parts = all_prefer_pytorch(group), None
     with group._refusing(f"grouped_matmul_{reduction}"):
         operands = operands.converted(host_values)
         operands.check()
@@ -85,9 +93,14 @@ def multiply_and_sum(operands: Operands, reduction: str, group: weft.Group) -> l
             problems = list_problems(operands, outputs, group if scatters else None)
             description = describe(problems)
             elsewhere = None if in_c else portable.Sum(problems)
-    description.run(group, "agree" if elsewhere else reduction)
+        if has_amx and in_c and amx.applies_to(operands.x[0]):
+            parts = _new_outputs(operands) if scatters else outputs
+            _multiply_into(parts, operands._replace(bias=[]) if group.rank else operands)
+    description.run(group, "agree" if elsewhere or parts else reduction)
     if elsewhere:
         elsewhere.run(group)
+    elif parts:
+        amx.add_up(parts, outputs, group)
     return outputs
 
 

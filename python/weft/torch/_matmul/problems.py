@@ -117,22 +117,25 @@ def is_expert_layer(operands: Operands) -> bool:
     return has_one_x and operands.stacked and operands.has_one_weight() and not operands.bias
 
 
-def describe_expert_layer(operands: Operands, y: Tensor) -> Description:
-    """By arithmetic: in decoding, making a view for each group would take a tenth of the time."""
-    packed = bool(operands.packed_columns)
-    x, w = _readable(operands.x[0]), operands.weight[0]
-    w = _readable(w, packed or not any(w.stride()[1:]))
-    rows, width, k, n = operands.group_rows(), x.element_size(), x.shape[1], y.shape[1]
-    starts = list(itertools.accumulate(rows[:-1], initial=0))
+def describe_layer(x: Tensor, w: Tensor, rows: Sequence[int], y: Tensor) -> Description:
+    """By arithmetic: in decoding, making a view for each group would take a tenth of the time.
 
-    def parts(tensor: Tensor, indices: Sequence[int]) -> list[tuple[int, ...]]:
-        first, strides = tensor.data_ptr(), tensor.stride()
-        return [(first + index * strides[0] * width, *strides[-2:]) for index in indices]
-
-    matrices = zip(
-        rows, parts(x, starts), parts(w, range(len(rows))), parts(y, starts), strict=True
-    )
-    described: list[tuple[object, ...]] = [
-        (m, k, n, *each, 0, packed, b"") for m, *each in matrices
-    ]
+    `w` is [groups, k, n], or packed, or [k, n] for one group.
+    """
+    width, k, n, packed = x.element_size(), x.shape[1], y.shape[1], w.ndim == 4
+    x_at, w_at, y_at = x.data_ptr(), w.data_ptr(), y.data_ptr()
+    x_strides, w_strides, y_strides = x.stride(), w.stride(), y.stride()
+    described: list[tuple[object, ...]] = []
+    for m in rows:
+        matrices = (x_at, *x_strides), (w_at, *w_strides[-2:]), (y_at, *y_strides)
+        described.append((m, k, n, *matrices, 0, packed, b""))
+        x_at += m * x_strides[0] * width
+        w_at += w_strides[0] * width
+        y_at += m * y_strides[0] * width
     return Description(FLOAT_TYPES[x.dtype], 0, described, (x, w, y))
+
+
+def describe_expert_layer(operands: Operands, y: Tensor) -> Description:
+    w = operands.weight[0]
+    w = _readable(w, bool(operands.packed_columns) or not any(w.stride()[1:]))
+    return describe_layer(_readable(operands.x[0]), w, operands.group_rows(), y)

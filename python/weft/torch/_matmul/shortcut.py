@@ -1,0 +1,73 @@
+"""The usual call in inference: one x, one weight and one result, dense and on the CPU.
+
+Reading arguments of every form takes half as long as the product of a row by a cached weight. This
+path accepts only what the general one would, and leaves every error to it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from weft.torch._matmul import amx
+from weft.torch._matmul.problems import Problem, describe, describe_layer
+from weft.torch._tensors import FLOAT_TYPES, ORDINARY, host_buffer
+
+
+def _only(given: Any) -> Any:
+    return given[0] if type(given) is list and len(given) == 1 else given
+
+
+def _are_plain(x: Any, w: Any) -> bool:
+    """Whether C can read both in place, and PyTorch has nothing to record or to cast."""
+    return bool(
+        type(w) in ORDINARY
+        and host_buffer(x)
+        and x.ndim == 2
+        and w.ndim > 1
+        and w.dtype is x.dtype
+        and w.dtype in FLOAT_TYPES
+        and w.layout is torch.strided
+        and host_buffer(w if w.is_contiguous() else w.mT)
+        and not (torch.is_grad_enabled() and (x.requires_grad or w.requires_grad))
+        and not torch._C._is_any_autocast_enabled()
+        and forward_ad._current_level < 0
+    )
+
+
+def _rows_of(group_list: Any, counts: bool) -> list[int]:
+    """Empty for an unusual list."""
+    entries = group_list.tolist() if type(group_list) is Tensor else group_list
+    if type(entries) is not list or set(map(type, entries)) != {int}:
+        return []
+    rows = entries if counts else [b - a for a, b in itertools.pairwise([0, *entries])]
+    return rows if min(rows) >= 0 else []
+
+
+def multiply(
+    x: Any, weight: Any, group_list: Any, split_item: int, group_list_type: int
+) -> Tensor | None:
+    """None for any other call."""
+    x, w = _only(x), _only(weight)
+    if split_item not in (0, 1, 2, 3) or group_list_type not in (0, 1) or not _are_plain(x, w):
+        return None
+    (m, k), (*groups, depth, n) = x.shape, w.shape
+    if group_list is None:
+        rows, fits = [m], not groups
+    else:
+        rows = _rows_of(group_list, group_list_type == 1)
+        fits = bool(rows) and groups == [len(rows)] and sum(rows) == m and split_item >= 2
+    if not fits or depth != k:
+        return None
+    y: Tensor = x.new_empty((m, n))
+    if amx.applies_to(x) and amx.takes(max(rows), packed=False):
+        problems = map(Problem, x.split(rows), w if groups else [w], y.split(rows))
+        if others := amx.multiply(list(problems)):
+            describe(others).run()
+    else:
+        describe_layer(x, w, rows, y).run()
+    return y
