@@ -35,6 +35,7 @@ void weft_copier_copy_string(const weft_copier *copier, char *to, const char *fr
     const uintptr_t distance = ((uintptr_t)to - (uintptr_t)from) % 4096;
 
     if (distance == 0 || distance >= WEFT_CACHE_LINE) {
+        /* NOLINTNEXTLINE(portability-no-assembler) */
         __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
         return;
     }
