@@ -174,6 +174,8 @@ weft_status weft_pipeline_run(weft_rounds *rounds, const weft_pipeline *pipeline
     weft_pipeline_share(pipeline, stage_first, &self, self.chunk);
     do {
         WEFT_TRY(weft_rounds_exchange(rounds));
+        if (in_pair_buffers)
+            weft_rounds_swap(rounds);
         weft_pipeline_share(pipeline, deliver_and_stage, &self, self.chunk);
         self.skip += self.chunk;
     } while (self.skip < pipeline->longest);

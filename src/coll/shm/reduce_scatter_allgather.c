@@ -143,6 +143,7 @@ weft_status weft_reduce_scatter_allgather(weft_rounds *rounds, const weft_pipeli
     for (; self.step <= self.chunks; self.step++) {
         weft_pipeline_share(pipeline, take_step, &self, self.chunk);
         WEFT_TRY(weft_rounds_exchange(rounds));
+        weft_rounds_swap(rounds);
     }
     weft_pipeline_share(pipeline, take_step, &self, self.chunk);
     return WEFT_OK;

@@ -23,6 +23,7 @@ typedef struct weft_rounds {
     int arrived;    /* the ranks below this are known to have published it too */
     const weft_call *call;
     bool ahead;             /* this rank waits for the round before `round` */
+    bool swapped;           /* the pair buffers have been, an odd number of times */
     bool compared;          /* the call's first round, with the headers, is over */
     uint64_t allocations;   /* the calls of weft_alloc so far; the same on all ranks */
     size_t allocated_bytes; /* likewise, freed ones included */
@@ -58,6 +59,12 @@ void weft_rounds_refuse(weft_rounds *rounds, const char *refusal);
  * none: with WEFT_ERR_REFUSED, or with WEFT_DISAGREED. */
 weft_status weft_rounds_exchange(weft_rounds *rounds);
 
+/* Every two ranks swap their pair buffers. All ranks call this, after a round that succeeded. */
+static inline void weft_rounds_swap(weft_rounds *rounds)
+{
+    rounds->swapped = !rounds->swapped;
+}
+
 /* Publishes a round, but waits only for the previous one. It has no inline data. No slot becomes
  * free, so the caller subdivides the slots itself. An ordinary round must come first and last. */
 weft_status weft_rounds_run_ahead(weft_rounds *rounds);
@@ -91,12 +98,12 @@ static inline const void *weft_rounds_incoming(const weft_rounds *rounds, int ra
                                       : weft_slots_slot(&rounds->slots, rank, rounds->round);
 }
 
-/* Where `peer` wrote for this rank in the last round, and where this rank writes for `peer` in the
- * next. Reading has brought the lines into this rank's cache, so each crosses between cores
- * once. */
+/* Where `peer` wrote for this rank before the last swap, and where this rank writes for `peer`
+ * before the next. Reading has brought the lines into this rank's cache, so each crosses between
+ * cores once. */
 static inline char *weft_rounds_pair_buffer(const weft_rounds *rounds, int peer)
 {
-    return weft_slots_pair_buffer(&rounds->slots, peer, rounds->rank, rounds->round);
+    return weft_slots_pair_buffer(&rounds->slots, rounds->rank, peer, rounds->swapped);
 }
 
 /* The number of the call's elements in `bytes`. */

@@ -86,6 +86,8 @@ weft_status weft_small_run(weft_rounds *rounds, const weft_call *call, size_t by
     if (bytes > 0 && weft_participants_include(shape->senders, call, rounds->rank))
         stage(rounds, &self);
     WEFT_TRY(weft_rounds_exchange(rounds));
+    if (self.in_pair_buffers)
+        weft_rounds_swap(rounds);
     if (bytes > 0 && weft_participants_include(shape->receivers, call, rounds->rank))
         deliver(rounds, &self);
     return WEFT_OK;

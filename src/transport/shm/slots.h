@@ -50,10 +50,12 @@ static inline char *weft_slots_slot(const weft_slots *self, int rank, uint64_t r
     return self->slots + (2 * (size_t)rank + (round & 1)) * WEFT_SLOT_BYTES;
 }
 
-/* Two ranks share two pair buffers, and swap them every round. */
-static inline char *weft_slots_pair_buffer(const weft_slots *self, int from, int to, uint64_t round)
+/* Two ranks share two pair buffers. This is the one that `holder` has. */
+static inline char *weft_slots_pair_buffer(const weft_slots *self, int holder, int peer,
+                                           bool swapped)
 {
-    const size_t row = (size_t)(round & 1 ? to : from), column = (size_t)(round & 1 ? from : to);
+    const size_t row = (size_t)(swapped ? peer : holder),
+                 column = (size_t)(swapped ? holder : peer);
     return self->pair_buffers + (row * self->ranks + column) * self->pair_buffer_bytes;
 }
 
