@@ -73,7 +73,7 @@ static size_t next_chunk(const weft_shm_p2p *self, const shm_peer *peer, const w
     const size_t most = has_swap_buffer && traffic_of(peer, send) == WEFT_TWO_WAY
                             ? weft_min(self->tuning.chunk_bytes, peer->fifos.layout.swap_bytes)
                             : weft_fifo_pair_chunk(&peer->fifos);
-    return weft_min(weft_transfer_bytes(send) - send->moved, most);
+    return weft_even_chunk(weft_transfer_bytes(send) - send->moved, most);
 }
 
 static char *rest_of(const weft_transfer *transfer)

@@ -62,6 +62,48 @@ static void blocks_around_a_pair_buffer(weft_test *t)
                      false);
 }
 
+/* Only rank 0's call uses the pair buffers, and all ranks must still agree on who holds which. */
+static void a_mismatch_swaps_no_pair_buffer(weft_test *t)
+{
+    static _Thread_local int32_t src[3 * 100], dst[3 * 100];
+    const size_t count = (size_t)t->size * (t->rank == 0 ? 100 : 1);
+
+    CHECK_EQ(weft_all_to_all(t->group, (weft_buffer){src, count, WEFT_INT32},
+                             (weft_buffer){dst, count, WEFT_INT32}, NULL),
+             WEFT_ERR_MISMATCH);
+    case_run((test_case){t->group, CASE_ALL_TO_ALL, WEFT_INT32, WEFT_SUM, 100}, false);
+}
+
+/* Rank 1 reads nothing until the small send is done. */
+static void large_eager_sends_leave_room_for_a_small_one(weft_test *t)
+{
+    enum { BATCHES = 6, BYTES = 100000 };
+    char *sent = memset(test_alloc(BYTES), 1 + t->rank, BYTES);
+    char *received = test_alloc((size_t)BATCHES * BYTES);
+    weft_work *works[BATCHES];
+    int32_t small[1000] = {[999] = 7 - t->rank};
+
+    if (t->rank == 1)
+        test_barrier(t, 2);
+    for (size_t i = 0; i < BATCHES; i++)
+        CHECK_OK(weft_batch_send_recv(
+            t->group,
+            (weft_p2p_op[]){{WEFT_SEND, {sent, BYTES, WEFT_BYTES}, 1 - t->rank},
+                            {WEFT_RECV, {received + i * BYTES, BYTES, WEFT_BYTES}, 1 - t->rank}},
+            2, &works[i]));
+    CHECK_OK((t->rank == 0 ? weft_send : weft_recv)(t->group, BUFFER(small, WEFT_INT32),
+                                                    1 - t->rank, 1, NULL));
+    if (t->rank == 0)
+        test_barrier(t, 2);
+    for (size_t i = 0; i < BATCHES; i++)
+        test_complete(works[i]);
+    CHECK_EQ(small[999], 7);
+    for (size_t i = 0; i < (size_t)BATCHES * BYTES; i++)
+        CHECK_EQ(received[i], 2 - t->rank);
+    free(sent);
+    free(received);
+}
+
 /* From within a cell to several rings, the same on both ranks. */
 static size_t random_size(uint64_t *state)
 {
@@ -184,7 +226,7 @@ int main(void)
 {
     static const size_t caches[] = {64 << 10, 1 << 30};
 
-    for (size_t setup = 0; setup < (TEST_SANITIZED ? 2 : 4); setup++) {
+    for (size_t setup = 0; setup < (test_is_full() ? 4 : TEST_SANITIZED ? 2 : 3); setup++) {
         const size_t i = setup % 2;
 
         cache_bytes = caches[i];
@@ -197,6 +239,9 @@ int main(void)
         if (!TEST_SANITIZED || i == 0)
             RUN(sums_of_many_chunks, 3 + (int)i, .full = test_is_reduced());
     }
+    RUN(a_mismatch_swaps_no_pair_buffer, 2);
+    RUN(a_mismatch_swaps_no_pair_buffer, 3);
+    RUN(large_eager_sends_leave_room_for_a_small_one, 2);
     RUN(a_sender_follows_the_faster_way, 1, .no_group = true);
     RUN(string_copies_at_any_distance, 1, .no_group = true);
     RUN(ticks_tell_the_time, 1, .no_group = true);

@@ -2,6 +2,11 @@
  * weft_alloc's buffers. */
 #include "coll/shm/algorithms.h"
 
+#include <math.h>
+
+/* A round and the start of a copy from a distant core take about as long as copying this much. */
+enum { ROUND_COST_BYTES = 48 << 10 };
+
 typedef struct copy_loop {
     weft_rounds *rounds;
     const weft_pipeline *pipeline;
@@ -140,16 +145,18 @@ static void deliver_and_stage(void *context, size_t member, weft_span slice)
         weft_streaming_fence();
 }
 
+/* A one-way reader idles during the first chunk, and each further chunk costs a round. The two
+ * balance at the geometric mean of the block and a round's cost. */
 size_t weft_pipeline_chunk(const weft_rounds *rounds, const weft_pipeline *pipeline, size_t bytes,
                            size_t buffers)
 {
-    const size_t total = weft_min(rounds->tuning.chunk_bytes * pipeline->threads, WEFT_SLOT_BYTES);
-    const size_t most =
-        weft_max(total / buffers / WEFT_CACHE_LINE * WEFT_CACHE_LINE, WEFT_MIN_PAIR_BUFFER_BYTES);
+    size_t most =
+        weft_min(rounds->tuning.chunk_bytes * pipeline->threads, WEFT_SLOT_BYTES) / buffers;
 
-    if (bytes <= most)
-        return bytes;
-    return weft_round_up(weft_divide_up(bytes, weft_divide_up(bytes, most)), WEFT_CACHE_LINE);
+    if (!pipeline->mutual && !rounds->tuning.is_oversubscribed)
+        most = weft_min(most, (size_t)sqrt((double)bytes * ROUND_COST_BYTES) * pipeline->threads);
+    return weft_even_chunk(bytes,
+                           weft_max(most - most % WEFT_CACHE_LINE, WEFT_MIN_PAIR_BUFFER_BYTES));
 }
 
 weft_status weft_pipeline_run(weft_rounds *rounds, const weft_pipeline *pipeline)

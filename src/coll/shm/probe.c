@@ -287,12 +287,13 @@ weft_status weft_probe_run(weft_rounds *rounds, weft_switch one_copy, bool is_ov
 
     struct {
         weft_tuning tuning;
-        bool forces_one_copy, is_oversubscribed;
-    } agreed = {tuning, one_copy == WEFT_SWITCH_ON, is_oversubscribed};
+        bool forces_one_copy;
+    } agreed = {tuning, one_copy == WEFT_SWITCH_ON};
+    agreed.tuning.is_oversubscribed = is_oversubscribed;
     WEFT_TRY(share(rounds, &opening, &agreed, sizeof agreed));
     weft_probe_remember(&agreed.tuning);
 
-    if (agreed.is_oversubscribed)
+    if (agreed.tuning.is_oversubscribed)
         agreed.tuning.chunk_bytes = OVERSUBSCRIBED_CHUNK_BYTES;
     for (int traffic = 0; agreed.forces_one_copy && traffic < WEFT_TRAFFIC_KINDS; traffic++)
         agreed.tuning.one_copy_bytes[traffic] = sizes_around(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES);
