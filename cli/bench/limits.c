@@ -180,7 +180,7 @@ __attribute__((target("avx512f,avx512bf16"))) static weft_status multiply_add_pa
             sums[i] = _mm512_dpbf16_ps(sums[i], factor, factor);
     for (int i = 1; i < 2 * CHAINS; i++)
         sums[0] += sums[i];
-    *(float *)context = sums[0][0] > 0;
+    *(float *)context = sums[0][0] / sums[0][1]; /* 1 again */
     return WEFT_OK;
 }
 #endif
