@@ -101,7 +101,7 @@ static bool is_stale(const weft_fragments *self, const weft_fragment_header *hea
 static bool has_receive(const weft_fragment_header *header)
 {
     return header->kind == WEFT_MESSAGE_CTS || header->kind == WEFT_MESSAGE_DATA ||
-           header->kind == WEFT_MESSAGE_COLLECTIVE;
+           header->kind == WEFT_MESSAGE_FIN || header->kind == WEFT_MESSAGE_COLLECTIVE;
 }
 
 static void on_arrival(void *argument, const void *raw, void *data, size_t bytes, bool is_rndv)

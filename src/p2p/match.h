@@ -24,7 +24,7 @@ typedef enum weft_message_kind {
     WEFT_MESSAGE_RTS,       /* in shared memory, the payload may be the data's address */
     WEFT_MESSAGE_DATA,      /* of a rendezvous */
     WEFT_MESSAGE_CTS,       /* the answer to an RTS */
-    WEFT_MESSAGE_FIN,       /* shared memory only: the receiver has read the data, or rejects it */
+    WEFT_MESSAGE_FIN,       /* the receiver has the data, or rejects it */
     WEFT_MESSAGE_CREDIT,    /* network only */
     WEFT_MESSAGE_COLLECTIVE /* network only: a fragment of a collective */
 } weft_message_kind;

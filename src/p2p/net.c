@@ -24,7 +24,7 @@ typedef struct request {
     char *data;            /* NULL: the data is discarded */
     size_t bytes, started; /* of the data */
     int unfinished;        /* fragments */
-    weft_fragment envelope, cts, in_flight[FRAGMENTS_IN_FLIGHT];
+    weft_fragment envelope, cts, fin, in_flight[FRAGMENTS_IN_FLIGHT];
 } request;
 
 static void on_fragment_done(weft_fragment *fragment);
@@ -73,18 +73,29 @@ static void post_cts(request *self, weft_p2p_kind direction, char *data, size_t 
                          .direction = direction});
 }
 
+/* Sends or awaits the FIN, so that a completed send has been received, and survives its sender. */
+static void post_fin(request *self, weft_p2p_kind direction)
+{
+    post(self, &self->fin,
+         (weft_fragment){.header = {.kind = WEFT_MESSAGE_FIN, .id = self->transfer->rndv_id},
+                         .direction = direction,
+                         .may_fail = direction == WEFT_SEND});
+}
+
 /* After a failure the transfer stays unfinished, until the loss of its peer breaks the group. */
 static void on_fragment_done(weft_fragment *fragment)
 {
     request *self = fragment->context;
 
-    if (fragment->state == WEFT_FAILED)
+    if (fragment->state == WEFT_FAILED && !fragment->may_fail)
         return;
     self->transfer->batch->idle_since = 0;
     if (fragment->header.kind == WEFT_MESSAGE_DATA)
         post_next_data(self, fragment);
     else if (fragment == &self->cts && fragment->direction == WEFT_RECV)
         start_data(self);
+    if (self->unfinished == 1 && self->transfer->op.kind == WEFT_RECV && fragment != &self->fin)
+        post_fin(self, WEFT_SEND);
     if (--self->unfinished > 0)
         return;
     weft_list_remove(&self->owner->requests, &self->link);
@@ -136,8 +147,10 @@ WEFT_SLOW_PATH void weft_net_p2p_send(weft_net_p2p *self, weft_transfer *send)
     }
     send->rndv_id = envelope.header.part;
     post(sending, &sending->envelope, envelope);
-    if (envelope.header.kind == WEFT_MESSAGE_RTS)
+    if (envelope.header.kind == WEFT_MESSAGE_RTS) {
         post_cts(sending, WEFT_RECV, op->buffer.data, bytes);
+        post_fin(sending, WEFT_RECV);
+    }
 }
 
 static void return_credits(weft_net_p2p *self, int sender, size_t bytes)

@@ -91,6 +91,18 @@ static void a_larger_send_waits_for_its_receive(weft_test *t)
     free(data.data);
 }
 
+static void a_larger_send_survives_its_sender(weft_test *t)
+{
+    enum { BYTES = 3 << 20 };
+
+    if (t->rank == 1) {
+        receive_filled(t, BYTES, 0, 0, 1);
+        return;
+    }
+    send_filled(t, BYTES, 1, 0, 1);
+    test_die(t);
+}
+
 static void a_wrong_receive_discards_every_frame(weft_test *t)
 {
     const weft_buffer wrong = filled(EAGER_BYTES / 2, 9);
@@ -194,6 +206,7 @@ int main(void)
     RUN(a_sender_may_leave_before_its_receiver_starts, 3, .hosts = "001");
     RUN(both_ranks_send_first, 3, .hosts = "001");
     RUN(a_larger_send_waits_for_its_receive, 3, .hosts = "001");
+    RUN(a_larger_send_survives_its_sender, 2, .hosts = "01", .processes = true);
     RUN(a_wrong_receive_discards_every_frame, 3, .hosts = "001");
     RUN(a_busy_sender_does_not_starve_a_local_one, 4, .parameter = 1, .hosts = "0001");
     RUN(a_busy_sender_does_not_starve_a_local_one, 4, .parameter = 3, .hosts = "0001");
