@@ -318,7 +318,7 @@ def test_the_shortcut_takes_only_plain_calls(_rank, kernels):
         ((x, w[0]), [one], True),
         (([x], [w[0].T.contiguous().T]), [one], True),
         ((x, w, None, [1, 0, 5], 3, 1), [each], True),
-        ((x, w.mT.contiguous().mT, None, torch.tensor([1, 1, 6]), 2), [each], True),
+        ((x, w.mT.contiguous().mT, None, torch.tensor([1, 1, 6]), 3), [each], True),
         ((x, w, None, [1, 1, 6], 1), each.split([1, 0, 5]), False),
         ((x, w[:1]), [one], False),
         ((x[None], w[0]), [one[None]], False),

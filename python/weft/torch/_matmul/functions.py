@@ -138,12 +138,11 @@ def grouped_matmul(
     group, or one [groups, k, n]. With `split_item` 0 or 1 the result holds a tensor for each group,
     and with 2 or 3 one for all, with their rows stacked.
     """
-    if bias is None and not _is_traced():
-        y = shortcut.multiply(x, weight, group_list, split_item, group_list_type)
-        if y is not None:
-            return [y]
+    arguments = x, weight, bias, group_list, split_item, group_list_type
+    if not _is_traced() and (layer := shortcut.read(*arguments)):
+        return [shortcut.multiply(*layer)]
     try:
-        given = _read(x, weight, bias, group_list, split_item, group_list_type)
+        given = _read(*arguments)
         operands, layout = _for_this_rank(given)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"grouped_matmul: {error}") from None
@@ -173,6 +172,11 @@ def _fused(reduction: str, group: AnyGroup, *arguments: Any) -> list[Tensor]:
         return outputs if layout is None else layout.results(outputs)
 
     ranks, name = weft_group(group), f"grouped_matmul_{reduction}"
+    if reduction == "all_reduce" and not is_intercepted():
+        with ranks._refusing(name):
+            layer = shortcut.read(*arguments)
+        if layer and (y := shortcut.multiply_and_all_reduce(layer, ranks)) is not None:
+            return [y]
     with ranks._refusing(name):
         operands, layout = _for_this_rank(_read_strictly(*arguments), reduction, group)
         if any(tensor.is_meta for tensor in operands.tensors()):

@@ -7,15 +7,19 @@ path accepts only what the general one would, and leaves every error to it.
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+import weft
+from weft.torch._amx import all_prefer_pytorch
 from weft.torch._matmul import amx
 from weft.torch._matmul.problems import Problem, describe, describe_layer
 from weft.torch._tensors import FLOAT_TYPES, ORDINARY, host_buffer
+
+Layer: TypeAlias = tuple[Tensor, Tensor, list[int], Tensor]  # x, w, the groups' rows and y
 
 
 def _only(given: Any) -> Any:
@@ -48,26 +52,36 @@ def _rows_of(group_list: Any, counts: bool) -> list[int]:
     return rows if min(rows) >= 0 else []
 
 
-def multiply(
-    x: Any, weight: Any, group_list: Any, split_item: int, group_list_type: int
-) -> Tensor | None:
-    """None for any other call."""
+def read(
+    x: Any, weight: Any, bias: Any, group_list: Any, split_item: int, group_list_type: int
+) -> Layer | None:
+    """With a new y. None for any other call."""
     x, w = _only(x), _only(weight)
-    if split_item not in (0, 1, 2, 3) or group_list_type not in (0, 1) or not _are_plain(x, w):
+    if bias is not None or group_list_type not in (0, 1) or not _are_plain(x, w):
         return None
     (m, k), (*groups, depth, n) = x.shape, w.shape
     if group_list is None:
-        rows, fits = [m], not groups
+        rows, fits = [m], split_item in (0, 2) and not groups
     else:
         rows = _rows_of(group_list, group_list_type == 1)
-        fits = bool(rows) and groups == [len(rows)] and sum(rows) == m and split_item >= 2
-    if not fits or depth != k:
-        return None
-    y: Tensor = x.new_empty((m, n))
+        fits = split_item == 3 and bool(rows) and groups == [len(rows)] and sum(rows) == m
+    return (x, w, rows, x.new_empty(m, n)) if fits and depth == k else None
+
+
+def multiply(x: Tensor, w: Tensor, rows: list[int], y: Tensor) -> Tensor:
     if amx.applies_to(x) and amx.takes(max(rows), packed=False):
-        problems = map(Problem, x.split(rows), w if groups else [w], y.split(rows))
+        problems = map(Problem, x.split(rows), w if w.ndim == 3 else [w], y.split(rows))
         if others := amx.multiply(list(problems)):
             describe(others).run()
     else:
         describe_layer(x, w, rows, y).run()
+    return y
+
+
+def multiply_and_all_reduce(layer: Layer, group: weft.Group) -> Tensor | None:
+    """None if the general path must sum PyTorch's products."""
+    x, _, _, y = layer
+    if all_prefer_pytorch(group) and amx.applies_to(x):
+        return None
+    describe_layer(*layer).run(group, "all_reduce")
     return y
