@@ -3,6 +3,7 @@
  * Each patch of w is read once, into the first-level cache, and all strips of x pass over it.
  * Meanwhile the next part of w is prefetched at an even pace, so that memory is never idle. A sum
  * adds its terms in the order of matmul.c, and so has the same bits. */
+#include "kernel/matmul_epilogue.h"
 #include "kernel/matmul_steps.h"
 
 enum {
@@ -170,6 +171,18 @@ __attribute__((noinline)) static void multiply_copied(weft_dtype dtype, block *b
         multiply_any_rows(WEFT_FLOAT32, b, false, rows);
 }
 
+/* Meanwhile the inputs arrive for one row of a deferred epilogue. */
+WEFT_INLINE void multiply_strip(const weft_product_tile *tile, block *b, bool copies, size_t rows)
+{
+    const epilogue_rows pending = take_rows(tile->deferred, 1, WEFT_STEP_COLUMNS);
+
+    for (size_t column = 0; column < pending.columns; column += EPILOGUE_STEP)
+        prefetch_panel(&pending, 1, column);
+    (copies ? multiply_copying : multiply_copied)(tile->gemm->dtype, b, rows);
+    for (size_t column = 0; column < pending.columns; column += EPILOGUE_STEP)
+        WITH_CONSTANT_TYPE(store_panel, pending.dtype, &pending, 1, column);
+}
+
 /* A rectangle of w. */
 typedef struct area {
     weft_span depth, columns;
@@ -220,7 +233,7 @@ static void multiply_patch(job *self, weft_span depth, size_t first_column)
         for (size_t i = 0; i < self->strips; i++) {
             const size_t rows = self->short_rows + (i < self->long_strips);
 
-            (is_vectors && i == 0 ? multiply_copying : multiply_copied)(gemm->dtype, b, rows);
+            multiply_strip(tile, b, is_vectors && i == 0, rows);
             b->x += rows * b->x_stride;
             b->sums += rows * SUMS_STRIDE;
             b->result += rows * b->result_stride;
