@@ -20,7 +20,7 @@ from weft.torch import (
     grouped_matmul_reduce_scatter,
     pack_weight,
 )
-from weft.torch._matmul import operators, portable
+from weft.torch._matmul import operators, portable, shortcut
 
 ROWS = [3, 0, 41, 1, 14]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -32,6 +32,7 @@ both_paths = pytest.mark.parametrize("path", ["c", "portable"])
 def take(path):
     if path == "portable":
         operators.runs_in_c = lambda _: False
+        shortcut.read = lambda *_: None
         portable.CHUNK_FLOATS = 500
 
 
