@@ -8,13 +8,14 @@
 
 enum {
     PATCH_WORDS = 64,
+    /* With enough registers, a block of half the width takes two strips at once. */
+    TALL_ROWS = BLOCK_VECTORS > 2 ? 2 * BLOCK_ROWS : BLOCK_ROWS,
     PANEL_STRIDE = PATCH_WORDS * WEFT_PANEL_COLUMNS,
     SUMS_STRIDE = WEFT_STEP_COLUMNS + WEFT_PANEL_COLUMNS,
     /* Memory delivers a few streams side by side faster than one. */
     STREAMS = 4,
     PART_COLUMNS = STREAMS * WEFT_PANEL_COLUMNS,
-    /* Where a copy of a step's x and its sums lie in the scratch memory's panels, after the patch.
-     */
+    /* The scratch memory's panels hold the patch, then a copy of x, then the step's sums. */
     X_START = PATCH_WORDS * PATCH_COLUMNS,
     SUMS_START = X_START + WEFT_FEW_ROWS * WEFT_SLAB_STRIDE,
 };
@@ -80,26 +81,31 @@ typedef struct block {
     pacer ahead;
 } block;
 
-WEFT_INLINE void add_products(vec sums[BLOCK_ROWS][BLOCK_VECTORS], const float *x, size_t stride,
+WEFT_INLINE size_t vectors_for(size_t rows)
+{
+    return rows > BLOCK_ROWS ? BLOCK_VECTORS / 2 : BLOCK_VECTORS;
+}
+
+WEFT_INLINE void add_products(vec sums[TALL_ROWS][BLOCK_VECTORS], const float *x, size_t stride,
                               const vec words[BLOCK_VECTORS], bool pairs, size_t rows)
 {
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (size_t i = 0; i < rows; i++, x += stride) {
         const vec factor = pairs ? vec_splat_pair(x) : vec_splat(*x);
 #pragma GCC unroll 4
-        for (size_t j = 0; j < BLOCK_VECTORS; j++)
+        for (size_t j = 0; j < vectors_for(rows); j++)
             sums[i][j] = pairs ? vec_add_pair_products(sums[i][j], factor, words[j])
                                : sums[i][j] + factor * words[j];
     }
 }
 
-WEFT_INLINE void store_sums(float *to, size_t stride, vec sums[BLOCK_ROWS][BLOCK_VECTORS],
-                            bool adds, size_t rows)
+WEFT_INLINE void store_sums(float *to, size_t stride, vec sums[TALL_ROWS][BLOCK_VECTORS], bool adds,
+                            size_t rows)
 {
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (size_t i = 0; i < rows; i++, to += stride)
 #pragma GCC unroll 4
-        for (size_t j = 0; j < BLOCK_VECTORS; j++)
+        for (size_t j = 0; j < vectors_for(rows); j++)
             vec_store(to + j * LANES, adds ? vec_load(to + j * LANES) + sums[i][j] : sums[i][j]);
 }
 
@@ -112,21 +118,21 @@ WEFT_INLINE void multiply_rows(weft_dtype dtype, block *b, bool copies, size_t r
     const size_t x_stride = b->x_stride;
     const char *w = b->w;
     float *patch = b->patch;
-    const bool is_shared = b->is_shared;
+    const bool is_shared = b->is_shared && rows <= BLOCK_ROWS;
     pacer ahead = b->ahead;
-    vec sums[BLOCK_ROWS][BLOCK_VECTORS];
+    vec sums[TALL_ROWS][BLOCK_VECTORS];
 
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (size_t i = 0; i < rows; i++)
 #pragma GCC unroll 4
-        for (size_t j = 0; j < BLOCK_VECTORS; j++)
+        for (size_t j = 0; j < vectors_for(rows); j++)
             sums[i][j] = b->starts ? (vec){0} : vec_load(b->sums + i * SUMS_STRIDE + j * LANES);
     do {
         vec words[BLOCK_VECTORS];
 
         pace(&ahead);
 #pragma GCC unroll 4
-        for (size_t j = 0, column = 0; j < BLOCK_VECTORS; j++, column += LANES) {
+        for (size_t j = 0, column = 0; j < vectors_for(rows); j++, column += LANES) {
             float *copy = patch + panel_offset(column, PANEL_STRIDE);
 
             words[j] = copies
@@ -152,10 +158,23 @@ WEFT_INLINE void multiply_rows(weft_dtype dtype, block *b, bool copies, size_t r
 /* Each number of rows gets its own loop. */
 WEFT_INLINE void multiply_any_rows(weft_dtype dtype, block *b, bool copies, size_t rows)
 {
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (size_t constant = BLOCK_ROWS; constant > 0; constant--)
         if (rows == constant)
             multiply_rows(dtype, b, copies, constant);
+}
+
+WEFT_INLINE void multiply_tall_rows(weft_dtype dtype, block *b, size_t rows)
+{
+#pragma GCC unroll 6
+    for (size_t constant = TALL_ROWS; constant > BLOCK_ROWS; constant--)
+        if (rows == constant && !takes_pairs(dtype))
+            multiply_rows(dtype, b, true, constant);
+}
+
+__attribute__((noinline)) static void multiply_tall(weft_dtype dtype, block *b, size_t rows)
+{
+    WITH_CONSTANT_TYPE(multiply_tall_rows, dtype, b, rows);
 }
 
 __attribute__((noinline)) static void multiply_copying(weft_dtype dtype, block *b, size_t rows)
@@ -178,7 +197,10 @@ WEFT_INLINE void multiply_strip(const weft_product_tile *tile, block *b, bool co
 
     for (size_t column = 0; column < pending.columns; column += EPILOGUE_STEP)
         prefetch_panel(&pending, 1, column);
-    (copies ? multiply_copying : multiply_copied)(tile->gemm->dtype, b, rows);
+    if (rows > BLOCK_ROWS)
+        multiply_tall(tile->gemm->dtype, b, rows);
+    else
+        (copies ? multiply_copying : multiply_copied)(tile->gemm->dtype, b, rows);
     for (size_t column = 0; column < pending.columns; column += EPILOGUE_STEP)
         WITH_CONSTANT_TYPE(store_panel, pending.dtype, &pending, 1, column);
 }
@@ -214,6 +236,11 @@ static void multiply_patch(job *self, weft_span depth, size_t first_column)
     const weft_product_tile *tile = self->tile;
     const weft_gemm_args *gemm = tile->gemm;
     const bool is_vectors = has_dense_rows(gemm) && depth.count % depth_per_word(gemm->dtype) == 0;
+    /* A second strip would multiply while no w arrives. Pairs are so fast that it hardly matters.
+     */
+    const bool is_tall = is_vectors && self->strips > 1 && tile->rows.count <= TALL_ROWS &&
+                         !takes_pairs(gemm->dtype);
+    const size_t strips = is_tall ? 1 : self->strips, width = BLOCK_COLUMNS / (is_tall ? 2 : 1);
     block *b = &self->block;
 
     if (!is_vectors)
@@ -222,7 +249,7 @@ static void multiply_patch(job *self, weft_span depth, size_t first_column)
     b->words = words_in(gemm->dtype, depth.count);
     b->starts = depth.start == self->step.start;
     b->ends = end_of(depth) == end_of(self->step);
-    for (size_t column = 0; column < PATCH_COLUMNS; column += BLOCK_COLUMNS) {
+    for (size_t column = 0; column < PATCH_COLUMNS; column += width) {
         const size_t in_tile = first_column - tile->columns.start + column;
 
         b->x = self->x + words_in(gemm->dtype, depth.start - self->step.start);
@@ -230,8 +257,9 @@ static void multiply_patch(job *self, weft_span depth, size_t first_column)
         b->patch = self->scratch + column;
         b->sums = self->scratch + SUMS_START + (runs_across(gemm) ? in_tile : column);
         b->result = tile->sums + in_tile;
-        for (size_t i = 0; i < self->strips; i++) {
-            const size_t rows = self->short_rows + (i < self->long_strips);
+        for (size_t i = 0; i < strips; i++) {
+            const size_t rows =
+                is_tall ? tile->rows.count : self->short_rows + (i < self->long_strips);
 
             multiply_strip(tile, b, is_vectors && i == 0, rows);
             b->x += rows * b->x_stride;

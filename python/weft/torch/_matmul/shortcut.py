@@ -1,7 +1,7 @@
 """The usual call in inference: one x, one weight and one result, dense and on the CPU.
 
-Reading arguments of every form takes half as long as the product of a row by a cached weight. This
-path accepts only what the general one would, and leaves every error to it.
+Reading arguments of every form takes a third as long as the product of a row by a cached weight.
+This path accepts only what the general one would, and leaves every error to it.
 """
 
 from __future__ import annotations
