@@ -117,8 +117,8 @@ static void show_machine(void)
 
     cli_cores_find(&cores);
     weft_text_add(&cpus,
-                  "%d, with %d hardware threads; more ranks than that will work, more slowly",
-                  cores.core_count, cores.cpu_count);
+                  "%d, with %d hardware thread%s; more ranks than that will work, more slowly",
+                  cores.core_count, cores.cpu_count, cores.cpu_count == 1 ? "" : "s");
     doctor_show("cores", cpus.chars);
     if (isfinite(weft_quota_cpus())) {
         weft_text_add(&quota, "%g CPUs, by this process's cgroup", weft_quota_cpus());

@@ -15,7 +15,8 @@ static void show_staging(const weft_tuning *tuning)
     const weft_copier copier = weft_copier_for(NULL, tuning, 2);
     weft_text text = {""};
 
-    weft_text_add(&text, "chunks of %zu KiB, by %s; ", tuning->chunk_bytes >> 10,
+    weft_text_add(&text, "chunks of %zu KiB%s, by %s; ", tuning->chunk_bytes >> 10,
+                  tuning->is_oversubscribed ? " (longer here, since the ranks share a core)" : "",
                   tuning->uses_string_copy ? "rep movsb" : "vector stores");
     if (tuning->uses_non_temporal)
         weft_text_add(&text, "non-temporal stores above %.3g MiB on 2 ranks",

@@ -73,6 +73,10 @@ typedef struct host_tensor {
  * only an exception such as KeyboardInterrupt set. */
 bool read_tensor(PyObject *tensor, host_tensor *out);
 
+/* A new list of the tensors' storages, or None for None. A call in flight must hold these, since
+ * `tensor.data = other` frees a tensor's memory. */
+PyObject *storages_of(PyObject *tensors);
+
 extern PyMethodDef group_methods[], call_methods[], stream_methods[], attention_methods[];
 extern PyMethodDef recompute_methods[], matmul_methods[], heap_methods[], runtime_methods[];
 extern PyMethodDef tensor_methods[], tensor_call_methods[];

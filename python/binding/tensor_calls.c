@@ -1,6 +1,6 @@
 /* Calls on tensors, in the forms of torch.distributed. Each returns NotImplemented, having done
  * nothing, unless read_tensor takes all its tensors and they fit together. Otherwise it returns a
- * handle if it was given something to keep alive, and blocks if not. */
+ * handle if `kept` is a tuple of its tensors, and blocks if that is None. */
 #include "calls.h"
 
 static PyObject *decline(void)
@@ -51,31 +51,43 @@ static bool is_rank(const handle *group, int rank)
     return rank >= 0 && rank < weft_group_size(group->pointer);
 }
 
-static PyObject *run(handle *group, const call *c, PyObject *keep)
+/* Takes over `keep`. */
+static PyObject *finish(handle *group, weft_status status, weft_work *work, PyObject *keep)
 {
+    PyObject *result = call_end(group, status) ? work_new(work, keep) : NULL;
+
+    Py_DECREF(keep);
+    return result;
+}
+
+static PyObject *run(handle *group, const call *c, PyObject *kept)
+{
+    PyObject *keep = storages_of(kept);
     weft_work *work = NULL;
 
+    if (!keep)
+        return NULL;
     call_begin(group);
     const weft_status status = dispatch(group->pointer, c, keep != Py_None ? &work : NULL);
-    return call_end(group, status) ? work_new(work, keep) : NULL;
+    return finish(group, status, work, keep);
 }
 
 static PyObject *tensor_collective(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *output, *input, *keep;
+    PyObject *output, *input, *kept;
     host_tensor src, dst;
     call c = {0};
     handle *group;
 
     if (!PyArg_ParseTuple(args, "O&O&OOiiO", to_handle, &group, to_kind, &c.kind, &output, &input,
-                          &c.op, &c.root, &keep))
+                          &c.op, &c.root, &kept))
         return NULL;
     if (!is_rank(group, c.root) || !read_tensor(input, &src) ||
         (output != input && !read_tensor(output, &dst)))
         return decline();
     c.src = src.buffer;
     c.dst = output != input ? dst.buffer : src.buffer;
-    return run(group, &c, keep);
+    return run(group, &c, kept);
 }
 
 /* ---- Gathering into a list, and scattering from one */
@@ -112,13 +124,13 @@ static weft_status dispatch_list(weft_group *group, const call *c, const weft_bu
 static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_buffer blocks[WEFT_MAX_RANKS];
-    PyObject *own, *lists, *keep;
+    PyObject *own, *lists, *kept;
     weft_work *work = NULL;
     call c = {0};
     handle *group;
 
     if (!PyArg_ParseTuple(args, "O&O&OOiiO", to_handle, &group, to_kind, &c.kind, &own, &lists,
-                          &c.op, &c.root, &keep))
+                          &c.op, &c.root, &kept))
         return NULL;
     const bool has_list =
         (c.kind != GATHER && c.kind != SCATTER) || c.root == weft_group_rank(group->pointer);
@@ -128,10 +140,13 @@ static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
         !are_separate_blocks(c.src, blocks, count))
         return decline();
     c.count = (size_t)count;
+    PyObject *keep = storages_of(kept);
+    if (!keep)
+        return NULL;
     call_begin(group);
     const weft_status status =
         dispatch_list(group->pointer, &c, blocks, keep != Py_None ? &work : NULL);
-    return call_end(group, status) ? work_new(work, keep) : NULL;
+    return finish(group, status, work, keep);
 }
 
 /* ---- All-to-all, always with counts: one rank may pass splits where another's are even */
@@ -161,13 +176,13 @@ static bool read_splits(PyObject *splits, host_tensor tensor, int ranks, int64_t
 
 static PyObject *tensor_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *output, *input, *output_splits, *input_splits, *keep;
+    PyObject *output, *input, *output_splits, *input_splits, *kept;
     int64_t counts[2 * WEFT_MAX_RANKS];
     host_tensor src, dst;
     handle *group;
 
     if (!PyArg_ParseTuple(args, "O&OOOOO", to_handle, &group, &output, &input, &output_splits,
-                          &input_splits, &keep))
+                          &input_splits, &kept))
         return NULL;
     const int ranks = weft_group_size(group->pointer);
     if (!read_tensor(input, &src) || !read_tensor(output, &dst) ||
@@ -176,17 +191,17 @@ static PyObject *tensor_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
         return decline();
     const call c = {ALL_TO_ALL_V, src.buffer, dst.buffer, .counts = counts,
                     .count = 2 * (size_t)ranks};
-    return run(group, &c, keep);
+    return run(group, &c, kept);
 }
 
 static PyObject *list_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_buffer src[WEFT_MAX_RANKS], dst[WEFT_MAX_RANKS];
-    PyObject *outputs, *inputs, *keep;
+    PyObject *outputs, *inputs, *kept;
     weft_work *work = NULL;
     handle *group;
 
-    if (!PyArg_ParseTuple(args, "O&OOO", to_handle, &group, &outputs, &inputs, &keep))
+    if (!PyArg_ParseTuple(args, "O&OOO", to_handle, &group, &outputs, &inputs, &kept))
         return NULL;
     const int ranks = weft_group_size(group->pointer);
     if (!read_list(inputs, ranks, src) || !read_list(outputs, ranks, dst))
@@ -195,10 +210,13 @@ static PyObject *list_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
         if (src[i].dtype != src->dtype || dst[i].dtype != src->dtype ||
             overlaps_any(dst[i], src, ranks) || overlaps_any(dst[i], dst, i))
             return decline();
+    PyObject *keep = storages_of(kept);
+    if (!keep)
+        return NULL;
     call_begin(group);
     const weft_status status = weft_all_to_all_list(group->pointer, src, dst, (size_t)ranks,
                                                     keep != Py_None ? &work : NULL);
-    return call_end(group, status) ? work_new(work, keep) : NULL;
+    return finish(group, status, work, keep);
 }
 
 /* ---- Sends and receives */
@@ -227,13 +245,13 @@ static PyObject *tensor_transfer(PyObject *Py_UNUSED(module), PyObject *args)
     if ((given_peer != Py_None && !read_int(given_peer, &peer)) || !read_int(given_tag, &tag) ||
         !read_list(tensors, 1, &data))
         return decline();
-    PyObject *keep = Py_NewRef(PyList_GetItem(tensors, 0));
+    PyObject *keep = storages_of(tensors);
+    if (!keep)
+        return NULL;
     call_begin(group);
     const weft_status status =
         (receives ? weft_recv : weft_send)(group->pointer, data, peer, tag, &work);
-    PyObject *result = call_end(group, status) ? work_new(work, keep) : NULL;
-    Py_DECREF(keep);
-    return result;
+    return finish(group, status, work, keep);
 }
 
 PyMethodDef tensor_call_methods[] = {

@@ -24,7 +24,7 @@ typedef struct dlpack_api {
 #define MAX_STORAGE_OFFSET (UINT64_C(1) << 44)
 
 static const dlpack_api *api;
-static PyObject *classes, *dtypes, *dtype_name, *is_neg_name, *storage_offset_name;
+static PyObject *classes, *dtypes, *dtype_name, *is_neg_name, *storage_name, *storage_offset_name;
 
 /* Takes the framework's capsule, its set of ordinary classes, and a dict from its types to C's. */
 static PyObject *use_tensors(PyObject *Py_UNUSED(module), PyObject *args)
@@ -37,6 +37,7 @@ static PyObject *use_tensors(PyObject *Py_UNUSED(module), PyObject *args)
     Py_INCREF(dtypes);
     dtype_name = PyUnicode_InternFromString("dtype");
     is_neg_name = PyUnicode_InternFromString("is_neg");
+    storage_name = PyUnicode_InternFromString("untyped_storage");
     storage_offset_name = PyUnicode_InternFromString("storage_offset");
     const dlpack_api *found = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     if (PyErr_Occurred())
@@ -114,6 +115,21 @@ bool read_tensor(PyObject *tensor, host_tensor *out)
     if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
         PyErr_Clear();
     return false;
+}
+
+PyObject *storages_of(PyObject *tensors)
+{
+    if (tensors == Py_None)
+        return Py_NewRef(Py_None);
+    PyObject *storages = PySequence_List(tensors);
+
+    for (Py_ssize_t i = 0; storages && i < PyList_Size(storages); i++) {
+        PyObject *storage =
+            PyObject_CallMethodObjArgs(PyList_GetItem(storages, i), storage_name, NULL);
+        if (!storage || PyList_SetItem(storages, i, storage) != 0)
+            Py_CLEAR(storages);
+    }
+    return storages;
 }
 
 static PyObject *host_buffer(PyObject *Py_UNUSED(module), PyObject *object)

@@ -79,6 +79,11 @@ def describe(data: Array, name: str, written: bool) -> tuple[Buffer, int]:
     raise InvalidArgumentError(f"{name} is a {type(data).__name__}, but must be an array")
 
 
+def storage_of(data: Array) -> object:
+    """None unless `data` is a tensor, whose memory `data.data = other` would free during a call."""
+    return data.untyped_storage() if hasattr(data, "untyped_storage") else None
+
+
 def integer(value: Any, name: str, bits: int = 32) -> int:
     """A whole number that fits a signed integer of C's."""
     try:

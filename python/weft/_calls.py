@@ -17,6 +17,7 @@ from weft._arguments import (
     integer,
     milliseconds,
     reduction,
+    storage_of,
 )
 from weft._device import CurrentStreams, GpuWork, device_of
 from weft._errors import InvalidArgumentError
@@ -173,7 +174,9 @@ class Calls:
         except Exception as error:
             self.refuse(name, error)
         staging = self._staging
-        keep = [src, dst, staging] if async_op or stream else None
+        keep = None
+        if async_op or stream:
+            keep = [src, dst, staging, reads and storage_of(src), writes and storage_of(dst)]
         handle = _core.collective(
             self._handle,
             name,
@@ -386,7 +389,7 @@ class Calls:
                 )
                 raise InvalidArgumentError(f"{where}: {error}") from None
         staging = self._staging
-        keep = [ops, staging] if async_op or stream else None
+        keep = [ops, staging, [storage_of(op.data) for op in ops]] if async_op or stream else None
         if stream is None and device != HOST:
             current = self._current.get(device)
             handle = _core.transfer(self._handle, described, current.id, keep, timeout_ms, staging)

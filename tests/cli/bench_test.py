@@ -141,7 +141,7 @@ def test_doctor_on_a_healthy_machine():
 
 def test_doctor_shows_what_the_probe_chose():
     shown = weft("doctor", WEFT_ONE_COPY="0").stdout
-    assert re.search(r"shared memory +chunks of (64|128|256) KiB, by (rep movsb|vector)", shown)
+    assert re.search(r"shared memory +chunks of (64|128|256) KiB.*, by (rep movsb|vector)", shown)
     assert re.search("one copy +off, by WEFT_ONE_COPY", shown)
     assert re.search("one copy +(process_vm_readv is|off, since)", weft("doctor").stdout)
 

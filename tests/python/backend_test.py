@@ -1,6 +1,7 @@
 """The calls of torch.distributed, against Gloo or against what one process computes."""
 
 import gc
+import itertools
 import subprocess
 import sys
 import warnings
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from ranks import BIN, DEADLINE, needs_torch, on_torch_ranks, torch_has, wait_until
 from torch._C._distributed_c10d import AllToAllOptions
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import weft
@@ -197,7 +199,7 @@ def test_a_call_in_flight_keeps_its_tensors(rank):
     size = dist.get_world_size()
     inputs = [torch.full((rank + 2 * peer,), 10.0 * rank + peer) for peer in range(size)]
     outputs = [torch.empty(peer + 2 * rank) for peer in range(size)]
-    results, alive = list(outputs), [weakref.ref(each) for each in inputs]
+    results, alive = list(outputs), [StorageWeakRef(each.untyped_storage()) for each in inputs]
     go = dist.new_group()
     if rank > 0:
         dist.barrier(go)
@@ -205,14 +207,35 @@ def test_a_call_in_flight_keeps_its_tensors(rank):
     inputs.clear()
     outputs.clear()
     if rank == 0:
-        assert all(each() is not None for each in alive) and not work.is_completed()
+        assert not any(each.expired() for each in alive) and not work.is_completed()
         dist.barrier(go)
     work.wait()
-    assert all(each() is None for each in alive)
+    assert all(each.expired() for each in alive)
     assert [each.tolist() for each in results] == [
         [10.0 * peer + rank] * (peer + 2 * rank) for peer in range(size)
     ]
     assert list(map(id, work.result())) == list(map(id, results))
+
+
+@on_torch_ranks(2)
+def test_a_tensor_may_be_rebound_during_a_call(rank):
+    go = dist.new_group()
+    # float8 does not take the fast path.
+    for dtype, sends in itertools.product((torch.float32, torch.float8_e5m2), (False, True)):
+        data = torch.full((200_000,), 1.0 + rank).to(dtype)
+        memory = StorageWeakRef(data.untyped_storage())
+        if rank == 1:
+            dist.barrier(go)
+        if sends:
+            work = dist.irecv(data, 0) if rank == 1 else dist.isend(data, 1)
+        else:
+            work = dist.broadcast(data, 0, async_op=True)
+        if rank == 0:
+            data.data = torch.empty(0, dtype=dtype)
+            assert not memory.expired()
+            dist.barrier(go)
+        work.wait()
+        assert rank == 0 or data.float().unique().tolist() == [1.0]
 
 
 @on_torch_ranks(2)

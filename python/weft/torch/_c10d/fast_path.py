@@ -72,7 +72,7 @@ def _in_place(name: str, reduces: bool = False, rooted: bool = False) -> FastPat
         tensor, root = tensors[0], opts.rootRank if rooted else 0
         if result is not None:
             result.append(tensor)
-        keep = None if result is None else tensor
+        keep = None if result is None else (tensor,)
         return _core.tensor_collective(group, name, tensor, tensor, op, root, keep)
 
     return fast_path
