@@ -197,7 +197,7 @@ def speed_against_pytorch(weight: Tensor, rows: int) -> float:
 
     rivals = {"PyTorch": by_pytorch, "weft": lambda: weft.torch.grouped_matmul(*arguments)[0]}
     check_alike(rivals, 1e-4 if weight.dtype == torch.float32 else 0.05)
-    return median_ratio(rounds_of(rivals, 5 + 60 // (groups * rows)), "PyTorch", "weft")
+    return median_ratio(rounds_of(rivals, 7 + 40 // rows), "PyTorch", "weft")
 
 
 def row_counts() -> None:
