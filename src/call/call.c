@@ -4,6 +4,8 @@
 #define ALL_TO_ROOT .senders = WEFT_EVERYONE, .receivers = WEFT_THE_ROOT
 #define ROOT_TO_ALL .senders = WEFT_THE_ROOT, .receivers = WEFT_EVERYONE
 
+static const char for_pytorchs_kernels[] = "as for CUDA tensors, or bfloat16 with AMX";
+
 const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
     [WEFT_CALL_NONE] = {.name = "none"},
     [WEFT_CALL_REFUSED] = {.name = "refusal"},
@@ -32,11 +34,11 @@ const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
     [WEFT_CALL_ATTENTION_PLAN] = {.name = "attention_plan_create"},
     [WEFT_CALL_ATTENTION_FORWARD] = {.name = "attention_forward"},
     [WEFT_CALL_ATTENTION_BACKWARD] = {.name = "attention_backward"},
-    [WEFT_CALL_ATTENTION_CHOOSE] = {.name = "attention_choose"},
+    [WEFT_CALL_ATTENTION_CHOOSE] = {.name = "attention_choose", .hint = for_pytorchs_kernels},
     [WEFT_CALL_RECOMPUTE] = {.name = "recompute_agree"},
     [WEFT_CALL_MATMUL_ALL_REDUCE] = {"matmul_all_reduce", .item = "group"},
     [WEFT_CALL_MATMUL_REDUCE_SCATTER] = {"matmul_reduce_scatter", .item = "group"},
-    [WEFT_CALL_MATMUL_AGREE] = {"matmul_agree", .item = "group"},
+    [WEFT_CALL_MATMUL_AGREE] = {"matmul_agree", .item = "group", .hint = for_pytorchs_kernels},
     [WEFT_CALL_SEND] = {.name = "send"},
     [WEFT_CALL_RECV] = {.name = "recv"},
     [WEFT_CALL_BATCH] = {.name = "batch_send_recv"},

@@ -63,6 +63,7 @@ typedef struct weft_call_shape {
     bool uneven; /* the blocks' sizes come from the table */
     /* Optional: the unit of `count`, if not elements. Each field then has `count` table entries. */
     const char *item;
+    const char *hint; /* optional: for a mismatch, why a rank may make this call unasked */
 } weft_call_shape;
 
 extern const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS];

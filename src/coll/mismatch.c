@@ -11,7 +11,10 @@
 static const char *describe(weft_text *text, const weft_header *header, const weft_header *other)
 {
     if (header->kind != other->kind) {
-        weft_text_add(text, "called %s", weft_call_shapes[header->kind].name);
+        const weft_call_shape *shape = &weft_call_shapes[header->kind];
+        weft_text_add(text, "called %s", shape->name);
+        if (shape->hint)
+            weft_text_add(text, " (%s)", shape->hint);
         return "operation";
     }
     if (header->on_gpu != other->on_gpu) {

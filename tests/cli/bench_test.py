@@ -154,10 +154,11 @@ def test_doctor_says_how_to_mend_things():
     assert "self-test         PROBLEM" in result.stdout
 
 
-def test_doctor_checks_a_setting_that_only_gpus_read():
-    result = weft("doctor", WEFT_COMPARE_FIRST="maybe")
+@pytest.mark.parametrize("name", ["WEFT_COMPARE_FIRST", "WEFT_BFLOAT16_KERNELS"])
+def test_doctor_checks_a_setting_that_its_self_test_does_not_read(name):
+    result = weft("doctor", **{name: "maybe"})
     assert result.returncode == 1
-    assert 'PROBLEM: WEFT_COMPARE_FIRST is "maybe"' in result.stdout
+    assert f'PROBLEM: {name} is "maybe"' in result.stdout
 
 
 def test_doctor_names_a_rank_without_a_size():

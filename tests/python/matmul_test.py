@@ -167,11 +167,14 @@ def test_errors_reach_every_rank_with_pytorchs_kernels(rank):
     with pytest.raises(weft.Error, match='KERNELS is "amx", but must be weft or pytorch'):
         grouped_matmul_all_reduce(**good)
     os.environ["WEFT_BFLOAT16_KERNELS"] = "pytorch"
+    byte = torch.ones(1, dtype=torch.uint8)
+    with pytest.raises(weft.MismatchError, match="rank 0 has uint8, rank 1 has a first vote"):
+        grouped_matmul_all_reduce(**good) if rank else dist.all_reduce(byte, dist.ReduceOp.MIN)
     for function in (grouped_matmul_all_reduce, grouped_matmul_reduce_scatter):
         for changes, message in (
             BAD[1],
             ({"group_list": [1, 2, 6]}, "the rows of group 1: rank 0 has 0, rank 1 has 1"),
-            ({"x": X, "weight": W}, "the ranks differ"),
+            ({"x": X, "weight": W}, "the ranks differ.*bfloat16 with AMX"),
         ):
             with pytest.raises(weft.Error, match=message):
                 function(**{**good, **changes} if rank == 1 else good)

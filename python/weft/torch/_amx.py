@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import weft
+from weft import _core
 
 _VARIABLE = "WEFT_BFLOAT16_KERNELS"
 
@@ -28,7 +29,7 @@ def _pytorch_uses_amx() -> bool:
 @functools.cache
 def prefers_pytorch() -> bool:
     """On this rank."""
-    choice = os.environ.get(_VARIABLE)
+    choice = os.environ.get(_VARIABLE) or None
     if choice not in (None, "weft", "pytorch"):
         raise weft.InvalidArgumentError(f'{_VARIABLE} is "{choice}", but must be weft or pytorch')
     return _pytorch_uses_amx() if choice is None else choice == "pytorch"
@@ -39,6 +40,11 @@ def all_prefer_pytorch(group: weft.Group) -> bool:
     if group not in _groups:
         with group._refusing("all_reduce"):
             vote = np.array([prefers_pytorch()], np.uint8)
-        group.all_reduce(vote, op="min")
+        # The type's name keeps the vote from pairing with a caller's all-reduce.
+        named = _core.dtype_named(_core.DTYPES["uint8"], "a first vote on the bfloat16 kernels")
+        buffer = (vote.ctypes.data, 1, named)
+        _core.collective(
+            group._handle, "all_reduce", buffer, buffer, _core.OPS["min"], 0, b"", None, None
+        )
         _groups[group] = bool(vote[0])
     return _groups[group]
