@@ -169,22 +169,12 @@ static bool check_limits(void)
     return healthy;
 }
 
-/* Only weft.torch reads this variable. */
-static weft_status check_bfloat16_kernels(void)
-{
-    const char *choice = weft_setting("WEFT_BFLOAT16_KERNELS");
-
-    if (!choice || strcmp(choice, "weft") == 0 || strcmp(choice, "pytorch") == 0)
-        return WEFT_OK;
-    return weft_fail(WEFT_ERR_INVALID,
-                     "WEFT_BFLOAT16_KERNELS is \"%s\", but must be weft or pytorch", choice);
-}
-
 static bool check_settings(void)
 {
     uint64_t timeout_ms;
     weft_text text = {""};
     int rank, size;
+    const char *kernels;
     weft_switch one_copy;
     bool flag;
 
@@ -193,12 +183,13 @@ static bool check_settings(void)
         weft_setting_flag("WEFT_HIGH_PRIORITY", &flag) != WEFT_OK ||
         weft_setting_flag("WEFT_COMPARE_FIRST", &flag) != WEFT_OK ||
         weft_setting_switch("WEFT_ONE_COPY", &one_copy) != WEFT_OK ||
-        check_bfloat16_kernels() != WEFT_OK || weft_trace_check_setting() != WEFT_OK)
+        weft_bfloat16_kernels(NULL, &kernels) != WEFT_OK || weft_trace_check_setting() != WEFT_OK)
         return doctor_problem("settings", weft_last_error(), "correct that variable, or unset it");
     weft_text_add(&text, "timeout %g s; %s", (double)timeout_ms / 1000,
                   weft_setting("WEFT_TRACE") ? "a failure writes a trace to WEFT_TRACE"
                                              : "set WEFT_TRACE to get a trace of a failure");
     doctor_show("settings", text.chars);
+    doctor_show("bfloat16 kernels", kernels);
     return true;
 }
 

@@ -130,6 +130,18 @@ static PyObject *group_backend(PyObject *Py_UNUSED(module), PyObject *object)
                : NULL;
 }
 
+static PyObject *bfloat16_kernels(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    handle *group = NULL;
+    const char *name;
+
+    if (object != Py_None && !to_handle(object, (void *)&group))
+        return NULL;
+    return succeeded(weft_bfloat16_kernels(group ? group->pointer : NULL, &name))
+               ? PyUnicode_FromString(name)
+               : NULL;
+}
+
 static PyObject *group_host(PyObject *Py_UNUSED(module), PyObject *args)
 {
     handle *group;
@@ -346,6 +358,7 @@ PyMethodDef group_methods[] = {
     {"group_split", group_split, METH_VARARGS},
     {"group_rank_and_size", group_rank_and_size, METH_O},
     {"group_backend", group_backend, METH_O},
+    {"bfloat16_kernels", bfloat16_kernels, METH_O},
     {"group_host", group_host, METH_VARARGS},
     {"group_is_gone", group_is_gone, METH_VARARGS},
     {"group_counters", group_counters, METH_O},

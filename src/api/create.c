@@ -1,5 +1,6 @@
 /* Forming a group. */
 #include "api/internal.h"
+#include "base/amx.h"
 #include "base/process.h"
 #include "base/recorder.h"
 #include "base/settings.h"
@@ -18,6 +19,7 @@ static weft_status read_settings(weft_group_config *config, const weft_group_opt
     WEFT_TRY(weft_kernels_select(&config->kernels));
     WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high_priority));
     WEFT_TRY(weft_setting_switch("WEFT_ONE_COPY", &config->one_copy));
+    WEFT_TRY(weft_amx_check_setting());
     WEFT_TRY(weft_trace_check_setting());
     return weft_error_raise(&config->failure);
 }
@@ -58,6 +60,7 @@ static weft_status open_group(weft_group_config *config, const weft_group_option
     }
     self->backend = instance.backend;
     self->state = instance.state;
+    self->prefers_pytorch = instance.prefers_pytorch;
     if (!config->parent)
         self->owner = weft_owner_find(config, options->job_ranks != NULL, &instance, &self->root);
     self->key = (weft_key){weft_hash(config->key.address, instance.id), instance.secret};

@@ -1,7 +1,10 @@
 /* Public queries and settings of an open group. */
 #include "group/group.h"
+#include "base/amx.h"
 #include "base/recorder.h"
 #include "base/settings.h"
+
+#include <weft/system.h>
 
 int weft_group_rank(const weft_group *group)
 {
@@ -11,6 +14,16 @@ int weft_group_rank(const weft_group *group)
 int weft_group_size(const weft_group *group)
 {
     return group ? group->size : -1;
+}
+
+weft_status weft_bfloat16_kernels(const weft_group *group, const char **name)
+{
+    if (!name)
+        return weft_fail(WEFT_ERR_INVALID, "bfloat16_kernels: name is NULL");
+    WEFT_TRY(group ? WEFT_OK : weft_amx_check_setting());
+    const bool prefers_pytorch = group ? group->prefers_pytorch : weft_amx_prefers_pytorch();
+    *name = prefers_pytorch ? "pytorch" : "weft";
+    return WEFT_OK;
 }
 
 const char *weft_group_backend(const weft_group *group)

@@ -69,8 +69,10 @@ weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance
     }
     const weft_segment *segment = self->monitor.local.segment;
     self->monitor.names.node = &self->node;
-    *instance =
-        (weft_backend_instance){&weft_backend_shm, self, segment->inode, segment->control->secret};
+    *instance = (weft_backend_instance){&weft_backend_shm, self, segment->inode,
+                                        segment->control->secret, .prefers_pytorch = true};
+    for (int rank = 0; rank < config->size; rank++)
+        instance->prefers_pytorch &= segment->control->members[rank].prefers_pytorch;
     return WEFT_OK;
 }
 
@@ -234,6 +236,8 @@ weft_status weft_hosts_open(weft_bootstrap *bootstrap, weft_backend_instance *in
         return status;
     }
     *instance = (weft_backend_instance){is_ucx ? &weft_backend_ucx : &weft_backend_hosts, self,
-                                        bootstrap->id, bootstrap->secret};
+                                        bootstrap->id, bootstrap->secret, .prefers_pytorch = true};
+    for (int rank = 0; rank < self->hier.size; rank++)
+        instance->prefers_pytorch &= self->infos[rank].prefers_pytorch;
     return WEFT_OK;
 }

@@ -5,6 +5,7 @@
  * subgroup is its lowest rank in the parent, whose router tells the port. */
 #include "bootstrap/join.h"
 
+#include "base/amx.h"
 #include "base/process.h"
 
 #include <inttypes.h>
@@ -271,6 +272,7 @@ static weft_status start_listening(weft_bootstrap *self, const char *route_host)
     }
     info->process = weft_process_id();
     weft_cpus_find(&info->cpus);
+    info->prefers_pytorch = weft_amx_prefers_pytorch();
     WEFT_TRY(weft_hmac_load(NULL));
     return weft_tcp_listen(&self->address, &self->listener);
 }

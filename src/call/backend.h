@@ -55,6 +55,7 @@ typedef struct weft_backend_instance {
     uint64_t id; /* the same on all ranks, and unique among groups with one key */
     /* New with each group, and known to its members alone, even if its key came from a store. */
     weft_secret secret;
+    bool prefers_pytorch; /* all ranks do: see base/amx.h */
 } weft_backend_instance;
 
 #endif

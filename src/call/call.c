@@ -4,7 +4,7 @@
 #define ALL_TO_ROOT .senders = WEFT_EVERYONE, .receivers = WEFT_THE_ROOT
 #define ROOT_TO_ALL .senders = WEFT_THE_ROOT, .receivers = WEFT_EVERYONE
 
-static const char for_pytorchs_kernels[] = "as for CUDA tensors, or bfloat16 with AMX";
+static const char for_pytorchs_kernels[] = "as for tensors on a GPU, or bfloat16 with AMX";
 
 const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
     [WEFT_CALL_NONE] = {.name = "none"},

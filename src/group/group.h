@@ -39,6 +39,7 @@ struct weft_group {
     _Atomic uint64_t owner;
     struct weft_root_group *root; /* NULL for a subgroup */
     bool high_priority;
+    bool prefers_pytorch; /* as in weft_backend_instance */
     _Atomic uint64_t timeout_ms;
     weft_tally tallies[WEFT_TALLY_WRITERS];
     _Atomic(weft_stream *) streams[2 * WEFT_STREAM_ROLES]; /* the host's, then the GPU's */

@@ -1,5 +1,6 @@
 #include "monitor/local.h"
 
+#include "base/amx.h"
 #include "base/inlining.h"
 #include "base/process.h"
 
@@ -10,6 +11,7 @@ void weft_local_monitor_enter(weft_local_monitor *monitor, weft_segment *segment
     monitor->segment = segment;
     monitor->control = segment->control;
     weft_cpus_find(&self->cpus);
+    self->prefers_pytorch = weft_amx_prefers_pytorch();
     self->process = weft_process_id();
     atomic_store(&self->state, WEFT_PRESENT);
 }

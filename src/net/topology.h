@@ -22,9 +22,10 @@ weft_status weft_host_hash_find(const char *label, weft_host_hash *host_hash);
 /* What every rank learns of every other at start-up. */
 typedef struct weft_peer_info {
     weft_host_hash host_hash;
-    weft_sockaddr address; /* of its router */
-    uint32_t group_id;     /* of the group in that router */
-    uint64_t process;      /* its weft_process_id */
+    weft_sockaddr address;        /* of its router */
+    uint32_t group_id : 31;       /* of the group in that router */
+    uint32_t prefers_pytorch : 1; /* see base/amx.h */
+    uint64_t process;             /* its weft_process_id */
     weft_cpus cpus;
 } weft_peer_info;
 

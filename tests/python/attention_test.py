@@ -1,7 +1,6 @@
 """cp.attention, on weft's kernels and on PyTorch's."""
 
 import itertools
-import os
 import random
 from functools import partial
 from unittest import mock
@@ -9,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from attention import reference, visible
-from ranks import on_torch_ranks
+from ranks import on_torch_ranks, use_bfloat16_kernels
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -141,7 +140,7 @@ def test_pytorchs_kernels_on_long_runs(_rank):
 @pytest.mark.parametrize("choices", [("pytorch", "pytorch"), ("pytorch", "weft")])
 @on_torch_ranks(2)
 def test_the_rule_for_amx(rank, choices):
-    os.environ["WEFT_BFLOAT16_KERNELS"] = choices[rank]
+    use_bfloat16_kernels(choices[rank])
     for shape, dtype, mask, options in (
         ((1, 2, 1300, 8), torch.bfloat16, {}, {"layout": "contiguous"}),
         ((1, 2, 1300, 8), torch.bfloat16, {"window": 600}, {"method": "all_gather"}),

@@ -4,12 +4,13 @@ import itertools
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import BIN, DEADLINE, ROOT, on_ranks, on_torch_ranks
+from ranks import BIN, DEADLINE, ROOT, on_ranks, on_torch_ranks, use_bfloat16_kernels
 from torch.autograd import forward_ad
 
 import weft
@@ -123,7 +124,7 @@ def small_integers(shape):
 
 @on_torch_ranks(1, 2, 3)
 def test_pytorchs_bfloat16_kernels_match_float64(rank):
-    os.environ["WEFT_BFLOAT16_KERNELS"] = "pytorch"
+    use_bfloat16_kernels("pytorch")
     size = dist.get_world_size()
     for mode, variant in itertools.product(range(4), range(4)):
         case = Case(rank, size, torch.bfloat16, mode, variant, small_integers)
@@ -134,14 +135,11 @@ def test_pytorchs_bfloat16_kernels_match_float64(rank):
     Case(rank, size, torch.bfloat16, 3, 1).check(grouped_matmul, [rank])
 
 
-@pytest.mark.parametrize("choices", [("pytorch", "pytorch"), ("pytorch", "weft"), (None, None)])
-@pytest.mark.parametrize("has_amx", [False, True])
+@pytest.mark.parametrize("choices", [("pytorch", "pytorch"), ("pytorch", "weft"), ("", "")])
 @on_torch_ranks(2)
-def test_the_rule_for_amx(rank, choices, has_amx):
-    del os.environ["WEFT_BFLOAT16_KERNELS"]
-    if choices[rank]:
-        os.environ["WEFT_BFLOAT16_KERNELS"] = choices[rank]
-    torch.cpu._is_amx_tile_supported = torch.cpu._init_amx = lambda: has_amx
+def test_the_rule_for_amx(rank, choices):
+    use_bfloat16_kernels(choices[rank])
+    has_amx = "amx_bf16" in Path("/proc/cpuinfo").read_text()
     prefers = [each == "pytorch" if each else has_amx for each in choices]
     counts = [3, 4, 0, 48, 49]
     options = {"group_list": counts, "split_item": 3, "group_list_type": 1}
@@ -165,11 +163,8 @@ def test_errors_reach_every_rank_with_pytorchs_kernels(rank):
     good = {**GOOD, "x": X.bfloat16(), "weight": W.bfloat16(), "group_list": [1, 1, 6]}
     os.environ["WEFT_BFLOAT16_KERNELS"] = "amx" if rank else "pytorch"
     with pytest.raises(weft.Error, match='KERNELS is "amx", but must be weft or pytorch'):
-        grouped_matmul_all_reduce(**good)
-    os.environ["WEFT_BFLOAT16_KERNELS"] = "pytorch"
-    byte = torch.ones(1, dtype=torch.uint8)
-    with pytest.raises(weft.MismatchError, match="rank 0 has uint8, rank 1 has a first vote"):
-        grouped_matmul_all_reduce(**good) if rank else dist.all_reduce(byte, dist.ReduceOp.MIN)
+        weft.Group()
+    use_bfloat16_kernels("pytorch")
     for function in (grouped_matmul_all_reduce, grouped_matmul_reduce_scatter):
         for changes, message in (
             BAD[1],

@@ -122,6 +122,17 @@ def on_ranks(*sizes):
     return _on(sizes, run)
 
 
+def use_bfloat16_kernels(choice):
+    """Makes the default group again, since ranks compare this setting when they join."""
+    import torch.distributed as dist
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    store = dist.PrefixStore("again", dist.group.WORLD.get_group_store())
+    dist.destroy_process_group()
+    os.environ["WEFT_BFLOAT16_KERNELS"] = choice
+    dist.init_process_group("weft", None, timedelta(seconds=60), size, rank, store)
+
+
 def on_torch_ranks(*sizes, backend="weft"):
     """The test gets its rank in PyTorch's default group."""
 

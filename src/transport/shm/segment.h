@@ -31,7 +31,8 @@ typedef struct weft_rank_state {
     WEFT_CACHE_ALIGNED _Atomic uint64_t last_call; /* sequence << 8 | kind */
     uint64_t process;                              /* its weft_process_id */
     weft_cpus cpus;
-    weft_error cause; /* written once, before it tries to become `first_failed` */
+    bool prefers_pytorch; /* see base/amx.h */
+    weft_error cause;     /* written once, before it tries to become `first_failed` */
 } weft_rank_state;
 
 typedef struct weft_shm_control {

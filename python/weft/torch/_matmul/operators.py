@@ -81,7 +81,7 @@ def multiply(operands: Operands) -> list[Tensor]:
 
 def multiply_and_sum(operands: Operands, reduction: str, group: weft.Group) -> list[Tensor]:
     scatters = reduction == "reduce_scatter"
-    has_amx, parts = all_prefer_pytorch(group), None
+    parts = None
     with group._refusing(f"grouped_matmul_{reduction}"):
         operands = operands.converted(host_values)
         operands.check()
@@ -93,7 +93,7 @@ def multiply_and_sum(operands: Operands, reduction: str, group: weft.Group) -> l
             problems = list_problems(operands, outputs, group if scatters else None)
             description = describe(problems)
             elsewhere = None if in_c else portable.Sum(problems)
-        if has_amx and in_c and amx.applies_to(operands.x[0]):
+        if in_c and operands.x[0].dtype is torch.bfloat16 and all_prefer_pytorch(group):
             parts = _new_outputs(operands) if scatters else outputs
             _multiply_into(parts, operands._replace(bias=[]) if group.rank else operands)
     description.run(group, "agree" if elsewhere or parts else reduction)

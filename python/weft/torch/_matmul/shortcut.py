@@ -81,7 +81,7 @@ def multiply(x: Tensor, w: Tensor, rows: list[int], y: Tensor) -> Tensor:
 def multiply_and_all_reduce(layer: Layer, group: weft.Group) -> Tensor | None:
     """None if the general path must sum PyTorch's products."""
     x, _, _, y = layer
-    if all_prefer_pytorch(group) and amx.applies_to(x):
+    if x.dtype is torch.bfloat16 and all_prefer_pytorch(group):
         return None
     describe_layer(*layer).run(group, "all_reduce")
     return y
