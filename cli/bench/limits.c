@@ -36,8 +36,9 @@ static void report(bench *self, const char *name, int64_t bytes, double seconds,
 
 enum { SPINS_PER_CLOCK_READ = 1 << 16, FLAG_TIMEOUT_MS = 60000 };
 
+/* The ranks swap two cache lines, so that each writes the one that it has just read. */
 typedef struct flag {
-    _Alignas(2 * WEFT_CACHE_LINE) _Atomic uint64_t round;
+    _Alignas(2 * WEFT_CACHE_LINE) _Atomic uint64_t rounds[2]; /* by rank */
 } flag;
 
 typedef struct flag_case {
@@ -53,8 +54,9 @@ static weft_status exchange_flags(void *context)
 
     if (self->rank > 1)
         return WEFT_OK;
-    const _Atomic uint64_t *theirs = &self->flags[1 - self->rank].round;
-    atomic_store_explicit(&self->flags[self->rank].round, ++self->round, memory_order_release);
+    const size_t line = (++self->round + (uint64_t)self->rank) % 2;
+    const _Atomic uint64_t *theirs = &self->flags[1 - line].rounds[1 - self->rank];
+    atomic_store_explicit(&self->flags[line].rounds[self->rank], self->round, memory_order_release);
     for (size_t spins = 1; atomic_load_explicit(theirs, memory_order_acquire) < self->round;
          spins++) {
         if (spins % SPINS_PER_CLOCK_READ != 0)
