@@ -28,10 +28,7 @@ weft_status weft_one_copy_run(weft_rounds *rounds, const weft_pipeline *pipeline
 {
     bool has_read = read_blocks(rounds, pipeline);
 
-    *(bool *)weft_rounds_outgoing(rounds, sizeof has_read) = has_read;
-    WEFT_TRY(weft_rounds_exchange(rounds));
-    for (int peer = 0; peer < rounds->size; peer++)
-        has_read &= *(const bool *)weft_rounds_incoming(rounds, peer, sizeof has_read);
+    WEFT_TRY(weft_rounds_all(rounds, &has_read));
     /* A peer that timed out has returned to its caller, which may have changed the source since. */
     if (has_read)
         return weft_local_monitor_check(&rounds->monitor->local);

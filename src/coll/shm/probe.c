@@ -238,13 +238,11 @@ static weft_status measure_once(probe *self, const weft_tuning *known)
     }
     self->buffer = mmap(NULL, BUFFER_BYTES, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-    const bool has_buffer = self->buffer != MAP_FAILED;
-    *(bool *)weft_rounds_outgoing(rounds, sizeof has_buffer) = has_buffer;
-    weft_status status = weft_rounds_exchange(rounds);
-    if (status == WEFT_OK && has_buffer &&
-        *(const bool *)weft_rounds_incoming(rounds, 1 - rounds->rank, sizeof has_buffer))
+    bool have_buffers = self->buffer != MAP_FAILED;
+    weft_status status = weft_rounds_all(rounds, &have_buffers);
+    if (status == WEFT_OK && have_buffers)
         status = measure(self);
-    if (has_buffer)
+    if (self->buffer != MAP_FAILED)
         munmap(self->buffer, BUFFER_BYTES);
     /* Each measurement ends in a round with inline data, so the peer has left the slots. */
     if (status == WEFT_OK && rounds->rank == 0)

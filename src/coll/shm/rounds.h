@@ -59,6 +59,9 @@ void weft_rounds_refuse(weft_rounds *rounds, const char *refusal);
  * none: with WEFT_ERR_REFUSED, or with WEFT_DISAGREED. */
 weft_status weft_rounds_exchange(weft_rounds *rounds);
 
+/* Runs a round after which `*value` says whether it was true on all ranks. */
+weft_status weft_rounds_all(weft_rounds *rounds, bool *value);
+
 /* Every two ranks swap their pair buffers. All ranks call this, after a round that succeeded. */
 static inline void weft_rounds_swap(weft_rounds *rounds)
 {
