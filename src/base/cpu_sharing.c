@@ -41,12 +41,9 @@ bool weft_cpu_sharing_apply(const weft_cpu_sharing *sharing)
 {
     const double share = weft_cpu_sharing_quota(sharing);
     const bool is_oversubscribed = CPU_COUNT(&sharing->mask) < sharing->ranks || share < 1;
-    const int cores = weft_threads_within(CPU_COUNT(&sharing->own->mask),
-                                          (double)CPU_COUNT(&sharing->mask) / sharing->ranks);
-    int fewest = atomic_load(&own_cores);
 
-    while (cores < fewest && !atomic_compare_exchange_weak(&own_cores, &fewest, cores))
-        continue;
+    weft_threads_lower(&own_cores, CPU_COUNT(&sharing->own->mask));
+    weft_threads_lower(&own_cores, (double)CPU_COUNT(&sharing->mask) / sharing->ranks);
     weft_threads_limit(share);
     if (is_oversubscribed)
         weft_wait_set_oversubscribed();

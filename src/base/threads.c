@@ -3,8 +3,6 @@
 #include "base/quota.h"
 #include "base/settings.h"
 
-#include <stdatomic.h>
-
 #ifdef _OPENMP
 #include <omp.h>
 #else
@@ -23,12 +21,17 @@ enum { MAX_THREADS = 1024 };
 
 static atomic_int limit = MAX_THREADS;
 
+void weft_threads_lower(atomic_int *threads, double cpus)
+{
+    int old = atomic_load(threads);
+
+    while (!atomic_compare_exchange_weak(threads, &old, weft_threads_within(old, cpus)))
+        continue;
+}
+
 void weft_threads_limit(double cpus)
 {
-    int old = atomic_load(&limit);
-
-    while (!atomic_compare_exchange_weak(&limit, &old, weft_threads_within(old, cpus)))
-        continue;
+    weft_threads_lower(&limit, cpus);
 }
 
 static int default_threads(void)

@@ -4,6 +4,8 @@
 
 #include <weft/status.h>
 
+#include <stdatomic.h>
+
 /* Checks a caller's thread count. 0 means OpenMP's default. OpenMP ignores CPU quotas, so the
  * default is cut to this process's share of its quota, unless OMP_NUM_THREADS is set. */
 weft_status weft_threads_read(int64_t given, size_t *threads);
@@ -16,6 +18,9 @@ static inline int weft_threads_within(int threads, double cpus)
 {
     return cpus >= threads ? threads : cpus >= 1 ? (int)cpus : 1;
 }
+
+/* The same, in place and atomically. */
+void weft_threads_lower(atomic_int *threads, double cpus);
 
 /* The calling thread's index in the current parallel region. */
 size_t weft_thread_index(void);
