@@ -3,28 +3,32 @@
 #include "base/error.h"
 #include "base/settings.h"
 
+#include <pthread.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static bool has_amx(void)
+static bool has_amx;
+
+static void detect_amx(void)
 {
 #if defined(__x86_64__)
     /* Linux's ARCH_GET_XCOMP_SUPP and XFEATURE_XTILEDATA, which older headers lack. */
     enum { GET_SUPPORTED_FEATURES = 0x1021, TILE_DATA = 18 };
     uint64_t features = 0;
 
-    return syscall(SYS_arch_prctl, GET_SUPPORTED_FEATURES, &features) == 0 &&
-           features & UINT64_C(1) << TILE_DATA;
-#else
-    return false;
+    has_amx = syscall(SYS_arch_prctl, GET_SUPPORTED_FEATURES, &features) == 0 &&
+              features & UINT64_C(1) << TILE_DATA;
 #endif
 }
 
 bool weft_amx_prefers_pytorch(void)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
     const char *choice = weft_setting("WEFT_BFLOAT16_KERNELS");
-    return choice ? strcmp(choice, "pytorch") == 0 : has_amx();
+
+    pthread_once(&once, detect_amx);
+    return choice ? strcmp(choice, "pytorch") == 0 : has_amx;
 }
 
 weft_status weft_amx_check_setting(void)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import weft
 from weft.torch._amx import prefers_pytorch
-from weft.torch._matmul.problems import Problem, even_shares, unpack
+from weft.torch._matmul.problems import Problem, describe, even_shares, unpack
 
 # Up to so many rows weft's kernels keep a group: memory limits it, or unpacking costs too much.
 _MOST_ROWS, _MOST_PACKED_ROWS = 3, 48
@@ -24,8 +24,8 @@ def takes(rows: int, packed: bool) -> bool:
     return rows > (_MOST_PACKED_ROWS if packed else _MOST_ROWS)
 
 
-def multiply(problems: Sequence[Problem]) -> list[Problem]:
-    """Computes the problems that it takes, and returns the others."""
+def multiply(problems: Sequence[Problem]) -> None:
+    """weft's kernels compute the problems that PyTorch's do not take."""
     others = []
     for problem in problems:
         x, w, y, bias, _ = problem
@@ -39,7 +39,8 @@ def multiply(problems: Sequence[Problem]) -> list[Problem]:
             torch.addmm(bias, x, w, out=y)
         else:
             torch.mm(x, w, out=y).add_(bias)
-    return others
+    if others:
+        describe(others).run()
 
 
 def add_up(parts: Sequence[Tensor], outputs: Sequence[Tensor], group: weft.Group) -> None:

@@ -47,7 +47,9 @@ def _new_outputs(operands: Operands, rank: int = 0, ranks: int = 1) -> list[Tens
 def _multiply(problems: Sequence[Problem]) -> None:
     if not problems or not runs_in_c(problems[0].x):
         portable.multiply(problems)
-    elif problems := amx.multiply(problems) if amx.applies_to(problems[0].x) else problems:
+    elif amx.applies_to(problems[0].x):
+        amx.multiply(problems)
+    else:
         describe(problems).run()
 
 

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 import weft
 from weft.torch._amx import all_prefer_pytorch
 from weft.torch._matmul import amx
-from weft.torch._matmul.problems import Problem, describe, describe_layer
+from weft.torch._matmul.problems import Problem, describe_layer
 from weft.torch._tensors import FLOAT_TYPES, ORDINARY, host_buffer
 
 Layer: TypeAlias = tuple[Tensor, Tensor, list[int], Tensor]  # x, w, the groups' rows and y
@@ -71,8 +71,7 @@ def read(
 def multiply(x: Tensor, w: Tensor, rows: list[int], y: Tensor) -> Tensor:
     if amx.applies_to(x) and amx.takes(max(rows), packed=False):
         problems = map(Problem, x.split(rows), w if w.ndim == 3 else [w], y.split(rows))
-        if others := amx.multiply(list(problems)):
-            describe(others).run()
+        amx.multiply(list(problems))
     else:
         describe_layer(x, w, rows, y).run()
     return y
