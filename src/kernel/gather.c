@@ -1,4 +1,5 @@
 #include "kernel/gather.h"
+#include "kernel/shuffle.h"
 
 /* The side of the squares that are transposed in registers. */
 enum { SQUARE = 4 };
@@ -28,16 +29,6 @@ WEFT_INLINE void gather_singly(weft_dtype dtype, float *to, size_t stride, weft_
                 read_one(dtype, weft_matrix_from(from, dtype, row, column).data);
 }
 
-/* In each quad, two lanes of `a` and then two of `b`, which two bits of `lanes` each choose. */
-#if defined(__AVX512F__)
-#define SHUFFLE _mm512_shuffle_ps
-#elif defined(__AVX2__)
-#define SHUFFLE _mm256_shuffle_ps
-#else
-#define SHUFFLE(a, b, lanes) \
-    ((vec){(a)[(lanes) & 3], (a)[(lanes) >> 2 & 3], (b)[(lanes) >> 4 & 3], (b)[(lanes) >> 6]})
-#endif
-
 /* Transposes SQUARE dense columns of LANES rows. */
 WEFT_INLINE void transpose(weft_dtype dtype, float *to, size_t stride, weft_matrix from)
 {
@@ -45,13 +36,10 @@ WEFT_INLINE void transpose(weft_dtype dtype, float *to, size_t stride, weft_matr
 
     for (size_t i = 0; i < SQUARE; i++)
         x[i] = vec_widen(dtype, weft_matrix_from(from, dtype, 0, i).data);
-    const vec low01 = SHUFFLE(x[0], x[1], 0x44), high01 = SHUFFLE(x[0], x[1], 0xee);
-    const vec low23 = SHUFFLE(x[2], x[3], 0x44), high23 = SHUFFLE(x[2], x[3], 0xee);
-    const vec rows[SQUARE] = {SHUFFLE(low01, low23, 0x88), SHUFFLE(low01, low23, 0xdd),
-                              SHUFFLE(high01, high23, 0x88), SHUFFLE(high01, high23, 0xdd)};
+    vec_transpose_in_quads(x);
 #pragma GCC unroll 16
     for (size_t row = 0; row < LANES; row++)
-        memcpy(to + row * stride, (const quad *)&rows[row % SQUARE] + row / SQUARE, sizeof(quad));
+        memcpy(to + row * stride, (const quad *)&x[row % SQUARE] + row / SQUARE, sizeof(quad));
 }
 
 WEFT_INLINE void gather_columns(weft_dtype dtype, float *to, size_t stride, weft_matrix from,

@@ -8,16 +8,24 @@ typedef struct two_vecs {
     vec low, high;
 } two_vecs;
 
-/* In each quad: a0 b0 a1 b1, and a2 b2 a3 b3. */
-WEFT_INLINE two_vecs vec_zip(vec a, vec b)
-{
+/* In each quad, two lanes of `a` and then two of `b`, which two bits of `lanes` each choose. */
 #if defined(__AVX512F__)
-    return (two_vecs){_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b)};
+#define VEC_SHUFFLE _mm512_shuffle_ps
 #elif defined(__AVX2__)
-    return (two_vecs){_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b)};
+#define VEC_SHUFFLE _mm256_shuffle_ps
 #else
-    return (two_vecs){{a[0], b[0], a[1], b[1]}, {a[2], b[2], a[3], b[3]}};
+#define VEC_SHUFFLE(a, b, lanes) \
+    ((vec){(a)[(lanes) & 3], (a)[(lanes) >> 2 & 3], (b)[(lanes) >> 4 & 3], (b)[(lanes) >> 6]})
 #endif
+
+/* Transposes the 4 x 4 square in each quad of four vectors. */
+WEFT_INLINE void vec_transpose_in_quads(vec x[4])
+{
+    const vec low01 = VEC_SHUFFLE(x[0], x[1], 0x44), high01 = VEC_SHUFFLE(x[0], x[1], 0xee);
+    const vec low23 = VEC_SHUFFLE(x[2], x[3], 0x44), high23 = VEC_SHUFFLE(x[2], x[3], 0xee);
+
+    x[0] = VEC_SHUFFLE(low01, low23, 0x88), x[1] = VEC_SHUFFLE(low01, low23, 0xdd);
+    x[2] = VEC_SHUFFLE(high01, high23, 0x88), x[3] = VEC_SHUFFLE(high01, high23, 0xdd);
 }
 
 /* The even quads of a and then of b, and the odd ones. */
@@ -37,12 +45,8 @@ WEFT_INLINE two_vecs vec_unzip_quads(vec a, vec b)
 WEFT_INLINE void vec_transpose(vec x[LANES])
 {
 #pragma GCC unroll 4
-    for (size_t i = 0; i < LANES; i += 4) {
-        const two_vecs even = vec_zip(x[i], x[i + 2]), odd = vec_zip(x[i + 1], x[i + 3]);
-        const two_vecs low = vec_zip(even.low, odd.low), high = vec_zip(even.high, odd.high);
-
-        x[i] = low.low, x[i + 1] = low.high, x[i + 2] = high.low, x[i + 3] = high.high;
-    }
+    for (size_t i = 0; i < LANES; i += 4)
+        vec_transpose_in_quads(x + i);
 #pragma GCC unroll 2
     for (size_t apart = 4; apart < LANES; apart *= 2) {
 #pragma GCC unroll 8
