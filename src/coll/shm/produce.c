@@ -146,7 +146,10 @@ static weft_status sum_in_steps(weft_rounds *rounds, const weft_producer *produc
         rounds->size == 2 && producer->ping_pong_first && chunks >= MIN_PING_PONG_CHUNKS;
 
     /* The first round frees both slots, and the last gives them back to ordinary rounds. */
-    WEFT_TRY(weft_rounds_all(rounds, &ping_pong));
+    *(bool *)weft_rounds_outgoing(rounds, sizeof ping_pong) = ping_pong;
+    WEFT_TRY(weft_rounds_exchange(rounds));
+    ping_pong = ping_pong &&
+                *(const bool *)weft_rounds_incoming(rounds, 1 - rounds->rank, sizeof ping_pong);
 
     const size_t steps = chunks + (in_parts || ping_pong ? BUFFERS : DELAY);
     for (size_t step = 0; step < steps; step++) {

@@ -169,6 +169,15 @@ weft_status weft_rounds_exchange(weft_rounds *rounds)
     return all_headers_are(rounds, header) ? WEFT_OK : compare_headers(rounds);
 }
 
+weft_status weft_rounds_all(weft_rounds *rounds, bool *value)
+{
+    *(bool *)weft_rounds_outgoing(rounds, sizeof *value) = *value;
+    WEFT_TRY(weft_rounds_exchange(rounds));
+    for (int rank = 0; *value && rank < rounds->size; rank++)
+        *value = *(const bool *)weft_rounds_incoming(rounds, rank, sizeof *value);
+    return WEFT_OK;
+}
+
 weft_status weft_rounds_run_ahead(weft_rounds *rounds)
 {
     WEFT_TRY(weft_local_monitor_check(&rounds->monitor->local));

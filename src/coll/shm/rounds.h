@@ -59,6 +59,9 @@ void weft_rounds_refuse(weft_rounds *rounds, const char *refusal);
  * none: with WEFT_ERR_REFUSED, or with WEFT_DISAGREED. */
 weft_status weft_rounds_exchange(weft_rounds *rounds);
 
+/* Runs a round after which `*value` says whether it was true on all ranks. */
+weft_status weft_rounds_all(weft_rounds *rounds, bool *value);
+
 /* Every two ranks swap their pair buffers. All ranks call this, after a round that succeeded. */
 static inline void weft_rounds_swap(weft_rounds *rounds)
 {
@@ -96,16 +99,6 @@ static inline const void *weft_rounds_incoming(const weft_rounds *rounds, int ra
 {
     return bytes <= WEFT_INLINE_BYTES ? weft_rounds_message(rounds, rank)->data
                                       : weft_slots_slot(&rounds->slots, rank, rounds->round);
-}
-
-/* Runs a round after which `*value` says whether it was true on all ranks. */
-static inline weft_status weft_rounds_all(weft_rounds *rounds, bool *value)
-{
-    *(bool *)weft_rounds_outgoing(rounds, sizeof *value) = *value;
-    WEFT_TRY(weft_rounds_exchange(rounds));
-    for (int rank = 0; *value && rank < rounds->size; rank++)
-        *value = *(const bool *)weft_rounds_incoming(rounds, rank, sizeof *value);
-    return WEFT_OK;
 }
 
 /* Where `peer` wrote for this rank before the last swap, and where this rank writes for `peer`
