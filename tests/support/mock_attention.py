@@ -63,7 +63,7 @@ def _sequences(q, k, query_starts, key_starts, most_queries, most_keys):
     return list(zip(*found, strict=True))
 
 
-def _scores(q, k, scale, sees, bias):
+def scores_of(q, k, scale, sees, bias):
     """[batch, head, query, key]. `sees` takes the indices of both, and their numbers."""
     queries, keys = q.shape[1], k.shape[1]
     scores = _wide(q, q) @ _wide(k, q).mT * scale + (0 if bias is None else bias.double())
@@ -79,13 +79,13 @@ def _rounded(tensor, q):
     return tensor.to(q.dtype).double()
 
 
-def _forward(q, k, v, out, sequences, scale, sees, blind_lse, bias=None):
+def fill_output(q, k, v, out, sequences, scale, sees, blind_lse, bias=None):
     """Fills `out`, and returns the log-sum-exp as [batch, head, query]."""
     scale = q.shape[3] ** -0.5 if scale is None else scale
     lse = torch.zeros(len(q), q.shape[2], q.shape[1])
     out.zero_()
     for queries, keys in sequences if computes else ():
-        scores = _scores(q[:, queries], k[:, keys], scale, sees, bias)
+        scores = scores_of(q[:, queries], k[:, keys], scale, sees, bias)
         is_blind = (scores == -inf).all(-1)
         weights = _rounded(scores.softmax(-1).masked_fill(is_blind[..., None], 0), q)
         out[:, queries] = (weights @ _wide(v[:, keys], q)).transpose(1, 2)
@@ -93,13 +93,13 @@ def _forward(q, k, v, out, sequences, scale, sees, blind_lse, bias=None):
     return lse
 
 
-def _backward(grad, q, k, v, out, lse, grads, sequences, scale, sees, bias=None):
+def fill_gradients(grad, q, k, v, out, lse, grads, sequences, scale, sees, bias=None):
     """Fills `grads`. Like the real kernels, it believes `out` and `lse`."""
     scale = q.shape[3] ** -0.5 if scale is None else scale
     for each in grads:
         each.zero_()
     for queries, keys in sequences if computes else ():
-        scores = _scores(q[:, queries], k[:, keys], scale, sees, bias)
+        scores = scores_of(q[:, queries], k[:, keys], scale, sees, bias)
         weights = (scores - lse[..., queries, None]).exp()
         own_q, own_grad, own_out = (_wide(each[:, queries], q) for each in (q, grad, out))
         of_weights = own_grad @ _wide(v[:, keys], q).mT
@@ -155,7 +155,7 @@ def _flash_attention_forward(
     tensors, sequences, most_k = _flash_layout(
         [q, k, v, out], (starts_q, starts_k), most_q, most_k, dropout
     )
-    lse = _forward(*tensors, sequences, scale, _flash_mask(causal, most_k, **window), inf)
+    lse = fill_output(*tensors, sequences, scale, _flash_mask(causal, most_k, **window), inf)
     if starts_q is not None:
         is_regrouped = most_q == 1 and q.shape[1] > k.shape[1]
         _require(not is_regrouped, "with one query a sequence, lse has another order")
@@ -171,7 +171,9 @@ def _flash_attention_backward(grad, q, k, v, out, lse, *rest, scale=None, **wind
     _check_lse(lse, *q.shape[:-3], q.shape[-2], q.shape[-3])
     (*inputs, grad), sequences, most_k = _flash_layout(tensors, starts, most_q, most_k, dropout)
     views = grads if starts[0] is None else [each[None] for each in grads]
-    _backward(grad, *inputs, lse, views, sequences, scale, _flash_mask(causal, most_k, **window))
+    fill_gradients(
+        grad, *inputs, lse, views, sequences, scale, _flash_mask(causal, most_k, **window)
+    )
     return tuple(grads)
 
 
@@ -230,7 +232,7 @@ def _efficient_attention_forward(q, k, v, bias, *rest, scale=None, **unused):
         [q, k, v], bias, (starts_q, starts_k), most_q, most_k, dropout, mask_type, unused
     )
     out, padded = q.new_empty(q.shape), torch.full(lse_shape, nan)
-    lse = _forward(q, k, v, out, sequences, scale, sees, 0, bias)
+    lse = fill_output(q, k, v, out, sequences, scale, sees, 0, bias)
     for queries, own, padding in _lse_rows(padded, sequences):
         own.copy_(lse[..., queries])
         padding.fill_(inf)
@@ -250,7 +252,7 @@ def _efficient_attention_backward(grad, q, k, v, bias, out, *rest, scale=None, *
     _require(all((padding == inf).all() for *_, padding in rows), "lse must be padded with inf")
     lse = torch.cat([own for _, own, _ in rows], -1)
     grads = [each.new_empty(each.shape) for each in (q, k, v)]
-    return *_backward(grad, q, k, v, out, lse, grads, sequences, scale, sees, bias), None
+    return *fill_gradients(grad, q, k, v, out, lse, grads, sequences, scale, sees, bias), None
 
 
 def _for_each_head(q, *tensors):
@@ -300,7 +302,7 @@ def _scaled_dot_product_cudnn_attention(
 ):
     out = torch.empty_like(q)
     tensors, sequences, sees = _cudnn_layout([q, k, v, out], dropout, causal)
-    lse = _forward(*tensors, sequences, scale, sees, -inf, bias)[..., None]
+    lse = fill_output(*tensors, sequences, scale, sees, -inf, bias)[..., None]
     return out, lse if has_lse else None, None, None, q.shape[2], k.shape[2], *_seeds(), None
 
 
@@ -316,7 +318,7 @@ def _scaled_dot_product_cudnn_attention_backward(grad, q, k, v, out, lse, *rest,
     _require(_cudnn_graphs.setdefault(key, steps) == steps, "the graph has other strides")
     (*inputs, grad), sequences, sees = _cudnn_layout([q, k, v, out, grad], dropout, causal)
     grads = [torch.empty_like(each) for each in (q, k, v)]
-    _backward(grad, *inputs, lse[..., 0], _transposed(*grads), sequences, scale, sees, bias)
+    fill_gradients(grad, *inputs, lse[..., 0], _transposed(*grads), sequences, scale, sees, bias)
     return tuple(grads)
 
 
