@@ -1,4 +1,4 @@
-"""A plan run with PyTorch's kernels, on GPUs and on CPUs with AMX.
+"""A plan run with PyTorch's kernels, on accelerators and on CPUs with AMX.
 
 Inside a pass, tensors are [batch, token, head, size]. A result that one kernel call gives whole is
 passed on as it is, so one rank with a plain mask does only what PyTorch's own attention does.
@@ -190,7 +190,7 @@ def _open(plan: Plan, shape: Shape, allowed: kernels.Kernels, q: Tensor) -> Gene
         known = _schedules.setdefault(plan, {})
         if (key := (shape._replace(scale=0, threads=0), allowed, q.get_device())) not in known:
             known[key] = Schedule(plan, shape, *choice, allowed, q)
-        if q.is_cuda and plan.group.size > 1:
+        if not q.is_cpu and plan.group.size > 1:
             plan.group.connect_gpu(q.get_device())  # a rank may have nothing to send or receive
         yield _Pass(plan, shape, known[key])
     except BaseException as error:

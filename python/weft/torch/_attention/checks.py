@@ -44,7 +44,7 @@ def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, wind
         scale,
         window,
         torch.get_num_threads(),
-        q.is_cuda,
+        not q.is_cpu,
     )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, TypeAlias
@@ -83,6 +84,14 @@ def _hidden(problem: Problem, like: Tensor) -> Tensor:
     return seen.logical_not_()
 
 
+def _starts(problem: Problem, like: Tensor) -> Sequence[Tensor | None]:
+    """Of the sequences' queries and of their keys, if there are several sequences."""
+    if len(problem.bands) == 1:
+        return None, None
+    lengths = [[0, 0]] + [[len(band.queries), len(band.keys)] for band in problem.bands]
+    return [upload(each, like) for each in torch.tensor(lengths, device="cpu").cumsum(0).int().T]
+
+
 def _is_full_or_causal(problem: Problem) -> bool:
     """For kernels that take one sequence, and whose causal mask starts at the top left."""
     is_square = problem.most_queries == problem.most_keys
@@ -95,14 +104,10 @@ class Kernel(ABC):
 
     # A band that it does not take is cut into tiles of so many queries, each with a mask tensor.
     tile_height: ClassVar[int | None] = None
+    most_heads: ClassVar[int] = sys.maxsize  # of q, in one call
 
     def __init__(self, problem: Problem, like: Tensor) -> None:
         self.problem = problem
-        self.starts: Sequence[Tensor | None] = None, None  # of the sequences' queries and keys
-        if len(problem.bands) > 1:
-            lengths = [[0, 0]] + [[len(band.queries), len(band.keys)] for band in problem.bands]
-            starts = torch.tensor(lengths, device="cpu").cumsum(0).int()
-            self.starts = [upload(each, like) for each in starts.T]
 
     @staticmethod
     @abstractmethod
@@ -156,7 +161,8 @@ class Flash(Kernel):
         # For sequences of one query each, it would put a group's heads in the place of the tokens,
         # and return the log-sum-exp in that order.
         most_queries = max(problem.most_queries, 2) if self.is_packed else problem.most_queries
-        self.arguments = *self.starts, most_queries, problem.most_keys, 0.0, problem.right == 0
+        lengths = *_starts(problem, like), most_queries, problem.most_keys
+        self.arguments = *lengths, 0.0, problem.right == 0
         self.window = {"window_size_left": problem.left, "window_size_right": problem.right}
 
     @staticmethod
@@ -196,6 +202,7 @@ class Efficient(Kernel):
 
     def __init__(self, problem: Problem, like: Tensor) -> None:
         super().__init__(problem, like)
+        self.starts = _starts(problem, like)
         self.mask = self._NO_MASK
         if self.takes(problem) and problem.right == 0:
             is_square = len(problem.queries) == len(problem.keys)
@@ -368,7 +375,7 @@ def allowed(q: Tensor) -> Kernels:
     PyTorch decides, so the GPU, `sdpa_kernel` and deterministic mode all count. It is asked about
     a tensor with a gradient, since some GPUs have only the forward pass for large heads.
     """
-    if not q.is_cuda:
+    if q.is_cpu:
         return (CpuFlash,) if q.dtype == torch.bfloat16 else (Math,)
     with torch.enable_grad():
         sample = q.new_empty((1, 1, 64, padded_size(q))).requires_grad_()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from weft.torch._attention import any_device, kernels, scope
+from weft.torch._attention import any_device, kernels, npu_kernel, scope
 from weft.torch._attention.checks import check_inputs, check_mask
 from weft.torch._attention.gradients import data_parallel, graph
 from weft.torch._attention.guard import setup
@@ -46,6 +46,10 @@ def _as_declared(tensor: Tensor, result: Tensor) -> Tensor:
     )
 
 
+def _allowed_kernels(q: Tensor) -> kernels.Kernels:
+    return npu_kernel.allowed(q) if q.device.type == "npu" else kernels.allowed(q)
+
+
 def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _new_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
@@ -77,7 +81,7 @@ def _attention(
             scope.check_compiled_call()
         if mask is not None:
             check_mask(plan, values_of(mask, "the mask"), window)
-        if allowed := kernels.allowed(q) if plan.uses_pytorchs_kernels(q) else ():
+        if allowed := _allowed_kernels(q) if plan.uses_pytorchs_kernels(q) else ():
             plan.forward_kernels[shape.dtype, shape.head_size] = allowed
         else:
             inputs = [_readable(tensor) for tensor in (q, k, v)]
@@ -116,7 +120,8 @@ def _attention_backward(
         inputs = [q, k, v, out.to(q), grad_out.to(q)]
         lse = lse.to(q.device, torch.float32).contiguous()
         if plan.uses_pytorchs_kernels(q):
-            allowed = plan.forward_kernels.get((shape.dtype, shape.head_size)) or kernels.allowed(q)
+            as_forward = plan.forward_kernels.get((shape.dtype, shape.head_size))
+            allowed = as_forward or _allowed_kernels(q)
         else:
             allowed, grads = (), _backward_shapes(q, k, v)
             inputs = [_readable(tensor) for tensor in inputs]

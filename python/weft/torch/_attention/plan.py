@@ -125,7 +125,7 @@ class Plan:
         return _plans[number]
 
     def uses_pytorchs_kernels(self, q: Tensor) -> bool:
-        return q.is_cuda or q.dtype in self.pytorchs_types
+        return not q.is_cpu or q.dtype in self.pytorchs_types
 
     def positions(self, rank: int) -> Tensor:
         positions = torch.empty(self.tokens[rank], dtype=torch.int64, device="cpu")

@@ -50,10 +50,14 @@ def _as_tokens(rows: Tensor, like: Tensor) -> Tokens:
     return kernels.upload(rows, like)
 
 
-def _whole_groups(start: int, stop: int, group: int) -> Iterator[tuple[int, int]]:
-    """Cuts heads into runs that a kernel takes: whole groups, or a part of one."""
-    inner = min(start + -start % group, stop), max(stop - stop % group, start)
-    return itertools.pairwise(sorted({start, *inner, stop}))
+def _whole_groups(start: int, stop: int, group: int, most: int) -> Iterator[tuple[int, int]]:
+    """Cuts heads into runs that a kernel takes: whole groups or a part of one, up to `most`."""
+    first = min(start + -start % group, stop)
+    cuts = {start, max(stop - stop % group, start), stop}
+    cuts.update(range(first, stop, max(most // group, 1) * group))
+    if group > most:
+        cuts.update(range(start, stop, most))
+    return itertools.pairwise(sorted(cuts))
 
 
 class Schedule:
@@ -129,15 +133,20 @@ class Schedule:
 
     def _heads(self, mask_rows: int) -> Iterator[tuple[int, slice, slice]]:
         """A mask row, some of this rank's heads to which it applies, and their KV heads."""
+        shape, most = self._shape, min(kernel.most_heads for kernel in self._allowed)
+        # Only within a team do the batch rows count as more heads.
         if self._team_size == 1:
-            yield 0, slice(None), slice(None)
-            return
-        shape, mine = self._shape, self.members[self._rank]
-        group, row_heads = shape.heads // shape.kv_heads, shape.batch * shape.heads // mask_rows
-        first, first_kv = mine.heads.start, mine.kv_heads.start
-        for row in range(first // row_heads, -(-mine.heads.stop // row_heads)):
-            ends = max(first, row * row_heads), min(mine.heads.stop, (row + 1) * row_heads)
-            for start, stop in _whole_groups(*ends, group):
+            heads, row_heads = slice(0, shape.heads), shape.heads
+        else:
+            heads, row_heads = (
+                self.members[self._rank].heads,
+                shape.batch * shape.heads // mask_rows,
+            )
+        group = shape.heads // shape.kv_heads
+        first, first_kv = heads.start, heads.start // group
+        for row in range(first // row_heads, -(-heads.stop // row_heads)):
+            ends = max(first, row * row_heads), min(heads.stop, (row + 1) * row_heads)
+            for start, stop in _whole_groups(*ends, group, most):
                 kv_heads = slice(start // group - first_kv, -(-stop // group) - first_kv)
                 yield row, slice(start - first, stop - first), kv_heads
 

@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -35,6 +35,8 @@ from weft.torch._compat import traceable
 
 # Checkpoints of so many `with` blocks can wait for their backward pass at once.
 _REMEMBERED_BLOCKS = 1 << 14
+
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 
 NO_ATTENTION = (
     "`with cp:` saw no call of scaled_dot_product_attention, so the model attends to this rank's "
@@ -178,15 +180,12 @@ def entered() -> Scope | None:
 
 
 @_disable_dynamo
-def _kernel(*args: Any, **kwargs: Any) -> Tensor:
+def _kernel(attend_locally: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     scope = current()
     if scope is None:
         # Replays do not count: a GPU's backward thread runs those of every other.
         _thread.has_attended_locally |= torch._C._current_graph_task_id() == -1
-        local: Tensor = torch.ops.aten.scaled_dot_product_attention.default.decompose(
-            *args, **kwargs
-        )
-        return local
+        return attend_locally(*args, **kwargs)
     if torch.compiler.is_compiling():
         raise weft.InvalidArgumentError(
             "attention: the compiler cannot see this call of scaled_dot_product_attention, so its "
@@ -195,19 +194,32 @@ def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     return scope.attend(*args, **kwargs)
 
 
+def _present_kernel(key: str) -> Callable[..., Tensor]:
+    """torch_npu has a fused kernel of its own. PyTorch's would build an S by S tensor on an NPU."""
+    if "PrivateUse1" not in key:
+        return _OPERATOR.decompose
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    return partial(torch.library.get_kernel(_OPERATOR, key).call_boxed, keys)
+
+
 @cache
-def _install() -> torch.library.Library:
+def _install(backend: str) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
+    present = {key: _present_kernel(key) for key in (f"Autograd{backend}", backend)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being overridden
-        for key in ("AutogradCPU", "CPU", "AutogradCUDA", "CUDA"):
-            library.impl("scaled_dot_product_attention", _kernel, key)
+        for key, kernel in present.items():
+            library.impl(_OPERATOR, partial(_kernel, kernel), key)
     return library
 
 
 @_disable_dynamo
 def enter(scope: Scope) -> None:
-    _install()
+    _install("CPU")
+    _install("CUDA")
+    if "torch_npu" in sys.modules:
+        _install("PrivateUse1")
+        functions.add_npu_operators()
     block = _Block(
         weakref.ref(scope),
         torch._C._current_graph_task_id(),

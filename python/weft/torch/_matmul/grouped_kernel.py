@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from weft.torch import _device
+from weft.torch._matmul.problems import group_ends
 
 _ALIGNMENT = 16  # bytes, of every row that it loads or stores
 _MOST_GROUPS = 1023
@@ -34,6 +34,4 @@ def takes(x: Tensor, weight: Tensor) -> bool:
 
 
 def multiply(x: Tensor, weight: Tensor, rows: Sequence[int]) -> Tensor:
-    ends = list(itertools.accumulate(rows))
-    on_host = torch.tensor(ends, dtype=torch.int32, device="cpu", pin_memory=True)
-    return torch._grouped_mm(x, weight, on_host.to(x.device, non_blocking=True))
+    return torch._grouped_mm(x, weight, group_ends(rows, torch.int32, x.device))

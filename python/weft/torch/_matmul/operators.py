@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 import weft
 from weft.torch._amx import all_prefer_pytorch
 from weft.torch._groups import named, rank_and_size_in, weft_group
-from weft.torch._matmul import amx, grouped_kernel, portable
+from weft.torch._matmul import amx, grouped_kernel, npu_kernel, portable
 from weft.torch._matmul.operands import Operands, host_values
 from weft.torch._matmul.problems import (
     Problem,
@@ -44,8 +44,14 @@ def _new_outputs(operands: Operands, rank: int = 0, ranks: int = 1) -> list[Tens
     ]
 
 
+def _is_on_npu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == "npu"
+
+
 def _multiply(problems: Sequence[Problem]) -> None:
-    if not problems or not runs_in_c(problems[0].x):
+    if problems and _is_on_npu(problems[0].x):
+        npu_kernel.multiply_problems(problems)
+    elif not problems or not runs_in_c(problems[0].x):
         portable.multiply(problems)
     elif amx.applies_to(problems[0].x):
         amx.multiply(problems)
@@ -67,6 +73,20 @@ def _expert_weight(operands: Operands) -> Tensor | None:
     return operands.weight[0] if is_expert_layer(operands) and not operands.packed_columns else None
 
 
+def _in_one_launch(x: Tensor, weight: Tensor) -> Callable[..., Tensor] | None:
+    """The device's grouped product, if that takes this expert layer."""
+    if _is_on_npu(x):
+        return npu_kernel.multiply if npu_kernel.takes(x, weight) else None
+    return grouped_kernel.multiply if grouped_kernel.takes(x, weight) else None
+
+
+def _portable_sum(operands: Operands, problems: Sequence[Problem]) -> portable.Sum:
+    x, weight = operands.x[0], _expert_weight(operands)
+    if weight is None or not _is_on_npu(x):
+        return portable.Sum(problems)
+    return portable.Sum(problems, npu_kernel.multiply_in_float32(x, weight, operands.group_rows()))
+
+
 def multiply(operands: Operands) -> list[Tensor]:
     try:
         operands = operands.converted(host_values)
@@ -74,8 +94,8 @@ def multiply(operands: Operands) -> list[Tensor]:
     except weft.InvalidArgumentError as error:
         raise weft.InvalidArgumentError(f"grouped_matmul: {error}") from None
     weight = _expert_weight(operands)
-    if weight is not None and grouped_kernel.takes(operands.x[0], weight):
-        return [grouped_kernel.multiply(operands.x[0], weight, operands.group_rows())]
+    if weight is not None and (launch := _in_one_launch(operands.x[0], weight)):
+        return [launch(operands.x[0], weight, operands.group_rows())]
     outputs = _new_outputs(operands)
     _multiply_into(outputs, operands)
     return outputs
@@ -94,7 +114,7 @@ def multiply_and_sum(operands: Operands, reduction: str, group: weft.Group) -> l
         else:
             problems = list_problems(operands, outputs, group if scatters else None)
             description = describe(problems)
-            elsewhere = None if in_c else portable.Sum(problems)
+            elsewhere = None if in_c else _portable_sum(operands, problems)
         if in_c and operands.x[0].dtype is torch.bfloat16 and all_prefer_pytorch(group):
             parts = _new_outputs(operands) if scatters else outputs
             _multiply_into(parts, operands._replace(bias=[]) if group.rank else operands)
@@ -175,16 +195,20 @@ def _backward_operator(*arguments: Any) -> list[Tensor]:
     results = operands._replace(weight=grad_weight, bias=grad_bias)
 
     problems: list[Problem] = []
-    weight = _expert_weight(operands)
-    if grad_x and weight is not None and grouped_kernel.takes(grad_outputs[0], weight.mT):
+    x, weight, grad_y = operands.x[0], _expert_weight(operands), grad_outputs[0]
+    if grad_x and weight is not None and (launch := _in_one_launch(grad_y, weight.mT)):
         grad_x.clear()  # first, so that its memory serves the result
-        grad_x.append(grouped_kernel.multiply(grad_outputs[0], weight.mT, rows))
+        grad_x.append(launch(grad_y, weight.mT, rows))
     elif grad_x:
         weights = operands.weights()
         if operands.packed_columns:
             weights = list(map(unpack, weights, operands.group_columns()))
         problems += map(Problem, grads, [w.T for w in weights], as_matrices(grad_x, rows))
-    if grad_weight:
+    on_npu = bool(grad_weight) and _is_on_npu(x)
+    if on_npu and weight is not None and npu_kernel.takes_weight_gradient(x, grad_y, weight):
+        grad_weight.clear()
+        grad_weight.append(npu_kernel.weight_gradient(x, grad_y, weight, rows))
+    elif grad_weight:
         problems += map(_weight_problem, as_matrices(operands.x, rows), grads, results.weights())
     _multiply(problems)
     for grad, to in zip(grads, results.biases(), strict=False):

@@ -16,7 +16,7 @@ CHUNK_FLOATS = 1 << 21
 
 def _operand(matrix: Tensor) -> Tensor:
     """Only CUDA multiplies 16-bit floats into float32."""
-    return matrix if matrix.is_cuda else matrix.float()
+    return matrix if matrix.device.type == "cuda" else matrix.float()
 
 
 def _weight(problem: Problem) -> Tensor:
@@ -35,7 +35,9 @@ def _multiply(x: Tensor, w: Tensor, bias: Tensor | None, sums: Tensor) -> None:
 def multiply(problems: Sequence[Problem]) -> None:
     for problem in problems:
         y = problem.y
-        sums = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
+        # An NPU multiplies only into a contiguous tensor.
+        is_direct = y.dtype == torch.float32 and y.is_contiguous()
+        sums = y if is_direct else y.new_empty(y.shape, dtype=torch.float32)
         _multiply(problem.x, _weight(problem), problem.bias, sums)
         y.copy_(sums)
 
@@ -43,10 +45,14 @@ def multiply(problems: Sequence[Problem]) -> None:
 class Sum:
     """The sum over the ranks. The constructor allocates, since a rank can then still refuse."""
 
-    def __init__(self, problems: Sequence[Problem]) -> None:
+    def __init__(self, problems: Sequence[Problem], products: Tensor | None = None) -> None:
+        """`products` are this rank's in float32, if the caller has computed them."""
         self._problems = problems
         self._scatters = bool(problems[0].shares)
-        self._partials = self._floats([len(p.x) * p.y.shape[1] for p in problems])
+        self._multiplies = products is None
+        if products is None:
+            products = self._floats([len(p.x) * p.y.shape[1] for p in problems])
+        self._partials = products.view(-1)
         sizes = [p.y.numel() for p in problems]
         self._sums = self._floats(sizes) if self._scatters else self._partials
         self._results = self._sums.split_with_sizes(sizes)
@@ -70,12 +76,14 @@ class Sum:
         works = []
         made = sent = received = 0
         for problem in self._problems:
-            w, n = _weight(problem), problem.y.shape[1]
+            w, n = _weight(problem) if self._multiplies else None, problem.y.shape[1]
+            bias = problem.bias if group.rank == 0 else None
             height = max(CHUNK_FLOATS // max(n, 1), 1)
             for row in range(0, len(problem.x), height):
                 x = problem.x[row : row + height]
                 partials = self._partials[made : made + len(x) * n]
-                _multiply(x, w, problem.bias if group.rank == 0 else None, partials.view(len(x), n))
+                if w is not None:
+                    _multiply(x, w, bias, partials.view(len(x), n))
                 made += len(partials)
                 if self._scatters:
                     counts = [rows * n for rows in overlaps(row, len(x), problem.shares)]

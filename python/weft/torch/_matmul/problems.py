@@ -34,6 +34,13 @@ def as_matrices(tensors: Sequence[Tensor], rows: Sequence[int]) -> Sequence[Tens
     return tensors[0].split_with_sizes(rows)
 
 
+def group_ends(rows: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On an accelerator. The host does not wait for the copy."""
+    ends = list(itertools.accumulate(rows))
+    on_host = torch.tensor(ends, dtype=dtype, device="cpu", pin_memory=True)
+    return on_host.to(device, non_blocking=True)
+
+
 def even_shares(rows: int, ranks: int) -> list[int]:
     return [rows // ranks + (rank < rows % ranks) for rank in range(ranks)]
 

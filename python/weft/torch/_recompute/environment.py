@@ -40,6 +40,19 @@ def _unless_mixed(read: Callable[[], Any]) -> Any:
         return None
 
 
+def _allows_hf32(kind: str) -> bool | None:
+    """None without torch_npu, which may be imported later."""
+    return getattr(_npu_options(kind), "allow_hf32", None)
+
+
+def _allow_hf32(kind: str, value: bool) -> None:
+    _npu_options(kind).allow_hf32 = value
+
+
+def _npu_options(kind: str) -> Any:
+    return getattr(vars(torch).get("npu"), kind, None)
+
+
 def _settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
     """A getter and a setter of each. One that changes others comes before those."""
     yield torch.get_default_dtype, torch.set_default_dtype
@@ -65,6 +78,8 @@ def _settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
             functools.partial(_C._get_fp32_precision_getter, *key),
             functools.partial(_C._set_fp32_precision_setter, *key),
         )
+    for kind in ("matmul", "conv"):
+        yield functools.partial(_allows_hf32, kind), functools.partial(_allow_hf32, kind)
 
 
 _SETTINGS = list(_settings())

@@ -61,8 +61,10 @@ class Ranks:
         CPU, and only if the launcher counts them."""
         if device.type != "cpu":
             properties = torch.get_device_module(device).get_device_properties(device)
-            identity = _digest(str(properties.uuid))
-            return self.gather(identity).count(identity)
+            uuid = str(properties.uuid)
+            sharers = self.gather(_digest(uuid)).count(_digest(uuid))
+            # Under an old CANN every NPU's is zero. HCCL needs an NPU for each rank anyway.
+            return sharers if uuid.strip("0-") else 1
         host = _digest(Path("/proc/sys/kernel/random/boot_id").read_text())
         launched = os.environ.get("LOCAL_WORLD_SIZE", "")
         return max(self.gather(host).count(host), int(launched) if launched.isdecimal() else 1)

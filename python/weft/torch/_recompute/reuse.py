@@ -16,6 +16,8 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 ATTENTION, PRODUCT = "attention", "product"
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "convolution"}
+# What scaled_dot_product_attention runs on an NPU.
+_NPU_ATTENTION = {"npu_fusion_attention", "npu_fusion_attention_v3"}
 
 
 def costly_kind(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
@@ -26,11 +28,12 @@ def costly_kind(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
     namespace, name = schema.name.split("::")
     if namespace == "aten" and name in _PRODUCTS:
         return PRODUCT
-    if namespace not in ("aten", "weft") or "attention" not in name:
+    is_npus = namespace == "npu" and name in _NPU_ATTENTION
+    if not is_npus and (namespace not in ("aten", "weft") or "attention" not in name):
         return None
     # Skipping it would shift the random numbers of whatever comes after.
     given = dict(zip((each.name for each in schema.arguments), args, strict=False), **kwargs)
-    return None if given.get("dropout_p") else ATTENTION
+    return None if given.get("dropout_p") or given.get("keep_prob", 1) != 1 else ATTENTION
 
 
 def selective_contexts(kinds: tuple[str, ...], products: int) -> Any:

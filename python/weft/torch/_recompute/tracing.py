@@ -87,8 +87,8 @@ class Trace:
 
     def _now(self) -> float:
         # Another stream may hold a transfer that cannot end until this rank has gone on.
-        if self.meter.device.type != "cpu":
-            torch.accelerator.current_stream(self.meter.device).synchronize()
+        if (device := self.meter.device).type != "cpu":
+            torch.get_device_module(device).current_stream(device).synchronize()
         return time.perf_counter()
 
     @contextmanager

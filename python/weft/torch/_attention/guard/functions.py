@@ -6,8 +6,10 @@ if it has their number.
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -107,6 +109,12 @@ def _softmax(tokens: int, input: Tensor, *_: Any, **__: Any) -> bool:
     return input.ndim == 4 and input.size(2) == input.size(3) == tokens
 
 
+def _fused(tokens: int, *args: Any, **kwargs: Any) -> bool:
+    """Matches a first operand in any layout. A packed one has the batch's rows end to end."""
+    shape = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)).shape
+    return tokens in shape[1:-1] or shape[0] % tokens == 0
+
+
 def _table(*entries: tuple[Any, str, Test]) -> dict[Any, tuple[str, Test]]:
     return {
         getattr(owner, name): (name, test)
@@ -139,6 +147,21 @@ _KINDS = {
     shifts: "a shift by slicing",
     _softmax: "attention of the model's own",
 }
+_NPU_MIXERS = re.compile(
+    "npu_.*(?:(?:fusion|flash|floyd|sparse|multi_head|compress|select)_attention|attention_score"
+    "|masked_softmax|causal_conv1d|delta_rule|lstm$|gru$)"
+)
+
+
+@cache
+def add_npu_operators() -> None:
+    """torch_npu's fused attention, convolutions and recurrences, which grow with each release."""
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, overloaded = qualified.partition("::")
+        name, _, overload = overloaded.partition(".")
+        if namespace == "npu" and _NPU_MIXERS.match(name):
+            packet = getattr(torch.ops.npu, name)
+            _MIXERS[packet] = _MIXERS[getattr(packet, overload or "default")] = name, _fused
 
 
 @torch.library.custom_op("weft::refuse_mixing", mutates_args=())

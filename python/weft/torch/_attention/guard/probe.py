@@ -172,7 +172,7 @@ def tolerance(samples: Sequence[Sample]) -> float:
     devices = {each.values.device.type for each in samples}
     types = {torch.float32, *(each.values.dtype for each in samples)}
     types |= {torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)}
-    if "cuda" in devices:  # TF32 has float16's precision
+    if devices & {"cuda", "npu"}:  # TF32 and HF32 have float16's precision
         types.add(torch.float16)
     return max(1e-4, 4 * max(torch.finfo(each).eps for each in types))
 

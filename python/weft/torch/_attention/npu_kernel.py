@@ -1,0 +1,107 @@
+"""torch_npu's fused attention, behind the interface of kernels.py."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from weft.torch._attention.kernels import Kernel, Kernels, Math, padded_size, upload
+from weft.torch._attention.problems import Problem
+
+_MOST_TOKENS = 10**6
+_MOST_SEQUENCES = 1024
+# The operators take 768, but the gradient of packed sequences does not.
+_MOST_HEAD_SIZE = 512
+_BOTTOM_RIGHT_CAUSAL, _BAND = 3, 4  # values of `sparse_mode`
+_MASK_SIDE = 2048
+# The softmax's maximum and sum each have so many copies, and the gradient reads all of them.
+_SLOTS = 8
+
+_masks: dict[torch.device, Tensor] = {}
+
+
+def _causal_mask(like: Tensor) -> Tensor:
+    """Both modes take this mask, whatever the lengths and the band. True hides a key."""
+    if like.device not in _masks:
+        ones = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu")
+        _masks[like.device] = upload(ones.triu_(1), like)
+    return _masks[like.device]
+
+
+def _mask_options(problem: Problem, like: Tensor) -> dict[str, Any]:
+    """Without a mask the operators ignore the mode, and hide nothing."""
+    left, right = problem.left, problem.right
+    if left is None and right is None:
+        return {}
+    if left is None and right == 0:
+        return {"atten_mask": _causal_mask(like), "sparse_mode": _BOTTOM_RIGHT_CAUSAL}
+    return {
+        "atten_mask": _causal_mask(like),
+        "sparse_mode": _BAND,
+        "pre_tockens": problem.most_keys if left is None else left,
+        "next_tockens": problem.most_queries if right is None else right,
+    }
+
+
+class Fusion(Kernel):
+    """Every query of a band sees a key, so no call needs the slow mode for hidden rows."""
+
+    most_heads = 256
+
+    def __init__(self, problem: Problem, like: Tensor) -> None:
+        super().__init__(problem, like)
+        self.is_packed = len(problem.bands) > 1
+        self.layout = "TND" if self.is_packed else "BSND"
+        self.options = _mask_options(problem, like)
+        if self.is_packed:
+            self.options |= {
+                "actual_seq_qlen": [*itertools.accumulate(len(b.queries) for b in problem.bands)],
+                "actual_seq_kvlen": [*itertools.accumulate(len(b.keys) for b in problem.bands)],
+                # By default the maximum and the sum are in another order than their shape says.
+                "softmax_layout": "TND",
+            }
+
+    @staticmethod
+    def takes(problem: Problem) -> bool:
+        return (
+            problem.bands[0].is_kept_by(problem.left, problem.right)
+            and len(problem.bands) <= _MOST_SEQUENCES
+            and max(len(problem.queries), len(problem.keys)) <= _MOST_TOKENS
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        inputs = (q[0], k[0], v[0]) if self.is_packed else (q, k, v)
+        out, maxima, sums, *_ = torch.ops.npu.npu_fusion_attention(
+            *inputs, q.shape[2], self.layout, scale=scale, **self.options
+        )
+        lse = sums[..., :1].log().add_(maxima[..., :1])
+        return (out[None], lse[None]) if self.is_packed else (out, lse.transpose(1, 2))
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
+    ) -> Sequence[Tensor]:
+        *inputs, out = (each[0] if self.is_packed else each for each in (q, k, v, grad, out))
+        lse = lse[0] if self.is_packed else lse.transpose(1, 2)
+        # The operator's weights are exp(score - maximum) / sum, so (lse, 1) gives the same ones.
+        maxima = lse.expand(*lse.shape[:-1], _SLOTS).contiguous()
+        grads: Sequence[Tensor] = torch.ops.npu.npu_fusion_attention_grad(
+            *inputs,
+            q.shape[2],
+            self.layout,
+            softmax_max=maxima,
+            softmax_sum=torch.ones_like(maxima),
+            attention_in=out,
+            scale_value=scale,
+            **self.options,
+        )[:3]
+        return [each[None] for each in grads] if self.is_packed else grads
+
+
+def allowed(q: Tensor) -> Kernels:
+    """`sdpa_kernel(SDPBackend.MATH)` turns the fused operator off."""
+    wants_math = torch._C._get_math_sdp_enabled() and not torch._C._get_flash_sdp_enabled()
+    return (Math,) if wants_math or padded_size(q) > _MOST_HEAD_SIZE else (Fusion, Math)
