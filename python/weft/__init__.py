@@ -3,7 +3,7 @@
 from weft import _core
 from weft._calls import Recv, Send
 from weft._core import isa
-from weft._device import nccl_version
+from weft._device import hccl_version, nccl_version
 from weft._errors import (
     AbortedError,
     Error,
@@ -40,6 +40,7 @@ __all__ = [
     "Stream",
     "TimedOutError",
     "Work",
+    "hccl_version",
     "isa",
     "nccl_version",
     "synchronize",

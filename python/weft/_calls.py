@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from weft import _core
 from weft._arguments import (
@@ -19,7 +19,7 @@ from weft._arguments import (
     reduction,
     storage_of,
 )
-from weft._device import CurrentStreams, GpuWork, device_of
+from weft._device import GpuStreams, GpuWork, device_of
 from weft._errors import InvalidArgumentError
 from weft._streams import HOST, Stream, Work
 
@@ -36,6 +36,16 @@ class Recv(NamedTuple):
     data: Array
     peer: int | None = None  # None: any rank
     tag: int = 0
+
+
+class Composition(Protocol):
+    """A reduction that the vendor lacks, as another one between the framework's kernels."""
+
+    src: Array
+    dst: Array
+    op: str
+
+    def finish(self, work: Work | None) -> Work | None: ...
 
 
 def _stream_id(stream: Stream, device: int) -> int:
@@ -74,20 +84,22 @@ class Calls:
 
     Arrays are contiguous, and count by elements whatever their shape. With `async_op` a call
     returns a Work at once. With `stream` it starts after the work on that stream and, unless
-    `async_op`, the stream waits for it instead of the caller. CUDA tensors come with a stream:
-    PyTorch's current one. `timeout`, in seconds, replaces the group's for that call alone.
+    `async_op`, the stream waits for it instead of the caller. Tensors on a GPU or an NPU come with
+    a stream: PyTorch's current one. `timeout`, in seconds, replaces the group's for that call.
     """
 
     _handle: _core.Handle
-    _current: CurrentStreams
+    _gpu: GpuStreams
     rank: int
     size: int
     _staging: tuple[Copy, Copy] | None = None
+    # Takes `src`, `dst`, `op` and `async_op` of a reduction on a device. weft.torch sets it.
+    _compose: ClassVar[Callable[[Calls, Array, Array, str, bool], Composition | None]]
 
     def _staged(self, copy_in: Copy, copy_out: Copy) -> Calls:
         """The same calls, but each runs between these two copies, in the group's order."""
         calls = Calls()
-        calls._handle, calls._current = self._handle, self._current
+        calls._handle, calls._gpu = self._handle, self._gpu
         calls.rank, calls.size = self.rank, self.size
         calls._staging = copy_in, copy_out
         return calls
@@ -109,16 +121,22 @@ class Calls:
             self.refuse(operation, error)
 
     def _stream(self, device: int, p2p: bool) -> Stream:
-        return Stream.from_id(_core.group_stream(self._handle, p2p, integer(device, "device")))
+        self._gpu.prepare(device := integer(device, "device"))
+        return self._gpu.own(device, p2p)
+
+    def _current_stream(self, device: int, given: Stream | None) -> Stream | None:
+        """Prepares for a call on a device. The call follows the result, unless it has a stream."""
+        self._gpu.prepare(device)
+        return self._gpu.current(device) if given is None else None
 
     def _gpu_result(
         self, handle: _core.Handle | None, current: Stream, p2p: bool, arrays: list[Array] | None
     ) -> Work | None:
         """A blocking call keeps no array alive, because the current stream waits for the call."""
-        device = self._current.device = current.device
+        device = self._gpu.device = current.device
         if handle is None:
             return None
-        return GpuWork(handle, self._stream(device, p2p), self._current, current, arrays)
+        return GpuWork(handle, self._gpu.own(device, p2p), self._gpu, current, arrays)
 
     def _count_table(self, name: str, table: Any, src: Array, dst: Array, parts: int) -> bytes:
         if name == "all_to_all_v":
@@ -167,12 +185,27 @@ class Calls:
             device = device_of(dst if writes else src)
             if reads and writes:
                 _common_device(device_of(src), device)
-            current = self._current.get(device) if stream is None and device != HOST else None
+            current = None if device == HOST else self._current_stream(device, stream)
             stream_id = current.id if current else None
             if stream is not None:
                 stream_id = _stream_id(stream, device)
+            composed = None
+            if current and "reduce" in name:
+                composed = self._compose(src, dst if writes else None, op, async_op)
         except Exception as error:
             self.refuse(name, error)
+        if composed:
+            arguments = (
+                composed.src,
+                composed.dst,
+                async_op,
+                None,
+                timeout,
+                composed.op,
+                root,
+                table,
+            )
+            return composed.finish(self._collective(name, *arguments))
         staging = self._staging
         keep = None
         if async_op or stream:
@@ -390,8 +423,7 @@ class Calls:
                 raise InvalidArgumentError(f"{where}: {error}") from None
         staging = self._staging
         keep = [ops, staging, [storage_of(op.data) for op in ops]] if async_op or stream else None
-        if stream is None and device != HOST:
-            current = self._current.get(device)
+        if device != HOST and (current := self._current_stream(device, stream)):
             handle = _core.transfer(self._handle, described, current.id, keep, timeout_ms, staging)
             return self._gpu_result(handle, current, True, keep)
         stream_id = None if stream is None else _stream_id(stream, device)

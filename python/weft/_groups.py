@@ -21,7 +21,7 @@ from numpy.typing import DTypeLike, NDArray
 from weft import _core
 from weft._arguments import dimensions, integer, milliseconds
 from weft._calls import Calls
-from weft._device import CurrentStreams
+from weft._device import GpuStreams
 from weft._errors import (
     AbortedError,
     Error,
@@ -152,7 +152,7 @@ class Group(Calls):
 
     def _adopt(self, handle: _core.Handle) -> None:
         self._handle = handle
-        self._current = CurrentStreams()
+        self._gpu = GpuStreams(handle)
         self._formed_at = time.monotonic()
         self.closed = False
         self.rank, self.size = _core.group_rank_and_size(handle)
@@ -218,19 +218,20 @@ class Group(Calls):
 
     def connect_gpu(self, device: int) -> None:
         """Connects the ranks' GPUs for collectives now, as the first collective would."""
-        _core.group_connect_gpu(self._handle, integer(device, "device"))
+        self._gpu.prepare(device := integer(device, "device"))
+        _core.group_connect_gpu(self._handle, device)
 
     def synchronize(self) -> None:
-        """Waits for the calls on CUDA tensors and for the current stream; raises their failure."""
+        """Waits for the calls on a GPU and for the current stream; raises their failure."""
         self._wait_for_gpu(p2p=True)
         _core.group_synchronize_gpu(self._handle)
 
     def _wait_for_gpu(self, p2p: bool) -> None:
-        if (device := self._current.device) != HOST:
+        if (device := self._gpu.device) != HOST:
             self.collective_stream(device).wait()
             if p2p:
                 self.p2p_stream(device).wait()
-            self._current.get(device).wait()
+            self._gpu.current(device).wait()
 
     @property
     def backend(self) -> str:
@@ -279,7 +280,7 @@ class Group(Calls):
             failure = self._finalize(is_urgent)
         finally:
             _core.group_close(self._handle)
-            self._current.close()
+            self._gpu.close()
         if failure and is_failing():  # the error that is being handled goes on
             fail_at_exit(failure)
         elif failure:
@@ -307,9 +308,9 @@ class Group(Calls):
 
     def _wait_for_replays(self) -> None:
         """Only the stream that launched a CUDA graph knows of the graph's replays."""
-        if self._current.device != HOST:
+        if self._gpu.device != HOST:
             with contextlib.suppress(Error), unrecorded():
-                self._current.get(self._current.device).wait()
+                self._gpu.current(self._gpu.device).wait()
 
     def _gpu_failure(self) -> Error | None:
         try:
@@ -369,7 +370,7 @@ def _open_groups() -> list[Group]:
 
 
 def synchronize() -> None:
-    """Waits for the calls on CUDA tensors of all open groups, and raises the failure of any."""
+    """Waits for the calls on a GPU of all open groups, and raises the failure of any."""
     for group in _open_groups():
         with contextlib.suppress(ForkedError):  # a parent's group
             group.synchronize()
@@ -385,6 +386,16 @@ def _before_exit() -> None:
         if group._gpu_failure():
             fail_at_exit(group._finalize(is_urgent=True))
     _core.prepare_exit()
+
+
+def close_borrowing_groups() -> None:
+    """For an exit handler: closes the groups that run on streams of the framework's."""
+    for group in _open_groups():
+        if group._gpu.lent:
+            try:
+                group._close(is_urgent=hasattr(sys, "last_value"))
+            except Error as error:
+                fail_at_exit(error)
 
 
 def _before_worker_exit() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from weft import _core
 from weft._arguments import integer, milliseconds
@@ -33,7 +34,7 @@ class Work:
         _core.work_wait(self._handle, milliseconds(timeout))
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """`wait`, but always on the host, even for work on CUDA tensors."""
+        """`wait`, but always on the host, even for work on a GPU."""
         Work.wait(self, timeout)
 
     @property
@@ -85,6 +86,8 @@ class Stream:
     An error is sticky: the stream skips its functions until `wait` has raised the error.
     """
 
+    _lent: Any = None  # of a group's stream: the framework's object, if the framework made it
+
     def __init__(self, device: int = HOST, *, high_priority: bool = False) -> None:
         """Takes a stream from the pool of the host or a GPU, until it is closed or collected."""
         self._own(_core.stream_acquire(high_priority, integer(device, "device")))
@@ -94,12 +97,24 @@ class Stream:
         self._release: Callable[[], object] = weakref.finalize(self, _core.stream_release, self.id)
 
     @classmethod
+    def _wrap(cls, wrap: Callable[[int, int], int], device: int, handle: int, name: str) -> Stream:
+        stream = cls.__new__(cls)
+        stream._own(wrap(integer(device, "device"), integer(handle, name, 64)))
+        return stream
+
+    @classmethod
     def wrap_cuda(cls, device: int, cuda_stream: int) -> Stream:
         """A stream of the caller's cudaStream_t, such as `torch.cuda.Stream().cuda_stream`."""
-        stream = cls.__new__(cls)
-        handle = integer(cuda_stream, "the CUDA stream", 64)
-        stream._own(_core.stream_wrap_cuda(integer(device, "device"), handle))
-        return stream
+        return cls._wrap(_core.stream_wrap_cuda, device, cuda_stream, "the CUDA stream")
+
+    @classmethod
+    def wrap_acl(cls, device: int, acl_stream: int) -> Stream:
+        """A stream of the caller's aclrtStream, such as `torch.npu.Stream().npu_stream`.
+
+        torch_npu queues kernels on the host. Read `npu_stream` again before each use of the
+        wrapper, so that ACL has them.
+        """
+        return cls._wrap(_core.stream_wrap_acl, device, acl_stream, "the ACL stream")
 
     @classmethod
     def from_id(cls, stream_id: int) -> Stream:
@@ -116,7 +131,7 @@ class Stream:
 
     @property
     def device(self) -> int:
-        """The number of its GPU, or -1 for the host."""
+        """The number of its GPU or NPU, or -1 for the host."""
         return _core.stream_device(self.id)
 
     def run(self, function: Callable[[], object]) -> Work:

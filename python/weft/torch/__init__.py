@@ -10,6 +10,7 @@ from weft.torch._all_to_all import all_to_all, all_to_all_vc
 from weft.torch._attention.context_parallel import ContextParallel
 from weft.torch._c10d.lifecycle import Options
 from weft.torch._c10d.process_group import register_backend
+from weft.torch._composed import compose_reductions
 from weft.torch._groups import alloc, get_coll_stream_id, get_p2p_stream_id, weft_group
 from weft.torch._matmul.functions import (
     PackedWeight,
@@ -39,4 +40,5 @@ __all__ = [
     "weft_group",
 ]
 
+compose_reductions()
 register_backend()

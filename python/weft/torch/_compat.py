@@ -538,7 +538,8 @@ def register_backend(
         dist.Backend.register_backend(name, create, True, devices, _backend_type=own_type)
         return
     dist.Backend.register_backend(name, create, True, devices)
-    wrap_in_place(dist.batch_isend_irecv, _batch_isend_irecv)
+    if dist.batch_isend_irecv.__module__ == distributed_c10d.__name__:  # torch_npu's makes a batch
+        wrap_in_place(dist.batch_isend_irecv, _batch_isend_irecv)
     wrap_in_place(dist.monitored_barrier, _monitored_barrier)
     wrap_in_place(distributed_c10d._set_pg_timeout, _set_pg_timeout)
     _refuse_symmetric_memory("rendezvous")

@@ -13,15 +13,13 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
 import weft
-from weft._streams import HOST
-from weft.torch import _device
 from weft.torch._c10d.backend import backend_of
 from weft.torch._c10d.lifecycle import create_group
 from weft.torch._c10d.process_group import job_group, job_ranks_of
+from weft.torch._c10d.stream_ids import Device, collective_stream_id, p2p_stream_id
 from weft.torch._tensors import shared_zeros
 
 AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | weft.Group | None
-Device: TypeAlias = torch.device | str
 
 _for_other_backends: WeakKeyDictionary[dist.ProcessGroup, weft.Group] = WeakKeyDictionary()
 _unknown_to_torch: WeakValueDictionary[str, weft.Group] = WeakValueDictionary()
@@ -89,30 +87,18 @@ def named(name: Any) -> AnyGroup:
     return _unknown_to_torch.get(name) or _resolve_process_group(name)
 
 
-def _number_of(device: Device) -> int:
-    kind, _, index = str(device).partition(":")
-    if kind == "cpu":
-        return HOST
-    if kind != _device.TYPE or not (index == "" or index.isdecimal()):
-        raise weft.InvalidArgumentError(
-            f"the device is {device}, but weft has streams only for the CPU and CUDA"
-        )
-    return int(index) if index else _device.current_index()
-
-
 def get_coll_stream_id(device: Device, group: AnyGroup = None) -> int:
     """The id of the stream that runs the group's collectives, for `weft.Stream.from_id`.
 
-    On a GPU it is the cudaStream_t, so `torch.cuda.ExternalStream` takes it too.
+    On a GPU it is the cudaStream_t, so `torch.cuda.ExternalStream` takes it too. On an NPU it is
+    the `stream_id` of a `torch.npu.Stream` instead, as on torch_npu's own back end.
     """
-    return weft_group(group).collective_stream(_number_of(device)).id
+    return collective_stream_id(weft_group(group), device)
 
 
 def get_p2p_stream_id(device: Device, peer: int, group: AnyGroup = None) -> int:
     """The id of the stream that starts sends and receives. One serves all peers."""
-    ranks = weft_group(group)
-    ranks._checked_rank(peer, "peer")
-    return ranks.p2p_stream(_number_of(device)).id
+    return p2p_stream_id(weft_group(group), device, peer)
 
 
 def alloc(

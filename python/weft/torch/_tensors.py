@@ -13,7 +13,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor, wai
 
 from weft import _core
 from weft._arguments import DESCRIBERS, Buffer, element_type
-from weft._device import CurrentStreams
+from weft._device import GpuStreams
 from weft._errors import InvalidArgumentError
 from weft._groups import Group
 from weft.torch import _device
@@ -34,15 +34,17 @@ def values_of(tensor: Tensor, name: str, *, in_place: bool = False, lazy: bool =
     gradients flow through it. What has no such values raises, under `name`.
 
     With `in_place` the result is never a copy, so that it can be written. It may then still have a
-    lazy sign: write it with PyTorch's operators unless it `is_plain`. With `lazy` an input keeps
-    its sign too, so that it can be read later.
+    lazy sign or an NPU's private format: write it with PyTorch's operators unless it `is_plain`.
+    With `lazy` an input keeps those too, so that it can be read later.
     """
     if host_buffer(tensor):
         return tensor
     if type(tensor) not in ORDINARY:
         tensor = _unwrap(tensor, name, in_place)
     if not tensor.is_cpu and not _device.holds(tensor):
-        raise InvalidArgumentError(f"{name} is on {tensor.device}, but must be on the CPU or CUDA")
+        raise InvalidArgumentError(
+            f"{name} is on {tensor.device}, but must be on the CPU or CUDA, or on an NPU"
+        )
     if kind := _special_kind(tensor):
         raise InvalidArgumentError(f"{name} is {kind}, but must be dense")
     if tensor._is_zerotensor():
@@ -50,12 +52,16 @@ def values_of(tensor: Tensor, name: str, *, in_place: bool = False, lazy: bool =
             raise InvalidArgumentError(f"{name} is a zero tensor, but must have memory")
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     _check_memory(tensor, name, in_place)
-    return tensor if in_place or lazy else tensor.resolve_conj().resolve_neg()
+    if in_place or lazy:
+        return tensor
+    return _device.in_plain_format(tensor).resolve_conj().resolve_neg()
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the memory of a result of `values_of`, read in order, is its elements."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return tensor.is_contiguous() and not (
+        tensor.is_conj() or tensor.is_neg() or _device.has_private_format(tensor)
+    )
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -67,7 +73,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 def autocast(tensor: Tensor) -> Tensor:
     """As autocast treats the operands of PyTorch's own products and attention."""
     device = tensor.device.type
-    if device not in ("cpu", _device.TYPE) or not torch.is_autocast_enabled(device):
+    if device not in ("cpu", *_device.TYPES) or not torch.is_autocast_enabled(device):
         return tensor
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
@@ -176,10 +182,13 @@ def shared_zeros(group: Group, shape: int | Sequence[int], dtype: torch.dtype) -
     return torch.from_numpy(group.alloc(shape, same_size)).view(dtype)
 
 
-def name_type(joined: Tensor, name: str) -> None:
-    """Makes the ranks compare `name` as this tensor's type, unless that has a name of its own."""
-    if (base := _core.DTYPES.get(str(joined.dtype).removeprefix("torch."))) is not None:
-        joined.__dict__["_weft_type"] = _core.dtype_named(base, name)
+def name_type(tensor: Tensor, name: str, dtype: torch.dtype | None = None) -> None:
+    """Makes the ranks compare `name` as the tensor's type, unless that has a name of its own.
+
+    `dtype` replaces the tensor's, so that a complex one can be named by the type of its parts.
+    """
+    if (base := _core.DTYPES.get(str(dtype or tensor.dtype).removeprefix("torch."))) is not None:
+        tensor.__dict__.update(_weft_type=_core.dtype_named(base, name), _weft_type_name=name)
 
 
 def _named(buffer: Buffer, tensor: Tensor) -> Buffer:
@@ -191,6 +200,11 @@ def _describe(tensor: Tensor, name: str, _written: bool) -> tuple[Buffer, int]:
         return _named(buffer, tensor), 1
     tensor = values_of(tensor, name, in_place=True)  # nothing would keep a copy alive
     if not is_plain(tensor):
+        if _device.has_private_format(tensor):
+            raise InvalidArgumentError(
+                f"{name} has the private format {_device.torch_npu().get_npu_format(tensor)}, but "
+                "must have a plain one: pass torch_npu.npu_format_cast(tensor, 2)"
+            )
         raise InvalidArgumentError(
             f"{name} has strides {tensor.stride()} or a lazy sign, but must be contiguous"
         )
@@ -199,7 +213,7 @@ def _describe(tensor: Tensor, name: str, _written: bool) -> tuple[Buffer, int]:
 
 
 DESCRIBERS[Tensor] = _describe
-CurrentStreams.find = _device.current_raw_stream
+GpuStreams.framework = _device.accelerator
 
 
 def all_gather_rows(

@@ -20,6 +20,7 @@ from weft.torch._c10d.dispatch import current
 from weft.torch._c10d.lifecycle import BackendLifecycle
 from weft.torch._c10d.reduction import Reduction
 from weft.torch._c10d.sparse import SparseSum
+from weft.torch._c10d.stream_ids import collective_stream_id, p2p_stream_id
 from weft.torch._c10d.work import NO_TIMEOUT, TorchWork
 from weft.torch._tensors import shared_zeros
 
@@ -477,8 +478,8 @@ class WeftBackend(BackendLifecycle):
 
     @property
     def supports_coalescing(self) -> bool:
-        """NCCL needs `batch_isend_irecv` as one batch. On the CPU each transfer goes by itself."""
-        return _device.is_initialized()
+        """Devices need `batch_isend_irecv` as one batch. On the CPU each transfer goes alone."""
+        return bool(_device.module().is_initialized())
 
     def start_coalescing(self) -> None:
         self._batch, current.coalesced = _Batch(), []
@@ -499,6 +500,65 @@ class WeftBackend(BackendLifecycle):
         if batch.ops:
             call.start(Calls.batch_send_recv, batch.ops)
         return call.work(batch.tensors)
+
+    # ---- What torch_npu asks of every back end for NPUs, beyond PyTorch's methods
+
+    def batch_isend_irecv(
+        self, names: list[str], tensors: list[Tensor], peers: list[int]
+    ) -> TorchWork:
+        kinds: dict[str, type[weft.Send | weft.Recv]] = {"isend": weft.Send, "irecv": weft.Recv}
+        if not kinds.keys() >= set(names) or not len(names) == len(tensors) == len(peers):
+            raise weft.InvalidArgumentError(
+                f"batch_isend_irecv: {names} were given with {len(tensors)} tensors and "
+                f"{len(peers)} peers, but each must be isend or irecv, with one of both"
+            )
+        self.start_coalescing()
+        for name, tensor, peer in zip(names, tensors, peers, strict=True):
+            self._transfer([tensor], kinds[name], peer, 0)
+        return self.end_coalescing()
+
+    def alltoallvc(
+        self, output: Tensor, input: Tensor, counts: list[int], opts: Any = None
+    ) -> TorchWork:
+        """`counts` is the matrix, row after row."""
+        with self._call("all_to_all_vc", opts) as call:
+            size = self.group.size
+            matrix = [counts[start : start + size] for start in range(0, len(counts), size)]
+            call.start(Calls.all_to_all_vc, call.read(input), call.update(output), matrix)
+        return call.work([output])
+
+    def all_gather_into_tensor_uneven(
+        self, output: Tensor, input: Tensor, splits: Sequence[int] = (), opts: Any = None
+    ) -> TorchWork:
+        with self._call("all_gather", opts) as call:
+            counts = _elements(output, splits, self.group.size, "output")
+            call.start(Calls.all_gather, call.read(input), call.write(output), counts)
+        return call.work([output])
+
+    def reduce_scatter_tensor_uneven(
+        self, output: Tensor, input: Tensor, splits: Sequence[int] = (), opts: Any = None
+    ) -> TorchWork:
+        with self._call("reduce_scatter", opts) as call:
+            counts = _elements(input, splits, self.group.size, "input")
+            src, dst = call.read(input), call.write(output)
+            call.start(Calls.reduce_scatter, src, dst, call.reduction.op, counts)
+        return call.work([output])
+
+    def get_coll_stream_id(self, device: torch.device) -> int:
+        return collective_stream_id(self.group, device)
+
+    def get_p2p_stream_id(self, device: torch.device, peer: int, is_batched: int = 0) -> int:
+        """One stream serves all peers, in batches or not."""
+        return p2p_stream_id(self.group, device, peer)
+
+    def get_hccl_comm_name(self, _rank: int, init_comm: bool = True) -> str:
+        """torch_npu's fused operators and graph mode would call HCCL themselves, by this name."""
+        if not init_comm:  # as its profiler asks
+            return ""
+        raise weft.InvalidArgumentError(
+            "get_hccl_comm_name: weft does not share its communicators, since it could not check "
+            'their calls: use a group from new_group(backend="hccl")'
+        )
 
 
 def backend_of(group: dist.ProcessGroup, device: str | None = None) -> WeftBackend | None:

@@ -84,19 +84,9 @@ class Call(Staging):
         if self._name == "send":
             function()
             return
-        device = tensors[0].get_device()
-        current = _device.current_stream(device)
-        own = _device.as_torch_stream(self._group.collective_stream(device))
-        own.wait_stream(current)
-        if not self._asynchronous or tensors[0].is_sparse:
-            current.wait_stream(own)
-            function()
-            return
-        with _device.use_stream(own):
-            function()
-        for tensor in tensors:
-            if _device.holds(tensor):
-                tensor.record_stream(own)
+        stream = self._group.collective_stream(tensors[0].get_device())
+        blocking = not self._asynchronous or tensors[0].is_sparse
+        _device.accelerator().run_before(stream, function, tensors, blocking)
 
     def _staged(self, method: object) -> Calls:
         fills, copies = self.fills, self.copies

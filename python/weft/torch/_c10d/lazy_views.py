@@ -24,7 +24,8 @@ def _pass_through(operator: Any, key: DispatchKey, group_index: int) -> None:
     below = torch._C._dispatch_keyset_full_after(key)
 
     def kernel(keys: DispatchKeySet, *args: Any) -> Any:
-        device = _device.TYPE if keys.has(_device.DISPATCH_KEY) else "cpu"
+        accelerator = _device.accelerator()
+        device = accelerator.type if keys.has(accelerator.dispatch_key) else "cpu"
         if backend_of(dist.ProcessGroup.unbox(args[group_index]), device):
             return operator.redispatch(keys & below, *args)
         return fallback.call_boxed(keys, *args)

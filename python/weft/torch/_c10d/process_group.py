@@ -23,7 +23,7 @@ from weft.torch._c10d.lazy_views import register_kernels
 from weft.torch._c10d.lifecycle import NAME, create_group, keep_alive
 from weft.torch._c10d.teardown import watch_teardown
 from weft.torch._c10d.work import NO_TIMEOUT, TorchWork
-from weft.torch._support import never_compile
+from weft.torch._support import never_compile, wrap_in_place
 
 
 class WeftProcessGroup(_compat.ProcessGroup):
@@ -127,7 +127,7 @@ def _override(name: str) -> Callable[..., Any]:
             and (is_transfer or getattr(given[-1], "timeout", None) == NO_TIMEOUT)
             and not (backend.hooks or modes() or profiler._is_profiler_enabled)
             and (not kwargs or (len(kwargs) == 1 and "opts" in kwargs))
-            and (not is_barrier or backend.group._current.device == HOST)  # or it awaits the GPU
+            and (not is_barrier or backend.group._gpu.device == HOST)  # or it awaits the GPU
         ):
             result: Result = [] if is_transfer or given[-1].asyncOp else None
             if result is None or (
@@ -204,7 +204,7 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
         group = create_group(
             given.store, *rank_and_size, given.timeout, options, job_ranks or None, job_group()
         )
-        if bound is not None and bound.type == _device.TYPE and backends.get(bound.type) == NAME:
+        if bound is not None and bound.type in _device.TYPES and backends.get(bound.type) == NAME:
             group.connect_gpu(bound.index)
     backend = WeftBackend(
         group, given.timeout, given.global_ranks_in_group, job_ranks, rank_and_size
@@ -217,11 +217,22 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
     return process_group
 
 
+def _devices() -> list[str]:
+    accelerator = _device.accelerator()
+    return ["cpu", accelerator.type] if accelerator.is_built() else ["cpu"]
+
+
+def _configure(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """torch_npu may have been imported since the back end was registered."""
+    dist.Backend.backend_capability[NAME] = _devices()
+    original(*args, **kwargs)
+
+
 def register_backend() -> None:
     """Makes `init_process_group("weft")` work. It is also the back end's entry point."""
     if NAME.upper() not in dist.Backend._plugins:
-        devices = ["cpu", _device.TYPE] if _device.is_built() else ["cpu"]
-        _compat.register_backend(NAME, _create, devices, WeftProcessGroup)
+        _compat.register_backend(NAME, _create, _devices(), WeftProcessGroup)
+        wrap_in_place(dist.BackendConfig.__init__, _configure)
         register_kernels()
         watch_hooks()
         watch_teardown()

@@ -74,9 +74,8 @@ class Staging:
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         source = tensor.detach() if tensor.requires_grad else tensor
-        copy = torch.empty_like(
-            source, dtype=self._dtype_for(tensor), memory_format=torch.contiguous_format
-        )
+        # Not `empty_like`, which on an NPU keeps a private format.
+        copy = source.new_empty(source.shape, dtype=self._dtype_for(tensor))
         return self.fill(copy, lambda: copy.copy_(source), source)
 
     def _readable(self, tensor: Tensor) -> Tensor:

@@ -29,14 +29,8 @@ def _work_result(error: Exception | None) -> int:
 
 
 def _queue_copy_back(work: GpuWork, copies: Copies) -> GpuWork:
-    """Queues the copies on the work's stream, so they run once, however many streams wait."""
-    stream = _device.as_torch_stream(work.stream)
-    with _device.use_stream(stream):
-        copy_back(copies)
-    for pair in copies:
-        for tensor in pair:
-            tensor.record_stream(stream)
-    return work.extended()
+    tensors = [tensor for pair in copies for tensor in pair]
+    return _device.accelerator().run_after(work, lambda: copy_back(copies), tensors)
 
 
 def _device_future(
@@ -44,7 +38,7 @@ def _device_future(
 ) -> torch.futures.Future[list[Tensor]]:
     """Complete at once, as NCCL's futures are. It makes its users' streams wait for the work."""
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future(devices=[result[0].device])
-    with _device.use_stream(_device.as_torch_stream(work.stream)) if work else nullcontext():
+    with _device.accelerator().using(work.stream) if work else nullcontext():
         future.set_result(list(result))
     return future
 
@@ -52,7 +46,7 @@ def _device_future(
 class TorchWork(dist.Work):
     """Completes once `work`, if any, has ended and the staging tensors have been copied back.
 
-    For CUDA tensors, waiting blocks the current stream and not the host, as on NCCL.
+    On an accelerator, waiting blocks the current stream and not the host, as on NCCL.
     """
 
     number = 0  # the call's sequence number
