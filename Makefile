@@ -46,7 +46,7 @@ test-thread: $(VENV)/.weft-requirements
 # The tests of CUDA tensors need a process of their own, in which the mock GPU is loaded first.
 test-python: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" -m pytest $(ARGS)
-	$(if $(ARGS),,"$(BIN)/python" -m pytest tests/python/cuda_*_test.py)
+	$(if $(ARGS),,"$(BIN)/python" -m pytest tests/python/device_*_test.py)
 
 # Offline, in the Python that is there: see docs/gpus.md. GPUS=mock needs no GPU, and PARTS chooses parts.
 # make itself reports a missing GPU, since its own line would follow that of a recipe.

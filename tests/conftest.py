@@ -18,39 +18,53 @@ COMPILER = (
 )
 
 
-def _needs_gpu(path):
-    return Path(path).name.startswith("cuda_")
+def _needs_device(path):
+    return Path(path).name.startswith("device_")
+
+
+def _has_device():
+    return "WEFT_TEST_GPUS" in os.environ or "WEFT_TEST_NPUS" in os.environ
 
 
 def pytest_configure(config):
-    """The mock GPU must be there before PyTorch, and for the whole process. So the files named
-    cuda_* run apart from the others: when nothing else is named, or with WEFT_TEST_GPUS set."""
-    if all(map(_needs_gpu, config.args)):
-        os.environ.setdefault("WEFT_TEST_GPUS", "mock")
+    """A mock device must be there before PyTorch, and for the whole process. So the files named
+    device_* run apart from the others: with WEFT_TEST_GPUS or WEFT_TEST_NPUS set to mock or real,
+    or on the mock GPU when nothing else is named."""
+    if all(map(_needs_device, config.args)) and not _has_device():
+        os.environ["WEFT_TEST_GPUS"] = "mock"
     if "WEFT_TEST_GPUS" in os.environ:
         # Otherwise is_available() starts CUDA, after which no fork of this process can use it.
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    if os.environ.get("WEFT_TEST_GPUS", "real") != "real":
-        importlib.import_module("mock_cuda").load()
+    if "WEFT_TEST_NPUS" in os.environ:
+        os.environ["PYTORCH_HAL_BASED_NPU_CHECK"] = "1"  # likewise
+    for variable, mock in (("WEFT_TEST_GPUS", "mock_cuda"), ("WEFT_TEST_NPUS", "mock_npu")):
+        if os.environ.get(variable, "real") != "real":
+            importlib.import_module(mock).load()
 
 
 def pytest_ignore_collect(collection_path):
-    return (_needs_gpu(collection_path) and "WEFT_TEST_GPUS" not in os.environ) or None
+    return (_needs_device(collection_path) and not _has_device()) or None
 
 
 @pytest.fixture
 def open_gpu():
-    """A rank calls it with its number, and gets its gpus.Gpu."""
-    if "WEFT_TEST_GPUS" not in os.environ:
-        pytest.fail("name only files that begin with cuda_, or use `make test-gpu GPUS=mock`")
+    """A rank calls it with its number, and gets its gpus.Gpu, which may be an NPU."""
+    if not _has_device():
+        pytest.fail("name only files that begin with device_, or use `make test-gpu GPUS=mock`")
     return importlib.import_module("gpus").Gpu
 
 
+def _is_wanted(item):
+    if item.get_closest_marker("full") and "WEFT_TEST_FULL" not in os.environ:
+        return False
+    only_on = item.get_closest_marker("only_on")
+    return not only_on or only_on.args == ("npu" if "WEFT_TEST_NPUS" in os.environ else "cuda",)
+
+
 def pytest_collection_modifyitems(config, items):
-    """Tests marked `full` run only with WEFT_TEST_FULL set."""
-    if "WEFT_TEST_FULL" not in os.environ:
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    """Tests marked `full` run only with WEFT_TEST_FULL set, and `only_on` only on that device."""
+    config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(item)])
+    items[:] = filter(_is_wanted, items)
 
 
 def pytest_collection_finish():

@@ -195,17 +195,9 @@ class Calls:
         except Exception as error:
             self.refuse(name, error)
         if composed:
-            arguments = (
-                composed.src,
-                composed.dst,
-                async_op,
-                None,
-                timeout,
-                composed.op,
-                root,
-                table,
-            )
-            return composed.finish(self._collective(name, *arguments))
+            src, dst, op = composed.src, composed.dst, composed.op
+            work = self._collective(name, src, dst, async_op, None, timeout, op, root, table)
+            return composed.finish(work)
         staging = self._staging
         keep = None
         if async_op or stream:

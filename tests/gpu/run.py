@@ -217,7 +217,7 @@ class Session:
             yield ["ctest", "--test-dir", self.c_build, *options], self.for_c
         for name in part.python_tests:
             options = "-p", "no:cacheprovider", "--capture=no", "--verbose", "--tb=line"
-            yield [self.python, "-m", "pytest", *options, f"tests/python/cuda_{name}_test.py"], {}
+            yield [self.python, "-m", "pytest", *options, f"tests/python/device_{name}_test.py"], {}
 
     def benchmarks(self):
         """Likewise, by the names of their tables."""

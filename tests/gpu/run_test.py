@@ -30,7 +30,7 @@ def test_without_a_gpu_the_last_line_says_so(tmp_path):
 
 def test_every_test_is_in_a_part():
     for folder, pattern, listed in (
-        ("python", "cuda_{}_test.py", [each.python_tests for each in run.PARTS.values()]),
+        ("python", "device_{}_test.py", [each.python_tests for each in run.PARTS.values()]),
         ("gpu", "{}_test.c", [each.c_tests for each in run.PARTS.values()]),
     ):
         files = {each.name for each in (ROOT / "tests" / folder).glob(pattern.format("*"))}

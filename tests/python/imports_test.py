@@ -10,8 +10,8 @@ from ranks import ROOT
 C10D = "weft.torch._c10d"
 DEVICE = "weft.torch._device"
 # The modules of weft.torch that lie below the back end. They import only weft and each other.
-LEAVES = {DEVICE, "weft.torch._compat", "weft.torch._support", "weft.torch._tensors"}
-VENDOR_NAME = re.compile(r"torch\.(cuda|backends\.cuda|_C\._cuda_\w+)(\.|$)")
+LEAVES = {"weft.torch._compat", "weft.torch._support", "weft.torch._tensors"}
+VENDOR_NAME = re.compile(r"torch\.(cuda|npu|backends\.cuda|_C\._cuda_\w+)(\.|$)")
 
 
 def read_package():
@@ -45,13 +45,17 @@ def defining_module(name, sources):
     return name if name in sources else f"{name}.__init__"
 
 
+def is_leaf(module):
+    return module in LEAVES or is_in(module, DEVICE)
+
+
 def may_import(module, other):
     if not is_in(other, "weft.torch"):
         return True
-    if module in LEAVES:
-        return other in LEAVES
+    if is_leaf(module):
+        return is_leaf(other)
     if is_in(module, C10D):
-        return other in LEAVES or is_in(other, C10D)
+        return is_leaf(other) or is_in(other, C10D)
     return is_in(module, "weft.torch")
 
 
@@ -67,8 +71,8 @@ def violations(sources):
         if not is_in(module, "weft.torch") and any(is_in(name, "torch") for name in names):
             yield f"{module} imports torch"
         names |= {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        if module != DEVICE and any(map(VENDOR_NAME.match, names)):
-            yield f"{module} names torch.cuda"
+        if not is_in(module, DEVICE) and any(map(VENDOR_NAME.match, names)):
+            yield f"{module} names torch.cuda or torch.npu"
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
@@ -91,8 +95,9 @@ def test_the_package_keeps_its_layers():
         ("weft._trace", "from weft import torch", "imports weft.torch.__init__"),
         ("weft._trace", "from torch import Tensor", "imports torch"),
         (f"{C10D}.work", "from .._matmul import portable", "imports weft.torch._matmul.portable"),
-        (DEVICE, f"from {C10D}.reduction import OPS", f"imports {C10D}.reduction"),
+        (f"{DEVICE}.npu", f"from {C10D}.reduction import OPS", f"imports {C10D}.reduction"),
         (f"{C10D}.call", "torch.cuda.current_stream()", "names torch.cuda"),
+        (f"{C10D}.call", "torch.npu.synchronize()", "names torch.cuda or torch.npu"),
         ("weft.torch._groups", "from torch.backends import cuda", "names torch.cuda"),
     ],
 )

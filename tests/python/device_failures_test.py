@@ -172,7 +172,7 @@ def test_the_status_of_a_worker(ending, status, open_gpu, tmp_path, capfd):
 def test_the_status_of_a_program(ending, status, tmp_path):
     program = f"""
         import atexit, weft, weft.torch
-        from cuda_failures_test import end_a_program
+        from device_failures_test import end_a_program
         from gpus import Gpu
 
         atexit.register(print, "its exit handlers ran")
