@@ -21,7 +21,7 @@ weft_add_test(gpu_bad_addresses_on_second_vendor COMMAND $<TARGET_FILE:gpu_strea
 
 # One library mocks both CUDA's driver and NCCL, as that `version` of it.
 function(weft_add_mock name version)
-  file(GLOB sources CONFIGURE_DEPENDS gpu/mock/*.c)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS gpu/mock/*.c)
   add_library(${name} MODULE ${sources})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${name} PRIVATE MOCK_VERSION=${version})

@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[2]
 def build(folder):
     """One library is the runtime, the driver and NCCL. PyTorch asks for the driver by its name."""
     library = Path(folder, "libmock_cuda.so")
-    sources = [*ROOT.glob("tests/gpu/mock/*.c"), *ROOT.glob("tests/gpu/runtime/*.c")]
+    sources = [*ROOT.glob("tests/gpu/mock/**/*.c"), *ROOT.glob("tests/gpu/runtime/*.c")]
     paths = [f"-I{ROOT / each}" for each in ("src", "include")]
     options = ["-D_GNU_SOURCE", "-shared", "-fPIC", "-pthread"]
     linker = "-Wl,-Bsymbolic,-soname,libcuda.so.1"

@@ -10,6 +10,11 @@ typedef struct pattern {
     ncclRedOp_t op;
 } pattern;
 
+static size_t width_of(ncclDataType_t type)
+{
+    return number_type_of(type).width;
+}
+
 static bool includes(int participants, int rank)
 {
     return participants == EVERYONE || participants == rank;
@@ -32,7 +37,8 @@ static ncclResult_t collective(pattern how, const void *input, void *output, siz
     char *dst = includes(how.taker, rank) ? host_address(output, comm->device) : NULL;
     if (dst && how.reduces) {
         char *inputs = zeroed(bytes * (size_t)comm->size);
-        kernel_add_reduction(job, (reduction){dst, inputs, count, comm->size, type, how.op});
+        kernel_add_reduction(job, (reduction){dst, inputs, count, comm->size, number_type_of(type),
+                                              (reduction_op)how.op});
         dst = inputs;
     }
     for (int peer = 0; peer < comm->size; peer++) {
@@ -99,7 +105,7 @@ static ncclResult_t point_to_point(bool sends, const void *data, size_t bytes, i
 
     if (peer < 0 || peer >= comm->size)
         return end_call(warn(ncclInvalidArgument, "a bad peer"));
-    if (mock.failing_transfer > 0 && --mock.failing_transfer == 0)
+    if (is_due(&mock.failing_transfer))
         return end_call(warn(ncclSystemError, "a transfer was told to fail"));
     byte_pipe *pipe = &comm->fabric->pipes[sends ? comm->rank : peer][sends ? peer : comm->rank];
     kernel_add_transfer(job,

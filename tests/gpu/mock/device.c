@@ -1,15 +1,11 @@
 /* Devices, contexts and memory. */
 #include "device.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { TAG_SHIFT = 56, MOST_CONTEXTS = 8 };
-
-mock_controls mock;
 
 static struct CUctx_st {
     char unused;
@@ -17,39 +13,10 @@ static struct CUctx_st {
 static _Thread_local CUcontext context_stack[MOST_CONTEXTS];
 static _Thread_local int context_depth;
 
-void misuse(const char *what)
-{
-    fprintf(stderr, "mock: %s\n", what);
-    _exit(EXIT_FAILURE);
-}
-
-void *zeroed(size_t bytes)
-{
-    void *memory = calloc(1, bytes + 1);
-    if (!memory)
-        misuse("out of memory");
-    return memory;
-}
-
-void run_detached(void *(*main)(void *), void *context)
-{
-    pthread_t thread;
-
-    if (pthread_create(&thread, NULL, main, context) != 0)
-        misuse("cannot start a thread");
-    pthread_setname_np(thread, "mock");
-    pthread_detach(thread);
-}
-
 /* CUDA_VISIBLE_DEVICES limits the number of devices, but does not reorder them. */
 static int visible_devices(void)
 {
-    const char *list = getenv("CUDA_VISIBLE_DEVICES");
-    int count = list && *list;
-
-    for (const char *each = list; each && *each; each++)
-        count += *each == ',';
-    return list && count < DEVICES ? count : DEVICES;
+    return count_visible("CUDA_VISIBLE_DEVICES");
 }
 
 CUresult cuInit(unsigned flags)

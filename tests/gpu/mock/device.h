@@ -1,31 +1,21 @@
 /* A mock for CUDA's driver and NCCL, as strict as their manuals and as late as they allow.
  *
  * Device memory is host memory under an address that the host cannot use. A stream is a thread that
- * runs each step some time after it was queued. A misuse that the real libraries leave undefined
- * ends the process. */
+ * runs each step some time after it was queued. */
 #ifndef WEFT_GPU_MOCK_DEVICE_H
 #define WEFT_GPU_MOCK_DEVICE_H
 
-#include "controls.h"
-
-#include <stdbool.h>
+#include "common/base.h"
 
 #pragma GCC visibility push(default)
 #include "api.h"
 #include "ccl/nccl/api.h"
-extern mock_controls mock;
 #pragma GCC visibility pop
 
 /* The version of NCCL that this build poses as. */
 #ifndef MOCK_VERSION
 #define MOCK_VERSION NCCL_VERSION(2, 28, 9)
 #endif
-
-enum { DEVICES = 8 };
-
-_Noreturn void misuse(const char *what);
-void *zeroed(size_t bytes);
-void run_detached(void *(*main)(void *), void *context);
 
 /* Of this thread's context. */
 int current_device(void);

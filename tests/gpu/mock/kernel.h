@@ -4,15 +4,14 @@
 #ifndef WEFT_GPU_MOCK_KERNEL_H
 #define WEFT_GPU_MOCK_KERNEL_H
 
+#include "common/reduction.h"
+#include "common/ring.h"
 #include "device.h"
 
-enum { PIPE_BYTES = 256 << 10 };
-
 typedef struct byte_pipe {
-    _Atomic uint64_t written, read;
     atomic_bool has_sender, has_receiver; /* of point-to-point calls */
     atomic_int remote_sender;             /* its process, if it is on another host */
-    char bytes[PIPE_BYTES];
+    byte_ring ring;
 } byte_pipe;
 
 /* What the ranks of a communicator share. */
@@ -32,15 +31,6 @@ typedef struct transfer {
     size_t bytes, moved;
 } transfer;
 
-/* Reduces `ranks` arrays that lie in `inputs`, one after the other. */
-typedef struct reduction {
-    char *dst, *inputs;
-    size_t count;
-    int ranks;
-    ncclDataType_t type;
-    ncclRedOp_t op;
-} reduction;
-
 /* A communicator's activity. The abort waits for its jobs and for its kernels, whether queued or in
  * graphs that still exist. */
 typedef struct activity {
@@ -57,7 +47,8 @@ typedef struct kernel {
     size_t transfer_count, reduction_count;
 } kernel;
 
-size_t width_of(ncclDataType_t type);
+/* Its width is 0 for a bad type. */
+number_type number_type_of(ncclDataType_t type);
 
 kernel *kernel_create(activity *owner);
 void kernel_add_transfer(kernel *self, transfer entry);
