@@ -1,11 +1,12 @@
-"""cp.attention on CUDA tensors. On the mock, the kernels are those of mock_attention.py.
+"""cp.attention on a GPU or an NPU. The mocks' kernels: mock_attention.py, mock_npu_operators.py.
 
-A rank needs seconds to start CUDA and NCCL, so each test loops over many cases.
+A rank needs seconds to start a real device, so each test loops over many cases.
 """
 
 import contextlib
 import itertools
 import random
+import sys
 import tracemalloc
 import weakref
 from functools import partial
@@ -16,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from attention import reference
-from gpus import REAL
+from gpus import IS_NPU, REAL, only_cuda, only_npu
 from ranks import FULL, on_torch_ranks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -25,6 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import weft
 from weft.torch import ContextParallel
+from weft.torch._attention import npu_kernel
 
 METHODS = ("ring", "all_gather", "ulysses")
 LAYOUTS = ("contiguous", "head_tail", "balanced")
@@ -36,6 +38,8 @@ OPERATORS = {
     FLASH: ("_flash_attention_forward", "_flash_attention_backward"),
     EFFICIENT: ("_efficient_attention_forward", "_efficient_attention_backward"),
 }
+FUSION = "npu_fusion_attention", "npu_fusion_attention_grad"
+DISPATCH_KEY = torch._C.DispatchKey.PrivateUse1 if IS_NPU else torch._C.DispatchKey.CUDA
 # Of the error's norm against the result's: a few roundings of the type.
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -51,13 +55,15 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if operator.namespace == "weft":
             with self:
-                return operator.redispatch(
-                    torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs
-                )
+                return operator.redispatch(torch._C.DispatchKeySet(DISPATCH_KEY), *args, **kwargs)
         results = operator(*args, **kwargs)
         name = operator.overloadpacket.__name__
         tensors = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
-        if any(each.is_cuda for each in tensors) and not operator.is_view and "empty" not in name:
+        if (
+            not all(each.is_cpu for each in tensors)
+            and not operator.is_view
+            and "empty" not in name
+        ):
             self.note(operator, args, kwargs, results)
         # The real memory-efficient kernel returns dropout's seeds as single numbers on the CPU.
         for storage in (each.untyped_storage() for each in tensors if each.is_cpu and each.ndim):
@@ -79,6 +85,8 @@ class Recorder(TorchDispatchMode):
             return
         args = tree_map_only(torch.Tensor, as_meta, args)
         self.calls.append((name, args))
+        if IS_NPU:
+            return
         # PyTorch's shape function vouches for the call, and on the mock for the results too.
         # It gets no scale, since 2.11's for the efficient backward pass has an argument too few.
         options = {key: value for key, value in kwargs.items() if key != "scale"}
@@ -91,14 +99,6 @@ class Recorder(TorchDispatchMode):
 
     def kernels(self):
         return {kernel for kernel, names in OPERATORS.items() if set(names) & set(self.names())}
-
-
-@contextlib.contextmanager
-def never_waiting():
-    """Any operator that makes the host wait for the GPU raises."""
-    torch.cuda.set_sync_debug_mode("error")
-    yield
-    torch.cuda.set_sync_debug_mode("default")
 
 
 def results(attend, inputs, grad):
@@ -168,7 +168,8 @@ def test_every_kernel_mask_layout_and_method_matches_float64(rank, open_gpu):
     length, ways = 128 * size + 13, ways_of(size)
     choices = [(None, torch.bfloat16), (FLASH, torch.float16), (None, torch.float32)]
     if size == 1:
-        choices += [(CUDNN, torch.bfloat16), (EFFICIENT, torch.bfloat16), (MATH, torch.float32)]
+        choices += [] if IS_NPU else [(CUDNN, torch.bfloat16), (EFFICIENT, torch.bfloat16)]
+        choices += [(MATH, torch.float32)]
     for (row, mask), (column, (kernel, dtype)) in itertools.product(
         enumerate(masks_of(length)), enumerate(choices)
     ):
@@ -222,10 +223,11 @@ def check_the_ring(gpu, size):
     with sdpa_kernel(FLASH):
         cp.attention(*inputs)
         before, cp.group.batch_send_recv = cp.group.counters, noting
-        with Recorder() as recorder, never_waiting():
+        with Recorder() as recorder, gpu.never_waiting():
             cp.attention(*inputs)
         del cp.group.batch_send_recv
-        steps = [call for call in recorder.calls if call[0] in ("batch", OPERATORS[FLASH][0])]
+        kernel, _ = FUSION if IS_NPU else OPERATORS[FLASH]
+        steps = [call for call in recorder.calls if call[0] in ("batch", kernel)]
         assert [name == "batch" for name, _ in steps] == [True, False] * (size - 1) + [False]
         for distance, (_, peers) in enumerate(steps[:-1:2], 1):
             assert peers == {(weft.Send, distance), (weft.Recv, size - distance)}
@@ -235,13 +237,13 @@ def check_the_ring(gpu, size):
         assert after.bytes_sent - before.bytes_sent == (size - 1) * 2 * inputs[1].nbytes
 
         # The inputs arrive late, and whatever is freed is overwritten at once.
-        torch.cuda.synchronize()
-        with torch.cuda.stream(gpu.new_stream()):
+        gpu.module.synchronize()
+        with gpu.module.stream(gpu.new_stream()):
             late = [torch.full_like(each, torch.nan) for each in inputs]
-            torch.cuda._sleep(100_000_000)
+            gpu.module._sleep(100_000_000)
             for each, values in zip(late, inputs, strict=True):
                 each.copy_(values)
-            with never_waiting():
+            with gpu.never_waiting():
                 got = results(cp.attention, late, grad)
             del late, each
             _litter = [torch.full_like(inputs[1], torch.nan) for _ in range(20)]
@@ -262,13 +264,13 @@ def check_the_method(gpu, rank):
         ContextParallel(384, causal=False).attention(*(map(gpu, inputs) if rank else inputs))
 
 
+@only_cuda
 @on_torch_ranks(1)
 def test_one_rank_calls_the_kernels_that_pytorch_would(rank, open_gpu):
     gpu = open_gpu(rank)
     check_one_call(gpu)
     check_packed_calls(gpu)
     check_the_choice(gpu)
-    check_compiled(gpu)
 
 
 def recorded(problem, lay_out=by_token):
@@ -276,7 +278,7 @@ def recorded(problem, lay_out=by_token):
     cp = ContextParallel(problem.length, **problem.mask)
     shards = problem.shards(cp, lay_out)
     cp.attention(*shards[0])
-    with Recorder() as recorder, never_waiting():
+    with Recorder() as recorder, problem.gpu.never_waiting():
         got = results(cp.attention, *shards)
     problem.compare(cp, got, recorder.names())
     assert recorder.host_peak == 0
@@ -348,7 +350,97 @@ def check_the_choice(gpu):
         cp.attention(*(each.float() for each in inputs))
 
 
-def check_compiled(gpu):
+def fused_calls(problem):
+    """The arguments of the forward operator's calls. Each has its call of the gradient."""
+    recorder = recorded(problem)
+    assert recorder.names().count(FUSION[0]) == recorder.names().count(FUSION[1])
+    return [args for name, args in recorder.calls if name == FUSION[0]]
+
+
+@only_npu
+@on_torch_ranks(1)
+def test_an_npu_takes_any_mask_in_one_call_with_the_kv_heads_as_they_are(rank, open_gpu):
+    gpu = open_gpu(rank)
+    for mask, dtype in zip(masks_of(200), itertools.cycle(TOLERANCES)):
+        [args] = fused_calls(Problem(gpu, (2, 8, 200, 32), 2, dtype, mask))
+        assert args[1].shape[-2:] == (2, 32)
+    with sdpa_kernel(MATH):
+        assert fused_calls(Problem(gpu, (2, 8, 200, 32), 2, torch.float16, {})) == []
+
+
+@only_npu
+@on_torch_ranks(1, 2)
+def test_an_npu_gets_calls_within_its_limits(rank, open_gpu):
+    gpu, size = open_gpu(rank), dist.get_world_size()
+    # More than 256 heads: in many groups, in one, and only once Ulysses has joined the rows.
+    for batch, heads, kv_heads in ((1, 600, 100), (1, 600, 1), (3, 1040, 2), (70, 8, 2)):
+        problem = Problem(gpu, (batch, heads, 6, 8), kv_heads, torch.float32, {})
+        for method in METHODS[:: 2 if size > 1 else 3]:
+            problem.check(method=method)
+
+    # Formats that the strides do not describe.
+    problem = Problem(gpu, (2, 4, 40, 32), 2, torch.float16, {"documents": [15, 25]})
+    problem.check(lambda each: sys.modules["torch_npu"].npu_format_cast(each, 29))
+
+    if size == 1:
+        documents = {"documents": [2] * 1025}
+        assert len(fused_calls(Problem(gpu, (1, 1, 2050, 8), 1, torch.float16, documents))) == 2
+        for head_size, calls in ((512, 1), (520, 0)):
+            problem = Problem(gpu, (2, 2, 9, head_size), 1, torch.float16, {"documents": [4, 5]})
+            assert len(fused_calls(problem)) == calls
+        # Only the longest document goes to plain operators.
+        with mock.patch.object(npu_kernel, "_MOST_TOKENS", 100):
+            documents = {"documents": [60, 40, 1, 199]}
+            assert len(fused_calls(Problem(gpu, (1, 2, 300, 8), 1, torch.float16, documents))) == 2
+
+
+@only_npu
+@on_torch_ranks(2)
+def test_torch_npus_attention_is_refused_in_a_block_and_unchanged_outside(rank, open_gpu):
+    gpu, cp = open_gpu(rank), ContextParallel(22)
+    problem = Problem(gpu, (2, 4, 22, 8), 4, torch.float32, {})
+    attend = partial(scaled_dot_product_attention, is_causal=True)
+    with cp:
+        problem.compare(cp, results(attend, *problem.shards(cp)), "in a block")
+
+    *inputs, grad = map(gpu, problem.tensors)
+    with Recorder() as recorder:
+        got = results(attend, inputs, grad)
+    with Recorder() as inferred, torch.inference_mode():
+        got.append(attend(*inputs))
+    assert any(name.startswith(FUSION[0]) for name in recorder.names())
+    assert not {"_safe_softmax", "_softmax"} & {*recorder.names(), *inferred.names()}
+    for own, want in zip(got, (*problem.want, problem.want[0]), strict=True):
+        torch.testing.assert_close(own.cpu().double(), want, rtol=1e-4, atol=1e-4)
+
+    fusion = torch.ops.npu.npu_fusion_attention
+    ends = {"actual_seq_qlen": [11, 22], "actual_seq_kvlen": [11, 22]}
+    for behind_wefts_back in (
+        lambda x: fusion(x, x, x, 4, "BNSD"),
+        lambda x: fusion.default(query=x, key=x, value=x, head_num=4, input_layout="BNSD"),
+        lambda x: fusion(*[x.transpose(1, 2).flatten(0, 1)] * 3, 4, "TND", **ends),
+    ):
+        with pytest.raises(weft.Error, match="npu_fusion_attention mixes tokens"), cp:
+            behind_wefts_back(attend(*problem.shards(cp)[0]))
+    with cp:
+        whole = cp.unshard(attend(*problem.shards(cp)[0]), 2)
+        fusion(whole, whole, whole, 4, "BNSD")
+
+
+@on_torch_ranks(2)
+def test_compiled_attention(rank, open_gpu):
+    gpu = open_gpu(rank)
+    check_declared_strides(gpu)
+    problem = Problem(gpu, (2, 4, 40, 16), 2, torch.bfloat16, {"documents": [15, 25]})
+    cp = ContextParallel(40, **problem.mask)
+    attend = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    compiled = torch.compile(lambda *inputs: attend(*inputs), backend="aot_eager", fullgraph=True)
+    with cp:
+        got = results(compiled, *problem.shards(cp))
+    problem.compare(cp, got, "compiled")
+
+
+def check_declared_strides(gpu):
     """Compiled code takes the strides of the results from the operators' shape functions."""
     cp = ContextParallel(40, documents=[15, 25])
     for dtype, lay_out in itertools.product(
@@ -368,9 +460,9 @@ def check_compiled(gpu):
 
 def peaks_of(gpu, length, dtype, mask, way, attend=None):
     """Bytes on the GPU, of CPU tensors and of Python's objects, from planning to the gradients."""
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    gpu.module.synchronize()
+    gpu.module.reset_peak_memory_stats()
+    before = gpu.module.memory_stats()["requested_bytes.all.current"]
     tracemalloc.clear_traces()
     # Autograd's thread would free these gradients during the next measurement.
     with Recorder() as recorder, torch.autograd.set_multithreading_enabled(False):
@@ -381,7 +473,7 @@ def peaks_of(gpu, length, dtype, mask, way, attend=None):
         with cp:
             results(attend or cp.attention, inputs, grad)
     objects = tracemalloc.get_traced_memory()[1]
-    on_gpu = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    on_gpu = gpu.module.memory_stats()["requested_bytes.all.peak"] - before
     return on_gpu, recorder.host_peak, objects
 
 

@@ -1,19 +1,25 @@
-"""auto_recompute on a GPU, against the caching allocator's own peak and a step without a policy."""
+"""auto_recompute on a GPU or an NPU, against the allocator's peak and a step without a policy."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from gpus import IS_NPU, TYPE, only_npu
 from peaks import checkpointed
 from ranks import on_torch_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft
 from weft.torch import auto_recompute
+from weft.torch._recompute.checkpointing import Recomputed
+
+DEVICE = getattr(torch, TYPE)
 
 
 class Block(nn.Module):
@@ -32,12 +38,12 @@ def outcome(model, step):
     """A seeded step's peak, and all that it leaves: gradients, buffers and the random state."""
     before = copy.deepcopy(dict(model.named_buffers()))
     torch.manual_seed(1)
-    torch.cuda.reset_peak_memory_stats()
-    start = torch.cuda.memory_allocated()
+    DEVICE.reset_peak_memory_stats()
+    start = DEVICE.memory_allocated()
     step()
-    peak = torch.cuda.max_memory_allocated() - start
+    peak = DEVICE.max_memory_allocated() - start
     grads = (getattr(each.grad, "_local_tensor", each.grad) for each in model.parameters())
-    state = [each.cpu() for each in (*grads, *model.buffers(), torch.cuda.get_rng_state())]
+    state = [each.cpu() for each in (*grads, *model.buffers(), DEVICE.get_rng_state())]
     model.zero_grad()
     for name, each in model.named_buffers():
         each.copy_(before[name])
@@ -73,7 +79,7 @@ def test_budgets_hold_and_nothing_else_changes(rank, open_gpu):
     for is_mixed in (False, True):
 
         def step(is_mixed=is_mixed):
-            with torch.autocast("cuda", torch.bfloat16, enabled=is_mixed):
+            with torch.autocast(TYPE, torch.bfloat16, enabled=is_mixed):
                 loss = model(x).square().mean()
             loss.backward()
 
@@ -107,11 +113,51 @@ def test_a_second_run_that_differs_is_an_error(rank, open_gpu):
         step()
 
 
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(8, 24)
+
+    def forward(self, x):
+        return x + nn.functional.scaled_dot_product_attention(*self.inner(x).chunk(3, -1))
+
+
+class Names(TorchDispatchMode):
+    def __init__(self, note):
+        super().__init__()
+        self.note = note
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        self.note(operator.overloadpacket.__name__.removesuffix("_v3"))
+        return operator(*args, **(kwargs or {}))
+
+
+@only_npu
+@on_torch_ranks(1)
+def test_a_second_run_keeps_an_npus_attention_and_precision(rank, open_gpu):
+    gpu = open_gpu(rank)
+    layer, x = gpu(Attending()), gpu(torch.randn(2, 4, 16, 8))
+    seen = []
+    want = torch.autograd.grad(layer(x).sum(), layer.inner.weight)
+    for action, repeats in (("recompute", True), ("keep_attention", False)):
+        (patch := Recomputed("layer", layer, action, products=0)).attach()
+        loss = layer(x).sum()
+        DEVICE.matmul.allow_hf32 = True
+        with Names(lambda name: seen.append((name, DEVICE.matmul.allow_hf32))):
+            got = torch.autograd.grad(loss, layer.inner.weight)
+        assert DEVICE.matmul.allow_hf32
+        DEVICE.matmul.allow_hf32 = False
+        assert ("addmm", False) in seen and (("npu_fusion_attention", False) in seen) == repeats
+        assert_close(got, want, rtol=1e-2, atol=1e-2)
+        patch.detach()
+        seen.clear()
+
+
 @on_torch_ranks(2)
 def test_ranks_plan_together(rank, open_gpu):
     gpu = open_gpu(rank)
     x = gpu(torch.randn(2, 512, 32)[rank])
-    mesh = dist.init_device_mesh("cuda", (2,))
+    mesh = dist.init_device_mesh(TYPE, (2,))
     for is_sharded in (False, True):
         model = gpu(nn.Sequential(*(layers := [Block(nn.Dropout(0.3)) for _ in range(6)])))
         for module in (*layers, model) if is_sharded else ():
@@ -123,6 +169,12 @@ def test_ranks_plan_together(rank, open_gpu):
 
         check_budgets(model, layers, step, (0.3,))
 
-    sharers = 2 if torch.cuda.device_count() == 1 else 1
+    sharers = 2 if DEVICE.device_count() == 1 else 1
     budget = auto_recompute(model, step, "auto").budget_bytes
-    assert budget == pytest.approx(0.9 * torch.cuda.mem_get_info()[0] / sharers, rel=0.1)
+    assert budget == pytest.approx(0.9 * DEVICE.mem_get_info()[0] / sharers, rel=0.1)
+    if IS_NPU:  # an old CANN gives every NPU the same identity
+        unknown = mock.Mock(uuid="00000000-0000-0000-0000-000000000000")
+        with mock.patch.object(DEVICE, "get_device_properties", return_value=unknown):
+            assert auto_recompute(model, step, "auto").budget_bytes == pytest.approx(
+                budget, rel=0.1
+            )

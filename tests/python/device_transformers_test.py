@@ -1,4 +1,4 @@
-"""A transformers model on GPUs under ContextParallel, against one process on the CPU."""
+"""A transformers model on GPUs or NPUs under ContextParallel, against one process on the CPU."""
 
 import copy
 import re
@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import REAL
+from gpus import MOCK, REAL, TYPE, only_npu
 from models import VOCABULARY, save_small_models, small_model
 from ranks import BIN, DEADLINE, ROOT, on_torch_ranks
 from torch.distributed.fsdp import fully_shard
@@ -37,7 +37,7 @@ def checkpointed(is_reentrant):
 
 
 def sharded(model, _step):
-    mesh = dist.init_device_mesh("cuda", (dist.get_world_size(),))
+    mesh = dist.init_device_mesh(TYPE, (dist.get_world_size(),))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     return model
@@ -61,7 +61,7 @@ def test_a_llama_gets_the_gradients_of_one_process(rank, open_gpu):
 
     def check(wrap=lambda model, _step: model, dtype=None, tolerance=1e-3):
         def step():
-            with cp, torch.autocast("cuda", dtype, enabled=dtype is not None):
+            with cp, torch.autocast(TYPE, dtype, enabled=dtype is not None):
                 loss = model(**cp.prepare_batch(gpu(ids))).loss
             loss.backward()
             cp.reduce_gradients(model)
@@ -87,12 +87,32 @@ def test_a_llama_gets_the_gradients_of_one_process(rank, open_gpu):
             mixing(**cp.prepare_batch(gpu(ids)))
 
 
+@only_npu
+@on_torch_ranks(2)
+def test_transformers_flash_attention_for_npus_is_refused(rank, open_gpu):
+    """It calls torch_npu's operator directly, and so would see only this rank's keys."""
+    gpu, cp = open_gpu(rank), ContextParallel(LENGTH)
+    ids, model = gpu(torch.randint(VOCABULARY, (2, LENGTH))), gpu(small_model()).bfloat16()
+    want = model(ids).logits
+    model.set_attn_implementation("flash_attention_2")
+    assert (model(ids).logits - want).norm() < 0.05 * want.norm()
+    with pytest.raises(weft.Error, match='attn_implementation="sdpa"'), cp:
+        model(**cp.prepare_batch(ids))
+
+    # Likewise if only one layer has it.
+    first = model.model.layers[0].self_attn
+    first.config = copy.deepcopy(first.config)
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(weft.Error, match="mixes tokens outside attention"), cp:
+        model(**cp.prepare_batch(ids))
+
+
 def test_the_example_trains_on_gpus(tmp_path):
     save_small_models(tmp_path)
-    python = [sys.executable] if REAL else [sys.executable, ROOT / "tests/support/mock_cuda.py"]
+    python = [sys.executable] if REAL else [sys.executable, ROOT / "tests/support" / MOCK]
     options = "--model", tmp_path / "llama", "--length", "200", "--steps", "2", "--check"
     command = [BIN / "weft", "run", "-n", "2", *python, ROOT / "examples/train.py", *options]
     result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
     assert "Check passed" in result.stdout and result.returncode == 0, result.stdout + result.stderr
-    assert "weft on 2 ranks (cuda)" in result.stderr
-    assert ("ranks share a GPU" in result.stderr) == (torch.cuda.device_count() == 1)
+    assert f"weft on 2 ranks ({TYPE})" in result.stderr
+    assert ("ranks share a GPU" in result.stderr) == (getattr(torch, TYPE).device_count() == 1)

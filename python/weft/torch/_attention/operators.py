@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from weft.torch import _device
 from weft.torch._attention import any_device, kernels, npu_kernel, scope
 from weft.torch._attention.checks import check_inputs, check_mask
 from weft.torch._attention.gradients import data_parallel, graph
@@ -47,7 +48,7 @@ def _as_declared(tensor: Tensor, result: Tensor) -> Tensor:
 
 
 def _allowed_kernels(q: Tensor) -> kernels.Kernels:
-    return npu_kernel.allowed(q) if q.device.type == "npu" else kernels.allowed(q)
+    return npu_kernel.allowed(q) if _device.is_npu(q) else kernels.allowed(q)
 
 
 def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from weft import InvalidArgumentError
+from weft.torch import _device
 from weft.torch._compat import at_least_zero
 from weft.torch._tensors import FLOAT_TYPES, values_of
 
@@ -18,8 +19,8 @@ PANEL_COLUMNS = 16
 
 
 def host_values(tensor: Tensor, name: str) -> Tensor:
-    """C reads CPU tensors. On other devices PyTorch multiplies, and takes any."""
-    return values_of(tensor, name) if tensor.is_cpu else tensor
+    """C reads CPU tensors. On other devices PyTorch multiplies, and takes any strides."""
+    return values_of(tensor, name) if tensor.is_cpu else _device.in_plain_format(tensor)
 
 
 class Operands(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import weft
+from weft.torch import _device
 from weft.torch._amx import all_prefer_pytorch
 from weft.torch._groups import named, rank_and_size_in, weft_group
 from weft.torch._matmul import amx, grouped_kernel, npu_kernel, portable
@@ -44,12 +45,8 @@ def _new_outputs(operands: Operands, rank: int = 0, ranks: int = 1) -> list[Tens
     ]
 
 
-def _is_on_npu(tensor: Tensor) -> bool:
-    return not tensor.is_cpu and tensor.device.type == "npu"
-
-
 def _multiply(problems: Sequence[Problem]) -> None:
-    if problems and _is_on_npu(problems[0].x):
+    if problems and _device.is_npu(problems[0].x):
         npu_kernel.multiply_problems(problems)
     elif not problems or not runs_in_c(problems[0].x):
         portable.multiply(problems)
@@ -75,14 +72,14 @@ def _expert_weight(operands: Operands) -> Tensor | None:
 
 def _in_one_launch(x: Tensor, weight: Tensor) -> Callable[..., Tensor] | None:
     """The device's grouped product, if that takes this expert layer."""
-    if _is_on_npu(x):
+    if _device.is_npu(x):
         return npu_kernel.multiply if npu_kernel.takes(x, weight) else None
     return grouped_kernel.multiply if grouped_kernel.takes(x, weight) else None
 
 
 def _portable_sum(operands: Operands, problems: Sequence[Problem]) -> portable.Sum:
     x, weight = operands.x[0], _expert_weight(operands)
-    if weight is None or not _is_on_npu(x):
+    if weight is None or not _device.is_npu(x):
         return portable.Sum(problems)
     return portable.Sum(problems, npu_kernel.multiply_in_float32(x, weight, operands.group_rows()))
 
@@ -204,7 +201,7 @@ def _backward_operator(*arguments: Any) -> list[Tensor]:
         if operands.packed_columns:
             weights = list(map(unpack, weights, operands.group_columns()))
         problems += map(Problem, grads, [w.T for w in weights], as_matrices(grad_x, rows))
-    on_npu = bool(grad_weight) and _is_on_npu(x)
+    on_npu = bool(grad_weight) and _device.is_npu(x)
     if on_npu and weight is not None and npu_kernel.takes_weight_gradient(x, grad_y, weight):
         grad_weight.clear()
         grad_weight.append(npu_kernel.weight_gradient(x, grad_y, weight, rows))

@@ -18,6 +18,7 @@ from torch.nn.modules import module as nn_module
 from torch.nn.utils import parametrize
 from torch.utils import _python_dispatch as dispatch
 
+from weft.torch import _device
 from weft.torch._state_kinds import package_of
 from weft.torch._state_variables import Variable
 
@@ -41,16 +42,12 @@ def _unless_mixed(read: Callable[[], Any]) -> Any:
 
 
 def _allows_hf32(kind: str) -> bool | None:
-    """None without torch_npu, which may be imported later."""
-    return getattr(_npu_options(kind), "allow_hf32", None)
+    """An NPU's twin of TF32. None without torch_npu."""
+    return getattr(vars(_device.module()).get(kind), "allow_hf32", None)
 
 
 def _allow_hf32(kind: str, value: bool) -> None:
-    _npu_options(kind).allow_hf32 = value
-
-
-def _npu_options(kind: str) -> Any:
-    return getattr(vars(torch).get("npu"), kind, None)
+    getattr(_device.module(), kind).allow_hf32 = value
 
 
 def _settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:

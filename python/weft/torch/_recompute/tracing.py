@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft
+from weft.torch import _device
 from weft.torch._recompute.checkpointing import Patch, run_checkpointed
 from weft.torch._recompute.layers import Part
 from weft.torch._recompute.memory import Meter, bytes_of, plain_tensors
@@ -110,7 +111,8 @@ class Trace:
             memory = tensor.untyped_storage()
             storages.add(storage := Storage(memory))
             self.sizes[storage] = memory.nbytes() if tensor.device == self.meter.device else 0
-            if watch or storage in layer.samples:
+            # The bytes of an NPU's private format cannot be read, and weft never writes them.
+            if (watch or storage in layer.samples) and not _device.has_private_format(tensor):
                 samples = bytes_of(memory)[:: memory.nbytes() // _SAMPLES | 1].tolist()
                 if layer.samples.get(storage, samples) != samples:
                     layer.written[storage] = len(layer.events)

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import weft
+from weft.torch import _device
 from weft.torch._attention.gradients import data_parallel, detached
 from weft.torch._attention.gradients.signatures import differing, signature
 from weft.torch._attention.guard import setup
@@ -112,7 +113,7 @@ def _reduce(group: weft.Group, parameter: nn.Parameter, op: str) -> Tensor:
     grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     parameter.grad = grad = grad if grad.layout == torch.strided else grad.to_dense()
     local = _local(grad).detach()
-    group.all_reduce(result := local.contiguous(), op=op)
+    group.all_reduce(result := _device.in_plain_format(local).contiguous(), op=op)
     if result is not local:
         local.copy_(result)
     return grad

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from weft.torch import _device
 from weft.torch._module_state import preserved
 
 Result = TypeVar("Result")
@@ -172,7 +173,7 @@ def tolerance(samples: Sequence[Sample]) -> float:
     devices = {each.values.device.type for each in samples}
     types = {torch.float32, *(each.values.dtype for each in samples)}
     types |= {torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)}
-    if devices & {"cuda", "npu"}:  # TF32 and HF32 have float16's precision
+    if devices.intersection(_device.TYPES):  # TF32 and HF32 have float16's precision
         types.add(torch.float16)
     return max(1e-4, 4 * max(torch.finfo(each).eps for each in types))
 
