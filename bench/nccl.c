@@ -170,7 +170,7 @@ int main(int count, char **arguments)
     int version, gpus;
 
     if (is_mock)
-        fixture_choose_nccl(true);
+        fixture_choose_library(true);
     CHECK_OK(weft_group_create(NULL, &b.group));
     b.rank = weft_group_rank(b.group);
     b.size = weft_group_size(b.group);

@@ -5,6 +5,7 @@
 #include "run/cores.h"
 #include "run/job.h"
 
+#include "api/internal.h"
 #include "backend/select.h"
 #include "base/quota.h"
 #include "base/recorder.h"
@@ -216,6 +217,18 @@ static bool self_test(void)
     return true;
 }
 
+static bool check_accelerator(void)
+{
+    const weft_ccl_ops *named;
+
+    if (weft_vendor_read_setting(&named) != WEFT_OK)
+        return doctor_problem("accelerator", weft_last_error(), "correct it, or unset it");
+    if (named)
+        doctor_show("accelerator",
+                    weft_format("%ss, as WEFT_ACCELERATOR says", named->device->noun).chars);
+    return true;
+}
+
 int cli_doctor(int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], DOCTOR_PROBE_OPTION) == 0)
@@ -231,6 +244,8 @@ int cli_doctor(int argc, char **argv)
     healthy &= check_secret();
     show_machine();
     healthy &= doctor_check_gpus();
+    healthy &= doctor_check_npus();
+    healthy &= check_accelerator();
     healthy &= check_limits();
     healthy &= check_settings();
     healthy &= self_test() && doctor_show_tuning();

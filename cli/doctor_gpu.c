@@ -5,22 +5,13 @@
 #include "ccl/nccl/library.h"
 #include "device/cuda/driver.h"
 
-static bool is_absent(const char *topic)
-{
-    weft_text text = {""};
-
-    weft_text_add(&text, "none: %s", weft_last_error());
-    doctor_show(topic, text.chars);
-    return false;
-}
-
 static bool show_driver(void)
 {
     weft_text text = {""};
     int version;
 
     if (weft_driver_load() != WEFT_OK || WEFT_CUDA(cuDriverGetVersion, &version) != WEFT_OK)
-        return is_absent("CUDA driver");
+        return doctor_show_absent("CUDA driver");
     weft_text_add(&text, "for CUDA %d.%d, from %s", version / 1000, version / 10 % 100,
                   weft_library_file((void (*)(void))weft_driver.cuInit));
     doctor_show("CUDA driver", text.chars);
@@ -47,11 +38,10 @@ static weft_status show_gpus(void)
 {
     int count;
 
-    WEFT_TRY(WEFT_CUDA(cuInit, 0));
-    WEFT_TRY(WEFT_CUDA(cuDeviceGetCount, &count));
+    WEFT_TRY(weft_driver_start(&count));
     for (int ordinal = 0; ordinal < count; ordinal++)
         WEFT_TRY(show_gpu(ordinal));
-    return count > 0 ? WEFT_OK : weft_fail(WEFT_ERR_SYSTEM, "the driver lists none");
+    return WEFT_OK;
 }
 
 bool doctor_check_gpus(void)
@@ -65,7 +55,7 @@ bool doctor_check_gpus(void)
     int version;
 
     if (gpus != WEFT_OK)
-        is_absent("GPUs");
+        doctor_show_absent("GPUs");
     if (weft_nccl_load(&version) == WEFT_OK) {
         weft_text_add(&text, "%s, from %s", weft_nccl_version_text(version).chars,
                       weft_nccl_file());
@@ -77,7 +67,7 @@ bool doctor_check_gpus(void)
                               "install PyTorch or nvidia-nccl-cu13 with pip beside weft, or name "
                               "libnccl.so.2 in WEFT_NCCL_LIBRARY");
     } else {
-        is_absent("NCCL");
+        doctor_show_absent("NCCL");
     }
     return true;
 }

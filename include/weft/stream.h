@@ -6,7 +6,7 @@
 #include <weft/buffer.h>
 #include <weft/work.h>
 
-/* The device number of host memory. CUDA's devices count from 0; see gpu.h. */
+/* The device number of host memory. An accelerator's devices count from 0; see gpu.h. */
 #define WEFT_HOST (-1)
 
 /* The most entries that may be queued on one stream. */
@@ -18,7 +18,8 @@
 /* A normal stream's thread has a nice value two above that of the first thread to queue on it, so
  * it yields when cores are short. A high-priority stream's thread keeps that nice value. From Linux
  * 6.12 on it also gets the shortest time slice, so it preempts computation when it wakes. Neither
- * needs privileges. On a GPU, the two are CUDA's default and greatest priority. */
+ * needs privileges. On a GPU, the two are CUDA's default and greatest priority. An NPU has no
+ * priorities. */
 typedef enum weft_priority { WEFT_PRIORITY_NORMAL = 0, WEFT_PRIORITY_HIGH } weft_priority;
 
 /* Takes a stream from the pool of `device` and `priority`, for exclusive use until its release. */
@@ -29,7 +30,7 @@ WEFT_API weft_status weft_stream_acquire(int device, weft_priority priority, wef
 WEFT_API void weft_stream_release(weft_stream *stream);
 
 /* A positive id that no other stream of this process ever has; 0 for NULL. The exception is a
- * stream that weft made on a GPU: its id is the cudaStream_t, which the pool reuses. */
+ * stream that weft made on an accelerator: its id is the native stream, which the pool reuses. */
 WEFT_API int64_t weft_stream_id(const weft_stream *stream);
 
 /* Finds a stream by its id. Fails once the stream has been released. */
@@ -51,8 +52,8 @@ typedef weft_status weft_function(void *context);
  * functions and fails its weft_stream_record handles, so calls on its buffers are refused on every
  * rank.
  *
- * On a GPU the function runs on the host while the CUDA stream waits, so it must not wait for that
- * stream or for the whole device. */
+ * On an accelerator the function runs on the host while the native stream waits, so it must not
+ * wait for that stream or for the whole device. */
 WEFT_API weft_status weft_stream_run(weft_stream *stream, weft_function *function, void *context,
                                      weft_work **work);
 

@@ -208,6 +208,12 @@ static PyObject *group_synchronize_gpu(PyObject *Py_UNUSED(module), PyObject *ob
     return call_end(group, weft_group_synchronize_gpu(group->pointer)) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *hccl_version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    int version;
+    return succeeded(weft_hccl_version(&version)) ? PyLong_FromLong(version) : NULL;
+}
+
 static PyObject *nccl_version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     int version;
@@ -366,6 +372,7 @@ PyMethodDef group_methods[] = {
     {"group_synchronize_gpu", group_synchronize_gpu, METH_O},
     {"group_connect_gpu", group_connect_gpu, METH_VARARGS},
     {"nccl_version", nccl_version, METH_NOARGS},
+    {"hccl_version", hccl_version, METH_NOARGS},
     {"group_set_timeout", group_set_timeout, METH_VARARGS},
     {"group_abort", group_abort, METH_VARARGS},
     {"group_finalize", group_finalize, METH_VARARGS},

@@ -146,16 +146,40 @@ static PyObject *stream_acquire(PyObject *Py_UNUSED(module), PyObject *args)
     return PyLong_FromLongLong(weft_stream_id(stream));
 }
 
-static PyObject *stream_wrap_cuda(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *wrap_with(__typeof__(weft_stream_wrap_cuda) *wrap, PyObject *args)
 {
     unsigned long long address;
     weft_stream *stream;
     int device;
 
     if (!PyArg_ParseTuple(args, "iK", &device, &address) ||
-        !succeeded(weft_stream_wrap_cuda(device, (void *)(uintptr_t)address, &stream)))
+        !succeeded(wrap(device, (void *)(uintptr_t)address, &stream)))
         return NULL;
     return PyLong_FromLongLong(weft_stream_id(stream));
+}
+
+static PyObject *stream_wrap_cuda(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return wrap_with(weft_stream_wrap_cuda, args);
+}
+
+static PyObject *stream_wrap_acl(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return wrap_with(weft_stream_wrap_acl, args);
+}
+
+static PyObject *group_set_streams(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_stream *collectives, *p2p;
+    handle *group;
+
+    if (!PyArg_ParseTuple(args, "O&O&O&", to_handle, &group, to_stream, &collectives, to_stream,
+                          &p2p))
+        return NULL;
+    call_begin(group);
+    return call_end(group, weft_group_set_streams(group->pointer, collectives, p2p))
+               ? Py_NewRef(Py_None)
+               : NULL;
 }
 
 static PyObject *stream_device(PyObject *Py_UNUSED(module), PyObject *id)
@@ -254,6 +278,8 @@ PyMethodDef stream_methods[] = {
     {"continuation_call", continuation_call, METH_VARARGS},
     {"stream_acquire", stream_acquire, METH_VARARGS},
     {"stream_wrap_cuda", stream_wrap_cuda, METH_VARARGS},
+    {"stream_wrap_acl", stream_wrap_acl, METH_VARARGS},
+    {"group_set_streams", group_set_streams, METH_VARARGS},
     {"stream_device", stream_device, METH_O},
     {"stream_release", stream_release, METH_VARARGS},
     {"stream_is_high_priority", stream_is_high_priority, METH_O},

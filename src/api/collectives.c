@@ -27,9 +27,8 @@ static weft_status submit(weft_group *group, weft_call *call, weft_status checke
     call->dtype = weft_dtype_base(call->dtype);
     if (is_staged)
         return weft_group_submit_staged(group, call, deps, &staging, work);
-    return weft_stream_deps_gpu(deps)
-               ? weft_gpu_collective(group, weft_vendor_choose(), call, deps, work)
-               : weft_group_submit(group, call, deps, work);
+    return weft_stream_deps_gpu(deps) ? weft_gpu_collective(group, weft_vendor(), call, deps, work)
+                                      : weft_group_submit(group, call, deps, work);
 }
 
 static weft_status collective(weft_group *group, weft_call *call, weft_buffer src, weft_buffer dst,

@@ -6,11 +6,17 @@
 #include "ccl/ccl.h"
 #include "group/group.h"
 
-/* The process's collective library, and through it the device table. A process has one vendor,
- * because the API names a device by number alone. Only calls that use a GPU ask. */
-const weft_ccl_ops *weft_vendor_choose(void);
+/* A process has one vendor, because the API names a device by number alone. Opening the first
+ * device chooses: the vendor that the setting names, or else the first that has devices. */
+weft_status weft_vendor_open(int device);
 
-/* Likewise for a subgroup, whose members have `ranks` in `parent`. */
+/* The chosen vendor's collective library, and through it the device table; or NULL. */
+const weft_ccl_ops *weft_vendor(void);
+
+/* The vendor that WEFT_ACCELERATOR names, or NULL. */
+weft_status weft_vendor_read_setting(const weft_ccl_ops **named);
+
+/* Opens a subgroup, whose members have `ranks` in `parent`. */
 weft_status weft_subgroup_open(const weft_group *parent, const int *ranks, weft_group_config config,
                                weft_group_options options, weft_group **group);
 

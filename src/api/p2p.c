@@ -31,7 +31,7 @@ WEFT_FAST_PATH static weft_status submit(weft_group *group, weft_call_kind kind,
     if (is_staged)
         WEFT_TRY(weft_in(name, begin_staging(group, &staging, &deps)));
     if (weft_stream_deps_gpu(&deps))
-        return weft_gpu_batch(group, weft_vendor_choose(), kind, ops, count, &deps, work);
+        return weft_gpu_batch(group, weft_vendor(), kind, ops, count, &deps, work);
     return weft_group_submit_batch(group, kind, ops, count, &deps, &staging, work);
 }
 

@@ -4,7 +4,7 @@
 #define ALL_TO_ROOT .senders = WEFT_EVERYONE, .receivers = WEFT_THE_ROOT
 #define ROOT_TO_ALL .senders = WEFT_THE_ROOT, .receivers = WEFT_EVERYONE
 
-static const char for_pytorchs_kernels[] = "as for tensors on a GPU, or bfloat16 with AMX";
+static const char for_pytorchs_kernels[] = "as for tensors on an accelerator, or bfloat16 with AMX";
 
 const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
     [WEFT_CALL_NONE] = {.name = "none"},
@@ -42,8 +42,8 @@ const weft_call_shape weft_call_shapes[WEFT_CALL_KINDS] = {
     [WEFT_CALL_SEND] = {.name = "send"},
     [WEFT_CALL_RECV] = {.name = "recv"},
     [WEFT_CALL_BATCH] = {.name = "batch_send_recv"},
-    [WEFT_CALL_CONNECT_GPU] = {.name = "connecting the GPUs"},
-    [WEFT_CALL_CONNECT_PAIR] = {.name = "connecting a peer's GPU"},
+    [WEFT_CALL_CONNECT_GPU] = {.name = "connecting the devices"},
+    [WEFT_CALL_CONNECT_PAIR] = {.name = "connecting to a peer"},
 };
 
 const weft_field *weft_call_field(const weft_call *call, size_t index, weft_text *name)

@@ -25,7 +25,8 @@ struct weft_communicator {
     weft_error open_failure;
     atomic_bool is_open;
 
-    _Atomic uint64_t lost_peer_at; /* when the library first reported a remote error */
+    weft_error failure;            /* the first that the library reported; under the lock */
+    _Atomic uint64_t lost_peer_at; /* when that failure was first seen to blame a peer */
     bool flushes;                  /* published by `is_leaving` */
     atomic_bool is_leaving, has_ended;
     atomic_int references; /* its thread's and the group's */
@@ -33,52 +34,57 @@ struct weft_communicator {
     char id[];
 };
 
-/* "In progress" while another thread is in the library. That thread asks when it comes out. */
-static int state_of(weft_communicator *self)
+/* Busy while another thread is in the library. That thread asks when it comes out. */
+static weft_status ask(weft_communicator *self, bool *is_busy)
 {
-    if (pthread_mutex_trylock(&self->lock) != 0)
-        return self->setup.ccl->in_progress;
-    const int state = self->comm.handle ? self->setup.ccl->async_error(self->comm.handle) : 0;
+    if ((*is_busy = pthread_mutex_trylock(&self->lock) != 0))
+        return WEFT_OK;
+    if (self->comm.handle && self->failure.status == WEFT_OK)
+        weft_error_keep(&self->failure, self->setup.ccl->query(self->comm.handle, is_busy));
+    const weft_status status = weft_error_raise(&self->failure);
     pthread_mutex_unlock(&self->lock);
-    return state;
+    return status;
 }
 
-static weft_poll poll_state(void *context)
+static weft_poll poll_state(void *self)
 {
-    weft_communicator *self = context;
-    return state_of(self) == self->setup.ccl->in_progress ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
+    bool is_busy;
+    return ask(self, &is_busy) == WEFT_OK && is_busy ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
 
 /* ---- On the group's threads */
 
 /* Over a network the library notices a rank's death at once, but cannot say which rank died. */
-static bool awaits_diagnosis(weft_communicator *self, int state)
+static bool awaits_diagnosis(weft_communicator *self, weft_status status)
 {
     uint64_t since = 0;
 
-    return state == self->setup.ccl->remote_error &&
+    return status == WEFT_ERR_PEER_LOST &&
            (atomic_compare_exchange_strong(&self->lost_peer_at, &since, weft_now()) ||
             weft_now() < weft_after(since, DIAGNOSIS_MS));
 }
 
+static weft_status break_group(const weft_communicator_setup *setup, weft_status status)
+{
+    weft_describe("on rank %d, %s", setup->host_rank, weft_last_error());
+    if (status == WEFT_ERR_TIMEOUT) /* the hosts know which ranks are late */
+        setup->host->explain(setup->host_state, status);
+    return setup->host->abort(setup->host_state,
+                              status == WEFT_ERR_PEER_LOST ? WEFT_ERR_SYSTEM : status);
+}
+
 weft_status weft_communicator_query(weft_communicator *self, bool *is_ready)
 {
-    const weft_communicator_setup *setup = &self->setup;
     weft_status status = WEFT_OK;
+    bool is_busy = true;
 
-    *is_ready = false;
-    if (atomic_load(&self->is_open) &&
-        (status = weft_error_raise(&self->open_failure)) == WEFT_OK) {
-        const int state = self->lost_peer_at ? setup->ccl->remote_error : state_of(self);
-        *is_ready = state == 0;
-        status =
-            awaits_diagnosis(self, state) ? WEFT_OK : setup->ccl->check("the communicator", state);
-    }
+    if (atomic_load(&self->is_open) && (status = weft_error_raise(&self->open_failure)) == WEFT_OK)
+        status = ask(self, &is_busy);
+    *is_ready = status == WEFT_OK && !is_busy;
+    if (status != WEFT_OK && !awaits_diagnosis(self, status))
+        return break_group(&self->setup, status);
     /* An abort can look like success, so the group is checked last. */
-    if (status == WEFT_OK)
-        return setup->host->check(setup->host_state);
-    weft_describe("on rank %d, %s", setup->host_rank, weft_last_error());
-    return setup->host->abort(setup->host_state, status);
+    return self->setup.host->check(self->setup.host_state);
 }
 
 typedef struct ready_wait {
@@ -124,35 +130,40 @@ static weft_poll poll_state_eagerly(void *self)
 /* Unlocks after a launch that gave `status`, and briefly polls for the launch to end. */
 static weft_status end_launch(weft_communicator *self, weft_status status)
 {
+    bool is_busy;
+
     pthread_mutex_unlock(&self->lock);
-    if (status == WEFT_OK)
+    if (status == WEFT_OK) {
         weft_wait(&(weft_waiter){.poll = poll_state_eagerly,
                                  .context = self,
                                  .eventcount = &self->eventcount,
                                  .timeout_ms = EAGER_MS,
                                  .uninterruptible = true});
+        return WEFT_OK;
+    }
     /* The communicator never becomes ready again, so the caller's wait reports the failure. */
-    return status != WEFT_OK && awaits_diagnosis(self, state_of(self)) ? WEFT_OK : status;
+    const weft_error error = weft_error_capture(status);
+    return awaits_diagnosis(self, ask(self, &is_busy)) ? WEFT_OK : weft_error_raise(&error);
 }
 
-weft_status weft_communicator_start_batch(weft_communicator *self, const weft_p2p_op *ops,
-                                          size_t count, int peer, weft_device_stream stream)
+static weft_status start_batch(weft_communicator *self, const weft_ccl_batch *batch)
 {
-    uintptr_t saved;
-
-    WEFT_TRY(stream.ops->enter(stream.device, &saved));
     pthread_mutex_lock(&self->lock);
-    const weft_status status =
-        self->comm.handle ? self->setup.ccl->launch_batch(&self->comm, ops, count, peer, stream)
-                          : WEFT_OK;
-    return stream.ops->leave(saved, end_launch(self, status));
+    return end_launch(self, self->comm.handle ? self->setup.ccl->launch_batch(&self->comm, batch)
+                                              : WEFT_OK);
 }
 
-static weft_status launch_and_await(weft_communicator *self, const weft_ccl_collective *c)
+weft_status weft_communicator_start_batch(weft_communicator *self, const weft_ccl_batch *batch)
+{
+    return WEFT_ENTERED(batch->stream, start_batch(self, batch));
+}
+
+static weft_status launch_and_await(weft_communicator *self, const weft_ccl_collective *c,
+                                    uint64_t timeout_ms)
 {
     pthread_mutex_lock(&self->lock);
     WEFT_TRY(end_launch(self, self->comm.handle ? self->setup.ccl->launch(c) : WEFT_OK));
-    return weft_communicator_await(self, c->call->timeout_ms);
+    return weft_communicator_await(self, timeout_ms);
 }
 
 /* Copies a list's blocks to or from `packed`. */
@@ -167,7 +178,8 @@ static weft_status copy_blocks(const weft_ccl_collective *c, char *packed, size_
 }
 
 /* A peer may have one buffer where this rank has a list, and all ranks must make the same call. */
-static weft_status launch_packed(weft_communicator *self, weft_ccl_collective *c)
+static weft_status launch_packed(weft_communicator *self, weft_ccl_collective *c,
+                                 uint64_t timeout_ms)
 {
     const size_t bytes = c->call->count * weft_dtype_size(c->call->dtype);
     const bool scatters = weft_shape_of(c->call)->scatters;
@@ -178,30 +190,24 @@ static weft_status launch_packed(weft_communicator *self, weft_ccl_collective *c
         c->src = packed;
     else
         c->dst = packed;
+    for (int i = 0; i < c->comm->size; i++)
+        (scatters ? c->sent : c->received)[i].start = (size_t)i * bytes;
 
     weft_status status = scatters ? copy_blocks(c, packed, bytes, true) : WEFT_OK;
     if (status == WEFT_OK)
-        status = launch_and_await(self, c);
+        status = launch_and_await(self, c, timeout_ms);
     if (status == WEFT_OK && !scatters)
         status = copy_blocks(c, packed, bytes, false);
     c->stream.ops->free_async(c->stream, packed);
     return status;
 }
 
-/* Such a call is not passed on, because some libraries leak memory for an empty launch. */
-static bool moves_nothing(const weft_ccl_collective *c)
-{
-    for (int peer = 0; peer < c->comm->size; peer++)
-        if (c->sent[peer].count > 0 || c->received[peer].count > 0)
-            return false;
-    return true;
-}
-
 weft_status weft_communicator_launch(weft_communicator *self, const weft_call *call,
-                                     weft_device_stream stream)
+                                     weft_device_stream stream, uint64_t timeout_ms)
 {
-    const bool packs = call->blocks && (call->kind == WEFT_CALL_ALL_GATHER ||
-                                        call->kind == WEFT_CALL_REDUCE_SCATTER);
+    const bool packs =
+        call->blocks && call->count > 0 &&
+        (call->kind == WEFT_CALL_ALL_GATHER || call->kind == WEFT_CALL_REDUCE_SCATTER);
     weft_ccl_collective c; /* too large to zero */
 
     c.call = call;
@@ -210,9 +216,8 @@ weft_status weft_communicator_launch(weft_communicator *self, const weft_call *c
     c.src = call->src;
     c.dst = call->dst;
     weft_call_spans(call, c.comm->rank, c.comm->size, c.sent, c.received);
-    if (moves_nothing(&c))
-        return WEFT_OK;
-    return WEFT_ENTERED(stream, packs ? launch_packed(self, &c) : launch_and_await(self, &c));
+    return WEFT_ENTERED(stream, packs ? launch_packed(self, &c, timeout_ms)
+                                      : launch_and_await(self, &c, timeout_ms));
 }
 
 /* ---- On the communicator's thread, which may outlive the group */
@@ -248,7 +253,7 @@ static void lock_or_revoke(weft_communicator *self)
 /* The abort frees the communicator, so no other thread may be in the library with it. */
 static void shut_down(weft_communicator *self)
 {
-    if (self->flushes)
+    if (self->flushes && self->setup.ccl->finalize)
         flush(self);
     lock_or_revoke(self);
     void *handle = self->comm.handle;
@@ -261,10 +266,10 @@ static void *run(void *context)
 {
     weft_communicator *self = context;
     const weft_ccl_ops *ccl = self->setup.ccl;
-    uintptr_t saved;
+    weft_device_saved saved;
 
     weft_wait_set_background();
-    const weft_status entered = ccl->device->enter(self->setup.device, &saved);
+    const weft_status entered = ccl->device->enter(self->comm.device, &saved);
     weft_error_keep(&self->open_failure,
                     entered == WEFT_OK ? ccl->init(&self->comm, self->id) : entered);
     weft_process_renew_exit(); /* pending calls must end before the vendor's exit handlers run */
@@ -288,10 +293,8 @@ weft_status weft_communicator_open(const weft_communicator_setup *setup, const v
 
     if (!self)
         return WEFT_ERR_RESOURCE;
-    *self = (weft_communicator){.setup = *setup,
-                                .lock = PTHREAD_MUTEX_INITIALIZER,
-                                .comm = {setup->rank, setup->size},
-                                .references = 2};
+    *self = (weft_communicator){
+        .setup = *setup, .lock = PTHREAD_MUTEX_INITIALIZER, .comm = setup->comm, .references = 2};
     memcpy(self->id, id, setup->ccl->id_bytes);
     const weft_status status = weft_thread_start_detached("weft-ccl", run, self);
     if (status != WEFT_OK) {

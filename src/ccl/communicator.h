@@ -13,7 +13,7 @@ typedef struct weft_communicator weft_communicator;
 
 typedef struct weft_communicator_setup {
     const weft_ccl_ops *ccl;
-    int rank, size, device;
+    weft_ccl_comm comm; /* up to its handle */
     /* The group's back end, which a failing communicator breaks, and this rank in the group. */
     const weft_backend *host;
     void *host_state;
@@ -30,11 +30,10 @@ weft_status weft_communicator_await(weft_communicator *self, uint64_t timeout_ms
 
 /* Returns when the communicator is ready again. */
 weft_status weft_communicator_launch(weft_communicator *self, const weft_call *call,
-                                     weft_device_stream stream);
+                                     weft_device_stream stream, uint64_t timeout_ms);
 
 /* The table's launch_batch. On return the communicator is usually, but not always, ready again. */
-weft_status weft_communicator_start_batch(weft_communicator *self, const weft_p2p_op *ops,
-                                          size_t count, int peer, weft_device_stream stream);
+weft_status weft_communicator_start_batch(weft_communicator *self, const weft_ccl_batch *batch);
 bool weft_communicator_launches_overlap(const weft_communicator *self);
 
 /* Starts the abort, after sending the last data if it `flushes`. A repeat does nothing. */

@@ -18,7 +18,8 @@ static const char *describe(weft_text *text, const weft_header *header, const we
         return "operation";
     }
     if (header->on_gpu != other->on_gpu) {
-        weft_text_add(text, "has its buffers on %s", header->on_gpu ? "a GPU" : "the host");
+        weft_text_add(text, "has its buffers on %s",
+                      header->on_gpu ? "an accelerator" : "the host");
         return "device";
     }
     if (header->dtype != other->dtype) {

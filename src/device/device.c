@@ -7,6 +7,31 @@
 
 static weft_device_event *spare_events[WEFT_MAX_DEVICES]; /* under the process lock */
 
+weft_status weft_device_check_number(int device)
+{
+    if (device >= 0)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be an accelerator's", device);
+}
+
+weft_status weft_device_open(const weft_device_ops *ops, int device)
+{
+    int count;
+
+    WEFT_TRY(weft_device_check_number(device));
+    const weft_status status = ops->start(&count);
+    if (status == WEFT_ERR_FORKED)
+        return status;
+    if (status != WEFT_OK)
+        return weft_fail(WEFT_ERR_INVALID, "device is %d, but there is no %s: %s", device,
+                         ops->noun, weft_last_error());
+    count = count < WEFT_MAX_DEVICES ? count : WEFT_MAX_DEVICES;
+    if (device >= count)
+        return weft_fail(WEFT_ERR_INVALID, "device is %d, but this process sees %d %ss", device,
+                         count, ops->noun);
+    return ops->open(device);
+}
+
 static weft_status check_pointer(weft_device_stream stream, const void *data)
 {
     bool capturing;
@@ -16,14 +41,15 @@ static weft_status check_pointer(weft_device_stream stream, const void *data)
     if (owner == stream.device || owner == WEFT_ANY_DEVICE)
         return WEFT_OK;
     if (owner != WEFT_UNKNOWN_MEMORY)
-        return weft_fail(WEFT_ERR_INVALID, "a buffer is on GPU %d, but its stream on GPU %d", owner,
-                         stream.device);
+        return weft_fail(WEFT_ERR_INVALID, "a buffer is on %s %d, but its stream on %s %d",
+                         stream.ops->noun, owner, stream.ops->noun, stream.device);
     /* Memory that a graph allocates does not exist during the capture. */
     WEFT_TRY(stream.ops->is_capturing(stream, &capturing));
     if (capturing)
         return WEFT_OK;
-    return weft_fail(WEFT_ERR_INVALID, "a buffer has a %s stream, but %s knows no memory at %p",
-                     stream.ops->name, stream.ops->name, data);
+    return weft_fail(WEFT_ERR_INVALID,
+                     "a buffer's stream is on %s, but %s knows no memory there at %p",
+                     stream.ops->a_noun, stream.ops->name, data);
 }
 
 WEFT_SLOW_PATH weft_status weft_device_check_pointer(weft_device_stream stream, const void *data)
@@ -83,4 +109,16 @@ weft_status weft_event_query(const weft_device_event *event, bool *reached)
 {
     *reached = event->captured;
     return event->captured ? WEFT_OK : WEFT_ON_DEVICE(*event, query, reached);
+}
+
+weft_status weft_device_order(weft_device_stream earlier, weft_device_stream later)
+{
+    weft_device_event *event;
+
+    WEFT_TRY(weft_event_acquire(earlier, &event));
+    weft_status status = WEFT_ON_DEVICE(earlier, record, event);
+    if (status == WEFT_OK)
+        status = WEFT_ON_DEVICE(later, wait_event, event);
+    weft_event_release(event);
+    return status;
 }

@@ -34,22 +34,37 @@ typedef struct weft_device_fence weft_device_fence;
 typedef enum weft_fence_word {
     WEFT_FENCE_RELEASED,
     WEFT_FENCE_STATE,
-    WEFT_FENCE_STARTS
+    WEFT_FENCE_STARTS,
+    WEFT_FENCE_WORDS
 } weft_fence_word;
 
 /* What a stream does with a fence. Each state has a bit of its own; the other words are 0 or 1. */
 typedef struct weft_fence_op {
-    enum { WEFT_WRITE_STATE, WEFT_AWAIT_STATE, WEFT_AWAIT_STATE_OR_RELEASE, WEFT_AWAIT_START } kind;
+    enum {
+        WEFT_WRITE_STATE,
+        WEFT_WRITE_AWAITED_STATE, /* the one that WEFT_AWAIT_STATE_OR_RELEASE names */
+        WEFT_AWAIT_STATE,
+        WEFT_AWAIT_STATE_OR_RELEASE,
+        WEFT_AWAIT_START
+    } kind;
     uint32_t state;
 } weft_fence_op;
 
+/* What entering a device has changed on this thread. */
+typedef struct weft_device_saved {
+    void *context;
+    int capture_mode;
+} weft_device_saved;
+
 struct weft_device_ops {
-    const char *name; /* for messages */
-    /* Comes before any other call for the device, and may be repeated. */
+    const char *name, *noun, *a_noun; /* for messages: the library, "GPU" and "a GPU" */
+    /* Loads the library, and fails if it has no device. `open` follows before any other call for a
+     * device. Both may be repeated. */
+    weft_status (*start)(int *device_count);
     weft_status (*open)(int device);
     /* Makes the device current on this thread, and undoes that. `leave` returns `status`. */
-    weft_status (*enter)(int device, uintptr_t *saved);
-    weft_status (*leave)(uintptr_t saved, weft_status status);
+    weft_status (*enter)(int device, weft_device_saved *saved);
+    weft_status (*leave)(weft_device_saved saved, weft_status status);
 
     /* These need the device entered. Call them through WEFT_ON_DEVICE. */
     weft_status (*create_stream)(weft_device_stream on, weft_priority priority, void **handle);
@@ -79,19 +94,29 @@ struct weft_device_ops {
     void (*signal_flag)(weft_host_flag *flag, uint32_t value);
     uint32_t (*read_fence)(const weft_device_fence *fence, weft_fence_word word);
     void (*write_fence)(weft_device_fence *fence, weft_fence_word word, uint32_t value);
-    /* Atomically sets the state if it is `from`, and says whether it was. */
+    /* Atomically sets the state if it is `from`, and says whether it was. Only replays need it, so
+     * without it no call can be captured into a graph. */
     bool (*change_state)(weft_device_fence *fence, uint32_t from, uint32_t to);
 };
 
 /* Evaluates `call` with the device of `on`, a stream or an event, entered. */
 #define WEFT_ENTERED(on, call)                                            \
     __extension__({                                                       \
-        uintptr_t saved;                                                  \
+        weft_device_saved saved;                                          \
         const weft_status entered = (on).ops->enter((on).device, &saved); \
         entered != WEFT_OK ? entered : (on).ops->leave(saved, call);      \
     })
 
 #define WEFT_ON_DEVICE(on, operation, ...) WEFT_ENTERED(on, (on).ops->operation(on, __VA_ARGS__))
+
+/* Fails unless `device` can be an accelerator's number. */
+weft_status weft_device_check_number(int device);
+
+/* Starts the vendor's library and opens the device, or says why there is no such device. */
+weft_status weft_device_open(const weft_device_ops *ops, int device);
+
+/* Makes `later` wait for the work now on `earlier`. */
+weft_status weft_device_order(weft_device_stream earlier, weft_device_stream later);
 
 /* Fails unless work on `stream` can use `data`. */
 weft_status weft_device_check_pointer(weft_device_stream stream, const void *data);

@@ -39,7 +39,7 @@ static weft_status run_ahead(const execution *self, weft_task *task)
         return weft_group_break(
             self->group, task->operation,
             weft_fail(WEFT_ERR_MISMATCH,
-                      "a callback made it, and the ranks' GPUs have got their collectives in "
+                      "a callback made it, and the ranks' devices have got their collectives in "
                       "different orders; wait for the callback before the next collective"));
     queued->call.sequence = self->call->sequence;
     weft_record_renumber(queued->record, queued->call.sequence);

@@ -30,25 +30,60 @@ static weft_status break_for_stream(void *group, const char *operation, weft_sta
     return status;
 }
 
+static weft_stream_owner as_owner(weft_group *group)
+{
+    return (weft_stream_owner){group, &group->timeout_ms, check_for_stream, break_for_stream};
+}
+
+/* Puts `*stream` in the slot, or else closes it and takes the one that another thread put there. */
+static void install(_Atomic(weft_stream *) *slot, weft_stream **stream)
+{
+    weft_stream *first = NULL;
+
+    if (!atomic_compare_exchange_strong(slot, &first, *stream)) {
+        weft_stream_close(*stream);
+        *stream = first;
+    }
+}
+
 WEFT_SLOW_PATH weft_status weft_group_stream_on(weft_group *group, const weft_device_ops *ops,
                                                 int device, weft_stream_role role,
                                                 weft_stream **stream)
 {
     _Atomic(weft_stream *) *slot =
         &group->streams[(device == WEFT_HOST ? 0 : WEFT_STREAM_ROLES) + role];
-    const weft_stream_owner owner = {group, &group->timeout_ms, check_for_stream, break_for_stream};
-    weft_stream *none = NULL;
     bool high = group->high_priority;
 
     if ((*stream = atomic_load(slot)))
         return WEFT_OK;
     if (!high)
         WEFT_TRY(weft_setting_flag("WEFT_HIGH_PRIORITY", &high));
-    WEFT_TRY(weft_stream_open(ops, device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL, owner,
-                              stream));
-    if (!atomic_compare_exchange_strong(slot, &none, *stream)) {
-        weft_stream_close(*stream); /* another thread was first */
-        *stream = none;
+    WEFT_TRY(weft_stream_open(ops, device, high ? WEFT_PRIORITY_HIGH : WEFT_PRIORITY_NORMAL,
+                              as_owner(group), stream));
+    install(slot, stream);
+    return WEFT_OK;
+}
+
+static weft_status check_adopted(const weft_stream *stream, weft_device_stream native)
+{
+    if (!stream || stream->native.handle == native.handle)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID,
+                     "the group already has another stream on %s %d, and that never changes",
+                     native.ops->noun, native.device);
+}
+
+weft_status weft_group_adopt_streams(weft_group *group, const weft_device_stream *natives)
+{
+    _Atomic(weft_stream *) *slots = &group->streams[WEFT_STREAM_ROLES];
+    weft_stream *stream;
+
+    for (int role = 0; role < WEFT_STREAM_ROLES; role++)
+        WEFT_TRY(check_adopted(atomic_load(&slots[role]), natives[role]));
+    for (int role = 0; role < WEFT_STREAM_ROLES; role++) {
+        WEFT_TRY(weft_stream_wrap(natives[role], as_owner(group), &stream));
+        install(&slots[role], &stream);
+        WEFT_TRY(check_adopted(stream, natives[role]));
     }
     return WEFT_OK;
 }

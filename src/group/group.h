@@ -72,6 +72,9 @@ weft_status weft_group_stream_on(weft_group *group, const weft_device_ops *ops, 
 /* The same for host memory. */
 weft_status weft_group_stream(weft_group *group, weft_stream_role role, weft_stream **stream);
 
+/* Makes the caller's streams, one for each role, the group's on their device. */
+weft_status weft_group_adopt_streams(weft_group *group, const weft_device_stream *natives);
+
 /* Takes part in a collective as a refusal, and fails. This thread's last error is the reason. */
 weft_status weft_group_refuse(weft_group *group, const char *operation, weft_status status);
 

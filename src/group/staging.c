@@ -36,7 +36,8 @@ weft_status weft_staging_begin(weft_staging *staging, const weft_stream *stream,
         !weft_stream_has_tasks(stream) || (is_blocking && weft_stream_is_current(stream));
 
     if (weft_stream_deps_gpu(deps))
-        return weft_fail(WEFT_ERR_INVALID, "the call is staged, but its buffers are on a GPU");
+        return weft_fail(WEFT_ERR_INVALID,
+                         "the call is staged, but its buffers are on an accelerator");
     return is_first && deps->count == 0 ? weft_staging_copy_in(staging) : WEFT_OK;
 }
 

@@ -198,8 +198,9 @@ weft_status weft_group_submit(weft_group *group, weft_call *call, const weft_str
     }
     if (weft_stream_deps_gpu(deps))
         return weft_group_refuse(group, weft_shape_of(call)->name,
-                                 weft_fail(WEFT_ERR_INVALID, "the stream is on a GPU, but the "
-                                                             "operation works in host memory"));
+                                 weft_fail(WEFT_ERR_INVALID,
+                                           "the stream is on an accelerator, but the "
+                                           "operation works in host memory"));
     return submit_queued(group, stream, call, deps, &no_staging, &(uint64_t){0}, work);
 }
 

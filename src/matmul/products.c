@@ -190,7 +190,7 @@ static weft_status read_args(const weft_matmul_args *given, weft_matmul_args *ar
     WEFT_TRY(args->stream ? weft_stream_check(args->stream) : WEFT_OK);
     if (weft_stream_device(args->stream) != WEFT_HOST)
         return weft_fail(WEFT_ERR_INVALID,
-                         "the stream is on GPU %d, but these kernels run on the host",
+                         "the stream is on device %d, but these kernels run on the host",
                          weft_stream_device(args->stream));
     return WEFT_OK;
 }

@@ -27,7 +27,6 @@ typedef struct batch_op {
 typedef struct batch_arguments {
     const weft_p2p_op *ops;
     size_t count;
-    uint64_t timeout_ms;
 } batch_arguments;
 
 static p2p_header header_of(const weft_p2p_op *op)
@@ -40,13 +39,14 @@ static weft_status check_match(const weft_group *group, const char *operation, i
 {
     if (sent.count == expected.count && sent.dtype == expected.dtype && sent.tag == expected.tag)
         return WEFT_OK;
-    return weft_fail(WEFT_ERR_MISMATCH,
-                     "%s: %s sent %" PRIu64 " elements of %s with tag %d, but %s's receive "
-                     "is for %" PRIu64 " of %s with tag %d%s",
-                     operation, weft_group_name(group, sender).chars, sent.count,
-                     weft_dtype_name(sent.dtype), sent.tag, weft_group_name(group, receiver).chars,
-                     expected.count, weft_dtype_name(expected.dtype), expected.tag,
-                     sent.tag != expected.tag ? "; on a GPU they match in order, not by tag" : "");
+    return weft_fail(
+        WEFT_ERR_MISMATCH,
+        "%s: %s sent %" PRIu64 " elements of %s with tag %d, but %s's receive "
+        "is for %" PRIu64 " of %s with tag %d%s",
+        operation, weft_group_name(group, sender).chars, sent.count, weft_dtype_name(sent.dtype),
+        sent.tag, weft_group_name(group, receiver).chars, expected.count,
+        weft_dtype_name(expected.dtype), expected.tag,
+        sent.tag != expected.tag ? "; on an accelerator they match in order, not by tag" : "");
 }
 
 static weft_status check_result(const weft_device_op *device_op)
@@ -146,8 +146,9 @@ static weft_status pair_own(const weft_group *group, const weft_p2p_op *ops, siz
         if (send == count && receive == count)
             return WEFT_OK;
         if (send == count || receive == count)
-            return weft_fail(WEFT_ERR_INVALID,
-                             "on a GPU a send to this rank and its receive must be in one batch");
+            return weft_fail(
+                WEFT_ERR_INVALID,
+                "on an accelerator a send to this rank and its receive must be in one batch");
         WEFT_TRY(check_match(group, "to this rank", rank, header_of(&ops[send]), rank,
                              header_of(&ops[receive])));
         if (stream && ops[send].buffer.count > 0)
@@ -156,13 +157,13 @@ static weft_status pair_own(const weft_group *group, const weft_p2p_op *ops, siz
     }
 }
 
-static weft_status launch(weft_gpu *gpu, const void *arguments, weft_device_stream stream)
+static weft_status launch(weft_gpu *gpu, const void *arguments, weft_device_stream stream,
+                          uint64_t timeout_ms)
 {
     const batch_arguments *batch = arguments;
 
     WEFT_TRY(pair_own(gpu->group, batch->ops, batch->count, &stream));
-    return weft_pairs_launch(gpu, batch->ops, batch->count, stream,
-                             weft_max(batch->timeout_ms, batch->timeout_ms + WEFT_LAUNCH_SLACK_MS));
+    return weft_pairs_launch(gpu, batch->ops, batch->count, stream, timeout_ms);
 }
 
 static const weft_device_op_type type = {WEFT_FOR_P2P, check_connected, create_fence,
@@ -172,8 +173,8 @@ static weft_status check(const weft_group *group, const weft_ccl_ops *ccl, const
                          size_t count)
 {
     if (count > WEFT_MAX_TRANSFERS / 2)
-        return weft_fail(WEFT_ERR_RESOURCE, "count is %zu, but on a GPU the limit is %d", count,
-                         WEFT_MAX_TRANSFERS / 2);
+        return weft_fail(WEFT_ERR_RESOURCE, "count is %zu, but on an accelerator the limit is %d",
+                         count, WEFT_MAX_TRANSFERS / 2);
     for (size_t i = 0; i < count; i++)
         if (ops[i].peer == WEFT_ANY_RANK)
             return weft_fail(WEFT_ERR_INVALID,
@@ -188,7 +189,7 @@ WEFT_SLOW_PATH weft_status weft_gpu_batch(weft_group *group, const weft_ccl_ops 
 {
     const char *name = weft_call_shapes[kind].name;
     const size_t bytes = sizeof(batch_op) + count * sizeof(header_pair);
-    batch_arguments batch = {ops, count, weft_group_call_timeout(group)};
+    batch_arguments batch = {ops, count};
     weft_device_op *device_op;
 
     WEFT_TRY(group->backend->check(group->state));

@@ -10,8 +10,10 @@ static weft_status check_connected(const weft_gpu *gpu, const void *arguments)
     (void)arguments;
     if (atomic_load(&gpu->collectives))
         return WEFT_OK;
-    return weft_fail(WEFT_ERR_INVALID, "a group's first collective on a GPU cannot be captured "
-                                       "into a graph: run it once before");
+    return weft_fail(
+        WEFT_ERR_INVALID,
+        "a group's first collective on %s cannot be captured into a graph: run it once before",
+        gpu->ccl->device->a_noun);
 }
 
 /* The outputs are the received blocks, except an unreduced block that is also the source. */
@@ -43,9 +45,10 @@ static weft_status compare(weft_device_op *self, void *arguments)
     return WEFT_OK;
 }
 
-static weft_status launch(weft_gpu *gpu, const void *call, weft_device_stream stream)
+static weft_status launch(weft_gpu *gpu, const void *call, weft_device_stream stream,
+                          uint64_t timeout_ms)
 {
-    return weft_communicator_launch(atomic_load(&gpu->collectives), call, stream);
+    return weft_communicator_launch(atomic_load(&gpu->collectives), call, stream, timeout_ms);
 }
 
 static const weft_device_op_type type = {WEFT_FOR_COLLECTIVES, check_connected, create_fence,
@@ -54,19 +57,18 @@ static const weft_device_op_type type = {WEFT_FOR_COLLECTIVES, check_connected, 
 static weft_status check(weft_group *group, const weft_ccl_ops *ccl, const weft_call *call,
                          const weft_stream_deps *deps)
 {
-    const weft_stream *on_host = atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]);
     weft_gpu *gpu;
 
     WEFT_TRY(weft_gpu_bind(group, ccl, deps->streams[0]->native.device, &gpu));
-    if (gpu->compare_first && on_host && weft_stream_is_current(on_host))
+    if (gpu->compare_first && weft_holds_up_comparison(group))
         return weft_fail(WEFT_ERR_INVALID,
                          "a function on the group's stream cannot wait for the comparison that "
                          "WEFT_COMPARE_FIRST asks for");
-    const char *lack =
-        weft_shape_of(call)->reduces ? ccl->check_op(call->op, call->dtype, group->size) : NULL;
-    return lack ? weft_fail(WEFT_ERR_INVALID, "op is %s for %s on a GPU, but %s has no %s",
-                            weft_op_name(call->op), weft_dtype_name(call->dtype), ccl->name, lack)
-                : WEFT_OK;
+    if (!weft_shape_of(call)->reduces ||
+        ccl->check_op(call->op, call->dtype, group->size) == WEFT_OK)
+        return WEFT_OK;
+    return weft_fail(WEFT_ERR_INVALID, "op is %s for %s on %s, but %s", weft_op_name(call->op),
+                     weft_dtype_name(call->dtype), ccl->device->a_noun, weft_last_error());
 }
 
 WEFT_SLOW_PATH weft_status weft_gpu_collective(weft_group *group, const weft_ccl_ops *ccl,

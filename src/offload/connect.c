@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-#define CONNECTING "connecting the GPUs"
+#define CONNECTING "connecting the devices"
 
 static weft_p2p_op message(weft_p2p_kind direction, int peer, int tag, const void *data,
                            size_t bytes)
@@ -43,7 +43,8 @@ static weft_status check_version(const weft_gpu *gpu, int own, int peer, int pee
 static weft_status make_id(const weft_gpu *gpu, void *id)
 {
     const weft_device_stream on = {gpu->ccl->device, gpu->device};
-    return WEFT_ENTERED(on, gpu->ccl->get_unique_id(id));
+    return WEFT_ENTERED(
+        on, gpu->ccl->get_unique_id(gpu->device, id, weft_group_call_timeout(gpu->group)));
 }
 
 /* Connecting ahead of time must not wait for ranks that only send and receive. So each rank tells
@@ -119,7 +120,8 @@ static weft_status connect_all(weft_gpu *gpu, bool is_needed)
     void *id = weft_calloc(gpu->ccl->id_bytes, "a communicator's id");
     weft_status status = id ? share_id(gpu, id) : WEFT_ERR_RESOURCE;
     if (status == WEFT_OK)
-        status = weft_gpu_watchdog_add(gpu, group->rank, group->size, id, &communicator);
+        status = weft_gpu_watchdog_add(gpu, (weft_ccl_comm){group->rank, group->size, gpu->device},
+                                       id, &communicator);
     free(id);
     WEFT_TRY(status);
     WEFT_TRY(weft_communicator_await(communicator, weft_group_call_timeout(group)));
@@ -141,42 +143,67 @@ weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed)
     return status;
 }
 
-static weft_status exchange_info(weft_gpu *gpu, int peer)
+/* ---- A pair. Its lower rank says that it has arrived, the higher asks for the id, and the lower
+ * makes and sends it. Asking commits the higher rank, and answering commits the lower. So a
+ * committed rank waits only for a lower rank that has arrived, and no cycle of waits forms. */
+
+static weft_p2p_op pair_message(weft_p2p_kind direction, int index, const void *data, size_t bytes)
 {
-    weft_pair *pair = &gpu->pairs[peer];
-    const size_t bytes = sizeof *pair->own + gpu->ccl->id_bytes;
+    return message(direction, weft_peer_of_pair(index), WEFT_TAG_PAIR + index % 2, data, bytes);
+}
 
-    if ((!pair->own && !(pair->own = weft_calloc(bytes, "a communicator's id"))) ||
-        (!pair->peers && !(pair->peers = weft_calloc(bytes, "a communicator's id"))))
-        return WEFT_ERR_RESOURCE;
-    WEFT_TRY(gpu->ccl->load(&pair->own->version));
-    if (gpu->group->rank < peer)
-        WEFT_TRY(make_id(gpu, pair->own->id));
-
-    const weft_p2p_op ops[] = {message(WEFT_SEND, peer, WEFT_TAG_PAIR, pair->own, bytes),
-                               message(WEFT_RECV, peer, WEFT_TAG_PAIR, pair->peers, bytes)};
-    WEFT_TRY(weft_group_post_control(gpu->group, WEFT_CALL_CONNECT_PAIR, ops, WEFT_COUNT_OF(ops),
-                                     &pair->exchange));
+static weft_status post(weft_gpu *gpu, weft_pair *pair, const weft_p2p_op *ops, size_t count)
+{
+    weft_work_release(pair->exchange);
+    pair->exchange = NULL;
+    WEFT_TRY(
+        weft_group_post_control(gpu->group, WEFT_CALL_CONNECT_PAIR, ops, count, &pair->exchange));
     atomic_store(&pair->exchange->awaited, true);
     return WEFT_OK;
 }
 
-weft_status weft_gpu_connect_pair(weft_gpu *gpu, int peer)
+static weft_status arrive(weft_gpu *gpu, int index, bool is_higher)
 {
-    weft_pair *pair = &gpu->pairs[peer];
-    const bool is_higher = gpu->group->rank > peer;
+    weft_pair *pair = &gpu->pairs[index];
+    const weft_p2p_op ops[] = {
+        pair_message(WEFT_RECV, index, &pair->peers_version, sizeof pair->peers_version),
+        pair_message(WEFT_SEND, index, &pair->version, sizeof pair->version)};
+
+    WEFT_TRY(gpu->ccl->load(&pair->version));
+    if (!pair->id && !(pair->id = weft_calloc(gpu->ccl->id_bytes, "a communicator's id")))
+        return WEFT_ERR_RESOURCE;
+    return post(gpu, pair, ops, is_higher ? 1 : 2);
+}
+
+static weft_status commit(weft_gpu *gpu, int index, bool is_higher)
+{
+    weft_pair *pair = &gpu->pairs[index];
+    const weft_p2p_op ops[] = {
+        pair_message(is_higher ? WEFT_RECV : WEFT_SEND, index, pair->id, gpu->ccl->id_bytes),
+        pair_message(WEFT_SEND, index, &pair->version, sizeof pair->version)};
+
+    WEFT_TRY(check_version(gpu, pair->version, weft_peer_of_pair(index), pair->peers_version));
+    if (!is_higher)
+        WEFT_TRY(make_id(gpu, pair->id));
+    pair->is_committed = true;
+    return post(gpu, pair, ops, is_higher ? 2 : 1);
+}
+
+weft_status weft_gpu_connect_pair(weft_gpu *gpu, int index, bool may_commit)
+{
+    weft_pair *pair = &gpu->pairs[index];
+    const bool is_higher = gpu->group->rank > weft_peer_of_pair(index);
+    const weft_ccl_comm comm = {is_higher, 2, gpu->device, .is_pair = true};
     weft_communicator *communicator;
 
     if (!pair->exchange)
-        WEFT_TRY(exchange_info(gpu, peer));
+        WEFT_TRY(arrive(gpu, index, is_higher));
     if (!weft_work_done(pair->exchange))
         return WEFT_OK;
-    weft_work *exchange = pair->exchange;
-    pair->exchange = NULL;
-    WEFT_TRY(weft_group_await(gpu->group, CONNECTING, exchange));
-    WEFT_TRY(check_version(gpu, pair->own->version, peer, pair->peers->version));
-    WEFT_TRY(weft_gpu_watchdog_add(gpu, is_higher, 2, is_higher ? pair->peers->id : pair->own->id,
-                                   &communicator));
+    WEFT_TRY(weft_error_raise(&pair->exchange->error));
+    if (!pair->is_committed)
+        return may_commit ? commit(gpu, index, is_higher) : WEFT_OK;
+    WEFT_TRY(weft_gpu_watchdog_add(gpu, comm, pair->id, &communicator));
     atomic_store(&pair->communicator, communicator);
     return WEFT_OK;
 }

@@ -11,6 +11,14 @@
 /* For the kernels to end and the outputs to be filled, unless other work is queued before them. */
 enum { DRAINING_MS = WEFT_ABORT_DELAY_MS + WEFT_FILL_MS + 500 };
 
+/* Staggers the waits that share a timeout, so that the most informative message comes first: the
+ * hosts' comparison names a late rank, and the launch names the library. */
+static uint64_t staggered(uint64_t timeout_ms, uint64_t turn)
+{
+    enum { TURN_MS = 250 };
+    return weft_max(timeout_ms, timeout_ms + turn * TURN_MS);
+}
+
 static weft_comm_slot *slot_of(const weft_device_op *self)
 {
     return &self->gpu->slots[self->type->role];
@@ -52,7 +60,7 @@ static weft_status watch_kernels(void *context)
     weft_group *group = self->base.group;
 
     WEFT_TRY(group->backend->check(group->state));
-    return weft_gpu_check_peers(group, &self->call, false, &self->watch);
+    return weft_gpu_check_peers(self->gpu, &self->call, false, &self->watch);
 }
 
 static weft_status await_kernels(weft_device_op *self)
@@ -63,12 +71,11 @@ static weft_status await_kernels(weft_device_op *self)
 
     weft_fence_start_kernels(self->fence);
     /* The caller times out first, with a better message, unless it is stuck in the library. */
-    weft_status status = weft_wait(&(weft_waiter){
-        .poll = poll_launched,
-        .watch = watch_kernels,
-        .context = self,
-        .eventcount = &work->eventcount,
-        .timeout_ms = weft_max(timeout_ms, timeout_ms + UINT64_C(2) * WEFT_LAUNCH_SLACK_MS)});
+    weft_status status = weft_wait(&(weft_waiter){.poll = poll_launched,
+                                                  .watch = watch_kernels,
+                                                  .context = self,
+                                                  .eventcount = &work->eventcount,
+                                                  .timeout_ms = staggered(timeout_ms, 2)});
     if (status == WEFT_ERR_TIMEOUT)
         return weft_gpu_time_out(group, &self->call, false, self->gpu->ccl->name, " to launch it");
     WEFT_TRY(status);
@@ -76,11 +83,12 @@ static weft_status await_kernels(weft_device_op *self)
     weft_record_start(self->record);
     status = weft_event_await(work->event, watch_kernels, self, timeout_ms);
     if (status == WEFT_ERR_TIMEOUT)
-        return weft_gpu_time_out(
-            group, &self->call, false, "the GPUs: its peers have made the call, but ",
-            self->type->role == WEFT_FOR_P2P
-                ? "it may be queued behind a send or receive that belongs in its batch"
-                : "earlier work may be holding up one of their streams");
+        return weft_gpu_time_out(group, &self->call, false, weft_gpu_devices(self->gpu).chars,
+                                 self->type->role == WEFT_FOR_P2P
+                                     ? ": its peers have made the call, but it may be queued "
+                                       "behind a send or receive that belongs in its batch"
+                                     : ": its peers have made the call, but earlier work may be "
+                                       "holding up one of their streams");
     /* An abort ends the kernels too, so their end does not prove success. */
     return status != WEFT_OK ? status : weft_gpu_check_communicators(self->gpu);
 }
@@ -175,14 +183,18 @@ weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
 
     if (deps->caller)
         return weft_fail(WEFT_ERR_INVALID,
-                         "one buffer is on GPU %d and another has no stream, but a call's must be "
+                         "one buffer is on %s %d and another has no stream, but a call's must be "
                          "on one device",
-                         device);
+                         ccl->device->noun, device);
     WEFT_TRY(ccl->load(&version));
     WEFT_TRY(weft_gpu_bind(group, ccl, device, &gpu));
     WEFT_TRY(weft_group_stream_on(group, ccl->device, device, type->role, &stream));
     WEFT_TRY(weft_stream_check_room(stream));
     WEFT_TRY(is_any_capturing(deps, &call.is_captured));
+    if (call.is_captured && !ccl->device->change_state)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "its stream is being captured into a graph, but calls on %s cannot be",
+                         ccl->device->a_noun);
     /* In this order, one of the two checks sees a function that fails meanwhile. */
     call.awaits_input = !call.is_captured && awaits_host(deps, stream);
     const weft_status inputs = check_inputs(deps, stream);
@@ -235,6 +247,15 @@ static weft_status fence_and_push(weft_device_op *self, const void *arguments,
     return group->backend->check(group->state);
 }
 
+/* Such a call would wait for its peers inside the library, which gives up after a time of its own,
+ * names nobody, and holds up the device's other calls until then. So it waits on the hosts. */
+static bool connects_in_library(const weft_device_op *self)
+{
+    return self->gpu->ccl->blocks_to_connect && self->type->role == WEFT_FOR_COLLECTIVES &&
+           !(slot_of(self)->launched_kinds >> self->kind & 1) &&
+           !weft_holds_up_comparison(self->base.group);
+}
+
 /* The task is queued before the launch, so that a mismatch is seen even if the launch waits for the
  * peers. After a success the stream owns `self`. */
 static weft_status compare_and_push(weft_device_op *self, void *arguments,
@@ -243,12 +264,17 @@ static weft_status compare_and_push(weft_device_op *self, void *arguments,
     weft_group *group = self->base.group;
 
     WEFT_TRY(self->type->compare(self, arguments));
-    weft_status status = self->gpu->compare_first ? await_comparison(self) : WEFT_OK;
-    /* Only a collective fails on all ranks alike. A batch's other peers would go on waiting. */
-    if (status != WEFT_OK && self->type->role == WEFT_FOR_P2P)
+    weft_status status =
+        self->gpu->compare_first || connects_in_library(self) ? await_comparison(self) : WEFT_OK;
+    /* The group stays usable only if all ranks fail alike, before any has launched. An interrupt
+     * has broken it already. */
+    const bool fails_alike = self->gpu->compare_first && self->type->role == WEFT_FOR_COLLECTIVES;
+    if (status != WEFT_OK && status != WEFT_ERR_INTERRUPTED && !fails_alike)
         status = group->backend->abort(group->state, status);
-    if (status == WEFT_OK)
+    if (status == WEFT_OK) {
+        slot_of(self)->launched_kinds |= UINT64_C(1) << self->kind;
         status = fence_and_push(self, arguments, deps, fence);
+    }
     return status == WEFT_OK ? WEFT_OK : weft_close_record(self->record, status);
 }
 
@@ -257,7 +283,7 @@ static weft_status enqueue(const weft_device_op *copy, const void *arguments)
     const weft_device_stream stream = copy->stream->native;
 
     WEFT_TRY(weft_fence_begin(copy->fence, stream));
-    WEFT_TRY(copy->type->launch(copy->gpu, arguments, stream));
+    WEFT_TRY(copy->type->launch(copy->gpu, arguments, stream, staggered(copy->call.timeout_ms, 1)));
     WEFT_TRY(weft_fence_end(copy->fence, stream));
     return weft_event_record(stream, copy->base.task.work->event);
 }

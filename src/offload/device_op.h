@@ -7,9 +7,6 @@
 
 typedef struct weft_device_op weft_device_op;
 
-/* Staggers the waits that share a timeout, so that the most informative message comes first. */
-enum { WEFT_LAUNCH_SLACK_MS = 250 };
-
 /* Where collectives and batches differ. `arguments` are valid only until the caller returns. */
 typedef struct weft_device_op_type {
     weft_stream_role role;
@@ -21,7 +18,8 @@ typedef struct weft_device_op_type {
     weft_status (*compare)(weft_device_op *self, void *arguments);
     /* Optional: checks the headers, if the comparison only exchanged them. */
     weft_status (*check_result)(const weft_device_op *self);
-    weft_status (*launch)(weft_gpu *gpu, const void *arguments, weft_device_stream stream);
+    weft_status (*launch)(weft_gpu *gpu, const void *arguments, weft_device_stream stream,
+                          uint64_t timeout_ms);
 } weft_device_op_type;
 
 /* The first member of a heap block. */
@@ -38,6 +36,12 @@ struct weft_device_op {
     uint64_t record;
     weft_peer_watch watch;
 };
+
+/* Whether this thread runs a function on the stream where the hosts compare collectives. */
+static inline bool weft_holds_up_comparison(const weft_group *group)
+{
+    return weft_stream_is_current(atomic_load(&group->streams[WEFT_FOR_COLLECTIVES]));
+}
 
 /* Makes an operation at the start of a block of `bytes`. It fails for any error that this rank can
  * find alone, and has then started nothing. */

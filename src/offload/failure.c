@@ -45,9 +45,10 @@ static int find_lost(const weft_group *group, const weft_op_info *call, bool is_
     return -1;
 }
 
-weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bool is_replay,
+weft_status weft_gpu_check_peers(const weft_gpu *gpu, const weft_op_info *call, bool is_replay,
                                  weft_peer_watch *watch)
 {
+    const weft_group *group = gpu->group;
     const uint64_t now = weft_now();
 
     if (watch->next_check == 0)
@@ -62,11 +63,17 @@ weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bo
     }
     const char *reason = group->backend->exit_reason(group->state, lost);
     const bool destroyed = reason && strcmp(reason, WEFT_DESTROYED) == 0;
-    return group->backend->abort(
-        group->state,
-        weft_fail(WEFT_ERR_PEER_LOST, "%s %s, but %s needed its GPU in %s",
-                  weft_group_name(group, lost).chars, destroyed ? WEFT_DESTROYED : WEFT_DIED,
-                  weft_group_name(group, group->rank).chars, name_of(call, is_replay).chars));
+    return group->backend->abort(group->state,
+                                 weft_fail(WEFT_ERR_PEER_LOST, "%s %s, but %s needed its %s in %s",
+                                           weft_group_name(group, lost).chars,
+                                           destroyed ? WEFT_DESTROYED : WEFT_DIED,
+                                           weft_group_name(group, group->rank).chars,
+                                           gpu->ccl->device->noun, name_of(call, is_replay).chars));
+}
+
+weft_text weft_gpu_devices(const weft_gpu *gpu)
+{
+    return weft_format("the %ss", gpu->ccl->device->noun);
 }
 
 weft_status weft_gpu_time_out(weft_group *group, const weft_op_info *call, bool is_replay,

@@ -15,8 +15,11 @@ weft_status weft_gpu_check_communicators(weft_gpu *gpu);
 
 /* Breaks the group if a rank that the call needs has been gone for a second. The library never
  * notices such a loss between the GPUs of one host. */
-weft_status weft_gpu_check_peers(weft_group *group, const weft_op_info *call, bool is_replay,
+weft_status weft_gpu_check_peers(const weft_gpu *gpu, const weft_op_info *call, bool is_replay,
                                  weft_peer_watch *watch);
+
+/* "the GPUs", or "the NPUs". */
+weft_text weft_gpu_devices(const weft_gpu *gpu);
 
 /* Breaks the group because the call timed out. The message ends with `awaited` and `detail`. */
 weft_status weft_gpu_time_out(weft_group *group, const weft_op_info *call, bool is_replay,

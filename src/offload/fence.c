@@ -137,7 +137,8 @@ weft_status weft_fence_end(weft_fence *fence, weft_device_stream stream)
 
 void weft_fence_start_kernels(weft_fence *fence)
 {
-    fence->owner->ops->write_fence(fence->words, WEFT_FENCE_STARTS, true);
+    if (fence->call.awaits_input)
+        fence->owner->ops->write_fence(fence->words, WEFT_FENCE_STARTS, true);
 }
 
 void weft_fence_approve(weft_fence *fence)
@@ -242,7 +243,7 @@ static weft_status fill(const weft_fence *fence, const weft_stream *stream)
     for (const weft_output *each = fence->outputs; each < fence->outputs + fence->output_count;
          each++)
         WEFT_TRY(WEFT_ON_DEVICE(stream->native, fill_async, each->data, each->bytes, each->poison));
-    return queue_op(fence, stream->native, (weft_fence_op){WEFT_WRITE_STATE, FILLED});
+    return queue_op(fence, stream->native, (weft_fence_op){WEFT_WRITE_AWAITED_STATE, FILLED});
 }
 
 void weft_fences_fill_calls(weft_fence_set *fences)

@@ -13,7 +13,7 @@ static weft_status create(weft_group *group, const weft_ccl_ops *ccl, int device
 
     WEFT_TRY(weft_setting_flag("WEFT_COMPARE_FIRST", &compare_first));
     weft_gpu *gpu =
-        weft_calloc(sizeof *gpu + (size_t)group->size * sizeof *gpu->pairs, "a group's GPU");
+        weft_calloc(sizeof *gpu + 2 * (size_t)group->size * sizeof *gpu->pairs, "a group's GPU");
     if (!gpu)
         return WEFT_ERR_RESOURCE;
     *gpu = (weft_gpu){.group = group,
@@ -56,8 +56,8 @@ weft_status weft_gpu_bind(weft_group *group, const weft_ccl_ops *ccl, int device
     }
     if ((*gpu)->device != device)
         return weft_fail(WEFT_ERR_INVALID,
-                         "device is %d, but this rank already uses GPU %d in the group", device,
-                         (*gpu)->device);
+                         "device is %d, but this rank already uses %s %d in the group", device,
+                         ccl->device->noun, (*gpu)->device);
     return WEFT_OK;
 }
 
@@ -103,9 +103,9 @@ void weft_gpu_leave(weft_gpu *gpu)
                                  .context = gpu,
                                  .timeout_ms = COMPLETION_MS,
                                  .uninterruptible = true}) != WEFT_OK)
-        group->backend->abort(group->state,
-                              weft_fail(WEFT_ERR_PEER_LOST,
-                                        "%s destroyed its group during a call on its GPU",
-                                        weft_group_name(group, group->rank).chars));
+        group->backend->abort(
+            group->state,
+            weft_fail(WEFT_ERR_PEER_LOST, "%s destroyed its group during a call on its %s",
+                      weft_group_name(group, group->rank).chars, gpu->ccl->device->noun));
     weft_gpu_watchdog_stop(gpu);
 }

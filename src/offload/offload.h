@@ -8,25 +8,32 @@
 
 /* Collectives have one slot, and sends and receives another, so that neither holds up the other. */
 typedef struct weft_comm_slot {
-    pthread_mutex_t lock; /* held until a call is launched, so the GPU has the hosts' order */
-    uint64_t drained_by;  /* a deadline once the group is broken; only the slot's stream uses it */
+    pthread_mutex_t lock;    /* held until a call is launched, so the GPU has the hosts' order */
+    uint64_t launched_kinds; /* a bit for each weft_call_kind */
+    uint64_t drained_by; /* a deadline once the group is broken; only the slot's stream uses it */
 } weft_comm_slot;
 
-/* What two ranks exchange before their first transfer. */
-typedef struct weft_pair_info {
-    int version;
-    char id[]; /* the lower rank's is used */
-} weft_pair_info;
+_Static_assert(WEFT_CALL_KINDS <= 64, "each kind needs a bit of launched_kinds");
 
 /* This rank and one peer, for sends and receives. The lock of their slot guards it. */
 typedef struct weft_pair {
-    weft_pair_info *own, *peers; /* allocated on first use */
-    weft_work *exchange;         /* of `own` and `peers`, while in progress */
+    /* While the pair connects. */
+    weft_work *exchange; /* the messages in progress */
+    int version, peers_version;
+    char *id;
+    bool is_committed; /* this rank will enter the library for the pair, and the peer may have */
+
     _Atomic(weft_communicator *) communicator;
-    /* Made on first use, so that a batch can run its peers' transfers side by side. */
-    weft_stream *stream;
-    weft_device_event *event;
+    weft_stream *stream; /* made on first use, so that a batch can run its pairs side by side */
 } weft_pair;
+
+/* Each peer has two pairs. Only a one-way library uses the second, for the higher rank's sends. */
+enum { WEFT_MAX_PAIRS = 2 * WEFT_MAX_RANKS };
+
+static inline int weft_peer_of_pair(int index)
+{
+    return index / 2;
+}
 
 typedef enum weft_gpu_stage {
     WEFT_GPU_WATCHED,
@@ -56,7 +63,7 @@ struct weft_gpu {
     pthread_mutex_t lock; /* for adding a communicator, and for `failure` */
     weft_error failure;   /* of the first call that failed after it had returned */
     atomic_int communicator_count;
-    weft_communicator *communicators[WEFT_MAX_RANKS];
+    weft_communicator *communicators[WEFT_MAX_PAIRS];
 
     weft_pair pairs[];
 };
@@ -66,6 +73,7 @@ enum {
     WEFT_TAG_FIRST_CALL = INT32_MIN,
     WEFT_TAG_CONNECT,
     WEFT_TAG_PAIR,
+    WEFT_TAG_SECOND_PAIR,
     WEFT_TAG_SENDING,
     WEFT_TAG_RECEIVING
 };
@@ -90,8 +98,8 @@ weft_status weft_gpu_connect(weft_gpu *gpu, bool is_needed);
 /* Comes before every send or receive. */
 weft_status weft_gpu_begin_transfers(weft_gpu *gpu);
 
-/* Advances the connection with `peer` by a step, without waiting. */
-weft_status weft_gpu_connect_pair(weft_gpu *gpu, int peer);
+/* Advances a pair's connection by a step, without waiting for the peer. */
+weft_status weft_gpu_connect_pair(weft_gpu *gpu, int index, bool may_commit);
 
 /* Fails if a transfer's pair has yet to connect, which a capture does not allow. */
 weft_status weft_pairs_check_connected(const weft_gpu *gpu, const weft_p2p_op *ops, size_t count);

@@ -4,37 +4,38 @@
 
 typedef enum part_stage { ABSENT, WAITING, LAUNCHING, LAUNCHED } part_stage;
 
+enum { NO_PAIR = -1 };
+
 typedef struct batch {
     weft_gpu *gpu;
     const weft_p2p_op *ops;
     size_t count;
     weft_device_stream stream;
-    int first_peer; /* this peer's transfers run on `stream` itself */
+    int first;      /* this pair's transfers run on `stream` itself */
+    int connecting; /* the pair that holds a library that blocks to connect, or NO_PAIR */
     weft_status status;
-    uint8_t stages[WEFT_MAX_RANKS];
+    uint8_t stages[WEFT_MAX_PAIRS];
 } batch;
 
-static bool needs_pair(const weft_gpu *gpu, const weft_p2p_op *op)
+/* The lower rank's sends come first on both ranks, so both launch their pairs in one order. */
+static int pair_of(const weft_gpu *gpu, const weft_p2p_op *op)
 {
-    return op->peer != gpu->group->rank && op->buffer.count > 0;
+    const int rank = gpu->group->rank;
+
+    if (op->peer == rank || op->buffer.count == 0)
+        return NO_PAIR;
+    return 2 * op->peer + (gpu->ccl->is_one_way && (op->kind == WEFT_SEND) == (rank > op->peer));
 }
 
 weft_status weft_pairs_check_connected(const weft_gpu *gpu, const weft_p2p_op *ops, size_t count)
 {
     for (const weft_p2p_op *op = ops; op < ops + count; op++)
-        if (needs_pair(gpu, op) && !atomic_load(&gpu->pairs[op->peer].communicator))
+        if (pair_of(gpu, op) != NO_PAIR && !atomic_load(&gpu->pairs[pair_of(gpu, op)].communicator))
             return weft_fail(WEFT_ERR_INVALID,
-                             "the first transfer with %s on a GPU cannot be captured into a graph: "
+                             "the first transfer with %s on %s cannot be captured into a graph: "
                              "run it once before",
-                             weft_group_name(gpu->group, op->peer).chars);
+                             weft_group_name(gpu->group, op->peer).chars, gpu->ccl->device->a_noun);
     return WEFT_OK;
-}
-
-static weft_status order(weft_device_stream earlier, weft_device_stream later,
-                         weft_device_event *event)
-{
-    WEFT_TRY(weft_event_record(earlier, event));
-    return WEFT_ON_DEVICE(later, wait_event, event);
 }
 
 static weft_status fork_stream(const batch *self, weft_pair *pair)
@@ -45,32 +46,57 @@ static weft_status fork_stream(const batch *self, weft_pair *pair)
     if (!pair->stream)
         WEFT_TRY(weft_stream_acquire_on(self->stream.ops, self->gpu->device, p2p_stream->priority,
                                         &pair->stream));
-    if (!pair->event)
-        WEFT_TRY(weft_event_acquire(self->stream, &pair->event));
-    return order(self->stream, pair->stream->native, pair->event);
+    return weft_device_order(self->stream, pair->stream->native);
+}
+
+static weft_status start_part(const batch *self, int index)
+{
+    const weft_pair *pair = &self->gpu->pairs[index];
+    const int peer = weft_peer_of_pair(index);
+    const bool both_ways = !self->gpu->ccl->is_one_way;
+    const bool sends = index % 2 == (self->gpu->group->rank > peer);
+    const weft_ccl_batch part = {self->ops,
+                                 self->count,
+                                 peer,
+                                 .sends = both_ways || sends,
+                                 .receives = both_ways || !sends,
+                                 index == self->first ? self->stream : pair->stream->native};
+
+    return weft_communicator_start_batch(pair->communicator, &part);
+}
+
+/* A library that blocks to connect serves one pair at a time, until its first launch has ended. */
+static weft_status connect_part(batch *self, int index)
+{
+    const bool may_commit = self->connecting == NO_PAIR || self->connecting == index;
+
+    WEFT_TRY(weft_gpu_connect_pair(self->gpu, index, may_commit));
+    if (self->gpu->ccl->blocks_to_connect && self->gpu->pairs[index].is_committed)
+        self->connecting = index;
+    return WEFT_OK;
 }
 
 /* A launch that cannot overlap with others waits for the lower peers' launches. All ranks then
  * launch their pairs in one order, so no cycle of waits forms. */
-static weft_status advance(batch *self, int peer, bool is_next)
+static weft_status advance(batch *self, int index, bool is_next)
 {
-    weft_pair *pair = &self->gpu->pairs[peer];
-    uint8_t *stage = &self->stages[peer];
+    weft_communicator *communicator = self->gpu->pairs[index].communicator;
+    uint8_t *stage = &self->stages[index];
     bool is_ready;
 
-    if (!pair->communicator)
-        return weft_gpu_connect_pair(self->gpu, peer);
-    WEFT_TRY(weft_communicator_query(pair->communicator, &is_ready));
+    if (!communicator)
+        return connect_part(self, index);
+    WEFT_TRY(weft_communicator_query(communicator, &is_ready));
     if (is_ready && *stage == WAITING &&
-        (is_next || weft_communicator_launches_overlap(pair->communicator))) {
+        (is_next || weft_communicator_launches_overlap(communicator))) {
         *stage = LAUNCHING;
-        WEFT_TRY(weft_communicator_start_batch(pair->communicator, self->ops, self->count, peer,
-                                               peer == self->first_peer ? self->stream
-                                                                        : pair->stream->native));
-        WEFT_TRY(weft_communicator_query(pair->communicator, &is_ready));
+        WEFT_TRY(start_part(self, index));
+        WEFT_TRY(weft_communicator_query(communicator, &is_ready));
     }
-    if (is_ready && *stage == LAUNCHING)
+    if (is_ready && *stage == LAUNCHING) {
         *stage = LAUNCHED;
+        self->connecting = self->connecting == index ? NO_PAIR : self->connecting;
+    }
     return WEFT_OK;
 }
 
@@ -79,11 +105,11 @@ static weft_poll poll_parts(void *context)
     batch *self = context;
     bool all_launched = true;
 
-    for (int peer = self->first_peer; peer < self->gpu->size && self->status == WEFT_OK; peer++) {
-        if (self->stages[peer] == ABSENT || self->stages[peer] == LAUNCHED)
+    for (int i = self->first; i < 2 * self->gpu->size && self->status == WEFT_OK; i++) {
+        if (self->stages[i] == ABSENT || self->stages[i] == LAUNCHED)
             continue;
-        self->status = advance(self, peer, all_launched);
-        all_launched &= self->stages[peer] == LAUNCHED;
+        self->status = advance(self, i, all_launched);
+        all_launched &= self->stages[i] == LAUNCHED;
     }
     return all_launched || self->status != WEFT_OK ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
@@ -91,26 +117,28 @@ static weft_poll poll_parts(void *context)
 weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t count,
                               weft_device_stream stream, uint64_t timeout_ms)
 {
-    batch self = {gpu, ops, count, stream, .first_peer = gpu->size};
+    const int pairs = 2 * gpu->size;
+    batch self = {gpu, ops, count, stream, .first = pairs, .connecting = NO_PAIR};
 
     WEFT_TRY(weft_gpu_begin_transfers(gpu));
     for (const weft_p2p_op *op = ops; op < ops + count; op++) {
-        if (!needs_pair(gpu, op))
+        const int index = pair_of(gpu, op);
+        if (index == NO_PAIR)
             continue;
-        self.stages[op->peer] = WAITING;
-        self.first_peer = op->peer < self.first_peer ? op->peer : self.first_peer;
+        self.stages[index] = WAITING;
+        self.first = index < self.first ? index : self.first;
     }
-    for (int peer = self.first_peer + 1; peer < gpu->size; peer++)
-        if (self.stages[peer] != ABSENT)
-            WEFT_TRY(fork_stream(&self, &gpu->pairs[peer]));
+    for (int i = self.first + 1; i < pairs; i++)
+        if (self.stages[i] != ABSENT)
+            WEFT_TRY(fork_stream(&self, &gpu->pairs[i]));
 
     const weft_status status = weft_wait(&(weft_waiter){
         .poll = poll_parts, .context = &self, .timeout_ms = timeout_ms, .may_block = true});
     WEFT_TRY(weft_communicator_describe_wait(gpu->ccl, status));
     WEFT_TRY(self.status);
 
-    for (int peer = self.first_peer + 1; peer < gpu->size; peer++)
-        if (self.stages[peer] != ABSENT)
-            WEFT_TRY(order(gpu->pairs[peer].stream->native, stream, gpu->pairs[peer].event));
+    for (int i = self.first + 1; i < pairs; i++)
+        if (self.stages[i] != ABSENT)
+            WEFT_TRY(weft_device_order(gpu->pairs[i].stream->native, stream));
     return WEFT_OK;
 }

@@ -15,9 +15,9 @@ static weft_status watch(void *context)
     WEFT_TRY(weft_gpu_check_communicators(gpu));
     for (weft_fence *fence = NULL; (fence = weft_fences_next_replay(&gpu->fences, fence));) {
         if (weft_now() >= weft_after(fence->since, fence->call.timeout_ms))
-            return weft_gpu_time_out(gpu->group, &fence->call, true, "the GPUs",
+            return weft_gpu_time_out(gpu->group, &fence->call, true, weft_gpu_devices(gpu).chars,
                                      ": every rank must replay its graph");
-        WEFT_TRY(weft_gpu_check_peers(gpu->group, &fence->call, true, &fence->watch));
+        WEFT_TRY(weft_gpu_check_peers(gpu, &fence->call, true, &fence->watch));
     }
     return WEFT_OK;
 }
@@ -83,9 +83,10 @@ static void abort_communicators_of(weft_gpu *gpu, const weft_op_info *call)
 {
     if (call->role == WEFT_FOR_COLLECTIVES && atomic_load(&gpu->collectives))
         weft_communicator_leave(atomic_load(&gpu->collectives), false);
-    for (int peer = 0; call->role == WEFT_FOR_P2P && peer < gpu->size; peer++)
-        if (weft_op_needs_rank(call, peer) && atomic_load(&gpu->pairs[peer].communicator))
-            weft_communicator_leave(atomic_load(&gpu->pairs[peer].communicator), false);
+    for (int i = 0; call->role == WEFT_FOR_P2P && i < 2 * gpu->size; i++)
+        if (weft_op_needs_rank(call, weft_peer_of_pair(i)) &&
+            atomic_load(&gpu->pairs[i].communicator))
+            weft_communicator_leave(atomic_load(&gpu->pairs[i].communicator), false);
 }
 
 /* Idle communicators are aborted later, so that their aborts hold up no fill of a replay. */
@@ -151,12 +152,12 @@ weft_status weft_gpu_watchdog_start(weft_gpu *gpu)
     return status;
 }
 
-weft_status weft_gpu_watchdog_add(weft_gpu *gpu, int rank, int size, const void *id,
+weft_status weft_gpu_watchdog_add(weft_gpu *gpu, weft_ccl_comm comm, const void *id,
                                   weft_communicator **made)
 {
     const weft_group *group = gpu->group;
-    const weft_communicator_setup setup = {gpu->ccl,       rank,         size,       gpu->device,
-                                           group->backend, group->state, group->rank};
+    const weft_communicator_setup setup = {gpu->ccl, comm, group->backend, group->state,
+                                           group->rank};
 
     pthread_mutex_lock(&gpu->lock);
     const weft_status status = atomic_load(&gpu->stage) == WEFT_GPU_WATCHED
@@ -200,12 +201,10 @@ void weft_gpu_release(weft_gpu *gpu)
         return;
     for (int i = 0; i < gpu->communicator_count; i++)
         weft_communicator_close(gpu->communicators[i]);
-    for (const weft_pair *pair = gpu->pairs; pair < gpu->pairs + gpu->size; pair++) {
+    for (const weft_pair *pair = gpu->pairs; pair < gpu->pairs + 2 * (size_t)gpu->size; pair++) {
         weft_work_release(pair->exchange);
         weft_stream_release(pair->stream);
-        weft_event_release(pair->event);
-        free(pair->own);
-        free(pair->peers);
+        free(pair->id);
     }
     weft_fences_free(&gpu->fences);
     free(gpu);

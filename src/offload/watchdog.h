@@ -13,7 +13,7 @@ enum { WEFT_ABORT_DELAY_MS = 500 };
 weft_status weft_gpu_watchdog_start(weft_gpu *gpu);
 
 /* Opens a communicator, which the watchdog then owns. */
-weft_status weft_gpu_watchdog_add(weft_gpu *gpu, int rank, int size, const void *id,
+weft_status weft_gpu_watchdog_add(weft_gpu *gpu, weft_ccl_comm comm, const void *id,
                                   weft_communicator **made);
 
 /* Starts the shutdown now. In a broken group the watchdog starts it unasked within 50 ms. */

@@ -10,15 +10,15 @@
 static weft_list in_use, pools[WEFT_PRIORITY_HIGH + 1];
 static int64_t last_id;
 
-weft_status weft_stream_check_request(const weft_device_ops *ops, int device,
-                                      weft_stream *const *stream)
+weft_status weft_stream_check_request(int device, weft_stream *const *stream)
 {
     if (!stream)
         return weft_fail(WEFT_ERR_INVALID, "stream is NULL");
     if (device < WEFT_HOST)
-        return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be WEFT_HOST (%d) or a GPU's",
-                         device, WEFT_HOST);
-    return device == WEFT_HOST ? WEFT_OK : ops->open(device);
+        return weft_fail(WEFT_ERR_INVALID,
+                         "device is %d, but must be WEFT_HOST (%d) or an accelerator's", device,
+                         WEFT_HOST);
+    return WEFT_OK;
 }
 
 static weft_stream *take_pooled(int device, weft_priority priority, bool wraps)
@@ -68,22 +68,21 @@ static weft_status take(weft_device_stream native, bool wraps, weft_priority pri
 weft_status weft_stream_open(const weft_device_ops *ops, int device, weft_priority priority,
                              weft_stream_owner owner, weft_stream **stream)
 {
-    WEFT_TRY(weft_stream_check_request(ops, device, stream));
+    WEFT_TRY(weft_stream_check_request(device, stream));
     if ((unsigned)priority > WEFT_PRIORITY_HIGH)
         return weft_fail(WEFT_ERR_INVALID, "priority is %d, which is no weft_priority",
                          (int)priority);
     return take((weft_device_stream){ops, device}, false, priority, owner, stream);
 }
 
-weft_status weft_stream_wrap(weft_device_stream native, weft_stream **stream)
+weft_status weft_stream_wrap(weft_device_stream native, weft_stream_owner owner,
+                             weft_stream **stream)
 {
     weft_priority priority;
 
-    if (native.device < 0)
-        return weft_fail(WEFT_ERR_INVALID, "device is %d, but must be a GPU's", native.device);
-    WEFT_TRY(weft_stream_check_request(native.ops, native.device, stream));
+    WEFT_TRY(weft_stream_check_request(native.device, stream));
     WEFT_TRY(WEFT_ON_DEVICE(native, inspect_stream, &priority));
-    return take(native, true, priority, (weft_stream_owner){0}, stream);
+    return take(native, true, priority, owner, stream);
 }
 
 void weft_stream_recycle(weft_stream *stream)

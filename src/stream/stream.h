@@ -124,9 +124,8 @@ bool weft_stream_has_tasks(const weft_stream *stream);
 /* Fails unless `stream` is one that this process may use. */
 weft_status weft_stream_check(const weft_stream *stream);
 
-/* Fails unless `device` exists and `stream` is not NULL. */
-weft_status weft_stream_check_request(const weft_device_ops *ops, int device,
-                                      weft_stream *const *stream);
+/* Fails if `device` can be no device's number, or `stream` is NULL. */
+weft_status weft_stream_check_request(int device, weft_stream *const *stream);
 
 /* Fails if WEFT_MAX_QUEUED tasks wait. Pushing works up to twice that, so that refusals fit. */
 weft_status weft_stream_check_room(const weft_stream *stream);
@@ -169,10 +168,13 @@ weft_status weft_stream_check_input(weft_stream *stream);
 /* Makes this thread's last error the sticky error, unless the stream has one. */
 void weft_stream_set_sticky_error(weft_stream *stream, weft_status status, bool is_input);
 
-/* As weft_stream_acquire, with the device's table. The second wraps a caller's own stream. */
+/* As weft_stream_acquire, with the table of a device that is open. */
 weft_status weft_stream_acquire_on(const weft_device_ops *ops, int device, weft_priority priority,
                                    weft_stream **stream);
-weft_status weft_stream_wrap(weft_device_stream native, weft_stream **stream);
+
+/* Wraps a caller's own stream. `owner` is zero, or as below. */
+weft_status weft_stream_wrap(weft_device_stream native, weft_stream_owner owner,
+                             weft_stream **stream);
 
 /* For a group: a stream that only weft_stream_close releases. */
 weft_status weft_stream_open(const weft_device_ops *ops, int device, weft_priority priority,

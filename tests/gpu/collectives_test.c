@@ -65,14 +65,6 @@ static void every_collective_in_every_mode(weft_test *t)
     finish(&gpu);
 }
 
-static bool nccl_has(weft_dtype dtype, weft_op op)
-{
-    if (op == WEFT_AVG)
-        return dtype >= WEFT_FLOAT16; /* its average of integers wraps */
-    return dtype != WEFT_INT16 && dtype != WEFT_UINT16 &&
-           (op < WEFT_BIT_AND || (dtype == WEFT_BOOL && op != WEFT_BIT_XOR));
-}
-
 static void every_type_and_reduction(weft_test *t)
 {
     static const case_kind reducing[] = {CASE_ALL_REDUCE, CASE_REDUCE, CASE_REDUCE_SCATTER,
@@ -89,10 +81,12 @@ static void every_type_and_reduction(weft_test *t)
             const weft_buffer data = {gpu.memory, 8, dtype, gpu.stream};
             if (!reference_allows(dtype, op))
                 continue;
-            if (!nccl_has(dtype, op))
-                CHECK_FAILS(weft_all_reduce(t->group, data, data, op, NULL), WEFT_ERR_INVALID,
-                            BY_VENDOR("on a GPU, but NCCL has no", "on a GPU, but MockCCL has no"));
-            for (size_t i = 0; i < WEFT_COUNT_OF(reducing) && nccl_has(dtype, op); i++, seed++)
+            if (!vendor_reduces(dtype, op))
+                CHECK_FAILS(
+                    weft_all_reduce(t->group, data, data, op, NULL), WEFT_ERR_INVALID,
+                    BY_VENDOR("on a GPU, but NCCL has no", "on an NPU, but HCCL on Ascend9"));
+            for (size_t i = 0; i < WEFT_COUNT_OF(reducing) && vendor_reduces(dtype, op);
+                 i++, seed++)
                 run_case(&gpu,
                          (test_case){t->group, reducing[i], dtype, op, 37, seed, seed % 3 == 0},
                          BLOCKING);
@@ -101,15 +95,16 @@ static void every_type_and_reduction(weft_test *t)
     finish(&gpu);
 }
 
-/* The parameter says whether the library poses as a recent one. */
+/* The parameter says whether the library poses as a recent one. That has ncclAlltoAll, or
+ * HcclAlltoAllVC. */
 static void all_to_all_follows_the_loaded_version(weft_test *t)
 {
     const mock_controls *controls = fixture_controls();
     fixture gpu = fixture_open(t->rank);
     int version;
 
-    CHECK_OK(weft_nccl_version(&version));
-    CHECK_EQ(version >= 22803, t->parameter);
+    CHECK_OK(BY_VENDOR(weft_nccl_version, weft_hccl_version)(&version));
+    CHECK_EQ(version >= BY_VENDOR(22803, 9), t->parameter);
     for (case_kind kind = CASE_ALL_TO_ALL; kind < CASE_KINDS; kind++) {
         const int launches = controls->launches;
         run_case(&gpu, (test_case){t->group, kind, WEFT_FLOAT16, WEFT_SUM, 1009, 4}, BLOCKING);
@@ -203,6 +198,61 @@ static void one_rank_averages_every_element(weft_test *t)
     finish(&gpu);
 }
 
+static void check_blocks(fixture *gpu, const weft_buffer *blocks, int count, int32_t first,
+                         int32_t step)
+{
+    for (int i = 0; i < count; i++)
+        CHECK_EQ(fixture_read(gpu, blocks[i]), first + i * step);
+}
+
+/* Rank 0 has single buffers. The others' blocks lie apart, and in reverse. */
+static void lists_of_blocks_meet_single_buffers(weft_test *t)
+{
+    enum { RANKS = 3, COUNT = 16 }; /* so the fixture leaves no gap between blocks */
+    const int64_t counts[RANKS] = {COUNT, COUNT, COUNT};
+    fixture gpu = fixture_open(t->rank);
+    weft_buffer src[RANKS], dst[RANKS];
+
+    for (int side = 0; side < 2; side++)
+        for (int i = 0; i < RANKS; i++) {
+            const int peer = t->rank == 0 ? i : RANKS - 1 - i;
+            (side ? dst : src)[peer] = fixture_filled(&gpu, COUNT, 10 * t->rank + peer);
+            fixture_buffer(&gpu, (size_t)t->rank, WEFT_INT32);
+        }
+    weft_buffer all_src = src[0], all_dst = dst[0];
+    all_src.count = all_dst.count = (size_t)RANKS * COUNT;
+
+    CHECK_OK(t->rank == 0
+                 ? weft_all_to_all_v(t->group, all_src, all_dst, counts, counts, RANKS, NULL)
+                 : weft_all_to_all_list(t->group, src, dst, RANKS, NULL));
+    check_blocks(&gpu, dst, RANKS, t->rank, 10);
+    CHECK_OK(t->rank == 0 ? weft_all_gather(t->group, src[1], all_dst, NULL)
+                          : weft_all_gather_list(t->group, src[1], dst, RANKS, NULL));
+    check_blocks(&gpu, dst, RANKS, 1, 10);
+    CHECK_OK(t->rank == 0 ? weft_reduce_scatter(t->group, all_src, dst[0], WEFT_SUM, NULL)
+                          : weft_reduce_scatter_list(t->group, src, RANKS, dst[0], WEFT_SUM, NULL));
+    CHECK_EQ(fixture_read(&gpu, dst[0]), 30 + RANKS * t->rank);
+    finish(&gpu);
+}
+
+/* Rank 0 only sends, rank 1 only receives, and rank 2 does neither. None has other buffers. */
+static void an_all_to_all_may_leave_a_rank_out(weft_test *t)
+{
+    const int64_t matrix[9] = {0, 5}, sent[3] = {0, t->rank == 0 ? 5 : 0},
+                  received[3] = {t->rank == 1 ? 5 : 0};
+    fixture gpu = fixture_open(t->rank);
+    const weft_buffer none = {NULL, 0, WEFT_INT32, gpu.stream};
+
+    for (int by_matrix = 0; by_matrix < 2; by_matrix++) {
+        const weft_buffer data = fixture_filled(&gpu, 5, 7 + t->rank),
+                          src = t->rank == 0 ? data : none, dst = t->rank == 1 ? data : none;
+        CHECK_OK(by_matrix ? weft_all_to_all_vc(t->group, src, dst, matrix, 9, NULL)
+                           : weft_all_to_all_v(t->group, src, dst, sent, received, 3, NULL));
+        CHECK_EQ(fixture_read(&gpu, data), t->rank == 2 ? 9 : 7);
+    }
+    finish(&gpu);
+}
+
 int main(void)
 {
     for (int ranks = 1; ranks <= (TEST_SANITIZED ? 3 : fixture_take(4, 3)); ranks++)
@@ -215,8 +265,12 @@ int main(void)
         RUN_ON_MOCK(not_waiting_gives_a_wrong_answer, 2);
     RUN_ON_GPUS(subgroups_have_their_own_communicators, fixture_take(4, 3));
     RUN_ON_GPUS(one_rank_averages_every_element, 1);
-    RUN_ON_MOCK(all_to_all_follows_the_loaded_version, 3, .parameter = true);
-    fixture_choose_nccl(false);
+    RUN_ON_GPUS(lists_of_blocks_meet_single_buffers, 3);
+    RUN_ON_GPUS(an_all_to_all_may_leave_a_rank_out, 3);
+    RUN_ON_MOCK(all_to_all_follows_the_loaded_version, 3, .parameter = !fixture_is_old());
+    if (ON_NPU) /* the whole suite runs on an old CANN */
+        return test_finish();
+    fixture_choose_library(false);
     RUN_ON_MOCK(all_to_all_follows_the_loaded_version, 3, .parameter = false);
     RUN_ON_MOCK(every_collective_in_every_mode, 3);
     return test_finish();

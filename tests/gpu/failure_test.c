@@ -1,4 +1,5 @@
-/* Failures where plain NCCL would hang or give garbage. Each test ends with its stream running. */
+/* Failures where the vendor's library alone would hang or give garbage. Each test ends with its
+ * stream running. */
 #include "gpu/fixture.h"
 #include "support/suspension.h"
 
@@ -33,10 +34,10 @@ static const char *const messages[MISMATCHES] = {
     [TYPE] = "differ in type: rank 0 has int32, rank 1 has float32",
     [REDUCTION] = "differ in reduction: rank 0 has sum, rank 1 has max",
     [OPERATION] = "differ in operation: rank 0 called all_reduce, rank 1 called broadcast",
-    [DEVICE] = "rank 0 has its buffers on a GPU, rank 1 has its buffers on the host",
+    [DEVICE] = "rank 0 has its buffers on an accelerator, rank 1 has its buffers on the host",
     [MATRIX] = "differ in count[0][1]: rank 0 has 1, rank 1 has 2",
     [SPLITS] = "rank 0 sends 1 elements to rank 1, which expects 2",
-    [REFUSAL] = "all_reduce: op is bit_xor for int32 on a GPU, but NCCL has no bitwise",
+    [REFUSAL] = "all_reduce: op is bit_xor for int32 on " A_GPU ", but " LIBRARY,
 };
 
 /* Rank 1 makes the call that differs. */
@@ -145,7 +146,7 @@ static void a_lost_rank_is_named(weft_test *t)
         return;
     }
     CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_PEER_LOST,
-                when == DESTROYING ? "rank 1 destroyed its group during a call on its GPU"
+                when == DESTROYING ? "rank 1 destroyed its group during a call on its " GPU
                                    : "rank 1 died");
     CHECK(when == DESTROYING || test_is_within(t, 5));
     CHECK_OK(weft_group_subset(t->group, (int[]){0}, 1, NULL, &survivors));
@@ -183,7 +184,7 @@ static void a_timeout_frees_the_gpu(weft_test *t)
     snprintf(message, sizeof message,
              "rank 0 timed out in all_reduce #3 (its timeout is %g s), waiting for %s",
              (double)timeout_ms / 1000,
-             t->parameter ? "the GPUs: its peers have made the call"
+             t->parameter ? "the " GPU "s: its peers have made the call"
                           : "rank 1 (last call: all_reduce #2)");
     fixture_group_works(&gpu, t->group);
     CHECK_OK(sum(&gpu, t->group, LARGE));
@@ -382,11 +383,12 @@ static void two_ranks_cannot_share_a_gpu(weft_test *t)
 {
     fixture gpu = fixture_open(0); /* so both pose as the same host, if as any */
 
-    CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_SYSTEM, "Duplicate GPU");
+    CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_SYSTEM,
+                BY_VENDOR("Duplicate GPU", "HcclCommInitRootInfoConfig failed"));
     fixture_finish(t, &gpu);
 }
 
-/* ---- Faults of NCCL's own */
+/* ---- Faults of the library's own */
 
 static void an_asynchronous_error_is_reported(weft_test *t)
 {
@@ -401,7 +403,7 @@ static void an_asynchronous_error_is_reported(weft_test *t)
     CHECK_FAILS(
         fixture_outcome(&gpu, status), WEFT_ERR_SYSTEM,
         BY_VENDOR("on rank 1, the communicator failed with NCCL error 6: remote error: the network",
-                  "on rank 1, the communicator failed with MockCCL error 21"));
+                  "on rank 1, the communicator failed with HCCL error 21"));
     fixture_finish(t, &gpu);
 }
 
@@ -434,7 +436,7 @@ static void a_suspension_does_not_count(weft_test *t)
 }
 
 /* The parameter says which of the call's transfers fails. */
-static void a_failed_call_closes_its_nccl_group(weft_test *t)
+static void a_call_that_fails_halfway_is_reported(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
     const weft_buffer src = fixture_filled(&gpu, 2, 1), dst = fixture_filled(&gpu, 2, 0);
@@ -442,12 +444,14 @@ static void a_failed_call_closes_its_nccl_group(weft_test *t)
 
     fixture_group_works(&gpu, t->group);
     test_barrier(t, t->size);
-    fixture_controls()->failing_transfer = t->rank == 1 ? (int)t->parameter : 0;
+    /* HCCL's all-to-all is one call. */
+    const int failing = ON_NPU && t->parameter >= 3 ? 1 : (int)t->parameter;
+    fixture_controls()->failing_transfer = t->rank == 1 ? failing : 0;
     const weft_status status =
         t->parameter < 3 ? weft_batch_send_recv(t->group, ops, 2, NULL)
                          : weft_all_to_all_vc(t->group, src, dst, (int64_t[]){1, 1, 1, 1}, 4, NULL);
     CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_SYSTEM, "a transfer was told to fail");
-    CHECK_CONTAINS(weft_last_error(), "rank 1 could not go on with");
+    CHECK_CONTAINS(weft_last_error(), BY_VENDOR("rank 1 could not go on with", "on rank 1, Hccl"));
     CHECK_EQ(fixture_controls()->open_groups, 0);
     fixture_finish(t, &gpu);
 }
@@ -465,7 +469,7 @@ static void a_launch_that_is_stuck_comes_back(weft_test *t)
         CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(500)));
     fixture_controls()->launches_block = true;
     CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_TIMEOUT, "all_reduce");
-    CHECK_CONTAINS(weft_last_error(), BY_VENDOR("NCCL ", "MockCCL "));
+    CHECK_CONTAINS(weft_last_error(), LIBRARY " ");
     CHECK_EQ(fixture_controls()->revocations, t->parameter);
     fixture_finish(t, &gpu);
 }
@@ -478,7 +482,7 @@ static void *unblock_launches(void *controls)
 }
 
 /* One rank's launch is on the caller's thread, and ends by itself. */
-static void the_abort_waits_for_a_thread_in_nccl(weft_test *t)
+static void the_abort_waits_for_a_thread_in_the_library(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
     pthread_t thread;
@@ -495,7 +499,7 @@ static void the_abort_waits_for_a_thread_in_nccl(weft_test *t)
 /* The parameter says whether the first call is a transfer. */
 static void ranks_need_one_version(weft_test *t)
 {
-    fixture_choose_nccl(t->rank == 0);
+    fixture_choose_library(t->rank == 0);
     fixture gpu = fixture_open(t->rank);
 
     const weft_buffer data = fixture_filled(&gpu, 1, 1);
@@ -504,18 +508,19 @@ static void ranks_need_one_version(weft_test *t)
                     : weft_group_connect_gpu(t->group, gpu.device),
                 WEFT_ERR_MISMATCH,
                 BY_VENDOR("differ in NCCL's version: rank 0 has 2.28.9, rank 1 has 2.26.2",
-                          "differ in MockCCL's version: rank 0 has v22809, rank 1 has v22602"));
+                          " with HcclAlltoAllVC, rank 1 has capability"));
     fixture_finish(t, &gpu);
 }
 
-static void a_missing_nccl_is_a_refusal(weft_test *t)
+static void a_missing_library_is_a_refusal(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
 
     if (t->rank == 1)
-        setenv("WEFT_NCCL_LIBRARY", "libm.so.6", true);
+        setenv(vendor.library_setting, "libm.so.6", true);
     CHECK_FAILS(sum(&gpu, t->group, 1), t->rank == 1 ? WEFT_ERR_SYSTEM : WEFT_ERR_REFUSED,
-                "NCCL 2.23 or later is needed: libm.so.6 lacks ncclGetVersion");
+                BY_VENDOR("NCCL 2.23 or later is needed: libm.so.6 lacks ncclGetVersion",
+                          "CANN 8.1 or later is needed: libm.so.6 lacks Hccl"));
     fixture_finish(t, &gpu);
 }
 
@@ -542,14 +547,15 @@ int main(void)
 
     RUN_ON_MOCK(an_asynchronous_error_is_reported, 2);
     RUN_ON_MOCK(a_suspension_does_not_count, 2);
-    for (uint64_t transfer = 1; transfer <= 4; transfer++)
-        RUN_ON_MOCK(a_failed_call_closes_its_nccl_group, 2, .parameter = transfer);
+    for (uint64_t transfer = 1; transfer <= BY_VENDOR(4, 3); transfer++)
+        RUN_ON_MOCK(a_call_that_fails_halfway_is_reported, 2, .parameter = transfer);
     RUN_ON_MOCK(a_launch_that_is_stuck_comes_back, 2, .parameter = false);
-    RUN_ON_MOCK(a_launch_that_is_stuck_comes_back, 2, .parameter = true);
-    RUN_ON_MOCK(the_abort_waits_for_a_thread_in_nccl, 1);
+    if (!ON_NPU)
+        RUN_ON_MOCK(a_launch_that_is_stuck_comes_back, 2, .parameter = true);
+    RUN_ON_MOCK(the_abort_waits_for_a_thread_in_the_library, 1);
     RUN_ON_MOCK(ranks_need_one_version, 2, .parameter = false);
     RUN_ON_MOCK(ranks_need_one_version, 2, .parameter = true);
-    RUN_ON_MOCK(a_missing_nccl_is_a_refusal, 2);
+    RUN_ON_MOCK(a_missing_library_is_a_refusal, 2);
 
     setenv("WEFT_COMPARE_FIRST", "1", true);
     RUN_ON_GPUS(comparing_first_changes_nothing, 2);

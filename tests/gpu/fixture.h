@@ -1,8 +1,10 @@
-/* A rank's GPU for a test: the mock's, or with WEFT_TEST_GPUS=real a real one. */
+/* A rank's accelerator for a test: a mock's, or with WEFT_TEST_GPUS=real a real one. The same tests
+ * are built for CUDA as gpu_*, and with TEST_NPU for Ascend as npu_*. */
 #ifndef WEFT_GPU_FIXTURE_H
 #define WEFT_GPU_FIXTURE_H
 
 #include "gpu/mock/controls.h"
+#include "gpu/vendor.h"
 #include "support/harness.h"
 
 #include <weft/gpu.h>
@@ -13,19 +15,18 @@ enum { FIXTURE_BYTES = 16 << 20 };
  * running kernels when it allocates. */
 typedef struct fixture {
     int device;
-    weft_stream *stream; /* a CUDA stream of the test's own, wrapped */
+    weft_stream *stream; /* a native stream of the test's own, wrapped */
     char *host, *memory;
     size_t used;
 } fixture;
 
 bool fixture_is_real(void);
-bool fixture_has_second_vendor(void);
 
-/* The text that a message has with the first vendor's tables, or with the second's. */
-#define BY_VENDOR(first, second) (fixture_has_second_vendor() ? (second) : (first))
+/* Chooses the mock that later ranks load: as a recent NCCL or CANN, or as an old one. */
+void fixture_choose_library(bool recent);
 
-/* Chooses the mock that later ranks load: as NCCL 2.28.9, or as 2.26.2. */
-void fixture_choose_nccl(bool recent);
+/* Whether this run's mock is the old one from the start, as WEFT_TEST_OLD asks. */
+bool fixture_is_old(void);
 
 /* How many ranks or cases a test takes: `few` in `make test-gpu`, because a real GPU takes seconds
  * to start each rank. */
@@ -46,10 +47,6 @@ mock_controls *fixture_controls(void);
 fixture fixture_open(int rank);
 void fixture_close(fixture *self);
 
-/* A new cudaStream_t of the fixture's device, and the priority of any. */
-void *fixture_create_stream(void);
-int fixture_priority(void *cuda_stream);
-
 /* Room in both memories, as a buffer on the GPU. */
 weft_buffer fixture_buffer(fixture *self, size_t count, weft_dtype dtype);
 void *fixture_on_host(const fixture *self, weft_buffer buffer);
@@ -59,7 +56,7 @@ void fixture_upload(const fixture *self, weft_buffer buffer);
 void fixture_download(const fixture *self, weft_buffer buffer);
 void fixture_delay(weft_stream *stream, double seconds);
 
-/* Waits as CUDA's users do, without weft. */
+/* Waits as the vendor's users do, without weft. */
 void fixture_synchronize(weft_stream *stream);
 
 /* Makes `count` int32s with `value` on the GPU; reads the last int32 back. */
@@ -77,14 +74,5 @@ void fixture_finish(weft_test *t, fixture *self);
 
 /* Checks that an all-reduce on the GPU gives the right sum. */
 void fixture_group_works(fixture *self, weft_group *group);
-
-typedef struct fixture_graph {
-    void *graph, *instance;
-} fixture_graph;
-
-void fixture_begin_capture(weft_stream *stream);
-fixture_graph fixture_end_capture(weft_stream *stream);
-void fixture_replay(fixture_graph graph, weft_stream *stream);
-void fixture_destroy_graph(fixture_graph graph);
 
 #endif

@@ -1,4 +1,5 @@
-/* What a program reads after a failed call, if it waits as CUDA's users do and never asks weft. */
+/* What a program reads after a failed call, if it waits as the vendor's users do and never asks
+ * weft. */
 #include "gpu/fixture.h"
 
 #include <math.h>

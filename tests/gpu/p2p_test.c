@@ -28,7 +28,9 @@ static void a_batch_shifts_both_ways(weft_test *t)
     CHECK_EQ(fixture_read(&gpu, ops[3].buffer), 100 + before);
     CHECK_EQ(fixture_read(&gpu, ops[5].buffer), 200 + after);
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
-    CHECK(fixture_is_real() || fixture_controls()->launches == (t->size < 3 ? t->size - 1 : 2));
+    /* NCCL gets one group for each peer, and HCCL one call for each transfer. */
+    const int launches = BY_VENDOR(t->size < 3 ? 1 : 2, 4);
+    CHECK(fixture_is_real() || fixture_controls()->launches == (t->size > 1 ? launches : 0));
 
     CHECK_OK(weft_batch_send_recv(t->group, (weft_p2p_op[]){ops[1], ops[4]}, 2, NULL));
     CHECK_OK(weft_stream_wait(gpu.stream, 0));
@@ -99,15 +101,14 @@ static void a_waiting_receive_holds_up_no_collective(weft_test *t)
     fixture_close(&gpu);
 }
 
-static void what_nccl_cannot_do_starts_nothing(weft_test *t)
+static void what_the_library_cannot_do_starts_nothing(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
     const weft_buffer one = fixture_filled(&gpu, 1, 1), two = fixture_filled(&gpu, 2, 2);
     int32_t on_host = 0;
 
     CHECK_FAILS(weft_recv(t->group, one, WEFT_ANY_RANK, 0, NULL), WEFT_ERR_INVALID,
-                BY_VENDOR("recv: peer is WEFT_ANY_RANK, but NCCL cannot",
-                          "recv: peer is WEFT_ANY_RANK, but MockCCL cannot"));
+                "recv: peer is WEFT_ANY_RANK, but " LIBRARY " cannot");
     CHECK_FAILS(weft_send(t->group, one, t->rank, 0, NULL), WEFT_ERR_INVALID,
                 "must be in one batch");
     weft_p2p_op ops[] = {{WEFT_SEND, one, t->rank}, {WEFT_RECV, two, t->rank}};
@@ -126,7 +127,8 @@ static void a_mismatch_is_named_on_both_ranks(weft_test *t)
     static const char *const messages[] = {
         "rank 0 sent 4 elements of int32 with tag 0, but rank 1's receive is for 3 of int32",
         "rank 0 sent 4 elements of int32 with tag 0, but rank 1's receive is for 5 of int32",
-        "rank 1's receive is for 4 of float32", "with tag 9; on a GPU they match in order"};
+        "rank 1's receive is for 4 of float32",
+        "with tag 9; on an accelerator they match in order"};
     fixture gpu = fixture_open(t->rank);
     weft_buffer data = fixture_filled(&gpu, 5, 0);
 
@@ -239,6 +241,47 @@ static void a_batch_serves_its_peers_in_any_order(weft_test *t)
     fixture_close(&gpu);
 }
 
+/* Rank 1 answers in one order, and then in the other. */
+static void a_batch_meets_single_calls_in_both_directions(weft_test *t)
+{
+    fixture gpu = fixture_open(t->rank);
+
+    for (int round = 0; round < 3; round++) { /* the first connects both directions */
+        const weft_p2p_op ops[] = {
+            {WEFT_SEND, fixture_filled(&gpu, LARGE, 10 * round + t->rank), 1 - t->rank},
+            {WEFT_RECV, fixture_filled(&gpu, LARGE, -1), 1 - t->rank}};
+        if (t->rank == 0 || round == 0)
+            CHECK_OK(weft_batch_send_recv(t->group, ops, 2, NULL));
+        else
+            for (int i = 0; i < 2; i++)
+                CHECK_OK(weft_batch_send_recv(t->group, &ops[(i + round) % 2], 1, NULL));
+        CHECK_EQ(fixture_read(&gpu, ops[1].buffer), 10 * round + 1 - t->rank);
+    }
+    CHECK_OK(weft_stream_wait(gpu.stream, 0));
+    fixture_close(&gpu);
+}
+
+/* The ranks arrive in a random order. Where a device connects one pair at a time, choosing the
+ * first peer to arrive would close a cycle. */
+static void all_ranks_connect_at_once(weft_test *t)
+{
+    fixture gpu = fixture_open(t->rank);
+    weft_p2p_op ops[2 * TEST_MAX_RANKS], *op = ops;
+    uint64_t seed = t->parameter * TEST_MAX_RANKS + (uint64_t)t->rank;
+
+    for (int peer = 0; peer < t->size; peer++) {
+        *op++ = (weft_p2p_op){WEFT_SEND, fixture_filled(&gpu, 3, 10 * t->rank + peer), peer};
+        *op++ = (weft_p2p_op){WEFT_RECV, fixture_filled(&gpu, 3, -1), peer};
+    }
+    test_barrier(t, t->size);
+    test_sleep(0.002 * (double)test_random(&seed, 5));
+    CHECK_OK(weft_batch_send_recv(t->group, ops, (size_t)(op - ops), NULL));
+    for (int peer = 0; peer < t->size; peer++)
+        CHECK_EQ(fixture_read(&gpu, ops[2 * peer + 1].buffer), 10 * peer + t->rank);
+    CHECK_OK(weft_stream_wait(gpu.stream, 0));
+    fixture_close(&gpu);
+}
+
 int main(void)
 {
     for (int ranks = 1; ranks <= fixture_take(4, 3); ranks++)
@@ -246,7 +289,7 @@ int main(void)
     RUN_ON_GPUS(single_calls_answer_a_batch, 2);
     RUN_ON_GPUS(a_pipeline_passes_a_value_on, 3);
     RUN_ON_GPUS(a_waiting_receive_holds_up_no_collective, 3);
-    RUN_ON_GPUS(what_nccl_cannot_do_starts_nothing, 1);
+    RUN_ON_GPUS(what_the_library_cannot_do_starts_nothing, 1);
     for (uint64_t i = 0; i < (uint64_t)fixture_take(4, 1); i++)
         RUN_ON_GPUS(a_mismatch_is_named_on_both_ranks, 2, .parameter = i);
     RUN_ON_GPUS(calls_that_needed_a_batch_time_out, 2);
@@ -256,10 +299,16 @@ int main(void)
     RUN_ON_MOCK(a_group_that_never_sends_has_one_communicator, 3);
     RUN_ON_GPUS(a_batch_serves_its_peers_in_any_order, 3);
 
+    RUN_ON_GPUS(a_batch_meets_single_calls_in_both_directions, 2);
+    for (uint64_t seed = 0; seed < (uint64_t)fixture_take(3, 1); seed++)
+        RUN_ON_GPUS(all_ranks_connect_at_once, fixture_take(4, 3), .parameter = seed);
+    if (ON_NPU)
+        return test_finish();
+
     /* In both of these a thread makes one launch at a time. */
-    fixture_choose_nccl(false);
+    fixture_choose_library(false);
     RUN_ON_MOCK(a_batch_shifts_both_ways, 4);
-    fixture_choose_nccl(true);
+    fixture_choose_library(true);
     setenv("NCCL_COMM_BLOCKING", "1", true);
     RUN_ON_GPUS(a_batch_shifts_both_ways, 3, .processes = true);
     return test_finish();

@@ -49,8 +49,10 @@ static void a_missing_driver_is_named(weft_test *t)
     weft_stream *stream;
 
     setenv("WEFT_CUDA_LIBRARY", "libmissing.so", true);
+    setenv("WEFT_ACL_LIBRARY", "libabsent.so", true);
     CHECK_FAILS(weft_stream_acquire(0, WEFT_PRIORITY_NORMAL, &stream), WEFT_ERR_INVALID,
                 "device is 0, but there is no GPU: cannot load libmissing.so");
+    CHECK_CONTAINS(weft_last_error(), "and no NPU: cannot load libabsent.so");
     test_group_works(t->group);
 }
 

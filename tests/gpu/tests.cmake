@@ -7,18 +7,6 @@ weft_add_layout(loopback 01 gpu_p2p)
 weft_add_test(gpu_lost_rank_between_hosts COMMAND $<TARGET_FILE:gpu_failure>
               ENVIRONMENT CUDA_VISIBLE_DEVICES=0 WEFT_TEST_ONLY=a_lost_rank_is_named)
 
-# The second vendor's tables, whose messages must name that vendor.
-foreach(program gpu_collectives gpu_p2p gpu_outputs)
-  weft_add_test(${program}_on_second_vendor COMMAND $<TARGET_FILE:${program}>
-                ENVIRONMENT WEFT_TEST_VENDOR=second)
-endforeach()
-foreach(case a_lost_rank an_asynchronous_error a_launch_that_is_stuck ranks_need_one_version)
-  weft_add_test(gpu_${case}_on_second_vendor COMMAND $<TARGET_FILE:gpu_failure>
-                ENVIRONMENT WEFT_TEST_VENDOR=second WEFT_TEST_ONLY=${case})
-endforeach()
-weft_add_test(gpu_bad_addresses_on_second_vendor COMMAND $<TARGET_FILE:gpu_streams>
-              ENVIRONMENT WEFT_TEST_VENDOR=second WEFT_TEST_ONLY=bad_devices_and_addresses)
-
 # One library mocks both CUDA's driver and NCCL, as that `version` of it.
 function(weft_add_mock name version)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS gpu/mock/*.c)
@@ -34,8 +22,7 @@ endfunction()
 weft_add_mock(mock_recent 22809)
 weft_add_mock(mock_old 22602)
 
-add_library(weft_gpu_fixture OBJECT gpu/fixture.c gpu/second_vendor.c)
-target_link_options(weft_gpu_fixture INTERFACE LINKER:--wrap=weft_vendor_choose)
+add_library(weft_gpu_fixture OBJECT gpu/fixture.c gpu/cuda.c)
 target_link_libraries(weft_gpu_fixture PUBLIC weft_test_support weft_static)
 
 if(WEFT_SANITIZE MATCHES thread)

@@ -34,8 +34,12 @@ MAY_USE = {
     "matmul": ALGORITHM,
     "recompute": ALGORITHM,
 }
-VENDOR = re.compile("cuda|nccl", re.IGNORECASE)
-NAMES_A_VENDOR = ("src/device/cuda/", "src/ccl/nccl/", "src/api/vendor.c")
+VENDOR = re.compile(r"cuda|nccl|hccl|ascend\b|(?<![a-z])acl", re.IGNORECASE)
+NAMES_A_VENDOR = (
+    *("src/device/cuda/", "src/ccl/nccl/"),
+    *("src/device/acl/", "src/ccl/hccl/"),
+    "src/api/vendor.c",
+)
 
 
 def read_sources():

@@ -19,15 +19,14 @@ weft_nccl_functions weft_nccl_library;
 static weft_error failure;
 static int loaded_version;
 
-weft_status weft_nccl_check(const char *what, int result)
+weft_status weft_nccl_check(const char *what, ncclResult_t result)
 {
     if (result == ncclSuccess || result == ncclInProgress)
         return WEFT_OK;
     /* NCCL ignores the communicator here, and keeps one message for the process. */
     const char *detail = weft_nccl_library.ncclGetLastError(NULL);
-    return weft_fail(WEFT_ERR_SYSTEM, "%s failed with NCCL error %d: %s%s%s", what, result,
-                     weft_nccl_library.ncclGetErrorString((ncclResult_t)result),
-                     *detail ? ": " : "", detail);
+    return weft_fail(WEFT_ERR_SYSTEM, "%s failed with NCCL error %d: %s%s%s", what, (int)result,
+                     weft_nccl_library.ncclGetErrorString(result), *detail ? ": " : "", detail);
 }
 
 /* Finds NCCL's wheel in the environment that weft is installed in. `path` has PATH_MAX bytes. */

@@ -41,7 +41,7 @@ weft_text weft_nccl_version_text(int version);
 const char *weft_nccl_file(void);
 
 /* ncclInProgress counts as success. An error's message names `what`, and adds NCCL's own text. */
-weft_status weft_nccl_check(const char *what, int result);
+weft_status weft_nccl_check(const char *what, ncclResult_t result);
 
 /* Calls a function of NCCL's, and gives a status. */
 #define WEFT_NCCL(function, ...) weft_nccl_check(#function, weft_nccl_library.function(__VA_ARGS__))

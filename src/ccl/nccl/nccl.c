@@ -35,15 +35,21 @@ static ncclRedOp_t op_of(weft_op op, weft_dtype dtype, int size)
     return ops[op == WEFT_AVG && size == 1 ? WEFT_SUM : op][dtype == WEFT_BOOL];
 }
 
-static const char *check_op(weft_op op, weft_dtype dtype, int size)
+static weft_status lacks(const char *what)
+{
+    return weft_fail(WEFT_ERR_INVALID, "NCCL has no %s", what);
+}
+
+static weft_status check_op(weft_op op, weft_dtype dtype, int size)
 {
     if (type_of(dtype) == NO_TYPE)
-        return "reductions of that type";
+        return lacks("reductions of that type");
     if (op_of(op, dtype, size) == NO_OP)
-        return "bitwise reductions";
+        return lacks("bitwise reductions");
     if (op_of(op, dtype, size) == ncclAvg && type_of(dtype) <= ncclUint64)
-        return "exact average of integers, since its sum wraps: add in a wider type, and divide";
-    return NULL;
+        return lacks(
+            "exact average of integers, since its sum wraps: add in a wider type, and divide");
+    return WEFT_OK;
 }
 
 static weft_status transfer(weft_p2p_kind kind, void *data, size_t bytes, int peer, ncclComm_t comm,
@@ -55,18 +61,14 @@ static weft_status transfer(weft_p2p_kind kind, void *data, size_t bytes, int pe
                              : WEFT_NCCL(ncclRecv, data, bytes, ncclUint8, peer, comm, stream);
 }
 
-/* Integer arithmetic, because the base may be NULL if the block is empty. */
-static char *at(const char *base, weft_span span)
-{
-    return (char *)((uintptr_t)base + span.start);
-}
-
 static weft_status exchange_blocks(ncclComm_t comm, const weft_ccl_collective *c)
 {
     for (int peer = 0; peer < c->comm->size; peer++) {
         const weft_span out = c->sent[peer], in = c->received[peer];
-        WEFT_TRY(transfer(WEFT_SEND, at(c->src, out), out.count, peer, comm, c->stream.handle));
-        WEFT_TRY(transfer(WEFT_RECV, at(c->dst, in), in.count, peer, comm, c->stream.handle));
+        WEFT_TRY(transfer(WEFT_SEND, weft_ccl_block(c->src, out), out.count, peer, comm,
+                          c->stream.handle));
+        WEFT_TRY(transfer(WEFT_RECV, weft_ccl_block(c->dst, in), in.count, peer, comm,
+                          c->stream.handle));
     }
     return WEFT_OK;
 }
@@ -75,7 +77,7 @@ static weft_status broadcast_each_block(ncclComm_t comm, const weft_ccl_collecti
 {
     for (int root = 0; root < c->comm->size; root++) {
         const weft_span block = c->received[root];
-        char *dst = at(c->dst, block);
+        char *dst = weft_ccl_block(c->dst, block);
         if (block.count > 0)
             WEFT_TRY(WEFT_NCCL(ncclBroadcast, root == c->comm->rank ? c->src : dst, dst,
                                block.count, ncclUint8, root, comm, c->stream.handle));
@@ -89,7 +91,7 @@ static weft_status reduce_each_block(ncclComm_t comm, const weft_ccl_collective 
 
     for (int root = 0; root < c->comm->size; root++)
         if (call->table[root] > 0)
-            WEFT_TRY(WEFT_NCCL(ncclReduce, at(c->src, c->sent[root]),
+            WEFT_TRY(WEFT_NCCL(ncclReduce, weft_ccl_block(c->src, c->sent[root]),
                                root == c->comm->rank ? c->dst : NULL, (size_t)call->table[root],
                                type_of(call->dtype), op_of(call->op, call->dtype, c->comm->size),
                                root, comm, c->stream.handle));
@@ -140,26 +142,28 @@ static weft_status end_group(weft_status status)
 
 static weft_status launch(const weft_ccl_collective *c)
 {
+    if (weft_ccl_moves_nothing(c)) /* NCCL leaks memory for an empty group */
+        return WEFT_OK;
     WEFT_TRY(start_group());
     return end_group(issue_collective(c->comm->handle, c));
 }
 
-static weft_status launch_batch(const weft_ccl_comm *comm, const weft_p2p_op *ops, size_t count,
-                                int peer, weft_device_stream stream)
+static weft_status launch_batch(const weft_ccl_comm *comm, const weft_ccl_batch *batch)
 {
-    const int other = 1 - comm->rank;
+    const weft_p2p_op *const end = batch->ops + batch->count;
     weft_status status = WEFT_OK;
 
     WEFT_TRY(start_group());
-    for (const weft_p2p_op *op = ops; op < ops + count && status == WEFT_OK; op++) {
-        const size_t bytes = op->peer == peer ? weft_buffer_bytes(op->buffer) : 0;
-        status = transfer(op->kind, op->buffer.data, bytes, other, comm->handle, stream.handle);
-    }
+    for (const weft_p2p_op *op = batch->ops; op < end && status == WEFT_OK; op++)
+        if (weft_ccl_batch_has(batch, op))
+            status = transfer(op->kind, op->buffer.data, weft_buffer_bytes(op->buffer),
+                              1 - comm->rank, comm->handle, batch->stream.handle);
     return end_group(status);
 }
 
-static weft_status get_unique_id(void *id)
+static weft_status get_unique_id(int device, void *id, uint64_t timeout_ms)
 {
+    (void)device, (void)timeout_ms;
     return WEFT_NCCL(ncclGetUniqueId, id);
 }
 
@@ -178,11 +182,15 @@ static weft_status init(weft_ccl_comm *comm, const void *id)
     return weft_nccl_check("ncclCommInitRankConfig", result);
 }
 
-static int async_error(void *handle)
+static weft_status query(void *handle, bool *is_busy)
 {
     ncclResult_t state = ncclSuccess;
     const ncclResult_t asked = weft_nccl_library.ncclCommGetAsyncError(handle, &state);
-    return (int)(asked != ncclSuccess ? asked : state);
+    const weft_status status =
+        weft_nccl_check("the communicator", asked != ncclSuccess ? asked : state);
+
+    *is_busy = state == ncclInProgress;
+    return state == ncclRemoteError ? WEFT_ERR_PEER_LOST : status;
 }
 
 static weft_status finalize(void *handle)
@@ -205,17 +213,14 @@ const weft_ccl_ops weft_nccl_ops = {
     .name = "NCCL",
     .device = &weft_cuda_ops,
     .id_bytes = sizeof(ncclUniqueId),
-    .in_progress = ncclInProgress,
-    .remote_error = ncclRemoteError,
     .load = weft_nccl_load,
     .version_text = weft_nccl_version_text,
-    .check = weft_nccl_check,
     .check_op = check_op,
     .get_unique_id = get_unique_id,
     .init = init,
     .launch = launch,
     .launch_batch = launch_batch,
-    .async_error = async_error,
+    .query = query,
     .finalize = finalize,
     .revoke = revoke_comm,
     .abort = abort_comm,

@@ -178,7 +178,7 @@ static weft_status add_fences(int device)
 
 static weft_status acquire_fence(int device, weft_device_fence **fence)
 {
-    for (uintptr_t saved;;) {
+    for (weft_device_saved saved;;) {
         weft_process_lock();
         if ((*fence = spare_fences[device]))
             spare_fences[device] = (*fence)->next;
@@ -214,7 +214,7 @@ static weft_status queue_fence_ops(weft_device_stream stream, const weft_device_
 
     memset(batch, 0, sizeof batch);
     for (size_t i = 0; i < count; i++) {
-        if (ops[i].kind == WEFT_WRITE_STATE) {
+        if (ops[i].kind == WEFT_WRITE_STATE || ops[i].kind == WEFT_WRITE_AWAITED_STATE) {
             batch[i].operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
             batch[i].writeValue.address = fence->address + WEFT_FENCE_STATE * sizeof *fence->words;
             batch[i].writeValue.value = ops[i].state;
@@ -233,6 +233,9 @@ static weft_status queue_fence_ops(weft_device_stream stream, const weft_device_
 
 const weft_device_ops weft_cuda_ops = {
     .name = "CUDA",
+    .noun = "GPU",
+    .a_noun = "a GPU",
+    .start = weft_driver_start,
     .open = weft_driver_open,
     .enter = weft_driver_enter,
     .leave = weft_driver_leave,

@@ -48,27 +48,28 @@ static void start(void)
         status = WEFT_CUDA(cuInit, 0);
     if (status == WEFT_OK)
         status = WEFT_CUDA(cuDeviceGetCount, &device_count);
-    device_count = device_count < WEFT_MAX_DEVICES ? device_count : WEFT_MAX_DEVICES;
     generation = weft_process_generation();
     weft_error_keep(&failure, status);
 }
 
-weft_status weft_driver_open(int device)
+weft_status weft_driver_start(int *count)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    CUcontext context;
-    CUdevice handle;
 
     pthread_once(&once, start);
-    if (failure.status != WEFT_OK)
-        return weft_fail(WEFT_ERR_INVALID, "device is %d, but there is no GPU: %s", device,
-                         failure.message);
+    WEFT_TRY(weft_error_raise(&failure));
     if (generation != weft_process_generation())
         return weft_fail(WEFT_ERR_FORKED,
                          "CUDA cannot be used in a fork of a process that used it");
-    if (device >= device_count)
-        return weft_fail(WEFT_ERR_INVALID, "device is %d, but this process sees %d GPUs", device,
-                         device_count);
+    *count = device_count;
+    return device_count > 0 ? WEFT_OK : weft_fail(WEFT_ERR_SYSTEM, "the driver lists none");
+}
+
+weft_status weft_driver_open(int device)
+{
+    CUcontext context;
+    CUdevice handle;
+
     if (weft_driver_context(device))
         return WEFT_OK;
     /* Threads that race here get the same context, which is never released. */
@@ -84,20 +85,20 @@ CUcontext weft_driver_context(int device)
 }
 
 /* In relaxed mode, weft's calls cannot invalidate a graph that some thread is capturing. */
-weft_status weft_driver_enter(int device, uintptr_t *saved)
+weft_status weft_driver_enter(int device, weft_device_saved *saved)
 {
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
 
     WEFT_TRY(WEFT_CUDA(cuCtxPushCurrent, weft_driver_context(device)));
     weft_driver.cuThreadExchangeStreamCaptureMode(&mode);
-    *saved = mode;
+    *saved = (weft_device_saved){.capture_mode = (int)mode};
     return WEFT_OK;
 }
 
-weft_status weft_driver_leave(uintptr_t saved, weft_status status)
+weft_status weft_driver_leave(weft_device_saved saved, weft_status status)
 {
     weft_driver.cuThreadExchangeStreamCaptureMode(
-        &(CUstreamCaptureMode){(CUstreamCaptureMode)saved});
+        &(CUstreamCaptureMode){(CUstreamCaptureMode)saved.capture_mode});
     weft_driver.cuCtxPopCurrent(&(CUcontext){NULL});
     return status;
 }

@@ -50,11 +50,13 @@ extern const weft_device_ops weft_cuda_ops;
 const char *weft_driver_file(void);
 weft_status weft_driver_load(void);
 
-/* Loads and starts the driver, and gets the device's primary context, as the runtime does. */
+weft_status weft_driver_start(int *count);
+
+/* Gets the device's primary context, as the runtime does. */
 weft_status weft_driver_open(int device);
 CUcontext weft_driver_context(int device);
-weft_status weft_driver_enter(int device, uintptr_t *saved);
-weft_status weft_driver_leave(uintptr_t saved, weft_status status);
+weft_status weft_driver_enter(int device, weft_device_saved *saved);
+weft_status weft_driver_leave(weft_device_saved saved, weft_status status);
 
 weft_status weft_driver_check(const char *function, CUresult result);
 
