@@ -13,6 +13,7 @@
 #define FUNCTIONS(X)          \
     X(aclrtFreeHost)          \
     X(aclrtDestroyEvent)      \
+    X(aclrtSynchronizeDevice) \
     X(aclrtSynchronizeStream) \
     X(aclmdlRICaptureBegin)   \
     X(aclmdlRICaptureEnd)
@@ -52,9 +53,10 @@ int vendor_open(int rank, int ranks)
     return rank;
 }
 
-void vendor_close(int device, void *host, void *memory)
+void vendor_close(int device, void *stream, void *host, void *memory)
 {
     CHECK_ACL(weft_acl.aclrtSetDevice(device));
+    vendor_synchronize(stream);
     CHECK_ACL(weft_acl.aclrtFree(memory));
     CHECK_ACL(acl.aclrtFreeHost(host));
 }
@@ -132,6 +134,11 @@ void vendor_delay(void *stream, uintptr_t microseconds)
 void vendor_synchronize(void *stream)
 {
     CHECK_ACL(acl.aclrtSynchronizeStream(stream));
+}
+
+void vendor_synchronize_device(void)
+{
+    CHECK_ACL(acl.aclrtSynchronizeDevice());
 }
 
 bool vendor_is_urgent(void *stream)

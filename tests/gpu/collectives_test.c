@@ -108,7 +108,9 @@ static void all_to_all_follows_the_loaded_version(weft_test *t)
     for (case_kind kind = CASE_ALL_TO_ALL; kind < CASE_KINDS; kind++) {
         const int launches = controls->launches;
         run_case(&gpu, (test_case){t->group, kind, WEFT_FLOAT16, WEFT_SUM, 1009, 4}, BLOCKING);
-        CHECK(controls->launches - launches <= 1); /* one group, or none with nothing to move */
+        /* One call, or none with nothing to move. Only NCCL can group the reductions. */
+        CHECK(controls->launches - launches <=
+              (ON_NPU && kind == CASE_REDUCE_SCATTER_V ? t->size : 1));
     }
     CHECK(controls->launches > 1);
     CHECK_EQ(controls->native_all_to_alls, t->parameter);

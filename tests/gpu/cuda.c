@@ -16,6 +16,7 @@
     X(cuMemFreeHost)        \
     X(cuMemcpyAsync)        \
     X(cuLaunchHostFunc)     \
+    X(cuCtxSynchronize)     \
     X(cuStreamSynchronize)  \
     X(cuStreamBeginCapture) \
     X(cuStreamEndCapture)   \
@@ -68,10 +69,11 @@ int vendor_open(int rank, int ranks)
     return rank % gpus;
 }
 
-void vendor_close(int device, void *host, void *memory)
+void vendor_close(int device, void *stream, void *host, void *memory)
 {
     CUcontext context;
 
+    vendor_synchronize(stream);
     CHECK_CUDA(cuda.cuMemFree((uintptr_t)memory));
     CHECK_CUDA(cuda.cuMemFreeHost(host));
     CHECK_CUDA(weft_driver.cuCtxPopCurrent(&context));
@@ -118,6 +120,11 @@ void vendor_delay(void *stream, uintptr_t microseconds)
 void vendor_synchronize(void *stream)
 {
     CHECK_CUDA(cuda.cuStreamSynchronize(stream));
+}
+
+void vendor_synchronize_device(void)
+{
+    CHECK_CUDA(cuda.cuCtxSynchronize());
 }
 
 bool vendor_is_urgent(void *stream)

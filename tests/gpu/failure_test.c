@@ -390,20 +390,27 @@ static void two_ranks_cannot_share_a_gpu(weft_test *t)
 
 /* ---- Faults of the library's own */
 
+/* An Ascend 950 reports none, so there the call times out. */
 static void an_asynchronous_error_is_reported(weft_test *t)
 {
+    const char *chip = getenv("WEFT_TEST_CHIP");
+    const bool is_silent = chip && strstr(chip, "950");
     fixture gpu = fixture_open(t->rank);
     const weft_buffer data = fixture_filled(&gpu, 1, 1);
 
     fixture_group_works(&gpu, t->group);
     test_barrier(t, t->size);
+    if (is_silent)
+        CHECK_OK(weft_group_set_timeout(t->group, test_short_timeout(500)));
     fixture_controls()->kernels_hang = true;
     const weft_status status = weft_all_reduce(t->group, data, data, WEFT_SUM, NULL);
     fixture_controls()->network_is_down = t->rank == 1;
-    CHECK_FAILS(
-        fixture_outcome(&gpu, status), WEFT_ERR_SYSTEM,
-        BY_VENDOR("on rank 1, the communicator failed with NCCL error 6: remote error: the network",
-                  "on rank 1, the communicator failed with HCCL error 21"));
+    if (is_silent)
+        CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_TIMEOUT, "waiting for the NPUs");
+    else
+        CHECK_FAILS(fixture_outcome(&gpu, status), WEFT_ERR_SYSTEM,
+                    "on rank 1, the communicator failed with " BY_VENDOR(
+                        "NCCL error 6", "HCCL error 21") ": remote error: the network");
     fixture_finish(t, &gpu);
 }
 
@@ -481,7 +488,7 @@ static void *unblock_launches(void *controls)
     return NULL;
 }
 
-/* One rank's launch is on the caller's thread, and ends by itself. */
+/* NCCL launches one rank's call on the caller's thread. The launch ends by itself. */
 static void the_abort_waits_for_a_thread_in_the_library(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
@@ -491,7 +498,9 @@ static void the_abort_waits_for_a_thread_in_the_library(weft_test *t)
     CHECK_OK(weft_group_set_timeout(t->group, 200));
     fixture_controls()->launches_block = true;
     CHECK_EQ(pthread_create(&thread, NULL, unblock_launches, fixture_controls()), 0);
-    CHECK_FAILS(sum(&gpu, t->group, 1), WEFT_ERR_TIMEOUT, "rank 0 timed out in all_reduce #2");
+    CHECK_FAILS(
+        sum(&gpu, t->group, 1), WEFT_ERR_TIMEOUT,
+        BY_VENDOR("rank 0 timed out in all_reduce #2", "all_reduce: HCCL is still connecting"));
     pthread_join(thread, NULL);
     fixture_finish(t, &gpu);
 }

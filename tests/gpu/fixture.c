@@ -75,9 +75,8 @@ fixture fixture_open(int rank)
 
 void fixture_close(fixture *self)
 {
-    fixture_synchronize(self->stream);
+    vendor_close(self->device, vendor.handle_of(self->stream), self->host, self->memory);
     weft_stream_release(self->stream);
-    vendor_close(self->device, self->host, self->memory);
 }
 
 weft_buffer fixture_buffer(fixture *self, size_t count, weft_dtype dtype)

@@ -141,6 +141,7 @@ static void a_fill_that_cannot_run_hangs_nothing(weft_test *t)
     fixture_synchronize(gpu.stream);
     CHECK(test_is_within(t, 5));
     CHECK_FAILS(weft_stream_wait(gpu.stream, 0), WEFT_ERR_PEER_LOST, "rank 1 died");
+    vendor_synchronize_device(); /* for the late fills */
     fixture_finish(t, &gpu);
 }
 

@@ -25,6 +25,29 @@ weft_add_mock(mock_old 22602)
 add_library(weft_gpu_fixture OBJECT gpu/fixture.c gpu/cuda.c)
 target_link_libraries(weft_gpu_fixture PUBLIC weft_test_support weft_static)
 
+# The same suite on Ascend: as npu_NAME on an A2, and on the other chips and an old CANN. Only the
+# old CANN takes other paths through weft's threads, so the sanitizers leave the rest to `full`.
+add_library(weft_npu_fixture OBJECT gpu/fixture.c gpu/ascend.c)
+target_compile_definitions(weft_npu_fixture PUBLIC TEST_NPU)
+target_link_libraries(weft_npu_fixture PUBLIC weft_test_support weft_static)
+if(WEFT_SANITIZE)
+  set(when_sanitized FULL)
+endif()
+foreach(part collectives failure outputs p2p streams hccl)
+  set(program npu_${part})
+  if(NOT TARGET ${program})
+    add_executable(${program} gpu/${part}_test.c)
+    weft_add_test(${program} COMMAND $<TARGET_FILE:${program}>)
+  endif()
+  target_link_libraries(${program} PRIVATE weft_npu_fixture)
+  add_dependencies(${program} mock_cann mock_cann_old)
+  weft_add_test(${program}_on_a3 ${when_sanitized} COMMAND $<TARGET_FILE:${program}>
+                ENVIRONMENT WEFT_TEST_CHIP=Ascend910_9391)
+  weft_add_test(${program}_on_950 ${when_sanitized} COMMAND $<TARGET_FILE:${program}>
+                ENVIRONMENT WEFT_TEST_CHIP=Ascend950PR_9599)
+  weft_add_test(${program}_on_old_cann COMMAND $<TARGET_FILE:${program}> ENVIRONMENT WEFT_TEST_OLD=1)
+endforeach()
+
 if(WEFT_SANITIZE MATCHES thread)
   add_executable(gpu_late_joins gpu/outputs_test.c gpu/late_joins.c)
   target_link_options(gpu_late_joins PRIVATE LINKER:--wrap=pthread_join,--wrap=pthread_detach)

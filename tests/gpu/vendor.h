@@ -28,7 +28,9 @@ extern const struct vendor {
 
 /* Makes a device current, and returns its number. Ranks get the devices round-robin. */
 int vendor_open(int rank, int ranks);
-void vendor_close(int device, void *host, void *memory);
+
+/* Waits for the stream, and frees both memories. */
+void vendor_close(int device, void *stream, void *host, void *memory);
 
 /* On the device, or else pinned on the host. */
 void *vendor_alloc(size_t bytes, bool on_device);
@@ -37,6 +39,7 @@ void *vendor_create_stream(void);
 void vendor_copy(void *to, const void *from, size_t bytes, bool uploads, void *stream);
 void vendor_delay(void *stream, uintptr_t microseconds);
 void vendor_synchronize(void *stream);
+void vendor_synchronize_device(void);
 
 /* Whether the stream has more than the default priority. */
 bool vendor_is_urgent(void *stream);
