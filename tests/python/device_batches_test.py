@@ -1,9 +1,9 @@
-"""Sends, receives and batches of CUDA tensors."""
+"""Sends, receives and batches of tensors on a GPU or an NPU."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import RANKS, data_of
+from gpus import LIBRARY, RANKS, TYPE, data_of
 from ranks import on_torch_ranks
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.testing import assert_close
@@ -33,14 +33,14 @@ def test_sends_and_receives(rank, open_gpu):
     value = gpu(torch.tensor([rank + 7]))
     dist.send(value, 1) if rank == 0 else dist.recv(value, 0)
     assert value.cpu() == 7
-    with pytest.raises(weft.InvalidArgumentError, match="NCCL cannot receive from any rank"):
+    with pytest.raises(weft.InvalidArgumentError, match=f"{LIBRARY} cannot receive from any rank"):
         dist.recv(value)
 
     with dist._coalescing_manager(device=value.device, async_ops=True) as manager:
         dist.all_reduce(value)
     manager.wait()
     assert value.cpu() == 14
-    assert weft.torch.get_p2p_stream_id("cuda", other) != weft.torch.get_coll_stream_id("cuda")
+    assert weft.torch.get_p2p_stream_id(TYPE, other) != weft.torch.get_coll_stream_id(TYPE)
 
 
 @on_torch_ranks(3)

@@ -1,4 +1,4 @@
-"""Collectives on CUDA tensors."""
+"""Collectives on tensors on a GPU or an NPU."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from gpus import RANKS, data_of
+from gpus import LIBRARY, RANKS, TYPE, data_of, only_cuda
 from ranks import on_torch_ranks, run_ranks, torch_has
 from torch.testing import assert_close
 
@@ -77,7 +77,7 @@ def test_groups_that_are_bound_to_a_device(open_gpu, tmp_path):
     def rank_main(rank):
         gpu, store = open_gpu(rank), f"file://{tmp_path}/store"
         dist.init_process_group("weft", store, timedelta(seconds=60), 3, rank, device_id=gpu.device)
-        mesh = dist.init_device_mesh("cuda", (1, 3), mesh_dim_names=("alone", "all"))
+        mesh = dist.init_device_mesh(TYPE, (1, 3), mesh_dim_names=("alone", "all"))
         ends = dist.new_group([0, 2])
         for group, want in ((mesh.get_group("alone"), 1 << rank), (mesh.get_group("all"), 7)):
             dist.all_reduce(bits := gpu(torch.tensor([1 << rank])), group=group)
@@ -97,7 +97,7 @@ def test_groups_that_are_bound_to_a_device(open_gpu, tmp_path):
 def test_what_all_ranks_refuse_leaves_the_group_working(rank, open_gpu):
     gpu, group = open_gpu(rank), weft.torch.weft_group()
     data = gpu(torch.ones(2, dtype=torch.int32))
-    with pytest.raises(weft.InvalidArgumentError, match="NCCL has no bitwise reductions"):
+    with pytest.raises(weft.InvalidArgumentError, match=f"{LIBRARY}.* has no bitwise reductions"):
         dist.all_reduce(data, dist.ReduceOp.BXOR)
     with pytest.raises(weft.InvalidArgumentError, match=f"on the host and on GPU {gpu.index}"):
         group.all_reduce(torch.ones(2, dtype=torch.int32), data)
@@ -115,14 +115,15 @@ def test_what_all_ranks_refuse_leaves_the_group_working(rank, open_gpu):
 @on_torch_ranks(RANKS, backend="gloo")
 def test_beside_gloo(rank, open_gpu):
     """In one group where PyTorch allows that, and otherwise in one of its own."""
-    ranks = dist.new_group(backend="cpu:gloo,cuda:weft" if torch_has("2.14") else "cuda:weft")
+    ranks = dist.new_group(backend=f"cpu:gloo,{TYPE}:weft" if torch_has("2.14") else f"{TYPE}:weft")
     gpu, group = open_gpu(rank), weft.torch.weft_group(ranks)
-    assert group is ranks._get_backend(torch.device("cuda")).group
+    assert group is ranks._get_backend(torch.device(TYPE)).group
     group.connect_gpu(gpu.index)
     group.all_reduce(data := gpu(torch.ones(1)))
     assert data.cpu() == 2
 
 
+@only_cuda
 @pytest.mark.skipif(not torch.cuda.nccl.is_available([]), reason="this PyTorch has no NCCL")
 def test_weft_uses_the_nccl_that_pytorch_loaded(open_gpu):
     code = """if True:

@@ -1,4 +1,4 @@
-"""DistributedDataParallel on GPUs."""
+"""DistributedDataParallel on GPUs and NPUs."""
 
 import functools
 

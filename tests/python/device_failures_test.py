@@ -1,4 +1,4 @@
-"""A failure on a GPU does not go unseen: not in the tensors, and not when the program ends."""
+"""A failure on a device does not go unseen: not in the tensors, and not when the program ends."""
 
 import gc
 import multiprocessing
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import RANKS, REAL
+from gpus import MOCK, RANKS, REAL, only_cuda
 from ranks import BIN, DEADLINE, ROOT, die, on_ranks, on_torch_ranks, wait_until
 
 import weft
@@ -65,7 +65,7 @@ def test_a_checkpoint_after_a_killed_rank_holds_nan(rank, open_gpu):
     gpu, group, signal = open_gpu(rank), weft.torch.weft_group(), np.zeros(1)
     gradient, steps = gpu(torch.ones(1000)), gpu(torch.tensor([5]))
     weights = gpu(torch.ones(3, 2, dtype=torch.bfloat16))
-    dist.all_reduce(gradient)  # NCCL connects each algorithm at its first use
+    dist.all_reduce(gradient)  # the library connects each algorithm at its first use
     dist.all_gather_single(weights, weights[rank : rank + 1])
     dist.barrier()
     if rank == 2:
@@ -90,6 +90,7 @@ def test_a_checkpoint_after_a_killed_rank_holds_nan(rank, open_gpu):
     assert not dist.is_initialized()
 
 
+@only_cuda
 @on_torch_ranks(RANKS)
 def test_a_replay_ends_when_a_peer_dies(rank, open_gpu):
     gpu = open_gpu(rank)
@@ -180,7 +181,7 @@ def test_the_status_of_a_program(ending, status, tmp_path):
         end_a_program({ending!r}, Gpu(group.rank), group)
     """
     (script := tmp_path / "program.py").write_text(textwrap.dedent(program))
-    python = [sys.executable, *([] if REAL else [ROOT / "tests/support/mock_cuda.py"])]
+    python = [sys.executable, *([] if REAL else [ROOT / "tests/support" / MOCK])]
     paths = os.pathsep.join(str(ROOT / "tests" / each) for each in ("python", "support"))
     result = subprocess.run(
         [BIN / "weft", "run", "-n", str(RANKS), "--keep-going", *python, script],

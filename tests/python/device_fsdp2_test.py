@@ -1,9 +1,10 @@
-"""FSDP2 on GPUs, where it gathers and reduces on streams of its own."""
+"""FSDP2 on GPUs and NPUs, where it gathers and reduces on streams of its own."""
 
 import functools
 
 import torch
 import torch.distributed as dist
+from gpus import TYPE
 from ranks import on_torch_ranks
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from training import assert_trains_like_one_process
@@ -22,8 +23,8 @@ def sharded(model, mesh, divisor=None, **options):
 @on_torch_ranks(2, 3)
 def test_fsdp2_trains_like_one_process(rank, open_gpu):
     gpu, size = open_gpu(rank), dist.get_world_size()
-    mesh = dist.init_device_mesh("cuda", (size,))
-    replicas = dist.init_device_mesh("cuda", (size, 1), mesh_dim_names=("replicate", "shard"))
+    mesh = dist.init_device_mesh(TYPE, (size,))
+    replicas = dist.init_device_mesh(TYPE, (size, 1), mesh_dim_names=("replicate", "shard"))
 
     def check(mesh=mesh, tolerance=1e-5, gradient_factor=1, **options):
         wrap = functools.partial(sharded, mesh=mesh, **options)

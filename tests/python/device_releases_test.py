@@ -1,16 +1,16 @@
-"""What PyTorch does only with a GPU, and in a different way from one release to the next."""
+"""What PyTorch does only with an accelerator, and differently from one release to the next."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import RANKS
+from gpus import IS_NPU, RANKS, TYPE
 from ranks import on_torch_ranks, run_ranks, torch_has
 from torch.distributed import batch_isend_irecv  # by name, as programs do, before weft loads
 
 import weft
 import weft.torch
 
-BACKENDS = ["weft", "cpu:gloo,cuda:weft"] if torch_has("2.14") else ["weft"]
+BACKENDS = ["weft", f"cpu:gloo,{TYPE}:weft"] if torch_has("2.14") else ["weft"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -26,12 +26,13 @@ def test_meshes_and_groups_with_a_device_id(backend, open_gpu, tmp_path):
             return value.item()
 
         dist.device_mesh.new_group = None
-        mesh = dist.init_device_mesh("cuda", (2, 1), mesh_dim_names=("both", "alone"))
+        mesh = dist.init_device_mesh(TYPE, (2, 1), mesh_dim_names=("both", "alone"))
         assert (total(mesh.get_group("both")), total(mesh.get_group("alone"))) == (11, 10**rank)
         second = dist.new_group([1])
         assert rank == 0 or total(second) == 10
         dist.barrier()
-        assert dist.get_backend(dist.new_group(backend="gloo")) == "gloo"
+        if not IS_NPU:  # PyTorch binds the group to the device, which Gloo must then serve
+            assert dist.get_backend(dist.new_group(backend="gloo")) == "gloo"
         dist.destroy_process_group()
 
     run_ranks(RANKS, rank_main)

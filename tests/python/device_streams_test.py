@@ -1,4 +1,4 @@
-"""The order of calls on CUDA streams, and how long their tensors live."""
+"""The order of calls on a device's streams, and how long their tensors live."""
 
 import gc
 import weakref
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import RANKS
+from gpus import RANKS, TYPE
 from ranks import on_torch_ranks, wait_until
 
 import weft
@@ -21,13 +21,13 @@ def test_calls_follow_the_current_stream(rank, open_gpu):
     dist.all_reduce(data)
     assert data.cpu().tolist() == [0] * 5
 
-    with torch.cuda.stream(first):
+    with gpu.module.stream(first):
         gpu.fill_late(data, 1)
         dist.all_reduce(data)
         assert data.cpu().tolist() == [2] * 5
         gpu.fill_late(data, 2)
         work = dist.all_reduce(data, async_op=True)
-    with torch.cuda.stream(second):
+    with gpu.module.stream(second):
         work.wait()
         assert data.cpu().tolist() == [4] * 5
 
@@ -37,7 +37,7 @@ def test_calls_follow_the_current_stream(rank, open_gpu):
 
     gpu.fill_late(data, 4)
     dist.all_reduce(data, async_op=True)
-    with torch.cuda.stream(torch.cuda.ExternalStream(weft.torch.get_coll_stream_id("cuda"))):
+    with gpu.module.stream(gpu.stream_with_id(weft.torch.get_coll_stream_id(TYPE))):
         assert data.cpu().tolist() == [8] * 5
 
 
@@ -55,7 +55,7 @@ def test_tensors_live_until_their_stream_has_waited(rank, open_gpu):
     waited = group.all_gather(inputs.pop(0), whole, async_op=True)
     group.all_gather(inputs.pop(0), whole, async_op=True)
     if rank == 0:
-        with torch.cuda.stream(elsewhere):
+        with gpu.module.stream(elsewhere):
             waited.wait()
         gc.collect()
         assert alive[0]() is not None and alive[1]() is not None
@@ -81,8 +81,8 @@ def test_copied_inputs_follow_the_earlier_calls(rank, open_gpu):
     )
     for value, async_op in enumerate((True, False, True), 1):
         for call, result, factor in calls:
-            torch.cuda.synchronize()
-            with torch.cuda.stream(other):
+            gpu.module.synchronize()
+            with gpu.module.stream(other):
                 gpu.fill_late(data, value)
                 dist.all_reduce(data, async_op=True)
             if work := call(async_op=async_op):
@@ -94,11 +94,11 @@ def test_copied_inputs_follow_the_earlier_calls(rank, open_gpu):
 def test_no_call_waits_for_the_device(rank, open_gpu):
     gpu = open_gpu(rank)
     data, parts = gpu(torch.ones(2, 2)), list(gpu(torch.zeros(2, 2)))
-    torch.cuda.set_sync_debug_mode("error")
-    dist.all_reduce(data)
-    dist.all_reduce(data.T, dist._make_nccl_premul_sum(0.25), async_op=True).wait()
-    dist.all_gather(parts, data[:, 0], async_op=True).get_future().wait()
-    with pytest.raises(RuntimeError, match="synchronizing"):
-        data.cpu()
-    torch.cuda.set_sync_debug_mode("default")
+    with gpu.never_waiting():
+        dist.all_reduce(data)
+        dist.all_reduce(data, dist.ReduceOp.AVG)
+        dist.all_reduce(data.T, dist._make_nccl_premul_sum(0.25), async_op=True).wait()
+        dist.all_gather(parts, data[:, 0], async_op=True).get_future().wait()
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            data.cpu()
     assert torch.stack(parts).tolist() == [[1, 1], [1, 1]]

@@ -40,17 +40,21 @@ def load():
     library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
 
     import mock_attention
-    import mock_kernels
+    import mock_cuda_kernels
     import torch
 
     # NVML counts the GPUs without starting CUDA. PyTorch applies CUDA_VISIBLE_DEVICES itself.
     torch.cuda._raw_device_count_nvml = lambda: 8
-    mock_kernels.install(library)
+    mock_cuda_kernels.install(library)
     mock_attention.install()
+
+
+def run_script():
+    del sys.argv[0]
+    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 if __name__ == "__main__":
     load()
-    del sys.argv[0]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    run_script()

@@ -1,12 +1,11 @@
-"""PyTorch's CUDA kernels, for the mock GPU.
+"""PyTorch's kernels, for the mock GPU and the simulated NPU.
 
 An operator waits for the current stream, and only for that, and then runs its CPU kernel on the
-device's memory. A plain copy within a device is queued instead. To give the mock an operator that
-has no CPU kernel, register one for "CPU" with `torch.library`.
+device's memory. The device may queue it instead. To give a device an operator that has no CPU
+kernel, register one for "CPU" with `torch.library`.
 """
 
 import contextlib
-import ctypes
 import functools
 import warnings
 
@@ -15,40 +14,64 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-_cuda = None
-_library = torch.library.Library("aten", "IMPL")
+_device = None
+_library, _others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 
-# These launch no kernel, and so stay as they are. So do views.
-_NATIVE = {
-    *("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream"),
-    *("_efficientzerotensor", "_local_scalar_dense", "_fused_sdp_choice"),
-}
 # These are common to all devices, but reach a kernel or a library without the dispatcher.
 _COMPOSITE = ("copy_", "convolution")
 # These may mix devices. All others take only single numbers from the CPU.
 _MIXING = {"copy_", "index", "_index_put_impl_"}
 # The host waits for these, to learn a value or a shape.
-_BLOCKING = {"equal", "nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
+_BLOCKING = {
+    *("equal", "nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"),
+    "_local_scalar_dense",
+}
 
 
-def _call(name, *arguments):
-    assert getattr(_cuda, name)(*map(ctypes.c_void_p, arguments)) == 0, f"{name} failed"
+class Device:
+    """A subclass sets `type`, its dispatch `key` and its `module`, and defines the methods."""
+
+    mirrors = "CPU"  # the key whose operators the device has
+    # These launch no kernel, and so stay as they are. So do views.
+    native = frozenset(
+        ("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream")
+    ) | {"_efficientzerotensor", "_local_scalar_dense", "_fused_sdp_choice"}
+
+    def check(self, name, args, tensors):
+        """Raises if the device's kernel asks more than the CPU's."""
+        raise NotImplementedError
+
+    def queue(self, name, device, args, kwargs):
+        """May put an operator that returns its first argument on the current stream."""
+        raise NotImplementedError
+
+    def finish_current_stream(self, device):
+        raise NotImplementedError
+
+    def host_address(self, storage):
+        raise NotImplementedError
+
+    def values(self, tensor, may_change):
+        """For a block, a CPU tensor that stands for `tensor`."""
+        return contextlib.nullcontext(on_host(tensor))
 
 
-def _stream(device):
-    return torch._C._cuda_getCurrentRawStream(device.index)
+def host_memory(tensor):
+    """The tensor's whole storage, as a CPU tensor of its type."""
+    storage = tensor.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(
+        _device.host_address(storage), torch.device("cpu"), storage.nbytes()
+    )
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory)
 
 
-def _on_host(tensor):
+def on_host(tensor, memory=None):
     """A CPU tensor in the same memory. An empty one has none, so that it can be resized."""
-    alias = torch.empty(tensor.shape if not tensor.numel() else 0, dtype=tensor.dtype, device="cpu")
     if tensor.numel():
-        storage = tensor.untyped_storage()
-        address = _cuda.mock_host_address(ctypes.c_void_p(storage.data_ptr()), tensor.device.index)
-        memory = torch._C._construct_storage_from_data_pointer(
-            address, torch.device("cpu"), storage.nbytes()
-        )
-        alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+        alias = host_memory(tensor) if memory is None else memory[:]
+        alias.set_(alias.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    else:
+        alias = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     torch._C._set_conj(alias, tensor.is_conj())
     torch._C._set_neg(alias, tensor.is_neg())
     return alias
@@ -56,13 +79,13 @@ def _on_host(tensor):
 
 def _on_device(values, device):
     tensor = torch.empty_like(values, device=device)
-    _on_host(tensor).copy_(values)
+    on_host(tensor).copy_(values)
     return tensor
 
 
 @contextlib.contextmanager
 def _drawing_from(generator):
-    """The CPU's generator takes its seed from the GPU's state, which then advances."""
+    """The CPU's generator takes its seed from the device's state, which then advances."""
     with torch.random.fork_rng(devices=[]):
         offset = generator.get_offset()
         torch.default_generator.manual_seed(hash((generator.initial_seed(), offset)))
@@ -70,14 +93,13 @@ def _drawing_from(generator):
         yield
 
 
-def _device_of(name, leaves):
-    tensors = [each for each in leaves if isinstance(each, Tensor)]
-    devices = {each.device for each in tensors if each.is_cuda or each.ndim}
+def _device_of(name, leaves, tensors):
+    devices = {each.device for each in tensors if not each.is_cpu or each.ndim}
     devices |= {each for each in leaves if isinstance(each, torch.device)}
     if len(devices) > 1 and (name not in _MIXING or (name != "copy_" and tensors[0].is_cpu)):
         raise RuntimeError(f"{name}: expected all tensors on one device, but found {devices}")
-    index = next(each.index for each in devices if each.type == "cuda")
-    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+    index = next(each.index for each in devices if each.type == _device.type)
+    return torch.device(_device.type, _device.module.current_device() if index is None else index)
 
 
 def _blocks(name, args):
@@ -86,11 +108,6 @@ def _blocks(name, args):
     if name == "index":
         return any(each.is_cpu or each.dtype == torch.bool for each in args[1] if each is not None)
     return name in _BLOCKING
-
-
-def _is_plain_copy(to, source, *_):
-    kinds = {(t.device, t.dtype, t.shape, t.is_conj(), t.is_neg()) for t in (to, source)}
-    return len(kinds) == 1 and to.is_contiguous() and source.is_contiguous()
 
 
 def _map(function, value):
@@ -102,12 +119,14 @@ def _map(function, value):
     return function(value)
 
 
-def _compute(operator, device, args, kwargs):
-    originals = {}
+def _compute(operator, device, args, kwargs, stack):
+    originals, is_mutable = {}, operator._schema.is_mutable
 
     def to_host(value):
         if isinstance(value, Tensor):
-            alias = _on_host(value) if value.is_cuda else value
+            alias = value
+            if not value.is_cpu:
+                alias = stack.enter_context(_device.values(value, is_mutable))
             originals[id(alias)] = value, alias
             return alias
         if isinstance(value, torch.device):
@@ -129,7 +148,7 @@ def _compute(operator, device, args, kwargs):
     results = operator(*_map(to_host, args), **_map(to_host, kwargs))
     for tensor, alias in originals.values():
         if tensor.shape != alias.shape:
-            _on_host(tensor.resize_(alias.shape)).copy_(alias.clone())
+            on_host(tensor.resize_(alias.shape)).copy_(alias.clone())
     return _map(to_device, results)
 
 
@@ -143,62 +162,39 @@ def _kernel(operator, /, *args, **kwargs):
         contextlib.ExitStack() as stack,
     ):
         leaves = tree_leaves((args, kwargs))
-        device = _device_of(name, leaves)
-        stack.enter_context(torch.cuda.device(device))
-        if name == "copy_" and _is_plain_copy(*args):
-            to, source = args[:2]
-            _call(
-                "cudaMemcpyAsync", to.data_ptr(), source.data_ptr(), to.nbytes, 0, _stream(device)
-            )
-            return to
-        if name == "_grouped_mm":
-            _check_grouped(*args)
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        device = _device_of(name, leaves, tensors)
+        stack.enter_context(_device.module.device(device))
+        _device.check(name, args, tensors)
+        if _device.queue(name, device, args, kwargs):
+            return args[0]
         if _blocks(name, args):
-            torch.cuda.current_stream().synchronize()  # which set_sync_debug_mode sees
-        _call("cudaStreamSynchronize", _stream(device))
+            _device.module.current_stream().synchronize()  # which set_sync_debug_mode sees
+        _device.finish_current_stream(device)
         if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
             given = (each for each in leaves if isinstance(each, torch.Generator))
-            default = torch.cuda.default_generators[device.index]
+            default = _device.module.default_generators[device.index]
             stack.enter_context(_drawing_from(next(given, default)))
-        return _compute(operator, device, args, kwargs)
-
-
-def _multiply_into(a, b, out_dtype, *, out):
-    assert a.dtype == b.dtype and out.dtype == out_dtype and out_dtype in (a.dtype, torch.float32)
-    assert out.shape == (len(a), b.shape[1]), "CUDA's kernel does not resize its output"
-    return out.copy_(a.float() @ b.float())
-
-
-def _check_grouped(a, b, *_):
-    """What the CUDA kernel asks beyond the CPU's. Its other forms are not mocked."""
-    assert a.dtype == torch.bfloat16 and (a.ndim, b.ndim) == (2, 3) and a.stride(1) == 1
-    assert a.data_ptr() % 16 == b.data_ptr() % 16 == b.stride(0) % 8 == 0 and len(b) < 1024
-
-
-def _sleep(cycles):
-    """At a clock of 2 GHz."""
-    usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
-    _call("cudaLaunchHostFunc", torch.cuda.current_stream().cuda_stream, usleep, cycles // 2000)
+        return _compute(operator, device, args, kwargs, stack)
 
 
 def _operators():
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, overloaded = qualified.partition("::")
         name, _, overload = overloaded.partition(".")
-        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CUDA")
-        if namespace == "aten" and name not in _NATIVE and (has_kernel or overloaded in _COMPOSITE):
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(qualified, _device.mirrors)
+        is_launched = name not in _device.native and (has_kernel or overloaded in _COMPOSITE)
+        if namespace == "aten" and is_launched:
             operator = getattr(getattr(aten, name), overload or "default")
             if not operator.is_view:
                 yield operator
 
 
-def install(library):
-    global _cuda
-    _cuda = library
-    _cuda.mock_host_address.restype = ctypes.c_void_p
-    torch._C._cuda_sleep = _sleep
-    _library.impl("mm.dtype_out", _multiply_into, "CPU")
+def install(device):
+    global _device
+    _device = device
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that kernels are replaced
         for operator in _operators():
-            _library.impl(operator, functools.partial(_kernel, operator), "CUDA")
+            _library.impl(operator, functools.partial(_kernel, operator), device.key)
+    _others.fallback(_kernel, device.key)  # for the operators of other libraries
