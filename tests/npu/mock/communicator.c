@@ -211,8 +211,11 @@ HcclResult begin_call(HcclComm comm)
     enter_hccl(self->device);
     self->state = IN_A_CALL;
     pause_for(LATE_US);
-    while (mock.calls_stall)
+    while (mock.calls_stall) {
+        mock.stuck_calls++;
         pause_for(POLL_US);
+        mock.stuck_calls--;
+    }
     return HCCL_SUCCESS;
 }
 
@@ -240,8 +243,12 @@ HcclResult connect_call(communicator *self, call_kind kind, unsigned peers, sign
     struct greeting *own = self->fabric->greetings[kind][self->rank];
     unsigned strangers = 0;
 
-    while (mock.launches_block)
-        TRY(keep_connecting(self, deadline));
+    while (mock.launches_block) {
+        mock.stuck_calls++;
+        const HcclResult result = keep_connecting(self, deadline);
+        mock.stuck_calls--;
+        TRY(result);
+    }
     for (int peer = 0; peer < self->size; peer++)
         if (peers >> peer & 1 && !own[peer].is_made) {
             own[peer].signature = mine;

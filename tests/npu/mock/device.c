@@ -140,8 +140,7 @@ const char *aclrtGetSocName(void)
 aclError aclInit(const char *config)
 {
     ENTER();
-    if (config)
-        misuse("aclInit got a configuration file");
+    (void)config;
     if (is_initialized)
         return fail(ACL_ERROR_REPEAT_INITIALIZE, "ACL is initialized already");
     is_initialized = true;

@@ -48,7 +48,7 @@ static bool is_on_device(const void *address)
 static char *locate(const block *owner, const void *address, size_t bytes)
 {
     const size_t offset =
-        owner->device ? offset_in_block(address) : (size_t)((char *)address - owner->data);
+        owner->device ? offset_in_block(address) : (uintptr_t)address - (uintptr_t)owner->data;
 
     if (owner->is_freed)
         misuse("device memory was used after aclrtFree");
