@@ -1,0 +1,1 @@
+"""A package, because tests/gpu has files of the same names."""
