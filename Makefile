@@ -25,8 +25,8 @@ c_tests = $(call c_build,$(1),$(2)) && \
 	"$(BIN)/ctest" --test-dir $(1) --output-on-failure -j $$((2 * $$(nproc))) $(if $(WEFT_TEST_FULL),,-LE full) && \
 	sed -n '/^skipped: /p' $(1)/Testing/Temporary/LastTest.log
 
-.PHONY: train install test test-c test-python test-address test-thread test-gpu test-aarch64 test-portable \
-	test-pytorch-collectives test-pytorch-suite bench api lint format clean
+.PHONY: train install test test-c test-python test-address test-thread test-gpu test-npu test-aarch64 \
+	test-portable test-pytorch-collectives test-pytorch-suite bench api lint format clean
 .NOTPARALLEL:
 
 train: install
@@ -43,19 +43,22 @@ test-address: $(VENV)/.weft-requirements
 test-thread: $(VENV)/.weft-requirements
 	$(call c_tests,$(BUILD)/thread,-DCMAKE_BUILD_TYPE=RelWithDebInfo -DWEFT_SANITIZE=thread)
 
-# The tests of CUDA tensors need a process of their own, in which the mock GPU is loaded first.
+# The tests of a device's tensors need a process of their own, in which its mock is loaded first.
 test-python: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" -m pytest $(ARGS)
 	$(if $(ARGS),,"$(BIN)/python" -m pytest tests/python/device_*_test.py)
 
-# Offline, in the Python that is there: see docs/gpus.md. GPUS=mock needs no GPU, and PARTS chooses parts.
-# make itself reports a missing GPU, since its own line would follow that of a recipe.
+# Offline, in the Python that is there: see docs/gpus.md. GPUS=mock or NPUS=mock needs no device, and
+# PARTS chooses parts. make itself reports a missing device, since its own line would follow that of a recipe.
 GPUS ?= real
-GPU_TESTS = PATH="$(PATH)" $(PYTHON) tests/gpu/run.py --gpus $(GPUS) --build $(BUILD)/gpu $(PARTS) $(ARGS)
-stop_if = $(if $(findstring no GPU was found,$(1)),$(error $(1)))
-test-gpu:
-	$(call stop_if,$(shell $(GPU_TESTS) --probe 2>/dev/null))
-	@$(GPU_TESTS)
+NPUS ?= real
+test-gpu: DEVICES = --gpus $(GPUS) --build $(BUILD)/gpu
+test-npu: DEVICES = --npus $(NPUS) --build $(BUILD)/npu
+DEVICE_TESTS = PATH="$(PATH)" $(PYTHON) tests/gpu/run.py $(DEVICES) $(PARTS) $(ARGS)
+stop_if = $(if $(findstring was found,$(1)),$(error $(1)))
+test-gpu test-npu:
+	$(call stop_if,$(shell $(DEVICE_TESTS) --probe 2>/dev/null))
+	@$(DEVICE_TESTS)
 
 # These two need gcc-aarch64-linux-gnu and qemu-user, and the second clang too.
 AARCH64 := --toolchain cmake/aarch64.cmake

@@ -1,7 +1,8 @@
-"""What `make test-gpu` runs: it builds weft offline, and tests it on this machine's GPUs.
+"""What `make test-gpu` and `make test-npu` run: it builds weft offline, and tests it on this
+machine's devices.
 
 It needs a Python with PyTorch, transformers, pytest, pip, scikit-build-core, CMake and Ninja, and
-writes only to the build folder.
+for real NPUs torch_npu. It writes only to the build folder.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import sysconfig
 import time
 import venv
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -24,27 +26,30 @@ ROOT = Path(__file__).resolve().parents[2]
 EXCUSED_SKIP = re.compile(r"only the mock|no libcuda")
 # A rank that crashes or hangs prints its whole stack.
 FRAME_OF_THE_FIXTURE = re.compile(r"/(_pytest|pluggy|multiprocessing)/|^Extension modules")
-# Most of a part's time goes to starting CUDA and NCCL, so the parts of a stage run side by side.
+# Most of a part's time goes to starting its libraries, so the parts of a stage run side by side.
 # The tests of failures watch the clock, so they have a stage of their own, as the benchmarks do.
 BUILDING, WORKING, FAILING, TIMING = range(4)
 # As shares of the whole time, so that a hang leaves some to what follows it.
 STAGE_ENDS_BY = {BUILDING: 0.4, WORKING: 0.62, FAILING: 0.82, TIMING: 1}
 LONGEST_PART, LONGEST_CASE = 0.4, 0.2
-# It fills the caches of the disk and of Python, and prints the NCCL that PyTorch has loaded.
+MOST_RANKS = 3
+# It fills the caches of the disk and of Python, and prints the library that PyTorch has loaded.
 WARM_UP = """
-import pytest, torch, torch._dynamo, torch.distributed.fsdp
+import sys, pytest, torch, torch._dynamo, torch.distributed.fsdp
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, __version__
-nccl = next((line.split()[-1] for line in open("/proc/self/maps") if "/libnccl.so" in line), "")
-print(f"Using PyTorch {torch.__version__}, transformers {__version__}, {nccl or 'no NCCL'}")
+name, files = sys.argv[1], (line.split()[-1] for line in open("/proc/self/maps"))
+library = next((each for each in files if f"/lib{name.lower()}.so" in each), f"no {name}")
+print(f"Using PyTorch {torch.__version__}, transformers {__version__}, {library}")
 """
 
 running = set()  # the processes that it has started
 
 
 class Part(NamedTuple):
-    c_tests: tuple[str, ...] = ()  # gpu_NAME, as CTest knows them
-    python_tests: tuple[str, ...] = ()  # tests/python/cuda_NAME_test.py
+    c_tests: tuple[str, ...] = ()  # gpu_NAME or npu_NAME, as CTest knows them
+    python_tests: tuple[str, ...] = ()  # tests/python/device_NAME_test.py
     stage: int = WORKING
+    only_on: str = ""
 
 
 PARTS = {
@@ -57,11 +62,12 @@ PARTS = {
     "fsdp2": Part((), ("fsdp2",)),
     "products": Part((), ("products",)),
     "recompute": Part((), ("recompute",)),
-    "library": Part(("symbols", "costs")),
-    "graphs": Part(("graphs",)),
+    "library": Part(("symbols", "costs"), only_on="GPU"),
+    "graphs": Part(("graphs",), only_on="GPU"),
     "failures": Part(("failure",), (), FAILING),
     "outputs": Part(("outputs",), ("failures",), FAILING),
-    "bench": Part((), (), TIMING),
+    "hccl": Part(("hccl",), (), FAILING, only_on="NPU"),
+    "bench": Part((), (), TIMING, only_on="GPU"),
 }
 
 
@@ -86,6 +92,37 @@ def count_gpus():
     if error := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return 0, f"the driver answered with CUDA error {error}"
     return count.value, "the driver lists none"
+
+
+def count_npus():
+    for name in ("libascendcl.so", "libacl_rt.so"):
+        with contextlib.suppress(OSError):
+            acl, count = ctypes.CDLL(name), ctypes.c_uint32()
+            if error := acl.aclInit(None) or acl.aclrtGetDeviceCount(ctypes.byref(count)):
+                return 0, f"ACL answered with error {error}"
+            return count.value, "ACL lists none"
+    return 0, "ACL, libascendcl.so, is missing: source CANN's set_env.sh"
+
+
+class Vendor(NamedTuple):
+    device: str
+    library: str
+    count_devices: Callable[[], tuple[int, str]]
+    shares_devices: bool  # between ranks, and between the parts of a stage
+    seconds: int  # for a run on real devices
+
+    def parts(self):
+        return [name for name, part in PARTS.items() if part.only_on in ("", self.device)]
+
+    def fewest_devices(self):
+        return 1 if self.shares_devices else MOST_RANKS
+
+    def program(self, name):
+        return f"{self.device.lower()}_{name}"
+
+
+CUDA = Vendor("GPU", "NCCL", count_gpus, shares_devices=True, seconds=580)
+ASCEND = Vendor("NPU", "HCCL", count_npus, shares_devices=False, seconds=3000)
 
 
 def execute(command, environment, deadline, log):
@@ -127,12 +164,13 @@ def tally(output):
 
 
 class Session:
-    def __init__(self, folder, gpus, is_mock, seconds):
-        self.folder, self.gpus, self.is_mock, self.seconds = folder, gpus, is_mock, seconds
+    def __init__(self, folder, devices, is_mock, seconds, vendor=CUDA):
+        self.folder, self.devices, self.is_mock, self.seconds = folder, devices, is_mock, seconds
+        self.vendor, which = vendor, "mock" if is_mock else "real"
         self.began = time.monotonic()
         self.python, self.c_build = folder / "venv/bin/python", folder / "tests"
         self.verdicts = []
-        self.for_c = {}  # a C program has no PyTorch to load NCCL for it
+        self.for_c = {"WEFT_TEST_GPUS": which}  # for either vendor's programs
         path = self.python.parent, sysconfig.get_path("scripts"), os.environ["PATH"]
         self.environment = os.environ | {
             "PATH": os.pathsep.join(map(str, path)),
@@ -141,13 +179,13 @@ class Session:
             "PYTHONUNBUFFERED": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "HF_HUB_OFFLINE": "1",
-            "WEFT_TEST_GPUS": "mock" if is_mock else "real",
+            f"WEFT_TEST_{vendor.device}S": which,
             "WEFT_TEST_DEADLINE": str(int(LONGEST_CASE * seconds)),
             "NVIDIA_TF32_OVERRIDE": "0",  # the tolerances are those of float32
             "NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN"),
         }
-        if is_mock:
-            self.environment["CUDA_VISIBLE_DEVICES"] = "0"
+        if is_mock:  # the fewest that a real run may have
+            self.environment.update(CUDA_VISIBLE_DEVICES="0", ASCEND_RT_VISIBLE_DEVICES="0,1,2")
         (folder / "logs").mkdir(parents=True, exist_ok=True)
 
     def new_log(self, name):
@@ -183,13 +221,13 @@ class Session:
         configure += [
             "-UWEFT_REAL_DRIVER" if self.is_mock else "-DWEFT_REAL_DRIVER:STRING=libcuda.so.1"
         ]
-        targets = [f"gpu_{name}" for part in parts for name in PARTS[part].c_tests]
+        targets = [self.vendor.program(name) for part in parts for name in PARTS[part].c_tests]
         targets += ["gpu_bench"] if "bench" in parts else []
         compile_tests = ["cmake", "--build", self.c_build, "--target", *targets]
         jobs = {
             "build-package": [install],
             "build-tests": [configure, compile_tests] if targets else [],
-            "imports": [[self.python, "-c", WARM_UP]],
+            "imports": [[self.python, "-c", WARM_UP, self.vendor.library]],
         }
 
         def run(name):
@@ -198,9 +236,10 @@ class Session:
                 if not problem:
                     problem, output = execute(command, self.environment, deadline, log)
             if name == "imports" and not problem:
-                [(line, nccl)] = re.findall(r"(Using PyTorch .*, (.*))", output)
+                [(line, library)] = re.findall(r"(Using PyTorch .*, (.*))", output)
                 print(line, flush=True)
-                self.for_c = {"WEFT_NCCL_LIBRARY": nccl} if os.path.isfile(nccl) else {}
+                if os.path.isfile(library):  # a C program has no PyTorch to load it
+                    self.for_c[f"WEFT_{self.vendor.library}_LIBRARY"] = library
             return self.report(Result(name, problem, 0, time.monotonic() - self.began), log)
 
         with ThreadPoolExecutor() as pool:
@@ -213,7 +252,8 @@ class Session:
     def tests(self, part):
         """Commands, each with its own variables."""
         for name in part.c_tests:
-            options = "--no-tests=error", "--verbose", "--tests-regex", f"^gpu_{name}$"
+            only = f"^{self.vendor.program(name)}$"
+            options = "--no-tests=error", "--verbose", "--tests-regex", only
             yield ["ctest", "--test-dir", self.c_build, *options], self.for_c
         for name in part.python_tests:
             options = "-p", "no:cacheprovider", "--capture=no", "--verbose", "--tb=line"
@@ -221,7 +261,7 @@ class Session:
 
     def benchmarks(self):
         """Likewise, by the names of their tables."""
-        launch = [self.python.with_name("weft"), "run", "-n", str(max(2, self.gpus))]
+        launch = [self.python.with_name("weft"), "run", "-n", str(max(2, self.devices))]
         python = [self.python, "tests/support/mock_cuda.py"] if self.is_mock else [self.python]
         versus_nccl = [*launch, *python, "bench/versus_nccl.py"]
         tiny, mock = (["--tiny"], ["--mock"]) if self.is_mock else ([], [])
@@ -253,7 +293,8 @@ class Session:
         return self.report(Result(name, problem, tests, time.monotonic() - began), log)
 
     def run_all(self, parts):
-        workers = max(1, len(os.sched_getaffinity(0)) // 4)
+        side_by_side = self.is_mock or self.vendor.shares_devices
+        workers = max(1, len(os.sched_getaffinity(0)) // 4) if side_by_side else 1
         results = []
         with ThreadPoolExecutor(workers) as pool:
             for stage in (WORKING, FAILING, TIMING):
@@ -267,30 +308,50 @@ def stop(number, _frame):
     os._exit(128 + number)
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (all)")
-    parser.add_argument("--gpus", choices=("real", "mock"), default="real")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (all that apply)")
+    devices = parser.add_mutually_exclusive_group()
+    devices.add_argument("--gpus", choices=("real", "mock"), default="real")
+    devices.add_argument("--npus", choices=("real", "mock"))
     parser.add_argument("--build", type=Path, default=ROOT / "build/gpu")
-    parser.add_argument("--seconds", type=int, help="for all of it (580, and 3000 on the mock)")
-    parser.add_argument("--probe", action="store_true", help="only say if there is no GPU")
+    parser.add_argument("--seconds", type=int, help="for all of it (580 on GPUs, else 3000)")
+    parser.add_argument("--probe", action="store_true", help="only say if there is no device")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - PARTS.keys():
-        parser.error(f"there is no part {min(unknown)!r}, only {', '.join(PARTS)}")
-    parts = [part for part in PARTS if part in (arguments.parts or PARTS)]
+    vendor = ASCEND if arguments.npus else CUDA
+    if unknown := set(arguments.parts) - set(vendor.parts()):
+        parser.error(f"there is no part {min(unknown)!r}, only {', '.join(vendor.parts())}")
+    return arguments, vendor
 
-    is_mock = arguments.gpus == "mock"
-    gpus, reason = (1, "") if is_mock else count_gpus()
-    if not gpus:
-        print(f"no GPU was found: {reason}")
-    if not gpus or arguments.probe:
-        return not gpus
+
+def shortage(vendor, devices, reason):
+    if not devices:
+        return f"no {vendor.device} was found: {reason}"
+    if devices < vendor.fewest_devices():
+        return (
+            f"the tests need {vendor.fewest_devices()} {vendor.device}s and found {devices}: "
+            f"{vendor.library} refuses two ranks on one"
+        )
+    return ""
+
+
+def main():
+    arguments, vendor = parse_arguments()
+    parts = [part for part in vendor.parts() if part in (arguments.parts or PARTS)]
+
+    is_mock = (arguments.npus or arguments.gpus) == "mock"
+    devices, reason = (vendor.fewest_devices(), "") if is_mock else vendor.count_devices()
+    if problem := shortage(vendor, devices, reason):
+        print(problem)
+    if problem or arguments.probe:
+        return bool(problem)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, stop)
-    seconds = arguments.seconds or (3000 if is_mock else 580)
-    session = Session(arguments.build.resolve(), gpus, is_mock, seconds)
-    where = "the mock, which shows no speed" if is_mock else f"{gpus} GPU{'s' * (gpus > 1)}"
+    seconds = arguments.seconds or (3000 if is_mock else vendor.seconds)
+    session = Session(arguments.build.resolve(), devices, is_mock, seconds, vendor)
+    hardware = f"{devices} {vendor.device}{'s' * (devices > 1)}"
+    where = "the mock, which shows no speed" if is_mock else hardware
     print(f"Testing on {where}. The logs are in {session.folder / 'logs'}.", flush=True)
     results = session.build(parts)
     if not any(each.problem for each in results if each.name != "build-tests"):

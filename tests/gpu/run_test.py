@@ -1,4 +1,4 @@
-"""`make test-gpu` tells a pass from a run that showed nothing."""
+"""`make test-gpu` and `make test-npu` tell a pass from a run that showed nothing."""
 
 import importlib.util
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import mock_cann
 import pytest
 from ranks import DEADLINE, ROOT
 
@@ -14,18 +15,35 @@ run = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(run)
 
 
-def test_without_a_gpu_the_last_line_says_so(tmp_path):
+@pytest.mark.parametrize("device", ["GPU", "NPU"])
+def test_without_a_device_the_last_line_says_so(device, tmp_path):
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
     result = subprocess.run(
-        ["make", "test-gpu", f"PYTHON={sys.executable}", f"BUILD={tmp_path}"],
+        ["make", f"test-{device.lower()}", f"PYTHON={sys.executable}", f"BUILD={tmp_path}"],
         cwd=ROOT,
-        env={"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": ""},
+        env={"PATH": os.environ["PATH"], **hidden},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         timeout=DEADLINE,
     )
-    assert result.returncode != 0 and "no GPU was found" in result.stdout.splitlines()[-1]
+    assert result.returncode != 0 and f"no {device} was found" in result.stdout.splitlines()[-1]
     assert not any(tmp_path.iterdir())
+
+
+def test_each_rank_needs_an_npu(tmp_path):
+    os.rename(mock_cann.build(tmp_path), tmp_path / "libascendcl.so")
+
+    def probe(visible):
+        variables = {"LD_LIBRARY_PATH": str(tmp_path), "ASCEND_RT_VISIBLE_DEVICES": visible}
+        command = [sys.executable, run.__file__, "--npus", "real", "--probe"]
+        result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        assert result.returncode == bool(result.stdout)
+        return result.stdout
+
+    assert probe("") == "no NPU was found: ACL answered with error 207004\n"
+    assert probe("0,1") == "the tests need 3 NPUs and found 2: HCCL refuses two ranks on one\n"
+    assert probe("0,1,2") == ""
 
 
 def test_every_test_is_in_a_part():

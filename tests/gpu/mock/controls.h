@@ -29,7 +29,7 @@ typedef struct mock_controls {
     /* Only on Ascend. */
     atomic_int failing_kernel; /* which HCCL call to run from now on fails on the device, from 1 */
     atomic_int calls_stall;    /* inside HCCL but not connecting, so that destroying gives 20 */
-    atomic_int stuck_calls; /* that this control or `launches_block` now holds */
+    atomic_int stuck_calls;    /* that this control or `launches_block` now holds */
     atomic_int connect_timeout_ms; /* 0: HCCL's 140 s */
     atomic_int host;               /* on which this process claims to be */
     atomic_llong device_bytes;     /* in use on all devices, communicators' buffers included */
