@@ -47,6 +47,7 @@ test-thread: $(VENV)/.weft-requirements
 test-python: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" -m pytest $(ARGS)
 	$(if $(ARGS),,"$(BIN)/python" -m pytest tests/python/device_*_test.py)
+	$(if $(ARGS),,WEFT_TEST_NPUS=mock "$(BIN)/python" -m pytest tests/python/device_*_test.py)
 
 # Offline, in the Python that is there: see docs/gpus.md. GPUS=mock or NPUS=mock needs no device, and
 # PARTS chooses parts. make itself reports a missing device, since its own line would follow that of a recipe.

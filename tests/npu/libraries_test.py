@@ -4,20 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import mock_cann
 import mock_cuda
 import pytest
 from ranks import BIN, DEADLINE
 
-OWN = (
-    "WEFT_ACL_",
-    "WEFT_HCCL_",
-    "WEFT_ACCELERATOR",
-    "WEFT_TEST_CHIP",
-    "ASCEND_",
-    "LD_LIBRARY_PATH",
-)
+OWN = ("WEFT_ACL_", "WEFT_HCCL_", "WEFT_ACCELERATOR", "WEFT_TEST_CHIP", "ASCEND_")
 # Takes a stream of device 0, and prints the error or the mock that has made the stream.
 CHOICE = """
 import ctypes, os, weft
@@ -50,8 +44,11 @@ def both(ascend, tmp_path_factory):
 
 
 def run(*command, **settings):
-    """CANN is found through LD_LIBRARY_PATH, so without that there is none."""
+    """Hides any CANN that this machine has."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(OWN)}
+    folders = inherited.get("LD_LIBRARY_PATH", "").split(":")
+    others = [each for each in folders if not Path(each, "libhccl.so").exists()]
+    inherited["LD_LIBRARY_PATH"] = ":".join(others)
     options = {"capture_output": True, "text": True, "timeout": DEADLINE}
     return subprocess.run(command, env=inherited | settings, **options)
 
