@@ -385,9 +385,6 @@ def test_an_npu_gets_calls_within_its_limits(rank, open_gpu):
     if size == 1:
         documents = {"documents": [2] * 1025}
         assert len(fused_calls(Problem(gpu, (1, 1, 2050, 8), 1, torch.float16, documents))) == 2
-        for head_size, calls in ((512, 1), (520, 0)):
-            problem = Problem(gpu, (2, 2, 9, head_size), 1, torch.float16, {"documents": [4, 5]})
-            assert len(fused_calls(problem)) == calls
         # Only the longest document goes to plain operators.
         with mock.patch.object(npu_kernel, "_MOST_TOKENS", 100):
             documents = {"documents": [60, 40, 1, 199]}

@@ -41,7 +41,7 @@ def product(x, weight, bias=None):
 
 
 def watching_the_grouped_kernel():
-    owner, name = (torch.ops.npu, "npu_grouped_matmul") if IS_NPU else (torch, "_grouped_mm")
+    owner, name = (npu_kernel, "_launch") if IS_NPU else (torch, "_grouped_mm")
     return mock.patch.object(owner, name, wraps=getattr(owner, name))
 
 

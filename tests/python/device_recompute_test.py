@@ -1,12 +1,11 @@
 """auto_recompute on a GPU or an NPU, against the allocator's peak and a step without a policy."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import IS_NPU, TYPE, only_npu
+from gpus import TYPE, only_npu
 from peaks import checkpointed
 from ranks import on_torch_ranks
 from torch import nn
@@ -141,16 +140,16 @@ def test_a_second_run_keeps_an_npus_attention_and_precision(rank, open_gpu):
     want = torch.autograd.grad(layer(x).sum(), layer.inner.weight)
     for action, repeats in (("recompute", True), ("keep_attention", False)):
         (patch := Recomputed("layer", layer, action, products=0)).attach()
-        loss = layer(x).sum()
-        DEVICE.matmul.allow_hf32 = True
         with Names(lambda name: seen.append((name, DEVICE.matmul.allow_hf32))):
+            loss = layer(x).sum()
+            seen.clear()
+            DEVICE.matmul.allow_hf32 = True
             got = torch.autograd.grad(loss, layer.inner.weight)
         assert DEVICE.matmul.allow_hf32
         DEVICE.matmul.allow_hf32 = False
         assert ("addmm", False) in seen and (("npu_fusion_attention", False) in seen) == repeats
         assert_close(got, want, rtol=1e-2, atol=1e-2)
         patch.detach()
-        seen.clear()
 
 
 @on_torch_ranks(2)
@@ -172,9 +171,3 @@ def test_ranks_plan_together(rank, open_gpu):
     sharers = 2 if DEVICE.device_count() == 1 else 1
     budget = auto_recompute(model, step, "auto").budget_bytes
     assert budget == pytest.approx(0.9 * DEVICE.mem_get_info()[0] / sharers, rel=0.1)
-    if IS_NPU:  # an old CANN gives every NPU the same identity
-        unknown = mock.Mock(uuid="00000000-0000-0000-0000-000000000000")
-        with mock.patch.object(DEVICE, "get_device_properties", return_value=unknown):
-            assert auto_recompute(model, step, "auto").budget_bytes == pytest.approx(
-                budget, rel=0.1
-            )

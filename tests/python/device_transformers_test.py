@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import MOCK, REAL, TYPE, only_npu
+from gpus import IS_NPU, MOCK, REAL, TYPE, only_npu
 from models import VOCABULARY, save_small_models, small_model
 from ranks import BIN, DEADLINE, ROOT, on_torch_ranks
 from torch.distributed.fsdp import fully_shard
@@ -41,6 +41,15 @@ def sharded(model, _step):
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     return model
+
+
+def in_private_formats(model, step):
+    """The gradients then have such formats too."""
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.data = sys.modules["torch_npu"].npu_format_cast(weight.data, 29)
+            weight.grad = torch.zeros_like(weight)
+    return within_least_budget(model, step)
 
 
 def within_least_budget(model, step):
@@ -79,7 +88,7 @@ def test_a_llama_gets_the_gradients_of_one_process(rank, open_gpu):
         check(checkpointed(is_reentrant=True))
         check(lambda model, _step: DistributedDataParallel(model))
         check(sharded)
-        check(within_least_budget)
+        check(in_private_formats if IS_NPU else within_least_budget)
 
         mixing = gpu(copy.deepcopy(untrained))
         mixing.model.norm.register_forward_hook(lambda _module, _args, y: y + y.mean(1, True))

@@ -7,7 +7,6 @@ NaN. The kernels are the CPU's, and compute as those of mock_attention.py do.
 
 import functools
 import itertools
-import warnings
 from types import SimpleNamespace
 
 import mock_attention
@@ -74,7 +73,7 @@ def _require(condition, rule):
 
 def _bound(name, args, kwargs):
     """All arguments by name. The dispatcher leaves out those that have their defaults."""
-    declared = getattr(torch.ops.npu, name).default._schema.arguments
+    declared = torch._C.parse_schema(name + SCHEMAS[name]).arguments
     defaults = {each.name: each.default_value for each in declared}
     values = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     for lacking in _LACKING & values.keys():
@@ -393,17 +392,15 @@ def define():
     torch.library.register_autograd(
         "npu::npu_fusion_attention", _backward, setup_context=_save, lib=library
     )
+    # The simulation's C++ half passes aten's operator on to this one.
+    schema = str(torch.ops.aten.scaled_dot_product_attention.default._schema)
+    library.define(schema.replace("aten::", "_"))
+    key = "CompositeImplicitAutograd"
+    library.impl("_scaled_dot_product_attention", scaled_dot_product_attention, key)
     return library
-
-
-_aten = torch.library.Library("aten", "IMPL")
 
 
 def install(torch_npu):
     define()
     for name in SCHEMAS:
         setattr(torch_npu, name, getattr(torch.ops.npu, name))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is replaced
-        for key in ("AutogradPrivateUse1", "PrivateUse1"):
-            _aten.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)

@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from weft.torch._attention.kernels import Kernel, Kernels, Math, padded_size, upload
+from weft.torch._attention.kernels import Kernel, Kernels, Math, upload
 from weft.torch._attention.problems import Problem
 
 _MOST_TOKENS = 10**6
 _MOST_SEQUENCES = 1024
-# The operators take 768, but the gradient of packed sequences does not.
-_MOST_HEAD_SIZE = 512
 _BOTTOM_RIGHT_CAUSAL, _BAND = 3, 4  # values of `sparse_mode`
 _MASK_SIDE = 2048
 # The softmax's maximum and sum each have so many copies, and the gradient reads all of them.
@@ -101,7 +99,7 @@ class Fusion(Kernel):
         return [each[None] for each in grads] if self.is_packed else grads
 
 
-def allowed(q: Tensor) -> Kernels:
+def allowed() -> Kernels:
     """`sdpa_kernel(SDPBackend.MATH)` turns the fused operator off."""
     wants_math = torch._C._get_math_sdp_enabled() and not torch._C._get_flash_sdp_enabled()
-    return (Math,) if wants_math or padded_size(q) > _MOST_HEAD_SIZE else (Fusion, Math)
+    return (Math,) if wants_math else (Fusion, Math)

@@ -48,7 +48,7 @@ def _as_declared(tensor: Tensor, result: Tensor) -> Tensor:
 
 
 def _allowed_kernels(q: Tensor) -> kernels.Kernels:
-    return npu_kernel.allowed(q) if _device.is_npu(q) else kernels.allowed(q)
+    return npu_kernel.allowed() if _device.is_npu(q) else kernels.allowed(q)
 
 
 def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -34,12 +34,14 @@ def _takes_groups(x: Tensor, groups: int) -> bool:
     return _is_dense(x) and groups <= _MOST_GROUPS and not _device.is_capturing()
 
 
+def _launch(xs: list[Tensor], weights: list[Tensor], **options: object) -> list[Tensor]:
+    results: list[Tensor] = torch.ops.npu.npu_grouped_matmul(xs, weights, **options)
+    return results
+
+
 def _multiply_groups(a: Tensor, b: Tensor, rows: Sequence[int], group_type: int) -> Tensor:
     ends = group_ends(rows, torch.int64, a.device)
-    results: list[Tensor] = torch.ops.npu.npu_grouped_matmul(
-        [a], [b], group_list=ends, split_item=_ONE_OUTPUT, group_type=group_type
-    )
-    return results[0]
+    return _launch([a], [b], group_list=ends, split_item=_ONE_OUTPUT, group_type=group_type)[0]
 
 
 def takes(x: Tensor, weight: Tensor) -> bool:
@@ -87,9 +89,7 @@ def _multiply_list(problems: Sequence[Problem]) -> None:
     xs = [each.x for each in problems]
     bias_type = torch.float32 if xs[0].dtype == torch.bfloat16 else xs[0].dtype
     biases = [each.bias.to(bias_type) for each in problems if each.bias is not None]
-    results = torch.ops.npu.npu_grouped_matmul(
-        xs, [each.w for each in problems], bias=biases or None, group_type=_SEPARATE
-    )
+    results = _launch(xs, [each.w for each in problems], bias=biases or None, group_type=_SEPARATE)
     for problem, result in zip(problems, results, strict=True):
         problem.y.copy_(result)
 

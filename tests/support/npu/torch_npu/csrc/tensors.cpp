@@ -2,6 +2,7 @@
 #include "npu.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
@@ -80,8 +81,22 @@ static void record_use(Tensor &tensor, c10::Stream stream)
     record_stream(tensor.storage().data_ptr(), stream);
 }
 
+// weft replaces this kernel and still calls it, which works only for one that is in C++.
+static void attend(const c10::OperatorHandle &, torch::jit::Stack *stack)
+{
+    c10::Dispatcher::singleton()
+        .findSchemaOrThrow("npu::_scaled_dot_product_attention", "")
+        .callBoxed(stack);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m)
+{
+    m.impl("scaled_dot_product_attention", torch::CppFunction::makeFromBoxedFunction<attend>());
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m)
 {
+    m.impl("scaled_dot_product_attention", torch::CppFunction::makeFromBoxedFunction<attend>());
     m.impl("empty.memory_format", empty);
     m.impl("empty_strided", empty_strided);
     m.impl("resize_", resize_);
