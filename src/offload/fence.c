@@ -180,7 +180,7 @@ void weft_fences_free(weft_fence_set *fences)
     WEFT_FOR_EACH (weft_fence, fence, &fences->list)
         free(fence);
     for (size_t i = 0; i < WEFT_COUNT_OF(fences->fill_streams); i++)
-        weft_stream_release(fences->fill_streams[i]);
+        weft_stream_release_idle(fences->fill_streams[i], WEFT_RELEASE_MS);
 }
 
 bool weft_fences_any_replay(weft_fence_set *fences)

@@ -12,6 +12,9 @@
 #include "base/list.h"
 #include "group/group.h"
 
+/* How long closing a group waits for each of weft's threads to stop using the device. */
+enum { WEFT_RELEASE_MS = 100 };
+
 /* How long a stream waits for its fill, which the driver may have queued behind that stream. */
 enum { WEFT_FILL_MS = 1500 };
 

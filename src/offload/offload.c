@@ -37,9 +37,19 @@ static weft_status create(weft_group *group, const weft_ccl_ops *ccl, int device
     return status;
 }
 
+static weft_poll poll_unshared(void *gpu)
+{
+    return atomic_load(&((weft_gpu *)gpu)->references) == 1 ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
 void weft_gpu_close(weft_gpu *gpu)
 {
     weft_gpu_watchdog_finish(gpu);
+    /* The last release uses the device, so it should not be the watchdog's, after this returns. */
+    weft_wait(&(weft_waiter){.poll = poll_unshared,
+                             .context = gpu,
+                             .timeout_ms = WEFT_RELEASE_MS,
+                             .uninterruptible = true});
     weft_gpu_release(gpu);
 }
 

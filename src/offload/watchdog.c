@@ -203,7 +203,7 @@ void weft_gpu_release(weft_gpu *gpu)
         weft_communicator_close(gpu->communicators[i]);
     for (const weft_pair *pair = gpu->pairs; pair < gpu->pairs + 2 * (size_t)gpu->size; pair++) {
         weft_work_release(pair->exchange);
-        weft_stream_release(pair->stream);
+        weft_stream_release_idle(pair->stream, WEFT_RELEASE_MS);
         free(pair->id);
     }
     weft_fences_free(&gpu->fences);

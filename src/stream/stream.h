@@ -192,6 +192,10 @@ bool weft_stream_drain(weft_stream *stream);
 /* Begins closing, and returns when the tasks have ended, however long they take. */
 void weft_stream_close(weft_stream *stream);
 
+/* As weft_stream_release, but waits this long for a device's stream to become idle. Its thread
+ * polls the device until then, which a framework may shut down once the groups are closed. */
+void weft_stream_release_idle(weft_stream *stream, uint64_t timeout_ms);
+
 /* Retiring lets the stream's thread, if any, finish. Recycling then pools the stream. */
 void weft_stream_retire(weft_stream *stream, bool join);
 void weft_stream_recycle(weft_stream *stream);

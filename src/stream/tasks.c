@@ -235,7 +235,12 @@ weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
     return status;
 }
 
-void weft_stream_release(weft_stream *stream)
+static weft_poll poll_done(void *work)
+{
+    return weft_work_done(work) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
+}
+
+void weft_stream_release_idle(weft_stream *stream, uint64_t timeout_ms)
 {
     weft_work *end;
 
@@ -243,7 +248,19 @@ void weft_stream_release(weft_stream *stream)
         stream->generation != weft_process_generation())
         return;
     /* The record keeps the stream out of the pool until the user's kernels have ended. */
-    if (weft_stream_is_gpu(stream) && !stream->wraps && weft_stream_record(stream, &end) == WEFT_OK)
+    if (weft_stream_is_gpu(stream) && !stream->wraps &&
+        weft_stream_record(stream, &end) == WEFT_OK) {
+        if (timeout_ms != 0)
+            weft_wait(&(weft_waiter){.poll = poll_done,
+                                     .context = end,
+                                     .timeout_ms = timeout_ms,
+                                     .uninterruptible = true});
         weft_work_release(end);
+    }
     weft_stream_retire(stream, false);
+}
+
+void weft_stream_release(weft_stream *stream)
+{
+    weft_stream_release_idle(stream, 0);
 }
