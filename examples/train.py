@@ -2,7 +2,7 @@
 
 weft run -n 2 python examples/train.py --check
 
-It trains on the machine's GPUs if there are any, and else on the CPU.
+It trains on the machine's GPUs or NPUs if there are any, and else on the CPU.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="SIZE",
         help="recompute activations to keep a rank's step within SIZE, such as 1.5GiB or auto",
     )
-    parser.add_argument("--cpu", action="store_true", help="train on the CPU, even beside a GPU")
+    parser.add_argument("--cpu", action="store_true", help="train on the CPU, even beside a device")
     parser.add_argument("--lr", type=float, default=5e-5, help="AdamW's learning rate (5e-5)")
     parser.add_argument("--output", type=Path, help="a folder to save the trained model in")
     parser.add_argument(
@@ -90,12 +90,22 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def choose_device(on_cpu: bool) -> torch.device:
-    """A host's ranks take its GPUs round-robin."""
-    if on_cpu or not torch.cuda.is_available():
+    """A host's ranks take its GPUs or NPUs round-robin."""
+    kind = "npu" if hasattr(torch, "npu") else "cuda"  # torch_npu adds itself as PyTorch loads
+    module = torch.get_device_module(kind)
+    if on_cpu or not module.is_available():
         return torch.device("cpu")
-    rank, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-    torch.cuda.set_device(device := torch.device("cuda", rank % gpus))
-    # NCCL refuses two ranks on one GPU of one host, so such ranks pose as hosts of their own.
+    rank, count = int(os.environ.get("LOCAL_RANK", "0")), module.device_count()
+    if kind == "npu" and rank >= count:
+        sys.exit(f"train.py: each rank needs an NPU of its own, but this host has {count}")
+    module.set_device(device := torch.device(kind, rank % count))
+    if kind == "cuda":
+        allow_shared_gpus(device)
+    return device
+
+
+def allow_shared_gpus(device: torch.device) -> None:
+    """NCCL refuses two ranks on one GPU of one host, so such ranks pose as hosts of their own."""
     identities: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(identities, str(torch.cuda.get_device_properties(device).uuid))
     if len(set(identities)) < len(identities):
@@ -105,12 +115,11 @@ def choose_device(on_cpu: bool) -> torch.device:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         if dist.get_rank() == 0:
             print("train.py: ranks share a GPU, which is slower than one rank", file=sys.stderr)
-    return device
 
 
 def peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if device.type != "cpu":
+        return int(torch.get_device_module(device).max_memory_allocated(device))
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
