@@ -94,7 +94,10 @@ class Stream:
 
     def _own(self, stream_id: int) -> None:
         self.id = stream_id
-        self._release: Callable[[], object] = weakref.finalize(self, _core.stream_release, self.id)
+        release = weakref.finalize(self, _core.stream_release, self.id)
+        # Exit handlers still wait on a device's streams, and a later one may shut the device down.
+        release.atexit = self.device == HOST
+        self._release: Callable[[], object] = release
 
     @classmethod
     def _wrap(cls, wrap: Callable[[int, int], int], device: int, handle: int, name: str) -> Stream:

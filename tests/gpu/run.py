@@ -66,7 +66,7 @@ PARTS = {
     "graphs": Part(("graphs",), only_on="GPU"),
     "failures": Part(("failure",), (), FAILING),
     "outputs": Part(("outputs",), ("failures",), FAILING),
-    "hccl": Part(("hccl",), (), FAILING, only_on="NPU"),
+    "hccl": Part(("hccl",), ("npu", "mock_npu"), FAILING, only_on="NPU"),
     "bench": Part((), (), TIMING, only_on="GPU"),
 }
 

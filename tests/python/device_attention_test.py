@@ -6,7 +6,6 @@ A rank needs seconds to start a real device, so each test loops over many cases.
 import contextlib
 import itertools
 import random
-import sys
 import tracemalloc
 import weakref
 from functools import partial
@@ -17,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from attention import reference
-from gpus import IS_NPU, REAL, only_cuda, only_npu
+from gpus import IS_NPU, REAL, in_private_format, only_cuda, only_npu
 from ranks import FULL, on_torch_ranks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -380,7 +379,7 @@ def test_an_npu_gets_calls_within_its_limits(rank, open_gpu):
 
     # Formats that the strides do not describe.
     problem = Problem(gpu, (2, 4, 40, 32), 2, torch.float16, {"documents": [15, 25]})
-    problem.check(lambda each: sys.modules["torch_npu"].npu_format_cast(each, 29))
+    problem.check(in_private_format)
 
     if size == 1:
         documents = {"documents": [2] * 1025}

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import MOCK, RANKS, REAL, only_cuda
+from gpus import LIBRARY, MOCK, RANKS, REAL, only_cuda
 from ranks import BIN, DEADLINE, ROOT, die, on_ranks, on_torch_ranks, wait_until
 
 import weft
@@ -116,7 +116,7 @@ def test_a_replay_ends_when_a_peer_dies(rank, open_gpu):
 def test_an_average_of_integers_is_refused_and_an_abort_is_no_surprise(rank, open_gpu):
     gpu = open_gpu(rank)
     data = gpu(torch.full((2,), 100, dtype=torch.int8))
-    with pytest.raises(weft.InvalidArgumentError, match="no exact average of integers"):
+    with pytest.raises(weft.InvalidArgumentError, match=f"avg for int8 .* {LIBRARY} .*average"):
         dist.all_reduce(data, dist.ReduceOp.AVG)
     dist.all_reduce(data, dist.ReduceOp.MAX, async_op=True).wait(timedelta(seconds=DEADLINE))
     assert data.cpu().tolist() == [100, 100]

@@ -1,12 +1,11 @@
 """Grouped products on a GPU or an NPU, against float64 on the CPU."""
 
 import itertools
-import sys
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from gpus import IS_NPU, TYPE, only_npu
+from gpus import IS_NPU, TYPE, in_private_format, only_npu
 from ranks import on_torch_ranks
 
 from weft.torch import (
@@ -70,7 +69,7 @@ def test_an_expert_layer(rank, open_gpu):
         return tensor.mT.contiguous().mT
 
     def tiled(tensor):
-        return sys.modules["torch_npu"].npu_format_cast(tensor, 29) if IS_NPU else tensor.clone()
+        return in_private_format(tensor) if IS_NPU else tensor.clone()
 
     # The launches are those on a GPU, and on an NPU.
     for dtype, k, n, lay_x, lay_weight, *launches in (

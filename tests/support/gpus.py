@@ -7,6 +7,7 @@ its number. Ranks are forks, so pytest's own process must not start the device.
 
 import contextlib
 import os
+import sys
 
 import pytest
 import torch
@@ -65,6 +66,12 @@ class Gpu:
             yield
         finally:
             self.module.set_sync_debug_mode("default")
+
+
+def in_private_format(tensor):
+    """A copy of an NPU's tensor in the tiled format NZ."""
+    torch.npu.config.allow_internal_format = True
+    return sys.modules["torch_npu"].npu_format_cast(tensor, 29)
 
 
 def data_of(seed, *shape, dtype=torch.float32):

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import mock_cann
 from mock_cuda import ROOT, run_script
 
 PACKAGES = ROOT / "tests/support/npu"
@@ -24,24 +25,14 @@ PACKAGES = ROOT / "tests/support/npu"
 def _build(folder):
     """The mock and the simulation's C++ half, which takes ten seconds unless ccache has it."""
     torch = Path(importlib.util.find_spec("torch").origin).parent
-    cached = ["ccache"] if shutil.which("ccache") else []
-    common = ["-fPIC", "-pthread", f"-I{ROOT / 'src'}", f"-I{ROOT / 'tests'}"]
-
-    def run(*command):
-        subprocess.run([*command, *common], check=True, cwd=folder)
-
-    sources = [*ROOT.glob("tests/npu/mock/*.c"), *ROOT.glob("tests/gpu/mock/common/*.c")]
-    options = ["-D_GNU_SOURCE", "-O1", "-fvisibility=hidden"]
-    for source in sources:
-        run(*cached, "cc", *options, "-c", source, "-o", f"{source.parent.name}-{source.stem}.c.o")
-    mock = folder / "libmock_cann.so"
-    run("cc", "-shared", "-Wl,-Bsymbolic", *folder.glob("*.c.o"), "-lm", "-o", mock)
-
+    compiler = [*(["ccache"] if shutil.which("ccache") else []), "c++", "-fPIC", "-pthread"]
+    paths = [f"-I{ROOT / 'src'}", f"-I{ROOT / 'tests'}", "-isystem", torch / "include"]
     for source in PACKAGES.glob("torch_npu/csrc/*.cpp"):
-        options = ["-std=c++20", "-Wall", "-isystem", torch / "include"]
-        run(*cached, "c++", *options, "-c", source, "-o", f"{source.name}.o")
-    libraries = [mock, f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
-    run("c++", "-shared", *folder.glob("*.cpp.o"), *libraries, "-o", "libtorch_npu.so")
+        command = [*compiler, "-std=c++20", "-Wall", *paths, "-c", source]
+        subprocess.run(command, check=True, cwd=folder)
+    libraries = [mock_cann.build(folder), f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
+    command = [*compiler, "-shared", *folder.glob("*.o"), *libraries, "-o", "libtorch_npu.so"]
+    subprocess.run(command, check=True, cwd=folder)
 
 
 def prepare():

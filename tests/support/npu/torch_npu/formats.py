@@ -65,6 +65,7 @@ class _Cast(torch.autograd.Function):
 
 
 def npu_format_cast(tensor, wanted):
+    wanted = wanted if torch.npu.config.allow_internal_format else ND
     return tensor if get_npu_format(tensor) == wanted else _Cast.apply(tensor, wanted)
 
 

@@ -20,6 +20,7 @@ from torch.accelerator import (  # noqa: F401
 from torch_npu._C import library
 
 matmul, conv = SimpleNamespace(allow_hf32=False), SimpleNamespace(allow_hf32=True)
+config = SimpleNamespace(allow_internal_format=False)
 _state = SimpleNamespace(started_in=None, sync_debug_mode="default", is_compatible=False)
 mem_get_info = accelerator.get_memory_info
 
