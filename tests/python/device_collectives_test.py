@@ -73,6 +73,24 @@ def test_collectives_give_what_they_give_on_the_cpu(rank, open_gpu):
         )
 
 
+@on_torch_ranks(RANKS)
+def test_functional_collectives_gradients_and_lazy_signs(rank, open_gpu):
+    gpu, world = open_gpu(rank), dist.group.WORLD
+    own = gpu(torch.tensor([2.0, 4.0]) * (rank + 1))
+    assert funcol.all_reduce(own, "avg", world).tolist() == [3, 6]
+    assert funcol.reduce_scatter_single(own, "avg", 0, world).tolist() == [3 * (rank + 1)]
+    # A group waits for a pending result.
+    weft.torch.weft_group().all_reduce(pending := funcol.all_reduce(own, "sum", world), op="avg")
+    assert pending.tolist() == [6, 12]
+
+    exchanged = weft.torch.all_to_all(own.requires_grad_())
+    (exchanged * (rank + 1)).sum().backward()
+    assert exchanged.tolist() == [2 * (rank + 1), 4 * (rank + 1)] and own.grad.tolist() == [1, 2]
+
+    dist.all_reduce(torch._neg_view(own.detach()), dist.ReduceOp.MAX)
+    assert own.tolist() == [2, 4]
+
+
 def test_groups_that_are_bound_to_a_device(open_gpu, tmp_path):
     def rank_main(rank):
         gpu, store = open_gpu(rank), f"file://{tmp_path}/store"

@@ -174,6 +174,21 @@ def test_calls_do_not_overtake_the_task_queue(rank, open_gpu, per_stream):
     assert data.cpu().eq(1).all()
 
 
+@on_ranks(RANKS)
+def test_a_dropped_output_is_not_reused_before_it_is_written(group, open_gpu):
+    npu, signal = open_gpu(group.rank), np.zeros(1)
+    group.all_reduce(npu(torch.ones(4, dtype=torch.uint8)))
+    group.synchronize()
+    if group.rank == 1:
+        group.recv(signal, 0)  # until then rank 0's call cannot end
+    group.all_reduce(npu(torch.ones(4, dtype=torch.uint8)), async_op=True)
+    successors = [npu(torch.zeros(4, dtype=torch.uint8)) for _ in range(4)]
+    if group.rank == 0:
+        group.send(signal, 1)
+    group.synchronize()
+    assert not torch.stack(successors).any()
+
+
 # ---- Private formats
 
 

@@ -25,7 +25,8 @@ def test_meshes_and_groups_with_a_device_id(backend, open_gpu, tmp_path):
             dist.all_reduce(value := gpu(torch.tensor([10**rank])), group=group)
             return value.item()
 
-        dist.device_mesh.new_group = None
+        if not IS_NPU or torch_has("2.16"):  # older releases may split only on CUDA
+            dist.device_mesh.new_group = None
         mesh = dist.init_device_mesh(TYPE, (2, 1), mesh_dim_names=("both", "alone"))
         assert (total(mesh.get_group("both")), total(mesh.get_group("alone"))) == (11, 10**rank)
         second = dist.new_group([1])

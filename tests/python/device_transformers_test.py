@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import IS_NPU, MOCK, REAL, TYPE, only_npu
+from gpus import IS_NPU, MOCK, REAL, TYPE, in_private_format, only_npu
 from models import VOCABULARY, save_small_models, small_model
 from ranks import BIN, DEADLINE, ROOT, on_torch_ranks
 from torch.distributed.fsdp import fully_shard
@@ -47,7 +47,7 @@ def in_private_formats(model, step):
     """The gradients then have such formats too."""
     for weight in model.parameters():
         if weight.ndim == 2:
-            weight.data = sys.modules["torch_npu"].npu_format_cast(weight.data, 29)
+            weight.data = in_private_format(weight.data)
             weight.grad = torch.zeros_like(weight)
     return within_least_budget(model, step)
 

@@ -9,7 +9,7 @@ from torch.distributed import distributed_c10d
 
 from torch_npu import npu
 
-_batch_isend_irecv, _gather = dist.batch_isend_irecv, dist.gather
+_gather = dist.gather
 
 
 def _backend(group):
