@@ -11,7 +11,7 @@ ARGS ?=
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-C_FILES := $(shell find include src cli python examples tests -name '*.[ch]')
+C_FILES := $(shell find include src cli python examples tests -name '*.[ch]' -o -name '*.cpp')
 # clang-tidy skips what needs headers that this machine lacks.
 UNTIDY := $(if $(wildcard /usr/include/ucp),,src/transport/ucx/%)
 # A few functions would use up the analyzer's whole budget of 225,000 steps, at seconds each.

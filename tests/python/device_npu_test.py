@@ -1,19 +1,19 @@
 """What is particular to NPUs: the reductions that HCCL lacks, and torch_npu's task queue, private
 formats, streams, functions and exit."""
 
-import functools
 import itertools
 import os
 import subprocess
 import sys
 import textwrap
+from datetime import timedelta
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from gpus import RANKS, REAL, data_of, in_private_format, only_npu
-from ranks import DEADLINE, ROOT, die, needs_torch, on_ranks, on_torch_ranks
+from ranks import DEADLINE, ROOT, die, on_ranks, on_torch_ranks, torch_has
 from torch.nn.parallel import DistributedDataParallel
 from training import assert_trains_like_one_process
 
@@ -135,7 +135,7 @@ def test_an_average_after_a_killed_rank_holds_nan(rank, open_gpu):
     assert all(each.cpu().isnan().all() for each in gradients)
     for work in works:
         with pytest.raises(weft.PeerLostError, match="rank 2 died"):
-            work.wait()
+            work.wait(timedelta(seconds=DEADLINE))
     group.abort()
 
 
@@ -308,9 +308,9 @@ def test_the_functions_of_torch_npu(rank, open_gpu, chip):
 @pytest.mark.parametrize(
     "imports",
     [
-        "import weft, torch_npu, weft.torch",  # weft's exit handler then runs after torch_npu's
         "import weft.torch, torch_npu",
-        pytest.param("import torch_npu", marks=needs_torch("2.14", "an entry point")),
+        # From 2.14 the entry point loads weft.torch.
+        "import weft, torch_npu" + ("" if torch_has("2.14") else ", weft.torch"),
     ],
 )
 def test_any_order_of_imports_and_an_exit_with_open_groups(imports, tmp_path):
@@ -329,7 +329,12 @@ def test_any_order_of_imports_and_an_exit_with_open_groups(imports, tmp_path):
         print(data.tolist())
     """
     settings = {"PYTHONPATH": str(ROOT / "tests/support"), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=DEADLINE)
-    result = run([sys.executable, "-c", textwrap.dedent(program)], env=os.environ | settings)
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program)],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+    )
     assert (result.returncode, result.stdout) == (0, "[1.0, 1.0]\n"), result.stderr
     assert "Traceback" not in result.stderr
