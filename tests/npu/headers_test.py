@@ -153,3 +153,12 @@ def test_a_wrong_declaration_of_each_kind_is_seen(real, tmp_path):
 def test_a_declaration_of_an_unknown_kind_is_not_passed_over():
     with pytest.raises(AssertionError, match="cannot compare extern int aclCount"):
         list(claims_of("extern int aclCount;"))
+
+
+@pytest.mark.usefixtures("real")
+def test_the_mock_operators_have_the_real_schemas():
+    from mock_npu_operators import SCHEMAS  # which needs PyTorch, unlike the tests above
+
+    folder = Path(os.environ["WEFT_TEST_TORCH_NPU"], "torch_npu/csrc/aten")
+    functions = (folder / "npu_native_functions_by_codegen.yaml").read_text()
+    assert {name: re.search(rf"func: {name}(\(.*)", functions)[1] for name in SCHEMAS} == SCHEMAS

@@ -29,6 +29,7 @@ from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 import weft
+from weft.torch import _device
 from weft.torch._attention.guard import functions, probe
 from weft.torch._attention.plan import Plan
 from weft.torch._compat import traceable
@@ -217,7 +218,7 @@ def _install(backend: str) -> torch.library.Library:
 def enter(scope: Scope) -> None:
     _install("CPU")
     _install("CUDA")
-    if "torch_npu" in sys.modules:
+    if _device.accelerator().type == "npu":
         _install("PrivateUse1")
         functions.add_npu_operators()
     block = _Block(

@@ -112,7 +112,7 @@ def _softmax(tokens: int, input: Tensor, *_: Any, **__: Any) -> bool:
 def _fused(tokens: int, *args: Any, **kwargs: Any) -> bool:
     """Matches a first operand in any layout. A packed one has the batch's rows end to end."""
     shape = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)).shape
-    return tokens in shape[1:-1] or shape[0] % tokens == 0
+    return tokens in shape[1:-1] or (len(shape) < 4 and shape[0] % tokens == 0)
 
 
 def _table(*entries: tuple[Any, str, Test]) -> dict[Any, tuple[str, Test]]:
