@@ -17,11 +17,13 @@ typedef struct proxy {
     weft_link link;
     weft_device_stream stream;
     const void *served;
-    int users; /* its pending callbacks, and the threads that are queueing one */
+    weft_list waits; /* whose callbacks have not returned */
+    int callers;     /* that are queueing a wait */
     bool has_thread;
 } proxy;
 
 typedef struct word_wait {
+    weft_link link;
     proxy *proxy;
     const _Atomic uint64_t *word;
     uint64_t value;
@@ -30,11 +32,18 @@ typedef struct word_wait {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static weft_list proxies;
 
-static void release(proxy *self)
+/* Under the lock. */
+static bool is_busy(const proxy *self)
+{
+    return self->waits.first || self->callers > 0;
+}
+
+static void discard(word_wait *wait)
 {
     pthread_mutex_lock(&lock);
-    self->users--;
+    weft_list_remove(&wait->proxy->waits, &wait->link);
     pthread_mutex_unlock(&lock);
+    free(wait);
 }
 
 /* ---- On a proxy's thread */
@@ -60,8 +69,19 @@ static void await_word(void *context)
                                  .eventcount = &(weft_eventcount){0},
                                  .timeout_ms = EAGER_MS}) != WEFT_OK)
         weft_wait(&(weft_waiter){.poll = poll_word, .context = wait});
-    release(wait->proxy);
-    free(wait);
+    discard(wait);
+}
+
+/* A failed task stops the device's streams, whose callbacks then never come. */
+static aclError run_next(const proxy *self)
+{
+    aclrtStreamStatus progress;
+    const aclError result = weft_acl.aclrtProcessReport(IDLE_MS);
+
+    if (result != ACL_ERROR_RT_REPORT_TIMEOUT)
+        return result;
+    const aclError state = weft_acl.aclrtStreamQuery(self->stream.handle, &progress);
+    return state != ACL_SUCCESS ? state : result;
 }
 
 static weft_status run_callbacks(proxy *self)
@@ -69,9 +89,9 @@ static weft_status run_callbacks(proxy *self)
     aclError result = ACL_SUCCESS;
 
     pthread_mutex_lock(&lock); /* which start_thread holds until it has subscribed this thread */
-    while (result == ACL_SUCCESS || (result == ACL_ERROR_RT_REPORT_TIMEOUT && self->users > 0)) {
+    while (result == ACL_SUCCESS || (result == ACL_ERROR_RT_REPORT_TIMEOUT && is_busy(self))) {
         pthread_mutex_unlock(&lock);
-        result = weft_acl.aclrtProcessReport(IDLE_MS);
+        result = run_next(self);
         pthread_mutex_lock(&lock);
     }
     weft_acl.aclrtUnSubscribeReport((uint64_t)pthread_self(), self->stream.handle);
@@ -110,64 +130,71 @@ static proxy *find(weft_device_stream stream)
     WEFT_FOR_EACH (proxy, each, &proxies) {
         if (each->stream.device != stream.device)
             continue;
-        if (each->users > 0 && each->served == stream.handle)
+        if (is_busy(each) && each->served == stream.handle)
             return each;
-        if (each->users == 0 && !(idle && idle->has_thread))
+        if (!is_busy(each) && !(idle && idle->has_thread))
             idle = each;
     }
     return idle;
 }
 
-static weft_status acquire(weft_device_stream stream, proxy **self)
+static weft_status assign(weft_device_stream stream, word_wait *wait)
 {
-    if (!(*self = find(stream))) {
+    proxy *self = find(stream);
+
+    if (!self) {
         weft_device_stream own = stream;
         WEFT_TRY(own.ops->create_stream(own, WEFT_PRIORITY_NORMAL, &own.handle));
-        if (!(*self = weft_calloc(sizeof **self, "a stream for callbacks")))
+        if (!(self = weft_calloc(sizeof *self, "a stream for callbacks")))
             return WEFT_ERR_RESOURCE;
-        (*self)->stream = own;
-        weft_list_append(&proxies, &(*self)->link);
+        self->stream = own;
+        weft_list_append(&proxies, &self->link);
     }
-    if (!(*self)->has_thread)
-        WEFT_TRY(start_thread(*self));
-    (*self)->served = stream.handle;
-    (*self)->users += 2; /* the callback, and this thread */
+    if (!self->has_thread)
+        WEFT_TRY(start_thread(self));
+    self->served = stream.handle;
+    self->callers++;
+    weft_list_append(&self->waits, &wait->link);
+    wait->proxy = self;
     return WEFT_OK;
 }
 
 /* ---- On the caller's thread */
 
-static weft_status launch_callback(word_wait wait)
+/* Takes over `wait`. */
+static weft_status enqueue(weft_device_stream stream, word_wait *wait)
 {
-    word_wait *copy = weft_calloc(sizeof *copy, "a callback");
+    const weft_device_stream own = wait->proxy->stream;
+    weft_status status = weft_device_order(stream, own);
 
-    if (!copy)
-        return WEFT_ERR_RESOURCE;
-    *copy = wait;
-    const weft_status status = WEFT_ACL(aclrtLaunchCallback, await_word, copy, ACL_CALLBACK_BLOCK,
-                                        wait.proxy->stream.handle);
-    if (status != WEFT_OK)
-        free(copy);
+    if (status == WEFT_OK)
+        status = WEFT_ACL(aclrtLaunchCallback, await_word, wait, ACL_CALLBACK_BLOCK, own.handle);
+    if (status == WEFT_OK)
+        return weft_device_order(own, stream);
+    discard(wait);
     return status;
 }
 
 weft_status weft_acl_callback_wait(weft_device_stream stream, const _Atomic uint64_t *word,
                                    uint64_t value)
 {
-    proxy *self;
+    word_wait *wait = weft_calloc(sizeof *wait, "a callback");
 
+    if (!wait)
+        return WEFT_ERR_RESOURCE;
+    *wait = (word_wait){.word = word, .value = value};
     pthread_mutex_lock(&lock);
-    weft_status status = acquire(stream, &self);
+    weft_status status = assign(stream, wait);
     pthread_mutex_unlock(&lock);
-    WEFT_TRY(status);
-
-    if ((status = weft_device_order(stream, self->stream)) == WEFT_OK)
-        status = launch_callback((word_wait){self, word, value});
-    if (status == WEFT_OK)
-        status = weft_device_order(self->stream, stream);
-    else
-        release(self);
-    release(self);
+    if (status != WEFT_OK) {
+        free(wait);
+        return status;
+    }
+    proxy *self = wait->proxy;
+    status = enqueue(stream, wait);
+    pthread_mutex_lock(&lock);
+    self->callers--;
+    pthread_mutex_unlock(&lock);
     return status;
 }
 
@@ -178,7 +205,7 @@ static weft_poll poll_idle_threads(void *unused)
     (void)unused;
     pthread_mutex_lock(&lock);
     WEFT_FOR_EACH (proxy, each, &proxies)
-        any |= each->has_thread && each->users == 0;
+        any |= each->has_thread && !is_busy(each);
     pthread_mutex_unlock(&lock);
     return any ? WEFT_POLL_IDLE : WEFT_POLL_DONE;
 }
