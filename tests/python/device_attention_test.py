@@ -5,6 +5,7 @@ A rank needs seconds to start a real device, so each test loops over many cases.
 
 import contextlib
 import itertools
+import os
 import random
 import tracemalloc
 import weakref
@@ -182,6 +183,18 @@ def test_every_kernel_mask_layout_and_method_matches_float64(rank, open_gpu):
         check_the_ring(gpu, size)
     if size == 3:
         check_the_method(gpu, rank)
+
+
+@only_npu
+@pytest.mark.skipif(REAL, reason="only the mock can pose as another chip or CANN")
+@pytest.mark.parametrize(
+    "setting", [{"WEFT_TEST_CHIP": "Ascend950PR_9599"}, {"WEFT_TEST_CANN": "8.1.RC1"}], ids=str
+)
+@on_torch_ranks(2)
+def test_documents_where_packed_statistics_have_no_known_order(rank, open_gpu, setting):
+    os.environ.update(setting)
+    problem = Problem(open_gpu(rank), (1, 4, 60, 8), 2, torch.float32, {"documents": [9, 40, 11]})
+    problem.check(method="ring")
 
 
 def misaligned(tensor):

@@ -7,6 +7,7 @@ NaN. The kernels are the CPU's, and compute as those of mock_attention.py do.
 
 import functools
 import itertools
+import os
 from types import SimpleNamespace
 
 import mock_attention
@@ -136,6 +137,8 @@ class _Attention:
         _require(len(q) <= 2 * MILLION, "there may be up to two million rows")
         layouts = ("", "TND") if self.is_packed else ("",)
         _require(call.softmax_layout in layouts, "softmax_layout is only for TND")
+        is_recent = os.environ.get("WEFT_TEST_CANN", "9.0.0") >= "8.3.RC1"
+        _require(is_recent or not call.softmax_layout, "softmax_layout needs CANN 8.3.RC1")
         _require(call.sparse_mode in range(5), "the mock lacks that sparse_mode")
         self.sequences = self._sequences()
         if (mask := call.atten_mask) is not None:
@@ -213,7 +216,8 @@ class _Attention:
         rows = torch.arange(batch * heads * tokens)
         if not self.is_packed:
             return rows.view(batch, heads, tokens)
-        if self.call.softmax_layout:
+        # On a 950, torch_npu does not pass the layout on.
+        if self.call.softmax_layout and "950" not in os.environ.get("WEFT_TEST_CHIP", ""):
             return rows.view(1, tokens, heads).mT
         parts = rows.split([queries * heads for queries, _ in self.lengths()])
         return torch.cat([each.view(1, heads, -1) for each in parts], 2)

@@ -16,9 +16,7 @@ def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, wind
     tokens = plan.own_tokens
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.device != q.device:
-            raise ValueError(
-                f"{name} is on {tensor.device}, but q, k and v must share the CPU or one GPU"
-            )
+            raise ValueError(f"{name} is on {tensor.device}, but q, k and v must be on one device")
         if tensor.dtype not in FLOAT_TYPES or tensor.dtype != q.dtype:
             raise ValueError(
                 f"{name} is {tensor.dtype}, but q, k and v must share float32 or a 16-bit float"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from weft.torch import _device
 from weft.torch._attention.kernels import Kernel, Kernels, Math, upload
 from weft.torch._attention.problems import Problem
 
@@ -99,7 +101,23 @@ class Fusion(Kernel):
         return [each[None] for each in grads] if self.is_packed else grads
 
 
+class UnpackedFusion(Fusion):
+    """One call for each sequence."""
+
+    @staticmethod
+    def takes(problem: Problem) -> bool:
+        return len(problem.bands) == 1 and Fusion.takes(problem)
+
+
+@cache
+def _fusion() -> type[Fusion]:
+    """Packing needs `softmax_layout`. An old CANN lacks it, and on a 950 torch_npu drops it."""
+    npu = _device.module()
+    has_layout = npu.utils._is_gte_cann_version("8.3.RC1")
+    return Fusion if has_layout and "Ascend950" not in npu.get_device_name() else UnpackedFusion
+
+
 def allowed() -> Kernels:
     """`sdpa_kernel(SDPBackend.MATH)` turns the fused operator off."""
     wants_math = torch._C._get_math_sdp_enabled() and not torch._C._get_flash_sdp_enabled()
-    return (Math,) if wants_math else (Fusion, Math)
+    return (Math,) if wants_math else (_fusion(), Math)

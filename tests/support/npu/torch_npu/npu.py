@@ -24,6 +24,14 @@ config = SimpleNamespace(allow_internal_format=False)
 _state = SimpleNamespace(started_in=None, sync_debug_mode="default", is_compatible=False)
 mem_get_info = accelerator.get_memory_info
 
+
+def _is_gte_cann_version(version):
+    """These versions compare rightly as text."""
+    return os.environ.get("WEFT_TEST_CANN", "9.0.0") >= version
+
+
+utils = SimpleNamespace(_is_gte_cann_version=_is_gte_cann_version)
+
 # ---- Devices
 
 
