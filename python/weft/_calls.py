@@ -59,7 +59,7 @@ def _stream_id(stream: Stream, device: int) -> int:
 
 
 def _where(device: int) -> str:
-    return "the host" if device == HOST else f"GPU {device}"
+    return "the host" if device == HOST else f"device {device}"
 
 
 def _common_device(first: int, second: int) -> int:

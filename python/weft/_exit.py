@@ -24,7 +24,9 @@ def is_failing() -> bool:
 def fail_at_exit(failure: Error | None) -> None:
     """For a failure that there is no caller to raise to: the process must not end with status 0."""
     if failure:
-        print(f"weft: a call on the GPU failed, and nothing raised it: {failure}", file=sys.stderr)
+        print(
+            f"weft: a call on the device failed, and nothing raised it: {failure}", file=sys.stderr
+        )
         _failed_pids.add(os.getpid())
         _core.fail_exit()
 

@@ -117,7 +117,7 @@ def test_what_all_ranks_refuse_leaves_the_group_working(rank, open_gpu):
     data = gpu(torch.ones(2, dtype=torch.int32))
     with pytest.raises(weft.InvalidArgumentError, match=f"{LIBRARY}.* has no bitwise reductions"):
         dist.all_reduce(data, dist.ReduceOp.BXOR)
-    with pytest.raises(weft.InvalidArgumentError, match=f"on the host and on GPU {gpu.index}"):
+    with pytest.raises(weft.InvalidArgumentError, match=f"on the host and on device {gpu.index}"):
         group.all_reduce(torch.ones(2, dtype=torch.int32), data)
     with weft.Stream() as stream, pytest.raises(weft.InvalidArgumentError, match="is on the host"):
         group.all_reduce(data, stream=stream)

@@ -41,13 +41,13 @@ def _unless_mixed(read: Callable[[], Any]) -> Any:
         return None
 
 
-def _allows_hf32(kind: str) -> bool | None:
-    """An NPU's twin of TF32. None without torch_npu."""
-    return getattr(vars(_device.module()).get(kind), "allow_hf32", None)
+def _npu_precision(kind: str, name: str) -> Any:
+    """None without torch_npu. HF32 is an NPU's twin of TF32."""
+    return getattr(vars(_device.module()).get(kind), name, None)
 
 
-def _allow_hf32(kind: str, value: bool) -> None:
-    getattr(_device.module(), kind).allow_hf32 = value
+def _set_npu_precision(kind: str, name: str, value: object) -> None:
+    setattr(getattr(_device.module(), kind), name, value)
 
 
 def _settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
@@ -75,8 +75,8 @@ def _settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
             functools.partial(_C._get_fp32_precision_getter, *key),
             functools.partial(_C._set_fp32_precision_setter, *key),
         )
-    for kind in ("matmul", "conv"):
-        yield functools.partial(_allows_hf32, kind), functools.partial(_allow_hf32, kind)
+    for key in (("matmul", "allow_hf32"), ("matmul", "cube_math_type"), ("conv", "allow_hf32")):
+        yield functools.partial(_npu_precision, *key), functools.partial(_set_npu_precision, *key)
 
 
 _SETTINGS = list(_settings())
