@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -40,7 +41,8 @@ class Framework(ABC):
     @abstractmethod
     def wrap(self, device: int, handle: int) -> Stream: ...
 
-    def lend_stream(self, device: int, high_priority: bool) -> Any:
+    def lend_stream(self, device: int, high_priority: bool, taken: Sequence[Any]) -> Any:
+        """One that is not `taken` if possible, since groups on one stream hold each other up."""
         raise NotImplementedError
 
     def drain(self, device: int, streams: Sequence[Any]) -> list[int]:
@@ -53,13 +55,14 @@ class GpuStreams:
     are sticky."""
 
     framework: ClassVar[Callable[[], Framework] | None] = None  # weft.torch sets this
+    _borrowers: ClassVar[weakref.WeakSet[GpuStreams]] = weakref.WeakSet()  # of the open groups
+    _borrowing: ClassVar[threading.RLock] = threading.RLock()
 
     def __init__(self, group: _core.Handle) -> None:
         self.device = HOST  # of the group's calls, once there has been one on a GPU
         self.lent: dict[int, list[Any]] = {}  # by device: for collectives, and for transfers
         self._group = group
         self._wrappers: dict[object, Stream] = {}
-        self._borrowing = threading.Lock()
 
     def current(self, device: int) -> Stream:
         assert GpuStreams.framework
@@ -73,17 +76,20 @@ class GpuStreams:
         """Precedes each use of the group's own streams, which the framework may have to lend."""
         framework = GpuStreams.framework() if device != HOST and GpuStreams.framework else None
         if framework and framework.lends_streams:
-            with self._borrowing:
-                if device not in self.lent:
-                    self.lent[device] = self._borrow(framework, device)
+            if device not in self.lent:
+                with self._borrowing:
+                    self.lent[device] = self.lent.get(device) or self._borrow(framework, device)
             framework.drain(device, self.lent[device])
 
     def _borrow(self, framework: Framework, device: int) -> list[Any]:
         high_priority = self.own(HOST, p2p=False).high_priority
-        lent = [framework.lend_stream(device, high_priority) for _ in range(2)]
+        taken = [stream for each in self._borrowers for stream in each.lent.get(device, ())]
+        lent = [framework.lend_stream(device, high_priority, taken)]
+        lent += [framework.lend_stream(device, high_priority, taken + lent)]
         wrappers = [framework.wrap(device, handle) for handle in framework.drain(device, lent)]
         _core.group_set_streams(self._group, wrappers[0].id, wrappers[1].id)
         self._wrappers.update({wrapper.id: wrapper for wrapper in wrappers})
+        self._borrowers.add(self)
         return lent
 
     def own(self, device: int, p2p: bool) -> Stream:
@@ -93,6 +99,9 @@ class GpuStreams:
         return stream
 
     def close(self) -> None:
+        if self.lent:
+            with self._borrowing:
+                self._borrowers.discard(self)
         self._wrappers.clear()
 
 

@@ -266,6 +266,36 @@ def test_stream_ids_are_those_of_torch_npu(rank, open_gpu):
     assert backend.get_hccl_comm_name(rank, init_comm=False) == ""
 
 
+@on_torch_ranks(1)
+def test_open_groups_share_no_stream_while_the_pools_last(rank, open_gpu):
+    npu, ids = open_gpu(rank), {}
+
+    def open_group():
+        group = dist.new_group()
+        ids[group] = {
+            weft.torch.get_coll_stream_id("npu", group),
+            weft.torch.get_p2p_stream_id("npu", 0, group),
+        }
+        for _ in range(29):  # as the callbacks of futures do
+            npu.new_stream()
+        return group
+
+    groups = [open_group() for _ in range(32)]
+    assert len(set().union(*ids.values())) == 64
+    dist.destroy_process_group(groups[3])
+    assert ids[open_group()] == ids[groups[3]]
+    dist.all_reduce(total := npu(torch.ones(1)), group=open_group())
+    assert total.item() == 1
+
+
+@on_torch_ranks(1)
+def test_the_options_of_hccl_are_not_dropped_in_silence(rank, open_gpu):
+    options = weft.torch.Options()
+    options.hccl_config = {"hccl_buffer_size": 20}
+    with pytest.warns(UserWarning, match="ignores hccl_config.*hccl_buffer_size.*HCCL_BUFFSIZE"):
+        dist.new_group(pg_options=options)
+
+
 @pytest.mark.parametrize("chip", ["Ascend910_9382", "Ascend950PR_9599"][REAL:])
 @on_torch_ranks(3, backend="npu:weft")
 def test_the_functions_of_torch_npu(rank, open_gpu, chip):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -59,6 +60,12 @@ def create_group(
     `job.subset` would not do for `new_group`. A subset is identified by its members alone, whereas
     the store also tells apart two threads' groups, or a timed-out group and the next.
     """
+    if config := getattr(options, "hccl_config", None):
+        warnings.warn(
+            f"weft ignores hccl_config, which is {config}: set HCCL's variables instead, such as "
+            "HCCL_BUFFSIZE",
+            stacklevel=2,
+        )
     return weft.Group(
         rank,
         size,

@@ -21,7 +21,7 @@ def _number_of(device: Device) -> int:
     if kind != accelerator.type or not (index == "" or index.isdecimal()):
         raise weft.InvalidArgumentError(
             f"the device is {device}, but weft has streams only for the CPU and "
-            f"{accelerator.type.upper()}"
+            f'{accelerator.type.upper()}, named as in "{accelerator.type}:0"'
         )
     return int(index or accelerator.module.current_device())
 

@@ -19,6 +19,7 @@ import weft
 from weft._groups import close_borrowing_groups
 from weft.torch._device.accelerator import Accelerator
 
+_POOL_SIZE = 32
 _ND = 2
 # NCHW, NHWC, ND and NCDHW: the formats whose memory is laid out as the tensor's strides say.
 _PLAIN_FORMATS = 0, 1, _ND, 30
@@ -64,10 +65,16 @@ class Npu(Accelerator):
 
     lends_streams = True  # since torch_npu's ExternalStream cannot record or wait for events
 
-    def lend_stream(self, device: int, high_priority: bool) -> Any:
+    def lend_stream(self, device: int, high_priority: bool, taken: Sequence[Any]) -> Any:
+        """The two pools are round-robin. Either will do, since ACL ignores priorities."""
         if not 0 <= device < (count := self.module.device_count()):
             raise weft.InvalidArgumentError(f"the device is {device}, but there are {count} NPUs")
-        return self.module.Stream(device, priority=-1 if high_priority else 0)
+        priorities = (-1, 0) if high_priority else (0, -1)
+        for priority in priorities:
+            for _ in range(_POOL_SIZE):
+                if (stream := self.module.Stream(device, priority=priority)) not in taken:
+                    return stream
+        return self.module.Stream(device, priority=priorities[0])
 
     def drain(self, device: int, streams: Sequence[Any]) -> list[int]:
         with self.module.device(device):
