@@ -220,9 +220,16 @@ static bool self_test(void)
 static bool check_accelerator(void)
 {
     const weft_ccl_ops *named;
+    int count;
 
     if (weft_vendor_read_setting(&named) != WEFT_OK)
         return doctor_problem("accelerator", weft_last_error(), "correct it, or unset it");
+    if (named && named->device->start(&count) != WEFT_OK)
+        return doctor_problem(
+            "accelerator",
+            weft_format("WEFT_ACCELERATOR chooses %ss, but there are none", named->device->noun)
+                .chars,
+            "unset it, or make them visible; on Ascend, source CANN's set_env.sh");
     if (named)
         doctor_show("accelerator",
                     weft_format("%ss, as WEFT_ACCELERATOR says", named->device->noun).chars);

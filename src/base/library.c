@@ -14,7 +14,8 @@ weft_status weft_library_load(const char *file, const weft_symbol *symbols, size
     for (const weft_symbol *symbol = symbols; symbol < symbols + count; symbol++) {
         const void *address = dlsym(library, symbol->name);
         if (!address && !symbol->optional)
-            return weft_fail(WEFT_ERR_SYSTEM, "%s lacks %s, so it is too old", file, symbol->name);
+            return weft_fail(WEFT_ERR_SYSTEM, "%s lacks %s, so it is too old or another library",
+                             file, symbol->name);
         memcpy(symbol->pointer, (const void *)&address, sizeof address);
     }
     return WEFT_OK;

@@ -158,6 +158,7 @@ static void calls_that_needed_a_batch_time_out(weft_test *t)
     CHECK_OK(weft_send(t->group, ops[1].buffer, 1 - t->rank, 0, &works[1]));
     for (int i = 0; i < 2; i++) {
         CHECK_FAILS(weft_work_wait(works[i], 0), WEFT_ERR_TIMEOUT, "that belongs in its batch");
+        CHECK_OK(weft_stream_wait_for(gpu.stream, works[i])); /* before the buffers are freed */
         weft_work_release(works[i]);
     }
     fixture_close(&gpu);

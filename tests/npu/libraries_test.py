@@ -160,6 +160,8 @@ def test_doctor_checks_the_choice(both):
     report = doctor(0, WEFT_ACCELERATOR="ascend", **both)
     assert "accelerator       NPUs, as WEFT_ACCELERATOR says" in report
     assert "must be cuda or ascend" in doctor(1, WEFT_ACCELERATOR="tpu", **both)
+    report = doctor(1, WEFT_ACCELERATOR="ascend", ASCEND_RT_VISIBLE_DEVICES="", **both)
+    assert "chooses NPUs, but there are none" in report
 
 
 @pytest.mark.parametrize(

@@ -46,14 +46,14 @@ weft_status weft_hccl_find_reduction(weft_op op, weft_dtype dtype, int size,
     const struct reducible *row = types, *const end = types + WEFT_COUNT_OF(types);
     const int own_op = ops[op == WEFT_AVG && size == 1 ? WEFT_SUM : op][dtype == WEFT_BOOL];
 
+    if (own_op == NO_OP)
+        return lacks(op == WEFT_AVG ? "average: add, and divide" : "bitwise reductions");
     while (row < end && row->dtype != dtype)
         row++;
     if (row == end)
         return lacks("reductions of that type: use a wider, signed one");
     if (row->needs_950 && weft_acl_family() != WEFT_ASCEND_950)
         return lacks("reductions of that type, which need an Ascend 950");
-    if (own_op == NO_OP)
-        return lacks(op == WEFT_AVG ? "average: add, and divide" : "bitwise reductions");
     if (own_op == HCCL_REDUCE_PROD && row->lacks_product)
         return lacks("product of that type: use a wider one");
     *found = (weft_hccl_reduction){row->type, (HcclReduceOp)own_op};
