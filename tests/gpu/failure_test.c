@@ -37,7 +37,7 @@ static const char *const messages[MISMATCHES] = {
     [DEVICE] = "rank 0 has its buffers on an accelerator, rank 1 has its buffers on the host",
     [MATRIX] = "differ in count[0][1]: rank 0 has 1, rank 1 has 2",
     [SPLITS] = "rank 0 sends 1 elements to rank 1, which expects 2",
-    [REFUSAL] = "all_reduce: op is bit_xor for int32 on " A_GPU ", but " LIBRARY,
+    [REFUSAL] = ("all_reduce: op is bit_xor for int32 on " A_GPU ", but " LIBRARY),
 };
 
 /* Rank 1 makes the call that differs. */

@@ -2,6 +2,7 @@
 
 #include "base/dtype.h"
 #include "base/numbers.h"
+#include "base/settings.h"
 
 #include <dlfcn.h>
 #include <libgen.h>
@@ -58,7 +59,7 @@ void fixture_run(const char *name, void (*test)(weft_test *), test_setup setup, 
 
 mock_controls *fixture_controls(void)
 {
-    mock_controls *controls = dlsym(dlopen(getenv(vendor.runtime_setting), RTLD_NOW), "mock");
+    mock_controls *controls = dlsym(dlopen(weft_setting(vendor.runtime_setting), RTLD_NOW), "mock");
     CHECK(controls);
     return controls;
 }

@@ -267,7 +267,7 @@ static void a_batch_meets_single_calls_in_both_directions(weft_test *t)
 static void all_ranks_connect_at_once(weft_test *t)
 {
     fixture gpu = fixture_open(t->rank);
-    weft_p2p_op ops[2 * TEST_MAX_RANKS], *op = ops;
+    weft_p2p_op ops[2 * TEST_MAX_RANKS] = {0}, *op = ops;
     uint64_t seed = t->parameter * TEST_MAX_RANKS + (uint64_t)t->rank;
 
     for (int peer = 0; peer < t->size; peer++) {

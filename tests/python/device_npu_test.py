@@ -100,7 +100,7 @@ def test_ranks_that_differ_only_before_composition_are_caught(world, open_gpu):
 def test_what_cannot_be_composed_is_refused(group, open_gpu):
     npu = open_gpu(group.rank)
     data = npu(torch.full((2,), 6, dtype=torch.uint8))
-    for op, lack in (("avg", "no reductions of that type"), ("bit_or", "no reductions of that")):
+    for op, lack in (("avg", "no average"), ("bit_or", "no bitwise reductions")):
         with pytest.raises(weft.InvalidArgumentError, match=f"{op} for uint8 on an NPU.*{lack}"):
             group.all_reduce(data, op=op)
     with pytest.raises(weft.InvalidArgumentError, match="elements"):

@@ -94,16 +94,28 @@ static char *block_of(const side *self, int peer)
     return weft_ccl_block(self->base, (weft_span){self->offsets[peer]});
 }
 
+static void add_blocks(weft_hccl_call *self, const weft_ccl_collective *c)
+{
+    for (int peer = 0; peer < self->size; peer++) {
+        const weft_span out = c->sent[peer], in = c->received[peer];
+        if (peer == self->rank)
+            continue;
+        add_item(self, HCCL_SEND, weft_ccl_block(c->src, out), out.count, peer);
+        add_item(self, HCCL_RECV, weft_ccl_block(c->dst, in), in.count, peer);
+    }
+}
+
 weft_status weft_hccl_copy_collective(const weft_ccl_collective *c, weft_hccl_call **call)
 {
     const weft_call *given = c->call;
-    const size_t size = (size_t)c->comm->size;
+    const size_t size = (size_t)c->comm->size, per_side = 3 * size;
     const bool has_matrix = given->kind == WEFT_CALL_ALL_TO_ALL_VC && weft_hccl.HcclAlltoAllVC;
+    const size_t cells = has_matrix ? given->table_count : 0;
     weft_hccl_reduction reduction = {BYTES};
 
     if (weft_shape_of(given)->reduces)
         WEFT_TRY(weft_hccl_find_reduction(given->op, given->dtype, c->comm->size, &reduction));
-    WEFT_TRY(create(6 * size + (has_matrix ? size * size : 0), 2 * size, call));
+    WEFT_TRY(create(cells + 2 * per_side, 2 * size, call));
 
     weft_hccl_call *self = *call;
     self->kind = given->kind;
@@ -112,17 +124,12 @@ weft_status weft_hccl_copy_collective(const weft_ccl_collective *c, weft_hccl_ca
     self->root = given->root;
     self->reduction = reduction;
     self->width = weft_dtype_size(given->dtype);
-    self->src = copy_side(c->src, c->sent, size, self->lists);
-    self->dst = copy_side(c->dst, c->received, size, self->lists + 3 * size);
-    self->matrix = has_matrix ? self->lists + 6 * size : NULL;
-    for (size_t i = 0; has_matrix && i < size * size; i++)
+    self->matrix = has_matrix ? self->lists : NULL;
+    for (size_t i = 0; i < cells; i++)
         self->matrix[i] = (uint64_t)given->table[i] * self->width;
-    for (int peer = 0; peer < self->size; peer++) {
-        if (peer == self->rank)
-            continue;
-        add_item(self, HCCL_SEND, block_of(&self->src, peer), self->src.counts[peer], peer);
-        add_item(self, HCCL_RECV, block_of(&self->dst, peer), self->dst.counts[peer], peer);
-    }
+    self->src = copy_side(c->src, c->sent, size, self->lists + cells);
+    self->dst = copy_side(c->dst, c->received, size, self->lists + cells + per_side);
+    add_blocks(self, c);
     return WEFT_OK;
 }
 

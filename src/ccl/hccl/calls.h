@@ -15,7 +15,7 @@ weft_status weft_hccl_copy_batch(const weft_ccl_comm *comm, const weft_ccl_batch
                                  weft_hccl_call **call);
 
 /* The device memory that issuing the call needs. */
-size_t weft_hccl_scratch_bytes(const weft_hccl_call *call);
+size_t weft_hccl_scratch_bytes(const weft_hccl_call *self);
 
 typedef struct weft_hccl_target {
     HcclComm comm;
@@ -25,6 +25,6 @@ typedef struct weft_hccl_target {
 } weft_hccl_target;
 
 /* Queues the call's kernels and copies. It may block until the peers come. */
-weft_status weft_hccl_issue(const weft_hccl_call *call, const weft_hccl_target *target);
+weft_status weft_hccl_issue(const weft_hccl_call *self, const weft_hccl_target *on);
 
 #endif
