@@ -235,11 +235,6 @@ weft_status weft_stream_wait(weft_stream *stream, uint64_t timeout_ms)
     return status;
 }
 
-static weft_poll poll_done(void *work)
-{
-    return weft_work_done(work) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
-}
-
 void weft_stream_release_idle(weft_stream *stream, uint64_t timeout_ms)
 {
     weft_work *end;
@@ -251,10 +246,7 @@ void weft_stream_release_idle(weft_stream *stream, uint64_t timeout_ms)
     if (weft_stream_is_gpu(stream) && !stream->wraps &&
         weft_stream_record(stream, &end) == WEFT_OK) {
         if (timeout_ms != 0)
-            weft_wait(&(weft_waiter){.poll = poll_done,
-                                     .context = end,
-                                     .timeout_ms = timeout_ms,
-                                     .uninterruptible = true});
+            weft_work_join_within(end, timeout_ms);
         weft_work_release(end);
     }
     weft_stream_retire(stream, false);

@@ -117,12 +117,18 @@ bool weft_work_done(const weft_work *work)
     return !work || work->generation != weft_process_generation() || atomic_load(&work->done);
 }
 
-void weft_work_join(weft_work *work)
+void weft_work_join_within(weft_work *work, uint64_t timeout_ms)
 {
     weft_wait(&(weft_waiter){.poll = poll_done,
                              .context = work,
                              .eventcount = &work->eventcount,
+                             .timeout_ms = timeout_ms,
                              .uninterruptible = true});
+}
+
+void weft_work_join(weft_work *work)
+{
+    weft_work_join_within(work, 0);
 }
 
 int weft_work_sender(const weft_work *work)

@@ -79,4 +79,7 @@ void weft_work_finish(weft_work *work, const weft_error *error);
 /* Waits for work that is certain to end, for instance because its group is broken. */
 void weft_work_join(weft_work *work);
 
+/* The same, but it gives up after `timeout_ms` (0: never). */
+void weft_work_join_within(weft_work *work, uint64_t timeout_ms);
+
 #endif
