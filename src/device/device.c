@@ -5,7 +5,9 @@
 
 #include <stdlib.h>
 
-static weft_device_event *spare_events[WEFT_MAX_DEVICES]; /* under the process lock */
+/* Under the process lock. */
+static weft_device_event *spare_events[WEFT_MAX_DEVICES];
+static weft_device_fence *spare_fences[WEFT_MAX_DEVICES];
 
 weft_status weft_device_check_number(int device)
 {
@@ -121,4 +123,26 @@ weft_status weft_device_order(weft_device_stream earlier, weft_device_stream lat
         status = WEFT_ON_DEVICE(later, wait_event, event);
     weft_event_release(event);
     return status;
+}
+
+weft_status weft_device_fence_acquire(weft_device_stream on, weft_device_fence **fence)
+{
+    for (;;) {
+        weft_process_lock();
+        if ((*fence = spare_fences[on.device]))
+            spare_fences[on.device] = (*fence)->next;
+        weft_process_unlock();
+        if (*fence)
+            return WEFT_OK;
+        WEFT_TRY(WEFT_ENTERED(on, on.ops->add_fences(on)));
+    }
+}
+
+void weft_device_fence_release(weft_device_fence *fence)
+{
+    fence->ops->reset_fence(fence);
+    weft_process_lock();
+    fence->next = spare_fences[fence->device];
+    spare_fences[fence->device] = fence;
+    weft_process_unlock();
 }

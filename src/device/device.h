@@ -28,8 +28,13 @@ typedef struct weft_device_event {
 /* A counter that the host raises and a stream waits for. The vendor defines the type. */
 typedef struct weft_host_flag weft_host_flag;
 
-/* Three words that the host and a stream share (offload/fence.h). The vendor defines the type. */
-typedef struct weft_device_fence weft_device_fence;
+/* Three words that the host and a stream share (offload/fence.h). This is the first member of the
+ * vendor's struct, which has the words. */
+typedef struct weft_device_fence {
+    const weft_device_ops *ops;
+    int device;
+    struct weft_device_fence *next;
+} weft_device_fence;
 
 typedef enum weft_fence_word {
     WEFT_FENCE_RELEASED,
@@ -84,12 +89,13 @@ struct weft_device_ops {
     /* A flag starts at 0. The stream waits until the flag has reached `value`, modulo 2^32. */
     weft_status (*create_flag)(weft_device_stream on, weft_host_flag **flag);
     weft_status (*wait_flag)(weft_device_stream stream, weft_host_flag *flag, uint32_t value);
+    /* Makes many fences, and gives each to weft_device_fence_release. */
+    weft_status (*add_fences)(weft_device_stream on);
     weft_status (*queue_fence_ops)(weft_device_stream stream, const weft_device_fence *fence,
                                    const weft_fence_op *ops, size_t count);
 
-    /* These are called without the device entered. An acquired fence is all 0. */
-    weft_status (*acquire_fence)(int device, weft_device_fence **fence);
-    void (*release_fence)(int device, weft_device_fence *fence);
+    /* These are called without the device entered. */
+    void (*reset_fence)(weft_device_fence *fence); /* to all 0 */
     /* These must also never wait for a kernel, because they free the streams of a hung device. */
     void (*signal_flag)(weft_host_flag *flag, uint32_t value);
     uint32_t (*read_fence)(const weft_device_fence *fence, weft_fence_word word);
@@ -126,5 +132,9 @@ weft_status weft_event_acquire(weft_device_stream on, weft_device_event **event)
 void weft_event_release(weft_device_event *event); /* ignores NULL */
 weft_status weft_event_record(weft_device_stream stream, weft_device_event *event);
 weft_status weft_event_query(const weft_device_event *event, bool *reached);
+
+/* Fences come from a pool too, and are all 0. Release one only if no stream can still reach it. */
+weft_status weft_device_fence_acquire(weft_device_stream on, weft_device_fence **fence);
+void weft_device_fence_release(weft_device_fence *fence);
 
 #endif

@@ -58,7 +58,7 @@ static weft_status check_open(const weft_fence_set *fences)
 static void discard(weft_fence *fence)
 {
     if (fence->words)
-        fence->owner->ops->release_fence(fence->owner->device, fence->words);
+        weft_device_fence_release(fence->words);
     free(fence);
 }
 
@@ -71,7 +71,8 @@ weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, 
     if (!fence)
         return WEFT_ERR_RESOURCE;
     *fence = (weft_fence){*call, fences};
-    weft_status status = fences->ops->acquire_fence(fences->device, &fence->words);
+    const weft_device_stream on = {fences->ops, fences->device};
+    weft_status status = weft_device_fence_acquire(on, &fence->words);
     pthread_mutex_lock(&fences->lock);
     if (status == WEFT_OK && (status = check_open(fences)) == WEFT_OK)
         weft_list_append(&fences->list, &fence->link);

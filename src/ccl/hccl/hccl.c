@@ -156,7 +156,7 @@ static bool has_passed(const launch *job)
 static void discard(launch *job, bool reuses_fence)
 {
     if (job->fence && reuses_fence)
-        weft_acl_ops.release_fence(job->caller.device, job->fence);
+        weft_device_fence_release(job->fence);
     weft_event_release(job->passed);
     free(job->call);
     free(job);
@@ -183,7 +183,7 @@ static weft_status submit(communicator *self, weft_hccl_call *call, weft_device_
     }
     retire_launches(self);
     *job = (launch){.call = call, .caller = stream};
-    weft_status status = weft_acl_ops.acquire_fence(stream.device, &job->fence);
+    weft_status status = weft_device_fence_acquire(stream, &job->fence);
     if (status == WEFT_OK)
         status = weft_event_acquire(stream, &job->passed);
     if (status != WEFT_OK) {

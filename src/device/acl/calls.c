@@ -1,6 +1,5 @@
 /* The device table for ACL. */
 #include "base/numbers.h"
-#include "base/process.h"
 #include "device/acl/runtime.h"
 #include "device/acl/scratch.h"
 #include "device/acl/words.h"
@@ -14,16 +13,13 @@ struct weft_host_flag {
     _Atomic uint64_t value; /* the word's, which goes on where a flag's 32 bits wrap */
 };
 
-struct weft_device_fence {
-    int device;
+typedef struct acl_fence {
+    weft_device_fence base;
     weft_acl_word words[WEFT_FENCE_WORDS];
     atomic_bool is_released; /* by the host, which then need not ask the device */
-    weft_device_fence *next;
-};
+} acl_fence;
 
 enum { FENCES_AT_ONCE = 1024 };
-
-static weft_device_fence *spare_fences[WEFT_MAX_DEVICES]; /* under the process lock */
 
 /* ACL ignores a stream's priority. */
 static weft_status create_stream(weft_device_stream on, weft_priority priority, void **handle)
@@ -159,65 +155,53 @@ static weft_status wait_flag(weft_device_stream stream, weft_host_flag *flag, ui
     return weft_acl_word_queue_wait(stream, flag->word, widen(flag, value));
 }
 
-static void release_fence(int device, weft_device_fence *fence)
+static void reset_fence(weft_device_fence *fence)
 {
+    acl_fence *self = (acl_fence *)fence;
+
     for (size_t i = 0; i < WEFT_FENCE_WORDS; i++)
-        weft_acl_word_reset(&fence->words[i]);
-    atomic_store(&fence->is_released, false);
-    weft_process_lock();
-    fence->next = spare_fences[device];
-    spare_fences[device] = fence;
-    weft_process_unlock();
+        weft_acl_word_reset(&self->words[i]);
+    atomic_store(&self->is_released, false);
 }
 
-static weft_status add_fences(int device)
+static weft_status add_fences(weft_device_stream on)
 {
     char *address;
 
-    WEFT_TRY(weft_acl_words_create(device, (size_t)FENCES_AT_ONCE * WEFT_FENCE_WORDS, &address));
-    weft_device_fence *all = weft_calloc(FENCES_AT_ONCE * sizeof *all, "fences");
+    WEFT_TRY(weft_acl_words_create(on.device, (size_t)FENCES_AT_ONCE * WEFT_FENCE_WORDS, &address));
+    acl_fence *all = weft_calloc(FENCES_AT_ONCE * sizeof *all, "fences");
     if (!all)
         return WEFT_ERR_RESOURCE;
-    for (weft_device_fence *fence = all; fence < all + FENCES_AT_ONCE; fence++) {
-        fence->device = device;
+    for (acl_fence *fence = all; fence < all + FENCES_AT_ONCE; fence++) {
+        fence->base = (weft_device_fence){on.ops, on.device};
         for (size_t i = 0; i < WEFT_FENCE_WORDS; i++, address += sizeof(uint64_t))
             fence->words[i].address = address;
-        release_fence(device, fence);
+        weft_device_fence_release(&fence->base);
     }
     return WEFT_OK;
 }
 
-static weft_status acquire_fence(int device, weft_device_fence **fence)
-{
-    for (const weft_device_stream on = {&weft_acl_ops, device};;) {
-        weft_process_lock();
-        if ((*fence = spare_fences[device]))
-            spare_fences[device] = (*fence)->next;
-        weft_process_unlock();
-        if (*fence)
-            return WEFT_OK;
-        WEFT_TRY(WEFT_ENTERED(on, add_fences(device)));
-    }
-}
-
 static uint32_t read_fence(const weft_device_fence *fence, weft_fence_word word)
 {
+    const acl_fence *self = (const acl_fence *)fence;
     weft_device_saved saved;
 
     if (word == WEFT_FENCE_RELEASED)
-        return atomic_load(&fence->is_released);
+        return atomic_load(&self->is_released);
     if (weft_acl_enter(fence->device, &saved) != WEFT_OK)
         return 0;
-    const uint64_t value = weft_acl_word_load(fence->words[word]);
+    const uint64_t value = weft_acl_word_load(self->words[word]);
     weft_acl_leave(saved, WEFT_OK);
     return (uint32_t)value;
 }
 
 static void write_fence(weft_device_fence *fence, weft_fence_word word, uint32_t value)
 {
-    store(fence->device, fence->words[word], value);
+    acl_fence *self = (acl_fence *)fence;
+
+    store(fence->device, self->words[word], value);
     if (word == WEFT_FENCE_RELEASED)
-        atomic_store(&fence->is_released, value);
+        atomic_store(&self->is_released, value);
 }
 
 /* A stream can wait for only one word, so the awaited state also sets the released word. Without
@@ -244,7 +228,7 @@ static weft_status queue_fence_ops(weft_device_stream stream, const weft_device_
                                    const weft_fence_op *ops, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        WEFT_TRY(queue_fence_op(stream, fence->words, ops[i]));
+        WEFT_TRY(queue_fence_op(stream, ((const acl_fence *)fence)->words, ops[i]));
     return WEFT_OK;
 }
 
@@ -270,9 +254,9 @@ const weft_device_ops weft_acl_ops = {
     .fill_async = fill_async,
     .create_flag = create_flag,
     .wait_flag = wait_flag,
+    .add_fences = add_fences,
     .queue_fence_ops = queue_fence_ops,
-    .acquire_fence = acquire_fence,
-    .release_fence = release_fence,
+    .reset_fence = reset_fence,
     .signal_flag = signal_flag,
     .read_fence = read_fence,
     .write_fence = write_fence,

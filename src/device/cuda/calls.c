@@ -1,6 +1,5 @@
 /* The device table for CUDA. */
 #include "base/numbers.h"
-#include "base/process.h"
 #include "device/cuda/driver.h"
 
 #include <stdatomic.h>
@@ -11,16 +10,14 @@ struct weft_host_flag {
     _Atomic uint32_t value;
 };
 
-struct weft_device_fence {
+typedef struct cuda_fence {
+    weft_device_fence base;
+    CUdeviceptr address;       /* of `words` */
     _Atomic uint32_t words[4]; /* by weft_fence_word; a wait reads two at once */
-    CUdeviceptr address;
-    weft_device_fence *next;
-};
+} cuda_fence;
 
 /* Pinning memory may wait for running kernels, so fences are made many at a time. */
 enum { FENCES_AT_ONCE = 4096 };
-
-static weft_device_fence *spare_fences[WEFT_MAX_DEVICES]; /* under the process lock */
 
 static weft_status create_stream(weft_device_stream on, weft_priority priority, void **handle)
 {
@@ -151,58 +148,44 @@ static weft_status wait_flag(weft_device_stream stream, weft_host_flag *flag, ui
     return WEFT_CUDA(cuStreamWaitValue32, stream.handle, address, value, CU_STREAM_WAIT_VALUE_GEQ);
 }
 
-static void release_fence(int device, weft_device_fence *fence)
+static void reset_fence(weft_device_fence *fence)
 {
-    for (size_t i = 0; i < WEFT_COUNT_OF(fence->words); i++)
-        atomic_store_explicit(&fence->words[i], 0, memory_order_relaxed);
-    weft_process_lock();
-    fence->next = spare_fences[device];
-    spare_fences[device] = fence;
-    weft_process_unlock();
+    cuda_fence *self = (cuda_fence *)fence;
+
+    for (size_t i = 0; i < WEFT_COUNT_OF(self->words); i++)
+        atomic_store_explicit(&self->words[i], 0, memory_order_relaxed);
 }
 
-static weft_status add_fences(int device)
+static weft_status add_fences(weft_device_stream on)
 {
-    weft_device_fence *all;
+    cuda_fence *all;
     CUdeviceptr address;
 
     WEFT_TRY(WEFT_CUDA(cuMemHostAlloc, (void **)&all, FENCES_AT_ONCE * sizeof *all,
                        CU_MEMHOSTALLOC_DEVICEMAP));
     WEFT_TRY(WEFT_CUDA(cuMemHostGetDevicePointer, &address, all, 0));
     for (size_t i = 0; i < FENCES_AT_ONCE; i++) {
-        all[i].address = address + i * sizeof *all;
-        release_fence(device, &all[i]);
+        all[i].base = (weft_device_fence){on.ops, on.device};
+        all[i].address = address + i * sizeof *all + offsetof(cuda_fence, words);
+        weft_device_fence_release(&all[i].base);
     }
     return WEFT_OK;
 }
 
-static weft_status acquire_fence(int device, weft_device_fence **fence)
-{
-    for (weft_device_saved saved;;) {
-        weft_process_lock();
-        if ((*fence = spare_fences[device]))
-            spare_fences[device] = (*fence)->next;
-        weft_process_unlock();
-        if (*fence)
-            return WEFT_OK;
-        WEFT_TRY(weft_driver_enter(device, &saved));
-        WEFT_TRY(weft_driver_leave(saved, add_fences(device)));
-    }
-}
-
 static uint32_t read_fence(const weft_device_fence *fence, weft_fence_word word)
 {
-    return atomic_load(&fence->words[word]);
+    return atomic_load(&((const cuda_fence *)fence)->words[word]);
 }
 
 static void write_fence(weft_device_fence *fence, weft_fence_word word, uint32_t value)
 {
-    atomic_store(&fence->words[word], value);
+    atomic_store(&((cuda_fence *)fence)->words[word], value);
 }
 
 static bool change_state(weft_device_fence *fence, uint32_t from, uint32_t to)
 {
-    return atomic_compare_exchange_strong(&fence->words[WEFT_FENCE_STATE], &from, to);
+    cuda_fence *self = (cuda_fence *)fence;
+    return atomic_compare_exchange_strong(&self->words[WEFT_FENCE_STATE], &from, to);
 }
 
 /* One 64-bit wait covers the released word and the state. So the host and the GPU can each end the
@@ -210,20 +193,21 @@ static bool change_state(weft_device_fence *fence, uint32_t from, uint32_t to)
 static weft_status queue_fence_ops(weft_device_stream stream, const weft_device_fence *fence,
                                    const weft_fence_op *ops, size_t count)
 {
+    const cuda_fence *self = (const cuda_fence *)fence;
     CUstreamBatchMemOpParams batch[WEFT_MAX_FENCE_OPS];
 
     memset(batch, 0, sizeof batch);
     for (size_t i = 0; i < count; i++) {
         if (ops[i].kind == WEFT_WRITE_STATE || ops[i].kind == WEFT_WRITE_AWAITED_STATE) {
             batch[i].operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
-            batch[i].writeValue.address = fence->address + WEFT_FENCE_STATE * sizeof *fence->words;
+            batch[i].writeValue.address = self->address + WEFT_FENCE_STATE * sizeof *self->words;
             batch[i].writeValue.value = ops[i].state;
             continue;
         }
         const size_t word =
             ops[i].kind == WEFT_AWAIT_START ? WEFT_FENCE_STARTS : WEFT_FENCE_RELEASED;
         batch[i].operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
-        batch[i].waitValue.address = fence->address + word * sizeof *fence->words;
+        batch[i].waitValue.address = self->address + word * sizeof *self->words;
         batch[i].waitValue.value64 =
             (uint64_t)ops[i].state << 32 | (ops[i].kind != WEFT_AWAIT_STATE);
         batch[i].waitValue.flags = CU_STREAM_WAIT_VALUE_AND;
@@ -253,9 +237,9 @@ const weft_device_ops weft_cuda_ops = {
     .fill_async = fill_async,
     .create_flag = create_flag,
     .wait_flag = wait_flag,
+    .add_fences = add_fences,
     .queue_fence_ops = queue_fence_ops,
-    .acquire_fence = acquire_fence,
-    .release_fence = release_fence,
+    .reset_fence = reset_fence,
     .signal_flag = signal_flag,
     .read_fence = read_fence,
     .write_fence = write_fence,
