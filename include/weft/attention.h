@@ -4,7 +4,7 @@
 
 #include <weft/group.h>
 
-#define WEFT_MAX_HEAD_SIZE 256
+#define WEFT_MAX_HEAD_SIZE 512
 #define WEFT_NO_WINDOW (-1)
 
 /* Which tokens a rank holds. The ranks' token counts differ by at most one. */
@@ -22,6 +22,11 @@ typedef enum weft_method {
     WEFT_METHOD_ULYSSES,    /* an all-to-all from split tokens to split heads, and back */
     WEFT_METHOD_HYBRID      /* Ulysses within teams of consecutive ranks, a ring across teams */
 } weft_method;
+
+/* A layout and a mask, for calls with any batch size and heads. A plan runs one call at a time. All
+ * plans of a process share one cached workspace. Destroying a plan frees it, unless the plan took
+ * another's layout. */
+typedef struct weft_attention_plan weft_attention_plan;
 
 /* The mask and the layout. A query sees the keys that all given rules allow, which form one
  * interval. If the interval is empty, the query's output is zeros. A rule has either one row for
@@ -42,11 +47,10 @@ typedef struct weft_attention_options {
     int64_t interval_rows;              /* 0: one */
     int32_t method;                     /* a weft_method */
     int32_t team_size; /* ranks per team of the hybrid method; divides the ranks; 0: the cheapest */
+    /* Optional: a plan of the same length and number of ranks, whose layout is copied, as for one
+     * batch's mask. `layout` must then be 0. */
+    const weft_attention_plan *layout_of;
 } weft_attention_options;
-
-/* A layout and a mask, for calls with any batch size and heads. A plan runs one call at a time. All
- * plans of a process share one cached workspace, which destroying any plan frees. */
-typedef struct weft_attention_plan weft_attention_plan;
 
 /* [batch, heads, this rank's tokens, head size]. Strides count elements, and the last dimension is
  * contiguous. If all strides are 0, the whole tensor is contiguous. */
@@ -55,8 +59,8 @@ typedef struct weft_tensor {
     int64_t batch_stride, head_stride, token_stride;
 } weft_tensor;
 
-/* Append only, like the options. The ranks must agree on all but the tensors, `threads` and
- * `float32_results`. */
+/* Append only, like the options. The ranks must agree on all but the tensors, `threads`,
+ * `float32_results` and `seed`. */
 typedef struct weft_attention_args {
     size_t size; /* sizeof(weft_attention_args) */
     int64_t batch;
@@ -73,7 +77,19 @@ typedef struct weft_attention_args {
     weft_tensor grad_q, grad_k, grad_v; /* written by the backward pass */
     int64_t window;          /* overrides the plan's, as does WEFT_NO_WINDOW; 0: the plan's */
     int64_t float32_results; /* nonzero: outputs and gradients are float32, whatever `dtype` is */
-    int64_t on_gpu; /* nonzero: weft_attention_choose uses a GPU's costs. The passes need 0 */
+    int64_t on_gpu;     /* nonzero: weft_attention_choose uses a GPU's costs. The passes need 0 */
+    int64_t value_size; /* the head size of v, out and their gradients; 0: `head_size` */
+
+    /* These change each scaled score s, in this order. The arrays hold a number for each of
+     * `heads`. */
+    double softcap;            /* c, up to 1e30: s becomes c tanh(s / c); 0: none */
+    const float *alibi_slopes; /* optional: s loses slope * |query position - key position| */
+    const float *sinks;        /* optional: a score that joins each softmax, and has no value */
+    float *grad_sinks;         /* optional: the backward pass writes this rank's share */
+    /* The probability, below 1, of zeroing a weight. Whether one is zeroed depends only on rank 0's
+     * `seed`, the batch row, the head and the two positions. Both passes need the same seed. */
+    double dropout;
+    uint64_t seed;
 } weft_attention_args;
 
 /* Creates a plan. This is a collective of `group`, which must outlive the plan. All ranks must pass
@@ -118,12 +134,14 @@ typedef struct weft_attention_block {
     size_t size;           /* sizeof(weft_attention_block) */
     int64_t queries, keys; /* the tokens of q and of k */
     /* Query i sees the rows of k from first_key[row][i] to before end_key[row][i]. */
-    const int32_t *first_key, *end_key; /* [interval_rows][queries]; both NULL: all */
-    int64_t interval_rows;              /* the batch size; 0 or 1: one row for the whole batch */
+    const int32_t *first_key, *end_key;   /* [interval_rows][queries]; both NULL: all */
+    int64_t interval_rows;                /* the batch size; 0 or 1: one row for the whole batch */
+    int64_t query_position, key_position; /* of the first rows, for ALiBi and dropout */
 } weft_attention_block;
 
 /* Compute one block on this rank. The backward pass takes the merged `out` and `lse` of all blocks,
- * and writes this block's contribution to the gradients. `args->window` must be 0. */
+ * and writes this block's contribution to the gradients. `args->window` must be 0. Give `sinks` to
+ * only one of a query's blocks. */
 WEFT_API weft_status weft_attention_block_forward(const weft_attention_block *block,
                                                   const weft_attention_args *args);
 WEFT_API weft_status weft_attention_block_backward(const weft_attention_block *block,

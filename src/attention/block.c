@@ -9,7 +9,7 @@ typedef struct problem {
     weft_attention_block block;
     weft_local local;
     weft_view given[WEFT_ROLES];
-    int32_t *all_keys; /* the intervals, if the caller gave none */
+    int32_t *first_key, *end_key, *positions; /* the intervals count positions, not rows */
     weft_span *tiles;
     void *packed;
     float *grads;
@@ -28,6 +28,9 @@ static weft_status read_problem(problem *self, const weft_attention_block *given
     WEFT_TRY(weft_check_range("queries", block->queries, 0, INT32_MAX));
     WEFT_TRY(weft_check_range("keys", block->keys, 0, INT32_MAX));
     WEFT_TRY(weft_check_range("interval_rows", block->interval_rows, 0, INT32_MAX));
+    WEFT_TRY(
+        weft_check_range("query_position", block->query_position, 0, INT32_MAX - block->queries));
+    WEFT_TRY(weft_check_range("key_position", block->key_position, 0, INT32_MAX - block->keys));
     const bool masked = block->first_key || block->end_key;
     const size_t queries = (size_t)block->queries, keys = (size_t)block->keys;
     const size_t rows = masked ? weft_max((size_t)block->interval_rows, 1) : 1;
@@ -40,7 +43,7 @@ static weft_status read_problem(problem *self, const weft_attention_block *given
                          args.window);
     if (masked)
         WEFT_TRY(weft_intervals_check(block->first_key, block->end_key, rows, queries, keys));
-    local->queries = (weft_queries){queries, rows, block->first_key, block->end_key};
+    local->queries = (weft_queries){queries, rows};
     local->keys = keys;
     return weft_shape_views(&local->shape, &args, local->backward, queries, keys, self->given);
 }
@@ -49,9 +52,12 @@ static void lay_out(problem *self, weft_arena *arena)
 {
     weft_local *local = &self->local;
     const weft_span queries = {0, local->queries.tokens};
+    const size_t bytes = queries.count * sizeof(int32_t);
 
     weft_local_lay_out(local, self->given, arena);
-    self->all_keys = weft_arena_take(arena, 2 * queries.count * sizeof(int32_t));
+    self->first_key = weft_arena_take(arena, local->queries.mask_rows * bytes);
+    self->end_key = weft_arena_take(arena, local->queries.mask_rows * bytes);
+    self->positions = weft_arena_take(arena, bytes);
     self->tiles = weft_arena_take(arena, weft_tiles_cut(queries, NULL) * sizeof(weft_span));
     self->packed = weft_arena_take(arena, weft_block_elements(local, local->keys) *
                                               weft_dtype_size(local->shape.dtype));
@@ -61,16 +67,22 @@ static void lay_out(problem *self, weft_arena *arena)
 
 static void describe_queries(problem *self)
 {
+    const weft_attention_block *block = &self->block;
     weft_queries *queries = &self->local.queries;
 
     queries->tiles = self->tiles;
     queries->tile_count = weft_tiles_cut((weft_span){0, queries->tokens}, self->tiles);
-    if (queries->first_key)
-        return;
-    for (size_t i = 0; i < 2 * queries->tokens; i++)
-        self->all_keys[i] = i < queries->tokens ? 0 : (int32_t)self->local.keys;
-    queries->first_key = self->all_keys;
-    queries->end_key = self->all_keys + queries->tokens;
+    for (size_t i = 0; i < queries->mask_rows * queries->tokens; i++) {
+        self->first_key[i] =
+            (int32_t)(block->key_position + (block->first_key ? block->first_key[i] : 0));
+        self->end_key[i] =
+            (int32_t)(block->key_position + (block->end_key ? block->end_key[i] : block->keys));
+    }
+    for (size_t i = 0; i < queries->tokens; i++)
+        self->positions[i] = (int32_t)((size_t)block->query_position + i);
+    queries->first_key = self->first_key;
+    queries->end_key = self->end_key;
+    queries->positions = self->positions;
 }
 
 static weft_status run_block(const weft_attention_block *block, const weft_attention_args *args,
@@ -86,7 +98,8 @@ static weft_status run_block(const weft_attention_block *block, const weft_atten
     lay_out(&self, &arena);
     describe_queries(&self);
 
-    const weft_selection keys = {local->keys, 1, &(weft_span){0, local->keys}, &(size_t){0}};
+    const weft_span positions = {(size_t)self.block.key_position, local->keys};
+    const weft_selection keys = {local->keys, 1, &positions, &(size_t){0}};
     weft_local_find_delta(local, self.given);
     weft_local_begin(local);
     weft_local_attend(local, &keys, weft_local_pack_own(local, &keys, self.packed), self.grads);

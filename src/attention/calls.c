@@ -3,6 +3,8 @@
 
 #include "heap/workspace.h"
 
+#include <weft/collectives.h>
+
 #include <string.h>
 
 static bool spans_hosts(const weft_group *group)
@@ -62,20 +64,54 @@ static weft_status prepare(weft_pass *pass, const weft_attention_args *given)
     return WEFT_OK;
 }
 
+static int64_t bits_of(double value)
+{
+    int64_t bits;
+
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* What ranks compare of an array with a number for each head. The sum is for the error message. */
+typedef struct summary {
+    int64_t count, sum, digest;
+} summary;
+
+static summary summarize(const float *values, size_t heads)
+{
+    const size_t count = values ? heads : 0;
+    uint64_t digest = 0;
+    double sum = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        digest = weft_hash(digest, (uint64_t)bits_of(values[i]));
+        sum += values[i];
+    }
+    return (summary){(int64_t)count, bits_of(sum), (int64_t)digest};
+}
+
 /* Compares the plan's values too, because ranks may pass different plans. */
 static weft_status agree(weft_pass *pass)
 {
     const weft_shape *shape = &pass->own.shape;
-    int64_t scale;
-
-    memcpy(&scale, &shape->scale, sizeof scale);
+    const summary slopes = summarize(shape->scores.alibi_slopes, shape->heads);
+    const summary sinks = summarize(shape->scores.sinks, shape->heads);
     int64_t values[] = {[WEFT_PLAN_FIELDS] = (int64_t)shape->batch,
                         (int64_t)shape->heads,
                         (int64_t)shape->kv_heads,
                         (int64_t)shape->head_size,
+                        (int64_t)shape->value_size,
                         shape->dtype,
-                        scale,
+                        bits_of(shape->scale),
                         (int64_t)pass->schedule->mask.window,
+                        bits_of(shape->scores.softcap),
+                        bits_of(shape->scores.dropout),
+                        slopes.count,
+                        slopes.sum,
+                        slopes.digest,
+                        sinks.count,
+                        sinks.sum,
+                        sinks.digest,
                         pass->choice.method,
                         (int64_t)pass->choice.team_size};
     memcpy(values, pass->plan->values, sizeof pass->plan->values);
@@ -90,9 +126,20 @@ static weft_status check_plan(const weft_attention_plan *plan, const char *name)
     return weft_group_check(plan->group, name);
 }
 
+/* Ranks often seed their generators differently, so rank 0's seed counts. */
+static weft_status share_seed(weft_pass *pass)
+{
+    weft_score_options *scores = &pass->team.shape.scores;
+
+    if (scores->dropout == 0)
+        return WEFT_OK;
+    return weft_broadcast(pass->plan->group, (weft_buffer){&scores->seed, 1, WEFT_UINT64}, 0, NULL);
+}
+
 static weft_status compute(weft_pass *pass)
 {
     WEFT_TRY(agree(pass));
+    WEFT_TRY(share_seed(pass));
     weft_local_find_delta(&pass->own, pass->given);
     WEFT_TRY(pass->choice.team_size > 1 ? weft_ulysses_inputs(pass) : WEFT_OK);
     WEFT_TRY(pass->choice.method == WEFT_METHOD_ALL_GATHER ? weft_gather_run(pass)

@@ -46,11 +46,13 @@ static double cost_of(weft_choice choice, weft_unit_costs units, const weft_shap
     const team_load team = heaviest(shards, schedule, choice.team_size);
     const weft_span heads = weft_heads_of(shape, 0, choice.team_size);
     const size_t teams = shards->ranks / choice.team_size;
-    const double size = (double)shape->head_size, width = (double)weft_dtype_size(shape->dtype);
+    const double size = (double)shape->head_size, value_size = (double)shape->value_size;
+    const double width = (double)weft_dtype_size(shape->dtype);
     const double key_cost =
-        units.byte * 2 * (double)weft_kv_heads_of(shape, heads).count * size * width;
-    const double query_cost = units.byte * (double)heads.count * size * (width + sizeof(float));
-    const double compute = 4 * team.pairs * size * (double)heads.count;
+        units.byte * (double)weft_kv_heads_of(shape, heads).count * (size + value_size) * width;
+    const double query_cost =
+        units.byte * (double)heads.count * (size * width + value_size * sizeof(float));
+    const double compute = 2 * team.pairs * (size + value_size) * (double)heads.count;
 
     if (choice.method == WEFT_METHOD_ALL_GATHER)
         return compute + ((double)schedule->mask.length - team.tokens) * key_cost + units.exchange;

@@ -4,6 +4,7 @@
 #include "base/error.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     MAX_PARTS_PER_RANK = 64,
@@ -156,7 +157,27 @@ weft_status weft_shards_open(weft_shards *shards, weft_layout layout, const weft
     return shards->runs ? WEFT_OK : WEFT_ERR_RESOURCE;
 }
 
+weft_status weft_shards_copy(weft_shards *shards, const weft_shards *other)
+{
+    const size_t bytes = other->first_run[other->ranks] * sizeof *other->runs;
+
+    *shards = *other;
+    if (!(shards->runs = weft_calloc(bytes, "the layout")))
+        return WEFT_ERR_RESOURCE;
+    memcpy(shards->runs, other->runs, bytes);
+    return WEFT_OK;
+}
+
 void weft_shards_close(weft_shards *shards)
 {
     free(shards->runs);
+}
+
+uint64_t weft_shards_digest(const weft_shards *shards)
+{
+    uint64_t digest = 0;
+
+    for (size_t run = 0; run < shards->first_run[shards->ranks]; run++)
+        digest = weft_hash(weft_hash(digest, shards->runs[run].start), shards->runs[run].count);
+    return digest;
 }

@@ -23,7 +23,10 @@ weft_layout weft_layout_for(const weft_mask *mask);
 /* Close the shards even if this fails. */
 weft_status weft_shards_open(weft_shards *shards, weft_layout layout, const weft_mask *mask,
                              size_t ranks);
+weft_status weft_shards_copy(weft_shards *shards, const weft_shards *other);
 void weft_shards_close(weft_shards *shards);
+
+uint64_t weft_shards_digest(const weft_shards *shards);
 
 static inline weft_shard weft_shard_of(const weft_shards *shards, size_t first_rank, size_t ranks)
 {

@@ -60,10 +60,14 @@ static size_t tokens_in(const weft_local *local, weft_role role)
     return weft_roles_have(WEFT_KEY_ROLES, role) ? local->keys : local->queries.tokens;
 }
 
-static weft_view take_floats(const weft_local *local, weft_role role, size_t width,
-                             weft_arena *arena)
+static size_t scratch_floats(const weft_shape *shape)
 {
-    const size_t tokens = tokens_in(local, role);
+    return weft_tile_scratch(weft_max(shape->head_size, shape->value_size));
+}
+
+static weft_view take_floats(const weft_local *local, weft_role role, weft_arena *arena)
+{
+    const size_t tokens = tokens_in(local, role), width = weft_role_width(&local->shape, role);
     void *data = weft_arena_take(arena, heads_in(local, role) * tokens * width * sizeof(float));
     return weft_view_by_head(data, WEFT_FLOAT32, tokens, width, width);
 }
@@ -74,23 +78,27 @@ void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *a
 
     local->heads = weft_heads_of(shape, 0, 1);
     local->kv_heads = weft_kv_heads_of(shape, local->heads);
-    local->scratch = weft_arena_take(
-        arena, shape->compute.threads * weft_tile_scratch(shape->head_size) * sizeof(float));
+    local->scratch =
+        weft_arena_take(arena, shape->compute.threads * scratch_floats(shape) * sizeof(float));
     for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++) {
         const bool rounded =
             weft_roles_have(sums_of(local), role) && given[role].dtype != WEFT_FLOAT32;
-        local->views[role] =
-            rounded ? take_floats(local, role, shape->head_size, arena) : given[role];
+        local->views[role] = rounded ? take_floats(local, role, arena) : given[role];
     }
     if (local->backward)
-        local->views[WEFT_DELTA] = take_floats(local, WEFT_DELTA, 1, arena);
+        local->views[WEFT_DELTA] = take_floats(local, WEFT_DELTA, arena);
 }
 
 void weft_local_find_delta(const weft_local *local, const weft_view *given)
 {
-    if (local->backward)
-        weft_view_dot(local->shape.compute, local->views[WEFT_DELTA], given[WEFT_OUT],
-                      given[WEFT_GRAD_OUT], local->heads.count, local->queries.tokens);
+    const weft_shape *shape = &local->shape;
+
+    if (!local->backward)
+        return;
+    weft_view_dot(shape->compute, local->views[WEFT_DELTA], given[WEFT_OUT], given[WEFT_GRAD_OUT],
+                  local->heads.count, local->queries.tokens);
+    weft_sinks_backward(&shape->scores, given[WEFT_LSE], local->views[WEFT_DELTA], shape->batch,
+                        shape->heads, local->queries.tokens);
 }
 
 void weft_local_round_results(const weft_local *local, const weft_view *given)
@@ -101,6 +109,17 @@ void weft_local_round_results(const weft_local *local, const weft_view *given)
                            heads_in(local, role), tokens_in(local, role));
 }
 
+/* A sink joins the softmax once, as the log-sum-exp that the first block is merged into. */
+static void begin_lse(const weft_local *local)
+{
+    const float *sinks = local->shape.scores.sinks;
+
+    for (size_t head = 0; head < local->heads.count; head++)
+        weft_view_fill(local->shape.compute, weft_view_after(local->views[WEFT_LSE], head, 0),
+                       sinks ? sinks[(local->heads.start + head) % local->shape.heads] : -INFINITY,
+                       1, local->queries.tokens);
+}
+
 void weft_local_begin(const weft_local *local)
 {
     for (weft_role role = WEFT_Q; role < WEFT_DELTA; role++) {
@@ -108,32 +127,40 @@ void weft_local_begin(const weft_local *local)
 
         if (weft_roles_have(results_of(local), role))
             weft_view_populate(local->shape.compute, local->views[role], heads, tokens);
-        if (weft_roles_have(sums_of(local), role))
-            weft_view_fill(local->shape.compute, local->views[role],
-                           role == WEFT_LSE ? -INFINITY : 0, heads, tokens);
+        if (!weft_roles_have(sums_of(local), role))
+            continue;
+        if (role == WEFT_LSE)
+            begin_lse(local);
+        else
+            weft_view_fill(local->shape.compute, local->views[role], 0, heads, tokens);
     }
 }
 
 size_t weft_block_elements(const weft_local *local, size_t tokens)
 {
-    return 2 * local->kv_heads.count * tokens * local->shape.head_size;
+    return local->kv_heads.count * tokens * (local->shape.head_size + local->shape.value_size);
 }
 
 size_t weft_grad_floats(const weft_local *local, size_t tokens)
 {
-    return 2 * local->kv_heads.count * tokens * weft_padded_size(local->shape.head_size);
+    return local->kv_heads.count * tokens *
+           (weft_padded_size(local->shape.head_size) + weft_padded_size(local->shape.value_size));
 }
 
 /* The part of a block, or of its gradients, that holds `role`. */
 static weft_view block_view(const weft_local *local, weft_role role, void *block, size_t tokens)
 {
-    const size_t size = local->shape.head_size;
-    const weft_view both =
-        role >= WEFT_GRAD_K
-            ? weft_view_by_head(block, WEFT_FLOAT32, tokens, size, weft_padded_size(size))
-            : weft_view_by_head(block, local->shape.dtype, tokens, size, size);
-    return weft_view_after(both, role == WEFT_V || role == WEFT_GRAD_V ? local->kv_heads.count : 0,
-                           0);
+    const bool of_grads = role >= WEFT_GRAD_K;
+    const weft_dtype dtype = of_grads ? WEFT_FLOAT32 : local->shape.dtype;
+    const size_t multiple = of_grads ? WEFT_WIDEST_VECTOR : 1;
+    const size_t width = weft_role_width(&local->shape, role);
+    const size_t keys_bytes = local->kv_heads.count * tokens *
+                              weft_round_up(local->shape.head_size, multiple) *
+                              weft_dtype_size(dtype);
+
+    return weft_view_by_head((char *)block +
+                                 (weft_roles_have(WEFT_VALUE_ROLES, role) ? keys_bytes : 0),
+                             dtype, tokens, width, weft_round_up(width, multiple));
 }
 
 /* Copies keys or values into a block, or adds gradients out of one. */
@@ -212,11 +239,13 @@ static weft_head head_of(const step *self, size_t index)
     const size_t mask_start = number / shape->heads % queries->mask_rows * queries->tokens;
     weft_head head = {
         .size = shape->head_size,
+        .value_size = shape->value_size,
         .scale = (float)shape->scale,
         .dtype = shape->dtype,
         .only_block = local->only_block,
         .first_key = queries->first_key + mask_start,
         .end_key = queries->end_key + mask_start,
+        .positions = queries->positions,
         .q = weft_view_rows(&local->views[WEFT_Q], index),
         .lse = weft_view_rows(&local->views[WEFT_LSE], index),
         .runs = self->keys->runs,
@@ -225,6 +254,7 @@ static weft_head head_of(const step *self, size_t index)
         .v = key_rows(self, WEFT_V, kv_head),
     };
 
+    weft_score_options_apply(&shape->scores, number / shape->heads, number % shape->heads, &head);
     if (local->backward) {
         head.grad_out = weft_view_rows(&local->views[WEFT_GRAD_OUT], index);
         head.grad_q = weft_view_rows(&local->views[WEFT_GRAD_Q], index);
@@ -240,7 +270,7 @@ static weft_head head_of(const step *self, size_t index)
 
 static float *scratch_of_thread(const weft_local *local)
 {
-    return local->scratch + weft_thread_index() * weft_tile_scratch(local->shape.head_size);
+    return local->scratch + weft_thread_index() * scratch_floats(&local->shape);
 }
 
 static void run_forward(const step *self)

@@ -10,9 +10,10 @@ typedef struct weft_queries {
     const int32_t *first_key, *end_key; /* [mask_rows][tokens] */
     const weft_span *tiles;             /* of the tokens */
     size_t tile_count;
+    const int32_t *positions;
 } weft_queries;
 
-/* Some of a rank's keys. They travel as a block: [k, v][kv head][token][head size]. Their
+/* Some of a rank's keys. They travel as a block: [k, v][kv head][token][its size]. Their
  * gradients are float32, in the same order with rows of weft_padded_size(). */
 typedef struct weft_selection {
     size_t tokens, run_count;
@@ -41,6 +42,8 @@ size_t weft_tiles_cut(weft_span tokens, weft_span *tiles);
 /* Makes the views of a rank that computes all heads of its own tokens. Results go straight to
  * `given` views, unless they are sums of another type than float32: those are in the arena. */
 void weft_local_lay_out(weft_local *local, const weft_view *given, weft_arena *arena);
+
+/* Begins a backward pass: finds delta, and the sinks' gradient, which needs no keys. */
 void weft_local_find_delta(const weft_local *local, const weft_view *given);
 void weft_local_round_results(const weft_local *local, const weft_view *given);
 

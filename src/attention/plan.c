@@ -14,13 +14,23 @@ const weft_field weft_attention_fields[] = {
     {.name = "layout"},
     {.name = "method"},
     {.name = "team_size"},
+    {"the ranks' tokens", WEFT_FIELD_DIGEST},
     [WEFT_PLAN_FIELDS] = {.name = "batch"},
     {.name = "heads"},
     {.name = "kv_heads"},
     {.name = "head_size"},
+    {.name = "value_size"},
     {"type", WEFT_FIELD_DTYPE},
     {"scale", WEFT_FIELD_REAL},
     {.name = "window"},
+    {"softcap", WEFT_FIELD_REAL},
+    {"dropout", WEFT_FIELD_REAL},
+    {.name = "the number of alibi_slopes"},
+    {"the sum of alibi_slopes", WEFT_FIELD_REAL},
+    {"alibi_slopes", WEFT_FIELD_DIGEST},
+    {.name = "the number of sinks"},
+    {"the sum of sinks", WEFT_FIELD_REAL},
+    {"sinks", WEFT_FIELD_DIGEST},
     {.name = "the chosen method"},
     {.name = "the chosen team size"},
 };
@@ -44,6 +54,21 @@ static weft_status check_options(const weft_attention_options *options, int rank
     return WEFT_OK;
 }
 
+static weft_status copy_layout(weft_attention_plan *plan, const weft_attention_options *options)
+{
+    const weft_attention_plan *other = options->layout_of;
+
+    if (options->layout != WEFT_LAYOUT_AUTO)
+        return weft_fail(WEFT_ERR_INVALID, "layout is %d, but must be 0 beside layout_of",
+                         options->layout);
+    if (other->mask.length != plan->mask.length || other->shards.ranks != (size_t)plan->group->size)
+        return weft_fail(
+            WEFT_ERR_INVALID, "layout_of has %zu tokens on %zu ranks, but must have %zu on %d",
+            other->mask.length, other->shards.ranks, plan->mask.length, plan->group->size);
+    plan->copies_layout = true;
+    return weft_shards_copy(&plan->shards, &other->shards);
+}
+
 static weft_status build(weft_attention_plan *plan, const weft_attention_options *given)
 {
     const weft_mask *mask = &plan->mask;
@@ -55,6 +80,10 @@ static weft_status build(weft_attention_plan *plan, const weft_attention_options
 
     const weft_layout layout =
         options.layout != WEFT_LAYOUT_AUTO ? (weft_layout)options.layout : weft_layout_for(mask);
+    WEFT_TRY(options.layout_of
+                 ? copy_layout(plan, &options)
+                 : weft_shards_open(&plan->shards, layout, mask, (size_t)plan->group->size));
+
     const int64_t values[WEFT_PLAN_FIELDS] = {options.length,
                                               mask->causal,
                                               (int64_t)mask->window,
@@ -62,10 +91,11 @@ static weft_status build(weft_attention_plan *plan, const weft_attention_options
                                               (int64_t)weft_mask_digest_intervals(mask),
                                               layout,
                                               options.method,
-                                              options.team_size};
+                                              options.team_size,
+                                              (int64_t)weft_shards_digest(&plan->shards)};
     memcpy(plan->values, values, sizeof values);
     plan->wanted = (weft_choice){(weft_method)options.method, (size_t)options.team_size};
-    return weft_shards_open(&plan->shards, layout, mask, (size_t)plan->group->size);
+    return WEFT_OK;
 }
 
 weft_status weft_attention_plan_create(weft_group *group, const weft_attention_options *options,
@@ -102,7 +132,8 @@ void weft_attention_plan_destroy(weft_attention_plan *plan)
         weft_schedule_close(&plan->schedules[i]);
     weft_shards_close(&plan->shards);
     weft_mask_close(&plan->mask);
-    weft_workspace_free_idle(WEFT_FOR_ATTENTION);
+    if (!plan->copies_layout)
+        weft_workspace_free_idle(WEFT_FOR_ATTENTION);
     free(plan);
 }
 

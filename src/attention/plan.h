@@ -7,13 +7,14 @@
 
 enum {
     WEFT_PLAN_SCHEDULES = 4, /* windows that a model's layers may alternate between at no cost */
-    WEFT_PLAN_FIELDS = 8,
+    WEFT_PLAN_FIELDS = 9,
 };
 
 struct weft_attention_plan {
     weft_group *group;
     weft_mask mask;
     weft_shards shards;
+    bool copies_layout; /* such a plan serves one batch, and the next wants the workspace again */
     weft_choice wanted;
     int64_t values[WEFT_PLAN_FIELDS]; /* what the ranks must agree on */
     weft_schedule schedules[WEFT_PLAN_SCHEDULES];

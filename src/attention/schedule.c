@@ -55,12 +55,16 @@ static void make_queries(weft_schedule *schedule, weft_shard own)
     const size_t rows = schedule->mask.rows, bytes = rows * own.tokens * sizeof(int32_t);
     int32_t *first_key = weft_arena_take(&schedule->arena, bytes);
     int32_t *end_key = weft_arena_take(&schedule->arena, bytes);
+    int32_t *positions = weft_arena_take(&schedule->arena, own.tokens * sizeof *positions);
     weft_span *tiles = weft_arena_take(&schedule->arena, cut_tiles(own, NULL) * sizeof *tiles);
 
     if (first_key && end_key)
         weft_mask_write(&schedule->mask, own.runs, own.tokens, first_key, end_key);
-    schedule->queries =
-        (weft_queries){own.tokens, rows, first_key, end_key, tiles, cut_tiles(own, tiles)};
+    for (size_t run = 0, row = 0; positions && run < own.run_count; run++)
+        for (size_t i = 0; i < own.runs[run].count; i++)
+            positions[row++] = (int32_t)(own.runs[run].start + i);
+    schedule->queries = (weft_queries){
+        own.tokens, rows, first_key, end_key, tiles, cut_tiles(own, tiles), positions};
 }
 
 static void make_steps(weft_schedule *schedule, const weft_shards *shards, size_t rank,

@@ -19,6 +19,7 @@ static weft_status check_sizes(const weft_attention_args *args, size_t most_toke
     WEFT_TRY(weft_check_range("heads", args->heads, 1, INT32_MAX));
     WEFT_TRY(weft_check_range("kv_heads", args->kv_heads, 1, args->heads));
     WEFT_TRY(weft_check_range("head_size", args->head_size, 1, WEFT_MAX_HEAD_SIZE));
+    WEFT_TRY(weft_check_range("value_size", args->value_size, 1, WEFT_MAX_HEAD_SIZE));
     if (args->heads % args->kv_heads != 0)
         return weft_fail(WEFT_ERR_INVALID,
                          "kv_heads is %" PRId64 ", but must divide the %" PRId64 " heads",
@@ -42,6 +43,7 @@ weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
         return weft_fail(WEFT_ERR_INVALID, "args is NULL");
     WEFT_TRY(weft_read_options(given, args, sizeof *args, "args"));
     args->kv_heads = args->kv_heads != 0 ? args->kv_heads : args->heads;
+    args->value_size = args->value_size != 0 ? args->value_size : args->head_size;
     WEFT_TRY(check_sizes(args, most_tokens, mask_rows));
 
     const weft_dtype dtype = args->dtype != 0 ? (weft_dtype)args->dtype : WEFT_FLOAT32;
@@ -58,9 +60,11 @@ weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
                      .heads = (size_t)args->heads,
                      .kv_heads = (size_t)args->kv_heads,
                      .head_size = (size_t)args->head_size,
+                     .value_size = (size_t)args->value_size,
                      .scale = args->scale != 0 ? args->scale : 1 / sqrt((double)args->head_size),
                      .dtype = dtype,
                      .result_dtype = args->float32_results != 0 ? WEFT_FLOAT32 : dtype};
+    WEFT_TRY(weft_score_options_read(&shape->scores, args));
     return weft_threads_read(args->threads, &shape->compute.threads);
 }
 
@@ -111,7 +115,7 @@ weft_status weft_shape_views(const weft_shape *shape, const weft_attention_args 
 
         views[role] =
             view_of(given[role].tensor, given[role].dtype, of_keys ? shape->kv_heads : shape->heads,
-                    tokens, role == WEFT_LSE ? 1 : shape->head_size);
+                    tokens, weft_role_width(shape, role));
         if (shape->batch * tokens == 0)
             continue;
         if (!data || (uintptr_t)data % weft_dtype_size(given[role].dtype) != 0)

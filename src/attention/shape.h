@@ -2,13 +2,15 @@
 #ifndef WEFT_ATTENTION_SHAPE_H
 #define WEFT_ATTENTION_SHAPE_H
 
+#include "attention/scores.h"
 #include "attention/view.h"
 
 #include <weft/attention.h>
 
 typedef struct weft_shape {
-    size_t batch, heads, kv_heads, head_size;
+    size_t batch, heads, kv_heads, head_size, value_size;
     double scale;
+    weft_score_options scores;
     weft_dtype dtype, result_dtype;
     weft_compute_context compute;
 } weft_shape;
@@ -37,11 +39,20 @@ enum {
         1 << WEFT_DELTA,
     WEFT_BACKWARD_RESULTS = 1 << WEFT_GRAD_Q | 1 << WEFT_GRAD_K | 1 << WEFT_GRAD_V,
     WEFT_KEY_ROLES = 1 << WEFT_K | 1 << WEFT_V | 1 << WEFT_GRAD_K | 1 << WEFT_GRAD_V,
+    WEFT_VALUE_ROLES = 1 << WEFT_V | 1 << WEFT_OUT | 1 << WEFT_GRAD_OUT | 1 << WEFT_GRAD_V,
 };
 
 static inline bool weft_roles_have(weft_roles roles, weft_role role)
 {
     return (roles >> role & 1) != 0;
+}
+
+/* The elements of one token's head. */
+static inline size_t weft_role_width(const weft_shape *shape, weft_role role)
+{
+    if (role == WEFT_LSE || role == WEFT_DELTA)
+        return 1;
+    return weft_roles_have(WEFT_VALUE_ROLES, role) ? shape->value_size : shape->head_size;
 }
 
 /* Fills in the defaults and the thread count. No rank has more than `most_tokens`. */

@@ -3,6 +3,7 @@
 #define WEFT_KERNEL_HEAD_H
 
 #include "base/numbers.h"
+#include "kernel/dropout.h"
 
 #include <weft/buffer.h>
 
@@ -13,7 +14,7 @@ enum {
     WEFT_BACKWARD_QUERIES = 96, /* at a time, since the backward pass keeps more for each query */
     WEFT_TILE_KEYS = 120,
     WEFT_WIDEST_VECTOR = 16, /* floats */
-    WEFT_LONGEST_ROW = 256,
+    WEFT_LONGEST_ROW = 512,
 };
 
 typedef struct weft_rows {
@@ -28,14 +29,18 @@ static inline void *weft_row(weft_rows rows, size_t index)
 
 /* One head of this rank's queries, against one block of keys. */
 typedef struct weft_head {
-    size_t size;
+    size_t size, value_size; /* of q and k; of v and out */
     float scale;
+    float softcap, alibi_slope; /* 0: none */
+    const float *sink;          /* optional; only the only block reads it */
+    weft_dropout dropout;
     weft_dtype dtype;     /* of q, k, v and grad_out; the rest is float32 */
     bool only_block;      /* no other block has keys */
     weft_dtype out_dtype; /* the only block may round its output */
 
     /* By query. Query i sees the keys at the positions from first_key[i] to before end_key[i]. */
     const int32_t *first_key, *end_key;
+    const int32_t *positions;
     weft_rows q, out, lse, grad_out, grad_q;
     weft_rows delta; /* out . grad_out */
 
@@ -43,7 +48,7 @@ typedef struct weft_head {
     const weft_span *runs;
     size_t run_count;
     weft_rows k, v;           /* dense */
-    weft_rows grad_k, grad_v; /* rows of weft_padded_size(size) */
+    weft_rows grad_k, grad_v; /* rows of weft_padded_size() */
 } weft_head;
 
 static inline size_t weft_padded_size(size_t head_size)
@@ -52,7 +57,7 @@ static inline size_t weft_padded_size(size_t head_size)
 }
 
 /* Floats of cache-aligned scratch memory that a call of either attention kernel needs. The
- * backward pass needs more. */
+ * backward pass needs more. `head_size` is the larger of the two. */
 static inline size_t weft_tile_scratch(size_t head_size)
 {
     const size_t queries = WEFT_BACKWARD_QUERIES + WEFT_WIDEST_VECTOR;
@@ -60,8 +65,9 @@ static inline size_t weft_tile_scratch(size_t head_size)
     return (3 * queries + 2 * size) * WEFT_TILE_KEYS + 5 * size * queries;
 }
 
-/* Merges the block's part of attention into `out` and `lse`, which start as 0 and -infinity.
- * The only block sets them instead. `queries` are at most WEFT_TILE_QUERIES. */
+/* Merges the block's part of attention into `out`, which starts as 0, and `lse`, which starts as
+ * the sink or -infinity. The only block sets them instead. `queries` are at most WEFT_TILE_QUERIES.
+ */
 typedef void weft_forward_kernel(const weft_head *head, weft_span queries, float *scratch);
 
 /* Adds to the three gradients, for partition `part` of `parts` of the keys. */

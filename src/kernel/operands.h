@@ -8,11 +8,9 @@
 #include "kernel/gather.h"
 #include "kernel/tile.h"
 
-#include <float.h>
-
 static inline bool uses_pairs(const weft_head *head)
 {
-    return HAS_PAIRS && head->dtype == WEFT_BFLOAT16 && head->size % 2 == 0;
+    return HAS_PAIRS && head->dtype == WEFT_BFLOAT16 && (head->size | head->value_size) % 2 == 0;
 }
 
 static inline size_t depth_of(const weft_head *head, size_t steps)
@@ -23,19 +21,7 @@ static inline size_t depth_of(const weft_head *head, size_t steps)
 /* The row stride of scratch arrays: an odd number of cache lines, to spread over all sets. */
 static inline size_t row_stride(const weft_head *head)
 {
-    return weft_padded_size(head->size) | WEFT_WIDEST_VECTOR;
-}
-
-/* The queries take the scale's sign, which is exact in any type. The exponential takes the rest,
- * with the change to base 2. The factor is never 0, which would turn a masked score into NaN. */
-static inline float score_factor(const weft_head *head)
-{
-    return fmaxf(fabsf(head->scale) * (float)M_LOG2E, FLT_MIN);
-}
-
-static inline float score_sign(const weft_head *head)
-{
-    return copysignf(1, head->scale);
+    return weft_padded_size(weft_max(head->size, head->value_size)) | WEFT_WIDEST_VECTOR;
 }
 
 /* Stores a vector of `row`, which is even, and of the next row, for a product down the columns. */
@@ -61,48 +47,47 @@ static inline void pair_down(const weft_head *head, matrix m, size_t rows, size_
 }
 
 /* Turns the queries' rows into a panel's columns, times `sign`. Spare lanes get zeros. */
-static inline void pack_columns(float *to, const weft_head *head, weft_rows from,
+static inline void pack_columns(float *to, const weft_head *head, weft_rows from, size_t size,
                                 const query_panel *panel, float sign)
 {
     const weft_matrix columns = {weft_row(from, panel->queries.start), 1,
                                  from.stride / (ptrdiff_t)weft_element_bytes(head->dtype)};
 
     if (panel->queries.count < PANEL)
-        memset(to, 0, head->size * PANEL * sizeof *to);
-    WEFT_PER_ISA(weft_gather_floats)(head->dtype, to, PANEL, columns, head->size,
-                                     panel->queries.count);
-    for (size_t i = 0; sign < 0 && i < head->size * PANEL; i++)
+        memset(to, 0, size * PANEL * sizeof *to);
+    WEFT_PER_ISA(weft_gather_floats)(head->dtype, to, PANEL, columns, size, panel->queries.count);
+    for (size_t i = 0; sign < 0 && i < size * PANEL; i++)
         to[i] = -to[i];
-    pair_down(head, (matrix){to, PANEL}, head->size, panel->width);
+    pair_down(head, (matrix){to, PANEL}, size, panel->width);
 }
 
 static inline matrix unpack_columns(float *to, const weft_head *head, const float *columns,
-                                    const query_panel *panel)
+                                    size_t size, const query_panel *panel)
 {
     WEFT_PER_ISA(weft_gather_floats)(WEFT_FLOAT32, to, row_stride(head),
                                      (weft_matrix){(float *)columns, 1, PANEL},
-                                     panel->queries.count, head->size);
+                                     panel->queries.count, size);
     return (matrix){to, row_stride(head)};
 }
 
 /* A tile of keys or values for a product along their rows. It uses `spare` if it must widen. */
-static inline matrix keys_along(const weft_head *head, weft_rows block, const key_tile *keys,
-                                float *spare)
+static inline matrix keys_along(const weft_head *head, weft_rows block, size_t size,
+                                const key_tile *keys, float *spare)
 {
     const size_t stride = row_stride(head);
 
     if (head->dtype == WEFT_FLOAT32 || uses_pairs(head))
         return (matrix){weft_row(block, keys->row), (size_t)block.stride / sizeof(float)};
     for (size_t key = 0; key < keys->count; key++)
-        weft_widen(head->dtype, spare + key * stride, weft_row(block, keys->row + key), head->size);
+        weft_widen(head->dtype, spare + key * stride, weft_row(block, keys->row + key), size);
     return (matrix){spare, stride};
 }
 
 /* The same tile for a product down its columns. Only pairs need `spare`, which keys_along left. */
-static inline matrix keys_down(const weft_head *head, matrix along, const key_tile *keys,
-                               float *spare)
+static inline matrix keys_down(const weft_head *head, matrix along, size_t size,
+                               const key_tile *keys, float *spare)
 {
-    const size_t size = head->size, stride = row_stride(head);
+    const size_t stride = row_stride(head);
 
     if (!uses_pairs(head))
         return along;
@@ -139,13 +124,13 @@ static inline weft_lines panel_lines(weft_rows block, const key_tile *keys, cons
 }
 
 /* The product to[key][query] = along[keys.start + key] . columns[query]. */
-static inline weft_product dot_keys(matrix to, const weft_head *head, matrix along, weft_span keys,
-                                    const float *columns, const query_panel *panel,
+static inline weft_product dot_keys(matrix to, const weft_head *head, matrix along, size_t size,
+                                    weft_span keys, const float *columns, const query_panel *panel,
                                     weft_lines ahead)
 {
     return (weft_product){.rows = keys.count,
                           .columns = panel->width,
-                          .depth = depth_of(head, head->size),
+                          .depth = depth_of(head, size),
                           .a = along.data + keys.start * along.stride,
                           .a_row_stride = along.stride,
                           .b = columns,
@@ -158,11 +143,11 @@ static inline weft_product dot_keys(matrix to, const weft_head *head, matrix alo
 /* columns[query] = columns[query] * rescale[query] + the sum of weights[key][query] *
  * down[keys.start + key]. The weights come from store_rows. */
 static inline void add_weighted_keys(float *columns, const float *rescale, const weft_head *head,
-                                     matrix down, weft_span keys, matrix weights,
+                                     matrix down, size_t size, weft_span keys, matrix weights,
                                      const query_panel *panel, weft_lines ahead)
 {
     WEFT_PER_ISA(weft_add_to_panel)(
-        &(weft_product){.rows = head->size,
+        &(weft_product){.rows = size,
                         .columns = panel->width,
                         .depth = depth_of(head, keys.count),
                         .a = down.data + depth_of(head, keys.start) * down.stride,

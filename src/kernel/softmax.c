@@ -57,25 +57,39 @@ WEFT_INLINE void weigh_rest(weight_sums *sums, const softmax *state, weft_produc
                 weigh(sums, state, p.c, row, (weft_span){j, 1}, pairs);
 }
 
-/* Masks the product's rows from `row` on, and makes their number even. */
-WEFT_INLINE void finish_scores(const weft_product *p, const query_panel *panel, size_t position,
-                               size_t row)
+/* Applies the head's options and the mask to the scores of the keys at `positions`. */
+WEFT_INLINE void change_scores(matrix scores, const weft_head *head, const query_panel *panel,
+                               weft_span positions)
 {
-    mask_scores((matrix){p->c + row * PANEL, PANEL}, panel,
-                (weft_span){position + row, p->rows - row});
+    if (head->softcap > 0)
+        WEFT_PER_ISA(weft_cap_scores)(scores, head, panel, positions.count);
+    if (head->alibi_slope != 0)
+        WEFT_PER_ISA(weft_add_alibi)(scores, head, panel, positions);
+    mask_scores(scores, panel, positions);
+}
+
+/* Changes the product's rows from `row` on, and makes their number even. */
+WEFT_INLINE void finish_scores(const weft_product *p, const weft_head *head,
+                               const query_panel *panel, size_t position, size_t row)
+{
+    change_scores((matrix){p->c + row * PANEL, PANEL}, head, panel,
+                  (weft_span){position + row, p->rows - row});
     pad_to_even((matrix){p->c, PANEL}, p->rows, -INFINITY);
 }
 
-static void compute_scores(const weft_product *p, const query_panel *panel, size_t position)
+static void compute_scores(const weft_product *p, const weft_head *head, const query_panel *panel,
+                           size_t position)
 {
     WEFT_PER_ISA(weft_multiply_by_panel)(p);
-    finish_scores(p, panel, position, 0);
+    finish_scores(p, head, panel, position, 0);
 }
 
 /* Computes a whole panel's scores, and meanwhile weighs earlier rows on the units that the product
- * leaves idle. Returns how many it has weighed. */
+ * leaves idle. Returns how many it has weighed. `plain` is a constant, since a call that
+ * might change the scores would cost plain attention its registers. */
 WEFT_INLINE size_t compute_scores_weighing(weight_sums *sums, const softmax *state, weft_product p,
-                                           const query_panel *panel, size_t position, bool pairs)
+                                           const query_panel *panel, size_t position, bool plain,
+                                           bool pairs)
 {
     prefetcher ahead = prefetcher_for(&p, p.rows / SCORE_ROWS);
     size_t row = 0, weighed = 0;
@@ -97,12 +111,16 @@ WEFT_INLINE size_t compute_scores_weighing(weight_sums *sums, const softmax *sta
         }
         add_last_steps(scores, &p, &at, &ahead);
         store_block(&p, scores, row, 0, SCORE_ROWS, PANEL_VECTORS);
-        mask_scores((matrix){p.c + row * PANEL, PANEL}, panel,
-                    (weft_span){position + row, SCORE_ROWS});
+
+        const matrix block = {p.c + row * PANEL, PANEL};
+        if (plain)
+            mask_scores(block, panel, (weft_span){position + row, SCORE_ROWS});
+        else
+            change_scores(block, state->head, panel, (weft_span){position + row, SCORE_ROWS});
     }
     multiply_last_rows(&p, (weft_format){WEFT_FLOAT32, WEFT_WIDEST_VECTOR, pairs}, row, 0,
                        SCORE_ROWS, PANEL_VECTORS);
-    finish_scores(&p, panel, position, row);
+    finish_scores(&p, state->head, panel, position, row);
     return weighed;
 }
 
@@ -156,14 +174,16 @@ WEFT_INLINE const float *add_tile(softmax *state, const weft_product *p, const q
     if (state->steady) {
         size_t weighed = 0;
 
-        if (INTERLEAVES && p->columns == PANEL)
-            weighed = compute_scores_weighing(&sums, state, *p, panel, position, pairs);
+        if (!INTERLEAVES || p->columns != PANEL)
+            compute_scores(p, state->head, panel, position);
+        else if (state->head->softcap == 0 && state->head->alibi_slope == 0)
+            weighed = compute_scores_weighing(&sums, state, *p, panel, position, true, pairs);
         else
-            compute_scores(p, panel, position);
+            weighed = compute_scores_weighing(&sums, state, *p, panel, position, false, pairs);
         weigh_rest(&sums, state, *p, weighed, pairs);
     }
     if (!state->steady || !in_range(&sums)) {
-        compute_scores(p, panel, position);
+        compute_scores(p, state->head, panel, position);
         move_base(state, p);
         rescale = state->rescale;
         sums = (weight_sums){0};

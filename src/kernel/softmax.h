@@ -2,9 +2,7 @@
 #ifndef WEFT_KERNEL_SOFTMAX_H
 #define WEFT_KERNEL_SOFTMAX_H
 
-#include "kernel/tile.h"
-
-#include <float.h>
+#include "kernel/scores.h"
 
 typedef struct weight_sums {
     _Alignas(WEFT_CACHE_LINE) float exact[PANEL];
@@ -17,13 +15,15 @@ typedef struct softmax {
     weight_sums sums;
     float base[PANEL];
     float rescale[PANEL]; /* the factor that the latest move of the base applies to older weights */
+    const weft_head *head;
     float factor;
     bool steady; /* whether the next keys' weights are likely to stay in range with this base */
 } softmax;
 
-static inline void softmax_init(softmax *state, float factor)
+static inline void softmax_init(softmax *state, const weft_head *head)
 {
-    *state = (softmax){.factor = factor};
+    /* With ALiBi the scores are powers of 2 already. */
+    *state = (softmax){.head = head, .factor = head->alibi_slope != 0 ? 1 : score_factor(head)};
     /* Finite, so that a masked score minus the base is -infinity and not NaN. */
     for (size_t lane = 0; lane < PANEL; lane++)
         state->base[lane] = -FLT_MAX;

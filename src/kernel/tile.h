@@ -16,8 +16,9 @@ _Static_assert(WEFT_TILE_KEYS % 2 == 0, "a tile has room for pad_to_even");
 typedef struct query_panel {
     weft_span queries;
     size_t width; /* the number of queries, rounded up to whole vectors */
-    /* Each lane's keys. Spare lanes repeat the last query's. */
+    /* By lane. Spare lanes repeat the last query. */
     int32_t first[PANEL], end[PANEL];
+    int32_t position[PANEL], dropout_word[PANEL], dropout_multiplier[PANEL];
     size_t any_first, any_end; /* no query sees a key outside these */
     size_t all_first, all_end; /* every query sees the keys inside these */
 } query_panel;
@@ -40,6 +41,11 @@ typedef struct key_cursor {
     size_t offset;                  /* within the run */
 } key_cursor;
 
+static inline bool has_dropout(const weft_head *head)
+{
+    return head->dropout.scale > 0;
+}
+
 static inline void query_panel_init(query_panel *panel, const weft_head *head, weft_span queries)
 {
     *panel = (query_panel){.queries = queries,
@@ -52,12 +58,20 @@ static inline void query_panel_init(query_panel *panel, const weft_head *head, w
 
         panel->first[lane] = (int32_t)first;
         panel->end[lane] = (int32_t)end;
+        panel->position[lane] = head->positions[query];
         panel->all_first = weft_max(panel->all_first, first);
         panel->all_end = weft_min(panel->all_end, end);
         if (first < end) {
             panel->any_first = weft_min(panel->any_first, first);
             panel->any_end = weft_max(panel->any_end, end);
         }
+    }
+    for (size_t lane = 0; has_dropout(head) && lane < panel->width; lane++) {
+        const uint32_t position = (uint32_t)panel->position[lane];
+
+        panel->dropout_word[lane] = (int32_t)weft_dropout_hash(head->dropout.of_queries, position);
+        panel->dropout_multiplier[lane] =
+            (int32_t)(weft_dropout_hash(head->dropout.of_multipliers, position) | 1);
     }
 }
 

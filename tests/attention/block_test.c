@@ -32,13 +32,16 @@ static half *attend_to(const problem *p, weft_span keys)
         self->first[row][query] = self->end[row][query] == 0 ? key : self->first[row][query];
         self->end[row][query] = key + 1;
     }
-    self->block = (weft_attention_block){sizeof self->block, LENGTH, (int64_t)keys.count};
+    self->block = (weft_attention_block){sizeof self->block, LENGTH, (int64_t)keys.count,
+                                         .key_position = (int64_t)keys.start};
     if (p->shape.options.causal) {
         self->block.first_key = self->first[0];
         self->block.end_key = self->end[0];
         self->block.interval_rows = BATCH;
     }
     self->args = p->args;
+    if (keys.start > 0)
+        self->args.sinks = self->args.grad_sinks = NULL;
     self->args.k = from_token(p->args.k, keys.start, bytes);
     self->args.v = from_token(p->args.v, keys.start, bytes);
     self->args.grad_k = from_token(p->args.grad_k, keys.start, sizeof(float));
@@ -55,8 +58,12 @@ static void two_blocks_make_the_whole(weft_test *t)
     const weft_attention_options masks[] = {
         {.length = LENGTH},
         {.length = LENGTH, .causal = true, .documents = documents, .document_count = 3}};
-    problem p = problem_make(t->group, (shape){BATCH, HEADS, 1, SIZE, masks[t->parameter],
-                                               WEFT_FLOAT16, .float32_results = true});
+    const bool has_options = t->parameter >= 2;
+    problem p =
+        problem_make(t->group, (shape){BATCH, HEADS, 1, SIZE, masks[t->parameter % 2], WEFT_FLOAT16,
+                                       .float32_results = true, .softcap = has_options * 0.5,
+                                       .dropout = has_options * 0.2, .has_slopes = has_options,
+                                       .has_sinks = has_options});
     half *first = attend_to(&p, (weft_span){0, CUT});
     half *second = attend_to(&p, (weft_span){CUT, LENGTH - CUT});
     float *out = p.local[OUT], *grad_q = p.local[GRAD_Q];
@@ -77,6 +84,21 @@ static void two_blocks_make_the_whole(weft_test *t)
     problem_free(&p);
     free(first);
     free(second);
+}
+
+static void only_distances_count_for_alibi(weft_test *t)
+{
+    problem p = problem_make(t->group, (shape){1, 1, 1, 4, {.length = 9}, .has_slopes = true});
+    weft_attention_block block = {sizeof block, 9, 9, .query_position = INT32_MAX - 9,
+                                  .key_position = INT32_MAX - 9};
+
+    CHECK_OK(weft_attention_block_forward(&block, &p.args));
+    CHECK_OK(weft_attention_block_backward(&block, &p.args));
+    problem_check(&p);
+    block.key_position++;
+    CHECK_FAILS(weft_attention_block_forward(&block, &p.args), WEFT_ERR_INVALID,
+                "key_position is 2147483639");
+    problem_free(&p);
 }
 
 static void nothing_merges_to_nothing(weft_test *t)
@@ -113,8 +135,9 @@ static void bad_blocks_are_refused(weft_test *t)
 
 int main(void)
 {
-    RUN(two_blocks_make_the_whole, 1, .parameter = 0);
-    RUN(two_blocks_make_the_whole, 1, .parameter = 1);
+    for (size_t variant = 0; variant < 4; variant++)
+        RUN(two_blocks_make_the_whole, 1, .parameter = variant);
+    RUN(only_distances_count_for_alibi, 1);
     RUN(nothing_merges_to_nothing, 1, .no_group = true);
     RUN(a_block_without_keys_gives_nothing, 1);
     RUN(bad_blocks_are_refused, 1);

@@ -17,6 +17,19 @@ static void run_and_check(const weft_test *t, shape s)
     problem_free(&p);
 }
 
+enum { SOFTCAP = 1, SLOPES = 2, SINKS = 4, DROPOUT = 8, VALUE_SIZE = 16, ALL_OPTIONS = 31 };
+
+static shape with_options(shape s, uint64_t options)
+{
+    s.softcap = options & SOFTCAP ? 0.4 : 0;
+    s.has_slopes = options & SLOPES;
+    s.has_sinks = options & SINKS;
+    s.dropout = options & DROPOUT ? 0.3 : 0;
+    s.value_size = options & VALUE_SIZE ? s.size < 20 ? s.size + 18 : s.size / 4 * 2 : 0;
+    return s;
+}
+
+/* The parameter is a set of options. */
 static void every_combination(weft_test *t)
 {
     enum { LENGTH = 37, METHODS = 5, LAYOUTS = 3 };
@@ -47,7 +60,7 @@ static void every_combination(weft_test *t)
         for (size_t type = 0; type < WEFT_COUNT_OF(dtypes); type++) {
             s.dtype = dtypes[type];
             if (!TEST_SANITIZED || number++ % 7 == 0)
-                run_and_check(t, s);
+                run_and_check(t, with_options(s, t->parameter));
         }
     }
 }
@@ -90,7 +103,7 @@ static int64_t maybe_window(uint64_t *seed, int64_t length)
 
 static shape odd_shape(uint64_t seed, int ranks, rules *arrays)
 {
-    static const size_t sizes[] = {1, 2, 5, 8, 17, 24, 64, 100, 256};
+    static const size_t sizes[] = {1, 2, 5, 8, 17, 24, 64, 100, 256, 512};
     static const uint64_t lengths[] = {4, 40, MOST_LENGTH};
     shape s = {0};
 
@@ -116,12 +129,12 @@ static shape odd_shape(uint64_t seed, int ranks, rules *arrays)
         add_documents(&s, arrays, test_random(&seed, 2) ? weft_max(s.batch, 1) : 1, &seed);
     if (test_random(&seed, 4) == 0)
         add_intervals(&s, arrays, test_random(&seed, 2) ? weft_max(s.batch, 1) : 1, &seed);
-    return s;
+    return with_options(s, test_random(&seed, 2) * test_random(&seed, ALL_OPTIONS + 1));
 }
 
 static void odd_shapes(weft_test *t)
 {
-    const uint64_t rounds = test_setting("WEFT_TEST_ROUNDS", TEST_SANITIZED ? 8 : 30);
+    const uint64_t rounds = test_setting("WEFT_TEST_ROUNDS", TEST_SANITIZED ? 10 : 50);
     const uint64_t seed = weft_hash(test_setting("WEFT_TEST_SEED", 0), t->parameter * 8 + t->size);
     rules arrays;
 
@@ -132,9 +145,8 @@ static void odd_shapes(weft_test *t)
 /* Long enough for the backward pass to cut a head into partitions. */
 static void threads_do_not_change_the_bits(weft_test *t)
 {
-    problem p = problem_make(
-        t->group,
-        (shape){1, 2, 1, 2, {.length = 3100, .causal = true, .method = (int32_t)t->parameter}});
+    const shape s = {1, 2, 1, 2, {.length = 3100, .causal = true, .method = (int32_t)t->parameter}};
+    problem p = problem_make(t->group, with_options(s, t->size > 1 ? SLOPES | DROPOUT : 0));
     void *alone[TENSORS];
 
     problem_run(&p);
@@ -150,6 +162,26 @@ static void threads_do_not_change_the_bits(weft_test *t)
         free(alone[tensor]);
     }
     problem_free(&p);
+}
+
+/* Whole panels, over several key tiles, with each option alone and with all. */
+static void options_on_long_rows(weft_test *t)
+{
+    static const uint64_t options[] = {SOFTCAP, SLOPES, SINKS, DROPOUT, VALUE_SIZE, ALL_OPTIONS};
+
+    for (size_t i = 0; i < WEFT_COUNT_OF(options) * 2; i++) {
+        const shape s = {1, 2, 1, 32, {.length = 331, .causal = i % 4 < 2}, dtypes[i % 2]};
+        run_and_check(t, with_options(s, options[i / 2]));
+    }
+}
+
+/* The tanh saturates, or is so near 0 that it must keep its relative accuracy. */
+static void a_cap_may_have_any_size(weft_test *t)
+{
+    static const double caps[] = {1e-300, 1e-3, 0.05, 50, 1e6, 1e30};
+
+    for (size_t i = 0; i < WEFT_COUNT_OF(caps); i++)
+        run_and_check(t, (shape){1, 1, 1, 8, {.length = 140}, .scale = 0.7, .softcap = caps[i]});
 }
 
 /* More of them than a plan keeps schedules for. */
@@ -175,8 +207,16 @@ int main(void)
     RUN(odd_shapes, 6);
     for (int ranks = 1; ranks <= 4; ranks++)
         RUN(every_combination, ranks, .full = test_is_reduced() && ranks != 2 && ranks != 4);
+    for (int ranks = 1; ranks <= 4; ranks++)
+        RUN(every_combination, ranks, .parameter = ALL_OPTIONS,
+            .full = test_is_reduced() && ranks != 3);
+    for (size_t option = SOFTCAP; option < ALL_OPTIONS; option *= 2)
+        for (int ranks = 1; ranks <= 4; ranks++)
+            RUN(every_combination, ranks, .parameter = option, .full = true);
     for (size_t isa = 0; weft_isa_available(isa); isa++) {
         setenv("WEFT_ISA", weft_isa_available(isa), true);
+        RUN(options_on_long_rows, 1 + (int)isa % 2, .full = TEST_SANITIZED && isa > 0);
+        RUN(a_cap_may_have_any_size, 1);
         for (int ranks = 1; ranks <= 4; ranks++)
             RUN(odd_shapes, ranks, .parameter = isa, .full = test_is_reduced() && isa > 0);
     }

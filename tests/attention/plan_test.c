@@ -251,6 +251,7 @@ static void bad_options_fail_on_every_rank(weft_test *t)
 static void bad_args_fail_on_every_rank(weft_test *t)
 {
     static const int64_t documents[] = {40, 10, 30};
+    static const float by_head[] = {1, 2, 3, 4, 1, INFINITY};
     const shape s = {2, 4, 2, 8, {.length = 40, .documents = documents, .document_count = 3}};
     problem p = problem_make(t->group, s),
             other = problem_make(t->group, (shape){2, 4, 2, 8, {.length = 40}});
@@ -263,6 +264,24 @@ static void bad_args_fail_on_every_rank(weft_test *t)
     CHECK_CHANGE_FAILS(args.dtype = WEFT_FLOAT16, WEFT_ERR_MISMATCH, "differ in type");
     CHECK_CHANGE_FAILS(args.scale = 0.5, WEFT_ERR_MISMATCH, "rank 1 has 0.5");
     CHECK_CHANGE_FAILS(args.window = 5, WEFT_ERR_MISMATCH, "window: rank 0 has 0, rank 1 has 5");
+    CHECK_CHANGE_FAILS(args.value_size = 513, refusal, "value_size is 513");
+    CHECK_CHANGE_FAILS(args.value_size = 4, WEFT_ERR_MISMATCH, "value_size: rank 0 has 8");
+    CHECK_CHANGE_FAILS(args.softcap = -1, refusal, "softcap is -1, but must be positive");
+    CHECK_CHANGE_FAILS(args.softcap = NAN, refusal, "softcap is nan");
+    CHECK_CHANGE_FAILS(args.softcap = 30, WEFT_ERR_MISMATCH,
+                       "softcap: rank 0 has 0, rank 1 has 30");
+    CHECK_CHANGE_FAILS(args.dropout = 1, refusal,
+                       "dropout is 1, but must be at least 0 and below 1");
+    CHECK_CHANGE_FAILS(args.dropout = 0.5, WEFT_ERR_MISMATCH,
+                       "dropout: rank 0 has 0, rank 1 has 0.5");
+    CHECK_CHANGE_FAILS(args.alibi_slopes = by_head + 2, refusal, "alibi_slopes[3] is inf");
+    CHECK_CHANGE_FAILS(args.grad_sinks = p.by_head, refusal, "grad_sinks is set, but needs sinks");
+    CHECK_CHANGE_FAILS(args.sinks = by_head, WEFT_ERR_MISMATCH,
+                       "number of sinks: rank 0 has 0, rank 1 has 4");
+    p.args.alibi_slopes = by_head;
+    CHECK_CHANGE_FAILS(args.alibi_slopes = by_head + 1, WEFT_ERR_MISMATCH,
+                       "differ in alibi_slopes");
+    p.args.alibi_slopes = NULL;
     CHECK_FAILS((t->rank == 1 ? weft_attention_backward : weft_attention_forward)(p.plan, &p.args),
                 WEFT_ERR_MISMATCH, "rank 1 called attention_backward");
     CHECK_FAILS(weft_attention_forward(t->rank == 1 ? other.plan : p.plan, &p.args),
@@ -271,6 +290,31 @@ static void bad_args_fail_on_every_rank(weft_test *t)
     problem_check(&p);
     problem_free(&p);
     problem_free(&other);
+}
+
+static void a_plan_may_take_anothers_layout(weft_test *t)
+{
+    static const int64_t documents[] = {30, 11};
+    problem causal = problem_make(t->group, (shape){1, 1, 1, 2, {.length = 41, .causal = true}});
+    problem full = problem_make(t->group, (shape){1, 1, 1, 2, {.length = 41}});
+    weft_attention_options options = {sizeof options, 41, .documents = documents,
+                                      .document_count = 2, .layout_of = causal.plan};
+    problem p = problem_make(t->group, (shape){1, 1, 1, 2, options});
+    weft_attention_plan *plan;
+
+    CHECK_EQ(p.tokens, causal.tokens);
+    CHECK(memcmp(p.positions, causal.positions, p.tokens * sizeof *p.positions) == 0);
+    options.layout_of = t->rank == 1 ? full.plan : causal.plan;
+    CHECK_FAILS(weft_attention_plan_create(t->group, &options, &plan), WEFT_ERR_MISMATCH,
+                "differ in the ranks' tokens");
+    options = (weft_attention_options){sizeof options, 40, .layout_of = full.plan};
+    CHECK_FAILS(weft_attention_plan_create(t->group, &options, &plan), WEFT_ERR_INVALID,
+                "layout_of has 41 tokens on 3 ranks, but must have 40 on 3");
+    problem_free(&causal);
+    problem_free(&full);
+    problem_run(&p);
+    problem_check(&p);
+    problem_free(&p);
 }
 
 static void exchanges_are_private(weft_test *t)
@@ -299,6 +343,7 @@ int main(void)
     RUN(balanced_evens_out_the_work, 1, .parameter = test_setting("WEFT_TEST_SEED", 0),
         .no_group = true);
     RUN(bad_options_fail_on_every_rank, 3);
+    RUN(a_plan_may_take_anothers_layout, 3);
     RUN(bad_args_fail_on_every_rank, 3);
     RUN(exchanges_are_private, 2, .parameter = WEFT_METHOD_RING);
     RUN(exchanges_are_private, 2, .parameter = WEFT_METHOD_ULYSSES);

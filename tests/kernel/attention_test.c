@@ -74,10 +74,12 @@ static void run_pass(const weft_kernels *kernels, problem *p, float scale, bool 
         const weft_span keys = {cuts[block], cuts[block + 1] - cuts[block]};
         const weft_span runs[] = {weft_span_part(keys, 0, 2), weft_span_part(keys, 1, 2)};
         const weft_head head = {.size = size,
+                                .value_size = size,
                                 .scale = scale,
                                 .dtype = p->dtype,
                                 .first_key = p->first,
                                 .end_key = p->end,
+                                .positions = p->first, /* no option reads them */
                                 .q = rows_of(p->typed[0], size * width, 0),
                                 .out = rows_of(p->out, size * sizeof(float), 0),
                                 .lse = rows_of(p->lse, sizeof(float), 0),

@@ -13,6 +13,9 @@ typedef struct shape {
     double scale;
     int64_t window; /* of the call */
     bool float32_results;
+    size_t value_size; /* 0: `size` */
+    double softcap, dropout;
+    bool has_slopes, has_sinks; /* problem_make draws them */
 } shape;
 
 /* The inputs are whole on every rank. The shards are [batch, tokens, heads, size] in memory, as
@@ -25,6 +28,8 @@ typedef struct problem {
     float *whole[OUT];
     void *local[TENSORS];
     weft_attention_args args;
+    weft_group *group;
+    float *by_head; /* the slopes, the sinks and their gradient */
 } problem;
 
 /* Whether the shape's mask lets `query` see `key`, by the rules as the header words them. */

@@ -187,30 +187,78 @@ static double dot(const float *a, const float *b, size_t size)
     return sum;
 }
 
+static uint32_t dropout_word(const reference_head *head, uint32_t which, size_t position)
+{
+    const uint64_t inputs[] = {head->seed % (1ULL << 32), head->seed >> 32, head->row, head->index,
+                               position};
+    uint32_t x = which * 0x9e3779b9U;
+
+    for (size_t i = 0; i < WEFT_COUNT_OF(inputs); i++) {
+        x ^= (uint32_t)inputs[i];
+        x ^= x >> 16;
+        x *= 0x85ebca6bU;
+        x ^= x >> 13;
+        x *= 0xc2b2ae35U;
+        x ^= x >> 16;
+    }
+    return x;
+}
+
+/* What dropout multiplies a weight by, as the manual specifies it. */
+static double dropout_factor(const reference_head *head, size_t query, size_t key)
+{
+    if (head->dropout == 0)
+        return 1;
+    const uint32_t random = (dropout_word(head, 1, query) ^ dropout_word(head, 3, key)) *
+                            (dropout_word(head, 2, query) | 1);
+    return (random ^ 0x80000000U) >= floor(head->dropout * 0x1p32) ? 1 / (1 - head->dropout) : 0;
+}
+
+typedef struct weight {
+    double value, cap_derivative, dropout_factor, grad;
+} weight;
+
 static void attend(const reference_head *head, size_t query)
 {
-    const size_t size = head->size, first = (size_t)head->first[query],
-                 end = (size_t)head->end[query];
-    const float *q = head->q + query * size, *grad_out = head->grad_out + query * size;
-    double *out = head->out + query * size, *grad_q = head->grad_q + query * size;
-    double *weights = test_alloc(end * sizeof *weights), max = -INFINITY, sum = 0, delta = 0;
+    const size_t size = head->size, value_size = head->value_size ? head->value_size : size;
+    const size_t first = (size_t)head->first[query], end = (size_t)head->end[query];
+    const float *q = head->q + query * size, *grad_out = head->grad_out + query * value_size;
+    double *out = head->out + query * value_size, *grad_q = head->grad_q + query * size;
+    weight *weights = test_alloc(end * sizeof *weights);
+    double max = head->sink ? *head->sink : -INFINITY, delta = 0;
 
-    memset(out, 0, size * sizeof *out);
+    memset(out, 0, value_size * sizeof *out);
     memset(grad_q, 0, size * sizeof *grad_q);
-    for (size_t key = first; key < end; key++)
-        max = fmax(max, weights[key] = head->scale * dot(q, head->k + key * size, size));
-    for (size_t key = first; key < end; key++)
-        sum += weights[key] = exp(weights[key] - max);
-    for (size_t key = first; key < end; key++)
-        delta += (weights[key] /= sum) * dot(grad_out, head->v + key * size, size);
     for (size_t key = first; key < end; key++) {
-        const double grad_score =
-            head->scale * weights[key] * (dot(grad_out, head->v + key * size, size) - delta);
+        const double score = head->scale * dot(q, head->k + key * size, size), cap = head->softcap;
+        const double factor = dropout_factor(head, query, key);
+
+        weights[key] = (weight){(cap > 0 ? cap * tanh(score / cap) : score) -
+                                    head->slope * fabs((double)query - (double)key),
+                                cap > 0 ? pow(cosh(score / cap), -2) : 1, factor,
+                                factor * dot(grad_out, head->v + key * value_size, value_size)};
+        max = fmax(max, weights[key].value);
+    }
+    const double of_sink = head->sink ? exp(*head->sink - max) : 0;
+    double sum = of_sink;
+
+    for (size_t key = first; key < end; key++)
+        sum += weights[key].value = exp(weights[key].value - max);
+    for (size_t key = first; key < end; key++)
+        delta += (weights[key].value /= sum) * weights[key].grad;
+    if (head->grad_sink)
+        *head->grad_sink -= of_sink / sum * delta;
+    for (size_t key = first; key < end; key++) {
+        const weight w = weights[key];
+        const double grad_score = head->scale * w.cap_derivative * w.value * (w.grad - delta);
+
         for (size_t d = 0; d < size; d++) {
-            out[d] += weights[key] * head->v[key * size + d];
             grad_q[d] += grad_score * head->k[key * size + d];
             head->grad_k[key * size + d] += grad_score * q[d];
-            head->grad_v[key * size + d] += weights[key] * grad_out[d];
+        }
+        for (size_t d = 0; d < value_size; d++) {
+            out[d] += w.value * w.dropout_factor * head->v[key * value_size + d];
+            head->grad_v[key * value_size + d] += w.value * w.dropout_factor * grad_out[d];
         }
     }
     free(weights);

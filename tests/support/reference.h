@@ -31,6 +31,13 @@ typedef struct reference_head {
     const int32_t *first, *end;
     const float *q, *k, *v, *grad_out;
     double *out, *grad_q, *grad_k, *grad_v;
+
+    size_t value_size; /* 0: `size` */
+    double softcap, slope, dropout;
+    const float *sink;
+    double *grad_sink; /* added to */
+    uint64_t seed;
+    uint32_t row, index; /* of the head */
 } reference_head;
 
 void reference_attention(const reference_head *head);
