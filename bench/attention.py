@@ -1,6 +1,8 @@
 """Attention against the core's peak, against PyTorch and against itself.
 
-weft run -n 2 python bench/attention.py [kernel] [bfloat16] [ranks] [masks] [balance] [memory]
+weft run -n 2 python bench/attention.py [PART...]
+
+The parts are ranks, kernel, bfloat16, options, masks, balance and memory.
 """
 
 from __future__ import annotations
@@ -109,6 +111,63 @@ def bfloat16(alone: weft.Group) -> None:
         against_the_peak(alone, "bfloat16", ("causal",))
     else:
         print(f"\nbfloat16: not measured, since {weft.isa()} has no BF16 instructions")
+
+
+def eager_attention(hidden: Tensor, q: Tensor, k: Tensor, v: Tensor, **option: Any) -> Tensor:
+    """As in transformers' models. `hidden` is the causal mask's bias, with ALiBi's if any."""
+    scores = q @ k.mT * q.shape[3] ** -0.5
+    if cap := option.get("softcap"):
+        scores = torch.tanh(scores / cap) * cap
+    scores = scores + hidden
+    if "sinks" in option:
+        sinks = option["sinks"].to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)
+        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+    else:
+        weights = scores.softmax(-1)
+    return torch.nn.functional.dropout(weights, option.get("dropout", 0.0)) @ v
+
+
+def options_of_size(cp: ContextParallel, dtype: torch.dtype, size: int) -> None:
+    heads, distance = 4, torch.arange(SHORT)[:, None] - torch.arange(SHORT)
+    slopes = 2.0 ** (-8 * torch.arange(1, heads + 1) / heads)
+    causal = torch.zeros(SHORT, SHORT, dtype=dtype).masked_fill(distance < 0, -torch.inf)
+    # A larger key and a smaller value make the same number of operations in the forward pass.
+    cases: dict[str, tuple[dict[str, Any], int]] = {
+        "plain": ({}, 0),
+        "softcap": ({"softcap": 50.0}, 0),
+        "sinks": ({"sinks": torch.randn(heads, requires_grad=True)}, 0),
+        "alibi_slopes": ({"alibi_slopes": slopes}, 0),
+        "dropout": ({"dropout": 0.1}, 0),
+        "value size": ({}, size // 4),
+    }
+
+    def step(attend: Attend, shift: int) -> Callable[[], object]:
+        q, k, _ = inputs(heads, SHORT, size + shift, dtype=dtype)
+        v, grad, _ = inputs(heads, SHORT, size - shift, dtype=dtype)
+        return lambda: torch.autograd.grad(attend(q, k, v), (q, k, v), grad)
+
+    ours = {
+        name: step(partial(cp.attention, **option), shift)
+        for name, (option, shift) in cases.items()
+    }
+    rounds = rounds_of(ours, REPEATS)
+    for name, (option, shift) in list(cases.items())[1:]:
+        bias = -(slopes[:, None, None] * distance).to(dtype) if "alibi_slopes" in option else 0
+        eager = step(partial(eager_attention, causal + bias, **option), shift)
+        beside_eager = rounds_of({"weft": ours[name], "eager": eager}, 3)
+        print_row(
+            f"{str(dtype).removeprefix('torch.')}, {size}",
+            name,
+            f"{median_ratio(rounds, 'plain', name):.2f}",
+            f"{median_ratio(beside_eager, 'eager', 'weft'):.1f}x",
+        )
+
+
+def options(alone: weft.Group) -> None:
+    print(f"\nScore options on one core, causal, 4 heads of {SHORT} tokens, both passes\n")
+    print_heading("Type, head size", "Option", "Of plain attention's speed", "Against eager")
+    for dtype, size in product((torch.float32, torch.bfloat16), (64, 128)):
+        options_of_size(ContextParallel(SHORT, alone), dtype, size)
 
 
 def both_passes(cp: ContextParallel, heads: int = 2, size: int = 64) -> Callable[[], object]:
@@ -221,7 +280,9 @@ def memory(_alone: weft.Group) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (ranks, kernel, bfloat16, masks, balance, memory)}
+    parts = {
+        each.__name__: each for each in (ranks, kernel, bfloat16, options, masks, balance, memory)
+    }
     wanted = chosen_parts(parts)
     torch.distributed.init_process_group("weft")
     rank = torch.distributed.get_rank()

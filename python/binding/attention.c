@@ -11,24 +11,30 @@ static void destroy_plan(handle *self)
     weft_attention_plan_destroy(self->pointer);
 }
 
-/* The documents come as the bytes of int64s, or None. */
+/* The documents come as the bytes of int64s, or None. Another plan may follow, for its layout, with
+ * the addresses of first_key and end_key and the number of their rows. */
 static PyObject *plan_create(PyObject *Py_UNUSED(module), PyObject *args)
 {
     weft_attention_options options = {.size = sizeof options};
     weft_attention_plan *plan = NULL;
-    long long length, window;
+    unsigned long long first_key = 0, end_key = 0;
+    long long length, window, rows = 0;
     const char *documents;
     Py_ssize_t bytes;
-    handle *group;
+    handle *group, *layout_of = NULL;
 
-    if (!PyArg_ParseTuple(args, "O&Lpz#Liii", to_handle, &group, &length, &options.causal,
+    if (!PyArg_ParseTuple(args, "O&Lpz#Liii|O&KKL", to_handle, &group, &length, &options.causal,
                           &documents, &bytes, &window, &options.layout, &options.method,
-                          &options.team_size))
+                          &options.team_size, to_handle, &layout_of, &first_key, &end_key, &rows))
         return NULL;
     options.length = length;
     options.window = window;
     options.documents = (const void *)documents;
     options.document_count = (size_t)bytes / sizeof *options.documents;
+    options.layout_of = layout_of ? layout_of->pointer : NULL;
+    options.first_key = address_of(first_key);
+    options.end_key = address_of(end_key);
+    options.interval_rows = rows;
     call_begin(group);
     if (!call_end(group, weft_attention_plan_create(group->pointer, &options, &plan))) {
         weft_attention_plan_destroy(plan);
@@ -73,23 +79,40 @@ static PyObject *plan_intervals(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
-/* For O&, from (batch, heads, kv heads, head size, dtype, scale, window, threads, on a GPU). */
+/* For O&, from the fields of `Shape` in plan.py. */
 static int to_shape(PyObject *object, void *out)
 {
     weft_attention_args *args = out;
-    long long batch, heads, kv_heads, head_size, window;
+    long long batch, heads, kv_heads, head_size, value_size, window;
     int on_gpu;
 
-    if (!PyArg_ParseTuple(object, "LLLLidLip", &batch, &heads, &kv_heads, &head_size, &args->dtype,
-                          &args->scale, &window, &args->threads, &on_gpu))
+    if (!PyArg_ParseTuple(object, "LLLLLidLip", &batch, &heads, &kv_heads, &head_size, &value_size,
+                          &args->dtype, &args->scale, &window, &args->threads, &on_gpu))
         return 0;
     args->size = sizeof *args;
     args->batch = batch;
     args->heads = heads;
     args->kv_heads = kv_heads;
     args->head_size = head_size;
+    args->value_size = value_size;
     args->window = window;
     args->on_gpu = on_gpu;
+    return 1;
+}
+
+/* For O&, from softcap, dropout, the seed, and the addresses of sinks, slopes and grad_sinks. */
+static int to_scores(PyObject *object, void *out)
+{
+    weft_attention_args *args = out;
+    unsigned long long seed, sinks, slopes, grad_sinks;
+
+    if (!PyArg_ParseTuple(object, "ddKKKK", &args->softcap, &args->dropout, &seed, &sinks, &slopes,
+                          &grad_sinks))
+        return 0;
+    args->seed = seed;
+    args->sinks = address_of(sinks);
+    args->alibi_slopes = address_of(slopes);
+    args->grad_sinks = address_of(grad_sinks);
     return 1;
 }
 
@@ -112,7 +135,8 @@ static PyObject *attention_choose(PyObject *Py_UNUSED(module), PyObject *args)
     weft_method method;
     int team_size;
 
-    if (!PyArg_ParseTuple(args, "O&O&O&", to_handle, &group, to_handle, &plan, to_shape, &a))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", to_handle, &group, to_handle, &plan, to_shape, &a,
+                          to_scores, &a))
         return NULL;
     call_begin(group);
     if (!call_end(group, weft_attention_choose(plan->pointer, &a, &method, &team_size)))
@@ -123,15 +147,15 @@ static PyObject *attention_choose(PyObject *Py_UNUSED(module), PyObject *args)
 /* Runs the forward pass or, given the four gradients, the backward pass. */
 static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    enum { FORWARD_ARGUMENTS = 8 };
+    enum { FORWARD_ARGUMENTS = 9 };
     weft_attention_args a = {0};
     unsigned long long lse;
     handle *group, *plan;
 
-    if (!PyArg_ParseTuple(args, "O&O&O&KO&O&O&O&|O&O&O&O&", to_handle, &group, to_handle, &plan,
-                          to_shape, &a, &lse, to_tensor, &a.q, to_tensor, &a.k, to_tensor, &a.v,
-                          to_tensor, &a.out, to_tensor, &a.grad_out, to_tensor, &a.grad_q,
-                          to_tensor, &a.grad_k, to_tensor, &a.grad_v))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&KO&O&O&O&|O&O&O&O&", to_handle, &group, to_handle, &plan,
+                          to_shape, &a, to_scores, &a, &lse, to_tensor, &a.q, to_tensor, &a.k,
+                          to_tensor, &a.v, to_tensor, &a.out, to_tensor, &a.grad_out, to_tensor,
+                          &a.grad_q, to_tensor, &a.grad_k, to_tensor, &a.grad_v))
         return NULL;
     a.lse = address_of(lse);
     const bool backward = PyTuple_Size(args) > FORWARD_ARGUMENTS;

@@ -11,7 +11,8 @@ _Buffer: TypeAlias = tuple[int, int, int]  # address, count, dtype
 _Outcome: TypeAlias = Handle | NotImplementedType | None
 _Options: TypeAlias = tuple[int, bool]  # timeout in milliseconds, high priority
 _Copy: TypeAlias = Callable[[], object] | None
-_Shape: TypeAlias = tuple[int, int, int, int, int, float, int, int, bool]
+_Shape: TypeAlias = tuple[int, int, int, int, int, int, float, int, int, bool]
+_Scores: TypeAlias = tuple[float, float, int, int, int, int]
 _Tensor: TypeAlias = tuple[int, ...]  # address, three strides
 
 DTYPES: dict[str, int]
@@ -145,6 +146,10 @@ def plan_create(
     layout: int,
     method: int,
     team_size: int,
+    layout_of: Handle = ...,
+    first_key: int = 0,
+    end_key: int = 0,
+    interval_rows: int = 0,
     /,
 ) -> Handle: ...
 def plan_tokens(plan: Handle, rank: int, /) -> int: ...
@@ -152,11 +157,14 @@ def plan_positions(plan: Handle, rank: int, positions: int, /) -> None: ...
 def plan_intervals(
     plan: Handle, rank: int, window: int, first_key: int, end_key: int, /
 ) -> None: ...
-def attention_choose(group: Handle, plan: Handle, shape: _Shape, /) -> tuple[int, int]: ...
+def attention_choose(
+    group: Handle, plan: Handle, shape: _Shape, scores: _Scores, /
+) -> tuple[int, int]: ...
 def attend(
     group: Handle,
     plan: Handle,
     shape: _Shape,
+    scores: _Scores,
     lse: int,
     /,
     *tensors: _Tensor,

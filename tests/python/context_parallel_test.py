@@ -383,7 +383,7 @@ def test_what_cannot_be_honoured_fails_on_every_rank(rank):
             "attn_mask": torch.ones(4, 4, dtype=torch.bool),
             "is_causal": False,
         },
-        "dropout is 0.1": {"dropout_p": 0.1},
+        "dropout is 1.1": {"dropout_p": 1.1},
         "is_causal is False": {"is_causal": False},
         "this rank holds 4 of the 8 tokens": {"query": q[:, :, :3]},
         "q is torch.float64": {"query": q.double()},

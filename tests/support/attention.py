@@ -1,5 +1,6 @@
 """Attention from its definition."""
 
+import numpy as np
 import torch
 
 
@@ -13,8 +14,50 @@ def visible(length, causal=True, documents=None, window=None):
     return (sees & (ids[:, :, None] == ids[:, None]))[:, None]
 
 
-def reference(q, k, v, causal=True, documents=None, window=None, scale=None):
-    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    sees = visible(q.shape[2], causal, documents, window)
-    return scores.masked_fill(~sees, -torch.inf).softmax(-1) @ v
+def dropout_keeps(batch, heads, length, probability, seed):
+    """[batch row, head, query, key], as docs/attention.md specifies it."""
+
+    def word(which, row, head, position):
+        x = np.uint32([which * 0x9E3779B9 % 2**32])
+        for each in (seed % 2**32, seed >> 32, row, head, position):
+            x = x ^ np.uint32(each)
+            x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+            x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+            x = x ^ x >> 16
+        return x
+
+    row, head, query, key = np.ogrid[:batch, :heads, :length, :length]
+    number = (word(1, row, head, query) ^ word(3, row, head, key)) * (word(2, row, head, query) | 1)
+    return torch.from_numpy(number.view(np.int32) >= int(probability * 2**32) - 2**31)
+
+
+def next_seed():
+    """The seed that the next call with dropout will draw."""
+    with torch.random.fork_rng(devices=[]):
+        return int(torch.randint(2**63 - 1, ()))
+
+
+def reference(q, k, v, causal=True, documents=None, window=None, scale=None, **options):
+    return with_mask(q, k, v, visible(q.shape[2], causal, documents, window), scale, **options)
+
+
+def with_mask(
+    q, k, v, sees, scale=None, softcap=None, sinks=None, alibi_slopes=None, dropout=0.0, seed=None
+):
+    """A query that sees no key gives zeros."""
+    batch, heads, length, size = q.shape
+    k, v = (each.repeat_interleave(heads // k.shape[1], 1) for each in (k, v))
+    scores = q @ k.mT * (size**-0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        distance = (torch.arange(length)[:, None] - torch.arange(length)).abs()
+        scores = scores - alibi_slopes.to(q)[:, None, None] * distance
+    sees_any = sees.any(-1, keepdim=True)
+    scores = scores.masked_fill(~sees & sees_any, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(q)[:, None, None].expand(batch, -1, length, 1)], -1)
+    weights = scores.softmax(-1)[..., :length] * sees_any
+    if dropout:
+        weights = weights * dropout_keeps(batch, heads, length, dropout, seed) / (1 - dropout)
+    return weights @ v

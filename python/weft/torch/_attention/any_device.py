@@ -18,6 +18,7 @@ import weft
 from weft.torch._attention import kernels
 from weft.torch._attention.plan import Plan, Shape
 from weft.torch._attention.schedule import Index, Member, Schedule, Step, Tokens
+from weft.torch._attention.scores import PLAIN
 
 PeerParts: TypeAlias = list[tuple[int, Sequence[Tensor]]]  # for each peer
 
@@ -185,7 +186,7 @@ class _Pass:
 
 @contextmanager
 def _open(plan: Plan, shape: Shape, allowed: kernels.Kernels, q: Tensor) -> Generator[_Pass]:
-    choice = plan.choose(shape)
+    choice = plan.choose(shape, PLAIN)
     try:
         known = _schedules.setdefault(plan, {})
         if (key := (shape._replace(scale=0, threads=0), allowed, q.get_device())) not in known:

@@ -28,16 +28,18 @@ def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, wind
                 "gives them"
             )
     batch, heads, _, head_size = q.shape
-    if k.shape != v.shape or (k.shape[0], k.shape[3]) != (batch, head_size) or k.shape[1] == 0:
+    is_empty = k.shape[1] == 0 or v.shape[3] == 0 < head_size
+    if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (batch, head_size) or is_empty:
         raise ValueError(
             f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}, "
-            "but may differ only in q's heads"
+            "but may differ only in q's heads and v's head size"
         )
     return Shape(
         batch,
         heads,
         k.shape[1],
         head_size,
+        v.shape[3],
         FLOAT_TYPES[q.dtype],
         scale,
         window,

@@ -20,6 +20,7 @@ from weft.torch._attention.hf import attention as hf_attention
 from weft.torch._attention.hf.batch import prepare_batch
 from weft.torch._attention.operators import attention
 from weft.torch._attention.plan import NO_WINDOW, PLANS_WINDOW, Plan, window_code
+from weft.torch._attention.scores import PLAIN, Scores, read_scores
 from weft.torch._groups import AnyGroup, weft_group
 from weft.torch._tensors import autocast, values_of
 
@@ -47,6 +48,7 @@ class _Attention:
         scale: float | None,
         window: int,
         traced: bool,
+        scores: Scores,
     ) -> Tensor:
         if forward_pass := probe.current():
             return forward_pass.attend(q, k, v, mask, window)
@@ -57,7 +59,7 @@ class _Attention:
             if scale is not None and scale <= 0:
                 q = -q if scale < 0 else q * 0
             arguments = self.plan.number, float(abs(scale or 0)), window, traced
-            out: Tensor = attention(q, k, v, mask, *arguments)[0]
+            out: Tensor = attention(q, k, v, mask, *arguments, *scores.seeded())[0]
             return out
 
         if not any(isinstance(each, DTensor) for each in (q, k, v)):
@@ -66,7 +68,7 @@ class _Attention:
             self.plan.group.refuse("attention_forward", "attention on DTensors takes no mask")
         if self.chunks is None:
             self.chunks = dtensor.Chunks(self.plan)
-        return dtensor.attention(self.plan, self.chunks, (q, k, v), on_shards)
+        return dtensor.attention(self.plan, self.chunks, (q, k, v), scores, on_shards)
 
     def scaled_dot_product_attention(
         self,
@@ -79,16 +81,13 @@ class _Attention:
         scale: float | None = None,
         enable_gqa: bool = False,
         layers_window: int | None = None,
+        scores: Scores = PLAIN,
     ) -> Tensor:
         plan, reason = self.plan, None
         window = plan.window if self.window == PLANS_WINDOW else self.window
         # Causal models also pass is_causal=False, beside a mask or for a single token.
         unsaid = not is_causal and (attn_mask is not None or plan.own_tokens == 1)
-        if dropout_p != 0:
-            reason = (
-                f"dropout is {dropout_p}, but must be 0: turn the model's attention dropout off"
-            )
-        elif is_causal != plan.causal and not unsaid:
+        if is_causal != plan.causal and not unsaid:
             reason = f"is_causal is {is_causal}, but the ContextParallel has causal={plan.causal}"
         elif attn_mask is not None and attn_mask.requires_grad:
             reason = "the model passed a bias, but attention across ranks can add none"
@@ -104,6 +103,7 @@ class _Attention:
             scale,
             layers_window or window,
             torch.compiler.is_compiling(),
+            Scores(scores.softcap, dropout_p, scores.sinks, scores.alibi_slopes),
         )
 
 
@@ -192,16 +192,27 @@ class ContextParallel:
         v: Tensor,
         scale: float | None = None,
         window: int | EllipsisType | None = ...,
+        softcap: float | None = None,
+        sinks: Tensor | Sequence[float] | None = None,
+        alibi_slopes: Tensor | Sequence[float] | None = None,
+        dropout: float = 0.0,
     ) -> Tensor:
         """A collective on shards of [batch, heads, tokens, dim]; k and v may have fewer heads.
 
-        A `window`, or None for none, replaces the plan's in this call. The tensors may also be
-        DTensors of all tokens, sharded along them.
+        v may have another `dim`. A `window`, or None for none, replaces the plan's in this call.
+        The tensors may also be DTensors of all tokens, sharded along them.
+
+        A scaled score s becomes `softcap` * tanh(s / `softcap`), and then loses its head's
+        `alibi_slopes` times the distance between query and key. `sinks` holds a logit for each
+        head, which joins the softmax and has no value. Its gradient is this rank's share.
+        `dropout` zeroes that share of the weights, by a seed from rank 0's CPU generator.
         """
         if not all(isinstance(each, Tensor) for each in (q, k, v)):
             self.group.refuse("attention_forward", "q, k and v must be tensors")
         if not isinstance(scale, int | float | None):
             self.group.refuse("attention_forward", f"scale is {scale!r}, but must be a number")
+        if isinstance(scores := read_scores(softcap, sinks, alibi_slopes, dropout), str):
+            self.group.refuse("attention_forward", scores)
         if window is ...:
             code = PLANS_WINDOW
         elif torch.compiler.is_compiling() and (window is None or window > 0):
@@ -209,7 +220,7 @@ class ContextParallel:
         else:
             with self.group._refusing("attention_forward"):
                 code = window_code(window)
-        return self._attention.run(q, k, v, None, scale, code, traced=False)
+        return self._attention.run(q, k, v, None, scale, code, False, scores)
 
     def wrap(self, module: AnyModule, window: int | EllipsisType | None = ...) -> AnyModule:
         """Makes `module` always run as if inside `with self:`, and returns it.

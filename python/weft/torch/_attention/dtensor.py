@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from weft.torch._all_to_all import all_to_all
 from weft.torch._attention.plan import Plan
+from weft.torch._attention.scores import Scores
 
 TOKENS = 2
 
@@ -31,7 +32,9 @@ class Chunks:
         self.recv_counts: list[int] = (by_rank[rank] // chunk).bincount(minlength=size).tolist()
 
 
-def _find_axis(plan: Plan, tensors: tuple[Tensor, Tensor, Tensor]) -> tuple[DTensor, int] | str:
+def _find_axis(
+    plan: Plan, tensors: tuple[Tensor, Tensor, Tensor], scores: Scores
+) -> tuple[DTensor, int] | str:
     """q and the mesh's dimension that splits the tokens, or what is wrong."""
     q, k, _ = tensors
     if not isinstance(q, DTensor) or not all(
@@ -57,6 +60,10 @@ def _find_axis(plan: Plan, tensors: tuple[Tensor, Tensor, Tensor]) -> tuple[DTen
         head_shards *= mesh.size(axis) if placement == Shard(1) else 1
     if q.shape[1] != k.shape[1] and k.shape[1] % head_shards != 0:
         return f"k has {k.shape[1]} heads, but must have a multiple of their {head_shards} shards"
+    if head_shards > 1 and not (scores.sinks is None and scores.alibi_slopes is None):
+        return "sinks and alibi_slopes need DTensors with all heads: pass the local tensors"
+    if scores.dropout and (head_shards > 1 or Shard(0) in q.placements):
+        return "dropout would repeat its mask on each shard of the heads or of the batch"
     return q, axes[0]
 
 
@@ -64,9 +71,10 @@ def attention(
     plan: Plan,
     chunks: Chunks,
     tensors: tuple[Tensor, Tensor, Tensor],
+    scores: Scores,
     attend: Callable[[Tensor, Tensor, Tensor], Tensor],
 ) -> Tensor:
-    found = _find_axis(plan, tensors)
+    found = _find_axis(plan, tensors, scores)
     if isinstance(found, str):
         plan.group.refuse("attention_forward", found)
     q, axis = found
@@ -83,8 +91,8 @@ def attention(
     chunk = all_to_all(out, chunks.send_counts, chunks.recv_counts, group)[order.argsort()].movedim(
         0, TOKENS
     )
-    _, heads, length, size = q.shape
+    _, heads, length, size = shape = torch.Size([*q.shape[:3], out.shape[3]])
     strides = heads * length * size, length * size, size, 1
     return DTensor.from_local(
-        chunk.contiguous(), q.device_mesh, q.placements, shape=q.shape, stride=strides
+        chunk.contiguous(), q.device_mesh, q.placements, shape=shape, stride=strides
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,9 +13,13 @@ from weft.torch._attention.checks import check_inputs, check_mask
 from weft.torch._attention.gradients import data_parallel, graph
 from weft.torch._attention.guard import setup
 from weft.torch._attention.plan import Plan
+from weft.torch._attention.scores import Scores
 from weft.torch._c10d.dispatch import refusing_undispatched
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_no_tangent, values_of
+
+# Of q, k, v and the sinks. Without sinks, the last is unspecified.
+Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def _readable(tensor: Tensor) -> Tensor:
@@ -51,8 +55,13 @@ def _allowed_kernels(q: Tensor) -> kernels.Kernels:
     return npu_kernel.allowed() if _device.is_npu(q) else kernels.allowed(q)
 
 
-def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _new_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+def _like_out(q: Tensor, v: Tensor) -> Tensor:
+    """A view of q with the output's shape."""
+    return q if v.shape[3] == q.shape[3] else q[..., :1].expand(*q.shape[:3], v.shape[3])
+
+
+def _forward_shapes(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _new_like(_like_out(q, v)), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 @torch.library.custom_op("weft::attention", mutates_args=())
@@ -65,6 +74,11 @@ def _attention(
     scale: float,
     window: int,
     traced: bool,
+    softcap: float = 0.0,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the scores' log-sum-exp, by the plan of that number.
 
@@ -78,24 +92,27 @@ def _attention(
     with plan.group._refusing("attention_forward"):
         q, k, v = values_of(q, "q"), values_of(k, "k"), values_of(v, "v")
         shape = check_inputs(plan, q, k, v, scale, window)
+        scores = Scores(softcap, dropout, sinks, alibi_slopes, seed).checked(q)
         if traced:
             scope.check_compiled_call()
         if mask is not None:
             check_mask(plan, values_of(mask, "the mask"), window)
         if allowed := _allowed_kernels(q) if plan.uses_pytorchs_kernels(q) else ():
+            if softcap or dropout or (sinks, alibi_slopes) != (None, None) or k.shape != v.shape:
+                raise ValueError("PyTorch's kernels take no score options, and one head size")
             plan.forward_kernels[shape.dtype, shape.head_size] = allowed
         else:
             inputs = [_readable(tensor) for tensor in (q, k, v)]
-            out, lse = _forward_shapes(q)
+            out, lse = _forward_shapes(q, k, v)
     if allowed:
         out, lse = any_device.forward(plan, shape, allowed, q, k, v)
         return _as_declared(q, out), lse.contiguous()
-    plan.attend(shape, lse, *inputs, out)
+    plan.attend(shape, scores, lse, *inputs, out)
     return out, lse
 
 
-def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return _new_like(q), _new_like(k), _new_like(v)
+def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
+    return _new_like(q), _new_like(k), _new_like(v), q.new_empty(q.shape[1], dtype=torch.float32)
 
 
 @torch.library.custom_op("weft::attention_backward", mutates_args=())
@@ -109,14 +126,20 @@ def _attention_backward(
     number: int,
     scale: float,
     window: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+    softcap: float = 0.0,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> Gradients:
     plan = Plan.numbered(number)
     with plan.group._refusing("attention_backward"):
         q, k, v = values_of(q, "q"), values_of(k, "k"), values_of(v, "v")
         out, lse = values_of(out, "out"), values_of(lse, "lse")
         grad_out = values_of(grad_out, "grad_out")
         shape = check_inputs(plan, q, k, v, scale, window)
-        if not out.shape == grad_out.shape == q.shape or lse.shape != q.shape[:3]:
+        scores = Scores(softcap, dropout, sinks, alibi_slopes, seed).checked(q)
+        if not out.shape == grad_out.shape == _like_out(q, v).shape or lse.shape != q.shape[:3]:
             raise ValueError("out, lse and grad_out must be those of the forward pass")
         inputs = [q, k, v, out.to(q), grad_out.to(q)]
         lse = lse.to(q.device, torch.float32).contiguous()
@@ -128,25 +151,30 @@ def _attention_backward(
             inputs = [_readable(tensor) for tensor in inputs]
     if allowed:
         of_q, of_k, of_v = any_device.backward(plan, shape, allowed, inputs, lse)
-        return _as_declared(q, of_q), _as_declared(k, of_k), _as_declared(v, of_v)
-    plan.attend(shape, lse, *inputs, *grads)
+        of_sinks = q.new_empty(q.shape[1], dtype=torch.float32)
+        return _as_declared(q, of_q), _as_declared(k, of_k), _as_declared(v, of_v), of_sinks
+    grad_sinks = None if sinks is None else grads[3]
+    plan.attend(shape, scores, lse, *inputs, *grads[:3], grad_sinks=grad_sinks)
     return grads
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, _mask, *ctx.arguments, _traced = inputs
+    q, k, v, _mask, number, scale, window, _traced, softcap, dropout, *tensors = inputs
+    ctx.arguments = number, scale, window, softcap, dropout
     # Keeps the plan alive. A compiler may pass a symbol for its number.
-    ctx.plan = Plan.numbered(inputs[4]) if type(inputs[4]) is int else None
-    ctx.save_for_backward(q, k, v, *output)
+    ctx.plan = Plan.numbered(number) if type(number) is int else None
+    ctx.save_for_backward(q, k, v, *output, *tensors)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # which would fill a gradient for the log-sum-exp
 
 
 def _backward(ctx: Any, grad_out: Tensor | None, _grad_lse: None) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    grad_out = torch.zeros_like(saved[3]) if grad_out is None else grad_out
-    grads = _attention_backward(*saved, grad_out, *ctx.arguments)
-    return *grads, None, None, None, None, None
+    q, k, v, out, lse, sinks, *rest = ctx.saved_tensors
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    *grads, of_sinks = _attention_backward(
+        q, k, v, out, lse, grad_out, *ctx.arguments, sinks, *rest
+    )
+    return *grads, *[None] * 7, None if sinks is None else of_sinks.to(sinks), None, None
 
 
 keep_in_order(_attention)
@@ -160,6 +188,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, number: int,
     """Calls the operator, and fails on every rank if the dispatcher keeps the call from it."""
     if torch.compiler.is_compiling():
         return _attention(q, k, v, mask, number, *rest)
-    with refusing_undispatched(Plan.numbered(number).group, "attention_forward", q, k, v, mask):
-        check_no_tangent(q, k, v)
+    tensors = [each for each in (q, k, v, mask, *rest) if isinstance(each, Tensor)]
+    with refusing_undispatched(Plan.numbered(number).group, "attention_forward", *tensors):
+        check_no_tangent(*tensors)
         return _attention(q, k, v, mask, number, *rest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import threading
 from array import array
@@ -17,6 +18,7 @@ from weft import _core
 from weft._arguments import integer
 from weft.torch._amx import all_prefer_pytorch
 from weft.torch._attention.kernels import Kernels
+from weft.torch._attention.scores import Scores
 from weft.torch._tensors import all_gather_rows
 
 LAYOUTS = ("auto", "contiguous", "head_tail", "balanced")
@@ -35,6 +37,7 @@ class Shape(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
+    value_size: int
     dtype: int
     scale: float  # 0: the default
     window: int
@@ -78,6 +81,18 @@ def _document_rows(documents: Any, length: int) -> list[list[int]]:
     return rows
 
 
+def _for_c(
+    scores: Scores, grad_sinks: Tensor | None = None
+) -> tuple[float, float, int, int, int, int]:
+    """The tensors must be on the CPU."""
+    sinks, slopes, grads = (
+        0 if each is None else each.data_ptr()
+        for each in (scores.sinks, scores.alibi_slopes, grad_sinks)
+    )
+    seed = 0 if scores.seed is None else int(scores.seed)
+    return scores.softcap, scores.dropout, seed, sinks, slopes, grads
+
+
 class Plan:
     """A layout, a mask and a workspace. Making one is a collective."""
 
@@ -98,23 +113,49 @@ class Plan:
             self.causal = bool(causal)
             self.documents = None if documents is None else _document_rows(documents, self.length)
             self.window = window_code(window)
-            codes = _code(layout, "layout", LAYOUTS), _code(method, "method", METHODS)
-            team = 0 if team_size is None else integer(team_size, "team_size")
-        self.mask_rows = len(self.documents) if self.documents else 1
-        lengths = array("q", itertools.chain(*self.documents)).tobytes() if self.documents else None
-        self._handle = _core.plan_create(
-            group._handle, self.length, self.causal, lengths, self.window, *codes, team
-        )
+            layout_code = _code(layout, "layout", LAYOUTS)
+            self._method = _code(method, "method", METHODS)
+            self._team_size = 0 if team_size is None else integer(team_size, "team_size")
+        self.key_limits: Tensor | None = None
+        """The intervals that `masked` was given."""
+        self._open(layout_code)
         self.tokens = [_core.plan_tokens(self._handle, rank) for rank in range(group.size)]
         self.own_tokens = self.tokens[group.rank]
-        self.longest_document = max(map(max, self.documents or [[self.length]]))
         # The types that PyTorch's kernels compute on the CPU too.
         self.pytorchs_types = {torch.bfloat16} if all_prefer_pytorch(group) else set()
         # By type and head size. A backward pass may come after the end of `with sdpa_kernel(...)`.
         self.forward_kernels: dict[tuple[int, int], Kernels] = {}
+
+    def _open(self, layout: int, *more: Any) -> None:
+        """Makes the C plan. `more` are the last arguments of `plan_create`."""
+        lengths = array("q", itertools.chain(*self.documents)).tobytes() if self.documents else None
+        mask = self.length, self.causal, lengths, self.window
+        self._handle = _core.plan_create(
+            self.group._handle, *mask, layout, self._method, self._team_size, *more
+        )
+        limit_rows = 1 if self.key_limits is None else self.key_limits.shape[1]
+        self.mask_rows = max(len(self.documents or ()), limit_rows)
+        self.longest_document = max(map(max, self.documents or [[self.length]]))
         self._workspace_in_use = threading.Lock()
         self.number = next(_numbers)
         _plans[self.number] = self
+
+    def masked(self, documents: list[list[int]] | None, key_limits: Tensor | None) -> Plan:
+        """A collective that gives a plan with this one's layout, and with other documents.
+
+        A query also sees only the keys within its `key_limits`, which are [first key or end key,
+        1 or batch rows, token of the whole sequence].
+        """
+        plan = copy.copy(self)
+        for cached in ("document_positions", "own_positions"):
+            vars(plan).pop(cached, None)
+        plan.documents, plan.key_limits = documents, None
+        limits = 0, 0, 0
+        if key_limits is not None:
+            first, end = plan.key_limits = key_limits.to("cpu", torch.int32, copy=True).contiguous()
+            limits = first.data_ptr(), end.data_ptr(), len(first)
+        plan._open(LAYOUTS.index("auto"), self._handle, *limits)
+        return plan
 
     @staticmethod
     def numbered(number: int) -> Plan:
@@ -160,13 +201,23 @@ class Plan:
         _core.plan_intervals(self._handle, rank, window, first.data_ptr(), end.data_ptr())
         return both
 
-    def choose(self, shape: Shape) -> tuple[str, int]:
-        """A collective that checks the shape, and gives its method and team size."""
-        method, team_size = _core.attention_choose(self.group._handle, self._handle, shape)
+    def choose(self, shape: Shape, scores: Scores) -> tuple[str, int]:
+        """A collective that checks the call, and gives its method and team size."""
+        method, team_size = _core.attention_choose(
+            self.group._handle, self._handle, shape, _for_c(scores)
+        )
         return METHODS[method], team_size
 
-    def attend(self, shape: Shape, lse: Tensor, *tensors: Tensor) -> None:
+    def attend(
+        self,
+        shape: Shape,
+        scores: Scores,
+        lse: Tensor,
+        *tensors: Tensor,
+        grad_sinks: Tensor | None = None,
+    ) -> None:
         """Takes q, k, v and out; for the backward pass also the gradients of out, q, k and v."""
         described = [(each.data_ptr(), *each.stride()[:3]) for each in tensors]
+        arguments = shape, _for_c(scores, grad_sinks), lse.data_ptr()
         with self._workspace_in_use:
-            _core.attend(self.group._handle, self._handle, shape, lse.data_ptr(), *described)
+            _core.attend(self.group._handle, self._handle, *arguments, *described)

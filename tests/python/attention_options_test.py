@@ -1,0 +1,192 @@
+"""Soft caps, sinks, ALiBi, dropout and a value size of its own, in cp.attention."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from attention import dropout_keeps, next_seed, reference, with_mask
+from ranks import on_torch_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import weft
+from weft.torch import ContextParallel
+
+METHODS = ("ring", "all_gather", "ulysses", "hybrid")
+LAYOUTS = ("contiguous", "head_tail", "balanced")
+OPTIONS = {
+    "softcap": 1.5,
+    "sinks": torch.tensor([0.5, -1.0, 3.0, -torch.inf]),
+    "alibi_slopes": torch.tensor([0.5, 0.0, 0.03, -0.01]),
+    "dropout": 0.25,
+}
+LENGTH = 67
+
+
+def results(attend, tensors, options):
+    """The output, and the gradients of q, k, v and any sinks."""
+    *inputs, grad = (each.detach().requires_grad_() for each in tensors)
+    leaves = {"sinks": options["sinks"].clone().requires_grad_()} if "sinks" in options else {}
+    out = attend(*inputs, **options | leaves)
+    return [out.detach(), *torch.autograd.grad(out, [*inputs, *leaves.values()], grad)]
+
+
+def draw(value_size=16, dtype=torch.float32):
+    """q, k, v and the output's gradient."""
+    shapes = (4, 16), (2, 16), (2, value_size), (4, value_size)
+    return [torch.randn(2, heads, LENGTH, size).to(dtype) for heads, size in shapes]
+
+
+def check(cp, tensors, options, definition, attend=None):
+    wide = [each.double() for each in tensors]
+    want = results(partial(definition, seed=next_seed()), wide, options)
+    got = results(attend or cp.attention, [cp.shard(each, 2) for each in tensors], options)
+    got = [cp.unshard(each, 2) if each.ndim == 4 else cp.sum(each) for each in got]
+    for own, right in zip(got, want, strict=True):
+        if tensors[0].dtype == torch.float32:
+            assert_close(own.double(), right.double(), atol=1e-5, rtol=1e-5)
+        else:
+            # The sinks' gradient is a sum of rounded terms, which cancel.
+            size = right.norm() if right.ndim == 4 else (2 * LENGTH) ** 0.5 / 2
+            assert (own - right).norm() <= 2 * torch.finfo(tensors[0].dtype).eps * size
+
+
+@on_torch_ranks(1, 2, 3, 4)
+def test_each_option_matches_float64(_rank):
+    masks = [
+        {"causal": False},
+        {"causal": True},
+        {"window": 9},
+        {"causal": False, "documents": [[LENGTH], [7, 31, 29]], "window": 11},
+    ]
+    cases = [*(({name: value}, 16) for name, value in OPTIONS.items()), ({}, 5), (OPTIONS, 24)]
+    ways = itertools.cycle(list(itertools.product(METHODS, LAYOUTS))[:-1])  # an odd number
+    for mask, (options, value_size), dtype in itertools.product(
+        masks, cases, (torch.float32, torch.bfloat16, torch.float16)
+    ):
+        method, layout = next(ways)
+        cp = ContextParallel(LENGTH, **mask, method=method, layout=layout)
+        check(cp, draw(value_size, dtype), options, partial(reference, **mask))
+
+
+@on_torch_ranks(3)
+def test_a_query_without_keys_gives_zeros(_rank):
+    cp = ContextParallel(LENGTH)
+    is_token = torch.stack([torch.arange(LENGTH) >= 40, torch.arange(LENGTH) < 9])
+    ends = torch.tensor([[LENGTH], [9]])
+    cp._attention.plan = cp._plan.masked(
+        None, torch.stack([torch.tensor([[40], [0]]) * is_token, ends * is_token])
+    )
+    sees = (is_token[:, :, None] & is_token[:, None]).tril()[:, None]
+    for options in ({}, OPTIONS):
+        check(cp, draw(), options, partial(with_mask, sees=sees))
+
+
+def kept_weights(cp, heads=2, dropout=0.3):
+    """[batch row, head, query, key]. The weights are equal, and value i is unit vector i."""
+    v = cp.shard(torch.eye(cp.length).expand(2, heads, -1, -1), 2)
+    return cp.unshard(cp.attention(v * 0, v * 0, v, dropout=dropout), 2) != 0
+
+
+@on_torch_ranks(1, 2, 3, 4)
+def test_dropout_has_one_mask_whatever_the_split(rank):
+    torch.manual_seed(7)
+    want = dropout_keeps(2, 2, LENGTH, 0.3, next_seed())
+    for method, layout in itertools.product(METHODS, LAYOUTS):
+        cp = ContextParallel(LENGTH, causal=False, method=method, layout=layout)
+        torch.manual_seed(7 + rank)
+        assert kept_weights(cp).equal(want)
+    assert not kept_weights(cp).equal(want)
+
+
+@on_torch_ranks(1)
+def test_dropout_keeps_its_share_independently(_rank):
+    cp = ContextParallel(512, causal=False)
+    for probability in (0.01, 0.1, 0.5, 0.9):
+        kept = torch.stack([kept_weights(cp, dropout=probability) for _ in range(2)]).double()
+        x = (kept - (1 - probability)) / (probability * (1 - probability)) ** 0.5
+        # Each is a mean of terms of variance 1, which are uncorrelated if the draws are.
+        products = [x, *(x.narrow(dim, 0, 1) * x.narrow(dim, 1, 1) for dim in range(3))]
+        products += [x[..., 1:] * x[..., :-1], x[..., 1:, :] * x[..., :-1, :], (x * x.mT).triu(1)]
+        products.append(x[..., 1:, 1:] * x[..., :-1, 1:] * x[..., 1:, :-1] * x[..., :-1, :-1])
+        for each in products:
+            assert abs(each.mean()) * each.numel() ** 0.5 < 4.5
+        # Each query's and each key's share varies as a binomial's, and so do any two's overlaps.
+        for y in (x, x.mT):
+            assert 0.93 < y.sum(-1).var() / 512 < 1.07
+            overlaps = (y @ y.mT)[..., torch.ones(512, 512, dtype=torch.bool).triu(1)]
+            assert 0.95 < overlaps.var() / 512 < 1.05
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_torch_ranks(2)
+def test_recomputation_draws_the_same_mask(rank, reentrant):
+    cp = ContextParallel(LENGTH)
+    x = cp.shard(draw()[0], 2)
+
+    def layers(x):
+        x = scaled_dot_product_attention(x, x, x, dropout_p=0.4, is_causal=True)
+        return cp.attention(x, x, x, dropout=0.4).square()
+
+    def gradient(run):
+        torch.manual_seed(rank)
+        with cp:
+            out = run(leaf := x.clone().requires_grad_())
+        out.sum().backward()
+        return leaf.grad
+
+    assert gradient(partial(checkpoint, layers, use_reentrant=reentrant)).equal(gradient(layers))
+
+
+@on_torch_ranks(2)
+def test_options_compile_into_one_graph(_rank):
+    cp = ContextParallel(LENGTH)
+    compiled = torch.compile(cp.attention, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        check(cp, draw(24), OPTIONS, reference, compiled)
+
+
+@on_torch_ranks(4)
+def test_options_on_dtensors(_rank):
+    mesh, tensors = init_device_mesh("cpu", (4,)), draw(24)
+    want = reference(*tensors[:3], **OPTIONS, seed=next_seed())
+    inputs = [distribute_tensor(each, mesh, [Shard(2)]) for each in tensors[:3]]
+    assert_close(ContextParallel(LENGTH).attention(*inputs, **OPTIONS).full_tensor(), want)
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "cp"))
+    inputs = [distribute_tensor(each, mesh, [Shard(1), Shard(2)]) for each in tensors[:3]]
+    for name in ("sinks", "alibi_slopes", "dropout"):
+        with pytest.raises(weft.Error, match=name):
+            ContextParallel(LENGTH, mesh["cp"]).attention(*inputs, **{name: OPTIONS[name]})
+
+
+@on_torch_ranks(3)
+def test_bad_options_fail_on_every_rank(rank):
+    cp = ContextParallel(LENGTH)
+    q, k, v, _ = (cp.shard(each, 2) for each in draw())
+    slopes = OPTIONS["alibi_slopes"]
+    for options, message in (
+        ({"softcap": -2}, "softcap is -2, but must be positive"),
+        ({"softcap": "50"}, "softcap is '50', but must be a number"),
+        ({"softcap": 30}, "softcap: rank 0 has 1.5, rank 1 has 30"),
+        ({"dropout": 1}, "dropout is 1, but must be at least 0 and below 1"),
+        ({"dropout": None}, "dropout is None, but must be a number"),
+        ({"dropout": 0}, "dropout: rank 0 has 0.25, rank 1 has 0"),
+        ({"alibi_slopes": [1, 2, 3]}, r"alibi_slopes has shape \[3\].* each of q's 4 heads"),
+        ({"alibi_slopes": slopes / 0}, r"alibi_slopes\[0\] is inf"),
+        ({"alibi_slopes": slopes.clone().requires_grad_()}, "requires a gradient"),
+        ({"alibi_slopes": [1, 1, 1, 1]}, "sum of alibi_slopes: rank 0 has 0.5.*, rank 1 has 4"),
+        ({"sinks": 1.0}, "sinks is 1.0, but must be a tensor"),
+        ({"sinks": torch.arange(4)}, "sinks has shape .* torch.int64"),
+        ({"sinks": None}, "number of sinks: rank 0 has 4, rank 1 has 0"),
+        ({"v": v[..., :8]}, "value_size: rank 0 has 16, rank 1 has 8"),
+        ({"v": v[..., :0]}, "may differ only in q's heads and v's head size"),
+    ):
+        with pytest.raises(weft.Error, match=message):
+            cp.attention(**{"q": q, "k": k, "v": v} | OPTIONS | (options if rank == 1 else {}))
+    torch.manual_seed(0)
+    check(cp, draw(), OPTIONS, reference)
