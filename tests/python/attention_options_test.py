@@ -5,7 +5,16 @@ from functools import partial
 
 import pytest
 import torch
-from attention import dropout_keeps, next_seed, reference, with_mask
+from attention import (
+    dropout_keeps,
+    limit,
+    limits_of,
+    next_seed,
+    reference,
+    visible,
+    with_mask,
+    within,
+)
 from ranks import on_torch_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -25,6 +34,20 @@ OPTIONS = {
     "dropout": 0.25,
 }
 LENGTH = 67
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+on_both_kernels = pytest.mark.parametrize("kernels", ["weft", "PyTorch"])
+
+
+def plan_for(kernels, **options):
+    cp = ContextParallel(LENGTH, **options)
+    cp._plan.pytorchs_types = set(DTYPES if kernels == "PyTorch" else ())
+    return cp
+
+
+def ways():
+    """An odd number of them, over and over."""
+    pairs = list(itertools.product(METHODS, LAYOUTS))[:-1]
+    return itertools.cycle([{"method": method, "layout": layout} for method, layout in pairs])
 
 
 def results(attend, tensors, options):
@@ -73,16 +96,16 @@ def test_each_option_matches_float64(_rank):
         check(cp, draw(value_size, dtype), options, partial(reference, **mask))
 
 
-@on_torch_ranks(3)
-def test_a_query_without_keys_gives_zeros(_rank):
-    cp = ContextParallel(LENGTH)
-    is_token = torch.stack([torch.arange(LENGTH) >= 40, torch.arange(LENGTH) < 9])
-    ends = torch.tensor([[LENGTH], [9]])
-    cp._attention.plan = cp._plan.masked(
-        None, torch.stack([torch.tensor([[40], [0]]) * is_token, ends * is_token])
-    )
-    sees = (is_token[:, :, None] & is_token[:, None]).tril()[:, None]
-    for options in ({}, OPTIONS):
+@on_both_kernels
+@on_torch_ranks(1, 3, 4)
+def test_padding_and_any_other_limits(_rank, kernels):
+    masks = {"causal": False}, {"causal": True}, {"window": 5}
+    cases = itertools.product(limits_of(LENGTH).values(), masks, ({}, OPTIONS))
+    for (limits, mask, options), way in zip(cases, ways(), strict=False):
+        if options and kernels == "PyTorch":
+            continue
+        cp = limit(plan_for(kernels, **mask, **way), limits)
+        sees = visible(LENGTH, **mask) & within(limits)
         check(cp, draw(), options, partial(with_mask, sees=sees))
 
 

@@ -155,14 +155,17 @@ def test_the_rule_for_amx(rank, choices):
 
 
 @on_torch_ranks(1)
-def test_problems_cover_any_rising_intervals_exactly(_rank):
+def test_problems_cover_any_intervals_exactly(_rank):
     for seed in range(300):
         pick = random.Random(seed)
         steps = []
         for _ in range(pick.randint(1, 6)):
-            steps += [(pick.choice([0, 1, 5]), pick.choice([0, 1, 1, 5]))] * pick.choice([1, 2, 6])
-        intervals = torch.tensor(steps).cumsum(0).T.contiguous()
+            steps += [(pick.choice([0, 1, 5, -1]), pick.choice([0, 1, 1, 5, -1]))] * pick.choice(
+                [1, 2, 6]
+            )
+        intervals = torch.tensor(steps).cumsum(0).T.contiguous().abs()
         intervals[0] = intervals.amin(0)
+        intervals[:, pick.randrange(len(steps)) :][:, : pick.choice([0, 0, 1, 3])] = 0
         want = [range(*each) for each in intervals.T.tolist()]
         got = [range(0)] * len(want)
         for problem in problems.pack(problems.cut(intervals), lambda _: True):

@@ -16,7 +16,7 @@ import mock_attention
 import pytest
 import torch
 import torch.distributed as dist
-from attention import reference
+from attention import limit, limits_of, visible, with_mask, within
 from gpus import IS_NPU, REAL, in_private_format, only_cuda, only_npu
 from ranks import FULL, on_torch_ranks
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -114,13 +114,18 @@ def by_token(tensor):
 
 
 class Problem:
-    def __init__(self, gpu, shape, kv_heads, dtype, mask, scale=None):
+    def __init__(self, gpu, shape, kv_heads, dtype, mask, scale=None, limits=None):
         batch, heads, self.length, size = shape
-        self.gpu, self.mask, self.scale = gpu, mask, scale
+        self.gpu, self.mask, self.scale, self.limits = gpu, mask, scale, limits
         counts = heads, kv_heads, kv_heads, heads
         self.tensors = [torch.randn(batch, each, self.length, size).to(dtype) for each in counts]
         *wide, grad = (each.double() for each in self.tensors)
-        self.want = results(partial(reference, **mask, scale=scale), wide, grad)
+        self.sees = visible(self.length, **mask) & (True if limits is None else within(limits))
+        self.want = results(partial(with_mask, sees=self.sees, scale=scale), wide, grad)
+
+    def plan(self, **way):
+        cp = ContextParallel(self.length, **self.mask, **way)
+        return cp if self.limits is None else limit(cp, self.limits)
 
     def shards(self, cp, lay_out=by_token):
         *inputs, grad = (lay_out(self.gpu(cp.shard(each, 2))) for each in self.tensors)
@@ -135,7 +140,7 @@ class Problem:
             assert error.norm() <= bound, (name, list(whole.shape), own.dtype, self.mask, case)
 
     def check(self, lay_out=by_token, **options):
-        cp = ContextParallel(self.length, **self.mask, **options)
+        cp = self.plan(**options)
         got = results(partial(cp.attention, scale=self.scale), *self.shards(cp, lay_out))
         self.compare(cp, got, options)
 
@@ -183,6 +188,33 @@ def test_every_kernel_mask_layout_and_method_matches_float64(rank, open_gpu):
         check_the_ring(gpu, size)
     if size == 3:
         check_the_method(gpu, rank)
+
+
+@on_torch_ranks(1, 3)
+def test_padding_is_never_read_and_a_new_batch_makes_no_host_wait(rank, open_gpu):
+    gpu, size = open_gpu(rank), dist.get_world_size()
+    Problem(gpu, (1, 1, 9, 8), 1, torch.float16, {}).check()  # connects, and uploads an NPU's mask
+    ways, masks = ways_of(size), ({}, {"causal": False}, {"window": 5})
+    for index, (name, limits) in enumerate(limits_of(50).items()):
+        for turn, dtype in enumerate((torch.bfloat16, torch.float32), 2 * index):
+            problem = Problem(gpu, (2, 4, 50, 16), 2, dtype, masks[turn % 3], limits=limits)
+            is_query, is_key = problem.sees.any(3), problem.sees.any(2)
+            used = is_query, is_key, is_key, is_query
+            for tensor, is_used in zip(problem.tensors, used, strict=True):
+                tensor.masked_fill_(~is_used[..., None], torch.nan)
+            cp = problem.plan(**ways[turn * 4 % len(ways)])
+            shards = problem.shards(cp)
+            with gpu.never_waiting():
+                got = results(cp.attention, *shards)
+            problem.compare(cp, got, name)
+            for result, is_used in zip(got, (is_query, *used[:3]), strict=True):
+                assert not (result.cpu() * ~cp.shard(is_used, 2)[..., None]).any()
+    if size == 1:
+        # The documents of all rows take one call, on their tokens alone.
+        limits = limits_of(50)["between documents"]
+        calls = recorded(Problem(gpu, (2, 4, 50, 16), 2, torch.float16, {}, limits=limits)).calls
+        shapes = [args[1].shape for name, args in calls if "attention" in name]
+        assert [each[0] for each in shapes] == [60, 60]
 
 
 @only_npu
@@ -287,7 +319,7 @@ def test_one_rank_calls_the_kernels_that_pytorch_would(rank, open_gpu):
 
 def recorded(problem, lay_out=by_token):
     """The second call of a plan, which has nothing left to prepare."""
-    cp = ContextParallel(problem.length, **problem.mask)
+    cp = problem.plan()
     shards = problem.shards(cp, lay_out)
     cp.attention(*shards[0])
     with Recorder() as recorder, problem.gpu.never_waiting():

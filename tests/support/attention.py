@@ -14,6 +14,45 @@ def visible(length, causal=True, documents=None, window=None):
     return (sees & (ids[:, :, None] == ids[:, None]))[:, None]
 
 
+def limits_of(length):
+    """Masks of two batch rows for `Plan.masked`, as [first or end key, row, query], by name."""
+    at = torch.arange(length)
+
+    def documents(*rows):
+        """Each row lists the first and the end token of its documents, in tenths of the length."""
+        limits = torch.zeros(2, len(rows), length, dtype=torch.int64)
+        for row, spans in enumerate(rows):
+            for span in torch.tensor(spans).view(-1, 2) * length // 10:
+                limits[:, row, span[0] : span[1]] = span[:, None]
+        return limits
+
+    chunks = torch.stack([at // 7 * 7, (at // 7 * 7 + 7).clamp_max(length)])[:, None]
+    scattered = torch.stack([at * 13 % length, at * at % length]).sort(0).values[:, None]
+    return {
+        "left and right": documents([6, 10], [0, 1]),
+        "between documents": documents([1, 3, 4, 5, 5, 9], [0, 2, 7, 10]),
+        "an empty row": documents([], [0, 10]),
+        "only padding": documents([]),
+        "the same for each row": documents([2, 7]),
+        "chunks": chunks,
+        "keys without queries": documents([0, 3], [1, 2]).flip(2),
+        "falling": torch.cat([scattered, scattered.flip(2)], 1),
+    }
+
+
+def within(limits):
+    """[batch row or 1, 1, query, key]."""
+    first, end = limits[:, :, None, :, None]
+    keys = torch.arange(limits.shape[2])
+    return (first <= keys) & (keys < end)
+
+
+def limit(cp, limits):
+    """Gives `cp.attention` the plan of a batch with these limits."""
+    cp._attention.plan = cp._plan.masked(None, limits)
+    return cp
+
+
 def dropout_keeps(batch, heads, length, probability, seed):
     """[batch row, head, query, key], as docs/attention.md specifies it."""
 

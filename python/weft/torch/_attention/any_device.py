@@ -50,6 +50,14 @@ def _count(tokens: Tokens) -> int:
     return tokens.stop - tokens.start if isinstance(tokens, slice) else len(tokens)
 
 
+def _place(whole: Tensor, tokens: Tokens, part: Tensor) -> Tensor:
+    if isinstance(tokens, slice):
+        whole[:, tokens].copy_(part)
+    else:
+        whole.index_copy_(1, tokens, part)
+    return whole
+
+
 def _new_with(tokens: int, like: Tensor) -> Tensor:
     return like.new_empty((like.shape[0], tokens, *like.shape[2:]))
 
@@ -124,10 +132,7 @@ class _Pass:
         ]
         for rank, member in members.items():
             for whole, part in zip(team, parts[rank], strict=True):
-                if isinstance(member.tokens, slice):
-                    whole[:, member.tokens].copy_(part)
-                else:
-                    whole.index_copy_(1, member.tokens, part)
+                _place(whole, member.tokens, part)
         return team
 
     def heads_to_tokens(
@@ -162,6 +167,18 @@ class _Pass:
             results.append(whole.view(tokens, batch, heads, size).transpose(0, 1))
         return results
 
+    def without_padding(
+        self, compute: Callable[..., Sequence[Tensor]], team: Sequence[Tensor], *fills: float
+    ) -> Sequence[Tensor]:
+        """`compute` gets the tokens that are no padding. The others' results are `fills`."""
+        if (kept := self.schedule.kept) is None:
+            return compute(self, *team)
+        results = compute(self, *(_select(each, kept) for each in team))
+        return [
+            _place(_new_with(team[0].shape[1], part).fill_(fill), kept, part)
+            for part, fill in zip(results, fills, strict=True)
+        ]
+
     def blocks(self, k: Tensor, v: Tensor) -> Iterator[list[tuple[Step, Sequence[Tensor]]]]:
         """Each round's keys and values, while the next round's are on their way."""
         held: list[tuple[Step, Sequence[Tensor]]] = [(self.schedule.own, (k, v))]
@@ -190,7 +207,8 @@ def _open(plan: Plan, shape: Shape, allowed: kernels.Kernels, q: Tensor) -> Gene
     try:
         known = _schedules.setdefault(plan, {})
         if (key := (shape._replace(scale=0, threads=0), allowed, q.get_device())) not in known:
-            known[key] = Schedule(plan, shape, *choice, allowed, q)
+            known[key] = Schedule(plan, shape, *choice, allowed, q.device)
+        known[key].upload.order()
         if not q.is_cpu and plan.group.size > 1:
             plan.group.connect_gpu(q.get_device())  # a rank may have nothing to send or receive
         yield _Pass(plan, shape, known[key])
@@ -214,7 +232,8 @@ def forward(
     """The output and the log-sum-exp, with any strides. The output may still be float32."""
     with _open(plan, shape, allowed, q) as run:
         inputs = _enter((q, k, v))
-        results = _forward(run, *run.tokens_to_heads(inputs, (False, True, True)))
+        team = run.tokens_to_heads(inputs, (False, True, True))
+        results = run.without_padding(_forward, team, 0, -torch.inf)
         templates = inputs[0], inputs[0].new_empty((*inputs[0].shape[:3], 1), dtype=torch.float32)
         out, lse = run.heads_to_tokens(results, templates, (False, False))
         return _leave(out, shape.head_size), _leave(lse, 1)[..., 0]
@@ -226,20 +245,36 @@ def backward(
     """Likewise the gradients of q, k and v, from q, k, v, out and its gradient."""
     with _open(plan, shape, allowed, inputs[0]) as run:
         inputs = [*_enter(inputs), lse.transpose(1, 2)[..., None]]
-        grads = _backward(
-            run, *run.tokens_to_heads(inputs, (False, True, True, False, False, False))
-        )
+        team = run.tokens_to_heads(inputs, (False, True, True, False, False, False))
+        grads = run.without_padding(_backward, team, 0, 0, 0)
         grads = run.heads_to_tokens(grads, inputs[:3], (False, True, True))
         return [_leave(each, shape.head_size) for each in grads]
 
 
+def _covers(parts: Iterable[Index], tensor: Tensor) -> bool:
+    """Whether parts that do not overlap make up the whole tensor."""
+    covered = sum(_count(tokens) * _count(heads) for _, tokens, heads in parts)
+    return covered == tensor.shape[1] * tensor.shape[2]
+
+
+def _only_kernel(step: Step, q: Tensor, k: Tensor) -> kernels.Kernel | None:
+    """The kernel of a step that is one call on all of q and k."""
+    if len(step.calls) != 1:
+        return None
+    [(kernel, queries, keys)] = step.calls
+    return kernel if _covers([queries], q) and _covers([keys], k) else None
+
+
 def _attend_to_own(run: _Pass, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Every query sees itself, so each is in one call of this step."""
+    """A query that sees none of these keys gets zeros and a log-sum-exp of -infinity."""
+    if only := _only_kernel(run.schedule.own, q, k):
+        return only.forward(q, k, v, run.scale)
     calls = run.schedule.own.calls
-    if len(calls) == 1:
-        return calls[0].kernel.forward(q, k, v, run.scale)
     out = q.new_empty(q.shape, dtype=torch.float32 if run.schedule.rounds else q.dtype)
     lse = q.new_empty((*q.shape[:3], 1), dtype=torch.float32)
+    if not _covers((call.queries for call in calls), q):
+        out.zero_()
+        lse.fill_(-torch.inf)
     for kernel, queries, keys in calls:
         out[queries], lse[queries] = kernel.forward(q[queries], k[keys], v[keys], run.scale)
     return out, lse
@@ -261,9 +296,9 @@ def _forward(run: _Pass, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
 
 def _backward(run: _Pass, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> Sequence[Tensor]:
     """`saved` are out, its gradient and the log-sum-exp."""
-    if len(calls := run.schedule.own.calls) == 1 and not run.schedule.rounds:
+    if not run.schedule.rounds and (only := _only_kernel(run.schedule.own, q, k)):
         out, grad, lse = saved
-        return calls[0].kernel.backward(q, k, v, out, grad, lse, run.scale)
+        return only.backward(q, k, v, out, grad, lse, run.scale)
     grad_q, grad_kv = _Sum(q), (_Sum(k), _Sum(v))
 
     def attend(step: Step, block: Sequence[Tensor], sums: Sequence[_Sum]) -> Sequence[_Sum]:

@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend
 
 from weft.torch import _device
 from weft.torch._attention.problems import Band, Problem, pack
+from weft.torch._attention.uploads import Uploader
 
 aten = torch.ops.aten
 
@@ -56,11 +57,6 @@ def laid_like(model: Tensor, tensor: Tensor) -> Tensor:
     return torch.empty_like(model).copy_(tensor)
 
 
-def upload(values: Tensor, like: Tensor) -> Tensor:
-    """Copies to the device of `like`. The host waits, so use this only for what a plan caches."""
-    return like.new_empty(values.shape, dtype=values.dtype).copy_(values)
-
-
 def _by_head(lse: Tensor) -> Tensor:
     """Dense [batch, head, token]. The kernels assume that, and do not check it."""
     moved = lse[..., 0].transpose(1, 2)
@@ -84,12 +80,12 @@ def _hidden(problem: Problem, like: Tensor) -> Tensor:
     return seen.logical_not_()
 
 
-def _starts(problem: Problem, like: Tensor) -> Sequence[Tensor | None]:
+def _starts(problem: Problem, upload: Uploader) -> Sequence[Tensor | None]:
     """Of the sequences' queries and of their keys, if there are several sequences."""
     if len(problem.bands) == 1:
         return None, None
     lengths = [[0, 0]] + [[len(band.queries), len(band.keys)] for band in problem.bands]
-    return [upload(each, like) for each in torch.tensor(lengths, device="cpu").cumsum(0).int().T]
+    return [upload(each) for each in torch.tensor(lengths, device="cpu").cumsum(0).int().T]
 
 
 def _is_full_or_causal(problem: Problem) -> bool:
@@ -106,7 +102,7 @@ class Kernel(ABC):
     tile_height: ClassVar[int | None] = None
     most_heads: ClassVar[int] = sys.maxsize  # of q, in one call
 
-    def __init__(self, problem: Problem, like: Tensor) -> None:
+    def __init__(self, problem: Problem, upload: Uploader) -> None:
         self.problem = problem
 
     @staticmethod
@@ -155,13 +151,13 @@ class Cudnn(Kernel):
 
 
 class Flash(Kernel):
-    def __init__(self, problem: Problem, like: Tensor) -> None:
-        super().__init__(problem, like)
+    def __init__(self, problem: Problem, upload: Uploader) -> None:
+        super().__init__(problem, upload)
         self.is_packed = len(problem.bands) > 1
         # For sequences of one query each, it would put a group's heads in the place of the tokens,
         # and return the log-sum-exp in that order.
         most_queries = max(problem.most_queries, 2) if self.is_packed else problem.most_queries
-        lengths = *_starts(problem, like), most_queries, problem.most_keys
+        lengths = *_starts(problem, upload), most_queries, problem.most_keys
         self.arguments = *lengths, 0.0, problem.right == 0
         self.window = {"window_size_left": problem.left, "window_size_right": problem.right}
 
@@ -200,9 +196,9 @@ class Efficient(Kernel):
     _NO_MASK, _TOP_LEFT, _BOTTOM_RIGHT = range(3)
     _LSE_MULTIPLE, _BIAS_MULTIPLE = 32, 16
 
-    def __init__(self, problem: Problem, like: Tensor) -> None:
-        super().__init__(problem, like)
-        self.starts = _starts(problem, like)
+    def __init__(self, problem: Problem, upload: Uploader) -> None:
+        super().__init__(problem, upload)
+        self.starts = _starts(problem, upload)
         self.mask = self._NO_MASK
         if self.takes(problem) and problem.right == 0:
             is_square = len(problem.queries) == len(problem.keys)
@@ -215,7 +211,7 @@ class Efficient(Kernel):
             indices = [
                 torch.arange(len(b.queries), device="cpu") + next(starts) for b in problem.bands
             ]
-            self.lse_indices = upload(torch.cat(indices), like)
+            self.lse_indices = upload(torch.cat(indices))
 
     @staticmethod
     def takes(problem: Problem) -> bool:
@@ -390,13 +386,15 @@ def allowed(q: Tensor) -> Kernels:
     return tuple(kernel for kernel, is_usable in usable.items() if is_usable)
 
 
-def assign(bands: Iterable[Band], kernels: Kernels, like: Tensor, packs: bool) -> Iterator[Kernel]:
+def assign(
+    bands: Iterable[Band], kernels: Kernels, upload: Uploader, packs: bool
+) -> Iterator[Kernel]:
     """Gives each problem to the first kernel that can run it. `packs`: there is one batch row."""
     packer = next(kernel for kernel in kernels if kernel is not Cudnn)
     for problem in pack(bands, packer.takes) if packs else map(Problem.of, bands):
         kernel = next(each for each in kernels if each.takes(problem) or each.tile_height)
         if kernel.tile_height and not kernel.takes(problem):
             tiles = problem.bands[0].tiles(kernel.tile_height)
-            yield from (kernel(Problem.of(tile), like) for tile in tiles)
+            yield from (kernel(Problem.of(tile), upload) for tile in tiles)
         else:
-            yield kernel(problem, like)
+            yield kernel(problem, upload)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from weft.torch import _device
-from weft.torch._attention.kernels import Kernel, Kernels, Math, upload
+from weft.torch._attention.kernels import Kernel, Kernels, Math
 from weft.torch._attention.problems import Problem
+from weft.torch._attention.uploads import Uploader
 
 _MOST_TOKENS = 10**6
 _MOST_SEQUENCES = 1024
@@ -21,26 +22,22 @@ _MASK_SIDE = 2048
 # The softmax's maximum and sum each have so many copies, and the gradient reads all of them.
 _SLOTS = 8
 
-_masks: dict[torch.device, Tensor] = {}
 
-
-def _causal_mask(like: Tensor) -> Tensor:
+@cache
+def _causal_mask(device: torch.device) -> Tensor:
     """Both modes take this mask, whatever the lengths and the band. True hides a key."""
-    if like.device not in _masks:
-        ones = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu")
-        _masks[like.device] = upload(ones.triu_(1), like)
-    return _masks[like.device]
+    return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu").triu_(1).to(device)
 
 
-def _mask_options(problem: Problem, like: Tensor) -> dict[str, Any]:
+def _mask_options(problem: Problem, device: torch.device) -> dict[str, Any]:
     """Without a mask the operators ignore the mode, and hide nothing."""
     left, right = problem.left, problem.right
     if left is None and right is None:
         return {}
     if left is None and right == 0:
-        return {"atten_mask": _causal_mask(like), "sparse_mode": _BOTTOM_RIGHT_CAUSAL}
+        return {"atten_mask": _causal_mask(device), "sparse_mode": _BOTTOM_RIGHT_CAUSAL}
     return {
-        "atten_mask": _causal_mask(like),
+        "atten_mask": _causal_mask(device),
         "sparse_mode": _BAND,
         "pre_tockens": problem.most_keys if left is None else left,
         "next_tockens": problem.most_queries if right is None else right,
@@ -52,11 +49,11 @@ class Fusion(Kernel):
 
     most_heads = 256
 
-    def __init__(self, problem: Problem, like: Tensor) -> None:
-        super().__init__(problem, like)
+    def __init__(self, problem: Problem, upload: Uploader) -> None:
+        super().__init__(problem, upload)
         self.is_packed = len(problem.bands) > 1
         self.layout = "TND" if self.is_packed else "BSND"
-        self.options = _mask_options(problem, like)
+        self.options = _mask_options(problem, upload.device)
         if self.is_packed:
             self.options |= {
                 "actual_seq_qlen": [*itertools.accumulate(len(b.queries) for b in problem.bands)],

@@ -97,30 +97,34 @@ def _where(condition: Tensor) -> list[int]:
 
 
 def cut(intervals: Tensor) -> Iterator[Band]:
-    """`intervals` is [first or end key, query], and neither falls from one query to the next."""
+    """`intervals` is [first or end key, query]. A query that sees no key is in no band."""
     first, end = intervals
     if not len(first):
         return
     # Runs of queries that share no key with each other, such as documents.
-    apart, edge = first[1:] >= end[:-1], torch.ones(1, dtype=torch.bool, device="cpu")
-    tops = _where(torch.cat([edge, apart]) & (first < end))
-    bottoms = _where(torch.cat([apart, edge]) & (first < end))
+    sees, edge = first < end, torch.ones(1, dtype=torch.bool, device="cpu")
+    apart = (first[1:] >= end[:-1]) | ~(sees[1:] & sees[:-1])
+    tops = _where(torch.cat([edge, apart]) & sees)
+    bottoms = _where(torch.cat([apart, edge]) & sees)
     # Between two corners both ends are straight lines, so only corners need to be compared.
-    corners = [each + 1 for each in _where(intervals.diff(n=2).any(0))] + [len(first)]
-    firsts, ends = intervals.tolist()
+    corners = [each + 1 for each in _where(intervals.diff(n=2).any(0))]
+    corners = sorted({*corners, *tops, *bottoms})
+    keys_of = dict(zip(corners, map(range, *intervals[:, corners].tolist()), strict=True))
+
+    def seen_by(query: int) -> range:
+        return keys_of.get(query) or range(*intervals[:, query].tolist())
 
     def band_through(rows: list[int]) -> Band | None:
-        seen = [range(firsts[row], ends[row]) for row in rows]
+        seen = [seen_by(row) for row in rows]
         band = Band.between(range(rows[0], rows[-1] + 1), seen[0], seen[-1])
         fits = band.is_kept_by(band.left, band.right) and list(map(band.seen_by, rows)) == seen
         return band if fits else None
 
     for top, bottom in zip(tops, bottoms, strict=True):
         while top <= bottom:
-            rows, keys = [top], range(firsts[top], ends[top])
-            band = Band(range(top, top + 1), keys, None, None)
+            rows, band = [top], Band(range(top, top + 1), seen_by(top), None, None)
             while rows[-1] < bottom:
-                rows.append(min(corners[bisect_right(corners, rows[-1])], bottom))
+                rows.append(corners[bisect_right(corners, rows[-1])])
                 if (longer := band_through(rows)) is None:
                     break
                 band = longer

@@ -1,6 +1,7 @@
 """What one rank sends, receives and computes in a pass on PyTorch's kernels.
 
 The steps are those of src/attention/pass.h. A team's tokens are in the order of the sequence.
+Padding is taken out before the first step, so that what remains packs into few kernel calls.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from weft.torch._attention import kernels, problems
 from weft.torch._attention.plan import Plan, Shape
+from weft.torch._attention.uploads import Uploader
 
 Index: TypeAlias = tuple[slice, ...]  # of [batch, token, head, size]
 Tokens: TypeAlias = slice | Tensor
@@ -42,12 +45,21 @@ class Member(NamedTuple):
     kv_heads: slice
 
 
-def _as_tokens(rows: Tensor, like: Tensor) -> Tokens:
-    """A slice where that will do, since it needs no copy. `rows` ascend."""
-    start = int(rows[0]) if len(rows) else 0
-    if len(rows) == 0 or rows[-1] == start + len(rows) - 1:
-        return slice(start, start + len(rows))
-    return kernels.upload(rows, like)
+class _Team(NamedTuple):
+    rank: int  # of the member that has this rank's place
+    positions: Tensor
+    intervals: Tensor  # [first or end key, mask row, token]
+
+
+def _seen(intervals: Tensor, keys: int) -> Tensor:
+    """For each of so many keys, whether it is in any of the intervals."""
+    opened, closed = (each.flatten().bincount(minlength=keys + 1)[:keys] for each in intervals)
+    return torch.cumsum(opened - closed, 0) > 0
+
+
+def _among(chosen: Tensor, intervals: Tensor) -> Tensor:
+    """The same intervals, once all but the chosen keys are taken out."""
+    return intervals if chosen.all() else F.pad(chosen.cumsum(0), (1, 0))[intervals]
 
 
 def _whole_groups(start: int, stop: int, group: int, most: int) -> Iterator[tuple[int, int]]:
@@ -70,66 +82,95 @@ class Schedule:
         method: str,
         team_size: int,
         allowed: kernels.Kernels,
-        like: Tensor,
+        device: torch.device,
     ) -> None:
         self._shape, self._team_size, self._rank = shape, team_size, plan.group.rank
-        has_documents = plan.mask_rows > 1 or plan.longest_document < plan.length
+        self.upload = Uploader(device)
+        has_documents = (
+            plan.mask_rows > 1 or plan.longest_document < plan.length or plan.key_limits is not None
+        )
         # Batch rows laid end to end are just more documents, which one call can take.
         self.folds = has_documents and team_size == 1
         # cuDNN compiles a kernel for each shape, and documents bring new ones with each batch.
         if has_documents and allowed[:2] == (kernels.Cudnn, kernels.Flash):
             allowed = allowed[1:]
         self._allowed = allowed
-        self.members = dict(self._members(plan, like))
 
-        own, *others = (
-            self._step(plan, distance, like) for distance in range(0, plan.group.size, team_size)
-        )
-        self.own = own
+        team = self._read_team(plan, self._rank)
+        self.members = dict(self._members(plan, team))
+        distances = range(team_size, plan.group.size, team_size)
+        others = [
+            self._read_team(plan, (self._rank + each) % plan.group.size) for each in distances
+        ]
+        needed = [self._needs(other, team)[0] for other in others]
+        seen, intervals = self._needs(team, team)
+        sees = self._fold(team.intervals[0] < team.intervals[1]).any(0)
+        kept = torch.stack([sees, seen, *needed]).any(0)
+        self.kept = None if kept.all() else self._as_tokens(kept)
+        """The team's tokens but its padding, if it has any. The steps count only these."""
+
+        count = int(kept.sum())
+        calls = list(self._calls(_among(kept, intervals[..., kept])))
+        self.own = Step(self._rank, count, calls, self._rank, slice(0, count))
+        steps = []
+        for distance, source, sent in zip(distances, others[::-1], needed, strict=True):
+            seen, intervals = self._needs(team, source)
+            calls = list(self._calls(_among(seen, intervals[..., kept])))
+            target = (self._rank + distance) % plan.group.size
+            steps.append(
+                Step(source.rank, int(seen.sum()), calls, target, self._as_tokens(sent[kept]))
+            )
         # The steps whose keys travel together.
-        self.rounds = [others] if method == "all_gather" and others else [[one] for one in others]
+        self.rounds = [steps] if method == "all_gather" and steps else [[one] for one in steps]
 
-    def _team(self, rank: int) -> range:
+    def _ranks(self, rank: int) -> range:
+        """Of `rank`'s team."""
         first = rank - rank % self._team_size
         return range(first, first + self._team_size)
 
-    def _positions(self, plan: Plan, rank: int) -> tuple[Tensor, Tensor]:
-        """The positions of `rank`'s team, and their indices when the shards are joined by rank."""
-        positions, order = torch.cat([plan.positions(each) for each in self._team(rank)]).sort()
-        return positions, order
+    def _read_team(self, plan: Plan, rank: int) -> _Team:
+        ranks = self._ranks(rank)
+        positions = torch.cat([plan.positions(each) for each in ranks])
+        intervals = torch.cat([plan.intervals(each, self._shape.window) for each in ranks], -1)
+        if len(ranks) > 1:
+            positions, order = positions.sort()
+            intervals = intervals[..., order]
+        return _Team(rank, positions, intervals)
 
-    def _members(self, plan: Plan, like: Tensor) -> Iterator[tuple[int, Member]]:
-        shape, positions = self._shape, self._positions(plan, self._rank)[0]
+    def _as_tokens(self, chosen: Tensor) -> Tokens:
+        """A slice where that will do, since it needs no copy."""
+        rows = chosen.nonzero().flatten()
+        start = int(rows[0]) if len(rows) else 0
+        if len(rows) == 0 or rows[-1] == start + len(rows) - 1:
+            return slice(start, start + len(rows))
+        return self.upload(rows)
+
+    def _members(self, plan: Plan, team: _Team) -> Iterator[tuple[int, Member]]:
+        shape = self._shape
         each, longer = divmod(shape.batch * shape.heads, self._team_size)
         group = shape.heads // shape.kv_heads
-        for index, rank in enumerate(self._team(self._rank)):
+        for index, rank in enumerate(self._ranks(self._rank)):
             start, stop = (at * each + min(at, longer) for at in (index, index + 1))
             kv_heads = slice(start // group, -(-stop // group))
-            tokens = _as_tokens(torch.searchsorted(positions, plan.positions(rank)), like)
+            is_own = torch.zeros_like(team.positions, dtype=torch.bool)
+            is_own[torch.searchsorted(team.positions, plan.positions(rank))] = True
+            tokens = self._as_tokens(is_own)
             yield rank, Member(tokens, plan.tokens[rank], slice(start, stop), kv_heads)
 
-    def _needs(self, plan: Plan, user: int, owner: int) -> tuple[Tensor, Tensor]:
-        """Which keys of the owner's team the user's team sees, and its intervals among those."""
-        by_rank = [plan.intervals(each, self._shape.window) for each in self._team(user)]
-        intervals = torch.cat(by_rank, -1)[..., self._positions(plan, user)[1]].long()
-        keys = self._positions(plan, owner)[0]
-        intervals = torch.searchsorted(keys, intervals)
-        opened, closed = (each.flatten().bincount(minlength=len(keys) + 1) for each in intervals)
-        seen = (opened - closed).cumsum(0).nonzero().flatten()
-        intervals = torch.searchsorted(seen, intervals)
+    def _fold(self, by_row: Tensor) -> Tensor:
+        """Lays [..., mask row, token] out as the pass does."""
         if not self.folds:
-            return seen, intervals
-        rows = torch.arange(self._shape.batch, device="cpu")[:, None]
-        return (seen + rows * len(keys)).flatten(), (intervals + rows * len(seen)).flatten(1)[
-            :, None
-        ]
+            return by_row
+        whole = by_row.expand(*by_row.shape[:-2], self._shape.batch, -1)
+        return whole.flatten(-2).unsqueeze(-2)
 
-    def _step(self, plan: Plan, distance: int, like: Tensor) -> Step:
-        source, target = ((self._rank + way * distance) % plan.group.size for way in (-1, 1))
-        recv_keys, intervals = self._needs(plan, self._rank, source)
-        send_keys = self._needs(plan, target, self._rank)[0] if distance else recv_keys
-        calls = list(self._calls(intervals, like)) if self._shape.batch else []
-        return Step(source, len(recv_keys), calls, target, _as_tokens(send_keys, like))
+    def _needs(self, user: _Team, owner: _Team) -> tuple[Tensor, Tensor]:
+        """Which of the owner's keys the user sees, and its intervals among all of those keys."""
+        intervals, keys = torch.searchsorted(owner.positions, user.intervals), len(owner.positions)
+        if self.folds:
+            rows = torch.arange(self._shape.batch, device="cpu")[:, None]
+            intervals, keys = self._fold(intervals + rows * keys), len(rows) * keys
+        return _seen(intervals, keys), intervals
 
     def _heads(self, mask_rows: int) -> Iterator[tuple[int, slice, slice]]:
         """A mask row, some of this rank's heads to which it applies, and their KV heads."""
@@ -150,11 +191,13 @@ class Schedule:
                 kv_heads = slice(start // group - first_kv, -(-stop // group) - first_kv)
                 yield row, slice(start - first, stop - first), kv_heads
 
-    def _calls(self, intervals: Tensor, like: Tensor) -> Iterator[Call]:
+    def _calls(self, intervals: Tensor) -> Iterator[Call]:
+        if self._shape.batch == 0:
+            return
         packs = self.folds or self._team_size > 1 or self._shape.batch == 1
         for row, heads, kv_heads in self._heads(intervals.shape[1]):
             for kernel in kernels.assign(
-                problems.cut(intervals[:, row]), self._allowed, like, packs
+                problems.cut(intervals[:, row]), self._allowed, self.upload, packs
             ):
                 queries, keys = kernel.problem.queries, kernel.problem.keys
                 yield Call(
