@@ -218,12 +218,11 @@ def test_what_a_model_says_only_in_its_configuration(_rank):
     assert_close(logits, cp.shard(model(ids).logits, 1), atol=1e-4, rtol=1e-4)
 
     for message, settings in {
-        "past 32 tokens, dynamic": {
-            "rope_parameters": {"rope_type": "dynamic"},
-            "max_position_embeddings": 32,
-        },
         "linear_attention layers": {"layer_types": ["full_attention", "linear_attention"]},
-        "chunks of 30": {"layer_types": ["chunked_attention"] * 2, "attention_chunk_size": 30},
+        "chunk is 30 tokens": {
+            "layer_types": ["chunked_attention"] * 2,
+            "attention_chunk_size": 30,
+        },
     }.items():
         model = small_model()
         model.config.update(settings)
@@ -411,10 +410,8 @@ def test_what_cannot_be_honoured_fails_on_every_rank(rank):
     with pytest.raises(weft.InvalidArgumentError, match="window is 0"):
         cp.wrap(Attention(), window=0)
 
-    model = small_model()
-    model.set_attn_implementation("eager")
     with pytest.raises(weft.Error, match="saw no call"), cp:
-        model(**cp.prepare_batch(torch.zeros(1, 8, dtype=torch.long)))
+        q.sin()
     compiled = torch.compile(
         lambda x: scaled_dot_product_attention(x, x, x, is_causal=True), backend="aot_eager"
     )

@@ -98,22 +98,15 @@ def test_a_llama_gets_the_gradients_of_one_process(rank, open_gpu):
 
 @only_npu
 @on_torch_ranks(2)
-def test_transformers_flash_attention_for_npus_is_refused(rank, open_gpu):
+def test_transformers_flash_attention_for_npus_is_taken_over(rank, open_gpu):
     """It calls torch_npu's operator directly, and so would see only this rank's keys."""
     gpu, cp = open_gpu(rank), ContextParallel(LENGTH)
     ids, model = gpu(torch.randint(VOCABULARY, (2, LENGTH))), gpu(small_model()).bfloat16()
-    want = model(ids).logits
     model.set_attn_implementation("flash_attention_2")
-    assert (model(ids).logits - want).norm() < 0.05 * want.norm()
-    with pytest.raises(weft.Error, match='attn_implementation="sdpa"'), cp:
-        model(**cp.prepare_batch(ids))
-
-    # Likewise if only one layer has it.
-    first = model.model.layers[0].self_attn
-    first.config = copy.deepcopy(first.config)
-    model.set_attn_implementation("sdpa")
-    with pytest.raises(weft.Error, match="mixes tokens outside attention"), cp:
-        model(**cp.prepare_batch(ids))
+    want = cp.shard(model(ids).logits, 1)
+    with cp:
+        got = model(**cp.prepare_batch(ids)).logits
+    assert (got - want).norm() < 0.05 * want.norm()
 
 
 def test_the_example_trains_on_gpus(tmp_path):

@@ -176,17 +176,18 @@ class Mixing(nn.Module):
 def test_the_probe_finds_what_no_list_knows(_rank, dtype):
     cp = ContextParallel(LENGTH)
     batch = cp.prepare_batch(random_ids())
-    for function in (
-        lambda x: x + x.roll(1, 1),
-        lambda x: x - x.mean(1, keepdim=True),
-        lambda x: x * x.shape[1] / 20,
-        lambda x: x * torch.arange(x.shape[1])[:, None].cos().to(x),
+    mixes, differs = r"Mixing \(model.norm\) mixes tokens", "other results .* first in its logits"
+    for message, function in (
+        (mixes, lambda x: x + x.roll(1, 1)),
+        (mixes, lambda x: x - x.mean(1, keepdim=True)),
+        (differs, lambda x: x * x.shape[1] / 20),
+        (differs, lambda x: x * torch.arange(x.shape[1])[:, None].cos().to(x)),
     ):
         model = tiny_model("mixtral").to(dtype)
         with cp:
             model(**batch)
         model.model.norm = Mixing(model.model.norm, function)
-        with pytest.raises(weft.Error, match="other results on a shard .* first in its logits"), cp:
+        with pytest.raises(weft.Error, match=message), cp:
             model(**batch)
 
     model = tiny_model("llama").to(dtype)
@@ -265,9 +266,6 @@ def test_a_mask_that_says_more_than_its_window_is_refused(_rank):
         with pytest.raises(weft.Error, match=f"{message}, but that of its mask"), cp:
             model(**batch)
 
-    with pytest.raises(weft.Error, match="chunk"), cp:
-        tiny_model("llama4_text", attention_chunk_size=60)(**batch)
-
     # A layer that takes its window from a mask of its own making, and names none.
     model = tiny_model("qwen2", sliding_window=9, layer_types=["sliding_attention"] * 3)
     (layer := model.model.layers[-1].self_attn).sliding_window = None
@@ -286,7 +284,7 @@ def test_a_mask_that_says_more_than_its_window_is_refused(_rank):
     source, chunks = inspect.getmodule(model), transformers.masking_utils.create_chunked_causal_mask
     with (
         mock.patch.object(source, "create_sliding_window_causal_mask", chunks),
-        pytest.raises(weft.Error, match="says something else than the plan"),
+        pytest.raises(weft.Error, match="its mask has a chunk of 60 tokens"),
         cp,
     ):
         model(**batch)
@@ -299,11 +297,10 @@ def test_rules_of_lengths_that_the_probe_does_not_reach(_rank):
         logits = model(cp.shard(ids, 1)).logits
     want = model(ids, attention_mask=visible(LENGTH, window=9)).logits
     assert_close(logits, cp.shard(want, 1), atol=1e-4, rtol=1e-4)
-    assert outcome("moshi", sliding_window=LENGTH)[0] == "right"
-    assert "window is 60 tokens" in outcome("moshi")[1]  # which its mask ignores
+    assert outcome("moshi")[0] == "right"  # whose mask ignores its window
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "long_mscale": 1.2}
     rope |= {"short_mscale": 1.0, "original_max_position_embeddings": 64}
-    assert "past 64 tokens, yarn" in outcome("phimoe", rope_parameters=rope)[1]
+    assert outcome("phimoe", rope_parameters=rope)[0] == "right"
 
 
 class Scorer(nn.Module):

@@ -44,7 +44,8 @@ SETTINGS = {
     r"initializer_range|init_std": 0.2,
     r"is_decoder|output_router_logits|use_sliding_window": True,
     r"(router_)?aux_loss_coef": 0.5,
-    r"attention_chunk_size": 128,
+    r"attention_chunk_size": 28,
+    r"attn_logit_softcapping": 2.0,
 }
 # What the patterns do not fit, by the type of a configuration or of a part of one.
 EXCEPTIONS = {

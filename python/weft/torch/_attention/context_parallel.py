@@ -49,6 +49,7 @@ class _Attention:
         window: int,
         traced: bool,
         scores: Scores,
+        chunked: Plan | None = None,
     ) -> Tensor:
         if forward_pass := probe.current():
             return forward_pass.attend(q, k, v, mask, window)
@@ -58,7 +59,7 @@ class _Attention:
             # C takes a scale of 0 for the default, and PyTorch's kernels take no negative one.
             if scale is not None and scale <= 0:
                 q = -q if scale < 0 else q * 0
-            arguments = self.plan.number, float(abs(scale or 0)), window, traced
+            arguments = (chunked or self.plan).number, float(abs(scale or 0)), window, traced
             out: Tensor = attention(q, k, v, mask, *arguments, *scores.seeded())[0]
             return out
 
@@ -82,6 +83,7 @@ class _Attention:
         enable_gqa: bool = False,
         layers_window: int | None = None,
         scores: Scores = PLAIN,
+        chunked: Plan | None = None,
     ) -> Tensor:
         plan, reason = self.plan, None
         window = plan.window if self.window == PLANS_WINDOW else self.window
@@ -104,6 +106,7 @@ class _Attention:
             layers_window or window,
             torch.compiler.is_compiling(),
             Scores(scores.softcap, dropout_p, scores.sinks, scores.alibi_slopes),
+            chunked,
         )
 
 

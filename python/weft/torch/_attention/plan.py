@@ -136,6 +136,8 @@ class Plan:
         limit_rows = 1 if self.key_limits is None else self.key_limits.shape[1]
         self.mask_rows = max(len(self.documents or ()), limit_rows)
         self.longest_document = max(map(max, self.documents or [[self.length]]))
+        self.chunked: dict[int, Plan] = {}
+        """This mask within chunks, by their size."""
         self._workspace_in_use = threading.Lock()
         self.number = next(_numbers)
         _plans[self.number] = self

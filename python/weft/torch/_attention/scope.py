@@ -41,7 +41,7 @@ _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 
 NO_ATTENTION = (
     "`with cp:` saw no call of scaled_dot_product_attention, so the model attends to this rank's "
-    'tokens alone: load it with attn_implementation="sdpa" if it has that, or call cp.attention'
+    "tokens alone: call that function, or cp.attention"
 )
 
 
@@ -252,6 +252,22 @@ def own_block(scope: Scope) -> Generator[None]:
         leave(failed=True)
 
 
+@contextmanager
+def suspended() -> Generator[None]:
+    """Attention inside is PyTorch's own, and no function mode from outside is on."""
+    blocks, _thread.open = _thread.open, []
+    has_attended, _thread.has_attended_locally = _thread.has_attended_locally, True
+    modes = [
+        torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()
+    ]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+        _thread.open, _thread.has_attended_locally = blocks, has_attended
+
+
 def check_compiled_call() -> None:
     """The backward pass would run the compiled function again without the mode, and so locally."""
     if _thread.open and checkpoint_frames() > _thread.open[-1].checkpoint_frames:
@@ -263,4 +279,6 @@ def check_compiled_call() -> None:
 
 def note_call(plan: Plan) -> None:
     for block in _thread.open:
-        block.calls += (scope := block.scope()) is not None and scope.plan is plan
+        block.calls += (scope := block.scope()) is not None and (
+            scope.plan is plan or plan in scope.plan.chunked.values()
+        )

@@ -1,170 +1,174 @@
-"""Replaces transformers' `sdpa` function, which is the only place that learns a layer's window."""
+"""Taking over transformers' attention interface, whichever implementation a model has.
+
+A layer looks its function up in every call. Inside a block the lookup gives weft's, so neither the
+model nor its configuration changes.
+"""
 
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Generator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
-from weft.torch._attention.hf.passes import ShardPass, WholePass
+from weft.torch._attention.guard.probe import Unsplittable
+from weft.torch._attention.hf import layers, masks
+from weft.torch._attention.hf.formula import Formula, Function, check_function
+from weft.torch._attention.hf.passes import Reach, ShardPass, WholePass
+from weft.torch._attention.hf.rotary import why_not_rotary
 from weft.torch._attention.plan import Plan
+from weft.torch._attention.scores import Scores
 
-_ATTENTION_KINDS = ("attention", "full_attention", "sliding_attention", "chunked_attention")
-
-
-class _ThreadState(threading.local):
-    windows: frozenset[int] = frozenset()
+# The calls that have been compared with the formula, for layers outside a probed model.
+_checked: WeakKeyDictionary[nn.Module, set[object]] = WeakKeyDictionary()
 
 
-_thread = _ThreadState()
-
-
-@contextmanager
-def without_masks_for(windows: frozenset[int]) -> Generator[None]:
-    """The probe has found that the layers name these windows, so a mask would only repeat them."""
-    outer, _thread.windows = _thread.windows, windows
-    try:
-        yield
-    finally:
-        _thread.windows = outer
-
-
-def _needs_no_mask(window: int) -> bool:
-    if isinstance(forward_pass := probe.current(), ShardPass):
-        return window in forward_pass.whole.named_windows()
-    # A checkpoint's second run is outside the call, and must run the same operators as the first.
-    return window in _thread.windows and not scope.checkpoint_frames()
-
-
-def _kind_of(layer: Any, config: Any) -> str | None:
-    kinds, index = getattr(config, "layer_types", None), getattr(layer, "layer_idx", None)
-    return kinds[index] if kinds and index is not None and index < len(kinds) else None
-
-
-def _window_in_config(layer: Any) -> int | None:
-    """For layers that do not name theirs. A key that the model's class does not know is unused."""
-    config = getattr(layer, "config", None)
-    slides = _kind_of(layer, config) in ("sliding_attention", None)
-    return (
-        config.sliding_window
-        if config and slides and hasattr(type(config), "sliding_window")
-        else None
+def _formula(function: Function, layer: Any, options: dict[str, Any]) -> Formula:
+    causal = options.get("is_causal")
+    has_scores = function.name != "sdpa"  # which applies neither a cap nor sinks
+    drops = function.name != "eager" or getattr(layer, "training", True)
+    return Formula(
+        is_causal=bool(getattr(layer, "is_causal", True) if causal is None else causal),
+        scaling=options.get("scaling"),
+        softcap=options.get("softcap") if has_scores else None,
+        s_aux=options.get("s_aux") if has_scores else None,
+        dropout=options.get("dropout", 0.0) if drops else 0.0,
+        sliding_window=options.get("sliding_window", layers.window_of(layer)),
     )
 
 
-def why_not_rotary(config: Any, longest: int) -> str | None:
-    """Some rotary embeddings change for all tokens once any position passes a threshold."""
-    table = getattr(config, "rope_parameters", None) or {}
-    for rope in [table, *(each for each in table.values() if isinstance(each, dict))]:
-        kind, most = rope.get("rope_type"), rope.get("original_max_position_embeddings", 0)
-        most = config.max_position_embeddings if kind == "dynamic" else most
-        switches = kind in ("dynamic", "longrope") or (kind != "default" and "long_mscale" in rope)
-        if switches and longest > most:
-            return (
-                f"past {most} tokens, {kind} rotary embeddings depend on the last position, which "
-                "differs between ranks: give the model a fixed scaling"
-            )
+def _is_known(function: Function, options: dict[str, Any]) -> bool:
+    """transformers' own sdpa only passes its arguments to PyTorch. A cap it ignores or rejects."""
+    source = getattr(function.call, "__module__", None)
+    return source == "transformers.integrations.sdpa_attention" and options.get("softcap") is None
+
+
+def _why_not(layer: Any, mask: Any, options: dict[str, Any]) -> str | None:
+    if options.get("output_attentions"):
+        return layers.NO_WEIGHTS
+    if options.get("position_bias") is not None:
+        return (
+            f"{type(layer).__name__} adds a relative position bias to its scores, but attention "
+            "across ranks can add none"
+        )
+    if mask is not None and not isinstance(mask, Tensor):
+        return f"the mask is a {type(mask).__name__}, but must be a tensor or None"
     return None
 
 
-def _why_not_across_ranks(layer: Any, plan: Plan) -> str | None:
-    """What a model may do only on a long sequence, where no probe sees it."""
+def _why_not_unprobed(layer: Any, plan: Plan) -> str | None:
+    """For a layer that is called without its model."""
     config = getattr(layer, "config", None)
-    if config is None or plan.group.size == 1:
+    if plan.group.size == 1:
         return None
-    for kind in getattr(config, "layer_types", None) or ():
-        if kind not in _ATTENTION_KINDS:
-            return f"the model has {kind} layers, which would see only this rank's tokens"
-    if _kind_of(layer, config) == "chunked_attention" and config.attention_chunk_size < plan.length:
-        return f"the model attends in chunks of {config.attention_chunk_size}: use no more tokens"
+    if reason := layers.why_not_kinds(config):
+        return f"in the model of {type(layer).__name__}, {reason}"
     return why_not_rotary(config, plan.longest_document)
 
 
-def _rescaled(layer: Any, query: Tensor, plan: Plan) -> Tensor:
-    """Llama 4 scales a query by its index in the shard. This makes that its position."""
-    forward_pass = probe.current()
-    is_tuned = getattr(layer, "attn_temperature_tuning", False) and not layer.use_rope
-    if not is_tuned or isinstance(forward_pass, WholePass):
-        return query
+@_disable_dynamo
+def _check_once(
+    plan: Plan,
+    function: Function,
+    layer: Any,
+    like: tuple[Tensor, ...],
+    mask: Tensor | None,
+    options: dict[str, Any],
+    formula: Formula,
+) -> None:
+    known = _checked.setdefault(layer, set()) if isinstance(layer, nn.Module) else set()
+    key = function, mask is None, formula._replace(s_aux=None), *options
+    if key not in known:
+        try:
+            check_function(function, layer, like, mask, options, formula)
+        except Unsplittable as error:
+            plan.group.refuse("attention_forward", error)
+        known.add(key)
 
-    def scale(positions: Tensor) -> Tensor:
-        steps = torch.floor((positions.to(query.device) + 1.0) / layer.floor_scale)
-        factors: Tensor = 1 + layer.attn_scale * torch.log1p(steps)
-        return factors[:, None, :, None]
 
-    positions = (
-        forward_pass.positions if isinstance(forward_pass, ShardPass) else plan.own_positions
+def _attend(
+    function: Function,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    """In the place of `function`, whose names the parameters have."""
+    if (active := scope.current()) is None:
+        return function.call(module, query, key, value, attention_mask, **options)
+    plan, forward_pass, mask = active.plan, probe.current(), attention_mask
+    formula, chunk = _formula(function, module, options), layers.chunk_of(module)
+    # Whatever a checkpoint runs again has been checked in its first run.
+    is_unprobed = not (
+        isinstance(forward_pass, WholePass | ShardPass)
+        or masks.in_probed_model()
+        or scope.entered() is None
     )
-    if positions.shape[1] != query.shape[2]:  # attention refuses this
-        return query
-    indices = torch.arange(query.shape[2], device=query.device)[None]
-    return (query * (scale(positions) / scale(indices))).to(query.dtype)
+    reason = _why_not(module, mask, options) or (is_unprobed and _why_not_unprobed(module, plan))
+    if reason:
+        plan.group.refuse("attention_forward", reason)
+
+    # A mask overrides the layer's is_causal, and must itself agree with the plan.
+    applied = formula if mask is None else formula._replace(is_causal=plan.causal)
+    is_known = _is_known(function, options)
+    call = function, module, (query, key, value), mask, options, applied
+    if isinstance(forward_pass, WholePass):
+        applies_window = not is_known and check_function(*call)
+        forward_pass.reach = Reach(formula.is_causal, formula.sliding_window, chunk, applies_window)
+    elif is_unprobed and not is_known:
+        _check_once(plan, *call)
+
+    out = active.attend(
+        layers.rescaled(module, query, plan),
+        key,
+        value,
+        mask,
+        formula.dropout,
+        mask is None and formula.is_causal,
+        scale=formula.scaling,
+        layers_window=formula.sliding_window,
+        scores=Scores(float(formula.softcap or 0), 0.0, formula.s_aux),
+        chunked=None if forward_pass else masks.chunked(plan, chunk),
+    )
+    return out.transpose(1, 2).contiguous(), None
 
 
 @cache
-def _take_over(models: Any, masks: Any) -> None:
-    original, original_mask = (
-        models.ALL_ATTENTION_FUNCTIONS["sdpa"],
-        masks.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"],
-    )
+def _take_over(functions: Any, mask_functions: Any) -> None:
+    """The arguments are classes, since a model may have an instance of its own."""
+    get_interface, get_function = functions.get_interface, functions.__getitem__
+    get_mask_function = mask_functions.__getitem__
 
-    def attention(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-    ) -> Any:
-        active = scope.current()
-        # What the original does with these, it refuses or turns into a bias.
-        if active is None or any(
-            options.get(name) is not None for name in ("softcap", "position_bias")
-        ):
-            return original(module, query, key, value, attention_mask, **options)
-        if reason := _why_not_across_ranks(module, active.plan):
-            active.plan.group.refuse("attention_forward", reason)
-        causal = options.get("is_causal")
-        window = options.get("sliding_window", _window_in_config(module))
-        if isinstance(forward_pass := probe.current(), WholePass):
-            forward_pass.layers_window = window
-        out = active.attend(
-            _rescaled(module, query, active.plan),
-            key,
-            value,
-            attention_mask,
-            options.get("dropout", 0.0),
-            attention_mask is None
-            and (getattr(module, "is_causal", True) if causal is None else causal),
-            scale=options.get("scaling"),
-            layers_window=window,
-        )
-        return out.transpose(1, 2).contiguous(), None
+    def interface(self: Any, attn_implementation: str, default: Callable[..., Any]) -> Any:
+        if scope.current() is not None:
+            default = partial(_attend, Function("eager", default))
+        return get_interface(self, attn_implementation, default)
 
-    def mask(*args: Any, **options: Any) -> Any:
-        size = options.get("local_size")
-        if size is None or torch.compiler.is_compiling():
-            return original_mask(*args, **options)
-        if not isinstance(forward_pass := probe.current(), WholePass):
-            # The size only keeps transformers from leaving the mask out. Padding still does that.
-            options["local_size"] = None if _needs_no_mask(size) else size
-            return original_mask(*args, **options)
-        always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        made = original_mask(*args, **options | always)
-        # Only a mask that may be left out has a rule that takes any index.
-        rule = options.get("mask_function") if any(map(options.get, always)) else None
-        forward_pass.note_local_mask(made, size, rule)
-        return made
+    def function(self: Any, name: str) -> Any:
+        found = get_function(self, name)
+        return found if scope.current() is None else partial(_attend, Function(name, found))
 
-    models.AttentionInterface.register("sdpa", attention)
-    masks.AttentionMaskInterface.register("sdpa", mask)
+    def mask_function(self: Any, name: str) -> Any:
+        if scope.current() is None:
+            return get_mask_function(self, name)
+        # Flex attention also takes a tensor, which unlike its BlockMask can be checked.
+        name = "eager" if name == "flex_attention" else name
+        return partial(masks.make_mask, get_mask_function(self, name))
+
+    functions.get_interface, functions.__getitem__ = interface, function
+    mask_functions.__getitem__ = mask_function
 
 
 @_disable_dynamo
 def install() -> None:
     if models := sys.modules.get("transformers.modeling_utils"):
-        _take_over(models, sys.modules["transformers.masking_utils"])
+        mask_functions = sys.modules["transformers.masking_utils"].AttentionMaskInterface
+        _take_over(models.AttentionInterface, mask_functions)

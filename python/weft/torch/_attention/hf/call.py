@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from weft.torch._attention import scope
 from weft.torch._attention.guard import batches, probe
 from weft.torch._attention.guard.probe import Unsplittable
-from weft.torch._attention.hf import adapters
-from weft.torch._attention.hf.attention import why_not_rotary, without_masks_for
+from weft.torch._attention.hf import adapters, layers, masks, rotary
 from weft.torch._attention.hf.batch import has_edited_labels
 from weft.torch._attention.hf.probe import (
     POOLER_OUTPUT,
@@ -127,7 +126,7 @@ def _check_arguments(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
             raise Unsplittable(f"{name} was given {key}, which weft cannot split across ranks")
 
 
-def _check_own_positions(plan: Plan, config: Any, given: Tensor, has_mask: bool) -> None:
+def _check_own_positions(plan: Plan, model: Any, given: Tensor, has_mask: bool) -> None:
     """A collective, for positions other than the plan's. They may be offset, or have gaps."""
     whole = plan.gather(given, given.ndim - 1).cpu()
     within = plan.document_positions[:, 1:] > 0
@@ -143,8 +142,8 @@ def _check_own_positions(plan: Plan, config: Any, given: Tensor, has_mask: bool)
             "position_ids have a gap, which without a mask starts another document in one process: "
             "give ContextParallel the documents, or pass an attention_mask of ones"
         )
-    if plan.group.size > 1 and (reason := why_not_rotary(config, int(whole.max()) + 1)):
-        raise Unsplittable(reason)
+    if plan.group.size > 1:
+        rotary.prepare(model, int(whole.max()) + 1)
 
 
 def _position_ids(
@@ -163,8 +162,7 @@ def _position_ids(
     sources, agree = batches.exchange(plan.group, [batches.source_of(arguments.values()), is_plans])
     batches.check_same("context_parallel", "tokens or labels", sources)
     if not all(agree):
-        config = model.config.get_text_config()
-        _check_own_positions(plan, config, given, "attention_mask" in arguments)
+        _check_own_positions(plan, model, given, "attention_mask" in arguments)
     elif probe_result.positions.counts_tokens:
         input_ids = plan.gather(inputs, 1) if "input_ids" in arguments else None
         whole = probe_result.positions.counted(input_ids, plan.document_positions)
@@ -187,7 +185,10 @@ def _adapt(
     """Completes `arguments`. Returns the labels and their count if weft must compute the loss."""
     if plan.longest_document > probe_result.longest:
         raise Unsplittable(f"in {type(model).__name__}, {probe_result.why_not_longer}")
-    undo.enter_context(without_masks_for(probe_result.named_windows))
+    is_padded = "attention_mask" in arguments and not arguments["attention_mask"].all()
+    undo.enter_context(masks.leaving_out(() if is_padded else probe_result.needless_masks))
+    for size in probe_result.chunks:  # before any compiled code needs it
+        masks.chunked(plan, size)
     position_ids = _position_ids(plan, model, arguments, probe_result)
     is_complete = position_ids is arguments.get("position_ids") and "attention_mask" in arguments
     is_plain = is_complete and not (
@@ -256,6 +257,7 @@ def prepare(
     if probe.current() is None:
         _check_caller(model)
         _check_adapter(plan, module)
+        layers.check_model(plan, model, arguments)
         _check_arguments(plan, model, arguments)
         adapters.share_balancing_loss(model)
         examine = functools.partial(probe_model, plan, module, model, invoke, arguments)
@@ -266,6 +268,7 @@ def prepare(
             probe_result, refusal = ProbeResult(adapters.Positions(model)), str(error)
         labels = _adapt(plan, model, arguments, probe_result, undo)
     else:  # the probe of a module around this one, whose tokens are out of order
+        undo.enter_context(masks.leaving_out(()))
         adapters.Positions(model).hook(plan.own_positions, undo)
         if all(key in arguments for key in _OF_THE_LOSS):  # its own loss may shift within the shard
             labels = _pop_labels(arguments)

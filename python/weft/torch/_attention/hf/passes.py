@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +14,22 @@ from weft.torch._attention.checks import band, seen_by
 from weft.torch._attention.guard.probe import Pass
 
 
+class Reach(NamedTuple):
+    """Which keys a layer's queries see if it gets no mask, as weft reads the layer."""
+
+    is_causal: bool
+    window: int | None = None
+    chunk: int | None = None
+    applies_window: bool = False  # so does the layer's own function
+
+
 @dataclass
-class _LocalMask:
-    tensor: Tensor
-    size: int  # as transformers counts it
-    span: int  # as weft does
-    is_needed: bool  # it is no plain window, or a layer that got it did not name that
+class _Mask:
+    tensor: Tensor | None
+    size: int  # of its window or chunk as transformers counts it, or 0
+    span: float  # as weft does
+    kind: str | None  # "window" or "chunk"; None if its rule is neither, or cannot be asked
+    is_needed: bool  # a layer that got it does not say as much by itself
 
 
 class WholePass(Pass):
@@ -27,45 +38,66 @@ class WholePass(Pass):
     def __init__(self, causal: bool) -> None:
         super().__init__()
         self.expert_counts: Tensor | None = None
-        self.layers_window: int | None = None
-        """That of the layer which is about to attend."""
+        self.last_position: Tensor | None = None
+        self.reach: Reach | None = None
+        """That of the layer which is about to attend, if it does so through the interface."""
+        self.chunks: set[int] = set()
         self.longest = math.inf
         """Up to this length, the model's masks and weft's windows agree."""
         self.why_not_longer = ""
         self._causal = causal
-        self._local_masks: list[_LocalMask] = []
+        self._masks: list[_Mask] = []
 
-    def note_local_mask(self, mask: Tensor, size: int, rule: Callable[..., Tensor] | None) -> None:
-        """A window or a chunk of `size` tokens, which may be too long to show in `mask`."""
-        span = size if self._causal else size + 1
-        is_window = rule is not None and _is_window(rule, self._causal, span, mask.device)
-        self._local_masks.append(_LocalMask(mask, size, span, not is_window))
+    def note_mask(self, mask: Tensor | None, size: int, rule: Callable[..., Tensor] | None) -> None:
+        """One that transformers has made. Its window or chunk may be too long to show in it."""
+        span, kind = math.inf, None if rule is None else "window"
+        if size and mask is not None:
+            span = size if self._causal else size + 1
+            if rule is not None:
+                kind = _kind_of_rule(rule, self._causal, int(span), mask.device)
+        self._masks.append(_Mask(mask, size, span, kind, kind is None))
 
-    def named_windows(self) -> frozenset[int]:
-        """The sizes of the masks that say no more than the windows that their layers name."""
-        needed = {each.size for each in self._local_masks if each.is_needed}
-        return frozenset({each.size for each in self._local_masks} - needed)
+    def needless_masks(self) -> tuple[int, ...]:
+        """The sizes of the masks that say no more than their layers do."""
+        needed = {each.size for each in self._masks if each.is_needed or not self.attention_calls}
+        return tuple(sorted({each.size for each in self._masks} - needed))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int) -> Tensor:
-        masked = math.inf
-        if local := next((each for each in self._local_masks if each.tensor is mask), None):
-            masked = local.span
-            local.is_needed |= self.layers_window != masked
-        elif mask is not None:  # the model may have made it from any of them
-            for each in self._local_masks:
+        reach, self.reach, tokens = self.reach, None, q.shape[2]
+        made = next(
+            (each for each in self._masks if mask is not None and each.tensor is mask), None
+        )
+        if reach is None or (mask is not None and made is None):
+            for each in self._masks:  # the model may have used any of them
                 each.is_needed = True
+        reach = reach or Reach(self._causal)
+        masked, kind = (made.span, made.kind) if made else (math.inf, "window")
         # Of a window that the user gave, all that matters is whether it stands for the mask's.
-        named = self.layers_window or (window if window == masked else math.inf)
-        is_shown = mask is not None and named < q.shape[2]
-        if mask is not None and not _is_band(mask, self._causal, min(named, q.shape[2])):
-            self._limit(0, "a layer's mask is a bias, or is not the causal one with its window")
+        named = reach.window or (window if window == masked else math.inf)
+        if made:
+            said = (reach.chunk, "chunk") if reach.chunk else (reach.window or math.inf, "window")
+            made.is_needed |= said != (masked, kind) or reach.is_causal != self._causal
+        if reach.chunk:
+            self.chunks.add(reach.chunk)
+
+        is_shown = reach.applies_window or (mask is not None and named < tokens)
+        seen = None if mask is None else seen_by(mask)
+        if mask is not None and seen is None:
+            self._limit(0, "a layer's mask is a bias, but attention across ranks can add none")
+        elif seen is not None and not _is_band(seen, self._causal, named, reach.chunk):
+            self._limit(0, "a layer's mask is not the causal one with its window")
+        elif kind == "chunk" or reach.chunk:
+            if (reach.chunk, kind, reach.window) != (masked, "chunk", None):
+                self._limit(
+                    min(reach.chunk or math.inf, masked, named),
+                    f"a layer's chunk is {_length(reach.chunk or math.inf)}, but its mask has a "
+                    f"{kind or 'rule'} of {_length(masked)}",
+                )
         elif named != masked and not is_shown:
             self._limit(
                 min(named, masked),
-                f"a layer's window is {_length(named)}, but that of its mask, or its chunk, is "
-                f"{_length(masked)}",
+                f"a layer's window is {_length(named)}, but that of its mask is {_length(masked)}",
             )
-        self.layers_window = None
         return super().attend(q, k, v, mask, window)
 
     def _limit(self, longest: float, reason: str) -> None:
@@ -77,18 +109,24 @@ def _length(tokens: float) -> str:
     return "unlimited" if tokens == math.inf else f"{tokens} tokens"
 
 
-def _is_band(mask: Tensor, causal: bool, window: float) -> bool:
-    seen = seen_by(mask)
-    wanted = band(mask.shape[-1], causal, int(window), mask.device)
-    return seen is not None and bool(torch.all(seen == wanted))
+def _is_band(seen: Tensor, causal: bool, window: float, chunk: int | None) -> bool:
+    tokens = seen.shape[-1]
+    chunks = torch.arange(tokens, device=seen.device) // (chunk or tokens)
+    wanted = band(tokens, causal, int(min(window, tokens)), seen.device)
+    return bool(torch.all(seen == (wanted & (chunks[:, None] == chunks))))
 
 
-def _is_window(rule: Callable[..., Tensor], causal: bool, span: int, device: torch.device) -> bool:
-    """Asks the rule of a mask about the first queries for which a chunk would differ."""
+def _kind_of_rule(
+    rule: Callable[..., Tensor], causal: bool, span: int, device: torch.device
+) -> str | None:
+    """Asks the rule of a mask about the queries around the end of the first chunk."""
     keys = torch.arange(2 * span + 2, device=device)
-    queries, first = keys[span : span + 2, None], keys[:1]
-    wanted = (queries - span < keys) & (keys < queries + (1 if causal else span))
-    return bool(torch.all(rule(first, first, queries, keys) == wanted))
+    queries, first = keys[span - 1 : span + 2, None], keys[:1]
+    seen = rule(first, first, queries, keys)
+    if torch.all(seen == ((queries - span < keys) & (keys < queries + (1 if causal else span)))):
+        return "window"
+    is_chunk = torch.all(seen == ((keys // span == queries // span) & (keys <= queries)))
+    return "chunk" if causal and is_chunk else None
 
 
 class ShardPass(Pass):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import weft
 from weft.torch._attention import scope
+from weft.torch._attention.guard.mixers import first_mixer
 from weft.torch._attention.guard.probe import (
     OTHER_MIXING,
     Pass,
@@ -38,7 +39,8 @@ class ProbeResult(NamedTuple):
     replaces_loss: bool = False  # the model's is no share, so weft computes one from the logits
     longest: float = math.inf  # the longest document for which the masks are right
     why_not_longer: str = ""
-    named_windows: frozenset[int] = frozenset()
+    needless_masks: tuple[int, ...] = ()
+    chunks: tuple[int, ...] = ()
 
 
 class FailsUnsplit(Exception):
@@ -72,7 +74,7 @@ class _Examination:
         arguments: dict[str, Any],
     ) -> None:
         self._plan, self._invoke, self._name = plan, invoke, type(model).__name__
-        self._probe, self._positions = Probe(module, None), Positions(model)
+        self._model, self._probe, self._positions = model, Probe(module, None), Positions(model)
         self._has_labels = "labels" in arguments and "shift_labels" in arguments
         self._settings = {
             name: value
@@ -104,7 +106,7 @@ class _Examination:
     def _run(self, forward_pass: Pass, arguments: dict[str, Any]) -> Any:
         try:
             return self._probe.run(forward_pass, lambda: self._invoke(self._settings | arguments))
-        except weft.Error:
+        except (weft.Error, Unsplittable):
             raise
         except Exception as error:
             raise (FailsUnsplit if isinstance(forward_pass, WholePass) else Unsplittable)(
@@ -128,6 +130,19 @@ class _Examination:
         with ExitStack() as undo:
             self._positions.hook(shard.positions, undo)
             return shard, self._run(shard, arguments)
+
+    def _blame_a_layer(self) -> None:
+        """Refuses the model by the name of a layer that mixes tokens, if it has one."""
+        key = "input_ids" if "input_ids" in self._inputs else "inputs_embeds"
+
+        def run(inputs: Tensor) -> None:
+            self._run(WholePass(self._plan.causal), self._inputs | {key: inputs})
+
+        if layer := first_mixer(self._model, run, self._inputs[key]):
+            raise Unsplittable(
+                f"in {self._name}, {layer} mixes tokens outside attention, {OTHER_MIXING}, but "
+                "would see only this rank's"
+            )
 
     def _joined(self, name: str, parts: list[Tensor]) -> Sample:
         values = torch.cat(parts)
@@ -201,13 +216,19 @@ class _Examination:
             self._run_whole()  # raises, unless only the loss failed
             raise Unsplittable(f"{error}; pass no labels, and compute a loss of your own") from None
         if not whole.attention_calls:
+            self._blame_a_layer()
             raise Unsplittable(scope.NO_ATTENTION)
-        shards = [self._run_shard(own, whole) for own in self._shards]
-        bound = self._compare(whole, output, shards)
+        try:
+            shards = [self._run_shard(own, whole) for own in self._shards]
+            bound = self._compare(whole, output, shards)
+        except Unsplittable:
+            self._blame_a_layer()
+            raise
         outputs = [each for _, each in shards]
         replaces_loss = self._has_labels and self._replaces_loss(output, outputs, bound)
         limit = whole.longest, whole.why_not_longer
-        return ProbeResult(self._positions, replaces_loss, *limit, whole.named_windows())
+        of_masks = whole.needless_masks(), tuple(sorted(whole.chunks))
+        return ProbeResult(self._positions, replaces_loss, *limit, *of_masks)
 
     def conclude(self) -> ProbeResult:
         def sample() -> list[Sample]:
