@@ -386,7 +386,7 @@ def test_what_cannot_be_honoured_fails_on_every_rank(rank):
         "is_causal is False": {"is_causal": False},
         "this rank holds 4 of the 8 tokens": {"query": q[:, :, :3]},
         "q is torch.float64": {"query": q.double()},
-        "may differ only in q's heads": {"value": q[..., :4]},
+        "may differ only in q's heads": {"value": q[:, :1]},
         "differ in scale": {"scale": 0.5},
         "differ in kv_heads: rank 0 has 2, rank 1 has 1": {"key": q[:, :1], "value": q[:, :1]},
     }
