@@ -1,9 +1,7 @@
 """Calls of transformers' models inside `with cp:` give one process's results, or are refused."""
 
-import contextlib
 import copy
 import inspect
-from pathlib import Path
 from unittest import mock
 
 import model_types
@@ -14,53 +12,13 @@ import torch.nn.functional as F
 import transformers
 from attention import visible
 from model_types import LENGTH, VOCABULARY, difference, outcome, tiny_model
-from ranks import FULL, on_torch_ranks
+from ranks import on_torch_ranks
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import weft
 from weft.torch import ContextParallel
-
-RIGHT = set(Path(__file__).with_name("right_model_types.txt").read_text().split())
-# The list is of transformers 5.27. In older releases, a few of its types fail without weft.
-IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
-EXPECTED = ("right", "unbuilt") if IS_OLDER else ("right",)
-# A full run takes every type, and others a fifth of them beside one of each family that needs help.
-ADAPTED = {"bart", "git", "gpt2", "llama4_text", "mixtral", "roberta", "whisper"}
-SWEPT = model_types.TYPES if FULL else sorted({*model_types.TYPES[::5], *ADAPTED})
-
-
-def sweep(rank, kinds):
-    outcomes = {kind: outcome(kind) for kind in kinds}
-    if rank == 0:
-        for kind, (result, reason) in outcomes.items():
-            print(kind, result, reason.partition("\n")[0])
-    assert not {kind: each for kind, each in outcomes.items() if each[0] in ("wrong", "failed")}
-    assert not {
-        kind: each for kind, each in outcomes.items() if kind in RIGHT and each[0] not in EXPECTED
-    }
-    return [result for result, _ in outcomes.values()]
-
-
-@pytest.fixture
-def imported():
-    """The ranks are forks, so they need not each import every model."""
-    for kind in SWEPT:
-        with contextlib.suppress(Exception):  # the sweep reports it
-            transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
-
-
-@pytest.mark.usefixtures("imported")
-@on_torch_ranks(2)
-def test_no_model_type_is_silently_wrong(rank):
-    assert sweep(rank, SWEPT).count("unbuilt") < len(SWEPT) / 10
-
-
-@pytest.mark.full
-@on_torch_ranks(1, 3)
-def test_the_same_on_other_numbers_of_ranks(rank):
-    sweep(rank, model_types.TYPES)
 
 
 def backbone(kind, head, **settings):

@@ -1,5 +1,6 @@
-"""Every causal language model type of transformers, built tiny, and run split beside whole."""
+"""The language model types of transformers, built tiny, and run split beside whole."""
 
+import contextlib
 import copy
 import dataclasses
 import re
@@ -7,11 +8,24 @@ import re
 import torch
 import torch.nn.functional as F
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from torch.overrides import TorchFunctionMode
+from transformers.models.auto import modeling_auto
 
 import weft.torch
 
-TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+# Settings of published checkpoints that change how a type attends, or what else mixes its tokens.
+VARIANTS = {
+    "falcon+alibi": {"alibi": True},
+    "lfm2+conv": {"layer_types": ["conv", "full_attention", "conv"]},
+    "minimax_m3_vl_text+indexed": {"layer_types": ["indexed_attention"] * 3, "index_n_heads": 2},
+}
+TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VARIANTS})
+# By the name of their AutoModelFor class.
+TYPES_BY_HEAD = {
+    "CausalLM": TYPES,
+    "MaskedLM": sorted(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    "Seq2SeqLM": sorted(modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+}
 VOCABULARY, LENGTH, LAYERS = 101, 75, 3
 
 # The first pattern that matches a setting's name gives its value. Windows and other thresholds lie
@@ -19,7 +33,7 @@ VOCABULARY, LENGTH, LAYERS = 101, 75, 3
 SIZES = {
     r"pad_token_id": 0,
     r".*_token_(id|index)": 2,
-    r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?|.*_vocab(_size_base)?": VOCABULARY,
+    r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?|.*_vocab(_size(_base)?)?": VOCABULARY,
     r"(sliding_|attention_|keep_)?window(_size)?|floor_scale|log_scaling_n_floor": 60,
     r"local_attention": 120,
     r"max_position_embeddings|n_positions": 128,
@@ -35,8 +49,9 @@ SIZES = {
     r"qk_(no|ro)pe_head_dim|rotary_dim": 8,
     r".*head_?dim|d_head|dim_head|kv_channels|mamba_d_head|attention_head_size": 16,
     r"hidden_size|d_model|n_embd|emb_dim|.*embedding_(size|dim)|word_embed_proj_dim": 64,
+    r"hidden_size_global|adapter_in_dim|true_hidden_size|intra_bottleneck_size|dim|d_latents": 64,
     r"lru_width|mamba_d_ssm|.*_embed_dim|attention_hidden_size": 64,
-    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|dff|d_inner|dim_ff|feed_forward_size": 48,
+    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|dff|d_inner|dim_ff|d_ff|feed_forward_size": 48,
     r".*_rank|hc_lowrank|.*state_size|mamba_d_state|.*chunk_?size|hidden_size_per_layer_input": 16,
 }
 SETTINGS = {
@@ -58,13 +73,18 @@ EXCEPTIONS = {
         "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4, "hidden_size": 64},
     },
     r"deepseek_v2|dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    r"dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     r"dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    r"esm": {"vocab_size": VOCABULARY, "pad_token_id": 0, "mask_token_id": 1},
+    r"esmc": {"num_key_value_heads": 4},
     r"gemma4.*_text": {"global_head_dim": 16, "per_layer_config": None},
     r"gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
     r"hunyuan_v1_.*|ministral|nemotron": {"head_dim": 16, "num_key_value_heads": 2},
     r"hy_v4": {"indexer_types": ["full"] * LAYERS},
+    r"kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 2},
     r"lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     r"mamba2": {"head_dim": 32},
+    r"nemotron_h": {"layers_block_type": ["linear_attention", "full_attention", "moe"]},
     r"qwen4.*_text": dict.fromkeys(["indexer_kv_heads", "indexer_compress_ratio"], 1)
     | dict.fromkeys(["indexer_n_heads", "indexer_head_dim", "indexer_budget"], 16),
     r"reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 5},
@@ -98,29 +118,37 @@ def _tiny_settings(default):
     return settings | (_lookup(EXCEPTIONS, default.model_type) or {})
 
 
-def tiny_model(kind, **settings):
+def tiny_model(kind, head="CausalLM", **settings):
     """The same weights on every rank. Those that start at zero are drawn too, so all count."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    config_class = transformers.CONFIG_MAPPING[kind]
-    config = config_class(**_tiny_settings(config_class()) | settings)
+    config_class = transformers.CONFIG_MAPPING[kind.partition("+")[0]]
+    tiny = _tiny_settings(config_class()) | VARIANTS.get(kind, {})
+    if head != "CausalLM":
+        tiny.pop("is_decoder", None)
+    config, auto = config_class(**tiny | settings), getattr(transformers, f"AutoModelFor{head}")
     with torch.device("meta"):
-        count = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config)
-        ).num_parameters()
+        count = auto.from_config(copy.deepcopy(config)).num_parameters()
     assert count < 2e7, f"{count} parameters"
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = auto.from_config(config, dtype=torch.float32)
     for parameter in model.parameters():
         if parameter.is_floating_point() and not parameter.any():
             torch.nn.init.normal_(parameter, std=0.1)
     return model.train()
 
 
-def whole_loss(model, ids, labels):
+def import_types(kinds):
+    """Ranks are forks, so they need not each import every model."""
+    for kind in kinds:
+        with contextlib.suppress(Exception):  # the sweep reports it
+            transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[kind.partition("+")[0]]]
+
+
+def whole_loss(model, ids, labels, **arguments):
     """The next-token loss of one process, with any balancing loss."""
     if getattr(model.config.get_text_config(), "output_router_logits", False):
-        return model(input_ids=ids, labels=labels, use_cache=False).loss
-    logits = model(input_ids=ids, use_cache=False).logits
+        return model(input_ids=ids, labels=labels, use_cache=False, **arguments).loss
+    logits = model(input_ids=ids, use_cache=False, **arguments).logits
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
@@ -137,21 +165,77 @@ def difference(model, plain, loss, want):
     return None
 
 
-def outcome(kind, **settings):
-    """A collective. Gives right, refused, wrong, failed or unbuilt, and the reason."""
+class _WithoutAttention(TorchFunctionMode):
+    """Zeroes attention's weights, which a router's are too few to be taken for."""
+
+    has_convolution = False
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
+        if name == "conv1d":
+            self.has_convolution |= (args[1] if args[1:] else kwargs["weight"]).shape[-1] > 1
+        has_many = name in ("softmax", "logsumexp") and args[0].ndim > 2 and args[0].shape[-1] > 4
+        if name == "scaled_dot_product_attention" or has_many:
+            return torch.full_like(result, torch.inf if name == "logsumexp" else 0)
+        return result
+
+
+@torch.no_grad()
+def mixes_only_by_attention(model):
+    """Without weft: whether, with no attention, no token's logits depend on another token."""
+    ids, _ = _tokens()
+    others = ids.index_fill(1, torch.arange(0, LENGTH, 2), 5)
+    with _WithoutAttention() as mode:
+        first, second = (model(each, use_cache=False).logits[:, 1::2] for each in (ids, others))
+    return not mode.has_convolution and bool((first - second).norm() <= 1e-5 * first.norm())
+
+
+def _tokens():
     ids = torch.randint(3, VOCABULARY, (2, LENGTH), generator=torch.Generator().manual_seed(0))
-    labels = ids.masked_fill(torch.arange(LENGTH) < 9, -100)
+    return ids, ids.masked_fill(torch.arange(LENGTH) < 9, -100)
+
+
+# A task takes the model, and gives its loss in one process, or with `cp` this rank's share.
+
+
+def next_token(model, cp=None):
+    ids, labels = _tokens()
+    return model(**cp.prepare_batch(ids, labels)).loss if cp else whole_loss(model, ids, labels)
+
+
+def _each_token(model, cp, *inputs):
+    ids, labels = (cp.shard(each, 1) if cp else each for each in _tokens())
+    logits = model(**dict.fromkeys(inputs, ids)).logits
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum") / LENGTH
+
+
+def masked_token(model, cp=None):
+    return _each_token(model, cp, "input_ids")
+
+
+def translation(model, cp=None):
+    """Some of these types are decoders that can also take speech."""
+    of_decoder = ["decoder_input_ids"] if model.config.is_encoder_decoder else []
+    return _each_token(model, cp, "input_ids", *of_decoder)
+
+
+TASKS = {"CausalLM": next_token, "MaskedLM": masked_token, "Seq2SeqLM": translation}
+
+
+def outcome(kind, head="CausalLM", task=None, **settings):
+    """A collective. Gives right, refused, wrong, failed or unbuilt, and the reason."""
+    task = task or TASKS[head]
     try:
-        model = tiny_model(kind, **settings)
+        model = tiny_model(kind, head, **settings)
         plain = copy.deepcopy(model)
-        (want := whole_loss(plain, ids, labels)).backward()
+        (want := task(plain)).backward()
         assert want.isfinite()
     except Exception as error:
         return "unbuilt", f"{type(error).__name__}: {error}"
-    cp = weft.torch.ContextParallel(LENGTH)
+    cp = weft.torch.ContextParallel(LENGTH, causal=head != "MaskedLM")
     try:
         with cp:
-            loss = model(**cp.prepare_batch(ids, labels)).loss
+            loss = task(model, cp)
         loss.backward()
     except weft.Error as error:
         return "refused", str(error)

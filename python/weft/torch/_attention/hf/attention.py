@@ -30,7 +30,7 @@ _checked: WeakKeyDictionary[nn.Module, set[object]] = WeakKeyDictionary()
 
 
 def _formula(function: Function, layer: Any, options: dict[str, Any]) -> Formula:
-    causal = options.get("is_causal")
+    causal, names_window = options.get("is_causal"), "sliding_window" in options
     has_scores = function.name != "sdpa"  # which applies neither a cap nor sinks
     drops = function.name != "eager" or getattr(layer, "training", True)
     return Formula(
@@ -39,7 +39,7 @@ def _formula(function: Function, layer: Any, options: dict[str, Any]) -> Formula
         softcap=options.get("softcap") if has_scores else None,
         s_aux=options.get("s_aux") if has_scores else None,
         dropout=options.get("dropout", 0.0) if drops else 0.0,
-        sliding_window=options.get("sliding_window", layers.window_of(layer)),
+        sliding_window=options["sliding_window"] if names_window else layers.window_of(layer),
     )
 
 

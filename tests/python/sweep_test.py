@@ -1,0 +1,53 @@
+"""No language model type of transformers is silently wrong, and the document lists the refused."""
+
+import model_types
+import pytest
+import sweep
+from ranks import FULL
+
+RIGHT = set(sweep.RIGHT.read_text().split())
+# What is recorded is of one release. In others, a few of its types fail without weft.
+IS_RECORDED_RELEASE = f"transformers {sweep.RELEASE} " in sweep.recorded_tables()
+EXPECTED = ("right",) if IS_RECORDED_RELEASE else ("right", "unbuilt")
+STALE = "run `python tests/support/sweep.py`"
+# One of each family that needs help.
+REQUIRED = {"bart", "deepseek_v3", "gemma2", "gpt2", "gpt_oss", "llama4_text"}
+REQUIRED |= {"mixtral", "qwen2_moe", "roberta", "whisper"}
+SOME = {
+    "CausalLM": sorted({*model_types.TYPES[::6], *REQUIRED}),
+    "MaskedLM": ["distilbert", "modernbert", "roberta"],
+    "Seq2SeqLM": ["t5"],
+}
+
+
+def assert_none_wrong(results):
+    assert not [each for each in results if each.outcome in ("wrong", "failed")]
+    causal = [each for each in results if each.head == "CausalLM"]
+    assert not [each for each in causal if each.kind in RIGHT and each.outcome not in EXPECTED]
+
+
+def test_no_model_type_is_silently_wrong():
+    results = sweep.run(model_types.TYPES_BY_HEAD if FULL else SOME)
+    assert_none_wrong(results)
+    assert set(sweep.right_types(results)) >= REQUIRED
+    assert sum(each.outcome == "unbuilt" for each in results) < len(results) / 10
+    assert not [
+        each for each in results if each.outcome == "right" and each.is_attention_only is False
+    ]
+    if not IS_RECORDED_RELEASE:
+        return
+    swept = {(sweep.HEADS[each.head], each.kind) for each in results}
+    recorded = {
+        key: row for key, row in sweep.listed(sweep.recorded_tables()).items() if key in swept
+    }
+    assert sweep.listed(sweep.tables(results)) == recorded, STALE
+    if FULL:
+        assert sweep.tables(results) == sweep.recorded_tables(), STALE
+        outcomes = [each.outcome for each in results if each.is_attention_only]
+        assert outcomes.count("right") >= 0.9 * len(outcomes)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_same_on_other_numbers_of_ranks(size):
+    assert_none_wrong(sweep.run({"CausalLM": model_types.TYPES}, size))
