@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from attention import visible
 from model_types import LENGTH, VOCABULARY, difference, outcome, tiny_model, whole_loss
 from ranks import on_torch_ranks
 from torch import nn
@@ -22,6 +23,7 @@ from transformers.models.llama import modeling_llama
 import weft
 from weft.torch import ContextParallel
 
+EAGER = {"attn_implementation": "eager"}
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
 
@@ -82,7 +84,7 @@ def test_the_tiny_models_depend_on_their_options(_rank):
         ("llama4_text", {"attn_temperature_tuning": False}),
         ("falcon+alibi", {"alibi": False}),
     ):
-        model, other = tiny_model(kind), tiny_model(kind, **settings)
+        model, other = (tiny_model(kind, **EAGER | each) for each in ({}, settings))
         for each in (model, other):
             whole_loss(each, ids, ids).backward()
         assert "the gradient" in difference(model, other, 1.0, 1.0), settings
@@ -144,7 +146,7 @@ def test_a_compiled_model(_rank, kind):
 @pytest.mark.full
 @on_torch_ranks(2)
 def test_compiled_chunks_checkpoints_and_layers(_rank):
-    cp, model = ContextParallel(LENGTH), tiny_model("llama4_text", attn_implementation="eager")
+    cp, model = ContextParallel(LENGTH), tiny_model("llama4_text", **EAGER)
     compiled, ids = torch.compile(model, backend="aot_eager"), random_ids()
     assert_same_step(cp, model, lambda _: compiled)
     assert_close(compiled(ids).logits, model(ids).logits, **CLOSE)
@@ -164,7 +166,7 @@ def test_compiled_chunks_checkpoints_and_layers(_rank):
 @on_torch_ranks(2)
 def test_flex_attention(_rank):
     model = tiny_model("gemma2", attn_implementation="flex_attention")
-    assert_same_step(ContextParallel(LENGTH), model, plain=tiny_model("gemma2"))
+    assert_same_step(ContextParallel(LENGTH), model, plain=tiny_model("gemma2", **EAGER))
 
 
 @on_torch_ranks(1, 3)
@@ -221,6 +223,35 @@ def test_attention_dropout_is_that_of_one_rank(rank):
         assert 0.01 < (results[0] - model.eval()(ids).logits).norm() / results[0].norm() < 0.9
 
 
+@on_torch_ranks(2)
+def test_in_bfloat16(_rank):
+    cp, ids = ContextParallel(LENGTH), random_ids()
+    for kind in ("gemma2", "granite_swa"):
+        model = tiny_model(kind, initializer_range=0.05)
+        want = cp.shard(model(ids).logits, 1)
+        with cp, torch.autocast("cpu", torch.bfloat16):
+            cast = copy.deepcopy(model)(cp.shard(ids, 1)).logits
+        with cp:
+            stored = model.bfloat16()(cp.shard(ids, 1)).logits
+        assert all((got - want).norm() < 0.03 * want.norm() for got in (cast, stored))
+
+
+@on_torch_ranks(1)
+def test_a_layer_that_is_called_without_its_model(_rank):
+    cp, model, x = (
+        ContextParallel(LENGTH),
+        tiny_model("gemma2", **EAGER),
+        torch.randn(2, LENGTH, 64),
+    )
+    layer, rotary = model.model.layers[-1].self_attn, model.model.rotary_emb(x, cp.positions[None])
+    mask = torch.where(visible(LENGTH, window=layer.sliding_window), 0.0, -torch.inf)
+    with cp:
+        got = layer(x, rotary, mask)[0]
+    assert_close(got, layer(x, rotary, mask)[0], **CLOSE)
+    with pytest.raises(weft.Error, match="ignores that is_causal is True"), cp:
+        layer(x, rotary, None)
+
+
 def changed(**changes):
     """Llama's eager function, given other arguments than the layer's."""
     eager = modeling_llama.eager_attention_forward
@@ -246,7 +277,7 @@ def test_a_function_that_differs_from_its_arguments_is_refused(_rank):
         ("computes more", "llama", changed(attention_mask=lambda _, m: m + slope[: m.shape[3]])),
         ("uses bias", "llama", changed(attention_mask=lambda layer, m: m + layer.bias)),
     ):
-        model = tiny_model(kind, attn_implementation="eager", attention_dropout=0.1)
+        model = tiny_model(kind, **EAGER, attention_dropout=0.1)
         for layer in model.model.layers:
             layer.self_attn.bias = nn.Parameter(torch.zeros(4, 1, 1))
         with (
@@ -291,4 +322,10 @@ def test_refusals_name_the_cause(_rank):
     }.items():
         with pytest.raises(weft.Error, match=message), cp:
             call()
+    with pytest.raises(weft.Error, match="LlamaAttention chooses each query's keys"), cp:
+        llama = tiny_model("llama")
+        llama.model.layers[0].self_attn.register_forward_pre_hook(
+            lambda _layer, args, options: (args, options | {"indices": own}), with_kwargs=True
+        )
+        llama(own)
     assert outcome("nemotron_h", layers_block_type=["full_attention", "moe", "mlp"])[0] == "right"

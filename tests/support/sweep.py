@@ -22,7 +22,7 @@ _UNBUILT = "Not tested: fails at tiny size without weft, or needs other inputs o
 # The first pattern that matches a refusal gives its row.
 _REASONS = {
     r"has cross-attention": "Cross-attention",
-    r"layers choose each query's keys": "An indexer chooses each query's keys among all tokens",
+    r"each query's keys": "An indexer chooses each query's keys among all tokens",
     r"mask is a bias": "A bias on the scores",
     r"mixes tokens outside attention|saw no call": "Attention of its own that weft cannot replace",
     r"pass no labels": "Its own loss fails on text alone",

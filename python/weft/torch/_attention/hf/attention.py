@@ -49,7 +49,7 @@ def _is_known(function: Function, options: dict[str, Any]) -> bool:
     return source == "transformers.integrations.sdpa_attention" and options.get("softcap") is None
 
 
-def _why_not(layer: Any, mask: Any, options: dict[str, Any]) -> str | None:
+def _why_not(layer: Any, plan: Plan, mask: Any, options: dict[str, Any]) -> str | None:
     if options.get("output_attentions"):
         return layers.NO_WEIGHTS
     if options.get("position_bias") is not None:
@@ -57,6 +57,8 @@ def _why_not(layer: Any, mask: Any, options: dict[str, Any]) -> str | None:
             f"{type(layer).__name__} adds a relative position bias to its scores, but attention "
             "across ranks can add none"
         )
+    if plan.group.size > 1 and options.get("indices") is not None:
+        return f"{type(layer).__name__} chooses {layers.INDEXED_KEYS}"
     if mask is not None and not isinstance(mask, Tensor):
         return f"the mask is a {type(mask).__name__}, but must be a tensor or None"
     return None
@@ -112,8 +114,8 @@ def _attend(
         or masks.in_probed_model()
         or scope.entered() is None
     )
-    reason = _why_not(module, mask, options) or (is_unprobed and _why_not_unprobed(module, plan))
-    if reason:
+    reason = _why_not(module, plan, mask, options)
+    if reason := reason or (is_unprobed and _why_not_unprobed(module, plan)):
         plan.group.refuse("attention_forward", reason)
 
     # A mask overrides the layer's is_causal, and must itself agree with the plan.

@@ -22,6 +22,7 @@ from weft.torch._attention.plan import Plan
 _ATTENTION_KINDS = ("attention", "full_attention", "sliding_attention", "chunked_attention")
 _PER_TOKEN_KINDS = ("mlp", "moe")
 
+INDEXED_KEYS = "each query's keys by scoring all tokens, but would score only this rank's"
 NO_WEIGHTS = "output_attentions is set, but attention across ranks never holds the weights"
 
 
@@ -84,10 +85,7 @@ def why_not_kinds(config: Any) -> str | None:
         if kind in _ATTENTION_KINDS or kind in _PER_TOKEN_KINDS:
             continue
         if "indexed" in kind or "sparse" in kind:
-            return (
-                f"the {kind} layers choose each query's keys by scoring all tokens, but would "
-                "score only this rank's"
-            )
+            return f"the {kind} layers choose {INDEXED_KEYS}"
         return f"the {kind} layers mix tokens outside attention, but would see only this rank's"
     return None
 
