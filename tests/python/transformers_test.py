@@ -99,15 +99,8 @@ def test_heads_and_arguments_that_see_only_the_shard(rank):
     batch, own = cp.prepare_batch(ids), cp.shard(ids, 1)
     tagger = backbone("llama", "ForTokenClassification")
     for message, call in {
-        "SequenceClassification pools": lambda: backbone("llama", "ForSequenceClassification")(own),
-        "TokenClassification has labels": lambda: tagger(**cp.prepare_batch(ids, ids % 2)),
-        "ForTokenClassification has labels": lambda: tagger(own, labels=own % 2),
         "would shift and average the labels": lambda: model(own, labels=own),
-        "logits_to_keep is 3": lambda: model(**batch, logits_to_keep=3 * rank),
-        "logits_to_keep is tensor": lambda: model(own, logits_to_keep=torch.tensor([0])),
-        "was given start_positions": lambda: backbone("llama", "ForQuestionAnswering")(
-            own, start_positions=ids[:, 0] * 0, end_positions=ids[:, 0] * 0
-        ),
+        "was given cu_seq_lens_q": lambda: model(own, cu_seq_lens_q=torch.tensor([0, LENGTH])),
         "attention_mask has shape": lambda: model(own, torch.ones_like(ids)),
         "not its forward method": lambda: model.forward(**batch),
         "differ in the batch": lambda: model(cp.shard(ids + rank, 1)),
@@ -213,11 +206,7 @@ def test_a_sliding_window_builds_no_mask(_rank):
 @on_torch_ranks(1, 2)
 def test_a_mask_that_says_more_than_its_window_is_refused(_rank):
     cp, ids = ContextParallel(150), random_ids(150)
-    batch, model = cp.prepare_batch(ids), tiny_model("mistral", sliding_window=60)
-    padded = batch["attention_mask"].index_fill(1, torch.tensor(0), 0)
-    with pytest.raises(weft.Error, match="says something else than the plan"), cp:
-        model(**batch | {"attention_mask": padded})
-
+    batch = cp.prepare_batch(ids)
     for window, message in ((None, "window is unlimited"), (70, "window is 70 tokens")):
         model = tiny_model("qwen2", sliding_window=60, layer_types=["sliding_attention"] * 3)
         model.model.layers[-1].self_attn.sliding_window = window

@@ -125,6 +125,8 @@ def tiny_model(kind, head="CausalLM", **settings):
     tiny = _tiny_settings(config_class()) | VARIANTS.get(kind, {})
     if head != "CausalLM":
         tiny.pop("is_decoder", None)
+    if head == "SequenceClassification":  # which looks for the last token before the padding
+        tiny["pad_token_id"] = 0
     config, auto = config_class(**tiny | settings), getattr(transformers, f"AutoModelFor{head}")
     with torch.device("meta"):
         count = auto.from_config(copy.deepcopy(config)).num_parameters()
@@ -222,6 +224,17 @@ def translation(model, cp=None):
 TASKS = {"CausalLM": next_token, "MaskedLM": masked_token, "Seq2SeqLM": translation}
 
 
+def _is_causal(model, head):
+    """Other heads sit on decoders and on encoders."""
+    if head in TASKS:
+        return head != "MaskedLM"
+    return type(model.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING and any(
+        getattr(each, "is_causal", type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+        for each in model.modules()
+        if type(each).__name__.endswith("Attention")
+    )
+
+
 def outcome(kind, head="CausalLM", task=None, **settings):
     """A collective. Gives right, refused, wrong, failed or unbuilt, and the reason."""
     task = task or TASKS[head]
@@ -232,7 +245,7 @@ def outcome(kind, head="CausalLM", task=None, **settings):
         assert want.isfinite()
     except Exception as error:
         return "unbuilt", f"{type(error).__name__}: {error}"
-    cp = weft.torch.ContextParallel(LENGTH, causal=head != "MaskedLM")
+    cp = weft.torch.ContextParallel(LENGTH, causal=_is_causal(model, head))
     try:
         with cp:
             loss = task(model, cp)

@@ -14,6 +14,13 @@ _COMPARED_QUERIES = 1024
 
 def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Shape:
     tokens = plan.own_tokens
+    # A backward pass repeats calls that have been checked.
+    if plan.has_masked_batches and torch._C._current_graph_task_id() == -1:
+        raise ValueError(
+            "this ContextParallel has prepared a padded or packed batch, whose mask only the call "
+            "of a transformers model finds by itself: run other code inside "
+            "cp.masked(attention_mask, position_ids), or cp.masked() for a batch with neither"
+        )
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.device != q.device:
             raise ValueError(f"{name} is on {tensor.device}, but q, k and v must be on one device")
@@ -99,6 +106,5 @@ def check_mask(plan: Plan, mask: Tensor, window: int) -> None:
         return
     raise ValueError(
         "the model passed a mask that says something else than the plan: give ContextParallel the "
-        "same causal, window and documents, and use cp.prepare_batch or an attention_mask of ones. "
-        "Pad on the right, and leave the padding out through the labels alone"
+        "same causal, window and documents, and give padding to cp.prepare_batch or cp.masked"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from types import EllipsisType
@@ -13,7 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.distributed.tensor import DTensor
 
 import weft
-from weft.torch._attention import dtensor, scope
+from weft.torch._attention import dtensor, padding, scope
 from weft.torch._attention.gradients import engine, graph, reduction, replication
 from weft.torch._attention.guard import batches, calls, probe
 from weft.torch._attention.hf import attention as hf_attention
@@ -110,6 +111,26 @@ class _Attention:
         )
 
 
+def _new_scope(plan: Plan, window: int = PLANS_WINDOW) -> scope.Scope:
+    attend = _Attention(plan, window).scaled_dot_product_attention
+    return scope.Scope(plan, attend, functools.partial(_new_scope, window=window))
+
+
+def _masking_block(plan: Plan) -> scope.Scope | None:
+    """The scope around this code, if it adds a batch's mask to `plan`."""
+    outer = scope.current() if plan.has_variants else None
+    return outer if outer is not None and plan.number in outer.plan.origins else None
+
+
+@_disable_dynamo
+def _enter(own: scope.Scope, window: int) -> None:
+    if (outer := _masking_block(own.plan)) is not None:
+        if window not in outer.nested:
+            outer.nested[window] = _new_scope(outer.plan, window)
+        own = outer.nested[window]
+    scope.enter(own)
+
+
 class ContextParallel:
     """Attention over a sequence of `length` tokens, of which each rank of `group` holds a part.
 
@@ -134,12 +155,36 @@ class ContextParallel:
         team_size: int | None = None,
     ) -> None:
         self.group = weft_group(group)
-        self._plan = Plan(self.group, length, causal, documents, window, method, layout, team_size)
-        self._attention = _Attention(self._plan, PLANS_WINDOW)
-        self._scope = scope.Scope(self._plan, self._attention.scaled_dot_product_attention)
+        self._use(Plan(self.group, length, causal, documents, window, method, layout, team_size))
         self.length, self.causal = self._plan.length, self._plan.causal
         self.positions = self._plan.positions(self.group.rank)
         """This rank's global token positions."""
+
+    def _use(self, plan: Plan) -> None:
+        self._plan, self._scope = plan, _new_scope(plan)
+        self._attention = _Attention(plan, PLANS_WINDOW)
+
+    @_disable_dynamo
+    def masked(
+        self, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> ContextParallel:
+        """A collective that gives a ContextParallel with this layout and with a batch's mask too.
+
+        All ranks pass the same, whole [batch, tokens]. Where `attention_mask` is 0, a token is no
+        query's key, and its own output is zeros. A document starts wherever `position_ids` do not
+        rise by 1. Inside the result's `with` block, this object's attention has that mask too.
+        """
+        plan, is_real, starts = self._plan, None, None
+        with self.group._refusing("masked"):
+            if attention_mask is not None:
+                is_real = padding.real_tokens(plan, attention_mask)
+            if position_ids is not None:
+                starts = padding.packed_starts(plan, position_ids)
+        given = {"attention_mask": attention_mask, "position_ids": position_ids}
+        batches.compare("masked", self.group, given)
+        result = copy.copy(self)
+        result._use(padding.masked(plan, is_real, starts))
+        return result
 
     def shard(self, tensor: Tensor, dim: int) -> Tensor:
         """This rank's part of a tensor that has all tokens along `dim`. It does not communicate."""
@@ -170,10 +215,8 @@ class ContextParallel:
                     f"the shape is {list(tensor.shape)}, but dimension {dim} must have this "
                     f"rank's {len(self.positions)} tokens"
                 )
-        if forward_pass := probe.current():
-            return forward_pass.unshard(tensor, dim, self.length)
         engine.install()
-        return replication.replicate(self._plan, tensor, dim)
+        return replication.unshard(self._plan, tensor, dim)
 
     @_disable_dynamo
     def sum(self, tensor: Tensor) -> Tensor:
@@ -183,10 +226,8 @@ class ContextParallel:
         """
         with self.group._refusing("sum"):
             tensor = values_of(tensor, "the tensor")
-        if probe.current():
-            return torch.ones_like(tensor)
         engine.install()
-        return replication.replicate(self._plan, tensor, None)
+        return replication.total(self._plan, tensor)
 
     def attention(
         self,
@@ -223,20 +264,21 @@ class ContextParallel:
         else:
             with self.group._refusing("attention_forward"):
                 code = window_code(window)
-        return self._attention.run(q, k, v, None, scale, code, False, scores)
+        outer = _masking_block(self._plan)
+        own = self._attention if outer is None else _Attention(outer.plan, PLANS_WINDOW)
+        return own.run(q, k, v, None, scale, code, False, scores)
 
     def wrap(self, module: AnyModule, window: int | EllipsisType | None = ...) -> AnyModule:
         """Makes `module` always run as if inside `with self:`, and returns it.
 
         A `window`, or None for none, replaces the plan's in this module.
         """
-        own = _Attention(self._plan, PLANS_WINDOW if window is ... else window_code(window))
-        own_scope = scope.Scope(self._plan, own.scaled_dot_product_attention)
-        forward = module.forward
+        code = PLANS_WINDOW if window is ... else window_code(window)
+        own_scope, forward = _new_scope(self._plan, code), module.forward
 
         @functools.wraps(forward)
         def forward_across_ranks(*args: Any, **kwargs: Any) -> Any:
-            scope.enter(own_scope)
+            _enter(own_scope, code)
             try:
                 result = calls.call_wrapped(module, forward, args, kwargs)
             except BaseException:
@@ -249,13 +291,24 @@ class ContextParallel:
         module.forward = forward_across_ranks
         return module
 
-    def prepare_batch(self, input_ids: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
-        """A collective that gives this rank's arguments for a Hugging Face causal language model.
+    def prepare_batch(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> dict[str, Any]:
+        """A collective that gives this rank's arguments for a Hugging Face model.
 
-        All ranks pass the same, whole batch. `labels` are unshifted, and default to `input_ids`.
-        The model then returns this rank's share of the mean loss, which `sum` completes.
+        All ranks pass the same, whole batch, as one process would pass it to the model. `labels`
+        are unshifted, or one for each row. They default to `input_ids`, without padding and the
+        first token of each document. The model then returns this rank's share of the loss, which
+        `sum` completes.
+
+        Padding is where `attention_mask` is 0. Without a mask, a document starts wherever
+        `position_ids` do not rise by 1.
         """
-        return prepare_batch(self._plan, input_ids, input_ids if labels is None else labels)
+        return prepare_batch(self._plan, input_ids, labels, attention_mask, position_ids)
 
     def reduce_gradients(self, model: torch.nn.Module) -> None:
         """A collective that turns the parameters' gradients into those of one process.
@@ -271,7 +324,7 @@ class ContextParallel:
         Code that would give other results on a shard than on the whole sequence is refused.
         """
         _install()
-        scope.enter(self._scope)
+        _enter(self._scope, PLANS_WINDOW)
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:

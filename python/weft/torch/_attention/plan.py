@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 
 import weft
 from weft import _core
@@ -27,7 +28,7 @@ PLANS_WINDOW, NO_WINDOW = 0, -1
 
 # Operators take no objects, so they get a plan's number.
 _plans: WeakValueDictionary[int, Plan] = WeakValueDictionary()
-_numbers = itertools.count()
+_numbers = itertools.count(2)  # the compiler takes 0 and 1 for constants
 
 
 class Shape(NamedTuple):
@@ -118,6 +119,10 @@ class Plan:
             self._team_size = 0 if team_size is None else integer(team_size, "team_size")
         self.key_limits: Tensor | None = None
         """The intervals that `masked` was given."""
+        self.is_real: Tensor | None = None
+        """Which tokens of the whole rows are not padding, if any are."""
+        self.origins: tuple[int, ...] = ()
+        """The numbers of the plans that `masked` made this one from."""
         self._open(layout_code)
         self.tokens = [_core.plan_tokens(self._handle, rank) for rank in range(group.size)]
         self.own_tokens = self.tokens[group.rank]
@@ -139,7 +144,11 @@ class Plan:
         self.chunked: dict[int, Plan] = {}
         """This mask within chunks, by their size."""
         self._workspace_in_use = threading.Lock()
-        self.number = next(_numbers)
+        self.has_variants = False
+        """`masked` has made other plans from this one."""
+        self.has_masked_batches = False
+        """A prepared batch was padded or packed, so attention by this plan may lack its mask."""
+        self.number: int = DynamicInt(next(_numbers))  # compiled code then serves every plan
         _plans[self.number] = self
 
     def masked(self, documents: list[list[int]] | None, key_limits: Tensor | None) -> Plan:
@@ -152,6 +161,7 @@ class Plan:
         for cached in ("document_positions", "own_positions"):
             vars(plan).pop(cached, None)
         plan.documents, plan.key_limits = documents, None
+        plan.origins, self.has_variants = (*self.origins, int(self.number)), True
         limits = 0, 0, 0
         if key_limits is not None:
             first, end = plan.key_limits = key_limits.to("cpu", torch.int32, copy=True).contiguous()
@@ -166,6 +176,11 @@ class Plan:
                 "attention: keep the ContextParallel until the backward pass has run"
             )
         return _plans[number]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether any token must be kept from a layer that would mix it with the others."""
+        return self.group.size > 1 or self.longest_document < self.length
 
     def uses_pytorchs_kernels(self, q: Tensor) -> bool:
         return not q.is_cpu or q.dtype in self.pytorchs_types

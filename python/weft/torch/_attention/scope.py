@@ -10,6 +10,7 @@ compiler traces through and keeps its graphs apart by.
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import warnings
@@ -31,12 +32,14 @@ from torch.overrides import TorchFunctionMode
 import weft
 from weft.torch import _device
 from weft.torch._attention.guard import functions, probe
+from weft.torch._attention.guard.records import tensors_in
 from weft.torch._attention.plan import Plan
 from weft.torch._compat import traceable
 
 # Checkpoints of so many `with` blocks can wait for their backward pass at once.
 _REMEMBERED_BLOCKS = 1 << 14
 
+_SCOPE = "weft.scope"
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 
 NO_ATTENTION = (
@@ -46,12 +49,17 @@ NO_ATTENTION = (
 
 
 class Scope(TorchFunctionMode):
-    """What `with` enters. It lives as long as its ContextParallel."""
+    """What `with` enters. It lives as long as its ContextParallel, or as a batch's graph."""
 
-    def __init__(self, plan: Plan, attend: Callable[..., Tensor]) -> None:
+    def __init__(
+        self, plan: Plan, attend: Callable[..., Tensor], for_plan: Callable[[Plan], Scope]
+    ) -> None:
         super().__init__()
         self.plan = plan
         self.attend = attend  # takes the arguments of scaled_dot_product_attention
+        self.for_plan = for_plan
+        self.nested: dict[int, Scope] = {}
+        """With this plan, by window: for the blocks inside that were begun for its origins."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -102,7 +110,7 @@ class _Block:
     checkpoint_state: object  # on entry; None once it is known to hold a checkpoint
     checkpoint_frames: int
     first_node: int
-    end_node: float = float("inf")
+    end_node: float = math.inf
     calls: int = 0
 
 
@@ -125,10 +133,15 @@ def _block_being_replayed() -> _Block | None:
     blocks = [each for each in reversed(list(_blocks)) if each.first_node <= number < each.end_node]
     # Each thread numbers its own nodes. One that ran no attention itself is replaying another's.
     own = [each for each in blocks if each.thread is _thread.identity]
-    block = next(iter(own if own or _thread.has_attended_locally else blocks), None)
+    blocks = own if own or _thread.has_attended_locally else blocks
+    block = max(blocks, key=lambda each: (each.first_node, -each.end_node), default=None)
     replaying = _thread.replaying
     if node is None or block is None:
         return replaying[-1] if replaying else None
+    # A block that is still open also spans the nodes that the replay of an inner one has made.
+    inner = replaying[-1] if replaying and block.end_node == math.inf else block
+    if block.first_node <= inner.first_node and inner.end_node <= number:
+        block = inner
 
     def leave(*_: object) -> None:
         hook.remove()
@@ -252,6 +265,40 @@ def own_block(scope: Scope) -> Generator[None]:
         leave(failed=True)
 
 
+class Batch:
+    """A block for a model's call, which is the current one but for the plan of its batch."""
+
+    def __init__(self, plan: Plan) -> None:
+        outer = entered()
+        assert outer is not None
+        self._outer, self._scope = outer, outer.for_plan(plan)
+
+    def __enter__(self) -> Batch:
+        # In the place of the outer mode, so that operators pass only one, and graphs serve both.
+        self._replaces = torch.overrides._get_current_function_mode() is self._outer
+        if self._replaces:
+            torch.overrides._pop_mode()
+        enter(self._scope)
+        self._block = _thread.open[-1]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        leave(failed=True)
+        if self._replaces:
+            torch.overrides._push_mode(self._outer)
+
+    def keep_for_backward(self, output: object) -> None:
+        """Each of the block's nodes keeps the plan alive, since any may start a second run."""
+        nodes: list[Any] = [tensor.grad_fn for _, tensor in tensors_in(output)]
+        while nodes:
+            node = nodes.pop()
+            number = -1 if node is None else node._sequence_nr()
+            is_inside = self._block.first_node <= number < self._block.end_node
+            if is_inside and _SCOPE not in node.metadata:
+                node.metadata[_SCOPE] = self._scope
+                nodes += (each for each, _ in node.next_functions)
+
+
 @contextmanager
 def suspended() -> Generator[None]:
     """Attention inside is PyTorch's own, and no function mode from outside is on."""
@@ -280,5 +327,5 @@ def check_compiled_call() -> None:
 def note_call(plan: Plan) -> None:
     for block in _thread.open:
         block.calls += (scope := block.scope()) is not None and (
-            scope.plan is plan or plan in scope.plan.chunked.values()
+            scope.plan is plan or scope.plan.number in plan.origins
         )

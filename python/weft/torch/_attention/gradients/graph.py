@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 Node = Any
 
-_SHARD = "weft.shard"
+_SHARD, _SHARE = "weft.shard", "weft.share"
 _PRODUCTS = re.compile(r"(Add|Badd|B)?[Mm]m|(Add)?[Mm]v|Dot|Linear|Convolution|Embedding")
 _SCALINGS = re.compile(r"Mul|Div")
 _SUMS = re.compile(r"Add|Sub|Stack")
@@ -40,6 +40,13 @@ def mark_sharded(shard: Tensor) -> None:
     node: Node = shard.grad_fn
     if node is not None:
         node.metadata[_SHARD] = True
+
+
+def mark_share(share: Tensor) -> None:
+    """A whole loss that has become a share. What came before it stays whole."""
+    node: Node = share.grad_fn
+    if node is not None:
+        node.metadata[_SHARD] = node.metadata[_SHARE] = True
 
 
 def is_checkpoint(node: Node) -> bool:
@@ -170,13 +177,13 @@ class Graph:
         """Whatever leads into attention or into one of `replicating` counts as a shard."""
         sharded = self.attention_nodes()
         for node in reversed(self.nodes):
-            if node in replicating or node in sharded:
+            if node in replicating or (node in sharded and _SHARE not in node.metadata):
                 sharded.update(_inputs(node))
 
         sources: dict[Node, Source] = {}
         for node in self.nodes:
             source = Source.SHARD if node in sharded or _SHARD in node.metadata else Source.NEITHER
-            for each in _inputs(node):
+            for each in () if _SHARE in node.metadata else _inputs(node):
                 source |= sources.get(each, Source.NEITHER)
             sources[node] = Source.WHOLE if node in replicating else source
         return sources

@@ -22,9 +22,11 @@ from weft.torch._attention.gradients.graph import (
     Node,
     Source,
     is_checkpoint,
+    mark_share,
     parameter_edges,
 )
 from weft.torch._attention.gradients.signatures import differing, signature
+from weft.torch._attention.guard import probe
 from weft.torch._attention.plan import Plan
 
 _alive: WeakSet[Node] = WeakSet()
@@ -57,13 +59,42 @@ class _Replicate(torch.autograd.Function):
         return grad, None, None
 
 
-def replicate(plan: Plan, tensor: Tensor, dim: int | None) -> Tensor:
+def _replicate(plan: Plan, tensor: Tensor, dim: int | None) -> Tensor:
     result: Tensor = _Replicate.apply(tensor, plan, dim)
     if plan.group.size > 1 and (dim is not None or result.is_floating_point()):
         detached.groups.add(plan.group)
     if plan.group.size > 1 and result.grad_fn is not None:
         _alive.add(result.grad_fn)
     return result
+
+
+def unshard(plan: Plan, tensor: Tensor, dim: int) -> Tensor:
+    if forward_pass := probe.current():
+        return forward_pass.unshard(tensor, dim, plan.length)
+    return _replicate(plan, tensor, dim)
+
+
+def total(plan: Plan, tensor: Tensor) -> Tensor:
+    return torch.ones_like(tensor) if probe.current() else _replicate(plan, tensor, None)
+
+
+class _Share(torch.autograd.Function):
+    """The shares add up to the loss, so every rank passes back the whole gradient."""
+
+    @staticmethod
+    def forward(_ctx: Any, loss: Tensor, ranks: int) -> Tensor:
+        return loss / ranks
+
+    @staticmethod
+    def backward(_ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def as_share(plan: Plan, loss: Tensor) -> Tensor:
+    """This rank's share of a whole loss."""
+    share: Tensor = _Share.apply(loss, plan.group.size)
+    mark_share(share)
+    return share
 
 
 def is_pending() -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ _sources = WeakTensorKeyDictionary()
 
 def digest(tensor: Tensor) -> Tensor:
     """A digest of a tensor's elements and their order, as one int64 on its device."""
+    if tensor.is_floating_point():
+        tensor = tensor.detach().float().view(torch.int32)
     weights = torch.arange(1, tensor.numel() + 1, device=tensor.device) * 0x5851F42D4C957F2D
     weights = (weights ^ (weights >> 31)) | 1
     return ((tensor.flatten().long() + 0x14057B7EF767814F) * weights).sum()
@@ -51,3 +53,13 @@ def check_same(operation: str, what: str, digests: list[int]) -> None:
             f"other {what}, but the ranks of a context group must all split the same batch. Give "
             "the sampler the data-parallel rank, and all of them one seed"
         )
+
+
+def compare(operation: str, group: weft.Group, named: Mapping[str, Tensor | None]) -> None:
+    """A collective that fails unless the ranks have the same whole tensors."""
+    with group._refusing(operation):
+        digests = [
+            1 if each is None else hash((*each.shape, int(digest(each)))) for each in named.values()
+        ]
+    for name, of_ranks in zip(named, exchange(group, digests), strict=True):
+        check_same(operation, name, of_ranks)

@@ -17,6 +17,7 @@ from torch._compile import _disable_dynamo
 from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
 from weft.torch._attention.hf.passes import ShardPass, WholePass
+from weft.torch._attention.plan import Plan
 
 
 class Positions:
@@ -89,18 +90,31 @@ def loss_share(logits: Tensor, labels: Tensor, count: Tensor | int) -> Tensor:
     return total / torch.as_tensor(count, device=total.device)
 
 
+def _own_real_tokens(plan: Plan) -> Tensor | None:
+    """Which of the tokens that the model has are not padding, or None if it has no padding."""
+    forward_pass = probe.current()
+    if isinstance(forward_pass, WholePass):
+        return forward_pass.is_real
+    if isinstance(forward_pass, ShardPass):
+        is_real, own = forward_pass.whole.is_real, forward_pass.positions[0]
+    else:
+        is_real, own = None if forward_pass else plan.is_real, plan.positions(plan.group.rank)
+    return None if is_real is None else is_real[:, own]
+
+
 @_disable_dynamo
 def _balancing_share(active: scope.Scope, logits: Any, experts: int, top_k: int) -> Tensor:
     """This rank's share of the sum over experts of their load times their mean probability.
 
     The loads are those of all ranks' tokens. They have no gradient, so the loss is a sum over
-    the tokens, and only the counts travel.
+    the tokens, and only the counts travel. Padding counts in neither.
     """
-    device = logits[0].device
+    device, is_real = logits[0].device, _own_real_tokens(active.plan)
+    real = slice(None) if is_real is None else is_real.flatten().nonzero()[:, 0].to(device)
     counts = torch.zeros(experts, dtype=torch.int64, device=device)
     sums = torch.zeros(experts, device=device)
     for layer in logits:
-        probabilities = layer.to(device).softmax(-1).flatten(0, -2)
+        probabilities = layer.to(device).softmax(-1).flatten(0, -2)[real]
         counts += probabilities.topk(top_k).indices.flatten().bincount(minlength=experts)
         sums = sums + probabilities.float().sum(0)
     forward_pass = probe.current()

@@ -123,7 +123,7 @@ def _attend(
     is_known = _is_known(function, options)
     call = function, module, (query, key, value), mask, options, applied
     if isinstance(forward_pass, WholePass):
-        applies_window = not is_known and check_function(*call)
+        applies_window = not (is_known or forward_pass.is_for_masks) and check_function(*call)
         forward_pass.reach = Reach(formula.is_causal, formula.sliding_window, chunk, applies_window)
     elif is_unprobed and not is_known:
         _check_once(plan, *call)
@@ -163,6 +163,8 @@ def _take_over(functions: Any, mask_functions: Any) -> None:
             return get_mask_function(self, name)
         # Flex attention also takes a tensor, which unlike its BlockMask can be checked.
         name = "eager" if name == "flex_attention" else name
+        if "flash" in name and getattr(probe.current(), "is_for_masks", False):
+            name = "sdpa"
         return partial(masks.make_mask, get_mask_function(self, name))
 
     functions.get_interface, functions.__getitem__ = interface, function

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,24 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from weft.torch._attention import scope
+from weft.torch._attention import padding, scope
+from weft.torch._attention.gradients import engine
 from weft.torch._attention.guard import batches, probe
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.hf import adapters, layers, masks, rotary
-from weft.torch._attention.hf.batch import has_edited_labels
-from weft.torch._attention.hf.probe import (
-    POOLER_OUTPUT,
-    FailsUnsplit,
-    ProbeResult,
-    is_split,
-    probe_length,
-    probe_model,
-)
+from weft.torch._attention.hf.batch import EXACT_POSITIONS
+from weft.torch._attention.hf.heads import OF_THE_LOSS, Head, NextTokens, Pooled, head_of
+from weft.torch._attention.hf.pooling import POOLER_OUTPUT, with_fields
+from weft.torch._attention.hf.probe import ProbeResult, probe_model
+from weft.torch._attention.hf.rows import Rows, among_real_tokens, by_row, read_rows
+from weft.torch._attention.hf.trial import FailsUnsplit, trial_length
 from weft.torch._attention.plan import Plan
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
-_OF_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch")
-_TENSORS = (*_PER_TOKEN, *_OF_THE_LOSS, "position_ids")
+_TENSORS = (*_PER_TOKEN, *OF_THE_LOSS, "position_ids")
 
 
 def _is_text_model(module: nn.Module) -> bool:
@@ -81,15 +79,14 @@ def _check_caller(model: nn.Module) -> None:
 
 def _check_adapter(plan: Plan, module: Any) -> None:
     config = getattr(module, "active_peft_config", None)
-    if is_split(plan) and getattr(config, "is_prompt_learning", False):
+    if plan.is_split and getattr(config, "is_prompt_learning", False):
         raise Unsplittable(
             f"{type(config).__name__} puts virtual tokens before each rank's shard: use an "
             "adapter that changes weights, such as LoRA"
         )
 
 
-def _check_arguments(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
-    name = type(model).__name__
+def _check_shapes(plan: Plan, arguments: dict[str, Any]) -> None:
     for key in _PER_TOKEN:
         value = arguments.get(key)
         if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[1] != plan.own_tokens:
@@ -97,128 +94,159 @@ def _check_arguments(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
                 f"{key} has shape {list(value.shape)}, but this rank holds {plan.own_tokens} of "
                 f"the {plan.length} tokens: use cp.prepare_batch or cp.shard"
             )
-    if "labels" in arguments and (is_split(plan) or "shift_labels" in arguments):
-        if not (model.can_generate() and plan.causal):
-            raise Unsplittable(
-                f"{name} has labels, but only the loss of a causal language model can be split: "
-                "pass none, and compute a loss of your own"
-            )
-        if any(key not in arguments for key in _OF_THE_LOSS):
-            raise Unsplittable(
-                f"{name} would shift and average the labels within this rank's tokens: take them "
-                "from cp.prepare_batch, with shift_labels and num_items_in_batch"
-            )
-        if has_edited_labels(arguments):
-            raise Unsplittable(
-                f"the labels of {name} have changed since cp.prepare_batch shifted and counted "
-                "them: change them before, and pass them to it"
-            )
-    if plan.group.size == 1:
-        return
-    keep = arguments.get("logits_to_keep", 0)
-    if isinstance(keep, Tensor) or keep != 0:
-        raise Unsplittable(
-            f"logits_to_keep is {keep}, but must be 0, since {name} would count within this rank's "
-            "tokens: choose among the logits by cp.positions"
-        )
+
+
+def _check_others(head: Head, arguments: dict[str, Any]) -> None:
+    """A collective, for the arguments that are no shards."""
     for key, value in arguments.items():
-        if isinstance(value, Tensor) and key not in _TENSORS:
-            raise Unsplittable(f"{name} was given {key}, which weft cannot split across ranks")
+        if head.plan.group.size > 1 and isinstance(value, Tensor) and key not in _TENSORS:
+            raise Unsplittable(f"{head.name} was given {key}, which weft cannot split across ranks")
+    if head.same_on_ranks:
+        batches.compare("context_parallel", head.plan.group, head.same_on_ranks)
 
 
-def _check_own_positions(plan: Plan, model: Any, given: Tensor, has_mask: bool) -> None:
-    """A collective, for positions other than the plan's. They may be offset, or have gaps."""
-    whole = plan.gather(given, given.ndim - 1).cpu()
-    within = plan.document_positions[:, 1:] > 0
-    falls = (whole.diff() <= 0) & within
-    if whole.ndim <= 2 and falls.any():
-        token = int(falls.nonzero()[0, -1]) + 1
-        raise Unsplittable(
-            f"position_ids do not rise at token {token} of the whole sequence, but must rise "
-            "within each document: pass cp.positions, and give ContextParallel the documents"
-        )
-    if whole.ndim <= 2 and not has_mask and ((whole.diff() > 1) & within).any():
-        raise Unsplittable(
-            "position_ids have a gap, which without a mask starts another document in one process: "
-            "give ContextParallel the documents, or pass an attention_mask of ones"
-        )
-    if plan.group.size > 1:
-        rotary.prepare(model, int(whole.max()) + 1)
+def _is_as_without_weft(plan: Plan, arguments: dict[str, Any]) -> bool:
+    """One rank with one document needs nothing, unless the batch is masked or prepared."""
+    if plan.is_split or plan.is_real is not None or plan.has_masked_batches:
+        return False
+    mask = by_row(arguments.get("attention_mask"))
+    is_prepared = bool({"position_ids", "shift_labels"} & arguments.keys())
+    return not is_prepared and (mask is None or bool(mask.all()))
 
 
-def _position_ids(
-    plan: Plan, model: Any, arguments: dict[str, Any], probe_result: ProbeResult
-) -> Tensor:
-    """A collective, which also compares the ranks' batches.
-
-    Positions that are left out, or are the plan's, stand for the model's own numbering.
-    """
-    inputs = _inputs(model, arguments)
-    plans = plan.own_positions.to(inputs.device)
-    given: Tensor = arguments.get("position_ids", plans)
-    if not isinstance(given, Tensor) or given.shape[-1:] != (plan.own_tokens,):
-        raise Unsplittable(f"position_ids must be a tensor of this rank's {plan.own_tokens} tokens")
-    is_plans = bool((given.to(plans.device) == plans).all())
-    sources, agree = batches.exchange(plan.group, [batches.source_of(arguments.values()), is_plans])
-    batches.check_same("context_parallel", "tokens or labels", sources)
-    if not all(agree):
-        _check_own_positions(plan, model, given, "attention_mask" in arguments)
-    elif probe_result.positions.counts_tokens:
-        input_ids = plan.gather(inputs, 1) if "input_ids" in arguments else None
-        whole = probe_result.positions.counted(input_ids, plan.document_positions)
-        return whole[:, plan.positions(plan.group.rank)].to(inputs.device)
-    return given if "position_ids" in arguments else plans.expand(len(inputs), -1)
-
-
-def _conditions(plan: Plan, model: Any, arguments: dict[str, Any]) -> object:
+def _conditions(head: Head, rows: Rows, arguments: dict[str, Any]) -> object:
     """What a probe's result depends on, besides the model's parts."""
+    plan = head.plan
     settings = tuple(
         (key, value if isinstance(value, bool | str) else None) for key, value in arguments.items()
     )
-    config = str(vars(model.config.get_text_config()))
-    return probe_length(plan), is_split(plan), plan.causal, plan.window, settings, hash(config)
+    of_plan = trial_length(plan), plan.is_split, plan.causal, plan.window
+    of_batch = head.has_loss, head.is_plain, rows.is_real is None, rows.starts is None
+    return of_plan, of_batch, settings, hash(str(vars(head.model.config.get_text_config())))
+
+
+def _check_packing(head: Head, rows: Rows, arguments: dict[str, Any], found: ProbeResult) -> None:
+    if rows.starts is None or rows.positions is None:
+        return
+    config = head.model.config.get_text_config()
+    if head.plan.causal and arguments.get("use_cache", getattr(config, "use_cache", False)):
+        raise Unsplittable(
+            f"position_ids start several documents in a row, which {head.name} keeps apart only "
+            "without a cache: pass use_cache=False"
+        )
+    positions, starts = torch.broadcast_tensors(rows.positions, rows.starts)
+    if found.chunks and (positions[starts].any() or positions[:, 0].any()):
+        raise Unsplittable(
+            f"{head.name} counts its chunks by position_ids, so each packed document must start at "
+            "position 0"
+        )
+
+
+def _warn_of_padding_without_keys(head: Head, plan: Plan, is_read: Tensor) -> None:
+    if plan.key_limits is None or not plan.causal:
+        return
+    if (is_read & (torch.arange(plan.length, device="cpu") < plan.key_limits[0])).any():
+        warnings.warn(
+            f"{head.name} needs a result at left padding, which sees no key. weft's attention "
+            "gives it zeros, as sdpa does, where the model's own would average all tokens. For the "
+            "same loss as without weft, give each row's first real token the label -100",
+            stacklevel=1,
+        )
+
+
+def _plan_of_batch(head: Head, rows: Rows, found: ProbeResult) -> Plan:
+    """A collective."""
+    plan = head.plan
+    if not rows.is_masked and not plan.has_masked_batches:
+        return plan
+    is_read = None if rows.is_real is None else head.read_tokens()
+    masked = padding.masked(plan, rows.is_real, rows.starts, is_read)
+    # What a model numbers by itself does not start again where position_ids do.
+    masked.own_positions = plan.own_positions
+    if is_read is not None and not found.padding.gives_zeros:
+        _warn_of_padding_without_keys(head, masked, is_read)
+    return masked
+
+
+def _position_ids(head: Head, rows: Rows, arguments: dict[str, Any], found: ProbeResult) -> Tensor:
+    """A collective. Without positions of the caller's, these are the model's own."""
+    plan, inputs = head.plan, _inputs(head.model, arguments)
+    plans = plan.own_positions.to(inputs.device).expand(len(inputs), -1)
+    given: Tensor = arguments.get("position_ids", plans)
+    if rows.positions is not None:
+        if plan.group.size > 1:
+            rotary.prepare(head.model, int(rows.positions.max()) + 1)
+        return given
+    if found.positions.counts_tokens:
+        input_ids = plan.gather(inputs, 1) if "input_ids" in arguments else None
+        whole = found.positions.counted(input_ids, plan.document_positions)
+    elif found.padding.is_skipped and rows.is_real is not None:
+        whole = among_real_tokens(rows.is_real, plan.document_positions)
+    else:
+        return given
+    return whole[:, plan.positions(plan.group.rank)].to(inputs.device)
+
+
+def _hide_padding(head: Head, arguments: dict[str, Any]) -> None:
+    """The plan has the padding. Without a mask, a gap in the positions would start a document."""
+    inputs, mask = _inputs(head.model, arguments), arguments.get("attention_mask")
+    if mask is None:
+        arguments["attention_mask"] = inputs.new_ones(inputs.shape[:2], dtype=torch.int64)
+    elif by_row(mask) is not None:
+        arguments["attention_mask"] = torch.ones_like(mask)
 
 
 def _adapt(
-    plan: Plan, model: Any, arguments: dict[str, Any], probe_result: ProbeResult, undo: ExitStack
-) -> tuple[Tensor, Tensor] | None:
-    """Completes `arguments`. Returns the labels and their count if weft must compute the loss."""
-    if plan.longest_document > probe_result.longest:
-        raise Unsplittable(f"in {type(model).__name__}, {probe_result.why_not_longer}")
-    is_padded = "attention_mask" in arguments and not arguments["attention_mask"].all()
-    undo.enter_context(masks.leaving_out(() if is_padded else probe_result.needless_masks))
-    for size in probe_result.chunks:  # before any compiled code needs it
-        masks.chunked(plan, size)
-    position_ids = _position_ids(plan, model, arguments, probe_result)
+    head: Head, rows: Rows, arguments: dict[str, Any], found: ProbeResult, undo: ExitStack
+) -> scope.Batch | None:
+    """A collective that completes `arguments`, and enters the batch's plan if it has its own."""
+    if isinstance(head, NextTokens):
+        head.replaces_loss = found.replaces_loss
+    elif isinstance(head, Pooled):
+        head.reads_all_padding = found.padding.is_read
+    _check_packing(head, rows, arguments, found)
+    plan = _plan_of_batch(head, rows, found)
+    if plan.longest_document > found.longest:
+        raise Unsplittable(f"in {head.name}, {found.why_not_longer}")
+    position_ids = _position_ids(head, rows, arguments, found)
     is_complete = position_ids is arguments.get("position_ids") and "attention_mask" in arguments
-    is_plain = is_complete and not (
-        probe_result.positions.needs_hooks or probe_result.replaces_loss
-    )
-    if not is_plain and scope.checkpoint_frames():
+    arguments["position_ids"] = position_ids.contiguous()  # other strides would recompile
+    _hide_padding(head, arguments)
+    if not head.is_plain:  # its results may be the same on all ranks
+        engine.install()
+    head.begin(arguments, rows.is_real, undo)
+    is_plain = plan is head.plan and head.is_plain and not found.positions.needs_hooks
+    if not (is_complete and is_plain) and scope.checkpoint_frames():
         raise Unsplittable(
-            f"a checkpoint holds all of {type(model).__name__}, whose second run would lack the "
-            "positions and the loss that weft supplies: checkpoint its layers instead"
+            f"a checkpoint holds all of {head.name}, whose second run would lack the positions, "
+            "the mask or the loss that weft supplies: checkpoint its layers instead"
         )
-    arguments["position_ids"] = position_ids
-    probe_result.positions.hook(plan.own_positions, undo)
-    return _pop_labels(arguments) if probe_result.replaces_loss else None
+    undo.enter_context(masks.leaving_out(found.needless_masks))
+    for size in found.chunks:  # before any compiled code needs it
+        masks.chunked(plan, size)
+    found.positions.hook(plan.own_positions, undo)
+    return None if plan is head.plan else undo.enter_context(scope.Batch(plan))
 
 
-def _pop_labels(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    _, labels, count = (arguments.pop(key) for key in _OF_THE_LOSS)
-    return labels, count
+def _adapt_to_outer_probe(head: Head, arguments: dict[str, Any], undo: ExitStack) -> None:
+    """For the probe of a module around the model, whose tokens are out of order."""
+    positions = head.plan.own_positions
+    undo.enter_context(masks.leaving_out(()))
+    adapters.Positions(head.model).hook(positions, undo)
+    if isinstance(head, NextTokens):
+        head.replaces_loss = True  # its own loss may shift within the shard
+    arguments.setdefault("position_ids", positions.to(_inputs(head.model, arguments).device))
+    _hide_padding(head, arguments)
+    head.begin(arguments, None, undo)
 
 
-def _finish(
-    plan: Plan, labels: tuple[Tensor, Tensor] | None, wants_tuple: bool, output: Any
-) -> Any:
-    fields: dict[str, Tensor | None] = {}
-    if labels:
-        fields["loss"] = adapters.loss_share(output["logits"], *labels)
-    if plan.group.size > 1 and output.get(POOLER_OUTPUT) is not None:
-        fields[POOLER_OUTPUT] = None
-    if fields:
-        output = type(output)(**{**output, **fields})
+def _finish(head: Head, batch: scope.Batch | None, wants_tuple: bool, output: Any) -> Any:
+    if batch:
+        batch.keep_for_backward(output)
+    fields: dict[str, Any] = head.results(output)
+    if head.plan.group.size > 1 and output.get(POOLER_OUTPUT) is not None:
+        fields[POOLER_OUTPUT] = None  # which is that of the shard's first token
+    output = with_fields(output, fields)
     return output.to_tuple() if wants_tuple else output
 
 
@@ -235,46 +263,41 @@ def prepare(
     model: Any = _without_peft(module)
     names = _positional_names(module, model)[: len(args)]
     given = dict(zip(names, args, strict=False)) | kwargs
-    has_loss = model.can_generate() or "labels" in _positional_names(model)
-    arguments = {
-        key: value
-        for key, value in given.items()
-        if value is not None and (has_loss or key not in _OF_THE_LOSS)
-    }
-    if not is_split(plan) and not {"position_ids", "shift_labels"} & arguments.keys():
+    arguments = {key: value for key, value in given.items() if value is not None}
+    if _is_as_without_weft(plan, arguments):
         return args, kwargs, lambda output: output
     wants_tuple = not arguments.pop("return_dict", model.config.return_dict)
+    is_exact = arguments.pop(EXACT_POSITIONS, False) and "position_ids" in arguments
 
     def split(arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        rest = {key: value for key, value in arguments.items() if key not in names}
+        # Sorted, because another order of the keywords would recompile.
+        rest = {key: arguments[key] for key in sorted(arguments) if key not in names}
         return [arguments.get(key) for key in names], rest | {"return_dict": True}
 
     def invoke(arguments: dict[str, Any]) -> Any:
         args, kwargs = split(arguments)
         return forward(*args, **kwargs)
 
-    inputs, labels, refusal = _inputs(model, arguments), None, ""
-    if probe.current() is None:
-        _check_caller(model)
-        _check_adapter(plan, module)
-        layers.check_model(plan, model, arguments)
-        _check_arguments(plan, model, arguments)
-        adapters.share_balancing_loss(model)
-        examine = functools.partial(probe_model, plan, module, model, invoke, arguments)
-        try:
-            probe_result = probed(_conditions(plan, model, arguments), examine)
-        except FailsUnsplit as error:
-            # The call itself will probably raise the model's own error, which says more.
-            probe_result, refusal = ProbeResult(adapters.Positions(model)), str(error)
-        labels = _adapt(plan, model, arguments, probe_result, undo)
-    else:  # the probe of a module around this one, whose tokens are out of order
-        undo.enter_context(masks.leaving_out(()))
-        adapters.Positions(model).hook(plan.own_positions, undo)
-        if all(key in arguments for key in _OF_THE_LOSS):  # its own loss may shift within the shard
-            labels = _pop_labels(arguments)
-        arguments.setdefault("position_ids", plan.own_positions.to(inputs.device))
-    # Without a mask, a gap in the positions is taken for the start of another document.
-    arguments.setdefault("attention_mask", inputs.new_ones(inputs.shape[:2], dtype=torch.int64))
-    if refusal:
-        return *split(arguments), lambda _: plan.group.refuse("context_parallel", refusal)
-    return *split(arguments), functools.partial(_finish, plan, labels, wants_tuple)
+    inputs = _inputs(model, arguments)
+    if probe.current() is not None:
+        _adapt_to_outer_probe(head := head_of(plan, model, arguments), arguments, undo)
+        return *split(arguments), functools.partial(_finish, head, None, wants_tuple)
+
+    _check_caller(model)
+    _check_adapter(plan, module)
+    layers.check_model(plan, model, arguments)
+    _check_shapes(plan, arguments)
+    rows = read_rows(plan, arguments, len(inputs), is_exact)
+    head = head_of(plan, model, arguments)
+    _check_others(head, arguments)
+    adapters.share_balancing_loss(model)
+    examine = functools.partial(probe_model, head, rows, module, invoke, arguments)
+    try:
+        found = probed(_conditions(head, rows, arguments), examine)
+    except FailsUnsplit as error:
+        # The call itself will probably raise the model's own error, which says more.
+        _adapt(head, rows, arguments, ProbeResult(adapters.Positions(model)), undo)
+        reason = str(error)
+        return *split(arguments), lambda _: plan.group.refuse("context_parallel", reason)
+    batch = _adapt(head, rows, arguments, found, undo)
+    return *split(arguments), functools.partial(_finish, head, batch, wants_tuple)

@@ -37,6 +37,10 @@ class WholePass(Pass):
 
     def __init__(self, causal: bool) -> None:
         super().__init__()
+        self.is_real: Tensor | None = None
+        """Which tokens of a padded trial are not padding."""
+        self.is_for_masks = False
+        """The pass shows the masks of padded or packed rows, so they must be tensors."""
         self.expert_counts: Tensor | None = None
         self.last_position: Tensor | None = None
         self.reach: Reach | None = None
