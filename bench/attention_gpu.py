@@ -1,4 +1,4 @@
-"""Attention on one GPU: weft beside scaled_dot_product_attention, and kernel beside kernel.
+"""Attention on one GPU: weft beside PyTorch, kernel beside kernel, and the score options.
 
 python bench/attention_gpu.py [--tiny]
 """
@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import torch
+from attention import eager_attention
 from timing import print_heading, print_row
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -36,6 +37,7 @@ class Case(NamedTuple):
     kv_heads: int = 8
     size: int = 128
     dtype: torch.dtype = torch.bfloat16
+    value_size: int | None = None
 
     def __str__(self) -> str:
         return (
@@ -45,11 +47,13 @@ class Case(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """q, k, v and the output's gradient, laid out as in a model."""
+        sizes = self.size, self.size, *[self.value_size or self.size] * 2
+        counts = self.heads, self.kv_heads, self.kv_heads, self.heads
         return [
-            torch.randn(self.batch, self.tokens, heads, self.size, dtype=self.dtype, device="cuda")
+            torch.randn(self.batch, self.tokens, heads, size, dtype=self.dtype, device="cuda")
             .transpose(1, 2)
             .requires_grad_()
-            for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
+            for heads, size in zip(counts, sizes, strict=True)
         ]
 
 
@@ -109,8 +113,10 @@ class Bench:
     def weft(self, tokens: int, **mask: Any) -> Attend:
         return ContextParallel(tokens, self.group, **mask).attention
 
-    def passes(self, rivals: Mapping[str, Attend], case: Case) -> dict[str, dict[str, Time]]:
-        """The rivals' results must agree."""
+    def passes(
+        self, rivals: Mapping[str, Attend], case: Case, agree: bool = True
+    ) -> dict[str, dict[str, Time]]:
+        """`agree`: the rivals' results must be the same."""
         *inputs, grad = case.tensors()
         forward = {name: partial(attend, *inputs) for name, attend in rivals.items()}
         outputs = {name: run() for name, run in forward.items()}
@@ -121,7 +127,7 @@ class Bench:
         first, *others = ((outputs[name].detach(), *backward[name]()) for name in rivals)
         for name, other in zip(list(rivals)[1:], others, strict=True):
             for got, want in zip(other, first, strict=True):
-                if not (got.float() - want.float()).norm() <= 0.02 * want.float().norm():
+                if agree and not (got.float() - want.float()).norm() <= 0.02 * want.float().norm():
                     sys.exit(f"{name} and {next(iter(rivals))} differ on {case}")
         rounds = 1 if self.tiny else ROUNDS
         return {
@@ -190,6 +196,44 @@ class Bench:
             for name, times in self.passes(rivals, case).items():
                 print_row(title, name, *milliseconds(times))
 
+    def options(self) -> None:
+        case = self.scaled(Case(1, 4096))
+        print(f"\n### Score options, beside eager attention with the same option: {case}\n")
+        print_heading("Option", "Pass", "weft, ms", "Eager, ms", "Of plain attention's speed")
+        attend = self.weft(case.tokens)
+        plain = self.passes({"weft": attend}, case)
+        heads = torch.arange(1, case.heads + 1, device="cuda") / case.heads
+        options: dict[str, tuple[Case, dict[str, Any]]] = {
+            "Soft cap": (case, {"softcap": 50.0}),
+            "Sinks": (case, {"sinks": heads}),
+            "ALiBi": (case, {"alibi_slopes": 2 ** (-8 * heads)}),
+            "Dropout": (case, {"dropout": 0.1}),
+            "Values of half the size": (case._replace(value_size=case.size // 2), {}),
+        }
+        for title, (own_case, option) in options.items():
+            rivals: dict[str, Attend] = {
+                "weft": partial(attend, **option),
+                "eager": eager(case, option),
+            }
+            for name, times in self.passes(rivals, own_case, agree="dropout" not in option).items():
+                speed = plain[name]["weft"].total / times["weft"].total
+                print_row(title, name, *milliseconds(times), f"{speed:.2f}")
+
+
+def eager(case: Case, option: Mapping[str, Any]) -> Attend:
+    """Causal. As in a model, the bias is built once for all layers."""
+    keys = torch.arange(case.tokens, device="cuda")
+    distances = keys[:, None] - keys
+    slopes = option.get("alibi_slopes", torch.zeros(1, device="cuda"))
+    bias = (-slopes[:, None, None] * distances).masked_fill(distances < 0, -torch.inf)
+    bias, group = bias.to(case.dtype), case.heads // case.kv_heads
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (each.repeat_interleave(group, 1) for each in (k, v))
+        return eager_attention(bias, q, k, v, **option)
+
+    return attend
+
 
 def milliseconds(times: Mapping[str, Time]) -> list[str]:
     return [f"{each.total * 1e3:.3f}" for each in times.values()]
@@ -224,6 +268,7 @@ def main() -> None:
         )
         bench.kernels()
         bench.masks()
+        bench.options()
 
 
 if __name__ == "__main__":

@@ -2,20 +2,24 @@
 
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from attention import (
+    OPTIONS,
     dropout_keeps,
     limit,
     limits_of,
     next_seed,
+    only,
     reference,
+    results,
     visible,
     with_mask,
     within,
 )
-from ranks import on_torch_ranks
+from ranks import on_torch_ranks, use_bfloat16_kernels
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -24,22 +28,17 @@ from torch.utils.checkpoint import checkpoint
 
 import weft
 from weft.torch import ContextParallel
+from weft.torch._attention import any_device
 
 METHODS = ("ring", "all_gather", "ulysses", "hybrid")
 LAYOUTS = ("contiguous", "head_tail", "balanced")
-OPTIONS = {
-    "softcap": 1.5,
-    "sinks": torch.tensor([0.5, -1.0, 3.0, -torch.inf]),
-    "alibi_slopes": torch.tensor([0.5, 0.0, 0.03, -0.01]),
-    "dropout": 0.25,
-}
 LENGTH = 67
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 on_both_kernels = pytest.mark.parametrize("kernels", ["weft", "PyTorch"])
 
 
-def plan_for(kernels, **options):
-    cp = ContextParallel(LENGTH, **options)
+def plan_for(kernels, length=LENGTH, **options):
+    cp = ContextParallel(length, **options)
     cp._plan.pytorchs_types = set(DTYPES if kernels == "PyTorch" else ())
     return cp
 
@@ -50,18 +49,10 @@ def ways():
     return itertools.cycle([{"method": method, "layout": layout} for method, layout in pairs])
 
 
-def results(attend, tensors, options):
-    """The output, and the gradients of q, k, v and any sinks."""
-    *inputs, grad = (each.detach().requires_grad_() for each in tensors)
-    leaves = {"sinks": options["sinks"].clone().requires_grad_()} if "sinks" in options else {}
-    out = attend(*inputs, **options | leaves)
-    return [out.detach(), *torch.autograd.grad(out, [*inputs, *leaves.values()], grad)]
-
-
-def draw(value_size=16, dtype=torch.float32):
+def draw(value_size=16, dtype=torch.float32, length=LENGTH):
     """q, k, v and the output's gradient."""
     shapes = (4, 16), (2, 16), (2, value_size), (4, value_size)
-    return [torch.randn(2, heads, LENGTH, size).to(dtype) for heads, size in shapes]
+    return [torch.randn(2, heads, length, size).to(dtype) for heads, size in shapes]
 
 
 def check(cp, tensors, options, definition, attend=None):
@@ -74,25 +65,24 @@ def check(cp, tensors, options, definition, attend=None):
             assert_close(own.double(), right.double(), atol=1e-5, rtol=1e-5)
         else:
             # The sinks' gradient is a sum of rounded terms, which cancel.
-            size = right.norm() if right.ndim == 4 else (2 * LENGTH) ** 0.5 / 2
+            size = right.norm() if right.ndim == 4 else (2 * cp.length) ** 0.5 / 2
             assert (own - right).norm() <= 2 * torch.finfo(tensors[0].dtype).eps * size
 
 
+@on_both_kernels
 @on_torch_ranks(1, 2, 3, 4)
-def test_each_option_matches_float64(_rank):
+def test_each_option_matches_float64(_rank, kernels):
     masks = [
         {"causal": False},
         {"causal": True},
         {"window": 9},
         {"causal": False, "documents": [[LENGTH], [7, 31, 29]], "window": 11},
     ]
-    cases = [*(({name: value}, 16) for name, value in OPTIONS.items()), ({}, 5), (OPTIONS, 24)]
-    ways = itertools.cycle(list(itertools.product(METHODS, LAYOUTS))[:-1])  # an odd number
-    for mask, (options, value_size), dtype in itertools.product(
-        masks, cases, (torch.float32, torch.bfloat16, torch.float16)
-    ):
-        method, layout = next(ways)
-        cp = ContextParallel(LENGTH, **mask, method=method, layout=layout)
+    cases = [*((only(name), 16) for name in OPTIONS), ({}, 5), (OPTIONS, 24)]
+    cases.append((only("sinks", "alibi_slopes"), 24))  # all that a fused kernel can have
+    combinations = itertools.product(masks, cases, DTYPES)
+    for (mask, (options, value_size), dtype), way in zip(combinations, ways(), strict=False):
+        cp = plan_for(kernels, **mask, **way)
         check(cp, draw(value_size, dtype), options, partial(reference, **mask))
 
 
@@ -102,11 +92,33 @@ def test_padding_and_any_other_limits(_rank, kernels):
     masks = {"causal": False}, {"causal": True}, {"window": 5}
     cases = itertools.product(limits_of(LENGTH).values(), masks, ({}, OPTIONS))
     for (limits, mask, options), way in zip(cases, ways(), strict=False):
-        if options and kernels == "PyTorch":
-            continue
         cp = limit(plan_for(kernels, **mask, **way), limits)
         sees = visible(LENGTH, **mask) & within(limits)
         check(cp, draw(), options, partial(with_mask, sees=sees))
+
+
+@on_torch_ranks(2)
+def test_tiles_of_pytorchs_kernels(_rank):
+    """Several to a document, several documents to one, and slopes that outgrow 16 bits."""
+    slopes = {"alibi_slopes": torch.tensor([1.0, -1.0, 0.004, -0.05])}
+    for mask in ({"causal": False}, {"window": 200, "documents": [3, 20, 1, 560, 9, 7]}):
+        cp = plan_for("PyTorch", 600, **mask, method="ring", layout="contiguous")
+        for dtype, options in ((torch.float32, OPTIONS), (torch.bfloat16, slopes)):
+            check(cp, draw(8, dtype, 600), options, partial(reference, **mask))
+
+
+@on_torch_ranks(2)
+def test_amx_leaves_to_wefts_kernels_what_no_fused_kernel_has(rank):
+    use_bfloat16_kernels("pytorch")
+    cp, tensors = ContextParallel(LENGTH), draw(24, torch.bfloat16)
+    for name in OPTIONS:
+        with mock.patch.object(any_device, "backward", wraps=any_device.backward) as backward:
+            check(cp, tensors, only(name), reference)
+        assert backward.called == (name in ("sinks", "alibi_slopes"))
+    for name in ("softcap", "dropout"):
+        with pytest.raises(weft.MismatchError, match=f"{name}: rank 0 has 0, rank 1 has"):
+            cp.attention(*(cp.shard(each, 2) for each in tensors[:3]), **only(*[name] * rank))
+    check(cp, tensors, {}, reference)
 
 
 def kept_weights(cp, heads=2, dropout=0.3):
@@ -115,12 +127,13 @@ def kept_weights(cp, heads=2, dropout=0.3):
     return cp.unshard(cp.attention(v * 0, v * 0, v, dropout=dropout), 2) != 0
 
 
+@on_both_kernels
 @on_torch_ranks(1, 2, 3, 4)
-def test_dropout_has_one_mask_whatever_the_split(rank):
+def test_dropout_has_one_mask_whatever_the_split(rank, kernels):
     torch.manual_seed(7)
     want = dropout_keeps(2, 2, LENGTH, 0.3, next_seed())
     for method, layout in itertools.product(METHODS, LAYOUTS):
-        cp = ContextParallel(LENGTH, causal=False, method=method, layout=layout)
+        cp = plan_for(kernels, causal=False, method=method, layout=layout)
         torch.manual_seed(7 + rank)
         assert kept_weights(cp).equal(want)
     assert not kept_weights(cp).equal(want)
@@ -187,9 +200,10 @@ def test_options_on_dtensors(_rank):
             ContextParallel(LENGTH, mesh["cp"]).attention(*inputs, **{name: OPTIONS[name]})
 
 
+@on_both_kernels
 @on_torch_ranks(3)
-def test_bad_options_fail_on_every_rank(rank):
-    cp = ContextParallel(LENGTH)
+def test_bad_options_fail_on_every_rank(rank, kernels):
+    cp = plan_for(kernels)
     q, k, v, _ = (cp.shard(each, 2) for each in draw())
     slopes = OPTIONS["alibi_slopes"]
     for options, message in (

@@ -16,17 +16,31 @@ import mock_attention
 import pytest
 import torch
 import torch.distributed as dist
-from attention import limit, limits_of, visible, with_mask, within
+from attention import (
+    OPTIONS,
+    dropout_keeps,
+    limit,
+    limits_of,
+    next_seed,
+    only,
+    results,
+    visible,
+    with_mask,
+    within,
+)
 from gpus import IS_NPU, REAL, in_private_format, only_cuda, only_npu
 from ranks import FULL, on_torch_ranks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import weft
 from weft.torch import ContextParallel
-from weft.torch._attention import npu_kernel
+from weft.torch._attention import any_device, dropout, npu_kernel
+from weft.torch._recompute.checkpointing import Recomputed
+from weft.torch._recompute.reuse import ATTENTION, selective_contexts
 
 METHODS = ("ring", "all_gather", "ulysses")
 LAYOUTS = ("contiguous", "head_tail", "balanced")
@@ -101,48 +115,57 @@ class Recorder(TorchDispatchMode):
         return {kernel for kernel, names in OPERATORS.items() if set(names) & set(self.names())}
 
 
-def results(attend, inputs, grad):
-    """The output and the three gradients."""
-    inputs = [each.detach().requires_grad_() for each in inputs]
-    out = attend(*inputs)
-    return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
-
-
 def by_token(tensor):
     """As a model's projections lay it out."""
     return tensor.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 class Problem:
-    def __init__(self, gpu, shape, kv_heads, dtype, mask, scale=None, limits=None):
+    """`options` are those of `cp.attention`. Its next call must draw dropout's seed."""
+
+    def __init__(self, gpu, shape, kv_heads, dtype, mask, limits=None, value_size=None, **options):
         batch, heads, self.length, size = shape
-        self.gpu, self.mask, self.scale, self.limits = gpu, mask, scale, limits
-        counts = heads, kv_heads, kv_heads, heads
-        self.tensors = [torch.randn(batch, each, self.length, size).to(dtype) for each in counts]
-        *wide, grad = (each.double() for each in self.tensors)
+        self.gpu, self.mask, self.limits = gpu, mask, limits
+        shapes = (
+            (heads, size),
+            (kv_heads, size),
+            *((n, value_size or size) for n in (kv_heads, heads)),
+        )
+        self.tensors = [torch.randn(batch, n, self.length, d).to(dtype) for n, d in shapes]
         self.sees = visible(self.length, **mask) & (True if limits is None else within(limits))
-        self.want = results(partial(with_mask, sees=self.sees, scale=scale), wide, grad)
+        self.random_state = torch.get_rng_state()
+        definition = partial(with_mask, sees=self.sees, seed=next_seed())
+        self.want = results(definition, [each.double() for each in self.tensors], options)
+        self.options = tree_map_only(torch.Tensor, gpu, options)
 
     def plan(self, **way):
         cp = ContextParallel(self.length, **self.mask, **way)
         return cp if self.limits is None else limit(cp, self.limits)
 
     def shards(self, cp, lay_out=by_token):
-        *inputs, grad = (lay_out(self.gpu(cp.shard(each, 2))) for each in self.tensors)
-        return inputs, grad
+        """Of q, k, v and the output's gradient."""
+        return [lay_out(self.gpu(cp.shard(each, 2))) for each in self.tensors]
+
+    def run(self, attend, shards):
+        torch.set_rng_state(self.random_state)
+        return results(attend, shards, self.options)
 
     def compare(self, cp, got, case):
-        for name, own, whole in zip(("out", "q", "k", "v"), got, self.want, strict=True):
+        tolerance, case = TOLERANCES[self.tensors[0].dtype], (self.mask, [*self.options], case)
+        for name, own, whole in zip(("out", "q", "k", "v"), got[:4], self.want[:4], strict=True):
             assert own.dtype == self.tensors[0].dtype
             # A gradient may be all zeros, so the bound has a floor.
             error, want = own.cpu() - cp.shard(whole, 2), cp.shard(whole, 2)
-            bound = TOLERANCES[own.dtype] * max(want.norm(), 0.1 * want.numel() ** 0.5)
-            assert error.norm() <= bound, (name, list(whole.shape), own.dtype, self.mask, case)
+            bound = tolerance * max(want.norm(), 0.1 * want.numel() ** 0.5)
+            assert error.norm() <= bound, (name, list(whole.shape), own.dtype, case)
+        # The sinks' gradient is a sum of rounded terms, which cancel.
+        for share, want in zip(got[4:], self.want[4:], strict=True):
+            bound = tolerance * max(want.norm(), 0.5 * self.length**0.5)
+            assert (cp.sum(share.cpu()) - want).norm() <= bound, ("sinks", case)
 
-    def check(self, lay_out=by_token, **options):
-        cp = self.plan(**options)
-        got = results(partial(cp.attention, scale=self.scale), *self.shards(cp, lay_out))
-        self.compare(cp, got, options)
+    def check(self, lay_out=by_token, **way):
+        cp = self.plan(**way)
+        self.compare(cp, self.run(cp.attention, self.shards(cp, lay_out)), way)
 
 
 def masks_of(length):
@@ -190,6 +213,110 @@ def test_every_kernel_mask_layout_and_method_matches_float64(rank, open_gpu):
         check_the_method(gpu, rank)
 
 
+@on_torch_ranks(1, 2, 3, *([] if REAL else [pytest.param(4, marks=pytest.mark.full)]))
+def test_every_option_matches_float64(rank, open_gpu):
+    gpu, size = open_gpu(rank), dist.get_world_size()
+    length, ways = 64 * size + 13, itertools.cycle(ways_of(size)[::-1])
+    masks = [{"mask": each} for each in masks_of(length)]
+    masks.append({"mask": {}, "limits": limits_of(length)["between documents"]})
+    cases = [
+        *map(only, OPTIONS),
+        {"value_size": 12},
+        {"value_size": 40, **only("sinks", "alibi_slopes")},
+        {"value_size": 8, **OPTIONS},
+    ]
+    for (row, mask), (column, case), (depth, dtype) in itertools.product(
+        *map(enumerate, (masks, cases, TOLERANCES))
+    ):
+        if FULL or (row + column + 3 * depth + size) % (3 if size == 1 else 8) == 0:
+            Problem(gpu, (2, 4, length, 32), 2, dtype, **mask, **case).check(**next(ways))
+    for head_size, value_size in ((512, 512), (320, 64), (5, 512)):
+        problem = Problem(gpu, (1, 2, 30, head_size), 1, torch.float16, {}, None, value_size)
+        problem.check(**next(ways))
+    if size > 1:
+        check_what_ranks_compare(gpu, rank)
+        check_dropout(gpu, rank)
+
+
+def check_what_ranks_compare(gpu, rank):
+    problem = Problem(gpu, (1, 4, 30, 8), 2, torch.float32, {}, **OPTIONS)
+    cp = problem.plan()
+    *inputs, _ = shards = problem.shards(cp)
+    for options, message in (
+        ({"softcap": 1 + rank}, "softcap: rank 0 has 1, rank 1 has 2"),
+        ({"dropout": int(rank == 1)}, "dropout is 1, but must be"),
+        ({"dropout": rank / 4}, "dropout: rank 0 has 0, rank 1 has 0.25"),
+        ({"alibi_slopes": [rank] * 4}, "sum of alibi_slopes: rank 0 has 0, rank 1 has 4"),
+        ({"sinks": gpu(torch.ones(4)) if rank else None}, "number of sinks: rank 0 has 0"),
+        ({"sinks": gpu(torch.ones(4 - bool(rank)))}, r"sinks has shape \[3\]"),
+    ):
+        with pytest.raises(weft.Error, match=message):
+            cp.attention(*inputs, **options)
+
+    # Options on the host are uploaded in each call, without a wait.
+    problem.options = OPTIONS
+    problem.compare(cp, problem.run(cp.attention, shards), "on the host")
+    with gpu.never_waiting():
+        results(partial(cp.attention, **OPTIONS), shards, {})
+
+
+def check_dropout(gpu, rank):
+    """The weights are equal, and value i is unit vector i, so the output shows the mask."""
+    values = torch.eye(40).expand(2, 3, -1, -1)
+    for way, documents in itertools.product(ways_of(dist.get_world_size())[::2], (None, [9, 31])):
+        cp = ContextParallel(40, causal=False, documents=documents, **way)
+        torch.manual_seed(3)
+        want = dropout_keeps(2, 3, 40, 0.3, next_seed()) & visible(40, False, documents)
+        torch.manual_seed(3 + rank)
+        v = gpu(cp.shard(values, 2))
+        assert (cp.attention(v * 0, v * 0, v, dropout=0.3) != 0).cpu().equal(cp.shard(want, 2))
+
+    def saturating(numbers, factors):
+        return (numbers.long() * factors).clamp(-(2**31), 2**31 - 1).int()
+
+    def multiply(numbers, factors):
+        return numbers * factors if numbers.is_cpu else saturating(numbers, factors)
+
+    dropout._draws_as_the_host.cache_clear()
+    for fault, message in (
+        (mock.patch.object(torch.Tensor, "mul_", multiply), "int32 arithmetic that wraps"),
+        (mock.patch("weft.torch._device.is_capturing", lambda: True), "cannot be captured"),
+    ):
+        with (
+            fault if rank == 1 else contextlib.nullcontext(),
+            pytest.raises(weft.Error, match=message),
+        ):
+            cp.attention(v, v, v, dropout=0.3)
+
+
+@on_torch_ranks(1)
+def test_each_option_takes_the_best_kernel_that_has_it(rank, open_gpu):
+    gpu = open_gpu(rank)
+
+    def calls(mask, size=64, tokens=128, **options):
+        problem = Problem(gpu, (1, 4, tokens, size), 4, torch.bfloat16, mask, **options)
+        return [call for call in recorded(problem).calls if "attention" in call[0]]
+
+    def names(*arguments, **options):
+        return tuple(name for name, _ in calls(*arguments, **options))
+
+    assert names({}, **only("sinks")) == names({})
+    assert names({}, **only("alibi_slopes")) == (FUSION if IS_NPU else OPERATORS[EFFICIENT])
+    assert names({}, **only("softcap")) == names({}, **only("dropout")) == ()
+
+    # DeepSeek-V3's sizes. Flash gets padded values, and any other kernel the values as they are.
+    for mask, kernel in itertools.product(({}, {"window": 9}), (None, FLASH, EFFICIENT)):
+        if not IS_NPU or kernel is None:
+            with sdpa_kernel(kernel) if kernel else contextlib.nullcontext():
+                [(name, args), _] = calls(mask, 192, value_size=128)
+            assert args[2].shape[3] == (192 if name in OPERATORS[FLASH] else 128)
+            assert (name in OPERATORS[EFFICIENT]) == (kernel == EFFICIENT)
+
+    # Short documents share two tiles. Each takes two products, and five backward.
+    problem = Problem(gpu, (1, 4, 200, 8), 2, torch.float32, {"documents": [2] * 100}, **OPTIONS)
+    assert sum(name in ("matmul", "bmm") for name in recorded(problem).names()) == 2 * (2 + 5)
+
+
 @on_torch_ranks(1, 3)
 def test_padding_is_never_read_and_a_new_batch_makes_no_host_wait(rank, open_gpu):
     gpu, size = open_gpu(rank), dist.get_world_size()
@@ -205,7 +332,7 @@ def test_padding_is_never_read_and_a_new_batch_makes_no_host_wait(rank, open_gpu
             cp = problem.plan(**ways[turn * 4 % len(ways)])
             shards = problem.shards(cp)
             with gpu.never_waiting():
-                got = results(cp.attention, *shards)
+                got = problem.run(cp.attention, shards)
             problem.compare(cp, got, name)
             for result, is_used in zip(got, (is_query, *used[:3]), strict=True):
                 assert not (result.cpu() * ~cp.shard(is_used, 2)[..., None]).any()
@@ -249,14 +376,14 @@ def check_odd_cases(gpu, size, count):
         }
         dtype, scale = pick.choice([torch.float32, torch.float16]), pick.choice([None, -0.05])
         way = pick.choice(ways_of(size))
-        Problem(gpu, shape, kv_heads, dtype, mask, scale).check(pick.choice(strides), **way)
+        Problem(gpu, shape, kv_heads, dtype, mask, scale=scale).check(pick.choice(strides), **way)
 
 
 def check_the_ring(gpu, size):
     """It sends batches, of the KV heads alone and ahead of the kernels, from any stream."""
     problem = Problem(gpu, (1, 8, 64 * size, 32), 2, torch.float16, {"causal": False})
     cp = ContextParallel(64 * size, causal=False, method="ring")
-    inputs, grad = problem.shards(cp)
+    *inputs, grad = problem.shards(cp)
     send = cp.group.batch_send_recv
 
     def noting(transfers, **options):
@@ -288,7 +415,7 @@ def check_the_ring(gpu, size):
             for each, values in zip(late, inputs, strict=True):
                 each.copy_(values)
             with gpu.never_waiting():
-                got = results(cp.attention, late, grad)
+                got = problem.run(cp.attention, [*late, grad])
             del late, each
             _litter = [torch.full_like(inputs[1], torch.nan) for _ in range(20)]
             problem.compare(cp, got, "another stream")
@@ -321,11 +448,11 @@ def recorded(problem, lay_out=by_token):
     """The second call of a plan, which has nothing left to prepare."""
     cp = problem.plan()
     shards = problem.shards(cp, lay_out)
-    cp.attention(*shards[0])
+    cp.attention(*shards[:3], **problem.options)
     with Recorder() as recorder, problem.gpu.never_waiting():
-        got = results(cp.attention, *shards)
+        got = problem.run(cp.attention, shards)
     problem.compare(cp, got, recorder.names())
-    assert recorder.host_peak == 0
+    assert recorder.host_peak <= 256 * len(problem.options)  # a few numbers for each head
     return recorder
 
 
@@ -365,7 +492,7 @@ def check_packed_calls(gpu):
 def check_the_choice(gpu):
     problem = Problem(gpu, (2, 4, 128, 64), 2, torch.bfloat16, {"causal": True})
     cp = ContextParallel(128)
-    inputs, grad = problem.shards(cp)
+    *inputs, grad = problem.shards(cp)
     for kernel in (CUDNN, FLASH, EFFICIENT, MATH):
         leaves = [each.detach().requires_grad_() for each in inputs]
         with Recorder() as recorder:
@@ -377,11 +504,13 @@ def check_the_choice(gpu):
 
     # cuDNN keeps the strides of its first gradient.
     with sdpa_kernel(CUDNN):
-        problem.compare(cp, results(cp.attention, inputs, grad.contiguous()), "other strides")
+        problem.compare(
+            cp, problem.run(cp.attention, [*inputs, grad.contiguous()]), "other strides"
+        )
 
     torch.use_deterministic_algorithms(True)
     with Recorder() as recorder:
-        problem.compare(cp, results(cp.attention, inputs, grad), "deterministic")
+        problem.compare(cp, problem.run(cp.attention, [*inputs, grad]), "deterministic")
     choice = torch._fused_sdp_choice(*inputs, is_causal=True, enable_gqa=True)
     torch.use_deterministic_algorithms(False)
     assert recorder.kernels() == {SDPBackend(choice)}
@@ -433,6 +562,10 @@ def test_an_npu_gets_calls_within_its_limits(rank, open_gpu):
         with mock.patch.object(npu_kernel, "_MOST_TOKENS", 100):
             documents = {"documents": [60, 40, 1, 199]}
             assert len(fused_calls(Problem(gpu, (1, 2, 300, 8), 1, torch.float16, documents))) == 2
+        with mock.patch.object(npu_kernel.BiasedFusion, "most_tile_keys", 100):
+            slopes = only("alibi_slopes")
+            problem = Problem(gpu, (1, 4, 300, 8), 2, torch.bfloat16, documents, **slopes)
+            assert [args[1].shape[1] for args in fused_calls(problem)] == [100, 1]
 
 
 @only_npu
@@ -442,11 +575,11 @@ def test_torch_npus_attention_is_refused_in_a_block_and_unchanged_outside(rank, 
     problem = Problem(gpu, (2, 4, 22, 8), 4, torch.float32, {})
     attend = partial(scaled_dot_product_attention, is_causal=True)
     with cp:
-        problem.compare(cp, results(attend, *problem.shards(cp)), "in a block")
+        problem.compare(cp, problem.run(attend, problem.shards(cp)), "in a block")
 
     *inputs, grad = map(gpu, problem.tensors)
     with Recorder() as recorder:
-        got = results(attend, inputs, grad)
+        got = problem.run(attend, [*inputs, grad])
     with Recorder() as inferred, torch.inference_mode():
         got.append(attend(*inputs))
     assert any(name.startswith(FUSION[0]) for name in recorder.names())
@@ -462,9 +595,9 @@ def test_torch_npus_attention_is_refused_in_a_block_and_unchanged_outside(rank, 
         lambda x: fusion(*[x.transpose(1, 2).flatten(0, 1)] * 3, 4, "TND", **ends),
     ):
         with pytest.raises(weft.Error, match="npu_fusion_attention mixes tokens"), cp:
-            behind_wefts_back(attend(*problem.shards(cp)[0]))
+            behind_wefts_back(attend(*problem.shards(cp)[:3]))
     with cp:
-        whole = cp.unshard(attend(*problem.shards(cp)[0]), 2)
+        whole = cp.unshard(attend(*problem.shards(cp)[:3]), 2)
         fusion(whole, whole, whole, 4, "BNSD")
 
 
@@ -477,29 +610,73 @@ def test_compiled_attention(rank, open_gpu):
     attend = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     compiled = torch.compile(lambda *inputs: attend(*inputs), backend="aot_eager", fullgraph=True)
     with cp:
-        got = results(compiled, *problem.shards(cp))
+        got = problem.run(compiled, problem.shards(cp))
     problem.compare(cp, got, "compiled")
+
+    problem = Problem(gpu, (2, 4, 40, 16), 2, torch.bfloat16, problem.mask, None, 8, **OPTIONS)
+    compiled = torch.compile(cp.attention, backend="aot_eager", fullgraph=True)
+    problem.compare(cp, problem.run(compiled, problem.shards(cp)), "compiled")
 
 
 def check_declared_strides(gpu):
     """Compiled code takes the strides of the results from the operators' shape functions."""
     cp = ContextParallel(40, documents=[15, 25])
-    for dtype, lay_out in itertools.product(
-        (torch.float16, torch.float32), (by_token, torch.Tensor.contiguous)
+    for dtype, lay_out, (value_size, sinks) in itertools.product(
+        (torch.float16, torch.float32),
+        (by_token, torch.Tensor.contiguous),
+        ((12, None), (8, None), (24, gpu(OPTIONS["sinks"]))),
     ):
-        inputs, grad = Problem(gpu, (2, 4, 40, 12), 2, dtype, {}).shards(cp, lay_out)
-        rest = cp._plan.number, 0.0, 0
-        forward = torch.ops.weft.attention.default, (*inputs, None, *rest, False)
-        out, lse = forward[0](*forward[1])
-        backward = torch.ops.weft.attention_backward.default, (*inputs, out, lse, grad, *rest)
+        problem = Problem(gpu, (2, 4, 40, 12), 2, dtype, {}, value_size=value_size)
+        *inputs, grad = problem.shards(cp, lay_out)
+        rest, scores = (cp._plan.number, 0.0, 0), (0.0, 0.0, sinks)
+        forward = torch.ops.weft.attention.default, (*inputs, None, *rest, False, *scores)
+        saved = *forward[0](*forward[1]), grad
+        backward = torch.ops.weft.attention_backward.default, (*inputs, *saved, *rest, *scores)
         for operator, arguments in (forward, backward):
             with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
                 fakes = operator(*tree_map_only(torch.Tensor, mode.from_tensor, arguments))
             real = operator(*arguments)
-            assert [each.stride() for each in real] == [each.stride() for each in fakes]
+            for got, declared in zip(real, fakes, strict=True):
+                assert (got.shape, got.stride()) == (declared.shape, declared.stride())
+        assert len(real[3]) == (0 if sinks is None else 4)
 
 
-def peaks_of(gpu, length, dtype, mask, way, attend=None):
+class Layer(torch.nn.Module):
+    def __init__(self, cp):
+        super().__init__()
+        self.cp, self.sinks = cp, torch.nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        x = self.cp.attention(x.sin(), x, x, sinks=self.sinks, dropout=0.4)
+        return (x * torch.rand_like(x) * torch.rand(())).square()
+
+
+@on_torch_ranks(2)
+def test_a_second_run_has_the_dropout_of_the_first(rank, open_gpu):
+    gpu, cp = open_gpu(rank), ContextParallel(21)
+    layer, x = gpu(Layer(cp)), gpu(cp.shard(torch.randn(1, 4, 21, 8), 2)).requires_grad_()
+
+    def gradients(run, second_runs):
+        torch.manual_seed(rank)
+        loss = run(x).sum()
+        torch.manual_seed(9)
+        with mock.patch.object(any_device, "forward", wraps=any_device.forward) as forward:
+            grads = torch.autograd.grad(loss, (x, layer.sinks))
+        assert forward.call_count == second_runs
+        return grads
+
+    want = gradients(layer, 0)
+    keeping = partial(selective_contexts, (ATTENTION,), 0)
+    for options, second_runs in (({}, 1), ({"context_fn": keeping}, 0)):
+        run = partial(checkpoint, layer, use_reentrant=False, **options)
+        torch.testing.assert_close(gradients(run, second_runs), want)
+    for action, second_runs in (("recompute", 1), ("keep_attention", 0)):
+        (patch := Recomputed("layer", layer, action, products=0)).attach()
+        torch.testing.assert_close(gradients(layer, second_runs), want)
+        patch.detach()
+
+
+def peaks_of(gpu, length, dtype, mask, way, attend=None, **options):
     """Bytes on the GPU, of CPU tensors and of Python's objects, from planning to the gradients."""
     gpu.module.synchronize()
     gpu.module.reset_peak_memory_stats()
@@ -510,9 +687,9 @@ def peaks_of(gpu, length, dtype, mask, way, attend=None):
         recorder.note = lambda *_: None
         cp = ContextParallel(length, **mask, **way)
         shapes = [(1, heads, len(cp.positions), 8) for heads in (4, 2, 2, 4)]
-        *inputs, grad = (torch.zeros(each, dtype=dtype, device=gpu.device) for each in shapes)
+        tensors = [torch.zeros(each, dtype=dtype, device=gpu.device) for each in shapes]
         with cp:
-            results(attend or cp.attention, inputs, grad)
+            results(attend or cp.attention, tensors, options)
     objects = tracemalloc.get_traced_memory()[1]
     on_gpu = gpu.module.memory_stats()["requested_bytes.all.peak"] - before
     return on_gpu, recorder.host_peak, objects
@@ -560,3 +737,24 @@ def test_memory_grows_with_the_length_and_not_its_square(rank, open_gpu):
         attend = partial(scaled_dot_product_attention, attn_mask=ones, enable_gqa=True)
         peaks = peaks_of(gpu, long, torch.float16, {"causal": False}, {}, attend)
         assert sum(peaks) < (long // size) ** 2
+
+
+@on_torch_ranks(1, pytest.param(2, marks=pytest.mark.full))
+def test_memory_grows_with_the_length_under_every_option(rank, open_gpu):
+    """It starts at only four tiles a rank, since the mock must compute the plain operators."""
+    gpu, size = open_gpu(rank), dist.get_world_size()
+    mock_attention.computes = False
+    tracemalloc.start()
+    ways, cases = (
+        itertools.cycle(ways_of(size)),
+        ((OPTIONS, 512), (only("sinks", "alibi_slopes"), 1024)),
+    )
+    names = growing_masks(512) if FULL or REAL else ("causal", "short documents")
+    for name, (options, tokens) in itertools.product(names, cases):
+        way = next(ways)
+        few, many = (
+            peaks_of(gpu, n, torch.bfloat16, growing_masks(n)[name], way, **options)[0]
+            for n in (tokens * size, 4 * tokens * size)
+        )
+        print(f"{name}, {[*options]}, {way}: from {few} to {many} bytes")
+        assert many <= 5.5 * few, (name, way, few, many)

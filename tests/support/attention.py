@@ -3,6 +3,26 @@
 import numpy as np
 import torch
 
+# For four heads.
+OPTIONS = {
+    "softcap": 1.5,
+    "sinks": torch.tensor([0.5, -1.0, 3.0, -torch.inf]),
+    "alibi_slopes": torch.tensor([0.5, 0.0, 0.03, -0.01]),
+    "dropout": 0.25,
+}
+
+
+def only(*names):
+    return {name: OPTIONS[name] for name in names}
+
+
+def results(attend, tensors, options):
+    """From q, k, v and the output's gradient: the output, and the gradients of those and sinks."""
+    *inputs, grad = (each.detach().requires_grad_() for each in tensors)
+    leaves = {"sinks": options["sinks"].clone().requires_grad_()} if "sinks" in options else {}
+    out = attend(*inputs, **options | leaves)
+    return [out.detach(), *torch.autograd.grad(out, [*inputs, *leaves.values()], grad)]
+
 
 def visible(length, causal=True, documents=None, window=None):
     """[batch row or 1, 1, query, key]."""

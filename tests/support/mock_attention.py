@@ -22,16 +22,20 @@ def _require(condition, rule):
         raise RuntimeError(f"mock attention kernel: {rule}")
 
 
+def out_shape(q, v):
+    return *q.shape[:-1], v.shape[-1]
+
+
 def _check_inputs(q, k, v, *others, dtypes, dropout):
     """The last three dimensions are token, head and size."""
     _require(dropout == 0, "the mock has no dropout")
     _require(q.dtype in dtypes, f"no kernel takes {q.dtype}")
-    _require(k.shape == v.shape and k.shape[:-3] == q.shape[:-3], "the shapes differ")
+    _require(k.shape[:-1] == v.shape[:-1] and k.shape[:-3] == q.shape[:-3], "the shapes differ")
     _require(k.shape[-1] == q.shape[-1] and q.shape[-2] % k.shape[-2] == 0, "the heads differ")
     _require(q.numel() and k.numel(), "a tensor is empty")
-    _require(all(each.shape == q.shape for each in others), "out must have the shape of q")
-    _require(q.shape[-1] * q.itemsize % 16 == 0, "a head must be a multiple of 16 bytes")
+    _require(all(each.shape == out_shape(q, v) for each in others), "the shape of out is wrong")
     for tensor in (q, k, v, *others):
+        _require(tensor.shape[-1] * q.itemsize % 16 == 0, "a head must be a multiple of 16 bytes")
         _require(tensor.dtype == q.dtype, "the types differ")
         _check_aligned(tensor)
 
@@ -142,6 +146,7 @@ def _flash_layout(tensors, starts, most_queries, most_keys, dropout):
     _check_inputs(*tensors, dtypes=HALVES, dropout=dropout)
     _require(q.ndim == (4 if starts[0] is None else 3), "packed tensors have no batch dimension")
     _require(q.shape[-1] <= 256, "heads may have up to 256 elements")
+    _require(k.shape == tensors[2].shape, "k and v must have one size")
     if starts[0] is None:
         return tensors, _sequences(q, k, *starts, 0, 0), k.shape[1]
     tensors = [each[None] for each in tensors]
@@ -231,7 +236,7 @@ def _efficient_attention_forward(q, k, v, bias, *rest, scale=None, **unused):
     sequences, sees, lse_shape = _efficient_layout(
         [q, k, v], bias, (starts_q, starts_k), most_q, most_k, dropout, mask_type, unused
     )
-    out, padded = q.new_empty(q.shape), torch.full(lse_shape, nan)
+    out, padded = q.new_empty(out_shape(q, v)), torch.full(lse_shape, nan)
     lse = fill_output(q, k, v, out, sequences, scale, sees, 0, bias)
     for queries, own, padding in _lse_rows(padded, sequences):
         own.copy_(lse[..., queries])
@@ -289,6 +294,8 @@ def _cudnn_layout(tensors, dropout, causal):
     tensors = _transposed(*tensors)
     _check_inputs(*tensors, dtypes=HALVES, dropout=dropout)
     _require(tensors[1].shape[1] > 1, "it needs more than one key")
+    sizes = tensors[1].shape[3], tensors[2].shape[3]
+    _require(max(sizes) <= 128 or sizes in ((192, 128), (256, 256)), f"no kernel takes {sizes}")
     sees = (lambda i, j, *_: j <= i) if causal else (lambda *_: True)
     return tensors, _sequences(*tensors[:2], None, None, 0, 0), sees
 
@@ -300,7 +307,9 @@ def _steps(tensor):
 def _scaled_dot_product_cudnn_attention(
     q, k, v, bias, has_lse, dropout=0.0, causal=False, _debug=False, scale=None
 ):
-    out = torch.empty_like(q)
+    order = sorted(range(4), key=q.stride, reverse=True)
+    out = torch.empty_permuted(out_shape(q, v), order, dtype=q.dtype)
+    out = torch.empty_like(q) if out.shape == q.shape else out
     tensors, sequences, sees = _cudnn_layout([q, k, v, out], dropout, causal)
     lse = fill_output(*tensors, sequences, scale, sees, -inf, bias)[..., None]
     return out, lse if has_lse else None, None, None, q.shape[2], k.shape[2], *_seeds(), None

@@ -60,7 +60,7 @@ SCHEMAS = {
 }
 # The arguments that the mock does not model. They must keep their defaults.
 _LACKING = {
-    *("pse", "padding_mask", "prefix", "sink", "keep_prob", "dropout_mask", "act_type"),
+    *("padding_mask", "prefix", "sink", "keep_prob", "dropout_mask", "act_type"),
     *("antiquant_scale", "antiquant_offset", "per_token_scale", "activation_input"),
     *("activation_quant_scale", "activation_quant_offset", "tuning_config", "output_dtype"),
     *("x_dtype", "weight_dtype", "scale_dtype", "per_token_scale_dtype"),
@@ -124,9 +124,14 @@ class _Attention:
         ]
         _require(q.dtype in TYPES, f"no kernel takes {q.dtype}")
         _require(all(each.dtype == q.dtype for each in (k, v, *others)), "the types differ")
-        _require(all(each.shape == call.query.shape for each in others), "out must be like query")
+        self.out_shape = mock_attention.out_shape(call.query, call.value)
+        if "H" in self.layout:
+            _require(k.shape == v.shape, "the mock lacks a value size where heads are joined")
+            self.out_shape = call.query.shape
+        _require(all(each.shape == self.out_shape for each in others), "the shape of out is wrong")
         _require(q.numel() and k.numel(), "a tensor is empty")
-        _require(k.shape == v.shape and k.shape[::3] == q.shape[::3], "the shapes differ")
+        _require(k.shape[:3] == v.shape[:3] and k.shape[::3] == q.shape[::3], "the shapes differ")
+        _require(v.shape[3] <= k.shape[3], "a value may be no larger than a key")
         _require(q.shape[2] == call.head_num, "head_num must be the query's")
         _require(q.shape[2] % k.shape[2] == 0, "the key's heads must divide the query's")
         _require(q.shape[2] <= 256, "there may be up to 256 heads")
@@ -140,7 +145,7 @@ class _Attention:
         is_recent = os.environ.get("WEFT_TEST_CANN", "9.0.0") >= "8.3.RC1"
         _require(is_recent or not call.softmax_layout, "softmax_layout needs CANN 8.3.RC1")
         _require(call.sparse_mode in range(5), "the mock lacks that sparse_mode")
-        self.sequences = self._sequences()
+        self.sequences, self.bias = self._sequences(), self._bias()
         if (mask := call.atten_mask) is not None:
             _require(mask.dtype in (torch.bool, torch.uint8), "the mask must be bool or uint8")
             self._check_windows()
@@ -161,6 +166,20 @@ class _Attention:
             _require(all(each.start < each.stop for each in parts), "the ends must rise")
             _require(parts[-1].stop == tensor.shape[1], "the last end must be the tokens' number")
         return list(zip(*found, strict=True))
+
+    def _bias(self):
+        """The operators add `pse` to the product, and then scale the sum."""
+        if (pse := self.call.pse) is None:
+            return None
+        (batch, queries, heads, _), keys = self.q.shape, self.k.shape[1]
+        _require(not self.is_packed, "the mock lacks pse for TND")
+        _require(pse.dtype == self.q.dtype, "pse must have the query's type")
+        shapes = [(rows, heads, queries, keys) for rows in (1, batch)]
+        _require(pse.shape in shapes, "the mock takes pse only as BNSS or 1NSS")
+        _require(pse.isfinite().all(), "only atten_mask may hide a key")
+        return pse.double() * (
+            self.call.scale if "scale" in vars(self.call) else self.call.scale_value
+        )
 
     def lengths(self):
         return [(a.stop - a.start, b.stop - b.start) for a, b in self.sequences]
@@ -225,14 +244,14 @@ class _Attention:
 
 def npu_fusion_attention(call):
     attention = _Attention(call)
-    q, k, v, sees = attention.q, attention.k, attention.v, attention.sees
-    out = call.query.new_empty(call.query.shape)
+    q, k, v, sees, bias = attention.q, attention.k, attention.v, attention.sees, attention.bias
+    out = call.query.new_empty(attention.out_shape)
     lse = mock_attention.fill_output(
-        q, k, v, attention.view(out), attention.sequences, call.scale, sees, 0
+        q, k, v, attention.view(out), attention.sequences, call.scale, sees, 0, bias
     )
     maxima = torch.zeros_like(lse)
     for queries, keys in attention.sequences if mock_attention.computes else ():
-        scores = mock_attention.scores_of(q[:, queries], k[:, keys], call.scale, sees, None)
+        scores = mock_attention.scores_of(q[:, queries], k[:, keys], call.scale, sees, bias)
         maxima[..., queries] = scores.amax(-1).nan_to_num(nan, neginf=0)
     statistics = [torch.empty(attention.statistics_shape()) for _ in range(2)]
     for result, values in zip(statistics, (maxima, (lse - maxima).exp()), strict=True):
@@ -264,7 +283,7 @@ def npu_fusion_attention_grad(call):
         *(attention.q, attention.k, attention.v, attention.view(call.attention_in)),
         maxima.double() + sums.double().log(),
         [attention.view(each) for each in grads],
-        *(attention.sequences, call.scale_value, attention.sees),
+        *(attention.sequences, call.scale_value, attention.sees, attention.bias),
     )
     return *grads, None, torch.empty(0)
 

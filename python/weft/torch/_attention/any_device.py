@@ -16,9 +16,12 @@ from torch import Tensor
 
 import weft
 from weft.torch._attention import kernels
+from weft.torch._attention.base_kernel import Kernel, Kernels
 from weft.torch._attention.plan import Plan, Shape
 from weft.torch._attention.schedule import Index, Member, Schedule, Step, Tokens
-from weft.torch._attention.scores import PLAIN
+from weft.torch._attention.scores import Scores
+from weft.torch._attention.scoring import Scorer, needs_origins
+from weft.torch._attention.sinks import add_sinks, sinks_gradient
 
 PeerParts: TypeAlias = list[tuple[int, Sequence[Tensor]]]  # for each peer
 
@@ -88,10 +91,12 @@ class _Sum:
 
 
 class _Pass:
-    def __init__(self, plan: Plan, shape: Shape, schedule: Schedule) -> None:
-        self.group, self.shape, self.schedule = plan.group, shape, schedule
-        self.scale = shape.scale or shape.head_size**-0.5
+    def __init__(self, plan: Plan, shape: Shape, scores: Scores, schedule: Schedule) -> None:
+        self.group, self.schedule = plan.group, schedule
         self._own = schedule.members[plan.group.rank]
+        scale = shape.scale or shape.head_size**-0.5
+        share = self._own.heads if len(schedule.members) > 1 else None
+        self.scorer = Scorer(scale, scores, shape.batch, shape.heads, share, schedule.own.origins)
 
     def _share(self, member: Member, of_keys: bool) -> slice:
         return member.kv_heads if of_keys else member.heads
@@ -201,21 +206,43 @@ class _Pass:
         yield held
 
 
+def _with_first_ranks_seed(group: weft.Group, scores: Scores) -> Scores:
+    if scores.dropout == 0:
+        return scores
+    seed = torch.tensor([0 if scores.seed is None else int(scores.seed)], device="cpu")
+    group.broadcast(seed)
+    return scores._replace(seed=seed)
+
+
+def _on_host(values: Tensor | None) -> Tensor | None:
+    """Reading a device's values would make the host wait, so ranks compare only their number."""
+    return values if values is None or values.is_cpu else torch.zeros_like(values, device="cpu")
+
+
 @contextmanager
-def _open(plan: Plan, shape: Shape, allowed: kernels.Kernels, q: Tensor) -> Generator[_Pass]:
-    choice = plan.choose(shape, PLAIN)
+def _open(
+    plan: Plan, shape: Shape, scores: Scores, allowed: Kernels, q: Tensor
+) -> Generator[_Pass]:
+    sinks, slopes = _on_host(scores.sinks), _on_host(scores.alibi_slopes)
+    method, team_size = plan.choose(shape, scores._replace(sinks=sinks, alibi_slopes=slopes))
     try:
-        known = _schedules.setdefault(plan, {})
-        if (key := (shape._replace(scale=0, threads=0), allowed, q.get_device())) not in known:
-            known[key] = Schedule(plan, shape, *choice, allowed, q.device)
+        scores = _with_first_ranks_seed(plan.group, scores)
+        known, needs = _schedules.setdefault(plan, {}), (allowed, q.device, needs_origins(scores))
+        if (key := (shape._replace(scale=0, threads=0), needs)) not in known:
+            known[key] = Schedule(plan, shape, method, team_size, *needs)
         known[key].upload.order()
         if not q.is_cpu and plan.group.size > 1:
             plan.group.connect_gpu(q.get_device())  # a rank may have nothing to send or receive
-        yield _Pass(plan, shape, known[key])
+        yield _Pass(plan, shape, scores, known[key])
     except BaseException as error:
         # The other ranks are in the middle of the pass, so only an abort can tell them.
         plan.group.abort(f"attention failed: {error!r}")
         raise
+
+
+def _like_out(q: Tensor, v: Tensor) -> Tensor:
+    """A view of q with the output's shape."""
+    return q if v.shape[3] == q.shape[3] else q[..., :1].expand(*q.shape[:3], v.shape[3])
 
 
 def _enter(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -227,28 +254,32 @@ def _leave(tensor: Tensor, size: int) -> Tensor:
 
 
 def forward(
-    plan: Plan, shape: Shape, allowed: kernels.Kernels, q: Tensor, k: Tensor, v: Tensor
+    plan: Plan, shape: Shape, scores: Scores, allowed: Kernels, inputs: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, with any strides. The output may still be float32."""
-    with _open(plan, shape, allowed, q) as run:
-        inputs = _enter((q, k, v))
+    with _open(plan, shape, scores, allowed, inputs[0]) as run:
+        q, _, v = inputs = _enter(inputs)
         team = run.tokens_to_heads(inputs, (False, True, True))
         results = run.without_padding(_forward, team, 0, -torch.inf)
-        templates = inputs[0], inputs[0].new_empty((*inputs[0].shape[:3], 1), dtype=torch.float32)
+        templates = _like_out(q, v), q.new_empty((*q.shape[:3], 1), dtype=torch.float32)
         out, lse = run.heads_to_tokens(results, templates, (False, False))
-        return _leave(out, shape.head_size), _leave(lse, 1)[..., 0]
+        out, lse = _leave(out, shape.value_size), _leave(lse, 1)[..., 0]
+        return (out, lse) if scores.sinks is None else add_sinks(scores.sinks, out, lse)
 
 
 def backward(
-    plan: Plan, shape: Shape, allowed: kernels.Kernels, inputs: Sequence[Tensor], lse: Tensor
+    plan: Plan, shape: Shape, scores: Scores, allowed: Kernels, inputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Likewise the gradients of q, k and v, from q, k, v, out and its gradient."""
-    with _open(plan, shape, allowed, inputs[0]) as run:
-        inputs = [*_enter(inputs), lse.transpose(1, 2)[..., None]]
+    """Likewise the gradients of q, k, v and the sinks, from q, k, v, out, its gradient and lse."""
+    *_, out, grad, lse = inputs
+    with _open(plan, shape, scores, allowed, out) as run:
+        sinks = scores.sinks
+        of_sinks = lse.new_empty(0) if sinks is None else sinks_gradient(sinks, out, grad, lse)
+        inputs = [*_enter(inputs[:5]), lse.transpose(1, 2)[..., None]]
         team = run.tokens_to_heads(inputs, (False, True, True, False, False, False))
         grads = run.without_padding(_backward, team, 0, 0, 0)
         grads = run.heads_to_tokens(grads, inputs[:3], (False, True, True))
-        return [_leave(each, shape.head_size) for each in grads]
+        return [*map(_leave, grads, (shape.head_size, shape.head_size, shape.value_size)), of_sinks]
 
 
 def _covers(parts: Iterable[Index], tensor: Tensor) -> bool:
@@ -257,7 +288,7 @@ def _covers(parts: Iterable[Index], tensor: Tensor) -> bool:
     return covered == tensor.shape[1] * tensor.shape[2]
 
 
-def _only_kernel(step: Step, q: Tensor, k: Tensor) -> kernels.Kernel | None:
+def _only_kernel(step: Step, q: Tensor, k: Tensor) -> Kernel | None:
     """The kernel of a step that is one call on all of q and k."""
     if len(step.calls) != 1:
         return None
@@ -267,16 +298,17 @@ def _only_kernel(step: Step, q: Tensor, k: Tensor) -> kernels.Kernel | None:
 
 def _attend_to_own(run: _Pass, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """A query that sees none of these keys gets zeros and a log-sum-exp of -infinity."""
+    calls, scoring = run.schedule.own.calls, run.scorer.on(run.schedule.own.origins)
     if only := _only_kernel(run.schedule.own, q, k):
-        return only.forward(q, k, v, run.scale)
-    calls = run.schedule.own.calls
-    out = q.new_empty(q.shape, dtype=torch.float32 if run.schedule.rounds else q.dtype)
+        return only.attend(q, k, v, scoring)
+    dtype = torch.float32 if run.schedule.rounds else q.dtype
+    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=dtype)
     lse = q.new_empty((*q.shape[:3], 1), dtype=torch.float32)
     if not _covers((call.queries for call in calls), q):
         out.zero_()
         lse.fill_(-torch.inf)
-    for kernel, queries, keys in calls:
-        out[queries], lse[queries] = kernel.forward(q[queries], k[keys], v[keys], run.scale)
+    for call in calls:
+        out[call.queries], lse[call.queries] = call.attend(q, k, v, scoring)
     return out, lse
 
 
@@ -286,10 +318,11 @@ def _forward(run: _Pass, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
     out, lse = _attend_to_own(run, q, k, v)
     for held in blocks:
         for step, (k, v) in held:
-            for kernel, queries, keys in step.calls:
-                part, part_lse = kernel.forward(q[queries], k[keys], v[keys], run.scale)
-                out, so_far = out.float(), lse[queries]
-                out[queries].lerp_(part.float(), (part_lse - so_far).sigmoid_())
+            scoring = run.scorer.on(step.origins)
+            for call in step.calls:
+                part, part_lse = call.attend(q, k, v, scoring)
+                out, so_far = out.float(), lse[call.queries]
+                out[call.queries].lerp_(part.float(), (part_lse - so_far).sigmoid_())
                 torch.logaddexp(so_far, part_lse, out=so_far)
     return out, lse
 
@@ -297,19 +330,16 @@ def _forward(run: _Pass, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
 def _backward(run: _Pass, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> Sequence[Tensor]:
     """`saved` are out, its gradient and the log-sum-exp."""
     if not run.schedule.rounds and (only := _only_kernel(run.schedule.own, q, k)):
-        out, grad, lse = saved
-        return only.backward(q, k, v, out, grad, lse, run.scale)
+        return only.gradients(q, k, v, saved, run.scorer.on(run.schedule.own.origins))
     grad_q, grad_kv = _Sum(q), (_Sum(k), _Sum(v))
 
     def attend(step: Step, block: Sequence[Tensor], sums: Sequence[_Sum]) -> Sequence[_Sum]:
-        for kernel, queries, keys in step.calls:
-            out, grad, lse = (each[queries] for each in saved)
-            of_q, *of_kv = kernel.backward(
-                q[queries], block[0][keys], block[1][keys], out, grad, lse, run.scale
-            )
-            grad_q.add(queries, of_q)
+        scoring = run.scorer.on(step.origins)
+        for call in step.calls:
+            of_q, *of_kv = call.gradients(q, block[0], block[1], saved, scoring)
+            grad_q.add(call.queries, of_q)
             for total, part in zip(sums, of_kv, strict=True):
-                total.add(keys, part)
+                total.add(call.keys, part)
         return sums
 
     def return_gradients(held: list[tuple[Step, Sequence[Tensor]]]) -> Callable[[], None]:
@@ -319,7 +349,8 @@ def _backward(run: _Pass, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> Se
         for step, block in held:
             sums = attend(step, block, [_Sum(each) for each in block])
             sent.append((step.source, [each.total().to(k.dtype) for each in sums]))
-            received.append((step.target, [_new_with(_count(step.send_keys), k) for _ in sums]))
+            count = _count(step.send_keys)
+            received.append((step.target, [_new_with(count, k), _new_with(count, v)]))
         wait, send_keys = _exchange(run.group, sent, received), [step.send_keys for step, _ in held]
 
         def add() -> None:

@@ -1,17 +1,11 @@
-"""PyTorch's attention kernels, behind one interface.
-
-Tensors are [batch, token, head, size], and k and v may have fewer heads than q. The log-sum-exp is
-float32, with a size of 1. A backward pass takes the `out` and `lse` of all keys, not just its own.
-"""
+"""PyTorch's fused attention kernels, and the choice among them."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import sys
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -19,10 +13,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from weft.torch import _device
+from weft.torch._attention.base_kernel import Grads, Kernel, Kernels, Saved
+from weft.torch._attention.math_kernel import Math
 from weft.torch._attention.problems import Band, Problem, pack
+from weft.torch._attention.scoring import Scoring
 from weft.torch._attention.uploads import Uploader
 
 aten = torch.ops.aten
+_Biases: TypeAlias = Sequence[Tensor | None]
 
 _ALIGNMENT = 16  # bytes, of every row that a fused kernel loads
 # Flash pads each sequence's float32 gradient by 128 tokens.
@@ -69,23 +67,19 @@ def _by_token(lse: Tensor) -> Tensor:
     return lse.transpose(1, 2)[..., None]
 
 
-def _hidden(problem: Problem, like: Tensor) -> Tensor:
-    """[query, key], of a single band."""
-    queries, keys = problem.most_queries, problem.most_keys
-    seen = like.new_ones((queries, keys), dtype=torch.bool)
-    if problem.left is not None:
-        seen.triu_(keys - queries - problem.left)
-    if problem.right is not None:
-        seen.tril_(keys - queries + problem.right)
-    return seen.logical_not_()
-
-
-def _starts(problem: Problem, upload: Uploader) -> Sequence[Tensor | None]:
+def _starts(kernel: Kernel, upload: Uploader) -> Sequence[Tensor | None]:
     """Of the sequences' queries and of their keys, if there are several sequences."""
-    if len(problem.bands) == 1:
+    if not kernel.is_packed:
         return None, None
-    lengths = [[0, 0]] + [[len(band.queries), len(band.keys)] for band in problem.bands]
+    lengths = [[0, 0]] + [[len(band.queries), len(band.keys)] for band in kernel.problem.bands]
     return [upload(each) for each in torch.tensor(lengths, device="cpu").cumsum(0).int().T]
+
+
+def _write_bias(bias: Tensor, hidden: Tensor, scoring: Scoring) -> Tensor | None:
+    """A tile's mask and ALiBi. Returns what the kernel's log-sum-exp then lacks, if anything."""
+    offset = scoring.alibi.write_bias(bias, hidden) if scoring.alibi else None
+    (bias.zero_() if offset is None else bias).masked_fill_(hidden, -torch.inf)
+    return offset
 
 
 def _is_full_or_causal(problem: Problem) -> bool:
@@ -95,69 +89,47 @@ def _is_full_or_causal(problem: Problem) -> bool:
     return is_plain and problem.left is None and len(problem.bands) == 1
 
 
-class Kernel(ABC):
-    """A kernel that is set up for one problem."""
-
-    # A band that it does not take is cut into tiles of so many queries, each with a mask tensor.
-    tile_height: ClassVar[int | None] = None
-    most_heads: ClassVar[int] = sys.maxsize  # of q, in one call
-
-    def __init__(self, problem: Problem, upload: Uploader) -> None:
-        self.problem = problem
-
-    @staticmethod
-    @abstractmethod
-    def takes(problem: Problem) -> bool:
-        """Whether the kernel computes the problem without a mask tensor."""
-
-    @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """The output and the log-sum-exp."""
-
-    @abstractmethod
-    def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
-    ) -> Sequence[Tensor]:
-        """The gradients of q, k and v."""
-
-
 class Cudnn(Kernel):
+    """PyTorch knows which pairs of sizes each cuDNN takes, so `allowed` asks it."""
+
     @staticmethod
     def takes(problem: Problem) -> bool:
         """A small problem is not worth compiling."""
         return _is_full_or_causal(problem) and min(problem.most_queries, problem.most_keys) >= 64
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         inputs = (each.transpose(1, 2) for each in (q, k, v))
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
-            *inputs, None, True, 0.0, self.problem.right == 0, scale=scale
+            *inputs, None, True, 0.0, self.problem.right == 0, scale=scoring.scale
         )
         return out.transpose(1, 2), lse.transpose(1, 2)
 
-    def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
-    ) -> Sequence[Tensor]:
+    def backward(self, q: Tensor, k: Tensor, v: Tensor, saved: Saved, scoring: Scoring) -> Grads:
         # PyTorch finds a compiled graph by the strides of q, k and v alone, and the graph reads
         # the other tensors by the strides that they had in its first call.
-        tensors = laid_like(q, grad), q, k, v, laid_like(q, out)
+        out, grad = (
+            laid_like(q, each) if each.shape == q.shape else each.contiguous() for each in saved[:2]
+        )
+        tensors = grad, q, k, v, out
         seed = q.new_empty((), dtype=torch.int64)  # dropout's, which is not read
         grads = aten._scaled_dot_product_cudnn_attention_backward.default(
             *(each.transpose(1, 2) for each in tensors),
-            _by_head(lse)[..., None],
+            _by_head(saved[2])[..., None],
             *(seed, seed, None, None, None, q.shape[1], k.shape[1], 0.0, self.problem.right == 0),
-            scale=scale,
+            scale=scoring.scale,
         )
         return [each.transpose(1, 2) for each in grads]
 
 
 class Flash(Kernel):
+    """Its forward operator has ALiBi, but its backward operator has not."""
+
     def __init__(self, problem: Problem, upload: Uploader) -> None:
         super().__init__(problem, upload)
-        self.is_packed = len(problem.bands) > 1
         # For sequences of one query each, it would put a group's heads in the place of the tokens,
         # and return the log-sum-exp in that order.
         most_queries = max(problem.most_queries, 2) if self.is_packed else problem.most_queries
-        lengths = *_starts(problem, upload), most_queries, problem.most_keys
+        lengths = *_starts(self, upload), most_queries, problem.most_keys
         self.arguments = *lengths, 0.0, problem.right == 0
         self.window = {"window_size_left": problem.left, "window_size_right": problem.right}
 
@@ -166,22 +138,25 @@ class Flash(Kernel):
         is_kept = problem.bands[0].is_kept_by(problem.left, problem.right)
         return is_kept and len(problem.bands) <= _MOST_SEQUENCES
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def takes_sizes(head_size: int, value_size: int) -> bool:
+        return head_size == value_size
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         inputs = (q[0], k[0], v[0]) if self.is_packed else (q, k, v)
         out, lse, *_ = aten._flash_attention_forward.default(
-            *inputs, *self.arguments, False, scale=scale, **self.window
+            *inputs, *self.arguments, False, scale=scoring.scale, **self.window
         )
         return (out[None], _by_token(lse[None])) if self.is_packed else (out, _by_token(lse))
 
-    def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
-    ) -> Sequence[Tensor]:
+    def backward(self, q: Tensor, k: Tensor, v: Tensor, saved: Saved, scoring: Scoring) -> Grads:
+        out, grad, lse = saved
         tensors = [grad, q, k, v, out, _by_head(lse)]
         if self.is_packed:
             tensors = [each[0] for each in tensors]
         state = q.new_empty(2, dtype=torch.uint64)  # dropout's, which is not read
         grads: Sequence[Tensor] = aten._flash_attention_backward.default(
-            *tensors, *self.arguments, state, state, scale=scale, **self.window
+            *tensors, *self.arguments, state, state, scale=scoring.scale, **self.window
         )
         return [each[None] for each in grads] if self.is_packed else grads
 
@@ -192,21 +167,24 @@ class Efficient(Kernel):
     Its own window is left unused: the backward pass misplaces it if keys outnumber queries.
     """
 
-    tile_height = 512
+    tile_heights = 512, 512
     _NO_MASK, _TOP_LEFT, _BOTTOM_RIGHT = range(3)
     _LSE_MULTIPLE, _BIAS_MULTIPLE = 32, 16
 
     def __init__(self, problem: Problem, upload: Uploader) -> None:
         super().__init__(problem, upload)
-        self.starts = _starts(problem, upload)
+        most = problem.most_queries, problem.most_keys
+        if not self.is_packed:
+            most = len(problem.queries), len(problem.keys)
+        self.lengths = *_starts(self, upload), *most
         self.mask = self._NO_MASK
-        if self.takes(problem) and problem.right == 0:
+        if not self.is_tile and problem.right == 0:
             is_square = len(problem.queries) == len(problem.keys)
             self.mask = self._TOP_LEFT if is_square else self._BOTTOM_RIGHT
         # Its log-sum-exp is [sequence, head, lse_width].
-        self.lse_width = problem.most_queries + -problem.most_queries % self._LSE_MULTIPLE
+        self.lse_width = most[0] + -most[0] % self._LSE_MULTIPLE
         self.lse_indices = None
-        if len(problem.bands) > 1:
+        if self.is_packed:
             starts = itertools.count(0, self.lse_width)
             indices = [
                 torch.arange(len(b.queries), device="cpu") + next(starts) for b in problem.bands
@@ -220,16 +198,20 @@ class Efficient(Kernel):
         is_alike = count * problem.most_queries <= 4 * len(problem.queries)
         return problem.left is None and not problem.right and is_alike and Flash.takes(problem)
 
-    def _bias(self, q: Tensor, heads: int) -> Tensor | None:
-        if self.takes(self.problem):
-            return None
-        queries, keys = self.problem.most_queries, self.problem.most_keys
-        bias = q.new_zeros((queries, keys + -keys % self._BIAS_MULTIPLE))[:, :keys]
-        return bias.masked_fill_(_hidden(self.problem, q), -torch.inf).expand(len(q), heads, -1, -1)
+    def _biases(self, q: Tensor, k: Tensor, scoring: Scoring) -> tuple[_Biases, Tensor | None]:
+        """One for each head of a group, and what the log-sum-exp then lacks."""
+        batch, queries, heads, _ = q.shape
+        keys, group = k.shape[1], heads // k.shape[2]
+        if not self.is_tile:
+            return [None] * group, None
+        shape = 1, heads if scoring.alibi else 1, queries, keys + -keys % self._BIAS_MULTIPLE
+        bias = q.new_empty(shape)[..., :keys]
+        offset = _write_bias(bias, self.hidden(q), scoring)
+        return [bias.expand(batch, heads, -1, -1)[:, head::group] for head in range(group)], offset
 
     def _unpadded(self, lse: Tensor) -> Tensor:
         if self.lse_indices is None:
-            return _by_token(lse[..., : self.problem.most_queries])
+            return _by_token(lse[..., : len(self.problem.queries)])
         return _by_token(lse.transpose(0, 1).flatten(1).index_select(1, self.lse_indices)[None])
 
     def _padded(self, lse: Tensor) -> Tensor:
@@ -242,39 +224,49 @@ class Efficient(Kernel):
         padded.flatten(1).index_copy_(1, self.lse_indices, lse[0])
         return padded.transpose(0, 1).contiguous()
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        group, bias = q.shape[2] // k.shape[2], self._bias(q, k.shape[2])
-        lengths = *self.starts, self.problem.most_queries, self.problem.most_keys
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        group, (biases, offset) = q.shape[2] // k.shape[2], self._biases(q, k, scoring)
+        options = *self.lengths, 0.0, self.mask, True
         outs, lses = [], []
-        for head in range(group):
+        for head, bias in enumerate(biases):
             out, lse, *_ = aten._efficient_attention_forward.default(
-                q[:, :, head::group], k, v, bias, *lengths, 0.0, self.mask, True, scale=scale
+                q[:, :, head::group], k, v, bias, *options, scale=scoring.scale
             )
             outs.append(out)
             lses.append(self._unpadded(lse))
-        return _interleaved(outs), _interleaved(lses)
+        lse = _interleaved(lses)
+        return _interleaved(outs), lse if offset is None else lse + offset
 
-    def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
-    ) -> Sequence[Tensor]:
-        group, bias = q.shape[2] // k.shape[2], self._bias(q, k.shape[2])
-        lengths = *self.starts, self.problem.most_queries, self.problem.most_keys
+    def backward(self, q: Tensor, k: Tensor, v: Tensor, saved: Saved, scoring: Scoring) -> Grads:
+        out, grad, lse = saved
+        group, (biases, offset) = q.shape[2] // k.shape[2], self._biases(q, k, scoring)
+        lse = lse if offset is None else lse - offset
         seed = q.new_empty((), dtype=torch.int64)  # dropout's, which is not read
         of_q: list[Tensor] = []
         of_kv: list[Tensor] = []
-        for head in range(group):
+        for head, bias in enumerate(biases):
             at = slice(None), slice(None), slice(head, None, group)
             # It ignores the token stride of `out`.
             tensors = grad[at], q[at], k, v, bias, out[at].contiguous()
             rest = self._padded(lse[at]), 0.0, seed, seed, self.mask, False
             grad_q, *parts, _ = aten._efficient_attention_backward.default(
-                *tensors, *lengths, *rest, scale=scale
+                *tensors, *self.lengths, *rest, scale=scoring.scale
             )
             of_q.append(grad_q)
             of_kv = (
                 [a.float().add_(b) for a, b in zip(of_kv, parts, strict=True)] if head else parts
             )
         return _interleaved(of_q), *of_kv
+
+
+class BiasedEfficient(Efficient):
+    """For ALiBi, which only a bias can carry."""
+
+    tile_heights = 256, 512
+
+    @staticmethod
+    def takes(problem: Problem) -> bool:
+        return False
 
 
 def _interleaved(parts: list[Tensor]) -> Tensor:
@@ -285,76 +277,48 @@ def _interleaved(parts: list[Tensor]) -> Tensor:
 class CpuFlash(Kernel):
     """The kernel of `scaled_dot_product_attention` on the CPU."""
 
-    tile_height = 256
+    tile_heights = 256, 256
 
     @staticmethod
     def takes(problem: Problem) -> bool:
         return _is_full_or_causal(problem)
 
-    def _options(self, q: Tensor, scale: float) -> dict[str, object]:
-        if self.takes(self.problem):
-            return {"dropout_p": 0.0, "is_causal": self.problem.right == 0, "scale": scale}
-        hidden = _hidden(self.problem, q)
-        bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return {"dropout_p": 0.0, "is_causal": False, "attn_mask": bias, "scale": scale}
+    @staticmethod
+    def takes_sizes(head_size: int, value_size: int) -> bool:
+        return head_size == value_size
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def _options(self, q: Tensor, scoring: Scoring) -> tuple[dict[str, Any], Tensor | None]:
+        """With what the log-sum-exp then lacks."""
+        options = {"dropout_p": 0.0, "scale": scoring.scale}
+        if not self.is_tile:
+            return options | {"is_causal": self.problem.right == 0}, None
+        hidden = self.hidden(q)
+        bias = q.new_empty((1, q.shape[2] if scoring.alibi else 1, *hidden.shape))
+        return options | {"is_causal": False, "attn_mask": bias}, _write_bias(bias, hidden, scoring)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        options, offset = self._options(q, scoring)
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *(each.transpose(1, 2) for each in (q, k, v)), **self._options(q, scale)
+            *(each.transpose(1, 2) for each in (q, k, v)), **options
         )
-        return out.transpose(1, 2), _by_token(lse)
+        return out.transpose(1, 2), _by_token(lse) if offset is None else _by_token(lse) + offset
 
-    def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
-    ) -> Sequence[Tensor]:
+    def backward(self, q: Tensor, k: Tensor, v: Tensor, saved: Saved, scoring: Scoring) -> Grads:
+        (out, grad, lse), (options, offset) = saved, self._options(q, scoring)
+        lse = lse if offset is None else lse - offset
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *(each.transpose(1, 2) for each in (grad, q, k, v, out, lse[..., 0])),
-            **self._options(q, scale),
+            *(each.transpose(1, 2) for each in (grad, q, k, v, out, lse[..., 0])), **options
         )
         return [each.transpose(1, 2) for each in grads]
 
 
-class Math(Kernel):
-    """Plain operators in float32, for what no fused kernel can or may do."""
-
-    tile_height = 128
+class BiasedCpuFlash(CpuFlash):
+    """For ALiBi, which only a bias can carry."""
 
     @staticmethod
     def takes(problem: Problem) -> bool:
         return False
 
-    def _scores(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
-        """[batch, query, KV head, head of its group, key]."""
-        scores = torch.einsum("bqhgd,bkhd->bqhgk", _grouped(q, k), k.float()).mul_(scale)
-        return scores.masked_fill_(_hidden(self.problem, q)[:, None, None], -torch.inf)
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        with torch.autocast(q.device.type, enabled=False):
-            scores = self._scores(q, k, scale)
-            lse = scores.logsumexp(-1, keepdim=True)
-            out = torch.einsum("bqhgk,bkhd->bqhgd", scores.sub_(lse).exp_(), v.float())
-        return out.flatten(2, 3), lse.flatten(2, 3)
-
-    def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
-    ) -> Sequence[Tensor]:
-        with torch.autocast(q.device.type, enabled=False):
-            weights = self._scores(q, k, scale).sub_(_grouped(lse, k)).exp_()
-            q, out, grad = (_grouped(each, k) for each in (q, out, grad))
-            of_scores = torch.einsum("bqhgd,bkhd->bqhgk", grad, v.float())
-            of_scores.sub_((out * grad).sum(-1, keepdim=True)).mul_(weights).mul_(scale)
-            return (
-                torch.einsum("bqhgk,bkhd->bqhgd", of_scores, k.float()).flatten(2, 3),
-                torch.einsum("bqhgk,bqhgd->bkhd", of_scores, q),
-                torch.einsum("bqhgk,bqhgd->bkhd", weights, grad),
-            )
-
-
-def _grouped(tensor: Tensor, k: Tensor) -> Tensor:
-    return torch.unflatten(tensor.float(), 2, (k.shape[2], -1))
-
-
-Kernels: TypeAlias = tuple[type[Kernel], ...]
 
 # This experiment of PyTorch's makes cuDNN read the log-sum-exp in another order.
 _CUDNN_IS_RAGGED = os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1"
@@ -365,18 +329,29 @@ _BACKENDS: dict[int, type[Kernel]] = {
 }
 
 
-def allowed(q: Tensor) -> Kernels:
+def allowed(q: Tensor, v: Tensor, has_alibi: bool) -> Kernels:
     """Best first, starting with the one that `scaled_dot_product_attention` would run now.
 
     PyTorch decides, so the GPU, `sdpa_kernel` and deterministic mode all count. It is asked about
     a tensor with a gradient, since some GPUs have only the forward pass for large heads.
     """
     if q.is_cpu:
-        return (CpuFlash,) if q.dtype == torch.bfloat16 else (Math,)
+        fused = BiasedCpuFlash if has_alibi else CpuFlash
+        return (fused,) if q.dtype == torch.bfloat16 else (Math,)
     with torch.enable_grad():
-        sample = q.new_empty((1, 1, 64, padded_size(q))).requires_grad_()
-        best = _BACKENDS.get(torch._fused_sdp_choice(sample, sample, sample), Math)
-        flash, efficient = _device.can_use_fused_attention(sample)
+        keys = values = widest = q.new_empty((1, 1, 64, padded_size(q))).requires_grad_()
+        if padded_size(v) != padded_size(q):
+            values = q.new_empty((1, 1, 64, padded_size(v))).requires_grad_()
+            widest = max(keys, values, key=Tensor.numel)
+        flash, efficient = _device.can_use_fused_attention(widest)
+        if has_alibi:
+            return (BiasedEfficient, Math) if efficient else (Math,)
+        # PyTorch never pads for flash, which would still beat any choice but cuDNN.
+        pads = flash and values is not keys
+        best: type[Kernel] = Flash
+        if not pads or _device.can_use_cudnn_attention(keys, values):
+            best = _BACKENDS.get(torch._fused_sdp_choice(keys, keys, values), Math)
+            best = Flash if pads and best is not Cudnn else best
         usable: dict[type[Kernel], bool] = {
             best: best is not Cudnn or not _CUDNN_IS_RAGGED,
             Flash: flash,
@@ -386,15 +361,37 @@ def allowed(q: Tensor) -> Kernels:
     return tuple(kernel for kernel, is_usable in usable.items() if is_usable)
 
 
-def assign(
-    bands: Iterable[Band], kernels: Kernels, upload: Uploader, packs: bool
-) -> Iterator[Kernel]:
+def _tiles(bands: Iterable[Band], kernel: type[Kernel], tokens: int, packs: bool) -> list[Problem]:
+    """As tall as the kernel's bound on their area allows, since each costs several launches."""
+    assert kernel.tile_heights
+    lowest, tallest = kernel.tile_heights
+    area = lowest * tokens
+    tiles = (tile for band in bands for tile in band.tiles(min(tallest, band.height_for(area))))
+
+    def fits(tile: Problem) -> bool:
+        queries, keys = len(tile.queries), len(tile.keys)
+        return queries <= tallest and keys <= min(area // queries, kernel.most_tile_keys)
+
+    return pack(tiles, fits) if packs else [Problem.of(tile) for tile in tiles]
+
+
+def assign(bands: list[Band], kernels: Kernels, upload: Uploader, packs: bool) -> Iterator[Kernel]:
     """Gives each problem to the first kernel that can run it. `packs`: there is one batch row."""
+
+    def choose(problem: Problem) -> tuple[type[Kernel], bool]:
+        """The kernel, and whether it takes the problem whole."""
+        return next(
+            (kernel, is_whole)
+            for kernel in kernels
+            if (is_whole := kernel.takes(problem))
+            or (kernel.tile_heights and problem.most_keys <= kernel.most_tile_keys)
+        )
+
     packer = next(kernel for kernel in kernels if kernel is not Cudnn)
-    for problem in pack(bands, packer.takes) if packs else map(Problem.of, bands):
-        kernel = next(each for each in kernels if each.takes(problem) or each.tile_height)
-        if kernel.tile_height and not kernel.takes(problem):
-            tiles = problem.bands[0].tiles(kernel.tile_height)
-            yield from (kernel(Problem.of(tile), upload) for tile in tiles)
-        else:
-            yield kernel(problem, upload)
+    problems = pack(bands, packer.takes) if packs else [Problem.of(band) for band in bands]
+    tokens = max((max(band.queries.stop, band.keys.stop) for band in bands), default=0)
+    for (kernel, is_whole), run in itertools.groupby(problems, choose):
+        parts = list(run)
+        if not is_whole:
+            parts = _tiles([each.bands[0] for each in parts], kernel, tokens, packs)
+        yield from (kernel(part, upload) for part in parts)

@@ -1,4 +1,4 @@
-"""torch_npu's fused attention, behind the interface of kernels.py."""
+"""torch_npu's fused attention, behind the interface of base_kernel.py."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from weft.torch import _device
-from weft.torch._attention.kernels import Kernel, Kernels, Math
+from weft.torch._attention.base_kernel import Grads, Kernel, Kernels, Saved
+from weft.torch._attention.math_kernel import Math
 from weft.torch._attention.problems import Problem
+from weft.torch._attention.scoring import Scoring
 from weft.torch._attention.uploads import Uploader
 
 _MOST_TOKENS = 10**6
 _MOST_SEQUENCES = 1024
-_BOTTOM_RIGHT_CAUSAL, _BAND = 3, 4  # values of `sparse_mode`
+_ANY_MASK, _BOTTOM_RIGHT_CAUSAL, _BAND = 1, 3, 4  # values of `sparse_mode`
 _MASK_SIDE = 2048
 # The softmax's maximum and sum each have so many copies, and the gradient reads all of them.
 _SLOTS = 8
@@ -51,9 +53,8 @@ class Fusion(Kernel):
 
     def __init__(self, problem: Problem, upload: Uploader) -> None:
         super().__init__(problem, upload)
-        self.is_packed = len(problem.bands) > 1
         self.layout = "TND" if self.is_packed else "BSND"
-        self.options = _mask_options(problem, upload.device)
+        self.options = {} if self.is_tile else _mask_options(problem, upload.device)
         if self.is_packed:
             self.options |= {
                 "actual_seq_qlen": [*itertools.accumulate(len(b.queries) for b in problem.bands)],
@@ -70,17 +71,27 @@ class Fusion(Kernel):
             and max(len(problem.queries), len(problem.keys)) <= _MOST_TOKENS
         )
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def takes_sizes(head_size: int, value_size: int) -> bool:
+        return value_size <= head_size
+
+    def _options(self, q: Tensor, scoring: Scoring) -> tuple[dict[str, Any], Tensor | None]:
+        """With what the log-sum-exp then lacks."""
+        return self.options, None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        options, offset = self._options(q, scoring)
         inputs = (q[0], k[0], v[0]) if self.is_packed else (q, k, v)
         out, maxima, sums, *_ = torch.ops.npu.npu_fusion_attention(
-            *inputs, q.shape[2], self.layout, scale=scale, **self.options
+            *inputs, q.shape[2], self.layout, scale=scoring.scale, **options
         )
         lse = sums[..., :1].log().add_(maxima[..., :1])
-        return (out[None], lse[None]) if self.is_packed else (out, lse.transpose(1, 2))
+        out, lse = (out[None], lse[None]) if self.is_packed else (out, lse.transpose(1, 2))
+        return out, lse if offset is None else lse + offset
 
-    def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor, lse: Tensor, scale: float
-    ) -> Sequence[Tensor]:
+    def backward(self, q: Tensor, k: Tensor, v: Tensor, saved: Saved, scoring: Scoring) -> Grads:
+        (out, grad, lse), (options, offset) = saved, self._options(q, scoring)
+        lse = lse if offset is None else lse - offset
         *inputs, out = (each[0] if self.is_packed else each for each in (q, k, v, grad, out))
         lse = lse[0] if self.is_packed else lse.transpose(1, 2)
         # The operator's weights are exp(score - maximum) / sum, so (lse, 1) gives the same ones.
@@ -92,18 +103,41 @@ class Fusion(Kernel):
             softmax_max=maxima,
             softmax_sum=torch.ones_like(maxima),
             attention_in=out,
-            scale_value=scale,
-            **self.options,
+            scale_value=scoring.scale,
+            **options,
         )[:3]
         return [each[None] for each in grads] if self.is_packed else grads
 
 
 class UnpackedFusion(Fusion):
-    """One call for each sequence."""
+    """One call for each sequence, with one size: older documents allow no other."""
 
     @staticmethod
     def takes(problem: Problem) -> bool:
         return len(problem.bands) == 1 and Fusion.takes(problem)
+
+    @staticmethod
+    def takes_sizes(head_size: int, value_size: int) -> bool:
+        return head_size == value_size
+
+
+class BiasedFusion(UnpackedFusion):
+    """For ALiBi, as the operators' `pse`. Their compact form of it needs square blocks."""
+
+    tile_heights = 256, 512
+    most_tile_keys = _MOST_TOKENS
+
+    @staticmethod
+    def takes(problem: Problem) -> bool:
+        return False
+
+    def _options(self, q: Tensor, scoring: Scoring) -> tuple[dict[str, Any], Tensor | None]:
+        assert scoring.alibi
+        hidden = self.hidden(q)
+        bias = q.new_empty((1, q.shape[2], *hidden.shape), dtype=torch.float32)
+        # The operators scale the sum of the product and the bias.
+        offset = scoring.alibi.write_bias(bias, hidden, scoring.scale)
+        return {"pse": bias.to(q.dtype), "atten_mask": hidden, "sparse_mode": _ANY_MASK}, offset
 
 
 @cache
@@ -114,7 +148,10 @@ def _fusion() -> type[Fusion]:
     return Fusion if has_layout and "Ascend950" not in npu.get_device_name() else UnpackedFusion
 
 
-def allowed() -> Kernels:
+def allowed(q: Tensor, has_alibi: bool) -> Kernels:
     """`sdpa_kernel(SDPBackend.MATH)` turns the fused operator off."""
     wants_math = torch._C._get_math_sdp_enabled() and not torch._C._get_flash_sdp_enabled()
-    return (Math,) if wants_math else (_fusion(), Math)
+    # The bias could overflow float16, and the documents allow no infinite one.
+    if wants_math or (has_alibi and q.dtype == torch.float16):
+        return (Math,)
+    return BiasedFusion if has_alibi else _fusion(), Math

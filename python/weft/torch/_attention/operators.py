@@ -9,17 +9,21 @@ from torch import Tensor
 
 from weft.torch import _device
 from weft.torch._attention import any_device, kernels, npu_kernel, scope
+from weft.torch._attention.base_kernel import Kernels
 from weft.torch._attention.checks import check_inputs, check_mask
+from weft.torch._attention.dropout import check_dropout
 from weft.torch._attention.gradients import data_parallel, graph
 from weft.torch._attention.guard import setup
-from weft.torch._attention.plan import Plan
+from weft.torch._attention.math_kernel import Math
+from weft.torch._attention.plan import Plan, Shape
 from weft.torch._attention.scores import Scores
 from weft.torch._c10d.dispatch import refusing_undispatched
 from weft.torch._support import keep_in_order
 from weft.torch._tensors import check_no_tangent, values_of
 
-# Of q, k, v and the sinks. Without sinks, the last is unspecified.
+# Of q, k, v and the sinks. Without sinks, the last is empty.
 Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
+_SINKS = 10  # their place among the forward operator's arguments
 
 
 def _readable(tensor: Tensor) -> Tensor:
@@ -27,41 +31,60 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 and any(tensor.stride()[:3]) else tensor.contiguous()
 
 
-def _keeps_layout(tensor: Tensor) -> bool:
+def _keeps_layout(tensor: Tensor, size: int) -> bool:
     """Flash and cuDNN lay a result out like its input, and another layout would cost a copy."""
-    return tensor.is_cuda and tensor.dtype != torch.float32
+    return tensor.is_cuda and tensor.dtype != torch.float32 and size == tensor.shape[3]
 
 
-def _new_like(tensor: Tensor) -> Tensor:
+def _new_like(tensor: Tensor, size: int) -> Tensor:
     """Otherwise a token's heads are side by side, where a model's next projection wants them."""
-    if _keeps_layout(tensor):
+    if _keeps_layout(tensor, size):
         return torch.empty_like(tensor)
-    batch, heads, tokens, size = tensor.shape
+    batch, heads, tokens, _ = tensor.shape
     return tensor.new_empty((batch, tokens, heads, size)).transpose(1, 2)
 
 
 def _as_declared(tensor: Tensor, result: Tensor) -> Tensor:
-    """With the type and strides of `_new_like(tensor)`, on which compiled code relies."""
-    if _keeps_layout(tensor):
+    """With the type and strides of `_new_like`, on which compiled code relies."""
+    if _keeps_layout(tensor, result.shape[3]):
         return kernels.laid_like(tensor, result)
     return (
         result
         if result.dtype == tensor.dtype and result.transpose(1, 2).is_contiguous()
-        else _new_like(tensor).copy_(result)
+        else _new_like(tensor, result.shape[3]).copy_(result)
     )
 
 
-def _allowed_kernels(q: Tensor) -> kernels.Kernels:
-    return npu_kernel.allowed() if _device.is_npu(q) else kernels.allowed(q)
+def _allowed_kernels(
+    plan: Plan, shape: Shape, scores: Scores, q: Tensor, v: Tensor, is_backward: bool
+) -> Kernels:
+    """Those of PyTorch's that may run the call, or none if weft's own do."""
+    if not plan.uses_pytorchs_kernels(q):
+        return ()
+    if scores.dropout and not q.is_cpu:
+        check_dropout(q.device)
+    # No fused kernel has a cap, and each draws a mask of its own. AMX is of no use without one.
+    if scores.softcap or scores.dropout:
+        return () if q.is_cpu and q.dtype == torch.bfloat16 else (Math,)
+    has_alibi = scores.alibi_slopes is not None
+    kind = q.is_cpu, shape.dtype, shape.head_size, shape.value_size, has_alibi
+    if not is_backward or kind not in plan.forward_kernels:
+        plan.forward_kernels[kind] = (
+            npu_kernel.allowed(q, has_alibi)
+            if _device.is_npu(q)
+            else kernels.allowed(q, v, has_alibi)
+        )
+    return plan.forward_kernels[kind]
 
 
-def _like_out(q: Tensor, v: Tensor) -> Tensor:
-    """A view of q with the output's shape."""
-    return q if v.shape[3] == q.shape[3] else q[..., :1].expand(*q.shape[:3], v.shape[3])
+def _compare_before_own_kernels(plan: Plan, shape: Shape, scores: Scores, q: Tensor) -> None:
+    """Where the options choose the kernels, a rank with other options begins with this call."""
+    if plan.uses_pytorchs_kernels(q):
+        plan.choose(shape, scores)
 
 
 def _forward_shapes(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _new_like(_like_out(q, v)), q.new_empty(q.shape[:3], dtype=torch.float32)
+    return _new_like(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 @torch.library.custom_op("weft::attention", mutates_args=())
@@ -97,22 +120,25 @@ def _attention(
             scope.check_compiled_call()
         if mask is not None:
             check_mask(plan, values_of(mask, "the mask"), window)
-        if allowed := _allowed_kernels(q) if plan.uses_pytorchs_kernels(q) else ():
-            if softcap or dropout or (sinks, alibi_slopes) != (None, None) or k.shape != v.shape:
-                raise ValueError("PyTorch's kernels take no score options, and one head size")
-            plan.forward_kernels[shape.dtype, shape.head_size] = allowed
-        else:
+        if not (allowed := _allowed_kernels(plan, shape, scores, q, v, is_backward=False)):
             inputs = [_readable(tensor) for tensor in (q, k, v)]
             out, lse = _forward_shapes(q, k, v)
     if allowed:
-        out, lse = any_device.forward(plan, shape, allowed, q, k, v)
+        out, lse = any_device.forward(plan, shape, scores, allowed, (q, k, v))
         return _as_declared(q, out), lse.contiguous()
+    _compare_before_own_kernels(plan, shape, scores, q)
     plan.attend(shape, scores, lse, *inputs, out)
     return out, lse
 
 
-def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
-    return _new_like(q), _new_like(k), _new_like(v), q.new_empty(q.shape[1], dtype=torch.float32)
+def _new_gradients(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Gradients:
+    of_q, of_k, of_v = (_new_like(each, each.shape[3]) for each in (q, k, v))
+    return of_q, of_k, of_v, q.new_empty(0 if sinks is None else q.shape[1], dtype=torch.float32)
+
+
+def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Gradients:
+    """The dispatcher leaves out the last arguments if they have their defaults."""
+    return _new_gradients(q, k, v, Scores(*rest[6:]).sinks)
 
 
 @torch.library.custom_op("weft::attention_backward", mutates_args=())
@@ -139,20 +165,22 @@ def _attention_backward(
         grad_out = values_of(grad_out, "grad_out")
         shape = check_inputs(plan, q, k, v, scale, window)
         scores = Scores(softcap, dropout, sinks, alibi_slopes, seed).checked(q)
-        if not out.shape == grad_out.shape == _like_out(q, v).shape or lse.shape != q.shape[:3]:
+        if (
+            not out.shape == grad_out.shape == (*q.shape[:3], v.shape[3])
+            or lse.shape != q.shape[:3]
+        ):
             raise ValueError("out, lse and grad_out must be those of the forward pass")
         inputs = [q, k, v, out.to(q), grad_out.to(q)]
         lse = lse.to(q.device, torch.float32).contiguous()
-        if plan.uses_pytorchs_kernels(q):
-            as_forward = plan.forward_kernels.get((shape.dtype, shape.head_size))
-            allowed = as_forward or _allowed_kernels(q)
-        else:
-            allowed, grads = (), _backward_shapes(q, k, v)
+        if not (allowed := _allowed_kernels(plan, shape, scores, q, v, is_backward=True)):
+            grads = _new_gradients(q, k, v, sinks)
             inputs = [_readable(tensor) for tensor in inputs]
     if allowed:
-        of_q, of_k, of_v = any_device.backward(plan, shape, allowed, inputs, lse)
-        of_sinks = q.new_empty(q.shape[1], dtype=torch.float32)
+        of_q, of_k, of_v, of_sinks = any_device.backward(
+            plan, shape, scores, allowed, [*inputs, lse]
+        )
         return _as_declared(q, of_q), _as_declared(k, of_k), _as_declared(v, of_v), of_sinks
+    _compare_before_own_kernels(plan, shape, scores, q)
     grad_sinks = None if sinks is None else grads[3]
     plan.attend(shape, scores, lse, *inputs, *grads[:3], grad_sinks=grad_sinks)
     return grads
@@ -174,7 +202,9 @@ def _backward(ctx: Any, grad_out: Tensor | None, _grad_lse: None) -> tuple[Tenso
     *grads, of_sinks = _attention_backward(
         q, k, v, out, lse, grad_out, *ctx.arguments, sinks, *rest
     )
-    return *grads, *[None] * 7, None if sinks is None else of_sinks.to(sinks), None, None
+    # The host would wait for the gradient of sinks that it holds.
+    is_wanted = sinks is not None and ctx.needs_input_grad[_SINKS]
+    return *grads, *[None] * (_SINKS - 3), of_sinks.to(sinks) if is_wanted else None, None, None
 
 
 keep_in_order(_attention)

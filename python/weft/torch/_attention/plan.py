@@ -18,7 +18,7 @@ import weft
 from weft import _core
 from weft._arguments import integer
 from weft.torch._amx import all_prefer_pytorch
-from weft.torch._attention.kernels import Kernels
+from weft.torch._attention.base_kernel import Kernels
 from weft.torch._attention.scores import Scores
 from weft.torch._tensors import all_gather_rows
 
@@ -128,8 +128,8 @@ class Plan:
         self.own_tokens = self.tokens[group.rank]
         # The types that PyTorch's kernels compute on the CPU too.
         self.pytorchs_types = {torch.bfloat16} if all_prefer_pytorch(group) else set()
-        # By type and head size. A backward pass may come after the end of `with sdpa_kernel(...)`.
-        self.forward_kernels: dict[tuple[int, int], Kernels] = {}
+        # By kind of call. A backward pass may come after the end of `with sdpa_kernel(...)`.
+        self.forward_kernels: dict[object, Kernels] = {}
 
     def _open(self, layout: int, *more: Any) -> None:
         """Makes the C plan. `more` are the last arguments of `plan_create`."""

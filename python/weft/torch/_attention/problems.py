@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from math import isqrt
 from typing import NamedTuple
 
 import torch
@@ -48,6 +49,14 @@ class Band(NamedTuple):
             and _is_same_limit(self.right, right, len(self.queries))
         )
 
+    def height_for(self, area: int) -> int:
+        """The most queries of a tile with up to so many pairs of a query and a key."""
+        height = area // len(self.keys)
+        if self.left is None or self.right is None:
+            return height
+        more = self.left + self.right  # keys than queries
+        return max(height, (isqrt(more**2 + 4 * area) - more) // 2)
+
     def tiles(self, height: int) -> Iterator[Band]:
         for start in range(0, len(self.queries), height):
             queries = self.queries[start : start + height]
@@ -78,6 +87,22 @@ class Problem(NamedTuple):
     @property
     def keys(self) -> range:
         return range(self.bands[0].keys.start, self.bands[-1].keys.stop)
+
+    @property
+    def is_full(self) -> bool:
+        return self.left is None and self.right is None and len(self.bands) == 1
+
+    def intervals(self) -> Tensor:
+        """[first or end key, query], counted from the problem's first key."""
+        ends = [(b.keys.start, b.keys.stop, b.keys.stop - b.queries.stop) for b in self.bands]
+        counts = torch.tensor([len(band.queries) for band in self.bands], device="cpu")
+        first, end, shift = torch.tensor(ends, device="cpu").repeat_interleave(counts, 0).T
+        diagonal = torch.arange(self.queries.start, self.queries.stop, device="cpu") + shift
+        if self.left is not None:
+            first = first.maximum(diagonal - self.left)
+        if self.right is not None:
+            end = end.minimum(diagonal + self.right + 1)
+        return (torch.stack([first, end]) - self.keys.start).int()
 
     def joined(self, band: Band) -> Problem | None:
         if (band.queries.start, band.keys.start) != (self.queries.stop, self.keys.stop):

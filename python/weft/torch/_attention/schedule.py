@@ -15,7 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from weft.torch._attention import kernels, problems
+from weft.torch._attention.base_kernel import Grads, Kernel, Kernels, Saved
 from weft.torch._attention.plan import Plan, Shape
+from weft.torch._attention.scoring import Origins, Scoring
 from weft.torch._attention.uploads import Uploader
 
 Index: TypeAlias = tuple[slice, ...]  # of [batch, token, head, size]
@@ -23,14 +25,27 @@ Tokens: TypeAlias = slice | Tensor
 
 
 class Call(NamedTuple):
-    kernel: kernels.Kernel
+    kernel: Kernel
     queries: Index
     keys: Index
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        """On this call's part of the step's tensors and scoring."""
+        return self.kernel.attend(q[self.queries], k[self.keys], v[self.keys], self._part(scoring))
+
+    def gradients(self, q: Tensor, k: Tensor, v: Tensor, saved: Saved, scoring: Scoring) -> Grads:
+        """Likewise."""
+        q, *saved = (each[self.queries] for each in (q, *saved))
+        return self.kernel.gradients(q, k[self.keys], v[self.keys], saved, self._part(scoring))
+
+    def _part(self, scoring: Scoring) -> Scoring:
+        return scoring.part(self.queries[2], self.queries[1], self.keys[1])
 
 
 class Step(NamedTuple):
     source: int  # the rank whose keys this rank receives
     recv_count: int  # of those keys
+    origins: Origins | None  # of those keys
     calls: list[Call]  # the kernel calls on those keys; no two share a query's head
     target: int  # the rank that receives this rank's keys
     send_keys: Tokens  # the keys that `target` needs
@@ -81,11 +96,12 @@ class Schedule:
         shape: Shape,
         method: str,
         team_size: int,
-        allowed: kernels.Kernels,
+        allowed: Kernels,
         device: torch.device,
+        has_origins: bool,
     ) -> None:
         self._shape, self._team_size, self._rank = shape, team_size, plan.group.rank
-        self.upload = Uploader(device)
+        self.upload, self._has_origins = Uploader(device), has_origins
         has_documents = (
             plan.mask_rows > 1 or plan.longest_document < plan.length or plan.key_limits is not None
         )
@@ -109,17 +125,12 @@ class Schedule:
         self.kept = None if kept.all() else self._as_tokens(kept)
         """The team's tokens but its padding, if it has any. The steps count only these."""
 
-        count = int(kept.sum())
-        calls = list(self._calls(_among(kept, intervals[..., kept])))
-        self.own = Step(self._rank, count, calls, self._rank, slice(0, count))
+        self.own = self._step(team, kept, intervals[..., kept], team, slice(0, int(kept.sum())))
         steps = []
-        for distance, source, sent in zip(distances, others[::-1], needed, strict=True):
+        for source, target, sent in zip(others[::-1], others, needed, strict=True):
             seen, intervals = self._needs(team, source)
-            calls = list(self._calls(_among(seen, intervals[..., kept])))
-            target = (self._rank + distance) % plan.group.size
-            steps.append(
-                Step(source.rank, int(seen.sum()), calls, target, self._as_tokens(sent[kept]))
-            )
+            send_keys = self._as_tokens(sent[kept])
+            steps.append(self._step(source, seen, intervals[..., kept], target, send_keys))
         # The steps whose keys travel together.
         self.rounds = [steps] if method == "all_gather" and steps else [[one] for one in steps]
 
@@ -172,6 +183,19 @@ class Schedule:
             intervals, keys = self._fold(intervals + rows * keys), len(rows) * keys
         return _seen(intervals, keys), intervals
 
+    def _step(
+        self, source: _Team, keys: Tensor, intervals: Tensor, target: _Team, send_keys: Tokens
+    ) -> Step:
+        """`keys` marks those of the source's that arrive. `intervals` are among all of them."""
+        origins = self._origins(source, keys) if self._has_origins else None
+        calls = list(self._calls(_among(keys, intervals)))
+        return Step(source.rank, int(keys.sum()), origins, calls, target.rank, send_keys)
+
+    def _origins(self, team: _Team, chosen: Tensor) -> Origins:
+        indices, tokens = chosen.nonzero().flatten(), len(team.positions)
+        rows = self.upload(indices // tokens) if self.folds else None
+        return Origins(self.upload(team.positions[indices % tokens].int()), rows)
+
     def _heads(self, mask_rows: int) -> Iterator[tuple[int, slice, slice]]:
         """A mask row, some of this rank's heads to which it applies, and their KV heads."""
         shape, most = self._shape, min(kernel.most_heads for kernel in self._allowed)
@@ -196,9 +220,8 @@ class Schedule:
             return
         packs = self.folds or self._team_size > 1 or self._shape.batch == 1
         for row, heads, kv_heads in self._heads(intervals.shape[1]):
-            for kernel in kernels.assign(
-                problems.cut(intervals[:, row]), self._allowed, self.upload, packs
-            ):
+            bands = list(problems.cut(intervals[:, row]))
+            for kernel in kernels.assign(bands, self._allowed, self.upload, packs):
                 queries, keys = kernel.problem.queries, kernel.problem.keys
                 yield Call(
                     kernel,

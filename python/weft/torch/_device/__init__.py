@@ -13,13 +13,19 @@ import torch
 from torch import Tensor
 
 from weft.torch._device.accelerator import Accelerator
-from weft.torch._device.cuda import Cuda, architecture, can_use_fused_attention
+from weft.torch._device.cuda import (
+    Cuda,
+    architecture,
+    can_use_cudnn_attention,
+    can_use_fused_attention,
+)
 from weft.torch._device.npu import Npu, has_private_format, in_plain_format, is_npu, torch_npu
 
 __all__ = [
     "TYPES",
     "accelerator",
     "architecture",
+    "can_use_cudnn_attention",
     "can_use_fused_attention",
     "has_private_format",
     "holds",

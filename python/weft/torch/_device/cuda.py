@@ -40,3 +40,11 @@ def can_use_fused_attention(sample: Tensor) -> tuple[bool, bool]:
     cuda = torch.backends.cuda
     call = cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False)
     return cuda.can_use_flash_attention(call), cuda.can_use_efficient_attention(call)
+
+
+def can_use_cudnn_attention(keys: Tensor, values: Tensor) -> bool:
+    """With queries that are like the keys."""
+    cuda = torch.backends.cuda
+    return cuda.can_use_cudnn_attention(
+        cuda.SDPAParams(keys, keys, values, None, 0.0, False, False)
+    )

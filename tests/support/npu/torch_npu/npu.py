@@ -22,6 +22,7 @@ from torch_npu._C import library
 matmul, conv = SimpleNamespace(allow_hf32=False), SimpleNamespace(allow_hf32=True)
 config = SimpleNamespace(allow_internal_format=False)
 _state = SimpleNamespace(started_in=None, sync_debug_mode="default", is_compatible=False)
+_initialized = False  # without it, a checkpoint does not restore the NPU's generator
 mem_get_info = accelerator.get_memory_info
 
 
@@ -36,8 +37,9 @@ utils = SimpleNamespace(_is_gte_cann_version=_is_gte_cann_version)
 
 
 def _lazy_init():
+    global _initialized
     assert not _is_in_bad_fork(), "the NPU cannot start again in a forked process"
-    _state.started_in = os.getpid()
+    _state.started_in, _initialized = os.getpid(), True
 
 
 def _is_in_bad_fork():
