@@ -133,9 +133,8 @@ WEFT_INLINE void compute_weights(const workspace *self, const weft_head *head, w
             }
         }
 #pragma GCC unroll 3
-        for (size_t j = 0; j < vectors; j++)
-            store_rows((matrix){grads + j * LANES, TILE_STRIDE}, row, x[2 * j], x[2 * j + 1],
-                       pairs);
+        for (size_t i = 0; i < 2 * vectors; i += 2)
+            store_rows((matrix){grads + i / 2 * LANES, TILE_STRIDE}, row, x[i], x[i + 1], pairs);
     }
 }
 

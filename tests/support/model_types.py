@@ -15,6 +15,7 @@ import weft.torch
 
 # Settings of published checkpoints that change how a type attends, or what else mixes its tokens.
 VARIANTS = {
+    "big_bird+full": {"attention_type": "original_full"},
     "falcon+alibi": {"alibi": True},
     "lfm2+conv": {"layer_types": ["conv", "full_attention", "conv"]},
     "minimax_m3_vl_text+indexed": {"layer_types": ["indexed_attention"] * 3, "index_n_heads": 2},
@@ -125,6 +126,8 @@ def tiny_model(kind, head="CausalLM", **settings):
     tiny = _tiny_settings(config_class()) | VARIANTS.get(kind, {})
     if head != "CausalLM":
         tiny.pop("is_decoder", None)
+    elif hasattr(config_class, "causal"):  # XLM's name for is_decoder
+        tiny["causal"] = True
     if head == "SequenceClassification":  # which looks for the last token before the padding
         tiny["pad_token_id"] = 0
     config, auto = config_class(**tiny | settings), getattr(transformers, f"AutoModelFor{head}")

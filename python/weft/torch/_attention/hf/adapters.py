@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -18,69 +16,6 @@ from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
 from weft.torch._attention.hf.passes import ShardPass, WholePass
 from weft.torch._attention.plan import Plan
-
-
-class Positions:
-    """How a model gets its tokens' positions."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._counter = next(
-            (
-                each
-                for each in model.modules()
-                if hasattr(each, "create_position_ids_from_input_ids")
-            ),
-            None,
-        )
-        self._tables = [
-            table
-            for owner in model.modules()
-            if (table := owner._modules.get("embed_positions")) is not None
-            and _takes_positions(table)
-            and not _takes_positions(owner)
-        ]
-
-    @property
-    def counts_tokens(self) -> bool:
-        """RoBERTa numbers the tokens that are not padding, from the padding index on."""
-        return self._counter is not None
-
-    @property
-    def needs_hooks(self) -> bool:
-        """BART's decoder takes no positions, and hands indices to its position embedding."""
-        return bool(self._tables)
-
-    def counted(self, input_ids: Tensor | None, positions: Tensor) -> Tensor:
-        """For whole rows, where `positions` count from the start of each document."""
-        padding = getattr(self._counter, "padding_idx", 0)
-        if input_ids is None:
-            return positions + padding + 1
-        counts = input_ids != padding
-        totals = counts.cumsum(1)
-        starts = (
-            (torch.arange(positions.shape[1], device="cpu") - positions)
-            .to(totals.device)
-            .expand_as(totals)
-        )
-        earlier = (totals - counts.long()).gather(1, starts)
-        return (totals - earlier) * counts + padding
-
-    def hook(self, positions: Tensor, undo: ExitStack) -> None:
-        """Until `undo` closes, the position embeddings are those of `positions`."""
-
-        def before(table: nn.Module, args: Any, kwargs: Any) -> Any:
-            device = next(table.parameters()).device
-            return args, kwargs | {"position_ids": positions.flatten().to(device)}
-
-        for table in self._tables:
-            undo.enter_context(table.register_forward_pre_hook(before, with_kwargs=True))
-            undo.enter_context(
-                table.register_forward_hook(lambda _, __, out: out.reshape(*positions.shape, -1))
-            )
-
-
-def _takes_positions(module: nn.Module) -> bool:
-    return "position_ids" in inspect.signature(type(module).forward).parameters
 
 
 def loss_share(logits: Tensor, labels: Tensor, count: Tensor | int) -> Tensor:

@@ -18,7 +18,7 @@ from torch._compile import _disable_dynamo
 from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
 from weft.torch._attention.guard.probe import Unsplittable
-from weft.torch._attention.hf import layers, masks
+from weft.torch._attention.hf import alibi, layers, masks
 from weft.torch._attention.hf.formula import Formula, Function, check_function
 from weft.torch._attention.hf.passes import Reach, ShardPass, WholePass
 from weft.torch._attention.hf.rotary import why_not_rotary
@@ -118,6 +118,7 @@ def _attend(
     if reason := reason or (is_unprobed and _why_not_unprobed(module, plan)):
         plan.group.refuse("attention_forward", reason)
 
+    mask, key_bias = alibi.split_mask(module, mask)
     # A mask overrides the layer's is_causal, and must itself agree with the plan.
     applied = formula if mask is None else formula._replace(is_causal=plan.causal)
     is_known = _is_known(function, options)
@@ -128,6 +129,10 @@ def _attend(
     elif is_unprobed and not is_known:
         _check_once(plan, *call)
 
+    if key_bias is not None:
+        scale = formula.scaling or query.shape[3] ** -0.5
+        formula = formula._replace(scaling=scale)
+        query, key, value = alibi.with_key_bias(query, key, value, key_bias, scale)
     out = active.attend(
         layers.rescaled(module, query, plan),
         key,

@@ -18,9 +18,12 @@ from weft.torch._attention.gradients import engine
 from weft.torch._attention.guard import batches, probe
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.hf import adapters, layers, masks, rotary
+from weft.torch._attention.hf.alibi import take_over_alibi
 from weft.torch._attention.hf.batch import EXACT_POSITIONS
 from weft.torch._attention.hf.heads import OF_THE_LOSS, Head, NextTokens, Pooled, head_of
+from weft.torch._attention.hf.own_attention import take_over_own_attention
 from weft.torch._attention.hf.pooling import POOLER_OUTPUT, with_fields
+from weft.torch._attention.hf.positions import Positions
 from weft.torch._attention.hf.probe import ProbeResult, probe_model
 from weft.torch._attention.hf.rows import Rows, among_real_tokens, by_row, read_rows
 from weft.torch._attention.hf.trial import FailsUnsplit, trial_length
@@ -232,7 +235,7 @@ def _adapt_to_outer_probe(head: Head, arguments: dict[str, Any], undo: ExitStack
     """For the probe of a module around the model, whose tokens are out of order."""
     positions = head.plan.own_positions
     undo.enter_context(masks.leaving_out(()))
-    adapters.Positions(head.model).hook(positions, undo)
+    Positions(head.model).hook(positions, undo)
     if isinstance(head, NextTokens):
         head.replaces_loss = True  # its own loss may shift within the shard
     arguments.setdefault("position_ids", positions.to(_inputs(head.model, arguments).device))
@@ -264,6 +267,8 @@ def prepare(
     names = _positional_names(module, model)[: len(args)]
     given = dict(zip(names, args, strict=False)) | kwargs
     arguments = {key: value for key, value in given.items() if value is not None}
+    take_over_own_attention(model)
+    take_over_alibi(model)
     if _is_as_without_weft(plan, arguments):
         return args, kwargs, lambda output: output
     wants_tuple = not arguments.pop("return_dict", model.config.return_dict)
@@ -296,7 +301,7 @@ def prepare(
         found = probed(_conditions(head, rows, arguments), examine)
     except FailsUnsplit as error:
         # The call itself will probably raise the model's own error, which says more.
-        _adapt(head, rows, arguments, ProbeResult(adapters.Positions(model)), undo)
+        _adapt(head, rows, arguments, ProbeResult(Positions(model)), undo)
         reason = str(error)
         return *split(arguments), lambda _: plan.group.refuse("context_parallel", reason)
     batch = _adapt(head, rows, arguments, found, undo)

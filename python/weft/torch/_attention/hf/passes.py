@@ -37,6 +37,7 @@ class WholePass(Pass):
 
     def __init__(self, causal: bool) -> None:
         super().__init__()
+        self.length = 0
         self.is_real: Tensor | None = None
         """Which tokens of a padded trial are not padding."""
         self.is_for_masks = False

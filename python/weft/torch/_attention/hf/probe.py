@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from weft.torch._attention import scope
 from weft.torch._attention.guard.probe import Sample, Unsplittable, first_difference
-from weft.torch._attention.hf.adapters import Positions, loss_share
+from weft.torch._attention.hf.adapters import loss_share
 from weft.torch._attention.hf.batch import IGNORED_LABEL, loss_arguments, next_tokens
 from weft.torch._attention.hf.heads import SPAN, Head, NextTokens, Spans, TokenLabels, span_loss
 from weft.torch._attention.hf.masked_probe import Padding, probe_packing, probe_padding
+from weft.torch._attention.hf.positions import Positions
 from weft.torch._attention.hf.rows import Rows
 from weft.torch._attention.hf.trial import FailsUnsplit, Run, Trial, differ, results_of
 

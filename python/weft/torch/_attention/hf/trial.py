@@ -24,11 +24,11 @@ from weft.torch._attention.guard.probe import (
     tolerance,
 )
 from weft.torch._attention.hf import pooling
-from weft.torch._attention.hf.adapters import Positions
 from weft.torch._attention.hf.batch import loss_arguments, next_tokens
 from weft.torch._attention.hf.heads import Head, NextTokens, Pooled
 from weft.torch._attention.hf.passes import ShardPass, WholePass
 from weft.torch._attention.hf.pooling import HIDDEN, POOLER_OUTPUT
+from weft.torch._attention.hf.positions import Positions
 from weft.torch._attention.hf.rows import among_real_tokens
 from weft.torch._attention.plan import Plan
 
@@ -155,7 +155,7 @@ class Trial:
 
     def run_whole(self, whole: WholePass | None = None, **more: Any) -> Run:
         whole = whole or WholePass(self.head.plan.causal)
-        whole.is_real = self.is_real
+        whole.length, whole.is_real = len(self.in_order), self.is_real
         if isinstance(self.head, Pooled):
             return self._run_pooled(whole, {}, self.inputs | more, lambda _: {})
         return Run(whole, self._run(whole, self.inputs | more))
