@@ -148,28 +148,27 @@ def read_text(path: Path | None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def load_model(name: str) -> tuple[Any, Any]:
+def load_model(name: str, has_dropout: bool) -> tuple[Any, Any]:
     try:
         config = transformers.AutoConfig.from_pretrained(name)
-        # Ranks cannot share a dropout mask with one process, and weft's attention has no dropout.
         for key, value in config.to_dict().items():
-            if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
+            if not has_dropout and key.endswith(("dropout", "pdrop")) and isinstance(value, float):
                 setattr(config, key, 0.0)
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=torch.float32, attn_implementation="sdpa"
+            name, config=config, dtype=torch.float32
         )
         return model.train(), transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load the model {name}: {str(error).splitlines()[0]}") from None
 
 
-def load_on_every_rank(names: tuple[str, ...]) -> tuple[Any, Any]:
+def load_on_every_rank(names: tuple[str, ...], has_dropout: bool) -> tuple[Any, Any]:
     """Rank 0 goes first, so that the model is downloaded once and all ranks get the same one."""
     loaded, outcome = None, [""]
     failures = []
     for name in names if dist.get_rank() == 0 else ():
         try:
-            loaded, outcome = load_model(name), [name]
+            loaded, outcome = load_model(name, has_dropout), [name]
             break
         except UsageError as error:
             failures.append(str(error))
@@ -178,7 +177,7 @@ def load_on_every_rank(names: tuple[str, ...]) -> tuple[Any, Any]:
         raise UsageError("; ".join(failures))
     for failure in failures:
         print(f"{failure}; using {outcome[0]} instead", file=sys.stderr)
-    return loaded or load_model(outcome[0])
+    return loaded or load_model(outcome[0], has_dropout)
 
 
 def make_batches(tokenizer: Any, text: str, arguments: argparse.Namespace) -> list[Batch]:
@@ -337,7 +336,9 @@ def use_all_cores() -> None:
 def fine_tune(arguments: argparse.Namespace) -> bool:
     arguments.device = choose_device(arguments.cpu)
     text = read_text(arguments.text)
-    model, tokenizer = load_on_every_rank((arguments.model,) if arguments.model else DEFAULT_MODELS)
+    names = (arguments.model,) if arguments.model else DEFAULT_MODELS
+    # One process would draw other dropout masks than the ranks, so a check runs without dropout.
+    model, tokenizer = load_on_every_rank(names, has_dropout=not arguments.check)
     check_length(model.config, arguments.length)
     batches = make_batches(tokenizer, text, arguments)
     untrained = copy.deepcopy(model) if arguments.check and dist.get_rank() == 0 else None

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from attention import reference, visible
 from model_types import VOCABULARY, difference, tiny_model
-from ranks import needs_torch, on_torch_ranks
+from ranks import FULL, needs_torch, on_torch_ranks
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -22,6 +22,7 @@ from weft.torch import ContextParallel
 from weft.torch._attention import scope
 
 LENGTH = 41
+SIZES = (1, 2, 3) if FULL else (1, 2)
 TOKENS = torch.arange(LENGTH)
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 KINDS = ("llama", "opt", "roberta", "bart", "mixtral", "qwen2_moe", "gpt_oss", "llama4_text")
@@ -65,7 +66,7 @@ def check_step(cp, model, batch):
     model.zero_grad()
 
 
-@on_torch_ranks(1, 3)
+@on_torch_ranks(*SIZES)
 def test_padding_on_either_side(_rank):
     """The last row has no real token on some ranks."""
     cp = ContextParallel(LENGTH)
@@ -74,10 +75,10 @@ def test_padding_on_either_side(_rank):
         check_step(cp, model, padded((0, 41), (13, 41), (0, 30), (4, 7)))
 
 
-@on_torch_ranks(1, 3)
+@on_torch_ranks(*SIZES)
 def test_packed_rows(_rank):
     cp, batch = ContextParallel(LENGTH), packed([7, 1, 33], [41], [20, 21])
-    for kind in ("llama", "gpt2", "mixtral", "llama4_text")[: cp.group.size + 1]:
+    for kind in ("llama", "gpt2", "mixtral", "llama4_text")[: 4 if cp.group.size > 1 else 1]:
         model = tiny_model(kind, floor_scale=4, attention_chunk_size=9, sliding_window=12)
         check_step(cp, model, batch)
     model = tiny_model("llama")
@@ -189,13 +190,22 @@ def test_each_pending_backward_pass_keeps_its_mask(_rank, reentrant):
     assert not plans - {other._plan}
 
 
-@pytest.mark.parametrize("is_checkpointed", [False, pytest.param(True, marks=pytest.mark.full)])
-@needs_torch("2.15", "recomputing an ordered operator in compiled code")
+RECOMPUTES = needs_torch("2.15", "recomputing an ordered operator in compiled code")
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_checkpointed"),
+    [
+        ("aot_eager", False),
+        pytest.param("aot_eager", True, marks=[pytest.mark.full, RECOMPUTES]),
+        pytest.param("inductor", False, marks=pytest.mark.full),
+    ],
+)
 @on_torch_ranks(2)
-def test_one_graph_serves_every_batch(_rank, is_checkpointed):
+def test_one_graph_serves_every_batch(_rank, backend, is_checkpointed):
     cp, model = ContextParallel(LENGTH), tiny_model("llama", num_hidden_layers=1)
     batches = [padded((5, 41), (0, 17)), packed([30, 11], [2, 39]), padded((0, 41), (0, 41))]
-    plain, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
+    plain, counter = copy.deepcopy(model), CompileCounterWithBackend(backend)
     (want := sum(plain_loss(plain, each) for each in batches)).backward()
     if is_checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -252,7 +262,11 @@ def test_a_mask_for_attention_of_ones_own(_rank, causal):
     check(lambda x: cp.attention(x, x, x), masked)
     check(wrapped, cp.masked(mask).masked(position_ids=positions))
 
-    x = cp.shard(whole, 2)
+    x = cp.shard(whole, 2).detach().requires_grad_()
+    out = cp.masked(mask, positions).attention(x, x, x)
+    gc.collect()
+    assert_close(*torch.autograd.grad(out.square().sum(), x), cp.shard(whole.grad, 2), **CLOSE)
+
     unmasked = cp.shard(reference(whole, whole, whole, causal), 2)
     assert_close(cp.attention(x, x, x), unmasked)
     cp.prepare_batch(mask, attention_mask=mask)
@@ -260,6 +274,20 @@ def test_a_mask_for_attention_of_ones_own(_rank, causal):
         with pytest.raises(weft.Error, match="has prepared a padded or packed batch"):
             call()
     assert_close(cp.masked().attention(x, x, x), unmasked)
+
+
+@on_torch_ranks(2)
+def test_a_model_inside_a_masked_block(_rank):
+    """BART would not keep packed documents apart by itself."""
+    cp, model, (ids, positions) = (
+        ContextParallel(LENGTH),
+        tiny_model("bart"),
+        packed([30, 11]).values(),
+    )
+    want = torch.cat([model(each).logits for each in ids.split([30, 11], 1)], 1)
+    with cp.masked(TOKENS[None] < 38, positions):
+        logits = model(cp.shard(ids, 1)).logits
+    assert_close(cp.unshard(logits, 1)[:, :38], want[:, :38], **CLOSE)
 
 
 @on_torch_ranks(2)

@@ -20,6 +20,7 @@ import weft
 from weft.torch import ContextParallel
 
 LENGTH = 41
+SIZES = (1, 2, 3) if FULL else (2,)
 TOKENS = torch.arange(LENGTH)
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 ENCODERS = ("bert", "roberta", "modernbert", "albert")
@@ -61,7 +62,7 @@ def check_step(cp, model, batch, whole_logits, **more):
     assert problem is None, (type(model), problem)
 
 
-@on_torch_ranks(1, 3)
+@on_torch_ranks(*SIZES)
 def test_sequence_classification(_rank):
     targets = [torch.randn(4), torch.tensor([0, 2, 1, 1]), torch.rand(4, LENGTH).round()]
     for kind in ("llama", "bert", "gpt2", "roberta", "modernbert", "albert"):
@@ -71,8 +72,6 @@ def test_sequence_classification(_rank):
             check_step(cp, model, padded() | {"labels": labels}, True)
             if kind != "llama":
                 break
-        if cp.group.size == 1 and kind == "bert":
-            break
 
 
 @on_torch_ranks(2)
@@ -159,7 +158,7 @@ def test_a_compiled_reward_model(_rank):
     assert counts[0] == counts[-1] > 0
 
 
-@on_torch_ranks(1, 3)
+@on_torch_ranks(*SIZES)
 def test_a_label_for_each_token(_rank):
     batch = padded()
     for kind, head in (("llama", EACH_TOKEN), ("bert", EACH_TOKEN), ("roberta", "MaskedLM")):
@@ -174,7 +173,7 @@ def test_a_label_for_each_token(_rank):
         assert_close(cp.sum(loss), model(**batch, labels=labels).loss)
 
 
-@on_torch_ranks(3)
+@on_torch_ranks(*SIZES)
 def test_question_answering(_rank):
     starts, ends = torch.tensor([0, 20, 99, 1]), torch.tensor([[40], [22], [99], [2]])
     for kind in ("llama", "bert"):
@@ -184,7 +183,7 @@ def test_question_answering(_rank):
         )
 
 
-@on_torch_ranks(1, 3)
+@on_torch_ranks(*SIZES)
 def test_logits_to_keep(_rank):
     cp, batch, model = context("llama"), padded(), tiny_model("llama")
     rows, chosen = torch.arange(4)[:, None], torch.randint(LENGTH, (4, 3))
@@ -244,30 +243,36 @@ def test_what_a_head_cannot_do_is_refused(rank):
         cp.prepare_batch(ids, torch.full((2,), 0.25 * rank))
 
 
-def with_labels(labels_of):
-    """A task for the sweep, on padded rows."""
+def by_token(ids):
+    return (ids % 2).masked_fill(ids == 0, -100)
 
+
+# The arguments for `prepare_batch`, and those for the model.
+LABELS = {
+    SEQUENCES: lambda ids: ({"labels": ids[:, 0] % 2}, {}),
+    EACH_TOKEN: lambda ids: ({"labels": by_token(ids)}, {}),
+    "MaskedLM": lambda ids: ({"labels": by_token(ids)}, {}),
+    "QuestionAnswering": lambda ids: (
+        {},
+        {"start_positions": ids[:, 0] % 40, "end_positions": ids[:, 1] % 40},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "head", [SEQUENCES, *(pytest.param(each, marks=pytest.mark.full) for each in [*LABELS][1:])]
+)
+def test_no_type_with_such_a_head_is_silently_wrong(head):
     def task(model, cp=None):
         rng, tokens = torch.Generator().manual_seed(0), torch.arange(model_types.LENGTH)
         mask = torch.stack([tokens >= 0, tokens < 50]).long()
         ids = torch.randint(3, VOCABULARY, mask.shape, generator=rng) * mask
-        batch = {"input_ids": ids, "attention_mask": mask, "labels": labels_of(ids)}
-        return model.eval()(**(cp.prepare_batch(**batch) if cp else batch)).loss
+        labels, more = LABELS[head](ids)
+        batch = {"input_ids": ids, "attention_mask": mask} | labels
+        return model.eval()(**(cp.prepare_batch(**batch) if cp else batch), **more).loss
 
-    return task
-
-
-@pytest.mark.parametrize(
-    ("head", "labels_of"),
-    [
-        (SEQUENCES, lambda ids: ids[:, 0] % 2),
-        (EACH_TOKEN, lambda ids: (ids % 2).masked_fill(ids == 0, -100)),
-    ],
-)
-def test_no_type_with_such_a_head_is_silently_wrong(head, labels_of):
-    mapping = getattr(transformers, f"AutoModelFor{head}")._model_mapping
-    kinds = sorted(mapping._model_mapping)[:: 1 if FULL else 16]
-    results = sweep.run({head: kinds}, task=with_labels(labels_of))
+    configs = getattr(transformers, f"AutoModelFor{head}")._model_mapping._model_mapping
+    results = sweep.run({head: sorted(configs)[:: 1 if FULL else 25]}, task=task)
     for each in results:
         print(*each[1:4])
     assert not [each for each in results if each.outcome in ("wrong", "failed")]

@@ -106,6 +106,12 @@ def test_documents_and_types(options, saved, tmp_path, capfd):
     assert "Check passed" in capfd.readouterr().out
 
 
+def test_a_model_keeps_its_dropout_without_the_check(saved, tmp_path):
+    arguments = "--model", saved / "gpt2", "--length", 50, "--steps", 1
+    run_in_forks(2, tmp_path, 0, *arguments, "--output", tmp_path / "out")
+    assert '"attn_pdrop": 0.1' in (tmp_path / "out/config.json").read_text()
+
+
 def test_the_check_fails_when_gradients_are_not_summed(saved, tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(weft.torch.ContextParallel, "reduce_gradients", lambda *_: None)
     run_in_forks(

@@ -174,6 +174,8 @@ class ContextParallel:
         query's key, and its own output is zeros. A document starts wherever `position_ids` do not
         rise by 1. Inside the result's `with` block, this object's attention has that mask too.
         """
+        if probe.current():  # in which nothing attends
+            return self
         plan, is_real, starts = self._plan, None, None
         with self.group._refusing("masked"):
             if attention_mask is not None:

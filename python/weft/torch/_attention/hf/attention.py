@@ -166,10 +166,10 @@ def _take_over(functions: Any, mask_functions: Any) -> None:
     def mask_function(self: Any, name: str) -> Any:
         if scope.current() is None:
             return get_mask_function(self, name)
+        if name != "eager" and getattr(probe.current(), "is_for_masks", False):
+            name = "sdpa"
         # Flex attention also takes a tensor, which unlike its BlockMask can be checked.
         name = "eager" if name == "flex_attention" else name
-        if "flash" in name and getattr(probe.current(), "is_for_masks", False):
-            name = "sdpa"
         return partial(masks.make_mask, get_mask_function(self, name))
 
     functions.get_interface, functions.__getitem__ = interface, function

@@ -75,7 +75,7 @@ class Trial:
         length, rng = trial_length(head.plan), torch.Generator().manual_seed(0)
         given = arguments["input_ids" if "input_ids" in arguments else "inputs_embeds"]
         self.config = head.model.config.get_text_config()
-        words = self.config.vocab_size
+        words = self._words = getattr(self.config, "vocab_size", 128)  # some read characters
         self.ids = torch.randint(words, (1, length), generator=rng, device="cpu").to(given.device)
         # A model may act on such a token anywhere in the row, as ESM counts the masked ones.
         for index, name in ((1, "mask_token_id"), (3, "eos_token_id")):
@@ -97,7 +97,7 @@ class Trial:
 
     def _token(self, name: str) -> int | None:
         token = getattr(self.config, name, None)
-        return token if isinstance(token, int) and 0 <= token < self.config.vocab_size else None
+        return token if isinstance(token, int) and 0 <= token < self._words else None
 
     def _with(self, **inputs: Tensor | None) -> Trial:
         other = copy.copy(self)
