@@ -16,6 +16,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from transformers import masking_utils
 
 import weft
 from weft.torch import ContextParallel
@@ -78,7 +79,10 @@ def test_padding_on_either_side(_rank):
 @on_torch_ranks(*SIZES)
 def test_packed_rows(_rank):
     cp, batch = ContextParallel(LENGTH), packed([7, 1, 33], [41], [20, 21])
-    for kind in ("llama", "gpt2", "mixtral", "llama4_text")[: 4 if cp.group.size > 1 else 1]:
+    # Older releases count chunks from the row's start, for which weft refuses packed rows.
+    counts_by_document = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+    kinds = ["llama", "gpt2", "mixtral", *["llama4_text"] * counts_by_document]
+    for kind in kinds if cp.group.size > 1 else kinds[:1]:
         model = tiny_model(kind, floor_scale=4, attention_chunk_size=9, sliding_window=12)
         check_step(cp, model, batch)
     model = tiny_model("llama")
@@ -325,7 +329,7 @@ def test_what_cannot_be_one_processes_is_refused(rank):
         "position_ids do not rise": lambda: model(own, own_mask, counted),
         "as if each rank had counted": lambda: model(own, position_ids=in_rank_order),
         "pass use_cache=False": lambda: model(own, position_ids=cp.shard(positions, 1)),
-        "BartForCausalLM would not keep them apart": lambda: tiny_model("bart")(
+        "BartForCausalLM would not treat each as a row": lambda: tiny_model("bart")(
             **cp.prepare_batch(ids, position_ids=positions)
         ),
         "uses it for more than attention": lambda: scaled(**prepared[0]),

@@ -28,11 +28,11 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import weft
 from weft.torch import _device
 from weft.torch._attention.guard import functions, probe
-from weft.torch._attention.guard.records import tensors_in
 from weft.torch._attention.plan import Plan
 from weft.torch._compat import traceable
 
@@ -289,7 +289,7 @@ class Batch:
 
     def keep_for_backward(self, output: object) -> None:
         """Each of the block's nodes keeps the plan alive, since any may start a second run."""
-        nodes: list[Any] = [tensor.grad_fn for _, tensor in tensors_in(output)]
+        nodes: list[Any] = [getattr(each, "grad_fn", None) for each in tree_leaves(output)]
         while nodes:
             node = nodes.pop()
             number = -1 if node is None else node._sequence_nr()

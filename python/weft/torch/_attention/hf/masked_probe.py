@@ -125,7 +125,7 @@ def probe_packing(plain: Trial) -> None:
     documents = (positions == 0).cumsum(0)
     if not (whole := _run_whole(plain, trial, documents[:, None] == documents, positions)):
         raise Unsplittable(
-            f"position_ids start several documents in a row, but {plain.head.name} would not keep "
-            "them apart in one process: to do so, run it inside cp.masked(position_ids=...)"
+            f"position_ids start several documents in a row, but {plain.head.name} would not treat "
+            "each as a row of its own: for that, run it inside cp.masked(position_ids=...)"
         )
     _compare(trial, whole)
