@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import model_types
 import pytest
 import torch
 import torch.distributed as dist
@@ -94,6 +95,26 @@ def test_a_llama_gets_the_gradients_of_one_process(rank, open_gpu):
         mixing.model.norm.register_forward_hook(lambda _module, _args, y: y + y.mean(1, True))
         with pytest.raises(weft.Error, match="mixes tokens outside attention"), cp:
             mixing(**cp.prepare_batch(gpu(ids)))
+
+
+@on_torch_ranks(2)
+def test_models_with_a_cap_sinks_or_chunks(rank, open_gpu):
+    gpu, cp = open_gpu(rank), ContextParallel(model_types.LENGTH)
+    ids = torch.randint(3, model_types.VOCABULARY, (2, model_types.LENGTH))
+    for kind, settings in {
+        "gemma2": {},
+        "granite_swa": {},
+        "llama4_text": {"moe_layers": [], "no_rope_layers": [1, 1, 0]},
+    }.items():
+        reference = model_types.tiny_model(kind, tie_word_embeddings=False, **settings)
+        reference.config.output_router_logits = False
+        model = gpu(copy.deepcopy(reference))
+        reference(input_ids=ids, labels=ids).loss.backward()
+        with cp:
+            loss = model(**cp.prepare_batch(gpu(ids))).loss
+        loss.backward()
+        cp.reduce_gradients(model)
+        assert relative_error(model, reference) < 1e-3
 
 
 @only_npu

@@ -1,5 +1,7 @@
 """No language model type of transformers is silently wrong, and the document lists the refused."""
 
+import re
+
 import model_types
 import pytest
 import sweep
@@ -11,7 +13,7 @@ IS_RECORDED_RELEASE = f"transformers {sweep.RELEASE} " in sweep.recorded_tables(
 EXPECTED = ("right",) if IS_RECORDED_RELEASE else ("right", "unbuilt")
 STALE = "run `python tests/support/sweep.py`"
 # One of each family that needs help.
-REQUIRED = {"bart", "deepseek_v3", "gemma2", "gpt2", "gpt_oss", "llama4_text"}
+REQUIRED = {"bart", "deepseek_v3", "falcon+alibi", "gemma2", "gpt2", "gpt_oss", "llama4_text"}
 REQUIRED |= {"mixtral", "qwen2_moe", "roberta", "whisper"}
 SOME = {
     "CausalLM": sorted({*model_types.TYPES[::6], *REQUIRED}),
@@ -45,6 +47,15 @@ def test_no_model_type_is_silently_wrong():
         assert sweep.tables(results) == sweep.recorded_tables(), STALE
         outcomes = [each.outcome for each in results if each.is_attention_only]
         assert outcomes.count("right") >= 0.9 * len(outcomes)
+
+
+@pytest.mark.parametrize("task", [model_types.padded, model_types.packed])
+def test_none_is_wrong_on_padded_or_packed_rows(task):
+    """XLM's padding mask is its own, and some models never keep packed documents apart."""
+    kinds = model_types.TYPES if FULL else ["gemma2", "gpt_oss", "llama4_text"]
+    results = sweep.run({"CausalLM": kinds}, task=task)
+    refusals = "XLMWithLMHeadModel does not just keep its queries|would not keep them apart"
+    assert_none_wrong([each for each in results if not re.search(refusals, each.reason)])
 
 
 @pytest.mark.full

@@ -78,6 +78,7 @@ EXCEPTIONS = {
     r"dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
     r"esm": {"vocab_size": VOCABULARY, "pad_token_id": 0, "mask_token_id": 1},
     r"esmc": {"num_key_value_heads": 4},
+    r"gemma3n_text": {"pad_token_id": 1},  # whose embedding of zeros gives NaN gradients
     r"gemma4.*_text": {"global_head_dim": 16, "per_layer_config": None},
     r"gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
     r"hunyuan_v1_.*|ministral|nemotron": {"head_dim": 16, "num_key_value_heads": 2},
@@ -203,9 +204,28 @@ def _tokens():
 # A task takes the model, and gives its loss in one process, or with `cp` this rank's share.
 
 
+def _next_token(model, cp, ids, labels, **arguments):
+    if cp:
+        return model(**cp.prepare_batch(ids, labels, **arguments)).loss
+    return whole_loss(model, ids, labels, **arguments)
+
+
 def next_token(model, cp=None):
-    ids, labels = _tokens()
-    return model(**cp.prepare_batch(ids, labels)).loss if cp else whole_loss(model, ids, labels)
+    return _next_token(model, cp, *_tokens())
+
+
+def padded(model, cp=None):
+    """One row on the left and one on the right. No label follows padding."""
+    (ids, labels), tokens = _tokens(), torch.arange(LENGTH)
+    is_real = torch.stack([tokens >= 11, tokens < 64])
+    labels = labels.where(is_real & is_real.roll(1, 1), -100)
+    return _next_token(model, cp, ids * is_real, labels, attention_mask=is_real.long())
+
+
+def packed(model, cp=None):
+    """Each row has a document that is longer than any window."""
+    rows = [torch.cat([torch.arange(n) for n in row]) for row in ([9, 1, 65], [62, 13])]
+    return _next_token(model, cp, *_tokens(), position_ids=torch.stack(rows))
 
 
 def _each_token(model, cp, *inputs):

@@ -17,16 +17,17 @@ DOCUMENT, RIGHT = ROOT / "docs/models.md", ROOT / "tests/python/right_model_type
 RELEASE = ".".join(transformers.__version__.split(".")[:2])
 HEADS = {"CausalLM": "Causal", "MaskedLM": "Masked", "Seq2SeqLM": "Sequence-to-sequence"}
 
+_OWN_ATTENTION = "Attention of its own that weft cannot replace"
 _OTHER_MIXING = "Recurrent, convolutional or other layers mix tokens"
 _UNBUILT = "Not tested: fails at tiny size without weft, or needs other inputs or packages"
 # The first pattern that matches a refusal gives its row.
 _REASONS = {
     r"has cross-attention": "Cross-attention",
     r"each query's keys": "An indexer chooses each query's keys among all tokens",
-    r"mask is a bias": "A bias on the scores",
-    r"mixes tokens outside attention|saw no call": "Attention of its own that weft cannot replace",
+    r"mask is a bias|adds a bias": "A bias on the scores other than ALiBi",
+    r"chooses its blocks": "Block-sparse attention",
+    r"mixes tokens outside attention|saw no call|attention cannot do": _OWN_ATTENTION,
     r"pass no labels": "Its own loss fails on text alone",
-    r"other results on a shard": "Positions that weft cannot supply",
 }
 _BEGIN, _END = "<!-- Written by tests/support/sweep.py. -->\n", "<!-- End of what it writes. -->"
 
@@ -101,7 +102,7 @@ def tables(results):
             listed.setdefault((each.head, each.row()), []).append(each.kind)
     lines += ["", "| Models | Reason | Types |", "|---|---|---|"]
     for (head, row), kinds in sorted(listed.items()):
-        if head != "CausalLM" and row.startswith("Attention of its own"):
+        if head != "CausalLM" and row == _OWN_ATTENTION:
             row = "Attention or other mixing of its own"
         lines.append(f"| {HEADS[head]} | {row} | {', '.join(kinds)} |")
     return "\n".join(lines) + "\n"

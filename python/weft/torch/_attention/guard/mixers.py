@@ -23,7 +23,7 @@ def _trace(model: nn.Module, run: Callable[[], object], tokens: int) -> _Trace:
 
     def note(name: str, has_returned: bool, values: Any) -> None:
         for index, each in enumerate(tree_leaves(values)):
-            is_floats = isinstance(each, Tensor) and each.is_floating_point() and each.ndim > 2
+            is_floats = type(each) is Tensor and each.is_floating_point() and each.ndim > 2
             if is_floats and each.shape.count(tokens) == 1:
                 rows = by_token(each, each.shape.index(tokens))
                 trace.setdefault((name, has_returned, index), (running[-1], rows))

@@ -115,7 +115,11 @@ def _attend(
         or scope.entered() is None
     )
     reason = _why_not(module, plan, mask, options)
-    if reason := reason or (is_unprobed and _why_not_unprobed(module, plan)):
+    if is_unprobed:
+        reason = reason or _why_not_unprobed(module, plan)
+    elif isinstance(forward_pass, WholePass) and query.shape[2] != key.shape[2]:
+        reason = f"{type(module).__name__} has cross-attention from one sequence to another"
+    if reason:
         plan.group.refuse("attention_forward", reason)
 
     mask, key_bias = alibi.split_mask(module, mask)
