@@ -213,6 +213,8 @@ def test_one_graph_serves_every_batch(_rank, backend, is_checkpointed):
     (want := sum(plain_loss(plain, each) for each in batches)).backward()
     if is_checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers' layers change a variable outside them.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
     with cp:
         losses = [compiled(**cp.prepare_batch(**each)).loss for each in batches]

@@ -290,7 +290,7 @@ def head_of(plan: Plan, model: Any, arguments: dict[str, Any]) -> Head:
         kind = Pooled
     elif SPAN[0] in parameters:
         kind = Spans
-    elif model.can_generate() or "logits_to_keep" in parameters:
+    elif (model.can_generate() and plan.causal) or "logits_to_keep" in arguments:
         kind = NextTokens
     elif "labels" in parameters:
         kind = TokenLabels

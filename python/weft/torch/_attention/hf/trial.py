@@ -204,9 +204,12 @@ class Trial:
                 "would see only this rank's"
             )
 
-    def _joined(self, name: str, parts: list[Tensor]) -> Sample:
+    def _joined(self, right: Sample, parts: list[Tensor]) -> Sample:
+        shapes = [(len(own), *right.values.shape[1:]) for own in self.shards]
+        if [part.shape for part in parts] != shapes:
+            raise Unsplittable(f"in {self.head.name}, {right.name} has other tokens than the input")
         values = torch.cat(parts)
-        return Sample(name, values[torch.cat(self.shards).argsort().to(values.device)])
+        return Sample(right.name, values[torch.cat(self.shards).argsort().to(values.device)])
 
     def _check_pooled(self, whole: Run, shards: list[Run]) -> None:
         """On the rank with the first token, as on all others once they have its pooler's output."""
@@ -245,7 +248,7 @@ class Trial:
                     samples.append(by_token(part, dims[0]))
 
         columns = zip(wanted, *by_shard, strict=False)
-        got = [self._joined(right.name, parts) for right, *parts in columns]
+        got = [self._joined(right, parts) for right, *parts in columns]
         if where := first_difference(wanted, got):
             raise Unsplittable(
                 f"{model} gives other results on a shard than on the whole sequence, first in "
