@@ -259,9 +259,8 @@ LABELS = {
 }
 
 
-@pytest.mark.parametrize(
-    "head", [SEQUENCES, *(pytest.param(each, marks=pytest.mark.full) for each in [*LABELS][1:])]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("head", LABELS)
 def test_no_type_with_such_a_head_is_silently_wrong(head):
     def task(model, cp=None):
         rng, tokens = torch.Generator().manual_seed(0), torch.arange(model_types.LENGTH)
@@ -272,7 +271,7 @@ def test_no_type_with_such_a_head_is_silently_wrong(head):
         return model.eval()(**(cp.prepare_batch(**batch) if cp else batch), **more).loss
 
     configs = getattr(transformers, f"AutoModelFor{head}")._model_mapping._model_mapping
-    results = sweep.run({head: sorted(configs)[:: 1 if FULL else 25]}, task=task)
+    results = sweep.run({head: sorted(configs)}, task=task)
     for each in results:
         print(*each[1:4])
     assert not [each for each in results if each.outcome in ("wrong", "failed")]

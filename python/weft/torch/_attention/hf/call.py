@@ -23,9 +23,9 @@ from weft.torch._attention.hf.batch import EXACT_POSITIONS
 from weft.torch._attention.hf.heads import OF_THE_LOSS, Head, NextTokens, Pooled, head_of
 from weft.torch._attention.hf.own_attention import take_over_own_attention
 from weft.torch._attention.hf.pooling import POOLER_OUTPUT, with_fields
-from weft.torch._attention.hf.positions import Positions
+from weft.torch._attention.hf.positions import Positions, among_real_tokens
 from weft.torch._attention.hf.probe import ProbeResult, probe_model
-from weft.torch._attention.hf.rows import Rows, among_real_tokens, by_row, read_rows
+from weft.torch._attention.hf.rows import Rows, by_row, read_rows
 from weft.torch._attention.hf.trial import FailsUnsplit, trial_length
 from weft.torch._attention.plan import Plan
 

@@ -15,6 +15,14 @@ from weft.torch._attention.guard.probe import Unsplittable
 _COUNTER = "create_position_ids_from_input_ids"
 
 
+def among_real_tokens(is_real: Tensor, positions: Tensor) -> Tensor:
+    """`positions`, which count from each document's start, without the padding. That gets -1."""
+    earlier = is_real.cumsum(1) - is_real.long()
+    starts = torch.arange(positions.shape[1], device="cpu") - positions
+    earlier, starts = torch.broadcast_tensors(earlier, starts)
+    return torch.where(is_real, earlier - earlier.gather(1, starts), -1)
+
+
 class Positions:
     """How a model gets its tokens' positions."""
 
@@ -44,15 +52,7 @@ class Positions:
         padding = getattr(self._counter, "padding_idx", 0)
         if input_ids is None:
             return positions + padding + 1
-        counts = input_ids != padding
-        totals = counts.cumsum(1)
-        starts = (
-            (torch.arange(positions.shape[1], device="cpu") - positions)
-            .to(totals.device)
-            .expand_as(totals)
-        )
-        earlier = (totals - counts.long()).gather(1, starts)
-        return (totals - earlier) * counts + padding
+        return among_real_tokens(input_ids.cpu().ne(padding), positions) + padding + 1
 
     def hook(self, positions: Tensor, undo: ExitStack) -> None:
         """Until `undo` closes, the position embeddings are those of `positions`."""

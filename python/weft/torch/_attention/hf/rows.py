@@ -30,14 +30,6 @@ def by_row(mask: object) -> Tensor | None:
     return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
-def among_real_tokens(is_real: Tensor, positions: Tensor) -> Tensor:
-    """OPT's numbering, where `positions` count all tokens from the start of each document."""
-    earlier = is_real.cumsum(1) - is_real.long()
-    starts = torch.arange(positions.shape[1], device="cpu") - positions
-    earlier, starts = torch.broadcast_tensors(earlier, starts)
-    return torch.where(is_real, earlier - earlier.gather(1, starts), -1)
-
-
 def _check_not_by_shard(plan: Plan, whole: Tensor, is_real: Tensor | None, has_mask: bool) -> None:
     """Positions that a rank has made for its shard must not pass for those of a packed row."""
     if is_real is None:

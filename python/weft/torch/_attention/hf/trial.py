@@ -28,8 +28,7 @@ from weft.torch._attention.hf.batch import loss_arguments, next_tokens
 from weft.torch._attention.hf.heads import Head, NextTokens, Pooled
 from weft.torch._attention.hf.passes import ShardPass, WholePass
 from weft.torch._attention.hf.pooling import HIDDEN, POOLER_OUTPUT
-from weft.torch._attention.hf.positions import Positions
-from weft.torch._attention.hf.rows import among_real_tokens
+from weft.torch._attention.hf.positions import Positions, among_real_tokens
 from weft.torch._attention.plan import Plan
 
 _LONGEST = 45
