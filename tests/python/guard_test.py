@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import weft
 from weft.torch import ContextParallel
+from weft.torch._attention.guard.records import tensors_in
 
 WIDTH = 16
 
@@ -296,3 +297,12 @@ def test_the_ranks_must_shard_the_same_batch(rank):
     with pytest.raises(weft.Error, match="must both be .batch, 30"):
         cp.prepare_batch(ids[:, rank // 2 :])
     assert torch.equal(cp.prepare_batch(ids)["input_ids"], cp.shard(ids, 1))
+
+
+def test_tensors_are_found_in_a_container_without_keys():
+    class Pair(tuple):
+        pass
+
+    torch.utils._pytree.register_pytree_node(Pair, lambda x: ([*x], None), lambda x, _: Pair(x))
+    first, second = torch.empty(1), torch.empty(2)
+    assert [len(each) for _, each in tensors_in({"a": Pair([first, second])})] == [1, 2]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map
 
 _DEPTH = 3
 
@@ -22,15 +22,22 @@ def _fields(value: Any) -> dict[str, Any]:
     return dict(getattr(value, "__dict__", {}))
 
 
+def _leaves(value: Any) -> list[tuple[str, Any]]:
+    try:
+        return [(keystr(path), leaf) for path, leaf in tree_leaves_with_path(value)]
+    except ValueError:  # a container that was registered without keys, as transformers 5.9's are
+        return [(f"[{index}]", leaf) for index, leaf in enumerate(tree_leaves(value))]
+
+
 def tensors_in(value: Any, depth: int = _DEPTH) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor with its path."""
-    for path, leaf in tree_leaves_with_path(value):
+    for path, leaf in _leaves(value):
         if isinstance(leaf, Tensor):
-            yield keystr(path), leaf
+            yield path, leaf
         elif depth > 0:
             for name, field in _fields(leaf).items():
                 for rest, tensor in tensors_in(field, depth - 1):
-                    yield f"{keystr(path)}.{name}{rest}", tensor
+                    yield f"{path}.{name}{rest}", tensor
 
 
 def replaced(value: Any, tensors: dict[int, Tensor], depth: int = _DEPTH) -> Any:
