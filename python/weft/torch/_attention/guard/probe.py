@@ -191,6 +191,8 @@ def first_difference(wanted: Sequence[Sample], got: Sequence[Sample]) -> str | N
         right, values = (each.float().nan_to_num(0, 0, 0) for each in (right, values))
         norms = right.norm(dim=1)
         errors = ((values - right).norm(dim=1) / norms.clamp(min=norms.median() + 1e-30)).cpu()
+        if earlier.shape != errors.shape:  # the model has pooled its tokens
+            earlier = earlier.max()
         outliers = len(errors) // 3 if bound > 1e-3 else len(errors) >= 8
         if (errors > bound + 4 * earlier).sum() > outliers:
             return name
