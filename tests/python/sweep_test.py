@@ -52,9 +52,9 @@ def test_no_model_type_is_silently_wrong():
 @pytest.mark.parametrize("task", [model_types.padded, model_types.packed])
 def test_none_is_wrong_on_padded_or_packed_rows(task):
     """XLM's padding mask is its own, and some models never keep packed documents apart."""
-    kinds = model_types.TYPES if FULL else ["gemma2", "gpt_oss", "llama4_text"]
+    kinds = model_types.TYPES if FULL else ["bart", "gemma2", "gpt_oss", "llama4_text"]
     results = sweep.run({"CausalLM": kinds}, task=task)
-    refusals = "XLMWithLMHeadModel does not just keep its queries|would not keep them apart"
+    refusals = "XLMWithLMHeadModel does not just keep its queries|would not treat each as a row"
     assert_none_wrong([each for each in results if not re.search(refusals, each.reason)])
 
 
