@@ -20,6 +20,10 @@ weft_status weft_score_options_read(weft_score_options *options, const weft_atte
         if (!(fabsf(args->alibi_slopes[head]) <= MAX_SLOPE))
             return weft_fail(WEFT_ERR_INVALID, "alibi_slopes[%zu] is %g, but must be from %g to %g",
                              head, args->alibi_slopes[head], -MAX_SLOPE, MAX_SLOPE);
+    for (size_t head = 0; args->sinks && head < (size_t)args->heads; head++)
+        if (!(args->sinks[head] < INFINITY))
+            return weft_fail(WEFT_ERR_INVALID, "sinks[%zu] is %g, but must be finite, or -inf",
+                             head, args->sinks[head]);
     if (args->grad_sinks && !args->sinks)
         return weft_fail(WEFT_ERR_INVALID, "grad_sinks is set, but needs sinks");
 

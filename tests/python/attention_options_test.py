@@ -217,6 +217,8 @@ def test_bad_options_fail_on_every_rank(rank, kernels):
         ({"alibi_slopes": slopes / 0}, r"alibi_slopes\[0\] is inf"),
         ({"alibi_slopes": slopes.clone().requires_grad_()}, "requires a gradient"),
         ({"alibi_slopes": [1, 1, 1, 1]}, "sum of alibi_slopes: rank 0 has 0.5.*, rank 1 has 4"),
+        ({"sinks": [0, torch.nan, 0, 0]}, r"sinks\[1\] is nan, but must be finite, or -inf"),
+        ({"sinks": [0, 0, torch.inf, 0]}, r"sinks\[2\] is inf"),
         ({"sinks": 1.0}, "sinks is 1.0, but must be a tensor"),
         ({"sinks": torch.arange(4)}, "sinks has shape .* torch.int64"),
         ({"sinks": None}, "number of sinks: rank 0 has 4, rank 1 has 0"),
