@@ -1,6 +1,7 @@
 """Models that write attention out, and ALiBi. The sweep covers their plain training step."""
 
 import copy
+import re
 from functools import partial
 
 import model_types
@@ -111,6 +112,31 @@ def test_bfloat16_is_no_worse_than_one_process(_rank):
             with cp:
                 got = cp.unshard(model(cp.shard(ids, 1)).logits, 1)
         assert (got - want).norm() <= 1.2 * (plain - want).norm()
+
+
+@on_torch_ranks(2)
+def test_under_the_memory_planner(_rank):
+    """It looks at the input of each module, which for the weights' dropout has no values."""
+    cp, ids = ContextParallel(60), torch.randint(3, VOCABULARY, (128, 60))
+    batch = cp.prepare_batch(ids)
+
+    def step(model):
+        with cp:
+            model(**batch).loss.backward()
+
+    for kind in KINDS:
+        model = tiny_model(kind)
+        plain = copy.deepcopy(model)
+        with pytest.raises(weft.InvalidArgumentError, match="smallest possible") as caught:
+            weft.torch.auto_recompute(model, partial(step, model), 1)
+        least = int(re.search(r"smallest possible is (\d+)", str(caught.value))[1])
+        assert weft.torch.auto_recompute(model, partial(step, model), least).actions
+        with cp:
+            loss = model(**batch).loss
+        loss.backward()
+        cp.reduce_gradients(model)
+        (want := whole_loss(plain, ids, ids)).backward()
+        assert difference(model, plain, cp.sum(loss), want) is None, kind
 
 
 @on_torch_ranks(2)
