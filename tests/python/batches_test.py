@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 from functools import partial
 
@@ -31,7 +32,7 @@ KINDS = ("llama", "opt", "roberta", "bart", "mixtral", "qwen2_moe", "gpt_oss", "
 
 @pytest.fixture(autouse=True)
 def imported():
-    model_types.import_types([*KINDS, "mistral", "gemma2", "gpt2"])
+    model_types.import_types([*KINDS, "mistral", "gemma2", "gpt2", "gpt_neo", "bloom", "mpt"])
 
 
 def padded(*spans):
@@ -344,9 +345,47 @@ def test_what_cannot_be_one_processes_is_refused(rank):
 
 
 @on_torch_ranks(2)
-def test_left_padding_under_attention_that_adds_its_mask(_rank):
-    cp, batch, model = ContextParallel(LENGTH), padded((5, 41), (0, 17)), tiny_model("gemma2")
-    model.set_attn_implementation("eager")
-    with pytest.warns(UserWarning, match="first real token the label -100"), cp:
-        model(**cp.prepare_batch(**batch))
-    check_step(cp, model, batch | {"labels": default_labels(batch).masked_fill(TOKENS < 6, -100)})
+def test_padding_without_keys_where_one_process_averages_all_tokens(_rank):
+    """weft warns exactly if its loss is another."""
+    cp, batch = ContextParallel(LENGTH), padded((5, 41), (0, 17))
+    ids, real = batch["input_ids"], default_labels(batch)
+    after_real = real.masked_fill(TOKENS < 6, -100)
+
+    def with_padding_up_to(token):
+        return ids.where((TOKENS >= 17) & (token >= TOKENS), after_real)
+
+    eager = {"attn_implementation": "eager", "sliding_window": 12}
+    for kind, settings, last_with_keys in (
+        ("gemma2", eager, 27),
+        ("llama4_text", eager | {"attention_chunk_size": 10}, 19),
+        ("gpt_neo", {"window_size": 12}, 27),
+        ("bloom", {}, None),
+        ("mpt", {}, None),
+    ):
+        model = tiny_model(kind, **settings)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".* sees no key")
+            check_step(
+                cp, model, batch | {"labels": with_padding_up_to((last_with_keys or 40) + 1)}
+            )
+        for labels in [real, with_padding_up_to(last_with_keys + 2)] if last_with_keys else [real]:
+            with pytest.warns(UserWarning, match="first real token the label -100"), cp:
+                loss = cp.sum(model(**cp.prepare_batch(**batch, labels=labels)).loss)
+            assert not loss.isclose(plain_loss(model, batch | {"labels": labels}), rtol=1e-6), kind
+
+
+@on_torch_ranks(1, 2)
+def test_labels_that_may_be_shifted_already(_rank):
+    """Without weft, BART's caller shifts them and Llama's does not."""
+    cp, batch = ContextParallel(LENGTH), padded((0, LENGTH), (0, LENGTH))
+    batch["labels"] = batch["input_ids"].roll(-1, 1)
+    check_step(cp, tiny_model("llama"), batch)
+    with pytest.raises(weft.Error, match="leaves it to the caller to shift"), cp:
+        tiny_model("bart")(**cp.prepare_batch(**batch))
+
+
+@on_torch_ranks(3)
+def test_fewer_tokens_than_ranks(_rank):
+    cp, ids = ContextParallel(2), torch.tensor([[5, 6]])
+    with pytest.raises(weft.Error, match=r"length is 2, but .* a token on each of the 3 ranks"), cp:
+        tiny_model("llama")(**cp.prepare_batch(ids))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import traceback
 import warnings
 from collections.abc import Callable
@@ -24,10 +25,10 @@ from weft.torch._attention.hf.heads import OF_THE_LOSS, Head, NextTokens, Pooled
 from weft.torch._attention.hf.own_attention import take_over_own_attention
 from weft.torch._attention.hf.pooling import POOLER_OUTPUT, with_fields
 from weft.torch._attention.hf.positions import Positions, among_real_tokens
-from weft.torch._attention.hf.probe import ProbeResult, probe_model
+from weft.torch._attention.hf.probe import Loss, ProbeResult, probe_model
 from weft.torch._attention.hf.rows import Rows, by_row, read_rows
 from weft.torch._attention.hf.trial import FailsUnsplit, trial_length
-from weft.torch._attention.plan import Plan
+from weft.torch._attention.plan import NO_WINDOW, Plan
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
 _TENSORS = (*_PER_TOKEN, *OF_THE_LOSS, "position_ids")
@@ -90,6 +91,11 @@ def _check_adapter(plan: Plan, module: Any) -> None:
 
 
 def _check_shapes(plan: Plan, arguments: dict[str, Any]) -> None:
+    if 0 in plan.tokens:
+        raise Unsplittable(
+            f"the length is {plan.length}, but a transformers model needs a token on each of the "
+            f"{plan.group.size} ranks: pad the batch"
+        )
     for key in _PER_TOKEN:
         value = arguments.get(key)
         if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[1] != plan.own_tokens:
@@ -145,14 +151,25 @@ def _check_packing(head: Head, rows: Rows, arguments: dict[str, Any], found: Pro
         )
 
 
-def _warn_of_padding_without_keys(head: Head, plan: Plan, is_read: Tensor) -> None:
-    if plan.key_limits is None or not plan.causal:
-        return
-    if (is_read & (torch.arange(plan.length, device="cpu") < plan.key_limits[0])).any():
+def _any_without_keys(plan: Plan, window: int | None, is_read: Tensor) -> bool:
+    for rank in range(plan.group.size):
+        first, end = plan.intervals(rank, window or NO_WINDOW)
+        if (is_read[:, plan.positions(rank)] & (first >= end)).any():
+            return True
+    return False
+
+
+def _warn_of_padding_without_keys(
+    head: Head, plan: Plan, is_read: Tensor, found: ProbeResult
+) -> None:
+    """A collective. Such padding is on the left, or beyond a real token's window or chunk."""
+    plans = [plan, *filter(None, (masks.chunked(plan, size) for size in found.chunks))]
+    cases = itertools.product(plans, found.padding.averaging)
+    if any(_any_without_keys(each, window, is_read) for each, window in cases):
         warnings.warn(
-            f"{head.name} needs a result at left padding, which sees no key. weft's attention "
-            "gives it zeros, as sdpa does, where the model's own would average all tokens. For the "
-            "same loss as without weft, give each row's first real token the label -100",
+            f"{head.name} needs a result at padding that sees no key. weft's attention gives it "
+            "zeros, as sdpa does, where the model's own would average all tokens. For the same "
+            "loss as without weft, give the padding and each row's first real token the label -100",
             stacklevel=1,
         )
 
@@ -166,8 +183,8 @@ def _plan_of_batch(head: Head, rows: Rows, found: ProbeResult) -> Plan:
     masked = padding.masked(plan, rows.is_real, rows.starts, is_read)
     # What a model numbers by itself does not start again where position_ids do.
     masked.own_positions = plan.own_positions
-    if is_read is not None and not found.padding.gives_zeros:
-        _warn_of_padding_without_keys(head, masked, is_read)
+    if is_read is not None:
+        _warn_of_padding_without_keys(head, masked, is_read, found)
     return masked
 
 
@@ -204,7 +221,9 @@ def _adapt(
 ) -> scope.Batch | None:
     """A collective that completes `arguments`, and enters the batch's plan if it has its own."""
     if isinstance(head, NextTokens):
-        head.replaces_loss = found.replaces_loss
+        head.replaces_loss = found.loss is not Loss.SHARE
+        if found.loss is Loss.UNSHIFTED:
+            head.check_labels_are_text()
     elif isinstance(head, Pooled):
         head.reads_all_padding = found.padding.is_read
     _check_packing(head, rows, arguments, found)

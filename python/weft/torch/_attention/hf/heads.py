@@ -95,7 +95,7 @@ class NextTokens(Head):
     """The model's loss is no share, so weft computes one from the logits."""
 
     def _take(self, arguments: dict[str, Any]) -> None:
-        arguments.pop(TOKEN_LABELS, None)
+        self._is_text = arguments.pop(TOKEN_LABELS, None) is None
         self._labels: Tensor | None = arguments.get("shift_labels")
         self._count = arguments.get("num_items_in_batch", 0)
         self._unsplit_labels = arguments.get("labels") if self._labels is None else None
@@ -122,6 +122,14 @@ class NextTokens(Head):
                 "them from cp.prepare_batch, with shift_labels and num_items_in_batch"
             )
         self._check_unedited(arguments)
+
+    def check_labels_are_text(self) -> None:
+        """Others may have been shifted already, as this model needs them without weft."""
+        if not self._is_text:
+            raise Unsplittable(
+                f"{self.name} leaves it to the caller to shift the labels, but cp.prepare_batch "
+                "does that: give it labels that equal input_ids, or are -100"
+            )
 
     def _indices(self, keep: Any, rows: int) -> Tensor:
         indices = torch.arange(rows * self.plan.length, device="cpu").view(rows, -1)

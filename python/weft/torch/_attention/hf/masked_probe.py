@@ -16,7 +16,7 @@ from torch import Tensor
 from weft.torch._attention.checks import band, seen_by
 from weft.torch._attention.guard.probe import Unsplittable, noise
 from weft.torch._attention.hf import pooling
-from weft.torch._attention.hf.passes import WholePass
+from weft.torch._attention.hf.passes import Reach, WholePass
 from weft.torch._attention.hf.trial import Run, Trial, differ
 
 _SHORT_CHUNK = 4
@@ -27,7 +27,8 @@ class Padding(NamedTuple):
 
     is_skipped: bool = False  # by its positions
     is_read: bool = False  # by its head, beyond `pooling.usual_tokens`
-    gives_zeros: bool = True  # for a query that sees no key
+    # The windows of the layers that give a query without keys the mean of all values, not zeros.
+    averaging: frozenset[int | None] = frozenset()
 
 
 class _Recording(WholePass):
@@ -38,13 +39,15 @@ class _Recording(WholePass):
         self.is_for_masks = True
         self.layers: list[tuple[Tensor | None, int | None]] = []
         """[query, key], or None for a bias, and the layer's chunk."""
-        self.adds_masks = False
+        self.averaging: set[int | None] = set()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int) -> Tensor:
         tokens = q.shape[2]
         seen = band(tokens, self._causal, tokens, q.device) if mask is None else seen_by(mask)
-        self.layers.append((None if seen is None else seen.cpu(), self.reach and self.reach.chunk))
-        self.adds_masks |= mask is not None and mask.is_floating_point()
+        reach = self.reach or Reach(self._causal)
+        self.layers.append((None if seen is None else seen.cpu(), reach.chunk))
+        if reach.is_written_out or (mask is not None and mask.is_floating_point()):
+            self.averaging.add(reach.window)
         return super().attend(q, k, v, mask, window)
 
 
@@ -113,10 +116,10 @@ def probe_padding(plain: Trial) -> Padding:
                 f"attention_mask has zeros, but {name} uses it for more than attention and "
                 f"positions. With padding, {error}"
             ) from None
-    # Where a mask is added to the scores, a query without keys sees all, unless it has a sink.
+    # A sink takes all the weight of a query without keys.
     has_sinks = any(hasattr(each, "sinks") for each in plain.head.model.modules())
-    gives_zeros = has_sinks or not whole.forward_pass.adds_masks
-    return Padding(trial.skips_padding, _reads_padding(trial, whole, trial.is_real), gives_zeros)
+    averaging = frozenset(() if has_sinks else whole.forward_pass.averaging)
+    return Padding(trial.skips_padding, _reads_padding(trial, whole, trial.is_real), averaging)
 
 
 def probe_packing(plain: Trial) -> None:

@@ -43,7 +43,9 @@ def _attend(active: scope.Scope, layer: nn.Module, steps: Steps, v: Tensor) -> T
     if steps.key_bias is not None:
         q, k, v = with_key_bias(q, k, v, steps.key_bias, steps.scale)
     if isinstance(forward_pass := probe.current(), WholePass):
-        forward_pass.reach = Reach(active.plan.causal, window, applies_window=bool(window))
+        forward_pass.reach = Reach(
+            active.plan.causal, window, applies_window=bool(window), is_written_out=True
+        )
     return active.attend(
         q, k, v, steps.seen, steps.dropout, scale=steps.scale, layers_window=window
     )

@@ -21,6 +21,7 @@ class Reach(NamedTuple):
     window: int | None = None
     chunk: int | None = None
     applies_window: bool = False  # so does the layer's own function
+    is_written_out: bool = False  # with a plain softmax, whatever the type of its mask
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +23,17 @@ from weft.torch._attention.hf.trial import FailsUnsplit, Run, Trial, differ, res
 _OWN_LOSS = "pass no labels, and compute a loss of your own"
 
 
+class Loss(Enum):
+    """A causal language model's on a shard. Unless a share, weft computes one from the logits."""
+
+    SHARE = auto()
+    MEAN = auto()
+    UNSHIFTED = auto()  # a mean too, and the model leaves it to the caller to shift the labels
+
+
 class ProbeResult(NamedTuple):
     positions: Positions
-    replaces_loss: bool = False  # the model's is no share, so weft computes one from the logits
+    loss: Loss = Loss.SHARE
     longest: float = math.inf  # the longest document for which the masks are right
     why_not_longer: str = ""
     needless_masks: tuple[int, ...] = ()
@@ -49,7 +58,7 @@ def _surplus(trial: Trial, output: Any, own: Tensor) -> float:
     return float(output["loss"] - share)
 
 
-def _replaces_loss(trial: Trial, whole: Run, shards: list[Run], bound: float) -> bool:
+def _kind_of_loss(trial: Trial, whole: Run, shards: list[Run], bound: float) -> Loss:
     """Each loss is compared with its own pass's logits, so that their rounding cancels."""
     everything, loss = trial.in_order, whole.output["loss"]
     rounding = max(1e-5, 4 * torch.finfo(loss.dtype).eps) * abs(float(loss))
@@ -57,11 +66,12 @@ def _replaces_loss(trial: Trial, whole: Run, shards: list[Run], bound: float) ->
     parts = zip(shards, trial.shards, strict=True)
     got = sum(_surplus(trial, run.output, own) for run, own in parts)
     if abs(got - wanted) <= rounding + bound * abs(wanted):
-        return False
-    # Some models leave it to the caller to shift the labels.
+        return Loss.SHARE
+    if abs(wanted) <= rounding:
+        return Loss.MEAN
     unshifting = trial.run_whole(labels=next_tokens(trial.ids)).output
-    if min(abs(wanted), abs(_surplus(trial, unshifting, everything))) <= rounding:
-        return True
+    if abs(_surplus(trial, unshifting, everything)) <= rounding:
+        return Loss.UNSHIFTED
     raise Unsplittable(f"the loss of {trial.head.name} is not a sum over the tokens: {_OWN_LOSS}")
 
 
@@ -115,7 +125,7 @@ def _examine(trial: Trial, rows: Rows) -> ProbeResult:
     except Unsplittable:
         trial.blame_a_layer()
         raise
-    replaces_loss = predicts and _replaces_loss(trial, whole, shards, bound)
+    loss = _kind_of_loss(trial, whole, shards, bound) if predicts else Loss.SHARE
     if isinstance(head, NextTokens) and head.kept is not None:
         _check_kept_logits(trial, whole.output)
     elif isinstance(head, TokenLabels) and head.has_loss:
@@ -130,7 +140,7 @@ def _examine(trial: Trial, rows: Rows) -> ProbeResult:
         probe_packing(trial)
     limit = seen.longest, seen.why_not_longer
     of_masks = seen.needless_masks(), tuple(sorted(seen.chunks))
-    return ProbeResult(trial.positions, replaces_loss, *limit, *of_masks, padding)
+    return ProbeResult(trial.positions, loss, *limit, *of_masks, padding)
 
 
 def probe_model(
