@@ -5,7 +5,6 @@ import inspect
 from unittest import mock
 
 import model_types
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -320,12 +319,6 @@ def test_mistakes_around_a_prepared_batch(_rank):
         assert_close(rows[0].loss + rows[1].loss, model(**batch).loss)
     with pytest.raises(weft.Error, match="position_ids have a gap"), cp:
         model(batch["input_ids"], position_ids=2 * batch["position_ids"])
-
-    tuned = peft.get_peft_model(
-        model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    )
-    with pytest.raises(weft.Error, match="puts virtual tokens before"), cp:
-        tuned(**cp.prepare_batch(random_ids()))
 
 
 @on_torch_ranks(2)

@@ -51,7 +51,7 @@ def check_same(operation: str, what: str, digests: list[int]) -> None:
         raise weft.MismatchError(
             f"{operation}: the ranks differ in the batch: rank {first} and rank {second} have "
             f"other {what}, but the ranks of a context group must all split the same batch. Give "
-            "the sampler the data-parallel rank, and all of them one seed"
+            "the sampler the data-parallel rank, and a generator of its own with one seed"
         )
 
 

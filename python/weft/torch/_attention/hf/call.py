@@ -22,6 +22,7 @@ from weft.torch._attention.hf import adapters, layers, masks, rotary
 from weft.torch._attention.hf.alibi import take_over_alibi
 from weft.torch._attention.hf.batch import EXACT_POSITIONS
 from weft.torch._attention.hf.heads import OF_THE_LOSS, Head, NextTokens, Pooled, head_of
+from weft.torch._attention.hf.layer_drop import SameLayers, drops_layers
 from weft.torch._attention.hf.own_attention import take_over_own_attention
 from weft.torch._attention.hf.pooling import POOLER_OUTPUT, with_fields
 from weft.torch._attention.hf.positions import Positions, among_real_tokens
@@ -88,6 +89,12 @@ def _check_adapter(plan: Plan, module: Any) -> None:
             f"{type(config).__name__} puts virtual tokens before each rank's shard: use an "
             "adapter that changes weights, such as LoRA"
         )
+    for name, each in getattr(module, "peft_config", {}).items():
+        if plan.group.size > 1 and getattr(each, "alora_invocation_tokens", None):
+            raise Unsplittable(
+                f"the adapter {name!r} has alora_invocation_tokens, but PEFT would search only "
+                "this rank's tokens for them: use one that treats all tokens alike, such as LoRA"
+            )
 
 
 def _check_shapes(plan: Plan, arguments: dict[str, Any]) -> None:
@@ -166,10 +173,15 @@ def _warn_of_padding_without_keys(
     plans = [plan, *filter(None, (masks.chunked(plan, size) for size in found.chunks))]
     cases = itertools.product(plans, found.padding.averaging)
     if any(_any_without_keys(each, window, is_read) for each, window in cases):
+        remedy = (
+            "pad on the right, with the configuration's pad_token_id"
+            if isinstance(head, Pooled)
+            else "give the padding and each row's first real token the label -100"
+        )
         warnings.warn(
             f"{head.name} needs a result at padding that sees no key. weft's attention gives it "
             "zeros, as sdpa does, where the model's own would average all tokens. For the same "
-            "loss as without weft, give the padding and each row's first real token the label -100",
+            f"loss as without weft, {remedy}",
             stacklevel=1,
         )
 
@@ -238,10 +250,10 @@ def _adapt(
         engine.install()
     head.begin(arguments, rows.is_real, undo)
     is_plain = plan is head.plan and head.is_plain and not found.positions.needs_hooks
-    if not (is_complete and is_plain) and scope.checkpoint_frames():
+    if scope.checkpoint_frames() and (not (is_complete and is_plain) or drops_layers(head.model)):
         raise Unsplittable(
             f"a checkpoint holds all of {head.name}, whose second run would lack the positions, "
-            "the mask or the loss that weft supplies: checkpoint its layers instead"
+            "the mask, the loss or the LayerDrop that weft supplies: checkpoint its layers instead"
         )
     undo.enter_context(masks.leaving_out(found.needless_masks))
     for size in found.chunks:  # before any compiled code needs it
@@ -303,6 +315,8 @@ def prepare(
         return forward(*args, **kwargs)
 
     inputs = _inputs(model, arguments)
+    if drops_layers(model):
+        undo.enter_context(SameLayers(plan.group))
     if probe.current() is not None:
         _adapt_to_outer_probe(head := head_of(plan, model, arguments), arguments, undo)
         return *split(arguments), functools.partial(_finish, head, None, wants_tuple)
