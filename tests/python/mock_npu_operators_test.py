@@ -72,7 +72,9 @@ def test_attention_enforces_its_rules(_group):
         ("only TND has", sequences([6])),
         ("lacks that sparse_mode", {"sparse_mode": 5}),
         ("lacks keep_prob", {"keep_prob": 0.9}),
-        ("lacks pse", {"pse": zeros(2, 4, 6, 6)}),
+        ("pse must have the query's type", {"pse": zeros(2, 4, 6, 6)}),
+        ("pse only as BNSS or 1NSS", {"pse": zeros(2, 1, 6, 6, dtype=float16)}),
+        ("only atten_mask may hide", {"pse": zeros(2, 4, 6, 6, dtype=float16) - torch.inf}),
         ("bool or uint8", {"atten_mask": zeros(6, 6)}),
         ("2048 by 2048", {"atten_mask": triangle(6), "sparse_mode": 2}),
         ("2048 by 2048", {"atten_mask": ~triangle(), "sparse_mode": 3}),
@@ -101,7 +103,7 @@ def test_attention_enforces_its_rules(_group):
 
     cases = [
         ("forward pass's results", {"attention_in": None}),
-        ("like query", {"dy": zeros(2, 5, 4, 8, dtype=float16)}),
+        ("shape of out is wrong", {"dy": zeros(2, 5, 4, 8, dtype=float16)}),
         ("types differ", {"attention_in": zeros(2, 6, 4, 8)}),
         ("must be float32", {"softmax_sum": torch.ones(2, 4, 6, 8, dtype=float16)}),
         ("shape is wrong", {"softmax_max": zeros(2, 6, 4, 8)}),

@@ -160,7 +160,8 @@ def test_other_attention_is_refused_by_its_cause(_rank):
             tiny_model(kind)(cp.shard(ids, 1))
 
 
-def test_only_the_steps_of_attention_are_deferred():
+@on_torch_ranks(1)
+def test_only_the_steps_of_attention_are_deferred(_rank):
     def refuse(reason):
         raise ValueError(reason)
 
