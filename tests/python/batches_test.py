@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention import reference, visible
-from model_types import VOCABULARY, difference, tiny_model
+from model_types import VOCABULARY, assert_same_share, difference, tiny_model
 from ranks import FULL, needs_torch, on_torch_ranks
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -62,9 +62,7 @@ def check_step(cp, model, batch):
     (want := plain_loss(plain, batch)).backward()
     with cp:
         loss = model(**cp.prepare_batch(**batch)).loss
-    loss.backward()
-    cp.reduce_gradients(model)
-    assert (problem := difference(model, plain, cp.sum(loss), want)) is None, (model, problem)
+    assert_same_share(cp, model, plain, loss, want)
     model.zero_grad()
 
 

@@ -1,23 +1,19 @@
 """Padding, packing and heads on GPUs or NPUs, against one process on the CPU."""
 
 import copy
-import re
 
-import pytest
 import torch
+from budgets import smallest_budget
 from model_types import VOCABULARY, difference, tiny_model
 from ranks import FULL, on_torch_ranks
 
-import weft
 from weft.torch import ContextParallel, auto_recompute
 
 LENGTH = 70
 
 
 def recompute_all(model, step):
-    with pytest.raises(weft.InvalidArgumentError, match="smallest possible") as caught:
-        auto_recompute(model, step, 1)
-    least = int(re.search(r"smallest possible is (\d+)", str(caught.value))[1])
+    least = smallest_budget(model, step)
     assert auto_recompute(model, step, 1.02 * least).actions
 
 

@@ -1,7 +1,6 @@
 """A transformers model on GPUs or NPUs under ContextParallel, against one process on the CPU."""
 
 import copy
-import re
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import model_types
 import pytest
 import torch
 import torch.distributed as dist
+from budgets import smallest_budget
 from gpus import IS_NPU, MOCK, REAL, TYPE, in_private_format, only_npu
 from models import VOCABULARY, save_small_models, small_model
 from ranks import BIN, DEADLINE, ROOT, on_torch_ranks
@@ -54,9 +54,7 @@ def in_private_formats(model, step):
 
 
 def within_least_budget(model, step):
-    with pytest.raises(weft.InvalidArgumentError, match="smallest possible") as caught:
-        auto_recompute(model, step, 1)
-    least = int(re.search(r"smallest possible is (\d+)", str(caught.value))[1])
+    least = smallest_budget(model, step)
     assert auto_recompute(model, step, 1.02 * least).actions
     return model
 

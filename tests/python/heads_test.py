@@ -9,7 +9,7 @@ import sweep
 import torch
 import torch.nn.functional as F
 import transformers
-from model_types import VOCABULARY, difference, tiny_model
+from model_types import VOCABULARY, assert_same_share, difference, tiny_model
 from ranks import FULL, on_torch_ranks
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -55,11 +55,8 @@ def check_step(cp, model, batch, whole_logits, **more):
         got = model(**cp.prepare_batch(**batch), **more)
     if whole_logits:
         assert_close(got.logits, want.logits, **CLOSE)
-    got.loss.backward()
     want.loss.backward()
-    cp.reduce_gradients(model)
-    problem = difference(model, plain, cp.sum(got.loss), want.loss)
-    assert problem is None, (type(model), problem)
+    assert_same_share(cp, model, plain, got.loss, want.loss)
 
 
 @on_torch_ranks(*SIZES)

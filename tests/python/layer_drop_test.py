@@ -5,7 +5,7 @@ import copy
 import model_types
 import pytest
 import torch
-from model_types import VOCABULARY, difference, tiny_model, whole_loss
+from model_types import VOCABULARY, assert_same_share, tiny_model, whole_loss
 from ranks import on_torch_ranks
 from torch.utils.checkpoint import checkpoint
 
@@ -30,9 +30,7 @@ def check_step(cp, model, call, ids, seed):
     torch.manual_seed(seed + 100 * cp.group.rank)
     with cp:
         loss = call(**cp.prepare_batch(ids)).loss
-    loss.backward()
-    cp.reduce_gradients(model)
-    assert difference(model, plain, cp.sum(loss), want) is None, (type(model), seed)
+    assert_same_share(cp, model, plain, loss, want, seed)
     model.zero_grad()
 
 

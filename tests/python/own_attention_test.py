@@ -1,14 +1,14 @@
 """Models that write attention out, and ALiBi. The sweep covers their plain training step."""
 
 import copy
-import re
 from functools import partial
 
 import model_types
 import pytest
 import torch
 import torch.nn.functional as F
-from model_types import VOCABULARY, difference, tiny_model, whole_loss
+from budgets import smallest_budget
+from model_types import VOCABULARY, assert_same_share, tiny_model, whole_loss
 from ranks import on_torch_ranks
 from torch.testing import assert_close
 
@@ -32,9 +32,7 @@ def check_step(cp, model, ids, labels, want_of=None, checkpoints=False, **batch)
         model.gradient_checkpointing_enable()
     with cp:
         loss = model(**cp.prepare_batch(ids, labels, **batch)).loss
-    loss.backward()
-    cp.reduce_gradients(model)
-    assert (problem := difference(model, plain, cp.sum(loss), want)) is None, (model, problem)
+    assert_same_share(cp, model, plain, loss, want)
 
 
 @on_torch_ranks(3)
@@ -127,16 +125,12 @@ def test_under_the_memory_planner(_rank):
     for kind in KINDS:
         model = tiny_model(kind)
         plain = copy.deepcopy(model)
-        with pytest.raises(weft.InvalidArgumentError, match="smallest possible") as caught:
-            weft.torch.auto_recompute(model, partial(step, model), 1)
-        least = int(re.search(r"smallest possible is (\d+)", str(caught.value))[1])
+        least = smallest_budget(model, partial(step, model))
         assert weft.torch.auto_recompute(model, partial(step, model), least).actions
         with cp:
             loss = model(**batch).loss
-        loss.backward()
-        cp.reduce_gradients(model)
         (want := whole_loss(plain, ids, ids)).backward()
-        assert difference(model, plain, cp.sum(loss), want) is None, kind
+        assert_same_share(cp, model, plain, loss, want, kind)
 
 
 @on_torch_ranks(2)

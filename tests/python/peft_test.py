@@ -4,7 +4,7 @@ import model_types
 import peft
 import pytest
 import torch
-from model_types import VOCABULARY, difference, tiny_model
+from model_types import VOCABULARY, assert_same_share, tiny_model
 from ranks import on_torch_ranks
 
 import weft
@@ -39,9 +39,7 @@ def test_adapters_that_treat_all_tokens_alike(_rank):
         (want := plain(input_ids=ids, labels=ids, use_cache=False).loss).backward()
         with cp:
             loss = model(**cp.prepare_batch(ids)).loss
-        loss.backward()
-        cp.reduce_gradients(model)
-        assert difference(model, plain, cp.sum(loss), want) is None, kind
+        assert_same_share(cp, model, plain, loss, want, kind)
 
 
 @on_torch_ranks(2)

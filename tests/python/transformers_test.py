@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from attention import visible
-from model_types import LENGTH, VOCABULARY, difference, outcome, tiny_model
+from model_types import LENGTH, VOCABULARY, assert_same_share, outcome, tiny_model
 from ranks import on_torch_ranks
 from torch import nn
 from torch.testing import assert_close
@@ -46,9 +46,7 @@ def test_packed_and_padded_rows_keep_a_models_own_numbering(_rank):
         model.gradient_checkpointing_enable()
         with cp:
             loss = model(**cp.prepare_batch(ids), return_dict=False)[0]
-        loss.backward()
-        cp.reduce_gradients(model)
-        assert difference(model, plain, cp.sum(loss), want) is None
+        assert_same_share(cp, model, plain, loss, want)
 
 
 @on_torch_ranks(2)
@@ -61,9 +59,7 @@ def test_a_rank_without_labels(_rank):
         (want := model_types.whole_loss(plain, ids, labels)).backward()
         with cp:
             output = model(**cp.prepare_batch(ids, labels))
-        output.loss.backward()
-        cp.reduce_gradients(model)
-        assert difference(model, plain, cp.sum(output.loss), want) is None
+        assert_same_share(cp, model, plain, output.loss, want)
     assert_close(cp.sum(output.aux_loss), plain(ids).aux_loss)
 
 
@@ -184,9 +180,7 @@ def test_a_sliding_window_builds_no_mask(_rank):
             model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
         with cp:
             loss = model(**cp.prepare_batch(ids)).loss
-        loss.backward()
-        cp.reduce_gradients(model)
-        assert difference(model, plain, cp.sum(loss), want) is None
+        assert_same_share(cp, model, plain, loss, want)
         assert list(given.values()) == [False] * model_types.LAYERS
         assert_close(model(ids).logits, plain(ids).logits)
         assert any(given.values())

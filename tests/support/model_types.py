@@ -171,6 +171,14 @@ def difference(model, plain, loss, want):
     return None
 
 
+def assert_same_share(cp, model, plain, share, want, case=None):
+    """Finishes the step from this rank's `share` of the loss. `plain` has finished its own."""
+    share.backward()
+    cp.reduce_gradients(model)
+    problem = difference(model, plain, cp.sum(share), want)
+    assert problem is None, (type(model), case, problem)
+
+
 class _WithoutAttention(TorchFunctionMode):
     """Zeroes attention's weights, which a router's are too few to be taken for."""
 

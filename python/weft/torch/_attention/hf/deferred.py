@@ -18,8 +18,10 @@ from torch.utils._pytree import tree_leaves
 
 _PRODUCTS = ("matmul", "__matmul__", "bmm")
 # What a layer, a hook or the memory planner may ask of a tensor without reading it.
-_PROPERTIES = ("shape", "size", "dtype", "device", "ndim", "dim", "requires_grad", "numel")
-_STORAGE = ("layout", "is_meta", "is_nested", "is_cpu", "untyped_storage")
+_PROPERTIES = (
+    *("shape", "size", "dtype", "device", "ndim", "dim", "requires_grad", "numel"),
+    *("layout", "is_meta", "is_nested", "is_cpu", "untyped_storage"),
+)
 _CASTS = ("to", "float", "type_as", "contiguous")
 # Older models hide a key by adding this, and newer ones by adding the type's least value.
 _HIDING = -1e4
@@ -97,7 +99,7 @@ class DeferredScores(Tensor):
         kwargs = kwargs or {}
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__
         self = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
-        if name in _PROPERTIES + _STORAGE or (name == "expand_as" and args[0] is not self):
+        if name in _PROPERTIES or (name == "expand_as" and args[0] is not self):
             return func(*(self.like if each is self else each for each in args), **kwargs)
         if self.is_used:
             self.layer.refuse("uses its attention scores twice")
