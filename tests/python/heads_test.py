@@ -93,6 +93,16 @@ class Reward(nn.Module):
         return pairwise(self.model(input_ids, attention_mask).logits)
 
 
+@on_torch_ranks(2)
+def test_a_head_that_pools_at_padding_without_keys(_rank):
+    """It takes the last token that is not the configuration's pad token."""
+    settings = {"attn_implementation": "eager", "sliding_window": 12}
+    cp, batch, model = context("gemma2"), padded(), tiny_model("gemma2", SEQUENCES, **settings)
+    batch["input_ids"].clamp_(min=1)
+    with pytest.warns(UserWarning, match="with the configuration's pad_token_id"), cp:
+        model(**cp.prepare_batch(**batch))
+
+
 @pytest.mark.parametrize("how", ["plain", "frozen", "lora", "module", "ddp", "fsdp", "checkpoint"])
 @on_torch_ranks(2)
 def test_a_reward_model(_rank, how):
