@@ -53,7 +53,7 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "attention": Part((), ("attention",)),
+    "attention": Part((), ("attention", "attention_kernels", "attention_memory")),
     "collectives": Part(("collectives",), ("collectives",)),
     "batches": Part(("p2p",), ("batches", "releases")),
     "streams": Part(("streams",), ("streams",)),
