@@ -10,6 +10,7 @@
 #include <weft/gpu.h>
 #include <weft/group.h>
 #include <weft/heap.h>
+#include <weft/loss.h>
 #include <weft/matmul.h>
 #include <weft/memory.h>
 #include <weft/mesh.h>

@@ -1,8 +1,7 @@
 /* Grouped matrix products. They always block. */
 #include "binding.h"
 
-/* For O&, from (address, row stride, column stride). */
-static int to_matrix(PyObject *object, void *out)
+int to_matrix(PyObject *object, void *out)
 {
     unsigned long long address;
     long long row, column;

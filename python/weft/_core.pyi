@@ -178,3 +178,15 @@ def matmul(
     problems: list[tuple[object, ...]],
     /,
 ) -> None: ...
+def linear_cross_entropy(
+    sizes: tuple[int, ...],
+    hidden: tuple[int, ...],
+    weight: tuple[int, ...],
+    addresses: tuple[int, ...],
+    scale: float,
+    softcap: float,
+    dtype: int,
+    threads: int,
+    workspace: int,
+    /,
+) -> int: ...

@@ -23,5 +23,7 @@ weft_forward_kernel WEFT_PER_ISA(weft_attention_forward);
 weft_backward_kernel WEFT_PER_ISA(weft_attention_backward);
 weft_matmul_kernel WEFT_PER_ISA(weft_matmul_tile);
 weft_epilogue_kernel WEFT_PER_ISA(weft_run_epilogue);
+weft_logits_kernel WEFT_PER_ISA(weft_finish_logits);
+weft_logits_gradient_kernel WEFT_PER_ISA(weft_logits_gradient);
 
 #endif

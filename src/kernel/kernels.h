@@ -3,6 +3,7 @@
 #define WEFT_KERNEL_KERNELS_H
 
 #include "kernel/head.h"
+#include "kernel/logits.h"
 #include "kernel/matmul.h"
 
 #include <weft/buffer.h>
@@ -29,6 +30,8 @@ typedef struct weft_kernels {
     weft_backward_kernel *attention_backward;
     weft_matmul_kernel *matmul;
     weft_epilogue_kernel *epilogue;
+    weft_logits_kernel *finish_logits;
+    weft_logits_gradient_kernel *logits_gradient;
 } weft_kernels;
 
 /* The tables that this CPU runs, best first. NULL after the last. */

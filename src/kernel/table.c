@@ -24,4 +24,6 @@ const weft_kernels WEFT_PER_ISA(weft_kernels) = {
     .attention_backward = WEFT_PER_ISA(weft_attention_backward),
     .matmul = WEFT_PER_ISA(weft_matmul_tile),
     .epilogue = WEFT_PER_ISA(weft_run_epilogue),
+    .finish_logits = WEFT_PER_ISA(weft_finish_logits),
+    .logits_gradient = WEFT_PER_ISA(weft_logits_gradient),
 };

@@ -32,6 +32,7 @@ MAY_USE = {
     "api": P2P | GROUP | {"bootstrap", "p2p", "coll", "ccl", "backend", "group", "offload"},
     "attention": ALGORITHM,
     "matmul": ALGORITHM,
+    "loss": ALGORITHM | {"matmul"},
     "recompute": ALGORITHM,
 }
 VENDOR = re.compile(r"cuda|nccl|hccl|ascend\b|(?<![a-z])acl", re.IGNORECASE)

@@ -1,5 +1,5 @@
 """weft for PyTorch: the back end of `torch.distributed`, context-parallel attention, grouped matrix
-products and adaptive recompute. Importing it registers the back end."""
+products, a tiled loss and adaptive recompute. Importing it registers the back end."""
 
 from weft.torch._support import check_torch_version
 
@@ -12,6 +12,7 @@ from weft.torch._c10d.lifecycle import Options
 from weft.torch._c10d.process_group import register_backend
 from weft.torch._composed import compose_reductions
 from weft.torch._groups import alloc, get_coll_stream_id, get_p2p_stream_id, weft_group
+from weft.torch._loss.cross_entropy import linear_cross_entropy
 from weft.torch._matmul.functions import (
     PackedWeight,
     grouped_matmul,
@@ -35,6 +36,7 @@ __all__ = [
     "grouped_matmul",
     "grouped_matmul_all_reduce",
     "grouped_matmul_reduce_scatter",
+    "linear_cross_entropy",
     "micro_batches_in_flight",
     "pack_weight",
     "weft_group",
