@@ -39,7 +39,7 @@ import weft.torch
 from weft import _core
 from weft.torch._recompute import files
 from weft.torch._recompute.budget import statistic
-from weft.torch._recompute.checkpointing import attached
+from weft.torch._recompute.patches import attached
 from weft.torch._recompute.policy import patches_for
 from weft.torch._recompute.profile import Plan, Profile, extra_seconds, fastest_plan
 from weft.torch._recompute.ranks import Ranks

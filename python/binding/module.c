@@ -72,9 +72,10 @@ PyMODINIT_FUNC PyInit__core(void) /* NOLINT(bugprone-reserved-identifier) */
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "weft._core", .m_size = -1,
                                      .m_methods = module_methods};
-    PyMethodDef *const tables[] = {
-        runtime_methods, group_methods,  call_methods,      stream_methods, recompute_methods,
-        heap_methods,    matmul_methods, attention_methods, tensor_methods, tensor_call_methods, loss_methods};
+    PyMethodDef *const tables[] = {runtime_methods,     group_methods,     call_methods,
+                                   stream_methods,      recompute_methods, heap_methods,
+                                   matmul_methods,      attention_methods, tensor_methods,
+                                   tensor_call_methods, loss_methods};
     PyObject *module = runtime_init() && handle_type_init() ? PyModule_Create(&definition) : NULL;
     bool ok = module && add_enumerations(module);
 

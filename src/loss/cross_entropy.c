@@ -77,8 +77,9 @@ static weft_status read_memory(weft_loss *loss)
     WEFT_TRY(weft_matrix_read(&args->hidden, "hidden", args->dtype, tokens, loss->features));
     WEFT_TRY(weft_matrix_read(&args->weight, "weight", args->dtype, loss->classes, loss->features));
     if (!args->workspace || (uintptr_t)args->workspace % WEFT_CACHE_LINE != 0)
-        return weft_fail(WEFT_ERR_INVALID, "workspace is %p, but must be memory aligned to %d bytes",
-                         args->workspace, WEFT_CACHE_LINE);
+        return weft_fail(WEFT_ERR_INVALID,
+                         "workspace is %p, but must be memory aligned to %d bytes", args->workspace,
+                         WEFT_CACHE_LINE);
     if (tokens > 0 && !(args->labels && args->losses))
         return weft_fail(WEFT_ERR_INVALID, "%s is NULL", args->labels ? "losses" : "labels");
     for (size_t i = 0; i < tokens; i++)

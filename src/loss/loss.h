@@ -27,11 +27,11 @@ typedef struct weft_loss {
 
     /* The workspace. The arrays are a tile's. */
     weft_loss_scratch *scratch;
-    float *logits;                /* a strip after the other; only with gradients */
-    weft_exp_sums *exp_sums;      /* for each strip */
-    void *hidden;                 /* [token][feature] */
-    void *by_feature, *by_token;  /* `hidden` packed, with that as the depth */
-    float *grad_hidden;           /* [feature][WEFT_LOSS_TOKENS] */
+    float *logits;               /* a strip after the other; only with gradients */
+    weft_exp_sums *exp_sums;     /* for each strip */
+    void *hidden;                /* [token][feature] */
+    void *by_feature, *by_token; /* `hidden` packed, with that as the depth */
+    float *grad_hidden;          /* [feature][WEFT_LOSS_TOKENS] */
 } weft_loss;
 
 /* Computes the losses, and adds to gradients that are zero. */

@@ -25,15 +25,14 @@ static weft_logits logits_of(const tile *self, size_t strip)
 {
     const weft_loss *loss = self->loss;
 
-    return (weft_logits){
-        loss->has_gradients ? loss->logits + strip * WEFT_STRIP_FLOATS
-                            : loss->scratch[weft_thread_index()].sums,
-        weft_span_window((weft_span){0, loss->classes}, strip * WEFT_STRIP_CLASSES,
-                         WEFT_STRIP_CLASSES),
-        weft_round_up(self->count, WEFT_PANEL_COLUMNS),
-        loss->args.bias,
-        (float)loss->args.scale,
-        (float)loss->args.softcap};
+    return (weft_logits){loss->has_gradients ? loss->logits + strip * WEFT_STRIP_FLOATS
+                                             : loss->scratch[weft_thread_index()].sums,
+                         weft_span_window((weft_span){0, loss->classes}, strip * WEFT_STRIP_CLASSES,
+                                          WEFT_STRIP_CLASSES),
+                         weft_round_up(self->count, WEFT_PANEL_COLUMNS),
+                         loss->args.bias,
+                         (float)loss->args.scale,
+                         (float)loss->args.softcap};
 }
 
 /* Into rows of WEFT_STEP_COLUMNS floats. */
@@ -199,9 +198,9 @@ static void add_to_grad_hidden(const tile *self, weft_span strips, weft_span fea
 static void differentiate_strips(const tile *self)
 {
     const weft_loss *loss = self->loss;
-    const size_t height = weft_min(
-        weft_round_up(weft_divide_up(loss->features, loss->threads), WEFT_SLAB_ROWS),
-        WEFT_STRIP_CLASSES / WEFT_SLAB_ROWS * WEFT_SLAB_ROWS);
+    const size_t height =
+        weft_min(weft_round_up(weft_divide_up(loss->features, loss->threads), WEFT_SLAB_ROWS),
+                 WEFT_STRIP_CLASSES / WEFT_SLAB_ROWS * WEFT_SLAB_ROWS);
     const weft_span features = {0, loss->args.grad_hidden ? loss->features : 0};
 
 #pragma omp parallel num_threads(loss->threads)

@@ -98,7 +98,7 @@ def test_damaged_files_are_refused(tmp_path):
         (VERSION_1.read_text()[:900], "is damaged, or not JSON: .* line"),
         ("[" * 100_000, "is damaged, or not JSON"),
         ("[1]", "is no recompute policy"),
-        (edited(["version"], 2), "has version 2, but .* reads up to 1"),
+        (edited(["version"], 3), "has version 3, but .* reads up to 2"),
         (edited(["version"], ...), "has version null"),
         (edited([*second, "kept_bytes"], 300_000, checksum=True), "the checksum does not match"),
         (edited(["profile"], ...), "profile is missing"),

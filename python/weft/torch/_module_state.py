@@ -117,13 +117,23 @@ class Walk:
                 self._values[key] = variable, (value := variable.get())
                 self.variables.append((variable, self.add(value, depth)))
 
+    def _changed(self) -> Iterator[tuple[Kind, Any, list[Any]]]:
+        for kind, value, parts in self._originals:
+            if kind.write and list(map(id, kind.read(value))) != list(map(id, parts)):
+                yield kind, value, parts
+
+    def has_changed(self) -> bool:
+        """Whether any object or variable has other contents. Tensors' values do not count."""
+        is_rebound = any(variable.get() is not value for variable, value in self._values.values())
+        return is_rebound or any(self._changed())
+
     def undo(self) -> None:
         """Gives every object and variable the contents that it had. Tensors keep their values."""
         for variable, value in self._values.values():
             variable.set(value)
-        for kind, value, parts in self._originals:
-            if kind.write and list(map(id, kind.read(value))) != list(map(id, parts)):
-                kind.write(value, parts)
+        for kind, value, parts in self._changed():
+            assert kind.write
+            kind.write(value, parts)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ import copy
 import itertools
 import threading
 from array import array
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -109,6 +110,8 @@ class Plan:
         team_size: int | None,
     ) -> None:
         self.group = group
+        self.sum_over_batch: Callable[[Tensor], object] = group.all_reduce
+        """In place, over all ranks whose tokens count as one batch, as for the routers' loads."""
         with group._refusing("attention_plan_create"):
             self.length = integer(length, "length")
             self.causal = bool(causal)

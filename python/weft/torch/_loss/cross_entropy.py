@@ -134,7 +134,10 @@ def linear_cross_entropy(
         _check_tensors(hidden, weight, labels, bias)
         _check_options(ignore_index, reduction, softcap, scale)
         check_no_tangent(hidden, weight, *(() if bias is None else (bias,)))
-        dtype, targets = product_type(hidden, weight), _read_labels(labels, len(weight), ignore_index)
+        dtype, targets = (
+            product_type(hidden, weight),
+            _read_labels(labels, len(weight), ignore_index),
+        )
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"linear_cross_entropy: {error}") from None
     inputs = hidden.reshape(-1, hidden.shape[-1]), weight, bias
@@ -147,4 +150,6 @@ def linear_cross_entropy(
         return losses.view(labels.shape)
     # Without a label the mean is NaN and its gradients are zeros, as PyTorch's are.
     count = (targets >= 0).sum()
-    return losses if reduction == "sum" else (losses / count.clamp(min=1)).where(count > 0, torch.nan)
+    return (
+        losses if reduction == "sum" else (losses / count.clamp(min=1)).where(count > 0, torch.nan)
+    )

@@ -12,7 +12,7 @@ from torch import nn
 
 from weft.torch._recompute.checkpointing import ACTIONS, RECOMPUTE
 from weft.torch._recompute.layers import Part
-from weft.torch._recompute.profile import Cost, ModuleProfile, Profile, describe_parameters
+from weft.torch._recompute.profile import Cost, ModuleProfile, Profile, Tiling, describe_parameters
 from weft.torch._recompute.reuse import PRODUCT
 from weft.torch._recompute.state import named_tensors
 from weft.torch._recompute.tensors import CHANGING, is_copied_as_bytes
@@ -155,9 +155,16 @@ def _in_running_order(parts: list[Part], order: dict[str, int]) -> list[Part]:
     return sorted(parts, key=lambda part: indices[part.name])
 
 
+def _forward_nanoseconds(trace: Trace, name: str) -> int:
+    calls = ((layer, call) for layer in trace.layer_calls for call in layer.calls)
+    spans = (layer.events[call.start : call.end] for layer, call in calls if call.name == name)
+    return round(1e9 * sum(event.seconds for span in spans for event in span))
+
+
 def make_profile(
-    model: nn.Module, parts: list[Part], trace: Trace, replaced_buffers: set[str]
+    model: nn.Module, parts: list[Part], trace: Trace, replaced_buffers: set[str], swaps: bool
 ) -> Profile:
+    """If the traced step `swaps` the layers' inputs, the profile is still of one that does not."""
     if not any(layer.replays for layer in trace.layer_calls):
         raise ValueError(
             "no backward pass went through the model's layers, but step must run the model "
@@ -190,7 +197,7 @@ def make_profile(
         costs, working = _total_costs(uses[name]), 0
         if name in trace.order:
             own_copies = _most_at_once((use.round, copies[name]) for use in uses[name])
-            peak = peaks[trace.order[name]] + copied + 2 * own_copies
+            peak = peaks[trace.order[name]] + swaps * held + copied + 2 * own_copies
             working, full_peak = max(0, peak - held), max(full_peak, peak)
             held += costs[RECOMPUTE].held_bytes
             copied += own_copies
@@ -199,11 +206,15 @@ def make_profile(
         modules.append(
             ModuleProfile(name, type(module).__name__, parent, kept[name], working, costs)
         )
-    peak = peaks.get(len(trace.order), 0) + copied
+    peak = peaks.get(len(trace.order), 0) + swaps * held + copied
     return Profile(
         describe_parameters(model),
         sorted(changing.keys() | replaced_buffers),
         max(full_peak, peak),
         max(0, peak - held),
         modules,
+        tiled={
+            name: Tiling(*sizes, _forward_nanoseconds(trace, name))
+            for name, sizes in trace.untiled.items()
+        },
     )

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterable
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from weft.torch._compat import bound
 from weft.torch._recompute.environment import Unobserved
+from weft.torch._recompute.patches import PolicyPatch
 from weft.torch._recompute.reuse import ATTENTION, PRODUCT, Reuse, selective_contexts
 from weft.torch._recompute.saved import SavedTensors
 from weft.torch._recompute.state import CallState, Invocation
@@ -21,8 +21,6 @@ from weft.torch._recompute.tensors import CHANGING
 RECOMPUTE = "recompute"
 # The ways to recompute a module, and which results of its first run each of them reuses.
 ACTIONS = {RECOMPUTE: (), "keep_attention": (ATTENTION,), "keep_products": (ATTENTION, PRODUCT)}
-
-_IN_FORCE = "_weft_recomputed"
 
 
 class _Runs:
@@ -73,42 +71,10 @@ def run_checkpointed(
     return result
 
 
-class Patch:
-    """Replaces a module's forward method. Names and hooks stay, and a copy gets its own."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.replaced: Callable[..., Any] | None = None
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.replaced or bound(type(self.module).forward, self.module)
-
-    def attach(self) -> None:
-        self.replaced = vars(self.module).get("forward")
-        vars(self.module)["forward"] = self
-
-    def detach(self) -> None:
-        if vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
-            if self.replaced:
-                vars(self.module)["forward"] = self.replaced
-
-
-@contextmanager
-def attached(patches: Iterable[Patch]) -> Generator[None]:
-    patches = list(patches)
-    for patch in patches:
-        patch.attach()
-    try:
-        yield
-    finally:
-        for patch in patches:
-            patch.detach()
-
-
-class Recomputed(Patch):
+class Recomputed(PolicyPatch):
     """`changing` names the tensors that the module changes in place, each with its owner."""
+
+    marker = "_weft_recomputed"
 
     def __init__(
         self,
@@ -118,28 +84,10 @@ class Recomputed(Patch):
         products: int,
         changing: Iterable[tuple[nn.Module, str]] = (),
     ) -> None:
-        super().__init__(module)
-        self.name, self.reused, self.products = name, ACTIONS[action], products
-        self.changing = list(changing)
-        self.is_in_place = False
+        super().__init__(name, module)
+        self.reused, self.products, self.changing = ACTIONS[action], products, list(changing)
 
-    def attach(self) -> None:
-        if not self.is_in_place:
-            super().attach()
-        self.is_in_place = True
-        vars(self.module)[_IN_FORCE] = self
-
-    def detach(self) -> None:
-        """If something has wrapped it since, it stays in place and passes calls through."""
-        if vars(self.module).get(_IN_FORCE) is self:
-            del vars(self.module)[_IN_FORCE]
-            self.is_in_place = vars(self.module).get("forward") is not self
-            super().detach()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = self.__wrapped__
-        if not torch.is_grad_enabled() or getattr(self.module, _IN_FORCE, None) is not self:
-            return forward(*args, **kwargs)
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._compiled(forward, args, kwargs)
         for owner, name in self.changing:  # which may be a new tensor by now
@@ -167,17 +115,3 @@ class Recomputed(Patch):
                 selective_contexts, self.reused, self.products
             )
         return checkpoint(run, use_reentrant=False, **options)
-
-
-@contextmanager
-def replacing_policy(model: nn.Module) -> Generator[None]:
-    """Takes any earlier policy off the model, and puts it back if the block fails."""
-    earlier = [vars(each)[_IN_FORCE] for each in model.modules() if _IN_FORCE in vars(each)]
-    for patch in earlier:
-        patch.detach()
-    try:
-        yield
-    except BaseException:
-        for patch in earlier:
-            patch.attach()
-        raise

@@ -23,7 +23,9 @@ from weft.torch._recompute.checkpointing import ACTIONS
 from weft.torch._recompute.profile import Plan, Profile, describe_parameters
 
 FORMAT = "weft-recompute"
-VERSION = 1
+VERSION = 2
+# A reader of version 1 would ignore these, and break the budget. A policy without them is version 1.
+_NEW_IN_VERSION_2 = {"plan": ("swapped", "swap_to"), "profile": ("tiled",)}
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
@@ -51,7 +53,10 @@ def _checksum(document: dict[str, Any]) -> str:
 def write(path: AnyPath, plan: Plan, profile: Profile) -> None:
     """All or nothing, so that several ranks may write one path."""
     content = {"plan": dataclasses.asdict(plan), "profile": dataclasses.asdict(profile)}
-    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
+    version = 2 if plan.swapped or profile.tiled else 1
+    for part, names in _NEW_IN_VERSION_2.items() if version == 1 else ():
+        content[part] = {key: value for key, value in content[part].items() if key not in names}
+    document = {"format": FORMAT, "version": version, "checksum": _checksum(content), **content}
     text = json.dumps(document, indent=1) + "\n"
     if Path(path).exists() and not Path(path).is_file():  # a pipe, say, which must stay one
         Path(path).write_text(text)
@@ -85,7 +90,8 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         return {key: _convert(value[key], kind.__args__[1], f"{where}.{key}") for key in value}
     kinds = typing.get_type_hints(kind)
     for field in dataclasses.fields(kind):  # one with a default is newer than the first files
-        if field.name not in value and field.default is not dataclasses.MISSING:
+        defaults = {field.default, field.default_factory} - {dataclasses.MISSING}
+        if field.name not in value and defaults:
             del kinds[field.name]
     return typing.cast(Any, kind)(**_fields(value, kinds, f"{where}."))
 
@@ -120,6 +126,10 @@ def _check_consistent(plan: Plan, profile: Profile) -> None:
             outer = parents[outer]
         if outer is not None:
             raise ValueError(f"the plan recomputes {name}, but also {outer} around it")
+    if others := [name for name in plan.swapped if parents.get(name, "") is not None]:
+        raise ValueError(f"the plan swaps {others[0]}, which is no layer of the profile")
+    if plan.swapped and plan.swap_to is None:
+        raise ValueError("the plan swaps, but plan.swap_to is null")
     if plan.in_flight < 1:
         raise ValueError(f"plan.in_flight is {plan.in_flight}, but must be at least 1")
 
@@ -156,7 +166,7 @@ def read(path: AnyPath) -> tuple[Plan, Profile]:
 def check_is_for(model: nn.Module, profile: Profile, source: object) -> None:
     parameters = describe_parameters(model)
     types = {name: type(module).__name__ for name, module in model.named_modules()}
-    owners = {name.rpartition(".")[0] for name in profile.changing_buffers}
+    owners = {name.rpartition(".")[0] for name in profile.changing_buffers} | profile.tiled.keys()
     pairs = [
         *(
             (name, profile.parameters.get(name), parameters.get(name))

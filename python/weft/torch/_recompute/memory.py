@@ -112,6 +112,11 @@ class Meter:
         else:
             self._enter(phase)
 
+    def in_use(self) -> int:
+        """Or 0, where the profiler tells only afterwards."""
+        self._read_tally()
+        return self.live
+
     def _enter(self, phase: int) -> None:
         self._phase = phase
         self._add(0)

@@ -14,9 +14,11 @@ from weft.torch._groups import AnyGroup
 from weft.torch._recompute import files
 from weft.torch._recompute.agreed_budget import agree_on_budget
 from weft.torch._recompute.budget import format_bytes, parse_budget
-from weft.torch._recompute.checkpointing import Recomputed, replacing_policy
+from weft.torch._recompute.checkpointing import Recomputed
 from weft.torch._recompute.layers import check_model
+from weft.torch._recompute.patches import PolicyPatch, replacing_policy
 from weft.torch._recompute.profile import (
+    ModuleProfile,
     Plan,
     Profile,
     extra_seconds,
@@ -26,6 +28,9 @@ from weft.torch._recompute.profile import (
 )
 from weft.torch._recompute.ranks import Ranks
 from weft.torch._recompute.resident import Growth, code_bytes_to_come
+from weft.torch._recompute.swapping import SWAP, Swapped
+from weft.torch._recompute.tiling import TILE, tile_patches
+from weft.torch._recompute.transfers import Speed, Target
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -37,7 +42,9 @@ def device_of(model: nn.Module) -> torch.device:
     return next(iter(devices), torch.device("cpu"))
 
 
-def patches_for(model: nn.Module, plan: Plan, profile: Profile) -> Iterator[Recomputed]:
+def patches_for(model: nn.Module, plan: Plan, profile: Profile) -> Iterator[PolicyPatch]:
+    """The innermost come first."""
+    yield from tile_patches(model, profile.tiled)
     splits = (name.rpartition(".") for name in profile.changing_buffers)
     changing = [(model.get_submodule(owner), name) for owner, _, name in splits]
     for each in profile.modules:
@@ -46,6 +53,24 @@ def patches_for(model: nn.Module, plan: Plan, profile: Profile) -> Iterator[Reco
             inside = set(module.modules())
             own = [(owner, name) for owner, name in changing if owner in inside]
             yield Recomputed(each.name, module, action, each.costs[action].products, own)
+    if plan.swapped:
+        target = Target(plan.swap_to, device_of(model))
+        yield from (Swapped(name, model.get_submodule(name), target) for name in plan.swapped)
+
+
+def slowest_speed(target: Target | None, ranks: Ranks) -> Speed | None:
+    """A collective."""
+    ranks.check_same("whether they swap", target is None)
+    if target is None:
+        return None
+    with ranks.together():
+        own = target.measure()
+    return own._replace(nanoseconds_a_mib=max(ranks.gather(own.nanoseconds_a_mib)))
+
+
+def swapping_to(plan: Plan, target: Target | None) -> Plan:
+    """Each rank may have a folder of its own."""
+    return replace(plan, swap_to=target.name if target and plan.swapped else None)
 
 
 def _ranges(numbers: list[int]) -> str:
@@ -56,7 +81,7 @@ def _ranges(numbers: list[int]) -> str:
 
 
 class RecomputePolicy:
-    """Which of a model's modules are recomputed. `auto_recompute` and `load` make and apply one."""
+    """How a model's modules save memory. `auto_recompute` and `load` make and apply one."""
 
     def __init__(
         self, model: nn.Module, plan: Plan, profile: Profile, measured_peak_bytes: int | None
@@ -67,8 +92,11 @@ class RecomputePolicy:
         self.predicted_peak_bytes = plan.predicted_peak_bytes
         self.measured_peak_bytes = measured_peak_bytes
         """The highest among the ranks, or None if the policy was loaded."""
-        self.actions = dict(plan.actions)
-        """By the module's name. Modules outside these keep their activations."""
+        self.actions = (
+            plan.actions | dict.fromkeys(profile.tiled, TILE) | dict.fromkeys(plan.swapped, SWAP)
+        )
+        """By the module's name. Modules outside these keep their activations. A layer that is
+        swapped may be recomputed too, as the policy's text shows."""
         self.extra_seconds = extra_seconds(plan, profile)
         """Predicted, for one step."""
         self._patches = list(patches_for(model, plan, profile))
@@ -87,7 +115,7 @@ class RecomputePolicy:
         """Makes the model keep all activations again, and the allocator its freed memory."""
         if self._growth:
             self._growth.lift_limit()
-        for patch in self._patches:
+        for patch in reversed(self._patches):
             patch.detach()
 
     def save(self, path: files.AnyPath) -> None:
@@ -101,10 +129,13 @@ class RecomputePolicy:
         model: nn.Module,
         budget: float | str | None = None,
         group: AnyGroup = None,
+        *,
+        swap_to: files.AnyPath | None = None,
     ) -> RecomputePolicy:
         """A collective that applies a saved policy, or plans for `budget` from the saved profile.
 
         It runs no step, so it cannot notice a larger batch. `auto_recompute(profile=path)` does.
+        `swap_to` replaces the saved one.
         """
         ranks = Ranks("RecomputePolicy.load", group)
         with ranks.checking():
@@ -113,34 +144,46 @@ class RecomputePolicy:
             plan, profile = files.read(path)
             files.check_is_for(model, profile, path)
             own_budget = plan.budget_bytes if budget is None else parse_budget(budget)
+            swap_to = plan.swap_to if swap_to is None else swap_to
+            target = None if swap_to is None else Target(swap_to, device)
             growth = Growth(device)
-        ranks.check_same("their saved plans", (plan, budget is None))
+        common = replace(plan, swap_to=None), list(profile.tiled), budget is None
+        ranks.check_same("their saved plans", common)
         if budget is not None:
             profile = worst_profile(profile, ranks)
             wanted, most = agreed = agree_on_budget(own_budget, model, device, ranks)
-            plan = fastest_plan(profile, wanted, plan.in_flight, plan.correction_bytes, ranks)
+            speed = slowest_speed(target, ranks)
+            plan = fastest_plan(
+                profile, wanted, plan.in_flight, plan.correction_bytes, ranks, speed
+            )
             if plan.predicted_peak_bytes > most:
                 raise too_small(ranks, most, plan.predicted_peak_bytes)
             plan = replace(plan, budget_bytes=agreed.for_peak(plan.predicted_peak_bytes))
         with replacing_policy(model):
-            return cls(model, plan, profile, None)._limit_heap(model, growth)
+            return cls(model, swapping_to(plan, target), profile, None)._limit_heap(model, growth)
+
+    def _effects(self, name: str, module: ModuleProfile | None) -> Iterator[tuple[str, int, int]]:
+        """Each action on a module, with the bytes that it saves and its nanoseconds."""
+        if tiling := self._profile.tiled.get(name):
+            yield TILE, tiling.saved_bytes, tiling.nanoseconds
+        if module and (action := self._plan.actions.get(name)):
+            cost = module.costs[action]
+            yield action, module.kept_bytes - cost.held_bytes, cost.nanoseconds
+        if swapped := self._plan.swapped.get(name):
+            yield SWAP, swapped.held_bytes, swapped.nanoseconds
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
         """One for the modules that differ only in the number of their layer."""
+        modules = {each.name: each for each in self._profile.modules}
         alike = defaultdict(list)
         layer = ""
-        for module in self._profile.modules:
-            layer = module.name if module.parent is None else layer
-            if action := self._plan.actions.get(module.name):
-                stem = layer.rstrip("0123456789")
-                cost = module.costs[action]
-                alike[stem, module.name.removeprefix(layer), action].append(
-                    (
-                        layer.removeprefix(stem),
-                        module.kept_bytes - cost.held_bytes,
-                        cost.nanoseconds,
-                    )
-                )
+        for name in modules | self._profile.tiled:
+            module = modules.get(name)
+            layer = name if module is None or module.parent is None else layer
+            stem = layer.rstrip("0123456789")
+            for action, *figures in self._effects(name, module):
+                key = stem, name.removeprefix(layer), action
+                alike[key].append((layer.removeprefix(stem), *figures))
         for (stem, rest, action), members in alike.items():
             numbers, saved, nanoseconds = zip(*members, strict=True)
             name = stem + _ranges([int(number) for number in numbers if number]) + rest
@@ -150,7 +193,7 @@ class RecomputePolicy:
         rows = [
             ("Module", "Action", "Saves", "Extra time"),
             *self._rows(),
-            ("all others" if self._plan.actions else "all", "keep", "", ""),
+            ("all others" if self.actions else "all", "keep", "", ""),
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map("{:{}{}}".format, row, "<<>>", widths)).rstrip() for row in rows]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import struct
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,6 +48,15 @@ class Ranks:
         if self.group:
             self.group.all_gather(np.array([value], np.int64), values)
         return [int(each) for each in values]
+
+    def gather_json(self, value: object) -> list[Any]:
+        text = json.dumps(value).encode()
+        width = max(self.gather(len(text)))
+        texts = np.empty((self.group.size if self.group else 1, width), np.uint8)
+        texts[:] = own = np.frombuffer(text.ljust(width), np.uint8)
+        if self.group:
+            self.group.all_gather(own, texts)
+        return [json.loads(each.tobytes()) for each in texts]
 
     def check_same(self, what: str, value: object) -> None:
         digests = self.gather(_digest(repr(value)))

@@ -20,9 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft
 from weft.torch import _device
-from weft.torch._recompute.checkpointing import Patch, run_checkpointed
+from weft.torch._attention.guard import probe
+from weft.torch._recompute.checkpointing import run_checkpointed
 from weft.torch._recompute.layers import Part
 from weft.torch._recompute.memory import Meter, bytes_of, plain_tensors
+from weft.torch._recompute.patches import Patch
 from weft.torch._recompute.reuse import costly_kind
 from weft.torch._recompute.state import Invocation
 
@@ -80,6 +82,8 @@ class Trace:
         self.sizes: dict[Storage, int] = {}
         self.strays: set[str] = set()
         """Modules that also ran outside their parents."""
+        self.untiled: dict[str, tuple[int, int]] = {}
+        """For each module that ran on tiles: what that saved, and the least peak without it."""
         self._holding: list[LayerCall] = []
         self._round = 0
         self._stack: list[Call] = []
@@ -123,6 +127,10 @@ class Trace:
         phases = [self.order[call.name] + 1 for call in self._holding]
         self.meter.begin_phase(max([self.order[running.name] if running else 0, *phases]))
 
+    def note_tiled(self, name: str, saved: int) -> None:
+        peak = self.meter.in_use() + saved
+        self.untiled[name] = max(self.untiled.get(name, (0, 0)), (saved, peak))
+
     def run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
         with self._off_the_clock():
             self._see((args, kwargs))
@@ -148,7 +156,7 @@ class Trace:
                 call.replay_end = len(self.layer_calls[-1].events)
 
     def run(self, name: str, forward: Any, args: Any, kwargs: Any) -> Any:
-        if self._replaying or not torch.is_grad_enabled():
+        if self._replaying or not torch.is_grad_enabled() or probe.current():
             return forward(*args, **kwargs)
         if self.parents[name] != (self._stack[-1].name if self._stack else None):
             self.strays.add(name)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from weft.torch._attention import scope
@@ -54,7 +53,7 @@ def _balancing_share(active: scope.Scope, logits: Any, experts: int, top_k: int)
         sums = sums + probabilities.float().sum(0)
     forward_pass = probe.current()
     if forward_pass is None:
-        active.plan.group.all_reduce(counts)
+        active.plan.sum_over_batch(counts)
     elif isinstance(forward_pass, WholePass):
         forward_pass.expert_counts = counts
     elif isinstance(forward_pass, ShardPass) and forward_pass.whole.expert_counts is not None:
@@ -63,9 +62,8 @@ def _balancing_share(active: scope.Scope, logits: Any, experts: int, top_k: int)
     return experts * (counts / rows * sums / rows).sum()
 
 
-def share_balancing_loss(model: nn.Module) -> None:
-    """Replaces the function of the model's source file that computes its routers' loss."""
-    source: Any = sys.modules[type(model).forward.__module__]
+def share_balancing_loss(source: Any) -> None:
+    """Replaces the function of a model's source file that computes its routers' loss."""
     original: Callable[..., Any] | None = getattr(source, "load_balancing_loss_func", None)
     if original is None or hasattr(original, "_weft_original"):
         return

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -35,7 +36,7 @@ _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
 _TENSORS = (*_PER_TOKEN, *OF_THE_LOSS, "position_ids")
 
 
-def _is_text_model(module: nn.Module) -> bool:
+def is_text_model(module: nn.Module) -> bool:
     """A subclass of the user's with a head of its own counts as any other module."""
     cls = type(module)
     if getattr(cls, "main_input_name", None) != "input_ids":
@@ -51,7 +52,7 @@ def _without_peft(module: Any) -> Any:
 
 
 def is_model(module: nn.Module) -> bool:
-    return _is_text_model(_without_peft(module))
+    return is_text_model(_without_peft(module))
 
 
 def _inputs(model: nn.Module, arguments: dict[str, Any]) -> Tensor:
@@ -75,22 +76,22 @@ def _check_caller(model: nn.Module) -> None:
     """A direct call of `forward` bypasses the guard, which then sees only the backbone."""
     for frame, _ in traceback.walk_stack(None):
         caller = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
-        if caller is not model and isinstance(caller, nn.Module) and _is_text_model(caller):
+        if caller is not model and isinstance(caller, nn.Module) and is_text_model(caller):
             raise Unsplittable(
                 f"the block holds the backbone of {type(caller).__name__} but not its call, so "
                 "weft cannot check its head: call the model in the block, not its forward method"
             )
 
 
-def _check_adapter(plan: Plan, module: Any) -> None:
+def check_adapter(module: Any, is_split: bool, ranks: int) -> None:
     config = getattr(module, "active_peft_config", None)
-    if plan.is_split and getattr(config, "is_prompt_learning", False):
+    if is_split and getattr(config, "is_prompt_learning", False):
         raise Unsplittable(
             f"{type(config).__name__} puts virtual tokens before each rank's shard: use an "
             "adapter that changes weights, such as LoRA"
         )
     for name, each in getattr(module, "peft_config", {}).items():
-        if plan.group.size > 1 and getattr(each, "alora_invocation_tokens", None):
+        if ranks > 1 and getattr(each, "alora_invocation_tokens", None):
             raise Unsplittable(
                 f"the adapter {name!r} has alora_invocation_tokens, but PEFT would search only "
                 "this rank's tokens for them: use one that treats all tokens alike, such as LoRA"
@@ -322,13 +323,13 @@ def prepare(
         return *split(arguments), functools.partial(_finish, head, None, wants_tuple)
 
     _check_caller(model)
-    _check_adapter(plan, module)
+    check_adapter(module, plan.is_split, plan.group.size)
     layers.check_model(plan, model, arguments)
     _check_shapes(plan, arguments)
     rows = read_rows(plan, arguments, len(inputs), is_exact)
     head = head_of(plan, model, arguments)
     _check_others(head, arguments)
-    adapters.share_balancing_loss(model)
+    adapters.share_balancing_loss(sys.modules[type(model).forward.__module__])
     examine = functools.partial(probe_model, head, rows, module, invoke, arguments)
     try:
         found = probed(_conditions(head, rows, arguments), examine)

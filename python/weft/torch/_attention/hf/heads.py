@@ -194,7 +194,8 @@ class NextTokens(Head):
 
     def results(self, output: Any) -> dict[str, Tensor]:
         fields = {}
-        if self.has_loss and self.replaces_loss and self._labels is not None:
+        is_replaced = self.has_loss and self.replaces_loss and "logits" in output
+        if is_replaced and self._labels is not None:
             fields["loss"] = loss_share(output["logits"], self._labels, self._count)
         if self.kept is not None:
             fields["logits"] = self._kept_logits(output["logits"], self.kept)
@@ -291,15 +292,19 @@ class Pooled(Head):
         return {} if loss is None else {"loss": replication.as_share(self.plan, loss)}
 
 
-def head_of(plan: Plan, model: Any, arguments: dict[str, Any]) -> Head:
+def kind_of_head(model: Any, causal: bool, arguments: dict[str, Any]) -> type[Head]:
     parameters = inspect.signature(type(model).forward).parameters
     kind: type[Head] = Head
     if any(each.__name__.endswith(_POOLING) for each in type(model).__mro__):
         kind = Pooled
     elif SPAN[0] in parameters:
         kind = Spans
-    elif (model.can_generate() and plan.causal) or "logits_to_keep" in arguments:
+    elif (model.can_generate() and causal) or "logits_to_keep" in arguments:
         kind = NextTokens
     elif "labels" in parameters:
         kind = TokenLabels
-    return kind(plan, model, arguments)
+    return kind
+
+
+def head_of(plan: Plan, model: Any, arguments: dict[str, Any]) -> Head:
+    return kind_of_head(model, plan.causal, arguments)(plan, model, arguments)

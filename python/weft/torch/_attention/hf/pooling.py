@@ -81,7 +81,7 @@ def _first_ranks_generator(group: weft.Group, device: torch.device) -> Generator
             module.set_rng_state(own, *where)
 
 
-def _in_the_graph(tensor: Tensor) -> Tensor:
+def in_the_graph(tensor: Tensor) -> Tensor:
     """After a frozen backbone, the backward pass must still see that the head's input is whole."""
     is_hidden = torch.is_grad_enabled() and not tensor.requires_grad
     return tensor.detach().requires_grad_() if is_hidden else tensor
@@ -89,10 +89,10 @@ def _in_the_graph(tensor: Tensor) -> Tensor:
 
 def join(plan: Plan, is_training: bool, undo: ExitStack, output: Any) -> Any:
     """A collective that gives the backbone's output for all tokens. A pooler reads the first."""
-    fields = {HIDDEN: replication.unshard(plan, _in_the_graph(output[HIDDEN]), 1)}
+    fields = {HIDDEN: replication.unshard(plan, in_the_graph(output[HIDDEN]), 1)}
     if (pooled := output.get(POOLER_OUTPUT)) is not None:
         has_first = (plan.positions(plan.group.rank) == 0).any().to(pooled.device)
-        fields[POOLER_OUTPUT] = replication.total(plan, _in_the_graph(pooled).where(has_first, 0))
+        fields[POOLER_OUTPUT] = replication.total(plan, in_the_graph(pooled).where(has_first, 0))
     if is_training and probe.current() is None:
         undo.enter_context(_first_ranks_generator(plan.group, output[HIDDEN].device))
     return with_fields(output, fields)
