@@ -57,7 +57,7 @@ PARTS = {
     "collectives": Part(("collectives",), ("collectives",)),
     "batches": Part(("p2p",), ("batches", "releases")),
     "streams": Part(("streams",), ("streams",)),
-    "transformers": Part((), ("transformers", "masks")),
+    "transformers": Part((), ("transformers", "masks", "trainer")),
     "ddp": Part((), ("ddp",)),
     "fsdp2": Part((), ("fsdp2",)),
     "products": Part((), ("products",)),

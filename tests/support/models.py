@@ -53,20 +53,22 @@ def assert_same_gradients(model, reference):
         )
 
 
+def byte_tokenizer():
+    """Each byte is a token. Those of "!" and '"' pad and end a text."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="!", eos_token='"')
+
+
 def save_small_models(folder):
     """One of each kind, with bytes as tokens."""
 
     def save(_rank):
-        tokenizer = Tokenizer(
-            models.BPE(
-                {c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []
-            )
-        )
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         for kind in ("llama", "gpt2"):
             model = small_model(kind)
             model.config.attn_pdrop = 0.1  # as the real GPT-2 has
             model.save_pretrained(folder / kind)
-            PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / kind)
+            byte_tokenizer().save_pretrained(folder / kind)
 
     run_ranks(1, save)

@@ -30,7 +30,7 @@ class _Losses(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, labels)
         problem = _Losses._problem(ctx, hidden, weight, bias, labels)
         losses, gradients = tiles.compute(problem, ctx.wanted if is_sum else (False,) * 3, None)
-        ctx.gradients = gradients if is_sum else None
+        ctx.gradients, ctx.has_labels = gradients if is_sum else None, (labels >= 0).any()
         return losses.sum() if is_sum else losses
 
     @staticmethod
@@ -41,6 +41,7 @@ class _Losses(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
+        grad = grad.where(ctx.has_labels, 0)  # which is infinite after a division by their count
         if gradients is None:
             problem = _Losses._problem(ctx, *ctx.saved_tensors)
             _, gradients = tiles.compute(problem, ctx.wanted, grad.expand(len(problem.labels)))
@@ -148,8 +149,4 @@ def linear_cross_entropy(
     losses: Tensor = _Losses.apply(*inputs, targets, *options)
     if reduction == "none":
         return losses.view(labels.shape)
-    # Without a label the mean is NaN and its gradients are zeros, as PyTorch's are.
-    count = (targets >= 0).sum()
-    return (
-        losses if reduction == "sum" else (losses / count.clamp(min=1)).where(count > 0, torch.nan)
-    )
+    return losses if reduction == "sum" else losses / (targets >= 0).sum()

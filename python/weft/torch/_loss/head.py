@@ -51,7 +51,7 @@ def _project(head: nn.Linear, projections: list[Projection], hidden: Tensor) -> 
 
 @_disable_dynamo
 def _without_deferred(output: Any) -> Any:
-    logits = output.get("logits") if hasattr(output, "to_tuple") else None
+    logits = dict(output.items()).get("logits") if hasattr(output, "to_tuple") else None
     if isinstance(logits, Deferred) and not logits.projection.is_computed and "loss" in output:
         return replaced(output, {"logits": Lazy(logits.value)})
     return tree_map_only(Deferred, Deferred.value, output)
@@ -66,7 +66,9 @@ def run_tiled(
 ) -> Any:
     """Calls the model's `forward`, and adds the calls of its head to `projections`."""
     head = head_of(model) if kwargs.get("labels") is not None else None
-    if head is None or "forward" in vars(head) or probe.current():
+    own = None if head is None else vars(head).get("forward")
+    # Another's `forward` may do anything. weft's is that of an outer call of this function.
+    if head is None or (own and getattr(own, "func", None) is not _project) or probe.current():
         return forward(*args, **kwargs)
     project = functools.partial(_project, head, [] if projections is None else projections)
     with replacing(head, "forward", project):

@@ -8,6 +8,7 @@ import struct
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from torch import nn
 
@@ -27,7 +28,7 @@ from weft.torch._recompute.profile import (
     Profile,
 )
 from weft.torch._recompute.ranks import Ranks
-from weft.torch._recompute.resident import Growth
+from weft.torch._recompute.resident import Growth, Remains, file_bytes
 from weft.torch._recompute.snapshot import Snapshot
 from weft.torch._recompute.transfers import Target
 from weft.torch._recompute.trials import Trials
@@ -71,7 +72,17 @@ def auto_recompute(
     With `swap_to`, "host" or a folder, saved tensors may move to pinned memory or to files there.
     """
     ranks = Ranks("auto_recompute", group)
-    return plan_memory(ranks, model, step, budget, swap_to, profile, in_flight, layers)
+    options = Options(swap_to, profile, in_flight, layers)
+    return plan_memory(ranks, model, step, budget, options)[0]
+
+
+class Options(NamedTuple):
+    swap_to: files.AnyPath | None
+    profile: RecomputePolicy | files.AnyPath | None = None
+    in_flight: float = 1
+    layers: Iterable[nn.Module] | None = None
+    tiles_heads: bool = False  # whatever the budget
+    earlier: Remains = Remains()
 
 
 def plan_memory(
@@ -79,12 +90,9 @@ def plan_memory(
     model: nn.Module,
     step: Callable[[], object],
     budget: float | str,
-    swap_to: files.AnyPath | None,
-    profile: RecomputePolicy | files.AnyPath | None = None,
-    in_flight: float = 1,
-    layers: Iterable[nn.Module] | None = None,
-    tiles_heads: bool = False,
-) -> RecomputePolicy:
+    options: Options,
+) -> tuple[RecomputePolicy, Remains]:
+    swap_to, profile, in_flight, layers, tiles_heads, earlier = options
     with ExitStack() as stack:
         with ranks.checking():
             check_model(model)
@@ -101,14 +109,16 @@ def plan_memory(
                 layers = map(model.get_submodule, names)
             parts = find_parts(model, layers)
             stack.enter_context(replacing_policy(model))
-            growth = Growth(device)
+            growth = Growth(device, earlier.private_bytes)
             snapshot = Snapshot(model, device, stack.enter_context(tempfile.TemporaryFile()))
         ranks.check_same("whether they pass a profile", saved is None)
+        files_before = file_bytes() - earlier.code_bytes  # the snapshot has read mapped weights in
+        trials = Trials(model, step, device, snapshot, ranks, growth, parts, target, files_before)
         request = Request(
-            Trials(model, step, device, snapshot, ranks, growth, parts, target),
+            trials,
             agree_on_budget(own_budget, model, device, ranks),
             _most_in_flight(in_flight, ranks),
             slowest_speed(target, ranks),
             tiles_heads,
         )
-        return fit(request, saved)
+        return fit(request, saved), Remains(growth.remaining_bytes(), trials.code_bytes)

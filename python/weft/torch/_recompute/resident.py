@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -47,13 +48,20 @@ def _lift(model_id: int) -> None:
         _apply_limits()
 
 
+class Remains(NamedTuple):
+    """What planning has left resident. It still counts when the same budget is planned again."""
+
+    private_bytes: int = 0
+    code_bytes: int = 0
+
+
 class Growth:
     """The growth of resident memory from now on. It is zero for a model on an accelerator."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, earlier_bytes: int = 0) -> None:
         self._is_counted = device.type == "cpu"
         # Freeing weft's workspaces makes them count, whichever step allocated them first.
-        self._private = _core.heap_trim(True) if self._is_counted else 0
+        self._private = _core.heap_trim(True) - earlier_bytes if self._is_counted else 0
         self._shared = _status("RssShmem")
         self._peak = self._remaining = self._buffer = 0
 
@@ -85,6 +93,10 @@ class Growth:
         return max(
             self._peak - tensor_peak, max(0, self._remaining - remaining_tensors) + self._buffer
         )
+
+    def remaining_bytes(self) -> int:
+        """Beside weft's workspaces, which a later `Growth` frees."""
+        return max(0, _core.heap_trim(True) - self._private) if self._is_counted else 0
 
     def limit(self, model: nn.Module, size: int) -> None:
         """Freed tensors stay resident only within a growth of `size`, while the model lives."""

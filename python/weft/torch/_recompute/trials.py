@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -49,7 +49,7 @@ class Trials:
     growth: Growth
     parts: list[Part]
     target: Target | None
-    files_before: int = field(default_factory=file_bytes)  # the snapshot has read mapped weights in
+    files_before: int
     other_bytes: int = 0  # what the last step had resident beside its tensors, on this rank
     code_bytes: int = 0  # the most that a rank has loaded
 

@@ -113,6 +113,14 @@ def _parameter_groups(root: nn.Module) -> Iterator[Any]:
         yield from fsdp_parameter_groups(_fsdp_state(module)) or ()
 
 
+def gathering_group(module: nn.Module) -> dist.ProcessGroup | None:
+    """The most ranks that FSDP2 gathers a parameter of `module` from."""
+    if not _module_state_mapping:
+        return None
+    groups = (getattr(each.mesh_info, "shard_process_group", None) for each in _parameter_groups(module))
+    return max(filter(None, groups), key=lambda each: each.size(), default=None)
+
+
 def _before_forward(module: nn.Module, _args: object) -> None:
     """Until attention says otherwise, a forward pass outside a block is one on whole sequences."""
     if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:

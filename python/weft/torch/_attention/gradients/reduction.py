@@ -108,8 +108,8 @@ def _forget_overwritten(group: weft.Group, parameters: list[nn.Parameter]) -> No
             forget_total(parameter.grad)
 
 
-def _reduce(group: weft.Group, parameter: nn.Parameter, op: str) -> Tensor:
-    _count_once(parameter.grad)
+def reduce_gradient(group: weft.Group, parameter: nn.Parameter, op: str) -> Tensor:
+    """A missing gradient counts as zeros."""
     grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     parameter.grad = grad = grad if grad.layout == torch.strided else grad.to_dense()
     local = _local(grad).detach()
@@ -150,7 +150,11 @@ def reduce_gradients(group: weft.Group, model: nn.Module) -> None:
         parameters, reached.tolist(), changed.tolist(), scaled.tolist(), strict=True
     ):
         if is_reached and is_scaled:
-            _reduce(group, parameter, "avg")
+            _count_once(parameter.grad)
+            reduce_gradient(group, parameter, "avg")
         elif is_reached and (is_changed or parameter.grad not in totals):
-            note_total(parameter, _reduce(group, parameter, "sum"), Total(group.rank, siblings))
+            _count_once(parameter.grad)
+            note_total(
+                parameter, reduce_gradient(group, parameter, "sum"), Total(group.rank, siblings)
+            )
             siblings.append(weakref.ref(parameter))

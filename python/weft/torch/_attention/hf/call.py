@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from weft.torch._attention import padding, scope
-from weft.torch._attention.gradients import engine
+from weft.torch._attention.gradients import data_parallel, engine
 from weft.torch._attention.guard import batches, probe
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.hf import adapters, layers, masks, rotary
@@ -29,11 +29,15 @@ from weft.torch._attention.hf.pooling import POOLER_OUTPUT, with_fields
 from weft.torch._attention.hf.positions import Positions, among_real_tokens
 from weft.torch._attention.hf.probe import Loss, ProbeResult, probe_model
 from weft.torch._attention.hf.rows import Rows, by_row, read_rows
-from weft.torch._attention.hf.trial import FailsUnsplit, trial_length
+from weft.torch._attention.hf.trial import FailsUnsplit, Trial, trial_length
 from weft.torch._attention.plan import NO_WINDOW, Plan
+from weft.torch._groups import weft_group
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
 _TENSORS = (*_PER_TOKEN, *OF_THE_LOSS, "position_ids")
+
+# Runs a probe, unless it has a result under the same conditions.
+Probed = Callable[[object, Callable[[], Any]], Any]
 
 
 def is_text_model(module: nn.Module) -> bool:
@@ -285,13 +289,43 @@ def _finish(head: Head, batch: scope.Batch | None, wants_tuple: bool, output: An
     return output.to_tuple() if wants_tuple else output
 
 
+def _probe_in_step(
+    head: Head,
+    rows: Rows,
+    module: nn.Module,
+    invoke: Callable[[dict[str, Any]], Any],
+    arguments: dict[str, Any],
+    probed: Probed,
+) -> ProbeResult:
+    """Under FSDP2 each pass is a collective, but another batch or configuration may need more
+    passes. So the ranks tell each other of theirs, and those that are done run idle ones."""
+    conditions, peers = _conditions(head, rows, arguments), data_parallel.gathering_group(module)
+
+    def any_runs(own: bool) -> bool:
+        return peers is not None and any(*batches.exchange(weft_group(peers), [own]))
+
+    def announced(arguments: dict[str, Any]) -> Any:
+        any_runs(True)
+        return invoke(arguments)
+
+    def idle() -> None:
+        Trial(head, module, invoke, arguments).run_whole()
+
+    found: ProbeResult = probed(
+        conditions, functools.partial(probe_model, head, rows, module, announced, arguments)
+    )
+    while any_runs(False):
+        probed(None, idle)
+    return found
+
+
 def prepare(
     plan: Plan,
     module: nn.Module,
     forward: Callable[..., Any],
     args: Any,
     kwargs: dict[str, Any],
-    probed: Callable[[object, Callable[[], ProbeResult]], ProbeResult],
+    probed: Probed,
     undo: ExitStack,
 ) -> tuple[Any, dict[str, Any], Callable[[Any], Any]]:
     """The arguments for `forward`, and a function for its result. `undo` closes after the call."""
@@ -330,9 +364,8 @@ def prepare(
     head = head_of(plan, model, arguments)
     _check_others(head, arguments)
     adapters.share_balancing_loss(sys.modules[type(model).forward.__module__])
-    examine = functools.partial(probe_model, head, rows, module, invoke, arguments)
     try:
-        found = probed(_conditions(head, rows, arguments), examine)
+        found = _probe_in_step(head, rows, module, invoke, arguments, probed)
     except FailsUnsplit as error:
         # The call itself will probably raise the model's own error, which says more.
         _adapt(head, rows, arguments, ProbeResult(Positions(model)), undo)
