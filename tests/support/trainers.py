@@ -6,7 +6,6 @@ import os
 import pickle
 import warnings
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -33,6 +32,8 @@ def llama(head="CausalLM", kind="llama", **settings):
 
 
 def lora(**settings):
+    import peft  # which a machine for the tests of devices need not have
+
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **settings
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch.nn.functional as F
@@ -21,6 +21,7 @@ from weft.torch._tensors import ORDINARY
 
 # Fewer take less memory than the workspace of a tile.
 _LEAST_LOGITS = 1 << 18
+_FSDP = "torch.distributed.fsdp"
 
 
 def head_of(model: Any) -> nn.Linear | None:
@@ -35,23 +36,50 @@ def head_of(model: Any) -> nn.Linear | None:
     return head if is_plain and is_known else None
 
 
-@_disable_dynamo
-def _project(head: nn.Linear, projections: list[Projection], hidden: Tensor) -> Tensor:
-    weight, bias = head.weight, head.bias
-    is_small = hidden.shape[:-1].numel() * len(weight) < _LEAST_LOGITS
-    if is_small or not {type(hidden), type(weight)} <= ORDINARY:
-        return F.linear(hidden, weight, bias)
-    # FSDP2 may free the gathered weight as soon as this call returns.
-    if weight in sharded_parameters():
-        weight, bias = (each if each is None else each.clone() for each in (weight, bias))
-    logits = deferred.linear(hidden, weight, bias)
-    projections.append(logits.projection)
-    return logits
+class _DeferredHead:
+    """Stands for a head's `forward`."""
+
+    def __init__(self, head: nn.Linear, projections: list[Projection]) -> None:
+        self._head, self.projections = head, projections
+        owners = [getattr(each, "__module__", "") for each in head._forward_hooks.values()]
+        self._has_fsdps_hook = any(each.startswith(_FSDP) for each in owners)
+        self._has_others = not all(each.startswith(_FSDP) for each in owners)
+
+    def _deferred(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        logits = deferred.linear(hidden, weight, bias)
+        self.projections.append(logits.projection)
+        return logits
+
+    @_disable_dynamo
+    def __call__(self, hidden: Tensor) -> Any:
+        weight, bias = self._head.weight, self._head.bias
+        is_small = hidden.shape[:-1].numel() * len(weight) < _LEAST_LOGITS
+        is_plain = {type(hidden), type(weight)} <= ORDINARY
+        if is_small or not is_plain or (self._has_fsdps_hook and self._has_others):
+            return F.linear(hidden, weight, bias)
+        # FSDP2 may free the gathered weight as soon as this call returns.
+        if weight in sharded_parameters():
+            weight, bias = (each if each is None else each.clone() for each in (weight, bias))
+        # Its backward pass starts from hooks on this call's results, so those must be real tensors.
+        return (
+            (hidden, weight, bias) if self._has_fsdps_hook else self._deferred(hidden, weight, bias)
+        )
+
+    @_disable_dynamo
+    def _after_fsdp(self, _head: nn.Module, _args: object, result: Any) -> Tensor:
+        return self._deferred(*result) if isinstance(result, tuple) else result
+
+    @contextmanager
+    def in_place(self) -> Generator[None]:
+        head = self._head
+        last = head.register_forward_hook(self._after_fsdp) if self._has_fsdps_hook else None
+        with replacing(head, "forward", self), last or nullcontext():
+            yield
 
 
 @_disable_dynamo
 def _without_deferred(output: Any) -> Any:
-    logits = dict(output.items()).get("logits") if hasattr(output, "to_tuple") else None
+    logits = output.get("logits") if hasattr(output, "to_tuple") else None
     if isinstance(logits, Deferred) and not logits.projection.is_computed and "loss" in output:
         return replaced(output, {"logits": Lazy(logits.value)})
     return tree_map_only(Deferred, Deferred.value, output)
@@ -66,10 +94,12 @@ def run_tiled(
 ) -> Any:
     """Calls the model's `forward`, and adds the calls of its head to `projections`."""
     head = head_of(model) if kwargs.get("labels") is not None else None
-    own = None if head is None else vars(head).get("forward")
-    # Another's `forward` may do anything. weft's is that of an outer call of this function.
-    if head is None or (own and getattr(own, "func", None) is not _project) or probe.current():
+    if head is None or probe.current():
         return forward(*args, **kwargs)
-    project = functools.partial(_project, head, [] if projections is None else projections)
-    with replacing(head, "forward", project):
+    present = vars(head).get("forward")
+    if isinstance(present, _DeferredHead) and projections is not None:  # an outer call's
+        present.projections = projections
+    if present is not None:  # another's may do anything
+        return forward(*args, **kwargs)
+    with _DeferredHead(head, [] if projections is None else projections).in_place():
         return _without_deferred(forward(*args, **kwargs))

@@ -202,3 +202,20 @@ def manual_seed(seed):
 def manual_seed_all(seed):
     for generator in default_generators:
         generator.manual_seed(seed)
+
+
+def _get_rng_state_all():
+    return [each.get_state() for each in default_generators]
+
+
+def _set_rng_state_all(states):
+    for generator, state in zip(default_generators, states, strict=True):
+        generator.set_state(state)
+
+
+random = SimpleNamespace(
+    get_rng_state=get_rng_state,
+    set_rng_state=set_rng_state,
+    get_rng_state_all=_get_rng_state_all,
+    set_rng_state_all=_set_rng_state_all,
+)

@@ -117,7 +117,9 @@ def gathering_group(module: nn.Module) -> dist.ProcessGroup | None:
     """The most ranks that FSDP2 gathers a parameter of `module` from."""
     if not _module_state_mapping:
         return None
-    groups = (getattr(each.mesh_info, "shard_process_group", None) for each in _parameter_groups(module))
+    groups = (
+        getattr(each.mesh_info, "shard_process_group", None) for each in _parameter_groups(module)
+    )
     return max(filter(None, groups), key=lambda each: each.size(), default=None)
 
 
