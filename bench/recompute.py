@@ -38,9 +38,9 @@ from torch.utils.checkpoint import checkpoint
 import weft.torch
 from weft import _core
 from weft.torch._recompute import files
+from weft.torch._recompute.actions import patches_for
 from weft.torch._recompute.budget import statistic
 from weft.torch._recompute.patches import attached
-from weft.torch._recompute.policy import patches_for
 from weft.torch._recompute.profile import Plan, Profile, extra_seconds, fastest_plan
 from weft.torch._recompute.ranks import Ranks
 from weft.torch._recompute.solver import NO_PARENT, Node, solve

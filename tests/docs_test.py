@@ -37,6 +37,21 @@ SURROUNDINGS = {
 }
 
 
+def with_a_small_trainer(code, rank, folder):
+    """As under a launcher, with a tiny model in the place of a published one."""
+    import torch
+    import transformers
+    from trainers import llama
+
+    os.chdir(folder)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(OMP_NUM_THREADS="1")
+    transformers.AutoModelForCausalLM.from_pretrained = lambda *_, **__: llama()
+    if "init_process_group" not in code:
+        torch.distributed.init_process_group("weft")
+    return code.replace("8192", "256")
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path):
     def rank_main(rank):
@@ -46,7 +61,9 @@ def test_example(name, tmp_path):
         dist.init_process_group = lambda backend: init(
             backend, store=store, rank=rank, world_size=2
         )
-        exec(EXAMPLES[name], {})
+        if "weft.hf" in (code := EXAMPLES[name]):
+            code = with_a_small_trainer(code, rank, tmp_path)
+        exec(code, {})
 
     run_ranks(2, rank_main)
 

@@ -1,8 +1,8 @@
 """What `make test-gpu` and `make test-npu` run: it builds weft offline, and tests it on this
 machine's devices.
 
-It needs a Python with PyTorch, transformers, pytest, pip, scikit-build-core, CMake and Ninja, and
-for real NPUs torch_npu. It writes only to the build folder.
+It needs a Python with PyTorch, transformers, accelerate, pytest, pip, scikit-build-core, CMake and
+Ninja, and for real NPUs torch_npu. It writes only to the build folder.
 """
 
 import argparse

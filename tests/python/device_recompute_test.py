@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from budgets import smallest_budget
 from gpus import TYPE, only_npu
 from peaks import checkpointed
 from ranks import on_torch_ranks
@@ -15,8 +16,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft
-from weft.torch import auto_recompute
+from weft.torch import auto_recompute, linear_cross_entropy
 from weft.torch._recompute.checkpointing import Recomputed
+from weft.torch._recompute.patches import attached
+from weft.torch._recompute.swapping import Swapped
+from weft.torch._recompute.transfers import Target
 
 DEVICE = getattr(torch, TYPE)
 
@@ -171,3 +175,48 @@ def test_ranks_plan_together(rank, open_gpu):
     sharers = 2 if DEVICE.device_count() == 1 else 1
     budget = auto_recompute(model, step, "auto").budget_bytes
     assert budget == pytest.approx(0.9 * DEVICE.mem_get_info()[0] / sharers, rel=0.1)
+
+
+class LateBlock(Block):
+    """Its saved tensors are written long after the host has asked for their copies."""
+
+    def forward(self, x):
+        DEVICE._sleep(20_000_000)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("place", ["host", "files"])
+@on_torch_ranks(1)
+def test_swapping_holds_a_budget_that_recomputing_cannot(rank, place, open_gpu, tmp_path):
+    gpu = open_gpu(rank)
+    model = gpu(nn.Sequential(*(LateBlock(nn.Dropout(0.3)) for _ in range(12))))
+    x = gpu(torch.randn(4, 512, 32))
+
+    def step():
+        model(x).square().mean().backward()
+
+    for _ in range(2):
+        _, want = outcome(model, step)
+    budget = smallest_budget(model, step) * 9 // 10
+    policy = auto_recompute(model, step, budget, swap_to="host" if place == "host" else tmp_path)
+    assert set(policy.actions.values()) >= {"swap"} and outcome(model, step)[0] <= budget
+    policy.remove()
+    target = Target("host" if place == "host" else tmp_path, gpu.device)
+    with attached(Swapped(name, layer, target) for name, layer in model.named_children()):
+        peak, got = outcome(model, step)
+    assert peak < outcome(model, step)[0] / 3
+    assert_close(got, want, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_torch_ranks(1)
+def test_linear_cross_entropy(rank, dtype, open_gpu):
+    gpu, labels = open_gpu(rank), torch.randint(900, (2, 700)).index_fill(1, torch.arange(9), -100)
+    inputs = [each.to(dtype) for each in (torch.randn(2, 700, 16), torch.randn(900, 16))]
+    own, exact = ([f(each).requires_grad_() for each in inputs] for f in (gpu, torch.Tensor.double))
+    got = linear_cross_entropy(*own, gpu(labels), softcap=5)
+    want = nn.functional.cross_entropy(5 * (exact[0] @ exact[1].T / 5).tanh().mT, labels)
+    for loss in (got, want):
+        loss.backward()
+    for a, b in zip((got, *(x.grad for x in own)), (want, *(x.grad for x in exact)), strict=True):
+        assert (a.cpu() - b).norm() <= (1e-3 if dtype == torch.float32 else 2e-2) * b.norm()

@@ -49,7 +49,7 @@ def test_it_trains_and_resumes_like_one_process(
         gpu = open_gpu(dist.get_rank())
         rows = BATCH * context_ranks // 2
         trainer = make(tmp_path / name, rows, is_tied, use_cpu=False, **settings)
-        gpu(trainer.model)  # as FSDP2 would, in a way that the mock NPU lacks
+        gpu(trainer.model).tie_weights()  # as FSDP2 would, in a way that the mock NPU lacks
         assert trainer.args.device.type == TYPE and trainer.is_fsdp_enabled == ("fsdp" in settings)
         logs, weights = outcome_of(weft.hf.parallelize(trainer, context_ranks, **options), resume)
         want = pickle.loads((tmp_path / "outcome").read_bytes())

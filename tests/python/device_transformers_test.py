@@ -1,6 +1,7 @@
 """A transformers model on GPUs or NPUs under ContextParallel, against one process on the CPU."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -133,7 +134,7 @@ def test_the_example_trains_on_gpus(tmp_path):
     python = [sys.executable] if REAL else [sys.executable, ROOT / "tests/support" / MOCK]
     options = "--model", tmp_path / "llama", "--length", "200", "--steps", "2", "--check"
     command = [BIN / "weft", "run", "-n", "2", *python, ROOT / "examples/train.py", *options]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
+    offline = os.environ | {"USE_HUB_KERNELS": "0"}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, env=offline)
     assert "Check passed" in result.stdout and result.returncode == 0, result.stdout + result.stderr
-    assert f"weft on 2 ranks ({TYPE})" in result.stderr
-    assert ("ranks share a GPU" in result.stderr) == (getattr(torch, TYPE).device_count() == 1)
+    assert f"Trained on 2 ranks ({TYPE})" in result.stdout

@@ -104,7 +104,9 @@ def check_c_and_cpp(prefix, weft, folder):
 
 
 def check_training(python, weft, folder):
-    script = shutil.copy(ROOT / "examples/train.py", folder)
+    script, _ = (
+        shutil.copy(ROOT / f"examples/{name}.py", folder) for name in ("train", "train_check")
+    )
     save_small_models(folder)
     options = "--model", "llama", "--text", script, "--length", 32, "--steps", 1, "--check"
     assert "Check passed" in run(weft, "run", "-n", 2, python, script, *options, cwd=folder)

@@ -106,7 +106,7 @@ class Budget:
                 run(longest)
 
         model.train()
-        options = Options(self._swap_to, tiles_heads=True, earlier=self._remains)
+        options = Options(self._swap_to, is_for_trainer=True, earlier=self._remains)
         self.policy, self._remains = plan_memory(self._ranks, model, step, self._size, options)
         self._planned_tokens = tokens
 

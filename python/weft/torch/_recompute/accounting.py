@@ -68,7 +68,8 @@ class _LayerAccounts:
         self.trace, self.layer, self.copies = trace, layer, copies
         self.savings = _savings(layer.calls[0])
         inputs = {each for each in layer.calls[0].inputs if users[each] == 1}
-        self.owned = (layer.dropped or set()) | inputs
+        # What layers share, such as a mask, is gone only if the traced step has swapped it.
+        self.owned = ((layer.dropped or set()) - layer.calls[0].inputs) | inputs
         on_cpu = trace.meter.device.type == "cpu"
         self.random_state_bytes = torch.get_rng_state().nbytes if on_cpu else 0
 

@@ -14,16 +14,13 @@ from torch import nn
 
 from weft.torch._groups import AnyGroup
 from weft.torch._recompute import files
+from weft.torch._recompute.actions import device_of, slowest_speed
 from weft.torch._recompute.agreed_budget import agree_on_budget
 from weft.torch._recompute.budget import parse_budget
 from weft.torch._recompute.fitting import Request, fit
 from weft.torch._recompute.layers import check_model, find_parts
 from weft.torch._recompute.patches import replacing_policy
-from weft.torch._recompute.policy import (
-    RecomputePolicy,
-    device_of,
-    slowest_speed,
-)
+from weft.torch._recompute.policy import RecomputePolicy
 from weft.torch._recompute.profile import (
     Profile,
 )
@@ -81,7 +78,7 @@ class Options(NamedTuple):
     profile: RecomputePolicy | files.AnyPath | None = None
     in_flight: float = 1
     layers: Iterable[nn.Module] | None = None
-    tiles_heads: bool = False  # whatever the budget
+    is_for_trainer: bool = False  # which tiles heads whatever the budget, and plans again itself
     earlier: Remains = Remains()
 
 
@@ -92,7 +89,7 @@ def plan_memory(
     budget: float | str,
     options: Options,
 ) -> tuple[RecomputePolicy, Remains]:
-    swap_to, profile, in_flight, layers, tiles_heads, earlier = options
+    swap_to, profile, in_flight, layers, is_for_trainer, earlier = options
     with ExitStack() as stack:
         with ranks.checking():
             check_model(model)
@@ -119,6 +116,9 @@ def plan_memory(
             agree_on_budget(own_budget, model, device, ranks),
             _most_in_flight(in_flight, ranks),
             slowest_speed(target, ranks),
-            tiles_heads,
+            is_for_trainer,
         )
-        return fit(request, saved), Remains(growth.remaining_bytes(), trials.code_bytes)
+        policy = fit(request, saved)
+        if not is_for_trainer:
+            policy._scale(model, ranks, request.speed)
+        return policy, Remains(growth.remaining_bytes(), trials.code_bytes)

@@ -8,10 +8,7 @@ from dataclasses import dataclass, replace
 
 from weft.torch._recompute.agreed_budget import Budget
 from weft.torch._recompute.budget import charged
-from weft.torch._recompute.policy import (
-    RecomputePolicy,
-    swapping_to,
-)
+from weft.torch._recompute.policy import RecomputePolicy
 from weft.torch._recompute.profile import (
     Plan,
     Profile,
@@ -59,7 +56,9 @@ class _Search:
     def _fastest(self, budget: int, correction: int) -> Plan:
         request, trials = self._request, self._trials
         arguments = budget, request.in_flight, correction, trials.ranks, request.speed
-        return swapping_to(fastest_plan(self._profile, *arguments), trials.target)
+        return replace(
+            fastest_plan(self._profile, *arguments), swap_to=trials.target and trials.target.name
+        )
 
     def _measure(self, plan: Plan) -> int:
         if (key := (*plan.actions.items(), *plan.swapped)) not in self._peaks:

@@ -15,23 +15,25 @@ from weft.torch._compat import bound
 class Patch:
     """Replaces a module's forward method. Names and hooks stay, and a copy gets its own."""
 
+    method = "forward"
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.replaced: Callable[..., Any] | None = None
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self.replaced or bound(type(self.module).forward, self.module)
+        return self.replaced or bound(getattr(type(self.module), self.method), self.module)
 
     def attach(self) -> None:
-        self.replaced = vars(self.module).get("forward")
-        vars(self.module)["forward"] = self
+        self.replaced = vars(self.module).get(self.method)
+        vars(self.module)[self.method] = self
 
     def detach(self) -> None:
-        if vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
+        if vars(self.module).get(self.method) is self:
+            del vars(self.module)[self.method]
             if self.replaced:
-                vars(self.module)["forward"] = self.replaced
+                vars(self.module)[self.method] = self.replaced
 
 
 class PolicyPatch(Patch):
@@ -54,7 +56,7 @@ class PolicyPatch(Patch):
         """If something has wrapped it since, it stays in place and passes calls through."""
         if vars(self.module).get(self.marker) is self:
             del vars(self.module)[self.marker]
-            self.is_in_place = vars(self.module).get("forward") is not self
+            self.is_in_place = vars(self.module).get(self.method) is not self
             super().detach()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,15 +81,32 @@ def attached(patches: Iterable[Patch]) -> Generator[None]:
             patch.detach()
 
 
-@contextmanager
-def replacing_policy(model: nn.Module) -> Generator[None]:
-    """Takes any earlier policy off the model, and puts it back if the block fails."""
-    earlier = [
+def _in_force(model: nn.Module) -> list[PolicyPatch]:
+    return [
         value
         for module in model.modules()
         for name, value in vars(module).items()
         if isinstance(value, PolicyPatch) and name == value.marker
     ]
+
+
+@contextmanager
+def suspended(model: nn.Module) -> Generator[None]:
+    """Takes the policy's actions off the model for the block."""
+    patches = [each for each in _in_force(model) if each.method == Patch.method]
+    for patch in reversed(patches):
+        patch.detach()
+    try:
+        yield
+    finally:
+        for patch in patches:
+            patch.attach()
+
+
+@contextmanager
+def replacing_policy(model: nn.Module) -> Generator[None]:
+    """Takes any earlier policy off the model, and puts it back if the block fails."""
+    earlier = _in_force(model)
     for patch in reversed(earlier):
         patch.detach()
     try:

@@ -7,16 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from weft.torch._groups import AnyGroup
 from weft.torch._recompute import files
+from weft.torch._recompute.actions import device_of, patches_for, slowest_speed
 from weft.torch._recompute.agreed_budget import agree_on_budget
 from weft.torch._recompute.budget import format_bytes, parse_budget
-from weft.torch._recompute.checkpointing import Recomputed
 from weft.torch._recompute.layers import check_model
-from weft.torch._recompute.patches import PolicyPatch, replacing_policy
+from weft.torch._recompute.patches import replacing_policy
 from weft.torch._recompute.profile import (
     ModuleProfile,
     Plan,
@@ -28,49 +27,10 @@ from weft.torch._recompute.profile import (
 )
 from weft.torch._recompute.ranks import Ranks
 from weft.torch._recompute.resident import Growth, code_bytes_to_come
-from weft.torch._recompute.swapping import SWAP, Swapped
-from weft.torch._recompute.tiling import TILE, tile_patches
+from weft.torch._recompute.scaling import Scaled
+from weft.torch._recompute.swapping import SWAP
+from weft.torch._recompute.tiling import TILE
 from weft.torch._recompute.transfers import Speed, Target
-
-
-def device_of(model: nn.Module) -> torch.device:
-    """The accelerator, if the model is partly on one."""
-    devices = {each.device for each in model.parameters()} - {torch.device("cpu")}
-    if len(devices) > 1 or torch.device("meta") in devices:
-        names = ", ".join(sorted(map(str, devices)))
-        raise ValueError(f"the model is on {names}, but must be on one real device")
-    return next(iter(devices), torch.device("cpu"))
-
-
-def patches_for(model: nn.Module, plan: Plan, profile: Profile) -> Iterator[PolicyPatch]:
-    """The innermost come first."""
-    yield from tile_patches(model, profile.tiled)
-    splits = (name.rpartition(".") for name in profile.changing_buffers)
-    changing = [(model.get_submodule(owner), name) for owner, _, name in splits]
-    for each in profile.modules:
-        if action := plan.actions.get(each.name):
-            module = model.get_submodule(each.name)
-            inside = set(module.modules())
-            own = [(owner, name) for owner, name in changing if owner in inside]
-            yield Recomputed(each.name, module, action, each.costs[action].products, own)
-    if plan.swapped:
-        target = Target(plan.swap_to, device_of(model))
-        yield from (Swapped(name, model.get_submodule(name), target) for name in plan.swapped)
-
-
-def slowest_speed(target: Target | None, ranks: Ranks) -> Speed | None:
-    """A collective."""
-    ranks.check_same("whether they swap", target is None)
-    if target is None:
-        return None
-    with ranks.together():
-        own = target.measure()
-    return own._replace(nanoseconds_a_mib=max(ranks.gather(own.nanoseconds_a_mib)))
-
-
-def swapping_to(plan: Plan, target: Target | None) -> Plan:
-    """Each rank may have a folder of its own."""
-    return replace(plan, swap_to=target.name if target and plan.swapped else None)
 
 
 def _ranges(numbers: list[int]) -> str:
@@ -111,6 +71,13 @@ class RecomputePolicy:
         self._growth = growth
         return self
 
+    def _scale(self, model: nn.Module, ranks: Ranks, speed: Speed | None) -> RecomputePolicy:
+        """Makes the policy follow batches that are larger than the profile's."""
+        if self._profile.batch_elements:
+            self._patches.append(Scaled(model, self._plan, self._profile, ranks, speed))
+            self._patches[-1].attach()
+        return self
+
     def remove(self) -> None:
         """Makes the model keep all activations again, and the allocator its freed memory."""
         if self._growth:
@@ -149,10 +116,10 @@ class RecomputePolicy:
             growth = Growth(device)
         common = replace(plan, swap_to=None), list(profile.tiled), budget is None
         ranks.check_same("their saved plans", common)
+        speed = slowest_speed(target, ranks)
         if budget is not None:
             profile = worst_profile(profile, ranks)
             wanted, most = agreed = agree_on_budget(own_budget, model, device, ranks)
-            speed = slowest_speed(target, ranks)
             plan = fastest_plan(
                 profile, wanted, plan.in_flight, plan.correction_bytes, ranks, speed
             )
@@ -160,7 +127,8 @@ class RecomputePolicy:
                 raise too_small(ranks, most, plan.predicted_peak_bytes)
             plan = replace(plan, budget_bytes=agreed.for_peak(plan.predicted_peak_bytes))
         with replacing_policy(model):
-            return cls(model, swapping_to(plan, target), profile, None)._limit_heap(model, growth)
+            policy = cls(model, replace(plan, swap_to=target and target.name), profile, None)
+            return policy._scale(model, ranks, speed)._limit_heap(model, growth)
 
     def _effects(self, name: str, module: ModuleProfile | None) -> Iterator[tuple[str, int, int]]:
         """Each action on a module, with the bytes that it saves and its nanoseconds."""

@@ -56,6 +56,7 @@ class Profile:
     head_bytes: int  # the most in use beyond what the layers hold, while all of them do
     modules: list[ModuleProfile]  # parents first, and layers in the order in which they run
     other_bytes: int = 0  # resident beside the tensors; the sizes above are without it
+    batch_elements: int = 0  # of the model's largest argument, if the step called the model
     tiled: dict[str, Tiling] = field(default_factory=dict)  # while it was taken, and in any plan
 
 
@@ -154,6 +155,7 @@ def worst_profile(profile: Profile, ranks: Ranks) -> Profile:
         profile,
         full_peak_bytes=max(ranks.gather(profile.full_peak_bytes)),
         other_bytes=max(ranks.gather(profile.other_bytes)),
+        batch_elements=max(ranks.gather(profile.batch_elements)),
         head_bytes=worst[-1].working_bytes,
         tiled=_worst_tiled(profile, ranks),
         modules=[

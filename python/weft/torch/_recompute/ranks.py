@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
@@ -40,11 +41,21 @@ class Ranks:
         self.threads = max(self.gather(torch.get_num_threads()))
         """The most that a rank computes on."""
 
+    @property
+    def size(self) -> int:
+        return self.group.size if self.group else 1
+
+    def alone(self) -> Ranks:
+        """For what each rank works out by itself, from the same figures."""
+        ranks = copy.copy(self)
+        ranks.group = None
+        return ranks
+
     def error(self, reason: object) -> weft.InvalidArgumentError:
         return weft.InvalidArgumentError(f"{self.operation}: {reason}")
 
     def gather(self, value: int) -> list[int]:
-        values = np.full(self.group.size if self.group else 1, value, np.int64)
+        values = np.full(self.size, value, np.int64)
         if self.group:
             self.group.all_gather(np.array([value], np.int64), values)
         return [int(each) for each in values]
@@ -52,7 +63,7 @@ class Ranks:
     def gather_json(self, value: object) -> list[Any]:
         text = json.dumps(value).encode()
         width = max(self.gather(len(text)))
-        texts = np.empty((self.group.size if self.group else 1, width), np.uint8)
+        texts = np.empty((self.size, width), np.uint8)
         texts[:] = own = np.frombuffer(text.ljust(width), np.uint8)
         if self.group:
             self.group.all_gather(own, texts)

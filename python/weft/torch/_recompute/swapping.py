@@ -79,9 +79,13 @@ class _Call:
             self._storing, self._is_fetched = self._copies.store(blocks), False
 
     def _finish_storing(self) -> None:
-        if self._storing:
-            self._storing()
-            self._storing = None
+        wait, self._storing = self._storing, None
+        try:
+            if wait:
+                wait()
+        except BaseException:
+            self._is_fetched = True  # so the tensors stay, and a later step can go on
+            raise
 
     def release(self) -> None:
         self._finish_storing()

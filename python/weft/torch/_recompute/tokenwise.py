@@ -81,6 +81,8 @@ def saved_bytes_a_token(module: nn.Module, forward: Callable[..., Any], like: Te
             return 0
         finally:
             torch.clear_autocast_cache()
-        if first_difference([Sample("", whole)], [Sample("", torch.cat([first, second]))]):
+        if first_difference(
+            *([Sample("its result", each)] for each in (whole, torch.cat([first, second])))
+        ):
             return 0
     return (more - less) // (_TOKENS // 2)

@@ -9,13 +9,11 @@ import torch
 from torch import nn
 
 from weft.torch._recompute.accounting import make_profile
+from weft.torch._recompute.actions import patches_for
 from weft.torch._recompute.budget import charged
 from weft.torch._recompute.layers import Part
 from weft.torch._recompute.memory import Meter
 from weft.torch._recompute.patches import Patch, attached
-from weft.torch._recompute.policy import (
-    patches_for,
-)
 from weft.torch._recompute.profile import (
     Plan,
     Profile,
@@ -24,6 +22,7 @@ from weft.torch._recompute.profile import (
 )
 from weft.torch._recompute.ranks import Ranks
 from weft.torch._recompute.resident import Growth, file_bytes
+from weft.torch._recompute.scaling import Measured
 from weft.torch._recompute.snapshot import Snapshot
 from weft.torch._recompute.swapping import Swapped
 from weft.torch._recompute.tiling import tile_patches
@@ -82,12 +81,13 @@ class Trials:
             ]
             if self.target:
                 patches += (Swapped(name, module, self.target, False) for name, module, _ in layers)
-            if self._run(trace.meter, patches):
+            if self._run(trace.meter, [*patches, batch := Measured(self.model)]):
                 break
         with self.ranks.checking():
             replaced, swaps = self.snapshot.replaced_buffers, self.target is not None
             profile = make_profile(self.model, self.parts, trace, replaced, swaps)
-        return worst_profile(replace(profile, other_bytes=self.other_bytes), self.ranks)
+        profile = replace(profile, other_bytes=self.other_bytes, batch_elements=batch.elements)
+        return worst_profile(profile, self.ranks)
 
     def peak(self, plan: Plan, profile: Profile) -> int:
         """The highest among the ranks."""
