@@ -1,4 +1,4 @@
-"""Fine-tunes a Hugging Face language model under Trainer, with each sequence split across the ranks.
+"""Fine-tunes a language model under Trainer, with each sequence split across the ranks.
 
 weft run -n 2 python examples/train.py
 

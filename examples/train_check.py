@@ -86,7 +86,7 @@ class Check(transformers.TrainerCallback):  # type: ignore[misc]
             print(f"{step:4} {got:10.6f} {want:10.6f} {abs(got - want) / want:11.1e}")
             agree &= abs(got - want) <= loss_tolerance * want
 
-        # A gradient that is zero but for rounding, as a key bias's, is measured against the largest.
+        # A gradient that is zero but for rounding, as a key bias's, is judged by the largest.
         floor = 1e-4 * max(float(want.norm()) for want in gradients.values())
         errors = {
             name: float((got - gradients[name]).norm() / gradients[name].norm().clamp(min=floor))

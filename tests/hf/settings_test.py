@@ -23,6 +23,19 @@ class NeverCallsTheModel(transformers.Trainer):
         return model.lm_head.weight.sum()
 
 
+class UsesAHook(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        seen = []
+        with model.model.layers[0].register_forward_hook(lambda *call: seen.append(call[2])):
+            return model(**inputs).loss + seen[-1].square().mean()
+
+
+class RunsItsOwnBackward(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        (loss := model(**inputs).loss).backward()
+        return loss.detach()
+
+
 class ShardsItsLoader(transformers.Trainer):
     def get_train_dataloader(self):
         return DataLoader(self.train_dataset, sampler=DistributedSampler(self.train_dataset))
@@ -72,6 +85,8 @@ def refusals_in_training():
     yield {}, {"memory_budget": "1kB"}, "parallelize: the budget is 1000 bytes .* smallest possible"
     yield {"model": llama(kind="mamba")}, {}, "mix tokens outside attention"
     yield {"kind": NeverCallsTheModel}, {}, "training_step did not call the model"
+    yield {"kind": UsesAHook}, {}, "the loss uses activations from inside the model"
+    yield {"kind": RunsItsOwnBackward}, {}, "must call self.accelerator.backward"
     yield {"kind": ShardsItsLoader}, {}, "DistributedSampler gives each rank other rows"
     yield {"kind": LeavesItsLoaderUnprepared}, {"context_ranks": 1}, "accelerator.prepare"
 

@@ -91,6 +91,7 @@ class ForManyProcesses(ForOneProcess):
 class WithoutTheCount(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs)
+        assert num_items_in_batch.item() > 0
         return (outputs.loss, outputs) if return_outputs else outputs[0]
 
 
@@ -111,8 +112,52 @@ class ReadsOutputs(transformers.Trainer):
 class CallsTheBackbone(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         states = model.model(inputs["input_ids"], inputs["attention_mask"])[0]
-        loss = token_losses(model.lm_head(states), inputs["labels"]).sum() / num_items_in_batch
+        loss = token_losses(model.lm_head(states), inputs["labels"]).sum()
+        loss /= num_items_in_batch.to(loss.device).clamp(min=1)
         return (loss, {}) if return_outputs else loss
+
+
+class MixesTerms(transformers.Trainer):
+    """The Trainer's loss, a sum over tokens, and a mean over all positions of fixed-length rows."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        loss = (
+            loss
+            + token_losses(outputs.logits / 2, inputs["labels"]).sum() / num_items_in_batch.item()
+        )
+        loss = loss + outputs.logits[:, :30].square().mean() + model.model.norm.weight.sum() / 9
+        return (loss, outputs) if return_outputs else loss
+
+
+class ReadsPadding(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.logits[:, -1].square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+class CountsForItself(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels, outputs = inputs.pop("labels"), model(**inputs)
+        count = self.accelerator.gather((labels[:, 1:] != -100).sum()).sum()
+        loss = token_losses(outputs.logits, labels).sum() / count * self.accelerator.num_processes
+        return (loss, outputs) if return_outputs else loss
+
+
+class Adversarial(transformers.Trainer):
+    """It reads and changes the gradients between two backward passes."""
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss, weight = (
+            super().training_step(model, inputs, num_items_in_batch),
+            model.lm_head.weight,
+        )
+        self.accelerator.clip_grad_norm_(model.parameters(), 0.5)
+        weight.data += (shift := weight.grad / weight.grad.norm())
+        super().training_step(model, inputs, num_items_in_batch)
+        weight.data -= shift
+        return loss
 
 
 class OwnLoader(transformers.Trainer):
@@ -128,6 +173,8 @@ SUBCLASSES = (
     WithoutTheCount,
     ReadsOutputs,
     CallsTheBackbone,
+    MixesTerms,
+    CountsForItself,
     OwnLoader,
 )
 CASES = {
@@ -163,15 +210,21 @@ CASES = {
         "preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1),
     },
     "stream": lambda: {"train_dataset": Stream(), "settings": {"max_steps": 4}},
+    "stream to evaluate on": lambda: {"eval_dataset": Stream()},
+    "reads padding": lambda: {
+        "kind": ReadsPadding,
+        "data_collator": transformers.DataCollatorForLanguageModeling(
+            byte_tokenizer(), False, pad_to_multiple_of=128
+        ),
+    },
+    "adversarial": lambda: {"kind": Adversarial, "settings": {"gradient_accumulation_steps": 2}},
     "by length": lambda: {"settings": {"train_sampling_strategy": "group_by_length"}},
     "workers": lambda: {"settings": {"dataloader_num_workers": 1, "dataloader_drop_last": True}},
     "rows shorter than the ranks are many": lambda: {
         "model": llama("SequenceClassification", num_labels=3),
         "data_collator": transformers.DataCollatorWithPadding(byte_tokenizer()),
-        **dict.fromkeys(
-            ("train_dataset", "eval_dataset"),
-            [{"input_ids": [5 + i], "labels": i % 3} for i in range(7)],
-        ),
+        "train_dataset": [{"input_ids": [5 + i], "labels": i % 3} for i in range(7)],
+        "eval_dataset": [{"input_ids": [9 + i], "labels": i % 3} for i in range(5)],
     },
     "tables of positions": lambda: {
         "model": llama(kind="gpt2", attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)

@@ -12,10 +12,13 @@ from trainers import (
     assert_same_outcome,
     assert_trains_like_one_process,
     experts,
+    launch,
     llama,
     rows_of_tokens,
 )
 from trl import DPOTrainer, RewardTrainer, SFTTrainer  # before the ranks fork
+
+import weft.hf
 
 
 def texts(count, seed):
@@ -77,6 +80,17 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_it_trains_like_one_process(case, tmp_path):
     assert_trains_like_one_process(CASES[case], tmp_path)
+
+
+def test_a_loss_of_the_whole_batch_needs_one_group(tmp_path):
+    make = functools.partial(dpo, loss_type=["sigmoid", "sft"])
+    assert_trains_like_one_process(make, tmp_path, [(2, 1)])
+
+    def refuse():
+        with pytest.raises(weft.InvalidArgumentError, match="loss_type has 'sft'"):
+            weft.hf.parallelize(make(tmp_path, 2), 1)
+
+    launch(2, tmp_path, refuse)
 
 
 def test_a_reward_model(tmp_path):

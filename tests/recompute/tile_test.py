@@ -123,6 +123,7 @@ def keeps(module, h):
         (lambda _, h: h - h.mean(1, keepdim=True), False),
         (lambda _, h: h / h.shape[1], False),
         (lambda _, h: h * (torch.arange(h.shape[1]) < 300)[:, None], False),
+        (lambda _, h: h * 2 if h.shape[-2] > 350 else h, False),
         (keeps, False),
     ],
 )

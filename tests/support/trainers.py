@@ -51,7 +51,7 @@ def rows_of_tokens(count=ROWS, shortest=30, longest=120, seed=0):
 
 
 def padding(side="right"):
-    """A row's first token is predicted only if it has padding before it, so then all rows get some."""
+    """A row's first token is predicted only from padding before it, so then all rows get some."""
     tokenizer = byte_tokenizer()
     tokenizer.padding_side = side
     return transformers.DataCollatorForLanguageModeling(
@@ -143,7 +143,7 @@ def save_outcome_of_one_process(make, folder):
 def assert_trains_like_one_process(
     make, folder, grids=((2, 1), (2, 2)), compare=assert_same_outcome, backend="weft", **options
 ):
-    """`make(folder, rows)` gives a trainer. A grid is the context ranks and the number of groups."""
+    """`make(folder, rows)` gives a trainer. A grid is the context ranks and the groups."""
 
     def train(context_ranks, groups):
         trainer = make(folder / f"{context_ranks}x{groups}", BATCH // groups)

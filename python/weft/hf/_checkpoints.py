@@ -71,6 +71,9 @@ def load_rng_state(
     """The ranks of a group must stay in step, so all load the state of one saved rank."""
     if checkpoint is not None:
         ranks, groups = _layout_of(checkpoint)
-        then = {"world_size": ranks * groups, "process_index": grid.data.rank % groups * ranks}
+        then = {
+            "world_size": lambda: ranks * groups,
+            "process_index": lambda: grid.data.rank % groups * ranks,
+        }
         with replacing(trainer, "args", View(trainer.args, then)):
             original(checkpoint)

@@ -1,4 +1,4 @@
-"""A model's call inside a step: it takes the whole batch, and gives every rank the whole results."""
+"""A model's call inside a step: it takes the whole batch, and gives every rank whole results."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 import weft
 from weft.hf import _batch
 from weft.hf._batch import COUNT
+from weft.hf._shards import mark_whole
 from weft.hf._step import Step
 from weft.torch import ContextParallel
 from weft.torch._attention.gradients import data_parallel
@@ -38,7 +39,10 @@ def _divides_by_count(model: nn.Module, forward: Any, arguments: dict[str, Any])
     """Many heads take `num_items_in_batch` among their keywords, and ignore it."""
     if model not in _uses_count:
         key = "input_ids" if "input_ids" in arguments else "inputs_embeds"
-        tokens, labels = arguments[key], arguments.get("labels", arguments.get("shift_labels"))
+        tokens, labels = (
+            arguments[key],
+            arguments["labels" if "labels" in arguments else "shift_labels"],
+        )
         is_by_token = labels.shape == tokens.shape[:2]
         trial = {
             key: tokens[:1, [0, -1]],
@@ -82,6 +86,7 @@ class Call:
             self._cp = ContextParallel(length, step.grid.alone, causal)
             data_parallel.adopt_running(context)
         self._cp._plan.sum_over_batch = self._sum_over_batch(step, self._is_short)
+        self._cp._plan.reads_padding = step.reads_padding or "labels" not in arguments
         step.plans += self._cp, self._ranks
 
     @staticmethod
@@ -93,28 +98,27 @@ class Call:
         is_copy = self._is_short and self._ranks.group.rank > 0
         return self._ranks.sum(share.nan_to_num(0, 0, 0) * 0 if is_copy else share)
 
+    def _uses_count(self, batch: dict[str, Any]) -> bool:
+        model, forward, arguments = self._model, self._forward, self._arguments
+        return "labels" in batch and (
+            self._is_fused or _divides_by_count(model, forward, arguments)
+        )
+
     def _scale_loss(self, batch: dict[str, Any]) -> float:
         """Sets the model's divisor, and returns the factor that then gives one process's loss."""
-        step, arguments = self._step, self._arguments
-        given, own, has_labels = (
-            arguments.get(COUNT),
-            batch.pop(COUNT, self._rows),
-            "labels" in batch,
-        )
-        if self._head is not heads.NextTokens and "labels" in arguments:
-            own = (arguments["labels"] != IGNORED_LABEL).sum()
-        # The step's weight is for means over rows, and this loss is a share of all groups' sum.
-        factor = (step.grid.data.size if given is None else 1) / step.mean_weight
-        count = None if given is None else torch.as_tensor(given) / step.mean_weight
-        is_used = count is not None and has_labels
-        if not (
-            is_used and (self._is_fused or _divides_by_count(self._model, self._forward, arguments))
-        ):
+        step, given = self._step, self._arguments.get(COUNT)
+        own = batch.pop(COUNT, self._rows)
+        if self._head is not heads.NextTokens and "labels" in self._arguments:
+            own = (self._arguments["labels"] != IGNORED_LABEL).sum()
+        # The step weighs a mean over rows, but this loss is a share of all groups' sum.
+        factor = step.grid.data.size / step.mean_weight
+        count = None if given is None else torch.as_tensor(given) * factor
+        if count is None or not self._uses_count(batch):
             count = torch.tensor(step.grid.total(own))
-        if self._head is heads.NextTokens and has_labels:
+        if self._head is heads.NextTokens and "labels" in batch:
             batch[COUNT] = count
             return factor
-        return factor * int(own) / max(float(count or 0), 1)
+        return factor * int(own) / max(float(count), 1)
 
     def _run_model(self, batch: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """The probe gets the model's own head, of which TRL's is a tiled copy."""
@@ -149,28 +153,31 @@ class Call:
 
     def _whole(self, name: str, value: Any, has_grad: bool) -> Any:
         with torch.set_grad_enabled(has_grad):
-            whole = tree_map_only(Tensor, functools.partial(self._join, name), resolved(value))
+            whole = tree_map_only(
+                Tensor, lambda each: mark_whole(self._join(name, each)), resolved(value)
+            )
             # TRL's results are for each token but the last, unless it was given shifted labels.
             is_cut = self._is_fused and "shift_labels" not in self._arguments and whole.ndim > 1
             return whole[:, :-1] if is_cut else whole
 
+    def _whole_balancing_loss(self, share: Tensor) -> Tensor:
+        """That of all groups' tokens, with this group's share of its gradient."""
+        grid = self._step.grid
+        grid.data.all_reduce(whole := share.detach() * self._step.has_rows)
+        return whole + (share - share.detach()) * grid.data.size / self._step.mean_weight
+
     def _results(self, output: Any, factor: float) -> dict[str, Any]:
-        step, fields = self._step, {}
-        is_lazy = "loss" in output and not (
-            self._is_fused or self._wants_tuple or step.keeps_outputs
-        )
+        fields: dict[str, Any] = {}
+        is_read = self._is_fused or self._wants_tuple or self._step.keeps_outputs
         for name, value in output.items():
             whole = functools.partial(self._whole, name, value, torch.is_grad_enabled())
-            fields[name] = Lazy(whole) if is_lazy and name not in ("loss", "aux_loss") else whole()
-        if "loss" in fields:
-            loss = fields["loss"]
-            is_empty = factor == 0 and step.grid.data.size > 1  # and its mean is NaN
+            is_lazy = "loss" in output and not is_read and name not in ("loss", "aux_loss")
+            fields[name] = Lazy(whole) if is_lazy else whole()
+        if (loss := fields.get("loss")) is not None:
+            is_empty = factor == 0 and self._step.grid.data.size > 1  # and its mean is NaN
             fields["loss"] = (loss.nan_to_num(0, 0, 0) if is_empty else loss) * factor
-        if isinstance(share := fields.get("aux_loss"), Tensor):  # of that of all groups' tokens
-            whole = step.grid.reduce(share) if step.grid.data.size > 1 else share.detach()
-            fields["aux_loss"] = (
-                whole + (share - share.detach()) * step.grid.data.size / step.mean_weight
-            )
+        if isinstance(fields.get("aux_loss"), Tensor):
+            fields["aux_loss"] = self._whole_balancing_loss(fields["aux_loss"])
         return fields
 
     def run(self, own_seed: AbstractContextManager[None]) -> Any:
@@ -182,7 +189,7 @@ class Call:
             del batch["shift_labels"]
         if self._is_fused:
             adapters.share_balancing_loss(importlib.import_module(_TRLS_BALANCING_LOSS))
-        with own_seed, self._cp:
+        with own_seed, self._step.shards.running(), self._cp:
             forward = functools.partial(self._run_model, batch)
             output = calls.call_wrapped(self._model, forward, (), batch | {"return_dict": True})
         output = replaced(output, self._results(output, factor))
@@ -190,7 +197,7 @@ class Call:
 
 
 class SplitForward:
-    """Stands for the `forward` of each model in a step. A backbone's inside its model's is plain."""
+    """Stands for each model's `forward` in a step. A backbone's inside its model's is plain."""
 
     def __init__(self, step: Step, own_seed: Callable[[Any], AbstractContextManager[None]]) -> None:
         self._step, self._own_seed, self._is_inside = step, own_seed, False

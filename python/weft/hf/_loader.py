@@ -14,6 +14,7 @@ from typing import Any
 
 from accelerate import data_loader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from transformers.trainer_pt_utils import find_batch_size
 
 import weft
 from weft.hf._ranks import Grid
@@ -43,6 +44,16 @@ def unmarked(batch: Any) -> Any:
     batch = copy.copy(batch)
     batch.pop(_SHORT, None)
     return batch
+
+
+def note_last_rows(accelerator: Any, grid: Grid, batch: Mapping[str, Any]) -> None:
+    """An evaluation weighs its last batch by them, and a stream has no length to tell."""
+    loader = accelerator.gradient_state.active_dataloader
+    if loader is not None and loader.end_of_dataloader and loader.remainder < 0:
+        short = short_batch(batch)
+        loader.remainder = (
+            short.all_rows if short else (find_batch_size(batch) or 0) * grid.data.size
+        )
 
 
 @dataclass(frozen=True)

@@ -63,8 +63,11 @@ class _Parallel:
 
     def _get_sampler(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         """One that groups rows by their length needs the batch of all groups."""
-        arguments, names = self._trainer.args, ("train_batch_size", "eval_batch_size")
-        sizes = {name: getattr(arguments, name) * self._grid.data.size for name in names}
+        arguments, groups = self._trainer.args, self._grid.data.size
+        sizes = {
+            "train_batch_size": lambda: arguments.train_batch_size * groups,
+            "eval_batch_size": lambda: arguments.eval_batch_size * groups,
+        }
         with replacing(self._trainer, "args", View(arguments, sizes)):
             return original(*args, **kwargs)
 
@@ -177,4 +180,4 @@ def parallelize(
 def memory_policy(trainer: Any) -> RecomputePolicy | None:
     """The latest plan for the trainer's `memory_budget`, or None before its first step."""
     budget: Budget | None = trainer._weft.budget if hasattr(trainer, "_weft") else None
-    return budget and budget.policy
+    return budget.policy if budget else None

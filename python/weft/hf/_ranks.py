@@ -25,7 +25,7 @@ class Grid:
         if context_ranks < world.size:
             self.context = self._mesh.group("context")
         self.data = self._mesh.group("data")
-        self.is_in_step = False
+        self.is_in_step, self.gathers = False, 0
         self.has_rows = True
         """False while this group runs a batch only so that the others' collectives complete."""
 
@@ -46,10 +46,11 @@ class Grid:
         return sum(*exchange(self.data, [int(count) * self.has_rows]))
 
     def _gather(self, tensor: Tensor) -> Tensor:
-        own = torch.atleast_1d(tensor.detach())[: None if self.has_rows else 0]
+        own: Tensor = torch.atleast_1d(tensor.detach())[: None if self.has_rows else 0]
+        self.gathers += 1
         if self.data.size == 1:
             return own.clone()
-        return all_gather_rows(self.data, own, *exchange(self.data, [len(own)]))
+        return all_gather_rows(self.data, own, exchange(self.data, [len(own)])[0])
 
     def gather(self, tensor: Any) -> Any:
         """As `Accelerator.gather`, from one rank of each group. Their rows may differ in number."""

@@ -15,11 +15,17 @@ from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.hf.call import check_adapter, is_text_model
 
 _TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
+# DPO's losses that are no means over rows.
+_OF_WHOLE_BATCHES = {"sft", "aot", "aot_unpaired"}
 
 
 def trl_class(trainer: Any) -> str | None:
     names = (each.__name__ for each in type(trainer).__mro__ if each.__module__.startswith("trl."))
     return next(names, None)
+
+
+def is_users(method: Any) -> bool:
+    return not getattr(method, "__module__", "").startswith(("transformers.", "trl."))
 
 
 def check_launch(trainer: Any) -> None:
@@ -60,6 +66,10 @@ def _of_batches(arguments: Any, groups: int) -> Iterator[str]:
         yield "dataloader_in_order is False, but the ranks of a group need the same batches"
     if groups > 1 and not arguments.average_tokens_across_devices:
         yield "average_tokens_across_devices is False, which gives a mean of the groups' means"
+    kinds = getattr(arguments, "loss_type", None) or ()
+    whole = _OF_WHOLE_BATCHES.intersection([kinds] if isinstance(kinds, str) else kinds)
+    if groups > 1 and whole:
+        yield f"loss_type has {min(whole)!r}, which needs all rows: leave context_ranks out"
 
 
 def _scales_by_all_ranks(method: Any) -> bool:

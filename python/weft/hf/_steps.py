@@ -21,7 +21,7 @@ from weft.hf import _gradients, _loader
 from weft.hf._budget import Budget
 from weft.hf._forward import SplitForward
 from weft.hf._ranks import Grid
-from weft.hf._settings import trl_class
+from weft.hf._settings import is_users, trl_class
 from weft.hf._step import Step
 from weft.torch._attention.hf.batch import IGNORED_LABEL
 from weft.torch._attention.hf.call import is_text_model
@@ -60,9 +60,12 @@ class Steps:
 
     def __init__(self, trainer: Any, grid: Grid, budget: Budget | None) -> None:
         self._trainer, self._grid, self._budget = trainer, grid, budget
+        self._has_own_step = is_users(trainer.training_step)
+        self._has_own_loss = self._has_own_step or is_users(trainer.compute_loss)
         self._current: Step | None = None
         self._upcoming: list[Any] = []
         self._calls = 0  # of the models in training, in this optimizer's step
+        self._passes = 0  # backward, in this micro-batch
 
     def _own_seed(self, model: nn.Module) -> AbstractContextManager[None]:
         """Each shard gets noise of its own, and the ranks' generators stay in step."""
@@ -75,16 +78,15 @@ class Steps:
 
     @contextmanager
     def _step(self, batch: Any, keeps_outputs: bool = False) -> Generator[Step]:
-        trainer, step = self._trainer, Step(self._grid, batch, keeps_outputs)
-        roots = {trainer.model, getattr(trainer, "ref_model", None)} - {None}
+        trainer, step = self._trainer, Step(self._grid, batch, keeps_outputs, self._has_own_loss)
+        roots = [trainer.model, getattr(trainer, "ref_model", None) or trainer.model]
         models = {each: None for root in roots for each in root.modules() if is_text_model(each)}
+        tiles = _TRLS_TILES_ON_THE_CPU if trainer.args.device.type == "cpu" else ()
         split = SplitForward(step, self._own_seed)
         with ExitStack() as undo:
             undo.enter_context(replacing(self, "_current", step))
             undo.enter_context(step.running(trainer))
-            for module, name, size in (
-                _TRLS_TILES_ON_THE_CPU if trainer.args.device.type == "cpu" else ()
-            ):
+            for module, name, size in tiles:
                 if module in sys.modules:
                     undo.enter_context(replacing(sys.modules[module], name, size))
             for model in models:
@@ -102,28 +104,33 @@ class Steps:
         ]
         if (step := self._current) is None:
             return original(batches, device)
-        # Its own reading of the job's size says nothing of the loss.
-        with replacing(step, "has_read_size", False):
+        with step.unwatched(self._trainer):
             return step.count_for_loss(original(batches, device))
 
+    def _backward(self, original: Method, step: Step, loss: Tensor, **options: Any) -> None:
+        """A `training_step` of the user's may read the gradients, so it gets them whole."""
+        if self._grid.context.size > 1:
+            step.shards.check(loss)
+        original(step.weighted(loss), **options)
+        self._passes += 1
+        if self._has_own_step or self._trainer.accelerator.sync_gradients:
+            _gradients.reduce_gradients(self._grid, self._trainer.model)
+
     def _train_on(self, original: Method, model: Any, count: Any, batch: Any) -> Tensor:
-        accelerator, passes = self._trainer.accelerator, []
-        backward = accelerator.backward
-
-        def weighted_backward(loss: Tensor, **options: Any) -> None:
-            passes.append(backward(step.weighted(loss), **options))
-
-        with self._step(batch) as step, replacing(accelerator, "backward", weighted_backward):
-            loss = original(model, _loader.unmarked(batch), step.count_for_loss(count))
+        accelerator, self._passes = self._trainer.accelerator, 0
+        with self._step(batch) as step:
+            backward = functools.partial(self._backward, accelerator.backward, step)
+            with replacing(accelerator, "backward", backward):
+                loss = original(model, _loader.unmarked(batch), step.count_for_loss(count))
         if not step.has_split:
             raise weft.InvalidArgumentError(
                 "parallelize: training_step did not call the model or its backbone, so every rank "
                 "has the whole gradients: call one of them with input_ids or inputs_embeds"
             )
-        if not passes and self._grid.data.size > 1:
+        if not self._passes:
             raise weft.InvalidArgumentError(
-                "parallelize: training_step must call self.accelerator.backward, by which weft "
-                "weighs the data-parallel groups"
+                "parallelize: training_step must call self.accelerator.backward, in which weft "
+                "sums the ranks' gradients"
             )
         return step.weighted(loss)
 
@@ -135,10 +142,7 @@ class Steps:
         if self._budget and batches:
             with replacing(self, "_calls", self._calls):
                 self._budget.fit(self._trainer, batches, train_on)
-        loss = train_on(inputs)
-        if self._trainer.accelerator.sync_gradients:
-            _gradients.reduce_gradients(self._grid, self._trainer.model)
-        return loss
+        return train_on(inputs)
 
     def prediction_step(
         self,
@@ -154,6 +158,7 @@ class Steps:
             if trl_class(self._trainer) == "SFTTrainer" and "labels" in batch:
                 step.weigh_by_tokens(batch)
             loss, *results = original(model, batch, prediction_loss_only, *args, **kwargs)
+        _loader.note_last_rows(self._trainer.accelerator, self._grid, inputs)
         if loss is not None:
             loss = self._grid.reduce(step.weighted(loss), "mean")
         if not step.has_rows:

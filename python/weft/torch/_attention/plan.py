@@ -112,6 +112,8 @@ class Plan:
         self.group = group
         self.sum_over_batch: Callable[[Tensor], object] = group.all_reduce
         """In place, over all ranks whose tokens count as one batch, as for the routers' loads."""
+        self.reads_padding = False
+        """A model's padding attends, whether or not its head reads the results there."""
         with group._refusing("attention_plan_create"):
             self.length = integer(length, "length")
             self.causal = bool(causal)

@@ -83,8 +83,9 @@ class Projection:
                 "weight has changed since: read them before the optimizer's step"
             )
         with self.modes():
-            for result in filter(lambda each: each is not None, [r() for r in self.results]):
-                result.compute()  # type: ignore[union-attr]
+            for reference in self.results:
+                if (result := reference()) is not None:
+                    result.compute()
         self.is_computed = True
 
 
@@ -182,7 +183,9 @@ class Deferred(Tensor):
         )
         if not is_plain or self.ndim != 2 or labels.is_floating_point():
             return None
-        options = {key: given[key] for key in ("ignore_index", "reduction") if key in given}
+        options: dict[str, Any] = {
+            key: given[key] for key in ("ignore_index", "reduction") if key in given
+        }
         options |= {"softcap": formula.outer, "scale": formula.inner * (formula.outer or 1)}
         with projection.modes():
             loss: Tensor = linear_cross_entropy(
@@ -216,7 +219,7 @@ class Deferred(Tensor):
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs or {}))
         return func(*args, **kwargs)
 

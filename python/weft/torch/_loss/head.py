@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -52,14 +53,15 @@ class _DeferredHead:
 
     @_disable_dynamo
     def __call__(self, hidden: Tensor) -> Any:
-        weight, bias = self._head.weight, self._head.bias
+        weight: Tensor = self._head.weight
+        bias: Tensor | None = self._head.bias
         is_small = hidden.shape[:-1].numel() * len(weight) < _LEAST_LOGITS
         is_plain = {type(hidden), type(weight)} <= ORDINARY
         if is_small or not is_plain or (self._has_fsdps_hook and self._has_others):
             return F.linear(hidden, weight, bias)
         # FSDP2 may free the gathered weight as soon as this call returns.
         if weight in sharded_parameters():
-            weight, bias = (each if each is None else each.clone() for each in (weight, bias))
+            weight, bias = weight.clone(), bias if bias is None else bias.clone()
         # Its backward pass starts from hooks on this call's results, so those must be real tensors.
         return (
             (hidden, weight, bias) if self._has_fsdps_hook else self._deferred(hidden, weight, bias)
@@ -93,7 +95,9 @@ def run_tiled(
     projections: list[Projection] | None = None,
 ) -> Any:
     """Calls the model's `forward`, and adds the calls of its head to `projections`."""
-    head = head_of(model) if kwargs.get("labels") is not None else None
+    _, *names = inspect.signature(type(model).forward).parameters if args else ("self",)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    head = head_of(model) if given.get("labels") is not None else None
     if head is None or probe.current():
         return forward(*args, **kwargs)
     present = vars(head).get("forward")

@@ -52,6 +52,7 @@ def _with_lazy_fields(base: Any) -> Any:
 
 def replaced(output: Any, fields: Mapping[str, Any]) -> Any:
     """A copy of `output`, with `fields` in the place of its own."""
-    base, values = getattr(output, "_weft_base", type(output)), dict(output.items()) | dict(fields)
+    base: Any = getattr(output, "_weft_base", type(output))
+    values = dict(output.items()) | dict(fields)
     is_lazy = any(isinstance(each, Lazy) for each in values.values())
     return (_with_lazy_fields(base) if is_lazy else base)(**values)

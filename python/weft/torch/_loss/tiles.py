@@ -1,4 +1,4 @@
-"""Each token's loss and the gradients, a tile of tokens at a time: in C, or by PyTorch's kernels."""
+"""Each token's loss and the gradients, a tile of tokens at a time: in C, or by PyTorch."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ def auto_recompute(
     layers: Iterable[nn.Module] | None = None,
     swap_to: files.AnyPath | None = None,
 ) -> RecomputePolicy:
-    """Makes `model` recompute, swap or tile what is cheapest to, so that `step` stays within `budget`.
+    """Makes `model` recompute, swap or tile what it must, so that `step` stays within `budget`.
 
     `step` runs one forward and backward pass. The budget is how far the process's memory may grow
     in it: bytes, text such as "2GiB", or "auto" for what the optimizer will leave free. This calls

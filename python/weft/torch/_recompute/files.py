@@ -24,7 +24,7 @@ from weft.torch._recompute.profile import Plan, Profile, describe_parameters
 
 FORMAT = "weft-recompute"
 VERSION = 2
-# A reader of version 1 would ignore these, and break the budget. A policy without them is version 1.
+# A reader of version 1 would ignore these, and break the budget. Other policies stay version 1.
 _NEW_IN_VERSION_2 = {"plan": ("swapped", "swap_to"), "profile": ("tiled",)}
 
 AnyPath: TypeAlias = str | os.PathLike[str]

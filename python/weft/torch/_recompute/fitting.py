@@ -57,7 +57,8 @@ class _Search:
         request, trials = self._request, self._trials
         arguments = budget, request.in_flight, correction, trials.ranks, request.speed
         return replace(
-            fastest_plan(self._profile, *arguments), swap_to=trials.target and trials.target.name
+            fastest_plan(self._profile, *arguments),
+            swap_to=trials.target.name if trials.target else None,
         )
 
     def _measure(self, plan: Plan) -> int:

@@ -127,7 +127,9 @@ class RecomputePolicy:
                 raise too_small(ranks, most, plan.predicted_peak_bytes)
             plan = replace(plan, budget_bytes=agreed.for_peak(plan.predicted_peak_bytes))
         with replacing_policy(model):
-            policy = cls(model, replace(plan, swap_to=target and target.name), profile, None)
+            policy = cls(
+                model, replace(plan, swap_to=target.name if target else None), profile, None
+            )
             return policy._scale(model, ranks, speed)._limit_heap(model, growth)
 
     def _effects(self, name: str, module: ModuleProfile | None) -> Iterator[tuple[str, int, int]]:

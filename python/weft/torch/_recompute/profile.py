@@ -91,7 +91,7 @@ class _Choice(NamedTuple):
 def _swapping(layer: ModuleProfile, speed: Speed) -> Iterator[_Choice]:
     """What a layer would hold, whether it is kept or recomputed, can be swapped instead."""
     forward = layer.costs[RECOMPUTE].nanoseconds if RECOMPUTE in layer.costs else 0
-    for action, cost in {None: Cost(layer.kept_bytes, 0, 0), **layer.costs}.items():
+    for action, cost in [(None, Cost(layer.kept_bytes, 0, 0)), *layer.costs.items()]:
         wait = _SWAP_NANOSECONDS + speed.wait(cost.held_bytes, forward)
         both = Cost(0, cost.nanoseconds + wait, 0)
         yield _Choice(layer.name, action, both, Cost(cost.held_bytes, wait, 0))
@@ -179,7 +179,7 @@ def in_other_micro_batches(in_flight: float, held: int) -> int:
 def too_small(ranks: Ranks, budget: int, least: int) -> Exception:
     return ranks.error(
         f"the budget is {budget} bytes ({format_bytes(budget)}), but the smallest possible is "
-        f"{least} ({format_bytes(least)})"
+        f"{least} ({format_bytes(least + least // 2000)})"  # rounded up, so that it works too
     )
 
 

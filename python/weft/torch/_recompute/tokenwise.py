@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from weft.torch._attention.guard.probe import Pass, Probe, Sample, first_differe
 from weft.torch._module_state import Walk
 
 _TOKENS = 8
+_RESHAPERS = ("torch.", "transformers.", "peft.")
 # A few tokens would not show a limit such as an expert's capacity, and no trial may communicate.
 # So a module may call only these, whose effect on other tokens the trial does show.
 _FUNCTIONS = frozenset(
@@ -29,9 +31,17 @@ class _Unsuited(Exception):
     pass
 
 
+def _caller() -> str:
+    """The module of the code that has called into PyTorch."""
+    return str(sys._getframe(2).f_globals.get("__name__"))
+
+
 class _OnlyKnown(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").strip("_") not in _FUNCTIONS:
+        name = getattr(func, "__name__", "").strip("_")
+        # Code that knows the length may act on it. These libraries only reshape by it.
+        is_size = name in ("size", "numel") or getattr(func, "__self__", None) is Tensor.shape
+        if name not in _FUNCTIONS or (is_size and not _caller().startswith(_RESHAPERS)):
             raise _Unsuited
         return func(*args, **(kwargs or {}))
 
@@ -45,7 +55,7 @@ def _run(module: nn.Module, forward: Callable[..., Any], tile: Tensor) -> tuple[
     """The result, and the bytes that autograd saves."""
     sizes = {}
 
-    def note(tensor: Tensor) -> None:
+    def note(tensor: Tensor) -> Any:
         with torch._C.DisableTorchFunction():
             sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
 

@@ -81,7 +81,7 @@ def _inputs(node: Node) -> Iterator[Node]:
     return (each for each, _ in node.next_functions if each is not None)
 
 
-def _leaf_of(node: Node) -> Tensor | None:
+def leaf_of(node: Node) -> Tensor | None:
     """Autocast shares one cast between all uses of a weight, so that cast stands for the weight."""
     if type(node).__name__ == "ToCopyBackward0":
         node = node.next_functions[0][0]
@@ -91,7 +91,7 @@ def _leaf_of(node: Node) -> Tensor | None:
 def parameter_edges(node: Node) -> Iterator[tuple[int, nn.Parameter]]:
     """The parameters among a node's inputs, each with its index."""
     for index, (each, _) in enumerate(node.next_functions):
-        if isinstance(leaf := _leaf_of(each), nn.Parameter):
+        if isinstance(leaf := leaf_of(each), nn.Parameter):
             yield index, leaf
 
 
@@ -109,7 +109,7 @@ class Graph:
                     self.nodes.append(finished)
                 continue
             seen.add(node)
-            if (leaf := _leaf_of(node)) is None:
+            if (leaf := leaf_of(node)) is None:
                 stack.append((node, _inputs(node)))
             else:
                 self.leaves.append(leaf)
@@ -140,7 +140,7 @@ class Graph:
             node
             for node in self.nodes
             if any(
-                each not in trained and not isinstance(_leaf_of(each), nn.Parameter)
+                each not in trained and not isinstance(leaf_of(each), nn.Parameter)
                 for _, each in _operands(node)
             )
         ]
@@ -149,9 +149,9 @@ class Graph:
         """Yields the product's node, the index of the operand, and the parameter."""
         for node in self._products_with_data():
             for index, each in _operands(node):
-                while each is not None and _leaf_of(each) is None:
+                while each is not None and leaf_of(each) is None:
                     each = next(_inputs(each), None)
-                if isinstance(leaf := _leaf_of(each), nn.Parameter):
+                if isinstance(leaf := leaf_of(each), nn.Parameter):
                     yield node, index, leaf
 
     def used_on_both_sides(self, sources: dict[Node, Source]) -> Node | None:

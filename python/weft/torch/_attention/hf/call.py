@@ -197,7 +197,12 @@ def _plan_of_batch(head: Head, rows: Rows, found: ProbeResult) -> Plan:
     if not rows.is_masked and not plan.has_masked_batches:
         return plan
     is_read = None if rows.is_real is None else head.read_tokens()
-    masked = padding.masked(plan, rows.is_real, rows.starts, is_read)
+    attends = (
+        torch.ones(1, plan.length, dtype=torch.bool, device="cpu")
+        if plan.reads_padding
+        else is_read
+    )
+    masked = padding.masked(plan, rows.is_real, rows.starts, attends)
     # What a model numbers by itself does not start again where position_ids do.
     masked.own_positions = plan.own_positions
     if is_read is not None:
