@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import functools
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -102,14 +103,16 @@ def longest(way: Way, layers: int, budget: int, folder: str) -> tuple[int, int]:
     """The length, and the whole model's peak at it."""
 
     def estimate(tokens: int) -> int:
-        two, three = (peak(way, each, tokens, folder) for each in (2, 3))
-        return two + (three - two) * (layers - 2)
+        # With fewer, swapping would have no layer to fetch ahead.
+        three, four = (peak(way, each, tokens, folder) for each in (3, 4))
+        return three + (four - three) * (layers - 3)
 
     peak(way, 2, 4 * DOCUMENT, folder)  # which loads the libraries' code
     tokens, used = way.trial_tokens, estimate(way.trial_tokens)
     slope = (estimate(2 * tokens) - used) / tokens
     while True:
         tokens = int(tokens + (0.98 * budget - used) / slope) // DOCUMENT * DOCUMENT
+        print(f"Trying {tokens:,} tokens", file=sys.stderr)
         if (used := peak(way, layers, tokens, folder)) <= budget:
             return tokens, used
 
@@ -118,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=4, help="for each rank")
     parser.add_argument("--swap-to", default=tempfile.gettempdir())
+    parser.add_argument("--only", default="", help="the ways whose title has this text")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # it would list the layers that are left out
@@ -128,7 +132,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"{MODEL}, {dist.get_world_size()} ranks of {arguments.gib:g} GiB\n")
         print_heading("Training", "Tokens", "Peak, GiB")
-    for way in WAYS:
+    for way in filter(lambda each: arguments.only in each.title, WAYS):
         tokens, used = longest(way, layers, int(arguments.gib * GIB), arguments.swap_to)
         if dist.get_rank() == 0:
             print_row(way.title, f"{tokens:,}", f"{used / GIB:.2f}")

@@ -200,7 +200,7 @@ static void differentiate_strips(const tile *self)
     const weft_loss *loss = self->loss;
     const size_t height =
         weft_min(weft_round_up(weft_divide_up(loss->features, loss->threads), WEFT_SLAB_ROWS),
-                 WEFT_STRIP_CLASSES / WEFT_SLAB_ROWS * WEFT_SLAB_ROWS);
+                 WEFT_STRIP_CLASSES - WEFT_STRIP_CLASSES % WEFT_SLAB_ROWS);
     const weft_span features = {0, loss->args.grad_hidden ? loss->features : 0};
 
 #pragma omp parallel num_threads(loss->threads)
