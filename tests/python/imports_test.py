@@ -9,6 +9,7 @@ from ranks import ROOT
 
 C10D = "weft.torch._c10d"
 DEVICE = "weft.torch._device"
+HF = "weft.hf"  # which lies above all else
 # The modules of weft.torch that lie below the back end. They import only weft and each other.
 LEAVES = {"weft.torch._compat", "weft.torch._support", "weft.torch._tensors"}
 VENDOR_NAME = re.compile(r"torch\.(cuda|npu|backends\.cuda|_C\._cuda_\w+)(\.|$)")
@@ -50,6 +51,8 @@ def is_leaf(module):
 
 
 def may_import(module, other):
+    if is_in(module, HF) or is_in(other, HF):
+        return is_in(module, HF)
     if not is_in(other, "weft.torch"):
         return True
     if is_leaf(module):
@@ -68,7 +71,8 @@ def violations(sources):
         for other in sorted(graph[module]):
             if not may_import(module, other):
                 yield f"{module} imports {other}"
-        if not is_in(module, "weft.torch") and any(is_in(name, "torch") for name in names):
+        uses_torch = is_in(module, "weft.torch") or is_in(module, HF)
+        if not uses_torch and any(is_in(name, "torch") for name in names):
             yield f"{module} imports torch"
         names |= {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         if not is_in(module, DEVICE) and any(map(VENDOR_NAME.match, names)):
@@ -93,6 +97,7 @@ def test_the_package_keeps_its_layers():
         (f"{C10D}.work", "def f():\n from . import backend", "a cycle"),
         ("weft._trace", "def f():\n import weft.torch._support", "imports weft.torch._support"),
         ("weft._trace", "from weft import torch", "imports weft.torch.__init__"),
+        ("weft.torch._groups", "import weft.hf._ranks", "imports weft.hf._ranks"),
         ("weft._trace", "from torch import Tensor", "imports torch"),
         (f"{C10D}.work", "from .._matmul import portable", "imports weft.torch._matmul.portable"),
         (f"{DEVICE}.npu", f"from {C10D}.reduction import OPS", f"imports {C10D}.reduction"),
