@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import transformers
 
@@ -75,6 +76,13 @@ class _Parallel:
         original(output_dir)
         _checkpoints.note_layout(self._grid, output_dir)
 
+    def _load_optimizer(self, original: Method, checkpoint: str | None) -> None:
+        """transformers 5.17 would map it to "cpu:0", which `torch.load` refuses."""
+        arguments = self._trainer.args
+        device = torch.device("cpu") if arguments.device.type == "cpu" else arguments.device
+        with replacing(self._trainer, "args", View(arguments, {"device": lambda: device})):
+            original(checkpoint)
+
     def _hook_accelerator(self, accelerator: Any) -> None:
         grid = self._grid
         accelerator.gather, accelerator.reduce = grid.gather, grid.reduce
@@ -96,6 +104,7 @@ class _Parallel:
             "_track_num_input_tokens": steps.count_tokens,
             "floating_point_ops": steps.floating_point_ops,
             "get_total_train_batch_size": lambda total, args: total(args) // grid.context.size,
+            "_load_optimizer_and_scheduler": self._load_optimizer,
             "_save_rng_state": self._save_rng_state,
             "_load_rng_state": functools.partial(_checkpoints.load_rng_state, trainer, grid),
             **{f"get_{each}_dataloader": self._get_loader for each in ("train", "eval", "test")},
