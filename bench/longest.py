@@ -112,7 +112,8 @@ def longest(way: Way, layers: int, budget: int, folder: str) -> tuple[int, int]:
     slope = (estimate(2 * tokens) - used) / tokens
     while True:
         tokens = int(tokens + (0.98 * budget - used) / slope) // DOCUMENT * DOCUMENT
-        print(f"Trying {tokens:,} tokens", file=sys.stderr)
+        if dist.get_rank() == 0:
+            print(f"Trying {tokens:,} tokens", file=sys.stderr)
         if (used := peak(way, layers, tokens, folder)) <= budget:
             return tokens, used
 

@@ -103,7 +103,7 @@ def _fields(value: dict[str, Any], kinds: dict[str, Any], prefix: str) -> dict[s
     return {name: _convert(value[name], kind, prefix + name) for name, kind in kinds.items()}
 
 
-def _check_consistent(plan: Plan, profile: Profile) -> None:
+def _check_profile(profile: Profile) -> None:
     parents: dict[str, str | None] = {}
     in_children: Counter[str | None] = Counter()
     for module in profile.modules:
@@ -117,6 +117,9 @@ def _check_consistent(plan: Plan, profile: Profile) -> None:
         if in_children[module.name] > module.kept_bytes:
             raise ValueError(f"{module.name} keeps less than its children")
 
+
+def _check_plan(plan: Plan, profile: Profile) -> None:
+    parents = {module.name: module.parent for module in profile.modules}
     costs = {module.name: module.costs for module in profile.modules}
     for name, action in plan.actions.items():
         if action not in costs.get(name, ()):
@@ -136,7 +139,8 @@ def _check_consistent(plan: Plan, profile: Profile) -> None:
 
 def _parse(document: dict[str, Any]) -> tuple[Plan, Profile]:
     plan, profile = _fields(document, {"plan": Plan, "profile": Profile}, "").values()
-    _check_consistent(plan, profile)
+    _check_profile(profile)
+    _check_plan(plan, profile)
     if "checksum" in document and document["checksum"] != _checksum(document):
         raise ValueError("the checksum does not match (if you edited the file, delete that field)")
     return plan, profile
