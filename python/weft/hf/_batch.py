@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from weft.torch import ContextParallel
+from weft.torch._arguments import by_name
 from weft.torch._attention.hf.batch import IGNORED_LABEL, TOKEN_LABELS
 from weft.torch._attention.hf.heads import OF_THE_LOSS
 
@@ -29,10 +29,8 @@ def is_causal(model: Any) -> bool:
     return getattr(model.config, "is_decoder", False) or not is_encoder
 
 
-def by_name(model: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    _, *names = inspect.signature(type(model).forward).parameters
-    given = dict(zip(names, args, strict=False)) | kwargs
-    return {key: value for key, value in given.items() if value is not None}
+def given_arguments(model: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in by_name(model, args, kwargs).items() if value is not None}
 
 
 def tokens_of(arguments: dict[str, Any]) -> Any:

@@ -207,7 +207,7 @@ class SplitForward:
 
         @functools.wraps(forward)
         def split(*args: Any, **kwargs: Any) -> Any:
-            arguments = {} if self._is_inside else _batch.by_name(model, args, kwargs)
+            arguments = {} if self._is_inside else _batch.given_arguments(model, args, kwargs)
             tokens = _batch.tokens_of(arguments)
             if not isinstance(tokens, Tensor) or tokens.ndim < 2 or self._decodes(arguments):
                 return forward(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
+from weft.torch._arguments import by_name
 from weft.torch._attention.gradients.data_parallel import sharded_parameters
 from weft.torch._attention.guard import probe
 from weft.torch._loss import deferred
@@ -95,9 +95,7 @@ def run_tiled(
     projections: list[Projection] | None = None,
 ) -> Any:
     """Calls the model's `forward`, and adds the calls of its head to `projections`."""
-    _, *names = inspect.signature(type(model).forward).parameters if args else ("self",)
-    given = dict(zip(names, args, strict=False)) | kwargs
-    head = head_of(model) if given.get("labels") is not None else None
+    head = head_of(model) if by_name(model, args, kwargs).get("labels") is not None else None
     if head is None or probe.current():
         return forward(*args, **kwargs)
     present = vars(head).get("forward")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,10 +11,12 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 import weft
+from weft.torch._arguments import by_name
 from weft.torch._attention.gradients import replication
 from weft.torch._attention.guard import probe
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.plan import Plan
+from weft.torch._patching import replacing
 
 HIDDEN, POOLER_OUTPUT = "last_hidden_state", "pooler_output"
 # The arguments by which a head chooses its tokens.
@@ -50,20 +51,13 @@ def backbone_on(
     backbone = model.base_model
     if backbone is model:
         raise Unsplittable(f"{type(model).__name__} pools the tokens, but names no backbone")
-    forward, own = backbone.forward, vars(backbone).get("forward")
-    _, *names = inspect.signature(type(backbone).forward).parameters
+    forward = backbone.forward
 
     def on_shard(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
-        return _finish(finish, forward(**given | shards))
+        return _finish(finish, forward(**by_name(backbone, args, kwargs) | shards))
 
-    backbone.forward = on_shard
-    try:
+    with replacing(backbone, "forward", on_shard):
         yield
-    finally:
-        del backbone.forward
-        if own is not None:
-            backbone.forward = own
 
 
 @contextmanager
