@@ -11,9 +11,9 @@ typedef struct step_list {
     step *first, *last;
 } step_list;
 
-/* The steps of all its streams, in the order of the calls. */
+/* Each captured stream gives a branch. A replay runs them side by side, ordered by their events. */
 struct CUgraph_st {
-    step_list steps;
+    CUstream branches;
     bool spoilt;
     atomic_int other_references; /* of its instances, and of their launches */
 };
@@ -24,11 +24,12 @@ struct CUstream_st {
     uint64_t queued, finished;
     bool running;
     CUgraph capture;
-    uint64_t captured, joined; /* calls in the capture, and of those, what others have waited for */
+    CUstream branch;           /* holds its steps in the capture */
+    uint64_t captured, joined; /* in the branch: the last call, and what others have waited for */
     CUstream next;
 };
 
-/* A position in a stream, or in its capture. */
+/* A position in a stream, or in its branch of a capture. */
 struct CUevent_st {
     int device;
     CUstream stream;
@@ -96,18 +97,24 @@ static void *run_stream(void *context)
     return NULL;
 }
 
-static void append(CUstream stream, step *entry)
+static void link_step(CUstream stream, step *entry)
 {
-    step_list *list = stream->capture ? &stream->capture->steps : &stream->steps;
+    step_list *list = &stream->steps;
 
     entry->next = NULL;
     *(list->first ? &list->last->next : &list->first) = entry;
     list->last = entry;
+    stream->queued++;
+}
+
+static void append(CUstream stream, step *entry)
+{
     if (stream->capture) {
-        stream->captured++;
+        link_step(stream->branch, entry);
+        stream->captured = stream->branch->queued;
         return;
     }
-    stream->queued++;
+    link_step(stream, entry);
     if (!stream->running)
         run_detached(run_stream, stream);
     stream->running = true;
@@ -227,7 +234,7 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
         return unlock(CUDA_ERROR_INVALID_HANDLE);
     *hEvent =
         (struct CUevent_st){stream->device, stream,
-                            stream->capture ? stream->captured : stream->queued, stream->capture};
+                            (stream->capture ? stream->branch : stream)->queued, stream->capture};
     return unlock(CUDA_SUCCESS);
 }
 
@@ -254,12 +261,22 @@ static void run_event_wait(step *self)
     pthread_mutex_unlock(&lock);
 }
 
-static void append_wait(CUstream stream, struct CUevent_st place)
+static step *wait_for(CUstream stream, uint64_t position)
 {
     event_wait *wait = zeroed(sizeof *wait);
 
-    *wait = (event_wait){{.run = run_event_wait}, place};
-    append(stream, &wait->step);
+    *wait = (event_wait){{.run = run_event_wait}, {.stream = stream, .position = position}};
+    return &wait->step;
+}
+
+static void join_capture(CUstream stream, CUgraph capture)
+{
+    if (stream->capture)
+        return;
+    stream->capture = capture;
+    stream->branch = zeroed(sizeof *stream->branch);
+    stream->branch->next = capture->branches;
+    capture->branches = stream->branch;
 }
 
 void queue_behind_all(CUstream stream)
@@ -267,7 +284,7 @@ void queue_behind_all(CUstream stream)
     stream = enter(stream);
     for (CUstream each = streams; each; each = each->next)
         if (each != stream && each->device == stream->device)
-            append_wait(stream, (struct CUevent_st){.stream = each, .position = each->queued});
+            append(stream, wait_for(each, each->queued));
     pthread_mutex_unlock(&lock);
 }
 
@@ -280,12 +297,13 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags)
     if (stream->capture && !hEvent->capture)
         return spoil(stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
     if (hEvent->capture) {
-        stream->capture = hEvent->capture;
+        join_capture(stream, hEvent->capture);
+        link_step(stream->branch, wait_for(hEvent->stream->branch, hEvent->position));
         if (hEvent->stream != stream && hEvent->position > hEvent->stream->joined)
             hEvent->stream->joined = hEvent->position;
         return unlock(CUDA_SUCCESS);
     }
-    append_wait(stream, *hEvent);
+    append(stream, wait_for(hEvent->stream, hEvent->position));
     return unlock(CUDA_SUCCESS);
 }
 
@@ -413,7 +431,8 @@ CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
 
     if (global_capture || mode != CU_STREAM_CAPTURE_MODE_GLOBAL)
         return unlock(CUDA_ERROR_NOT_SUPPORTED);
-    stream->capture = global_capture = zeroed(sizeof *global_capture);
+    global_capture = zeroed(sizeof *global_capture);
+    join_capture(stream, global_capture);
     return unlock(CUDA_SUCCESS);
 }
 
@@ -441,10 +460,34 @@ CUresult cuGraphInstantiate(CUgraphExec *instance, CUgraph hGraph, unsigned long
     return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
 }
 
-static void replay(void *graph)
+static void *run_branch(void *context)
 {
-    for (step *entry = ((CUgraph)graph)->steps.first; entry; entry = entry->next)
+    CUstream branch = context;
+
+    for (step *entry = branch->steps.first, *next; entry; entry = next) {
+        next = entry->next; /* after the last step the graph may be gone */
         entry->run(entry);
+        pthread_mutex_lock(&lock);
+        branch->finished++;
+        pthread_cond_broadcast(&advanced);
+        pthread_mutex_unlock(&lock);
+    }
+    return NULL;
+}
+
+static void replay(void *context)
+{
+    CUgraph graph = context;
+
+    pthread_mutex_lock(&lock);
+    for (CUstream each = graph->branches; each; each = each->next) {
+        each->finished = 0;
+        if (each->queued > 0)
+            run_detached(run_branch, each);
+    }
+    for (CUstream each = graph->branches; each; each = each->next)
+        await_position(&(struct CUevent_st){.stream = each, .position = each->queued});
+    pthread_mutex_unlock(&lock);
     cuGraphDestroy(graph);
 }
 
@@ -463,8 +506,11 @@ CUresult cuGraphDestroy(CUgraph hGraph)
 {
     if (hGraph->other_references-- > 0)
         return CUDA_SUCCESS;
-    for (step *entry; (entry = hGraph->steps.first); discard(entry))
-        hGraph->steps.first = entry->next;
+    for (CUstream branch; (branch = hGraph->branches); free(branch)) {
+        hGraph->branches = branch->next;
+        for (step *entry; (entry = branch->steps.first); discard(entry))
+            branch->steps.first = entry->next;
+    }
     free(hGraph);
     return CUDA_SUCCESS;
 }
