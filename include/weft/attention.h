@@ -152,4 +152,24 @@ WEFT_API weft_status weft_attention_block_backward(const weft_attention_block *b
 WEFT_API weft_status weft_attention_merge(int64_t rows, int64_t head_size, float *out, float *lse,
                                           const float *other_out, const float *other_lse);
 
+#define WEFT_MAX_DECODE_QUERIES 64
+
+/* A step of decoding: a few new tokens attend to a cache of which each rank holds some keys. A
+ * query sees the keys up to its own position. Append only, like the options. */
+typedef struct weft_decode_step {
+    size_t size;      /* sizeof(weft_decode_step) */
+    int64_t queries;  /* the tokens of q, which are the same on every rank; 0: one */
+    int64_t position; /* of the first query; the others follow it */
+    int64_t keys;     /* the tokens of this rank's k and v, which may be none */
+    /* [keys], ascending. A position must be on only one rank. NULL, on one rank: 0, 1, 2... */
+    const int32_t *key_positions;
+    const int32_t *first_positions; /* [batch], optional: a row's earlier keys are padding */
+} weft_decode_step;
+
+/* A blocking collective on host memory. Each rank attends to its own keys, and one all-gather
+ * merges the results in rank order. So every rank gets the same `out`, and `lse` if that is not
+ * NULL. A NULL `group` stands for this rank alone. `args->dropout` must be 0. */
+WEFT_API weft_status weft_attention_decode(weft_group *group, const weft_decode_step *step,
+                                           const weft_attention_args *args);
+
 #endif

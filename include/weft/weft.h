@@ -7,6 +7,7 @@
 #include <weft/collectives.h>
 #include <weft/continuation.h>
 #include <weft/counters.h>
+#include <weft/experts.h>
 #include <weft/gpu.h>
 #include <weft/group.h>
 #include <weft/heap.h>

@@ -64,57 +64,14 @@ static weft_status prepare(weft_pass *pass, const weft_attention_args *given)
     return WEFT_OK;
 }
 
-static int64_t bits_of(double value)
-{
-    int64_t bits;
-
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-/* What ranks compare of an array with a number for each head. The sum is for the error message. */
-typedef struct summary {
-    int64_t count, sum, digest;
-} summary;
-
-static summary summarize(const float *values, size_t heads)
-{
-    const size_t count = values ? heads : 0;
-    uint64_t digest = 0;
-    double sum = 0;
-
-    for (size_t i = 0; i < count; i++) {
-        digest = weft_hash(digest, (uint64_t)bits_of(values[i]));
-        sum += values[i];
-    }
-    return (summary){(int64_t)count, bits_of(sum), (int64_t)digest};
-}
-
 /* Compares the plan's values too, because ranks may pass different plans. */
 static weft_status agree(weft_pass *pass)
 {
-    const weft_shape *shape = &pass->own.shape;
-    const summary slopes = summarize(shape->scores.alibi_slopes, shape->heads);
-    const summary sinks = summarize(shape->scores.sinks, shape->heads);
-    int64_t values[] = {[WEFT_PLAN_FIELDS] = (int64_t)shape->batch,
-                        (int64_t)shape->heads,
-                        (int64_t)shape->kv_heads,
-                        (int64_t)shape->head_size,
-                        (int64_t)shape->value_size,
-                        shape->dtype,
-                        bits_of(shape->scale),
-                        (int64_t)pass->schedule->mask.window,
-                        bits_of(shape->scores.softcap),
-                        bits_of(shape->scores.dropout),
-                        slopes.count,
-                        slopes.sum,
-                        slopes.digest,
-                        sinks.count,
-                        sinks.sum,
-                        sinks.digest,
-                        pass->choice.method,
+    int64_t values[] = {[WEFT_PLAN_FIELDS + WEFT_SHAPE_FIELDS] = pass->choice.method,
                         (int64_t)pass->choice.team_size};
+
     memcpy(values, pass->plan->values, sizeof pass->plan->values);
+    weft_shape_values(&pass->own.shape, pass->schedule->mask.window, values + WEFT_PLAN_FIELDS);
     return weft_group_agree(pass->plan->group, pass->kind, weft_attention_fields, values,
                             WEFT_COUNT_OF(values), &pass->sequence);
 }

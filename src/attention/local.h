@@ -2,8 +2,8 @@
 #ifndef WEFT_ATTENTION_LOCAL_H
 #define WEFT_ATTENTION_LOCAL_H
 
-#include "attention/arena.h"
 #include "attention/shape.h"
+#include "base/arena.h"
 
 typedef struct weft_queries {
     size_t tokens, mask_rows;

@@ -6,6 +6,7 @@
 
 #include <float.h>
 #include <inttypes.h>
+#include <string.h>
 
 _Static_assert(WEFT_MAX_HEAD_SIZE == WEFT_LONGEST_ROW, "the kernels' rows hold any head");
 
@@ -66,6 +67,56 @@ weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
                      .result_dtype = args->float32_results != 0 ? WEFT_FLOAT32 : dtype};
     WEFT_TRY(weft_score_options_read(&shape->scores, args));
     return weft_threads_read(args->threads, &shape->compute.threads);
+}
+
+static int64_t bits_of(double value)
+{
+    int64_t bits;
+
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* What ranks compare of an array with a number for each head. The sum is for the error message. */
+typedef struct summary {
+    int64_t count, sum, digest;
+} summary;
+
+static summary summarize(const float *values, size_t heads)
+{
+    const size_t count = values ? heads : 0;
+    uint64_t digest = 0;
+    double sum = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        digest = weft_hash(digest, (uint64_t)bits_of(values[i]));
+        sum += values[i];
+    }
+    return (summary){(int64_t)count, bits_of(sum), (int64_t)digest};
+}
+
+void weft_shape_values(const weft_shape *shape, size_t window, int64_t values[WEFT_SHAPE_FIELDS])
+{
+    const summary slopes = summarize(shape->scores.alibi_slopes, shape->heads);
+    const summary sinks = summarize(shape->scores.sinks, shape->heads);
+    const int64_t all[WEFT_SHAPE_FIELDS] = {(int64_t)shape->batch,
+                                            (int64_t)shape->heads,
+                                            (int64_t)shape->kv_heads,
+                                            (int64_t)shape->head_size,
+                                            (int64_t)shape->value_size,
+                                            shape->dtype,
+                                            bits_of(shape->scale),
+                                            (int64_t)window,
+                                            bits_of(shape->scores.softcap),
+                                            bits_of(shape->scores.dropout),
+                                            slopes.count,
+                                            slopes.sum,
+                                            slopes.digest,
+                                            sinks.count,
+                                            sinks.sum,
+                                            sinks.digest};
+
+    memcpy(values, all, sizeof all);
 }
 
 static weft_view view_of(weft_tensor tensor, weft_dtype dtype, size_t heads, size_t tokens,

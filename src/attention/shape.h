@@ -59,6 +59,21 @@ static inline size_t weft_role_width(const weft_shape *shape, weft_role role)
 weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
                             weft_attention_args *args, size_t most_tokens, size_t mask_rows);
 
+/* What the ranks compare of a shape, as weft_fields. */
+enum { WEFT_SHAPE_FIELDS = 16 };
+#define WEFT_SHAPE_FIELD_LIST                                                                 \
+    {.name = "batch"}, {.name = "heads"}, {.name = "kv_heads"}, {.name = "head_size"},        \
+        {.name = "value_size"}, {"type", WEFT_FIELD_DTYPE}, {"scale", WEFT_FIELD_REAL},       \
+        {.name = "window"}, {"softcap", WEFT_FIELD_REAL}, {"dropout", WEFT_FIELD_REAL},       \
+        {.name = "the number of alibi_slopes"}, {"the sum of alibi_slopes", WEFT_FIELD_REAL}, \
+        {"alibi_slopes", WEFT_FIELD_DIGEST}, {.name = "the number of sinks"},                 \
+        {"the sum of sinks", WEFT_FIELD_REAL},                                                \
+    {                                                                                         \
+        "sinks", WEFT_FIELD_DIGEST                                                            \
+    }
+
+void weft_shape_values(const weft_shape *shape, size_t window, int64_t values[WEFT_SHAPE_FIELDS]);
+
 /* Views of the caller's tensors, for all roles before WEFT_DELTA that the pass has. */
 weft_status weft_shape_views(const weft_shape *shape, const weft_attention_args *args,
                              bool backward, size_t queries, size_t keys, weft_view *views);

@@ -31,6 +31,9 @@ typedef enum weft_call_kind {
     WEFT_CALL_SPLIT,
     WEFT_CALL_ALLOC,
     WEFT_CALL_PROBE,
+    /* These are all-gathers that also compare their tables. */
+    WEFT_CALL_ATTENTION_DECODE,
+    WEFT_CALL_ROUTE,
     /* These only compare their tables, as the first step of a larger operation. */
     WEFT_CALL_MESH,
     WEFT_CALL_ATTENTION_PLAN,
@@ -41,6 +44,9 @@ typedef enum weft_call_kind {
     WEFT_CALL_MATMUL_ALL_REDUCE,
     WEFT_CALL_MATMUL_REDUCE_SCATTER,
     WEFT_CALL_MATMUL_AGREE,
+    WEFT_CALL_DISPATCH,
+    WEFT_CALL_COMBINE,
+    WEFT_CALL_COMBINE_BACKWARD,
     /* These are not collectives, but can be a rank's last call. */
     WEFT_CALL_SEND,
     WEFT_CALL_RECV,

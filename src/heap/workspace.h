@@ -8,6 +8,7 @@
 typedef enum weft_workspace_kind {
     WEFT_FOR_ATTENTION,
     WEFT_FOR_MATMUL,
+    WEFT_FOR_EXPERTS,
     WEFT_WORKSPACE_KINDS,
 } weft_workspace_kind;
 

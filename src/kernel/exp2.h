@@ -80,4 +80,10 @@ WEFT_INLINE void exp2_each(vec *x, size_t count, float factor, bool coarse)
         x[i] = scale_by_power(fit[i], power[i]);
 }
 
+WEFT_INLINE vec vec_exp(vec x)
+{
+    exp2_each(&x, 1, (float)M_LOG2E, false);
+    return x;
+}
+
 #endif

@@ -2,6 +2,7 @@
 #ifndef WEFT_KERNEL_KERNELS_H
 #define WEFT_KERNEL_KERNELS_H
 
+#include "kernel/decode.h"
 #include "kernel/head.h"
 #include "kernel/logits.h"
 #include "kernel/matmul.h"
@@ -20,14 +21,22 @@ typedef void weft_copy_kernel(char *dst, const char *src, size_t bytes);
 typedef void weft_widen_kernel(weft_dtype dtype, float *to, const void *from, size_t count);
 typedef void weft_narrow_kernel(weft_dtype dtype, void *to, const float *from, size_t count);
 
+/* `sum` += `weight` * `row`, and the dot product of two rows. `dtype` is as above. */
+typedef void weft_axpy_kernel(weft_dtype dtype, float *sum, float weight, const void *row,
+                              size_t count);
+typedef float weft_dot_kernel(weft_dtype dtype, const void *a, const void *b, size_t count);
+
 typedef struct weft_kernels {
     const char *name;
     weft_reduce_kernel *reduce;
     weft_copy_kernel *copy, *copy_non_temporal;
     weft_widen_kernel *widen;
     weft_narrow_kernel *narrow;
+    weft_axpy_kernel *axpy;
+    weft_dot_kernel *dot;
     weft_forward_kernel *attention_forward;
     weft_backward_kernel *attention_backward;
+    weft_decode_kernel *decode;
     weft_matmul_kernel *matmul;
     weft_epilogue_kernel *epilogue;
     weft_logits_kernel *finish_logits;

@@ -18,12 +18,6 @@ static void finish_row(const weft_logits *logits, size_t row, weft_exp_sums *sum
     }
 }
 
-WEFT_INLINE vec vec_exp(vec x)
-{
-    exp2_each(&x, 1, (float)M_LOG2E, false);
-    return x;
-}
-
 void WEFT_PER_ISA(weft_finish_logits)(const weft_logits *logits, weft_exp_sums *sums)
 {
     /* A base of minus infinity would make NaN of the classes that a bias rules out. */

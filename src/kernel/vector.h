@@ -96,6 +96,15 @@ WEFT_INLINE vec vec_min(vec a, vec b)
 #endif
 }
 
+WEFT_INLINE float vec_sum_lanes(vec x)
+{
+    float sum = 0;
+
+    for (size_t lane = 0; lane < LANES; lane++)
+        sum += x[lane];
+    return sum;
+}
+
 /* Rounds to bfloat16, ties away from zero. */
 WEFT_INLINE vec vec_pair(vec low, vec high)
 {

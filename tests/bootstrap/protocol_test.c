@@ -8,11 +8,9 @@
 #define FIELD(type, field) offsetof(type, field), sizeof(type)
 
 /* After a change of layout, raise WEFT_PROTOCOL and append the digest that this test prints. */
-static const uint64_t digests[] = {[1] = 0xe8b2e66f2b5d3a49,
-                                   [2] = 0x70568ce88d467351,
-                                   [3] = 0x78cebd00474e5f25,
-                                   [4] = 0x78cebd00474e5f25,
-                                   [5] = 0x78cebd00474e5f25};
+static const uint64_t digests[] = {[1] = 0xe8b2e66f2b5d3a49, [2] = 0x70568ce88d467351,
+                                   [3] = 0x78cebd00474e5f25, [4] = 0x78cebd00474e5f25,
+                                   [5] = 0x78cebd00474e5f25, [6] = 0x06d5df75e67edc5d};
 
 static void the_layout_is_that_of_the_protocol(weft_test *t)
 {

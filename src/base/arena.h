@@ -1,6 +1,6 @@
 /* Many arrays in one allocation. Lay them out once to measure, reserve, and lay them out again. */
-#ifndef WEFT_ATTENTION_ARENA_H
-#define WEFT_ATTENTION_ARENA_H
+#ifndef WEFT_BASE_ARENA_H
+#define WEFT_BASE_ARENA_H
 
 #include "base/error.h"
 #include "base/numbers.h"
