@@ -31,7 +31,7 @@ typedef struct weft_group_options {
     int32_t rank;            /* this process's rank; read only if `ranks` is set */
     int32_t ranks;           /* the group's size; 0: from the launcher */
     const weft_store *store; /* how the ranks find each other; NULL: by `directory` */
-    const char *directory;   /* shared by all ranks; NULL: WEFT_STORE, or the launcher */
+    const char *directory;   /* a shared one, or tcp://HOST:PORT; NULL: WEFT_STORE, or as launched */
     uint64_t high_priority;  /* nonzero: high-priority streams; 0: WEFT_HIGH_PRIORITY */
     const char *host_label;  /* different labels count as different hosts; NULL: WEFT_HOST_LABEL */
     const int *job_ranks;    /* each member's global rank, for messages; NULL: its own */
@@ -42,6 +42,8 @@ typedef struct weft_group_options {
     /* Nonzero, on all members: the group takes its back end and hosts from `job`, and shares that
      * group's runtime. `job_ranks` must then be the members' true ranks. */
     uint64_t as_subgroup;
+    /* Nonzero: the members may belong to different jobs, so no launcher's secret or store serves. */
+    uint64_t started_apart;
 } weft_group_options;
 
 /* Creates the group of all ranks of the job, and returns when all have joined. With NULL options,

@@ -166,10 +166,31 @@ static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
                : NULL;
 }
 
+/* One query of each batch row. */
+static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    weft_decode_step step = {.size = sizeof step};
+    weft_attention_args a = {0};
+    long long position, keys;
+    handle *group;
+
+    if (!PyArg_ParseTuple(args, "O&O&O&LLO&O&O&O&O&O&", to_handle, &group, to_shape, &a, to_scores,
+                          &a, &position, &keys, to_address, &step.key_positions, to_address,
+                          &step.first_positions, to_tensor, &a.q, to_tensor, &a.k, to_tensor, &a.v,
+                          to_tensor, &a.out))
+        return NULL;
+    step.position = position;
+    step.keys = keys;
+    call_begin(group);
+    return call_end(group, weft_attention_decode(group->pointer, &step, &a)) ? Py_NewRef(Py_None)
+                                                                             : NULL;
+}
+
 PyMethodDef attention_methods[] = {{"plan_create", plan_create, METH_VARARGS},
                                    {"plan_tokens", plan_tokens, METH_VARARGS},
                                    {"plan_positions", plan_positions, METH_VARARGS},
                                    {"plan_intervals", plan_intervals, METH_VARARGS},
                                    {"attention_choose", attention_choose, METH_VARARGS},
                                    {"attend", attend, METH_VARARGS},
+{"decode", decode, METH_VARARGS},
                                    {NULL}};

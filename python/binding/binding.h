@@ -64,6 +64,9 @@ PyObject *work_new(weft_work *work, PyObject *keep);
 /* For O&, from an id or None to a `weft_stream *`. */
 int to_stream(PyObject *object, void *out);
 
+/* For O&, from an integer to any pointer. */
+int to_address(PyObject *object, void *out);
+
 /* For O&, from (address, row stride, column stride) to a weft_matrix. */
 int to_matrix(PyObject *object, void *out);
 
@@ -82,6 +85,6 @@ PyObject *storages_of(PyObject *tensors);
 
 extern PyMethodDef group_methods[], call_methods[], stream_methods[], attention_methods[];
 extern PyMethodDef recompute_methods[], matmul_methods[], heap_methods[], runtime_methods[];
-extern PyMethodDef tensor_methods[], tensor_call_methods[], loss_methods[];
+extern PyMethodDef tensor_methods[], tensor_call_methods[], loss_methods[], experts_methods[];
 
 #endif

@@ -62,17 +62,18 @@ static PyObject *group_create(PyObject *Py_UNUSED(module), PyObject *args)
     weft_group *group = NULL;
     Py_ssize_t length, job_rank_bytes;
     handle *job = NULL;
-    int as_subgroup;
+    int as_subgroup, started_apart;
 
-    if (!PyArg_ParseTuple(args, "O&iiOz#zzz#p|O&", to_options, &options, &options.rank,
+    if (!PyArg_ParseTuple(args, "O&iiOz#zzz#pp|O&", to_options, &options, &options.rank,
                           &options.ranks, &store.context, &options.directory, &length,
                           &options.backend, &options.host_label, &options.job_ranks,
-                          &job_rank_bytes, &as_subgroup, to_handle, &job))
+                          &job_rank_bytes, &as_subgroup, &started_apart, to_handle, &job))
         return NULL;
     options.job_rank_count = (size_t)job_rank_bytes / sizeof *options.job_ranks;
     options.store = store.context != Py_None ? &store : NULL;
     options.job = job ? job->pointer : NULL;
     options.as_subgroup = (uint64_t)as_subgroup;
+    options.started_apart = (uint64_t)started_apart;
     call_begin(job);
     const weft_status status = weft_group_create(&options, &group);
     /* The store may have gone with the rank that timed out first, and the timeout says more. */

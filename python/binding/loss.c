@@ -3,8 +3,7 @@
 
 #include <weft/loss.h>
 
-/* For O&, from an integer. */
-static int to_address(PyObject *object, void *out)
+int to_address(PyObject *object, void *out)
 {
     void *address = PyLong_AsVoidPtr(object);
 

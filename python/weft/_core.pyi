@@ -36,6 +36,7 @@ def group_create(
     host_label: str | None,
     job_ranks: bytes | None,
     as_subgroup: bool,
+    started_apart: bool,
     job: Handle = ...,
     /,
 ) -> Handle: ...
@@ -168,6 +169,30 @@ def attend(
     lse: int,
     /,
     *tensors: _Tensor,
+) -> None: ...
+def decode(
+    group: Handle,
+    shape: _Shape,
+    scores: _Scores,
+    position: int,
+    keys: int,
+    key_positions: int,
+    first_positions: int,
+    /,
+    *tensors: _Tensor,
+) -> None: ...
+def first_expert(experts: int, rank: int, ranks: int, /) -> int: ...
+def route_create(group: Handle, experts: int, tokens: int, choices: int, ids: int, /) -> Handle: ...
+def route_table(
+    route: Handle, name: str, ranks: int, tokens: int, choices: int, /
+) -> bytearray: ...
+def experts_pass(
+    group: Handle,
+    route: Handle,
+    name: str,
+    sizes: tuple[int, int, int, bool, bool],
+    addresses: tuple[int, ...],
+    /,
 ) -> None: ...
 def matmul(
     group: Handle | None,

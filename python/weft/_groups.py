@@ -116,6 +116,7 @@ class Group(Calls):
         job_ranks: Iterable[int] | None = None,
         job: Group | None = None,
         as_subgroup: bool = False,
+        started_apart: bool = False,
     ) -> None:
         """Joins all ranks of the job, as launched unless `rank` and `size` say otherwise.
 
@@ -128,6 +129,9 @@ class Group(Calls):
         messages and traces. `job` is a group that all members are in: its secret then admits them,
         whoever else can use the store. With `as_subgroup`, on all members, the new group takes
         its back end and hosts from `job`, and shares that group's runtime.
+
+        With `started_apart` the members may belong to different jobs, whose launchers' secrets and
+        stores are then not used. `directory` may be "tcp://HOST:PORT", where rank 0 serves a store.
         """
         if not isinstance(job, Group | None):
             raise InvalidArgumentError(f"job is {job!r}, but must be a weft.Group")
@@ -146,6 +150,7 @@ class Group(Calls):
                 host_label,
                 None if job_ranks is None else _rank_list(job_ranks, "job_ranks"),
                 as_subgroup,
+                started_apart,
                 *([job._handle] if job else []),
             )
         )

@@ -11,6 +11,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 
+import weft.hf
 import weft.torch
 
 # Settings of published checkpoints that change how a type attends, or what else mixes its tokens.
@@ -264,6 +265,39 @@ def _is_causal(model, head):
         for each in model.modules()
         if type(each).__name__.endswith("Attention")
     )
+
+
+def _generation_problem(model, want, arguments):
+    got = weft.hf.generate(model, **arguments)
+    for step, (own, right) in enumerate(zip(got.logits, want.logits, strict=True)):
+        if not (error := (own - right).norm() / right.norm()) <= 1e-4:
+            return f"the logits of step {step} are off by {error:.3g}"
+    return None if got.sequences.equal(want.sequences) else "the tokens differ"
+
+
+def generation_outcome(kind, length=LENGTH - 20, **settings):
+    """As `outcome`, for 12 tokens after a prompt whose first row is padded."""
+    ids, mask = _tokens()[0][:, :length], torch.ones(2, length, dtype=torch.long)
+    mask[0, : length // 5] = 0
+    arguments = {"input_ids": ids * mask, "attention_mask": mask, "pad_token_id": 0}
+    arguments |= {"max_new_tokens": 12, "eos_token_id": None, "do_sample": False, "num_beams": 1}
+    arguments |= {"output_logits": True, "return_dict_in_generate": True}
+    try:
+        model = tiny_model(kind, **settings).eval()
+        for each in (model.config, model.config.get_text_config()):
+            if getattr(each, "output_router_logits", False):  # with which generate fails
+                each.output_router_logits = False
+        want = copy.deepcopy(model).generate(**arguments)
+        assert want.logits[-1].isfinite().all()
+    except Exception as error:
+        return "unbuilt", f"{type(error).__name__}: {error}"
+    try:
+        problem = _generation_problem(model, want, arguments)
+    except weft.Error as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "failed", f"{type(error).__name__}: {error}"
+    return ("wrong", problem) if problem else ("right", "")
 
 
 def outcome(kind, head="CausalLM", task=None, **settings):

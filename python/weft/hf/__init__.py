@@ -1,5 +1,6 @@
-"""weft for Hugging Face's `Trainer`, and TRL's `SFTTrainer` and `DPOTrainer`."""
+"""weft for Hugging Face's `generate` and `Trainer`, and TRL's `SFTTrainer` and `DPOTrainer`."""
 
+from weft.hf._generate import generate
 from weft.hf._parallelize import memory_policy, parallelize
 
-__all__ = ["memory_policy", "parallelize"]
+__all__ = ["generate", "memory_policy", "parallelize"]

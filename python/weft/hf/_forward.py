@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 import weft
 from weft.hf import _batch
 from weft.hf._batch import COUNT
+from weft.hf._decoder import is_generating
 from weft.hf._shards import mark_whole
 from weft.hf._step import Step
 from weft.torch import ContextParallel
@@ -222,7 +223,9 @@ class SplitForward:
 
     @staticmethod
     def _decodes(arguments: dict[str, Any]) -> bool:
-        """`generate` runs whole on every rank."""
+        """The model's `generate` runs whole on every rank, and weft's splits by itself."""
+        if is_generating():
+            return True
         has_cache = any(key in arguments for key in _CACHES)
         if has_cache and torch.is_grad_enabled():
             raise weft.InvalidArgumentError(

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import weft
-from weft.torch._attention.guard.batches import exchange
-from weft.torch._tensors import all_gather_rows
+from weft.torch._tensors import all_gather_ints, all_gather_rows
 
 
 class Grid:
@@ -43,14 +42,14 @@ class Grid:
 
     def total(self, count: Tensor | int) -> int:
         """Over the groups that have rows."""
-        return sum(*exchange(self.data, [int(count) * self.has_rows]))
+        return sum(*all_gather_ints(self.data, [int(count) * self.has_rows]))
 
     def _gather(self, tensor: Tensor) -> Tensor:
         own: Tensor = torch.atleast_1d(tensor.detach())[: None if self.has_rows else 0]
         self.gathers += 1
         if self.data.size == 1:
             return own.clone()
-        return all_gather_rows(self.data, own, exchange(self.data, [len(own)])[0])
+        return all_gather_rows(self.data, own, all_gather_ints(self.data, [len(own)])[0])
 
     def gather(self, tensor: Any) -> Any:
         """As `Accelerator.gather`, from one rank of each group. Their rows may differ in number."""

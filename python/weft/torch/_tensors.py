@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -156,7 +157,7 @@ def _distinct_offsets(tensor: Tensor, span: int) -> int:
 
 
 @cache
-def _element_type(dtype: torch.dtype) -> tuple[int, int]:
+def element_type_of(dtype: torch.dtype) -> tuple[int, int]:
     return element_type(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
@@ -208,7 +209,7 @@ def _describe(tensor: Tensor, name: str, _written: bool) -> tuple[Buffer, int]:
         raise InvalidArgumentError(
             f"{name} has strides {tensor.stride()} or a lazy sign, but must be contiguous"
         )
-    code, parts = _element_type(tensor.dtype)
+    code, parts = element_type_of(tensor.dtype)
     return _named((tensor.data_ptr(), tensor.numel() * parts, code), tensor), parts
 
 
@@ -226,3 +227,11 @@ def all_gather_rows(
     counts = [count * math.prod(own.shape[1:]) for count in rows]
     group.all_gather(own, whole, counts, timeout=timeout)
     return whole
+
+
+def all_gather_ints(group: Group, values: Sequence[int]) -> list[list[int]]:
+    """Row i of the result holds every rank's `values[i]`."""
+    gathered = np.empty((group.size, len(values)), np.int64)
+    group.all_gather(np.array(values, np.int64), gathered)
+    by_value: list[list[int]] = gathered.T.tolist()
+    return by_value

@@ -17,7 +17,7 @@ bool weft_is_within_launch(const char *variable, const weft_group_options *optio
 {
     int64_t launched = 0;
 
-    if (weft_setting_number(variable, 1, INT32_MAX, &launched) != WEFT_OK)
+    if (options->started_apart || weft_setting_number(variable, 1, INT32_MAX, &launched) != WEFT_OK)
         return false;
     for (size_t i = 0; options->job_ranks && i < options->job_rank_count; i++)
         if (options->job_ranks[i] >= launched)

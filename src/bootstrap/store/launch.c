@@ -106,7 +106,7 @@ static weft_status agree_by_tcp(int port, const char *source, const weft_group_o
         weft_in(source, weft_sockaddr_await(launch->route_host, port, launch->client.timeout_ms,
                                             &launch->client.server)));
     launch->client.host = launch->route_host;
-    launch->client.is_pytorchs = agent && strcmp(agent, "True") == 0;
+    launch->client.is_pytorchs = !options->started_apart && agent && strcmp(agent, "True") == 0;
     WEFT_TRY(weft_job_secret_find(&launch->job, options, launch->size, &launch->secret_error));
     launch->client.job = &launch->job;
     if (!launch->client.is_pytorchs)
@@ -191,19 +191,24 @@ static weft_status use_key_as_address(weft_launch *launch)
     return WEFT_OK;
 }
 
-static weft_status agree_as_launched(const weft_group_options *options, weft_launch *launch)
+/* `place` is tcp://HOST:PORT or a directory. */
+static weft_status agree_at(const char *place, const char *source,
+                            const weft_group_options *options, weft_launch *launch)
 {
     static const char scheme[] = "tcp://";
-    const char *store = weft_setting("WEFT_STORE");
     int port;
 
-    if (store && strncmp(store, scheme, strlen(scheme)) == 0) {
-        WEFT_TRY(weft_in("WEFT_STORE",
-                         weft_sockaddr_split(store + strlen(scheme), launch->route_host, &port)));
-        return agree_by_tcp(port, "WEFT_STORE", options, launch);
-    }
-    if (store)
-        return agree_in_directory(store, "WEFT_STORE", launch);
+    if (strncmp(place, scheme, strlen(scheme)) != 0)
+        return agree_in_directory(place, source, launch);
+    WEFT_TRY(
+        weft_in(source, weft_sockaddr_split(place + strlen(scheme), launch->route_host, &port)));
+    return agree_by_tcp(port, source, options, launch);
+}
+
+static weft_status agree_as_launched(const weft_group_options *options, weft_launch *launch)
+{
+    if (weft_setting("WEFT_STORE"))
+        return agree_at(weft_setting("WEFT_STORE"), "WEFT_STORE", options, launch);
     if (bootstraps_from_key(options, launch))
         return use_key_as_address(launch);
     if (launch->size == 1)
@@ -239,8 +244,11 @@ weft_status weft_launch_open(const weft_group_options *options, const weft_secre
             &launch->job, weft_is_within_launch("WEFT_SIZE", options, launch->size)));
         return agree_in(*options->store, launch);
     }
-    return options->directory ? agree_in_directory(options->directory, "directory", launch)
-                              : agree_as_launched(options, launch);
+    if (options->directory)
+        return agree_at(options->directory, options->started_apart ? "address" : "directory", options, launch);
+    if (options->started_apart)
+        return weft_fail(WEFT_ERR_INVALID, "started_apart needs a store or a directory");
+    return agree_as_launched(options, launch);
 }
 
 static bool has_rejected_a_process(const weft_launch *launch)

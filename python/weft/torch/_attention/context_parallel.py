@@ -57,6 +57,8 @@ class _Attention:
 
         def on_shards(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v = autocast(q), autocast(k), autocast(v)
+            if self.plan.keep:
+                self.plan.keep(k, v, window)
             # C takes a scale of 0 for the default, and PyTorch's kernels take no negative one.
             if scale is not None and scale <= 0:
                 q = -q if scale < 0 else q * 0

@@ -26,7 +26,7 @@ Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
 _SINKS = 10  # their place among the forward operator's arguments
 
 
-def _readable(tensor: Tensor) -> Tensor:
+def readable(tensor: Tensor) -> Tensor:
     """With dense rows, and strides that C does not take for "all dense"."""
     return tensor if tensor.stride(3) == 1 and any(tensor.stride()[:3]) else tensor.contiguous()
 
@@ -121,7 +121,7 @@ def _attention(
         if mask is not None:
             check_mask(plan, values_of(mask, "the mask"), window)
         if not (allowed := _allowed_kernels(plan, shape, scores, q, v, is_backward=False)):
-            inputs = [_readable(tensor) for tensor in (q, k, v)]
+            inputs = [readable(tensor) for tensor in (q, k, v)]
             out, lse = _forward_shapes(q, k, v)
     if allowed:
         out, lse = any_device.forward(plan, shape, scores, allowed, (q, k, v))
@@ -174,7 +174,7 @@ def _attention_backward(
         lse = lse.to(q.device, torch.float32).contiguous()
         if not (allowed := _allowed_kernels(plan, shape, scores, q, v, is_backward=True)):
             grads = _new_gradients(q, k, v, sinks)
-            inputs = [_readable(tensor) for tensor in inputs]
+            inputs = [readable(tensor) for tensor in inputs]
     if allowed:
         of_q, of_k, of_v, of_sinks = any_device.backward(
             plan, shape, scores, allowed, [*inputs, lse]

@@ -83,7 +83,7 @@ def _document_rows(documents: Any, length: int) -> list[list[int]]:
     return rows
 
 
-def _for_c(
+def scores_for_c(
     scores: Scores, grad_sinks: Tensor | None = None
 ) -> tuple[float, float, int, int, int, int]:
     """The tensors must be on the CPU."""
@@ -114,6 +114,10 @@ class Plan:
         """In place, over all ranks whose tokens count as one batch, as for the routers' loads."""
         self.reads_padding = False
         """A model's padding attends, whether or not its head reads the results there."""
+        self.keep: Callable[[Tensor, Tensor, int], None] | None = None
+        """For a prompt: gets the keys, the values and the window of each call."""
+        self.new_tokens = 0
+        """That may follow a prompt, each as a shard of its own."""
         with group._refusing("attention_plan_create"):
             self.length = integer(length, "length")
             self.causal = bool(causal)
@@ -145,7 +149,7 @@ class Plan:
         )
         limit_rows = 1 if self.key_limits is None else self.key_limits.shape[1]
         self.mask_rows = max(len(self.documents or ()), limit_rows)
-        self.longest_document = max(map(max, self.documents or [[self.length]]))
+        self.longest_document = max(map(max, self.documents or [[self.length]])) + self.new_tokens
         self.chunked: dict[int, Plan] = {}
         """This mask within chunks, by their size."""
         self._workspace_in_use = threading.Lock()
@@ -174,6 +178,20 @@ class Plan:
         plan._open(LAYOUTS.index("auto"), self._handle, *limits)
         return plan
 
+    def precede(self, new_tokens: int, keep: Callable[[Tensor, Tensor, int], None]) -> None:
+        """Makes this the plan of a prompt, so that a model is checked for the whole generation."""
+        self.keep, self.new_tokens = keep, new_tokens
+        self.longest_document += new_tokens
+
+    @property
+    def prompt_length(self) -> int:
+        return self.length
+
+    @property
+    def has_shards(self) -> bool:
+        """Whether a call of the model gets only some of the tokens."""
+        return self.group.size > 1 or self.keep is not None
+
     @staticmethod
     def numbered(number: int) -> Plan:
         if number not in _plans:
@@ -185,7 +203,7 @@ class Plan:
     @property
     def is_split(self) -> bool:
         """Whether any token must be kept from a layer that would mix it with the others."""
-        return self.group.size > 1 or self.longest_document < self.length
+        return self.has_shards or self.longest_document < self.length
 
     def uses_pytorchs_kernels(self, q: Tensor) -> bool:
         return not q.is_cpu or q.dtype in self.pytorchs_types
@@ -226,7 +244,7 @@ class Plan:
     def choose(self, shape: Shape, scores: Scores) -> tuple[str, int]:
         """A collective that checks the call, and gives its method and team size."""
         method, team_size = _core.attention_choose(
-            self.group._handle, self._handle, shape, _for_c(scores)
+            self.group._handle, self._handle, shape, scores_for_c(scores)
         )
         return METHODS[method], team_size
 
@@ -240,6 +258,6 @@ class Plan:
     ) -> None:
         """Takes q, k, v and out; for the backward pass also the gradients of out, q, k and v."""
         described = [(each.data_ptr(), *each.stride()[:3]) for each in tensors]
-        arguments = shape, _for_c(scores, grad_sinks), lse.data_ptr()
+        arguments = shape, scores_for_c(scores, grad_sinks), lse.data_ptr()
         with self._workspace_in_use:
             _core.attend(self.group._handle, self._handle, *arguments, *described)

@@ -121,6 +121,7 @@ class _ThreadState(threading.local):
         self.open: list[_Block] = []
         # Blocks whose nodes are running now. A nested checkpoint's nodes were made inside those.
         self.replaying: list[_Block] = []
+        self.decoding: Scope | None = None
 
 
 _thread = _ThreadState()
@@ -174,6 +175,8 @@ def current() -> Scope | None:
         modes = torch.overrides._get_current_function_mode_stack()
         scopes = [mode for mode in modes if isinstance(mode, Scope)]
         return scopes[-1] if scopes else None
+    if _thread.decoding is not None:
+        return _thread.decoding
     block = _current_block()
     if block is None:
         return None
@@ -263,6 +266,17 @@ def own_block(scope: Scope) -> Generator[None]:
         yield
     finally:
         leave(failed=True)
+
+
+@contextmanager
+def decoding(scope: Scope) -> Generator[None]:
+    """For new tokens, whose model has been checked on the prompt. It has no block and enters no
+    mode, which would cost more than the operators of one token."""
+    _thread.decoding = scope
+    try:
+        yield
+    finally:
+        _thread.decoding = None
 
 
 class Batch:

@@ -217,21 +217,21 @@ def _create(given: Any, options: Any) -> dist.ProcessGroup | WeftBackend:
     return process_group
 
 
-def _devices() -> list[str]:
+def supported_devices() -> list[str]:
     accelerator = _device.accelerator()
     return ["cpu", accelerator.type] if accelerator.is_built() else ["cpu"]
 
 
 def _configure(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """torch_npu may have been imported since the back end was registered."""
-    dist.Backend.backend_capability[NAME] = _devices()
+    dist.Backend.backend_capability[NAME] = supported_devices()
     original(*args, **kwargs)
 
 
 def register_backend() -> None:
     """Makes `init_process_group("weft")` work. It is also the back end's entry point."""
     if NAME.upper() not in dist.Backend._plugins:
-        _compat.register_backend(NAME, _create, _devices(), WeftProcessGroup)
+        _compat.register_backend(NAME, _create, supported_devices(), WeftProcessGroup)
         wrap_in_place(dist.BackendConfig.__init__, _configure)
         register_kernels()
         watch_hooks()

@@ -43,6 +43,15 @@ def _are_plain(x: Any, w: Any) -> bool:
     )
 
 
+def can_read(x: Tensor, panels: Tensor, bias: Tensor | None) -> bool:
+    """The same for a packed weight and a bias, while gradients are off."""
+    return (
+        _are_plain(x, panels)
+        and x.shape[1] == panels.shape[1]
+        and (bias is None or (bias.dtype is x.dtype and host_buffer(bias) is not None))
+    )
+
+
 def _rows_of(group_list: Any, counts: bool) -> list[int]:
     """Empty for an unusual list."""
     entries = group_list.tolist() if type(group_list) is Tensor else group_list

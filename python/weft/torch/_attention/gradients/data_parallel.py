@@ -23,8 +23,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 import weft
 from weft.torch._attention import scope
-from weft.torch._attention.guard.batches import exchange
 from weft.torch._compat import fsdp_parameter_groups
+from weft.torch._tensors import all_gather_ints
 
 _job_ranks: WeakKeyDictionary[weft.Group, set[int]] = WeakKeyDictionary()
 
@@ -32,7 +32,7 @@ _job_ranks: WeakKeyDictionary[weft.Group, set[int]] = WeakKeyDictionary()
 def _includes(ranks: Iterable[int], group: weft.Group, name: str) -> bool:
     """Whether `ranks` include all of the group's. A collective, the first time."""
     if group not in _job_ranks:
-        _job_ranks[group] = set(*exchange(group, [dist.get_rank()]))
+        _job_ranks[group] = set(*all_gather_ints(group, [dist.get_rank()]))
     common = _job_ranks[group].intersection(ranks)
     if 1 < len(common) < group.size:
         group.refuse(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import weft
+from weft.torch._tensors import all_gather_ints
 
 # For a result of `cp.shard`, the digest of the whole.
 _sources = WeakTensorKeyDictionary()
@@ -35,14 +36,6 @@ def source_of(values: Iterable[object]) -> int:
     return hash(tuple(map(int, digests))) if digests else 0
 
 
-def exchange(group: weft.Group, values: Sequence[int]) -> list[list[int]]:
-    """An all-gather. Row i of the result holds every rank's `values[i]`."""
-    gathered = torch.empty(group.size, len(values), dtype=torch.int64, device="cpu")
-    group.all_gather(torch.tensor(values, dtype=torch.int64, device="cpu"), gathered)
-    by_value: list[list[int]] = gathered.T.tolist()
-    return by_value
-
-
 def check_same(operation: str, what: str, digests: list[int]) -> None:
     """Takes the ranks' digests, of which 0 means unknown."""
     known = {digest: rank for rank, digest in reversed(list(enumerate(digests))) if digest}
@@ -61,5 +54,5 @@ def compare(operation: str, group: weft.Group, named: Mapping[str, Tensor | None
         digests = [
             1 if each is None else hash((*each.shape, int(digest(each)))) for each in named.values()
         ]
-    for name, of_ranks in zip(named, exchange(group, digests), strict=True):
+    for name, of_ranks in zip(named, all_gather_ints(group, digests), strict=True):
         check_same(operation, name, of_ranks)

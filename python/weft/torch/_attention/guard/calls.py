@@ -25,7 +25,7 @@ from weft.torch._attention.guard import batches, functions, probe
 from weft.torch._attention.guard.modules import probe_module
 from weft.torch._attention.guard.records import tensors_in
 from weft.torch._attention.hf import call as hf_call
-from weft.torch._tensors import is_wrapper
+from weft.torch._tensors import all_gather_ints, is_wrapper
 
 
 class _Inside(threading.local):
@@ -98,7 +98,7 @@ def _check_module(
     examine = functools.partial(probe_module, plan, module, forward, call.args, call.kwargs)
     # Only a module that attends is sure to be called on every rank.
     if _probed(active, module, conditions, examine):
-        (sources,) = batches.exchange(plan.group, [batches.source_of(tensors)])
+        (sources,) = all_gather_ints(plan.group, [batches.source_of(tensors)])
         batches.check_same("context_parallel", "tokens or labels", sources)
 
 

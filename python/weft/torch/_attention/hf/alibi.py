@@ -69,12 +69,16 @@ def _by_real_tokens(
 def _from_the_end(
     build: Builder, active: scope.Scope, num_heads: int, _length: int, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """MPT counts back from the last token, and has one bias for all rows."""
+    """MPT counts back from the last token, and has one bias for all rows.
+
+    Cached keys keep their bias, so new tokens count on from the prompt's last.
+    """
     plan, shard = active.plan, probe.current()
-    own, length = plan.positions(plan.group.rank), plan.length
+    own, length, last = plan.positions(plan.group.rank), plan.length, plan.prompt_length - 1
     if isinstance(shard, ShardPass):
-        own, length = shard.positions[0], shard.whole.length
-    return build(num_heads, length, *args, **kwargs)[..., own]
+        own, length, last = shard.positions[0], shard.whole.length, -1
+    whole = build(num_heads, length, *args, **kwargs)
+    return whole[..., own] - whole[..., last, None]
 
 
 _BUILDERS: dict[str, Builder] = {

@@ -57,7 +57,7 @@ def _why_not(layer: Any, plan: Plan, mask: Any, options: dict[str, Any]) -> str 
             f"{type(layer).__name__} adds a relative position bias to its scores, but attention "
             "across ranks can add none"
         )
-    if plan.group.size > 1 and options.get("indices") is not None:
+    if plan.has_shards and options.get("indices") is not None:
         return f"{type(layer).__name__} chooses {layers.INDEXED_KEYS}"
     if mask is not None and not isinstance(mask, Tensor):
         return f"the mask is a {type(mask).__name__}, but must be a tensor or None"

@@ -32,6 +32,7 @@ from weft.torch._attention.hf.rows import Rows, by_row, read_rows
 from weft.torch._attention.hf.trial import FailsUnsplit, Trial, trial_length
 from weft.torch._attention.plan import NO_WINDOW, Plan
 from weft.torch._groups import weft_group
+from weft.torch._tensors import all_gather_ints
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
 _TENSORS = (*_PER_TOKEN, *OF_THE_LOSS, "position_ids")
@@ -120,7 +121,7 @@ def _check_shapes(plan: Plan, arguments: dict[str, Any]) -> None:
 def _check_others(head: Head, arguments: dict[str, Any]) -> None:
     """A collective, for the arguments that are no shards."""
     for key, value in arguments.items():
-        if head.plan.group.size > 1 and isinstance(value, Tensor) and key not in _TENSORS:
+        if head.plan.has_shards and isinstance(value, Tensor) and key not in _TENSORS:
             raise Unsplittable(f"{head.name} was given {key}, which weft cannot split across ranks")
     if head.same_on_ranks:
         batches.compare("context_parallel", head.plan.group, head.same_on_ranks)
@@ -307,7 +308,7 @@ def _probe_in_step(
     conditions, peers = _conditions(head, rows, arguments), data_parallel.gathering_group(module)
 
     def any_runs(own: bool) -> bool:
-        return peers is not None and any(*batches.exchange(weft_group(peers), [own]))
+        return peers is not None and any(*all_gather_ints(weft_group(peers), [own]))
 
     def announced(arguments: dict[str, Any]) -> Any:
         any_runs(True)

@@ -95,7 +95,7 @@ def check_model(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
     name, config = type(model).__name__, model.config
     if arguments.get("output_attentions", getattr(config, "output_attentions", False)):
         raise Unsplittable(NO_WEIGHTS)
-    if plan.group.size == 1:
+    if not plan.has_shards:
         return
     has_decoder = "decoder_input_ids" in inspect.signature(type(model).forward).parameters
     if has_decoder or "encoder_hidden_states" in arguments:

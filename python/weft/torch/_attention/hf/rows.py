@@ -11,6 +11,7 @@ from weft.torch._attention import padding
 from weft.torch._attention.guard import batches
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.plan import Plan
+from weft.torch._tensors import all_gather_ints
 
 
 class Rows(NamedTuple):
@@ -83,7 +84,7 @@ def read_rows(plan: Plan, arguments: dict[str, Any], batch: int, is_exact: bool)
         has_positions,
         is_exact or batches.source_of([given]) != 0,
     ]
-    sources, forms, padded, numbered, known = batches.exchange(plan.group, own)
+    sources, forms, padded, numbered, known = all_gather_ints(plan.group, own)
     batches.check_same("context_parallel", "tokens or labels", sources)
     batches.check_same("context_parallel", "sizes or arguments", forms)
 
