@@ -12,29 +12,40 @@ enum {
     /* A register block is this many rows, by four keys or by four vectors of a value. */
     MOST_ROWS = BLOCK_VECTORS == 4 ? 4 : 3,
     WIDE = 4,
-    AHEAD_BYTES = 4096,
+    AHEAD_BYTES = 8192,
 };
+
+/* Queries times keys; the same in words of two bfloat16s; weights times values. */
+typedef enum product { SCORES, SCORES_OF_PAIRS, OUTPUTS } product;
 
 typedef struct buffers {
     _Alignas(WEFT_CACHE_LINE) float q[WEFT_DECODE_ROWS][WEFT_LONGEST_ROW];
     float scores[WEFT_DECODE_ROWS][WEFT_DECODE_KEYS + LANES];
     float out[WEFT_DECODE_ROWS][WEFT_LONGEST_ROW];
-    float padded[BLOCK_KEYS][WEFT_LONGEST_ROW];
+    char padded[sizeof(float) * BLOCK_KEYS * WEFT_LONGEST_ROW];
 } buffers;
 
 /* BLOCK_KEYS keys or values, from the tile's key `first` on. */
 typedef struct block {
     weft_rows rows;
     size_t first, size; /* a multiple of LANES */
-    ptrdiff_t ahead;    /* what to prefetch, in bytes from what is read */
+    /* Each load prefetches at `next`, which then advances by `step`. So memory is read in order and
+     * at an even pace, in whatever order the products go through a block. */
+    uintptr_t next, step;
 } block;
 
-WEFT_INLINE vec load(weft_dtype dtype, const block *from, size_t key, size_t column)
+/* The address may lie past the cache's end, where a pointer must not. */
+WEFT_INLINE void prefetch(uintptr_t address)
 {
-    const char *at = (char *)weft_row(from->rows, key) + column * (dtype == WEFT_FLOAT32 ? 4 : 2);
+    __builtin_prefetch((const void *)address);
+}
 
-    __builtin_prefetch((const void *)((uintptr_t)at + (uintptr_t)from->ahead), 0, 3);
-    return vec_widen(dtype, at);
+WEFT_INLINE vec load(weft_dtype dtype, block *from, size_t key, size_t column)
+{
+    prefetch(from->next);
+    from->next += from->step;
+    return vec_widen(dtype,
+                     (char *)weft_row(from->rows, key) + column * (dtype == WEFT_FLOAT32 ? 4 : 2));
 }
 
 /* Lane i of each quad of the result is the sum of that quad of x[i]. */
@@ -60,8 +71,8 @@ WEFT_INLINE vec sum_quads(vec x[LANES / 4])
 }
 
 /* The dot products of `rows` queries with the LANES keys from `key` on. */
-WEFT_INLINE void score_keys(weft_dtype dtype, size_t rows, buffers *b, size_t row, const block *k,
-                            size_t key)
+WEFT_INLINE void score_keys(weft_dtype dtype, bool pairs, size_t rows, buffers *b, size_t row,
+                            block *k, size_t key)
 {
     vec quads[MOST_ROWS][LANES / WIDE];
 
@@ -73,8 +84,11 @@ WEFT_INLINE void score_keys(weft_dtype dtype, size_t rows, buffers *b, size_t ro
             for (size_t i = 0; i < WIDE; i++) {
                 const vec features = load(dtype, k, key + part * WIDE + i, column);
 #pragma GCC unroll 4
-                for (size_t r = 0; r < rows; r++)
-                    sums[r][i] += vec_load(&b->q[row + r][column]) * features;
+                for (size_t r = 0; r < rows; r++) {
+                    const vec q = vec_load(&b->q[row + r][column]);
+                    sums[r][i] = pairs ? vec_add_pair_products(sums[r][i], q, features)
+                                       : sums[r][i] + q * features;
+                }
             }
         }
 #pragma GCC unroll 4
@@ -88,7 +102,7 @@ WEFT_INLINE void score_keys(weft_dtype dtype, size_t rows, buffers *b, size_t ro
 
 /* Adds the weighted values to `vectors` vectors of `rows` outputs. */
 WEFT_INLINE void add_values(weft_dtype dtype, size_t rows, size_t vectors, buffers *b, size_t row,
-                            const block *v, size_t column)
+                            block *v, size_t column)
 {
     vec sums[MOST_ROWS][WIDE];
 
@@ -112,78 +126,89 @@ WEFT_INLINE void add_values(weft_dtype dtype, size_t rows, size_t vectors, buffe
                   sums[i / vectors][i % vectors]);
 }
 
-WEFT_INLINE void multiply_rows(weft_dtype dtype, size_t rows, buffers *b, size_t row,
-                               const block *from, bool is_values)
+WEFT_INLINE void multiply_rows(weft_dtype dtype, product what, size_t rows, buffers *b, size_t row,
+                               block *from)
 {
     size_t column = 0;
 
-    for (size_t key = 0; !is_values && key < BLOCK_KEYS; key += LANES)
-        score_keys(dtype, rows, b, row, from, key);
-    for (; is_values && column + WIDE * LANES <= from->size; column += WIDE * LANES)
+    for (size_t key = 0; what != OUTPUTS && key < BLOCK_KEYS; key += LANES)
+        score_keys(dtype, what == SCORES_OF_PAIRS, rows, b, row, from, key);
+    for (; what == OUTPUTS && column + WIDE * LANES <= from->size; column += WIDE * LANES)
         add_values(dtype, rows, WIDE, b, row, from, column);
-    for (; is_values && column < from->size; column += LANES)
+    for (; what == OUTPUTS && column < from->size; column += LANES)
         add_values(dtype, rows, 1, b, row, from, column);
 }
 
-WEFT_INLINE void multiply_typed(weft_dtype dtype, size_t rows, buffers *b, const block *from,
-                                bool is_values)
+WEFT_INLINE void multiply_block(weft_dtype dtype, product what, size_t rows, buffers *b, block from)
 {
     size_t row = 0;
 
     for (; row + MOST_ROWS <= rows; row += MOST_ROWS)
-        multiply_rows(dtype, MOST_ROWS, b, row, from, is_values);
+        multiply_rows(dtype, what, MOST_ROWS, b, row, &from);
     if (rows - row == 1)
-        multiply_rows(dtype, 1, b, row, from, is_values);
+        multiply_rows(dtype, what, 1, b, row, &from);
     else if (rows - row == 2)
-        multiply_rows(dtype, 2, b, row, from, is_values);
+        multiply_rows(dtype, what, 2, b, row, &from);
     else if (MOST_ROWS > 3 && rows - row == 3)
-        multiply_rows(dtype, 3, b, row, from, is_values);
+        multiply_rows(dtype, what, 3, b, row, &from);
 }
 
-static void widen_padded(weft_dtype dtype, float *to, const void *from, size_t count, size_t padded)
+/* For rows that are not back to back. */
+static void prefetch_next_block(weft_rows rows, size_t row_bytes)
 {
-    if (count > 0)
-        weft_widen(dtype, to, from, count);
-    memset(to + count, 0, (padded - count) * sizeof *to);
+    for (size_t key = BLOCK_KEYS; key < 2 * BLOCK_KEYS; key++)
+        for (size_t at = 0; at < row_bytes; at += WEFT_CACHE_LINE)
+            prefetch((uintptr_t)rows.data + key * (uintptr_t)rows.stride + at);
 }
 
-/* Queries times keys, or weights times values. A block that lacks keys, or whose rows are no whole
- * vectors, is copied and padded with zeros. */
-static void multiply(const weft_decode_tile *tile, buffers *b, bool is_values)
+/* Copies `count` rows, and pads them with zeros to a block of whole vectors. */
+static weft_rows pad(buffers *b, weft_rows rows, size_t count, size_t row_bytes)
 {
-    const weft_rows rows = is_values ? tile->v : tile->k;
-    const size_t size = is_values ? tile->value_size : tile->size;
-    const size_t keys_ahead = weft_divide_up(AHEAD_BYTES, size * weft_dtype_size(tile->dtype));
+    const size_t stride = weft_round_up(row_bytes, sizeof(vec));
+
+    memset(b->padded, 0, BLOCK_KEYS * stride);
+    for (size_t key = 0; key < count; key++)
+        memcpy(b->padded + key * stride, weft_row(rows, key), row_bytes);
+    return (weft_rows){b->padded, (ptrdiff_t)stride};
+}
+
+static void multiply(const weft_decode_tile *tile, product what, buffers *b)
+{
+    const weft_rows rows = what == OUTPUTS ? tile->v : tile->k;
+    const size_t width = what == SCORES_OF_PAIRS ? sizeof(float) : weft_dtype_size(tile->dtype);
+    const size_t row_bytes =
+        (what == OUTPUTS ? tile->value_size : tile->size) * weft_dtype_size(tile->dtype);
+    const size_t size = weft_round_up(row_bytes / width, LANES);
+    const size_t step = weft_divide_up(LANES * width, weft_divide_up(tile->row_count, MOST_ROWS));
+    const bool is_dense = rows.stride == (ptrdiff_t)row_bytes;
 
     for (size_t first = 0; first < tile->key_count; first += BLOCK_KEYS) {
-        block from = {{weft_row(rows, first), rows.stride},
-                      first,
-                      weft_round_up(size, LANES),
-                      (ptrdiff_t)weft_max(keys_ahead, BLOCK_KEYS) * rows.stride};
-        weft_dtype dtype = tile->dtype;
+        const size_t count = weft_min(tile->key_count - first, BLOCK_KEYS);
+        char *data = weft_row(rows, first);
+        block from = {
+            {data, rows.stride}, first, size, (uintptr_t)data + AHEAD_BYTES, is_dense ? step : 0};
 
-        if (from.size != size || first + BLOCK_KEYS > tile->key_count) {
-            for (size_t i = 0, key = first; i < BLOCK_KEYS; i++, key++) {
-                const bool exists = key < tile->key_count;
-                widen_padded(dtype, b->padded[i], exists ? weft_row(rows, key) : NULL,
-                             exists ? size : 0, from.size);
-            }
-            from = (block){{(char *)b->padded, sizeof *b->padded}, first, from.size};
-            dtype = WEFT_FLOAT32;
-        }
-        WITH_CONSTANT_TYPE(multiply_typed, dtype, tile->row_count, b, &from, is_values);
+        if (!is_dense)
+            prefetch_next_block(from.rows, row_bytes);
+        if (count < BLOCK_KEYS || size * width != row_bytes)
+            from.rows = pad(b, from.rows, count, row_bytes);
+        if (HAS_PAIRS && what == SCORES_OF_PAIRS)
+            multiply_block(WEFT_FLOAT32, SCORES_OF_PAIRS, tile->row_count, b, from);
+        else if (what == SCORES)
+            WITH_CONSTANT_TYPE(multiply_block, tile->dtype, SCORES, tile->row_count, b, from);
+        else
+            WITH_CONSTANT_TYPE(multiply_block, tile->dtype, OUTPUTS, tile->row_count, b, from);
     }
 }
 
-/* Turns a row's dot products into weights, in place. */
-static void weigh(const weft_decode_tile *tile, const weft_decode_row *row, float *scores)
+/* Applies a soft cap, ALiBi and the mask, and returns the factor that the scores still lack. */
+static float adjust_scores(const weft_decode_tile *tile, const weft_decode_row *row, float *scores,
+                           size_t count)
 {
-    const size_t count = weft_round_up(tile->key_count, BLOCK_KEYS);
     const size_t end = row->keys.start + row->keys.count;
-    /* A base of minus infinity would make NaN of the hidden keys. */
-    vec tops = vec_splat(-FLT_MAX), sums = {0};
-    float base = -FLT_MAX;
 
+    if (tile->softcap == 0 && row->alibi_slope == 0 && row->keys.count == count)
+        return tile->scale;
     for (size_t key = 0; key < count; key += LANES) {
         const vec score = vec_load(scores + key) * tile->scale;
         vec_store(scores + key,
@@ -196,15 +221,31 @@ static void weigh(const weft_decode_tile *tile, const weft_decode_row *row, floa
         scores[key] = -INFINITY;
     for (size_t key = end; key < count; key++)
         scores[key] = -INFINITY;
+    return 1;
+}
 
-    for (size_t key = 0; key < count; key += LANES)
-        tops = vec_max(tops, vec_load(scores + key));
+/* Turns a row's dot products into weights, in place. It prefetches from `*next` on meanwhile. */
+static void weigh(const weft_decode_tile *tile, const weft_decode_row *row, float *scores,
+                  uintptr_t *next)
+{
+    const size_t count = weft_round_up(tile->key_count, BLOCK_KEYS);
+    const float scale = adjust_scores(tile, row, scores, count);
+    /* A base of minus infinity would make NaN of the hidden keys. */
+    vec tops = vec_splat(-FLT_MAX), sums = {0};
+    float base = -FLT_MAX;
+
+    for (size_t key = 0; key < count; key += LANES) {
+        const vec score = vec_load(scores + key) * scale;
+        vec_store(scores + key, score);
+        tops = vec_max(tops, score);
+    }
     for (size_t lane = 0; lane < LANES; lane++)
         base = tops[lane] > base ? tops[lane] : base;
-    for (size_t key = 0; key < count; key += LANES) {
+    for (size_t key = 0; key < count; key += LANES, *next += sizeof(vec)) {
         const vec weights = vec_exp(vec_load(scores + key) - base);
         vec_store(scores + key, weights);
         sums += weights;
+        prefetch(*next);
     }
     row->result->base = base;
     row->result->sum = vec_sum_lanes(sums);
@@ -212,17 +253,22 @@ static void weigh(const weft_decode_tile *tile, const weft_decode_row *row, floa
 
 void WEFT_PER_ISA(weft_decode)(const weft_decode_tile *tile)
 {
+    const bool pairs = HAS_PAIRS && tile->dtype == WEFT_BFLOAT16 && tile->size % (2 * LANES) == 0;
+    uintptr_t next = (uintptr_t)tile->v.data + AHEAD_BYTES;
     buffers b;
 
     for (size_t row = 0; row < tile->row_count; row++) {
-        widen_padded(tile->dtype, b.q[row], tile->rows[row].q, tile->size,
-                     weft_round_up(tile->size, LANES));
+        memset(b.q[row], 0, weft_round_up(tile->size, LANES) * sizeof(float));
         memset(b.out[row], 0, weft_round_up(tile->value_size, LANES) * sizeof(float));
+        if (pairs)
+            memcpy(b.q[row], tile->rows[row].q, tile->size * sizeof(uint16_t));
+        else
+            weft_widen(tile->dtype, b.q[row], tile->rows[row].q, tile->size);
     }
-    multiply(tile, &b, false);
+    multiply(tile, pairs ? SCORES_OF_PAIRS : SCORES, &b);
     for (size_t row = 0; row < tile->row_count; row++)
-        weigh(tile, &tile->rows[row], b.scores[row]);
-    multiply(tile, &b, true);
+        weigh(tile, &tile->rows[row], b.scores[row], &next);
+    multiply(tile, OUTPUTS, &b);
     for (size_t row = 0; row < tile->row_count; row++)
         memcpy(tile->rows[row].result->out, b.out[row], tile->value_size * sizeof(float));
 }

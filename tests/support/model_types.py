@@ -293,6 +293,9 @@ def generation_outcome(kind, length=LENGTH - 20, **settings):
         return "unbuilt", f"{type(error).__name__}: {error}"
     try:
         problem = _generation_problem(model, want, arguments)
+        if problem and kind == "git":  # whose own cache shifts the padding if there is no image
+            want = model.generate(**arguments, use_cache=False)
+            problem = _generation_problem(model, want, arguments)
     except weft.Error as error:
         return "refused", str(error)
     except Exception as error:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 import weft
 from weft.hf import _batch
+from weft.hf._linears import Linears
 from weft.torch import ContextParallel
 from weft.torch._attention import scope
 from weft.torch._attention.cache import LayerCache, deal_out
@@ -108,7 +109,7 @@ class Decoder:
     def __init__(self, model: Any, group: weft.Group, max_length: int) -> None:
         self._model, self._group, self._max_length = model, group, max_length
         self._positions, self._calls = Positions(model), 0
-        self.cache = SplitCache()
+        self._linears, self.cache = Linears(model, group), SplitCache()
         self.spans: set[int] = set()
         """The windows and chunks of the layers so far."""
 
@@ -196,6 +197,7 @@ class Decoder:
         if "position_ids" not in arguments:
             others["position_ids"] = torch.full_like(ids, self._length - 1)
         with scope.decoding(scope.Scope(plan, self._attend, None)), ExitStack() as undo:  # type: ignore[arg-type]
+            undo.enter_context(self._linears)
             if self._positions.needs_hooks:
                 self._positions.hook(plan.own_positions, undo)
             logits: Tensor = self._model(**arguments | others).logits

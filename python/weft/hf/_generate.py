@@ -82,10 +82,15 @@ def _for_transformers(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs | changes
 
 
+def _is_given(value: object) -> bool:
+    """For text alone, a multimodal model gets an empty dictionary of encoders' outputs."""
+    return value is not None and not (isinstance(value, dict) and not value)
+
+
 def _read_prompt(model: Any, ids: Tensor, given: dict[str, Any]) -> dict[str, Any]:
     """The arguments of the model's first call."""
     prompt = {
-        key: given[key] for key in given if given[key] is not None and key not in _OF_THE_CACHE
+        key: each for key, each in given.items() if _is_given(each) and key not in _OF_THE_CACHE
     }
     if "inputs_embeds" not in prompt:
         prompt["input_ids"] = ids

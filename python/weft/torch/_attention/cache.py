@@ -92,12 +92,23 @@ class LayerCache:
         scores = scores if scores.sinks is None else scores.checked(q)
         if not q.is_cpu:
             return self._attend_by_pytorch(q * scale, first_positions.clamp(min=oldest), scores)
+        return self._attend_in_c(q, position, first_positions, window, scale, scores)
 
-        q, value_size = readable(values_of(q, "q")), self._v.shape[3]
+    def _attend_in_c(
+        self,
+        q: Tensor,
+        position: int,
+        first_positions: Tensor,
+        window: int,
+        scale: float,
+        scores: Scores,
+    ) -> Tensor:
+        q, (batch, kv_heads, _, head_size) = readable(values_of(q, "q")), self._k.shape
+        value_size = self._v.shape[3]
         out = q.new_empty(batch, 1, q.shape[1], value_size).transpose(1, 2)
         sizes = batch, q.shape[1], kv_heads, head_size, value_size
         _core.decode(
-            group._handle,
+            self._group._handle,
             Shape(*sizes, FLOAT_TYPES[q.dtype], scale, window, torch.get_num_threads(), False),
             scores_for_c(scores),
             position,

@@ -10,10 +10,12 @@ import itertools
 from typing import Any, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
 import weft
+from weft import _core
 from weft.torch._amx import all_prefer_pytorch
 from weft.torch._matmul import amx
 from weft.torch._matmul.problems import Problem, describe_layer
@@ -50,6 +52,34 @@ def can_read(x: Tensor, panels: Tensor, bias: Tensor | None) -> bool:
         and x.shape[1] == panels.shape[1]
         and (bias is None or (bias.dtype is x.dtype and host_buffer(bias) is not None))
     )
+
+
+def _reads_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return bool(
+        host_buffer(x)
+        and host_buffer(weight)
+        and x.dtype is weight.dtype
+        and x.dtype in FLOAT_TYPES
+        and x.shape[-1:] == weight.shape[1:] != (0,)
+        and (
+            bias is None
+            or (host_buffer(bias) and bias.dtype is x.dtype and bias.shape == weight.shape[:1])
+        )
+        and not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+        and not amx.applies_to(x)
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, by weft's kernels if the tensors are plain."""
+    if not _reads_linear(x, weight, bias):
+        return F.linear(x, weight, bias)
+    (n, k), code = weight.shape, FLOAT_TYPES[x.dtype]
+    y = x.new_empty(*x.shape[:-1], n)
+    matrices = (x.data_ptr(), k, 1), (weight.data_ptr(), 1, k), (y.data_ptr(), n, 1)
+    problem = x.numel() // k, k, n, *matrices, 0 if bias is None else bias.data_ptr(), False, b""
+    _core.matmul(None, "", code, code, torch.get_num_threads(), [problem])
+    return y
 
 
 def _rows_of(group_list: Any, counts: bool) -> list[int]:

@@ -117,7 +117,9 @@ def _nonzero(value: Any) -> Any:
     """Training soon moves a weight that starts at 0, or at 1e-6 as a LayerScale does."""
     if type(value) is not nn.Parameter or not value.requires_grad or not value.numel():
         return value
-    if torch.linalg.vector_norm(value, torch.inf) >= 1e-3:
+    # One row nearly always decides, and reading all weights would take most of the probe.
+    parts = (value[-1], value) if value.ndim > 1 else (value,)
+    if any(torch.linalg.vector_norm(each, torch.inf) >= 1e-3 for each in parts):
         return value
     return noise(value.shape).to(value) / value[:1].numel() ** 0.5 if value.ndim else value + 1
 

@@ -168,7 +168,7 @@ class DeferredScores(Tensor):
         if name in ("masked_fill", "where") and torch.as_tensor(value).max() <= _HIDING:
             return _with_mask(steps, operand if name == "where" else ~operand)
         if name == "mul" and is_plain and ((operand == 0) | (operand == 1)).all():
-            return replace(steps, zeroed=operand == 0)
+            return steps if operand.all() else replace(steps, zeroed=operand == 0)
         if name != "add":
             return None
         if operand.shape[1:3] == (steps.q.shape[1], 1) and steps.key_bias is None:

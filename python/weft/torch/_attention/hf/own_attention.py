@@ -40,7 +40,9 @@ def _window_of(layer: nn.Module) -> int | None:
 
 def _attend(active: scope.Scope, layer: nn.Module, steps: Steps, v: Tensor) -> Tensor:
     q, k, window = steps.q.to(v.dtype), steps.k.to(v.dtype), _window_of(layer)
-    if steps.key_bias is not None:
+    # For a new token, any tensor of zeros has the shape of a bias. ALiBi's is never zero there.
+    is_new_token = active.plan.length > active.plan.prompt_length
+    if steps.key_bias is not None and (not is_new_token or steps.key_bias.any()):
         q, k, v = with_key_bias(q, k, v, steps.key_bias, steps.scale)
     if isinstance(forward_pass := probe.current(), WholePass):
         forward_pass.reach = Reach(
