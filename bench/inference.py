@@ -1,4 +1,4 @@
-"""Decoding, against the memory's speed and plain transformers:  weft run -n 2 python bench/inference.py
+"""Decoding, against the memory and transformers:  weft run -n 2 python bench/inference.py
 
 Arguments select the parts.
 """

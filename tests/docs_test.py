@@ -24,6 +24,11 @@ def examples(language):
 EXAMPLES, C_EXAMPLES = examples("python"), examples("c")
 # What each C snippet takes for granted, and what holds after it. None: it is only compiled.
 SURROUNDINGS = {
+    "generate.md-0": (
+        "static float q[4 * 64], k[2 * 3 * 64], v[2 * 3 * 64] = {3}, out[4 * 64];"
+        "const int32_t r = weft_group_rank(group), positions[] = {r, r + 2, r + 4};",
+        "status == WEFT_OK && out[0] > 0.999 && out[0] < 1.001",  # two 3s among six equal keys
+    ),
     "gpus.md-0": ("int device = 0; void *cuda_stream = 0, *data = 0; size_t count = 0;", None),
     "matmul.md-0": (
         "static uint16_t x0[4 * 32] = {0x3f80}, w0[32 * 64] = {0x3f80}, bias0[64] = {0x3f80};"
@@ -37,7 +42,7 @@ SURROUNDINGS = {
 }
 
 
-def with_a_small_trainer(code, rank, folder):
+def with_a_small_model(code, rank, folder):
     """As under a launcher, with a tiny model in the place of a published one."""
     import torch
     import transformers
@@ -46,7 +51,11 @@ def with_a_small_trainer(code, rank, folder):
     os.chdir(folder)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(OMP_NUM_THREADS="1")
-    transformers.AutoModelForCausalLM.from_pretrained = lambda *_, **__: llama()
+    llama().save_pretrained(f"model-{rank}")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    transformers.AutoModelForCausalLM.from_pretrained = lambda _name, **options: load(
+        f"model-{rank}", **options
+    )
     if "init_process_group" not in code:
         torch.distributed.init_process_group("weft")
     return code.replace("8192", "256")
@@ -61,8 +70,9 @@ def test_example(name, tmp_path):
         dist.init_process_group = lambda backend: init(
             backend, store=store, rank=rank, world_size=2
         )
-        if "weft.hf" in (code := EXAMPLES[name]):
-            code = with_a_small_trainer(code, rank, tmp_path)
+        code = EXAMPLES[name].replace("tcp://127.0.0.1:29600", os.fspath(tmp_path / "address"))
+        if "weft.hf" in code or "from_pretrained" in code:
+            code = with_a_small_model(code, rank, tmp_path)
         exec(code, {})
 
     run_ranks(2, rank_main)

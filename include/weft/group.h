@@ -31,18 +31,19 @@ typedef struct weft_group_options {
     int32_t rank;            /* this process's rank; read only if `ranks` is set */
     int32_t ranks;           /* the group's size; 0: from the launcher */
     const weft_store *store; /* how the ranks find each other; NULL: by `directory` */
-    const char *directory;   /* a shared one, or tcp://HOST:PORT; NULL: WEFT_STORE, or as launched */
-    uint64_t high_priority;  /* nonzero: high-priority streams; 0: WEFT_HIGH_PRIORITY */
-    const char *host_label;  /* different labels count as different hosts; NULL: WEFT_HOST_LABEL */
-    const int *job_ranks;    /* each member's global rank, for messages; NULL: its own */
-    size_t job_rank_count;   /* the group's size, if `job_ranks` is set; the list is copied */
+    const char *directory;  /* a shared one, or tcp://HOST:PORT; NULL: WEFT_STORE, or as launched */
+    uint64_t high_priority; /* nonzero: high-priority streams; 0: WEFT_HIGH_PRIORITY */
+    const char *host_label; /* different labels count as different hosts; NULL: WEFT_HOST_LABEL */
+    const int *job_ranks;   /* each member's global rank, for messages; NULL: its own */
+    size_t job_rank_count;  /* the group's size, if `job_ranks` is set; the list is copied */
     /* A group that contains all members. Its secret then authenticates them, so others with access
      * to the store cannot join. NULL: the secret is WEFT_KEY, or as docs/clusters.md says. */
     const weft_group *job;
     /* Nonzero, on all members: the group takes its back end and hosts from `job`, and shares that
      * group's runtime. `job_ranks` must then be the members' true ranks. */
     uint64_t as_subgroup;
-    /* Nonzero: the members may belong to different jobs, so no launcher's secret or store serves. */
+    /* Nonzero: the members may belong to different jobs, so no launcher's secret or store serves.
+     */
     uint64_t started_apart;
 } weft_group_options;
 

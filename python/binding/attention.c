@@ -192,5 +192,5 @@ PyMethodDef attention_methods[] = {{"plan_create", plan_create, METH_VARARGS},
                                    {"plan_intervals", plan_intervals, METH_VARARGS},
                                    {"attention_choose", attention_choose, METH_VARARGS},
                                    {"attend", attend, METH_VARARGS},
-{"decode", decode, METH_VARARGS},
+                                   {"decode", decode, METH_VARARGS},
                                    {NULL}};

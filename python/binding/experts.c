@@ -79,8 +79,9 @@ static PyObject *experts_pass(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     a.width = width;
     call_begin(group);
-    const weft_status status = strcmp(name, "dispatch") == 0  ? weft_dispatch(route->pointer, &a)
-                               : strcmp(name, "combine") == 0 ? weft_combine(route->pointer, &a)
+    const weft_status status = strcmp(name, "dispatch") == 0 ? weft_dispatch(route->pointer, &a)
+                               : strcmp(name, "combine") == 0
+                                   ? weft_combine(route->pointer, &a)
                                    : weft_combine_backward(route->pointer, &a);
     return call_end(group, status) ? Py_NewRef(Py_None) : NULL;
 }

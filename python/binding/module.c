@@ -75,7 +75,7 @@ PyMODINIT_FUNC PyInit__core(void) /* NOLINT(bugprone-reserved-identifier) */
     PyMethodDef *const tables[] = {runtime_methods,     group_methods,     call_methods,
                                    stream_methods,      recompute_methods, heap_methods,
                                    matmul_methods,      attention_methods, tensor_methods,
-                                   tensor_call_methods, loss_methods, experts_methods};
+                                   tensor_call_methods, loss_methods,      experts_methods};
     PyObject *module = runtime_init() && handle_type_init() ? PyModule_Create(&definition) : NULL;
     bool ok = module && add_enumerations(module);
 

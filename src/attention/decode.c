@@ -45,7 +45,7 @@ static weft_status check_positions(const weft_decode_step *step, size_t ranks)
     for (int64_t key = 1; !ascends; key++)
         if (positions[key - 1] >= positions[key])
             return weft_fail(WEFT_ERR_INVALID,
-                             "key_positions[%" PRId64 "] is %d after %d, but they must ascend", key,
+                             "key_positions[%" PRId64 "] is %d after %d, but they must rise", key,
                              positions[key], positions[key - 1]);
     return WEFT_OK;
 }

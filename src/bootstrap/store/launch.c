@@ -245,7 +245,8 @@ weft_status weft_launch_open(const weft_group_options *options, const weft_secre
         return agree_in(*options->store, launch);
     }
     if (options->directory)
-        return agree_at(options->directory, options->started_apart ? "address" : "directory", options, launch);
+        return agree_at(options->directory, options->started_apart ? "address" : "directory",
+                        options, launch);
     if (options->started_apart)
         return weft_fail(WEFT_ERR_INVALID, "started_apart needs a store or a directory");
     return agree_as_launched(options, launch);
