@@ -23,6 +23,7 @@ import transformers
 from models import MODEL, load
 from timing import chosen_parts, print_heading, print_row
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers.distributed import DistributedConfig
 
@@ -192,7 +193,7 @@ def later() -> None:
 
 
 def split_by_pytorch() -> Any:
-    model, mesh = load(), dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    model, mesh = load(), init_device_mesh("cpu", (dist.get_world_size(),))
     for layer in model.model.layers:
         by_column = {name: ColwiseParallel() for name in ("gate_proj", "up_proj")}
         parallelize_module(layer.mlp, mesh, {**by_column, "down_proj": RowwiseParallel()})

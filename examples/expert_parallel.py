@@ -47,14 +47,17 @@ class ParallelMixture(Mixture):
     def mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         rows, counts, route = self.ep.dispatch(x, ids)
         if len(counts) > 0:  # there may be more ranks than experts
-            by_expert = {"group_list": counts, "group_list_type": 1, "split_item": 3}
-            [hidden] = weft.torch.grouped_matmul(rows, self.up, **by_expert)
-            [rows] = weft.torch.grouped_matmul(gelu(hidden), self.down, **by_expert)
+            ends = counts.cumsum(0)
+            [hidden] = weft.torch.grouped_matmul(rows, self.up, group_list=ends, split_item=3)
+            [rows] = weft.torch.grouped_matmul(
+                gelu(hidden), self.down, group_list=ends, split_item=3
+            )
         return self.ep.combine(rows, route, weights)
 
     def reduce_gradients(self) -> None:
         """An expert's gradient already comes from all ranks' tokens."""
         for parameter in (*self.embed.parameters(), *self.router.parameters()):
+            assert parameter.grad is not None
             dist.all_reduce(parameter.grad)
 
 

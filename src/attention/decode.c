@@ -10,8 +10,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Reading fewer bytes takes less time than waking the threads. */
-enum { MIN_SHARED_BYTES = 256 << 10 };
+/* Reading fewer takes less time than waking the threads. */
+enum { MIN_SHARED_ELEMENTS = 1 << 16 };
 
 /* A row is one head of one query. Rows are numbered as in [batch, heads, queries]. */
 typedef struct decoder {
@@ -127,6 +127,11 @@ static weft_status prepare(decoder *self, const weft_decode_step *step,
     self->keys = keys_seen(self, (weft_span){0, (size_t)self->step.queries}, 0);
     self->tiles = weft_divide_up(self->keys.count, WEFT_DECODE_KEYS);
 
+    const weft_shape *shape = &self->shape;
+    if (shape->batch * shape->kv_heads * self->keys.count * (shape->head_size + shape->value_size) <
+        MIN_SHARED_ELEMENTS)
+        self->shape.compute.threads = 1;
+
     lay_out(self, &measure);
     if (!(self->workspace = weft_workspace_take(WEFT_FOR_ATTENTION, measure.used)))
         return weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", measure.used);
@@ -217,10 +222,8 @@ static void attend_to_own_keys(const decoder *self, char *results)
     const size_t kv_heads = shape->batch * shape->kv_heads;
     const size_t rows = shape->heads / shape->kv_heads * (size_t)self->step.queries;
     const size_t parts = weft_divide_up(rows, WEFT_DECODE_ROWS);
-    const size_t bytes = kv_heads * self->keys.count * (shape->head_size + shape->value_size) *
-                         weft_dtype_size(shape->dtype);
 
-#pragma omp parallel num_threads(shape->compute.threads) if (bytes >= MIN_SHARED_BYTES)
+#pragma omp parallel num_threads(shape->compute.threads)
     {
 #pragma omp for schedule(guided)
         for (size_t task = 0; task < kv_heads * self->tiles * parts; task++) {

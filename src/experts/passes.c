@@ -126,7 +126,7 @@ static weft_status prepare(pass *self, const weft_experts_args *args)
     lay_out(self, &measure);
     if (!(self->workspace = weft_workspace_take(WEFT_FOR_EXPERTS, measure.used)))
         return weft_fail(WEFT_ERR_RESOURCE, "cannot allocate %zu bytes of workspace", measure.used);
-    lay_out(self, &(weft_arena){self->workspace, measure.used});
+    lay_out(self, &(weft_arena){self->workspace, SIZE_MAX});
     return WEFT_OK;
 }
 

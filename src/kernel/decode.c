@@ -12,6 +12,7 @@ enum {
     /* A register block is this many rows, by four keys or by four vectors of a value. */
     MOST_ROWS = BLOCK_VECTORS == 4 ? 4 : 3,
     WIDE = 4,
+    WIDE_COLUMNS = WIDE * LANES,
     AHEAD_BYTES = 8192,
 };
 
@@ -133,7 +134,7 @@ WEFT_INLINE void multiply_rows(weft_dtype dtype, product what, size_t rows, buff
 
     for (size_t key = 0; what != OUTPUTS && key < BLOCK_KEYS; key += LANES)
         score_keys(dtype, what == SCORES_OF_PAIRS, rows, b, row, from, key);
-    for (; what == OUTPUTS && column + WIDE * LANES <= from->size; column += WIDE * LANES)
+    for (; what == OUTPUTS && column + WIDE_COLUMNS <= from->size; column += WIDE_COLUMNS)
         add_values(dtype, rows, WIDE, b, row, from, column);
     for (; what == OUTPUTS && column < from->size; column += LANES)
         add_values(dtype, rows, 1, b, row, from, column);
@@ -156,9 +157,9 @@ WEFT_INLINE void multiply_block(weft_dtype dtype, product what, size_t rows, buf
 /* For rows that are not back to back. */
 static void prefetch_next_block(weft_rows rows, size_t row_bytes)
 {
-    for (size_t key = BLOCK_KEYS; key < 2 * BLOCK_KEYS; key++)
+    for (size_t key = 0; key < BLOCK_KEYS; key++)
         for (size_t at = 0; at < row_bytes; at += WEFT_CACHE_LINE)
-            prefetch((uintptr_t)rows.data + key * (uintptr_t)rows.stride + at);
+            prefetch((uintptr_t)rows.data + (BLOCK_KEYS + key) * (uintptr_t)rows.stride + at);
 }
 
 /* Copies `count` rows, and pads them with zeros to a block of whole vectors. */
@@ -179,7 +180,7 @@ static void multiply(const weft_decode_tile *tile, product what, buffers *b)
     const size_t row_bytes =
         (what == OUTPUTS ? tile->value_size : tile->size) * weft_dtype_size(tile->dtype);
     const size_t size = weft_round_up(row_bytes / width, LANES);
-    const size_t step = weft_divide_up(LANES * width, weft_divide_up(tile->row_count, MOST_ROWS));
+    const size_t step = weft_divide_up(LANES * width, 1 + (tile->row_count - 1) / MOST_ROWS);
     const bool is_dense = rows.stride == (ptrdiff_t)row_bytes;
 
     for (size_t first = 0; first < tile->key_count; first += BLOCK_KEYS) {
@@ -253,7 +254,8 @@ static void weigh(const weft_decode_tile *tile, const weft_decode_row *row, floa
 
 void WEFT_PER_ISA(weft_decode)(const weft_decode_tile *tile)
 {
-    const bool pairs = HAS_PAIRS && tile->dtype == WEFT_BFLOAT16 && tile->size % (2 * LANES) == 0;
+    const bool pairs = HAS_PAIRS && tile->dtype == WEFT_BFLOAT16 &&
+                       tile->size * sizeof(uint16_t) % sizeof(vec) == 0;
     uintptr_t next = (uintptr_t)tile->v.data + AHEAD_BYTES;
     buffers b;
 

@@ -206,6 +206,12 @@ def test_no_model_type_is_silently_wrong(_rank):
             )
 
 
+@on_torch_ranks(2)
+def test_attention_that_is_written_out_on_single_tokens(_rank):
+    for kind in "bloom", "mpt", "gpt_neox_japanese":
+        assert model_types.generation_outcome(kind, length=2) == ("right", ""), kind
+
+
 @on_torch_ranks(1, 2)
 def test_models_that_are_refused(_rank):
     for kind, reason in {

@@ -122,7 +122,8 @@ def test_ranks_of_two_launches(tmp_path):
         import os, sys, weft
         if os.environ["WEFT_RANK"] == "0":
             for address in sys.argv[2:]:
-                weft.Group(int(sys.argv[1]), 2, directory=address, timeout=60, started_apart=True).barrier()
+                options = {"directory": address, "timeout": 60, "started_apart": True}
+                weft.Group(int(sys.argv[1]), 2, **options).barrier()
     """
     command, addresses = (
         [BIN / "weft", "run", "-n", "2", sys.executable, "-c", code],

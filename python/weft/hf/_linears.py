@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import weft
+from weft.torch._attention import scope
 from weft.torch._matmul import shortcut
 from weft.torch._matmul.problems import even_shares
 from weft.torch._tensors import ORDINARY, all_gather_rows
@@ -22,7 +23,11 @@ def _whole(layer: nn.Linear, input: Tensor) -> Tensor:
     return shortcut.linear(input, parameters["weight"], parameters["bias"])
 
 
-def _in_shares(group: weft.Group, layer: nn.Linear, input: Tensor) -> Tensor:
+def _in_shares(layer: nn.Linear, input: Tensor) -> Tensor:
+    """Another thread may call the model meanwhile, outside any step."""
+    if (step := scope.current()) is None or scope.entered() is not None:
+        return _whole(layer, input)
+    group = step.plan.group
     shares = even_shares(len(layer.weight), group.size)
     own = slice(sum(shares[: group.rank]), sum(shares[: group.rank + 1]))
     part = shortcut.linear(
@@ -38,15 +43,12 @@ def _is_plain(layer: Any) -> bool:
 
 
 class Linears:
+    """Entered for each step."""
+
     def __init__(self, model: Any, group: weft.Group) -> None:
         head = model.get_output_embeddings() if group.size > 1 else None
         self._forwards = [
-            (
-                vars(each),
-                functools.partial(_in_shares, group, each)
-                if each is head
-                else functools.partial(_whole, each),
-            )
+            (vars(each), functools.partial(_in_shares if each is head else _whole, each))
             for each in filter(_is_plain, model.modules())
         ]
 
@@ -56,4 +58,4 @@ class Linears:
 
     def __exit__(self, *_: object) -> None:
         for attributes, _forward in self._forwards:
-            del attributes["forward"]
+            attributes.pop("forward", None)

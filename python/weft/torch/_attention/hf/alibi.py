@@ -87,6 +87,11 @@ _BUILDERS: dict[str, Builder] = {
 }
 
 
+def has_alibi(layer: nn.Module) -> bool:
+    sources = [sys.modules[each.__module__] for each in type(layer).__mro__]
+    return any(hasattr(source, name) for source in sources for name in _BUILDERS)
+
+
 def _for_shards(original: Builder, for_shard: Builder) -> Builder:
     uncompiled = torch.compiler.disable(for_shard)
 

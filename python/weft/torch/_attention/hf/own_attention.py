@@ -16,7 +16,7 @@ from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.hf import layers
-from weft.torch._attention.hf.alibi import with_key_bias
+from weft.torch._attention.hf.alibi import has_alibi, with_key_bias
 from weft.torch._attention.hf.deferred import DeferredScores, DeferringScores, Steps
 from weft.torch._attention.hf.passes import Reach, WholePass
 
@@ -40,9 +40,8 @@ def _window_of(layer: nn.Module) -> int | None:
 
 def _attend(active: scope.Scope, layer: nn.Module, steps: Steps, v: Tensor) -> Tensor:
     q, k, window = steps.q.to(v.dtype), steps.k.to(v.dtype), _window_of(layer)
-    # For a new token, any tensor of zeros has the shape of a bias. ALiBi's is never zero there.
-    is_new_token = active.plan.length > active.plan.prompt_length
-    if steps.key_bias is not None and (not is_new_token or steps.key_bias.any()):
+    # For a single token, any added tensor of zeros has the shape of a bias.
+    if steps.key_bias is not None and (q.shape[2] > 1 or has_alibi(layer) or steps.key_bias.any()):
         q, k, v = with_key_bias(q, k, v, steps.key_bias, steps.scale)
     if isinstance(forward_pass := probe.current(), WholePass):
         forward_pass.reach = Reach(

@@ -1,4 +1,4 @@
-"""Dispatch and combine against the usual PyTorch code:  weft run -n 2 python bench/experts.py"""
+"""Dispatch and combine against the usual PyTorch code:  weft run -n 2 python bench/dispatch.py"""
 
 from __future__ import annotations
 
