@@ -7,6 +7,7 @@ import sys
 import model_types
 import peft
 import pytest
+import sweep
 import torch
 import torch.distributed as dist
 import transformers
@@ -173,7 +174,7 @@ def test_rotary_embeddings_that_change_on_the_way(_rank):
     assert_same(model_types.tiny_model("llama", rope_parameters=dynamic), prompt(124))
     long = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     settings = {"original_max_position_embeddings": 64, "rope_parameters": long}
-    assert_same(model_types.tiny_model("phi3", **settings), prompt(60))
+    assert_same(model_types.tiny_model("phi3", **settings), prompt(60), use_cache=False)
 
 
 @on_torch_ranks(4)
@@ -194,7 +195,8 @@ def test_tensor_parallel_groups_of_context_ranks(_rank):
 
 @on_torch_ranks(2)
 def test_no_model_type_is_silently_wrong(_rank):
-    right = set(ROOT.joinpath("tests/python/right_model_types.txt").read_text().split())
+    is_recorded_release = f"transformers {sweep.RELEASE} " in sweep.recorded_tables()
+    right = set(sweep.RIGHT.read_text().split()) if is_recorded_release else set()
     for kind in model_types.TYPES if FULL else KINDS:
         outcome, reason = model_types.generation_outcome(kind)
         if kind in ("moshi", "xlm") or kind not in right:

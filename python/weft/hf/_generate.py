@@ -38,7 +38,14 @@ _REFUSED = {
     "synced_gpus": "the ranks of a group stop together, and other ranks do not wait for them",
 }
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
-_OF_THE_CACHE = ("cache", "past_key_values", "cache_position", "use_cache", "logits_to_keep")
+_OF_THE_CACHE = (
+    "cache",
+    "past_key_values",
+    "cache_params",
+    "cache_position",
+    "use_cache",
+    "logits_to_keep",
+)
 _CACHE_FIELD = dataclasses.fields(GenerateDecoderOnlyOutput)[-1].name
 
 
