@@ -103,6 +103,10 @@ static void admit(root *self, joiner *from)
         return;
     if (!self->local)
         weft_tcp_write(fd, &ack, sizeof ack, &(size_t){0});
+    /* A restarted rank may come before the watch has seen its death, and is no second claim. */
+    if (self->local && request->rank >= 0 && request->rank < self->config->size &&
+        weft_local_monitor_is_gone(self->local, request->rank))
+        lose(self, request->rank, WEFT_DIED);
     fail(self, weft_join_request_check(self->claims, self->config, request, request->process));
     from->socket.is_pinned = true;
     from->rank = has_failed(self) ? 0 : request->rank;

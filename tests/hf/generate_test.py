@@ -3,6 +3,8 @@
 import copy
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import model_types
 import peft
@@ -178,10 +180,12 @@ def test_rotary_embeddings_that_change_on_the_way(_rank):
 
 
 @on_torch_ranks(4)
-def test_tensor_parallel_groups_of_context_ranks(_rank):
+def test_tensor_parallel_groups_of_context_ranks(rank):
     mesh, ids = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("cp", "tp")), prompt()
     model = small_model()
     want = model.generate(ids, **PLAIN)
+    torch.manual_seed(0)
+    sampled = model.generate(ids, **PLAIN, do_sample=True)
     for layer in model.model.layers:
         plan = dict.fromkeys(("gate_proj", "up_proj"), styles.ColwiseParallel())
         styles.parallelize_module(
@@ -189,6 +193,10 @@ def test_tensor_parallel_groups_of_context_ranks(_rank):
         )
     assert generate(model, ids, mesh["cp"], **PLAIN).equal(want)
     assert generate(weft.torch.fuse_row_parallel(model), ids, mesh["cp"], **PLAIN).equal(want)
+    torch.manual_seed(rank)
+    assert generate(model, ids, mesh["cp"], **PLAIN, do_sample=True).equal(sampled)
+    with pytest.raises(weft.MismatchError, match="input_ids"):
+        generate(model, ids + mesh["tp"].get_local_rank(), mesh["cp"], **PLAIN)
     with pytest.raises(weft.MismatchError, match="ranks that hold the same shards"):
         generate(model, ids, **PLAIN)
 
@@ -244,8 +252,12 @@ def test_refusals_reach_every_rank_by_name(rank):
         ({"output_attentions": True}, "output_attentions"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"attention_mask": right_padding}, "must be on the left"),
-        ({"max_new_tokens": 11}, "differ in max_"),
+        ({"max_new_tokens": 11}, "differ in max_new_tokens"),
         ({"input_ids": ids + 1}, "input_ids"),
+        ({"input_ids": ids[:, 1:]}, "shape of the prompt"),
+        ({"input_ids": ids[0]}, r"input_ids has shape \[40\]"),
+        ({"input_ids": ids.tolist()}, "input_ids is a list"),
+        ({"adapter_names": ["a"]}, "adapter_names is set"),
         ({"unknown_setting": 1}, "unknown_setting"),
     ]:
         streamer = Recorder()
@@ -261,20 +273,56 @@ def test_refusals_reach_every_rank_by_name(rank):
     with pytest.raises(weft.Error, match="must be a causal language model"):
         generate(model.model, ids, **PLAIN)
     assert_same(model, ids)
-    with torch.no_grad():
-        model.lm_head.weight.mul_(1 + rank)
-    with pytest.raises(weft.MismatchError, match=r"differ in lm_head\.weight"):
-        generate(model, ids, **PLAIN)
+
+
+@on_torch_ranks(2)
+def test_any_difference_between_the_models_is_found_in_any_call(rank):
+    def next_float(weight):
+        weight.data[77, 5] = weight.data[77, 5].nextafter(torch.tensor(9.0))
+
+    for change, reason in [
+        (lambda model: next_float(model.lm_head.weight), r"lm_head\.weight"),
+        (lambda model: model.get_input_embeddings().weight.data.neg_(), "embed_tokens"),
+        (lambda model: model.base_model.disable_adapter_layers(), "the active adapters"),
+        (lambda model: setattr(model.config, "rms_norm_eps", 0.1), "configuration"),
+    ]:
+        model = peft.get_peft_model(small_model(), peft.LoraConfig(task_type="CAUSAL_LM"))
+        generate(model, prompt(), **PLAIN)
+        if rank:
+            change(model)
+        with pytest.raises(weft.MismatchError, match=f"differ in .*{reason}"):
+            generate(model, prompt(), **PLAIN)
+
+
+@on_torch_ranks(2)
+def test_other_threads(rank):
+    model, ids = small_model().eval(), prompt()
+    want, logits = model.generate(ids, **PLAIN), model(ids).logits
+
+    def meanwhile(*_):
+        if rank and threading.current_thread() is threading.main_thread():
+            torch.testing.assert_close(pool.submit(model, ids).result().logits, logits)
+
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(generate, model, ids, **PLAIN) for _ in range(2)]
+        assert all(each.result().equal(want) for each in calls)
+        model.model.norm.register_forward_hook(meanwhile)
+        assert generate(model, ids, **PLAIN).equal(want)
 
 
 @on_torch_ranks(2)
 def test_a_rank_that_fails_or_dies_on_the_way(rank):
+    def interrupt():
+        raise KeyboardInterrupt
+
     def after_3(failure):
         return [lambda ids, scores: failure() if rank and ids.shape[1] == 43 else scores]
 
     model = small_model()
     with pytest.raises(ZeroDivisionError if rank else weft.RefusedError, match="division by zero"):
         generate(model, prompt(), **PLAIN, logits_processor=after_3(lambda: 1 / 0))
+    with pytest.raises(KeyboardInterrupt if rank else weft.RefusedError):
+        generate(model, prompt(), **PLAIN, logits_processor=after_3(interrupt))
     assert_same(model, prompt())
     with pytest.raises(weft.PeerLostError, match="rank 1 died"):
         generate(model, prompt(), **PLAIN, logits_processor=after_3(die))

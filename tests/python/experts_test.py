@@ -1,6 +1,8 @@
 """ExpertParallel on CPUs. float64 takes the path of accelerators."""
 
+import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -95,6 +97,27 @@ def test_checkpoints_compilers_and_frozen_inputs(rank):
 
 
 @on_torch_ranks(2)
+def test_a_rank_without_rows_passes_any_empty_result(rank):
+    ep, (x, ids, weights) = ExpertParallel(2), batch(rank)
+    for dtype in torch.bfloat16, torch.float64:
+        for empty in lambda rows: rows, lambda _: torch.empty(0):
+            rows, _, route = ep.dispatch(own := x.clone().requires_grad_(), ids * 0)
+            out = ep.combine(empty(rows) if rank else rows[:, :3].to(dtype), route, weights)
+            want = (x[:, :3].to(dtype) * weights.sum(1, keepdim=True)).to(dtype)
+            torch.testing.assert_close(out, want, rtol=0.01, atol=0)
+            out.sum().backward()
+            torch.testing.assert_close(own.grad[:, 0], weights.sum(1), rtol=0.01, atol=0)
+
+
+@on_torch_ranks(2)
+def test_copies_of_a_module_that_holds_one(rank):
+    module = torch.nn.Module()
+    module.ep = ExpertParallel(5)
+    for other in copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
+        assert other.ep.dispatch(*batch(rank)[:2])[0].equal(module.ep.dispatch(*batch(rank)[:2])[0])
+
+
+@on_torch_ranks(2)
 def test_a_route_is_freed_without_the_collector(rank):
     gc.disable()
     ep, (x, ids, weights) = ExpertParallel(5), batch(rank)
@@ -118,7 +141,7 @@ def test_bad_calls_fail_on_every_rank(rank):
         (ep.dispatch, (x, ids.tolist()), "must be a tensor"),
         (ep.dispatch, (x, ids[:, :2]), "differ in choices"),
         (ep.dispatch, (x[:, :3], ids), "differ in the width of x"),
-        (ep.dispatch, (x.bfloat16(), ids), "differ in type"),
+        (ep.dispatch, (x.double(), ids), "differ in type: .*float32, .*float64"),
         (ep.combine, (rows[1:], route, weights), "a result for each row"),
         (ep.combine, (rows.long(), route, weights), "must be a float"),
         (ep.combine, (rows, route, weights[:, :2]), r"must be \[30, 3\]"),

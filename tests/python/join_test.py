@@ -1,6 +1,7 @@
 """Groups of processes that were started apart."""
 
 import contextlib
+import multiprocessing
 import os
 import re
 import secrets
@@ -9,7 +10,9 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,6 +108,35 @@ def test_bad_arguments_absent_ranks_and_other_secrets(tmp_path):
             with pytest.raises(weft.RefusedError, match="turned away"):
                 join(address, 1, 2, timeout=60)
             (tmp_path / "done").touch()
+
+    run_ranks(2, rank_main)
+
+
+def test_a_rank_that_is_back_at_once_is_no_second_claim(tmp_path):
+    def arrive(rank):
+        (tmp_path / "new").write_text(str(os.getpid()))
+        (tmp_path / "new").rename(tmp_path / str(rank))
+        join(tmp_path / "address", rank, 3, timeout=60)
+
+    def await_arrival(rank):
+        wait_until((tmp_path / str(rank)).exists)
+        process = Path("/proc", (tmp_path / str(rank)).read_text())
+        wait_until(lambda: "memfd:weft" in (process / "maps").read_text())
+        time.sleep(0.2)
+
+    def rank_main(rank):
+        if rank == 0:
+            with pytest.raises(weft.PeerLostError, match="rank 1 died"):
+                arrive(0)
+            return
+        await_arrival(0)
+        victim = multiprocessing.get_context("fork").Process(target=arrive, args=(1,))
+        victim.start()
+        await_arrival(1)
+        victim.kill()
+        victim.join()
+        with pytest.raises((weft.PeerLostError, weft.TimedOutError)):
+            join(tmp_path / "address", 1, 3, timeout=1)
 
     run_ranks(2, rank_main)
 

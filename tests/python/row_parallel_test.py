@@ -10,7 +10,7 @@ import transformers
 from models import small_model
 from ranks import on_torch_ranks
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import weft
@@ -92,12 +92,18 @@ def test_the_styles_of_pytorch(rank):
         assert len(calls) == 1
     y = split_by_pytorch(whole, output_layouts=Shard(0))(x)
     torch.testing.assert_close(y, whole(x).chunk(dist.get_world_size())[rank])
+    y = split_by_pytorch(whole, output_layouts=Partial(), use_local_output=False)(x)
+    torch.testing.assert_close(y.full_tensor(), whole(x))
+    other = copy.deepcopy(model)
+    other[2].weight.zero_()
+    y, calls = fused_calls(lambda: other(x))
+    assert y.equal(whole[2].bias.expand_as(y)) and calls == [False]
     y = split_by_pytorch(whole, use_local_output=False)(x)
     assert isinstance(y, DTensor) and y.placements == (Replicate(),)
     with torch.autocast("cpu"):
         torch.testing.assert_close(model(x), whole(x), rtol=0.02, atol=0.02)
     torch.testing.assert_close(torch.compile(model, backend="eager")(x), whole(x))
-    y = model.bfloat16()(x.bfloat16())
+    y = split_by_pytorch(whole).bfloat16()(x.bfloat16())
     torch.testing.assert_close(y.float(), whole(x), rtol=0.02, atol=0.02)
 
 

@@ -10,7 +10,6 @@ from transformers import DynamicCache
 
 import weft
 from weft.hf._decoder import Decoder, takes
-from weft.torch._attention.gradients.signatures import differing, signature
 from weft.torch._attention.guard.probe import Sample, tolerance
 from weft.torch._attention.hf.layers import chunk_of
 from weft.torch._module_state import preserved
@@ -22,21 +21,9 @@ _PROMPT, _NEW = 5, 2
 class _Checked(NamedTuple):
     conditions: object = None  # of the trial
     spans: frozenset[int] = frozenset()  # the layers' windows and chunks
-    weights: object = None  # changes with them
 
 
 _checked: WeakKeyDictionary[Any, _Checked] = WeakKeyDictionary()
-
-
-def _check_weights(model: Any, group: weft.Group) -> None:
-    named = [(name, each) for name, each in model.named_parameters() if each.is_floating_point()]
-    named = [(name, each) for name, each in named if each.itemsize > 1 and not each.is_meta]
-    differs = differing(group, [signature(each) for _, each in named]) if named else []
-    if any(differs):
-        raise weft.MismatchError(
-            f"generate: the ranks differ in {named[differs.index(True)][0]}, but must all have the "
-            "same weights. With tensor parallelism, pass a group of ranks that hold the same shards"
-        )
 
 
 def _run_trial(model: Any, group: weft.Group, max_length: int) -> set[int]:
@@ -79,19 +66,12 @@ def _check_windows(model: Any, group: weft.Group, spans: frozenset[int], max_len
 
 
 def check(model: Any, group: weft.Group, max_length: int) -> None:
-    """A collective. Each costly check runs again only when the model has changed on some rank."""
+    """A collective. The trial runs again when the model's parts or configuration have changed."""
     known, config = _checked.get(model, _Checked()), model.config.get_text_config()
     conditions = hash(tuple(map(type, model.modules()))), hash(str(vars(config))), model.dtype
-    versions = [(id(each), each.is_inference() or each._version) for each in model.parameters()]
-    weights = id(group), hash(tuple(versions))
-    changes = [weights != known.weights and group.size > 1, conditions != known.conditions]
-    has_new_weights, is_new = map(any, all_gather_ints(group, changes))
-    spans = known.spans
-    if has_new_weights:
-        _check_weights(model, group)
-    if is_new:
+    if any(*all_gather_ints(group, [conditions != known.conditions])):
         with preserved(model):
             windows = _run_trial(model, group, max_length)
         spans = frozenset({*windows, *filter(None, map(chunk_of, model.modules()))})
-    _checked[model] = _Checked(conditions, spans, weights)
-    _check_windows(model, group, spans, max_length)
+        known = _checked[model] = _Checked(conditions, spans)
+    _check_windows(model, group, known.spans, max_length)

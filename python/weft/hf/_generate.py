@@ -5,24 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import json
-import zlib
+import threading
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteriaList, StopStringCriteria
+from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 import weft
-from weft.hf import _batch, _decodable
+from weft.hf import _agreement, _batch, _decodable
 from weft.hf._decoder import Decoder, generating
 from weft.torch._attention import scope
 from weft.torch._attention.gradients import data_parallel
-from weft.torch._attention.guard import batches
 from weft.torch._attention.hf.call import check_adapter
 from weft.torch._groups import AnyGroup, weft_group
-from weft.torch._tensors import all_gather_ints
 
 _ONLY_SAMPLING = "only greedy search and sampling work over a split cache"
 _OWN_CACHE = "weft makes the cache, and splits it across the ranks"
@@ -34,6 +32,7 @@ _REFUSED = {
     "prefill_chunk_size": "the prompt runs in one pass, split across the ranks",
     "output_attentions": "attention across ranks never holds the weights",
     "output_hidden_states": "a rank has only those of its own part of the prompt",
+    "adapter_names": "weft can check only a model whose rows share their adapters: use set_adapter",
     "token_healing": "it would run the whole prompt on every rank",
     "synced_gpus": "the ranks of a group stop together, and other ranks do not wait for them",
 }
@@ -48,6 +47,9 @@ _OF_THE_CACHE = (
 )
 _CACHE_FIELD = dataclasses.fields(GenerateDecoderOnlyOutput)[-1].name
 
+# Two threads' generations would mix their collectives.
+_locks: WeakKeyDictionary[weft.Group, threading.RLock] = WeakKeyDictionary()
+
 
 def _setting(model: Any, kwargs: dict[str, Any], name: str) -> Any:
     given = getattr(kwargs.get("generation_config"), name, None)
@@ -59,7 +61,19 @@ def _setting(model: Any, kwargs: dict[str, Any], name: str) -> Any:
 def _check_call(model: Any, kwargs: dict[str, Any]) -> None:
     name = type(model).__name__
     if not hasattr(model, "generate") or not hasattr(model, "generation_config"):
-        raise ValueError(f"model is a {name}, but must be a causal language model of transformers")
+        hint = ": pass its module" if hasattr(model, "module") else ""
+        raise ValueError(
+            f"model is a {name}, but must be a causal language model of transformers{hint}"
+        )
+    if (ids := kwargs.get("input_ids")) is not None and not (
+        isinstance(ids, Tensor) and ids.ndim == 2
+    ):
+        found = (
+            f"has shape {list(ids.shape)}"
+            if isinstance(ids, Tensor)
+            else f"is a {type(ids).__name__}"
+        )
+        raise ValueError(f"input_ids {found}, but must be a tensor of [batch, tokens]")
     if model.config.is_encoder_decoder:
         raise ValueError(f"{name} is an encoder-decoder model, but must be a decoder alone")
     if data_parallel.gathering_group(model) is not None:
@@ -125,22 +139,6 @@ def _read_prompt(model: Any, ids: Tensor, given: dict[str, Any]) -> dict[str, An
     return {k: v.to(model.device) if isinstance(v, Tensor) else v for k, v in prompt.items()}
 
 
-def _compare_settings(group: weft.Group, config: GenerationConfig) -> None:
-    names = sorted(key for key in vars(GenerationConfig()) if not key.startswith("_"))
-    texts = [json.dumps(getattr(config, name, None), default=_as_json) for name in names]
-    digests = all_gather_ints(group, [zlib.crc32(each.encode()) for each in texts])
-    for name, text, of_ranks in zip(names, texts, digests, strict=True):
-        if others := [rank for rank, each in enumerate(of_ranks) if each != of_ranks[group.rank]]:
-            raise weft.MismatchError(
-                f"generate: the ranks differ in {name}: rank {group.rank} has {text}, and rank "
-                f"{others[0]} has another value"
-            )
-
-
-def _as_json(value: Any) -> object:
-    return value.tolist() if isinstance(value, Tensor) else type(value).__name__
-
-
 def _restart_length(model: Any) -> int | None:
     """Past this length Phi-3's rotary embedding changes for all keys, so it runs them again."""
     name = "original_max_position_embeddings"
@@ -190,7 +188,9 @@ class _Loop:
         self.has_run = False
 
     def _of_rank_0(self, tensor: Tensor) -> Tensor:
-        self._group.broadcast(on_host := tensor.cpu())
+        on_host = tensor.cpu()
+        for group in self._groups:
+            group.broadcast(on_host)
         return on_host.to(tensor.device)
 
     def _stream(self, tokens: Tensor) -> None:
@@ -202,9 +202,10 @@ class _Loop:
             if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
                 raise ValueError(f"the settings ask for {mode}, but {_ONLY_SAMPLING}")
             prompt = _read_prompt(model, ids, given)
-        _compare_settings(self._group, config)
-        named = {key: prompt.get(key) for key in ("input_ids", *_PER_TOKEN)}
-        batches.compare("generate", self._group, named)
+        self._groups = [self._group, *_agreement.tensor_parallel_groups(model)]
+        for group in self._groups:
+            _agreement.compare_call(group, prompt, config)
+        _agreement.compare_models(self._group, model)
         return _Generation(model, self._group, prompt, config.max_length - ids.shape[1])
 
     def __call__(
@@ -245,6 +246,25 @@ class _Loop:
         return GenerateDecoderOnlyOutput(sequences=ids, scores=scores, logits=logits, **cache)
 
 
+def _run(model: Any, loop: _Loop, group: weft.Group, kwargs: dict[str, Any]) -> Any:
+    with group._refusing("generate"):
+        _check_call(model, kwargs)
+        kwargs = _for_transformers(model, kwargs)
+    try:
+        with generating(model):
+            result = model.generate(**kwargs | {"custom_generate": loop})
+    except weft.Error:
+        raise
+    except BaseException as error:
+        # The other ranks wait in a collective, or will. This rank's own error says most.
+        with contextlib.suppress(weft.Error):
+            group.refuse("generate", f"{type(error).__name__}: {error}")
+        raise
+    if not loop.has_run:
+        group.refuse("generate", f"{type(model).__name__} has a generate method of its own")
+    return result
+
+
 def generate(
     model: Any, input_ids: Tensor | None = None, group: AnyGroup = None, **kwargs: Any
 ) -> Any:
@@ -254,25 +274,10 @@ def generate(
     Where they could differ, as in sampling, rank 0 decides. The model runs in evaluation mode.
     """
     ranks, streamer = weft_group(group), kwargs.pop("streamer", None)
-    loop = _Loop(ranks, streamer)
+    kwargs |= {} if input_ids is None else {"input_ids": input_ids}
     try:
-        with ranks._refusing("generate"):
-            _check_call(model, kwargs)
-            kwargs = _for_transformers(model, kwargs)
-        if input_ids is not None:
-            kwargs["input_ids"] = input_ids
-        with generating(model):
-            result = model.generate(**kwargs | {"custom_generate": loop})
-        if not loop.has_run:
-            ranks.refuse("generate", f"{type(model).__name__} has a generate method of its own")
-        return result
-    except weft.Error:
-        raise
-    except Exception as error:
-        # The other ranks wait in a collective, or will. This rank's own error says most.
-        with contextlib.suppress(weft.InvalidArgumentError):
-            ranks.refuse("generate", f"{type(error).__name__}: {error}")
-        raise
+        with _locks.setdefault(ranks, threading.RLock()):
+            return _run(model, _Loop(ranks, streamer), ranks, kwargs)
     finally:
         if streamer is not None:  # also after an error, since another thread may wait for it
             streamer.end()

@@ -25,6 +25,7 @@ from weft.torch._groups import AnyGroup, weft_group
 from weft.torch._tensors import FLOAT_TYPES, all_gather_ints, check_no_tangent, values_of
 
 _SUMMED = (*FLOAT_TYPES, torch.float64)
+_TYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
 _INDICES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 _dispatches: WeakKeyDictionary[weft.Group, int] = WeakKeyDictionary()
@@ -104,6 +105,14 @@ def _check_matrix(tensor: Tensor, name: str, rows: int, columns: int | str, rule
         )
 
 
+def _common(operation: str, name: str, of_ranks: list[int]) -> int | None:
+    given = [(rank, value) for rank, value in enumerate(of_ranks) if value >= 0]
+    for other in (each for each in given if each[1] != given[0][1]):
+        has = (f"rank {r} has {_TYPES[v] if name == 'type' else v}" for r, v in (given[0], other))
+        raise weft.MismatchError(f"{operation}: the ranks differ in {name}: {', '.join(has)}")
+    return given[0][1] if given else None
+
+
 class ExpertParallel:
     """A mixture of `experts` experts, of which each rank of `group` holds a contiguous share."""
 
@@ -111,6 +120,7 @@ class ExpertParallel:
         self.group, self.experts = weft_group(group), integer(experts, "experts")
         if self.experts < 1:
             raise weft.InvalidArgumentError(f"experts is {experts}, but must be at least 1")
+        self._given_group = group
         self.local_experts = self.experts_of(self.group.rank)
         """The ids of this rank's experts."""
 
@@ -123,19 +133,27 @@ class ExpertParallel:
         first, end = (_core.first_expert(self.experts, rank + i, self.group.size) for i in (0, 1))
         return range(first, end)
 
-    def _agree(self, operation: str, same: dict[str, int], needs: list[bool]) -> list[bool]:
-        """A collective that compares `same`, and says which gradients any rank needs."""
-        own = [*same.values(), torch.is_grad_enabled(), *needs]
-        gathered = all_gather_ints(self.group, own)
-        has_grads = any(map(any, gathered[len(same) + 1 :]))
-        names = [*same, "whether gradients are enabled"] if has_grads else [*same]
-        for name, values in zip(names, gathered, strict=False):
-            if other := next((rank for rank, each in enumerate(values) if each != values[0]), 0):
-                raise weft.MismatchError(
-                    f"{operation}: the ranks differ in {name}: rank 0 has {values[0]}, rank "
-                    f"{other} has {values[other]}"
-                )
-        return [any(each) for each in gathered[len(same) + 1 :]]
+    def __deepcopy__(self, _memo: object) -> ExpertParallel:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.experts, self._given_group)
+
+    def _agree(
+        self, operation: str, same: dict[str, int | None], needs: list[bool]
+    ) -> tuple[list[int | None], list[bool]]:
+        """A collective that compares `same`, of which a rank may leave a value open with None.
+
+        It returns the common values, and which gradients any rank needs.
+        """
+        own = [-1 if each is None else each for each in same.values()]
+        *values, modes = all_gather_ints(self.group, [*needs, *own, torch.is_grad_enabled()])
+        wanted = [any(each) for each in values[: len(needs)]]
+        named = dict(zip(same, values[len(needs) :], strict=True))
+        common = [_common(operation, name, of_ranks) for name, of_ranks in named.items()]
+        if any(wanted):
+            _common(operation, "whether gradients are enabled", modes)
+        return common, wanted
 
     @_disable_dynamo
     def dispatch(self, x: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor, Route]:
@@ -156,7 +174,8 @@ class ExpertParallel:
                 raise ValueError(f"expert_ids is {ids.dtype}, but must hold integers")
             ids = ids.to("cpu", torch.int64).contiguous()
         tables = Tables(self.group, self.experts, ids)
-        [has_grad] = self._agree("dispatch", {"the width of x": x.shape[1]}, [_needs_grad(x)])
+        same = {"the width of x": x.shape[1], "type": _TYPES.index(x.dtype)}
+        _, [has_grad] = self._agree("dispatch", {**same}, [_needs_grad(x)])
         passes = _Passes(tables)
         rows, dispatched = (
             _Dispatch.apply(x, passes, _leaf(x.device))
@@ -169,7 +188,8 @@ class ExpertParallel:
         if not isinstance(route, Route) or route._passes.tables.group is not self.group:
             raise ValueError(f"route is {route!r}, but must come from a dispatch of this group")
         tables = route._passes.tables
-        _check_matrix(y, "y", tables.rows, "width", "a result for each row of the dispatch")
+        if tables.rows > 0 or y.numel() > 0:
+            _check_matrix(y, "y", tables.rows, "width", "a result for each row of the dispatch")
         for name, each in {"y": y, "weights": y if weights is None else weights}.items():
             check_no_tangent(each)
             if each.dtype not in _SUMMED:
@@ -188,16 +208,22 @@ class ExpertParallel:
         with self.group._refusing("combine"):
             y, weights = _dense(y, "y"), None if weights is None else _dense(weights, "weights")
             self._check_results(y, route, weights)
-            weights = None if weights is None else weights.to(sum_type(y.dtype))
-        passes = route._passes
-        # Code for no rows often ignores them, and so would leave the dispatch out of the graph.
-        dispatched = route._dispatched if len(y) == 0 else None
+        passes, has_rows = route._passes, route._passes.tables.rows > 0
         same = {
             "the route (the number of its dispatch)": passes.number,
-            "the width of y": y.shape[1],
             "whether there are weights": weights is not None,
+            "the width of y": y.shape[1] if has_rows else None,
+            "type": _TYPES.index(y.dtype) if has_rows else None,
         }
-        of_y, of_weights = self._agree("combine", same, [_needs_grad(y), _needs_grad(weights)])
+        needs = [_needs_grad(y), _needs_grad(weights)]
+        (*_, width, dtype), (of_y, of_weights) = self._agree("combine", same, needs)
+        # Code for no rows often skips the experts. Then its `y` lacks their width and type, and the
+        # dispatch would be missing from its graph.
+        if not has_rows:
+            y = y.reshape(0, y.shape[-1] if width is None else width)
+            y = y if dtype is None else y.to(_TYPES[dtype])
+        dispatched = None if has_rows else route._dispatched
+        weights = None if weights is None else weights.to(sum_type(y.dtype))
         if not (of_y or of_weights):
             return passes.on(y).combine(y.detach(), None if weights is None else weights.detach())
         out: Tensor = _Combine.apply(y, weights, passes, of_weights, _leaf(y.device), dispatched)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any, TypeVar
 
@@ -40,6 +41,14 @@ def _transformers_style(forward: Any) -> Any:
     return style if is_known else None
 
 
+def _gives_whole_output(layer: nn.Module) -> bool:
+    """PyTorch's style has a hook that closes over a function with the output's placements."""
+    hooks = filter(inspect.isfunction, layer._forward_hooks.values())
+    functions = (inspect.getclosurevars(each).nonlocals.get("output_fn") for each in hooks)
+    layouts = (each.args[0] for each in functions if isinstance(each, functools.partial))
+    return all(each == (Replicate(),) for each in layouts)
+
+
 class _Packed:
     """A packed copy of a weight, for as long as nothing may have written to the weight.
 
@@ -70,8 +79,7 @@ class _FusedForward:
     def __init__(self, layer: Any, unfused: Any, dim: int) -> None:
         self.unfused, self._layer, self._dim = unfused, layer, dim
         self._mesh, self._placements = layer.weight.device_mesh, layer.weight.placements
-        self._group = weft_group(self._mesh.get_group(dim))
-        self._packed = _Packed(layer.weight._local_tensor)
+        self._packed: _Packed | None = _Packed(layer.weight._local_tensor)
         style = _transformers_style(unfused)
         self._takes_slices = (
             style is not None and style.use_local_output and style.output_layouts == Replicate()
@@ -79,9 +87,19 @@ class _FusedForward:
         # The hooks of PyTorch's style give and take DTensors.
         self._takes_dtensors = style is None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy finds its group again, and reads its own weight."""
+        return {key: each for key, each in vars(self).items() if key != "_group"} | {
+            "_packed": None
+        }
+
+    @functools.cached_property
+    def _group(self) -> weft.Group:
+        return weft_group(self._mesh.get_group(self._dim))
+
     def _multiply(self, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
         bias = bias._local_tensor if isinstance(bias, DTensor) else bias
-        rows, panels = x.flatten(0, -2), self._packed.panels(weight)
+        rows, panels = x.flatten(0, -2), self._packed.panels(weight) if self._packed else None
         if panels is not None and shortcut.can_read(rows, panels, bias):
             y = rows.new_empty(len(rows), len(weight))
             describe([Problem(rows, panels, y, bias)]).run(self._group, "all_reduce")
@@ -116,7 +134,7 @@ class _FusedForward:
 
 
 def fuse_row_parallel(model: AnyModule) -> AnyModule:
-    """A collective that fuses each row-parallel layer's product with its all-reduce, in place.
+    """Fuses each row-parallel layer's product with its all-reduce, in place.
 
     The model has been split by transformers' `tp_plan` or by `parallelize_module`. The layers are
     fused whenever gradients are off. Parameters, hooks and checkpoints stay as they are. On the CPU
@@ -127,16 +145,15 @@ def fuse_row_parallel(model: AnyModule) -> AnyModule:
         raise weft.InvalidArgumentError(
             f"fuse_row_parallel: model is a {type(model).__name__}, but must be a Module"
         )
-    count = 0
-    for layer in model.modules():
+    dims = {each: dim for each in model.modules() if (dim := _summed_dim(each)) is not None}
+    for layer, dim in dims.items():
         unfused = getattr(layer.forward, "unfused", layer.forward)
         is_known = _transformers_style(unfused) or (
             getattr(unfused, "__func__", None) is nn.Linear.forward
         )
-        if is_known and (dim := _summed_dim(layer)) is not None:
+        if is_known and _gives_whole_output(layer):
             layer.forward = _FusedForward(layer, unfused, dim)
-            count += 1
-    if count == 0 and dist.is_initialized() and dist.get_world_size() > 1:
+    if not dims and dist.is_initialized() and dist.get_world_size() > 1:
         raise weft.InvalidArgumentError(
             f"fuse_row_parallel: {type(model).__name__} has no nn.Linear whose weight is a DTensor "
             'that is split by its input features: load the model with tp_plan="auto" and '
