@@ -284,7 +284,7 @@ def test_any_difference_between_the_models_is_found_in_any_call(rank):
         (lambda model: next_float(model.lm_head.weight), r"lm_head\.weight"),
         (lambda model: model.get_input_embeddings().weight.data.neg_(), "embed_tokens"),
         (lambda model: model.base_model.disable_adapter_layers(), "the active adapters"),
-        (lambda model: setattr(model.config, "rms_norm_eps", 0.1), "configuration"),
+        (lambda model: setattr(model.config, "rms_norm_eps", 0.1), r"config\.rms_norm_eps"),
     ]:
         model = peft.get_peft_model(small_model(), peft.LoraConfig(task_type="CAUSAL_LM"))
         generate(model, prompt(), **PLAIN)

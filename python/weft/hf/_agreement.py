@@ -82,7 +82,8 @@ def compare_models(group: weft.Group, model: Any) -> None:
         if _OF_ADAPTERS[0] in vars(each)
     ]
     parts = {"the number of weights": len(sums), "the active adapters": adapters}
-    _compare_values(group, parts | {"the model's configuration": config})
+    _compare_values(group, parts | {"the configuration's keys": sorted(config)})
+    _compare_values(group, {f"config.{key}": config[key] for key in sorted(config)})
     [of_ranks] = all_gather_ints(group, [int(batches.digest(torch.cat([*sums.values()])))])
     if len(set(of_ranks)) > 1:
         digests = all_gather_ints(group, [int(batches.digest(each)) for each in sums.values()])
