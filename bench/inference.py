@@ -19,6 +19,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from models import MODEL, load
 from timing import chosen_parts, print_heading, print_row
@@ -28,9 +29,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers.distributed import DistributedConfig
 
 import weft.hf
+from weft import _core
 from weft.hf._decoder import Decoder
 from weft.torch._attention.cache import LayerCache
+from weft.torch._attention.plan import Shape, scores_for_c
 from weft.torch._attention.scores import PLAIN
+from weft.torch._tensors import FLOAT_TYPES
 
 KEYS, PROMPT, NEW_TOKENS, ROUNDS = 32768, 4000, 24, 5
 GREEDY: dict[str, Any] = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
@@ -69,20 +73,26 @@ class Clock:
 
 def kernel_row(group: weft.Group, shape: tuple[int, int, int], dtype: torch.dtype) -> str:
     heads, kv_heads, size = shape
-    keys, q = torch.randn(1, kv_heads, KEYS, size, dtype=dtype), torch.randn(1, heads, 1, size)
-    count = -(-(1 << 29) // keys.nbytes)
-    layers = [LayerCache(group, keys, keys, torch.arange(KEYS)) for _ in range(count)]
-    ones = torch.ones(2 * count * keys.nbytes, dtype=torch.uint8)
-    q, starts = q.to(dtype), torch.zeros(1, dtype=torch.int32)
+    keys = torch.randn(1, kv_heads, KEYS, size, dtype=dtype)
+    layers = [(keys.clone(), keys.clone()) for _ in range(-(-(1 << 29) // keys.nbytes))]
+    ones = torch.ones(2 * len(layers) * keys.nbytes, dtype=torch.uint8)
+    q, out = torch.randn(2, 1, heads, 1, size, dtype=dtype)
+    positions = torch.arange(KEYS, dtype=torch.int32)
+    call = Shape(1, heads, kv_heads, size, size, FLOAT_TYPES[dtype], 0.0, 0, 1, False)
+    step = group._handle, call, scores_for_c(PLAIN), KEYS - 1, KEYS, positions.data_ptr(), 0
+    dense = [[(each.data_ptr(), 0, 0, 0) for each in (q, k, v, out)] for k, v in layers]
 
     def decode() -> None:
-        for layer in layers:
-            layer._attend_in_c(q, KEYS - 1, starts, 0, size**-0.5, PLAIN)
+        for tensors in dense:
+            _core.decode(*step, *tensors)
 
     def read() -> None:
         ctypes.CDLL(None).memchr(ctypes.c_void_p(ones.data_ptr()), 0, ctypes.c_size_t(ones.nbytes))
 
     rounds = [(seconds_of(read), seconds_of(decode)) for _ in range(3 * ROUNDS)]
+    torch.testing.assert_close(
+        out, F.scaled_dot_product_attention(q, keys, keys, enable_gqa=True), rtol=0.02, atol=1e-3
+    )
     rate = ones.nbytes / median(own for _, own in rounds) / 1e9
     return f"{rate:.0f} GB/s, {median(limit / own for limit, own in rounds):.0%}"
 

@@ -116,6 +116,8 @@ def test_other_inputs_types_and_wrappers(_rank):
     model, ids = small_model(), prompt()
     embeds = model.get_input_embeddings()(ids).detach()
     assert assert_same(model, None, inputs_embeds=embeds).sequences.shape == (1, 10)
+    with pytest.raises(weft.MismatchError, match="differ in inputs_embeds"):
+        generate(model, inputs_embeds=embeds + dist.get_rank(), **PLAIN)
     assert_same(model, ids, position_ids=torch.arange(40)[None] * 2 + 5)
     assert_same(small_model("gpt2"), ids, token_type_ids=ids % 2)
     assert_same(model, ids, use_cache=False)

@@ -40,7 +40,7 @@ def _compare_values(group: weft.Group, named: Mapping[str, Any]) -> None:
 
 def compare_call(group: weft.Group, prompt: dict[str, Any], config: GenerationConfig) -> None:
     """A collective. transformers derives `max_length` from the rest, so that comes last."""
-    names = "input_ids", "attention_mask", "position_ids", "token_type_ids"
+    names = "input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"
     digests = {name: int(batches.digest(prompt[name])) if name in prompt else 0 for name in names}
     shape = {"the shape of the prompt": list(prompt["attention_mask"].shape)}
     keys = sorted(vars(GenerationConfig()), key=lambda key: (key.endswith("_length"), key))

@@ -37,14 +37,9 @@ _REFUSED = {
     "synced_gpus": "the ranks of a group stop together, and other ranks do not wait for them",
 }
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
-_OF_THE_CACHE = (
-    "cache",
-    "past_key_values",
-    "cache_params",
-    "cache_position",
-    "use_cache",
-    "logits_to_keep",
-)
+_SPLIT = ("input_ids", "inputs_embeds", *_PER_TOKEN)
+_CACHES = ("cache", "past_key_values", "cache_params")
+_SET_BY_WEFT = (*_CACHES, "cache_position", "use_cache", "logits_to_keep")
 _CACHE_FIELD = dataclasses.fields(GenerateDecoderOnlyOutput)[-1].name
 
 # Two threads' generations would mix their collectives.
@@ -65,15 +60,11 @@ def _check_call(model: Any, kwargs: dict[str, Any]) -> None:
         raise ValueError(
             f"model is a {name}, but must be a causal language model of transformers{hint}"
         )
-    if (ids := kwargs.get("input_ids")) is not None and not (
-        isinstance(ids, Tensor) and ids.ndim == 2
-    ):
-        found = (
-            f"has shape {list(ids.shape)}"
-            if isinstance(ids, Tensor)
-            else f"is a {type(ids).__name__}"
-        )
-        raise ValueError(f"input_ids {found}, but must be a tensor of [batch, tokens]")
+    ids = kwargs.get("input_ids")
+    if not isinstance(ids, Tensor | None):
+        raise ValueError(f"input_ids is a {type(ids).__name__}, but must be a tensor")
+    if ids is not None and ids.ndim != 2:
+        raise ValueError(f"input_ids has shape {list(ids.shape)}, but must be [batch, tokens]")
     if model.config.is_encoder_decoder:
         raise ValueError(f"{name} is an encoder-decoder model, but must be a decoder alone")
     if data_parallel.gathering_group(model) is not None:
@@ -111,16 +102,12 @@ def _is_given(value: object) -> bool:
 def _read_prompt(model: Any, ids: Tensor, given: dict[str, Any]) -> dict[str, Any]:
     """The arguments of the model's first call."""
     prompt = {
-        key: each for key, each in given.items() if _is_given(each) and key not in _OF_THE_CACHE
+        key: each for key, each in given.items() if _is_given(each) and key not in _SET_BY_WEFT
     }
     if "inputs_embeds" not in prompt:
         prompt["input_ids"] = ids
     for key, value in prompt.items():
-        if not isinstance(value, bool | int | float | str) and key not in (
-            *_PER_TOKEN,
-            "input_ids",
-            "inputs_embeds",
-        ):
+        if key not in _SPLIT and not isinstance(value, bool | int | float | str):
             raise ValueError(f"{key} is given, which weft cannot split across ranks")
     tokens = _batch.tokens_of(prompt)
     if tokens.ndim < 2 or 0 in tokens.shape:
@@ -133,9 +120,8 @@ def _read_prompt(model: Any, ids: Tensor, given: dict[str, Any]) -> dict[str, An
         )
     if "position_ids" in prompt:  # for text, a multimodal model repeats them for each axis
         positions = prompt["position_ids"]
-        prompt["position_ids"] = (positions[0] if positions.ndim == 3 else positions).expand_as(
-            mask
-        )
+        of_text = positions[0] if positions.ndim == 3 else positions
+        prompt["position_ids"] = of_text.expand_as(mask)
     return {k: v.to(model.device) if isinstance(v, Tensor) else v for k, v in prompt.items()}
 
 
@@ -185,6 +171,7 @@ class _Loop:
 
     def __init__(self, group: weft.Group, streamer: Any) -> None:
         self._group, self._streamer = group, streamer
+        self._groups = [group]  # those that take the same tokens
         self.has_run = False
 
     def _of_rank_0(self, tensor: Tensor) -> Tensor:
@@ -202,7 +189,7 @@ class _Loop:
             if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
                 raise ValueError(f"the settings ask for {mode}, but {_ONLY_SAMPLING}")
             prompt = _read_prompt(model, ids, given)
-        self._groups = [self._group, *_agreement.tensor_parallel_groups(model)]
+        self._groups += _agreement.tensor_parallel_groups(model)
         for group in self._groups:
             _agreement.compare_call(group, prompt, config)
         _agreement.compare_models(self._group, model)

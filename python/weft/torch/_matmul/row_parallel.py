@@ -89,9 +89,9 @@ class _FusedForward:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds its group again, and reads its own weight."""
-        return {key: each for key, each in vars(self).items() if key != "_group"} | {
-            "_packed": None
-        }
+        state = vars(self) | {"_packed": None}
+        state.pop("_group", None)
+        return state
 
     @functools.cached_property
     def _group(self) -> weft.Group:
