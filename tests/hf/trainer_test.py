@@ -329,3 +329,25 @@ def test_all_ranks_start_from_the_first_ones_weights(tmp_path):
         return trainer_of(folder, rows, model)
 
     assert_trains_like_one_process(make, tmp_path, [(2, 2)])
+
+
+def test_generating_over_a_split_cache_during_training(tmp_path):
+    def generate(model):
+        run = (
+            functools.partial(weft.hf.generate, model) if dist.is_initialized() else model.generate
+        )
+        return run(torch.arange(5, 90)[None], max_new_tokens=3, do_sample=False)[0, -3:].tolist()
+
+    class Generating(transformers.Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            self.log({"in the step": sum(generate(self.model))})
+            return super().compute_loss(model, *args, **kwargs)
+
+        def evaluate(self, *args, **kwargs):
+            self.log({"between steps": sum(generate(self.model))})
+            return super().evaluate(*args, **kwargs)
+
+    def make(folder, rows):
+        return trainer_of(folder, rows, kind=Generating)
+
+    assert_trains_like_one_process(make, tmp_path, [(2, 1)])
