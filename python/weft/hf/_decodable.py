@@ -50,7 +50,7 @@ def _run_trial(model: Any, group: weft.Group, max_length: int) -> set[int]:
             "of their norm",
         )
     group.barrier()  # in case only some ranks refuse
-    return decoder.spans
+    return decoder.windows
 
 
 def _check_windows(model: Any, group: weft.Group, spans: frozenset[int], max_length: int) -> None:

@@ -110,8 +110,8 @@ class Decoder:
         self._model, self._group, self._max_length = model, group, max_length
         self._positions, self._calls = Positions(model), 0
         self._linears, self.cache = Linears(model, group), SplitCache()
-        self.spans: set[int] = set()
-        """The windows and chunks of the layers so far."""
+        self.windows: set[int] = set()
+        """Those with which new tokens have attended so far."""
 
     def _keep(self, plan: Plan, k: Tensor, v: Tensor, window: int) -> None:
         """A window's keys all lie in the prompt's tail, so they are dealt out to the ranks."""
@@ -178,7 +178,7 @@ class Decoder:
             new = new[0] * 0, new[1], new[2]
         first_positions = self._starts if chunked is None else chunked.first_positions
         scale, window = scale or query.shape[3] ** -0.5, layers_window or 0
-        self.spans.add(window)
+        self.windows.add(window)
         return layer.attend(new, self._length - 1, first_positions, window, scale, scores)
 
     def _refuse_calls(self, how: str) -> None:

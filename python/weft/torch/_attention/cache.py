@@ -8,16 +8,12 @@ from torch import Tensor
 import weft
 from weft import _core
 from weft.torch._attention.operators import readable
-from weft.torch._attention.plan import Shape, scores_for_c
+from weft.torch._attention.plan import Shape, scores_for_c, tensor_for_c
 from weft.torch._attention.scores import Scores
 from weft.torch._tensors import FLOAT_TYPES, all_gather_rows, values_of
 
 # A full cache is copied into one with room for so many more keys, or for a 32nd more.
 _LEAST_ROOM = 32
-
-
-def _described(tensor: Tensor) -> tuple[int, ...]:
-    return tensor.data_ptr(), *tensor.stride()[:3]
 
 
 class LayerCache:
@@ -33,10 +29,9 @@ class LayerCache:
         stored = [each.new_empty(*each.shape[:2], capacity, each.shape[3]) for each in (k, v)]
         self._k, self._v, self._count = *stored, count
         self._positions = torch.empty(capacity, dtype=torch.int32, device=k.device)
-        for own, given in zip(
-            (self.keys, self.values, self.positions), (k, v, positions), strict=True
-        ):
-            own.copy_(given)
+        self.keys.copy_(k)
+        self.values.copy_(v)
+        self.positions.copy_(positions)
 
     @property
     def keys(self) -> Tensor:
@@ -54,9 +49,12 @@ class LayerCache:
     def nbytes(self) -> int:
         return self._k.nbytes + self._v.nbytes
 
-    def _append(self, k: Tensor, v: Tensor, position: int, oldest: int) -> None:
+    def _append(
+        self, k: Tensor, v: Tensor, position: int, oldest: int, first_positions: Tensor
+    ) -> None:
         if self._count == len(self._positions):
-            first = int(torch.searchsorted(self._positions, oldest))
+            oldest_seen = max(oldest, int(first_positions.min()))
+            first = int(torch.searchsorted(self._positions, oldest_seen))
             self._store(self._k[:, :, first:], self._v[:, :, first:], self._positions[first:])
         self._k.narrow(2, self._count, 1).copy_(k)
         self._v.narrow(2, self._count, 1).copy_(v)
@@ -87,35 +85,23 @@ class LayerCache:
             )
         oldest = position + 1 - window if window else 0
         if position % group.size == group.rank:
-            is_full = self._count == len(self._positions)
-            self._append(k, v, position, max(oldest, int(first_positions.min()) if is_full else 0))
+            self._append(k, v, position, oldest, first_positions)
         scores = scores if scores.sinks is None else scores.checked(q)
         if not q.is_cpu:
             return self._attend_by_pytorch(q * scale, first_positions.clamp(min=oldest), scores)
-        return self._attend_in_c(q, position, first_positions, window, scale, scores)
 
-    def _attend_in_c(
-        self,
-        q: Tensor,
-        position: int,
-        first_positions: Tensor,
-        window: int,
-        scale: float,
-        scores: Scores,
-    ) -> Tensor:
-        q, (batch, kv_heads, _, head_size) = readable(values_of(q, "q")), self._k.shape
-        value_size = self._v.shape[3]
+        q, value_size = readable(values_of(q, "q")), self._v.shape[3]
         out = q.new_empty(batch, 1, q.shape[1], value_size).transpose(1, 2)
         sizes = batch, q.shape[1], kv_heads, head_size, value_size
         _core.decode(
-            self._group._handle,
+            group._handle,
             Shape(*sizes, FLOAT_TYPES[q.dtype], scale, window, torch.get_num_threads(), False),
             scores_for_c(scores),
             position,
             self._count,
             self._positions.data_ptr(),
             first_positions.data_ptr(),
-            *map(_described, (q, self._k, self._v, out)),
+            *map(tensor_for_c, (q, self._k, self._v, out)),
         )
         return out
 

@@ -83,6 +83,10 @@ def _document_rows(documents: Any, length: int) -> list[list[int]]:
     return rows
 
 
+def tensor_for_c(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.data_ptr(), *tensor.stride()[:3]
+
+
 def scores_for_c(
     scores: Scores, grad_sinks: Tensor | None = None
 ) -> tuple[float, float, int, int, int, int]:
@@ -257,7 +261,6 @@ class Plan:
         grad_sinks: Tensor | None = None,
     ) -> None:
         """Takes q, k, v and out; for the backward pass also the gradients of out, q, k and v."""
-        described = [(each.data_ptr(), *each.stride()[:3]) for each in tensors]
         arguments = shape, scores_for_c(scores, grad_sinks), lse.data_ptr()
         with self._workspace_in_use:
-            _core.attend(self.group._handle, self._handle, *arguments, *described)
+            _core.attend(self.group._handle, self._handle, *arguments, *map(tensor_for_c, tensors))

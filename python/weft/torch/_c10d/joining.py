@@ -46,15 +46,11 @@ def _register(group: WeftProcessGroup) -> None:
     _register_process_group(group.group_name, group)
 
 
-def _unregister(group: WeftProcessGroup) -> None:
+def _forget(group: WeftProcessGroup) -> None:
+    _joined.remove(group)
     for table in _world.pg_map, _world.pg_group_ranks, _world.pg_backend_config:
         table.pop(group, None)
     _unregister_process_group(group.group_name)
-
-
-def _forget(group: WeftProcessGroup) -> None:
-    _joined.remove(group)
-    _unregister(group)
 
 
 def _get_rank(original: Callable[..., int], group: Any = None) -> int:

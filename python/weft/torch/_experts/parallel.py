@@ -7,6 +7,7 @@ tokens or rows would otherwise often have nothing that requires a gradient.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -107,7 +108,7 @@ def _check_matrix(tensor: Tensor, name: str, rows: int, columns: int | str, rule
 
 def _common(operation: str, name: str, of_ranks: list[int]) -> int | None:
     given = [(rank, value) for rank, value in enumerate(of_ranks) if value >= 0]
-    for other in (each for each in given if each[1] != given[0][1]):
+    if other := next((each for each in given if each[1] != given[0][1]), None):
         has = (f"rank {r} has {_TYPES[v] if name == 'type' else v}" for r, v in (given[0], other))
         raise weft.MismatchError(f"{operation}: the ranks differ in {name}: {', '.join(has)}")
     return given[0][1] if given else None
@@ -140,7 +141,7 @@ class ExpertParallel:
         return type(self), (self.experts, self._given_group)
 
     def _agree(
-        self, operation: str, same: dict[str, int | None], needs: list[bool]
+        self, operation: str, same: Mapping[str, int | None], needs: list[bool]
     ) -> tuple[list[int | None], list[bool]]:
         """A collective that compares `same`, of which a rank may leave a value open with None.
 
@@ -175,7 +176,7 @@ class ExpertParallel:
             ids = ids.to("cpu", torch.int64).contiguous()
         tables = Tables(self.group, self.experts, ids)
         same = {"the width of x": x.shape[1], "type": _TYPES.index(x.dtype)}
-        _, [has_grad] = self._agree("dispatch", {**same}, [_needs_grad(x)])
+        _, [has_grad] = self._agree("dispatch", same, [_needs_grad(x)])
         passes = _Passes(tables)
         rows, dispatched = (
             _Dispatch.apply(x, passes, _leaf(x.device))
