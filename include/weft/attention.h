@@ -102,6 +102,9 @@ WEFT_API void weft_attention_plan_destroy(weft_attention_plan *plan);
 /* How many tokens `rank` holds, which may be none; -1 if there is no such rank. */
 WEFT_API int64_t weft_attention_tokens(const weft_attention_plan *plan, int rank);
 
+/* Into how many runs of consecutive tokens those fall; -1 if there is no such rank. */
+WEFT_API int64_t weft_attention_runs(const weft_attention_plan *plan, int rank);
+
 /* Writes the global positions of `rank`'s tokens, in their local order, which is ascending. */
 WEFT_API weft_status weft_attention_positions(const weft_attention_plan *plan, int rank,
                                               int64_t *positions);

@@ -17,6 +17,7 @@
 #include <weft/mesh.h>
 #include <weft/p2p.h>
 #include <weft/recompute.h>
+#include <weft/recurrence.h>
 #include <weft/staging.h>
 #include <weft/status.h>
 #include <weft/stream.h>

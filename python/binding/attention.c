@@ -186,6 +186,37 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args)
                                                                              : NULL;
 }
 
+/* The forward pass takes q, k, v and out. The backward pass takes out's gradient in its place, and
+ * then the gradients to write. */
+static PyObject *recurrence(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    enum { FORWARD_ARGUMENTS = 10 };
+    weft_recurrence_args a = {.size = sizeof a};
+    const bool backward = PyTuple_Size(args) > FORWARD_ARGUMENTS;
+    long long rule, batch, heads, key_heads, key_size, value_size;
+    handle *group, *plan;
+
+    if (!PyArg_ParseTuple(
+            args, "O&O&(LLLLLLidi)O&O&O&O&O&O&O&|O&O&O&O&O&", to_handle, &group, to_handle, &plan,
+            &rule, &batch, &heads, &key_heads, &key_size, &value_size, &a.dtype, &a.scale,
+            &a.threads, to_address, &a.states, to_tensor, &a.q, to_tensor, &a.k, to_tensor, &a.v,
+            to_address, &a.log_decay, to_address, &a.beta, to_tensor,
+            backward ? &a.grad_out : &a.out, to_tensor, &a.grad_q, to_tensor, &a.grad_k, to_tensor,
+            &a.grad_v, to_address, &a.grad_log_decay, to_address, &a.grad_beta))
+        return NULL;
+    a.rule = rule;
+    a.batch = batch;
+    a.heads = heads;
+    a.key_heads = key_heads;
+    a.key_size = key_size;
+    a.value_size = value_size;
+    call_begin(group);
+    return call_end(group, (backward ? weft_recurrence_backward
+                                     : weft_recurrence_forward)(plan->pointer, &a))
+               ? Py_NewRef(Py_None)
+               : NULL;
+}
+
 PyMethodDef attention_methods[] = {{"plan_create", plan_create, METH_VARARGS},
                                    {"plan_tokens", plan_tokens, METH_VARARGS},
                                    {"plan_positions", plan_positions, METH_VARARGS},
@@ -193,4 +224,5 @@ PyMethodDef attention_methods[] = {{"plan_create", plan_create, METH_VARARGS},
                                    {"attention_choose", attention_choose, METH_VARARGS},
                                    {"attend", attend, METH_VARARGS},
                                    {"decode", decode, METH_VARARGS},
+                                   {"recurrence", recurrence, METH_VARARGS},
                                    {NULL}};

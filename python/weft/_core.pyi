@@ -161,6 +161,14 @@ def plan_intervals(
 def attention_choose(
     group: Handle, plan: Handle, shape: _Shape, scores: _Scores, /
 ) -> tuple[int, int]: ...
+def recurrence(
+    group: Handle,
+    plan: Handle,
+    shape: tuple[int, int, int, int, int, int, int, float, int],
+    states: int,
+    /,
+    *tensors: int | tuple[int, ...],
+) -> None: ...
 def attend(
     group: Handle,
     plan: Handle,

@@ -76,13 +76,6 @@ static weft_status agree(weft_pass *pass)
                             WEFT_COUNT_OF(values), &pass->sequence);
 }
 
-static weft_status check_plan(const weft_attention_plan *plan, const char *name)
-{
-    if (!plan)
-        return weft_fail(WEFT_ERR_INVALID, "%s: plan is NULL", name);
-    return weft_group_check(plan->group, name);
-}
-
 /* Ranks often seed their generators differently, so rank 0's seed counts. */
 static weft_status share_seed(weft_pass *pass)
 {
@@ -112,7 +105,7 @@ static weft_status run(weft_attention_plan *plan, weft_call_kind kind,
     const char *name = weft_call_shapes[kind].name;
     weft_pass pass = {.plan = plan, .kind = kind};
 
-    WEFT_TRY(check_plan(plan, name));
+    WEFT_TRY(weft_plan_check(plan, name));
     weft_status status = prepare(&pass, args);
     status = status == WEFT_OK ? compute(&pass) : weft_group_refuse(plan->group, name, status);
     weft_workspace_give_back(WEFT_FOR_ATTENTION, pass.workspace);
@@ -136,7 +129,7 @@ weft_status weft_attention_choose(weft_attention_plan *plan, const weft_attentio
     const char *name = weft_call_shapes[pass.kind].name;
     weft_attention_args checked;
 
-    WEFT_TRY(check_plan(plan, name));
+    WEFT_TRY(weft_plan_check(plan, name));
     if (!method || !team_size)
         return weft_group_refuse(
             plan->group, name,

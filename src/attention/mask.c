@@ -127,7 +127,7 @@ static weft_span document_of(const weft_mask *mask, size_t row, size_t position)
     return (weft_span){start - row_start, mask->document_ends[low] - start};
 }
 
-static weft_span keys_of(const weft_mask *mask, size_t row, size_t position)
+weft_span weft_mask_keys(const weft_mask *mask, size_t row, size_t position)
 {
     weft_span keys = {0, mask->causal ? position + 1 : mask->length};
 
@@ -151,7 +151,7 @@ weft_key_range weft_mask_key_range(const weft_mask *mask, weft_span queries)
 
     for (size_t row = 0; row < mask->rows; row++) {
         for (size_t i = 0; i < queries.count; i++) {
-            const weft_span keys = keys_of(mask, row, queries.start + i);
+            const weft_span keys = weft_mask_keys(mask, row, queries.start + i);
             range.keys = weft_span_hull(range.keys, keys);
             range.pairs += (double)keys.count;
         }
@@ -165,7 +165,7 @@ void weft_mask_write(const weft_mask *mask, const weft_span *runs, size_t tokens
     for (size_t row = 0, at = 0; row < mask->rows; row++) {
         for (const weft_span *run = runs; at < (row + 1) * tokens; run++) {
             for (size_t i = 0; i < run->count; i++, at++) {
-                const weft_span keys = keys_of(mask, row, run->start + i);
+                const weft_span keys = weft_mask_keys(mask, row, run->start + i);
                 first_key[at] = (int32_t)keys.start;
                 end_key[at] = (int32_t)(keys.start + keys.count);
             }

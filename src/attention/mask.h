@@ -29,6 +29,9 @@ weft_status weft_mask_for_call(const weft_mask *mask, int64_t window, weft_mask 
 weft_status weft_intervals_check(const int32_t *first_key, const int32_t *end_key, size_t rows,
                                  size_t queries, size_t keys);
 
+/* The keys that one query sees. */
+weft_span weft_mask_keys(const weft_mask *mask, size_t row, size_t position);
+
 /* The keys that a run of queries sees, over all rows. */
 typedef struct weft_key_range {
     weft_span keys; /* the shortest run that holds all visible keys */

@@ -6,15 +6,7 @@
 #include <string.h>
 
 const weft_field weft_attention_fields[] = {
-    {.name = "length"},
-    {.name = "causal"},
-    {.name = "the plan's window"},
-    {"documents", WEFT_FIELD_DIGEST},
-    {"intervals", WEFT_FIELD_DIGEST},
-    {.name = "layout"},
-    {.name = "method"},
-    {.name = "team_size"},
-    {"the ranks' tokens", WEFT_FIELD_DIGEST},
+    WEFT_PLAN_FIELD_LIST,
     [WEFT_PLAN_FIELDS] = WEFT_SHAPE_FIELD_LIST,
     {.name = "the chosen method"},
     {.name = "the chosen team size"},
@@ -122,6 +114,13 @@ void weft_attention_plan_destroy(weft_attention_plan *plan)
     free(plan);
 }
 
+weft_status weft_plan_check(const weft_attention_plan *plan, const char *name)
+{
+    if (!plan)
+        return weft_fail(WEFT_ERR_INVALID, "%s: plan is NULL", name);
+    return weft_group_check(plan->group, name);
+}
+
 weft_status weft_plan_schedule(weft_attention_plan *plan, int64_t window, weft_schedule **schedule)
 {
     weft_mask mask;
@@ -140,6 +139,13 @@ int64_t weft_attention_tokens(const weft_attention_plan *plan, int rank)
     if (!plan || rank < 0 || (size_t)rank >= plan->shards.ranks)
         return -1;
     return (int64_t)weft_shard_of(&plan->shards, (size_t)rank, 1).tokens;
+}
+
+int64_t weft_attention_runs(const weft_attention_plan *plan, int rank)
+{
+    if (weft_attention_tokens(plan, rank) < 0)
+        return -1;
+    return (int64_t)weft_shard_of(&plan->shards, (size_t)rank, 1).run_count;
 }
 
 int64_t weft_attention_mask_rows(const weft_attention_plan *plan)

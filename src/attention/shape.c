@@ -13,27 +13,35 @@ _Static_assert(WEFT_MAX_HEAD_SIZE == WEFT_LONGEST_ROW, "the kernels' rows hold a
 /* Far beyond any memory, and small enough that no size derived from it overflows. */
 #define MAX_ELEMENTS 0x1p52
 
-static weft_status check_sizes(const weft_attention_args *args, size_t most_tokens,
-                               size_t mask_rows)
+weft_status weft_check_heads(int64_t batch, int64_t heads, const char *name, int64_t shared_heads,
+                             size_t most_tokens, size_t mask_rows)
 {
-    WEFT_TRY(weft_check_range("batch", args->batch, 0, INT32_MAX));
-    WEFT_TRY(weft_check_range("heads", args->heads, 1, INT32_MAX));
-    WEFT_TRY(weft_check_range("kv_heads", args->kv_heads, 1, args->heads));
-    WEFT_TRY(weft_check_range("head_size", args->head_size, 1, WEFT_MAX_HEAD_SIZE));
-    WEFT_TRY(weft_check_range("value_size", args->value_size, 1, WEFT_MAX_HEAD_SIZE));
-    if (args->heads % args->kv_heads != 0)
+    WEFT_TRY(weft_check_range("batch", batch, 0, INT32_MAX));
+    WEFT_TRY(weft_check_range("heads", heads, 1, INT32_MAX));
+    WEFT_TRY(weft_check_range(name, shared_heads, 1, heads));
+    if (heads % shared_heads != 0)
         return weft_fail(WEFT_ERR_INVALID,
-                         "kv_heads is %" PRId64 ", but must divide the %" PRId64 " heads",
-                         args->kv_heads, args->heads);
-    if (mask_rows > 1 && (size_t)args->batch != mask_rows)
+                         "%s is %" PRId64 ", but must divide the %" PRId64 " heads", name,
+                         shared_heads, heads);
+    if (mask_rows > 1 && (size_t)batch != mask_rows)
         return weft_fail(WEFT_ERR_INVALID,
                          "batch is %" PRId64 ", but must be %zu: the mask has that many rows",
-                         args->batch, mask_rows);
-    if ((double)args->batch * (double)args->heads * (double)most_tokens * WEFT_MAX_HEAD_SIZE >
-        MAX_ELEMENTS)
+                         batch, mask_rows);
+    if ((double)batch * (double)heads * (double)most_tokens * WEFT_MAX_HEAD_SIZE > MAX_ELEMENTS)
         return weft_fail(WEFT_ERR_INVALID,
                          "a batch of %" PRId64 " with %" PRId64 " heads is larger than any memory",
-                         args->batch, args->heads);
+                         batch, heads);
+    return WEFT_OK;
+}
+
+weft_status weft_check_arithmetic(weft_dtype dtype, double scale)
+{
+    if (dtype != WEFT_FLOAT32 && dtype != WEFT_BFLOAT16 && dtype != WEFT_FLOAT16)
+        return weft_fail(WEFT_ERR_INVALID,
+                         "the type is %s, but must be float32, bfloat16 or float16",
+                         weft_dtype_name(dtype) ? weft_dtype_name(dtype) : "unknown");
+    if (!(fabs(scale) <= FLT_MAX / 2))
+        return weft_fail(WEFT_ERR_INVALID, "scale is %g, but must be finite in float32", scale);
     return WEFT_OK;
 }
 
@@ -45,16 +53,13 @@ weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
     WEFT_TRY(weft_read_options(given, args, sizeof *args, "args"));
     args->kv_heads = args->kv_heads != 0 ? args->kv_heads : args->heads;
     args->value_size = args->value_size != 0 ? args->value_size : args->head_size;
-    WEFT_TRY(check_sizes(args, most_tokens, mask_rows));
+    WEFT_TRY(weft_check_heads(args->batch, args->heads, "kv_heads", args->kv_heads, most_tokens,
+                              mask_rows));
+    WEFT_TRY(weft_check_range("head_size", args->head_size, 1, WEFT_MAX_HEAD_SIZE));
+    WEFT_TRY(weft_check_range("value_size", args->value_size, 1, WEFT_MAX_HEAD_SIZE));
 
     const weft_dtype dtype = args->dtype != 0 ? (weft_dtype)args->dtype : WEFT_FLOAT32;
-    if (dtype != WEFT_FLOAT32 && dtype != WEFT_BFLOAT16 && dtype != WEFT_FLOAT16)
-        return weft_fail(WEFT_ERR_INVALID,
-                         "the type is %s, but must be float32, bfloat16 or float16",
-                         weft_dtype_name(dtype) ? weft_dtype_name(dtype) : "unknown");
-    if (!(fabs(args->scale) <= FLT_MAX / 2))
-        return weft_fail(WEFT_ERR_INVALID, "scale is %g, but must be finite in float32",
-                         args->scale);
+    WEFT_TRY(weft_check_arithmetic(dtype, args->scale));
 
     *shape =
         (weft_shape){.batch = (size_t)args->batch,
@@ -69,14 +74,6 @@ weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
     return weft_threads_read(args->threads, &shape->compute.threads);
 }
 
-static int64_t bits_of(double value)
-{
-    int64_t bits;
-
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
 /* What ranks compare of an array with a number for each head. The sum is for the error message. */
 typedef struct summary {
     int64_t count, sum, digest;
@@ -89,10 +86,10 @@ static summary summarize(const float *values, size_t heads)
     double sum = 0;
 
     for (size_t i = 0; i < count; i++) {
-        digest = weft_hash(digest, (uint64_t)bits_of(values[i]));
+        digest = weft_hash(digest, (uint64_t)weft_bits_of(values[i]));
         sum += values[i];
     }
-    return (summary){(int64_t)count, bits_of(sum), (int64_t)digest};
+    return (summary){(int64_t)count, weft_bits_of(sum), (int64_t)digest};
 }
 
 void weft_shape_values(const weft_shape *shape, size_t window, int64_t values[WEFT_SHAPE_FIELDS])
@@ -105,10 +102,10 @@ void weft_shape_values(const weft_shape *shape, size_t window, int64_t values[WE
                                             (int64_t)shape->head_size,
                                             (int64_t)shape->value_size,
                                             shape->dtype,
-                                            bits_of(shape->scale),
+                                            weft_bits_of(shape->scale),
                                             (int64_t)window,
-                                            bits_of(shape->scores.softcap),
-                                            bits_of(shape->scores.dropout),
+                                            weft_bits_of(shape->scores.softcap),
+                                            weft_bits_of(shape->scores.dropout),
                                             slopes.count,
                                             slopes.sum,
                                             slopes.digest,
@@ -119,8 +116,8 @@ void weft_shape_values(const weft_shape *shape, size_t window, int64_t values[WE
     memcpy(values, all, sizeof all);
 }
 
-static weft_view view_of(weft_tensor tensor, weft_dtype dtype, size_t heads, size_t tokens,
-                         size_t width)
+weft_view weft_view_of(weft_tensor tensor, weft_dtype dtype, size_t heads, size_t tokens,
+                       size_t width)
 {
     const ptrdiff_t bytes = (ptrdiff_t)weft_dtype_size(dtype);
 
@@ -164,9 +161,9 @@ weft_status weft_shape_views(const weft_shape *shape, const weft_attention_args 
         const size_t tokens = of_keys ? keys : queries;
         void *const data = given[role].tensor.data;
 
-        views[role] =
-            view_of(given[role].tensor, given[role].dtype, of_keys ? shape->kv_heads : shape->heads,
-                    tokens, weft_role_width(shape, role));
+        views[role] = weft_view_of(given[role].tensor, given[role].dtype,
+                                   of_keys ? shape->kv_heads : shape->heads, tokens,
+                                   weft_role_width(shape, role));
         if (shape->batch * tokens == 0)
             continue;
         if (!data || (uintptr_t)data % weft_dtype_size(given[role].dtype) != 0)

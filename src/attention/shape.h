@@ -55,6 +55,11 @@ static inline size_t weft_role_width(const weft_shape *shape, weft_role role)
     return weft_roles_have(WEFT_VALUE_ROLES, role) ? shape->value_size : shape->head_size;
 }
 
+/* `shared_heads`, called `name`, each serve several of `heads`. */
+weft_status weft_check_heads(int64_t batch, int64_t heads, const char *name, int64_t shared_heads,
+                             size_t most_tokens, size_t mask_rows);
+weft_status weft_check_arithmetic(weft_dtype dtype, double scale);
+
 /* Fills in the defaults and the thread count. No rank has more than `most_tokens`. */
 weft_status weft_shape_read(weft_shape *shape, const weft_attention_args *given,
                             weft_attention_args *args, size_t most_tokens, size_t mask_rows);
@@ -73,6 +78,9 @@ enum { WEFT_SHAPE_FIELDS = 16 };
     }
 
 void weft_shape_values(const weft_shape *shape, size_t window, int64_t values[WEFT_SHAPE_FIELDS]);
+
+weft_view weft_view_of(weft_tensor tensor, weft_dtype dtype, size_t heads, size_t tokens,
+                       size_t width);
 
 /* Views of the caller's tensors, for all roles before WEFT_DELTA that the pass has. */
 weft_status weft_shape_views(const weft_shape *shape, const weft_attention_args *args,

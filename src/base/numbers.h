@@ -4,6 +4,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 enum { WEFT_CACHE_LINE = 64 };
 
@@ -63,6 +64,14 @@ static inline weft_span weft_span_hull(weft_span a, weft_span b)
         return a.count == 0 ? b : a;
     const size_t start = weft_min(a.start, b.start);
     return (weft_span){start, weft_max(a.start + a.count, b.start + b.count) - start};
+}
+
+static inline int64_t weft_bits_of(double value)
+{
+    int64_t bits;
+
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
 }
 
 /* Folds `value` into `hash` with SplitMix64's finaliser. The hash is not cryptographic. */

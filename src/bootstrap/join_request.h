@@ -7,7 +7,7 @@
 #include "net/topology.h"
 
 /* Rises with every change of the layout of shared memory or of any message between ranks. */
-#define WEFT_PROTOCOL 6
+#define WEFT_PROTOCOL 7
 
 typedef struct weft_join_request {
     weft_secret secret; /* on a Unix socket. Over TCP it is zero, and a handshake comes first */

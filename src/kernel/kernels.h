@@ -6,6 +6,7 @@
 #include "kernel/head.h"
 #include "kernel/logits.h"
 #include "kernel/matmul.h"
+#include "kernel/recurrence.h"
 
 #include <weft/buffer.h>
 
@@ -37,6 +38,8 @@ typedef struct weft_kernels {
     weft_forward_kernel *attention_forward;
     weft_backward_kernel *attention_backward;
     weft_decode_kernel *decode;
+    weft_recurrence_kernel *recurrence_forward, *recurrence_backward;
+    weft_state_map_kernel *find_state_map;
     weft_matmul_kernel *matmul;
     weft_epilogue_kernel *epilogue;
     weft_logits_kernel *finish_logits;

@@ -42,6 +42,13 @@ WEFT_INLINE void multiply_across(const weft_product *p, bool pairs)
         multiply_down(p, pairs, column, MAX_ROWS, 1, &ahead);
 }
 
+void WEFT_PER_ISA(weft_multiply)(const weft_product *product)
+{
+    const weft_product p = *product;
+
+    multiply_across(&p, false);
+}
+
 /* These functions restate their contracts' strides, so that the loops see constants. */
 
 void WEFT_PER_ISA(weft_multiply_by_panel)(const weft_product *product)

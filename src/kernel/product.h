@@ -1,4 +1,4 @@
-/* The small matrix products that attention's tiles are made of. */
+/* The small matrix products that attention's tiles and a recurrence's chunks are made of. */
 #ifndef WEFT_KERNEL_PRODUCT_H
 #define WEFT_KERNEL_PRODUCT_H
 
@@ -40,6 +40,9 @@ typedef struct weft_product {
 /* Calls an inline `function` with `pairs` as its last argument, and a constant. */
 #define WITH_CONSTANT_PAIRS(pairs, function, ...) \
     (HAS_PAIRS && (pairs) ? function(__VA_ARGS__, true) : function(__VA_ARGS__, false))
+
+/* Any product but of pairs. */
+void WEFT_PER_ISA(weft_multiply)(const weft_product *product);
 
 /* c = a b, where the rows of a are dense and b is a panel. */
 void WEFT_PER_ISA(weft_multiply_by_panel)(const weft_product *product);

@@ -31,6 +31,7 @@ MAY_USE = {
     "offload": GROUP | {"ccl", "group"},
     "api": P2P | GROUP | {"bootstrap", "p2p", "coll", "ccl", "backend", "group", "offload"},
     "attention": ALGORITHM,
+    "recurrence": ALGORITHM | {"attention"},
     "experts": ALGORITHM,
     "matmul": ALGORITHM,
     "loss": ALGORITHM | {"matmul"},

@@ -37,6 +37,13 @@ def keep_in_order(operator: Any) -> None:
     operator.register_effect(EffectType.ORDERED)
 
 
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
+
+
 def never_compile(*classes: type) -> None:
     """Keeps the compiler out of methods that PyTorch's C++ calls, as DDP does in compiled code.
 

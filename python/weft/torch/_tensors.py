@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -235,3 +237,11 @@ def all_gather_ints(group: Group, values: Sequence[int]) -> list[list[int]]:
     group.all_gather(np.array(values, np.int64), gathered)
     by_value: list[list[int]] = gathered.T.tolist()
     return by_value
+
+
+def all_gather_json(group: Group, value: object) -> list[Any]:
+    """Every rank's `value`, as JSON gives it back."""
+    own = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    (sizes,) = all_gather_ints(group, [len(own)])
+    group.all_gather(own, joined := np.empty(sum(sizes), np.uint8), sizes)
+    return [json.loads(each.tobytes()) for each in np.split(joined, np.cumsum(sizes)[:-1])]

@@ -12,8 +12,7 @@ from weft.torch._tensors import FLOAT_TYPES
 _COMPARED_QUERIES = 1024
 
 
-def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Shape:
-    tokens = plan.own_tokens
+def check_finds_mask(plan: Plan) -> None:
     # A backward pass repeats calls that have been checked.
     if plan.has_masked_batches and torch._C._current_graph_task_id() == -1:
         raise ValueError(
@@ -21,6 +20,11 @@ def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, wind
             "of a transformers model finds by itself: run other code inside "
             "cp.masked(attention_mask, position_ids), or cp.masked() for a batch with neither"
         )
+
+
+def check_inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Shape:
+    tokens = plan.own_tokens
+    check_finds_mask(plan)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.device != q.device:
             raise ValueError(f"{name} is on {tensor.device}, but q, k and v must be on one device")

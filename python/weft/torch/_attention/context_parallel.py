@@ -19,6 +19,7 @@ from weft.torch._attention.gradients import engine, graph, reduction, replicatio
 from weft.torch._attention.guard import batches, calls, probe
 from weft.torch._attention.hf import attention as hf_attention
 from weft.torch._attention.hf.batch import prepare_batch
+from weft.torch._attention.hybrid import convolution, recurrence, whole
 from weft.torch._attention.operators import attention
 from weft.torch._attention.plan import NO_WINDOW, PLANS_WINDOW, Plan, window_code
 from weft.torch._attention.scores import PLAIN, Scores, read_scores
@@ -271,6 +272,51 @@ class ContextParallel:
         outer = _masking_block(self._plan)
         own = self._attention if outer is None else _Attention(outer.plan, PLANS_WINDOW)
         return own.run(q, k, v, None, scale, code, False, scores)
+
+    def _plan_here(self) -> Plan:
+        outer = _masking_block(self._plan)
+        return self._plan if outer is None else outer.plan
+
+    @_disable_dynamo
+    def gated_delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        scale: float | None = None,
+    ) -> Tensor:
+        """A collective on shards: q and k of [batch, key heads, tokens, K], v of [batch, heads,
+        tokens, V], and the rest of [batch, heads, tokens]. The caller normalises q and k.
+
+        A head's state S is K by V, and starts at zero in each document. For each token:
+        S = exp(log_decay) S; S += beta k (v - Sᵀk)ᵀ; out = scale Sᵀq. `scale` defaults to 1 / √K.
+        """
+        given = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta}
+        return recurrence.gated_delta_rule(self._plan_here(), given, scale)
+
+    @_disable_dynamo
+    def causal_conv1d(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """A collective on a shard of [batch, channels, tokens], with `weight` of [channels, width].
+
+        The last tap is the token's own, and none reaches into another document. The gradients of
+        `weight` and `bias` are this rank's share.
+        """
+        return convolution.causal_conv1d(self._plan_here(), x, weight, bias)
+
+    def run_whole(self, module: AnyModule, dim: int | None = None) -> AnyModule:
+        """Makes `module` take and return shards but see whole documents, and returns it.
+
+        Its calls become collectives, with the plan of the block that they are in, or else this
+        one. Only the shards are kept for the backward pass, which runs the module again.
+
+        The tokens of its arguments are along `dim`. By default that is 1 if it has the shard's
+        length, or else the only dimension that does.
+        """
+        _install()
+        whole.run_whole(self._plan, module, dim)
+        return module
 
     def wrap(self, module: AnyModule, window: int | EllipsisType | None = ...) -> AnyModule:
         """Makes `module` always run as if inside `with self:`, and returns it.

@@ -26,6 +26,13 @@ Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
 _SINKS = 10  # their place among the forward operator's arguments
 
 
+def note_use(plan: Plan) -> None:
+    """Tokens are about to be mixed across the ranks."""
+    scope.note_call(plan)
+    setup.attended.add(plan.group)
+    data_parallel.adopt_running(plan.group)
+
+
 def readable(tensor: Tensor) -> Tensor:
     """With dense rows, and strides that C does not take for "all dense"."""
     return tensor if tensor.stride(3) == 1 and any(tensor.stride()[:3]) else tensor.contiguous()
@@ -108,10 +115,8 @@ def _attention(
     `traced`: the compiler put this call in the place of `scaled_dot_product_attention`.
     """
     plan = Plan.numbered(number)
-    scope.note_call(plan)
+    note_use(plan)
     graph.note_attention()
-    setup.attended.add(plan.group)
-    data_parallel.adopt_running(plan.group)
     with plan.group._refusing("attention_forward"):
         q, k, v = values_of(q, "q"), values_of(k, "k"), values_of(v, "v")
         shape = check_inputs(plan, q, k, v, scale, window)

@@ -156,6 +156,7 @@ class Plan:
         self.longest_document = max(map(max, self.documents or [[self.length]])) + self.new_tokens
         self.chunked: dict[int, Plan] = {}
         """This mask within chunks, by their size."""
+        self._without_padding: Plan | None = None
         self._workspace_in_use = threading.Lock()
         self.has_variants = False
         """`masked` has made other plans from this one."""
@@ -181,6 +182,15 @@ class Plan:
             limits = first.data_ptr(), end.data_ptr(), len(first)
         plan._open(LAYOUTS.index("auto"), self._handle, *limits)
         return plan
+
+    def without_padding(self) -> Plan:
+        """At first a collective."""
+        if self.is_real is None:
+            return self
+        if self._without_padding is None:
+            self._without_padding = self.masked(self.documents, None)
+            self._without_padding.is_real = None
+        return self._without_padding
 
     def precede(self, new_tokens: int, keep: Callable[[Tensor, Tensor, int], None]) -> None:
         """Makes this the plan of a prompt, so that a model is checked for the whole generation."""
@@ -264,3 +274,9 @@ class Plan:
         arguments = shape, scores_for_c(scores, grad_sinks), lse.data_ptr()
         with self._workspace_in_use:
             _core.attend(self.group._handle, self._handle, *arguments, *map(tensor_for_c, tensors))
+
+    def recur(self, shape: Any, states: int, *tensors: int | tuple[int, ...]) -> None:
+        """A pass of a recurrence. `shape` lacks only the threads."""
+        shape = *shape, torch.get_num_threads()
+        with self._workspace_in_use:
+            _core.recurrence(self.group._handle, self._handle, shape, states, *tensors)

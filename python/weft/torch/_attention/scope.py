@@ -35,6 +35,7 @@ from weft.torch import _device
 from weft.torch._attention.guard import functions, probe
 from weft.torch._attention.plan import Plan
 from weft.torch._compat import traceable
+from weft.torch._support import set_function_modes
 
 # Checkpoints of so many `with` blocks can wait for their backward pass at once.
 _REMEMBERED_BLOCKS = 1 << 14
@@ -122,6 +123,7 @@ class _ThreadState(threading.local):
         # Blocks whose nodes are running now. A nested checkpoint's nodes were made inside those.
         self.replaying: list[_Block] = []
         self.decoding: Scope | None = None
+        self.is_outside = False
 
 
 _thread = _ThreadState()
@@ -175,6 +177,8 @@ def current() -> Scope | None:
         modes = torch.overrides._get_current_function_mode_stack()
         scopes = [mode for mode in modes if isinstance(mode, Scope)]
         return scopes[-1] if scopes else None
+    if _thread.is_outside:
+        return None
     if _thread.decoding is not None:
         return _thread.decoding
     block = _current_block()
@@ -191,7 +195,7 @@ def entered() -> Scope | None:
     """As `current`, but None in a backward pass: what runs again there has been checked."""
     if torch.compiler.is_dynamo_compiling():
         return current()
-    if not _thread.open or torch._C._current_graph_task_id() != -1:
+    if not _thread.open or _thread.is_outside or torch._C._current_graph_task_id() != -1:
         return None
     return _thread.open[-1].scope()
 
@@ -201,7 +205,8 @@ def _kernel(attend_locally: Callable[..., Tensor], /, *args: Any, **kwargs: Any)
     scope = current()
     if scope is None:
         # Replays do not count: a GPU's backward thread runs those of every other.
-        _thread.has_attended_locally |= torch._C._current_graph_task_id() == -1
+        is_first_run = torch._C._current_graph_task_id() == -1
+        _thread.has_attended_locally |= is_first_run and not _thread.is_outside
         return attend_locally(*args, **kwargs)
     if torch.compiler.is_compiling():
         raise weft.InvalidArgumentError(
@@ -318,15 +323,30 @@ def suspended() -> Generator[None]:
     """Attention inside is PyTorch's own, and no function mode from outside is on."""
     blocks, _thread.open = _thread.open, []
     has_attended, _thread.has_attended_locally = _thread.has_attended_locally, True
-    modes = [
-        torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()
-    ]
+    modes = torch.overrides._get_current_function_mode_stack()
+    set_function_modes([])
     try:
         yield
     finally:
-        for mode in reversed(modes):
-            torch.overrides._push_mode(mode)
+        set_function_modes(modes)
         _thread.open, _thread.has_attended_locally = blocks, has_attended
+
+
+@contextmanager
+def outside() -> Generator[None]:
+    """For a module that runs whole. It is in no block, also if a backward pass runs it."""
+    modes, before = torch.overrides._get_current_function_mode_stack(), _thread.is_outside
+    set_function_modes([each for each in modes if not isinstance(each, Scope)])
+    _thread.is_outside = True
+    try:
+        yield
+    finally:
+        _thread.is_outside = before
+        set_function_modes(modes)
+
+
+def is_outside() -> bool:
+    return _thread.is_outside
 
 
 def check_compiled_call() -> None:

@@ -21,6 +21,7 @@ from torch.utils import _python_dispatch as dispatch
 from weft.torch import _device
 from weft.torch._state_kinds import package_of
 from weft.torch._state_variables import Variable
+from weft.torch._support import set_function_modes
 
 _C: Any = torch._C
 # Tables of hooks by their handles' ids, and tables of those hooks' options.
@@ -90,13 +91,6 @@ def _write_settings(values: list[Any]) -> None:
     for (read, write), value in zip(_SETTINGS, values, strict=True):
         if value is not None and read() != value:
             write(value)
-
-
-def _set_function_modes(modes: list[Any]) -> None:
-    for _ in range(_C._len_torch_function_stack()):
-        overrides._pop_mode()
-    for mode in modes:
-        overrides._push_mode(mode)
 
 
 def _set_dispatch_modes(modes: list[Any]) -> None:
@@ -179,8 +173,8 @@ class Environment:
                 value = _merged(value, present, _is_tool)
             variable.set(present | value if variable in _GLOBAL_OPTIONS else value)
 
-        undo.callback(_set_function_modes, modes := overrides._get_current_function_mode_stack())
-        _set_function_modes([*function_modes, *filter(_is_wefts, modes)])
+        undo.callback(set_function_modes, modes := overrides._get_current_function_mode_stack())
+        set_function_modes([*function_modes, *filter(_is_wefts, modes)])
 
         # A dispatch mode that watches the backward pass sees all its work, and so is not copied.
         undo.callback(_set_dispatch_modes, modes := dispatch._get_current_dispatch_mode_stack())

@@ -76,6 +76,8 @@ class _Rearranged(Pass):
         self.has_shifted = False
 
     def observe(self, func: Any, args: Any, result: Any) -> None:
+        if self.is_in_mixer:
+            return
         if self.tokens and func is Tensor.__getitem__:
             self.has_shifted |= functions.shifts(self.tokens, *args)
         is_batch = isinstance(result, Tensor) and result.ndim > 2 and result.is_floating_point()

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from weft.torch import _device
 from weft.torch._module_state import preserved
@@ -26,6 +27,11 @@ OTHER_MIXING = "as a convolution, a recurrence, pooling or attention of its own 
 
 class Unsplittable(Exception):
     """Why a model cannot run on a shard. The guard raises it on every rank."""
+
+    def __init__(self, reason: str, layer: nn.Module | None = None) -> None:
+        super().__init__(reason)
+        self.layer = layer
+        """The one at fault, if running it whole may help."""
 
 
 class Sample(NamedTuple):
@@ -39,6 +45,34 @@ def by_token(tensor: Tensor, dim: int) -> Tensor:
     return moved.reshape(len(moved), -1).clone()
 
 
+def token_dim(dims: list[int], tensor: Tensor, wanted: int | None = None) -> int | None:
+    """Which of the `dims` that have the tokens' number holds them, if that can be told."""
+    if wanted is not None:
+        wanted += tensor.ndim if wanted < 0 else 0
+        return wanted if wanted in dims else None
+    if 1 in dims:
+        return 1
+    return dims[-1] if len(dims) == 1 or (dims and not tensor.is_floating_point()) else None
+
+
+def result_dim(result: Tensor, tokens: int, of_input: int) -> int | None:
+    dims = [dim for dim, size in enumerate(result.shape) if size == tokens]
+    return of_input if of_input in dims else token_dim(dims, result)
+
+
+Shards = dict[str, tuple[Tensor, int]]  # by name: a tensor, and the dimension of its tokens
+
+
+class Mixer(NamedTuple):
+    """A call that mixes tokens across ranks, other than attention."""
+
+    name: str
+    shards: Shards
+    run_as_given: Callable[[], Any]
+    # As weft runs it. Takes whole tensors, a Layout's origins, and the positions to keep.
+    run_on_whole: Callable[[dict[str, Tensor], Tensor, Tensor], Any]
+
+
 class Pass:
     """One forward pass. It samples q, k and v at the indices `watched`, or at all."""
 
@@ -46,6 +80,12 @@ class Pass:
         self.watched = watched
         self.samples: list[Sample] = []
         self.attention_calls = 0
+        self.mixers: list[str] = []
+        self.is_in_mixer = False
+
+    def tokens_of(self, own_tokens: int) -> int:
+        """How many the model gets in this pass."""
+        return own_tokens
 
     def sample(self, name: str, tensor: Tensor, dim: int) -> Sample:
         if self.watched is not None:
@@ -59,6 +99,36 @@ class Pass:
             where = f"{name} of attention call {self.attention_calls}"
             self.samples.append(self.sample(where, tensor, 2))
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+
+    def note_mixer(self, name: str, shards: Shards) -> None:
+        self.mixers.append(name)
+        for key, (tensor, dim) in shards.items():
+            tensor = tensor if tensor.is_floating_point() else tensor.float()
+            self.samples.append(self.sample(f"{key} of {name}", tensor, dim))
+
+    def within_mixer(self, run: Callable[[], Result]) -> Result:
+        self.is_in_mixer = True
+        try:
+            return run()
+        finally:
+            self.is_in_mixer = False
+
+    def mix(self, mixer: Mixer) -> Any:
+        """Replaces the mixer's results by each token's own first input."""
+        self.note_mixer(mixer.name, mixer.shards)
+        first, dim = next(iter(mixer.shards.values()))
+        rows = by_token(first, dim)
+
+        def replace(result: Tensor) -> Tensor:
+            if (at := result_dim(result, len(rows), dim)) is None:
+                return result
+            if not result.is_floating_point():
+                return torch.zeros_like(result)
+            moved = result.movedim(at, 0)
+            features = torch.arange(moved[0].numel(), device=rows.device) % rows.shape[1]
+            return rows[:, features].to(result).view(moved.shape).movedim(0, at).contiguous()
+
+        return tree_map_only(Tensor, replace, self.within_mixer(mixer.run_as_given))
 
     def shard(self, shard: Tensor, dim: int) -> Tensor:
         """Gets the result of `cp.shard`."""
@@ -109,7 +179,8 @@ class _Exposing(TorchFunctionMode):
         if name in self._WEIGHTED:
             args = [_nonzero(each) for each in args]
         result = func(*args, **(kwargs or {}))
-        self._pass.observe(func, args, result)
+        if self._pass is _running.current:  # and not a probe around that one
+            self._pass.observe(func, (*args, *(kwargs or {}).values()), result)
         return result.fill_(0.5) if name in self._RANDOM else result
 
 
@@ -151,11 +222,11 @@ class Probe:
 
     def run(self, forward_pass: Pass, forward: Callable[[], Result]) -> Result:
         with self._isolated(), _Exposing(forward_pass):
-            _running.current = forward_pass
+            outer, _running.current = _running.current, forward_pass
             try:
                 return forward()
             finally:
-                _running.current = None
+                _running.current = outer
 
     def conclude(self, examine: Callable[[], Result], sample: Callable[[], list[Sample]]) -> Result:
         """Calls `examine`. A model that is random in training gets a second try in eval mode."""

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from weft.torch._attention import scope
+from weft.torch._attention.checks import seen_by
 from weft.torch._attention.guard import probe
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.hf import alibi, layers, masks
 from weft.torch._attention.hf.formula import Formula, Function, check_function
-from weft.torch._attention.hf.passes import Reach, ShardPass, WholePass
+from weft.torch._attention.hf.passes import BIAS, Reach, ShardPass, WholePass
 from weft.torch._attention.hf.rotary import why_not_rotary
 from weft.torch._attention.plan import Plan
 from weft.torch._attention.scores import Scores
@@ -49,9 +50,7 @@ def _is_known(function: Function, options: dict[str, Any]) -> bool:
     return source == "transformers.integrations.sdpa_attention" and options.get("softcap") is None
 
 
-def _why_not(layer: Any, plan: Plan, mask: Any, options: dict[str, Any]) -> str | None:
-    if options.get("output_attentions"):
-        return layers.NO_WEIGHTS
+def _why_whole(layer: Any, plan: Plan, options: dict[str, Any]) -> str | None:
     if options.get("position_bias") is not None:
         return (
             f"{type(layer).__name__} adds a relative position bias to its scores, but attention "
@@ -59,6 +58,12 @@ def _why_not(layer: Any, plan: Plan, mask: Any, options: dict[str, Any]) -> str 
         )
     if plan.has_shards and options.get("indices") is not None:
         return f"{type(layer).__name__} chooses {layers.INDEXED_KEYS}"
+    return None
+
+
+def _why_not(mask: Any, options: dict[str, Any]) -> str | None:
+    if options.get("output_attentions"):
+        return layers.NO_WEIGHTS
     if mask is not None and not isinstance(mask, Tensor):
         return f"the mask is a {type(mask).__name__}, but must be a tensor or None"
     return None
@@ -69,8 +74,8 @@ def _why_not_unprobed(layer: Any, plan: Plan) -> str | None:
     config = getattr(layer, "config", None)
     if plan.group.size == 1:
         return None
-    if reason := layers.why_not_kinds(config):
-        return f"in the model of {type(layer).__name__}, {reason}"
+    if kinds := layers.other_kinds(config):
+        return f"in the model of {type(layer).__name__}, {layers.why_not_kind(kinds[0])}"
     return why_not_rotary(config, plan.longest_document)
 
 
@@ -114,11 +119,14 @@ def _attend(
         or masks.in_probed_model()
         or scope.entered() is None
     )
-    reason = _why_not(module, plan, mask, options)
+    reason = _why_whole(module, plan, options)
+    if isinstance(forward_pass, WholePass) and query.shape[2] != key.shape[2]:
+        reason = f"{type(module).__name__} has cross-attention from one sequence to another"
+    if reason and isinstance(forward_pass, WholePass):
+        raise Unsplittable(reason, module)
+    reason = reason or _why_not(mask, options)
     if is_unprobed:
         reason = reason or _why_not_unprobed(module, plan)
-    elif isinstance(forward_pass, WholePass) and query.shape[2] != key.shape[2]:
-        reason = f"{type(module).__name__} has cross-attention from one sequence to another"
     if reason:
         plan.group.refuse("attention_forward", reason)
 
@@ -128,6 +136,8 @@ def _attend(
     is_known = _is_known(function, options)
     call = function, module, (query, key, value), mask, options, applied
     if isinstance(forward_pass, WholePass):
+        if mask is not None and seen_by(mask) is None:
+            raise Unsplittable(BIAS, module)
         applies_window = not (is_known or forward_pass.is_for_masks) and check_function(*call)
         forward_pass.reach = Reach(formula.is_causal, formula.sliding_window, chunk, applies_window)
     elif is_unprobed and not is_known:

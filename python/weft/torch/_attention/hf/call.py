@@ -9,7 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from weft.torch._attention import padding, scope
 from weft.torch._attention.gradients import data_parallel, engine
 from weft.torch._attention.guard import batches, probe
 from weft.torch._attention.guard.probe import Unsplittable
-from weft.torch._attention.hf import adapters, layers, masks, rotary
+from weft.torch._attention.hf import adapters, layers, masks, rotary, whole_layers
 from weft.torch._attention.hf.alibi import take_over_alibi
 from weft.torch._attention.hf.batch import EXACT_POSITIONS
 from weft.torch._attention.hf.heads import OF_THE_LOSS, Head, NextTokens, Pooled, head_of
@@ -27,7 +27,7 @@ from weft.torch._attention.hf.layer_drop import SameLayers, drops_layers
 from weft.torch._attention.hf.own_attention import take_over_own_attention
 from weft.torch._attention.hf.pooling import POOLER_OUTPUT, with_fields
 from weft.torch._attention.hf.positions import Positions, among_real_tokens
-from weft.torch._attention.hf.probe import Loss, ProbeResult, probe_model
+from weft.torch._attention.hf.probe import Loss, ProbeResult, probe_model, running_mixers_whole
 from weft.torch._attention.hf.rows import Rows, by_row, read_rows
 from weft.torch._attention.hf.trial import FailsUnsplit, Trial, trial_length
 from weft.torch._attention.plan import NO_WINDOW, Plan
@@ -36,6 +36,7 @@ from weft.torch._tensors import all_gather_ints
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
 _TENSORS = (*_PER_TOKEN, *OF_THE_LOSS, "position_ids")
+_CACHES = ("cache", "cache_params", "past_key_values", "state")
 
 # Runs a probe, unless it has a result under the same conditions.
 Probed = Callable[[object, Callable[[], Any]], Any]
@@ -144,7 +145,18 @@ def _conditions(head: Head, rows: Rows, arguments: dict[str, Any]) -> object:
     )
     of_plan = trial_length(plan), plan.is_split, plan.causal, plan.window
     of_batch = head.has_loss, head.is_plain, rows.is_real is None, rows.starts is None
-    return of_plan, of_batch, settings, hash(str(vars(head.model.config.get_text_config())))
+    of_model = hash(str(vars(head.model.config.get_text_config()))), *whole_layers.names(head.model)
+    return of_plan, of_batch, settings, of_model
+
+
+def _turn_cache_off(head: Head, arguments: dict[str, Any], mixers: tuple[str, ...]) -> None:
+    """Such layers would fill it with the state of a shard, or of each of their runs."""
+    has = f"{head.name} mixes tokens in {' and '.join(mixers)}"
+    if head.plan.keep is not None:
+        raise Unsplittable(f"{has}, but a split cache serves only attention: use model.generate")
+    for key in arguments.keys() & _CACHES:
+        raise Unsplittable(f"{has}, which take no {key} across ranks: leave it out")
+    arguments["use_cache"] = False
 
 
 def _check_packing(head: Head, rows: Rows, arguments: dict[str, Any], found: ProbeResult) -> None:
@@ -249,6 +261,9 @@ def _adapt(
             head.check_labels_are_text()
     elif isinstance(head, Pooled):
         head.reads_all_padding = found.padding.is_read
+    uses_no_cache = arguments.get("use_cache") is False
+    if found.mixers:
+        _turn_cache_off(head, arguments, found.mixers)
     _check_packing(head, rows, arguments, found)
     plan = _plan_of_batch(head, rows, found)
     if plan.longest_document > found.longest:
@@ -261,20 +276,30 @@ def _adapt(
         engine.install()
     head.begin(arguments, rows.is_real, undo)
     is_plain = plan is head.plan and head.is_plain and not found.positions.needs_hooks
+    is_plain &= not found.mixers or (uses_no_cache and not found.keeps_masks)
     if scope.checkpoint_frames() and (not (is_complete and is_plain) or drops_layers(head.model)):
         raise Unsplittable(
             f"a checkpoint holds all of {head.name}, whose second run would lack the positions, "
             "the mask, the loss or the LayerDrop that weft supplies: checkpoint its layers instead"
         )
-    undo.enter_context(masks.leaving_out(found.needless_masks))
+    undo.enter_context(masks.leaving_out(found.needless_masks, found.keeps_masks))
     for size in found.chunks:  # before any compiled code needs it
         masks.chunked(plan, size)
     found.positions.hook(plan.own_positions, undo)
     return None if plan is head.plan else undo.enter_context(scope.Batch(plan))
 
 
+def _find_whole_layers(trial: Trial) -> bool:
+    """What else is wrong, the outer probe or the model's own will say."""
+    with suppress(Unsplittable, FailsUnsplit):
+        running_mixers_whole(trial.head.model, trial.blame_a_layer)
+    return True
+
+
 def _adapt_to_outer_probe(head: Head, arguments: dict[str, Any], undo: ExitStack) -> None:
     """For the probe of a module around the model, whose tokens are out of order."""
+    if whole_layers.is_hybrid(head.model) or whole_layers.names(head.model):
+        arguments["use_cache"] = False
     positions = head.plan.own_positions
     undo.enter_context(masks.leaving_out(()))
     Positions(head.model).hook(positions, undo)
@@ -341,7 +366,8 @@ def prepare(
     arguments = {key: value for key, value in given.items() if value is not None}
     take_over_own_attention(model)
     take_over_alibi(model)
-    if _is_as_without_weft(plan, arguments):
+    whole_layers.take_over_hybrid_layers(model)
+    if _is_as_without_weft(plan, arguments) and not whole_layers.is_hybrid(model):
         return args, kwargs, lambda output: output
     wants_tuple = not arguments.pop("return_dict", model.config.return_dict)
     is_exact = arguments.pop(EXACT_POSITIONS, False) and "position_ids" in arguments
@@ -359,7 +385,9 @@ def prepare(
     if drops_layers(model):
         undo.enter_context(SameLayers(plan.group))
     if probe.current() is not None:
-        _adapt_to_outer_probe(head := head_of(plan, model, arguments), arguments, undo)
+        head = head_of(plan, model, arguments)
+        probed("layers", lambda: _find_whole_layers(Trial(head, module, invoke, arguments)))
+        _adapt_to_outer_probe(head, arguments, undo)
         return *split(arguments), functools.partial(_finish, head, None, wants_tuple)
 
     _check_caller(model)

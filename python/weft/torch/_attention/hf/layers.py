@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from weft.torch._attention.guard import probe
 from weft.torch._attention.guard.probe import Unsplittable
@@ -21,6 +21,8 @@ from weft.torch._attention.plan import Plan
 
 _ATTENTION_KINDS = ("attention", "full_attention", "sliding_attention", "chunked_attention")
 _PER_TOKEN_KINDS = ("mlp", "moe")
+# Their mixing shows at any length, and their attention is of the usual kinds.
+_RECURRENT_KINDS = ("linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding")
 
 INDEXED_KEYS = "each query's keys by scoring all tokens, but would score only this rank's"
 NO_WEIGHTS = "output_attentions is set, but attention across ranks never holds the weights"
@@ -44,7 +46,7 @@ def _makes_no_window_mask(layer: Any) -> bool:
 def window_of(layer: Any) -> int | None:
     """For layers that do not name theirs. A key that the model's class does not know is unused."""
     config: Any = getattr(layer, "config", None)
-    slides = _kind_of(layer, config) in ("sliding_attention", None)
+    slides = _kind_of(layer, config) in ("sliding_attention", "hybrid_sliding", None)
     if slides and hasattr(type(config), "sliding_window") and not _makes_no_window_mask(layer):
         window: int | None = config.sliding_window
         return window
@@ -79,15 +81,34 @@ def rescaled(layer: Any, query: Tensor, plan: Plan) -> Tensor:
     return (query * (scale(positions) / scale(indices))).to(query.dtype)
 
 
-def why_not_kinds(config: Any) -> str | None:
-    """Some kinds of layer mix tokens only in a long sequence, where no probe sees it."""
-    for kind in getattr(config, "layer_types", None) or ():
-        if kind in _ATTENTION_KINDS or kind in _PER_TOKEN_KINDS:
-            continue
-        if "indexed" in kind or "sparse" in kind:
-            return f"the {kind} layers choose {INDEXED_KEYS}"
-        return f"the {kind} layers mix tokens outside attention, but would see only this rank's"
-    return None
+def other_kinds(config: Any) -> list[str]:
+    """The kinds of layer in which more than plain attention mixes tokens."""
+    kinds = dict.fromkeys(getattr(config, "layer_types", None) or ())
+    return [each for each in kinds if each not in (*_ATTENTION_KINDS, *_PER_TOKEN_KINDS)]
+
+
+def why_not_kind(kind: str) -> str:
+    if "indexed" in kind or "sparse" in kind:
+        return f"the {kind} layers choose {INDEXED_KEYS}"
+    return f"the {kind} layers mix tokens outside attention, but would see only this rank's"
+
+
+def sparse_attention(model: Any) -> list[nn.Module]:
+    """The layers that choose or compress keys. That shows only in a sequence too long to probe."""
+    config = model.config.get_text_config()
+    kinds = [each for each in other_kinds(config) if each not in _RECURRENT_KINDS]
+    found = [
+        layer
+        for layer in model.modules()
+        if type(layer).__name__.endswith("Attention")
+        and (
+            _kind_of(layer, config) in kinds
+            or any(type(each).__name__.endswith("Indexer") for each in layer.children())
+        )
+    ]
+    if missing := set(kinds) - {_kind_of(each, config) for each in found}:
+        raise Unsplittable(f"in {type(model).__name__}, {why_not_kind(min(missing))}")
+    return found
 
 
 def check_model(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
@@ -103,6 +124,6 @@ def check_model(plan: Plan, model: Any, arguments: dict[str, Any]) -> None:
             f"{name} has cross-attention from one sequence to another, but a ContextParallel "
             "splits a single sequence: call only an encoder or a decoder inside the block"
         )
-    if reason := why_not_kinds(config.get_text_config()):
-        raise Unsplittable(f"in {name}, {reason}")
+    if hasattr(config, "local_attn_chunk_length"):
+        raise Unsplittable(f"{name} chooses its blocks and its padding by the length of the shard")
     rotary.prepare(model, plan.longest_document)

@@ -22,21 +22,23 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.is_probed = False
         self.needless: tuple[int, ...] = ()
+        self.keeps_others = False
 
 
 _thread = _ThreadState()
 
 
 @contextmanager
-def leaving_out(sizes: tuple[int, ...]) -> Generator[None]:
-    """Around the call of a probed model, with its `WholePass.needless_masks`."""
-    outer = _thread.is_probed, _thread.needless
+def leaving_out(sizes: tuple[int, ...], keeps_others: bool = False) -> Generator[None]:
+    """Around the call of a probed model, with its WholePass's needless_masks and keeps_masks."""
+    outer = _thread.is_probed, _thread.needless, _thread.keeps_others
     # A checkpoint's second run is outside the call, and must run the same operators as the first.
     _thread.is_probed, _thread.needless = True, () if scope.checkpoint_frames() else sizes
+    _thread.keeps_others = keeps_others
     try:
         yield
     finally:
-        _thread.is_probed, _thread.needless = outer
+        _thread.is_probed, _thread.needless, _thread.keeps_others = outer
 
 
 def in_probed_model() -> bool:
@@ -48,14 +50,17 @@ def make_mask(original: Callable[..., Any], /, *args: Any, **options: Any) -> An
     forward_pass, size = probe.current(), options.get("local_size") or 0
     # transformers allows no skip if the mask has a part that depends on the tokens.
     is_plain = any(options.get(name) for name in _SKIPS)
+    unskipped = options | dict.fromkeys(_SKIPS, False)
     if isinstance(forward_pass, WholePass):
-        made = original(*args, **options | (dict.fromkeys(_SKIPS, False) if size else {}))
+        made = original(*args, **unskipped if size or forward_pass.has_whole_layers else options)
         forward_pass.note_mask(made, size, options.get("mask_function") if is_plain else None)
         return made
-    needless = _thread.needless
+    needless, keeps_others = _thread.needless, _thread.keeps_others
     if isinstance(forward_pass, ShardPass):
-        needless = forward_pass.whole.needless_masks()
-    return None if is_plain and size in needless else original(*args, **options)
+        needless, keeps_others = forward_pass.whole.needless_masks(), forward_pass.whole.keeps_masks
+    if is_plain and size in needless:
+        return None
+    return original(*args, **unskipped if keeps_others else options)
 
 
 @_disable_dynamo

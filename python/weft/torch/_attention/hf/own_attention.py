@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
 from weft.torch._attention.guard.probe import Unsplittable
-from weft.torch._attention.hf import layers
 from weft.torch._attention.hf.alibi import has_alibi, with_key_bias
 from weft.torch._attention.hf.deferred import DeferredScores, DeferringScores, Steps
 from weft.torch._attention.hf.passes import Reach, WholePass
@@ -57,9 +56,10 @@ def _run(
     active: scope.Scope, forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any
 ) -> Any:
     def refuse(reason: str) -> NoReturn:
-        active.plan.group.refuse(
-            "context_parallel", f"{type(layer).__name__} {reason}, which weft's attention cannot do"
-        )
+        reason = f"{type(layer).__name__} {reason}, which weft's attention cannot do"
+        if isinstance(probe.current(), WholePass):
+            raise Unsplittable(reason, layer)
+        active.plan.group.refuse("context_parallel", reason)
 
     hidden = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
     if probe.current() is None and hidden.shape[1] != active.plan.own_tokens:  # as of an image
@@ -93,8 +93,6 @@ def _is_attention(module: nn.Module) -> bool:
 
 def take_over_own_attention(model: Any) -> None:
     """Makes the model's innermost attention layers attend across ranks inside a block."""
-    if layers.why_not_kinds(model.config.get_text_config()):  # linear attention has no softmax
-        return
     for layer in filter(_is_attention, model.modules()):
         if "BlockSparse" in type(layer).__name__:
             raise Unsplittable(

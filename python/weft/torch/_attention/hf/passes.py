@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from weft.torch._attention.checks import band, seen_by
-from weft.torch._attention.guard.probe import Pass
+from weft.torch._attention.guard.probe import Mixer, Pass, Unsplittable
+
+BIAS = "a layer's mask is a bias, but attention across ranks can add none"
 
 
 class Reach(NamedTuple):
@@ -41,6 +43,13 @@ class WholePass(Pass):
         self.length = 0
         self.is_real: Tensor | None = None
         """Which tokens of a padded trial are not padding."""
+        self.origins: Tensor | None = None
+        """Where each token's document begins, in a packed trial."""
+        self.mixes = True
+        """The layers that weft splits or runs whole do mix tokens in this pass."""
+        self.mixer_inputs: list[dict[str, Tensor]] = []
+        self.has_whole_layers = self.keeps_masks = False
+        """A layer that runs whole has read a mask, so none may be skipped for a short shard."""
         self.is_for_masks = False
         """The pass shows the masks of padded or packed rows, so they must be tensors."""
         self.expert_counts: Tensor | None = None
@@ -65,8 +74,28 @@ class WholePass(Pass):
 
     def needless_masks(self) -> tuple[int, ...]:
         """The sizes of the masks that say no more than their layers do."""
-        needed = {each.size for each in self._masks if each.is_needed or not self.attention_calls}
+        is_understood = self.attention_calls or self.mixers
+        needed = {each.size for each in self._masks if each.is_needed or not is_understood}
         return tuple(sorted({each.size for each in self._masks} - needed))
+
+    def tokens_of(self, own_tokens: int) -> int:
+        return self.length
+
+    def observe(self, func: Any, args: Any, result: Any) -> None:
+        for mask in self._masks if self.is_in_mixer else ():
+            if mask.tensor is not None and any(each is mask.tensor for each in args):
+                mask.is_needed = self.keeps_masks = True
+
+    def mix(self, mixer: Mixer) -> Any:
+        """The model's own mixer, except in a packed row, whose documents it would not part."""
+        if not self.mixes:
+            return super().mix(mixer)
+        self.note_mixer(mixer.name, mixer.shards)
+        self.mixer_inputs.append({key: each.clone() for key, (each, _) in mixer.shards.items()})
+        if self.origins is None:
+            return self.within_mixer(mixer.run_as_given)
+        everything = torch.arange(self.length, device="cpu")
+        return mixer.run_on_whole(self.mixer_inputs[-1], self.origins, everything)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int) -> Tensor:
         reach, self.reach, tokens = self.reach, None, q.shape[2]
@@ -89,7 +118,7 @@ class WholePass(Pass):
         is_shown = reach.applies_window or (mask is not None and named < tokens)
         seen = None if mask is None else seen_by(mask)
         if mask is not None and seen is None:
-            self._limit(0, "a layer's mask is a bias, but attention across ranks can add none")
+            self._limit(0, BIAS)
         elif seen is not None and not _is_band(seen, self._causal, named, reach.chunk):
             self._limit(0, "a layer's mask is not the causal one with its window")
         elif kind == "chunk" or reach.chunk:
@@ -141,3 +170,22 @@ class ShardPass(Pass):
     def __init__(self, positions: Tensor, whole: WholePass) -> None:
         super().__init__()
         self.positions, self.whole = positions, whole
+        self._mixer_inputs = iter(whole.mixer_inputs)
+
+    def tokens_of(self, own_tokens: int) -> int:
+        return self.positions.shape[1]
+
+    def mix(self, mixer: Mixer) -> Any:
+        """As weft runs it, with the other ranks' tokens from the whole pass."""
+        own, length, inputs = self.positions[0], self.whole.length, next(self._mixer_inputs, {})
+        if not inputs or not inputs.keys() <= mixer.shards.keys():
+            raise Unsplittable(f"{mixer.name} gets other arguments on a shard than on all tokens")
+        self.note_mixer(mixer.name, {key: mixer.shards[key] for key in inputs})
+        wholes = {
+            key: inputs[key].clone()
+            if key in inputs
+            else each.index_select(dim, own.new_zeros(length).to(each.device))
+            for key, (each, dim) in mixer.shards.items()
+        }
+        origins = own.new_zeros(1, length) if self.whole.origins is None else self.whole.origins
+        return mixer.run_on_whole(wholes, origins, own)

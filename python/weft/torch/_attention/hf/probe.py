@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from weft.torch._attention import scope
-from weft.torch._attention.guard.probe import Sample, Unsplittable, first_difference
+from weft.torch._attention.guard.probe import Result, Sample, Unsplittable, first_difference
+from weft.torch._attention.hf import whole_layers
 from weft.torch._attention.hf.adapters import loss_share
 from weft.torch._attention.hf.batch import IGNORED_LABEL, loss_arguments, next_tokens
 from weft.torch._attention.hf.heads import SPAN, Head, NextTokens, Spans, TokenLabels, span_loss
@@ -39,6 +40,8 @@ class ProbeResult(NamedTuple):
     needless_masks: tuple[int, ...] = ()
     chunks: tuple[int, ...] = ()
     padding: Padding = Padding()
+    mixers: tuple[str, ...] = ()  # the names of what mixes tokens beside attention
+    keeps_masks: bool = False
 
 
 def _run_with_loss(trial: Trial, **labels: Any) -> Run:
@@ -113,10 +116,12 @@ def _check_kept_logits(trial: Trial, output: Any) -> None:
 
 def _examine(trial: Trial, rows: Rows) -> ProbeResult:
     head = trial.head
+    if whole_layers.is_hybrid(head.model):
+        trial.blame_a_layer()
     predicts = isinstance(head, NextTokens) and head.has_loss
     whole = _run_with_loss(trial, labels=trial.ids) if predicts else trial.run_whole()
     seen = whole.forward_pass
-    if not seen.attention_calls:
+    if not seen.attention_calls and not seen.mixers:
         trial.blame_a_layer()
         raise Unsplittable(scope.NO_ATTENTION)
     try:
@@ -140,7 +145,24 @@ def _examine(trial: Trial, rows: Rows) -> ProbeResult:
         probe_packing(trial)
     limit = seen.longest, seen.why_not_longer
     of_masks = seen.needless_masks(), tuple(sorted(seen.chunks))
-    return ProbeResult(trial.positions, loss, *limit, *of_masks, padding)
+    mixers = tuple(dict.fromkeys(seen.mixers))
+    return ProbeResult(trial.positions, loss, *limit, *of_masks, padding, mixers, seen.keeps_masks)
+
+
+def running_mixers_whole(model: nn.Module, examine: Callable[[], Result]) -> Result:
+    """Calls `examine`, and again after making each layer whole that it blames."""
+    first = None
+    while True:
+        try:
+            return examine()
+        except Unsplittable as error:
+            if whole_layers.add_with_its_like(model, error.layer):
+                first = first or error
+            elif first is None:
+                raise
+            else:
+                names = ", ".join(whole_layers.names(model))
+                raise Unsplittable(f"{first}. With {names} run whole, {error}") from None
 
 
 def probe_model(
@@ -157,4 +179,6 @@ def probe_model(
         per_token = [(name, each) for name, each in results_of(output) if each.ndim == 3]
         return [*whole.samples, *(whole.sample(name, each, 1) for name, each in per_token)]
 
-    return trial.probe.conclude(lambda: _examine(trial, rows), sample)
+    return running_mixers_whole(
+        head.model, lambda: trial.probe.conclude(lambda: _examine(trial, rows), sample)
+    )

@@ -23,7 +23,7 @@ from weft.torch._attention.guard.probe import (
     noise,
     tolerance,
 )
-from weft.torch._attention.hf import pooling
+from weft.torch._attention.hf import pooling, whole_layers
 from weft.torch._attention.hf.batch import loss_arguments, next_tokens
 from weft.torch._attention.hf.heads import Head, NextTokens, Pooled
 from weft.torch._attention.hf.passes import ShardPass, WholePass
@@ -87,6 +87,7 @@ class Trial:
             self.inputs["token_type_ids"] = torch.zeros_like(self.ids)
         self.inputs["attention_mask"] = torch.ones_like(self.ids)
         self.is_real: Tensor | None = None
+        self.origins: Tensor | None = None
         self.skips_padding = False
         """The shards get positions that do not count the padding."""
         self.in_order = torch.arange(length, device="cpu")
@@ -118,7 +119,9 @@ class Trial:
     def packed(self) -> Trial:
         cut = len(self.in_order) // 3
         positions = torch.cat([self.in_order[:cut], self.in_order[:-cut]])[None]
-        return self._with(attention_mask=None, position_ids=positions.to(self.ids.device))
+        other = self._with(attention_mask=None, position_ids=positions.to(self.ids.device))
+        other.origins = self.in_order - positions
+        return other
 
     def _run(self, forward_pass: Pass, arguments: dict[str, Any]) -> Any:
         try:
@@ -152,9 +155,14 @@ class Trial:
         with pooling.backbone_on(self.head.model, shards, finish):
             return Run(forward_pass, self._run(forward_pass, arguments), *outputs[:1])
 
-    def run_whole(self, whole: WholePass | None = None, **more: Any) -> Run:
+    def _set_up(self, whole: WholePass | None = None) -> WholePass:
         whole = whole or WholePass(self.head.plan.causal)
-        whole.length, whole.is_real = len(self.in_order), self.is_real
+        whole.length, whole.is_real, whole.origins = len(self.in_order), self.is_real, self.origins
+        whole.has_whole_layers = bool(whole_layers.names(self.head.model))
+        return whole
+
+    def run_whole(self, whole: WholePass | None = None, **more: Any) -> Run:
+        whole = self._set_up(whole)
         if isinstance(self.head, Pooled):
             return self._run_pooled(whole, {}, self.inputs | more, lambda _: {})
         return Run(whole, self._run(whole, self.inputs | more))
@@ -190,17 +198,23 @@ class Trial:
             )
 
     def blame_a_layer(self) -> None:
-        """Refuses the model by the name of a layer that mixes tokens, if it has one."""
+        """Raises Unsplittable for the first layer that mixes tokens unknown to weft, if any."""
         key = "input_ids" if "input_ids" in self.inputs else "inputs_embeds"
 
         def run(inputs: Tensor) -> None:
-            self._run(WholePass(self.head.plan.causal), self.inputs | {key: inputs})
+            whole = self._set_up()
+            whole.mixes = False
+            self._run(whole, self.inputs | {key: inputs})
 
         model = self.head.model.base_model if isinstance(self.head, Pooled) else self.head.model
-        if layer := first_mixer(model, run, self.inputs[key]):
+        # An untrained recurrence may add less than rounding does.
+        embedding = model.get_input_embeddings() if whole_layers.is_hybrid(model) else None
+        if name := first_mixer(model, run, self.inputs[key], embedding):
+            layer = model.get_submodule(name)
             raise Unsplittable(
-                f"in {self.head.name}, {layer} mixes tokens outside attention, {OTHER_MIXING}, but "
-                "would see only this rank's"
+                f"in {self.head.name}, {type(layer).__name__} ({name}) mixes tokens outside "
+                f"attention, {OTHER_MIXING}, but would see only this rank's",
+                layer,
             )
 
     def _joined(self, right: Sample, parts: list[Tensor]) -> Sample:

@@ -1,0 +1,1 @@
+"""The layers other than attention that mix tokens: recurrences, convolutions, and any other."""
