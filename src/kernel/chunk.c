@@ -18,6 +18,7 @@ void WEFT_PER_ISA(weft_chunk_begin)(weft_chunk *chunk, const weft_recurrence_hea
     const size_t set = WEFT_CHUNK;
 
     chunk->head = head;
+    chunk->tokens = (weft_span){0};
     chunk->stride = weft_recurrence_stride(head->key_size, head->value_size);
     chunk->saved = head->scratch;
     chunk->z = take_rows(chunk, 2 * set);
@@ -44,19 +45,31 @@ void WEFT_PER_ISA(weft_chunk_end)(const weft_chunk *chunk)
 #endif
 }
 
+/* Fetches row `i` of the next chunk. Rows lie too far apart for the CPU to foresee them. */
+static void prefetch_row(const weft_chunk *chunk, weft_rows rows, size_t i, size_t bytes)
+{
+    const size_t token = chunk->next_start + i;
+
+    for (size_t at = 0; token < chunk->head->tokens && at < bytes; at += WEFT_CACHE_LINE)
+        __builtin_prefetch((const char *)weft_row(rows, token) + at, 0, 2);
+}
+
 void WEFT_PER_ISA(weft_chunk_read)(const weft_chunk *chunk, float *to, weft_rows from, size_t width)
 {
     for (size_t i = 0; i < chunk->tokens.count; i++, to += chunk->stride) {
         vec_store(to + (width - 1) / LANES * LANES, vec_splat(0));
         weft_widen(chunk->head->dtype, to, weft_row(from, chunk->tokens.start + i), width);
+        prefetch_row(chunk, from, i, width * weft_element_bytes(chunk->head->dtype));
     }
 }
 
 void WEFT_PER_ISA(weft_chunk_write)(const weft_chunk *chunk, weft_dtype dtype, weft_rows to,
                                     const float *from, size_t width)
 {
-    for (size_t i = 0; i < chunk->tokens.count; i++, from += chunk->stride)
+    for (size_t i = 0; i < chunk->tokens.count; i++, from += chunk->stride) {
         weft_narrow(dtype, weft_row(to, chunk->tokens.start + i), from, width);
+        prefetch_row(chunk, to, i, width * weft_element_bytes(dtype));
+    }
 }
 
 void WEFT_PER_ISA(weft_transpose)(matrix to, matrix from, size_t rows, size_t columns)
@@ -144,6 +157,8 @@ void WEFT_PER_ISA(weft_chunk_load)(weft_chunk *chunk, size_t index, bool has_que
 {
     const weft_recurrence_head *head = chunk->head;
 
+    chunk->next_start =
+        (index * WEFT_CHUNK < chunk->tokens.start ? index - 1 : index + 1) * WEFT_CHUNK;
     chunk->tokens = weft_span_window((weft_span){0, head->tokens}, index * WEFT_CHUNK, WEFT_CHUNK);
     const size_t tokens = chunk->tokens.count, first = head->beta ? 0 : tokens;
     chunk->probes = (weft_span){first, (has_queries ? 2 * tokens : tokens) - first};

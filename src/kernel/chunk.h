@@ -21,7 +21,8 @@ typedef struct weft_chunk {
     const weft_recurrence_head *head;
     size_t stride;
     weft_span tokens;
-    weft_span probes; /* the rows of Z in use; the queries' start at `tokens.count` */
+    size_t next_start; /* of the chunk that is likely to follow */
+    weft_span probes;  /* the rows of Z in use; the queries' start at `tokens.count` */
 
     /* The decay from before the chunk through a token, from after a token, and over all. */
     float from_start[WEFT_CHUNK], to_end[WEFT_CHUNK], whole;

@@ -10,7 +10,8 @@
 /* After a change of layout, raise WEFT_PROTOCOL and append the digest that this test prints. */
 static const uint64_t digests[] = {[1] = 0xe8b2e66f2b5d3a49, [2] = 0x70568ce88d467351,
                                    [3] = 0x78cebd00474e5f25, [4] = 0x78cebd00474e5f25,
-                                   [5] = 0x78cebd00474e5f25, [6] = 0x06d5df75e67edc5d};
+                                   [5] = 0x78cebd00474e5f25, [6] = 0x06d5df75e67edc5d,
+                                   [7] = 0x213a1cddb90e1d88};
 
 static void the_layout_is_that_of_the_protocol(weft_test *t)
 {

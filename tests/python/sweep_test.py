@@ -8,6 +8,7 @@ import sweep
 from ranks import FULL
 
 RIGHT = set(sweep.RIGHT.read_text().split())
+HYBRID = sweep.hybrid_types()
 # What is recorded is of one release. In others, a few of its types fail without weft.
 IS_RECORDED_RELEASE = f"transformers {sweep.RELEASE} " in sweep.recorded_tables()
 EXPECTED = ("right",) if IS_RECORDED_RELEASE else ("right", "unbuilt")
@@ -33,9 +34,8 @@ def test_no_model_type_is_silently_wrong():
     assert_none_wrong(results)
     assert set(sweep.right_types(results)) >= REQUIRED
     assert sum(each.outcome == "unbuilt" for each in results) < len(results) / 10
-    assert not [
-        each for each in results if each.outcome == "right" and each.is_attention_only is False
-    ]
+    unhelped = [each for each in results if each.outcome == "right" and not any(each.way())]
+    assert not [each for each in unhelped if each.is_attention_only is False]
     if not IS_RECORDED_RELEASE:
         return
     swept = {(sweep.HEADS[each.head], each.kind) for each in results}
@@ -43,18 +43,25 @@ def test_no_model_type_is_silently_wrong():
         key: row for key, row in sweep.listed(sweep.recorded_tables()).items() if key in swept
     }
     assert sweep.listed(sweep.tables(results)) == recorded, STALE
+    ways = {each.kind: each.way() for each in results if any(each.way())}
+    assert ways.items() <= HYBRID.items(), STALE
     if FULL:
         assert sweep.tables(results) == sweep.recorded_tables(), STALE
-        outcomes = [each.outcome for each in results if each.is_attention_only]
+        assert ways == HYBRID, STALE
+        outcomes = [each.outcome for each in results if each.is_attention_only is not None]
         assert outcomes.count("right") >= 0.9 * len(outcomes)
 
 
 @pytest.mark.parametrize("task", [model_types.padded, model_types.packed])
 def test_none_is_wrong_on_padded_or_packed_rows(task):
-    """XLM's padding mask is its own, and some models never keep packed documents apart."""
+    """XLM's padding mask is its own, as is DeepSeek-V4's numbering of padding. Some models never
+    keep packed documents apart."""
     kinds = model_types.TYPES if FULL else ["bart", "gemma2", "gpt_oss", "llama4_text"]
-    results = sweep.run({"CausalLM": kinds}, task=task)
+    apart = [each for each in kinds if each in HYBRID and task is model_types.packed]
+    results = sweep.run({"CausalLM": [each for each in kinds if each not in apart]}, task=task)
+    results += sweep.run({"CausalLM": apart}, task=model_types.packed_apart) if apart else []
     refusals = "XLMWithLMHeadModel does not just keep its queries|would not treat each as a row"
+    refusals += "|DeepseekV4ForCausalLM uses it for more than attention"
     assert_none_wrong([each for each in results if not re.search(refusals, each.reason)])
 
 

@@ -18,7 +18,7 @@ _device = None
 _library, _others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 
 # These are common to all devices, but reach a kernel or a library without the dispatcher.
-_COMPOSITE = ("copy_", "convolution")
+_COMPOSITE = ("copy_", "convolution", "convolution_backward")
 # These may mix devices. All others take only single numbers from the CPU.
 _MIXING = {"copy_", "index", "_index_put_impl_"}
 # The host waits for these, to learn a value or a shape.

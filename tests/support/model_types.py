@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import re
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from transformers.models.auto import modeling_auto
 
 import weft.hf
 import weft.torch
+from weft.torch._attention.guard import calls
+from weft.torch._attention.hf import whole_layers
 
 # Settings of published checkpoints that change how a type attends, or what else mixes its tokens.
 VARIANTS = {
@@ -20,6 +23,7 @@ VARIANTS = {
     "falcon+alibi": {"alibi": True},
     "lfm2+conv": {"layer_types": ["conv", "full_attention", "conv"]},
     "minimax_m3_vl_text+indexed": {"layer_types": ["indexed_attention"] * 3, "index_n_heads": 2},
+    "qwen4_exp_text+ngrams": {"ple_layer_ids": [2], "eos_token_id": 2},
 }
 TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VARIANTS})
 # By the name of their AutoModelFor class.
@@ -66,7 +70,7 @@ SETTINGS = {
 }
 # What the patterns do not fit, by the type of a configuration or of a part of one.
 EXCEPTIONS = {
-    r"bamba|granitemoehybrid": {"mamba_d_head": 32},
+    r"bamba": {"mamba_d_head": 32, "attn_layer_indices": [1]},
     r"cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
     },
@@ -82,8 +86,10 @@ EXCEPTIONS = {
     r"gemma3n_text": {"pad_token_id": 1},  # whose embedding of zeros gives NaN gradients
     r"gemma4.*_text": {"global_head_dim": 16, "per_layer_config": None},
     r"gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
+    r"granitemoehybrid": {"mamba_d_head": 32, "layer_types": ["mamba", "attention", "mamba"]},
     r"hunyuan_v1_.*|ministral|nemotron": {"head_dim": 16, "num_key_value_heads": 2},
     r"hy_v4": {"indexer_types": ["full"] * LAYERS},
+    r"jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     r"kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 2},
     r"lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     r"mamba2": {"head_dim": 32},
@@ -231,10 +237,30 @@ def padded(model, cp=None):
     return _next_token(model, cp, ids * is_real, labels, attention_mask=is_real.long())
 
 
+# Each row has a document that is longer than any window.
+_DOCUMENTS = [9, 1, 65], [62, 13]
+
+
 def packed(model, cp=None):
-    """Each row has a document that is longer than any window."""
-    rows = [torch.cat([torch.arange(n) for n in row]) for row in ([9, 1, 65], [62, 13])]
+    rows = [torch.cat([torch.arange(n) for n in row]) for row in _DOCUMENTS]
     return _next_token(model, cp, *_tokens(), position_ids=torch.stack(rows))
+
+
+def packed_apart(model, cp=None):
+    """One process runs each document by itself, since a hybrid model would not keep them apart."""
+    for each in (model.config, model.config.get_text_config()):
+        if getattr(each, "output_router_logits", False):  # whose loss is that of a whole batch
+            each.output_router_logits = False
+    if cp:
+        return packed(model, cp)
+    ids, labels = _tokens()
+    parts = [
+        each for row, lengths in zip(ids, _DOCUMENTS, strict=True) for each in row.split(lengths)
+    ]
+    logits = torch.cat([model(each[None], use_cache=False).logits[0] for each in parts])
+    return F.cross_entropy(
+        logits.view(2, LENGTH, -1)[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    )
 
 
 def _each_token(model, cp, *inputs):
@@ -303,8 +329,15 @@ def generation_outcome(kind, length=LENGTH - 20, **settings):
     return ("wrong", problem) if problem else ("right", "")
 
 
+def _how_it_splits(model):
+    """What ran whole, and which of the other functions that mix tokens weft took over."""
+    whole, results = whole_layers.names(model), calls._probe_results.get(model, {}).values()
+    mixers = {name for each in results for name in getattr(each, "mixers", ())}
+    return " ".join([*sorted(mixers - set(whole)), *(f"whole:{each}" for each in whole)])
+
+
 def outcome(kind, head="CausalLM", task=None, **settings):
-    """A collective. Gives right, refused, wrong, failed or unbuilt, and the reason."""
+    """A collective. Gives right, refused, wrong, failed or unbuilt, and the reason or the way."""
     task = task or TASKS[head]
     try:
         model = tiny_model(kind, head, **settings)
@@ -315,7 +348,8 @@ def outcome(kind, head="CausalLM", task=None, **settings):
         return "unbuilt", f"{type(error).__name__}: {error}"
     cp = weft.torch.ContextParallel(LENGTH, causal=_is_causal(model, head))
     try:
-        with cp:
+        with cp, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "weft cannot split")
             loss = task(model, cp)
         loss.backward()
     except weft.Error as error:
@@ -325,4 +359,4 @@ def outcome(kind, head="CausalLM", task=None, **settings):
     cp.reduce_gradients(model)
     cp.group.all_reduce(loss := loss.detach())
     problem = difference(model, plain, loss.item(), want.item())
-    return ("wrong", problem) if problem else ("right", "")
+    return ("wrong", problem) if problem else ("right", _how_it_splits(model))

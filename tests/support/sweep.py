@@ -1,6 +1,7 @@
 """Runs every language model type of transformers on two ranks.
 
-As a program, it records the results in docs/models.md and tests/python/right_model_types.txt.
+As a program, it records the results in docs/models.md, docs/hybrid.md and
+tests/python/right_model_types.txt.
 """
 
 import json
@@ -14,21 +15,30 @@ import transformers
 from ranks import ROOT, on_torch_ranks
 
 DOCUMENT, RIGHT = ROOT / "docs/models.md", ROOT / "tests/python/right_model_types.txt"
+HYBRID = ROOT / "docs/hybrid.md"
 RELEASE = ".".join(transformers.__version__.split(".")[:2])
 HEADS = {"CausalLM": "Causal", "MaskedLM": "Masked", "Seq2SeqLM": "Sequence-to-sequence"}
 
-_OWN_ATTENTION = "Attention of its own that weft cannot replace"
-_OTHER_MIXING = "Recurrent, convolutional or other layers mix tokens"
 _UNBUILT = "Not tested: fails at tiny size without weft, or needs other inputs or packages"
 # The first pattern that matches a refusal gives its row.
 _REASONS = {
     r"has cross-attention": "Cross-attention",
-    r"each query's keys": "An indexer chooses each query's keys among all tokens",
-    r"mask is a bias|adds a bias": "A bias on the scores other than ALiBi",
-    r"chooses its blocks": "Block-sparse attention",
-    r"mixes tokens outside attention|saw no call|attention cannot do": _OWN_ATTENTION,
+    r"chooses its blocks": "Blocks that depend on the length",
     r"pass no labels": "Its own loss fails on text alone",
+    r"mixes tokens outside attention|saw no call|run whole": (
+        "The model itself, and not one of its layers, relates tokens to each other"
+    ),
 }
+_SPLIT_FUNCTIONS = {
+    "torch_chunk_gated_delta_rule": "Gated delta rule",
+    "mamba2_chunk_scan": "Mamba-2's scan",
+    "causal_conv1d_fn": "Convolution",
+}
+# A class's name without its model's.
+_KIND_OF_LAYER = re.compile(
+    r"(Delta|Lightning)Attention$|AttentionResidual$|Attention$|Mixer$|"
+    r"(DynamicShortConvolution|NGramEmbedding|CCAProjection|RecurrentBlock|FeedForward)$|\w+$"
+)
 _BEGIN, _END = "<!-- Written by tests/support/sweep.py. -->\n", "<!-- End of what it writes. -->"
 
 
@@ -44,10 +54,15 @@ class Result(NamedTuple):
         if self.outcome == "unbuilt":
             return _UNBUILT
         rows = [row for pattern, row in _REASONS.items() if re.search(pattern, self.reason)]
-        if self.is_attention_only is False or "layers mix tokens" in self.reason:
-            return _OTHER_MIXING
         assert rows, f"{self.kind} was refused for a new reason: {self.reason}"
         return rows[0]
+
+    def way(self):
+        """What is split beside attention, and what runs whole, if the type is right."""
+        parts = self.reason.split() if self.outcome == "right" else []
+        split = [name for function, name in _SPLIT_FUNCTIONS.items() if function in parts]
+        kinds = (_KIND_OF_LAYER.search(each)[0] for each in parts if each.startswith("whole:"))
+        return ", ".join(split).capitalize(), ", ".join(f"`{each}`" for each in sorted(set(kinds)))
 
 
 def _run_one(head, kind, task, classifies):
@@ -102,14 +117,34 @@ def tables(results):
             listed.setdefault((each.head, each.row()), []).append(each.kind)
     lines += ["", "| Models | Reason | Types |", "|---|---|---|"]
     for (head, row), kinds in sorted(listed.items()):
-        if head != "CausalLM" and row == _OWN_ATTENTION:
-            row = "Attention or other mixing of its own"
         lines.append(f"| {HEADS[head]} | {row} | {', '.join(kinds)} |")
     return "\n".join(lines) + "\n"
 
 
-def recorded_tables():
-    return DOCUMENT.read_text().partition(_BEGIN)[2].partition(_END)[0]
+def table_of_ways(results):
+    listed = {}
+    for each in results:
+        if any(way := each.way()):
+            listed.setdefault(way, []).append(each.kind)
+    lines = ["| Split, beside attention | Runs whole | Types |", "|---|---|---|"]
+    for way, kinds in sorted(listed.items(), key=lambda each: (bool(each[0][1]), each[0])):
+        lines.append(f"| {' | '.join(way)} | {', '.join(kinds)} |")
+    return "\n".join(lines) + "\n"
+
+
+def hybrid_types():
+    """The types that docs/hybrid.md lists, each with its way."""
+    rows = [line[2:-2].split(" | ") for line in recorded_tables(HYBRID).splitlines()[2:]]
+    return {kind: (split, whole) for split, whole, kinds in rows for kind in kinds.split(", ")}
+
+
+def _record(document, text):
+    before, rest = document.read_text().split(_BEGIN)
+    document.write_text(before + _BEGIN + text + _END + rest.partition(_END)[2])
+
+
+def recorded_tables(document=DOCUMENT):
+    return document.read_text().partition(_BEGIN)[2].partition(_END)[0]
 
 
 def listed(tables):
@@ -127,6 +162,6 @@ if __name__ == "__main__":
     for result in found:
         print(*result[:4])
     assert not [each for each in found if each.outcome in ("wrong", "failed")]
-    before, rest = DOCUMENT.read_text().split(_BEGIN)
-    DOCUMENT.write_text(before + _BEGIN + tables(found) + _END + rest.partition(_END)[2])
+    _record(DOCUMENT, tables(found))
+    _record(HYBRID, table_of_ways(found))
     RIGHT.write_text("\n".join(right_types(found)) + "\n")

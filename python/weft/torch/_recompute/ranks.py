@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import weft
 from weft.torch._groups import AnyGroup, weft_group
+from weft.torch._tensors import all_gather_json
 
 # Whether and why a rank failed. No collective of a model's has this odd size.
 _REPORT = struct.Struct("B508s")
@@ -61,13 +62,7 @@ class Ranks:
         return [int(each) for each in values]
 
     def gather_json(self, value: object) -> list[Any]:
-        text = json.dumps(value).encode()
-        width = max(self.gather(len(text)))
-        texts = np.empty((self.size, width), np.uint8)
-        texts[:] = own = np.frombuffer(text.ljust(width), np.uint8)
-        if self.group:
-            self.group.all_gather(own, texts)
-        return [json.loads(each.tobytes()) for each in texts]
+        return all_gather_json(self.group, value) if self.group else [json.loads(json.dumps(value))]
 
     def check_same(self, what: str, value: object) -> None:
         digests = self.gather(_digest(repr(value)))

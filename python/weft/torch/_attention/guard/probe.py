@@ -106,10 +106,10 @@ class Pass:
             tensor = tensor if tensor.is_floating_point() else tensor.float()
             self.samples.append(self.sample(f"{key} of {name}", tensor, dim))
 
-    def within_mixer(self, run: Callable[[], Result]) -> Result:
+    def within_mixer(self, run: Callable[..., Result], *args: Any) -> Result:
         self.is_in_mixer = True
         try:
-            return run()
+            return run(*args)
         finally:
             self.is_in_mixer = False
 
@@ -176,7 +176,8 @@ class _Exposing(TorchFunctionMode):
         if func in self._DROPOUTS:
             return args[0]
         name = getattr(func, "__name__", "")
-        if name in self._WEIGHTED:
+        # In a mixer, weft and the model take a weight to different functions.
+        if name in self._WEIGHTED and not self._pass.is_in_mixer:
             args = [_nonzero(each) for each in args]
         result = func(*args, **(kwargs or {}))
         if self._pass is _running.current:  # and not a probe around that one

@@ -95,7 +95,9 @@ class WholePass(Pass):
         if self.origins is None:
             return self.within_mixer(mixer.run_as_given)
         everything = torch.arange(self.length, device="cpu")
-        return mixer.run_on_whole(self.mixer_inputs[-1], self.origins, everything)
+        return self.within_mixer(
+            mixer.run_on_whole, self.mixer_inputs[-1], self.origins, everything
+        )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int) -> Tensor:
         reach, self.reach, tokens = self.reach, None, q.shape[2]
@@ -188,4 +190,4 @@ class ShardPass(Pass):
             for key, (each, dim) in mixer.shards.items()
         }
         origins = own.new_zeros(1, length) if self.whole.origins is None else self.whole.origins
-        return mixer.run_on_whole(wholes, origins, own)
+        return self.within_mixer(mixer.run_on_whole, wholes, origins, own)

@@ -54,6 +54,17 @@ def _make_recurrent_mask(original: Callable[..., Any], /, *args: Any, **kwargs: 
     return _recurrent_mask(active.plan, _embeddings(args, kwargs).device)
 
 
+def with_padding(plan: Plan, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For a layer that gets the model's mask of ones as it is, as Mamba's does."""
+    mask = kwargs.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or by_document(mask) is not mask:
+        return kwargs
+    is_real = _recurrent_mask(plan, mask.device)
+    if is_real is None or is_real.shape[1] != mask.shape[1]:
+        return kwargs
+    return kwargs | {"attention_mask": mask * is_real.to(mask.dtype)}
+
+
 def supply_padding(source: ModuleType) -> None:
     wrap_function(source, _RECURRENT_MASK, _make_recurrent_mask)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -24,7 +25,7 @@ _whole: WeakSet[nn.Module] = WeakSet()
 
 @_disable_dynamo
 def _run(plan: Plan, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    call = Call(layer, args, kwargs)
+    call = Call(layer, args, remade.with_padding(plan, kwargs))
     call.leaves = list(map(remade.by_document, call.leaves))
     if (forward_pass := probe.current()) is None:
         return run_across_ranks(plan.without_padding(), layer, forward, call)
@@ -41,7 +42,7 @@ def _run(plan: Plan, layer: nn.Module, forward: Callable[..., Any], args: Any, k
 
 
 @functools.cache
-def _take_over(cls: type[nn.Module]) -> None:
+def _take_over(cls: Any) -> None:
     """For good, since a checkpoint's second run may come after the block."""
     original = cls.forward
 
@@ -60,10 +61,15 @@ def _sources(model: nn.Module) -> list[ModuleType]:
 
 
 def _add(model: nn.Module, found: Iterable[nn.Module]) -> None:
-    for layer in found:
-        cls: Any = type(layer)
+    new = [each for each in found if each not in _whole]
+    for cls in dict.fromkeys(map(type, new)):
+        warnings.warn(
+            f"weft cannot split {cls.__name__}, so each rank runs it on all tokens. That gives the "
+            "right results, but more ranks make these layers no faster",
+            stacklevel=1,
+        )
         _take_over(cls)
-        _whole.add(layer)
+    _whole.update(new)
     for source in _sources(model):
         remade.note_makers(source)
 

@@ -56,7 +56,8 @@ class Dropped:
             else super().__getattribute__(name)
         )
 
-    __getitem__ = __bool__ = _fail
+    __getitem__ = __bool__ = __neg__ = _fail
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _fail
 
 
 class Call:
