@@ -1,13 +1,10 @@
-"""The gated delta rule against transformers' own, and across ranks.
-
-weft run -n 1 python bench/hybrid.py core length layers
-weft run -n 2 python bench/hybrid.py ranks layers
-"""
+"""Hybrid layers against transformers' own:  weft run -n 2 python bench/hybrid.py [PART]"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -19,6 +16,7 @@ from torch import Tensor
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 import weft.torch
+from weft import _core
 
 HEADS, SIZE, ROUNDS = 16, 128, 7
 Rule = Callable[..., Tensor]
@@ -53,13 +51,22 @@ def run(rule: Rule, tensors: list[Tensor], backward: bool) -> None:
         torch.autograd.grad(out, tensors, tensors[2].detach())
 
 
+def on_first_rank(function: Callable[..., object], *args: object) -> Callable[[], object]:
+    """The others wait meanwhile."""
+    return functools.partial(function, *args) if dist.get_rank() == 0 else lambda: None
+
+
+def unsplit_rule(tokens: int) -> Rule:
+    return weft.torch.ContextParallel(tokens, dist.new_subgroups(1)[0]).gated_delta_rule
+
+
 def milliseconds(rounds: list[dict[str, float]], name: str) -> str:
     return f"{median(each[name] for each in rounds) * 1e3:,.0f}"
 
 
 def core() -> None:
     transformers.logging.set_verbosity_error()
-    rules = {"weft": weft.torch.ContextParallel(4096).gated_delta_rule, "own": transformers_rule}
+    rules = {"weft": unsplit_rule(4096), "own": transformers_rule}
     print_heading("Type", "Passes", "weft (ms)", "transformers (ms)", "Ratio")
     for dtype in torch.float32, torch.bfloat16:
         tensors = inputs(4096, "0.95 a token", dtype)
@@ -67,7 +74,7 @@ def core() -> None:
             got, want = (rule(*tensors) for rule in rules.values())
         torch.testing.assert_close(got, want, rtol=0.02, atol=1e-4)
         for backward in False, True:
-            rivals = {k: functools.partial(run, v, tensors, backward) for k, v in rules.items()}
+            rivals = {k: on_first_rank(run, v, tensors, backward) for k, v in rules.items()}
             rounds = rounds_of(rivals, ROUNDS)
             times = (milliseconds(rounds, name) for name in rules)
             ratio = f"{median_ratio(rounds, 'own', 'weft'):.1f}x"
@@ -75,38 +82,33 @@ def core() -> None:
 
 
 def length() -> None:
-    print_heading(
-        "Tokens", "Both passes (µs a token)", "Peak memory beyond the inputs (KiB a token)"
-    )
+    """The best round, since a virtual machine's first touch of a page may cost more than the work."""
+    print_heading("Tokens", "Both passes (µs a token)", "Peak memory (KiB a token)")
     for tokens in 4096, 16384, 40960:
-        cp, tensors = weft.torch.ContextParallel(tokens), inputs(tokens, "0.95 a token")
-        with open("/proc/self/clear_refs", "w") as peak:
-            peak.write("5")
+        step = on_first_rank(run, unsplit_rule(tokens), inputs(tokens, "0.95 a token"), True)
+        _core.heap_trim(True)
+        Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
-        rounds = rounds_of({"": functools.partial(run, cp.gated_delta_rule, tensors, True)}, ROUNDS)
-        microseconds = median(each[""] for each in rounds) * 1e6 / tokens
+        step()
         kibibytes = (resident("VmHWM") - before) / 1024 / tokens
-        print_row(f"{tokens:,}", f"{microseconds:.0f}", f"{kibibytes:.0f}")
+        best = min(each["step"] for each in rounds_of({"step": step}, ROUNDS))
+        print_row(f"{tokens:,}", f"{best * 1e6 / tokens:.0f}", f"{kibibytes:.0f}")
 
 
 def ranks() -> None:
-    """While one rank runs all tokens, the others wait."""
-    tokens, alone = 16384, dist.new_subgroups(1)[0]
-    split, whole = weft.torch.ContextParallel(tokens), weft.torch.ContextParallel(tokens, alone)
-    print_heading("Decay", "Forward", "Both passes", "Both on one rank (ms)")
+    split, whole = weft.torch.ContextParallel(tokens := 16384), unsplit_rule(tokens)
+    print_heading("Decay", "Forward", "Both passes")
     for decays in DECAYS:
         tensors, cells = inputs(tokens, decays), []
         shards = [split.shard(each.detach().transpose(1, 2), 1) for each in tensors]
         shards = [each.transpose(1, 2).requires_grad_() for each in shards]
         for backward in False, True:
-            one = functools.partial(run, whole.gated_delta_rule, tensors, backward)
             rivals = {
-                "one": one if dist.get_rank() == 0 else lambda: None,
+                "one": on_first_rank(run, whole, tensors, backward),
                 "all": functools.partial(run, split.gated_delta_rule, shards, backward),
             }
-            rounds = rounds_of(rivals, ROUNDS)
-            cells.append(f"{median_ratio(rounds, 'one', 'all'):.2f}x")
-        print_row(decays, *cells, milliseconds(rounds, "one"))
+            cells.append(f"{median_ratio(rounds_of(rivals, ROUNDS), 'one', 'all'):.2f}x")
+        print_row(decays, *cells)
 
 
 def layers() -> None:
@@ -120,8 +122,7 @@ def layers() -> None:
     cp = weft.torch.ContextParallel(ids.shape[1])
 
     def plain() -> None:
-        if dist.get_rank() == 0:
-            model(ids, labels=ids, use_cache=False).loss.backward()
+        model(ids, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
 
     def split() -> None:
@@ -132,7 +133,7 @@ def layers() -> None:
         model.zero_grad()
 
     split()
-    rounds = rounds_of({"plain": plain, "split": split}, 3)
+    rounds = rounds_of({"plain": on_first_rank(plain), "split": split}, 3)
     print_heading("Ranks", "A step (ms)", "Plain, on one core (ms)", "Ratio")
     times = milliseconds(rounds, "split"), milliseconds(rounds, "plain")
     print_row(dist.get_world_size(), *times, f"{median_ratio(rounds, 'plain', 'split'):.1f}x")

@@ -1,6 +1,6 @@
 #include "bench/values.h"
 
-#include "kernel/half.h"
+#include "simd/half.h"
 
 #include <string.h>
 

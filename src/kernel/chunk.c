@@ -1,6 +1,6 @@
 #include "kernel/chunk.h"
 
-#include "kernel/shuffle.h"
+#include "simd/shuffle.h"
 
 enum {
     FLUSH_SUBNORMALS = 0x8040, /* the FTZ and DAZ bits of x86's MXCSR */

@@ -12,8 +12,8 @@
 #ifndef WEFT_KERNEL_CHUNK_H
 #define WEFT_KERNEL_CHUNK_H
 
-#include "kernel/convert.h"
 #include "kernel/product.h"
+#include "simd/convert.h"
 
 /* Matrices have rows of `stride` floats, padded with zeros to whole vectors. Those with a column
  * for each token have rows of WEFT_CHUNK. */

@@ -1,4 +1,4 @@
-#include "kernel/vector.h"
+#include "kernel/isa.h"
 
 #include <stdatomic.h>
 

@@ -2,8 +2,8 @@
  * block at a time, and all rows use a block while it is in the first-level cache. */
 #include "kernel/exp2.h"
 #include "kernel/gather.h"
-#include "kernel/shuffle.h"
-#include "kernel/tanh.h"
+#include "simd/shuffle.h"
+#include "simd/tanh.h"
 
 #include <float.h>
 

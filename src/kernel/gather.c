@@ -1,5 +1,5 @@
 #include "kernel/gather.h"
-#include "kernel/shuffle.h"
+#include "simd/shuffle.h"
 
 /* The side of the squares that are transposed in registers. */
 enum { SQUARE = 4 };

@@ -2,7 +2,8 @@
 #ifndef WEFT_KERNEL_GATHER_H
 #define WEFT_KERNEL_GATHER_H
 
-#include "kernel/convert.h"
+#include "kernel/isa.h"
+#include "simd/convert.h"
 
 /* Calls an inline `function` with `dtype` as a constant, so that each type gets its own loops. */
 #define WITH_CONSTANT_TYPE(function, dtype, ...)                       \

@@ -4,15 +4,13 @@
 #define WEFT_KERNEL_ISA_H
 
 #include "kernel/kernels.h"
+#include "simd/vector.h"
 
 #define WEFT_JOIN_NOW(a, b) a##_##b
 #define WEFT_JOIN(a, b) WEFT_JOIN_NOW(a, b)
 
 /* Suffixes a symbol, so that the builds link side by side. */
 #define WEFT_PER_ISA(name) WEFT_JOIN(name, WEFT_ISA_NAME)
-
-/* For helpers whose arguments must be constants in the caller's loop. */
-#define WEFT_INLINE static inline __attribute__((always_inline))
 
 weft_reduce_kernel WEFT_PER_ISA(weft_reduce);
 weft_copy_kernel WEFT_PER_ISA(weft_copy);

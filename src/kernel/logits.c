@@ -1,6 +1,6 @@
 #include "kernel/exp2.h"
 #include "kernel/scores.h"
-#include "kernel/tanh.h"
+#include "simd/tanh.h"
 
 static void finish_row(const weft_logits *logits, size_t row, weft_exp_sums *sums)
 {

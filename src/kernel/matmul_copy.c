@@ -1,6 +1,6 @@
 /* Copies parts of x and w, of any strides, to the words that a product multiplies. */
 #include "kernel/matmul_steps.h"
-#include "kernel/shuffle.h"
+#include "simd/shuffle.h"
 
 /* Copying a few rows at once writes consecutive cache lines of each panel. */
 enum { COPY_ROWS = 4 };

@@ -2,7 +2,7 @@
 #ifndef WEFT_KERNEL_PRODUCT_H
 #define WEFT_KERNEL_PRODUCT_H
 
-#include "kernel/vector.h"
+#include "kernel/isa.h"
 
 /* A panel's register block has as many sums as the others. Its rows divide usual head sizes. */
 enum {

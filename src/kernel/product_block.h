@@ -3,8 +3,8 @@
 #ifndef WEFT_KERNEL_PRODUCT_BLOCK_H
 #define WEFT_KERNEL_PRODUCT_BLOCK_H
 
-#include "kernel/convert.h"
 #include "kernel/product.h"
+#include "simd/convert.h"
 
 enum { BLOCK_COLUMNS = BLOCK_VECTORS * LANES, MAX_ROWS = 8, MAX_VECTORS = 4 };
 

@@ -1,5 +1,6 @@
 /* Element-wise reductions. Built with -fwrapv, so that signed sums and products wrap. */
-#include "kernel/sum_halves.h"
+#include "kernel/isa.h"
+#include "simd/sum_halves.h"
 
 /* Elements whose partial results stay in the first-level cache while the inputs pass. */
 enum { BLOCK = 512 };

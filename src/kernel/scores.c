@@ -1,6 +1,6 @@
 #include "kernel/scores.h"
 
-#include "kernel/tanh.h"
+#include "simd/tanh.h"
 
 void WEFT_PER_ISA(weft_cap_scores)(matrix scores, const weft_head *head, const query_panel *panel,
                                    size_t rows)

@@ -1,4 +1,5 @@
-#include "kernel/convert.h"
+#include "kernel/isa.h"
+#include "simd/convert.h"
 
 void WEFT_PER_ISA(weft_widen)(weft_dtype dtype, float *to, const void *from, size_t count)
 {

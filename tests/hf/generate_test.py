@@ -227,8 +227,9 @@ def test_attention_that_is_written_out_on_single_tokens(_rank):
 @on_torch_ranks(1, 2)
 def test_models_that_are_refused(_rank):
     for kind, reason in {
-        "lfm2+conv": "conv layers mix tokens",
-        "mamba": "mix",
+        "lfm2+conv": "mixes tokens in causal_conv1d_fn, but a split cache serves only attention",
+        "qwen3_5": "gated_delta_rule",
+        "mamba": "mixes tokens in MambaMixer",
         "moshi": "window of 60 tokens that its attention lacks",
         "xlm": "adds tokens of its own",
     }.items():

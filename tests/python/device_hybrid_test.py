@@ -32,7 +32,8 @@ def test_the_rule_and_the_convolution(rank, open_gpu):
 
 
 def check_model(kind, gpu):
-    plain = copy.deepcopy(model := model_types.tiny_model(kind, initializer_range=0.05))
+    model = model_types.tiny_model(kind, initializer_range=0.05, tie_word_embeddings=False)
+    plain = copy.deepcopy(model)
     ids, cp = torch.randint(3, 99, (2, 40)), weft.torch.ContextParallel(40)
     (want := plain(ids, labels=ids, use_cache=False).loss).backward()
     with cp:

@@ -13,7 +13,6 @@ from ranks import on_torch_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-import weft.hf
 import weft.torch
 from weft.torch import ContextParallel
 from weft.torch._attention.hf import whole_layers
@@ -156,8 +155,18 @@ def test_a_cache_is_left_out_and_one_of_the_callers_is_refused(rank):
         model(ids[:, :10])
 
 
-@on_torch_ranks(1, 2)
-def test_generate_refuses_by_name(rank):
-    for kind, name in ("qwen3_5_text", "gated_delta_rule"), ("jamba", "JambaMambaMixer"):
-        outcome, reason = model_types.generation_outcome(kind)
-        assert outcome == "refused" and name in reason and "use model.generate" in reason
+class Smoothing(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x + x.roll(1, 1) - x.mean(1, keepdim=True))
+
+
+@on_torch_ranks(2)
+def test_a_mixer_that_no_list_knows_runs_whole(rank):
+    model = tiny_model("mixtral")
+    model.model.norm = Smoothing(model.model.norm)
+    check_step(model, next_token)
+    assert whole_layers.names(model) == ["Smoothing"]

@@ -122,18 +122,21 @@ class Mixing(nn.Module):
 def test_the_probe_finds_what_no_list_knows(_rank, dtype):
     cp = ContextParallel(LENGTH)
     batch = cp.prepare_batch(random_ids())
-    mixes, differs = r"Mixing \(model.norm\) mixes tokens", "other results .* first in its logits"
-    for message, function in (
-        (mixes, lambda x: x + x.roll(1, 1)),
-        (mixes, lambda x: x - x.mean(1, keepdim=True)),
-        (differs, lambda x: x * x.shape[1] / 20),
-        (differs, lambda x: x * torch.arange(x.shape[1])[:, None].cos().to(x)),
+    for function in (
+        lambda x: x * x.shape[1] / 20,
+        lambda x: x * torch.arange(x.shape[1])[:, None].cos().to(x),
     ):
         model = tiny_model("mixtral").to(dtype)
         with cp:
             model(**batch)
         model.model.norm = Mixing(model.model.norm, function)
-        with pytest.raises(weft.Error, match=message), cp:
+        with pytest.raises(weft.Error, match="other results .* first in its logits"), cp:
+            model(**batch)
+
+    for function in lambda x: x + x.roll(1, 1), lambda x: x - x.mean(1, keepdim=True):
+        model = tiny_model("mixtral").to(dtype)  # a hook is no part of what could run whole
+        model.model.norm.register_forward_hook(lambda _m, _x, y, f=function: f(y))
+        with pytest.raises(weft.Error, match=r"RMSNorm \(model.norm\) mixes tokens"), cp:
             model(**batch)
 
     model = tiny_model("llama").to(dtype)

@@ -14,7 +14,8 @@ GROUP = {"kernel", "device", "stream", "call"}
 ALGORITHM = {"kernel", "heap", "stream", "call", "group", "api"}
 MAY_USE = {
     "base": set(),
-    "kernel": set(),
+    "simd": set(),
+    "kernel": {"simd"},
     "heap": set(),
     "device": set(),
     "stream": {"device"},

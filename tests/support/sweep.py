@@ -34,11 +34,6 @@ _SPLIT_FUNCTIONS = {
     "mamba2_chunk_scan": "Mamba-2's scan",
     "causal_conv1d_fn": "Convolution",
 }
-# A class's name without its model's.
-_KIND_OF_LAYER = re.compile(
-    r"(Delta|Lightning)Attention$|AttentionResidual$|Attention$|Mixer$|"
-    r"(DynamicShortConvolution|NGramEmbedding|CCAProjection|RecurrentBlock|FeedForward)$|\w+$"
-)
 _BEGIN, _END = "<!-- Written by tests/support/sweep.py. -->\n", "<!-- End of what it writes. -->"
 
 
@@ -61,8 +56,8 @@ class Result(NamedTuple):
         """What is split beside attention, and what runs whole, if the type is right."""
         parts = self.reason.split() if self.outcome == "right" else []
         split = [name for function, name in _SPLIT_FUNCTIONS.items() if function in parts]
-        kinds = (_KIND_OF_LAYER.search(each)[0] for each in parts if each.startswith("whole:"))
-        return ", ".join(split).capitalize(), ", ".join(f"`{each}`" for each in sorted(set(kinds)))
+        whole = (f"`{each.removeprefix('whole:')}`" for each in parts if each.startswith("whole:"))
+        return ", ".join(split).capitalize(), ", ".join(whole)
 
 
 def _run_one(head, kind, task, classifies):

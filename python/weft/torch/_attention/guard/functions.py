@@ -171,7 +171,8 @@ def _refuse(number: int, what: str) -> None:
     plan.group.refuse(
         "context_parallel",
         f"{what} mixes tokens, but would see only this rank's {plan.own_tokens} of "
-        f"{plan.length}: inside `with cp:` only scaled_dot_product_attention and cp.attention may",
+        f"{plan.length}: inside `with cp:` only scaled_dot_product_attention and cp's calls may. "
+        "Put it in a module, and give that to cp.run_whole",
     )
 
 

@@ -214,7 +214,8 @@ class _Examination:
             where = difference or where if other else where
         raise Unsplittable(
             f"{self._name} mixes tokens outside attention, {OTHER_MIXING}: {where} at one token "
-            "changed with the others, of which a rank has only a part"
+            "changed with the others, of which a rank has only a part. Give the layer that mixes "
+            "them to cp.run_whole"
         )
 
     def _check_positions(self, guess: Guess) -> None:

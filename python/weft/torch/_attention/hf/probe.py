@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from weft.torch._attention import scope
 from weft.torch._attention.guard.probe import Result, Sample, Unsplittable, first_difference
-from weft.torch._attention.hf import whole_layers
+from weft.torch._attention.hf import layers, whole_layers
 from weft.torch._attention.hf.adapters import loss_share
 from weft.torch._attention.hf.batch import IGNORED_LABEL, loss_arguments, next_tokens
 from weft.torch._attention.hf.heads import SPAN, Head, NextTokens, Spans, TokenLabels, span_loss
@@ -124,6 +124,8 @@ def _examine(trial: Trial, rows: Rows) -> ProbeResult:
     if not seen.attention_calls and not seen.mixers:
         trial.blame_a_layer()
         raise Unsplittable(scope.NO_ATTENTION)
+    if (kinds := layers.other_kinds(trial.config)) and not seen.mixers:
+        raise Unsplittable(f"in {head.name}, {layers.why_not_kind(kinds[0])}")
     try:
         shards = [trial.run_shard(own, whole) for own in trial.shards]
         bound = trial.compare(whole, shards)

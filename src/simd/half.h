@@ -1,6 +1,6 @@
 /* 16-bit floats, without branches so that loops over them vectorise. */
-#ifndef WEFT_KERNEL_HALF_H
-#define WEFT_KERNEL_HALF_H
+#ifndef WEFT_SIMD_HALF_H
+#define WEFT_SIMD_HALF_H
 
 #include <math.h>
 #include <stdint.h>

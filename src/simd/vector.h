@@ -1,9 +1,10 @@
 /* The vector type of the instruction set being compiled. */
-#ifndef WEFT_KERNEL_VECTOR_H
-#define WEFT_KERNEL_VECTOR_H
+#ifndef WEFT_SIMD_VECTOR_H
+#define WEFT_SIMD_VECTOR_H
 
-#include "kernel/isa.h"
+#include "base/numbers.h"
 
+#include <stdbool.h>
 #include <string.h>
 
 #if defined(__x86_64__)
@@ -11,6 +12,9 @@
 #elif defined(WEFT_NEON)
 #include <arm_neon.h>
 #endif
+
+/* For helpers whose arguments must be constants in the caller's loop. */
+#define WEFT_INLINE static inline __attribute__((always_inline))
 
 /* A product keeps BLOCK_ROWS by BLOCK_VECTORS sums in registers, and needs a few more beside. */
 #if defined(__AVX512F__)

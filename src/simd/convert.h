@@ -1,9 +1,13 @@
 /* Conversions between float32 and the compute types: float32, bfloat16 and float16. */
-#ifndef WEFT_KERNEL_CONVERT_H
-#define WEFT_KERNEL_CONVERT_H
+#ifndef WEFT_SIMD_CONVERT_H
+#define WEFT_SIMD_CONVERT_H
 
-#include "kernel/half.h"
-#include "kernel/vector.h"
+#include "simd/half.h"
+#include "simd/vector.h"
+
+#include <weft/buffer.h>
+
+#include <math.h>
 
 enum { F16C_LANES = 8 };
 

@@ -1,8 +1,8 @@
 /* Moving 32-bit lanes between vectors. A quad is four neighbouring lanes. */
-#ifndef WEFT_KERNEL_SHUFFLE_H
-#define WEFT_KERNEL_SHUFFLE_H
+#ifndef WEFT_SIMD_SHUFFLE_H
+#define WEFT_SIMD_SHUFFLE_H
 
-#include "kernel/vector.h"
+#include "simd/vector.h"
 
 typedef struct two_vecs {
     vec low, high;

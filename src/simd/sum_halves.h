@@ -1,10 +1,12 @@
 /* Sums and averages of 16-bit floats, a vector at a time. They give the bits of the plain loops in
  * reduce_type.h, in which a compiler spends more on moving halves between lanes than on adding. */
-#ifndef WEFT_KERNEL_SUM_HALVES_H
-#define WEFT_KERNEL_SUM_HALVES_H
+#ifndef WEFT_SIMD_SUM_HALVES_H
+#define WEFT_SIMD_SUM_HALVES_H
 
-#include "kernel/half.h"
-#include "kernel/vector.h"
+#include "simd/half.h"
+#include "simd/vector.h"
+
+#include <weft/buffer.h>
 
 /* The floats of one vector of halves, in whatever order widening leaves them. */
 typedef struct widened {

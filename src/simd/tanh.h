@@ -1,9 +1,9 @@
 /* The tanh of a soft cap. */
-#ifndef WEFT_KERNEL_TANH_H
-#define WEFT_KERNEL_TANH_H
+#ifndef WEFT_SIMD_TANH_H
+#define WEFT_SIMD_TANH_H
 
 #include "base/numbers.h"
-#include "kernel/vector.h"
+#include "simd/vector.h"
 
 /* tanh(x) is x P(x^2) / Q(x^2), a minimax fit with a relative error of 3e-7 in float32. The form
  * 1 - 2 / (e^2x + 1) would cancel near 0, and a large cap would multiply that error. */
