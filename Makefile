@@ -86,7 +86,7 @@ test-pytorch-suite: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" tests/python/pytorch_suite.py $(ARGS)
 
 # Each is bench/NAME.py, and `make bench-NAME` runs it alone.
-BENCHES := versus_mpi collectives small_calls models training longest inference dispatch attention matmul recompute network
+BENCHES := versus_mpi collectives small_calls models training longest inference dispatch hybrid attention matmul recompute network
 bench-collectives bench-small_calls bench-models bench-training bench-longest bench-inference bench-dispatch bench-hybrid bench-matmul bench-attention: LAUNCH = "$(BIN)/weft" run -n 2
 bench-recompute: ARGS = solver
 

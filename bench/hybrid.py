@@ -82,7 +82,7 @@ def core() -> None:
 
 
 def length() -> None:
-    """The best round, since a virtual machine's first touch of a page may cost more than the work."""
+    """The best round, since a virtual machine's first touch of a page can be very slow."""
     print_heading("Tokens", "Both passes (µs a token)", "Peak memory (KiB a token)")
     for tokens in 4096, 16384, 40960:
         step = on_first_rank(run, unsplit_rule(tokens), inputs(tokens, "0.95 a token"), True)
@@ -103,7 +103,7 @@ def ranks() -> None:
         shards = [split.shard(each.detach().transpose(1, 2), 1) for each in tensors]
         shards = [each.transpose(1, 2).requires_grad_() for each in shards]
         for backward in False, True:
-            rivals = {
+            rivals: dict[str, Callable[[], object]] = {
                 "one": on_first_rank(run, whole, tensors, backward),
                 "all": functools.partial(run, split.gated_delta_rule, shards, backward),
             }
@@ -117,7 +117,7 @@ def layers() -> None:
     sizes = {"hidden_size": 1024, "intermediate_size": 3584, "linear_num_value_heads": 16}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1024}
     torch.manual_seed(0)
-    config = transformers.Qwen3_5TextConfig(num_hidden_layers=4, **sizes)  # type: ignore[arg-type]
+    config = transformers.Qwen3_5TextConfig(num_hidden_layers=4, **sizes)
     model, ids = transformers.Qwen3_5ForCausalLM(config), torch.randint(1024, (1, 4096))
     cp = weft.torch.ContextParallel(ids.shape[1])
 

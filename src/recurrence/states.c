@@ -78,7 +78,7 @@ static void compose(const weft_state_exchange *exchange, size_t head, size_t run
 {
     const size_t heads = heads_of(exchange, own_rank(exchange));
     const size_t floats = weft_state_floats(exchange);
-    const float *map = NULL, *before = NULL;
+    size_t before = 0;
 
     for (size_t step = 0; step < runs; step++) {
         const weft_run_place run = exchange->order[backward ? runs - 1 - step : step];
@@ -86,12 +86,13 @@ static void compose(const weft_state_exchange *exchange, size_t head, size_t run
         const size_t at = shard.first_run * heads + head * shard.run_count + run.index;
         float *state = exchange->states + at * floats;
 
-        if (map)
-            apply(exchange, state, (const weft_state_map *)map, before);
-        else
+        if (step == 0)
             memset(state, 0, floats * sizeof *state);
-        map = exchange->maps + at * weft_map_floats(exchange);
-        before = state;
+        else
+            apply(exchange, state,
+                  (const weft_state_map *)(exchange->maps + before * weft_map_floats(exchange)),
+                  exchange->states + before * floats);
+        before = at;
     }
 }
 

@@ -43,6 +43,7 @@ static double uniform(uint64_t *seed)
 /* Documents of any length, some of which are padding. */
 static void draw_mask(problem *p, uint64_t *seed, size_t longest)
 {
+    CHECK(p->length <= MOST_TOKENS);
     for (size_t row = 0; row < BATCH; row++) {
         for (size_t start = 0, end; start < p->length; start = end) {
             const bool is_padding = longest < MOST_TOKENS && test_random(seed, 4) == 0;
