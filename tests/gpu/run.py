@@ -58,6 +58,7 @@ PARTS = {
     "batches": Part(("p2p",), ("batches", "releases")),
     "streams": Part(("streams",), ("streams",)),
     "transformers": Part((), ("transformers", "masks", "trainer")),
+    "hybrid": Part((), ("hybrid",)),
     "inference": Part((), ("inference",)),
     "ddp": Part((), ("ddp",)),
     "fsdp2": Part((), ("fsdp2",)),

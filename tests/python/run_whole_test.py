@@ -120,6 +120,21 @@ def test_the_tokens_may_come_first_and_the_plan_is_the_blocks(rank):
             use()
 
 
+class Running(nn.Module):
+    def forward(self, x, bias):
+        return x.cumsum_(2) + bias[:, None]
+
+
+@on_torch_ranks(2)
+def test_an_earlier_call_tells_the_tokens_from_features_of_their_number(rank):
+    module, bias = ContextParallel(1).run_whole(Running()), torch.randn(4)
+    for length in 20, 8:
+        cp, x = ContextParallel(length), torch.randn(2, 4, length)
+        with cp:
+            out = module(cp.shard(x, 2).requires_grad_(), bias)
+        torch.testing.assert_close(out, cp.shard(x.cumsum(2) + bias[:, None], 2))
+
+
 @on_torch_ranks(2)
 def test_bad_calls_fail_on_every_rank(rank):
     cp = ContextParallel(8)

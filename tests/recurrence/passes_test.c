@@ -43,17 +43,19 @@ static double uniform(uint64_t *seed)
 /* Documents of any length, some of which are padding. */
 static void draw_mask(problem *p, uint64_t *seed, size_t longest)
 {
-    CHECK(p->length <= MOST_TOKENS);
-    for (size_t row = 0; row < BATCH; row++) {
-        for (size_t start = 0, end; start < p->length; start = end) {
-            const bool is_padding = longest < MOST_TOKENS && test_random(seed, 4) == 0;
+    size_t start = 0, end = 0;
+    bool is_padding = false;
 
+    for (size_t i = 0; i < WEFT_COUNT_OF(p->first_key); i++) {
+        const size_t token = i % p->length;
+
+        if (token == 0 || token == end) {
+            is_padding = longest < MOST_TOKENS && test_random(seed, 4) == 0;
+            start = token;
             end = weft_min(p->length, start + 1 + test_random(seed, longest));
-            for (size_t i = row * p->length + start; i < row * p->length + end; i++) {
-                p->first_key[i] = (int32_t)start;
-                p->end_key[i] = (int32_t)(is_padding ? start : end);
-            }
         }
+        p->first_key[i] = (int32_t)start;
+        p->end_key[i] = (int32_t)(is_padding ? start : end);
     }
 }
 

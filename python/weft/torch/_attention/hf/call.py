@@ -159,6 +159,15 @@ def _turn_cache_off(head: Head, arguments: dict[str, Any], mixers: tuple[str, ..
     arguments["use_cache"] = False
 
 
+def _check_window(head: Head) -> None:
+    attending = [each for each in whole_layers.names(head.model) if each.endswith("Attention")]
+    if attending and head.plan.window != NO_WINDOW:
+        raise Unsplittable(
+            f"window is {head.plan.window}, but {attending[0]} runs whole with the model's own "
+            "mask: leave it unset"
+        )
+
+
 def _check_packing(head: Head, rows: Rows, arguments: dict[str, Any], found: ProbeResult) -> None:
     if rows.starts is None or rows.positions is None:
         return
@@ -264,6 +273,7 @@ def _adapt(
     uses_no_cache = arguments.get("use_cache") is False
     if found.mixers:
         _turn_cache_off(head, arguments, found.mixers)
+        _check_window(head)
     _check_packing(head, rows, arguments, found)
     plan = _plan_of_batch(head, rows, found)
     if plan.longest_document > found.longest:

@@ -22,7 +22,7 @@ from torch._compile import _disable_dynamo
 from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
 from weft.torch._attention.hybrid import any_device
-from weft.torch._attention.hybrid.checks import check_causal
+from weft.torch._attention.hybrid.checks import check_causal, check_shards
 from weft.torch._attention.hybrid.chunked import Inputs
 from weft.torch._attention.hybrid.convolution import Convolution, convolve
 from weft.torch._attention.hybrid.layout import Layout, Span, layout_of
@@ -148,25 +148,36 @@ def _scan(
 
 class _Replacement(NamedTuple):
     function: Function
-    shards: dict[str, int]  # the token dimension of each argument that has one
+    dims: dict[str, str]  # of each argument that has tokens; the first is like the result
     names: str  # of the arguments that may come by position
 
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.names.split(), args, strict=False)) | kwargs
 
+    def shards(self, arguments: dict[str, Any]) -> probe.Shards:
+        dims = {key: each.split(", ").index("tokens") for key, each in self.dims.items()}
+        return {key: (arguments[key], dim) for key, dim in dims.items()}
 
+    def checked_shards(self, plan: Plan, arguments: dict[str, Any]) -> dict[str, Tensor]:
+        given = {key: arguments[key] for key in self.dims}
+        return dict(zip(given, check_shards(plan, given, self.dims), strict=True))
+
+
+_ROWS, _GATES = "batch, tokens, heads, size", "batch, tokens, heads"
 _REPLACEMENTS = {
     "causal_conv1d_fn": _Replacement(
-        _convolution, {"hidden_states": 2}, "hidden_states weight bias activation"
+        _convolution,
+        {"hidden_states": "batch, channels, tokens"},
+        "hidden_states weight bias activation",
     ),
     "torch_chunk_gated_delta_rule": _Replacement(
         _delta_rule,
-        dict.fromkeys(["value", "query", "key", "g", "beta"], 1),
+        {"value": _ROWS, "query": _ROWS, "key": _ROWS, "g": _GATES, "beta": _GATES},
         "query key value g beta",
     ),
     "mamba2_chunk_scan": _Replacement(
         _scan,
-        dict.fromkeys(["hidden_states", "dt", "B", "C"], 1),
+        {"hidden_states": _ROWS, "dt": _GATES, "B": _ROWS, "C": _ROWS},
         "hidden_states dt A B C chunk_size",
     ),
 }
@@ -189,14 +200,17 @@ def _run(plan: Plan, name: str, original: Function, args: Any, kwargs: dict[str,
         for key in _UNSUPPORTED:
             if arguments.get(key) is not None and arguments[key] is not False:
                 raise ValueError(f"{key} is set, but a split layer takes no cache and no packing")
-    if (forward_pass := probe.current()) is None:
+        if (forward_pass := probe.current()) is None:
+            arguments |= replacement.checked_shards(plan, arguments)
+    if forward_pass is None:
         note_use(plan := plan.without_padding())
         return replacement.function(_Tokens(layout_of(plan), plan), original, **arguments)
 
-    shards = {key: (arguments[key], dim) for key, dim in replacement.shards.items()}
+    shards = replacement.shards(arguments)
+    _, dim = next(iter(shards.values()))
 
     def on_whole(wholes: dict[str, Tensor], origins: Tensor, own: Tensor) -> Any:
-        tokens, dim = _Tokens(_trial_layout(origins)), next(iter(replacement.shards.values()))
+        tokens = _Tokens(_trial_layout(origins))
         result = replacement.function(tokens, original, **arguments | wholes)
         out = result[0] if isinstance(result, tuple) else result
         out = out.index_select(dim, own.to(out.device))

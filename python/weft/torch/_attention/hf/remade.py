@@ -20,8 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
 from weft.torch._attention.hf.passes import ShardPass, WholePass
+from weft.torch._attention.hybrid.documents import ByDocument
 from weft.torch._attention.hybrid.layout import Span
-from weft.torch._attention.hybrid.whole import ByDocument
 from weft.torch._attention.plan import Plan
 from weft.torch._patching import wrap_function
 

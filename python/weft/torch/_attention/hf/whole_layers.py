@@ -17,7 +17,8 @@ from weft.torch._attention import scope
 from weft.torch._attention.guard import probe
 from weft.torch._attention.guard.probe import Unsplittable
 from weft.torch._attention.hf import layers, recurrent, remade
-from weft.torch._attention.hybrid.whole import Call, as_mixer, run_across_ranks
+from weft.torch._attention.hybrid.documents import Call
+from weft.torch._attention.hybrid.whole import run_across_ranks
 from weft.torch._attention.plan import Plan
 
 _whole: WeakSet[nn.Module] = WeakSet()
@@ -30,7 +31,7 @@ def _run(plan: Plan, layer: nn.Module, forward: Callable[..., Any], args: Any, k
     if (forward_pass := probe.current()) is None:
         return run_across_ranks(plan.without_padding(), layer, forward, call)
     try:
-        call.find_tokens([call.shapes()], [forward_pass.tokens_of(plan.own_tokens)])
+        call.find_tokens([forward_pass.tokens_of(plan.own_tokens)])
     except ValueError as error:
         raise Unsplittable(str(error)) from None
 
@@ -38,7 +39,7 @@ def _run(plan: Plan, layer: nn.Module, forward: Callable[..., Any], args: Any, k
         with scope.outside():
             return forward(*args, **kwargs)
 
-    return forward_pass.mix(as_mixer(call, forward, as_given))
+    return forward_pass.mix(call.as_mixer(forward, as_given))
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -100,12 +101,14 @@ class Layout:
             "the ranks' tokens (a digest)": int(of_tokens),
         }
 
-    def compare(self, operation: str, same: dict[str, object], other: object = None) -> list[Any]:
+    def compare(
+        self, operation: str, same: Mapping[str, object], other: object = None
+    ) -> list[Any]:
         """A collective that fails unless the ranks have this layout and `same`. It gives each
         rank's `other`."""
         if self.group is None:
             return [other]
-        named = {"the operation": operation} | self._digests | same
+        named = {"the operation": operation} | self._digests | dict(same)
         of_ranks = all_gather_json(self.group, [named, other])
         for name, (rank, (values, _)) in itertools.product(of_ranks[0][0], enumerate(of_ranks)):
             if values.get(name) != (first := of_ranks[0][0][name]):

@@ -77,7 +77,10 @@ def plain_kernel(is_delta_rule: bool, scale: float) -> any_device.Kernel:
 
 
 def recur(plan: Plan, inputs: Inputs, scale: float, kernel: any_device.Kernel) -> Tensor:
-    """A collective on checked inputs. `kernel` serves accelerators."""
+    """A collective on inputs that have passed `check_shards`. `kernel` serves accelerators."""
+    q, k, v, log_decay, beta = (each.transpose(1, 2) for each in inputs)
+    with plan.group._refusing(_OPERATION):
+        _check_shapes(q, k, v, log_decay, beta)
     note_use(plan)
     if not inputs.q.is_cpu:
         shapes = {
@@ -87,7 +90,6 @@ def recur(plan: Plan, inputs: Inputs, scale: float, kernel: any_device.Kernel) -
         layout = layout_of(plan)
         layout.compare(_OPERATION, shapes | {"the type": str(inputs.v.dtype), "scale": scale})
         return any_device.recur(layout, kernel, inputs)
-    q, k, v, log_decay, beta = (each.transpose(1, 2) for each in inputs)
     q = q if scale else q * 0  # C takes a scale of 0 for the default
     if kernel.is_delta_rule:
         tensors = _as_c_reads(q, k, v, log_decay, beta)
@@ -134,7 +136,6 @@ def gated_delta_rule(plan: Plan, given: dict[str, Tensor], scale: float | None) 
         dims |= dict.fromkeys(["log_decay", "beta"], "batch, heads, tokens")
         q, k, v, log_decay, beta = check_shards(plan, given, dims)
         q, k, v = autocast(q), autocast(k), autocast(v)
-        _check_shapes(q, k, v, log_decay, beta)
         if q.dtype not in FLOAT_TYPES:
             raise ValueError(f"q is {q.dtype}, but must be float32 or a 16-bit float")
         if scale is not None and not (isinstance(scale, int | float) and math.isfinite(scale)):
