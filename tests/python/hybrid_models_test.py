@@ -159,7 +159,7 @@ def test_a_cache_is_left_out_and_one_of_the_callers_is_refused(rank):
 def test_what_a_layer_cannot_follow_is_refused(rank):
     check_step(model := tiny_model("mamba2"), next_token)
     with pytest.raises(weft.Error, match=r"must be \[batch, channels, 5\]"), ContextParallel(10):
-        model.backbone.layers[0].mixer.forward(torch.randn(1, 10, 64))
+        sys.modules[type(model).__module__].causal_conv1d_fn(torch.ones(1, 3, 10), torch.ones(3, 2))
     cp = ContextParallel(LENGTH, window=9)
     with pytest.raises(weft.Error, match="window is 9, but DeepseekV32Attention runs whole"), cp:
         next_token(tiny_model("deepseek_v32"), cp)
