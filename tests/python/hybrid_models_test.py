@@ -30,6 +30,7 @@ WAYS = {
     "mamba": "whole:MambaMixer",
     "kimi_linear": "whole:KimiLinearDeltaAttention",
     "deepseek_v32": "whole:DeepseekV32Attention",
+    "deepseek_v4": "whole:DeepseekV4Attention",
     "inkling_text": "causal_conv1d_fn whole:InklingAttention",
 }
 model_types.import_types(WAYS)
@@ -163,6 +164,16 @@ def test_what_a_layer_cannot_follow_is_refused(rank):
     cp = ContextParallel(LENGTH, window=9)
     with pytest.raises(weft.Error, match="window is 9, but DeepseekV32Attention runs whole"), cp:
         next_token(tiny_model("deepseek_v32"), cp)
+
+
+@on_torch_ranks(2)
+def test_keys_that_whole_layers_share_are_refused_with_documents(rank):
+
+    assert outcome("kolibri1_1")[0] == "right"
+    assert "depends on another document" in outcome("kolibri1_1", task=model_types.packed_apart)[1]
+    cp = ContextParallel(LENGTH, documents=[30, 45])
+    with pytest.raises(weft.Error, match="depends on another document"), cp:
+        next_token(tiny_model("kolibri1_1"), cp)
 
 
 class Smoothing(nn.Module):

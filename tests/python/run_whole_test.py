@@ -1,6 +1,8 @@
 """`cp.run_whole`."""
 
 import copy
+import pickle
+import types
 
 import pytest
 import torch
@@ -133,6 +135,55 @@ def test_an_earlier_call_tells_the_tokens_from_features_of_their_number(rank):
         with cp:
             out = module(cp.shard(x, 2).requires_grad_(), bias)
         torch.testing.assert_close(out, cp.shard(x.cumsum(2) + bias[:, None], 2))
+
+
+class Turning(nn.Module):
+    def forward(self, x):
+        return x.cumsum(1).mT, x.mean(1)
+
+
+@on_torch_ranks(2)
+def test_results_with_as_many_features_as_there_are_tokens(rank):
+    for documents in [8], [8, 3, 8]:
+        cp, x = (
+            ContextParallel(sum(documents), documents=documents),
+            torch.randn(2, sum(documents), 8),
+        )
+        out, mean = cp.run_whole(Turning())(cp.shard(x, 1))
+        want = torch.cat([each.cumsum(1) for each in x.split(documents, 1)], 1).mT
+        torch.testing.assert_close(out, cp.shard(want, 2))
+        assert not isinstance(mean, torch.Tensor)
+
+
+class Collecting(nn.Module):
+    def forward(self, x, into, factor=1):
+        (into.append if isinstance(into, list) else vars(into).setdefault)(x.sum())
+        return x * factor
+
+
+@on_torch_ranks(2)
+def test_writes_to_arguments_and_arguments_that_differ_are_refused(rank):
+    module, x = ContextParallel(8).run_whole(Collecting()), torch.zeros(1, 4)
+    for into in [], types.SimpleNamespace():
+        with pytest.raises(weft.Error, match="Collecting writes to a list, a dictionary or an obj"):
+            module(x, into)
+    with pytest.raises(weft.MismatchError, match="its arguments"):
+        module(x, [], factor=rank)
+    with pytest.raises(weft.MismatchError, match="training"):
+        module.train(rank == 0)(x, [])
+
+
+@on_torch_ranks(2)
+def test_pickling_and_undoing(rank):
+    cp, x = ContextParallel(8), torch.randn(1, 8, 3)
+    want = (gru := nn.GRU(3, 2, batch_first=True))(x)[0]
+    loaded = pickle.loads(pickle.dumps(cp.run_whole(gru)))
+    with pytest.raises(weft.Error, match="loaded from a pickle"):
+        loaded(x)
+    with cp:
+        torch.testing.assert_close(loaded(cp.shard(x, 1))[0], cp.shard(want, 1))
+    del gru.forward
+    assert gru(x)[0].equal(want)
 
 
 @on_torch_ranks(2)

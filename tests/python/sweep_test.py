@@ -54,14 +54,13 @@ def test_no_model_type_is_silently_wrong():
 
 @pytest.mark.parametrize("task", [model_types.padded, model_types.packed])
 def test_none_is_wrong_on_padded_or_packed_rows(task):
-    """XLM's padding mask is its own, as is DeepSeek-V4's numbering of padding. Some models never
-    keep packed documents apart."""
+    """XLM's padding mask is its own, and some models never keep packed documents apart."""
     kinds = model_types.TYPES if FULL else ["bart", "gemma2", "gpt_oss", "llama4_text"]
     apart = [each for each in kinds if each in HYBRID and task is model_types.packed]
     results = sweep.run({"CausalLM": [each for each in kinds if each not in apart]}, task=task)
     results += sweep.run({"CausalLM": apart}, task=model_types.packed_apart) if apart else []
     refusals = "XLMWithLMHeadModel does not just keep its queries|would not treat each as a row"
-    refusals += "|DeepseekV4ForCausalLM uses it for more than attention"
+    refusals += "|in Kolibri.* depends on another document's tokens"
     assert_none_wrong([each for each in results if not re.search(refusals, each.reason)])
 
 

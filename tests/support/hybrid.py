@@ -84,7 +84,7 @@ def check(name, inputs, place=lambda each: each, is_real=None, scale=None, **pla
 
     own = [cp.shard(each, 2) if each.ndim > 2 else each.clone() for each in inputs]
     own = [place(each).requires_grad_() for each in own]
-    out = getattr(cp, name)(*own, **options)
+    out = getattr(cp, name)(*own, **options).mul_(1)
     out.backward(place(cp.shard(grad, 2)))
     bound = BOUNDS[inputs[0].dtype]
     assert out.dtype == inputs[0].dtype

@@ -19,7 +19,7 @@ from weft.torch._attention.gradients import engine, graph, reduction, replicatio
 from weft.torch._attention.guard import batches, calls, probe
 from weft.torch._attention.hf import attention as hf_attention
 from weft.torch._attention.hf.batch import prepare_batch
-from weft.torch._attention.hybrid import convolution, recurrence, whole
+from weft.torch._attention.hybrid import any_module, convolution, recurrence
 from weft.torch._attention.operators import attention
 from weft.torch._attention.plan import NO_WINDOW, PLANS_WINDOW, Plan, window_code
 from weft.torch._attention.scores import PLAIN, Scores, read_scores
@@ -315,7 +315,7 @@ class ContextParallel:
         length, or else the only dimension that does.
         """
         _install()
-        whole.run_whole(self._plan, module, dim)
+        any_module.run_whole(self._plan, module, dim)
         return module
 
     def wrap(self, module: AnyModule, window: int | EllipsisType | None = ...) -> AnyModule:

@@ -217,7 +217,11 @@ class Plan:
     @property
     def is_split(self) -> bool:
         """Whether any token must be kept from a layer that would mix it with the others."""
-        return self.has_shards or self.longest_document < self.length
+        return self.has_shards or self.has_documents
+
+    @property
+    def has_documents(self) -> bool:
+        return self.longest_document < self.length
 
     def uses_pytorchs_kernels(self, q: Tensor) -> bool:
         return not q.is_cpu or q.dtype in self.pytorchs_types

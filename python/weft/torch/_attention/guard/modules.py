@@ -215,7 +215,7 @@ class _Examination:
         raise Unsplittable(
             f"{self._name} mixes tokens outside attention, {OTHER_MIXING}: {where} at one token "
             "changed with the others, of which a rank has only a part. Give the layer that mixes "
-            "them to cp.run_whole"
+            "them to cp.run_whole, unless a hook does"
         )
 
     def _check_positions(self, guess: Guess) -> None:

@@ -26,7 +26,7 @@ from weft.torch._attention.hf.heads import OF_THE_LOSS, Head, NextTokens, Pooled
 from weft.torch._attention.hf.layer_drop import SameLayers, drops_layers
 from weft.torch._attention.hf.own_attention import take_over_own_attention
 from weft.torch._attention.hf.pooling import POOLER_OUTPUT, with_fields
-from weft.torch._attention.hf.positions import Positions, among_real_tokens
+from weft.torch._attention.hf.positions import Positions
 from weft.torch._attention.hf.probe import Loss, ProbeResult, probe_model, running_mixers_whole
 from weft.torch._attention.hf.rows import Rows, by_row, read_rows
 from weft.torch._attention.hf.trial import FailsUnsplit, Trial, trial_length
@@ -143,7 +143,7 @@ def _conditions(head: Head, rows: Rows, arguments: dict[str, Any]) -> object:
     settings = tuple(
         (key, value if isinstance(value, bool | str) else None) for key, value in arguments.items()
     )
-    of_plan = trial_length(plan), plan.is_split, plan.causal, plan.window
+    of_plan = trial_length(plan), plan.is_split, plan.has_documents, plan.causal, plan.window
     of_batch = head.has_loss, head.is_plain, rows.is_real is None, rows.starts is None
     of_model = hash(str(vars(head.model.config.get_text_config()))), *whole_layers.names(head.model)
     return of_plan, of_batch, settings, of_model
@@ -244,8 +244,8 @@ def _position_ids(head: Head, rows: Rows, arguments: dict[str, Any], found: Prob
     if found.positions.counts_tokens:
         input_ids = plan.gather(inputs, 1) if "input_ids" in arguments else None
         whole = found.positions.counted(input_ids, plan.document_positions)
-    elif found.padding.is_skipped and rows.is_real is not None:
-        whole = among_real_tokens(rows.is_real, plan.document_positions)
+    elif found.padding.numbering and rows.is_real is not None:
+        whole = found.padding.numbering(rows.is_real, plan.document_positions)
     else:
         return given
     return whole[:, plan.positions(plan.group.rank)].to(inputs.device)

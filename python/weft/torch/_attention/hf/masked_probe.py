@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from weft.torch._attention.checks import band, seen_by
-from weft.torch._attention.guard.probe import Unsplittable, noise
+from weft.torch._attention.guard.probe import Sample, Unsplittable, first_difference, noise
 from weft.torch._attention.hf import pooling
 from weft.torch._attention.hf.passes import Reach, WholePass
+from weft.torch._attention.hf.positions import Numbering, among_real_tokens, holding_over_padding
 from weft.torch._attention.hf.trial import Run, Trial, differ
 
 _SHORT_CHUNK = 4
@@ -25,7 +26,7 @@ _SHORT_CHUNK = 4
 class Padding(NamedTuple):
     """How a model treats padding."""
 
-    is_skipped: bool = False  # by its positions
+    numbering: Numbering | None = None  # if its positions skip it
     is_read: bool = False  # by its head, beyond `pooling.usual_tokens`
     # The windows of the layers that give a query without keys the mean of all values, not zeros.
     averaging: frozenset[int | None] = frozenset()
@@ -105,21 +106,23 @@ def probe_padding(plain: Trial) -> Padding:
             f"attention_mask has zeros, but {name} does not just keep its queries from those keys: "
             "pass no mask, pad on the right, and give the padding the label -100"
         )
-    try:
-        _compare(trial, whole)
-    except Unsplittable as error:
-        trial.skips_padding = True
+    errors = []
+    for numbering in None, among_real_tokens, holding_over_padding:
+        trial.numbering = numbering
         try:
             _compare(trial, whole)
-        except Unsplittable:
-            raise Unsplittable(
-                f"attention_mask has zeros, but {name} uses it for more than attention and "
-                f"positions. With padding, {error}"
-            ) from None
+            break
+        except Unsplittable as error:
+            errors.append(error)
+    else:
+        raise Unsplittable(
+            f"attention_mask has zeros, but {name} uses it for more than attention and positions. "
+            f"With padding, {errors[0]}"
+        )
     # A sink takes all the weight of a query without keys.
     has_sinks = any(hasattr(each, "sinks") for each in plain.head.model.modules())
     averaging = frozenset(() if has_sinks else whole.forward_pass.averaging)
-    return Padding(trial.skips_padding, _reads_padding(trial, whole, trial.is_real), averaging)
+    return Padding(trial.numbering, _reads_padding(trial, whole, trial.is_real), averaging)
 
 
 def probe_packing(plain: Trial) -> None:
@@ -132,3 +135,21 @@ def probe_packing(plain: Trial) -> None:
             "each as a row of its own: for that, run it inside cp.masked(position_ids=...)"
         )
     _compare(trial, whole)
+
+
+def probe_documents(plain: Trial) -> None:
+    """A layer that runs whole does so for one document at a time. What it leaves for a later layer,
+    as Kolibri's does its keys, would be the last document's."""
+    trial = plain.packed()
+    assert trial.origins is not None
+    whole = trial.run_whole()
+    for is_changed in trial.origins[0] == 0, trial.origins[0] > 0:
+        wanted, got = (
+            [Sample(name, values[~is_changed]) for name, values in each.token_samples()]
+            for each in (whole, trial.with_other_tokens(is_changed).run_whole())
+        )
+        if where := first_difference(wanted, got):
+            raise Unsplittable(
+                f"the rows hold several documents, but in {plain.head.name} {where} depends on "
+                "another document's tokens: give each document a row of its own"
+            )

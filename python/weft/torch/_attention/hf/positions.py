@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,6 +22,15 @@ def among_real_tokens(is_real: Tensor, positions: Tensor) -> Tensor:
     starts = torch.arange(positions.shape[1], device="cpu") - positions
     earlier, starts = torch.broadcast_tensors(earlier, starts)
     return torch.where(is_real, earlier - earlier.gather(1, starts), -1)
+
+
+def holding_over_padding(is_real: Tensor, positions: Tensor) -> Tensor:
+    """Likewise, but padding gets the position of the last real token, or 0, as in DeepSeek-V4."""
+    counted = among_real_tokens(is_real, positions)
+    return counted.where(is_real, counted.cummax(1).values.clamp(min=0))
+
+
+Numbering = Callable[[Tensor, Tensor], Tensor]  # of padded rows, as these two are
 
 
 class Positions:

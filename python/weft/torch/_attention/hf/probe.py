@@ -16,10 +16,15 @@ from weft.torch._attention.hf import layers, whole_layers
 from weft.torch._attention.hf.adapters import loss_share
 from weft.torch._attention.hf.batch import IGNORED_LABEL, loss_arguments, next_tokens
 from weft.torch._attention.hf.heads import SPAN, Head, NextTokens, Spans, TokenLabels, span_loss
-from weft.torch._attention.hf.masked_probe import Padding, probe_packing, probe_padding
+from weft.torch._attention.hf.masked_probe import (
+    Padding,
+    probe_documents,
+    probe_packing,
+    probe_padding,
+)
 from weft.torch._attention.hf.positions import Positions
 from weft.torch._attention.hf.rows import Rows
-from weft.torch._attention.hf.trial import FailsUnsplit, Run, Trial, differ, results_of
+from weft.torch._attention.hf.trial import FailsUnsplit, Run, Trial, differ
 
 _OWN_LOSS = "pass no labels, and compute a loss of your own"
 
@@ -145,6 +150,8 @@ def _examine(trial: Trial, rows: Rows) -> ProbeResult:
         padding = probe_padding(trial)
     if rows.starts is not None and seen.longest:
         probe_packing(trial)
+    if seen.mixers and (rows.starts is not None or head.plan.has_documents):
+        probe_documents(trial)
     limit = seen.longest, seen.why_not_longer
     of_masks = seen.needless_masks(), tuple(sorted(seen.chunks))
     mixers = tuple(dict.fromkeys(seen.mixers))
@@ -177,9 +184,7 @@ def probe_model(
     trial = Trial(head, module, invoke, arguments)
 
     def sample() -> list[Sample]:
-        whole, output, _ = trial.run_whole()
-        per_token = [(name, each) for name, each in results_of(output) if each.ndim == 3]
-        return [*whole.samples, *(whole.sample(name, each, 1) for name, each in per_token)]
+        return trial.run_whole().token_samples()
 
     return running_mixers_whole(
         head.model, lambda: trial.probe.conclude(lambda: _examine(trial, rows), sample)

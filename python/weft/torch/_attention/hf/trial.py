@@ -28,7 +28,7 @@ from weft.torch._attention.hf.batch import loss_arguments, next_tokens
 from weft.torch._attention.hf.heads import Head, NextTokens, Pooled
 from weft.torch._attention.hf.passes import ShardPass, WholePass
 from weft.torch._attention.hf.pooling import HIDDEN, POOLER_OUTPUT
-from weft.torch._attention.hf.positions import Positions, among_real_tokens
+from weft.torch._attention.hf.positions import Numbering, Positions
 from weft.torch._attention.plan import Plan
 
 _LONGEST = 45
@@ -42,6 +42,12 @@ class Run(NamedTuple):
     forward_pass: Any
     output: Any
     backbones: Any = None  # the output of the backbone, under a head that pools
+
+    def token_samples(self) -> list[Sample]:
+        """Of a whole pass."""
+        whole = self.forward_pass
+        results = [(name, each) for name, each in results_of(self.output) if each.ndim == 3]
+        return [*whole.samples, *(whole.sample(name, each, 1) for name, each in results)]
 
 
 def trial_length(plan: Plan) -> int:
@@ -88,8 +94,8 @@ class Trial:
         self.inputs["attention_mask"] = torch.ones_like(self.ids)
         self.is_real: Tensor | None = None
         self.origins: Tensor | None = None
-        self.skips_padding = False
-        """The shards get positions that do not count the padding."""
+        self.numbering: Numbering | None = None
+        """Gives the shards positions that do not count the padding."""
         self.in_order = torch.arange(length, device="cpu")
         shuffled = torch.randperm(length, generator=rng, device="cpu")
         self._thirds = [each.sort().values for each in shuffled.tensor_split(3)]
@@ -122,6 +128,12 @@ class Trial:
         other = self._with(attention_mask=None, position_ids=positions.to(self.ids.device))
         other.origins = self.in_order - positions
         return other
+
+    def with_other_tokens(self, is_changed: Tensor) -> Trial:
+        key = "input_ids" if "input_ids" in self.inputs else "inputs_embeds"
+        inputs = self.inputs[key].clone()
+        inputs[:, is_changed] = inputs.roll(1, 1)[:, is_changed]
+        return self._with(**{key: inputs})
 
     def _run(self, forward_pass: Pass, arguments: dict[str, Any]) -> Any:
         try:
@@ -171,8 +183,8 @@ class Trial:
         positions = self.in_order[None]
         if self.positions.counts_tokens:
             positions = self.positions.counted(self.inputs.get("input_ids"), positions)
-        elif self.skips_padding and self.is_real is not None:
-            positions = among_real_tokens(self.is_real, positions)
+        elif self.numbering and self.is_real is not None:
+            positions = self.numbering(self.is_real, positions)
         return self.inputs.get("position_ids", positions.to(self.ids.device))
 
     def run_shard(self, own: Tensor, whole: Run, hidden: Tensor | None = None) -> Run:

@@ -29,7 +29,7 @@ def _run(plan: Plan, layer: nn.Module, forward: Callable[..., Any], args: Any, k
     call = Call(layer, args, remade.with_padding(plan, kwargs))
     call.leaves = list(map(remade.by_document, call.leaves))
     if (forward_pass := probe.current()) is None:
-        return run_across_ranks(plan.without_padding(), layer, forward, call)
+        return run_across_ranks(plan.without_padding(), forward, call)
     try:
         call.find_tokens([forward_pass.tokens_of(plan.own_tokens)])
     except ValueError as error:

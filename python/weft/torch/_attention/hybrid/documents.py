@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 import weft
 from weft.torch._attention import scope
-from weft.torch._attention.guard.probe import Mixer, result_dim, token_dim
+from weft.torch._attention.guard.probe import Mixer, Unsplittable, result_dim, token_dim
 from weft.torch._attention.hybrid.layout import PADDING, Layout, Span
 
 OPERATION = "run_whole"
@@ -64,6 +64,13 @@ class _Kept(NamedTuple):
         return self.dim, *(size for dim, size in enumerate(self.tensor.shape) if dim != self.dim)
 
 
+def _keep(result: Tensor, dim: int | None, own: Tensor, is_padding: Tensor) -> _Kept:
+    if dim is None:
+        return _Kept(result.new_empty(0), None)
+    rows = result.index_select(dim, own.to(result.device))
+    return _Kept(rows.masked_fill(is_padding.to(rows.device), 0) if is_padding else rows, dim)
+
+
 def _batch_dim(dim_of_tokens: int | None) -> int:
     return int(dim_of_tokens == 0)
 
@@ -73,7 +80,7 @@ class Call:
 
     def __init__(self, module: nn.Module, args: Any, kwargs: Any, dim: int | None = None) -> None:
         self.name, self._dim = type(module).__name__, dim
-        self._module, self._known = module, dict(_known_dims.get(module, {}))
+        self.module, self._known = module, dict(_known_dims.get(module, {}))
         flat, self._structure = pytree.tree_flatten_with_path((args, kwargs))
         self.paths = [f"argument {pytree.keystr(path[1:])}" for path, _ in flat]
         self.leaves = [leaf for _, leaf in flat]
@@ -122,7 +129,15 @@ class Call:
                 f"{self.name} got tensors of the shapes {(shapes or [own])[0]}, but needs one with "
                 f"the shard's {tokens[0]} tokens, as cp.shard gives them"
             )
-        _known_dims[self._module] = self._known
+        _known_dims[self.module] = self._known
+
+    def settle(self, _forward: Callable[..., Any]) -> None:
+        """Runs once the tokens have been found, and before the call itself."""
+
+    def settings(self) -> dict[str, object]:
+        """What the ranks must have in common."""
+        types = [f"{path}: {each.dtype}" for path, each in self.tensors().items()]
+        return {"the module": self.name, "its tensors": types}
 
     def as_mixer(self, forward: Callable[..., Any], run_as_given: Callable[[], Any]) -> Mixer:
         def run_on_whole(wholes: dict[str, Tensor], origins: Tensor, own: Tensor) -> Any:
@@ -144,9 +159,7 @@ class Call:
             for index in range(len(first))
         ]
         if not any(isinstance(each, Tensor) for each in results):
-            raise weft.InvalidArgumentError(
-                f"{OPERATION}: {self.name} must return a tensor with a row for each token"
-            )
+            raise Unsplittable(f"{self.name} must return a tensor with a row for each token")
         return pytree.tree_unflatten(results, structure)
 
     def _cut(self, index: int, leaf: Any, layout: Layout, rows: slice) -> Callable[[int], Any]:
@@ -154,11 +167,10 @@ class Call:
         dim, documents = self.dims.get(index), layout.documents(rows.start or 0)
         if isinstance(leaf, ByDocument):
             return lambda number: leaf.make(rows, documents[number])
-        has_rows = type(leaf) is Tensor and leaf.shape[_batch_dim(dim) :][:1] == (
-            len(layout.origins),
-        )
-        if has_rows and rows.start is not None:
-            leaf = leaf.narrow(_batch_dim(dim), rows.start, 1)
+        at = _batch_dim(dim)
+        is_batch = type(leaf) is Tensor and leaf.ndim > at and leaf.shape[at] == len(layout.origins)
+        if is_batch and rows.start is not None:
+            leaf = leaf.narrow(at, rows.start, 1)
         if dim is None or len(documents) == 1:
             return lambda _: leaf
         parts = leaf.split([end - start for start, end in documents], dim)
@@ -174,29 +186,27 @@ class Call:
         owns = layout.own.tensor_split(torch.searchsorted(layout.own, bounds))
         results = []
         for number in [each for each, own in enumerate(owns) if len(own)] or [0]:
-            args, kwargs = pytree.tree_unflatten(
-                [each(number) for each in arguments], self._structure
-            )
-            with scope.outside():
-                flat, structure = pytree.tree_flatten(forward(*args, **kwargs))
-            tokens = (
-                documents[number],
-                owns[number],
-                int(origins[documents[number].start]) == PADDING,
-            )
-            results.append(([self._keep(each, *tokens) for each in flat], structure))
+            given = self.arguments([each(number) for each in arguments])
+            flat, structure = pytree.tree_flatten(self.run(forward, *given))
+            start, end = documents[number]
+            for index, result in enumerate(flat):
+                if isinstance(result, Tensor):
+                    dim = self.dim_of_result(index, result, end - start)
+                    flat[index] = _keep(
+                        result, dim, owns[number] - start, origins[start] == PADDING
+                    )
+            results.append((flat, structure))
         return results
 
-    def _keep(self, result: Any, document: Span, own: Tensor, is_padding: bool) -> Any:
-        if not isinstance(result, Tensor):
-            return result
-        dim = result_dim(result, document.end - document.start, next(iter(self.dims.values())))
-        if dim is None:
-            return _Kept(result.new_empty(0), None)
-        rows = result.index_select(dim, (own - document.start).to(result.device))
-        return _Kept(
-            rows.masked_fill(rows.new_ones((), dtype=torch.bool), 0) if is_padding else rows, dim
-        )
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with scope.outside():
+            return forward(*args, **kwargs)
+
+    def arguments(self, leaves: list[Any]) -> Any:
+        return pytree.tree_unflatten(leaves, self._structure)
+
+    def dim_of_result(self, _index: int, result: Tensor, tokens: int) -> int | None:
+        return result_dim(result, tokens, next(iter(self.dims.values())))
 
     def _join(self, by_row: list[list[Any]], index: int) -> Any:
         if not isinstance(first := by_row[0][0], _Kept):

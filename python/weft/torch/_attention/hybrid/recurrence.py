@@ -26,7 +26,8 @@ _OPERATION = "gated_delta_rule"
 
 def _new_like(tensor: Tensor) -> Tensor:
     """A token's heads are side by side, where a model wants them."""
-    return tensor.new_empty(tensor.transpose(1, 2).shape).transpose(1, 2)
+    _, heads, tokens, size = tensor.shape
+    return tensor.new_empty_strided(tensor.shape, (tokens * heads * size, size, heads * size, 1))
 
 
 def _for_c(*tensors: Tensor | None) -> list[Any]:
