@@ -168,7 +168,6 @@ def test_what_a_layer_cannot_follow_is_refused(rank):
 
 @on_torch_ranks(2)
 def test_keys_that_whole_layers_share_are_refused_with_documents(rank):
-
     assert outcome("kolibri1_1")[0] == "right"
     assert "depends on another document" in outcome("kolibri1_1", task=model_types.packed_apart)[1]
     cp = ContextParallel(LENGTH, documents=[30, 45])

@@ -55,7 +55,9 @@ def test_no_model_type_is_silently_wrong():
 @pytest.mark.parametrize("task", [model_types.padded, model_types.packed])
 def test_none_is_wrong_on_padded_or_packed_rows(task):
     """XLM's padding mask is its own, and some models never keep packed documents apart."""
-    kinds = model_types.TYPES if FULL else ["bart", "gemma2", "gpt_oss", "llama4_text"]
+    kinds = (
+        model_types.TYPES if FULL else ["bart", "falcon+alibi", "gemma2", "gpt_oss", "llama4_text"]
+    )
     apart = [each for each in kinds if each in HYBRID and task is model_types.packed]
     results = sweep.run({"CausalLM": [each for each in kinds if each not in apart]}, task=task)
     results += sweep.run({"CausalLM": apart}, task=model_types.packed_apart) if apart else []

@@ -136,7 +136,7 @@ def _attend(
     is_known = _is_known(function, options)
     call = function, module, (query, key, value), mask, options, applied
     if isinstance(forward_pass, WholePass):
-        if mask is not None and seen_by(mask) is None:
+        if mask is not None and not forward_pass.is_for_masks and seen_by(mask) is None:
             raise Unsplittable(BIAS, module)
         applies_window = not (is_known or forward_pass.is_for_masks) and check_function(*call)
         forward_pass.reach = Reach(formula.is_causal, formula.sliding_window, chunk, applies_window)

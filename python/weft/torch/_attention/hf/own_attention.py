@@ -57,7 +57,8 @@ def _run(
 ) -> Any:
     def refuse(reason: str) -> NoReturn:
         reason = f"{type(layer).__name__} {reason}, which weft's attention cannot do"
-        if isinstance(probe.current(), WholePass):
+        # A fault that only padding shows must not make the layer whole for other batches.
+        if isinstance(forward_pass := probe.current(), WholePass) and not forward_pass.is_for_masks:
             raise Unsplittable(reason, layer)
         active.plan.group.refuse("context_parallel", reason)
 
