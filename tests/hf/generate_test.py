@@ -207,9 +207,12 @@ def test_tensor_parallel_groups_of_context_ranks(rank):
 def test_no_model_type_is_silently_wrong(_rank):
     is_recorded_release = f"transformers {sweep.RELEASE} " in sweep.recorded_tables()
     right = set(sweep.RIGHT.read_text().split()) if is_recorded_release else set()
+    hybrid = right & sweep.hybrid_types().keys()
     for kind in model_types.TYPES if FULL else KINDS:
         outcome, reason = model_types.generation_outcome(kind)
-        if kind in ("moshi", "xlm") or kind not in right:
+        if kind in hybrid:
+            assert outcome == "unbuilt" or "serves only attention" in reason, (kind, reason)
+        elif kind in ("moshi", "xlm") or kind not in right:
             assert outcome not in ("wrong", "failed"), (kind, reason)
         else:
             assert outcome == "right" or (outcome == "unbuilt" and kind not in KINDS), (

@@ -257,7 +257,7 @@ static void bad_arguments_fail_on_every_rank(weft_test *t)
     problem p = make_problem(0);
     shards s = make_shards(t, &p, WEFT_LAYOUT_CONTIGUOUS);
     const bool is_last = t->rank == t->size - 1;
-    const weft_status status = WEFT_ERR_INVALID;
+    const weft_status status = is_last ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED;
     weft_recurrence_args bad[6] = {s.args, s.args, s.args, s.args, s.args, s.args};
     static const char *const reasons[] = {"rule is 2, which is no weft_recurrence_rule",
                                           "key_heads is 3, but must divide the 4 heads",
