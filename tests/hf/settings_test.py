@@ -81,9 +81,15 @@ def refusals():
     yield {"kind": ScalesByAllRanks}, {}, "use self.accelerator.num_processes"
 
 
+def with_a_hook_that_mixes():
+    model = llama()
+    model.model.norm.register_forward_hook(lambda _norm, _args, states: states.cumsum(1))
+    return model
+
+
 def refusals_in_training():
     yield {}, {"memory_budget": "1kB"}, "parallelize: the budget is 1000 bytes .* smallest possible"
-    yield {"model": llama(kind="mamba")}, {}, "mix tokens outside attention"
+    yield {"model": with_a_hook_that_mixes()}, {}, "mixes tokens outside attention"
     yield {"kind": NeverCallsTheModel}, {}, "training_step did not call the model"
     yield {"kind": UsesAHook}, {}, "the loss uses activations from inside the model"
     yield {"kind": RunsItsOwnBackward}, {}, "must call self.accelerator.backward"

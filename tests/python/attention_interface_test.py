@@ -317,15 +317,14 @@ def test_refusals_name_the_cause(_rank):
             own, encoder_hidden_states=torch.ones(2, 5, 64)
         ),
         "T5Attention adds a relative position bias": lambda: t5.encoder(own),
-        r"\(rwkv.blocks.0.attention.*\) mixes tokens": lambda: tiny_model("rwkv")(own),
-        "the linear_attention layers mix tokens": lambda: tiny_model("nemotron_h")(own),
+        r"XLNetModel \(transformer\) mixes tokens": lambda: tiny_model("xlnet")(own),
     }.items():
         with pytest.raises(weft.Error, match=message), cp:
             call()
-    with pytest.raises(weft.Error, match="LlamaAttention chooses each query's keys"), cp:
+    with pytest.warns(match="weft cannot split LlamaAttention"), cp:
         llama = tiny_model("llama")
         llama.model.layers[0].self_attn.register_forward_pre_hook(
-            lambda _layer, args, options: (args, options | {"indices": own}), with_kwargs=True
+            lambda _layer, args, options: (args, options | {"indices": 1}), with_kwargs=True
         )
         llama(own)
     assert outcome("nemotron_h", layers_block_type=["full_attention", "moe", "mlp"])[0] == "right"
