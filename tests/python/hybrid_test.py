@@ -134,6 +134,14 @@ def assert_all_fail(rank, call, good, changes, pattern):
         call(**good | (changes if rank == 1 else {}))
 
 
+def assert_bad_plans_fail(rank, cp, name, good):
+    with pytest.raises(weft.Error, match="has causal=False, but must be causal"):
+        getattr(ContextParallel(8, causal=False), name)(**good)
+    other = ContextParallel(8, documents=[3, 5], layout="contiguous")
+    with pytest.raises(weft.MismatchError, match="documents"):
+        getattr(other if rank else cp, name)(**good)
+
+
 @on_torch_ranks(2)
 def test_bad_arguments_to_the_rule_fail_on_every_rank(rank):
     cp, names = ContextParallel(8, layout="contiguous"), ["q", "k", "v", "log_decay", "beta"]
@@ -158,11 +166,7 @@ def test_bad_arguments_to_the_rule_fail_on_every_rank(rank):
         ({"q": q.half(), "k": k.half(), "v": v.half()}, "type.*float16"),
     ]:
         assert_all_fail(rank, cp.gated_delta_rule, good, changes, f"gated_delta_rule.*{pattern}")
-    with pytest.raises(weft.Error, match="has causal=False, but must be causal"):
-        ContextParallel(8, causal=False).gated_delta_rule(**good)
-    other = ContextParallel(8, documents=[3, 5], layout="contiguous")
-    with pytest.raises(weft.MismatchError, match="documents"):
-        (other if rank else cp).gated_delta_rule(**good)
+    assert_bad_plans_fail(rank, cp, RULE, good)
     check(RULE, rule_inputs(8))
 
 
@@ -180,11 +184,7 @@ def test_bad_arguments_to_the_convolution_fail_on_every_rank(rank):
         ({"bias": None}, "differ in a bias"),
     ]:
         assert_all_fail(rank, cp.causal_conv1d, good, changes, f"causal_conv1d.*{pattern}")
-    with pytest.raises(weft.Error, match="has causal=False, but must be causal"):
-        ContextParallel(8, causal=False).causal_conv1d(**good)
-    other = ContextParallel(8, documents=[3, 5], layout="contiguous")
-    with pytest.raises(weft.MismatchError, match="documents"):
-        (other if rank else cp).causal_conv1d(**good)
+    assert_bad_plans_fail(rank, cp, CONVOLUTION, good)
     check(CONVOLUTION, convolution_inputs(8))
 
 

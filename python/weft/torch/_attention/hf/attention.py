@@ -120,10 +120,11 @@ def _attend(
         or scope.entered() is None
     )
     reason = _why_whole(module, plan, options)
-    if isinstance(forward_pass, WholePass) and query.shape[2] != key.shape[2]:
-        reason = f"{type(module).__name__} has cross-attention from one sequence to another"
-    if reason and isinstance(forward_pass, WholePass):
-        raise Unsplittable(reason, module)
+    if isinstance(forward_pass, WholePass):
+        if query.shape[2] != key.shape[2]:
+            reason = f"{type(module).__name__} has cross-attention from one sequence to another"
+        if reason:
+            raise Unsplittable(reason, module)
     reason = reason or _why_not(mask, options)
     if is_unprobed:
         reason = reason or _why_not_unprobed(module, plan)

@@ -160,8 +160,10 @@ def _turn_cache_off(head: Head, arguments: dict[str, Any], mixers: tuple[str, ..
 
 
 def _check_window(head: Head) -> None:
+    if head.plan.window == NO_WINDOW:
+        return
     attending = [each for each in whole_layers.names(head.model) if each.endswith("Attention")]
-    if attending and head.plan.window != NO_WINDOW:
+    if attending:
         raise Unsplittable(
             f"window is {head.plan.window}, but {attending[0]} runs whole with the model's own "
             "mask: leave it unset"

@@ -78,7 +78,8 @@ class Trial:
         } | {"use_cache": False}
 
         length, rng = trial_length(head.plan), torch.Generator().manual_seed(0)
-        given = arguments["input_ids" if "input_ids" in arguments else "inputs_embeds"]
+        self._key = "input_ids" if "input_ids" in arguments else "inputs_embeds"
+        given = arguments[self._key]
         self.config = head.model.config.get_text_config()
         words = self._words = getattr(self.config, "vocab_size", 128)  # some read characters
         self.ids = torch.randint(words, (1, length), generator=rng, device="cpu").to(given.device)
@@ -130,10 +131,9 @@ class Trial:
         return other
 
     def with_other_tokens(self, is_changed: Tensor) -> Trial:
-        key = "input_ids" if "input_ids" in self.inputs else "inputs_embeds"
-        inputs = self.inputs[key].clone()
+        inputs = self.inputs[self._key].clone()
         inputs[:, is_changed] = inputs.roll(1, 1)[:, is_changed]
-        return self._with(**{key: inputs})
+        return self._with(**{self._key: inputs})
 
     def _run(self, forward_pass: Pass, arguments: dict[str, Any]) -> Any:
         try:
@@ -211,17 +211,16 @@ class Trial:
 
     def blame_a_layer(self) -> None:
         """Raises Unsplittable for the first layer that mixes tokens unknown to weft, if any."""
-        key = "input_ids" if "input_ids" in self.inputs else "inputs_embeds"
 
         def run(inputs: Tensor) -> None:
             whole = self._set_up()
             whole.mixes = False
-            self._run(whole, self.inputs | {key: inputs})
+            self._run(whole, self.inputs | {self._key: inputs})
 
         model = self.head.model.base_model if isinstance(self.head, Pooled) else self.head.model
         # An untrained recurrence may add less than rounding does.
         embedding = model.get_input_embeddings() if whole_layers.is_hybrid(model) else None
-        if name := first_mixer(model, run, self.inputs[key], embedding):
+        if name := first_mixer(model, run, self.inputs[self._key], embedding):
             layer = model.get_submodule(name)
             raise Unsplittable(
                 f"in {self.head.name}, {type(layer).__name__} ({name}) mixes tokens outside "

@@ -34,11 +34,7 @@ def _run(plan: Plan, layer: nn.Module, forward: Callable[..., Any], args: Any, k
         call.find_tokens([forward_pass.tokens_of(plan.own_tokens)])
     except ValueError as error:
         raise Unsplittable(str(error)) from None
-
-    def as_given() -> Any:
-        with scope.outside():
-            return forward(*args, **kwargs)
-
+    as_given = functools.partial(call.run, forward, args, kwargs)
     return forward_pass.mix(call.as_mixer(forward, as_given))
 
 

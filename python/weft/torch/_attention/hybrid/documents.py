@@ -162,13 +162,15 @@ class Call:
             raise Unsplittable(f"{self.name} must return a tensor with a row for each token")
         return pytree.tree_unflatten(results, structure)
 
-    def _cut(self, index: int, leaf: Any, layout: Layout, rows: slice) -> Callable[[int], Any]:
+    def _cut(
+        self, index: int, leaf: Any, batch: int, rows: slice, documents: list[Span]
+    ) -> Callable[[int], Any]:
         """Gives an argument for each of the rows' documents, by its number."""
-        dim, documents = self.dims.get(index), layout.documents(rows.start or 0)
+        dim = self.dims.get(index)
         if isinstance(leaf, ByDocument):
             return lambda number: leaf.make(rows, documents[number])
         at = _batch_dim(dim)
-        is_batch = type(leaf) is Tensor and leaf.ndim > at and leaf.shape[at] == len(layout.origins)
+        is_batch = type(leaf) is Tensor and leaf.ndim > at and leaf.shape[at] == batch
         if is_batch and rows.start is not None:
             leaf = leaf.narrow(at, rows.start, 1)
         if dim is None or len(documents) == 1:
@@ -181,7 +183,10 @@ class Call:
     ) -> list[tuple[list[Any], pytree.TreeSpec]]:
         """Documents without a token of this rank's are left out, unless all would be."""
         origins, documents = layout.origins[rows][0], layout.documents(rows.start or 0)
-        arguments = [self._cut(index, leaf, layout, rows) for index, leaf in enumerate(leaves)]
+        arguments = [
+            self._cut(index, leaf, len(layout.origins), rows, documents)
+            for index, leaf in enumerate(leaves)
+        ]
         bounds = layout.own.new_tensor([start for start, _ in documents[1:]])
         owns = layout.own.tensor_split(torch.searchsorted(layout.own, bounds))
         results = []

@@ -82,7 +82,6 @@ def recur(plan: Plan, inputs: Inputs, scale: float, kernel: any_device.Kernel) -
     q, k, v, log_decay, beta = (each.transpose(1, 2) for each in inputs)
     with plan.group._refusing(_OPERATION):
         _check_shapes(q, k, v, log_decay, beta)
-    note_use(plan)
     if not inputs.q.is_cpu:
         shapes = {
             f"the shape of {name}, without its tokens": [each.shape[0], *each.shape[2:]]
@@ -146,6 +145,7 @@ def gated_delta_rule(plan: Plan, given: dict[str, Tensor], scale: float | None) 
     if forward_pass := probe.current():
         forward_pass.note_mixer(_OPERATION, {name: (each, 2) for name, each in given.items()})
         return v.clone()
+    note_use(plan)
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     inputs = Inputs(*(each.transpose(1, 2) for each in (q, k, v, log_decay, beta)))
     return recur(plan, inputs, scale, plain_kernel(True, scale)).transpose(1, 2)
