@@ -2,14 +2,13 @@
 #ifndef WEFT_CLI_RUN_JOB_H
 #define WEFT_CLI_RUN_JOB_H
 
-#include <signal.h>
 #include <stdbool.h>
-#include <sys/types.h>
 
 typedef struct cli_job {
     int ranks;
-    bool unbound;    /* leave the ranks on all cores */
-    bool keep_going; /* when a rank fails, let the others run */
+    bool unbound;     /* leave the ranks on all cores */
+    bool keep_going;  /* when a rank fails, let the others run */
+    bool tags_output; /* put "[rank] " before each line */
     char **command;
 } cli_job;
 
@@ -18,9 +17,5 @@ int cli_job_run(const cli_job *job);
 
 /* Runs this executable as the ranks, with `argv` after its name. */
 int cli_job_run_self(int ranks, int argc, char **argv);
-
-/* In ranks.c, for job.c: starts the ranks, each in a process group of its own and with `mask` as
- * its signal mask. Returns 0, or the exit status after saying what went wrong. */
-int cli_start_ranks(const cli_job *job, const sigset_t *mask, pid_t *pids);
 
 #endif

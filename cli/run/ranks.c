@@ -1,8 +1,8 @@
-/* Starting the ranks, with their variables and cores. */
-#include "options.h"
-#include "run/cores.h"
-#include "run/job.h"
+#include "run/ranks.h"
 
+#include "run/limits.h"
+
+#include "base/numbers.h"
 #include "bootstrap/store/job_secret.h"
 
 #include <arpa/inet.h>
@@ -13,9 +13,6 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <unistd.h>
-
-/* As in a shell. */
-enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
 
 static void set_number(const char *name, int value, bool overwrite)
 {
@@ -53,13 +50,45 @@ static bool set_job_variables(int ranks)
     return true;
 }
 
-static void prepare_rank(const cli_job *job, const cli_cores *cores, int rank, const sigset_t *mask)
+bool cli_ranks_open(cli_ranks *self)
+{
+    const size_t ranks = (size_t)self->job->ranks;
+
+    if (!set_job_variables(self->job->ranks))
+        return false;
+    /* Python would keep its lines until 8 KiB are full, and lose them if it is killed. */
+    if (self->output)
+        setenv("PYTHONUNBUFFERED", "1", false);
+    cli_cores_find(&self->cores);
+    self->buckets = 2 * ranks;
+    self->pids = weft_calloc(ranks * sizeof *self->pids, "the ranks");
+    self->by_pid = weft_calloc(self->buckets * sizeof *self->by_pid, "the ranks");
+    return self->pids && self->by_pid;
+}
+
+void cli_ranks_close(cli_ranks *self)
+{
+    free(self->pids);
+    free(self->by_pid);
+}
+
+/* The entry of the running rank with that PID, or else an empty one. */
+static int *entry_of(const cli_ranks *self, pid_t pid)
+{
+    size_t index = weft_hash(0, (uint64_t)pid) % self->buckets;
+
+    while (self->by_pid[index] != 0 && self->pids[self->by_pid[index] - 1] != pid)
+        index = (index + 1) % self->buckets;
+    return &self->by_pid[index];
+}
+
+static void prepare_rank(const cli_ranks *self, int rank, const int outputs[2])
 {
     cpu_set_t share;
-    const int threads = cli_cores_share(cores, rank, job->ranks, &share);
+    const int threads = cli_cores_share(&self->cores, rank, self->job->ranks, &share);
 
     setpgid(0, 0);
-    if (!job->unbound)
+    if (!self->job->unbound)
         sched_setaffinity(0, sizeof share, &share);
     set_number("OMP_NUM_THREADS", threads, false);
     set_number("WEFT_RANK", rank, true);
@@ -69,13 +98,17 @@ static void prepare_rank(const cli_job *job, const cli_cores *cores, int rank, c
     const int nothing = rank > 0 ? open("/dev/null", O_RDONLY | O_CLOEXEC) : -1;
     if (nothing >= 0)
         dup2(nothing, STDIN_FILENO);
+    if (outputs) {
+        dup2(outputs[0], STDOUT_FILENO);
+        dup2(outputs[1], STDERR_FILENO);
+        setrlimit(RLIMIT_NOFILE, &self->output->open_files);
+    }
     signal(SIGINT, SIG_DFL);
-    sigprocmask(SIG_SETMASK, mask, NULL);
+    sigprocmask(SIG_SETMASK, self->mask, NULL);
 }
 
 /* Returns 0 or an errno. A failed exec sends its errno through a pipe, which success closes. */
-static int start_rank(const cli_job *job, const cli_cores *cores, int rank, const sigset_t *mask,
-                      pid_t *pid)
+static int fork_rank(cli_ranks *self, int rank, const int outputs[2])
 {
     const pid_t supervisor = getpid();
     int report[2], code = 0;
@@ -85,16 +118,19 @@ static int start_rank(const cli_job *job, const cli_cores *cores, int rank, cons
     const pid_t child = fork();
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        prepare_rank(job, cores, rank, mask);
+        prepare_rank(self, rank, outputs);
         if (getppid() == supervisor)
-            execvp(job->command[0], job->command);
+            execvp(self->job->command[0], self->job->command);
         code = errno;
         _exit(write(report[1], &code, sizeof code) < 0 ? EXIT_FAILURE : EXIT_CANNOT_RUN);
     }
-    if (child < 0)
+    if (child < 0) {
         code = errno;
-    else
-        *pid = child;
+    } else {
+        *entry_of(self, child) = 1 + rank;
+        self->pids[rank] = child;
+        self->running++;
+    }
     close(report[1]);
     if (read(report[0], &code, sizeof code) < 0)
         code = errno;
@@ -102,21 +138,46 @@ static int start_rank(const cli_job *job, const cli_cores *cores, int rank, cons
     return code;
 }
 
-int cli_start_ranks(const cli_job *job, const sigset_t *mask, pid_t *pids)
+static int start_rank(cli_ranks *self, int rank)
 {
-    cli_cores cores;
+    int outputs[2];
 
-    if (!set_job_variables(job->ranks)) {
-        cli_say("%s", weft_last_error());
-        return EXIT_FAILURE;
+    if (!self->output)
+        return fork_rank(self, rank, NULL);
+    int code = cli_output_connect(self->output, rank, outputs);
+    if (code != 0)
+        return code;
+    code = fork_rank(self, rank, outputs);
+    close(outputs[0]);
+    close(outputs[1]);
+    return code;
+}
+
+int cli_ranks_start_next(cli_ranks *self)
+{
+    const int rank = self->started++, code = start_rank(self, rank);
+
+    if (code == 0)
+        return 0;
+    cli_output_say(self->output, -1, "cannot run \"%s\" as rank %d: %s", self->job->command[0],
+                   rank, code == EAGAIN ? cli_limits_explain_fork().chars : strerror(code));
+    return code == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+}
+
+int cli_ranks_remove(cli_ranks *self, pid_t pid)
+{
+    const int rank = *entry_of(self, pid) - 1;
+
+    if (rank >= 0) {
+        self->pids[rank] = 0;
+        self->running--;
     }
-    cli_cores_find(&cores);
-    for (int rank = 0; rank < job->ranks; rank++) {
-        const int code = start_rank(job, &cores, rank, mask, &pids[rank]);
-        if (code != 0) {
-            cli_say("cannot run \"%s\" as rank %d: %s", job->command[0], rank, strerror(code));
-            return code == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
-        }
-    }
-    return 0;
+    return rank;
+}
+
+void cli_ranks_signal(const cli_ranks *self, int number)
+{
+    for (int rank = 0; rank < self->started; rank++)
+        if (self->pids[rank] > 0 && kill(-self->pids[rank], number) != 0)
+            kill(self->pids[rank], number);
 }

@@ -16,15 +16,15 @@ static const char usage[] =
     "\n"
     "  -n, --ranks N   how many ranks\n"
     "  --no-bind       let every rank run on any core\n"
-    "  --keep-going    when a rank fails, let the others run on\n";
+    "  --keep-going    when a rank fails, let the others run on\n"
+    "  --tag-output    put \"[rank] \" before each line that a rank prints\n";
 
 int cli_run(int argc, char **argv)
 {
-    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
-                                            {"no-bind", no_argument, NULL, 'b'},
-                                            {"keep-going", no_argument, NULL, 'k'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
+    static const struct option options[] = {
+        {"ranks", required_argument, NULL, 'n'}, {"no-bind", no_argument, NULL, 'b'},
+        {"keep-going", no_argument, NULL, 'k'},  {"tag-output", no_argument, NULL, 't'},
+        {"help", no_argument, NULL, 'h'},        {0}};
     cli_job job = {0};
     int64_t ranks = 0;
 
@@ -39,6 +39,9 @@ int cli_run(int argc, char **argv)
             break;
         case 'k':
             job.keep_going = true;
+            break;
+        case 't':
+            job.tags_output = true;
             break;
         case 'h':
             return fputs(usage, stdout) < 0;

@@ -1,4 +1,5 @@
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -75,6 +76,42 @@ def test_a_rank_that_ignores_the_request_is_killed(tmp_path):
     result = weft_run("-n", "2", "sh", "-c", script, cwd=tmp_path)
     assert result.returncode == 3
     assert "killing the 1 remaining rank" in result.stderr
+
+
+def test_many_failures_are_counted():
+    result = weft_run("-n", "200", "--keep-going", "false")
+    *reports, total = result.stderr.splitlines()
+    assert (result.returncode, len(reports), total) == (1, 16, "weft: 200 ranks failed in all")
+
+
+def test_a_signal_ends_the_start():
+    """Rank 0 signals the supervisor, which would otherwise start all ranks first."""
+    script = "trap '' TERM; [ $RANK = 0 ] && kill $PPID; echo started"
+    result = weft_run("-n", "500", "sh", "-c", script)
+    assert result.returncode == 128 + signal.SIGTERM
+    assert result.stdout.count("started") < 400
+
+
+@pytest.mark.parametrize(
+    ("ranks", "message"),
+    [(50, "50 ranks need at least 52 processes"), (18, "too many processes and threads")],
+)
+def test_too_few_processes(ranks, message):
+    """A process of the same user takes one of the 20. Linux does not hold root to the limit."""
+    user = {"user": 54321} if os.getuid() == 0 else {}
+    with WEFT.open("rb") as program, subprocess.Popen(["cat"], stdin=subprocess.PIPE, **user):
+        result = subprocess.run(
+            [f"/proc/self/fd/{program.fileno()}", "run", "-n", str(ranks), "sleep", "6000"],
+            pass_fds=[program.fileno()],  # that user may have no way to its folder
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NPROC, (20, 20)),
+            env={"PATH": os.defpath},
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+            **user,
+        )
+    assert result.returncode == 126
+    assert f"{message}: raise ulimit -u from 20" in result.stderr
 
 
 # Without --keep-going, the victim has one second to report.
