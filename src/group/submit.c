@@ -31,6 +31,15 @@ static uint64_t take_number(weft_group *group, weft_tally_writer writer, weft_ca
                             bytes_of(group, call), started);
 }
 
+/* A callback that waits for its call does not hold up the rank's other threads, which may only be
+ * busy. So that call never counts as awaited, and a cycle of waits through it is no deadlock. */
+static const atomic_bool *awaited_flag(const weft_work *handle)
+{
+    static const atomic_bool never;
+
+    return weft_serial_in_callback() ? &never : handle ? &handle->awaited : NULL;
+}
+
 /* Copies `bytes` to `*room`, and advances that. NULL stays NULL. */
 static const void *copy_to(char **room, const void *from, size_t bytes)
 {
@@ -127,7 +136,7 @@ static weft_status enqueue(weft_group *group, weft_stream *stream, weft_call *ca
         status = WEFT_ERR_RESOURCE;
     if (status == WEFT_OK) {
         queued->base.task.work = weft_work_retain(handle);
-        queued->call.awaited = &handle->awaited;
+        queued->call.awaited = awaited_flag(handle);
         queued->staging = *staging;
         queued->record = record;
         queued->original = !work && weft_stream_deps_block(deps) ? call : NULL;
@@ -153,6 +162,8 @@ static weft_status run_here(weft_group *group, weft_stream *stream, weft_call *c
     weft_assign_sequence(stream, call, record);
     if (is_plain)
         status = weft_group_run(group, call);
+    else
+        call->awaited = awaited_flag(NULL);
     if (!is_plain || status == WEFT_UNPAIRED)
         status = weft_execute_here(group, stream, call, record, status);
     if (claimed)

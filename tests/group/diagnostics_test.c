@@ -198,6 +198,43 @@ static void a_blocking_wait_counts_most(weft_test *t)
     weft_group_destroy(other);
 }
 
+typedef struct late_barrier {
+    weft_group *group;
+    bool has_handle;
+    atomic_int has_ended;
+} late_barrier;
+
+static void make_barrier(void *context, weft_status status, const char *message)
+{
+    late_barrier *self = context;
+    weft_work *work = NULL;
+
+    CHECK(status == WEFT_OK && *message == '\0');
+    CHECK_OK(weft_barrier(self->group, self->has_handle ? &work : NULL));
+    if (work)
+        test_complete(work);
+    self->has_ended = 1;
+}
+
+/* Rank 1's callback waits for rank 0, but its main thread is only busy. */
+static void a_wait_in_a_callback_is_no_deadlock(weft_test *t)
+{
+    late_barrier barrier = {make_pair(t, 0, SUBSET), t->parameter};
+    weft_work *work;
+
+    CHECK_OK(weft_barrier(barrier.group, &work));
+    CHECK_OK(weft_work_wait(work, 0));
+    if (t->rank == 0) {
+        time_out(t, t->group, TIMEOUT_MS,
+                 "rank 1 waits asynchronously in barrier #2 for rank 0, which closes a cycle");
+        CHECK(!strstr(weft_last_error(), "deadlock"));
+    }
+    CHECK_OK(weft_work_on_done(work, make_barrier, &barrier));
+    test_await(&barrier.has_ended, 1);
+    weft_work_release(work);
+    weft_group_destroy(barrier.group);
+}
+
 /* Rank 0's call never starts, since its group's stream waits for a call of another group's. With
  * the parameter, that wait has begun before the timeout is lowered. */
 static void a_call_that_is_held_up_names_the_late_rank(weft_test *t)
@@ -351,6 +388,8 @@ int main(void)
     RUN(a_chain_skips_the_ranks_that_have_arrived, 6);
     RUN(a_blocking_wait_counts_most, 3, .parameter = false);
     RUN(a_blocking_wait_counts_most, 3, .parameter = true);
+    RUN(a_wait_in_a_callback_is_no_deadlock, 2, .parameter = false);
+    RUN(a_wait_in_a_callback_is_no_deadlock, 2, .parameter = true, .full = test_over_network());
     RUN(a_call_that_is_held_up_names_the_late_rank, 3, .parameter = false);
     RUN(a_call_that_is_held_up_names_the_late_rank, 3, .parameter = true);
     RUN(each_cause_is_named, 4, .processes = true);
