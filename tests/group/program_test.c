@@ -17,11 +17,7 @@ static weft_group *random_subset(const weft_test *t, uint64_t *seed)
     int ranks[TEST_MAX_RANKS] = {0};
     weft_group *group = NULL;
 
-    for (int rank = 0; rank < t->size; rank++) {
-        const size_t other = test_random(seed, (uint64_t)rank + 1);
-        ranks[rank] = ranks[other];
-        ranks[other] = rank;
-    }
+    program_shuffle(ranks, t->size, seed);
     for (size_t i = 0; i < count; i++)
         if (ranks[i] == t->rank)
             CHECK_OK(weft_group_subset(t->group, ranks, count, NULL, &group));
@@ -39,6 +35,7 @@ static void random_programs(weft_test *t)
         programs[i] = (program){.seed = test_random(&seed, UINT64_MAX), .steps = 60};
         CHECK_OK(weft_group_split(t->group, 0, i * -t->rank, NULL, &programs[i].groups[0]));
         programs[i].groups[1] = random_subset(t, &seed);
+        programs[i].groups[2] = programs[i].groups[test_random(&seed, 2)];
     }
     for (int i = 0; i < THREADS; i++)
         CHECK_EQ(pthread_create(&threads[i], NULL, run_program, &programs[i]), 0);

@@ -1,0 +1,18 @@
+/* A round: ranks that run a random program, and meet one fault. */
+#ifndef WEFT_GROUP_FAULT_ROUND_H
+#define WEFT_GROUP_FAULT_ROUND_H
+
+#include "group/fault/plan.h"
+
+typedef struct round_report {
+    /* A stall of the machine made a short timeout expire before the fault can have caused it. So
+     * the round ran again, with twice the time. */
+    bool is_repeated;
+    bool has_call_from_callback;
+} round_report;
+
+/* Runs the round, and fails a check unless its ranks end as planned, in time, and leave nothing
+ * behind. The calling process must have no other thread or child. */
+round_report round_run(const plan *planned);
+
+#endif
