@@ -115,7 +115,11 @@ static void count_pass(runner *self, const job *ended)
                has_hosts = passed->hosts[0] != '\0';
 
     self->passed++;
-    self->repeated += ended->report.is_repeated;
+    if (ended->report.early_timeout.chars[0] != '\0') {
+        self->repeated++;
+        printf("seed %" PRIu64 " ran again, after: %s\n", passed->seed,
+               ended->report.early_timeout.chars);
+    }
     self->by_fault[passed->fault]++;
     self->by_feature[SUBGROUPS] += passed->has_subgroups;
     self->by_feature[ASYNCHRONOUS] += passed->program.style != PROGRAM_BLOCKING;

@@ -118,16 +118,29 @@ static void release_victim(round_state *round)
 
 /* ---- Its errors */
 
-static void check_error(const player *self, weft_status status)
+/* Ends the round if a timeout came too soon to be the fault's. The other ranks must not take this
+ * rank's exit for a wrong error, so the supervisor is left to end them. */
+static void check_stall(round_state *round, weft_status status)
 {
-    const round_state *round = self->round;
     const double injected_at = round->injected_at;
     const double waited_ms = injected_at > 0 ? 1e3 * (test_seconds() - injected_at) : 0;
+    const bool is_early = status == WEFT_ERR_TIMEOUT && round->timeout_ms < TEST_TIMEOUT_MS &&
+                          waited_ms < (double)round->timeout_ms / 2;
 
-    if (status == WEFT_ERR_TIMEOUT && faults[self->plan->fault].status == WEFT_ERR_TIMEOUT &&
-        waited_ms < (double)round->timeout_ms / 2)
+    if (is_early && !atomic_exchange(&round->has_stalled, true)) {
+        round->early_timeout = weft_format("%s", weft_last_error());
         _exit(EXIT_STALLED);
-    if (injected_at == 0 ||
+    }
+    while (round->has_stalled)
+        pause();
+}
+
+static void check_error(const player *self, weft_status status)
+{
+    round_state *round = self->round;
+
+    check_stall(round, status);
+    if (round->injected_at == 0 ||
         !is_right_error(self->plan, round->has_aborted, status, weft_last_error()))
         test_fail(__FILE__, __LINE__, "the fault does not explain rank %d's error (%s)", self->rank,
                   weft_status_name(status));

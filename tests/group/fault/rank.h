@@ -23,6 +23,8 @@ typedef struct round_state {
     pthread_barrier_t all_joined;
     _Atomic double injected_at; /* 0: not yet */
     atomic_int stops;           /* of the victim, as its parent has seen them */
+    atomic_bool has_stalled;
+    weft_text early_timeout;
     atomic_int calls_from_callbacks;
     atomic_bool has_aborted[TEST_MAX_RANKS];
     atomic_int ended; /* programs, other than the victim's */

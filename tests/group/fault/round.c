@@ -18,9 +18,12 @@ enum {
      * takes 100 ms, and a stopped one counts as silent only after 500 ms. */
     TIMEOUT_MS = 400,
     TIMEOUT_ACROSS_HOSTS_MS = 1000,
+    /* Callbacks of different groups may start in different orders, and then hold each other up for
+     * half a second without any fault. This allows for that twice. */
+    CALLBACK_DELAYS_MS = 1000,
     /* Less than the ranks' long timeout, so that it cannot end a wait that should have failed. */
     HANG_SECONDS = TEST_TIMEOUT_MS / 2000,
-    MOST_REPEATS = 4,
+    MOST_REPEATS = 3,
 };
 
 typedef struct supervisor {
@@ -30,18 +33,25 @@ typedef struct supervisor {
     double deadline;
 } supervisor;
 
+static uint64_t choose_timeout_ms(const plan *planned, int repeats)
+{
+    uint64_t ms = planned->hosts[0] != '\0' ? TIMEOUT_ACROSS_HOSTS_MS : TIMEOUT_MS;
+
+    if (planned->has_subgroups && planned->program.style == PROGRAM_CALLBACKS)
+        ms += CALLBACK_DELAYS_MS;
+    return faults[planned->fault].status == WEFT_ERR_TIMEOUT ? ms << repeats : TEST_TIMEOUT_MS;
+}
+
 static round_state *create_round(const plan *planned, int repeats)
 {
     round_state *round =
         mmap(NULL, sizeof *round, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    const uint64_t short_ms = planned->hosts[0] != '\0' ? TIMEOUT_ACROSS_HOSTS_MS : TIMEOUT_MS;
     pthread_barrierattr_t shared;
 
     CHECK(round != MAP_FAILED);
     round->plan = *planned;
     round->store = test_store_create();
-    round->timeout_ms =
-        faults[planned->fault].status == WEFT_ERR_TIMEOUT ? short_ms << repeats : TEST_TIMEOUT_MS;
+    round->timeout_ms = choose_timeout_ms(planned, repeats);
     pthread_barrierattr_init(&shared);
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
     CHECK_EQ(pthread_barrier_init(&round->all_joined, &shared, (unsigned)planned->ranks), 0);
@@ -157,7 +167,9 @@ static bool try_round(const plan *planned, int repeats, round_report *report)
         CHECK_EQ(self.round->stops, planned->fault == FAULT_STOP || planned->fault == FAULT_PAUSE ||
                                         planned->fault == FAULT_LONG_PAUSE);
         check_one_cause(self.round);
-        *report = (round_report){repeats > 0, self.round->calls_from_callbacks > 0};
+        report->has_call_from_callback = self.round->calls_from_callbacks > 0;
+    } else {
+        report->early_timeout = self.round->early_timeout;
     }
     test_store_destroy(self.round->store);
     munmap(self.round, sizeof *self.round);
@@ -166,7 +178,7 @@ static bool try_round(const plan *planned, int repeats, round_report *report)
 
 round_report round_run(const plan *planned)
 {
-    round_report report;
+    round_report report = {{""}};
 
     /* Any process that a rank leaves behind becomes a child of this one. */
     CHECK_EQ(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);

@@ -5,9 +5,9 @@
 #include "group/fault/plan.h"
 
 typedef struct round_report {
-    /* A stall of the machine made a short timeout expire before the fault can have caused it. So
-     * the round ran again, with twice the time. */
-    bool is_repeated;
+    /* Empty, or the message of a short timeout that expired before the fault can have caused it, as
+     * on a machine that stalls. The round then ran again with twice the time. */
+    weft_text early_timeout;
     bool has_call_from_callback;
 } round_report;
 
