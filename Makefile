@@ -26,7 +26,7 @@ c_tests = $(call c_build,$(1),$(2)) && \
 	sed -n '/^skipped: /p' $(1)/Testing/Temporary/LastTest.log
 
 .PHONY: train install test test-c test-python test-address test-thread test-gpu test-npu test-aarch64 \
-	test-portable test-pytorch-collectives test-pytorch-suite bench api lint format clean
+	test-portable test-pytorch-collectives test-pytorch-suite test-slurm bench api lint format clean
 .NOTPARALLEL:
 
 train: install
@@ -84,6 +84,10 @@ test-pytorch-collectives: install $(VENV)/.weft-requirements-dev
 
 test-pytorch-suite: install $(VENV)/.weft-requirements-dev
 	"$(BIN)/python" tests/python/pytorch_suite.py $(ARGS)
+
+# Needs root, slurm-wlm, munge and libpmix-dev. The cluster is private: see docs/slurm.md.
+test-slurm: install $(VENV)/.weft-requirements-dev
+	tests/slurm/cluster.sh 3 "$(BIN)/python" -m pytest tests/slurm $(ARGS)
 
 # Each is bench/NAME.py, and `make bench-NAME` runs it alone.
 BENCHES := versus_mpi collectives small_calls models training longest inference dispatch hybrid attention matmul recompute network
