@@ -8,6 +8,7 @@ static const char usage[] =
     "usage: weft COMMAND [--help]\n"
     "\n"
     "  run       start a program's ranks on this host\n"
+    "  status    show what a running job waits for\n"
     "  bench     time the collectives and attention, and check their results\n"
     "  doctor    show what weft finds here, and test it\n"
     "  --version\n";
@@ -18,6 +19,8 @@ int main(int argc, char **argv)
 
     if (strcmp(command, "run") == 0)
         return cli_run(argc - 1, argv + 1);
+    if (strcmp(command, "status") == 0)
+        return cli_status(argc - 1, argv + 1);
     if (strcmp(command, "bench") == 0)
         return cli_bench(argc - 1, argv + 1);
     if (strcmp(command, "doctor") == 0)

@@ -193,7 +193,7 @@ static int read_options(int argc, char **argv, bench *self, request *asked)
         int letter;
         int64_t *value, most;
     } numbers[] = {
-        {"--ranks", 'n', &asked->ranks, WEFT_MAX_RANKS},
+        {"--ranks", 'n', &asked->ranks, WEFT_MAX_LOCAL_RANKS},
         {"--min-bytes", 'b', &asked->min_bytes, MAX_BYTES},
         {"--max-bytes", 'e', &asked->max_bytes, MAX_BYTES},
         {"--factor", 'f', &asked->factor, 1 << 20},

@@ -8,6 +8,7 @@
 #include "run/ranks.h"
 
 #include "base/numbers.h"
+#include "base/process_stat.h"
 #include "base/wait.h"
 
 #include <dirent.h>
@@ -37,21 +38,6 @@ typedef struct supervisor {
     uint64_t deadline; /* when to send the next signal */
 } supervisor;
 
-static pid_t parent_of(const char *pid)
-{
-    char path[300], line[256];
-
-    snprintf(path, sizeof path, "/proc/%s/stat", pid);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return 0;
-    line[fread(line, 1, sizeof line - 1, file)] = '\0';
-    fclose(file);
-    /* "pid (name) state parent ...", where the name may hold anything. */
-    const char *name_end = strrchr(line, ')');
-    return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
-}
-
 /* Kills the children. Their orphans become children, and go in the next pass. */
 static weft_poll poll_kill(void *context)
 {
@@ -65,7 +51,7 @@ static weft_poll poll_kill(void *context)
         return WEFT_POLL_DONE;
     for (const struct dirent *entry; (entry = readdir(processes));) {
         const pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (pid > 0 && parent_of(entry->d_name) == getpid())
+        if (pid > 0 && weft_process_stat_of(pid).parent == getpid())
             kill(pid, SIGKILL);
     }
     closedir(processes);

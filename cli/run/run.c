@@ -31,7 +31,7 @@ int cli_run(int argc, char **argv)
     for (int option; (option = getopt_long(argc, argv, "+:n:h", options, NULL)) != -1;) {
         switch (option) {
         case 'n':
-            if (!cli_number("-n", optarg, 1, WEFT_MAX_RANKS, &ranks))
+            if (!cli_number("-n", optarg, 1, WEFT_MAX_LOCAL_RANKS, &ranks))
                 return EXIT_USAGE;
             break;
         case 'b':

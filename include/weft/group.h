@@ -4,7 +4,8 @@
 
 #include <weft/stream.h>
 
-#define WEFT_MAX_RANKS 512
+#define WEFT_MAX_RANKS 16384
+#define WEFT_MAX_LOCAL_RANKS 4096 /* of a group, on one host */
 
 /* Any thread may use a group. Its collectives run in call order, except that a callback's
  * collective may run before those made since the callback was attached (see work.h).

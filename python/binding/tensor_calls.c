@@ -3,6 +3,10 @@
  * handle if `kept` is a tuple of its tensors, and blocks if that is None. */
 #include "calls.h"
 
+/* Beyond this many ranks, calls with lists or splits are declined. Their checks here compare all
+ * pairs of blocks, and such a call takes far longer than the general path adds. */
+enum { MOST_LISTED_RANKS = 128 };
+
 static PyObject *decline(void)
 {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
@@ -123,7 +127,7 @@ static weft_status dispatch_list(weft_group *group, const call *c, const weft_bu
 /* `own` holds one tensor. `lists` holds one list, or none if another rank is the root. */
 static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    weft_buffer blocks[WEFT_MAX_RANKS];
+    weft_buffer blocks[MOST_LISTED_RANKS];
     PyObject *own, *lists, *kept;
     weft_work *work = NULL;
     call c = {0};
@@ -135,7 +139,8 @@ static PyObject *list_collective(PyObject *Py_UNUSED(module), PyObject *args)
     const bool has_list =
         (c.kind != GATHER && c.kind != SCATTER) || c.root == weft_group_rank(group->pointer);
     const int count = has_list ? weft_group_size(group->pointer) : 0;
-    if (!is_rank(group, c.root) || !read_list(own, 1, &c.src) || !is_list_of(lists, has_list) ||
+    if (count > MOST_LISTED_RANKS || !is_rank(group, c.root) || !read_list(own, 1, &c.src) ||
+        !is_list_of(lists, has_list) ||
         (has_list && !read_list(PyList_GetItem(lists, 0), count, blocks)) ||
         !are_separate_blocks(c.src, blocks, count))
         return decline();
@@ -177,7 +182,7 @@ static bool read_splits(PyObject *splits, host_tensor tensor, int ranks, int64_t
 static PyObject *tensor_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *output, *input, *output_splits, *input_splits, *kept;
-    int64_t counts[2 * WEFT_MAX_RANKS];
+    int64_t counts[2 * MOST_LISTED_RANKS];
     host_tensor src, dst;
     handle *group;
 
@@ -185,7 +190,7 @@ static PyObject *tensor_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
                           &input_splits, &kept))
         return NULL;
     const int ranks = weft_group_size(group->pointer);
-    if (!read_tensor(input, &src) || !read_tensor(output, &dst) ||
+    if (ranks > MOST_LISTED_RANKS || !read_tensor(input, &src) || !read_tensor(output, &dst) ||
         overlap(src.buffer, dst.buffer) || !read_splits(input_splits, src, ranks, counts) ||
         !read_splits(output_splits, dst, ranks, counts + ranks))
         return decline();
@@ -196,7 +201,7 @@ static PyObject *tensor_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *list_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    weft_buffer src[WEFT_MAX_RANKS], dst[WEFT_MAX_RANKS];
+    weft_buffer src[MOST_LISTED_RANKS], dst[MOST_LISTED_RANKS];
     PyObject *outputs, *inputs, *kept;
     weft_work *work = NULL;
     handle *group;
@@ -204,7 +209,8 @@ static PyObject *list_all_to_all(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "O&OOO", to_handle, &group, &outputs, &inputs, &kept))
         return NULL;
     const int ranks = weft_group_size(group->pointer);
-    if (!read_list(inputs, ranks, src) || !read_list(outputs, ranks, dst))
+    if (ranks > MOST_LISTED_RANKS || !read_list(inputs, ranks, src) ||
+        !read_list(outputs, ranks, dst))
         return decline();
     for (int i = 0; i < ranks; i++)
         if (src[i].dtype != src->dtype || dst[i].dtype != src->dtype ||

@@ -1,6 +1,7 @@
 #include "api/internal.h"
 #include "base/dtype.h"
 #include "base/inlining.h"
+#include "base/scratch.h"
 #include "group/check.h"
 #include "group/submit.h"
 #include "offload/offload.h"
@@ -186,12 +187,16 @@ weft_status weft_all_to_all_list(weft_group *group, const weft_buffer *src, cons
                                  size_t count, weft_work **work)
 {
     weft_call call = {.kind = WEFT_CALL_ALL_TO_ALL_V};
-    int64_t counts[2][WEFT_MAX_RANKS];
     weft_stream_deps deps;
+    weft_scratch scratch;
 
     WEFT_TRY(begin(group, &call, work));
-    return submit(group, &call, weft_check_lists_call(group, &call, src, dst, count, counts, &deps),
-                  &deps, work);
+    int64_t *counts =
+        weft_scratch_take(&scratch, 2 * (size_t)group->size * sizeof *counts, "the counts");
+    const weft_status checked =
+        counts ? weft_check_lists_call(group, &call, src, dst, count, counts, &deps)
+               : WEFT_ERR_RESOURCE;
+    return weft_scratch_free(&scratch, submit(group, &call, checked, &deps, work));
 }
 
 weft_status weft_all_to_all_vc(weft_group *group, weft_buffer src, weft_buffer dst,

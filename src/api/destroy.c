@@ -162,6 +162,7 @@ static void *close_and_free(void *context)
         weft_gpu_close(atomic_load(&group->gpu));
     group->backend->close(group->state);
     weft_root_group_remove(group->root);
+    weft_report_free(&group->report->head);
     free(group);
     return NULL;
 }

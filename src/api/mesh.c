@@ -1,3 +1,4 @@
+#include "base/scratch.h"
 #include "group/group.h"
 
 #include <weft/mesh.h>
@@ -122,17 +123,13 @@ weft_status weft_mesh_coordinate(const weft_mesh *mesh, const char *axis, int *i
     return WEFT_OK;
 }
 
-weft_status weft_mesh_group(const weft_mesh *mesh, const char *const *axes, size_t count,
-                            weft_group **group)
+/* `ranks` has room for all of the mesh's. */
+static weft_status open_group(const weft_mesh *mesh, const char *const *axes, size_t count,
+                              int *ranks, weft_group **group)
 {
     bool named[WEFT_MAX_AXES] = {false};
-    int ranks[WEFT_MAX_RANKS];
     int members = 1;
 
-    if (group)
-        *group = NULL;
-    if (!mesh || (!axes && count > 0))
-        return weft_fail(WEFT_ERR_INVALID, "mesh_group: %s is NULL", mesh ? "axes" : "mesh");
     ranks[0] = mesh->group->rank;
     /* From the fastest axis to the slowest, each axis repeats the list so far at each index. */
     while (count-- > 0) {
@@ -148,6 +145,21 @@ weft_status weft_mesh_group(const weft_mesh *mesh, const char *const *axes, size
         members *= axis->size;
     }
     return weft_group_subset(mesh->group, ranks, (size_t)members, NULL, group);
+}
+
+weft_status weft_mesh_group(const weft_mesh *mesh, const char *const *axes, size_t count,
+                            weft_group **group)
+{
+    weft_scratch scratch;
+
+    if (group)
+        *group = NULL;
+    if (!mesh || (!axes && count > 0))
+        return weft_fail(WEFT_ERR_INVALID, "mesh_group: %s is NULL", mesh ? "axes" : "mesh");
+    int *ranks = weft_scratch_take(&scratch, (size_t)mesh->group->size * sizeof *ranks, "a group");
+    if (!ranks)
+        return weft_in("mesh_group", WEFT_ERR_RESOURCE);
+    return weft_scratch_free(&scratch, open_group(mesh, axes, count, ranks, group));
 }
 
 void weft_mesh_destroy(weft_mesh *mesh)

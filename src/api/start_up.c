@@ -55,10 +55,12 @@ static weft_status open_backend(weft_group_config *config, weft_backend_instance
     weft_node node;
 
     weft_node_add(&node, &(weft_node_setup){.owner = config->owner,
-                                            .group = (uint32_t)config->key.address,
+                                            .group = config->key.address,
                                             .rank = config->rank,
                                             .size = config->size,
-                                            .job_ranks = config->job_ranks});
+                                            .job_ranks = config->job_ranks,
+                                            .report = config->report,
+                                            .machine_ranks = config->size});
     config->start_up = &node;
     const weft_status status = weft_backend_open(config, instance);
     config->start_up = NULL;

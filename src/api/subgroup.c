@@ -1,4 +1,5 @@
 #include "api/internal.h"
+#include "base/scratch.h"
 #include "base/settings.h"
 #include "group/submit.h"
 
@@ -6,7 +7,7 @@
 
 static weft_status check_members(const weft_group *parent, const int *ranks, size_t count)
 {
-    bool listed[WEFT_MAX_RANKS] = {false};
+    weft_rank_set listed = {{0}};
 
     if (!ranks && count > 0)
         return weft_fail(WEFT_ERR_INVALID, "ranks is NULL");
@@ -14,11 +15,11 @@ static weft_status check_members(const weft_group *parent, const int *ranks, siz
         if (ranks[i] < 0 || ranks[i] >= parent->size)
             return weft_fail(WEFT_ERR_INVALID, "ranks[%zu] is %d, but must be from 0 to %d", i,
                              ranks[i], parent->size - 1);
-        if (listed[ranks[i]])
+        if (weft_ranks_have(&listed, ranks[i]))
             return weft_fail(WEFT_ERR_INVALID, "rank %d is listed twice", ranks[i]);
-        listed[ranks[i]] = true;
+        weft_ranks_add(listed.words, ranks[i]);
     }
-    if (!listed[parent->rank])
+    if (!weft_ranks_have(&listed, parent->rank))
         return weft_fail(WEFT_ERR_INVALID, "rank %d is not in the list, and only members call",
                          parent->rank);
     return WEFT_OK;
@@ -28,14 +29,18 @@ static weft_status check_members(const weft_group *parent, const int *ranks, siz
 static weft_status subset(weft_group *parent, const int *ranks, size_t count,
                           const weft_group_options *given, weft_group **group)
 {
-    int job_ranks[WEFT_MAX_RANKS];
-    weft_group_config config = {.size = (int)count, .job_ranks = job_ranks};
     weft_group_options options;
+    weft_scratch scratch;
     uint64_t set = 0;
 
     if (!group)
         return weft_fail(WEFT_ERR_INVALID, "group is NULL");
     WEFT_TRY(check_members(parent, ranks, count));
+    int *job_ranks = weft_scratch_take(&scratch, count * sizeof *job_ranks, "a group");
+    if (!job_ranks)
+        return WEFT_ERR_RESOURCE;
+
+    weft_group_config config = {.size = (int)count, .job_ranks = job_ranks};
     for (size_t i = 0; i < count; i++) {
         if (ranks[i] == parent->rank)
             config.rank = (int)i;
@@ -48,7 +53,7 @@ static weft_status subset(weft_group *parent, const int *ranks, size_t count,
     options.high_priority |= parent->high_priority;
     if (options.timeout_ms == 0)
         options.timeout_ms = atomic_load(&parent->timeout_ms);
-    return weft_subgroup_open(parent, ranks, config, options, group);
+    return weft_scratch_free(&scratch, weft_subgroup_open(parent, ranks, config, options, group));
 }
 
 weft_status weft_group_subset(weft_group *parent, const int *ranks, size_t count,
@@ -71,13 +76,35 @@ static int by_key_then_rank(const void *a, const void *b)
                                    : left->rank - right->rank;
 }
 
+/* `choices` has room for a choice and a rank for each of the parent's ranks. */
+static weft_status split(weft_group *parent, choice mine, choice *choices,
+                         const weft_group_options *options, weft_group **group)
+{
+    int *ranks = (int *)(choices + parent->size);
+    size_t count = 0;
+    weft_call call = {.kind = WEFT_CALL_SPLIT,
+                      .dtype = WEFT_BYTES,
+                      .count = sizeof mine,
+                      .src = (const char *)&mine,
+                      .dst = (char *)choices};
+
+    WEFT_TRY(weft_group_submit(parent, &call, NULL, NULL));
+    if (mine.color == WEFT_NO_COLOR)
+        return WEFT_OK;
+    for (int i = 0; i < parent->size; i++)
+        if (choices[i].color == mine.color)
+            choices[count++] = choices[i];
+    qsort(choices, count, sizeof *choices, by_key_then_rank);
+    for (size_t i = 0; i < count; i++)
+        ranks[i] = choices[i].rank;
+    return weft_in(weft_shape_of(&call)->name, subset(parent, ranks, count, options, group));
+}
+
 weft_status weft_group_split(weft_group *parent, int color, int key,
                              const weft_group_options *options, weft_group **group)
 {
     const char *name = weft_call_shapes[WEFT_CALL_SPLIT].name;
-    choice choices[WEFT_MAX_RANKS];
-    int ranks[WEFT_MAX_RANKS];
-    size_t count = 0;
+    weft_scratch scratch;
 
     if (group)
         *group = NULL;
@@ -90,19 +117,10 @@ weft_status weft_group_split(weft_group *parent, int color, int key,
                                            "color is %d, but must be WEFT_NO_COLOR or at least 0",
                                            color));
 
-    const choice mine = {color, key, parent->rank};
-    weft_call call = {.kind = WEFT_CALL_SPLIT,
-                      .dtype = WEFT_BYTES,
-                      .count = sizeof mine,
-                      .src = (const char *)&mine,
-                      .dst = (char *)choices};
-    WEFT_TRY(weft_group_submit(parent, &call, NULL, NULL));
-    if (color == WEFT_NO_COLOR)
-        return WEFT_OK;
-
-    qsort(choices, (size_t)parent->size, sizeof *choices, by_key_then_rank);
-    for (int i = 0; i < parent->size; i++)
-        if (choices[i].color == color)
-            ranks[count++] = choices[i].rank;
-    return weft_in(name, subset(parent, ranks, count, options, group));
+    choice *choices = weft_scratch_take(
+        &scratch, (size_t)parent->size * (sizeof(choice) + sizeof(int)), "a split");
+    if (!choices)
+        return weft_group_refuse(parent, name, WEFT_ERR_RESOURCE);
+    return weft_scratch_free(
+        &scratch, split(parent, (choice){color, key, parent->rank}, choices, options, group));
 }

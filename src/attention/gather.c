@@ -10,6 +10,7 @@ void weft_gather_lay_out(weft_pass *pass, weft_arena *arena)
 
     pass->blocks[0] = weft_arena_take(arena, weft_block_elements(own, length) *
                                                  weft_dtype_size(own->shape.dtype));
+    pass->counts = weft_arena_take(arena, pass->plan->shards.ranks * sizeof *pass->counts);
     pass->grads[0] =
         weft_arena_take(arena, own->backward ? weft_grad_floats(own, length) * sizeof(float) : 0);
 }
@@ -34,7 +35,7 @@ static weft_status exchange(const weft_pass *pass, weft_message_tag message)
     const size_t ranks = (size_t)group->size;
     const weft_buffer all = part_of(pass, message, 0, ranks);
     const weft_buffer mine = part_of(pass, message, (size_t)group->rank, 1);
-    int64_t counts[WEFT_MAX_RANKS];
+    int64_t *counts = pass->counts;
 
     for (size_t rank = 0; rank < ranks; rank++)
         counts[rank] = (int64_t)part_of(pass, message, rank, 1).count;

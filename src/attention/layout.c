@@ -74,11 +74,12 @@ static void assign_by_work(part *parts, rank_load *loads, size_t length, size_t 
 }
 
 /* Returns the busiest rank's work over the mean. */
-static double assign(part *parts, const weft_mask *mask, size_t ranks, size_t each)
+static double assign(part *parts, rank_load *loads, const weft_mask *mask, size_t ranks,
+                     size_t each)
 {
-    rank_load loads[WEFT_MAX_RANKS] = {0};
     double most = 0, total = 0;
 
+    memset(loads, 0, ranks * sizeof *loads);
     cut(parts, mask->length, ranks, each);
     for (size_t i = 0; i < ranks * each; i++) {
         parts[i].pairs = weft_mask_key_range(mask, parts[i].tokens).pairs;
@@ -94,19 +95,19 @@ static double assign(part *parts, const weft_mask *mask, size_t ranks, size_t ea
 }
 
 /* Doubles the parts until the work is even, and returns the number of parts per rank. */
-static size_t balance(part *parts, const weft_mask *mask, size_t ranks)
+static size_t balance(part *parts, rank_load *loads, const weft_mask *mask, size_t ranks)
 {
     const size_t most =
         weft_min(MAX_PARTS_PER_RANK, weft_max(2, mask->length / ranks / MIN_PART_TOKENS));
     size_t best = 1;
-    double least = assign(parts, mask, ranks, 1);
+    double least = assign(parts, loads, mask, ranks, 1);
 
     for (size_t each = 2; each <= most && least > EVEN_ENOUGH; each *= 2) {
-        const double excess = assign(parts, mask, ranks, each);
+        const double excess = assign(parts, loads, mask, ranks, each);
         best = excess < least ? each : best;
         least = excess < least ? excess : least;
     }
-    assign(parts, mask, ranks, best);
+    assign(parts, loads, mask, ranks, best);
     return best;
 }
 
@@ -136,35 +137,47 @@ weft_layout weft_layout_for(const weft_mask *mask)
     return mask->causal ? WEFT_LAYOUT_HEAD_TAIL : WEFT_LAYOUT_CONTIGUOUS;
 }
 
+static weft_status allocate(weft_shards *shards, size_t ranks, size_t runs)
+{
+    *shards = (weft_shards){
+        ranks,
+        weft_calloc(runs * sizeof(weft_span) + 2 * (ranks + 1) * sizeof(size_t), "the layout")};
+    if (!shards->runs)
+        return WEFT_ERR_RESOURCE;
+    shards->first_run = (size_t *)(shards->runs + runs);
+    shards->first_token = shards->first_run + ranks + 1;
+    return WEFT_OK;
+}
+
 weft_status weft_shards_open(weft_shards *shards, weft_layout layout, const weft_mask *mask,
                              size_t ranks)
 {
-    part *parts = weft_calloc(ranks * MAX_PARTS_PER_RANK * sizeof *parts, "the layout");
+    const size_t most_parts = ranks * MAX_PARTS_PER_RANK;
+    part *parts = weft_calloc(most_parts * sizeof *parts + ranks * sizeof(rank_load), "the layout");
     size_t each = layout == WEFT_LAYOUT_HEAD_TAIL ? 2 : 1;
 
     *shards = (weft_shards){.ranks = ranks};
     if (!parts)
         return WEFT_ERR_RESOURCE;
     if (layout == WEFT_LAYOUT_BALANCED)
-        each = balance(parts, mask, ranks);
+        each = balance(parts, (rank_load *)(parts + most_parts), mask, ranks);
     else
         cut(parts, mask->length, ranks, each);
 
-    shards->runs = weft_calloc(ranks * each * sizeof *shards->runs, "the layout");
-    if (shards->runs)
+    const weft_status status = allocate(shards, ranks, ranks * each);
+    if (status == WEFT_OK)
         join_parts(shards, parts, each);
     free(parts);
-    return shards->runs ? WEFT_OK : WEFT_ERR_RESOURCE;
+    return status;
 }
 
 weft_status weft_shards_copy(weft_shards *shards, const weft_shards *other)
 {
-    const size_t bytes = other->first_run[other->ranks] * sizeof *other->runs;
+    const size_t runs = other->first_run[other->ranks];
 
-    *shards = *other;
-    if (!(shards->runs = weft_calloc(bytes, "the layout")))
-        return WEFT_ERR_RESOURCE;
-    memcpy(shards->runs, other->runs, bytes);
+    WEFT_TRY(allocate(shards, other->ranks, runs));
+    memcpy(shards->runs, other->runs, runs * sizeof *other->runs);
+    memcpy(shards->first_run, other->first_run, 2 * (other->ranks + 1) * sizeof *other->first_run);
     return WEFT_OK;
 }
 

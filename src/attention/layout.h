@@ -8,7 +8,7 @@
 typedef struct weft_shards {
     size_t ranks;
     weft_span *runs;
-    size_t first_run[WEFT_MAX_RANKS + 1], first_token[WEFT_MAX_RANKS + 1]; /* by rank, then end */
+    size_t *first_run, *first_token; /* by rank, then the end; in the allocation of `runs` */
 } weft_shards;
 
 /* The tokens of some consecutive ranks. */

@@ -21,6 +21,7 @@ typedef struct weft_pass {
     void *workspace;            /* holds the arrays below */
     void *blocks[2], *outgoing; /* blocks of keys and values */
     float *grads[2], *arriving; /* blocks of gradients */
+    int64_t *counts;            /* by rank, for the all-gather method */
     char *messages;             /* the all-to-all's messages, for this rank's tokens */
     weft_p2p_op *ops;
 } weft_pass;

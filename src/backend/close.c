@@ -19,16 +19,20 @@ void weft_shm_leave(void *state)
     weft_error_raise(&kept);
 }
 
-void weft_shm_close(void *state)
+static void close_local_group(weft_shm_state *self)
 {
-    weft_shm_state *self = state;
-
     weft_alloc_detach(&self->rounds);
+    weft_rounds_close(&self->rounds);
     weft_p2p_close(&self->p2p);
     if (self->monitor.local.node == &self->node)
         weft_node_remove(&self->node);
     weft_local_monitor_depart(&self->monitor.local);
-    free(self);
+}
+
+void weft_shm_close(void *state)
+{
+    close_local_group(state);
+    free(state);
 }
 
 void weft_hosts_leave(void *state)
@@ -85,8 +89,10 @@ void weft_hosts_close(void *state)
     }
     if (self->base.monitor.remote)
         weft_remote_monitor_stop(self->base.monitor.remote);
-    free(self->hier.records);
-    free(self->hier.workspace);
-    weft_shm_close(state);
+    close_local_group(&self->base);
+    weft_hier_close(&self->hier);
+    free(self->local_job_ranks);
+    free(self->infos);
+    free(self);
     weft_runtime_release(runtime);
 }

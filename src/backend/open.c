@@ -2,17 +2,25 @@
  * group of its host, and its progress threads, in that order. */
 #include "backend/state.h"
 #include "base/team.h"
-#include "coll/hier/algorithms.h"
 #include "coll/hier/collectives.h"
 #include "coll/shm/probe.h"
 #include "p2p/p2p.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 static weft_rank_names names_of(const weft_group_config *config)
 {
     return (weft_rank_names){config->rank, config->size, config->job_ranks, config->start_up};
+}
+
+static void add_local_node(weft_shm_state *self, const weft_group_config *config)
+{
+    weft_local_monitor *local = &self->monitor.local;
+    const weft_node_setup *whole = config->hier_parent ? &self->monitor.names.node->setup : NULL;
+    const uint64_t id = weft_hash(config->key.address, local->segment->inode);
+
+    weft_local_monitor_add_node(local, &self->node, config->owner, whole ? whole->group : id,
+                                whole ? whole->machine_ranks : local->size);
 }
 
 /* Bootstraps the ranks of this host. */
@@ -24,21 +32,20 @@ static weft_status open_local_group(weft_shm_state *self, const weft_group_confi
     local->size = config->size;
     local->job_ranks = config->job_ranks;
     local->node = config->start_up;
+    local->report = config->report;
     const weft_status status = weft_local_bootstrap_run(config, &self->monitor);
     if (status != WEFT_OK && local->control && local->control->has_turned_away)
         weft_report_turned_away(status);
     WEFT_TRY(status);
     WEFT_TRY(weft_p2p_open_shm(&self->p2p));
-    weft_local_monitor_add_node(
-        local, &self->node, config->owner,
-        config->hier_parent ? self->monitor.names.node->setup.group
-                            : (uint32_t)weft_hash(config->key.address, local->segment->inode));
-    weft_rounds_open(&self->rounds, &self->monitor, &local->segment->slots, config->kernels);
+    add_local_node(self, config);
+    WEFT_TRY(
+        weft_rounds_open(&self->rounds, &self->monitor, &local->segment->slots, config->kernels));
 
-    weft_cpu_sharing sharing = {&weft_local_monitor_own_state(local)->cpus};
+    self->sharing.own = &weft_local_monitor_own_state(local)->cpus;
     for (int rank = 0; rank < local->size; rank++)
-        weft_cpu_sharing_add(&sharing, &local->control->members[rank].cpus);
-    const bool is_oversubscribed = weft_cpu_sharing_apply(&sharing);
+        weft_cpu_sharing_add(&self->sharing, &local->control->members[rank].cpus);
+    const bool is_oversubscribed = weft_cpu_sharing_apply(&self->sharing);
     self->rounds.cores = weft_min(weft_cpu_sharing_cores(), WEFT_MAX_TEAM);
     self->monitor.has_local = true;
     WEFT_TRY(
@@ -78,32 +85,27 @@ weft_status weft_shm_open(const weft_group_config *config, weft_backend_instance
 
 /* ---- Across hosts */
 
-static void init_hosts(weft_hosts_state *self, const weft_bootstrap *bootstrap)
+static weft_status init_hosts(weft_hosts_state *self, weft_bootstrap *bootstrap)
 {
     const weft_group_config *config = &bootstrap->config;
     weft_hier_group *hier = &self->hier;
 
     self->base.monitor.names = names_of(config);
     weft_p2p_init(&self->base.p2p, &self->base.monitor);
-    memcpy(self->infos, bootstrap->infos, (size_t)config->size * sizeof *self->infos);
+    self->infos = bootstrap->infos;
+    bootstrap->infos = NULL;
     *hier = (weft_hier_group){config->rank, config->size, .monitor = &self->base.monitor,
                               .p2p = &self->base.p2p, .local_group = &self->base.rounds};
-    weft_topology_init(&hier->topology, self->infos, hier->size,
-                       config->backend == weft_backend_ucx.name);
-    hier->host = hier->topology.host_of[hier->rank];
-    hier->local_size = weft_topology_local_size(&hier->topology, hier->host);
-    hier->is_flat = hier->topology.hosts == hier->size;
+    WEFT_TRY(weft_hier_open(hier, self->infos, config->backend == weft_backend_ucx.name));
     hier->monitor->topology = &hier->topology;
     hier->monitor->local.group_ranks = weft_topology_ranks(&hier->topology, hier->host);
+    hier->p2p->is_oversubscribed = weft_cpu_sharing_apply(&bootstrap->sharing);
+
+    if (!(self->local_job_ranks = weft_calloc((size_t)hier->local_size * sizeof(int), "a group")))
+        return WEFT_ERR_RESOURCE;
     for (int i = 0; i < hier->local_size; i++)
         self->local_job_ranks[i] = config->job_ranks[weft_monitor_group_rank(hier->monitor, i)];
-
-    const weft_peer_info *own = &self->infos[hier->rank];
-    weft_cpu_sharing sharing = {&own->cpus};
-    for (int rank = 0; rank < hier->size; rank++)
-        if (self->infos[rank].host_hash.machine == own->host_hash.machine)
-            weft_cpu_sharing_add(&sharing, &self->infos[rank].cpus);
-    hier->p2p->is_oversubscribed = weft_cpu_sharing_apply(&sharing);
+    return WEFT_OK;
 }
 
 static weft_status open_transport(weft_hosts_state *self, const weft_secret *secret)
@@ -111,9 +113,6 @@ static weft_status open_transport(weft_hosts_state *self, const weft_secret *sec
     weft_hier_group *hier = &self->hier;
     weft_secret token;
 
-    hier->records = weft_calloc(weft_header_exchange_bytes(&hier->topology), "a group's headers");
-    if (!hier->records)
-        return WEFT_ERR_RESOURCE;
     WEFT_TRY(weft_hmac(secret, "transport", "", 0, &token));
     WEFT_TRY(weft_p2p_open_net(hier->p2p, &self->runtime->transport, token.words[0]));
     weft_hosts_register(self);
@@ -146,10 +145,14 @@ static weft_status start_remote_monitor(weft_hosts_state *self, weft_bootstrap *
                                         .size = config->size,
                                         .infos = self->infos,
                                         .router = self->runtime->router,
+                                        .parent = bootstrap->parent.monitor,
+                                        .parent_ranks = config->parent_ranks,
                                         .address = "",
                                         .job_ranks = config->job_ranks,
                                         .owner = config->owner,
-                                        .id = (uint32_t)bootstrap->id,
+                                        .id = weft_hash(config->key.address, bootstrap->id),
+                                        .report = config->report,
+                                        .machine_ranks = bootstrap->sharing.ranks,
                                         .on_event = on_monitor_event,
                                         .context = self};
     if (transport)
@@ -182,6 +185,7 @@ static weft_status open_host(weft_hosts_state *self, const weft_bootstrap *boots
                          .key = {weft_hash(bootstrap->id, (uint64_t)hier->host), bootstrap->secret},
                          .job_ranks = self->local_job_ranks,
                          .owner = bootstrap->config.owner,
+                         .report = bootstrap->config.report,
                          .timeout_ms = bootstrap->config.timeout_ms,
                          .kernels = bootstrap->config.kernels,
                          .one_copy = bootstrap->config.one_copy,
@@ -200,8 +204,10 @@ static weft_status start_hosts(weft_hosts_state *self, weft_bootstrap *bootstrap
 {
     const weft_group_config *config = &bootstrap->config;
 
-    /* A rank whose transport fails still starts its monitor, to tell the others. */
-    weft_error own = weft_error_capture(open_transport(self, &bootstrap->secret));
+    /* A rank that fails here still starts its monitor, to tell the others. */
+    weft_error own = weft_error_capture(init_hosts(self, bootstrap));
+    if (own.status == WEFT_OK)
+        weft_error_keep(&own, open_transport(self, &bootstrap->secret));
     WEFT_TRY(start_remote_monitor(self, bootstrap));
     if (own.status == WEFT_OK)
         weft_error_keep(&own, open_host(self, bootstrap));
@@ -228,7 +234,6 @@ weft_status weft_hosts_open(weft_bootstrap *bootstrap, weft_backend_instance *in
         free(self);
         return WEFT_ERR_RESOURCE;
     }
-    init_hosts(self, bootstrap);
     const weft_status status = start_hosts(self, bootstrap);
     if (status != WEFT_OK) {
         weft_hosts_leave(self);

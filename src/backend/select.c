@@ -146,6 +146,10 @@ static weft_status replace_shm(const weft_group_config *config, weft_backend_ins
     weft_status status = all_gather_infos(bootstrap, config->timeout_ms, instance->state);
     const bool stays = status == WEFT_OK && share_a_host(config, bootstrap->infos, NULL);
 
+    if (status == WEFT_OK) {
+        bootstrap->sharing = ((const weft_shm_state *)instance->state)->sharing;
+        bootstrap->sharing.own = &bootstrap->cpus;
+    }
     if (!stays) {
         weft_backend_shm.leave(instance->state);
         weft_backend_shm.close(instance->state);
@@ -180,7 +184,7 @@ weft_status weft_backend_open(const weft_group_config *config, weft_backend_inst
 {
     if (config->size == 1 || config->backend == weft_backend_shm.name)
         return weft_shm_open(config, instance);
-    if (config->parent && !config->store)
+    if (config->store ? config->size > WEFT_MAX_LOCAL_RANKS : config->parent != NULL)
         return open_by_network(*config, instance);
 
     const weft_status status = open_on_one_host(config, instance);

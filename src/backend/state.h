@@ -14,15 +14,16 @@ typedef struct weft_shm_state {
     weft_monitor monitor;
     weft_p2p p2p;
     weft_rounds rounds;
-    weft_node node; /* of the ranks of this host */
+    weft_node node;           /* of the ranks of this host */
+    weft_cpu_sharing sharing; /* among those */
 } weft_shm_state;
 
 typedef struct weft_hosts_state {
     weft_shm_state base;
     weft_hier_group hier;
     weft_runtime *runtime;
-    weft_peer_info infos[WEFT_MAX_RANKS];
-    int local_job_ranks[WEFT_MAX_RANKS];
+    weft_peer_info *infos; /* by rank */
+    int *local_job_ranks;
     weft_link link; /* among the process's, if it is registered */
     bool is_registered;
     atomic_bool has_left;

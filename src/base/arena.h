@@ -33,4 +33,11 @@ static inline weft_status weft_arena_reserve(weft_arena *arena)
     return WEFT_OK;
 }
 
+/* The same with weft_calloc's zeros and its alignment. `free` releases `memory`. */
+static inline weft_status weft_arena_reserve_zeros(weft_arena *arena, const char *purpose)
+{
+    *arena = (weft_arena){weft_calloc(arena->used, purpose), arena->used};
+    return arena->memory ? WEFT_OK : WEFT_ERR_RESOURCE;
+}
+
 #endif

@@ -43,6 +43,14 @@ static inline void weft_list_prepend(weft_list *list, weft_link *link)
     list->first = link;
 }
 
+/* Puts `link` before `next`, or at the end if that is NULL. */
+static inline void weft_list_insert(weft_list *list, weft_link *link, weft_link *next)
+{
+    *link = (weft_link){next, next ? next->previous : list->last};
+    *(link->previous ? &link->previous->next : &list->first) = link;
+    *(next ? &next->previous : &list->last) = link;
+}
+
 static inline void weft_list_remove(weft_list *list, const weft_link *link)
 {
     *(link->previous ? &link->previous->next : &list->first) = link->next;

@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -102,6 +103,23 @@ void weft_fd_close(int fd)
     weft_process_unlock();
 }
 
+weft_status weft_fd_make_room(int count, const char *who)
+{
+    enum { FEWEST_OTHERS = 64, USUAL_OTHERS = 1024 };
+    const rlim_t least = (rlim_t)count + FEWEST_OTHERS, wanted = (rlim_t)count + USUAL_OTHERS;
+    struct rlimit limit;
+
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= wanted)
+        return WEFT_OK;
+    if (limit.rlim_max < least)
+        return weft_fail(WEFT_ERR_RESOURCE,
+                         "%s needs %zu file descriptors, but may have %zu: raise ulimit -Hn", who,
+                         (size_t)least, (size_t)limit.rlim_max);
+    limit.rlim_cur = weft_min(wanted, limit.rlim_max);
+    return setrlimit(RLIMIT_NOFILE, &limit) == 0 ? WEFT_OK
+                                                 : weft_fail_errno("cannot raise ulimit -n");
+}
+
 static void (*_Atomic exit_stages[WEFT_EXIT_STAGES])(int exit_status);
 
 static void run_exit_stages(int exit_status, void *unused)
@@ -141,7 +159,8 @@ static weft_status start(pthread_t *thread, const pthread_attr_t *attributes, co
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (code != 0) {
         errno = code;
-        return weft_fail_errno("cannot start the thread %s", name);
+        return weft_fail_errno(
+            "cannot start the thread %s, for which ulimit -u and -v must have room", name);
     }
     pthread_setname_np(*thread, name);
     return WEFT_OK;

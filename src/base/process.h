@@ -26,6 +26,10 @@ int weft_fd_adopt(int fd);
 /* Closes an adopted descriptor, or ignores -1. Call it without the lock. */
 void weft_fd_close(int fd);
 
+/* Raises the soft limit on descriptors, if that leaves no room for `count` more. If the hard limit
+ * leaves none either, it fails, and says that `who` needs them. */
+weft_status weft_fd_make_room(int count, const char *who);
+
 /* What runs when the process exits, in this order. */
 typedef enum weft_exit_stage {
     WEFT_EXIT_FINALIZE,

@@ -3,6 +3,7 @@
 #include "base/recorder.h"
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/numbers.h"
 #include "base/process.h"
 #include "base/settings.h"
@@ -41,38 +42,6 @@ void weft_trace_identify(uint64_t job, int rank)
     if (!self.known || self.generation != weft_process_generation())
         self = (identity){true, weft_process_generation(), (uint32_t)job, rank};
     weft_process_unlock();
-}
-
-/* The length of the UTF-8 sequence at `text`, or 0 if it is malformed or was cut. */
-static size_t utf8_length(const unsigned char *text)
-{
-    const unsigned lead = text[0];
-    const size_t length = lead < 0x80 ? 1 : lead < 0xc2 ? 0 : lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-    const unsigned least = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    const unsigned most = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-
-    if (lead > 0xf4 || (length > 1 && (text[1] < least || text[1] > most)))
-        return 0;
-    for (size_t i = 2; i < length; i++)
-        if ((text[i] & 0xc0) != 0x80)
-            return 0;
-    return length;
-}
-
-static void write_string(FILE *file, const char *string)
-{
-    fputc('"', file);
-    for (const unsigned char *text = (const unsigned char *)string; *text;) {
-        const size_t length = utf8_length(text);
-        if (length == 0)
-            fputs("\\ufffd", file);
-        else if (*text < ' ' || *text == '"' || *text == '\\')
-            fprintf(file, "\\u%04x", *text);
-        else
-            fwrite(text, 1, length, file);
-        text += length > 0 ? length : 1;
-    }
-    fputc('"', file);
 }
 
 /* Microseconds, printed without a locale's decimal comma. */
@@ -115,7 +84,7 @@ static void write_record(FILE *file, int rank, const weft_record *record, track_
                                           : "queued";
 
     fprintf(file, ",{\"ph\": \"X\", \"pid\": %d, \"tid\": %d, \"name\": ", rank, row);
-    write_string(file, record->name);
+    weft_json_write_string(file, record->name);
     write_time(file, "ts", start);
     write_time(file, "dur", end > start ? end - start : 0);
     fprintf(file, ", \"args\": {\"state\": \"%s\"", state);
@@ -144,7 +113,7 @@ static void write_events(FILE *file, int rank, const char *failure)
         fprintf(file, ",{\"ph\": \"i\", \"s\": \"p\", \"pid\": %d, \"name\": \"failure\"", rank);
         write_time(file, "ts", weft_monotonic());
         fputs(", \"args\": {\"message\": ", file);
-        write_string(file, failure);
+        weft_json_write_string(file, failure);
         fputs("}}\n", file);
     }
 }

@@ -10,13 +10,14 @@
 /* The bootstrap must retry, with another root or over TCP. The value is the same in all builds. */
 #define WEFT_RETRY WEFT_ERR_FUNCTION
 
-/* A back end keeps only `job_ranks` and `owner`, which outlive it. */
+/* A back end keeps only `job_ranks`, `owner` and `report`, which outlive it. */
 typedef struct weft_group_config {
     int rank, size;
     weft_key key;
     uint64_t order;                /* a digest of `job_ranks`, on which the members must agree */
     const int *job_ranks;          /* each member's rank in the job, for messages */
     const _Atomic uint64_t *owner; /* of its nodes in the wait-for graph */
+    weft_group_report *report;
     weft_node *start_up; /* the node for the bootstrap's waits; NULL with a `hier_parent` */
     uint64_t timeout_ms;
     const weft_kernels *kernels;

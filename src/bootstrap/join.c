@@ -75,8 +75,9 @@ weft_status weft_bootstrap_finish(weft_bootstrap *self, const weft_join_reply *r
 weft_status weft_bootstrap_watch_local(void *monitor)
 {
     weft_local_monitor *local = &((weft_monitor *)monitor)->local;
+    const bool scans = weft_local_monitor_takes_scan(local);
 
-    for (int rank = 0; rank < local->size; rank++)
+    for (int rank = 0; scans && rank < local->size; rank++)
         if (weft_local_monitor_is_gone(local, rank) && !atomic_load(&local->control->open))
             return weft_monitor_lose_local(monitor, rank, "start-up");
     if (local->node)

@@ -35,7 +35,9 @@ typedef struct weft_bootstrap {
     /* The results. `id` and `secret` are as in weft_backend_instance. */
     uint64_t id;
     weft_secret secret;
-    weft_peer_info infos[]; /* by rank */
+    weft_cpus cpus;           /* this rank's */
+    weft_cpu_sharing sharing; /* among the ranks of its machine */
+    weft_peer_info *infos;    /* by rank; the back end may take them over */
 } weft_bootstrap;
 
 /* On one host. Returns when all ranks have entered `monitor`. Depart from it on failure too. */

@@ -7,7 +7,7 @@
 #include "net/topology.h"
 
 /* Rises with every change of the layout of shared memory or of any message between ranks. */
-#define WEFT_PROTOCOL 7
+#define WEFT_PROTOCOL 8
 
 typedef struct weft_join_request {
     weft_secret secret; /* on a Unix socket. Over TCP it is zero, and a handshake comes first */
@@ -21,6 +21,7 @@ typedef struct weft_join_request {
     /* The rest serves only over TCP. */
     uint64_t root_id; /* names the root, since ports are reused */
     weft_peer_info info;
+    weft_cpus cpus;
     int32_t process;
     /* A joiner that gives up repeats its request with these. Only the root knows who is missing. */
     weft_status gave_up;
@@ -34,7 +35,7 @@ typedef struct weft_join_ack {
 } weft_join_ack;
 
 /* On a Unix socket a good reply comes at once, with the memfd. Over TCP it comes when all ranks
- * have joined, and every rank's weft_peer_info follows. */
+ * have joined, and every rank's weft_peer_info follows, and then the joiner's weft_cpu_sharing. */
 typedef struct weft_join_reply {
     weft_error error;
     uint64_t id;

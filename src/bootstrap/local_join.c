@@ -166,6 +166,11 @@ weft_status weft_local_bootstrap_run(const weft_group_config *config, weft_monit
 {
     weft_segment *segment;
 
+    if (config->size > WEFT_MAX_LOCAL_RANKS)
+        return weft_fail(WEFT_ERR_RESOURCE,
+                         "the group has %d ranks on this host, but a host may "
+                         "have at most %d: use more hosts",
+                         config->size, WEFT_MAX_LOCAL_RANKS);
     if (config->size > 1)
         return weft_bootstrap_run(&(weft_bootstrap){*config, monitor, &monitor->local, -1}, false,
                                   attempt, explain);

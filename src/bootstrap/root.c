@@ -3,6 +3,8 @@
  * until the reply, so that its death shows. */
 #include "bootstrap/join.h"
 
+#include "base/arena.h"
+#include "base/process.h"
 #include "net/server.h"
 #include "net/unix_socket.h"
 
@@ -30,8 +32,10 @@ typedef struct root {
     weft_join_reply reply; /* its error is the first cause */
     uint64_t linger_until;
     bool has_turned_away;
-    int claims[WEFT_MAX_RANKS];
-    uint64_t threads[WEFT_MAX_RANKS]; /* that have sent a request */
+    int present;       /* the ranks below this have come */
+    int *claims;       /* by rank */
+    weft_cpus *cpus;   /* by rank, over TCP */
+    uint64_t *threads; /* a hash table of those that have sent a request */
     int thread_count;
 } root;
 
@@ -77,17 +81,26 @@ static void lose(root *self, int rank, const char *exit_reason)
                            : weft_diagnose_loss(names, rank, exit_reason, "start-up"));
 }
 
+/* Ranks that disagree on the size may outnumber it. The table stays at most half full. */
+static size_t thread_places(const root *self)
+{
+    return 4 * ((size_t)self->config->size + WEFT_FEW_RANKS);
+}
+
 /* Records the sending thread, and says whether it has sent a request before. */
 static bool is_repeated(root *self, const weft_join_request *request)
 {
     const uint64_t process = weft_hash(request->info.host_hash.host, (uint64_t)request->process);
-    const uint64_t thread = weft_hash(process, request->thread);
+    const uint64_t thread = weft_hash(process, request->thread) | 1;
+    size_t place = thread / 2 % thread_places(self);
 
-    for (int i = 0; i < self->thread_count; i++)
-        if (self->threads[i] == thread)
+    for (; self->threads[place] != 0; place = (place + 1) % thread_places(self))
+        if (self->threads[place] == thread)
             return true;
-    if (self->thread_count < WEFT_MAX_RANKS)
-        self->threads[self->thread_count++] = thread;
+    if (2 * (size_t)self->thread_count < thread_places(self)) {
+        self->threads[place] = thread;
+        self->thread_count++;
+    }
     return false;
 }
 
@@ -110,10 +123,12 @@ static void admit(root *self, joiner *from)
     fail(self, weft_join_request_check(self->claims, self->config, request, request->process));
     from->socket.is_pinned = true;
     from->rank = has_failed(self) ? 0 : request->rank;
-    if (!has_failed(self) && self->local)
+    if (!has_failed(self) && self->local) {
         weft_unix_send(fd, &self->reply, sizeof self->reply, self->local->segment->fd);
-    else if (!has_failed(self))
+    } else if (!has_failed(self)) {
         self->bootstrap->infos[request->rank] = request->info;
+        self->cpus[request->rank] = request->cpus;
+    }
 }
 
 /* This and the next read an authenticated request for this root, or end the connection. */
@@ -166,16 +181,39 @@ static bool serve(void *context, weft_socket *socket)
     return result != WEFT_IO_CLOSED;
 }
 
+/* The root works this out, since the ranks' CPUs would be most of what each joiner receives. */
+static weft_cpu_sharing sharing_of(const root *self, int rank)
+{
+    const weft_peer_info *infos = self->bootstrap->infos;
+    weft_cpu_sharing sharing = {&self->cpus[rank]};
+
+    for (int other = 0; other < self->config->size; other++)
+        if (infos[other].host_hash.machine == infos[rank].host_hash.machine)
+            weft_cpu_sharing_add(&sharing, &self->cpus[other]);
+    sharing.own = NULL;
+    return sharing;
+}
+
+static weft_status send_reply(const root *self, const joiner *to)
+{
+    const weft_tcp_wait wait = {to->socket.fd, weft_after(weft_now(), REPLY_MS)};
+
+    WEFT_TRY(weft_tcp_send(&wait, &self->reply, sizeof self->reply));
+    if (has_failed(self))
+        return WEFT_OK;
+    const weft_cpu_sharing sharing = sharing_of(self, to->rank);
+    WEFT_TRY(weft_tcp_send(&wait, self->bootstrap->infos,
+                           (size_t)self->config->size * sizeof(weft_peer_info)));
+    return weft_tcp_send(&wait, &sharing, sizeof sharing);
+}
+
 /* A joiner that cannot be told is dead, which the monitors will find. */
 static void send_replies(root *self)
 {
     WEFT_FOR_EACH (weft_socket, socket, &self->server.sockets) {
-        const weft_tcp_wait wait = {socket->fd, weft_after(weft_now(), REPLY_MS)};
         if (!socket->is_pinned)
             continue;
-        if (weft_tcp_send(&wait, &self->reply, sizeof self->reply) == WEFT_OK && !has_failed(self))
-            weft_tcp_send(&wait, self->bootstrap->infos,
-                          (size_t)self->config->size * sizeof(weft_peer_info));
+        send_reply(self, (joiner *)socket);
         weft_server_close(&self->server, socket);
     }
 }
@@ -203,10 +241,9 @@ static weft_poll poll_joiners(void *context)
         send_replies(self);
         return has_lingered(self) ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
     }
-    for (int rank = 0; rank < self->config->size; rank++)
-        if (is_absent(self, rank))
-            return WEFT_POLL_IDLE;
-    return WEFT_POLL_DONE;
+    while (self->present < self->config->size && !is_absent(self, self->present))
+        self->present++;
+    return self->present == self->config->size ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
 /* Why a rank that has not arrived never will, or NULL. */
@@ -250,6 +287,14 @@ static weft_status run(root *self)
     weft_join_request_init(&own, config);
     fail(self, weft_join_request_check(self->claims, config, &own, own.process));
     if (!self->local) {
+        self->cpus[config->rank] = bootstrap->cpus;
+        if (config->size > WEFT_FEW_RANKS)
+            fail(self, weft_fd_make_room(
+                           config->size,
+                           weft_format("%s, which admits %d ranks,",
+                                       weft_rank_name(config->job_ranks, config->rank).chars,
+                                       config->size)
+                               .chars));
         WEFT_TRY(weft_root_secret(bootstrap, &bootstrap->address, &self->server.secret));
         WEFT_TRY(weft_random(&self->reply.id, sizeof self->reply.id));
         WEFT_TRY(weft_random(&self->reply.salt, sizeof self->reply.salt));
@@ -269,8 +314,19 @@ static weft_status run(root *self)
     if (status != WEFT_OK)
         give_up(self, config->rank, status, config->timeout_ms);
     send_replies(self);
+    bootstrap->sharing = sharing_of(self, config->rank);
+    bootstrap->sharing.own = &bootstrap->cpus;
     weft_error_raise(&self->reply.error);
     return status == WEFT_ERR_INTERRUPTED ? status : self->reply.error.status;
+}
+
+static void lay_out(root *self, weft_arena *arena)
+{
+    const size_t size = (size_t)self->config->size;
+
+    self->claims = weft_arena_take(arena, size * sizeof *self->claims);
+    self->cpus = weft_arena_take(arena, self->local ? 0 : size * sizeof *self->cpus);
+    self->threads = weft_arena_take(arena, thread_places(self) * sizeof *self->threads);
 }
 
 weft_status weft_root_run(weft_bootstrap *self)
@@ -280,9 +336,16 @@ weft_status weft_root_run(weft_bootstrap *self)
                   self->local,
                   {self->listener, self->local ? weft_unix_accept : weft_accept, sizeof(joiner),
                    self->config.size + SPARE_SOCKETS, serve, .context = &state}};
+    weft_arena arena = {0};
 
-    WEFT_TRY(weft_server_start(&state.server, NULL));
-    const weft_status status = run(&state);
-    weft_server_stop(&state.server);
+    lay_out(&state, &arena);
+    WEFT_TRY(weft_arena_reserve_zeros(&arena, "start-up"));
+    lay_out(&state, &arena);
+    weft_status status = weft_server_start(&state.server, NULL);
+    if (status == WEFT_OK) {
+        status = run(&state);
+        weft_server_stop(&state.server);
+    }
+    free(arena.memory);
     return status;
 }

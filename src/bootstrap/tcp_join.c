@@ -14,8 +14,9 @@
 #include <string.h>
 
 enum {
-    ACK_MS = 3000,   /* a slower root is replaced, which it notices */
-    REPLY_MS = 1000, /* after a joiner's timeout; a slower root is blamed for that timeout */
+    ACK_MS = 3000,       /* a slower root is replaced, which it notices */
+    ACK_MS_PER_RANK = 5, /* since all ranks may be ahead in its queue */
+    REPLY_MS = 1000,     /* after a joiner's timeout; a slower root is blamed for that timeout */
     ENTRY_BYTES = 96,
 };
 
@@ -76,7 +77,10 @@ static weft_status receive_reply(weft_bootstrap *self, int fd, weft_join_request
     if (reply->error.status != WEFT_OK)
         return WEFT_OK;
     wait.deadline = weft_max(wait.deadline, weft_after(weft_now(), ACK_MS));
-    return weft_tcp_receive(&wait, self->infos, (size_t)self->config.size * sizeof *self->infos);
+    WEFT_TRY(weft_tcp_receive(&wait, self->infos, (size_t)self->config.size * sizeof *self->infos));
+    WEFT_TRY(weft_tcp_receive(&wait, &self->sharing, sizeof self->sharing));
+    self->sharing.own = &self->cpus;
+    return WEFT_OK;
 }
 
 static weft_status exchange(weft_bootstrap *self, const weft_sockaddr *address, weft_tcp_wait *wait)
@@ -90,6 +94,7 @@ static weft_status exchange(weft_bootstrap *self, const weft_sockaddr *address, 
     weft_join_request_init(&request, &self->config);
     request.root_id = self->root_id;
     request.info = self->infos[self->config.rank];
+    request.cpus = self->cpus;
 
     weft_status status = weft_handshake_connect(address, &secret, wait);
     if (status == WEFT_OK)
@@ -116,7 +121,8 @@ static weft_status exchange(weft_bootstrap *self, const weft_sockaddr *address, 
 /* Fails with WEFT_RETRY if no root with the expected id is there, or if it has been replaced. */
 static weft_status join(weft_bootstrap *self, const weft_sockaddr *address)
 {
-    weft_tcp_wait wait = {-1, weft_after(weft_now(), ACK_MS)};
+    const uint64_t ack_ms = ACK_MS + ACK_MS_PER_RANK * (uint64_t)self->config.size;
+    weft_tcp_wait wait = {-1, weft_after(weft_now(), ack_ms)};
     const weft_status status = exchange(self, address, &wait);
 
     weft_fd_close(wait.fd);
@@ -271,7 +277,7 @@ static weft_status start_listening(weft_bootstrap *self, const char *route_host)
         self->address = self->interface.address;
     }
     info->process = weft_process_id();
-    weft_cpus_find(&info->cpus);
+    weft_cpus_find(&self->cpus);
     info->prefers_pytorch = weft_amx_prefers_pytorch();
     WEFT_TRY(weft_hmac_load(NULL));
     return weft_tcp_listen(&self->address, &self->listener);
@@ -280,12 +286,15 @@ static weft_status start_listening(weft_bootstrap *self, const char *route_host)
 weft_bootstrap *weft_tcp_bootstrap_open(const weft_group_config *config, const char *route_host,
                                         weft_bootstrap_parent parent)
 {
-    weft_bootstrap *self =
-        weft_calloc(sizeof *self + (size_t)config->size * sizeof *self->infos, "start-up");
+    weft_bootstrap *self = weft_calloc(sizeof *self, "start-up");
+    weft_peer_info *infos = weft_calloc((size_t)config->size * sizeof *infos, "start-up");
 
-    if (!self)
+    if (!self || !infos) {
+        free(self);
+        free(infos);
         return NULL;
-    *self = (weft_bootstrap){*config, .listener = -1, .parent = parent};
+    }
+    *self = (weft_bootstrap){*config, .listener = -1, .parent = parent, .infos = infos};
     weft_bootstrap_set_failure(self, start_listening(self, route_host));
     if (parent.router) {
         self->reservation.address = config->key.address;
@@ -305,5 +314,6 @@ void weft_tcp_bootstrap_close(weft_bootstrap *self)
     if (self->parent.router)
         weft_router_unreserve(self->parent.router, &self->reservation);
     weft_fd_close(self->listener);
+    free(self->infos);
     free(self);
 }

@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/list.h"
+#include "base/rank_set.h"
 #include "call/wait_graph.h"
 
 #include <weft/p2p.h>
@@ -61,15 +62,21 @@ static inline size_t weft_transfer_bytes(const weft_transfer *transfer)
     return weft_buffer_bytes(transfer->op.buffer);
 }
 
-/* Whether the batch, which is rank `self`'s, still waits for `rank`. */
-static inline bool weft_batch_awaits(const weft_batch *batch, int rank, int self)
+/* Adds the ranks that the batch still waits for. It is rank `self`'s, in a group of `size`. */
+static inline void weft_batch_find_awaited(const weft_batch *batch, int self, int size,
+                                           weft_rank_set *awaited)
 {
+    bool awaits_any = false;
+
     for (const weft_transfer *each = batch->transfers; each < batch->transfers + batch->count;
-         each++)
-        if (!each->finished &&
-            (each->op.peer == rank || (each->op.peer == WEFT_ANY_RANK && rank != self)))
-            return true;
-    return false;
+         each++) {
+        if (!each->finished && each->op.peer != WEFT_ANY_RANK)
+            weft_ranks_add(awaited->words, each->op.peer);
+        awaits_any |= !each->finished && each->op.peer == WEFT_ANY_RANK;
+    }
+    for (int rank = 0; awaits_any && rank < size; rank++)
+        if (rank != self)
+            weft_ranks_add(awaited->words, rank);
 }
 
 #endif

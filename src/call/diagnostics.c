@@ -131,34 +131,31 @@ static bool adds_information(const weft_chain *chain, const weft_text *state)
 static void explain(weft_rank_names names, weft_is_late *is_late, const void *context,
                     explanation *why)
 {
-    struct {
-        int end, last; /* an `end` of -1: nothing to say */
-    } found[WEFT_MAX_RANKS];
+    struct finding {
+        int rank, end, last; /* an `end` of -1: nothing to say */
+    } found[WEFT_FEW_RANKS], *past = found;
     weft_chain chain;
 
-    for (int rank = 0; rank < names.size; rank++) {
+    for (int rank = 0; rank < names.size && past < found + WEFT_FEW_RANKS; rank++) {
         weft_text state = {""};
-        found[rank].end = -1;
         if (rank == names.node->setup.rank || !is_late(context, rank, &state))
             continue;
         weft_node_trace(names.node, rank, &chain);
-        found[rank].end = adds_information(&chain, &state) ? (int)chain.end : -1;
-        found[rank].last = chain.last;
+        *past++ = (struct finding){rank, adds_information(&chain, &state) ? (int)chain.end : -1,
+                                   chain.last};
     }
     while (strlen(why->chains.chars) < MAX_CHAINS_BYTES / 2) {
-        int best = -1;
-        for (int rank = 0; rank < names.size; rank++)
-            if (found[rank].end > (best < 0 ? -1 : found[best].end))
-                best = rank;
-        if (best < 0)
+        struct finding best = {.end = -1};
+        for (const struct finding *each = found; each < past; each++)
+            best = each->end > best.end ? *each : best;
+        if (best.end < 0)
             return;
-        weft_node_trace(names.node, best, &chain);
+        weft_node_trace(names.node, best.rank, &chain);
         add_chain(&why->chains, &chain);
         if (why->failure.chars[0] == '\0')
             weft_text_add(&why->failure, "%s", chain.failure);
-        for (int rank = 0; rank < names.size; rank++)
-            if (found[rank].end >= 0 && found[rank].last == found[best].last)
-                found[rank].end = -1;
+        for (struct finding *each = found; each < past; each++)
+            each->end = each->last == best.last ? -1 : each->end;
     }
 }
 

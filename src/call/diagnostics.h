@@ -40,7 +40,8 @@ static inline weft_hop weft_hop_of(const weft_call *call)
 {
     return (weft_hop){.number = call->sequence,
                       .kind = call->kind,
-                      .is_asynchronous = call->awaited && !atomic_load(call->awaited)};
+                      .is_asynchronous = call->awaited && !atomic_load(call->awaited),
+                      .on_gpu = call->on_gpu};
 }
 
 /* As `explain` of weft_backend. */

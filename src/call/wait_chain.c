@@ -28,7 +28,7 @@ bool weft_chain_parse(weft_chain *chain, const void *data, size_t bytes)
         return false;
     memcpy(chain, data, bytes);
     chain->failure[sizeof chain->failure - 1] = '\0';
-    return chain->end < WEFT_CHAIN_ENDS && chain->count <= WEFT_MAX_RANKS &&
+    return chain->end < WEFT_CHAIN_ENDS && chain->count <= WEFT_MAX_HOPS &&
            weft_chain_bytes(chain) == bytes;
 }
 
@@ -37,11 +37,16 @@ static bool is_transfer(const weft_hop *hop)
     return hop->kind == WEFT_CALL_SEND || hop->kind == WEFT_CALL_RECV;
 }
 
+bool weft_hop_is_collective(const weft_hop *hop)
+{
+    return hop->number != 0 && !is_transfer(hop);
+}
+
 /* Across hosts, a rank may wait in a collective for a peer that is waiting in the same one. */
 static bool share_a_collective(const weft_hop *a, const weft_hop *b)
 {
-    return a->group == b->group && a->number == b->number && a->number != 0 && !is_transfer(a) &&
-           !is_transfer(b);
+    return a->group == b->group && a->number == b->number && weft_hop_is_collective(a) &&
+           weft_hop_is_collective(b);
 }
 
 void weft_chain_cut_cycle(weft_chain *chain, int rank, uint32_t group)
@@ -72,7 +77,7 @@ void weft_chain_cut_cycle(weft_chain *chain, int rank, uint32_t group)
 void weft_chain_prepend(weft_chain *chain, weft_hop hop)
 {
     /* A full chain loses a hop from its middle, which is never shown. */
-    const size_t moved = chain->count < WEFT_MAX_RANKS ? chain->count++ : WEFT_MAX_RANKS / 2;
+    const size_t moved = chain->count < WEFT_MAX_HOPS ? chain->count++ : WEFT_MAX_HOPS / 2;
 
     memmove(chain->hops + 1, chain->hops, moved * sizeof hop);
     chain->hops[0] = hop;
@@ -80,20 +85,22 @@ void weft_chain_prepend(weft_chain *chain, weft_hop hop)
 
 /* ---- Messages */
 
-static void describe_wait(const weft_hop *hop, weft_text *text)
+const char *weft_hop_operation(const weft_hop *hop)
 {
-    const char *name = weft_call_shapes[hop->kind % WEFT_CALL_KINDS].name;
+    /* Across hosts, start-up ends with a barrier. */
+    if (hop->kind == WEFT_CALL_NONE || (hop->kind == WEFT_CALL_BARRIER && hop->number == 0))
+        return "start-up";
+    return weft_call_shapes[hop->kind % WEFT_CALL_KINDS].name;
+}
 
-    weft_text_add(text, " waits %sin ", hop->is_asynchronous ? "asynchronously " : "");
-    if (is_transfer(hop))
-        weft_text_add(text, "a %s with tag %" PRId64,
-                      hop->kind == WEFT_CALL_SEND ? "send" : "receive", (int64_t)hop->number);
-    else if (hop->number != 0)
-        weft_text_add(text, "%s #%" PRIu64, name, hop->number);
-    else /* across hosts, start-up ends with a barrier */
-        weft_text_add(text, "%s",
-                      hop->kind == WEFT_CALL_NONE || hop->kind == WEFT_CALL_BARRIER ? "start-up"
-                                                                                    : name);
+weft_text weft_hop_name(const weft_hop *hop)
+{
+    if (is_transfer(hop) && !hop->on_gpu)
+        return weft_format("a %s with tag %" PRId64,
+                           hop->kind == WEFT_CALL_SEND ? "send" : "receive", (int64_t)hop->number);
+    if (weft_hop_is_collective(hop))
+        return weft_format("%s #%" PRIu64, weft_hop_operation(hop), hop->number);
+    return weft_format("%s", weft_hop_operation(hop));
 }
 
 void weft_chain_describe(const weft_chain *chain, weft_text *text, size_t room)
@@ -116,8 +123,9 @@ void weft_chain_describe(const weft_chain *chain, weft_text *text, size_t room)
 
         for (next = hop + 1; next < end && share_a_collective(hop, next);)
             next++;
-        describe_wait(hop, &clause);
-        weft_text_add(&clause, " for rank %d", next < end ? next->rank : chain->last);
+        weft_text_add(&clause, " waits %sin %s for rank %d",
+                      hop->is_asynchronous ? "asynchronously " : "", weft_hop_name(hop).chars,
+                      next < end ? next->rank : chain->last);
         if (next < end && strlen(text->chars) + strlen(clause.chars) + ENDING_BYTES > room) {
             clause = weft_format(" waits through %td more rank%s for rank %d", end - hop - 1,
                                  end - hop == 2 ? "" : "s", chain->last);
@@ -182,7 +190,7 @@ static bool try_to_read(const weft_chain_slot *slot, int rank, weft_chain *chain
         weft_chain_start(chain, rank, WEFT_END_SILENT);
     } else {
         load_words(chain, slot->chain, offsetof(weft_chain, hops));
-        chain->count = weft_min(chain->count, WEFT_MAX_RANKS);
+        chain->count = weft_min(chain->count, WEFT_MAX_HOPS);
         load_words(chain, slot->chain, weft_chain_bytes(chain));
     }
     return version % 2 == 0 && version == atomic_load(&slot->version);

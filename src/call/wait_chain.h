@@ -5,8 +5,6 @@
 
 #include "call/call.h"
 
-#include <weft/group.h>
-
 #include <stdatomic.h>
 
 /* One rank's wait. The awaited rank is that of the next hop, or the chain's `last`. */
@@ -17,8 +15,18 @@ typedef struct weft_hop {
     uint32_t kind;   /* a weft_call_kind; WEFT_CALL_NONE is start-up */
     /* The call is asynchronous and nobody has waited for it, so the rank may be doing other work.
      */
-    uint32_t is_asynchronous;
+    uint8_t is_asynchronous;
+    uint8_t on_gpu;     /* the call's caller may have returned, whatever `is_asynchronous` says */
+    uint8_t awaits_any; /* a receive, which any one of the awaited ranks can end */
+    uint8_t unused;
 } weft_hop;
+
+/* Whether the hop's number is that of a collective. */
+bool weft_hop_is_collective(const weft_hop *hop);
+
+/* The hop's operation, such as "all_reduce" or "start-up". The second adds its number or tag. */
+const char *weft_hop_operation(const weft_hop *hop);
+weft_text weft_hop_name(const weft_hop *hop);
 
 /* The state of the chain's last rank. A later value is a likelier cause of a hang. */
 typedef enum weft_chain_end {
@@ -33,12 +41,14 @@ typedef enum weft_chain_end {
     WEFT_CHAIN_ENDS
 } weft_chain_end;
 
+enum { WEFT_MAX_HOPS = 512 };
+
 typedef struct weft_chain {
     int32_t last;
     uint32_t end; /* a weft_chain_end */
     uint64_t count;
     char failure[WEFT_MESSAGE_BYTES]; /* of another group of the last rank's; or empty */
-    weft_hop hops[WEFT_MAX_RANKS];
+    weft_hop hops[WEFT_MAX_HOPS];
 } weft_chain;
 
 /* The part of `chain` that is in use. */

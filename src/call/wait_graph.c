@@ -1,5 +1,6 @@
 #include "call/wait_graph.h"
 
+#include "base/clock.h"
 #include "base/inlining.h"
 
 #include <pthread.h>
@@ -8,6 +9,10 @@
 /* A wait inspects only this many of the ranks that it needs, since each costs system calls. Ranks
  * that are late together usually have one cause. */
 enum { MAX_INSPECTED = 8 };
+
+/* This many ranks of a machine trace their waits at every watch. More of them trace less often, so
+ * that a stalled job leaves the cores to the rank that it waits for. */
+enum { TRACES_PER_PERIOD = 128 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* The newest first. So in a group across hosts, shared memory is asked before the network. */
@@ -48,7 +53,7 @@ static void trace(const weft_node *node, int rank, weft_chain *chain)
     WEFT_FOR_EACH (weft_node, each, &nodes) {
         const bool serves = each->setup.inspect && are_of_one_rank(each, node) &&
                             (!own->inspect || each->setup.group == own->group);
-        const int member = serves ? find_member(each, job_rank) : -1;
+        const int member = !serves ? -1 : each == node ? rank : find_member(each, job_rank);
         if (member < 0)
             continue;
         each->setup.inspect(each->setup.state, member, chain);
@@ -56,7 +61,7 @@ static void trace(const weft_node *node, int rank, weft_chain *chain)
         if (chain->end != WEFT_END_GONE || chain->failure[0] != '\0')
             break;
     }
-    weft_chain_cut_cycle(chain, own->job_ranks[own->rank], own->group);
+    weft_chain_cut_cycle(chain, own->job_ranks[own->rank], (uint32_t)own->group);
 }
 
 static bool is_likelier_cause(const weft_chain *a, const weft_chain *b)
@@ -77,11 +82,38 @@ static void publish(const weft_node *node)
 
     WEFT_FOR_EACH (weft_node, each, &nodes)
         for (int kind = 0; kind < WEFT_WAIT_KINDS && are_of_one_rank(each, node); kind++)
-            if (each->is_waiting[kind] && (!best || explains_rank_better(&each->waits[kind], best)))
+            if (each->waits[kind].count > 0 &&
+                (!best || explains_rank_better(&each->waits[kind], best)))
                 best = &each->waits[kind];
     WEFT_FOR_EACH (weft_node, each, &nodes)
         if (each->setup.slot && are_of_one_rank(each, node))
             weft_slot_write_chain(each->setup.slot, best);
+}
+
+/* Finds whom the wait needs, and puts `hop` before the chain that is the likeliest cause. */
+static void trace_wait(weft_node *node, weft_wait_kind kind, weft_hop hop, weft_awaits *awaits,
+                       const void *context)
+{
+    const weft_node_setup *own = &node->setup;
+    weft_chain *best = &node->waits[kind], chain;
+    weft_rank_set awaited = {{0}};
+    int inspected = 0;
+
+    weft_chain_start(best, hop.rank, WEFT_END_UNKNOWN);
+    for (int rank = 0; rank < own->size; rank++) {
+        if (rank == own->rank || !awaits(context, rank))
+            continue;
+        weft_ranks_add(awaited.words, own->group_ranks ? own->group_ranks[rank] : rank);
+        if (inspected == MAX_INSPECTED)
+            continue;
+        trace(node, rank, &chain);
+        if (inspected++ == 0 || is_likelier_cause(&chain, best))
+            memcpy(best, &chain, weft_chain_bytes(&chain));
+    }
+    if (inspected > 0)
+        weft_chain_prepend(best, hop);
+    weft_group_report_awaited(own->report, kind, &awaited,
+                              best->end == WEFT_END_STOPPED ? best->last : -1);
 }
 
 /* ---- These functions take the lock. */
@@ -90,8 +122,11 @@ void weft_node_add(weft_node *node, const weft_node_setup *setup)
 {
     node->setup = *setup;
     atomic_init(&node->has_failed, false);
-    for (int kind = 0; kind < WEFT_WAIT_KINDS; kind++)
+    for (int kind = 0; kind < WEFT_WAIT_KINDS; kind++) {
         atomic_init(&node->is_waiting[kind], false);
+        node->waits[kind].count = 0;
+    }
+    weft_group_report_identify(setup->report, setup->group, atomic_load(setup->owner));
     pthread_mutex_lock(&lock);
     weft_list_prepend(&nodes, &node->link);
     pthread_mutex_unlock(&lock);
@@ -112,22 +147,21 @@ WEFT_SLOW_PATH void weft_node_publish_wait(weft_node *node, weft_wait_kind kind,
                                            weft_awaits *awaits, const void *context)
 {
     const weft_node_setup *own = &node->setup;
-    weft_chain *best = &node->waits[kind], chain;
-    int inspected = 0;
+    const uint64_t now = weft_now();
+    /* One period has passed when a wait is first watched. */
+    const uint64_t pause =
+        (uint64_t)(own->machine_ranks - 1) / TRACES_PER_PERIOD * WEFT_CLOCK_PERIOD;
 
-    pthread_mutex_lock(&lock);
-    for (int rank = 0; rank < own->size && inspected < MAX_INSPECTED; rank++) {
-        if (rank == own->rank || !awaits(context, rank))
-            continue;
-        trace(node, rank, &chain);
-        if (inspected++ == 0 || is_likelier_cause(&chain, best))
-            memcpy(best, &chain, weft_chain_bytes(&chain));
-    }
     hop.rank = own->job_ranks[own->rank];
-    hop.group = own->group;
-    if (inspected > 0)
-        weft_chain_prepend(best, hop);
-    node->is_waiting[kind] = inspected > 0;
+    hop.group = (uint32_t)own->group;
+    weft_group_report_wait(own->report, kind, hop);
+    pthread_mutex_lock(&lock);
+    if (!atomic_exchange(&node->is_waiting[kind], true))
+        node->next_trace[kind] = now + pause;
+    if (now >= node->next_trace[kind]) {
+        node->next_trace[kind] = pause > 0 ? now + pause + WEFT_CLOCK_PERIOD : 0;
+        trace_wait(node, kind, hop, awaits, context);
+    }
     publish(node);
     pthread_mutex_unlock(&lock);
 }
@@ -136,6 +170,8 @@ WEFT_SLOW_PATH void weft_node_withdraw_wait(weft_node *node, weft_wait_kind kind
 {
     pthread_mutex_lock(&lock);
     node->is_waiting[kind] = false;
+    node->waits[kind].count = 0;
+    weft_group_report_end_wait(node->setup.report, kind);
     publish(node);
     pthread_mutex_unlock(&lock);
 }
@@ -151,6 +187,7 @@ WEFT_SLOW_PATH void weft_node_publish_failure(weft_node *node, const char *cause
 {
     if (node->has_failed)
         return;
+    weft_group_report_failure(node->setup.report, cause);
     /* If this failure follows from another, only the original is published. */
     const char *earlier = strstr(cause, WEFT_EARLIER_FAILURE);
     weft_text first = weft_format("%s", earlier ? earlier + strlen(WEFT_EARLIER_FAILURE) : cause);

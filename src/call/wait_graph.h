@@ -3,7 +3,7 @@
  * A wait that has slept for 50 ms reads the chain of a rank that it waits for, puts itself in
  * front, and publishes that in all groups of its own rank. So a chain grows by a hop every 50 ms,
  * and a rank that times out finds it whole, without asking along it. Failures are published
- * likewise.
+ * likewise. Waits and failures also go into the group's report.
  *
  * Any thread may call these functions. They take one process-wide lock, and call the nodes'
  * functions with it. */
@@ -11,22 +11,18 @@
 #define WEFT_CALL_WAIT_GRAPH_H
 
 #include "base/list.h"
-#include "call/wait_chain.h"
-
-/* A group has one wait of each kind at a time. Start-up counts as a collective. */
-typedef enum weft_wait_kind {
-    WEFT_IN_COLLECTIVE,
-    WEFT_IN_TRANSFER,
-    WEFT_WAIT_KINDS
-} weft_wait_kind;
+#include "call/report.h"
 
 /* A node stands for one rank in one group. */
 typedef struct weft_node_setup {
     /* Equal for the nodes of one rank of one job: a process may hold several ranks and jobs. */
     const _Atomic uint64_t *owner;
-    uint32_t group; /* as in weft_hop */
+    uint64_t group; /* an id that is the same on all of the group's ranks */
     int rank, size;
     const int *job_ranks;
+    weft_group_report *report;
+    const int *group_ranks; /* of the members, if they are one host's part of a group; else NULL */
+    int machine_ranks;      /* the group's ranks on this machine; during start-up, all */
 
     /* The rest is NULL during a group's start-up, which inspects ranks through other groups. */
     weft_chain_slot *slot; /* where the peers read */
@@ -41,6 +37,7 @@ typedef struct weft_node {
     weft_node_setup setup;
     weft_link link;
     atomic_bool has_failed, is_waiting[WEFT_WAIT_KINDS];
+    uint64_t next_trace[WEFT_WAIT_KINDS]; /* of a wait in progress */
     weft_chain waits[WEFT_WAIT_KINDS];
 } weft_node;
 

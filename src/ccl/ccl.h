@@ -22,7 +22,7 @@ typedef struct weft_ccl_collective {
     weft_device_stream stream;
     const char *src; /* the call's buffers, or scratch memory in place of a list of blocks */
     char *dst;
-    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS]; /* in bytes */
+    weft_span *sent, *received; /* by peer, in bytes */
 } weft_ccl_collective;
 
 static inline bool weft_ccl_moves_nothing(const weft_ccl_collective *c)

@@ -1,6 +1,7 @@
 #include "ccl/communicator.h"
 
 #include "base/process.h"
+#include "base/scratch.h"
 #include "base/wait.h"
 
 #include <stdlib.h>
@@ -208,16 +209,17 @@ weft_status weft_communicator_launch(weft_communicator *self, const weft_call *c
     const bool packs =
         call->blocks && call->count > 0 &&
         (call->kind == WEFT_CALL_ALL_GATHER || call->kind == WEFT_CALL_REDUCE_SCATTER);
-    weft_ccl_collective c; /* too large to zero */
+    const int size = self->comm.size;
+    weft_scratch scratch;
+    weft_span *spans = weft_scratch_take(&scratch, 2 * (size_t)size * sizeof *spans, "a call");
 
-    c.call = call;
-    c.comm = &self->comm;
-    c.stream = stream;
-    c.src = call->src;
-    c.dst = call->dst;
-    weft_call_spans(call, c.comm->rank, c.comm->size, c.sent, c.received);
-    return WEFT_ENTERED(stream, packs ? launch_packed(self, &c, timeout_ms)
-                                      : launch_and_await(self, &c, timeout_ms));
+    if (!spans)
+        return WEFT_ERR_RESOURCE;
+    weft_ccl_collective c = {call, &self->comm, stream, call->src, call->dst, spans, spans + size};
+    weft_call_spans(call, self->comm.rank, size, c.sent, c.received);
+    return weft_scratch_free(&scratch,
+                             WEFT_ENTERED(stream, packs ? launch_packed(self, &c, timeout_ms)
+                                                        : launch_and_await(self, &c, timeout_ms)));
 }
 
 /* ---- On the communicator's thread, which may outlive the group */

@@ -1,6 +1,7 @@
 #include "coll/mismatch.h"
 
 #include "base/inlining.h"
+#include "base/scratch.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -123,30 +124,35 @@ static weft_call broadcast(int64_t *values, size_t count, int root)
                        .dst = (char *)values, .count = count};
 }
 
-/* For all_to_all_v. `tables` has room for every rank's send and receive counts. */
+/* What a rank has found: the first peer that sends it another count than it expects. */
+typedef struct unequal_pair {
+    int64_t from, sent, expected;
+} unequal_pair;
+
+/* For all_to_all_v. `room` holds an unequal_pair for each rank. */
 static weft_status find_unequal_pair(const weft_mismatch_search *self, const weft_call *call,
-                                     int64_t *tables)
+                                     int64_t *room)
 {
     const weft_rank_names *names = &self->monitor->names;
-    const size_t size = (size_t)names->size, bytes = size * sizeof *tables;
-    int64_t *own = tables + 2 * size * (size_t)names->rank;
+    const unequal_pair *pairs = (const unequal_pair *)room, *first = pairs;
+    unequal_pair own = {.from = names->size};
 
-    memcpy(own, call->table, bytes);
-    memcpy(own + size, call->recv_counts, bytes);
-    WEFT_TRY(run(self, call, all_gather(own, tables, 2 * bytes)));
-    for (size_t pair = 0; pair < size * size; pair++) {
-        const size_t from = pair / size, to = pair % size;
-        const int64_t sent = tables[2 * size * from + to],
-                      expected = tables[2 * size * to + size + from];
-        if (sent != expected)
-            return mismatch(call, "counts",
-                            weft_format("%s sends %" PRId64
-                                        " elements to %s, which expects %" PRId64,
-                                        weft_rank_name(names->job_ranks, (int)from).chars, sent,
-                                        weft_rank_name(names->job_ranks, (int)to).chars, expected)
-                                .chars);
-    }
-    return WEFT_OK;
+    WEFT_TRY(run(self, call,
+                 (weft_call){WEFT_CALL_ALL_TO_ALL, WEFT_INT64, .src = (const char *)call->table,
+                             .dst = (char *)room, .count = 1}));
+    for (int from = names->size; from-- > 0;)
+        if (room[from] != call->recv_counts[from])
+            own = (unequal_pair){from, room[from], call->recv_counts[from]};
+    WEFT_TRY(run(self, call, all_gather(&own, room, sizeof own)));
+    for (int to = 1; to < names->size; to++)
+        first = pairs[to].from < first->from ? &pairs[to] : first;
+    if (first->from == names->size)
+        return WEFT_OK;
+    const weft_text values =
+        weft_format("%s sends %" PRId64 " elements to %s, which expects %" PRId64,
+                    weft_rank_name(names->job_ranks, (int)first->from).chars, first->sent,
+                    weft_rank_name(names->job_ranks, (int)(first - pairs)).chars, first->expected);
+    return mismatch(call, "counts", values.chars);
 }
 
 /* Compares rank 0's table with that of the first rank whose digest differs. `tables` has room for
@@ -169,19 +175,18 @@ static weft_status find_unequal_entry(const weft_mismatch_search *self, const we
     return WEFT_OK;
 }
 
-WEFT_SLOW_PATH weft_status weft_mismatch_explain(const weft_mismatch_search *search,
-                                                 const weft_call *call)
+static weft_status explain(const weft_mismatch_search *search, const weft_call *call,
+                           weft_header *headers)
 {
     const int size = search->monitor->names.size;
     const weft_header own = weft_header_of(call, search->monitor->names.rank, size);
-    weft_header headers[WEFT_MAX_RANKS];
 
     WEFT_TRY(run(search, call, all_gather(&own, headers, sizeof own)));
     const weft_agreement agreement = weft_headers_compare(headers, size);
     if (agreement == WEFT_HEADERS_DIFFER)
         return mismatch_of_headers(call, search->monitor->names, headers);
     if (agreement == WEFT_TABLES_DIFFER) {
-        const size_t count = 2 * call->table_count * (call->recv_counts ? (size_t)size : 1);
+        const size_t count = call->table_count * (call->recv_counts ? 3 : 2);
         int64_t *tables = weft_calloc((count + 1) * sizeof *tables, "comparing tables of counts");
         if (!tables)
             return weft_monitor_fail(search->monitor, WEFT_ERR_RESOURCE);
@@ -193,4 +198,16 @@ WEFT_SLOW_PATH weft_status weft_mismatch_explain(const weft_mismatch_search *sea
     }
     return weft_fail(WEFT_ERR_MISMATCH, "%s: a table of counts changed during the call",
                      weft_shape_of(call)->name);
+}
+
+WEFT_SLOW_PATH weft_status weft_mismatch_explain(const weft_mismatch_search *search,
+                                                 const weft_call *call)
+{
+    weft_scratch scratch;
+    weft_header *headers = weft_scratch_take(
+        &scratch, (size_t)search->monitor->names.size * sizeof *headers, "comparing calls");
+
+    if (!headers)
+        return weft_monitor_fail(search->monitor, WEFT_ERR_RESOURCE);
+    return weft_scratch_free(&scratch, explain(search, call, headers));
 }

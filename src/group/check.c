@@ -1,6 +1,7 @@
 #include "group/check.h"
 
 #include "base/dtype.h"
+#include "group/overlap.h"
 
 #include <inttypes.h>
 
@@ -201,8 +202,8 @@ weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffe
     return sends && receives ? check_overlap(group, call, src, dst) : WEFT_OK;
 }
 
-static weft_status check_block(const weft_group *group, const weft_call *call, weft_buffer single,
-                               const weft_buffer *blocks, int index)
+static weft_status check_block(const weft_group *group, weft_buffer single,
+                               const weft_buffer *blocks, int index, bool may_overlap)
 {
     const weft_buffer block = blocks[index];
 
@@ -214,7 +215,7 @@ static weft_status check_block(const weft_group *group, const weft_call *call, w
     if (overlap(block, single) && (index != group->rank || block.data != single.data))
         return weft_fail(WEFT_ERR_INVALID,
                          "it overlaps the other buffer, which only this rank's block may be");
-    for (int earlier = 0; weft_shape_of(call)->gathers && earlier < index; earlier++)
+    for (int earlier = 0; may_overlap && earlier < index; earlier++)
         if (overlap(block, blocks[earlier]))
             return weft_fail(WEFT_ERR_INVALID, "it overlaps block %d, but both are written",
                              earlier);
@@ -254,8 +255,10 @@ weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_
     WEFT_TRY(weft_check_buffer(single, shape->scatters ? "dst" : "src"));
     WEFT_TRY(weft_stream_deps_add(deps, single));
 
+    const bool may_overlap =
+        shape->gathers && (count <= WEFT_FEW_RANKS || !weft_blocks_are_apart(blocks, NULL, count));
     for (int i = 0; i < group->size; i++) {
-        const weft_status status = check_block(group, call, single, blocks, i);
+        const weft_status status = check_block(group, single, blocks, i, may_overlap);
         if (status != WEFT_OK)
             return weft_fail(status, "block %d: %s", i, weft_last_error());
         WEFT_TRY(weft_stream_deps_add(deps, blocks[i]));
@@ -286,16 +289,17 @@ static weft_status check_side(const weft_group *group, const weft_call *call,
 }
 
 weft_status weft_check_lists_call(const weft_group *group, weft_call *call, const weft_buffer *src,
-                                  const weft_buffer *dst, size_t count,
-                                  int64_t counts[2][WEFT_MAX_RANKS], weft_stream_deps *deps)
+                                  const weft_buffer *dst, size_t count, int64_t *counts,
+                                  weft_stream_deps *deps)
 {
     weft_stream_deps_init(deps);
     WEFT_TRY(weft_in("src", check_length(group, src, count)));
     WEFT_TRY(weft_in("dst", check_length(group, dst, count)));
     call->dtype = src->dtype;
-    WEFT_TRY(weft_in("src", check_side(group, call, src, counts[0], deps)));
-    WEFT_TRY(weft_in("dst", check_side(group, call, dst, counts[1], deps)));
-    for (size_t i = 0; i < count; i++)
+    WEFT_TRY(weft_in("src", check_side(group, call, src, counts, deps)));
+    WEFT_TRY(weft_in("dst", check_side(group, call, dst, counts + count, deps)));
+    const bool are_apart = count > WEFT_FEW_RANKS && weft_blocks_are_apart(dst, src, count);
+    for (size_t i = 0; !are_apart && i < count; i++)
         for (size_t other = 0; other < count; other++)
             if (overlap(dst[i], src[other]) || (other < i && overlap(dst[i], dst[other])))
                 return weft_fail(WEFT_ERR_INVALID,
@@ -304,8 +308,8 @@ weft_status weft_check_lists_call(const weft_group *group, weft_call *call, cons
     call->dst = lowest_address(dst, count);
     call->blocks = src;
     call->recv_blocks = dst;
-    call->table = counts[0];
-    call->recv_counts = counts[1];
+    call->table = counts;
+    call->recv_counts = counts + count;
     call->table_count = count;
     return check_tables(call, group->size);
 }

@@ -12,10 +12,11 @@ weft_status weft_check_call(const weft_group *group, weft_call *call, weft_buffe
 weft_status weft_check_list_call(const weft_group *group, weft_call *call, weft_buffer single,
                                  const weft_buffer *blocks, size_t count, weft_stream_deps *deps);
 
-/* The same for an all_to_all_v with `count` blocks on both sides. `counts` gets its two tables. */
+/* The same for an all_to_all_v with `count` blocks on both sides. `counts` gets its two tables, one
+ * after the other. */
 weft_status weft_check_lists_call(const weft_group *group, weft_call *call, const weft_buffer *src,
-                                  const weft_buffer *dst, size_t count,
-                                  int64_t counts[2][WEFT_MAX_RANKS], weft_stream_deps *deps);
+                                  const weft_buffer *dst, size_t count, int64_t *counts,
+                                  weft_stream_deps *deps);
 
 /* Batches up to this length are checked and run without allocating. */
 enum { WEFT_SHORT_BATCH = 16 };

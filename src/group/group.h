@@ -37,6 +37,7 @@ struct weft_group {
     const weft_kernels *kernels;
     weft_key key; /* the keys of subgroups are derived from it */
     _Atomic uint64_t owner;
+    weft_group_report *report;
     struct weft_root_group *root; /* NULL for a subgroup */
     bool high_priority;
     bool prefers_pytorch; /* as in weft_backend_instance */

@@ -1,5 +1,6 @@
 #include "group/pairing.h"
 
+#include "base/scratch.h"
 #include "group/order.h"
 
 #include <inttypes.h>
@@ -141,14 +142,11 @@ static weft_status pause_for_callbacks(weft_group *group, const weft_call *call,
     return weft_group_fail_call(group, operation, WEFT_ERR_INTERRUPTED);
 }
 
-weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_serial_entry *entry,
-                               weft_serial_entry **chosen)
+static weft_status agree(weft_group *group, const weft_call *call, weft_serial_entry *entry,
+                         proposal *proposals, weft_serial_entry **chosen)
 {
     const uint64_t deadline = weft_after(weft_now(), call->timeout_ms);
-    proposal proposals[WEFT_MAX_RANKS];
 
-    /* The current call is proposed first, so that the queue's order changes only if it must. */
-    *chosen = entry;
     for (uint64_t pause_ms = 1;; pause_ms = weft_min(2 * pause_ms, LONGEST_PAUSE_MS)) {
         const uint64_t changes = weft_serial_changes();
         WEFT_TRY(exchange_proposals(group, call, *chosen, proposals));
@@ -164,4 +162,18 @@ weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_se
             WEFT_TRY(pause_for_callbacks(group, call, changes, pause_ms));
         *chosen = weft_serial_find_earliest(entry);
     }
+}
+
+weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_serial_entry *entry,
+                               weft_serial_entry **chosen)
+{
+    weft_scratch scratch;
+    proposal *proposals =
+        weft_scratch_take(&scratch, (size_t)group->size * sizeof *proposals, "ordering calls");
+
+    /* The current call is proposed first, so that the queue's order changes only if it must. */
+    *chosen = entry;
+    if (!proposals)
+        return weft_group_break(group, weft_shape_of(call)->name, WEFT_ERR_RESOURCE);
+    return weft_scratch_free(&scratch, agree(group, call, entry, proposals, chosen));
 }

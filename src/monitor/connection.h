@@ -13,6 +13,8 @@ typedef enum weft_monitor_msg_kind {
     WEFT_MSG_REJECT, /* the two ranks have another connection */
     WEFT_MSG_LOOKUP, /* of the subgroup with the address `value`, on a connection of its own */
     WEFT_MSG_FOUND,  /* at the port `value` */
+    WEFT_MSG_REPORT, /* from `weft status`, on a connection of its own; the answer has weft_reports
+                      */
 
     /* To a group. */
     WEFT_MSG_HELLO,    /* with the sender's transport address; `value` is its id for the group */

@@ -44,7 +44,7 @@ static void inspect(void *state, int rank, weft_chain *chain)
 }
 
 void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
-                                 const _Atomic uint64_t *owner, uint32_t id)
+                                 const _Atomic uint64_t *owner, uint64_t id, int machine_ranks)
 {
     weft_node_add(
         node, &(weft_node_setup){.owner = owner,
@@ -52,6 +52,9 @@ void weft_local_monitor_add_node(weft_local_monitor *monitor, weft_node *node,
                                  .rank = monitor->rank,
                                  .size = monitor->size,
                                  .job_ranks = monitor->job_ranks,
+                                 .report = monitor->report,
+                                 .group_ranks = monitor->group_ranks,
+                                 .machine_ranks = machine_ranks,
                                  .slot = &monitor->segment->chains[monitor->rank],
                                  .last_call = &monitor->control->members[monitor->rank].last_call,
                                  .inspect = inspect,
@@ -111,11 +114,42 @@ weft_status weft_local_monitor_break(weft_local_monitor *monitor, weft_status st
     return weft_local_monitor_check(monitor);
 }
 
+/* The kernel walks all of a file's locks to test one, so a larger group tests them less often. */
+static uint64_t probe_period(const weft_local_monitor *monitor)
+{
+    enum { RANKS_PER_PERIOD = 512 };
+    return WEFT_CLOCK_PERIOD * weft_divide_up((size_t)monitor->size, RANKS_PER_PERIOD);
+}
+
+bool weft_local_monitor_takes_scan(const weft_local_monitor *monitor)
+{
+    if (monitor->size <= WEFT_FEW_RANKS)
+        return true;
+    uint64_t last = atomic_load(&monitor->control->scanned_at);
+    const uint64_t now = weft_monotonic();
+    return now - last >= WEFT_CLOCK_PERIOD &&
+           atomic_compare_exchange_strong(&monitor->control->scanned_at, &last, now);
+}
+
+static bool is_alive(const weft_local_monitor *monitor, int rank)
+{
+    _Atomic uint64_t *probed_at = &monitor->control->members[rank].probed_at;
+
+    if (monitor->size <= WEFT_FEW_RANKS)
+        return weft_segment_is_held(monitor->segment, rank);
+    const uint64_t last = atomic_load(probed_at), now = weft_monotonic();
+    if (now - last < probe_period(monitor))
+        return true;
+    if (!weft_segment_is_held(monitor->segment, rank))
+        return false;
+    atomic_store(probed_at, now);
+    return true;
+}
+
 bool weft_local_monitor_is_gone(const weft_local_monitor *monitor, int rank)
 {
     const weft_attach_state state = atomic_load(&monitor->control->members[rank].state);
-    return state == WEFT_DEPARTED ||
-           (state == WEFT_PRESENT && !weft_segment_is_held(monitor->segment, rank));
+    return state == WEFT_DEPARTED || (state == WEFT_PRESENT && !is_alive(monitor, rank));
 }
 
 const char *weft_local_monitor_exit_reason(const weft_local_monitor *monitor, int rank)

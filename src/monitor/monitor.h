@@ -76,7 +76,7 @@ typedef struct weft_failed_wait {
     weft_text during;
     uint64_t timeout_ms;
     uint64_t sequence; /* of a collective; else 0 */
-    bool awaited[WEFT_MAX_RANKS];
+    weft_rank_set awaited;
 } weft_failed_wait;
 
 /* The cause is a timeout or an interrupt. An interrupt is also what this rank gets back. Across

@@ -24,14 +24,14 @@ typedef struct status_payload {
 
 _Static_assert(sizeof(status_payload) <= WEFT_TRANSPORT_ADDRESS_BYTES, "a message holds it");
 
+/* All zeros until this rank needs it, so that a large group touches few. */
 typedef struct member {
-    int peer;       /* in the router */
     bool is_wanted; /* to be linked whenever its connection is up */
     /* Whether HELLO went to it and came from it on the present connection, and ever came. */
     atomic_bool is_linked, is_answering, has_answered;
     _Atomic(void *) address; /* NULL too if the rank has no transport */
     _Atomic(const char *) exit_reason;
-    _Atomic uint64_t gone_since, closing_since;
+    _Atomic uint64_t gone_since, closing_since; /* or 0 */
 
     uint64_t queried_at, reported_for; /* of the open query, or 0; and of the answered query */
     uint64_t silent_since;             /* when a report was first wanted in vain, or 0 */
@@ -52,6 +52,8 @@ struct weft_remote_monitor {
     weft_node node;
     weft_chain_slot slot;
     weft_error cause; /* written once, before `broken` */
+    int *peers;       /* by rank: the member's number in the router */
+    int *ranks;       /* by peer: one more than its rank, or 0 */
     member members[];
 };
 
@@ -63,11 +65,12 @@ static void send_to(weft_remote_monitor *self, int rank, weft_monitor_msg_kind k
                     const void *payload, size_t bytes)
 {
     weft_monitor_msg msg = {kind, (uint32_t)bytes, .value = value};
+    const int end = rank == ALL_LINKED ? self->setup.size : rank + 1;
 
-    for (int to = 0; to < self->setup.size; to++) {
+    for (int to = rank == ALL_LINKED ? 0 : rank; to < end; to++) {
         msg.group = self->setup.infos[to].group_id;
-        if ((rank == to || rank == ALL_LINKED) && self->members[to].is_linked)
-            weft_router_send(self->setup.router, self->members[to].peer, msg, payload);
+        if (self->members[to].is_linked)
+            weft_router_send(self->setup.router, self->peers[to], msg, payload);
     }
 }
 
@@ -162,7 +165,7 @@ static void link_member(weft_remote_monitor *self, int rank)
     if (other->is_linked || other->exit_reason || other == own)
         return;
     other->is_wanted = true;
-    if (!weft_router_connect(self->setup.router, other->peer))
+    if (!weft_router_connect(self->setup.router, self->peers[rank]))
         return;
     other->is_linked = true;
     send_to(self, rank, WEFT_MSG_HELLO, self->entry.id, own->address, self->setup.address_bytes);
@@ -170,16 +173,13 @@ static void link_member(weft_remote_monitor *self, int rank)
         send_to(self, rank, WEFT_MSG_BREAK, 0, &self->cause, sizeof self->cause);
     if (self->last_call & WEFT_FAILED_SINCE)
         send_failure(self, rank);
-    if (own->closing_since != WEFT_NEVER)
+    if (own->closing_since != 0)
         send_to(self, rank, WEFT_MSG_CLOSING, 0, NULL, 0);
 }
 
 static int rank_of(const weft_remote_monitor *self, int peer)
 {
-    for (int rank = 0; rank < self->setup.size; rank++)
-        if (self->members[rank].peer == peer)
-            return rank;
-    return -1;
+    return self->ranks[peer] - 1;
 }
 
 static void on_message(void *context, int peer, const weft_monitor_msg *msg, const char *payload)
@@ -257,14 +257,19 @@ const void *weft_remote_monitor_address(weft_remote_monitor *self, int rank)
     return linked(self, rank)->address;
 }
 
+static uint64_t or_never(uint64_t time)
+{
+    return time != 0 ? time : WEFT_NEVER;
+}
+
 uint64_t weft_remote_monitor_gone_since(weft_remote_monitor *self, int rank)
 {
-    return linked(self, rank)->gone_since;
+    return or_never(linked(self, rank)->gone_since);
 }
 
 uint64_t weft_remote_monitor_closing_since(weft_remote_monitor *self, int rank)
 {
-    return linked(self, rank)->closing_since;
+    return or_never(linked(self, rank)->closing_since);
 }
 
 const char *weft_remote_monitor_exit_reason(weft_remote_monitor *self, int rank)
@@ -287,7 +292,7 @@ static weft_poll poll_probe(void *context)
     weft_router_progress(router);
     weft_router_lock(router);
     const bool is_known = other->exit_reason || (other->is_linked && other->is_answering) ||
-                          !weft_router_has_connection(router, other->peer);
+                          !weft_router_has_connection(router, self->monitor->peers[self->rank]);
     weft_router_unlock(router);
     return is_known ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
@@ -409,11 +414,13 @@ weft_node *weft_remote_monitor_node(weft_remote_monitor *self)
 
 static weft_status init_members(weft_remote_monitor *self, const weft_remote_monitor_setup *setup)
 {
+    self->peers = (int *)(self->members + setup->size);
+    self->ranks = self->peers + setup->size;
     for (int rank = 0; rank < setup->size; rank++) {
-        member *each = &self->members[rank];
-        each->peer = weft_router_find_peer(setup->router, &setup->infos[rank].address);
-        each->gone_since = each->closing_since = WEFT_NEVER;
-        if (each->peer < 0)
+        const int peer = setup->parent ? setup->parent->peers[setup->parent_ranks[rank]] : rank;
+        self->peers[rank] = peer;
+        self->ranks[peer] = rank + 1;
+        if (!weft_router_is_at(setup->router, peer, &setup->infos[rank].address))
             return weft_fail(
                 WEFT_ERR_MISMATCH,
                 "%s does not share this rank's runtime: all members must set as_subgroup alike",
@@ -441,8 +448,9 @@ static weft_poll poll_first_links(void *context)
 weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup, uint64_t timeout_ms,
                                       weft_remote_monitor **monitor)
 {
+    const size_t size = (size_t)setup->size, peers = (size_t)weft_router_size(setup->router);
     weft_remote_monitor *self =
-        weft_calloc(sizeof *self + (size_t)setup->size * sizeof(member), "a group");
+        weft_calloc(sizeof *self + size * sizeof(member) + (size + peers) * sizeof(int), "a group");
     const weft_status status = self ? init_members(self, setup) : WEFT_ERR_RESOURCE;
 
     if (status != WEFT_OK) {
@@ -450,8 +458,8 @@ weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup, ui
         return status;
     }
     self->setup = *setup;
-    self->entry =
-        (weft_router_group){.id = setup->infos[setup->rank].group_id, on_message, on_peer, self};
+    self->entry = (weft_router_group){
+        .id = setup->infos[setup->rank].group_id, on_message, on_peer, self, setup->owner};
     self->first_dead = -1;
     weft_router_lock(setup->router);
     weft_router_attach(setup->router, &self->entry);
@@ -461,6 +469,8 @@ weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup, ui
                                                   .rank = setup->rank,
                                                   .size = setup->size,
                                                   .job_ranks = setup->job_ranks,
+                                                  .report = setup->report,
+                                                  .machine_ranks = setup->machine_ranks,
                                                   .slot = &self->slot,
                                                   .last_call = &self->last_call,
                                                   .inspect = inspect,

@@ -21,12 +21,18 @@ typedef struct weft_remote_monitor_setup {
     int rank, size;
     const weft_peer_info *infos;
     weft_router *router;
+    /* Of a subgroup, and only during the start: its parent's monitor, and the members' ranks there.
+     */
+    const weft_remote_monitor *parent;
+    const int *parent_ranks;
     const void *address; /* of this rank's transport; it is copied */
     size_t address_bytes;
     /* As in weft_node_setup. */
     const int *job_ranks;
     const _Atomic uint64_t *owner;
-    uint32_t id;
+    uint64_t id;
+    weft_group_report *report;
+    int machine_ranks;
     /* Called when an address has come, or with the cause when the group has broken. It runs under
      * the router's lock on any thread of the job, so it may neither block nor call a monitor. */
     void (*on_event)(void *context, const weft_error *cause);

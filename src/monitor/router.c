@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/process.h"
+#include "monitor/router_report.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -15,7 +16,6 @@ enum {
 };
 
 typedef struct peer_state {
-    weft_sockaddr address;
     weft_connection *connection;
     int resets;
     uint64_t next_attempt;
@@ -31,7 +31,7 @@ typedef struct deferred_msg {
 
 struct weft_router {
     weft_server server;
-    weft_secret secret;
+    weft_router_report *report; /* holds the secret and the peers' addresses */
     int rank, size;
     uint32_t last_id;
     weft_reservation first_group; /* in `reservations` until that group attaches */
@@ -74,14 +74,15 @@ static void notify_groups(weft_router *self, int peer, weft_peer_event event)
 bool weft_router_connect(weft_router *self, int peer)
 {
     peer_state *state = &self->peers[peer];
+    const weft_sockaddr *address = &self->report->addresses[peer];
     weft_handshake handshake = {.is_client = true};
 
     if (state->connection || weft_now() < state->next_attempt)
         return state->connection && state->connection->is_established;
     errno = ENOMEM;
-    if (weft_handshake_secret(&self->secret, &state->address, &handshake.secret) == WEFT_OK)
-        state->connection = (weft_connection *)weft_server_add(
-            &self->server, weft_tcp_connect(&state->address), handshake);
+    if (weft_handshake_secret(&self->report->secret, address, &handshake.secret) == WEFT_OK)
+        state->connection =
+            (weft_connection *)weft_server_add(&self->server, weft_tcp_connect(address), handshake);
     if (state->connection)
         state->connection->peer = peer;
     else if (errno == ECONNREFUSED)
@@ -256,7 +257,7 @@ weft_status weft_router_lookup(const weft_router *self, uint64_t address, weft_t
     weft_monitor_msg msg = {WEFT_MSG_LOOKUP, .value = address};
     weft_secret secret;
 
-    WEFT_TRY(weft_handshake_secret(&self->secret, root, &secret));
+    WEFT_TRY(weft_handshake_secret(&self->report->secret, root, &secret));
     weft_status status = weft_handshake_connect(root, &secret, &wait);
     if (status == WEFT_OK)
         status = weft_tcp_send(&wait, &msg, sizeof msg);
@@ -269,6 +270,19 @@ weft_status weft_router_lookup(const weft_router *self, uint64_t address, weft_t
 }
 
 /* ---- Starting and stopping */
+
+/* The answer leaves out any other job that this process has joined. */
+static void answer_report(weft_router *self, weft_connection *connection)
+{
+    const weft_router_group *group = WEFT_ITEM(weft_router_group, self->groups.first);
+    const weft_reports reports =
+        group ? weft_reports_of_owner(atomic_load(group->owner)) : (weft_reports){0};
+
+    weft_connection_send(&self->server, connection,
+                         (weft_monitor_msg){WEFT_MSG_REPORT, (uint32_t)reports.bytes},
+                         reports.data);
+    free(reports.data);
+}
 
 static void handle_message(weft_router *self, weft_connection *connection)
 {
@@ -289,6 +303,8 @@ static void handle_message(weft_router *self, weft_connection *connection)
         connection->is_lookup = true;
         connection->lookup_address = msg->value;
         answer_lookup(self, connection);
+    } else if (msg->kind == WEFT_MSG_REPORT) {
+        answer_report(self, connection);
     }
 }
 
@@ -320,18 +336,19 @@ weft_status weft_router_create(int rank, int size, const weft_peer_info *infos,
         return WEFT_ERR_RESOURCE;
     *self = (weft_router){{listener, weft_accept, sizeof(weft_connection), 0, serve,
                            weft_connection_free, self, bound},
-                          *secret,
+                          weft_router_report_create(rank, size, infos, secret),
                           rank,
                           size};
-    for (int peer = 0; peer < size; peer++)
-        self->peers[peer].address = infos[peer].address;
     weft_list_append(&self->reservations, &self->first_group.link);
 
-    const weft_status status = weft_server_start(&self->server, "weft-monitor");
-    if (status == WEFT_OK)
+    const weft_status status =
+        self->report ? weft_server_start(&self->server, "weft-monitor") : WEFT_ERR_RESOURCE;
+    if (status == WEFT_OK) {
         *router = self;
-    else
+    } else {
+        weft_report_free((weft_report *)self->report);
         free(self);
+    }
     return status;
 }
 
@@ -343,13 +360,16 @@ void weft_router_destroy(weft_router *self)
     weft_fd_close(self->server.listener);
     WEFT_FOR_EACH (deferred_msg, each, &self->deferred)
         free(each);
+    weft_report_free(&self->report->head);
     free(self);
 }
 
-int weft_router_find_peer(const weft_router *self, const weft_sockaddr *address)
+int weft_router_size(const weft_router *self)
 {
-    for (int peer = 0; peer < self->size; peer++)
-        if (memcmp(&self->peers[peer].address, address, weft_sockaddr_size(address)) == 0)
-            return peer;
-    return -1;
+    return self->size;
+}
+
+bool weft_router_is_at(const weft_router *self, int peer, const weft_sockaddr *address)
+{
+    return memcmp(&self->report->addresses[peer], address, weft_sockaddr_size(address)) == 0;
 }

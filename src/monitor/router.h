@@ -19,8 +19,10 @@ weft_status weft_router_create(int rank, int size, const weft_peer_info *infos,
                                const weft_secret *secret, int listener, weft_router **router);
 void weft_router_destroy(weft_router *self); /* ignores NULL */
 
-/* The peer that listens at `address`, or -1. */
-int weft_router_find_peer(const weft_router *self, const weft_sockaddr *address);
+int weft_router_size(const weft_router *self);
+
+/* Whether `peer` listens at `address`. */
+bool weft_router_is_at(const weft_router *self, int peer, const weft_sockaddr *address);
 
 /* Handles what has arrived, on the calling thread. */
 void weft_router_progress(weft_router *self);
@@ -60,6 +62,7 @@ typedef struct weft_router_group {
     void (*on_message)(void *context, int peer, const weft_monitor_msg *msg, const char *payload);
     void (*on_peer)(void *context, int peer, weft_peer_event event);
     void *context;
+    const _Atomic uint64_t *owner; /* as in weft_node_setup */
 } weft_router_group;
 
 void weft_router_attach(weft_router *self, weft_router_group *group);

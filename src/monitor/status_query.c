@@ -8,10 +8,25 @@ typedef struct query {
     const weft_monitor *monitor;
     const weft_failed_wait *wait;
     uint64_t since;
+    weft_rank_set asked;
     bool has_stragglers; /* some rank has not begun the collective, or does not answer */
 } query;
 
-/* The rank that a collective waits for may only be waiting itself, so all ranks are asked. */
+/* The rank that a collective waits for may only be waiting itself, so a small group asks all ranks.
+ * Each query takes a connection, so a large group leaves the rest to the chains of waits. */
+static void choose_asked(query *self)
+{
+    const int size = self->monitor->names.size;
+    const bool asks_all = self->wait->sequence != 0 && size <= WEFT_FEW_RANKS;
+
+    for (int rank = 0, count = 0; rank < size && count < WEFT_FEW_RANKS; rank++) {
+        if (asks_all || weft_ranks_have(&self->wait->awaited, rank)) {
+            weft_ranks_add(self->asked.words, rank);
+            count++;
+        }
+    }
+}
+
 static weft_poll poll_answers(void *context)
 {
     query *self = context;
@@ -22,7 +37,7 @@ static weft_poll poll_answers(void *context)
 
     self->has_stragglers = false;
     for (int rank = 0; rank < self->monitor->names.size; rank++) {
-        if (sequence == 0 && !self->wait->awaited[rank])
+        if (!weft_ranks_have(&self->asked, rank))
             continue;
         const bool answered = weft_remote_monitor_query(remote, rank, self->since, &report);
         complete &= answered || weft_remote_monitor_exit_reason(remote, rank);
@@ -37,7 +52,8 @@ static bool is_late_across_hosts(const void *context, int rank, weft_text *state
     weft_remote_monitor *remote = self->monitor->remote;
     weft_rank_status report;
 
-    if (!self->has_stragglers && !self->wait->awaited[rank])
+    if (!weft_ranks_have(&self->asked, rank) ||
+        (!self->has_stragglers && !weft_ranks_have(&self->wait->awaited, rank)))
         return false;
     if (weft_remote_monitor_query(remote, rank, self->since, &report)) {
         weft_describe_last_call(report.last_call, state);
@@ -53,11 +69,13 @@ static bool is_late_on_one_host(const void *context, int rank, weft_text *state)
     const query *self = context;
     const weft_rank_state *member = &self->monitor->local.control->members[rank];
 
+    if (!weft_ranks_have(&self->wait->awaited, rank))
+        return false;
     if (atomic_load(&member->state) == WEFT_ABSENT)
         weft_text_add(state, WEFT_NEVER_ARRIVED);
     else
         weft_describe_last_call(atomic_load(&member->last_call), state);
-    return self->wait->awaited[rank];
+    return true;
 }
 
 weft_status weft_monitor_give_up(weft_monitor *self, weft_status status,
@@ -65,6 +83,7 @@ weft_status weft_monitor_give_up(weft_monitor *self, weft_status status,
 {
     query asked = {self, wait, weft_now()};
 
+    choose_asked(&asked);
     if (status != WEFT_ERR_INTERRUPTED)
         WEFT_TRY(weft_monitor_check(self));
     if (status != WEFT_ERR_INTERRUPTED && self->remote)
@@ -85,10 +104,12 @@ weft_status weft_monitor_give_up_local(weft_monitor *self, weft_status status, w
 {
     weft_failed_wait wait = {during, timeout_ms, self->call ? self->call->sequence : 0};
 
-    /* Across hosts the status query finds the late ranks, among all of this host's. */
+    /* A status query that asks all ranks finds the late ones, among all of this host's. */
+    const bool asks_all = self->remote && self->names.size <= WEFT_FEW_RANKS;
+
     for (int rank = 0; rank < self->local.size; rank++)
-        wait.awaited[weft_monitor_group_rank(self, rank)] =
-            self->remote ? rank != self->local.rank : awaits(context, rank);
+        if (asks_all ? rank != self->local.rank : awaits(context, rank))
+            weft_ranks_add(wait.awaited.words, weft_monitor_group_rank(self, rank));
     const weft_error own = weft_error_capture(weft_monitor_give_up(self, status, &wait));
     if (status != WEFT_ERR_INTERRUPTED)
         return weft_local_monitor_break(&self->local, own.status);

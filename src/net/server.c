@@ -21,6 +21,11 @@ static int watch(const weft_server *self, int operation, weft_socket *socket)
                      &(struct epoll_event){events, {.ptr = socket}});
 }
 
+static void enlist(weft_server *self, weft_socket *socket)
+{
+    (socket->is_pinned ? weft_list_prepend : weft_list_append)(&self->sockets, &socket->link);
+}
+
 weft_socket *weft_server_add(weft_server *self, int fd, weft_handshake handshake)
 {
     weft_socket *socket = fd >= 0 ? calloc(1, self->socket_bytes) : NULL;
@@ -32,7 +37,8 @@ weft_socket *weft_server_add(weft_server *self, int fd, weft_handshake handshake
         weft_discard(fd);
         return NULL;
     }
-    weft_list_append(&self->sockets, &socket->link);
+    enlist(self, socket);
+    self->socket_count++;
     return socket;
 }
 
@@ -47,6 +53,7 @@ void weft_server_want_room(weft_server *self, weft_socket *socket, bool wants_ro
 void weft_server_close(weft_server *self, weft_socket *socket)
 {
     weft_list_remove(&self->sockets, &socket->link);
+    self->socket_count--;
     /* Closing alone would not do while a child that was just forked has the descriptor too. */
     watch(self, EPOLL_CTL_DEL, socket);
     weft_fd_close(socket->fd);
@@ -57,24 +64,26 @@ void weft_server_close(weft_server *self, weft_socket *socket)
 
 static void serve(weft_server *self, weft_socket *socket)
 {
-    weft_list_remove(&self->sockets, &socket->link);
-    weft_list_append(&self->sockets, &socket->link);
-    if (!self->serve(self->context, socket))
+    if (!self->serve(self->context, socket)) {
         weft_server_close(self, socket);
+        return;
+    }
+    weft_list_remove(&self->sockets, &socket->link);
+    enlist(self, socket);
 }
 
 static void make_room(weft_server *self)
 {
     weft_socket *victim = NULL;
-    int count = 0, unverified = 0;
+    int unverified = 0;
 
-    WEFT_FOR_EACH (weft_socket, each, &self->sockets) {
-        count++;
-        if (!each->is_pinned &&
-            (weft_handshake_is_unverified(&each->handshake) ? unverified++ == 0 : !victim))
-            victim = each;
+    for (weft_socket *each = WEFT_ITEM(weft_socket, self->sockets.last); each && !each->is_pinned;
+         each = WEFT_ITEM(weft_socket, each->link.previous)) {
+        const bool is_unverified = weft_handshake_is_unverified(&each->handshake);
+        victim = is_unverified || unverified == 0 ? each : victim;
+        unverified += is_unverified;
     }
-    if (victim && (unverified >= MAX_UNVERIFIED || count == self->max_sockets))
+    if (victim && (unverified >= MAX_UNVERIFIED || self->socket_count == self->max_sockets))
         weft_server_close(self, victim);
 }
 

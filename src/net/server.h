@@ -30,7 +30,8 @@ typedef struct weft_server {
 
     /* The rest starts as zeros. The thread holds the lock while it serves. */
     pthread_mutex_t lock;
-    weft_list sockets; /* the longest idle first */
+    weft_list sockets; /* the pinned ones, and then the others, the longest idle first */
+    int socket_count;
     int epoll, stop;
     pthread_t thread;
 } weft_server;

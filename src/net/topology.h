@@ -3,7 +3,6 @@
 #ifndef WEFT_NET_TOPOLOGY_H
 #define WEFT_NET_TOPOLOGY_H
 
-#include "base/cpu_sharing.h"
 #include "net/tcp.h"
 
 #include <weft/group.h>
@@ -26,20 +25,20 @@ typedef struct weft_peer_info {
     uint32_t group_id : 31;       /* of the group in that router */
     uint32_t prefers_pytorch : 1; /* see base/amx.h */
     uint64_t process;             /* its weft_process_id */
-    weft_cpus cpus;
 } weft_peer_info;
 
 /* Hosts are numbered in the order of their lowest ranks, and so are the ranks of a host. */
 typedef struct weft_topology {
     int hosts;
-    int host_of[WEFT_MAX_RANKS], local_rank[WEFT_MAX_RANKS]; /* by rank */
-    int members[WEFT_MAX_RANKS];                             /* the ranks, host by host */
-    int first[WEFT_MAX_RANKS + 1];                           /* each host's start in `members` */
+    int *host_of, *local_rank; /* by rank */
+    int *members;              /* the ranks, host by host */
+    int *first;                /* each host's start in `members`, and then the end */
 } weft_topology;
 
 /* With `is_flat`, every rank counts as a host. */
-void weft_topology_init(weft_topology *topology, const weft_peer_info *infos, int size,
-                        bool is_flat);
+weft_status weft_topology_open(weft_topology *topology, const weft_peer_info *infos, int size,
+                               bool is_flat);
+void weft_topology_close(weft_topology *topology);
 
 static inline int weft_topology_local_size(const weft_topology *topology, int host)
 {

@@ -2,8 +2,6 @@
 
 #include "base/process.h"
 
-#include <weft/group.h>
-
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -55,7 +53,7 @@ weft_status weft_unix_listen(const weft_key *key, int *fd)
     const socklen_t length = address_of(key, &address);
 
     WEFT_TRY(open_socket(fd));
-    if (bind(*fd, (struct sockaddr *)&address, length) == 0 && listen(*fd, WEFT_MAX_RANKS) == 0)
+    if (bind(*fd, (struct sockaddr *)&address, length) == 0 && listen(*fd, SOMAXCONN) == 0)
         return WEFT_OK;
     return discard(fd, errno == EADDRINUSE ? WEFT_OK : weft_fail_errno("cannot listen for ranks"));
 }

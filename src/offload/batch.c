@@ -73,11 +73,16 @@ static weft_status create_fence(weft_device_op *device_op, const void *arguments
 {
     const batch_arguments *batch = arguments;
     const weft_p2p_op *const end = batch->ops + batch->count;
+    weft_op_info call = device_op->call;
+    weft_rank_set peers = {{0}};
 
     for (const weft_p2p_op *op = batch->ops; op < end; op++)
-        device_op->call.peers[op->peer / 64] |= UINT64_C(1) << op->peer % 64;
-    WEFT_TRY(weft_fence_create(&device_op->gpu->fences, &device_op->call, batch->count,
+        weft_ranks_add(peers.words, op->peer);
+    call.peers = peers.words;
+    WEFT_TRY(weft_fence_create(&device_op->gpu->fences, &call,
+                               weft_rank_words(device_op->gpu->size), batch->count,
                                &device_op->fence));
+    device_op->call = device_op->fence->call;
     for (const weft_p2p_op *op = batch->ops; op < end; op++)
         if (op->kind == WEFT_RECV)
             weft_fence_add_output(device_op->fence, op->buffer.data, weft_buffer_bytes(op->buffer),
@@ -115,7 +120,7 @@ static weft_status compare(weft_device_op *device_op, void *arguments)
             device_op->base.task.work->sender = op->peer;
         bytes += weft_buffer_bytes(op->buffer);
     }
-    const weft_status status = weft_group_post_control(group, device_op->kind, messages,
+    const weft_status status = weft_group_post_control(group, device_op->call.kind, messages,
                                                        2 * batch->count, &device_op->comparison);
     free(messages);
     WEFT_TRY(status);

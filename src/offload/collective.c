@@ -1,9 +1,8 @@
 /* Collectives on a GPU. Each is also a collective on the hosts, where only its header travels. */
 #include "base/inlining.h"
+#include "base/scratch.h"
 #include "group/submit.h"
 #include "offload/device_op.h"
-
-#include <string.h>
 
 static weft_status check_connected(const weft_gpu *gpu, const void *arguments)
 {
@@ -22,18 +21,23 @@ static weft_status create_fence(weft_device_op *self, const void *arguments)
     const weft_call *call = arguments;
     const weft_call_shape *shape = weft_shape_of(call);
     const int rank = self->base.group->rank, size = self->base.group->size;
-    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
+    weft_scratch scratch;
+    weft_span *sent = weft_scratch_take(&scratch, 2 * (size_t)size * sizeof *sent, "a call");
 
-    memset(self->call.peers, 0xff, sizeof self->call.peers);
-    WEFT_TRY(weft_fence_create(&self->gpu->fences, &self->call, shape->gathers ? (size_t)size : 1,
-                               &self->fence));
+    if (!sent)
+        return WEFT_ERR_RESOURCE;
+    weft_span *received = sent + size;
+    const weft_status status = weft_fence_create(&self->gpu->fences, &self->call, 0,
+                                                 shape->gathers ? (size_t)size : 1, &self->fence);
     weft_call_spans(call, rank, size, sent, received);
-    for (int peer = 0; peer < size && (shape->gathers || self->fence->output_count == 0); peer++) {
+    for (int peer = 0;
+         status == WEFT_OK && peer < size && (shape->gathers || self->fence->output_count == 0);
+         peer++) {
         const uintptr_t block = (uintptr_t)call->dst + received[peer].start;
         if (peer != rank || shape->reduces || block != (uintptr_t)call->src + sent[peer].start)
             weft_fence_add_output(self->fence, (void *)block, received[peer].count, call->dtype);
     }
-    return WEFT_OK;
+    return weft_scratch_free(&scratch, status);
 }
 
 static weft_status compare(weft_device_op *self, void *arguments)

@@ -54,12 +54,21 @@ static weft_poll poll_launched(void *self)
                                                                             : WEFT_POLL_IDLE;
 }
 
+static weft_wait_kind wait_kind_of(const weft_device_op *self)
+{
+    return self->type->role == WEFT_FOR_P2P ? WEFT_IN_DEVICE_TRANSFER : WEFT_IN_DEVICE_COLLECTIVE;
+}
+
 static weft_status watch_kernels(void *context)
 {
     weft_device_op *self = context;
     weft_group *group = self->base.group;
 
     WEFT_TRY(group->backend->check(group->state));
+    if (self->watch.next_check != 0 && weft_now() >= self->watch.next_check) {
+        self->is_reported = true;
+        weft_group_report_wait(group->report, wait_kind_of(self), weft_op_hop(&self->call));
+    }
     return weft_gpu_check_peers(self->gpu, &self->call, false, &self->watch);
 }
 
@@ -126,6 +135,8 @@ static weft_status track(weft_task *task, weft_stream *stream)
         group->backend->abort(group->state, status);
     if ((status = weft_queued_op_await_inputs(&self->base, stream)) == WEFT_OK)
         status = await_kernels(self);
+    if (self->is_reported)
+        weft_group_report_end_wait(group->report, wait_kind_of(self));
     if (status != WEFT_OK)
         status = weft_group_break(group, self->base.task.operation, status);
 
@@ -173,7 +184,7 @@ weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
                                   const void *arguments, const weft_stream_deps *deps, size_t bytes,
                                   weft_device_op **device_op)
 {
-    weft_op_info call = {type->role, weft_call_shapes[kind].name,
+    weft_op_info call = {type->role, kind, weft_call_shapes[kind].name,
                          .timeout_ms = weft_group_call_timeout(group)};
     const int device = deps->streams[0]->native.device;
     weft_stream *stream;
@@ -217,7 +228,6 @@ weft_status weft_device_op_create(weft_group *group, const weft_ccl_ops *ccl,
         {{.run = track, .work = work, .operation = call.operation, .timeout_ms = call.timeout_ms},
          group},
         type,
-        kind,
         gpu,
         stream,
         call,
@@ -252,7 +262,7 @@ static weft_status fence_and_push(weft_device_op *self, const void *arguments,
 static bool connects_in_library(const weft_device_op *self)
 {
     return self->gpu->ccl->blocks_to_connect && self->type->role == WEFT_FOR_COLLECTIVES &&
-           !(slot_of(self)->launched_kinds >> self->kind & 1) &&
+           !(slot_of(self)->launched_kinds >> self->call.kind & 1) &&
            !weft_holds_up_comparison(self->base.group);
 }
 
@@ -272,7 +282,7 @@ static weft_status compare_and_push(weft_device_op *self, void *arguments,
     if (status != WEFT_OK && status != WEFT_ERR_INTERRUPTED && !fails_alike)
         status = group->backend->abort(group->state, status);
     if (status == WEFT_OK) {
-        slot_of(self)->launched_kinds |= UINT64_C(1) << self->kind;
+        slot_of(self)->launched_kinds |= UINT64_C(1) << self->call.kind;
         status = fence_and_push(self, arguments, deps, fence);
     }
     return status == WEFT_OK ? WEFT_OK : weft_close_record(self->record, status);

@@ -26,7 +26,6 @@ typedef struct weft_device_op_type {
 struct weft_device_op {
     weft_queued_op base;
     const weft_device_op_type *type;
-    weft_call_kind kind;
     weft_gpu *gpu;
     weft_stream *stream;
     weft_op_info call;
@@ -35,6 +34,7 @@ struct weft_device_op {
     weft_end_hook on_compared;
     uint64_t record;
     weft_peer_watch watch;
+    bool is_reported; /* the wait for its kernels, in the group's report */
 };
 
 /* Whether this thread runs a function on the stream where the hosts compare collectives. */

@@ -33,12 +33,22 @@ static weft_text name_of(const weft_op_info *call, bool is_replay)
                : weft_format("%s%s", prefix, call->operation);
 }
 
+/* Watching a rank on another host takes a connection. So in a large group's collective a rank
+ * watches only the ranks 1, 2, 4, ... places on, to which it has one anyway. */
+static bool watches(const weft_group *group, const weft_op_info *call, int rank)
+{
+    const int distance = (rank - group->rank + group->size) % group->size;
+
+    return distance != 0 && weft_op_needs_rank(call, rank) &&
+           (call->peers || group->size <= WEFT_FEW_RANKS || (distance & (distance - 1)) == 0);
+}
+
 /* A rank that destroys its group has done its part of every call, but not of every replay. */
 static int find_lost(const weft_group *group, const weft_op_info *call, bool is_replay)
 {
     for (int rank = 0; rank < group->size; rank++) {
-        const bool is_needed = rank != group->rank && weft_op_needs_rank(call, rank);
-        const char *reason = is_needed ? group->backend->exit_reason(group->state, rank) : NULL;
+        const char *reason =
+            watches(group, call, rank) ? group->backend->exit_reason(group->state, rank) : NULL;
         if (reason && (is_replay || strcmp(reason, WEFT_DESTROYED) != 0))
             return rank;
     }

@@ -62,15 +62,18 @@ static void discard(weft_fence *fence)
     free(fence);
 }
 
-weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, size_t outputs,
-                              weft_fence **made)
+weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, size_t peer_words,
+                              size_t outputs, weft_fence **made)
 {
-    weft_fence *fence =
-        weft_calloc(sizeof *fence + outputs * sizeof *fence->outputs, "a call's hold");
+    const size_t peer_bytes = peer_words * sizeof *call->peers;
+    weft_fence *fence = weft_calloc(sizeof *fence + outputs * sizeof *fence->outputs + peer_bytes,
+                                    "a call's fence");
 
     if (!fence)
         return WEFT_ERR_RESOURCE;
     *fence = (weft_fence){*call, fences};
+    if (call->peers)
+        fence->call.peers = memcpy(fence->outputs + outputs, call->peers, peer_bytes);
     const weft_device_stream on = {fences->ops, fences->device};
     weft_status status = weft_device_fence_acquire(on, &fence->words);
     pthread_mutex_lock(&fences->lock);

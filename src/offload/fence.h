@@ -32,16 +32,22 @@ typedef struct weft_peer_watch {
 
 typedef struct weft_op_info {
     weft_stream_role role;
+    weft_call_kind kind;
     const char *operation;
     uint64_t sequence, timeout_ms;
     bool is_captured;  /* so the fence serves all replays, and lasts as long as the group */
     bool awaits_input; /* a function on an input's stream may still fail, so the kernels wait too */
-    uint64_t peers[WEFT_MAX_RANKS / 64]; /* a bit for each rank that the call needs */
+    uint64_t *peers;   /* the set of ranks that a batch needs, in its fence; NULL: all */
 } weft_op_info;
 
 static inline bool weft_op_needs_rank(const weft_op_info *call, int rank)
 {
-    return call->peers[rank / 64] >> rank % 64 & 1;
+    return !call->peers || weft_ranks_have(call->peers, rank);
+}
+
+static inline weft_hop weft_op_hop(const weft_op_info *call)
+{
+    return (weft_hop){.number = call->sequence, .kind = call->kind, .on_gpu = true};
 }
 
 typedef struct weft_fence {
@@ -73,9 +79,10 @@ typedef struct weft_fence_set {
 
 /* ---- One call. WEFT_ERR_ABORTED means that the set is closed. */
 
-/* The fence has room for `outputs`, and belongs to the set. */
-weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, size_t outputs,
-                              weft_fence **made);
+/* The fence has room for `outputs`, and belongs to the set. It copies the call, whose `peers` have
+ * `peer_words`. */
+weft_status weft_fence_create(weft_fence_set *fences, const weft_op_info *call, size_t peer_words,
+                              size_t outputs, weft_fence **made);
 void weft_fence_add_output(weft_fence *fence, void *data, size_t bytes, weft_dtype dtype);
 
 /* These go before and after the call's kernels. The second arms the fence. */

@@ -12,8 +12,9 @@ static weft_status create(weft_group *group, const weft_ccl_ops *ccl, int device
     bool compare_first = false;
 
     WEFT_TRY(weft_setting_flag("WEFT_COMPARE_FIRST", &compare_first));
+    const size_t pairs = 2 * (size_t)group->size;
     weft_gpu *gpu =
-        weft_calloc(sizeof *gpu + 2 * (size_t)group->size * sizeof *gpu->pairs, "a group's GPU");
+        weft_calloc(sizeof *gpu + pairs * (sizeof(weft_pair) + sizeof(void *)), "a group's GPU");
     if (!gpu)
         return WEFT_ERR_RESOURCE;
     *gpu = (weft_gpu){.group = group,
@@ -25,7 +26,8 @@ static weft_status create(weft_group *group, const weft_ccl_ops *ccl, int device
                                 {PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP}},
                       .connecting = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP,
                       .references = 1,
-                      .lock = PTHREAD_MUTEX_INITIALIZER};
+                      .lock = PTHREAD_MUTEX_INITIALIZER,
+                      .communicators = (weft_communicator **)(gpu->pairs + pairs)};
 
     weft_status status = weft_fences_open(&gpu->fences, ccl->device, device);
     if (status == WEFT_OK)

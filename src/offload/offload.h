@@ -28,8 +28,6 @@ typedef struct weft_pair {
 } weft_pair;
 
 /* Each peer has two pairs. Only a one-way library uses the second, for the higher rank's sends. */
-enum { WEFT_MAX_PAIRS = 2 * WEFT_MAX_RANKS };
-
 static inline int weft_peer_of_pair(int index)
 {
     return index / 2;
@@ -60,10 +58,11 @@ struct weft_gpu {
     atomic_bool is_leaving;
     _Atomic weft_gpu_stage stage;
     weft_eventcount eventcount;
-    pthread_mutex_t lock; /* for adding a communicator, and for `failure` */
-    weft_error failure;   /* of the first call that failed after it had returned */
+    pthread_mutex_t lock;     /* for adding a communicator, and for `failure` */
+    weft_error failure;       /* of the first call that failed after it had returned */
+    uint64_t reported_replay; /* the `since` of the one in the group's report, or 0 */
     atomic_int communicator_count;
-    weft_communicator *communicators[WEFT_MAX_PAIRS];
+    weft_communicator **communicators; /* room for each pair's, and the collectives' */
 
     weft_pair pairs[];
 };

@@ -2,6 +2,8 @@
  * the batch with single calls, in an order that depends on the batch's other peers. */
 #include "offload/offload.h"
 
+#include "base/scratch.h"
+
 typedef enum part_stage { ABSENT, WAITING, LAUNCHING, LAUNCHED } part_stage;
 
 enum { NO_PAIR = -1 };
@@ -14,7 +16,7 @@ typedef struct batch {
     int first;      /* this pair's transfers run on `stream` itself */
     int connecting; /* the pair that holds a library that blocks to connect, or NO_PAIR */
     weft_status status;
-    uint8_t stages[WEFT_MAX_PAIRS];
+    uint8_t *stages; /* a part_stage for each pair */
 } batch;
 
 /* The lower rank's sends come first on both ranks, so both launch their pairs in one order. */
@@ -114,11 +116,17 @@ static weft_poll poll_parts(void *context)
     return all_launched || self->status != WEFT_OK ? WEFT_POLL_DONE : WEFT_POLL_IDLE;
 }
 
-weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t count,
-                              weft_device_stream stream, uint64_t timeout_ms)
+static weft_status launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t count,
+                          weft_device_stream stream, uint64_t timeout_ms, uint8_t *stages)
 {
     const int pairs = 2 * gpu->size;
-    batch self = {gpu, ops, count, stream, .first = pairs, .connecting = NO_PAIR};
+    batch self = {gpu,
+                  ops,
+                  count,
+                  stream,
+                  .first = pairs,
+                  .connecting = NO_PAIR,
+                  .stages = memset(stages, ABSENT, (size_t)pairs)};
 
     WEFT_TRY(weft_gpu_begin_transfers(gpu));
     for (const weft_p2p_op *op = ops; op < ops + count; op++) {
@@ -141,4 +149,15 @@ weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t coun
         if (self.stages[i] != ABSENT)
             WEFT_TRY(weft_device_order(gpu->pairs[i].stream->native, stream));
     return WEFT_OK;
+}
+
+weft_status weft_pairs_launch(weft_gpu *gpu, const weft_p2p_op *ops, size_t count,
+                              weft_device_stream stream, uint64_t timeout_ms)
+{
+    weft_scratch scratch;
+    uint8_t *stages = weft_scratch_take(&scratch, 2 * (size_t)gpu->size, "a batch");
+
+    if (!stages)
+        return WEFT_ERR_RESOURCE;
+    return weft_scratch_free(&scratch, launch(gpu, ops, count, stream, timeout_ms, stages));
 }

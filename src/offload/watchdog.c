@@ -8,10 +8,24 @@
 /* The wait for the abort, which lasts while any graph with the communicator's calls is alive. */
 enum { CLOSE_MS = 3000 };
 
+/* Reports a replay that two watches have found running. `running` may be NULL. */
+static void report_replay(weft_gpu *gpu, const weft_fence *running)
+{
+    const bool lasts = running && weft_now() - running->since >= WEFT_CLOCK_PERIOD;
+    const uint64_t since = lasts ? running->since : 0;
+
+    if (gpu->reported_replay != 0 && gpu->reported_replay != since)
+        weft_group_report_end_wait(gpu->group->report, WEFT_IN_REPLAY);
+    if (lasts)
+        weft_group_report_wait(gpu->group->report, WEFT_IN_REPLAY, weft_op_hop(&running->call));
+    gpu->reported_replay = since;
+}
+
 static weft_status watch(void *context)
 {
     weft_gpu *gpu = context;
 
+    report_replay(gpu, weft_fences_next_replay(&gpu->fences, NULL));
     WEFT_TRY(weft_gpu_check_communicators(gpu));
     for (weft_fence *fence = NULL; (fence = weft_fences_next_replay(&gpu->fences, fence));) {
         if (weft_now() >= weft_after(fence->since, fence->call.timeout_ms))
@@ -131,6 +145,7 @@ static void *run(void *context)
     weft_wait_set_background();
     weft_wait(&(weft_waiter){
         .poll = poll_leaving, .watch = watch, .context = gpu, .eventcount = &gpu->eventcount});
+    report_replay(gpu, NULL);
     weft_error_keep(&ending.cause, weft_gpu_check_communicators(gpu));
 
     pthread_mutex_lock(&gpu->lock);

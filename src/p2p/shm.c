@@ -418,24 +418,33 @@ static bool push_frame(weft_shm_p2p *self, shm_peer *peer)
 
 /* ---- Progress */
 
-/* Tells a peer to poll the FIFO from this rank. Unused FIFOs are never touched, and so take no
- * memory. */
-static void use_peer(weft_shm_p2p *self, const shm_peer *peer)
+/* Sets a peer up, and tells it to poll the FIFO from this rank. Unused peers and their FIFOs are
+ * never touched, and so take no memory. */
+WEFT_SLOW_PATH static void open_peer(weft_shm_p2p *self, int local_rank)
 {
-    const int rank = self->monitor->rank;
-    uint64_t *word = &self->used[peer->local_rank / 64];
-    const uint64_t bit = UINT64_C(1) << (peer->local_rank % 64);
+    const weft_local_monitor *monitor = self->monitor;
+    const int rank = monitor->rank;
 
-    if (!(*word & bit))
-        atomic_fetch_or(&peer->state->senders[rank / 64], UINT64_C(1) << (rank % 64));
-    *word |= bit;
+    self->peers[local_rank] =
+        (shm_peer){weft_fifo_pair_between(monitor->segment, rank, local_rank),
+                   &monitor->control->members[local_rank],
+                   weft_monitor_group_rank(self->matcher->monitor, local_rank), local_rank};
+    weft_ranks_add(self->used, local_rank);
+    atomic_fetch_or(&weft_segment_senders(monitor->segment, local_rank)[rank / 64],
+                    UINT64_C(1) << rank % 64);
+}
+
+static shm_peer *use_peer(weft_shm_p2p *self, int local_rank)
+{
+    if (!weft_ranks_have(self->used, local_rank))
+        open_peer(self, local_rank);
+    return &self->peers[local_rank];
 }
 
 void weft_shm_p2p_send(weft_shm_p2p *self, weft_transfer *send)
 {
-    shm_peer *peer = peer_of(self, send->op.peer);
+    shm_peer *peer = use_peer(self, weft_monitor_local_rank(self->matcher->monitor, send->op.peer));
 
-    use_peer(self, peer);
     weft_list_append(&peer->send_queue, &send->link);
     if (peer->send_queue.first == &send->link && push_frame(self, peer))
         weft_eventcount_notify(&peer->state->fifo_eventcount);
@@ -462,18 +471,18 @@ static bool progress_peer(weft_shm_p2p *self, shm_peer *peer, bool drains)
 bool weft_shm_p2p_progress(weft_shm_p2p *self)
 {
     weft_rank_state *own = weft_local_monitor_own_state(self->monitor);
+    const _Atomic uint64_t *senders =
+        weft_segment_senders(self->monitor->segment, self->monitor->rank);
     const bool drains = atomic_load_explicit(&own->needs_drain, memory_order_relaxed) &&
                         atomic_exchange(&own->needs_drain, false);
     bool moved = false;
 
     self->is_stalled = false;
     for (int word = 0; (drains || has_batches(self)) && word * 64 < self->monitor->size; word++) {
-        uint64_t active = self->used[word] | atomic_load(&own->senders[word]);
-        for (; active != 0; active &= active - 1) {
-            shm_peer *peer = &self->peers[word * 64 + __builtin_ctzll(active)];
-            use_peer(self, peer);
-            moved |= progress_peer(self, peer, drains);
-        }
+        uint64_t active = self->used[word] | atomic_load(&senders[word]);
+        for (; active != 0; active &= active - 1)
+            moved |=
+                progress_peer(self, use_peer(self, word * 64 + __builtin_ctzll(active)), drains);
     }
     return moved || self->is_stalled;
 }
@@ -481,7 +490,7 @@ bool weft_shm_p2p_progress(weft_shm_p2p *self)
 bool weft_shm_p2p_has_sent_all_envelopes(const weft_shm_p2p *self)
 {
     for (int peer = 0; peer < self->monitor->size; peer++)
-        if (self->peers[peer].send_queue.first)
+        if (weft_ranks_have(self->used, peer) && self->peers[peer].send_queue.first)
             return false;
     return true;
 }
@@ -493,18 +502,19 @@ weft_status weft_shm_p2p_open(weft_shm_p2p *self, weft_matcher *matcher)
     *self = (weft_shm_p2p){matcher, monitor};
     self->credits = spans_hosts(self) ? WEFT_CREDIT_BYTES
                                       : CREDIT_RINGS * monitor->segment->fifo_layout.ring_bytes;
-    self->peers = weft_calloc((size_t)monitor->size * sizeof *self->peers, "a group's queues");
-    for (int peer = 0; self->peers && peer < monitor->size; peer++)
-        self->peers[peer] =
-            (shm_peer){weft_fifo_pair_between(monitor->segment, monitor->rank, peer),
-                       &monitor->control->members[peer],
-                       weft_monitor_group_rank(matcher->monitor, peer), peer};
-    return self->peers ? WEFT_OK : WEFT_ERR_RESOURCE;
+    self->peers = weft_calloc((size_t)monitor->size * sizeof *self->peers +
+                                  weft_rank_words(monitor->size) * sizeof *self->used,
+                              "a group's queues");
+    if (!self->peers)
+        return WEFT_ERR_RESOURCE;
+    self->used = (uint64_t *)(self->peers + monitor->size);
+    return WEFT_OK;
 }
 
 void weft_shm_p2p_close(weft_shm_p2p *self)
 {
     for (int peer = 0; self->peers && peer < self->monitor->size; peer++)
-        free(self->peers[peer].eager_message);
+        if (weft_ranks_have(self->used, peer))
+            free(self->peers[peer].eager_message);
     free(self->peers);
 }

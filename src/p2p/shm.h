@@ -11,10 +11,10 @@ typedef struct weft_shm_p2p {
     weft_local_monitor *monitor;
     weft_copier copier;
     weft_tuning tuning;
-    size_t credits;                 /* for each peer */
-    uint64_t used[WEFT_RANK_WORDS]; /* the peers that this rank has written to */
-    struct weft_shm_peer *peers;    /* by local rank */
-    bool is_stalled;                /* during a pass: a full FIFO needs another look soon */
+    size_t credits;              /* for each peer */
+    struct weft_shm_peer *peers; /* by local rank; each is set up on first use */
+    uint64_t *used;              /* the set of those */
+    bool is_stalled;             /* during a pass: a full FIFO needs another look soon */
 } weft_shm_p2p;
 
 weft_status weft_shm_p2p_open(weft_shm_p2p *self, weft_matcher *matcher);

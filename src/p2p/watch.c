@@ -22,21 +22,26 @@ static bool is_awaited(const weft_batch *batch)
 
 /* ---- Lost peers */
 
-typedef enum peer_state { UNKNOWN, ALIVE, CLOSING, LOST } peer_state;
+typedef enum peer_state { ALIVE, CLOSING, LOST } peer_state;
 
 /* Each rank is checked once in a watch. So a progress after the check sees its last messages. */
 typedef struct snapshot {
     weft_p2p *p2p;
-    uint8_t states[WEFT_MAX_RANKS];
+    weft_rank_set known, closing, lost;
 } snapshot;
 
 static peer_state state_of(snapshot *self, int rank)
 {
-    if (self->states[rank] == UNKNOWN)
-        self->states[rank] = weft_p2p_is_lost(self->p2p, rank, &(weft_text){""}) ? LOST
-                             : weft_p2p_is_closing(self->p2p, rank)              ? CLOSING
-                                                                                 : ALIVE;
-    return self->states[rank];
+    if (!weft_ranks_have(&self->known, rank)) {
+        weft_ranks_add(self->known.words, rank);
+        if (weft_p2p_is_lost(self->p2p, rank, &(weft_text){""}))
+            weft_ranks_add(self->lost.words, rank);
+        else if (weft_p2p_is_closing(self->p2p, rank))
+            weft_ranks_add(self->closing.words, rank);
+    }
+    return weft_ranks_have(&self->lost, rank)      ? LOST
+           : weft_ranks_have(&self->closing, rank) ? CLOSING
+                                                   : ALIVE;
 }
 
 /* If every possible peer of the transfer has reached `state`, the last of them. Otherwise -1. */
@@ -147,8 +152,7 @@ weft_status weft_p2p_give_up(weft_p2p *self, const weft_batch *batch, weft_statu
     const weft_rank_names *names = &self->monitor->names;
     weft_failed_wait wait = {weft_name_transfer(first_unfinished(batch)), batch->timeout_ms};
 
-    for (int rank = 0; rank < names->size; rank++)
-        wait.awaited[rank] = weft_batch_awaits(batch, rank, names->rank);
+    weft_batch_find_awaited(batch, names->rank, names->size, &wait.awaited);
     return weft_monitor_give_up(self->monitor, status, &wait);
 }
 
@@ -166,12 +170,6 @@ static void watch_timeouts(weft_p2p *self)
     }
 }
 
-static bool is_peer_of(const void *context, int rank)
-{
-    const weft_batch *batch = context;
-    return weft_batch_awaits(batch, rank, batch->node->setup.rank);
-}
-
 /* Publishes the oldest batch that somebody waits for. A receive that is only posted delays nobody.
  */
 static void publish_wait(weft_p2p *self)
@@ -184,12 +182,21 @@ static void publish_wait(weft_p2p *self)
     if (!oldest)
         return;
     const weft_p2p_op *op = &first_unfinished(oldest)->op;
-    weft_hop hop = {.kind = oldest->kind};
+    weft_hop hop = {.kind = oldest->kind,
+                    .on_gpu = oldest->kind >= WEFT_CALL_SEND && oldest->kind <= WEFT_CALL_BATCH};
     if (oldest->channel == WEFT_CHANNEL_USER)
         hop = (weft_hop){.kind = op->kind == WEFT_SEND ? WEFT_CALL_SEND : WEFT_CALL_RECV,
-                         .number = (uint64_t)op->tag};
-    oldest->node = self->monitor->names.node;
-    weft_node_publish_wait(oldest->node, WEFT_IN_TRANSFER, hop, is_peer_of, oldest);
+                         .number = (uint64_t)op->tag,
+                         .awaits_any = op->peer == WEFT_ANY_RANK};
+
+    const weft_rank_names *names = &self->monitor->names;
+    weft_rank_set awaited = {{0}};
+    weft_batch_find_awaited(oldest, names->rank, names->size, &awaited);
+    oldest->node = names->node;
+    /* A transfer that moves data starts its wait anew, so that it never looks stuck. */
+    if (oldest->idle_since == 0)
+        weft_group_report_end_wait(oldest->node->setup.report, WEFT_IN_TRANSFER);
+    weft_node_publish_wait(oldest->node, WEFT_IN_TRANSFER, hop, weft_ranks_have, &awaited);
 }
 
 void weft_p2p_watch(weft_p2p *self)

@@ -304,7 +304,7 @@ static void reduce_among_many(int rank)
             CHECK_EQ(data[i], sum);
         }
     }
-    test_check_costs(group, 16 << 10);
+    test_check_costs(group, 16 << 10, true);
     weft_group_destroy(group);
     free(data);
     exit(EXIT_SUCCESS);

@@ -166,7 +166,7 @@ static void large_reductions_of_every_form(weft_test *t)
 
 static void counters_match_the_formulas(weft_test *t)
 {
-    test_check_costs(t->group, SLICE_BYTES + 4096);
+    test_check_costs(t->group, SLICE_BYTES + 4096, true);
 }
 
 /* Rank 0 sends to rank 2, on its host, and to another host. Each first discards one message. */

@@ -170,14 +170,17 @@ static void messages_to_a_monitor(weft_test *t)
             CHECK_OK(weft_tcp_listen(&infos[rank].address, &listeners[rank]));
         }
         CHECK_OK(weft_router_create(0, 3, infos, &secret, listeners[0], &router));
+        weft_group_report *report = weft_group_report_create(0, 3, job_ranks);
         CHECK_OK(weft_remote_monitor_start(
-            &(weft_remote_monitor_setup){0, 3, infos, router, "", .job_ranks = job_ranks,
-                                         .owner = &owner, .on_event = ignore_event},
+            &(weft_remote_monitor_setup){0, 3, infos, router, .address = "", .job_ranks = job_ranks,
+                                         .report = report, .machine_ranks = 3, .owner = &owner,
+                                         .on_event = ignore_event},
             1, &monitor));
         send_messages(monitor, &infos[0].address, &seed, MESSAGES);
         broken += weft_remote_monitor_is_broken(monitor);
         weft_remote_monitor_stop(monitor);
         weft_router_destroy(router);
+        weft_report_free(&report->head);
         weft_fd_close(listeners[1]);
         weft_fd_close(listeners[2]);
     }

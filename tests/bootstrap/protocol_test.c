@@ -11,7 +11,7 @@
 static const uint64_t digests[] = {[1] = 0xe8b2e66f2b5d3a49, [2] = 0x70568ce88d467351,
                                    [3] = 0x78cebd00474e5f25, [4] = 0x78cebd00474e5f25,
                                    [5] = 0x78cebd00474e5f25, [6] = 0x06d5df75e67edc5d,
-                                   [7] = 0x213a1cddb90e1d88};
+                                   [7] = 0x213a1cddb90e1d88, [8] = 0x1d63e4c5b24410c8};
 
 static void the_layout_is_that_of_the_protocol(weft_test *t)
 {
@@ -25,7 +25,8 @@ static void the_layout_is_that_of_the_protocol(weft_test *t)
         FIELD(weft_fifo, space),
         FIELD(weft_chain, hops),
         FIELD(weft_monitor_msg, value),
-        FIELD(weft_peer_info, cpus),
+        FIELD(weft_peer_info, process),
+        FIELD(weft_cpu_sharing, sharers),
         FIELD(weft_cell, frame.rndv_id),
         FIELD(weft_fragment_header, id),
         WEFT_MESSAGE_COLLECTIVE,

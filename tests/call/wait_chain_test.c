@@ -26,7 +26,7 @@ static void any_chain_fits_and_keeps_its_end(weft_test *t)
     static weft_chain_slot slot;
 
     (void)t;
-    for (int last = 1; last < 2 * WEFT_MAX_RANKS; last++) {
+    for (int last = 1; last < 2 * WEFT_MAX_HOPS; last++) {
         weft_text text = {""};
         char end[96];
 
@@ -44,7 +44,7 @@ static void any_chain_fits_and_keeps_its_end(weft_test *t)
 static void a_cycle_through_all_ranks_is_found(weft_test *t)
 {
     static weft_chain chain;
-    const int self = WEFT_MAX_RANKS - 1;
+    const int self = WEFT_MAX_HOPS - 1;
 
     (void)t;
     make_chain(&chain, self + 1, WEFT_END_BUSY);

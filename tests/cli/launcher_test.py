@@ -128,7 +128,7 @@ def test_the_status_is_the_culprits_not_the_victims(options):
     [
         (["-n", "2", "no-such-program"], 127, 'cannot run "no-such-program"'),
         (["-n", "2", "/dev/null"], 126, "Permission denied"),
-        (["-n", "0", "true"], 2, '-n is "0", but must be a whole number from 1 to 512'),
+        (["-n", "0", "true"], 2, '-n is "0", but must be a whole number from 1 to 4096'),
         (["-n", "2x", "true"], 2, '-n is "2x"'),
         (["-n", "2"], 2, "needs a command"),
         (["true"], 2, "needs -n"),

@@ -16,6 +16,7 @@ from pycparser.c_generator import CGenerator
 
 ROOT = Path(__file__).resolve().parents[2]
 RECORD = Path(__file__).with_name("api.txt")
+LIMIT = ": a limit of "
 STANDARD_TYPES = "bool size_t int32_t int64_t uint32_t uint64_t uint8_t"
 
 
@@ -49,7 +50,10 @@ def c_lines(headers):
     """`headers` is their text."""
     text = re.sub(r"/\*.*?\*/", "", headers, flags=re.DOTALL)
     for name, value in re.findall(r"^#define (WEFT_\w+) (.+)", text, re.MULTILINE):
-        if name != "WEFT_API":
+        if name.startswith("WEFT_MAX_"):
+            number, _, shift = value.strip("() ").partition("<<")
+            yield f"C {name}{LIMIT}{int(number) << int(shift or 0)}"
+        elif name != "WEFT_API":
             yield f"C {name}: a macro" + ("" if name == "WEFT_VERSION" else f", {value.strip()}")
     text = re.sub(r"^#.*|WEFT_API", "", text, flags=re.MULTILINE)
     # In any order of the headers, a type is then known before its use.
@@ -134,7 +138,7 @@ def python_lines():
 
 
 def command_lines():
-    for command in ("run", "bench", "doctor"):
+    for command in ("run", "status", "bench", "doctor"):
         program = Path(sys.executable).with_name("weft")
         usage = subprocess.check_output([program, command, "--help"], text=True)
         yield from (
@@ -151,9 +155,23 @@ def current():
     return {*c_lines(headers), *python_lines(), *command_lines()}
 
 
+def lost(before, now):
+    """The lines of `before` that `now` does not keep. A limit may rise."""
+    limits = {
+        name: int(value) for name, _, value in (line.partition(LIMIT) for line in now) if value
+    }
+
+    def is_kept(line):
+        name, _, value = line.partition(LIMIT)
+        return limits.get(name, -1) >= int(value) if value else line in now
+
+    return {line for line in before if not is_kept(line)}
+
+
 def recorded():
     return set(RECORD.read_text().splitlines())
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | current())))
+    lines = current()
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(lines | lost(recorded(), lines))))

@@ -8,7 +8,7 @@ import pytest
 
 def test_the_api_has_only_grown():
     current, recorded = api.current(), api.recorded()
-    assert not sorted(recorded - current), "programs rely on these: keep them"
+    assert not sorted(api.lost(recorded, current)), "programs rely on these: keep them"
     assert not sorted(current - recorded), "record these with `make api`"
 
 
@@ -22,6 +22,7 @@ def test_every_variable_is_in_the_manual():
 
 HEADER = """
 #define WEFT_MOST 4
+#define WEFT_MAX_ITEMS 512
 typedef enum weft_kind { WEFT_A = 1, WEFT_B } weft_kind;
 typedef struct weft_fixed { int a; } weft_fixed;
 typedef struct weft_options { size_t size; int32_t b; } weft_options;
@@ -42,10 +43,15 @@ WEFT_API int weft_call(const weft_options *options, weft_kind kind);
         ("weft_kind kind", "weft_kind kind, int more", False),
         ("weft_call", "weft_run", False),
         ("MOST 4", "MOST 3", False),
+        ("MOST 4", "MOST 5", False),
+        ("ITEMS 512", "ITEMS (1 << 14)", True),
+        ("ITEMS 512", "ITEMS 511", False),
+        ("MAX_ITEMS", "MAX_THINGS", False),
     ],
 )
 def test_the_check_tells_changes_in_c_apart(old, new, compatible):
-    assert (set(api.c_lines(HEADER)) <= set(api.c_lines(HEADER.replace(old, new)))) == compatible
+    lost = api.lost(set(api.c_lines(HEADER)), set(api.c_lines(HEADER.replace(old, new))))
+    assert (not lost) == compatible
 
 
 @pytest.mark.parametrize(

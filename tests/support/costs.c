@@ -75,8 +75,22 @@ static size_t private_bytes(void)
     return strtoull(line + strlen(name), NULL, 10) << 10;
 }
 
-void test_check_costs(weft_group *group, size_t block)
+void test_check_small_costs(weft_group *group)
 {
+    meter self = start_meter(group);
+    char data[SMALL] = {0};
+
+    CHECK_OK(weft_barrier(group, NULL));
+    expect(&self, 0, 0);
+    CHECK_OK(weft_all_reduce(group, (weft_buffer){data, SMALL, WEFT_INT8},
+                             (weft_buffer){data, SMALL, WEFT_INT8}, WEFT_SUM, NULL));
+    expect(&self, 0, self.leads ? (self.hosts - 1) * SMALL : 0);
+}
+
+void test_check_costs(weft_group *group, size_t block, bool checks_memory)
+{
+    test_check_small_costs(group);
+
     meter self = start_meter(group);
     const size_t n = (size_t)weft_group_size(group), others = self.hosts - 1;
     const size_t slice_bytes =
@@ -84,17 +98,12 @@ void test_check_costs(weft_group *group, size_t block)
     const size_t chunks = weft_divide_up(block, slice_bytes), outside = n - n / self.hosts;
     const weft_buffer src = {test_alloc(n * block), n * block / 4, WEFT_FLOAT32, NULL},
                       dst = {test_alloc(n * block), n * block / 4, WEFT_FLOAT32, NULL},
-                      one = {dst.data, block / 4, WEFT_FLOAT32, NULL},
-                      small = {dst.data, SMALL / 4, WEFT_FLOAT32, NULL};
+                      one = {dst.data, block / 4, WEFT_FLOAT32, NULL};
 
     memset(src.data, 1, n * block);
     memset(dst.data, 1, n * block);
     const size_t memory = private_bytes() + (4 * n + 2 * self.hosts) * slice_bytes + outside * MIB;
 
-    CHECK_OK(weft_barrier(group, NULL));
-    expect(&self, 0, 0);
-    CHECK_OK(weft_all_reduce(group, small, small, WEFT_SUM, NULL));
-    expect(&self, 0, self.leads ? others * SMALL : 0);
     CHECK_OK(weft_all_reduce(group, src, dst, WEFT_SUM, NULL));
     expect(&self, 2 * others * chunks, 2 * others * block);
     CHECK_OK(weft_reduce_scatter(group, src, one, WEFT_SUM, NULL));
@@ -104,7 +113,7 @@ void test_check_costs(weft_group *group, size_t block)
     CHECK_OK(weft_all_to_all(group, src, dst, NULL));
     expect(&self, outside * weft_divide_up(block, FRAGMENT), outside * block);
     check_broadcast(&self, dst.data, block, slice_bytes);
-    CHECK(private_bytes() <= memory || TEST_SANITIZED);
+    CHECK(private_bytes() <= memory || TEST_SANITIZED || !checks_memory);
     free(src.data);
     free(dst.data);
 }

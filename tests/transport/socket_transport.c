@@ -1,5 +1,6 @@
 /* A transport over Unix datagram sockets. It replaces UCX under the thread sanitizer, which cannot
- * run UCX. Ranks may be threads or processes of one network namespace.
+ * run UCX, and in jobs of thousands of ranks. Ranks may be threads or processes of one network
+ * namespace.
  *
  * It holds weft to the table's contract: it aborts if two threads are in it at once, if a handler
  * uses it, or if a peer is not connected. It reads a send's buffers as late as it may. */
@@ -40,6 +41,7 @@ typedef struct operation {
 } operation;
 
 typedef struct endpoint {
+    weft_link link; /* among the connected */
     int fd;
     bool is_connected;
     int error;
@@ -57,6 +59,7 @@ typedef struct socket_transport {
     uint64_t last_id;
     bool has_event; /* for the next progress to report */
     atomic_bool is_in_use;
+    weft_list connected;
     char payload[PACKET_BYTES];
     endpoint endpoints[];
 } socket_transport;
@@ -89,6 +92,7 @@ static void connect_to(socket_transport *self, int peer, const struct sockaddr_u
     if (to->is_connected)
         return;
     to->is_connected = true;
+    weft_list_append(&self->connected, &to->link);
     to->fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     CHECK(to->fd >= 0);
     if (connect(to->fd, (const struct sockaddr *)address, sizeof *address) != 0)
@@ -192,7 +196,7 @@ static bool send_queued(socket_transport *self)
 {
     bool moved = false;
 
-    for (endpoint *to = self->endpoints; to < self->endpoints + self->setup.size; to++)
+    WEFT_FOR_EACH (endpoint, to, &self->connected)
         while (to->queue.first && send_packet(to, WEFT_ITEM(operation, to->queue.first)))
             moved = true;
     return moved;
@@ -217,10 +221,9 @@ static int socket_arm(weft_transport *transport)
 {
     socket_transport *self = enter(transport);
 
-    for (endpoint *to = self->endpoints; to < self->endpoints + self->setup.size; to++)
-        if (to->is_connected)
-            epoll_ctl(self->epoll, EPOLL_CTL_MOD, to->fd,
-                      &(struct epoll_event){EPOLLONESHOT | (to->queue.first ? EPOLLOUT : 0)});
+    WEFT_FOR_EACH (endpoint, to, &self->connected)
+        epoll_ctl(self->epoll, EPOLL_CTL_MOD, to->fd,
+                  &(struct epoll_event){EPOLLONESHOT | (to->queue.first ? EPOLLOUT : 0)});
     const int event_fd = self->has_event ? -1 : self->epoll;
     leave(self);
     return event_fd;
@@ -300,9 +303,9 @@ static const char *socket_error(const weft_transport *self, int peer)
 
 static void socket_flush(weft_transport *self)
 {
-    for (int peer = 0; peer < ((const socket_transport *)self)->setup.size; peer++)
-        if (endpoint_of(self, peer)->is_used)
-            start(self, peer, (operation){.packet = {FLUSH}});
+    WEFT_FOR_EACH (endpoint, each, &((const socket_transport *)self)->connected)
+        if (each->is_used)
+            start(self, (int)(each - endpoint_of(self, 0)), (operation){.packet = {FLUSH}});
 }
 
 static bool socket_is_flushed(weft_transport *self, int peer)
@@ -314,14 +317,13 @@ static void socket_close(weft_transport *transport)
 {
     socket_transport *self = enter(transport);
 
-    for (endpoint *each = self->endpoints; each < self->endpoints + self->setup.size; each++) {
+    WEFT_FOR_EACH (endpoint, each, &self->connected) {
         weft_list *const lists[] = {&each->queue, &each->sends, &each->receives};
         for (size_t i = 0; i < WEFT_COUNT_OF(lists); i++)
             for (weft_link *link; (link = weft_list_pop(lists[i]));)
                 free(WEFT_ITEM(operation, link));
         free(each->eager);
-        if (each->is_connected)
-            close(each->fd);
+        close(each->fd);
     }
     close(self->fd);
     close(self->epoll);

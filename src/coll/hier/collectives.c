@@ -1,11 +1,46 @@
 #include "coll/hier/collectives.h"
 
+#include "base/arena.h"
 #include "coll/hier/algorithms.h"
 #include "coll/hier/step.h"
 #include "coll/mismatch.h"
 #include "coll/shm/collectives.h"
 
 #include <weft/memory.h>
+
+static void lay_out(weft_hier_group *hier, weft_arena *arena)
+{
+    const size_t size = (size_t)hier->size, local_size = (size_t)hier->local_size;
+
+    hier->records = weft_arena_take(arena, weft_header_exchange_bytes(&hier->topology));
+    hier->headers = weft_arena_take(arena, local_size * sizeof *hier->headers);
+    hier->counts = weft_arena_take(arena, local_size * sizeof *hier->counts);
+    hier->sent = weft_arena_take(arena, size * sizeof *hier->sent);
+    hier->received = weft_arena_take(arena, size * sizeof *hier->received);
+    hier->inputs = weft_arena_take(arena, (size_t)hier->topology.hosts * sizeof *hier->inputs);
+    hier->scratch = arena->memory;
+}
+
+weft_status weft_hier_open(weft_hier_group *hier, const weft_peer_info *infos, bool is_flat)
+{
+    weft_arena arena = {0};
+
+    WEFT_TRY(weft_topology_open(&hier->topology, infos, hier->size, is_flat));
+    hier->host = hier->topology.host_of[hier->rank];
+    hier->local_size = weft_topology_local_size(&hier->topology, hier->host);
+    hier->is_flat = hier->topology.hosts == hier->size;
+    lay_out(hier, &arena);
+    WEFT_TRY(weft_arena_reserve_zeros(&arena, "a group"));
+    lay_out(hier, &arena);
+    return WEFT_OK;
+}
+
+void weft_hier_close(weft_hier_group *hier)
+{
+    free(hier->scratch);
+    free(hier->workspace);
+    weft_topology_close(&hier->topology);
+}
 
 /* `refusal` is "<operation>: <reason>". */
 static void announce_refusal(weft_hier_group *hier, const char *refusal)

@@ -5,6 +5,11 @@
 
 #include "coll/hier/hier_group.h"
 
+/* Finds the topology and makes the scratch memory. The caller has set the rank, the size and the
+ * pointers to the other parts. Close `hier` after a failure too. */
+weft_status weft_hier_open(weft_hier_group *hier, const weft_peer_info *infos, bool is_flat);
+void weft_hier_close(weft_hier_group *hier);
+
 /* As in weft_backend. */
 weft_status weft_hier_run(weft_hier_group *hier, const weft_call *call);
 bool weft_hier_try_refuse(weft_hier_group *hier, const weft_call *call);

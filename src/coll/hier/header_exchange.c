@@ -26,6 +26,17 @@ typedef struct record {
     _Alignas(ALIGNMENT) char payload[];
 } record;
 
+_Static_assert(WEFT_MAX_RANKS / 2 * sizeof(record) <= WEFT_TRANSPORT_EAGER_BYTES, "headers fit");
+
+/* A step carries the records of up to half the hosts, and must be eager: a leader that disagrees
+ * posts no receive. So thousands of hosts leave less room for data. */
+static size_t most_inline_bytes(const weft_topology *topology)
+{
+    const size_t headers = (size_t)topology->hosts / 2 * (sizeof(record) + ALIGNMENT);
+    return weft_min(WEFT_MAX_INLINE_TOTAL_BYTES,
+                    WEFT_TRANSPORT_EAGER_BYTES - weft_min(headers, WEFT_TRANSPORT_EAGER_BYTES));
+}
+
 static size_t max_bytes(const weft_topology *topology)
 {
     return WEFT_MAX_INLINE_TOTAL_BYTES + (size_t)topology->hosts * (sizeof(record) + ALIGNMENT);
@@ -220,8 +231,8 @@ weft_status weft_header_exchange(weft_hier_group *hier, const weft_call *call, b
     if (moves)
         weft_call_spans(call, hier->rank, hier->size, hier->sent, hier->received);
 
-    const bool is_inline =
-        moves && own->check_result == AGREED && weft_inline_plan(&plan, hier, call);
+    const bool is_inline = moves && own->check_result == AGREED &&
+                           weft_inline_plan(&plan, hier, call, most_inline_bytes(&hier->topology));
     if (is_inline)
         WEFT_TRY(weft_inline_pack(&plan, own->payload, &bytes));
     own->bytes = (uint32_t)bytes;

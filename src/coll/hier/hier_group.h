@@ -17,12 +17,13 @@ typedef struct weft_hier_group {
     _Atomic uint64_t running; /* the collective, as weft_last_call packs it, or 0; for any thread */
 
     /* Scratch memory, so that a small call allocates nothing. */
-    char *records;   /* see header_exchange.c */
-    void *workspace; /* see large.c; made on first use */
-    weft_header headers[WEFT_MAX_RANKS];
-    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
-    int64_t counts[WEFT_MAX_RANKS];
-    const void *inputs[WEFT_MAX_RANKS];
+    char *records;              /* see header_exchange.c */
+    weft_header *headers;       /* by local rank */
+    int64_t *counts;            /* likewise */
+    weft_span *sent, *received; /* by rank */
+    const void **inputs;        /* by host */
+    void *scratch;              /* holds all of these */
+    void *workspace;            /* see large.c; made on first use */
 } weft_hier_group;
 
 #endif

@@ -25,7 +25,8 @@ static size_t share_of(const weft_inline_data *plan, int rank)
     return (plan->all_blocks - (omits_own_block(plan) ? block : 0)) * plan->form.width;
 }
 
-bool weft_inline_plan(weft_inline_data *plan, weft_hier_group *hier, const weft_call *call)
+bool weft_inline_plan(weft_inline_data *plan, weft_hier_group *hier, const weft_call *call,
+                      size_t most_bytes)
 {
     const weft_call_shape *shape = weft_shape_of(call);
     size_t bytes = 0;
@@ -39,7 +40,7 @@ bool weft_inline_plan(weft_inline_data *plan, weft_hier_group *hier, const weft_
     for (int rank = 0; rank < hier->size; rank++)
         if (!shape->reduces || hier->topology.local_rank[rank] == 0)
             bytes += share_of(plan, rank);
-    return bytes <= WEFT_MAX_INLINE_TOTAL_BYTES;
+    return bytes <= most_bytes;
 }
 
 static void write_share(const weft_inline_data *plan, char *to)

@@ -17,8 +17,9 @@ typedef struct weft_inline_data {
     size_t all_blocks; /* elements */
 } weft_inline_data;
 
-/* False if the call is too large. Ranks with equal headers decide that alike. */
-bool weft_inline_plan(weft_inline_data *plan, weft_hier_group *hier, const weft_call *call);
+/* False if the payloads exceed `most_bytes`. Ranks with equal headers decide that alike. */
+bool weft_inline_plan(weft_inline_data *plan, weft_hier_group *hier, const weft_call *call,
+                      size_t most_bytes);
 
 /* Collective over the host. The leader gets the host's payload, and every rank gets its size. */
 weft_status weft_inline_pack(const weft_inline_data *plan, char *payload, size_t *bytes);

@@ -13,6 +13,7 @@
  *   broadcast   direct, all-gather             all others      direct */
 #include "coll/hier/algorithms.h"
 
+#include "base/arena.h"
 #include "base/machine.h"
 #include "coll/hier/partial.h"
 #include "coll/hier/step.h"
@@ -43,9 +44,9 @@ typedef struct stage_buffers {
 typedef struct large_workspace {
     stage_buffers stages[2][2]; /* by phase, then by the chunk's parity */
     size_t slice_bytes;
-    size_t cache_bytes; /* this rank's share */
-    weft_span blocks[WEFT_MAX_RANKS];
-    size_t offsets[WEFT_MAX_RANKS]; /* in a pack, by rank */
+    size_t cache_bytes;       /* this rank's share */
+    weft_span *blocks;        /* by rank */
+    size_t *offsets, *starts; /* in a pack: by rank, and by the local rank that handles a part */
 } large_workspace;
 
 typedef struct transfer_plan {
@@ -113,7 +114,7 @@ static bool is_rail_peer_of(const weft_hier_group *hier, int rank)
 static size_t lay_out_pack(const transfer_plan *self, const weft_partial *form, size_t chunk)
 {
     weft_hier_group *hier = self->hier;
-    size_t starts[WEFT_MAX_RANKS], end = 0;
+    size_t *starts = self->workspace->starts, end = 0;
 
     memset(hier->counts, 0, (size_t)hier->local_size * sizeof *hier->counts);
     for (int rank = 0; rank < hier->size; rank++) {
@@ -425,35 +426,42 @@ static bool sends_ahead(const weft_hier_group *hier, const weft_call *call)
            hier->p2p->net.fragments.eager_bytes >= WEFT_FRAGMENT_BYTES;
 }
 
-/* One allocation, whose pages cost nothing until a call needs them. */
-static large_workspace *create_workspace(const weft_hier_group *hier)
+static large_workspace *lay_out(const weft_hier_group *hier, weft_arena *arena)
 {
-    const size_t size = (size_t)hier->size, count = 2 * size;
+    const size_t size = (size_t)hier->size, hosts = (size_t)hier->topology.hosts;
     const size_t slice_bytes =
         weft_min(weft_max(CHUNK_BYTES / size, MIN_SLICE_BYTES), WEFT_FRAGMENT_BYTES) /
         WEFT_CACHE_LINE * WEFT_CACHE_LINE;
-    const size_t head = weft_round_up(
-        sizeof(large_workspace) + 4 * count * (sizeof(weft_fragment) + sizeof(weft_transfer)),
-        WEFT_CACHE_LINE);
-    large_workspace *workspace =
-        weft_calloc(head + (4 * size + 2 * (size_t)hier->topology.hosts) * slice_bytes,
-                    "a large collective's pieces");
+    large_workspace measured, *self = weft_arena_take(arena, sizeof *self);
+    large_workspace *into = self ? self : &measured;
 
-    if (!workspace)
-        return NULL;
-    char *packs = (char *)workspace + head, *incoming = packs + 4 * size * slice_bytes;
-    workspace->slice_bytes = slice_bytes;
-    workspace->cache_bytes = weft_machine_cache_bytes() / (size_t)hier->local_size;
-    weft_fragment *fragments = (weft_fragment *)(workspace + 1);
-    weft_transfer *transfers = (weft_transfer *)(fragments + 4 * count);
+    into->slice_bytes = slice_bytes;
+    into->cache_bytes = weft_machine_cache_bytes() / (size_t)hier->local_size;
+    into->blocks = weft_arena_take(arena, size * sizeof *into->blocks);
+    into->offsets = weft_arena_take(arena, size * sizeof *into->offsets);
+    into->starts = weft_arena_take(arena, (size_t)hier->local_size * sizeof *into->starts);
     for (size_t i = 0; i < 4; i++) {
-        stage_buffers *stage = &workspace->stages[i / 2][i % 2];
-        *stage = (stage_buffers){{.fragments = fragments + i * count, .local = &stage->local},
-                                 {.transfers = transfers + i * count},
-                                 packs + i * size * slice_bytes,
-                                 incoming + i % 2 * (size_t)hier->topology.hosts * slice_bytes};
+        stage_buffers *stage = &into->stages[i / 2][i % 2];
+        stage->step.fragments = weft_arena_take(arena, 2 * size * sizeof(weft_fragment));
+        stage->step.local = &stage->local;
+        stage->local.transfers =
+            weft_arena_take(arena, 2 * (size_t)hier->local_size * sizeof(weft_transfer));
+        stage->pack = weft_arena_take(arena, size * slice_bytes);
+        /* Only a first phase reduces. */
+        stage->incoming = weft_arena_take(arena, i < 2 ? hosts * slice_bytes : 0);
     }
-    return workspace;
+    return self;
+}
+
+/* One allocation, whose pages cost nothing until a call needs them. */
+static large_workspace *create_workspace(const weft_hier_group *hier)
+{
+    weft_arena arena = {0};
+
+    lay_out(hier, &arena);
+    return weft_arena_reserve_zeros(&arena, "a large collective's pieces") == WEFT_OK
+               ? lay_out(hier, &arena)
+               : NULL;
 }
 
 static weft_status ensure_workspace(weft_hier_group *hier)

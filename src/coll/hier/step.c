@@ -77,15 +77,25 @@ static bool is_step_done(const weft_p2p_waiter *waiter)
     return self->next == step->count && (!has_local(step) || atomic_load(&step->local->done));
 }
 
-static bool awaits(const void *context, int rank)
+static weft_rank_set find_awaited(const step_wait *self)
 {
-    const step_wait *self = context;
     const weft_step *step = self->step;
+    weft_rank_set awaited = {{0}};
 
     for (size_t i = self->next; i < step->count; i++)
-        if (step->fragments[i].peer == rank && !is_fragment_done(&step->fragments[i]))
-            return true;
-    return has_local(step) && weft_batch_awaits(step->local, rank, self->hier->rank);
+        if (!is_fragment_done(&step->fragments[i]))
+            weft_ranks_add(awaited.words, step->fragments[i].peer);
+    if (has_local(step))
+        weft_batch_find_awaited(step->local, self->hier->rank, self->hier->size, &awaited);
+    return awaited;
+}
+
+/* Takes what has arrived from `rank`, and returns whether the step still needs more from it. */
+static bool awaits_after_progress(const weft_p2p_waiter *waiter, int rank, weft_rank_set *awaited)
+{
+    while (weft_ranks_have(awaited, rank) && weft_p2p_progress(waiter->p2p, true))
+        *awaited = find_awaited(waiter->context);
+    return weft_ranks_have(awaited, rank);
 }
 
 /* No rank ends a collective before all have begun it. So if a rank has died while `peer` has not
@@ -106,16 +116,15 @@ static void watch_step(const weft_p2p_waiter *waiter)
     weft_monitor *monitor = p2p->monitor;
     const int dead = weft_remote_monitor_first_dead(monitor->remote);
     const weft_text during = weft_name_hier_call(monitor->call);
+    weft_rank_set awaited = find_awaited(waiter->context);
 
     for (int rank = 0; rank < monitor->names.size; rank++) {
-        weft_text exit_reason = {""};
-        if (!awaits(waiter->context, rank))
+        if (!weft_ranks_have(&awaited, rank))
             continue;
+        weft_text exit_reason = {""};
         const bool is_lost = weft_p2p_is_lost(p2p, rank, &exit_reason);
         if (is_lost || weft_p2p_is_closing(p2p, rank)) {
-            while (awaits(waiter->context, rank) && weft_p2p_progress(p2p, true))
-                continue;
-            if (awaits(waiter->context, rank))
+            if (awaits_after_progress(waiter, rank, &awaited))
                 weft_monitor_lose(monitor, rank, is_lost ? exit_reason.chars : WEFT_DESTROYED,
                                   during.chars);
         } else if (dead >= 0 && died_before_start(monitor, dead, rank)) {
@@ -123,7 +132,7 @@ static void watch_step(const weft_p2p_waiter *waiter)
         }
     }
     weft_node_publish_wait(monitor->names.node, WEFT_IN_COLLECTIVE, weft_hop_of(monitor->call),
-                           awaits, waiter->context);
+                           weft_ranks_have, &awaited);
 }
 
 /* ---- These functions take the lock. */
@@ -135,8 +144,7 @@ static weft_status give_up(const step_wait *self, weft_status status)
     weft_failed_wait wait = {weft_name_hier_call(call), call->timeout_ms, call->sequence};
 
     pthread_mutex_lock(&hier->p2p->lock);
-    for (int rank = 0; rank < hier->size; rank++)
-        wait.awaited[rank] = awaits(self, rank);
+    wait.awaited = find_awaited(self);
     pthread_mutex_unlock(&hier->p2p->lock);
     return weft_monitor_give_up(hier->monitor, status, &wait);
 }

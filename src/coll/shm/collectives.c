@@ -19,19 +19,14 @@ enum {
 _Static_assert(MAX_UNSPLIT_BYTES < MIN_DIRECT_BYTES,
                "more than two ranks must not add everything directly");
 
-/* The data of an opening round. For two ranks it is inline. */
+/* The data of an opening round. For two ranks, or without a block for each peer, it is inline. */
 typedef struct preamble {
     uint64_t longest;
     uint32_t allocation; /* of its src; 0: that is private */
     bool wants_split;    /* of the reduction, if the buffers are read directly */
     uint8_t cores;
-    uint64_t blocks[]; /* for each peer: offsets in the allocation, or else addresses */
+    uint64_t blocks[]; /* one, or one for each peer: offsets in the allocation, or else addresses */
 } preamble;
-
-static size_t preamble_bytes(const weft_rounds *rounds)
-{
-    return sizeof(preamble) + (size_t)rounds->size * sizeof(uint64_t);
-}
 
 static size_t extent(const weft_span *spans, int count)
 {
@@ -67,7 +62,9 @@ static weft_status exchange_preamble(weft_rounds *rounds, weft_pipeline *pipelin
             ? weft_alloc_find(rounds, pipeline->src, src_bytes)
             : weft_alloc_find(rounds, pipeline->dst, extent(rounds->received, rounds->size));
     const uint32_t allocation = used.allocation <= UINT32_MAX ? (uint32_t)used.allocation : 0;
-    preamble *mine = weft_rounds_outgoing(rounds, preamble_bytes(rounds));
+    const int blocks = pipeline->scatters ? rounds->size : 1;
+    const size_t bytes = sizeof(preamble) + (size_t)blocks * sizeof(uint64_t);
+    preamble *mine = weft_rounds_outgoing(rounds, bytes);
     const uint64_t start = allocation != 0 ? used.offset : (uintptr_t)pipeline->src;
 
     /* A rank that added everything in place would overwrite what its peers are reading. A queued
@@ -75,23 +72,23 @@ static weft_status exchange_preamble(weft_rounds *rounds, weft_pipeline *pipelin
     *mine = (preamble){0, allocation,
                        .wants_split = pipeline->src == pipeline->dst || pipeline->non_temporal,
                        .cores = weft_wait_is_background() ? 1 : (uint8_t)rounds->cores};
-    for (int peer = 0; peer < rounds->size; peer++) {
+    for (int peer = 0; peer < rounds->size; peer++)
         mine->longest = weft_max(mine->longest, rounds->sent[peer].count);
+    for (int peer = 0; peer < blocks; peer++)
         mine->blocks[peer] = start + rounds->sent[peer].start;
-    }
     WEFT_TRY(weft_rounds_exchange(rounds));
 
     *agreed = (agreement){.is_private = true, .cores = WEFT_MAX_TEAM};
     pipeline->allocation = allocation != 0 ? used.base : NULL;
     for (int peer = 0; peer < rounds->size; peer++) {
-        const preamble *theirs = weft_rounds_incoming(rounds, peer, preamble_bytes(rounds));
+        const preamble *theirs = weft_rounds_incoming(rounds, peer, bytes);
         pipeline->longest = weft_max(pipeline->longest, theirs->longest);
         if (theirs->allocation != allocation)
             pipeline->allocation = NULL;
         agreed->wants_split |= theirs->wants_split;
         agreed->is_private &= theirs->allocation == 0;
         agreed->cores = weft_min(agreed->cores, theirs->cores);
-        rounds->sources[peer] = theirs->blocks[rounds->rank];
+        rounds->sources[peer] = theirs->blocks[pipeline->scatters ? rounds->rank : 0];
     }
     return WEFT_OK;
 }
@@ -119,6 +116,12 @@ static size_t count_shares(const weft_rounds *rounds, const weft_pipeline *pipel
     return pipeline->longest * (has_blocks ? (size_t)rounds->size : 1) / THREAD_BYTES;
 }
 
+/* For more than two ranks. A large group shares the work on all that is not inline. */
+static size_t most_unsplit_bytes(const weft_rounds *rounds)
+{
+    return rounds->size > WEFT_FEW_RANKS ? WEFT_INLINE_BYTES : MAX_UNSPLIT_BYTES;
+}
+
 static bool splits_reduction(const weft_rounds *rounds, const weft_pipeline *pipeline,
                              bool split_wanted)
 {
@@ -127,7 +130,7 @@ static bool splits_reduction(const weft_rounds *rounds, const weft_pipeline *pip
     if (!pipeline->reduces || pipeline->scatters)
         return false;
     if (rounds->size > 2)
-        return pipeline->longest > MAX_UNSPLIT_BYTES;
+        return pipeline->longest > most_unsplit_bytes(rounds);
     /* Splitting a reduce between two ranks would move half as many bytes again. */
     if (rounds->size == 1 || !pipeline->mutual)
         return false;
@@ -188,8 +191,11 @@ WEFT_SLOW_PATH static weft_status run_pipelined(weft_rounds *rounds, const weft_
     return status;
 }
 
-static bool is_small(const weft_rounds *rounds, size_t bytes)
+static bool is_small(const weft_rounds *rounds, const weft_call_shape *shape, size_t bytes)
 {
+    if (rounds->size > 2 && shape->reduces && !shape->scatters &&
+        bytes > most_unsplit_bytes(rounds))
+        return false;
     return bytes <= WEFT_MAX_SMALL_BYTES ||
            (bytes <= WEFT_MAX_SMALL_BYTES_OF_PAIR && rounds->size == 2 &&
             !may_read_directly(rounds, bytes));
@@ -202,7 +208,7 @@ static weft_status move_data(weft_rounds *rounds, const weft_call *call)
 
     if (weft_shape_of(call)->senders == WEFT_NOBODY)
         return weft_rounds_exchange(rounds);
-    if (is_small(rounds, bytes) && !weft_shape_of(call)->uneven)
+    if (is_small(rounds, weft_shape_of(call), bytes) && !weft_shape_of(call)->uneven)
         return weft_small_run(rounds, call, bytes);
     return run_pipelined(rounds, call, bytes);
 }

@@ -19,28 +19,28 @@ typedef struct copy_loop {
 
 /* One-way chunks rotate through the whole slot. Lines that the reader's private cache has
  * evicted by then are twice as fast to overwrite. */
-static size_t slot_offset(const copy_loop *self, uint64_t round)
+static char *chunk_in_slot(const copy_loop *self, int rank, uint64_t round)
 {
+    const weft_slots *slots = &self->rounds->slots;
     const size_t step = weft_round_up(self->chunk, WEFT_CACHE_LINE);
 
     if (self->pipeline->mutual || step == 0)
-        return 0;
-    return round / 2 % (WEFT_SLOT_BYTES / step) * step;
+        return weft_slots_slot(slots, rank, round, step);
+    return weft_slots_slot(slots, rank, round, WEFT_SLOT_BYTES) +
+           round / 2 % (WEFT_SLOT_BYTES / step) * step;
 }
 
 static char *outgoing(const copy_loop *self, int peer)
 {
-    return self->in_pair_buffers ? weft_rounds_pair_buffer(self->rounds, peer)
-                                 : (char *)weft_rounds_outgoing(self->rounds, SIZE_MAX) +
-                                       slot_offset(self, self->rounds->round + 1);
+    const weft_rounds *rounds = self->rounds;
+    return self->in_pair_buffers ? weft_rounds_pair_buffer(rounds, peer)
+                                 : chunk_in_slot(self, rounds->rank, rounds->round + 1);
 }
 
 static const char *incoming(const copy_loop *self, int peer)
 {
-    return self->in_pair_buffers
-               ? weft_rounds_pair_buffer(self->rounds, peer)
-               : (const char *)weft_rounds_incoming(self->rounds, peer, SIZE_MAX) +
-                     slot_offset(self, self->rounds->round);
+    return self->in_pair_buffers ? weft_rounds_pair_buffer(self->rounds, peer)
+                                 : chunk_in_slot(self, peer, self->rounds->round);
 }
 
 /* Stages `part` of the chunk that starts `skip` bytes into each block. */
@@ -75,7 +75,7 @@ static const char *source_of(const copy_loop *self, int peer, size_t start)
     return incoming(self, peer) + start;
 }
 
-static void deliver_sum(const copy_loop *self, weft_span part)
+static void deliver_sum(const copy_loop *self, size_t member, weft_span part)
 {
     const weft_rounds *rounds = self->rounds;
     const weft_call *call = rounds->call;
@@ -83,7 +83,7 @@ static void deliver_sum(const copy_loop *self, weft_span part)
         weft_span_window(rounds->received[rounds->rank], self->skip + part.start, part.count);
     const bool non_temporal = weft_pipeline_bypasses_cache(self->pipeline);
     _Alignas(WEFT_CACHE_LINE) char sum[WEFT_STRIDE_BYTES];
-    const void *inputs[WEFT_MAX_RANKS];
+    const void **inputs = weft_rounds_inputs(rounds, member);
 
     if (span.count == 0)
         return;
@@ -135,7 +135,10 @@ static void deliver_and_stage(void *context, size_t member, weft_span slice)
 
     for (size_t done = 0; done < slice.count; done += stride) {
         const weft_span part = weft_span_window(slice, done, stride);
-        (pipeline->reduces ? deliver_sum : deliver_copies)(self, part);
+        if (pipeline->reduces)
+            deliver_sum(self, member, part);
+        else
+            deliver_copies(self, part);
         if (interleaves)
             stage(self, member, next, part);
     }

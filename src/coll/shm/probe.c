@@ -260,9 +260,12 @@ static weft_status find_tuning(const weft_rounds *group, const weft_call *openin
         return weft_monitor_fail(group->monitor, WEFT_ERR_RESOURCE);
     self->opening = *opening;
     self->chosen = *defaults;
-    weft_rounds_open(&self->rounds, group->monitor, &group->segment->probe_slots, group->kernels);
-    const weft_status status = measure_once(self, tuning);
+    weft_status status = weft_rounds_open(&self->rounds, group->monitor,
+                                          &group->segment->probe_slots, group->kernels);
+    status =
+        status == WEFT_OK ? measure_once(self, tuning) : weft_monitor_fail(group->monitor, status);
     *tuning = self->chosen;
+    weft_rounds_close(&self->rounds);
     free(self);
     return status;
 }

@@ -24,7 +24,8 @@ typedef struct sum {
 
 static size_t slot_floats(const weft_rounds *rounds)
 {
-    return weft_max(USED_BYTES, (size_t)rounds->size * WEFT_MIN_PAIR_BUFFER_BYTES) / sizeof(float);
+    const size_t for_all = (size_t)rounds->size * WEFT_MIN_PAIR_BUFFER_BYTES;
+    return weft_min(weft_max(USED_BYTES, for_all), WEFT_SLOT_BYTES) / sizeof(float);
 }
 
 /* Gives the producer this rank's share of `chunk`, whose inputs are in `rounds->inputs`. */
@@ -56,7 +57,7 @@ static weft_status sum_in_one_round(weft_rounds *rounds, const weft_producer *pr
 
 static float *buffer_of(const sum *self, int rank, size_t step)
 {
-    return (float *)weft_slots_slot(&self->rounds->slots, rank, step) +
+    return (float *)weft_slots_slot(&self->rounds->slots, rank, step, WEFT_SLOT_BYTES) +
            step / 2 % 2 * self->buffer_floats;
 }
 

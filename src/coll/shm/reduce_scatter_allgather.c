@@ -28,14 +28,14 @@ static char *own_sum_buffer(const schedule *self)
     weft_rounds *rounds = self->rounds;
 
     if (rounds->size > 2)
-        return weft_rounds_outgoing(rounds, SIZE_MAX);
+        return weft_slots_slot(&rounds->slots, rounds->rank, rounds->round + 1, self->chunk);
     return input_buffer(self, 1 - rounds->rank, self->pipeline->allocation ? 0 : self->step - 1);
 }
 
 static const char *sum_buffer(const schedule *self, int peer)
 {
     if (self->rounds->size > 2)
-        return weft_rounds_incoming(self->rounds, peer, SIZE_MAX);
+        return weft_slots_slot(&self->rounds->slots, peer, self->rounds->round, self->chunk);
     return input_buffer(self, peer, self->pipeline->allocation ? 0 : self->step);
 }
 
@@ -59,13 +59,13 @@ static void stage(const schedule *self, weft_span stride)
     }
 }
 
-static void reduce(const schedule *self, weft_span stride)
+static void reduce(const schedule *self, size_t member, weft_span stride)
 {
     const weft_rounds *rounds = self->rounds;
     const weft_pipeline *pipeline = self->pipeline;
     const weft_span span = locate(self, rounds->rank, 1, stride);
     char *sum = own_sum_buffer(self) + stride.start;
-    const void *inputs[WEFT_MAX_RANKS];
+    const void **inputs = weft_rounds_inputs(rounds, member);
 
     for (int peer = 0; peer < rounds->size; peer++) {
         if (peer == rounds->rank)
@@ -112,13 +112,12 @@ static void take_step(void *context, size_t member, weft_span slice)
                                                               pipeline->non_temporal, slice.count))
                                 : slice.count;
 
-    (void)member;
     for (size_t done = 0; done < slice.count; done += most) {
         const weft_span stride = weft_span_window(slice, done, most);
         if (collects)
             collect(self, stride);
         if (reduces)
-            reduce(self, stride);
+            reduce(self, member, stride);
         if (stages)
             stage(self, stride);
     }
@@ -129,7 +128,10 @@ static void take_step(void *context, size_t member, weft_span slice)
 weft_status weft_reduce_scatter_allgather(weft_rounds *rounds, const weft_pipeline *pipeline)
 {
     const size_t ranks = (size_t)rounds->size;
-    const size_t part = weft_round_up(weft_divide_up(pipeline->longest, ranks), WEFT_CACHE_LINE);
+    /* In a large group fewer ranks take longer parts, so that the pair buffers in use are full. */
+    const size_t least = ranks > WEFT_FEW_RANKS ? WEFT_MIN_PAIR_BUFFER_BYTES : 0;
+    const size_t part =
+        weft_round_up(weft_max(weft_divide_up(pipeline->longest, ranks), least), WEFT_CACHE_LINE);
     schedule self = {rounds,
                      pipeline,
                      .parts = rounds->sent,

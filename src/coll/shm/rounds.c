@@ -1,6 +1,8 @@
 #include "coll/shm/rounds.h"
 
+#include "base/arena.h"
 #include "base/inlining.h"
+#include "base/team.h"
 #include "call/diagnostics.h"
 
 #include <stdio.h>
@@ -40,8 +42,9 @@ static weft_text name_call(const weft_rounds *rounds)
 static weft_status watch_round(void *context)
 {
     const weft_rounds *rounds = context;
+    const bool scans = weft_local_monitor_takes_scan(&rounds->monitor->local);
 
-    for (int rank = rounds->arrived; rank < rounds->size; rank++) {
+    for (int rank = rounds->arrived; scans && rank < rounds->size; rank++) {
         if (is_missing(rounds, rank) &&
             (rounds->segment->control->members[rank].is_closing ||
              weft_local_monitor_is_gone(&rounds->monitor->local, rank)) &&
@@ -190,9 +193,24 @@ weft_status weft_rounds_run_ahead(weft_rounds *rounds)
     return status;
 }
 
-void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_slots *slots,
-                      const weft_kernels *kernels)
+static void lay_out(weft_rounds *rounds, weft_arena *arena)
 {
+    const size_t size = (size_t)rounds->size;
+
+    rounds->headers = weft_arena_take(arena, size * sizeof *rounds->headers);
+    rounds->sent = weft_arena_take(arena, size * sizeof *rounds->sent);
+    rounds->received = weft_arena_take(arena, size * sizeof *rounds->received);
+    rounds->sources = weft_arena_take(arena, size * sizeof *rounds->sources);
+    rounds->inputs =
+        weft_arena_take(arena, WEFT_MAX_TEAM * (size * sizeof *rounds->inputs + WEFT_CACHE_LINE));
+    rounds->scratch = arena->memory;
+}
+
+weft_status weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_slots *slots,
+                             const weft_kernels *kernels)
+{
+    weft_arena arena = {0};
+
     rounds->monitor = monitor;
     rounds->segment = monitor->local.segment;
     rounds->slots = *slots;
@@ -200,6 +218,15 @@ void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_slo
     rounds->cores = 1;
     rounds->rank = monitor->local.rank;
     rounds->size = (int)slots->ranks;
+    lay_out(rounds, &arena);
+    WEFT_TRY(weft_arena_reserve_zeros(&arena, "a group"));
+    lay_out(rounds, &arena);
+    return WEFT_OK;
+}
+
+void weft_rounds_close(weft_rounds *rounds)
+{
+    free(rounds->scratch);
 }
 
 void weft_rounds_tune(weft_rounds *rounds, const weft_tuning *tuning)

@@ -33,15 +33,23 @@ typedef struct weft_rounds {
     weft_inline_message messages[2];
 
     /* Scratch arrays by rank, so that a call allocates nothing. */
-    weft_header headers[WEFT_MAX_RANKS];
-    weft_span sent[WEFT_MAX_RANKS], received[WEFT_MAX_RANKS];
-    uint64_t sources[WEFT_MAX_RANKS]; /* offsets in an allocation, or addresses in the peers */
-    const void *inputs[WEFT_MAX_RANKS];
+    weft_header *headers;
+    weft_span *sent, *received;
+    uint64_t *sources;   /* offsets in an allocation, or addresses in the peers */
+    const void **inputs; /* see weft_rounds_inputs */
+    void *scratch;
 } weft_rounds;
 
 /* `rounds` is all zeros. It runs among the first ranks of the host, as many as `slots` is for. */
-void weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_slots *slots,
-                      const weft_kernels *kernels);
+weft_status weft_rounds_open(weft_rounds *rounds, weft_monitor *monitor, const weft_slots *slots,
+                             const weft_kernels *kernels);
+void weft_rounds_close(weft_rounds *rounds);
+
+/* Each member of a team has an array of its own, on cache lines of its own. */
+static inline const void **weft_rounds_inputs(const weft_rounds *rounds, size_t member)
+{
+    return rounds->inputs + member * ((size_t)rounds->size + WEFT_CACHE_LINE / sizeof(void *));
+}
 
 /* All ranks set the same tuning, between the same two calls. */
 void weft_rounds_tune(weft_rounds *rounds, const weft_tuning *tuning);
@@ -92,13 +100,13 @@ static inline void *weft_rounds_outgoing(weft_rounds *rounds, size_t bytes)
 {
     return bytes <= WEFT_INLINE_BYTES
                ? rounds->messages[(rounds->round + 1) & 1].data
-               : weft_slots_slot(&rounds->slots, rounds->rank, rounds->round + 1);
+               : weft_slots_slot(&rounds->slots, rounds->rank, rounds->round + 1, bytes);
 }
 
 static inline const void *weft_rounds_incoming(const weft_rounds *rounds, int rank, size_t bytes)
 {
     return bytes <= WEFT_INLINE_BYTES ? weft_rounds_message(rounds, rank)->data
-                                      : weft_slots_slot(&rounds->slots, rank, rounds->round);
+                                      : weft_slots_slot(&rounds->slots, rank, rounds->round, bytes);
 }
 
 /* Where `peer` wrote for this rank before the last swap, and where this rank writes for `peer`

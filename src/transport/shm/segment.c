@@ -5,11 +5,10 @@
 #include "transport/shm/segment.h"
 
 #include "base/process.h"
+#include "base/process_stat.h"
 
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -34,13 +33,21 @@ static void *take(weft_segment *segment, char *base, size_t bytes)
 
 static void lay_out_slots(weft_segment *segment, char *base, size_t ranks, weft_slots *slots)
 {
-    _Static_assert(WEFT_SLOT_BYTES >= WEFT_MAX_RANKS * WEFT_MIN_PAIR_BUFFER_BYTES, "for any size");
+    static const size_t strides[] = {WEFT_SHORT_SLOT_BYTES, WEFT_MEDIUM_SLOT_BYTES,
+                                     WEFT_SLOT_BYTES};
+    const size_t share = WEFT_SLOT_BYTES / weft_max(ranks - 1, 1);
+    const size_t side = weft_pair_matrix_side(ranks);
+
     slots->ranks = ranks;
     slots->pair_buffer_bytes =
-        WEFT_SLOT_BYTES / weft_max(ranks - 1, 1) / WEFT_CACHE_LINE * WEFT_CACHE_LINE;
+        weft_max(share - share % WEFT_CACHE_LINE, WEFT_MIN_PAIR_BUFFER_BYTES);
     slots->flag_lines = take(segment, base, 2 * ranks * sizeof(weft_flag_line));
-    slots->slots = take(segment, base, 2 * ranks * WEFT_SLOT_BYTES);
-    slots->pair_buffers = take(segment, base, ranks * ranks * slots->pair_buffer_bytes);
+    for (size_t i = WEFT_SLOT_SIZES; i-- > 0;)
+        slots->arrays[i] =
+            i + 1 < WEFT_SLOT_SIZES && ranks <= WEFT_FEW_RANKS
+                ? slots->arrays[i + 1]
+                : (weft_slot_array){take(segment, base, 2 * ranks * strides[i]), strides[i]};
+    slots->pair_buffers = take(segment, base, side * side * slots->pair_buffer_bytes);
 }
 
 static weft_fifo_layout lay_out_fifo(size_t ranks)
@@ -49,7 +56,8 @@ static weft_fifo_layout lay_out_fifo(size_t ranks)
 
     while (layout.ring_bytes > MIN_RING_BYTES && ranks * layout.ring_bytes > INBOUND_BYTES)
         layout.ring_bytes /= 2;
-    while (ranks * layout.swap_bytes > INBOUND_BYTES / 4)
+    while (layout.swap_bytes > layout.ring_bytes / WEFT_FIFO_CHUNKS &&
+           ranks * layout.swap_bytes > INBOUND_BYTES / 4)
         layout.swap_bytes /= 2;
     return layout;
 }
@@ -64,6 +72,7 @@ static void lay_out(weft_segment *segment, int size, char *base)
     segment->bytes = 0;
     segment->control =
         take(segment, base, sizeof(weft_shm_control) + ranks * sizeof(weft_rank_state));
+    segment->senders = take(segment, base, ranks * weft_rank_words(size) * sizeof(uint64_t));
     lay_out_slots(segment, base, ranks, &segment->slots);
     lay_out_slots(segment, base, size > 1 ? 2 : 0, &segment->probe_slots);
     segment->fifos = take(segment, base, ranks * ranks * weft_fifo_bytes(segment->fifo_layout));
@@ -76,7 +85,7 @@ static void lay_out(weft_segment *segment, int size, char *base)
 
 void weft_segment_trim_probe(const weft_segment *segment)
 {
-    char *start = segment->probe_slots.slots;
+    char *start = segment->probe_slots.arrays->first;
     madvise(start, (size_t)(segment->fifos - start), MADV_REMOVE);
 }
 
@@ -96,7 +105,9 @@ static weft_status map_new(int fd, const struct stat *info, int size, weft_segme
                          (size_t)info->st_size, layout.bytes);
     char *base = mmap(NULL, layout.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (base == MAP_FAILED)
-        return weft_fail_errno("cannot map %zu bytes of shared memory", layout.bytes);
+        return weft_fail_errno("cannot map %zu bytes of shared memory, for which ulimit -v must "
+                               "have room",
+                               layout.bytes);
     weft_segment *segment = weft_calloc(sizeof *segment + (size_t)size * sizeof(int), "a group");
     if (!segment) {
         munmap(base, layout.bytes);
@@ -223,16 +234,5 @@ pid_t weft_segment_holder(weft_segment *segment, int rank)
 bool weft_segment_is_stopped(weft_segment *segment, int rank)
 {
     const pid_t process = weft_segment_holder(segment, rank);
-    char path[32], line[64] = "";
-
-    if (process == 0 || process == getpid())
-        return false;
-    snprintf(path, sizeof path, "/proc/%d/stat", (int)process);
-    const int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return false;
-    /* "pid (name) state ...", where the name may hold anything. */
-    const char *name_end = read(fd, line, sizeof line - 1) > 0 ? strrchr(line, ')') : NULL;
-    close(fd);
-    return name_end && strncmp(name_end, ") T", 3) == 0;
+    return process != 0 && process != getpid() && weft_process_stat_of(process).state == 'T';
 }

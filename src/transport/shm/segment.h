@@ -16,8 +16,6 @@
 
 typedef enum weft_attach_state { WEFT_ABSENT, WEFT_PRESENT, WEFT_DEPARTED } weft_attach_state;
 
-enum { WEFT_RANK_WORDS = WEFT_MAX_RANKS / 64 };
-
 /* the padding avoids false sharing */
 typedef struct weft_rank_state {
     WEFT_CACHE_ALIGNED _Atomic weft_attach_state state;
@@ -27,7 +25,7 @@ typedef struct weft_rank_state {
     weft_eventcount fifo_eventcount;    /* notified when one of its FIFOs changes */
     weft_eventcount thread_eventcount;  /* on which its idle progress thread sleeps */
     atomic_bool needs_drain;            /* a FIFO to it is full */
-    _Atomic uint64_t senders[WEFT_RANK_WORDS];     /* the ranks that have written to it */
+    _Atomic uint64_t probed_at;         /* in a large group: when a peer last found it alive */
     WEFT_CACHE_ALIGNED _Atomic uint64_t last_call; /* sequence << 8 | kind */
     uint64_t process;                              /* its weft_process_id */
     weft_cpus cpus;
@@ -39,6 +37,7 @@ typedef struct weft_shm_control {
     WEFT_CACHE_ALIGNED atomic_bool open; /* start-up is over */
     atomic_int first_failed;             /* one more than the rank whose cause broke the group */
     atomic_bool has_turned_away;         /* start-up has rejected a process */
+    _Atomic uint64_t scanned_at;         /* in a large group: see weft_local_monitor_takes_scan */
     weft_secret secret;                  /* as in weft_backend_instance */
     WEFT_CACHE_ALIGNED weft_eventcount eventcount; /* notified for a round, opening and breaking */
     weft_eventcount probe_eventcount; /* apart, so that the probe does not wake the other ranks */
@@ -85,7 +84,8 @@ typedef struct weft_segment {
     size_t bytes; /* of the mapping; weft_alloc's memory lies beyond */
     weft_shm_control *control;
     weft_slots slots;
-    weft_slots probe_slots; /* for ranks 0 and 1 alone */
+    weft_slots probe_slots;    /* for ranks 0 and 1 alone */
+    _Atomic uint64_t *senders; /* see weft_segment_senders */
     char *fifos;
     weft_chain_slot *chains; /* by rank */
     int fd;
@@ -118,6 +118,12 @@ weft_status weft_segment_check_size(size_t bytes);
 
 /* Frees the pages of the probe's slots and pair buffers. */
 void weft_segment_trim_probe(const weft_segment *segment);
+
+/* The set of ranks that have written to a FIFO of `rank`'s. */
+static inline _Atomic uint64_t *weft_segment_senders(const weft_segment *segment, int rank)
+{
+    return segment->senders + (size_t)rank * weft_rank_words(segment->size);
+}
 
 static inline weft_fifo *weft_segment_fifo(const weft_segment *segment, int from, int to)
 {
