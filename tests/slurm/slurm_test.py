@@ -17,7 +17,7 @@ import weft
 HERE = Path(__file__).parent
 PAGE = (ROOT / "docs/slurm.md").read_text()
 # A new block in the page needs a name here, and a test.
-SRUN, C, PYTORCH, TORCHRUN, HETEROGENEOUS = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+SRUN, C, HETEROGENEOUS, PYTORCH, TORCHRUN = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
 SCRIPTS = {"c": C, "pytorch": PYTORCH, "torchrun": TORCHRUN}
 NODES = "host0", "host1", "host2"
 TWO_BY_TWO = ["host0", "host0", "host1", "host1"]
@@ -197,6 +197,7 @@ def test_the_stores_of_jobs_and_steps_are_open_at_once():
         ("--nodes 2 --ntasks 5", "00001"),
         ("--nodes 3 --ntasks-per-node 2 --distribution cyclic", "012012"),
         ("--nodes 2 --ntasks 8 --distribution plane=2", "00110011"),
+        ("--nodelist host2,host0,host2,host1 --ntasks 4 --distribution arbitrary", "2021"),
         ("--nodelist host2,host1 --ntasks-per-node 1", "12"),
         ("--nodelist host0,host2 --ntasks-per-node 1", "02"),
         ("--nodes 2 --ntasks-per-node 2 --mpi pmi2", "0011"),

@@ -95,10 +95,10 @@ static weft_status host_store(weft_launch *launch)
     return WEFT_OK;
 }
 
-/* The store is at `port` of `route_host`, where rank 0 hosts it unless torchrun does. With
- * torchrun's store, the ranks of one host open no port, and can do without a secret. */
-static weft_status agree_by_tcp(int port, const char *source, const weft_group_options *options,
-                                weft_launch *launch)
+/* The store is at `port` of `route_host`, where the rank that `serves` hosts it unless torchrun
+ * does. With torchrun's store, the ranks of one host open no port, and can do without a secret. */
+static weft_status agree_by_tcp(int port, bool serves, const char *source,
+                                const weft_group_options *options, weft_launch *launch)
 {
     const char *agent = weft_setting("TORCHELASTIC_USE_AGENT_STORE");
 
@@ -111,7 +111,7 @@ static weft_status agree_by_tcp(int port, const char *source, const weft_group_o
     launch->client.job = &launch->job;
     if (!launch->client.is_pytorchs)
         WEFT_TRY(weft_error_raise(&launch->secret_error));
-    if (launch->rank == 0 && !launch->client.is_pytorchs)
+    if (serves && !launch->client.is_pytorchs)
         WEFT_TRY(host_store(launch));
     return agree_in(weft_tcp_store(&launch->client), launch);
 }
@@ -126,6 +126,18 @@ static int64_t port_of_slurm_step(void)
     return FIRST_SLURM_PORT + (int64_t)(weft_hash_text(weft_hash_text(0, job), step) % SLURM_PORTS);
 }
 
+/* Slurm sorts a step's nodes, so in a heterogeneous job or an arbitrary distribution rank 0 may not
+ * be on the first. That node's first task serves. */
+static bool serves_at_master(const weft_group_options *options, const weft_launch *launch)
+{
+    const char *node = weft_setting("SLURMD_NODENAME"), *task = weft_setting("SLURM_LOCALID");
+
+    if (!node || !task || options->ranks != 0 || weft_setting("MASTER_ADDR") ||
+        !weft_launcher_is_srun())
+        return launch->rank == 0;
+    return strcmp(node, launch->route_host) == 0 && strcmp(task, "0") == 0;
+}
+
 static weft_status agree_at_master(const weft_group_options *options, weft_launch *launch)
 {
     int64_t port = port_of_slurm_step();
@@ -133,7 +145,7 @@ static weft_status agree_at_master(const weft_group_options *options, weft_launc
     WEFT_TRY(weft_setting_number("MASTER_PORT", 1, UINT16_MAX, &port));
     if (port == 0)
         return weft_fail(WEFT_ERR_INVALID, "MASTER_ADDR is set, so MASTER_PORT must be too");
-    return agree_by_tcp((int)port,
+    return agree_by_tcp((int)port, serves_at_master(options, launch),
                         weft_setting("MASTER_ADDR") ? "MASTER_ADDR" : "SLURM_STEP_NODELIST",
                         options, launch);
 }
@@ -202,7 +214,7 @@ static weft_status agree_at(const char *place, const char *source,
         return agree_in_directory(place, source, launch);
     WEFT_TRY(
         weft_in(source, weft_sockaddr_split(place + strlen(scheme), launch->route_host, &port)));
-    return agree_by_tcp(port, source, options, launch);
+    return agree_by_tcp(port, launch->rank == 0, source, options, launch);
 }
 
 static weft_status agree_as_launched(const weft_group_options *options, weft_launch *launch)

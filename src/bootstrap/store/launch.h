@@ -40,6 +40,9 @@ weft_status weft_launcher_read(int *rank, int *size);
 /* Whether a launcher started this process as one of its ranks. */
 bool weft_launcher_is_present(void);
 
+/* Whether the rank and the size are those of Slurm's step. */
+bool weft_launcher_is_srun(void);
+
 /* Whether a launcher of `size` ranks says that they are on several hosts. */
 bool weft_launcher_spans_hosts(int size);
 

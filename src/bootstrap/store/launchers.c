@@ -111,6 +111,11 @@ weft_status weft_launcher_read(int *rank, int *size)
     return WEFT_OK;
 }
 
+bool weft_launcher_is_srun(void)
+{
+    return find_sized() == slurm;
+}
+
 /* 0 unless `variable` (optional) is set. */
 static long number_in(const char *variable)
 {
