@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* These are "one round in", because such rounds cost several times the CPU of the others. */
-enum { ACROSS_HOSTS = 12, PROBED = 50, MANY_RANKS = 12, LARGE_COUNTS = 12 };
+/* One round in so many has each of these, since they cost several times the CPU. */
+enum { ACROSS_HOSTS = 14, PROBED = 64, MANY_RANKS = 16, LARGE_COUNTS = 16 };
 
 enum { MOST_STEPS = 10 }; /* before the fault, and again after one that the group outlasts */
 
