@@ -193,11 +193,21 @@ static void print_totals(const runner *self, double seconds)
     printf("%" PRIu64 " passed, %" PRIu64 " failed\n", self->passed, self->failed);
 }
 
+/* Over the network a default run takes a sample. Under a sanitizer that has no timeouts, which take
+ * seconds there. */
+static bool takes_round(uint64_t seed)
+{
+    if (getenv("WEFT_TEST_ROUNDS") || test_is_full() || !test_over_network())
+        return true;
+    return TEST_SANITIZED ? test_takes_case(seed, 9) &&
+                                faults[plan_draw(seed).fault].status != WEFT_ERR_TIMEOUT
+                          : test_takes_case(seed, 41);
+}
+
 int main(int count, char **arguments)
 {
     const uint64_t first = test_setting("WEFT_TEST_SEED", 0),
                    rounds = test_setting("WEFT_TEST_ROUNDS", TEST_SANITIZED ? 30 : 200);
-    const bool takes_all = getenv("WEFT_TEST_ROUNDS") != NULL;
     const double start = test_seconds();
     runner self = {count > 0 ? arguments[0] : "group_fault"};
 
@@ -208,7 +218,7 @@ int main(int count, char **arguments)
     for (uint64_t seed = first; seed < first + rounds; seed++) {
         if (self.running == self.job_count)
             finish_job(&self);
-        if (takes_all || test_takes_case(seed, TEST_SANITIZED ? 13 : 41))
+        if (takes_round(seed))
             start_job(&self, seed);
     }
     while (self.running > 0)
