@@ -19,8 +19,10 @@ static bool is_late_for_collective(const cli_wait *wait, const cli_member *membe
 {
     if (!member->report)
         return is_awaited || wait->member->report->spans_hosts;
-    return member->report->last_collective >> 8 < wait->hop.number ||
-           (runs(wait->member->rank) && !runs(member->rank));
+    const uint64_t reached = wait->kind == WEFT_IN_DEVICE_COLLECTIVE
+                                 ? member->report->last_on_device
+                                 : member->report->last_collective >> 8;
+    return reached < wait->hop.number || (runs(wait->member->rank) && !runs(member->rank));
 }
 
 bool cli_wait_needs(const cli_wait *wait, int rank)

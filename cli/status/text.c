@@ -51,7 +51,9 @@ static void print_call(const cli_call *call)
     print_ranks(call->group, &call->waiting);
     printf(" %s waited %.1f s", call->count == 1 ? "has" : "have", call->seconds);
     if (is_late) {
-        printf(wait->hop.awaits_any ? " for any of " : " for ");
+        printf(wait->kind >= WEFT_WAIT_KINDS ? " for the accelerator of "
+               : wait->hop.awaits_any        ? " for any of "
+                                             : " for ");
         print_ranks(call->group, &call->late);
     } else if (wait->kind >= WEFT_WAIT_KINDS) {
         printf(" for the accelerator");

@@ -29,8 +29,10 @@ typedef struct weft_reported_wait {
 typedef struct weft_group_report {
     weft_report head;
     _Atomic uint64_t last_collective; /* as weft_last_call packs it */
-    uint64_t group;                   /* an id that is the same on all of its ranks */
-    uint64_t owner;                   /* as in weft_node_setup */
+    _Atomic uint64_t
+        last_on_device; /* the last collective whose inputs an accelerator has had ready */
+    uint64_t group;     /* an id that is the same on all of its ranks */
+    uint64_t owner;     /* as in weft_node_setup */
     int32_t rank, size, pid;
     int32_t first, stride; /* of the members' job ranks; a stride of 0: `words` lists them */
     uint8_t is_open, spans_hosts;

@@ -10,7 +10,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-enum { READ_TRIES = 8 };
+enum { READ_TRIES = 8, SPARE_DESCRIPTORS = 32 };
 
 /* Under the process lock. The file is open while it has a report. */
 static int file = -1;
@@ -53,6 +53,17 @@ __attribute__((constructor)) static void watch_forks(void)
     pthread_atfork(NULL, NULL, leave_parents_file);
 }
 
+/* The groups need a process's last descriptors more than the reports do. */
+static void open_file(void)
+{
+    struct rlimit limit;
+
+    file = memfd_create(WEFT_REPORT_FILE_NAME, MFD_CLOEXEC);
+    if (file >= 0 && getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
+        (rlim_t)file + SPARE_DESCRIPTORS > limit.rlim_cur)
+        close_file();
+}
+
 static bool grow_file(size_t bytes)
 {
     struct rlimit limit;
@@ -63,7 +74,7 @@ static bool grow_file(size_t bytes)
     if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes > limit.rlim_cur)
         return false;
     if (file < 0)
-        file = memfd_create(WEFT_REPORT_FILE_NAME, MFD_CLOEXEC);
+        open_file();
     if (file < 0 || ftruncate(file, (off_t)bytes) != 0)
         return false;
     file_bytes = bytes;

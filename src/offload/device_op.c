@@ -79,6 +79,9 @@ static weft_status await_kernels(weft_device_op *self)
     const uint64_t timeout_ms = self->base.task.timeout_ms;
 
     weft_fence_start_kernels(self->fence);
+    if (self->call.sequence != 0)
+        atomic_store_explicit(&group->report->last_on_device, self->call.sequence,
+                              memory_order_relaxed);
     /* The caller times out first, with a better message, unless it is stuck in the library. */
     weft_status status = weft_wait(&(weft_waiter){.poll = poll_launched,
                                                   .watch = watch_kernels,

@@ -30,18 +30,18 @@ def test_a_rank_that_has_not_launched_is_named(group, open_gpu):
 
 
 @on_ranks(RANKS)
-def test_a_call_that_all_have_launched_waits_for_the_device(group, open_gpu):
+def test_a_device_that_has_not_reached_a_launched_call_is_named(group, open_gpu):
     gpu = open_gpu(group.rank)
     data = gpu(torch.ones(4))
     group.all_reduce(data)
     group.synchronize()
-    # Rank 1's stream is busy, for ever longer, until both ranks have been seen to wait.
+    # Rank 1's stream is busy, for ever longer, until rank 0 has been seen to wait for it.
     for doublings in range(8):
         for _ in range(5 * 2**doublings if group.rank == 1 else 0):
             gpu.module._sleep(100_000_000)
         work, seen = group.all_reduce(data, async_op=True), torch.zeros(1)
         while group.rank == 0 and not seen and not work.done():
-            seen += calls_now() == [("all_reduce", True, [0, 1], [])]
+            seen += calls_now() == [("all_reduce", True, [0], [1])]
         work.synchronize()
         group.all_reduce(seen)
         if seen:
