@@ -250,17 +250,26 @@ static holdings count_holdings(void)
     return held;
 }
 
+/* The threads of released streams and of callbacks end by themselves, the latter after an idle
+ * time. The pauses grow, since each look costs more than a small collective. */
+static void await_threads(int count)
+{
+    const double start = test_seconds();
+
+    while (test_count_entries("/proc/self/task") > count) {
+        const double waited = test_seconds() - start;
+        if (waited > THREADS_END_SECONDS)
+            test_fail(__FILE__, __LINE__, "a thread outlives its group");
+        test_sleep(0.002 + waited / 2);
+    }
+}
+
 static void check_no_leftovers(holdings before)
 {
-    const double deadline = test_seconds() + THREADS_END_SECONDS;
-
-    /* A released stream's thread ends by itself. The thread sanitizer keeps threads of its own. */
-    if (TEST_UNDER_TSAN)
+    if (TEST_UNDER_TSAN) /* which keeps threads of its own */
         test_await_no_threads();
-    for (; !TEST_UNDER_TSAN && test_count_entries("/proc/self/task") > before.threads;
-         test_sleep(0.002))
-        if (test_seconds() > deadline)
-            test_fail(__FILE__, __LINE__, "a thread outlives its group");
+    else
+        await_threads(before.threads);
 
     const holdings after = count_holdings();
     CHECK_EQ(after.descriptors, before.descriptors);
