@@ -16,8 +16,10 @@
 enum {
     /* Long enough for a chain of waits to reach the victim, at 50 ms a rank. Across hosts a rank
      * takes 100 ms, and a stopped one counts as silent only after 500 ms. */
-    TIMEOUT_MS = 400,
-    TIMEOUT_ACROSS_HOSTS_MS = 1000,
+    TIMEOUT_MS = 300,
+    MS_PER_RANK = 50,
+    TIMEOUT_ACROSS_HOSTS_MS = 900,
+    MS_PER_RANK_ACROSS_HOSTS = 150,
     /* Callbacks of different groups may start in different orders, and then hold each other up for
      * half a second without any fault. This allows for that twice. */
     CALLBACK_DELAYS_MS = 1000,
@@ -35,7 +37,10 @@ typedef struct supervisor {
 
 static uint64_t choose_timeout_ms(const plan *planned, int repeats)
 {
-    uint64_t ms = planned->hosts[0] != '\0' ? TIMEOUT_ACROSS_HOSTS_MS : TIMEOUT_MS;
+    const uint64_t ranks = (uint64_t)planned->ranks;
+    uint64_t ms = planned->hosts[0] != '\0'
+                      ? TIMEOUT_ACROSS_HOSTS_MS + ranks * MS_PER_RANK_ACROSS_HOSTS
+                      : TIMEOUT_MS + ranks * MS_PER_RANK;
 
     if (planned->has_subgroups && planned->program.style == PROGRAM_CALLBACKS)
         ms += CALLBACK_DELAYS_MS;
