@@ -26,7 +26,7 @@ c_tests = $(call c_build,$(1),$(2)) && \
 	sed -n '/^skipped: /p' $(1)/Testing/Temporary/LastTest.log
 
 .PHONY: train install test test-c test-python test-address test-thread test-gpu test-npu test-aarch64 \
-	test-portable test-pytorch-collectives test-pytorch-suite test-slurm bench api lint format clean
+	test-portable test-pytorch-collectives test-pytorch-suite test-scale test-slurm bench api lint format clean
 .NOTPARALLEL:
 
 train: install
@@ -36,6 +36,10 @@ test: test-c test-python
 
 test-c: $(VENV)/.weft-requirements
 	$(call c_tests,$(BUILD)/tests)
+
+test-scale: $(VENV)/.weft-requirements
+	$(call c_build,$(BUILD)/tests,,scale_ranks)
+	WEFT_TEST_SCALE=1 tests/support/check.sh 0 ' 0 failed' $(BUILD)/tests/tests/scale_ranks
 
 test-address: $(VENV)/.weft-requirements
 	$(call c_tests,$(BUILD)/address,-DCMAKE_BUILD_TYPE=RelWithDebInfo '-DWEFT_SANITIZE=address$(COMMA)undefined')
@@ -90,7 +94,7 @@ test-slurm: install $(VENV)/.weft-requirements-dev
 	tests/slurm/cluster.sh 3 "$(BIN)/python" -m pytest tests/slurm $(ARGS)
 
 # Each is bench/NAME.py, and `make bench-NAME` runs it alone.
-BENCHES := versus_mpi collectives small_calls models training longest inference dispatch hybrid attention matmul recompute network
+BENCHES := versus_mpi collectives small_calls models training longest inference dispatch hybrid attention matmul recompute network scale
 bench-collectives bench-small_calls bench-models bench-training bench-longest bench-inference bench-dispatch bench-hybrid bench-matmul bench-attention: LAUNCH = "$(BIN)/weft" run -n 2
 bench-recompute: ARGS = solver
 

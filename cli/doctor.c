@@ -164,8 +164,10 @@ static bool check_limits(void)
 
     healthy &= check_limit("address space", RLIMIT_AS, enough_bytes, "run `ulimit -v unlimited`");
     healthy &= check_limit("file size", RLIMIT_FSIZE, enough_bytes, "run `ulimit -f unlimited`");
-    weft_text_add(&text, "%d ranks a group, %d entries a stream, %d unfinished sends and receives",
-                  WEFT_MAX_RANKS, WEFT_MAX_QUEUED, WEFT_MAX_TRANSFERS);
+    weft_text_add(
+        &text,
+        "%d ranks a group, %d on a host, %d entries a stream, %d unfinished sends and receives",
+        WEFT_MAX_RANKS, WEFT_MAX_LOCAL_RANKS, WEFT_MAX_QUEUED, WEFT_MAX_TRANSFERS);
     doctor_show("weft's limits", text.chars);
     return healthy;
 }

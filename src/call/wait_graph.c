@@ -14,6 +14,9 @@ enum { MAX_INSPECTED = 8 };
  * that a stalled job leaves the cores to the rank that it waits for. */
 enum { TRACES_PER_PERIOD = 128 };
 
+/* Between its traces a wait renews its chain at every so many watches, lest it look frozen. */
+enum { WATCHES_PER_RENEWAL = 8 };
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* The newest first. So in a group across hosts, shared memory is asked before the network. */
 static weft_list nodes;
@@ -121,6 +124,7 @@ static void trace_wait(weft_node *node, weft_wait_kind kind, weft_hop hop, weft_
 void weft_node_add(weft_node *node, const weft_node_setup *setup)
 {
     node->setup = *setup;
+    node->watches = 0;
     atomic_init(&node->has_failed, false);
     for (int kind = 0; kind < WEFT_WAIT_KINDS; kind++) {
         atomic_init(&node->is_waiting[kind], false);
@@ -158,11 +162,13 @@ WEFT_SLOW_PATH void weft_node_publish_wait(weft_node *node, weft_wait_kind kind,
     pthread_mutex_lock(&lock);
     if (!atomic_exchange(&node->is_waiting[kind], true))
         node->next_trace[kind] = now + pause;
-    if (now >= node->next_trace[kind]) {
+    const bool traces = now >= node->next_trace[kind];
+    if (traces) {
         node->next_trace[kind] = pause > 0 ? now + pause + WEFT_CLOCK_PERIOD : 0;
         trace_wait(node, kind, hop, awaits, context);
     }
-    publish(node);
+    if (traces || ++node->watches % WATCHES_PER_RENEWAL == 0)
+        publish(node);
     pthread_mutex_unlock(&lock);
 }
 

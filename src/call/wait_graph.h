@@ -38,6 +38,7 @@ typedef struct weft_node {
     weft_link link;
     atomic_bool has_failed, is_waiting[WEFT_WAIT_KINDS];
     uint64_t next_trace[WEFT_WAIT_KINDS]; /* of a wait in progress */
+    unsigned watches;
     weft_chain waits[WEFT_WAIT_KINDS];
 } weft_node;
 

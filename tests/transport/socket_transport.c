@@ -19,7 +19,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { PACKET_BYTES = 60 << 10 };
+enum { PACKET_BYTES = 60 << 10, EVENTS = 16 };
 
 typedef enum packet_kind { EAGER, RTS, CTS, DATA, FLUSH, ACK } packet_kind;
 
@@ -97,7 +97,13 @@ static void connect_to(socket_transport *self, int peer, const struct sockaddr_u
     CHECK(to->fd >= 0);
     if (connect(to->fd, (const struct sockaddr *)address, sizeof *address) != 0)
         to->error = errno;
-    epoll_ctl(self->epoll, EPOLL_CTL_ADD, to->fd, &(struct epoll_event){EPOLLONESHOT});
+    epoll_ctl(self->epoll, EPOLL_CTL_ADD, to->fd, &(struct epoll_event){EPOLLONESHOT, {to}});
+}
+
+static void await_room(const socket_transport *self, endpoint *to)
+{
+    epoll_ctl(self->epoll, EPOLL_CTL_MOD, to->fd,
+              &(struct epoll_event){EPOLLONESHOT | EPOLLOUT, {to}});
 }
 
 static void enqueue(socket_transport *self, int peer, operation added)
@@ -107,6 +113,7 @@ static void enqueue(socket_transport *self, int peer, operation added)
     *copy = added;
     copy->packet.sender = self->setup.rank;
     weft_list_append(&self->endpoints[peer].queue, &copy->link);
+    await_room(self, &self->endpoints[peer]);
 }
 
 static void finish(weft_list *list, operation *done, bool succeeded)
@@ -177,6 +184,7 @@ static void take_packet(socket_transport *self, const packet *got, size_t bytes)
         operation *send = find(&from->sends, got->id);
         send->packet.kind = DATA;
         move_to(&from->queue, &from->sends, send);
+        await_room(self, from);
     } else if (got->kind == DATA) {
         operation *receive = find(&from->receives, got->id);
         memcpy(receive->data + got->offset, self->payload, bytes);
@@ -192,27 +200,35 @@ static void take_packet(socket_transport *self, const packet *got, size_t bytes)
     }
 }
 
-static bool send_queued(socket_transport *self)
+static bool receive_packet(socket_transport *self)
 {
-    bool moved = false;
-
-    WEFT_FOR_EACH (endpoint, to, &self->connected)
-        while (to->queue.first && send_packet(to, WEFT_ITEM(operation, to->queue.first)))
-            moved = true;
-    return moved;
-}
-
-static bool socket_progress(weft_transport *transport)
-{
-    socket_transport *self = enter(transport);
     packet got;
     const ssize_t bytes =
         readv(self->fd, (struct iovec[]){{&got, sizeof got}, {self->payload, PACKET_BYTES}}, 2);
 
     if (bytes > 0)
         take_packet(self, &got, (size_t)bytes - sizeof got);
-    const bool moved = send_queued(self) || bytes > 0 || self->has_event;
+    return bytes > 0;
+}
+
+/* An endpoint whose queue is not empty always awaits room, so epoll names all that can go on. */
+static bool socket_progress(weft_transport *transport)
+{
+    socket_transport *self = enter(transport);
+    struct epoll_event events[EVENTS];
+    const int count = epoll_wait(self->epoll, events, EVENTS, 0);
+    bool moved = self->has_event;
+
     self->has_event = false;
+    for (int i = 0; i < count; i++) {
+        endpoint *to = events[i].data.ptr;
+        for (int taken = 0; !to && taken < EVENTS && receive_packet(self); taken++)
+            moved = true;
+        while (to && to->queue.first && send_packet(to, WEFT_ITEM(operation, to->queue.first)))
+            moved = true;
+        if (to && to->queue.first)
+            await_room(self, to);
+    }
     leave(self);
     return moved;
 }
@@ -220,11 +236,8 @@ static bool socket_progress(weft_transport *transport)
 static int socket_arm(weft_transport *transport)
 {
     socket_transport *self = enter(transport);
-
-    WEFT_FOR_EACH (endpoint, to, &self->connected)
-        epoll_ctl(self->epoll, EPOLL_CTL_MOD, to->fd,
-                  &(struct epoll_event){EPOLLONESHOT | (to->queue.first ? EPOLLOUT : 0)});
     const int event_fd = self->has_event ? -1 : self->epoll;
+
     leave(self);
     return event_fd;
 }
@@ -240,9 +253,6 @@ static void start(weft_transport *transport, int peer, operation added)
     if (added.packet.kind == FLUSH)
         self->endpoints[peer].flush_id = added.packet.id;
     enqueue(self, peer, added);
-    /* As with UCX, a sleeper on the descriptor must learn of what is still queued. */
-    epoll_ctl(self->epoll, EPOLL_CTL_MOD, self->endpoints[peer].fd,
-              &(struct epoll_event){EPOLLONESHOT | EPOLLOUT});
     leave(self);
 }
 
