@@ -47,7 +47,28 @@ static int find_member(const weft_node *node, int job_rank)
     return -1;
 }
 
-static void trace(const weft_node *node, int rank, weft_chain *chain)
+static bool passes_through(const weft_chain *chain, size_t first_hop, int rank)
+{
+    for (size_t i = first_hop; i < chain->count; i++)
+        if (chain->hops[i].rank == rank)
+            return true;
+    return false;
+}
+
+/* Whether the chain ends at another rank that is late by itself, and not through `wait`. It may
+ * then pass through another wait of this rank's without being a cycle. */
+static bool leads_out(const weft_chain *chain, int own_rank, const weft_hop *wait)
+{
+    for (const weft_hop *hop = chain->hops; wait && hop < chain->hops + chain->count; hop++)
+        if (hop->rank == own_rank && hop->group == wait->group &&
+            weft_hop_is_collective(hop) == weft_hop_is_collective(wait))
+            return false;
+    return chain->end >= WEFT_END_BUSY && chain->end != WEFT_END_DEADLOCK &&
+           chain->last != own_rank;
+}
+
+/* `wait` is the wait that will publish the chain, or NULL for a message. */
+static void trace(const weft_node *node, int rank, const weft_hop *wait, weft_chain *chain)
 {
     const weft_node_setup *own = &node->setup;
     const int job_rank = own->job_ranks[rank];
@@ -64,7 +85,12 @@ static void trace(const weft_node *node, int rank, weft_chain *chain)
         if (chain->end != WEFT_END_GONE || chain->failure[0] != '\0')
             break;
     }
+    if (leads_out(chain, own->job_ranks[own->rank], wait))
+        return;
     weft_chain_cut_cycle(chain, own->job_ranks[own->rank], (uint32_t)own->group);
+    /* That cycle runs through another wait of this rank's, which may only follow from this one. */
+    if (chain->end == WEFT_END_DEADLOCK && passes_through(chain, 0, own->job_ranks[own->rank]))
+        chain->end = WEFT_END_CYCLE;
 }
 
 static bool is_likelier_cause(const weft_chain *a, const weft_chain *b)
@@ -72,8 +98,32 @@ static bool is_likelier_cause(const weft_chain *a, const weft_chain *b)
     return a->end != b->end ? a->end > b->end : a->count < b->count;
 }
 
+static bool is_circular(const weft_chain *chain)
+{
+    return chain->end == WEFT_END_CYCLE || chain->end == WEFT_END_DEADLOCK ||
+           passes_through(chain, 1, chain->hops[0].rank);
+}
+
+/* Whether a wait reaches a rank that may be late by itself, before it returns to its own rank. */
+static bool reaches_late_rank(const weft_chain *chain)
+{
+    for (size_t i = 1; i < chain->count; i++)
+        if (chain->hops[i].rank == chain->hops[0].rank || chain->hops[i].is_asynchronous)
+            return chain->hops[i].rank != chain->hops[0].rank;
+    return chain->end >= WEFT_END_BUSY && chain->end != WEFT_END_DEADLOCK;
+}
+
+/* The call that the others wait for may be queued behind `a`, so `a` may be all that keeps the
+ * cycle of `b` closed. */
+static bool is_way_out(const weft_chain *a, const weft_chain *b)
+{
+    return reaches_late_rank(a) && is_circular(b) && !reaches_late_rank(b);
+}
+
 static bool explains_rank_better(const weft_chain *a, const weft_chain *b)
 {
+    if (is_way_out(a, b) || is_way_out(b, a))
+        return is_way_out(a, b);
     return a->hops[0].is_asynchronous != b->hops[0].is_asynchronous ? b->hops[0].is_asynchronous
                                                                     : is_likelier_cause(a, b);
 }
@@ -109,7 +159,7 @@ static void trace_wait(weft_node *node, weft_wait_kind kind, weft_hop hop, weft_
         weft_ranks_add(awaited.words, own->group_ranks ? own->group_ranks[rank] : rank);
         if (inspected == MAX_INSPECTED)
             continue;
-        trace(node, rank, &chain);
+        trace(node, rank, &hop, &chain);
         if (inspected++ == 0 || is_likelier_cause(&chain, best))
             memcpy(best, &chain, weft_chain_bytes(&chain));
     }
@@ -185,7 +235,7 @@ WEFT_SLOW_PATH void weft_node_withdraw_wait(weft_node *node, weft_wait_kind kind
 void weft_node_trace(const weft_node *node, int rank, weft_chain *chain)
 {
     pthread_mutex_lock(&lock);
-    trace(node, rank, chain);
+    trace(node, rank, NULL, chain);
     pthread_mutex_unlock(&lock);
 }
 

@@ -1,9 +1,11 @@
 #include "group/pairing.h"
 
 #include "base/scratch.h"
+#include "call/diagnostics.h"
 #include "group/order.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 /* A rank that waits for a callback proposes again after a pause, in case its peers' proposals have
  * changed. The longest pause lets weft_wait check for an interrupt. */
@@ -115,15 +117,44 @@ static weft_status check_overtaking(weft_group *group, const weft_call *call, su
 
 static weft_status time_out(weft_group *group, const weft_call *call, int late)
 {
-    return group->backend->abort(
-        group->state,
-        weft_fail(WEFT_ERR_TIMEOUT,
-                  "%s timed out in %s (its timeout is %g s), waiting for a callback of %s's that "
+    weft_describe("%s timed out in %s (its timeout is %g s), waiting for a callback of %s's that "
                   "was attached before that call and may still make a collective; let it return "
                   "first, or make the call on every rank from one function that no such callback "
                   "uses",
                   weft_group_name(group, group->rank).chars, weft_name_call(call).chars,
-                  (double)call->timeout_ms / 1000, weft_group_name(group, late).chars));
+                  (double)call->timeout_ms / 1000, weft_group_name(group, late).chars);
+    group->backend->explain(group->state, WEFT_ERR_TIMEOUT);
+    return group->backend->abort(group->state, WEFT_ERR_TIMEOUT);
+}
+
+static bool awaits_callback(const void *proposals, int rank)
+{
+    return !((const proposal *)proposals)[rank].is_first;
+}
+
+/* No exchange of proposals lasts long enough to publish its wait, so a chain of waits would end at
+ * this rank. The wait for a peer's callback therefore gets a node of its own, on first use. */
+static void publish_wait(weft_group *group, const weft_call *call, const proposal *proposals,
+                         weft_node **node)
+{
+    if (!proposals[group->rank].is_first) {
+        if (*node)
+            weft_node_end_wait(*node, WEFT_IN_COLLECTIVE);
+        return;
+    }
+    if (!*node) {
+        if (!(*node = calloc(1, sizeof **node)))
+            return;
+        weft_node_add(*node, &(weft_node_setup){.owner = &group->owner,
+                                                .group = group->report->group,
+                                                .rank = group->rank,
+                                                .size = group->size,
+                                                .job_ranks = group->job_ranks,
+                                                .report = group->report,
+                                                .machine_ranks = group->size});
+    }
+    weft_node_publish_wait(*node, WEFT_IN_COLLECTIVE, weft_hop_of(call), awaits_callback,
+                           proposals);
 }
 
 /* Gives the earlier callbacks time to call or to return. */
@@ -143,7 +174,7 @@ static weft_status pause_for_callbacks(weft_group *group, const weft_call *call,
 }
 
 static weft_status agree(weft_group *group, const weft_call *call, weft_serial_entry *entry,
-                         proposal *proposals, weft_serial_entry **chosen)
+                         proposal *proposals, weft_node **node, weft_serial_entry **chosen)
 {
     const uint64_t deadline = weft_after(weft_now(), call->timeout_ms);
 
@@ -156,6 +187,8 @@ static weft_status agree(weft_group *group, const weft_call *call, weft_serial_e
             return WEFT_OK;
         if (found.not_first < 0)
             return check_overtaking(group, call, found);
+        if (pause_ms == LONGEST_PAUSE_MS)
+            publish_wait(group, call, proposals, node);
         if (weft_now() >= deadline)
             return time_out(group, call, found.not_first);
         if (!proposals[group->rank].is_first && weft_serial_find_earliest(entry) == *chosen)
@@ -167,6 +200,7 @@ static weft_status agree(weft_group *group, const weft_call *call, weft_serial_e
 weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_serial_entry *entry,
                                weft_serial_entry **chosen)
 {
+    weft_node *node = NULL;
     weft_scratch scratch;
     proposal *proposals =
         weft_scratch_take(&scratch, (size_t)group->size * sizeof *proposals, "ordering calls");
@@ -175,5 +209,9 @@ weft_status weft_pairing_agree(weft_group *group, const weft_call *call, weft_se
     *chosen = entry;
     if (!proposals)
         return weft_group_break(group, weft_shape_of(call)->name, WEFT_ERR_RESOURCE);
-    return weft_scratch_free(&scratch, agree(group, call, entry, proposals, chosen));
+    const weft_status status = agree(group, call, entry, proposals, &node, chosen);
+    if (node)
+        weft_node_remove(node);
+    free(node);
+    return weft_scratch_free(&scratch, status);
 }

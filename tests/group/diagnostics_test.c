@@ -235,6 +235,80 @@ static void a_wait_in_a_callback_is_no_deadlock(weft_test *t)
     weft_group_destroy(barrier.group);
 }
 
+static void do_nothing(void *context, weft_status status, const char *message)
+{
+    CHECK(!context && status == WEFT_OK && *message == '\0');
+}
+
+static void meet_timeout(void *context, weft_status status, const char *message)
+{
+    weft_test *t = context;
+
+    CHECK(status == WEFT_OK && *message == '\0');
+    CHECK_FAILS(weft_barrier(t->group, NULL), WEFT_ERR_TIMEOUT, "rank 0 timed out");
+    t->common->flags[1] = 1;
+}
+
+/* Rank 1 makes rank 0's call from a callback, and so behind another that waits for rank 2. */
+static void a_chain_passes_through_a_callback(weft_test *t)
+{
+    weft_group *back = make_pair(t, 1, SUBSET);
+    weft_test front = *t;
+    weft_work *earlier = NULL, *later = NULL;
+
+    front.group = make_pair(t, 0, SUBSET);
+    if (front.group)
+        CHECK_OK(weft_barrier(front.group, &later));
+    if (t->rank == 0) {
+        time_out(t, front.group, TIMEOUT_MS, "waiting for a callback of rank 1's");
+        CHECK_CONTAINS(weft_last_error(), "for rank 1, which waits asynchronously in barrier #1 "
+                                          "for rank 2, which is not waiting for any rank");
+    } else if (t->rank == 1) {
+        CHECK_OK(weft_barrier(back, &earlier));
+        CHECK_OK(weft_work_on_done(earlier, do_nothing, NULL));
+        CHECK_OK(weft_work_on_done(later, meet_timeout, &front));
+    }
+    test_await(&t->common->flags[1], 1);
+    if (t->rank == 2)
+        CHECK_OK(weft_barrier(back, NULL));
+    if (earlier)
+        test_complete(earlier);
+    weft_work_release(later);
+    weft_group_destroy(front.group);
+    weft_group_destroy(back);
+}
+
+/* Ranks 0 and 1 block on each other, but only because rank 1's first call is queued behind one that
+ * waits for rank 2. */
+static void a_cycle_with_a_way_out_is_no_deadlock(weft_test *t)
+{
+    weft_group *other = make_pair(t, 0, SUBSET);
+    const ring self = make_ring(t, SUBSET);
+    weft_work *first = NULL, *second = NULL;
+    weft_stream *stream;
+
+    if (t->rank == 0) {
+        time_out(t, self.next, TIMEOUT_MS, "for rank 2, which is not waiting for any rank");
+        CHECK(!strstr(weft_last_error(), "deadlock"));
+        CHECK_OK(weft_barrier(other, NULL));
+    } else if (t->rank == 1) {
+        CHECK_OK(weft_barrier(self.next, &first));
+        CHECK_OK(weft_group_collective_stream(self.previous, WEFT_HOST, &stream));
+        CHECK_OK(weft_stream_wait_for(stream, first));
+        CHECK_OK(weft_barrier(self.previous, &second));
+        CHECK_OK(weft_barrier(other, NULL));
+        test_complete(first);
+        CHECK_EQ(weft_work_wait(second, 0), WEFT_ERR_TIMEOUT);
+        weft_work_release(second);
+    } else {
+        await_timeout(t);
+        CHECK_OK(weft_barrier(self.previous, NULL));
+    }
+    test_barrier(t, t->size);
+    destroy_ring(self);
+    weft_group_destroy(other);
+}
+
 /* Rank 0's call never starts, since its group's stream waits for a call of another group's. With
  * the parameter, that wait has begun before the timeout is lowered. */
 static void a_call_that_is_held_up_names_the_late_rank(weft_test *t)
@@ -390,6 +464,8 @@ int main(void)
     RUN(a_blocking_wait_counts_most, 3, .parameter = true);
     RUN(a_wait_in_a_callback_is_no_deadlock, 2, .parameter = false);
     RUN(a_wait_in_a_callback_is_no_deadlock, 2, .parameter = true, .full = test_over_network());
+    RUN(a_chain_passes_through_a_callback, 3, .processes = true);
+    RUN(a_cycle_with_a_way_out_is_no_deadlock, 3);
     RUN(a_call_that_is_held_up_names_the_late_rank, 3, .parameter = false);
     RUN(a_call_that_is_held_up_names_the_late_rank, 3, .parameter = true);
     RUN(each_cause_is_named, 4, .processes = true);
