@@ -57,9 +57,7 @@ def inspect_stalled_job(program: Path, ranks: int) -> tuple[float, int, int]:
 
 
 def main() -> None:
-    print(
-        "| Ranks | Start, all-reduce and end, s | A rank's KiB | Its descriptors | `weft status`, s |"
-    )
+    print("| Ranks | The whole job, s | A rank's KiB | Its descriptors | `weft status`, s |")
     print("|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         example = build(ROOT / "examples/all_reduce.c", folder)

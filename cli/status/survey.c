@@ -38,11 +38,11 @@ static int open_report_file(pid_t pid)
 
     if (!descriptors)
         return -1;
-    for (const struct dirent *each; fd < 0 && (each = readdir(descriptors));) {
+    const int folder = dirfd(descriptors);
+    for (const struct dirent *each; folder >= 0 && fd < 0 && (each = readdir(descriptors));) {
         char target[sizeof name + 1] = "";
-        if (readlinkat(dirfd(descriptors), each->d_name, target, sizeof name) > 0 &&
-            strcmp(target, name) == 0)
-            fd = openat(dirfd(descriptors), each->d_name, O_RDONLY | O_CLOEXEC);
+        if (readlinkat(folder, each->d_name, target, sizeof name) > 0 && strcmp(target, name) == 0)
+            fd = openat(folder, each->d_name, O_RDONLY | O_CLOEXEC);
     }
     closedir(descriptors);
     return fd;

@@ -25,28 +25,37 @@ static weft_status read_settings(weft_group_config *config, const weft_group_opt
     return weft_error_raise(&config->failure);
 }
 
+/* For a rank without the memory for a group, which only tells its peers so. */
+static weft_status report_no_memory(weft_group_config *config, const weft_group_options *options)
+{
+    static const _Atomic uint64_t no_owner;
+    static weft_group_report no_report;
+    weft_backend_instance instance;
+
+    weft_error_keep(&config->failure, WEFT_ERR_RESOURCE);
+    read_settings(config, options);
+    config->owner = &no_owner;
+    config->report = &no_report;
+    return weft_start_up(config, &instance);
+}
+
 /* Opens the group that `config` describes, and fills in `config`'s settings from `options`. With a
  * bad setting, or with `config->failure` set, the rank only reports that failure to its peers. */
 static weft_status open_group(weft_group_config *config, const weft_group_options *options,
                               uint64_t owner, weft_group **group)
 {
+    weft_group *self = weft_calloc(sizeof *self + (size_t)config->size * sizeof(int), "a group");
     weft_backend_instance instance;
 
-    if (!(config->report = weft_group_report_create(config->rank, config->size, config->job_ranks)))
-        return WEFT_ERR_RESOURCE;
-    weft_group *self = weft_calloc(sizeof *self + (size_t)config->size * sizeof(int), "a group");
     for (int rank = 0; rank < config->size; rank++)
         config->order = weft_hash(config->order, (uint64_t)config->job_ranks[rank]);
-    if (!self)
-        weft_error_keep(&config->failure, WEFT_ERR_RESOURCE);
-    weft_error_keep(&config->failure, read_settings(config, options));
-    if (!self) {
-        static const _Atomic uint64_t no_owner;
-        config->owner = &no_owner;
-        const weft_status status = weft_start_up(config, &instance);
-        weft_report_free(&config->report->head);
-        return status;
+    if (self)
+        config->report = weft_group_report_create(config->rank, config->size, config->job_ranks);
+    if (!self || !config->report) {
+        free(self);
+        return report_no_memory(config, options);
     }
+    weft_error_keep(&config->failure, read_settings(config, options));
     *self = (weft_group){.rank = config->rank,
                          .size = config->size,
                          .generation = weft_process_generation(),

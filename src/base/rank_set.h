@@ -22,12 +22,12 @@ static inline size_t weft_rank_words(int size)
 
 static inline void weft_ranks_add(uint64_t *words, int rank)
 {
-    words[rank / 64] |= UINT64_C(1) << rank % 64;
+    words[(unsigned)rank / 64] |= UINT64_C(1) << (unsigned)rank % 64;
 }
 
 static inline bool weft_ranks_have(const void *words, int rank)
 {
-    return ((const uint64_t *)words)[rank / 64] >> rank % 64 & 1;
+    return ((const uint64_t *)words)[(unsigned)rank / 64] >> (unsigned)rank % 64 & 1;
 }
 
 #endif

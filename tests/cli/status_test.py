@@ -11,8 +11,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
-from ranks import BIN, DEADLINE, FULL, ROOT, wait_until
+from ranks import BIN, DEADLINE, FULL, ROOT, on_ranks, wait_until
 
 SIZE = 4
 PRELUDE = """
@@ -262,6 +263,23 @@ while True:
         assert answer["cycles"] == []
         assert 1 <= len(answer["groups"]) <= 7
         assert set(states_of(answer)) <= {"waiting", "running"} or not FULL
+
+
+@on_ranks(150)
+def test_a_large_group_shows_all_its_late_ranks(group):
+    def is_shown():
+        command = [BIN / "weft", "status", "--json", str(os.getpid())]
+        (found,) = json.loads(subprocess.check_output(command))["groups"]
+        calls = [(call["operation"], call["waiting_for"]) for call in found["calls"]]
+        return calls == [("barrier", [*range(70, 150)]), ("recv", [149])]
+
+    if group.rank == 149:
+        wait_until(is_shown, 50)
+        for peer in range(70, 149):
+            group.send(np.ones(1), peer)
+    elif group.rank >= 70:
+        group.recv(np.ones(1), 149)
+    group.barrier()
 
 
 LAUNCHED = """

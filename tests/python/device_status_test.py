@@ -5,8 +5,9 @@ import os
 import subprocess
 
 import torch
-from gpus import RANKS
-from ranks import BIN, on_ranks, wait_until
+import torch.distributed as dist
+from gpus import RANKS, only_cuda
+from ranks import BIN, on_ranks, on_torch_ranks, wait_until
 
 import weft.torch  # noqa: F401
 
@@ -49,3 +50,20 @@ def test_a_device_that_has_not_reached_a_launched_call_is_named(group, open_gpu)
     assert seen
     wait_until(lambda: not any(on_device for _, on_device, *_ in calls_now()), 50)
     group.barrier()
+
+
+@only_cuda
+@on_torch_ranks(RANKS)
+def test_a_replay_shows_while_it_lasts(rank, open_gpu):
+    data, graph = open_gpu(rank)(torch.ones(8)), torch.cuda.CUDAGraph()
+    dist.all_reduce(data)
+    dist.barrier()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(data)
+    if rank == 1:
+        wait_until(lambda: calls_now() == [("all_reduce", True, [0], [])], 50)
+    graph.replay()
+    assert data.cpu().eq(4).all()
+    wait_until(lambda: not any(on_device for _, on_device, *_ in calls_now()), 50)
+    dist.barrier()
+    graph.reset()
