@@ -38,6 +38,8 @@ bool cli_wait_needs(const cli_wait *wait, int rank)
         return is_late_for_collective(wait, member, is_awaited);
     if (own->is_open)
         return is_awaited;
+    if (!member->report && rank + 1 == own->admitted_by)
+        return false;
     /* In start-up a rank without a report has not begun, if it is one that would have been seen. */
     return member->report ? is_awaited && !runs(member->rank) : is_awaited || member->rank->report;
 }

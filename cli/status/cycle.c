@@ -15,7 +15,7 @@ typedef struct search {
 
 static bool is_edge(const search *self, const cli_wait *wait)
 {
-    const bool blocks = !wait->hop.is_asynchronous && !wait->hop.on_gpu && !wait->hop.awaits_any;
+    const bool blocks = wait->hop.main_wait == WEFT_MAIN_WAITS_HERE && !wait->hop.awaits_any;
     return wait->is_steady && (blocks || !self->only_blocking);
 }
 

@@ -154,7 +154,7 @@ static cli_rank_state state_of(const entry *self)
          wait++) {
         if (wait->since != 0 && report->head.read_at > weft_after(wait->renewed_at, STALE_MS))
             return CLI_SILENT;
-        if (wait->since != 0 && !wait->hop.is_asynchronous)
+        if (wait->since != 0 && wait->hop.main_wait != WEFT_MAIN_IS_FREE)
             state = CLI_WAITING;
     }
     return state;
@@ -170,6 +170,7 @@ static void add_member(cli_group *group, const entry *self)
         rank->state = state_of(self);
     rank->report = member->report = report;
     rank->pid = self->source->pid != 0 ? self->source->pid : report->pid;
+    rank->host = report->host;
     member->source = self->source;
     group->last_collective = weft_max(group->last_collective, report->last_collective);
     if (report->failure[0] != '\0')
@@ -187,8 +188,21 @@ static void note_stopped(const cli_job_view *job, const weft_group_report *repor
     }
 }
 
+static void note_unanswered(const cli_survey *survey, const cli_group *group)
+{
+    WEFT_FOR_EACH (cli_unanswered, each, &survey->unanswered) {
+        cli_rank *rank = each->group == group->id && each->rank < group->size
+                             ? group->members[each->rank].rank
+                             : NULL;
+        if (rank && !rank->report) {
+            rank->host = each->address;
+            rank->state = each->has_ended ? CLI_ABSENT : CLI_SILENT;
+        }
+    }
+}
+
 /* `entries` are sorted by group. */
-static cli_job_view *make_job(entry **entries, size_t count)
+static cli_job_view *make_job(const cli_survey *survey, entry **entries, size_t count)
 {
     cli_job_view *job = cli_array(1, sizeof *job);
 
@@ -199,6 +213,8 @@ static cli_job_view *make_job(entry **entries, size_t count)
             add_group(job, entries[i]->report);
         add_member(&job->groups[job->group_count - 1], entries[i]);
     }
+    for (size_t i = 0; i < job->group_count; i++)
+        note_unanswered(survey, &job->groups[i]);
     for (size_t i = 0; i < count; i++)
         note_stopped(job, entries[i]->report);
     return job;
@@ -220,7 +236,7 @@ weft_list cli_jobs_assemble(const cli_survey *survey)
         while (end < count && job_of(sorted[end]) == job_of(sorted[first]))
             end++;
         if (job_of(sorted[first])->is_chosen)
-            weft_list_append(&jobs, &make_job(sorted + first, end - first)->link);
+            weft_list_append(&jobs, &make_job(survey, sorted + first, end - first)->link);
     }
     free(sorted);
     free(entries);

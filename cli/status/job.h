@@ -10,7 +10,7 @@ typedef enum cli_rank_state {
     CLI_ABSENT,  /* no report, in a job that this host can see whole */
     CLI_SILENT,  /* no report from another host, or a wait that is not renewed */
     CLI_STOPPED, /* by a signal or a debugger */
-    CLI_WAITING, /* blocked in a call */
+    CLI_WAITING, /* its main thread is blocked in weft */
     CLI_RUNNING,
 } cli_rank_state;
 
@@ -18,6 +18,7 @@ typedef struct cli_rank {
     int number; /* in the job */
     cli_rank_state state;
     const weft_group_report *report; /* any of its own, or NULL */
+    const char *host;                /* its name or its address, or NULL */
     pid_t pid;
     bool is_late;           /* some call waits for it */
     struct cli_wait *waits; /* a list, over all its groups */
@@ -70,7 +71,7 @@ typedef struct cli_job_view {
     /* Each wait needs the rank of the next, and the last needs that of the first. */
     const cli_wait **cycle;
     size_t cycle_length;
-    bool is_deadlock; /* all of those ranks are blocked */
+    bool is_deadlock; /* each blocks its rank's main thread */
 } cli_job_view;
 
 /* Zeroed. Without memory it ends the command. */

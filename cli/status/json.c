@@ -70,7 +70,7 @@ static void print_rank(int number, const cli_job_view *job, size_t index)
 
     printf("{\"job\": %d, \"rank\": %d", number, rank->number);
     print_string("state", states[rank->state]);
-    print_string("host", rank->report ? rank->report->host : NULL);
+    print_string("host", rank->host);
     if (rank->report)
         printf(", \"pid\": %d}", (int)rank->pid);
     else

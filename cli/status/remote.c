@@ -8,6 +8,7 @@
 #include "monitor/connection.h"
 #include "monitor/router_report.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <sched.h>
@@ -23,6 +24,7 @@ enum {
 typedef struct query {
     weft_handshake handshake;
     uint64_t deadline;
+    int peer;
     weft_monitor_msg answer;
     size_t sent, answer_received, reports_received;
     weft_reports reports;
@@ -56,7 +58,22 @@ static weft_io advance(query *self, int fd)
     return weft_tcp_read(fd, self->reports.data, bytes, &self->reports_received);
 }
 
-/* Starts the next query in a free place. A peer that refuses the connection has ended. */
+/* `code` is the errno of the connection, or 0. */
+static weft_status note_unanswered(queries *self, int peer, int code)
+{
+    const weft_sockaddr *address = &self->router->addresses[peer];
+    cli_unanswered *added = weft_calloc(sizeof *added, "a rank");
+
+    if (!added)
+        return WEFT_ERR_RESOURCE;
+    *added = (cli_unanswered){.group = self->router->group, peer, code == ECONNREFUSED};
+    getnameinfo(&address->any, weft_sockaddr_size(address), added->address, sizeof added->address,
+                NULL, 0, NI_NUMERICHOST);
+    weft_list_append(&self->survey->unanswered, &added->link);
+    return WEFT_OK;
+}
+
+/* Starts the next query, if the place is free. */
 static weft_status start_next(queries *self, size_t place)
 {
     const weft_router_report *router = self->router;
@@ -65,10 +82,13 @@ static weft_status start_next(queries *self, size_t place)
         const weft_sockaddr *address = &router->addresses[self->next_peer];
         if (weft_ranks_have(&self->known, self->next_peer))
             continue;
-        self->each[place] = (query){{.is_client = true}, weft_after(weft_now(), ANSWER_MS)};
+        self->each[place] =
+            (query){{.is_client = true}, weft_after(weft_now(), ANSWER_MS), self->next_peer};
         WEFT_TRY(
             weft_handshake_secret(&router->secret, address, &self->each[place].handshake.secret));
         self->fds[place] = (struct pollfd){weft_tcp_connect(address), POLLOUT, 0};
+        if (self->fds[place].fd < 0)
+            WEFT_TRY(note_unanswered(self, self->next_peer, errno));
     }
     return WEFT_OK;
 }
@@ -80,7 +100,9 @@ static weft_status serve(queries *self, size_t place)
 
     if (polled->fd < 0)
         return WEFT_OK;
+    errno = 0;
     const weft_io result = polled->revents ? advance(asked, polled->fd) : WEFT_IO_PENDING;
+    const int code = errno;
     polled->events = asked->handshake.messages == 0 ? POLLOUT : POLLIN;
     if (result == WEFT_IO_PENDING && weft_now() < asked->deadline)
         return WEFT_OK;
@@ -89,7 +111,7 @@ static weft_status serve(queries *self, size_t place)
     if (result == WEFT_IO_DONE)
         return cli_survey_add(self->survey, (cli_source){.reports = asked->reports});
     free(asked->reports.data);
-    return WEFT_OK;
+    return note_unanswered(self, asked->peer, code);
 }
 
 static weft_status run(queries *self)

@@ -80,10 +80,12 @@ static weft_status explain_no_job(pid_t pid)
     if (!descriptors)
         return weft_fail_errno("only the user of process %d may ask about it", (int)pid);
     closedir(descriptors);
-    return weft_fail(WEFT_ERR_INVALID,
-                     "process %d is in no group, nor is any process that it has started: give the "
-                     "PID of a rank, or of the launcher that started it on this host",
-                     (int)pid);
+    return weft_fail(
+        WEFT_ERR_INVALID,
+        "process %d is in no group, nor is any process that it has started on this host. "
+        "If it is a rank, it may still be waiting for the job's store: check that rank 0 runs, and "
+        "under PyTorch that all ranks have called init_process_group",
+        (int)pid);
 }
 
 weft_status cli_survey_this_host(cli_survey *self, pid_t pid)

@@ -3,6 +3,7 @@
 #define WEFT_CLI_STATUS_SURVEY_H
 
 #include "call/report_file.h"
+#include "net/tcp.h"
 
 #include <sys/types.h>
 
@@ -16,8 +17,17 @@ typedef struct cli_source {
     uint64_t delay;  /* from the survey's start until the reports were here */
 } cli_source;
 
+/* A rank on another host that has given no reports. */
+typedef struct cli_unanswered {
+    weft_link link;
+    uint64_t group;
+    int rank;       /* in that group */
+    bool has_ended; /* its host refuses the connection */
+    char address[INET6_ADDRSTRLEN];
+} cli_unanswered;
+
 typedef struct cli_survey {
-    weft_list sources;
+    weft_list sources, unanswered;
     uint64_t start;
 } cli_survey;
 

@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 /* Beyond these the text gives a count. JSON has everything. */
-enum { MOST_RANGES = 12, MOST_LINES = 16 };
+enum { MOST_RANGES = 12, MOST_LINES = 16, MOST_ALIKE = 8 };
 
 static int count_of(const cli_group *group, const weft_rank_set *set)
 {
@@ -41,26 +41,63 @@ static void print_ranks(const cli_group *group, const weft_rank_set *set)
         printf(" and %d more", left);
 }
 
-static void print_call(const cli_call *call)
+/* One line: the members in `waiting` wait as `wait` does, for those in `late`. */
+static void print_line(const cli_wait *wait, const weft_rank_set *waiting, double seconds,
+                       const weft_rank_set *late)
 {
-    const cli_wait *wait = call->waits;
-    const bool is_late = count_of(call->group, &call->late) > 0;
+    const cli_group *group = wait->call->group;
+    const int root = wait->member->report->admitted_by - 1;
 
     printf("  %s%s: ", wait->kind == WEFT_IN_REPLAY ? "a replay of " : "",
            weft_hop_name(&wait->hop).chars);
-    print_ranks(call->group, &call->waiting);
-    printf(" %s waited %.1f s", call->count == 1 ? "has" : "have", call->seconds);
-    if (is_late) {
+    print_ranks(group, waiting);
+    printf(" %s waited %.1f s", count_of(group, waiting) == 1 ? "has" : "have", seconds);
+    if (count_of(group, late) > 0) {
         printf(wait->kind >= WEFT_WAIT_KINDS ? " for the accelerator of "
                : wait->hop.awaits_any        ? " for any of "
                                              : " for ");
-        print_ranks(call->group, &call->late);
+        print_ranks(group, late);
     } else if (wait->kind >= WEFT_WAIT_KINDS) {
         printf(" for the accelerator");
     } else if (weft_hop_is_collective(&wait->hop)) {
         printf(", and all ranks have reached it");
+    } else if (root >= 0 && root < group->size) {
+        printf(". Only rank %d knows for whom: ask on its host", group->members[root].rank->number);
     }
     printf("\n");
+}
+
+/* A send or a receive gets a line of its own, since each has its own peers. */
+static void print_transfer(const cli_wait *wait)
+{
+    const cli_group *group = wait->call->group;
+    weft_rank_set waiting = {{0}}, late = {{0}};
+
+    weft_ranks_add(waiting.words, (int)(wait->member - group->members));
+    for (int rank = 0; rank < group->size; rank++)
+        if (cli_wait_needs(wait, rank))
+            weft_ranks_add(late.words, rank);
+    print_line(wait, &waiting, wait->seconds, &late);
+}
+
+static void print_calls(const cli_group *group)
+{
+    size_t lines = 0;
+
+    for (const cli_call *call = group->calls; call < group->calls + group->call_count; call++) {
+        if (call->waits->kind != WEFT_IN_TRANSFER && lines++ < MOST_LINES)
+            print_line(call->waits, &call->waiting, call->seconds, &call->late);
+        for (size_t i = 0; call->waits->kind == WEFT_IN_TRANSFER && i < call->count; i++)
+            if (lines++ < MOST_LINES)
+                print_transfer(&call->waits[i]);
+    }
+    if (lines > MOST_LINES)
+        printf("  and %zu more waits\n", lines - MOST_LINES);
+}
+
+static bool is_idle(const cli_group *group)
+{
+    return group->call_count == 0 && !group->failure;
 }
 
 static void print_group(const cli_group *group)
@@ -72,56 +109,76 @@ static void print_group(const cli_group *group)
     printf("\n");
     if (group->failure)
         printf("  broken: %s\n", group->failure);
-    for (size_t i = 0; i < group->call_count && i < MOST_LINES; i++)
-        print_call(&group->calls[i]);
-    if (group->call_count > MOST_LINES)
-        printf("  and %zu more calls\n", group->call_count - MOST_LINES);
+    if (group->call_count > 0)
+        print_calls(group);
     weft_describe_last_call(group->last_collective, &last);
-    if (group->call_count == 0 && !group->failure)
+    if (is_idle(group))
         printf("  no rank waits (%s)\n", last.chars);
 }
 
-static void print_rank(const cli_rank *rank)
+static void print_groups(const cli_job_view *job)
 {
-    static const char *const states[] = {
-        [CLI_ABSENT] =
-            "is in no group: it has not begun start-up, has ended, or cannot be seen from here",
-        [CLI_SILENT] = "does not answer: it is stopped, cut off or gone",
-        [CLI_STOPPED] = "is stopped",
-        [CLI_RUNNING] = "is not waiting for any rank: it is computing, or waiting outside weft",
-    };
+    size_t idle = 0;
 
-    printf("rank %d ", rank->number);
-    if (rank->report)
-        printf("(process %d on %s) ", (int)rank->pid, rank->report->host);
-    printf("%s\n", states[rank->state]);
+    for (const cli_group *group = job->groups; group < job->groups + job->group_count; group++)
+        if (!is_idle(group) || idle++ < MOST_LINES)
+            print_group(group);
+    if (idle > MOST_LINES)
+        printf("and %zu more groups in which no rank waits\n", idle - MOST_LINES);
 }
 
-/* A late rank that waits is no cause: the lines above say for whom. Stopped ranks come first. */
-static void print_causes(const cli_job_view *job)
+static const char *describe(const cli_rank *rank)
 {
-    static const cli_rank_state order[] = {CLI_STOPPED, CLI_SILENT, CLI_ABSENT, CLI_RUNNING};
+    switch (rank->state) {
+    case CLI_ABSENT:
+        return rank->host ? "has ended, or has left the job"
+                          : "is in no group: it has not begun start-up, has ended, or cannot be "
+                            "seen from here";
+    case CLI_SILENT:
+        return rank->report
+                   ? "waits, but has not run for 2 s: it is frozen, or its host is overloaded"
+                   : "does not answer: it is stopped or cut off";
+    case CLI_STOPPED:
+        return "is stopped";
+    default:
+        return rank->waits
+                   ? "has calls pending, but its main thread is computing, or waiting outside weft"
+                   : "is not waiting for any rank: it is computing, or waiting outside weft";
+    }
+}
+
+/* A late rank that waits is no cause: the groups say for whom it waits. */
+static bool is_cause(const cli_rank *rank)
+{
+    if (rank->state == CLI_STOPPED || rank->state == CLI_SILENT)
+        return true;
+    return rank->state != CLI_WAITING && rank->is_late;
+}
+
+/* Prints the first few ranks in `state`, and counts the rest. */
+static void print_causes(const cli_job_view *job, cli_rank_state state)
+{
     size_t count = 0;
 
-    for (size_t i = 0; i < WEFT_COUNT_OF(order); i++) {
-        for (const cli_rank *rank = job->ranks; rank < job->ranks + job->rank_count; rank++) {
-            if (rank->state != order[i] || (rank->state == CLI_RUNNING && !rank->is_late))
-                continue;
-            if (count == 0)
-                printf("\n");
-            if (count++ < MOST_LINES)
-                print_rank(rank);
-        }
+    for (const cli_rank *rank = job->ranks; rank < job->ranks + job->rank_count; rank++) {
+        if (rank->state != state || !is_cause(rank) || count++ >= MOST_ALIKE)
+            continue;
+        printf("%srank %d ", count == 1 ? "\n" : "", rank->number);
+        if (rank->report)
+            printf("(process %d on %s) ", (int)rank->pid, rank->host);
+        else if (rank->host)
+            printf("(on %s) ", rank->host);
+        printf("%s\n", describe(rank));
     }
-    if (count > MOST_LINES)
-        printf("and %zu more ranks\n", count - MOST_LINES);
+    if (count > MOST_ALIKE)
+        printf("and likewise %zu more\n", count - MOST_ALIKE);
 }
 
 static void print_cycle(const cli_job_view *job)
 {
     if (job->cycle_length == 0)
         return;
-    printf(job->is_deadlock ? "\nDeadlock: these ranks wait for each other.\n"
+    printf(job->is_deadlock ? "\nDeadlock: the main threads of these ranks wait for each other.\n"
                             : "\nThese calls wait for each other. It is a deadlock unless a rank "
                               "goes on meanwhile.\n");
     for (size_t i = 0; i < job->cycle_length && i < MOST_LINES; i++) {
@@ -140,9 +197,9 @@ void cli_jobs_print_text(const weft_list *jobs)
         printf("%sA job of %zu rank%s and %zu group%s\n\n", job->link.previous ? "\n" : "",
                job->rank_count, job->rank_count == 1 ? "" : "s", job->group_count,
                job->group_count == 1 ? "" : "s");
-        for (size_t i = 0; i < job->group_count; i++)
-            print_group(&job->groups[i]);
-        print_causes(job);
+        print_groups(job);
+        for (cli_rank_state state = CLI_ABSENT; state <= CLI_RUNNING; state++)
+            print_causes(job, state);
         print_cycle(job);
     }
 }

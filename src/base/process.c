@@ -105,7 +105,7 @@ void weft_fd_close(int fd)
 
 weft_status weft_fd_make_room(int count, const char *who)
 {
-    enum { FEWEST_OTHERS = 64, USUAL_OTHERS = 1024 };
+    enum { FEWEST_OTHERS = 256, USUAL_OTHERS = 1024 };
     const rlim_t least = (rlim_t)count + FEWEST_OTHERS, wanted = (rlim_t)count + USUAL_OTHERS;
     struct rlimit limit;
 

@@ -278,6 +278,21 @@ static weft_status watch_joiners(void *context)
     return WEFT_OK;
 }
 
+/* Each joiner holds a connection. A root without room for them says so as long as after a mismatch.
+ */
+static void make_room_for_joiners(root *self)
+{
+    const weft_group_config *config = self->config;
+    const weft_text who =
+        weft_format("%s, which admits %d ranks,",
+                    weft_rank_name(config->job_ranks, config->rank).chars, config->size);
+
+    if (config->size > WEFT_FEW_RANKS && weft_fd_make_room(config->size, who.chars) != WEFT_OK) {
+        fail(self, WEFT_ERR_RESOURCE);
+        self->linger_until = weft_after(weft_now(), LINGER_MS);
+    }
+}
+
 static weft_status run(root *self)
 {
     weft_bootstrap *bootstrap = self->bootstrap;
@@ -288,13 +303,7 @@ static weft_status run(root *self)
     fail(self, weft_join_request_check(self->claims, config, &own, own.process));
     if (!self->local) {
         self->cpus[config->rank] = bootstrap->cpus;
-        if (config->size > WEFT_FEW_RANKS)
-            fail(self, weft_fd_make_room(
-                           config->size,
-                           weft_format("%s, which admits %d ranks,",
-                                       weft_rank_name(config->job_ranks, config->rank).chars,
-                                       config->size)
-                               .chars));
+        make_room_for_joiners(self);
         WEFT_TRY(weft_root_secret(bootstrap, &bootstrap->address, &self->server.secret));
         WEFT_TRY(weft_random(&self->reply.id, sizeof self->reply.id));
         WEFT_TRY(weft_random(&self->reply.salt, sizeof self->reply.salt));

@@ -110,7 +110,9 @@ static weft_status exchange(weft_bootstrap *self, const weft_sockaddr *address, 
     WEFT_TRY(weft_error_raise(&self->config.failure));
 
     self->root = (int)ack.rank % self->config.size;
+    self->config.report->admitted_by = self->root + 1;
     status = receive_reply(self, wait->fd, &request, &reply);
+    self->config.report->admitted_by = 0;
     if (status != WEFT_OK)
         return diagnose_root(self, status,
                              status == WEFT_ERR_PEER_LOST ? WEFT_DIED : WEFT_NO_ANSWER);

@@ -8,6 +8,7 @@ enum {
     /* Leaves room for the operation's name in front, and for the count of the ranks not named. */
     MAX_LIST_BYTES = WEFT_MESSAGE_BYTES - 48,
     MAX_CHAINS_BYTES = 280,
+    MAX_NAMED = 8, /* late ranks, so that advice can follow */
 };
 
 weft_text weft_rank_name(const int *job_ranks, int rank)
@@ -171,7 +172,8 @@ static void list_late_ranks(weft_rank_names names, weft_is_late *is_late, const 
             continue;
         weft_text_add(&entry, "%s %s (%s)", named > 0 ? "," : "",
                       weft_rank_name(names.job_ranks, rank).chars, state.chars);
-        if (named > 0 && (unnamed > 0 || strlen(text->chars) + strlen(entry.chars) > room)) {
+        if (named > 0 && (unnamed > 0 || named == MAX_NAMED ||
+                          strlen(text->chars) + strlen(entry.chars) > room)) {
             unnamed++;
             continue;
         }

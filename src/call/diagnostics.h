@@ -41,7 +41,8 @@ static inline weft_hop weft_hop_of(const weft_call *call)
     return (weft_hop){.number = call->sequence,
                       .kind = call->kind,
                       .is_asynchronous = call->awaited && !atomic_load(call->awaited),
-                      .on_gpu = call->on_gpu};
+                      .on_gpu = call->on_gpu,
+                      .main_wait = weft_main_thread_wait(call->awaited)};
 }
 
 /* As `explain` of weft_backend. */

@@ -34,7 +34,8 @@ typedef struct weft_group_report {
     uint64_t group;     /* an id that is the same on all of its ranks */
     uint64_t owner;     /* as in weft_node_setup */
     int32_t rank, size, pid;
-    int32_t first, stride; /* of the members' job ranks; a stride of 0: `words` lists them */
+    int32_t first, stride;       /* of the members' job ranks; a stride of 0: `words` lists them */
+    _Atomic int32_t admitted_by; /* in start-up across hosts: one more than the root's rank */
     uint8_t is_open, spans_hosts;
     weft_reported_wait waits[WEFT_REPORTED_WAIT_KINDS];
     char host[64];

@@ -3,6 +3,7 @@
 #ifndef WEFT_CALL_WAIT_CHAIN_H
 #define WEFT_CALL_WAIT_CHAIN_H
 
+#include "base/main_thread.h"
 #include "call/call.h"
 
 #include <stdatomic.h>
@@ -18,7 +19,7 @@ typedef struct weft_hop {
     uint8_t is_asynchronous;
     uint8_t on_gpu;     /* the call's caller may have returned, whatever `is_asynchronous` says */
     uint8_t awaits_any; /* a receive, which any one of the awaited ranks can end */
-    uint8_t unused;
+    uint8_t main_wait;  /* a weft_main_wait */
 } weft_hop;
 
 /* Whether the hop's number is that of a collective. */

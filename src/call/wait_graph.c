@@ -208,6 +208,9 @@ WEFT_SLOW_PATH void weft_node_publish_wait(weft_node *node, weft_wait_kind kind,
 
     hop.rank = own->job_ranks[own->rank];
     hop.group = (uint32_t)own->group;
+    if (kind == WEFT_IN_COLLECTIVE &&
+        weft_is_main_thread()) /* the call's own thread publishes it */
+        hop.main_wait = WEFT_MAIN_WAITS_HERE;
     weft_group_report_wait(own->report, kind, hop);
     pthread_mutex_lock(&lock);
     if (!atomic_exchange(&node->is_waiting[kind], true))

@@ -43,7 +43,9 @@ static inline void weft_local_monitor_note_call(weft_local_monitor *monitor, wef
     atomic_store_explicit(&monitor->has_called, true, memory_order_relaxed);
     atomic_store_explicit(&monitor->control->members[monitor->rank].last_call,
                           weft_last_call(kind, sequence), memory_order_relaxed);
-    if (sequence != 0)
+    /* Across hosts, the steps of a call repeat its number. */
+    if (sequence > atomic_load_explicit(&monitor->report->last_collective, memory_order_relaxed) >>
+        8)
         atomic_store_explicit(&monitor->report->last_collective, weft_last_call(kind, sequence),
                               memory_order_relaxed);
 }

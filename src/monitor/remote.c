@@ -458,8 +458,12 @@ weft_status weft_remote_monitor_start(const weft_remote_monitor_setup *setup, ui
         return status;
     }
     self->setup = *setup;
-    self->entry = (weft_router_group){
-        .id = setup->infos[setup->rank].group_id, on_message, on_peer, self, setup->owner};
+    self->entry = (weft_router_group){.id = setup->infos[setup->rank].group_id,
+                                      on_message,
+                                      on_peer,
+                                      self,
+                                      setup->owner,
+                                      setup->id};
     self->first_dead = -1;
     weft_router_lock(setup->router);
     weft_router_attach(setup->router, &self->entry);

@@ -209,8 +209,12 @@ static void dispatch_deferred(weft_router *self)
 
 void weft_router_attach(weft_router *self, weft_router_group *group)
 {
-    if (self->reservations.first == &self->first_group.link)
+    if (self->reservations.first == &self->first_group.link) {
         weft_list_pop(&self->reservations);
+        weft_report_begin(&self->report->head);
+        self->report->group = group->group;
+        weft_report_end(&self->report->head);
+    }
     weft_list_append(&self->groups, &group->link);
     dispatch_deferred(self);
 }

@@ -62,7 +62,8 @@ typedef struct weft_router_group {
     void (*on_message)(void *context, int peer, const weft_monitor_msg *msg, const char *payload);
     void (*on_peer)(void *context, int peer, weft_peer_event event);
     void *context;
-    const _Atomic uint64_t *owner; /* as in weft_node_setup */
+    const _Atomic uint64_t *owner; /* these two as in weft_node_setup */
+    uint64_t group;
 } weft_router_group;
 
 void weft_router_attach(weft_router *self, weft_router_group *group);

@@ -10,6 +10,7 @@
 typedef struct weft_router_report {
     weft_report head;
     weft_secret secret;
+    uint64_t group; /* the id of the group whose ranks the peers are */
     int32_t rank, size;
     weft_sockaddr addresses[]; /* by peer */
 } weft_router_report;

@@ -61,8 +61,9 @@ WEFT_FAST_PATH static weft_poll poll_waiter(void *context)
 
 static weft_status watch_waiter(void *context)
 {
-    const weft_p2p_waiter *self = context;
+    weft_p2p_waiter *self = context;
 
+    self->blocks_main_thread = self->batch && weft_main_thread_block(self->batch);
     pthread_mutex_lock(&self->p2p->lock);
     if (!self->watch)
         weft_p2p_watch(self->p2p);
@@ -74,12 +75,17 @@ static weft_status watch_waiter(void *context)
 
 weft_status weft_p2p_wait(weft_p2p_waiter *waiter)
 {
-    return weft_wait(&(weft_waiter){.poll = poll_waiter,
-                                    .watch = watch_waiter,
-                                    .context = waiter,
-                                    .eventcount = waiter->p2p->matcher.eventcount,
-                                    .timeout_ms = waiter->timeout_ms,
-                                    .for_peer = true});
+    const weft_status status =
+        weft_wait(&(weft_waiter){.poll = poll_waiter,
+                                 .watch = watch_waiter,
+                                 .context = waiter,
+                                 .eventcount = waiter->p2p->matcher.eventcount,
+                                 .timeout_ms = waiter->timeout_ms,
+                                 .for_peer = true});
+
+    if (waiter->blocks_main_thread)
+        weft_main_thread_unblock();
+    return status;
 }
 
 /* ---- The shm progress thread */

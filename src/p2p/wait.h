@@ -17,6 +17,7 @@ typedef struct weft_p2p_waiter {
     uint64_t timeout_ms;
     bool polls_net;
     uint64_t awake_until; /* private */
+    bool blocks_main_thread;
 } weft_p2p_waiter;
 
 /* Makes progress until the waiter is done or the engine has stopped. It fails as weft_wait does. */

@@ -170,6 +170,28 @@ static void watch_timeouts(weft_p2p *self)
     }
 }
 
+/* A user's batch is named as a send or a receive only if all that is left of it has one tag. */
+static weft_hop hop_of(const weft_batch *batch)
+{
+    const weft_transfer *first = first_unfinished(batch);
+    const weft_p2p_op *op = &first->op;
+    bool is_uniform = true, awaits_any = false;
+
+    if (batch->channel != WEFT_CHANNEL_USER)
+        return (weft_hop){.kind = batch->kind,
+                          .on_gpu =
+                              batch->kind >= WEFT_CALL_SEND && batch->kind <= WEFT_CALL_BATCH};
+    for (const weft_transfer *each = first; each < batch->transfers + batch->count; each++) {
+        is_uniform &= each->finished || (each->op.kind == op->kind && each->op.tag == op->tag);
+        awaits_any |= !each->finished && each->op.peer == WEFT_ANY_RANK;
+    }
+    if (!is_uniform)
+        return (weft_hop){.kind = WEFT_CALL_BATCH, .awaits_any = awaits_any};
+    return (weft_hop){.kind = op->kind == WEFT_SEND ? WEFT_CALL_SEND : WEFT_CALL_RECV,
+                      .number = (uint64_t)op->tag,
+                      .awaits_any = awaits_any};
+}
+
 /* Publishes the oldest batch that somebody waits for. A receive that is only posted delays nobody.
  */
 static void publish_wait(weft_p2p *self)
@@ -181,13 +203,8 @@ static void publish_wait(weft_p2p *self)
             oldest = batch;
     if (!oldest)
         return;
-    const weft_p2p_op *op = &first_unfinished(oldest)->op;
-    weft_hop hop = {.kind = oldest->kind,
-                    .on_gpu = oldest->kind >= WEFT_CALL_SEND && oldest->kind <= WEFT_CALL_BATCH};
-    if (oldest->channel == WEFT_CHANNEL_USER)
-        hop = (weft_hop){.kind = op->kind == WEFT_SEND ? WEFT_CALL_SEND : WEFT_CALL_RECV,
-                         .number = (uint64_t)op->tag,
-                         .awaits_any = op->peer == WEFT_ANY_RANK};
+    weft_hop hop = hop_of(oldest);
+    hop.main_wait = weft_main_thread_wait(oldest->awaited ? (const void *)oldest->awaited : oldest);
 
     const weft_rank_names *names = &self->monitor->names;
     weft_rank_set awaited = {{0}};

@@ -4,6 +4,7 @@
  * published waits alive. */
 #include "stream/await.h"
 
+#include "base/main_thread.h"
 #include "base/numbers.h"
 #include "base/process.h"
 #include "base/settings.h"
@@ -110,6 +111,9 @@ static weft_status watch(void *context)
 {
     weft_await *self = context;
 
+    const bool is_final = self->work && !self->is_own_timeout;
+    self->blocks_main_thread =
+        weft_main_thread_block(is_final ? (void *)&self->work->awaited : self);
     if (self->work && atomic_compare_exchange_strong(&self->work->waiting_since, &(uint64_t){0},
                                                      weft_now() - WEFT_CLOCK_PERIOD))
         self->is_timing = true;
@@ -146,7 +150,9 @@ weft_status weft_await_run(weft_await *self)
 
     if (self->work && self->is_timing)
         atomic_store(&self->work->waiting_since, 0);
-    self->is_timing = false;
+    if (self->blocks_main_thread)
+        weft_main_thread_unblock();
+    self->is_timing = self->blocks_main_thread = false;
     if (self->priority != 0) {
         weft_process_lock();
         weft_current_stream->wait = NULL;

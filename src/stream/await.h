@@ -23,6 +23,7 @@ struct weft_await {
     weft_status failure; /* of `waiter` or of the search, as opposed to a timeout or an interrupt */
     uint64_t priority;   /* in a deadlock, the wait with the lowest fails */
     bool is_timing;      /* this wait has set the work's `waiting_since` */
+    bool blocks_main_thread;
 };
 
 /* Succeeds when the work has ended, even with an error. Fails as weft_wait does, or with

@@ -168,7 +168,8 @@ while True: world.all_reduce(x)
                 and states_of(answer) == ["waiting"] * 3 + ["stopped"]
             ),
         )
-    assert re.search(r"\nrank 3 .*is stopped\n", cluster.ask(0))
+    where = r"\(on 10.77.0.2\)" if len(cluster.prefixes) == 2 else r"\(process .*\)"
+    assert re.search(rf"\nrank 3 {where} is stopped\n", cluster.ask(0))
 
 
 def test_a_deadlock_between_two_subgroups_is_found(cluster):
@@ -217,18 +218,78 @@ def test_a_rank_that_is_late_for_a_subgroup_shows(cluster):
     cluster.await_status(0, shows({WORLD: IDLE, (1, 2, 3): ("start-up", [1, 2], [3])}))
 
 
-def test_calls_that_nobody_waits_for_are_no_sure_deadlock(host):
+EXPIRED = """
+work = world.recv(x, 1 - rank, async_op=True)
+try: work.wait(timeout=0.1)
+except weft.TimedOutError: pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("wait", "state", "is_deadlock"),
+    [
+        ("groups[rank].barrier(async_op=True).wait()", "waiting", True),
+        ("world.recv(x, 1 - rank)", "waiting", True),
+        ("world.recv(x, 1 - rank, async_op=True).wait()", "waiting", True),
+        ("groups[rank].barrier(async_op=True).wait(timeout=500)", "waiting", False),
+        ("work = groups[rank].barrier(async_op=True)", "running", False),
+        ("threading.Thread(target=groups[rank].barrier).start()", "running", False),
+        ("threading.Thread(target=world.recv, args=(x, 1 - rank)).start()", "running", False),
+        (EXPIRED, "running", False),
+    ],
+)
+def test_a_cycle_is_a_deadlock_only_if_it_blocks_the_main_threads(host, wait, state, is_deadlock):
+    groups = "groups = [world.subset([0, 1]), world.subset([1, 0])]"
+    host.run(f"{JOIN}if rank > 1: ready(); forever()\n{groups}\nready()\n{wait}\nforever()")
+    answer = host.await_status(
+        0, lambda found: found["cycles"] and states_of(found)[:2] == [state] * 2
+    )
+    assert [each["deadlock"] for each in answer["cycles"]] == [is_deadlock]
+    assert ("Deadlock" in host.ask(0)) == is_deadlock
+
+
+def test_each_send_and_receive_names_its_own_peers(host):
     host.run(
         JOIN
         + """
-groups = [world.subset([0, 1]), world.subset([1, 0])] if rank < 2 else []
-work = groups[rank].barrier(async_op=True) if groups else None
-ready(); forever()
+ready()
+if rank == 0: world.recv(x, 1)
+if rank == 1: world.recv(x, 3)
+if rank == 2: world.batch_send_recv([weft.Recv(x, 0, tag=5), weft.Recv(x.copy(), 3, tag=9)])
+forever()
 """
     )
-    answer = host.await_status(0, lambda found: found["cycles"])
-    assert [each["deadlock"] for each in answer["cycles"]] == [False]
-    assert states_of(answer) == ["running"] * SIZE
+    host.await_status(0, lambda found: states_of(found) == ["waiting"] * 3 + ["running"])
+    lines = re.sub(r"waited \S+ s", "waited", host.ask(0)).splitlines()
+    assert "  a receive with tag 0: rank 0 has waited for rank 1" in lines
+    assert "  a receive with tag 0: rank 1 has waited for rank 3" in lines
+    assert "  batch_send_recv: rank 2 has waited for ranks 0, 3" in lines
+
+
+def test_an_idle_group_shows_its_last_call_and_an_ended_rank(cluster):
+    cluster.run(JOIN + "world.all_reduce(x); ready()\nos._exit(0) if rank == 3 else forever()")
+    for asked in (0, 2):
+        cluster.await_status(asked, lambda found: states_of(found) == ["running"] * 3 + ["absent"])
+        assert "no rank waits (last call: all_reduce #1)" in cluster.ask(asked)
+
+
+def test_start_up_blames_no_rank_that_has_arrived(cluster):
+    cluster.run("ready()\nforever() if rank == 2 else weft.Group()")
+
+    def late_ranks(rank):
+        command = [
+            *cluster.prefix_of(rank),
+            BIN / "weft",
+            "status",
+            "--json",
+            str(cluster.pids[rank]),
+        ]
+        groups = json.loads(subprocess.run(command, capture_output=True).stdout or "{}").get(
+            "groups"
+        )
+        return groups[0]["waiting_for"] if groups and groups[0]["operation"] else None
+
+    wait_until(lambda: [late_ranks(0), late_ranks(3)] in ([[2], [2]], [[2], []], [[], [2]]), 60)
 
 
 def test_a_rank_that_never_starts_is_named(host):

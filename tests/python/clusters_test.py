@@ -134,3 +134,16 @@ def test_a_group_takes_its_back_end_and_host_as_arguments(backend, labels, hosts
 def test_pytorch_over_loopback(hosts, test, arguments, monkeypatch):
     monkeypatch.setenv("WEFT_TEST_HOSTS", hosts)
     test(**arguments)
+
+
+def test_a_large_job_starts_under_a_low_soft_limit_on_descriptors(example):
+    """Rank 0 comes last, so that all the others are at its store at once."""
+    output = beside_two_hosts(
+        f"""ulimit -Sn 64
+export WEFT_SIZE=68 WEFT_STORE=tcp://10.77.0.1:29500
+for rank in $(seq 67 -1 0); do
+    WEFT_RANK=$rank ip netns exec host$((rank % 2)) {example} &
+done
+wait"""
+    )
+    assert output.count("there are 68 ranks, which add up to 2278") == 68

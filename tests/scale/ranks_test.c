@@ -150,7 +150,7 @@ static void limits_are_refused_at_once(weft_test *t)
                 "4097 ranks on this host, but a host may have at most 4096");
     CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 4096}) == 0);
     CHECK_FAILS(create_alone(t, WEFT_MAX_RANKS, NULL), WEFT_ERR_RESOURCE,
-                "rank 0, which admits 16384 ranks, needs 16448 file descriptors, but may have "
+                "rank 0, which admits 16384 ranks, needs 16640 file descriptors, but may have "
                 "4096: raise ulimit -Hn");
     if (TEST_SANITIZED) /* a sanitizer needs more addresses */
         return;

@@ -1,6 +1,7 @@
 /* A client gets a fixed buffer. A rank whose connection is evicted connects again. */
 #include "bootstrap/store/server.h"
 
+#include "base/numbers.h"
 #include "base/process.h"
 #include "bootstrap/store/protocol.h"
 #include "net/server.h"
@@ -10,9 +11,10 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
-enum { MAX_CLIENTS = 128, MAX_ENTRIES = 16384 };
+enum { FEWEST_CLIENTS = 8, MAX_CLIENTS = 128, MAX_ENTRIES = 16384 };
 
 typedef struct client {
     weft_socket socket;
@@ -145,6 +147,15 @@ static void make_room_for_descriptors(int listener)
         close(highest);
 }
 
+/* The rank that serves needs descriptors for its own start-up too. */
+static int most_clients(void)
+{
+    struct rlimit limit = {RLIM_INFINITY};
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return (int)weft_max(weft_min(limit.rlim_cur / 4, MAX_CLIENTS), FEWEST_CLIENTS);
+}
+
 weft_status weft_store_server_start(weft_sockaddr address, const weft_secret *secret,
                                     weft_store_server **server)
 {
@@ -162,7 +173,7 @@ weft_status weft_store_server_start(weft_sockaddr address, const weft_secret *se
     weft_store_server *self = weft_calloc(sizeof *self, "the store");
     if (self)
         *self = (weft_store_server){
-            {listener, weft_accept, sizeof(client), MAX_CLIENTS, serve, NULL, self, *secret},
+            {listener, weft_accept, sizeof(client), most_clients(), serve, NULL, self, *secret},
             weft_sockaddr_port(&address)};
     status = self ? weft_server_start(&self->server, "weft-store") : WEFT_ERR_RESOURCE;
     if (status == WEFT_OK) {
