@@ -35,7 +35,7 @@ typedef struct queries {
     cli_survey *survey;
     const weft_router_report *router;
     weft_rank_set known; /* the peers that need no query */
-    int next_peer;
+    uint16_t next_peer;
     struct pollfd fds[MOST_AT_ONCE];
     query each[MOST_AT_ONCE];
 } queries;
