@@ -471,15 +471,13 @@ static bool progress_peer(weft_shm_p2p *self, shm_peer *peer, bool drains)
 bool weft_shm_p2p_progress(weft_shm_p2p *self)
 {
     weft_rank_state *own = weft_local_monitor_own_state(self->monitor);
-    const _Atomic uint64_t *senders =
-        weft_segment_senders(self->monitor->segment, self->monitor->rank);
     const bool drains = atomic_load_explicit(&own->needs_drain, memory_order_relaxed) &&
                         atomic_exchange(&own->needs_drain, false);
     bool moved = false;
 
     self->is_stalled = false;
     for (int word = 0; (drains || has_batches(self)) && word * 64 < self->monitor->size; word++) {
-        uint64_t active = self->used[word] | atomic_load(&senders[word]);
+        uint64_t active = self->used[word] | atomic_load(&self->senders[word]);
         for (; active != 0; active &= active - 1)
             moved |=
                 progress_peer(self, use_peer(self, word * 64 + __builtin_ctzll(active)), drains);
@@ -499,7 +497,8 @@ weft_status weft_shm_p2p_open(weft_shm_p2p *self, weft_matcher *matcher)
 {
     weft_local_monitor *monitor = &matcher->monitor->local;
 
-    *self = (weft_shm_p2p){matcher, monitor};
+    *self = (weft_shm_p2p){matcher, monitor,
+                           .senders = weft_segment_senders(monitor->segment, monitor->rank)};
     self->credits = spans_hosts(self) ? WEFT_CREDIT_BYTES
                                       : CREDIT_RINGS * monitor->segment->fifo_layout.ring_bytes;
     self->peers = weft_calloc((size_t)monitor->size * sizeof *self->peers +

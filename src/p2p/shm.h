@@ -11,10 +11,11 @@ typedef struct weft_shm_p2p {
     weft_local_monitor *monitor;
     weft_copier copier;
     weft_tuning tuning;
-    size_t credits;              /* for each peer */
-    struct weft_shm_peer *peers; /* by local rank; each is set up on first use */
-    uint64_t *used;              /* the set of those */
-    bool is_stalled;             /* during a pass: a full FIFO needs another look soon */
+    size_t credits;                  /* for each peer */
+    struct weft_shm_peer *peers;     /* by local rank; each is set up on first use */
+    uint64_t *used;                  /* the set of those */
+    const _Atomic uint64_t *senders; /* the set of peers that have written to this rank */
+    bool is_stalled;                 /* during a pass: a full FIFO needs another look soon */
 } weft_shm_p2p;
 
 weft_status weft_shm_p2p_open(weft_shm_p2p *self, weft_matcher *matcher);
