@@ -16,7 +16,7 @@
 #include <unistd.h>
 
 enum {
-    ANSWER_MS = 1000,
+    ANSWER_MS = 750,
     MOST_AT_ONCE = 512, /* which the usual limit on descriptors allows */
     MOST_ANSWER_BYTES = 1 << 28,
 };

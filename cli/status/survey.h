@@ -38,7 +38,7 @@ weft_status cli_survey_add(cli_survey *self, cli_source source);
  * or one of its descendants has one. */
 weft_status cli_survey_this_host(cli_survey *self, pid_t pid);
 
-/* Asks the chosen processes' peers that this host does not show. Each gets a second to answer. */
+/* Asks the chosen processes' peers that this host does not show. Each gets 0.75 s to answer. */
 weft_status cli_survey_other_hosts(cli_survey *self);
 
 #endif

@@ -124,34 +124,49 @@ static weft_call broadcast(int64_t *values, size_t count, int root)
                        .dst = (char *)values, .count = count};
 }
 
-/* What a rank has found: the first peer that sends it another count than it expects. */
-typedef struct unequal_pair {
-    int64_t from, sent, expected;
-} unequal_pair;
+static weft_call sum(uint64_t *values, size_t count)
+{
+    return (weft_call){WEFT_CALL_ALL_REDUCE,  WEFT_UINT64,           WEFT_SUM,
+                       .src = (char *)values, .dst = (char *)values, .count = count};
+}
 
-/* For all_to_all_v. `room` holds an unequal_pair for each rank. */
-static weft_status find_unequal_pair(const weft_mismatch_search *self, const weft_call *call,
-                                     int64_t *room)
+/* For all_to_all_v, whose pairs (from, to) count in that order. The ranks' digests of the pairs
+ * before `end` add up to zero if those agree. */
+static uint64_t digest_before(const weft_call *call, size_t rank, size_t size, size_t end)
+{
+    uint64_t digest = 0;
+
+    for (size_t peer = 0; peer < size; peer++) {
+        const size_t out = rank * size + peer, in = peer * size + rank;
+        digest += out < end ? weft_hash(out, (uint64_t)call->table[peer]) : 0;
+        digest -= in < end ? weft_hash(in, (uint64_t)call->recv_counts[peer]) : 0;
+    }
+    return digest;
+}
+
+/* Bisects the pairs. Exchanging the counts themselves would connect every rank to every other. */
+static weft_status find_unequal_pair(const weft_mismatch_search *self, const weft_call *call)
 {
     const weft_rank_names *names = &self->monitor->names;
-    const unequal_pair *pairs = (const unequal_pair *)room, *first = pairs;
-    unequal_pair own = {.from = names->size};
+    const size_t rank = (size_t)names->rank, size = (size_t)names->size;
+    size_t first = 0, end = size * size;
 
-    WEFT_TRY(run(self, call,
-                 (weft_call){WEFT_CALL_ALL_TO_ALL, WEFT_INT64, .src = (const char *)call->table,
-                             .dst = (char *)room, .count = 1}));
-    for (int from = names->size; from-- > 0;)
-        if (room[from] != call->recv_counts[from])
-            own = (unequal_pair){from, room[from], call->recv_counts[from]};
-    WEFT_TRY(run(self, call, all_gather(&own, room, sizeof own)));
-    for (int to = 1; to < names->size; to++)
-        first = pairs[to].from < first->from ? &pairs[to] : first;
-    if (first->from == names->size)
+    while (end - first > 1) {
+        const size_t middle = (first + end) / 2;
+        uint64_t digest = digest_before(call, rank, size, middle);
+        WEFT_TRY(run(self, call, sum(&digest, 1)));
+        *(digest == 0 ? &first : &end) = middle;
+    }
+    const size_t from = first / size, to = first % size;
+    uint64_t counts[] = {rank == from ? (uint64_t)call->table[to] : 0,
+                         rank == to ? (uint64_t)call->recv_counts[from] : 0};
+    WEFT_TRY(run(self, call, sum(counts, 2)));
+    if (counts[0] == counts[1])
         return WEFT_OK;
     const weft_text values =
-        weft_format("%s sends %" PRId64 " elements to %s, which expects %" PRId64,
-                    weft_rank_name(names->job_ranks, (int)first->from).chars, first->sent,
-                    weft_rank_name(names->job_ranks, (int)(first - pairs)).chars, first->expected);
+        weft_format("%s sends %" PRIu64 " elements to %s, which expects %" PRIu64,
+                    weft_rank_name(names->job_ranks, (int)from).chars, counts[0],
+                    weft_rank_name(names->job_ranks, (int)to).chars, counts[1]);
     return mismatch(call, "counts", values.chars);
 }
 
@@ -185,14 +200,14 @@ static weft_status explain(const weft_mismatch_search *search, const weft_call *
     const weft_agreement agreement = weft_headers_compare(headers, size);
     if (agreement == WEFT_HEADERS_DIFFER)
         return mismatch_of_headers(call, search->monitor->names, headers);
-    if (agreement == WEFT_TABLES_DIFFER) {
-        const size_t count = call->table_count * (call->recv_counts ? 3 : 2);
-        int64_t *tables = weft_calloc((count + 1) * sizeof *tables, "comparing tables of counts");
+    if (agreement == WEFT_TABLES_DIFFER && call->recv_counts) {
+        WEFT_TRY(find_unequal_pair(search, call));
+    } else if (agreement == WEFT_TABLES_DIFFER) {
+        int64_t *tables =
+            weft_calloc((2 * call->table_count + 1) * sizeof *tables, "comparing tables of counts");
         if (!tables)
             return weft_monitor_fail(search->monitor, WEFT_ERR_RESOURCE);
-        const weft_status status = call->recv_counts
-                                       ? find_unequal_pair(search, call, tables)
-                                       : find_unequal_entry(search, call, headers, tables);
+        const weft_status status = find_unequal_entry(search, call, headers, tables);
         free(tables);
         WEFT_TRY(status);
     }

@@ -427,7 +427,7 @@ WEFT_SLOW_PATH static void open_peer(weft_shm_p2p *self, int local_rank)
 
     self->peers[local_rank] =
         (shm_peer){weft_fifo_pair_between(monitor->segment, rank, local_rank),
-                   &monitor->control->members[local_rank],
+                   &monitor->control->members[(unsigned)local_rank],
                    weft_monitor_group_rank(self->matcher->monitor, local_rank), local_rank};
     weft_ranks_add(self->used, local_rank);
     atomic_fetch_or(&weft_segment_senders(monitor->segment, local_rank)[rank / 64],

@@ -60,37 +60,46 @@ static void small_calls(weft_group *group)
     CHECK_OK(weft_barrier(group, NULL));
 }
 
-static void mistakes(weft_group *group)
+static void mismatches(weft_group *group)
 {
-    const int rank = weft_group_rank(group), size = weft_group_size(group);
-    int32_t *data = test_alloc(2 * (size_t)size * sizeof *data);
-    int64_t *ones = test_alloc(2 * (size_t)size * sizeof *ones), *expected = ones + size;
-    weft_buffer *blocks = test_alloc(2 * (size_t)size * sizeof *blocks);
+    const int rank = weft_group_rank(group);
+    const size_t size = (size_t)weft_group_size(group);
+    int32_t *data = test_alloc(2 * size * sizeof *data);
+    int64_t *ones = test_alloc(2 * size * sizeof *ones), *expected = ones + size;
 
-    for (int i = 0; i < 2 * size; i++) {
+    for (size_t i = 0; i < 2 * size; i++)
         ones[i] = 1;
-        blocks[i] = INT32(data[(i * 5) % (2 * size)]);
-    }
     expected[70] = rank != VICTIM;
-    CHECK_FAILS(weft_all_to_all_v(group, (weft_buffer){data, (size_t)size, WEFT_INT32},
-                                  (weft_buffer){data + size, (size_t)size, WEFT_INT32}, ones,
-                                  expected, (size_t)size, NULL),
+    expected[71] = rank != 2;
+    CHECK_FAILS(weft_all_to_all_v(group, (weft_buffer){data, size, WEFT_INT32},
+                                  (weft_buffer){data + size, size, WEFT_INT32}, ones, expected,
+                                  size, NULL),
                 WEFT_ERR_MISMATCH, "rank 70 sends 1 elements to rank 37, which expects 0");
     CHECK_FAILS(weft_broadcast(group, INT32(*data), rank == VICTIM, NULL), WEFT_ERR_MISMATCH,
                 "rank 37 has root 1");
-
-    /* Blocks that are only read may overlap. Then a written one overlaps one that is read. */
-    blocks[3] = blocks[60];
-    CHECK_OK(weft_all_to_all_list(group, blocks, blocks + size, (size_t)size, NULL));
-    blocks[size + 66] = blocks[rank == VICTIM ? 9 : size + 66];
-    CHECK_FAILS(weft_all_to_all_list(group, blocks, blocks + size, (size_t)size, NULL),
-                rank == VICTIM ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED, "block 66 overlaps");
-    CHECK_FAILS(weft_all_gather_list(group, INT32(data[size]), blocks, (size_t)size, NULL),
-                WEFT_ERR_INVALID, "overlaps");
     check_all_reduce(group, 1);
     free(data);
     free(ones);
-    free(blocks);
+}
+
+static void overlaps(weft_group *group)
+{
+    const int rank = weft_group_rank(group);
+    int32_t data[2 * SOME] = {0}, own = 0;
+    weft_buffer src[SOME], dst[SOME];
+
+    for (int i = 0; i < SOME; i++) {
+        src[i] = INT32(data[i * 10 % (2 * SOME)]);
+        dst[i] = INT32(data[i * 10 % (2 * SOME) + 1]);
+    }
+    src[3] = src[60]; /* blocks that are only read may overlap */
+    CHECK_OK(weft_all_to_all_list(group, src, dst, SOME, NULL));
+    CHECK_OK(weft_all_gather_list(group, INT32(own), dst, SOME, NULL));
+    CHECK_FAILS(weft_all_gather_list(group, INT32(own), src, SOME, NULL), WEFT_ERR_INVALID,
+                "block 60: it overlaps block 3");
+    dst[66] = rank == VICTIM ? src[9] : dst[66];
+    CHECK_FAILS(weft_all_to_all_list(group, src, dst, SOME, NULL),
+                rank == VICTIM ? WEFT_ERR_INVALID : WEFT_ERR_REFUSED, "block 66 overlaps");
 }
 
 static void death(weft_group *group)
@@ -170,7 +179,7 @@ static void run_large(void)
     RUN_JOB(small_calls, 4096, 1, 4096);
     RUN_JOB(late_rank, 1024, 1, 1024);
     RUN_JOB(late_rank, 1024, 128, 128);
-    RUN_JOB(mistakes, 1024, 128, 128);
+    RUN_JOB(mismatches, 1024, 128, 128);
 }
 
 int main(void)
@@ -181,8 +190,9 @@ int main(void)
         return test_finish();
     }
     RUN(limits_are_refused_at_once, 1, .no_group = true);
+    RUN_JOB(overlaps, SOME, 1, 1);
     for (int hosts = 1; hosts <= SOME / HOST_RANKS; hosts += HOST_RANKS) {
-        RUN_JOB(mistakes, SOME, hosts, hosts);
+        RUN_JOB(mismatches, SOME, hosts, hosts);
         if (test_is_reduced())
             continue;
         RUN_JOB(every_collective, SOME, hosts, hosts);
