@@ -117,7 +117,10 @@ static bool reaches_late_rank(const weft_chain *chain)
  * cycle of `b` closed. */
 static bool is_way_out(const weft_chain *a, const weft_chain *b)
 {
-    return reaches_late_rank(a) && is_circular(b) && !reaches_late_rank(b);
+    /* A rank that does not run is a surer cause than an asynchronous hop, whose rank may be busy.
+     */
+    const bool is_surer = a->end >= WEFT_END_SILENT && !is_circular(a);
+    return reaches_late_rank(a) && is_circular(b) && (is_surer || !reaches_late_rank(b));
 }
 
 static bool explains_rank_better(const weft_chain *a, const weft_chain *b)
