@@ -56,7 +56,7 @@ PARTS = {
     "attention": Part((), ("attention", "attention_kernels", "attention_memory")),
     "collectives": Part(("collectives",), ("collectives",)),
     "batches": Part(("p2p",), ("batches", "releases")),
-    "streams": Part(("streams",), ("streams",)),
+    "streams": Part(("streams",), ("streams", "status")),
     "transformers": Part((), ("transformers", "masks", "trainer")),
     "hybrid": Part((), ("hybrid",)),
     "inference": Part((), ("inference",)),
