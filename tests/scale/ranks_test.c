@@ -172,10 +172,11 @@ static void run_large(void)
     RUN_JOB(every_collective, 256, 1, 1);
     RUN_JOB(every_collective, 256, 32, 32);
     RUN_JOB(small_calls, 1024, 1, 1024);
-    RUN_JOB(small_calls, 4096, 512, 512);
+    RUN_JOB(small_calls, 1024, 128, 128);
     RUN_JOB(death, 2048, 1, 2048);
     if (!test_is_full())
         return;
+    RUN_JOB(small_calls, 4096, 512, 512);
     RUN_JOB(small_calls, 4096, 1, 4096);
     RUN_JOB(late_rank, 1024, 1, 1024);
     RUN_JOB(late_rank, 1024, 128, 128);
