@@ -123,7 +123,8 @@ def test_under_the_memory_planner(_rank):
             model(**batch).loss.backward()
 
     for kind in KINDS:
-        model = tiny_model(kind)
+        # With fewer layers Bloom saves so little that its smallest budget may fit the plain step.
+        model = tiny_model(kind, **{"n_layer": 5} if kind == "bloom" else {})
         plain = copy.deepcopy(model)
         least = smallest_budget(model, partial(step, model))
         assert weft.torch.auto_recompute(model, partial(step, model), least).actions
